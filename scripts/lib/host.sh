@@ -1,0 +1,15 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+# The first thing that a script on the host reads.
+
+set -euo pipefail
+shopt -s extglob
+
+# shellcheck source=scripts/lib/common.sh
+. "${BASH_SOURCE[0]%/*}/common.sh"
+# shellcheck source=scripts/lib/cache.sh
+. "$top/scripts/lib/cache.sh"
+# shellcheck source=scripts/lib/root.sh
+. "$top/scripts/lib/root.sh"
+# shellcheck source=scripts/lib/kernels.sh
+. "$top/scripts/lib/kernels.sh"
