@@ -1,0 +1,13 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The `ferryd` program.
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Arguments {}
+
+fn main() {
+    Arguments::parse();
+}
