@@ -1,0 +1,591 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Ferry's message service. Include <rdma/ferry.h>.
+ */
+#ifndef _RDMA_FERRY_MSG_H
+#define _RDMA_FERRY_MSG_H
+
+#include <linux/bits.h>
+#include <linux/scatterlist.h>
+#include <linux/sizes.h>
+#include <linux/types.h>
+#include <rdma/ferry_path.h>
+
+/**
+ * DOC: Conventions of the message service
+ *
+ * A structure that starts with @size must have it set to the size of the
+ * structure, and its unused members zeroed. A call fails with -EINVAL if @size
+ * is too small, and with -E2BIG if the structure is newer than the module and
+ * uses a member that the module does not know. Attributes and callback tables
+ * are copied.
+ *
+ * Callbacks run in process context, one at a time for each channel, with no
+ * lock held. They may sleep, which holds up their own channel and no other.
+ * They may call anything here but ferry_client_unregister(), ferry_unlisten()
+ * and ferry_node_destroy().
+ *
+ * "Any context" includes interrupt handlers and interrupts off, but not NMI.
+ * Such calls neither sleep nor allocate.
+ */
+
+struct net;
+struct ferry_node;
+struct ferry_client;
+struct ferry_listener;
+struct ferry_channel;
+
+/* Longest name of a node, client or service, with its NUL. */
+#define FERRY_SERVICE_MAX	32
+/* Most bytes that are copied: of a message, or beside its bulk data. */
+#define FERRY_INLINE_MAX	4096
+/* Most bulk bytes of a message, request, reply, read or write. */
+#define FERRY_BULK_MAX		0x1000000
+/* A channel's window, in bytes each way. */
+#define FERRY_WINDOW_MIN	0x2000
+#define FERRY_WINDOW_DEFAULT	0x10000
+#define FERRY_WINDOW_MAX	0x100000
+/* Operations that one end of a channel has outstanding. */
+#define FERRY_DEPTH_DEFAULT	32
+#define FERRY_DEPTH_MAX		1024
+/* Regions that one end of a channel exports. */
+#define FERRY_REGIONS_MAX	64
+/* Channels between two nodes in one class, whichever of them connected. */
+#define FERRY_CHANNELS_MAX	256
+/* Sessions of a node: one for each peer and class. */
+#define FERRY_PEERS_MAX		1024
+/* Addresses of a node that ferry_node_create() makes. */
+#define FERRY_NODE_ADDRS_MAX	8
+
+/**
+ * enum ferry_outcome - what became of a message or an operation
+ * @FERRY_DELIVERED: The peer's client took it. For a read or write: all of the
+ *	data is in place. For a reply: it reached the requester's channel, which
+ *	drops it if the request has ended.
+ * @FERRY_NOT_DELIVERED: The peer's client has not taken it and never will.
+ * @FERRY_UNKNOWN: It left, and then the peer was lost or the operation was
+ *	given up. A read or write may have been done in part.
+ */
+enum ferry_outcome {
+	FERRY_DELIVERED,
+	FERRY_NOT_DELIVERED,
+	FERRY_UNKNOWN,
+};
+
+/**
+ * struct ferry_sg - memory for bulk data
+ * @sgl: A scatterlist of pages. Ferry maps them for DMA itself and does not
+ *	write to the list, so several operations may share one. Entries may have
+ *	any alignment, but those that meet at page boundaries move fastest.
+ * @nents: Entries in @sgl.
+ * @len: Bytes to use, from the start of @sgl. With 0, @sgl may be NULL.
+ */
+struct ferry_sg {
+	struct scatterlist *sgl;
+	u32 nents;
+	u32 len;
+};
+
+/**
+ * struct ferry_msg - a message or request that has arrived
+ * @size: Size of this structure in the running module.
+ * @data: The copied part, aligned to 8 bytes. It belongs to Ferry and is valid
+ *	until the callback returns.
+ * @len: Bytes at @data.
+ * @reply_room: For a request, the most bulk bytes that its reply may carry.
+ * @request: 0 for a message. For a request, the value for ferry_reply().
+ * @bulk: @bulk.len is the length of the bulk data. The rest is what
+ *	&ferry_channel_ops.get_buffer gave.
+ * @bulk_context: What &ferry_channel_ops.get_buffer left here.
+ */
+struct ferry_msg {
+	size_t size;
+	const void *data;
+	u32 len;
+	u32 reply_room;
+	u64 request;
+	struct ferry_sg bulk;
+	void *bulk_context;
+};
+
+/**
+ * struct ferry_peer_info - who is at the other end
+ * @size: Size of this structure.
+ * @node_id: The peer's ID, as the peer states it.
+ * @incarnation: Changes each time that the peer starts.
+ * @addr: The GID or IP address of the peer's end of the latest lane.
+ */
+struct ferry_peer_info {
+	size_t size;
+	u64 node_id;
+	u64 incarnation;
+	struct ferry_dest addr;
+};
+
+/**
+ * struct ferry_channel_ops - a channel's callbacks
+ * @size: Size of this structure.
+ * @connected: The channel can send. The first callback at both ends, unless
+ *	connecting fails. Optional.
+ * @recv: A message or request has arrived, with all of its bulk data. Return 0
+ *	to take it; its bulk buffer is then the client's again. Return -EAGAIN to
+ *	stall the channel: the same message is offered again after
+ *	ferry_resume(), and whenever the channel becomes writable. Completions
+ *	and signals go on meanwhile, but replies wait their turn. Any other error
+ *	leaves the message undelivered and disconnects the channel. Required.
+ * @get_buffer: A message with bulk data is next. Set @msg->bulk.sgl and .nents
+ *	to room for @msg->bulk.len bytes and return 0; Ferry owns that memory
+ *	until @recv takes the message or @put_buffer is called. Errors are as for
+ *	@recv. Without this callback, bulk data disconnects the channel with
+ *	-EMSGSIZE.
+ * @put_buffer: The message for which @get_buffer gave memory will not be
+ *	delivered. @msg->data is NULL. Required with @get_buffer.
+ * @sent: The next @count messages of ferry_send(), in the order in which they
+ *	were accepted, had this outcome. Each is counted once. Optional.
+ * @writable: A call failed with -EAGAIN, and is worth making again. Optional.
+ * @signal: The peer has raised @bits since the last call. Optional.
+ * @disconnected: The channel could not be opened or has ended, other than by
+ *	ferry_close() at this end. Every operation has completed and every region
+ *	is revoked. The client must still call ferry_close(), and may do so here.
+ *	Required. @error is
+ *	-ESHUTDOWN if the peer closed the channel;
+ *	-ECONNRESET if the peer stopped, restarted or gave the session up;
+ *	-ETIMEDOUT if it did not answer in time;
+ *	-ECONNREFUSED if no node listens there;
+ *	-ENOENT if the node has no such service;
+ *	-EACCES if the service refused;
+ *	-EMFILE beyond %FERRY_CHANNELS_MAX; -EUSERS beyond %FERRY_PEERS_MAX;
+ *	-EMSGSIZE if one end takes no bulk data;
+ *	-ECONNABORTED if a callback at either end returned an error;
+ *	-EPROTONOSUPPORT if the nodes share no version of the protocol;
+ *	-EPROTO if the peer broke it; -ENOMEM; or an error of the path service.
+ * @closed: The last callback, after ferry_close() or ferry_client_unregister().
+ *	The handle is invalid once it returns. Optional.
+ */
+struct ferry_channel_ops {
+	size_t size;
+	void (*connected)(struct ferry_channel *channel, void *context);
+	int (*recv)(struct ferry_channel *channel, void *context,
+		    const struct ferry_msg *msg);
+	int (*get_buffer)(struct ferry_channel *channel, void *context,
+			  struct ferry_msg *msg);
+	void (*put_buffer)(struct ferry_channel *channel, void *context,
+			   const struct ferry_msg *msg);
+	void (*sent)(struct ferry_channel *channel, void *context, u32 count,
+		     enum ferry_outcome outcome);
+	void (*writable)(struct ferry_channel *channel, void *context);
+	void (*signal)(struct ferry_channel *channel, void *context, u64 bits);
+	void (*disconnected)(struct ferry_channel *channel, void *context,
+			     int error);
+	void (*closed)(struct ferry_channel *channel, void *context);
+};
+
+/**
+ * struct ferry_node_attr - an extra node
+ * @size: Size of this structure.
+ * @name: Unique in @net. The node's ID is derived from it.
+ * @net: Its network namespace; NULL for the initial one.
+ * @addrs: The local GIDs (InfiniBand) and IP addresses (RoCE, iWARP) of its
+ *	ports. It listens on all, and connects from the first that suits.
+ * @num_addrs: 1 to %FERRY_NODE_ADDRS_MAX.
+ * @port: The port number on which it listens; 0 for the module's. While the
+ *	namespace's default node listens, it has that number on every address.
+ */
+struct ferry_node_attr {
+	size_t size;
+	const char *name;
+	struct net *net;
+	const struct ferry_dest *addrs;
+	u32 num_addrs;
+	u32 port;
+};
+
+/**
+ * ferry_node_create() - start a node beside the namespace's default one
+ * @attr: Its name and ports.
+ *
+ * Context: Process.
+ * Return: The node, or an ERR_PTR(): -EINVAL, -EEXIST or -ENOMEM.
+ */
+struct ferry_node *ferry_node_create(const struct ferry_node_attr *attr);
+
+/**
+ * ferry_node_destroy() - stop a node and tell its peers
+ * @node: A node whose clients have all been unregistered.
+ *
+ * Context: Process, not a callback.
+ */
+void ferry_node_destroy(struct ferry_node *node);
+
+/**
+ * struct ferry_client_attr - a user of the message service
+ * @size: Size of this structure.
+ * @name: Shown to the admin.
+ * @node: Its node; NULL for the default node of @net.
+ * @net: Used without @node; NULL for the initial namespace. The client holds a
+ *	reference to it.
+ */
+struct ferry_client_attr {
+	size_t size;
+	const char *name;
+	struct ferry_node *node;
+	struct net *net;
+};
+
+/**
+ * ferry_client_register() - start using the message service
+ * @attr: The client's name and node.
+ *
+ * Context: Process.
+ * Return: The client, or an ERR_PTR(): -EINVAL or -ENOMEM.
+ */
+struct ferry_client *ferry_client_register(const struct ferry_client_attr *attr);
+
+/**
+ * ferry_client_unregister() - stop using the message service
+ * @client: The client.
+ *
+ * Ends its listeners and closes its channels. On return no callback is running
+ * or will run, and no device touches the client's memory.
+ *
+ * Context: Process, not a callback.
+ */
+void ferry_client_unregister(struct ferry_client *client);
+
+/*
+ * Set aside, at both ends and before the channel is connected, all that bulk
+ * data needs. Its operations then make progress with no memory to be had.
+ */
+#define FERRY_CHANNEL_RESERVE	0x1
+
+/**
+ * struct ferry_listen_attr - a service
+ * @size: Size of this structure.
+ * @service: Its name, unique on the node.
+ * @ops: Callbacks of its channels.
+ * @context: The context of its channels, unless @accept changes it.
+ * @accept: A peer is connecting. Return 0 to own @channel, which can send from
+ *	&ferry_channel_ops.connected on. Return an error to refuse: no other
+ *	callback follows, and @channel must not be used. NULL accepts everyone.
+ * @window: The most that a channel's window may be; 0 for the default.
+ * @depth: As in &struct ferry_connect_attr, for this end.
+ * @flags: %FERRY_CHANNEL_RESERVE or 0.
+ */
+struct ferry_listen_attr {
+	size_t size;
+	const char *service;
+	const struct ferry_channel_ops *ops;
+	void *context;
+	int (*accept)(struct ferry_channel *channel, void **context,
+		      const struct ferry_peer_info *peer);
+	u32 window;
+	u32 depth;
+	u64 flags;
+};
+
+/**
+ * ferry_listen() - offer a service
+ * @client: The client.
+ * @attr: The service.
+ *
+ * A node listens on the fabric from its first service on.
+ *
+ * Context: Process.
+ * Return: The listener, or an ERR_PTR(): -EINVAL, -ENOMEM, -EEXIST if the node
+ * has that service, -EADDRINUSE if its port number is taken, or -EADDRNOTAVAIL
+ * or -ENODEV if no RDMA device has one of its addresses.
+ */
+struct ferry_listener *ferry_listen(struct ferry_client *client,
+				    const struct ferry_listen_attr *attr);
+
+/**
+ * ferry_unlisten() - withdraw a service
+ * @listener: The listener.
+ *
+ * Its channels stay open. On return &ferry_listen_attr.accept is not running
+ * and will not run.
+ *
+ * Context: Process, not a callback.
+ */
+void ferry_unlisten(struct ferry_listener *listener);
+
+/**
+ * struct ferry_connect_attr - a channel to open
+ * @size: Size of this structure.
+ * @dest: The peer's GID, IP address or name.
+ * @service: The service's name.
+ * @ops: The channel's callbacks.
+ * @context: Passed to them.
+ * @window: Bytes that may be sent and not yet taken, each way; 0 for the
+ *	default. A message takes its copied bytes, rounded up to 8, and at most 24
+ *	more. The channel gets the smaller of this and the service's.
+ * @depth: Operations that this end may have outstanding; it may have as many
+ *	replies besides. All are reserved with the channel. 0 for the default.
+ * @flags: %FERRY_CHANNEL_RESERVE or 0.
+ * @timeout_ms: For connecting; 0 for 30 seconds.
+ * @port: The peer's port number; 0 for the module's.
+ * @pkey: With @traffic_class, the channel's class. 0 lets Ferry choose.
+ * @traffic_class: The traffic class on InfiniBand, the ToS elsewhere.
+ * @reserved: Must be 0.
+ */
+struct ferry_connect_attr {
+	size_t size;
+	const struct ferry_dest *dest;
+	const char *service;
+	const struct ferry_channel_ops *ops;
+	void *context;
+	u32 window;
+	u32 depth;
+	u64 flags;
+	u32 timeout_ms;
+	u32 port;
+	u16 pkey;
+	u8 traffic_class;
+	u8 reserved[5];
+};
+
+/**
+ * ferry_connect() - open a channel to a service
+ * @client: The client.
+ * @attr: The peer, the service and the callbacks.
+ *
+ * Returns at once. &ferry_channel_ops.connected or
+ * &ferry_channel_ops.disconnected follows, perhaps before this call returns.
+ *
+ * Context: Process.
+ * Return: The channel, or an ERR_PTR(): -EINVAL, -ENOMEM, or -ESHUTDOWN if the
+ * client is being unregistered.
+ */
+struct ferry_channel *ferry_connect(struct ferry_client *client,
+				    const struct ferry_connect_attr *attr);
+
+/**
+ * ferry_close() - close a channel
+ * @channel: The channel.
+ *
+ * Stops delivery both ways, revokes the channel's regions and completes what is
+ * outstanding. What the peer has not yet taken is not delivered, so wait for
+ * the completion of anything that matters. A peer that does not confirm the
+ * close within a few seconds leaves outcomes unknown.
+ *
+ * Outside a callback this waits: on return &ferry_channel_ops.closed has run,
+ * and no device touches the channel's memory. From a callback of any channel it
+ * returns at once, and the same holds when &ferry_channel_ops.closed is called.
+ * Until then, closing again is harmless.
+ *
+ * Context: Process.
+ */
+void ferry_close(struct ferry_channel *channel);
+
+/**
+ * ferry_channel_peer() - tell who is at the other end
+ * @channel: The channel.
+ * @info: Filled in, up to the @info->size that the caller has set.
+ *
+ * Context: Any.
+ * Return: 0, -EINVAL, or -ENOTCONN if the peer is not known yet.
+ */
+int ferry_channel_peer(struct ferry_channel *channel,
+		       struct ferry_peer_info *info);
+
+/**
+ * ferry_reconnect() - replace the lane under a channel
+ * @channel: The channel.
+ *
+ * For a client that has its own reason to distrust the connection. Nothing is
+ * lost, on this channel or on those that share the lane.
+ *
+ * Context: Any.
+ */
+void ferry_reconnect(struct ferry_channel *channel);
+
+/**
+ * ferry_send() - send a small message
+ * @channel: The channel.
+ * @data: Copied before the call returns.
+ * @len: 0 to %FERRY_INLINE_MAX.
+ *
+ * &ferry_channel_ops.sent reports the outcome.
+ *
+ * Context: Any.
+ * Return: 0; -EAGAIN if the window is full, and &ferry_channel_ops.writable
+ * will be called; -EMSGSIZE; -ENOTCONN before the channel is connected; or
+ * -EPIPE once it is closing or disconnected.
+ */
+int ferry_send(struct ferry_channel *channel, const void *data, size_t len);
+
+/**
+ * ferry_resume() - offer a stalled channel's message again
+ * @channel: The channel.
+ *
+ * A call made while the callback that stalls is still running is not lost.
+ *
+ * Context: Any.
+ */
+void ferry_resume(struct ferry_channel *channel);
+
+/**
+ * struct ferry_op - an operation that completes later
+ * @size: Size of this structure.
+ * @done: Called once, as a callback of the channel, if the operation was
+ *	accepted; perhaps before the call that started it returns. Until then the
+ *	structure and all that it points to belong to Ferry. Required.
+ * @data: The copied part of a message, request or reply.
+ * @len: Bytes at @data, up to %FERRY_INLINE_MAX.
+ * @timeout_ms: Give up after this long. 0 is never.
+ * @bulk: Bulk data to send or write, or room for what is read; up to
+ *	%FERRY_BULK_MAX bytes.
+ * @reply: For a request, room for the copied part of the reply.
+ * @reply_size: Bytes at @reply.
+ * @reply_len: Result: bytes in the copied part of the reply.
+ * @reply_bulk: For a request, room for the reply's bulk data.
+ * @reply_bulk_len: Result: bulk bytes in the reply.
+ * @status: Result: 0; -ETIMEDOUT; -ECANCELED; -EPIPE if the channel ended;
+ *	-EOVERFLOW if the reply was cut to @reply_size; -ENOKEY if the region or
+ *	request is unknown or revoked; -EACCES against the region's direction;
+ *	-ERANGE outside it; or -EIO if a device refused the access.
+ * @outcome: Result: an &enum ferry_outcome.
+ * @reserved: Must be 0.
+ */
+struct ferry_op {
+	size_t size;
+	void (*done)(struct ferry_channel *channel, struct ferry_op *op);
+	const void *data;
+	u32 len;
+	u32 timeout_ms;
+	struct ferry_sg bulk;
+	void *reply;
+	u32 reply_size;
+	u32 reply_len;
+	struct ferry_sg reply_bulk;
+	u32 reply_bulk_len;
+	int status;
+	u32 outcome;
+	u32 reserved;
+};
+
+/**
+ * ferry_send_sg() - send a message with bulk data, without copying it
+ * @channel: The channel.
+ * @op: Uses @op->data, @op->bulk and @op->timeout_ms; any may be empty.
+ *
+ * The message is in order with those of ferry_send() and ferry_request(), and
+ * completes when the peer's client has taken it.
+ *
+ * Context: Any.
+ * Return: As ferry_send(), with -EAGAIN also at the channel's depth; or -EINVAL.
+ */
+int ferry_send_sg(struct ferry_channel *channel, struct ferry_op *op);
+
+/**
+ * ferry_request() - send a message and wait for its reply
+ * @channel: The channel.
+ * @op: As for ferry_send_sg(), with @op->reply and @op->reply_bulk.
+ *
+ * Context: Any.
+ * Return: As ferry_send_sg().
+ */
+int ferry_request(struct ferry_channel *channel, struct ferry_op *op);
+
+/**
+ * ferry_reply() - answer a request, from &ferry_channel_ops.recv or later
+ * @channel: The channel on which it arrived.
+ * @request: &ferry_msg.request.
+ * @op: Uses @op->data, @op->bulk and @op->timeout_ms.
+ *
+ * A reply waits for room in the window by itself. A request that is never
+ * answered costs this end nothing.
+ *
+ * Context: Any.
+ * Return: As ferry_send_sg(), but -EAGAIN only at the channel's depth.
+ */
+int ferry_reply(struct ferry_channel *channel, u64 request, struct ferry_op *op);
+
+/**
+ * ferry_cancel() - give up an operation
+ * @channel: The channel.
+ * @op: The operation. It is only compared, so it may have completed.
+ *
+ * It completes with -ECANCELED as soon as no device can touch its memory.
+ *
+ * Context: Any.
+ * Return: 0, or -ENOENT if its result was already settled.
+ */
+int ferry_cancel(struct ferry_channel *channel, struct ferry_op *op);
+
+/* What the peer may do to a region. */
+#define FERRY_REGION_READ	0x1
+#define FERRY_REGION_WRITE	0x2
+
+/**
+ * ferry_region_export() - let the other end of a channel read or write memory
+ * @channel: The channel.
+ * @memory: Not empty. The list and its pages must stay until the region is
+ *	revoked, or the channel is disconnected or closed. They stay mapped while
+ *	the owner uses them, so the device's DMA must be coherent.
+ * @access: %FERRY_REGION_READ, %FERRY_REGION_WRITE or both.
+ * @key: Set to the region's key, for the client to pass to its peer. It is good
+ *	on this channel only, and is never used again.
+ *
+ * Context: Any.
+ * Return: 0, -EINVAL, -ENOSPC beyond %FERRY_REGIONS_MAX, -ENOTCONN or -EPIPE.
+ */
+int ferry_region_export(struct ferry_channel *channel,
+			const struct ferry_sg *memory, u32 access, u64 *key);
+
+/**
+ * ferry_region_revoke() - take a region back
+ * @channel: The channel.
+ * @key: The region's key.
+ *
+ * On return the peer cannot touch the memory. A peer that does not give the
+ * region up within a few seconds loses its lane.
+ *
+ * Context: Process.
+ * Return: 0, or -ENOKEY if there is no such region, as after a disconnect.
+ */
+int ferry_region_revoke(struct ferry_channel *channel, u64 key);
+
+/**
+ * ferry_read() - read from a peer's region
+ * @channel: The channel.
+ * @key: The region's key.
+ * @offset: Where in the region to start.
+ * @op: Uses @op->bulk, which must not be empty, and @op->timeout_ms.
+ *
+ * A channel's reads and writes are done in the order in which they were
+ * accepted. They are not ordered with its messages.
+ *
+ * Context: Any.
+ * Return: As ferry_reply().
+ */
+int ferry_read(struct ferry_channel *channel, u64 key, u64 offset,
+	       struct ferry_op *op);
+
+/**
+ * ferry_write() - write to a peer's region
+ * @channel: The channel.
+ * @key: The region's key.
+ * @offset: Where in the region to start.
+ * @op: As for ferry_read().
+ *
+ * Context: Any.
+ * Return: As ferry_reply().
+ */
+int ferry_write(struct ferry_channel *channel, u64 key, u64 offset,
+		struct ferry_op *op);
+
+/**
+ * ferry_signal() - interrupt the client at the other end
+ * @channel: The channel.
+ * @bits: Not 0. Signals that pile up are merged by OR.
+ *
+ * The signal arrives after every earlier ferry_write() on the channel has
+ * landed or failed. It needs no window, and reaches a stalled channel.
+ *
+ * Context: Any.
+ * Return: 0, -EINVAL, -ENOTCONN or -EPIPE.
+ */
+int ferry_signal(struct ferry_channel *channel, u64 bits);
+
+#endif /* _RDMA_FERRY_MSG_H */
