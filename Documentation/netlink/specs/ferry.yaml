@@ -1,0 +1,562 @@
+# SPDX-License-Identifier: ((GPL-2.0 WITH Linux-syscall-note) OR BSD-3-Clause)
+---
+name: ferry
+
+protocol: genetlink
+
+uapi-header: rdma/ferry_netlink.h
+
+doc: |
+  Ferry's paths, ports, counters, settings and events, and the channel to its
+  resolver. A request acts on the network namespace of its socket, and sees the
+  RDMA devices that are visible there. Whatever changes state needs
+  CAP_NET_ADMIN over that namespace; InfiniBand ports and the module's settings
+  belong to the initial one. Errors are those of the C API, with a message.
+
+definitions:
+  -
+    type: const
+    name: name-max
+    doc: Bytes in the name of a destination, without its NUL.
+    value: 255
+  -
+    type: const
+    name: device-name-max
+    doc: Bytes in the name of a device, setting or counter, without its NUL.
+    value: 63
+  -
+    type: enum
+    name: wire
+    value-start: 1
+    entries: [infiniband, roce, iwarp]
+  -
+    type: enum
+    name: source
+    value-start: 1
+    entries: [cache, resolver, sa, neighbour, route]
+  -
+    type: enum
+    name: subscription
+    doc: Whether a port receives the SA's notices.
+    entries:
+      -
+        name: none
+        doc: The port is down or has no SA.
+      -
+        name: pending
+        doc: The SA has not accepted the subscription yet.
+      -
+        name: active
+        doc: It does.
+      -
+        name: taken
+        doc: Another MAD agent owns Reports, so paths only expire.
+  -
+    type: enum
+    name: topic
+    doc: What a resolver is asked about. Used as bit numbers.
+    entries: [names, addresses, paths]
+  -
+    type: enum
+    name: event
+    value-start: 1
+    entries:
+      - port-added
+      - port-removed
+      - port-active
+      - port-down
+      - lid-changed
+      - gid-changed
+      - pkey-changed
+      - sm-changed
+      - reregister
+      - notice
+      - sa-silent
+      - sa-answering
+      - resolver-attached
+      - resolver-detached
+      - path-changed
+      - path-failed
+      - flushed
+
+attribute-sets:
+  -
+    name: port
+    attributes:
+      -
+        name: device
+        type: string
+      -
+        name: port
+        type: u32
+      -
+        name: wire
+        type: u32
+        enum: wire
+      -
+        name: active
+        type: flag
+      -
+        name: gid
+        doc: The port's GIDs, in the order of its table, without repeats.
+        type: binary
+        display-hint: ipv6
+        multi-attr: true
+      -
+        name: pkey
+        doc: The port's P_Keys, in the order of its table.
+        type: u16
+        multi-attr: true
+      -
+        name: lid
+        type: u32
+      -
+        name: lmc
+        type: u8
+      -
+        name: sm-lid
+        type: u32
+      -
+        name: subnet-timeout
+        type: u8
+      -
+        name: ifindex
+        doc: The interface of a RoCE or iWARP port, if it is in this namespace.
+        type: u32
+      -
+        name: subscription
+        type: u32
+        enum: subscription
+      -
+        name: qos
+        doc: Whether the SA has a QoS policy. Missing until it has said.
+        type: u8
+      -
+        name: sa-silent
+        doc: The SA has stopped answering.
+        type: flag
+  -
+    name: path
+    doc: |
+      A question, an answer or an entry of the cache. Numbers are in host order
+      and in InfiniBand's codes.
+    attributes:
+      -
+        name: name
+        type: string
+        checks:
+          max-len: name-max
+      -
+        name: address
+        doc: An IPv4 or IPv6 address, of 4 or 16 bytes.
+        type: binary
+        display-hint: ipv4-or-v6
+        checks:
+          max-len: 16
+      -
+        name: dgid
+        type: binary
+        display-hint: ipv6
+        checks:
+          exact-len: 16
+      -
+        name: dlid
+        type: u32
+      -
+        name: device
+        type: string
+        checks:
+          max-len: device-name-max
+      -
+        name: port
+        type: u32
+      -
+        name: sgid
+        doc: On RoCE and iWARP an IP address, with IPv4 mapped into IPv6.
+        type: binary
+        display-hint: ipv6
+        checks:
+          exact-len: 16
+      -
+        name: pkey
+        type: u16
+      -
+        name: service-id
+        type: u64
+      -
+        name: qos-class
+        type: u16
+      -
+        name: traffic-class
+        type: u8
+      -
+        name: reversible
+        type: flag
+      -
+        name: cache-only
+        doc: Fail with EAGAIN rather than ask anyone.
+        type: flag
+      -
+        name: fresh
+        doc: Ask the fabric for the path, whatever is cached or preloaded.
+        type: flag
+      -
+        name: timeout-ms
+        type: u32
+      -
+        name: wire
+        type: u32
+        enum: wire
+      -
+        name: source
+        doc: In a dump, who gave the entry; never the cache.
+        type: u32
+        enum: source
+      -
+        name: stale
+        type: flag
+      -
+        name: slid
+        type: u32
+      -
+        name: sl
+        type: u8
+      -
+        name: mtu
+        type: u8
+      -
+        name: rate
+        type: u8
+      -
+        name: packet-life-time
+        type: u8
+      -
+        name: hop-limit
+        type: u8
+      -
+        name: flow-label
+        type: u32
+      -
+        name: dmac
+        type: binary
+        display-hint: mac
+      -
+        name: ifindex
+        type: u32
+      -
+        name: record
+        doc: The 64 bytes of the PathRecord as the SA sends it.
+        type: binary
+        checks:
+          exact-len: 64
+      -
+        name: expires-ms
+        doc: Time until the entry expires; 0 if it has.
+        type: u32
+      -
+        name: error
+        doc: A positive errno.
+        type: u32
+      -
+        name: count
+        type: u32
+      -
+        name: id
+        doc: Ties a resolver's answer to its question.
+        type: u64
+      -
+        name: topics
+        type: u32
+        enum: topic
+        enum-as-flags: true
+      -
+        name: records
+        doc: PathRecords of 64 bytes each.
+        type: binary
+        multi-attr: true
+      -
+        name: age-ms
+        doc: How long ago the data was produced.
+        type: u64
+      -
+        name: pad
+        type: pad
+  -
+    name: value
+    doc: A counter or a setting.
+    attributes:
+      -
+        name: name
+        type: string
+        checks:
+          max-len: device-name-max
+      -
+        name: value
+        type: uint
+      -
+        name: help
+        type: string
+      -
+        name: gauge
+        doc: The counter is a level, which can fall.
+        type: flag
+      -
+        name: minimum
+        type: uint
+      -
+        name: maximum
+        doc: A setting from 0 to 1 is a switch.
+        type: uint
+      -
+        name: initial
+        type: uint
+  -
+    name: event
+    attributes:
+      -
+        name: event
+        type: u32
+        enum: event
+      -
+        name: device
+        type: string
+      -
+        name: port
+        type: u32
+      -
+        name: gid
+        doc: The subject of a notice, or the destination of a path.
+        type: binary
+        display-hint: ipv6
+      -
+        name: trap
+        type: u32
+
+operations:
+  list:
+    -
+      name: port-get
+      doc: List the ports.
+      attribute-set: port
+      dump:
+        reply:
+          attributes:
+            - device
+            - port
+            - wire
+            - active
+            - gid
+            - pkey
+            - lid
+            - lmc
+            - sm-lid
+            - subnet-timeout
+            - ifindex
+            - subscription
+            - qos
+            - sa-silent
+    -
+      name: path-resolve
+      doc: |
+        Find the path to one of name, address, dgid and dlid. Sending the
+        request waits for the answer. A caller without CAP_NET_ADMIN is served
+        from the cache only, and gets EPERM for a miss. A dlid is asked of the
+        SA each time. If a name has an address that no RDMA port reaches, the
+        reply holds only address and error.
+      attribute-set: path
+      do:
+        request:
+          attributes:
+            - name
+            - address
+            - dgid
+            - dlid
+            - device
+            - port
+            - sgid
+            - pkey
+            - service-id
+            - qos-class
+            - traffic-class
+            - reversible
+            - cache-only
+            - fresh
+            - timeout-ms
+        reply: &path-reply
+          attributes:
+            - address
+            - error
+            - device
+            - port
+            - wire
+            - source
+            - stale
+            - sgid
+            - dgid
+            - slid
+            - dlid
+            - pkey
+            - service-id
+            - qos-class
+            - traffic-class
+            - reversible
+            - sl
+            - mtu
+            - rate
+            - packet-life-time
+            - hop-limit
+            - flow-label
+            - dmac
+            - ifindex
+            - record
+            - expires-ms
+    -
+      name: path-get
+      doc: List the paths that the cache would serve.
+      attribute-set: path
+      dump:
+        request:
+          attributes: [device, port]
+        reply: *path-reply
+    -
+      name: path-flush
+      doc: Drop everything that is cached, or what matches.
+      attribute-set: path
+      flags: [uns-admin-perm]
+      do:
+        request:
+          attributes: [device, port, dgid]
+    -
+      name: path-warm
+      doc: |
+        Fetch every path from the InfiniBand ports, with one SA request for each
+        port and partition, and wait for them.
+      attribute-set: path
+      flags: [admin-perm]
+      do:
+        request:
+          attributes: [device, port, pkey, timeout-ms]
+        reply:
+          attributes: [count]
+    -
+      name: stats-get
+      doc: List the module's counters.
+      attribute-set: value
+      dump:
+        reply:
+          attributes: [name, value, help, gauge]
+    -
+      name: setting-get
+      doc: List the settings.
+      attribute-set: value
+      dump:
+        reply:
+          attributes: [name, value, help, minimum, maximum, initial]
+    -
+      name: setting-set
+      doc: Change a setting. ENOENT if there is none, ERANGE beyond its limits.
+      attribute-set: value
+      flags: [uns-admin-perm]
+      do:
+        request:
+          attributes: [name, value]
+    -
+      name: event-ntf
+      doc: Something has happened. A listener that overruns gets ENOBUFS.
+      attribute-set: event
+      mcgrp: monitor
+      event:
+        attributes: [event, device, port, gid, trap]
+    -
+      name: resolver-attach
+      doc: |
+        Make this socket the namespace's resolver until it is closed; EBUSY if
+        another is. Everything that an earlier attach supplied is dropped, so
+        attaching again resynchronises, as a resolver must after ENOBUFS.
+        Without topics, it is asked about everything.
+      attribute-set: path
+      flags: [uns-admin-perm]
+      do:
+        request:
+          attributes: [topics]
+    -
+      name: resolver-question
+      doc: |
+        Sent to the resolver: what is the name, the address, or the path to the
+        dgid? The rest is present as far as the asker gave it; a question about
+        a path always has device, port and sgid. After timeout-ms the kernel
+        stops waiting.
+      attribute-set: path
+      event:
+        attributes:
+          - id
+          - name
+          - address
+          - dgid
+          - device
+          - port
+          - sgid
+          - pkey
+          - service-id
+          - qos-class
+          - traffic-class
+          - timeout-ms
+    -
+      name: resolver-answer
+      doc: |
+        Answer a question. A name is a dgid or an address, an address is a dgid,
+        and a path is a record, which must fit the question. With a dgid, the
+        device, port and pkey say where it is to be reached, unless the asker
+        has chosen. An error declines; for a name, ENOENT means that there is
+        none, and is cached briefly. A late answer gets ENOENT.
+      attribute-set: path
+      flags: [uns-admin-perm]
+      do:
+        request:
+          attributes:
+            - id
+            - dgid
+            - address
+            - record
+            - device
+            - port
+            - pkey
+            - expires-ms
+            - error
+    -
+      name: resolver-push
+      doc: |
+        Preload paths from an InfiniBand port, replacing those that the resolver
+        gave before but none from the SA. Each must have a GID, LID and P_Key of
+        the port, or all are refused with EINVAL. Data that is older than the
+        port's last invalidation is refused with ESTALE. The count leaves out
+        paths that were outranked, or for which there was no room.
+      attribute-set: path
+      flags: [admin-perm]
+      do:
+        request:
+          attributes: [device, port, records, age-ms, expires-ms]
+        reply:
+          attributes: [count]
+    -
+      name: resolver-withdraw
+      doc: |
+        Drop what the resolver has said about a name, an address or the paths to
+        a dgid; with none of them, everything that it has said.
+      attribute-set: path
+      flags: [uns-admin-perm]
+      do:
+        request:
+          attributes: [name, address, dgid]
+    -
+      name: resolver-get
+      doc: Tell whether a resolver is attached. Without one, id is missing.
+      attribute-set: path
+      do:
+        reply:
+          attributes: [id, topics]
+
+mcast-groups:
+  list:
+    -
+      name: monitor
