@@ -1,0 +1,133 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash disable=SC2154
+# What scripts/vm makes a guest of: an initramfs, modules, shares and QEMU.
+
+build_initramfs_in_root() {
+	local kernel_dir=$1 init=$2 modules=("$1"/lib/modules/*) file
+	rm -rf tree
+	mkdir -p tree/{bin,modules}
+	cp /usr/bin/busybox tree/bin/
+	cp "$init" tree/init
+	modprobe -d "$kernel_dir" -S "${modules[0]##*/}" --show-depends \
+		-a 9pnet_virtio 9p overlay |
+		awk '$1 == "insmod" && !seen[$2]++ { print $2 }' | while read -r file; do
+		xz -dcf "$file" >"tree/modules/${file##*/}.plain"
+		echo "/modules/${file##*/}.plain"
+	done >tree/modules/order
+	(cd tree && find . | cpio --quiet -o -H newc -R 0:0) >initramfs
+	rm -r tree
+}
+
+# Leaves the file's name in $initramfs.
+need_initramfs() {
+	local init=$top/scripts/guest/early-init dir
+	dir=$cache/initramfs-$({ echo "$root $kernel_dir"; cat "$init"
+		declare -f build_initramfs_in_root; } | digest)
+	cached "$dir" "Making the initramfs" \
+		call_in_root "$dir" build_initramfs_in_root "$kernel_dir" "$init"
+	initramfs=$dir/initramfs
+}
+
+build_module_tree_in_root() {
+	local theirs=("$1"/lib/modules/*) release name
+	release=${theirs[0]##*/}
+	shift
+	rm -rf lib
+	mkdir -p "lib/modules/$release/updates"
+	for name in kernel extra modules.{order,builtin,builtin.modinfo}; do
+		[ ! -e "${theirs[0]}/$name" ] || ln -s "${theirs[0]}/$name" "lib/modules/$release/"
+	done
+	[ $# = 0 ] || ln -s "$@" "lib/modules/$release/updates/"
+	depmod -b . "$release"
+}
+
+# need_module_tree KERNEL: links to its modules and ours, under $module_tree.
+# depmod is slow, so it runs again only when a name or a dependency changes.
+need_module_tree() {
+	local out=$top/build/$1 ours=() dir
+	mkdir -p "$out"/{module,selftests}
+	mapfile -t ours < <(find "$out"/{module,selftests} -name '*.ko' | sort)
+	dir=$out/modules-$({ echo "$kernel_dir"
+		grep -aoHE '\b(depends|alias)=[[:graph:]]*' /dev/null "${ours[@]}" || :; } | digest)
+	cached "$dir" "Indexing the modules" \
+		call_in_root "$dir" build_module_tree_in_root "$kernel_dir" "${ours[@]}"
+	module_tree=$dir/lib/modules
+}
+
+# is_below PATH DIR...
+is_below() {
+	local dir
+	for dir in "${@:2}"; do
+		[[ $1/ != "$dir"/* ]] || return 0
+	done
+	return 1
+}
+
+# share TAG DIR ro|rw: QEMU sees it under a name that needs no quoting.
+share() {
+	local bind=--bind access=''
+	[ "$3" = rw ] || bind=--ro-bind access=,readonly=on
+	sandbox+=("$bind" "$2" "/share/$1")
+	qemu+=(-virtfs "local,path=/share/$1,mount_tag=$1,security_model=none,multidevs=remap$access")
+}
+
+# share_in_place DIR ro|rw
+share_in_place() {
+	local tag=host${#qemu[@]}
+	share "$tag" "$1" "$2"
+	echo "$tag $2 $1" >>"$exchange/shares"
+}
+
+plan_shares() {
+	local dir shared=()
+	sandbox=(--unshare-net) qemu=()
+	share root "$root" ro
+	share exchange "$exchange" rw
+	while IFS= read -r dir; do
+		is_below "$dir" "${shared[@]}" || share_in_place "$dir" ro
+		shared+=("$dir")
+	done < <(printf '%s\n' "${visible[@]}" | LC_ALL=C sort)
+	for dir in "${writable[@]}"; do share_in_place "$(realpath "$dir")" rw; done
+}
+
+plan_machine() {
+	local parameters=(console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 reboot=t
+		nokaslr mitigations=off no_timer_check tsc=reliable cryptomgr.notests log_buf_len=4M
+		printk.devkmsg=on)
+	[ -n "$kmemleak" ] || parameters+=(kmemleak=off)
+	# /dev/kvm can exist on a CPU that cannot use it, and then the guest hangs.
+	if [ -w /dev/kvm ] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
+		sandbox+=(--dev-bind /dev/kvm /dev/kvm)
+		qemu+=(-accel kvm -cpu host)
+	else
+		qemu+=(-accel "tcg,thread=multi" -cpu "max,la57=off")
+	fi
+	qemu=(qemu-system-x86_64 -nodefaults -machine "q35,sata=off,smbus=off" -display none
+		-nic none -no-reboot -smp "$cpus" -m "$memory" -serial file:/share/exchange/console
+		-kernel "$kernel_dir/vmlinuz" -initrd "$initramfs" -append "${parameters[*]}"
+		"${qemu[@]}")
+}
+
+boot_to_shell() {
+	plan_machine
+	in_root "${sandbox[@]}" -- "${qemu[@]}" -chardev stdio,id=shell,signal=off \
+		-serial chardev:shell
+}
+
+relay_output_in_root() {
+	"$@" </dev/null &
+	local guest=$!
+	tail -c +1 -f -s 0.1 --pid "$guest" /share/exchange/stderr >&2 &
+	tail -c +1 -f -s 0.1 --pid "$guest" /share/exchange/stdout &
+	wait "$guest"
+	local status=$?
+	wait
+	return "$status"
+}
+
+# The guest times the script itself. This limit is for a kernel that is stuck.
+boot_to_script() {
+	plan_machine
+	in_root "${sandbox[@]}" -- bash -c "$(declare -f relay_output_in_root); \"\$@\"" bash \
+		relay_output_in_root timeout --foreground -k 10 $((timeout + 180 * slowdown)) "${qemu[@]}"
+}
