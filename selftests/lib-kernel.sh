@@ -8,6 +8,8 @@ kernel_faults() {
 
 	signs+='|general protection fault|rust_kernel: panicked|blocked for more than'
 	signs+='|detected stall|INFO: trying to register|waiting for .* to become free'
+	# A KUnit case has failed.
+	signs+='|^(\[[^]]*\])? *not ok [0-9]'
 	grep -aE -m 1 -B 2 -A 90 "$signs"
 }
 

@@ -1,0 +1,223 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash disable=SC2154
+# Runs tests in shared boots, for scripts/test and scripts/bench.
+#
+# $results holds a directory for each batch: the tests that need one kind of
+# machine. A batch holds a job for each test, with these files:
+#
+#   plan     the test, and on a second line its time limit and kmemleak setting
+#   claim/   made by whoever takes the job, so that several guests can share
+#   log      what the test printed
+#   verdict  its exit status, its seconds, and any fault that it did not see
+#   tally    its numbers of passed, failed and skipped checks
+
+shopt -s nullglob
+build=1 verbose='' vm_options=()
+
+# open_results DIR
+open_results() {
+	mkdir -p "${1%/*}"
+	exec {results_lock}>"$1.lock"
+	flock -n "$results_lock" || die "another run is using $1"
+	[[ -e $1/.results || -z $(ls -A "$1" 2>/dev/null) ]] || die "$1 holds other files"
+	empty_dir "$1"
+	results=$(realpath "$1")
+	touch "$results/.results"
+}
+
+# find_tests FILE|DIR...
+find_tests() {
+	local path
+	for path; do
+		[ -e "$path" ] || die "$path: no such test"
+		if [ -d "$path" ]; then
+			find "$(realpath "$path")" -name '*.sh' ! -name 'lib*.sh' | sort
+		else
+			realpath "$path"
+		fi
+	done
+}
+
+# header TEST KEY DEFAULT: the value in the comment at the top of a test.
+header() {
+	local value
+	value=$(sed -nE "/^#/!q; s/^# $2: *//p" "$1")
+	echo "${value:-$3}"
+}
+
+# add_job BATCH TEST
+add_job() {
+	local name=${2#"$top"/} job limit
+	name=${name#selftests/} name=${name#/}
+	job=$results/$1/${name//\//-} job=${job%.sh}
+	[ -x "$2" ] || die "$2 is not executable"
+	limit=$(header "$2" timeout 300)
+	[[ $limit = +([0-9]) ]] || die "$2: the timeout is not a number"
+	mkdir -p "$job"
+	: >"$job/log"
+	printf '%s\n%s %s\n' "$2" "$limit" "$(header "$2" kmemleak off)" >"$job/plan"
+}
+
+# Prints "PASSED FAILED SKIPPED PLAN" for a log in KTAP, or from cargo test.
+count_results() {
+	awk '/^ok [0-9]+ .*# SKIP/ || /^test .* \.\.\. ignored/ { skipped++; next }
+	     /^ok [0-9]+/ || /^test .* \.\.\. ok$/ { passed++ }
+	     /^not ok [0-9]+/ || /^test .* \.\.\. FAILED$/ { failed++ }
+	     /^1\.\.[0-9]+$/ { plan = substr($0, 4) }
+	     /^test result: / { plan += $4 + $6 + $8 }
+	     END { print passed + 0, failed + 0, skipped + 0, plan + 0 }' "$1"
+}
+
+# report JOB: judges a job that has its verdict.
+report() {
+	local job=$1 status seconds fault passed failed skipped plan word=ok text
+	read -r status seconds fault <"$job/verdict"
+	read -r passed failed skipped plan < <(count_results "$job/log")
+	if [ -n "$fault" ]; then
+		:
+	elif ((plan == 0 || plan != passed + failed + skipped)); then
+		fault="it gave no complete verdict (status $status)"
+	elif ((failed == 0 && status != 0 && !(status == 4 && skipped > 0))); then
+		fault="it ended with status $status"
+	elif [[ -n ${CI:-} && $skipped != 0 ]]; then
+		fault="no test may skip in CI"
+	fi
+	[ -z "$fault" ] || failed=$((failed + 1))
+	((passed > 0)) || word=skip
+	((failed == 0)) || word=FAIL
+	echo "$passed $failed $skipped" >"$job/tally"
+	text=$(
+		printf '%-4s  %-44s %3d checks %4d s\n' "$word" "${job#"$results"/}" \
+			$((passed + failed + skipped)) "$seconds"
+		{
+			if [ -n "$verbose" ]; then
+				cat "$job/log"
+			elif ((failed > 0)); then
+				grep -avE '^(ok [0-9]+ [^#]*$|test .* ok$)' "$job/log" | tail -n 150
+			else
+				grep -aE '# SKIP|\.\.\. ignored' "$job/log"
+			fi || :
+			[ -z "$fault" ] || echo "failed, because $fault"
+			[[ -z $fault || ! -e $job/details ]] || head -n 120 "$job/details"
+		} | sed 's/^/      /'
+	)
+	echo "$text"
+}
+
+# fail_job JOB SECONDS FAULT [FILE-OF-DETAILS]
+fail_job() {
+	mkdir -p "$1"
+	touch "$1/log"
+	[ -z "${4:-}" ] || cp "$4" "$1/details"
+	echo "1 $2 $3" >"$1/verdict"
+	report "$1"
+}
+
+claim() { mkdir "$1/claim" 2>/dev/null; }
+
+has_work() {
+	local plan
+	for plan in "$results/$1"/*/plan; do
+		[ -e "${plan%/plan}/claim" ] || return 0
+	done
+	return 1
+}
+
+# abandon BATCH FAULT
+abandon() {
+	local plan
+	for plan in "$results/$1"/*/plan; do
+		! claim "${plan%/plan}" || fail_job "${plan%/plan}" 0 "$2"
+	done
+}
+
+# prepare KERNEL: builds for it, once in a run. One build at a time, since they
+# share the tools.
+prepare() {
+	local state=$results/$1.prepared
+	(
+		flock 9
+		[ ! -s "$state" ] || exit 0
+		echo failed >"$state"
+		nice "$top/scripts/kdir" "$1" >/dev/null || exit
+		[ -z "$build" ] || flock "$results/build.lock" "$top/scripts/build" --kernel "$1" all ||
+			exit
+		echo ready >"$state"
+	) 9>>"$state" >&2 && [ "$(<"$state")" = ready ]
+}
+
+# boot BATCH: one guest, which takes jobs until none is left or one spoils it.
+boot() {
+	local batch=$results/$1 guest began=$SECONDS status=0 options=() job claims blamed=''
+	guest=$(mktemp "$results/$1.XXXX")
+	[[ $1 = *-leaks ]] || options=(--no-kmemleak)
+	"$top/scripts/vm" --kernel "${1%%-*}" --no-build --share "$results" "${options[@]}" \
+		--timeout 7200 --console "$guest.console" "${vm_options[@]}" \
+		"$top/scripts/guest/run-tests" "$batch" "${guest##*.}" 2>"$guest" |
+		while read -r job; do report "$job"; done || status=$?
+	claims=("$batch"/*/claim/"${guest##*.}"*)
+	for job in "${claims[@]%/claim/*}"; do
+		if [ ! -e "$job/tally" ]; then
+			fail_job "$job" $((SECONDS - began)) "the guest died" "$guest"
+			blamed=1
+		fi
+	done
+	if [[ $status != 0 && -z $blamed ]]; then
+		fail_job "$batch/guest-${guest##*.}" $((SECONDS - began)) "the guest failed" "$guest"
+	fi
+	((${#claims[@]} > 0)) || abandon "$1" "no guest would run it"
+}
+
+# run_on_host BATCH
+run_on_host() {
+	local plan job test limit began status
+	for plan in "$results/$1"/*/plan; do
+		job=${plan%/plan} began=$SECONDS status=0
+		claim "$job" || continue
+		{ read -r test; read -r limit _; } <"$plan"
+		FERRY_KERNEL=${1%%-*} timeout --foreground -k 30 $((limit * 3)) "$test" \
+			>>"$job/log" 2>&1 </dev/null || status=$?
+		echo "$status $((SECONDS - began))" >"$job/verdict"
+		report "$job"
+	done
+}
+
+# work_through BATCH...: a batch is called host, or KERNEL[-leaks|-host].
+work_through() {
+	local batch
+	for batch; do
+		while has_work "$batch"; do
+			if [ "$batch" != host ] && ! prepare "${batch%%-*}"; then
+				abandon "$batch" "the build failed"
+			elif [[ $batch = *host ]]; then
+				run_on_host "$batch"
+			elif has_work "$batch"; then
+				boot "$batch"
+			fi
+		done
+	done
+}
+
+# Prints the totals, and fails unless all is well.
+sum_up() {
+	local job passed=0 failed=0 skipped=0 p f s
+	for job in "$results"/*/*/; do
+		p=0 f=1 s=0
+		[ ! -e "$job/tally" ] || read -r p f s <"$job/tally"
+		((f == 0)) || echo "failed: ${job#"$top"/}log"
+		passed=$((passed + p)) failed=$((failed + f)) skipped=$((skipped + s))
+	done
+	echo "$passed passed, $failed failed, $skipped skipped"
+	((failed == 0 && passed + skipped > 0))
+}
+
+# stop_children [PID]: ends the whole tree. Background jobs ignore an interrupt.
+stop_children() {
+	local child
+	for child in $(ps -o pid= --ppid "${1:-$$}"); do
+		kill -STOP "$child" 2>/dev/null || continue
+		stop_children "$child"
+		kill -TERM "$child" 2>/dev/null || :
+		kill -CONT "$child" 2>/dev/null || :
+	done
+}

@@ -1,0 +1,34 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# scripts/test counts each way in which a test can go wrong, and goes on.
+# kernels: stock
+
+# shellcheck source=scripts/tests/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+# write_test NAME BODY [HEADER]
+write_test() {
+	printf '#!/bin/bash\n%s\n. %q\n%s\n' "${3:-#}" "$top/selftests/lib.sh" "$2" >"$suite/$1.sh"
+	chmod +x "$suite/$1.sh"
+}
+
+# The guests have to see the tests, so they go into the checkout.
+suite=$(mktemp -d "$top/build/suite.XXXXXX")
+defer rm -r "$suite"
+write_test 1-dies 'check first true; modprobe ferry_fault kind=warning'
+write_test 2-skips 'skip_all for a reason'
+write_test 3-litters 'check first true; ip netns add litter'
+write_test 4-hangs 'trap - EXIT; pause 1000' '# timeout: 2'
+write_test 5-passes 'check clean not test -e /run/netns/litter; check second true'
+echo -e '#!/bin/sh\necho ok 1' >"$suite/6-stops.sh"
+chmod +x "$suite/6-stops.sh"
+
+CI=1 run "$top/scripts/test" --no-build --kernel stock --results "$TMP/results" "$suite"
+check "a guest's death fails its test" matches "$out" '1-dies.*guest died.*a warning on request'
+check "a skip names its reason, and fails in CI" \
+	matches "$out" '2-skips.*SKIP for a reason.*no test may skip'
+check "what a test leaves behind fails it" matches "$out" '3-litters.*not clean up.*netns/litter'
+check "a test that hangs fails" matches "$out" '4-hangs.*it hung'
+check "later tests get a clean guest" matches "$out" 'ok +[^ ]*5-passes +2 checks'
+check "a test that stops before its plan fails" matches "$out" '6-stops.*no complete verdict'
+check "the run fails, and ends with the totals" ended_with 1 '5 passed, 5 failed, 1 skipped'
