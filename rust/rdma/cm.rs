@@ -1,0 +1,312 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Connection management.
+//!
+//! The handlers here only record an event and wake the id's owner, who takes it from its own
+//! context. So rdma_cm's shared workqueue never waits for the owner, and the owner may destroy the
+//! id at any time. Everything here may sleep.
+//!
+//! C header: [`include/rdma/rdma_cm.h`](srctree/include/rdma/rdma_cm.h)
+
+mod address;
+mod binding;
+mod event;
+mod listener;
+
+use core::ptr::{self, NonNull};
+
+use kernel::{
+    error::{from_err_ptr, to_result},
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
+
+pub(crate) use self::{
+    address::Address,
+    binding::Binding,
+    event::{CmEvent, PrivateData},
+    listener::{Listener, Request},
+};
+use self::event::Events;
+use super::{PathRecord, Waker};
+use crate::{bindings, os::Net};
+
+/// The most private data that every transport carries in a request.
+const PRIVATE_DATA_MAX: usize = 56;
+
+/// Zeros before the private data of an `AF_IB` request. rdma_cm reads the start of every request
+/// as its own header, and takes the request for `AF_IB` only if that names no IP version.
+const IB_PREFIX: usize = 4;
+
+/// With 7, rxe would retry for ever.
+const RETRY_COUNT: u8 = 6;
+
+/// RDMA READs in flight each way, if both devices allow as many.
+const READ_DEPTH: u32 = 16;
+
+/// An id, destroyed on drop.
+///
+/// # Invariants
+///
+/// The pointer is that of a live id of type RC, which nobody else destroys.
+struct RawId(NonNull<bindings::rdma_cm_id>);
+
+// SAFETY: Any thread may call rdma_cm, which locks the id itself.
+unsafe impl Send for RawId {}
+// SAFETY: As above.
+unsafe impl Sync for RawId {}
+
+impl RawId {
+    /// # Safety
+    ///
+    /// `handler` must be safe to call with `context` until the id is dropped, and must not ask
+    /// rdma_cm to destroy this id.
+    unsafe fn new(
+        net: &Net,
+        family: &Address,
+        handler: bindings::rdma_cm_event_handler,
+        context: *const c_void,
+    ) -> Result<Self> {
+        // SAFETY: `net` is live, and the caller vouches for the handler.
+        let id = from_err_ptr(unsafe {
+            bindings::__rdma_create_kernel_id(
+                net.as_raw(),
+                handler,
+                context.cast_mut(),
+                family.port_space(),
+                bindings::ib_qp_type_IB_QPT_RC,
+                c"rdma_ferry".as_char_ptr(),
+            )
+        })?;
+        // INVARIANT: The id is new.
+        NonNull::new(id).map(Self).ok_or(ENOMEM)
+    }
+
+    fn as_ptr(&self) -> *mut bindings::rdma_cm_id {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for RawId {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant. On return no handler of the id runs or will run.
+        unsafe { bindings::rdma_destroy_id(self.as_ptr()) };
+    }
+}
+
+/// What an id's handler shares with its owner.
+struct State {
+    waker: Waker,
+    events: Events,
+    binding: Option<Binding>,
+    /// The id's `route.path_rec` is final.
+    routed: bool,
+    /// The most READs that the peer answers and issues at once, if it has said so.
+    peer_reads: (u8, u8),
+    /// A queue pair has been made on the id.
+    claimed: bool,
+}
+
+impl State {
+    fn new(waker: Waker) -> Result<Pin<KBox<Mutex<Self>>>> {
+        let state = Self {
+            waker,
+            events: Events::default(),
+            binding: None,
+            routed: false,
+            peer_reads: (u8::MAX, u8::MAX),
+            claimed: false,
+        };
+        KBox::pin_init(new_mutex!(state), GFP_KERNEL)
+    }
+}
+
+/// # Invariants
+///
+/// The id's handler is [`on_event`] and its context is `state`, which is dropped after it.
+struct Inner {
+    id: RawId,
+    state: Pin<KBox<Mutex<State>>>,
+}
+
+/// # Safety
+///
+/// Only rdma_cm may call this, for the id of an [`Inner`].
+unsafe extern "C" fn on_event(
+    id: *mut bindings::rdma_cm_id,
+    event: *mut bindings::rdma_cm_event,
+) -> c_int {
+    // SAFETY: By `Inner`'s invariant, and the event is valid during the call.
+    let (state, event) = unsafe { (&*(*id).context.cast::<Mutex<State>>(), &*event) };
+    let mut state = state.lock();
+    match event.event {
+        bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_RESOLVED => {
+            // SAFETY: This is the id's handler, and the id has just been bound to a device.
+            state.binding = unsafe { Binding::of(id) };
+        }
+        bindings::rdma_cm_event_type_RDMA_CM_EVENT_ROUTE_RESOLVED => state.routed = true,
+        _ => {}
+    }
+    // SAFETY: This is the handler of an RC id.
+    unsafe { state.events.push(event) };
+    state.waker.wake();
+    0
+}
+
+/// One end of a connection. The id is destroyed with the last clone.
+///
+/// Once it is bound, it keeps its device from going away.
+#[derive(Clone)]
+pub(crate) struct CmId(Arc<Inner>);
+
+impl CmId {
+    /// Starts to find the device that reaches `destination`. [`CmEvent::AddressResolved`] or
+    /// [`CmEvent::Failed`] follows.
+    pub(crate) fn resolve(
+        net: &Net,
+        source: Option<&Address>,
+        destination: &Address,
+        timeout_ms: u32,
+        waker: Waker,
+    ) -> Result<Self> {
+        let state = State::new(waker)?;
+        let context = ptr::from_ref::<Mutex<State>>(&state).cast();
+        // SAFETY: `Inner` drops `state` after the id, and `on_event` returns 0.
+        let id = unsafe { RawId::new(net, destination, Some(on_event), context) }?;
+        // INVARIANT: The id was made with this handler and context.
+        let this = Self(Arc::new(Inner { id, state }, GFP_KERNEL)?);
+
+        let mut source = source.map(|address| address.to_sockaddr());
+        // SAFETY: The id is live, and rdma_cm copies the addresses.
+        to_result(unsafe {
+            bindings::rdma_resolve_addr(
+                this.as_ptr(),
+                source.as_mut().map_or(ptr::null_mut(), |raw| raw.as_mut_ptr()),
+                destination.to_sockaddr().as_mut_ptr(),
+                timeout_ms as c_ulong,
+            )
+        })?;
+        Ok(this)
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut bindings::rdma_cm_id {
+        self.0.id.as_ptr()
+    }
+
+    /// Takes the oldest event.
+    pub(crate) fn next_event(&self) -> Option<CmEvent> {
+        self.0.state.lock().events.pop()
+    }
+
+    /// Hands the id to a new owner, and wakes it in case events are waiting.
+    pub(crate) fn set_waker(&self, waker: Waker) {
+        let _previous = core::mem::replace(&mut self.0.state.lock().waker, waker.clone());
+        waker.wake();
+    }
+
+    /// The device and addresses, once the address is resolved or if the id is a request's.
+    pub(crate) fn binding(&self) -> Option<Binding> {
+        self.0.state.lock().binding.clone()
+    }
+
+    /// Sets the traffic class of the route that is yet to be resolved.
+    pub(crate) fn set_tos(&self, tos: u8) {
+        // SAFETY: The id is live.
+        unsafe { bindings::rdma_set_service_type(self.as_ptr(), tos.into()) };
+    }
+
+    /// Starts to resolve the route. [`CmEvent::RouteResolved`] or [`CmEvent::Failed`] follows.
+    pub(crate) fn resolve_route(&self, timeout_ms: u32) -> Result {
+        // SAFETY: The id is live, and rdma_cm checks its state.
+        to_result(unsafe { bindings::rdma_resolve_route(self.as_ptr(), timeout_ms as c_ulong) })
+    }
+
+    /// Uses `path` as the route. No event follows.
+    pub(crate) fn set_ib_path(&self, path: &PathRecord) -> Result {
+        let mut raw = *path.as_raw();
+        // SAFETY: The id is live, and rdma_cm checks its state and copies the record.
+        to_result(unsafe { bindings::rdma_set_ib_path(self.as_ptr(), &mut raw) })?;
+        self.0.state.lock().routed = true;
+        Ok(())
+    }
+
+    /// The route's record, once it is known. iWARP has none.
+    pub(crate) fn path(&self) -> Option<PathRecord> {
+        if !self.0.state.lock().routed {
+            return None;
+        }
+        // SAFETY: The record no longer changes, and is freed with the id.
+        let raw = unsafe { (*self.as_ptr()).route.path_rec.as_ref() }?;
+        Some(PathRecord::from_raw(*raw))
+    }
+
+    /// Reserves the id for one queue pair.
+    pub(super) fn claim(&self) -> Result<Binding> {
+        let mut state = self.0.state.lock();
+        let binding = state.binding.clone().ok_or(ENOTCONN)?;
+        if core::mem::replace(&mut state.claimed, true) {
+            return Err(EBUSY);
+        }
+        Ok(binding)
+    }
+
+    /// Sends a request to connect, or accepts the one from which the id came.
+    ///
+    /// # Safety
+    ///
+    /// The id must have a queue pair, which is not destroyed during the call.
+    pub(super) unsafe fn establish(&self, binding: &Binding, data: &[u8]) -> Result {
+        let start = match binding.destination {
+            Address::Ib { .. } if !binding.passive => IB_PREFIX,
+            _ => 0,
+        };
+        let mut bytes = [0; IB_PREFIX + PRIVATE_DATA_MAX];
+        if data.len() > PRIVATE_DATA_MAX {
+            return Err(EMSGSIZE);
+        }
+        bytes[start..][..data.len()].copy_from_slice(data);
+
+        let id = self.as_ptr();
+        // SAFETY: An id with a queue pair is bound to a device, whose attributes are constant.
+        let limits = unsafe { &(*(*id).device).attrs };
+        let (peer_answers, peer_issues) = self.0.state.lock().peer_reads;
+        let depth = |own: u32, peer: u8| (own.min(READ_DEPTH) as u8).min(peer);
+        let mut param = bindings::rdma_conn_param {
+            private_data: bytes.as_ptr().cast(),
+            private_data_len: (start + data.len()) as u8,
+            responder_resources: depth(limits.max_qp_rd_atom, peer_issues),
+            initiator_depth: depth(limits.max_qp_init_rd_atom, peer_answers),
+            retry_count: RETRY_COUNT,
+            ..Default::default()
+        };
+        // SAFETY: The id and its queue pair are live, and rdma_cm copies the parameters.
+        // `rdma_accept` needs the handler's lock, and `rdma_connect` takes it itself.
+        to_result(unsafe {
+            if binding.passive {
+                bindings::rdma_lock_handler(id);
+                let status = bindings::rdma_accept(id, &mut param);
+                bindings::rdma_unlock_handler(id);
+                status
+            } else {
+                bindings::rdma_connect(id, &mut param)
+            }
+        })
+    }
+
+    /// Refuses the request from which the id came. If that fails, the peer times out.
+    pub(crate) fn reject(&self, data: &[u8]) {
+        if !self.binding().is_some_and(|binding| binding.passive) {
+            return;
+        }
+        // SAFETY: The id is live and came from a request, and rdma_cm copies the data.
+        unsafe {
+            bindings::rdma_reject(
+                self.as_ptr(),
+                data.as_ptr().cast(),
+                data.len().min(PRIVATE_DATA_MAX) as u8,
+                bindings::ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED as u8,
+            )
+        };
+    }
+}

@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Copies of rdma_cm's events, which outlive the handler.
+
+use core::ops::Deref;
+
+use kernel::prelude::*;
+
+use crate::bindings;
+
+/// What the other end sent with a request, an accept or a reject. InfiniBand pads it with zeros.
+pub(crate) struct PrivateData {
+    len: u8,
+    bytes: [u8; u8::MAX as usize],
+}
+
+impl PrivateData {
+    pub(crate) const EMPTY: Self = Self {
+        len: 0,
+        bytes: [0; u8::MAX as usize],
+    };
+
+    /// Copies an event's data, without its first `skip` bytes.
+    ///
+    /// # Safety
+    ///
+    /// `event` must be that of a running handler, for an id of type RC.
+    pub(super) unsafe fn of(event: &bindings::rdma_cm_event, skip: usize) -> Self {
+        let mut copy = Self::EMPTY;
+        // SAFETY: Events of an RC id use the `conn` member, or leave it zeroed.
+        let conn = unsafe { &event.param.conn };
+        if !conn.private_data.is_null() {
+            let len = usize::from(conn.private_data_len);
+            // SAFETY: The data has this length, and is valid while the handler runs.
+            let data = unsafe { core::slice::from_raw_parts(conn.private_data.cast::<u8>(), len) };
+            let data = data.get(skip..).unwrap_or_default();
+            copy.bytes[..data.len()].copy_from_slice(data);
+            copy.len = data.len() as u8;
+        }
+        copy
+    }
+}
+
+impl Deref for PrivateData {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..usize::from(self.len)]
+    }
+}
+
+/// Something that happened to a [`CmId`](super::CmId).
+pub(crate) enum CmEvent {
+    AddressResolved,
+    RouteResolved,
+    /// The data is the peer's on the active side, and empty on the passive side.
+    Established(PrivateData),
+    /// The peer refused. The data is empty if nobody listens.
+    Rejected(PrivateData),
+    /// The address or route did not resolve, or the peer is unreachable. `ESTALE` means that the
+    /// peer still remembered an earlier connection, and has forgotten it now.
+    Failed(Error),
+    Disconnected,
+    /// The local address has moved to another device.
+    AddressChanged,
+    /// The device's removal waits until the id has been dropped.
+    DeviceRemoved,
+}
+
+/// The events of one id that its owner has not yet seen.
+///
+/// An id goes through each step once, and only its first ending matters, so this cannot overflow.
+#[derive(Default)]
+pub(super) struct Events {
+    address: Option<()>,
+    route: Option<()>,
+    established: Option<PrivateData>,
+    ending: Option<CmEvent>,
+    removed: Option<()>,
+}
+
+impl Events {
+    /// Records `event`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`PrivateData::of`].
+    pub(super) unsafe fn push(&mut self, event: &bindings::rdma_cm_event) {
+        // SAFETY: By the caller's guarantee.
+        let data = || unsafe { PrivateData::of(event, 0) };
+        match event.event {
+            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_RESOLVED => self.address = Some(()),
+            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ROUTE_RESOLVED => self.route = Some(()),
+            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ESTABLISHED => {
+                self.established = Some(data());
+            }
+            bindings::rdma_cm_event_type_RDMA_CM_EVENT_DEVICE_REMOVAL => self.removed = Some(()),
+            _ if self.ending.is_some() => {}
+            bindings::rdma_cm_event_type_RDMA_CM_EVENT_REJECTED => {
+                self.ending = Some(rejection(event.status, data()));
+            }
+            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_ERROR
+            | bindings::rdma_cm_event_type_RDMA_CM_EVENT_ROUTE_ERROR
+            | bindings::rdma_cm_event_type_RDMA_CM_EVENT_CONNECT_ERROR
+            | bindings::rdma_cm_event_type_RDMA_CM_EVENT_UNREACHABLE => {
+                self.ending = Some(CmEvent::Failed(match event.status {
+                    ..0 => Error::from_errno(event.status),
+                    _ => EHOSTUNREACH,
+                }));
+            }
+            bindings::rdma_cm_event_type_RDMA_CM_EVENT_DISCONNECTED => {
+                self.ending = Some(CmEvent::Disconnected);
+            }
+            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_CHANGE => {
+                self.ending = Some(CmEvent::AddressChanged);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn pop(&mut self) -> Option<CmEvent> {
+        (self.address.take().map(|()| CmEvent::AddressResolved))
+            .or_else(|| self.route.take().map(|()| CmEvent::RouteResolved))
+            .or_else(|| self.established.take().map(CmEvent::Established))
+            .or_else(|| self.ending.take())
+            .or_else(|| self.removed.take().map(|()| CmEvent::DeviceRemoved))
+    }
+}
+
+/// `status` is an errno on iWARP, and the reason in the CM's message elsewhere.
+fn rejection(status: c_int, data: PrivateData) -> CmEvent {
+    match u32::try_from(status) {
+        Err(_) if status == ECONNREFUSED.to_errno() => CmEvent::Rejected(data),
+        Err(_) => CmEvent::Failed(Error::from_errno(status)),
+        Ok(bindings::ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED) => CmEvent::Rejected(data),
+        Ok(bindings::ib_cm_rej_reason_IB_CM_REJ_INVALID_SERVICE_ID) => {
+            CmEvent::Rejected(PrivateData::EMPTY)
+        }
+        Ok(bindings::ib_cm_rej_reason_IB_CM_REJ_STALE_CONN) => CmEvent::Failed(ESTALE),
+        Ok(bindings::ib_cm_rej_reason_IB_CM_REJ_TIMEOUT) => CmEvent::Failed(ETIMEDOUT),
+        Ok(_) => CmEvent::Failed(ECONNABORTED),
+    }
+}

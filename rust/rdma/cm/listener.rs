@@ -1,0 +1,174 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listening for connections.
+
+use core::ptr::{self, NonNull};
+
+use kernel::{
+    error::to_result,
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex, UniqueArc},
+};
+
+use super::{on_event, Address, Binding, CmId, Inner, PrivateData, RawId, State, IB_PREFIX};
+use crate::{
+    bindings,
+    os::{Net, NoIo},
+    rdma::{Transport, Waker},
+};
+
+/// A peer's request to connect. Dropping it refuses.
+pub(crate) struct Request {
+    /// Wakes the listener's owner until it is given a waker of its own.
+    pub(crate) id: CmId,
+    pub(crate) binding: Binding,
+    pub(crate) data: PrivateData,
+}
+
+/// What a listener's handler shares with its owner.
+struct Backlog {
+    waker: Waker,
+    /// Never grows beyond its first capacity.
+    requests: KVec<Request>,
+    lost: bool,
+}
+
+/// Listens on one address, or on all of one family.
+///
+/// # Invariants
+///
+/// The id's handler is [`on_listener_event`] and its context is `backlog`, which is dropped after
+/// it.
+pub(crate) struct Listener {
+    id: RawId,
+    backlog: Pin<KBox<Mutex<Backlog>>>,
+}
+
+impl Listener {
+    /// Starts to listen. Requests beyond `backlog` that the owner has not taken are refused.
+    pub(crate) fn new(net: &Net, address: &Address, backlog: u16, waker: Waker) -> Result<Self> {
+        let shared = Backlog {
+            waker,
+            requests: KVec::with_capacity(backlog.into(), GFP_KERNEL)?,
+            lost: false,
+        };
+        let shared = KBox::pin_init(new_mutex!(shared), GFP_KERNEL)?;
+        let context = ptr::from_ref::<Mutex<Backlog>>(&shared).cast();
+        // INVARIANT: The id is made with this handler and context.
+        let this = Self {
+            // SAFETY: `Self` drops the context after the id, and the handler gives up only the ids
+            // of requests.
+            id: unsafe { RawId::new(net, address, Some(on_listener_event), context) }?,
+            backlog: shared,
+        };
+
+        let id = this.id.as_ptr();
+        // SAFETY: The id is live.
+        to_result(unsafe { bindings::rdma_set_afonly(id, 1) })?;
+        // Connections that an earlier listener accepted may still hold the port.
+        // SAFETY: The id is live.
+        to_result(unsafe { bindings::rdma_set_reuseaddr(id, 1) })?;
+        // SAFETY: The id is live, and rdma_cm copies the address.
+        to_result(unsafe { bindings::rdma_bind_addr(id, address.to_sockaddr().as_mut_ptr()) })?;
+        // SAFETY: The id is live.
+        to_result(unsafe { bindings::rdma_listen(id, backlog.into()) })?;
+        Ok(this)
+    }
+
+    /// Takes the oldest request.
+    pub(crate) fn next_request(&self) -> Option<Request> {
+        self.backlog.lock().requests.remove(0).ok()
+    }
+
+    /// Whether the address has left its device, or the device is going away and waits for the
+    /// listener to be dropped. Neither happens to a wildcard.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.backlog.lock().lost
+    }
+}
+
+/// # Safety
+///
+/// Only rdma_cm may call this, for the id of a [`Listener`] or a new id that it has spawned.
+unsafe extern "C" fn on_listener_event(
+    id: *mut bindings::rdma_cm_id,
+    event: *mut bindings::rdma_cm_event,
+) -> c_int {
+    // SAFETY: A new id inherits the listener's context, and the listener cannot be destroyed
+    // during that id's first event. The event is valid during the call.
+    let (backlog, event) = unsafe { (&*(*id).context.cast::<Mutex<Backlog>>(), &*event) };
+    let _no_io = NoIo::new();
+    let mut backlog = backlog.lock();
+    match event.event {
+        bindings::rdma_cm_event_type_RDMA_CM_EVENT_CONNECT_REQUEST => {
+            // SAFETY: This is the handler for that event, and it returns the error.
+            if let Err(error) = unsafe { backlog.adopt(id, event) } {
+                return error.to_errno();
+            }
+        }
+        bindings::rdma_cm_event_type_RDMA_CM_EVENT_DEVICE_REMOVAL
+        | bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_CHANGE => backlog.lost = true,
+        _ => {}
+    }
+    backlog.waker.wake();
+    0
+}
+
+impl Backlog {
+    /// Takes ownership of a request's id, or on failure leaves it to rdma_cm to destroy.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be the handler of a connect request, and must return 0 if and only if this
+    /// succeeds.
+    unsafe fn adopt(
+        &mut self,
+        id: *mut bindings::rdma_cm_id,
+        event: &bindings::rdma_cm_event,
+    ) -> Result {
+        // Destroying an id from its handler deadlocks, so all that can fail comes first.
+        let slot = self.requests.spare_capacity_mut().first_mut().ok_or(EBUSY)?;
+        let raw = NonNull::new(id).ok_or(EINVAL)?;
+        let inner = UniqueArc::new_uninit(GFP_KERNEL)?;
+        let state = State::new(self.waker.clone())?;
+        // SAFETY: This is the id's handler, and a request's id is bound to a device.
+        let mut binding = unsafe { Binding::of(id) }.ok_or(EAFNOSUPPORT)?;
+        binding.passive = true;
+
+        // SAFETY: Events of an RC id use the `conn` member.
+        let conn = unsafe { &event.param.conn };
+        let mut locked = state.lock();
+        locked.binding = Some(binding.clone());
+        locked.routed = true;
+        // iWARP drivers settle the depths between themselves, and may report none.
+        if binding.transport != Transport::Iwarp {
+            locked.peer_reads = (conn.initiator_depth, conn.responder_resources);
+        }
+        drop(locked);
+
+        let skip = match binding.source {
+            Address::Ib { .. } => IB_PREFIX,
+            Address::Ip(_) => 0,
+        };
+        // SAFETY: The handler's lock is held, so rdma_cm does not read these members now.
+        unsafe {
+            (*id).context = ptr::from_ref::<Mutex<State>>(&state).cast_mut().cast();
+            (*id).event_handler = Some(on_event);
+        }
+        // INVARIANT: The handler and context were just set, and the caller returns 0.
+        let inner = inner.write(Inner {
+            id: RawId(raw),
+            state,
+        });
+        slot.write(Request {
+            id: CmId(Arc::from(inner)),
+            binding,
+            // SAFETY: This is the handler of an RC id.
+            data: unsafe { PrivateData::of(event, skip) },
+        });
+        // SAFETY: The first spare element was just written.
+        unsafe { self.requests.inc_len(1) };
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Buffers that stay mapped for one device.
+
+use kernel::prelude::*;
+
+use super::pd::Domain;
+use crate::bindings;
+
+/// Which way data moves.
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    ToDevice,
+    FromDevice,
+    Both,
+}
+
+impl Direction {
+    pub(super) fn raw(self) -> bindings::dma_data_direction {
+        match self {
+            Self::ToDevice => bindings::dma_data_direction_DMA_TO_DEVICE,
+            Self::FromDevice => bindings::dma_data_direction_DMA_FROM_DEVICE,
+            Self::Both => bindings::dma_data_direction_DMA_BIDIRECTIONAL,
+        }
+    }
+}
+
+/// A buffer with a streaming mapping.
+///
+/// Its user tracks whether the CPU or the device owns it, and must not touch its bytes or drop it
+/// while a work request names it.
+///
+/// # Invariants
+///
+/// All of `bytes` is mapped at `address`, in `direction`, for the device of `domain`.
+pub(super) struct DmaBuffer {
+    bytes: KVec<u8>,
+    address: u64,
+    direction: Direction,
+    domain: Domain,
+}
+
+impl DmaBuffer {
+    /// Allocates a zeroed buffer, which the device owns.
+    pub(super) fn new(domain: &Domain, size: u32, direction: Direction) -> Result<Self> {
+        let mut bytes = KVec::from_elem(0u8, size as usize, GFP_KERNEL)?;
+        let (device, data) = (domain.device(), bytes.as_mut_ptr().cast());
+        // SAFETY: The domain keeps the device, and the memory is from `kmalloc`.
+        let address =
+            unsafe { bindings::ib_dma_map_single(device, data, bytes.len(), direction.raw()) };
+        // SAFETY: The domain keeps the device.
+        if unsafe { bindings::ib_dma_mapping_error(device, address) } != 0 {
+            return Err(ENOMEM);
+        }
+        // INVARIANT: The mapping succeeded.
+        Ok(Self {
+            bytes,
+            address,
+            direction,
+            domain: domain.clone(),
+        })
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes
+    }
+
+    pub(super) fn belongs_to(&self, domain: &Domain) -> bool {
+        self.domain.as_ptr() == domain.as_ptr()
+    }
+
+    /// Describes the first `len` bytes, or all if there are fewer, to the device.
+    pub(super) fn sge(&self, len: usize) -> bindings::ib_sge {
+        bindings::ib_sge {
+            addr: self.address,
+            length: len.min(self.bytes.len()) as u32,
+            lkey: self.domain.local_key(),
+        }
+    }
+
+    /// Takes the first `len` bytes back from the device.
+    pub(super) fn sync_for_cpu(&mut self, len: usize) {
+        // SAFETY: By the invariant, the range is mapped in this direction.
+        unsafe {
+            bindings::ib_dma_sync_single_for_cpu(
+                self.domain.device(),
+                self.address,
+                len.min(self.bytes.len()),
+                self.direction.raw(),
+            );
+        }
+    }
+
+    /// Gives the first `len` bytes to the device.
+    pub(super) fn sync_for_device(&mut self, len: usize) {
+        // SAFETY: By the invariant, the range is mapped in this direction.
+        unsafe {
+            bindings::ib_dma_sync_single_for_device(
+                self.domain.device(),
+                self.address,
+                len.min(self.bytes.len()),
+                self.direction.raw(),
+            );
+        }
+    }
+}
+
+impl Drop for DmaBuffer {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe {
+            bindings::ib_dma_unmap_single(
+                self.domain.device(),
+                self.address,
+                self.bytes.len(),
+                self.direction.raw(),
+            );
+        }
+    }
+}
