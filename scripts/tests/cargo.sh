@@ -1,0 +1,9 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# The unit tests of the tools, and the simulators of the protocol logic.
+# kernels: none
+# timeout: 600
+
+cd "$(dirname "$0")/../.." || exit
+exec scripts/in-root cargo test --locked --workspace --no-fail-fast \
+	--manifest-path rust/user/Cargo.toml --target-dir build/cargo
