@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034
 # KTAP results, deadlines and cleaning up, for tests on a host or in a guest.
 # Documentation/testing.rst describes the functions.
 

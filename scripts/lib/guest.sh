@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # What scripts/vm makes a guest of: an initramfs, modules, shares and QEMU.
 
 build_initramfs_in_root() {

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # The two kernels. Each has a directory in the cache that holds vmlinuz, build/
 # (a KDIR) and lib/modules/.
 

@@ -143,7 +143,7 @@ prepare() {
 		[ -z "$build" ] || flock "$results/build.lock" "$top/scripts/build" --kernel "$1" all ||
 			exit
 		echo ready >"$state"
-	) 9>>"$state" >&2 && [ "$(<"$state")" = ready ]
+	) 9>"$results/$1.lock" >&2 && [ "$(<"$state")" = ready ]
 }
 
 # boot BATCH: one guest, which takes jobs until none is left or one spoils it.
