@@ -45,7 +45,7 @@
 
 struct net;
 struct ferry_mcast;
-struct ferry_subscription;
+struct ferry_subscriber;
 struct ferry_watch;
 
 /**
@@ -345,23 +345,23 @@ struct ferry_notice {
  * Costs the SA nothing.
  *
  * Context: Process.
- * Return: The subscription, or an ERR_PTR(): -EINVAL or -ENOMEM.
+ * Return: The subscriber, or an ERR_PTR(): -EINVAL or -ENOMEM.
  */
-struct ferry_subscription *
+struct ferry_subscriber *
 ferry_notice_subscribe(void (*notify)(const struct ferry_notice *notice,
 				      void *context),
 		       void *context);
 
 /**
  * ferry_notice_unsubscribe() - stop receiving notices
- * @subscription: The subscription.
+ * @subscriber: The subscriber.
  *
  * On return its callback is not running, unless it is the caller, and will not
  * run.
  *
  * Context: Process.
  */
-void ferry_notice_unsubscribe(struct ferry_subscription *subscription);
+void ferry_notice_unsubscribe(struct ferry_subscriber *subscriber);
 
 /**
  * struct ferry_mcast_attr - a multicast group to join

@@ -103,14 +103,14 @@ static const struct genl_split_ops ferry_nl_ops[] = {
 		.doit		= ferry_nl_path_resolve_doit,
 		.policy		= ferry_path_resolve_nl_policy,
 		.maxattr	= FERRY_A_PATH_TIMEOUT_MS,
-		.flags		= GENL_CMD_CAP_DO,
+		.flags		= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DO,
 	},
 	{
 		.cmd		= FERRY_CMD_PATH_GET,
 		.dumpit		= ferry_nl_path_get_dumpit,
 		.policy		= ferry_path_get_nl_policy,
 		.maxattr	= FERRY_A_PATH_PORT,
-		.flags		= GENL_CMD_CAP_DUMP,
+		.flags		= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DUMP,
 	},
 	{
 		.cmd		= FERRY_CMD_PATH_FLUSH,

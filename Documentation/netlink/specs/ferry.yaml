@@ -9,9 +9,10 @@ uapi-header: rdma/ferry_netlink.h
 doc: |
   Ferry's paths, ports, counters, settings and events, and the channel to its
   resolver. A request acts on the network namespace of its socket, and sees the
-  RDMA devices that are visible there. Whatever changes state needs
-  CAP_NET_ADMIN over that namespace; InfiniBand ports and the module's settings
-  belong to the initial one. Errors are those of the C API, with a message.
+  RDMA devices that are visible there. Whatever shows paths or changes state
+  needs CAP_NET_ADMIN over that namespace; InfiniBand ports and the module's
+  settings belong to the initial one. Errors are those of the C API, with a
+  message.
 
 definitions:
   -
@@ -135,6 +136,16 @@ attribute-sets:
         name: sa-silent
         doc: The SA has stopped answering.
         type: flag
+      -
+        name: node-guid
+        type: u64
+      -
+        name: port-count
+        doc: How many ports the device has.
+        type: u32
+      -
+        name: pad
+        type: pad
   -
     name: path
     doc: |
@@ -355,15 +366,17 @@ operations:
             - subscription
             - qos
             - sa-silent
+            - node-guid
+            - port-count
     -
       name: path-resolve
       doc: |
         Find the path to one of name, address, dgid and dlid. Sending the
-        request waits for the answer. A caller without CAP_NET_ADMIN is served
-        from the cache only, and gets EPERM for a miss. A dlid is asked of the
-        SA each time. If a name has an address that no RDMA port reaches, the
-        reply holds only address and error.
+        request waits for the answer. A dlid is asked of the SA each time. If a
+        name has an address that no RDMA port reaches, the reply holds only
+        address and error.
       attribute-set: path
+      flags: [uns-admin-perm]
       do:
         request:
           attributes:
@@ -414,6 +427,7 @@ operations:
       name: path-get
       doc: List the paths that the cache would serve.
       attribute-set: path
+      flags: [uns-admin-perm]
       dump:
         request:
           attributes: [device, port]
@@ -550,7 +564,9 @@ operations:
           attributes: [name, address, dgid]
     -
       name: resolver-get
-      doc: Tell whether a resolver is attached. Without one, id is missing.
+      doc: |
+        Tell whether a resolver is attached. The id is the port ID of its
+        socket, and is missing without one.
       attribute-set: path
       do:
         reply:

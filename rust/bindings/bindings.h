@@ -1,0 +1,28 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * The headers that the Rust code binds.
+ */
+#ifndef FERRY_BINDINGS_H
+#define FERRY_BINDINGS_H
+
+#include <crypto/sha2.h>
+#include <linux/rhashtable.h>
+#include <linux/sched/mm.h>
+#include <linux/shrinker.h>
+#include <linux/wait_bit.h>
+#include <net/fib_notifier.h>
+#include <net/netevent.h>
+#include <rdma/ferry.h>
+#include <rdma/ib.h>
+#include <rdma/ib_addr.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_sa.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/rdma_cm.h>
+#include <rdma/rdma_cm_ib.h>
+#include <rdma/rdma_netlink.h>
+
+#include "netlink_gen.h"
+
+#endif /* FERRY_BINDINGS_H */

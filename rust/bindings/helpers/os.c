@@ -1,0 +1,94 @@
+// SPDX-License-Identifier: GPL-2.0
+
+#define FERRY_COUNTERS 96
+
+static DEFINE_PER_CPU(u64 [FERRY_COUNTERS], counters);
+
+void ferry_helper_counter_add(size_t index, u64 amount)
+{
+	this_cpu_add(counters[index], amount);
+}
+
+u64 ferry_helper_counter_sum(size_t index)
+{
+	u64 sum = 0;
+	int cpu;
+
+	for_each_possible_cpu(cpu)
+		sum += READ_ONCE(per_cpu(counters[index], cpu));
+	return sum;
+}
+
+bool ferry_helper_log_allowed(void)
+{
+	static DEFINE_RATELIMIT_STATE(limit, DEFAULT_RATELIMIT_INTERVAL,
+				      DEFAULT_RATELIMIT_BURST);
+
+	return ___ratelimit(&limit, KBUILD_MODNAME);
+}
+
+unsigned int ferry_helper_memalloc_noio_save(void)
+{
+	return memalloc_noio_save();
+}
+
+void ferry_helper_memalloc_noio_restore(unsigned int flags)
+{
+	memalloc_noio_restore(flags);
+}
+
+bool ferry_helper_gfpflags_allow_blocking(gfp_t gfp)
+{
+	return gfpflags_allow_blocking(gfp);
+}
+
+void ferry_helper_cond_resched(void)
+{
+	cond_resched();
+}
+
+struct workqueue_struct *ferry_helper_alloc_workqueue(const char *name,
+						      unsigned int flags)
+{
+	return alloc_workqueue("%s", flags, 0, name);
+}
+
+void ferry_helper_init_work(struct work_struct *work, work_func_t run,
+			    struct lock_class_key *key)
+{
+	__INIT_WORK_KEY(work, run, 0, key);
+}
+
+void ferry_helper_init_delayed_work(struct delayed_work *work, work_func_t run)
+{
+	INIT_DELAYED_WORK(work, run);
+}
+
+bool ferry_helper_queue_work(struct workqueue_struct *queue,
+			     struct work_struct *work)
+{
+	return queue_work(queue, work);
+}
+
+bool ferry_helper_mod_delayed_work(struct workqueue_struct *queue,
+				   struct delayed_work *work, unsigned int ms)
+{
+	return mod_delayed_work(queue, work, msecs_to_jiffies(ms));
+}
+
+void ferry_helper_wait_var_event(void *var, bool (*done)(void *), void *data)
+{
+	wait_var_event(var, done(data));
+}
+
+int ferry_helper_wait_var_event_killable(void *var, bool (*done)(void *),
+					 void *data)
+{
+	return wait_var_event_killable(var, done(data));
+}
+
+long ferry_helper_wait_var_event_timeout(void *var, bool (*done)(void *),
+					 void *data, unsigned int ms)
+{
+	return wait_var_event_timeout(var, done(data), msecs_to_jiffies(ms));
+}

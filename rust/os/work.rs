@@ -1,0 +1,305 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Owned workqueues, and work items that can be timed and stopped.
+
+use super::{time::now_ms, wait};
+use crate::bindings;
+use core::{
+    marker::PhantomData,
+    ptr::{self, NonNull},
+};
+use kernel::{
+    container_of, new_spinlock_irq,
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Full, Relaxed},
+        Arc, ArcBorrow, LockClassKey, SpinLockIrq,
+    },
+    types::Opaque,
+};
+
+struct Shared {
+    raw: NonNull<bindings::workqueue_struct>,
+    handles: Atomic<usize>,
+}
+
+// SAFETY: A workqueue may be used and destroyed from any thread.
+unsafe impl Send for Shared {}
+// SAFETY: A workqueue does its own locking.
+unsafe impl Sync for Shared {}
+
+/// Destroys a workqueue when dropped, after waiting for every [`Queue`] and [`Work`] of it to go.
+///
+/// From then on none of the module's code runs on it.
+pub(crate) struct QueueOwner(Arc<Shared>);
+
+impl Drop for QueueOwner {
+    fn drop(&mut self) {
+        wait::until(&*self.0, || self.0.handles.load(Acquire) == 0);
+        // SAFETY: The workqueue is valid until here, and with no handle nothing can queue on it.
+        unsafe { bindings::destroy_workqueue(self.0.raw.as_ptr()) }
+    }
+}
+
+/// A handle to a workqueue that makes progress under memory pressure.
+///
+/// # Invariants
+///
+/// It is counted in `handles`, so the workqueue is valid.
+pub(crate) struct Queue(Arc<Shared>);
+
+impl Queue {
+    /// A queue whose items run on any CPU, so that they may take long.
+    pub(crate) fn unbound(name: &CStr) -> Result<(QueueOwner, Self)> {
+        Self::new(name, bindings::wq_flags_WQ_UNBOUND)
+    }
+
+    /// A queue whose items run on the CPU that kicked them, ahead of ordinary tasks.
+    pub(crate) fn urgent(name: &CStr) -> Result<(QueueOwner, Self)> {
+        let flags = bindings::wq_flags_WQ_PERCPU
+            | bindings::wq_flags_WQ_HIGHPRI
+            | bindings::wq_flags_WQ_CPU_INTENSIVE;
+        Self::new(name, flags)
+    }
+
+    fn new(name: &CStr, flags: u32) -> Result<(QueueOwner, Self)> {
+        let shared = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
+        let flags = flags | bindings::wq_flags_WQ_MEM_RECLAIM;
+        // SAFETY: `name` is a C string, which is copied.
+        let raw = unsafe { bindings::alloc_workqueue(name.as_char_ptr(), flags) };
+        // INVARIANT: The count starts with the handle that is returned.
+        let shared = Arc::from(shared.write(Shared {
+            raw: NonNull::new(raw).ok_or(ENOMEM)?,
+            handles: Atomic::new(1),
+        }));
+        Ok((QueueOwner(shared.clone()), Self(shared)))
+    }
+
+    fn as_ptr(&self) -> *mut bindings::workqueue_struct {
+        self.0.raw.as_ptr()
+    }
+}
+
+impl Clone for Queue {
+    fn clone(&self) -> Self {
+        // INVARIANT: The new handle is counted.
+        self.0.handles.add(1, Relaxed);
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if self.0.handles.fetch_sub(1, Full) == 1 {
+            wait::wake(&*self.0);
+        }
+    }
+}
+
+/// An object that does its work on a [`Queue`], in process context, one run at a time.
+pub(crate) trait Task: Send + Sync + Sized + 'static {
+    /// The field that holds its work item.
+    fn work(&self) -> &Work<Self>;
+
+    /// Does what there is to do. It may be called with nothing to do.
+    fn run(this: &Arc<Self>);
+}
+
+/// The ways to make a [`Task`] run. All suit any context.
+pub(crate) trait Kick {
+    /// Has it run soon. If it is running, it runs again.
+    fn kick(&self);
+
+    /// Has it run within `ms`. Only the earliest deadline is kept, so each run has to ask again
+    /// for the next.
+    fn kick_in(&self, ms: u64);
+}
+
+impl<T: Task> Kick for ArcBorrow<'_, T> {
+    fn kick(&self) {
+        self.work().queue_now(*self);
+    }
+
+    fn kick_in(&self, ms: u64) {
+        self.work().queue_later(*self, ms);
+    }
+}
+
+impl<T: Task> Kick for Arc<T> {
+    fn kick(&self) {
+        self.as_arc_borrow().kick();
+    }
+
+    fn kick_in(&self, ms: u64) {
+        self.as_arc_borrow().kick_in(ms);
+    }
+}
+
+/// Something to tell that there is news, from any context.
+pub(crate) trait Wake: Send + Sync {
+    fn wake(self: ArcBorrow<'_, Self>);
+}
+
+impl<T: Task> Wake for T {
+    fn wake(self: ArcBorrow<'_, Self>) {
+        self.kick();
+    }
+}
+
+struct State {
+    /// When the timer fires, or `u64::MAX`.
+    due: u64,
+    running: bool,
+    stopped: bool,
+}
+
+/// The work item of a [`Task`]. While it is pending it keeps the task alive, so a task that uses
+/// [`Kick::kick_in`] has to be stopped.
+///
+/// # Invariants
+///
+/// `owner` is set once, to the task whose [`Task::work`] is this. Each time that `now` or `later`
+/// becomes pending, it is given one reference to that task.
+#[pin_data]
+pub(crate) struct Work<T> {
+    #[pin]
+    now: Opaque<bindings::work_struct>,
+    #[pin]
+    later: Opaque<bindings::delayed_work>,
+    #[pin]
+    state: SpinLockIrq<State>,
+    owner: Atomic<*mut c_void>,
+    queue: Queue,
+    _task: PhantomData<fn(T)>,
+}
+
+// SAFETY: Work items are not tied to a thread, and `Task` requires `Send` of the owner.
+unsafe impl<T> Send for Work<T> {}
+// SAFETY: The workqueue functions do their own locking, and the other fields are `Sync`.
+unsafe impl<T> Sync for Work<T> {}
+
+/// Initialises a [`Work`] on a `&Queue`, with a lock class of its own.
+macro_rules! new_work {
+    ($queue:expr) => {
+        $crate::os::work::Work::new($queue, ::kernel::static_lock_class!())
+    };
+}
+pub(crate) use new_work;
+
+impl<T: Task> Work<T> {
+    pub(crate) fn new(queue: &Queue, key: Pin<&'static LockClassKey>) -> impl PinInit<Self> {
+        let queue = queue.clone();
+        pin_init!(Self {
+            // SAFETY: The slot is writable and pinned, and the key is static.
+            now <- Opaque::ffi_init(|slot| unsafe {
+                bindings::init_work(slot, Some(Self::on_work), key.as_ptr())
+            }),
+            // SAFETY: The slot is writable and pinned.
+            later <- Opaque::ffi_init(|slot| unsafe {
+                bindings::init_delayed_work(slot, Some(Self::on_timer))
+            }),
+            state <- new_spinlock_irq!(State { due: u64::MAX, running: false, stopped: false }),
+            owner: Atomic::new(ptr::null_mut()),
+            queue,
+            _task: PhantomData,
+        })
+    }
+
+    /// Ends the task for good, in process context. On return it is not running, unless it is the
+    /// caller, and will not run.
+    pub(crate) fn stop(&self) {
+        self.state.lock().stopped = true;
+        // SAFETY: The item is initialised.
+        if unsafe { bindings::cancel_delayed_work(self.later.get()) } {
+            // SAFETY: The item was pending and will not run, so its reference is ours.
+            drop(unsafe { self.take_reference() });
+        }
+        if !self.is_current() {
+            wait::until(self, || !self.state.lock().running);
+        }
+    }
+
+    /// Whether the caller is this task's [`Task::run`].
+    pub(crate) fn is_current(&self) -> bool {
+        // SAFETY: No requirements.
+        self.now.get() == unsafe { bindings::current_work() }
+    }
+
+    /// Calls `queue`, which says whether it made an item pending, with a reference for that item.
+    fn lend(&self, task: ArcBorrow<'_, T>, queue: impl FnOnce() -> bool) {
+        let task = Arc::from(task);
+        let raw = Arc::as_ptr(&task).cast_mut().cast();
+        // INVARIANT: A second task that claims this work item is ignored.
+        let owned = self.owner.load(Relaxed) == raw
+            || self.owner.cmpxchg(ptr::null_mut(), raw, Full).is_ok()
+            || self.owner.load(Relaxed) == raw;
+        if owned && queue() {
+            // INVARIANT: The pending item keeps the reference.
+            core::mem::forget(task);
+        }
+    }
+
+    fn queue_now(&self, task: ArcBorrow<'_, T>) {
+        // SAFETY: The queue is valid, and the item is initialised, pinned and kept alive by the
+        // reference that `lend` gives it.
+        self.lend(task, || unsafe { bindings::queue_work(self.queue.as_ptr(), self.now.get()) });
+    }
+
+    fn queue_later(&self, task: ArcBorrow<'_, T>, ms: u64) {
+        // Waking early is allowed, and keeps the value within what the helper takes.
+        let ms = ms.min(1 << 30);
+        let due = now_ms() + ms;
+        let mut state = self.state.lock();
+        if state.stopped || state.due <= due {
+            return;
+        }
+        state.due = due;
+        // SAFETY: As in `queue_now`. The call returns whether the item was pending already.
+        self.lend(task, || unsafe {
+            !bindings::mod_delayed_work(self.queue.as_ptr(), self.later.get(), ms as u32)
+        });
+    }
+
+    /// # Safety
+    ///
+    /// The caller must be taking over the reference of an item that was pending.
+    unsafe fn take_reference(&self) -> Arc<T> {
+        // SAFETY: By the type invariant, `owner` is the task that the reference is to.
+        unsafe { Arc::from_raw(self.owner.load(Relaxed).cast_const().cast()) }
+    }
+
+    /// # Safety
+    ///
+    /// Only for the workqueue to call, with the `now` of a `Work<T>`.
+    unsafe extern "C" fn on_work(now: *mut bindings::work_struct) {
+        // SAFETY: The item is that field, it was pending, and its reference keeps it alive.
+        let task = unsafe { (*container_of!(Opaque::cast_from(now), Self, now)).take_reference() };
+        let work = task.work();
+        {
+            let mut state = work.state.lock();
+            if state.stopped {
+                return;
+            }
+            state.running = true;
+        }
+        T::run(&task);
+        let mut state = work.state.lock();
+        state.running = false;
+        if state.stopped {
+            wait::wake(work);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Only for the workqueue to call, with the work item in the `later` of a `Work<T>`.
+    unsafe extern "C" fn on_timer(item: *mut bindings::work_struct) {
+        // SAFETY: The item is in that field, it was pending, and its reference keeps it alive.
+        let task = unsafe {
+            let later = container_of!(item, bindings::delayed_work, work);
+            (*container_of!(Opaque::cast_from(later), Self, later)).take_reference()
+        };
+        task.work().state.lock().due = u64::MAX;
+        task.kick();
+    }
+}

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Global identifiers.
+
+use core::{
+    fmt,
+    net::{IpAddr, Ipv6Addr},
+};
+use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// A GID, or an IP address in the form that RoCE gives it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned)]
+#[repr(transparent)]
+pub struct Gid(pub [u8; 16]);
+
+impl Gid {
+    /// Stands for no GID in particular.
+    pub const ZERO: Self = Self([0; 16]);
+
+    /// Whether this is [`Self::ZERO`].
+    #[inline]
+    pub fn is_zero(&self) -> bool {
+        u128::from_ne_bytes(self.0) == 0
+    }
+
+    /// The subnet prefix.
+    #[inline]
+    pub fn prefix(&self) -> u64 {
+        (u128::from_be_bytes(self.0) >> 64) as u64
+    }
+
+    /// Whether it names a group, as an MGID or as an IP address.
+    pub fn is_multicast(&self) -> bool {
+        self.to_ip().is_multicast()
+    }
+
+    /// Whether the first `bits` bits equal those of `other`.
+    pub fn shares_prefix(&self, other: &Self, bits: u8) -> bool {
+        let difference = u128::from_be_bytes(self.0) ^ u128::from_be_bytes(other.0);
+        difference.leading_zeros() >= u32::from(bits)
+    }
+
+    /// The IP address that it is on RoCE.
+    pub fn to_ip(self) -> IpAddr {
+        Ipv6Addr::from(self.0).to_canonical()
+    }
+}
+
+impl From<IpAddr> for Gid {
+    #[inline]
+    fn from(address: IpAddr) -> Self {
+        Self(match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+            IpAddr::V6(address) => address.octets(),
+        })
+    }
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_ip().fmt(f)
+    }
+}

@@ -1,0 +1,157 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Path records, as the kernel's users of RDMA hold them.
+
+use super::Gid;
+use crate::bindings;
+use kernel::prelude::*;
+use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
+
+/// A `struct sa_path_rec` with no union or padding, so that safe code can read and compare it.
+///
+/// The fields that are private are big-endian, or depend on the type.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
+#[repr(C, align(8))]
+pub(crate) struct PathRecord {
+    pub(crate) dgid: Gid,
+    pub(crate) sgid: Gid,
+    service_id: u64,
+    flow_label: u32,
+    pub(crate) hop_limit: u8,
+    pub(crate) traffic_class: u8,
+    pub(crate) reversible: u8,
+    pub(crate) numb_path: u8,
+    pkey: u16,
+    qos_class: u16,
+    pub(crate) sl: u8,
+    pub(crate) mtu_selector: u8,
+    pub(crate) mtu: u8,
+    pub(crate) rate_selector: u8,
+    pub(crate) rate: u8,
+    pub(crate) packet_life_time_selector: u8,
+    pub(crate) packet_life_time: u8,
+    pub(crate) preference: u8,
+    link: [u8; 16],
+    rec_type: u32,
+    flags: u32,
+    padding: u32,
+}
+
+macro_rules! same_offsets {
+    ($($ours:ident $(= $theirs:ident)?),*) => { $(same_offsets!(@ $ours $($theirs)? $ours);)* };
+    (@ $ours:ident $theirs:ident $($unused:ident)?) => {
+        static_assert!(
+            core::mem::offset_of!(PathRecord, $ours)
+                == core::mem::offset_of!(bindings::sa_path_rec, $theirs)
+        );
+    };
+}
+
+static_assert!(size_of::<PathRecord>() == size_of::<bindings::sa_path_rec>());
+same_offsets! {
+    dgid, sgid, service_id, flow_label, hop_limit, traffic_class, reversible, numb_path, pkey,
+    qos_class, sl, mtu_selector, mtu, rate_selector, rate, packet_life_time_selector,
+    packet_life_time, preference, link = __bindgen_anon_1, rec_type, flags
+}
+
+/// The length of a record in a MAD.
+const WIRE_LEN: usize = 64;
+
+impl PathRecord {
+    /// # Safety
+    ///
+    /// `record` must be valid for reading, with all of its bytes initialised.
+    pub(crate) unsafe fn from_raw(record: *const bindings::sa_path_rec) -> Self {
+        // SAFETY: The layouts are the same, and any bytes are a valid `Self`.
+        let record = unsafe { record.cast::<Self>().read() };
+        Self { padding: 0, ..record }
+    }
+
+    /// For C to read.
+    pub(crate) fn as_ptr(&self) -> *const bindings::sa_path_rec {
+        core::ptr::from_ref(self).cast()
+    }
+
+    /// An InfiniBand record from its form in a MAD.
+    pub(crate) fn unpack(wire: &[u8; WIRE_LEN]) -> Self {
+        let mut record = Self::default();
+        // SAFETY: It reads `WIRE_LEN` bytes, and writes integers into a `sa_path_rec`.
+        unsafe {
+            bindings::ib_sa_unpack_path(wire.as_ptr().cast_mut().cast(), (&raw mut record).cast())
+        };
+        record
+    }
+
+    /// Its form in a MAD. A record that is not InfiniBand's has no LIDs.
+    pub(crate) fn pack(&self) -> [u8; WIRE_LEN] {
+        let link = if self.is_ib() { self.link } else { [0; 16] };
+        let mut record = Self { link, ..*self };
+        let mut wire = [0; WIRE_LEN];
+        // SAFETY: It reads a `sa_path_rec`, and changes `WIRE_LEN` bytes.
+        unsafe { bindings::ib_sa_pack_path((&raw mut record).cast(), wire.as_mut_ptr().cast()) };
+        wire
+    }
+
+    /// Clears what belongs to one RoCE connection rather than to its path.
+    pub(crate) fn without_connection(self) -> Self {
+        Self { service_id: 0, flow_label: 0, traffic_class: 0, sl: 0, packet_life_time: 0, ..self }
+    }
+
+    /// Whether it is an InfiniBand record.
+    pub(crate) fn is_ib(&self) -> bool {
+        self.rec_type == bindings::SA_PATH_REC_TYPE_IB
+    }
+
+    fn is_roce(&self) -> bool {
+        matches!(
+            self.rec_type,
+            bindings::SA_PATH_REC_TYPE_ROCE_V1 | bindings::SA_PATH_REC_TYPE_ROCE_V2
+        )
+    }
+
+    /// 0 unless it is an InfiniBand record.
+    pub(crate) fn dlid(&self) -> u16 {
+        let [high, low, ..] = self.link;
+        u16::from_be_bytes([high, low]) * u16::from(self.is_ib())
+    }
+
+    /// 0 unless it is an InfiniBand record.
+    pub(crate) fn slid(&self) -> u16 {
+        let [_, _, high, low, ..] = self.link;
+        u16::from_be_bytes([high, low]) * u16::from(self.is_ib())
+    }
+
+    /// The next hop's MAC address, on RoCE.
+    pub(crate) fn dmac(&self) -> Option<[u8; 6]> {
+        let [_route_resolved, a, b, c, d, e, f, ..] = self.link;
+        self.is_roce().then_some([a, b, c, d, e, f])
+    }
+
+    pub(crate) fn service_id(&self) -> u64 {
+        u64::from_be(self.service_id)
+    }
+
+    pub(crate) fn set_service_id(&mut self, service_id: u64) {
+        self.service_id = service_id.to_be();
+    }
+
+    pub(crate) fn flow_label(&self) -> u32 {
+        u32::from_be(self.flow_label)
+    }
+
+    pub(crate) fn pkey(&self) -> u16 {
+        u16::from_be(self.pkey)
+    }
+
+    pub(crate) fn set_pkey(&mut self, pkey: u16) {
+        self.pkey = pkey.to_be();
+    }
+
+    pub(crate) fn qos_class(&self) -> u16 {
+        u16::from_be(self.qos_class)
+    }
+
+    pub(crate) fn set_qos_class(&mut self, qos_class: u16) {
+        self.qos_class = qos_class.to_be();
+    }
+}

@@ -1,0 +1,66 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The module's settings, which `ferry set` changes at run time.
+
+use kernel::{
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+
+/// A number within limits.
+pub(crate) struct Setting {
+    /// In upper case here, in lower case for users.
+    pub(crate) name: &'static str,
+    pub(crate) help: &'static str,
+    pub(crate) initial: u32,
+    pub(crate) minimum: u32,
+    pub(crate) maximum: u32,
+    value: Atomic<u32>,
+}
+
+impl Setting {
+    pub(crate) fn get(&self) -> u32 {
+        self.value.load(Relaxed)
+    }
+
+    pub(crate) fn set(&self, value: u64) -> Result {
+        let value = u32::try_from(value).map_err(|_| ERANGE)?;
+        if !(self.minimum..=self.maximum).contains(&value) {
+            return Err(ERANGE);
+        }
+        self.value.store(value, Relaxed);
+        Ok(())
+    }
+}
+
+macro_rules! settings {
+    ($($name:ident = $initial:literal in $minimum:literal..=$maximum:literal: $help:literal,)*) => {
+        $(
+            #[doc = $help]
+            pub(crate) static $name: Setting = Setting {
+                name: stringify!($name),
+                help: $help,
+                initial: $initial,
+                minimum: $minimum,
+                maximum: $maximum,
+                value: Atomic::new($initial),
+            };
+        )*
+
+        pub(crate) static ALL: &[&Setting] = &[$(&$name),*];
+    };
+}
+
+settings! {
+    PATH_MAX_ENTRIES = 524_288 in 1..=16_777_216: "Entries that the cache holds",
+    PATH_MAX_WAITING = 16_384 in 1..=1_048_576: "Questions that may wait for an answer",
+    PATH_TTL_MS = 900_000 in 100..=604_800_000: "Longest life of an entry",
+    PATH_NEGATIVE_TTL_MS = 2_000 in 0..=600_000: "How long the lack of a path is remembered",
+    PATH_GRACE_MS = 600_000 in 0..=86_400_000: "How long past expiry a silent SA's paths serve",
+    PATH_RECHECK_MS = 10_000 in 100..=86_400_000: "Least time between checks of a stock ULP's path",
+    PATH_REFRESH_PER_MINUTE = 12 in 1..=600_000: "Queries that a port may spend on renewing paths",
+    SA_MAX_IN_FLIGHT = 32 in 1..=128: "Requests that a port has in flight to the SA",
+    SA_TIMEOUT_MS = 1_000 in 10..=60_000: "Wait for the SA before the first retry",
+    RESOLVER_TIMEOUT_MS = 200 in 1..=60_000: "Wait for the resolver before the fabric is asked",
+    RESOLVER_NAME_TIMEOUT_MS = 8_000 in 1..=120_000: "Wait for the resolver to look a name up",
+}

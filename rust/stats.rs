@@ -1,0 +1,63 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The counters that `ferry stats` shows.
+
+use crate::os::counter::Counter;
+
+/// Whether a value only ever grows.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    Total,
+    Level,
+}
+
+/// A counter and its description.
+pub(crate) struct Stat {
+    /// In upper case here, in lower case for users.
+    pub(crate) name: &'static str,
+    pub(crate) help: &'static str,
+    pub(crate) kind: Kind,
+    pub(crate) counter: Counter,
+}
+
+macro_rules! stats {
+    ($($kind:ident $name:ident: $help:literal,)*) => {
+        #[expect(non_camel_case_types)]
+        enum Index { $($name),* }
+
+        $(
+            #[doc = $help]
+            pub(crate) const $name: Counter = Counter::at::<{ Index::$name as usize }>();
+        )*
+
+        pub(crate) static ALL: &[Stat] = &[
+            $(Stat { name: stringify!($name), help: $help, kind: Kind::$kind, counter: $name }),*
+        ];
+    };
+}
+
+stats! {
+    Total PATH_HITS: "Questions answered from the cache",
+    Total PATH_MISSES: "Questions that the cache could not answer",
+    Total PATH_MERGED: "Misses that joined a query in flight",
+    Total PATH_STALE: "Hits on a stale entry",
+    Total PATH_EVICTED: "Entries dropped for want of room or memory",
+    Total PATH_EXPIRED: "Entries dropped for their age",
+    Total PATH_INVALIDATED: "Entries dropped because of an event",
+    Total PATH_REFRESHED: "Queries that renewed an entry in use",
+    Total PATH_REFUSED: "Questions refused because too many were waiting",
+    Total PATH_FROM_SA: "Paths that the SA gave",
+    Total PATH_FROM_RESOLVER: "Paths, names and addresses that the resolver gave",
+    Total PATH_FROM_NEIGHBOUR: "Paths found in the neighbour table",
+    Total PATH_FROM_ROUTE: "Paths found in the routing table",
+    Level PATH_ENTRIES: "InfiniBand paths in the cache",
+    Level ADDRESS_ENTRIES: "Names, and IP addresses with their paths, in the cache",
+    Level PATH_WAITING: "Questions that wait for an answer",
+    Total SA_REQUESTS: "Requests sent to the SA",
+    Total SA_TIMEOUTS: "Requests that the SA did not answer in time",
+    Total SA_NOTICES: "Notices received from the SA",
+    Total RESOLVER_QUESTIONS: "Questions put to a resolver",
+    Total RESOLVER_TIMEOUTS: "Questions that a resolver did not answer in time",
+    Total STOCK_ANSWERED: "Queries of ib_sa that Ferry answered",
+    Total STOCK_HANDED_BACK: "Queries of ib_sa that Ferry left to it",
+}
