@@ -25,7 +25,7 @@ softib_unload() {
 	local ca
 
 	[ -d "$softib_controls" ] || return 0
-	sa_faults_clear
+	softib_faults_clear
 	for ca in "${!sm_pid[@]}"; do sm_resume "$ca"; done
 	[ ! -d /sys/module/ib_ipoib ] || rmmod ib_ipoib
 	for ca in "${!sm_pid[@]}"; do sm_stop "$ca"; done
@@ -92,7 +92,7 @@ sa_reset() {
 	for file in "$softib_controls"/*/sa_*; do echo 0 >"$file"; done
 }
 
-# sa_fault CA requests|replies|reports drop|hold|delay_ms|attribute|skip VALUE
+# sa_fault CA requests|replies|reports drop|hold|delay_ms|status|attribute|skip VALUE
 sa_fault() { softib_set "$1" "faults/$2/$3" "$4"; }
 
 sa_faults_clear() {
@@ -100,6 +100,16 @@ sa_faults_clear() {
 
 	for file in "$softib_controls"/*/faults/*/clear; do
 		[ ! -e "$file" ] || echo 1 >"$file"
+	done
+}
+
+# Ends every fault but a pulled cable and a removed adapter.
+softib_faults_clear() {
+	local file
+
+	sa_faults_clear
+	for file in "$softib_controls"/*/{blackhole,rc/{mute,hold,delay_ms,timeout_ms}}; do
+		echo 0 >"$file"
 	done
 }
 
@@ -113,7 +123,7 @@ sm_start() {
 	mkdir -p "$dir"
 	: >"$dir/log"
 	printf '%s\n' "sminfo_polling_timeout 1000" "polling_retry_number 3" \
-		"transaction_timeout 1000" "force_log_flush TRUE" \
+		"transaction_timeout 1000" "force_log_flush TRUE" "sa_db_dump TRUE" \
 		"dump_files_dir $dir" >"$dir/conf"
 	for option in "${@:2}"; do
 		case $option in
@@ -158,17 +168,22 @@ await_subnet() {
 }
 
 # sm_move_lid SM_CA CA LID [OPTION...]: restarts OpenSM so that it gives one
-# adapter another LID. No other port sees an event or gets a notice.
+# adapter another LID. No other port sees an event or gets a notice. Multicast
+# groups live on, and subscriptions are lost.
 sm_move_lid() {
-	local ca lid
+	local ca lid dir=$softib_run/sm$1
 
-	sm_stop "$1"
+	# OpenSM dumps its database when it is asked to end.
+	stop_process "${sm_pid[$1]}"
+	unset "sm_pid[$1]"
+	touch "$dir/opensm-sa.dmp"
+	sed '/^InformInfo/d' "$dir/opensm-sa.dmp" >"$dir/groups"
 	for ((ca = 0; ca < softib_cas; ca++)); do
 		lid=$(softib_lid "$ca")
 		[ "$ca" != "$2" ] || lid=$3
 		printf '%s 0x%04x 0x%04x\n\n' "$(softib_guid "$ca")" "$lid" "$lid"
-	done >"$softib_run/sm$1/guid2lid"
-	sm_start "$1" no_clients_rereg=TRUE "${@:4}"
+	done >"$dir/guid2lid"
+	sm_start "$1" no_clients_rereg=TRUE "sa_db_file=$dir/groups" "${@:4}"
 	await_subnet "$1" && await softib_has_lid "$2" "$3"
 }
 

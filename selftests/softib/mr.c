@@ -1,0 +1,248 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Protection domains, memory regions, and all access to memory through a key.
+ * The adapters sit behind no IOMMU, so a DMA address is a physical address.
+ */
+#include <linux/io.h>
+#include <linux/slab.h>
+
+#include "verbs.h"
+
+/* A key is the region's index above a byte that its owner chooses. */
+#define SOFTIB_KEY_SHIFT	8
+#define SOFTIB_ACCESS_REMOTE	(IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE)
+
+struct softib_pd {
+	struct ib_pd ibpd;
+};
+
+struct softib_mr {
+	struct ib_mr ibmr;
+	const struct ib_pd *pd;
+	u32 index;
+	bool valid;
+	struct softib_registration reg;
+	u32 max_pages;			/* 0 for a region of all memory */
+	u32 num_staged;
+	u64 *staged;			/* by ib_map_mr_sg(), for the next registration */
+	u64 pages[];
+};
+
+#define to_mr(p)	container_of(p, struct softib_mr, ibmr)
+
+/* One table for all CAs, so that no key is good on another adapter by luck. */
+static DEFINE_XARRAY_FLAGS(regions, XA_FLAGS_ALLOC1 | XA_FLAGS_LOCK_IRQ);
+static u32 next_index;
+
+static struct softib_mr *softib_mr_find(const struct ib_pd *pd, u32 key)
+{
+	struct softib_mr *mr = xa_load(&regions, key >> SOFTIB_KEY_SHIFT);
+
+	return mr && mr->pd == pd ? mr : NULL;
+}
+
+static bool softib_is_memory(u64 address, u32 length)
+{
+	return pfn_valid(PHYS_PFN(address)) && pfn_valid(PHYS_PFN(address + length - 1));
+}
+
+bool softib_mr_register(const struct ib_pd *pd, const struct softib_registration *reg)
+{
+	struct softib_mr *mr = softib_mr_find(pd, reg->key);
+	u64 mapped;
+	u32 i;
+
+	if (!mr || mr->valid || ib_check_mr_access(pd->device, reg->access))
+		return false;
+
+	mapped = (u64)mr->num_staged << PAGE_SHIFT;
+	if (reg->length > mapped || offset_in_page(reg->iova) > mapped - reg->length)
+		return false;
+	for (i = 0; i < mr->num_staged; i++) {
+		if (!softib_is_memory(mr->staged[i], PAGE_SIZE))
+			return false;
+		mr->pages[i] = mr->staged[i];
+	}
+	mr->reg = *reg;
+	mr->valid = true;
+	return true;
+}
+
+/* As the specification allows, the region may be invalid already. */
+bool softib_mr_invalidate(const struct ib_pd *pd, u32 key, bool remote)
+{
+	struct softib_mr *mr = softib_mr_find(pd, key);
+
+	if (!mr || !mr->max_pages || mr->reg.key != key ||
+	    (remote && !(mr->reg.access & SOFTIB_ACCESS_REMOTE)))
+		return false;
+
+	mr->valid = false;
+	return true;
+}
+
+static bool softib_sge_allows(const struct ib_pd *pd, const struct ib_sge *sge, int access)
+{
+	const struct softib_mr *mr = softib_mr_find(pd, sge->lkey);
+
+	if (!mr || !mr->valid || mr->reg.key != sge->lkey || (access & ~mr->reg.access))
+		return false;
+	if (!mr->max_pages)
+		return softib_is_memory(sge->addr, sge->length);
+	return sge->addr >= mr->reg.iova && sge->length <= mr->reg.length &&
+	       sge->addr - mr->reg.iova <= mr->reg.length - sge->length;
+}
+
+/* @access is 0 for a local read. The key of an empty element does not matter. */
+bool softib_buffer_allows(const struct softib_buffer *buffer, int access)
+{
+	int i;
+
+	for (i = 0; i < buffer->num_sge; i++)
+		if (buffer->sge[i].length &&
+		    !softib_sge_allows(buffer->pd, &buffer->sge[i], access))
+			return false;
+	return true;
+}
+
+/* Finds the byte at @offset, and cuts @length to what is contiguous there. */
+static void *softib_buffer_at(const struct softib_buffer *buffer, u32 offset, u32 *length)
+{
+	const struct ib_sge *sge = buffer->sge;
+	const struct softib_mr *mr;
+	u64 at;
+
+	if (buffer->flat)
+		return buffer->flat + offset;
+
+	for (; offset >= sge->length; sge++)
+		offset -= sge->length;
+	*length = min(*length, sge->length - offset);
+
+	mr = softib_mr_find(buffer->pd, sge->lkey);
+	if (!mr->max_pages)
+		return phys_to_virt(sge->addr + offset);
+
+	at = sge->addr + offset - (mr->reg.iova & PAGE_MASK);
+	*length = min_t(u32, *length, PAGE_SIZE - offset_in_page(at));
+	return phys_to_virt(mr->pages[at >> PAGE_SHIFT]) + offset_in_page(at);
+}
+
+/* Both buffers must be long enough, and checked since the lock was taken. */
+void softib_copy(const struct softib_buffer *to, u32 to_offset,
+		 const struct softib_buffer *from, u32 from_offset, u32 length)
+{
+	u32 done, step;
+
+	for (done = 0; done < length; done += step) {
+		void *source, *target;
+
+		step = length - done;
+		source = softib_buffer_at(from, from_offset + done, &step);
+		target = softib_buffer_at(to, to_offset + done, &step);
+		memcpy(target, source, step);
+	}
+}
+
+static struct ib_mr *softib_mr_create(struct ib_pd *pd, u32 max_pages, int access)
+{
+	struct softib_mr *mr = kzalloc(struct_size(mr, pages, 2 * max_pages), GFP_KERNEL);
+	int err;
+
+	if (!mr)
+		return ERR_PTR(-ENOMEM);
+
+	/* The index is only reserved here: the table changes under the lock. */
+	err = xa_alloc_cyclic_irq(&regions, &mr->index, NULL, XA_LIMIT(1, SOFTIB_MAX_MRS),
+				  &next_index, GFP_KERNEL);
+	if (err < 0) {
+		kfree(mr);
+		return ERR_PTR(err);
+	}
+
+	mr->pd = pd;
+	mr->max_pages = max_pages;
+	mr->staged = mr->pages + max_pages;
+	mr->valid = !max_pages;
+	mr->reg.access = access;
+	mr->reg.key = mr->index << SOFTIB_KEY_SHIFT;
+	mr->ibmr.lkey = mr->reg.key;
+	mr->ibmr.rkey = mr->reg.key;
+
+	guard(spinlock_irqsave)(&softib_lock);
+	xa_store(&regions, mr->index, mr, GFP_NOWAIT);
+	return &mr->ibmr;
+}
+
+/* ib_core gives each PD one of these, whose key is its local_dma_lkey. */
+static struct ib_mr *softib_get_dma_mr(struct ib_pd *pd, int access)
+{
+	return softib_mr_create(pd, 0, access);
+}
+
+static struct ib_mr *softib_alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pages)
+{
+	if (type != IB_MR_TYPE_MEM_REG)
+		return ERR_PTR(-EOPNOTSUPP);
+	if (!max_pages || max_pages > SOFTIB_MAX_MR_PAGES)
+		return ERR_PTR(-EINVAL);
+	return softib_mr_create(pd, max_pages, 0);
+}
+
+static int softib_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
+{
+	struct softib_mr *mr = to_mr(ibmr);
+
+	scoped_guard(spinlock_irqsave, &softib_lock)
+		xa_erase(&regions, mr->index);
+	kfree(mr);
+	return 0;
+}
+
+static int softib_stage_page(struct ib_mr *ibmr, u64 address)
+{
+	struct softib_mr *mr = to_mr(ibmr);
+
+	if (mr->num_staged == mr->max_pages)
+		return -ENOMEM;
+
+	mr->staged[mr->num_staged++] = address;
+	return 0;
+}
+
+static int softib_map_mr_sg(struct ib_mr *ibmr, struct scatterlist *sg, int nents,
+			    unsigned int *offset)
+{
+	if (ibmr->page_size != PAGE_SIZE)
+		return -EINVAL;
+
+	guard(spinlock_irqsave)(&softib_lock);
+	to_mr(ibmr)->num_staged = 0;
+	return ib_sg_to_pages(ibmr, sg, nents, offset, softib_stage_page);
+}
+
+/* Kernel clients skip a device that lacks this verb. */
+static struct ib_mr *softib_reg_user_mr(struct ib_pd *pd, u64 start, u64 length,
+					u64 iova, int access,
+					struct ib_dmah *dmah,
+					struct ib_udata *udata)
+{
+	return ERR_PTR(-EOPNOTSUPP);
+}
+
+static int softib_pd_nop(struct ib_pd *pd, struct ib_udata *udata)
+{
+	return 0;
+}
+
+const struct ib_device_ops softib_mr_ops = {
+	.alloc_mr = softib_alloc_mr,
+	.alloc_pd = softib_pd_nop,
+	.dealloc_pd = softib_pd_nop,
+	.dereg_mr = softib_dereg_mr,
+	.get_dma_mr = softib_get_dma_mr,
+	.map_mr_sg = softib_map_mr_sg,
+	.reg_user_mr = softib_reg_user_mr,
+
+	INIT_RDMA_OBJ_SIZE(ib_pd, softib_pd, ibpd),
+};

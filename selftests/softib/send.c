@@ -1,0 +1,223 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The send queue. The poster carries out the first burst of work itself, since
+ * an adapter needs no thread to be scheduled. A work item does the rest.
+ */
+#include "verbs.h"
+
+static enum ib_wc_opcode softib_wc_opcode(enum ib_wr_opcode opcode)
+{
+	switch (opcode) {
+	case IB_WR_RDMA_WRITE:
+	case IB_WR_RDMA_WRITE_WITH_IMM:
+		return IB_WC_RDMA_WRITE;
+	case IB_WR_RDMA_READ:
+		return IB_WC_RDMA_READ;
+	case IB_WR_REG_MR:
+		return IB_WC_REG_MR;
+	case IB_WR_LOCAL_INV:
+		return IB_WC_LOCAL_INV;
+	default:
+		return IB_WC_SEND;
+	}
+}
+
+/* Ends the oldest send. Only a failure completes without being signalled. */
+void softib_send_finish(struct softib_qp *qp, enum ib_wc_status status)
+{
+	const struct softib_wqe *wqe = softib_queue_next(&qp->sq);
+
+	qp->sent = 0;
+	if (status != IB_WC_SUCCESS) {
+		softib_qp_fail(qp, &qp->sq, status);
+	} else if (qp->signal_all || (wqe->flags & IB_SEND_SIGNALED)) {
+		struct ib_wc wc = { .opcode = softib_wc_opcode(wqe->opcode) };
+
+		if (wqe->opcode == IB_WR_RDMA_READ)
+			wc.byte_len = wqe->length;
+		softib_complete(qp, &qp->sq, &wc, false);
+	} else {
+		qp->sq.done++;
+	}
+}
+
+/* Stops the send queue for @delay jiffies. */
+void softib_send_wait(struct softib_qp *qp, unsigned long delay)
+{
+	qp->waiting = true;
+	queue_delayed_work(softib_wq, &qp->send_work, delay);
+}
+
+static void softib_send_run(struct softib_qp *qp)
+{
+	struct softib_wqe *wqe;
+	u32 copied = 0;
+
+	while (!qp->waiting && (wqe = softib_queue_next(&qp->sq))) {
+		unsigned long now = jiffies;
+
+		if (qp->ibqp.qp_type != IB_QPT_RC)
+			softib_send_finish(qp, softib_ud_send(qp, wqe));
+		else if (qp->ca->rc.hold)
+			break;
+		else if (time_before(now, wqe->due))
+			softib_send_wait(qp, wqe->due - now);
+		else if (copied >= SOFTIB_BURST)
+			softib_send_wait(qp, 0);
+		else
+			copied += softib_rc_step(qp, wqe);
+	}
+}
+
+void softib_send_work(struct work_struct *work)
+{
+	struct softib_qp *qp = container_of(work, struct softib_qp, send_work.work);
+
+	guard(spinlock_irqsave)(&softib_lock);
+	qp->waiting = false;
+	softib_send_run(qp);
+}
+
+/* Restarts the send queues that a hold has stopped. */
+void softib_send_resume(struct softib_ca *ca)
+{
+	struct softib_qp *qp;
+	unsigned long qpn;
+
+	xa_for_each(&ca->qps, qpn, qp)
+		if (!qp->waiting && softib_queue_next(&qp->sq))
+			softib_send_wait(qp, 0);
+}
+
+/* The elements of an inline send hold CPU addresses, and need no key. */
+static int softib_wqe_set_inline(struct softib_qp *qp, struct softib_wqe *wqe,
+				 const struct ib_send_wr *wr)
+{
+	int i;
+
+	if (wr->opcode == IB_WR_RDMA_READ || wr->num_sge < 0 || wr->num_sge > qp->sq.max_sge)
+		return -EINVAL;
+
+	for (i = 0; i < wr->num_sge; i++) {
+		const struct ib_sge *sge = &wr->sg_list[i];
+
+		if (sge->length > qp->attr.cap.max_inline_data - wqe->length)
+			return -EINVAL;
+		if (sge->length && sge->addr < TASK_SIZE_MAX)
+			return -EFAULT;
+		memcpy((void *)wqe->sge + wqe->length, (void *)(uintptr_t)sge->addr, sge->length);
+		wqe->length += sge->length;
+	}
+	return 0;
+}
+
+static int softib_wqe_set_payload(struct softib_qp *qp, struct softib_wqe *wqe,
+				  const struct ib_send_wr *wr)
+{
+	if (wr->send_flags & IB_SEND_INLINE)
+		return softib_wqe_set_inline(qp, wqe, wr);
+	return softib_wqe_set_sges(wqe, &qp->sq, wr->sg_list, wr->num_sge);
+}
+
+static int softib_wqe_set_ud(struct softib_qp *qp, struct softib_wqe *wqe,
+			     const struct ib_send_wr *wr)
+{
+	if (wr->opcode != IB_WR_SEND)
+		return -EINVAL;
+
+	wqe->ud.ah = ud_wr(wr)->ah;
+	wqe->ud.qpn = ud_wr(wr)->remote_qpn;
+	wqe->ud.qkey = ud_wr(wr)->remote_qkey;
+	wqe->ud.pkey_index = qp->ibqp.qp_type == IB_QPT_GSI ? ud_wr(wr)->pkey_index :
+							      qp->attr.pkey_index;
+	if (wqe->ud.pkey_index >= SOFTIB_PKEYS)
+		return -EINVAL;
+	return softib_wqe_set_payload(qp, wqe, wr);
+}
+
+static int softib_wqe_set_registration(struct softib_wqe *wqe, const struct ib_reg_wr *wr)
+{
+	/* Only the low byte of a key may change. */
+	if ((wr->key ^ wr->mr->rkey) > U8_MAX)
+		return -EINVAL;
+
+	wqe->reg = (struct softib_registration){ wr->mr->iova, wr->mr->length, wr->key,
+						 wr->access };
+	return 0;
+}
+
+static int softib_wqe_set_rc(struct softib_qp *qp, struct softib_wqe *wqe,
+			     const struct ib_send_wr *wr)
+{
+	int err;
+
+	wqe->ex = wr->ex.invalidate_rkey;
+	wqe->due = jiffies + msecs_to_jiffies(qp->ca->rc.delay_ms);
+
+	switch (wr->opcode) {
+	case IB_WR_SEND:
+	case IB_WR_SEND_WITH_IMM:
+	case IB_WR_SEND_WITH_INV:
+		return softib_wqe_set_payload(qp, wqe, wr);
+	case IB_WR_RDMA_WRITE:
+	case IB_WR_RDMA_WRITE_WITH_IMM:
+	case IB_WR_RDMA_READ:
+		err = softib_wqe_set_payload(qp, wqe, wr);
+		wqe->remote = (struct ib_sge){ rdma_wr(wr)->remote_addr, wqe->length,
+					       rdma_wr(wr)->rkey };
+		return err;
+	case IB_WR_REG_MR:
+		return softib_wqe_set_registration(wqe, reg_wr(wr));
+	case IB_WR_LOCAL_INV:
+		return 0;
+	default:
+		return -EINVAL;
+	}
+}
+
+static int softib_queue_send(struct softib_qp *qp, const struct ib_send_wr *wr)
+{
+	enum ib_qp_state state = qp->attr.qp_state;
+	struct softib_wqe *wqe;
+	int err = 0;
+
+	if (state != IB_QPS_RTS && state != IB_QPS_ERR)
+		return -EINVAL;
+	wqe = softib_queue_reserve(qp, &qp->sq);
+	if (!wqe)
+		return -ENOMEM;
+
+	wqe->wr_id = wr->wr_id;
+	wqe->opcode = wr->opcode;
+	wqe->flags = wr->send_flags;
+	/* ib_drain_sq() posts an RDMA write to a QP of any type. */
+	if (qp->ibqp.qp_type == IB_QPT_RC)
+		err = softib_wqe_set_rc(qp, wqe, wr);
+	else if (state == IB_QPS_RTS)
+		err = softib_wqe_set_ud(qp, wqe, wr);
+	if (!err)
+		qp->sq.posted++;
+	return err;
+}
+
+static int softib_post_send(struct ib_qp *ibqp, const struct ib_send_wr *wr,
+			    const struct ib_send_wr **bad_wr)
+{
+	struct softib_qp *qp = to_qp(ibqp);
+	int err = 0;
+
+	guard(spinlock_irqsave)(&softib_lock);
+	while (wr && !(err = softib_queue_send(qp, wr)))
+		wr = wr->next;
+	if (err)
+		*bad_wr = wr;
+	if (qp->attr.qp_state == IB_QPS_ERR)
+		softib_qp_flush(qp);
+	else
+		softib_send_run(qp);
+	return err;
+}
+
+const struct ib_device_ops softib_send_ops = {
+	.post_send = softib_post_send,
+};

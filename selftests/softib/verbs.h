@@ -1,0 +1,209 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The objects behind the verbs of a CA. */
+#ifndef SOFTIB_VERBS_H
+#define SOFTIB_VERBS_H
+
+#include <linux/irq_work.h>
+#include <linux/sizes.h>
+
+#include "softib.h"
+
+#define SOFTIB_MAX_SGE		16
+#define SOFTIB_MAX_INLINE	512
+#define SOFTIB_MAX_WR		8192
+#define SOFTIB_MAX_CQE		65536
+#define SOFTIB_MAX_READS	16
+#define SOFTIB_MAX_MRS		0xffffff
+#define SOFTIB_MAX_MR_PAGES	512
+#define SOFTIB_MAX_MESSAGE	SZ_1G
+#define SOFTIB_PSN_MASK		0xffffff
+/* The most that is copied in one go with interrupts off. */
+#define SOFTIB_BURST		SZ_64K
+
+struct softib_device {
+	struct ib_device ibdev;
+	struct softib_ca *ca;
+};
+
+struct softib_ah {
+	struct ib_ah ibah;
+	struct rdma_ah_attr attr;
+	union ib_gid sgid;
+};
+
+/* A posted work request. */
+struct softib_wqe {
+	u64 wr_id;
+	enum ib_wr_opcode opcode;
+	int flags;
+	u32 length;
+	u32 ex;				/* immediate data, or a key to invalidate */
+	unsigned long due;
+	union {
+		struct ib_sge remote;
+		struct {
+			struct ib_ah *ah;
+			u32 qpn;
+			u32 qkey;
+			u16 pkey_index;
+		} ud;
+		struct softib_registration {
+			u64 iova;
+			u64 length;
+			u32 key;
+			int access;
+		} reg;
+	};
+	int num_sge;
+	struct ib_sge sge[];		/* or the bytes of an inline send */
+};
+
+/*
+ * A work queue. The counters run freely, with retired <= done <= posted.
+ * As on an adapter, a slot is taken until the consumer has polled its
+ * completion or a later one.
+ */
+struct softib_queue {
+	void *ring;
+	size_t stride;
+	u32 mask;
+	u32 depth;
+	u32 max_sge;
+	u32 posted;
+	u32 done;
+	u32 retired;
+};
+
+struct softib_qp {
+	struct ib_qp ibqp;
+	struct softib_ca *ca;
+	struct ib_qp_attr attr;		/* the PSNs advance */
+	bool signal_all;
+	struct softib_queue sq;
+	struct softib_queue rq;
+	unsigned long events;		/* a bit for each ib_event_type to report */
+	struct work_struct event_work;
+	bool established;		/* a request has arrived */
+	/* The progress of the oldest unfinished send: */
+	u32 sent;
+	u8 retries;
+	u8 rnr_retries;
+	bool timed_out;			/* set while it waits for a lost answer */
+	bool waiting;			/* only send_work may go on with it */
+	struct delayed_work send_work;
+};
+
+/* Memory named by keys of @pd, or else plain memory at @flat. */
+struct softib_buffer {
+	const struct ib_pd *pd;
+	const struct ib_sge *sge;
+	int num_sge;
+	void *flat;
+};
+
+/* Up to SOFTIB_BURST bytes of an RC work request. It takes one PSN. */
+struct softib_request {
+	const struct softib_wqe *wqe;
+	struct softib_buffer local;
+	u32 psn;
+	u32 offset;
+	u32 length;
+};
+
+enum softib_answer {
+	SOFTIB_SILENCE,
+	SOFTIB_ACK,
+	SOFTIB_NAK_NOT_READY,
+	SOFTIB_NAK_INVALID,
+	SOFTIB_NAK_ACCESS,
+	SOFTIB_NAK_OPERATION,
+};
+
+#define to_ca(p)	(container_of(p, struct softib_device, ibdev)->ca)
+#define to_ah(p)	container_of(p, struct softib_ah, ibah)
+#define to_qp(p)	container_of(p, struct softib_qp, ibqp)
+
+static inline struct softib_wqe *softib_queue_slot(struct softib_queue *queue,
+						   u32 counter)
+{
+	return queue->ring + (counter & queue->mask) * queue->stride;
+}
+
+/* The oldest work request that has not completed, if any. */
+static inline struct softib_wqe *softib_queue_next(struct softib_queue *queue)
+{
+	if (queue->done == queue->posted)
+		return NULL;
+	return softib_queue_slot(queue, queue->done);
+}
+
+static inline struct softib_buffer softib_wqe_buffer(struct softib_qp *qp,
+						     struct softib_wqe *wqe)
+{
+	if (wqe->flags & IB_SEND_INLINE)
+		return (struct softib_buffer){ .flat = wqe->sge };
+	return (struct softib_buffer){ qp->ibqp.pd, wqe->sge, wqe->num_sge };
+}
+
+static inline bool softib_qp_receives(const struct softib_qp *qp)
+{
+	return qp->attr.qp_state == IB_QPS_RTR || qp->attr.qp_state == IB_QPS_RTS;
+}
+
+static inline u16 softib_source_lid(const struct softib_node *node,
+				    const struct rdma_ah_attr *ah)
+{
+	return softib_lid(node) | (softib_lmc_mask(node) & rdma_ah_get_path_bits(ah));
+}
+
+/* cq.c */
+extern const struct ib_device_ops softib_cq_ops;
+void softib_complete(struct softib_qp *qp, struct softib_queue *queue,
+		     const struct ib_wc *wc, bool solicited);
+void softib_complete_error(struct softib_qp *qp, struct softib_queue *queue,
+			   enum ib_wc_status status);
+void softib_cq_purge(struct ib_cq *ibcq, const struct ib_qp *ibqp);
+
+/* mr.c */
+extern const struct ib_device_ops softib_mr_ops;
+bool softib_mr_register(const struct ib_pd *pd, const struct softib_registration *reg);
+bool softib_mr_invalidate(const struct ib_pd *pd, u32 key, bool remote);
+bool softib_buffer_allows(const struct softib_buffer *buffer, int access);
+void softib_copy(const struct softib_buffer *to, u32 to_offset,
+		 const struct softib_buffer *from, u32 from_offset, u32 length);
+
+/* qp.c */
+extern const struct ib_device_ops softib_qp_ops;
+struct softib_wqe *softib_queue_reserve(struct softib_qp *qp, struct softib_queue *queue);
+int softib_wqe_set_sges(struct softib_wqe *wqe, const struct softib_queue *queue,
+			const struct ib_sge *sge, int num_sge);
+void softib_qp_raise(struct softib_qp *qp, enum ib_event_type event);
+void softib_qp_flush(struct softib_qp *qp);
+void softib_qp_fail(struct softib_qp *qp, struct softib_queue *queue,
+		    enum ib_wc_status status);
+
+/* send.c */
+extern const struct ib_device_ops softib_send_ops;
+void softib_send_work(struct work_struct *work);
+void softib_send_wait(struct softib_qp *qp, unsigned long delay);
+void softib_send_finish(struct softib_qp *qp, enum ib_wc_status status);
+
+/* recv.c */
+extern const struct ib_device_ops softib_recv_ops;
+
+/* requester.c */
+u32 softib_rc_step(struct softib_qp *qp, struct softib_wqe *wqe);
+
+/* responder.c */
+enum softib_answer softib_rc_respond(struct softib_qp *qp, const struct softib_request *req);
+
+/* datagram.c */
+extern const struct ib_device_ops softib_datagram_ops;
+enum ib_wc_status softib_ud_send(struct softib_qp *qp, struct softib_wqe *wqe);
+bool softib_ud_receive(struct softib_qp *qp, const struct softib_packet *pkt);
+
+/* multicast.c */
+extern const struct ib_device_ops softib_multicast_ops;
+void softib_multicast_receive(struct softib_ca *ca, const struct softib_packet *pkt);
+
+#endif /* SOFTIB_VERBS_H */
