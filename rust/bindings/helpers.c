@@ -14,5 +14,6 @@ __diag_ignore_all("-Wmissing-declarations", "Declared by bindgen");
 #include "helpers/os.c"
 #include "helpers/net.c"
 #include "helpers/device.c"
+#include "helpers/verbs.c"
 
 __diag_pop();

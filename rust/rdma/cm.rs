@@ -22,15 +22,15 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
+use self::event::Events;
 pub(crate) use self::{
     address::Address,
     binding::Binding,
     event::{CmEvent, PrivateData},
     listener::{Listener, Request},
 };
-use self::event::Events;
-use super::{PathRecord, Waker};
-use crate::{bindings, os::Net};
+use super::{PathRecord, Waker, Wire};
+use crate::{bindings, os::net::Net};
 
 /// The most private data that every transport carries in a request.
 const PRIVATE_DATA_MAX: usize = 56;
@@ -71,11 +71,11 @@ impl RawId {
         // SAFETY: `net` is live, and the caller vouches for the handler.
         let id = from_err_ptr(unsafe {
             bindings::__rdma_create_kernel_id(
-                net.as_raw(),
+                net.as_ptr(),
                 handler,
                 context.cast_mut(),
                 family.port_space(),
-                bindings::ib_qp_type_IB_QPT_RC,
+                bindings::IB_QPT_RC,
                 c"rdma_ferry".as_char_ptr(),
             )
         })?;
@@ -85,6 +85,23 @@ impl RawId {
 
     fn as_ptr(&self) -> *mut bindings::rdma_cm_id {
         self.0.as_ptr()
+    }
+
+    /// Keeps an unbound id to iWARP devices, or off them. One interface may have both kinds.
+    fn restrict(&self, wire: Wire) -> Result {
+        let node_type = match wire {
+            Wire::InfiniBand | Wire::Roce => bindings::RDMA_NODE_IB_CA,
+            Wire::Iwarp => bindings::RDMA_NODE_RNIC,
+        };
+        // SAFETY: The id is live.
+        to_result(unsafe { bindings::rdma_restrict_node_type(self.as_ptr(), node_type as u8) })
+    }
+
+    fn bind(&self, address: Address) -> Result {
+        // SAFETY: The id is live, and rdma_cm copies the address.
+        to_result(unsafe {
+            bindings::rdma_bind_addr(self.as_ptr(), address.to_sockaddr().as_mut_ptr())
+        })
     }
 }
 
@@ -141,16 +158,16 @@ unsafe extern "C" fn on_event(
     let (state, event) = unsafe { (&*(*id).context.cast::<Mutex<State>>(), &*event) };
     let mut state = state.lock();
     match event.event {
-        bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_RESOLVED => {
+        bindings::RDMA_CM_EVENT_ADDR_RESOLVED => {
             // SAFETY: This is the id's handler, and the id has just been bound to a device.
             state.binding = unsafe { Binding::of(id) };
         }
-        bindings::rdma_cm_event_type_RDMA_CM_EVENT_ROUTE_RESOLVED => state.routed = true,
+        bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => state.routed = true,
         _ => {}
     }
     // SAFETY: This is the handler of an RC id.
     unsafe { state.events.push(event) };
-    state.waker.wake();
+    state.waker.as_arc_borrow().wake();
     0
 }
 
@@ -170,19 +187,34 @@ impl CmId {
         timeout_ms: u32,
         waker: Waker,
     ) -> Result<Self> {
+        Self::resolve_on(None, net, source, destination, timeout_ms, waker)
+    }
+
+    /// As [`Self::resolve`], but with `wire` only among iWARP devices, or only among the others.
+    pub(crate) fn resolve_on(
+        wire: Option<Wire>,
+        net: &Net,
+        source: Option<&Address>,
+        destination: &Address,
+        timeout_ms: u32,
+        waker: Waker,
+    ) -> Result<Self> {
         let state = State::new(waker)?;
         let context = ptr::from_ref::<Mutex<State>>(&state).cast();
         // SAFETY: `Inner` drops `state` after the id, and `on_event` returns 0.
         let id = unsafe { RawId::new(net, destination, Some(on_event), context) }?;
         // INVARIANT: The id was made with this handler and context.
         let this = Self(Arc::new(Inner { id, state }, GFP_KERNEL)?);
+        wire.map_or(Ok(()), |wire| this.0.id.restrict(wire))?;
 
         let mut source = source.map(|address| address.to_sockaddr());
         // SAFETY: The id is live, and rdma_cm copies the addresses.
         to_result(unsafe {
             bindings::rdma_resolve_addr(
                 this.as_ptr(),
-                source.as_mut().map_or(ptr::null_mut(), |raw| raw.as_mut_ptr()),
+                source
+                    .as_mut()
+                    .map_or(ptr::null_mut(), |raw| raw.as_mut_ptr()),
                 destination.to_sockaddr().as_mut_ptr(),
                 timeout_ms as c_ulong,
             )
@@ -202,7 +234,7 @@ impl CmId {
     /// Hands the id to a new owner, and wakes it in case events are waiting.
     pub(crate) fn set_waker(&self, waker: Waker) {
         let _previous = core::mem::replace(&mut self.0.state.lock().waker, waker.clone());
-        waker.wake();
+        waker.as_arc_borrow().wake();
     }
 
     /// The device and addresses, once the address is resolved or if the id is a request's.
@@ -224,9 +256,8 @@ impl CmId {
 
     /// Uses `path` as the route. No event follows.
     pub(crate) fn set_ib_path(&self, path: &PathRecord) -> Result {
-        let mut raw = *path.as_raw();
         // SAFETY: The id is live, and rdma_cm checks its state and copies the record.
-        to_result(unsafe { bindings::rdma_set_ib_path(self.as_ptr(), &mut raw) })?;
+        to_result(unsafe { bindings::rdma_set_ib_path(self.as_ptr(), path.as_ptr().cast_mut()) })?;
         self.0.state.lock().routed = true;
         Ok(())
     }
@@ -237,8 +268,10 @@ impl CmId {
             return None;
         }
         // SAFETY: The record no longer changes, and is freed with the id.
-        let raw = unsafe { (*self.as_ptr()).route.path_rec.as_ref() }?;
-        Some(PathRecord::from_raw(*raw))
+        unsafe {
+            let raw = NonNull::new((*self.as_ptr()).route.path_rec)?;
+            Some(PathRecord::from_raw(raw.as_ptr()))
+        }
     }
 
     /// Reserves the id for one queue pair.
@@ -305,7 +338,7 @@ impl CmId {
                 self.as_ptr(),
                 data.as_ptr().cast(),
                 data.len().min(PRIVATE_DATA_MAX) as u8,
-                bindings::ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED as u8,
+                bindings::IB_CM_REJ_CONSUMER_DEFINED as u8,
             )
         };
     }

@@ -33,7 +33,7 @@ impl Alarm {
     /// Reports an error that no completion may tell of.
     pub(super) fn raise(&self) {
         self.broken.store(1, Relaxed);
-        self.waker.wake();
+        self.waker.as_arc_borrow().wake();
     }
 
     pub(super) fn is_raised(&self) -> bool {
@@ -56,7 +56,7 @@ pub(super) struct WorkCompletion {
 pub(super) struct CompletionQueue {
     cq: *mut bindings::ib_cq,
     alarm: Arc<Alarm>,
-    batch: KVec<bindings::ib_wc>,
+    batch: KBox<[bindings::ib_wc; BATCH]>,
     unread: Range<usize>,
 }
 
@@ -72,7 +72,8 @@ impl CompletionQueue {
             domain: domain.clone(),
         };
         let alarm = Arc::new(alarm, GFP_KERNEL)?;
-        let batch = KVec::from_elem(bindings::ib_wc::default(), BATCH, GFP_KERNEL)?;
+        let blank = pin_init::init_array_from_fn(|_| bindings::ib_wc::default());
+        let batch = KBox::init(blank, GFP_KERNEL)?;
         // SAFETY: The domain keeps the device, and this member is constant.
         let vectors = unsafe { (*domain.device()).num_comp_vectors };
         let attr = bindings::ib_cq_init_attr {
@@ -123,7 +124,7 @@ impl CompletionQueue {
         let wc = self.batch.get(self.unread.next()?)?;
         Some(WorkCompletion {
             // SAFETY: Work requests on this queue are posted with `wr_id`.
-            id: unsafe { wc.__bindgen_anon_1.wr_id },
+            id: unsafe { *wc.__bindgen_anon_1.wr_id },
             status: wc.status,
             len: wc.byte_len,
         })
@@ -131,8 +132,7 @@ impl CompletionQueue {
 
     /// Asks to be woken by the next completion. Returns true if some may be waiting already.
     pub(super) fn arm(&mut self) -> bool {
-        let flags = bindings::ib_cq_notify_flags_IB_CQ_NEXT_COMP
-            | bindings::ib_cq_notify_flags_IB_CQ_REPORT_MISSED_EVENTS;
+        let flags = bindings::IB_CQ_NEXT_COMP | bindings::IB_CQ_REPORT_MISSED_EVENTS;
         // SAFETY: The queue is live.
         let missed = unsafe { bindings::ib_req_notify_cq(self.cq, flags) };
         if missed < 0 {
@@ -155,7 +155,10 @@ impl Drop for CompletionQueue {
 /// `context` must be that of a live [`CompletionQueue`].
 unsafe extern "C" fn on_completion(_cq: *mut bindings::ib_cq, context: *mut c_void) {
     // SAFETY: By the queue's invariant.
-    unsafe { &*context.cast::<Alarm>() }.waker.wake();
+    unsafe { &*context.cast::<Alarm>() }
+        .waker
+        .as_arc_borrow()
+        .wake();
 }
 
 /// # Safety

@@ -18,9 +18,9 @@ pub(super) enum Direction {
 impl Direction {
     pub(super) fn raw(self) -> bindings::dma_data_direction {
         match self {
-            Self::ToDevice => bindings::dma_data_direction_DMA_TO_DEVICE,
-            Self::FromDevice => bindings::dma_data_direction_DMA_FROM_DEVICE,
-            Self::Both => bindings::dma_data_direction_DMA_BIDIRECTIONAL,
+            Self::ToDevice => bindings::dma_data_direction::DMA_TO_DEVICE,
+            Self::FromDevice => bindings::dma_data_direction::DMA_FROM_DEVICE,
+            Self::Both => bindings::dma_data_direction::DMA_BIDIRECTIONAL,
         }
     }
 }

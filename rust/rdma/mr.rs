@@ -39,7 +39,7 @@ impl Region {
         let table = Table::new(domain, pages)?;
         // SAFETY: The domain is live, and the table keeps it so.
         let mr = from_err_ptr(unsafe {
-            bindings::ib_alloc_mr(domain.as_ptr(), bindings::ib_mr_type_IB_MR_TYPE_MEM_REG, pages)
+            bindings::ib_alloc_mr(domain.as_ptr(), bindings::IB_MR_TYPE_MEM_REG, pages)
         })?;
         // INVARIANT: The region is new.
         Ok(Self { mr, table })
@@ -72,7 +72,10 @@ impl Region {
             if covered == u64::from(len) {
                 // SAFETY: The device does not use the region.
                 let rkey = unsafe {
-                    bindings::ib_update_fast_reg_key(self.mr, ((*self.mr).rkey as u8).wrapping_add(1));
+                    bindings::ib_update_fast_reg_key(
+                        self.mr,
+                        ((*self.mr).rkey as u8).wrapping_add(1),
+                    );
                     (*self.mr).rkey
                 };
                 return Ok(Extent { addr, rkey, len });

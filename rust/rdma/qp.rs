@@ -60,7 +60,9 @@ pub(crate) enum Completion {
     /// There is more room to send.
     Sent,
     /// A read, a write or a reclaim has ended, and its window is idle.
-    Window { token: u32 },
+    Window {
+        token: u32,
+    },
 }
 
 /// Why a queue pair has stopped working.
@@ -127,7 +129,7 @@ impl QueuePair {
             cap.max_inline_data = size;
             // SAFETY: The domain is the id's only one and has no queue pair yet. `Self` destroys
             // the new one before it drops `cq`.
-            created = unsafe { create(&cq, cap) };
+            created = unsafe { create(&cq, bindings::ib_qp_cap { ..cap }) };
             if created.is_ok() {
                 break;
             }
@@ -161,6 +163,10 @@ impl QueuePair {
         self.domain().id()
     }
 
+    pub(crate) fn binding(&self) -> &Binding {
+        &self.binding
+    }
+
     /// Connects, or accepts if the id came from a request, with up to 56 bytes of private data.
     ///
     /// A send that finds no receive posted is not retried, but ends the connection.
@@ -175,7 +181,7 @@ impl QueuePair {
             // A completion says more than the alarm does, so those that came first are taken first.
             let raised = self.cq.alarm().is_raised();
             match self.cq.next() {
-                Some(wc) if wc.status == bindings::ib_wc_status_IB_WC_SUCCESS => {
+                Some(wc) if wc.status == bindings::IB_WC_SUCCESS => {
                     return Ok(Some(self.complete(wc)));
                 }
                 Some(wc) => self.fault = Some(self.diagnose(wc)),
@@ -198,7 +204,11 @@ impl QueuePair {
                 self.sending.complete(sends, buffers);
                 None
             }
-            Tag::Window { index, requests, last } => {
+            Tag::Window {
+                index,
+                requests,
+                last,
+            } => {
                 self.window_requests = self.window_requests.saturating_sub(requests);
                 let token = last.then(|| self.finish_window(index)).flatten();
                 token.map(|token| Completion::Window { token })
@@ -211,20 +221,18 @@ impl QueuePair {
     /// that failed is reported, so a flush is blamed only if nothing else follows.
     fn diagnose(&mut self, first: WorkCompletion) -> Fault {
         let is_cause = |wc: &WorkCompletion| {
-            wc.status != bindings::ib_wc_status_IB_WC_SUCCESS
-                && wc.status != bindings::ib_wc_status_IB_WC_WR_FLUSH_ERR
+            wc.status != bindings::IB_WC_SUCCESS && wc.status != bindings::IB_WC_WR_FLUSH_ERR
         };
-        let rest = core::iter::from_fn(|| self.cq.next());
-        let cause = core::iter::once(first).chain(rest).find(is_cause).unwrap_or(first);
+        let mut all = core::iter::successors(Some(first), |_| self.cq.next());
+        let cause = all.find(is_cause).unwrap_or(first);
         let error = match cause.status {
-            bindings::ib_wc_status_IB_WC_WR_FLUSH_ERR => ECONNRESET,
-            bindings::ib_wc_status_IB_WC_RETRY_EXC_ERR
-            | bindings::ib_wc_status_IB_WC_RESP_TIMEOUT_ERR => ETIMEDOUT,
-            bindings::ib_wc_status_IB_WC_RNR_RETRY_EXC_ERR => ENOBUFS,
-            bindings::ib_wc_status_IB_WC_LOC_LEN_ERR => EMSGSIZE,
-            bindings::ib_wc_status_IB_WC_REM_ACCESS_ERR
-            | bindings::ib_wc_status_IB_WC_LOC_ACCESS_ERR
-            | bindings::ib_wc_status_IB_WC_LOC_PROT_ERR => EACCES,
+            bindings::IB_WC_WR_FLUSH_ERR => ECONNRESET,
+            bindings::IB_WC_RETRY_EXC_ERR | bindings::IB_WC_RESP_TIMEOUT_ERR => ETIMEDOUT,
+            bindings::IB_WC_RNR_RETRY_EXC_ERR => ENOBUFS,
+            bindings::IB_WC_LOC_LEN_ERR => EMSGSIZE,
+            bindings::IB_WC_REM_ACCESS_ERR
+            | bindings::IB_WC_LOC_ACCESS_ERR
+            | bindings::IB_WC_LOC_PROT_ERR => EACCES,
             _ => EIO,
         };
         let refused = match cause.id.into() {
@@ -295,8 +303,8 @@ unsafe fn create(
         send_cq: cq.as_ptr(),
         recv_cq: cq.as_ptr(),
         cap,
-        sq_sig_type: bindings::ib_sig_type_IB_SIGNAL_REQ_WR,
-        qp_type: bindings::ib_qp_type_IB_QPT_RC,
+        sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
+        qp_type: bindings::IB_QPT_RC,
         ..Default::default()
     };
     // SAFETY: The id, domain and queue are live and on one device. The caller vouches for the rest.
@@ -313,13 +321,13 @@ unsafe extern "C" fn on_event(event: *mut bindings::ib_event, context: *mut c_vo
     let (alarm, event) = unsafe { (&*context.cast::<Alarm>(), (*event).event) };
     match event {
         // Data has overtaken the last message of the handshake, which may have been lost.
-        bindings::ib_event_type_IB_EVENT_COMM_EST => {
+        bindings::IB_EVENT_COMM_EST => {
             // SAFETY: The domain keeps the id, and this call does not sleep.
             unsafe { bindings::rdma_notify(alarm.domain.id().as_ptr(), event) };
         }
-        bindings::ib_event_type_IB_EVENT_QP_FATAL
-        | bindings::ib_event_type_IB_EVENT_QP_REQ_ERR
-        | bindings::ib_event_type_IB_EVENT_QP_ACCESS_ERR => alarm.raise(),
+        bindings::IB_EVENT_QP_FATAL
+        | bindings::IB_EVENT_QP_REQ_ERR
+        | bindings::IB_EVENT_QP_ACCESS_ERR => alarm.raise(),
         _ => {}
     }
 }

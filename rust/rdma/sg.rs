@@ -128,7 +128,12 @@ impl Table {
         // device.
         let segments = unsafe {
             bindings::sg_mark_end(table.add(last));
-            bindings::ib_dma_map_sg(self.domain.device(), table, self.used as c_int, direction.raw())
+            bindings::ib_dma_map_sg(
+                self.domain.device(),
+                table,
+                self.used as c_int,
+                direction.raw(),
+            )
         };
         if segments <= 0 {
             return Err(ENOMEM);
@@ -164,7 +169,10 @@ impl Table {
                     skip -= (*from).length;
                     from = bindings::sg_next(from);
                 }
-                (u64::from((*from).offset) + u64::from(skip), (*from).length - skip)
+                (
+                    u64::from((*from).offset) + u64::from(skip),
+                    (*from).length - skip,
+                )
             };
             let in_page = start % PAGE;
             if matches!(shape, Shape::Pages) && done > 0 && (ended_in_page || in_page != 0) {
@@ -194,13 +202,16 @@ impl Table {
 
     /// The mapped segments, for a work request.
     pub(super) fn sges(&self) -> impl ExactSizeIterator<Item = bindings::ib_sge> + '_ {
-        self.entries.iter().take(self.segments).map(|entry| bindings::ib_sge {
-            // SAFETY: By the invariant, the entry is mapped.
-            addr: unsafe { bindings::sg_dma_address(entry) },
-            // SAFETY: As above.
-            length: unsafe { bindings::sg_dma_len(entry) },
-            lkey: self.domain.local_key(),
-        })
+        self.entries
+            .iter()
+            .take(self.segments)
+            .map(|entry| bindings::ib_sge {
+                // SAFETY: By the invariant, the entry is mapped.
+                addr: unsafe { bindings::sg_dma_address(entry) },
+                // SAFETY: As above.
+                length: unsafe { bindings::sg_dma_len(entry) },
+                lkey: self.domain.local_key(),
+            })
     }
 
     /// Gives the memory back to the CPU. The device must have finished with it.

@@ -2,12 +2,16 @@
 
 //! The addresses that rdma_cm takes, and their `struct sockaddr` forms.
 
-use core::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use core::{
+    mem::ManuallyDrop,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6},
+    ptr,
+};
 
 use crate::{bindings, rdma::Gid};
 
 /// `RDMA_IB_IP_PS_IB`: the service IDs of the `RDMA_PS_IB` port space.
-const IB_SERVICE_BASE: u64 = (bindings::rdma_ucm_port_space_RDMA_PS_IB as u64) << 16;
+const IB_SERVICE_BASE: u64 = (bindings::RDMA_PS_IB as u64) << 16;
 
 /// One end of a connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,65 +23,89 @@ pub(crate) enum Address {
 }
 
 /// A `struct sockaddr` of any family that rdma_cm knows.
-#[repr(C)]
-pub(super) union Sockaddr {
-    v4: bindings::sockaddr_in,
-    v6: bindings::sockaddr_in6,
-    ib: bindings::sockaddr_ib,
-    bytes: [u8; 128],
+pub(super) enum Sockaddr {
+    V4(bindings::sockaddr_in),
+    V6(bindings::sockaddr_in6),
+    Ib(bindings::sockaddr_ib),
 }
 
 impl Sockaddr {
     pub(super) fn as_mut_ptr(&mut self) -> *mut bindings::sockaddr {
-        core::ptr::from_mut(self).cast()
+        match self {
+            Self::V4(raw) => ptr::from_mut(raw).cast(),
+            Self::V6(raw) => ptr::from_mut(raw).cast(),
+            Self::Ib(raw) => ptr::from_mut(raw).cast(),
+        }
     }
 }
 
 impl Address {
+    pub(super) fn is_wildcard(&self) -> bool {
+        match self {
+            Self::Ip(ip) => ip.ip().is_unspecified(),
+            Self::Ib { gid, .. } => gid.is_zero(),
+        }
+    }
+
+    pub(super) fn with_port(mut self, number: u16) -> Self {
+        match &mut self {
+            Self::Ip(ip) => ip.set_port(number),
+            Self::Ib { port, .. } => *port = number,
+        }
+        self
+    }
+
     /// The two families have separate port spaces, so that their listeners can share a number.
     pub(super) fn port_space(&self) -> bindings::rdma_ucm_port_space {
         match self {
-            Self::Ip(_) => bindings::rdma_ucm_port_space_RDMA_PS_TCP,
-            Self::Ib { .. } => bindings::rdma_ucm_port_space_RDMA_PS_IB,
+            Self::Ip(_) => bindings::RDMA_PS_TCP,
+            Self::Ib { .. } => bindings::RDMA_PS_IB,
         }
     }
 
     pub(super) fn to_sockaddr(self) -> Sockaddr {
-        let mut raw = Sockaddr { bytes: [0; 128] };
         match self {
-            Self::Ip(SocketAddr::V4(ip)) => {
-                raw.v4.sin_family = bindings::AF_INET as u16;
-                raw.v4.sin_port = ip.port().to_be();
-                raw.v4.sin_addr.s_addr = ip.ip().to_bits().to_be();
-            }
+            Self::Ip(SocketAddr::V4(ip)) => Sockaddr::V4(bindings::sockaddr_in {
+                sin_family: bindings::AF_INET as u16,
+                sin_port: ip.port().to_be(),
+                sin_addr: bindings::in_addr {
+                    s_addr: ip.ip().to_bits().to_be(),
+                },
+                ..Default::default()
+            }),
             Self::Ip(SocketAddr::V6(ip)) => {
-                raw.v6.sin6_family = bindings::AF_INET6 as u16;
-                raw.v6.sin6_port = ip.port().to_be();
-                raw.v6.sin6_addr.in6_u.u6_addr8 = ip.ip().octets();
-                raw.v6.sin6_scope_id = ip.scope_id();
+                let mut raw = bindings::sockaddr_in6 {
+                    sin6_family: bindings::AF_INET6 as u16,
+                    sin6_port: ip.port().to_be(),
+                    sin6_scope_id: ip.scope_id(),
+                    ..Default::default()
+                };
+                raw.sin6_addr.in6_u.u6_addr8 = ip.ip().octets();
+                Sockaddr::V6(raw)
             }
             Self::Ib { gid, pkey, port } => {
-                raw.ib.sib_family = bindings::AF_IB as u16;
-                raw.ib.sib_pkey = pkey.to_be();
-                raw.ib.sib_addr.ib_u.uib_addr8 = gid.0;
-                raw.ib.sib_sid = (IB_SERVICE_BASE | u64::from(port)).to_be();
-                raw.ib.sib_sid_mask = u64::MAX;
+                let mut raw = bindings::sockaddr_ib {
+                    sib_family: bindings::AF_IB as u16,
+                    sib_pkey: pkey.to_be(),
+                    sib_sid: (IB_SERVICE_BASE | u64::from(port)).to_be(),
+                    sib_sid_mask: u64::MAX,
+                    ..Default::default()
+                };
+                raw.sib_addr.ib_u.uib_addr8 = ManuallyDrop::new(gid.0);
+                Sockaddr::Ib(raw)
             }
         }
-        raw
     }
 
-    pub(super) fn from_sockaddr(raw: &bindings::__kernel_sockaddr_storage) -> Option<Self> {
+    pub(super) fn from_sockaddr(storage: &bindings::__kernel_sockaddr_storage) -> Option<Self> {
+        let storage = ptr::from_ref(storage);
         // SAFETY: The storage is as large and as aligned as any socket address, rdma_cm zeroes it
-        // before use, and every member of `Sockaddr` consists of integers.
-        let (v4, v6, v6_bytes, ib, gid) = unsafe {
-            let raw = &*core::ptr::from_ref(raw).cast::<Sockaddr>();
+        // before use, and all three kinds consist of integers.
+        let (v4, v6, ib) = unsafe {
             (
-                raw.v4,
-                raw.v6,
-                raw.v6.sin6_addr.in6_u.u6_addr8,
-                raw.ib,
-                raw.ib.sib_addr.ib_u.uib_addr8,
+                &*storage.cast::<bindings::sockaddr_in>(),
+                &*storage.cast::<bindings::sockaddr_in6>(),
+                &*storage.cast::<bindings::sockaddr_ib>(),
             )
         };
         Some(match u32::from(v4.sin_family) {
@@ -86,11 +114,14 @@ impl Address {
                 Self::Ip((ip, u16::from_be(v4.sin_port)).into())
             }
             bindings::AF_INET6 => {
-                let (ip, port) = (Ipv6Addr::from(v6_bytes), u16::from_be(v6.sin6_port));
+                // SAFETY: The union's members are views of the same 16 bytes.
+                let ip = Ipv6Addr::from(unsafe { v6.sin6_addr.in6_u.u6_addr8 });
+                let port = u16::from_be(v6.sin6_port);
                 Self::Ip(SocketAddrV6::new(ip, port, 0, v6.sin6_scope_id).into())
             }
             bindings::AF_IB => Self::Ib {
-                gid: Gid(gid),
+                // SAFETY: The union's members are views of the same 16 bytes.
+                gid: Gid(unsafe { *ib.sib_addr.ib_u.uib_addr8 }),
                 pkey: u16::from_be(ib.sib_pkey),
                 port: u64::from_be(ib.sib_sid) as u16,
             },

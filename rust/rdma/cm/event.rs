@@ -89,29 +89,29 @@ impl Events {
         // SAFETY: By the caller's guarantee.
         let data = || unsafe { PrivateData::of(event, 0) };
         match event.event {
-            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_RESOLVED => self.address = Some(()),
-            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ROUTE_RESOLVED => self.route = Some(()),
-            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ESTABLISHED => {
+            bindings::RDMA_CM_EVENT_ADDR_RESOLVED => self.address = Some(()),
+            bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => self.route = Some(()),
+            bindings::RDMA_CM_EVENT_ESTABLISHED => {
                 self.established = Some(data());
             }
-            bindings::rdma_cm_event_type_RDMA_CM_EVENT_DEVICE_REMOVAL => self.removed = Some(()),
+            bindings::RDMA_CM_EVENT_DEVICE_REMOVAL => self.removed = Some(()),
             _ if self.ending.is_some() => {}
-            bindings::rdma_cm_event_type_RDMA_CM_EVENT_REJECTED => {
+            bindings::RDMA_CM_EVENT_REJECTED => {
                 self.ending = Some(rejection(event.status, data()));
             }
-            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_ERROR
-            | bindings::rdma_cm_event_type_RDMA_CM_EVENT_ROUTE_ERROR
-            | bindings::rdma_cm_event_type_RDMA_CM_EVENT_CONNECT_ERROR
-            | bindings::rdma_cm_event_type_RDMA_CM_EVENT_UNREACHABLE => {
+            bindings::RDMA_CM_EVENT_ADDR_ERROR
+            | bindings::RDMA_CM_EVENT_ROUTE_ERROR
+            | bindings::RDMA_CM_EVENT_CONNECT_ERROR
+            | bindings::RDMA_CM_EVENT_UNREACHABLE => {
                 self.ending = Some(CmEvent::Failed(match event.status {
                     ..0 => Error::from_errno(event.status),
                     _ => EHOSTUNREACH,
                 }));
             }
-            bindings::rdma_cm_event_type_RDMA_CM_EVENT_DISCONNECTED => {
+            bindings::RDMA_CM_EVENT_DISCONNECTED => {
                 self.ending = Some(CmEvent::Disconnected);
             }
-            bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_CHANGE => {
+            bindings::RDMA_CM_EVENT_ADDR_CHANGE => {
                 self.ending = Some(CmEvent::AddressChanged);
             }
             _ => {}
@@ -132,12 +132,10 @@ fn rejection(status: c_int, data: PrivateData) -> CmEvent {
     match u32::try_from(status) {
         Err(_) if status == ECONNREFUSED.to_errno() => CmEvent::Rejected(data),
         Err(_) => CmEvent::Failed(Error::from_errno(status)),
-        Ok(bindings::ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED) => CmEvent::Rejected(data),
-        Ok(bindings::ib_cm_rej_reason_IB_CM_REJ_INVALID_SERVICE_ID) => {
-            CmEvent::Rejected(PrivateData::EMPTY)
-        }
-        Ok(bindings::ib_cm_rej_reason_IB_CM_REJ_STALE_CONN) => CmEvent::Failed(ESTALE),
-        Ok(bindings::ib_cm_rej_reason_IB_CM_REJ_TIMEOUT) => CmEvent::Failed(ETIMEDOUT),
+        Ok(bindings::IB_CM_REJ_CONSUMER_DEFINED) => CmEvent::Rejected(data),
+        Ok(bindings::IB_CM_REJ_INVALID_SERVICE_ID) => CmEvent::Rejected(PrivateData::EMPTY),
+        Ok(bindings::IB_CM_REJ_STALE_CONN) => CmEvent::Failed(ESTALE),
+        Ok(bindings::IB_CM_REJ_TIMEOUT) => CmEvent::Failed(ETIMEDOUT),
         Ok(_) => CmEvent::Failed(ECONNABORTED),
     }
 }

@@ -14,8 +14,8 @@ use kernel::{
 use super::{on_event, Address, Binding, CmId, Inner, PrivateData, RawId, State, IB_PREFIX};
 use crate::{
     bindings,
-    os::{Net, NoIo},
-    rdma::{Transport, Waker},
+    os::{net::Net, task::NoIo},
+    rdma::{Waker, Wire},
 };
 
 /// A peer's request to connect. Dropping it refuses.
@@ -66,11 +66,17 @@ impl Listener {
         let id = this.id.as_ptr();
         // SAFETY: The id is live.
         to_result(unsafe { bindings::rdma_set_afonly(id, 1) })?;
-        // Connections that an earlier listener accepted may still hold the port.
-        // SAFETY: The id is live.
-        to_result(unsafe { bindings::rdma_set_reuseaddr(id, 1) })?;
-        // SAFETY: The id is live, and rdma_cm copies the address.
-        to_result(unsafe { bindings::rdma_bind_addr(id, address.to_sockaddr().as_mut_ptr()) })?;
+        // siw would open its socket in the caller's namespace, and take the port number there.
+        if !net.is_initial() && address.is_wildcard() {
+            this.id.restrict(Wire::Roce)?;
+        }
+        // rdma_cm reports a clash with a wildcard as if the address did not exist.
+        this.id.bind(*address).map_err(|error| {
+            if error == EADDRNOTAVAIL && this.id.bind(address.with_port(0)).is_ok() {
+                return EADDRINUSE;
+            }
+            error
+        })?;
         // SAFETY: The id is live.
         to_result(unsafe { bindings::rdma_listen(id, backlog.into()) })?;
         Ok(this)
@@ -98,20 +104,21 @@ unsafe extern "C" fn on_listener_event(
     // SAFETY: A new id inherits the listener's context, and the listener cannot be destroyed
     // during that id's first event. The event is valid during the call.
     let (backlog, event) = unsafe { (&*(*id).context.cast::<Mutex<Backlog>>(), &*event) };
-    let _no_io = NoIo::new();
+    let _no_io = NoIo::enter();
     let mut backlog = backlog.lock();
     match event.event {
-        bindings::rdma_cm_event_type_RDMA_CM_EVENT_CONNECT_REQUEST => {
+        bindings::RDMA_CM_EVENT_CONNECT_REQUEST => {
             // SAFETY: This is the handler for that event, and it returns the error.
             if let Err(error) = unsafe { backlog.adopt(id, event) } {
                 return error.to_errno();
             }
         }
-        bindings::rdma_cm_event_type_RDMA_CM_EVENT_DEVICE_REMOVAL
-        | bindings::rdma_cm_event_type_RDMA_CM_EVENT_ADDR_CHANGE => backlog.lost = true,
+        bindings::RDMA_CM_EVENT_DEVICE_REMOVAL | bindings::RDMA_CM_EVENT_ADDR_CHANGE => {
+            backlog.lost = true
+        }
         _ => {}
     }
-    backlog.waker.wake();
+    backlog.waker.as_arc_borrow().wake();
     0
 }
 
@@ -128,7 +135,11 @@ impl Backlog {
         event: &bindings::rdma_cm_event,
     ) -> Result {
         // Destroying an id from its handler deadlocks, so all that can fail comes first.
-        let slot = self.requests.spare_capacity_mut().first_mut().ok_or(EBUSY)?;
+        let slot = self
+            .requests
+            .spare_capacity_mut()
+            .first_mut()
+            .ok_or(EBUSY)?;
         let raw = NonNull::new(id).ok_or(EINVAL)?;
         let inner = UniqueArc::new_uninit(GFP_KERNEL)?;
         let state = State::new(self.waker.clone())?;
@@ -142,7 +153,7 @@ impl Backlog {
         locked.binding = Some(binding.clone());
         locked.routed = true;
         // iWARP drivers settle the depths between themselves, and may report none.
-        if binding.transport != Transport::Iwarp {
+        if binding.wire != Wire::Iwarp {
             locked.peer_reads = (conn.initiator_depth, conn.responder_resources);
         }
         drop(locked);

@@ -2,7 +2,7 @@
 
 //! Work requests that wait to be posted together, with one ring of the doorbell.
 
-use core::ptr;
+use core::{mem::ManuallyDrop, ptr};
 
 use kernel::{error::to_result, prelude::*};
 
@@ -29,12 +29,10 @@ pub(super) enum Verb {
     Invalidate(u32),
 }
 
-#[repr(C)]
-#[derive(Clone, Copy)]
-union Request {
-    base: bindings::ib_send_wr,
-    rdma: bindings::ib_rdma_wr,
-    reg: bindings::ib_reg_wr,
+enum Request {
+    Plain(bindings::ib_send_wr),
+    Rdma(bindings::ib_rdma_wr),
+    Register(bindings::ib_reg_wr),
 }
 
 /// # Invariants
@@ -71,7 +69,9 @@ impl Chain {
     ) -> Result {
         let first = self.sges.len();
         for sge in sges {
-            self.sges.push_within_capacity(*sge).map_err(|_| ENOSPC)?;
+            self.sges
+                .push_within_capacity(bindings::ib_sge { ..*sge })
+                .map_err(|_| ENOSPC)?;
         }
         let mut wr = bindings::ib_send_wr {
             // INVARIANT: The entries were just added.
@@ -79,45 +79,50 @@ impl Chain {
             num_sge: sges.len() as c_int,
             ..Default::default()
         };
-        wr.__bindgen_anon_1.wr_id = id;
+        wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(id);
         if signalled {
-            wr.send_flags = bindings::ib_send_flags_IB_SEND_SIGNALED as c_int;
+            wr.send_flags = bindings::IB_SEND_SIGNALED as c_int;
         }
-        let rdma = |wr, opcode, remote: Extent| Request {
-            rdma: bindings::ib_rdma_wr {
+        let rdma = |wr, opcode, remote: Extent| {
+            Request::Rdma(bindings::ib_rdma_wr {
                 wr: bindings::ib_send_wr { opcode, ..wr },
                 remote_addr: remote.addr,
                 rkey: remote.rkey,
-            },
+            })
         };
         let request = match verb {
             Verb::Send | Verb::SendInline => {
-                wr.opcode = bindings::ib_wr_opcode_IB_WR_SEND;
+                wr.opcode = bindings::IB_WR_SEND;
                 if matches!(verb, Verb::SendInline) {
-                    wr.send_flags |= bindings::ib_send_flags_IB_SEND_INLINE as c_int;
+                    wr.send_flags |= bindings::IB_SEND_INLINE as c_int;
                 }
-                Request { base: wr }
+                Request::Plain(wr)
             }
-            Verb::Write(remote) => rdma(wr, bindings::ib_wr_opcode_IB_WR_RDMA_WRITE, remote),
-            Verb::Read(remote) => rdma(wr, bindings::ib_wr_opcode_IB_WR_RDMA_READ, remote),
+            Verb::Write(remote) => rdma(wr, bindings::IB_WR_RDMA_WRITE, remote),
+            Verb::Read(remote) => rdma(wr, bindings::IB_WR_RDMA_READ, remote),
             Verb::ReadAndInvalidate(remote, key) => {
-                wr.ex.invalidate_rkey = key;
-                rdma(wr, bindings::ib_wr_opcode_IB_WR_RDMA_READ_WITH_INV, remote)
+                wr.ex.invalidate_rkey = ManuallyDrop::new(key);
+                rdma(wr, bindings::IB_WR_RDMA_READ_WITH_INV, remote)
             }
             Verb::Register { mr, key, access } => {
-                wr.opcode = bindings::ib_wr_opcode_IB_WR_REG_MR;
+                wr.opcode = bindings::IB_WR_REG_MR;
                 let access = access as c_int;
-                Request {
-                    reg: bindings::ib_reg_wr { wr, mr, key, access },
-                }
+                Request::Register(bindings::ib_reg_wr {
+                    wr,
+                    mr,
+                    key,
+                    access,
+                })
             }
             Verb::Invalidate(key) => {
-                wr.opcode = bindings::ib_wr_opcode_IB_WR_LOCAL_INV;
-                wr.ex.invalidate_rkey = key;
-                Request { base: wr }
+                wr.opcode = bindings::IB_WR_LOCAL_INV;
+                wr.ex.invalidate_rkey = ManuallyDrop::new(key);
+                Request::Plain(wr)
             }
         };
-        self.requests.push_within_capacity(request).map_err(|_| ENOSPC)
+        self.requests
+            .push_within_capacity(request)
+            .map_err(|_| ENOSPC)
     }
 
     /// Posts the requests and empties the chain. On failure, some may have been posted.
@@ -127,10 +132,15 @@ impl Chain {
     /// `qp` must be live. All memory and regions that the requests name must stay valid until they
     /// have completed or `qp` has been destroyed.
     pub(super) unsafe fn post(&mut self, qp: *mut bindings::ib_qp) -> Result {
-        let mut first = ptr::null_mut();
+        let mut first: *mut bindings::ib_send_wr = ptr::null_mut();
         for request in self.requests.iter_mut().rev() {
-            request.base.next = first;
-            first = ptr::from_mut(request).cast();
+            let head = match request {
+                Request::Plain(wr) => wr,
+                Request::Rdma(rdma) => &mut rdma.wr,
+                Request::Register(register) => &mut register.wr,
+            };
+            head.next = first;
+            first = head;
         }
         if first.is_null() {
             return Ok(());

@@ -2,7 +2,7 @@
 
 //! Sending and receiving frames.
 
-use core::ops::Deref;
+use core::{mem::ManuallyDrop, ops::Deref};
 
 use kernel::{error::to_result, prelude::*};
 
@@ -72,7 +72,10 @@ impl SendRing {
     pub(super) fn new(domain: &Domain, count: u16, size: u32) -> Result<Self> {
         let mut ring = KVec::with_capacity(count.into(), GFP_KERNEL)?;
         for _ in 0..count {
-            ring.push(DmaBuffer::new(domain, size, Direction::ToDevice)?, GFP_KERNEL)?;
+            ring.push(
+                DmaBuffer::new(domain, size, Direction::ToDevice)?,
+                GFP_KERNEL,
+            )?;
         }
         Ok(Self {
             ring,
@@ -96,7 +99,11 @@ impl QueuePair {
         for index in 0..count {
             let buffer = DmaBuffer::new(self.domain(), size, Direction::FromDevice)?;
             self.receives.push(None, GFP_KERNEL)?;
-            self.repost(Frame { buffer, index, len: 0 })?;
+            self.repost(Frame {
+                buffer,
+                index,
+                len: 0,
+            })?;
         }
         Ok(())
     }
@@ -117,13 +124,16 @@ impl QueuePair {
         }
         frame.buffer.sync_for_device(frame.len);
         let mut sge = frame.buffer.sge(usize::MAX);
-        *self.receives.get_mut(usize::from(frame.index)).ok_or(EINVAL)? = Some(frame.buffer);
+        *self
+            .receives
+            .get_mut(usize::from(frame.index))
+            .ok_or(EINVAL)? = Some(frame.buffer);
         let mut wr = bindings::ib_recv_wr {
             sg_list: &mut sge,
             num_sge: 1,
             ..Default::default()
         };
-        wr.__bindgen_anon_1.wr_id = Tag::Receive(frame.index).into();
+        wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(Tag::Receive(frame.index).into());
         // SAFETY: The queue pair is live, and the buffer stays in `receives` until it completes.
         let status = unsafe { bindings::ib_post_recv(self.qp, &wr) };
         self.check(to_result(status))

@@ -10,7 +10,11 @@ pub(super) enum Tag {
     /// A send, with the wrapping counts of sends and of buffers used, up to and including it.
     Send { sends: u16, buffers: u16 },
     /// A step on a window. `requests` leave the send queue with it, and `last` ends the use.
-    Window { index: u16, requests: u16, last: bool },
+    Window {
+        index: u16,
+        requests: u16,
+        last: bool,
+    },
 }
 
 impl From<Tag> for u64 {
@@ -18,7 +22,11 @@ impl From<Tag> for u64 {
         let (kind, high, low): (u64, u16, u16) = match tag {
             Tag::Receive(index) => (0, 0, index),
             Tag::Send { sends, buffers } => (1, sends, buffers),
-            Tag::Window { index, requests, last } => (2 + u64::from(last), requests, index),
+            Tag::Window {
+                index,
+                requests,
+                last,
+            } => (2 + u64::from(last), requests, index),
         };
         (kind << 32) | (u64::from(high) << 16) | u64::from(low)
     }
@@ -29,8 +37,15 @@ impl From<u64> for Tag {
         let (high, low) = ((id >> 16) as u16, id as u16);
         match id >> 32 {
             0 => Self::Receive(low),
-            1 => Self::Send { sends: high, buffers: low },
-            kind => Self::Window { index: low, requests: high, last: kind == 3 },
+            1 => Self::Send {
+                sends: high,
+                buffers: low,
+            },
+            kind => Self::Window {
+                index: low,
+                requests: high,
+                last: kind == 3,
+            },
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{
         dma::Direction,
         mr::Region,
         sg::{Shape, Span},
-        Extent, Transport,
+        Extent, Wire,
     },
 };
 
@@ -37,9 +37,8 @@ pub(crate) enum Access {
 
 impl Access {
     fn flags(self) -> u32 {
-        const READ: u32 = bindings::ib_access_flags_IB_ACCESS_REMOTE_READ;
-        const WRITE: u32 = bindings::ib_access_flags_IB_ACCESS_REMOTE_WRITE
-            | bindings::ib_access_flags_IB_ACCESS_LOCAL_WRITE;
+        const READ: u32 = bindings::IB_ACCESS_REMOTE_READ;
+        const WRITE: u32 = bindings::IB_ACCESS_REMOTE_WRITE | bindings::IB_ACCESS_LOCAL_WRITE;
         match self {
             Self::Read => READ,
             Self::Write => WRITE,
@@ -131,7 +130,7 @@ impl QueuePair {
         token: u32,
     ) -> Result<u32> {
         span.len = span.len.min(remote.len);
-        if self.binding.transport != Transport::Iwarp {
+        if self.binding.wire != Wire::Iwarp {
             let width = self.read_sges;
             let len = self.map(id, span, width, Direction::FromDevice, token)?;
             self.queue_data(id, Verb::Read, remote, width, true)?;
@@ -145,7 +144,13 @@ impl QueuePair {
             lkey: sink.rkey,
         };
         self.queue_step(id, register, &[], None, false)?;
-        self.queue_step(id, Verb::ReadAndInvalidate(remote, sink.rkey), &[sge], Some(2), true)?;
+        self.queue_step(
+            id,
+            Verb::ReadAndInvalidate(remote, sink.rkey),
+            &[sge],
+            Some(2),
+            true,
+        )?;
         Ok(sink.len)
     }
 
@@ -162,7 +167,7 @@ impl QueuePair {
         let width = self.write_sges;
         let len = self.map(id, span, width, Direction::ToDevice, token)?;
         // On iWARP a write completes once TCP has the data. Only a read behind it proves more.
-        let confirm = self.binding.transport == Transport::Iwarp;
+        let confirm = self.binding.wire == Wire::Iwarp;
         let requests = self.queue_data(id, Verb::Write, remote, width, !confirm)?;
         if confirm {
             let nothing = bindings::ib_sge {
@@ -198,11 +203,19 @@ impl QueuePair {
             return Err(EAGAIN);
         }
         let slot = self.windows.get_mut(usize::from(id.0));
-        slot.and_then(Option::as_mut).filter(|window| window.state == state).ok_or(EINVAL)
+        slot.and_then(Option::as_mut)
+            .filter(|window| window.state == state)
+            .ok_or(EINVAL)
     }
 
     /// Starts a use that needs the region, and returns the request that registers it.
-    fn load(&mut self, id: WindowId, span: Span, access: Access, state: Use) -> Result<(Extent, Verb)> {
+    fn load(
+        &mut self,
+        id: WindowId,
+        span: Span,
+        access: Access,
+        state: Use,
+    ) -> Result<(Extent, Verb)> {
         let window = self.window(id, Use::Idle)?;
         // SAFETY: By the invariant, as the window is idle.
         let extent = unsafe { window.region.load(span, access.direction()) }?;
@@ -225,7 +238,11 @@ impl QueuePair {
         token: u32,
     ) -> Result<u32> {
         let window = self.window(id, Use::Idle)?;
-        let len = window.region.table.map(span, Shape::Entries(width * DATA_REQUESTS), direction)?;
+        let len =
+            window
+                .region
+                .table
+                .map(span, Shape::Entries(width * DATA_REQUESTS), direction)?;
         window.state = Use::Ending(token);
         Ok(len)
     }
@@ -239,11 +256,16 @@ impl QueuePair {
         width: usize,
         ends_use: bool,
     ) -> Result<u16> {
-        let mut sges = [bindings::ib_sge::default(); SGE_MAX];
+        let mut sges: [bindings::ib_sge; SGE_MAX] = Default::default();
         let mut requests = 0;
         loop {
             let window = self.windows.get(usize::from(id.0)).and_then(Option::as_ref);
-            let rest = window.ok_or(EINVAL)?.region.table.sges().skip(usize::from(requests) * width);
+            let rest = window
+                .ok_or(EINVAL)?
+                .region
+                .table
+                .sges()
+                .skip(usize::from(requests) * width);
             let (count, is_final) = (rest.len().min(width), rest.len() <= width);
             sges.iter_mut().zip(rest).for_each(|(to, from)| *to = from);
             let sges = sges.get(..count).ok_or(EINVAL)?;

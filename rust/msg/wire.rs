@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The connection under a lane, the same on InfiniBand, RoCE and iWARP.
+//!
+//! Each object here is polled by one work item, which it wakes when there is news.
+
+mod dial;
+mod listener;
+
+use core::ops::{Deref, DerefMut};
+
+use kernel::{
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+
+use self::dial::Route;
+pub(crate) use self::{
+    dial::{Dial, Target},
+    listener::{Listener, Request},
+};
+pub(crate) use crate::rdma::{
+    cm::{Binding, PrivateData},
+    qp::{Access, Completion, Fault, Frame, WindowId},
+    ClientMemory, Extent, Span, Waker,
+};
+use crate::{
+    path::Dest,
+    rdma::{
+        cm::{Address, CmEvent, CmId},
+        qp::{QpConfig, QueuePair},
+    },
+};
+
+/// Bytes in the largest frame.
+pub(crate) const FRAME_SIZE: u32 = 4096;
+/// Receives that each end posts before it connects.
+pub(crate) const RECV_FRAMES: u16 = 16;
+const SEND_FRAMES: u16 = 16;
+/// Pages that one window covers, if the device allows as many.
+const WINDOW_PAGES: u32 = 256;
+
+/// News of the connection as a whole.
+pub(crate) enum Event {
+    /// With the peer's private data on the active side.
+    Established(PrivateData),
+    /// With no data, or only zeros, if nobody listens.
+    Rejected(PrivateData),
+    /// It could not be made, or has ended. A device's removal may be waiting for the drop.
+    Down(Error),
+}
+
+/// A connection. Frames and bulk data go through its [`QueuePair`].
+///
+/// Dropping it disconnects without waiting for the peer. After that no device touches a client's
+/// memory on its behalf.
+pub(crate) struct Wire {
+    qp: QueuePair,
+    /// Only the active side has asked for a path.
+    route: Option<Route>,
+}
+
+impl Wire {
+    fn new(id: &CmId, waker: Waker) -> Result<Self> {
+        static NEXT_VECTOR: Atomic<u32> = Atomic::new(0);
+        let config = QpConfig {
+            frame_size: FRAME_SIZE,
+            receive_frames: RECV_FRAMES,
+            send_frames: SEND_FRAMES,
+            vector: NEXT_VECTOR.fetch_add(1, Relaxed),
+        };
+        let qp = QueuePair::new(id, &config, waker)?;
+        Ok(Self { qp, route: None })
+    }
+
+    /// Prepares to accept `request`. From now on its events go to `waker`.
+    pub(crate) fn from_request(request: Request, waker: Waker) -> Result<Self> {
+        request.0.id.set_waker(waker.clone());
+        Self::new(&request.0.id, waker)
+    }
+
+    /// Refuses the request from which this came.
+    pub(crate) fn reject(self, data: &[u8]) {
+        self.id().reject(data);
+    }
+
+    pub(crate) fn peer_addr(&self) -> Dest {
+        dest_of(&self.binding().destination)
+    }
+
+    /// Tells the path service that the peer's device has stopped answering.
+    pub(crate) fn path_failed(&self) {
+        if let Some(route) = &self.route {
+            route.report_failure();
+        }
+    }
+
+    /// Takes the oldest event.
+    pub(crate) fn event(&mut self) -> Option<Event> {
+        while let Some(event) = self.id().next_event() {
+            return Some(match event {
+                CmEvent::AddressResolved | CmEvent::RouteResolved => continue,
+                CmEvent::Established(data) => Event::Established(data),
+                CmEvent::Rejected(data) => Event::Rejected(data),
+                ending => Event::Down(error_of(&ending)),
+            });
+        }
+        self.route.as_ref()?.check().err().map(Event::Down)
+    }
+
+    /// Allocates a window for bulk data.
+    pub(crate) fn add_window(&mut self) -> Result<WindowId> {
+        self.qp.add_window(WINDOW_PAGES)
+    }
+}
+
+impl Deref for Wire {
+    type Target = QueuePair;
+
+    fn deref(&self) -> &QueuePair {
+        &self.qp
+    }
+}
+
+impl DerefMut for Wire {
+    fn deref_mut(&mut self) -> &mut QueuePair {
+        &mut self.qp
+    }
+}
+
+fn dest_of(address: &Address) -> Dest {
+    match address {
+        Address::Ip(ip) => Dest::Ip(ip.ip()),
+        Address::Ib { gid, .. } => Dest::Gid(*gid),
+    }
+}
+
+/// The error for an event that ends a connection, or an attempt at one.
+fn error_of(ending: &CmEvent) -> Error {
+    match ending {
+        CmEvent::Failed(error) => *error,
+        CmEvent::AddressChanged => ENETRESET,
+        CmEvent::DeviceRemoved => ENODEV,
+        _ => ECONNRESET,
+    }
+}

@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! From a destination, through the path service and rdma_cm, to a wire that is ready to connect.
+
+use core::net::{IpAddr, SocketAddrV6};
+
+use kernel::{prelude::*, sync::Arc};
+
+use super::{error_of, Waker, Wire};
+use crate::{
+    os::net::Net,
+    path::{self, Asked, Dest, Path, Question},
+    rdma::{
+        self,
+        cm::{Address, CmEvent, CmId},
+        Gid,
+    },
+};
+
+/// For each of rdma_cm's two steps. The path service has just warmed the tables that they use.
+const RESOLVE_TIMEOUT_MS: u32 = 2000;
+
+/// Where to connect, and in which class.
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub(crate) dest: Dest,
+    pub(crate) port: u16,
+    /// 0 leaves the choice to the path service.
+    pub(crate) pkey: u16,
+    pub(crate) traffic_class: u8,
+}
+
+/// The path that a connection was given, and a watch on it.
+pub(super) struct Route {
+    paths: Arc<path::Service>,
+    watch: Asked,
+    path: Path,
+}
+
+impl Route {
+    pub(super) fn report_failure(&self) {
+        self.paths
+            .failed(self.path.device, self.path.port, &self.path.record.dgid);
+    }
+
+    /// Fails once the path has changed or gone. A silent SA or resolver says nothing about it.
+    pub(super) fn check(&self) -> Result {
+        const GONE: [Error; 5] = [EHOSTUNREACH, ENETUNREACH, ENETDOWN, ENODEV, EADDRNOTAVAIL];
+        let essence = |path: &Path| (path.device, path.port, path.record);
+        match self.watch.take() {
+            Some(Ok(path)) if essence(&path) != essence(&self.path) => Err(ENETRESET),
+            Some(Err(error)) if GONE.contains(&error) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+enum Step {
+    Asking(Asked),
+    Resolving(CmId, Route),
+    Done,
+}
+
+/// One attempt to find the way to a peer. It has no deadline: drop it to give up.
+pub(crate) struct Dial {
+    paths: Arc<path::Service>,
+    net: Net,
+    question: Question,
+    port: u16,
+    tos: u8,
+    /// The local addresses that have not been tried, last first.
+    sources: KVec<Gid>,
+    waker: Waker,
+    step: Step,
+}
+
+impl Dial {
+    /// Starts from the first of `sources` that reaches `target`, or with none from any port.
+    pub(crate) fn start(
+        paths: &Arc<path::Service>,
+        net: &Net,
+        sources: &[Dest],
+        target: &Target,
+        waker: Waker,
+    ) -> Result<Self> {
+        let mut question = Question::new(target.dest.clone(), net.clone());
+        question.query.pkey = target.pkey;
+        question.query.reversible = true;
+        question.query.hints.traffic_class = Some(target.traffic_class).filter(|class| *class != 0);
+        let mut this = Self {
+            paths: paths.clone(),
+            net: net.clone(),
+            question,
+            port: target.port,
+            tos: target.traffic_class,
+            sources: KVec::with_capacity(sources.len(), GFP_KERNEL)?,
+            waker,
+            step: Step::Done,
+        };
+        for source in sources.iter().rev() {
+            let gid = match source {
+                Dest::Gid(gid) => *gid,
+                Dest::Ip(ip) => Gid::from(*ip),
+                Dest::Name(_) => return Err(EINVAL),
+            };
+            this.sources.push(gid, GFP_KERNEL)?;
+        }
+        this.step = this.ask()?;
+        Ok(this)
+    }
+
+    /// Moves on as far as it can. A wire or an error ends the attempt.
+    pub(crate) fn poll(&mut self) -> Result<Option<Wire>> {
+        loop {
+            self.step = match core::mem::replace(&mut self.step, Step::Done) {
+                Step::Asking(watch) => match watch.take() {
+                    Some(Ok(path)) => self.resolve(watch, path)?,
+                    Some(Err(error)) if self.sources.is_empty() => return Err(error),
+                    Some(Err(_)) => self.ask()?,
+                    None => {
+                        self.step = Step::Asking(watch);
+                        return Ok(None);
+                    }
+                },
+                Step::Resolving(id, route) => {
+                    if self.is_routed(&id, &route)? {
+                        let mut wire = Wire::new(&id, self.waker.clone())?;
+                        wire.route = Some(route);
+                        return Ok(Some(wire));
+                    }
+                    self.step = Step::Resolving(id, route);
+                    return Ok(None);
+                }
+                Step::Done => return Err(EALREADY),
+            };
+        }
+    }
+
+    fn ask(&mut self) -> Result<Step> {
+        self.question.query.sgid = self.sources.pop().unwrap_or(Gid::ZERO);
+        self.paths
+            .follow(self.question.clone(), self.waker.clone())
+            .map(Step::Asking)
+    }
+
+    fn resolve(&self, watch: Asked, path: Path) -> Result<Step> {
+        let source = address_on(&path, path.record.sgid, 0);
+        let destination = address_on(&path, path.record.dgid, self.port);
+        let id = CmId::resolve_on(
+            Some(path.wire),
+            &self.net,
+            Some(&source),
+            &destination,
+            RESOLVE_TIMEOUT_MS,
+            self.waker.clone(),
+        )?;
+        let paths = self.paths.clone();
+        Ok(Step::Resolving(id, Route { paths, watch, path }))
+    }
+
+    fn is_routed(&self, id: &CmId, route: &Route) -> Result<bool> {
+        while let Some(event) = id.next_event() {
+            match event {
+                CmEvent::AddressResolved if route.path.wire == rdma::Wire::InfiniBand => {
+                    return id.set_ib_path(&route.path.record).map(|()| true);
+                }
+                CmEvent::AddressResolved => {
+                    if self.tos != 0 {
+                        id.set_tos(self.tos);
+                    }
+                    id.resolve_route(RESOLVE_TIMEOUT_MS)?;
+                }
+                CmEvent::RouteResolved => return Ok(true),
+                ending => {
+                    route.report_failure();
+                    return Err(error_of(&ending));
+                }
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// The address by which rdma_cm knows `gid`, which is one end of `path`.
+fn address_on(path: &Path, gid: Gid, port: u16) -> Address {
+    if path.wire == rdma::Wire::InfiniBand {
+        let pkey = path.record.pkey();
+        return Address::Ib { gid, pkey, port };
+    }
+    Address::Ip(match gid.to_ip() {
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+            SocketAddrV6::new(ip, port, 0, path.ifindex).into()
+        }
+        ip => (ip, port).into(),
+    })
+}

@@ -1,0 +1,48 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Where an id is bound.
+
+use core::ptr::NonNull;
+
+use super::Address;
+use crate::{
+    bindings,
+    rdma::{Device, Wire},
+};
+
+/// The local port and the two addresses of a connection.
+#[derive(Clone)]
+pub(crate) struct Binding {
+    pub(crate) device: Device,
+    pub(crate) port: u32,
+    pub(crate) wire: Wire,
+    pub(crate) source: Address,
+    pub(crate) destination: Address,
+    /// The network interface, or 0 if there is none.
+    pub(crate) ifindex: u32,
+    /// The peer asked for the connection.
+    pub(crate) passive: bool,
+}
+
+impl Binding {
+    /// Returns `None` if the id is not on a port of a known kind.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be the handler of `id`.
+    pub(super) unsafe fn of(id: *mut bindings::rdma_cm_id) -> Option<Self> {
+        // SAFETY: The id is live, and these members do not change while its handler runs.
+        let (device, port, addr) = unsafe { ((*id).device, (*id).port_num, &(*id).route.addr) };
+        // SAFETY: The id keeps its device.
+        let device = unsafe { Device::from_raw(NonNull::new(device)?) };
+        Some(Self {
+            wire: device.wire(port)?,
+            device,
+            port,
+            source: Address::from_sockaddr(&addr.src_addr)?,
+            destination: Address::from_sockaddr(&addr.dst_addr)?,
+            ifindex: addr.dev_addr.bound_dev_if as u32,
+            passive: false,
+        })
+    }
+}
