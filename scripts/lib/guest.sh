@@ -93,7 +93,7 @@ plan_shares() {
 plan_machine() {
 	local parameters=(console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 reboot=t
 		nokaslr mitigations=off no_timer_check tsc=reliable cryptomgr.notests log_buf_len=4M
-		printk.devkmsg=on)
+		printk.devkmsg=on softlockup_panic=1 hung_task_panic=1)
 	[ -n "$kmemleak" ] || parameters+=(kmemleak=off)
 	# /dev/kvm can exist on a CPU that cannot use it, and then the guest hangs.
 	if [ -w /dev/kvm ] && grep -qwE 'vmx|svm' /proc/cpuinfo; then

@@ -12,6 +12,7 @@
 #   tally    its numbers of passed, failed and skipped checks
 
 shopt -s nullglob
+trap 'stop_children; exit 130' INT TERM
 build=1 verbose='' vm_options=()
 
 # open_results DIR
@@ -70,7 +71,7 @@ count_results() {
 
 # report JOB: judges a job that has its verdict.
 report() {
-	local job=$1 status seconds fault passed failed skipped plan word=ok text
+	local job=$1 status seconds fault passed failed skipped plan word=ok text guest
 	read -r status seconds fault <"$job/verdict"
 	read -r passed failed skipped plan < <(count_results "$job/log")
 	if [ -n "$fault" ]; then
@@ -99,6 +100,9 @@ report() {
 			fi || :
 			[ -z "$fault" ] || echo "failed, because $fault"
 			[[ -z $fault || ! -e $job/details ]] || head -n 120 "$job/details"
+			for guest in "$job"/claim/*; do
+				((failed == 0)) || echo "the kernel's log: $results/${guest##*/}.console"
+			done
 		} | sed 's/^/      /'
 	)
 	echo "$text"
@@ -146,16 +150,30 @@ prepare() {
 	) 9>"$results/$1.lock" >&2 && [ "$(<"$state")" = ready ]
 }
 
+# patience BATCH: the seconds of silence after which its guest counts as stuck.
+patience() {
+	awk 'FNR == 2 && $1 > most { most = $1 } END { print most * 3 + 600 }' "$results/$1"/*/plan
+}
+
 # boot BATCH: one guest, which takes jobs until none is left or one spoils it.
 boot() {
-	local batch=$results/$1 guest began=$SECONDS status=0 options=() job claims blamed=''
+	local batch=$results/$1 began=$SECONDS status=0 options=() blamed=''
+	local guest limit ended vm job claims
 	guest=$(mktemp "$results/$1.XXXX")
+	limit=$(patience "$1")
 	[[ $1 = *-leaks ]] || options=(--no-kmemleak)
-	"$top/scripts/vm" --kernel "${1%%-*}" --no-build --share "$results" "${options[@]}" \
-		--timeout 7200 --console "$guest.console" "${vm_options[@]}" \
-		"$top/scripts/guest/run-tests" "$batch" "${guest##*.}" 2>"$guest" |
-		while read -r job; do report "$job"; done || status=$?
-	claims=("$batch"/*/claim/"${guest##*.}"*)
+	exec {ended}< <(exec "$top/scripts/vm" --kernel "${1%%-*}" --no-build --share "$results" \
+		"${options[@]}" --timeout 86400 --console "$guest.console" "${vm_options[@]}" \
+		"$top/scripts/guest/run-tests" "$batch" "${guest##*/}" 2>"$guest")
+	vm=$!
+	while read -r -t "$limit" -u "$ended" job || { (($? > 128)) && kill "$vm"; false; }; do
+		report "$job"
+		began=$SECONDS
+	done
+	wait "$vm" || status=$?
+	exec {ended}<&-
+
+	claims=("$batch"/*/claim/"${guest##*/}"*)
 	for job in "${claims[@]%/claim/*}"; do
 		if [ ! -e "$job/tally" ]; then
 			fail_job "$job" $((SECONDS - began)) "the guest died" "$guest"
