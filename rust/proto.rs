@@ -5,3 +5,4 @@
 //! The host compiles these files too, as the crate `ferry-proto`, to test and fuzz them.
 
 pub mod gid;
+pub mod msg;

@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a client asks of its channel.
+
+use super::{Channel, Phase, Region};
+use crate::proto::msg::dma::Access;
+use crate::proto::msg::ops::{reply_room, Entry, Purpose, Stage};
+use crate::proto::msg::record::{Kind, Record, PROMPT, TRACKED};
+use crate::proto::msg::{Error, Host, Memory as _, Operation, Time, INLINE_MAX};
+
+/// What an operation does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Sends a message.
+    Send,
+    /// Sends a request and waits for its reply.
+    Request,
+    /// Answers a request.
+    Reply { request: u64 },
+    /// Reads from a region of the peer.
+    Read { key: u64, offset: u64 },
+    /// Writes to one.
+    Write { key: u64, offset: u64 },
+}
+
+fn record_for<O: Operation<Memory: crate::proto::msg::Memory>>(purpose: Purpose, op: &O) -> Record {
+    Record {
+        kind: match purpose {
+            Purpose::Request => Kind::Request,
+            Purpose::Reply => Kind::Reply,
+            _ => Kind::Message,
+        },
+        flags: PROMPT | TRACKED,
+        len: op.data().len(),
+        bulk_len: op.bulk().size(),
+    }
+}
+
+impl<H: Host> Channel<H> {
+    fn check_open(&self) -> Result<(), Error> {
+        match self.phase {
+            Phase::Open if self.client.knows_connected() => Ok(()),
+            Phase::Opening | Phase::Offered | Phase::Open => Err(Error::NotConnected),
+            Phase::Closing | Phase::Gone => Err(Error::Ended),
+        }
+    }
+
+    fn fits(&self, size: u64) -> bool {
+        self.outbound.used() + size <= self.config.window.into()
+    }
+
+    /// Whether a new record has room. Replies that wait for room go first.
+    pub(super) fn has_window(&self, size: u64) -> bool {
+        self.fits(size) && self.ops.first(Stage::Waiting).is_none()
+    }
+
+    fn check_window(&mut self, record: &Record) -> Result<(), Error> {
+        if self.has_window(record.size()) {
+            return Ok(());
+        }
+        self.client.await_window(record.size());
+        Err(Error::Again)
+    }
+
+    /// Sends a plain message, whose outcome is counted by [`Event::Sent`](super::Event::Sent).
+    pub fn send(&mut self, data: &[u8]) -> Result<(), Error> {
+        if data.len() > INLINE_MAX {
+            return Err(Error::TooBig);
+        }
+        self.check_open()?;
+        let record = Record {
+            kind: Kind::Message,
+            flags: if self.config.confirm { PROMPT } else { 0 },
+            len: data.len(),
+            bulk_len: 0,
+        };
+        self.check_window(&record)?;
+        self.outbound.push(&record, 0, data);
+        self.sent += 1;
+        Ok(())
+    }
+
+    /// Starts an operation, which [`Event::Done`](super::Event::Done) gives back.
+    pub fn submit(&mut self, action: Action, op: H::Op, deadline: Time) -> Result<(), Error> {
+        let (purpose, stage, key, offset) = match action {
+            Action::Send => (Purpose::Message, Stage::Posted, 0, None),
+            Action::Request => (Purpose::Request, Stage::Posted, 0, None),
+            Action::Reply { request } => (Purpose::Reply, Stage::Waiting, request, None),
+            Action::Read { key, offset } => (Purpose::Read, Stage::Remote, key, Some(offset)),
+            Action::Write { key, offset } => (Purpose::Write, Stage::Remote, key, Some(offset)),
+        };
+        let reply = purpose == Purpose::Reply;
+        let record = record_for(purpose, &op);
+        if (reply && key == 0) || (stage == Stage::Remote && record.bulk_len == 0) {
+            return Err(Error::Invalid);
+        }
+        if record.len > INLINE_MAX || (reply && record.bulk_len > reply_room(key)) {
+            return Err(Error::TooBig);
+        }
+        self.check_open()?;
+        if !self.ops.has_room(reply) {
+            self.client.await_depth(reply);
+            return Err(Error::Again);
+        }
+        if stage == Stage::Posted {
+            self.check_window(&record)?;
+        }
+
+        let room = op.reply_bulk().size();
+        let inserted = self.ops.insert(op, purpose, stage, deadline);
+        let (index, entry) = inserted.ok_or(Error::Again)?;
+        (entry.key, entry.offset) = (key, offset);
+        match purpose {
+            Purpose::Write => self.last_write = entry.serial,
+            Purpose::Request => self.ops.name_request(index, room),
+            _ => {}
+        }
+        if stage == Stage::Posted {
+            self.post(index);
+        }
+        self.sent += u64::from(stage != Stage::Remote);
+        self.wake_at(deadline);
+        self.advance();
+        Ok(())
+    }
+
+    /// Puts an operation's record in the stream.
+    fn post(&mut self, index: u16) {
+        if let Some(entry) = self.ops.get_mut(index) {
+            let record = record_for(entry.purpose, &entry.op);
+            entry.offset = Some(self.outbound.push(&record, entry.key, entry.op.data()));
+        }
+    }
+
+    pub(super) fn post_replies(&mut self) {
+        while let Some((index, entry)) = self.ops.first(Stage::Waiting) {
+            if !self.fits(record_for(entry.purpose, &entry.op).size()) {
+                break;
+            }
+            self.post(index);
+            self.ops.advance(index, Stage::Posted);
+        }
+    }
+
+    /// Gives up the operation that `is_meant` picks. Returns whether its result was still open.
+    pub fn cancel(&mut self, is_meant: impl Fn(&H::Op) -> bool) -> bool {
+        let open = |entry: &Entry<H::Op>| entry.stage != Stage::Settled && is_meant(&entry.op);
+        let mut indices = self.ops.indices();
+        let Some(index) = indices.find(|&index| self.ops.get(index).is_some_and(open)) else {
+            return false;
+        };
+        self.give_up(index, Error::Cancelled);
+        self.advance();
+        true
+    }
+
+    /// Lets the peer at `memory` under a key that has never been used.
+    pub fn export(&mut self, key: u64, memory: H::Memory, access: Access) -> Result<(), Error> {
+        let all = Access(Access::READ.0 | Access::WRITE.0);
+        if memory.size() == 0 || access.0 == 0 || !all.allows(access) {
+            return Err(Error::Invalid);
+        }
+        self.check_open()?;
+        let free = self.regions.iter_mut().find(|region| region.is_none());
+        *free.ok_or(Error::TooManyRegions)? = Some(Region {
+            key,
+            memory,
+            access,
+        });
+        Ok(())
+    }
+
+    /// Ends a region. Whatever this returns, the peer may touch it while [`Self::is_lent`].
+    pub fn revoke(&mut self, key: u64) -> Result<(), Error> {
+        self.lender.recall(false, key);
+        let mut regions = self.regions.iter_mut();
+        let found = regions.find_map(|region| region.take_if(|region| region.key == key));
+        found.map(drop).ok_or(Error::NoKey)
+    }
+
+    /// Whether a device can reach any of a region.
+    pub fn is_lent(&self, key: u64) -> bool {
+        self.lender.holds(false, key)
+    }
+
+    /// Raises bits at the peer, after the writes so far.
+    pub fn signal(&mut self, bits: u64) -> Result<(), Error> {
+        if bits == 0 {
+            return Err(Error::Invalid);
+        }
+        self.check_open()?;
+        self.signals.raise(bits, self.last_write);
+        self.advance();
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The handshake, which fits in the connection manager's private data.
+
+use super::Error;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes as _, IntoBytes as _};
+
+const MAGIC: [u8; 4] = *b"FRRY";
+/// The lowest version that this implementation speaks.
+const VERSION_MIN: u8 = 1;
+/// The highest.
+const VERSION_MAX: u8 = 1;
+/// Optional parts of the protocol that this implementation has. Version 1 defines none.
+const FEATURES: u64 = 0;
+/// Smallest receive buffer: room for any chunk, and for data worth a frame.
+const FRAME_MIN: u16 = 512;
+/// Fewest receive buffers with which credits flow.
+const CREDITS_MIN: u16 = 4;
+
+/// Bytes of an encoded [`Hello`].
+pub const HELLO_SIZE: usize = size_of::<Encoded>();
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
+#[repr(C)]
+struct Encoded {
+    magic: [u8; 4],
+    version_min: u8,
+    version_max: u8,
+    status: U16,
+    node: U64,
+    incarnation: U64,
+    features: U64,
+    epoch: U32,
+    frame_size: U16,
+    credits: U16,
+    port: U16,
+    pkey: U16,
+    traffic_class: u8,
+    reserved: [u8; 3],
+}
+
+/// One run of one node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Identity {
+    /// Stays the same from start to start.
+    pub node: u64,
+    /// Changes at each start.
+    pub incarnation: u64,
+}
+
+/// Traffic that must not share a lane with other traffic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Class {
+    /// The partition; 0 for whichever reaches the peer.
+    pub pkey: u16,
+    /// The traffic class or ToS.
+    pub traffic_class: u8,
+}
+
+/// What one end says as a lane is connected or accepted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Hello {
+    /// Who speaks.
+    pub identity: Identity,
+    /// The lane's class.
+    pub class: Class,
+    /// The port number on which the speaker would listen.
+    pub port: u16,
+    /// Bytes in each of its receive buffers.
+    pub frame_size: u16,
+    /// Receive buffers that it has posted.
+    pub credits: u16,
+    /// In an answer, the lane's age among those of its session: higher is newer.
+    pub epoch: u32,
+}
+
+/// A peer's [`Hello`], and what the two ends have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// What the peer said.
+    pub peer: Hello,
+    /// The highest version that both speak.
+    pub version: u8,
+    /// The features that both have.
+    pub features: u64,
+}
+
+impl Hello {
+    /// The private data of a request or of its acceptance.
+    pub fn encode(&self) -> [u8; HELLO_SIZE] {
+        self.encode_with(0)
+    }
+
+    /// The private data of a rejection, which gives nothing away about the node.
+    pub fn refusal(why: Error) -> [u8; HELLO_SIZE] {
+        Self::default().encode_with(why.code())
+    }
+
+    fn encode_with(&self, status: u16) -> [u8; HELLO_SIZE] {
+        let encoded = Encoded {
+            magic: MAGIC,
+            version_min: VERSION_MIN,
+            version_max: VERSION_MAX,
+            status: status.into(),
+            node: self.identity.node.into(),
+            incarnation: self.identity.incarnation.into(),
+            features: FEATURES.into(),
+            epoch: self.epoch.into(),
+            frame_size: self.frame_size.into(),
+            credits: self.credits.into(),
+            port: self.port.into(),
+            pkey: self.class.pkey.into(),
+            traffic_class: self.class.traffic_class,
+            reserved: [0; 3],
+        };
+        let mut bytes = [0; HELLO_SIZE];
+        bytes.copy_from_slice(encoded.as_bytes());
+        bytes
+    }
+}
+
+impl Terms {
+    /// Reads a peer's private data. A rejection yields its reason.
+    pub fn settle(private: &[u8]) -> Result<Self, Error> {
+        let (said, _padding) = Encoded::read_from_prefix(private).map_err(|_| Error::NoNode)?;
+        if said.magic != MAGIC {
+            return Err(Error::NoNode);
+        }
+        if let Some(error) = Error::from_code(said.status.get()) {
+            return Err(error);
+        }
+        let version = said.version_max.min(VERSION_MAX);
+        if version < said.version_min.max(VERSION_MIN) {
+            return Err(Error::Version);
+        }
+        let peer = Hello {
+            identity: Identity {
+                node: said.node.get(),
+                incarnation: said.incarnation.get(),
+            },
+            class: Class {
+                pkey: said.pkey.get(),
+                traffic_class: said.traffic_class,
+            },
+            port: said.port.get(),
+            frame_size: said.frame_size.get(),
+            credits: said.credits.get(),
+            epoch: said.epoch.get(),
+        };
+        if peer.frame_size < FRAME_MIN || peer.credits < CREDITS_MIN {
+            return Err(Error::Protocol);
+        }
+        Ok(Self {
+            peer,
+            version,
+            features: (said.features & U64::new(FEATURES)).get(),
+        })
+    }
+}
