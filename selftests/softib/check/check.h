@@ -1,0 +1,84 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Checks softib's reliable connections with raw verbs, between two adapters. */
+#ifndef SOFTIB_CHECK_H
+#define SOFTIB_CHECK_H
+
+#include <linux/sizes.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_verbs.h>
+
+#define RIG_BYTES	SZ_256K
+#define RIG_DEPTH	4
+#define RIG_SGES	2
+#define RIG_INLINE	64
+#define RIG_PATIENCE	(30 * HZ)
+#define RIG_REMOTE	(IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE)
+
+struct end {
+	struct ib_device *device;
+	/* A case may change these before it calls rig_connect(). */
+	struct ib_qp_attr attr;
+	unsigned int cqe;
+
+	struct ib_pd *pd;
+	struct ib_pd *other_pd;
+	struct ib_cq *cq;
+	struct ib_qp *qp;
+	struct ib_mr *mr;
+	u8 *data;
+	struct sg_table table;		/* maps all of data */
+	u64 dma;
+	unsigned long events;		/* a bit for each ib_event_type seen */
+	atomic_t interrupts;
+	bool outside_hardirq;
+	wait_queue_head_t wait;
+};
+
+/* In every case @a asks and @b answers. */
+struct rig {
+	struct end a;
+	struct end b;
+};
+
+/* A case returns true if it passes, and leaves the cleaning up to its caller. */
+struct check_case {
+	const char *name;
+	bool (*run)(struct rig *rig);
+	bool needs_fault;		/* the script must prepare the subnet */
+};
+
+#define CASE(function)		{ #function, function }
+#define FAULT_CASE(function)	{ #function, function, true }
+
+extern const struct check_case transport_cases[], key_cases[], queue_cases[], cm_cases[];
+
+bool expect_equal(long found, long wanted, const char *what, const char *function, int line);
+#define EQUAL(found, wanted)	expect_equal(found, wanted, #found, __func__, __LINE__)
+#define TRUE(condition)		EQUAL(!!(condition), 1)
+
+int rig_init(struct rig *rig, struct ib_device *a, struct ib_device *b, u16 pkey);
+void rig_destroy(struct rig *rig);
+bool end_create_cq(struct end *end, struct ib_qp_init_attr *init);
+bool end_create(struct end *end);
+bool end_connect(struct end *end, const struct end *peer, enum ib_qp_state state);
+bool rig_connect(struct rig *rig);
+
+struct ib_sge end_sge(const struct end *end, u32 offset, u32 length);
+struct ib_sge end_region(const struct end *end);
+int end_post_recv(struct end *end, struct ib_sge sge);
+int end_post_send(struct end *end, struct ib_sge sge, int flags);
+int end_post_rdma(struct end *end, enum ib_wr_opcode opcode, struct ib_sge local,
+		  struct ib_sge remote);
+int end_post_key(struct end *end, enum ib_wr_opcode opcode, u32 key);
+int end_post_registration(struct end *end, int access);
+bool end_map(struct end *end, u32 offset, u32 length);
+bool end_export(struct end *end, u32 offset, u32 length, int access);
+
+int end_poll(struct end *end, struct ib_wc *wc);
+int end_status(struct end *end);
+bool end_is_idle(struct end *end);
+bool end_hears(struct end *end, enum ib_event_type event);
+int end_state(struct end *end);
+bool rig_exchange(struct rig *rig, u32 length);
+
+#endif /* SOFTIB_CHECK_H */

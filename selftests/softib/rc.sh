@@ -1,0 +1,81 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# softib's reliable connections work, and refuse what an adapter would refuse.
+# kmemleak: on
+
+# shellcheck source=selftests/lib.sh
+. "$(dirname "$0")/../lib.sh"
+# shellcheck source=selftests/softib/lib.sh
+. "$SELFTESTS/softib/lib.sh"
+
+checks=/sys/kernel/debug/softib_check
+partition=/sys/module/softib_check/parameters/pkey
+
+# run CASE: from adapter 1 to adapter 2.
+run() {
+	echo "$1" >$checks/run && return
+	kernel_log | grep softib_check: | tail -n 1
+	return 1
+}
+
+# run_with CA CONTROL VALUE CASE
+run_with() {
+	defer softib_set "$1" "$2" "$(softib_get "$1" "$2")"
+	softib_set "$1" "$2" "$3" && run "$4"
+}
+
+# run_in PKEY CASE
+run_in() {
+	defer eval "echo 0xffff >$partition"
+	echo "$1" >$partition && run "$2"
+}
+
+# counts CA COUNTER NUMBER CASE
+counts() { softib_set "$1" "$2" 0 && run "$4" && prints "$3" softib_get "$1" "$2"; }
+
+holds_sends() {
+	local sender
+
+	softib_set 1 rc/sends 0 && softib_set 1 rc/hold 1 || return
+	run a_send_arrives &
+	sender=$!
+	# Many times as long as the send's retries would last.
+	pause 1
+	softib_is 1 rc/sends = 0 && softib_set 1 rc/hold 0 && wait $sender
+}
+
+replaces_the_timeout() {
+	local began=${EPOCHREALTIME/./}
+
+	run_with 1 rc/timeout_ms 400 a_send_to_a_stale_lid_is_lost &&
+		[ $((${EPOCHREALTIME/./} - began)) -ge 1190000 ]
+}
+
+cat >"$TMP/partitions" <<EOF
+Default=0x7fff: ALL=full;
+served=0x0001: $(softib_guid 1)=limited, $(softib_guid 2)=full;
+clients=0x0002: $(softib_guid 1)=limited, $(softib_guid 2)=limited;
+EOF
+must softib_up 3 -P "$TMP/partitions"
+must load_module softib_check
+
+mapfile -t cases <$checks/cases
+must test ${#cases[@]} -gt 0
+for name in "${cases[@]}"; do check "${name//_/ }" run "$name"; done
+
+check "a limited member reaches a full one" scoped run_in 0x0001 a_send_arrives
+check "two limited members do not" scoped run_in 0x0002 a_send_is_lost
+check "a mute adapter's sends are lost" scoped run_with 1 rc/mute 1 a_send_is_lost
+check "a send to it arrives once, unacknowledged" \
+	scoped run_with 2 rc/mute 1 an_unacknowledged_send_arrives_once
+check "a send into a black hole is lost" scoped run_with 2 blackhole 1 a_send_is_lost
+check "sends are delayed" scoped run_with 1 rc/delay_ms 500 a_send_is_late
+check "sends are held without timing out" holds_sends
+check "the timeout is replaced" scoped replaces_the_timeout
+check "each try's timeout is counted" counts 1 rc/timeouts 3 a_send_to_a_stale_lid_is_lost
+check "each RNR NAK is counted" counts 2 rc/rnr_naks 7 rnr_retries_run_out
+check "access errors are counted" counts 2 rc/access_errors 1 the_key_before_is_refused
+check "overflows are counted" counts 1 overflows 1 unsignalled_sends_fill_the_queue
+check "a send to a dead link is lost" scoped run_with 2 link 0 a_send_is_lost
+must await softib_active 2
+check "a send from a dead link is lost" scoped run_with 1 link 0 a_send_is_lost
