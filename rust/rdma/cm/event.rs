@@ -130,7 +130,8 @@ impl Events {
 /// `status` is an errno on iWARP, and the reason in the CM's message elsewhere.
 fn rejection(status: c_int, data: PrivateData) -> CmEvent {
     match u32::try_from(status) {
-        Err(_) if status == ECONNREFUSED.to_errno() => CmEvent::Rejected(data),
+        // siw reports a refusal as a reset, but passes its data on.
+        Err(_) if status == ECONNREFUSED.to_errno() || !data.is_empty() => CmEvent::Rejected(data),
         Err(_) => CmEvent::Failed(Error::from_errno(status)),
         Ok(bindings::IB_CM_REJ_CONSUMER_DEFINED) => CmEvent::Rejected(data),
         Ok(bindings::IB_CM_REJ_INVALID_SERVICE_ID) => CmEvent::Rejected(PrivateData::EMPTY),
