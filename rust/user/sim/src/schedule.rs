@@ -1,0 +1,249 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One run: work and faults, then proof that all has drained, is shared fairly and can be closed.
+
+use ferry_proto::proto::msg::session::{Handle as _, Stop};
+use ferry_proto::proto::msg::{Time, INLINE_MAX};
+
+use crate::client::{Client, Life};
+use crate::fabric::PortState;
+use crate::ledger::INDEX_LEN;
+use crate::node::PATIENCE_MS;
+use crate::world::{Tally, World};
+
+/// Longer than any chain of the protocol's timeouts.
+const SETTLE_MS: Time = 120_000;
+
+/// The faults of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Weather {
+    /// Delays, stalls and failed allocations only. No lane may be lost.
+    Calm,
+    /// Lanes are cut, loudly or in silence. No channel may be lost.
+    Cuts,
+    /// Also, nodes are paused, cut off and restarted.
+    Outages,
+    /// Frames are altered. Nothing may panic, hang or touch memory that is not lent.
+    Forgery,
+}
+
+/// A change to one frame.
+#[derive(Clone, Debug)]
+pub struct Patch {
+    /// Frames that pass before it.
+    pub skip: u8,
+    /// Where it goes, modulo the frame's length.
+    pub offset: u16,
+    /// What goes there, as far as it fits.
+    pub bytes: Vec<u8>,
+}
+
+impl Patch {
+    /// Returns whether this was the frame.
+    pub(crate) fn apply(&mut self, frame: &mut [u8]) -> bool {
+        let Some(skip) = self.skip.checked_sub(1) else {
+            let start = usize::from(self.offset) % frame.len();
+            frame[start..]
+                .iter_mut()
+                .zip(&self.bytes)
+                .for_each(|(to, from)| *to = *from);
+            return true;
+        };
+        self.skip = skip;
+        false
+    }
+}
+
+/// Runs one schedule.
+pub fn run(seed: u64, weather: Weather) -> Tally {
+    let mut world = World::new(seed, weather);
+    if weather == Weather::Forgery {
+        let rng = &mut world.rng;
+        let mut patch = || Patch {
+            skip: rng.u8(..40),
+            offset: rng.u16(..64),
+            bytes: vec![[0, 1, 8, 0xff, rng.u8(..)][rng.usize(..5)]; rng.usize(1..=8)],
+        };
+        world.patches = (0..20).map(|_| patch()).collect();
+    }
+    world.play()
+}
+
+/// Runs one schedule, in which these patches are applied in turn.
+pub fn run_forged(seed: u64, mut patches: Vec<Patch>) -> Tally {
+    let mut world = World::new(seed, Weather::Forgery);
+    patches.reverse();
+    world.patches = patches;
+    world.play()
+}
+
+impl World {
+    fn play(mut self) -> Tally {
+        for _ in 0..self.rng.u8(2..=5) {
+            self.connect_at_random();
+        }
+        for _ in 0..self.rng.u16(50..400) {
+            self.step();
+        }
+        self.orderly = true;
+        if self.weather != Weather::Forgery {
+            // First beside the clients that take nothing, and then with them.
+            self.drain();
+            if self.weather == Weather::Calm {
+                self.probe_beside_flood();
+            }
+            for client in &mut self.clients {
+                client.stubborn = false;
+                client.channel.with(|it| it.resume());
+            }
+            self.drain();
+        }
+        self.close_all();
+        self.tally
+    }
+
+    fn connect_at_random(&mut self) {
+        let count = self.nodes.len();
+        let node = self.rng.usize(..count);
+        let remote = (node + self.rng.usize(1..count)) % count;
+        self.connect(node, remote);
+    }
+
+    fn step(&mut self) {
+        let clients = 0..self.clients.len();
+        let mut usable: Vec<_> = clients
+            .filter(|&it| self.clients[it].life == Life::Connected)
+            .collect();
+        usable.retain(|&it| self.nodes[self.clients[it].node].paused_until <= self.now);
+        let pause = match (self.rng.u8(..100), self.rng.choice(usable)) {
+            (0..3, _) if matches!(self.weather, Weather::Cuts | Weather::Outages) => self.fault(),
+            (3..5, _) if self.clients.len() < 24 => {
+                self.connect_at_random();
+                // Now and then, before the peer has answered.
+                if self.mishap(4) {
+                    let (opener, wait) = (self.clients.len() - 1, self.rng.u64(..4));
+                    self.run_until(wait, |_| false);
+                    self.close(opener);
+                }
+                0
+            }
+            (_, Some(client)) => {
+                self.act(client);
+                self.rng.u64(..8).saturating_sub(4)
+            }
+            (_, None) => 100,
+        };
+        self.run_until(pause, |_| false);
+    }
+
+    /// Does harm, and returns for how long the clients then rest.
+    fn fault(&mut self) -> Time {
+        let node = self.rng.usize(..self.nodes.len());
+        let length = [50, 3000, 8000, 2 * PATIENCE_MS][self.rng.usize(..4)];
+        let ports = 0..self.ports.len();
+        let working: Vec<_> = ports
+            .filter(|&it| self.ports[it].state == PortState::Working)
+            .collect();
+        let kind = self.rng.u8(..if self.weather == Weather::Outages {
+            8
+        } else {
+            4
+        });
+        self.trace(format_args!("fault {kind} at node {node} for {length}"));
+        match (kind, self.rng.choice(working)) {
+            (0..3, Some(port)) => self.cut(port),
+            (3, Some(port)) => {
+                if let Some(peer) = self.ports[port].peer {
+                    self.session(peer).stop_lane(Stop::Asked);
+                    self.wake_lanes(peer);
+                }
+            }
+            (4, _) => self.nodes[node].paused_until = self.now + length,
+            (5, _) => self.nodes[node].isolated_until = self.now + length,
+            (6.., _) => self.restart(node),
+            _ => {}
+        }
+        [0, 0, 200, 7000][self.rng.usize(..4)]
+    }
+
+    /// Whether a client has all that it can expect.
+    fn is_drained(&self, client: &Client) -> bool {
+        let partner = client.partner.map(|it| &self.clients[it]);
+        let revoking = client
+            .regions
+            .iter()
+            .any(|it| it.revoked && it.memory.is_some());
+        match client.life {
+            Life::Connecting | Life::Closing => false,
+            Life::Disconnected | Life::Closed => true,
+            Life::Connected if partner.is_none_or(|it| it.life != Life::Connected) => false,
+            Life::Connected if revoking || client.signals.iter().any(Option::is_some) => false,
+            // Requests need both directions, and so both clients.
+            Life::Connected if client.stubborn || partner.is_some_and(|it| it.stubborn) => true,
+            Life::Connected => {
+                let settled = |&entry: &usize| !client.confirm && self.ledger.entries[entry].taken;
+                client.ops.is_empty() && !client.blocked && client.plain.iter().all(settled)
+            }
+        }
+    }
+
+    fn drain(&mut self) {
+        if !self.run_until(SETTLE_MS, |world| {
+            world.clients.iter().all(|it| world.is_drained(it))
+        }) {
+            let stuck = self
+                .clients
+                .iter()
+                .position(|it| !self.is_drained(it))
+                .expect("a client");
+            let status = self.clients[stuck].channel.with(|it| it.status());
+            panic!(
+                "client {stuck} is stuck, {:?}: {status:?}",
+                self.clients[stuck].life
+            );
+        }
+    }
+
+    /// Fills a large window, and checks that the neighbours' messages do not wait behind it.
+    fn probe_beside_flood(&mut self) {
+        let flooder = self.connect(0, 1);
+        self.drain();
+        let last = std::iter::from_fn(|| self.send(flooder, INLINE_MAX)).last();
+        self.run_until(3, |_| false);
+        let mut probes = Vec::new();
+        for index in (0..self.clients.len()).filter(|&index| index != flooder) {
+            let client = &self.clients[index];
+            let heeded = client.partner.is_some_and(|it| !self.clients[it].stubborn);
+            if client.life == Life::Connected && heeded && !client.stubborn {
+                probes.extend(self.send(index, INDEX_LEN));
+            }
+        }
+        let arrived = |world: &Self| probes.iter().all(|&it| world.ledger.entries[it].taken);
+        assert!(self.run_until(SETTLE_MS, arrived), "a probe was lost");
+        let flood = &self.ledger.entries[last.expect("an empty window takes a message")];
+        assert!(!flood.taken, "a flood held its neighbours up");
+        self.tally.count("floods");
+    }
+
+    fn close_all(&mut self) {
+        // Requests that are still on their way make new clients.
+        for _ in 0..SETTLE_MS / 1000 {
+            (0..self.clients.len()).for_each(|index| self.close(index));
+            let gone = |world: &Self| {
+                world
+                    .clients
+                    .iter()
+                    .all(|client| client.life == Life::Closed)
+                    && world.peers.iter().all(|peer| peer.session.is_none())
+            };
+            if self.run_until(1000, gone) {
+                return;
+            }
+        }
+        let open = self
+            .clients
+            .iter()
+            .position(|client| client.life != Life::Closed);
+        panic!("after closing everything, a session or client {open:?} remains");
+    }
+}

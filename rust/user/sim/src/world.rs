@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The clock, and what is to happen next.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use ferry_proto::proto::msg::session::Handle as _;
+use ferry_proto::proto::msg::Time;
+
+use crate::client::Client;
+use crate::fabric::Port;
+use crate::host::WakeList;
+use crate::ledger::Ledger;
+use crate::node::{Node, Peer};
+use crate::schedule::{Patch, Weather};
+
+/// How often things have happened, to show that the schedules reach them.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Tally(pub BTreeMap<&'static str, u64>);
+
+impl Tally {
+    pub(crate) fn count(&mut self, what: &'static str) {
+        *self.0.entry(what).or_default() += 1;
+    }
+}
+
+/// Something that runs at a time. Each holds an index into one of the world's tables.
+#[derive(Clone, Copy, Debug)]
+pub enum Task {
+    /// The next packet reaches a port.
+    Arrive(usize),
+    /// A port learns that its connection is gone.
+    Hangup(usize),
+    /// A port gives up, unless it has become a lane.
+    HandshakeDeadline(usize),
+    Lane(usize),
+    Tick(usize),
+    Chores(usize),
+    /// A client's session looks at its channel.
+    Visit(usize),
+    Callback(usize),
+    Expire(usize),
+    Resume(usize),
+}
+
+pub struct World {
+    pub now: Time,
+    pub rng: Rng,
+    pub weather: Weather,
+    pub nodes: Vec<Node>,
+    pub peers: Vec<Peer>,
+    /// The two ends of a connection are neighbours, the dialler first.
+    pub ports: Vec<Port>,
+    pub clients: Vec<Client>,
+    pub ledger: Ledger,
+    pub wakes: WakeList,
+    /// What is yet to be done to frames, last first.
+    pub patches: Vec<Patch>,
+    /// Keeps clients and devices from stalling or failing at random.
+    pub orderly: bool,
+    pub tally: Tally,
+    agenda: BTreeMap<(Time, u64), Task>,
+    planned: u64,
+    trace: bool,
+}
+
+impl World {
+    pub fn new(seed: u64, weather: Weather) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        Self {
+            now: 0,
+            nodes: (0..rng.u64(2..=3))
+                .map(|id| Node::new(id, &mut rng))
+                .collect(),
+            rng,
+            weather,
+            peers: Vec::new(),
+            ports: Vec::new(),
+            clients: Vec::new(),
+            ledger: Ledger::new(weather != Weather::Forgery),
+            wakes: WakeList::default(),
+            patches: Vec::new(),
+            orderly: false,
+            tally: Tally::default(),
+            agenda: BTreeMap::new(),
+            planned: 0,
+            trace: std::env::var_os("FERRY_SIM_TRACE").is_some(),
+        }
+    }
+
+    pub fn is_tracing(&self) -> bool {
+        self.trace
+    }
+
+    pub fn trace(&self, what: std::fmt::Arguments<'_>) {
+        if self.trace {
+            println!("{:6} {what}", self.now);
+        }
+    }
+
+    /// True once in `odds`, unless the world is orderly.
+    pub fn mishap(&mut self, odds: u32) -> bool {
+        !self.orderly && self.rng.u32(..odds) == 0
+    }
+
+    pub fn at(&mut self, time: Time, task: Task) {
+        self.planned += 1;
+        self.agenda.insert((time.max(self.now), self.planned), task);
+    }
+
+    /// Runs a task after the delay of a scheduler, which is now and then long.
+    pub fn soon(&mut self, task: Task) {
+        let longest = if self.mishap(40) { 40 } else { 1 };
+        let time = self.now + self.rng.u64(..=longest);
+        self.at(time, task);
+    }
+
+    /// Lets time pass until `done` holds, for at most `ms`. Returns whether it held.
+    pub fn run_until(&mut self, ms: Time, done: impl Fn(&Self) -> bool) -> bool {
+        let end = self.now + ms;
+        let mut at_this_time = 0;
+        loop {
+            self.serve_wakes();
+            let next = self
+                .agenda
+                .first_key_value()
+                .map_or(Time::MAX, |(key, _)| key.0);
+            if next > self.now {
+                if done(self) {
+                    return true;
+                }
+                self.now = next.min(end);
+                if next > end {
+                    return false;
+                }
+                at_this_time = 0;
+            }
+            at_this_time += 1;
+            assert!(at_this_time < 100_000, "livelock");
+            if let Some((_, task)) = self.agenda.pop_first() {
+                self.run(task);
+            }
+        }
+    }
+
+    fn serve_wakes(&mut self) {
+        for (client, wakes) in self.wakes.take() {
+            if wakes.client {
+                self.soon(Task::Callback(client));
+            }
+            if wakes.session {
+                self.soon(Task::Visit(client));
+            }
+            if wakes.revokers {
+                self.finish_revoking(client);
+            }
+            if let Some(time) = wakes.timer.filter(|&it| it != self.clients[client].timer) {
+                self.clients[client].timer = time;
+                self.at(time, Task::Expire(client));
+            }
+        }
+    }
+
+    /// The node whose CPU a task needs. Its device goes on without.
+    fn cpu_for(&self, task: Task) -> Option<usize> {
+        match task {
+            Task::Arrive(_) | Task::Hangup(_) => None,
+            Task::HandshakeDeadline(port) | Task::Lane(port) => Some(self.ports[port].node),
+            Task::Tick(peer) | Task::Chores(peer) => Some(self.peers[peer].node),
+            Task::Visit(it) | Task::Callback(it) | Task::Expire(it) | Task::Resume(it) => {
+                Some(self.clients[it].node)
+            }
+        }
+    }
+
+    fn run(&mut self, task: Task) {
+        let now = self.now;
+        let paused_until = self
+            .cpu_for(task)
+            .map_or(0, |node| self.nodes[node].paused_until);
+        if paused_until > now {
+            return self.at(paused_until, task);
+        }
+        match task {
+            Task::Arrive(port) => self.arrive(port),
+            Task::Hangup(port) => self.break_port(port),
+            Task::HandshakeDeadline(port) if self.ports[port].lane.is_none() => self.destroy(port),
+            Task::HandshakeDeadline(_) => {}
+            Task::Lane(port) => self.run_lane(port),
+            Task::Tick(peer) => self.tick(peer),
+            Task::Chores(peer) => self.do_chores(peer),
+            Task::Visit(client) => self.visit(client),
+            Task::Callback(client) => self.call_back(client),
+            Task::Expire(client) if self.clients[client].timer <= now => {
+                self.clients[client].timer = Time::MAX;
+                self.clients[client].channel.with(|it| it.expire(now));
+            }
+            Task::Expire(_) => {}
+            Task::Resume(client) => self.clients[client].channel.with(|it| it.resume()),
+        }
+    }
+}
