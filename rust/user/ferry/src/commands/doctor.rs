@@ -1,0 +1,290 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `ferry doctor`: checks each thing that resolving depends on, from the bottom up.
+
+use std::{fmt, fs, os::unix::net::UnixStream};
+
+use anyhow::bail;
+use ferry_netlink::{
+    daemon,
+    path::{Destination, Query, Resolution},
+    port::{Port, FULL_MEMBER},
+    uapi, Client, Errno, Error,
+};
+use serde::Serialize;
+use serde_json::json;
+
+use super::path::PathView;
+use crate::{
+    output::{pkey_list, Output},
+    query::{resolve, QueryArguments},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Also try this GID, IP address or name
+    #[arg(value_name = "DEST")]
+    destination: Option<String>,
+
+    #[command(flatten)]
+    query: QueryArguments,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    Warning,
+    Error,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    level: Level,
+    check: &'static str,
+    message: String,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let level = format!("{:?}", self.level).to_lowercase();
+        write!(out, "{level:8}{:12}{}", self.check, self.message)
+    }
+}
+
+#[derive(Default)]
+struct Report(Vec<Finding>);
+
+pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    let mut report = Report::default();
+    match Client::open() {
+        Ok(mut client) => report.examine(&mut client, &arguments)?,
+        Err(error) => report.add(Level::Error, "module", error),
+    }
+
+    let first_error = report
+        .0
+        .iter()
+        .find(|finding| finding.level == Level::Error);
+    output.print(
+        &json!({ "ok": first_error.is_none(), "findings": report.0 }),
+        &report.0,
+    )?;
+    match first_error {
+        Some(finding) => bail!("{}", finding.message),
+        None => Ok(()),
+    }
+}
+
+impl Report {
+    fn add(&mut self, level: Level, check: &'static str, message: impl ToString) {
+        self.0.push(Finding {
+            level,
+            check,
+            message: message.to_string(),
+        });
+    }
+
+    fn examine(&mut self, client: &mut Client, arguments: &Arguments) -> anyhow::Result<()> {
+        self.add(Level::Ok, "module", "rdma_ferry is loaded");
+        let (_, ports) = arguments.query.ports.select(client)?;
+        // The attempt comes first: it is what shows whether the SA is silent.
+        let attempt = match &arguments.destination {
+            Some(destination) => {
+                let query = arguments.query.query(client, destination)?;
+                Some((resolve(client, &query), query))
+            }
+            None => None,
+        };
+        let ports = if attempt.is_some() {
+            arguments.query.ports.select(client)?.1
+        } else {
+            ports
+        };
+
+        self.check_ports(&ports);
+        self.check_ibacm();
+        self.check_resolver(client.has_resolver()?);
+        match attempt {
+            Some((Ok(Resolution::Path(path)), _)) => {
+                let level = if path.stale {
+                    Level::Warning
+                } else {
+                    Level::Ok
+                };
+                self.add(level, "destination", PathView::from(&path));
+            }
+            Some((Ok(Resolution::OffFabric(address)), query)) => {
+                let name = query.destination;
+                let cause = format!("{name} is {address}, which no RDMA port reaches");
+                self.add(Level::Error, "destination", cause);
+            }
+            Some((Err(error), query)) => {
+                self.add(
+                    Level::Error,
+                    "destination",
+                    diagnose(&error, &query, &ports),
+                );
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn check_ports(&mut self, ports: &[Port]) {
+        if ports.is_empty() {
+            self.add(
+                Level::Error,
+                "port",
+                "this network namespace has no RDMA device",
+            );
+        }
+        // A spare port that is down keeps nothing from resolving.
+        let any_works = ports.iter().any(|port| port_fault(port).is_none());
+        for port in ports {
+            match port_fault(port) {
+                Some(fault) if any_works => self.add(Level::Warning, "port", fault),
+                Some(fault) => self.add(Level::Error, "port", fault),
+                None if port.subscription == uapi::FERRY_SUBSCRIPTION_TAKEN => {
+                    let taken = "another program takes the SA's notices, so paths only expire";
+                    self.add(
+                        Level::Warning,
+                        "port",
+                        format!("{port} is active, but {taken}"),
+                    );
+                }
+                None => self.add(Level::Ok, "port", format!("{port} is active")),
+            }
+        }
+    }
+
+    fn check_ibacm(&mut self) {
+        let remedy = "systemctl disable --now ibacm.socket ibacm.service";
+        let socket = daemon::socket_dir().join("ibacm-unix.sock");
+        if let Some(pid) = find_process("ibacm") {
+            if responder_is_off() {
+                let kept = format!("ibacm (pid {pid}) serves stock ULPs, as the responder is off");
+                self.add(Level::Ok, "ibacm", kept);
+            } else {
+                self.add(
+                    Level::Error,
+                    "ibacm",
+                    format!("ibacm (pid {pid}) competes with Ferry: {remedy}"),
+                );
+            }
+        } else if UnixStream::connect(&socket).is_ok() && daemon::status().is_err() {
+            let holder = format!("a program other than ferryd holds {}", socket.display());
+            self.add(Level::Warning, "ibacm", format!("{holder}: {remedy}"));
+        } else {
+            self.add(Level::Ok, "ibacm", "ibacm is not running");
+        }
+    }
+
+    fn check_resolver(&mut self, attached: bool) {
+        if !attached {
+            return self.add(
+                Level::Warning,
+                "resolver",
+                "ferryd is not attached, so names do not resolve",
+            );
+        }
+        self.add(Level::Ok, "resolver", "a resolver is attached");
+        match daemon::status() {
+            Ok(status) => {
+                if let Some(error) = status.reload_error {
+                    self.add(
+                        Level::Warning,
+                        "resolver",
+                        format!("ferryd's last reload failed: {error}"),
+                    );
+                }
+                for error in status.provider_errors {
+                    self.add(Level::Warning, "resolver", error);
+                }
+            }
+            Err(error) => self.add(Level::Warning, "resolver", error),
+        }
+    }
+}
+
+fn port_fault(port: &Port) -> Option<String> {
+    if port.active {
+        let sm = port.sm_lid;
+        return port.sa_silent.then(|| {
+            format!("the SA at LID {sm} does not answer {port}: is the subnet manager running?")
+        });
+    }
+    let file = format!(
+        "/sys/class/infiniband/{}/ports/{}/phys_state",
+        port.device, port.number
+    );
+    let has_link = fs::read_to_string(file).is_ok_and(|state| state.contains("LinkUp"));
+    Some(match (port.is_infiniband(), has_link) {
+        (true, true) => format!("{port} has a link, but no subnet manager has configured it"),
+        (true, false) => format!("{port} has no link: check the cable and the switch port"),
+        (false, _) => format!("{port} is down: check its network interface"),
+    })
+}
+
+fn find_process(name: &str) -> Option<u32> {
+    let pids = fs::read_dir("/proc").ok()?.flatten();
+    let mut pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.find(|pid| {
+        fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|comm| comm.trim_end() == name)
+    })
+}
+
+/// The responder is the only socket of the kernel's that is in RDMA_NL_LS's group.
+fn responder_is_off() -> bool {
+    const NETLINK_RDMA: &str = "20";
+    const GROUP_LS: u32 = 1 << 2;
+
+    let is_responder = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, NETLINK_RDMA, "0", groups, ..] => {
+            u32::from_str_radix(groups, 16).is_ok_and(|groups| groups & GROUP_LS != 0)
+        }
+        _ => false,
+    };
+    fs::read_to_string("/proc/net/netlink").is_ok_and(|table| !table.lines().any(is_responder))
+}
+
+fn diagnose(error: &Error, query: &Query, ports: &[Port]) -> String {
+    let destination = &query.destination;
+    let subnet_ports: Vec<_> = ports
+        .iter()
+        .filter(|port| port.active && port.is_infiniband())
+        .collect();
+    let memberships = || {
+        let each = subnet_ports
+            .iter()
+            .map(|port| format!("{port} has {}", pkey_list(&port.pkeys)));
+        each.collect::<Vec<_>>().join("; ")
+    };
+    let is_address = matches!(destination, Destination::Address(_));
+
+    match (error.errno(), query.hints.pkey) {
+        (Errno::EADDRNOTAVAIL, Some(pkey))
+            if ports.iter().all(|port| port.membership(pkey).is_none()) =>
+        {
+            format!(
+                "no shared partition: no port here is in {pkey:#06x} ({})",
+                memberships()
+            )
+        }
+        // The SA hides a port in another partition just as one that does not exist.
+        (Errno::EHOSTUNREACH, _) if !subnet_ports.is_empty() && !is_address => {
+            let mut pkeys = subnet_ports.iter().flat_map(|port| &port.pkeys);
+            let limited = match pkeys.any(|pkey| pkey & FULL_MEMBER == 0) {
+                true => "; two limited members, with P_Keys below 0x8000, cannot reach each other",
+                false => "",
+            };
+            format!(
+                "the SA has no path to {destination}: there is no shared partition, or it is down \
+                 ({}{limited})",
+                memberships()
+            )
+        }
+        (Errno::ENOENT, _) => format!("none of ferryd's providers knows the name {destination}"),
+        _ => format!("cannot resolve {destination}: {error}"),
+    }
+}

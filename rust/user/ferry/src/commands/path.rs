@@ -1,0 +1,257 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `ferry path`, and how a path is shown.
+
+use std::{fmt, net::IpAddr};
+
+use anyhow::{bail, Context};
+use ferry_netlink::{
+    path::{Destination, Freshness, Path, Query, Resolution},
+    port::Wire,
+    text::number,
+    Client, Errno, Gid,
+};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::{
+    output::{field, Output},
+    query::{parse_destination, PortArguments},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List the cached paths (the default)
+    #[command(alias = "show")]
+    List(PortArguments),
+    /// Drop cached paths: all of them, or those to one destination
+    Flush {
+        #[command(flatten)]
+        ports: PortArguments,
+
+        /// A GID, an IP address or a name
+        #[arg(value_name = "DEST")]
+        destination: Option<String>,
+    },
+    /// Fetch every path, with one SA request for each port and partition
+    Warm {
+        #[command(flatten)]
+        ports: PortArguments,
+
+        /// Only this partition
+        #[arg(long, value_parser = number::<u16>)]
+        pkey: Option<u16>,
+
+        /// Give up after this many milliseconds
+        #[arg(long, value_name = "MS", value_parser = number::<u32>)]
+        timeout: Option<u32>,
+    },
+}
+
+pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    let mut client = Client::open()?;
+    match arguments
+        .action
+        .unwrap_or(Action::List(PortArguments::default()))
+    {
+        Action::List(ports) => {
+            let (from, _) = ports.select(&mut client)?;
+            let mut paths = client.paths(&from).context("cannot list the paths")?;
+            paths.sort_by_cached_key(|path| {
+                (
+                    path.device.clone(),
+                    path.port,
+                    path.record.dgid,
+                    path.record.pkey,
+                )
+            });
+            output.list(&paths.iter().map(PathView::from).collect::<Vec<_>>())
+        }
+        Action::Flush { ports, destination } => {
+            flush(&mut client, &ports, destination.as_deref()).context("cannot flush")?;
+            output.done()
+        }
+        Action::Warm {
+            ports,
+            pkey,
+            timeout,
+        } => {
+            let (from, _) = ports.select(&mut client)?;
+            let count = client
+                .warm(&from, pkey, timeout)
+                .context("cannot warm the cache")?;
+            output.print(&json!({ "paths": count }), [format!("{count} paths")])
+        }
+    }
+}
+
+fn flush(client: &mut Client, ports: &PortArguments, text: Option<&str>) -> anyhow::Result<()> {
+    let (from, ports) = ports.select(client)?;
+    let Some(text) = text else {
+        return Ok(client.flush(&from, None)?);
+    };
+    let destination = parse_destination(text, None, &ports)?;
+    if let Destination::Gid(gid) = destination {
+        return Ok(client.flush(&from, Some(gid))?);
+    }
+
+    // The cache is flushed by GID. Asking only the cache for it costs the fabric nothing.
+    let query = Query {
+        from: from.clone(),
+        freshness: Freshness::CacheOnly,
+        ..Query::new(destination)
+    };
+    let dgid = match (client.resolve(&query), query.destination) {
+        (Ok(Resolution::Path(path)), _) => path.record.dgid,
+        (_, Destination::Address(address)) => Gid::from(address),
+        (Err(error), _) if error.errno() != Errno::EAGAIN => return Err(error.into()),
+        _ => bail!("the cache has no path for the name {text}; give its GID"),
+    };
+    Ok(client.flush(&from, Some(dgid))?)
+}
+
+/// The JSON form of a path. A name that is off the fabric has only `address`.
+#[derive(Default, Serialize)]
+pub struct PathView {
+    device: Option<String>,
+    port: Option<u32>,
+    transport: Option<Wire>,
+    sgid: Option<Gid>,
+    dgid: Option<Gid>,
+    slid: Option<u16>,
+    dlid: Option<u16>,
+    pkey: Option<u16>,
+    sl: Option<u8>,
+    mtu: Option<u8>,
+    rate: Option<u8>,
+    dmac: Option<String>,
+    source: Option<&'static str>,
+    packet_life: Option<u8>,
+    hop_limit: Option<u8>,
+    traffic_class: Option<u8>,
+    flow_label: Option<u32>,
+    qos_class: Option<u16>,
+    /// A string, since not every reader of JSON has 64-bit integers.
+    service_id: Option<String>,
+    reversible: Option<bool>,
+    preference: Option<u8>,
+    ifindex: Option<u32>,
+    address: Option<IpAddr>,
+    stale: bool,
+    expires_ms: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verified: Option<bool>,
+}
+
+impl From<&Path> for PathView {
+    fn from(path: &Path) -> Self {
+        let record = &path.record;
+        let octets = |mac: &Vec<u8>| mac.iter().map(|octet| format!("{octet:02x}")).collect();
+        Self {
+            device: Some(path.device.clone()),
+            port: Some(path.port),
+            transport: Some(path.wire),
+            sgid: Some(record.sgid),
+            dgid: Some(record.dgid),
+            slid: Some(record.slid),
+            dlid: Some(record.dlid),
+            pkey: Some(record.pkey),
+            sl: Some(record.sl),
+            mtu: Some(record.mtu),
+            rate: Some(record.rate),
+            dmac: path
+                .dmac
+                .as_ref()
+                .map(octets)
+                .map(|octets: Vec<_>| octets.join(":")),
+            source: Some(path.source_name()),
+            packet_life: Some(record.packet_life),
+            hop_limit: Some(record.hop_limit),
+            traffic_class: Some(record.traffic_class),
+            flow_label: Some(record.flow_label),
+            qos_class: Some(record.qos_class),
+            service_id: Some(format!("{:#018x}", record.service_id)),
+            reversible: Some(record.reversible),
+            preference: Some(record.preference),
+            ifindex: path.ifindex,
+            address: path.address,
+            stale: path.stale,
+            expires_ms: path.expires_ms,
+            verified: None,
+        }
+    }
+}
+
+impl From<&Resolution> for PathView {
+    fn from(resolution: &Resolution) -> Self {
+        match resolution {
+            Resolution::Path(path) => path.into(),
+            Resolution::OffFabric(address) => Self {
+                address: Some(*address),
+                ..Self::default()
+            },
+        }
+    }
+}
+
+fn mtu_bytes(code: u8) -> Option<u32> {
+    (1..=5).contains(&code).then(|| 128 << code)
+}
+
+/// InfiniBand's rate codes start at 2, and are in no order.
+fn rate_text(code: u8) -> Option<String> {
+    const GIGABITS: [&str; 24] = [
+        "2.5", "10", "30", "5", "20", "40", "60", "80", "120", "14", "56", "112", "168", "25",
+        "100", "200", "300", "28", "50", "400", "600", "800", "1200", "1600",
+    ];
+    let known = GIGABITS.get(usize::from(code.checked_sub(2)?));
+    Some(known.map_or_else(
+        || format!("code-{code}"),
+        |gigabits| format!("{gigabits}Gb/s"),
+    ))
+}
+
+impl fmt::Display for PathView {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Some(dgid), Some(device), Some(port)) = (self.dgid, &self.device, self.port) else {
+            self.address
+                .map_or(Ok(()), |address| write!(out, "{address} "))?;
+            return write!(out, "is off the fabric");
+        };
+        if self.transport == Some(Wire::Infiniband) {
+            write!(out, "{dgid} dev {device}/{port}")?;
+            field(out, "sgid", self.sgid)?;
+            field(out, "slid", self.slid)?;
+            field(out, "dlid", self.dlid)?;
+            field(out, "pkey", self.pkey.map(|pkey| format!("{pkey:#06x}")))?;
+        } else {
+            write!(out, "{} dev {device}/{port}", dgid.address())?;
+            field(out, "src", self.sgid.map(Gid::address))?;
+            field(out, "dmac", self.dmac.as_ref())?;
+        }
+        if self.transport != Some(Wire::Iwarp) {
+            field(out, "sl", self.sl)?;
+            field(out, "mtu", self.mtu.and_then(mtu_bytes))?;
+            field(out, "rate", self.rate.and_then(rate_text))?;
+        }
+        let service_id = self.service_id.as_ref().filter(|id| number(id) != Ok(0u64));
+        field(out, "service-id", service_id)?;
+        field(
+            out,
+            "tclass",
+            self.traffic_class.filter(|&class| class != 0),
+        )?;
+        field(out, "qos-class", self.qos_class.filter(|&class| class != 0))?;
+        field(out, "source", self.source)?;
+        if self.stale {
+            write!(out, " stale")?;
+        }
+        self.verified.map_or(Ok(()), |_| write!(out, " verified"))
+    }
+}

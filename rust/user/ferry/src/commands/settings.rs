@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `ferry get` and `ferry set`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{anyhow, Context};
+use ferry_netlink::{
+    text::{number, switch},
+    value::Setting,
+    Client,
+};
+use serde_json::{json, Value};
+
+use crate::output::{json_key, Output};
+
+#[derive(clap::Args)]
+pub struct Get {
+    /// Print only this setting's value
+    name: Option<String>,
+
+    /// Also print the limits, the default and the meaning
+    #[arg(short, long)]
+    details: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Set {
+    /// One of the names that `ferry get` prints
+    name: String,
+
+    /// A number, on, off or default
+    value: String,
+}
+
+pub fn get(arguments: Get, output: Output) -> anyhow::Result<()> {
+    let mut settings = Client::open()?.settings()?;
+    if let Some(name) = &arguments.name {
+        settings = vec![Setting::find(&settings, name)?.clone()];
+    }
+
+    let describe = if arguments.details {
+        details
+    } else {
+        |it: &Setting| as_json(it, it.value)
+    };
+    let values: BTreeMap<_, _> = settings
+        .iter()
+        .map(|setting| (json_key(&setting.name), describe(setting)))
+        .collect();
+    let line = |setting: &Setting| {
+        let Setting {
+            name,
+            help,
+            minimum,
+            maximum,
+            ..
+        } = setting;
+        let (value, default) = (
+            as_text(setting, setting.value),
+            as_text(setting, setting.initial),
+        );
+        match (arguments.details, &arguments.name) {
+            (true, _) if setting.is_switch() => {
+                format!("{name} {value} (default {default}): {help}")
+            }
+            (true, _) => {
+                format!("{name} {value} ({minimum} to {maximum}, default {default}): {help}")
+            }
+            (false, Some(_)) => value,
+            (false, None) => format!("{name} {value}"),
+        }
+    };
+    output.print(&values, settings.iter().map(line))
+}
+
+pub fn set(Set { name, value }: Set, output: Output) -> anyhow::Result<()> {
+    let mut client = Client::open()?;
+    let settings = client.settings()?;
+    let setting = Setting::find(&settings, &name)?;
+    let value = match switch(&value) {
+        _ if value == "default" => setting.initial,
+        Some(on) if setting.is_switch() => on.into(),
+        _ => number(&value).map_err(|cause| match setting.is_switch() {
+            true => anyhow!("{name} is on or off, not {value}"),
+            false => anyhow!("cannot set {name} to {value}: {cause}"),
+        })?,
+    };
+    setting.check(value)?;
+    client
+        .set(setting, value)
+        .with_context(|| format!("cannot set {name}"))?;
+    output.print(
+        &json!({ json_key(&setting.name): as_json(setting, value) }),
+        None::<&str>,
+    )
+}
+
+fn details(setting: &Setting) -> Value {
+    json!({
+        "value": as_json(setting, setting.value),
+        "default": as_json(setting, setting.initial),
+        "minimum": setting.minimum,
+        "maximum": setting.maximum,
+        "help": setting.help,
+    })
+}
+
+fn as_json(setting: &Setting, value: u64) -> Value {
+    if setting.is_switch() {
+        (value != 0).into()
+    } else {
+        value.into()
+    }
+}
+
+fn as_text(setting: &Setting, value: u64) -> String {
+    match (setting.is_switch(), value) {
+        (true, 0) => "off".into(),
+        (true, _) => "on".into(),
+        (false, _) => value.to_string(),
+    }
+}

@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Printing, for people or as JSON.
+
+use std::{
+    fmt::{self, Display},
+    io::{self, BufWriter, Write},
+};
+
+use ferry_netlink::text::printable;
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints `value` as one line of JSON, or else `lines`.
+    pub fn print(
+        self,
+        value: &impl Serialize,
+        lines: impl IntoIterator<Item = impl Display>,
+    ) -> anyhow::Result<()> {
+        if self.json {
+            print_lines([serde_json::to_string(value)?], escape_json)
+        } else {
+            print_lines(lines, printable)
+        }
+    }
+
+    /// Prints a JSON object, or a line.
+    pub fn one(self, item: &(impl Serialize + Display)) -> anyhow::Result<()> {
+        self.print(item, [item])
+    }
+
+    /// Prints a JSON array, or a line for each item.
+    pub fn list(self, items: &[impl Serialize + Display]) -> anyhow::Result<()> {
+        self.print(&items, items)
+    }
+
+    /// Ends a command that has nothing to tell: with JSON, an empty object.
+    pub fn done(self) -> anyhow::Result<()> {
+        self.print(&serde_json::Map::new(), None::<&str>)
+    }
+}
+
+fn print_lines(
+    lines: impl IntoIterator<Item = impl Display>,
+    escape: fn(&str) -> String,
+) -> anyhow::Result<()> {
+    let mut stdout = BufWriter::new(io::stdout().lock());
+    for line in lines {
+        writeln!(stdout, "{}", escape(&line.to_string()))?;
+    }
+    Ok(stdout.flush()?)
+}
+
+/// JSON lets DEL and the C1 controls through, and terminals act on them.
+fn escape_json(json: &str) -> String {
+    let mut ascii = String::with_capacity(json.len());
+    for unit in json.encode_utf16() {
+        match u8::try_from(unit) {
+            Ok(byte @ ..0x7f) => ascii.push(byte.into()),
+            _ => ascii += &format!("\\u{unit:04x}"),
+        }
+    }
+    ascii
+}
+
+/// Writes ` label value` if there is a value.
+pub fn field(
+    out: &mut fmt::Formatter<'_>,
+    label: &str,
+    value: Option<impl Display>,
+) -> fmt::Result {
+    value.map_or(Ok(()), |value| write!(out, " {label} {value}"))
+}
+
+/// The key under which JSON holds a counter or a setting.
+pub fn json_key(name: &str) -> String {
+    name.replace('-', "_")
+}
+
+pub fn pkey_list(pkeys: &[u16]) -> String {
+    pkeys
+        .iter()
+        .map(|pkey| format!("{pkey:#06x}"))
+        .collect::<Vec<_>>()
+        .join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOSTILE: &str = "a\u{1b}[2J\n\u{7f}\u{9b}\u{202e}b";
+
+    #[test]
+    fn text_shows_control_characters_as_escapes() {
+        assert_eq!(printable(HOSTILE), r"a\u{1b}[2J\n\u{7f}\u{9b}\u{202e}b");
+        assert_eq!(printable("nœud 'a' \"b\""), "nœud 'a' \"b\"");
+    }
+
+    #[test]
+    fn json_is_printable_ascii_and_means_the_same() {
+        let text = format!("{HOSTILE}\u{1f6a2}");
+        let json = escape_json(&serde_json::to_string(&text).unwrap());
+        assert!(
+            json.bytes().all(|byte| (b' '..=b'~').contains(&byte)),
+            "{json}"
+        );
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
+    }
+}

@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The arguments that say where a path starts and ends, and asking for it.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use anyhow::{anyhow, bail, Context};
+use ferry_netlink::{
+    daemon,
+    path::{Destination, Hints, Query, Resolution, Selection},
+    port::Port,
+    text::number,
+    Client, Errno, Error, Gid,
+};
+
+#[derive(clap::Args, Default)]
+pub struct PortArguments {
+    /// Only this RDMA device; DEV/PORT also gives the port
+    #[arg(long)]
+    dev: Option<String>,
+
+    /// Only this port number
+    #[arg(long, value_parser = number::<u32>)]
+    port: Option<u32>,
+}
+
+impl PortArguments {
+    /// The selection and the ports in it. Naming a port that is not there is an error.
+    pub fn select(&self, client: &mut Client) -> anyhow::Result<(Selection, Vec<Port>)> {
+        let selection = self.selection()?;
+        let mut ports = client.ports()?;
+        ports.retain(|port| selection.includes(port));
+        match (&selection.device, selection.port) {
+            _ if !ports.is_empty() => {}
+            (Some(device), Some(port)) => bail!("there is no RDMA port {device}/{port}"),
+            (Some(device), None) => bail!("there is no RDMA device {device}"),
+            (None, Some(port)) => bail!("no RDMA device has a port {port}"),
+            (None, None) => {}
+        }
+        Ok((selection, ports))
+    }
+
+    fn selection(&self) -> anyhow::Result<Selection> {
+        match (
+            self.dev.as_deref().and_then(|dev| dev.split_once('/')),
+            self.port,
+        ) {
+            (Some(_), Some(_)) => bail!("give the port in --dev or in --port, not in both"),
+            (Some((device, port)), None) => Ok(Selection {
+                device: Some(device.into()),
+                port: Some(number(port).map_err(|cause| anyhow!("port {port}: {cause}"))?),
+            }),
+            (None, port) => Ok(Selection {
+                device: self.dev.clone(),
+                port,
+            }),
+        }
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Kind {
+    Gid,
+    Ip,
+    Name,
+    Lid,
+}
+
+#[derive(clap::Args)]
+pub struct QueryArguments {
+    /// Read DEST as this, rather than by its looks
+    #[arg(long = "as", value_name = "KIND")]
+    kind: Option<Kind>,
+
+    #[command(flatten)]
+    pub ports: PortArguments,
+
+    /// Start from this GID
+    #[arg(long, value_name = "GID")]
+    sgid: Option<Gid>,
+
+    /// Start from this address of a RoCE or iWARP port
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "sgid")]
+    src: Option<IpAddr>,
+
+    /// Use this partition
+    #[arg(long, value_parser = number::<u16>)]
+    pkey: Option<u16>,
+
+    /// The service, for the SA's QoS policy
+    #[arg(long, value_name = "ID", value_parser = number::<u64>)]
+    service_id: Option<u64>,
+
+    /// The traffic class, for the SA's QoS policy
+    #[arg(long, value_name = "CLASS", value_parser = number::<u8>)]
+    tclass: Option<u8>,
+
+    /// The QoS class, for the SA's QoS policy
+    #[arg(long, value_name = "CLASS", value_parser = number::<u16>)]
+    qos_class: Option<u16>,
+
+    /// Give up after this many milliseconds
+    #[arg(long, value_name = "MS", value_parser = number::<u32>)]
+    timeout: Option<u32>,
+}
+
+impl QueryArguments {
+    pub fn query(&self, client: &mut Client, destination: &str) -> anyhow::Result<Query> {
+        let (from, ports) = self.ports.select(client)?;
+        Ok(Query {
+            from,
+            sgid: self.sgid.or(self.src.map(Gid::from)),
+            hints: Hints {
+                pkey: self.pkey,
+                service_id: self.service_id,
+                qos_class: self.qos_class,
+                traffic_class: self.tclass,
+            },
+            timeout_ms: self.timeout,
+            ..Query::new(parse_destination(destination, self.kind, &ports)?)
+        })
+    }
+}
+
+pub fn parse_destination(
+    text: &str,
+    kind: Option<Kind>,
+    ports: &[Port],
+) -> anyhow::Result<Destination> {
+    Ok(match kind.unwrap_or_else(|| guess_kind(text, ports)) {
+        Kind::Gid => Destination::Gid(
+            text.parse()
+                .map_err(|cause| anyhow!("{text} is not a GID: {cause}"))?,
+        ),
+        Kind::Ip => Destination::Address(
+            text.parse()
+                .ok()
+                .with_context(|| format!("{text} is not an IP address"))?,
+        ),
+        Kind::Lid => {
+            Destination::Lid(number(text).map_err(|cause| anyhow!("{text} is not a LID: {cause}"))?)
+        }
+        Kind::Name if text.is_empty() => bail!("the destination is empty"),
+        Kind::Name => Destination::Name(text.into()),
+    })
+}
+
+/// IPv6 notation is a GID if it has the prefix of an InfiniBand port's subnet.
+fn guess_kind(text: &str, ports: &[Port]) -> Kind {
+    if let Ok(address) = text.parse::<Ipv6Addr>() {
+        let prefix = Gid(address.octets()).prefix();
+        let subnets = ports
+            .iter()
+            .filter(|port| port.is_infiniband())
+            .filter_map(Port::gid);
+        return match subnets.map(Gid::prefix).any(|subnet| subnet == prefix) {
+            true => Kind::Gid,
+            false => Kind::Ip,
+        };
+    }
+    if text.contains('.')
+        && text
+            .bytes()
+            .all(|byte| byte == b'.' || byte.is_ascii_digit())
+    {
+        Kind::Ip
+    } else if text.contains(':') || text.starts_with("0x") || text.parse::<Gid>().is_ok() {
+        Kind::Gid
+    } else {
+        Kind::Name
+    }
+}
+
+/// Asks the kernel. If it refuses this user, asks `ferryd`, which has rules for users.
+pub fn resolve(client: &mut Client, query: &Query) -> ferry_netlink::Result<Resolution> {
+    match client.resolve(query) {
+        Err(refusal) if refusal.errno() == Errno::EPERM => {
+            daemon::resolve(query).map_err(|error| match error.errno() {
+                Errno::ENOTCONN => Error::new(
+                    Errno::EPERM,
+                    format!("this needs CAP_NET_ADMIN or ferryd, and {error}"),
+                ),
+                _ => error,
+            })
+        }
+        other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ferry_netlink::port::Wire;
+
+    use super::*;
+
+    const GID: &str = "fe80::2:c903:0:1";
+
+    fn parse(text: &str, wire: Wire) -> Result<Destination, String> {
+        let port = Port {
+            wire,
+            gids: vec!["fe80::1".parse().unwrap()],
+            ..Port::default()
+        };
+        parse_destination(text, None, &[port]).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn ipv6_notation_is_a_gid_only_in_an_infiniband_subnet() {
+        let address = |text: &str| Ok(Destination::Address(text.parse().unwrap()));
+        assert_eq!(
+            parse(GID, Wire::Infiniband),
+            Ok(Destination::Gid(GID.parse().unwrap()))
+        );
+        assert_eq!(parse(GID, Wire::Roce), address(GID));
+        assert_eq!(
+            parse("2001:db8::1", Wire::Infiniband),
+            address("2001:db8::1")
+        );
+    }
+
+    #[test]
+    fn a_mistyped_address_or_gid_is_not_taken_for_a_name() {
+        assert_eq!(
+            parse("node1.ib", Wire::Roce),
+            Ok(Destination::Name("node1.ib".into()))
+        );
+        assert_eq!(
+            parse("10.0.0.256", Wire::Roce),
+            Err("10.0.0.256 is not an IP address".into())
+        );
+        assert!(parse("fe80:::1", Wire::Roce)
+            .unwrap_err()
+            .contains("not a GID"));
+        assert!(parse("0x0002c90300000001", Wire::Roce)
+            .unwrap_err()
+            .contains("GUID"));
+    }
+}

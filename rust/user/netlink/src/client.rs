@@ -1,0 +1,315 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A generic netlink socket: requests, dumps and notifications.
+
+use std::{
+    collections::VecDeque,
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+};
+
+use netlink_packet_core::{
+    DefaultMessage, Emitable, ExtendedAckAttribute, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST,
+};
+use netlink_sys::{protocols::NETLINK_GENERIC, Socket, SocketAddr};
+use nix::{
+    libc,
+    sys::socket::{setsockopt, sockopt},
+};
+
+use crate::{attributes::Attributes, uapi, Errno, Error, Result};
+
+const CONTROL: u16 = libc::GENL_ID_CTRL as u16;
+const GENL_HEADER_LENGTH: usize = 4;
+/// Twice the largest datagram that the kernel makes for a dump.
+const DATAGRAM_MAX: usize = 64 << 10;
+
+/// A generic netlink message from the kernel.
+#[derive(Debug)]
+pub struct Message {
+    family: u16,
+    pub command: u8,
+    pub attributes: Attributes,
+}
+
+impl Message {
+    fn parse(message: &DefaultMessage) -> Result<Self> {
+        let ([command, ..], attributes) = message
+            .payload()
+            .split_first_chunk::<GENL_HEADER_LENGTH>()
+            .ok_or_else(|| Error::malformed("no generic netlink header"))?;
+        Ok(Self {
+            family: message.message_type(),
+            command: *command,
+            attributes: Attributes::parse(attributes)?,
+        })
+    }
+
+    /// Whether this announces that the `ferry` family has come or gone.
+    pub fn is_module_change(&self) -> bool {
+        let name = self
+            .attributes
+            .get::<String>(libc::CTRL_ATTR_FAMILY_NAME as u16);
+        self.family == CONTROL
+            && [libc::CTRL_CMD_NEWFAMILY, libc::CTRL_CMD_DELFAMILY].contains(&self.command.into())
+            && name.is_ok_and(|name| name.as_deref() == Some(uapi::FERRY_FAMILY_NAME))
+    }
+
+    pub(crate) fn is(&self, command: u8) -> bool {
+        self.family != CONTROL && self.command == command
+    }
+}
+
+/// A socket that talks to one load of the module. Requests block.
+pub struct Client {
+    socket: Socket,
+    family: u16,
+    sequence: u32,
+    datagram: Vec<u8>,
+    /// Read from the socket, and not looked at yet.
+    unread: VecDeque<NetlinkMessage<DefaultMessage>>,
+    /// Notifications that came while a request waited for its reply.
+    set_aside: VecDeque<Message>,
+}
+
+impl Client {
+    pub fn open() -> Result<Self> {
+        let mut client = Self::open_control()?;
+        let family = client.describe(uapi::FERRY_FAMILY_NAME)?;
+        client.family = family.require(libc::CTRL_ATTR_FAMILY_ID as u16)?;
+        Ok(client)
+    }
+
+    /// Opens a socket that only reports [module changes](Message::is_module_change).
+    pub fn open_module_watch() -> Result<Self> {
+        let mut client = Self::open_control()?;
+        client.watch_module()?;
+        Ok(client)
+    }
+
+    fn open_control() -> Result<Self> {
+        let mut socket = Socket::new(NETLINK_GENERIC)?;
+        socket.bind_auto()?;
+        // Once connected, the socket takes messages from the kernel only.
+        socket.connect(&SocketAddr::new(0, 0))?;
+        socket.set_ext_ack(true)?;
+        socket.set_cap_ack(true)?;
+        Ok(Self {
+            socket,
+            family: CONTROL,
+            sequence: 0,
+            datagram: Vec::with_capacity(DATAGRAM_MAX),
+            unread: VecDeque::new(),
+            set_aside: VecDeque::new(),
+        })
+    }
+
+    fn describe(&mut self, family: &str) -> Result<Attributes> {
+        let request = Attributes::new().put(libc::CTRL_ATTR_FAMILY_NAME as u16, &family.to_owned());
+        self.call_family(CONTROL, libc::CTRL_CMD_GETFAMILY as u8, &request)
+            .map_err(|error| match error.errno() {
+                Errno::ENOENT => Error::no_module(),
+                _ => error,
+            })
+    }
+
+    pub(crate) fn join(&mut self, family: &str, group: &str) -> Result<()> {
+        for groups in self
+            .describe(family)?
+            .nests(libc::CTRL_ATTR_MCAST_GROUPS as u16)?
+        {
+            for known in groups.members()? {
+                if known.require::<String>(libc::CTRL_ATTR_MCAST_GRP_NAME as u16)? == group {
+                    let id = known.require(libc::CTRL_ATTR_MCAST_GRP_ID as u16)?;
+                    return Ok(self.socket.add_membership(id)?);
+                }
+            }
+        }
+        Err(Error::malformed(format_args!(
+            "{family} has no group {group}"
+        )))
+    }
+
+    /// Adds [module changes](Message::is_module_change) to the notifications.
+    pub fn watch_module(&mut self) -> Result<()> {
+        self.join("nlctrl", "notify")
+    }
+
+    /// Makes room for a burst of notifications, as far as the caller may.
+    pub(crate) fn enlarge_queue(&self, bytes: usize) -> Result<()> {
+        setsockopt(&self.socket, sockopt::RcvBufForce, &bytes)
+            .or_else(|_| setsockopt(&self.socket, sockopt::RcvBuf, &bytes))
+            .map_err(Error::from)
+    }
+
+    /// Sends a request. The result is empty for a command that has no reply.
+    pub fn call(&mut self, command: u8, request: &Attributes) -> Result<Attributes> {
+        self.call_family(self.family, command, request)
+            .map_err(|error| self.blame_unload(error))
+    }
+
+    fn call_family(
+        &mut self,
+        family: u16,
+        command: u8,
+        request: &Attributes,
+    ) -> Result<Attributes> {
+        let mut reply = Attributes::new();
+        self.send(family, command, NLM_F_ACK, request)?;
+        // The kernel has replied by the time that sending returns. To wait for
+        // a reply that a full socket dropped would be to wait for ever.
+        while let Some(part) = self.next_reply(libc::MSG_DONTWAIT)? {
+            reply = part;
+        }
+        Ok(reply)
+    }
+
+    /// Runs a dump, and decodes each of its entries.
+    pub fn dump<T>(
+        &mut self,
+        command: u8,
+        request: &Attributes,
+        decode: impl Fn(&Attributes) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut entries = Vec::new();
+        self.send(self.family, command, NLM_F_DUMP, request)?;
+        while let Some(entry) = self
+            .next_reply(0)
+            .map_err(|error| self.blame_unload(error))?
+        {
+            entries.push(decode(&entry));
+        }
+        // An error comes out only here, since a socket runs one dump at a time.
+        entries.into_iter().collect()
+    }
+
+    /// A family that is gone gives a bare ENOENT, as do some of its commands.
+    fn blame_unload(&mut self, error: Error) -> Error {
+        if error != Errno::ENOENT.into() {
+            return error;
+        }
+        let family = self.describe(uapi::FERRY_FAMILY_NAME);
+        match family.and_then(|family| family.require::<u16>(libc::CTRL_ATTR_FAMILY_ID as u16)) {
+            Ok(id) if id == self.family => error,
+            Ok(_) => Error::no_module(),
+            Err(other) => other,
+        }
+    }
+
+    fn send(&mut self, family: u16, command: u8, flags: u16, request: &Attributes) -> Result<()> {
+        let too_long = |_| Error::from(Errno::EMSGSIZE);
+        let mut payload = vec![command, uapi::FERRY_FAMILY_VERSION as u8, 0, 0];
+        request.0.emit(&mut payload).map_err(too_long)?;
+
+        // Notifications carry the sequence number 0.
+        self.sequence = self.sequence.checked_add(1).unwrap_or(1);
+        let header = NetlinkHeader::new(NLM_F_REQUEST | flags, self.sequence, 0);
+        let mut datagram = Vec::new();
+        NetlinkMessage::new(header, DefaultMessage::new(family, payload).into())
+            .emit(&mut datagram)
+            .map_err(too_long)?;
+        self.socket.send(&datagram, 0)?;
+        Ok(())
+    }
+
+    /// The next part of the reply to the last request, or `None` at its end.
+    fn next_reply(&mut self, flags: libc::c_int) -> Result<Option<Attributes>> {
+        loop {
+            let message = self.receive(flags).map_err(|error| match error.errno() {
+                Errno::EAGAIN => Errno::ENOBUFS.into(),
+                _ => error,
+            })?;
+            let (header, payload) = message.into_parts();
+            match payload {
+                NetlinkPayload::InnerMessage(message) if is_notification(&header) => {
+                    self.set_aside.push_back(Message::parse(&message)?);
+                }
+                _ if header.sequence_number != self.sequence => {}
+                NetlinkPayload::InnerMessage(message) => {
+                    return Ok(Some(Message::parse(&message)?.attributes));
+                }
+                NetlinkPayload::Error(end) => return outcome(end.code, end.extended_ack),
+                NetlinkPayload::Done(end) => {
+                    return outcome(end.code.unwrap_or(0), end.extended_ack);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Waits for a notification. ENOBUFS means that some were lost.
+    pub fn notification(&mut self) -> Result<Message> {
+        self.next_notification(0)
+    }
+
+    /// As [`Self::notification`], but returns `None` rather than wait.
+    pub fn try_notification(&mut self) -> Result<Option<Message>> {
+        match self.next_notification(libc::MSG_DONTWAIT) {
+            Err(error) if error.errno() == Errno::EAGAIN => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    fn next_notification(&mut self, flags: libc::c_int) -> Result<Message> {
+        if let Some(message) = self.set_aside.pop_front() {
+            return Ok(message);
+        }
+        loop {
+            match self.receive(flags)?.into_parts() {
+                (header, NetlinkPayload::InnerMessage(message)) if is_notification(&header) => {
+                    return Message::parse(&message);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn receive(&mut self, flags: libc::c_int) -> Result<NetlinkMessage<DefaultMessage>> {
+        loop {
+            if let Some(message) = self.unread.pop_front() {
+                return Ok(message);
+            }
+            self.datagram.clear();
+            match self.socket.recv(&mut self.datagram, flags) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                other => other?,
+            };
+            let mut rest = self.datagram.as_slice();
+            while !rest.is_empty() {
+                let message = NetlinkMessage::deserialize(rest).map_err(Error::malformed)?;
+                let length = (message.header.length as usize).next_multiple_of(4);
+                rest = rest.get(length..).unwrap_or_default();
+                self.unread.push_back(message);
+            }
+        }
+    }
+}
+
+fn is_notification(header: &NetlinkHeader) -> bool {
+    header.sequence_number == 0
+}
+
+fn outcome(code: i32, details: Vec<ExtendedAckAttribute>) -> Result<Option<Attributes>> {
+    if code >= 0 {
+        return Ok(None);
+    }
+    let errno = Errno::from_raw(code.saturating_neg());
+    let explained = details.into_iter().find_map(|detail| match detail {
+        ExtendedAckAttribute::Msg(message) => Some(Error::new(errno, message)),
+        _ => None,
+    });
+    Err(explained.unwrap_or_else(|| errno.into()))
+}
+
+impl AsFd for Client {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl AsRawFd for Client {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+}

@@ -1,0 +1,49 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the module tells its listeners.
+
+use crate::{
+    uapi::{self, *},
+    Client, Gid, Message, Result,
+};
+
+const QUEUE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// One of `FERRY_EVENT_*`.
+    pub kind: u32,
+    pub device: Option<String>,
+    pub port: Option<u32>,
+    pub gid: Option<Gid>,
+    pub trap: Option<u32>,
+}
+
+impl Event {
+    /// `None` for a message that is not an event.
+    pub fn decode(message: &Message) -> Result<Option<Self>> {
+        if !message.is(FERRY_CMD_EVENT_NTF) {
+            return Ok(None);
+        }
+        let event = &message.attributes;
+        Ok(Some(Self {
+            kind: event.require(FERRY_A_EVENT_EVENT)?,
+            device: event.get(FERRY_A_EVENT_DEVICE)?,
+            port: event.get(FERRY_A_EVENT_PORT)?,
+            gid: event.get(FERRY_A_EVENT_GID)?,
+            trap: event.get(FERRY_A_EVENT_TRAP)?,
+        }))
+    }
+
+    pub fn name(&self) -> &'static str {
+        uapi::label(FERRY_EVENT_LABELS, self.kind)
+    }
+}
+
+impl Client {
+    /// Adds [`Event`]s to this socket's notifications.
+    pub fn subscribe(&mut self) -> Result<()> {
+        self.enlarge_queue(QUEUE_BYTES)?;
+        self.join(FERRY_FAMILY_NAME, FERRY_MCGRP_MONITOR)
+    }
+}

@@ -1,0 +1,300 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Resolving, listing, flushing and warming paths.
+
+use std::{fmt, net::IpAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    attributes::Attributes,
+    port::{Port, Wire},
+    uapi::{self, *},
+    Client, Errno, Error, Gid, PathRecord, Result,
+};
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Destination {
+    Name(String),
+    Address(IpAddr),
+    Gid(Gid),
+    Lid(u16),
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(formatter),
+            Self::Address(address) => address.fmt(formatter),
+            Self::Gid(gid) => gid.fmt(formatter),
+            Self::Lid(lid) => write!(formatter, "LID {lid}"),
+        }
+    }
+}
+
+/// Which local ports a request is about; by default, all.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Selection {
+    pub device: Option<String>,
+    pub port: Option<u32>,
+}
+
+impl Selection {
+    pub fn includes(&self, port: &Port) -> bool {
+        port.matches(self.device.as_deref(), self.port)
+    }
+
+    pub(crate) fn encode(&self) -> Attributes {
+        Attributes::new()
+            .put_some(FERRY_A_PATH_DEVICE, &self.device)
+            .put_some(FERRY_A_PATH_PORT, &self.port)
+    }
+}
+
+impl From<&Port> for Selection {
+    fn from(port: &Port) -> Self {
+        Self {
+            device: Some(port.device.clone()),
+            port: Some(port.number),
+        }
+    }
+}
+
+/// What, besides its ends, can change a path.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Hints {
+    pub pkey: Option<u16>,
+    pub service_id: Option<u64>,
+    pub qos_class: Option<u16>,
+    pub traffic_class: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Freshness {
+    /// From the cache, or else from whoever knows.
+    #[default]
+    Any,
+    /// From the cache, or else EAGAIN.
+    CacheOnly,
+    /// From the fabric, whatever is cached or preloaded.
+    Fresh,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Query {
+    pub destination: Destination,
+    pub from: Selection,
+    pub sgid: Option<Gid>,
+    pub hints: Hints,
+    pub reversible: bool,
+    pub freshness: Freshness,
+    pub timeout_ms: Option<u32>,
+}
+
+impl Query {
+    /// Asks for a path that a connection can use, from any port.
+    pub fn new(destination: Destination) -> Self {
+        Self {
+            destination,
+            from: Selection::default(),
+            sgid: None,
+            hints: Hints::default(),
+            reversible: true,
+            freshness: Freshness::Any,
+            timeout_ms: None,
+        }
+    }
+
+    fn encode(&self) -> Result<Attributes> {
+        let request = self.from.encode();
+        let request = match &self.destination {
+            Destination::Name(name) if name.len() > FERRY_NAME_MAX || name.contains('\0') => {
+                let limit = format!("a name has at most {FERRY_NAME_MAX} bytes, and no NUL");
+                return Err(Error::new(Errno::EINVAL, limit));
+            }
+            Destination::Name(name) => request.put(FERRY_A_PATH_NAME, name),
+            Destination::Address(address) => request.put(FERRY_A_PATH_ADDRESS, address),
+            Destination::Gid(gid) => request.put(FERRY_A_PATH_DGID, gid),
+            Destination::Lid(lid) => request.put(FERRY_A_PATH_DLID, &u32::from(*lid)),
+        };
+        Ok(request
+            .put_some(FERRY_A_PATH_SGID, &self.sgid)
+            .put_some(FERRY_A_PATH_PKEY, &self.hints.pkey)
+            .put_some(FERRY_A_PATH_SERVICE_ID, &self.hints.service_id)
+            .put_some(FERRY_A_PATH_QOS_CLASS, &self.hints.qos_class)
+            .put_some(FERRY_A_PATH_TRAFFIC_CLASS, &self.hints.traffic_class)
+            .put_flag(FERRY_A_PATH_REVERSIBLE, self.reversible)
+            .put_flag(
+                FERRY_A_PATH_CACHE_ONLY,
+                self.freshness == Freshness::CacheOnly,
+            )
+            .put_flag(FERRY_A_PATH_FRESH, self.freshness == Freshness::Fresh)
+            .put_some(FERRY_A_PATH_TIMEOUT_MS, &self.timeout_ms))
+    }
+
+    /// Reads what a question to the resolver has in common with a query.
+    pub(crate) fn decode(question: &Attributes) -> Result<Self> {
+        let destination = if let Some(name) = question.get(FERRY_A_PATH_NAME)? {
+            Destination::Name(name)
+        } else if let Some(address) = question.get(FERRY_A_PATH_ADDRESS)? {
+            Destination::Address(address)
+        } else {
+            Destination::Gid(question.require(FERRY_A_PATH_DGID)?)
+        };
+        Ok(Self {
+            from: Selection {
+                device: question.get(FERRY_A_PATH_DEVICE)?,
+                port: question.get(FERRY_A_PATH_PORT)?,
+            },
+            sgid: question.get(FERRY_A_PATH_SGID)?,
+            hints: Hints {
+                pkey: question.get(FERRY_A_PATH_PKEY)?,
+                service_id: question.get(FERRY_A_PATH_SERVICE_ID)?,
+                qos_class: question.get(FERRY_A_PATH_QOS_CLASS)?,
+                traffic_class: question.get(FERRY_A_PATH_TRAFFIC_CLASS)?,
+            },
+            timeout_ms: question.get(FERRY_A_PATH_TIMEOUT_MS)?,
+            ..Self::new(destination)
+        })
+    }
+
+    /// Whether a path from this port could answer the query.
+    pub fn allows(&self, port: &Port) -> bool {
+        self.from.includes(port)
+            && self.sgid.is_none_or(|sgid| port.gids.contains(&sgid))
+            && self
+                .hints
+                .pkey
+                .is_none_or(|pkey| port.membership(pkey).is_some())
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Path {
+    pub device: String,
+    pub port: u32,
+    pub wire: Wire,
+    /// One of `FERRY_SOURCE_*`.
+    pub source: u32,
+    pub stale: bool,
+    pub record: PathRecord,
+    /// The address that the destination's name stands for.
+    pub address: Option<IpAddr>,
+    pub dmac: Option<Vec<u8>>,
+    pub ifindex: Option<u32>,
+    pub expires_ms: Option<u32>,
+}
+
+impl Path {
+    fn decode(path: &Attributes) -> Result<Self> {
+        Ok(Self {
+            device: path.require(FERRY_A_PATH_DEVICE)?,
+            port: path.require(FERRY_A_PATH_PORT)?,
+            wire: Wire::from_code(path.require(FERRY_A_PATH_WIRE)?)?,
+            source: path.require(FERRY_A_PATH_SOURCE)?,
+            stale: path.flag(FERRY_A_PATH_STALE),
+            record: match path.get(FERRY_A_PATH_RECORD)? {
+                Some(record) => record,
+                None => record_from_fields(path)?,
+            },
+            address: path.get(FERRY_A_PATH_ADDRESS)?,
+            dmac: path.get(FERRY_A_PATH_DMAC)?,
+            ifindex: path.get(FERRY_A_PATH_IFINDEX)?,
+            expires_ms: path.get(FERRY_A_PATH_EXPIRES_MS)?,
+        })
+    }
+
+    pub fn source_name(&self) -> &'static str {
+        uapi::label(FERRY_SOURCE_LABELS, self.source)
+    }
+
+    pub fn is_from(&self, port: &Port) -> bool {
+        port.matches(Some(&self.device), Some(self.port))
+    }
+}
+
+/// Off InfiniBand a path has only some of a record's fields.
+fn record_from_fields(path: &Attributes) -> Result<PathRecord> {
+    Ok(PathRecord {
+        service_id: path.get_or_default(FERRY_A_PATH_SERVICE_ID)?,
+        dgid: path.require(FERRY_A_PATH_DGID)?,
+        sgid: path.require(FERRY_A_PATH_SGID)?,
+        flow_label: path.get_or_default(FERRY_A_PATH_FLOW_LABEL)?,
+        hop_limit: path.get_or_default(FERRY_A_PATH_HOP_LIMIT)?,
+        traffic_class: path.get_or_default(FERRY_A_PATH_TRAFFIC_CLASS)?,
+        reversible: path.flag(FERRY_A_PATH_REVERSIBLE),
+        pkey: path.get_or_default(FERRY_A_PATH_PKEY)?,
+        qos_class: path.get_or_default(FERRY_A_PATH_QOS_CLASS)?,
+        sl: path.get_or_default(FERRY_A_PATH_SL)?,
+        mtu: path.get_or_default(FERRY_A_PATH_MTU)?,
+        rate: path.get_or_default(FERRY_A_PATH_RATE)?,
+        packet_life: path.get_or_default(FERRY_A_PATH_PACKET_LIFE_TIME)?,
+        ..PathRecord::default()
+    })
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Resolution {
+    Path(Path),
+    /// The name has this address, which no RDMA port reaches.
+    OffFabric(IpAddr),
+}
+
+fn explain(errno: Errno) -> Option<&'static str> {
+    Some(match errno {
+        Errno::EAGAIN => "not in the cache",
+        Errno::ENODEV => "no RDMA port matches",
+        Errno::ENETDOWN => "no port is active",
+        Errno::ENETUNREACH => "no RDMA port reaches it",
+        Errno::EHOSTUNREACH => "there is no path to it",
+        Errno::ENOENT => "the name is unknown",
+        Errno::ESRCH => "names need a resolver, and ferryd is not running",
+        Errno::EADDRNOTAVAIL => "no port has that source address or P_Key",
+        Errno::ETIMEDOUT => "the SA or the resolver did not answer in time",
+        Errno::EIO => "the SA refused the query",
+        Errno::EBUSY => "too many queries are waiting",
+        _ => return None,
+    })
+}
+
+impl Client {
+    /// Waits for the answer, unless the query is for the cache only.
+    pub fn resolve(&mut self, query: &Query) -> Result<Resolution> {
+        let reply = self.call(FERRY_CMD_PATH_RESOLVE, &query.encode()?);
+        let reply = reply.map_err(|error| error.or_explain(explain))?;
+        if reply.flag(FERRY_A_PATH_ERROR) {
+            Ok(Resolution::OffFabric(reply.require(FERRY_A_PATH_ADDRESS)?))
+        } else {
+            Ok(Resolution::Path(Path::decode(&reply)?))
+        }
+    }
+
+    pub fn paths(&mut self, from: &Selection) -> Result<Vec<Path>> {
+        self.dump(FERRY_CMD_PATH_GET, &from.encode(), Path::decode)
+    }
+
+    pub fn flush(&mut self, from: &Selection, dgid: Option<Gid>) -> Result<()> {
+        let request = from.encode().put_some(FERRY_A_PATH_DGID, &dgid);
+        self.call(FERRY_CMD_PATH_FLUSH, &request).map(drop)
+    }
+
+    /// Fills the cache from the SA, and returns the number of paths.
+    pub fn warm(
+        &mut self,
+        from: &Selection,
+        pkey: Option<u16>,
+        timeout_ms: Option<u32>,
+    ) -> Result<u32> {
+        let request = from
+            .encode()
+            .put_some(FERRY_A_PATH_PKEY, &pkey)
+            .put_some(FERRY_A_PATH_TIMEOUT_MS, &timeout_ms);
+        let reply = self.call(FERRY_CMD_PATH_WARM, &request);
+        reply
+            .map_err(|error| error.or_explain(explain))?
+            .require(FERRY_A_PATH_COUNT)
+    }
+}

@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The RDMA ports that the module follows.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{attributes::Attributes, uapi::*, Client, Error, Gid, Result};
+
+/// The bit of a P_Key that makes its holder a full member of the partition.
+pub const FULL_MEMBER: u16 = 0x8000;
+
+/// The partition that a P_Key names, whatever the membership.
+pub fn partition(pkey: u16) -> u16 {
+    pkey & !FULL_MEMBER
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Wire {
+    #[default]
+    Infiniband,
+    Roce,
+    Iwarp,
+}
+
+impl Wire {
+    pub(crate) fn from_code(code: u32) -> Result<Self> {
+        match code {
+            FERRY_WIRE_INFINIBAND => Ok(Self::Infiniband),
+            FERRY_WIRE_ROCE => Ok(Self::Roce),
+            FERRY_WIRE_IWARP => Ok(Self::Iwarp),
+            _ => Err(Error::malformed(format_args!("unknown wire {code}"))),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Port {
+    pub device: String,
+    pub number: u32,
+    pub wire: Wire,
+    pub active: bool,
+    pub gids: Vec<Gid>,
+    /// The valid entries of the P_Key table, in its order.
+    pub pkeys: Vec<u16>,
+    pub lid: u32,
+    pub lmc: u8,
+    pub sm_lid: u32,
+    pub subnet_timeout: u8,
+    pub ifindex: Option<u32>,
+    /// One of `FERRY_SUBSCRIPTION_*`.
+    pub subscription: u32,
+    pub qos: Option<bool>,
+    pub sa_silent: bool,
+}
+
+impl Port {
+    fn decode(port: &Attributes) -> Result<Self> {
+        let mut pkeys = port.all(FERRY_A_PORT_PKEY)?;
+        pkeys.retain(|&pkey| partition(pkey) != 0);
+        Ok(Self {
+            device: port.require(FERRY_A_PORT_DEVICE)?,
+            number: port.require(FERRY_A_PORT_PORT)?,
+            wire: Wire::from_code(port.require(FERRY_A_PORT_WIRE)?)?,
+            active: port.flag(FERRY_A_PORT_ACTIVE),
+            gids: port.all(FERRY_A_PORT_GID)?,
+            pkeys,
+            lid: port.get_or_default(FERRY_A_PORT_LID)?,
+            lmc: port.get_or_default(FERRY_A_PORT_LMC)?,
+            sm_lid: port.get_or_default(FERRY_A_PORT_SM_LID)?,
+            subnet_timeout: port.get_or_default(FERRY_A_PORT_SUBNET_TIMEOUT)?,
+            ifindex: port.get(FERRY_A_PORT_IFINDEX)?,
+            subscription: port.get_or_default(FERRY_A_PORT_SUBSCRIPTION)?,
+            qos: port.get::<u8>(FERRY_A_PORT_QOS)?.map(|qos| qos != 0),
+            sa_silent: port.flag(FERRY_A_PORT_SA_SILENT),
+        })
+    }
+
+    pub fn is_infiniband(&self) -> bool {
+        self.wire == Wire::Infiniband
+    }
+
+    /// The first GID. On InfiniBand it holds the subnet prefix and the port's GUID.
+    pub fn gid(&self) -> Option<Gid> {
+        self.gids.first().copied()
+    }
+
+    /// The port's best P_Key in the partition of `pkey`.
+    pub fn membership(&self, pkey: u16) -> Option<u16> {
+        self.pkeys
+            .iter()
+            .copied()
+            .filter(|&own| partition(own) == partition(pkey))
+            .max()
+    }
+
+    /// Whether the port is among those that a device and number, each optional, select.
+    pub fn matches(&self, device: Option<&str>, number: Option<u32>) -> bool {
+        device.is_none_or(|device| device == self.device)
+            && number.is_none_or(|number| number == self.number)
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}/{}", self.device, self.number)
+    }
+}
+
+impl Client {
+    /// The ports, by device name and number.
+    pub fn ports(&mut self) -> Result<Vec<Port>> {
+        let mut ports = self.dump(FERRY_CMD_PORT_GET, &Attributes::new(), Port::decode)?;
+        ports.sort_by(|a, b| (&a.device, a.number).cmp(&(&b.device, b.number)));
+        Ok(ports)
+    }
+}

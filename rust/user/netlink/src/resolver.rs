@@ -1,0 +1,168 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The resolver's side of the family: questions, answers and pushes.
+
+use std::{net::IpAddr, time::Duration};
+
+use crate::{
+    attributes::Attributes,
+    path::{Destination, Query, Selection},
+    port::Port,
+    uapi::*,
+    Client, Errno, Gid, Message, PathRecord, Result,
+};
+
+/// Holds some ten thousand questions, more than the module lets wait.
+const QUEUE_BYTES: usize = 8 << 20;
+
+/// The most records that one push should carry.
+pub const PUSH_RECORDS_MAX: usize = 512;
+
+/// What the kernel asks a resolver about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[repr(u32)]
+pub enum Topic {
+    Names = FERRY_TOPIC_NAMES,
+    Addresses = FERRY_TOPIC_ADDRESSES,
+    Paths = FERRY_TOPIC_PATHS,
+}
+
+impl Topic {
+    pub const ALL: [Self; 3] = [Self::Names, Self::Addresses, Self::Paths];
+
+    pub fn of(destination: &Destination) -> Self {
+        match destination {
+            Destination::Name(_) => Self::Names,
+            Destination::Address(_) => Self::Addresses,
+            Destination::Gid(_) | Destination::Lid(_) => Self::Paths,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Question {
+    pub id: u64,
+    pub query: Query,
+}
+
+impl Question {
+    /// `None` for a message that is not a question.
+    pub fn decode(message: &Message) -> Result<Option<Self>> {
+        if !message.is(FERRY_CMD_RESOLVER_QUESTION) {
+            return Ok(None);
+        }
+        let id = message.attributes.require(FERRY_A_PATH_ID)?;
+        Ok(Some(Self {
+            id,
+            query: Query::decode(&message.attributes)?,
+        }))
+    }
+}
+
+/// What a destination turned out to be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    Gid(Gid),
+    Address(IpAddr),
+    Record(PathRecord),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub target: Target,
+    /// Where a GID is to be reached, unless the asker has chosen.
+    pub from: Selection,
+    pub pkey: Option<u16>,
+    /// How long the kernel may keep the answer, if not for its usual time.
+    pub lifetime: Option<Duration>,
+}
+
+impl From<Target> for Answer {
+    fn from(target: Target) -> Self {
+        Self {
+            target,
+            from: Selection::default(),
+            pkey: None,
+            lifetime: None,
+        }
+    }
+}
+
+fn milliseconds(time: Duration) -> u32 {
+    time.as_millis().try_into().unwrap_or(u32::MAX)
+}
+
+impl Client {
+    /// Makes this socket the resolver, and drops what any resolver said before.
+    pub fn attach(&mut self, topics: &[Topic]) -> Result<()> {
+        self.enlarge_queue(QUEUE_BYTES)?;
+        let topics = topics
+            .iter()
+            .fold(0u32, |bits, &topic| bits | 1 << topic as u32);
+        let request = Attributes::new().put(FERRY_A_PATH_TOPICS, &topics);
+        self.call(FERRY_CMD_RESOLVER_ATTACH, &request).map(drop)
+    }
+
+    /// Answers a question, or declines it with an errno.
+    pub fn answer(&mut self, id: u64, answer: &std::result::Result<Answer, Errno>) -> Result<()> {
+        let request = match answer {
+            Ok(answer) => {
+                let request = answer
+                    .from
+                    .encode()
+                    .put_some(FERRY_A_PATH_PKEY, &answer.pkey)
+                    .put_some(FERRY_A_PATH_EXPIRES_MS, &answer.lifetime.map(milliseconds));
+                match &answer.target {
+                    Target::Gid(gid) => request.put(FERRY_A_PATH_DGID, gid),
+                    Target::Address(address) => request.put(FERRY_A_PATH_ADDRESS, address),
+                    Target::Record(record) => request.put(FERRY_A_PATH_RECORD, record),
+                }
+            }
+            Err(errno) => Attributes::new().put(FERRY_A_PATH_ERROR, &(*errno as u32)),
+        };
+        self.call(
+            FERRY_CMD_RESOLVER_ANSWER,
+            &request.put(FERRY_A_PATH_ID, &id),
+        )
+        .map(drop)
+    }
+
+    /// Preloads paths that were true `age` ago. Returns how many the kernel took.
+    pub fn push(
+        &mut self,
+        port: &Port,
+        records: &[PathRecord],
+        age: Duration,
+        lifetime: Option<Duration>,
+    ) -> Result<u32> {
+        let request = Selection::from(port)
+            .encode()
+            .put(
+                FERRY_A_PATH_RECORDS,
+                &records
+                    .iter()
+                    .flat_map(PathRecord::to_wire)
+                    .collect::<Vec<_>>(),
+            )
+            .put(
+                FERRY_A_PATH_AGE_MS,
+                &u64::try_from(age.as_millis()).unwrap_or(u64::MAX),
+            )
+            .put_some(FERRY_A_PATH_EXPIRES_MS, &lifetime.map(milliseconds));
+        self.call(FERRY_CMD_RESOLVER_PUSH, &request)?
+            .require(FERRY_A_PATH_COUNT)
+    }
+
+    /// Drops everything that the resolver has said.
+    pub fn withdraw_all(&mut self) -> Result<()> {
+        self.call(FERRY_CMD_RESOLVER_WITHDRAW, &Attributes::new())
+            .map(drop)
+    }
+
+    pub fn has_resolver(&mut self) -> Result<bool> {
+        Ok(self
+            .call(FERRY_CMD_RESOLVER_GET, &Attributes::new())?
+            .flag(FERRY_A_PATH_ID))
+    }
+}

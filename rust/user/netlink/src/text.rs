@@ -1,0 +1,35 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Numbers as admins type them, and text that is safe to print.
+
+/// Reads a decimal number, or a hexadecimal one after `0x`.
+pub fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
+    let value = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    let value = value.map_err(|_| "not a number (decimal, or hexadecimal after 0x)")?;
+    T::try_from(value).map_err(|_| format!("more than {} bits", size_of::<T>() * 8))
+}
+
+/// Reads `on`, `off` and their synonyms.
+pub fn switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "on" | "yes" | "true" => Some(true),
+        "off" | "no" | "false" => Some(false),
+        _ => None,
+    }
+}
+
+/// Escapes whatever a terminal would act on or hide. Any node can choose its
+/// own description, so text from outside passes through here.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '\\' | '"' | '\'' => safe.push(character),
+            _ => safe.extend(character.escape_debug()),
+        }
+    }
+    safe
+}

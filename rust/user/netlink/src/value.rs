@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The module's counters and settings, which describe themselves.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{attributes::Attributes, uapi::*, Client, Errno, Error, Result};
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Counter {
+    pub name: String,
+    pub value: u64,
+    pub help: String,
+    /// It is a level, which can fall.
+    pub gauge: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Setting {
+    pub name: String,
+    pub value: u64,
+    pub help: String,
+    pub minimum: u64,
+    pub maximum: u64,
+    pub initial: u64,
+}
+
+impl Setting {
+    /// Finds a setting by its name, in which `-` and `_` are the same.
+    pub fn find<'a>(settings: &'a [Self], name: &str) -> Result<&'a Self> {
+        let plain = |name: &str| name.replace('_', "-").to_ascii_lowercase();
+        settings
+            .iter()
+            .find(|setting| plain(&setting.name) == plain(name))
+            .ok_or_else(|| {
+                Error::new(
+                    Errno::ENOENT,
+                    format!("there is no setting {name} ('ferry get' lists them)"),
+                )
+            })
+    }
+
+    pub fn is_switch(&self) -> bool {
+        (self.minimum, self.maximum) == (0, 1)
+    }
+
+    pub fn check(&self, value: u64) -> Result<()> {
+        let Self {
+            name,
+            minimum,
+            maximum,
+            ..
+        } = self;
+        if (*minimum..=*maximum).contains(&value) {
+            Ok(())
+        } else if self.is_switch() {
+            Err(Error::new(
+                Errno::ERANGE,
+                format!("{name} is on or off, not {value}"),
+            ))
+        } else {
+            let range = format!("{name} is from {minimum} to {maximum}, not {value}");
+            Err(Error::new(Errno::ERANGE, range))
+        }
+    }
+}
+
+impl Client {
+    pub fn counters(&mut self) -> Result<Vec<Counter>> {
+        self.dump(FERRY_CMD_STATS_GET, &Attributes::new(), |counter| {
+            Ok(Counter {
+                name: counter.require(FERRY_A_VALUE_NAME)?,
+                value: counter.require(FERRY_A_VALUE_VALUE)?,
+                help: counter.get_or_default(FERRY_A_VALUE_HELP)?,
+                gauge: counter.flag(FERRY_A_VALUE_GAUGE),
+            })
+        })
+    }
+
+    pub fn settings(&mut self) -> Result<Vec<Setting>> {
+        self.dump(FERRY_CMD_SETTING_GET, &Attributes::new(), |setting| {
+            Ok(Setting {
+                name: setting.require(FERRY_A_VALUE_NAME)?,
+                value: setting.require(FERRY_A_VALUE_VALUE)?,
+                help: setting.get_or_default(FERRY_A_VALUE_HELP)?,
+                minimum: setting.require(FERRY_A_VALUE_MINIMUM)?,
+                maximum: setting.require(FERRY_A_VALUE_MAXIMUM)?,
+                initial: setting.require(FERRY_A_VALUE_INITIAL)?,
+            })
+        })
+    }
+
+    pub fn set(&mut self, setting: &Setting, value: u64) -> Result<()> {
+        setting.check(value)?;
+        let request = Attributes::new()
+            .put(FERRY_A_VALUE_NAME, &setting.name)
+            .put(FERRY_A_VALUE_VALUE, &value);
+        self.call(FERRY_CMD_SETTING_SET, &request).map(drop)
+    }
+}
