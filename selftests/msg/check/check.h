@@ -1,0 +1,396 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * A user of the message service that checks all that <rdma/ferry_msg.h>
+ * promises. Documentation/checking-ulp.rst describes its commands.
+ */
+#ifndef FERRY_CHECK_H
+#define FERRY_CHECK_H
+
+#include <linux/atomic.h>
+#include <linux/hrtimer.h>
+#include <linux/list.h>
+#include <linux/mutex.h>
+#include <linux/slab.h>
+#include <linux/workqueue.h>
+#include <rdma/ferry.h>
+
+/* Injected allocation failures are meant for Ferry, and pass over these. */
+#define CHECK_GFP	(GFP_KERNEL | __GFP_NOFAIL)
+
+/* Ferry never returns these, so a test cannot mistake them for its answer. */
+#define CHECK_BAD_COMMAND	(-EBADMSG)
+#define CHECK_MISMATCH		(-EILSEQ)
+
+#define CHECK_NAME_MAX		48
+#define CHECK_ARGS_MAX		20
+#define CHECK_RANGES_MAX	32
+
+/* A command's words: a verb, the name of an object, and KEY=VALUE pairs. */
+struct check_args {
+	const char *name;
+	struct {
+		const char *key;
+		char *value;
+		bool used;
+	} pairs[CHECK_ARGS_MAX];
+	unsigned int count;
+	bool bad;
+};
+
+/* Lengths to go through in turn, written as "0-64,4096". */
+struct check_sizes {
+	struct {
+		u32 first;
+		u32 count;
+	} ranges[CHECK_RANGES_MAX];
+	u32 count;
+	u32 largest;
+};
+
+enum check_layout {
+	LAYOUT_PAGES,
+	LAYOUT_SHIFTED,
+	LAYOUT_RAGGED,
+	LAYOUT_LARGE,
+};
+
+/* Bulk memory. While it is sealed it holds a pattern that nothing may change. */
+struct check_buffer {
+	struct sg_table table;
+	struct list_head link;
+	enum check_layout layout;
+	u32 size;
+	bool sealed;
+};
+
+enum check_counter {
+	C_CONNECTED,
+	C_DISCONNECTED,
+	C_ERROR,
+	C_CLOSED,
+	C_PEER_ID,
+	C_PEER_INCARNATION,
+	C_STARTED,
+	C_COMPLETED,
+	C_REFUSAL,
+	C_FULL,
+	C_WRITABLE,
+	C_ACCEPTED,
+	C_DELIVERED,
+	C_NOT_DELIVERED,
+	C_UNKNOWN,
+	C_SENT_DIGEST,
+	C_SUCCEEDED,
+	C_FAILED,
+	C_STATUS,
+	C_OUTCOME,
+	C_TIMED_OUT,
+	C_CANCELS,
+	C_CANCELLED,
+	C_ANSWER_BYTES,
+	C_RECEIVED,
+	C_RECEIVED_BYTES,
+	C_RECEIVED_DIGEST,
+	C_SKIPPED,
+	C_REQUESTS,
+	C_REPLY_BYTES,
+	C_BUFFERS_GIVEN,
+	C_BUFFERS_PUT,
+	C_SIGNALS,
+	C_BITS,
+	C_KEY,
+	C_ACTIONS,
+	C_VIOLATIONS,
+	C_IDLE,
+	CHECK_COUNTERS
+};
+
+enum check_event {
+	ON_NOTHING,
+	ON_CONNECTED,
+	ON_RECV,
+	ON_GET_BUFFER,
+	ON_PUT_BUFFER,
+	ON_SENT,
+	ON_DONE,
+	ON_WRITABLE,
+	ON_SIGNAL,
+	ON_DISCONNECTED,
+	ON_CLOSED,
+};
+
+enum check_action {
+	DO_STALL,
+	DO_BOUNCE,
+	DO_FAIL,
+	DO_SLEEP,
+	DO_CLOSE,
+	DO_RECONNECT,
+	DO_REVOKE,
+};
+
+enum check_reply {
+	REPLY_NOW,
+	REPLY_HOLD,
+	REPLY_NEVER,
+};
+
+#define CHECK_AS_ASKED	U32_MAX
+
+/* How an end behaves in its callbacks. */
+struct check_habits {
+	enum check_event event;
+	enum check_action action;
+	u32 every;
+	enum check_reply reply;
+	u32 reply_len;
+	u32 reply_bulk;
+	enum check_layout layout;
+};
+
+enum check_kind {
+	KIND_SEND,
+	KIND_SG,
+	KIND_REQUEST,
+	KIND_MIXED,
+	KIND_READ,
+	KIND_WRITE,
+	KIND_EXCHANGE,
+	KIND_SIGNAL,
+	KIND_REPLY,
+};
+
+/* Each context numbers its own messages, so that all can send at once. */
+enum check_context {
+	FROM_TASK,
+	FROM_IRQS_OFF,
+	FROM_SOFTIRQ,
+	FROM_HARDIRQ,
+	CHECK_CONTEXTS
+};
+
+struct check_op {
+	struct ferry_op op;
+	struct check_end *end;
+	struct list_head link;
+	enum check_kind kind;
+	atomic_t busy;
+	/* The pattern of its data, and the request or offset that it refers to. */
+	u64 key;
+	u64 target;
+	void *data;
+	void *reply;
+	struct check_buffer *bulk;
+	struct check_buffer *reply_bulk;
+};
+
+/* What a job is to do. */
+struct check_plan {
+	enum check_kind kind;
+	u64 count;
+	struct check_sizes len;
+	struct check_sizes bulk;
+	struct check_sizes reply_room;
+	u32 reply_size;
+	u32 timeout_ms;
+	u32 parallel;
+	u32 burst;
+	u32 gap_us;
+	u32 cancel_us;
+	enum check_layout layout;
+	u64 key;
+	u64 offset;
+	u64 stride;
+	u64 seed;
+	bool signal;
+};
+
+/* The calls that one end makes from one context. */
+struct check_job {
+	struct check_end *end;
+	enum check_context context;
+	struct work_struct work;
+	struct hrtimer timer;
+	struct check_plan plan;
+	struct check_op **ops;
+	void *data;
+	u64 step;
+	u32 number;
+	/* C_WRITABLE before the call that failed with -EAGAIN, or -1. */
+	s64 full_at;
+	bool running;
+	bool stopping;
+};
+
+/* One end of a channel. It outlives the channel, so that it can be audited. */
+struct check_end {
+	struct list_head link;
+	char name[CHECK_NAME_MAX];
+	struct dentry *file;
+	struct ferry_client *client;
+	struct ferry_channel *channel;
+	struct ferry_dest peer;
+	u64 send_seed;
+	u64 receive_seed;
+	atomic64_t counters[CHECK_COUNTERS];
+	struct check_job jobs[CHECK_CONTEXTS];
+
+	/* A command holds this to keep the closed callback from returning. */
+	struct mutex handle_lock;
+	atomic_t closing;
+
+	/* Protects the habits, the replies and the regions. */
+	struct mutex lock;
+	struct check_habits habits;
+	u32 events;
+	struct list_head queued_replies;
+	struct list_head spare_replies;
+	struct list_head regions;
+
+	/* The rest belongs to the callbacks. */
+	atomic_t in_callback;
+	u32 expected[CHECK_CONTEXTS];
+	enum ferry_outcome last_sent;
+	struct list_head spare_buffers;
+	unsigned int lent_buffers;
+};
+
+static inline s64 counter(struct check_end *end, enum check_counter which)
+{
+	return atomic64_read(&end->counters[which]);
+}
+
+static inline void counter_set(struct check_end *end, enum check_counter which, s64 value)
+{
+	atomic64_set(&end->counters[which], value);
+}
+
+/* Fully ordered: whoever sees the new value sees what led to it. */
+static inline s64 counter_add(struct check_end *end, enum check_counter which, s64 value)
+{
+	return atomic64_add_return(value, &end->counters[which]);
+}
+
+/* Makes one of the calls that are good in any context in the harshest of them. */
+#define with_irqs_off(call)	({ guard(irqsave)(); (call); })
+
+/* main.c */
+extern struct dentry *check_ends_dir;
+extern struct workqueue_struct *check_queue;
+__printf(2, 3) void violation(struct check_end *end, const char *format, ...);
+
+/* args.c */
+int args_parse(struct check_args *args, char *words);
+char *arg_text(struct check_args *args, const char *key);
+u64 arg_number(struct check_args *args, const char *key, u64 otherwise);
+int arg_choice(struct check_args *args, const char *key, const char *const *names, int otherwise);
+void arg_sizes(struct check_args *args, const char *key, struct check_sizes *sizes, u32 limit);
+bool args_bad(const struct check_args *args);
+u32 sizes_pick(const struct check_sizes *sizes, u64 step);
+
+/* pattern.c */
+extern const char *const check_layouts[];
+u64 pattern_key(u64 seed, u64 value);
+void pattern_fill(void *data, u32 len, u64 key, u64 position);
+bool pattern_holds(const void *data, u32 len, u64 key, u64 position);
+struct check_buffer *buffer_alloc(u32 size, enum check_layout layout);
+void buffer_free(struct check_end *end, struct check_buffer *buffer);
+struct ferry_sg buffer_sg(struct check_buffer *buffer, u32 len);
+void buffer_fill(struct check_buffer *buffer, u32 offset, u32 len, u64 key, u64 position);
+bool buffer_holds(struct check_buffer *buffer, u32 offset, u32 len, u64 key, u64 position);
+void buffer_fence(struct check_buffer *buffer, u32 len);
+bool buffer_fenced(struct check_buffer *buffer, u32 len);
+bool buffer_received(struct check_buffer *buffer, u32 len, u64 key, u64 position);
+void buffer_seal(struct check_buffer *buffer);
+void buffer_unseal(struct check_end *end, struct check_buffer *buffer);
+
+/* The parts of a message and of its reply each have a pattern of their own. */
+enum check_part {
+	PART_BULK,
+	PART_REPLY,
+	PART_REPLY_BULK,
+};
+
+/* A message that has room for it starts with its number and its context. */
+#define CHECK_TAG_LEN	4
+
+static inline u32 message_tag(enum check_context context, u32 number)
+{
+	return number * CHECK_CONTEXTS + context;
+}
+
+/* The checksum of all that describes a message, from which its bytes follow. */
+static inline u64 message_key(u64 seed, u32 tag, u32 len, u32 bulk_len)
+{
+	return pattern_key(pattern_key(seed, tag), (u64)len << 32 | bulk_len);
+}
+
+/* client.c */
+int command_node(struct check_args *args);
+int command_destroy(struct check_args *args);
+int command_client(struct check_args *args);
+int command_unregister(struct check_args *args);
+int command_listen(struct check_args *args);
+int command_unlisten(struct check_args *args);
+int command_connect(struct check_args *args);
+void clients_remove_all(void);
+
+/* end.c */
+extern const struct check_habits check_default_habits;
+void habits_parse(struct check_args *args, struct check_habits *habits);
+struct check_end *end_create(const char *name, struct ferry_client *client, const char *service,
+			     bool connects, const struct check_habits *habits);
+struct check_end *end_find(const char *name);
+void ends_prepare_close(struct ferry_client *client);
+void ends_expect_closed(struct ferry_client *client);
+void ends_free_all(void);
+int command_wait(struct check_args *args);
+int command_close(struct check_args *args);
+int command_set(struct check_end *end, struct check_args *args);
+int command_reconnect(struct check_end *end, struct check_args *args);
+
+/* callbacks.c */
+extern const struct ferry_channel_ops check_channel_ops;
+void callback_enter(struct check_end *end, struct ferry_channel *channel, enum check_event event);
+int callback_act(struct check_end *end, enum check_event event);
+void callback_leave(struct check_end *end);
+
+/* receive.c */
+int check_recv(struct ferry_channel *channel, void *context, const struct ferry_msg *msg);
+int check_get_buffer(struct ferry_channel *channel, void *context, struct ferry_msg *msg);
+void check_put_buffer(struct ferry_channel *channel, void *context, const struct ferry_msg *msg);
+void replies_send(struct check_end *end);
+void reply_recycle(struct check_op *op);
+void receiver_free(struct check_end *end);
+
+/* op.c */
+struct check_op *op_alloc(struct check_end *end);
+void op_free(struct check_op *op);
+int op_reserve(struct check_op *op, u32 bulk, u32 reply_bulk, enum check_layout layout);
+void op_reset(struct check_op *op, enum check_kind kind);
+int op_submit(struct check_op *op, u64 region);
+void outcome_count(struct check_end *end, enum ferry_outcome outcome, u32 count);
+
+/* job.c */
+void jobs_init(struct check_end *end);
+void jobs_kick(struct check_end *end);
+bool jobs_running(struct check_end *end);
+void jobs_halt(struct check_end *end);
+void jobs_free(struct check_end *end);
+int command_start(struct check_end *end, struct check_args *args);
+int command_stop(struct check_end *end, struct check_args *args);
+int command_cancel(struct check_end *end, struct check_args *args);
+
+/* region.c */
+int region_revoke(struct check_end *end, u64 key);
+void regions_signalled(struct check_end *end, u64 bits);
+void regions_seal(struct check_end *end);
+void regions_free(struct check_end *end);
+int command_export(struct check_end *end, struct check_args *args);
+int command_revoke(struct check_end *end, struct check_args *args);
+int command_verify(struct check_args *args);
+
+/* misuse.c */
+int command_misuse(struct check_end *end, struct check_args *args);
+
+#endif /* FERRY_CHECK_H */

@@ -1,0 +1,297 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Nodes, clients and services, and the opening of channels. */
+
+#include <linux/err.h>
+#include <net/net_namespace.h>
+
+#include "check.h"
+
+/* Commands run one at a time, so these lists need no lock. */
+static LIST_HEAD(nodes);
+static LIST_HEAD(clients);
+static LIST_HEAD(services);
+
+struct object {
+	struct list_head link;
+	char name[CHECK_NAME_MAX];
+	/* A client's node, or a service's client. */
+	struct object *parent;
+	union {
+		struct ferry_node *node;
+		struct ferry_client *client;
+		struct ferry_listener *listener;
+	};
+
+	/* For a service. */
+	char service[CHECK_NAME_MAX];
+	struct check_habits habits;
+	atomic_t accepted;
+	bool refuse;
+};
+
+static struct object *object_find(struct list_head *list, const char *name)
+{
+	struct object *object;
+
+	list_for_each_entry(object, list, link) {
+		if (name && !strcmp(object->name, name))
+			return object;
+	}
+	return NULL;
+}
+
+static struct object *object_alloc(const char *name, struct object *parent)
+{
+	struct object *object = kzalloc_obj(*object, CHECK_GFP);
+
+	strscpy(object->name, name);
+	object->parent = parent;
+	return object;
+}
+
+/* @handle is what Ferry returned for the object. */
+static int object_add(struct list_head *list, struct object *object, void *handle)
+{
+	if (IS_ERR(handle)) {
+		kfree(object);
+		return PTR_ERR(handle);
+	}
+	list_add(&object->link, list);
+	return 0;
+}
+
+static void object_free(struct object *object)
+{
+	list_del(&object->link);
+	kfree(object);
+}
+
+/* The namespace that the writer has open as "netns", or NULL. */
+static struct net *arg_net(struct check_args *args)
+{
+	int fd = arg_number(args, "netns", -1);
+	struct net *net = fd < 0 ? NULL : get_net_ns_by_fd(fd);
+
+	if (!IS_ERR(net))
+		return net;
+	args->bad = true;
+	return NULL;
+}
+
+DEFINE_FREE(put_net, struct net *, if (_T) put_net(_T))
+
+int command_node(struct check_args *args)
+{
+	struct net *net __free(put_net) = arg_net(args);
+	struct ferry_dest addrs[FERRY_NODE_ADDRS_MAX + 1];
+	char *list = arg_text(args, "addrs");
+	struct ferry_node_attr attr = {
+		.size = sizeof(attr),
+		.name = args->name,
+		.net = net,
+		.addrs = addrs,
+		.port = arg_number(args, "port", 0),
+	};
+	struct object *node;
+
+	while (list && attr.num_addrs < ARRAY_SIZE(addrs)) {
+		if (ferry_dest_parse(strsep(&list, ","), &addrs[attr.num_addrs++]))
+			return CHECK_BAD_COMMAND;
+	}
+	if (args_bad(args))
+		return CHECK_BAD_COMMAND;
+	node = object_alloc(args->name, NULL);
+	node->node = ferry_node_create(&attr);
+	return object_add(&nodes, node, node->node);
+}
+
+int command_client(struct check_args *args)
+{
+	struct net *net __free(put_net) = arg_net(args);
+	const char *node_name = arg_text(args, "node");
+	struct object *client, *node = object_find(&nodes, node_name);
+	struct ferry_client_attr attr = {
+		.size = sizeof(attr),
+		.name = args->name,
+		.node = node ? node->node : NULL,
+		.net = net,
+	};
+
+	if (args_bad(args) || (node_name && !node))
+		return CHECK_BAD_COMMAND;
+	client = object_alloc(args->name, node);
+	client->client = ferry_client_register(&attr);
+	return object_add(&clients, client, client->client);
+}
+
+static void client_remove(struct object *client)
+{
+	struct object *service, *next;
+
+	ends_prepare_close(client->client);
+	ferry_client_unregister(client->client);
+	ends_expect_closed(client->client);
+	list_for_each_entry_safe(service, next, &services, link) {
+		if (service->parent == client)
+			object_free(service);
+	}
+	object_free(client);
+}
+
+static void node_remove(struct object *node)
+{
+	struct object *client, *next;
+
+	list_for_each_entry_safe(client, next, &clients, link) {
+		if (client->parent == node)
+			client_remove(client);
+	}
+	ferry_node_destroy(node->node);
+	object_free(node);
+}
+
+static void service_remove(struct object *service)
+{
+	ferry_unlisten(service->listener);
+	object_free(service);
+}
+
+static int remove_named(struct list_head *list, struct check_args *args,
+			void (*remove)(struct object *object))
+{
+	struct object *object = object_find(list, args->name);
+
+	if (!object || args_bad(args))
+		return CHECK_BAD_COMMAND;
+	remove(object);
+	return 0;
+}
+
+int command_destroy(struct check_args *args)
+{
+	return remove_named(&nodes, args, node_remove);
+}
+
+int command_unregister(struct check_args *args)
+{
+	return remove_named(&clients, args, client_remove);
+}
+
+int command_unlisten(struct check_args *args)
+{
+	return remove_named(&services, args, service_remove);
+}
+
+void clients_remove_all(void)
+{
+	while (!list_empty(&clients))
+		client_remove(list_first_entry(&clients, struct object, link));
+	while (!list_empty(&nodes))
+		node_remove(list_first_entry(&nodes, struct object, link));
+}
+
+static struct ferry_channel_ops arg_ops(struct check_args *args)
+{
+	struct ferry_channel_ops ops = check_channel_ops;
+
+	if (!arg_number(args, "takes_bulk", 1)) {
+		ops.get_buffer = NULL;
+		ops.put_buffer = NULL;
+	}
+	return ops;
+}
+
+static u64 arg_flags(struct check_args *args)
+{
+	return arg_number(args, "reserve", 0) ? FERRY_CHANNEL_RESERVE : 0;
+}
+
+static int service_accept(struct ferry_channel *channel, void **context,
+			  const struct ferry_peer_info *peer)
+{
+	struct object *service = *context;
+	char name[CHECK_NAME_MAX + 16];
+	struct check_end *end;
+
+	if (service->refuse)
+		return -EPERM;
+	snprintf(name, sizeof(name), "%s.%d", service->name, atomic_fetch_inc(&service->accepted));
+	end = end_create(name, service->parent->client, service->service, false, &service->habits);
+	if (!end)
+		return -EEXIST;
+	end->channel = channel;
+	/* The connected callback compares these with what it is told. */
+	counter_set(end, C_PEER_ID, peer->node_id);
+	counter_set(end, C_PEER_INCARNATION, peer->incarnation);
+	*context = end;
+	return 0;
+}
+
+int command_listen(struct check_args *args)
+{
+	struct object *service, *client = object_find(&clients, arg_text(args, "client"));
+	struct check_habits habits = check_default_habits;
+	const struct ferry_channel_ops ops = arg_ops(args);
+	const bool refuse = arg_number(args, "refuse", 0);
+	struct ferry_listen_attr attr = {
+		.size = sizeof(attr),
+		.service = arg_text(args, "service") ?: args->name,
+		.ops = &ops,
+		.accept = service_accept,
+		.window = arg_number(args, "window", 0),
+		.depth = arg_number(args, "depth", 0),
+		.flags = arg_flags(args),
+	};
+
+	habits_parse(args, &habits);
+	if (!client || args_bad(args))
+		return CHECK_BAD_COMMAND;
+	service = object_alloc(args->name, client);
+	strscpy(service->service, attr.service);
+	service->habits = habits;
+	service->refuse = refuse;
+	attr.context = service;
+	service->listener = ferry_listen(client->client, &attr);
+	return object_add(&services, service, service->listener);
+}
+
+int command_connect(struct check_args *args)
+{
+	struct object *client = object_find(&clients, arg_text(args, "client"));
+	struct check_habits habits = check_default_habits;
+	const struct ferry_channel_ops ops = arg_ops(args);
+	const char *to = arg_text(args, "to");
+	struct ferry_channel *channel;
+	struct ferry_dest dest;
+	struct ferry_connect_attr attr = {
+		.size = sizeof(attr),
+		.dest = &dest,
+		.service = arg_text(args, "service") ?: args->name,
+		.ops = &ops,
+		.window = arg_number(args, "window", 0),
+		.depth = arg_number(args, "depth", 0),
+		.flags = arg_flags(args),
+		.timeout_ms = arg_number(args, "timeout_ms", 0),
+		.port = arg_number(args, "port", 0),
+		.pkey = arg_number(args, "pkey", 0),
+		.traffic_class = arg_number(args, "traffic_class", 0),
+	};
+	struct check_end *end;
+
+	habits_parse(args, &habits);
+	if (!client || !to || args_bad(args) || ferry_dest_parse(to, &dest))
+		return CHECK_BAD_COMMAND;
+	end = end_create(args->name, client->client, attr.service, true, &habits);
+	if (!end)
+		return CHECK_BAD_COMMAND;
+	attr.context = end;
+	channel = ferry_connect(client->client, &attr);
+	if (IS_ERR(channel)) {
+		/* There is no channel, so any callback is one too many. */
+		atomic_set(&end->closing, 1);
+		counter_set(end, C_CLOSED, 1);
+		return PTR_ERR(channel);
+	}
+	WRITE_ONCE(end->channel, channel);
+	return 0;
+}

@@ -1,0 +1,312 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The ends of channels: their lives, their habits and their counters. */
+
+#include <linux/debugfs.h>
+#include <linux/delay.h>
+#include <linux/jhash.h>
+#include <linux/sched/signal.h>
+#include <linux/seq_file.h>
+
+#include "check.h"
+
+/* Only a command frees an end, so another command may use one without the lock. */
+static LIST_HEAD(ends);
+static DEFINE_MUTEX(ends_lock);
+
+static const char *const counter_names[CHECK_COUNTERS] = {
+	[C_CONNECTED] = "connected",
+	[C_DISCONNECTED] = "disconnected",
+	[C_ERROR] = "error",
+	[C_CLOSED] = "closed",
+	[C_PEER_ID] = "peer_id",
+	[C_PEER_INCARNATION] = "peer_incarnation",
+	[C_STARTED] = "started",
+	[C_COMPLETED] = "completed",
+	[C_REFUSAL] = "refusal",
+	[C_FULL] = "full",
+	[C_WRITABLE] = "writable",
+	[C_ACCEPTED] = "accepted",
+	[C_DELIVERED] = "delivered",
+	[C_NOT_DELIVERED] = "not_delivered",
+	[C_UNKNOWN] = "unknown",
+	[C_SENT_DIGEST] = "sent_digest",
+	[C_SUCCEEDED] = "succeeded",
+	[C_FAILED] = "failed",
+	[C_STATUS] = "status",
+	[C_OUTCOME] = "outcome",
+	[C_TIMED_OUT] = "timed_out",
+	[C_CANCELS] = "cancels",
+	[C_CANCELLED] = "cancelled",
+	[C_ANSWER_BYTES] = "answer_bytes",
+	[C_RECEIVED] = "received",
+	[C_RECEIVED_BYTES] = "received_bytes",
+	[C_RECEIVED_DIGEST] = "received_digest",
+	[C_SKIPPED] = "skipped",
+	[C_REQUESTS] = "requests",
+	[C_REPLY_BYTES] = "reply_bytes",
+	[C_BUFFERS_GIVEN] = "buffers_given",
+	[C_BUFFERS_PUT] = "buffers_put",
+	[C_SIGNALS] = "signals",
+	[C_BITS] = "bits",
+	[C_KEY] = "key",
+	[C_ACTIONS] = "actions",
+	[C_VIOLATIONS] = "violations",
+	[C_IDLE] = "idle",
+};
+
+static const char *const event_names[] = {
+	[ON_NOTHING] = "nothing",
+	[ON_CONNECTED] = "connected",
+	[ON_RECV] = "recv",
+	[ON_GET_BUFFER] = "get_buffer",
+	[ON_PUT_BUFFER] = "put_buffer",
+	[ON_SENT] = "sent",
+	[ON_DONE] = "done",
+	[ON_WRITABLE] = "writable",
+	[ON_SIGNAL] = "signal",
+	[ON_DISCONNECTED] = "disconnected",
+	NULL
+};
+
+static const char *const action_names[] = {
+	[DO_STALL] = "stall",
+	[DO_BOUNCE] = "bounce",
+	[DO_FAIL] = "fail",
+	[DO_SLEEP] = "sleep",
+	[DO_CLOSE] = "close",
+	[DO_RECONNECT] = "reconnect",
+	[DO_REVOKE] = "revoke",
+	NULL
+};
+
+static const char *const reply_names[] = {
+	[REPLY_NOW] = "now",
+	[REPLY_HOLD] = "hold",
+	[REPLY_NEVER] = "never",
+	NULL
+};
+
+const struct check_habits check_default_habits = {
+	.every = 1,
+	.reply_len = CHECK_AS_ASKED,
+	.reply_bulk = CHECK_AS_ASKED,
+};
+
+void habits_parse(struct check_args *args, struct check_habits *habits)
+{
+	habits->event = arg_choice(args, "on", event_names, habits->event);
+	habits->action = arg_choice(args, "do", action_names, habits->action);
+	habits->every = arg_number(args, "every", habits->every);
+	habits->reply = arg_choice(args, "reply", reply_names, habits->reply);
+	habits->reply_len = arg_number(args, "reply_len", habits->reply_len);
+	habits->reply_bulk = arg_number(args, "reply_bulk", habits->reply_bulk);
+	habits->layout = arg_choice(args, "layout", check_layouts, habits->layout);
+	if (!habits->every ||
+	    (habits->reply_len != CHECK_AS_ASKED && habits->reply_len > FERRY_INLINE_MAX))
+		args->bad = true;
+}
+
+static u64 end_value(struct check_end *end, enum check_counter which)
+{
+	if (which != C_IDLE)
+		return counter(end, which);
+	guard(mutex)(&end->lock);
+	return !jobs_running(end) && list_empty(&end->queued_replies) &&
+	       counter(end, C_STARTED) == counter(end, C_COMPLETED);
+}
+
+static int end_show(struct seq_file *file, void *unused)
+{
+	struct check_end *end = file->private;
+
+	for (int i = 0; i < CHECK_COUNTERS; i++)
+		seq_printf(file, "%s=%llu ", counter_names[i], end_value(end, i));
+	if (end->peer.type == FERRY_DEST_IPV4)
+		seq_printf(file, "peer=%pI4\n", &end->peer.ipv4);
+	else
+		seq_printf(file, "peer=%pI6c\n", &end->peer.ipv6);
+	return 0;
+}
+DEFINE_SHOW_ATTRIBUTE(end);
+
+static struct check_end *end_find_locked(const char *name)
+{
+	struct check_end *end;
+
+	list_for_each_entry(end, &ends, link) {
+		if (!strcmp(end->name, name))
+			return end;
+	}
+	return NULL;
+}
+
+struct check_end *end_find(const char *name)
+{
+	guard(mutex)(&ends_lock);
+	return end_find_locked(name);
+}
+
+/* Returns NULL if the name is taken. */
+struct check_end *end_create(const char *name, struct ferry_client *client, const char *service,
+			     bool connects, const struct check_habits *habits)
+{
+	struct check_end *end;
+
+	guard(mutex)(&ends_lock);
+	if (end_find_locked(name))
+		return NULL;
+	end = kzalloc_obj(*end, CHECK_GFP);
+	strscpy(end->name, name);
+	end->client = client;
+	end->habits = *habits;
+	/* So a message shows if it strays to another service, or comes back. */
+	end->send_seed = jhash(service, strlen(service), connects);
+	end->receive_seed = jhash(service, strlen(service), !connects);
+	mutex_init(&end->handle_lock);
+	mutex_init(&end->lock);
+	INIT_LIST_HEAD(&end->queued_replies);
+	INIT_LIST_HEAD(&end->spare_replies);
+	INIT_LIST_HEAD(&end->regions);
+	INIT_LIST_HEAD(&end->spare_buffers);
+	jobs_init(end);
+	list_add(&end->link, &ends);
+	return end;
+}
+
+/*
+ * A command makes the file. In the accept callback its allocations would meet
+ * the failures that are injected for Ferry.
+ */
+static void end_publish(struct check_end *end)
+{
+	if (!end->file)
+		end->file = debugfs_create_file(end->name, 0400, check_ends_dir, end, &end_fops);
+}
+
+/* Closing waits for a callback that sleeps. */
+static void end_wake(struct check_end *end)
+{
+	guard(mutex)(&end->lock);
+	if (end->habits.action == DO_SLEEP)
+		WRITE_ONCE(end->habits.event, ON_NOTHING);
+}
+
+static void end_expect_closed(struct check_end *end)
+{
+	if (!counter(end, C_CLOSED))
+		violation(end, "closing returned before the closed callback");
+}
+
+void ends_prepare_close(struct ferry_client *client)
+{
+	struct check_end *end;
+
+	guard(mutex)(&ends_lock);
+	list_for_each_entry(end, &ends, link) {
+		if (end->client == client)
+			end_wake(end);
+	}
+}
+
+void ends_expect_closed(struct ferry_client *client)
+{
+	struct check_end *end;
+
+	guard(mutex)(&ends_lock);
+	list_for_each_entry(end, &ends, link) {
+		if (end->client == client) {
+			end_expect_closed(end);
+			end->client = NULL;
+		}
+	}
+}
+
+/* With no client left, nothing else uses the list. */
+void ends_free_all(void)
+{
+	struct check_end *end, *next;
+
+	list_for_each_entry_safe(end, next, &ends, link) {
+		debugfs_remove(end->file);
+		jobs_free(end);
+		receiver_free(end);
+		regions_free(end);
+		list_del(&end->link);
+		kfree(end);
+	}
+}
+
+static bool end_reached(struct check_end *end, const u64 *least)
+{
+	for (int i = 0; i < CHECK_COUNTERS; i++) {
+		if (least[i] && end_value(end, i) < least[i])
+			return false;
+	}
+	return true;
+}
+
+int command_wait(struct check_args *args)
+{
+	const unsigned long deadline = jiffies + arg_number(args, "seconds", 60) * HZ;
+	u64 least[CHECK_COUNTERS];
+
+	for (int i = 0; i < CHECK_COUNTERS; i++)
+		least[i] = arg_number(args, counter_names[i], 0);
+	if (args_bad(args))
+		return CHECK_BAD_COMMAND;
+
+	for (;;) {
+		struct check_end *end = end_find(args->name);
+
+		if (end) {
+			/* Its counters are final once it is seen to have ended. */
+			const bool ended = counter(end, C_DISCONNECTED) && !jobs_running(end);
+
+			end_publish(end);
+			if (end_reached(end, least))
+				return 0;
+			if (ended && !least[C_CLOSED] && !least[C_ACTIONS] && !least[C_IDLE])
+				return CHECK_MISMATCH;
+		}
+		if (time_after_eq(jiffies, deadline))
+			return -ETIME;
+		if (msleep_interruptible(4))
+			return -EINTR;
+	}
+}
+
+int command_close(struct check_args *args)
+{
+	struct check_end *end = end_find(args->name);
+
+	if (!end || args_bad(args) || atomic_xchg(&end->closing, 1))
+		return CHECK_BAD_COMMAND;
+	end_wake(end);
+	ferry_close(end->channel);
+	end_expect_closed(end);
+	return 0;
+}
+
+int command_set(struct check_end *end, struct check_args *args)
+{
+	struct check_habits habits = end->habits;
+
+	habits_parse(args, &habits);
+	if (args_bad(args))
+		return CHECK_BAD_COMMAND;
+	scoped_guard(mutex, &end->lock) {
+		end->habits = habits;
+		end->events = 0;
+	}
+	replies_send(end);
+	with_irqs_off(ferry_resume(end->channel));
+	return 0;
+}
+
+int command_reconnect(struct check_end *end, struct check_args *args)
+{
+	if (args_bad(args))
+		return CHECK_BAD_COMMAND;
+	with_irqs_off(ferry_reconnect(end->channel));
+	return 0;
+}

@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Calls that are wrong, or just within a limit, and the errno of each. */
+
+#include <linux/err.h>
+#include <linux/mm.h>
+
+#include "check.h"
+
+#define TOO_LONG	"a-name-of-exactly-32-characters!"
+static_assert(sizeof(TOO_LONG) == FERRY_SERVICE_MAX + 1);
+
+static void expect_errno(struct check_end *end, int line, long result, int expected)
+{
+	if (result != expected)
+		violation(end, "%s:%d gave %ld, not %d", __FILE__, line, result, expected);
+}
+
+#define EXPECT(end, call, expected)	expect_errno(end, __LINE__, call, expected)
+
+/* A good structure in which the designated members are changed. */
+#define NODE(...)	(&(struct ferry_node_attr){ .size = sizeof(struct ferry_node_attr), \
+	.name = "misuse", .addrs = addrs, .num_addrs = 1, __VA_ARGS__ })
+#define CLIENT(...)	(&(struct ferry_client_attr){ .size = sizeof(struct ferry_client_attr), \
+	.name = "misuse", __VA_ARGS__ })
+#define LISTEN(...)	(&(struct ferry_listen_attr){ .size = sizeof(struct ferry_listen_attr), \
+	.service = "misuse", .ops = &quiet_ops, __VA_ARGS__ })
+#define CONNECT(...)	(&(struct ferry_connect_attr){ .size = sizeof(struct ferry_connect_attr), \
+	.dest = &end->peer, .service = "misuse", .ops = &quiet_ops, __VA_ARGS__ })
+#define OP(...)		(&(struct ferry_op){ .size = sizeof(struct ferry_op), \
+	.done = never_done, __VA_ARGS__ })
+
+__diag_push();
+__diag_ignore_all("-Woverride-init", "each call overrides a member of a good structure");
+
+static int quiet_recv(struct ferry_channel *channel, void *context, const struct ferry_msg *msg)
+{
+	return 0;
+}
+
+static void quiet_disconnected(struct ferry_channel *channel, void *context, int error)
+{
+}
+
+/* Only what is required. */
+static const struct ferry_channel_ops quiet_ops = {
+	.size = sizeof(quiet_ops),
+	.recv = quiet_recv,
+	.disconnected = quiet_disconnected,
+};
+
+static void never_done(struct ferry_channel *channel, struct ferry_op *op)
+{
+	WARN(1, "an operation that had to be refused has completed\n");
+}
+
+static long try_node(const struct ferry_node_attr *attr)
+{
+	struct ferry_node *node = ferry_node_create(attr);
+
+	if (!IS_ERR(node))
+		ferry_node_destroy(node);
+	return PTR_ERR_OR_ZERO(node);
+}
+
+static long try_client(const struct ferry_client_attr *attr)
+{
+	struct ferry_client *client = ferry_client_register(attr);
+
+	if (!IS_ERR(client))
+		ferry_client_unregister(client);
+	return PTR_ERR_OR_ZERO(client);
+}
+
+static long try_listen(struct check_end *end, const struct ferry_listen_attr *attr)
+{
+	struct ferry_listener *listener = ferry_listen(end->client, attr);
+
+	if (!IS_ERR(listener))
+		ferry_unlisten(listener);
+	return PTR_ERR_OR_ZERO(listener);
+}
+
+static long try_connect(struct check_end *end, const struct ferry_connect_attr *attr)
+{
+	struct ferry_channel *channel = ferry_connect(end->client, attr);
+
+	if (!IS_ERR(channel))
+		ferry_close(channel);
+	return PTR_ERR_OR_ZERO(channel);
+}
+
+static noinline_for_stack void misuse_nodes(struct check_end *end)
+{
+	struct ferry_dest addrs[FERRY_NODE_ADDRS_MAX + 1];
+
+	for (int i = 0; i < ARRAY_SIZE(addrs); i++)
+		addrs[i] = (struct ferry_dest){ FERRY_DEST_IPV4, .ipv4 = htonl(0xc0000201 + i) };
+
+	EXPECT(end, try_node(NODE(.num_addrs = FERRY_NODE_ADDRS_MAX)), 0);
+	EXPECT(end, try_node(NODE(.num_addrs = FERRY_NODE_ADDRS_MAX + 1)), -EINVAL);
+	EXPECT(end, try_node(NODE(.num_addrs = 0)), -EINVAL);
+	EXPECT(end, try_node(NODE(.size = 8)), -EINVAL);
+	EXPECT(end, try_node(NODE(.name = TOO_LONG)), -EINVAL);
+	EXPECT(end, try_node(NODE(.port = U16_MAX + 1)), -EINVAL);
+	addrs[0] = (struct ferry_dest){ FERRY_DEST_NAME, .name = "name" };
+	EXPECT(end, try_node(NODE()), -EINVAL);
+}
+
+static noinline_for_stack void misuse_clients(struct check_end *end)
+{
+	struct {
+		struct ferry_client_attr attr;
+		u64 later;
+	} newer = { *CLIENT(.size = sizeof(newer)) };
+
+	EXPECT(end, try_client(CLIENT(.name = &TOO_LONG[1])), 0);
+	EXPECT(end, try_client(CLIENT(.name = TOO_LONG)), -EINVAL);
+	EXPECT(end, try_client(CLIENT(.name = "")), -EINVAL);
+	EXPECT(end, try_client(CLIENT(.name = NULL)), -EINVAL);
+	EXPECT(end, try_client(CLIENT(.size = 0)), -EINVAL);
+	EXPECT(end, try_client(&newer.attr), 0);
+	newer.later = 1;
+	EXPECT(end, try_client(&newer.attr), -E2BIG);
+}
+
+static noinline_for_stack void misuse_listen(struct check_end *end)
+{
+	EXPECT(end, try_listen(end, LISTEN(.window = FERRY_WINDOW_MIN)), 0);
+	EXPECT(end, try_listen(end, LISTEN(.window = FERRY_WINDOW_MIN - 1)), -EINVAL);
+	EXPECT(end, try_listen(end, LISTEN(.window = FERRY_WINDOW_MAX)), 0);
+	EXPECT(end, try_listen(end, LISTEN(.window = FERRY_WINDOW_MAX + 1)), -EINVAL);
+	EXPECT(end, try_listen(end, LISTEN(.depth = FERRY_DEPTH_MAX)), 0);
+	EXPECT(end, try_listen(end, LISTEN(.depth = FERRY_DEPTH_MAX + 1)), -EINVAL);
+	EXPECT(end, try_listen(end, LISTEN(.flags = BIT_ULL(63))), -EINVAL);
+	EXPECT(end, try_listen(end, LISTEN(.service = TOO_LONG)), -EINVAL);
+	EXPECT(end, try_listen(end, LISTEN(.size = 8)), -EINVAL);
+}
+
+static noinline_for_stack void misuse_callbacks(struct check_end *end)
+{
+	struct ferry_channel_ops ops = quiet_ops;
+
+	EXPECT(end, try_listen(end, LISTEN(.ops = NULL)), -EINVAL);
+	ops.recv = NULL;
+	EXPECT(end, try_listen(end, LISTEN(.ops = &ops)), -EINVAL);
+	ops = quiet_ops;
+	ops.disconnected = NULL;
+	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), -EINVAL);
+	ops = quiet_ops;
+	ops.get_buffer = check_get_buffer;
+	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), -EINVAL);
+	ops = quiet_ops;
+	ops.size = 8;
+	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), -EINVAL);
+}
+
+static noinline_for_stack void misuse_connect(struct check_end *end)
+{
+	EXPECT(end, try_connect(end, CONNECT()), 0);
+	EXPECT(end, try_connect(end, CONNECT(.dest = NULL)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.dest = &(struct ferry_dest){})), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.service = TOO_LONG)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.window = FERRY_WINDOW_MAX + 1)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.depth = FERRY_DEPTH_MAX + 1)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.port = U16_MAX + 1)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.reserved[4] = 1)), -EINVAL);
+}
+
+static noinline_for_stack void misuse_sizes(struct check_end *end, struct check_buffer *memory)
+{
+	const struct ferry_sg huge = buffer_sg(memory, FERRY_BULK_MAX + 1);
+	struct ferry_channel *channel = end->channel;
+	const void *data = sg_virt(huge.sgl);
+
+	EXPECT(end, ferry_send(channel, data, FERRY_INLINE_MAX + 1), -EMSGSIZE);
+	EXPECT(end, ferry_send(channel, data, SIZE_MAX / 2 + 1), -EMSGSIZE);
+	EXPECT(end, ferry_send_sg(channel, OP(.data = data, .len = FERRY_INLINE_MAX + 1)), -EMSGSIZE);
+	EXPECT(end, ferry_send_sg(channel, OP(.bulk = huge)), -EMSGSIZE);
+	EXPECT(end, ferry_request(channel, OP(.reply_bulk = huge)), -EMSGSIZE);
+	EXPECT(end, ferry_reply(channel, 1, OP(.bulk = huge)), -EMSGSIZE);
+	EXPECT(end, ferry_read(channel, 1, 0, OP(.bulk = huge)), -EMSGSIZE);
+	EXPECT(end, ferry_write(channel, 1, 0, OP(.bulk = huge)), -EMSGSIZE);
+}
+
+static noinline_for_stack void misuse_ops(struct check_end *end, struct check_buffer *memory)
+{
+	const struct ferry_sg cut = { memory->table.sgl, 1, memory->table.sgl->length + 1 };
+	struct ferry_channel *channel = end->channel;
+
+	EXPECT(end, ferry_send_sg(channel, OP(.done = NULL)), -EINVAL);
+	EXPECT(end, ferry_send_sg(channel, OP(.size = 8)), -EINVAL);
+	EXPECT(end, ferry_send_sg(channel, OP(.reserved = 1)), -EINVAL);
+	EXPECT(end, ferry_send_sg(channel, OP(.len = 1)), -EINVAL);
+	EXPECT(end, ferry_send_sg(channel, OP(.bulk.len = 1)), -EINVAL);
+	EXPECT(end, ferry_send_sg(channel, OP(.bulk = cut)), -EINVAL);
+	EXPECT(end, ferry_request(channel, OP(.reply_size = 1)), -EINVAL);
+	EXPECT(end, ferry_read(channel, 1, 0, OP()), -EINVAL);
+	EXPECT(end, ferry_cancel(channel, OP()), -ENOENT);
+}
+
+static noinline_for_stack void misuse_regions(struct check_end *end, struct check_buffer *memory)
+{
+	const struct ferry_sg page = buffer_sg(memory, PAGE_SIZE), empty = {};
+	struct ferry_peer_info peer = { .size = 1 };
+	struct ferry_channel *channel = end->channel;
+	u64 key;
+
+	EXPECT(end, ferry_region_export(channel, &empty, FERRY_REGION_READ, &key), -EINVAL);
+	EXPECT(end, ferry_region_export(channel, &page, 0, &key), -EINVAL);
+	EXPECT(end, ferry_region_export(channel, &page, FERRY_REGION_READ | 4, &key), -EINVAL);
+	EXPECT(end, ferry_region_revoke(channel, 0), -ENOKEY);
+	EXPECT(end, ferry_region_revoke(channel, U64_MAX), -ENOKEY);
+	EXPECT(end, ferry_signal(channel, 0), -EINVAL);
+	EXPECT(end, ferry_channel_peer(channel, &peer), -EINVAL);
+}
+
+__diag_pop();
+
+int command_misuse(struct check_end *end, struct check_args *args)
+{
+	struct check_buffer *memory;
+
+	if (args_bad(args) || !counter(end, C_CONNECTED))
+		return CHECK_BAD_COMMAND;
+	memory = buffer_alloc(FERRY_BULK_MAX + 1, LAYOUT_LARGE);
+	if (!memory)
+		return -ENOMEM;
+	misuse_nodes(end);
+	misuse_clients(end);
+	misuse_listen(end);
+	misuse_callbacks(end);
+	misuse_connect(end);
+	misuse_sizes(end, memory);
+	misuse_ops(end, memory);
+	misuse_regions(end, memory);
+	buffer_free(end, memory);
+	return counter(end, C_VIOLATIONS) ? CHECK_MISMATCH : 0;
+}
