@@ -1,0 +1,188 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The message service: it gives [`crate::proto::msg`] its locks, work items, memory and wires.
+//!
+//! | object | its work item | on queue |
+//! |---|---|---|
+//! | [`Node`] | takes requests for lanes | control |
+//! | [`Session`] | keeps time, dials, and makes the channels that the peer asks for | control |
+//! | `Link` | sets one lane up, moves its frames and bulk data, and destroys it | lanes |
+//! | [`Channel`] | runs its client's callbacks | callbacks |
+//!
+//! The last two queues are per CPU, so a frame goes from its completion through a callback to the
+//! answer in one thread, and a callback that sleeps makes way for the rest.
+//!
+//! Locks nest in this order: the service's, a node's, a session's, a channel's. The last two are
+//! spinlocks, under which no last reference to anything is dropped.
+
+mod channel;
+mod client;
+mod handler;
+mod host;
+mod lane;
+mod link;
+mod listener;
+mod node;
+mod peers;
+mod session;
+mod wire;
+
+pub(crate) use self::{
+    channel::Channel,
+    client::Client,
+    handler::{Acceptor, Handler},
+    host::Op,
+    listener::Listener,
+    node::Node,
+    session::{Peer, Session},
+    wire::Target,
+};
+pub(crate) use crate::proto::msg::{
+    channel::{Action, Completion, Config, Incoming},
+    Name, Outcome,
+};
+
+use crate::{
+    os::{
+        net::Net,
+        task::NoIo,
+        work::{Queue, QueueOwner},
+    },
+    path::{self, Dest},
+};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, Mutex,
+    },
+};
+
+/// What every node needs of the module.
+struct Shared {
+    paths: Arc<path::Service>,
+    control: Queue,
+    lanes: Queue,
+    callbacks: Queue,
+}
+
+/// The node that a client uses.
+pub(crate) enum Home {
+    /// The default node of a namespace, which runs while it has clients.
+    Net(Net),
+    /// One from [`Service::create_node`].
+    Node(Arc<Node>),
+}
+
+/// The message service. Dropping it waits for the last lane to be destroyed.
+#[pin_data]
+pub(crate) struct Service {
+    #[pin]
+    nodes: Mutex<KVec<Arc<Node>>>,
+    shared: Arc<Shared>,
+    _queues: [QueueOwner; 3],
+}
+
+impl Service {
+    pub(crate) fn new(paths: &Arc<path::Service>) -> Result<Arc<Self>> {
+        let (control_owner, control) = Queue::unbound(c"ferry_control")?;
+        let (lanes_owner, lanes) = Queue::urgent(c"ferry_lanes")?;
+        let (callbacks_owner, callbacks) = Queue::urgent(c"ferry_callbacks")?;
+        // On failure the handles must go before their owners, which wait for them.
+        let owners = [control_owner, lanes_owner, callbacks_owner];
+        let shared = Shared {
+            paths: paths.clone(),
+            control,
+            lanes,
+            callbacks,
+        };
+        let shared = Arc::new(shared, GFP_KERNEL)?;
+        let room = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
+        let this = room.pin_init_with(pin_init!(Self {
+            nodes <- new_mutex!(KVec::new()),
+            shared,
+            _queues: owners,
+        }))?;
+        Ok(this.into())
+    }
+
+    /// Starts a node beside the default one of `net`. A `port` of 0 is the module's.
+    pub(crate) fn create_node(
+        &self,
+        name: Name,
+        net: Net,
+        addrs: KVec<Dest>,
+        port: u16,
+    ) -> Result<Arc<Node>> {
+        let _no_io = NoIo::enter();
+        let mut nodes = self.nodes.lock();
+        if nodes.iter().any(|node| node.is(Some(name), &net)) {
+            return Err(EEXIST);
+        }
+        let node = Node::new(&self.shared, Some(name), net, addrs, port)?;
+        nodes.push(node.clone(), GFP_KERNEL)?;
+        Ok(node)
+    }
+
+    /// Stops a node from [`Self::create_node`].
+    pub(crate) fn destroy_node(&self, node: &Arc<Node>) {
+        self.stop_if(node, || true);
+    }
+
+    fn stop_if(&self, node: &Arc<Node>, condition: impl FnOnce() -> bool) {
+        let mut nodes = self.nodes.lock();
+        if condition() {
+            nodes.retain(|other| !Arc::ptr_eq(other, node));
+            // Under the lock, so that its successor finds the port number free.
+            node.stop();
+            drop(nodes);
+            node.wait_for_sessions();
+        }
+    }
+
+    pub(crate) fn register(&self, name: Name, home: Home) -> Result<Arc<Client>> {
+        let _no_io = NoIo::enter();
+        let mut nodes = self.nodes.lock();
+        let net = match home {
+            Home::Node(node) => return Client::new(name, node),
+            Home::Net(net) => net,
+        };
+        if let Some(node) = nodes.iter().find(|node| node.is(None, &net)) {
+            return Client::new(name, node.clone());
+        }
+        nodes.reserve(1, GFP_KERNEL)?;
+        let node = Node::new(&self.shared, None, net, KVec::new(), 0)?;
+        let client = Client::new(name, node.clone())?;
+        nodes.push(node, GFP_KERNEL)?;
+        Ok(client)
+    }
+
+    /// Ends a client's listeners and channels, and waits for their callbacks. Not from a callback.
+    pub(crate) fn unregister(&self, client: &Arc<Client>) {
+        client.stop();
+        let node = &client.node;
+        self.stop_if(node, || node.remove_client(client) && node.name.is_none());
+    }
+
+    /// The nodes that run, oldest first.
+    pub(crate) fn nodes(&self) -> Result<KVec<Arc<Node>>> {
+        snapshot(self.nodes.lock().iter())
+    }
+}
+
+/// Copies references from under a mutex that reconnecting may need.
+fn snapshot<'a, T: 'a>(all: impl ExactSizeIterator<Item = &'a Arc<T>>) -> Result<KVec<Arc<T>>> {
+    let _no_io = NoIo::enter();
+    let mut copy = KVec::with_capacity(all.len(), GFP_KERNEL)?;
+    for one in all {
+        copy.push(one.clone(), GFP_KERNEL)?;
+    }
+    Ok(copy)
+}
+
+/// A number that is never 0 and never given twice: for a session, a channel or a region.
+fn serial() -> u64 {
+    static LAST: Atomic<u64> = Atomic::new(0);
+    LAST.fetch_add(1, Relaxed) + 1
+}

@@ -1,0 +1,259 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A channel, and the calls that its client makes.
+
+mod callbacks;
+
+use self::callbacks::Caller;
+use super::{host::Kernel, serial, Action, Client, Handler, Listener, Name, Op, Peer, Session};
+use crate::{
+    os::{
+        time::now_ms,
+        trace_msg as trace, wait,
+        work::{self, new_work, Kick, Task, Work},
+    },
+    proto::msg::{channel as proto, dma::Access, session::Handle, NEVER},
+    rdma::ClientMemory,
+    stats,
+};
+use kernel::{
+    new_spinlock_irq,
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Release},
+        Arc, ArcBorrow, SpinLockIrq,
+    },
+};
+
+pub(super) type Machine = proto::Channel<Kernel>;
+
+struct State {
+    machine: Machine,
+    session: Option<Arc<Session>>,
+    /// Absent while the work item uses it, and once the channel is closed.
+    caller: Option<KBox<Caller>>,
+}
+
+/// One end of a channel. Its client keeps it alive until it is closed.
+///
+/// Only [`Self::close`] and [`Self::revoke`] may sleep.
+#[pin_data]
+pub(crate) struct Channel {
+    pub(crate) serial: u64,
+    pub(crate) service: Name,
+    client: Arc<Client>,
+    #[pin]
+    state: SpinLockIrq<State>,
+    /// The last callback has returned.
+    closed: Atomic<bool>,
+    #[pin]
+    work: Work<Self>,
+}
+
+impl Channel {
+    /// Makes a channel of `client`. One that a peer asks for comes through `listener`.
+    pub(super) fn new(
+        client: &Arc<Client>,
+        service: Name,
+        machine: Machine,
+        handler: KBox<dyn Handler>,
+        listener: Option<Arc<Listener>>,
+    ) -> Result<Arc<Self>> {
+        let caller = Some(Caller::new(handler, listener)?);
+        let this = Arc::pin_init(
+            pin_init!(Self {
+                serial: serial(),
+                service,
+                client: client.clone(),
+                state <- new_spinlock_irq!(State { machine, session: None, caller }),
+                closed: Atomic::new(false),
+                work <- new_work!(&client.node.shared.callbacks),
+            }),
+            GFP_KERNEL,
+        )?;
+        client.add_channel(&this)?;
+        Ok(this)
+    }
+
+    /// Calls `f` under the lock, and wakes whoever it concerns but the session, which it returns.
+    ///
+    /// Once the lock is dropped, a callback may close the channel and so free it.
+    fn locked<R>(
+        self: ArcBorrow<'_, Self>,
+        f: impl FnOnce(&mut State) -> R,
+    ) -> (R, Option<(Arc<Session>, u32)>) {
+        let mut state = self.state.lock();
+        let result = f(&mut state);
+        let wakes = state.machine.wakes();
+        if wakes.client {
+            self.kick();
+        }
+        if let Some(time) = wakes.timer {
+            self.kick_in(time.saturating_sub(now_ms()));
+        }
+        if wakes.revokers {
+            wait::wake(&self.state);
+        }
+        let session = state.session.as_ref().filter(|_| wakes.session);
+        (result, session.map(|it| (it.clone(), state.machine.id())))
+    }
+
+    /// Changes the channel from outside its session.
+    fn update<R>(self: ArcBorrow<'_, Self>, f: impl FnOnce(&mut State) -> R) -> R {
+        let (result, visit) = self.locked(f);
+        if let Some((session, id)) = visit {
+            session.with(|machine| machine.visit(id));
+        }
+        result
+    }
+
+    /// Ends a channel that cannot have a place in a session.
+    pub(super) fn fail(self: ArcBorrow<'_, Self>, why: crate::proto::msg::Error) {
+        self.update(|state| state.machine.lose(why));
+    }
+
+    /// Precedes the channel's joining `session`.
+    pub(super) fn set_session(&self, session: &Arc<Session>) {
+        let _previous = self.state.lock().session.replace(session.clone());
+    }
+
+    pub(crate) fn session(&self) -> Option<Arc<Session>> {
+        self.state.lock().session.clone()
+    }
+
+    pub(crate) fn status(&self) -> proto::Status {
+        self.state.lock().machine.status()
+    }
+
+    /// The session, if the channel's own reference to it will outlast the one that is returned.
+    fn settled_session(&self) -> Option<Arc<Session>> {
+        let state = self.state.lock();
+        let moving = state.machine.status().phase == proto::Phase::Opening;
+        state.session.as_ref().filter(|_| !moving).cloned()
+    }
+
+    pub(crate) fn peer(&self) -> Option<Peer> {
+        self.settled_session()?.peer()
+    }
+
+    /// Replaces the lane.
+    pub(crate) fn reconnect(&self) {
+        if let Some(session) = self.settled_session() {
+            session.reconnect();
+        }
+    }
+
+    pub(crate) fn send(self: ArcBorrow<'_, Self>, data: &[u8]) -> Result {
+        let serial = self.serial;
+        let result = self.update(|state| state.machine.send(data));
+        count_sent(serial, result.map_err(Error::from), data.len(), 0)
+    }
+
+    /// Starts an operation. A `timeout_ms` of 0 is never.
+    pub(crate) fn submit(
+        self: ArcBorrow<'_, Self>,
+        action: Action,
+        op: Op,
+        timeout_ms: u32,
+    ) -> Result {
+        let deadline = match timeout_ms {
+            0 => NEVER,
+            ms => deadline_in(ms),
+        };
+        let (serial, len, bulk_len) = (self.serial, op.data.len(), op.bulk.len());
+        let result = self.update(|state| state.machine.submit(action, op, deadline));
+        match action {
+            Action::Read { .. } | Action::Write { .. } => Ok(result?),
+            _ => count_sent(serial, result.map_err(Error::from), len, bulk_len),
+        }
+    }
+
+    pub(crate) fn cancel(self: ArcBorrow<'_, Self>, token: usize) -> Result {
+        let found = self.update(|state| state.machine.cancel(|op| op.token == token));
+        found.then_some(()).ok_or(ENOENT)
+    }
+
+    pub(crate) fn resume(self: ArcBorrow<'_, Self>) {
+        self.update(|state| state.machine.resume());
+    }
+
+    pub(crate) fn signal(self: ArcBorrow<'_, Self>, bits: u64) -> Result {
+        Ok(self.update(|state| state.machine.signal(bits))?)
+    }
+
+    /// Exports a region, and returns its key.
+    pub(crate) fn export(
+        self: ArcBorrow<'_, Self>,
+        memory: ClientMemory,
+        access: Access,
+    ) -> Result<u64> {
+        let key = serial();
+        self.update(|state| state.machine.export(key, memory, access))?;
+        Ok(key)
+    }
+
+    /// Ends a region, and waits until the peer cannot touch it.
+    pub(crate) fn revoke(self: ArcBorrow<'_, Self>, key: u64) -> Result {
+        let this = Arc::<Self>::from(self);
+        let result = self.update(|state| state.machine.revoke(key));
+        wait::until(&this.state, || !this.state.lock().machine.is_lent(key));
+        Ok(result?)
+    }
+
+    /// Closes the channel, and waits for its last callback unless the caller is a callback.
+    pub(crate) fn close(self: ArcBorrow<'_, Self>) {
+        let this = Arc::<Self>::from(self);
+        self.start_closing();
+        if !work::is_running::<Self>() {
+            wait::until(&this.closed, || this.closed.load(Acquire));
+        }
+    }
+
+    pub(super) fn start_closing(self: ArcBorrow<'_, Self>) {
+        self.update(|state| state.machine.close());
+    }
+
+    /// Follows the last callback.
+    fn finish(&self) {
+        self.work.stop();
+        self.client.remove_channel(self.serial);
+        self.closed.store(true, Release);
+        wait::wake(&self.closed);
+    }
+}
+
+impl Task for Channel {
+    fn work(&self) -> &Work<Self> {
+        &self.work
+    }
+
+    fn run(this: &Arc<Self>) {
+        callbacks::run(this.as_arc_borrow());
+    }
+}
+
+impl Handle for Arc<Channel> {
+    type Host = Kernel;
+
+    fn with<R>(&self, f: impl FnOnce(&mut Machine) -> R) -> R {
+        // The session takes note by itself of what it does to a channel.
+        self.as_arc_borrow().locked(|state| f(&mut state.machine)).0
+    }
+}
+
+/// A time at least `ms` from now, although the clock may be a jiffy behind.
+pub(super) fn deadline_in(ms: u32) -> u64 {
+    now_ms() + u64::from(ms) + u64::from(1000u32.div_ceil(crate::bindings::CONFIG_HZ))
+}
+
+fn count_sent(channel: u64, result: Result, len: usize, bulk_len: u32) -> Result {
+    match result {
+        Ok(()) => {
+            stats::MESSAGES_SENT.inc();
+            trace::message(channel, true, len, bulk_len);
+        }
+        Err(error) if error == EAGAIN => stats::SENDS_BLOCKED.inc(),
+        Err(_) => {}
+    }
+    result
+}
