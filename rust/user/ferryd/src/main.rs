@@ -1,13 +1,132 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The `ferryd` program.
+//! The command line of `ferryd`.
 
-use clap::Parser;
+use std::{
+    io::{self, BufWriter, ErrorKind, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use clap::{CommandFactory, Parser, ValueHint};
+use ferry_netlink::daemon::socket_dir;
+use ferryd::{
+    daemon,
+    formats::{hosts::Hosts, routes::Dump, Input, Problems},
+    logging,
+    setup::{Setup, Sources},
+};
+use log::LevelFilter;
 
 #[derive(Parser)]
 #[command(version, about)]
-struct Arguments {}
+struct Arguments {
+    /// Read this file instead of /etc/rdma/ferryd.toml
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
 
-fn main() {
-    Arguments::parse();
+    /// Look in this hosts file before any other provider; may be repeated
+    #[arg(long, value_name = "FILE")]
+    hosts: Vec<PathBuf>,
+
+    /// Preload the paths of this OpenSM dump; may be repeated
+    #[arg(long, value_name = "FILE")]
+    routes: Vec<PathBuf>,
+
+    /// Make the sockets here instead of in /run
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    socket_dir: Option<PathBuf>,
+
+    /// error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", value_parser = log_level)]
+    log_level: Option<LevelFilter>,
+
+    /// Only check the files, and print the entries of those given with --hosts
+    #[arg(long)]
+    check: bool,
+
+    /// Print the completion script for a shell
+    #[arg(long, value_name = "SHELL", exclusive = true)]
+    completions: Option<clap_complete::Shell>,
+}
+
+fn log_level(text: &str) -> Result<LevelFilter, &'static str> {
+    text.parse()
+        .map_err(|_| "the levels are error, warn, info and debug")
+}
+
+fn main() -> ExitCode {
+    let Arguments {
+        config,
+        hosts,
+        routes,
+        socket_dir: dir,
+        log_level,
+        check,
+        completions,
+    } = Arguments::parse();
+    let sources = Sources {
+        config,
+        hosts,
+        routes,
+        socket_dir: dir.unwrap_or_else(socket_dir),
+        log_level,
+    };
+    logging::start(
+        log_level
+            .unwrap_or(LevelFilter::Info)
+            .max(LevelFilter::Error),
+    );
+
+    let outcome = match completions {
+        Some(shell) => print_completions(shell),
+        None if check => check_files(&sources),
+        None => daemon::run(sources),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|it: &io::Error| it.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            logging::report(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "ferryd", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
+/// Checks the files that are named or, if none is, those that the daemon would read.
+fn check_files(sources: &Sources) -> anyhow::Result<()> {
+    let mut problems = Problems::default();
+    if sources.config.is_some() || sources.hosts.is_empty() && sources.routes.is_empty() {
+        let configuration = Sources {
+            hosts: Vec::new(),
+            routes: Vec::new(),
+            ..sources.clone()
+        };
+        problems.absorb(Setup::load(&configuration, &[]));
+    }
+    for file in &sources.routes {
+        problems.absorb(Input::open(file).and_then(|input| Dump::read(input, &[])));
+    }
+    let hosts = problems
+        .absorb(Hosts::load(&sources.hosts))
+        .unwrap_or_default();
+    problems.into_result()?;
+
+    let mut stdout = BufWriter::new(io::stdout().lock());
+    hosts
+        .iter()
+        .try_for_each(|(name, gid)| writeln!(stdout, "{name} {gid}"))?;
+    Ok(stdout.flush()?)
 }

@@ -16,7 +16,7 @@ pub struct Gid(pub [u8; 16]);
 
 impl Gid {
     pub fn new(prefix: u64, guid: u64) -> Self {
-        Self((u128::from(prefix) << 64 | u128::from(guid)).to_be_bytes())
+        Self(((u128::from(prefix) << 64) | u128::from(guid)).to_be_bytes())
     }
 
     pub fn prefix(self) -> u64 {

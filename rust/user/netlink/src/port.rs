@@ -40,6 +40,9 @@ impl Wire {
 pub struct Port {
     pub device: String,
     pub number: u32,
+    pub node_guid: u64,
+    /// How many ports the device has.
+    pub port_count: u32,
     pub wire: Wire,
     pub active: bool,
     pub gids: Vec<Gid>,
@@ -63,6 +66,8 @@ impl Port {
         Ok(Self {
             device: port.require(FERRY_A_PORT_DEVICE)?,
             number: port.require(FERRY_A_PORT_PORT)?,
+            node_guid: port.get_or_default(FERRY_A_PORT_NODE_GUID)?,
+            port_count: port.get_or_default(FERRY_A_PORT_PORT_COUNT)?,
             wire: Wire::from_code(port.require(FERRY_A_PORT_WIRE)?)?,
             active: port.flag(FERRY_A_PORT_ACTIVE),
             gids: port.all(FERRY_A_PORT_GID)?,

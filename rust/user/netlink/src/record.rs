@@ -47,7 +47,7 @@ impl PathRecord {
             sgid: Gid(at(wire, 24)),
             dlid: u16::from_be_bytes(at(wire, 40)),
             slid: u16::from_be_bytes(at(wire, 42)),
-            flow_label: u32::from_be_bytes(at(wire, 44)) >> 8 & 0xf_ffff,
+            flow_label: (u32::from_be_bytes(at(wire, 44)) >> 8) & 0xf_ffff,
             hop_limit: wire[47],
             traffic_class: wire[48],
             reversible: wire[49] & REVERSIBLE != 0,
@@ -63,8 +63,8 @@ impl PathRecord {
 
     pub fn to_wire(&self) -> [u8; Self::LENGTH] {
         let flow_label_and_hop_limit =
-            (self.flow_label & 0xf_ffff) << 8 | u32::from(self.hop_limit);
-        let qos_class_and_sl = self.qos_class << 4 | u16::from(self.sl & 0xf);
+            ((self.flow_label & 0xf_ffff) << 8) | u32::from(self.hop_limit);
+        let qos_class_and_sl = (self.qos_class << 4) | u16::from(self.sl & 0xf);
         let mut wire = [0; Self::LENGTH];
         wire[0..8].copy_from_slice(&self.service_id.to_be_bytes());
         wire[8..24].copy_from_slice(&self.dgid.0);

@@ -99,7 +99,7 @@ impl Client {
         self.enlarge_queue(QUEUE_BYTES)?;
         let topics = topics
             .iter()
-            .fold(0u32, |bits, &topic| bits | 1 << topic as u32);
+            .fold(0u32, |bits, &topic| bits | (1 << topic as u32));
         let request = Attributes::new().put(FERRY_A_PATH_TOPICS, &topics);
         self.call(FERRY_CMD_RESOLVER_ATTACH, &request).map(drop)
     }

@@ -1,0 +1,8 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! ibacm's client protocol, which librdmacm and `ib_acme` speak.
+
+pub mod counters;
+mod endpoints;
+pub mod service;
+pub mod wire;

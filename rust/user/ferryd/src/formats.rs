@@ -1,0 +1,264 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The text files that `ferryd` reads, and the one reader under all of them.
+//!
+//! The reader absorbs how a file was saved: UTF-8 or UTF-16, a byte order mark,
+//! any line ending or none, comments, blank lines and any kind of space.
+
+pub mod hosts;
+pub mod ibacm;
+pub mod node_records;
+pub mod routes;
+
+use std::{
+    fmt,
+    fs::File,
+    io::{self, BufRead, BufReader, Cursor, Read},
+    path::{Path, PathBuf},
+};
+
+use ferry_netlink::{text::printable, Error};
+
+pub const LINE_BYTES_MAX: usize = 4096;
+/// The limit of the files that hold settings rather than data.
+pub const SETTINGS_BYTES_MAX: u64 = 1 << 20;
+/// A UTF-16 file is converted in memory.
+const UTF16_BYTES_MAX: u64 = 256 << 20;
+/// After this many, the file is plainly not what it should be.
+const PROBLEMS_MAX: usize = 20;
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+/// Where something was read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    pub file: PathBuf,
+    pub line: Option<u64>,
+}
+
+impl Place {
+    pub fn file(file: &Path) -> Self {
+        Self {
+            file: file.into(),
+            line: None,
+        }
+    }
+
+    pub fn line(file: &Path, line: u64) -> Self {
+        Self {
+            file: file.into(),
+            line: Some(line),
+        }
+    }
+
+    pub fn problem(&self, cause: impl fmt::Display) -> Problems {
+        Problems(vec![printable(&format!("{self}: {cause}"))])
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}", self.file.display())?;
+        self.line.map_or(Ok(()), |line| write!(out, ":{line}"))
+    }
+}
+
+/// What is wrong with some files, each as a printable `file:line: cause`.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Problems(pub Vec<String>);
+
+impl Problems {
+    /// Keeps the problems of `result`, so that one run reports those of every file.
+    pub fn absorb<T>(&mut self, result: Result<T, Self>) -> Option<T> {
+        result.map_err(|problems| self.0.extend(problems.0)).ok()
+    }
+
+    pub fn into_result(self) -> Result<(), Self> {
+        if self.0.is_empty() {
+            Ok(())
+        } else {
+            Err(self)
+        }
+    }
+}
+
+impl fmt::Display for Problems {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0.join("\n"))
+    }
+}
+
+impl std::error::Error for Problems {}
+
+/// Quotes a word of the input for a message, cut to a length that can be read.
+fn quoted(word: &str) -> String {
+    match word.char_indices().nth(64) {
+        Some((end, _)) => format!("'{}...'", &word[..end]),
+        None => format!("'{word}'"),
+    }
+}
+
+/// Text to be parsed, and the name under which its problems are reported.
+pub struct Input<'a> {
+    name: PathBuf,
+    reader: Box<dyn BufRead + 'a>,
+    /// Known beforehand, except for a pipe.
+    length: u64,
+}
+
+impl<'a> Input<'a> {
+    pub fn open(path: &Path) -> Result<Self, Problems> {
+        let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
+        let (length, file) =
+            opened.map_err(|error| Place::file(path).problem(Error::from(error)))?;
+        let reader = Box::new(BufReader::with_capacity(64 << 10, file));
+        Ok(Self {
+            name: path.into(),
+            reader,
+            length,
+        })
+    }
+
+    pub fn from_bytes(name: &str, bytes: &'a [u8]) -> Self {
+        Self {
+            name: name.into(),
+            reader: Box::new(bytes),
+            length: bytes.len() as u64,
+        }
+    }
+
+    pub fn name(&self) -> &Path {
+        &self.name
+    }
+
+    /// The whole text, with `\n` for every line ending.
+    pub fn text(self, bytes_max: u64) -> Result<String, Problems> {
+        let mut text = String::new();
+        self.raw_lines(bytes_max, |_, line| {
+            text.extend([line, "\n"]);
+            Ok(())
+        })?;
+        Ok(text)
+    }
+
+    /// Calls `parse` with the number and the trimmed text of each line that
+    /// holds more than a comment. It returns the cause if the line is wrong.
+    pub fn lines(
+        self,
+        bytes_max: u64,
+        mut parse: impl FnMut(u64, &str) -> Result<(), String>,
+    ) -> Result<(), Problems> {
+        self.raw_lines(bytes_max, |number, line| {
+            match line
+                .split_once('#')
+                .map_or(line, |(content, _)| content)
+                .trim()
+            {
+                "" => Ok(()),
+                content => parse(number, content),
+            }
+        })
+    }
+
+    fn raw_lines(
+        mut self,
+        bytes_max: u64,
+        mut parse: impl FnMut(u64, &str) -> Result<(), String>,
+    ) -> Result<(), Problems> {
+        let name = self.name.clone();
+        let unreadable = |error| Place::file(&name).problem(Error::from(error));
+        if self.length > bytes_max {
+            return Err(unreadable(too_large(bytes_max)));
+        }
+        self.convert_utf16(bytes_max.min(UTF16_BYTES_MAX))
+            .map_err(unreadable)?;
+
+        let mut problems = Problems::default();
+        let mut line = Vec::new();
+        let mut total = 0;
+        for number in 1.. {
+            match self.next_line(&mut line).map_err(unreadable)? {
+                0 => break,
+                length => total += length as u64,
+            }
+            if total > bytes_max {
+                return Err(unreadable(too_large(bytes_max)));
+            }
+            let too_long = line.len() > LINE_BYTES_MAX;
+            let outcome = match too_long {
+                true => Err(format!("the line is longer than {LINE_BYTES_MAX} bytes")),
+                // Joining files leaves their marks at the start of lines.
+                false => parse(
+                    number,
+                    String::from_utf8_lossy(&line).trim_start_matches(BYTE_ORDER_MARK),
+                ),
+            };
+            problems.absorb(outcome.map_err(|cause| Place::line(&name, number).problem(cause)));
+            if problems.0.len() == PROBLEMS_MAX {
+                problems
+                    .0
+                    .extend(Place::file(&name).problem("too many errors to go on").0);
+                break;
+            } else if too_long {
+                break;
+            }
+        }
+        problems.into_result()
+    }
+
+    fn convert_utf16(&mut self, bytes_max: u64) -> io::Result<()> {
+        let unit = match self.reader.fill_buf()? {
+            [0xff, 0xfe, ..] => u16::from_le_bytes,
+            [0xfe, 0xff, ..] => u16::from_be_bytes,
+            _ => return Ok(()),
+        };
+        let mut bytes = Vec::new();
+        if self
+            .reader
+            .by_ref()
+            .take(bytes_max + 1)
+            .read_to_end(&mut bytes)? as u64
+            > bytes_max
+        {
+            return Err(too_large(bytes_max));
+        }
+        // Half a unit becomes U+FFFD, so that a cut file does not read as a shorter value.
+        let units = bytes
+            .chunks(2)
+            .map(|pair| pair.try_into().map_or(0xfffd, unit));
+        let text = String::from_utf16_lossy(&units.collect::<Vec<_>>());
+        self.reader = Box::new(Cursor::new(text.into_bytes()));
+        Ok(())
+    }
+
+    /// Reads up to LF, CRLF or CR, or until the line is too long. Returns the
+    /// number of bytes consumed, which is 0 only at the end.
+    fn next_line(&mut self, line: &mut Vec<u8>) -> io::Result<usize> {
+        line.clear();
+        while line.len() <= LINE_BYTES_MAX {
+            let buffer = self.reader.fill_buf()?;
+            let Some(end) = buffer
+                .iter()
+                .position(|&byte| byte == b'\n' || byte == b'\r')
+            else {
+                if buffer.is_empty() {
+                    break;
+                }
+                line.extend_from_slice(buffer);
+                let length = buffer.len();
+                self.reader.consume(length);
+                continue;
+            };
+            line.extend_from_slice(&buffer[..end]);
+            let is_return = buffer[end] == b'\r';
+            self.reader.consume(end + 1);
+            let is_pair = is_return && self.reader.fill_buf()?.starts_with(b"\n");
+            self.reader.consume(is_pair.into());
+            return Ok(line.len() + 1 + usize::from(is_pair));
+        }
+        Ok(line.len())
+    }
+}
+
+fn too_large(bytes_max: u64) -> io::Error {
+    io::Error::other(format!("the file is larger than {} MiB", bytes_max >> 20))
+}

@@ -1,0 +1,151 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Another program, which speaks ibacm's client protocol on a unix socket.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{bail, Context as _};
+use ferry_netlink::{
+    path::{Destination, Hints, Query, Selection},
+    resolver::{Answer, Target, Topic},
+    PathRecord,
+};
+use serde::Deserialize;
+use tokio::{io::AsyncWriteExt, net::UnixStream, sync::Semaphore};
+
+use super::{Context, Lookup, Provider, Request};
+use crate::{
+    acm::wire::{self, Address, Message, Resolve, Status},
+    formats::Problems,
+    listeners::Door,
+};
+
+/// A program that has stopped answering must not use up the daemon's descriptors.
+const CONNECTIONS_MAX: usize = 32;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct External {
+    socket: PathBuf,
+    #[serde(default = "all_topics")]
+    topics: Vec<Topic>,
+    #[serde(skip, default = "connections")]
+    connections: Semaphore,
+}
+
+fn all_topics() -> Vec<Topic> {
+    Topic::ALL.into()
+}
+
+fn connections() -> Semaphore {
+    Semaphore::new(CONNECTIONS_MAX)
+}
+
+impl External {
+    /// Each question has its own connection: the protocol's clients do not match
+    /// replies to requests, so its servers need not keep them in order.
+    async fn ask(&self, question: &Resolve) -> anyhow::Result<Option<PathRecord>> {
+        let _permit = self.connections.acquire().await?;
+        let mut stream = UnixStream::connect(&self.socket).await?;
+        stream.write_all(&question.to_message().encode()).await?;
+        let reply = Message::read(&mut stream).await?;
+        match reply.path() {
+            Ok(record) => Ok(Some(record)),
+            Err(status @ (Status::NoMemory | Status::NotConnected | Status::TimedOut)) => {
+                bail!("it answered {status:?}")
+            }
+            Err(_) => Ok(None),
+        }
+    }
+}
+
+impl Provider for External {
+    fn load(&mut self, context: &Context) -> Result<(), Problems> {
+        self.socket = context.path(&self.socket);
+        let real = |directory: &Path| fs::canonicalize(Path::new(".").join(directory)).ok();
+        let directory = self.socket.parent().and_then(real);
+        if Door::at(&self.socket).is_some()
+            && directory.is_some()
+            && directory == real(context.socket_dir)
+        {
+            let socket = self.socket.display();
+            return Err(context
+                .place
+                .problem(format!("{socket} is ferryd's own socket")));
+        }
+        Ok(())
+    }
+
+    fn topics(&self) -> &[Topic] {
+        &self.topics
+    }
+
+    fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
+        Box::pin(async move {
+            let Some(question) = question(&request.query) else {
+                return Ok(None);
+            };
+            let record = self
+                .ask(&question)
+                .await
+                .with_context(|| self.socket.display().to_string())?;
+            Ok(record.map(|record| answer(request, record)))
+        })
+    }
+}
+
+/// `None` for what the protocol cannot carry.
+fn question(query: &Query) -> Option<Resolve> {
+    let Hints {
+        pkey,
+        service_id,
+        qos_class,
+        traffic_class,
+    } = query.hints;
+    let mut path = PathRecord {
+        sgid: query.sgid.unwrap_or_default(),
+        pkey: pkey.unwrap_or(0),
+        service_id: service_id.unwrap_or(0),
+        qos_class: qos_class.unwrap_or(0),
+        traffic_class: traffic_class.unwrap_or(0),
+        ..PathRecord::default()
+    };
+    let destination = match &query.destination {
+        Destination::Name(name) if name.len() > wire::NAME_BYTES_MAX => return None,
+        Destination::Name(name) => Some(Address::Name(name.clone())),
+        Destination::Address(address) => Some(Address::Ip(*address)),
+        Destination::Gid(dgid) => {
+            path = PathRecord {
+                dgid: *dgid,
+                reversible: true,
+                ..path
+            };
+            None
+        }
+        Destination::Lid(_) => return None,
+    };
+    let path = (path != PathRecord::default()).then_some(path);
+    Some(Resolve {
+        destination,
+        path,
+        ..Resolve::default()
+    })
+}
+
+fn answer(request: &Request, record: PathRecord) -> Answer {
+    if let Destination::Gid(_) = request.query.destination {
+        return Target::Record(record).into();
+    }
+    let port = request
+        .ports
+        .iter()
+        .find(|port| port.gids.contains(&record.sgid));
+    Answer {
+        from: port.map_or_else(Selection::default, |&port| port.into()),
+        pkey: Some(record.pkey).filter(|&pkey| pkey != 0),
+        ..Target::Gid(record.dgid).into()
+    }
+}

@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Names and addresses from hosts files.
+
+use std::path::PathBuf;
+
+use ferry_netlink::{
+    path::Destination,
+    resolver::{Target, Topic},
+};
+use serde::Deserialize;
+
+use super::{ready, Context, Lookup, Provider, Request};
+use crate::formats::{
+    hosts::{canonical_address, canonical_name, Hosts},
+    Problems,
+};
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HostsFiles {
+    file: Option<PathBuf>,
+    #[serde(default)]
+    files: Vec<PathBuf>,
+    #[serde(skip)]
+    hosts: Hosts,
+}
+
+impl HostsFiles {
+    pub fn new(files: Vec<PathBuf>) -> Self {
+        Self {
+            files,
+            ..Self::default()
+        }
+    }
+}
+
+impl Provider for HostsFiles {
+    fn load(&mut self, context: &Context) -> Result<(), Problems> {
+        let files: Vec<_> = self
+            .file
+            .iter()
+            .chain(&self.files)
+            .map(|it| context.path(it))
+            .collect();
+        if files.is_empty() {
+            return Err(context
+                .place
+                .problem("a hosts provider needs 'file' or 'files'"));
+        }
+        self.hosts = Hosts::load(&files)?;
+        let names: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
+        log::info!(
+            "read {} hosts from {}",
+            self.hosts.iter().len(),
+            names.join(", ")
+        );
+        Ok(())
+    }
+
+    fn topics(&self) -> &[Topic] {
+        // Spares each miss for an address a trip through the daemon.
+        match self.hosts.has_addresses() {
+            true => &[Topic::Names, Topic::Addresses],
+            false => &[Topic::Names],
+        }
+    }
+
+    fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
+        let gid = key(&request.query.destination).and_then(|key| self.hosts.get(&key));
+        ready(gid.map(|gid| Target::Gid(gid).into()))
+    }
+}
+
+/// The form in which files hold a name or an address.
+pub fn key(destination: &Destination) -> Option<String> {
+    match destination {
+        Destination::Name(name) => Some(
+            name.parse()
+                .map_or_else(|_| canonical_name(name), canonical_address),
+        ),
+        Destination::Address(address) => Some(canonical_address(*address)),
+        Destination::Gid(_) | Destination::Lid(_) => None,
+    }
+}

@@ -1,0 +1,212 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Host names from the SA's node descriptions.
+//!
+//! The SA cannot search for part of a description, so the whole table is
+//! fetched: only when a name is asked for, and seldom.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::{
+        atomic::{AtomicU64, Ordering},
+        Arc, Mutex,
+    },
+    time::Duration,
+};
+
+use anyhow::{anyhow, bail, Context as _};
+use ferry_netlink::{
+    path::Destination,
+    port::Port,
+    resolver::{Answer, Target, Topic},
+    Gid,
+};
+use serde::Deserialize;
+use tokio::{
+    process::Command,
+    time::{sleep_until, timeout, Instant},
+};
+
+use super::{Lookup, Provider, Request};
+use crate::{formats::node_records::Nodes, lock};
+
+/// The least time between two fetches through one port, whatever happens.
+const FETCH_INTERVAL_MIN: Duration = Duration::from_secs(1);
+/// How long a failed fetch is remembered.
+const FAILURE_PAUSE: Duration = Duration::from_secs(5);
+const SA_TIMEOUT_MS: &str = "4000";
+const FETCH_TIME_MAX: Duration = Duration::from_secs(60);
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct NodeDescriptions {
+    saquery: PathBuf,
+    /// How long a table is believed, if no event says that it has changed.
+    refresh_s: u32,
+    /// By the GID of the port through which they were fetched.
+    #[serde(skip)]
+    tables: Mutex<HashMap<Gid, Arc<tokio::sync::Mutex<Table>>>>,
+    /// Counts the changes of the fabric.
+    #[serde(skip)]
+    epoch: AtomicU64,
+}
+
+impl Default for NodeDescriptions {
+    fn default() -> Self {
+        Self {
+            saquery: "saquery".into(),
+            refresh_s: 300,
+            tables: Mutex::default(),
+            epoch: 0.into(),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Table {
+    /// From the last fetch that worked: while the SA is away, names still resolve.
+    nodes: Arc<Nodes>,
+    last_fetch: Option<Fetch>,
+}
+
+struct Fetch {
+    ended: Instant,
+    took: Duration,
+    epoch: u64,
+    error: Option<String>,
+}
+
+impl NodeDescriptions {
+    async fn find(&self, name: &str, ports: &[&Port]) -> anyhow::Result<Option<Answer>> {
+        let mut searched: Vec<(&Port, Arc<Nodes>)> = Vec::new();
+        let mut failure = None;
+        for &port in ports.iter().filter(|port| port.is_infiniband()) {
+            let Some(gid) = port.gid() else { continue };
+            // The SA shows a port the nodes with which it shares a partition.
+            let sees_no_more = |(other, nodes): &(&Port, Arc<Nodes>)| {
+                nodes.has_port(gid.guid()) && port.pkeys.iter().all(|it| other.pkeys.contains(it))
+            };
+            if searched.iter().any(sees_no_more) {
+                continue;
+            }
+            let (nodes, error) = self.table(port, gid).await?;
+            if let Some(guid) = nodes.get(name) {
+                let lifetime = Some(Duration::from_secs(self.refresh_s.max(1).into()));
+                return Ok(Some(Answer {
+                    lifetime,
+                    ..Target::Gid(Gid::new(gid.prefix(), guid)).into()
+                }));
+            }
+            failure = failure.or(error.map(|error| anyhow!("through {port}: {error}")));
+            searched.push((port, nodes));
+        }
+        failure.map_or(Ok(None), Err)
+    }
+
+    /// The port's table, fetched if that is due, and why the last fetch failed.
+    async fn table(&self, port: &Port, gid: Gid) -> anyhow::Result<(Arc<Nodes>, Option<String>)> {
+        let table = lock(&self.tables).entry(gid).or_default().clone();
+        let mut table = table.lock_owned().await;
+        let epoch = self.epoch.load(Ordering::Relaxed);
+        let Some(start) = self.next_fetch(table.last_fetch.as_ref(), epoch) else {
+            return Ok(table.view());
+        };
+
+        // A task of its own, so that a large table arrives even if this lookup gives up.
+        let (saquery, port) = (self.saquery.clone(), port.clone());
+        let fetching = tokio::spawn(async move {
+            sleep_until(start).await;
+            let began = Instant::now();
+            let fetched = fetch(&saquery, &port).await;
+            let error = fetched.map(|nodes| table.nodes = Arc::new(nodes)).err();
+            let error = error.map(|error| format!("{error:#}"));
+            table.last_fetch = Some(Fetch {
+                ended: Instant::now(),
+                took: began.elapsed(),
+                epoch,
+                error,
+            });
+            table.view()
+        });
+        Ok(fetching.await?)
+    }
+
+    /// When to fetch for a lookup that comes now; `None` to use what there is.
+    fn next_fetch(&self, last: Option<&Fetch>, epoch: u64) -> Option<Instant> {
+        let now = Instant::now();
+        let Some(last) = last else { return Some(now) };
+        let believed = match last.error {
+            Some(_) => FAILURE_PAUSE,
+            None => Duration::from_secs(self.refresh_s.into()),
+        };
+        if last.epoch == epoch && now < last.ended + believed {
+            return None;
+        }
+        // While a large fabric boots, the table changes all the time and is slow
+        // to get. The old one has to do, or every node would keep the SA busy.
+        let earliest = last.ended + FETCH_INTERVAL_MIN.max(last.took.min(FAILURE_PAUSE) * 2);
+        (earliest <= now + FETCH_INTERVAL_MIN).then_some(earliest)
+    }
+}
+
+impl Table {
+    fn view(&self) -> (Arc<Nodes>, Option<String>) {
+        (
+            self.nodes.clone(),
+            self.last_fetch
+                .as_ref()
+                .and_then(|fetch| fetch.error.clone()),
+        )
+    }
+}
+
+async fn fetch(saquery: &Path, port: &Port) -> anyhow::Result<Nodes> {
+    let name = saquery.display();
+    let output = Command::new(saquery)
+        .args([
+            "-C",
+            &port.device,
+            "-P",
+            &port.number.to_string(),
+            "-t",
+            SA_TIMEOUT_MS,
+            "NodeRecord",
+        ])
+        .stdin(Stdio::null())
+        .kill_on_drop(true)
+        .output();
+    let output = timeout(FETCH_TIME_MAX, output)
+        .await
+        .map_err(|_| anyhow!("{name} did not finish"))?
+        .with_context(|| format!("cannot run {name}, which comes with infiniband-diags"))?;
+    if !output.status.success() {
+        let errors = String::from_utf8_lossy(&output.stderr);
+        bail!(
+            "{name} failed: {}",
+            errors.lines().next().unwrap_or("it gave no cause")
+        );
+    }
+    log::debug!("fetched the node descriptions through {port}");
+    Ok(tokio::task::spawn_blocking(move || Nodes::parse(&output.stdout)).await?)
+}
+
+impl Provider for NodeDescriptions {
+    fn topics(&self) -> &[Topic] {
+        &[Topic::Names]
+    }
+
+    fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
+        Box::pin(async move {
+            match &request.query.destination {
+                Destination::Name(name) => self.find(name, &request.ports).await,
+                _ => Ok(None),
+            }
+        })
+    }
+
+    fn fabric_changed(&self) {
+        self.epoch.fetch_add(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The daemon's own counters, which `ferry stats --daemon` prints.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ferry_netlink::value::Counter;
+
+macro_rules! stats {
+    ($($variant:ident: $name:literal, $help:literal;)*) => {
+        #[derive(Clone, Copy)]
+        pub enum Stat {
+            $(#[doc = $help] $variant,)*
+        }
+
+        const DESCRIPTIONS: &[(&str, &str)] = &[$(($name, $help),)*];
+    };
+}
+
+stats! {
+    Questions: "questions", "Questions from the kernel.";
+    Answers: "answers", "Questions that a provider answered.";
+    Late: "late-answers", "Answers for which the kernel had stopped waiting.";
+    Preloaded: "preloaded-paths", "Paths that the kernel took from a dump.";
+    Overruns: "overruns", "Times that questions were lost and the daemon attached again.";
+    Connections: "connections", "Connections from clients.";
+    Refused: "refused-connections", "Connections closed at once, because there were too many.";
+    Requests: "requests", "Requests from clients.";
+    Denied: "denied", "Requests that the access rules refused.";
+    RateLimited: "rate-limited", "Requests beyond a user's rate.";
+    Reloads: "reloads", "Reloads that worked.";
+    FailedReloads: "failed-reloads", "Reloads that left the old data in force.";
+}
+
+#[derive(Default)]
+pub struct Stats([AtomicU64; DESCRIPTIONS.len()]);
+
+impl Stats {
+    pub fn count(&self, stat: Stat) {
+        self.add(stat, 1);
+    }
+
+    pub fn add(&self, stat: Stat, amount: u64) {
+        self.0[stat as usize].fetch_add(amount, Ordering::Relaxed);
+    }
+
+    pub fn counters(&self) -> Vec<Counter> {
+        let counter = |(&(name, help), value): (&(&str, &str), &AtomicU64)| Counter {
+            name: name.into(),
+            value: value.load(Ordering::Relaxed),
+            help: help.into(),
+            gauge: false,
+        };
+        DESCRIPTIONS.iter().zip(&self.0).map(counter).collect()
+    }
+}

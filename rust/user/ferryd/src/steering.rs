@@ -1,0 +1,174 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Takes each of the kernel's questions to the providers that are assigned to
+//! its port and partition, in order, until one answers.
+
+use std::{sync::Mutex, time::Duration};
+
+use anyhow::anyhow;
+use ferry_netlink::{
+    path::{Query, Selection},
+    port::{partition, Port},
+    resolver::{Answer, Target, Topic},
+    Errno,
+};
+use tokio::time::{timeout, Instant};
+
+use crate::{
+    formats::Place,
+    lock,
+    provider::{Provider, Request},
+};
+
+/// For a question that does not say how long the kernel waits.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(5);
+/// How long an answer lives if a provider that outranks its own has failed.
+const DOUBTFUL_LIFETIME: Duration = Duration::from_secs(2);
+
+/// The ports and the partition that a provider speaks for; by default, all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Scope {
+    pub device: Option<String>,
+    pub port: Option<u32>,
+    pub pkey: Option<u16>,
+}
+
+impl Scope {
+    pub fn covers(&self, port: &Port) -> bool {
+        port.matches(self.device.as_deref(), self.port)
+            && self.pkey.is_none_or(|pkey| port.membership(pkey).is_some())
+    }
+
+    /// The request for a provider with this scope; `None` if the query is outside it.
+    fn narrow<'a>(&self, query: &Query, all_ports: &'a [Port]) -> Option<Request<'a>> {
+        if query
+            .hints
+            .pkey
+            .zip(self.pkey)
+            .is_some_and(|(a, b)| partition(a) != partition(b))
+        {
+            return None;
+        }
+        let suits = |port: &&Port| port.active && query.allows(port) && self.covers(port);
+        let ports: Vec<_> = all_ports.iter().filter(suits).collect();
+        let mut query = query.clone();
+        query.hints.pkey = query.hints.pkey.or(self.pkey);
+        (!ports.is_empty() || *self == Self::default()).then_some(Request {
+            query,
+            ports,
+            all_ports,
+        })
+    }
+
+    /// Keeps the kernel from reaching the answer's GID from outside the scope.
+    fn confine(&self, answer: &mut Answer, request: &Request) {
+        if !matches!(answer.target, Target::Gid(_)) {
+            return;
+        }
+        answer.pkey = self.pkey.or(answer.pkey);
+        if answer.from == Selection::default() {
+            answer.from = Selection {
+                device: self.device.clone(),
+                port: self.port,
+            };
+        }
+        if let (None, Some(_), Some(&port)) =
+            (&answer.from.device, self.port, request.ports.first())
+        {
+            answer.from = port.into();
+        }
+    }
+}
+
+/// A provider, and what it is used for.
+pub struct Assignment {
+    pub kind: &'static str,
+    pub provider: Box<dyn Provider>,
+    pub scope: Scope,
+    /// How long the kernel keeps what the provider says.
+    pub lifetime: Option<Duration>,
+    pub place: Place,
+    last_error: Mutex<Option<String>>,
+}
+
+impl Assignment {
+    pub fn new(kind: &'static str, provider: Box<dyn Provider>) -> Self {
+        Self {
+            kind,
+            provider,
+            scope: Scope::default(),
+            lifetime: None,
+            place: Place::default(),
+            last_error: Mutex::default(),
+        }
+    }
+
+    /// Why the provider failed, if it did the last time that it was asked.
+    pub fn last_error(&self) -> Option<String> {
+        lock(&self.last_error).clone()
+    }
+
+    async fn ask(&self, request: &Request<'_>, patience: Duration) -> Result<Option<Answer>, ()> {
+        let outcome = timeout(patience, self.provider.lookup(request)).await;
+        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("no answer in time")));
+
+        // A failure is logged when it begins, since any user can have it repeated.
+        let error = outcome
+            .as_ref()
+            .err()
+            .map(|error| format!("the {} provider: {error:#}", self.kind));
+        let before = std::mem::replace(&mut *lock(&self.last_error), error.clone());
+        match (before, error) {
+            (None, Some(error)) => log::warn!("{error}"),
+            (Some(_), None) => log::info!("the {} provider works again", self.kind),
+            _ => {}
+        }
+        outcome.map_err(drop)
+    }
+}
+
+/// Fails with ENOENT if no provider has an answer, and with ETIMEDOUT if one
+/// that might have had it failed: the kernel remembers only the former.
+pub async fn answer(
+    providers: &[Assignment],
+    ports: &[Port],
+    query: &Query,
+) -> Result<Answer, Errno> {
+    let patience = query
+        .timeout_ms
+        .map_or(DEFAULT_PATIENCE, |ms| Duration::from_millis(ms.into()));
+    let deadline = Instant::now() + patience;
+    let topic = Topic::of(&query.destination);
+    let mut candidates = providers
+        .iter()
+        .filter(|assignment| assignment.provider.topics().contains(&topic))
+        .filter_map(|assignment| Some((assignment, assignment.scope.narrow(query, ports)?)))
+        .collect::<Vec<_>>()
+        .into_iter();
+
+    let mut failed = false;
+    while let Some((assignment, request)) = candidates.next() {
+        // One that hangs leaves time for those after it.
+        let left = deadline.saturating_duration_since(Instant::now());
+        let share = if candidates.len() == 0 {
+            left * 9 / 10
+        } else {
+            left * 2 / 3
+        };
+        match assignment.ask(&request, share).await {
+            Ok(Some(mut answer)) => {
+                assignment.scope.confine(&mut answer, &request);
+                let doubt = failed.then_some(DOUBTFUL_LIFETIME);
+                answer.lifetime = doubt.or(assignment.lifetime).or(answer.lifetime);
+                return Ok(answer);
+            }
+            Ok(None) => {}
+            Err(()) => failed = true,
+        }
+    }
+    Err(if failed {
+        Errno::ETIMEDOUT
+    } else {
+        Errno::ENOENT
+    })
+}
