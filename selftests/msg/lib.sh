@@ -135,7 +135,7 @@ wire_end() {
 
 wire_close_fd() { local fd=$1 && exec {fd}<&-; }
 
-# wire_up rxe|siw|softib: makes the wire and uses it. Adapter 0 of softib has the SM.
+# wire_up rxe|siw|softib [SM-OPTION...]: makes the wire and uses it.
 wire_up() {
 	wire_use "$1"
 	wires+=("$1")
@@ -145,7 +145,7 @@ wire_up() {
 		;;
 	siw) siw_link 0 && wire_end "$a" 10.1.0.1 siw_a0 && wire_end "$b" 10.1.0.2 siw_b0 ;;
 	softib)
-		softib_up 3 && wire_end "$a" "$(softib_gid 1)" softib1 &&
+		softib_up 3 "${@:2}" && wire_end "$a" "$(softib_gid 1)" softib1 &&
 			wire_end "$b" "$(softib_gid 2)" softib2
 		;;
 	esac

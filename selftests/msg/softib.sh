@@ -12,3 +12,9 @@ must wire_up softib
 must load_module ferry_check
 # shellcheck source=selftests/msg/lib-suite.sh
 . "$SELFTESTS/msg/lib-suite.sh"
+
+for ca in 1 2; do
+	for counter in overflows rc/rnr_naks rc/access_errors; do
+		check "softib$ca has counted no $counter" softib_is "$ca" "$counter" = 0
+	done
+done

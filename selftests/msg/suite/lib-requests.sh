@@ -27,14 +27,13 @@ long_reply() {
 	audit c
 }
 
-# The requester's memory has to survive a reply that does not fit.
 reply_exceeds_room() {
 	channel c reply_bulk=5001
-	end_run c kind=request len=8 reply_room=5000 timeout_ms=$((2000 * FERRY_SLOWDOWN))
-	end_is c failed=1 disconnected=0
-	end_run c kind=request len=8 reply_room=5001
-	end_is c status=0
-	audit c
+	ulp start c kind=request len=8 reply_room=5000
+	ulp_wait c.0 requests=1
+	end_is c.0 refusal=EMSGSIZE
+	end_run c.0 kind=request len=8 reply_room=5001
+	end_is c.0 status=0 answer_bytes=5009
 }
 
 request_times_out() {
@@ -116,7 +115,7 @@ between_nodes "replies carry bulk data" request_bulk 0 1,4097,200000
 between_nodes "both do at once" request_bulk 200000,1,4096 5,70000,4096
 between_nodes "a reply may be shorter than its room" short_reply
 between_nodes "a reply that is too long is cut, with EOVERFLOW" long_reply
-between_nodes "a reply's bulk data stays within its room" reply_exceeds_room
+between_nodes "a reply with more bulk data than its room gives EMSGSIZE" reply_exceeds_room
 between_nodes "a request times out, and its late reply is dropped" request_times_out
 between_nodes "requests that are never answered use nothing up" never_answered
 between_nodes "a request is cancelled once" cancel_request

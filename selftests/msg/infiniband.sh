@@ -1,0 +1,125 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# What only InfiniBand has: GIDs with no IP, the SA, partitions and LIDs.
+
+# shellcheck source=selftests/lib.sh
+. "$(dirname "$0")/../lib.sh"
+# shellcheck source=selftests/msg/lib.sh
+. "$SELFTESTS/msg/lib.sh"
+
+connects_by_gid() {
+	not module_loaded ib_ipoib
+	sa_reset
+	nodes_up
+	channel c
+	converse c
+	equal "$(sa_count)" 1
+}
+
+# Neither a new lane nor new nodes need the SA, so it may as well be away.
+warm_path() {
+	nodes_up
+	channel c
+	ulp reset
+	sa_reset
+	sa_fault 1 requests hold 1
+	nodes_up
+	channel c
+	ulp reconnect c
+	converse c
+	softib_is 1 faults/requests/matched = 0
+	equal "$(sa_count 2 requests)" 0
+}
+
+default_node() {
+	ulp "client default; listen c client=default; listen back client=$a"
+	ulp "connect c client=$a to=${address[$b]}; connect back client=default to=${address[$a]}"
+	channel_wait c
+	channel_wait back
+	converse c
+	converse back
+}
+
+unknown_gid() { connect_fails EHOSTUNREACH c "to=$(softib_gid 9)"; }
+
+partitions() {
+	channel c
+	ulp "listen d client=$b; connect d client=$a to=${address[$b]} pkey=0x8001"
+	channel_wait d
+	converse d
+	prints 4 queue_pairs
+	connect_fails EADDRNOTAVAIL e service=d pkey=0x8002
+}
+
+# The messages arrive and are taken, but no acknowledgement of any kind gets back.
+acknowledgements_are_lost() {
+	channel c
+	softib_set 1 rc/timeout_ms 20
+	softib_set 2 rc/mute 1
+	ulp start c len=100 count=20
+	ulp_wait c.0 received=1
+	await softib_is 1 rc/timeouts -gt 0
+	end_is c completed=0
+	softib_set 2 rc/mute 0
+	audit_whole c
+	end_is c.0 received=20
+}
+
+# disturbed_by COMMAND...: traffic goes on afterwards, with nothing lost.
+disturbed_by() {
+	channel c
+	softib_set 1 rc/timeout_ms 50
+	softib_set 2 rc/timeout_ms 50
+	busy c
+	end_advances c.0
+	"$@"
+	end_advances c.0 200
+	ulp "stop c; stop c.0"
+	audit_whole c
+}
+
+cable_is_pulled() {
+	softib_plug 2 0
+	await softib_is 1 rc/timeouts -gt 0
+	softib_plug 2 1
+}
+
+faults_clear() {
+	local ca control
+
+	sa_faults_clear
+	for ca in 1 2; do
+		for control in mute timeout_ms timeouts; do softib_set "$ca" "rc/$control" 0; done
+	done
+}
+
+lid_has_moved() {
+	end_advances c.0 200
+	ulp "stop c; stop c.0"
+	audit_whole c
+}
+
+before_lid_moves() {
+	nodes_up && channel c && softib_set 1 rc/timeout_ms 50 && softib_set 2 rc/timeout_ms 50 &&
+		busy c && end_advances c.0
+}
+
+printf '%s\n' "Default=0x7fff,ipoib: ALL=full;" "p1=0x0001: ALL=full;" >"$TMP/partitions"
+must wire_up softib -P "$TMP/partitions"
+must load_module ferry_check
+
+scenario "nodes connect by GID with no IP stack, and one SA query" connects_by_gid
+scenario "with the path cached, connecting asks the SA nothing" warm_path
+faults_clear
+between_nodes "the default node listens and connects by GID" default_node
+between_nodes "a GID that the SA does not know gives EHOSTUNREACH" unknown_gid
+between_nodes "a channel in another partition has its own lane" partitions
+between_nodes "messages whose acknowledgements are lost arrive once" acknowledgements_are_lost
+faults_clear
+between_nodes "traffic goes on after a cable was pulled" disturbed_by cable_is_pulled
+faults_clear
+
+# OpenSM has to be a child of this shell, so it is restarted outside a scenario.
+must before_lid_moves
+must sm_move_lid 0 2 77 -P "$TMP/partitions"
+scenario "traffic goes on after the peer's LID has changed" lid_has_moved

@@ -1,0 +1,152 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Allocations fail. Nothing is lost or leaked, and reserved channels do not notice.
+# kernels: debug
+# kmemleak: on
+
+# shellcheck source=selftests/lib.sh
+. "$(dirname "$0")/../lib.sh"
+# shellcheck source=selftests/msg/lib.sh
+. "$SELFTESTS/msg/lib.sh"
+
+injectors=(/sys/kernel/debug/{failslab,fail_page_alloc})
+plenty=1000000000
+
+# injectors_set FILE VALUE
+injectors_set() {
+	local injector
+
+	for injector in "${injectors[@]}"; do echo "$2" >"$injector/$1" || return; done
+}
+
+# Only allocations that have Ferry's code in their call stack are to fail.
+injectors_aim() {
+	local text
+
+	mapfile -t text < <(awk '$2 ~ /^[tT]$/ && $4 == "[rdma_ferry]" { print $1 }' /proc/kallsyms |
+		sort | sed -n '1p; $p')
+	defer injectors_set require-start 0
+	defer injectors_set require-end 0xffffffffffffffff
+	defer injectors_set probability 0
+	injectors_set require-start "0x${text[0]}" && injectors_set require-end "0x${text[1]}" &&
+		injectors_set stacktrace-depth 32 && injectors_set ignore-gfp-wait N &&
+		injectors_set verbose 0 && echo 0 >"${injectors[1]}/min-order"
+}
+
+# fail_allocations PERCENT
+fail_allocations() { injectors_set times $plenty && injectors_set probability "$1"; }
+
+# Prints how many have failed since fail_allocations.
+failures() { echo $((2 * plenty - $(<"${injectors[0]}/times") - $(<"${injectors[1]}/times"))); }
+
+some_failed() { (($(failures) > 0)); }
+
+block_io() { ulp start "$1" kind=request len=64 bulk=0,70000 reply_room=70000,0 count=8; }
+
+# The channel without a reserve shows that the pressure is real.
+reserve_suffices() {
+	channel reserved reserve=1
+	channel plain
+	fail_allocations 100
+	block_io reserved
+	block_io reserved.0
+	audit_whole reserved
+	equal "$(failures)" 0
+
+	block_io plain
+	await some_failed
+	block_io reserved
+	audit_whole reserved
+	injectors_set probability 0
+	audit_whole plain
+}
+
+reconnects_when_memory_returns() {
+	channel c
+	busy c
+	end_advances c.0 5
+	fail_allocations 100
+	ulp reconnect c
+	await some_failed
+	fail_allocations 1
+	end_advances c.0 5
+	injectors_set probability 0
+	ulp "stop c; stop c.0"
+	audit_whole c
+}
+
+# A command either works or fails with ENOMEM, and then works when it is tried again.
+persist() { until ulp "$@"; do equal "$(<"$ulp_dir/control")" "${ulp_constants[ENOMEM]}"; done; }
+
+# persist_connect NAME: sets `opened` to the end that got through.
+persist_connect() {
+	local try
+
+	for ((try = 0; ; try++)); do
+		opened=$1$try
+		persist listen "$opened" "client=$b"
+		ulp connect "$opened" "client=$a" "to=${address[$b]}" || continue
+		! ulp_wait "$opened" connected=1 || return 0
+		end_read "$opened"
+		echo "try $try: errno ${end[error]}"
+		holds "$try < 40"
+	done
+}
+
+# life_with_failures PERCENT: from the first call to the last.
+life_with_failures() {
+	local node opened
+
+	fail_allocations "$1"
+	for node in "$a" "$b"; do
+		persist node "$node" "addrs=${address[$node]}" "${netns_fd[$node]:+netns=${netns_fd[$node]}}"
+		persist client "$node" "node=$node"
+	done
+	persist_connect c
+	channel_wait "$opened"
+	converse "$opened"
+	ulp reset
+}
+
+lives_with_failures() {
+	local percent failed=0
+
+	for percent in 1 2 3; do
+		life_with_failures "$percent"
+		failed=$((failed + $(failures)))
+	done
+	holds "$failed > 0"
+}
+
+# Every allocation of the calls that may sleep fails in its turn.
+each_call_fails() {
+	local command nth left
+
+	for command in "node n addrs=${address[$b]}" "client n node=n" "client default" \
+		"listen s client=n" "connect END client=n to=${address[$b]} service=s"; do
+		for ((nth = 1; ; nth++)); do
+			echo "$nth" >/proc/self/fail-nth
+			! echo "${command/END/c$nth}" >"$ulp_dir/control" || break
+			read -r left </proc/self/fail-nth
+			equal "$left" 0
+		done
+		echo 0 >/proc/self/fail-nth
+		holds "$nth > 2"
+	done
+}
+
+[ -d "${injectors[0]}" ] || skip_all "the kernel cannot inject allocation failures"
+for name in rxe siw softib; do must wire_up "$name"; done
+must load_module ferry_check
+must injectors_aim
+
+scenario "each allocation of each call fails" each_call_fails
+for name in "${wires[@]}"; do
+	wire_use "$name"
+	between_nodes "$wire: reserved requests need no memory" reserve_suffices
+	injectors_set probability 0
+	between_nodes "$wire: a lane comes back when memory does" reconnects_when_memory_returns
+	injectors_set probability 0
+	scenario "$wire: channels open, work and close while allocations fail" lives_with_failures
+	injectors_set probability 0
+done
