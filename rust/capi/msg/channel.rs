@@ -1,0 +1,189 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The functions of `<rdma/ferry_msg.h>` that use a channel.
+
+use super::callbacks::peer_info;
+use crate::{
+    bindings::{self, ferry_channel, ferry_op, ferry_peer_info, ferry_sg},
+    capi::{args::read_sized, check_signatures},
+    msg::{Action, Channel, Op},
+    os::foreign::{Foreign, ForeignMut},
+    proto::msg::{dma::Access, BULK_MAX, INLINE_MAX},
+    rdma::ClientMemory,
+};
+use kernel::{error::from_result, prelude::*, sync::ArcBorrow};
+
+static_assert!(Access::READ.0 as u32 == bindings::FERRY_REGION_READ);
+static_assert!(Access::WRITE.0 as u32 == bindings::FERRY_REGION_WRITE);
+
+/// # Safety
+///
+/// `handle` must be a channel's, and valid.
+unsafe fn channel<'a>(handle: *mut ferry_channel) -> ArcBorrow<'a, Channel> {
+    // SAFETY: Until the handle is invalid, the channel's client has a reference.
+    unsafe { ArcBorrow::from_raw(handle.cast()) }
+}
+
+fn status(call: impl FnOnce() -> Result) -> c_int {
+    from_result(|| call().map(|()| 0))
+}
+
+/// # Safety
+///
+/// As for [`ClientMemory::new`].
+unsafe fn memory(sg: &ferry_sg) -> Result<ClientMemory> {
+    if sg.len > BULK_MAX {
+        return Err(EMSGSIZE);
+    }
+    // SAFETY: By the contract.
+    unsafe { ClientMemory::new(sg.sgl, sg.nents, sg.len) }
+}
+
+/// # Safety
+///
+/// `handle` must be a channel's. `raw` must be null or a valid operation, which with all that
+/// `action` uses of it is Ferry's until it is done.
+unsafe fn submit(handle: *mut ferry_channel, action: Action, raw: *mut ferry_op) -> c_int {
+    status(|| {
+        // SAFETY: By the contract.
+        let mut op = unsafe { read_sized(raw.cast_const()) }?;
+        if op.done.is_none() || op.reserved != 0 {
+            return Err(EINVAL);
+        }
+        if action != Action::Request {
+            (op.reply_size, op.reply_bulk.len) = (0, 0);
+        }
+        if let Action::Read { .. } | Action::Write { .. } = action {
+            op.len = 0;
+        }
+        if op.len as usize > INLINE_MAX {
+            return Err(EMSGSIZE);
+        }
+        // SAFETY: By the contract. The channel drops these, and gets its devices to let go of the
+        // lists, before it reports the operation. It has copied the data by the time that it
+        // writes the reply, so the two may be one buffer.
+        let lent = unsafe {
+            Op {
+                token: raw as usize,
+                data: Foreign::new(op.data, op.len as usize)?,
+                bulk: memory(&op.bulk)?,
+                reply: ForeignMut::new(op.reply, INLINE_MAX.min(op.reply_size as usize))?,
+                reply_bulk: memory(&op.reply_bulk)?,
+            }
+        };
+        // SAFETY: By the contract.
+        unsafe { channel(handle) }.submit(action, lent, op.timeout_ms)
+    })
+}
+
+/// Exports functions whose callers keep to the header, and which take a channel's handle first.
+macro_rules! exports {
+    ($(fn $name:ident($handle:ident $(, $arg:ident: $type:ty)*) $(-> $result:ty)? $body:block)*) => {
+        $(
+            /// # Safety
+            ///
+            /// As the header says.
+            #[no_mangle]
+            unsafe extern "C" fn $name($handle: *mut ferry_channel $(, $arg: $type)*)
+                $(-> $result)? $body
+        )*
+        check_signatures!($($name),*);
+    };
+}
+
+exports! {
+    fn ferry_close(handle) {
+        // SAFETY: The caller passes a valid handle.
+        unsafe { channel(handle) }.close();
+    }
+
+    fn ferry_channel_peer(handle, info: *mut ferry_peer_info) -> c_int {
+        status(|| {
+            // SAFETY: The caller has set the size, if it passes anything.
+            let size = if info.is_null() { 0 } else { unsafe { (*info).size } };
+            if size < size_of::<ferry_peer_info>() {
+                return Err(EINVAL);
+            }
+            // SAFETY: The caller passes a valid handle.
+            let peer = unsafe { channel(handle) }.peer().ok_or(ENOTCONN)?;
+            // SAFETY: The structure is at least this large.
+            unsafe { info.write(ferry_peer_info { size, ..peer_info(&peer) }) };
+            Ok(())
+        })
+    }
+
+    fn ferry_reconnect(handle) {
+        // SAFETY: The caller passes a valid handle.
+        unsafe { channel(handle) }.reconnect();
+    }
+
+    fn ferry_send(handle, data: *const c_void, len: usize) -> c_int {
+        status(|| {
+            if len > INLINE_MAX {
+                return Err(EMSGSIZE);
+            }
+            // SAFETY: The caller passes a valid handle, and data that lasts for the call.
+            unsafe { channel(handle).send(&Foreign::new(data, len)?) }
+        })
+    }
+
+    fn ferry_resume(handle) {
+        // SAFETY: The caller passes a valid handle.
+        unsafe { channel(handle) }.resume();
+    }
+
+    fn ferry_send_sg(handle, op: *mut ferry_op) -> c_int {
+        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        unsafe { submit(handle, Action::Send, op) }
+    }
+
+    fn ferry_request(handle, op: *mut ferry_op) -> c_int {
+        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        unsafe { submit(handle, Action::Request, op) }
+    }
+
+    fn ferry_reply(handle, request: u64, op: *mut ferry_op) -> c_int {
+        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        unsafe { submit(handle, Action::Reply { request }, op) }
+    }
+
+    fn ferry_read(handle, key: u64, offset: u64, op: *mut ferry_op) -> c_int {
+        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        unsafe { submit(handle, Action::Read { key, offset }, op) }
+    }
+
+    fn ferry_write(handle, key: u64, offset: u64, op: *mut ferry_op) -> c_int {
+        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        unsafe { submit(handle, Action::Write { key, offset }, op) }
+    }
+
+    fn ferry_cancel(handle, op: *mut ferry_op) -> c_int {
+        // SAFETY: The caller passes a valid handle.
+        status(|| unsafe { channel(handle) }.cancel(op as usize))
+    }
+
+    fn ferry_region_export(handle, sg: *const ferry_sg, access: u32, key: *mut u64) -> c_int {
+        status(|| {
+            let access = Access(access.try_into().map_err(|_| EINVAL)?);
+            if sg.is_null() || key.is_null() {
+                return Err(EINVAL);
+            }
+            // SAFETY: The caller lends the list until the region is revoked or the channel has
+            // ended, and the channel reports neither while a device has it.
+            let memory = unsafe { memory(&*sg) }.map_err(|_| EINVAL)?;
+            // SAFETY: The caller passes a valid handle, and room for the key.
+            unsafe { key.write(channel(handle).export(memory, access)?) };
+            Ok(())
+        })
+    }
+
+    fn ferry_region_revoke(handle, key: u64) -> c_int {
+        // SAFETY: The caller passes a valid handle.
+        status(|| unsafe { channel(handle) }.revoke(key))
+    }
+
+    fn ferry_signal(handle, bits: u64) -> c_int {
+        // SAFETY: The caller passes a valid handle.
+        status(|| unsafe { channel(handle) }.signal(bits))
+    }
+}
