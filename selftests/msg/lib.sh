@@ -195,6 +195,17 @@ queue_pairs() { queue_pair_numbers | wc -l; }
 # by_speed USUAL SLOW: sets REPLY to the one that suits this kernel.
 by_speed() { if ((FERRY_SLOWDOWN > 1)); then REPLY=$2; else REPLY=$1; fi; }
 
+# with_setting NAME VALUE COMMAND...
+with_setting() { scoped setting_and_run "$@"; }
+
+setting_and_run() {
+	local before
+
+	before=$(ferry get "$1") && ferry set "$1" "$2" || return
+	defer ferry set "$1" "$before"
+	"${@:3}"
+}
+
 # scenario TITLE FUNCTION [ARGUMENT...]: one result. The function runs in a
 # subshell, and fails with its first command that does. Then the ULP is reset,
 # which has to find no broken promise. FERRY_SCENARIOS selects functions by a

@@ -136,6 +136,25 @@ peer_is_silent() {
 	holds "${end[unknown]} >= 1"
 }
 
+# Some messages have left and some have not, and the sender is told which.
+peer_is_lost() {
+	channel c
+	end_run c len=8
+	wire_cut
+	ulp start c len=8 count=1
+	ulp_wait c accepted=2
+	ulp reconnect c
+	ulp start c len=8 count=3
+	end_fails c ETIMEDOUT
+	end_is c delivered=1
+	holds "${end[not_delivered]} >= 3"
+	wire_heal
+	ulp_wait c.0 disconnected=1
+	audit c
+	channel d
+	converse d
+}
+
 between_nodes "a cut between receipt and acknowledgement repeats nothing" cut_in_callback recv send
 between_nodes "nor does it repeat a request" cut_in_callback recv request
 between_nodes "a cut before bulk data moves loses nothing" cut_in_callback get_buffer sg
@@ -147,3 +166,4 @@ between_nodes "the client's node restarts under load" peer_restarts "$a" c.0
 between_nodes "nothing is replayed to a peer that restarted unheard" peer_restarts_unheard
 between_nodes "connecting to a silent node times out" connect_times_out
 between_nodes "revoking, timeouts and closing do not wait for a silent peer" peer_is_silent
+with_setting peer_timeout_ms 1500 between_nodes "a peer that stays silent is given up" peer_is_lost

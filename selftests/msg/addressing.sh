@@ -1,0 +1,108 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# A peer is reached by IP address, GID or name, and all of them lead to one session.
+
+# shellcheck source=selftests/lib.sh
+. "$(dirname "$0")/../lib.sh"
+# shellcheck source=selftests/msg/lib.sh
+. "$SELFTESTS/msg/lib.sh"
+
+# The clients `a` and `b` use the default nodes of their namespaces.
+defaults_up() { ulp "client $a netns=${netns_fd[$a]}; client $b netns=${netns_fd[$b]}"; }
+
+listeners() { rdma resource show cm_id | awk '/ state LISTEN / { n++ } END { print n + 0 }'; }
+
+# reaches DEST...: by each of them, and over one lane.
+reaches() {
+	local dest name id=
+
+	for dest; do
+		name=c$((++channels))
+		ulp "listen $name client=$b; connect $name client=$a to=$dest"
+		channel_wait "$name"
+		converse "$name"
+		end_is "$name" "peer_id=${id:=${end[peer_id]}}"
+	done
+	await prints 2 queue_pairs
+}
+
+defaults_reach() {
+	defaults_up
+	reaches "$@"
+}
+
+listens_on_demand() {
+	defaults_up
+	connect_fails ECONNREFUSED early
+	prints 0 listeners
+	channel c
+	not prints 0 listeners
+	ulp reset
+	prints 0 listeners
+}
+
+default_talks_to_itself() {
+	defaults_up
+	ulp "listen c client=$a; connect c client=$a to=${address[$a]}"
+	channel_wait c
+	converse c
+}
+
+namespaces_are_apart() {
+	defaults_up
+	ulp "listen s client=$a; listen other client=$b"
+	connect_fails ENOENT s
+	ulp client outsider
+	connect_fails ENETUNREACH other client=outsider
+}
+
+two_addresses() {
+	ulp "node $a addrs=$(softib_gid 0),${address[$a]}; client $a node=$a"
+	ulp "node $b addrs=${address[$b]},$(softib_gid 2); client $b node=$b"
+	reaches "${address[$b]}" "$(softib_gid 2)"
+}
+
+port_setting() {
+	defaults_up
+	channel c
+	connect_fails ECONNREFUSED old service=c "port=$1"
+	ulp "listen d client=$b; connect d client=$a to=${address[$b]} port=4321"
+	channel_wait d
+}
+
+ferryd_up() {
+	ferryd --socket-dir "$TMP" --hosts "$TMP/hosts" 2>"$TMP/ferryd.log" &
+	defer stop_process $!
+	await grep -q 'ready$' "$TMP/ferryd.log"
+}
+
+channels=0
+for name in siw softib rxe; do must wire_up "$name"; done
+must link_up left veth_l0 fd00::1/64
+must link_up right veth_r0 fd00::2/64
+must load_module ferry_check
+
+scenario "nothing listens until a service is offered" listens_on_demand
+scenario "on RoCE: by IPv4 address, IPv6 address and GID" defaults_reach 10.0.0.2 fd00::2 ::ffff:10.0.0.2
+scenario "by IPv6 address first" defaults_reach fd00::2 10.0.0.2
+scenario "a default node talks to itself" default_talks_to_itself
+scenario "each namespace has its own services and routes" namespaces_are_apart
+with_setting port 4321 scenario "the port number can be set" port_setting "$(ferry get port)"
+
+wire_use siw
+scenario "a node may have ports on two wires" two_addresses
+
+wire_use softib
+between_nodes "a name needs a resolver" connect_fails ESRCH c to=storage
+echo "storage $(softib_gid 2)" >"$TMP/hosts"
+echo "198.51.100.7 $(softib_gid 2)" >>"$TMP/hosts"
+must ferryd_up
+between_nodes "on InfiniBand: by name, GID and an address that the resolver knows" \
+	reaches Storage "$(softib_gid 2)" 198.51.100.7
+
+must ipoib_up 1
+must ipoib_up 2
+wire_use ipoib
+must wire_end "$a" 192.0.2.2 softib1 ib1
+must wire_end "$b" 192.0.2.3 softib2 ib2
+scenario "by IPoIB address, between namespaces" defaults_reach 192.0.2.3
