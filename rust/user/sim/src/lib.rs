@@ -8,7 +8,7 @@
 
 mod client;
 mod fabric;
-mod host;
+pub mod host;
 mod lane;
 mod ledger;
 mod node;

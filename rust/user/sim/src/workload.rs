@@ -81,7 +81,8 @@ impl World {
     /// Has a connected client do something.
     pub fn act(&mut self, index: usize) {
         match self.rng.u8(..100) {
-            0..25 => {
+            0..2 => self.flood_both_ways(index),
+            2..25 => {
                 for _ in 0..self.rng.u8(1..8) {
                     let len = self.copied_len();
                     self.send(index, len);
@@ -104,6 +105,13 @@ impl World {
             91..96 => self.cancel(index),
             96..99 => self.revoke(index),
             _ => self.close(index),
+        }
+    }
+
+    /// Both ends fill their windows at once, so that frames cross until the credits are spent.
+    fn flood_both_ways(&mut self, index: usize) {
+        for end in self.clients[index].partner.into_iter().chain([index]) {
+            while self.clients[end].life == Life::Connected && self.send(end, 1000).is_some() {}
         }
     }
 
