@@ -5,18 +5,15 @@
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"
+# shellcheck source=selftests/lib-cases.sh
+. "$SELFTESTS/lib-cases.sh"
 # shellcheck source=selftests/softib/lib.sh
 . "$SELFTESTS/softib/lib.sh"
 
-checks=/sys/kernel/debug/softib_check
 partition=/sys/module/softib_check/parameters/pkey
 
 # run CASE: from adapter 1 to adapter 2.
-run() {
-	echo "$1" >$checks/run && return
-	kernel_log | grep softib_check: | tail -n 1
-	return 1
-}
+run() { run_case softib_check "$1"; }
 
 # run_with CA CONTROL VALUE CASE
 run_with() {
@@ -59,9 +56,7 @@ EOF
 must softib_up 3 -P "$TMP/partitions"
 must load_module softib_check
 
-mapfile -t cases <$checks/cases
-must test ${#cases[@]} -gt 0
-for name in "${cases[@]}"; do check "${name//_/ }" run "$name"; done
+check_cases softib_check
 
 check "a limited member reaches a full one" scoped run_in 0x0001 a_send_arrives
 check "two limited members do not" scoped run_in 0x0002 a_send_is_lost

@@ -40,21 +40,10 @@ struct rig {
 	struct end b;
 };
 
-/* A case returns true if it passes, and leaves the cleaning up to its caller. */
-struct check_case {
-	const char *name;
-	bool (*run)(struct rig *rig);
-	bool needs_fault;		/* the script must prepare the subnet */
-};
+#define CASE_FIXTURE struct rig
+#include "../../cases.h"
 
-#define CASE(function)		{ #function, function }
-#define FAULT_CASE(function)	{ #function, function, true }
-
-extern const struct check_case transport_cases[], key_cases[], queue_cases[], cm_cases[];
-
-bool expect_equal(long found, long wanted, const char *what, const char *function, int line);
-#define EQUAL(found, wanted)	expect_equal(found, wanted, #found, __func__, __LINE__)
-#define TRUE(condition)		EQUAL(!!(condition), 1)
+extern const struct test_case transport_cases[], key_cases[], queue_cases[], cm_cases[];
 
 int rig_init(struct rig *rig, struct ib_device *a, struct ib_device *b, u16 pkey);
 void rig_destroy(struct rig *rig);

@@ -130,7 +130,7 @@ static bool rdma_cm_connects_by_gid(struct rig *rig)
 	return ok;
 }
 
-const struct check_case cm_cases[] = {
+const struct test_case cm_cases[] = {
 	CASE(rdma_cm_connects_by_gid),
 	{}
 };

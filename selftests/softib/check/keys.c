@@ -295,7 +295,7 @@ static bool a_receive_needs_the_key_of_its_own_pd(struct rig *rig)
 	       EQUAL(end_status(a), IB_WC_REM_OP_ERR) && EQUAL(end_status(b), IB_WC_LOC_PROT_ERR);
 }
 
-const struct check_case key_cases[] = {
+const struct test_case key_cases[] = {
 	CASE(a_write_fills_a_region),
 	CASE(a_read_fetches_a_region),
 	CASE(an_empty_write_needs_no_key),

@@ -1,21 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
-/*
- * Runs the cases between softib1 and softib2. In softib_check/ under debugfs,
- * "cases" names those that need only an active subnet, and writing a name to
- * "run" runs that case. The write fails, and the log says why, if it does.
- */
-#include <linux/debugfs.h>
-#include <linux/module.h>
-#include <linux/seq_file.h>
-
+/* Runs the cases between softib1 and softib2. */
 #include "check.h"
+#include "../../cases-debugfs.h"
 
 static ushort pkey = IB_DEFAULT_PKEY_FULL;
 module_param(pkey, ushort, 0644);
 MODULE_PARM_DESC(pkey, "The partition to connect in");
 
-static const struct check_case *const groups[] = {
-	transport_cases, key_cases, queue_cases, cm_cases,
+static const struct test_case *groups[] = {
+	transport_cases, key_cases, queue_cases, cm_cases, NULL
 };
 
 static const char *const device_names[] = { "softib1", "softib2" };
@@ -24,7 +17,7 @@ static struct ib_device *devices[ARRAY_SIZE(device_names)];
 static DEFINE_MUTEX(devices_lock);
 static struct dentry *root;
 
-static int run_case(const struct check_case *test)
+static int run_case(const struct test_case *test)
 {
 	static struct rig rig;
 	int err;
@@ -39,40 +32,6 @@ static int run_case(const struct check_case *test)
 	rig_destroy(&rig);
 	return err;
 }
-
-static ssize_t run_write(struct file *file, const char __user *text, size_t size, loff_t *offset)
-{
-	char *name __free(kfree) = memdup_user_nul(text, size);
-	const struct check_case *test;
-	int i;
-
-	if (IS_ERR(name))
-		return PTR_ERR(name);
-
-	for (i = 0; i < ARRAY_SIZE(groups); i++)
-		for (test = groups[i]; test->name; test++)
-			if (sysfs_streq(name, test->name))
-				return run_case(test) ?: size;
-	return -ENOENT;
-}
-
-static const struct file_operations run_fops = {
-	.owner = THIS_MODULE,
-	.write = run_write,
-};
-
-static int cases_show(struct seq_file *file, void *unused)
-{
-	const struct check_case *test;
-	int i;
-
-	for (i = 0; i < ARRAY_SIZE(groups); i++)
-		for (test = groups[i]; test->name; test++)
-			if (!test->needs_fault)
-				seq_printf(file, "%s\n", test->name);
-	return 0;
-}
-DEFINE_SHOW_ATTRIBUTE(cases);
 
 static struct ib_client client;
 
@@ -108,9 +67,7 @@ static int __init check_init(void)
 	if (err)
 		return err;
 
-	root = debugfs_create_dir(KBUILD_MODNAME, NULL);
-	debugfs_create_file("cases", 0400, root, NULL, &cases_fops);
-	debugfs_create_file("run", 0200, root, NULL, &run_fops);
+	root = cases_publish(groups);
 	return 0;
 }
 module_init(check_init);

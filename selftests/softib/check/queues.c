@@ -197,7 +197,7 @@ static bool the_queues_wrap(struct rig *rig)
 	return ok;
 }
 
-const struct check_case queue_cases[] = {
+const struct test_case queue_cases[] = {
 	CASE(unsignalled_sends_fill_the_queue),
 	CASE(polling_frees_the_sends_before_a_completion),
 	CASE(a_receive_takes_its_slot_until_polled),

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Two queue pairs, connected by hand, and short ways to post and poll. */
-#define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
-
 #include <linux/random.h>
 
 #include "check.h"
@@ -10,13 +8,6 @@
 #define RIG_TIMEOUT	12
 /* Close to the end of the 24 bits, so that the PSNs wrap. */
 #define RIG_PSN		0xfffffe
-
-bool expect_equal(long found, long wanted, const char *what, const char *function, int line)
-{
-	if (found != wanted)
-		pr_err("%s, line %d: %s is %ld, not %ld\n", function, line, what, found, wanted);
-	return found == wanted;
-}
 
 static void end_event(struct ib_event *event, void *context)
 {

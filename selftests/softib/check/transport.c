@@ -161,7 +161,7 @@ static bool a_qp_in_rtr_receives_but_cannot_send(struct rig *rig)
 	       EQUAL(end_post_send(b, end_sge(b, 0, 1), 0), -EINVAL);
 }
 
-const struct check_case transport_cases[] = {
+const struct test_case transport_cases[] = {
 	CASE(a_send_arrives),
 	CASE(sends_of_every_size_arrive),
 	CASE(a_send_is_gathered_and_scattered),
@@ -175,8 +175,8 @@ const struct check_case transport_cases[] = {
 	CASE(a_send_out_of_sequence_is_lost),
 	CASE(a_send_to_another_partition_is_lost),
 	CASE(a_qp_in_rtr_receives_but_cannot_send),
-	FAULT_CASE(a_send_is_lost),
-	FAULT_CASE(an_unacknowledged_send_arrives_once),
-	FAULT_CASE(a_send_is_late),
+	UNLISTED_CASE(a_send_is_lost),
+	UNLISTED_CASE(an_unacknowledged_send_arrives_once),
+	UNLISTED_CASE(a_send_is_late),
 	{}
 };

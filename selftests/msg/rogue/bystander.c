@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: GPL-2.0
+/* A well-behaved peer of the target, which has numbers echoed while a case runs. */
+#include "rogue.h"
+
+#define BYSTANDER_PORT	7482
+#define BYSTANDER_PACE	(HZ / 20)
+
+static struct ferry_node *node;
+static struct ferry_client *client;
+static struct ferry_channel *channel;
+/* Numbers start at 1, since the target stalls at 0. */
+static atomic64_t sent;
+static atomic64_t echoed;
+static bool connected;
+static int failure;
+
+static void bystander_fail(int error)
+{
+	cmpxchg(&failure, 0, error);
+	wake_up(&progress);
+}
+
+/* Only the work item, or a caller that has stopped it, sends. */
+static void bystander_send(void)
+{
+	__le64 number = cpu_to_le64(atomic64_read(&sent) + 1);
+	int err = ferry_send(channel, &number, sizeof(number));
+
+	if (err)
+		bystander_fail(err);
+	else
+		atomic64_inc(&sent);
+}
+
+static void bystander_tick(struct work_struct *work)
+{
+	bystander_send();
+	queue_delayed_work(system_dfl_wq, to_delayed_work(work), BYSTANDER_PACE);
+}
+
+static DECLARE_DELAYED_WORK(ticker, bystander_tick);
+
+void bystander_run(bool running)
+{
+	if (running)
+		queue_delayed_work(system_dfl_wq, &ticker, 0);
+	else
+		cancel_delayed_work_sync(&ticker);
+}
+
+/* Whether every number so far, and one more, has come back once and in order. */
+bool bystander_goes_on(void)
+{
+	bystander_run(false);
+	bystander_send();
+	wait_event_timeout(progress, atomic64_read(&echoed) == atomic64_read(&sent) ||
+			   READ_ONCE(failure), PATIENCE);
+	return EQUAL(failure, 0) && EQUAL(atomic64_read(&echoed), atomic64_read(&sent));
+}
+
+static void bystander_connected(struct ferry_channel *unused, void *context)
+{
+	WRITE_ONCE(connected, true);
+	wake_up(&progress);
+}
+
+static int bystander_recv(struct ferry_channel *unused, void *context, const struct ferry_msg *msg)
+{
+	if (msg->len != sizeof(__le64) || le64_to_cpup(msg->data) != atomic64_read(&echoed) + 1)
+		bystander_fail(-EBADMSG);
+	atomic64_inc(&echoed);
+	wake_up(&progress);
+	return 0;
+}
+
+static void bystander_disconnected(struct ferry_channel *unused, void *context, int error)
+{
+	bystander_fail(error);
+}
+
+static const struct ferry_channel_ops bystander_ops = {
+	.size = sizeof(bystander_ops),
+	.connected = bystander_connected,
+	.recv = bystander_recv,
+	.disconnected = bystander_disconnected,
+};
+
+static int bystander_connect(void)
+{
+	struct ferry_connect_attr attr = {
+		.size = sizeof(attr),
+		.dest = &target_address,
+		.service = TARGET_SERVICE,
+		.ops = &bystander_ops,
+		.port = TARGET_PORT,
+	};
+
+	channel = ferry_connect(client, &attr);
+	if (IS_ERR(channel))
+		return PTR_ERR(channel);
+	if (!wait_event_timeout(progress, READ_ONCE(connected) || READ_ONCE(failure), PATIENCE))
+		return -ETIMEDOUT;
+	return READ_ONCE(failure);
+}
+
+int bystander_start(void)
+{
+	int err;
+
+	client = party_start("bystander", &rogue_address, BYSTANDER_PORT, &node);
+	if (IS_ERR(client))
+		return PTR_ERR(client);
+
+	err = bystander_connect();
+	if (err)
+		bystander_stop();
+	return err;
+}
+
+void bystander_stop(void)
+{
+	ferry_client_unregister(client);
+	ferry_node_destroy(node);
+}

@@ -1,0 +1,86 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Bad requests to connect, and peers that connect and do not talk. */
+#include "rogue.h"
+
+/* Without this case, the others could pass because every lane is lost anyway. */
+static bool a_peer_that_behaves_outlasts_one_that_falls_silent(struct scene *scene)
+{
+	struct lane *lane = &scene->lane, *other = &scene->other;
+
+	if (!talk_open(lane) || !talk_open(other))
+		return false;
+	return TALK_UNTIL(lane, lane_is_lost(other)) && talk_echo(lane) &&
+	       EQUAL(lane->target->received, 2);
+}
+
+static bool is_refused(struct lane *lane)
+{
+	return lane_dial(lane) && TRUE(test_bit(RDMA_CM_EVENT_REJECTED, &lane->events)) &&
+	       EQUAL(le64_to_cpu(lane->answer.node), 0);
+}
+
+static bool a_hello_of_another_protocol_is_refused(struct scene *scene)
+{
+	scene->lane.hello.magic[0]++;
+	return is_refused(&scene->lane);
+}
+
+static bool a_truncated_hello_is_refused(struct scene *scene)
+{
+	scene->lane.hello_len = offsetof(struct wire_hello, features);
+	return is_refused(&scene->lane);
+}
+
+static bool is_refused_with(struct lane *lane, enum wire_status status)
+{
+	return is_refused(lane) && EQUAL(le16_to_cpu(lane->answer.status), status);
+}
+
+static bool a_hello_of_a_later_version_is_refused(struct scene *scene)
+{
+	scene->lane.hello.version_min = U8_MAX;
+	scene->lane.hello.version_max = U8_MAX;
+	return is_refused_with(&scene->lane, WIRE_NO_VERSION);
+}
+
+static bool a_hello_with_tiny_frames_is_refused(struct scene *scene)
+{
+	scene->lane.hello.frame_size = cpu_to_le16(sizeof(struct wire_frame));
+	return is_refused_with(&scene->lane, WIRE_PROTOCOL);
+}
+
+static bool a_hello_with_no_credits_is_refused(struct scene *scene)
+{
+	scene->lane.hello.credits = 0;
+	return is_refused_with(&scene->lane, WIRE_PROTOCOL);
+}
+
+static bool a_hello_that_offers_more_is_accepted(struct scene *scene)
+{
+	struct wire_hello *hello = &scene->lane.hello;
+
+	hello->version_max = U8_MAX;
+	hello->features = cpu_to_le64(U64_MAX);
+	hello->epoch = cpu_to_le32(U32_MAX);
+	hello->frame_size = cpu_to_le16(U16_MAX);
+	hello->credits = cpu_to_le16(U16_MAX);
+	return talk_open(&scene->lane);
+}
+
+static bool a_peer_that_never_speaks_is_disconnected(struct scene *scene)
+{
+	scene->lane.silent = true;
+	return lane_connect(&scene->lane) && talk_loses_lane(&scene->lane);
+}
+
+const struct test_case handshake_cases[] = {
+	CASE(a_peer_that_behaves_outlasts_one_that_falls_silent),
+	CASE(a_hello_of_another_protocol_is_refused),
+	CASE(a_truncated_hello_is_refused),
+	CASE(a_hello_of_a_later_version_is_refused),
+	CASE(a_hello_with_tiny_frames_is_refused),
+	CASE(a_hello_with_no_credits_is_refused),
+	CASE(a_hello_that_offers_more_is_accepted),
+	UNLISTED_CASE(a_peer_that_never_speaks_is_disconnected),
+	{}
+};

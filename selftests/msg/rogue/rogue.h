@@ -1,0 +1,165 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Three parties in one module. The target is a service on a Ferry node. The
+ * rogue speaks to it with raw verbs, and breaks the protocol. The bystander, on
+ * a second Ferry node, must not notice.
+ */
+#ifndef ROGUE_H
+#define ROGUE_H
+
+#include <linux/sizes.h>
+#include <rdma/ferry.h>
+#include <rdma/rdma_cm.h>
+
+#include "wire.h"
+
+#define PATIENCE	(60 * HZ)
+#define TARGET_PORT	7481
+#define TARGET_SERVICE	"target"
+/* The rogue's ID for the channel that the target treats as the case's own. */
+#define ROGUE_CHANNEL	1
+/* The target echoes any other word, but stalls at this one. */
+#define STALL_WORD	0
+
+#define LANE_BUFFERS	16
+#define LANE_FRAME	SZ_4K
+/* More than any frame that the protocol allows. */
+#define LANE_SCRATCH	SZ_128K
+
+/* The target lends the middle of some pages, so that a stray access shows. */
+#define MEMORY_SIZE	SZ_16K
+#define REGION_OFFSET	5000
+#define REGION_SIZE	6000
+#define TARGET_BYTE	0x5a
+#define ROGUE_BYTE	0xc3
+
+/* The target's end of a rogue's channel. It lives until the module goes. */
+struct target {
+	struct list_head entry;
+	u64 node;
+	u64 incarnation;
+	struct ferry_channel *channel;	/* pinned until the case ends */
+	bool pinned;
+	bool connected;
+	int error;			/* of the disconnection */
+	unsigned int received;
+	u8 *memory;
+	struct scatterlist region;
+	bool buffer_out;		/* Ferry holds the region for bulk data */
+	struct ferry_op op;
+	bool op_done;
+	u64 key;
+	struct work_struct revoke;
+	bool revoked;
+};
+
+/* What the target has said on a lane. */
+struct heard {
+	u32 channel;			/* its ID for ROGUE_CHANNEL */
+	unsigned int accepts;
+	unsigned int refusals;
+	u16 refusal;			/* the status of the last one */
+	u64 stream;			/* bytes of its stream so far */
+	u64 word;			/* the last 8 of them */
+	bool lent;
+	struct wire_lend lend;
+	bool borrowed;
+	bool recalled;
+};
+
+struct lane {
+	/* A case may change these before it connects. */
+	struct wire_hello hello;
+	size_t hello_len;
+	bool stingy;			/* gives no credits back */
+	bool silent;			/* sends no heartbeats */
+
+	struct rdma_cm_id *id;
+	unsigned long events;		/* a bit for each rdma_cm_event_type seen */
+	struct wire_hello answer;
+	struct ib_pd *pd;
+	struct ib_cq *cq;
+	u8 *scratch;			/* for what is sent, and then the receive buffers */
+	u64 dma;
+	bool broken;			/* a work request has failed */
+	bool posted;
+
+	int credits;
+	u16 owed;
+	u16 sequence;
+	unsigned long last_sent;
+	u32 len;			/* of the frame in scratch */
+	u64 offset;			/* in the stream of ROGUE_CHANNEL */
+	struct heard heard;
+	struct target *target;
+};
+
+/* A case has two lanes from different nodes, and may leave either unused. */
+struct scene {
+	struct lane lane;
+	struct lane other;
+};
+
+#define CASE_FIXTURE struct scene
+#include "../../cases.h"
+
+extern const struct test_case handshake_cases[], frame_cases[], chunk_cases[], random_cases[],
+			      memory_cases[];
+extern struct ferry_dest target_address, rogue_address;
+/* Woken by whatever a case may wait for. */
+extern wait_queue_head_t progress;
+
+/* main.c */
+struct ferry_client *party_start(const char *name, const struct ferry_dest *address, u16 port,
+				 struct ferry_node **node);
+
+/* lane.c */
+void lane_init(struct lane *lane, u64 node);
+void lane_destroy(struct lane *lane);
+bool lane_dial(struct lane *lane);
+bool lane_connect(struct lane *lane);
+bool lane_is_lost(const struct lane *lane);
+void lane_poll(struct lane *lane);
+bool lane_post(struct lane *lane, enum ib_wr_opcode opcode, u32 len, u64 addr, u32 rkey);
+
+/* talk.c */
+void talk_hear(struct lane *lane, const void *frame, u32 len);
+void talk_idle(struct lane *lane);
+void frame_start(struct lane *lane);
+bool frame_begin(struct lane *lane);
+void *frame_add(struct lane *lane, u8 kind, u32 channel, const void *body, u16 len);
+struct wire_frame *frame_seal(struct lane *lane);
+bool frame_post(struct lane *lane);
+bool frame_send(struct lane *lane);
+bool talk_chunk(struct lane *lane, u8 kind, const void *body, u16 len);
+void frame_add_open(struct lane *lane, u32 channel);
+struct wire_word talk_word(struct lane *lane, u64 word);
+bool talk_echo(struct lane *lane);
+bool talk_open(struct lane *lane);
+bool talk_loses_lane(struct lane *lane);
+
+/* Behaves until the condition holds, so that only misbehaviour can cost the lane. */
+#define TALK_UNTIL(lane, condition) ({					\
+	unsigned long __deadline = jiffies + PATIENCE;			\
+									\
+	while (!(condition) && time_before(jiffies, __deadline))	\
+		talk_idle(lane);					\
+	TRUE(condition);						\
+})
+
+/* target.c */
+int target_start(void);
+void target_stop(void);
+struct target *target_expect(const struct wire_hello *hello);
+void target_release(struct target *target);
+bool target_export(struct target *target, u32 access);
+bool target_send_region(struct target *target);
+bool target_is_untouched(const struct target *target);
+
+/* bystander.c */
+int bystander_start(void);
+void bystander_stop(void);
+bool bystander_goes_on(void);
+void bystander_run(bool running);
+
+#endif /* ROGUE_H */
