@@ -51,20 +51,25 @@ use crate::{
     path::{self, Dest},
 };
 use kernel::{
-    new_mutex,
+    new_mutex, new_spinlock,
     prelude::*,
+    rbtree::RBTree,
     sync::{
         atomic::{Atomic, Relaxed},
-        Arc, Mutex,
+        Arc, Mutex, SpinLock,
     },
 };
 
 /// What every node needs of the module.
+#[pin_data]
 struct Shared {
     paths: Arc<path::Service>,
     control: Queue,
     lanes: Queue,
     callbacks: Queue,
+    /// The work items of all channels, by which a callback is told from any other caller.
+    #[pin]
+    callers: SpinLock<RBTree<usize, ()>>,
 }
 
 /// The node that a client uses.
@@ -91,13 +96,14 @@ impl Service {
         let (callbacks_owner, callbacks) = Queue::urgent(c"ferry_callbacks")?;
         // On failure the handles must go before their owners, which wait for them.
         let owners = [control_owner, lanes_owner, callbacks_owner];
-        let shared = Shared {
+        let shared = pin_init!(Shared {
             paths: paths.clone(),
             control,
             lanes,
             callbacks,
-        };
-        let shared = Arc::new(shared, GFP_KERNEL)?;
+            callers <- new_spinlock!(RBTree::new()),
+        });
+        let shared = Arc::pin_init(shared, GFP_KERNEL)?;
         let room = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
         let this = room.pin_init_with(pin_init!(Self {
             nodes <- new_mutex!(KVec::new()),

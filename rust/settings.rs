@@ -63,5 +63,6 @@ settings! {
     SA_TIMEOUT_MS = 1_000 in 10..=60_000: "Wait for the SA before the first retry",
     RESOLVER_TIMEOUT_MS = 200 in 1..=60_000: "Wait for the resolver before the fabric is asked",
     RESOLVER_NAME_TIMEOUT_MS = 8_000 in 1..=120_000: "Wait for the resolver to look a name up",
+    PEER_TIMEOUT_MS = 30_000 in 500..=86_400_000: "How long a new session outlasts its last lane",
     PORT = 7_470 in 1..=65_535: "Port number on which nodes start to listen, and which they dial",
 }

@@ -15,5 +15,6 @@ __diag_ignore_all("-Wmissing-declarations", "Declared by bindgen");
 #include "helpers/net.c"
 #include "helpers/device.c"
 #include "helpers/verbs.c"
+#include "helpers/msg.c"
 
 __diag_pop();

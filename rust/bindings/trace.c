@@ -3,3 +3,4 @@
  * Instantiates the tracepoints.
  */
 #define CREATE_TRACE_POINTS
+#include "trace_msg.h"

@@ -19,6 +19,7 @@ use crate::{
 use kernel::{
     new_spinlock_irq,
     prelude::*,
+    rbtree::RBTreeNode,
     sync::{
         atomic::{Acquire, Atomic, Release},
         Arc, ArcBorrow, SpinLockIrq,
@@ -71,7 +72,13 @@ impl Channel {
             }),
             GFP_KERNEL,
         )?;
-        client.add_channel(&this)?;
+        let callers = &client.node.shared.callers;
+        let caller = RBTreeNode::new(this.work.id(), (), GFP_KERNEL)?;
+        callers.lock().insert(caller);
+        if let Err(error) = client.add_channel(&this) {
+            callers.lock().remove(&this.work.id());
+            return Err(error);
+        }
         Ok(this)
     }
 
@@ -204,7 +211,8 @@ impl Channel {
     pub(crate) fn close(self: ArcBorrow<'_, Self>) {
         let this = Arc::<Self>::from(self);
         self.start_closing();
-        if !work::is_running::<Self>() {
+        let callers = &this.client.node.shared.callers;
+        if callers.lock().get(&work::current_id()).is_none() {
             wait::until(&this.closed, || this.closed.load(Acquire));
         }
     }
@@ -216,6 +224,8 @@ impl Channel {
     /// Follows the last callback.
     fn finish(&self) {
         self.work.stop();
+        let callers = &self.client.node.shared.callers;
+        callers.lock().remove(&self.work.id());
         self.client.remove_channel(self.serial);
         self.closed.store(true, Release);
         wait::wake(&self.closed);

@@ -23,8 +23,8 @@ impl Foreign {
     ///
     /// # Safety
     ///
-    /// Unless `start` is null, `len` bytes there must stay readable and unchanged until the result
-    /// is dropped.
+    /// Unless `start` is null, `len` bytes there must stay readable until the result is dropped,
+    /// and must not change while they are borrowed from it.
     pub(crate) unsafe fn new(start: *const c_void, len: usize) -> Result<Self> {
         let start = match len {
             0 => NonNull::dangling().as_ptr(),

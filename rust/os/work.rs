@@ -56,9 +56,7 @@ impl Queue {
 
     /// A queue whose items run on the CPU that kicked them, ahead of ordinary tasks.
     pub(crate) fn urgent(name: &CStr) -> Result<(QueueOwner, Self)> {
-        let flags = bindings::wq_flags_WQ_PERCPU
-            | bindings::wq_flags_WQ_HIGHPRI
-            | bindings::wq_flags_WQ_CPU_INTENSIVE;
+        let flags = bindings::wq_flags_WQ_PERCPU | bindings::wq_flags_WQ_HIGHPRI;
         Self::new(name, flags)
     }
 
@@ -103,6 +101,12 @@ pub(crate) trait Task: Send + Sync + Sized + 'static {
 
     /// Does what there is to do. It may be called with nothing to do.
     fn run(this: &Arc<Self>);
+}
+
+/// The [`Work::id`] of the work item that is calling, of whichever module, or 0.
+pub(crate) fn current_id() -> usize {
+    // SAFETY: It only looks at the current task.
+    unsafe { bindings::current_work() as usize }
 }
 
 /// The ways to make a [`Task`] run. All suit any context.
@@ -217,6 +221,11 @@ impl<T: Task> Work<T> {
         if !self.is_current() {
             wait::until(self, || !self.state.lock().running);
         }
+    }
+
+    /// Tells it from every other work item that exists.
+    pub(crate) fn id(&self) -> usize {
+        self.now.get() as usize
     }
 
     /// Whether the caller is this task's [`Task::run`].

@@ -33,6 +33,7 @@ impl DeviceId {
 }
 
 /// A copy of a device's name, which can change at any time.
+#[derive(Clone, Copy)]
 pub(crate) struct Name([u8; bindings::IB_DEVICE_NAME_MAX as usize]);
 
 impl Name {

@@ -242,6 +242,11 @@ impl QueuePair {
         Fault { error, refused }
     }
 
+    /// Whether it has stopped working, even if [`Self::poll`] has not said so yet.
+    pub(crate) fn is_faulted(&self) -> bool {
+        self.fault.is_some() || self.cq.alarm().is_raised()
+    }
+
     /// Asks to be woken by the next completion. Returns true if the owner must poll again first.
     pub(crate) fn arm(&mut self) -> bool {
         self.cq.arm()
