@@ -52,7 +52,8 @@ unsafe fn shared<T, H>(handle: *mut H) -> Arc<T> {
 unsafe fn read_name(text: *const c_char) -> Result<Name> {
     // SAFETY: By the contract, as it is not null.
     let text = (!text.is_null()).then(|| unsafe { CStr::from_char_ptr(text) });
-    text.and_then(|text| Name::new(text.to_bytes())).ok_or(EINVAL)
+    text.and_then(|text| Name::new(text.to_bytes()))
+        .ok_or(EINVAL)
 }
 
 fn port_number(port: u32) -> Result<u16> {
@@ -100,7 +101,9 @@ unsafe extern "C" fn ferry_node_create(
         // SAFETY: The members of valid attributes are valid, and the caller holds the module.
         let (name, net, services) =
             unsafe { (read_name(attr.name)?, Net::from_raw(attr.net), services()) };
-        let node = services.msg.create_node(name, net, addrs, port_number(attr.port)?)?;
+        let node = services
+            .msg
+            .create_node(name, net, addrs, port_number(attr.port)?)?;
         Ok(Arc::into_raw(node))
     })
 }

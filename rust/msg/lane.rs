@@ -188,7 +188,8 @@ impl Lane {
     fn slot(&mut self, window: Window) -> Result<&mut Slot> {
         let place = usize::from(window.place);
         if place >= self.windows.len() {
-            self.windows.resize(place + 1, [None; WINDOWS], GFP_KERNEL)?;
+            self.windows
+                .resize(place + 1, [None; WINDOWS], GFP_KERNEL)?;
         }
         match &mut self.windows[place][usize::from(window.index)] {
             Some(slot) => Ok(slot),

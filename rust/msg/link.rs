@@ -281,9 +281,19 @@ impl Setup {
             port: binding.port,
             wire: binding.wire,
         };
-        session.node.peers.lock().arrived(session, hello, &peer.addr);
+        session
+            .node
+            .peers
+            .lock()
+            .arrived(session, hello, &peer.addr);
         let id = session.offer_lane(handshake, peer, self.dialling);
-        Step::Done(Lane::new(session.clone(), id, hello.identity.node, wire, first))
+        Step::Done(Lane::new(
+            session.clone(),
+            id,
+            hello.identity.node,
+            wire,
+            first,
+        ))
     }
 
     fn fail(&mut self, link: &Arc<Link>, why: Failure) {

@@ -76,7 +76,7 @@ pub(crate) struct Node {
 fn node_id(net: &Net, name: Option<Name>) -> u64 {
     let (host, net) = (host::name(), net.id().0.to_le_bytes());
     let name = name.as_ref().map_or(&[][..], Name::as_bytes);
-    let bytes = host.iter().chain(&net).chain(name);
+    let bytes = [&host[..], &net, name].into_iter().flatten();
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     })
@@ -159,13 +159,22 @@ impl Node {
             return Err(ESHUTDOWN);
         }
         let service = listener.config.service;
-        if users.listeners.iter().any(|it| it.config.service == service) {
+        if users
+            .listeners
+            .iter()
+            .any(|it| it.config.service == service)
+        {
             return Err(EEXIST);
         }
         users.listeners.reserve(1, GFP_KERNEL)?;
         if door.is_none() {
             let port = port_or_default(this.port);
-            *door = Some(wire::Listener::new(&this.net, &this.addrs, port, this.clone())?);
+            *door = Some(wire::Listener::new(
+                &this.net,
+                &this.addrs,
+                port,
+                this.clone(),
+            )?);
             this.listening.store(port.into(), Relaxed);
         }
         Ok(users.listeners.push(listener.clone(), GFP_KERNEL)?)
@@ -248,7 +257,7 @@ impl Task for Node {
     fn run(this: &Arc<Self>) {
         let _no_io = NoIo::enter();
         let mut door = this.door.lock();
-        let Some(door) = door.as_mut() else {
+        let Some(door) = &mut *door else {
             return;
         };
         // One at a time, so that a flood of requests cannot keep the lock from `stop`.

@@ -172,7 +172,8 @@ impl Handler for Callbacks {
         Some(answer(status).map(|()| {
             // SAFETY: The client lends the list until `recv` takes the message or `put_buffer` is
             // called, and the channel does neither while a device has it.
-            let memory = unsafe { ClientMemory::new(msg.bulk.sgl, msg.bulk.nents, message.bulk_len) };
+            let memory =
+                unsafe { ClientMemory::new(msg.bulk.sgl, msg.bulk.nents, message.bulk_len) };
             (msg.data, msg.bulk.len) = (ptr::null(), message.bulk_len);
             self.buffered = Some(msg);
             // Too little memory ends the channel, and is given back.
@@ -208,7 +209,9 @@ impl Handler for Callbacks {
         // SAFETY: A C client's tokens are the addresses of its operations, each of which is Ferry's
         // until its callback is called, and is reported once.
         unsafe {
-            (*op).status = result.status.map_or_else(|why| Error::from(why).to_errno(), |()| 0);
+            (*op).status = result
+                .status
+                .map_or_else(|why| Error::from(why).to_errno(), |()| 0);
             (*op).outcome = outcome_code(result.outcome);
             (*op).reply_len = result.reply_len;
             (*op).reply_bulk_len = result.reply_bulk_len;

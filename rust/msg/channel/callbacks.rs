@@ -82,9 +82,15 @@ impl Caller {
     }
 
     fn accept(&mut self, channel: ArcBorrow<'_, Channel>) -> Result<(), Failure> {
-        let (listener, peer) = self.listener.take().zip(channel.peer()).ok_or(Failure::Reset)?;
+        let (listener, peer) = self
+            .listener
+            .take()
+            .zip(channel.peer())
+            .ok_or(Failure::Reset)?;
         let answer = listener.while_listening(|| self.handler.accept(channel, &peer));
-        answer.ok_or(Failure::NoService)?.map_err(|_| Failure::Denied)
+        answer
+            .ok_or(Failure::NoService)?
+            .map_err(|_| Failure::Denied)
     }
 
     fn call(&mut self, channel: ArcBorrow<'_, Channel>, event: Event<Op>) -> Answer {

@@ -9,7 +9,6 @@
 mod traffic;
 
 pub use super::lane::Outgoing;
-pub use super::table::PLACES;
 pub use traffic::Window;
 
 use super::channel::{Channel, Offer};

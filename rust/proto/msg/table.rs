@@ -10,7 +10,7 @@ use super::session::Handle;
 use super::{Error, Host, CHANNELS_MAX};
 
 /// More than [`CHANNELS_MAX`], since a channel keeps its place until the host has released it.
-pub const PLACES: usize = CHANNELS_MAX + 64;
+pub(super) const PLACES: usize = CHANNELS_MAX + 64;
 const PLACE_BITS: u32 = 9;
 const WORD_BITS: usize = u64::BITS as usize;
 

@@ -12,7 +12,7 @@ use crate::proto::msg::{require, Error, Host, Name, Violation, WINDOW_MAX, WINDO
 /// One of the windows of one channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
-    /// The channel's place, below [`PLACES`]. It is not reused while a window is busy.
+    /// The channel's place in its session, a small number. It is not reused while a window is busy.
     pub place: u16,
     /// Below [`WINDOWS`](crate::proto::msg::dma::WINDOWS).
     pub index: u8,
