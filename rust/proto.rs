@@ -4,5 +4,7 @@
 //!
 //! The host compiles these files too, as the crate `ferry-proto`, to test and fuzz them.
 
+pub mod attributes;
 pub mod gid;
 pub mod msg;
+pub mod path;

@@ -1,0 +1,11 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The path service's formats and decisions. Times are monotonic milliseconds.
+
+pub mod dest;
+pub mod key;
+pub mod ledger;
+pub mod life;
+pub mod ls;
+pub mod pace;
+pub mod sa;

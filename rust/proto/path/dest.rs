@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Destinations, as users name them.
+
+use crate::proto::gid::Gid;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+/// Bytes in the longest name.
+pub const NAME_MAX: usize = 255;
+
+/// A name for the resolver, in lower case.
+#[derive(Clone, PartialEq, Eq)]
+pub struct HostName {
+    len: u8,
+    bytes: [u8; NAME_MAX],
+}
+
+impl HostName {
+    /// Whether `text` can be a name: not empty, not too long, with no space or control character.
+    pub fn allows(text: &[u8]) -> bool {
+        let printable = |byte: &u8| *byte > b' ' && !byte.is_ascii_control();
+        (1..=NAME_MAX).contains(&text.len()) && text.iter().all(printable)
+    }
+
+    /// The name, if [`Self::allows`] it.
+    pub fn new(text: &[u8]) -> Option<Self> {
+        let mut name = Self {
+            len: Self::allows(text).then_some(text.len() as u8)?,
+            bytes: [0; NAME_MAX],
+        };
+        for (to, from) in name.bytes.iter_mut().zip(text) {
+            *to = from.to_ascii_lowercase();
+        }
+        Some(name)
+    }
+
+    /// Without a NUL.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..usize::from(self.len)]
+    }
+}
+
+/// Where to.
+#[derive(Clone, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "there is no allocator")]
+pub enum Dest {
+    /// A port on InfiniBand, or an IP address in the form of a GID.
+    Gid(Gid),
+    /// An address on RoCE, iWARP or IPoIB, or one that the resolver knows.
+    Ip(IpAddr),
+    /// A name that the resolver knows.
+    Name(HostName),
+}
+
+impl Dest {
+    /// Reads an IPv4 address, a GID or a name.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let as_str = core::str::from_utf8(text).unwrap_or_default();
+        if let Ok(address) = as_str.parse::<Ipv4Addr>() {
+            Some(Self::Ip(address.into()))
+        } else if let Ok(gid) = as_str.parse::<Ipv6Addr>() {
+            Some(Self::Gid(Gid(gid.octets())))
+        } else {
+            HostName::new(text).map(Self::Name)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_is_told_from_the_others() {
+        assert!(Dest::parse(b"10.0.0.2") == Some(Dest::Ip([10, 0, 0, 2].into())));
+        let gid = Gid((0xfe80 << 112 | 0x201_u128).to_be_bytes());
+        assert!(Dest::parse(b"FE80::0201") == Some(Dest::Gid(gid)));
+        assert!(Dest::parse(b"Node-1") == HostName::new(b"node-1").map(Dest::Name));
+    }
+
+    #[test]
+    fn a_name_is_short_and_printable() {
+        assert!(Dest::parse(&[b'a'; NAME_MAX]).is_some());
+        for text in [&b""[..], b"a b", b"a\n", b"a\x7f", &[b'a'; NAME_MAX + 1]] {
+            assert!(Dest::parse(text).is_none(), "{text:?}");
+        }
+    }
+}

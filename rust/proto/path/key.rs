@@ -1,0 +1,199 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The cache's keys: every input that can change an answer, and no other.
+
+use crate::proto::gid::Gid;
+use zerocopy_derive::{Immutable, IntoBytes};
+
+/// The bits of a P_Key that name its partition.
+pub const PARTITION: u16 = 0x7fff;
+
+/// What an SA with a QoS policy may choose a path by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Hints {
+    /// In host order.
+    pub service_id: Option<u64>,
+    /// 12 bits.
+    pub qos_class: Option<u16>,
+    /// The traffic class.
+    pub traffic_class: Option<u8>,
+}
+
+/// What a key stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Immutable, IntoBytes)]
+#[repr(u16)]
+pub enum Kind {
+    /// An InfiniBand path.
+    Path,
+    /// Every path from one GID in one partition.
+    Table,
+    /// A question to the SA that no key expresses. It is never merged or cached.
+    Verbatim,
+    /// What a name stands for.
+    Name,
+    /// The way to an IP address.
+    Address,
+    /// The GID that the resolver has for an IP address.
+    Mapping,
+}
+
+/// Where a question about a name or an address was asked, and how it was narrowed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Scope {
+    /// The network namespace.
+    pub net: u64,
+    /// The device's serial number, or 0.
+    pub device: u32,
+    /// The port's number, or 0.
+    pub port: u32,
+    /// The P_Key, or 0.
+    pub pkey: u16,
+}
+
+const HAS_SERVICE_ID: u8 = 1;
+const HAS_QOS_CLASS: u8 = 2;
+const HAS_TRAFFIC_CLASS: u8 = 4;
+const REVERSIBLE: u8 = 8;
+
+/// A key. It has no padding, so it can be hashed and compared as words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct Key {
+    /// The destination, or the first half of a name's digest.
+    pub subject: Gid,
+    /// The source, or the second half of a name's digest.
+    pub source: Gid,
+    /// The service ID, the namespace, or the number of a verbatim question.
+    wide: u64,
+    device: u32,
+    /// The port's serial number in a question to the SA, and otherwise its number.
+    port: u32,
+    /// The P_Key, or 0 for any.
+    pub pkey: u16,
+    qos_class: u16,
+    /// What it stands for.
+    pub kind: Kind,
+    traffic_class: u8,
+    flags: u8,
+}
+
+impl Key {
+    /// The path from `sgid`, on the port with the serial number `port`.
+    #[inline]
+    pub fn path(port: u32, sgid: Gid, dgid: Gid, pkey: u16) -> Self {
+        Self {
+            subject: dgid,
+            source: sgid,
+            wide: 0,
+            device: 0,
+            port,
+            pkey,
+            qos_class: 0,
+            kind: Kind::Path,
+            traffic_class: 0,
+            flags: 0,
+        }
+    }
+
+    /// See [`Kind::Table`].
+    pub fn table(port: u32, sgid: Gid, pkey: u16) -> Self {
+        Self {
+            kind: Kind::Table,
+            ..Self::path(port, sgid, Gid::ZERO, pkey)
+        }
+    }
+
+    /// See [`Kind::Verbatim`].
+    pub fn verbatim(port: u32, number: u64) -> Self {
+        Self {
+            kind: Kind::Verbatim,
+            wide: number,
+            ..Self::path(port, Gid::ZERO, Gid::ZERO, 0)
+        }
+    }
+
+    /// A name, an address or a mapping.
+    pub fn scoped(kind: Kind, subject: Gid, source: Gid, scope: Scope) -> Self {
+        Self {
+            kind,
+            wide: scope.net,
+            device: scope.device,
+            ..Self::path(scope.port, source, subject, scope.pkey)
+        }
+    }
+
+    /// The same path, as a QoS policy would choose it.
+    #[inline]
+    pub fn with_hints(self, hints: &Hints) -> Self {
+        Self {
+            wide: hints.service_id.unwrap_or(0),
+            qos_class: hints.qos_class.unwrap_or(0),
+            traffic_class: hints.traffic_class.unwrap_or(0),
+            flags: self.flags
+                | hints.service_id.map_or(0, |_| HAS_SERVICE_ID)
+                | hints.qos_class.map_or(0, |_| HAS_QOS_CLASS)
+                | hints.traffic_class.map_or(0, |_| HAS_TRAFFIC_CLASS),
+            ..self
+        }
+    }
+
+    /// The same path, for an SA whose plain answer was not reversible.
+    pub fn reversible(self) -> Self {
+        Self {
+            flags: self.flags | REVERSIBLE,
+            ..self
+        }
+    }
+
+    /// Whether it came from [`Self::reversible`].
+    pub fn is_reversible(&self) -> bool {
+        self.flags & REVERSIBLE != 0
+    }
+
+    /// Whether a table of the SA's has this path.
+    pub fn is_in_table(&self) -> bool {
+        self.kind == Kind::Path && self.flags == 0 && self.pkey != 0
+    }
+
+    /// The hints that are part of it.
+    pub fn hints(&self) -> Hints {
+        let has = |flag| self.flags & flag != 0;
+        Hints {
+            service_id: has(HAS_SERVICE_ID).then_some(self.wide),
+            qos_class: has(HAS_QOS_CLASS).then_some(self.qos_class),
+            traffic_class: has(HAS_TRAFFIC_CLASS).then_some(self.traffic_class),
+        }
+    }
+
+    /// The serial number of the port whose SA it is a question for.
+    pub fn sa_port(&self) -> Option<u32> {
+        matches!(self.kind, Kind::Path | Kind::Table | Kind::Verbatim).then_some(self.port)
+    }
+
+    /// The scope of a key from [`Self::scoped`].
+    pub fn scope(&self) -> Option<Scope> {
+        self.sa_port().is_none().then_some(Scope {
+            net: self.wide,
+            device: self.device,
+            port: self.port,
+            pkey: self.pkey,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hint_of_zero_is_not_a_missing_one() {
+        let plain = Key::path(1, Gid([1; 16]), Gid([2; 16]), 0xffff);
+        let hints = Hints {
+            qos_class: Some(0),
+            ..Hints::default()
+        };
+        assert_eq!(plain.with_hints(&Hints::default()), plain);
+        assert_ne!(plain.with_hints(&hints), plain);
+        assert_eq!(plain.with_hints(&hints).reversible().hints(), hints);
+    }
+}

@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Keeping the load on the SA down.
+
+const MINUTE: u64 = 60_000;
+
+/// `base`, doubled for each earlier attempt up to `doublings` times, and up to a quarter more.
+pub fn backoff(base: u64, attempt: u32, doublings: u32, random: u32) -> u64 {
+    let wait = base << attempt.min(doublings);
+    wait + u64::from(random) % (wait / 4 + 1)
+}
+
+/// Allows so many requests a minute, and as many at once.
+#[derive(Default)]
+pub struct Budget {
+    /// What has been spent and not yet earned back, at `MINUTE` a request.
+    debt: u64,
+    time: u64,
+}
+
+impl Budget {
+    /// Pays for a request, or tells when that can be done.
+    pub fn spend(&mut self, per_minute: u32, now: u64) -> Result<(), u64> {
+        let rate = u64::from(per_minute.max(1));
+        let earned = now.saturating_sub(self.time).saturating_mul(rate);
+        let limit = rate * MINUTE;
+        (self.debt, self.time) = (self.debt.saturating_sub(earned).min(limit), now);
+        match (self.debt + MINUTE).saturating_sub(limit) {
+            0 => self.debt += MINUTE,
+            lacking => return Err(now + lacking.div_ceil(rate)),
+        }
+        Ok(())
+    }
+}
+
+/// Tells whether an SA has stopped answering.
+#[derive(Default)]
+pub struct Silence {
+    /// When the first request went out that no reply of any kind has followed.
+    since: Option<u64>,
+}
+
+impl Silence {
+    /// Short enough for a stale path to reach a stock ULP before its query is handed back.
+    pub const AFTER_MS: u64 = 300;
+
+    /// A request is outstanding.
+    pub fn asked(&mut self, now: u64) {
+        self.since.get_or_insert(now);
+    }
+
+    /// A reply has come.
+    pub fn answered(&mut self) {
+        self.since = None;
+    }
+
+    /// From when on the SA counts as silent.
+    pub fn starts(&self) -> Option<u64> {
+        self.since.map(|since| since + Self::AFTER_MS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_budget_allows_a_burst_and_then_its_rate() {
+        let mut budget = Budget::default();
+        let spent = |now| (0..100).filter(|_| budget.spend(12, now).is_ok()).count();
+        assert_eq!([0, 4999, 5000, 20_000, 900_000].map(spent), [12, 0, 1, 3, 12]);
+        assert_eq!(budget.spend(12, 900_000), Err(905_000));
+    }
+
+    #[test]
+    fn backoff_doubles_up_to_its_limit() {
+        let waits = [0, 1, 3, 99].map(|attempt| backoff(100, attempt, 3, 0));
+        assert_eq!(waits, [100, 200, 800, 800]);
+        assert_eq!(backoff(100, 0, 3, 25), 125);
+    }
+}
