@@ -3,13 +3,25 @@
 //! What the kernel crate lacks. Nothing here knows of Ferry or of RDMA.
 
 pub(crate) mod counter;
+pub(crate) mod digest;
 pub(crate) mod foreign;
+pub(crate) mod genetlink;
+pub(crate) mod global;
 pub(crate) mod host;
 pub(crate) mod log;
 pub(crate) mod net;
+pub(crate) mod net_events;
+mod notifier;
 pub(crate) mod random;
+pub(crate) mod rcu_cell;
+pub(crate) mod rcu_map;
+pub(crate) mod route;
+pub(crate) mod shrinker;
+pub(crate) mod socket;
 pub(crate) mod task;
 pub(crate) mod time;
 pub(crate) mod trace_msg;
+pub(crate) mod trace_path;
 pub(crate) mod wait;
+pub(crate) mod word;
 pub(crate) mod work;

@@ -6,12 +6,17 @@
 #define FERRY_BINDINGS_H
 
 #include <crypto/sha2.h>
+#include <linux/hash.h>
 #include <linux/rhashtable.h>
+#include <linux/rtnetlink.h>
 #include <linux/sched/mm.h>
 #include <linux/shrinker.h>
 #include <linux/wait_bit.h>
 #include <net/fib_notifier.h>
+#include <net/ip6_route.h>
 #include <net/netevent.h>
+#include <net/nexthop.h>
+#include <net/route.h>
 #include <rdma/ferry.h>
 #include <rdma/ib.h>
 #include <rdma/ib_addr.h>

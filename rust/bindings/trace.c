@@ -4,3 +4,4 @@
  */
 #define CREATE_TRACE_POINTS
 #include "trace_msg.h"
+#include "trace_path.h"

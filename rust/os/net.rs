@@ -64,15 +64,11 @@ impl Net {
         Self(net)
     }
 
-    /// Takes a new reference, unless the namespace is being dismantled.
-    ///
-    /// # Safety
-    ///
-    /// `net` must point to a namespace that has not been freed, or be null for the initial one.
-    pub(crate) unsafe fn try_from_raw(net: *mut bindings::net) -> Option<Self> {
-        // SAFETY: By the safety requirement.
-        // INVARIANT: It returns the namespace only if it has taken a count.
-        NonNull::new(unsafe { bindings::maybe_get_net(or_initial(net).as_ptr()) }).map(Self)
+    /// Takes a new reference, unless the namespace is being dismantled or gone.
+    pub(crate) fn find(id: NetId) -> Option<Self> {
+        // SAFETY: No requirements.
+        // INVARIANT: It returns a namespace only if it has taken a count.
+        NonNull::new(unsafe { bindings::get_net_by_cookie(id.0) }).map(Self)
     }
 
     pub(crate) fn as_ptr(&self) -> *mut bindings::net {

@@ -29,7 +29,7 @@ pub(crate) use self::{
     event::{CmEvent, PrivateData},
     listener::{Listener, Request},
 };
-use super::{PathRecord, Waker, Wire};
+use super::{Device, PathRecord, Waker, Wire};
 use crate::{bindings, os::net::Net};
 
 /// The most private data that every transport carries in a request.
@@ -109,6 +109,22 @@ impl Drop for RawId {
     fn drop(&mut self) {
         // SAFETY: By the invariant. On return no handler of the id runs or will run.
         unsafe { bindings::rdma_destroy_id(self.as_ptr()) };
+    }
+}
+
+/// The device and port that have the local address `source`, among iWARP's or among the others.
+pub(crate) fn local_port(net: &Net, source: &Address, wire: Wire) -> Result<(Device, u32)> {
+    extern "C" fn ignore(_: *mut bindings::rdma_cm_id, _: *mut bindings::rdma_cm_event) -> c_int {
+        0
+    }
+    // SAFETY: The handler uses no context, and returns 0.
+    let id = unsafe { RawId::new(net, source, Some(ignore), ptr::null()) }?;
+    id.restrict(wire)?;
+    id.bind(*source)?;
+    // SAFETY: The id is live and bound, so these members are final, and it keeps its device.
+    unsafe {
+        let device = NonNull::new((*id.as_ptr()).device).ok_or(ENODEV)?;
+        Ok((Device::from_raw(device), (*id.as_ptr()).port_num))
     }
 }
 

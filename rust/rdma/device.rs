@@ -2,7 +2,7 @@
 
 //! RDMA devices.
 
-use crate::{bindings, os::net::Net};
+use crate::bindings;
 use core::{ops::RangeInclusive, ptr::NonNull};
 use kernel::prelude::*;
 
@@ -120,10 +120,10 @@ impl Device {
         }
     }
 
-    /// Whether users in `net` may use it.
-    pub(crate) fn is_visible_in(&self, net: &Net) -> bool {
-        // SAFETY: Both are valid by their type invariants.
-        unsafe { bindings::rdma_dev_access_netns(self.as_ptr(), net.as_ptr()) }
+    /// Whether users in every namespace may use it, and not only those in its own. Any context.
+    pub(crate) fn is_shared(&self) -> bool {
+        // SAFETY: The device is valid by the type invariant. The namespace is only compared.
+        unsafe { bindings::rdma_dev_access_netns(self.as_ptr(), core::ptr::null()) }
     }
 
     /// Holds the end of its unregistration off, unless that is under way. Any context.

@@ -54,6 +54,20 @@ same_offsets! {
     packet_life_time, preference, link = __bindgen_anon_1, rec_type, flags
 }
 
+/// A record without its GIDs and service ID, which a cache has in its key.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
+#[repr(transparent)]
+pub(crate) struct PathDetails([u64; 5]);
+
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct Parts {
+    gids: [Gid; 2],
+    service_id: u64,
+    details: PathDetails,
+    flags: u64,
+}
+
 /// The length of a record in a MAD.
 const WIRE_LEN: usize = 64;
 
@@ -65,6 +79,30 @@ impl PathRecord {
         // SAFETY: The layouts are the same, and any bytes are a valid `Self`.
         let record = unsafe { record.cast::<Self>().read() };
         Self { padding: 0, ..record }
+    }
+
+    #[inline]
+    pub(crate) fn from_parts(dgid: Gid, sgid: Gid, details: PathDetails) -> Self {
+        zerocopy::transmute!(Parts {
+            gids: [dgid, sgid],
+            service_id: 0,
+            details,
+            flags: 0,
+        })
+    }
+
+    /// A record that has nothing but its ends, as on iWARP.
+    pub(crate) fn between(sgid: Gid, dgid: Gid) -> Self {
+        Self {
+            sgid,
+            dgid,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn details(&self) -> PathDetails {
+        let parts: Parts = zerocopy::transmute!(*self);
+        parts.details
     }
 
     /// For C to read.

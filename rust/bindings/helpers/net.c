@@ -5,12 +5,136 @@ struct net *ferry_helper_get_net(struct net *net)
 	return get_net(net);
 }
 
-struct net *ferry_helper_maybe_get_net(struct net *net)
-{
-	return maybe_get_net(net);
-}
-
 void ferry_helper_put_net(struct net *net)
 {
 	put_net(net);
+}
+
+struct net *ferry_helper_get_net_by_cookie(u64 cookie)
+{
+	struct net *net;
+
+	guard(rcu)();
+	for_each_net_rcu(net)
+		if (net->net_cookie == cookie)
+			return maybe_get_net(net);
+	return NULL;
+}
+
+/* IPv4 addresses are mapped into IPv6, and a missing source is all zeros. */
+struct ferry_route {
+	struct in6_addr dest;
+	struct in6_addr source;
+	struct in6_addr next_hop;
+	int ifindex;
+	bool local;
+};
+
+int ferry_helper_route_v4(struct net *net, struct ferry_route *route)
+{
+	struct flowi4 flow = {
+		.daddr = route->dest.s6_addr32[3],
+		.saddr = route->source.s6_addr32[3],
+		.flowi4_oif = route->ifindex,
+	};
+	struct rtable *rt = ip_route_output_key(net, &flow);
+
+	if (IS_ERR(rt))
+		return PTR_ERR(rt);
+	ipv6_addr_set_v4mapped(flow.saddr, &route->source);
+	ipv6_addr_set_v4mapped(rt_nexthop(rt, flow.daddr), &route->next_hop);
+	if (rt->rt_gw_family == AF_INET6)
+		route->next_hop = rt->rt_gw6;
+	route->local = rt->rt_flags & RTCF_LOCAL;
+	scoped_guard(rcu)
+		route->ifindex = dst_dev_rcu(&rt->dst)->ifindex;
+	ip_rt_put(rt);
+	return 0;
+}
+
+int ferry_helper_route_v6(struct net *net, struct ferry_route *route)
+{
+	struct flowi6 flow = {
+		.daddr = route->dest,
+		.saddr = route->source,
+		.flowi6_oif = route->ifindex,
+	};
+	struct dst_entry *dst = ip6_dst_lookup_flow(net, NULL, &flow, NULL);
+
+	if (IS_ERR(dst))
+		return PTR_ERR(dst);
+	route->source = flow.saddr;
+	route->next_hop = *rt6_nexthop(dst_rt6_info(dst), &flow.daddr);
+	route->local = dst_rt6_info(dst)->rt6i_flags & RTF_LOCAL;
+	scoped_guard(rcu)
+		route->ifindex = dst_dev_rcu(dst)->ifindex;
+	dst_release(dst);
+	return 0;
+}
+
+/* These two return the length of the prefix. */
+int ferry_helper_fib4_entry_prefix(struct fib_notifier_info *info,
+				   struct in6_addr *prefix)
+{
+	struct fib_entry_notifier_info *entry = container_of(info, typeof(*entry), info);
+
+	ipv6_addr_set_v4mapped(htonl(entry->dst), prefix);
+	return 96 + entry->dst_len;
+}
+
+int ferry_helper_fib6_entry_prefix(struct fib_notifier_info *info,
+				   struct in6_addr *prefix)
+{
+	struct fib6_entry_notifier_info *entry = container_of(info, typeof(*entry), info);
+
+	*prefix = entry->rt->fib6_dst.addr;
+	return entry->rt->fib6_dst.plen;
+}
+
+/* Returns the interface, or 0 unless it is an IP neighbour. */
+int ferry_helper_neigh_identify(const struct neighbour *neigh, u64 *net,
+				struct in6_addr *address)
+{
+	if (neigh->tbl->family == AF_INET)
+		ipv6_addr_set_v4mapped(*(__be32 *)neigh->primary_key, address);
+	else if (neigh->tbl->family == AF_INET6)
+		*address = *(struct in6_addr *)neigh->primary_key;
+	else
+		return 0;
+	guard(rcu)();
+	*net = dev_net_rcu(neigh->dev)->net_cookie;
+	return neigh->dev->ifindex;
+}
+
+/* Returns the length of the address, or 0 if the neighbour has none. */
+size_t ferry_helper_neigh_link_address(const struct neighbour *neigh,
+				       char address[MAX_ADDR_LEN])
+{
+	if (READ_ONCE(neigh->dead) || !(READ_ONCE(neigh->nud_state) & NUD_VALID))
+		return 0;
+	neigh_ha_snapshot(address, neigh, neigh->dev);
+	return neigh->dev->addr_len;
+}
+
+int ferry_helper_netdev_identify(const struct net_device *dev, u64 *net)
+{
+	guard(rcu)();
+	*net = dev_net_rcu(dev)->net_cookie;
+	return dev->ifindex;
+}
+
+struct net_device *ferry_helper_netdev_notifier_info_to_dev(void *info)
+{
+	return netdev_notifier_info_to_dev(info);
+}
+
+int ferry_helper_join_ip_group(struct socket *socket, int ifindex,
+			       const struct in6_addr *group)
+{
+	struct group_req request = { .gr_interface = ifindex };
+
+	rdma_gid2ip((struct sockaddr *)&request.gr_group, (const union ib_gid *)group);
+	return socket->ops->setsockopt(socket, ipv6_addr_v4mapped(group) ? SOL_IP : SOL_IPV6,
+				       MCAST_JOIN_GROUP, KERNEL_SOCKPTR(&request),
+				       sizeof(request));
 }

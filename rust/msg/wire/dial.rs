@@ -2,8 +2,6 @@
 
 //! From a destination, through the path service and rdma_cm, to a wire that is ready to connect.
 
-use core::net::{IpAddr, SocketAddrV6};
-
 use kernel::{prelude::*, sync::Arc};
 
 use super::{error_of, Waker, Wire};
@@ -187,10 +185,5 @@ fn address_on(path: &Path, gid: Gid, port: u16) -> Address {
         let pkey = path.record.pkey();
         return Address::Ib { gid, pkey, port };
     }
-    Address::Ip(match gid.to_ip() {
-        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-            SocketAddrV6::new(ip, port, 0, path.ifindex).into()
-        }
-        ip => (ip, port).into(),
-    })
+    Address::from_gid(gid, port, path.ifindex)
 }

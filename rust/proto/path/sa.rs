@@ -125,7 +125,7 @@ pub fn class_port_info_request() -> Mad {
 
 /// Whether the reply to [`class_port_info_request`] says that the SA has a QoS policy.
 pub fn has_qos(reply: &Mad) -> bool {
-    const QOS_SUPPORTED: u16 = 1 << 5;
+    const QOS_SUPPORTED: u16 = 1 << 6;
     u16_at(reply, HEADER_LEN + 6) & QOS_SUPPORTED != 0
 }
 

@@ -4,7 +4,7 @@
 
 use core::{
     mem::ManuallyDrop,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6},
     ptr,
 };
 
@@ -40,6 +40,16 @@ impl Sockaddr {
 }
 
 impl Address {
+    /// An IP address in the form of a GID. `ifindex` is its scope, if it is link-local.
+    pub(crate) fn from_gid(gid: Gid, port: u16, ifindex: u32) -> Self {
+        Self::Ip(match gid.to_ip() {
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+                SocketAddrV6::new(ip, port, 0, ifindex).into()
+            }
+            ip => (ip, port).into(),
+        })
+    }
+
     pub(super) fn is_wildcard(&self) -> bool {
         match self {
             Self::Ip(ip) => ip.ip().is_unspecified(),

@@ -7,8 +7,15 @@ use core::ptr::NonNull;
 use super::Address;
 use crate::{
     bindings,
-    rdma::{Device, Wire},
+    rdma::{Device, Gid, Wire},
 };
+
+#[derive(Clone, Copy)]
+pub(crate) struct IpoibEnds {
+    pub(crate) sgid: Gid,
+    pub(crate) dgid: Gid,
+    pub(crate) pkey: u16,
+}
 
 /// The local port and the two addresses of a connection.
 #[derive(Clone)]
@@ -18,6 +25,8 @@ pub(crate) struct Binding {
     pub(crate) wire: Wire,
     pub(crate) source: Address,
     pub(crate) destination: Address,
+    /// The GIDs and P_Key that the two addresses stand for, on IPoIB.
+    pub(crate) ipoib: IpoibEnds,
     /// The network interface, or 0 if there is none.
     pub(crate) ifindex: u32,
     /// The peer asked for the connection.
@@ -35,7 +44,15 @@ impl Binding {
         let (device, port, addr) = unsafe { ((*id).device, (*id).port_num, &(*id).route.addr) };
         // SAFETY: The id keeps its device.
         let device = unsafe { Device::from_raw(NonNull::new(device)?) };
+        // An IPoIB link address is a queue pair's number and a GID.
+        let gid = |link: &[u8; 32]| Gid(core::array::from_fn(|index| link[4 + index]));
+        let links = &addr.dev_addr;
         Some(Self {
+            ipoib: IpoibEnds {
+                sgid: gid(&links.src_dev_addr),
+                dgid: gid(&links.dst_dev_addr),
+                pkey: u16::from_be_bytes([links.broadcast[8], links.broadcast[9]]),
+            },
             wire: device.wire(port)?,
             device,
             port,

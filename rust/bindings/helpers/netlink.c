@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: GPL-2.0
+
+struct net *ferry_helper_genl_info_net(const struct genl_info *info)
+{
+	return genl_info_net(info);
+}
+
+const struct genl_info *ferry_helper_genl_info_dump(struct netlink_callback *cb)
+{
+	return genl_info_dump(cb);
+}
+
+void ferry_helper_genl_set_reason(const struct genl_info *info, const char *reason)
+{
+	info->extack->_msg = reason;
+}
+
+struct sk_buff *ferry_helper_genl_message_new(size_t payload)
+{
+	return genlmsg_new(payload, GFP_KERNEL);
+}
+
+void ferry_helper_genl_message_free(struct sk_buff *skb)
+{
+	nlmsg_free(skb);
+}
+
+void ferry_helper_genl_message_end(struct sk_buff *skb, void *header)
+{
+	genlmsg_end(skb, header);
+}
+
+void ferry_helper_genl_message_cancel(struct sk_buff *skb, void *header)
+{
+	genlmsg_cancel(skb, header);
+}
+
+int ferry_helper_genl_unicast(struct net *net, struct sk_buff *skb, u32 portid)
+{
+	return genlmsg_unicast(net, skb, portid);
+}
+
+int ferry_helper_genl_multicast(const struct genl_family *family, struct net *net,
+				struct sk_buff *skb, unsigned int group)
+{
+	if (net)
+		return genlmsg_multicast_netns(family, net, skb, 0, group, GFP_KERNEL);
+	guard(rcu)();
+	return genlmsg_multicast_allns(family, skb, 0, group);
+}
+
+/* Connecting to the kernel keeps other senders out. */
+int ferry_helper_netlink_prepare(struct socket *socket, void (*ready)(struct sock *),
+				 void *context, int queue_bytes)
+{
+	struct sockaddr_nl kernel = { .nl_family = AF_NETLINK };
+
+	socket->sk->sk_user_data = context;
+	socket->sk->sk_data_ready = ready;
+	socket->sk->sk_rcvbuf = queue_bytes;
+	return kernel_connect(socket, (struct sockaddr_unsized *)&kernel, sizeof(kernel), 0);
+}
+
+void *ferry_helper_sock_user_data(const struct sock *sk)
+{
+	return sk->sk_user_data;
+}
+
+int ferry_helper_netlink_set_groups(struct socket *socket, u32 groups)
+{
+	struct sockaddr_nl address;
+	int err = kernel_getsockname(socket, (struct sockaddr *)&address);
+
+	address.nl_groups = groups;
+	return err < 0 ? err : kernel_bind(socket, (struct sockaddr_unsized *)&address,
+					   sizeof(address));
+}
+
+/* Without an address, the receiver's permission check would need a file. */
+int ferry_helper_netlink_send_to_kernel(struct socket *socket, const void *data,
+					size_t len)
+{
+	struct sockaddr_nl to = { .nl_family = AF_NETLINK };
+	struct msghdr msg = { .msg_name = &to, .msg_namelen = sizeof(to) };
+	struct kvec vec = { (void *)data, len };
+
+	return kernel_sendmsg(socket, &msg, &vec, 1, len);
+}
+
+int ferry_helper_netlink_receive(struct socket *socket, void *data, size_t len,
+				 u32 *sender)
+{
+	struct sockaddr_nl from = {};
+	struct msghdr msg = { .msg_name = &from };
+	struct kvec vec = { data, len };
+	int received = kernel_recvmsg(socket, &msg, &vec, 1, len, MSG_DONTWAIT);
+
+	*sender = from.nl_pid;
+	return received;
+}
