@@ -4,6 +4,7 @@
 
 pub(crate) mod counter;
 pub(crate) mod digest;
+pub(crate) mod fifo;
 pub(crate) mod foreign;
 pub(crate) mod genetlink;
 pub(crate) mod global;

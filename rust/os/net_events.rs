@@ -64,13 +64,13 @@ unsafe impl Chain for Interfaces {
     }
 
     unsafe fn notify(&self, action: c_ulong, data: *mut c_void) {
-        if let bindings::netdev_cmd_NETDEV_UP
-        | bindings::netdev_cmd_NETDEV_DOWN
-        | bindings::netdev_cmd_NETDEV_CHANGE
-        | bindings::netdev_cmd_NETDEV_CHANGEMTU
-        | bindings::netdev_cmd_NETDEV_CHANGEADDR
-        | bindings::netdev_cmd_NETDEV_BONDING_FAILOVER
-        | bindings::netdev_cmd_NETDEV_UNREGISTER = action as u32
+        if let bindings::NETDEV_UP
+        | bindings::NETDEV_DOWN
+        | bindings::NETDEV_CHANGE
+        | bindings::NETDEV_CHANGEMTU
+        | bindings::NETDEV_CHANGEADDR
+        | bindings::NETDEV_BONDING_FAILOVER
+        | bindings::NETDEV_UNREGISTER = action as u32
         {
             let mut net = 0;
             // SAFETY: The chain passes a `netdev_notifier_info` with a valid interface.
@@ -132,7 +132,7 @@ impl Routes {
     /// Tells `listener` of the routes in `net` from now on. It takes the RTNL.
     pub(crate) fn watch<T: RouteListener + 'static>(&self, net: &Net, listener: &Arc<T>) -> Result {
         let mut watches = self.watches.lock();
-        let watches = watches.as_mut().ok_or(ESHUTDOWN)?;
+        let watches = (*watches).as_mut().ok_or(ESHUTDOWN)?;
         // SAFETY: The namespace is alive, so `on_net_exit` is yet to run for it and drop the watch.
         // It runs before the exit of any subsystem that was there before this module.
         let watch = KBox::new(unsafe { RouteWatch::new(net, listener) }?, GFP_KERNEL)?;

@@ -56,7 +56,7 @@ impl<C: Chain> Notifier<C> {
         Ok(Self(block))
     }
 
-    pub(super) fn chain(&self) -> &C {
+    pub(super) fn listener(&self) -> &C {
         &self.0.chain
     }
 

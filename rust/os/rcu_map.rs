@@ -128,9 +128,13 @@ impl<K: Key, V: Copy> Writer<K, V> {
         self.nodes.get(position).map(|node| unsafe { node.as_ref() })
     }
 
+    pub(crate) fn position(&self, key: &K) -> Option<usize> {
+        let guard = rcu::read_lock();
+        Some(self.map.get(key, &guard)?.position.load(Relaxed) as usize)
+    }
+
     pub(crate) fn get(&self, key: &K) -> Option<&Node<K, V>> {
-        let position = self.map.get(key, &rcu::read_lock())?.position.load(Relaxed);
-        self.at(position as usize)
+        self.at(self.position(key)?)
     }
 
     /// Adds a node, or replaces one so that readers see the old or the new.

@@ -73,9 +73,9 @@ pub(crate) fn synchronize() {
     rcu::synchronize_rcu();
 }
 
-pub(crate) trait RouteListener: Send + Sync {
+pub(crate) trait RouteListener: Send + Sync + Sized {
     /// Routes within the prefix are about to change. It must not sleep.
-    fn route_changes(&self, prefix: &Gid, bits: u8);
+    fn route_changes(this: &Arc<Self>, prefix: &Gid, bits: u8);
 }
 
 struct Source<T> {
@@ -93,7 +93,7 @@ unsafe impl<T: RouteListener> Sync for Source<T> {}
 impl<T: RouteListener> Source<T> {
     fn tell(&self, prefix: &Gid, bits: c_int) {
         if self.armed.load(Acquire) {
-            self.listener.route_changes(prefix, bits as u8);
+            T::route_changes(&self.listener, prefix, bits as u8);
         }
     }
 
@@ -174,10 +174,10 @@ impl<T: RouteListener> RouteWatch<T> {
             armed: Atomic::new(false),
         };
         let fib = Notifier::new(Fib(source()))?;
-        fib.chain().0.armed.store(true, Release);
+        fib.listener().0.armed.store(true, Release);
         // This also waits for a change whose announcement has just been ignored.
         let next_hops = Notifier::new(NextHops(source()))?;
-        next_hops.chain().0.armed.store(true, Release);
+        next_hops.listener().0.armed.store(true, Release);
         Ok(Self {
             _fib: fib,
             _next_hops: next_hops,

@@ -152,5 +152,5 @@ unsafe extern "C" fn on_event(handler: *mut bindings::ib_event_handler, event: *
         _ => return,
     };
     // SAFETY: These events name a port.
-    tenancy.tenant.port_event(unsafe { event.element.port_num }, kind);
+    tenancy.tenant.port_event(unsafe { *event.element.port_num }, kind);
 }

@@ -177,9 +177,9 @@ impl Status {
 
 /// The PathRecords of a reply that is `len` bytes long, with one header, and came in `segments`.
 pub fn records<'a>(
-    segments: impl Iterator<Item = &'a Mad>,
+    segments: impl Iterator<Item = &'a Mad> + 'a,
     len: usize,
-) -> impl Iterator<Item = Record> {
+) -> impl Iterator<Item = Record> + 'a {
     let mut segments = segments.peekable();
     let (stride, count) = match segments.peek() {
         Some(first) if u16_at(first, 16) != PATH_RECORD => (0, 0),

@@ -1,0 +1,35 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue that grows.
+
+use kernel::prelude::*;
+
+pub(crate) struct Fifo<T> {
+    /// Oldest last.
+    front: KVVec<T>,
+    /// Oldest first.
+    back: KVVec<T>,
+}
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Self {
+            front: KVVec::new(),
+            back: KVVec::new(),
+        }
+    }
+}
+
+impl<T> Fifo<T> {
+    pub(crate) fn push(&mut self, item: T) -> Result {
+        Ok(self.back.push(item, GFP_KERNEL)?)
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        if self.front.is_empty() {
+            self.front = core::mem::take(&mut self.back);
+            self.front.reverse();
+        }
+        self.front.pop()
+    }
+}

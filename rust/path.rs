@@ -1,0 +1,314 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The path service.
+//!
+//! A question is answered by a [`walk`] through the cache, which takes no lock: from a name to an
+//! address, to a GID, to a path. Where the walk lacks an entry, the question goes to the
+//! [`engine`], a single work item that has one flight for each missing key and walks again when it
+//! lands. Events never wait for the engine. They leave marks in the ledgers of a [`port`] or a
+//! [`realm`], against which every walk checks what it finds.
+//!
+//! Mutexes nest in this order: the engine's, then the store's, a realm's resolver's or the RTNL.
+//! No call that a ULP makes takes the engine's.
+
+mod admin;
+mod call;
+mod engine;
+mod entry;
+mod events;
+mod multicast;
+mod port;
+mod probe;
+mod query;
+mod realm;
+mod resolver;
+mod standing;
+mod store;
+mod ticket;
+mod view;
+mod walk;
+
+pub(crate) use self::{
+    admin::Selection,
+    call::{Notice, Receiver, Subscriber},
+    events::{Audience, Event, EventKind, Feed, Lost},
+    multicast::{GroupReceiver, Membership},
+    port::Subscription,
+    query::{Freshness, Path, Query, Question, Source, Subject},
+    resolver::{Inquiry, Resolver, Topic, Verdict},
+    ticket::{Answer, Asked, Errand},
+    view::PortView,
+};
+pub(crate) use crate::proto::path::{dest::Dest, key::Hints};
+
+use self::{
+    call::Calls,
+    engine::Engine,
+    entry::Entry,
+    events::Log,
+    realm::Realm,
+    store::Store,
+    ticket::Inbox,
+    view::View,
+    walk::{Stop, Walk},
+};
+use crate::{
+    os::{
+        net::NetId,
+        net_events::{NetWatch, Routes},
+        rcu_cell::RcuCell,
+        rcu_map::Map,
+        shrinker::Shrinker,
+        task::NoIo,
+        time::now_ms,
+        wait,
+        word::Word,
+        work::{new_work, Kick, Queue, QueueOwner, Task, Work},
+    },
+    proto::path::{
+        key::Key,
+        ledger::{self, Clock, Stamp},
+    },
+    rdma::{client, DeviceId, Gid},
+    stats,
+};
+use kernel::{
+    new_mutex, new_spinlock_irq,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Full, Relaxed},
+        rcu, Arc, Mutex, SpinLockIrq,
+    },
+};
+
+type Mark = ledger::Mark<Word>;
+
+fn new_marks(count: usize) -> Result<KVVec<Mark>> {
+    let mut marks = KVVec::with_capacity(count, GFP_KERNEL)?;
+    (0..count).try_for_each(|_| marks.push(Mark::default(), GFP_KERNEL))?;
+    Ok(marks)
+}
+
+/// A number that is never 0 and never given twice.
+fn serial() -> u64 {
+    static LAST: Atomic<u64> = Atomic::new(0);
+    LAST.fetch_add(1, Relaxed) + 1
+}
+
+/// Keeps what is written often off the cache lines that a hit reads.
+#[repr(align(128))]
+struct Apart<T>(T);
+
+/// All that a hit reads.
+struct Readable {
+    view: RcuCell<View>,
+    cache: Arc<Map<Key, Entry>>,
+    /// The initial namespace's, whose resolver speaks for InfiniBand.
+    root: Arc<Realm>,
+    /// A port has come, gone, or changed its state, GIDs or P_Keys.
+    ports_changed: Mark,
+}
+
+#[pin_data]
+pub(crate) struct Service {
+    readable: Apart<Readable>,
+    clock: Clock<Word>,
+    /// A path has been lost from the cache for want of room.
+    evicted: Mark,
+    /// Answers may have changed, so those who follow them have to walk again.
+    news: Atomic<bool>,
+    /// Entries have become void, and should be swept out soon.
+    litter: Atomic<bool>,
+    #[pin]
+    inbox: SpinLockIrq<Inbox>,
+    #[pin]
+    engine: Mutex<Engine>,
+    #[pin]
+    store: Mutex<Store>,
+    #[pin]
+    log: SpinLockIrq<Log>,
+    #[pin]
+    calls: SpinLockIrq<Calls>,
+    #[pin]
+    memberships: Mutex<KVec<Arc<Membership>>>,
+    routes: Arc<Routes>,
+    /// For all work but the engine's, which so never waits for a ULP.
+    queue: Queue,
+    #[pin]
+    work: Work<Self>,
+}
+
+impl Service {
+    fn new(engine_queue: &Queue, queue: Queue) -> Result<Arc<Self>> {
+        let (cache, writer) = Map::create()?;
+        let root = Realm::new(NetId::initial())?;
+        let readable = Readable {
+            view: RcuCell::new(View::new(&root)?),
+            cache,
+            root,
+            ports_changed: Mark::default(),
+        };
+        let (log, routes) = (Log::new()?, Routes::new()?);
+        let init = pin_init!(Self {
+            readable: Apart(readable),
+            clock: Clock::default(),
+            evicted: Mark::default(),
+            news: Atomic::new(false),
+            litter: Atomic::new(false),
+            inbox <- new_spinlock_irq!(Inbox::default()),
+            engine <- new_mutex!(Engine::new()),
+            store <- new_mutex!(Store::new(writer)),
+            log <- new_spinlock_irq!(log),
+            calls <- new_spinlock_irq!(Calls::new()),
+            memberships <- new_mutex!(KVec::new()),
+            routes,
+            queue,
+            work <- new_work!(engine_queue),
+        });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    fn stamp(&self) -> Stamp {
+        self.clock.next(now_ms())
+    }
+
+    /// For process context.
+    pub(crate) fn view(&self) -> Arc<View> {
+        self.readable.0.view.get()
+    }
+
+    /// Follows a mark. Any context.
+    fn spread_news(self: &Arc<Self>) {
+        if !self.news.xchg(true, Full) {
+            self.kick();
+        }
+    }
+
+    /// Follows a mark that may have voided many entries. Any context.
+    fn invalidated(self: &Arc<Self>) {
+        self.litter.store(true, Relaxed);
+        self.spread_news();
+    }
+
+    fn with_engine<R>(self: &Arc<Self>, f: impl FnOnce(&mut Engine) -> R) -> R {
+        let _no_io = NoIo::enter();
+        let result = f(&mut self.engine.lock());
+        self.kick();
+        result
+    }
+
+    fn with_store<R>(&self, f: impl FnOnce(&mut Store) -> R) -> R {
+        let _no_io = NoIo::enter();
+        f(&mut self.store.lock())
+    }
+
+    /// Answers from the cache, or fails with `EAGAIN`. Any context.
+    #[inline(always)]
+    pub(crate) fn lookup(self: &Arc<Self>, query: &Query) -> Result<Path> {
+        let guard = rcu::read_lock();
+        let walk = Walk::new(self, &guard);
+        match walk.path(query) {
+            Ok(path) => {
+                stats::PATH_HITS.inc();
+                if path.stale {
+                    stats::PATH_STALE.inc();
+                }
+                if query.freshness == Freshness::Stock {
+                    walk.note_stock_use(self);
+                }
+                Ok(path)
+            }
+            Err(stop) => Err(Self::missed(&walk, stop)),
+        }
+    }
+
+    #[cold]
+    fn missed(walk: &Walk<'_>, stop: Stop) -> Error {
+        match stop {
+            Stop::Failed(error) if walk.view.is_settled() => error,
+            _ => {
+                stats::PATH_MISSES.inc();
+                EAGAIN
+            }
+        }
+    }
+
+    /// A ULP has seen the path from this port to `dgid` fail. Any context.
+    pub(crate) fn failed(self: &Arc<Self>, device: DeviceId, port: u32, dgid: &Gid) {
+        let guard = rcu::read_lock();
+        if let Some(port) = self.readable.0.view.read(&guard).port_at(device, port) {
+            port.ledger.change_at(dgid, self.stamp());
+            self.spread_news();
+            self.publish(Event::at_gid(EventKind::PathFailed, port, *dgid));
+        }
+    }
+}
+
+impl Task for Service {
+    fn work(&self) -> &Work<Self> {
+        &self.work
+    }
+
+    fn run(this: &Arc<Self>) {
+        let _no_io = NoIo::enter();
+        let next = this.engine.lock().run(this);
+        this.kick_in(next.saturating_sub(now_ms()));
+    }
+}
+
+/// Stops the engine, once nothing can give it work.
+struct Owner(Arc<Service>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.work.stop();
+        self.0.engine.lock().clear();
+        *self.0.inbox.lock() = Inbox::default();
+    }
+}
+
+/// The service and its hooks in the kernel. Dropping it waits for every reference to the service.
+pub(crate) struct Running {
+    _devices: client::Registration,
+    _nets: NetWatch,
+    _shrinker: Shrinker<Service>,
+    owner: Owner,
+    _queues: [QueueOwner; 2],
+}
+
+impl Running {
+    pub(crate) fn start() -> Result<Self> {
+        let (engine_owner, engine_queue) = Queue::unbound(c"ferry_paths")?;
+        let (call_owner, call_queue) = Queue::unbound(c"ferry_path_calls")?;
+        let queues = [engine_owner, call_owner];
+        // On failure the handles must go before their owners, which wait for them.
+        let (engine_queue, call_queue) = (engine_queue, call_queue);
+        let owner = Owner(Service::new(&engine_queue, call_queue)?);
+        let service = &owner.0;
+        let shrinker = Shrinker::new(c"ferry-paths", service.clone())?;
+        let nets = NetWatch::new(realm::listener(service)?, service.routes.clone())?;
+        Ok(Self {
+            _devices: client::Registration::new(c"rdma_ferry", service.clone())?,
+            _nets: nets,
+            _shrinker: shrinker,
+            owner,
+            _queues: queues,
+        })
+    }
+
+    pub(crate) fn service(&self) -> &Arc<Service> {
+        &self.owner.0
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        /// An SA that is slower than this finds out when its Reports go unanswered.
+        const UNSUBSCRIBE_MS: u32 = 2000;
+        let service = self.service();
+        service.with_engine(Engine::unsubscribe);
+        let view = service.view();
+        let subscribed = |port: &PortView| port.subscription().may_be_known_to_sa();
+        wait::at_most(&**service, UNSUBSCRIBE_MS, || !view.ports().any(subscribed));
+    }
+}

@@ -1,0 +1,206 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One log of events, which each listener reads at its own pace.
+
+use super::{port::Port, serial, Service};
+use crate::{
+    bindings,
+    os::{net::NetId, trace_path as trace},
+    rdma::{client::PortEvent, Gid, Name, Waker},
+};
+use kernel::{
+    prelude::*,
+    rbtree::{RBTree, RBTreeNode},
+    sync::Arc,
+};
+
+/// Events that a listener may be behind.
+const BACKLOG: usize = 1024;
+
+macro_rules! kinds {
+    ($($kind:ident = $code:ident $label:literal,)*) => {
+        #[derive(Clone, Copy, PartialEq)]
+        #[repr(u32)]
+        pub(crate) enum EventKind { $($kind = bindings::$code),* }
+
+        impl EventKind {
+            fn label(self) -> &'static CStr {
+                match self { $(Self::$kind => $label),* }
+            }
+        }
+    };
+}
+
+kinds! {
+    PortAdded = FERRY_EVENT_PORT_ADDED c"port-added",
+    PortRemoved = FERRY_EVENT_PORT_REMOVED c"port-removed",
+    PortActive = FERRY_EVENT_PORT_ACTIVE c"port-active",
+    PortDown = FERRY_EVENT_PORT_DOWN c"port-down",
+    LidChanged = FERRY_EVENT_LID_CHANGED c"lid-changed",
+    GidChanged = FERRY_EVENT_GID_CHANGED c"gid-changed",
+    PkeyChanged = FERRY_EVENT_PKEY_CHANGED c"pkey-changed",
+    SmChanged = FERRY_EVENT_SM_CHANGED c"sm-changed",
+    Reregister = FERRY_EVENT_REREGISTER c"reregister",
+    Notice = FERRY_EVENT_NOTICE c"notice",
+    SaSilent = FERRY_EVENT_SA_SILENT c"sa-silent",
+    SaAnswering = FERRY_EVENT_SA_ANSWERING c"sa-answering",
+    ResolverAttached = FERRY_EVENT_RESOLVER_ATTACHED c"resolver-attached",
+    ResolverDetached = FERRY_EVENT_RESOLVER_DETACHED c"resolver-detached",
+    PathChanged = FERRY_EVENT_PATH_CHANGED c"path-changed",
+    PathFailed = FERRY_EVENT_PATH_FAILED c"path-failed",
+    Flushed = FERRY_EVENT_FLUSHED c"flushed",
+}
+
+impl From<PortEvent> for EventKind {
+    fn from(event: PortEvent) -> Self {
+        match event {
+            PortEvent::Active => Self::PortActive,
+            PortEvent::Down => Self::PortDown,
+            PortEvent::LidChanged => Self::LidChanged,
+            PortEvent::GidChanged => Self::GidChanged,
+            PortEvent::PkeyChanged => Self::PkeyChanged,
+            PortEvent::SmChanged => Self::SmChanged,
+            PortEvent::Reregister => Self::Reregister,
+        }
+    }
+}
+
+/// The namespaces that may hear of an event.
+#[derive(Clone, Copy)]
+pub(crate) enum Audience {
+    All,
+    Net(NetId),
+}
+
+/// The port that an event is about. It may be gone by the time that this is read.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub(crate) name: Name,
+    pub(crate) number: u32,
+    pub(super) serial: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Event {
+    pub(crate) kind: EventKind,
+    pub(crate) audience: Audience,
+    pub(crate) origin: Option<Origin>,
+    pub(crate) gid: Option<Gid>,
+    pub(crate) trap: Option<u16>,
+}
+
+impl Event {
+    pub(super) fn in_net(kind: EventKind, net: NetId) -> Self {
+        Self {
+            kind,
+            audience: Audience::Net(net),
+            origin: None,
+            gid: None,
+            trap: None,
+        }
+    }
+
+    pub(super) fn at(kind: EventKind, port: &Port) -> Self {
+        let mut this = Self::in_net(kind, port.home);
+        this.origin = Some(Origin {
+            name: port.device.name(),
+            number: port.number,
+            serial: port.serial,
+        });
+        if port.device.is_shared() {
+            this.audience = Audience::All;
+        }
+        this
+    }
+
+    /// An event that names a peer, which is not for every namespace to know.
+    pub(super) fn at_gid(kind: EventKind, port: &Port, gid: Gid) -> Self {
+        Self {
+            audience: Audience::Net(port.home),
+            gid: Some(gid),
+            ..Self::at(kind, port)
+        }
+    }
+}
+
+pub(super) struct Log {
+    ring: KVVec<Option<Event>>,
+    /// Events so far.
+    count: usize,
+    listeners: RBTree<u64, Waker>,
+}
+
+impl Log {
+    pub(super) fn new() -> Result<Self> {
+        Ok(Self {
+            ring: KVVec::from_elem(None, BACKLOG, GFP_KERNEL)?,
+            count: 0,
+            listeners: RBTree::new(),
+        })
+    }
+}
+
+/// A listener was too far behind, and has missed events.
+pub(crate) struct Lost;
+
+/// A listener's place in the log.
+pub(crate) struct Feed {
+    service: Arc<Service>,
+    id: u64,
+    read: usize,
+}
+
+impl Iterator for Feed {
+    type Item = Result<Event, Lost>;
+
+    /// After `None` there is more when the listener has been woken.
+    fn next(&mut self) -> Option<Self::Item> {
+        let log = self.service.log.lock();
+        match log.count.wrapping_sub(self.read) {
+            0 => None,
+            1..=BACKLOG => {
+                let event = log.ring[self.read % BACKLOG];
+                self.read = self.read.wrapping_add(1);
+                event.map(Ok)
+            }
+            _ => {
+                self.read = log.count;
+                Some(Err(Lost))
+            }
+        }
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        let _listener = self.service.log.lock().listeners.remove_node(&self.id);
+    }
+}
+
+impl Service {
+    /// Any context.
+    pub(super) fn publish(&self, event: Event) {
+        let origin = event.origin.as_ref();
+        let (device, port) = origin.map_or((c"", 0), |it| (it.name.as_cstr(), it.number));
+        trace::event(device, port, &event.gid.unwrap_or_default().0, event.kind.label(), Ok(()));
+
+        let mut log = self.log.lock();
+        let count = log.count;
+        log.ring[count % BACKLOG] = Some(event);
+        log.count = count.wrapping_add(1);
+        log.listeners.values().for_each(|it| it.as_arc_borrow().wake());
+    }
+
+    /// Has `waker` woken for each event from now on, until the result is dropped.
+    pub(crate) fn feed(self: &Arc<Self>, waker: Waker) -> Result<Feed> {
+        let id = serial();
+        let listener = RBTreeNode::new(id, waker, GFP_KERNEL)?;
+        let mut log = self.log.lock();
+        log.listeners.insert(listener);
+        Ok(Feed {
+            service: self.clone(),
+            id,
+            read: log.count,
+        })
+    }
+}

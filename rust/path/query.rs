@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Questions and answers.
+
+use super::{Dest, Hints};
+use crate::{
+    bindings,
+    os::{
+        digest,
+        net::{Net, NetId},
+    },
+    proto::path::dest::HostName,
+    rdma::{DeviceId, Gid, PathRecord, Wire},
+};
+
+/// A destination, in little space.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Subject {
+    Gid(Gid),
+    Address(Gid),
+    /// Its SHA-256.
+    Name([Gid; 2]),
+}
+
+impl Subject {
+    pub(crate) fn of(dest: &Dest) -> Self {
+        match dest {
+            Dest::Gid(gid) => Self::Gid(*gid),
+            Dest::Ip(address) => Self::Address((*address).into()),
+            Dest::Name(name) => Self::Name(zerocopy::transmute!(digest::sha256(name.as_bytes()))),
+        }
+    }
+
+    /// What the ledgers know it by.
+    pub(super) fn mark(&self) -> &Gid {
+        let (Self::Gid(gid) | Self::Address(gid) | Self::Name([gid, _])) = self;
+        gid
+    }
+}
+
+/// Which entries of the cache will do.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Freshness {
+    Any,
+    /// For a ULP that keeps its answer and never reports a failure. It gets a stale path only
+    /// while the SA is silent, and its asking again starts a check with the SA.
+    Stock,
+    /// No path that is cached or preloaded, though names may be.
+    Fabric,
+}
+
+/// A question. What is 0 or `None` is left to the service.
+#[derive(Clone, Copy)]
+pub(crate) struct Query {
+    pub(crate) subject: Subject,
+    pub(crate) net: NetId,
+    pub(crate) device: Option<DeviceId>,
+    pub(crate) port: u32,
+    pub(crate) sgid: Gid,
+    pub(crate) pkey: u16,
+    pub(crate) hints: Hints,
+    pub(crate) reversible: bool,
+    /// Whether the asker may use InfiniBand ports.
+    pub(crate) infiniband: bool,
+    pub(crate) freshness: Freshness,
+}
+
+impl Query {
+    #[inline]
+    pub(crate) fn new(subject: Subject, net: NetId) -> Self {
+        Self {
+            subject,
+            net,
+            device: None,
+            port: 0,
+            sgid: Gid::ZERO,
+            pkey: 0,
+            hints: Hints::default(),
+            reversible: false,
+            infiniband: true,
+            freshness: Freshness::Any,
+        }
+    }
+}
+
+/// A query, with what it takes to ask others.
+#[derive(Clone)]
+pub(crate) struct Question {
+    pub(crate) query: Query,
+    pub(super) name: Option<HostName>,
+    pub(super) net: Net,
+}
+
+impl Question {
+    pub(crate) fn new(dest: Dest, net: Net) -> Self {
+        Self {
+            query: Query::new(Subject::of(&dest), net.id()),
+            name: match dest {
+                Dest::Name(name) => Some(name),
+                _ => None,
+            },
+            net,
+        }
+    }
+}
+
+/// Who gave an answer.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub(crate) enum Source {
+    Cache = bindings::FERRY_SOURCE_CACHE as u8,
+    Resolver = bindings::FERRY_SOURCE_RESOLVER as u8,
+    Sa = bindings::FERRY_SOURCE_SA as u8,
+    Neighbour = bindings::FERRY_SOURCE_NEIGHBOUR as u8,
+    Route = bindings::FERRY_SOURCE_ROUTE as u8,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Path {
+    pub(crate) record: PathRecord,
+    pub(crate) device: DeviceId,
+    pub(crate) port: u32,
+    /// 0 on InfiniBand.
+    pub(crate) ifindex: u32,
+    pub(crate) wire: Wire,
+    pub(crate) source: Source,
+    pub(crate) stale: bool,
+    pub(crate) expires: u64,
+}
+
+impl Path {
+    /// Whether packets would go the same way.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        let essence = |path: &Self| (path.device, path.port, path.ifindex, path.record);
+        essence(self) == essence(other)
+    }
+}

@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Handing questions to the engine, and taking its answers.
+
+use super::{engine::Waiter, serial, Path, Question, Service};
+use crate::{
+    os::{time::now_ms, wait, work::Kick},
+    proto::path::{key::Key, sa::Pattern},
+    rdma::{Gid, Waker},
+    settings, stats,
+};
+use kernel::{
+    alloc::Flags,
+    new_spinlock_irq,
+    prelude::*,
+    rbtree::{RBTree, RBTreeNode},
+    sync::{
+        atomic::{Acquire, Atomic, Release},
+        Arc, SpinLockIrq,
+    },
+};
+
+/// How long a question waits unless its asker says.
+pub(super) const DEFAULT_TIMEOUT_MS: u32 = 10_000;
+
+/// What the engine is asked for.
+#[expect(clippy::large_enum_variant, reason = "nearly all are the large one")]
+pub(crate) enum Errand {
+    Path(Question),
+    /// Every answer to the question, as it changes.
+    Follow(Question),
+    /// The SA's first record that matches, for the port with this serial number.
+    Verbatim(u32, Pattern),
+    /// One flight's result: a table or a mapping.
+    Flight(Key),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Answer {
+    Path(Path),
+    /// So many paths were in a table.
+    Paths(u32),
+    Gid(Gid),
+}
+
+/// What an asker shares with the engine.
+#[pin_data]
+pub(super) struct Ticket {
+    #[pin]
+    pub(super) answer: SpinLockIrq<Option<Result<Answer>>>,
+    /// One of the two has lost interest.
+    pub(super) ended: Atomic<bool>,
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    waiters: Option<RBTree<u64, Waiter>>,
+    /// Questions and followers, here and in the engine.
+    counts: [u32; 2],
+    /// An asker has withdrawn.
+    pub(super) withdrawals: bool,
+}
+
+impl Inbox {
+    pub(super) fn take(&mut self) -> Option<RBTreeNode<u64, Waiter>> {
+        let cursor = self.waiters.as_mut()?.cursor_front_mut()?;
+        Some(cursor.remove_current().1)
+    }
+
+    /// The engine has finished with a waiter.
+    pub(super) fn release(&mut self, follows: bool) {
+        self.counts[usize::from(follows)] -= 1;
+        stats::PATH_WAITING.add(u64::from(!follows).wrapping_neg());
+    }
+}
+
+/// A question that has been asked. Dropping it withdraws, in any context.
+pub(crate) struct Asked {
+    service: Arc<Service>,
+    ticket: Arc<Ticket>,
+}
+
+impl Asked {
+    pub(crate) fn take_answer(&self) -> Option<Result<Answer>> {
+        self.ticket.answer.lock().take()
+    }
+
+    /// The answer that has come since the last call, to a question about a path.
+    pub(crate) fn take(&self) -> Option<Result<Path>> {
+        self.take_answer().map(|answer| answer?.into_path())
+    }
+
+    /// Sleeps until the answer comes, or a fatal signal. It must have been asked with no waker.
+    pub(crate) fn wait(self) -> Result<Answer> {
+        wait::until_killed(&*self.ticket, || self.ticket.answer.lock().is_some())?;
+        self.take_answer().ok_or(EINTR)?
+    }
+}
+
+impl Answer {
+    pub(crate) fn into_path(self) -> Result<Path> {
+        match self {
+            Self::Path(path) => Ok(path),
+            Self::Paths(_) | Self::Gid(_) => Err(EINVAL),
+        }
+    }
+}
+
+impl Drop for Asked {
+    fn drop(&mut self) {
+        if !self.ticket.ended.load(Acquire) {
+            self.ticket.ended.store(true, Release);
+            self.service.inbox.lock().withdrawals = true;
+            self.service.kick();
+        }
+    }
+}
+
+impl Service {
+    /// Gives the engine an errand, in any context that `gfp` suits. A `timeout_ms` of 0 is the
+    /// default. Each answer wakes `waker`.
+    pub(crate) fn submit(
+        self: &Arc<Self>,
+        errand: Errand,
+        timeout_ms: u32,
+        waker: Option<Waker>,
+        gfp: Flags,
+    ) -> Result<Asked> {
+        let asked = self.issue(None, gfp)?;
+        let follows = matches!(errand, Errand::Follow(_));
+        let timeout_ms = Some(timeout_ms).filter(|&ms| ms != 0).unwrap_or(DEFAULT_TIMEOUT_MS);
+        let (id, deadline) = (serial(), now_ms() + u64::from(timeout_ms));
+        let waiter = Waiter::new(id, errand, asked.ticket.clone(), waker, deadline);
+        let node = RBTreeNode::new(id, waiter, gfp)?;
+
+        let mut inbox = self.inbox.lock();
+        let count = &mut inbox.counts[usize::from(follows)];
+        if *count >= settings::PATH_MAX_WAITING.get() {
+            stats::PATH_REFUSED.inc();
+            return Err(EBUSY);
+        }
+        *count += 1;
+        stats::PATH_WAITING.add((!follows).into());
+        asked.ticket.ended.store(false, Release);
+        inbox.waiters.get_or_insert_with(RBTree::new).insert(node);
+        self.kick();
+        drop(inbox);
+        Ok(asked)
+    }
+
+    fn issue(self: &Arc<Self>, answer: Option<Result<Answer>>, gfp: Flags) -> Result<Asked> {
+        let ticket = pin_init!(Ticket {
+            answer <- new_spinlock_irq!(answer),
+            ended: Atomic::new(true),
+        });
+        Ok(Asked {
+            service: self.clone(),
+            ticket: Arc::pin_init(ticket, gfp)?,
+        })
+    }
+
+    /// As [`Self::submit`], but if the cache has the answer it is there at once, with no wake-up.
+    pub(super) fn ask(
+        self: &Arc<Self>,
+        errand: Errand,
+        timeout_ms: u32,
+        waker: Option<Waker>,
+        gfp: Flags,
+    ) -> Result<Asked> {
+        if let Errand::Path(question) = &errand {
+            match self.lookup(&question.query) {
+                Err(error) if error == EAGAIN => {}
+                answer => return self.issue(Some(answer.map(Answer::Path)), gfp),
+            }
+        }
+        self.submit(errand, timeout_ms, waker, gfp)
+    }
+
+    /// Has `waker` woken for the first answer, and for each that differs from the one before.
+    pub(crate) fn follow(self: &Arc<Self>, question: Question, waker: Waker) -> Result<Asked> {
+        self.submit(Errand::Follow(question), 0, Some(waker), GFP_KERNEL)
+    }
+
+    /// Waits for a path.
+    pub(crate) fn resolve(self: &Arc<Self>, question: Question, timeout_ms: u32) -> Result<Path> {
+        match self.lookup(&question.query) {
+            Err(error) if error == EAGAIN => {
+                let asked = self.submit(Errand::Path(question), timeout_ms, None, GFP_KERNEL)?;
+                asked.wait()?.into_path()
+            }
+            answer => answer,
+        }
+    }
+}

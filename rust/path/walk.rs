@@ -1,0 +1,436 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Answering a query from the cache, under RCU.
+
+use super::{
+    entry::{Alias, Entry, Finding, Node, GIVEN_TO_STOCK, HOT},
+    port::{Recheck, Trait},
+    view::View,
+    Freshness, Path, PortView, Query, Readable, Service, Source, Subject, Topic,
+};
+use crate::{
+    os::{time::now_ms, work::Kick},
+    proto::path::{
+        key::{Key, Kind, Scope, PARTITION},
+        ledger::Standing,
+        life::Age,
+    },
+    rdma::{Gid, PathRecord, Wire},
+    settings,
+};
+use core::{cell::Cell, net::IpAddr};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, rcu, Arc},
+};
+
+/// Why a walk has not ended in a path.
+#[derive(Clone, Copy)]
+pub(super) enum Stop {
+    Failed(Error),
+    Needs(Key),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// An entry that may be served.
+#[derive(Clone, Copy)]
+struct Found<'a> {
+    entry: &'a Entry,
+    stale: bool,
+}
+
+pub(super) struct Walk<'a> {
+    service: &'a Service,
+    guard: &'a rcu::Guard,
+    pub(super) view: &'a View,
+    /// Answers that came for this asker. They count even if the cache has not kept them.
+    pub(super) memo: &'a [(Key, Entry)],
+    /// Whether using the memo also counts as using the cache.
+    pub(super) following: bool,
+    /// Who gave the last of them that was used.
+    source: Cell<Source>,
+    /// The last node that was found.
+    node: Cell<Option<&'a Node>>,
+}
+
+/// Of two reasons why ports have failed, the one that came closer to a path.
+fn more_telling(a: Error, b: Error) -> Error {
+    let order = [ENODEV, ENETDOWN, EADDRNOTAVAIL, EHOSTUNREACH];
+    let rank = |error| order.iter().position(|&it| it == error).unwrap_or(order.len());
+    core::cmp::max_by_key(a, b, |&error| rank(error))
+}
+
+#[inline]
+fn add_flag(node: &Node, flag: u32) -> bool {
+    let flags = node.flags.load(Relaxed);
+    // A race can only lose a hint.
+    if flags & flag == 0 {
+        node.flags.store(flags | flag, Relaxed);
+    }
+    flags & flag == 0
+}
+
+impl<'a> Walk<'a> {
+    #[inline]
+    pub(super) fn new(service: &'a Service, guard: &'a rcu::Guard) -> Self {
+        Self {
+            service,
+            guard,
+            view: service.readable.0.view.read(guard),
+            memo: &[],
+            following: false,
+            source: Cell::new(Source::Cache),
+            node: Cell::new(None),
+        }
+    }
+
+    #[inline]
+    fn readable(&self) -> &'a Readable {
+        &self.service.readable.0
+    }
+
+    #[inline(always)]
+    pub(super) fn path(&self, query: &Query) -> Result<Path, Stop> {
+        match query.subject {
+            Subject::Gid(dgid) => self.to_gid(query, dgid),
+            Subject::Address(address) => self.to_address(query, address),
+            Subject::Name(digest) => self.to_name(query, digest),
+        }
+    }
+
+    #[inline(always)]
+    fn find(
+        &self,
+        key: &Key,
+        standing: impl Fn(&Entry) -> Standing,
+        accepts: impl Fn(Age) -> bool,
+    ) -> Option<Found<'a>> {
+        let node = self.readable().cache.get(key, self.guard);
+        self.node.set(node);
+        let cached = node.and_then(|node| {
+            let entry = &node.value;
+            let age = Age::of(standing(entry), entry.expires, || entry.grace(), now_ms());
+            let stale = age != Age::Fresh;
+            accepts(age).then_some(Found { entry, stale })
+        });
+        let recalled = self.memo.iter().find(|(known, entry)| {
+            known == key
+                && cached.is_none_or(|cached| cached.entry.asked <= entry.asked)
+                && standing(entry) == Standing::Current
+        });
+        if cached.is_some() && (recalled.is_none() || self.following) {
+            node.map(|node| add_flag(node, HOT));
+        }
+        let Some((_, entry)) = recalled else {
+            return cached;
+        };
+        self.source.set(entry.source);
+        Some(Found { entry, stale: false })
+    }
+
+    #[inline(always)]
+    fn to_gid(&self, query: &Query, dgid: Gid) -> Result<Path, Stop> {
+        match self.on_infiniband(query, dgid, false) {
+            Some(result) => result,
+            None => self.to_foreign_gid(query, dgid),
+        }
+    }
+
+    /// What is on no local subnet is an IP address, or else is behind an InfiniBand router.
+    #[inline(never)]
+    fn to_foreign_gid(&self, query: &Query, dgid: Gid) -> Result<Path, Stop> {
+        match self.to_address(query, dgid) {
+            Err(Stop::Failed(error)) if error == ENETUNREACH && dgid.to_ip().is_ipv6() => {
+                self.behind_router(query, dgid).unwrap_or(Err(error.into()))
+            }
+            result => result,
+        }
+    }
+
+    #[inline(never)]
+    fn behind_router(&self, query: &Query, dgid: Gid) -> Option<Result<Path, Stop>> {
+        self.on_infiniband(query, dgid, true)
+    }
+
+    /// `None` if no InfiniBand port is in question.
+    #[inline(always)]
+    fn on_infiniband(&self, query: &Query, dgid: Gid, anywhere: bool) -> Option<Result<Path, Stop>> {
+        let chosen = anywhere || query.device.is_some() || !query.sgid.is_zero();
+        let mut best = None;
+        for port in self.view.ports() {
+            let is_candidate = port.suits(query)
+                && port.wire == Wire::InfiniBand
+                && (query.sgid.is_zero() || port.state.gids.contains(&query.sgid))
+                && (chosen || port.is_near(&dgid));
+            if is_candidate {
+                match self.through(port, query, dgid) {
+                    Ok(path) => return Some(Ok(path)),
+                    Err(stop) => best = Some(self.more_hopeful(best, stop)),
+                }
+            }
+        }
+        best.map(Err)
+    }
+
+    /// Prefers the first port that has yet to ask an SA that answers.
+    #[cold]
+    fn more_hopeful(&self, first: Option<Stop>, second: Stop) -> Stop {
+        let is_silent = |key: &Key| {
+            let port = key.sa_port().and_then(|serial| self.view.port(serial));
+            port.is_some_and(|port| port.is_silent())
+        };
+        match (first, second) {
+            (Some(Stop::Failed(a)), Stop::Failed(b)) => Stop::Failed(more_telling(a, b)),
+            (Some(Stop::Needs(a)), Stop::Needs(b)) if is_silent(&a) && !is_silent(&b) => second,
+            (Some(first @ Stop::Needs(_)), _) => first,
+            _ => second,
+        }
+    }
+
+    #[inline(always)]
+    fn through(&self, port: &PortView, query: &Query, dgid: Gid) -> Result<Path, Stop> {
+        let sgid = match port.state.gids.first() {
+            Some(first) if port.state.active && query.sgid.is_zero() => *first,
+            Some(_) if port.state.active => query.sgid,
+            _ => return Err(ENETDOWN.into()),
+        };
+        let pkey = port.partition(query.pkey).ok_or(EADDRNOTAVAIL)?;
+        let mut key = Key::path(port.serial, sgid, dgid, pkey);
+        if !port.has(Trait::QosOff) {
+            key = key.with_hints(&query.hints);
+        }
+        let found = match self.find_path(port, &key, query.freshness) {
+            Some(found) if !query.reversible || is_reversible(found.entry) => found,
+            found => self.find_other_path(port, key, query, found.is_some())?,
+        };
+        let Finding::InfiniBand(details) = found.entry.finding else {
+            return Err(found.entry.error().err().unwrap_or(EIO).into());
+        };
+        let mut record = PathRecord::from_parts(dgid, sgid, details);
+        if query.pkey != 0 {
+            record.set_pkey(query.pkey);
+        }
+        port.echo(&query.hints, &mut record);
+        Ok(self.finish(port, record, found))
+    }
+
+    #[inline(always)]
+    fn find_path(&self, port: &PortView, key: &Key, freshness: Freshness) -> Option<Found<'a>> {
+        let accepts = |age| match age {
+            _ if freshness == Freshness::Fabric => false,
+            Age::Fresh => true,
+            Age::Doubted => freshness == Freshness::Any || port.is_silent(),
+            Age::Lapsed => port.is_silent(),
+            Age::Expired | Age::Void => false,
+        };
+        let standing = |entry: &Entry| match (freshness, entry.source) {
+            (Freshness::Fabric, Source::Resolver) => Standing::Void,
+            _ => self.readable().path_standing(port, key, entry),
+        };
+        self.find(key, standing, accepts)
+    }
+
+    /// For when there is no entry for `key`, or one that is `irreversible` and must not be.
+    #[cold]
+    fn find_other_path(
+        &self,
+        port: &PortView,
+        key: Key,
+        query: &Query,
+        irreversible: bool,
+    ) -> Result<Found<'a>, Stop> {
+        if irreversible {
+            let key = key.reversible();
+            return self.find_path(port, &key, query.freshness).ok_or(Stop::Needs(key));
+        }
+        let found = self.in_first_partition(port, &key, query.freshness);
+        let found = found.filter(|found| !query.reversible || is_reversible(found.entry));
+        found.ok_or(Stop::Needs(key))
+    }
+
+    /// Left to choose, OpenSM takes the lowest partition that both ends share. That is known if each
+    /// lower one is known to lack the destination.
+    fn in_first_partition(&self, port: &PortView, key: &Key, freshness: Freshness) -> Option<Found<'a>> {
+        if key.pkey != 0 || !port.has(Trait::QosOff) {
+            return None;
+        }
+        let mut floor = 0;
+        loop {
+            let higher = port.state.pkeys.iter().filter(|&it| it & PARTITION > floor);
+            let pkey = *higher.min_by_key(|&it| it & PARTITION)?;
+            floor = pkey & PARTITION;
+            let key = Key::path(port.serial, key.source, key.subject, pkey);
+            match self.find_path(port, &key, freshness) {
+                Some(found) if found.entry.error().is_ok() => return Some(found),
+                Some(_) => {}
+                None if self.node.get().is_none() && self.has_table(port, &key) => {}
+                None => return None,
+            }
+        }
+    }
+
+    /// Whether the cache still has every path in the partition of `key`.
+    fn has_table(&self, port: &PortView, key: &Key) -> bool {
+        let key = Key::table(port.serial, key.source, key.pkey);
+        self.readable().cache.get(&key, self.guard).is_some_and(|Node { value, .. }| {
+            matches!(value.finding, Finding::Table(_))
+                && now_ms() < value.expires
+                && port.ledger.is_quiet_since(value.asked)
+                && !self.service.evicted.is_after(value.asked)
+        })
+    }
+
+    #[inline(always)]
+    fn finish(&self, port: &PortView, record: PathRecord, found: Found<'_>) -> Path {
+        Path {
+            record,
+            device: port.device.id(),
+            port: port.number,
+            ifindex: found.entry.hop.ifindex,
+            wire: port.wire,
+            source: self.source.get(),
+            stale: found.stale,
+            expires: found.entry.expires,
+        }
+    }
+
+    /// Fails if no port suits the query.
+    fn scope(&self, query: &Query) -> Result<Scope> {
+        let mut scope = Scope {
+            net: query.net.0,
+            device: 0,
+            port: query.port,
+            pkey: query.pkey,
+        };
+        let mut ports = self.view.ports().filter(|port| port.suits(query));
+        let owns_source = |port: &&PortView| {
+            port.wire == Wire::InfiniBand && port.state.gids.contains(&query.sgid)
+        };
+        if let Some(port) = ports.clone().find(owns_source) {
+            (scope.device, scope.port) = (port.device_serial, port.number);
+        } else if query.device.is_some() || query.port != 0 {
+            let port = ports.next().ok_or(ENODEV)?;
+            scope.device = query.device.map_or(0, |_| port.device_serial);
+        }
+        Ok(scope)
+    }
+
+    fn find_scoped(&self, key: &Key, skip_cache: bool) -> Option<Found<'a>> {
+        let standing = |entry: &Entry| self.readable().standing(self.view, key, entry);
+        self.find(key, standing, |age| age == Age::Fresh && !skip_cache)
+    }
+
+    #[inline(never)]
+    fn to_address(&self, query: &Query, address: Gid) -> Result<Path, Stop> {
+        let scope = self.scope(query)?;
+        let ip = address.to_ip();
+        let unscoped = scope.device == 0
+            && query.sgid.is_zero()
+            && matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let is_special = ip.is_unspecified() || ip.is_loopback() || ip.is_multicast();
+        if is_special || unscoped || !self.view.ports().any(|port| port.suits(query)) {
+            return Err(ENETUNREACH.into());
+        }
+        let key = Key::scoped(Kind::Address, address, query.sgid, scope);
+        let found = self.find_scoped(&key, query.freshness == Freshness::Fabric);
+        let found = found.ok_or(Stop::Needs(key))?;
+        match found.entry.finding {
+            Finding::Ip { port, sgid, details } => {
+                let port = self.view.port(port).ok_or(ENODEV)?;
+                Ok(self.finish(port, PathRecord::from_parts(address, sgid, details), found))
+            }
+            Finding::Gid(alias) => {
+                let query = self.narrowed(query, &alias);
+                let path = self.behind_router(&query, alias.dgid).unwrap_or(Err(ENETUNREACH.into()));
+                path.map(|path| until(path, found))
+            }
+            _ => Err(found.entry.error().err().unwrap_or(EIO).into()),
+        }
+    }
+
+    fn find_name(&self, query: &Query, [first, second]: [Gid; 2]) -> Result<Found<'a>, Stop> {
+        let key = Key::scoped(Kind::Name, first, second, self.scope(query)?);
+        let realm = self.view.realm(query.net);
+        self.find_scoped(&key, false).ok_or(match realm {
+            Some(realm) if realm.is_asked_about(Topic::Names) => Stop::Needs(key),
+            _ => ESRCH.into(),
+        })
+    }
+
+    #[inline(never)]
+    fn to_name(&self, query: &Query, digest: [Gid; 2]) -> Result<Path, Stop> {
+        let found = self.find_name(query, digest)?;
+        let path = match found.entry.finding {
+            Finding::Gid(alias) => self.to_gid(&self.narrowed(query, &alias), alias.dgid),
+            Finding::Address(address) => self.to_address(query, address),
+            _ => Err(found.entry.error().err().unwrap_or(EIO).into()),
+        };
+        path.map(|path| until(path, found))
+    }
+
+    /// The address that the name in `query` stands for, if that is cached.
+    pub(super) fn address_of_name(&self, query: &Query) -> Option<Gid> {
+        let Subject::Name(digest) = query.subject else {
+            return None;
+        };
+        match self.find_name(query, digest).ok()?.entry.finding {
+            Finding::Address(address) => Some(address),
+            _ => None,
+        }
+    }
+
+    /// `query`, with what its asker has left open filled in from `alias`.
+    fn narrowed(&self, query: &Query, alias: &Alias) -> Query {
+        let mut query = *query;
+        let device = self.view.device(alias.device).map(|port| port.device.id());
+        if query.sgid.is_zero() && query.device.is_none_or(|own| Some(own) == device) {
+            query.device = device;
+            query.port = if query.port == 0 { alias.port } else { query.port };
+        }
+        if !alias.sgid.is_zero() {
+            query.sgid = alias.sgid;
+        }
+        query.pkey = if query.pkey == 0 { alias.pkey } else { query.pkey };
+        query
+    }
+
+    /// Follows a walk whose path goes to a stock ULP. One that asks again may have seen it fail.
+    #[inline(never)]
+    pub(super) fn note_stock_use(&self, service: &Arc<Service>) {
+        let Some(node) = self.node.get().filter(|node| !add_flag(node, GIVEN_TO_STOCK)) else {
+            return;
+        };
+        let recheck = Recheck {
+            key: *node.key(),
+            due: node.value.asked.time() + u64::from(settings::PATH_RECHECK_MS.get()),
+        };
+        let port = recheck.key.sa_port().and_then(|serial| self.view.port(serial));
+        if self.source.get() == Source::Cache && port.is_some_and(|port| port.recheck(recheck)) {
+            service.kick();
+        }
+    }
+}
+
+/// A path lasts no longer than the name or address that led to it.
+fn until(path: Path, alias: Found<'_>) -> Path {
+    Path {
+        expires: path.expires.min(alias.entry.expires),
+        ..path
+    }
+}
+
+/// True also of the lack of a path, which then has no reversible one either.
+#[inline]
+fn is_reversible(entry: &Entry) -> bool {
+    match entry.finding {
+        Finding::InfiniBand(details) => {
+            PathRecord::from_parts(Gid::ZERO, Gid::ZERO, details).reversible != 0
+        }
+        _ => true,
+    }
+}
