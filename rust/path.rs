@@ -306,7 +306,7 @@ impl Drop for Running {
         /// An SA that is slower than this finds out when its Reports go unanswered.
         const UNSUBSCRIBE_MS: u32 = 2000;
         let service = self.service();
-        service.with_engine(Engine::unsubscribe);
+        service.with_engine(|engine| engine.unsubscribe(service));
         let view = service.view();
         let subscribed = |port: &PortView| port.subscription().may_be_known_to_sa();
         wait::at_most(&**service, UNSUBSCRIBE_MS, || !view.ports().any(subscribed));

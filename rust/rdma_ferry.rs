@@ -7,7 +7,11 @@
 use kernel::prelude::*;
 
 mod bindings;
+#[forbid(unsafe_code)]
+mod msg;
 mod os;
+#[forbid(unsafe_code)]
+mod path;
 #[forbid(unsafe_code)]
 #[expect(unreachable_pub, reason = "the host builds it as a library")]
 mod proto;

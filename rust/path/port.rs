@@ -221,8 +221,7 @@ impl Client for Service {
             }
         }
         let adapter = KBox::new(Adapter { service: self, ports }, GFP_KERNEL)?;
-        let service = &adapter.service;
-        service.with_engine(|engine| engine.add_ports(service, &adapter.ports))?;
+        adapter.service.with_engine(|engine| engine.add_ports(&adapter.ports))?;
         Ok(adapter)
     }
 }

@@ -62,9 +62,9 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    pub(super) fn take(&mut self) -> Option<RBTreeNode<u64, Waiter>> {
+    pub(super) fn take(&mut self) -> Option<(u64, RBTreeNode<u64, Waiter>)> {
         let cursor = self.waiters.as_mut()?.cursor_front_mut()?;
-        Some(cursor.remove_current().1)
+        Some((*cursor.current().0, cursor.remove_current().1))
     }
 
     /// The engine has finished with a waiter.

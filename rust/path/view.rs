@@ -17,6 +17,18 @@ use kernel::{
     },
 };
 
+/// The prefix by which every port can be named on its own subnet.
+const LINK_LOCAL: u64 = 0xfe80 << 48;
+
+/// `dgid` as the SA of the subnet of `sgid` writes it.
+#[inline]
+pub(super) fn as_seen_from(sgid: &Gid, mut dgid: Gid) -> Gid {
+    if dgid.prefix() == LINK_LOCAL {
+        dgid.0[..8].copy_from_slice(&sgid.0[..8]);
+    }
+    dgid
+}
+
 /// A port, with its state when the view was made.
 #[derive(Clone)]
 pub(crate) struct PortView {
@@ -76,7 +88,6 @@ impl PortView {
     /// Whether `gid` is on the port's own subnet.
     #[inline]
     pub(super) fn is_near(&self, gid: &Gid) -> bool {
-        const LINK_LOCAL: u64 = 0xfe80 << 48;
         let own = self.state.gids.first();
         gid.prefix() == LINK_LOCAL || own.is_some_and(|own| own.prefix() == gid.prefix())
     }

@@ -5,7 +5,7 @@
 use super::{
     entry::{Alias, Entry, Finding, Node, GIVEN_TO_STOCK, HOT},
     port::{Recheck, Trait},
-    view::View,
+    view::{as_seen_from, View},
     Freshness, Path, PortView, Query, Readable, Service, Source, Subject, Topic,
 };
 use crate::{
@@ -199,6 +199,7 @@ impl<'a> Walk<'a> {
             Some(_) if port.state.active => query.sgid,
             _ => return Err(ENETDOWN.into()),
         };
+        let dgid = as_seen_from(&sgid, dgid);
         let pkey = port.partition(query.pkey).ok_or(EADDRNOTAVAIL)?;
         let mut key = Key::path(port.serial, sgid, dgid, pkey);
         if !port.has(Trait::QosOff) {

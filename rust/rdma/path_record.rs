@@ -91,15 +91,6 @@ impl PathRecord {
         })
     }
 
-    /// A record that has nothing but its ends, as on iWARP.
-    pub(crate) fn between(sgid: Gid, dgid: Gid) -> Self {
-        Self {
-            sgid,
-            dgid,
-            ..Self::default()
-        }
-    }
-
     pub(crate) fn details(&self) -> PathDetails {
         let parts: Parts = zerocopy::transmute!(*self);
         parts.details

@@ -19,6 +19,11 @@ pub struct Budget {
 }
 
 impl Budget {
+    /// Allows no burst until one has been earned.
+    pub fn exhaust(&mut self, per_minute: u32, now: u64) {
+        (self.debt, self.time) = (u64::from(per_minute) * MINUTE, now);
+    }
+
     /// Pays for a request, or tells when that can be done.
     pub fn spend(&mut self, per_minute: u32, now: u64) -> Result<(), u64> {
         let rate = u64::from(per_minute.max(1));

@@ -1,0 +1,187 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What an admin does to the cache: list, flush and warm it.
+
+use super::{
+    entry::{Finding, Node},
+    view::View,
+    walk::Walk,
+    Answer, Errand, Event, EventKind, Path, PortView, Query, Service, Subject,
+};
+use crate::{
+    os::net::NetId,
+    proto::path::{
+        key::{Key, Kind},
+        life::Age,
+        sa::Pattern,
+    },
+    rdma::{DeviceId, Gid, PathRecord, Wire},
+};
+use kernel::{
+    prelude::*,
+    sync::{rcu, Arc},
+};
+
+/// Some of the ports that a namespace sees.
+#[derive(Clone, Copy)]
+pub(crate) struct Selection {
+    pub(crate) net: NetId,
+    pub(crate) device: Option<DeviceId>,
+    /// 0 for all.
+    pub(crate) port: u32,
+    pub(crate) infiniband: bool,
+}
+
+impl Selection {
+    pub(crate) fn query(&self, subject: Subject) -> Query {
+        Query {
+            device: self.device,
+            port: self.port,
+            infiniband: self.infiniband,
+            ..Query::new(subject, self.net)
+        }
+    }
+
+    pub(crate) fn ports<'a>(&self, view: &'a View) -> impl Iterator<Item = &'a PortView> + Clone {
+        let query = self.query(Subject::Gid(Gid::ZERO));
+        view.ports().filter(move |port| port.suits(&query))
+    }
+
+    /// Its InfiniBand ports that are active. It fails if there are none.
+    fn active<'a>(&self, view: &'a View) -> Result<impl Iterator<Item = &'a PortView> + Clone> {
+        let ports = self.ports(view).filter(|port| port.wire == Wire::InfiniBand);
+        ports.clone().next().ok_or(ENODEV)?;
+        let ports = ports.filter(|port| port.state.active && !port.state.gids.is_empty());
+        ports.clone().next().ok_or(ENETDOWN)?;
+        Ok(ports)
+    }
+}
+
+impl Service {
+    /// The path in `node`, if it would be served.
+    fn path_in(&self, view: &View, selection: &Selection, node: &Node) -> Option<Path> {
+        let (key, entry) = (node.key(), &node.value);
+        let (serial, sgid, details) = match entry.finding {
+            Finding::InfiniBand(details) if key.kind == Kind::Path => (key.sa_port()?, key.source, details),
+            Finding::Ip { port, sgid, details } if key.scope()?.net == selection.net.0 => (port, sgid, details),
+            _ => return None,
+        };
+        let port = selection.ports(view).find(|port| port.serial == serial)?;
+        let stale = match self.readable.0.age(view, key, entry) {
+            Age::Fresh => false,
+            Age::Doubted => true,
+            Age::Lapsed if port.is_silent() => true,
+            _ => return None,
+        };
+        let mut record = PathRecord::from_parts(key.subject, sgid, details);
+        // They tell the entries for one destination apart.
+        key.hints().service_id.map(|id| record.set_service_id(id));
+        key.hints().qos_class.map(|class| record.set_qos_class(class));
+        Some(Path {
+            record,
+            device: port.device.id(),
+            port: port.number,
+            ifindex: entry.hop.ifindex,
+            wire: port.wire,
+            source: entry.source,
+            stale,
+            expires: entry.expires,
+        })
+    }
+
+    /// Passes `visit` the cached paths until it fails, going on from `cursor`, which starts at 0.
+    ///
+    /// A path that stays cached meanwhile is passed at least once.
+    pub(crate) fn list(
+        &self,
+        selection: &Selection,
+        cursor: &mut u64,
+        mut visit: impl FnMut(&Path) -> Result,
+    ) -> Result {
+        let view = self.view();
+        self.with_store(|store| {
+            // From the end, as removing an entry moves the last one down.
+            let end = (cursor.wrapping_sub(1) as usize).min(store.len());
+            for position in (0..end).rev() {
+                *cursor = position as u64 + 2;
+                let path = store.at(position).and_then(|node| self.path_in(&view, selection, node));
+                path.as_ref().map_or(Ok(()), &mut visit)?;
+            }
+            *cursor = 1;
+            Ok(())
+        })
+    }
+
+    /// Drops the paths to `dgid`, or all, from the selected ports. With neither a port nor a GID,
+    /// the namespace's names and addresses go too.
+    pub(crate) fn flush(self: &Arc<Self>, selection: &Selection, dgid: Option<Gid>) {
+        let (view, stamp) = (self.view(), self.stamp());
+        let is_everything = selection.device.is_none() && selection.port == 0 && dgid.is_none();
+        // Only who may use every port may take paths from other namespaces.
+        let is_own = |port: &&PortView| match port.state.interface {
+            Some(interface) => interface.net == selection.net || !is_everything && selection.infiniband,
+            None => selection.infiniband,
+        };
+        for port in selection.ports(&view).filter(is_own) {
+            match &dgid {
+                Some(dgid) => port.ledger.change_at(dgid, stamp),
+                None => port.ledger.flush(stamp),
+            }
+        }
+        if let Some(realm) = view.realm(selection.net).filter(|_| is_everything) {
+            realm.ledger.flush(stamp);
+        }
+        self.with_engine(|engine| engine.scan(self));
+        self.spread_news();
+        self.publish(Event {
+            gid: dgid,
+            ..Event::in_net(EventKind::Flushed, selection.net)
+        });
+    }
+
+    /// Fetches every path from the selected ports in the partition `pkey`, or with 0 in each.
+    pub(crate) fn warm(self: &Arc<Self>, selection: &Selection, pkey: u16, timeout_ms: u32) -> Result<u32> {
+        let (view, mut tables) = (self.view(), KVec::new());
+        for port in selection.active(&view)? {
+            let is_meant = |&own: &u16| pkey == 0 || port.partition(pkey) == Some(own);
+            for own in port.state.pkeys.iter().copied().filter(is_meant) {
+                let sgid = *port.state.gids.first().ok_or(ENETDOWN)?;
+                let errand = Errand::Flight(Key::table(port.serial, sgid, own));
+                tables.push(self.submit(errand, timeout_ms, None, GFP_KERNEL)?, GFP_KERNEL)?;
+            }
+        }
+        drop(view);
+        if tables.is_empty() {
+            return Err(EADDRNOTAVAIL);
+        }
+        tables.into_iter().try_fold(0u32, |sum, table| match table.wait()? {
+            Answer::Paths(count) => Ok(sum.saturating_add(count)),
+            _ => Err(EIO),
+        })
+    }
+
+    /// Asks the SA for the path to a LID, from the first port that suits `query`.
+    pub(crate) fn resolve_lid(self: &Arc<Self>, selection: &Selection, query: &Query, dlid: u16, timeout_ms: u32) -> Result<Path> {
+        let view = self.view();
+        let has_source = |port: &PortView| query.sgid.is_zero() || port.state.gids.contains(&query.sgid);
+        let suits = |port: &&PortView| has_source(port) && port.partition(query.pkey).is_some();
+        let port = selection.active(&view)?.find(suits).ok_or(EADDRNOTAVAIL)?;
+        let sgid = port.state.gids.iter().find(|&it| query.sgid.is_zero() || *it == query.sgid);
+        let key = Key::path(port.serial, *sgid.ok_or(ENETDOWN)?, Gid::ZERO, query.pkey);
+        let key = if query.reversible { key.reversible() } else { key };
+        let errand = Errand::Verbatim(port.serial, Pattern::of(&key, &query.hints).to_lid(dlid));
+        drop(view);
+        self.submit(errand, timeout_ms, None, GFP_KERNEL)?.wait()?.into_path()
+    }
+
+    /// The IP address that the name in `query` stands for, if that is cached.
+    pub(crate) fn address_of_name(&self, query: &Query) -> Option<Gid> {
+        let guard = rcu::read_lock();
+        Walk::new(self, &guard).address_of_name(query)
+    }
+
+    /// Follows a change of the settings.
+    pub(crate) fn reconfigure(self: &Arc<Self>) {
+        self.with_engine(|engine| engine.scan(self));
+    }
+}

@@ -1,0 +1,304 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The one query for a key, from its start to its landing in the cache.
+
+use super::{Engine, RETRY_MS};
+use crate::{
+    os::{net::Net, task::cond_resched, time::now_ms, trace_path as trace},
+    path::{
+        entry::{Entry, Finding},
+        store::Installed,
+        Errand, Event, EventKind, Freshness, Hints, Service, Source,
+    },
+    proto::path::{
+        dest::HostName,
+        key::{Key, Kind},
+        ledger::{Stamp, Standing},
+        sa::Pattern,
+    },
+    settings, stats,
+};
+use kernel::{prelude::*, sync::Arc};
+
+/// How long a flight goes on with no waiter, so that the next asker finds its answer.
+const UNATTENDED_MS: u64 = 10_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    Starting,
+    /// The resolver has the question with this ID, until that time.
+    Inquiring(u64, u64),
+    /// In the queue of a station, or of the probes.
+    Queued,
+    /// With the SA, or being probed.
+    Sent,
+    /// To start again at this time.
+    Resting(u64),
+}
+
+pub(super) struct Flight {
+    pub(super) stage: Stage,
+    pub(super) asked: Stamp,
+    /// Requests that the SA has not answered, or answered with "busy".
+    pub(super) attempts: u32,
+    /// Whether to pass the resolver by.
+    pub(super) fabric_only: bool,
+    /// The first asker's, whether or not they are in the key.
+    pub(super) hints: Hints,
+    pub(super) pattern: Option<Pattern>,
+    pub(super) name: Option<KBox<HostName>>,
+    /// For a name or an address.
+    pub(super) net: Option<Net>,
+    /// Some may have left.
+    pub(super) waiters: KVVec<u64>,
+    started: u64,
+}
+
+impl Flight {
+    pub(super) fn new(key: &Key, fabric_only: bool) -> Self {
+        Self {
+            stage: Stage::Starting,
+            asked: Stamp::ANCIENT,
+            attempts: 0,
+            fabric_only,
+            hints: key.hints(),
+            pattern: None,
+            name: None,
+            net: None,
+            waiters: KVVec::new(),
+            started: now_ms(),
+        }
+    }
+
+    pub(super) fn in_net(self, net: Net) -> Self {
+        Self {
+            net: Some(net),
+            ..self
+        }
+    }
+}
+
+/// Fires a tracepoint about the flight for `key`.
+pub(super) fn trace_flight(
+    service: &Service,
+    point: fn(&CStr, u32, &[u8; 16], &CStr, Result),
+    key: &Key,
+    source: Source,
+    result: Result,
+) {
+    let view = service.view();
+    let port = key.sa_port().and_then(|serial| view.port(serial));
+    let name = port.map(|port| port.device.name());
+    let who = match source {
+        Source::Cache => c"nobody",
+        Source::Resolver => c"resolver",
+        Source::Sa => c"sa",
+        Source::Neighbour => c"neighbour",
+        Source::Route => c"route",
+    };
+    let (device, number) = (name.as_ref().map_or(c"", |it| it.as_cstr()), port.map_or(0, |it| it.number));
+    point(device, number, &key.subject.0, who, result);
+}
+
+impl Engine {
+    /// Puts a waiter on the flight for `key`, which it starts if there is none.
+    pub(super) fn board(&mut self, id: u64, key: &Key) -> Result {
+        if let Some(flight) = self.flights.get_mut(key) {
+            stats::PATH_MERGED.inc();
+            return Ok(flight.waiters.push(id, GFP_KERNEL)?);
+        }
+        let waiter = self.waiters.get(&id).ok_or(ENOENT)?;
+        let mut flight = Flight::new(key, false);
+        flight.waiters.push(id, GFP_KERNEL)?;
+        match (&waiter.errand, waiter.question()) {
+            (Errand::Verbatim(_, pattern), _) => flight.pattern = Some(*pattern),
+            (_, Some(question)) => {
+                flight.hints = question.query.hints;
+                flight.fabric_only = question.query.freshness == Freshness::Fabric && key.kind == Kind::Path;
+                flight.net = key.scope().map(|_| question.net.clone());
+                if let Some(name) = question.name.as_ref().filter(|_| key.kind == Kind::Name) {
+                    flight.name = Some(KBox::new(name.clone(), GFP_KERNEL)?);
+                }
+            }
+            _ => flight.net = key.scope().map(|_| Net::initial()),
+        }
+        self.launch(key, flight)
+    }
+
+    /// There must be no flight for `key`.
+    pub(super) fn launch(&mut self, key: &Key, flight: Flight) -> Result {
+        if self.flight_count / 2 >= settings::PATH_MAX_WAITING.get() as usize {
+            stats::PATH_REFUSED.inc();
+            return Err(EBUSY);
+        }
+        self.flights.try_create_and_insert(*key, flight, GFP_KERNEL)?;
+        self.flight_count += 1;
+        self.restart(key);
+        Ok(())
+    }
+
+    pub(super) fn restart(&mut self, key: &Key) {
+        let pushed = self.starting.push(*key);
+        self.enter(key, Stage::Starting, pushed);
+        self.alarm.set(0);
+    }
+
+    /// Moves a flight to `stage`, or if there was no memory to queue it, has it try again.
+    pub(super) fn enter(&mut self, key: &Key, stage: Stage, queued: Result) {
+        let stage = queued.map_or_else(|_| Stage::Resting(now_ms() + RETRY_MS), |()| stage);
+        if let Stage::Resting(time) | Stage::Inquiring(_, time) = stage {
+            self.flight_alarm.set(time);
+        }
+        if let Some(flight) = self.flights.get_mut(key) {
+            if let Stage::Inquiring(id, _) = core::mem::replace(&mut flight.stage, stage) {
+                self.inquiries.remove(&id);
+            }
+        }
+    }
+
+    /// The flight for `key`, if it is at `stage` and still has a purpose.
+    pub(super) fn flight_at(&mut self, key: &Key, stage: Stage) -> Option<&mut Flight> {
+        let flight = self.flights.get_mut(key).filter(|flight| flight.stage == stage)?;
+        if now_ms() >= flight.started + UNATTENDED_MS {
+            let is_aboard = |id: &u64| self.waiters.get(id).is_some_and(|it| it.waits_for == Some(*key));
+            flight.waiters.retain(|id| is_aboard(id));
+            if flight.waiters.is_empty() {
+                self.remove_flight(key);
+            }
+        }
+        self.flights.get_mut(key)
+    }
+
+    fn remove_flight(&mut self, key: &Key) -> Option<Flight> {
+        let flight = self.flights.remove(key)?;
+        if let Stage::Inquiring(id, _) = flight.stage {
+            self.inquiries.remove(&id);
+        }
+        self.flight_count -= 1;
+        Some(flight)
+    }
+
+    pub(super) fn start_flights(&mut self, service: &Arc<Service>) {
+        // Those that start over meanwhile wait for the next run.
+        let mut starting = core::mem::take(&mut self.starting);
+        while let Some(key) = starting.pop() {
+            if self.flight_at(&key, Stage::Starting).is_some() {
+                self.start(service, &key);
+            }
+            cond_resched();
+        }
+        self.start_probes(service);
+    }
+
+    fn start(&mut self, service: &Arc<Service>, key: &Key) {
+        if let Some(scope) = key.scope() {
+            if let Err(error) = self.ensure_realm(service, scope.net) {
+                return self.fail(service, key, error);
+            }
+        }
+        if !self.inquire(service, key) {
+            self.ask_fabric(service, key, ESRCH);
+        }
+    }
+
+    /// Follows the resolver. What only it can answer fails with `error`.
+    pub(super) fn ask_fabric(&mut self, service: &Arc<Service>, key: &Key, error: Error) {
+        let queued = match (key.kind, key.sa_port()) {
+            (Kind::Address, _) => self.unprobed.push(*key),
+            (_, Some(serial)) => match self.station(serial).map(|it| it.enqueue(key)) {
+                Some(Some(queued)) => queued,
+                Some(None) => return self.call_off(service, key, ENETDOWN),
+                None => return self.call_off(service, key, ENODEV),
+            },
+            (_, None) => return self.fail(service, key, error),
+        };
+        self.enter(key, Stage::Queued, queued);
+    }
+
+    /// Calls `visit` for each flight that `is_meant`. It may add and remove flights.
+    pub(super) fn each_flight(
+        &mut self,
+        is_meant: impl Fn(&Key, &Flight) -> bool,
+        mut visit: impl FnMut(&mut Self, &Key),
+    ) {
+        let mut next = self.flights.keys().next().copied();
+        while let Some(cursor) = next.and_then(|key| self.flights.cursor_lower_bound(&key)) {
+            let (&key, flight) = cursor.current();
+            let meant = is_meant(&key, flight);
+            next = cursor.peek_next().map(|(key, _)| *key);
+            if meant {
+                visit(self, &key);
+                cond_resched();
+            }
+        }
+    }
+
+    /// Attends to flights whose time has come.
+    pub(super) fn review_flights(&mut self, service: &Arc<Service>) {
+        let now = now_ms();
+        if !self.flight_alarm.rings(now) {
+            return;
+        }
+        let is_timed = |_: &Key, it: &Flight| matches!(it.stage, Stage::Resting(_) | Stage::Inquiring(..));
+        self.each_flight(is_timed, |this, key| match this.flights.get(key).map(|it| it.stage) {
+            Some(Stage::Resting(time) | Stage::Inquiring(_, time)) if time > now => this.flight_alarm.set(time),
+            Some(Stage::Resting(_)) => this.restart(key),
+            _ => {
+                stats::RESOLVER_TIMEOUTS.inc();
+                this.ask_fabric(service, key, ETIMEDOUT);
+            }
+        });
+    }
+
+    /// Ends a flight whose port cannot carry it. Questions about paths may find another.
+    pub(super) fn call_off(&mut self, service: &Arc<Service>, key: &Key, error: Error) {
+        // A walk through an old view would only come back here.
+        if self.view_is_old {
+            return self.enter(key, Stage::Starting, Err(ENOMEM));
+        }
+        for id in self.remove_flight(key).into_iter().flat_map(|it| it.waiters) {
+            self.disembark(service, id, key, Err(error));
+        }
+    }
+
+    pub(super) fn fail(&mut self, service: &Arc<Service>, key: &Key, error: Error) {
+        self.land(service, key, Entry::mishap(error, service.stamp()));
+    }
+
+    /// Ends a flight with its answer, unless an event has overtaken that.
+    pub(super) fn land(&mut self, service: &Arc<Service>, key: &Key, entry: Entry) {
+        let view = service.view();
+        let is_mishap = entry.source == Source::Cache;
+        if !is_mishap && service.readable.0.standing(&view, key, &entry) != Standing::Current {
+            return self.restart(key);
+        }
+        trace_flight(service, trace::answer, key, entry.source, entry.error());
+        if !is_mishap && !matches!(key.kind, Kind::Verbatim | Kind::Mapping) {
+            let installed = service.with_store(|store| store.install(service, key, entry));
+            self.installed(service, key, &entry, installed);
+        }
+        for id in self.remove_flight(key).into_iter().flat_map(|it| it.waiters) {
+            self.disembark(service, id, key, Ok(&entry));
+            cond_resched();
+        }
+    }
+
+    /// Follows an attempt to put an answer into the cache.
+    pub(super) fn installed(&mut self, service: &Arc<Service>, key: &Key, entry: &Entry, how: Result<Installed>) {
+        self.plan_scan();
+        match (entry.finding, entry.source) {
+            (Finding::Absent(_) | Finding::Table(_), _) | (_, Source::Cache) => {}
+            (_, Source::Resolver) => stats::PATH_FROM_RESOLVER.inc(),
+            (_, Source::Sa) => stats::PATH_FROM_SA.inc(),
+            (_, Source::Neighbour) => stats::PATH_FROM_NEIGHBOUR.inc(),
+            (_, Source::Route) => stats::PATH_FROM_ROUTE.inc(),
+        }
+        if how == Ok(Installed::Changed) {
+            service.spread_news();
+            let station = key.sa_port().and_then(|serial| self.station(serial));
+            if let Some(station) = station.filter(|_| key.kind == Kind::Path) {
+                service.publish(Event::at_gid(EventKind::PathChanged, &station.port, key.subject));
+            }
+        }
+    }
+}
