@@ -22,6 +22,7 @@ mod probe;
 mod query;
 mod realm;
 mod resolver;
+mod sa_query;
 mod standing;
 mod store;
 mod ticket;
@@ -37,7 +38,7 @@ pub(crate) use self::{
     query::{Freshness, Path, Query, Question, Source, Subject},
     resolver::{Inquiry, Resolver, Topic, Verdict},
     ticket::{Answer, Asked, Errand},
-    view::PortView,
+    view::{PortView, View},
 };
 pub(crate) use crate::proto::path::{dest::Dest, key::Hints};
 
@@ -49,7 +50,6 @@ use self::{
     realm::Realm,
     store::Store,
     ticket::Inbox,
-    view::View,
     walk::{Stop, Walk},
 };
 use crate::{
@@ -175,6 +175,14 @@ impl Service {
     /// For process context.
     pub(crate) fn view(&self) -> Arc<View> {
         self.readable.0.view.get()
+    }
+
+    /// A view that shows every event so far, unless memory is short.
+    pub(crate) fn settled_view(self: &Arc<Self>) -> Arc<View> {
+        if !self.view().is_settled() {
+            self.with_engine(|engine| engine.follow_ports(self));
+        }
+        self.view()
     }
 
     /// Follows a mark. Any context.

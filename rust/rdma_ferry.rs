@@ -2,11 +2,12 @@
 
 //! Ferry: cached paths and reliable messages for RDMA users in the kernel.
 
-#![allow(dead_code, unused_imports, unused_macros)]
-
 use kernel::prelude::*;
 
 mod bindings;
+mod capi;
+#[forbid(unsafe_code)]
+mod control;
 #[forbid(unsafe_code)]
 mod msg;
 mod os;
@@ -26,12 +27,31 @@ module! {
     name: "rdma_ferry",
     description: "Cached paths and reliable messages for RDMA users",
     license: "GPL",
+    params: {
+        responder: bool {
+            default: true,
+            description: "Answer the path queries of stock ULPs; turn off to keep ibacm",
+        },
+    },
 }
 
-struct Ferry {}
+/// The parts stop in this order.
+struct Ferry {
+    _responder: Option<control::Responder>,
+    _entry_points: capi::EntryPoints,
+    _paths: path::Running,
+}
 
 impl kernel::Module for Ferry {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        Ok(Self {})
+        let paths = path::Running::start()?;
+        let messages = msg::Service::new(paths.service())?;
+        let entry_points = capi::EntryPoints::open(paths.service(), messages)?;
+        let responder = module_parameters::responder.value();
+        Ok(Self {
+            _responder: responder.then(|| control::Responder::start(paths.service())).transpose()?,
+            _entry_points: entry_points,
+            _paths: paths,
+        })
     }
 }

@@ -19,17 +19,23 @@ pub(crate) struct Setting {
 }
 
 impl Setting {
+    pub(crate) const fn new(name: &'static str, help: &'static str, initial: u32, minimum: u32, maximum: u32) -> Self {
+        Self { name, help, initial, minimum, maximum, value: Atomic::new(initial) }
+    }
+
+    #[inline]
     pub(crate) fn get(&self) -> u32 {
         self.value.load(Relaxed)
     }
 
-    pub(crate) fn set(&self, value: u64) -> Result {
-        let value = u32::try_from(value).map_err(|_| ERANGE)?;
-        if !(self.minimum..=self.maximum).contains(&value) {
-            return Err(ERANGE);
-        }
+    pub(crate) fn check(&self, value: u64) -> Result<u32> {
+        let value = u32::try_from(value).ok();
+        value.filter(|it| (self.minimum..=self.maximum).contains(it)).ok_or(ERANGE)
+    }
+
+    /// Takes a value from [`Self::check`].
+    pub(crate) fn set(&self, value: u32) {
         self.value.store(value, Relaxed);
-        Ok(())
     }
 }
 
@@ -37,14 +43,8 @@ macro_rules! settings {
     ($($name:ident = $initial:literal in $minimum:literal..=$maximum:literal: $help:literal,)*) => {
         $(
             #[doc = $help]
-            pub(crate) static $name: Setting = Setting {
-                name: stringify!($name),
-                help: $help,
-                initial: $initial,
-                minimum: $minimum,
-                maximum: $maximum,
-                value: Atomic::new($initial),
-            };
+            pub(crate) static $name: Setting =
+                Setting::new(stringify!($name), $help, $initial, $minimum, $maximum);
         )*
 
         pub(crate) static ALL: &[&Setting] = &[$(&$name),*];

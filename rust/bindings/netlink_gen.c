@@ -91,6 +91,18 @@ static const struct nla_policy ferry_resolver_withdraw_nl_policy[FERRY_A_PATH_DG
 	[FERRY_A_PATH_DGID] = NLA_POLICY_EXACT_LEN(16),
 };
 
+/* FERRY_CMD_PEER_PING - do */
+static const struct nla_policy ferry_peer_ping_nl_policy[FERRY_A_PEER_TIMEOUT_MS + 1] = {
+	[FERRY_A_PEER_NAME] = { .type = NLA_NUL_STRING, .len = FERRY_NAME_MAX, },
+	[FERRY_A_PEER_ADDRESS] = NLA_POLICY_MAX_LEN(16),
+	[FERRY_A_PEER_GID] = NLA_POLICY_EXACT_LEN(16),
+	[FERRY_A_PEER_PORT_NUMBER] = { .type = NLA_U16, },
+	[FERRY_A_PEER_PKEY] = { .type = NLA_U16, },
+	[FERRY_A_PEER_TRAFFIC_CLASS] = { .type = NLA_U8, },
+	[FERRY_A_PEER_SIZE] = { .type = NLA_U32, },
+	[FERRY_A_PEER_TIMEOUT_MS] = { .type = NLA_U32, },
+};
+
 /* Ops table for ferry */
 static const struct genl_split_ops ferry_nl_ops[] = {
 	{
@@ -141,7 +153,7 @@ static const struct genl_split_ops ferry_nl_ops[] = {
 		.doit		= ferry_nl_setting_set_doit,
 		.policy		= ferry_setting_set_nl_policy,
 		.maxattr	= FERRY_A_VALUE_VALUE,
-		.flags		= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DO,
+		.flags		= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
 	},
 	{
 		.cmd		= FERRY_CMD_RESOLVER_ATTACH,
@@ -175,6 +187,23 @@ static const struct genl_split_ops ferry_nl_ops[] = {
 		.cmd	= FERRY_CMD_RESOLVER_GET,
 		.doit	= ferry_nl_resolver_get_doit,
 		.flags	= GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd	= FERRY_CMD_PEER_GET,
+		.dumpit	= ferry_nl_peer_get_dumpit,
+		.flags	= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DUMP,
+	},
+	{
+		.cmd	= FERRY_CMD_CHANNEL_GET,
+		.dumpit	= ferry_nl_channel_get_dumpit,
+		.flags	= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DUMP,
+	},
+	{
+		.cmd		= FERRY_CMD_PEER_PING,
+		.doit		= ferry_nl_peer_ping_doit,
+		.policy		= ferry_peer_ping_nl_policy,
+		.maxattr	= FERRY_A_PEER_TIMEOUT_MS,
+		.flags		= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
 	},
 };
 

@@ -27,6 +27,10 @@ int ferry_nl_resolver_push_doit(struct sk_buff *skb, struct genl_info *info);
 int ferry_nl_resolver_withdraw_doit(struct sk_buff *skb,
 				    struct genl_info *info);
 int ferry_nl_resolver_get_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_peer_get_dumpit(struct sk_buff *skb, struct netlink_callback *cb);
+int ferry_nl_channel_get_dumpit(struct sk_buff *skb,
+				struct netlink_callback *cb);
+int ferry_nl_peer_ping_doit(struct sk_buff *skb, struct genl_info *info);
 
 enum {
 	FERRY_NLGRP_MONITOR,

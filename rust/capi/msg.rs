@@ -9,7 +9,7 @@ mod callbacks;
 mod channel;
 
 use self::callbacks::Callbacks;
-use super::{args::read_sized, check_signatures, dest, services};
+use super::{args::read_sized, check_signatures, dest, handle, services};
 use crate::{
     bindings,
     msg::{Client, Config, Home, Listener, Name, Node, Target},
@@ -32,11 +32,6 @@ static_assert!(proto::WINDOW_MAX == bindings::FERRY_WINDOW_MAX);
 static_assert!(proto::DEPTH_MAX == bindings::FERRY_DEPTH_MAX);
 static_assert!(proto::REGIONS_MAX == bindings::FERRY_REGIONS_MAX as usize);
 static_assert!(proto::CHANNELS_MAX == bindings::FERRY_CHANNELS_MAX as usize);
-
-/// Returns the handle that `make` gives, or an `ERR_PTR()`.
-fn handle<T, H>(make: impl FnOnce() -> Result<*const T>) -> *mut H {
-    make().map_or_else(Error::to_ptr, |object| object.cast_mut().cast())
-}
 
 /// # Safety
 ///

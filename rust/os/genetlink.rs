@@ -232,8 +232,8 @@ impl Request<'_> {
 /// One round of a dump.
 pub(crate) struct Dump<'a> {
     pub(crate) request: Request<'a>,
-    /// Where the dump has got to. All 0 at first.
-    pub(crate) cursor: &'a mut [u64; 4],
+    /// Where the dump has got to. 0 at first.
+    pub(crate) cursor: &'a mut u64,
     skb: NonNull<sk_buff>,
 }
 
@@ -261,17 +261,22 @@ impl Dump<'_> {
         unsafe { Message::append(self.skb, family, header, command, fill) }
     }
 
+    /// Adds the entry with this number, unless an earlier round has. Numbers must ascend.
+    pub(crate) fn numbered_entry(&mut self, number: u64, fill: impl FnOnce(&mut Message) -> Result) -> Result {
+        if number >= *self.cursor {
+            self.entry(fill)?;
+            *self.cursor = number + 1;
+        }
+        Ok(())
+    }
+
     /// Dumps a list that does not change, one entry for each item.
     pub(crate) fn list<T>(
         &mut self,
         items: impl IntoIterator<Item = T>,
         fill: impl Fn(&mut Message, T) -> Result,
     ) -> Result {
-        for item in items.into_iter().skip(self.cursor[0] as usize) {
-            self.entry(|message| fill(message, item))?;
-            self.cursor[0] += 1;
-        }
-        Ok(())
+        (0..).zip(items).try_for_each(|(number, item)| self.numbered_entry(number, |message| fill(message, item)))
     }
 }
 

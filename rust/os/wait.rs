@@ -42,6 +42,14 @@ pub(crate) fn at_most<T, F: FnMut() -> bool>(address: *const T, ms: u32, mut don
     unsafe { bindings::wait_var_event_timeout(key(address), Some(evaluate::<F>), data, ms) != 0 }
 }
 
+/// Sleeps until `done` holds or `ms` have passed, or fails with `EINTR` on a fatal signal.
+pub(crate) fn at_most_until_killed<T, F: FnMut() -> bool>(address: *const T, ms: u32, mut done: F) -> Result {
+    let data = (&raw mut done).cast();
+    // SAFETY: The helper passes `done` to `evaluate` only, and only before it returns.
+    let left = unsafe { bindings::wait_var_event_killable_timeout(key(address), Some(evaluate::<F>), data, ms) };
+    (left >= 0).then_some(()).ok_or(EINTR)
+}
+
 /// Makes those who wait on `address` look again. Any context.
 pub(crate) fn wake<T>(address: *const T) {
     // The change has to be visible before the queue is seen to be empty.

@@ -96,7 +96,7 @@ impl Service {
         &self,
         selection: &Selection,
         cursor: &mut u64,
-        mut visit: impl FnMut(&Path) -> Result,
+        mut visit: impl FnMut(&View, &Path) -> Result,
     ) -> Result {
         let view = self.view();
         self.with_store(|store| {
@@ -105,7 +105,7 @@ impl Service {
             for position in (0..end).rev() {
                 *cursor = position as u64 + 2;
                 let path = store.at(position).and_then(|node| self.path_in(&view, selection, node));
-                path.as_ref().map_or(Ok(()), &mut visit)?;
+                path.map_or(Ok(()), |path| visit(&view, &path))?;
             }
             *cursor = 1;
             Ok(())
@@ -141,7 +141,7 @@ impl Service {
 
     /// Fetches every path from the selected ports in the partition `pkey`, or with 0 in each.
     pub(crate) fn warm(self: &Arc<Self>, selection: &Selection, pkey: u16, timeout_ms: u32) -> Result<u32> {
-        let (view, mut tables) = (self.view(), KVec::new());
+        let (view, mut tables) = (self.settled_view(), KVec::new());
         for port in selection.active(&view)? {
             let is_meant = |&own: &u16| pkey == 0 || port.partition(pkey) == Some(own);
             for own in port.state.pkeys.iter().copied().filter(is_meant) {

@@ -70,8 +70,8 @@ pub(crate) struct Port {
     pub(crate) number: u32,
     pub(crate) wire: Wire,
     /// The device's namespace.
-    pub(super) home: NetId,
-    pub(super) serial: u32,
+    pub(crate) home: NetId,
+    pub(crate) serial: u32,
     pub(super) device_serial: u32,
     pub(super) ledger: PortLedger<Word, KVVec<Mark>>,
     /// Counts its events.

@@ -67,7 +67,7 @@ fn interfaces<'a>(view: &'a View, key: &'a Key, net: &'a Net) -> impl Iterator<I
         source => roce_gids(&port.device, port.number).find(|(gid, _)| *gid == source).map(|it| it.1),
     });
     let own = own.filter(|it| it.net == net.id()).map(|it| it.index);
-    (!is_scoped).then_some(0).into_iter().chain(own)
+    Iterator::chain((!is_scoped).then_some(0).into_iter(), own)
 }
 
 /// Passes on what says nothing about the question.

@@ -59,6 +59,8 @@ pub(super) struct Inbox {
     counts: [u32; 2],
     /// An asker has withdrawn.
     pub(super) withdrawals: bool,
+    /// The module is being unloaded.
+    pub(super) closed: bool,
 }
 
 impl Inbox {
@@ -134,6 +136,9 @@ impl Service {
         let node = RBTreeNode::new(id, waiter, gfp)?;
 
         let mut inbox = self.inbox.lock();
+        if inbox.closed {
+            return Err(ENODEV);
+        }
         let count = &mut inbox.counts[usize::from(follows)];
         if *count >= settings::PATH_MAX_WAITING.get() {
             stats::PATH_REFUSED.inc();
@@ -179,6 +184,12 @@ impl Service {
     /// Has `waker` woken for the first answer, and for each that differs from the one before.
     pub(crate) fn follow(self: &Arc<Self>, question: Question, waker: Waker) -> Result<Asked> {
         self.submit(Errand::Follow(question), 0, Some(waker), GFP_KERNEL)
+    }
+
+    /// Ends every question with `ENODEV`, and takes no more.
+    pub(crate) fn close(self: &Arc<Self>) {
+        self.inbox.lock().closed = true;
+        self.with_engine(|engine| engine.turn_away(self));
     }
 
     /// Waits for a path.

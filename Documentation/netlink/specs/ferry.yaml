@@ -79,6 +79,11 @@ definitions:
       - path-changed
       - path-failed
       - flushed
+  -
+    type: enum
+    name: phase
+    doc: How far a channel has got.
+    entries: [opening, offered, open, closing, gone]
 
 attribute-sets:
   -
@@ -342,6 +347,141 @@ attribute-sets:
       -
         name: trap
         type: u32
+  -
+    name: peer
+    doc: A session, or a ping over one.
+    attributes:
+      -
+        name: name
+        type: string
+        checks:
+          max-len: name-max
+      -
+        name: address
+        doc: An IPv4 or IPv6 address, of 4 or 16 bytes.
+        type: binary
+        display-hint: ipv4-or-v6
+        checks:
+          max-len: 16
+      -
+        name: gid
+        type: binary
+        display-hint: ipv6
+        checks:
+          exact-len: 16
+      -
+        name: port-number
+        doc: The one on which the peer listens.
+        type: u16
+      -
+        name: pkey
+        type: u16
+      -
+        name: traffic-class
+        type: u8
+      -
+        name: size
+        doc: Bytes in a ping.
+        type: u32
+      -
+        name: timeout-ms
+        type: u32
+      -
+        name: round-trip-ns
+        type: uint
+      -
+        name: session
+        type: uint
+      -
+        name: node
+        doc: The local node, unless it is the default one.
+        type: string
+      -
+        name: node-id
+        doc: Missing, like what depends on a lane, until the peer has answered.
+        type: u64
+      -
+        name: incarnation
+        type: u64
+      -
+        name: version
+        type: u8
+      -
+        name: device
+        type: string
+      -
+        name: port
+        type: u32
+      -
+        name: wire
+        type: u32
+        enum: wire
+      -
+        name: connected
+        type: flag
+      -
+        name: channels
+        type: u32
+      -
+        name: lanes
+        doc: How many lanes the session has had.
+        type: uint
+      -
+        name: pad
+        type: pad
+  -
+    name: channel
+    attributes:
+      -
+        name: id
+        type: uint
+      -
+        name: session
+        type: uint
+      -
+        name: node
+        doc: The local node, unless it is the default one.
+        type: string
+      -
+        name: client
+        type: string
+      -
+        name: service
+        type: string
+      -
+        name: phase
+        type: u32
+        enum: phase
+      -
+        name: opener
+        doc: This end opened it.
+        type: flag
+      -
+        name: stalled
+        type: flag
+      -
+        name: window
+        type: u32
+      -
+        name: unacknowledged
+        doc: Bytes that the peer's client has not taken.
+        type: u32
+      -
+        name: waiting
+        doc: Bytes that this end's client has not taken.
+        type: u32
+      -
+        name: operations
+        type: u32
+      -
+        name: regions
+        type: u32
+      -
+        name: sent
+        type: uint
+      -
+        name: received
+        type: uint
 
 operations:
   list:
@@ -468,9 +608,11 @@ operations:
           attributes: [name, value, help, minimum, maximum, initial]
     -
       name: setting-set
-      doc: Change a setting. ENOENT if there is none, ERANGE beyond its limits.
+      doc: |
+        Change a setting. ENOENT if there is none, ERANGE beyond its limits.
+        Only echo is the namespace's own.
       attribute-set: value
-      flags: [uns-admin-perm]
+      flags: [admin-perm]
       do:
         request:
           attributes: [name, value]
@@ -571,6 +713,73 @@ operations:
       do:
         reply:
           attributes: [id, topics]
+    -
+      name: peer-get
+      doc: List the sessions of the namespace's nodes.
+      attribute-set: peer
+      flags: [uns-admin-perm]
+      dump:
+        reply: &peer-reply
+          attributes:
+            - session
+            - node
+            - node-id
+            - incarnation
+            - version
+            - address
+            - gid
+            - pkey
+            - traffic-class
+            - device
+            - port
+            - wire
+            - connected
+            - channels
+            - lanes
+            - round-trip-ns
+    -
+      name: channel-get
+      doc: List the channels of the namespace's nodes.
+      attribute-set: channel
+      flags: [uns-admin-perm]
+      dump:
+        reply:
+          attributes:
+            - id
+            - session
+            - node
+            - client
+            - service
+            - phase
+            - opener
+            - stalled
+            - window
+            - unacknowledged
+            - waiting
+            - operations
+            - regions
+            - sent
+            - received
+    -
+      name: peer-ping
+      doc: |
+        Send a message to the echo service at one of name, address and gid, and
+        wait for it to come back. The channel stays open for the socket's next
+        ping to that destination.
+      attribute-set: peer
+      flags: [admin-perm]
+      do:
+        request:
+          attributes:
+            - name
+            - address
+            - gid
+            - port-number
+            - pkey
+            - traffic-class
+            - size
+            - timeout-ms
+        reply: *peer-reply
 
 mcast-groups:
   list:

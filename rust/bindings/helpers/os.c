@@ -92,3 +92,10 @@ long ferry_helper_wait_var_event_timeout(void *var, bool (*done)(void *),
 {
 	return wait_var_event_timeout(var, done(data), msecs_to_jiffies(ms));
 }
+
+long ferry_helper_wait_var_event_killable_timeout(void *var, bool (*done)(void *),
+						  void *data, unsigned int ms)
+{
+	return ___wait_var_event(var, ___wait_cond_timeout(done(data)), TASK_KILLABLE, 0,
+				 msecs_to_jiffies(ms), __ret = schedule_timeout(__ret));
+}

@@ -4,12 +4,11 @@
 
 use crate::{
     bindings::{self, ferry_channel, ferry_channel_ops, ferry_msg, ferry_op, ferry_peer_info},
-    capi::args::read_sized,
+    capi::{args::read_sized, dest},
     msg::{Acceptor, Channel, Completion, Handler, Incoming, Outcome, Peer},
-    path::Dest,
     rdma::ClientMemory,
 };
-use core::{net::IpAddr, ptr};
+use core::ptr;
 use kernel::{prelude::*, sync::ArcBorrow};
 
 type Accept =
@@ -63,31 +62,12 @@ fn outcome_code(outcome: Outcome) -> bindings::ferry_outcome {
 }
 
 pub(super) fn peer_info(peer: &Peer) -> ferry_peer_info {
-    let mut info = ferry_peer_info {
+    ferry_peer_info {
         size: size_of::<ferry_peer_info>(),
         node_id: peer.identity.node,
         incarnation: peer.identity.incarnation,
-        ..Default::default()
-    };
-    let mut bytes = [0; 16];
-    info.addr.type_ = match peer.addr {
-        Dest::Ip(IpAddr::V4(ip)) => {
-            bytes[..4].copy_from_slice(&ip.octets());
-            bindings::FERRY_DEST_IPV4
-        }
-        Dest::Ip(IpAddr::V6(ip)) => {
-            bytes = ip.octets();
-            bindings::FERRY_DEST_IPV6
-        }
-        Dest::Gid(gid) => {
-            bytes = gid.0;
-            bindings::FERRY_DEST_GID
-        }
-        Dest::Name(_) => 0,
-    };
-    // SAFETY: The union has room for a GID, and each of its members starts where it does.
-    unsafe { ptr::write((&raw mut info.addr.__bindgen_anon_1).cast(), bytes) };
-    info
+        addr: dest::to_c(&peer.addr, ptr::null()),
+    }
 }
 
 impl Callbacks {

@@ -5,13 +5,13 @@
 use super::callbacks::peer_info;
 use crate::{
     bindings::{self, ferry_channel, ferry_op, ferry_peer_info, ferry_sg},
-    capi::{args::read_sized, check_signatures},
+    capi::{args::read_sized, check_signatures, status},
     msg::{Action, Channel, Op},
     os::foreign::{Foreign, ForeignMut},
     proto::msg::{dma::Access, BULK_MAX, INLINE_MAX},
     rdma::ClientMemory,
 };
-use kernel::{error::from_result, prelude::*, sync::ArcBorrow};
+use kernel::{prelude::*, sync::ArcBorrow};
 
 static_assert!(Access::READ.0 as u32 == bindings::FERRY_REGION_READ);
 static_assert!(Access::WRITE.0 as u32 == bindings::FERRY_REGION_WRITE);
@@ -22,10 +22,6 @@ static_assert!(Access::WRITE.0 as u32 == bindings::FERRY_REGION_WRITE);
 unsafe fn channel<'a>(handle: *mut ferry_channel) -> ArcBorrow<'a, Channel> {
     // SAFETY: Until the handle is invalid, the channel's client has a reference.
     unsafe { ArcBorrow::from_raw(handle.cast()) }
-}
-
-fn status(call: impl FnOnce() -> Result) -> c_int {
-    from_result(|| call().map(|()| 0))
 }
 
 /// # Safety

@@ -19,7 +19,7 @@ use crate::{
 const RESOLVE_TIMEOUT_MS: u32 = 2000;
 
 /// Where to connect, and in which class.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Target {
     pub(crate) dest: Dest,
     pub(crate) port: u16,
@@ -44,9 +44,8 @@ impl Route {
     /// Fails once the path has changed or gone. A silent SA or resolver says nothing about it.
     pub(super) fn check(&self) -> Result {
         const GONE: [Error; 5] = [EHOSTUNREACH, ENETUNREACH, ENETDOWN, ENODEV, EADDRNOTAVAIL];
-        let essence = |path: &Path| (path.device, path.port, path.record);
         match self.watch.take() {
-            Some(Ok(path)) if essence(&path) != essence(&self.path) => Err(ENETRESET),
+            Some(Ok(path)) if !path.is_same(&self.path) => Err(ENETRESET),
             Some(Err(error)) if GONE.contains(&error) => Err(error),
             _ => Ok(()),
         }

@@ -25,7 +25,7 @@ impl Engine {
     fn publish_view(&mut self, service: &Arc<Service>, new_realm: Option<&Arc<Realm>>) -> Result {
         let old = service.view();
         let ports = self.stations.iter().map(|station| &station.port);
-        let view = View::of(ports, old.realms().chain(new_realm))?;
+        let view = View::of(ports, Iterator::chain(old.realms(), new_realm))?;
         service.readable.0.view.replace(view);
         if core::mem::take(&mut self.view_is_old) {
             service.spread_news();
@@ -44,6 +44,8 @@ impl Engine {
             };
             self.stations.push(Station::new(port), GFP_KERNEL)?;
         }
+        // Dumps go by serial numbers.
+        self.stations.sort_unstable_by_key(|station| station.port.serial);
         self.view_is_old = true;
         Ok(())
     }
@@ -89,10 +91,10 @@ impl Engine {
         let state = PortState::read(&port.device.registered().ok_or(ENODEV)?, port.number)?;
         let state = Arc::new(state, GFP_KERNEL)?;
         let old = core::mem::replace(&mut station.port.state, state.clone());
-        station.port.changes = changes;
+        let is_first = core::mem::replace(&mut station.port.changes, changes) == 0;
         self.view_is_old = true;
 
-        if state.active {
+        if is_first && state.active {
             port.was_active.store(true, Relaxed);
         }
         if port.wire == Wire::Roce {

@@ -96,7 +96,7 @@ impl Waiter {
             ..*query
         });
         let mut result = Err(Stop::Failed(ENODEV));
-        for query in same_port.iter().chain([query]) {
+        for query in [same_port.as_ref(), Some(query)].into_iter().flatten() {
             result = result.or_else(|_| walk.path(query));
         }
         if result.is_ok() && query.freshness == Freshness::Stock {
@@ -153,6 +153,17 @@ impl Engine {
             self.advance(service, id);
         }
         self.alarm.set(0);
+    }
+
+    /// Follows the closing of the inbox.
+    pub(in crate::path) fn turn_away(&mut self, service: &Arc<Service>) {
+        while let Some((_, waiter)) = service.inbox.lock().take() {
+            self.waiters.insert(waiter);
+        }
+        while let Some((&id, waiter)) = self.waiters.iter().next() {
+            waiter.tell(Err(ENODEV));
+            self.dismiss(service, id);
+        }
     }
 
     /// Has a waiter walk, and then answers it or puts it on a flight.

@@ -19,6 +19,11 @@ pub struct Hints {
     pub traffic_class: Option<u8>,
 }
 
+impl Hints {
+    /// The highest QoS class.
+    pub const QOS_CLASS_MAX: u16 = 0xfff;
+}
+
 /// What a key stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Immutable, IntoBytes)]
 #[repr(u16)]

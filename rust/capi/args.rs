@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Arguments that all of the C API shares.
+
+use crate::{bindings, os::task::NoIo};
+use kernel::{
+    alloc::{flags::__GFP_NOWARN, Flags},
+    prelude::*,
+};
+
+/// No structure will grow beyond this, so a larger size is a mistake.
+const SIZE_MAX: usize = 4096;
+
+/// Checks the size that starts a structure, and returns it.
+///
+/// # Safety
+///
+/// `raw` must be null, or point to a structure that starts with a `size_t`.
+#[inline]
+pub(super) unsafe fn checked_size<T>(raw: *const T) -> Result<usize> {
+    // SAFETY: By the contract.
+    match unsafe { raw.cast::<usize>().as_ref() } {
+        Some(&size) if size >= size_of::<T>() => Ok(size),
+        _ => Err(EINVAL),
+    }
+}
+
+/// Copies a structure that starts with its size, which a newer caller may have made larger.
+///
+/// # Safety
+///
+/// `raw` must be null, or point to such a structure, with as many bytes as it says. `T` must be
+/// plain data.
+#[inline]
+pub(super) unsafe fn read_sized<T>(raw: *const T) -> Result<T> {
+    // SAFETY: By the contract, and each read is within the size.
+    unsafe {
+        let extra = checked_size(raw)? - size_of::<T>();
+        if extra != 0 {
+            check_unused(raw.add(1).cast(), extra)?;
+        }
+        Ok(raw.read())
+    }
+}
+
+/// # Safety
+///
+/// Unless `len` is absurd, so many bytes must be readable at `start`.
+#[cold]
+unsafe fn check_unused(start: *const u8, len: usize) -> Result {
+    // SAFETY: By the contract.
+    let is_zero = || unsafe { core::slice::from_raw_parts(start, len) }.iter().all(|&it| it == 0);
+    (len <= SIZE_MAX && is_zero()).then_some(()).ok_or(E2BIG)
+}
+
+/// Calls `f` with flags that allow no more than `gfp`, in anything that a ULP passes.
+pub(super) fn with_gfp<R>(gfp: bindings::gfp_t, f: impl FnOnce(Flags) -> R) -> R {
+    // SAFETY: It only tests a bit.
+    if unsafe { bindings::gfpflags_allow_blocking(gfp) } {
+        let _no_io = NoIo::enter();
+        f(GFP_KERNEL)
+    } else {
+        f(GFP_ATOMIC | __GFP_NOWARN)
+    }
+}

@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `struct ferry_dest`.
+
+use super::{check_signatures, status};
+use crate::{
+    bindings::{self, ferry_dest},
+    path::{Dest, Subject},
+    proto::path::dest::{HostName, NAME_MAX},
+    rdma::Gid,
+};
+use core::net::IpAddr;
+use kernel::prelude::*;
+
+static_assert!(NAME_MAX == bindings::FERRY_NAME_MAX as usize);
+
+/// The start of the union, as a member of type `T`.
+#[inline]
+fn member<T>(dest: *const ferry_dest) -> *mut T {
+    let offset = core::mem::offset_of!(ferry_dest, __bindgen_anon_1);
+    dest.wrapping_byte_add(offset).cast_mut().cast()
+}
+
+/// # Safety
+///
+/// `text` must be null or a C string, which outlives the result.
+unsafe fn bytes_of<'a>(text: *const c_char) -> Result<&'a [u8]> {
+    // SAFETY: By the contract, as it is not null.
+    (!text.is_null()).then(|| unsafe { CStr::from_char_ptr(text) }.to_bytes()).ok_or(EINVAL)
+}
+
+/// # Safety
+///
+/// `dest` must be null, or valid with the member that its type names.
+pub(super) unsafe fn read(dest: *const ferry_dest) -> Result<Dest> {
+    // SAFETY: By the contract.
+    unsafe {
+        Ok(match dest.as_ref().ok_or(EINVAL)?.type_ {
+            bindings::FERRY_DEST_GID => Dest::Gid(*member(dest)),
+            bindings::FERRY_DEST_IPV4 => Dest::Ip((*member::<[u8; 4]>(dest)).into()),
+            bindings::FERRY_DEST_IPV6 => Dest::Ip(member::<Gid>(dest).read().to_ip()),
+            bindings::FERRY_DEST_NAME => Dest::Name(HostName::new(bytes_of(*member(dest))?).ok_or(EINVAL)?),
+            _ => return Err(EINVAL),
+        })
+    }
+}
+
+/// # Safety
+///
+/// As for [`read`], and `dest` must not be null.
+#[inline]
+pub(super) unsafe fn read_subject(dest: *const ferry_dest) -> Result<Subject> {
+    /// # Safety
+    ///
+    /// As for [`read`].
+    #[inline(never)]
+    unsafe fn read_any(dest: *const ferry_dest) -> Result<Subject> {
+        // SAFETY: By the contract.
+        unsafe { read(dest) }.map(|dest| Subject::of(&dest))
+    }
+    // SAFETY: By the contract.
+    unsafe {
+        match (*dest).type_ {
+            bindings::FERRY_DEST_GID => Ok(Subject::Gid(*member(dest))),
+            _ => read_any(dest),
+        }
+    }
+}
+
+/// `dest` for C. A name becomes a pointer to `name`.
+pub(super) fn to_c(dest: &Dest, name: *const c_char) -> ferry_dest {
+    let mut raw = ferry_dest::default();
+    let at = &raw mut raw;
+    // SAFETY: The union has room for each of these, and is aligned for a pointer.
+    raw.type_ = unsafe {
+        match dest {
+            Dest::Gid(gid) => (member::<Gid>(at).write(*gid), bindings::FERRY_DEST_GID),
+            Dest::Ip(IpAddr::V4(ip)) => (member::<[u8; 4]>(at).write(ip.octets()), bindings::FERRY_DEST_IPV4),
+            Dest::Ip(IpAddr::V6(ip)) => (member::<[u8; 16]>(at).write(ip.octets()), bindings::FERRY_DEST_IPV6),
+            Dest::Name(_) => (member::<*const c_char>(at).write(name), bindings::FERRY_DEST_NAME),
+        }
+    }
+    .1;
+    raw
+}
+
+/// # Safety
+///
+/// As the header says.
+#[no_mangle]
+unsafe extern "C" fn ferry_dest_parse(text: *const c_char, dest: *mut ferry_dest) -> c_int {
+    status(|| {
+        // SAFETY: The caller passes a string.
+        let parsed = Dest::parse(unsafe { bytes_of(text) }?);
+        let parsed = parsed.filter(|_| !dest.is_null()).ok_or(EINVAL)?;
+        // SAFETY: The caller passes room for a destination.
+        unsafe { dest.write(to_c(&parsed, text)) };
+        Ok(())
+    })
+}
+
+check_signatures!(ferry_dest_parse);

@@ -1,0 +1,49 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The handlers that the generated tables of the netlink family name.
+
+use super::{check_signatures, services, status};
+use crate::{
+    bindings::{genl_info, netlink_callback, sk_buff},
+    os::genetlink::{Dump, Request},
+};
+use kernel::prelude::*;
+
+macro_rules! handlers {
+    ($second:ty => $wrapper:ident: $($symbol:ident = $method:ident,)*) => {
+        $(
+            /// # Safety
+            ///
+            /// Only for generic netlink to call.
+            #[no_mangle]
+            unsafe extern "C" fn $symbol(skb: *mut sk_buff, second: *mut $second) -> c_int {
+                // SAFETY: This is a handler of the family, and these are its arguments.
+                let (control, mut wrapper) = unsafe { (&services().control, $wrapper::new(skb, second)) };
+                status(|| control.$method(&mut wrapper))
+            }
+        )*
+        check_signatures!($($symbol),*);
+    };
+}
+
+handlers! { genl_info => Request:
+    ferry_nl_path_resolve_doit = resolve_path,
+    ferry_nl_path_flush_doit = flush_paths,
+    ferry_nl_path_warm_doit = warm_paths,
+    ferry_nl_setting_set_doit = change_setting,
+    ferry_nl_resolver_attach_doit = attach_resolver,
+    ferry_nl_resolver_answer_doit = take_answer,
+    ferry_nl_resolver_push_doit = take_push,
+    ferry_nl_resolver_withdraw_doit = take_withdrawal,
+    ferry_nl_resolver_get_doit = show_resolver,
+    ferry_nl_peer_ping_doit = ping,
+}
+
+handlers! { netlink_callback => Dump:
+    ferry_nl_port_get_dumpit = list_ports,
+    ferry_nl_path_get_dumpit = list_paths,
+    ferry_nl_stats_get_dumpit = list_stats,
+    ferry_nl_setting_get_dumpit = list_settings,
+    ferry_nl_peer_get_dumpit = list_peers,
+    ferry_nl_channel_get_dumpit = list_channels,
+}

@@ -1,0 +1,98 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sending events to the family's listeners.
+
+use crate::{
+    bindings as c,
+    os::{
+        genetlink::{Message, Registration},
+        net::Net,
+        work::{new_work, Kick, Queue, QueueOwner, Task, Work},
+    },
+    path::{self, Audience, Event, EventKind, Feed, Lost},
+};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
+
+#[pin_data]
+struct Sender {
+    #[pin]
+    state: Mutex<Option<(Feed, Registration)>>,
+    #[pin]
+    work: Work<Self>,
+}
+
+fn put_event(message: &mut Message, event: &Event) -> Result {
+    message.put(c::FERRY_A_EVENT_EVENT, &(event.kind as u32))?;
+    if let Some(origin) = &event.origin {
+        message.put_name(c::FERRY_A_EVENT_DEVICE, origin.name.as_bytes())?;
+        message.put(c::FERRY_A_EVENT_PORT, &origin.number)?;
+    }
+    message.put_some(c::FERRY_A_EVENT_GID, event.gid)?;
+    message.put_some(c::FERRY_A_EVENT_TRAP, event.trap.map(u32::from))
+}
+
+fn send(family: &Registration, event: &Event) -> Result {
+    let net = match event.audience {
+        Audience::All => None,
+        Audience::Net(net) => Some(Net::find(net).ok_or(ENODEV)?),
+    };
+    let group = (net.as_ref(), c::FERRY_NLGRP_MONITOR);
+    family.multicast(group, c::FERRY_CMD_EVENT_NTF as u8, |message| put_event(message, event))
+}
+
+impl Task for Sender {
+    fn work(&self) -> &Work<Self> {
+        &self.work
+    }
+
+    fn run(this: &Arc<Self>) {
+        let Some((feed, family)) = &mut *this.state.lock() else {
+            return;
+        };
+        if let Some(event) = feed.next() {
+            let event = event.unwrap_or_else(|Lost| Event {
+                kind: EventKind::Notice,
+                audience: Audience::All,
+                origin: None,
+                gid: None,
+                trap: Some(c::FERRY_TRAP_LOST as u16),
+            });
+            // There may well be no listener.
+            let _ = send(family, &event);
+            this.kick();
+        }
+    }
+}
+
+/// Sends events, and keeps the family registered for that.
+pub(crate) struct Monitor {
+    sender: Arc<Sender>,
+    _queue: QueueOwner,
+}
+
+impl Monitor {
+    /// Nothing fails after `register`, so no request can have been served if this does.
+    pub(crate) fn start(paths: &Arc<path::Service>, register: impl FnOnce() -> Result<Registration>) -> Result<Self> {
+        let (owner, queue) = Queue::unbound(c"ferry_monitor")?;
+        let init = pin_init!(Sender { state <- new_mutex!(None), work <- new_work!(&queue) });
+        let this = Self {
+            sender: Arc::pin_init(init, GFP_KERNEL)?,
+            _queue: owner,
+        };
+        drop(queue);
+        let state = (paths.feed(this.sender.clone())?, register()?);
+        *this.sender.state.lock() = Some(state);
+        this.sender.kick();
+        Ok(this)
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        let _state = self.sender.state.lock().take();
+    }
+}

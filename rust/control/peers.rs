@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listing sessions and channels.
+
+use super::{wire_code, Control};
+use crate::{
+    bindings as c,
+    msg::{Channel, Client, Node, Session},
+    os::genetlink::{Dump, Message},
+    path::Dest,
+    proto::msg::channel::Phase,
+};
+use kernel::{prelude::*, sync::Arc};
+
+fn put_node(message: &mut Message, kind: u32, node: &Node) -> Result {
+    node.name.map_or(Ok(()), |name| message.put_name(kind, name.as_bytes()))
+}
+
+pub(super) fn put_session(message: &mut Message, session: &Session) -> Result {
+    let status = session.status();
+    message.put(c::FERRY_A_PEER_SESSION, &session.serial)?;
+    put_node(message, c::FERRY_A_PEER_NODE, &session.node)?;
+    message.put(c::FERRY_A_PEER_PKEY, &session.class.pkey)?;
+    message.put(c::FERRY_A_PEER_TRAFFIC_CLASS, &session.class.traffic_class)?;
+    message.put_flag(c::FERRY_A_PEER_CONNECTED, status.credits.is_some())?;
+    message.put(c::FERRY_A_PEER_CHANNELS, &status.channels)?;
+    message.put(c::FERRY_A_PEER_LANES, &status.lanes)?;
+    let Some(peer) = session.peer() else {
+        return Ok(());
+    };
+    message.put(c::FERRY_A_PEER_NODE_ID, &peer.identity.node)?;
+    message.put(c::FERRY_A_PEER_INCARNATION, &peer.identity.incarnation)?;
+    message.put(c::FERRY_A_PEER_VERSION, &peer.version)?;
+    message.put_name(c::FERRY_A_PEER_DEVICE, peer.device.as_bytes())?;
+    message.put(c::FERRY_A_PEER_PORT, &peer.port)?;
+    message.put(c::FERRY_A_PEER_WIRE, &wire_code(peer.wire))?;
+    match &peer.addr {
+        Dest::Gid(gid) => message.put(c::FERRY_A_PEER_GID, gid),
+        Dest::Ip(address) => message.put_address(c::FERRY_A_PEER_ADDRESS, *address),
+        Dest::Name(_) => Ok(()),
+    }
+}
+
+fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Result {
+    let status = channel.status();
+    let phase = match status.phase {
+        Phase::Opening => c::FERRY_PHASE_OPENING,
+        Phase::Offered => c::FERRY_PHASE_OFFERED,
+        Phase::Open => c::FERRY_PHASE_OPEN,
+        Phase::Closing => c::FERRY_PHASE_CLOSING,
+        Phase::Gone => c::FERRY_PHASE_GONE,
+    };
+    message.put(c::FERRY_A_CHANNEL_ID, &channel.serial)?;
+    message.put_some(c::FERRY_A_CHANNEL_SESSION, channel.session().map(|it| it.serial))?;
+    put_node(message, c::FERRY_A_CHANNEL_NODE, &client.node)?;
+    message.put_name(c::FERRY_A_CHANNEL_CLIENT, client.name.as_bytes())?;
+    message.put_name(c::FERRY_A_CHANNEL_SERVICE, channel.service.as_bytes())?;
+    message.put(c::FERRY_A_CHANNEL_PHASE, &phase)?;
+    message.put_flag(c::FERRY_A_CHANNEL_OPENER, status.opener)?;
+    message.put_flag(c::FERRY_A_CHANNEL_STALLED, status.stalled)?;
+    message.put(c::FERRY_A_CHANNEL_WINDOW, &status.window)?;
+    message.put(c::FERRY_A_CHANNEL_UNACKNOWLEDGED, &status.unacknowledged)?;
+    message.put(c::FERRY_A_CHANNEL_WAITING, &status.waiting)?;
+    message.put(c::FERRY_A_CHANNEL_OPERATIONS, &status.operations)?;
+    message.put(c::FERRY_A_CHANNEL_REGIONS, &status.regions)?;
+    message.put(c::FERRY_A_CHANNEL_SENT, &status.sent)?;
+    message.put(c::FERRY_A_CHANNEL_RECEIVED, &status.received)
+}
+
+impl Control {
+    /// What `of` gives for each node in the namespace of `dump`.
+    fn of_nodes<T>(&self, dump: &Dump<'_>, of: impl Fn(&Node) -> Result<KVec<Arc<T>>>) -> Result<KVec<Arc<T>>> {
+        let mut all = KVec::new();
+        for node in self.messages.nodes()?.iter().filter(|it| it.net.id() == dump.request.net.id()) {
+            all.extend_from_slice(&of(node)?, GFP_KERNEL)?;
+        }
+        Ok(all)
+    }
+
+    pub(crate) fn list_peers(&self, dump: &mut Dump<'_>) -> Result {
+        let mut sessions = self.of_nodes(dump, Node::sessions)?;
+        sessions.sort_unstable_by_key(|session| session.serial);
+        sessions.iter().try_for_each(|it| dump.numbered_entry(it.serial, |message| put_session(message, it)))
+    }
+
+    pub(crate) fn list_channels(&self, dump: &mut Dump<'_>) -> Result {
+        let clients = self.of_nodes(dump, Node::clients)?;
+        loop {
+            let firsts = clients.iter().filter_map(|it| Some((it, it.channel_from(*dump.cursor)?)));
+            let Some((client, channel)) = firsts.min_by_key(|(_, channel)| channel.serial) else {
+                return Ok(());
+            };
+            dump.numbered_entry(channel.serial, |message| put_channel(message, client, &channel))?;
+        }
+    }
+}

@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listing ports.
+
+use super::{wire_code, Control};
+use crate::{
+    bindings as c,
+    os::{
+        genetlink::{Dump, Message},
+        net::NetId,
+    },
+    path::PortView,
+    rdma::{port::roce_gids, Gid, Wire},
+};
+use kernel::prelude::*;
+
+/// GIDs and P_Keys that are listed for a port, so that it fits the smallest buffer of a dump.
+const GIDS_MAX: usize = 96;
+const PKEYS_MAX: usize = 128;
+
+fn put_port(message: &mut Message, port: &PortView, net: NetId) -> Result {
+    let state = &port.state;
+    message.put_name(c::FERRY_A_PORT_DEVICE, port.device.name().as_bytes())?;
+    message.put(c::FERRY_A_PORT_PORT, &port.number)?;
+    message.put(c::FERRY_A_PORT_WIRE, &wire_code(port.wire))?;
+    message.put_flag(c::FERRY_A_PORT_ACTIVE, state.active)?;
+    message.put(c::FERRY_A_PORT_NODE_GUID, &port.device.node_guid())?;
+    message.put(c::FERRY_A_PORT_PORT_COUNT, port.device.ports().end())?;
+    // The addresses of other namespaces are not this one's to see.
+    let is_shown = |gid: &&Gid| {
+        port.wire == Wire::InfiniBand
+            || roce_gids(&port.device, port.number).any(|(it, at)| it == **gid && at.net == net)
+    };
+    for gid in state.gids.iter().filter(is_shown).take(GIDS_MAX) {
+        message.put(c::FERRY_A_PORT_GID, gid)?;
+    }
+    if port.wire != Wire::InfiniBand {
+        let interface = state.interface.filter(|it| it.net == net);
+        return message.put_some(c::FERRY_A_PORT_IFINDEX, interface.map(|it| it.index));
+    }
+    for pkey in state.pkeys.iter().take(PKEYS_MAX) {
+        message.put(c::FERRY_A_PORT_PKEY, pkey)?;
+    }
+    message.put(c::FERRY_A_PORT_LID, &u32::from(state.lid))?;
+    message.put(c::FERRY_A_PORT_LMC, &state.lmc)?;
+    message.put(c::FERRY_A_PORT_SM_LID, &u32::from(state.sa.lid))?;
+    message.put(c::FERRY_A_PORT_SUBNET_TIMEOUT, &state.subnet_timeout)?;
+    message.put(c::FERRY_A_PORT_SUBSCRIPTION, &(port.subscription() as u32))?;
+    message.put_some(c::FERRY_A_PORT_QOS, port.qos().map(u8::from))?;
+    message.put_flag(c::FERRY_A_PORT_SA_SILENT, port.is_silent())
+}
+
+impl Control {
+    pub(crate) fn list_ports(&self, dump: &mut Dump<'_>) -> Result {
+        let (view, net) = (self.paths.settled_view(), dump.request.net.id());
+        for port in view.ports().filter(|port| port.is_visible_in(net)) {
+            dump.numbered_entry(port.serial.into(), |message| put_port(message, port, net))?;
+        }
+        Ok(())
+    }
+}
