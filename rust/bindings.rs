@@ -24,5 +24,4 @@
 pub use kernel::bindings::*;
 use kernel::ffi;
 
-
 include!(env!("FERRY_BINDINGS"));

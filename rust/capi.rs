@@ -63,7 +63,10 @@ pub(crate) struct EntryPoints {
 }
 
 impl EntryPoints {
-    pub(crate) fn open(path: &Arc<crate::path::Service>, msg: Arc<crate::msg::Service>) -> Result<Self> {
+    pub(crate) fn open(
+        path: &Arc<crate::path::Service>,
+        msg: Arc<crate::msg::Service>,
+    ) -> Result<Self> {
         // SAFETY: It is the static that was generated from the family's spec.
         let family = unsafe { Family::new(&raw mut bindings::ferry_nl_family) };
         let services = SERVICES.install(Services {

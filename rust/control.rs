@@ -13,8 +13,8 @@ mod resolver;
 mod responder;
 mod values;
 
-pub(crate) use self::{fields::wire_code, monitor::Monitor, responder::Responder};
 use self::{echo::Echo, ping::Pinger};
+pub(crate) use self::{fields::wire_code, monitor::Monitor, responder::Responder};
 use crate::{
     msg,
     os::{
@@ -51,7 +51,11 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    pub(crate) fn new(family: Family, paths: &Arc<path::Service>, messages: &Arc<msg::Service>) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        family: Family,
+        paths: &Arc<path::Service>,
+        messages: &Arc<msg::Service>,
+    ) -> Result<Arc<Self>> {
         let init = pin_init!(Self {
             family,
             paths: paths.clone(),
@@ -64,7 +68,10 @@ impl Control {
     /// Ends the requests that wait, and has later ones fail.
     pub(crate) fn close(&self) {
         let clients = self.clients.lock().take();
-        clients.iter().flat_map(|it| &it.pingers).for_each(|pinger| pinger.interrupt());
+        clients
+            .iter()
+            .flat_map(|it| &it.pingers)
+            .for_each(|pinger| pinger.interrupt());
         drop(clients);
         self.paths.close();
     }

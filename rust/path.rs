@@ -33,7 +33,7 @@ pub(crate) use self::{
     admin::Selection,
     call::{Notice, Receiver, Subscriber},
     events::{Audience, Event, EventKind, Feed, Lost},
-    multicast::{GroupReceiver, Membership},
+    multicast::Membership,
     port::Subscription,
     query::{Freshness, Path, Query, Question, Source, Subject},
     resolver::{Inquiry, Resolver, Topic, Verdict},

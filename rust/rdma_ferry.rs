@@ -49,7 +49,9 @@ impl kernel::Module for Ferry {
         let entry_points = capi::EntryPoints::open(paths.service(), messages)?;
         let responder = module_parameters::responder.value();
         Ok(Self {
-            _responder: responder.then(|| control::Responder::start(paths.service())).transpose()?,
+            _responder: responder
+                .then(|| control::Responder::start(paths.service()))
+                .transpose()?,
             _entry_points: entry_points,
             _paths: paths,
         })

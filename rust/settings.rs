@@ -19,8 +19,21 @@ pub(crate) struct Setting {
 }
 
 impl Setting {
-    pub(crate) const fn new(name: &'static str, help: &'static str, initial: u32, minimum: u32, maximum: u32) -> Self {
-        Self { name, help, initial, minimum, maximum, value: Atomic::new(initial) }
+    pub(crate) const fn new(
+        name: &'static str,
+        help: &'static str,
+        initial: u32,
+        minimum: u32,
+        maximum: u32,
+    ) -> Self {
+        Self {
+            name,
+            help,
+            initial,
+            minimum,
+            maximum,
+            value: Atomic::new(initial),
+        }
     }
 
     #[inline]
@@ -30,7 +43,9 @@ impl Setting {
 
     pub(crate) fn check(&self, value: u64) -> Result<u32> {
         let value = u32::try_from(value).ok();
-        value.filter(|it| (self.minimum..=self.maximum).contains(it)).ok_or(ERANGE)
+        value
+            .filter(|it| (self.minimum..=self.maximum).contains(it))
+            .ok_or(ERANGE)
     }
 
     /// Takes a value from [`Self::check`].

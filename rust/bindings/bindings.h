@@ -31,4 +31,29 @@
 
 #include "netlink_gen.h"
 
+/* What the helpers share with Rust. */
+
+#define FERRY_RCU_KEY_WORDS 7
+
+struct ferry_rcu_node {
+	struct rhash_head link;
+	u64 key[FERRY_RCU_KEY_WORDS];
+	struct kvfree_rcu_head rcu;
+};
+
+/* IPv4 addresses are mapped into IPv6, and a missing source is all zeros. */
+struct ferry_route {
+	struct in6_addr dest;
+	struct in6_addr source;
+	struct in6_addr next_hop;
+	int ifindex;
+	bool local;
+};
+
+struct ferry_interface {
+	u64 net;
+	int ifindex;
+	enum ib_mtu mtu;
+};
+
 #endif /* FERRY_BINDINGS_H */

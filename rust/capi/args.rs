@@ -49,7 +49,11 @@ pub(super) unsafe fn read_sized<T>(raw: *const T) -> Result<T> {
 #[cold]
 unsafe fn check_unused(start: *const u8, len: usize) -> Result {
     // SAFETY: By the contract.
-    let is_zero = || unsafe { core::slice::from_raw_parts(start, len) }.iter().all(|&it| it == 0);
+    let is_zero = || {
+        unsafe { core::slice::from_raw_parts(start, len) }
+            .iter()
+            .all(|&it| it == 0)
+    };
     (len <= SIZE_MAX && is_zero()).then_some(()).ok_or(E2BIG)
 }
 

@@ -26,7 +26,9 @@ fn member<T>(dest: *const ferry_dest) -> *mut T {
 /// `text` must be null or a C string, which outlives the result.
 unsafe fn bytes_of<'a>(text: *const c_char) -> Result<&'a [u8]> {
     // SAFETY: By the contract, as it is not null.
-    (!text.is_null()).then(|| unsafe { CStr::from_char_ptr(text) }.to_bytes()).ok_or(EINVAL)
+    (!text.is_null())
+        .then(|| unsafe { CStr::from_char_ptr(text) }.to_bytes())
+        .ok_or(EINVAL)
 }
 
 /// # Safety
@@ -39,7 +41,9 @@ pub(super) unsafe fn read(dest: *const ferry_dest) -> Result<Dest> {
             bindings::FERRY_DEST_GID => Dest::Gid(*member(dest)),
             bindings::FERRY_DEST_IPV4 => Dest::Ip((*member::<[u8; 4]>(dest)).into()),
             bindings::FERRY_DEST_IPV6 => Dest::Ip(member::<Gid>(dest).read().to_ip()),
-            bindings::FERRY_DEST_NAME => Dest::Name(HostName::new(bytes_of(*member(dest))?).ok_or(EINVAL)?),
+            bindings::FERRY_DEST_NAME => {
+                Dest::Name(HostName::new(bytes_of(*member(dest))?).ok_or(EINVAL)?)
+            }
             _ => return Err(EINVAL),
         })
     }
@@ -75,9 +79,18 @@ pub(super) fn to_c(dest: &Dest, name: *const c_char) -> ferry_dest {
     raw.type_ = unsafe {
         match dest {
             Dest::Gid(gid) => (member::<Gid>(at).write(*gid), bindings::FERRY_DEST_GID),
-            Dest::Ip(IpAddr::V4(ip)) => (member::<[u8; 4]>(at).write(ip.octets()), bindings::FERRY_DEST_IPV4),
-            Dest::Ip(IpAddr::V6(ip)) => (member::<[u8; 16]>(at).write(ip.octets()), bindings::FERRY_DEST_IPV6),
-            Dest::Name(_) => (member::<*const c_char>(at).write(name), bindings::FERRY_DEST_NAME),
+            Dest::Ip(IpAddr::V4(ip)) => (
+                member::<[u8; 4]>(at).write(ip.octets()),
+                bindings::FERRY_DEST_IPV4,
+            ),
+            Dest::Ip(IpAddr::V6(ip)) => (
+                member::<[u8; 16]>(at).write(ip.octets()),
+                bindings::FERRY_DEST_IPV6,
+            ),
+            Dest::Name(_) => (
+                member::<*const c_char>(at).write(name),
+                bindings::FERRY_DEST_NAME,
+            ),
         }
     }
     .1;

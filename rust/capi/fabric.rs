@@ -33,7 +33,8 @@ fn notice_for_c(notice: Result<&Notice, Lost>) -> ferry_notice {
         ..Default::default()
     };
     if let Ok(notice) = notice {
-        (raw.device, raw.port, raw.trap) = (notice.device.as_ptr(), notice.port, notice.trap.into());
+        (raw.device, raw.port, raw.trap) =
+            (notice.device.as_ptr(), notice.port, notice.trap.into());
         // SAFETY: C's GID is 16 bytes too.
         unsafe { (&raw mut raw.gid).cast::<Gid>().write(notice.gid) };
     }
@@ -51,9 +52,15 @@ unsafe extern "C" fn ferry_notice_subscribe(
     handle(|| {
         let (notify, context) = (notify.ok_or(EINVAL)?, Context(context));
         // SAFETY: The caller unsubscribes before the callback's code or context goes.
-        let receiver = move |notice: Result<&Notice, Lost>| unsafe { notify(&notice_for_c(notice), context.get()) };
+        let receiver = move |notice: Result<&Notice, Lost>| unsafe {
+            notify(&notice_for_c(notice), context.get())
+        };
         // SAFETY: The caller holds the module.
-        Subscriber::new(&unsafe { services() }.path, KBox::new(receiver, GFP_KERNEL)?).map(Arc::into_raw)
+        Subscriber::new(
+            &unsafe { services() }.path,
+            KBox::new(receiver, GFP_KERNEL)?,
+        )
+        .map(Arc::into_raw)
     })
 }
 
@@ -77,14 +84,25 @@ unsafe extern "C" fn ferry_mcast_join(attr: *const bindings::ferry_mcast_attr) -
         let changed = attr.changed.filter(|_| attr.reserved == 0).ok_or(EINVAL)?;
         let context = Context(attr.context);
         let receiver = move |news: Result<&GroupRecord>| {
-            let (status, record) = news.map_or_else(|error| (error.to_errno(), ptr::null()), |it| (0, it.as_ptr()));
+            let (status, record) = news.map_or_else(
+                |error| (error.to_errno(), ptr::null()),
+                |it| (0, it.as_ptr()),
+            );
             // SAFETY: The caller leaves before the callback's code or context goes.
             unsafe { changed(status, record, context.get()) }
         };
         // SAFETY: It is part of our copy.
         let record = unsafe { GroupRecord::from_raw(&attr.rec) };
         let port = (DeviceId::of(attr.device), attr.port);
-        services.path.join(port, record, attr.comp_mask, KBox::new(receiver, GFP_KERNEL)?).map(Arc::into_raw)
+        services
+            .path
+            .join(
+                port,
+                record,
+                attr.comp_mask,
+                KBox::new(receiver, GFP_KERNEL)?,
+            )
+            .map(Arc::into_raw)
     })
 }
 
@@ -97,4 +115,9 @@ unsafe extern "C" fn ferry_mcast_leave(mcast: *mut ferry_mcast) {
     unsafe { Arc::<Membership>::from_raw(mcast.cast()) }.leave();
 }
 
-check_signatures!(ferry_notice_subscribe, ferry_notice_unsubscribe, ferry_mcast_join, ferry_mcast_leave);
+check_signatures!(
+    ferry_notice_subscribe,
+    ferry_notice_unsubscribe,
+    ferry_mcast_join,
+    ferry_mcast_leave
+);

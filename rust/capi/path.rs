@@ -28,7 +28,11 @@ unsafe fn read_query(raw: *const ferry_path_query) -> Result<Query> {
     // SAFETY: By the contract. A GID is any 16 bytes.
     let (query, subject, sgid) = unsafe {
         let query = read_sized(raw)?;
-        (query, dest::read_subject(&raw const (*raw).dest)?, (&raw const (*raw).sgid).cast::<Gid>().read())
+        (
+            query,
+            dest::read_subject(&raw const (*raw).dest)?,
+            (&raw const (*raw).sgid).cast::<Gid>().read(),
+        )
     };
     let unknown_flags = query.flags & !bindings::FERRY_QUERY_REVERSIBLE;
     if unknown_flags != 0 || query.reserved != [0; 3] || query.qos_class > Hints::QOS_CLASS_MAX {
@@ -56,7 +60,13 @@ unsafe fn read_query(raw: *const ferry_path_query) -> Result<Query> {
 #[inline(never)]
 unsafe fn read_question(raw: *const ferry_path_query) -> Result<Question> {
     // SAFETY: By the contract. After the first call, `raw` is not null.
-    let (query, dest, net) = unsafe { (read_query(raw)?, dest::read(&raw const (*raw).dest)?, Net::from_raw((*raw).net)) };
+    let (query, dest, net) = unsafe {
+        (
+            read_query(raw)?,
+            dest::read(&raw const (*raw).dest)?,
+            Net::from_raw((*raw).net),
+        )
+    };
     let mut question = Question::new(dest, net);
     question.query = query;
     Ok(question)
@@ -85,7 +95,10 @@ unsafe fn write_path(to: *mut ferry_path, path: &Path) {
 /// # Invariants
 ///
 /// The function can be called with the context, for as long as the service calls the receiver.
-struct Callback(unsafe extern "C" fn(c_int, *const ferry_path, *mut c_void), *mut c_void);
+struct Callback(
+    unsafe extern "C" fn(c_int, *const ferry_path, *mut c_void),
+    *mut c_void,
+);
 
 // SAFETY: The header tells ULPs that callbacks come from any thread.
 unsafe impl Send for Callback {}
@@ -111,7 +124,10 @@ impl Receiver for Callback {
 ///
 /// As the header says.
 #[no_mangle]
-unsafe extern "C" fn ferry_path_lookup(query: *const ferry_path_query, path: *mut ferry_path) -> c_int {
+unsafe extern "C" fn ferry_path_lookup(
+    query: *const ferry_path_query,
+    path: *mut ferry_path,
+) -> c_int {
     // SAFETY: The caller passes a valid query and room for a path, and holds the module.
     status(|| unsafe {
         checked_size(path)?;
@@ -141,7 +157,10 @@ unsafe extern "C" fn ferry_path_resolve(
         let announce = |value| _ = unsafe { id.as_mut() }.map(|id| *id = value);
         with_gfp(gfp, |gfp| {
             let errand = (Errand::Path(question), timeout_ms);
-            services.path.call(errand, KBox::new(callback, gfp)?, gfp, announce).map(drop)
+            services
+                .path
+                .call(errand, KBox::new(callback, gfp)?, gfp, announce)
+                .map(drop)
         })
     })
 }
@@ -168,7 +187,9 @@ unsafe extern "C" fn ferry_path_resolve_sync(
     status(|| unsafe {
         checked_size(path)?;
         let question = read_question(query)?;
-        let found = with_gfp(bindings::GFP_KERNEL, |_| services().path.resolve(question, timeout_ms));
+        let found = with_gfp(bindings::GFP_KERNEL, |_| {
+            services().path.resolve(question, timeout_ms)
+        });
         write_path(path, &found?);
         Ok(())
     })
@@ -178,10 +199,15 @@ unsafe extern "C" fn ferry_path_resolve_sync(
 ///
 /// As the header says.
 #[no_mangle]
-unsafe extern "C" fn ferry_path_failed(device: *mut ib_device, port: u32, rec: *const bindings::sa_path_rec) {
+unsafe extern "C" fn ferry_path_failed(
+    device: *mut ib_device,
+    port: u32,
+    rec: *const bindings::sa_path_rec,
+) {
     if !rec.is_null() {
         // SAFETY: The caller passes a valid record, and holds the module.
-        let (dgid, services) = unsafe { ((&raw const (*rec).dgid).cast::<Gid>().read(), services()) };
+        let (dgid, services) =
+            unsafe { ((&raw const (*rec).dgid).cast::<Gid>().read(), services()) };
         services.path.failed(DeviceId::of(device), port, &dgid);
     }
 }
@@ -203,7 +229,12 @@ unsafe extern "C" fn ferry_path_watch(
         // INVARIANT: The caller unwatches before the callback's code or context goes.
         let callback = Callback(changed.ok_or(EINVAL)?, context);
         let id = with_gfp(bindings::GFP_KERNEL, |gfp| {
-            services.path.call((Errand::Follow(question), 0), KBox::new(callback, gfp)?, gfp, drop)
+            services.path.call(
+                (Errand::Follow(question), 0),
+                KBox::new(callback, gfp)?,
+                gfp,
+                drop,
+            )
         });
         Ok(ptr::without_provenance::<()>(id? as usize))
     })
@@ -222,7 +253,12 @@ unsafe extern "C" fn ferry_path_unwatch(watch: *mut ferry_watch) {
 ///
 /// As the header says.
 #[no_mangle]
-unsafe extern "C" fn ferry_path_warm(device: *mut ib_device, port: u32, pkey: u16, timeout_ms: c_uint) -> c_int {
+unsafe extern "C" fn ferry_path_warm(
+    device: *mut ib_device,
+    port: u32,
+    pkey: u16,
+    timeout_ms: c_uint,
+) -> c_int {
     let selection = Selection {
         net: NetId::initial(),
         device: device_id(device),
@@ -230,7 +266,9 @@ unsafe extern "C" fn ferry_path_warm(device: *mut ib_device, port: u32, pkey: u1
         infiniband: true,
     };
     // SAFETY: The caller holds the module.
-    let count = unsafe { services() }.path.warm(&selection, pkey, timeout_ms);
+    let count = unsafe { services() }
+        .path
+        .warm(&selection, pkey, timeout_ms);
     from_result(|| Ok(count?.try_into().unwrap_or(c_int::MAX)))
 }
 

@@ -33,7 +33,9 @@ impl Receiver for Callback {
         let (status, record, count) = match &mut record {
             Ok(record) => (0, ptr::from_mut(record).cast(), 1),
             // ib_sa has one errno for every status of the SA's.
-            Err(error) if [EHOSTUNREACH, EIO, EADDRNOTAVAIL].contains(error) => (EINVAL.to_errno(), ptr::null_mut(), 0),
+            Err(error) if [EHOSTUNREACH, EIO, EADDRNOTAVAIL].contains(error) => {
+                (EINVAL.to_errno(), ptr::null_mut(), 0)
+            }
             Err(error) => (error.to_errno(), ptr::null_mut(), 0),
         };
         // SAFETY: By the invariant. Any record has C's layout, and outlives the call.
@@ -72,16 +74,26 @@ unsafe extern "C" fn ferry_path_rec_get(
         }
         // SAFETY: The caller passes a valid record, and holds the module.
         let (record, paths) = unsafe { (PathRecord::from_raw(rec), &services().path) };
-        let errand = paths.sa_errand((DeviceId::of(device), port_num), &record, u64::from_be(comp_mask))?;
+        let errand = paths.sa_errand(
+            (DeviceId::of(device), port_num),
+            &record,
+            u64::from_be(comp_mask),
+        )?;
         let function = callback.ok_or(EINVAL)?;
         // SAFETY: The client is registered.
         unsafe { bindings::ib_sa_client_get(client) };
         // INVARIANT: The count was just taken, and unregistering the client waits for it.
-        let callback = Callback { client, function, context };
+        let callback = Callback {
+            client,
+            function,
+            context,
+        };
         // SAFETY: The caller passes room for the cookie.
         let announce = |id| unsafe { query.write(ptr::without_provenance_mut(id as usize)) };
         let errand = (errand, timeout_ms.clamp(1, u32::MAX as c_ulong) as u32);
-        let id = with_gfp(gfp_mask, |gfp| paths.call(errand, KBox::new(callback, gfp)?, gfp, announce))?;
+        let id = with_gfp(gfp_mask, |gfp| {
+            paths.call(errand, KBox::new(callback, gfp)?, gfp, announce)
+        })?;
         Ok(id as c_int & c_int::MAX)
     })
 }

@@ -76,23 +76,32 @@ impl Handler for Mirror {
 
 impl Control {
     pub(super) fn has_echo(&self, net: NetId) -> bool {
-        self.clients.lock().iter().flat_map(|it| &it.echoes).any(|echo| echo.is_in(net))
+        self.clients
+            .lock()
+            .iter()
+            .flat_map(|it| &it.echoes)
+            .any(|echo| echo.is_in(net))
     }
 
     pub(super) fn set_echo(&self, request: &Request<'_>, on: bool) -> Result {
         let mut clients = self.clients.lock();
         let echoes = &mut (*clients).as_mut().ok_or(ENODEV)?.echoes;
-        match (echoes.iter().position(|echo| echo.is_in(request.net.id())), on) {
+        match (
+            echoes.iter().position(|echo| echo.is_in(request.net.id())),
+            on,
+        ) {
             (Some(position), false) => {
                 let _echo = echoes.remove(position);
                 drop(clients);
             }
             (None, true) => {
                 let own = OwnClient::new(&self.messages, b"ferry.echo", &request.net)?;
-                own.client.listen(config()?, KBox::new(Mirror, GFP_KERNEL)?).map_err(|error| match error == EADDRINUSE {
-                    true => request.refuse(error, c"something else listens on the port number"),
-                    false => error,
-                })?;
+                own.client
+                    .listen(config()?, KBox::new(Mirror, GFP_KERNEL)?)
+                    .map_err(|error| match error == EADDRINUSE {
+                        true => request.refuse(error, c"something else listens on the port number"),
+                        false => error,
+                    })?;
                 echoes.push(Echo(own), GFP_KERNEL)?;
             }
             _ => {}

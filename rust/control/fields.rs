@@ -78,22 +78,32 @@ impl Request<'_> {
             (None, Some(address), None) => Ok(Some(Dest::Ip(address))),
             (Some(name), None, None) => match HostName::new(name) {
                 Some(name) => Ok(Some(Dest::Name(name))),
-                None => Err(self.refuse(EINVAL, c"a name is not empty, and has no space or control character")),
+                None => Err(self.refuse(
+                    EINVAL,
+                    c"a name is not empty, and has no space or control character",
+                )),
             },
             _ => Err(self.refuse(EINVAL, c"there is more than one destination")),
         }
     }
 
     pub(super) fn path_dest(&self) -> Result<Option<Dest>> {
-        self.dest([c::FERRY_A_PATH_NAME, c::FERRY_A_PATH_ADDRESS, c::FERRY_A_PATH_DGID])
+        self.dest([
+            c::FERRY_A_PATH_NAME,
+            c::FERRY_A_PATH_ADDRESS,
+            c::FERRY_A_PATH_DGID,
+        ])
     }
 
     /// The device that the request names, if it names one.
     pub(super) fn device(&self, view: &View) -> Result<Option<DeviceId>> {
         let find = |name: &[u8]| {
-            let mut visible = view.ports().filter(|port| port.is_visible_in(self.net.id()));
+            let mut visible = view
+                .ports()
+                .filter(|port| port.is_visible_in(self.net.id()));
             let port = visible.find(|port| port.device.name().as_bytes() == name);
-            port.map(|port| port.device.id()).ok_or_else(|| self.refuse(ENODEV, c"there is no such RDMA device"))
+            port.map(|port| port.device.id())
+                .ok_or_else(|| self.refuse(ENODEV, c"there is no such RDMA device"))
         };
         self.text(c::FERRY_A_PATH_DEVICE).map(find).transpose()
     }
@@ -111,7 +121,9 @@ impl Control {
                 port.state.interface.is_some_and(|it| it.net == net)
                     || roce_gids(&port.device, port.number).any(|(_, it)| it.net == net)
             });
-        is_admitted.then_some(()).ok_or_else(|| request.refuse(EPERM, c"this namespace has no RDMA port"))
+        is_admitted
+            .then_some(())
+            .ok_or_else(|| request.refuse(EPERM, c"this namespace has no RDMA port"))
     }
 
     /// The ports that a request about paths is for.

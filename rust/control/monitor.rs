@@ -41,7 +41,9 @@ fn send(family: &Registration, event: &Event) -> Result {
         Audience::Net(net) => Some(Net::find(net).ok_or(ENODEV)?),
     };
     let group = (net.as_ref(), c::FERRY_NLGRP_MONITOR);
-    family.multicast(group, c::FERRY_CMD_EVENT_NTF as u8, |message| put_event(message, event))
+    family.multicast(group, c::FERRY_CMD_EVENT_NTF as u8, |message| {
+        put_event(message, event)
+    })
 }
 
 impl Task for Sender {
@@ -76,14 +78,16 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     /// Nothing fails after `register`, so no request can have been served if this does.
-    pub(crate) fn start(paths: &Arc<path::Service>, register: impl FnOnce() -> Result<Registration>) -> Result<Self> {
+    pub(crate) fn start(
+        paths: &Arc<path::Service>,
+        register: impl FnOnce() -> Result<Registration>,
+    ) -> Result<Self> {
         let (owner, queue) = Queue::unbound(c"ferry_monitor")?;
         let init = pin_init!(Sender { state <- new_mutex!(None), work <- new_work!(&queue) });
         let this = Self {
             sender: Arc::pin_init(init, GFP_KERNEL)?,
             _queue: owner,
         };
-        drop(queue);
         let state = (paths.feed(this.sender.clone())?, register()?);
         *this.sender.state.lock() = Some(state);
         this.sender.kick();

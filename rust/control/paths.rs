@@ -18,7 +18,10 @@ use kernel::prelude::*;
 pub(super) fn explain(request: &Request<'_>, error: Error) -> Error {
     let reasons = [
         (EAGAIN, c"not in the cache"),
-        (EHOSTUNREACH, c"there is no path to it: the SA knows none, or the neighbour does not answer"),
+        (
+            EHOSTUNREACH,
+            c"there is no path to it: the SA knows none, or the neighbour does not answer",
+        ),
         (ENETUNREACH, c"no RDMA port has a route to it"),
         (ENOENT, c"the resolver does not know that name"),
         (ESRCH, c"names need a resolver, and ferryd is not running"),
@@ -34,7 +37,10 @@ pub(super) fn explain(request: &Request<'_>, error: Error) -> Error {
 }
 
 fn put_path(message: &mut Message, view: &View, path: &Path) -> Result {
-    let (record, port) = (&path.record, view.port_at(path.device, path.port).ok_or(ENODEV)?);
+    let (record, port) = (
+        &path.record,
+        view.port_at(path.device, path.port).ok_or(ENODEV)?,
+    );
     message.put_name(c::FERRY_A_PATH_DEVICE, port.device.name().as_bytes())?;
     message.put(c::FERRY_A_PATH_PORT, &path.port)?;
     message.put(c::FERRY_A_PATH_WIRE, &wire_code(path.wire))?;
@@ -85,7 +91,11 @@ fn read_query(request: &Request<'_>, selection: &Selection, subject: Subject) ->
         pkey: request.get(c::FERRY_A_PATH_PKEY).unwrap_or(0),
         hints,
         reversible: request.has(c::FERRY_A_PATH_REVERSIBLE),
-        freshness: if is_fresh { Freshness::Fabric } else { Freshness::Any },
+        freshness: if is_fresh {
+            Freshness::Fabric
+        } else {
+            Freshness::Any
+        },
         ..selection.query(subject)
     })
 }
@@ -96,7 +106,10 @@ impl Control {
         let selection = self.selection(request)?;
         let timeout_ms = request.timeout_ms(c::FERRY_A_PATH_TIMEOUT_MS);
         let cache_only = request.has(c::FERRY_A_PATH_CACHE_ONLY);
-        match (request.path_dest()?, request.get::<u32>(c::FERRY_A_PATH_DLID)) {
+        match (
+            request.path_dest()?,
+            request.get::<u32>(c::FERRY_A_PATH_DLID),
+        ) {
             (Some(dest), None) => {
                 let mut question = Question::new(dest, request.net.clone());
                 let query = read_query(request, &selection, question.query.subject)?;
@@ -110,7 +123,11 @@ impl Control {
                 let query = read_query(request, &selection, Subject::Gid(Gid::ZERO))?;
                 Ok(match cache_only {
                     true => (query, Err(EAGAIN)),
-                    false => (query, self.paths.resolve_lid(&selection, &query, dlid as u16, timeout_ms)),
+                    false => (
+                        query,
+                        self.paths
+                            .resolve_lid(&selection, &query, dlid as u16, timeout_ms),
+                    ),
                 })
             }
             _ => Err(request.refuse(EINVAL, c"give one name, address, GID or unicast LID")),
@@ -125,7 +142,9 @@ impl Control {
             return Err(explain(request, error));
         }
         request.reply(|message| {
-            address.map_or(Ok(()), |it| message.put_address(c::FERRY_A_PATH_ADDRESS, it))?;
+            address.map_or(Ok(()), |it| {
+                message.put_address(c::FERRY_A_PATH_ADDRESS, it)
+            })?;
             match &path {
                 Ok(path) => put_path(message, &self.paths.view(), path),
                 Err(error) => message.put(c::FERRY_A_PATH_ERROR, &error.to_errno().unsigned_abs()),
@@ -147,7 +166,8 @@ impl Control {
     }
 
     pub(crate) fn flush_paths(&self, request: &Request<'_>) -> Result {
-        self.paths.flush(&self.selection(request)?, request.get(c::FERRY_A_PATH_DGID));
+        self.paths
+            .flush(&self.selection(request)?, request.get(c::FERRY_A_PATH_DGID));
         Ok(())
     }
 
@@ -156,7 +176,10 @@ impl Control {
         let timeout_ms = request.timeout_ms(c::FERRY_A_PATH_TIMEOUT_MS);
         let count = self.paths.warm(&self.selection(request)?, pkey, timeout_ms);
         let count = count.map_err(|error| match error == ENODEV {
-            true => request.refuse(error, c"only InfiniBand ports can be warmed, and none suits"),
+            true => request.refuse(
+                error,
+                c"only InfiniBand ports can be warmed, and none suits",
+            ),
             false => explain(request, error),
         })?;
         request.reply(|message| message.put(c::FERRY_A_PATH_COUNT, &count))

@@ -13,7 +13,8 @@ use crate::{
 use kernel::{prelude::*, sync::Arc};
 
 fn put_node(message: &mut Message, kind: u32, node: &Node) -> Result {
-    node.name.map_or(Ok(()), |name| message.put_name(kind, name.as_bytes()))
+    node.name
+        .map_or(Ok(()), |name| message.put_name(kind, name.as_bytes()))
 }
 
 pub(super) fn put_session(message: &mut Message, session: &Session) -> Result {
@@ -51,7 +52,10 @@ fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Res
         Phase::Gone => c::FERRY_PHASE_GONE,
     };
     message.put(c::FERRY_A_CHANNEL_ID, &channel.serial)?;
-    message.put_some(c::FERRY_A_CHANNEL_SESSION, channel.session().map(|it| it.serial))?;
+    message.put_some(
+        c::FERRY_A_CHANNEL_SESSION,
+        channel.session().map(|it| it.serial),
+    )?;
     put_node(message, c::FERRY_A_CHANNEL_NODE, &client.node)?;
     message.put_name(c::FERRY_A_CHANNEL_CLIENT, client.name.as_bytes())?;
     message.put_name(c::FERRY_A_CHANNEL_SERVICE, channel.service.as_bytes())?;
@@ -69,9 +73,18 @@ fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Res
 
 impl Control {
     /// What `of` gives for each node in the namespace of `dump`.
-    fn of_nodes<T>(&self, dump: &Dump<'_>, of: impl Fn(&Node) -> Result<KVec<Arc<T>>>) -> Result<KVec<Arc<T>>> {
+    fn of_nodes<T>(
+        &self,
+        dump: &Dump<'_>,
+        of: impl Fn(&Node) -> Result<KVec<Arc<T>>>,
+    ) -> Result<KVec<Arc<T>>> {
         let mut all = KVec::new();
-        for node in self.messages.nodes()?.iter().filter(|it| it.net.id() == dump.request.net.id()) {
+        for node in self
+            .messages
+            .nodes()?
+            .iter()
+            .filter(|it| it.net.id() == dump.request.net.id())
+        {
             all.extend_from_slice(&of(node)?, GFP_KERNEL)?;
         }
         Ok(all)
@@ -80,17 +93,23 @@ impl Control {
     pub(crate) fn list_peers(&self, dump: &mut Dump<'_>) -> Result {
         let mut sessions = self.of_nodes(dump, Node::sessions)?;
         sessions.sort_unstable_by_key(|session| session.serial);
-        sessions.iter().try_for_each(|it| dump.numbered_entry(it.serial, |message| put_session(message, it)))
+        sessions
+            .iter()
+            .try_for_each(|it| dump.numbered_entry(it.serial, |message| put_session(message, it)))
     }
 
     pub(crate) fn list_channels(&self, dump: &mut Dump<'_>) -> Result {
         let clients = self.of_nodes(dump, Node::clients)?;
         loop {
-            let firsts = clients.iter().filter_map(|it| Some((it, it.channel_from(*dump.cursor)?)));
+            let firsts = clients
+                .iter()
+                .filter_map(|it| Some((it, it.channel_from(*dump.cursor)?)));
             let Some((client, channel)) = firsts.min_by_key(|(_, channel)| channel.serial) else {
                 return Ok(());
             };
-            dump.numbered_entry(channel.serial, |message| put_channel(message, client, &channel))?;
+            dump.numbered_entry(channel.serial, |message| {
+                put_channel(message, client, &channel)
+            })?;
         }
     }
 }

@@ -76,7 +76,10 @@ impl Pinger {
     fn wait_for<T>(&self, timeout_ms: u32, result: impl Fn(&Progress) -> Option<T>) -> Result<T> {
         let look = || {
             let progress = self.progress.lock();
-            progress.failure.map(Err).or_else(|| result(&progress).map(Ok))
+            progress
+                .failure
+                .map(Err)
+                .or_else(|| result(&progress).map(Ok))
         };
         wait::at_most_until_killed(&*self.progress, timeout_ms, || look().is_some())?;
         look().unwrap_or(Err(ETIMEDOUT))
@@ -90,7 +93,9 @@ impl Pinger {
         let (mut data, mut copy, first) = (KVec::new(), KVec::new(), random::u32() as usize);
         (0..size).try_for_each(|index| data.push(first.wrapping_add(index) as u8, GFP_KERNEL))?;
         copy.extend_from_slice(&data, GFP_KERNEL)?;
-        update(&self.progress, |it| (it.expected, it.returned) = (copy, None));
+        update(&self.progress, |it| {
+            (it.expected, it.returned) = (copy, None)
+        });
         let sent = Instant::now();
         self.channel.as_arc_borrow().send(&data)?;
         let returned = self.wait_for(timeout_ms, |it| it.returned)?;
@@ -104,7 +109,10 @@ fn explain(request: &Request<'_>, error: Error, is_named: bool) -> Error {
         false => c"the node has no echo service: run 'ferry set echo on' on it",
     };
     let reasons = [
-        (ECONNREFUSED, c"no node listens there: load rdma_ferry and run 'ferry set echo on' on it"),
+        (
+            ECONNREFUSED,
+            c"no node listens there: load rdma_ferry and run 'ferry set echo on' on it",
+        ),
         (ENOENT, no_service),
         (ETIMEDOUT, c"there was no answer in time"),
         (EBADMSG, c"the answer differs from the ping"),
@@ -112,7 +120,10 @@ fn explain(request: &Request<'_>, error: Error, is_named: bool) -> Error {
         (ECONNRESET, c"the node has stopped or restarted"),
     ];
     let reason = reasons.into_iter().find(|(known, _)| *known == error);
-    reason.map_or_else(|| paths::explain(request, error), |(_, reason)| request.refuse(error, reason))
+    reason.map_or_else(
+        || paths::explain(request, error),
+        |(_, reason)| request.refuse(error, reason),
+    )
 }
 
 impl Control {
@@ -120,10 +131,17 @@ impl Control {
     pub(super) fn take_pinger(&self, socket: (NetId, u32)) -> Option<Arc<Pinger>> {
         let mut clients = self.clients.lock();
         let pingers = &mut (*clients).as_mut()?.pingers;
-        pingers.remove(pingers.iter().position(|it| it.socket == socket)?).ok()
+        pingers
+            .remove(pingers.iter().position(|it| it.socket == socket)?)
+            .ok()
     }
 
-    fn pinger(&self, request: &Request<'_>, target: Target, timeout_ms: u32) -> Result<Arc<Pinger>> {
+    fn pinger(
+        &self,
+        request: &Request<'_>,
+        target: Target,
+        timeout_ms: u32,
+    ) -> Result<Arc<Pinger>> {
         let socket = (request.net.id(), request.port_id());
         let pinger = match self.take_pinger(socket).filter(|it| it.target == target) {
             Some(pinger) => pinger,
@@ -133,7 +151,9 @@ impl Control {
                 let catcher = KBox::new(Catcher(progress.clone()), GFP_KERNEL)?;
                 let pinger = Pinger {
                     socket,
-                    channel: own.client.connect(&target, echo::config()?, timeout_ms, catcher)?,
+                    channel: own
+                        .client
+                        .connect(&target, echo::config()?, timeout_ms, catcher)?,
                     target,
                     progress,
                     _client: own,
@@ -141,14 +161,23 @@ impl Control {
                 Arc::new(pinger, GFP_KERNEL)?
             }
         };
-        (*self.clients.lock()).as_mut().ok_or(ENODEV)?.pingers.push(pinger.clone(), GFP_KERNEL)?;
+        (*self.clients.lock())
+            .as_mut()
+            .ok_or(ENODEV)?
+            .pingers
+            .push(pinger.clone(), GFP_KERNEL)?;
         Ok(pinger)
     }
 
     pub(crate) fn ping(&self, request: &Request<'_>) -> Result {
-        let dest = request.dest([c::FERRY_A_PEER_NAME, c::FERRY_A_PEER_ADDRESS, c::FERRY_A_PEER_GID])?;
+        let dest = request.dest([
+            c::FERRY_A_PEER_NAME,
+            c::FERRY_A_PEER_ADDRESS,
+            c::FERRY_A_PEER_GID,
+        ])?;
         let target = Target {
-            dest: dest.ok_or_else(|| request.refuse(EINVAL, c"give a name, an address or a GID"))?,
+            dest: dest
+                .ok_or_else(|| request.refuse(EINVAL, c"give a name, an address or a GID"))?,
             port: request.get(c::FERRY_A_PEER_PORT_NUMBER).unwrap_or(0),
             pkey: request.get(c::FERRY_A_PEER_PKEY).unwrap_or(0),
             traffic_class: request.get(c::FERRY_A_PEER_TRAFFIC_CLASS).unwrap_or(0),

@@ -15,7 +15,8 @@ use crate::{
 };
 use kernel::prelude::*;
 
-const ALL_TOPICS: u32 = 1 << Topic::Names as u32 | 1 << Topic::Addresses as u32 | 1 << Topic::Paths as u32;
+const ALL_TOPICS: u32 =
+    1 << Topic::Names as u32 | 1 << Topic::Addresses as u32 | 1 << Topic::Paths as u32;
 
 /// A resolver's socket, which holds its namespace anyway.
 struct Socket {
@@ -27,24 +28,27 @@ struct Socket {
 impl Resolver for Socket {
     fn ask(&self, inquiry: &Inquiry<'_>) -> Result {
         let command = c::FERRY_CMD_RESOLVER_QUESTION as u8;
-        self.family.unicast((&self.net, self.port_id), command, |message| {
-            message.put(c::FERRY_A_PATH_ID, &inquiry.id)?;
-            match (inquiry.name, inquiry.topic) {
-                (Some(name), _) => message.put_name(c::FERRY_A_PATH_NAME, name.as_bytes()),
-                (None, Topic::Paths) => message.put(c::FERRY_A_PATH_DGID, &inquiry.subject),
-                (None, _) => message.put_address(c::FERRY_A_PATH_ADDRESS, inquiry.subject.to_ip()),
-            }?;
-            if let Some(device) = &inquiry.device {
-                message.put_name(c::FERRY_A_PATH_DEVICE, device.as_bytes())?;
-            }
-            message.put_set(c::FERRY_A_PATH_PORT, inquiry.port)?;
-            message.put_set(c::FERRY_A_PATH_SGID, inquiry.sgid)?;
-            message.put_set(c::FERRY_A_PATH_PKEY, inquiry.pkey)?;
-            message.put_some(c::FERRY_A_PATH_SERVICE_ID, inquiry.hints.service_id)?;
-            message.put_some(c::FERRY_A_PATH_QOS_CLASS, inquiry.hints.qos_class)?;
-            message.put_some(c::FERRY_A_PATH_TRAFFIC_CLASS, inquiry.hints.traffic_class)?;
-            message.put(c::FERRY_A_PATH_TIMEOUT_MS, &inquiry.timeout_ms)
-        })
+        self.family
+            .unicast((&self.net, self.port_id), command, |message| {
+                message.put(c::FERRY_A_PATH_ID, &inquiry.id)?;
+                match (inquiry.name, inquiry.topic) {
+                    (Some(name), _) => message.put_name(c::FERRY_A_PATH_NAME, name.as_bytes()),
+                    (None, Topic::Paths) => message.put(c::FERRY_A_PATH_DGID, &inquiry.subject),
+                    (None, _) => {
+                        message.put_address(c::FERRY_A_PATH_ADDRESS, inquiry.subject.to_ip())
+                    }
+                }?;
+                if let Some(device) = &inquiry.device {
+                    message.put_name(c::FERRY_A_PATH_DEVICE, device.as_bytes())?;
+                }
+                message.put_set(c::FERRY_A_PATH_PORT, inquiry.port)?;
+                message.put_set(c::FERRY_A_PATH_SGID, inquiry.sgid)?;
+                message.put_set(c::FERRY_A_PATH_PKEY, inquiry.pkey)?;
+                message.put_some(c::FERRY_A_PATH_SERVICE_ID, inquiry.hints.service_id)?;
+                message.put_some(c::FERRY_A_PATH_QOS_CLASS, inquiry.hints.qos_class)?;
+                message.put_some(c::FERRY_A_PATH_TRAFFIC_CLASS, inquiry.hints.traffic_class)?;
+                message.put(c::FERRY_A_PATH_TIMEOUT_MS, &inquiry.timeout_ms)
+            })
     }
 }
 
@@ -64,8 +68,15 @@ impl Control {
             port_id: request.port_id(),
         };
         let topics = request.get(c::FERRY_A_PATH_TOPICS).unwrap_or(ALL_TOPICS);
-        match self.paths.attach(&request.net, socket.port_id, topics, KBox::new(socket, GFP_KERNEL)?) {
-            Err(error) if error == EBUSY => Err(request.refuse(error, c"another resolver is attached")),
+        match self.paths.attach(
+            &request.net,
+            socket.port_id,
+            topics,
+            KBox::new(socket, GFP_KERNEL)?,
+        ) {
+            Err(error) if error == EBUSY => {
+                Err(request.refuse(error, c"another resolver is attached"))
+            }
             attached => attached,
         }
     }
@@ -79,9 +90,14 @@ impl Control {
     }
 
     fn read_verdict(&self, request: &Request<'_>) -> Result<Verdict> {
-        let (error, record) = (request.get::<u32>(c::FERRY_A_PATH_ERROR), request.get(c::FERRY_A_PATH_RECORD));
+        let (error, record) = (
+            request.get::<u32>(c::FERRY_A_PATH_ERROR),
+            request.get(c::FERRY_A_PATH_RECORD),
+        );
         Ok(match (error, record, request.path_dest()?) {
-            (Some(errno @ 1..4096), None, None) => Verdict::Declined(Error::from_errno(-(errno as c_int))),
+            (Some(errno @ 1..4096), None, None) => {
+                Verdict::Declined(Error::from_errno(-(errno as c_int)))
+            }
             (None, Some(record), None) => Verdict::Record(PathRecord::unpack(&record)),
             (None, None, Some(Dest::Ip(address))) => Verdict::Address(address.into()),
             (None, None, Some(Dest::Gid(dgid))) if dgid != Gid::ZERO => Verdict::Gid {
@@ -99,11 +115,16 @@ impl Control {
         self.check_is_resolver(request)?;
         let id = request.get(c::FERRY_A_PATH_ID);
         let id = id.ok_or_else(|| request.refuse(EINVAL, c"give the question's ID"))?;
-        let (verdict, lifetime_ms) = (self.read_verdict(request)?, request.get(c::FERRY_A_PATH_EXPIRES_MS));
-        self.paths.take_verdict(request.net.id(), id, verdict, lifetime_ms).map_err(|error| match error == ENOENT {
-            true => request.refuse(error, c"nothing waits for this answer"),
-            false => request.refuse(error, c"the answer does not fit the question"),
-        })
+        let (verdict, lifetime_ms) = (
+            self.read_verdict(request)?,
+            request.get(c::FERRY_A_PATH_EXPIRES_MS),
+        );
+        self.paths
+            .take_verdict(request.net.id(), id, verdict, lifetime_ms)
+            .map_err(|error| match error == ENOENT {
+                true => request.refuse(error, c"nothing waits for this answer"),
+                false => request.refuse(error, c"the answer does not fit the question"),
+            })
     }
 
     pub(crate) fn take_push(&self, request: &Request<'_>) -> Result {
@@ -113,24 +134,48 @@ impl Control {
             .ports(&view)
             .find(|port| port.wire == Wire::InfiniBand)
             .filter(|_| request.net.is_initial() && selection.device.is_some())
-            .ok_or_else(|| request.refuse(ENODEV, c"name an InfiniBand port, from the initial namespace"))?;
+            .ok_or_else(|| {
+                request.refuse(
+                    ENODEV,
+                    c"name an InfiniBand port, from the initial namespace",
+                )
+            })?;
         let payloads = request.attributes.all(c::FERRY_A_PATH_RECORDS as u16);
-        if payloads.clone().any(|payload| payload.len() % size_of::<Record>() != 0) {
+        if payloads
+            .clone()
+            .any(|payload| payload.len() % size_of::<Record>() != 0)
+        {
             return Err(request.refuse(EINVAL, c"a record has 64 bytes"));
         }
         let records = payloads.flat_map(|payload| payload.chunks_exact(size_of::<Record>()));
-        let records = records.filter_map(<[u8]>::first_chunk).map(PathRecord::unpack);
-        let times = (request.get(c::FERRY_A_PATH_AGE_MS).unwrap_or(0), request.get(c::FERRY_A_PATH_EXPIRES_MS));
-        let count = self.paths.preload(port, records, times).map_err(|error| match error {
-            _ if error == ESTALE => request.refuse(error, c"the port or its SM has changed since the data was made"),
-            _ if error == EINVAL => request.refuse(error, c"a record is not a path from that port"),
-            _ => error,
-        })?;
+        let records = records
+            .filter_map(<[u8]>::first_chunk)
+            .map(PathRecord::unpack);
+        let times = (
+            request.get(c::FERRY_A_PATH_AGE_MS).unwrap_or(0),
+            request.get(c::FERRY_A_PATH_EXPIRES_MS),
+        );
+        let count = self
+            .paths
+            .preload(port, records, times)
+            .map_err(|error| match error {
+                _ if error == ESTALE => request.refuse(
+                    error,
+                    c"the port or its SM has changed since the data was made",
+                ),
+                _ if error == EINVAL => {
+                    request.refuse(error, c"a record is not a path from that port")
+                }
+                _ => error,
+            })?;
         request.reply(|message| message.put(c::FERRY_A_PATH_COUNT, &count))
     }
 
     pub(crate) fn take_withdrawal(&self, request: &Request<'_>) -> Result {
-        self.paths.withdraw(request.net.id(), request.path_dest()?.as_ref().map(Subject::of));
+        self.paths.withdraw(
+            request.net.id(),
+            request.path_dest()?.as_ref().map(Subject::of),
+        );
         Ok(())
     }
 }

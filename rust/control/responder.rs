@@ -54,11 +54,17 @@ struct Server {
 /// Replies, in which the ULP's callback runs. Returns false if that has to be tried again.
 fn reply(socket: &NetlinkSocket, sequence: u32, answer: Option<Answer>) -> bool {
     let (reply, counter) = match answer {
-        Some(Answer::Path(path)) => (Reply::path(sequence, &path.record.pack()), stats::STOCK_ANSWERED),
+        Some(Answer::Path(path)) => (
+            Reply::path(sequence, &path.record.pack()),
+            stats::STOCK_ANSWERED,
+        ),
         Some(Answer::Gid(gid)) => (Reply::address(sequence, &gid), stats::STOCK_ANSWERED),
         _ => (Reply::hand_back(sequence), stats::STOCK_HANDED_BACK),
     };
-    socket.send(reply.as_bytes()).inspect(|()| counter.inc()).is_ok()
+    socket
+        .send(reply.as_bytes())
+        .inspect(|()| counter.inc())
+        .is_ok()
 }
 
 impl Server {
@@ -71,7 +77,8 @@ impl Server {
                 && port.state.gids.contains(&asked.sgid)
                 && port.device.name().as_bytes() == asked.device
         })?;
-        let is_odd = asked.dgid.is_multicast() || asked.hints.qos_class > Some(path::Hints::QOS_CLASS_MAX);
+        let is_odd =
+            asked.dgid.is_multicast() || asked.hints.qos_class > Some(path::Hints::QOS_CLASS_MAX);
         (!is_odd).then(|| Query {
             device: Some(port.device.id()),
             port: port.number,
@@ -88,19 +95,36 @@ impl Server {
     fn ask(self: &Arc<Self>, query: Query, dest: Dest) -> Option<Asked> {
         let mut question = Question::new(dest, Net::initial());
         question.query = query;
-        self.paths.submit(Errand::Path(question), 0, Some(self.clone()), GFP_KERNEL).ok()
+        self.paths
+            .submit(Errand::Path(question), 0, Some(self.clone()), GFP_KERNEL)
+            .ok()
     }
 
     /// Returns the request if it has to wait.
-    fn serve(self: &Arc<Self>, socket: &NetlinkSocket, sequence: u32, request: Request<'_>) -> Option<Pending> {
+    fn serve(
+        self: &Arc<Self>,
+        socket: &NetlinkSocket,
+        sequence: u32,
+        request: Request<'_>,
+    ) -> Option<Pending> {
         let (mut answer, mut asked) = (None, None);
         match &request {
-            Request::Path(wanted) => match self.query(wanted).map(|it| (it, self.paths.lookup(&it))) {
-                Some((_, Ok(path))) => answer = Some(Answer::Path(path)),
-                Some((query, Err(error))) if error == EAGAIN => asked = self.ask(query, Dest::Gid(wanted.dgid)),
-                _ => {}
-            },
-            Request::Address(address) => asked = Some(self.paths.map_address((*address).into(), self.clone()).ok()?),
+            Request::Path(wanted) => {
+                match self.query(wanted).map(|it| (it, self.paths.lookup(&it))) {
+                    Some((_, Ok(path))) => answer = Some(Answer::Path(path)),
+                    Some((query, Err(error))) if error == EAGAIN => {
+                        asked = self.ask(query, Dest::Gid(wanted.dgid))
+                    }
+                    _ => {}
+                }
+            }
+            Request::Address(address) => {
+                asked = Some(
+                    self.paths
+                        .map_address((*address).into(), self.clone())
+                        .ok()?,
+                )
+            }
             Request::Unsupported => {}
         }
         let needs_reply = !matches!(request, Request::Address(_));
@@ -188,7 +212,6 @@ impl Responder {
             server: Arc::pin_init(init, GFP_KERNEL)?,
             _queue: owner,
         };
-        drop(queue);
         let socket = NetlinkSocket::new(bindings::NETLINK_RDMA, QUEUE_BYTES, this.server.clone())?;
         let mut state = this.server.state.lock();
         socket.set_groups(1 << (bindings::RDMA_NL_GROUP_LS - 1))?;

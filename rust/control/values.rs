@@ -15,7 +15,10 @@ use kernel::prelude::*;
 static ECHO: Setting = Setting::new("ECHO", "Whether this namespace answers ferry ping", 0, 0, 1);
 
 fn describe(message: &mut Message, name: &str, help: &str, value: u64) -> Result {
-    message.put_text(c::FERRY_A_VALUE_NAME, name.bytes().map(|it| it.to_ascii_lowercase()))?;
+    message.put_text(
+        c::FERRY_A_VALUE_NAME,
+        name.bytes().map(|it| it.to_ascii_lowercase()),
+    )?;
     message.put_text(c::FERRY_A_VALUE_HELP, help.bytes())?;
     message.put(c::FERRY_A_VALUE_VALUE, &value)
 }
@@ -35,7 +38,11 @@ impl Control {
     pub(crate) fn list_settings(&self, dump: &mut Dump<'_>) -> Result {
         let echo = self.has_echo(dump.request.net.id()).into();
         dump.list(all_settings(), |message, setting| {
-            let value = if setting.name == ECHO.name { echo } else { setting.get() };
+            let value = if setting.name == ECHO.name {
+                echo
+            } else {
+                setting.get()
+            };
             describe(message, setting.name, setting.help, value.into())?;
             message.put(c::FERRY_A_VALUE_MINIMUM, &setting.minimum)?;
             message.put(c::FERRY_A_VALUE_MAXIMUM, &setting.maximum)?;
@@ -51,7 +58,9 @@ impl Control {
         let setting = all_settings()
             .find(|setting| name.eq_ignore_ascii_case(setting.name.as_bytes()))
             .ok_or_else(|| request.refuse(ENOENT, c"there is no such setting"))?;
-        let value = setting.check(value).map_err(|error| request.refuse(error, c"the value is beyond the setting's limits"))?;
+        let value = setting
+            .check(value)
+            .map_err(|error| request.refuse(error, c"the value is beyond the setting's limits"))?;
         if setting.name == ECHO.name {
             return self.set_echo(request, value != 0);
         }

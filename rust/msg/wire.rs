@@ -20,9 +20,9 @@ pub(crate) use self::{
     listener::{Listener, Request},
 };
 pub(crate) use crate::rdma::{
-    cm::{Binding, PrivateData},
+    cm::PrivateData,
     qp::{Access, Completion, Fault, Frame, WindowId},
-    ClientMemory, Extent, Span, Waker,
+    Extent, Span, Waker,
 };
 use crate::{
     path::Dest,
@@ -77,11 +77,6 @@ impl Wire {
     pub(crate) fn from_request(request: Request, waker: Waker) -> Result<Self> {
         request.0.id.set_waker(waker.clone());
         Self::new(&request.0.id, waker)
-    }
-
-    /// Refuses the request from which this came.
-    pub(crate) fn reject(self, data: &[u8]) {
-        self.id().reject(data);
     }
 
     pub(crate) fn peer_addr(&self) -> Dest {

@@ -54,7 +54,8 @@ impl Family {
         fill: impl FnOnce(&mut Message) -> Result,
     ) -> Result<*mut sk_buff> {
         // SAFETY: No requirements.
-        let skb = NonNull::new(unsafe { bindings::genl_message_new(MESSAGE_BYTES) }).ok_or(ENOMEM)?;
+        let skb =
+            NonNull::new(unsafe { bindings::genl_message_new(MESSAGE_BYTES) }).ok_or(ENOMEM)?;
         // SAFETY: The buffer is ours alone.
         let built = unsafe { Message::append(skb, self, (port_id, sequence, 0), command, fill) };
         // SAFETY: As above.
@@ -122,8 +123,9 @@ impl Message {
     ) -> Result {
         let raw = skb.as_ptr();
         // SAFETY: By the contract, and the family is valid.
-        let header =
-            unsafe { bindings::genlmsg_put(raw, port_id, sequence, family.0, flags as c_int, command) };
+        let header = unsafe {
+            bindings::genlmsg_put(raw, port_id, sequence, family.0, flags as c_int, command)
+        };
         if header.is_null() {
             return Err(EMSGSIZE);
         }
@@ -139,7 +141,11 @@ impl Message {
         filled
     }
 
-    pub(crate) fn put<T: Immutable + IntoBytes + ?Sized>(&mut self, kind: u32, value: &T) -> Result {
+    pub(crate) fn put<T: Immutable + IntoBytes + ?Sized>(
+        &mut self,
+        kind: u32,
+        value: &T,
+    ) -> Result {
         let bytes = value.as_bytes();
         let len = u16::try_from(bytes.len()).map_err(|_| EMSGSIZE)?.into();
         // SAFETY: By the invariant. It checks for room, and copies the bytes.
@@ -148,7 +154,11 @@ impl Message {
         })
     }
 
-    pub(crate) fn put_some<T: Immutable + IntoBytes>(&mut self, kind: u32, value: Option<T>) -> Result {
+    pub(crate) fn put_some<T: Immutable + IntoBytes>(
+        &mut self,
+        kind: u32,
+        value: Option<T>,
+    ) -> Result {
         value.map_or(Ok(()), |value| self.put(kind, &value))
     }
 
@@ -218,7 +228,9 @@ impl Request<'_> {
 
     fn family_and_command(&self) -> (Family, u8) {
         // SAFETY: The header is part of the request.
-        (Family(self.info.family.cast_mut()), unsafe { (*self.info.genlhdr).cmd })
+        (Family(self.info.family.cast_mut()), unsafe {
+            (*self.info.genlhdr).cmd
+        })
     }
 
     pub(crate) fn reply(&self, fill: impl FnOnce(&mut Message) -> Result) -> Result {
@@ -262,7 +274,11 @@ impl Dump<'_> {
     }
 
     /// Adds the entry with this number, unless an earlier round has. Numbers must ascend.
-    pub(crate) fn numbered_entry(&mut self, number: u64, fill: impl FnOnce(&mut Message) -> Result) -> Result {
+    pub(crate) fn numbered_entry(
+        &mut self,
+        number: u64,
+        fill: impl FnOnce(&mut Message) -> Result,
+    ) -> Result {
         if number >= *self.cursor {
             self.entry(fill)?;
             *self.cursor = number + 1;
@@ -276,7 +292,9 @@ impl Dump<'_> {
         items: impl IntoIterator<Item = T>,
         fill: impl Fn(&mut Message, T) -> Result,
     ) -> Result {
-        (0..).zip(items).try_for_each(|(number, item)| self.numbered_entry(number, |message| fill(message, item)))
+        (0..).zip(items).try_for_each(|(number, item)| {
+            self.numbered_entry(number, |message| fill(message, item))
+        })
     }
 }
 
@@ -306,7 +324,8 @@ unsafe impl Chain for Closes {
             && closed.protocol as u32 == bindings::NETLINK_GENERIC
         {
             // SAFETY: The socket keeps its namespace from being freed.
-            self.0.socket_closed(unsafe { NetId::of(closed.net) }, closed.portid);
+            self.0
+                .socket_closed(unsafe { NetId::of(closed.net) }, closed.portid);
         }
     }
 }

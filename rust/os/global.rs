@@ -5,9 +5,7 @@
 use core::{marker::PhantomData, ptr};
 use kernel::{
     prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Full, Release},
-    },
+    sync::atomic::{Acquire, Atomic, Full, Release},
 };
 
 /// A place for one `T`.
@@ -27,7 +25,9 @@ impl<T: Sync> Global<T> {
         let value = Pin::from(KBox::new(value, GFP_KERNEL)?);
         let raw = ptr::from_ref::<T>(&value).cast_mut().cast();
         // INVARIANT: The result keeps the value where it is, and clears the pointer.
-        self.0.cmpxchg(ptr::null_mut(), raw, Full).map_err(|_| EBUSY)?;
+        self.0
+            .cmpxchg(ptr::null_mut(), raw, Full)
+            .map_err(|_| EBUSY)?;
         Ok(Installed(self, value))
     }
 

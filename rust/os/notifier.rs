@@ -67,7 +67,11 @@ impl<C: Chain> Notifier<C> {
     /// # Safety
     ///
     /// Only for the chain to call, with the block of a `Self`.
-    unsafe extern "C" fn call(raw: *mut notifier_block, action: c_ulong, data: *mut c_void) -> c_int {
+    unsafe extern "C" fn call(
+        raw: *mut notifier_block,
+        action: c_ulong,
+        data: *mut c_void,
+    ) -> c_int {
         // SAFETY: The C structure is first in its `Block`, and the chain is calling.
         unsafe { (*raw.cast::<Block<C>>()).chain.notify(action, data) };
         bindings::NOTIFY_DONE as c_int

@@ -21,7 +21,10 @@ pub(crate) struct RcuCell<T>(Atomic<*mut c_void>, PhantomData<Arc<T>>);
 impl<T> RcuCell<T> {
     pub(crate) fn new(value: Arc<T>) -> Self {
         // INVARIANT: As it says.
-        Self(Atomic::new(Arc::into_raw(value).cast_mut().cast()), PhantomData)
+        Self(
+            Atomic::new(Arc::into_raw(value).cast_mut().cast()),
+            PhantomData,
+        )
     }
 
     /// Any context.

@@ -91,7 +91,11 @@ impl<K: Key, V: Copy> Map<K, V> {
     pub(crate) fn get<'a>(&'a self, key: &K, _guard: &'a rcu::Guard) -> Option<&'a Node<K, V>> {
         // SAFETY: The table is initialised, and the key has the size that it expects. By the
         // invariant, what it finds is a node that outlives the guard.
-        unsafe { bindings::rcu_map_find(self.table.get(), words(key)).cast::<Node<K, V>>().as_ref() }
+        unsafe {
+            bindings::rcu_map_find(self.table.get(), words(key))
+                .cast::<Node<K, V>>()
+                .as_ref()
+        }
     }
 }
 
@@ -125,7 +129,9 @@ impl<K: Key, V: Copy> Writer<K, V> {
 
     pub(crate) fn at(&self, position: usize) -> Option<&Node<K, V>> {
         // SAFETY: By the invariant. Only a mutable borrow of the writer takes a node out.
-        self.nodes.get(position).map(|node| unsafe { node.as_ref() })
+        self.nodes
+            .get(position)
+            .map(|node| unsafe { node.as_ref() })
     }
 
     pub(crate) fn position(&self, key: &K) -> Option<usize> {
@@ -192,7 +198,9 @@ impl<K: Key, V: Copy> Writer<K, V> {
         // INVARIANT: The node that moves is told so.
         if let (Some(last), Some(slot)) = (self.nodes.pop(), self.nodes.get_mut(position)) {
             // SAFETY: It is in the table.
-            unsafe { last.as_ref() }.position.store(position as u32, Relaxed);
+            unsafe { last.as_ref() }
+                .position
+                .store(position as u32, Relaxed);
             *slot = last;
         }
         // SAFETY: The node was in the table until here, is from kmalloc, and needs no dropping.

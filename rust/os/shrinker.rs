@@ -61,7 +61,12 @@ impl<T: Shrink> Shrinker<T> {
     ) -> c_ulong {
         const SHRINK_STOP: c_ulong = !0;
         // SAFETY: By the invariant, and the control is valid during the call.
-        let (owner, count) = unsafe { (&*(*shrinker).private_data.cast::<T>(), (*control).nr_to_scan) };
+        let (owner, count) = unsafe {
+            (
+                &*(*shrinker).private_data.cast::<T>(),
+                (*control).nr_to_scan,
+            )
+        };
         owner.shrink(count).unwrap_or(SHRINK_STOP)
     }
 }

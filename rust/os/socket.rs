@@ -10,7 +10,10 @@ use kernel::{error::to_result, prelude::*, sync::Arc};
 /// # Invariants
 ///
 /// The socket is valid, and is in the namespace, which it does not keep alive by itself.
-struct Socket(NonNull<bindings::socket>, Net);
+struct Socket {
+    raw: NonNull<bindings::socket>,
+    _net: Net,
+}
 
 // SAFETY: Sockets do their own locking.
 unsafe impl Send for Socket {}
@@ -22,14 +25,23 @@ impl Socket {
         let (mut raw, kind) = (ptr::null_mut(), bindings::sock_type_SOCK_DGRAM as c_int);
         // SAFETY: The namespace is alive, and `raw` can be written.
         to_result(unsafe {
-            bindings::sock_create_kern(net.as_ptr(), family as c_int, kind, protocol as c_int, &mut raw)
+            bindings::sock_create_kern(
+                net.as_ptr(),
+                family as c_int,
+                kind,
+                protocol as c_int,
+                &mut raw,
+            )
         })?;
         // INVARIANT: It has just been made there.
-        Ok(Self(NonNull::new(raw).ok_or(ENOMEM)?, net))
+        Ok(Self {
+            raw: NonNull::new(raw).ok_or(ENOMEM)?,
+            _net: net,
+        })
     }
 
     fn as_ptr(&self) -> *mut bindings::socket {
-        self.0.as_ptr()
+        self.raw.as_ptr()
     }
 }
 
@@ -53,7 +65,9 @@ impl IpMembership {
         };
         let socket = Socket::new(net, family, 0)?;
         // SAFETY: The socket is valid and of the group's family, and the address is copied.
-        to_result(unsafe { bindings::join_ip_group(socket.as_ptr(), ifindex as c_int, &to_in6(group)) })?;
+        to_result(unsafe {
+            bindings::join_ip_group(socket.as_ptr(), ifindex as c_int, &to_in6(group))
+        })?;
         Ok(Self { _socket: socket })
     }
 }
@@ -113,8 +127,9 @@ impl NetlinkSocket {
     pub(crate) fn receive<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let (data, mut sender) = (buffer.as_mut_ptr().cast(), 0);
         // SAFETY: It is a valid netlink socket, and at most the buffer's length is written.
-        let len =
-            unsafe { bindings::netlink_receive(self.socket.as_ptr(), data, buffer.len(), &mut sender) };
+        let len = unsafe {
+            bindings::netlink_receive(self.socket.as_ptr(), data, buffer.len(), &mut sender)
+        };
         match usize::try_from(len) {
             Ok(len) if sender == 0 => buffer.get(..len),
             Ok(_) => Some(&[]),

@@ -6,7 +6,11 @@
 //! with the task about to sleep, so it may take spinlocks but no mutex.
 
 use crate::bindings;
-use kernel::{error::to_result, prelude::*, sync::{atomic::Full, barrier}};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::{atomic::Full, barrier},
+};
 
 /// # Safety
 ///
@@ -43,10 +47,16 @@ pub(crate) fn at_most<T, F: FnMut() -> bool>(address: *const T, ms: u32, mut don
 }
 
 /// Sleeps until `done` holds or `ms` have passed, or fails with `EINTR` on a fatal signal.
-pub(crate) fn at_most_until_killed<T, F: FnMut() -> bool>(address: *const T, ms: u32, mut done: F) -> Result {
+pub(crate) fn at_most_until_killed<T, F: FnMut() -> bool>(
+    address: *const T,
+    ms: u32,
+    mut done: F,
+) -> Result {
     let data = (&raw mut done).cast();
     // SAFETY: The helper passes `done` to `evaluate` only, and only before it returns.
-    let left = unsafe { bindings::wait_var_event_killable_timeout(key(address), Some(evaluate::<F>), data, ms) };
+    let left = unsafe {
+        bindings::wait_var_event_killable_timeout(key(address), Some(evaluate::<F>), data, ms)
+    };
     (left >= 0).then_some(()).ok_or(EINTR)
 }
 

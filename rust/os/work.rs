@@ -251,7 +251,9 @@ impl<T: Task> Work<T> {
     fn queue_now(&self, task: ArcBorrow<'_, T>) {
         // SAFETY: The queue is valid, and the item is initialised, pinned and kept alive by the
         // reference that `lend` gives it.
-        self.lend(task, || unsafe { bindings::queue_work(self.queue.as_ptr(), self.now.get()) });
+        self.lend(task, || unsafe {
+            bindings::queue_work(self.queue.as_ptr(), self.now.get())
+        });
     }
 
     fn queue_later(&self, task: ArcBorrow<'_, T>, ms: u64) {

@@ -49,7 +49,9 @@ impl Selection {
 
     /// Its InfiniBand ports that are active. It fails if there are none.
     fn active<'a>(&self, view: &'a View) -> Result<impl Iterator<Item = &'a PortView> + Clone> {
-        let ports = self.ports(view).filter(|port| port.wire == Wire::InfiniBand);
+        let ports = self
+            .ports(view)
+            .filter(|port| port.wire == Wire::InfiniBand);
         ports.clone().next().ok_or(ENODEV)?;
         let ports = ports.filter(|port| port.state.active && !port.state.gids.is_empty());
         ports.clone().next().ok_or(ENETDOWN)?;
@@ -62,8 +64,14 @@ impl Service {
     fn path_in(&self, view: &View, selection: &Selection, node: &Node) -> Option<Path> {
         let (key, entry) = (node.key(), &node.value);
         let (serial, sgid, details) = match entry.finding {
-            Finding::InfiniBand(details) if key.kind == Kind::Path => (key.sa_port()?, key.source, details),
-            Finding::Ip { port, sgid, details } if key.scope()?.net == selection.net.0 => (port, sgid, details),
+            Finding::InfiniBand(details) if key.kind == Kind::Path => {
+                (key.sa_port()?, key.source, details)
+            }
+            Finding::Ip {
+                port,
+                sgid,
+                details,
+            } if key.scope()?.net == selection.net.0 => (port, sgid, details),
             _ => return None,
         };
         let port = selection.ports(view).find(|port| port.serial == serial)?;
@@ -76,7 +84,9 @@ impl Service {
         let mut record = PathRecord::from_parts(key.subject, sgid, details);
         // They tell the entries for one destination apart.
         key.hints().service_id.map(|id| record.set_service_id(id));
-        key.hints().qos_class.map(|class| record.set_qos_class(class));
+        key.hints()
+            .qos_class
+            .map(|class| record.set_qos_class(class));
         Some(Path {
             record,
             device: port.device.id(),
@@ -104,7 +114,9 @@ impl Service {
             let end = (cursor.wrapping_sub(1) as usize).min(store.len());
             for position in (0..end).rev() {
                 *cursor = position as u64 + 2;
-                let path = store.at(position).and_then(|node| self.path_in(&view, selection, node));
+                let path = store
+                    .at(position)
+                    .and_then(|node| self.path_in(&view, selection, node));
                 path.map_or(Ok(()), |path| visit(&view, &path))?;
             }
             *cursor = 1;
@@ -119,7 +131,9 @@ impl Service {
         let is_everything = selection.device.is_none() && selection.port == 0 && dgid.is_none();
         // Only who may use every port may take paths from other namespaces.
         let is_own = |port: &&PortView| match port.state.interface {
-            Some(interface) => interface.net == selection.net || !is_everything && selection.infiniband,
+            Some(interface) => {
+                interface.net == selection.net || !is_everything && selection.infiniband
+            }
             None => selection.infiniband,
         };
         for port in selection.ports(&view).filter(is_own) {
@@ -140,38 +154,65 @@ impl Service {
     }
 
     /// Fetches every path from the selected ports in the partition `pkey`, or with 0 in each.
-    pub(crate) fn warm(self: &Arc<Self>, selection: &Selection, pkey: u16, timeout_ms: u32) -> Result<u32> {
+    pub(crate) fn warm(
+        self: &Arc<Self>,
+        selection: &Selection,
+        pkey: u16,
+        timeout_ms: u32,
+    ) -> Result<u32> {
         let (view, mut tables) = (self.settled_view(), KVec::new());
         for port in selection.active(&view)? {
             let is_meant = |&own: &u16| pkey == 0 || port.partition(pkey) == Some(own);
             for own in port.state.pkeys.iter().copied().filter(is_meant) {
                 let sgid = *port.state.gids.first().ok_or(ENETDOWN)?;
                 let errand = Errand::Flight(Key::table(port.serial, sgid, own));
-                tables.push(self.submit(errand, timeout_ms, None, GFP_KERNEL)?, GFP_KERNEL)?;
+                tables.push(
+                    self.submit(errand, timeout_ms, None, GFP_KERNEL)?,
+                    GFP_KERNEL,
+                )?;
             }
         }
         drop(view);
         if tables.is_empty() {
             return Err(EADDRNOTAVAIL);
         }
-        tables.into_iter().try_fold(0u32, |sum, table| match table.wait()? {
-            Answer::Paths(count) => Ok(sum.saturating_add(count)),
-            _ => Err(EIO),
-        })
+        tables
+            .into_iter()
+            .try_fold(0u32, |sum, table| match table.wait()? {
+                Answer::Paths(count) => Ok(sum.saturating_add(count)),
+                _ => Err(EIO),
+            })
     }
 
     /// Asks the SA for the path to a LID, from the first port that suits `query`.
-    pub(crate) fn resolve_lid(self: &Arc<Self>, selection: &Selection, query: &Query, dlid: u16, timeout_ms: u32) -> Result<Path> {
+    pub(crate) fn resolve_lid(
+        self: &Arc<Self>,
+        selection: &Selection,
+        query: &Query,
+        dlid: u16,
+        timeout_ms: u32,
+    ) -> Result<Path> {
         let view = self.view();
-        let has_source = |port: &PortView| query.sgid.is_zero() || port.state.gids.contains(&query.sgid);
+        let has_source =
+            |port: &PortView| query.sgid.is_zero() || port.state.gids.contains(&query.sgid);
         let suits = |port: &&PortView| has_source(port) && port.partition(query.pkey).is_some();
         let port = selection.active(&view)?.find(suits).ok_or(EADDRNOTAVAIL)?;
-        let sgid = port.state.gids.iter().find(|&it| query.sgid.is_zero() || *it == query.sgid);
+        let sgid = port
+            .state
+            .gids
+            .iter()
+            .find(|&it| query.sgid.is_zero() || *it == query.sgid);
         let key = Key::path(port.serial, *sgid.ok_or(ENETDOWN)?, Gid::ZERO, query.pkey);
-        let key = if query.reversible { key.reversible() } else { key };
+        let key = if query.reversible {
+            key.reversible()
+        } else {
+            key
+        };
         let errand = Errand::Verbatim(port.serial, Pattern::of(&key, &query.hints).to_lid(dlid));
         drop(view);
-        self.submit(errand, timeout_ms, None, GFP_KERNEL)?.wait()?.into_path()
+        self.submit(errand, timeout_ms, None, GFP_KERNEL)?
+            .wait()?
+            .into_path()
     }
 
     /// The IP address that the name in `query` stands for, if that is cached.

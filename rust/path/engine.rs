@@ -109,7 +109,12 @@ impl Engine {
         self.keep_up(service);
         self.start_flights(service);
         self.send_requests(service);
-        let alarms = [self.alarm, self.waiter_alarm, self.flight_alarm, self.scan_alarm];
+        let alarms = [
+            self.alarm,
+            self.waiter_alarm,
+            self.flight_alarm,
+            self.scan_alarm,
+        ];
         alarms.iter().fold(NEVER, |time, alarm| time.min(alarm.0))
     }
 

@@ -182,13 +182,21 @@ impl Service {
     pub(super) fn publish(&self, event: Event) {
         let origin = event.origin.as_ref();
         let (device, port) = origin.map_or((c"", 0), |it| (it.name.as_cstr(), it.number));
-        trace::event(device, port, &event.gid.unwrap_or_default().0, event.kind.label(), Ok(()));
+        trace::event(
+            device,
+            port,
+            &event.gid.unwrap_or_default().0,
+            event.kind.label(),
+            Ok(()),
+        );
 
         let mut log = self.log.lock();
         let count = log.count;
         log.ring[count % BACKLOG] = Some(event);
         log.count = count.wrapping_add(1);
-        log.listeners.values().for_each(|it| it.as_arc_borrow().wake());
+        log.listeners
+            .values()
+            .for_each(|it| it.as_arc_borrow().wake());
     }
 
     /// Has `waker` woken for each event from now on, until the result is dropped.

@@ -79,7 +79,12 @@ impl Service {
         mask: u64,
         receiver: GroupReceiver,
     ) -> Result<Arc<Membership>> {
-        let port = self.view().port_at(device, port).ok_or(ENODEV)?.port.clone();
+        let port = self
+            .view()
+            .port_at(device, port)
+            .ok_or(ENODEV)?
+            .port
+            .clone();
         let is_group = match port.wire {
             Wire::InfiniBand => record.mgid.0[0] == 0xff,
             Wire::Roce => record.mgid.is_multicast(),
@@ -119,7 +124,12 @@ impl Service {
 
     /// The port has been marked as removed. ib_sa lets its device go only once it has no member.
     pub(super) fn end_memberships(&self, port: &Port) {
-        for membership in self.memberships.lock().iter().filter(|it| it.port.serial == port.serial) {
+        for membership in self
+            .memberships
+            .lock()
+            .iter()
+            .filter(|it| it.port.serial == port.serial)
+        {
             membership.state.lock().stage = Stage::Ended;
             membership.kick();
         }
@@ -133,32 +143,49 @@ impl Membership {
         let mut state = self.state.lock();
         (state.stage, state.feed) = (Stage::Ended, None);
         drop(state);
-        self.service.memberships.lock().retain(|other| !Arc::ptr_eq(other, self));
+        self.service
+            .memberships
+            .lock()
+            .retain(|other| !Arc::ptr_eq(other, self));
     }
 
     /// Joins an IP group, which takes no answer from anyone.
     fn join_ip(&self) -> Result<(Stage, GroupRecord)> {
         let mut record = self.wanted;
-        let same_family = |gid: crate::rdma::Gid| gid.to_ip().is_ipv4() == record.mgid.to_ip().is_ipv4();
+        let same_family =
+            |gid: crate::rdma::Gid| gid.to_ip().is_ipv4() == record.mgid.to_ip().is_ipv4();
         let (gid, interface) = roce_gids(&self.port.device, self.port.number)
-            .find(|&(gid, _)| gid == record.port_gid || record.port_gid.is_zero() && same_family(gid))
+            .find(|&(gid, _)| {
+                gid == record.port_gid || record.port_gid.is_zero() && same_family(gid)
+            })
             .ok_or(EADDRNOTAVAIL)?;
         let net = Net::find(interface.net).ok_or(EADDRNOTAVAIL)?;
         let receives = record.join_state & !SEND_ONLY != 0;
-        let socket = receives.then(|| IpMembership::new(net, interface.index, record.mgid)).transpose()?;
+        let socket = receives
+            .then(|| IpMembership::new(net, interface.index, record.mgid))
+            .transpose()?;
         // As rdma_cm fills it in.
         (record.port_gid, record.mtu, record.pkey) = (gid, interface.mtu, u16::MAX);
         record.hop_limit = 64;
         if record.qkey == 0 {
             record.qkey = bindings::RDMA_UDP_QKEY.to_be();
         }
-        Ok((Stage::Ip { interface, _socket: socket }, record))
+        Ok((
+            Stage::Ip {
+                interface,
+                _socket: socket,
+            },
+            record,
+        ))
     }
 
     /// Moves on, and returns any news.
     fn step(self: &Arc<Self>, stage: &mut Stage) -> Result<Option<GroupRecord>> {
         let view = self.service.view();
-        let port = view.port(self.port.serial).filter(|_| !matches!(stage, Stage::Ended)).ok_or(ENODEV)?;
+        let port = view
+            .port(self.port.serial)
+            .filter(|_| !matches!(stage, Stage::Ended))
+            .ok_or(ENODEV)?;
         let changes = port.subnet_changes.load(Acquire);
         if !view.is_settled() {
             self.kick_in(10);
@@ -175,7 +202,13 @@ impl Membership {
                     record.port_gid = *port.state.gids.first().ok_or(ENETDOWN)?;
                 }
                 let device = port.device.registered().ok_or(ENODEV)?;
-                let join = Join::new(&device, port.number, &record, self.mask | ALWAYS.to_be(), self.clone())?;
+                let join = Join::new(
+                    &device,
+                    port.number,
+                    &record,
+                    self.mask | ALWAYS.to_be(),
+                    self.clone(),
+                )?;
                 *stage = Stage::Subnet(join, changes);
                 Ok(None)
             }
@@ -189,8 +222,11 @@ impl Membership {
             Stage::Subnet(join, _) => join.poll().transpose(),
             Stage::Ip { interface, .. } => {
                 let mut present = roce_gids(&port.device, port.number);
-                let is_there = present.any(|(_, it)| (it.net, it.index) == (interface.net, interface.index));
-                (is_there && port.state.active).then_some(None).ok_or(ENETRESET)
+                let is_there =
+                    present.any(|(_, it)| (it.net, it.index) == (interface.net, interface.index));
+                (is_there && port.state.active)
+                    .then_some(None)
+                    .ok_or(ENETRESET)
             }
             Stage::Ended => Err(ENODEV),
         }
@@ -219,7 +255,8 @@ impl Membership {
             }
         }
         if let Stage::Outside(time) = state.stage {
-            time.checked_sub(now_ms() + 1).map(|ms| self.kick_in(ms + 1));
+            time.checked_sub(now_ms() + 1)
+                .map(|ms| self.kick_in(ms + 1));
         }
         let news = news.filter(|news| news.is_ok() || state.told != Some(news.map(drop)))?;
         state.told = Some(news.map(drop));

@@ -91,12 +91,21 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    fn new(device: &Device, device_serial: u32, number: u32, wire: Wire, home: NetId) -> Result<Arc<Self>> {
+    fn new(
+        device: &Device,
+        device_serial: u32,
+        number: u32,
+        wire: Wire,
+        home: NetId,
+    ) -> Result<Arc<Self>> {
         let (marks, rechecks) = match wire {
             Wire::InfiniBand => (4096, RECHECKS_MAX),
             Wire::Roce | Wire::Iwarp => (256, 0),
         };
-        let (marks, rechecks) = (new_marks(marks)?, KVec::with_capacity(rechecks, GFP_KERNEL)?);
+        let (marks, rechecks) = (
+            new_marks(marks)?,
+            KVec::with_capacity(rechecks, GFP_KERNEL)?,
+        );
         let init = pin_init!(Self {
             device: device.clone(),
             number,
@@ -131,7 +140,8 @@ impl Port {
     pub(super) fn learn(&self, it: Trait, holds: bool) -> bool {
         let changed = self.has(it) != holds;
         if changed {
-            self.traits.store(self.traits.load(Relaxed) ^ it as u32, Relaxed);
+            self.traits
+                .store(self.traits.load(Relaxed) ^ it as u32, Relaxed);
         }
         changed
     }
@@ -147,8 +157,15 @@ impl Port {
 
     pub(crate) fn subscription(&self) -> Subscription {
         let code = self.subscription.load(Relaxed);
-        let known = [Subscription::Pending, Subscription::Active, Subscription::Taken];
-        known.into_iter().find(|&it| it as u32 == code).unwrap_or(Subscription::None)
+        let known = [
+            Subscription::Pending,
+            Subscription::Active,
+            Subscription::Taken,
+        ];
+        known
+            .into_iter()
+            .find(|&it| it as u32 == code)
+            .unwrap_or(Subscription::None)
     }
 
     pub(super) fn set_subscription(&self, subscription: Subscription) {
@@ -158,15 +175,29 @@ impl Port {
     /// Learns from `record` which of `hints` the SA copies into its answers, and takes them out.
     pub(super) fn strip_echo(&self, hints: &Hints, record: &mut PathRecord) {
         let learn = |it, asked: Option<u64>, answered: u64| {
-            let echoed = asked.filter(|&asked| asked != 0).map(|asked| asked == answered);
+            let echoed = asked
+                .filter(|&asked| asked != 0)
+                .map(|asked| asked == answered);
             echoed.inspect(|&echoed| _ = self.learn(it, echoed)) == Some(true)
         };
-        learn(Trait::EchoesServiceId, hints.service_id, record.service_id());
-        if learn(Trait::EchoesQosClass, hints.qos_class.map(u64::from), record.qos_class().into()) {
+        learn(
+            Trait::EchoesServiceId,
+            hints.service_id,
+            record.service_id(),
+        );
+        if learn(
+            Trait::EchoesQosClass,
+            hints.qos_class.map(u64::from),
+            record.qos_class().into(),
+        ) {
             record.set_qos_class(0);
         }
         let class = hints.traffic_class.map(u64::from);
-        if learn(Trait::EchoesTrafficClass, class, record.traffic_class.into()) {
+        if learn(
+            Trait::EchoesTrafficClass,
+            class,
+            record.traffic_class.into(),
+        ) {
             record.traffic_class = 0;
         }
     }
@@ -174,13 +205,19 @@ impl Port {
     /// Puts into `record` what the SA would copy from `hints`.
     #[inline]
     pub(super) fn echo(&self, hints: &Hints, record: &mut PathRecord) {
-        if let Some(id) = hints.service_id.filter(|_| self.has(Trait::EchoesServiceId)) {
+        if let Some(id) = hints
+            .service_id
+            .filter(|_| self.has(Trait::EchoesServiceId))
+        {
             record.set_service_id(id);
         }
         if let Some(class) = hints.qos_class.filter(|_| self.has(Trait::EchoesQosClass)) {
             record.set_qos_class(class);
         }
-        if let Some(class) = hints.traffic_class.filter(|_| self.has(Trait::EchoesTrafficClass)) {
+        if let Some(class) = hints
+            .traffic_class
+            .filter(|_| self.has(Trait::EchoesTrafficClass))
+        {
             record.traffic_class = class;
         }
     }
@@ -220,8 +257,16 @@ impl Client for Service {
                 ports.push(Port::new(device, serial, number, wire, home)?, GFP_KERNEL)?;
             }
         }
-        let adapter = KBox::new(Adapter { service: self, ports }, GFP_KERNEL)?;
-        adapter.service.with_engine(|engine| engine.add_ports(&adapter.ports))?;
+        let adapter = KBox::new(
+            Adapter {
+                service: self,
+                ports,
+            },
+            GFP_KERNEL,
+        )?;
+        adapter
+            .service
+            .with_engine(|engine| engine.add_ports(&adapter.ports))?;
         Ok(adapter)
     }
 }
@@ -233,7 +278,8 @@ impl Tenant for Adapter {
             port.changes.fetch_add(1, Full);
             self.service.publish(Event::at(EventKind::PortAdded, port));
         }
-        self.service.with_engine(|engine| engine.follow_ports(&self.service));
+        self.service
+            .with_engine(|engine| engine.follow_ports(&self.service));
     }
 
     fn port_event(&self, number: u32, event: PortEvent) {
@@ -253,7 +299,10 @@ impl Tenant for Adapter {
         if event == PortEvent::Active {
             port.was_active.store(true, Relaxed);
         }
-        if !matches!(event, PortEvent::SmChanged | PortEvent::Reregister | PortEvent::LidChanged) {
+        if !matches!(
+            event,
+            PortEvent::SmChanged | PortEvent::Reregister | PortEvent::LidChanged
+        ) {
             service.readable.0.ports_changed.raise(stamp);
         }
         if !matches!(event, PortEvent::GidChanged | PortEvent::PkeyChanged) {

@@ -49,7 +49,8 @@ fn allows(key: &Key, port: &PortView) -> bool {
 }
 
 fn find_port<'a>(view: &'a View, key: &Key, device: &Device, number: u32) -> Option<&'a PortView> {
-    view.port_at(device.id(), number).filter(|port| allows(key, port))
+    view.port_at(device.id(), number)
+        .filter(|port| allows(key, port))
 }
 
 fn is_link_local(gid: &Gid) -> bool {
@@ -60,11 +61,15 @@ fn is_link_local(gid: &Gid) -> bool {
 fn interfaces<'a>(view: &'a View, key: &'a Key, net: &'a Net) -> impl Iterator<Item = u32> + 'a {
     let is_scoped = is_link_local(&key.subject) || is_link_local(&key.source);
     let is_narrowed = is_scoped || key.scope().is_some_and(|it| it.device != 0 || it.port != 0);
-    let chosen = view.ports().filter(move |port| is_narrowed && allows(key, port));
+    let chosen = view
+        .ports()
+        .filter(move |port| is_narrowed && allows(key, port));
     let own = chosen.filter_map(|port| match key.source {
         Gid::ZERO => port.state.interface,
         _ if port.wire == Wire::Iwarp => port.state.interface,
-        source => roce_gids(&port.device, port.number).find(|(gid, _)| *gid == source).map(|it| it.1),
+        source => roce_gids(&port.device, port.number)
+            .find(|(gid, _)| *gid == source)
+            .map(|it| it.1),
     });
     let own = own.filter(|it| it.net == net.id()).map(|it| it.index);
     Iterator::chain((!is_scoped).then_some(0).into_iter(), own)
@@ -79,7 +84,12 @@ fn unless_out_of_memory<T>(result: Result<T>) -> Result<Option<T>> {
 }
 
 /// The allowed port that has the address `source`. RoCE comes before iWARP.
-fn port_with<'a>(view: &'a View, key: &Key, net: &Net, source: &Address) -> Result<Option<&'a PortView>> {
+fn port_with<'a>(
+    view: &'a View,
+    key: &Key,
+    net: &Net,
+    source: &Address,
+) -> Result<Option<&'a PortView>> {
     for wire in [Wire::Roce, Wire::Iwarp] {
         let local = unless_out_of_memory(cm::local_port(net, source, wire))?;
         if let Some(port) = local.and_then(|(device, port)| find_port(view, key, &device, port)) {
@@ -98,19 +108,37 @@ fn entry(finding: Finding, source: Source, hop: Hop, asked: Stamp) -> Entry {
 
 /// The hop of `route`, whose neighbour has the address `link`.
 fn hop_of(route: &Route, ifindex: u32, link: &[u8]) -> Hop {
-    route.next_hop.map_or(Hop::interface(ifindex), |next| Hop::neighbour(ifindex, &next, link))
+    route.next_hop.map_or(Hop::interface(ifindex), |next| {
+        Hop::neighbour(ifindex, &next, link)
+    })
 }
 
 impl Probe {
     /// An error says nothing about the destination.
-    pub(super) fn start(service: &Arc<Service>, key: &Key, net: Net, asked: Stamp) -> Result<Progress> {
+    pub(super) fn start(
+        service: &Arc<Service>,
+        key: &Key,
+        net: Net,
+        asked: Stamp,
+    ) -> Result<Progress> {
         let view = service.view();
-        view.realm(net.id()).ok_or(ENODEV)?.follow_routes(service, &net)?;
+        view.realm(net.id())
+            .ok_or(ENODEV)?
+            .follow_routes(service, &net)?;
         let absent = |error, ifindex| {
-            Ok(Progress::Done(entry(Finding::Absent(error), Source::Route, Hop::interface(ifindex), asked)))
+            Ok(Progress::Done(entry(
+                Finding::Absent(error),
+                Source::Route,
+                Hop::interface(ifindex),
+                asked,
+            )))
         };
         let has_source = !key.source.is_zero();
-        let mut failure = if has_source { EADDRNOTAVAIL } else { ENETUNREACH };
+        let mut failure = if has_source {
+            EADDRNOTAVAIL
+        } else {
+            ENETUNREACH
+        };
         if has_source && key.source.to_ip().is_ipv4() != key.subject.to_ip().is_ipv4() {
             return absent(failure, 0);
         }
@@ -145,9 +173,14 @@ impl Probe {
                 return Ok(Progress::Done(entry(finding, Source::Route, hop, asked)));
             }
             let dest = Address::from_gid(key.subject, 0, ifindex);
-            let id = CmId::resolve_on(Some(port.wire), &net, Some(&source), &dest, TIMEOUT_MS, service.clone());
+            let id = CmId::resolve(port.wire, &net, &source, &dest, TIMEOUT_MS, service.clone());
             return match unless_out_of_memory(id)? {
-                Some(id) => Ok(Progress::Running(Self { id, net: net.clone(), route, asked })),
+                Some(id) => Ok(Progress::Running(Self {
+                    id,
+                    net: net.clone(),
+                    route,
+                    asked,
+                })),
                 None => absent(ENETUNREACH, route.ifindex),
             };
         }
@@ -182,7 +215,12 @@ impl Probe {
             _ => ENETUNREACH,
         };
         let hop = hop_of(&self.route, self.route.ifindex, &[]);
-        Ok(Some(entry(Finding::Absent(error), Source::Neighbour, hop, self.asked)))
+        Ok(Some(entry(
+            Finding::Absent(error),
+            Source::Neighbour,
+            hop,
+            self.asked,
+        )))
     }
 
     fn found(&self, view: &View, key: &Key, binding: &Binding) -> Result<Entry> {
@@ -200,7 +238,10 @@ impl Probe {
                 port: port.number,
                 pkey: binding.ipoib.pkey,
             };
-            (Finding::Gid(alias), hop_of(&route, binding.ifindex, &alias.dgid.0))
+            (
+                Finding::Gid(alias),
+                hop_of(&route, binding.ifindex, &alias.dgid.0),
+            )
         } else {
             let record = self.id.path().ok_or(ENETUNREACH)?.without_connection();
             let finding = Finding::Ip {
@@ -208,7 +249,10 @@ impl Probe {
                 sgid: record.sgid,
                 details: record.details(),
             };
-            (finding, hop_of(&route, binding.ifindex, &record.dmac().unwrap_or_default()))
+            (
+                finding,
+                hop_of(&route, binding.ifindex, &record.dmac().unwrap_or_default()),
+            )
         };
         Ok(entry(finding, Source::Neighbour, hop, self.asked))
     }

@@ -63,7 +63,9 @@ impl Realm {
                 realm: self.clone(),
                 work <- new_work!(&service.queue),
             });
-            service.routes.watch(net, &Arc::pin_init(init, GFP_KERNEL)?)?;
+            service
+                .routes
+                .watch(net, &Arc::pin_init(init, GFP_KERNEL)?)?;
             self.routed.store(true, Relaxed);
         }
         Ok(())
@@ -82,7 +84,9 @@ struct RouteChanges {
 
 impl RouteListener for RouteChanges {
     fn route_changes(this: &Arc<Self>, prefix: &Gid, bits: u8) {
-        this.realm.ledger.change_route(prefix, bits, this.service.stamp());
+        this.realm
+            .ledger
+            .change_route(prefix, bits, this.service.stamp());
         this.kick();
     }
 }
@@ -116,7 +120,15 @@ impl NetChanges {
     /// `change` says whether it has voided anything.
     fn tell(&self, net: NetId, change: impl FnOnce(&Realm) -> bool) {
         let guard = rcu::read_lock();
-        if self.0.readable.0.view.read(&guard).realm(net).is_some_and(|it| change(it)) {
+        if self
+            .0
+            .readable
+            .0
+            .view
+            .read(&guard)
+            .realm(net)
+            .is_some_and(|it| change(it))
+        {
             self.0.spread_news();
         }
     }
@@ -133,7 +145,8 @@ impl NetListener for NetChanges {
     fn neighbour_updated(&self, neighbour: &Neighbour<'_>) {
         self.tell(neighbour.net, |realm| {
             let _turn = realm.turn.lock();
-            let hop = |link: &_| Hop::neighbour(neighbour.ifindex, &neighbour.address, significant(link));
+            let hop =
+                |link: &_| Hop::neighbour(neighbour.ifindex, &neighbour.address, significant(link));
             let hop = neighbour.with_link_address(hop);
             realm.ledger.see_neighbour(&hop, self.0.stamp()) && realm.routed.load(Relaxed)
         });
@@ -141,7 +154,8 @@ impl NetListener for NetChanges {
 
     fn net_exits(&self, net: NetId) {
         if let Some(realm) = self.0.view().realm(net) {
-            self.0.with_engine(|engine| engine.remove_realm(&self.0, realm));
+            self.0
+                .with_engine(|engine| engine.remove_realm(&self.0, realm));
         }
     }
 }

@@ -83,13 +83,23 @@ impl Realm {
     }
 
     pub(super) fn inquire(&self, inquiry: &Inquiry<'_>) -> Result {
-        (*self.resolver.lock()).as_ref().ok_or(ESRCH)?.resolver.ask(inquiry)
+        (*self.resolver.lock())
+            .as_ref()
+            .ok_or(ESRCH)?
+            .resolver
+            .ask(inquiry)
     }
 }
 
 impl Service {
     /// Makes `resolver`, which goes by `id`, the one of `net`. `EBUSY` if another is.
-    pub(crate) fn attach(self: &Arc<Self>, net: &Net, id: u32, topics: u32, resolver: KBox<dyn Resolver>) -> Result {
+    pub(crate) fn attach(
+        self: &Arc<Self>,
+        net: &Net,
+        id: u32,
+        topics: u32,
+        resolver: KBox<dyn Resolver>,
+    ) -> Result {
         self.with_engine(|engine| -> Result {
             let realm = engine.ensure_realm(self, net.id().0)?;
             let mut attached = realm.resolver.lock();
@@ -129,14 +139,22 @@ impl Service {
     }
 
     /// `ENOENT` if nothing waits for it; `EINVAL` if it does not fit, which counts as declining.
-    pub(crate) fn take_verdict(self: &Arc<Self>, net: NetId, id: u64, verdict: Verdict, lifetime_ms: Option<u32>) -> Result {
+    pub(crate) fn take_verdict(
+        self: &Arc<Self>,
+        net: NetId,
+        id: u64,
+        verdict: Verdict,
+        lifetime_ms: Option<u32>,
+    ) -> Result {
         self.with_engine(|engine| engine.take_verdict(self, (net, id), verdict, lifetime_ms))
     }
 
     /// Drops what the resolver of `net` has said about `subject`, or everything.
     pub(crate) fn withdraw(self: &Arc<Self>, net: NetId, subject: Option<Subject>) {
         if let Some(realm) = self.view().realm(net) {
-            realm.ledger.withdraw(subject.as_ref().map(Subject::mark), self.stamp());
+            realm
+                .ledger
+                .withdraw(subject.as_ref().map(Subject::mark), self.stamp());
             self.invalidated();
         }
     }
@@ -166,11 +184,18 @@ impl Service {
                 let pkey = port.partition(record.pkey()).ok_or(EINVAL)?;
                 let key = Key::path(port.serial, record.sgid, record.dgid, pkey);
                 let is_wanted = store.get(&key).map_or(!store.is_full(), |old| {
-                    let is_dead = matches!(self.readable.0.age(&view, &key, old), Age::Void | Age::Expired);
+                    let is_dead = matches!(
+                        self.readable.0.age(&view, &key, old),
+                        Age::Void | Age::Expired
+                    );
                     old.source == Source::Resolver || is_dead
                 });
                 if is_wanted {
-                    let entry = Entry::new(Finding::InfiniBand(record.details()), Source::Resolver, asked);
+                    let entry = Entry::new(
+                        Finding::InfiniBand(record.details()),
+                        Source::Resolver,
+                        asked,
+                    );
                     store.install(self, &key, entry.lasting(lifetime_ms))?;
                     count += 1;
                 }

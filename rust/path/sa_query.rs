@@ -12,14 +12,22 @@ use kernel::{prelude::*, sync::rcu};
 
 impl Service {
     /// The errand for such a question. `mask` is in host order. Any context.
-    pub(crate) fn sa_errand(&self, (device, port): (DeviceId, u32), record: &PathRecord, mask: u64) -> Result<Errand> {
+    pub(crate) fn sa_errand(
+        &self,
+        (device, port): (DeviceId, u32),
+        record: &PathRecord,
+        mask: u64,
+    ) -> Result<Errand> {
         use component::*;
         const ENDS: u64 = DGID | SGID;
-        const KEYED: u64 = ENDS | SERVICE_ID | TRAFFIC_CLASS | REVERSIBLE | NUMB_PATH | PKEY | QOS_CLASS;
+        const KEYED: u64 =
+            ENDS | SERVICE_ID | TRAFFIC_CLASS | REVERSIBLE | NUMB_PATH | PKEY | QOS_CLASS;
 
         let guard = rcu::read_lock();
         let view = self.readable.0.view.read(&guard);
-        let port = view.port_at(device, port).filter(|it| it.wire == Wire::InfiniBand);
+        let port = view
+            .port_at(device, port)
+            .filter(|it| it.wire == Wire::InfiniBand);
         let port = port.ok_or(ENODEV)?;
         if !record.is_ib() {
             return Err(EINVAL);

@@ -34,7 +34,9 @@ impl Readable {
 
     #[inline(always)]
     pub(super) fn path_standing(&self, port: &Port, key: &Key, entry: &Entry) -> Standing {
-        if entry.source == Source::Resolver && self.root.ledger.is_withdrawn(&key.subject, entry.asked) {
+        if entry.source == Source::Resolver
+            && self.root.ledger.is_withdrawn(&key.subject, entry.asked)
+        {
             return Standing::Void;
         }
         match port.ledger.standing(Some(&key.subject), entry.asked) {
@@ -49,13 +51,17 @@ impl Readable {
         let (subject, asked) = (&key.subject, entry.asked);
         let ledger = &view.realm(NetId(key.scope()?.net))?.ledger;
         let is_routed = matches!(entry.source, Source::Neighbour | Source::Route);
-        if ledger.is_void(subject, asked) || is_routed && ledger.is_rerouted(subject, &entry.hop, asked) {
+        if ledger.is_void(subject, asked)
+            || is_routed && ledger.is_rerouted(subject, &entry.hop, asked)
+        {
             return Some(false);
         }
         Some(match entry.finding {
             Finding::Ip { port, sgid, .. } => {
                 let ledger = &view.port(port)?.ledger;
-                [subject, &sgid].into_iter().all(|end| ledger.standing(Some(end), asked) != Standing::Void)
+                [subject, &sgid]
+                    .into_iter()
+                    .all(|end| ledger.standing(Some(end), asked) != Standing::Void)
             }
             Finding::Address(_) => true,
             Finding::Gid(alias) if alias.device == 0 && alias.pkey == 0 => true,

@@ -7,12 +7,7 @@ use super::{
     Service,
 };
 use crate::{
-    os::{
-        counter::Counter,
-        rcu_map::Writer,
-        shrinker::Shrink,
-        task::cond_resched,
-    },
+    os::{counter::Counter, rcu_map::Writer, shrinker::Shrink, task::cond_resched},
     proto::path::key::{Key, Kind},
     settings, stats,
 };
@@ -63,8 +58,16 @@ impl Store {
         self.len() >= settings::PATH_MAX_ENTRIES.get() as usize
     }
 
-    pub(super) fn install(&mut self, service: &Service, key: &Key, entry: Entry) -> Result<Installed> {
-        let old = self.map.get(key).map(|it| (it.value, it.flags.load(Relaxed)));
+    pub(super) fn install(
+        &mut self,
+        service: &Service,
+        key: &Key,
+        entry: Entry,
+    ) -> Result<Installed> {
+        let old = self
+            .map
+            .get(key)
+            .map(|it| (it.value, it.flags.load(Relaxed)));
         match old {
             Some((old, _)) if old.asked > entry.asked => return Ok(Installed::Outranked),
             Some(_) => {}
@@ -74,7 +77,9 @@ impl Store {
         if let Err(error) = self.map.insert(key, entry, flags) {
             service.evicted.raise(service.stamp());
             // What it was to replace is known to be out of date.
-            self.map.position(key).inspect(|&position| self.remove_at(position));
+            self.map
+                .position(key)
+                .inspect(|&position| self.remove_at(position));
             return Err(error);
         }
         gauge(key, &entry).map(Counter::inc);

@@ -130,7 +130,9 @@ impl Service {
     ) -> Result<Asked> {
         let asked = self.issue(None, gfp)?;
         let follows = matches!(errand, Errand::Follow(_));
-        let timeout_ms = Some(timeout_ms).filter(|&ms| ms != 0).unwrap_or(DEFAULT_TIMEOUT_MS);
+        let timeout_ms = Some(timeout_ms)
+            .filter(|&ms| ms != 0)
+            .unwrap_or(DEFAULT_TIMEOUT_MS);
         let (id, deadline) = (serial(), now_ms() + u64::from(timeout_ms));
         let waiter = Waiter::new(id, errand, asked.ticket.clone(), waker, deadline);
         let node = RBTreeNode::new(id, waiter, gfp)?;

@@ -11,10 +11,7 @@ use crate::{
 use core::ops::Deref;
 use kernel::{
     prelude::*,
-    sync::{
-        atomic::Acquire,
-        Arc,
-    },
+    sync::{atomic::Acquire, Arc},
 };
 
 /// The prefix by which every port can be named on its own subnet.
@@ -129,7 +126,9 @@ impl View {
     }
 
     pub(super) fn realms(&self) -> impl Iterator<Item = &Arc<Realm>> {
-        self.realms.iter().filter(|realm| !realm.removed.load(Acquire))
+        self.realms
+            .iter()
+            .filter(|realm| !realm.removed.load(Acquire))
     }
 
     pub(super) fn port(&self, serial: u32) -> Option<&PortView> {
@@ -137,7 +136,8 @@ impl View {
     }
 
     pub(crate) fn port_at(&self, device: DeviceId, number: u32) -> Option<&PortView> {
-        self.ports().find(|port| port.device.id() == device && port.number == number)
+        self.ports()
+            .find(|port| port.device.id() == device && port.number == number)
     }
 
     /// The first port of the device with this serial number.
@@ -147,11 +147,14 @@ impl View {
 
     pub(super) fn realm(&self, net: NetId) -> Option<&Arc<Realm>> {
         let position = self.realms.binary_search_by_key(&net, |realm| realm.net);
-        self.realms.get(position.ok()?).filter(|realm| !realm.removed.load(Acquire))
+        self.realms
+            .get(position.ok()?)
+            .filter(|realm| !realm.removed.load(Acquire))
     }
 
     /// Whether it shows every event so far.
     pub(super) fn is_settled(&self) -> bool {
-        self.ports().all(|port| port.changes == port.port.changes.load(Acquire))
+        self.ports()
+            .all(|port| port.changes == port.port.changes.load(Acquire))
     }
 }

@@ -61,7 +61,12 @@ pub(super) struct Walk<'a> {
 /// Of two reasons why ports have failed, the one that came closer to a path.
 fn more_telling(a: Error, b: Error) -> Error {
     let order = [ENODEV, ENETDOWN, EADDRNOTAVAIL, EHOSTUNREACH];
-    let rank = |error| order.iter().position(|&it| it == error).unwrap_or(order.len());
+    let rank = |error| {
+        order
+            .iter()
+            .position(|&it| it == error)
+            .unwrap_or(order.len())
+    };
     core::cmp::max_by_key(a, b, |&error| rank(error))
 }
 
@@ -130,7 +135,10 @@ impl<'a> Walk<'a> {
             return cached;
         };
         self.source.set(entry.source);
-        Some(Found { entry, stale: false })
+        Some(Found {
+            entry,
+            stale: false,
+        })
     }
 
     #[inline(always)]
@@ -159,7 +167,12 @@ impl<'a> Walk<'a> {
 
     /// `None` if no InfiniBand port is in question.
     #[inline(always)]
-    fn on_infiniband(&self, query: &Query, dgid: Gid, anywhere: bool) -> Option<Result<Path, Stop>> {
+    fn on_infiniband(
+        &self,
+        query: &Query,
+        dgid: Gid,
+        anywhere: bool,
+    ) -> Option<Result<Path, Stop>> {
         let chosen = anywhere || query.device.is_some() || !query.sgid.is_zero();
         let mut best = None;
         for port in self.view.ports() {
@@ -247,7 +260,9 @@ impl<'a> Walk<'a> {
     ) -> Result<Found<'a>, Stop> {
         if irreversible {
             let key = key.reversible();
-            return self.find_path(port, &key, query.freshness).ok_or(Stop::Needs(key));
+            return self
+                .find_path(port, &key, query.freshness)
+                .ok_or(Stop::Needs(key));
         }
         let found = self.in_first_partition(port, &key, query.freshness);
         let found = found.filter(|found| !query.reversible || is_reversible(found.entry));
@@ -256,7 +271,12 @@ impl<'a> Walk<'a> {
 
     /// Left to choose, OpenSM takes the lowest partition that both ends share. That is known if each
     /// lower one is known to lack the destination.
-    fn in_first_partition(&self, port: &PortView, key: &Key, freshness: Freshness) -> Option<Found<'a>> {
+    fn in_first_partition(
+        &self,
+        port: &PortView,
+        key: &Key,
+        freshness: Freshness,
+    ) -> Option<Found<'a>> {
         if key.pkey != 0 || !port.has(Trait::QosOff) {
             return None;
         }
@@ -278,12 +298,15 @@ impl<'a> Walk<'a> {
     /// Whether the cache still has every path in the partition of `key`.
     fn has_table(&self, port: &PortView, key: &Key) -> bool {
         let key = Key::table(port.serial, key.source, key.pkey);
-        self.readable().cache.get(&key, self.guard).is_some_and(|Node { value, .. }| {
-            matches!(value.finding, Finding::Table(_))
-                && now_ms() < value.expires
-                && port.ledger.is_quiet_since(value.asked)
-                && !self.service.evicted.is_after(value.asked)
-        })
+        self.readable()
+            .cache
+            .get(&key, self.guard)
+            .is_some_and(|Node { value, .. }| {
+                matches!(value.finding, Finding::Table(_))
+                    && now_ms() < value.expires
+                    && port.ledger.is_quiet_since(value.asked)
+                    && !self.service.evicted.is_after(value.asked)
+            })
     }
 
     #[inline(always)]
@@ -341,13 +364,19 @@ impl<'a> Walk<'a> {
         let found = self.find_scoped(&key, query.freshness == Freshness::Fabric);
         let found = found.ok_or(Stop::Needs(key))?;
         match found.entry.finding {
-            Finding::Ip { port, sgid, details } => {
+            Finding::Ip {
+                port,
+                sgid,
+                details,
+            } => {
                 let port = self.view.port(port).ok_or(ENODEV)?;
                 Ok(self.finish(port, PathRecord::from_parts(address, sgid, details), found))
             }
             Finding::Gid(alias) => {
                 let query = self.narrowed(query, &alias);
-                let path = self.behind_router(&query, alias.dgid).unwrap_or(Err(ENETUNREACH.into()));
+                let path = self
+                    .behind_router(&query, alias.dgid)
+                    .unwrap_or(Err(ENETUNREACH.into()));
                 path.map(|path| until(path, found))
             }
             _ => Err(found.entry.error().err().unwrap_or(EIO).into()),
@@ -391,26 +420,41 @@ impl<'a> Walk<'a> {
         let device = self.view.device(alias.device).map(|port| port.device.id());
         if query.sgid.is_zero() && query.device.is_none_or(|own| Some(own) == device) {
             query.device = device;
-            query.port = if query.port == 0 { alias.port } else { query.port };
+            query.port = if query.port == 0 {
+                alias.port
+            } else {
+                query.port
+            };
         }
         if !alias.sgid.is_zero() {
             query.sgid = alias.sgid;
         }
-        query.pkey = if query.pkey == 0 { alias.pkey } else { query.pkey };
+        query.pkey = if query.pkey == 0 {
+            alias.pkey
+        } else {
+            query.pkey
+        };
         query
     }
 
     /// Follows a walk whose path goes to a stock ULP. One that asks again may have seen it fail.
     #[inline(never)]
     pub(super) fn note_stock_use(&self, service: &Arc<Service>) {
-        let Some(node) = self.node.get().filter(|node| !add_flag(node, GIVEN_TO_STOCK)) else {
+        let Some(node) = self
+            .node
+            .get()
+            .filter(|node| !add_flag(node, GIVEN_TO_STOCK))
+        else {
             return;
         };
         let recheck = Recheck {
             key: *node.key(),
             due: node.value.asked.time() + u64::from(settings::PATH_RECHECK_MS.get()),
         };
-        let port = recheck.key.sa_port().and_then(|serial| self.view.port(serial));
+        let port = recheck
+            .key
+            .sa_port()
+            .and_then(|serial| self.view.port(serial));
         if self.source.get() == Source::Cache && port.is_some_and(|port| port.recheck(recheck)) {
             service.kick();
         }

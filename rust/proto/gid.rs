@@ -9,8 +9,22 @@ use core::{
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// A GID, or an IP address in the form that RoCE gives it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[derive(FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    FromBytes,
+    Immutable,
+    IntoBytes,
+    KnownLayout,
+    Unaligned,
+)]
 #[repr(transparent)]
 pub struct Gid(pub [u8; 16]);
 
@@ -33,12 +47,6 @@ impl Gid {
     /// Whether it names a group, as an MGID or as an IP address.
     pub fn is_multicast(&self) -> bool {
         self.to_ip().is_multicast()
-    }
-
-    /// Whether the first `bits` bits equal those of `other`.
-    pub fn shares_prefix(&self, other: &Self, bits: u8) -> bool {
-        let difference = u128::from_be_bytes(self.0) ^ u128::from_be_bytes(other.0);
-        difference.leading_zeros() >= u32::from(bits)
     }
 
     /// The IP address that it is on RoCE.

@@ -102,7 +102,11 @@ unsafe extern "C" fn on_add(raw: *mut bindings::ib_device) -> c_int {
         // and does not change its namespace while it has clients.
         let (registry, device, home) = unsafe {
             let device = Device::from_raw(NonNull::new(raw).ok_or(ENODEV)?);
-            (REGISTRY.get(), device, NetId::of(bindings::rdma_dev_net(raw)))
+            (
+                REGISTRY.get(),
+                device,
+                NetId::of(bindings::rdma_dev_net(raw)),
+            )
         };
         let room = KBox::<Tenancy>::new_uninit(GFP_KERNEL)?;
         let handler = Opaque::new(bindings::ib_event_handler {
@@ -138,7 +142,10 @@ unsafe extern "C" fn on_remove(_device: *mut bindings::ib_device, data: *mut c_v
 /// # Safety
 ///
 /// Only for the RDMA core to call, with the handler of a [`Tenancy`].
-unsafe extern "C" fn on_event(handler: *mut bindings::ib_event_handler, event: *mut bindings::ib_event) {
+unsafe extern "C" fn on_event(
+    handler: *mut bindings::ib_event_handler,
+    event: *mut bindings::ib_event,
+) {
     // SAFETY: The handler is first in its tenancy, and the event is valid during the call.
     let (tenancy, event) = unsafe { (&*handler.cast::<Tenancy>(), &*event) };
     let kind = match event.event {
@@ -152,5 +159,7 @@ unsafe extern "C" fn on_event(handler: *mut bindings::ib_event_handler, event: *
         _ => return,
     };
     // SAFETY: These events name a port.
-    tenancy.tenant.port_event(unsafe { *event.element.port_num }, kind);
+    tenancy
+        .tenant
+        .port_event(unsafe { *event.element.port_num }, kind);
 }

@@ -194,23 +194,12 @@ unsafe extern "C" fn on_event(
 pub(crate) struct CmId(Arc<Inner>);
 
 impl CmId {
-    /// Starts to find the device that reaches `destination`. [`CmEvent::AddressResolved`] or
-    /// [`CmEvent::Failed`] follows.
+    /// Starts to find the device that reaches `destination`, among iWARP devices or among the
+    /// others. [`CmEvent::AddressResolved`] or [`CmEvent::Failed`] follows.
     pub(crate) fn resolve(
+        wire: Wire,
         net: &Net,
-        source: Option<&Address>,
-        destination: &Address,
-        timeout_ms: u32,
-        waker: Waker,
-    ) -> Result<Self> {
-        Self::resolve_on(None, net, source, destination, timeout_ms, waker)
-    }
-
-    /// As [`Self::resolve`], but with `wire` only among iWARP devices, or only among the others.
-    pub(crate) fn resolve_on(
-        wire: Option<Wire>,
-        net: &Net,
-        source: Option<&Address>,
+        source: &Address,
         destination: &Address,
         timeout_ms: u32,
         waker: Waker,
@@ -221,16 +210,13 @@ impl CmId {
         let id = unsafe { RawId::new(net, destination, Some(on_event), context) }?;
         // INVARIANT: The id was made with this handler and context.
         let this = Self(Arc::new(Inner { id, state }, GFP_KERNEL)?);
-        wire.map_or(Ok(()), |wire| this.0.id.restrict(wire))?;
+        this.0.id.restrict(wire)?;
 
-        let mut source = source.map(|address| address.to_sockaddr());
         // SAFETY: The id is live, and rdma_cm copies the addresses.
         to_result(unsafe {
             bindings::rdma_resolve_addr(
                 this.as_ptr(),
-                source
-                    .as_mut()
-                    .map_or(ptr::null_mut(), |raw| raw.as_mut_ptr()),
+                source.to_sockaddr().as_mut_ptr(),
                 destination.to_sockaddr().as_mut_ptr(),
                 timeout_ms as c_ulong,
             )

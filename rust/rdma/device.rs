@@ -107,8 +107,7 @@ impl Device {
             bindings::rdma_is_port_valid(self.as_ptr(), port)
                 .then(|| bindings::rdma_core_cap_flags(self.as_ptr(), port))?
         };
-        let roce =
-            bindings::RDMA_CORE_CAP_PROT_ROCE | bindings::RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP;
+        let roce = bindings::RDMA_CORE_CAP_PROT_ROCE | bindings::RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP;
         if caps & roce != 0 {
             Some(Wire::Roce)
         } else if caps & bindings::RDMA_CORE_CAP_PROT_IWARP != 0 {

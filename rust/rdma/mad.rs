@@ -47,7 +47,9 @@ impl RawAgent {
         (sent, received): (bindings::ib_mad_send_handler, bindings::ib_mad_recv_handler),
         context: *const c_void,
     ) -> Result<Self> {
-        let rmpp = methods.as_ref().map_or(bindings::IB_MGMT_RMPP_VERSION as u8, |_| 0);
+        let rmpp = methods
+            .as_ref()
+            .map_or(bindings::IB_MGMT_RMPP_VERSION as u8, |_| 0);
         // SAFETY: The device is registered, the call checks the port and copies `methods`, and the
         // caller vouches for the rest.
         let agent = from_err_ptr(unsafe {
@@ -111,7 +113,8 @@ unsafe fn post(agent: *mut bindings::ib_mad_agent, envelope: Envelope, mad: &Mad
         (*buffer).ah = handle;
         (*buffer).timeout_ms = envelope.timeout_ms as c_int;
         (*buffer).context[0] = envelope.context as *mut c_void;
-        to_result(bindings::ib_post_send_mad(buffer, ptr::null_mut())).inspect_err(|_| release(buffer))
+        to_result(bindings::ib_post_send_mad(buffer, ptr::null_mut()))
+            .inspect_err(|_| release(buffer))
     }
 }
 

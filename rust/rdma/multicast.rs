@@ -140,8 +140,12 @@ impl Join {
     /// Only for ib_sa to call, with the member of a `Self`.
     unsafe extern "C" fn on_news(status: c_int, member: *mut bindings::ib_sa_multicast) -> c_int {
         // SAFETY: By the invariant.
-        let (shared, record) =
-            unsafe { (&*(*member).context.cast::<Shared>(), GroupRecord::from_raw(&raw const (*member).rec)) };
+        let (shared, record) = unsafe {
+            (
+                &*(*member).context.cast::<Shared>(),
+                GroupRecord::from_raw(&raw const (*member).rec),
+            )
+        };
         *shared.news.lock() = Some(to_result(status).map(|()| record));
         shared.waker.as_arc_borrow().wake();
         0

@@ -78,7 +78,10 @@ impl PathRecord {
     pub(crate) unsafe fn from_raw(record: *const bindings::sa_path_rec) -> Self {
         // SAFETY: The layouts are the same, and any bytes are a valid `Self`.
         let record = unsafe { record.cast::<Self>().read() };
-        Self { padding: 0, ..record }
+        Self {
+            padding: 0,
+            ..record
+        }
     }
 
     #[inline]
@@ -123,7 +126,14 @@ impl PathRecord {
 
     /// Clears what belongs to one RoCE connection rather than to its path.
     pub(crate) fn without_connection(self) -> Self {
-        Self { service_id: 0, flow_label: 0, traffic_class: 0, sl: 0, packet_life_time: 0, ..self }
+        Self {
+            service_id: 0,
+            flow_label: 0,
+            traffic_class: 0,
+            sl: 0,
+            packet_life_time: 0,
+            ..self
+        }
     }
 
     /// Whether it is an InfiniBand record.

@@ -72,7 +72,11 @@ impl PortState {
         // A full query would take the RTNL.
         // SAFETY: The device is registered and has this port, and the results can be written.
         unsafe {
-            to_result(bindings::ib_get_cached_port_state(device.as_ptr(), port, &mut state))?;
+            to_result(bindings::ib_get_cached_port_state(
+                device.as_ptr(),
+                port,
+                &mut state,
+            ))?;
             bindings::ib_port_interface(device.as_ptr(), port, &mut interface);
         }
         this.active = state == bindings::IB_PORT_ACTIVE;
@@ -114,7 +118,9 @@ fn gid_at(device: &Device, port: u32, index: c_int) -> Option<(Gid, Option<Inter
     // SAFETY: A device's GID table lives as long as it does, and the call checks its arguments.
     // The entry is valid and constant until it is put.
     let gid = unsafe {
-        let attr = from_err_ptr(bindings::rdma_get_gid_attr(device.as_ptr(), port, index).cast_mut()).ok()?;
+        let attr =
+            from_err_ptr(bindings::rdma_get_gid_attr(device.as_ptr(), port, index).cast_mut())
+                .ok()?;
         let gid = (&raw const (*attr).gid).cast::<Gid>().read();
         bindings::ib_gid_interface(attr, &mut interface);
         bindings::rdma_put_gid_attr(attr);

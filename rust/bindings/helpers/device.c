@@ -30,12 +30,6 @@ int ferry_helper_ib_port_gid_count(const struct ib_device *device, u32 port)
 	return device->port_data[port].immutable.gid_tbl_len;
 }
 
-struct ferry_interface {
-	u64 net;
-	int ifindex;
-	enum ib_mtu mtu;
-};
-
 static void describe_interface(struct net_device *dev, struct ferry_interface *interface)
 {
 	interface->ifindex = ferry_helper_netdev_identify(dev, &interface->net);

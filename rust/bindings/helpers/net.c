@@ -21,15 +21,6 @@ struct net *ferry_helper_get_net_by_cookie(u64 cookie)
 	return NULL;
 }
 
-/* IPv4 addresses are mapped into IPv6, and a missing source is all zeros. */
-struct ferry_route {
-	struct in6_addr dest;
-	struct in6_addr source;
-	struct in6_addr next_hop;
-	int ifindex;
-	bool local;
-};
-
 int ferry_helper_route_v4(struct net *net, struct ferry_route *route)
 {
 	struct flowi4 flow = {

@@ -2,14 +2,6 @@
 
 /* rhashtable is fast only when it is inlined with constant parameters. */
 
-#define FERRY_RCU_KEY_WORDS 7
-
-struct ferry_rcu_node {
-	struct rhash_head link;
-	u64 key[FERRY_RCU_KEY_WORDS];
-	struct kvfree_rcu_head rcu;
-};
-
 /* One multiplication a word, where jhash2() takes twenty steps. */
 static __always_inline u32 rcu_map_hash(const void *data, u32 len, u32 seed)
 {

@@ -143,10 +143,10 @@ impl Dial {
     fn resolve(&self, watch: Asked, path: Path) -> Result<Step> {
         let source = address_on(&path, path.record.sgid, 0);
         let destination = address_on(&path, path.record.dgid, self.port);
-        let id = CmId::resolve_on(
-            Some(path.wire),
+        let id = CmId::resolve(
+            path.wire,
             &self.net,
-            Some(&source),
+            &source,
             &destination,
             RESOLVE_TIMEOUT_MS,
             self.waker.clone(),

@@ -6,7 +6,7 @@ use core::net::{Ipv4Addr, Ipv6Addr};
 
 use kernel::prelude::*;
 
-use super::{dest_of, Waker};
+use super::Waker;
 use crate::{
     os::net::Net,
     path::Dest,
@@ -28,10 +28,6 @@ pub(crate) struct Request(pub(super) cm::Request);
 impl Request {
     pub(crate) fn private_data(&self) -> &[u8] {
         &self.0.data
-    }
-
-    pub(crate) fn peer_addr(&self) -> Dest {
-        dest_of(&self.0.binding.destination)
     }
 
     pub(crate) fn reject(self, data: &[u8]) {

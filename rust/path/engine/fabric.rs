@@ -42,8 +42,11 @@ impl Engine {
                     continue;
                 };
                 flight.asked = service.stamp();
-                let pattern = flight.pattern.unwrap_or_else(|| Pattern::of(&key, &flight.hints));
-                let (request, attempts) = (pattern.request(key.kind == Kind::Table), flight.attempts);
+                let pattern = flight
+                    .pattern
+                    .unwrap_or_else(|| Pattern::of(&key, &flight.hints));
+                let (request, attempts) =
+                    (pattern.request(key.kind == Kind::Table), flight.attempts);
                 let sent = self.stations[index].request(&key, request, attempts);
                 trace_flight(service, trace::ask, &key, Source::Sa, sent);
                 self.enter(&key, Stage::Sent, sent);
@@ -62,8 +65,18 @@ impl Engine {
         }
     }
 
-    fn take_reply(&mut self, service: &Arc<Service>, port: &PortView, key: &Key, reply: Option<Reply>) {
-        let Some(flight) = self.flights.get_mut(key).filter(|it| it.stage == Stage::Sent) else {
+    fn take_reply(
+        &mut self,
+        service: &Arc<Service>,
+        port: &PortView,
+        key: &Key,
+        reply: Option<Reply>,
+    ) {
+        let Some(flight) = self
+            .flights
+            .get_mut(key)
+            .filter(|it| it.stage == Stage::Sent)
+        else {
             return;
         };
         let (asked, hints) = (flight.asked, flight.hints);
@@ -87,7 +100,9 @@ impl Engine {
             (Some(Status::Refused), _) => return self.fail(service, key, EIO),
             _ => {
                 // After a timeout, which grows too, there is no need to pause.
-                let pause = status.map_or(0, |_| pace::backoff(BUSY_MS, flight.attempts, 7, random::u32()));
+                let pause = status.map_or(0, |_| {
+                    pace::backoff(BUSY_MS, flight.attempts, 7, random::u32())
+                });
                 flight.attempts = flight.attempts.saturating_add(1);
                 return self.enter(key, Stage::Resting(now_ms() + pause), Ok(()));
             }
@@ -96,7 +111,12 @@ impl Engine {
     }
 
     /// The stamp of a flight whose answer no event has overtaken. Any other starts again.
-    fn still_current(&mut self, port: &PortView, key: &Key, dgid: Option<&crate::rdma::Gid>) -> Option<Stamp> {
+    fn still_current(
+        &mut self,
+        port: &PortView,
+        key: &Key,
+        dgid: Option<&crate::rdma::Gid>,
+    ) -> Option<Stamp> {
         let asked = self.flights.get(key)?.asked;
         let is_current = port.ledger.standing(dgid, asked) == Standing::Current;
         if !is_current {
@@ -105,7 +125,13 @@ impl Engine {
         is_current.then_some(asked)
     }
 
-    fn land_verbatim(&mut self, service: &Arc<Service>, port: &PortView, key: &Key, record: PathRecord) {
+    fn land_verbatim(
+        &mut self,
+        service: &Arc<Service>,
+        port: &PortView,
+        key: &Key,
+        record: PathRecord,
+    ) {
         let Some(asked) = self.still_current(port, key, Some(&record.dgid)) else {
             return;
         };
@@ -119,10 +145,18 @@ impl Engine {
             stale: false,
             expires: 0,
         };
-        if let Some(&id) = self.flights.get(key).and_then(|flight| flight.waiters.first()) {
+        if let Some(&id) = self
+            .flights
+            .get(key)
+            .and_then(|flight| flight.waiters.first())
+        {
             self.answer(service, id, Ok(Answer::Path(path)));
         }
-        self.land(service, key, Entry::new(Finding::InfiniBand(record.details()), Source::Sa, asked));
+        self.land(
+            service,
+            key,
+            Entry::new(Finding::InfiniBand(record.details()), Source::Sa, asked),
+        );
     }
 
     fn land_table(&mut self, service: &Arc<Service>, port: &PortView, table: &Key, reply: &Reply) {
@@ -130,7 +164,10 @@ impl Engine {
             return;
         };
         // A table that nobody has asked for is only to renew what is there.
-        let fills = self.flights.get(table).is_some_and(|flight| !flight.waiters.is_empty());
+        let fills = self
+            .flights
+            .get(table)
+            .is_some_and(|flight| !flight.waiters.is_empty());
         let mut count = 0;
         for record in records(reply).filter(|it| it.sgid == table.source && port.fits(it)) {
             let key = Key::path(port.serial, table.source, record.dgid, table.pkey);
@@ -149,7 +186,11 @@ impl Engine {
         }
         service.spread_news();
         match fills {
-            true => self.land(service, table, Entry::new(Finding::Table(count), Source::Sa, asked)),
+            true => self.land(
+                service,
+                table,
+                Entry::new(Finding::Table(count), Source::Sa, asked),
+            ),
             false => self.call_off(service, table, ECANCELED),
         }
     }

@@ -96,7 +96,10 @@ pub(super) fn trace_flight(
         Source::Neighbour => c"neighbour",
         Source::Route => c"route",
     };
-    let (device, number) = (name.as_ref().map_or(c"", |it| it.as_cstr()), port.map_or(0, |it| it.number));
+    let (device, number) = (
+        name.as_ref().map_or(c"", |it| it.as_cstr()),
+        port.map_or(0, |it| it.number),
+    );
     point(device, number, &key.subject.0, who, result);
 }
 
@@ -114,7 +117,8 @@ impl Engine {
             (Errand::Verbatim(_, pattern), _) => flight.pattern = Some(*pattern),
             (_, Some(question)) => {
                 flight.hints = question.query.hints;
-                flight.fabric_only = question.query.freshness == Freshness::Fabric && key.kind == Kind::Path;
+                flight.fabric_only =
+                    question.query.freshness == Freshness::Fabric && key.kind == Kind::Path;
                 flight.net = key.scope().map(|_| question.net.clone());
                 if let Some(name) = question.name.as_ref().filter(|_| key.kind == Kind::Name) {
                     flight.name = Some(KBox::new(name.clone(), GFP_KERNEL)?);
@@ -131,7 +135,8 @@ impl Engine {
             stats::PATH_REFUSED.inc();
             return Err(EBUSY);
         }
-        self.flights.try_create_and_insert(*key, flight, GFP_KERNEL)?;
+        self.flights
+            .try_create_and_insert(*key, flight, GFP_KERNEL)?;
         self.flight_count += 1;
         self.restart(key);
         Ok(())
@@ -158,9 +163,16 @@ impl Engine {
 
     /// The flight for `key`, if it is at `stage` and still has a purpose.
     pub(super) fn flight_at(&mut self, key: &Key, stage: Stage) -> Option<&mut Flight> {
-        let flight = self.flights.get_mut(key).filter(|flight| flight.stage == stage)?;
+        let flight = self
+            .flights
+            .get_mut(key)
+            .filter(|flight| flight.stage == stage)?;
         if now_ms() >= flight.started + UNATTENDED_MS {
-            let is_aboard = |id: &u64| self.waiters.get(id).is_some_and(|it| it.waits_for == Some(*key));
+            let is_aboard = |id: &u64| {
+                self.waiters
+                    .get(id)
+                    .is_some_and(|it| it.waits_for == Some(*key))
+            };
             flight.waiters.retain(|id| is_aboard(id));
             if flight.waiters.is_empty() {
                 self.remove_flight(key);
@@ -239,13 +251,18 @@ impl Engine {
         if !self.flight_alarm.rings(now) {
             return;
         }
-        let is_timed = |_: &Key, it: &Flight| matches!(it.stage, Stage::Resting(_) | Stage::Inquiring(..));
-        self.each_flight(is_timed, |this, key| match this.flights.get(key).map(|it| it.stage) {
-            Some(Stage::Resting(time) | Stage::Inquiring(_, time)) if time > now => this.flight_alarm.set(time),
-            Some(Stage::Resting(_)) => this.restart(key),
-            _ => {
-                stats::RESOLVER_TIMEOUTS.inc();
-                this.ask_fabric(service, key, ETIMEDOUT);
+        let is_timed =
+            |_: &Key, it: &Flight| matches!(it.stage, Stage::Resting(_) | Stage::Inquiring(..));
+        self.each_flight(is_timed, |this, key| {
+            match this.flights.get(key).map(|it| it.stage) {
+                Some(Stage::Resting(time) | Stage::Inquiring(_, time)) if time > now => {
+                    this.flight_alarm.set(time)
+                }
+                Some(Stage::Resting(_)) => this.restart(key),
+                _ => {
+                    stats::RESOLVER_TIMEOUTS.inc();
+                    this.ask_fabric(service, key, ETIMEDOUT);
+                }
             }
         });
     }
@@ -256,7 +273,11 @@ impl Engine {
         if self.view_is_old {
             return self.enter(key, Stage::Starting, Err(ENOMEM));
         }
-        for id in self.remove_flight(key).into_iter().flat_map(|it| it.waiters) {
+        for id in self
+            .remove_flight(key)
+            .into_iter()
+            .flat_map(|it| it.waiters)
+        {
             self.disembark(service, id, key, Err(error));
         }
     }
@@ -277,14 +298,24 @@ impl Engine {
             let installed = service.with_store(|store| store.install(service, key, entry));
             self.installed(service, key, &entry, installed);
         }
-        for id in self.remove_flight(key).into_iter().flat_map(|it| it.waiters) {
+        for id in self
+            .remove_flight(key)
+            .into_iter()
+            .flat_map(|it| it.waiters)
+        {
             self.disembark(service, id, key, Ok(&entry));
             cond_resched();
         }
     }
 
     /// Follows an attempt to put an answer into the cache.
-    pub(super) fn installed(&mut self, service: &Arc<Service>, key: &Key, entry: &Entry, how: Result<Installed>) {
+    pub(super) fn installed(
+        &mut self,
+        service: &Arc<Service>,
+        key: &Key,
+        entry: &Entry,
+        how: Result<Installed>,
+    ) {
         self.plan_scan();
         match (entry.finding, entry.source) {
             (Finding::Absent(_) | Finding::Table(_), _) | (_, Source::Cache) => {}
@@ -297,7 +328,11 @@ impl Engine {
             service.spread_news();
             let station = key.sa_port().and_then(|serial| self.station(serial));
             if let Some(station) = station.filter(|_| key.kind == Kind::Path) {
-                service.publish(Event::at_gid(EventKind::PathChanged, &station.port, key.subject));
+                service.publish(Event::at_gid(
+                    EventKind::PathChanged,
+                    &station.port,
+                    key.subject,
+                ));
             }
         }
     }

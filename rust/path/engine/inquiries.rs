@@ -25,7 +25,8 @@ use kernel::{prelude::*, sync::Arc};
 
 /// The namespace whose resolver is asked about `key`.
 fn net_of(key: &Key) -> NetId {
-    key.scope().map_or_else(NetId::initial, |scope| NetId(scope.net))
+    key.scope()
+        .map_or_else(NetId::initial, |scope| NetId(scope.net))
 }
 
 /// `None` if it is not a question for a resolver.
@@ -41,7 +42,9 @@ fn inquiry<'a>(view: &View, key: &Key, flight: &'a Flight) -> Option<Inquiry<'a>
         None => {
             let port = view.port(key.sa_port()?)?;
             // What the resolver has may be from before an event.
-            port.ledger.trusts(Some(&key.subject), Stamp::ANCIENT).then_some((Some(port), port.number))?
+            port.ledger
+                .trusts(Some(&key.subject), Stamp::ANCIENT)
+                .then_some((Some(port), port.number))?
         }
     };
     (!flight.fabric_only && flight.attempts == 0).then(|| Inquiry {
@@ -51,7 +54,11 @@ fn inquiry<'a>(view: &View, key: &Key, flight: &'a Flight) -> Option<Inquiry<'a>
         subject: key.subject,
         device: device.map(|port| port.device.name()),
         port,
-        sgid: if topic == Topic::Names { Gid::ZERO } else { key.source },
+        sgid: if topic == Topic::Names {
+            Gid::ZERO
+        } else {
+            key.source
+        },
         pkey: key.pkey,
         hints: flight.hints,
         timeout_ms: timeout.get(),
@@ -72,7 +79,15 @@ fn finding(view: &View, key: &Key, verdict: Verdict) -> Result<Option<Finding>> 
         (Kind::Name, Verdict::Declined(error)) if error == ENOENT => Finding::Absent(error),
         (_, Verdict::Declined(_)) => return Ok(None),
         (Kind::Name, Verdict::Address(address)) => Finding::Address(address),
-        (Kind::Name | Kind::Address | Kind::Mapping, Verdict::Gid { dgid, device, port, pkey }) => {
+        (
+            Kind::Name | Kind::Address | Kind::Mapping,
+            Verdict::Gid {
+                dgid,
+                device,
+                port,
+                pkey,
+            },
+        ) => {
             let is_there = device.and_then(|id| view.ports().find(|it| it.device.id() == id));
             Finding::Gid(Alias {
                 dgid,
@@ -93,7 +108,8 @@ impl Engine {
     /// Puts a flight's question to the resolver. Returns false if it is not to have it.
     pub(super) fn inquire(&mut self, service: &Arc<Service>, key: &Key) -> bool {
         let view = service.view();
-        let (Some(flight), Some(realm)) = (self.flights.get_mut(key), view.realm(net_of(key))) else {
+        let (Some(flight), Some(realm)) = (self.flights.get_mut(key), view.realm(net_of(key)))
+        else {
             return false;
         };
         flight.asked = service.stamp();
@@ -126,14 +142,24 @@ impl Engine {
         verdict: Verdict,
         lifetime_ms: Option<u32>,
     ) -> Result {
-        let key = *self.inquiries.get(&id).filter(|key| net_of(key) == net).ok_or(ENOENT)?;
+        let key = *self
+            .inquiries
+            .get(&id)
+            .filter(|key| net_of(key) == net)
+            .ok_or(ENOENT)?;
         let asked = self.flights.get(&key).ok_or(ENOENT)?.asked;
         let finding = finding(&service.view(), &key, verdict);
         match (finding, verdict) {
             (Ok(Some(finding)), _) => {
-                self.land(service, &key, Entry::new(finding, Source::Resolver, asked).lasting(lifetime_ms));
+                self.land(
+                    service,
+                    &key,
+                    Entry::new(finding, Source::Resolver, asked).lasting(lifetime_ms),
+                );
             }
-            (_, Verdict::Declined(error)) if error == ETIMEDOUT => self.ask_fabric(service, &key, error),
+            (_, Verdict::Declined(error)) if error == ETIMEDOUT => {
+                self.ask_fabric(service, &key, error)
+            }
             _ => self.ask_fabric(service, &key, ENOENT),
         }
         finding.map(drop)
@@ -141,7 +167,8 @@ impl Engine {
 
     /// The questions that the resolver of `net` has will not be answered.
     pub(in crate::path) fn recall_inquiries(&mut self, net: NetId) {
-        let is_meant = |key: &Key, it: &Flight| matches!(it.stage, Stage::Inquiring(..)) && net_of(key) == net;
+        let is_meant =
+            |key: &Key, it: &Flight| matches!(it.stage, Stage::Inquiring(..)) && net_of(key) == net;
         self.each_flight(is_meant, Self::restart);
     }
 }

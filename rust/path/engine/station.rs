@@ -118,7 +118,11 @@ impl Station {
 
     fn set_silent(&self, service: &Arc<Service>, silent: bool) {
         if self.port.learn(Trait::Silent, silent) {
-            let kind = if silent { EventKind::SaSilent } else { EventKind::SaAnswering };
+            let kind = if silent {
+                EventKind::SaSilent
+            } else {
+                EventKind::SaAnswering
+            };
             service.spread_news();
             service.publish(Event::at(kind, &self.port));
         }
@@ -132,7 +136,8 @@ impl Station {
         self.port.sm_lid.store(address.lid.into(), Relaxed);
         let mut due = now_ms();
         if core::mem::replace(&mut self.is_known, true) {
-            self.budget.exhaust(settings::PATH_REFRESH_PER_MINUTE.get(), due);
+            self.budget
+                .exhaust(settings::PATH_REFRESH_PER_MINUTE.get(), due);
             due += u64::from(random::u32() % SPREAD_MS);
         }
         self.dialogue = Some(Dialogue {
@@ -156,10 +161,16 @@ impl Station {
         }
         for chore in [Chore::ClassPortInfo, Chore::Subscription] {
             let is_due = |it: &Dialogue| it.chores[chore as usize].due <= now;
-            let outcome = self.dialogue.as_ref().is_some_and(is_due).then(|| self.do_chore(service, chore));
+            let outcome = self
+                .dialogue
+                .as_ref()
+                .is_some_and(is_due)
+                .then(|| self.do_chore(service, chore));
             if let Some(dialogue) = &mut self.dialogue {
                 let schedule = &mut dialogue.chores[chore as usize];
-                schedule.due = outcome.map_or(schedule.due, |outcome| outcome.err().map_or(NEVER, |ms| now + ms));
+                schedule.due = outcome.map_or(schedule.due, |outcome| {
+                    outcome.err().map_or(NEVER, |ms| now + ms)
+                });
                 alarm.set(schedule.due);
             }
         }
@@ -190,8 +201,12 @@ impl Station {
                 sa::subscription_request(true)
             }
         };
-        let attempts = self.dialogue.as_ref().map_or(0, |it| it.chores[chore as usize].attempts);
-        self.send(Token::Chore(chore), request, attempts).map_err(|_| RETRY_MS)
+        let attempts = self
+            .dialogue
+            .as_ref()
+            .map_or(0, |it| it.chores[chore as usize].attempts);
+        self.send(Token::Chore(chore), request, attempts)
+            .map_err(|_| RETRY_MS)
     }
 
     fn claim_reports(&mut self, service: &Arc<Service>) -> Result<(), u64> {
@@ -224,7 +239,11 @@ impl Station {
     pub(super) fn leave(&mut self, service: &Service) {
         self.leaving = true;
         let is_subscribed = self.port.subscription().may_be_known_to_sa();
-        if is_subscribed && self.send(Token::Farewell, sa::subscription_request(false), 0).is_err() {
+        if is_subscribed
+            && self
+                .send(Token::Farewell, sa::subscription_request(false), 0)
+                .is_err()
+        {
             self.set_subscription(service, Subscription::None);
         }
     }
@@ -234,7 +253,8 @@ impl Station {
         const TABLE_FACTOR: u64 = 8;
         let dialogue = self.dialogue.as_mut().ok_or(ENETDOWN)?;
         let is_table = matches!(token, Token::Flight(key) if key.kind == Kind::Table);
-        let timeout = u64::from(settings::SA_TIMEOUT_MS.get()) * if is_table { TABLE_FACTOR } else { 1 };
+        let timeout =
+            u64::from(settings::SA_TIMEOUT_MS.get()) * if is_table { TABLE_FACTOR } else { 1 };
         let timeout = pace::backoff(timeout, attempts, 3, random::u32());
         dialogue.agent.send(request, timeout as u32, token)?;
         stats::SA_REQUESTS.inc();
@@ -270,7 +290,9 @@ impl Station {
             }
             match token {
                 Token::Flight(key) => return Some((key, reply)),
-                Token::Chore(chore) => self.chore_done(service, chore, reply.as_ref().map(Reply::first)),
+                Token::Chore(chore) => {
+                    self.chore_done(service, chore, reply.as_ref().map(Reply::first))
+                }
                 Token::Farewell => self.set_subscription(service, Subscription::None),
             }
         }
@@ -302,12 +324,21 @@ impl Station {
             // The timeout was the pause.
             None => 0,
             // An SA that restarts with no event has forgotten the subscription.
-            Some(Status::Success) => pace::backoff(settings::PATH_TTL_MS.get().max(60_000).into(), 0, 0, random::u32()),
+            Some(Status::Success) => pace::backoff(
+                settings::PATH_TTL_MS.get().max(60_000).into(),
+                0,
+                0,
+                random::u32(),
+            ),
             Some(_) => pace::backoff(1000, schedule.attempts, 9, random::u32()),
         };
         *schedule = Schedule {
             due: now_ms() + pause,
-            attempts: if status == Some(Status::Success) { 0 } else { schedule.attempts.saturating_add(1) },
+            attempts: if status == Some(Status::Success) {
+                0
+            } else {
+                schedule.attempts.saturating_add(1)
+            },
         };
     }
 }

@@ -45,18 +45,24 @@ impl Engine {
             self.stations.push(Station::new(port), GFP_KERNEL)?;
         }
         // Dumps go by serial numbers.
-        self.stations.sort_unstable_by_key(|station| station.port.serial);
+        self.stations
+            .sort_unstable_by_key(|station| station.port.serial);
         self.view_is_old = true;
         Ok(())
     }
 
     pub(in crate::path) fn remove_ports(&mut self, service: &Arc<Service>, ports: &[Arc<Port>]) {
-        ports.iter().for_each(|port| port.removed.store(true, Release));
+        ports
+            .iter()
+            .for_each(|port| port.removed.store(true, Release));
         service.readable.0.ports_changed.raise(service.stamp());
-        self.stations.retain(|station| !station.port.removed.load(Relaxed));
+        self.stations
+            .retain(|station| !station.port.removed.load(Relaxed));
         self.view_is_old = true;
         self.follow_ports(service);
-        ports.iter().for_each(|port| self.recall_flights(port.serial));
+        ports
+            .iter()
+            .for_each(|port| self.recall_flights(port.serial));
         service.invalidated();
     }
 
@@ -106,7 +112,8 @@ impl Engine {
         if (old.active, &old.gids, &old.pkeys) != (state.active, &state.gids, &state.pkeys) {
             service.readable.0.ports_changed.raise(service.stamp());
         }
-        let is_new_subnet = core::mem::replace(&mut station.subnet_changes, subnet_changes) != subnet_changes;
+        let is_new_subnet =
+            core::mem::replace(&mut station.subnet_changes, subnet_changes) != subnet_changes;
         if is_new_subnet || (old.active, old.sa) != (state.active, state.sa) {
             station.hang_up(service);
             self.recall_flights(port.serial);
@@ -115,7 +122,11 @@ impl Engine {
     }
 
     /// The namespace must be alive.
-    pub(in crate::path) fn ensure_realm(&mut self, service: &Arc<Service>, net: u64) -> Result<Arc<Realm>> {
+    pub(in crate::path) fn ensure_realm(
+        &mut self,
+        service: &Arc<Service>,
+        net: u64,
+    ) -> Result<Arc<Realm>> {
         if let Some(realm) = service.view().realm(NetId(net)) {
             return Ok(realm.clone());
         }
@@ -132,6 +143,8 @@ impl Engine {
 
     /// Precedes the unloading of the module.
     pub(in crate::path) fn unsubscribe(&mut self, service: &Service) {
-        self.stations.iter_mut().for_each(|station| station.leave(service));
+        self.stations
+            .iter_mut()
+            .for_each(|station| station.leave(service));
     }
 }

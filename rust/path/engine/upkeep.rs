@@ -44,7 +44,8 @@ struct Harvest {
 }
 
 fn table_of(path: &Key) -> Option<Key> {
-    path.is_in_table().then_some(Key::table(path.sa_port()?, path.source, path.pkey))
+    path.is_in_table()
+        .then_some(Key::table(path.sa_port()?, path.source, path.pkey))
 }
 
 impl Engine {
@@ -68,7 +69,9 @@ impl Engine {
 
     pub(in crate::path) fn scan(&mut self, service: &Arc<Service>) {
         let (view, now, mut harvest) = (service.view(), now_ms(), Harvest::default());
-        self.stations.iter_mut().for_each(|station| station.renewals.clear());
+        self.stations
+            .iter_mut()
+            .for_each(|station| station.renewals.clear());
         let is_empty = service.with_store(|store| {
             store.retain(|node| {
                 let age = service.readable.0.age(&view, node.key(), &node.value);
@@ -76,7 +79,9 @@ impl Engine {
                     Age::Void => stats::PATH_INVALIDATED.inc(),
                     Age::Expired => stats::PATH_EXPIRED.inc(),
                     _ if node.flags.load(Relaxed) & HOT == 0 => {}
-                    _ if life::is_due(age, node.value.expires, ttl(), now) => _ = self.pick(node, age, &mut harvest),
+                    _ if life::is_due(age, node.value.expires, ttl(), now) => {
+                        _ = self.pick(node, age, &mut harvest)
+                    }
                     _ => {}
                 }
                 !matches!(age, Age::Void | Age::Expired)
@@ -128,7 +133,10 @@ impl Engine {
 
     fn prefer_tables(&mut self, tables: &[(Key, u32)], now: u64) {
         for station in self.stations.iter_mut().filter(|it| it.next_table <= now) {
-            for (table, _) in tables.iter().filter(|(it, _)| it.sa_port() == Some(station.port.serial)) {
+            for (table, _) in tables
+                .iter()
+                .filter(|(it, _)| it.sa_port() == Some(station.port.serial))
+            {
                 station.renewals.retain(|key| table_of(key) != Some(*table));
                 if station.renewals.push(*table, GFP_KERNEL).is_ok() {
                     station.next_table = now + ttl() / 2;
@@ -145,7 +153,11 @@ impl Engine {
         loop {
             let station = &mut self.stations[index];
             let rechecks = port.rechecks.lock();
-            let recheck = rechecks.iter().rev().find(|it| it.due <= now).map(|it| it.key);
+            let recheck = rechecks
+                .iter()
+                .rev()
+                .find(|it| it.due <= now)
+                .map(|it| it.key);
             let next_recheck = rechecks.iter().fold(NEVER, |time, it| time.min(it.due));
             drop(rechecks);
             let Some(key) = recheck.or(station.renewals.last().copied()) else {
@@ -153,12 +165,18 @@ impl Engine {
             };
             let is_needed = station.has_sa()
                 && self.flights.get(&key).is_none()
-                && (key.kind == Kind::Table || service.with_store(|store| store.get(&key).is_some_and(|entry| match recheck {
-                    Some(_) => entry.asked.time() + recheck_ms <= now,
-                    None => entry.asked.time() <= self.last_scan,
-                })));
+                && (key.kind == Kind::Table
+                    || service.with_store(|store| {
+                        store.get(&key).is_some_and(|entry| match recheck {
+                            Some(_) => entry.asked.time() + recheck_ms <= now,
+                            None => entry.asked.time() <= self.last_scan,
+                        })
+                    }));
             if is_needed {
-                if let Err(time) = station.budget.spend(settings::PATH_REFRESH_PER_MINUTE.get(), now) {
+                if let Err(time) = station
+                    .budget
+                    .spend(settings::PATH_REFRESH_PER_MINUTE.get(), now)
+                {
                     return time;
                 }
             }

@@ -130,7 +130,11 @@ impl Waiter {
             Ok(path) => {
                 // Walking keeps the entry hot, so that it is renewed ahead of its expiry.
                 let keep_hot = now + u64::from(settings::PATH_TTL_MS.get() / 8);
-                let lapses = if path.expires > now { path.expires } else { now + PAUSE_MS };
+                let lapses = if path.expires > now {
+                    path.expires
+                } else {
+                    now + PAUSE_MS
+                };
                 (self.next_walk, self.failures) = (self.next_walk.min(keep_hot).min(lapses), 0);
             }
             Err(_) if self.next_walk == NEVER || !is_same => {
@@ -213,12 +217,21 @@ impl Engine {
 
     fn dismiss(&mut self, service: &Service, id: u64) {
         if let Some(waiter) = self.waiters.remove_node(&id) {
-            service.inbox.lock().release(waiter.to_key_value().1.follows());
+            service
+                .inbox
+                .lock()
+                .release(waiter.to_key_value().1.follows());
         }
     }
 
     /// The flight for `key` has ended, with `entry` unless it was called off.
-    pub(super) fn disembark(&mut self, service: &Arc<Service>, id: u64, key: &Key, entry: Result<&Entry>) {
+    pub(super) fn disembark(
+        &mut self,
+        service: &Arc<Service>,
+        id: u64,
+        key: &Key,
+        entry: Result<&Entry>,
+    ) {
         let waiter = self.waiters.get_mut(&id);
         let Some(waiter) = waiter.filter(|waiter| waiter.waits_for.as_ref() == Some(key)) else {
             return;

@@ -87,7 +87,9 @@ fn hash(gid: &Gid, salt: u64) -> u64 {
     const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
     let mix = |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(GOLDEN);
     let bits = u128::from_be_bytes(gid.0);
-    [salt, (bits >> 64) as u64, bits as u64].into_iter().fold(1, mix)
+    [salt, (bits >> 64) as u64, bits as u64]
+        .into_iter()
+        .fold(1, mix)
 }
 
 /// `len` must not be 0.
@@ -197,7 +199,11 @@ impl Hop {
     pub fn neighbour(ifindex: u32, address: &Gid, link: &[u8]) -> Self {
         let identity = hash(address, ifindex.into());
         let mut padded = Gid::ZERO;
-        padded.0.iter_mut().zip(link).for_each(|(to, from)| *to = *from);
+        padded
+            .0
+            .iter_mut()
+            .zip(link)
+            .for_each(|(to, from)| *to = *from);
         Self {
             ifindex,
             slot: index(identity, SECTION) as u32,
@@ -271,7 +277,9 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
 
     /// The resolver takes back what it has said about `subject`, or everything.
     pub fn withdraw(&self, subject: Option<&Gid>, stamp: Stamp) {
-        subject.map_or(&self.withdrawn, |it| self.subject(it)).raise(stamp);
+        subject
+            .map_or(&self.withdrawn, |it| self.subject(it))
+            .raise(stamp);
         self.withdrawal.raise(stamp);
     }
 
@@ -297,7 +305,8 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
 
     /// An interface has changed.
     pub fn change_interface(&self, ifindex: u32, stamp: Stamp) {
-        self.slot(Section::Interfaces, ifindex as usize).raise(stamp);
+        self.slot(Section::Interfaces, ifindex as usize)
+            .raise(stamp);
     }
 
     /// A neighbour is now as `hop` says. Returns whether that is news. Callers take turns, and read
@@ -306,7 +315,8 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
         let seen = &self.slot(Section::Fingerprints, hop.slot as usize).0;
         let news = seen.get() != hop.fingerprint;
         seen.update(|_| hop.fingerprint);
-        self.slot(Section::Neighbours, hop.slot as usize).raise(stamp);
+        self.slot(Section::Neighbours, hop.slot as usize)
+            .raise(stamp);
         news
     }
 

@@ -86,7 +86,9 @@ impl<'a> Request<'a> {
         Some(PathQuery {
             device: name.split(|&byte| byte == 0).next()?,
             port,
-            sgid: attributes.value(MANDATORY | SGID).filter(|it| *it != Gid::ZERO)?,
+            sgid: attributes
+                .value(MANDATORY | SGID)
+                .filter(|it| *it != Gid::ZERO)?,
             dgid: attributes.value(MANDATORY | DGID)?,
             pkey: pkey.unwrap_or(0),
             hints: Hints {
@@ -182,9 +184,19 @@ mod tests {
         let Some((0, Request::Path(query))) = Request::parse(&good) else {
             panic!("not a path");
         };
-        assert_eq!((query.device, query.hints.traffic_class), (&b"ib0"[..], Some(3)));
-        for odd in [&[to][..], &[to, from, (99, &[])], &[to, from, (PKEY, &[0; 2])]] {
-            assert_eq!(Request::parse(&message(odd)), Some((0, Request::Unsupported)));
+        assert_eq!(
+            (query.device, query.hints.traffic_class),
+            (&b"ib0"[..], Some(3))
+        );
+        for odd in [
+            &[to][..],
+            &[to, from, (99, &[])],
+            &[to, from, (PKEY, &[0; 2])],
+        ] {
+            assert_eq!(
+                Request::parse(&message(odd)),
+                Some((0, Request::Unsupported))
+            );
         }
         assert!((0..good.len()).all(|len| Request::parse(&good[..len]).is_none()));
     }

@@ -73,7 +73,10 @@ mod tests {
     fn a_budget_allows_a_burst_and_then_its_rate() {
         let mut budget = Budget::default();
         let spent = |now| (0..100).filter(|_| budget.spend(12, now).is_ok()).count();
-        assert_eq!([0, 4999, 5000, 20_000, 900_000].map(spent), [12, 0, 1, 3, 12]);
+        assert_eq!(
+            [0, 4999, 5000, 20_000, 900_000].map(spent),
+            [12, 0, 1, 3, 12]
+        );
         assert_eq!(budget.spend(12, 900_000), Err(905_000));
     }
 

@@ -29,7 +29,7 @@ const INFORM_INFO: u16 = 0x03;
 const PATH_RECORD: u16 = 0x35;
 
 /// The components of a PathRecord, in host order.
-#[expect(missing_docs, reason = "named as in the specification")]
+#[allow(missing_docs, reason = "named as in the specification")]
 pub mod component {
     pub const SERVICE_ID: u64 = 0b11;
     pub const DGID: u64 = 1 << 2;
@@ -187,7 +187,14 @@ pub fn records<'a>(
         Some(first) => {
             let stride = usize::from(u16_at(first, 44)) * 8;
             let data = len.saturating_sub(HEADER_LEN);
-            (stride, if stride < RECORD_LEN { 0 } else { data / stride })
+            (
+                stride,
+                if stride < RECORD_LEN {
+                    0
+                } else {
+                    data / stride
+                },
+            )
         }
         None => (0, 0),
     };

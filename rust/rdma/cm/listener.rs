@@ -22,7 +22,6 @@ use crate::{
 pub(crate) struct Request {
     /// Wakes the listener's owner until it is given a waker of its own.
     pub(crate) id: CmId,
-    pub(crate) binding: Binding,
     pub(crate) data: PrivateData,
 }
 
@@ -174,7 +173,6 @@ impl Backlog {
         });
         slot.write(Request {
             id: CmId(Arc::from(inner)),
-            binding,
             // SAFETY: This is the handler of an RC id.
             data: unsafe { PrivateData::of(event, skip) },
         });

@@ -52,15 +52,25 @@ impl<H: ReportHandler> ReportAgent<H> {
         completion: *mut bindings::ib_mad_recv_wc,
     ) {
         // SAFETY: By the invariant. The completion is ours, and its buffer holds at least a MAD.
-        let (handler, buffer, wc) =
-            unsafe { (&*(*agent).context.cast::<H>(), &(*completion).recv_buf, &*(*completion).wc) };
+        let (handler, buffer, wc) = unsafe {
+            (
+                &*(*agent).context.cast::<H>(),
+                &(*completion).recv_buf,
+                &*(*completion).wc,
+            )
+        };
         // SAFETY: As above.
         let report = unsafe { &*buffer.__bindgen_anon_1.mad.cast() };
         if let Some(response) = handler.report(wc.slid as u16, report) {
             let envelope = Envelope {
                 // SAFETY: The agent is registered while its handler runs, in process context.
                 handle: unsafe {
-                    bindings::ib_create_ah_from_wc((*(*agent).qp).pd, wc, buffer.grh, (*agent).port_num.into())
+                    bindings::ib_create_ah_from_wc(
+                        (*(*agent).qp).pd,
+                        wc,
+                        buffer.grh,
+                        (*agent).port_num.into(),
+                    )
                 },
                 qpn: wc.src_qp,
                 pkey_index: wc.pkey_index,
@@ -78,7 +88,10 @@ impl<H: ReportHandler> ReportAgent<H> {
     /// # Safety
     ///
     /// As for [`Self::on_report`].
-    unsafe extern "C" fn on_sent(_agent: *mut bindings::ib_mad_agent, completion: *mut bindings::ib_mad_send_wc) {
+    unsafe extern "C" fn on_sent(
+        _agent: *mut bindings::ib_mad_agent,
+        completion: *mut bindings::ib_mad_send_wc,
+    ) {
         // SAFETY: This is the send handler, and the completion is valid during the call.
         unsafe { release((*completion).send_buf) };
     }

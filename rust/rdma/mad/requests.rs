@@ -112,7 +112,11 @@ impl<T: Send> RequestAgent<T> {
     /// Sends `mad` once, with a transaction ID of its own.
     pub(crate) fn send(&mut self, mut mad: Mad, timeout_ms: u32, token: T) -> Result {
         let mut slots = self.shared.slots.lock();
-        let (index, slot) = slots.iter_mut().enumerate().find(|(_, it)| it.is_none()).ok_or(EBUSY)?;
+        let (index, slot) = slots
+            .iter_mut()
+            .enumerate()
+            .find(|(_, it)| it.is_none())
+            .ok_or(EBUSY)?;
         *slot = Some(Slot {
             token,
             reply: None,
@@ -134,13 +138,16 @@ impl<T: Send> RequestAgent<T> {
             context: index,
         };
         // SAFETY: The agent's send handler is `on_sent`, and the handle is new.
-        unsafe { post(agent, envelope, &mad) }.inspect_err(|_| self.shared.slots.lock()[index] = None)
+        unsafe { post(agent, envelope, &mad) }
+            .inspect_err(|_| self.shared.slots.lock()[index] = None)
     }
 
     /// Takes a request that has ended, with its reply if it got one.
     pub(crate) fn poll(&mut self) -> Option<(T, Option<Reply>)> {
         let mut slots = self.shared.slots.lock();
-        let slot = slots.iter_mut().find_map(|slot| slot.take_if(|slot| slot.done))?;
+        let slot = slots
+            .iter_mut()
+            .find_map(|slot| slot.take_if(|slot| slot.done))?;
         Some((slot.token, slot.reply))
     }
 
@@ -155,7 +162,8 @@ impl<T: Send> RequestAgent<T> {
         // INVARIANT: A receive handler owns the completion.
         let mut reply = NonNull::new(completion).map(Reply);
         // SAFETY: By the invariant of `Self`. Any request is valid during the call.
-        let (shared, request) = unsafe { (&*(*agent).context.cast::<Shared<T>>(), request.as_ref()) };
+        let (shared, request) =
+            unsafe { (&*(*agent).context.cast::<Shared<T>>(), request.as_ref()) };
         if let Some(request) = request {
             if let Some(Some(slot)) = shared.slots.lock().get_mut(request.context[0] as usize) {
                 core::mem::swap(&mut slot.reply, &mut reply);
@@ -166,9 +174,17 @@ impl<T: Send> RequestAgent<T> {
     /// # Safety
     ///
     /// As for [`Self::on_reply`].
-    unsafe extern "C" fn on_sent(agent: *mut bindings::ib_mad_agent, completion: *mut bindings::ib_mad_send_wc) {
+    unsafe extern "C" fn on_sent(
+        agent: *mut bindings::ib_mad_agent,
+        completion: *mut bindings::ib_mad_send_wc,
+    ) {
         // SAFETY: By the invariant of `Self`, and the completion is valid during the call.
-        let (shared, buffer) = unsafe { (&*(*agent).context.cast::<Shared<T>>(), (*completion).send_buf) };
+        let (shared, buffer) = unsafe {
+            (
+                &*(*agent).context.cast::<Shared<T>>(),
+                (*completion).send_buf,
+            )
+        };
         // SAFETY: The buffer is valid until it is released.
         let index = unsafe { (*buffer).context[0] } as usize;
         if let Some(Some(slot)) = shared.slots.lock().get_mut(index) {

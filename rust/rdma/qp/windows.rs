@@ -92,13 +92,6 @@ impl QueuePair {
         Ok(WindowId(index))
     }
 
-    /// Frees a window if it is idle. May sleep.
-    pub(crate) fn remove_window(&mut self, id: WindowId) {
-        if let Some(slot) = self.windows.get_mut(usize::from(id.0)) {
-            slot.take_if(|window| window.state == Use::Idle);
-        }
-    }
-
     /// Whether the send queue can take a step on a window. If not, a completion will follow.
     pub(crate) fn has_room(&self) -> bool {
         self.window_requests + STEP_REQUESTS <= WINDOW_DEPTH

@@ -94,7 +94,11 @@ fn no_route_from_before_a_change_is_served_once_it_has_settled() {
                 (1..3, None) => settling = Some((clock.next(0), announced.len())),
                 (1..3, Some((began, count))) => {
                     for (prefix, bits) in announced.drain(..count) {
-                        let within = (0..8).filter(|&it| address(it).shares_prefix(&prefix, bits));
+                        let differing =
+                            |gid: Gid| u128::from_be_bytes(gid.0) ^ u128::from_be_bytes(prefix.0);
+                        let within = (0..8).filter(|&it| {
+                            differing(address(it)).leading_zeros() >= u32::from(bits)
+                        });
                         within.for_each(|host| routes[usize::from(host)] += 1);
                     }
                     ledger.settle(began, clock.next(0));
@@ -109,7 +113,10 @@ fn no_route_from_before_a_change_is_served_once_it_has_settled() {
             for &(host, asked, route, mac) in &answers {
                 let stands = !ledger.is_rerouted(&address(host), &hop(host, mac), asked);
                 let at = usize::from(host);
-                assert!(!stands || (route, mac) == (routes[at], macs[at]), "seed {seed}");
+                assert!(
+                    !stands || (route, mac) == (routes[at], macs[at]),
+                    "seed {seed}"
+                );
                 served += u32::from(stands);
             }
         }

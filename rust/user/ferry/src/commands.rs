@@ -2,10 +2,13 @@
 
 //! The subcommands, each in a file of its own.
 
+mod channel;
 mod completions;
 mod doctor;
 mod monitor;
 mod path;
+mod peer;
+mod ping;
 mod port;
 mod resolve;
 mod settings;
@@ -21,6 +24,12 @@ pub enum Command {
     Path(path::Arguments),
     /// List the RDMA ports
     Port(port::Arguments),
+    /// Send messages to a node that has run `ferry set echo on`
+    Ping(ping::Arguments),
+    /// List the sessions with other nodes
+    Peer(peer::Arguments),
+    /// List the channels of kernel clients
+    Channel(channel::Arguments),
     /// Print events as they happen
     Monitor(monitor::Arguments),
     /// Print the counters
@@ -41,6 +50,9 @@ impl Command {
             Self::Resolve(arguments) => resolve::run(arguments, output),
             Self::Path(arguments) => path::run(arguments, output),
             Self::Port(arguments) => port::run(arguments, output),
+            Self::Ping(arguments) => ping::run(arguments, output),
+            Self::Peer(arguments) => peer::run(arguments, output),
+            Self::Channel(arguments) => channel::run(arguments, output),
             Self::Monitor(arguments) => monitor::run(arguments, output),
             Self::Stats(arguments) => stats::run(arguments, output),
             Self::Get(arguments) => settings::get(arguments, output),

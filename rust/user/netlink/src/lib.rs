@@ -10,6 +10,7 @@ mod error;
 pub mod event;
 mod gid;
 pub mod path;
+pub mod peer;
 pub mod port;
 mod record;
 pub mod resolver;

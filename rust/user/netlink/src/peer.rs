@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The message service: its sessions, its channels, and pings.
+
+use std::{net::IpAddr, time::Duration};
+
+use serde::Serialize;
+
+use crate::{
+    attributes::Attributes,
+    path::Destination,
+    port::Wire,
+    uapi::{self, *},
+    Client, Errno, Error, Gid, Result,
+};
+
+/// A session. What only a lane can tell is missing until the peer has answered.
+#[derive(Clone, Debug, Serialize)]
+pub struct Peer {
+    pub session: u64,
+    /// The local node, unless it is the default one.
+    pub node: Option<String>,
+    /// In hexadecimal, as JSON readers round numbers of this size.
+    pub node_id: Option<String>,
+    pub incarnation: Option<String>,
+    pub version: Option<u8>,
+    pub address: Option<IpAddr>,
+    pub gid: Option<Gid>,
+    pub pkey: u16,
+    pub traffic_class: u8,
+    pub device: Option<String>,
+    pub port: Option<u32>,
+    pub transport: Option<Wire>,
+    pub connected: bool,
+    pub channels: u32,
+    /// How many it has had.
+    pub lanes_started: u64,
+}
+
+impl Peer {
+    fn decode(peer: &Attributes) -> Result<Self> {
+        let hex = |kind| Ok::<_, Error>(peer.get::<u64>(kind)?.map(|it| format!("{it:016x}")));
+        Ok(Self {
+            session: peer.require(FERRY_A_PEER_SESSION)?,
+            node: peer.get(FERRY_A_PEER_NODE)?,
+            node_id: hex(FERRY_A_PEER_NODE_ID)?,
+            incarnation: hex(FERRY_A_PEER_INCARNATION)?,
+            version: peer.get(FERRY_A_PEER_VERSION)?,
+            address: peer.get(FERRY_A_PEER_ADDRESS)?,
+            gid: peer.get(FERRY_A_PEER_GID)?,
+            pkey: peer.require(FERRY_A_PEER_PKEY)?,
+            traffic_class: peer.require(FERRY_A_PEER_TRAFFIC_CLASS)?,
+            device: peer.get(FERRY_A_PEER_DEVICE)?,
+            port: peer.get(FERRY_A_PEER_PORT)?,
+            transport: peer
+                .get(FERRY_A_PEER_WIRE)?
+                .map(Wire::from_code)
+                .transpose()?,
+            connected: peer.flag(FERRY_A_PEER_CONNECTED),
+            channels: peer.require(FERRY_A_PEER_CHANNELS)?,
+            lanes_started: peer.require(FERRY_A_PEER_LANES)?,
+        })
+    }
+
+    /// Its GID or IP address.
+    pub fn place(&self) -> Option<String> {
+        let gid = self.gid.map(|gid| gid.to_string());
+        gid.or(self.address.map(|address| address.to_string()))
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Channel {
+    pub id: u64,
+    pub session: Option<u64>,
+    pub node: Option<String>,
+    pub client: String,
+    pub service: String,
+    pub phase: &'static str,
+    pub opener: bool,
+    pub stalled: bool,
+    pub window: u32,
+    pub unacknowledged: u32,
+    pub waiting: u32,
+    pub operations: u32,
+    pub regions: u32,
+    pub sent: u64,
+    pub received: u64,
+}
+
+impl Channel {
+    fn decode(channel: &Attributes) -> Result<Self> {
+        Ok(Self {
+            id: channel.require(FERRY_A_CHANNEL_ID)?,
+            session: channel.get(FERRY_A_CHANNEL_SESSION)?,
+            node: channel.get(FERRY_A_CHANNEL_NODE)?,
+            client: channel.require(FERRY_A_CHANNEL_CLIENT)?,
+            service: channel.require(FERRY_A_CHANNEL_SERVICE)?,
+            phase: uapi::label(FERRY_PHASE_LABELS, channel.require(FERRY_A_CHANNEL_PHASE)?),
+            opener: channel.flag(FERRY_A_CHANNEL_OPENER),
+            stalled: channel.flag(FERRY_A_CHANNEL_STALLED),
+            window: channel.require(FERRY_A_CHANNEL_WINDOW)?,
+            unacknowledged: channel.require(FERRY_A_CHANNEL_UNACKNOWLEDGED)?,
+            waiting: channel.require(FERRY_A_CHANNEL_WAITING)?,
+            operations: channel.require(FERRY_A_CHANNEL_OPERATIONS)?,
+            regions: channel.require(FERRY_A_CHANNEL_REGIONS)?,
+            sent: channel.require(FERRY_A_CHANNEL_SENT)?,
+            received: channel.require(FERRY_A_CHANNEL_RECEIVED)?,
+        })
+    }
+}
+
+pub struct Ping {
+    pub destination: Destination,
+    pub port_number: Option<u16>,
+    pub pkey: Option<u16>,
+    pub traffic_class: Option<u8>,
+    pub size: u32,
+    pub timeout_ms: u32,
+}
+
+impl Client {
+    pub fn peers(&mut self) -> Result<Vec<Peer>> {
+        self.dump(FERRY_CMD_PEER_GET, &Attributes::new(), Peer::decode)
+    }
+
+    pub fn channels(&mut self) -> Result<Vec<Channel>> {
+        self.dump(FERRY_CMD_CHANNEL_GET, &Attributes::new(), Channel::decode)
+    }
+
+    /// One round trip, as the kernel has timed it.
+    pub fn ping(&mut self, ping: &Ping) -> Result<(Peer, Duration)> {
+        let request = match &ping.destination {
+            Destination::Name(name) => Attributes::new().put(FERRY_A_PEER_NAME, name),
+            Destination::Address(address) => Attributes::new().put(FERRY_A_PEER_ADDRESS, address),
+            Destination::Gid(gid) => Attributes::new().put(FERRY_A_PEER_GID, gid),
+            Destination::Lid(_) => return Err(Error::new(Errno::EINVAL, "a LID cannot be pinged")),
+        };
+        let request = request
+            .put_some(FERRY_A_PEER_PORT_NUMBER, &ping.port_number)
+            .put_some(FERRY_A_PEER_PKEY, &ping.pkey)
+            .put_some(FERRY_A_PEER_TRAFFIC_CLASS, &ping.traffic_class)
+            .put(FERRY_A_PEER_SIZE, &ping.size)
+            .put(FERRY_A_PEER_TIMEOUT_MS, &ping.timeout_ms);
+        let reply = self.call(FERRY_CMD_PEER_PING, &request)?;
+        let nanoseconds = reply.require(FERRY_A_PEER_ROUND_TRIP_NS)?;
+        Ok((Peer::decode(&reply)?, Duration::from_nanos(nanoseconds)))
+    }
+}
