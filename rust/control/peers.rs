@@ -91,11 +91,14 @@ impl Control {
     }
 
     pub(crate) fn list_peers(&self, dump: &mut Dump<'_>) -> Result {
-        let mut sessions = self.of_nodes(dump, Node::sessions)?;
-        sessions.sort_unstable_by_key(|session| session.serial);
-        sessions
-            .iter()
-            .try_for_each(|it| dump.numbered_entry(it.serial, |message| put_session(message, it)))
+        let sessions = self.of_nodes(dump, Node::sessions)?;
+        loop {
+            let rest = sessions.iter().filter(|it| it.serial >= *dump.cursor);
+            let Some(session) = rest.min_by_key(|it| it.serial) else {
+                return Ok(());
+            };
+            dump.numbered_entry(session.serial, |message| put_session(message, session))?;
+        }
     }
 
     pub(crate) fn list_channels(&self, dump: &mut Dump<'_>) -> Result {

@@ -140,24 +140,23 @@ impl Control {
                     c"name an InfiniBand port, from the initial namespace",
                 )
             })?;
-        let payloads = request.attributes.all(c::FERRY_A_PATH_RECORDS as u16);
-        if payloads
-            .clone()
-            .any(|payload| payload.len() % size_of::<Record>() != 0)
-        {
-            return Err(request.refuse(EINVAL, c"a record has 64 bytes"));
+        let mut records = KVVec::new();
+        for mut rest in request.attributes.all(c::FERRY_A_PATH_RECORDS as u16) {
+            while !rest.is_empty() {
+                let record: &Record;
+                (record, rest) = rest
+                    .split_first_chunk()
+                    .ok_or_else(|| request.refuse(EINVAL, c"a record has 64 bytes"))?;
+                records.push(PathRecord::unpack(record), GFP_KERNEL)?;
+            }
         }
-        let records = payloads.flat_map(|payload| payload.chunks_exact(size_of::<Record>()));
-        let records = records
-            .filter_map(<[u8]>::first_chunk)
-            .map(PathRecord::unpack);
         let times = (
             request.get(c::FERRY_A_PATH_AGE_MS).unwrap_or(0),
             request.get(c::FERRY_A_PATH_EXPIRES_MS),
         );
         let count = self
             .paths
-            .preload(port, records, times)
+            .preload(port, &records, times)
             .map_err(|error| match error {
                 _ if error == ESTALE => request.refuse(
                     error,

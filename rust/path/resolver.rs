@@ -163,7 +163,7 @@ impl Service {
     pub(crate) fn preload(
         self: &Arc<Self>,
         port: &PortView,
-        records: impl Iterator<Item = PathRecord> + Clone,
+        records: &[PathRecord],
         (age_ms, lifetime_ms): (u64, Option<u32>),
     ) -> Result<u32> {
         // Taken before the checks, so that an event after them voids the entries.
@@ -175,12 +175,15 @@ impl Service {
         if !port.ledger.trusts(None, produced) {
             return Err(ESTALE);
         }
-        if !records.clone().all(|record| port.fits(&record)) {
+        if !records.iter().all(|record| port.fits(record)) {
             return Err(EINVAL);
         }
         let (view, mut count) = (self.view(), 0);
         let preloaded = self.with_store(|store| -> Result {
-            for record in records.filter(|it| port.ledger.trusts(Some(&it.dgid), produced)) {
+            for record in records
+                .iter()
+                .filter(|it| port.ledger.trusts(Some(&it.dgid), produced))
+            {
                 let pkey = port.partition(record.pkey()).ok_or(EINVAL)?;
                 let key = Key::path(port.serial, record.sgid, record.dgid, pkey);
                 let is_wanted = store.get(&key).map_or(!store.is_full(), |old| {

@@ -114,9 +114,11 @@ impl View {
             this.ports.push(port.clone(), GFP_KERNEL)?;
         }
         for realm in realms {
-            this.realms.push(realm.clone(), GFP_KERNEL)?;
+            let position = this.realms.partition_point(|other| other.net < realm.net);
+            this.realms.reserve(1, GFP_KERNEL)?;
+            this.realms
+                .insert_within_capacity(position, realm.clone())?;
         }
-        this.realms.sort_unstable_by_key(|realm| realm.net);
         Ok(Arc::new(this, GFP_KERNEL)?)
     }
 

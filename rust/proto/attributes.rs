@@ -18,7 +18,7 @@ impl<'a> Attributes<'a> {
     }
 
     /// The payloads of all attributes of this type.
-    pub fn all(self, kind: u16) -> impl Iterator<Item = &'a [u8]> + Clone {
+    pub fn all(self, kind: u16) -> impl Iterator<Item = &'a [u8]> {
         self.filter_map(move |(found, payload)| (found == kind).then_some(payload))
     }
 

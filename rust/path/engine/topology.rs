@@ -42,11 +42,13 @@ impl Engine {
                 state: state.clone(),
                 changes: 0,
             };
-            self.stations.push(Station::new(port), GFP_KERNEL)?;
+            // Dumps go by serial numbers.
+            let position = self
+                .stations
+                .partition_point(|it| it.port.serial < port.serial);
+            self.stations
+                .insert_within_capacity(position, Station::new(port))?;
         }
-        // Dumps go by serial numbers.
-        self.stations
-            .sort_unstable_by_key(|station| station.port.serial);
         self.view_is_old = true;
         Ok(())
     }
