@@ -112,8 +112,10 @@ prints() {
 
 # not COMMAND...: a command that could not be run has not failed as it should.
 not() {
-	"$@"
-	case $? in 0 | 126 | 127) return 1 ;; esac
+	local ktap_status=0
+
+	"$@" || ktap_status=$?
+	case $ktap_status in 0 | 126 | 127) return 1 ;; esac
 }
 
 # pause SECONDS: as sleep, without the cost of a process.

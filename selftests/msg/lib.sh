@@ -229,7 +229,7 @@ scenario_end() {
 	fi
 	for wire in "${wires[@]}"; do wire_heal; done
 	! module_loaded ferry_check || ulp reset || status=1
-	[ "$status" = 0 ] || ! kernel_log | tail -n 12
+	[ "$status" = 0 ] || ! kernel_log | tail -n 6
 }
 
 # between_nodes TITLE FUNCTION [ARGUMENT...]: a scenario that starts with a and b running.
