@@ -64,8 +64,11 @@ rxe_link() {
 }
 
 # siw_link N: siw's sockets live in the initial namespace, so both ends do:
-# veth_aN, siw_aN and 10.1.N.1; veth_bN, siw_bN and 10.1.N.2.
+# veth_aN, siw_aN and 10.1.N.1; veth_bN, siw_bN and 10.1.N.2. rdma_cm sends ARP
+# over the veth, so each end has to accept a local sender.
 siw_link() {
 	add_veth '' "veth_a$1" "10.1.$1.1/24" '' "veth_b$1" "10.1.$1.2/24" &&
+		echo 1 >"/proc/sys/net/ipv4/conf/veth_a$1/accept_local" &&
+		echo 1 >"/proc/sys/net/ipv4/conf/veth_b$1/accept_local" &&
 		add_rdma '' siw "siw_a$1" "veth_a$1" && add_rdma '' siw "siw_b$1" "veth_b$1"
 }
