@@ -12,8 +12,8 @@
 //! The last two queues are per CPU, so a frame goes from its completion through a callback to the
 //! answer in one thread, and a callback that sleeps makes way for the rest.
 //!
-//! Locks nest in this order: the service's, a node's, a session's, a channel's. The last two are
-//! spinlocks, under which no last reference to anything is dropped.
+//! Locks nest in this order: the service's, a node's door, a link's, a node's peers, a session's, a
+//! channel's. The last two are spinlocks, under which no last reference to anything is dropped.
 
 mod channel;
 mod client;

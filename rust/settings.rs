@@ -79,5 +79,6 @@ settings! {
     RESOLVER_TIMEOUT_MS = 200 in 1..=60_000: "Wait for the resolver before the fabric is asked",
     RESOLVER_NAME_TIMEOUT_MS = 8_000 in 1..=120_000: "Wait for the resolver to look a name up",
     PEER_TIMEOUT_MS = 30_000 in 500..=86_400_000: "How long a new session outlasts its last lane",
+    NODE_MAX_ACCEPTED = 4_096 in 0..=262_144: "Channels that peers may have open on one node",
     PORT = 7_470 in 1..=65_535: "Port number on which nodes start to listen, and which they dial",
 }

@@ -154,7 +154,8 @@ struct ferry_peer_info {
  *	-ECONNREFUSED if no node listens there;
  *	-ENOENT if the node has no such service;
  *	-EACCES if the service refused;
- *	-EMFILE beyond %FERRY_CHANNELS_MAX; -EUSERS beyond %FERRY_PEERS_MAX;
+ *	-EMFILE beyond %FERRY_CHANNELS_MAX or the peer's node_max_accepted setting;
+ *	-EUSERS beyond %FERRY_PEERS_MAX;
  *	-EMSGSIZE if one end takes no bulk data;
  *	-ECONNABORTED if a callback at either end returned an error;
  *	-EPROTONOSUPPORT if the nodes share no version of the protocol;
@@ -528,7 +529,8 @@ int ferry_cancel(struct ferry_channel *channel, struct ferry_op *op);
  *	on this channel only, and is never used again.
  *
  * Context: Any.
- * Return: 0, -EINVAL, -ENOSPC beyond %FERRY_REGIONS_MAX, -ENOTCONN or -EPIPE.
+ * Return: 0, -EINVAL, -EMSGSIZE beyond %FERRY_BULK_MAX bytes, -ENOSPC beyond
+ * %FERRY_REGIONS_MAX, -ENOTCONN or -EPIPE.
  */
 int ferry_region_export(struct ferry_channel *channel,
 			const struct ferry_sg *memory, u32 access, u64 *key);

@@ -5,7 +5,9 @@
 mod callbacks;
 
 use self::callbacks::Caller;
-use super::{host::Kernel, serial, Action, Client, Handler, Listener, Name, Op, Peer, Session};
+use super::{
+    host::Kernel, listener::Admission, serial, Action, Client, Handler, Name, Op, Peer, Session,
+};
 use crate::{
     os::{
         time::now_ms,
@@ -49,17 +51,19 @@ pub(crate) struct Channel {
     closed: Atomic<bool>,
     #[pin]
     work: Work<Self>,
+    _admission: Option<Admission>,
 }
 
 impl Channel {
-    /// Makes a channel of `client`. One that a peer asks for comes through `listener`.
+    /// Makes a channel of `client`. One that a peer asks for comes with an `admission`.
     pub(super) fn new(
         client: &Arc<Client>,
         service: Name,
         machine: Machine,
         handler: KBox<dyn Handler>,
-        listener: Option<Arc<Listener>>,
+        admission: Option<Admission>,
     ) -> Result<Arc<Self>> {
+        let listener = admission.as_ref().map(|it| it.0.clone());
         let caller = Some(Caller::new(handler, listener)?);
         let this = Arc::pin_init(
             pin_init!(Self {
@@ -69,6 +73,7 @@ impl Channel {
                 state <- new_spinlock_irq!(State { machine, session: None, caller }),
                 closed: Atomic::new(false),
                 work <- new_work!(&client.node.shared.callbacks),
+                _admission: admission,
             }),
             GFP_KERNEL,
         )?;

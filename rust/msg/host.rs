@@ -99,7 +99,12 @@ impl From<Failure> for Error {
 
 /// The protocol's name for an error of this node's own.
 pub(super) fn failure(error: Error) -> Failure {
-    let named = [Failure::NoMemory, Failure::TooManyPeers, Failure::NoService];
+    let named = [
+        Failure::NoMemory,
+        Failure::TooManyChannels,
+        Failure::TooManyPeers,
+        Failure::NoService,
+    ];
     let found = named.into_iter().find(|&it| Error::from(it) == error);
     found.unwrap_or(Failure::Host(error.to_errno()))
 }

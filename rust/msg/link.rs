@@ -68,44 +68,46 @@ pub(super) struct Link {
 }
 
 impl Link {
-    /// Calls `stage` only once nothing can fail.
-    fn start(
-        session: &Arc<Session>,
-        dialling: bool,
-        stage: impl FnOnce() -> Option<Stage>,
-    ) -> Result<(), Failure> {
+    /// Makes a link, and gives it a place in `session`.
+    pub(super) fn reserve(session: &Arc<Session>, dialling: bool) -> Result<Reserved, Failure> {
         let setup = Setup {
             session: session.clone(),
             dialling,
             deadline: now_ms() + if dialling { ROUTE_MS } else { HANDSHAKE_MS },
             stage: None,
         };
-        let mut setup = KBox::new(setup, GFP_KERNEL).map_err(|_| Failure::NoMemory)?;
+        let setup = KBox::new(setup, GFP_KERNEL).map_err(|_| Failure::NoMemory)?;
         let init = pin_init!(Self {
             state <- new_mutex!(State::Over),
             work <- new_work!(&session.node.shared.lanes),
         });
-        let this = Arc::pin_init(init, GFP_KERNEL).map_err(failure)?;
-        session.add_link(&this, dialling)?;
-        setup.stage = stage();
-        *this.state.lock() = State::Setup(setup);
-        this.kick();
-        Ok(())
+        let link = Arc::pin_init(init, GFP_KERNEL).map_err(failure)?;
+        session.add_link(&link, dialling)?;
+        Ok(Reserved { link, setup })
+    }
+}
+
+/// A link that has its place in a session. Start it without the lock of the node's peers, which a
+/// link takes under its own.
+#[must_use]
+pub(super) struct Reserved {
+    link: Arc<Link>,
+    setup: KBox<Setup>,
+}
+
+impl Reserved {
+    pub(super) fn dial(self, target: Target) {
+        self.start(Stage::Starting(target));
     }
 
-    pub(super) fn dial(session: &Arc<Session>, target: Target) -> Result<(), Failure> {
-        Self::start(session, true, || Some(Stage::Starting(target)))
+    pub(super) fn accept(self, request: Request, terms: Terms) {
+        self.start(Stage::Requested(request, terms));
     }
 
-    /// Takes `request` unless it fails.
-    pub(super) fn accept(
-        session: &Arc<Session>,
-        terms: Terms,
-        request: &mut Option<Request>,
-    ) -> Result<(), Failure> {
-        Self::start(session, false, || {
-            Some(Stage::Requested(request.take()?, terms))
-        })
+    fn start(mut self, stage: Stage) {
+        self.setup.stage = Some(stage);
+        *self.link.state.lock() = State::Setup(self.setup);
+        self.link.kick();
     }
 }
 

@@ -3,11 +3,11 @@
 //! A service that a client offers.
 
 use super::{channel::Machine, Acceptor, Channel, Client, Config};
-use crate::{os::wait, proto::msg::channel::Offer};
+use crate::{os::wait, proto::msg::channel::Offer, settings};
 use kernel::{
     new_spinlock,
     prelude::*,
-    sync::{Arc, SpinLock},
+    sync::{atomic::Relaxed, Arc, SpinLock},
 };
 
 #[derive(Default)]
@@ -25,6 +25,25 @@ pub(crate) struct Listener {
     acceptor: KBox<dyn Acceptor>,
     #[pin]
     gate: SpinLock<Gate>,
+}
+
+/// Counts a channel that a peer has opened against its node's limit, until the memory is free.
+pub(super) struct Admission(pub(super) Arc<Listener>);
+
+impl Admission {
+    fn new(listener: &Arc<Listener>) -> Result<Self> {
+        let before = listener.client.node.accepted.fetch_add(1, Relaxed);
+        let this = Self(listener.clone());
+        (before < settings::NODE_MAX_ACCEPTED.get())
+            .then_some(this)
+            .ok_or(EMFILE)
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        self.0.client.node.accepted.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Listener {
@@ -46,9 +65,10 @@ impl Listener {
 
     /// Makes the channel that a peer asks for.
     pub(super) fn channel(self: &Arc<Self>, offer: &Offer) -> Result<Arc<Channel>> {
+        let admission = Some(Admission::new(self)?);
         let machine = Machine::offered(self.config, offer)?;
-        let (handler, listener) = (self.acceptor.handler()?, Some(self.clone()));
-        let channel = Channel::new(&self.client, offer.service, machine, handler, listener);
+        let handler = self.acceptor.handler()?;
+        let channel = Channel::new(&self.client, offer.service, machine, handler, admission);
         channel.map_err(|error| if error == ESHUTDOWN { ENOENT } else { error })
     }
 

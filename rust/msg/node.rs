@@ -4,7 +4,7 @@
 
 use super::{
     host::failure,
-    link::Link,
+    link::{Link, Reserved},
     peers::Peers,
     snapshot,
     wire::{self, Request, FRAME_SIZE, RECV_FRAMES},
@@ -68,6 +68,8 @@ pub(crate) struct Node {
     pub(super) peers: Mutex<Peers>,
     /// The length of `peers`, for those who wait on this node.
     pub(super) session_count: Atomic<usize>,
+    /// The channels that peers have opened.
+    pub(super) accepted: Atomic<u32>,
     #[pin]
     work: Work<Self>,
 }
@@ -107,6 +109,7 @@ impl Node {
                 users <- new_mutex!(Users::default()),
                 peers <- new_mutex!(Peers::default()),
                 session_count: Atomic::new(0),
+                accepted: Atomic::new(0),
                 work <- new_work!(&shared.control),
             }),
             GFP_KERNEL,
@@ -213,18 +216,20 @@ impl Node {
 
     /// Hands a request for a lane to its session, or refuses it.
     fn admit(self: &Arc<Self>, request: Request) {
-        let mut request = Some(request);
-        if let Err(why) = self.try_admit(&mut request) {
-            stats::LANES_REFUSED.inc();
-            request.map(|request| request.reject(&Hello::refusal(why)));
+        match self.link_for(&request) {
+            Ok((link, terms)) => link.accept(request, terms),
+            Err(why) => {
+                stats::LANES_REFUSED.inc();
+                request.reject(&Hello::refusal(why));
+            }
         }
     }
 
-    fn try_admit(self: &Arc<Self>, request: &mut Option<Request>) -> Result<(), Failure> {
-        let terms = Terms::settle(request.as_ref().map_or(&[], Request::private_data))?;
+    fn link_for(self: &Arc<Self>, request: &Request) -> Result<(Reserved, Terms), Failure> {
+        let terms = Terms::settle(request.private_data())?;
         let mut peers = self.peers.lock();
         let session = peers.for_peer(self, &terms.peer, false).map_err(failure)?;
-        Link::accept(&session, terms, request)
+        Ok((Link::reserve(&session, false)?, terms))
     }
 
     /// Stops listening, and lets each session end as soon as it has no channel.

@@ -252,8 +252,9 @@ impl Session {
         let Some(target) = self.node.peers.lock().target(self) else {
             return;
         };
-        if Link::dial(self, target).is_err() {
-            self.with(|machine| machine.dial_failed(now, None));
+        match Link::reserve(self, true) {
+            Ok(link) => link.dial(target),
+            Err(_) => self.with(|machine| machine.dial_failed(now, None)),
         }
     }
 }

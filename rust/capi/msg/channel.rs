@@ -166,7 +166,7 @@ exports! {
             }
             // SAFETY: The caller lends the list until the region is revoked or the channel has
             // ended, and the channel reports neither while a device has it.
-            let memory = unsafe { memory(&*sg) }.map_err(|_| EINVAL)?;
+            let memory = unsafe { memory(&*sg) }?;
             // SAFETY: The caller passes a valid handle, and room for the key.
             unsafe { key.write(channel(handle).export(memory, access)?) };
             Ok(())
