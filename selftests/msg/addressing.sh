@@ -70,6 +70,14 @@ port_setting() {
 	channel_wait d
 }
 
+# The modules of Documentation/examples. The client loads only if it is answered.
+example() {
+	not in_netns left modprobe ferry_echo_client dest=10.0.0.2 || return
+	in_netns right modprobe ferry_echo_server && defer rmmod ferry_echo_server || return
+	in_netns left modprobe ferry_echo_client dest=10.0.0.2 text=ahoy count=2 &&
+		rmmod ferry_echo_client && matches "$(kernel_log)" 'reply 2: ahoy'
+}
+
 ferryd_up() {
 	ferryd --socket-dir "$TMP" --hosts "$TMP/hosts" 2>"$TMP/ferryd.log" &
 	defer stop_process $!
@@ -88,6 +96,7 @@ scenario "by IPv6 address first" defaults_reach fd00::2 10.0.0.2
 scenario "a default node talks to itself" default_talks_to_itself
 scenario "each namespace has its own services and routes" namespaces_are_apart
 with_setting port 4321 scenario "the port number can be set" port_setting "$(ferry get port)"
+check "the manual's example echoes" scoped example
 
 wire_use siw
 scenario "a node may have ports on two wires" two_addresses

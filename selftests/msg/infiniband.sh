@@ -22,18 +22,23 @@ warm_path() {
 	channel c
 	ulp reset
 	sa_reset
+	sa_faults_clear
+	sa_fault 1 requests attribute 0x35
 	sa_fault 1 requests hold 1
 	nodes_up
 	channel c
 	ulp reconnect c
 	converse c
 	softib_is 1 faults/requests/matched = 0
-	equal "$(sa_count 2 requests)" 0
+	equal "$(sa_count 2)" 0
 }
 
+# It listens on every GID, so the other node needs a port number of its own.
 default_node() {
+	ulp "node $a addrs=${address[$a]} port=1234; client $a node=$a"
 	ulp "client default; listen c client=default; listen back client=$a"
-	ulp "connect c client=$a to=${address[$b]}; connect back client=default to=${address[$a]}"
+	ulp "connect c client=$a to=${address[$b]}"
+	ulp "connect back client=default to=${address[$a]} port=1234"
 	channel_wait c
 	channel_wait back
 	converse c
@@ -111,7 +116,7 @@ must load_module ferry_check
 scenario "nodes connect by GID with no IP stack, and one SA query" connects_by_gid
 scenario "with the path cached, connecting asks the SA nothing" warm_path
 faults_clear
-between_nodes "the default node listens and connects by GID" default_node
+scenario "the default node listens and connects by GID" default_node
 between_nodes "a GID that the SA does not know gives EHOSTUNREACH" unknown_gid
 between_nodes "a channel in another partition has its own lane" partitions
 between_nodes "messages whose acknowledgements are lost arrive once" acknowledgements_are_lost

@@ -33,14 +33,28 @@ channel_limit() {
 
 	# A place is free again once both ends have finished closing.
 	ulp close a1
-	await reopens
+	await reopens to-b
 	prints 2 queue_pairs
 }
 
+# reopens SERVICE
 reopens() {
 	local name=again$((++tries))
 
-	ulp connect "$name" service=to-b "client=$a" "to=${address[$b]}" && ulp_wait "$name" connected=1
+	ulp connect "$name" "service=$1" "client=$a" "to=${address[$b]}" && ulp_wait "$name" connected=1
+}
+
+# Two peers share the limit, and the node's own channels do not count.
+node_limit() {
+	ulp "node other addrs=$(softib_gid 0); client other node=other"
+	channel c
+	ulp "listen back client=$a; connect back client=$b to=${address[$a]}"
+	ulp connect d service=c client=other "to=${address[$b]}"
+	ulp "wait back connected=1; wait d connected=1"
+	connect_fails EMFILE third service=c
+	converse c
+	ulp "close d; wait c.1 disconnected=1; close c.1"
+	await reopens c
 }
 
 # Four peers in 256 classes make 1024 sessions.
@@ -81,6 +95,7 @@ between_nodes "wrong calls get the errno that the header names" misuse
 scenario "a node cannot listen on an address that no device has" no_such_address
 between_nodes "a region may have 16 MiB" largest_region
 between_nodes "the 257th channel gives EMFILE" channel_limit
+with_setting node_max_accepted 2 between_nodes "so does one more than a node accepts" node_limit
 if ((FERRY_SLOWDOWN == 1)); then
 	between_nodes "the 1025th session gives EUSERS, at either end" peer_limit
 fi

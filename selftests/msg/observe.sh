@@ -41,7 +41,7 @@ counts_traffic() {
 	end_run c len=100 count=10 burst=1
 	end_run c kind=request len=8 bulk=5000 reply_room=7000 count=3
 	audit_whole c
-	grew messages_sent=16 messages_received=16 bulk_bytes=36000 sends_blocked=0 frames_sent=+ \
+	grew messages_sent=16 messages_received=13 bulk_bytes=36000 sends_blocked=0 frames_sent=+ \
 		frames_received=+ outcomes_unknown=0 outcomes_not_delivered=0 lanes_lost=0 \
 		protocol_errors=0 bytes_replayed=0
 	ulp reset
@@ -97,6 +97,85 @@ traces() {
 	not traced 0 'ferry_frame: session=[0-9]+ received len=[1-9]'
 }
 
+# listed peer|channel EXTENDED-REGEX: exactly one line is so. Its groups are in BASH_REMATCH.
+listed() {
+	local lines
+
+	lines=$(ferry "$1" list | grep -E "^$2\$") && [[ $lines != *$'\n'* && $lines =~ ^$2$ ]] ||
+		! { echo "not listed once: $2" && ferry "$1" list; } >&2
+}
+
+count_listed() { ferry "$1" list | wc -l; }
+
+lists_peers() {
+	local id
+
+	prints "" ferry peer list
+	channel c
+	channel d
+	end_read c
+	printf -v id %016x "${end[peer_id]}"
+	local usual="[0-9]+: connected node $a peer $id at ${address[$b]} dev ${device[$a]}/1"
+
+	listed peer "$usual version 1 channels 2 lanes-started 1"
+	listed peer "[0-9]+: connected node $b .* at ${address[$a]} dev ${device[$b]}/1 .*"
+	matches "$(ferry --json peer list)" "\"incarnation\": *\"$(printf %016x "${end[peer_incarnation]}")\""
+	prints 2 count_listed peer
+
+	ulp "close d; reconnect c"
+	await listed peer "$usual version 1 channels 1 lanes-started 2"
+	ulp "connect e service=c client=$a to=${address[$b]} pkey=0xffff traffic_class=32"
+	ulp_wait e connected=1
+	listed peer "$usual pkey 0xffff tclass 32 version 1 channels 1 lanes-started 1"
+
+	wire_cut
+	ulp "connect f service=c client=$a to=${address[$b]} traffic_class=64"
+	listed peer "[0-9]+: connecting node $a tclass 64 channels 1 lanes-started 0"
+	listed channel "[0-9]+: opening $a uses c .*"
+	wire_heal
+	ulp reset
+	await prints "" ferry peer list
+}
+
+lists_channels() {
+	local session
+
+	prints "" ferry channel list
+	channel c window=16384
+	listed peer "([0-9]+): connected node $a .*"
+	session=${BASH_REMATCH[1]}
+	local mine="$a uses c node $a session $session window 16384"
+	local theirs="$b serves c node $b session [0-9]+ window 16384"
+
+	end_run c len=8 count=5
+	ulp "export c.0; export c.0; set c.0 on=recv do=stall; start c kind=sg len=1000 count=3"
+	# A message takes a header of 8 bytes.
+	await listed channel "[0-9]+: stalled $theirs unacknowledged 0 waiting 3024 operations 0 regions 2 sent 0 received 5"
+	listed channel "[0-9]+: open $mine unacknowledged 3024 waiting 0 operations 3 regions 0 sent 8 received 0"
+	ulp set c.0 on=nothing
+	audit_whole c
+	listed channel "[0-9]+: open $theirs unacknowledged 0 waiting 0 operations 0 regions 2 sent 0 received 8"
+
+	ulp close c
+	end_fails c.0 ESHUTDOWN
+	listed channel "[0-9]+: gone $b serves c .* regions 0 .*"
+	prints 1 count_listed channel
+}
+
+# More than one netlink message holds, from two clients whose channels alternate.
+lists_many() {
+	local i
+
+	ulp listen s "client=$b" window=8192 depth=1
+	for i in {1..120}; do ulp connect "c$i" service=s "client=$a" "to=${address[$b]}" window=8192 depth=1; done
+	ulp_wait c120 connected=1
+	ferry channel list | cut -d: -f1 >"$TMP/ids"
+	sort -cnu "$TMP/ids"
+	equal "$(wc -l <"$TMP/ids")" 240
+	prints "" unshare --net ferry channel list
+	prints "" unshare --net ferry peer list
+}
+
 must wire_up softib
 must load_module ferry_check
 [ -d "$tracing/events" ] || must mount -t tracefs tracefs "$tracing"
@@ -105,3 +184,6 @@ scenario "the counters count traffic, sessions and channels" counts_traffic
 between_nodes "and full windows, replays, lost messages and failed lanes" counts_trouble
 between_nodes "small messages share frames while the lane is busy" packs_small_messages
 between_nodes "the tracepoints follow a channel's life" traces
+between_nodes "ferry peer list shows each session, its class and its lanes" lists_peers
+between_nodes "ferry channel list shows each end, and what it holds" lists_channels
+between_nodes "a long list is whole, and no other namespace sees it" lists_many

@@ -155,14 +155,17 @@ bool lane_dial(struct lane *lane)
 {
 	union address from = address_of(&rogue_address, 0);
 	union address to = address_of(&target_address, TARGET_PORT);
+	size_t prefix = to.any.sa_family == AF_IB ? WIRE_IB_PREFIX : 0;
+	u8 data[WIRE_IB_PREFIX + sizeof(lane->hello)] = {};
 	struct rdma_conn_param param = {
-		.private_data = &lane->hello,
-		.private_data_len = lane->hello_len,
+		.private_data = data,
+		.private_data_len = prefix + lane->hello_len,
 		.responder_resources = 1,
 		.initiator_depth = 1,
 		.retry_count = 6,
 	};
 
+	memcpy(data + prefix, &lane->hello, sizeof(lane->hello));
 	lane->id = rdma_create_id(&init_net, lane_event, lane,
 				  to.any.sa_family == AF_IB ? RDMA_PS_IB : RDMA_PS_TCP, IB_QPT_RC);
 	return EQUAL(PTR_ERR_OR_ZERO(lane->id), 0) &&

@@ -8,6 +8,8 @@
 #define WIRE_MAGIC	"FRRY"
 #define WIRE_VERSION	1
 #define WIRE_ALIGN	8
+/* Zeros before the hello of an AF_IB request. */
+#define WIRE_IB_PREFIX	4
 /* Slot 0 lends bulk data, and the others regions. */
 #define WIRE_BULK_SLOT	0
 #define WIRE_SLOTS	8
