@@ -22,7 +22,7 @@ pub(crate) struct Stat {
 
 macro_rules! stats {
     ($($kind:ident $name:ident: $help:literal,)*) => {
-        #[expect(non_camel_case_types)]
+        #[expect(non_camel_case_types, clippy::upper_case_acronyms)]
         enum Index { $($name),* }
 
         $(

@@ -48,13 +48,12 @@ pub(super) unsafe fn read_sized<T>(raw: *const T) -> Result<T> {
 /// Unless `len` is absurd, so many bytes must be readable at `start`.
 #[cold]
 unsafe fn check_unused(start: *const u8, len: usize) -> Result {
+    if len > SIZE_MAX {
+        return Err(E2BIG);
+    }
     // SAFETY: By the contract.
-    let is_zero = || {
-        unsafe { core::slice::from_raw_parts(start, len) }
-            .iter()
-            .all(|&it| it == 0)
-    };
-    (len <= SIZE_MAX && is_zero()).then_some(()).ok_or(E2BIG)
+    let bytes = unsafe { core::slice::from_raw_parts(start, len) };
+    bytes.iter().all(|&it| it == 0).then_some(()).ok_or(E2BIG)
 }
 
 /// Calls `f` with flags that allow no more than `gfp`, in anything that a ULP passes.

@@ -25,10 +25,11 @@ fn member<T>(dest: *const ferry_dest) -> *mut T {
 ///
 /// `text` must be null or a C string, which outlives the result.
 unsafe fn bytes_of<'a>(text: *const c_char) -> Result<&'a [u8]> {
-    // SAFETY: By the contract, as it is not null.
-    (!text.is_null())
-        .then(|| unsafe { CStr::from_char_ptr(text) }.to_bytes())
-        .ok_or(EINVAL)
+    if text.is_null() {
+        return Err(EINVAL);
+    }
+    // SAFETY: By the contract.
+    Ok(unsafe { CStr::from_char_ptr(text) }.to_bytes())
 }
 
 /// # Safety

@@ -56,11 +56,8 @@ unsafe extern "C" fn ferry_notice_subscribe(
             notify(&notice_for_c(notice), context.get())
         };
         // SAFETY: The caller holds the module.
-        Subscriber::new(
-            &unsafe { services() }.path,
-            KBox::new(receiver, GFP_KERNEL)?,
-        )
-        .map(Arc::into_raw)
+        let paths = &unsafe { services() }.path;
+        Subscriber::new(paths, KBox::new(receiver, GFP_KERNEL)?).map(Arc::into_raw)
     })
 }
 

@@ -153,8 +153,12 @@ unsafe extern "C" fn ferry_path_resolve(
         let (question, services) = unsafe { (read_question(query)?, services()) };
         // INVARIANT: The caller cancels before the callback's code or context goes.
         let callback = Callback(done.ok_or(EINVAL)?, context);
-        // SAFETY: The caller passes null, or room for the ID.
-        let announce = |value| _ = unsafe { id.as_mut() }.map(|id| *id = value);
+        let announce = |value| {
+            if !id.is_null() {
+                // SAFETY: The caller passes room for the ID.
+                unsafe { id.write(value) };
+            }
+        };
         with_gfp(gfp, |gfp| {
             let errand = (Errand::Path(question), timeout_ms);
             services

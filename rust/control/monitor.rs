@@ -9,7 +9,7 @@ use crate::{
         net::Net,
         work::{new_work, Kick, Queue, QueueOwner, Task, Work},
     },
-    path::{self, Audience, Event, EventKind, Feed, Lost},
+    path::{self, Audience, Event, EventKind, Feed},
 };
 use kernel::{
     new_mutex,
@@ -56,7 +56,7 @@ impl Task for Sender {
             return;
         };
         if let Some(event) = feed.next() {
-            let event = event.unwrap_or_else(|Lost| Event {
+            let event = event.unwrap_or(Event {
                 kind: EventKind::Notice,
                 audience: Audience::All,
                 origin: None,

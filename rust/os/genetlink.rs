@@ -54,8 +54,8 @@ impl Family {
         fill: impl FnOnce(&mut Message) -> Result,
     ) -> Result<*mut sk_buff> {
         // SAFETY: No requirements.
-        let skb =
-            NonNull::new(unsafe { bindings::genl_message_new(MESSAGE_BYTES) }).ok_or(ENOMEM)?;
+        let skb = unsafe { bindings::genl_message_new(MESSAGE_BYTES) };
+        let skb = NonNull::new(skb).ok_or(ENOMEM)?;
         // SAFETY: The buffer is ours alone.
         let built = unsafe { Message::append(skb, self, (port_id, sequence, 0), command, fill) };
         // SAFETY: As above.
@@ -324,8 +324,8 @@ unsafe impl Chain for Closes {
             && closed.protocol as u32 == bindings::NETLINK_GENERIC
         {
             // SAFETY: The socket keeps its namespace from being freed.
-            self.0
-                .socket_closed(unsafe { NetId::of(closed.net) }, closed.portid);
+            let net = unsafe { NetId::of(closed.net) };
+            self.0.socket_closed(net, closed.portid);
         }
     }
 }

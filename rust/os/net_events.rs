@@ -116,12 +116,14 @@ unsafe impl Chain for Neighbours {
     }
 }
 
+type Watch = (NetId, KBox<dyn Send>);
+
 /// The watches on routes, which end with their namespaces.
 #[pin_data]
 pub(crate) struct Routes {
     /// `None` unless a [`NetWatch`] is there to end them.
     #[pin]
-    watches: Mutex<Option<KVec<(NetId, KBox<dyn Send>)>>>,
+    watches: Mutex<Option<KVec<Watch>>>,
 }
 
 impl Routes {

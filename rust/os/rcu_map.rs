@@ -128,10 +128,9 @@ impl<K: Key, V: Copy> Writer<K, V> {
     }
 
     pub(crate) fn at(&self, position: usize) -> Option<&Node<K, V>> {
+        let node = self.nodes.get(position)?;
         // SAFETY: By the invariant. Only a mutable borrow of the writer takes a node out.
-        self.nodes
-            .get(position)
-            .map(|node| unsafe { node.as_ref() })
+        Some(unsafe { node.as_ref() })
     }
 
     pub(crate) fn position(&self, key: &K) -> Option<usize> {

@@ -83,10 +83,8 @@ impl Service {
         };
         let mut record = PathRecord::from_parts(key.subject, sgid, details);
         // They tell the entries for one destination apart.
-        key.hints().service_id.map(|id| record.set_service_id(id));
-        key.hints()
-            .qos_class
-            .map(|class| record.set_qos_class(class));
+        record.set_service_id(key.hints().service_id.unwrap_or(0));
+        record.set_qos_class(key.hints().qos_class.unwrap_or(record.qos_class()));
         Some(Path {
             record,
             device: port.device.id(),

@@ -237,11 +237,12 @@ impl Membership {
         let _no_io = NoIo::enter();
         let state = &mut *self.state.lock();
         let mut news = self.step(&mut state.stage).transpose();
+        let is_down = news == Some(Err(ENETDOWN));
         match news {
             None => {}
             Some(Ok(_)) => state.failures = 0,
             Some(Err(error)) if error == ENODEV => state.stage = Stage::Ended,
-            Some(Err(error)) if error == ENETDOWN => {}
+            Some(Err(_)) if is_down => state.stage = Stage::Outside(0),
             Some(Err(error)) => {
                 let pause = match error == ENETRESET {
                     true => u64::from(random::u32() % SPREAD_MS),
@@ -251,12 +252,11 @@ impl Membership {
                 state.stage = Stage::Outside(now_ms() + pause);
                 // It cannot lose what it has not had.
                 news.take_if(|_| error == ENETRESET && state.told != Some(Ok(())));
-                self.kick_in(pause);
             }
         }
-        if let Stage::Outside(time) = state.stage {
-            time.checked_sub(now_ms() + 1)
-                .map(|ms| self.kick_in(ms + 1));
+        // While the port is down, its events do the waking.
+        if let (Stage::Outside(time), false) = (&state.stage, is_down) {
+            self.kick_in(time.saturating_sub(now_ms()).max(1));
         }
         let news = news.filter(|news| news.is_ok() || state.told != Some(news.map(drop)))?;
         state.told = Some(news.map(drop));

@@ -7,7 +7,7 @@ use super::{
     Service,
 };
 use crate::{
-    os::{counter::Counter, rcu_map::Writer, shrinker::Shrink, task::cond_resched},
+    os::{rcu_map::Writer, shrinker::Shrink, task::cond_resched},
     proto::path::key::{Key, Kind},
     settings, stats,
 };
@@ -29,11 +29,16 @@ pub(super) enum Installed {
     Outranked,
 }
 
-fn gauge(key: &Key, entry: &Entry) -> Option<Counter> {
-    match (key.kind, entry.finding) {
-        (Kind::Path, Finding::InfiniBand(_)) => Some(stats::PATH_ENTRIES),
-        (_, Finding::Absent(_) | Finding::Table(_)) => None,
-        _ => Some(stats::ADDRESS_ENTRIES),
+/// Counts an entry that has `come`, or has gone.
+fn count(key: &Key, entry: &Entry, come: bool) {
+    let gauge = match (key.kind, entry.finding) {
+        (Kind::Path, Finding::InfiniBand(_)) => stats::PATH_ENTRIES,
+        (_, Finding::Absent(_) | Finding::Table(_)) => return,
+        _ => stats::ADDRESS_ENTRIES,
+    };
+    match come {
+        true => gauge.inc(),
+        false => gauge.dec(),
     }
 }
 
@@ -82,11 +87,11 @@ impl Store {
                 .inspect(|&position| self.remove_at(position));
             return Err(error);
         }
-        gauge(key, &entry).map(Counter::inc);
+        count(key, &entry, true);
         let Some((old, _)) = old else {
             return Ok(Installed::New);
         };
-        gauge(key, &old).map(Counter::dec);
+        count(key, &old, false);
         Ok(match old.finding == entry.finding {
             true => Installed::Renewed,
             false => Installed::Changed,
@@ -95,7 +100,7 @@ impl Store {
 
     fn remove_at(&mut self, position: usize) {
         if let Some(node) = self.map.at(position) {
-            gauge(node.key(), &node.value).map(Counter::dec);
+            count(node.key(), &node.value, false);
             self.map.remove_at(position);
         }
     }

@@ -24,7 +24,6 @@ use kernel::{
 pub(super) const DEFAULT_TIMEOUT_MS: u32 = 10_000;
 
 /// What the engine is asked for.
-#[expect(clippy::large_enum_variant, reason = "nearly all are the large one")]
 pub(crate) enum Errand {
     Path(Question),
     /// Every answer to the question, as it changes.

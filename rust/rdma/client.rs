@@ -159,7 +159,6 @@ unsafe extern "C" fn on_event(
         _ => return,
     };
     // SAFETY: These events name a port.
-    tenancy
-        .tenant
-        .port_event(unsafe { *event.element.port_num }, kind);
+    let port = unsafe { *event.element.port_num };
+    tenancy.tenant.port_event(port, kind);
 }

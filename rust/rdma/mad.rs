@@ -24,6 +24,8 @@ use kernel::{
     prelude::*,
 };
 
+type Handlers = (bindings::ib_mad_send_handler, bindings::ib_mad_recv_handler);
+
 /// # Invariants
 ///
 /// The agent is registered.
@@ -44,7 +46,7 @@ impl RawAgent {
         device: &Registered<'_>,
         port: u32,
         methods: Option<&mut bindings::ib_mad_reg_req>,
-        (sent, received): (bindings::ib_mad_send_handler, bindings::ib_mad_recv_handler),
+        (sent, received): Handlers,
         context: *const c_void,
     ) -> Result<Self> {
         let rmpp = methods

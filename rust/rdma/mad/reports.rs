@@ -2,7 +2,7 @@
 
 //! The SA's Reports.
 
-use super::{post, release, Envelope, RawAgent};
+use super::{post, release, Envelope, Handlers, RawAgent};
 use crate::{bindings, proto::path::sa::Mad, rdma::Registered};
 use core::ptr;
 use kernel::prelude::*;
@@ -34,7 +34,7 @@ impl<H: ReportHandler> ReportAgent<H> {
             ..Default::default()
         };
         methods.method_mask[0] = 1 << bindings::IB_MGMT_METHOD_REPORT;
-        let handlers = (Some(Self::on_sent as _), Some(Self::on_report as _));
+        let handlers: Handlers = (Some(Self::on_sent), Some(Self::on_report));
         // INVARIANT: The agent is made with this context.
         Ok(Self {
             // SAFETY: `Self` drops the context after the agent.

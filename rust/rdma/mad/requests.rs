@@ -2,7 +2,7 @@
 
 //! Requests to the SA, and their replies.
 
-use super::{post, release, Envelope, RawAgent};
+use super::{post, release, Envelope, Handlers, RawAgent};
 use crate::{
     bindings,
     proto::path::sa::Mad,
@@ -98,7 +98,7 @@ impl<T: Send> RequestAgent<T> {
         let shared = pin_init!(Shared { slots <- new_spinlock_irq!(slots), waker });
         let shared = KBox::pin_init(shared, GFP_KERNEL)?;
         let context = ptr::from_ref::<Shared<T>>(&shared).cast();
-        let handlers = (Some(Self::on_sent as _), Some(Self::on_reply as _));
+        let handlers: Handlers = (Some(Self::on_sent), Some(Self::on_reply));
         // INVARIANT: The agent is made with this context.
         Ok(Self {
             // SAFETY: `Self` drops the context after the agent.

@@ -1,0 +1,109 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Each allocation fails in turn. Every question still ends, and nothing leaks.
+# kernels: debug
+# kmemleak: on
+
+# shellcheck source=selftests/path/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+failslab=/sys/kernel/debug/failslab
+# failslab counts allocations for as long as the kernel runs, but does not tell.
+tally=/run/failslab-count
+
+failslab_set() { echo "$2" >"$failslab/$1"; }
+
+# aim START END: only allocations with such an address in their call stack count.
+aim() {
+	defer failslab_set require-start 0
+	defer failslab_set require-end 0xffffffffffffffff
+	defer failslab_set interval 1
+	defer failslab_set probability 0
+	failslab_set require-start "$1" && failslab_set require-end "$2" && failslab_set times 0 &&
+		failslab_set stacktrace-depth 32 && failslab_set ignore-gfp-wait N &&
+		failslab_set verbose 0 && failslab_set probability 100
+}
+
+aim_at_ferry() {
+	local text
+
+	mapfile -t text < <(awk '$2 ~ /^[tT]$/ && $4 == "[rdma_ferry]" { print $1 }' /proc/kallsyms |
+		sort | sed -n '1p; $p')
+	aim "0x${text[0]}" "0x${text[1]}"
+}
+
+# fail_nth N: an interval of 1 would not be counted.
+fail_nth() {
+	local count=0
+
+	[ ! -e $tally ] || count=$(<$tally)
+	count=$((count + $1 > 1 ? count + $1 : 2))
+	echo $count >$tally && failslab_set interval $count && failslab_set times 1
+}
+
+has_failed() { [ "$(<$failslab/times)" = 0 ]; }
+
+# each_fails ATTEMPT: until an attempt needs fewer allocations than may succeed.
+each_fails() {
+	local nth
+
+	for ((nth = 1; ; nth++)); do
+		fail_nth $nth && "$@" || ! echo "when allocation $nth failed" || return
+		has_failed || break
+	done
+	until has_failed; do "$@" || return; done
+	note "$((nth - 1)) allocations"
+	((nth > 2))
+}
+
+# An allocation that is tried again, or that only the cache needed, goes unnoticed.
+right_or_no_memory() { [[ $said = -ENOMEM ]] || has "$said" "$@"; }
+
+on_infiniband() {
+	! cached 1 2 2>/dev/null || tell failed dev=softib1 "to=${gids[2]}" || return
+	path 1 2 "$@" && right_or_no_memory "dlid=$lid"
+}
+
+on_roce() {
+	ip link set veth_a mtu $((mtu = 2900 - mtu)) && tell ask to=10.0.0.2 && right_or_no_memory dev=rxe_a
+}
+
+warming() { tell warm dev=softib1 && matches "$said" '^([34]|-ENOMEM)$'; }
+
+stock_query() { on_infiniband via=ib_sa && has "$said" "dlid=$lid"; }
+
+watching() {
+	! cached 1 2 2>/dev/null || tell failed dev=softib1 "to=${gids[2]}" || return
+	tell clear && tell watch dev=softib1 "to=${gids[2]}" || return
+	[[ $said = -ENOMEM ]] || { await latest "dlid=$lid" && tell stop; }
+}
+
+joining() {
+	tell clear && tell subscribe && tell join dev=softib1 to=ff15::9 || return
+	[[ $said = -ENOMEM ]] || await latest "member=${gids[1]}" || return
+	tell stop count=2
+}
+
+loading() { ! modprobe rdma_ferry 2>/dev/null || rmmod rdma_ferry; }
+
+in_any_module() { aim 0xffffffffa0000000 0xffffffffff000000 && each_fails loading; }
+in_ferry() { aim_at_ferry && each_fails "$@"; }
+
+must loading
+check "loading fails cleanly" scoped in_any_module
+
+must softib_up 3
+must add_netns right
+must add_veth '' veth_a 10.0.0.1/24 right veth_b 10.0.0.2/24
+must add_rdma '' rxe rxe_a veth_a
+must ferry_up
+lid=$(softib_lid 2) mtu=1500
+
+check "a question with a callback" scoped in_ferry on_infiniband via=resolve
+check "one from an interrupt" scoped in_ferry on_infiniband via=rec_get context=hardirq
+check "a stock ULP's query, which always succeeds" scoped in_ferry stock_query
+check "a watch" scoped in_ferry watching
+check "warming" scoped in_ferry warming
+check "a path on RoCE" scoped in_ferry on_roce
+check "a subscriber and a group" scoped in_ferry joining
+check "afterwards nothing waits" await counter_is path_waiting -eq 0
