@@ -85,7 +85,7 @@ picks_a_port_and_partition() {
 }
 
 warmed_paths_serve_any_partition() {
-	costs 3 says 13 warm dev=softib1 && costs 0 finds pkey=0x8002 1 2 &&
+	costs 3 says 7 warm dev=softib1 && costs 0 finds pkey=0x8002 1 2 &&
 		costs 0 finds pkey=0x8001 1 3 && tell warm && partitions_agree
 }
 

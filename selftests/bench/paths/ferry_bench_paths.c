@@ -15,7 +15,7 @@
 #define DLID 9
 
 /* As large as Ferry's. */
-struct key {
+struct path_key {
 	union ib_gid dgid, sgid;
 	u64 service_id;
 	u32 device, port;
@@ -24,14 +24,14 @@ struct key {
 
 struct entry {
 	struct rhash_head link;
-	struct key key;
+	struct path_key key;
 	struct sa_path_rec rec;
 };
 
 static const struct rhashtable_params params = {
 	.head_offset = offsetof(struct entry, link),
 	.key_offset = offsetof(struct entry, key),
-	.key_len = sizeof(struct key),
+	.key_len = sizeof(struct path_key),
 };
 
 static struct rhashtable table;
@@ -39,7 +39,7 @@ static u32 table_entries;
 static struct ib_sa_client sa_client;
 static struct ib_device *device;
 static struct dentry *directory;
-static struct key first = { .dgid.raw = { 0xfe, 0x80, [11] = 1 }, .port = 1, .pkey = 0xffff };
+static struct path_key first = { .dgid.raw = { 0xfe, 0x80, [11] = 1 }, .port = 1, .pkey = 0xffff };
 static u64 picoseconds;
 
 static void set_index(union ib_gid *gid, __be32 index)
@@ -67,7 +67,7 @@ static int fill_table(u32 entries)
 	return 0;
 }
 
-static noinline int table_lookup(const struct key *key, struct sa_path_rec *rec)
+static noinline int table_lookup(const struct path_key *key, struct sa_path_rec *rec)
 {
 	struct entry *entry;
 
@@ -81,7 +81,7 @@ static noinline int table_lookup(const struct key *key, struct sa_path_rec *rec)
 
 static int run_table(const __be32 *order, u32 calls)
 {
-	struct key key = first;
+	struct path_key key = first;
 	struct sa_path_rec rec;
 	u32 i;
 
