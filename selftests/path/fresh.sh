@@ -102,11 +102,14 @@ tracepoints_follow_a_miss() {
 		)ferry_path_answer: softib1/1 ${gids[2]} sa error=0.*ferry_path_event: .* path-failed"
 }
 
+# The first request has a minute, so only the SM change can cause another. An SM
+# drops requests during its first sweep, so that one needs retries.
 failover() {
 	sm_start 3 -p 0 && await sm_is_standby 3 && path 1 0 && sa_reset &&
 		sa_fault 1 replies attribute 0x35 && sa_fault 1 replies hold 1 &&
 		tell start dev=softib1 "to=${gids[2]}" via=resolve timeout=200000 &&
-		await softib_is 1 faults/replies/held -eq 1 && sm_stop 0 && await_subnet 3 &&
+		await softib_is 1 faults/replies/held -eq 1 && ferry set sa_timeout_ms 1000 &&
+		sm_stop 0 && await_subnet 3 &&
 		await softib_is 1 faults/replies/held -ge 2 && sa_fault 1 replies hold 0 &&
 		says "1 found" finish && latest "dlid=$(softib_lid 2)" stale=0 &&
 		await softib_is 1 sa_subscribes -ge 1 && await sa_has_met_all

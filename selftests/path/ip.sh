@@ -104,7 +104,7 @@ link_goes_down() {
 device_goes() {
 	tell watch to=10.0.1.2 && await latest dev=rxe_l1 &&
 		tell start to=10.0.1.100 via=resolve count=5 && remove_rdma left rxe_l1 &&
-		tell finish && matches "$said" '^5 -E' && await latest -ENETUNREACH &&
+		tell finish && matches "$said" '^5 -E' && await logged -ENETUNREACH && tell clear &&
 		add_rdma left rxe rxe_l1 veth_l1 && await latest dev=rxe_l1
 }
 

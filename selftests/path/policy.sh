@@ -128,10 +128,13 @@ scenario "and share one entry" hints_share_an_entry
 scenario "a query that no key expresses goes to the SA each time" odd_queries_bypass_the_cache
 scenario "a new partition invalidates the port's paths" new_partition_invalidates
 
+# An SM drops requests during its first sweep.
+must ferry set sa_timeout_ms 1000
 sm_stop 0
 must sm_start 0 -P "$TMP/partitions" -Q -Y "$TMP/qos"
 must await_subnet 0
 check "the new SA's QoS policy is noticed" await port_shows softib1 'qos on'
+must ferry set sa_timeout_ms 60000
 scenario "one service ID gets another SL" policy_chooses_the_level
 scenario "all hints agree" hints_agree
 scenario "warmed paths do not hide the policy" warming_does_not_hide_the_policy
