@@ -106,9 +106,9 @@ impl Server {
 }
 
 async fn accept(listener: UnixListener, server: mpsc::Sender<UnixStream>) {
-    while let Ok(slot) = server.reserve().await {
+    loop {
         match listener.accept().await {
-            Ok((stream, _)) => slot.send(stream),
+            Ok((stream, _)) => drop(server.send(stream).await),
             Err(error) => {
                 log::warn!("cannot accept a client: {error}");
                 sleep(ACCEPT_RETRY).await;
