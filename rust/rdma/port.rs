@@ -60,6 +60,8 @@ impl PortState {
         // SAFETY: The device is registered and has this port.
         for index in 0..unsafe { bindings::ib_port_gid_count(device.as_ptr(), port) } {
             let gid = gid_at(device, port, index).map(|(gid, _)| gid);
+            // A slot to which the SM has given no GUID holds the bare prefix.
+            let gid = gid.filter(|gid| wire != Wire::InfiniBand || gid.0[8..] != [0; 8]);
             if let Some(gid) = gid.filter(|gid| wire != Wire::Iwarp && !this.gids.contains(gid)) {
                 this.gids.push(gid, GFP_KERNEL)?;
             }
