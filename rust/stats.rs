@@ -58,6 +58,7 @@ stats! {
     Total SA_NOTICES: "Notices received from the SA",
     Total RESOLVER_QUESTIONS: "Questions put to a resolver",
     Total RESOLVER_TIMEOUTS: "Questions that a resolver did not answer in time",
+    Level STOCK_RESPONDER: "1 if Ferry answers ib_sa, and 0 if it was loaded with responder=0",
     Total STOCK_ANSWERED: "Queries of ib_sa that Ferry answered",
     Total STOCK_HANDED_BACK: "Queries of ib_sa that Ferry left to it",
     Level SESSIONS: "Sessions with peers",

@@ -217,6 +217,7 @@ impl Responder {
         socket.set_groups(1 << (bindings::RDMA_NL_GROUP_LS - 1))?;
         *state = Some((socket, KVVec::new()));
         drop(state);
+        stats::STOCK_RESPONDER.add(1);
         Ok(this)
     }
 }

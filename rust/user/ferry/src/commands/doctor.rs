@@ -103,7 +103,7 @@ impl Report {
         };
 
         self.check_ports(&ports);
-        self.check_ibacm();
+        self.check_ibacm(has_responder(client)?);
         self.check_resolver(client.has_resolver()?);
         match attempt {
             Some((Ok(Resolution::Path(path)), _)) => {
@@ -158,11 +158,11 @@ impl Report {
         }
     }
 
-    fn check_ibacm(&mut self) {
+    fn check_ibacm(&mut self, has_responder: bool) {
         let remedy = "systemctl disable --now ibacm.socket ibacm.service";
         let socket = daemon::socket_dir().join("ibacm-unix.sock");
         if let Some(pid) = find_process("ibacm") {
-            if responder_is_off() {
+            if !has_responder {
                 let kept = format!("ibacm (pid {pid}) serves stock ULPs, as the responder is off");
                 self.add(Level::Ok, "ibacm", kept);
             } else {
@@ -234,18 +234,11 @@ fn find_process(name: &str) -> Option<u32> {
     })
 }
 
-/// The responder is the only socket of the kernel's that is in RDMA_NL_LS's group.
-fn responder_is_off() -> bool {
-    const NETLINK_RDMA: &str = "20";
-    const GROUP_LS: u32 = 1 << 2;
-
-    let is_responder = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, NETLINK_RDMA, "0", groups, ..] => {
-            u32::from_str_radix(groups, 16).is_ok_and(|groups| groups & GROUP_LS != 0)
-        }
-        _ => false,
-    };
-    fs::read_to_string("/proc/net/netlink").is_ok_and(|table| !table.lines().any(is_responder))
+fn has_responder(client: &mut Client) -> Result<bool, Error> {
+    let counters = client.counters()?;
+    Ok(counters
+        .iter()
+        .any(|it| it.name == "stock_responder" && it.value != 0))
 }
 
 fn diagnose(error: &Error, query: &Query, ports: &[Port]) -> String {
