@@ -20,16 +20,16 @@ macro_rules! stats {
 stats! {
     Questions: "questions", "Questions from the kernel.";
     Answers: "answers", "Questions that a provider answered.";
-    Late: "late-answers", "Answers for which the kernel had stopped waiting.";
-    Preloaded: "preloaded-paths", "Paths that the kernel took from a dump.";
+    Late: "late_answers", "Answers for which the kernel had stopped waiting.";
+    Preloaded: "preloaded_paths", "Paths that the kernel took from a dump.";
     Overruns: "overruns", "Times that questions were lost and the daemon attached again.";
     Connections: "connections", "Connections from clients.";
-    Refused: "refused-connections", "Connections closed at once, because there were too many.";
+    Refused: "refused_connections", "Connections closed at once, because there were too many.";
     Requests: "requests", "Requests from clients.";
     Denied: "denied", "Requests that the access rules refused.";
-    RateLimited: "rate-limited", "Requests beyond a user's rate.";
+    RateLimited: "rate_limited", "Requests beyond a user's rate.";
     Reloads: "reloads", "Reloads that worked.";
-    FailedReloads: "failed-reloads", "Reloads that left the old data in force.";
+    FailedReloads: "failed_reloads", "Reloads that left the old data in force.";
 }
 
 #[derive(Default)]

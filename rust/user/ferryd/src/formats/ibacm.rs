@@ -95,7 +95,7 @@ impl Options {
             "route_preload" => self.preload_routes = preload("opensm_full_v1")?,
             "addr_data_file" => self.hosts_file = Some(value.into()),
             "route_data_file" => self.routes_file = Some(value.into()),
-            "addr_timeout" | "route_timeout" if value == "-1" || value == "0" => {
+            "addr_timeout" | "route_timeout" if value == "-1" || minutes() == Ok(0) => {
                 return Ok(Some(
                     "entries are cached, and expire as the module's settings say",
                 ));
