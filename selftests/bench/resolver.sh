@@ -1,0 +1,70 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# What preloading costs as a dump grows, and ferryd's memory for each host.
+# timeout: 900
+
+# shellcheck source=selftests/resolver/lib.sh
+. "$(dirname "$0")/../resolver/lib.sh"
+
+# A subnet has fewer than 49,152 LIDs, so 400,000 paths take ten local ports.
+ports=10
+must softib_up "$ports"
+
+# write_dump PATHS: that many in all, from the local ports to a tenth as many others.
+write_dump() {
+	local ca
+
+	for ((ca = 0; ca < ports; ca++)); do echo "$(softib_guid "$ca") $(softib_lid "$ca")"; done |
+		awk -v others=$(($1 / ports)) '{
+			printf "Channel Adapter %s, base LID %d, \"local\", port 1\n", $1, $2
+			for (i = 0; i < others; i++) printf "0x%04X : 0  : 4   : 3\n", 1024 + i
+		} END {
+			for (i = 0; i < others; i++)
+				printf "Channel Adapter 0x0002c903%08x, base LID %d, \"node%d\", port 1\n",
+					i, 1024 + i, i
+		}' >"$TMP/routes.$1"
+}
+
+# time_preload PATHS: adds the microseconds from ferryd's start to its "ready" to $TMP/times.PATHS.
+time_preload() {
+	local began line log
+
+	load_module rdma_ferry || return
+	began=${EPOCHREALTIME/./}
+	exec {log}< <(exec ferryd --config "$ferryd_config" --routes "$TMP/routes.$1" 2>&1)
+	defer stop_process $!
+	while read -r -u "$log" line && [ "$line" != 'ferryd: ready' ]; do :; done
+	echo $((${EPOCHREALTIME/./} - began)) >>"$TMP/times.$1"
+	exec {log}<&-
+	prints "$1" counter path_entries
+}
+
+median() { sort -n "$1" | awk '{ values[NR] = $1 } END { print values[(NR + 1) / 2] }'; }
+ratio() { awk -v a="$1" -v b="$2" 'BEGIN { printf "%.2f", a / b }'; }
+
+configure '[[provider]]' 'type = "dns"'
+write_dump 40000
+write_dump 400000
+for _ in 1 2 3; do
+	must scoped time_preload 40000
+	must scoped time_preload 400000
+done
+small=$(median "$TMP/times.40000") large=$(median "$TMP/times.400000")
+figure preload_40k_ms $((small / 1000))
+figure preload_400k_ms $((large / 1000))
+figure preload_cost_400k_vs_40k "$(ratio "$large" "$small")"
+
+hosts=400000
+awk -v hosts=$((hosts - 1)) 'BEGIN {
+	for (i = 0; i < hosts; i++)
+		printf "node%06d.cluster.example fe80::2:c903:%x:%x\n", i, i / 65536, i % 65536
+}' >"$TMP/hosts"
+echo "last.cluster.example $(softib_gid 1)" >>"$TMP/hosts"
+must load_module rdma_ferry
+AWAIT_SECONDS=300 must ferryd_start --hosts "$TMP/hosts"
+must logged "read $hosts hosts"
+must reaches 1 last.cluster.example
+resident() { awk '$1 == "VmRSS:" { print $2 * 1024 }' "/proc/$ferryd_pid/status"; }
+figure resolver_bytes_per_host "$(ratio "$(resident)" "$hosts")"
+for _ in 1 2 3; do AWAIT_SECONDS=300 must ferryd_reload; done
+figure resolver_bytes_per_host_after_reloads "$(ratio "$(resident)" "$hosts")"

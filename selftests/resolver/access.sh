@@ -1,0 +1,70 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Who may resolve through ferryd, and that netlink is no way round it.
+# kernels: stock
+
+# shellcheck source=selftests/resolver/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+must softib_up 3
+must load_module rdma_ferry
+gid1=$(softib_gid 1) gid2=$(softib_gid 2)
+
+check "without ferryd a user cannot resolve" \
+	asks_sa 0 refuses 'needs CAP_NET_ADMIN or ferryd' as_user 1000 ferry resolve "$gid1"
+check "but sees the ports" says 'softib0/1 infiniband active' as_user 1000 ferry port list
+check "and the counters" says path_hits as_user 1000 ferry stats
+for command in 'path list' 'path flush' 'path warm' 'set path_ttl_ms 100'; do
+	# shellcheck disable=SC2086 # It is several words.
+	check "a user cannot run 'ferry $command'" \
+		refuses 'CAP_NET_ADMIN|not permitted' as_user 1000 ferry $command
+done
+own_namespace=(unshare --user --map-root-user --net)
+check "the admin of a user's own namespace cannot resolve" \
+	asks_sa 0 refuses 'needs CAP_NET_ADMIN' as_user 1000 "${own_namespace[@]}" ferry resolve "$gid1"
+check "nor attach a resolver" refuses 'no RDMA port' as_user 1000 "${own_namespace[@]}" \
+	bash -c 'mkdir /tmp/own.$$ && trap "rm -r /tmp/own.$$" EXIT &&
+		ferryd --socket-dir /tmp/own.$$ --config /dev/null'
+
+echo "alpha $gid1" >"$TMP/hosts"
+hosts=('[[provider]]' 'type = "hosts"' 'file = "hosts"')
+configure "${hosts[@]}"
+must ferryd_start
+check "with no rules every user resolves" says "^$gid1 " as_user 1000 ferry resolve alpha
+check "but cannot force a query" \
+	asks_sa 0 refuses 'force an SA query' as_user 1000 ferry resolve --fresh alpha
+
+configure "${hosts[@]}" \
+	'[[access]]' 'users = ["nobody"]' 'resolve = false' \
+	'[[access]]' 'groups = [500]' 'query-sa = true' \
+	'[[access]]' 'users = [1001, 1002]' 'rate = 0' 'burst = 4' \
+	'[[access]]' 'users = [1003]' 'rate = 1' 'burst = 1'
+must ferryd_reload
+check "a supplementary group may force a query" \
+	asks_sa 1 says 'source sa' as_user 1000:500 ferry resolve --fresh "$gid1"
+check "through ib_acme too" says 'SA verification: success' as_user 1000:500 ib_acme -f n -d alpha -v
+check "the first rule that names a user counts" \
+	refuses 'not allow user 65534 to resolve' as_user 65534:500 ferry resolve alpha
+check "a user whom no rule names is refused" \
+	refuses 'not allow user 1000 to resolve' as_user 1000 ferry resolve alpha
+acme_refuses() { matches "$(as_user "${@:2}" 2>&1)" "$1"; }
+check "through ib_acme too" acme_refuses 'failed: .*not connected' 1000 ib_acme -f n -d alpha
+check "ib_acme -v needs the right to force a query" \
+	asks_sa 0 acme_refuses 'SA verification: failed' 1001 ib_acme -f n -d alpha -v
+check "the refusals are counted" counter_is denied = 5 --daemon
+
+questions=$(counter resolver_questions)
+flood=$(as_user 1001 python3 -BS "$TMP/bin/acm.py" flood 160)
+check "a flood is refused beyond the user's burst" matches "$flood" 'status 1 times 156'
+check "and only the rest reaches the kernel" counter_is resolver_questions = $((questions + 4))
+check "that user is told why" \
+	asks_sa 0 refuses 'allows this user 0 uncached' as_user 1001 ferry resolve "$gid2"
+check "and still gets what is cached" says "^$gid1 " as_user 1001 ferry resolve alpha
+check "another user has an allowance of its own" says "^$gid2 " as_user 1002 ferry resolve "$gid2"
+must refuses 'does not know' as_user 1003 ferry resolve first
+check "an allowance fills again" await refuses 'does not know' as_user 1003 ferry resolve second
+
+configure 'total-rate = 0' "${hosts[@]}"
+must ferryd_reload
+check "all users together have a rate" refuses 'all users together' as_user 1004 ferry resolve third
+check "root has none" reaches 1 alpha

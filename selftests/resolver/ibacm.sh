@@ -1,0 +1,105 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# ferryd in ibacm's place: its files, ib_acme and librdmacm, and a live ibacm.
+# kernels: stock
+
+# shellcheck source=selftests/resolver/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+must softib_up 4
+must load_module rdma_ferry
+must modprobe ib_ipoib
+interface=$(grep -l '02:00:00:00:00:00:01:01$' /sys/class/net/*/address)
+interface=${interface%/address}
+must link_up '' "${interface##*/}" 192.0.2.1/24
+# librdmacm gives up unless some device has user verbs, which softib lacks.
+must add_veth '' veth_a 10.0.0.1/24 '' veth_b 10.0.1.1/24
+must add_rdma '' rxe rxe_a veth_a
+must modprobe rdma_ucm
+
+must ib_acme -O ibacm_opts.cfg -D "$TMP"
+printf '%s\n' 'addr_preload acm_hosts' "addr_data_file $TMP/ibacm_hosts.data" >>"$TMP/opts"
+sed -i -e '/^addr_preload/d' -e "\$r $TMP/opts" "$TMP/ibacm_opts.cfg"
+printf '%s\n' "alpha $(softib_gid 1)" "beta $(softib_gid 2)" "gamma $(softib_gid 3)" \
+	"192.0.2.2 $(softib_gid 1)" >"$TMP/ibacm_hosts.data"
+printf '%s\n' 'me softib0 1 default' 'me-too softib2 1 ffff' >"$TMP/ibacm_addr.cfg"
+configure
+must ferryd_start
+
+# acme_reaches FROM TO ARGUMENT...
+acme_reaches() {
+	local gids="dgid: $(softib_gid "$2").*sgid: $(softib_gid "$1")"
+
+	says "$gids.*dlid: $(softib_lid "$2").*slid: $(softib_lid "$1")" ib_acme "${@:3}"
+}
+acme_fails() { matches "$(ib_acme "${@:2}" 2>&1)" "failed: $1"; }
+
+check "the options that ib_acme writes are read, and the dead ones logged" \
+	logged 'ibacm_opts.cfg:[0-9]+: ignoring sa_depth: '
+check "a name, with no source" acme_reaches 0 1 -f n -d alpha
+check "a name, from an endpoint of ibacm_addr.cfg" acme_reaches 2 1 -f n -s me-too -d alpha
+check "an endpoint's own name" acme_reaches 0 2 -f n -s me -d me-too
+check "an address" acme_reaches 0 1 -f i -s 192.0.2.1 -d 192.0.2.2
+check "an address, with no source" acme_reaches 0 1 -f i -d 192.0.2.2
+check "a GID" acme_reaches 1 2 -f g -s "$(softib_gid 1)" -d "$(softib_gid 2)"
+check "a LID" acme_reaches 1 3 -f l -s "$(softib_lid 1)" -d "$(softib_lid 3)"
+check "an unknown name" acme_fails 'No data' -f n -d nowhere.invalid
+check "an unknown source" acme_fails 'Cannot assign' -f n -s nobody.invalid -d alpha
+check "repeats are answered from the cache" asks_sa 0 acme_reaches 0 1 -f n -d alpha -C 20
+check "-v asks the SA" asks_sa 1 says 'SA verification: success' ib_acme -f n -d alpha -v
+check "-c does not wait for a miss" acme_fails 'No data' -f n -d gamma -c
+check "which is resolved in the background" await reaches 3 --cached gamma
+check "and is there the next time" acme_reaches 0 3 -f n -d gamma -c
+
+check "endpoints have their names and addresses" \
+	says '0x0200000000000100,1,0xffff,1,ferry,me,192.0.2.1' ib_acme -e
+resolves() { [[ $(ib_acme -P "$@") =~ ,[0-9]+,([0-9]+), ]] && echo "${BASH_REMATCH[1]}"; }
+counts_requests() {
+	local all second
+
+	all=$(resolves) && second=$(resolves 2) &&
+		ib_acme -f g -s "$(softib_gid 1)" -d "$(softib_gid 2)" -C 3 &&
+		ib_acme -f n -d alpha -C 2 &&
+		prints $((all + 5)) resolves && prints $((second + 3)) resolves 2
+}
+check "requests are counted, in all and by endpoint" counts_requests
+
+check "librdmacm gets a path for an address on IPoIB, and none for another" prints \
+	"192.0.2.2 dgid $(softib_gid 1) dlid $(softib_lid 1)"$'\n''10.0.0.9 has no path' \
+	python3 -BS "$TMP/bin/getaddrinfo.py" 192.0.2.2 10.0.0.9
+check "malformed requests are refused" python3 -BS "$TMP/bin/acm.py" malformed
+check "there is no TCP listener" not says "pid=$ferryd_pid," ss -Hlntp
+check "a second ferryd stops" refuses "another ferryd .pid $ferryd_pid" \
+	timeout 60 ferryd -c "$ferryd_config"
+check "and leaves the first its sockets" acme_reaches 0 1 -f n -d alpha
+
+dump_routes 5 >"$TMP/ibacm_route.data"
+printf '%s\n' 'route_preload opensm_full_v1' 'acme_plus_kernel_only yes' >"$TMP/ibacm_opts.cfg"
+must ferry path flush
+must ferryd_reload
+check "route_preload is honoured" asks_sa 0 says 'sl: 5' ib_acme -f n -d alpha
+check "so is acme_plus_kernel_only" \
+	prints '192.0.2.2 has no path' python3 -BS "$TMP/bin/getaddrinfo.py" 192.0.2.2
+ferryd_stop
+
+# ibacm itself exits without user verbs on InfiniBand. This is what ibacm.socket does.
+systemd-socket-activate -l /run/ibacm-unix.sock sleep infinity 2>/dev/null &
+holder=$!
+defer stop_process "$holder"
+must await test -S /run/ibacm-unix.sock
+check "ferryd stops if ibacm's socket is served" \
+	refuses 'ibacm is running.*systemctl disable' timeout 60 ferryd -c "$ferryd_config"
+check "and leaves the socket" test -S /run/ibacm-unix.sock
+stop_process "$holder"
+check "a dead daemon's socket is taken over" ferryd_start
+ferryd_stop
+
+# In its TCP modes it has no unix socket, but it has its lock file.
+cp "$(command -v sleep)" "$TMP/ibacm"
+"$TMP/ibacm" infinity &
+defer stop_process $!
+defer rm /run/ibacm.pid
+echo $! >/run/ibacm.pid
+must await prints ibacm cat "/proc/$!/comm"
+check "ferryd stops if the process in ibacm.pid lives" \
+	refuses "ibacm is running .pid $!" timeout 60 ferryd -c "$ferryd_config"

@@ -1,0 +1,292 @@
+# SPDX-License-Identifier: GPL-2.0
+"""netlink.py SPEC: the family, as the kernel's YNL client sees it through the spec.
+
+It needs three softib adapters under an SM, and rxe_a at 10.0.0.1 with a neighbour at 10.0.0.2.
+For each case it prints a title, a tab, and "ok" or what went wrong.
+"""
+
+import errno
+import os
+import random
+import socket
+import struct
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pyynl.lib import Netlink, NlError, YnlFamily
+
+PATIENCE = 60 * int(os.environ.get("FERRY_SLOWDOWN", "1"))
+GIDS = [f"fe80::200:0:0:{adapter}01" for adapter in (1, 2, 3)]
+LIDS = [
+    int(Path(f"/sys/class/infiniband/softib{adapter}/ports/1/lid").read_text(), 16)
+    for adapter in range(3)
+]
+
+# Checking the spec against its schema is slow, and scripts/netlink-gen does it.
+ferry = YnlFamily(sys.argv[1], schema="")
+resolver = YnlFamily(sys.argv[1], schema="")
+background = ThreadPoolExecutor()
+cases = []
+
+
+def case(function):
+    cases.append(function)
+
+
+def same(got, expected):
+    assert got == expected, f"{got}, not {expected}"
+
+
+def has(message, **expected):
+    same({key: message.get(key.replace("_", "-")) for key in expected}, expected)
+
+
+def declared(operation, mode, message):
+    """A message holds only what the spec lists for it."""
+    listed = ferry.msgs[operation].yaml[mode]
+    same(set(message) - set(listed.get("reply", listed)["attributes"]), set())
+    return message
+
+
+def do(operation, family=ferry, **values):
+    reply = family.do(operation, {key.replace("_", "-"): value for key, value in values.items()})
+    return reply and declared(operation, "do", reply)
+
+
+def dump(operation, **values):
+    return [declared(operation, "dump", entry) for entry in ferry.dump(operation, values)]
+
+
+def refused(code, operation, family=ferry, **values):
+    try:
+        do(operation, family, **values)
+    except NlError as error:
+        same(errno.errorcode[error.error], errno.errorcode[code])
+        return error
+    raise AssertionError(f"{operation} {values} was accepted")
+
+
+def notification(family, name):
+    message = next(family.poll_ntf(PATIENCE))
+    same(message["name"], name)
+    return declared(name, "event", message["msg"])
+
+
+def asked(**query):
+    """Starts a query, and returns it with the question that the resolver gets."""
+    waiting = background.submit(do, "path-resolve", **query)
+    return waiting, notification(resolver, "resolver-question")
+
+
+def record(to, sl=0, slid=LIDS[0]):
+    dgid, sgid = (socket.inet_pton(socket.AF_INET6, gid) for gid in (GIDS[to], GIDS[0]))
+    fields = (dgid, sgid, LIDS[to], slid, 0x80, 0xFFFF, sl, 0x84, 0x83, 0x92)
+    return struct.pack(">8x16s16sHH5xBHHBBB7x", *fields)
+
+
+def attribute(kind, payload):
+    return struct.pack("HH", 4 + len(payload), kind) + payload + bytes(-len(payload) % 4)
+
+
+def raw(command, payload, flags=0, family=ferry):
+    """Sends what the client would not, and returns the errno of the answer."""
+    flags |= Netlink.NLM_F_REQUEST | Netlink.NLM_F_ACK
+    body = family.nlproto.message(flags, command, 1, 1) + payload
+    family.sock.send(struct.pack("I", 4 + len(body)) + body)
+    while True:
+        datagram = family.sock.recv(1 << 17)
+        while datagram:
+            length, kind, code = struct.unpack_from("IH10xi", datagram)
+            if kind in (Netlink.NLMSG_ERROR, Netlink.NLMSG_DONE):
+                return -code
+            datagram = datagram[(length + 3) & ~3 :]
+
+
+@case
+def ports_are_listed():
+    ports = {port["device"]: port for port in dump("port-get")}
+    has(ports["softib1"], port=1, wire="infiniband", active=True, lid=LIDS[1], sm_lid=LIDS[0])
+    has(ports["softib1"], gid=[GIDS[1]], pkey=[0xFFFF])
+    has(ports["rxe_a"], wire="roce", ifindex=socket.if_nametoindex("veth_a"))
+
+
+@case
+def paths_are_resolved_listed_flushed_and_warmed():
+    refused(errno.EAGAIN, "path-resolve", dgid=GIDS[1], cache_only=True)
+    path = do("path-resolve", dgid=GIDS[1])
+    has(path, source="sa", device="softib0", dgid=GIDS[1], dlid=LIDS[1], record=record(1))
+    has(do("path-resolve", dgid=GIDS[1], cache_only=True), source="cache")
+    has(do("path-resolve", dlid=LIDS[2]), dgid=GIDS[2])
+    has(do("path-resolve", address="10.0.0.2"), wire="roce", dmac="02:00:00:00:00:02")
+    same([path["dgid"] for path in dump("path-get", device="softib0")], [GIDS[1]])
+    do("path-flush")
+    same(dump("path-get"), [])
+    same(do("path-warm", device="softib1"), {"count": 4})
+    assert {path["dgid"] for path in dump("path-get")} > set(GIDS)
+    do("path-flush")
+
+
+@case
+def counters_and_settings():
+    counters = {counter["name"]: counter for counter in dump("stats-get")}
+    assert counters["path_hits"]["value"] > 0 and counters["path_entries"]["gauge"]
+    do("setting-set", name="resolver_timeout_ms", value=60000)
+    settings = {setting["name"]: setting for setting in dump("setting-get")}
+    has(settings["resolver_timeout_ms"], value=60000, initial=200, maximum=60000)
+    refused(errno.ERANGE, "setting-set", name="resolver_timeout_ms", value=1 << 32 | 5)
+    refused(errno.ENOENT, "setting-set", name="colour", value=1)
+    refused(errno.EINVAL, "setting-set", name="path_ttl_ms")
+
+
+@case
+def events_reach_the_monitor_group():
+    with YnlFamily(sys.argv[1], schema="") as listener:
+        listener.ntf_subscribe("monitor")
+        do("path-flush", dgid=GIDS[2])
+        has(notification(listener, "event-ntf"), event="flushed", gid=GIDS[2])
+
+
+@case
+def one_socket_is_the_resolver():
+    assert not do("resolver-get")
+    do("resolver-attach", resolver)
+    has(do("resolver-get"), id=resolver.sock.getsockname()[0])
+    refused(errno.EBUSY, "resolver-attach")
+    refused(errno.EPERM, "resolver-answer", id=1, error=errno.ENOENT)
+    refused(errno.EPERM, "resolver-push", device="softib0", records=[record(1)])
+
+
+@case
+def a_name_and_its_path_come_from_the_resolver():
+    waiting, question = asked(name="Alpha", service_id=7)
+    has(question, name="alpha")
+    do("resolver-answer", resolver, id=question["id"], dgid=GIDS[1])
+    question = notification(resolver, "resolver-question")
+    has(question, dgid=GIDS[1], device="softib0", port=1, sgid=GIDS[0])
+    do("resolver-answer", resolver, id=question["id"], record=record(1, sl=6))
+    has(waiting.result(), source="resolver", sl=6, service_id=7)
+    refused(errno.ENOENT, "resolver-answer", resolver, id=question["id"], record=record(1))
+    do("resolver-withdraw", resolver, name="alpha")
+    refused(errno.EAGAIN, "path-resolve", name="alpha", cache_only=True)
+
+
+@case
+def a_record_that_does_not_fit_is_refused_and_the_sa_asked():
+    waiting, question = asked(dgid=GIDS[2])
+    refused(errno.EINVAL, "resolver-answer", resolver, id=question["id"], error=4096)
+    refused(errno.EINVAL, "resolver-answer", resolver, id=question["id"], record=record(1))
+    has(waiting.result(), source="sa", dgid=GIDS[2])
+
+
+@case
+def pushes_replace_the_resolvers_paths_but_not_the_sas():
+    push = {"family": resolver, "device": "softib0"}
+    same(do("resolver-push", **push, records=[record(1, sl=2) + record(2, sl=2)]), {"count": 1})
+    has(do("path-resolve", dgid=GIDS[1]), sl=2)
+    has(do("path-resolve", dgid=GIDS[2]), sl=0)
+    refused(errno.EINVAL, "resolver-push", **push, records=[record(1, sl=3), record(0, slid=999)])
+    refused(errno.EINVAL, "resolver-push", **push, records=[record(1, sl=3)[:63]])
+    refused(errno.ENODEV, "resolver-push", resolver, device="rxe_a", records=[record(1)])
+    has(do("path-resolve", dgid=GIDS[1]), sl=2)
+    do("resolver-attach", resolver, topics=["names"])
+    refused(errno.EAGAIN, "path-resolve", dgid=GIDS[1], cache_only=True)
+
+
+@case
+def malformed_requests_are_refused():
+    for query in [
+        {},
+        {"dgid": GIDS[1], "name": "alpha"},
+        {"dgid": GIDS[1], "dlid": 1},
+        {"dgid": GIDS[1], "qos_class": 0x1000},
+        {"dgid": GIDS[1], "fresh": True, "cache_only": True},
+        {"address": bytes(5)},
+        {"name": ""},
+        {"name": "two words"},
+        {"dlid": 0xC000},
+    ]:
+        assert "msg" in refused(errno.EINVAL, "path-resolve", **query).nl_msg.extack
+    refused(errno.EINVAL, "path-resolve", name="a" * 256)
+    refused(errno.EINVAL, "path-resolve", dgid=GIDS[1], sl=1)
+    refused(errno.ERANGE, "path-resolve", dgid=bytes(15))
+    refused(errno.ERANGE, "path-resolve", address=bytes(17))
+    refused(errno.ENODEV, "path-resolve", dgid=GIDS[1], device="none")
+    refused(errno.EINVAL, "resolver-attach", resolver, topics=8)
+
+    resolve, kinds = ferry.ops["path-resolve"].req_value, ferry.attr_sets["path"]
+    dgid = attribute(kinds["dgid"].value, bytes(16))
+    same(raw(resolve, dgid[:-4]), errno.EINVAL)
+    same(raw(resolve, attribute(kinds["name"].value, b"no-nul")), errno.EINVAL)
+    same(raw(resolve, dgid + attribute(kinds["pkey"].value, bytes(1))), errno.EINVAL)
+    same(raw(resolve, dgid + attribute(999, b"")), errno.EINVAL)
+    same(raw(resolve, dgid, Netlink.NLM_F_DUMP), errno.EOPNOTSUPP)
+    same(raw(200, b""), errno.EOPNOTSUPP)
+
+
+@case
+def random_requests_all_get_an_answer():
+    rng = random.Random(1)
+    sizes = {"flag": 0, "u8": 1, "u16": 2, "u32": 4, "u64": 8, "uint": 8}
+    words = [b"softib0\0", b"rxe_a\0", b"\0", b"\xff\xfe\0", record(1)]
+    words += [bytes([10, 0, 0, 2]), bytes(16), b"\xff" * 16, record(1)[8:24]]
+    # They would change what the other requests do, or wait for a peer.
+    left_out = ("setting-set", "resolver-attach", "peer-ping")
+    operations = [op for name, op in ferry.ops.items() if name not in left_out]
+    do("setting-set", name="resolver_name_timeout_ms", value=1)
+    outcomes = set()
+    for _ in range(1500):
+        operation = rng.choice(operations)
+        mode = "do" if "do" in operation.yaml else "dump"
+        names = operation.yaml[mode].get("request", {}).get("attributes", [])
+        payload = b""
+        for name in rng.sample(names, rng.randint(0, min(3, len(names)))):
+            kind = operation.attr_set[name]
+            size = sizes.get(kind["type"])
+            choices = words
+            if size is not None:
+                choices = [bytes(size), b"\xff" * size, b"\1".ljust(8, b"\0")[:size]]
+            payload += attribute(kind.value, rng.choice(choices))
+        flags = Netlink.NLM_F_DUMP if mode == "dump" else 0
+        outcomes.add(raw(operation.req_value, payload, flags, resolver))
+    assert {0, errno.EINVAL, errno.ENODEV, errno.ENOENT} <= outcomes, outcomes
+    has(do("path-resolve", dgid=GIDS[1], fresh=True), dlid=LIDS[1])
+
+
+@case
+def closing_the_socket_detaches():
+    resolver.close()
+    assert not do("resolver-get")
+    refused(errno.ESRCH, "path-resolve", name="beta")
+
+
+@case
+def a_ping_has_a_session_and_channels():
+    do("setting-set", name="echo", value=1)
+    pong = do("peer-ping", gid=GIDS[1], size=64, timeout_ms=1000 * PATIENCE)
+    assert pong["round-trip-ns"] > 0
+    assert pong["session"] in [peer["session"] for peer in dump("peer-get")]
+    assert "open" in [channel["phase"] for channel in dump("channel-get")]
+
+
+@case
+def a_user_may_only_look():
+    open_to_all = {"port-get", "stats-get", "setting-get", "resolver-get"}
+    os.seteuid(65534)
+    try:
+        for name, operation in ferry.ops.items():
+            flags = 0 if "do" in operation.yaml else Netlink.NLM_F_DUMP
+            expected = 0 if name in open_to_all else errno.EPERM
+            same((name, raw(operation.req_value, b"", flags)), (name, expected))
+    finally:
+        os.seteuid(0)
+
+
+for function in cases:
+    try:
+        function()
+        verdict = "ok"
+    except Exception:
+        verdict = " ".join(traceback.format_exc().split())
+    print(function.__name__.replace("_", " "), verdict, sep="\t", flush=True)

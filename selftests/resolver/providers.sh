@@ -1,0 +1,116 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Each of ferryd's providers, on InfiniBand with no IPoIB.
+# kernels: stock
+
+# shellcheck source=selftests/resolver/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+must softib_load 4
+must describe_node 1 'Node1.Example mlx5_0'
+must describe_node 2 'node2 HCA-1'
+must describe_node 3 $'odd\e[2J\nport_guid.0x1\nNodeDescription.forged'
+must sm_start 0
+must start_python "$TMP/dns.log" name_server.py 127.0.53.1 \
+	far.example=203.0.113.9 node2=203.0.113.2 listed.example=192.0.2.4
+must await_subnet 0
+must load_module rdma_ferry
+
+echo 'nameserver 127.0.53.1' >"$TMP/resolv.conf"
+# shellcheck disable=SC2016 # The variables are the wrapper's.
+ferryd_wrapper=(unshare --mount bash -c 'mount --bind "$0" /etc/resolv.conf && exec "$@"'
+	"$TMP/resolv.conf")
+
+check "a name needs a resolver" refuses 'ferryd is not running' ferry resolve node1
+
+ferryd_spawn
+check "ferryd starts with no file and no argument" await logged 'ferryd: ready'
+check "a node's description gives its host's name" reaches 1 node1
+check "with its domain too, in any case" reaches 1 NODE1.example.
+check "the fabric's names outrank DNS" reaches 2 node2
+check "a name off the fabric gives its address and no path" \
+	json_has '.address == "203.0.113.9" and .dgid == null' ferry --json resolve far.example
+check "a description with control characters is only text" reaches 3 odd
+check "and makes no record of its own" refuses 'does not know' ferry resolve forged
+check "nobody knows this name" refuses 'does not know that name' ferry resolve nowhere.example
+names_without_sa() { sa_reset && reaches 1 node1.example && equal "$(sa_count '' requests)" 0; }
+check "the descriptions are fetched once" names_without_sa
+
+softib_plug 2 0
+describe_node 2 'renamed HCA-1'
+must await not sa_path 0 2
+softib_plug 2 1
+check "a node that joins is found by its name" await reaches 2 renamed
+ferryd_stop
+
+cat >"$TMP/hosts" <<EOF
+alpha $(softib_gid 1)
+node1 $(softib_gid 3)
+192.0.2.4 $(softib_gid 3)
+2001:db8::4 $(softib_gid 3)
+gone fe80::dead
+EOF
+echo "second $(softib_gid 2)" >"$TMP/second"
+configure '[[provider]]' 'type = "dns"' \
+	'[[provider]]' 'type = "hosts"' 'file = "hosts"' \
+	'[[provider]]' 'type = "hosts"' 'file = "second"' 'device = "softib1"' 'port = 1' \
+	'[[provider]]' 'type = "nodes"'
+must ferryd_start
+check "a hosts file gives a name" reaches 1 alpha
+check "an IPv4 address" reaches 3 192.0.2.4
+check "an IPv6 address" reaches 3 2001:DB8:0::4
+check "an earlier provider outranks a later one" reaches 3 node1
+check "an address from DNS goes on to the hosts file" reaches 3 listed.example
+check "a name whose GID is not on the fabric has no path" refuses 'no path' ferry resolve gone
+check "a provider's names are reached from its port" says ' dev softib1/1 ' ferry resolve second
+check "and are unknown at another" refuses 'does not know' ferry resolve --dev softib0 second
+
+configure '[[provider]]' 'type = "routes"' 'file = "routes"'
+must ferry path flush
+dump_routes 0 >"$TMP/routes"
+check "a dump is preloaded, with no request to the SA" asks_sa 0 ferryd_reload
+check "each port has its block" counter_is path_entries = 16
+check "a preloaded path is a hit" asks_sa 0 says 'source cache' ferry resolve "$(softib_gid 1)"
+check "it equals the SA's, P_Key and lifetime included" \
+	asks_sa 1 says verified ferry resolve --verify "$(softib_gid 1)"
+dump_routes 5 >"$TMP/routes"
+must ferryd_reload
+check "a new dump replaces the old" says ' sl 5 ' ferry resolve "$(softib_gid 2)"
+check "but not what the SA has said" says ' sl 0 ' ferry resolve "$(softib_gid 1)"
+check "--verify tells of a wrong entry" \
+	refuses 'sl is 5, but the SA says 0' ferry resolve --verify "$(softib_gid 2)"
+softib_plug 1 0
+must await not sa_path 0 1
+softib_plug 1 1
+check "a dump from before a port's event is not believed" \
+	await logged 'cannot preload softib1/1: the fabric has changed since'
+check "so the SA is asked" says 'source sa' ferry resolve --dev softib1 "$(softib_gid 3)"
+softib_present 2 0
+: >"$ferryd_log"
+softib_present 2 1
+check "it is believed for a port that first comes up, as at boot" \
+	await logged 'preloaded [1-4] of 4 paths from softib2/1'
+must await sa_path 0 2 >/dev/null
+
+must start_python "$TMP/provider.log" acm.py provider "$TMP/provider.sock"
+provider=$!
+echo "silent $(softib_gid 1)" >"$TMP/hosts"
+configure '[settings]' 'resolver_timeout_ms = 20000' 'resolver_name_timeout_ms = 3000' \
+	'[[provider]]' 'type = "external"' 'socket = "provider.sock"' \
+	'[[provider]]' 'type = "hosts"' 'file = "hosts"'
+must ferryd_reload
+must ferry path flush
+check "an external provider gives a path" \
+	asks_sa 0 says ' sl 9 .*source resolver' ferry resolve "$(softib_gid 3)"
+check "a path that it declines comes from the SA" \
+	says ' sl 0 .*source sa' ferry resolve "$(softib_gid 1)"
+check "so does one for which it gives another destination's" \
+	says "^$(softib_gid 2) .* sl 0 .*source sa" ferry resolve "$(softib_gid 2)"
+check "it gives a name" reaches 2 outside
+check "and an address" reaches 2 198.51.100.7
+check "while it is silent the next provider answers" reaches 1 silent
+check "its garbage is not taken for 'no such name'" refuses 'in time' ferry resolve garbled
+stop_process "$provider"
+must ferry path flush
+check "with it dead, paths come from the SA" says 'source sa' ferry resolve "$(softib_gid 3)"
+check "and the doctor names it" says 'warning.*external provider: .*provider.sock' ferry doctor
