@@ -76,7 +76,9 @@ impl Wire {
     /// Prepares to accept `request`. From now on its events go to `waker`.
     pub(crate) fn from_request(request: Request, waker: Waker) -> Result<Self> {
         request.0.id.set_waker(waker.clone());
-        Self::new(&request.0.id, waker)
+        let mut this = Self::new(&request.0.id, waker)?;
+        this.meet(request.private_data());
+        Ok(this)
     }
 
     pub(crate) fn peer_addr(&self) -> Dest {
@@ -95,7 +97,12 @@ impl Wire {
         while let Some(event) = self.id().next_event() {
             return Some(match event {
                 CmEvent::AddressResolved | CmEvent::RouteResolved => continue,
-                CmEvent::Established(data) => Event::Established(data),
+                CmEvent::Established(data) => {
+                    if !self.binding().passive {
+                        self.meet(&data);
+                    }
+                    Event::Established(data)
+                }
                 CmEvent::Rejected(data) => Event::Rejected(data),
                 ending => Event::Down(error_of(&ending)),
             });

@@ -35,6 +35,9 @@ use crate::{bindings, os::net::Net};
 /// The most private data that every transport carries in a request.
 const PRIVATE_DATA_MAX: usize = 56;
 
+/// The most that follows it on iWARP, which carries far more.
+const TRAILER_MAX: usize = 12;
+
 /// Zeros before the private data of an `AF_IB` request. rdma_cm reads the start of every request
 /// as its own header, and takes the request for `AF_IB` only if that names no IP version.
 const IB_PREFIX: usize = 4;
@@ -291,16 +294,23 @@ impl CmId {
     /// # Safety
     ///
     /// The id must have a queue pair, which is not destroyed during the call.
-    pub(super) unsafe fn establish(&self, binding: &Binding, data: &[u8]) -> Result {
+    pub(super) unsafe fn establish(
+        &self,
+        binding: &Binding,
+        data: &[u8],
+        trailer: &[u8],
+    ) -> Result {
         let start = match binding.destination {
             Address::Ib { .. } if !binding.passive => IB_PREFIX,
             _ => 0,
         };
-        let mut bytes = [0; IB_PREFIX + PRIVATE_DATA_MAX];
-        if data.len() > PRIVATE_DATA_MAX {
+        let mut bytes = [0; IB_PREFIX + PRIVATE_DATA_MAX + TRAILER_MAX];
+        if data.len() > PRIVATE_DATA_MAX || trailer.len() > TRAILER_MAX {
             return Err(EMSGSIZE);
         }
-        bytes[start..][..data.len()].copy_from_slice(data);
+        let end = start + data.len();
+        bytes[start..end].copy_from_slice(data);
+        bytes[end..][..trailer.len()].copy_from_slice(trailer);
 
         let id = self.as_ptr();
         // SAFETY: An id with a queue pair is bound to a device, whose attributes are constant.
@@ -309,7 +319,7 @@ impl CmId {
         let depth = |own: u32, peer: u8| (own.min(READ_DEPTH) as u8).min(peer);
         let mut param = bindings::rdma_conn_param {
             private_data: bytes.as_ptr().cast(),
-            private_data_len: (start + data.len()) as u8,
+            private_data_len: (end + trailer.len()) as u8,
             responder_resources: depth(limits.max_qp_rd_atom, peer_issues),
             initiator_depth: depth(limits.max_qp_init_rd_atom, peer_answers),
             retry_count: RETRY_COUNT,

@@ -15,6 +15,7 @@
 //! or peer to wait for.
 
 mod chain;
+mod fence;
 mod frames;
 mod tag;
 mod windows;
@@ -25,6 +26,7 @@ use kernel::{error::to_result, prelude::*};
 
 use self::{
     chain::{Chain, Verb},
+    fence::Fence,
     frames::{SendRing, SEND_DEPTH},
     tag::Tag,
     windows::{Window, SGE_MAX, WINDOW_DEPTH},
@@ -38,7 +40,7 @@ use super::{
     cq::{Alarm, CompletionQueue, WorkCompletion},
     dma::DmaBuffer,
     pd::Domain,
-    Waker,
+    Waker, Wire,
 };
 use crate::bindings;
 
@@ -92,6 +94,8 @@ pub(crate) struct QueuePair {
     /// The buffers that are posted.
     receives: KVec<Option<DmaBuffer>>,
     windows: KVec<Option<Window>>,
+    /// Only on iWARP.
+    fence: Option<Fence>,
     /// Work requests of windows that are in the send queue.
     window_requests: u16,
     inline_max: usize,
@@ -112,13 +116,20 @@ impl QueuePair {
         let limits = domain.limits();
         let write_sges = (limits.max_send_sge as usize).clamp(1, SGE_MAX);
         let mut cap = bindings::ib_qp_cap {
-            max_send_wr: (SEND_DEPTH + WINDOW_DEPTH).into(),
+            // One more registers the fence.
+            max_send_wr: (SEND_DEPTH + WINDOW_DEPTH + 1).into(),
             max_recv_wr: config.receive_frames.into(),
             max_send_sge: write_sges as u32,
             max_recv_sge: 1,
             ..Default::default()
         };
-        let chain = Chain::new()?;
+        let mut chain = Chain::new()?;
+        let fence = (binding.wire == Wire::Iwarp)
+            .then(|| Fence::new(&domain))
+            .transpose()?;
+        if let Some(fence) = &fence {
+            chain.push(fence.register(), &[], Tag::Fence.into(), false)?;
+        }
         let sending = SendRing::new(&domain, config.send_frames, config.frame_size)?;
         let receives = KVec::with_capacity(config.receive_frames.into(), GFP_KERNEL)?;
         let entries = cap.max_send_wr + cap.max_recv_wr;
@@ -144,6 +155,7 @@ impl QueuePair {
             sending,
             receives,
             windows: KVec::new(),
+            fence,
             window_requests: 0,
             inline_max: granted.min(cap.max_inline_data) as usize,
             write_sges,
@@ -171,8 +183,17 @@ impl QueuePair {
     ///
     /// A send that finds no receive posted is not retried, but ends the connection.
     pub(crate) fn establish(&mut self, data: &[u8]) -> Result {
+        let trailer = self.fence.as_ref().map(Fence::trailer);
+        let trailer = trailer.as_ref().map_or(&[][..], |trailer| trailer);
         // SAFETY: By the invariant.
-        unsafe { self.id().establish(&self.binding, data) }
+        unsafe { self.id().establish(&self.binding, data, trailer) }
+    }
+
+    /// Takes what it needs from the private data of the peer's request or acceptance.
+    pub(crate) fn meet(&mut self, data: &[u8]) {
+        if let Some(fence) = &mut self.fence {
+            fence.meet(data);
+        }
     }
 
     /// Takes the oldest completion. A fault is final.
@@ -200,6 +221,7 @@ impl QueuePair {
     fn complete(&mut self, wc: WorkCompletion) -> Completion {
         match wc.id.into() {
             Tag::Receive(index) => self.take_frame(index, wc.len).map(Completion::Received),
+            Tag::Fence => None,
             Tag::Send { sends, buffers } => {
                 self.sending.complete(sends, buffers);
                 None

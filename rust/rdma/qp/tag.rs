@@ -15,6 +15,8 @@ pub(super) enum Tag {
         requests: u16,
         last: bool,
     },
+    /// The registration of the fence.
+    Fence,
 }
 
 impl From<Tag> for u64 {
@@ -27,6 +29,7 @@ impl From<Tag> for u64 {
                 requests,
                 last,
             } => (2 + u64::from(last), requests, index),
+            Tag::Fence => (4, 0, 0),
         };
         (kind << 32) | (u64::from(high) << 16) | u64::from(low)
     }
@@ -41,6 +44,7 @@ impl From<u64> for Tag {
                 sends: high,
                 buffers: low,
             },
+            4 => Self::Fence,
             kind => Self::Window {
                 index: low,
                 requests: high,

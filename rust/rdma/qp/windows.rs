@@ -7,7 +7,7 @@
 
 use kernel::prelude::*;
 
-use super::{chain::Verb, tag::Tag, QueuePair};
+use super::{chain::Verb, fence::Fence, tag::Tag, QueuePair};
 use crate::{
     bindings,
     rdma::{
@@ -36,7 +36,7 @@ pub(crate) enum Access {
 }
 
 impl Access {
-    fn flags(self) -> u32 {
+    pub(super) fn flags(self) -> u32 {
         const READ: u32 = bindings::IB_ACCESS_REMOTE_READ;
         const WRITE: u32 = bindings::IB_ACCESS_REMOTE_WRITE | bindings::IB_ACCESS_LOCAL_WRITE;
         match self {
@@ -157,17 +157,12 @@ impl QueuePair {
         token: u32,
     ) -> Result<u32> {
         span.len = span.len.min(remote.len);
+        let proof = self.fence.as_ref().map(Fence::read).transpose()?;
         let width = self.write_sges;
         let len = self.map(id, span, width, Direction::ToDevice, token)?;
-        // On iWARP a write completes once TCP has the data. Only a read behind it proves more.
-        let confirm = self.binding.wire == Wire::Iwarp;
-        let requests = self.queue_data(id, Verb::Write, remote, width, !confirm)?;
-        if confirm {
-            let nothing = bindings::ib_sge {
-                lkey: self.domain().local_key(),
-                ..Default::default()
-            };
-            self.queue_step(id, Verb::Read(remote), &[nothing], Some(requests + 1), true)?;
+        let requests = self.queue_data(id, Verb::Write, remote, width, proof.is_none())?;
+        if let Some((read, sink)) = proof {
+            self.queue_step(id, read, &[sink], Some(requests + 1), true)?;
         }
         Ok(len)
     }
