@@ -90,6 +90,7 @@ impl Service {
             device: port.device.id(),
             port: port.number,
             ifindex: entry.hop.ifindex,
+            ipoib: None,
             wire: port.wire,
             source: entry.source,
             stale,

@@ -122,6 +122,8 @@ pub(crate) struct Path {
     pub(crate) port: u32,
     /// 0 on InfiniBand.
     pub(crate) ifindex: u32,
+    /// The destination's IP address and the interface, if IPoIB found it in this partition.
+    pub(crate) ipoib: Option<(Gid, u32)>,
     pub(crate) wire: Wire,
     pub(crate) source: Source,
     pub(crate) stale: bool,

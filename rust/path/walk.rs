@@ -316,6 +316,7 @@ impl<'a> Walk<'a> {
             device: port.device.id(),
             port: port.number,
             ifindex: found.entry.hop.ifindex,
+            ipoib: None,
             wire: port.wire,
             source: self.source.get(),
             stale: found.stale,
@@ -376,8 +377,11 @@ impl<'a> Walk<'a> {
                 let query = self.narrowed(query, &alias);
                 let path = self
                     .behind_router(&query, alias.dgid)
-                    .unwrap_or(Err(ENETUNREACH.into()));
-                path.map(|path| until(path, found))
+                    .unwrap_or(Err(ENETUNREACH.into()))?;
+                let by_ipoib = found.entry.source == Source::Neighbour
+                    && (alias.pkey ^ path.record.pkey()) & PARTITION == 0;
+                let ipoib = by_ipoib.then_some((address, found.entry.hop.ifindex));
+                Ok(until(Path { ipoib, ..path }, found))
             }
             _ => Err(found.entry.error().err().unwrap_or(EIO).into()),
         }

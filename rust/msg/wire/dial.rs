@@ -6,7 +6,7 @@ use kernel::{prelude::*, sync::Arc};
 
 use super::{error_of, Waker, Wire};
 use crate::{
-    os::net::Net,
+    os::{self, net::Net},
     path::{self, Asked, Dest, Path, Question},
     rdma::{
         self,
@@ -140,9 +140,20 @@ impl Dial {
             .map(Step::Asking)
     }
 
+    /// The addresses by which rdma_cm knows the two ends of `path`.
+    fn ends(&self, path: &Path) -> Result<(Address, Address)> {
+        // Only a request that names an IP address reaches a listener on it, or in its namespace.
+        if let Some((dest, ifindex)) = path.ipoib {
+            let route = os::route::Route::find(&self.net, dest, self.question.query.sgid, ifindex)?;
+            let source = Address::from_gid(route.source, 0, ifindex);
+            return Ok((source, Address::from_gid(dest, self.port, ifindex)));
+        }
+        let source = address_on(path, path.record.sgid, 0);
+        Ok((source, address_on(path, path.record.dgid, self.port)))
+    }
+
     fn resolve(&self, watch: Asked, path: Path) -> Result<Step> {
-        let source = address_on(&path, path.record.sgid, 0);
-        let destination = address_on(&path, path.record.dgid, self.port);
+        let (source, destination) = self.ends(&path)?;
         let id = CmId::resolve(
             path.wire,
             &self.net,
@@ -159,6 +170,11 @@ impl Dial {
         while let Some(event) = id.next_event() {
             match event {
                 CmEvent::AddressResolved if route.path.wire == rdma::Wire::InfiniBand => {
+                    // The record is of no use on another port, should IPoIB have moved.
+                    let port = id.binding().map(|it| (it.device.id(), it.port));
+                    if port != Some((route.path.device, route.path.port)) {
+                        return Err(ECONNRESET);
+                    }
                     return id.set_ib_path(&route.path.record).map(|()| true);
                 }
                 CmEvent::AddressResolved => {

@@ -140,6 +140,7 @@ impl Engine {
             device: port.device.id(),
             port: port.number,
             ifindex: 0,
+            ipoib: None,
             wire: port.wire,
             source: Source::Sa,
             stale: false,
