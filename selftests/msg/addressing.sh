@@ -115,3 +115,4 @@ wire_use ipoib
 must wire_end "$a" 192.0.2.2 softib1 ib1
 must wire_end "$b" 192.0.2.3 softib2 ib2
 scenario "by IPoIB address, between namespaces" defaults_reach 192.0.2.3
+between_nodes "and between nodes that have only an IPoIB address" reaches 192.0.2.3

@@ -8,8 +8,8 @@
 # What the kernel's default rate limit lets through.
 log_burst=10 log_interval=5
 
-# The queue pairs of Ferry's lanes. A lane that is replaced gets new numbers.
-lanes() { rdma resource show qp | awk '/ type RC / && /rdma_cm|ferry/ { print $2, $4 }' | sort; }
+# The sessions that have a lane, and how many they have had.
+lanes() { ferry peer list | awk '$2 == "connected" { print $1, $NF }'; }
 
 log_lines() { kernel_log | wc -l; }
 

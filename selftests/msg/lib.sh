@@ -187,10 +187,11 @@ channel() {
 
 channel_wait() { ulp_wait "$1" connected=1 && ulp_wait "$1.0" connected=1; }
 
-queue_pair_numbers() { rdma resource show qp | awk '/ type RC / { print $2, $4 }'; }
+# Prints how many ends of lanes there have been.
+lanes_started() { ferry stats | awk '$1 == "lanes_started" { print $2 }'; }
 
 # Prints how many reliable queue pairs there are: two for each lane.
-queue_pairs() { queue_pair_numbers | wc -l; }
+queue_pairs() { rdma resource show qp | awk '/ type RC / { n++ } END { print n + 0 }'; }
 
 # by_speed USUAL SLOW: sets REPLY to the one that suits this kernel.
 by_speed() { if ((FERRY_SLOWDOWN > 1)); then REPLY=$2; else REPLY=$1; fi; }

@@ -109,6 +109,10 @@ remove_device_without_peer() {
 }
 
 for name in rxe siw softib; do must wire_up "$name"; done
+# siw connects with a blocking call, which only TCP can end: by default after two minutes.
+syn_retries=/proc/sys/net/ipv4/tcp_syn_retries
+defer eval "echo $(<$syn_retries) >$syn_retries"
+echo 1 >$syn_retries
 unused=$(resources)
 must load_module ferry_check
 by_speed 34 3

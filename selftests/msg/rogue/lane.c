@@ -79,10 +79,10 @@ static bool lane_awaits(struct lane *lane, enum rdma_cm_event_type event)
 	return TRUE(wait_event_timeout(progress, lane_saw(lane, event), PATIENCE));
 }
 
-/* Whether the target has ended the connection. */
+/* Whether the target has ended the connection. Until its CM has seen the RTU, it rejects. */
 bool lane_is_lost(const struct lane *lane)
 {
-	return lane_saw(lane, RDMA_CM_EVENT_DISCONNECTED);
+	return lane_saw(lane, RDMA_CM_EVENT_DISCONNECTED) || lane_saw(lane, RDMA_CM_EVENT_REJECTED);
 }
 
 static void lane_interrupt(struct ib_cq *cq, void *context)

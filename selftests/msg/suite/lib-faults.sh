@@ -8,12 +8,12 @@ cut_in_callback() {
 
 	by_speed 6 2
 	channel c
-	lanes=$(queue_pair_numbers)
+	lanes=$(lanes_started)
 	ulp "set c.0 on=$1 do=reconnect every=7"
 	ulp start c "kind=$2" len=8-200 bulk=30000 reply_room=0,30000 "count=$((7 * REPLY))" burst=7
 	audit_whole c
 	end_is c.0 "actions=$REPLY" "received=$((7 * REPLY))"
-	not prints "$lanes" queue_pair_numbers
+	holds "$(lanes_started) >= $lanes + 2 * ($REPLY - 1)"
 }
 
 cuts_under_load() {

@@ -20,9 +20,11 @@ lone_messages() {
 	audit_whole c
 }
 
-# bulk_sizes SENDER'S-LAYOUT RECEIVER'S-LAYOUT: one registration holds 256 pages.
+# bulk_sizes SENDER'S-LAYOUT RECEIVER'S-LAYOUT: one registration holds 256 pages, or
+# one ragged entry. Its key repeats after 256 uses.
 bulk_sizes() {
 	by_speed 65535-65537,1048575-1048577 1048577
+	[[ $* != *ragged* ]] || by_speed 65535-65537,1048577 65537
 	channel c "layout=$2"
 	ulp start c kind=sg "layout=$1" len=0,3,4,4095,4096 "bulk=0,1,7-9,4095-4097,$REPLY" parallel=2
 	audit_whole c

@@ -12,9 +12,11 @@ access_fails() {
 read_and_write() {
 	local size=1100000
 
+	[ "$1" != ragged ] || size=110000
 	channel c
 	region c.0 size=$size seed=1 "layout=$1"
-	end_run c kind=read "key=$key" seed=1 bulk=1,7,4095-4097,70000 offset=3 stride=205999 "layout=$2"
+	end_run c kind=read "key=$key" seed=1 bulk=1,7,4095-4097,$((size / 16)) offset=3 \
+		stride=$((size * 3 / 16 - 251)) "layout=$2"
 	end_run c kind=read "key=$key" seed=1 bulk=$size "layout=$2"
 	end_run c kind=write "key=$key" seed=2 bulk=$((size - 2000)) offset=1999 "layout=$2"
 	ulp verify c.0 seed=1 len=1999
@@ -45,6 +47,20 @@ accesses_keep_order() {
 	audit_whole c
 }
 
+# Replay would hide a lane that the traffic itself has killed.
+traffic_keeps_its_lane() {
+	local lanes
+
+	by_speed 300 60
+	channel c
+	lanes=$(lanes_started)
+	busy c
+	end_advances c.0 "$REPLY"
+	ulp "stop c; stop c.0"
+	audit_whole c
+	prints "$lanes" lanes_started
+}
+
 # Every refusal leaves the memory, the channel, its neighbour and the lane as they were.
 accesses_are_refused() {
 	local lanes readable writable
@@ -52,7 +68,7 @@ accesses_are_refused() {
 	channel c
 	channel other
 	ulp start other kind=request len=64 bulk=0,2000 count=0 burst=1 gap_us=20000
-	lanes=$(queue_pair_numbers)
+	lanes=$(lanes_started)
 	region c.0 size=10000 seed=1 access=read
 	readable=$key
 	region c.0 size=10000 seed=1 access=write
@@ -83,7 +99,7 @@ accesses_are_refused() {
 	end_advances other.0 3
 	ulp stop other
 	audit_whole other
-	prints "$lanes" queue_pair_numbers
+	prints "$lanes" lanes_started
 }
 
 key_of_another_channel() {
@@ -179,6 +195,7 @@ between_nodes "a region of ragged entries is read and written" read_and_write ra
 between_nodes "a region is used while its owner sleeps" owner_sleeps
 between_nodes "reads and writes keep their order" accesses_keep_order task
 between_nodes "also from an interrupt" accesses_keep_order hardirq
+between_nodes "writes amid all other traffic cost no lane" traffic_keeps_its_lane
 between_nodes "access outside, against and after a region harms nobody" accesses_are_refused
 between_nodes "a key is good on its own channel only" key_of_another_channel
 between_nodes "nothing lands after a region is revoked" revoke_under_fire
