@@ -1,0 +1,186 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `ferryd --check`, which needs no module.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Command, Output},
+};
+
+/// An empty directory for one test.
+fn directory(name: &str) -> PathBuf {
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    fs::remove_dir_all(&directory).ok();
+    fs::create_dir_all(&directory).unwrap();
+    directory
+}
+
+fn check(directory: &Path, arguments: &[&str]) -> Output {
+    let mut ferryd = Command::new(env!("CARGO_BIN_EXE_ferryd"));
+    ferryd.current_dir(directory).env("FERRYD_SOCKET_DIR", ".");
+    ferryd.arg("--check").args(arguments).output().unwrap()
+}
+
+#[track_caller]
+fn assert_refused(output: Output, expected: &str) {
+    let errors = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        errors.contains(expected),
+        "{expected:?} is not in {errors:?}"
+    );
+    assert_eq!((output.status.code(), output.stdout), (Some(1), vec![]));
+}
+
+fn assert_each_refused(option: &str, cases: &[(&str, &str)]) {
+    let directory = directory(option);
+    for (text, expected) in cases {
+        fs::write(directory.join("f"), text).unwrap();
+        assert_refused(check(&directory, &[option, "f"]), expected);
+    }
+}
+
+#[test]
+fn hosts_are_printed_in_canonical_form() {
+    let directory = directory("canonical");
+    let text = "\u{feff}Node1\tFE80:0:0:0:2:C903:0:1 # rack 4\r\n\r\n2001:DB8:0::1 fe80::02";
+    fs::write(directory.join("hosts"), text).unwrap();
+    let output = check(&directory, &["--hosts", "hosts"]);
+    assert!(output.status.success());
+    assert_eq!(
+        output.stdout,
+        b"node1 fe80::2:c903:0:1\n2001:db8::1 fe80::2\n"
+    );
+}
+
+#[test]
+fn wrong_hosts_are_reported_with_line_and_cause() {
+    assert_each_refused(
+        "--hosts",
+        &[
+            ("a fe80::1\r\n\r\nb\r\n", "f:3: 'b' is alone"),
+            (
+                "a fe80::1\nA fe80::2",
+                "f:2: a is fe80::2 here, which conflicts with fe80::1 at f:1",
+            ),
+            (
+                "a 0x0002c90300000001",
+                "f:1: '0x0002c90300000001' is not a GID: it is a GUID",
+            ),
+            (
+                "fe80::1 node1",
+                "f:1: 'node1' is not a GID: the name comes first",
+            ),
+            ("a,fe80::1", "f:1: separate the name and the GID"),
+            ("a fe80::1 b", "f:1: unexpected 'b'"),
+            ("a ::", "f:1: the GID is zero"),
+            ("a ff12::1", "f:1: ff12::1 is a multicast GID"),
+            (
+                "10.0.0.256 fe80::1",
+                "f:1: '10.0.0.256' is not an IP address",
+            ),
+            ("a\x1b[2J fe80::1", r"f:1: 'a\u{1b}[2J' is not a name"),
+            (&"x\n".repeat(99), "f: too many errors"),
+        ],
+    );
+}
+
+#[test]
+fn wrong_routes_are_reported_with_line_and_cause() {
+    let block = |rows: &str| format!("Switch 0x1, base LID 1, \"s\", port 0\n{rows}");
+    assert_each_refused(
+        "--routes",
+        &[
+            ("0x0001 : 0 : 4 : 3", "f:1: a path comes before"),
+            (&block("0xc000 : 0 : 4 : 3"), "f:2: the LID is '0xc000'"),
+            (&block("0x0001 : 16 : 4 : 3"), "f:2: the SL is '16'"),
+            (&block("0x0001 : 0 : 4"), "f:2: a path is"),
+            (
+                &block("1:0:4:3\n1:1:4:3"),
+                "f:3: the path to LID 0x0001 conflicts with line 2",
+            ),
+            (&block("Switch 0x2, base LID 1"), "f:2: LID 1 conflicts"),
+        ],
+    );
+}
+
+#[test]
+fn a_wrong_configuration_is_reported_with_line_and_cause() {
+    assert_each_refused(
+        "--config",
+        &[
+            ("\ncolour = 1", "f:2: unknown field `colour`"),
+            (
+                "[[provider]]\ntype = 'ldap'",
+                "f:2: there is no provider type 'ldap'",
+            ),
+            (
+                "[[provider]]\ntype = 'dns'\npkey = 0x8000",
+                "f:3: a P_Key is from",
+            ),
+            (
+                "[[provider]]\ntype = 'dns'\nfile = 'x'",
+                "f:3: unknown field `file`",
+            ),
+            (
+                "[[provider]]\ntype = 'hosts'",
+                "f:1: a hosts provider needs",
+            ),
+            (
+                "[[provider]]\ntype = 'hosts'\nfile = 'absent'",
+                "absent: No such file",
+            ),
+            (
+                "[[provider]]\ntype = 'external'\nsocket = 'ibacm.sock'",
+                "own socket",
+            ),
+            (
+                "[[access]]\nusers = ['no-such-user']",
+                "f:1: there is no user 'no-such-user'",
+            ),
+            (
+                "[settings]\npath-ttl-ms = 100\npath_ttl_ms = 200",
+                "is also set at f:",
+            ),
+        ],
+    );
+}
+
+#[test]
+fn what_is_beyond_the_limits_is_refused_unread() {
+    let directory = directory("limits");
+    for (option, bytes) in [
+        ("--hosts", 256 << 20),
+        ("--config", 1 << 20),
+        ("--routes", 64 << 30),
+    ] {
+        let sparse = File::create(directory.join("f")).unwrap();
+        sparse.set_len(bytes + 1).unwrap();
+        assert_refused(
+            check(&directory, &[option, "f"]),
+            "f: the file is larger than",
+        );
+        assert_refused(
+            check(&directory, &[option, "/dev/zero"]),
+            ":1: the line is longer than",
+        );
+    }
+    fs::remove_dir_all(directory).unwrap();
+}
+
+#[test]
+fn the_example_configuration_is_valid() {
+    let directory = directory("example");
+    // Not every system has the example's group.
+    let example = include_str!("../dist/ferryd.toml").replace("\"adm\"", "\"root\"");
+    fs::write(directory.join("ferryd.toml"), example).unwrap();
+    for file in [
+        "ibacm_hosts.data",
+        "storage_hosts.data",
+        "opensm-path-records.dump",
+    ] {
+        File::create(directory.join(file)).unwrap();
+    }
+    let output = check(&directory, &["--config", "ferryd.toml"]);
+    assert!(output.status.success(), "{output:?}");
+}
