@@ -105,8 +105,9 @@ start_python() {
 # has_line TEXT FILE
 has_line() { matches $'\n'"$(<"$2")"$'\n' $'\n'"$1"$'\n'; }
 
-# describe_node CA TEXT: before OpenSM starts, or it has to sweep.
-describe_node() { printf %s "$2" >"/sys/class/infiniband/softib$1/node_desc"; }
+# describe_node CA TEXT: before OpenSM starts, or it has to sweep. Bash's own
+# printf would write each line apart.
+describe_node() { env printf %s "$2" >"/sys/class/infiniband/softib$1/node_desc"; }
 
 # dump_routes SL: the subnet as OpenSM's dump has it, with that SL on every path from adapter 0.
 dump_routes() {

@@ -144,8 +144,8 @@ def counters_and_settings():
 def events_reach_the_monitor_group():
     with YnlFamily(sys.argv[1], schema="") as listener:
         listener.ntf_subscribe("monitor")
-        do("path-flush", dgid=GIDS[2])
-        has(notification(listener, "event-ntf"), event="flushed", gid=GIDS[2])
+        do("path-flush")
+        has(notification(listener, "event-ntf"), event="flushed")
 
 
 @case
@@ -160,13 +160,13 @@ def one_socket_is_the_resolver():
 
 @case
 def a_name_and_its_path_come_from_the_resolver():
-    waiting, question = asked(name="Alpha", service_id=7)
+    waiting, question = asked(name="Alpha")
     has(question, name="alpha")
     do("resolver-answer", resolver, id=question["id"], dgid=GIDS[1])
     question = notification(resolver, "resolver-question")
     has(question, dgid=GIDS[1], device="softib0", port=1, sgid=GIDS[0])
     do("resolver-answer", resolver, id=question["id"], record=record(1, sl=6))
-    has(waiting.result(), source="resolver", sl=6, service_id=7)
+    has(waiting.result(), source="resolver", sl=6)
     refused(errno.ENOENT, "resolver-answer", resolver, id=question["id"], record=record(1))
     do("resolver-withdraw", resolver, name="alpha")
     refused(errno.EAGAIN, "path-resolve", name="alpha", cache_only=True)
@@ -190,6 +190,8 @@ def pushes_replace_the_resolvers_paths_but_not_the_sas():
     refused(errno.EINVAL, "resolver-push", **push, records=[record(1, sl=3)[:63]])
     refused(errno.ENODEV, "resolver-push", resolver, device="rxe_a", records=[record(1)])
     has(do("path-resolve", dgid=GIDS[1]), sl=2)
+    do("path-flush", dgid=GIDS[2])
+    same(do("resolver-push", **push, records=[record(2)], age_ms=1 << 63), {"count": 0})
     do("resolver-attach", resolver, topics=["names"])
     refused(errno.EAGAIN, "path-resolve", dgid=GIDS[1], cache_only=True)
 

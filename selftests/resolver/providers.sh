@@ -35,12 +35,6 @@ check "and makes no record of its own" refuses 'does not know' ferry resolve for
 check "nobody knows this name" refuses 'does not know that name' ferry resolve nowhere.example
 names_without_sa() { sa_reset && reaches 1 node1.example && equal "$(sa_count '' requests)" 0; }
 check "the descriptions are fetched once" names_without_sa
-
-softib_plug 2 0
-describe_node 2 'renamed HCA-1'
-must await not sa_path 0 2
-softib_plug 2 1
-check "a node that joins is found by its name" await reaches 2 renamed
 ferryd_stop
 
 cat >"$TMP/hosts" <<EOF
@@ -65,33 +59,6 @@ check "a name whose GID is not on the fabric has no path" refuses 'no path' ferr
 check "a provider's names are reached from its port" says ' dev softib1/1 ' ferry resolve second
 check "and are unknown at another" refuses 'does not know' ferry resolve --dev softib0 second
 
-configure '[[provider]]' 'type = "routes"' 'file = "routes"'
-must ferry path flush
-dump_routes 0 >"$TMP/routes"
-check "a dump is preloaded, with no request to the SA" asks_sa 0 ferryd_reload
-check "each port has its block" counter_is path_entries = 16
-check "a preloaded path is a hit" asks_sa 0 says 'source cache' ferry resolve "$(softib_gid 1)"
-check "it equals the SA's, P_Key and lifetime included" \
-	asks_sa 1 says verified ferry resolve --verify "$(softib_gid 1)"
-dump_routes 5 >"$TMP/routes"
-must ferryd_reload
-check "a new dump replaces the old" says ' sl 5 ' ferry resolve "$(softib_gid 2)"
-check "but not what the SA has said" says ' sl 0 ' ferry resolve "$(softib_gid 1)"
-check "--verify tells of a wrong entry" \
-	refuses 'sl is 5, but the SA says 0' ferry resolve --verify "$(softib_gid 2)"
-softib_plug 1 0
-must await not sa_path 0 1
-softib_plug 1 1
-check "a dump from before a port's event is not believed" \
-	await logged 'cannot preload softib1/1: the fabric has changed since'
-check "so the SA is asked" says 'source sa' ferry resolve --dev softib1 "$(softib_gid 3)"
-softib_present 2 0
-: >"$ferryd_log"
-softib_present 2 1
-check "it is believed for a port that first comes up, as at boot" \
-	await logged 'preloaded [1-4] of 4 paths from softib2/1'
-must await sa_path 0 2 >/dev/null
-
 must start_python "$TMP/provider.log" acm.py provider "$TMP/provider.sock"
 provider=$!
 echo "silent $(softib_gid 1)" >"$TMP/hosts"
@@ -106,6 +73,7 @@ check "a path that it declines comes from the SA" \
 	says ' sl 0 .*source sa' ferry resolve "$(softib_gid 1)"
 check "so does one for which it gives another destination's" \
 	says "^$(softib_gid 2) .* sl 0 .*source sa" ferry resolve "$(softib_gid 2)"
+check "which ferryd logs" logged 'the kernel refused the answer'
 check "it gives a name" reaches 2 outside
 check "and an address" reaches 2 198.51.100.7
 check "while it is silent the next provider answers" reaches 1 silent
@@ -114,3 +82,34 @@ stop_process "$provider"
 must ferry path flush
 check "with it dead, paths come from the SA" says 'source sa' ferry resolve "$(softib_gid 3)"
 check "and the doctor names it" says 'warning.*external provider: .*provider.sock' ferry doctor
+
+configure '[[provider]]' 'type = "routes"' 'file = "routes"' '[[provider]]' 'type = "nodes"'
+must ferry path flush
+dump_routes 0 >"$TMP/routes"
+check "a dump is preloaded, with no request to the SA" asks_sa 0 ferryd_reload
+check "each port has its block" counter_is path_entries = 16
+check "a preloaded path is a hit" asks_sa 0 says 'source cache' ferry resolve "$(softib_gid 1)"
+check "it equals the SA's, P_Key and lifetime included" \
+	asks_sa 1 says verified ferry resolve --verify "$(softib_gid 1)"
+dump_routes 5 >"$TMP/routes"
+must ferryd_reload
+check "a new dump replaces the old" says ' sl 5 ' ferry resolve "$(softib_gid 2)"
+check "but not what the SA has said" says ' sl 0 ' ferry resolve "$(softib_gid 1)"
+check "--verify tells of a wrong entry" \
+	refuses 'sl is 5, but the SA says 0' ferry resolve --verify "$(softib_gid 2)"
+
+must reaches 1 node1
+softib_plug 1 0
+describe_node 1 'renamed HCA-1'
+must await not sa_path 0 1
+softib_plug 1 1
+check "a dump from before a port's event is not believed" \
+	await logged 'cannot preload softib1/1: the fabric has changed since'
+check "so the SA is asked" says 'source sa' ferry resolve --dev softib1 "$(softib_gid 3)"
+check "a node that joins is found by its name" await reaches 1 renamed
+softib_present 2 0
+must await not sa_path 0 2
+: >"$ferryd_log"
+softib_present 2 1
+check "it is believed for a port that first comes up, as at boot" \
+	await logged 'preloaded [1-4] of 4 paths from softib2/1'
