@@ -95,8 +95,11 @@ exports! {
 
     fn ferry_channel_peer(handle, info: *mut ferry_peer_info) -> c_int {
         status(|| {
-            // SAFETY: The caller has set the size, if it passes anything.
-            let size = if info.is_null() { 0 } else { unsafe { (*info).size } };
+            if info.is_null() {
+                return Err(EINVAL);
+            }
+            // SAFETY: The caller has set the size.
+            let size = unsafe { (*info).size };
             if size < size_of::<ferry_peer_info>() {
                 return Err(EINVAL);
             }
