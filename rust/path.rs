@@ -16,8 +16,10 @@ mod call;
 mod engine;
 mod entry;
 mod events;
+mod hit;
 mod multicast;
 mod port;
+mod port_view;
 mod probe;
 mod query;
 mod realm;
@@ -35,10 +37,11 @@ pub(crate) use self::{
     events::{Audience, Event, EventKind, Feed, Lost},
     multicast::Membership,
     port::Subscription,
+    port_view::PortView,
     query::{Freshness, Path, Query, Question, Source, Subject},
     resolver::{Inquiry, Resolver, Topic, Verdict},
     ticket::{Answer, Asked, Errand},
-    view::{PortView, View},
+    view::View,
 };
 pub(crate) use crate::proto::path::{dest::Dest, key::Hints};
 
@@ -211,7 +214,6 @@ impl Service {
     }
 
     /// Answers from the cache, or fails with `EAGAIN`. Any context.
-    #[inline(always)]
     pub(crate) fn lookup(self: &Arc<Self>, query: &Query) -> Result<Path> {
         let guard = rcu::read_lock();
         let walk = Walk::new(self, &guard);
@@ -226,17 +228,10 @@ impl Service {
                 }
                 Ok(path)
             }
-            Err(stop) => Err(Self::missed(&walk, stop)),
-        }
-    }
-
-    #[cold]
-    fn missed(walk: &Walk<'_>, stop: Stop) -> Error {
-        match stop {
-            Stop::Failed(error) if walk.view.is_settled() => error,
-            _ => {
+            Err(Stop::Failed(error)) if walk.view.is_settled() => Err(error),
+            Err(_) => {
                 stats::PATH_MISSES.inc();
-                EAGAIN
+                Err(EAGAIN)
             }
         }
     }

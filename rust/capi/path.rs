@@ -129,6 +129,41 @@ unsafe extern "C" fn ferry_path_lookup(
     path: *mut ferry_path,
 ) -> c_int {
     // SAFETY: The caller passes a valid query and room for a path, and holds the module.
+    unsafe {
+        // The general case is out of line, so that this one can keep the query in registers.
+        if checked_size(path).is_ok() && is_plain(query) {
+            if let Some(hit) = read_query(query)
+                .ok()
+                .and_then(|it| services().path.plain_hit(&it))
+            {
+                write_path(path, &hit);
+                return 0;
+            }
+        }
+        lookup(query, path)
+    }
+}
+
+/// Whether it is for a GID, and of the size that this module knows.
+///
+/// # Safety
+///
+/// As for [`read_query`].
+#[inline(always)]
+unsafe fn is_plain(raw: *const ferry_path_query) -> bool {
+    // SAFETY: By the contract, and the size is checked first.
+    unsafe {
+        checked_size(raw) == Ok(size_of::<ferry_path_query>())
+            && (*raw).dest.type_ == bindings::FERRY_DEST_GID
+    }
+}
+
+/// # Safety
+///
+/// As for [`ferry_path_lookup`].
+#[inline(never)]
+unsafe fn lookup(query: *const ferry_path_query, path: *mut ferry_path) -> c_int {
+    // SAFETY: By the contract.
     status(|| unsafe {
         checked_size(path)?;
         write_path(path, &services().path.lookup(&read_query(query)?)?);

@@ -2,10 +2,11 @@
 
 //! The context of C callbacks that are passed none.
 
+use super::once::ReadOnce;
 use core::{marker::PhantomData, ptr};
 use kernel::{
     prelude::*,
-    sync::atomic::{Acquire, Atomic, Full, Release},
+    sync::atomic::{Atomic, Full, Release},
 };
 
 /// A place for one `T`.
@@ -37,7 +38,7 @@ impl<T: Sync> Global<T> {
     #[inline]
     pub(crate) unsafe fn get(&self) -> &T {
         // SAFETY: By the invariant and the contract.
-        unsafe { &*self.0.load(Acquire).cast() }
+        unsafe { &*self.0.read_once().cast() }
     }
 }
 

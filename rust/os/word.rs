@@ -2,8 +2,10 @@
 
 //! The atomic number that `proto` asks for.
 
+use super::once::ReadOnce;
 use crate::proto::path::ledger;
-use kernel::sync::atomic::{Acquire, Atomic, Full, Relaxed};
+use core::sync::atomic::{fence, Ordering};
+use kernel::sync::atomic::{Atomic, Full, Relaxed};
 
 pub(crate) struct Word(Atomic<u64>);
 
@@ -16,7 +18,9 @@ impl Default for Word {
 impl ledger::Word for Word {
     #[inline]
     fn get(&self) -> u64 {
-        self.0.load(Acquire)
+        let value = self.0.read_once();
+        fence(Ordering::Acquire);
+        value
     }
 
     fn update(&self, change: impl Fn(u64) -> u64) -> u64 {

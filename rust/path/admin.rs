@@ -85,17 +85,7 @@ impl Service {
         // They tell the entries for one destination apart.
         record.set_service_id(key.hints().service_id.unwrap_or(0));
         record.set_qos_class(key.hints().qos_class.unwrap_or(record.qos_class()));
-        Some(Path {
-            record,
-            device: port.device.id(),
-            port: port.number,
-            ifindex: entry.hop.ifindex,
-            ipoib: None,
-            wire: port.wire,
-            source: entry.source,
-            stale,
-            expires: entry.expires,
-        })
+        Some(port.path(record, entry, entry.source, stale))
     }
 
     /// Passes `visit` the cached paths until it fails, going on from `cursor`, which starts at 0.

@@ -5,7 +5,7 @@
 use super::{new_marks, Event, EventKind, Hints, Mark, Service};
 use crate::{
     bindings,
-    os::{net::NetId, time::now_ms, word::Word},
+    os::{net::NetId, once::ReadOnce, time::now_ms, word::Word},
     proto::path::{
         key::Key,
         ledger::PortLedger,
@@ -133,7 +133,7 @@ impl Port {
 
     #[inline]
     pub(super) fn has(&self, it: Trait) -> bool {
-        self.traits.load(Relaxed) & it as u32 != 0
+        self.traits.read_once() & it as u32 != 0
     }
 
     /// Returns whether that is a change.
@@ -203,7 +203,7 @@ impl Port {
     }
 
     /// Puts into `record` what the SA would copy from `hints`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn echo(&self, hints: &Hints, record: &mut PathRecord) {
         if let Some(id) = hints
             .service_id

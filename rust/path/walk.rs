@@ -5,7 +5,7 @@
 use super::{
     entry::{Alias, Entry, Finding, Node, GIVEN_TO_STOCK, HOT},
     port::{Recheck, Trait},
-    view::{as_seen_from, View},
+    view::View,
     Freshness, Path, PortView, Query, Readable, Service, Source, Subject, Topic,
 };
 use crate::{
@@ -99,7 +99,6 @@ impl<'a> Walk<'a> {
         &self.service.readable.0
     }
 
-    #[inline(always)]
     pub(super) fn path(&self, query: &Query) -> Result<Path, Stop> {
         match query.subject {
             Subject::Gid(dgid) => self.to_gid(query, dgid),
@@ -108,7 +107,6 @@ impl<'a> Walk<'a> {
         }
     }
 
-    #[inline(always)]
     fn find(
         &self,
         key: &Key,
@@ -141,7 +139,6 @@ impl<'a> Walk<'a> {
         })
     }
 
-    #[inline(always)]
     fn to_gid(&self, query: &Query, dgid: Gid) -> Result<Path, Stop> {
         match self.on_infiniband(query, dgid, false) {
             Some(result) => result,
@@ -150,48 +147,37 @@ impl<'a> Walk<'a> {
     }
 
     /// What is on no local subnet is an IP address, or else is behind an InfiniBand router.
-    #[inline(never)]
     fn to_foreign_gid(&self, query: &Query, dgid: Gid) -> Result<Path, Stop> {
         match self.to_address(query, dgid) {
-            Err(Stop::Failed(error)) if error == ENETUNREACH && dgid.to_ip().is_ipv6() => {
-                self.behind_router(query, dgid).unwrap_or(Err(error.into()))
-            }
+            Err(Stop::Failed(error)) if error == ENETUNREACH && dgid.to_ip().is_ipv6() => self
+                .on_infiniband(query, dgid, true)
+                .unwrap_or(Err(error.into())),
             result => result,
         }
     }
 
-    #[inline(never)]
-    fn behind_router(&self, query: &Query, dgid: Gid) -> Option<Result<Path, Stop>> {
-        self.on_infiniband(query, dgid, true)
-    }
-
     /// `None` if no InfiniBand port is in question.
-    #[inline(always)]
     fn on_infiniband(
         &self,
         query: &Query,
         dgid: Gid,
         anywhere: bool,
     ) -> Option<Result<Path, Stop>> {
-        let chosen = anywhere || query.device.is_some() || !query.sgid.is_zero();
         let mut best = None;
-        for port in self.view.ports() {
-            let is_candidate = port.suits(query)
-                && port.wire == Wire::InfiniBand
-                && (query.sgid.is_zero() || port.state.gids.contains(&query.sgid))
-                && (chosen || port.is_near(&dgid));
-            if is_candidate {
-                match self.through(port, query, dgid) {
-                    Ok(path) => return Some(Ok(path)),
-                    Err(stop) => best = Some(self.more_hopeful(best, stop)),
-                }
+        for port in self
+            .view
+            .ports()
+            .filter(|port| port.may_reach(query, &dgid, anywhere))
+        {
+            match self.through(port, query, dgid) {
+                Ok(path) => return Some(Ok(path)),
+                Err(stop) => best = Some(self.more_hopeful(best, stop)),
             }
         }
         best.map(Err)
     }
 
     /// Prefers the first port that has yet to ask an SA that answers.
-    #[cold]
     fn more_hopeful(&self, first: Option<Stop>, second: Stop) -> Stop {
         let is_silent = |key: &Key| {
             let port = key.sa_port().and_then(|serial| self.view.port(serial));
@@ -205,19 +191,8 @@ impl<'a> Walk<'a> {
         }
     }
 
-    #[inline(always)]
     fn through(&self, port: &PortView, query: &Query, dgid: Gid) -> Result<Path, Stop> {
-        let sgid = match port.state.gids.first() {
-            Some(first) if port.state.active && query.sgid.is_zero() => *first,
-            Some(_) if port.state.active => query.sgid,
-            _ => return Err(ENETDOWN.into()),
-        };
-        let dgid = as_seen_from(&sgid, dgid);
-        let pkey = port.partition(query.pkey).ok_or(EADDRNOTAVAIL)?;
-        let mut key = Key::path(port.serial, sgid, dgid, pkey);
-        if !port.has(Trait::QosOff) {
-            key = key.with_hints(&query.hints);
-        }
+        let key = port.key_for(query, dgid)?;
         let found = match self.find_path(port, &key, query.freshness) {
             Some(found) if !query.reversible || is_reversible(found.entry) => found,
             found => self.find_other_path(port, key, query, found.is_some())?,
@@ -225,15 +200,9 @@ impl<'a> Walk<'a> {
         let Finding::InfiniBand(details) = found.entry.finding else {
             return Err(found.entry.error().err().unwrap_or(EIO).into());
         };
-        let mut record = PathRecord::from_parts(dgid, sgid, details);
-        if query.pkey != 0 {
-            record.set_pkey(query.pkey);
-        }
-        port.echo(&query.hints, &mut record);
-        Ok(self.finish(port, record, found))
+        Ok(self.finish(port, port.record_for(query, &key, details), found))
     }
 
-    #[inline(always)]
     fn find_path(&self, port: &PortView, key: &Key, freshness: Freshness) -> Option<Found<'a>> {
         let accepts = |age| match age {
             _ if freshness == Freshness::Fabric => false,
@@ -250,7 +219,6 @@ impl<'a> Walk<'a> {
     }
 
     /// For when there is no entry for `key`, or one that is `irreversible` and must not be.
-    #[cold]
     fn find_other_path(
         &self,
         port: &PortView,
@@ -309,19 +277,8 @@ impl<'a> Walk<'a> {
             })
     }
 
-    #[inline(always)]
     fn finish(&self, port: &PortView, record: PathRecord, found: Found<'_>) -> Path {
-        Path {
-            record,
-            device: port.device.id(),
-            port: port.number,
-            ifindex: found.entry.hop.ifindex,
-            ipoib: None,
-            wire: port.wire,
-            source: self.source.get(),
-            stale: found.stale,
-            expires: found.entry.expires,
-        }
+        port.path(record, found.entry, self.source.get(), found.stale)
     }
 
     /// Fails if no port suits the query.
@@ -350,7 +307,6 @@ impl<'a> Walk<'a> {
         self.find(key, standing, |age| age == Age::Fresh && !skip_cache)
     }
 
-    #[inline(never)]
     fn to_address(&self, query: &Query, address: Gid) -> Result<Path, Stop> {
         let scope = self.scope(query)?;
         let ip = address.to_ip();
@@ -376,7 +332,7 @@ impl<'a> Walk<'a> {
             Finding::Gid(alias) => {
                 let query = self.narrowed(query, &alias);
                 let path = self
-                    .behind_router(&query, alias.dgid)
+                    .on_infiniband(&query, alias.dgid, true)
                     .unwrap_or(Err(ENETUNREACH.into()))?;
                 let by_ipoib = found.entry.source == Source::Neighbour
                     && (alias.pkey ^ path.record.pkey()) & PARTITION == 0;
@@ -396,7 +352,6 @@ impl<'a> Walk<'a> {
         })
     }
 
-    #[inline(never)]
     fn to_name(&self, query: &Query, digest: [Gid; 2]) -> Result<Path, Stop> {
         let found = self.find_name(query, digest)?;
         let path = match found.entry.finding {
@@ -442,7 +397,6 @@ impl<'a> Walk<'a> {
     }
 
     /// Follows a walk whose path goes to a stock ULP. One that asks again may have seen it fail.
-    #[inline(never)]
     pub(super) fn note_stock_use(&self, service: &Arc<Service>) {
         let Some(node) = self
             .node

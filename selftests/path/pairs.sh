@@ -34,6 +34,17 @@ all_match() {
 	done
 }
 
+hit_all() {
+	local to
+
+	for to in {0..14}; do path 1 "$to" via=lookup; done
+}
+
+renewed_by_table() {
+	setting path_ttl_ms 8000 && says 16 warm dev=softib1 && sa_reset && hit_all &&
+		await softib_is 1 sa_path_tables -ge 1 && prints 0 sa_count 1 path_gets
+}
+
 must softib_up 15
 must ferry_up
 for ca in {0..14}; do consult "$ca"; done
@@ -48,3 +59,4 @@ check "and gives the same records" costs 0 all_match $from_cache via=lookup
 check "also to stock ULPs with any service ID" costs 0 \
 	finds "dlid=$(softib_lid 9)" 3 9 via=ib_sa service=0x1060050 qos=3 pkey=0xffff reversible=1
 check "the list has them all" prints $((15 * 16)) grep -c 'source sa' <(ferry path list)
+scenario "many paths in use are renewed by one table" renewed_by_table
