@@ -73,7 +73,7 @@ uncached() { fails EAGAIN "$@" via=lookup; }
 costs() {
 	local before
 
-	before=$(sa_count) && "${@:2}" && equal "requests=$(($(sa_count) - before))" "requests=$1"
+	before=$(sa_count '*') && "${@:2}" && equal "requests=$(($(sa_count '*') - before))" "requests=$1"
 }
 
 # counter NAME

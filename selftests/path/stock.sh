@@ -19,7 +19,7 @@ mixed_users_share_a_request() {
 	requests=$(counter sa_requests) && back=$(counter stock_handed_back) && sa_reset &&
 		tell start dev=softib1 "to=${gids[2]}" via=mix count=999 && says "999 found" finish &&
 		counter_is sa_requests -le $((requests + 2)) &&
-		equal "$(sa_count)" $((1 + $(counter stock_handed_back) - back))
+		equal "$(sa_count '*')" $((1 + $(counter stock_handed_back) - back))
 }
 
 burst_succeeds() {

@@ -66,8 +66,8 @@ static int stop(void)
 
 static ssize_t run_write(struct file *file, const char __user *user, size_t size, loff_t *at)
 {
-	struct ib_client finder = { .name = KBUILD_MODNAME, .add = find_device };
 	char *line __free(kfree) = memdup_user_nul(user, size);
+	struct ib_client finder = { .name = KBUILD_MODNAME, .add = find_device };
 	struct task_struct *started;
 	char gid[INET6_ADDRSTRLEN];
 
