@@ -120,8 +120,8 @@ iwarp() {
 # The veth goes only when nothing holds its namespace.
 namespace_is_let_go() {
 	add_netns brief && add_veth brief veth_x 10.5.0.1/24 '' veth_y 10.5.0.2/24 &&
-		netns=brief says -ENETUNREACH ask to=10.5.0.2 && remove_netns brief &&
-		await not ip link show veth_y
+		hold_netns brief && netns=brief says -ENETUNREACH ask to=10.5.0.2 &&
+		release_netns brief && remove_netns brief && await not ip link show veth_y
 }
 
 group() {
@@ -132,25 +132,27 @@ group() {
 		says -EINVAL join dev=rxe_l0 to=10.0.0.2
 }
 
-afresh() { in_netns left ferry path flush && "$@"; }
+forget_paths() { in_netns left ferry path flush; }
 
 must rxe_pair
 must rxe_link 1
 must ferry_up
+must hold_netns left
+must hold_netns right
 netns=left
 
-scenario "a neighbour's record is rdma_cm's, and is cached" afresh neighbour
-scenario "IPv6, global and link-local" afresh ipv6
-scenario "a VLAN" afresh vlan
-scenario "a gateway, as its MAC address and the routes change" afresh gateway
-scenario "a next-hop object is replaced" afresh next_hop_object
-scenario "a peer's MAC address changes, and no other path goes" afresh mac_changes
-scenario "the MTU changes" afresh mtu_changes
-scenario "a source or a device can be chosen" afresh sources
-scenario "a neighbour that does not answer has no path" afresh silent_neighbour
-scenario "namespaces have their own paths" afresh namespaces_are_apart
-scenario "a link goes down and up" afresh link_goes_down
-scenario "an IP group is joined, and again after the link was down" afresh group
-scenario "a device goes with queries pending, and comes back" afresh device_goes
-scenario "iWARP needs only a route" afresh iwarp
-scenario "the cache does not hold a namespace" afresh namespace_is_let_go
+scenario "a neighbour's record is rdma_cm's, and is cached" neighbour
+scenario "IPv6, global and link-local" ipv6
+scenario "a VLAN" vlan
+scenario "a gateway, as its MAC address and the routes change" gateway
+scenario "a next-hop object is replaced" next_hop_object
+scenario "a peer's MAC address changes, and no other path goes" mac_changes
+scenario "the MTU changes" mtu_changes
+scenario "a source or a device can be chosen" sources
+scenario "a neighbour that does not answer has no path" silent_neighbour
+scenario "namespaces have their own paths" namespaces_are_apart
+scenario "a link goes down and up" link_goes_down
+scenario "an IP group is joined, and again after the link was down" group
+scenario "a device goes with queries pending, and comes back" device_goes
+scenario "iWARP needs only a route" iwarp
+scenario "the cache does not hold a namespace" namespace_is_let_go

@@ -10,8 +10,9 @@
 . "$SELFTESTS/softib/lib.sh"
 
 asker=/sys/kernel/debug/ferry_asker
-# The namespace in which the ULP is told what to do.
+# The namespace in which the ULP asks.
 netns=
+declare -A netns_holders=()
 from_cache=1 from_resolver=2 from_sa=3 from_neighbour=4 from_route=5
 gids=()
 for ca in {0..14}; do printf -v "gids[ca]" 'fe80::200:0:0:%x01' $((ca + 1)); done
@@ -33,13 +34,26 @@ sa_has_met_all() {
 	ports=$(ferry port list) && ! grep 'infiniband active' <<<"$ports" | grep -qv 'notices active qos o[nf]*$'
 }
 
-# tell VERB [KEY=VALUE...]: leaves the ULP's output in $said.
+# tell VERB [KEY=VALUE...]: leaves the ULP's output in $said. It starts no process,
+# which is what a slow guest is slowest at.
 tell() {
-	if [ -z "$netns" ]; then
-		echo "$*" >$asker/command
-	else
-		in_netns "$netns" dd of=$asker/command status=none <<<"$*"
-	fi && said=$(<$asker/output)
+	echo "$*${netns:+ net=${netns_holders[$netns]}}" >$asker/command || return
+	IFS= read -r -d '' said <$asker/output
+	said=${said%$'\n'}
+}
+
+# hold_netns NETNS: lets $netns name it.
+hold_netns() {
+	local fd
+
+	exec {fd}<"/run/netns/$1" && netns_holders[$1]=$fd && defer release_netns "$1"
+}
+
+release_netns() {
+	local fd=${netns_holders[$1]:-}
+
+	unset "netns_holders[$1]"
+	[ -z "$fd" ] || exec {fd}<&-
 }
 
 # says TEXT VERB [KEY=VALUE...]
@@ -103,9 +117,11 @@ port_shows() { matches "$(ferry port list --dev "$1")" "$2"; }
 
 paused() { sm_pause "$1" && defer sm_resume "$1"; }
 
+forget_paths() { ferry path flush; }
+
 start_afresh() {
 	[ ! -d "$softib_controls" ] || softib_faults_clear
-	tell stop count=8 && tell clear && ferry path flush
+	tell stop count=8 && tell clear && forget_paths
 }
 
 # scenario TITLE FUNCTION: with an empty cache. What it defers is undone after it.

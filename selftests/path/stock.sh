@@ -118,6 +118,7 @@ scenario "what fails, fails as without Ferry" failures_are_the_sas
 scenario "checks of repeated queries are rate-limited" checks_are_rate_limited
 must ipoib_up 1
 must ipoib_up 2
+must hold_netns ib1
 scenario "IPoIB starts and restarts with no request for a path" ipoib_needs_no_request
 scenario "rdma_cm over IPoIB gets Ferry's record, with no request" rdma_cm_needs_no_request
 scenario "the resolver answers the RDMA core's question about an address" \

@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # The ib_client follows devices in every namespace, and the commands say what is wrong.
+# kernels: stock
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"

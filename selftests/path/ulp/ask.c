@@ -106,7 +106,7 @@ static int ask_rdma_cm(struct question *question)
 	rdma_gid2ip((struct sockaddr *)&to, &dgid);
 	rdma_gid2ip((struct sockaddr *)&from, &query->sgid);
 	init_completion(&wait.done);
-	id = rdma_create_id(query->net, on_cm_event, &wait, RDMA_PS_TCP, IB_QPT_RC);
+	id = rdma_create_id(query->net ?: &init_net, on_cm_event, &wait, RDMA_PS_TCP, IB_QPT_RC);
 	if (IS_ERR(id))
 		return PTR_ERR(id);
 	err = cm_step(&wait, rdma_resolve_addr(id, rdma_is_zero_gid(&query->sgid) ? NULL : (void *)&from,

@@ -59,6 +59,7 @@ enum stream { OUTPUT, LOG };
 extern struct ib_sa_client asker_sa_client;
 
 __printf(2, 3) void asker_print(enum stream stream, const char *format, ...);
+const char *asker_error_name(int error);
 void asker_print_path(enum stream stream, int status, const struct ferry_path *path);
 
 void question_init(struct question *question, const struct command *command);

@@ -64,7 +64,7 @@ int verb_finish(const struct command *command)
 				count++;
 			}
 		if (questions[i].status)
-			asker_print(OUTPUT, "%u %pe\n", count, ERR_PTR(questions[i].status));
+			asker_print(OUTPUT, "%u %s\n", count, asker_error_name(questions[i].status));
 		else
 			asker_print(OUTPUT, "%u found\n", count);
 	}

@@ -53,7 +53,7 @@ int verb_subscribe(const struct command *command)
 static void on_membership(int status, const struct ib_sa_mcmember_rec *rec, void *context)
 {
 	if (status)
-		asker_print(LOG, "group %pe\n", ERR_PTR(status));
+		asker_print(LOG, "group %s\n", asker_error_name(status));
 	else
 		asker_print(LOG, "group %pI6c member=%pI6c mlid=%#x mtu=%u\n", &rec->mgid,
 			    &rec->port_gid, be16_to_cpu(rec->mlid), rec->mtu);

@@ -4,7 +4,6 @@
  */
 #include <linux/debugfs.h>
 #include <linux/module.h>
-#include <linux/nsproxy.h>
 #include <linux/seq_buf.h>
 #include <rdma/ib_addr.h>
 
@@ -30,6 +29,22 @@ void asker_print(enum stream stream, const char *format, ...)
 	seq_buf_puts(&streams[stream], line);
 }
 
+/* Not every kernel has CONFIG_SYMBOLIC_ERRNAME. */
+const char *asker_error_name(int error)
+{
+#define NAME(code) [code] = "-" #code
+	static const char *const names[] = {
+		NAME(EADDRNOTAVAIL), NAME(EAGAIN), NAME(EBUSY), NAME(ECANCELED),
+		NAME(EHOSTUNREACH), NAME(EINTR), NAME(EINVAL), NAME(EIO), NAME(ENETDOWN),
+		NAME(ENETRESET), NAME(ENETUNREACH), NAME(ENODEV), NAME(ENOENT), NAME(ENOMEM),
+		NAME(EOPNOTSUPP), NAME(ESRCH), NAME(ETIMEDOUT),
+	};
+#undef NAME
+	unsigned int code = -error;
+
+	return code < ARRAY_SIZE(names) && names[code] ? names[code] : "-unexpected";
+}
+
 /* The record as saquery prints it, and after a bar what Ferry adds. */
 void asker_print_path(enum stream stream, int status, const struct ferry_path *path)
 {
@@ -37,7 +52,7 @@ void asker_print_path(enum stream stream, int status, const struct ferry_path *p
 	bool is_roce;
 
 	if (status) {
-		asker_print(stream, "%pe\n", ERR_PTR(status));
+		asker_print(stream, "%s\n", asker_error_name(status));
 		return;
 	}
 	rec = &path->rec;
@@ -103,6 +118,22 @@ static int parse_gid(const char *value, union ib_gid *gid)
 	return err;
 }
 
+/* The value is a file descriptor, by which the script holds the namespace. */
+static int parse_net(const char *value, struct ferry_path_query *query)
+{
+	struct net *net;
+	int fd;
+
+	if (kstrtoint(value, 0, &fd))
+		return -EINVAL;
+	net = get_net_ns_by_fd(fd);
+	if (IS_ERR(net))
+		return PTR_ERR(net);
+	query->net = net;
+	put_net(net);
+	return 0;
+}
+
 static int parse_pair(const char *key, const char *value, struct command *command)
 {
 	static const char *const vias[] = {
@@ -118,6 +149,8 @@ static int parse_pair(const char *key, const char *value, struct command *comman
 		return parse_gid(value, &query->sgid);
 	if (!strcmp(key, "dev"))
 		return parse_device(value, query);
+	if (!strcmp(key, "net"))
+		return parse_net(value, query);
 	if (!strcmp(key, "pkey"))
 		return kstrtou16(value, 0, &query->pkey);
 	if (!strcmp(key, "service"))
@@ -172,7 +205,7 @@ static ssize_t command_write(struct file *file, const char __user *user, size_t 
 {
 	char *line __free(kfree) = memdup_user_nul(user, size);
 	struct command command = {
-		.query = { .size = sizeof(command.query), .net = current->nsproxy->net_ns },
+		.query = { .size = sizeof(command.query) },
 		.via = VIA_SYNC,
 		.timeout_ms = 60000,
 		.count = 1,
