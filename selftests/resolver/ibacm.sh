@@ -18,18 +18,18 @@ must add_rdma '' rxe rxe_a veth_a
 must modprobe rdma_ucm
 
 must ib_acme -O ibacm_opts.cfg -D "$TMP"
-printf '%s\n' 'addr_preload acm_hosts' "addr_data_file $TMP/ibacm_hosts.data" >>"$TMP/opts"
-sed -i -e '/^addr_preload/d' -e "\$r $TMP/opts" "$TMP/ibacm_opts.cfg"
+sed -i 's/^addr_preload.*/addr_preload acm_hosts/' "$TMP/ibacm_opts.cfg"
 printf '%s\n' "alpha $(softib_gid 1)" "beta $(softib_gid 2)" "gamma $(softib_gid 3)" \
 	"192.0.2.2 $(softib_gid 1)" >"$TMP/ibacm_hosts.data"
 printf '%s\n' 'me softib0 1 default' 'me-too softib2 1 ffff' >"$TMP/ibacm_addr.cfg"
-configure
+configure 'log-level = "info"'
 must ferryd_start
 
 # acme_reaches FROM TO ARGUMENT...
 acme_reaches() {
-	local gids="dgid: $(softib_gid "$2").*sgid: $(softib_gid "$1")"
+	local gids
 
+	gids="dgid: $(softib_gid "$2").*sgid: $(softib_gid "$1")"
 	says "$gids.*dlid: $(softib_lid "$2").*slid: $(softib_lid "$1")" ib_acme "${@:3}"
 }
 acme_fails() { matches "$(ib_acme "${@:2}" 2>&1)" "failed: $1"; }

@@ -84,7 +84,7 @@ counter() { [[ $'\n'$(ferry stats "${@:2}") =~ $'\n'$1\ ([0-9]+) ]] && echo "${B
 counter_is() { test "$(counter "$1" "${@:4}")" "$2" "$3"; }
 
 # asks_sa COUNT COMMAND...: it succeeds, and the SA gets that many path requests.
-asks_sa() { sa_reset && "${@:2}" && equal "$(sa_count)" "$1"; }
+asks_sa() { sa_reset && "${@:2}" && equal "$(sa_count '')" "$1"; }
 
 # as_user UID[:GROUP,...] COMMAND...
 as_user() {
