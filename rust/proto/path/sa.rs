@@ -133,7 +133,7 @@ pub fn has_qos(reply: &Mad) -> bool {
 pub fn subscription_request(subscribe: bool) -> Mad {
     const ALL: [u8; 2] = [0xff; 2];
     /// Reports go to queue pair 1, and are answered within about two seconds.
-    const QPN_AND_TIME: u32 = 1 << 8 | 19;
+    const QPN_AND_TIME: u32 = (1 << 8) | 19;
     const CLASS_MANAGER: u32 = 4;
     let mut info = [0; 36];
     put(&mut info, 16, &ALL);
