@@ -73,7 +73,7 @@ mod tests {
     #[test]
     fn each_kind_is_told_from_the_others() {
         assert!(Dest::parse(b"10.0.0.2") == Some(Dest::Ip([10, 0, 0, 2].into())));
-        let gid = Gid((0xfe80 << 112 | 0x201_u128).to_be_bytes());
+        let gid = Gid(((0xfe80 << 112) | 0x201_u128).to_be_bytes());
         assert!(Dest::parse(b"FE80::0201") == Some(Dest::Gid(gid)));
         assert!(Dest::parse(b"Node-1") == HostName::new(b"node-1").map(Dest::Name));
     }

@@ -24,7 +24,7 @@ fn marks(count: usize) -> Vec<Mark<Plain>> {
 }
 
 fn gid(number: usize) -> Gid {
-    Gid((0xfe80 << 112 | (number as u128) << 8).to_be_bytes())
+    Gid(((0xfe80 << 112) | ((number as u128) << 8)).to_be_bytes())
 }
 
 #[test]
