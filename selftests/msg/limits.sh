@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Each limit of the message service holds, and has its errno.
+# kernels: stock
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"

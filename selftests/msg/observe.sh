@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Counters, tracepoints and lists tell the admin what the message service did.
+# kernels: stock
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"

@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # The message service keeps its contracts on iWARP.
+# kernels: stock
 # timeout: 900
 
 # shellcheck source=selftests/lib.sh

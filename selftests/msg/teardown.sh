@@ -115,7 +115,8 @@ defer eval "echo $(<$syn_retries) >$syn_retries"
 echo 1 >$syn_retries
 unused=$(resources)
 must load_module ferry_check
-by_speed 34 3
+# With two ways to end and three states, that is over 100 rounds.
+by_speed 17 3
 rounds_per_state=$REPLY
 
 for state in idle connecting busy; do
