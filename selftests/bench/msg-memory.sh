@@ -29,7 +29,7 @@ measure() {
 	echo 'kmem:kmalloc kmem:kfree' >"$tracing/set_event"
 	for ((i = 1; i <= count; i++)); do must "$2" "$i"; done
 	: >"$tracing/set_event"
-	must prints 0 awk '$1 == "overrun:" { sum += $2 } END { print sum }' "$tracing"/per_cpu/*/stats
+	must not grep '^overrun: [1-9]' "$tracing"/per_cpu/*/stats
 	figure "msg.memory.$1_kib" $(($(held) / (2 * count * 1024)))
 }
 

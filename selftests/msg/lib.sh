@@ -123,6 +123,7 @@ audit_whole() {
 wire_use() { wire=$1 a=$1-a b=$1-b; }
 
 # wire_end NODE ADDRESS DEVICE [NETNS]
+# shellcheck disable=SC2034 # The tests use the arrays.
 wire_end() {
 	local fd
 

@@ -16,7 +16,7 @@ stats_read() {
 	local -n values=$1
 	local name value
 
-	# shellcheck disable=SC2034 # It refers to the caller's array.
+	# shellcheck disable=SC2004,SC2034 # It refers to the caller's array.
 	while read -r name value; do values[$name]=$value; done < <(ferry stats)
 }
 

@@ -139,7 +139,7 @@ close_full() {
 close_in_callback() {
 	local event
 
-	for event in recv get_buffer sent done writable signal; do
+	for event in recv get_buffer sent "done" writable signal; do
 		channel "$event" window=8192
 		busy "$event"
 		ulp "start $event.0 from=softirq len=4096 count=0; set $event.0 on=$event do=close every=3"
