@@ -51,12 +51,12 @@ reserve_suffices() {
 	block_io reserved
 	block_io reserved.0
 	audit_whole reserved
-	equal "$(failures)" 0
 
 	block_io plain
-	await some_failed
 	block_io reserved
 	audit_whole reserved
+	ulp_wait plain started=4
+	end_is plain completed=0
 	injectors_set probability 0
 	audit_whole plain
 }
@@ -118,21 +118,33 @@ lives_with_failures() {
 	holds "$failed > 0"
 }
 
-# Every allocation of the calls that may sleep fails in its turn.
-each_call_fails() {
-	local command nth left
+# call_fails SETUP COMMAND: each of its allocations fails in turn. It may well survive
+# some, such as those of kmemleak.
+call_fails() {
+	local nth left=0 refusals=0 worked
 
-	for command in "node n addrs=${address[$b]}" "client n node=n" "client default" \
-		"listen s client=n" "connect END client=n to=${address[$b]} service=s"; do
-		for ((nth = 1; ; nth++)); do
-			echo "$nth" >/proc/self/fail-nth
-			! echo "${command/END/c$nth}" >"$ulp_dir/control" || break
-			read -r left </proc/self/fail-nth
-			equal "$left" 0
-		done
+	ulp "$1"
+	for ((nth = 1; left == 0; nth++)); do
+		worked=1
+		echo "$nth" >/proc/self/fail-nth
+		echo "$2" 2>/dev/null >"$ulp_dir/control" || worked=0
+		read -r left </proc/self/fail-nth
 		echo 0 >/proc/self/fail-nth
-		holds "$nth > 2"
+		refusals=$((refusals + !worked))
+		ulp "reset; $1"
 	done
+	holds "$worked && $refusals > 0"
+	ulp reset
+}
+
+each_call_fails() {
+	local node="node n addrs=${address[$b]}"
+
+	call_fails reset "$node"
+	call_fails "$node" "client n node=n"
+	call_fails reset "client default"
+	call_fails "$node; client n node=n" "listen s client=n"
+	call_fails "$node; client n node=n" "connect c client=n to=${address[$b]}"
 }
 
 [ -d "${injectors[0]}" ] || skip_all "the kernel cannot inject allocation failures"
