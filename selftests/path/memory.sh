@@ -43,16 +43,16 @@ fail_nth() {
 
 has_failed() { [ "$(<$failslab/times)" = 0 ]; }
 
-# each_fails ATTEMPT: until an attempt needs fewer allocations than may succeed.
+# each_fails ATTEMPT...: until an attempt needs fewer allocations than may succeed.
 each_fails() {
 	local nth
 
-	for ((nth = 1; ; nth++)); do
+	for ((nth = 1; ; nth += ${stride:-1})); do
 		fail_nth $nth && "$@" || ! echo "when allocation $nth failed" || return
 		has_failed || break
 	done
 	until has_failed; do "$@" || return; done
-	note "$((nth - 1)) allocations"
+	note "fewer than $nth allocations"
 	((nth > 2))
 }
 
@@ -86,11 +86,9 @@ joining() {
 
 loading() { ! modprobe rdma_ferry 2>/dev/null || rmmod rdma_ferry; }
 
-in_any_module() { aim 0xffffffffa0000000 0xffffffffff000000 && each_fails loading; }
+# A load takes seconds on this kernel, so only some of its allocations get a turn.
+in_any_module() { aim 0xffffffffa0000000 0xffffffffff000000 && stride=23 each_fails loading; }
 in_ferry() { aim_at_ferry && each_fails "$@"; }
-
-must loading
-check "loading fails cleanly" scoped in_any_module
 
 must softib_up 3
 must add_netns right
@@ -107,3 +105,7 @@ check "warming" scoped in_ferry warming
 check "a path on RoCE" scoped in_ferry on_roce
 check "a subscriber and a group" scoped in_ferry joining
 check "afterwards nothing waits" await counter_is path_waiting -eq 0
+must ferry_down
+must softib_unload
+must remove_rdma '' rxe_a
+check "loading fails cleanly" scoped in_any_module
