@@ -80,6 +80,7 @@ impl Control {
 impl CloseListener for Control {
     fn socket_closed(&self, net: NetId, port_id: u32) {
         self.paths.detach(net, port_id);
-        self.take_pinger((net, port_id));
+        // Threads that have shared the socket may each have left one.
+        while self.take_pinger((net, port_id)).is_some() {}
     }
 }

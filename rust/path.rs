@@ -8,8 +8,8 @@
 //! lands. Events never wait for the engine. They leave marks in the ledgers of a [`port`] or a
 //! [`realm`], against which every walk checks what it finds.
 //!
-//! Mutexes nest in this order: the engine's, then the store's, a realm's resolver's or the RTNL.
-//! No call that a ULP makes takes the engine's.
+//! Mutexes nest in this order: the engine's, then the store's or a realm's resolver's. The engine
+//! never waits for the RTNL, which a ULP that waits for a path may hold.
 
 mod admin;
 mod call;
@@ -240,7 +240,8 @@ impl Service {
     pub(crate) fn failed(self: &Arc<Self>, device: DeviceId, port: u32, dgid: &Gid) {
         let guard = rcu::read_lock();
         if let Some(port) = self.readable.0.view.read(&guard).port_at(device, port) {
-            port.ledger.change_at(dgid, self.stamp());
+            port.ledger
+                .change_at(&port.own_form_of(*dgid), self.stamp());
             self.spread_news();
             self.publish(Event::at_gid(EventKind::PathFailed, port, *dgid));
         }

@@ -46,13 +46,12 @@ impl kernel::Module for Ferry {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         let paths = path::Running::start()?;
         let messages = msg::Service::new(paths.service())?;
-        let entry_points = capi::EntryPoints::open(paths.service(), messages)?;
         let responder = module_parameters::responder.value();
+        let responder = responder.then(|| control::Responder::start(paths.service()));
         Ok(Self {
-            _responder: responder
-                .then(|| control::Responder::start(paths.service()))
-                .transpose()?,
-            _entry_points: entry_points,
+            _responder: responder.transpose()?,
+            // Last, since a dump that has begun would outlive a module that then failed to load.
+            _entry_points: capi::EntryPoints::open(paths.service(), messages)?,
             _paths: paths,
         })
     }

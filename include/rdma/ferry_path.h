@@ -216,7 +216,8 @@ bool ferry_path_cancel(u64 id);
  * @timeout_ms: Give up after this long; 0 for 10 seconds.
  * @path: Filled in. Set @path->size first.
  *
- * Context: Process.
+ * Context: Process. Under the RTNL, a namespace's first question about an IP
+ * address can only time out.
  * Return: 0, an error of the path service, or -EINTR on a fatal signal.
  */
 int ferry_path_resolve_sync(const struct ferry_path_query *query,
@@ -400,7 +401,7 @@ struct ferry_mcast_attr {
  * The port's membership is shared with every other user of the group on this
  * node. Attaching queue pairs is the caller's business.
  *
- * Context: Process.
+ * Context: Process; on RoCE, not under the RTNL.
  * Return: The membership, or an ERR_PTR(): -EINVAL, -ENODEV, -ENOMEM, or
  * -EOPNOTSUPP on iWARP.
  */
@@ -413,7 +414,7 @@ struct ferry_mcast *ferry_mcast_join(const struct ferry_mcast_attr *attr);
  * On return its callback is not running, unless it is the caller, and will not
  * run.
  *
- * Context: Process.
+ * Context: Process; on RoCE, not under the RTNL.
  */
 void ferry_mcast_leave(struct ferry_mcast *mcast);
 

@@ -4,7 +4,7 @@
 
 use super::{
     echo::{self, OwnClient},
-    paths, peers, Control,
+    paths, peers, Control, WAIT_MAX_MS,
 };
 use crate::{
     bindings as c,
@@ -143,9 +143,11 @@ impl Control {
         timeout_ms: u32,
     ) -> Result<Arc<Pinger>> {
         let socket = (request.net.id(), request.port_id());
-        let pinger = match self.take_pinger(socket).filter(|it| it.target == target) {
-            Some(pinger) => pinger,
-            None => {
+        let pinger = match self.take_pinger(socket) {
+            Some(pinger) if pinger.target == target => pinger,
+            other => {
+                // Unloading could no longer reach a thread that waits on it.
+                other.inspect(|other| other.interrupt());
                 let own = OwnClient::new(&self.messages, b"ferry.ping", &request.net)?;
                 let progress = Arc::pin_init(new_spinlock!(Progress::default()), GFP_KERNEL)?;
                 let catcher = KBox::new(Catcher(progress.clone()), GFP_KERNEL)?;
@@ -187,7 +189,7 @@ impl Control {
             return Err(request.refuse(EMSGSIZE, c"a ping has at most 4096 bytes"));
         }
         let timeout_ms = Some(request.timeout_ms(c::FERRY_A_PEER_TIMEOUT_MS)).filter(|&ms| ms != 0);
-        let timeout_ms = timeout_ms.unwrap_or(TIMEOUT_MS);
+        let timeout_ms = timeout_ms.unwrap_or(TIMEOUT_MS).min(WAIT_MAX_MS / 2);
         let pinger = self.pinger(request, target, timeout_ms)?;
         let round_trip = pinger.ping(size, timeout_ms).map_err(|error| {
             // A late answer must not pass for the next.

@@ -7,7 +7,6 @@
 
 use crate::bindings;
 use kernel::{
-    error::to_result,
     prelude::*,
     sync::{atomic::Full, barrier},
 };
@@ -28,15 +27,6 @@ fn key<T>(address: *const T) -> *mut c_void {
 pub(crate) fn until<T, F: FnMut() -> bool>(address: *const T, mut done: F) {
     // SAFETY: The helper passes `done` to `evaluate` only, and only before it returns.
     unsafe { bindings::wait_var_event(key(address), Some(evaluate::<F>), (&raw mut done).cast()) }
-}
-
-/// Sleeps until `done` holds, or fails with `EINTR` on a fatal signal.
-pub(crate) fn until_killed<T, F: FnMut() -> bool>(address: *const T, mut done: F) -> Result {
-    // SAFETY: The helper passes `done` to `evaluate` only, and only before it returns.
-    to_result(unsafe {
-        bindings::wait_var_event_killable(key(address), Some(evaluate::<F>), (&raw mut done).cast())
-    })
-    .map_err(|_| EINTR)
 }
 
 /// Sleeps until `done` holds or `ms` have passed, and tells whether it holds.

@@ -127,7 +127,7 @@ impl Service {
         };
         for port in selection.ports(&view).filter(is_own) {
             match &dgid {
-                Some(dgid) => port.ledger.change_at(dgid, stamp),
+                Some(dgid) => port.ledger.change_at(&port.own_form_of(*dgid), stamp),
                 None => port.ledger.flush(stamp),
             }
         }

@@ -30,6 +30,8 @@ use kernel::{
 const PAUSE_MS: u64 = 250;
 /// After an SM change, nodes spread their joins over this long.
 const SPREAD_MS: u32 = 1000;
+/// How long to give the engine to read a port that has had an event.
+const SETTLE_MS: u64 = 20;
 /// A member that only sends.
 const SEND_ONLY: u8 = 0b1100;
 
@@ -187,8 +189,8 @@ impl Membership {
             .filter(|_| !matches!(stage, Stage::Ended))
             .ok_or(ENODEV)?;
         let changes = port.subnet_changes.load(Acquire);
-        if !view.is_settled() {
-            self.kick_in(10);
+        if !port.is_settled() {
+            self.kick_in(SETTLE_MS);
             return Ok(None);
         }
         match stage {
@@ -256,7 +258,7 @@ impl Membership {
         }
         // While the port is down, its events do the waking.
         if let (Stage::Outside(time), false) = (&state.stage, is_down) {
-            self.kick_in(time.saturating_sub(now_ms()).max(1));
+            self.kick_in(time.saturating_sub(now_ms()).max(SETTLE_MS));
         }
         let news = news.filter(|news| news.is_ok() || state.told != Some(news.map(drop)))?;
         state.told = Some(news.map(drop));

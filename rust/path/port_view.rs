@@ -12,7 +12,10 @@ use crate::{
     rdma::{port::PortState, Gid, PathDetails, PathRecord, Wire},
 };
 use core::ops::Deref;
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Acquire, Arc},
+};
 
 /// The prefix by which every port can be named on its own subnet.
 const LINK_LOCAL: u64 = 0xfe80 << 48;
@@ -45,6 +48,21 @@ impl Deref for PortView {
 }
 
 impl PortView {
+    /// Whether it shows every event so far.
+    pub(super) fn is_settled(&self) -> bool {
+        self.changes == self.port.changes.load(Acquire)
+    }
+
+    /// `dgid` as it is in the keys of its paths.
+    pub(super) fn own_form_of(&self, dgid: Gid) -> Gid {
+        let first = self
+            .state
+            .gids
+            .first()
+            .filter(|_| self.wire == Wire::InfiniBand);
+        first.map_or(dgid, |sgid| as_seen_from(sgid, dgid))
+    }
+
     /// Whether the query's namespace, device and port number allow it.
     #[inline(always)]
     pub(super) fn suits(&self, query: &Query) -> bool {

@@ -78,7 +78,7 @@ fn interfaces<'a>(view: &'a View, key: &'a Key, net: &'a Net) -> impl Iterator<I
 /// Passes on what says nothing about the question.
 fn unless_out_of_memory<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(error) if error == ENOMEM => Err(error),
+        Err(error) if error == ENOMEM || error == ENOBUFS => Err(ENOMEM),
         result => Ok(result.ok()),
     }
 }
@@ -122,9 +122,7 @@ impl Probe {
         asked: Stamp,
     ) -> Result<Progress> {
         let view = service.view();
-        view.realm(net.id())
-            .ok_or(ENODEV)?
-            .follow_routes(service, &net)?;
+
         let absent = |error, ifindex| {
             Ok(Progress::Done(entry(
                 Finding::Absent(error),
@@ -210,7 +208,8 @@ impl Probe {
             }
         };
         let error = match error {
-            _ if error == ENOMEM || error == ENODEV => return Err(error),
+            _ if error == ENOMEM || error == ENOBUFS => return Err(ENOMEM),
+            _ if error == ENODEV => return Err(error),
             _ if error == ETIMEDOUT || error == EHOSTUNREACH => EHOSTUNREACH,
             _ => ENETUNREACH,
         };

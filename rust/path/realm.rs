@@ -18,7 +18,7 @@ use kernel::{
     new_mutex, new_spinlock_irq,
     prelude::*,
     sync::{
-        atomic::{Atomic, Relaxed},
+        atomic::{Acquire, Atomic, Relaxed, Release},
         rcu, Arc, Mutex, SpinLockIrq,
     },
 };
@@ -31,6 +31,8 @@ pub(super) struct Realm {
     pub(super) removed: Atomic<bool>,
     /// Its routes are being followed.
     routed: Atomic<bool>,
+    /// They are, or are about to be.
+    routes_wanted: Atomic<bool>,
     /// What its resolver is asked about; 0 without one.
     pub(super) topics: Atomic<u32>,
     #[pin]
@@ -48,6 +50,7 @@ impl Realm {
             ledger: NetLedger::new(marks),
             removed: Atomic::new(false),
             routed: Atomic::new(false),
+            routes_wanted: Atomic::new(false),
             topics: Atomic::new(0),
             resolver <- new_mutex!(None),
             turn <- new_spinlock_irq!(()),
@@ -55,20 +58,20 @@ impl Realm {
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    /// Precedes the first look at the routes of `net`, its namespace. Only the engine calls it.
-    pub(super) fn follow_routes(self: &Arc<Self>, service: &Arc<Service>, net: &Net) -> Result {
-        if !self.routed.load(Relaxed) {
+    /// Whether its routes may be looked at yet. If not, they soon may. Only the engine calls it.
+    pub(super) fn follow_routes(self: &Arc<Self>, service: &Arc<Service>) -> Result<bool> {
+        if !self.routes_wanted.load(Relaxed) {
             let init = pin_init!(RouteChanges {
                 service: service.clone(),
                 realm: self.clone(),
+                has_started: Atomic::new(false),
                 work <- new_work!(&service.queue),
             });
-            service
-                .routes
-                .watch(net, &Arc::pin_init(init, GFP_KERNEL)?)?;
-            self.routed.store(true, Relaxed);
+            let changes = Arc::pin_init(init, GFP_KERNEL)?;
+            self.routes_wanted.store(true, Relaxed);
+            changes.kick();
         }
-        Ok(())
+        Ok(self.routed.load(Acquire))
     }
 }
 
@@ -78,6 +81,7 @@ impl Realm {
 struct RouteChanges {
     service: Arc<Service>,
     realm: Arc<Realm>,
+    has_started: Atomic<bool>,
     #[pin]
     work: Work<Self>,
 }
@@ -97,6 +101,17 @@ impl Task for RouteChanges {
     }
 
     fn run(this: &Arc<Self>) {
+        let realm = &this.realm;
+        // Starting takes the RTNL, for which the engine must not wait.
+        if !this.has_started.xchg(true, Relaxed) {
+            let net = Net::find(realm.net).ok_or(ENODEV);
+            let is_watched = net
+                .and_then(|net| this.service.routes.watch(&net, this))
+                .is_ok();
+            realm.routed.store(is_watched, Release);
+            realm.routes_wanted.store(is_watched, Relaxed);
+            return;
+        }
         let announced = this.service.stamp();
         route::synchronize();
         this.realm.ledger.settle(announced, this.service.stamp());

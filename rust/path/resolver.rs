@@ -151,7 +151,15 @@ impl Service {
 
     /// Drops what the resolver of `net` has said about `subject`, or everything.
     pub(crate) fn withdraw(self: &Arc<Self>, net: NetId, subject: Option<Subject>) {
-        if let Some(realm) = self.view().realm(net) {
+        let view = self.view();
+        if let Some(realm) = view.realm(net) {
+            if let Some(Subject::Gid(dgid)) = subject {
+                for port in view.ports() {
+                    realm
+                        .ledger
+                        .withdraw(Some(&port.own_form_of(dgid)), self.stamp());
+                }
+            }
             realm
                 .ledger
                 .withdraw(subject.as_ref().map(Subject::mark), self.stamp());
@@ -168,6 +176,9 @@ impl Service {
     ) -> Result<u32> {
         // Taken before the checks, so that an event after them voids the entries.
         let asked = self.stamp();
+        if !port.is_settled() {
+            return Err(ESTALE);
+        }
         let produced = match age_ms {
             0 => asked,
             age_ms => Stamp::at(now_ms().saturating_sub(age_ms)),

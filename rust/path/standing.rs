@@ -57,6 +57,8 @@ impl Readable {
             return Some(false);
         }
         Some(match entry.finding {
+            // Removing an address removes its local route.
+            Finding::Ip { sgid, .. } if ledger.is_rerouted(&sgid, &entry.hop, asked) => false,
             Finding::Ip { port, sgid, .. } => {
                 let ledger = &view.port(port)?.ledger;
                 [subject, &sgid]

@@ -79,6 +79,7 @@ impl Inbox {
 pub(crate) struct Asked {
     service: Arc<Service>,
     ticket: Arc<Ticket>,
+    deadline: u64,
 }
 
 impl Asked {
@@ -93,8 +94,16 @@ impl Asked {
 
     /// Sleeps until the answer comes, or a fatal signal. It must have been asked with no waker.
     pub(crate) fn wait(self) -> Result<Answer> {
-        wait::until_killed(&*self.ticket, || self.ticket.answer.lock().is_some())?;
-        self.take_answer().ok_or(EINTR)?
+        /// The engine keeps the deadline, unless it is itself waiting for the caller.
+        const MARGIN_MS: u64 = 1000;
+        let left = (self.deadline + MARGIN_MS).saturating_sub(now_ms());
+        let is_answered = || self.ticket.answer.lock().is_some();
+        wait::at_most_until_killed(
+            &*self.ticket,
+            left.try_into().unwrap_or(u32::MAX),
+            is_answered,
+        )?;
+        self.take_answer().ok_or(ETIMEDOUT)?
     }
 }
 
@@ -127,12 +136,13 @@ impl Service {
         waker: Option<Waker>,
         gfp: Flags,
     ) -> Result<Asked> {
-        let asked = self.issue(None, gfp)?;
+        let mut asked = self.issue(None, gfp)?;
         let follows = matches!(errand, Errand::Follow(_));
         let timeout_ms = Some(timeout_ms)
             .filter(|&ms| ms != 0)
             .unwrap_or(DEFAULT_TIMEOUT_MS);
         let (id, deadline) = (serial(), now_ms() + u64::from(timeout_ms));
+        asked.deadline = deadline;
         let waiter = Waiter::new(id, errand, asked.ticket.clone(), waker, deadline);
         let node = RBTreeNode::new(id, waiter, gfp)?;
 
@@ -162,6 +172,7 @@ impl Service {
         Ok(Asked {
             service: self.clone(),
             ticket: Arc::pin_init(ticket, gfp)?,
+            deadline: 0,
         })
     }
 

@@ -90,7 +90,6 @@ impl View {
 
     /// Whether it shows every event so far.
     pub(super) fn is_settled(&self) -> bool {
-        self.ports()
-            .all(|port| port.changes == port.port.changes.load(Acquire))
+        self.ports().all(PortView::is_settled)
     }
 }

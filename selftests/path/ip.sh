@@ -114,6 +114,9 @@ iwarp() {
 	siw_link 0 && to 10.1.0.77 "wire=3 source=$from_route sgid=::ffff:10.1.0.1 dev=siw_a0" &&
 		to 10.1.0.77 "source=$from_cache" via=lookup &&
 		to 10.1.0.1 "sgid=::ffff:10.1.0.2 dev=siw_b0" from=10.1.0.2 &&
+		link_up '' veth_a0 10.1.0.5/24 && to 10.1.0.77 dev=siw_a0 from=10.1.0.5 &&
+		ip address delete 10.1.0.5/24 dev veth_a0 &&
+		says -EADDRNOTAVAIL ask to=10.1.0.77 from=10.1.0.5 &&
 		ip address delete 10.1.0.1/24 dev veth_a0 && to 10.1.0.77 dev=siw_b0
 }
 
@@ -141,6 +144,8 @@ must hold_netns left
 must hold_netns right
 netns=left
 
+scenario "a namespace's first question ends even under the RTNL" \
+	says -ETIMEDOUT ask to=10.0.0.99 context=rtnl timeout=200
 scenario "a neighbour's record is rdma_cm's, and is cached" neighbour
 scenario "IPv6, global and link-local" ipv6
 scenario "a VLAN" vlan

@@ -80,7 +80,7 @@ watching() {
 
 joining() {
 	tell clear && tell subscribe && tell join dev=softib1 to=ff15::9 || return
-	[[ $said = -ENOMEM ]] || await latest "member=${gids[1]}" || return
+	[[ $said = -ENOMEM ]] || await logged "member=${gids[1]}" || return
 	tell stop count=2
 }
 
@@ -95,6 +95,8 @@ must add_netns right
 must add_veth '' veth_a 10.0.0.1/24 right veth_b 10.0.0.2/24
 must add_rdma '' rxe rxe_a veth_a
 must ferry_up
+# softib carries a MAD in its sender's call, and loses it if an allocation fails.
+must ferry set sa_timeout_ms 1000
 lid=$(softib_lid 2) mtu=1500
 
 check "a question with a callback" scoped in_ferry on_infiniband via=resolve

@@ -81,12 +81,6 @@ void ferry_helper_wait_var_event(void *var, bool (*done)(void *), void *data)
 	wait_var_event(var, done(data));
 }
 
-int ferry_helper_wait_var_event_killable(void *var, bool (*done)(void *),
-					 void *data)
-{
-	return wait_var_event_killable(var, done(data));
-}
-
 long ferry_helper_wait_var_event_timeout(void *var, bool (*done)(void *),
 					 void *data, unsigned int ms)
 {

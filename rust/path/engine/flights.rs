@@ -204,8 +204,14 @@ impl Engine {
 
     fn start(&mut self, service: &Arc<Service>, key: &Key) {
         if let Some(scope) = key.scope() {
-            if let Err(error) = self.ensure_realm(service, scope.net) {
-                return self.fail(service, key, error);
+            let is_ready = self
+                .ensure_realm(service, scope.net)
+                .and_then(|realm| match key.kind {
+                    Kind::Address => realm.follow_routes(service),
+                    _ => Ok(true),
+                });
+            if is_ready != Ok(true) {
+                return self.enter(key, Stage::Resting(now_ms() + 1), is_ready.map(drop));
             }
         }
         if !self.inquire(service, key) {

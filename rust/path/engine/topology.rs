@@ -99,10 +99,11 @@ impl Engine {
         let state = PortState::read(&port.device.registered().ok_or(ENODEV)?, port.number)?;
         let state = Arc::new(state, GFP_KERNEL)?;
         let old = core::mem::replace(&mut station.port.state, state.clone());
-        let is_first = core::mem::replace(&mut station.port.changes, changes) == 0;
+        station.port.changes = changes;
         self.view_is_old = true;
 
-        if is_first && state.active {
+        // Two changes are counted as a port is added. After those, its event has to say so.
+        if changes <= 2 && state.active {
             port.was_active.store(true, Relaxed);
         }
         if port.wire == Wire::Roce {

@@ -4,6 +4,7 @@
  */
 #include <linux/interrupt.h>
 #include <linux/irq_work.h>
+#include <linux/rtnetlink.h>
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
 #include <rdma/rdma_cm.h>
@@ -178,6 +179,10 @@ void question_start(struct question *question)
 	switch (question->command->context) {
 	case CONTEXT_PROCESS:
 		return start_here(question);
+	case CONTEXT_RTNL:
+		rtnl_lock();
+		start_here(question);
+		return rtnl_unlock();
 	case CONTEXT_SOFTIRQ:
 		INIT_WORK_ONSTACK(&elsewhere.softirq, start_in_softirq);
 		queue_work(system_bh_wq, &elsewhere.softirq);

@@ -26,6 +26,7 @@ enum context {
 	CONTEXT_PROCESS,
 	CONTEXT_SOFTIRQ,
 	CONTEXT_HARDIRQ,
+	CONTEXT_RTNL,
 };
 
 struct command {

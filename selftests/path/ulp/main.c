@@ -139,7 +139,7 @@ static int parse_pair(const char *key, const char *value, struct command *comman
 	static const char *const vias[] = {
 		"lookup", "sync", "resolve", "rec_get", "ib_sa", "rdma_cm", "mix"
 	};
-	static const char *const contexts[] = { "process", "softirq", "hardirq" };
+	static const char *const contexts[] = { "process", "softirq", "hardirq", "rtnl" };
 	struct ferry_path_query *query = &command->query;
 	int index;
 
