@@ -88,7 +88,7 @@ must python3 -BS "$TMP/bin/shrink_queue.py" "$ferryd_pid"
 must ferry set resolver_timeout_ms 20
 must ferry set resolver_name_timeout_ms 20
 kill -STOP "$ferryd_pid"
-for name in {1..8}; do ferry resolve "lost$name" 2>/dev/null; done
+for name in {1..8}; do ferry resolve --timeout 200 "lost$name" 2>/dev/null; done
 check "with ferryd's queue full the SA is asked" \
 	says 'source sa' ferry resolve --dev softib2 "$(softib_gid 1)"
 kill -CONT "$ferryd_pid"
