@@ -5,7 +5,7 @@
 use super::{check_signatures, status};
 use crate::{
     bindings::{self, ferry_dest},
-    path::{Dest, Subject},
+    path::Dest,
     proto::path::dest::{HostName, NAME_MAX},
     rdma::Gid,
 };
@@ -50,26 +50,15 @@ pub(super) unsafe fn read(dest: *const ferry_dest) -> Result<Dest> {
     }
 }
 
+/// `None` if it is of another type.
+///
 /// # Safety
 ///
 /// As for [`read`], and `dest` must not be null.
-#[inline]
-pub(super) unsafe fn read_subject(dest: *const ferry_dest) -> Result<Subject> {
-    /// # Safety
-    ///
-    /// As for [`read`].
-    #[inline(never)]
-    unsafe fn read_any(dest: *const ferry_dest) -> Result<Subject> {
-        // SAFETY: By the contract.
-        unsafe { read(dest) }.map(|dest| Subject::of(&dest))
-    }
+#[inline(always)]
+pub(super) unsafe fn read_gid(dest: *const ferry_dest) -> Option<Gid> {
     // SAFETY: By the contract.
-    unsafe {
-        match (*dest).type_ {
-            bindings::FERRY_DEST_GID => Ok(Subject::Gid(*member(dest))),
-            _ => read_any(dest),
-        }
-    }
+    unsafe { ((*dest).type_ == bindings::FERRY_DEST_GID).then(|| *member(dest)) }
 }
 
 /// `dest` for C. A name becomes a pointer to `name`.

@@ -9,8 +9,8 @@ use super::{
 use crate::{
     bindings::{self, ferry_path, ferry_path_fn, ferry_path_query, ferry_watch, ib_device},
     os::net::{Net, NetId},
-    path::{Errand, Hints, Path, Query, Question, Receiver, Selection},
-    rdma::{DeviceId, Gid, PathRecord},
+    path::{Errand, Hints, Path, Query, Question, Receiver, Selection, Source, Subject},
+    rdma::{DeviceId, Gid, PathRecord, Wire},
 };
 use core::{mem::MaybeUninit, ptr};
 use kernel::{error::from_result, prelude::*};
@@ -23,17 +23,21 @@ pub(super) fn device_id(device: *mut ib_device) -> Option<DeviceId> {
 /// # Safety
 ///
 /// `raw` must be null or a valid query, as the header describes it.
-#[inline(always)]
 unsafe fn read_query(raw: *const ferry_path_query) -> Result<Query> {
+    // SAFETY: By the contract. After the first call, `raw` is not null.
+    unsafe {
+        read_sized(raw)?;
+        read_rest(raw, Subject::of(&dest::read(&raw const (*raw).dest)?))
+    }
+}
+
+/// # Safety
+///
+/// `raw` must be a valid query, whose size has been checked.
+#[inline(always)]
+unsafe fn read_rest(raw: *const ferry_path_query, subject: Subject) -> Result<Query> {
     // SAFETY: By the contract. A GID is any 16 bytes.
-    let (query, subject, sgid) = unsafe {
-        let query = read_sized(raw)?;
-        (
-            query,
-            dest::read_subject(&raw const (*raw).dest)?,
-            (&raw const (*raw).sgid).cast::<Gid>().read(),
-        )
-    };
+    let (query, sgid) = unsafe { (&*raw, (&raw const (*raw).sgid).cast::<Gid>().read()) };
     let unknown_flags = query.flags & !bindings::FERRY_QUERY_REVERSIBLE;
     if unknown_flags != 0 || query.reserved != [0; 3] || query.qos_class > Hints::QOS_CLASS_MAX {
         return Err(EINVAL);
@@ -77,17 +81,32 @@ unsafe fn read_question(raw: *const ferry_path_query) -> Result<Question> {
 /// # Safety
 ///
 /// `to` must be valid for writing.
-#[inline(always)]
 unsafe fn write_path(to: *mut ferry_path, path: &Path) {
     // SAFETY: By the contract, and the two records have the same layout.
     unsafe {
         (&raw mut (*to).rec).cast::<PathRecord>().write(path.record);
-        (*to).device = path.device.as_ptr();
-        (*to).port = path.port;
+        write_port(to, path.device, path.port, path.wire);
         (*to).ifindex = path.ifindex as c_int;
-        (*to).wire = crate::control::wire_code(path.wire) as u8;
         (*to).source = path.source as u8;
         (*to).flags = u16::from(path.stale) * bindings::FERRY_PATH_STALE as u16;
+    }
+}
+
+/// Writes all that follows the record, as for a fresh hit with no interface.
+///
+/// # Safety
+///
+/// As for [`write_path`].
+#[inline(always)]
+unsafe fn write_port(to: *mut ferry_path, device: DeviceId, port: u32, wire: Wire) {
+    // SAFETY: By the contract.
+    unsafe {
+        (*to).device = device.as_ptr();
+        (*to).port = port;
+        (*to).ifindex = 0;
+        (*to).wire = crate::control::wire_code(wire) as u8;
+        (*to).source = Source::Cache as u8;
+        (*to).flags = 0;
         (*to).reserved = 0;
     }
 }
@@ -129,32 +148,28 @@ unsafe extern "C" fn ferry_path_lookup(
     path: *mut ferry_path,
 ) -> c_int {
     // SAFETY: The caller passes a valid query and room for a path, and holds the module.
-    unsafe {
-        // The general case is out of line, so that this one can keep the query in registers.
-        if checked_size(path).is_ok() && is_plain(query) {
-            if let Some(hit) = read_query(query)
-                .ok()
-                .and_then(|it| services().path.plain_hit(&it))
-            {
-                write_path(path, &hit);
-                return 0;
-            }
-        }
-        lookup(query, path)
-    }
+    unsafe { plain_hit(query, path).map_or_else(|| lookup(query, path), |()| 0) }
 }
 
-/// Whether it is for a GID, and of the size that this module knows.
+/// The common case, which keeps the query in registers.
 ///
 /// # Safety
 ///
-/// As for [`read_query`].
+/// As for [`ferry_path_lookup`].
 #[inline(always)]
-unsafe fn is_plain(raw: *const ferry_path_query) -> bool {
-    // SAFETY: By the contract, and the size is checked first.
+unsafe fn plain_hit(raw: *const ferry_path_query, path: *mut ferry_path) -> Option<()> {
+    // SAFETY: By the contract, and both sizes are checked first. The two records have the same
+    // layout, and `write_port` does not touch that part.
     unsafe {
-        checked_size(raw) == Ok(size_of::<ferry_path_query>())
-            && (*raw).dest.type_ == bindings::FERRY_DEST_GID
+        checked_size(path).ok()?;
+        checked_size(raw)
+            .ok()
+            .filter(|&size| size == size_of::<ferry_path_query>())?;
+        let query = read_rest(raw, Subject::Gid(dest::read_gid(&raw const (*raw).dest)?)).ok()?;
+        let record = &mut *(&raw mut (*path).rec).cast();
+        services().path.plain_hit(&query, record, |port| {
+            write_port(path, port.device.id(), port.number, Wire::InfiniBand)
+        })
     }
 }
 

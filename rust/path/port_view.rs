@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     proto::path::key::{Key, PARTITION},
-    rdma::{port::PortState, Gid, PathDetails, PathRecord, Wire},
+    rdma::{port::PortState, Gid, PathRecord, Wire},
 };
 use core::ops::Deref;
 use kernel::{
@@ -22,11 +22,17 @@ const LINK_LOCAL: u64 = 0xfe80 << 48;
 
 /// `dgid` as the SA of the subnet of `sgid` writes it.
 #[inline(always)]
-fn as_seen_from(sgid: &Gid, mut dgid: Gid) -> Gid {
-    if dgid.prefix() == LINK_LOCAL {
-        dgid.0[..8].copy_from_slice(&sgid.0[..8]);
-    }
-    dgid
+fn as_seen_from(sgid: &Gid, dgid: Gid) -> Gid {
+    let ([own, _], [prefix, guid]): ([u64; 2], [u64; 2]) =
+        (zerocopy::transmute!(*sgid), zerocopy::transmute!(dgid));
+    zerocopy::transmute!([
+        if prefix == LINK_LOCAL.to_be() {
+            own
+        } else {
+            prefix
+        },
+        guid
+    ])
 }
 
 /// A port, with its state when the view was made.
@@ -140,18 +146,15 @@ impl PortView {
         })
     }
 
-    /// The record that the SA would give for `query`.
+    /// Makes a cached record the one that the SA would give for `query`.
     #[inline(always)]
-    pub(super) fn record_for(&self, query: &Query, key: &Key, details: PathDetails) -> PathRecord {
-        let mut record = PathRecord::from_parts(key.subject, key.source, details);
+    pub(super) fn adapt(&self, query: &Query, record: &mut PathRecord) {
         if query.pkey != 0 {
             record.set_pkey(query.pkey);
         }
-        self.echo(&query.hints, &mut record);
-        record
+        self.echo(&query.hints, record);
     }
 
-    #[inline(always)]
     pub(super) fn path(
         &self,
         record: PathRecord,

@@ -15,6 +15,8 @@ use crate::{
 
 /// A destination, in little space.
 #[derive(Clone, Copy, PartialEq)]
+// A wide tag aligns the GIDs, so that they move as words.
+#[repr(u64)]
 pub(crate) enum Subject {
     Gid(Gid),
     Address(Gid),

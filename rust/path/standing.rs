@@ -32,7 +32,6 @@ impl Readable {
         }
     }
 
-    #[inline(always)]
     pub(super) fn path_standing(&self, port: &Port, key: &Key, entry: &Entry) -> Standing {
         if entry.source == Source::Resolver
             && self.root.ledger.is_withdrawn(&key.subject, entry.asked)

@@ -200,7 +200,9 @@ impl<'a> Walk<'a> {
         let Finding::InfiniBand(details) = found.entry.finding else {
             return Err(found.entry.error().err().unwrap_or(EIO).into());
         };
-        Ok(self.finish(port, port.record_for(query, &key, details), found))
+        let mut record = PathRecord::from_parts(key.subject, key.source, details);
+        port.adapt(query, &mut record);
+        Ok(self.finish(port, record, found))
     }
 
     fn find_path(&self, port: &PortView, key: &Key, freshness: Freshness) -> Option<Found<'a>> {
@@ -429,7 +431,7 @@ fn until(path: Path, alias: Found<'_>) -> Path {
 
 /// True also of the lack of a path, which then has no reversible one either.
 #[inline]
-fn is_reversible(entry: &Entry) -> bool {
+pub(super) fn is_reversible(entry: &Entry) -> bool {
     match entry.finding {
         Finding::InfiniBand(details) => {
             PathRecord::from_parts(Gid::ZERO, Gid::ZERO, details).reversible != 0

@@ -320,10 +320,16 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
         news
     }
 
+    /// Whether the resolver has taken nothing at all back since `asked`.
+    #[inline]
+    pub fn has_no_withdrawal_since(&self, asked: Stamp) -> bool {
+        !self.withdrawal.is_after(asked)
+    }
+
     /// Whether the resolver has taken back its word, or its silence, on `subject`.
     #[inline]
     pub fn is_withdrawn(&self, subject: &Gid, asked: Stamp) -> bool {
-        self.withdrawal.is_after(asked)
+        !self.has_no_withdrawal_since(asked)
             && (self.withdrawn.is_after(asked) || self.subject(subject).is_after(asked))
     }
 

@@ -341,7 +341,7 @@ impl World {
         let Some(sender) = self.clients[index].partner else {
             return self.ledger.expect(false, "a signal from nobody");
         };
-        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
+        for bit in (0..64).filter(|bit| (bits >> bit) & 1 == 1) {
             let raised = self.clients[sender].signals.get_mut(bit).and_then(take);
             self.ledger
                 .expect(raised.is_some(), "a signal was repeated or made up");
