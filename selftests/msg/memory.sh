@@ -33,6 +33,17 @@ injectors_aim() {
 		injectors_set verbose 0 && echo 0 >"${injectors[1]}/min-order"
 }
 
+# siw_alloc_mr() leaks its page list if its last allocation fails.
+injectors_spare_siw() {
+	local text
+
+	mapfile -t text < <(awk '$2 ~ /^[tT]$/ && $4 == "[siw]" { print $1, $3 }' /proc/kallsyms |
+		sort | grep -A 1 ' siw_alloc_mr$')
+	defer injectors_set reject-start 0
+	defer injectors_set reject-end 0
+	injectors_set reject-start "0x${text[0]% *}" && injectors_set reject-end "0x${text[1]% *}"
+}
+
 # fail_allocations PERCENT
 fail_allocations() { injectors_set times $plenty && injectors_set probability "$1"; }
 
@@ -151,6 +162,7 @@ each_call_fails() {
 for name in rxe siw softib; do must wire_up "$name"; done
 must load_module ferry_check
 must injectors_aim
+must injectors_spare_siw
 
 scenario "each allocation of each call fails" each_call_fails
 for name in "${wires[@]}"; do
