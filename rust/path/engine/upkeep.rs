@@ -79,10 +79,7 @@ impl Engine {
                     Age::Void => stats::PATH_INVALIDATED.inc(),
                     Age::Expired => stats::PATH_EXPIRED.inc(),
                     _ if node.flags.load(Relaxed) & HOT == 0 => {}
-                    _ if life::is_due(age, node.value.expires, ttl(), now) => {
-                        _ = self.pick(node, age, &mut harvest)
-                    }
-                    _ => {}
+                    _ => _ = self.pick(node, age, now, &mut harvest),
                 }
                 !matches!(age, Age::Void | Age::Expired)
             });
@@ -110,15 +107,20 @@ impl Engine {
         }
     }
 
-    fn pick(&mut self, node: &Node, age: Age, harvest: &mut Harvest) -> Result {
+    fn pick(&mut self, node: &Node, age: Age, now: u64, harvest: &mut Harvest) -> Result {
         let key = node.key();
         node.value.error()?;
+        let is_due_at = |time| life::is_due(age, node.value.expires, ttl(), time);
+        // Paths that came together fall due within the jitter, so one table can renew them all.
+        if !is_due_at(now + ttl() / 8) {
+            return Ok(());
+        }
         let list = match (key.kind, key.sa_port()) {
             (Kind::Address, _) => &mut harvest.addresses,
             (Kind::Path, Some(serial)) => &mut self.station(serial).ok_or(ENODEV)?.renewals,
             _ => return Ok(()),
         };
-        if list.len() < RENEWALS_MAX {
+        if is_due_at(now) && list.len() < RENEWALS_MAX {
             list.push(*key, GFP_KERNEL)?;
         }
         // After an SM change every node would want its table at once.

@@ -173,7 +173,7 @@ void question_start(struct question *question)
 {
 	struct elsewhere elsewhere = {
 		.question = question,
-		.hardirq = IRQ_WORK_INIT_HARD(start_in_hardirq),
+		.hardirq = IRQ_WORK_INIT(start_in_hardirq),
 	};
 
 	switch (question->command->context) {
