@@ -110,7 +110,7 @@ report() {
 
 # fail_job JOB SECONDS FAULT [FILE-OF-DETAILS]
 fail_job() {
-	mkdir -p "$1"
+	mkdir -p "$1/claim"
 	touch "$1/log"
 	[ -z "${4:-}" ] || cp "$4" "$1/details"
 	echo "1 $2 $3" >"$1/verdict"

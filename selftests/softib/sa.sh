@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # softib counts, drops, holds and delays the MADs of a real OpenSM's SA.
+# kernels: stock
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"

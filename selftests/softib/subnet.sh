@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # OpenSM partitions a softib subnet, moves LIDs and fails over; adapters come and go.
+# kernels: stock
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"
