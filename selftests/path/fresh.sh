@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Events, notices and expiry keep the cache true, and a silent SA does not empty it.
+# kernels: stock
 
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"

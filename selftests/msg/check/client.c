@@ -78,7 +78,13 @@ static struct net *arg_net(struct check_args *args)
 	return NULL;
 }
 
-DEFINE_FREE(put_net, struct net *, if (_T) put_net(_T))
+static void put_any_net(struct net *net)
+{
+	if (net)
+		put_net(net);
+}
+
+DEFINE_FREE(put_net, struct net *, put_any_net(_T))
 
 int command_node(struct check_args *args)
 {

@@ -32,17 +32,23 @@ void asker_print(enum stream stream, const char *format, ...)
 /* Not every kernel has CONFIG_SYMBOLIC_ERRNAME. */
 const char *asker_error_name(int error)
 {
-#define NAME(code) [code] = "-" #code
-	static const char *const names[] = {
+#define NAME(code) { code, "-" #code }
+	static const struct {
+		int code;
+		const char *name;
+	} names[] = {
 		NAME(EADDRNOTAVAIL), NAME(EAGAIN), NAME(EBUSY), NAME(ECANCELED),
 		NAME(EHOSTUNREACH), NAME(EINTR), NAME(EINVAL), NAME(EIO), NAME(ENETDOWN),
 		NAME(ENETRESET), NAME(ENETUNREACH), NAME(ENODEV), NAME(ENOENT), NAME(ENOMEM),
 		NAME(EOPNOTSUPP), NAME(ESRCH), NAME(ETIMEDOUT),
 	};
 #undef NAME
-	unsigned int code = -error;
+	int i;
 
-	return code < ARRAY_SIZE(names) && names[code] ? names[code] : "-unexpected";
+	for (i = 0; i < ARRAY_SIZE(names); i++)
+		if (names[i].code == -error)
+			return names[i].name;
+	return "-unexpected";
 }
 
 /* The record as saquery prints it, and after a bar what Ferry adds. */
