@@ -40,9 +40,10 @@ static void invert_lock_order(void)
 }
 
 /* Several, since a stale pointer on a stack can hide one from kmemleak. */
+/* SLUB's sheaves keep stale pointers to the latest objects, which hide a small leak. */
 static noinline void leak(void)
 {
-	for (int i = 0; i < 16; i++) {
+	for (int i = 0; i < 2048; i++) {
 		void *object = kzalloc(200, GFP_KERNEL);
 
 		barrier_data(object);

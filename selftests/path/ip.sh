@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Paths on RoCE equal rdma_cm's, paths on iWARP need only a route, and both follow changes.
-# kmemleak: on
+# kernels: stock
 
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"
