@@ -225,9 +225,11 @@ impl Port {
     /// Queues a check. Returns whether it is the first that is due.
     pub(super) fn recheck(&self, recheck: Recheck) -> bool {
         let mut queue = self.rechecks.lock();
-        if queue.iter().any(|other| other.key == recheck.key) {
+        let is_covered = |other: &Recheck| other.key == recheck.key && other.due <= recheck.due;
+        if queue.iter().any(is_covered) {
             return false;
         }
+        queue.retain(|other| other.key != recheck.key);
         let due = recheck.due.max(now_ms());
         let is_first = queue.iter().all(|other| other.due > due);
         if queue.len() == RECHECKS_MAX {

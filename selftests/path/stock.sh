@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Unmodified users of ib_sa are served from the cache, and never left worse off.
+# kernels: stock
 
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -74,10 +75,11 @@ rdma_cm_needs_no_request() {
 
 # IPoIB asks again only when it is restarted. The first time starts Ferry's check.
 ipoib_recovers_from_a_new_lid() {
-	setting path_recheck_ms 100 && setting path_refresh_per_minute 600 && restart_ipoib &&
+	setting path_recheck_ms 600000 && path 1 2 && path 1 2 via=ib_sa && restart_ipoib &&
 		await ipoib_reaches 1 2 && sm_move_lid 0 2 77 && cached 1 2 && not has "$said" dlid=77 &&
-		not ipoib_reaches 1 2 && restart_ipoib && await checked_with_the_sa && restart_ipoib &&
-		await ipoib_reaches 1 2
+		not ipoib_reaches 1 2 && setting path_recheck_ms 100 &&
+		setting path_refresh_per_minute 600 && restart_ipoib && await checked_with_the_sa &&
+		restart_ipoib && await ipoib_reaches 1 2
 }
 
 checked_with_the_sa() {
