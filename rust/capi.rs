@@ -17,6 +17,7 @@ use crate::{
         genetlink::{CloseWatch, Family},
         global::{Global, Installed},
     },
+    rdma::Scratch,
 };
 use kernel::{prelude::*, sync::Arc};
 
@@ -32,6 +33,8 @@ struct Services {
     control: Arc<Control>,
     msg: Arc<crate::msg::Service>,
     path: Arc<crate::path::Service>,
+    /// After `msg`, whose drop waits for the last queue pair.
+    _scratch: [Arc<Scratch>; 2],
 }
 
 static SERVICES: Global<Services> = Global::new();
@@ -69,10 +72,13 @@ impl EntryPoints {
     ) -> Result<Self> {
         // SAFETY: It is the static that was generated from the family's spec.
         let family = unsafe { Family::new(&raw mut bindings::ferry_nl_family) };
+        // SAFETY: Nothing can use them until the services are installed, which drop them last.
+        let scratch = unsafe { [Scratch::new()?, Scratch::new()?] };
         let services = SERVICES.install(Services {
-            control: Control::new(family, path, &msg)?,
+            control: Control::new(family, path, &msg, scratch.clone())?,
             msg,
             path: path.clone(),
+            _scratch: scratch,
         })?;
         let closes = CloseWatch::new(services.control.clone())?;
         // SAFETY: The handlers need the services, which are dropped after the registration. Those

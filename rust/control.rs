@@ -2,8 +2,12 @@
 
 //! The netlink family of `Documentation/netlink/specs/ferry.yaml`, and the RDMA_NL_LS responder.
 
+mod admission;
+mod backlog;
+mod bench;
 mod echo;
 mod fields;
+mod lanes;
 mod monitor;
 mod paths;
 mod peers;
@@ -13,7 +17,7 @@ mod resolver;
 mod responder;
 mod values;
 
-use self::{echo::Echo, ping::Pinger};
+use self::{backlog::Backlog, bench::Sink, echo::Echo, ping::Pinger};
 pub(crate) use self::{fields::wire_code, monitor::Monitor, responder::Responder};
 use crate::{
     msg,
@@ -22,6 +26,7 @@ use crate::{
         net::NetId,
     },
     path,
+    rdma::Scratch,
 };
 use kernel::{
     new_mutex,
@@ -29,7 +34,7 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-/// The longest that a request waits. Meanwhile no generic netlink family can come or go.
+/// The longest that a request waits, even if its sender has gone.
 const WAIT_MAX_MS: u32 = 120_000;
 
 /// The clients of the message service that requests have made.
@@ -45,9 +50,14 @@ pub(crate) struct Control {
     family: Family,
     paths: Arc<path::Service>,
     messages: Arc<msg::Service>,
-    /// `None` once the module is being unloaded.
+    /// What `ferry bench` sends as bulk data, and where that of other nodes goes.
+    zeros: Arc<Scratch>,
+    sink: Sink,
+    /// This and the next are `None` once the module is being unloaded.
     #[pin]
     clients: Mutex<Option<Clients>>,
+    #[pin]
+    backlog: Mutex<Option<Backlog>>,
 }
 
 impl Control {
@@ -55,12 +65,17 @@ impl Control {
         family: Family,
         paths: &Arc<path::Service>,
         messages: &Arc<msg::Service>,
+        [zeros, sink]: [Arc<Scratch>; 2],
     ) -> Result<Arc<Self>> {
+        let backlog = Backlog::new()?;
         let init = pin_init!(Self {
             family,
             paths: paths.clone(),
             messages: messages.clone(),
+            zeros,
+            sink: Sink(sink),
             clients <- new_mutex!(Some(Clients::default())),
+            backlog <- new_mutex!(Some(backlog)),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -74,13 +89,15 @@ impl Control {
             .for_each(|pinger| pinger.interrupt());
         drop(clients);
         self.paths.close();
+        // Not under the lock, which the requests take as they end.
+        let backlog = self.backlog.lock().take();
+        drop(backlog);
     }
 }
 
 impl CloseListener for Control {
     fn socket_closed(&self, net: NetId, port_id: u32) {
         self.paths.detach(net, port_id);
-        // Threads that have shared the socket may each have left one.
-        while self.take_pinger((net, port_id)).is_some() {}
+        self.end_pingers((net, port_id));
     }
 }

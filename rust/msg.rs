@@ -4,19 +4,21 @@
 //!
 //! | object | its work item | on queue |
 //! |---|---|---|
-//! | [`Node`] | takes requests for lanes | control |
+//! | [`Node`] | takes requests for lanes, and follows its ports | control |
 //! | [`Session`] | keeps time, dials, and makes the channels that the peer asks for | control |
 //! | `Link` | sets one lane up, moves its frames and bulk data, and destroys it | lanes |
-//! | [`Channel`] | runs its client's callbacks | callbacks |
+//! | [`Channel`], [`Watch`] | runs its client's callbacks | callbacks |
 //!
 //! The last two queues are per CPU, so a frame goes from its completion through a callback to the
 //! answer in one thread, and a callback that sleeps makes way for the rest.
 //!
-//! Locks nest in this order: the service's, a node's door, a link's, a node's peers, a session's, a
-//! channel's. The last two are spinlocks, under which no last reference to anything is dropped.
+//! Locks nest in this order: the service's, a node's door, a link's, a node's peers, its ports or
+//! the policy, a session's, a channel's. The last two are spinlocks, under which no last reference
+//! to anything is dropped.
 
 mod channel;
 mod client;
+mod credentials;
 mod handler;
 mod host;
 mod lane;
@@ -24,7 +26,11 @@ mod link;
 mod listener;
 mod node;
 mod peers;
+mod policy;
+mod ports;
+mod roster;
 mod session;
+mod watch;
 mod wire;
 
 pub(crate) use self::{
@@ -33,9 +39,12 @@ pub(crate) use self::{
     handler::{Acceptor, Handler},
     host::Op,
     listener::Listener,
-    node::Node,
+    node::{Node, NodePlan},
+    policy::Policy,
+    roster::{Change, Member},
     session::{Peer, Session},
-    wire::Target,
+    watch::{Observer, Watch},
+    wire::{wire_of, Target},
 };
 pub(crate) use crate::proto::msg::{
     channel::{Action, Completion, Config, Incoming},
@@ -46,17 +55,18 @@ use crate::{
     os::{
         net::Net,
         task::NoIo,
-        work::{Queue, QueueOwner},
+        work::{self, Queue, QueueOwner},
     },
-    path::{self, Dest},
+    path,
+    proto::msg::polling::Mode,
 };
 use kernel::{
     new_mutex, new_spinlock,
     prelude::*,
-    rbtree::RBTree,
+    rbtree::{RBTree, RBTreeNode},
     sync::{
         atomic::{Atomic, Relaxed},
-        Arc, Mutex, SpinLock,
+        Arc, Mutex, MutexGuard, SpinLock,
     },
 };
 
@@ -67,9 +77,27 @@ struct Shared {
     control: Queue,
     lanes: Queue,
     callbacks: Queue,
-    /// The work items of all channels, by which a callback is told from any other caller.
+    #[pin]
+    policy: Mutex<Policy>,
+    /// The work items of all channels and watches, by which a callback is told from other callers.
     #[pin]
     callers: SpinLock<RBTree<usize, ()>>,
+}
+
+impl Shared {
+    fn add_caller(&self, work: usize) -> Result {
+        let caller = RBTreeNode::new(work, (), GFP_KERNEL)?;
+        self.callers.lock().insert(caller);
+        Ok(())
+    }
+
+    fn remove_caller(&self, work: usize) {
+        self.callers.lock().remove(&work);
+    }
+
+    fn is_in_callback(&self) -> bool {
+        self.callers.lock().get(&work::current_id()).is_some()
+    }
 }
 
 /// The node that a client uses.
@@ -90,7 +118,7 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    pub(crate) fn new(paths: &Arc<path::Service>) -> Result<Arc<Self>> {
+    pub(crate) fn new(paths: &Arc<path::Service>, requires_key: bool) -> Result<Arc<Self>> {
         let (control_owner, control) = Queue::unbound(c"ferry_control")?;
         let (lanes_owner, lanes) = Queue::urgent(c"ferry_lanes")?;
         let (callbacks_owner, callbacks) = Queue::urgent(c"ferry_callbacks")?;
@@ -101,6 +129,7 @@ impl Service {
             control,
             lanes,
             callbacks,
+            policy <- new_mutex!(Policy::new(requires_key)),
             callers <- new_spinlock!(RBTree::new()),
         });
         let shared = Arc::pin_init(shared, GFP_KERNEL)?;
@@ -113,20 +142,16 @@ impl Service {
         Ok(this.into())
     }
 
-    /// Starts a node beside the default one of `net`. A `port` of 0 is the module's.
-    pub(crate) fn create_node(
-        &self,
-        name: Name,
-        net: Net,
-        addrs: KVec<Dest>,
-        port: u16,
-    ) -> Result<Arc<Node>> {
+    /// Starts a node beside the default one of its namespace.
+    pub(crate) fn create_node(&self, plan: NodePlan) -> Result<Arc<Node>> {
         let _no_io = NoIo::enter();
         let mut nodes = self.nodes.lock();
-        if nodes.iter().any(|node| node.is(Some(name), &net)) {
+        if nodes.iter().any(|node| node.is(plan.name, &plan.net)) {
             return Err(EEXIST);
         }
-        let node = Node::new(&self.shared, Some(name), net, addrs, port)?;
+        nodes.reserve(1, GFP_KERNEL)?;
+        let node = Node::new(&self.shared, plan)?;
+        node.start()?;
         nodes.push(node.clone(), GFP_KERNEL)?;
         Ok(node)
     }
@@ -147,19 +172,20 @@ impl Service {
         }
     }
 
-    pub(crate) fn register(&self, name: Name, home: Home) -> Result<Arc<Client>> {
+    pub(crate) fn register(&self, name: Name, home: Home, poll_hint: Mode) -> Result<Arc<Client>> {
         let _no_io = NoIo::enter();
         let mut nodes = self.nodes.lock();
         let net = match home {
-            Home::Node(node) => return Client::new(name, node),
+            Home::Node(node) => return Client::new(name, node, poll_hint),
             Home::Net(net) => net,
         };
         if let Some(node) = nodes.iter().find(|node| node.is(None, &net)) {
-            return Client::new(name, node.clone());
+            return Client::new(name, node.clone(), poll_hint);
         }
         nodes.reserve(1, GFP_KERNEL)?;
-        let node = Node::new(&self.shared, None, net, KVec::new(), 0)?;
-        let client = Client::new(name, node.clone())?;
+        let node = Node::new(&self.shared, NodePlan::default_of(net))?;
+        node.start()?;
+        let client = Client::new(name, node.clone(), poll_hint).inspect_err(|_| node.stop())?;
         nodes.push(node, GFP_KERNEL)?;
         Ok(client)
     }
@@ -169,6 +195,20 @@ impl Service {
         client.stop();
         let node = &client.node;
         self.stop_if(node, || node.remove_client(client) && node.name.is_none());
+    }
+
+    pub(crate) fn policy(&self) -> MutexGuard<'_, Policy> {
+        self.shared.policy.lock()
+    }
+
+    /// Changes who is admitted, and ends the lanes of those who no longer are.
+    pub(crate) fn change_policy(&self, change: impl FnOnce(&mut Policy) -> Result) -> Result {
+        let _no_io = NoIo::enter();
+        change(&mut self.policy())?;
+        for node in self.nodes.lock().iter() {
+            node.peers.lock().sessions().for_each(|it| it.alert_lanes());
+        }
+        Ok(())
     }
 
     /// The nodes that run, oldest first.

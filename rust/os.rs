@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the kernel crate lacks. Nothing here knows of Ferry or of RDMA.
+//! What the kernel crate lacks. Only the tracepoints know of Ferry, and nothing of RDMA.
 
 pub(crate) mod counter;
-pub(crate) mod digest;
+pub(crate) mod cpu;
+pub(crate) mod crypto;
 pub(crate) mod fifo;
 pub(crate) mod foreign;
 pub(crate) mod genetlink;

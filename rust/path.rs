@@ -34,7 +34,7 @@ mod walk;
 pub(crate) use self::{
     admin::Selection,
     call::{Notice, Receiver, Subscriber},
-    events::{Audience, Event, EventKind, Feed, Lost},
+    events::{Audience, Event, EventKind, Feed, Lost, Origin, PeerNote},
     multicast::Membership,
     port::Subscription,
     port_view::PortView,
@@ -186,6 +186,15 @@ impl Service {
             self.with_engine(|engine| engine.follow_ports(self));
         }
         self.view()
+    }
+
+    /// Brings the view up to date. Returns false if it still lags, as it does when memory is short.
+    /// No event tells of its catching up.
+    pub(crate) fn try_settle(self: &Arc<Self>) -> bool {
+        self.with_engine(|engine| {
+            engine.follow_ports(self);
+            !engine.is_behind()
+        })
     }
 
     /// Follows a mark. Any context.

@@ -14,12 +14,14 @@ mod path_record;
 mod pd;
 pub(crate) mod port;
 pub(crate) mod qp;
+mod scratch;
 mod sg;
 
 pub(crate) use crate::proto::gid::Gid;
 pub(crate) use device::{Device, DeviceId, Name, Registered, Wire};
 pub(crate) use mr::Extent;
 pub(crate) use path_record::{PathDetails, PathRecord};
+pub(crate) use scratch::Scratch;
 pub(crate) use sg::{ClientMemory, Span};
 
 /// Tells the owner of a CM id or a queue pair to poll it. It is called in any context and under

@@ -32,6 +32,10 @@ module! {
             default: true,
             description: "Answer the path queries of stock ULPs; turn off to keep ibacm",
         },
+        require_key: bool {
+            default: false,
+            description: "Admit no peer while no cluster key is loaded",
+        },
     },
 }
 
@@ -45,7 +49,7 @@ struct Ferry {
 impl kernel::Module for Ferry {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         let paths = path::Running::start()?;
-        let messages = msg::Service::new(paths.service())?;
+        let messages = msg::Service::new(paths.service(), module_parameters::require_key.value())?;
         let responder = module_parameters::responder.value();
         let responder = responder.then(|| control::Responder::start(paths.service()));
         Ok(Self {

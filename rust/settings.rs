@@ -2,6 +2,7 @@
 
 //! The module's settings, which `ferry set` changes at run time.
 
+use crate::os::once::ReadOnce;
 use kernel::{
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
@@ -38,7 +39,7 @@ impl Setting {
 
     #[inline]
     pub(crate) fn get(&self) -> u32 {
-        self.value.load(Relaxed)
+        self.value.read_once()
     }
 
     pub(crate) fn check(&self, value: u64) -> Result<u32> {
@@ -78,7 +79,13 @@ settings! {
     SA_TIMEOUT_MS = 1_000 in 10..=60_000: "Wait for the SA before the first retry",
     RESOLVER_TIMEOUT_MS = 200 in 1..=60_000: "Wait for the resolver before the fabric is asked",
     RESOLVER_NAME_TIMEOUT_MS = 8_000 in 1..=120_000: "Wait for the resolver to look a name up",
-    PEER_TIMEOUT_MS = 30_000 in 500..=86_400_000: "How long a new session outlasts its last lane",
+    LANE_TIMEOUT_MS = 360 in 40..=600_000: "How long a lane may not answer while another does",
+    PEER_SILENCE_MS = 4_000 in 1_500..=600_000: "Silence after which a peer or a lane is dead",
+    PEER_TIMEOUT_MS = 30_000 in 500..=86_400_000: "How long channels outlast their last lane",
+    PROTOCOL_VERSION_MIN = 1 in 1..=2: "Lowest version of the protocol that a new lane may have",
+    PROTOCOL_VERSION_MAX = 2 in 1..=2: "Highest version of the protocol that a new lane may have",
+    POLL_MODE = 0 in 0..=2: "How lanes wait for completions: 0 adaptive, 1 interrupt, 2 busy",
+    POLL_US = 3_000 in 1..=100_000: "Longest wait for a completion that adaptive polling bridges",
     NODE_MAX_ACCEPTED = 4_096 in 0..=262_144: "Channels that peers may have open on one node",
     PORT = 7_470 in 1..=65_535: "Port number on which nodes start to listen, and which they dial",
 }

@@ -15,11 +15,11 @@ sources := $(shell find . -name '*.user.c')
 programs := $(patsubst %.user.c,$(build)/programs/%,$(notdir $(sources)))
 vpath %.user.c $(dir $(sources))
 
-kbuild = ../scripts/kbuild/make $(abspath $(KDIR)) $(CURDIR) $(build)/selftests \
+kbuild = ../scripts/kbuild/make $(build)/module/kernel $(CURDIR) $(build)/selftests \
 	KBUILD_EXTRA_SYMBOLS=$(build)/module/Module.symvers
 
 all: $(programs)
-	+@$(MAKE) -C .. KDIR=$(abspath $(KDIR))
+	+@$(MAKE) -C .. KDIR=$(abspath $(KDIR)) modules
 	+@$(kbuild) modules
 
 modules_install: all

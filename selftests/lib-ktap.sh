@@ -11,7 +11,7 @@ TMP=$(mktemp -d) || exit
 : "${FERRY_SLOWDOWN:=1}"
 
 ktap_results=0 ktap_failures=0 ktap_skips=0 ktap_captures=0
-ktap_deferred=()
+ktap_deferred=() ktap_running=
 ktap_dir=$TMP/.ktap
 mkdir "$ktap_dir"
 mkfifo "$ktap_dir/idle"
@@ -31,11 +31,22 @@ ktap_result() {
 	echo "$1 $((++ktap_results)) $2" >&"$ktap_out"
 }
 
+# ktap_capture LOG COMMAND...: if the shell dies in the command, the test's end shows the log.
+ktap_capture() {
+	local ktap_outer=$ktap_running ktap_code=0
+
+	ktap_running=$1
+	"${@:2}" || ktap_code=$?
+	ktap_running=$ktap_outer
+	return "$ktap_code"
+}
+
 # Runs a command in this shell, and shows its output only if it fails.
+# shellcheck disable=SC2094 # ktap_capture only notes the name of the log.
 ktap_run() {
 	local ktap_log=$ktap_dir/$BASHPID.$((++ktap_captures)) ktap_status
 
-	"$@" >"$ktap_log" 2>&1 && return
+	ktap_capture "$ktap_log" "$@" >"$ktap_log" 2>&1 && return
 	ktap_status=$?
 	note "failed with status $ktap_status: $*"
 	[ ! -s "$ktap_log" ] || note "$(tail -n 100 "$ktap_log")"
@@ -122,11 +133,12 @@ not() {
 pause() { read -r -t "$1" -u "$ktap_idle" _ || :; }
 
 # await COMMAND...: repeats it until it succeeds, for at most AWAIT_SECONDS.
+# shellcheck disable=SC2094 # ktap_capture only notes the name of the log.
 await() {
 	local ktap_limit=$((${AWAIT_SECONDS:-60} * FERRY_SLOWDOWN)) ktap_began=$SECONDS
 	local ktap_log=$ktap_dir/$BASHPID.$((++ktap_captures)) ktap_pauses=(.02 .05 .1 .1 .2 .2 .4)
 
-	until "$@" >"$ktap_log.out" 2>"$ktap_log.err"; do
+	until ktap_capture "$ktap_log.err" "$@" >"$ktap_log.out" 2>"$ktap_log.err"; do
 		if [ $? = 127 ] || ((SECONDS - ktap_began > ktap_limit)); then
 			echo "gave up after $((SECONDS - ktap_began)) seconds: $*" >&2
 			cat "$ktap_log.out" "$ktap_log.err" >&2
@@ -191,6 +203,7 @@ ktap_finish() {
 	# A child that is signalled just after its fork still has the trap.
 	[ "$BASHPID" = $$ ] || return
 	trap - EXIT
+	[ ! -s "$ktap_running" ] || note "$(tail -n 100 "$ktap_running")"
 	ktap_unwind 0
 	if [ -e "$ktap_dir/broken" ]; then
 		note "$(<"$ktap_dir/broken")"

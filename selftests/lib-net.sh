@@ -4,6 +4,8 @@
 # All that is made here goes again when the test ends. An empty NETNS means the
 # initial namespace.
 
+netem_base=(netem limit 100000 rate 100gbit)
+
 # in_netns NETNS COMMAND...: a program, not a function. It keeps this shell's
 # mounts, so debugfs stays in view, but /sys/class/net is not the namespace's.
 in_netns() {
@@ -35,6 +37,17 @@ link_up() {
 
 remove_link() { ip ${1:+-n "$1"} link delete "$2" 2>/dev/null || :; }
 
+# netem_add NETNS LINK: at both ends of a cable, before rxe uses it. rxe survives neither the
+# sends that fail while a qdisc is added, nor packets out of order. So a rate keeps them in
+# order as they leave, and one CPU takes all that arrive.
+netem_add() {
+	tc ${1:+-n "$1"} qdisc add dev "$2" root "${netem_base[@]}" &&
+		${1:+ip netns exec "$1"} tee "/sys/class/net/$2/queues/rx-0/rps_cpus" <<<1 >/dev/null
+}
+
+# netem_set NETNS LINK [PARAMETER...]: for what leaves it, in place of the earlier ones.
+netem_set() { tc ${1:+-n "$1"} qdisc change dev "$2" root "${netem_base[@]}" "${@:3}"; }
+
 # link_mac NETNS LINK
 link_mac() {
 	[[ $(ip ${1:+-n "$1"} link show "$2") =~ link/ether\ ([^ ]+) ]] && echo "${BASH_REMATCH[1]}"
@@ -62,6 +75,9 @@ rxe_link() {
 	add_veth left "veth_l$1" "10.0.$1.1/24" right "veth_r$1" "10.0.$1.2/24" &&
 		add_rdma left rxe "rxe_l$1" "veth_l$1" && add_rdma right rxe "rxe_r$1" "veth_r$1"
 }
+
+# rxe_netem N: prepares that cable for netem_set.
+rxe_netem() { netem_add left "veth_l$1" && netem_add right "veth_r$1"; }
 
 # siw_link N: siw's sockets live in the initial namespace, so both ends do:
 # veth_aN, siw_aN and 10.1.N.1; veth_bN, siw_bN and 10.1.N.2. rdma_cm sends ARP

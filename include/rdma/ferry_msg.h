@@ -18,15 +18,19 @@
  * structure, and its unused members zeroed. A call fails with -EINVAL if @size
  * is too small, and with -E2BIG if the structure is newer than the module and
  * uses a member that the module does not know. Attributes and callback tables
- * are copied.
+ * are copied. The name of a node, client or service is 1 to 31 visible ASCII
+ * characters, with no space.
  *
  * Callbacks run in process context, one at a time for each channel, with no
  * lock held. They may sleep, which holds up their own channel and no other.
  * They may call anything here but ferry_client_unregister(), ferry_unlisten()
- * and ferry_node_destroy().
+ * and ferry_node_destroy(). Their workqueue has WQ_MEM_RECLAIM, so they must not
+ * flush work on one that lacks it; and while no memory can be had for another
+ * worker, one that sleeps holds up the rest.
  *
  * "Any context" includes interrupt handlers and interrupts off, but not NMI.
- * Such calls neither sleep nor allocate.
+ * Such calls neither sleep nor allocate. The others must not be made under the
+ * RTNL.
  */
 
 struct net;
@@ -34,6 +38,7 @@ struct ferry_node;
 struct ferry_client;
 struct ferry_listener;
 struct ferry_channel;
+struct ferry_peer_watch;
 
 /* Longest name of a node, client or service, with its NUL. */
 #define FERRY_SERVICE_MAX	32
@@ -112,7 +117,8 @@ struct ferry_msg {
  * struct ferry_peer_info - who is at the other end
  * @size: Size of this structure.
  * @node_id: The peer's ID, as the peer states it.
- * @incarnation: Changes each time that the peer starts.
+ * @incarnation: Changes each time that the peer starts. From version 2 of the
+ *	protocol on, no other node can claim the same ID and incarnation.
  * @addr: The GID or IP address of the peer's end of the latest lane.
  */
 struct ferry_peer_info {
@@ -132,7 +138,8 @@ struct ferry_peer_info {
  *	stall the channel: the same message is offered again after
  *	ferry_resume(), and whenever the channel becomes writable. Completions
  *	and signals go on meanwhile, but replies wait their turn. Any other error
- *	leaves the message undelivered and disconnects the channel. Required.
+ *	leaves the message undelivered and disconnects the channel, as does any
+ *	message without this callback. Replies do not need it.
  * @get_buffer: A message with bulk data is next. Set @msg->bulk.sgl and .nents
  *	to room for @msg->bulk.len bytes and return 0; Ferry owns that memory
  *	until @recv takes the message or @put_buffer is called. Errors are as for
@@ -142,7 +149,8 @@ struct ferry_peer_info {
  *	delivered. @msg->data is NULL. Required with @get_buffer.
  * @sent: The next @count messages of ferry_send(), in the order in which they
  *	were accepted, had this outcome. Each is counted once. Optional.
- * @writable: A call failed with -EAGAIN, and is worth making again. Optional.
+ * @writable: A call failed with -EAGAIN, and is worth making again. This may run
+ *	before that call has returned. Optional.
  * @signal: The peer has raised @bits since the last call. Optional.
  * @disconnected: The channel could not be opened or has ended, other than by
  *	ferry_close() at this end. Every operation has completed and every region
@@ -150,7 +158,8 @@ struct ferry_peer_info {
  *	Required. @error is
  *	-ESHUTDOWN if the peer closed the channel;
  *	-ECONNRESET if the peer stopped, restarted or gave the session up;
- *	-ETIMEDOUT if it did not answer in time;
+ *	-ETIMEDOUT if connecting took too long, or the session has had no lane for
+ *	the peer_timeout_ms setting;
  *	-ECONNREFUSED if no node listens there;
  *	-ENOENT if the node has no such service;
  *	-EACCES if the service refused;
@@ -159,9 +168,14 @@ struct ferry_peer_info {
  *	-EMSGSIZE if one end takes no bulk data;
  *	-ECONNABORTED if a callback at either end returned an error;
  *	-EPROTONOSUPPORT if the nodes share no version of the protocol;
- *	-EPROTO if the peer broke it; -ENOMEM; or an error of the path service.
+ *	-EPERM if either node's rules of admission refuse the other;
+ *	-EKEYREJECTED if they share no cluster key, or one did not prove who it is;
+ *	-EPROTO if the peer broke the protocol; -ENOMEM; or an error of the path
+ *	service, whose -ENOENT means that the peer's name is unknown.
  * @closed: The last callback, after ferry_close() or ferry_client_unregister().
- *	The handle is invalid once it returns. Optional.
+ *	The handle is invalid once it returns. Until then other threads may make
+ *	the calls that suit any context, so this is the place to wait for them.
+ *	Optional.
  */
 struct ferry_channel_ops {
 	size_t size;
@@ -182,15 +196,34 @@ struct ferry_channel_ops {
 };
 
 /**
+ * enum ferry_poll_mode - how lanes wait for completions
+ * @FERRY_POLL_DEFAULT: For a node, as the poll_mode setting says. For a client,
+ *	the same as %FERRY_POLL_ADAPTIVE.
+ * @FERRY_POLL_INTERRUPT: They sleep until an interrupt.
+ * @FERRY_POLL_BUSY: They poll whenever their CPU has nothing else to do.
+ * @FERRY_POLL_ADAPTIVE: They poll while completions come densely.
+ */
+enum ferry_poll_mode {
+	FERRY_POLL_DEFAULT,
+	FERRY_POLL_INTERRUPT,
+	FERRY_POLL_BUSY,
+	FERRY_POLL_ADAPTIVE,
+};
+
+/**
  * struct ferry_node_attr - an extra node
  * @size: Size of this structure.
- * @name: Unique in @net. The node's ID is derived from it.
- * @net: Its network namespace; NULL for the initial one.
+ * @name: Unique in @net. The node's ID is derived from it, @net and the host's
+ *	name.
+ * @net: Its network namespace, to which it holds a reference; NULL for the
+ *	initial one.
  * @addrs: The local GIDs (InfiniBand) and IP addresses (RoCE, iWARP) of its
- *	ports. It listens on all, and connects from the first that suits.
+ *	ports. It listens on all that have a device, and has lanes from all.
  * @num_addrs: 1 to %FERRY_NODE_ADDRS_MAX.
  * @port: The port number on which it listens; 0 for the module's. While the
  *	namespace's default node listens, it has that number on every address.
+ * @poll_mode: An &enum ferry_poll_mode.
+ * @reserved: Must be 0.
  */
 struct ferry_node_attr {
 	size_t size;
@@ -199,6 +232,8 @@ struct ferry_node_attr {
 	const struct ferry_dest *addrs;
 	u32 num_addrs;
 	u32 port;
+	u32 poll_mode;
+	u32 reserved;
 };
 
 /**
@@ -224,13 +259,19 @@ void ferry_node_destroy(struct ferry_node *node);
  * @name: Shown to the admin.
  * @node: Its node; NULL for the default node of @net.
  * @net: Used without @node; NULL for the initial namespace. The client holds a
- *	reference to it.
+ *	reference to it, so the namespace cannot exit while it is registered.
+ * @poll_hint: An &enum ferry_poll_mode, which counts if the node's is adaptive.
+ *	A session then polls as much as the keenest of this node's clients with a
+ *	channel in it.
+ * @reserved: Must be 0.
  */
 struct ferry_client_attr {
 	size_t size;
 	const char *name;
 	struct ferry_node *node;
 	struct net *net;
+	u32 poll_hint;
+	u32 reserved;
 };
 
 /**
@@ -246,8 +287,8 @@ struct ferry_client *ferry_client_register(const struct ferry_client_attr *attr)
  * ferry_client_unregister() - stop using the message service
  * @client: The client.
  *
- * Ends its listeners and closes its channels. On return no callback is running
- * or will run, and no device touches the client's memory.
+ * Ends its listeners, closes its channels, and then ends its watches. On return
+ * no callback is running or will run, and no device touches the client's memory.
  *
  * Context: Process, not a callback.
  */
@@ -293,8 +334,9 @@ struct ferry_listen_attr {
  *
  * Context: Process.
  * Return: The listener, or an ERR_PTR(): -EINVAL, -ENOMEM, -EEXIST if the node
- * has that service, -EADDRINUSE if its port number is taken, or -EADDRNOTAVAIL
- * or -ENODEV if no RDMA device has one of its addresses.
+ * has that service, -EADDRINUSE if its port number is taken, -EADDRNOTAVAIL or
+ * -ENODEV if no RDMA device has any of its addresses, or -ESHUTDOWN if the
+ * client is being unregistered.
  */
 struct ferry_listener *ferry_listen(struct ferry_client *client,
 				    const struct ferry_listen_attr *attr);
@@ -370,9 +412,9 @@ struct ferry_channel *ferry_connect(struct ferry_client *client,
  * close within a few seconds leaves outcomes unknown.
  *
  * Outside a callback this waits: on return &ferry_channel_ops.closed has run,
- * and no device touches the channel's memory. From a callback of any channel it
- * returns at once, and the same holds when &ferry_channel_ops.closed is called.
- * Until then, closing again is harmless.
+ * and no device touches the channel's memory. From a callback of any channel or
+ * watch of peers it returns at once, and the same holds when
+ * &ferry_channel_ops.closed is called. Until then, closing again is harmless.
  *
  * Context: Process.
  */
@@ -390,7 +432,7 @@ int ferry_channel_peer(struct ferry_channel *channel,
 		       struct ferry_peer_info *info);
 
 /**
- * ferry_reconnect() - replace the lane under a channel
+ * ferry_reconnect() - replace the lane on which a channel sends
  * @channel: The channel.
  *
  * For a client that has its own reason to distrust the connection. Nothing is
@@ -430,7 +472,8 @@ void ferry_resume(struct ferry_channel *channel);
  * @size: Size of this structure.
  * @done: Called once, as a callback of the channel, if the operation was
  *	accepted; perhaps before the call that started it returns. Until then the
- *	structure and all that it points to belong to Ferry. Required.
+ *	structure and all that it points to belong to Ferry, and it counts
+ *	against the depth. Required.
  * @data: The copied part of a message, request or reply.
  * @len: Bytes at @data, up to %FERRY_INLINE_MAX.
  * @timeout_ms: Give up after this long. 0 is never.
@@ -474,7 +517,8 @@ struct ferry_op {
  * completes when the peer's client has taken it.
  *
  * Context: Any.
- * Return: As ferry_send(), with -EAGAIN also at the channel's depth; or -EINVAL.
+ * Return: As ferry_send(), with -EAGAIN also at the channel's depth and
+ * -EMSGSIZE also beyond %FERRY_BULK_MAX; or -EINVAL.
  */
 int ferry_send_sg(struct ferry_channel *channel, struct ferry_op *op);
 
@@ -498,7 +542,8 @@ int ferry_request(struct ferry_channel *channel, struct ferry_op *op);
  * answered costs this end nothing.
  *
  * Context: Any.
- * Return: As ferry_send_sg(), but -EAGAIN only at the channel's depth.
+ * Return: As ferry_send_sg(), but -EAGAIN only at the channel's depth, and
+ * -EMSGSIZE also beyond &ferry_msg.reply_room.
  */
 int ferry_reply(struct ferry_channel *channel, u64 request, struct ferry_op *op);
 
@@ -507,7 +552,8 @@ int ferry_reply(struct ferry_channel *channel, u64 request, struct ferry_op *op)
  * @channel: The channel.
  * @op: The operation. It is only compared, so it may have completed.
  *
- * It completes with -ECANCELED as soon as no device can touch its memory.
+ * It completes with -ECANCELED as soon as no device can touch its memory and, if
+ * it is a write, no more of it can land. That takes a few seconds at most.
  *
  * Context: Any.
  * Return: 0, or -ENOENT if its result was already settled.
@@ -559,7 +605,8 @@ int ferry_region_revoke(struct ferry_channel *channel, u64 key);
  * accepted. They are not ordered with its messages.
  *
  * Context: Any.
- * Return: As ferry_reply().
+ * Return: As ferry_send_sg(), but -EAGAIN only at the channel's depth. A wrong
+ * key, range or direction is reported in @op->status.
  */
 int ferry_read(struct ferry_channel *channel, u64 key, u64 offset,
 	       struct ferry_op *op);
@@ -572,7 +619,7 @@ int ferry_read(struct ferry_channel *channel, u64 key, u64 offset,
  * @op: As for ferry_read().
  *
  * Context: Any.
- * Return: As ferry_reply().
+ * Return: As ferry_read().
  */
 int ferry_write(struct ferry_channel *channel, u64 key, u64 offset,
 		struct ferry_op *op);
@@ -589,5 +636,79 @@ int ferry_write(struct ferry_channel *channel, u64 key, u64 offset,
  * Return: 0, -EINVAL, -ENOTCONN or -EPIPE.
  */
 int ferry_signal(struct ferry_channel *channel, u64 bits);
+
+/**
+ * enum ferry_peer_event - what has become of a peer
+ * @FERRY_PEER_JOINED: It is alive, and is new to the watch or has had no session
+ *	for a while.
+ * @FERRY_PEER_LEFT: It has stopped, and said so. One that speaks only version 1
+ *	of the protocol cannot say so.
+ * @FERRY_PEER_DIED: It has been silent on every lane for the peer_silence_ms
+ *	setting. Its channels last until peer_timeout_ms, in case it returns.
+ * @FERRY_PEER_RESTARTED: It is alive in a new incarnation, and has none of the
+ *	earlier one's channels.
+ * @FERRY_PEER_RETURNED: It was taken for dead, but is alive in the same
+ *	incarnation.
+ */
+enum ferry_peer_event {
+	FERRY_PEER_JOINED = 1,
+	FERRY_PEER_LEFT,
+	FERRY_PEER_DIED,
+	FERRY_PEER_RESTARTED,
+	FERRY_PEER_RETURNED,
+};
+
+/**
+ * struct ferry_peer_watch_attr - peers to watch
+ * @size: Size of this structure.
+ * @dest: A peer, with which Ferry keeps a session and which it dials for as
+ *	long as it is away. If it has never answered, it dies with an ID and
+ *	incarnation of 0. NULL watches every peer of the client's node, for as
+ *	long as each has a session for another reason.
+ * @event: Called in process context, one at a time for each watch, and perhaps
+ *	before ferry_peer_watch() returns. It may sleep, and may call what a
+ *	channel's callback may. Peers that are alive at the start join. Of the
+ *	events that one peer has while a call is running, only the last is told.
+ *	Ignore events that you do not know. Required.
+ * @context: Passed to it.
+ * @port: As in &struct ferry_connect_attr.
+ * @pkey: Likewise.
+ * @traffic_class: Likewise.
+ * @reserved: Must be 0.
+ */
+struct ferry_peer_watch_attr {
+	size_t size;
+	const struct ferry_dest *dest;
+	void (*event)(void *context, enum ferry_peer_event event,
+		      const struct ferry_peer_info *peer);
+	void *context;
+	u32 port;
+	u16 pkey;
+	u8 traffic_class;
+	u8 reserved;
+};
+
+/**
+ * ferry_peer_watch() - follow peers as they join, leave, die and restart
+ * @client: The client. It needs no channel to them.
+ * @attr: The peers and the callback.
+ *
+ * Context: Process.
+ * Return: The watch, or an ERR_PTR(): -EINVAL, -ENOMEM, -EUSERS beyond
+ * %FERRY_PEERS_MAX, or -ESHUTDOWN if the client is being unregistered.
+ */
+struct ferry_peer_watch *ferry_peer_watch(struct ferry_client *client,
+					  const struct ferry_peer_watch_attr *attr);
+
+/**
+ * ferry_peer_unwatch() - end a watch
+ * @watch: The watch.
+ *
+ * On return its callback will not be called again, and is not running unless it
+ * is the caller.
+ *
+ * Context: Process, but not the callback of another watch.
+ */
+void ferry_peer_unwatch(struct ferry_peer_watch *watch);
 
 #endif /* _RDMA_FERRY_MSG_H */

@@ -21,7 +21,12 @@
  *
  * Callbacks run in process context with no lock held, never from inside the
  * call that set them up, but perhaps before it returns. They may sleep, and may
- * call anything here. What they are passed is valid until they return.
+ * call anything here, but ending another callback waits for it, so two must not
+ * end each other. Their workqueue has WQ_MEM_RECLAIM, so they must not flush work
+ * on one that lacks it. What they are passed is valid until they return.
+ *
+ * A question, a watch and a membership on RoCE each hold a reference to their
+ * network namespace, which therefore cannot exit before they end.
  *
  * "Any context" includes interrupt handlers and interrupts off, but not NMI.
  *
@@ -230,9 +235,10 @@ int ferry_path_resolve_sync(const struct ferry_path_query *query,
  * @device: An InfiniBand device.
  * @port_num: Its port.
  * @rec: The components to match.
- * @comp_mask: Which they are. Any beyond DGID, a local SGID, P_Key, service ID,
- *	the classes, reversible and the number of paths go to the SA uncached.
- * @timeout_ms: Give up after this long.
+ * @comp_mask: Which they are. The cache needs a unicast DGID and an SGID of the
+ *	port, and allows a P_Key of the port, a service ID, the classes, reversible
+ *	and the number of paths. Any other query goes to the SA each time.
+ * @timeout_ms: Give up after this long. 0 counts as 1.
  * @gfp_mask: Whether this call may sleep.
  * @callback: Called exactly once if this succeeds. As with ib_sa, the status is
  *	-EINTR after a cancel, and -EINVAL if the SA has no such path.
@@ -240,8 +246,8 @@ int ferry_path_resolve_sync(const struct ferry_path_query *query,
  * @query: Set to a cookie for ferry_path_rec_cancel(), not a real pointer.
  *
  * Context: Any that @gfp_mask suits.
- * Return: An ID, which is not negative; or -EINVAL, -ENODEV, -EBUSY, -ENOMEM,
- * or -EAGAIN if the port is not active.
+ * Return: An ID, which is not negative; or -EINVAL, -EBUSY, -ENOMEM, -ENODEV if
+ * there is no such InfiniBand port, or -EAGAIN if it is not active.
  */
 int ferry_path_rec_get(struct ib_sa_client *client, struct ib_device *device,
 		       u32 port_num, struct sa_path_rec *rec,

@@ -5,12 +5,19 @@
 #ifndef FERRY_BINDINGS_H
 #define FERRY_BINDINGS_H
 
+#include <crypto/curve25519.h>
 #include <crypto/sha2.h>
+#include <crypto/utils.h>
 #include <linux/hash.h>
+#include <linux/inetdevice.h>
 #include <linux/rhashtable.h>
 #include <linux/rtnetlink.h>
+#include <linux/sched/clock.h>
+#include <linux/sched/isolation.h>
 #include <linux/sched/mm.h>
+#include <linux/sched/stat.h>
 #include <linux/shrinker.h>
+#include <linux/utsname.h>
 #include <linux/wait_bit.h>
 #include <net/fib_notifier.h>
 #include <net/ip6_route.h>
@@ -48,6 +55,12 @@ struct ferry_route {
 	struct in6_addr next_hop;
 	int ifindex;
 	bool local;
+};
+
+enum ferry_rival {
+	FERRY_RIVAL_NONE,
+	FERRY_RIVAL_WORK,
+	FERRY_RIVAL_TASK,
 };
 
 struct ferry_interface {

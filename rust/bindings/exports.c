@@ -42,3 +42,5 @@ EXPORT_SYMBOL_GPL(ferry_region_revoke);
 EXPORT_SYMBOL_GPL(ferry_read);
 EXPORT_SYMBOL_GPL(ferry_write);
 EXPORT_SYMBOL_GPL(ferry_signal);
+EXPORT_SYMBOL_GPL(ferry_peer_watch);
+EXPORT_SYMBOL_GPL(ferry_peer_unwatch);

@@ -12,12 +12,14 @@ __diag_ignore_all("-Wmissing-prototypes", "Declared by bindgen");
 __diag_ignore_all("-Wmissing-declarations", "Declared by bindgen");
 
 #include "helpers/os.c"
+#include "helpers/cpu.c"
+#include "helpers/crypto.c"
 #include "helpers/rcu_map.c"
 #include "helpers/net.c"
 #include "helpers/netlink.c"
 #include "helpers/device.c"
 #include "helpers/verbs.c"
-#include "helpers/msg.c"
+#include "helpers/trace_msg.c"
 #include "helpers/trace_path.c"
 
 __diag_pop();

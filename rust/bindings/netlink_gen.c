@@ -103,6 +103,37 @@ static const struct nla_policy ferry_peer_ping_nl_policy[FERRY_A_PEER_TIMEOUT_MS
 	[FERRY_A_PEER_TIMEOUT_MS] = { .type = NLA_U32, },
 };
 
+/* FERRY_CMD_LANE_SET - do */
+static const struct nla_policy ferry_lane_set_nl_policy[FERRY_A_LANE_FORCE + 1] = {
+	[FERRY_A_LANE_ID] = { .type = NLA_UINT, },
+	[FERRY_A_LANE_DISABLED] = { .type = NLA_FLAG, },
+	[FERRY_A_LANE_FORCE] = { .type = NLA_FLAG, },
+};
+
+/* FERRY_CMD_ADMISSION_SET - do */
+static const struct nla_policy ferry_admission_set_nl_policy[FERRY_A_ADMISSION_PKEY + 1] = {
+	[FERRY_A_ADMISSION_PREFIX] = NLA_POLICY_EXACT_LEN(17),
+	[FERRY_A_ADMISSION_PKEY] = { .type = NLA_U16, },
+};
+
+/* FERRY_CMD_KEY_SET - do */
+static const struct nla_policy ferry_key_set_nl_policy[FERRY_A_ADMISSION_KEY + 1] = {
+	[FERRY_A_ADMISSION_KEY] = NLA_POLICY_EXACT_LEN(FERRY_KEY_SIZE),
+};
+
+/* FERRY_CMD_PEER_BENCH - do */
+static const struct nla_policy ferry_peer_bench_nl_policy[FERRY_A_PEER_DURATION_MS + 1] = {
+	[FERRY_A_PEER_NAME] = { .type = NLA_NUL_STRING, .len = FERRY_NAME_MAX, },
+	[FERRY_A_PEER_ADDRESS] = NLA_POLICY_MAX_LEN(16),
+	[FERRY_A_PEER_GID] = NLA_POLICY_EXACT_LEN(16),
+	[FERRY_A_PEER_PORT_NUMBER] = { .type = NLA_U16, },
+	[FERRY_A_PEER_PKEY] = { .type = NLA_U16, },
+	[FERRY_A_PEER_TRAFFIC_CLASS] = { .type = NLA_U8, },
+	[FERRY_A_PEER_TIMEOUT_MS] = { .type = NLA_U32, },
+	[FERRY_A_PEER_TEST] = NLA_POLICY_MAX(NLA_U32, 2),
+	[FERRY_A_PEER_DURATION_MS] = { .type = NLA_U32, },
+};
+
 /* Ops table for ferry */
 static const struct genl_split_ops ferry_nl_ops[] = {
 	{
@@ -203,6 +234,44 @@ static const struct genl_split_ops ferry_nl_ops[] = {
 		.doit		= ferry_nl_peer_ping_doit,
 		.policy		= ferry_peer_ping_nl_policy,
 		.maxattr	= FERRY_A_PEER_TIMEOUT_MS,
+		.flags		= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd	= FERRY_CMD_LANE_GET,
+		.dumpit	= ferry_nl_lane_get_dumpit,
+		.flags	= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DUMP,
+	},
+	{
+		.cmd		= FERRY_CMD_LANE_SET,
+		.doit		= ferry_nl_lane_set_doit,
+		.policy		= ferry_lane_set_nl_policy,
+		.maxattr	= FERRY_A_LANE_FORCE,
+		.flags		= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd	= FERRY_CMD_ADMISSION_GET,
+		.doit	= ferry_nl_admission_get_doit,
+		.flags	= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd		= FERRY_CMD_ADMISSION_SET,
+		.doit		= ferry_nl_admission_set_doit,
+		.policy		= ferry_admission_set_nl_policy,
+		.maxattr	= FERRY_A_ADMISSION_PKEY,
+		.flags		= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd		= FERRY_CMD_KEY_SET,
+		.doit		= ferry_nl_key_set_doit,
+		.policy		= ferry_key_set_nl_policy,
+		.maxattr	= FERRY_A_ADMISSION_KEY,
+		.flags		= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd		= FERRY_CMD_PEER_BENCH,
+		.doit		= ferry_nl_peer_bench_doit,
+		.policy		= ferry_peer_bench_nl_policy,
+		.maxattr	= FERRY_A_PEER_DURATION_MS,
 		.flags		= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
 	},
 };

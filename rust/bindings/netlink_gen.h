@@ -31,6 +31,12 @@ int ferry_nl_peer_get_dumpit(struct sk_buff *skb, struct netlink_callback *cb);
 int ferry_nl_channel_get_dumpit(struct sk_buff *skb,
 				struct netlink_callback *cb);
 int ferry_nl_peer_ping_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_lane_get_dumpit(struct sk_buff *skb, struct netlink_callback *cb);
+int ferry_nl_lane_set_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_admission_get_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_admission_set_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_key_set_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_peer_bench_doit(struct sk_buff *skb, struct genl_info *info);
 
 enum {
 	FERRY_NLGRP_MONITOR,

@@ -2,20 +2,21 @@
 
 //! The functions of `<rdma/ferry_msg.h>` that make and end things.
 //!
-//! A node or client handle owns a reference. A listener or channel handle does not: its node or
-//! client keeps it alive for as long as the header says that the handle is valid.
+//! A node or client handle owns a reference. A listener, watch or channel handle does not: its
+//! node or client keeps it alive for as long as the header says that the handle is valid.
 
 mod callbacks;
 mod channel;
+mod watch;
 
 use self::callbacks::Callbacks;
 use super::{args::read_sized, check_signatures, dest, handle, services};
 use crate::{
     bindings,
-    msg::{Client, Config, Home, Listener, Name, Node, Target},
+    msg::{Client, Config, Home, Listener, Name, Node, NodePlan, Target},
     os::{net::Net, task::NoIo},
     path::Dest,
-    proto::msg as proto,
+    proto::msg::{self as proto, polling::Mode},
 };
 use kernel::{
     prelude::*,
@@ -53,6 +54,16 @@ unsafe fn read_name(text: *const c_char) -> Result<Name> {
 
 fn port_number(port: u32) -> Result<u16> {
     port.try_into().map_err(|_| EINVAL)
+}
+
+fn poll_mode(mode: u32, reserved: u32) -> Result<Option<Mode>> {
+    match (mode, reserved) {
+        (bindings::FERRY_POLL_DEFAULT, 0) => Ok(None),
+        (bindings::FERRY_POLL_INTERRUPT, 0) => Ok(Some(Mode::Interrupt)),
+        (bindings::FERRY_POLL_BUSY, 0) => Ok(Some(Mode::Busy)),
+        (bindings::FERRY_POLL_ADAPTIVE, 0) => Ok(Some(Mode::Adaptive)),
+        _ => Err(EINVAL),
+    }
 }
 
 fn or_default(value: u32, default: u32) -> u32 {
@@ -96,9 +107,14 @@ unsafe extern "C" fn ferry_node_create(
         // SAFETY: The members of valid attributes are valid, and the caller holds the module.
         let (name, net, services) =
             unsafe { (read_name(attr.name)?, Net::from_raw(attr.net), services()) };
-        let node = services
-            .msg
-            .create_node(name, net, addrs, port_number(attr.port)?)?;
+        let plan = NodePlan {
+            name: Some(name),
+            net,
+            addrs,
+            port: port_number(attr.port)?,
+            poll_mode: poll_mode(attr.poll_mode, attr.reserved)?,
+        };
+        let node = services.msg.create_node(plan)?;
         Ok(Arc::into_raw(node))
     })
 }
@@ -131,7 +147,8 @@ unsafe extern "C" fn ferry_client_register(
         };
         // SAFETY: It is a member of valid attributes.
         let name = unsafe { read_name(attr.name) }?;
-        services.msg.register(name, home).map(Arc::into_raw)
+        let hint = poll_mode(attr.poll_hint, attr.reserved)?.unwrap_or_default();
+        services.msg.register(name, home, hint).map(Arc::into_raw)
     })
 }
 

@@ -5,7 +5,7 @@
 use super::{check_signatures, services, status};
 use crate::{
     bindings::{genl_info, netlink_callback, sk_buff},
-    os::genetlink::{Dump, Request},
+    os::genetlink::{wipe_request, Dump, Request},
 };
 use kernel::prelude::*;
 
@@ -37,6 +37,10 @@ handlers! { genl_info => Request:
     ferry_nl_resolver_withdraw_doit = take_withdrawal,
     ferry_nl_resolver_get_doit = show_resolver,
     ferry_nl_peer_ping_doit = ping,
+    ferry_nl_lane_set_doit = change_lane,
+    ferry_nl_admission_get_doit = show_admission,
+    ferry_nl_admission_set_doit = change_admission,
+    ferry_nl_peer_bench_doit = bench,
 }
 
 handlers! { netlink_callback => Dump:
@@ -46,4 +50,19 @@ handlers! { netlink_callback => Dump:
     ferry_nl_setting_get_dumpit = list_settings,
     ferry_nl_peer_get_dumpit = list_peers,
     ferry_nl_channel_get_dumpit = list_channels,
+    ferry_nl_lane_get_dumpit = list_lanes,
 }
+
+/// # Safety
+///
+/// Only for generic netlink to call.
+#[no_mangle]
+unsafe extern "C" fn ferry_nl_key_set_doit(skb: *mut sk_buff, info: *mut genl_info) -> c_int {
+    // SAFETY: This is a handler of the family, and these are its arguments.
+    let result = status(|| unsafe { services().control.change_keys(&Request::new(skb, info)) });
+    // SAFETY: As above, and the request has been dropped.
+    unsafe { wipe_request(info) };
+    result
+}
+
+check_signatures!(ferry_nl_key_set_doit);

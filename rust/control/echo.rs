@@ -2,7 +2,7 @@
 
 //! The service that answers `ferry ping`.
 
-use super::Control;
+use super::{bench, Control};
 use crate::{
     bindings,
     msg::{self, Acceptor, Channel, Config, Handler, Home, Incoming, Name},
@@ -25,7 +25,11 @@ pub(super) struct OwnClient {
 impl OwnClient {
     pub(super) fn new(service: &Arc<msg::Service>, name: &[u8], net: &Net) -> Result<Self> {
         Ok(Self {
-            client: service.register(Name::new(name).ok_or(EINVAL)?, Home::Net(net.clone()))?,
+            client: service.register(
+                Name::new(name).ok_or(EINVAL)?,
+                Home::Net(net.clone()),
+                Default::default(),
+            )?,
             service: service.clone(),
         })
     }
@@ -102,6 +106,8 @@ impl Control {
                         true => request.refuse(error, c"something else listens on the port number"),
                         false => error,
                     })?;
+                let sink = KBox::new(self.sink.clone(), GFP_KERNEL)?;
+                own.client.listen(bench::config()?, sink)?;
                 echoes.push(Echo(own), GFP_KERNEL)?;
             }
             _ => {}

@@ -31,6 +31,15 @@ fn put_event(message: &mut Message, event: &Event) -> Result {
         message.put_name(c::FERRY_A_EVENT_DEVICE, origin.name.as_bytes())?;
         message.put(c::FERRY_A_EVENT_PORT, &origin.number)?;
     }
+    if let Some(peer) = &event.peer {
+        message.put(c::FERRY_A_EVENT_NODE_ID, &peer.identity.node)?;
+        message.put(c::FERRY_A_EVENT_INCARNATION, &peer.identity.incarnation)?;
+        if let Some(name) = peer.seen_by {
+            message.put_name(c::FERRY_A_EVENT_NODE, name.as_bytes())?;
+        }
+        let errno = peer.error.map(|error| error.to_errno().unsigned_abs());
+        message.put_some(c::FERRY_A_EVENT_ERROR, errno)?;
+    }
     message.put_some(c::FERRY_A_EVENT_GID, event.gid)?;
     message.put_some(c::FERRY_A_EVENT_TRAP, event.trap.map(u32::from))
 }
@@ -61,6 +70,7 @@ impl Task for Sender {
                 audience: Audience::All,
                 origin: None,
                 gid: None,
+                peer: None,
                 trap: Some(c::FERRY_TRAP_LOST as u16),
             });
             // There may well be no listener.

@@ -12,7 +12,7 @@ use crate::{
     path::{Freshness, Hints, Path, Query, Question, Selection, Subject, View},
     rdma::{Gid, Wire},
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 
 /// Gives an error of the path service its reason.
 pub(super) fn explain(request: &Request<'_>, error: Error) -> Error {
@@ -134,7 +134,14 @@ impl Control {
         }
     }
 
-    pub(crate) fn resolve_path(&self, request: &Request<'_>) -> Result {
+    pub(crate) fn resolve_path(self: &Arc<Self>, request: &Request<'_>) -> Result {
+        match request.has(c::FERRY_A_PATH_CACHE_ONLY) {
+            true => self.answer_with_path(request),
+            false => self.defer(request, Self::answer_with_path),
+        }
+    }
+
+    fn answer_with_path(&self, request: &Request<'_>) -> Result {
         let (query, path) = self.find_path(request)?;
         let address = self.paths.address_of_name(&query).map(Gid::to_ip);
         let is_off_fabric = address.is_some() && path.is_err_and(|error| error == ENETUNREACH);
@@ -171,7 +178,11 @@ impl Control {
         Ok(())
     }
 
-    pub(crate) fn warm_paths(&self, request: &Request<'_>) -> Result {
+    pub(crate) fn warm_paths(self: &Arc<Self>, request: &Request<'_>) -> Result {
+        self.defer(request, Self::answer_when_warm)
+    }
+
+    fn answer_when_warm(&self, request: &Request<'_>) -> Result {
         let pkey = request.get(c::FERRY_A_PATH_PKEY).unwrap_or(0);
         let timeout_ms = request.timeout_ms(c::FERRY_A_PATH_TIMEOUT_MS);
         let count = self.paths.warm(&self.selection(request)?, pkey, timeout_ms);

@@ -6,13 +6,16 @@ use super::{wire_code, Control};
 use crate::{
     bindings as c,
     msg::{Channel, Client, Node, Session},
-    os::genetlink::{Dump, Message},
+    os::{
+        genetlink::{Dump, Message},
+        net::Net,
+    },
     path::Dest,
-    proto::msg::channel::Phase,
+    proto::msg::{channel::Phase, session::Presence},
 };
 use kernel::{prelude::*, sync::Arc};
 
-fn put_node(message: &mut Message, kind: u32, node: &Node) -> Result {
+pub(super) fn put_node(message: &mut Message, kind: u32, node: &Node) -> Result {
     node.name
         .map_or(Ok(()), |name| message.put_name(kind, name.as_bytes()))
 }
@@ -23,9 +26,18 @@ pub(super) fn put_session(message: &mut Message, session: &Session) -> Result {
     put_node(message, c::FERRY_A_PEER_NODE, &session.node)?;
     message.put(c::FERRY_A_PEER_PKEY, &session.class.pkey)?;
     message.put(c::FERRY_A_PEER_TRAFFIC_CLASS, &session.class.traffic_class)?;
-    message.put_flag(c::FERRY_A_PEER_CONNECTED, status.credits.is_some())?;
+    message.put_flag(c::FERRY_A_PEER_CONNECTED, status.lanes_up > 0)?;
     message.put(c::FERRY_A_PEER_CHANNELS, &status.channels)?;
-    message.put(c::FERRY_A_PEER_LANES, &status.lanes)?;
+    message.put(c::FERRY_A_PEER_LANES, &status.lanes_started)?;
+    message.put(c::FERRY_A_PEER_LANES_UP, &status.lanes_up)?;
+    message.put(c::FERRY_A_PEER_WATCHES, &status.watches)?;
+    let presence = match status.presence {
+        Presence::Unknown => c::FERRY_PRESENCE_UNKNOWN,
+        Presence::Alive => c::FERRY_PRESENCE_ALIVE,
+        Presence::Dead => c::FERRY_PRESENCE_DEAD,
+        Presence::Left => c::FERRY_PRESENCE_LEFT,
+    };
+    message.put(c::FERRY_A_PEER_PRESENCE, &presence)?;
     let Some(peer) = session.peer() else {
         return Ok(());
     };
@@ -72,10 +84,10 @@ fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Res
 }
 
 impl Control {
-    /// What `of` gives for each node in the namespace of `dump`.
-    fn of_nodes<T>(
+    /// What `of` gives for each node in a namespace.
+    pub(super) fn of_nodes<T>(
         &self,
-        dump: &Dump<'_>,
+        net: &Net,
         of: impl Fn(&Node) -> Result<KVec<Arc<T>>>,
     ) -> Result<KVec<Arc<T>>> {
         let mut all = KVec::new();
@@ -83,7 +95,7 @@ impl Control {
             .messages
             .nodes()?
             .iter()
-            .filter(|it| it.net.id() == dump.request.net.id())
+            .filter(|it| it.net.id() == net.id())
         {
             all.extend_from_slice(&of(node)?, GFP_KERNEL)?;
         }
@@ -91,7 +103,7 @@ impl Control {
     }
 
     pub(crate) fn list_peers(&self, dump: &mut Dump<'_>) -> Result {
-        let sessions = self.of_nodes(dump, Node::sessions)?;
+        let sessions = self.of_nodes(&dump.request.net, Node::sessions)?;
         loop {
             let rest = sessions.iter().filter(|it| it.serial >= *dump.cursor);
             let Some(session) = rest.min_by_key(|it| it.serial) else {
@@ -102,7 +114,7 @@ impl Control {
     }
 
     pub(crate) fn list_channels(&self, dump: &mut Dump<'_>) -> Result {
-        let clients = self.of_nodes(dump, Node::clients)?;
+        let clients = self.of_nodes(&dump.request.net, Node::clients)?;
         loop {
             let firsts = clients
                 .iter()

@@ -8,19 +8,24 @@ use super::{
 };
 use crate::{
     bindings as c,
-    msg::{Channel, Handler, Incoming, Target},
+    msg::{Channel, Config, Handler, Incoming, Session, Target},
     os::{genetlink::Request, net::NetId, random, wait},
     proto::msg::INLINE_MAX,
 };
 use kernel::{
     new_spinlock,
     prelude::*,
-    sync::{Arc, ArcBorrow, SpinLock},
+    sync::{
+        atomic::{Acquire, Atomic, Release},
+        Arc, ArcBorrow, SpinLock,
+    },
     time::{Instant, Monotonic},
 };
 
 const TIMEOUT_MS: u32 = 10_000;
 const SIZE: u32 = 64;
+/// A channel knows better than a timeout here why it has not connected.
+const MARGIN_MS: u32 = 1000;
 
 #[derive(Default)]
 struct Progress {
@@ -37,6 +42,15 @@ type Shared = Arc<SpinLock<Progress>>;
 fn update(shared: &Shared, change: impl FnOnce(&mut Progress)) {
     change(&mut shared.lock());
     wait::wake(&**shared);
+}
+
+/// Makes [`Pinger::wait_beside`] look again.
+pub(super) struct Bell(Shared);
+
+impl Bell {
+    pub(super) fn ring(&self) {
+        wait::wake(&*self.0);
+    }
 }
 
 struct Catcher(Shared);
@@ -62,10 +76,13 @@ impl Handler for Catcher {
 
 pub(super) struct Pinger {
     socket: (NetId, u32),
+    /// A request has it. Another one of the same socket gets its own.
+    is_busy: Atomic<bool>,
     target: Target,
+    timeout_ms: u32,
     channel: Arc<Channel>,
     progress: Shared,
-    _client: OwnClient,
+    own: OwnClient,
 }
 
 impl Pinger {
@@ -85,10 +102,28 @@ impl Pinger {
         look().unwrap_or(Err(ETIMEDOUT))
     }
 
+    /// Opens another channel to the same node.
+    pub(super) fn connect_beside(
+        &self,
+        config: Config,
+        handler: KBox<dyn Handler>,
+    ) -> Result<Arc<Channel>> {
+        let client = &self.own.client;
+        client.connect(&self.target, config, self.timeout_ms, handler)
+    }
+
+    pub(super) fn bell(&self) -> Bell {
+        Bell(self.progress.clone())
+    }
+
+    /// Waits for the result of work that takes `ms`, unless the pinger fails first.
+    pub(super) fn wait_beside<T>(&self, ms: u32, result: impl Fn() -> Option<T>) -> Result<T> {
+        self.wait_for(ms + self.timeout_ms, |_| result())
+    }
+
     /// Returns the nanoseconds of one round trip.
-    fn ping(&self, size: usize, timeout_ms: u32) -> Result<u64> {
-        /// The channel knows better than a timeout here why it has not connected.
-        const MARGIN_MS: u32 = 1000;
+    pub(super) fn ping(&self, size: usize) -> Result<u64> {
+        let timeout_ms = self.timeout_ms;
         self.wait_for(timeout_ms + MARGIN_MS, |it| it.is_connected.then_some(()))?;
         let (mut data, mut copy, first) = (KVec::new(), KVec::new(), random::u32() as usize);
         (0..size).try_for_each(|index| data.push(first.wrapping_add(index) as u8, GFP_KERNEL))?;
@@ -118,6 +153,15 @@ fn explain(request: &Request<'_>, error: Error, is_named: bool) -> Error {
         (EBADMSG, c"the answer differs from the ping"),
         (ESHUTDOWN, c"the node has stopped its echo service"),
         (ECONNRESET, c"the node has stopped or restarted"),
+        (
+            EPERM,
+            c"the rules of admission of one node refuse the other",
+        ),
+        (EKEYREJECTED, c"the nodes share no cluster key"),
+        (
+            EPROTONOSUPPORT,
+            c"the nodes share no version of the protocol",
+        ),
     ];
     let reason = reasons.into_iter().find(|(known, _)| *known == error);
     reason.map_or_else(
@@ -127,12 +171,27 @@ fn explain(request: &Request<'_>, error: Error, is_named: bool) -> Error {
 }
 
 impl Control {
+    /// Requests that have waited at the same time may each have left one.
+    pub(super) fn end_pingers(&self, socket: (NetId, u32)) {
+        // All are marked first, since a new socket may get the port ID while one is closing.
+        let clients = self.clients.lock();
+        for pinger in clients.iter().flat_map(|it| &it.pingers) {
+            if pinger.socket == socket {
+                pinger.is_busy.store(true, Release);
+                pinger.interrupt();
+            }
+        }
+        drop(clients);
+        let is_marked = |it: &Pinger| it.socket == socket && it.progress.lock().failure.is_some();
+        while self.take_pinger(is_marked).is_some() {}
+    }
+
     /// The last to drop it waits for its channel to close.
-    pub(super) fn take_pinger(&self, socket: (NetId, u32)) -> Option<Arc<Pinger>> {
+    fn take_pinger(&self, is_meant: impl Fn(&Pinger) -> bool) -> Option<Arc<Pinger>> {
         let mut clients = self.clients.lock();
         let pingers = &mut (*clients).as_mut()?.pingers;
         pingers
-            .remove(pingers.iter().position(|it| it.socket == socket)?)
+            .remove(pingers.iter().position(|it| is_meant(it))?)
             .ok()
     }
 
@@ -143,35 +202,44 @@ impl Control {
         timeout_ms: u32,
     ) -> Result<Arc<Pinger>> {
         let socket = (request.net.id(), request.port_id());
-        let pinger = match self.take_pinger(socket) {
-            Some(pinger) if pinger.target == target => pinger,
+        let pinger = match self.take_pinger(|it| it.socket == socket && !it.is_busy.load(Acquire)) {
+            Some(pinger) if pinger.target == target && pinger.timeout_ms == timeout_ms => pinger,
             other => {
-                // Unloading could no longer reach a thread that waits on it.
-                other.inspect(|other| other.interrupt());
+                drop(other);
                 let own = OwnClient::new(&self.messages, b"ferry.ping", &request.net)?;
                 let progress = Arc::pin_init(new_spinlock!(Progress::default()), GFP_KERNEL)?;
                 let catcher = KBox::new(Catcher(progress.clone()), GFP_KERNEL)?;
                 let pinger = Pinger {
                     socket,
+                    is_busy: Atomic::new(false),
                     channel: own
                         .client
                         .connect(&target, echo::config()?, timeout_ms, catcher)?,
                     target,
                     progress,
-                    _client: own,
+                    timeout_ms,
+                    own,
                 };
                 Arc::new(pinger, GFP_KERNEL)?
             }
         };
+        pinger.is_busy.store(true, Release);
         (*self.clients.lock())
             .as_mut()
+            // Nothing would take it away again if the socket had been closed already.
+            .filter(|_| !request.is_abandoned())
             .ok_or(ENODEV)?
             .pingers
             .push(pinger.clone(), GFP_KERNEL)?;
         Ok(pinger)
     }
 
-    pub(crate) fn ping(&self, request: &Request<'_>) -> Result {
+    /// Calls `work` with the socket's pinger for the request's destination, and explains errors.
+    pub(super) fn with_pinger<T>(
+        &self,
+        request: &Request<'_>,
+        work: impl FnOnce(&Pinger) -> Result<T>,
+    ) -> Result<(T, Arc<Session>)> {
         let dest = request.dest([
             c::FERRY_A_PEER_NAME,
             c::FERRY_A_PEER_ADDRESS,
@@ -184,19 +252,28 @@ impl Control {
             pkey: request.get(c::FERRY_A_PEER_PKEY).unwrap_or(0),
             traffic_class: request.get(c::FERRY_A_PEER_TRAFFIC_CLASS).unwrap_or(0),
         };
+        let timeout_ms = Some(request.timeout_ms(c::FERRY_A_PEER_TIMEOUT_MS)).filter(|&ms| ms != 0);
+        let timeout_ms = timeout_ms.unwrap_or(TIMEOUT_MS).min(WAIT_MAX_MS / 2);
+        let pinger = self.pinger(request, target, timeout_ms)?;
+        let result = work(&pinger).map_err(|error| {
+            // A late answer must not pass for the next.
+            self.take_pinger(|it| core::ptr::eq(it, &*pinger));
+            explain(request, error, request.has(c::FERRY_A_PEER_NAME))
+        })?;
+        pinger.is_busy.store(false, Release);
+        Ok((result, pinger.channel.session().ok_or(ENOTCONN)?))
+    }
+
+    pub(crate) fn ping(self: &Arc<Self>, request: &Request<'_>) -> Result {
+        self.defer(request, Self::answer_with_round_trip)
+    }
+
+    fn answer_with_round_trip(&self, request: &Request<'_>) -> Result {
         let size = request.get(c::FERRY_A_PEER_SIZE).unwrap_or(SIZE) as usize;
         if size > INLINE_MAX {
             return Err(request.refuse(EMSGSIZE, c"a ping has at most 4096 bytes"));
         }
-        let timeout_ms = Some(request.timeout_ms(c::FERRY_A_PEER_TIMEOUT_MS)).filter(|&ms| ms != 0);
-        let timeout_ms = timeout_ms.unwrap_or(TIMEOUT_MS).min(WAIT_MAX_MS / 2);
-        let pinger = self.pinger(request, target, timeout_ms)?;
-        let round_trip = pinger.ping(size, timeout_ms).map_err(|error| {
-            // A late answer must not pass for the next.
-            self.take_pinger(pinger.socket);
-            explain(request, error, request.has(c::FERRY_A_PEER_NAME))
-        })?;
-        let session = pinger.channel.session().ok_or(ENOTCONN)?;
+        let (round_trip, session) = self.with_pinger(request, |pinger| pinger.ping(size))?;
         request.reply(|message| {
             message.put(c::FERRY_A_PEER_ROUND_TRIP_NS, &round_trip)?;
             peers::put_session(message, &session)

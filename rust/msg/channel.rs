@@ -12,16 +12,15 @@ use crate::{
     os::{
         time::now_ms,
         trace_msg as trace, wait,
-        work::{self, new_work, Kick, Task, Work},
+        work::{new_work, Kick, Task, Work},
     },
-    proto::msg::{channel as proto, dma::Access, session::Handle, NEVER},
+    proto::msg::{channel as proto, dma::Access, polling::Mode, session::Handle, NEVER},
     rdma::ClientMemory,
     stats,
 };
 use kernel::{
     new_spinlock_irq,
     prelude::*,
-    rbtree::RBTreeNode,
     sync::{
         atomic::{Acquire, Atomic, Release},
         Arc, ArcBorrow, SpinLockIrq,
@@ -77,25 +76,16 @@ impl Channel {
             }),
             GFP_KERNEL,
         )?;
-        let callers = &client.node.shared.callers;
-        let caller = RBTreeNode::new(this.work.id(), (), GFP_KERNEL)?;
-        callers.lock().insert(caller);
-        if let Err(error) = client.add_channel(&this) {
-            callers.lock().remove(&this.work.id());
-            return Err(error);
-        }
+        let (shared, caller) = (&client.node.shared, this.work.id());
+        shared.add_caller(caller)?;
+        let added = client.add_channel(&this);
+        added.inspect_err(|_| shared.remove_caller(caller))?;
         Ok(this)
     }
 
-    /// Calls `f` under the lock, and wakes whoever it concerns but the session, which it returns.
-    ///
-    /// Once the lock is dropped, a callback may close the channel and so free it.
-    fn locked<R>(
-        self: ArcBorrow<'_, Self>,
-        f: impl FnOnce(&mut State) -> R,
-    ) -> (R, Option<(Arc<Session>, u32)>) {
-        let mut state = self.state.lock();
-        let result = f(&mut state);
+    /// Wakes whoever a change concerns, but the session.
+    #[inline(always)]
+    fn wake(self: ArcBorrow<'_, Self>, state: &mut State) {
         let wakes = state.machine.wakes();
         if wakes.client {
             self.kick();
@@ -106,15 +96,21 @@ impl Channel {
         if wakes.revokers {
             wait::wake(&self.state);
         }
-        let session = state.session.as_ref().filter(|_| wakes.session);
-        (result, session.map(|it| (it.clone(), state.machine.id())))
     }
 
     /// Changes the channel from outside its session.
+    ///
+    /// Once the lock is dropped, a callback may close the channel and so free it.
+    #[inline(always)]
     fn update<R>(self: ArcBorrow<'_, Self>, f: impl FnOnce(&mut State) -> R) -> R {
-        let (result, visit) = self.locked(f);
-        if let Some((session, id)) = visit {
-            session.with(|machine| machine.visit(id));
+        let mut state = self.state.lock();
+        let result = f(&mut state);
+        self.wake(&mut state);
+        let request = state.machine.request();
+        if let Some((request, session)) = request.and_then(|it| Some((it, state.session.clone()?)))
+        {
+            drop(state);
+            session.grant(request);
         }
         result
     }
@@ -148,10 +144,11 @@ impl Channel {
         self.settled_session()?.peer()
     }
 
-    /// Replaces the lane.
+    /// Replaces the lane on which it sends.
     pub(crate) fn reconnect(&self) {
         if let Some(session) = self.settled_session() {
-            session.reconnect();
+            let id = self.state.lock().machine.id();
+            session.with(|machine| machine.stop_lane_of(id));
         }
     }
 
@@ -216,8 +213,7 @@ impl Channel {
     pub(crate) fn close(self: ArcBorrow<'_, Self>) {
         let this = Arc::<Self>::from(self);
         self.start_closing();
-        let callers = &this.client.node.shared.callers;
-        if callers.lock().get(&work::current_id()).is_none() {
+        if !this.client.node.shared.is_in_callback() {
             wait::until(&this.closed, || this.closed.load(Acquire));
         }
     }
@@ -229,8 +225,7 @@ impl Channel {
     /// Follows the last callback.
     fn finish(&self) {
         self.work.stop();
-        let callers = &self.client.node.shared.callers;
-        callers.lock().remove(&self.work.id());
+        self.client.node.shared.remove_caller(self.work.id());
         self.client.remove_channel(self.serial);
         self.closed.store(true, Release);
         wait::wake(&self.closed);
@@ -250,9 +245,16 @@ impl Task for Channel {
 impl Handle for Arc<Channel> {
     type Host = Kernel;
 
+    fn poll_hint(&self) -> Mode {
+        self.client.poll_hint
+    }
+
+    #[inline(always)]
     fn with<R>(&self, f: impl FnOnce(&mut Machine) -> R) -> R {
-        // The session takes note by itself of what it does to a channel.
-        self.as_arc_borrow().locked(|state| f(&mut state.machine)).0
+        let mut state = self.state.lock();
+        let result = f(&mut state.machine);
+        self.as_arc_borrow().wake(&mut state);
+        result
     }
 }
 

@@ -4,10 +4,11 @@
 
 use super::{
     channel::{deadline_in, Machine},
-    Acceptor, Channel, Config, Handler, Listener, Name, Node, Target,
+    Acceptor, Channel, Config, Handler, Listener, Name, Node, Target, Watch,
 };
 use crate::{
     os::{task::NoIo, wait},
+    proto::msg::polling::Mode,
     stats,
 };
 use kernel::{
@@ -27,16 +28,18 @@ struct Channels {
 pub(crate) struct Client {
     pub(crate) name: Name,
     pub(crate) node: Arc<Node>,
+    pub(super) poll_hint: Mode,
     #[pin]
     channels: SpinLock<Channels>,
 }
 
 impl Client {
-    pub(super) fn new(name: Name, node: Arc<Node>) -> Result<Arc<Self>> {
+    pub(super) fn new(name: Name, node: Arc<Node>, poll_hint: Mode) -> Result<Arc<Self>> {
         let this = Arc::pin_init(
             pin_init!(Self {
                 name,
                 node,
+                poll_hint,
                 channels <- new_spinlock!(Channels { all: RBTree::new(), stopping: false }),
             }),
             GFP_KERNEL,
@@ -102,7 +105,7 @@ impl Client {
         wait::wake(self);
     }
 
-    /// Ends its listeners and channels, and waits for the last callback.
+    /// Ends its listeners, channels and watches, and waits for the last callback.
     pub(super) fn stop(&self) {
         self.channels.lock().stopping = true;
         while let Some(listener) = self.node.listener_of(self) {
@@ -114,5 +117,11 @@ impl Client {
             serial = channel.serial + 1;
         }
         wait::until(self, || self.channels.lock().all.is_empty());
+        // Only now, since a channel's callback may still use the handle of a watch.
+        let is_own = |watch: &Watch| core::ptr::eq(&*watch.client, self);
+        let next_watch = || self.node.peers.lock().find_watch(is_own);
+        while let Some(watch) = next_watch() {
+            watch.stop();
+        }
     }
 }

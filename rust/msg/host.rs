@@ -19,6 +19,19 @@ pub(crate) struct Op {
     pub(crate) reply_bulk: ClientMemory,
 }
 
+impl Op {
+    /// One with bulk data and nothing else, not even a token.
+    pub(crate) fn bulk_only(bulk: ClientMemory) -> Self {
+        Self {
+            token: 0,
+            data: Foreign::empty(),
+            bulk,
+            reply: ForeignMut::empty(),
+            reply_bulk: ClientMemory::EMPTY,
+        }
+    }
+}
+
 pub(crate) struct Kernel;
 
 impl proto::Host for Kernel {
@@ -92,6 +105,9 @@ impl From<Failure> for Error {
             Failure::Version => EPROTONOSUPPORT,
             Failure::Protocol => EPROTO,
             Failure::NoMemory => ENOMEM,
+            Failure::NotAdmitted => EPERM,
+            Failure::WrongKey | Failure::Impostor => EKEYREJECTED,
+            Failure::Disabled => EBUSY,
             Failure::Host(errno) => Error::from_errno(errno),
         }
     }
@@ -104,6 +120,7 @@ pub(super) fn failure(error: Error) -> Failure {
         Failure::TooManyChannels,
         Failure::TooManyPeers,
         Failure::NoService,
+        Failure::TimedOut,
     ];
     let found = named.into_iter().find(|&it| Error::from(it) == error);
     found.unwrap_or(Failure::Host(error.to_errno()))

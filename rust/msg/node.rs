@@ -1,45 +1,71 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A node: an identity, its clients and services, and the port number on which it listens.
+//! A node: an identity, its ports, its clients and services, and the port number on which it listens.
+
+mod lobby;
 
 use super::{
+    credentials::Credentials,
     host::failure,
-    link::{Link, Reserved},
+    link::Link,
     peers::Peers,
+    ports::{Port, Ports},
     snapshot,
-    wire::{self, Request, FRAME_SIZE, RECV_FRAMES},
+    wire::{self, Ends, FRAME_SIZE, RECV_FRAMES},
     Channel, Client, Listener, Name, Session, Shared, Target,
 };
 use crate::{
     os::{
-        host,
         net::Net,
-        random,
         task::NoIo,
         wait,
         work::{new_work, Kick, Task, Work},
     },
-    path::Dest,
+    path::{Dest, Event, EventKind, PeerNote},
     proto::msg::{
-        hello::{Class, Hello, Identity, Terms},
+        hello::{Class, Hello, Identity, Versions},
+        polling::Mode,
+        ports::Endpoint,
         Error as Failure,
     },
-    settings, stats,
+    rdma::Gid,
+    settings,
 };
 use core::ptr;
 use kernel::{
     new_mutex,
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, Relaxed},
+        atomic::{Acquire, Atomic, Relaxed, Release},
         Arc, Mutex,
     },
 };
 
-/// How often to try listening again on an address whose device has gone.
+/// How often to look again for the device of an address.
 const REPAIR_MS: u64 = 1000;
 /// How long a stopping node waits for its sessions to finish their close handshakes.
 const STOP_MS: u32 = 7000;
+
+/// What a node is made from. See the fields of [`Node`].
+pub(crate) struct NodePlan {
+    pub(crate) name: Option<Name>,
+    pub(crate) net: Net,
+    pub(crate) addrs: KVec<Dest>,
+    pub(crate) port: u16,
+    pub(crate) poll_mode: Option<Mode>,
+}
+
+impl NodePlan {
+    pub(super) fn default_of(net: Net) -> Self {
+        Self {
+            name: None,
+            net,
+            addrs: KVec::new(),
+            port: 0,
+            poll_mode: None,
+        }
+    }
+}
 
 #[derive(Default)]
 struct Users {
@@ -52,16 +78,23 @@ pub(crate) struct Node {
     /// The default node has none.
     pub(crate) name: Option<Name>,
     pub(crate) net: Net,
-    pub(crate) identity: Identity,
+    pub(super) credentials: Credentials,
     pub(super) shared: Arc<Shared>,
     /// Empty for all.
     pub(super) addrs: KVec<Dest>,
     /// 0 for the module's.
     port: u16,
+    /// None for the module's.
+    pub(super) poll_mode: Option<Mode>,
     /// The port number once it listens, and until then 0.
     listening: Atomic<u32>,
     #[pin]
     door: Mutex<Option<wire::Listener>>,
+    stopping: Atomic<bool>,
+    #[pin]
+    pub(super) ports: Mutex<Ports>,
+    #[pin]
+    lobby: Mutex<KVec<Arc<Link>>>,
     #[pin]
     users: Mutex<Users>,
     #[pin]
@@ -74,38 +107,30 @@ pub(crate) struct Node {
     work: Work<Self>,
 }
 
-/// An ID that is the same at each start: FNV-1a of the host's name, the namespace and the name.
-fn node_id(net: &Net, name: Option<Name>) -> u64 {
-    let (host, net) = (host::name(), net.id().0.to_le_bytes());
-    let name = name.as_ref().map_or(&[][..], Name::as_bytes);
-    let bytes = [&host[..], &net, name].into_iter().flatten();
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    })
-}
-
 impl Node {
-    pub(super) fn new(
-        shared: &Arc<Shared>,
-        name: Option<Name>,
-        net: Net,
-        addrs: KVec<Dest>,
-        port: u16,
-    ) -> Result<Arc<Self>> {
-        let identity = Identity {
-            node: node_id(&net, name),
-            incarnation: random::u64(),
-        };
+    pub(super) fn new(shared: &Arc<Shared>, plan: NodePlan) -> Result<Arc<Self>> {
+        let NodePlan {
+            name,
+            net,
+            addrs,
+            port,
+            poll_mode,
+        } = plan;
+        let credentials = Credentials::new(&net, name)?;
         Arc::pin_init(
             pin_init!(Self {
                 name,
                 net,
-                identity,
+                credentials,
                 shared: shared.clone(),
                 addrs,
                 port,
+                poll_mode,
                 listening: Atomic::new(0),
                 door <- new_mutex!(None),
+                stopping: Atomic::new(false),
+                ports <- new_mutex!(Ports::default()),
+                lobby <- new_mutex!(KVec::new()),
                 users <- new_mutex!(Users::default()),
                 peers <- new_mutex!(Peers::default()),
                 session_count: Atomic::new(0),
@@ -116,6 +141,76 @@ impl Node {
         )
     }
 
+    /// Starts to follow its ports. [`Self::stop`] must follow.
+    pub(super) fn start(self: &Arc<Self>) -> Result {
+        self.ports.lock().feed = Some(self.shared.paths.feed(self.clone())?);
+        self.follow_ports(true);
+        Ok(())
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.stopping.load(Acquire)
+    }
+
+    /// Looks at its ports if they may have changed, and tells its peers.
+    fn follow_ports(self: &Arc<Self>, is_first: bool) {
+        let mut ports = self.ports.lock();
+        if !(ports.have_changed() | is_first | ports.is_incomplete) {
+            return;
+        }
+        let is_settled = self.shared.paths.try_settle();
+        ports.survey(&self.shared.paths.view(), &self.net, &self.addrs);
+        ports.is_incomplete |= !is_settled;
+        if ports.is_incomplete {
+            self.kick_in(REPAIR_MS);
+        }
+        drop(ports);
+        self.announce();
+    }
+
+    fn announce(&self) {
+        let peers = self.peers.lock();
+        peers.sessions().for_each(|it| self.announce_to(it));
+    }
+
+    pub(super) fn announce_to(&self, session: &Arc<Session>) {
+        let listens_on = self.listening.load(Relaxed) as u16;
+        let own = self.ports.lock().announcement(session.class, listens_on);
+        session.with(|machine| machine.announce(own));
+    }
+
+    pub(crate) fn port(&self, endpoint: &Endpoint) -> Option<Port> {
+        self.ports.lock().find(endpoint)
+    }
+
+    /// Tells the path service that the far end of a connection has stopped answering.
+    pub(super) fn path_failed(&self, ends: &Ends) {
+        let paths = &self.shared.paths;
+        paths.failed(ends.device, ends.port, &ends.pair.peer.address);
+    }
+
+    /// An event about a peer, for the admin.
+    pub(super) fn event(
+        &self,
+        kind: EventKind,
+        peer: Identity,
+        at: Gid,
+        error: Option<Error>,
+    ) -> Event {
+        let mut event = Event::in_net(kind, self.net.id());
+        event.gid = Some(at);
+        event.peer = Some(PeerNote {
+            identity: peer,
+            seen_by: self.name,
+            error,
+        });
+        event
+    }
+
+    pub(super) fn publish(&self, event: Event) {
+        self.shared.paths.publish(event);
+    }
+
     pub(super) fn is(&self, name: Option<Name>, net: &Net) -> bool {
         self.name == name && self.net.id() == net.id()
     }
@@ -123,7 +218,8 @@ impl Node {
     /// What this node says as a lane is set up.
     pub(super) fn hello(&self, class: Class, epoch: u32) -> Hello {
         Hello {
-            identity: self.identity,
+            identity: self.credentials.identity,
+            versions: versions(),
             class,
             port: self.listening.load(Relaxed) as u16,
             frame_size: FRAME_SIZE as u16,
@@ -171,7 +267,7 @@ impl Node {
         }
         users.listeners.reserve(1, GFP_KERNEL)?;
         if door.is_none() {
-            let port = port_or_default(this.port);
+            let port = wire::port_or_default(this.port);
             *door = Some(wire::Listener::new(
                 &this.net,
                 &this.addrs,
@@ -179,8 +275,13 @@ impl Node {
                 this.clone(),
             )?);
             this.listening.store(port.into(), Relaxed);
+            // An address may have no device yet.
+            this.kick();
         }
-        Ok(users.listeners.push(listener.clone(), GFP_KERNEL)?)
+        users.listeners.push(listener.clone(), GFP_KERNEL)?;
+        drop(users);
+        this.announce();
+        Ok(())
     }
 
     pub(super) fn remove_listener(&self, listener: &Arc<Listener>) {
@@ -207,36 +308,20 @@ impl Node {
         channel: &Arc<Channel>,
         target: &Target,
     ) -> Result<(), Failure> {
-        let mut target = target.clone();
-        target.port = port_or_default(target.port);
+        let target = target.clone().with_default_port();
         let mut peers = self.peers.lock();
         let session = peers.for_target(self, target).map_err(failure)?;
         session.attach(channel)
     }
 
-    /// Hands a request for a lane to its session, or refuses it.
-    fn admit(self: &Arc<Self>, request: Request) {
-        match self.link_for(&request) {
-            Ok((link, terms)) => link.accept(request, terms),
-            Err(why) => {
-                stats::LANES_REFUSED.inc();
-                request.reject(&Hello::refusal(why));
-            }
-        }
-    }
-
-    fn link_for(self: &Arc<Self>, request: &Request) -> Result<(Reserved, Terms), Failure> {
-        let terms = Terms::settle(request.private_data())?;
-        let mut peers = self.peers.lock();
-        let session = peers.for_peer(self, &terms.peer, false).map_err(failure)?;
-        Ok((Link::reserve(&session, false)?, terms))
-    }
-
-    /// Stops listening, and lets each session end as soon as it has no channel.
+    /// Stops listening, and has each session say goodbye as soon as it has no channel.
     pub(super) fn stop(&self) {
+        self.stopping.store(true, Release);
         self.work.stop();
         *self.door.lock() = None;
-        self.peers.lock().sessions().for_each(Session::retire);
+        self.ports.lock().feed = None;
+        self.lobby.lock().iter().for_each(Kick::kick);
+        self.peers.lock().sessions().for_each(Kick::kick);
     }
 
     /// Follows [`Self::stop`]. A lane that takes longer to destroy holds up only the module.
@@ -247,11 +332,10 @@ impl Node {
     }
 }
 
-fn port_or_default(port: u16) -> u16 {
-    match port {
-        0 => settings::PORT.get() as u16,
-        port => port,
-    }
+fn versions() -> Versions {
+    let max = settings::PROTOCOL_VERSION_MAX.get() as u8;
+    let min = settings::PROTOCOL_VERSION_MIN.get() as u8;
+    Versions { min, max }
 }
 
 impl Task for Node {
@@ -261,16 +345,15 @@ impl Task for Node {
 
     fn run(this: &Arc<Self>) {
         let _no_io = NoIo::enter();
-        let mut door = this.door.lock();
-        let Some(door) = &mut *door else {
-            return;
-        };
-        // One at a time, so that a flood of requests cannot keep the lock from `stop`.
-        if let Some(request) = door.next() {
-            this.admit(request);
-            this.kick();
-        } else if !door.repair() {
-            this.kick_in(REPAIR_MS);
+        if let Some(door) = &mut *this.door.lock() {
+            // One at a time, so that a flood of requests cannot keep the lock from `stop`.
+            if let Some(request) = door.next() {
+                this.admit(request);
+                this.kick();
+            } else if !door.repair() {
+                this.kick_in(REPAIR_MS);
+            }
         }
+        this.follow_ports(false);
     }
 }

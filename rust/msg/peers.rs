@@ -6,11 +6,17 @@
 //! peer then turns out to have a session already, the channels move there. That is how many
 //! addresses of one peer, and two nodes that dial each other at once, end with one session.
 
-use super::{Node, Session, Target};
+mod membership;
+
+use super::{roster::Roster, wire::Ends, Node, Session, Target};
 use crate::{
     os::{wait, work::Kick},
     path::Dest,
-    proto::msg::hello::{Class, Hello, Identity},
+    proto::msg::{
+        hello::{Class, Hello, Identity, Terms},
+        session::Dial,
+    },
+    rdma::Gid,
     stats,
 };
 use kernel::{
@@ -19,24 +25,27 @@ use kernel::{
 };
 
 /// Sessions of a node.
-const PEERS_MAX: usize = crate::bindings::FERRY_PEERS_MAX as usize;
+pub(super) const PEERS_MAX: usize = crate::bindings::FERRY_PEERS_MAX as usize;
 /// Destinations that a session is remembered by. Another one costs a dial to find it.
-const TARGETS_MAX: usize = 8;
+const TARGETS_MAX: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
-struct Key {
-    identity: Identity,
+pub(super) struct Key {
+    pub(super) identity: Identity,
+    /// A peer that has only claimed an identity never shares a session with one that has proved it.
+    proven: bool,
     class: Class,
     /// A node that talks to itself has a session at each end of the lane. This is the far one.
     mirror: bool,
 }
 
 impl Key {
-    fn new(node: &Node, peer: &Hello, dialled: bool) -> Self {
+    pub(super) fn new(node: &Node, terms: &Terms, dialled: bool) -> Self {
         Self {
-            identity: peer.identity,
-            class: peer.class,
-            mirror: !dialled && peer.identity == node.identity,
+            identity: terms.peer.identity,
+            proven: terms.is_proven(),
+            class: terms.peer.class,
+            mirror: !dialled && terms.peer.identity == node.credentials.identity,
         }
     }
 }
@@ -44,62 +53,77 @@ impl Key {
 struct Entry {
     session: Arc<Session>,
     key: Option<Key>,
-    /// Where the peer has been found, latest last.
+    /// Where the peer has been found, latest last. What it only announces is never among them.
     targets: KVec<Target>,
+    /// The far ends of its lanes.
+    addresses: KVec<Gid>,
+    welcome: membership::Welcome,
 }
 
 impl Entry {
-    fn has(&self, target: &Target) -> bool {
-        self.targets.iter().any(|known| same_place(known, target))
-    }
-
-    fn remember(&mut self, target: Target) -> Result {
-        self.targets.retain(|known| !same_place(known, &target));
-        if self.targets.len() == TARGETS_MAX {
-            self.targets.remove(0)?;
-        }
-        Ok(self.targets.push(target, GFP_KERNEL)?)
-    }
-}
-
-fn class_of(target: &Target) -> Class {
-    Class {
-        pkey: target.pkey,
-        traffic_class: target.traffic_class,
+    /// Whether its peer has begun to listen there since it connected from there.
+    fn listens_at(&self, target: &Target) -> bool {
+        let address = match target.dest {
+            Dest::Gid(gid) => gid,
+            Dest::Ip(ip) => ip.into(),
+            Dest::Name(_) => return false,
+        };
+        self.key
+            .is_some_and(|key| key.class == target.class() && !key.mirror)
+            && self.addresses.contains(&address)
+            && self.session.status().peer_port == target.port
     }
 }
 
-fn same_place(a: &Target, b: &Target) -> bool {
-    a.port == b.port && class_of(a) == class_of(b) && a.dest == b.dest
+/// Adds an item as the latest, in place of its equal or of the oldest.
+fn remember<T: PartialEq>(list: &mut KVec<T>, item: T) -> Result {
+    list.retain(|known| *known != item);
+    if list.len() == TARGETS_MAX {
+        list.remove(0)?;
+    }
+    Ok(list.push(item, GFP_KERNEL)?)
 }
 
 /// A session stays here for as long as the lock that it was found under is held.
 #[derive(Default)]
-pub(super) struct Peers(KVec<Entry>);
+pub(super) struct Peers {
+    entries: KVec<Entry>,
+    roster: Roster,
+    watches: KVec<membership::Watching>,
+}
 
 impl Peers {
     pub(super) fn sessions(&self) -> impl ExactSizeIterator<Item = &Arc<Session>> {
-        self.0.iter().map(|entry| &entry.session)
+        self.entries.iter().map(|entry| &entry.session)
     }
 
     fn entry(&mut self, session: &Arc<Session>) -> Option<&mut Entry> {
-        let mut entries = self.0.iter_mut();
+        let mut entries = self.entries.iter_mut();
         entries.find(|entry| Arc::ptr_eq(&entry.session, session))
     }
 
+    /// Whether a peer has a session, or could be given one.
+    pub(super) fn has_room_for(&self, key: Key) -> bool {
+        self.entries.len() < PEERS_MAX || self.find(key).is_some()
+    }
+
     fn add(&mut self, node: &Arc<Node>, class: Class, key: Option<Key>) -> Result<Arc<Session>> {
-        if self.0.len() >= PEERS_MAX {
+        if self.entries.len() >= PEERS_MAX {
             return Err(EUSERS);
         }
+        self.roster.reserve(self.entries.len() + 1)?;
         let session = Session::new(node, class)?;
         let entry = Entry {
             session: session.clone(),
             key,
             targets: KVec::new(),
+            addresses: KVec::new(),
+            welcome: Default::default(),
         };
-        self.0.push(entry, GFP_KERNEL)?;
-        node.session_count.store(self.0.len(), Release);
+        self.entries.push(entry, GFP_KERNEL)?;
+        node.session_count.store(self.entries.len(), Release);
         stats::SESSIONS.inc();
+        node.announce_to(&session);
         // If it gets neither channel nor lane, it removes itself.
         session.kick();
         Ok(session)
@@ -110,38 +134,41 @@ impl Peers {
         if !session.is_spent() {
             return false;
         }
-        self.0.retain(|entry| !Arc::ptr_eq(&entry.session, session));
+        let key = self.entry(session).and_then(|entry| entry.key);
+        self.entries.retain(|it| !Arc::ptr_eq(&it.session, session));
+        if let Some(key) = key {
+            self.review_node(&session.node, key.identity.node);
+        }
         stats::SESSIONS.dec();
-        session.node.session_count.store(self.0.len(), Release);
+        session
+            .node
+            .session_count
+            .store(self.entries.len(), Release);
         wait::wake(&*session.node);
         true
     }
 
     /// Finds or makes the session for a destination.
     pub(super) fn for_target(&mut self, node: &Arc<Node>, target: Target) -> Result<Arc<Session>> {
-        if let Some(entry) = self.0.iter().find(|entry| entry.has(&target)) {
-            return Ok(entry.session.clone());
-        }
-        let session = self.add(node, class_of(&target), None)?;
-        self.entry(&session).ok_or(ENOENT)?.remember(target)?;
+        let mut entries = self.entries.iter();
+        let known = entries.clone().find(|it| it.targets.contains(&target));
+        let session = match known.or_else(|| entries.find(|it| it.listens_at(&target))) {
+            Some(entry) => entry.session.clone(),
+            None => self.add(node, target.class(), None)?,
+        };
+        remember(&mut self.entry(&session).ok_or(ENOENT)?.targets, target)?;
         Ok(session)
     }
 
-    fn find(&self, key: Key) -> Option<Arc<Session>> {
-        let entry = self.0.iter().find(|entry| entry.key == Some(key))?;
+    pub(super) fn find(&self, key: Key) -> Option<Arc<Session>> {
+        let entry = self.entries.iter().find(|entry| entry.key == Some(key))?;
         Some(entry.session.clone())
     }
 
     /// Finds or makes the session for a peer that has said who it is.
-    pub(super) fn for_peer(
-        &mut self,
-        node: &Arc<Node>,
-        peer: &Hello,
-        dialled: bool,
-    ) -> Result<Arc<Session>> {
-        let key = Key::new(node, peer, dialled);
+    pub(super) fn for_peer(&mut self, node: &Arc<Node>, key: Key) -> Result<Arc<Session>> {
         self.find(key)
-            .map_or_else(|| self.add(node, peer.class, Some(key)), Ok)
+            .map_or_else(|| self.add(node, key.class, Some(key)), Ok)
     }
 
     /// Where a session is to dial. Its destinations take turns.
@@ -152,59 +179,76 @@ impl Peers {
         Some(target)
     }
 
-    /// `peer` has answered the dial of `session` at `target`. Returns the session of that peer.
+    /// A peer has answered the dial of `session` at `target`. Returns the session of that peer.
     pub(super) fn answered(
         &mut self,
         session: &Arc<Session>,
+        dial: Dial,
         target: &Target,
-        peer: &Hello,
+        key: Key,
     ) -> Result<Arc<Session>> {
-        let key = Key::new(&session.node, peer, true);
         let is_new = self.find(key).is_none();
         let entry = self.entry(session).ok_or(ENOENT)?;
         if entry.key.is_none() && is_new {
             entry.key = Some(key);
         }
-        let found = self.for_peer(&session.node, peer, true)?;
-        self.entry(&found).ok_or(ENOENT)?.remember(target.clone())?;
-        if !Arc::ptr_eq(&found, session) {
-            let entry = self.entry(session).ok_or(ENOENT)?;
-            entry.targets.retain(|known| !same_place(known, target));
-            session.give_way_to(&found);
+        let is_stranger = entry.key.is_some_and(|it| match dial {
+            // What the peer has only announced may be anyone's address, even a namesake's.
+            Dial::Between(pair, _) if !entry.addresses.contains(&pair.peer.address) => it != key,
+            _ => it.identity.node != key.identity.node,
+        });
+        if is_stranger && (dial != Dial::Anywhere || entry.targets.len() > 1) {
+            // The address is another node's, and the peer may yet be found elsewhere.
+            entry.targets.retain(|known| known != target);
+            return Err(ECONNRESET);
+        }
+        let found = self.for_peer(&session.node, key)?;
+        remember(
+            &mut self.entry(&found).ok_or(ENOENT)?.targets,
+            target.clone(),
+        )?;
+        if Arc::ptr_eq(&found, session) {
+            return Ok(found);
+        }
+        if session.status().lanes_up == 0 {
+            self.hand_over(session, &found);
+            session.end();
+        } else if let Some(entry) = self.entry(session) {
+            // Whether its peer is still there is for the review of the newcomer to find out.
+            entry.targets.retain(|known| known != target);
         }
         Ok(found)
     }
 
-    /// `peer` has connected a lane of `session` with `addr` at its end.
-    ///
-    /// Only a peer at the same address ends the sessions of its earlier incarnations, so one that
-    /// has or claims another's ID does no harm.
-    pub(super) fn arrived(&mut self, session: &Arc<Session>, peer: &Hello, addr: &Dest) {
-        let target = Target {
-            dest: addr.clone(),
-            port: peer.port,
-            pkey: peer.class.pkey,
-            traffic_class: peer.class.traffic_class,
-        };
-        for entry in self.0.iter_mut() {
-            let Some(key) = entry.key else {
-                continue;
-            };
-            if Arc::ptr_eq(&entry.session, session) {
-                if peer.port != 0 && !key.mirror && !entry.has(&target) {
-                    // Without it, this end only has to wait for the peer to dial.
-                    let _ = entry.remember(target.clone());
-                }
-            } else if key.identity.node == peer.identity.node
-                && key.identity != peer.identity
-                && entry.session.peer().is_some_and(|old| old.addr == *addr)
-            {
-                if key.class == peer.class {
-                    entry.targets.clear();
-                    entry.session.move_opening_to(session);
-                }
-                entry.session.end();
+    /// Gives `successor` what was meant for whoever is at the addresses of `session`.
+    fn hand_over(&mut self, session: &Arc<Session>, successor: &Arc<Session>) {
+        let targets = self
+            .entry(session)
+            .map(|it| core::mem::take(&mut it.targets));
+        if let Some(entry) = self.entry(successor) {
+            for target in targets.into_iter().flatten() {
+                // Without it, the next client only has to dial.
+                let _ = remember(&mut entry.targets, target);
             }
+        }
+        session.move_opening_to(successor);
+        self.move_watches(session, successor);
+    }
+
+    /// `peer` has connected a lane of `session`.
+    pub(super) fn arrived(&mut self, session: &Arc<Session>, peer: &Hello, ends: &Ends) {
+        let Some(entry) = self.entry(session) else {
+            return;
+        };
+        // Without these, this end only has to wait for the peer to dial, or to be given up.
+        let _ = remember(&mut entry.addresses, ends.pair.peer.address);
+        let target = Target::new(ends.peer_addr(), peer.port, peer.class);
+        let is_mirror = entry.key.is_some_and(|key| key.mirror);
+        if peer.port != 0 && !is_mirror && !entry.targets.contains(&target) {
+            let _ = remember(&mut entry.targets, target);
+        }
+        if let Some(who) = entry.who() {
+            self.roster.seen_at(who, ends.pair.peer.address);
         }
     }
 }

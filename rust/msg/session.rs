@@ -2,9 +2,10 @@
 
 //! A session: its lock, its links, and the work item that keeps its time.
 
-use super::{host::failure, link::Link, serial, Channel, Node};
+use super::{host::failure, link::Link, serial, Channel, Node, Target};
 use crate::{
     os::{
+        once::{ReadOnce, WriteOnce},
         random,
         task::NoIo,
         time::now_ms,
@@ -12,21 +13,25 @@ use crate::{
     },
     path::Dest,
     proto::msg::{
-        channel::Offer,
+        channel::{Offer, Request},
         hello::{Class, Identity},
-        session::{self as proto, Handshake, LaneId, Stop},
+        lane_set::{LaneSet, LANES_MAX},
+        plan::Pair,
+        polling::Mode,
+        ports::Medium,
+        session::{self as proto, Dial, Handshake, LaneId, LaneStatus, Stop, Timing},
         Error as Failure,
     },
-    rdma, settings,
+    rdma, settings, stats,
 };
 use kernel::{
     new_spinlock_irq,
     prelude::*,
-    sync::{rcu, Arc, SpinLockIrq},
+    sync::{atomic::Atomic, rcu, Arc, SpinLockIrq},
 };
 
-/// Links of a session at once: its lane, one being destroyed, and one being set up by each end.
-const LINKS_MAX: usize = 4;
+/// One for each lane that is lacking, and one to where clients found the peer.
+const DIALS_MAX: usize = LANES_MAX + 1;
 
 pub(super) type Machine = proto::Session<Arc<Channel>>;
 
@@ -45,17 +50,11 @@ pub(crate) struct Peer {
 struct State {
     machine: Machine,
     peer: Option<Peer>,
-    links: [Option<Arc<Link>>; LINKS_MAX],
-    /// One of the links is dialling.
-    dialling: bool,
-    /// The node is stopping.
-    retiring: bool,
-}
-
-impl State {
-    fn kick_links(&self) {
-        self.links.iter().flatten().for_each(Kick::kick);
-    }
+    /// By the index of their lane.
+    lanes: [Option<Arc<Link>>; LANES_MAX],
+    dials: [Option<Arc<Link>>; DIALS_MAX],
+    /// The work item has been kicked for the machine's chores.
+    has_chores: bool,
 }
 
 #[pin_data]
@@ -63,6 +62,8 @@ pub(crate) struct Session {
     pub(crate) serial: u64,
     pub(crate) class: Class,
     pub(crate) node: Arc<Node>,
+    /// What the clients of its channels ask for, as in the `poll_mode` setting.
+    poll_hint: Atomic<u32>,
     #[pin]
     state: SpinLockIrq<State>,
     #[pin]
@@ -70,20 +71,21 @@ pub(crate) struct Session {
 }
 
 impl Session {
+    #[inline(never)]
     pub(super) fn new(node: &Arc<Node>, class: Class) -> Result<Arc<Self>> {
-        let patience_ms = settings::PEER_TIMEOUT_MS.get().into();
         let state = State {
-            machine: Machine::new(now_ms(), patience_ms, random::u64())?,
+            machine: Machine::new(now_ms(), random::u64())?,
             peer: None,
-            links: Default::default(),
-            dialling: false,
-            retiring: false,
+            lanes: Default::default(),
+            dials: Default::default(),
+            has_chores: false,
         };
         Arc::pin_init(
             pin_init!(Self {
                 serial: serial(),
                 class,
                 node: node.clone(),
+                poll_hint: Atomic::new(0),
                 state <- new_spinlock_irq!(state),
                 work <- new_work!(&node.shared.control),
             }),
@@ -100,29 +102,87 @@ impl Session {
         self.state.lock().machine.status()
     }
 
-    /// Changes the session from outside its lane, and wakes the lane if that gives it work.
-    pub(super) fn with<R>(self: &Arc<Self>, f: impl FnOnce(&mut Machine) -> R) -> R {
-        self.locked(|state| {
-            let result = f(&mut state.machine);
-            if state.machine.has_lane_work() {
-                state.kick_links();
+    /// The pair of ports with the lowest number from `number` on.
+    pub(crate) fn lane_status(&self, number: u32) -> Option<LaneStatus> {
+        self.state.lock().machine.lane_status(number)
+    }
+
+    /// Drains a pair of ports, or lets it connect again. `EBUSY` for the last lane, unless forced.
+    pub(crate) fn set_disabled(
+        self: &Arc<Self>,
+        number: u32,
+        disabled: bool,
+        force: bool,
+    ) -> Result {
+        self.with(|machine| {
+            let lane = machine.lane_status(number);
+            let lane = lane
+                .filter(|it| it.prospect.number == number)
+                .ok_or(ENOENT)?;
+            let is_in_service = lane.traffic.is_some() && !lane.prospect.disabled;
+            if disabled && !force && is_in_service && machine.lanes_in_service() == 1 {
+                return Err(EBUSY);
             }
-            result
+            machine.set_disabled(&lane.prospect.pair, disabled, now_ms());
+            Ok(())
         })
     }
 
-    /// Changes the session from a link, which then looks for work by itself.
-    pub(super) fn drive<R>(self: &Arc<Self>, f: impl FnOnce(&mut Machine) -> R) -> R {
-        self.locked(|state| f(&mut state.machine))
+    /// The node's mode, or if that is adaptive, what the clients ask for.
+    #[inline]
+    pub(super) fn poll_mode(&self) -> Mode {
+        let of_module = || Mode::from_code(settings::POLL_MODE.get());
+        match self.node.poll_mode.unwrap_or_else(of_module) {
+            Mode::Adaptive => Mode::from_code(self.poll_hint.read_once()),
+            mode => mode,
+        }
     }
 
-    fn locked<R>(self: &Arc<Self>, f: impl FnOnce(&mut State) -> R) -> R {
+    pub(super) fn is_disabled(&self, pair: &Pair) -> bool {
+        self.state.lock().machine.is_disabled(pair)
+    }
+
+    pub(super) fn next_epoch(&self) -> u32 {
+        self.state.lock().machine.next_epoch()
+    }
+
+    /// Changes the session, and wakes the lanes that this gives work.
+    pub(super) fn with<R>(self: &Arc<Self>, f: impl FnOnce(&mut Machine) -> R) -> R {
+        self.locked(LaneSet::NONE, |state| f(&mut state.machine))
+    }
+
+    /// Changes the session from a lane, which then looks for its own work by itself.
+    #[inline(always)]
+    pub(super) fn drive<R>(self: &Arc<Self>, id: LaneId, f: impl FnOnce(&mut Machine) -> R) -> R {
+        self.locked(LaneSet::of(id.index()), |state| f(&mut state.machine))
+    }
+
+    #[inline(always)]
+    fn locked<R>(self: &Arc<Self>, awake: LaneSet, f: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = f(&mut state);
-        if state.machine.has_chores() {
+        self.wake(&mut state, awake);
+        result
+    }
+
+    fn wake(self: &Arc<Self>, state: &mut State, awake: LaneSet) {
+        for lane in state.machine.lanes() {
+            let Some(link) = &state.lanes[lane] else {
+                continue;
+            };
+            if link.set_wanted(state.machine.wanted(lane)) && !awake.has(lane) {
+                link.kick();
+            }
+        }
+        if !state.has_chores && state.machine.has_chores() {
+            state.has_chores = true;
             self.kick();
         }
-        result
+    }
+
+    /// A channel needs more of it.
+    pub(super) fn grant(self: &Arc<Self>, request: Request) {
+        self.with(|machine| machine.grant(request));
     }
 
     pub(super) fn attach(self: &Arc<Self>, channel: &Arc<Channel>) -> Result<(), Failure> {
@@ -141,80 +201,69 @@ impl Session {
         }
     }
 
-    /// The peer of `successor` has answered where this session's was expected.
-    pub(super) fn give_way_to(self: &Arc<Self>, successor: &Arc<Self>) {
-        self.move_opening_to(successor);
-        if self.status().credits.is_none() {
-            self.end();
-        }
-    }
-
-    pub(super) fn reconnect(self: &Arc<Self>) {
-        self.with(|machine| machine.stop_lane(Stop::Asked));
-    }
-
     /// Ends every channel and lane.
     pub(super) fn end(self: &Arc<Self>) {
-        self.locked(|state| {
-            state.machine.end(Failure::Reset);
-            state.kick_links();
-        });
+        self.with(|machine| machine.end(Failure::Reset));
         self.kick();
     }
 
-    /// Ends the session once its channels have finished closing, or cannot.
-    pub(super) fn retire(self: &Arc<Self>) {
-        self.state.lock().retiring = true;
-        self.kick();
-    }
-
-    /// Whether a link that is being set up should go on.
-    pub(super) fn wants_link(&self, dialling: bool) -> bool {
+    /// Has each lane check whether it is still admitted.
+    pub(super) fn alert_lanes(&self) {
         let state = self.state.lock();
-        !state.retiring && (!dialling || state.machine.status().channels > 0)
+        state.lanes.iter().flatten().for_each(Link::alert);
     }
 
     pub(super) fn is_spent(&self) -> bool {
         let state = self.state.lock();
-        state.machine.is_spent() && state.links.iter().all(Option::is_none)
+        state.machine.is_spent() && state.dials.iter().all(Option::is_none)
     }
 
-    pub(super) fn add_link(&self, link: &Arc<Link>, dialling: bool) -> Result<(), Failure> {
-        let mut state = self.state.lock();
-        let free = state.links.iter_mut().find(|link| link.is_none());
-        *free.ok_or(Failure::Reset)? = Some(link.clone());
-        state.dialling |= dialling;
-        Ok(())
+    /// Whether a dial should go on.
+    pub(super) fn wants_dial(&self, dial: Dial) -> bool {
+        self.state.lock().machine.wants_dial(dial)
     }
 
-    /// Lets a link go, and tells the protocol through `f` what became of it.
-    pub(super) fn remove_link(
-        self: &Arc<Self>,
-        link: &Arc<Link>,
-        dialling: bool,
-        f: impl FnOnce(&mut Machine),
-    ) {
-        self.locked(|state| {
-            for slot in &mut state.links {
+    /// A dial has its lane, in this session or another, or has failed.
+    pub(super) fn dial_ended(self: &Arc<Self>, link: &Arc<Link>, dial: Dial, why: Option<Failure>) {
+        let passing = [ENOMEM, EBUSY, ETIMEDOUT, ECONNRESET, ECANCELED];
+        let conclusive = why.is_some_and(|why| !passing.contains(&why.into()));
+        let why = why.filter(|&why| why != Failure::Cancelled);
+        self.locked(LaneSet::NONE, |state| {
+            for slot in &mut state.dials {
                 slot.take_if(|other| Arc::ptr_eq(other, link));
             }
-            state.dialling &= !dialling;
+            state.machine.dial_ended(dial, now_ms(), why, conclusive);
+        });
+    }
+
+    /// A link is connected, and its peer is this session's.
+    pub(super) fn offer_lane(
+        self: &Arc<Self>,
+        link: &Arc<Link>,
+        handshake: &Handshake,
+        peer: Peer,
+    ) -> Result<LaneId, Stop> {
+        self.locked(LaneSet::NONE, |state| {
+            let id = state.machine.offer_lane(handshake, now_ms())?;
+            (state.lanes[id.index()], state.peer) = (Some(link.clone()), Some(peer));
+            // One of them may have been for the same ports.
+            state.dials.iter().flatten().for_each(Kick::kick);
+            Ok(id)
+        })
+    }
+
+    /// Lets a lane go, once `f` has told the protocol the last of it. Only its link calls this.
+    pub(super) fn lane_down(self: &Arc<Self>, id: LaneId, f: impl FnOnce(&mut Machine)) {
+        self.locked(LaneSet::NONE, |state| {
             f(&mut state.machine);
-            state.kick_links();
+            state.machine.lane_down(id, now_ms());
+            state.lanes[id.index()] = None;
         });
         self.kick();
     }
 
-    /// One of its links is connected.
-    pub(super) fn offer_lane(&self, handshake: &Handshake, peer: Peer, dialling: bool) -> LaneId {
-        let mut state = self.state.lock();
-        state.dialling &= !dialling;
-        state.peer = Some(peer);
-        state.kick_links();
-        state.machine.offer_lane(handshake)
-    }
-
     /// Gives a peer the channel that it asks for, or the reason why not.
+    #[inline(never)]
     fn serve(self: &Arc<Self>, offer: &Offer) {
         let listener = self.node.listener_for(offer.service).ok_or(ENOENT);
         let channel = listener.and_then(|listener| listener.channel(offer));
@@ -227,35 +276,64 @@ impl Session {
         }
     }
 
-    /// Lets time pass. Returns when to look again, and whether to dial.
+    /// Lets time pass. Returns when to look again, and whether there is news of the peer.
     fn keep_time(self: &Arc<Self>, now: u64) -> (u64, bool) {
-        self.locked(|state| {
-            let next_tick = state.machine.tick(now);
-            let status = state.machine.status();
-            if state.retiring && (status.channels == 0 || status.credits.is_none()) {
-                state.machine.end(Failure::Reset);
+        let timing = Timing {
+            lane_ms: settings::LANE_TIMEOUT_MS.get().into(),
+            silence_ms: settings::PEER_SILENCE_MS.get().into(),
+            peer_ms: settings::PEER_TIMEOUT_MS.get().into(),
+        };
+        let is_stopping = self.node.is_stopping();
+        self.locked(LaneSet::NONE, |state| {
+            let machine = &mut state.machine;
+            let status = machine.status();
+            if is_stopping && (status.channels == 0 || status.lanes_up == 0) {
+                machine.leave();
             }
-            // Links that are being set up have no timer of their own.
-            let settled = status.credits.is_some() && state.links.iter().flatten().count() == 1;
-            if !settled || state.machine.has_lane_work() {
-                state.kick_links();
+            let next = machine.tick(now, &timing);
+            if is_stopping || !machine.is_wanted() {
+                state.dials.iter().flatten().for_each(Kick::kick);
             }
-            match state.machine.dial_at().filter(|_| !state.dialling) {
-                Some(time) if time <= now => (next_tick, true),
-                Some(time) => (next_tick.min(time), false),
-                None => (next_tick, false),
-            }
+            state.has_chores = false;
+            self.poll_hint.write_once(machine.poll_hint().code());
+            stats::BYTES_REPLAYED.add(machine.take_replayed());
+            (next, machine.take_news())
         })
     }
 
-    fn dial(self: &Arc<Self>, now: u64) {
-        let Some(target) = self.node.peers.lock().target(self) else {
-            return;
-        };
-        match Link::reserve(self, true) {
-            Ok(link) => link.dial(target),
-            Err(_) => self.with(|machine| machine.dial_failed(now, None)),
+    /// Starts the dials that are due, and returns when the next is.
+    fn dial_all(self: &Arc<Self>, now: u64) -> u64 {
+        for _ in 0..DIALS_MAX {
+            let dial = match self.with(|machine| machine.next_dial(now)) {
+                Ok(dial) => dial,
+                Err(next) => return next,
+            };
+            if let Err(error) = self.dial(dial) {
+                self.with(|it| it.dial_ended(dial, now, Some(failure(error)), false));
+            }
         }
+        now
+    }
+
+    #[inline(never)]
+    fn dial(self: &Arc<Self>, dial: Dial) -> Result {
+        let target = match dial {
+            Dial::Anywhere => self.node.peers.lock().target(self).ok_or(EHOSTUNREACH)?,
+            Dial::Between(Pair { peer, .. }, port) => {
+                let dest = match peer.medium {
+                    Medium::INFINIBAND => Dest::Gid(peer.address),
+                    _ => Dest::Ip(peer.address.to_ip()),
+                };
+                Target::new(dest, port, self.class)
+            }
+        };
+        let prepared = Link::prepare(&self.node)?;
+        match self.state.lock().dials.iter_mut().find(|it| it.is_none()) {
+            Some(free) => *free = Some(prepared.link.clone()),
+            None => return Err(EBUSY),
+        }
+        prepared.dial(self, dial, target);
+        Ok(())
     }
 }
 
@@ -267,14 +345,18 @@ impl Task for Session {
     fn run(this: &Arc<Self>) {
         let _no_io = NoIo::enter();
         // One offer and one channel a run, so that a peer cannot keep time from passing.
-        drop(this.drive(Machine::reap));
-        if let Some(offer) = this.drive(|machine| machine.next_offer()) {
+        let (finished, offer) = this.with(|machine| (machine.reap(), machine.next_offer()));
+        drop(finished);
+        if let Some(offer) = offer {
             this.serve(&offer);
         }
         let now = now_ms();
-        let (next, dial) = this.keep_time(now);
-        if dial {
-            this.dial(now);
+        let (mut next, has_news) = this.keep_time(now);
+        if has_news {
+            this.node.peers.lock().review(this);
+        }
+        if !this.node.is_stopping() {
+            next = next.min(this.dial_all(now));
         }
         if this.is_spent() && this.node.peers.lock().remove_if_spent(this) {
             this.work.stop();
@@ -282,7 +364,7 @@ impl Task for Session {
             // which must not be the last.
             rcu::synchronize_rcu();
         } else {
-            this.kick_in(next - now);
+            this.kick_in(next.saturating_sub(now));
         }
     }
 }

@@ -5,6 +5,7 @@
 //! Each object here is polled by one work item, which it wakes when there is news.
 
 mod dial;
+mod ends;
 mod listener;
 
 use core::ops::{Deref, DerefMut};
@@ -16,7 +17,8 @@ use kernel::{
 
 use self::dial::Route;
 pub(crate) use self::{
-    dial::{Dial, Target},
+    dial::{port_or_default, Dial, Target},
+    ends::{medium_of, wire_of, Ends},
     listener::{Listener, Request},
 };
 pub(crate) use crate::rdma::{
@@ -25,9 +27,10 @@ pub(crate) use crate::rdma::{
     Extent, Span, Waker,
 };
 use crate::{
+    os::{cpu, task::NoIo},
     path::Dest,
     rdma::{
-        cm::{Address, CmEvent, CmId},
+        cm::{CmEvent, CmId},
         qp::{QpConfig, QueuePair},
     },
 };
@@ -36,7 +39,7 @@ use crate::{
 pub(crate) const FRAME_SIZE: u32 = 4096;
 /// Receives that each end posts before it connects.
 pub(crate) const RECV_FRAMES: u16 = 16;
-const SEND_FRAMES: u16 = 16;
+const SEND_FRAMES: u16 = 8;
 /// Pages that one window covers, if the device allows as many.
 const WINDOW_PAGES: u32 = 256;
 
@@ -56,6 +59,10 @@ pub(crate) enum Event {
 /// memory on its behalf.
 pub(crate) struct Wire {
     qp: QueuePair,
+    pub(crate) ends: Ends,
+    /// Where to poll. Connections take turns at CPUs and vectors, nearest to their device first.
+    pub(crate) cpu: u32,
+    turn: u32,
     /// Only the active side has asked for a path.
     route: Option<Route>,
 }
@@ -70,26 +77,29 @@ impl Wire {
             vector: NEXT_VECTOR.fetch_add(1, Relaxed),
         };
         let qp = QueuePair::new(id, &config, waker)?;
-        Ok(Self { qp, route: None })
+        let (ends, route) = (Ends::of(id)?, None);
+        let cpu = cpu::near(qp.numa_node(), config.vector);
+        Ok(Self {
+            qp,
+            ends,
+            cpu,
+            turn: config.vector,
+            route,
+        })
     }
 
-    /// Prepares to accept `request`. From now on its events go to `waker`.
-    pub(crate) fn from_request(request: Request, waker: Waker) -> Result<Self> {
-        request.0.id.set_waker(waker.clone());
+    #[cold]
+    pub(crate) fn try_next_cpu(&mut self) {
+        self.turn = self.turn.wrapping_add(1);
+        self.cpu = cpu::near(self.qp.numa_node(), self.turn);
+    }
+
+    /// Prepares to accept `request`. Its events wake `herald`, and its completions `waker`.
+    pub(crate) fn from_request(request: Request, herald: Waker, waker: Waker) -> Result<Self> {
+        request.0.id.set_waker(herald);
         let mut this = Self::new(&request.0.id, waker)?;
         this.meet(request.private_data());
         Ok(this)
-    }
-
-    pub(crate) fn peer_addr(&self) -> Dest {
-        dest_of(&self.binding().destination)
-    }
-
-    /// Tells the path service that the peer's device has stopped answering.
-    pub(crate) fn path_failed(&self) {
-        if let Some(route) = &self.route {
-            route.report_failure();
-        }
     }
 
     /// Takes the oldest event.
@@ -112,6 +122,7 @@ impl Wire {
 
     /// Allocates a window for bulk data.
     pub(crate) fn add_window(&mut self) -> Result<WindowId> {
+        let _no_io = NoIo::enter();
         self.qp.add_window(WINDOW_PAGES)
     }
 }
@@ -127,13 +138,6 @@ impl Deref for Wire {
 impl DerefMut for Wire {
     fn deref_mut(&mut self) -> &mut QueuePair {
         &mut self.qp
-    }
-}
-
-fn dest_of(address: &Address) -> Dest {
-    match address {
-        Address::Ip(ip) => Dest::Ip(ip.ip()),
-        Address::Ib { gid, .. } => Dest::Gid(*gid),
     }
 }
 

@@ -19,6 +19,11 @@ pub(crate) struct Foreign(NonNull<[u8]>);
 unsafe impl Send for Foreign {}
 
 impl Foreign {
+    pub(crate) fn empty() -> Self {
+        // INVARIANT: An empty slice needs no memory.
+        Self(NonNull::slice_from_raw_parts(NonNull::dangling(), 0))
+    }
+
     /// Fails with `EINVAL` if there are bytes at null.
     ///
     /// # Safety
@@ -53,6 +58,11 @@ impl Deref for Foreign {
 pub(crate) struct ForeignMut(Foreign);
 
 impl ForeignMut {
+    pub(crate) fn empty() -> Self {
+        // INVARIANT: There is nothing to write.
+        Self(Foreign::empty())
+    }
+
     /// Fails with `EINVAL` if there are bytes at null.
     ///
     /// # Safety

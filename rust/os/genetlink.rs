@@ -2,6 +2,9 @@
 
 //! Generic netlink: a family, its requests and its messages.
 
+mod deferred;
+
+pub(crate) use self::deferred::{Deferred, DEFERRED};
 use super::{
     net::{Net, NetId},
     notifier::{Chain, Notifier},
@@ -15,7 +18,9 @@ use kernel::{error::to_result, prelude::*, sync::Arc};
 use zerocopy::{Immutable, IntoBytes};
 
 /// Room for the attributes of any message that is not part of a dump.
-const MESSAGE_BYTES: usize = 1024;
+const MESSAGE_BYTES: usize = 3072;
+
+const HEADERS: usize = size_of::<bindings::nlmsghdr>() + size_of::<bindings::genlmsghdr>();
 
 /// A family's description.
 ///
@@ -182,6 +187,8 @@ pub(crate) struct Request<'a> {
     info: &'a genl_info,
     /// The buffer in which it came.
     skb: *const sk_buff,
+    /// `None` on the sender's own task, which can be asked.
+    is_from_host_admin: Option<bool>,
     pub(crate) net: Net,
     pub(crate) attributes: Attributes<'a>,
 }
@@ -189,17 +196,17 @@ pub(crate) struct Request<'a> {
 impl Request<'_> {
     /// # Safety
     ///
-    /// The arguments must be those of a `doit` handler, which outlasts the result.
+    /// The arguments must be those of a handler. What they point to, but for the parsed attributes,
+    /// must outlast the result, as must the sender's socket and its namespace.
     pub(crate) unsafe fn new(skb: *const sk_buff, info: *const genl_info) -> Self {
-        const HEADERS: usize = size_of::<bindings::nlmsghdr>() + size_of::<bindings::genlmsghdr>();
         // SAFETY: By the contract. The message is as long as its header says, and does not change.
-        // The sender's socket holds the namespace.
         unsafe {
             let header = (*info).nlhdr;
             let message = core::slice::from_raw_parts(header.cast(), (*header).nlmsg_len as usize);
             Self {
                 info: &*info,
                 skb,
+                is_from_host_admin: None,
                 net: Net::from_raw(bindings::genl_info_net(info)),
                 attributes: Attributes(message.get(HEADERS..).unwrap_or_default()),
             }
@@ -213,8 +220,10 @@ impl Request<'_> {
 
     /// Whether the sender has `CAP_NET_ADMIN` over the initial namespace.
     pub(crate) fn is_from_host_admin(&self) -> bool {
-        // SAFETY: The buffer is the request's.
-        unsafe { bindings::netlink_capable(self.skb, bindings::CAP_NET_ADMIN as c_int) }
+        self.is_from_host_admin.unwrap_or_else(|| {
+            // SAFETY: The buffer is the request's.
+            unsafe { bindings::netlink_capable(self.skb, bindings::CAP_NET_ADMIN as c_int) }
+        })
     }
 
     /// Gives the sender a reason, and returns `error`.
@@ -235,9 +244,27 @@ impl Request<'_> {
 
     pub(crate) fn reply(&self, fill: impl FnOnce(&mut Message) -> Result) -> Result {
         let (family, command) = self.family_and_command();
-        let skb = family.build(self.port_id(), self.info.snd_seq, command, fill)?;
+        let skb = family.build(self.port_id(), self.info.snd_seq, command, |message| {
+            fill(message)?;
+            // As late as can be, since the reply goes to whoever has the port ID.
+            (!self.is_abandoned()).then_some(()).ok_or(ECONNREFUSED)
+        })?;
         // SAFETY: The namespace is alive, and the call takes the buffer.
         to_result(unsafe { bindings::genl_unicast(self.net.as_ptr(), skb, self.port_id()) })
+    }
+}
+
+/// Overwrites the attributes of a request that held a secret, since an error would echo them.
+///
+/// # Safety
+///
+/// `info` must be the argument of the calling `doit` handler, and no [`Request`] may exist for it.
+pub(crate) unsafe fn wipe_request(info: *const genl_info) {
+    // SAFETY: By the contract. The message is the kernel's own copy, as long as its header says.
+    unsafe {
+        let header = (*info).nlhdr.cast_mut();
+        let len = ((*header).nlmsg_len as usize).saturating_sub(HEADERS);
+        bindings::memzero_explicit(header.byte_add(HEADERS).cast(), len);
     }
 }
 

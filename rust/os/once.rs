@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `READ_ONCE()`, inline. The kernel crate's loads call C, which would double the cost of a hit.
+//! `READ_ONCE()` and `WRITE_ONCE()`, inline. The kernel crate's loads and stores call C, which
+//! would double the cost of a hit.
 
 use kernel::sync::atomic::{Atomic, AtomicType};
 
@@ -16,5 +17,20 @@ impl<T: AtomicType> ReadOnce<T> for Atomic<T> {
         // SAFETY: The value is valid and aligned. In the kernel's memory model a volatile read of
         // at most a word is atomic.
         unsafe { self.as_ptr().read_volatile() }
+    }
+}
+
+pub(crate) trait WriteOnce<T> {
+    /// A relaxed store.
+    fn write_once(&self, value: T);
+}
+
+impl<T: AtomicType> WriteOnce<T> for Atomic<T> {
+    #[inline(always)]
+    fn write_once(&self, value: T) {
+        const { assert!(size_of::<T>() <= size_of::<usize>()) };
+        // SAFETY: The place is valid, aligned and mutable through a shared reference. In the
+        // kernel's memory model a volatile write of at most a word is atomic.
+        unsafe { self.as_ptr().write_volatile(value) }
     }
 }

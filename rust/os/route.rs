@@ -62,6 +62,14 @@ impl Route {
     }
 }
 
+/// The first address of an interface, by IPv4 if it has that.
+pub(crate) fn interface_address(net: &Net, ifindex: u32) -> Option<Gid> {
+    let mut address = in6_addr::default();
+    // SAFETY: The namespace is alive, and the helper uses `address` only during the call.
+    unsafe { bindings::interface_address(net.as_ptr(), ifindex as c_int, &mut address) }
+        .then(|| from_in6(address))
+}
+
 /// Waits until every route change that has been announced is visible. It takes the RTNL.
 pub(crate) fn synchronize() {
     // SAFETY: The lock is released by the task that took it.

@@ -2,7 +2,11 @@
 
 //! Owned workqueues, and work items that can be timed and stopped.
 
-use super::{time::now_ms, wait};
+use super::{
+    once::{ReadOnce, WriteOnce},
+    time::now_ms,
+    wait,
+};
 use crate::bindings;
 use core::{
     marker::PhantomData,
@@ -18,8 +22,11 @@ use kernel::{
     types::Opaque,
 };
 
+const RESCUED: u32 = bindings::wq_flags_WQ_MEM_RECLAIM;
+
 struct Shared {
     raw: NonNull<bindings::workqueue_struct>,
+    is_per_cpu: bool,
     handles: Atomic<usize>,
 }
 
@@ -41,7 +48,7 @@ impl Drop for QueueOwner {
     }
 }
 
-/// A handle to a workqueue that makes progress under memory pressure.
+/// A handle to a workqueue. All but an ordinary one make progress under memory pressure.
 ///
 /// # Invariants
 ///
@@ -51,23 +58,28 @@ pub(crate) struct Queue(Arc<Shared>);
 impl Queue {
     /// A queue whose items run on any CPU, so that they may take long.
     pub(crate) fn unbound(name: &CStr) -> Result<(QueueOwner, Self)> {
+        Self::new(name, bindings::wq_flags_WQ_UNBOUND | RESCUED)
+    }
+
+    /// As [`Self::unbound`], for items that no I/O waits for, and that may wait for anything.
+    pub(crate) fn ordinary(name: &CStr) -> Result<(QueueOwner, Self)> {
         Self::new(name, bindings::wq_flags_WQ_UNBOUND)
     }
 
-    /// A queue whose items run on the CPU that kicked them, ahead of ordinary tasks.
+    /// A queue whose items run ahead of ordinary tasks, by default on the CPU that kicked them.
     pub(crate) fn urgent(name: &CStr) -> Result<(QueueOwner, Self)> {
         let flags = bindings::wq_flags_WQ_PERCPU | bindings::wq_flags_WQ_HIGHPRI;
-        Self::new(name, flags)
+        Self::new(name, flags | RESCUED)
     }
 
     fn new(name: &CStr, flags: u32) -> Result<(QueueOwner, Self)> {
         let shared = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
-        let flags = flags | bindings::wq_flags_WQ_MEM_RECLAIM;
         // SAFETY: `name` is a C string, which is copied.
         let raw = unsafe { bindings::alloc_workqueue(name.as_char_ptr(), flags) };
         // INVARIANT: The count starts with the handle that is returned.
         let shared = Arc::from(shared.write(Shared {
             raw: NonNull::new(raw).ok_or(ENOMEM)?,
+            is_per_cpu: flags & bindings::wq_flags_WQ_PERCPU != 0,
             handles: Atomic::new(1),
         }));
         Ok((QueueOwner(shared.clone()), Self(shared)))
@@ -150,12 +162,8 @@ impl<T: Task> Wake for T {
     }
 }
 
-struct State {
-    /// When the timer fires, or `u64::MAX`.
-    due: u64,
-    running: bool,
-    stopped: bool,
-}
+/// Stands for the CPU of whoever kicks.
+const ANY_CPU: u32 = u32::MAX;
 
 /// The work item of a [`Task`]. While it is pending it keeps the task alive, so a task that uses
 /// [`Kick::kick_in`] has to be stopped.
@@ -170,8 +178,14 @@ pub(crate) struct Work<T> {
     now: Opaque<bindings::work_struct>,
     #[pin]
     later: Opaque<bindings::delayed_work>,
+    /// When the timer fires, or `u64::MAX`.
     #[pin]
-    state: SpinLockIrq<State>,
+    due: SpinLockIrq<u64>,
+    /// Each is set with a full barrier before the other is read.
+    running: Atomic<u32>,
+    stopped: Atomic<u32>,
+    cpu: Atomic<u32>,
+    ticket: Atomic<u32>,
     owner: Atomic<*mut c_void>,
     queue: Queue,
     _task: PhantomData<fn(T)>,
@@ -202,7 +216,11 @@ impl<T: Task> Work<T> {
             later <- Opaque::ffi_init(|slot| unsafe {
                 bindings::init_delayed_work(slot, Some(Self::on_timer))
             }),
-            state <- new_spinlock_irq!(State { due: u64::MAX, running: false, stopped: false }),
+            due <- new_spinlock_irq!(u64::MAX),
+            running: Atomic::new(0),
+            stopped: Atomic::new(0),
+            cpu: Atomic::new(ANY_CPU),
+            ticket: Atomic::new(0),
             owner: Atomic::new(ptr::null_mut()),
             queue,
             _task: PhantomData,
@@ -212,15 +230,42 @@ impl<T: Task> Work<T> {
     /// Ends the task for good, in process context. On return it is not running, unless it is the
     /// caller, and will not run.
     pub(crate) fn stop(&self) {
-        self.state.lock().stopped = true;
+        // Under the lock, so that the timer is not set again.
+        let due = self.due.lock();
+        self.stopped.xchg(1, Full);
+        drop(due);
         // SAFETY: The item is initialised.
         if unsafe { bindings::cancel_delayed_work(self.later.get()) } {
             // SAFETY: The item was pending and will not run, so its reference is ours.
             drop(unsafe { self.take_reference() });
         }
         if !self.is_current() {
-            wait::until(self, || !self.state.lock().running);
+            wait::until(self, || self.running.load(Acquire) == 0);
         }
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stopped.read_once() != 0
+    }
+
+    /// Has later runs on a [`Queue::urgent`] take place on this CPU, while that is online.
+    #[inline]
+    pub(crate) fn prefer(&self, cpu: Option<u32>) {
+        self.cpu.write_once(cpu.unwrap_or(ANY_CPU));
+    }
+
+    /// Whether it runs on another CPU than it prefers. A [`Kick::kick`] would keep it there, but
+    /// not a [`Kick::kick_in`].
+    #[inline]
+    pub(crate) fn is_astray(&self) -> bool {
+        // SAFETY: The helper checks the number.
+        unsafe { bindings::cpu_is_elsewhere(self.cpu.read_once()) }
+    }
+
+    /// Its place among the items that have been queued on its CPU.
+    #[inline]
+    pub(crate) fn ticket(&self) -> u32 {
+        self.ticket.read_once()
     }
 
     /// Tells it from every other work item that exists.
@@ -239,7 +284,7 @@ impl<T: Task> Work<T> {
         let task = Arc::from(task);
         let raw = Arc::as_ptr(&task).cast_mut().cast();
         // INVARIANT: A second task that claims this work item is ignored.
-        let owned = self.owner.load(Relaxed) == raw
+        let owned = self.owner.read_once() == raw
             || self.owner.cmpxchg(ptr::null_mut(), raw, Full).is_ok()
             || self.owner.load(Relaxed) == raw;
         if owned && queue() {
@@ -252,7 +297,13 @@ impl<T: Task> Work<T> {
         // SAFETY: The queue is valid, and the item is initialised, pinned and kept alive by the
         // reference that `lend` gives it.
         self.lend(task, || unsafe {
-            bindings::queue_work(self.queue.as_ptr(), self.now.get())
+            let (queue, now) = (self.queue.as_ptr(), self.now.get());
+            match self.queue.0.is_per_cpu {
+                true => {
+                    bindings::queue_work_on(self.cpu.read_once(), queue, now, self.ticket.as_ptr())
+                }
+                false => bindings::queue_work(queue, now),
+            }
         });
     }
 
@@ -260,11 +311,12 @@ impl<T: Task> Work<T> {
         // Waking early is allowed, and keeps the value within what the helper takes.
         let ms = ms.min(1 << 30);
         let due = now_ms() + ms;
-        let mut state = self.state.lock();
-        if state.stopped || state.due <= due {
+        let mut earliest = self.due.lock();
+        // A timer that is due may still be waiting for its tick.
+        if self.is_stopped() || (ms > 0 && *earliest <= due) {
             return;
         }
-        state.due = due;
+        *earliest = due;
         // SAFETY: As in `queue_now`. The call returns whether the item was pending already.
         self.lend(task, || unsafe {
             !bindings::mod_delayed_work(self.queue.as_ptr(), self.later.get(), ms as u32)
@@ -276,7 +328,7 @@ impl<T: Task> Work<T> {
     /// The caller must be taking over the reference of an item that was pending.
     unsafe fn take_reference(&self) -> Arc<T> {
         // SAFETY: By the type invariant, `owner` is the task that the reference is to.
-        unsafe { Arc::from_raw(self.owner.load(Relaxed).cast_const().cast()) }
+        unsafe { Arc::from_raw(self.owner.read_once().cast_const().cast()) }
     }
 
     /// # Safety
@@ -286,17 +338,12 @@ impl<T: Task> Work<T> {
         // SAFETY: The item is that field, it was pending, and its reference keeps it alive.
         let task = unsafe { (*container_of!(Opaque::cast_from(now), Self, now)).take_reference() };
         let work = task.work();
-        {
-            let mut state = work.state.lock();
-            if state.stopped {
-                return;
-            }
-            state.running = true;
+        work.running.xchg(1, Full);
+        if !work.is_stopped() {
+            T::run(&task);
         }
-        T::run(&task);
-        let mut state = work.state.lock();
-        state.running = false;
-        if state.stopped {
+        work.running.xchg(0, Full);
+        if work.is_stopped() {
             wait::wake(work);
         }
     }
@@ -310,7 +357,7 @@ impl<T: Task> Work<T> {
             let later = container_of!(item, bindings::delayed_work, work);
             (*container_of!(Opaque::cast_from(later), Self, later)).take_reference()
         };
-        task.work().state.lock().due = u64::MAX;
+        *task.work().due.lock() = u64::MAX;
         task.kick();
     }
 }

@@ -6,6 +6,7 @@ use super::{port::Port, serial, Service};
 use crate::{
     bindings,
     os::{net::NetId, trace_path as trace},
+    proto::msg::{self, hello::Identity},
     rdma::{client::PortEvent, Gid, Name, Waker},
 };
 use kernel::{
@@ -49,6 +50,13 @@ kinds! {
     PathChanged = FERRY_EVENT_PATH_CHANGED c"path-changed",
     PathFailed = FERRY_EVENT_PATH_FAILED c"path-failed",
     Flushed = FERRY_EVENT_FLUSHED c"flushed",
+    PeerJoined = FERRY_EVENT_PEER_JOINED c"peer-joined",
+    PeerLeft = FERRY_EVENT_PEER_LEFT c"peer-left",
+    PeerDied = FERRY_EVENT_PEER_DIED c"peer-died",
+    PeerRestarted = FERRY_EVENT_PEER_RESTARTED c"peer-restarted",
+    PeerReturned = FERRY_EVENT_PEER_RETURNED c"peer-returned",
+    LaneUp = FERRY_EVENT_LANE_UP c"lane-up",
+    LaneDown = FERRY_EVENT_LANE_DOWN c"lane-down",
 }
 
 impl From<PortEvent> for EventKind {
@@ -77,7 +85,17 @@ pub(crate) enum Audience {
 pub(crate) struct Origin {
     pub(crate) name: Name,
     pub(crate) number: u32,
-    pub(super) serial: u32,
+    /// 0 in an event of the message service.
+    pub(crate) serial: u32,
+}
+
+/// The peer that an event of the message service is about.
+#[derive(Clone, Copy)]
+pub(crate) struct PeerNote {
+    pub(crate) identity: Identity,
+    /// The local node, unless it is the default one.
+    pub(crate) seen_by: Option<msg::Name>,
+    pub(crate) error: Option<Error>,
 }
 
 #[derive(Clone, Copy)]
@@ -87,16 +105,18 @@ pub(crate) struct Event {
     pub(crate) origin: Option<Origin>,
     pub(crate) gid: Option<Gid>,
     pub(crate) trap: Option<u16>,
+    pub(crate) peer: Option<PeerNote>,
 }
 
 impl Event {
-    pub(super) fn in_net(kind: EventKind, net: NetId) -> Self {
+    pub(crate) fn in_net(kind: EventKind, net: NetId) -> Self {
         Self {
             kind,
             audience: Audience::Net(net),
             origin: None,
             gid: None,
             trap: None,
+            peer: None,
         }
     }
 
@@ -179,7 +199,7 @@ impl Drop for Feed {
 
 impl Service {
     /// Any context.
-    pub(super) fn publish(&self, event: Event) {
+    pub(crate) fn publish(&self, event: Event) {
         let origin = event.origin.as_ref();
         let (device, port) = origin.map_or((c"", 0), |it| (it.name.as_cstr(), it.number));
         trace::event(

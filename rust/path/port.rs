@@ -278,10 +278,13 @@ impl Tenant for Adapter {
         for port in &self.ports {
             // Whatever happened before now was not announced.
             port.changes.fetch_add(1, Full);
-            self.service.publish(Event::at(EventKind::PortAdded, port));
         }
         self.service
             .with_engine(|engine| engine.follow_ports(&self.service));
+        // Only now, so that whoever hears of a port finds it in the view.
+        for port in &self.ports {
+            self.service.publish(Event::at(EventKind::PortAdded, port));
+        }
     }
 
     fn port_event(&self, number: u32, event: PortEvent) {

@@ -6,7 +6,7 @@ use super::{Dest, Hints};
 use crate::{
     bindings,
     os::{
-        digest,
+        crypto,
         net::{Net, NetId},
     },
     proto::path::dest::HostName,
@@ -29,7 +29,7 @@ impl Subject {
         match dest {
             Dest::Gid(gid) => Self::Gid(*gid),
             Dest::Ip(address) => Self::Address((*address).into()),
-            Dest::Name(name) => Self::Name(zerocopy::transmute!(digest::sha256(name.as_bytes()))),
+            Dest::Name(name) => Self::Name(zerocopy::transmute!(crypto::sha256(name.as_bytes()))),
         }
     }
 

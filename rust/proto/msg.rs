@@ -4,25 +4,34 @@
 //!
 //! A [`Channel`](channel::Channel) is a stream of records each way, kept by the sender until the
 //! peer's client has taken them. A [`Session`](session::Session) cuts the streams of its channels
-//! into frames for its lane. Nothing but those streams, signals and the close handshake outlives a
-//! lane: loans of memory start afresh on each one.
+//! into frames for its lanes. A stream keeps to one lane at a time, but can move at any moment,
+//! since its receiver drops what it has seen. A loan of memory belongs to one lane, and ends with it.
 //!
 //! The host keeps each channel and each session under a lock of its own, and takes the session's
 //! first.
 
+pub mod admission;
+mod backoff;
 mod borrower;
 pub mod channel;
 pub mod dma;
 pub mod frame;
 pub mod hello;
 mod lane;
+pub mod lane_set;
+mod leases;
 mod lender;
 mod ops;
+pub mod plan;
+pub mod polling;
+pub mod ports;
+pub mod proof;
+mod pulse;
 mod record;
-mod recovery;
 pub mod session;
 mod signal;
 mod table;
+mod transfer;
 
 use core::ops::DerefMut;
 
@@ -73,6 +82,9 @@ pub trait Host {
 
 /// A handle to a client's memory. The protocol never looks inside.
 pub trait Memory: Clone {
+    /// The least of it that repays the round trip of a loan on a further lane.
+    const STRIP_MIN: u32 = 128 << 10;
+
     /// Its length in bytes, at most [`BULK_MAX`].
     fn size(&self) -> u32;
 }
@@ -152,13 +164,21 @@ pub enum Error {
     Protocol,
     /// Out of memory.
     NoMemory,
+    /// A node's rules of admission refuse the other.
+    NotAdmitted,
+    /// The nodes share no cluster key.
+    WrongKey,
+    /// A node could not prove that it is who it says.
+    Impostor,
+    /// An admin has drained the lane.
+    Disabled,
     /// One of the host's own, which is never sent.
     Host(i32),
 }
 
 impl Error {
     /// The errors that can be sent. The code of each is its position, counted from 1.
-    const SENT: [Self; 15] = [
+    const SENT: [Self; 19] = [
         Self::Closed,
         Self::Aborted,
         Self::Protocol,
@@ -174,6 +194,10 @@ impl Error {
         Self::Device,
         Self::Ended,
         Self::Reset,
+        Self::NotAdmitted,
+        Self::WrongKey,
+        Self::Impostor,
+        Self::Disabled,
     ];
 
     /// The status code that stands for this error on the wire.

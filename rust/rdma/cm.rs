@@ -337,6 +337,7 @@ impl CmId {
                 bindings::rdma_connect(id, &mut param)
             }
         })
+        .map_err(plain_shortage)
     }
 
     /// Refuses the request from which the id came. If that fails, the peer times out.
@@ -353,5 +354,14 @@ impl CmId {
                 bindings::IB_CM_REJ_CONSUMER_DEFINED as u8,
             )
         };
+    }
+}
+
+/// siw passes on the `ENFILE` with which the kernel reports that it has no memory for a socket.
+fn plain_shortage(error: Error) -> Error {
+    if error == ENFILE {
+        ENOMEM
+    } else {
+        error
     }
 }

@@ -17,7 +17,13 @@ use kernel::{
 };
 
 use super::{pd::Domain, Waker};
-use crate::bindings;
+use crate::{
+    bindings,
+    os::{
+        cpu,
+        once::{ReadOnce, WriteOnce},
+    },
+};
 
 /// Completions taken from the device in one call.
 const BATCH: usize = 16;
@@ -26,6 +32,7 @@ const BATCH: usize = 16;
 pub(super) struct Alarm {
     waker: Waker,
     broken: Atomic<u32>,
+    rang_at: Atomic<u64>,
     pub(super) domain: Domain,
 }
 
@@ -37,7 +44,11 @@ impl Alarm {
     }
 
     pub(super) fn is_raised(&self) -> bool {
-        self.broken.load(Relaxed) != 0
+        self.broken.read_once() != 0
+    }
+
+    pub(super) fn rang_at(&self) -> u64 {
+        self.rang_at.read_once()
     }
 }
 
@@ -69,6 +80,7 @@ impl CompletionQueue {
         let alarm = Alarm {
             waker,
             broken: Atomic::new(0),
+            rang_at: Atomic::new(0),
             domain: domain.clone(),
         };
         let alarm = Arc::new(alarm, GFP_KERNEL)?;
@@ -110,7 +122,13 @@ impl CompletionQueue {
         &self.alarm
     }
 
+    /// Whether the latest batch was short, and has all been taken.
+    pub(super) fn seems_drained(&self) -> bool {
+        self.unread.is_empty() && self.unread.end < BATCH
+    }
+
     /// Takes the oldest completion.
+    #[inline]
     pub(super) fn next(&mut self) -> Option<WorkCompletion> {
         if self.unread.is_empty() {
             // SAFETY: The queue is live, and `batch` has room for this many.
@@ -155,10 +173,9 @@ impl Drop for CompletionQueue {
 /// `context` must be that of a live [`CompletionQueue`].
 unsafe extern "C" fn on_completion(_cq: *mut bindings::ib_cq, context: *mut c_void) {
     // SAFETY: By the queue's invariant.
-    unsafe { &*context.cast::<Alarm>() }
-        .waker
-        .as_arc_borrow()
-        .wake();
+    let alarm = unsafe { &*context.cast::<Alarm>() };
+    alarm.rang_at.write_once(cpu::clock_ns());
+    alarm.waker.as_arc_borrow().wake();
 }
 
 /// # Safety

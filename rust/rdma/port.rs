@@ -117,8 +117,9 @@ impl PortState {
 /// The port must exist.
 fn gid_at(device: &Device, port: u32, index: c_int) -> Option<(Gid, Option<Interface>)> {
     let mut interface = bindings::ferry_interface::default();
-    // SAFETY: A device's GID table lives as long as it does, and the call checks its arguments.
-    // The entry is valid and constant until it is put.
+    let _registered = device.registered()?;
+    // SAFETY: The table is cleaned up only once the device is unregistered, and so after the entry
+    // is put. The call checks its arguments, and the entry is constant until then.
     let gid = unsafe {
         let attr =
             from_err_ptr(bindings::rdma_get_gid_attr(device.as_ptr(), port, index).cast_mut())

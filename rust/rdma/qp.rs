@@ -80,7 +80,7 @@ pub(crate) struct Fault {
 
 /// A queue pair with its own protection domain, completion queue and buffers.
 ///
-/// Only making and dropping it, [`Self::establish`], and adding and removing windows may sleep.
+/// Only making and dropping it, [`Self::establish`], and adding windows may sleep.
 ///
 /// # Invariants
 ///
@@ -93,7 +93,7 @@ pub(crate) struct QueuePair {
     sending: SendRing,
     /// The buffers that are posted.
     receives: KVec<Option<DmaBuffer>>,
-    windows: KVec<Option<Window>>,
+    windows: KVec<Window>,
     /// Only on iWARP.
     fence: Option<Fence>,
     /// Work requests of windows that are in the send queue.
@@ -179,6 +179,12 @@ impl QueuePair {
         &self.binding
     }
 
+    /// The NUMA node of its adapter, or a negative number.
+    pub(crate) fn numa_node(&self) -> i32 {
+        // SAFETY: The domain keeps the device registered, and so its parent.
+        unsafe { bindings::ibdev_to_node(self.domain().device()) }
+    }
+
     /// Connects, or accepts if the id came from a request, with up to 56 bytes of private data.
     ///
     /// A send that finds no receive posted is not retried, but ends the connection.
@@ -196,7 +202,14 @@ impl QueuePair {
         }
     }
 
+    /// Whether [`Self::poll`] has given all that the device had when it was last asked.
+    #[inline]
+    pub(crate) fn seems_drained(&self) -> bool {
+        self.cq.seems_drained() && !self.is_faulted()
+    }
+
     /// Takes the oldest completion. A fault is final.
+    #[inline]
     pub(crate) fn poll(&mut self) -> Result<Option<Completion>, Fault> {
         if self.fault.is_none() {
             // A completion says more than the alarm does, so those that came first are taken first.
@@ -241,6 +254,7 @@ impl QueuePair {
 
     /// Finds the cause of a failed completion. The receive queue may be flushed before the request
     /// that failed is reported, so a flush is blamed only if nothing else follows.
+    #[cold]
     fn diagnose(&mut self, first: WorkCompletion) -> Fault {
         let is_cause = |wc: &WorkCompletion| {
             wc.status != bindings::IB_WC_SUCCESS && wc.status != bindings::IB_WC_WR_FLUSH_ERR
@@ -274,8 +288,17 @@ impl QueuePair {
         self.cq.arm()
     }
 
+    /// When the device last reported a completion, by [`clock_ns`](crate::os::cpu::clock_ns).
+    pub(crate) fn last_interrupt_ns(&self) -> u64 {
+        self.cq.alarm().rang_at()
+    }
+
     /// Posts the work requests that have been queued.
+    #[inline]
     pub(crate) fn flush(&mut self) -> Result {
+        if self.chain.is_empty() {
+            return Ok(());
+        }
         // SAFETY: The queue pair is live, and `self` keeps what the requests name until they have
         // completed or it is destroyed.
         let posted = unsafe { self.chain.post(self.qp) };

@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2034,SC2154
-# What scripts/vm makes a guest of: an initramfs, modules, shares and QEMU.
+# What scripts/vm makes a guest of: an initramfs, modules, shares, links and QEMU.
 
 build_initramfs_in_root() {
 	local kernel_dir=$1 init=$2 modules=("$1"/lib/modules/*) file
@@ -90,10 +90,29 @@ plan_shares() {
 	for dir in "${writable[@]}"; do share_in_place "$(realpath "$dir")" rw; done
 }
 
+# The end that connects keeps trying, so either guest may boot first, or again.
+plan_links() {
+	local n socket role side
+	for n in "${!links[@]}"; do
+		socket=${links[n]#* } role=server=on side=1
+		[ "${links[n]%% *}" = listen ] || role=server=off,reconnect-ms=200 side=2
+		sandbox+=(--bind "$(realpath "$(dirname "$socket")")" "/link/$n")
+		socket=/link/$n/${socket##*/}
+		qemu+=(-netdev "stream,id=link$n,$role,addr.type=unix,addr.path=${socket//,/,,}"
+			-device "virtio-net-pci,netdev=link$n,romfile=,mac=02:00:00:00:0$side:$(printf %02x "$n")")
+	done
+}
+
+plan_serial() {
+	[ -n "$serial" ] || return 0
+	sandbox+=(--bind "$(realpath "$serial.in")" /serial.in --bind "$(realpath "$serial.out")" /serial.out)
+	qemu+=(-serial pipe:/serial)
+}
+
 plan_machine() {
 	local parameters=(console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 reboot=t
 		nokaslr mitigations=off no_timer_check tsc=reliable cryptomgr.notests log_buf_len=4M
-		printk.devkmsg=on softlockup_panic=1 hung_task_panic=1)
+		printk.devkmsg=on softlockup_panic=1 hung_task_panic=1 sysctl.kernel.panic_on_rcu_stall=1)
 	[ -n "$kmemleak" ] || parameters+=(kmemleak=off)
 	# /dev/kvm can exist on a CPU that cannot use it, and then the guest hangs.
 	if [ -w /dev/kvm ] && grep -qwE 'vmx|svm' /proc/cpuinfo; then

@@ -18,8 +18,12 @@ install_host_tools() {
 	[ ${#missing[@]} = 0 ] && return
 	command -v apt-get >/dev/null || die "please install: ${missing[*]}"
 	as_root true
-	step "Installing ${missing[*]}" "$cache/host-tools.log" as_root sh -ec \
-		'apt-get update; apt-get install -y --no-install-recommends "$@"' sh "${missing[@]}"
+	# apt refuses a second run, and does not wait for the first.
+	{
+		flock 9
+		step "Installing ${missing[*]}" "$cache/host-tools.log" as_root sh -ec \
+			'apt-get update; apt-get install -y --no-install-recommends "$@"' sh "${missing[@]}"
+	} 9>"$cache/host-tools.lock"
 }
 
 # Prints nothing on a host that is not Debian, which leaves mmdebstrap's default.

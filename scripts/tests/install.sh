@@ -1,17 +1,40 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The tools install with manual pages that name every option, and with completions.
+# A fresh clone builds against Debian's headers, which lack the Rust metadata, and
+# installs in each of three ways. What is slow to compile is compiled outside the guest.
 # kernels: stock
+# timeout: 2400
 
 # shellcheck source=scripts/tests/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-destination=$(mktemp -d "$top/build/install.XXXXXX")
-defer rm -r "$destination"
-usr=$destination/usr
+in_root() { "$top/scripts/in-root" "$@"; }
 
-check "make install" "$top/scripts/in-root" make -C "$top/rust/user" install \
-	DESTDIR="$destination" PREFIX=/usr BINARIES="$top/build/bin"
+kdir=$("$top/scripts/kdir" stock)
+linux=$(realpath "$kdir/source")
+headers=${linux%/*}/debian/usr/src/linux-headers-$(<"$kdir/include/config/kernel.release")
+work=$(mktemp -d "$top/build/install.XXXXXX")
+defer rm -rf "$work"
+usr=$work/root/usr
+
+# Of the files as they are, committed or not. The crates are not compiled again.
+# shellcheck disable=SC2016 # The argument is the inner shell's.
+clone() {
+	mkdir "$work/origin" && tar -C "$top" -c --exclude=./{build,.git} --exclude=target . |
+		tar -C "$work/origin" -x && in_root sh -ec 'cd "$0"; git init -q; git add .
+			git -c user.name=test -c user.email=test@localhost commit -qm test
+			git clone -q . ../clone' "$work/origin" &&
+		mkdir -p "$work/clone/build/cargo" &&
+		cp -a "$top/build/cargo/release" "$work/clone/build/cargo/"
+}
+
+make_clone() { in_root make -C "$work/clone" KDIR="$headers" "$@"; }
+
+installs_with_cargo() {
+	cp -a "$top/build/cargo/release" "$work/" &&
+		in_root cargo install --locked --git "file://$work/origin" --root "$work/cargo" \
+			--target-dir "$work" ferry ferryd
+}
 
 # documents PROGRAM: each long option that bash completes is in the manual page.
 documents() {
@@ -24,11 +47,37 @@ documents() {
 	done <<<"$options"
 }
 
+# Makes the guest's results this test's own.
+relay() {
+	local line
+
+	while IFS= read -r line; do
+		if [[ $line =~ ^(ok|not ok)\ [0-9]+\ (.*) ]]; then
+			ktap_result "${BASH_REMATCH[@]:1}"
+		elif [[ $line = '# '* ]]; then
+			note "${line#'# '}"
+		fi
+	done <<<"$out"
+	[ "$status" = 0 ] || ktap_broken "the guest ended with status $status: $err"
+}
+
+must ktap_run clone
+must ktap_run in_root openssl req -new -x509 -nodes -newkey rsa:2048 -subj /CN=Tester \
+	-keyout "$work/key.pem" -outform DER -out "$work/cert.der"
+must check "make prepares the Rust metadata, and builds" make_clone LINUX_SOURCE="$linux"
+check "make deb" make_clone deb SIGN_KEY="$work/key.pem" SIGN_CERT="$work/cert.der"
+check "cargo install --git" installs_with_cargo
+
+check "make install, into a DESTDIR" make_clone install DESTDIR="$work/root" PREFIX=/usr
 check "ferry(8) has every option" documents ferry
 check "ferryd(8) has every option" documents ferryd
 # shellcheck disable=SC2016 # The arguments are the inner shell's.
-check "systemd rates the unit's exposure at 2.5 of 10 or less" "$top/scripts/in-root" \
+check "systemd rates the unit's exposure at 2.5 of 10 or less" in_root \
 	bash -c 'mkdir /run && exec "$@"' bash \
 	systemd-analyze security --offline=yes --threshold=25 "$usr/lib/systemd/system/ferryd.service"
-check "udev accepts the rule" "$top/scripts/in-root" \
+check "udev accepts the rule" in_root \
 	udevadm verify --resolve-names=never "$usr/lib/udev/rules.d/90-ferryd-umad.rules"
+
+run "$top/scripts/vm" --no-build --timeout 3600 --console "$TMP/console" \
+	"$top/scripts/tests/install-in-guest" "$work" "$headers" "$kdir"
+relay

@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# `make KDIR=...` says what an unsuitable tree lacks, and builds against a good one.
+# `make KDIR=...` says what an unsuitable tree lacks. install.sh builds against a good one.
 # kernels: stock
 
 # shellcheck source=scripts/tests/lib.sh
@@ -8,13 +8,24 @@
 
 good=$("$top/scripts/kdir" stock)
 tree=$TMP/linux
+# It leaves the checkout's own build/ alone.
+mkdir "$TMP/copy"
+cp -r "$top"/{Makefile,scripts} "$TMP/copy/"
 
 # refused REGEX [VARIABLE=VALUE]
 refused() {
-	run make -s -C "$top" KDIR="$tree" "${@:2}"
+	run env -C "$TMP" "$top/scripts/in-root" make -s -C copy KDIR="$tree" "${@:2}"
 	ended_with 2 "Cannot build against $tree: .*$1"
 }
 
+# plans_for RELEASE REGEX: what plain make would do on a kernel that has no Rust or headers.
+plans_for() {
+	printf '#!/bin/sh\necho %s\n' "$1" >"$TMP/uname" && chmod +x "$TMP/uname" &&
+		matches "$(PATH=$TMP:$PATH MAKEFLAGS='' KERNEL='' KDIR='' make -nC "$TMP/copy")" "$2"
+}
+
+check "on another series, make builds for a guest" plans_for 6.1.0-none 'build --kernel stock all'
+check "and on 7.3 without Rust" plans_for 7.3.0-none 'build --kernel stock all'
 check "no tree" refused 'not a kernel tree'
 mkdir -p "$tree"/{include/config,rust}
 touch "$tree/Makefile"
@@ -24,14 +35,22 @@ grep -v '^CONFIG_RUST=' "$good/include/config/auto.conf" >"$tree/include/config/
 check "another series" refused 'it is Linux 6.1.0'
 cp "$good/include/config/kernel.release" "$tree/include/config/"
 check "no Rust" refused 'lacks CONFIG_RUST\.'
+grep -v '^CONFIG_CRYPTO_LIB_CURVE25519=' "$good/include/config/auto.conf" >"$tree/include/config/auto.conf"
+check "no Curve25519" refused 'lacks CONFIG_CRYPTO_LIB_CURVE25519.*WIREGUARD'
 cp "$good/include/config/auto.conf" "$tree/include/config/"
-check "headers without Rust metadata" refused 'libkernel.rmeta.*modules_prepare'
-touch "$tree/rust/libkernel.rmeta"
 check "no symbol versions" refused 'Module.symvers'
 touch "$tree/Module.symvers"
 check "another compiler" refused 'built with rustc .*RUSTC=' RUSTC=false
+cp "$good/.config" "$tree/"
+check "no Rust metadata and no source" refused 'libkernel.rmeta.*LINUX_SOURCE='
+mkdir "$TMP/source"
+echo 'kernelversion:; @echo 6.1.0' >"$TMP/source/Makefile"
+tar -C "$TMP" -cJf "$TMP/source.tar.xz" source
+check "another kernel's source" refused 'the source is 6.1.0' LINUX_SOURCE="$TMP/source.tar.xz"
+echo CONFIG_UNKNOWN=y >>"$tree/.config"
+check "a configuration that cannot be kept" refused 'would change .*CONFIG_UNKNOWN=y' \
+	LINUX_SOURCE="$good/source"
 
-check "a suitable tree builds" "$top/scripts/in-root" make -C "$top" KDIR="$good"
-check "the module is for that kernel" matches \
-	"$("$top/scripts/in-root" modinfo -F vermagic "$top/build/module/rdma_ferry.ko")" \
-	"^$(sed 's/[+.]/\\&/g' "$good/include/config/kernel.release") "
+check "a tree that has the metadata is used as it is" \
+	"$top/scripts/kbuild/prepare" "$good" "$TMP/link"
+check "through a link" prints "$good" readlink "$TMP/link"

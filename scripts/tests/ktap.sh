@@ -17,6 +17,11 @@ check "a failure shows its output" gives 'check a equal 1 2; check b true' 1 "# 
 check "checking nothing fails" gives : 1 'checked nothing'
 check "a failed step ends the test" gives 'must false; check a true' 1 'broke down.1..1$'
 check "an early exit fails" gives 'check a true; exit 3' 1 'ended with status 3'
+# shellcheck disable=SC2016 # The variable is the inner shell's.
+for call in f 'await f'; do
+	check "dying in 'check $call' shows why" \
+		gives 'f() { : "$absent"; }; check a '"$call" 1 '# .*absent: unbound'
+done
 check "a misspelt command fails" gives 'absent_command; check a true' 1 'command not found'
 check "not does not turn that into success" gives 'check a not absent_command' 1 'not ok 1 a'
 check "await has a deadline" gives 'AWAIT_SECONDS=0 check a await false' 1 'gave up'

@@ -13,7 +13,7 @@ defaults_up() { ulp "client $a netns=${netns_fd[$a]}; client $b netns=${netns_fd
 
 listeners() { rdma resource show cm_id | awk '/ state LISTEN / { n++ } END { print n + 0 }'; }
 
-# reaches DEST...: by each of them, and over one lane.
+# reaches DEST...: by each of them, and over one session with `lanes` lanes, or one.
 reaches() {
 	local dest name id=
 
@@ -24,7 +24,7 @@ reaches() {
 		converse "$name"
 		end_is "$name" "peer_id=${id:=${end[peer_id]}}"
 	done
-	await prints 2 queue_pairs
+	await prints $((2 * ${lanes:-1})) queue_pairs
 }
 
 defaults_reach() {
@@ -60,7 +60,7 @@ namespaces_are_apart() {
 two_addresses() {
 	ulp "node $a addrs=$(softib_gid 0),${address[$a]}; client $a node=$a"
 	ulp "node $b addrs=${address[$b]},$(softib_gid 2); client $b node=$b"
-	reaches "${address[$b]}" "$(softib_gid 2)"
+	lanes=2 reaches "${address[$b]}" "$(softib_gid 2)"
 }
 
 port_setting() {

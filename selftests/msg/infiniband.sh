@@ -7,6 +7,8 @@
 . "$(dirname "$0")/../lib.sh"
 # shellcheck source=selftests/msg/lib.sh
 . "$SELFTESTS/msg/lib.sh"
+# shellcheck source=selftests/ha/lib-lanes.sh
+. "$SELFTESTS/ha/lib-lanes.sh"
 
 connects_by_gid() {
 	not module_loaded ib_ipoib
@@ -84,9 +86,11 @@ disturbed_by() {
 	audit_whole c
 }
 
+# The SA's notice or the adapter's timeouts end the lane, whichever comes first.
 cable_is_pulled() {
+	lanes_up 1
 	softib_plug 2 0
-	await softib_is 1 rc/timeouts -gt 0
+	await lanes_are 0 "$a" state=up
 	softib_plug 2 1
 }
 

@@ -17,7 +17,7 @@ declare -A ulp_constants=(
 	[EBADMSG]=74 [EOVERFLOW]=75 [EILSEQ]=84 [EUSERS]=87 [EMSGSIZE]=90 [EPROTONOSUPPORT]=93
 	[EADDRINUSE]=98 [EADDRNOTAVAIL]=99 [ENETDOWN]=100 [ENETUNREACH]=101 [ECONNABORTED]=103
 	[ECONNRESET]=104 [ENOTCONN]=107 [ESHUTDOWN]=108 [ETIMEDOUT]=110 [ECONNREFUSED]=111
-	[EHOSTUNREACH]=113 [ECANCELED]=125 [ENOKEY]=126
+	[EHOSTUNREACH]=113 [ECANCELED]=125 [ENOKEY]=126 [EKEYREJECTED]=129
 	[DELIVERED]=0 [NOT_DELIVERED]=1 [UNKNOWN]=2
 )
 
@@ -25,6 +25,8 @@ declare -A ulp_constants=(
 declare -A end=()
 # By node: its address, device, namespace and a descriptor of that.
 declare -A address=() device=() netns=() netns_fd=()
+# By node that has several ports: all of their addresses, with commas.
+declare -A addresses=()
 wires=()
 
 # ulp COMMAND...: one command, or several with semicolons between them.
@@ -42,12 +44,15 @@ ulp_fails() {
 # ulp_wait END [COUNTER=LEAST...]: until the end exists and has got that far.
 ulp_wait() { ulp wait "$1" "seconds=$((${AWAIT_SECONDS:-60} * FERRY_SLOWDOWN))" "${@:2}"; }
 
+# end_fetch END: sets REPLY to the line of its counters.
+end_fetch() { ulp wait "$1" seconds=0 && read -r <"$ulp_dir/ends/$1"; }
+
 # end_read END: fills the array `end`.
 end_read() {
-	local pairs pair
+	local pair REPLY
 
-	ulp wait "$1" seconds=0 && read -ra pairs <"$ulp_dir/ends/$1" || return
-	for pair in "${pairs[@]}"; do end[${pair%%=*}]=${pair#*=}; done
+	end_fetch "$1" || return
+	for pair in $REPLY; do end[${pair%%=*}]=${pair#*=}; done
 }
 
 # end_is END COUNTER=VALUE...
@@ -142,7 +147,8 @@ wire_up() {
 	wires+=("$1")
 	case $1 in
 	rxe)
-		rxe_pair && wire_end "$a" 10.0.0.1 rxe_l0 left && wire_end "$b" 10.0.0.2 rxe_r0 right
+		rxe_pair && rxe_netem 0 &&
+			wire_end "$a" 10.0.0.1 rxe_l0 left && wire_end "$b" 10.0.0.2 rxe_r0 right
 		;;
 	siw) siw_link 0 && wire_end "$a" 10.1.0.1 siw_a0 && wire_end "$b" 10.1.0.2 siw_b0 ;;
 	softib)
@@ -152,29 +158,31 @@ wire_up() {
 	esac
 }
 
-# wire_qdisc add|delete: on what carries packets to b.
-wire_qdisc() {
-	case $wire in
-	rxe) tc -n left qdisc "$1" dev veth_l0 root "${@:2}" ;;
-	siw) tc qdisc "$1" dev lo root "${@:2}" ;;
-	esac
-}
-
 # wire_cut: from now on nothing reaches b, and nobody is told.
 wire_cut() {
 	: >"$TMP/cut.$wire"
-	if [ "$wire" = softib ]; then softib_set 2 blackhole 1; else wire_qdisc add netem loss 100%; fi
+	case $wire in
+	softib) softib_set 2 blackhole 1 ;;
+	siw) tc qdisc add dev lo root netem loss 100% ;;
+	rxe) netem_set left veth_l0 loss 100% ;;
+	esac
 }
 
 wire_heal() {
 	[ -e "$TMP/cut.$wire" ] || return 0
 	rm "$TMP/cut.$wire"
-	if [ "$wire" = softib ]; then softib_set 2 blackhole 0; else wire_qdisc delete; fi
+	case $wire in
+	softib) softib_set 2 blackhole 0 ;;
+	siw) tc qdisc delete dev lo root ;;
+	rxe) netem_set left veth_l0 ;;
+	esac
 }
 
 # node_up NODE: starts it, with a client of the same name.
 node_up() {
-	ulp "node $1 addrs=${address[$1]} ${netns_fd[$1]:+netns=${netns_fd[$1]}}; client $1 node=$1"
+	local addrs=${addresses[$1]:-${address[$1]}}
+
+	ulp "node $1 addrs=$addrs ${netns_fd[$1]:+netns=${netns_fd[$1]}}; client $1 node=$1"
 }
 
 nodes_up() { node_up "$a" && node_up "$b"; }
@@ -264,6 +272,12 @@ busy() {
 		ulp start "$name" from=irqs_off kind=write "key=${end[key]}" bulk=20000 count=0 parallel=1 signal=1
 		other=$1
 	done
+}
+
+# watch_b NAME [ARGUMENT...]: a watches b, until it has joined.
+watch_b() {
+	ulp watch "$1" "client=$a" "to=${address[$b]}" "${@:2}"
+	ulp_wait "$1" joined=1
 }
 
 # connect_fails ERRNO NAME [ARGUMENT...]

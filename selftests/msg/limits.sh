@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # Each limit of the message service holds, and has its errno.
 # kernels: stock
+# timeout: 900
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"

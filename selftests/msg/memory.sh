@@ -19,29 +19,22 @@ injectors_set() {
 	for injector in "${injectors[@]}"; do echo "$2" >"$injector/$1" || return; done
 }
 
-# Only allocations that have Ferry's code in their call stack are to fail.
-injectors_aim() {
+# injectors_filter require|reject MODULE: by whether its code is in the call stack.
+injectors_filter() {
 	local text
 
-	mapfile -t text < <(awk '$2 ~ /^[tT]$/ && $4 == "[rdma_ferry]" { print $1 }' /proc/kallsyms |
-		sort | sed -n '1p; $p')
-	defer injectors_set require-start 0
-	defer injectors_set require-end 0xffffffffffffffff
-	defer injectors_set probability 0
-	injectors_set require-start "0x${text[0]}" && injectors_set require-end "0x${text[1]}" &&
-		injectors_set stacktrace-depth 32 && injectors_set ignore-gfp-wait N &&
-		injectors_set verbose 0 && echo 0 >"${injectors[1]}/min-order"
+	mapfile -t text < <(awk -v module="[$2]" '$2 ~ /^[tT]$/ && $4 == module { print $1 }' \
+		/proc/kallsyms | sort | sed -n '1p; $p')
+	defer injectors_set "$1-start" "$(<"${injectors[0]}/$1-start")"
+	defer injectors_set "$1-end" "$(<"${injectors[0]}/$1-end")"
+	injectors_set "$1-start" "0x${text[0]}" && injectors_set "$1-end" "0x${text[1]}"
 }
 
-# siw_alloc_mr() leaks its page list if its last allocation fails.
-injectors_spare_siw() {
-	local text
-
-	mapfile -t text < <(awk '$2 ~ /^[tT]$/ && $4 == "[siw]" { print $1, $3 }' /proc/kallsyms |
-		sort | grep -A 1 ' siw_alloc_mr$')
-	defer injectors_set reject-start 0
-	defer injectors_set reject-end 0
-	injectors_set reject-start "0x${text[0]% *}" && injectors_set reject-end "0x${text[1]% *}"
+injectors_aim() {
+	injectors_filter require rdma_ferry || return
+	defer injectors_set probability 0
+	injectors_set stacktrace-depth 32 && injectors_set ignore-gfp-wait N &&
+		injectors_set verbose 0 && echo 0 >"${injectors[1]}/min-order"
 }
 
 # fail_allocations PERCENT
@@ -86,8 +79,17 @@ reconnects_when_memory_returns() {
 	audit_whole c
 }
 
-# A command either works or fails with ENOMEM, and then works when it is tried again.
-persist() { until ulp "$@"; do equal "$(<"$ulp_dir/control")" "${ulp_constants[ENOMEM]}"; done; }
+# TCP, on which siw listens, calls a port taken if it has no memory to record it.
+lacked_memory() {
+	local error
+
+	error=$(<"$ulp_dir/control")
+	[[ $wire = siw && $error = "${ulp_constants[EADDRINUSE]}" ]] ||
+		equal "$error" "${ulp_constants[ENOMEM]}"
+}
+
+# A command either works or lacks memory, and then works when it is tried again.
+persist() { until ulp "$@"; do lacked_memory; done; }
 
 # persist_connect NAME: sets `opened` to the end that got through.
 persist_connect() {
@@ -129,8 +131,8 @@ lives_with_failures() {
 	holds "$failed > 0"
 }
 
-# call_fails SETUP COMMAND: each of its allocations fails in turn. It may well survive
-# some, such as those of kmemleak.
+# call_fails SETUP COMMAND: each of its allocations fails in turn, and it says so.
+# It may well survive some, such as those of kmemleak.
 call_fails() {
 	local nth left=0 refusals=0 worked
 
@@ -142,6 +144,7 @@ call_fails() {
 		read -r left </proc/self/fail-nth
 		echo 0 >/proc/self/fail-nth
 		refusals=$((refusals + !worked))
+		((worked)) || lacked_memory
 		ulp "reset; $1"
 	done
 	holds "$worked && $refusals > 0"
@@ -158,13 +161,23 @@ each_call_fails() {
 	call_fails "$node; client n node=n" "connect c client=n to=${address[$b]}"
 }
 
+listening_fails() {
+	local node="node n addrs=${address[$b]} ${netns_fd[$b]:+netns=${netns_fd[$b]}}"
+
+	call_fails "$node; client n node=n" "listen s client=n"
+}
+
 [ -d "${injectors[0]}" ] || skip_all "the kernel cannot inject allocation failures"
 for name in rxe siw softib; do must wire_up "$name"; done
 must load_module ferry_check
 must injectors_aim
-must injectors_spare_siw
 
 scenario "each allocation of each call fails" each_call_fails
+wire_use siw
+scenario "siw: so does each one for a listening socket" listening_fails
+# siw does not survive its own failures: siw_alloc_mr() leaks its page list, and siw_connect()
+# hangs up so early that the other side frees its listener, which is still in use.
+must injectors_filter reject siw
 for name in "${wires[@]}"; do
 	wire_use "$name"
 	between_nodes "$wire: reserved requests need no memory" reserve_suffices

@@ -118,20 +118,20 @@ lists_peers() {
 	printf -v id %016x "${end[peer_id]}"
 	local usual="[0-9]+: connected node $a peer $id at ${address[$b]} dev ${device[$a]}/1"
 
-	listed peer "$usual version 1 channels 2 lanes-started 1"
+	await listed peer "$usual version 2 presence alive channels 2 lanes-up 1 lanes-started 1"
 	listed peer "[0-9]+: connected node $b .* at ${address[$a]} dev ${device[$b]}/1 .*"
 	matches "$(ferry --json peer list)" "\"incarnation\": *\"$(printf %016x "${end[peer_incarnation]}")\""
 	prints 2 count_listed peer
 
 	ulp "close d; reconnect c"
-	await listed peer "$usual version 1 channels 1 lanes-started 2"
+	await listed peer "$usual version 2 presence alive channels 1 lanes-up 1 lanes-started 2"
 	ulp "connect e service=c client=$a to=${address[$b]} pkey=0xffff traffic_class=32"
 	ulp_wait e connected=1
-	listed peer "$usual pkey 0xffff tclass 32 version 1 channels 1 lanes-started 1"
+	await listed peer "$usual pkey 0xffff tclass 32 version 2 presence alive channels 1 lanes-up 1 lanes-started 1"
 
 	wire_cut
 	ulp "connect f service=c client=$a to=${address[$b]} traffic_class=64"
-	listed peer "[0-9]+: connecting node $a tclass 64 channels 1 lanes-started 0"
+	listed peer "[0-9]+: connecting node $a tclass 64 presence (unknown|dead) channels 1 lanes-up 0 lanes-started 0"
 	listed channel "[0-9]+: opening $a uses c .*"
 	wire_heal
 	ulp reset

@@ -26,6 +26,25 @@ check "nor attach a resolver" refuses 'no RDMA port' as_user 1000 "${own_namespa
 	bash -c 'mkdir /tmp/own.$$ && trap "rm -r /tmp/own.$$" EXIT &&
 		ferryd --socket-dir /tmp/own.$$ --config /dev/null'
 
+has_own_namespace() { [ ! "/proc/$1/ns/net" -ef /proc/self/ns/net ]; }
+
+# A worker of the kernel answers the request, and has every capability itself.
+tenant_gets_only_its_own_paths() {
+	local tenant enter
+
+	"${own_namespace[@]}" sleep infinity &
+	tenant=$!
+	defer stop_process "$tenant"
+	enter=(nsenter --target "$tenant" --user --net --preserve-credentials)
+	await has_own_namespace "$tenant" && ip netns attach tenant "$tenant" || return
+	defer ip netns delete tenant
+	add_veth tenant veth_t 10.0.0.1/24 '' veth_h 10.0.0.2/24 && add_rdma tenant rxe rxe_t veth_t &&
+		await says rxe_t "${enter[@]}" ferry resolve 10.0.0.2 &&
+		asks_sa 0 refuses 'no RDMA port suits' "${enter[@]}" ferry resolve --dev softib0 "$gid1"
+}
+check "with a RoCE port, that admin gets its paths and none on InfiniBand" \
+	scoped tenant_gets_only_its_own_paths
+
 echo "alpha $gid1" >"$TMP/hosts"
 hosts=('[[provider]]' 'type = "hosts"' 'file = "hosts"')
 configure "${hosts[@]}"

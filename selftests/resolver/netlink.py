@@ -5,12 +5,16 @@ It needs three softib adapters under an SM, and rxe_a at 10.0.0.1 with a neighbo
 For each case it prints a title, a tab, and "ok" or what went wrong.
 """
 
+import contextlib
 import errno
 import os
 import random
+import select
 import socket
 import struct
+import subprocess
 import sys
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +22,8 @@ from pathlib import Path
 from pyynl.lib import Netlink, NlError, YnlFamily
 
 PATIENCE = 60 * int(os.environ.get("FERRY_SLOWDOWN", "1"))
+WAITING_MAX = 512
+SO_RCVBUFFORCE = 33
 GIDS = [f"fe80::200:0:0:{adapter}01" for adapter in (1, 2, 3)]
 LIDS = [
     int(Path(f"/sys/class/infiniband/softib{adapter}/ports/1/lid").read_text(), 16)
@@ -90,18 +96,64 @@ def attribute(kind, payload):
     return struct.pack("HH", 4 + len(payload), kind) + payload + bytes(-len(payload) % 4)
 
 
-def raw(command, payload, flags=0, family=ferry):
-    """Sends what the client would not, and returns the errno of the answer."""
+def send(family, command, payload, flags=0, sequence=1):
     flags |= Netlink.NLM_F_REQUEST | Netlink.NLM_F_ACK
-    body = family.nlproto.message(flags, command, 1, 1) + payload
+    body = family.nlproto.message(flags, command, 1, sequence) + payload
     family.sock.send(struct.pack("I", 4 + len(body)) + body)
+
+
+def next_end(family):
+    """The sequence number and the errno of the next request to end."""
     while True:
         datagram = family.sock.recv(1 << 17)
         while datagram:
-            length, kind, code = struct.unpack_from("IH10xi", datagram)
+            length, kind, sequence, code = struct.unpack_from("IH2xI4xi", datagram)
             if kind in (Netlink.NLMSG_ERROR, Netlink.NLMSG_DONE):
-                return -code
+                return sequence, -code
             datagram = datagram[(length + 3) & ~3 :]
+
+
+def raw(command, payload, flags=0, family=ferry):
+    """Sends what the client would not, and returns the errno of the answer."""
+    send(family, command, payload, flags)
+    return next_end(family)[1]
+
+
+def start(family, sequence, operation, **values):
+    """Sends a request whose values are bytes, and does not wait."""
+    operation = ferry.ops[operation]
+    kinds = operation.attr_set
+    payload = b"".join(attribute(kinds[name].value, value) for name, value in values.items())
+    send(family, operation.req_value, payload, sequence=sequence)
+
+
+def ask_for_name(family, sequence, name):
+    longest = {"timeout-ms": struct.pack("I", 120_000)}
+    start(family, sequence, "path-resolve", name=name + b"\0", **longest)
+
+
+def deny(question):
+    do("resolver-answer", resolver, id=question["id"], error=errno.ENOENT)
+
+
+def eventually(holds):
+    deadline = time.monotonic() + PATIENCE
+    while not holds():
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.05)
+
+
+def is_any_request_waiting():
+    for name in Path("/proc").glob("[0-9]*/comm"):
+        with contextlib.suppress(OSError):
+            # A worker has a plus before the name of the queue whose item it runs.
+            if "+ferry_netlink" in name.read_text():
+                return True
+    return False
+
+
+def waiting_questions():
+    return next(it["value"] for it in dump("stats-get") if it["name"] == "path_waiting")
 
 
 @case
@@ -197,6 +249,51 @@ def pushes_replace_the_resolvers_paths_but_not_the_sas():
 
 
 @case
+def a_request_that_waits_holds_up_neither_its_socket_nor_other_families():
+    do("setting-set", name="resolver_name_timeout_ms", value=120_000)
+    with YnlFamily(sys.argv[1], schema="") as asker:
+        ask_for_name(asker, 1, b"slow")
+        question = notification(resolver, "resolver-question")
+        start(asker, 2, "resolver-get")
+        same(next_end(asker), (2, 0))
+        # Loading it registers a family.
+        subprocess.run(["modprobe", "--first-time", "wireguard"], check=True)
+        deny(question)
+        same(next_end(asker), (1, errno.ENOENT))
+
+
+@case
+def only_so_many_requests_wait():
+    with YnlFamily(sys.argv[1], schema="") as asker:
+        asker.sock.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 22)
+        for sequence in range(1, WAITING_MAX + 2):
+            ask_for_name(asker, sequence, b"crowd")
+        same(next_end(asker), (WAITING_MAX + 1, errno.EBUSY))
+        eventually(lambda: waiting_questions() == WAITING_MAX)
+        deny(notification(resolver, "resolver-question"))
+        ends = sorted(next_end(asker) for _ in range(WAITING_MAX))
+        same(ends, [(sequence + 1, errno.ENOENT) for sequence in range(WAITING_MAX)])
+    has(do("path-resolve", dgid=GIDS[1]), dlid=LIDS[1])
+
+
+@case
+def an_answer_does_not_go_to_the_next_owner_of_a_port_id():
+    with YnlFamily(sys.argv[1], schema="") as asker:
+        ask_for_name(asker, 1, b"orphan")
+        # Sending has bound it.
+        address = asker.sock.getsockname()
+        question = notification(resolver, "resolver-question")
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, Netlink.NETLINK_GENERIC) as heir:
+        heir.bind(address)
+        same(heir.getsockname(), address)
+        has(question, name="orphan")
+        assert is_any_request_waiting()
+        deny(question)
+        eventually(lambda: not is_any_request_waiting())
+        same(select.select([heir], [], [], 0)[0], [])
+
+
+@case
 def malformed_requests_are_refused():
     for query in [
         {},
@@ -234,7 +331,7 @@ def random_requests_all_get_an_answer():
     words = [b"softib0\0", b"rxe_a\0", b"\0", b"\xff\xfe\0", record(1)]
     words += [bytes([10, 0, 0, 2]), bytes(16), b"\xff" * 16, record(1)[8:24]]
     # They would change what the other requests do, or wait for a peer.
-    left_out = ("setting-set", "resolver-attach", "peer-ping")
+    left_out = ("setting-set", "resolver-attach", "peer-ping", "peer-bench")
     operations = [op for name, op in ferry.ops.items() if name not in left_out]
     do("setting-set", name="resolver_name_timeout_ms", value=1)
     outcomes = set()
@@ -270,6 +367,15 @@ def a_ping_has_a_session_and_channels():
     assert pong["round-trip-ns"] > 0
     assert pong["session"] in [peer["session"] for peer in dump("peer-get")]
     assert "open" in [channel["phase"] for channel in dump("channel-get")]
+
+
+@case
+def one_socket_has_several_pings_out():
+    with YnlFamily(sys.argv[1], schema="") as pinger:
+        gids = [socket.inet_pton(socket.AF_INET6, gid) for gid in GIDS[1:] * 2]
+        for sequence, gid in enumerate(gids, 1):
+            start(pinger, sequence, "peer-ping", gid=gid, **{"timeout-ms": struct.pack("I", 60000)})
+        same(sorted(next_end(pinger) for _ in gids), [(1, 0), (2, 0), (3, 0), (4, 0)])
 
 
 @case

@@ -57,6 +57,24 @@ ping_needs_echo() {
 		refuses 'ferry set echo on' left ping 10.0.0.2
 }
 
+# The serving end's counters are in the same module, and have to agree with the figures.
+bench_delivers() {
+	local before
+
+	refuses 'ferry set echo on' left bench 10.0.0.2 && in_netns right ferry set echo on &&
+		before=$(ferry --json stats) &&
+		json '.peer.address == "10.0.0.2" and (.round_trip | 0 < .median_us and .median_us <= .p99_us)
+			and .rate.size == 64 and .rate.messages >= 1024 and .rate.messages_per_second > 0
+			and .throughput.size == 1048576 and .throughput.messages >= 8' \
+			left bench --json --count 2 --duration 20 10.0.0.2 &&
+		ferry --json stats | jq -e --argjson before "$before" --argjson bench "$(<"$TMP/json")" '
+			.bulk_bytes - $before.bulk_bytes == $bench.throughput.messages * 1048576 and
+			.messages_received - $before.messages_received ==
+			($bench | 2 * (6 + .round_trip.messages) + .rate.messages + .throughput.messages)' &&
+		matches "$(left bench -c 1 --duration 1 10.0.0.2)" 'median .* us.*messages/s.*MB/s' &&
+		in_netns right ferry set echo off
+}
+
 check "without the module, ferry says so" refuses 'rdma_ferry' ferry stats
 must load_module rdma_ferry
 check "a device in an exclusive namespace is seen only there" scoped exclusive_devices
@@ -68,3 +86,4 @@ check "stats --json counts it" json '.path_from_neighbour == 1' left stats --jso
 check "no route is one line" refuses 'no RDMA port has a route' left resolve 192.0.2.1
 check "so is a name without ferryd" refuses 'ferryd is not running' left resolve somewhere
 check "a node answers pings only while echo is on" ping_needs_echo
+check "bench reports what it has delivered" bench_delivers

@@ -79,11 +79,77 @@ definitions:
       - path-changed
       - path-failed
       - flushed
+      - peer-joined
+      - peer-left
+      - peer-died
+      - peer-restarted
+      - peer-returned
+      - lane-up
+      - lane-down
   -
     type: enum
     name: phase
     doc: How far a channel has got.
     entries: [opening, offered, open, closing, gone]
+  -
+    type: enum
+    name: presence
+    doc: What a session knows of its peer.
+    entries:
+      -
+        name: unknown
+        doc: It has not answered yet.
+      -
+        name: alive
+        doc: It has been heard lately.
+      -
+        name: dead
+        doc: It has been silent for too long.
+      -
+        name: left
+        doc: It has said goodbye.
+  -
+    type: enum
+    name: lane-state
+    entries:
+      -
+        name: unreached
+        doc: The two ports have never been connected, and may have no path.
+      -
+        name: down
+        doc: It is being connected again.
+      -
+        name: probation
+        doc: It is connected, but has failed lately, and is used only if no other is up.
+      -
+        name: up
+        doc: It is in use.
+      -
+        name: disabled
+        doc: The admin of this end has drained it.
+  -
+    type: const
+    name: key-size
+    doc: Bytes in a cluster key.
+    value: 32
+  -
+    type: const
+    name: rules-max
+    doc: Prefixes, and partitions, that the rules of admission may list.
+    value: 64
+  -
+    type: enum
+    name: bench-test
+    entries:
+      -
+        name: round-trip
+        doc: One small message at a time, which is sent back.
+      -
+        name: rate
+        doc: A stream of small messages.
+      -
+        name: throughput
+        doc: A stream of messages with bulk data.
 
 attribute-sets:
   -
@@ -341,12 +407,31 @@ attribute-sets:
         type: u32
       -
         name: gid
-        doc: The subject of a notice, or the destination of a path.
+        doc: |
+          The subject of a notice, the destination of a path, or the address of
+          a peer, with IPv4 mapped into IPv6.
         type: binary
         display-hint: ipv6
       -
         name: trap
         type: u32
+      -
+        name: node-id
+        type: u64
+      -
+        name: incarnation
+        type: u64
+      -
+        name: node
+        doc: The local node, unless it is the default one.
+        type: string
+      -
+        name: error
+        doc: Why a lane went down, as a positive errno. Missing if it was meant to.
+        type: u32
+      -
+        name: pad
+        type: pad
   -
     name: peer
     doc: A session, or a ping over one.
@@ -429,6 +514,147 @@ attribute-sets:
       -
         name: pad
         type: pad
+      -
+        name: presence
+        type: u32
+        enum: presence
+      -
+        name: lanes-up
+        doc: How many it has now.
+        type: u32
+      -
+        name: watches
+        type: u32
+      -
+        name: test
+        type: u32
+        enum: bench-test
+      -
+        name: duration-ms
+        doc: How long a round sends for. 1 to 1000, which is the default.
+        type: u32
+      -
+        name: messages
+        doc: Those that a round has delivered.
+        type: uint
+      -
+        name: elapsed-ns
+        doc: From a round's first message until its last was confirmed.
+        type: uint
+      -
+        name: round-trip-p99-ns
+        doc: The 99th percentile of a round, whose round-trip-ns is the median.
+        type: uint
+  -
+    name: lane
+    doc: A pair of ports of a session, and the connection between them.
+    attributes:
+      -
+        name: id
+        doc: It lasts as long as the session, across reconnections.
+        type: uint
+      -
+        name: session
+        type: uint
+      -
+        name: node
+        doc: The local node, unless it is the default one.
+        type: string
+      -
+        name: node-id
+        doc: The peer's.
+        type: u64
+      -
+        name: state
+        type: u32
+        enum: lane-state
+      -
+        name: wire
+        type: u32
+        enum: wire
+      -
+        name: device
+        doc: Missing, with the port, if the local port is gone.
+        type: string
+      -
+        name: port
+        type: u32
+      -
+        name: local
+        doc: A GID, or an IP address with IPv4 mapped into IPv6.
+        type: binary
+        display-hint: ipv6
+      -
+        name: remote
+        type: binary
+        display-hint: ipv6
+      -
+        name: channels
+        doc: Those whose messages this end sends on it.
+        type: u32
+      -
+        name: frames-sent
+        doc: Like the next two, since it was last connected.
+        type: uint
+      -
+        name: frames-received
+        type: uint
+      -
+        name: bulk-bytes
+        doc: Bytes that this end has read or written by RDMA.
+        type: uint
+      -
+        name: failures
+        type: u32
+      -
+        name: probation-ms
+        doc: Time until it is trusted.
+        type: u32
+      -
+        name: error
+        doc: Why it last went down or failed to connect, as a positive errno.
+        type: u32
+      -
+        name: disabled
+        type: flag
+      -
+        name: force
+        type: flag
+      -
+        name: pad
+        type: pad
+  -
+    name: admission
+    doc: Who may have a lane with the nodes of this machine.
+    attributes:
+      -
+        name: prefix
+        doc: |
+          The 16 bytes of a GID or IP address, with IPv4 mapped into IPv6, and
+          then the number of leading bits that count, up to 128.
+        type: binary
+        multi-attr: true
+        checks:
+          exact-len: 17
+      -
+        name: pkey
+        doc: A partition. The membership bit is ignored.
+        type: u16
+        multi-attr: true
+      -
+        name: key
+        type: binary
+        multi-attr: true
+        checks:
+          exact-len: key-size
+      -
+        name: keys
+        doc: How many are loaded.
+        type: u32
+      -
+        name: key-required
+        doc: The module was loaded with require_key, and admits nobody without one.
+        type: flag
   -
     name: channel
     attributes:
@@ -511,9 +737,9 @@ operations:
     -
       name: path-resolve
       doc: |
-        Find the path to one of name, address, dgid and dlid. Sending the
-        request waits for the answer. A dlid is asked of the SA each time. If a
-        name has an address that no RDMA port reaches, the reply holds only
+        Find the path to one of name, address, dgid and dlid. Unless it is
+        cache-only, the answer comes later. A dlid is asked of the SA each time.
+        If a name has an address that no RDMA port reaches, the reply holds only
         address and error.
       attribute-set: path
       flags: [uns-admin-perm]
@@ -584,7 +810,7 @@ operations:
       name: path-warm
       doc: |
         Fetch every path from the InfiniBand ports, with one SA request for each
-        port and partition, and wait for them.
+        port and partition. The answer comes when they are there.
       attribute-set: path
       flags: [admin-perm]
       do:
@@ -622,7 +848,16 @@ operations:
       attribute-set: event
       mcgrp: monitor
       event:
-        attributes: [event, device, port, gid, trap]
+        attributes:
+          - event
+          - device
+          - port
+          - gid
+          - trap
+          - node-id
+          - incarnation
+          - node
+          - error
     -
       name: resolver-attach
       doc: |
@@ -737,6 +972,9 @@ operations:
             - channels
             - lanes
             - round-trip-ns
+            - presence
+            - lanes-up
+            - watches
     -
       name: channel-get
       doc: List the channels of the namespace's nodes.
@@ -763,9 +1001,9 @@ operations:
     -
       name: peer-ping
       doc: |
-        Send a message to the echo service at one of name, address and gid, and
-        wait for it to come back. The channel stays open for the socket's next
-        ping to that destination.
+        Send a message to the echo service at one of name, address and gid. The
+        answer comes when it is back. The channel stays open for the socket's
+        next ping to that destination.
       attribute-set: peer
       flags: [admin-perm]
       do:
@@ -780,6 +1018,114 @@ operations:
             - size
             - timeout-ms
         reply: *peer-reply
+    -
+      name: lane-get
+      doc: List the lanes of the namespace's sessions, with those that are down.
+      attribute-set: lane
+      flags: [uns-admin-perm]
+      dump:
+        reply:
+          attributes:
+            - id
+            - session
+            - node
+            - node-id
+            - state
+            - wire
+            - device
+            - port
+            - local
+            - remote
+            - channels
+            - frames-sent
+            - frames-received
+            - bulk-bytes
+            - failures
+            - probation-ms
+            - error
+    -
+      name: lane-set
+      doc: |
+        Drain a lane and keep it down, or without disabled let it connect again.
+        ENOENT if there is none. EBUSY for a session's last lane, unless forced.
+      attribute-set: lane
+      flags: [uns-admin-perm]
+      do:
+        request:
+          attributes: [id, disabled, force]
+    -
+      name: admission-get
+      doc: Show the rules of admission. Nothing shows a key.
+      attribute-set: admission
+      flags: [admin-perm]
+      do:
+        reply:
+          attributes: [prefix, pkey, keys, key-required]
+    -
+      name: admission-set
+      doc: |
+        Replace the rules. With prefixes, a peer's address must be in one. With
+        partitions, a lane on InfiniBand must be in one. Lanes that the new
+        rules refuse are ended. E2BIG beyond rules-max of either.
+      attribute-set: admission
+      flags: [admin-perm]
+      do:
+        request:
+          attributes: [prefix, pkey]
+    -
+      name: key-set
+      doc: |
+        Replace the cluster keys with none, one or two; E2BIG for more. Lanes
+        whose peers have proved none of the new keys are connected again.
+      attribute-set: admission
+      flags: [admin-perm]
+      do:
+        request:
+          attributes: [key]
+    -
+      name: peer-bench
+      doc: |
+        Ping as peer-ping does, and then run one round of a test against that
+        node. Only the round-trip test gives round trips.
+      attribute-set: peer
+      flags: [admin-perm]
+      do:
+        request:
+          attributes:
+            - name
+            - address
+            - gid
+            - port-number
+            - pkey
+            - traffic-class
+            - timeout-ms
+            - test
+            - duration-ms
+        reply:
+          attributes:
+            - session
+            - node
+            - node-id
+            - incarnation
+            - version
+            - address
+            - gid
+            - pkey
+            - traffic-class
+            - device
+            - port
+            - wire
+            - connected
+            - channels
+            - lanes
+            - round-trip-ns
+            - presence
+            - lanes-up
+            - watches
+            - size
+            - messages
+            - elapsed-ns
+            - round-trip-p99-ns
 
 mcast-groups:
   list:

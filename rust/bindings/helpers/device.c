@@ -90,3 +90,8 @@ void ferry_helper_ib_sa_client_put(struct ib_sa_client *client)
 	if (atomic_dec_and_test(&client->users))
 		complete(&client->comp);
 }
+
+int ferry_helper_ibdev_to_node(struct ib_device *device)
+{
+	return ibdev_to_node(device);
+}

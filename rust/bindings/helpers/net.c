@@ -129,3 +129,34 @@ int ferry_helper_join_ip_group(struct socket *socket, int ifindex,
 				       MCAST_JOIN_GROUP, KERNEL_SOCKPTR(&request),
 				       sizeof(request));
 }
+
+/* Its first IPv4 address, mapped into IPv6, or else a global IPv6 one. */
+bool ferry_helper_interface_address(struct net *net, int ifindex, struct in6_addr *address)
+{
+	const struct inet6_ifaddr *v6;
+	const struct in_ifaddr *v4;
+	struct inet6_dev *in6_dev;
+	struct in_device *in_dev;
+	struct net_device *dev;
+
+	guard(rcu)();
+	dev = dev_get_by_index_rcu(net, ifindex);
+	if (!dev)
+		return false;
+	in_dev = __in_dev_get_rcu(dev);
+	v4 = in_dev ? rcu_dereference(in_dev->ifa_list) : NULL;
+	if (v4) {
+		ipv6_addr_set_v4mapped(v4->ifa_local, address);
+		return true;
+	}
+	in6_dev = __in6_dev_get(dev);
+	if (!in6_dev)
+		return false;
+	list_for_each_entry_rcu(v6, &in6_dev->addr_list, if_list) {
+		if (!v6->scope) {
+			*address = v6->addr;
+			return true;
+		}
+	}
+	return false;
+}

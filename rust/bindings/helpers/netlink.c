@@ -15,6 +15,23 @@ void ferry_helper_genl_set_reason(const struct genl_info *info, const char *reas
 	info->extack->_msg = reason;
 }
 
+void ferry_helper_netlink_request_get(struct sk_buff *skb)
+{
+	sock_hold(NETLINK_CB(skb).sk);
+	skb_get(skb);
+}
+
+void ferry_helper_netlink_request_put(struct sk_buff *skb)
+{
+	sock_put(NETLINK_CB(skb).sk);
+	consume_skb(skb);
+}
+
+bool ferry_helper_netlink_sender_is_gone(const struct sk_buff *skb)
+{
+	return sock_flag(NETLINK_CB(skb).sk, SOCK_DEAD);
+}
+
 struct sk_buff *ferry_helper_genl_message_new(size_t payload)
 {
 	return genlmsg_new(payload, GFP_KERNEL);

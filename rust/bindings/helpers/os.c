@@ -93,3 +93,8 @@ long ferry_helper_wait_var_event_killable_timeout(void *var, bool (*done)(void *
 	return ___wait_var_event(var, ___wait_cond_timeout(done(data)), TASK_KILLABLE, 0,
 				 msecs_to_jiffies(ms), __ret = schedule_timeout(__ret));
 }
+
+void ferry_helper_host_name(char *name, size_t size)
+{
+	strscpy_pad(name, init_utsname()->nodename, size);
+}

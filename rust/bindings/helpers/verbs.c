@@ -119,6 +119,11 @@ void ferry_helper_sg_set_part(struct scatterlist *to, struct scatterlist *from, 
 	sg_set_page(to, sg_page(from) + start / PAGE_SIZE, len, start % PAGE_SIZE);
 }
 
+void ferry_helper_sg_set_page(struct scatterlist *sg, struct page *page, u32 len, u32 offset)
+{
+	sg_set_page(sg, page, len, offset);
+}
+
 void ferry_helper_sg_mark_end(struct scatterlist *sg)
 {
 	sg_mark_end(sg);

@@ -6,6 +6,8 @@ use crate::{
     bindings::{self, ferry_channel, ferry_channel_ops, ferry_msg, ferry_op, ferry_peer_info},
     capi::{args::read_sized, dest},
     msg::{Acceptor, Channel, Completion, Handler, Incoming, Outcome, Peer},
+    path::Dest,
+    proto::msg::hello::Identity,
     rdma::ClientMemory,
 };
 use core::ptr;
@@ -61,12 +63,12 @@ fn outcome_code(outcome: Outcome) -> bindings::ferry_outcome {
     }
 }
 
-pub(super) fn peer_info(peer: &Peer) -> ferry_peer_info {
+pub(super) fn peer_info(identity: Identity, addr: &Dest) -> ferry_peer_info {
     ferry_peer_info {
         size: size_of::<ferry_peer_info>(),
-        node_id: peer.identity.node,
-        incarnation: peer.identity.incarnation,
-        addr: dest::to_c(&peer.addr, ptr::null()),
+        node_id: identity.node,
+        incarnation: identity.incarnation,
+        addr: dest::to_c(addr, ptr::null()),
     }
 }
 
@@ -83,7 +85,7 @@ impl Callbacks {
         // SAFETY: By the contract.
         let ops = unsafe { read_sized(ops) }?;
         let unpaired = ops.get_buffer.is_some() && ops.put_buffer.is_none();
-        if ops.recv.is_none() || ops.disconnected.is_none() || unpaired {
+        if ops.disconnected.is_none() || unpaired {
             return Err(EINVAL);
         }
         // INVARIANT: By the contract.
@@ -132,8 +134,9 @@ impl Acceptor for Callbacks {
 impl Handler for Callbacks {
     fn accept(&mut self, channel: ArcBorrow<'_, Channel>, peer: &Peer) -> Result {
         self.accept.map_or(Ok(()), |accept| {
+            let info = peer_info(peer.identity, &peer.addr);
             // SAFETY: By the invariant. The arguments outlive the call.
-            answer(unsafe { accept(handle(channel), &mut self.context, &peer_info(peer)) })
+            answer(unsafe { accept(handle(channel), &mut self.context, &info) })
         })
     }
 

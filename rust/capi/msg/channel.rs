@@ -105,8 +105,9 @@ exports! {
             }
             // SAFETY: The caller passes a valid handle.
             let peer = unsafe { channel(handle) }.peer().ok_or(ENOTCONN)?;
+            let filled = peer_info(peer.identity, &peer.addr);
             // SAFETY: The structure is at least this large.
-            unsafe { info.write(ferry_peer_info { size, ..peer_info(&peer) }) };
+            unsafe { info.write(ferry_peer_info { size, ..filled }) };
             Ok(())
         })
     }

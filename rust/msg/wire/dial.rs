@@ -8,11 +8,13 @@ use super::{error_of, Waker, Wire};
 use crate::{
     os::{self, net::Net},
     path::{self, Asked, Dest, Path, Question},
+    proto::msg::hello::Class,
     rdma::{
         self,
         cm::{Address, CmEvent, CmId},
-        Gid,
+        DeviceId, Gid,
     },
+    settings,
 };
 
 /// For each of rdma_cm's two steps. The path service has just warmed the tables that they use.
@@ -28,6 +30,36 @@ pub(crate) struct Target {
     pub(crate) traffic_class: u8,
 }
 
+impl Target {
+    pub(crate) fn new(dest: Dest, port: u16, class: Class) -> Self {
+        Self {
+            dest,
+            port,
+            pkey: class.pkey,
+            traffic_class: class.traffic_class,
+        }
+    }
+
+    pub(crate) fn class(&self) -> Class {
+        Class {
+            pkey: self.pkey,
+            traffic_class: self.traffic_class,
+        }
+    }
+
+    pub(crate) fn with_default_port(mut self) -> Self {
+        self.port = port_or_default(self.port);
+        self
+    }
+}
+
+pub(crate) fn port_or_default(port: u16) -> u16 {
+    match port {
+        0 => settings::PORT.get() as u16,
+        port => port,
+    }
+}
+
 /// The path that a connection was given, and a watch on it.
 pub(super) struct Route {
     paths: Arc<path::Service>,
@@ -36,7 +68,7 @@ pub(super) struct Route {
 }
 
 impl Route {
-    pub(super) fn report_failure(&self) {
+    fn report_failure(&self) {
         self.paths
             .failed(self.path.device, self.path.port, &self.path.record.dgid);
     }
@@ -72,42 +104,52 @@ pub(crate) struct Dial {
 }
 
 impl Dial {
-    /// Starts from the first of `sources` that reaches `target`, or with none from any port.
-    pub(crate) fn start(
+    /// Prepares an attempt whose progress wakes `waker`.
+    pub(crate) fn new(
         paths: &Arc<path::Service>,
         net: &Net,
-        sources: &[Dest],
         target: &Target,
-        waker: Waker,
-    ) -> Result<Self> {
+        waker: &Waker,
+    ) -> Self {
         let mut question = Question::new(target.dest.clone(), net.clone());
         question.query.pkey = target.pkey;
         question.query.reversible = true;
         question.query.hints.traffic_class = Some(target.traffic_class).filter(|class| *class != 0);
-        let mut this = Self {
+        Self {
             paths: paths.clone(),
             net: net.clone(),
             question,
             port: target.port,
             tos: target.traffic_class,
-            sources: KVec::with_capacity(sources.len(), GFP_KERNEL)?,
-            waker,
+            sources: KVec::new(),
+            waker: waker.clone(),
             step: Step::Done,
-        };
+        }
+    }
+
+    /// Starts from the first of `sources` that reaches the target, or with none from any port.
+    pub(crate) fn start_from_any(&mut self, sources: &[Dest]) -> Result {
         for source in sources.iter().rev() {
             let gid = match source {
                 Dest::Gid(gid) => *gid,
                 Dest::Ip(ip) => Gid::from(*ip),
                 Dest::Name(_) => return Err(EINVAL),
             };
-            this.sources.push(gid, GFP_KERNEL)?;
+            self.sources.push(gid, GFP_KERNEL)?;
         }
-        this.step = this.ask()?;
-        Ok(this)
+        self.step = self.ask()?;
+        Ok(())
     }
 
-    /// Moves on as far as it can. A wire or an error ends the attempt.
-    pub(crate) fn poll(&mut self) -> Result<Option<Wire>> {
+    /// Starts from one address of one port.
+    pub(crate) fn start_from(&mut self, device: DeviceId, port: u32, source: Gid) -> Result {
+        (self.question.query.device, self.question.query.port) = (Some(device), port);
+        self.start_from_any(&[Dest::Gid(source)])
+    }
+
+    /// Moves on as far as it can. An error ends the attempt, as does a wire, which wakes `waker`
+    /// for its completions.
+    pub(crate) fn poll(&mut self, waker: Waker) -> Result<Option<Wire>> {
         loop {
             self.step = match core::mem::replace(&mut self.step, Step::Done) {
                 Step::Asking(watch) => match watch.take() {
@@ -121,7 +163,7 @@ impl Dial {
                 },
                 Step::Resolving(id, route) => {
                     if self.is_routed(&id, &route)? {
-                        let mut wire = Wire::new(&id, self.waker.clone())?;
+                        let mut wire = Wire::new(&id, waker)?;
                         wire.route = Some(route);
                         return Ok(Some(wire));
                     }

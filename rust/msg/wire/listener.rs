@@ -6,7 +6,7 @@ use core::net::{Ipv4Addr, Ipv6Addr};
 
 use kernel::prelude::*;
 
-use super::Waker;
+use super::{Ends, Waker};
 use crate::{
     os::net::Net,
     path::Dest,
@@ -30,12 +30,16 @@ impl Request {
         &self.0.data
     }
 
+    pub(crate) fn ends(&self) -> Result<Ends> {
+        Ends::of(&self.0.id)
+    }
+
     pub(crate) fn reject(self, data: &[u8]) {
         self.0.id.reject(data);
     }
 }
 
-struct Endpoint {
+struct Post {
     address: Address,
     /// None while no device has the address.
     listener: Option<cm::Listener>,
@@ -43,15 +47,15 @@ struct Endpoint {
 
 /// Listens on one port number.
 pub(crate) struct Listener {
-    endpoints: KVec<Endpoint>,
-    /// The endpoint that was served last, so that a busy one cannot starve the rest.
+    posts: KVec<Post>,
+    /// The post that was served last, so that a busy one cannot starve the rest.
     turn: usize,
     net: Net,
     waker: Waker,
 }
 
 impl Listener {
-    /// Listens on `addresses`, or with none on every address of `net`.
+    /// Listens on `addresses`, of which one must have a device, or with none on all of `net`.
     pub(crate) fn new(net: &Net, addresses: &[Dest], port: u16, waker: Waker) -> Result<Self> {
         let ib = |gid| Address::Ib {
             gid,
@@ -59,7 +63,7 @@ impl Listener {
             port,
         };
         let mut this = Self {
-            endpoints: KVec::new(),
+            posts: KVec::new(),
             turn: 0,
             net: net.clone(),
             waker,
@@ -70,44 +74,63 @@ impl Listener {
                 Err(error) if error != EAFNOSUPPORT => return Err(error),
                 _ => {}
             }
-            // rdma_cm looks for the listener of a GID in the initial namespace only.
+            // The InfiniBand ports are the initial namespace's.
             if net.is_initial() {
                 this.add(ib(Gid::ZERO))?;
             }
         }
-        for address in addresses {
-            match address {
-                Dest::Ip(ip) => this.add(Address::Ip((*ip, port).into())),
-                // What is no InfiniBand port's GID may be that of a RoCE port: an IP address.
-                Dest::Gid(gid) => match this.add(ib(*gid)) {
-                    Err(error) if error == ENODEV => {
-                        this.add(Address::Ip((gid.to_ip(), port).into()))
-                    }
-                    added => added,
-                },
-                Dest::Name(_) => Err(EINVAL),
-            }?;
+        let mut absent = ENODEV;
+        for dest in addresses {
+            let address = match dest {
+                Dest::Ip(ip) => Address::Ip((*ip, port).into()),
+                Dest::Gid(gid) => ib(*gid),
+                Dest::Name(_) => return Err(EINVAL),
+            };
+            match this.add(address) {
+                Err(error) if error == ENODEV || error == EADDRNOTAVAIL => {
+                    absent = error;
+                    let listener = None;
+                    this.posts.push(Post { address, listener }, GFP_KERNEL)?;
+                }
+                added => added?,
+            }
         }
-        Ok(this)
+        let is_open = this.posts.iter().any(|post| post.listener.is_some());
+        is_open.then_some(this).ok_or(absent)
+    }
+
+    fn listen(&self, address: &Address) -> Result<cm::Listener> {
+        let on = |address| {
+            // rdma_cm looks for the listener of a GID in the initial namespace only.
+            let net = match address {
+                Address::Ib { .. } => Net::initial(),
+                Address::Ip(_) => self.net.clone(),
+            };
+            cm::Listener::new(&net, &address, BACKLOG, self.waker.clone())
+        };
+        match (on(*address), *address) {
+            // What is no InfiniBand port's GID may be that of a RoCE port: an IP address.
+            (Err(error), Address::Ib { gid, port, .. }) if error == ENODEV && !gid.is_zero() => {
+                let is_scoped = Ipv6Addr::from(gid.0).is_unicast_link_local();
+                match is_scoped {
+                    true => Err(error),
+                    false => on(Address::Ip((gid.to_ip(), port).into())),
+                }
+            }
+            (result, _) => result,
+        }
     }
 
     fn add(&mut self, address: Address) -> Result {
-        let listener = Some(cm::Listener::new(
-            &self.net,
-            &address,
-            BACKLOG,
-            self.waker.clone(),
-        )?);
-        Ok(self
-            .endpoints
-            .push(Endpoint { address, listener }, GFP_KERNEL)?)
+        let listener = Some(self.listen(&address)?);
+        Ok(self.posts.push(Post { address, listener }, GFP_KERNEL)?)
     }
 
     /// Takes a request, and lets go of devices that are being removed. Call it on every wake-up.
     pub(crate) fn next(&mut self) -> Option<Request> {
-        for _ in 0..self.endpoints.len() {
-            self.turn = (self.turn + 1) % self.endpoints.len();
-            let listener = &mut self.endpoints.get_mut(self.turn)?.listener;
+        for _ in 0..self.posts.len() {
+            self.turn = (self.turn + 1) % self.posts.len();
+            let listener = &mut self.posts.get_mut(self.turn)?.listener;
             listener.take_if(|listener| listener.is_lost());
             if let Some(request) = listener.as_ref().and_then(cm::Listener::next_request) {
                 return Some(Request(request));
@@ -116,20 +139,13 @@ impl Listener {
         None
     }
 
-    /// Tries to listen again where an address has lost its device. Returns false if that has to be
-    /// repeated later.
+    /// Tries to listen where an address has no device. Returns false if that has to be repeated.
     pub(crate) fn repair(&mut self) -> bool {
-        for endpoint in self
-            .endpoints
-            .iter_mut()
-            .filter(|endpoint| endpoint.listener.is_none())
-        {
-            let waker = self.waker.clone();
-            endpoint.listener =
-                cm::Listener::new(&self.net, &endpoint.address, BACKLOG, waker).ok();
+        for index in 0..self.posts.len() {
+            if self.posts[index].listener.is_none() {
+                self.posts[index].listener = self.listen(&self.posts[index].address).ok();
+            }
         }
-        self.endpoints
-            .iter()
-            .all(|endpoint| endpoint.listener.is_some())
+        self.posts.iter().all(|post| post.listener.is_some())
     }
 }

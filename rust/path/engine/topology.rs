@@ -88,6 +88,11 @@ impl Engine {
         }
     }
 
+    /// Whether a port has changed since the view was published.
+    pub(in crate::path) fn is_behind(&self) -> bool {
+        self.view_is_old || !self.stations.iter().all(|it| it.port.is_settled())
+    }
+
     fn follow_port(&mut self, service: &Arc<Service>, index: usize) -> Result {
         let station = &mut self.stations[index];
         let port = station.port.port.clone();

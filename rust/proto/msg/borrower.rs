@@ -1,172 +1,94 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Transfers to and from the peer's memory: reads and writes of its regions, and the fetching of
-//! the bulk data that it sends.
+//! Borrowing the peer's memory: for reads and writes of its regions, and to fetch the bulk data
+//! that it sends.
 //!
-//! A transfer borrows an extent, checks it, moves what lies in it, and goes on to the next. Loans
-//! of regions are kept, so that further reads and writes leave the peer's CPU alone.
+//! On each lane, a transfer borrows an extent, checks it, moves what lies in it, and goes on to the
+//! next. Loans of regions are kept, so that further reads and writes leave the peer's CPU alone.
+//! While one record's bulk data is read the next one's is borrowed, which hides that round trip.
 
-use super::dma::{Access, Command, Done, Extent, EXTENT_MAX, SLOTS, TRANSFERS};
-use super::frame::{Borrow, Lend, Return, Writer};
-use super::lender::BULK_SLOT;
-use super::{require, Error, Violation, BULK_MAX, HANDSHAKE_TICKS};
+use super::channel::Route;
+use super::dma::{Access, Command, Done, BULK_SLOTS, TRANSFERS};
+use super::frame::{Lend, Writer};
+use super::lane_set::{LaneSet, LANES_MAX};
+use super::leases::{Leases, Track};
+use super::transfer::{is_worth_striping, share, Place, Transfer};
+use super::{Error, Host, Violation};
 use core::ops::Range;
 
-/// What a transfer is for. There is at most one of each.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Track {
-    Bulk,
-    Region,
-}
-
-impl Track {
-    pub(super) const ALL: [Self; TRANSFERS] = [Self::Bulk, Self::Region];
-
-    fn slots(self) -> Range<usize> {
-        match self {
-            Self::Bulk => BULK_SLOT..BULK_SLOT + 1,
-            Self::Region => BULK_SLOT + 1..SLOTS,
-        }
-    }
-}
-
-/// A place in the peer's memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Place {
+/// The next record with bulk data, after the one that is being read.
+#[derive(Clone, Copy)]
+pub(super) struct Upcoming {
     pub(super) key: u64,
-    pub(super) offset: u32,
+    pub(super) len: u32,
 }
 
-#[derive(Clone, Copy)]
-struct Held {
-    start: Place,
-    extent: Extent,
-    size: u32,
-    access: Access,
-    recalled: bool,
+pub(super) struct Borrower<H: Host> {
+    /// By lane.
+    leases: H::Array<Leases>,
+    /// By track.
+    transfers: H::Array<Option<Transfer<H::Memory>>>,
+    upcoming: Option<Upcoming>,
+    route: Route,
+    /// The lanes that it has borrowed on, and those of them that have a chunk or command waiting.
+    used: LaneSet,
+    output: LaneSet,
+    commands: LaneSet,
+    /// The name of a dead lane that was writing. Regions wait until the peer has destroyed it too.
+    fence: Option<u64>,
 }
 
-#[derive(Clone, Copy, Default)]
-enum Lease {
-    #[default]
-    Empty,
-    /// A `Borrow` is to be sent.
-    Wanted(Place),
-    Asked(Place),
-    Held(Held),
-    /// A `Return` is to be sent.
-    Returning,
-}
-
-/// The next piece of a transfer, within the lease in `slot`.
-#[derive(Clone, Copy)]
-struct Piece {
-    slot: usize,
-    remote: Extent,
-}
-
-pub(super) struct Transfer<M> {
-    memory: M,
-    start: Place,
-    len: u32,
-    access: Access,
-    /// The operation whose memory it is, if any.
-    pub(super) op: Option<u16>,
-    moved: u32,
-    piece: Option<Piece>,
-    in_flight: bool,
-    /// Whether a piece has ever been in flight.
-    pub(super) started: bool,
-    result: Option<Result<(), Error>>,
-    /// Ticks for which an unwanted piece has been in flight.
-    overdue: u8,
-}
-
-impl<M> Transfer<M> {
-    /// `start.offset` and `len` are each at most [`BULK_MAX`], and `len` is not 0.
-    pub(super) fn new(memory: M, start: Place, len: u32, access: Access, op: Option<u16>) -> Self {
-        Self {
-            memory,
-            start,
-            len,
-            access,
-            op,
-            moved: 0,
-            piece: None,
-            in_flight: false,
-            started: false,
-            result: None,
-            overdue: 0,
-        }
-    }
-
-    /// Its result, once no device touches its memory.
-    pub(super) fn finished(&self) -> Option<Result<(), Error>> {
-        self.result.filter(|_| !self.in_flight)
-    }
-
-    fn position(&self) -> u32 {
-        self.start.offset + self.moved
-    }
-
-    fn is_ready(&self) -> bool {
-        self.piece.is_some() && !self.in_flight
-    }
-
-    /// Checks the whole transfer against a loan of its key, so that the peer's device never has to.
-    fn check(&self, held: &Held) -> Result<(), Error> {
-        if !held.access.allows(self.access) {
-            Err(Error::Denied)
-        } else if self.start.offset + self.len > held.size {
-            Err(Error::Range)
-        } else {
-            Ok(())
-        }
-    }
-
-    fn part_within(&self, held: &Held) -> Option<Extent> {
-        let skip = self.position().checked_sub(held.start.offset)?;
-        let left = held.extent.len.checked_sub(skip).filter(|&left| left > 0)?;
-        Some(Extent {
-            addr: held.extent.addr.wrapping_add(skip.into()),
-            rkey: held.extent.rkey,
-            len: left.min(self.len - self.moved).min(EXTENT_MAX),
+impl<H: Host> Borrower<H> {
+    pub(super) fn new() -> Result<Self, Error> {
+        Ok(Self {
+            leases: H::array(LANES_MAX, Leases::default)?,
+            transfers: H::array(TRANSFERS, || None)?,
+            upcoming: None,
+            route: Route::default(),
+            used: LaneSet::NONE,
+            output: LaneSet::NONE,
+            commands: LaneSet::NONE,
+            fence: None,
         })
     }
-}
 
-pub(super) struct Borrower<M> {
-    leases: [Lease; SLOTS],
-    transfers: [Option<Transfer<M>>; TRANSFERS],
-    /// Counts the region leases that were pushed out.
-    evictions: usize,
-    /// Whether there has ever been a transfer, which spares most channels any search.
-    used: bool,
-}
-
-impl<M: Clone> Borrower<M> {
-    pub(super) fn new() -> Self {
-        Self {
-            leases: Default::default(),
-            transfers: Default::default(),
-            evictions: 0,
-            used: false,
-        }
+    pub(super) fn transfer(&self, track: Track) -> Option<&Transfer<H::Memory>> {
+        self.transfers.get(track as usize)?.as_ref()
     }
 
-    pub(super) fn transfer(&self, track: Track) -> Option<&Transfer<M>> {
-        self.transfers[track as usize].as_ref()
+    pub(super) fn has_transfer(&self) -> bool {
+        self.transfers.iter().any(Option::is_some)
     }
 
-    pub(super) fn start(&mut self, track: Track, transfer: Transfer<M>) {
+    pub(super) fn start(&mut self, track: Track, transfer: Transfer<H::Memory>) {
         self.transfers[track as usize] = Some(transfer);
-        self.used = true;
+        self.upcoming.take_if(|_| track == Track::Bulk);
         self.plan();
+    }
+
+    /// Whether it reads one record's bulk data, and would borrow the next one's if it knew of it.
+    pub(super) fn wants_upcoming(&self) -> bool {
+        self.route.lends_ahead && self.upcoming.is_none() && self.transfer(Track::Bulk).is_some()
+    }
+
+    pub(super) fn expect(&mut self, upcoming: Option<Upcoming>) {
+        self.upcoming = upcoming;
+        self.plan();
+    }
+
+    /// The record at `key`, which had bulk data, has been taken or skipped.
+    #[inline(never)]
+    pub(super) fn pass(&mut self, key: u64) {
+        self.upcoming.take_if(|it| it.key <= key);
+        self.clear(Track::Bulk);
     }
 
     /// Forgets a finished transfer.
     pub(super) fn clear(&mut self, track: Track) {
         self.transfers[track as usize] = None;
+        if track == Track::Bulk {
+            self.plan();
+        }
     }
 
     /// Lets a transfer finish as soon as it can, whatever it has done so far.
@@ -185,200 +107,198 @@ impl<M: Clone> Borrower<M> {
 
     /// Whether no device touches any memory.
     pub(super) fn is_quiet(&self) -> bool {
-        let mut transfers = self.transfers.iter().flatten();
-        transfers.all(|transfer| !transfer.in_flight)
+        self.transfers.iter().flatten().all(Transfer::is_quiet)
     }
 
-    pub(super) fn lend(&mut self, chunk: &Lend) -> Result<(), Violation> {
-        let slot = usize::from(chunk.slot);
-        let Some(&Lease::Asked(start)) = self.leases.get(slot) else {
-            return Err(Violation("loan that was not asked for"));
-        };
-        if let Some(error) = Error::from_code(chunk.status.get()) {
-            self.leases[slot] = Lease::Empty;
-            self.refused(slot, start, error);
-        } else {
-            let (len, size) = (chunk.len.get(), chunk.size.get());
-            let left = size.saturating_sub(start.offset);
-            require(size <= BULK_MAX && (1..=left).contains(&len), "bad loan")?;
-            self.leases[slot] = Lease::Held(Held {
-                start,
-                extent: Extent {
-                    addr: chunk.addr.get(),
-                    rkey: chunk.rkey.get(),
-                    len,
-                },
-                size,
-                access: Access(chunk.access),
-                recalled: false,
-            });
+    /// The lanes on which the peer may have lent something.
+    pub(super) fn lanes(&self) -> LaneSet {
+        self.used
+    }
+
+    pub(super) fn set_route(&mut self, route: Route) {
+        self.route = route;
+        self.plan();
+    }
+
+    pub(super) fn lend(&mut self, lane: usize, chunk: &Lend) -> Result<(), Violation> {
+        if let Some((asked, error)) = self.leases[lane].lend(chunk)? {
+            self.refused(lane, Track::of_slot(chunk.slot.into()), asked, error);
         }
         self.plan();
         Ok(())
     }
 
-    /// Fails the transfer that a refusal bears on. It may have been meant for an earlier one.
-    fn refused(&mut self, slot: usize, asked: Place, error: Error) {
-        if let Some(transfer) = &mut self.transfers[usize::from(slot != BULK_SLOT)] {
-            if transfer.start.key == asked.key && transfer.position() >= asked.offset {
+    /// Fails the transfer that a refusal bears on. It may have been meant for another one.
+    fn refused(&mut self, lane: usize, track: Track, asked: Place, error: Error) {
+        if let Some(transfer) = &mut self.transfers[track as usize] {
+            let is_meant = transfer.start.key == asked.key && transfer.assigned.has(lane);
+            if is_meant && transfer.position(lane) >= asked.offset {
                 transfer.result.get_or_insert(Err(error));
             }
         }
     }
 
-    /// A recall that finds no loan has crossed its return.
-    pub(super) fn recall(&mut self, slots: Range<usize>) {
-        for lease in self.leases.get_mut(slots).into_iter().flatten() {
-            if let Lease::Held(held) = lease {
-                held.recalled = true;
-            }
+    pub(super) fn recall(&mut self, lanes: LaneSet, slots: Range<usize>) {
+        for lane in lanes & self.used {
+            self.leases[lane].recall(slots.clone());
         }
         self.plan();
     }
 
-    /// The lane is dead. What was in flight is done again on the next one.
-    pub(super) fn lane_down(&mut self) {
-        self.leases = Default::default();
+    /// A lane is dead. `name` is given unless the peer's end of it is known to be dead too.
+    pub(super) fn lane_down(&mut self, lane: usize, name: Option<u64>) {
+        self.leases[lane] = Leases::default();
         for transfer in self.transfers.iter_mut().flatten() {
-            (transfer.in_flight, transfer.overdue) = (false, 0);
+            if transfer.lane_down(lane) && name.is_some() {
+                (transfer.doubtful, self.fence) = (true, name);
+            }
+        }
+        self.plan();
+        self.used.set(lane, false);
+    }
+
+    pub(super) fn fence(&self) -> Option<u64> {
+        self.fence
+    }
+
+    /// Nothing can land any more from the lane of [`Self::fence`].
+    pub(super) fn lift_fence(&mut self) {
+        self.fence = None;
+        for transfer in self.transfers.iter_mut().flatten() {
+            transfer.doubtful = false;
         }
         self.plan();
     }
 
-    /// Returns whether a piece that nobody wants has been in flight for too long.
-    pub(super) fn tick(&mut self) -> bool {
-        let mut overdue = false;
-        for transfer in self.transfers.iter_mut().flatten() {
-            if transfer.in_flight && transfer.result.is_some() {
-                transfer.overdue = transfer.overdue.saturating_add(1);
-                overdue |= transfer.overdue > HANDSHAKE_TICKS;
-            }
-        }
-        overdue
+    /// Returns the lanes on which a piece that nobody wants has been in flight for too long.
+    pub(super) fn tick(&mut self) -> LaneSet {
+        let transfers = self.transfers.iter_mut().flatten();
+        transfers.fold(LaneSet::NONE, |overdue, it| overdue | it.tick())
     }
 
     fn plan(&mut self) {
+        self.commands = LaneSet::NONE;
         for track in Track::ALL {
-            let mut transfer = self.transfers[track as usize].take();
-            if let Some(transfer) = transfer.as_mut().filter(|transfer| !transfer.in_flight) {
-                transfer.piece = None;
-                if transfer.result.is_none() {
-                    self.find_piece(track, transfer);
-                }
+            self.plan_transfer(track);
+            let transfer = self.transfers[track as usize].as_ref();
+            // Its `Return` waits to share a frame with the record's `Ack`.
+            let read = transfer.filter(|it| it.result == Some(Ok(())));
+            for lane in self.used {
+                let in_use = transfer.and_then(|it| it.strips[lane].piece);
+                let read = read.filter(|_| self.route.home.has(lane));
+                let kept = [read.map(|it| it.start.key), self.upcoming.map(|it| it.key)];
+                self.leases[lane].return_spent(track, in_use, kept);
             }
-            let in_use = transfer.as_ref().and_then(|transfer| transfer.piece);
-            for slot in track.slots() {
-                if let Lease::Held(held) = self.leases[slot] {
-                    let spent = held.recalled || track == Track::Bulk;
-                    if spent && in_use.is_none_or(|piece| piece.slot != slot) {
-                        self.leases[slot] = Lease::Returning;
-                    }
-                }
-            }
-            self.transfers[track as usize] = transfer;
+            self.commands = self.commands | transfer.map_or(LaneSet::NONE, |it| it.ready);
+        }
+        self.plan_upcoming();
+        self.output = self.used.that(|lane| self.leases[lane].has_output());
+    }
+
+    /// Borrows on each lane from where its strip is likely to start.
+    fn plan_upcoming(&mut self) {
+        let Some(Upcoming { key, len }) = self.upcoming else {
+            return;
+        };
+        let stripes = self.route.stripes.when(is_worth_striping::<H::Memory>(len));
+        let sharers = (self.route.home | stripes) & self.route.running;
+        let starts = (0..len).step_by(share::<H::Memory>(len, sharers.len()) as usize);
+        for (lane, offset) in sharers.into_iter().zip(starts) {
+            self.used.set(lane, true);
+            self.leases[lane].ask_ahead(Place { key, offset });
         }
     }
 
-    /// Finds the lease for the next piece, or else asks for one.
-    fn find_piece(&mut self, track: Track, transfer: &mut Transfer<M>) {
-        let key = transfer.start.key;
-        let position = transfer.position();
-        // A loan from a round offset is the most likely to serve later transfers too.
-        let round = position - position % EXTENT_MAX;
-        let mut offset = if transfer.moved == 0 { round } else { position };
-        let (mut asking, mut empty) = (false, None);
-        for slot in track.slots() {
-            match self.leases[slot] {
-                Lease::Held(held) if held.start.key == key && !held.recalled => {
-                    if let Err(error) = transfer.check(&held) {
-                        transfer.result = Some(Err(error));
-                        return;
-                    }
-                    if let Some(remote) = transfer.part_within(&held) {
-                        transfer.piece = Some(Piece { slot, remote });
-                        return;
-                    }
-                    if held.start.offset == round {
-                        offset = position;
-                    }
-                }
-                Lease::Held(_) => {}
-                Lease::Wanted(_) | Lease::Asked(_) => asking = true,
-                Lease::Empty | Lease::Returning => empty = empty.or(Some(slot)),
+    fn plan_transfer(&mut self, track: Track) {
+        let Some(transfer) = &mut self.transfers[track as usize] else {
+            return;
+        };
+        let Route { home, running, .. } = self.route;
+        let sharers = home | self.route.stripes.when(transfer.is_striped());
+        let is_fenced = track == Track::Region && self.fence.is_some();
+        // A write is on one lane at a time, so that one fence covers it.
+        let at_work = transfer.in_flight | (transfer.assigned & running);
+        let may_spread = transfer.access == Access::READ || at_work.is_empty();
+        if transfer.result.is_none() && !is_fenced && may_spread {
+            for lane in sharers - transfer.assigned {
+                transfer.claim(lane, running, sharers.len());
             }
         }
-        if !asking {
-            let slot = empty.unwrap_or_else(|| self.evict(track));
-            self.leases[slot] = Lease::Wanted(Place { key, offset });
+        self.used = self.used | (transfer.assigned & running);
+        transfer.ready = LaneSet::NONE;
+        for lane in self.used - transfer.in_flight {
+            transfer.strips[lane].piece = None;
+        }
+        let slots = match track {
+            Track::Bulk if !self.route.lends_ahead => &BULK_SLOTS[..1],
+            _ => track.slots(),
+        };
+        let startable = (transfer.assigned & running) - transfer.in_flight;
+        for lane in startable.when(transfer.result.is_none() && !is_fenced) {
+            match self.leases[lane].find_piece((track, slots), transfer, lane) {
+                Ok(piece) => {
+                    transfer.strips[lane].piece = piece;
+                    transfer.ready.set(lane, piece.is_some());
+                }
+                Err(error) => {
+                    transfer.result = Some(Err(error));
+                    for lane in core::mem::take(&mut transfer.ready) {
+                        transfer.strips[lane].piece = None;
+                    }
+                    return;
+                }
+            }
         }
     }
 
-    fn evict(&mut self, track: Track) -> usize {
-        if track == Track::Region {
-            self.evictions = self.evictions.wrapping_add(1);
-        }
-        track.slots().start + self.evictions % track.slots().len()
+    /// The lanes for whose frames it has something.
+    pub(super) fn output(&self) -> LaneSet {
+        self.output
     }
 
-    pub(super) fn has_output(&self) -> bool {
-        let due = |lease: &Lease| matches!(lease, Lease::Wanted(_) | Lease::Returning);
-        self.used && self.leases.iter().any(due)
-    }
-
-    pub(super) fn transmit(&mut self, channel: u32, frame: &mut Writer<'_>) -> Option<()> {
-        if !self.used {
+    pub(super) fn transmit(
+        &mut self,
+        lane: usize,
+        channel: u32,
+        frame: &mut Writer<'_>,
+    ) -> Option<()> {
+        if !self.output.has(lane) {
             return Some(());
         }
-        for (slot, lease) in (0u32..).zip(&mut self.leases) {
-            let slot = slot.into();
-            match *lease {
-                Lease::Wanted(place) => {
-                    let (key, offset) = (place.key.into(), place.offset.into());
-                    frame.put(channel, &Borrow { key, offset, slot })?;
-                    *lease = Lease::Asked(place);
-                }
-                Lease::Returning => {
-                    let reserved = 0.into();
-                    frame.put(channel, &Return { slot, reserved })?;
-                    *lease = Lease::Empty;
-                }
-                _ => {}
-            }
-        }
+        self.leases[lane].transmit(channel, frame)?;
+        self.output.set(lane, false);
         Some(())
     }
 
-    pub(super) fn has_command(&self) -> bool {
-        self.transfers.iter().flatten().any(Transfer::is_ready)
+    /// The lanes for whose devices it has something.
+    pub(super) fn commands(&self) -> LaneSet {
+        self.commands
     }
 
     /// The next work for a transfer's window.
-    pub(super) fn command(&mut self) -> Option<(usize, Command<M>)> {
+    pub(super) fn command(&mut self, lane: usize) -> Option<(usize, Command<H::Memory>)> {
         let mut transfers = self.transfers.iter_mut().enumerate();
-        transfers.find_map(|(index, transfer)| {
-            let transfer = transfer.as_mut().filter(|transfer| transfer.is_ready())?;
+        let found = transfers.find_map(|(index, transfer)| {
+            let transfer = transfer.as_mut().filter(|it| it.ready.has(lane))?;
             let command = Command::Move {
                 memory: transfer.memory.clone(),
-                offset: transfer.moved,
-                remote: transfer.piece?.remote,
+                offset: transfer.strips[lane].offset,
+                remote: transfer.strips[lane].piece?.remote,
                 access: transfer.access,
             };
-            (transfer.in_flight, transfer.started) = (true, true);
+            transfer.ready.set(lane, false);
+            transfer.in_flight.set(lane, true);
+            transfer.started = true;
             Some((index, command))
-        })
+        });
+        let more = self.transfers.iter().flatten().any(|it| it.ready.has(lane));
+        self.commands.set(lane, more);
+        found
     }
 
-    pub(super) fn done(&mut self, index: usize, done: Done) {
+    pub(super) fn done(&mut self, lane: usize, index: usize, done: Done) {
         if let Some(Some(transfer)) = self.transfers.get_mut(index) {
-            transfer.in_flight = false;
-            match done {
-                Done::Moved(len) => transfer.moved += len,
-                Done::Refused => _ = transfer.result.get_or_insert(Err(Error::Device)),
-                _ => {}
-            }
-            if transfer.moved >= transfer.len {
-                transfer.result.get_or_insert(Ok(()));
-            }
+            transfer.done(lane, done);
             self.plan();
         }
     }

@@ -3,7 +3,8 @@
 //! One end of a channel.
 //!
 //! Its client calls what is in `submit` and is driven by `events`. Its session drives `wire`.
-//! After any call, the host asks [`Channel::wakes`] whom to wake.
+//! After any call, the host asks [`Channel::wakes`] whom to wake, and unless the session made the
+//! call, passes [`Channel::request`] on to it.
 //!
 //! Closing is a handshake in which each end states, once and for all, what its client has taken.
 //! That is what makes outcomes certain. An end forgets the channel when it has the peer's
@@ -16,12 +17,15 @@ mod wire;
 pub use events::{Event, Incoming, Verdict};
 pub use submit::Action;
 
-use super::borrower::{Borrower, Place, Track, Transfer};
+use super::borrower::{Borrower, Upcoming};
 use super::dma::{Access, SLOTS};
+use super::lane_set::LaneSet;
+use super::leases::Track;
 use super::lender::Lender;
 use super::ops::{Ops, Purpose, Stage};
 use super::record::{Inbound, Outbound};
 use super::signal::Signals;
+use super::transfer::{Place, Transfer};
 use super::{Error, Host, Memory as _, Name, Operation as _, Outcome, Time, Violation};
 use super::{BULK_MAX, DEPTH_MAX, NEVER, REGIONS_MAX, WINDOW_MAX, WINDOW_MIN};
 use core::mem::{replace, take};
@@ -104,8 +108,6 @@ pub enum Phase {
 pub struct Wakes {
     /// Call [`Channel::next_event`] until it has nothing.
     pub client: bool,
-    /// Call [`Session::visit`](super::session::Session::visit).
-    pub session: bool,
     /// A loan has ended, so [`Channel::is_lent`] may have changed.
     pub revokers: bool,
     /// Call [`Channel::expire`] at this time, instead of any later one.
@@ -143,23 +145,54 @@ struct Region<M> {
     access: Access,
 }
 
-/// The progress of [`Command::Reserve`](super::dma::Command::Reserve) on the current lane.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Reservation {
-    Missing,
-    Asked,
-    Made,
+/// The lanes that a channel may use.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Route {
+    /// The one for its stream, if there is one.
+    pub(super) home: LaneSet,
+    /// Those over which it may spread a large read.
+    pub(super) stripes: LaneSet,
+    /// All that work.
+    pub(super) running: LaneSet,
+    /// The peer has a second slot for bulk data.
+    pub(super) lends_ahead: bool,
+}
+
+/// The progress of [`Command::Reserve`](super::dma::Command::Reserve).
+#[derive(Default)]
+struct Reservation {
+    asked: LaneSet,
+    made: LaneSet,
+    /// Whether any lane has ever had it.
+    was_made: bool,
 }
 
 /// What a channel needs of its session.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Needs {
-    /// Room in a frame.
-    pub(super) output: bool,
-    /// The device.
-    pub(super) command: bool,
+    /// Room in the frames of these lanes.
+    pub(super) output: LaneSet,
+    /// The devices of these.
+    pub(super) commands: LaneSet,
     /// To be forgotten.
     pub(super) finished: bool,
+}
+
+impl Needs {
+    pub(super) fn with(self, other: Self) -> Self {
+        Self {
+            output: self.output | other.output,
+            commands: self.commands | other.commands,
+            finished: self.finished | other.finished,
+        }
+    }
+}
+
+/// A channel needs more than its session knows. For [`Session::grant`](super::session::Session::grant).
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub(super) id: u32,
+    pub(super) needs: Needs,
 }
 
 /// Chunks that are to be sent.
@@ -199,14 +232,15 @@ pub struct Channel<H: Host> {
     told: u64,
     ops: Ops<H>,
     regions: H::Array<Option<Region<H::Memory>>>,
-    lender: Lender,
-    borrower: Borrower<H::Memory>,
+    route: Route,
+    /// The peer's end is known to be open, so chunks may overtake each other on their way to it.
+    peer_is_open: bool,
+    lender: Lender<H>,
+    borrower: Borrower<H>,
     signals: Signals,
     /// The serial number of the latest write.
     last_write: u64,
     reservation: Reservation,
-    /// Whether any lane has had the reservation.
-    was_reserved: bool,
     /// Nothing more is mapped until the next tick.
     postponed: bool,
     due: Due,
@@ -252,12 +286,13 @@ impl<H: Host> Channel<H> {
             told: 0,
             ops: Ops::new(config.depth)?,
             regions: H::array(REGIONS_MAX, || None)?,
-            lender: Lender::default(),
-            borrower: Borrower::new(),
+            route: Route::default(),
+            peer_is_open: opener,
+            lender: Lender::new()?,
+            borrower: Borrower::new()?,
             signals: Signals::default(),
             last_write: 0,
-            reservation: Reservation::Missing,
-            was_reserved: false,
+            reservation: Reservation::default(),
             postponed: false,
             due: Due::default(),
             ending: Ending::default(),
@@ -277,14 +312,20 @@ impl<H: Host> Channel<H> {
     }
 
     /// Whom to wake.
+    #[inline]
     pub fn wakes(&mut self) -> Wakes {
         let mut wakes = take(&mut self.wakes);
         wakes.client = self.wake_client();
-        if self.local != 0 {
-            let known = self.scheduled;
-            wakes.session = self.schedule() != known;
-        }
         wakes
+    }
+
+    /// What its session has to be told, once.
+    #[inline]
+    pub fn request(&mut self) -> Option<Request> {
+        let known = self.scheduled;
+        self.scheduled = self.schedule().with(known);
+        let (id, needs) = (self.local, self.scheduled);
+        (needs != known && id != 0).then_some(Request { id, needs })
     }
 
     /// How it stands.
@@ -392,18 +433,34 @@ impl<H: Host> Channel<H> {
     }
 
     /// Starts whatever has become possible. Follows every change of state.
+    #[inline(always)]
     fn advance(&mut self) {
+        if self.ops.len() > 0 || self.signals.is_holding() || self.borrower.has_transfer() {
+            self.advance_operations();
+        }
+    }
+
+    fn advance_operations(&mut self) {
         self.post_replies();
         self.advance_regions();
         let fetch = self.borrower.transfer(Track::Bulk);
         if fetch.and_then(Transfer::finished) == Some(Err(Error::Cancelled)) {
             self.borrower.clear(Track::Bulk);
         }
+        self.look_ahead();
         if self.signals.is_holding() {
             let moving = self.borrower.transfer(Track::Region).and_then(|it| it.op);
             let oldest = moving.and_then(|index| self.ops.get(index));
             self.signals
                 .release(oldest.map_or(u64::MAX, |entry| entry.serial));
+        }
+    }
+
+    fn look_ahead(&mut self) {
+        if self.phase == Phase::Open && self.borrower.wants_upcoming() {
+            if let Some((key, len)) = self.inbound.next_bulk() {
+                self.borrower.expect(Some(Upcoming { key, len }));
+            }
         }
     }
 
@@ -453,8 +510,9 @@ impl<H: Host> Channel<H> {
         self.give_up_all(Stage::Remote);
         self.regions.iter_mut().for_each(|region| *region = None);
         self.lender.recall_all();
+        self.borrower.expect(None);
         self.borrower.abandon(Track::Bulk);
-        self.borrower.recall(0..SLOTS);
+        self.borrower.recall(self.borrower.lanes(), 0..SLOTS);
         if self.phase == Phase::Gone {
             self.settle_all();
         }
@@ -471,6 +529,7 @@ impl<H: Host> Channel<H> {
     pub fn lose(&mut self, error: Error) {
         self.abort(error);
         self.phase = Phase::Gone;
+        self.borrower.lift_fence();
         self.settle_all();
         self.advance();
     }

@@ -2,17 +2,23 @@
 
 //! What the protocol asks of a lane's device, beyond frames.
 //!
-//! Each channel has [`WINDOWS`] windows on its lane. A window maps one extent of a client's memory
+//! Each channel has [`WINDOWS`] windows on each lane. A window maps one extent of a client's memory
 //! at a time, and has at most one command outstanding. Commands die with their lane.
 
-/// Loans that one end of a channel makes at once: slot 0 for bulk data, the rest for regions.
-pub(super) const SLOTS: usize = 8;
+/// Loans that one end of a channel makes on a lane.
+pub(super) const SLOTS: usize = 9;
+/// The slots for bulk data, of which version 1 has only the first. The rest are for regions.
+pub(super) const BULK_SLOTS: [usize; 2] = [0, 8];
 /// Transfers that one end of a channel makes at once: one of bulk data, one for a region.
 pub(super) const TRANSFERS: usize = 2;
 /// A channel's windows: one for each loan, then one for each transfer.
 pub const WINDOWS: usize = SLOTS + TRANSFERS;
 /// The most that one command covers, so that a lane is never held for long.
 pub const EXTENT_MAX: u32 = 1 << 20;
+
+pub(super) fn is_bulk(slot: usize) -> bool {
+    BULK_SLOTS.contains(&slot)
+}
 
 /// What a peer may do to memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

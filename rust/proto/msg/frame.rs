@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Frames: a header, then chunks, each for one channel.
+//! Frames: a header, then chunks, each for one channel or for the session.
 //!
 //! Everything is little-endian and a multiple of 8 bytes long. Reserved fields are sent as 0 and
 //! ignored.
@@ -28,7 +28,8 @@ wire! {
     Header {
         /// The version that the lane settled on.
         version: u8,
-        reserved: u8,
+        /// [`PROBE`] or 0.
+        flags: u8,
         /// Receive buffers posted since the last frame.
         credits: U16,
         /// Bytes in the frame, with this header.
@@ -43,7 +44,7 @@ wire! {
         reserved: u8,
         /// Bytes that follow.
         len: U16,
-        /// The receiver's ID for the channel. In `Open` and `Reset`, the sender's.
+        /// The receiver's ID for the channel. In `Open` and `Reset`, the sender's. 0 for none.
         channel: U32,
     }
 
@@ -137,6 +138,62 @@ wire! {
         reserved: U32,
     }
 
+    /// Announces the sender's ports, which follow.
+    Ports {
+        /// The port number on which it listens, or 0.
+        listens_on: U16,
+        count: u8,
+        /// [`WATCHING`] or 0.
+        flags: u8,
+        reserved: U32,
+    }
+
+    /// One of a node's ports.
+    Port {
+        address: [u8; 16],
+        /// See [`super::ports::Medium`].
+        medium: u8,
+        /// [`ACTIVE`] or 0.
+        flags: u8,
+        reserved: [u8; 6],
+    }
+
+    /// Says that the sender has no queue pair for a lane.
+    Down {
+        /// The lane's name.
+        lane: U64,
+        /// [`ASK`] or 0.
+        flags: U32,
+        reserved: U32,
+    }
+
+    /// Ends the session, or one lane of it.
+    Goodbye {
+        /// [`IDLE`], [`LANE`] or 0.
+        flags: U32,
+        reserved: U32,
+    }
+
+    /// An end's first message on a lane of version 2.
+    Challenge {
+        /// Its node's X25519 key.
+        public: [u8; 32],
+        nonce: [u8; 16],
+        /// The port by which it knows its end.
+        port: Port,
+    }
+
+    /// Its second.
+    Proof {
+        /// 0, or why the acceptor refuses.
+        status: U16,
+        reserved: [u8; 6],
+        /// By what the two nodes' keys agree on.
+        identity: [u8; 32],
+        /// By each cluster key.
+        keys: [[u8; 32]; 2],
+    }
+
     /// The start of a record in a channel's stream.
     RecordHeader {
         kind: u8,
@@ -151,6 +208,18 @@ wire! {
 pub const RESERVE: u32 = 1;
 /// The sender has the receiver's `Close`, or needs none.
 pub const SEEN: u16 = 1;
+/// The receiver is to send a frame at once.
+pub const PROBE: u8 = 1;
+/// The sender wants the session kept, even with no channel.
+pub const WATCHING: u8 = 1;
+/// The port's link is up.
+pub const ACTIVE: u8 = 1;
+/// The sender waits for the receiver to say the same of the lane.
+pub const ASK: u32 = 1;
+/// The sender's node goes on, and only has no more use for the session.
+pub const IDLE: u32 = 1;
+/// Only the lane that brings it is to end, and not because it has failed.
+pub const LANE: u32 = 2;
 
 /// The fixed part of a chunk.
 pub trait Body: zerocopy::IntoBytes + zerocopy::Immutable {
@@ -190,6 +259,9 @@ chunks! {
     10 => Lend,
     11 => Recall,
     12 => Return,
+    13 => Ports,
+    14 => Down,
+    15 => Goodbye,
 }
 
 fn take<T: zerocopy::FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Violation> {
@@ -202,7 +274,7 @@ pub struct Parsed<'a> {
     pub channel: u32,
     /// Its fixed part.
     pub chunk: Chunk,
-    /// What follows: stream bytes after `Data`, and otherwise room for later versions.
+    /// What follows: stream bytes after `Data`, ports after `Ports`, or room for later versions.
     pub rest: &'a [u8],
 }
 
@@ -218,7 +290,19 @@ impl<'a> Reader<'a> {
         Ok((header, Self(chunks)))
     }
 
+    /// Reads the next chunk if it is sound `Data` for this channel.
+    #[inline(always)]
+    pub fn data_for(&mut self, channel: u32) -> Option<Parsed<'a>> {
+        let mut ahead = Self(self.0);
+        let is_meant =
+            |it: &Parsed<'_>| it.channel == channel && matches!(it.chunk, Chunk::Data(_));
+        let parsed = ahead.chunk().ok()?.filter(is_meant)?;
+        *self = ahead;
+        Some(parsed)
+    }
+
     /// Reads the next chunk, if there is one.
+    #[inline(always)]
     pub fn chunk(&mut self) -> Result<Option<Parsed<'a>>, Violation> {
         if self.0.is_empty() {
             return Ok(None);
@@ -289,25 +373,26 @@ impl<'a> Writer<'a> {
         Some(())
     }
 
-    /// Adds a `Data` chunk of up to `most` bytes, and returns them to be filled in.
-    pub fn data(&mut self, channel: u32, offset: u64, most: usize) -> Option<&mut [u8]> {
-        let len = self.room::<Data>().filter(|&room| room > 0)?.min(most);
-        let offset = offset.into();
-        self.start(channel, &Data { offset }, len);
+    /// Adds a chunk, and returns the `len` bytes after its fixed part to be filled in.
+    pub fn put_with<B: Body>(&mut self, channel: u32, body: &B, len: usize) -> Option<&mut [u8]> {
+        self.room::<B>().filter(|&room| room >= len)?;
+        self.start(channel, body, len);
         self.len += len;
         Some(&mut self.buffer[self.len - len..self.len])
     }
 
-    /// Writes the header, and returns the frame's length.
-    pub fn finish(mut self, version: u8, credits: u16, sequence: u16) -> usize {
+    /// Adds a `Data` chunk of up to `most` bytes, and returns them to be filled in.
+    pub fn data(&mut self, channel: u32, offset: u64, most: usize) -> Option<&mut [u8]> {
+        let len = self.room::<Data>().filter(|&room| room > 0)?.min(most);
+        let offset = offset.into();
+        self.put_with(channel, &Data { offset }, len)
+    }
+
+    /// Writes the header, with the frame's length, and returns that.
+    pub fn finish(mut self, mut header: Header) -> usize {
         let len = core::mem::take(&mut self.len);
-        self.append(&Header {
-            version,
-            reserved: 0,
-            credits: credits.into(),
-            len: U16::new(len as u16),
-            sequence: sequence.into(),
-        });
+        header.len = U16::new(len as u16);
+        self.append(&header);
         len
     }
 }

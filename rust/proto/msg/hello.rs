@@ -4,14 +4,10 @@
 
 use super::Error;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes as _, IntoBytes as _};
+use zerocopy::IntoBytes as _;
 
 const MAGIC: [u8; 4] = *b"FRRY";
-/// The lowest version that this implementation speaks.
-const VERSION_MIN: u8 = 1;
-/// The highest.
-const VERSION_MAX: u8 = 1;
-/// Optional parts of the protocol that this implementation has. Version 1 defines none.
+/// Optional parts of the protocol that this implementation has. No version defines any yet.
 const FEATURES: u64 = 0;
 /// Smallest receive buffer: room for any chunk, and for data worth a frame.
 const FRAME_MIN: u16 = 512;
@@ -58,11 +54,29 @@ pub struct Class {
     pub traffic_class: u8,
 }
 
+/// The versions of the protocol that a node speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Versions {
+    /// The lowest.
+    pub min: u8,
+    /// The highest.
+    pub max: u8,
+}
+
+impl Default for Versions {
+    /// All that this implementation has.
+    fn default() -> Self {
+        Self { min: 1, max: 2 }
+    }
+}
+
 /// What one end says as a lane is connected or accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hello {
     /// Who speaks.
     pub identity: Identity,
+    /// What it speaks.
+    pub versions: Versions,
     /// The lane's class.
     pub class: Class,
     /// The port number on which the speaker would listen.
@@ -84,6 +98,8 @@ pub struct Terms {
     pub version: u8,
     /// The features that both have.
     pub features: u64,
+    /// The peer's own bytes, which its proof covers.
+    pub said: [u8; HELLO_SIZE],
 }
 
 impl Hello {
@@ -93,15 +109,19 @@ impl Hello {
     }
 
     /// The private data of a rejection, which gives nothing away about the node.
-    pub fn refusal(why: Error) -> [u8; HELLO_SIZE] {
-        Self::default().encode_with(why.code())
+    pub fn refusal(versions: Versions, why: Error) -> [u8; HELLO_SIZE] {
+        let nobody = Self {
+            versions,
+            ..Self::default()
+        };
+        nobody.encode_with(why.code())
     }
 
     fn encode_with(&self, status: u16) -> [u8; HELLO_SIZE] {
         let encoded = Encoded {
             magic: MAGIC,
-            version_min: VERSION_MIN,
-            version_max: VERSION_MAX,
+            version_min: self.versions.min,
+            version_max: self.versions.max,
             status: status.into(),
             node: self.identity.node.into(),
             incarnation: self.identity.incarnation.into(),
@@ -121,23 +141,33 @@ impl Hello {
 }
 
 impl Terms {
+    /// Whether the ends prove who they are, and their session can have several lanes.
+    pub fn is_proven(&self) -> bool {
+        self.version >= 2
+    }
+
     /// Reads a peer's private data. A rejection yields its reason.
-    pub fn settle(private: &[u8]) -> Result<Self, Error> {
-        let (said, _padding) = Encoded::read_from_prefix(private).map_err(|_| Error::NoNode)?;
+    pub fn settle(own: Versions, private: &[u8]) -> Result<Self, Error> {
+        let bytes: [u8; HELLO_SIZE] = *private.first_chunk().ok_or(Error::NoNode)?;
+        let said: Encoded = zerocopy::transmute!(bytes);
         if said.magic != MAGIC {
             return Err(Error::NoNode);
         }
         if let Some(error) = Error::from_code(said.status.get()) {
             return Err(error);
         }
-        let version = said.version_max.min(VERSION_MAX);
-        if version < said.version_min.max(VERSION_MIN) {
+        let version = said.version_max.min(own.max);
+        if version < said.version_min.max(own.min) {
             return Err(Error::Version);
         }
         let peer = Hello {
             identity: Identity {
                 node: said.node.get(),
                 incarnation: said.incarnation.get(),
+            },
+            versions: Versions {
+                min: said.version_min,
+                max: said.version_max,
             },
             class: Class {
                 pkey: said.pkey.get(),
@@ -155,6 +185,7 @@ impl Terms {
             peer,
             version,
             features: (said.features & U64::new(FEATURES)).get(),
+            said: bytes,
         })
     }
 }

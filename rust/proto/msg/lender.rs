@@ -4,12 +4,10 @@
 //!
 //! The peer chooses what is in each slot, so a loan is only ever recalled to be rid of it.
 
-use super::dma::{Access, Command, Done, EXTENT_MAX, SLOTS};
+use super::dma::{is_bulk, Access, Command, Done, EXTENT_MAX, SLOTS};
 use super::frame::{Borrow, Lend, Recall, Writer};
-use super::{require, Error, Memory, Violation, HANDSHAKE_TICKS};
-
-/// The slot in which bulk data is lent.
-pub(super) const BULK_SLOT: usize = 0;
+use super::lane_set::{LaneSet, LANES_MAX};
+use super::{require, Error, Host, Memory, Violation, HANDSHAKE_TICKS};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
@@ -72,14 +70,15 @@ impl Loan {
     }
 }
 
+/// What is lent on one lane.
 #[derive(Default)]
-pub(super) struct Lender {
+pub(super) struct Loans {
     loans: [Loan; SLOTS],
-    /// Slots from here on have never been used, which spares most channels any search.
+    /// Slots from here on have never been used, which shortens most searches.
     used: usize,
 }
 
-impl Lender {
+impl Loans {
     fn loans(&self) -> &[Loan] {
         &self.loans[..self.used]
     }
@@ -88,7 +87,7 @@ impl Lender {
         &mut self.loans[..self.used]
     }
 
-    pub(super) fn borrow(&mut self, chunk: &Borrow) -> Result<(), Violation> {
+    fn borrow(&mut self, chunk: &Borrow) -> Result<(), Violation> {
         let slot = chunk.slot.get() as usize;
         let loan = self.loans.get_mut(slot).ok_or(Violation("no such slot"))?;
         let answered = loan.asked.is_none() && loan.answer.is_none();
@@ -112,7 +111,7 @@ impl Lender {
     }
 
     /// The peer has forgotten the channel, and so holds and wants nothing.
-    pub(super) fn peer_gone(&mut self) {
+    fn peer_gone(&mut self) {
         for loan in self.loans_mut() {
             (loan.asked, loan.answer) = (None, None);
             if loan.state == State::Lent {
@@ -122,31 +121,31 @@ impl Lender {
     }
 
     /// Whether a device can reach the bulk data of a record, or a region.
-    pub(super) fn holds(&self, bulk: bool, key: u64) -> bool {
+    fn holds(&self, bulk: bool, key: u64) -> bool {
         self.loans().iter().enumerate().any(|(slot, loan)| {
-            (slot == BULK_SLOT) == bulk && loan.state != State::Free && loan.key == key
+            is_bulk(slot) == bulk && loan.state != State::Free && loan.key == key
         })
     }
 
-    pub(super) fn recall(&mut self, bulk: bool, key: u64) {
+    fn recall(&mut self, bulk: bool, key: u64) {
         for (slot, loan) in self.loans_mut().iter_mut().enumerate() {
-            if (slot == BULK_SLOT) == bulk && loan.key == key {
+            if is_bulk(slot) == bulk && loan.key == key {
                 loan.recall();
             }
         }
     }
 
-    pub(super) fn recall_all(&mut self) {
+    fn recall_all(&mut self) {
         self.loans_mut().iter_mut().for_each(Loan::recall);
     }
 
     /// Whether no device can reach any memory.
-    pub(super) fn is_quiet(&self) -> bool {
+    fn is_quiet(&self) -> bool {
         self.loans().iter().all(|loan| loan.state == State::Free)
     }
 
     /// Returns whether the peer has kept a loan for too long.
-    pub(super) fn tick(&mut self) -> bool {
+    fn tick(&mut self) -> bool {
         let mut overdue = false;
         for ticks in self.loans.iter_mut().flat_map(|loan| &mut loan.wanted) {
             *ticks = ticks.saturating_add(1);
@@ -155,7 +154,7 @@ impl Lender {
         overdue
     }
 
-    pub(super) fn has_output(&self) -> bool {
+    fn has_output(&self) -> bool {
         let mut loans = self.loans().iter();
         loans.any(|loan| loan.has_answer() || loan.has_recall())
     }
@@ -178,7 +177,7 @@ impl Lender {
         Some(())
     }
 
-    pub(super) fn has_command(&self, may_map: bool) -> bool {
+    fn has_command(&self, may_map: bool) -> bool {
         self.loans().iter().any(|loan| loan.has_command(may_map))
     }
 
@@ -196,7 +195,7 @@ impl Lender {
                 loan.state = State::Reclaiming;
                 return Some((slot, Command::Reclaim));
             };
-            match find(slot == BULK_SLOT, key) {
+            match find(is_bulk(slot), key) {
                 Err(why) => loan.refuse(slot, why),
                 Ok((memory, _)) if offset >= memory.size() => loan.refuse(slot, Error::Range),
                 Ok((memory, access)) => {
@@ -239,5 +238,95 @@ impl Lender {
                 loan.free();
             }
         }
+    }
+}
+
+/// What is lent on all lanes.
+pub(super) struct Lender<H: Host> {
+    lanes: H::Array<Loans>,
+    /// The lanes on which the peer has borrowed, which spares most channels any search.
+    used: LaneSet,
+}
+
+impl<H: Host> Lender<H> {
+    pub(super) fn new() -> Result<Self, Error> {
+        Ok(Self {
+            lanes: H::array(LANES_MAX, Loans::default)?,
+            used: LaneSet::NONE,
+        })
+    }
+
+    pub(super) fn on(&mut self, lane: usize) -> &mut Loans {
+        &mut self.lanes[lane]
+    }
+
+    fn each(&mut self, f: impl Fn(&mut Loans)) {
+        self.used.into_iter().for_each(|lane| f(self.on(lane)));
+    }
+
+    #[inline(always)]
+    fn lanes_where(&self, holds: impl Fn(&Loans) -> bool) -> LaneSet {
+        match self.used.is_empty() {
+            true => LaneSet::NONE,
+            false => self.search(holds),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&self, holds: impl Fn(&Loans) -> bool) -> LaneSet {
+        self.used.that(|lane| holds(&self.lanes[lane]))
+    }
+
+    pub(super) fn borrow(&mut self, lane: usize, chunk: &Borrow) -> Result<(), Violation> {
+        self.used.set(lane, true);
+        self.on(lane).borrow(chunk)
+    }
+
+    pub(super) fn peer_gone(&mut self) {
+        self.each(Loans::peer_gone);
+    }
+
+    pub(super) fn holds(&self, bulk: bool, key: u64) -> bool {
+        !self.lanes_where(|it| it.holds(bulk, key)).is_empty()
+    }
+
+    pub(super) fn recall(&mut self, bulk: bool, key: u64) {
+        self.each(|it| it.recall(bulk, key));
+    }
+
+    pub(super) fn recall_all(&mut self) {
+        self.each(Loans::recall_all);
+    }
+
+    #[inline(always)]
+    pub(super) fn is_quiet(&self) -> bool {
+        self.lanes_where(|it| !it.is_quiet()).is_empty()
+    }
+
+    /// A lane's queue pair is dead. Returns whether that has ended a loan.
+    pub(super) fn lane_down(&mut self, lane: usize) -> bool {
+        self.used.set(lane, false);
+        !core::mem::take(self.on(lane)).is_quiet()
+    }
+
+    /// Returns the lanes on which the peer has kept a loan for too long.
+    pub(super) fn tick(&mut self) -> LaneSet {
+        let mut overdue = LaneSet::NONE;
+        for lane in self.used {
+            overdue.set(lane, self.on(lane).tick());
+        }
+        overdue
+    }
+
+    /// The lanes for whose frames it has something.
+    #[inline(always)]
+    pub(super) fn output(&self) -> LaneSet {
+        self.lanes_where(Loans::has_output)
+    }
+
+    /// The lanes for whose devices it has something.
+    #[inline(always)]
+    pub(super) fn commands(&self, may_map: bool) -> LaneSet {
+        self.lanes_where(|it| it.has_command(may_map))
     }
 }

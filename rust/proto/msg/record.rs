@@ -12,6 +12,8 @@ use zerocopy::IntoBytes as _;
 
 const HEADER: u64 = size_of::<RecordHeader>() as u64;
 const REQUEST_ID: u64 = size_of::<u64>() as u64;
+/// Records that are searched for bulk data, under the channel's lock.
+const LOOKAHEAD: usize = 8;
 
 /// The sender waits to hear that the record was taken.
 pub(super) const PROMPT: u8 = 0x01;
@@ -122,7 +124,7 @@ impl<H: Host> Ring<H> {
 pub(super) struct Outbound<H: Host> {
     ring: Ring<H>,
     acked: u64,
-    /// Where the current lane goes on.
+    /// Where the stream's lane goes on.
     next: u64,
     /// Everything before this has left on some lane.
     high: u64,
@@ -297,6 +299,21 @@ impl<H: Host> Inbound<H> {
             return None;
         }
         self.ring.record(self.taken).ok()
+    }
+
+    /// The offset and the bulk bytes of the first record that has some, shortly after the next.
+    pub(super) fn next_bulk(&self) -> Option<(u64, u32)> {
+        let mut offset = self.taken + self.head()?.size();
+        for _ in 0..LOOKAHEAD {
+            let record = (offset < self.checked)
+                .then(|| self.ring.record(offset))?
+                .ok()?;
+            if record.bulk_len > 0 && record.flags & VOID == 0 {
+                return Some((offset, record.bulk_len));
+            }
+            offset += record.size();
+        }
+        None
     }
 
     /// The request ID of the next record; 0 for a plain message.

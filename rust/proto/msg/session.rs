@@ -2,96 +2,47 @@
 
 //! All traffic with one incarnation of one peer, in one class.
 //!
-//! Either end may dial at any time. Each lane gets a [`Rank`] from the end that accepts it, and
-//! both ends keep the lane with the highest. A lane starts only once the one before it is dead, so
-//! whatever arrives on it proves that the sender's old queue pair can do no more.
+//! | module | job |
+//! |---|---|
+//! | this one | channels come and go |
+//! | `lanes` | lanes come and go |
+//! | `spread` | which channel uses which lane |
+//! | `traffic`, `notices` | frames and device work |
+//! | `presence` | whether the peer is there, and when to dial it |
+//! | `clock` | what time does to all of these |
 
+mod clock;
+mod lanes;
+mod notices;
+mod presence;
+mod spread;
 mod traffic;
 
-pub use super::lane::Outgoing;
-pub use traffic::Window;
+pub use super::lane::{Outgoing, Traffic};
+pub use clock::Timing;
+pub use lanes::{Handshake, LaneId, LaneStatus, Standing, Stop};
+pub use presence::{Dial, Presence};
+pub use traffic::{Wanted, Window};
 
-use super::channel::{Channel, Offer};
-use super::hello::{Hello, Terms};
-use super::lane::Lane;
-use super::recovery::Recovery;
+use super::channel::{Channel, Needs, Offer, Request};
+use super::lane_set::{LaneSet, LANES_MAX};
+use super::plan::Plan;
+use super::polling::Mode;
 use super::table::{place_of, Occupant, Places, Table};
-use super::{Error, Host, Time, TICK_MS};
-
-/// Ticks for which a session with no channel keeps its lane.
-const IDLE_TICKS: u32 = 60;
+use super::{Error, Host, Time};
 
 /// A shared reference to a channel.
 pub trait Handle: Clone {
     /// The host that it belongs to.
     type Host: Host;
 
+    /// How its client would have lanes wait.
+    fn poll_hint(&self) -> Mode {
+        Mode::Adaptive
+    }
+
     /// Calls `f` under the channel's lock, and then serves [`Channel::wakes`].
     fn with<R>(&self, f: impl FnOnce(&mut Channel<Self::Host>) -> R) -> R;
-}
-
-/// The order of lanes that compete for a session. Both ends come to the same one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    epoch: u32,
-    /// Decides between two lanes that were dialled at once.
-    acceptor_is_greater: bool,
-}
-
-/// What was said as a lane was set up.
-#[derive(Clone, Copy, Debug)]
-pub struct Handshake {
-    /// By this end.
-    pub own: Hello,
-    /// By the peer.
-    pub terms: Terms,
-    /// Whether this end dialled.
-    pub dialled: bool,
-}
-
-impl Handshake {
-    fn rank(&self) -> Rank {
-        let (acceptor, dialler) = match self.dialled {
-            true => (&self.terms.peer, &self.own),
-            false => (&self.own, &self.terms.peer),
-        };
-        Rank {
-            epoch: acceptor.epoch,
-            acceptor_is_greater: acceptor.identity > dialler.identity,
-        }
-    }
-}
-
-/// Names a lane among those of its session.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaneId(u64);
-
-/// What a lane is to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
-    /// Touch nothing until the lane before it is down.
-    Wait,
-    /// It has just become the session's lane, with so many bytes to repeat.
-    Start { replayed: u64 },
-    /// Carry traffic.
-    Run,
-    /// Destroy the queue pair, and then call [`Session::lane_down`].
-    Stop(Stop),
-}
-
-/// Why a session has no more use for a lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// A newer lane takes over.
-    Replaced,
-    /// The peer has sent nothing for too long.
-    Silent,
-    /// The peer has kept memory for too long.
-    Overdue,
-    /// There has been no channel for long.
-    Idle,
-    /// The host asked.
-    Asked,
 }
 
 /// A session as the admin sees it.
@@ -99,58 +50,76 @@ pub enum Stop {
 pub struct Status {
     /// Its channels.
     pub channels: u32,
-    /// The frames that it may send, if it has a lane.
-    pub credits: Option<u16>,
+    /// Its watches.
+    pub watches: u32,
+    /// The lanes that work.
+    pub lanes_up: u32,
     /// The lanes that it has had.
-    pub lanes: u64,
+    pub lanes_started: u64,
+    /// The port number on which the peer has announced that it listens, or 0.
+    pub peer_port: u16,
+    /// What it knows of its peer.
+    pub presence: Presence,
 }
 
-struct Current {
-    id: LaneId,
-    lane: Lane,
-    dialled: bool,
-    stop: Option<Stop>,
+/// The channels that wait for one lane's frames or device, and the one that was served last.
+#[derive(Default)]
+struct Queue {
+    waiting: Places,
+    last: usize,
 }
+
+impl Queue {
+    fn next(&self) -> Option<usize> {
+        self.waiting.after(self.last)
+    }
+}
+
+#[derive(Default)]
+struct Queues {
+    output: Queue,
+    commands: Queue,
+}
+
+type Array<C, T> = <<C as Handle>::Host as Host>::Array<T>;
 
 /// All traffic with one peer.
 pub struct Session<C: Handle> {
     table: Table<C>,
-    /// Channels with something to send, and the one that was served last.
-    output: Places,
-    last_output: usize,
-    /// Likewise for the device.
-    commands: Places,
-    last_command: usize,
-    notices: traffic::Notices<C::Host>,
-    current: Option<Current>,
-    /// The best of the lanes that are set up and not down.
-    best: Option<(LaneId, Handshake)>,
+    /// By lane.
+    slots: Array<C, Option<lanes::Slot>>,
+    queues: Array<C, Queues>,
+    /// The lanes that have been offered and are not down, those that work, and those that are used.
+    standing: LaneSet,
+    running: LaneSet,
+    usable: LaneSet,
+    notices: notices::Notices<C::Host>,
+    plan: Plan<C::Host>,
+    contact: presence::Contact,
+    clock: clock::Clock,
     epoch: u32,
-    lanes_offered: u64,
     lanes_started: u64,
-    recovery: Recovery,
-    next_tick: Time,
-    idle_ticks: u32,
+    replayed: u64,
 }
 
 impl<C: Handle> Session<C> {
-    /// Makes a session that gives its peer up after `patience_ms` without a lane.
-    pub fn new(now: Time, patience_ms: Time, seed: u64) -> Result<Self, Error> {
+    /// Makes a session with no channel and no lane.
+    pub fn new(now: Time, seed: u64) -> Result<Self, Error> {
+        let jitter = (seed >> 32) as u32;
         Ok(Self {
             table: Table::new(seed as u32)?,
-            output: Places::default(),
-            last_output: 0,
-            commands: Places::default(),
-            last_command: 0,
-            notices: traffic::Notices::new()?,
-            current: None,
-            best: None,
+            slots: C::Host::array(LANES_MAX, || None)?,
+            queues: C::Host::array(LANES_MAX, Queues::default)?,
+            standing: LaneSet::NONE,
+            running: LaneSet::NONE,
+            usable: LaneSet::NONE,
+            notices: notices::Notices::new()?,
+            plan: Plan::new(jitter)?,
+            contact: presence::Contact::new(now, jitter),
+            clock: clock::Clock::new(now),
             epoch: 0,
-            lanes_offered: 0,
             lanes_started: 0,
-            recovery: Recovery::new(now, patience_ms, (seed >> 32) as u32),
-            next_tick: now + TICK_MS,
-            idle_ticks: 0,
+            replayed: 0,
         })
     }
 
@@ -158,12 +127,21 @@ impl<C: Handle> Session<C> {
     pub fn status(&self) -> Status {
         Status {
             channels: self.table.len() as u32,
-            credits: self.current.as_ref().map(|it| it.lane.credits()),
-            lanes: self.lanes_started,
+            watches: self.contact.watches,
+            lanes_up: self.running.len(),
+            lanes_started: self.lanes_started,
+            peer_port: self.contact.peer.listens_on,
+            presence: self.contact.presence,
         }
     }
 
+    /// The bytes of streams that have been sent again since the last call.
+    pub fn take_replayed(&mut self) -> u64 {
+        core::mem::take(&mut self.replayed)
+    }
+
     /// Calls `f` on the channel in a place, and notes what it then needs.
+    #[inline(always)]
     fn at<R>(&mut self, place: usize, f: impl FnOnce(&mut Channel<C::Host>) -> R) -> Option<R> {
         let (result, remote, needs, left) = self.table.channel(place)?.with(|channel| {
             let result = f(channel);
@@ -171,30 +149,65 @@ impl<C: Handle> Session<C> {
             let left = needs.finished.then(|| channel.leave());
             (result, channel.remote(), needs, left)
         });
-        self.table.set_remote(place, remote);
-        self.output.set(place, needs.output);
-        self.commands.set(place, needs.command);
-        if let Some(reset) = left {
-            if let Some(channel) = self.table.remove(place) {
-                self.table.replace(place, Occupant::Finished(channel));
-            }
-            // Without a lane, the peer finds out when it next names the channel.
-            if let Some(id) = reset.filter(|_| self.current.is_some()) {
-                self.notices.forgotten(id);
-            }
+        self.table.notes(place).remote = remote;
+        self.queue(place, needs);
+        if let Some((id, lanes)) = left {
+            self.retire(place, id, lanes);
         }
         Some(result)
     }
 
-    fn each(&mut self, mut f: impl FnMut(&mut Channel<C::Host>)) {
-        for place in self.table.live {
-            self.at(place, &mut f);
+    #[cold]
+    fn retire(&mut self, place: usize, id: u32, lanes: LaneSet) {
+        if let Some(channel) = self.table.remove(place) {
+            self.table.replace(place, Occupant::Finished(channel));
+        }
+        // Without a lane, the peer finds out when it next names the channel.
+        self.notices.forgotten(id, lanes & self.running);
+    }
+
+    #[inline]
+    fn queue(&mut self, place: usize, needs: Needs) {
+        let old = core::mem::replace(&mut self.table.notes(place).needs, needs);
+        if old == needs {
+            return;
+        }
+        for lane in old.output | needs.output | old.commands | needs.commands {
+            let queues = &mut self.queues[lane];
+            queues.output.waiting.set(place, needs.output.has(lane));
+            queues.commands.waiting.set(place, needs.commands.has(lane));
         }
     }
 
-    /// Looks at a channel that has asked for it through [`Wakes`](super::channel::Wakes).
-    pub fn visit(&mut self, id: u32) {
-        self.at(place_of(id), |_| ());
+    fn each(&mut self, mut f: impl FnMut(&mut Channel<C::Host>)) {
+        self.each_dyn(&mut f);
+    }
+
+    /// One copy serves all the rare events.
+    #[inline(never)]
+    fn each_dyn(&mut self, f: &mut dyn FnMut(&mut Channel<C::Host>)) {
+        for place in self.table.live {
+            self.at(place, &mut *f);
+        }
+    }
+
+    /// Notes what a channel has asked for. That may no longer hold, which its next turn shows.
+    #[inline]
+    pub fn grant(&mut self, Request { id, needs }: Request) {
+        match self.table.find(id) {
+            Some(place) if needs.finished => _ = self.at(place, |_| ()),
+            Some(place) => {
+                let needs = needs.with(self.table.notes(place).needs);
+                self.queue(place, needs);
+            }
+            None => {}
+        }
+    }
+
+    /// The most polling that the client of any of its channels asks for.
+    pub fn poll_hint(&self) -> Mode {
+        let channels = self.table.live.filter_map(|it| self.table.channel(it));
+        channels.map(C::poll_hint).max().unwrap_or_default()
     }
 
     /// Adds a channel that this end opens.
@@ -207,16 +220,20 @@ impl<C: Handle> Session<C> {
     fn install(&mut self, id: u32, channel: &C) {
         let place = place_of(id);
         self.table.replace(place, Occupant::Live(channel.clone()));
-        self.at(place, |channel| channel.join(id));
-        self.idle_ticks = 0;
+        self.table.notes(place).opener = channel.with(|channel| {
+            channel.join(id);
+            channel.is_opener()
+        });
+        self.reroute(place);
+        (self.clock.idle_ticks, self.clock.hurried) = (0, true);
     }
 
     /// Takes out a channel that the peer has not answered, so that it can join another session.
     pub fn detach_opening(&mut self) -> Option<C> {
-        let leave = |it: &mut Channel<C::Host>| it.is_opening() && it.leave().is_none();
+        let leave = |it: &mut Channel<C::Host>| it.is_opening().then(|| it.leave()).is_some();
         let mut places = self.table.live;
         let place = places.find(|&at| self.table.channel(at).is_some_and(|it| it.with(leave)))?;
-        self.output.set(place, false);
+        self.queue(place, Needs::default());
         self.table.remove(place)
     }
 
@@ -235,7 +252,8 @@ impl<C: Handle> Session<C> {
             Ok(channel) => self.install(self.table.id(place), channel),
             Err(error) => {
                 self.table.remove(place);
-                self.notices.refused(offer.from, error);
+                let lanes = self.table.notes(place).home & self.running;
+                self.notices.refused(offer.from, error, lanes);
             }
         }
         true
@@ -246,131 +264,20 @@ impl<C: Handle> Session<C> {
         self.table.remove(self.table.finished.first_from(0)?)
     }
 
-    /// Whether [`Self::next_offer`] or [`Self::reap`] has something.
+    /// Whether there is an offer, something to reap or news, or it is time for an early tick.
     pub fn has_chores(&self) -> bool {
-        !self.table.offered.is_empty() || !self.table.finished.is_empty()
+        self.clock.hurried || !self.table.offered.is_empty() || !self.table.finished.is_empty()
     }
 
-    /// The epoch with which to accept a lane.
-    pub fn next_epoch(&mut self) -> u32 {
-        self.epoch = self.epoch.saturating_add(1);
-        self.epoch
-    }
-
-    /// Offers a lane: by its dialler once it is connected, by its acceptor on the first frame.
-    ///
-    /// From then on it obeys [`Self::standing`], as must the session's other lanes at once.
-    pub fn offer_lane(&mut self, handshake: &Handshake) -> LaneId {
-        self.lanes_offered += 1;
-        let (id, rank) = (LaneId(self.lanes_offered), handshake.rank());
-        self.epoch = self.epoch.max(rank.epoch);
-        if self.best.is_none_or(|(_, best)| rank > best.rank()) {
-            self.best = Some((id, *handshake));
-            self.stop_lane(Stop::Replaced);
-        }
-        id
-    }
-
-    /// What a lane is to do now.
-    pub fn standing(&mut self, id: LaneId) -> Standing {
-        let best = self.best.filter(|&(best, _)| best == id);
-        match (&self.current, best) {
-            (Some(it), _) if it.id == id => it.stop.map_or(Standing::Run, Standing::Stop),
-            (_, None) => Standing::Stop(Stop::Replaced),
-            (Some(_), Some(_)) => Standing::Wait,
-            (None, Some((_, handshake))) => {
-                self.current = Some(Current {
-                    id,
-                    lane: Lane::new(&handshake.own, &handshake.terms),
-                    dialled: handshake.dialled,
-                    stop: None,
-                });
-                self.lanes_started += 1;
-                let mut replayed = 0;
-                self.each(|channel| replayed += channel.lane_up());
-                Standing::Start { replayed }
-            }
-        }
-    }
-
-    /// Stops the lane that carries traffic, if there is one.
-    pub fn stop_lane(&mut self, why: Stop) {
-        if let Some(current) = &mut self.current {
-            current.stop.get_or_insert(why);
-            self.best.take_if(|(best, _)| *best == current.id);
-        }
-    }
-
-    /// A lane that was offered is no more: no device touches any memory for it.
-    pub fn lane_down(&mut self, id: LaneId, now: Time) {
-        self.best.take_if(|(best, _)| *best == id);
-        let Some(current) = self.current.take_if(|current| current.id == id) else {
-            return self.recovery.back_off(now);
-        };
-        let first = current.dialled || current.stop == Some(Stop::Asked);
-        self.recovery.lane_down(now, first);
-        self.notices.clear();
-        for place in self.table.offered {
-            self.table.remove(place);
-        }
-        self.each(Channel::lane_down);
-    }
-
-    /// When to dial, if a lane is wanted. The host makes one attempt at a time.
-    pub fn dial_at(&self) -> Option<Time> {
-        let wanted = self.current.is_none() && self.best.is_none() && self.table.len() > 0;
-        wanted.then(|| self.recovery.next_dial())
-    }
-
-    /// A dial has failed. If that is `conclusive`, the channels that wait for it fail too.
-    pub fn dial_failed(&mut self, now: Time, conclusive: Option<Error>) {
-        self.recovery.back_off(now);
-        if let Some(error) = conclusive.filter(|_| self.current.is_none() && self.best.is_none()) {
-            self.each(|channel| {
-                if channel.is_opening() {
-                    channel.lose(error);
-                }
-            });
-        }
-    }
-
-    /// Ends every channel and stops the lane: the peer has restarted, or this node stops.
+    /// Ends every channel and stops the lanes: the peer has restarted, or this node stops.
     pub fn end(&mut self, error: Error) {
-        self.stop_lane(Stop::Asked);
-        self.best = None;
+        self.stop_lanes(self.standing, Stop::Asked);
+        self.contact.forget();
         self.each(|channel| channel.lose(error));
     }
 
-    /// Whether it has neither a channel nor a lane.
+    /// Whether it has no lane, and no reason to get one.
     pub fn is_spent(&self) -> bool {
-        self.table.len() == 0 && self.current.is_none() && self.best.is_none() && !self.has_chores()
-    }
-
-    /// Lets time pass, and returns when to call again.
-    pub fn tick(&mut self, now: Time) -> Time {
-        if now < self.next_tick {
-            return self.next_tick;
-        }
-        self.next_tick = now + TICK_MS;
-        let hopeless = self.current.is_none() && self.recovery.is_hopeless(now);
-        let mut overdue = false;
-        self.each(|channel| {
-            overdue |= channel.tick();
-            if hopeless && !channel.is_opening() {
-                channel.lose(Error::TimedOut);
-            }
-        });
-        self.idle_ticks = match self.table.len() {
-            0 => self.idle_ticks.saturating_add(1),
-            _ => 0,
-        };
-        match self.current.as_mut().map(|current| current.lane.tick()) {
-            None => {}
-            Some(true) => self.stop_lane(Stop::Silent),
-            Some(false) if overdue => self.stop_lane(Stop::Overdue),
-            Some(false) if self.idle_ticks > IDLE_TICKS => self.stop_lane(Stop::Idle),
-            Some(false) => self.recovery.stable(),
-        }
-        self.next_tick
+        !self.is_wanted() && self.standing.is_empty() && !self.has_chores()
     }
 }

@@ -48,8 +48,10 @@ impl Signals {
         }
     }
 
-    pub(super) fn lane_up(&mut self) {
+    /// Says again whatever may have been lost.
+    pub(super) fn repeat(&mut self) {
         self.send_due = self.flying != 0;
+        self.ack_due = self.received != 0;
     }
 
     pub(super) fn has_output(&self) -> bool {

@@ -5,7 +5,8 @@
 //! An ID is a place in the table and a count of the IDs given out, so a chunk for a channel that
 //! is gone never reaches its successor.
 
-use super::channel::Offer;
+use super::channel::{Needs, Offer};
+use super::lane_set::{LaneSet, LANES_MAX};
 use super::session::Handle;
 use super::{Error, Host, CHANNELS_MAX};
 
@@ -30,7 +31,7 @@ impl Places {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.0.iter().all(|&word| word == 0)
+        self.0.iter().fold(0, |any, word| any | word) == 0
     }
 
     /// The first member from `start` on.
@@ -68,11 +69,21 @@ pub(super) enum Occupant<C> {
     Finished(C),
 }
 
+/// What the session knows of a channel without taking its lock.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Notes {
+    /// The peer's ID, or 0.
+    pub(super) remote: u32,
+    pub(super) opener: bool,
+    /// The lane of its stream. For an offer, those on which it was made.
+    pub(super) home: LaneSet,
+    pub(super) needs: Needs,
+}
+
 struct Entry<C> {
     occupant: Occupant<C>,
     id: u32,
-    /// The peer's ID, or 0.
-    remote: u32,
+    notes: Notes,
 }
 
 pub(super) struct Table<C: Handle> {
@@ -90,7 +101,7 @@ impl<C: Handle> Table<C> {
         let entries = C::Host::array(PLACES, || Entry {
             occupant: Occupant::Free,
             id: 0,
-            remote: 0,
+            notes: Notes::default(),
         })?;
         Ok(Self {
             entries,
@@ -113,7 +124,8 @@ impl<C: Handle> Table<C> {
         let place = place.filter(|_| self.len < CHANNELS_MAX)?;
         self.count = self.count % (u32::MAX >> PLACE_BITS) + 1;
         let entry = &mut self.entries[place];
-        (entry.id, entry.remote) = ((self.count << PLACE_BITS) | place as u32, 0);
+        entry.id = (self.count << PLACE_BITS) | place as u32;
+        entry.notes = Notes::default();
         Some(entry.id)
     }
 
@@ -121,8 +133,18 @@ impl<C: Handle> Table<C> {
         self.entries[place].id
     }
 
-    pub(super) fn set_remote(&mut self, place: usize, remote: u32) {
-        self.entries[place].remote = remote;
+    pub(super) fn notes(&mut self, place: usize) -> &mut Notes {
+        &mut self.entries[place].notes
+    }
+
+    /// How many of the channels that `counts` picks send on each lane.
+    pub(super) fn loads(&self, counts: impl Fn(&Notes) -> bool) -> [u32; LANES_MAX] {
+        let mut loads = [0; LANES_MAX];
+        let all = self.live.map(|place| &self.entries[place].notes);
+        for notes in all.filter(|notes| counts(notes)) {
+            notes.home.into_iter().for_each(|lane| loads[lane] += 1);
+        }
+        loads
     }
 
     pub(super) fn replace(&mut self, place: usize, occupant: Occupant<C>) -> Occupant<C> {
@@ -170,6 +192,6 @@ impl<C: Handle> Table<C> {
     /// The place of the channel or offer that the peer knows by this ID.
     pub(super) fn find_remote(&self, remote: u32) -> Option<usize> {
         let mut places = self.live.chain(self.offered);
-        places.find(|&place| remote != 0 && self.entries[place].remote == remote)
+        places.find(|&place| remote != 0 && self.entries[place].notes.remote == remote)
     }
 }

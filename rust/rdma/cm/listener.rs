@@ -77,7 +77,8 @@ impl Listener {
             error
         })?;
         // SAFETY: The id is live.
-        to_result(unsafe { bindings::rdma_listen(id, backlog.into()) })?;
+        to_result(unsafe { bindings::rdma_listen(id, backlog.into()) })
+            .map_err(super::plain_shortage)?;
         Ok(this)
     }
 

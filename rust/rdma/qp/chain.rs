@@ -54,6 +54,10 @@ impl Chain {
         })
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
     /// Whether a request with this many entries can be added.
     pub(super) fn has_room(&self, sges: usize) -> bool {
         self.requests.len() < REQUESTS && self.sges.len() + sges <= SGES

@@ -78,17 +78,13 @@ pub(super) struct Window {
 impl QueuePair {
     /// Allocates a window of up to `pages` pages. May sleep.
     pub(crate) fn add_window(&mut self, pages: u32) -> Result<WindowId> {
-        let vacant = self.windows.iter().position(Option::is_none);
-        let index = u16::try_from(vacant.unwrap_or(self.windows.len())).map_err(|_| ENOSPC)?;
+        let index = u16::try_from(self.windows.len()).map_err(|_| ENOSPC)?;
         // INVARIANT: A new region is invalid.
-        let window = Some(Window {
+        let window = Window {
             region: Region::new(self.domain(), pages)?,
             state: Use::Idle,
-        });
-        match self.windows.get_mut(usize::from(index)) {
-            Some(slot) => *slot = window,
-            None => self.windows.push(window, GFP_KERNEL)?,
-        }
+        };
+        self.windows.push(window, GFP_KERNEL)?;
         Ok(WindowId(index))
     }
 
@@ -169,7 +165,7 @@ impl QueuePair {
 
     /// The token of the use that a window's outstanding work requests end.
     pub(super) fn token(&self, index: u16) -> Option<u32> {
-        match self.windows.get(usize::from(index))?.as_ref()?.state {
+        match self.windows.get(usize::from(index))?.state {
             Use::Ending(token) => Some(token),
             Use::Idle | Use::Lent => None,
         }
@@ -178,7 +174,7 @@ impl QueuePair {
     /// Ends a window's use, after its last work request has succeeded.
     pub(super) fn finish_window(&mut self, index: u16) -> Option<u32> {
         let token = self.token(index)?;
-        let window = self.windows.get_mut(usize::from(index))?.as_mut()?;
+        let window = self.windows.get_mut(usize::from(index))?;
         window.region.table.unmap();
         // INVARIANT: Each use that registers the region ends by invalidating it.
         window.state = Use::Idle;
@@ -191,9 +187,7 @@ impl QueuePair {
             return Err(EAGAIN);
         }
         let slot = self.windows.get_mut(usize::from(id.0));
-        slot.and_then(Option::as_mut)
-            .filter(|window| window.state == state)
-            .ok_or(EINVAL)
+        slot.filter(|window| window.state == state).ok_or(EINVAL)
     }
 
     /// Starts a use that needs the region, and returns the request that registers it.
@@ -247,7 +241,7 @@ impl QueuePair {
         let mut sges: [bindings::ib_sge; SGE_MAX] = Default::default();
         let mut requests = 0;
         loop {
-            let window = self.windows.get(usize::from(id.0)).and_then(Option::as_ref);
+            let window = self.windows.get(usize::from(id.0));
             let rest = window
                 .ok_or(EINVAL)?
                 .region

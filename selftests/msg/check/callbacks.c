@@ -178,6 +178,8 @@ static void check_closed(struct ferry_channel *channel, void *context)
 		check_ended(end);
 	}
 	replies_send(end);
+	if (READ_ONCE(end->follower))
+		watch_end_from_callback(end->follower);
 	callback_leave(end);
 	counter_add(end, C_CLOSED, 1);
 }

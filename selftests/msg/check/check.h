@@ -99,6 +99,13 @@ enum check_counter {
 	C_SIGNALS,
 	C_BITS,
 	C_KEY,
+	C_EVENTS,
+	C_JOINED,
+	C_LEFT,
+	C_DIED,
+	C_RESTARTED,
+	C_RETURNED,
+	C_EVENT_MS,
 	C_ACTIONS,
 	C_VIOLATIONS,
 	C_IDLE,
@@ -222,6 +229,14 @@ struct check_job {
 	bool stopping;
 };
 
+/* What an end has in place of a channel, if it watches peers. */
+struct check_watch {
+	struct ferry_peer_watch *handle;
+	u32 sleep_ms;
+	bool once;
+	bool used;
+};
+
 /* One end of a channel. It outlives the channel, so that it can be audited. */
 struct check_end {
 	struct list_head link;
@@ -229,6 +244,9 @@ struct check_end {
 	struct dentry *file;
 	struct ferry_client *client;
 	struct ferry_channel *channel;
+	struct check_watch watch;
+	/* A watch that the closed callback ends. */
+	struct check_end *follower;
 	struct ferry_dest peer;
 	u64 send_seed;
 	u64 receive_seed;
@@ -333,6 +351,7 @@ int command_unregister(struct check_args *args);
 int command_listen(struct check_args *args);
 int command_unlisten(struct check_args *args);
 int command_connect(struct check_args *args);
+int command_watch(struct check_args *args);
 void clients_remove_all(void);
 
 /* end.c */
@@ -389,6 +408,12 @@ void regions_free(struct check_end *end);
 int command_export(struct check_end *end, struct check_args *args);
 int command_revoke(struct check_end *end, struct check_args *args);
 int command_verify(struct check_args *args);
+
+/* watch.c */
+int watch_start(struct ferry_client *client, struct check_args *args);
+void watch_ended(struct check_end *end);
+void watch_end_from_callback(struct check_end *end);
+int command_unwatch(struct check_args *args);
 
 /* misuse.c */
 int command_misuse(struct check_end *end, struct check_args *args);

@@ -86,6 +86,13 @@ static void put_any_net(struct net *net)
 
 DEFINE_FREE(put_net, struct net *, put_any_net(_T))
 
+static u32 arg_poll_mode(struct check_args *args)
+{
+	static const char *const names[] = { "default", "interrupt", "busy", "adaptive", NULL };
+
+	return arg_choice(args, "poll", names, FERRY_POLL_DEFAULT);
+}
+
 int command_node(struct check_args *args)
 {
 	struct net *net __free(put_net) = arg_net(args);
@@ -97,6 +104,7 @@ int command_node(struct check_args *args)
 		.net = net,
 		.addrs = addrs,
 		.port = arg_number(args, "port", 0),
+		.poll_mode = arg_poll_mode(args),
 	};
 	struct object *node;
 
@@ -121,6 +129,7 @@ int command_client(struct check_args *args)
 		.name = args->name,
 		.node = node ? node->node : NULL,
 		.net = net,
+		.poll_hint = arg_poll_mode(args),
 	};
 
 	if (args_bad(args) || (node_name && !node))
@@ -300,4 +309,11 @@ int command_connect(struct check_args *args)
 	}
 	WRITE_ONCE(end->channel, channel);
 	return 0;
+}
+
+int command_watch(struct check_args *args)
+{
+	struct object *client = object_find(&clients, arg_text(args, "client"));
+
+	return client ? watch_start(client->client, args) : CHECK_BAD_COMMAND;
 }

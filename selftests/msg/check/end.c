@@ -49,6 +49,13 @@ static const char *const counter_names[CHECK_COUNTERS] = {
 	[C_SIGNALS] = "signals",
 	[C_BITS] = "bits",
 	[C_KEY] = "key",
+	[C_EVENTS] = "events",
+	[C_JOINED] = "joined",
+	[C_LEFT] = "left",
+	[C_DIED] = "died",
+	[C_RESTARTED] = "restarted",
+	[C_RETURNED] = "returned",
+	[C_EVENT_MS] = "event_ms",
 	[C_ACTIONS] = "actions",
 	[C_VIOLATIONS] = "violations",
 	[C_IDLE] = "idle",
@@ -215,6 +222,8 @@ void ends_expect_closed(struct ferry_client *client)
 	guard(mutex)(&ends_lock);
 	list_for_each_entry(end, &ends, link) {
 		if (end->client == client) {
+			if (end->watch.used)
+				watch_ended(end);
 			end_expect_closed(end);
 			end->client = NULL;
 		}

@@ -57,6 +57,8 @@ static const struct command {
 	{ "unlisten", command_unlisten },
 	{ "connect", command_connect },
 	{ "close", command_close },
+	{ "watch", command_watch },
+	{ "unwatch", command_unwatch },
 	{ "wait", command_wait },
 	{ "verify", command_verify },
 	{ "reset", command_reset },

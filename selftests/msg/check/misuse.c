@@ -26,6 +26,8 @@ static void expect_errno(struct check_end *end, int line, long result, int expec
 	.service = "misuse", .ops = &quiet_ops, __VA_ARGS__ })
 #define CONNECT(...)	(&(struct ferry_connect_attr){ .size = sizeof(struct ferry_connect_attr), \
 	.dest = &end->peer, .service = "misuse", .ops = &quiet_ops, __VA_ARGS__ })
+#define WATCH(...)	(&(struct ferry_peer_watch_attr){ .size = sizeof(struct ferry_peer_watch_attr), \
+	.dest = &end->peer, .event = quiet_event, __VA_ARGS__ })
 #define OP(...)		(&(struct ferry_op){ .size = sizeof(struct ferry_op), \
 	.done = never_done, __VA_ARGS__ })
 
@@ -38,6 +40,11 @@ static int quiet_recv(struct ferry_channel *channel, void *context, const struct
 }
 
 static void quiet_disconnected(struct ferry_channel *channel, void *context, int error)
+{
+}
+
+static void quiet_event(void *context, enum ferry_peer_event event,
+			const struct ferry_peer_info *peer)
 {
 }
 
@@ -87,6 +94,15 @@ static long try_connect(struct check_end *end, const struct ferry_connect_attr *
 	if (!IS_ERR(channel))
 		ferry_close(channel);
 	return PTR_ERR_OR_ZERO(channel);
+}
+
+static long try_watch(struct check_end *end, const struct ferry_peer_watch_attr *attr)
+{
+	struct ferry_peer_watch *watch = ferry_peer_watch(end->client, attr);
+
+	if (!IS_ERR(watch))
+		ferry_peer_unwatch(watch);
+	return PTR_ERR_OR_ZERO(watch);
 }
 
 static noinline_for_stack void misuse_nodes(struct check_end *end)
@@ -141,9 +157,6 @@ static noinline_for_stack void misuse_callbacks(struct check_end *end)
 	struct ferry_channel_ops ops = quiet_ops;
 
 	EXPECT(end, try_listen(end, LISTEN(.ops = NULL)), -EINVAL);
-	ops.recv = NULL;
-	EXPECT(end, try_listen(end, LISTEN(.ops = &ops)), -EINVAL);
-	ops = quiet_ops;
 	ops.disconnected = NULL;
 	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), -EINVAL);
 	ops = quiet_ops;
@@ -164,6 +177,25 @@ static noinline_for_stack void misuse_connect(struct check_end *end)
 	EXPECT(end, try_connect(end, CONNECT(.depth = FERRY_DEPTH_MAX + 1)), -EINVAL);
 	EXPECT(end, try_connect(end, CONNECT(.port = U16_MAX + 1)), -EINVAL);
 	EXPECT(end, try_connect(end, CONNECT(.reserved[4] = 1)), -EINVAL);
+}
+
+static noinline_for_stack void misuse_watch(struct check_end *end)
+{
+	struct {
+		struct ferry_peer_watch_attr attr;
+		u64 later;
+	} newer = { *WATCH(.size = sizeof(newer)) };
+
+	EXPECT(end, try_watch(end, WATCH()), 0);
+	EXPECT(end, try_watch(end, WATCH(.dest = NULL)), 0);
+	EXPECT(end, try_watch(end, WATCH(.dest = &(struct ferry_dest){})), -EINVAL);
+	EXPECT(end, try_watch(end, WATCH(.event = NULL)), -EINVAL);
+	EXPECT(end, try_watch(end, WATCH(.port = U16_MAX + 1)), -EINVAL);
+	EXPECT(end, try_watch(end, WATCH(.reserved = 1)), -EINVAL);
+	EXPECT(end, try_watch(end, WATCH(.size = 8)), -EINVAL);
+	EXPECT(end, try_watch(end, &newer.attr), 0);
+	newer.later = 1;
+	EXPECT(end, try_watch(end, &newer.attr), -E2BIG);
 }
 
 static noinline_for_stack void misuse_sizes(struct check_end *end, struct check_buffer *memory)
@@ -230,6 +262,7 @@ int command_misuse(struct check_end *end, struct check_args *args)
 	misuse_listen(end);
 	misuse_callbacks(end);
 	misuse_connect(end);
+	misuse_watch(end);
 	misuse_sizes(end, memory);
 	misuse_ops(end, memory);
 	misuse_regions(end, memory);

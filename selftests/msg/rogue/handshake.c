@@ -55,11 +55,20 @@ static bool a_hello_with_no_credits_is_refused(struct scene *scene)
 	return is_refused_with(&scene->lane, WIRE_PROTOCOL);
 }
 
+/* It gets no further, since this peer speaks only the first version. */
+static bool a_hello_that_also_offers_later_versions_is_accepted(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+
+	lane->hello.version_max = U8_MAX;
+	return lane_connect(lane) && TRUE(lane->answer.version_max > WIRE_VERSION) &&
+	       TRUE(lane->answer.version_max < U8_MAX);
+}
+
 static bool a_hello_that_offers_more_is_accepted(struct scene *scene)
 {
 	struct wire_hello *hello = &scene->lane.hello;
 
-	hello->version_max = U8_MAX;
 	hello->features = cpu_to_le64(U64_MAX);
 	hello->epoch = cpu_to_le32(U32_MAX);
 	hello->frame_size = cpu_to_le16(U16_MAX);
@@ -80,6 +89,7 @@ const struct test_case handshake_cases[] = {
 	CASE(a_hello_of_a_later_version_is_refused),
 	CASE(a_hello_with_tiny_frames_is_refused),
 	CASE(a_hello_with_no_credits_is_refused),
+	CASE(a_hello_that_also_offers_later_versions_is_accepted),
 	CASE(a_hello_that_offers_more_is_accepted),
 	UNLISTED_CASE(a_peer_that_never_speaks_is_disconnected),
 	{}

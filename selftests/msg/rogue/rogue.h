@@ -104,7 +104,7 @@ struct scene {
 #include "../../cases.h"
 
 extern const struct test_case handshake_cases[], frame_cases[], chunk_cases[], random_cases[],
-			      memory_cases[];
+			      memory_cases[], claim_cases[];
 extern struct ferry_dest target_address, rogue_address;
 /* Woken by whatever a case may wait for. */
 extern wait_queue_head_t progress;
@@ -148,6 +148,8 @@ bool talk_loses_lane(struct lane *lane);
 })
 
 /* target.c */
+/* That is the bystander. */
+extern struct ferry_peer_info target_first_peer;
 int target_start(void);
 void target_stop(void);
 struct target *target_expect(const struct wire_hello *hello);

@@ -5,6 +5,8 @@
  */
 #include "rogue.h"
 
+struct ferry_peer_info target_first_peer;
+
 static struct ferry_node *node;
 static struct ferry_client *client;
 static LIST_HEAD(targets);
@@ -17,6 +19,8 @@ static int target_accept(struct ferry_channel *channel, void **context,
 	struct target *target;
 
 	guard(mutex)(&targets_lock);
+	if (!target_first_peer.size)
+		target_first_peer = *peer;
 	list_for_each_entry(target, &targets, entry) {
 		if (target->pinned && !target->channel && target->node == peer->node_id &&
 		    target->incarnation == peer->incarnation) {

@@ -12,7 +12,7 @@
 #define WIRE_IB_PREFIX	4
 /* Slot 0 lends bulk data, and the others regions. */
 #define WIRE_BULK_SLOT	0
-#define WIRE_SLOTS	8
+#define WIRE_SLOTS	9
 
 enum wire_status {
 	WIRE_PROTOCOL = 3,

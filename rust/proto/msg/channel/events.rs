@@ -3,10 +3,11 @@
 //! What a channel tells its client, one event at a time.
 
 use super::{Channel, Completion, Phase};
-use crate::proto::msg::borrower::{Place, Track, Transfer};
 use crate::proto::msg::dma::Access;
+use crate::proto::msg::leases::Track;
 use crate::proto::msg::ops::{reply_room, Stage};
 use crate::proto::msg::record::{Kind, Record, PROMPT, VOID};
+use crate::proto::msg::transfer::{Place, Transfer};
 use crate::proto::msg::{Error, Host, Memory as _, Operation as _, Outcome, INLINE_MAX};
 use core::mem::{replace, take};
 
@@ -213,6 +214,7 @@ impl<H: Host> Channel<H> {
         }
     }
 
+    #[inline(always)]
     pub(super) fn wake_client(&mut self) -> bool {
         let wake = !self.client.awake && self.step().is_some();
         self.client.awake |= wake;
@@ -220,6 +222,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// The next event. The one before must have been handled, and answered if it is a question.
+    #[inline(always)]
     pub fn next_event(&mut self, scratch: &mut [u8; INLINE_MAX]) -> Option<Event<H::Op>> {
         let step = self.step();
         let client = &mut self.client;
@@ -264,6 +267,7 @@ impl<H: Host> Channel<H> {
         })
     }
 
+    #[inline(always)]
     fn deliver(&mut self, head: &Record, scratch: &mut [u8]) -> Event<H::Op> {
         let fetch = self.borrower.transfer(Track::Bulk);
         let request = self.inbound.request(head);
@@ -292,6 +296,7 @@ impl<H: Host> Channel<H> {
         Event::Progress
     }
 
+    #[inline(never)]
     fn take_reply(&mut self, head: &Record, fetched: bool) {
         let index = self.ops.requester(self.inbound.request(head));
         let Some((index, entry)) = index.and_then(|index| Some((index, self.ops.get_mut(index)?)))
@@ -324,11 +329,15 @@ impl<H: Host> Channel<H> {
         };
         let transfer = Transfer::new(memory, place, len, Access::READ, op);
         self.borrower.start(Track::Bulk, transfer);
+        self.look_ahead();
     }
 
     /// Moves past the next record.
+    #[inline(always)]
     fn consume(&mut self, head: &Record) {
-        self.borrower.clear(Track::Bulk);
+        if head.bulk_len > 0 {
+            self.borrower.pass(self.inbound.taken());
+        }
         self.inbound.pop(head);
         // With three quarters of the smallest window free, the largest record still fits.
         let untold = self.inbound.taken() - self.told;
@@ -374,6 +383,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Answers [`Event::Receive`].
+    #[inline(always)]
     pub fn took(&mut self, verdict: Verdict<()>) {
         self.client.receiving = false;
         if let (Some(()), Some(head)) = (self.obey(verdict), self.inbound.head()) {

@@ -63,6 +63,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Sends a plain message, whose outcome is counted by [`Event::Sent`](super::Event::Sent).
+    #[inline(always)]
     pub fn send(&mut self, data: &[u8]) -> Result<(), Error> {
         if data.len() > INLINE_MAX {
             return Err(Error::TooBig);

@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A session's frames and device work. Only the lane whose standing lets it run calls these.
+//! A session's frames and device work. A lane that has been told to stop gets none.
 
-use super::{Handle, Outgoing, Session};
-use crate::proto::msg::channel::{Channel, Offer};
+use super::{Handle, LaneId, Outgoing, Session};
+use crate::proto::msg::channel::Offer;
 use crate::proto::msg::dma::{Command, Done};
-use crate::proto::msg::frame::{Chunk, Close, Open, Parsed, Reader, Reset, Writer, RESERVE, SEEN};
-use crate::proto::msg::table::{place_of, Occupant, PLACES};
+use crate::proto::msg::frame::{Chunk, Open, Parsed, Reader, Writer, RESERVE};
+use crate::proto::msg::lane_set::LaneSet;
+use crate::proto::msg::ports::Announcement;
+use crate::proto::msg::table::{place_of, Occupant};
 use crate::proto::msg::{require, Error, Host, Name, Violation, WINDOW_MAX, WINDOW_MIN};
 
 /// One of the windows of one channel.
@@ -18,110 +20,97 @@ pub struct Window {
     pub index: u8,
 }
 
-/// An answer that comes from no channel.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Notice {
-    channel: u32,
-    /// The status of a `Close`, or 0 for a `Reset`.
-    status: u16,
-}
+/// What a session has for a lane, as flags.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wanted(pub u32);
 
-/// The notices that wait for a frame.
-pub(super) struct Notices<H: Host> {
-    queue: H::Array<Notice>,
-    len: usize,
-    overflowed: bool,
-}
+impl Wanted {
+    /// Call [`Session::transmit`].
+    pub const FRAME: u32 = 1;
+    /// Call [`Session::command`].
+    pub const COMMAND: u32 = 2;
+    /// Call [`Session::drained`] if that holds, and [`Session::standing`].
+    pub const STANDING: u32 = 4;
 
-impl<H: Host> Notices<H> {
-    pub(super) fn new() -> Result<Self, Error> {
-        // Enough for every channel of both ends.
-        let queue = H::array(2 * PLACES, || Notice {
-            channel: 0,
-            status: 0,
-        })?;
-        Ok(Self {
-            queue,
-            len: 0,
-            overflowed: false,
-        })
-    }
-
-    fn push(&mut self, notice: Notice) {
-        if self.queue[..self.len].contains(&notice) {
-            return;
-        }
-        match self.queue.get_mut(self.len) {
-            Some(free) => (*free, self.len) = (notice, self.len + 1),
-            None => self.overflowed = true,
-        }
-    }
-
-    pub(super) fn forgotten(&mut self, channel: u32) {
-        self.push(Notice { channel, status: 0 });
-    }
-
-    pub(super) fn refused(&mut self, channel: u32, why: Error) {
-        let status = why.code();
-        self.push(Notice { channel, status });
-    }
-
-    pub(super) fn clear(&mut self) {
-        (self.len, self.overflowed) = (0, false);
-    }
-
-    fn transmit(&mut self, frame: &mut Writer<'_>) -> Option<()> {
-        while let Some(&Notice { channel, status }) = self.queue[..self.len].last() {
-            let refusal = Close {
-                status: status.into(),
-                flags: SEEN.into(),
-                ..Close::default()
-            };
-            match status {
-                0 => frame.put(channel, &Reset::default())?,
-                _ => frame.put(channel, &refusal)?,
-            }
-            self.len -= 1;
-        }
-        Some(())
+    /// Whether it has that flag.
+    pub fn has(self, flag: u32) -> bool {
+        self.0 & flag != 0
     }
 }
 
 impl<C: Handle> Session<C> {
-    /// Handles a frame, whose buffer must be posted again before the next [`Self::transmit`].
+    /// Handles a frame, whose buffer must be posted again before the lane's next frame is sent.
     ///
     /// A violation ends the lane.
-    pub fn receive(&mut self, frame: &[u8]) -> Result<(), Violation> {
-        let Some(current) = self.current.as_mut().filter(|it| it.stop.is_none()) else {
+    pub fn receive(&mut self, id: LaneId, frame: &[u8]) -> Result<(), Violation> {
+        let lane = id.index();
+        let Some(slot) = self.slots[lane].as_mut().filter(|_| self.running.has(lane)) else {
             return Ok(());
         };
         let (header, mut chunks) = Reader::new(frame)?;
-        current.lane.receive(&header)?;
-        while let Some(parsed) = chunks.chunk()? {
-            self.route(&parsed)?;
+        slot.lane.receive(&header)?;
+        if slot.lane.traffic.received == 1 {
+            self.lane_heard(lane);
         }
-        require(!self.notices.overflowed, "too many unknown channels")
+        self.hear();
+        while let Some(parsed) = chunks.chunk()?.filter(|_| self.running.has(lane)) {
+            self.note_traffic();
+            self.dispatch(lane, &parsed, &mut chunks)?;
+        }
+        require(!self.notices.is_full(), "too many unknown channels")
     }
 
-    fn route(&mut self, parsed: &Parsed<'_>) -> Result<(), Violation> {
+    /// Handles a chunk, and under the same lock any data for its channel that follows.
+    #[inline(always)]
+    fn dispatch(
+        &mut self,
+        lane: usize,
+        parsed: &Parsed<'_>,
+        more: &mut Reader<'_>,
+    ) -> Result<(), Violation> {
         let place = match &parsed.chunk {
-            Chunk::Open(open) => return self.offered(parsed.channel, open),
+            Chunk::Ports(_) | Chunk::Down(_) | Chunk::Goodbye(_) => return self.heed(lane, parsed),
+            Chunk::Open(open) => return self.offered(lane, parsed.channel, open),
             Chunk::Reset(_) => self.table.find_remote(parsed.channel),
             _ => self.table.find(parsed.channel),
         };
-        match (place, &parsed.chunk) {
-            (Some(place), chunk) => match self.at(place, |it| it.receive(chunk, parsed.rest)) {
-                Some(result) => return result,
-                // The peer has given up an offer.
-                None => drop(self.table.remove(place)),
-            },
-            (None, Chunk::Reset(_)) => {}
-            (None, _) => self.notices.forgotten(parsed.channel),
+        let Some(place) = place else {
+            let is_answered = !matches!(parsed.chunk, Chunk::Reset(_));
+            let lanes = LaneSet::of(lane).when(is_answered);
+            self.notices.forgotten(parsed.channel, lanes);
+            return Ok(());
+        };
+        if let Chunk::Data(_) | Chunk::Ack(_) = parsed.chunk {
+            self.follow(place, lane);
+        }
+        let result = self.at(place, |channel| {
+            channel.receive(lane, &parsed.chunk, parsed.rest)?;
+            let data = matches!(parsed.chunk, Chunk::Ack(_)).then(|| more.data_for(parsed.channel));
+            data.flatten()
+                .map_or(Ok(()), |it| channel.receive(lane, &it.chunk, it.rest))
+        });
+        // The peer has given up an offer.
+        if self.table.offer(place).is_some() {
+            self.table.remove(place);
+        }
+        result.unwrap_or(Ok(()))
+    }
+
+    /// Handles a chunk that is for the session itself.
+    #[cold]
+    fn heed(&mut self, lane: usize, parsed: &Parsed<'_>) -> Result<(), Violation> {
+        require(self.contact.is_proven, "unknown kind of chunk")?;
+        match &parsed.chunk {
+            Chunk::Ports(head) => self.peer_announced(Announcement::parse(head, parsed.rest)?),
+            Chunk::Down(down) => self.peer_dropped(down),
+            Chunk::Goodbye(goodbye) => self.peer_parted(lane, goodbye),
+            _ => {}
         }
         Ok(())
     }
 
-    fn offered(&mut self, from: u32, open: &Open) -> Result<(), Violation> {
+    #[cold]
+    fn offered(&mut self, lane: usize, from: u32, open: &Open) -> Result<(), Violation> {
         let offer = Offer {
             service: Name::from_padded(&open.service).ok_or(Violation("bad service name"))?,
             from,
@@ -131,77 +120,125 @@ impl<C: Handle> Session<C> {
         require(from != 0, "channel without an ID")?;
         let in_range = (WINDOW_MIN..=WINDOW_MAX).contains(&offer.window);
         require(in_range, "window out of range")?;
-        if self.table.find_remote(from).is_some() {
-            return Ok(());
-        }
-        match self.table.allot().map(place_of) {
-            Some(place) => {
-                self.table.replace(place, Occupant::Offered(offer));
-                self.table.set_remote(place, from);
-            }
-            None => self.notices.refused(from, Error::TooManyChannels),
+        let place = self.table.find_remote(from).or_else(|| {
+            let place = place_of(self.table.allot()?);
+            self.table.replace(place, Occupant::Offered(offer));
+            self.table.notes(place).remote = from;
+            Some(place)
+        });
+        match place {
+            Some(place) if self.table.offer(place).is_none() => {}
+            Some(place) => self.table.notes(place).home.set(lane, true),
+            None => self
+                .notices
+                .refused(from, Error::TooManyChannels, LaneSet::of(lane)),
         }
         Ok(())
     }
 
-    /// A frame that was to be confirmed has been sent.
-    pub fn confirmed(&mut self) {
-        if let Some(current) = &mut self.current {
-            current.lane.confirmed();
+    /// A send has completed, and with it `all` of the lane's frames that were to be confirmed.
+    pub fn sent(&mut self, id: LaneId, all: bool) {
+        if let Some(slot) = self.slot(id.index()) {
+            slot.lane.sent(all);
         }
     }
 
-    fn has_frame(&self) -> bool {
-        let Some(current) = self.current.as_ref().filter(|it| it.stop.is_none()) else {
+    #[inline(always)]
+    fn has_frame(&self, index: usize) -> bool {
+        let Some(slot) = self.slots[index]
+            .as_ref()
+            .filter(|_| self.running.has(index))
+        else {
             return false;
         };
-        let lane = &current.lane;
+        let lane = &slot.lane;
         if !lane.may_send() {
             return false;
         }
-        if lane.must_send() || self.notices.len > 0 {
+        if lane.must_send() || slot.due.is_any() || self.notices.lanes.has(index) {
             return true;
         }
-        let next = self.output.after(self.last_output);
-        next.and_then(|place| self.table.channel(place))
-            .is_some_and(|channel| {
-                lane.is_worth_sending(0) || lane.is_worth_sending(channel.with(|it| it.backlog()))
-            })
+        !self.queues[index].output.waiting.is_empty()
+            && (lane.is_worth_sending(0) || lane.is_worth_sending(self.next_backlog(index)))
     }
 
-    /// Whether the lane has anything to do, other than for a completion.
-    pub fn has_lane_work(&self) -> bool {
-        let current = self.current.as_ref();
-        current.is_some_and(|it| it.stop.is_some() || !self.commands.is_empty() || self.has_frame())
+    /// The bytes that the channel whose turn it is has for a lane.
+    #[inline(never)]
+    fn next_backlog(&self, lane: usize) -> usize {
+        let next = self.queues[lane].output.next();
+        let channel = next.and_then(|place| self.table.channel(place));
+        channel.map_or(0, |channel| channel.with(|it| it.backlog()))
     }
 
-    /// Fills the next frame, if one is to go now. Channels take turns at going first.
-    pub fn transmit(&mut self, buffer: &mut [u8]) -> Option<Outgoing> {
-        if !self.has_frame() {
+    /// The lanes that have been offered and are not down.
+    pub fn lanes(&self) -> LaneSet {
+        self.standing
+    }
+
+    /// What one of them has to do, other than for a completion.
+    #[inline]
+    pub fn wanted(&self, lane: usize) -> Wanted {
+        let Some(slot) = self.slots[lane].as_ref().filter(|_| self.running.has(lane)) else {
+            return Wanted(u32::from(self.unsettled().has(lane)) * Wanted::STANDING);
+        };
+        Wanted(
+            (u32::from(self.has_frame(lane)) * Wanted::FRAME)
+                | (u32::from(!self.queues[lane].commands.waiting.is_empty()) * Wanted::COMMAND)
+                | (u32::from(slot.lane.pulse.has_stopped()) * Wanted::STANDING),
+        )
+    }
+
+    /// Fills a lane's next frame, if one is to go now. Channels take turns at going first.
+    pub fn transmit(&mut self, id: LaneId, buffer: &mut [u8]) -> Option<Outgoing> {
+        let lane = id.index();
+        if !self.has_frame(lane) {
             return None;
         }
-        let mut frame = self.current.as_ref()?.lane.start(buffer);
-        let mut has_room = self.notices.transmit(&mut frame).is_some();
-        let mut turns = self.output;
-        let mut last = self.last_output;
+        let mut frame = self.slot(lane)?.lane.start(buffer);
+        let mut has_room = self.transmit_own(lane, &mut frame).is_some();
+        let mut turns = self.queues[lane].output.waiting;
+        let mut last = self.queues[lane].output.last;
         let first = turns.after(last);
         while let Some(place) = turns.after(last).filter(|_| has_room) {
             turns.set(place, false);
             last = place;
-            has_room = self.at(place, |it| it.transmit(&mut frame)) != Some(None);
+            has_room = self.at(place, |it| it.transmit(lane, &mut frame)) != Some(None);
         }
-        self.last_output = first.unwrap_or(last);
-        let lane = &mut self.current.as_mut()?.lane;
+        self.queues[lane].output.last = first.unwrap_or(last);
+        if !frame.is_empty() {
+            self.note_traffic();
+        }
+        let lane = &mut self.slot(lane)?.lane;
         (!frame.is_empty() || lane.must_send()).then(|| lane.finish(frame))
     }
 
-    /// The next work for the device. Report its end with [`Self::command_done`]: at once for
+    /// Adds the chunks that come from no channel. `None` means that the frame is full.
+    fn transmit_own(&mut self, lane: usize, frame: &mut Writer<'_>) -> Option<()> {
+        self.notices.transmit(lane, frame)?;
+        let due = &mut self.slots[lane].as_mut()?.due;
+        if !due.is_any() {
+            return Some(());
+        }
+        due.transmit_downs(frame)?;
+        if due.ports {
+            self.contact.own.transmit(frame)?;
+            due.ports = false;
+        }
+        if let Some(goodbye) = due.goodbye {
+            frame.put(0, &goodbye)?;
+            due.goodbye = None;
+        }
+        Some(())
+    }
+
+    /// The next work for a lane's device. Report its end with [`Self::command_done`]: at once for
     /// `Reserve` and `Lend`, and for anything that could not be started.
-    pub fn command(&mut self) -> Option<(Window, Command<<C::Host as Host>::Memory>)> {
-        self.current.as_ref().filter(|it| it.stop.is_none())?;
-        while let Some(place) = self.commands.after(self.last_command) {
-            self.last_command = place;
-            if let Some((index, command)) = self.at(place, Channel::command)? {
+    pub fn command(&mut self, id: LaneId) -> Option<(Window, Command<<C::Host as Host>::Memory>)> {
+        let lane = Some(id.index()).filter(|&lane| self.running.has(lane))?;
+        while let Some(place) = self.queues[lane].commands.next() {
+            self.queues[lane].commands.last = place;
+            if let Some((index, command)) = self.at(place, |it| it.command(lane))? {
+                self.note_traffic();
                 let (place, index) = (place as u16, index as u8);
                 return Some((Window { place, index }, command));
             }
@@ -210,9 +247,12 @@ impl<C: Handle> Session<C> {
     }
 
     /// A command has ended.
-    pub fn command_done(&mut self, window: Window, done: Done) {
+    pub fn command_done(&mut self, id: LaneId, window: Window, done: Done) {
+        if let (Done::Moved(len), Some(slot)) = (done, self.slot(id.index())) {
+            slot.lane.moved(len);
+        }
         self.at(window.place.into(), |channel| {
-            channel.command_done(window.index.into(), done);
+            channel.command_done(id.index(), window.index.into(), done);
         });
     }
 }

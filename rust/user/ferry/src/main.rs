@@ -3,6 +3,7 @@
 //! `ferry`: inspect and control the `rdma_ferry` module.
 
 mod commands;
+mod key_file;
 mod output;
 mod query;
 

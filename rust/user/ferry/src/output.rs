@@ -77,6 +77,17 @@ pub fn field(
     value.map_or(Ok(()), |value| write!(out, " {label} {value}"))
 }
 
+/// For a [`field`] that is left out when it is 0.
+pub fn nonzero<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
+
+/// `DEV/PORT`, or as much of it as is known.
+pub fn port_name(device: &Option<String>, port: Option<u32>) -> Option<String> {
+    let device = device.as_ref()?;
+    Some(port.map_or_else(|| device.clone(), |port| format!("{device}/{port}")))
+}
+
 /// The key under which JSON holds a counter or a setting.
 pub fn json_key(name: &str) -> String {
     name.replace('-', "_")

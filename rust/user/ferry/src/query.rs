@@ -25,6 +25,14 @@ pub struct PortArguments {
 }
 
 impl PortArguments {
+    /// From `DEV` or `DEV/PORT`.
+    pub fn of_device(device: &str) -> Self {
+        Self {
+            dev: Some(device.into()),
+            port: None,
+        }
+    }
+
     /// The selection and the ports in it. Naming a port that is not there is an error.
     pub fn select(&self, client: &mut Client) -> anyhow::Result<(Selection, Vec<Port>)> {
         let selection = self.selection()?;

@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 
 use crate::{config::WantedSetting, formats::Problems, lock};
 
-/// A request that misses blocks its thread in the kernel, which may meanwhile
+/// A request that misses blocks its thread, and the kernel may meanwhile
 /// put the same question to this daemon. So it gets a thread of its own.
 pub const WAITS_MAX: usize = 256;
 const IDLE_SOCKETS_MAX: usize = 8;

@@ -6,7 +6,7 @@ use ferry_proto::proto::{
     attributes::Attributes,
     msg::{
         frame::{Ack, ChunkHeader, Header, Reader, Writer},
-        hello::{Hello, Terms},
+        hello::{Hello, Terms, Versions},
     },
     path::{
         dest::{Dest, NAME_MAX},
@@ -86,17 +86,18 @@ pub fn frame_sample() -> Vec<u8> {
     let mut writer = Writer::new(&mut bytes);
     writer.put(1, &Ack::default()).unwrap();
     writer.data(2, 64, 16).unwrap().fill(7);
-    let length = writer.finish(1, 2, 3);
+    let length = writer.finish(Header::default());
     bytes.truncate(length);
     bytes
 }
 
 pub fn hello(data: &[u8]) -> bool {
-    let Ok(Terms { peer, .. }) = Terms::settle(data) else {
+    let Ok(Terms { peer, .. }) = Terms::settle(Versions::default(), data) else {
         return false;
     };
     assert!(usize::from(peer.frame_size) > size_of::<Header>() && peer.credits > 0);
-    assert_eq!(Terms::settle(&peer.encode()).map(|it| it.peer), Ok(peer));
+    let again = Terms::settle(Versions::default(), &peer.encode());
+    assert_eq!(again.map(|it| it.peer), Ok(peer));
     true
 }
 

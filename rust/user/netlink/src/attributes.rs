@@ -125,6 +125,11 @@ impl Attributes {
         }
     }
 
+    /// Every value of a `multi-attr` attribute.
+    pub fn put_all(self, kind: u16, values: &[impl Payload]) -> Self {
+        values.iter().fold(self, |all, value| all.put(kind, value))
+    }
+
     pub fn put_flag(self, kind: u16, set: bool) -> Self {
         self.put_some(kind, &set.then(Vec::new))
     }

@@ -24,6 +24,9 @@ const CONTROL: u16 = libc::GENL_ID_CTRL as u16;
 const GENL_HEADER_LENGTH: usize = 4;
 /// Twice the largest datagram that the kernel makes for a dump.
 const DATAGRAM_MAX: usize = 64 << 10;
+/// For a reply that is there by the time that sending returns. If a socket full
+/// of notifications has dropped it, to wait would be to wait for ever.
+const AT_ONCE: libc::c_int = libc::MSG_DONTWAIT;
 
 /// A generic netlink message from the kernel.
 #[derive(Debug)]
@@ -107,7 +110,7 @@ impl Client {
 
     fn describe(&mut self, family: &str) -> Result<Attributes> {
         let request = Attributes::new().put(libc::CTRL_ATTR_FAMILY_NAME as u16, &family.to_owned());
-        self.call_family(CONTROL, libc::CTRL_CMD_GETFAMILY as u8, &request)
+        self.call_family(CONTROL, libc::CTRL_CMD_GETFAMILY as u8, &request, AT_ONCE)
             .map_err(|error| match error.errno() {
                 Errno::ENOENT => Error::no_module(),
                 _ => error,
@@ -145,7 +148,18 @@ impl Client {
 
     /// Sends a request. The result is empty for a command that has no reply.
     pub fn call(&mut self, command: u8, request: &Attributes) -> Result<Attributes> {
-        self.call_family(self.family, command, request)
+        self.call_family(self.family, command, request, AT_ONCE)
+            .map_err(|error| self.blame_unload(error))
+    }
+
+    /// As [`Self::call`], for a command that the kernel answers later. It is not
+    /// for a socket that gets notifications, which could crowd the answer out.
+    pub(crate) fn call_and_wait(
+        &mut self,
+        command: u8,
+        request: &Attributes,
+    ) -> Result<Attributes> {
+        self.call_family(self.family, command, request, 0)
             .map_err(|error| self.blame_unload(error))
     }
 
@@ -154,12 +168,11 @@ impl Client {
         family: u16,
         command: u8,
         request: &Attributes,
+        flags: libc::c_int,
     ) -> Result<Attributes> {
         let mut reply = Attributes::new();
         self.send(family, command, NLM_F_ACK, request)?;
-        // The kernel has replied by the time that sending returns. To wait for
-        // a reply that a full socket dropped would be to wait for ever.
-        while let Some(part) = self.next_reply(libc::MSG_DONTWAIT)? {
+        while let Some(part) = self.next_reply(flags)? {
             reply = part;
         }
         Ok(reply)

@@ -51,6 +51,14 @@ impl Error {
     }
 }
 
+/// The symbol of an errno that an attribute holds, such as `ETIMEDOUT`. `None` for 0.
+pub(crate) fn errno_name(errno: u32) -> Option<String> {
+    (errno != 0).then(|| match i32::try_from(errno).map(Errno::from_raw) {
+        Ok(Errno::UnknownErrno) | Err(_) => errno.to_string(),
+        Ok(known) => format!("{known:?}"),
+    })
+}
+
 impl From<Errno> for Error {
     fn from(errno: Errno) -> Self {
         match errno {

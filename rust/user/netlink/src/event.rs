@@ -2,21 +2,33 @@
 
 //! What the module tells its listeners.
 
+use serde::Serialize;
+
 use crate::{
+    error::errno_name,
+    peer::identifier,
     uapi::{self, *},
     Client, Gid, Message, Result,
 };
 
 const QUEUE_BYTES: usize = 1 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Event {
     /// One of `FERRY_EVENT_*`.
+    #[serde(skip)]
     pub kind: u32,
     pub device: Option<String>,
     pub port: Option<u32>,
     pub gid: Option<Gid>,
     pub trap: Option<u32>,
+    /// The local node, unless it is the default one.
+    pub node: Option<String>,
+    /// The peer's, in an event of a peer or a lane.
+    pub node_id: Option<String>,
+    pub incarnation: Option<String>,
+    /// Why a lane went down, unless it was meant to.
+    pub error: Option<String>,
 }
 
 impl Event {
@@ -32,6 +44,10 @@ impl Event {
             port: event.get(FERRY_A_EVENT_PORT)?,
             gid: event.get(FERRY_A_EVENT_GID)?,
             trap: event.get(FERRY_A_EVENT_TRAP)?,
+            node: event.get(FERRY_A_EVENT_NODE)?,
+            node_id: event.get(FERRY_A_EVENT_NODE_ID)?.map(identifier),
+            incarnation: event.get(FERRY_A_EVENT_INCARNATION)?.map(identifier),
+            error: errno_name(event.get_or_default(FERRY_A_EVENT_ERROR)?),
         }))
     }
 

@@ -3,15 +3,19 @@
 //! Client of the `ferry` generic netlink family, and the types that `ferry`
 //! and `ferryd` share.
 
+pub mod admission;
 pub mod attributes;
+pub mod bench;
 mod client;
 pub mod daemon;
 mod error;
 pub mod event;
 mod gid;
+pub mod lane;
 pub mod path;
 pub mod peer;
 pub mod port;
+mod prefix;
 mod record;
 pub mod resolver;
 pub mod text;
@@ -20,6 +24,7 @@ pub mod value;
 pub use client::{Client, Message};
 pub use error::{Errno, Error, Result};
 pub use gid::Gid;
+pub use prefix::Prefix;
 pub use record::PathRecord;
 
 /// The constants of `include/uapi/rdma/ferry_netlink.h`.

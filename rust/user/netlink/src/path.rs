@@ -263,7 +263,10 @@ fn explain(errno: Errno) -> Option<&'static str> {
 impl Client {
     /// Waits for the answer, unless the query is for the cache only.
     pub fn resolve(&mut self, query: &Query) -> Result<Resolution> {
-        let reply = self.call(FERRY_CMD_PATH_RESOLVE, &query.encode()?);
+        let reply = match query.freshness {
+            Freshness::CacheOnly => self.call(FERRY_CMD_PATH_RESOLVE, &query.encode()?),
+            _ => self.call_and_wait(FERRY_CMD_PATH_RESOLVE, &query.encode()?),
+        };
         let reply = reply.map_err(|error| error.or_explain(explain))?;
         if reply.flag(FERRY_A_PATH_ERROR) {
             Ok(Resolution::OffFabric(reply.require(FERRY_A_PATH_ADDRESS)?))
@@ -292,7 +295,7 @@ impl Client {
             .encode()
             .put_some(FERRY_A_PATH_PKEY, &pkey)
             .put_some(FERRY_A_PATH_TIMEOUT_MS, &timeout_ms);
-        let reply = self.call(FERRY_CMD_PATH_WARM, &request);
+        let reply = self.call_and_wait(FERRY_CMD_PATH_WARM, &request);
         reply
             .map_err(|error| error.or_explain(explain))?
             .require(FERRY_A_PATH_COUNT)

@@ -14,13 +14,17 @@ use crate::{
     Client, Errno, Error, Gid, Result,
 };
 
+/// A node's ID or incarnation in hexadecimal, as JSON readers round numbers of this size.
+pub(crate) fn identifier(value: u64) -> String {
+    format!("{value:016x}")
+}
+
 /// A session. What only a lane can tell is missing until the peer has answered.
 #[derive(Clone, Debug, Serialize)]
 pub struct Peer {
     pub session: u64,
     /// The local node, unless it is the default one.
     pub node: Option<String>,
-    /// In hexadecimal, as JSON readers round numbers of this size.
     pub node_id: Option<String>,
     pub incarnation: Option<String>,
     pub version: Option<u8>,
@@ -32,19 +36,21 @@ pub struct Peer {
     pub port: Option<u32>,
     pub transport: Option<Wire>,
     pub connected: bool,
+    pub presence: &'static str,
+    pub watches: u32,
     pub channels: u32,
+    pub lanes_up: u32,
     /// How many it has had.
     pub lanes_started: u64,
 }
 
 impl Peer {
-    fn decode(peer: &Attributes) -> Result<Self> {
-        let hex = |kind| Ok::<_, Error>(peer.get::<u64>(kind)?.map(|it| format!("{it:016x}")));
+    pub(crate) fn decode(peer: &Attributes) -> Result<Self> {
         Ok(Self {
             session: peer.require(FERRY_A_PEER_SESSION)?,
             node: peer.get(FERRY_A_PEER_NODE)?,
-            node_id: hex(FERRY_A_PEER_NODE_ID)?,
-            incarnation: hex(FERRY_A_PEER_INCARNATION)?,
+            node_id: peer.get(FERRY_A_PEER_NODE_ID)?.map(identifier),
+            incarnation: peer.get(FERRY_A_PEER_INCARNATION)?.map(identifier),
             version: peer.get(FERRY_A_PEER_VERSION)?,
             address: peer.get(FERRY_A_PEER_ADDRESS)?,
             gid: peer.get(FERRY_A_PEER_GID)?,
@@ -57,7 +63,13 @@ impl Peer {
                 .map(Wire::from_code)
                 .transpose()?,
             connected: peer.flag(FERRY_A_PEER_CONNECTED),
+            presence: uapi::label(
+                FERRY_PRESENCE_LABELS,
+                peer.get_or_default(FERRY_A_PEER_PRESENCE)?,
+            ),
+            watches: peer.get_or_default(FERRY_A_PEER_WATCHES)?,
             channels: peer.require(FERRY_A_PEER_CHANNELS)?,
+            lanes_up: peer.get_or_default(FERRY_A_PEER_LANES_UP)?,
             lanes_started: peer.require(FERRY_A_PEER_LANES)?,
         })
     }
@@ -119,6 +131,23 @@ pub struct Ping {
     pub timeout_ms: u32,
 }
 
+impl Ping {
+    /// All but the size.
+    pub(crate) fn to_attributes(&self) -> Result<Attributes> {
+        let request = match &self.destination {
+            Destination::Name(name) => Attributes::new().put(FERRY_A_PEER_NAME, name),
+            Destination::Address(address) => Attributes::new().put(FERRY_A_PEER_ADDRESS, address),
+            Destination::Gid(gid) => Attributes::new().put(FERRY_A_PEER_GID, gid),
+            Destination::Lid(_) => return Err(Error::new(Errno::EINVAL, "a LID cannot be pinged")),
+        };
+        Ok(request
+            .put_some(FERRY_A_PEER_PORT_NUMBER, &self.port_number)
+            .put_some(FERRY_A_PEER_PKEY, &self.pkey)
+            .put_some(FERRY_A_PEER_TRAFFIC_CLASS, &self.traffic_class)
+            .put(FERRY_A_PEER_TIMEOUT_MS, &self.timeout_ms))
+    }
+}
+
 impl Client {
     pub fn peers(&mut self) -> Result<Vec<Peer>> {
         self.dump(FERRY_CMD_PEER_GET, &Attributes::new(), Peer::decode)
@@ -130,19 +159,8 @@ impl Client {
 
     /// One round trip, as the kernel has timed it.
     pub fn ping(&mut self, ping: &Ping) -> Result<(Peer, Duration)> {
-        let request = match &ping.destination {
-            Destination::Name(name) => Attributes::new().put(FERRY_A_PEER_NAME, name),
-            Destination::Address(address) => Attributes::new().put(FERRY_A_PEER_ADDRESS, address),
-            Destination::Gid(gid) => Attributes::new().put(FERRY_A_PEER_GID, gid),
-            Destination::Lid(_) => return Err(Error::new(Errno::EINVAL, "a LID cannot be pinged")),
-        };
-        let request = request
-            .put_some(FERRY_A_PEER_PORT_NUMBER, &ping.port_number)
-            .put_some(FERRY_A_PEER_PKEY, &ping.pkey)
-            .put_some(FERRY_A_PEER_TRAFFIC_CLASS, &ping.traffic_class)
-            .put(FERRY_A_PEER_SIZE, &ping.size)
-            .put(FERRY_A_PEER_TIMEOUT_MS, &ping.timeout_ms);
-        let reply = self.call(FERRY_CMD_PEER_PING, &request)?;
+        let request = ping.to_attributes()?.put(FERRY_A_PEER_SIZE, &ping.size);
+        let reply = self.call_and_wait(FERRY_CMD_PEER_PING, &request)?;
         let nanoseconds = reply.require(FERRY_A_PEER_ROUND_TRIP_NS)?;
         Ok((Peer::decode(&reply)?, Duration::from_nanos(nanoseconds)))
     }

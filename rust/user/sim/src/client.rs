@@ -5,7 +5,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::mem::{replace, take};
 
-use ferry_proto::proto::msg::channel::{Channel, Completion, Event, Incoming, Verdict};
+use ferry_proto::proto::msg::channel::{Channel, Completion, Event, Incoming, Phase, Verdict};
 use ferry_proto::proto::msg::dma::Access;
 use ferry_proto::proto::msg::session::Handle as _;
 use ferry_proto::proto::msg::{Error, Outcome, Time, INLINE_MAX};
@@ -385,7 +385,8 @@ impl World {
     /// Checks that the weather explains the end of a channel.
     fn disconnected(&mut self, index: usize, error: Error) {
         let partner = self.clients[index].partner.map(|it| &self.clients[it]);
-        let partner_left = partner.is_some_and(|it| it.life >= Life::Disconnected);
+        let has_ended = |it: &Client| it.channel.with(|it| it.status().phase >= Phase::Closing);
+        let partner_left = partner.is_some_and(|it| it.life >= Life::Disconnected || has_ended(it));
         let explained = match error {
             Error::Closed | Error::Aborted | Error::Denied | Error::NoService => true,
             Error::Reset | Error::TimedOut => partner_left || self.weather >= Weather::Outages,

@@ -9,10 +9,11 @@ use std::collections::{BTreeMap, VecDeque};
 
 use ferry_proto::proto::msg::dma::{Access, Done, Extent};
 use ferry_proto::proto::msg::hello::HELLO_SIZE;
-use ferry_proto::proto::msg::session::{Handshake, LaneId, Window};
+use ferry_proto::proto::msg::session::{Dial, Handshake, LaneId, Window};
 use ferry_proto::proto::msg::Time;
 
 use crate::host::{Buffer, Mapping};
+use crate::schedule::Weather;
 use crate::world::{Task, World};
 
 pub enum Packet {
@@ -60,14 +61,22 @@ pub enum PortState {
 #[derive(Default)]
 pub struct Port {
     pub node: usize,
+    /// Which of its node's adapters it is on.
+    pub adapter: usize,
     pub peer: Option<usize>,
+    /// The session that waits for this connection, and why.
+    pub dial: Option<(usize, Dial)>,
     pub handshake: Option<Handshake>,
     pub lane: Option<LaneId>,
     pub state: PortState,
     /// Nothing more arrives.
     pub deaf: bool,
     pub woken: bool,
+    /// Its CPU is busy with something else until then, although its device works.
+    pub neglected_until: Time,
     pub receives_posted: u16,
+    /// Frames whose sends have yet to be confirmed.
+    pub unconfirmed: u32,
     pub completions: VecDeque<Completion>,
     pub windows: BTreeMap<(u16, u8), Mapped>,
     incoming: VecDeque<Packet>,
@@ -75,10 +84,10 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn new(node: usize, peer: Option<usize>, receives_posted: u16) -> Self {
+    pub fn new(node: usize, adapter: usize, receives_posted: u16) -> Self {
         Self {
             node,
-            peer,
+            adapter,
             receives_posted,
             ..Self::default()
         }
@@ -131,6 +140,18 @@ impl World {
         }
     }
 
+    /// Now and then, arranges for the next write to outlive its sender's end of the connection. It
+    /// arrives just before the other end's CPU gets round to that connection.
+    pub fn maybe_strand_write(&mut self, from: usize) {
+        if self.weather == Weather::Cuts && self.mishap(20) {
+            let to = &mut self.ports[from ^ 1];
+            to.last_arrival = to.last_arrival.max(self.now + 200);
+            to.neglected_until = to.last_arrival + 1;
+            self.at(self.now + 1, Task::Hangup(from));
+            self.tally.count("stranded writes");
+        }
+    }
+
     /// Cuts one or both directions of a connection. Each end may or may not be told.
     pub fn cut(&mut self, port: usize) {
         self.ports[port].deaf = true;
@@ -144,7 +165,7 @@ impl World {
     }
 
     pub fn arrive(&mut self, index: usize) {
-        let isolated = |port: &Port| self.nodes[port.node].isolated_until > self.now;
+        let isolated = |port: &Port| self.nodes[port.node].isolated_until[port.adapter] > self.now;
         let lost = isolated(&self.ports[index]) || isolated(&self.ports[index ^ 1]);
         let port = &mut self.ports[index];
         let packet = port
@@ -164,6 +185,12 @@ impl World {
             }
             Packet::Write(window, at, bytes, (source, end)) => {
                 let written = port.access(at, Access::WRITE, |to| to.copy_from_slice(&bytes));
+                // Only a peer that is lost can fail to confirm that the old lane is dead.
+                let is_late = written.is_some() && source.is_released();
+                self.ledger.expect(
+                    !is_late || self.weather == Weather::Outages || self.is_old(index),
+                    "a write landed after it had completed",
+                );
                 written.inspect(|()| source.land(end));
                 self.answer_access(index, window, written.map(|()| Vec::new()));
             }
@@ -181,6 +208,12 @@ impl World {
             Packet::Confirmed => self.complete(index, Completion::Confirmed),
             Packet::Disconnect => self.break_port(index),
         }
+    }
+
+    /// Whether a connection is of version 1.
+    fn is_old(&self, port: usize) -> bool {
+        let handshake = self.ports[port].handshake;
+        handshake.is_some_and(|it| !it.terms.is_proven())
     }
 
     fn receive_frame(&mut self, index: usize, mut bytes: Vec<u8>, confirm: bool) {

@@ -5,7 +5,7 @@
 use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 
-use ferry_proto::proto::msg::channel::{Channel, Wakes};
+use ferry_proto::proto::msg::channel::{Channel, Request, Wakes};
 use ferry_proto::proto::msg::session::Handle;
 use ferry_proto::proto::msg::{Error, Host, Memory, Operation};
 
@@ -59,6 +59,10 @@ impl Buffer {
         self.0.bytes.borrow().clone()
     }
 
+    pub fn is_released(&self) -> bool {
+        self.0.released.get()
+    }
+
     pub fn map(&self, offset: u32, len: u32) -> Mapping {
         assert!(
             !self.0.released.get(),
@@ -87,6 +91,8 @@ impl Buffer {
 }
 
 impl Memory for Buffer {
+    const STRIP_MIN: u32 = 512;
+
     fn size(&self) -> u32 {
         self.0.bytes.borrow().len() as u32
     }
@@ -144,7 +150,7 @@ impl Operation for Op {
 }
 
 /// The wake-ups that channels have asked for, by client.
-pub type WakeList = Rc<RefCell<Vec<(usize, Wakes)>>>;
+pub type WakeList = Rc<RefCell<Vec<(usize, Wakes, Option<Request>)>>>;
 
 #[derive(Clone)]
 pub struct SharedChannel {
@@ -169,9 +175,9 @@ impl Handle for SharedChannel {
     fn with<R>(&self, f: impl FnOnce(&mut Channel<Simulated>) -> R) -> R {
         let mut channel = self.channel.borrow_mut();
         let result = f(&mut channel);
-        let wakes = channel.wakes();
-        if wakes != Wakes::default() {
-            self.wakes.borrow_mut().push((self.client, wakes));
+        let (wakes, request) = (channel.wakes(), channel.request());
+        if wakes != Wakes::default() || request.is_some() {
+            self.wakes.borrow_mut().push((self.client, wakes, request));
         }
         result
     }

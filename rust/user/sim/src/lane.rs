@@ -6,14 +6,20 @@ use std::mem::replace;
 
 use ferry_proto::proto::msg::dma::{Access, Command, Done, Extent};
 use ferry_proto::proto::msg::hello::Terms;
-use ferry_proto::proto::msg::session::{Handshake, Session, Standing, Stop, Window};
+use ferry_proto::proto::msg::plan::Pair;
+use ferry_proto::proto::msg::session::{
+    Dial, Handshake, LaneId, Outgoing, Session, Standing, Stop, Window,
+};
+use ferry_proto::proto::msg::Error;
 
 use crate::fabric::{key_of, Completion, Mapped, Packet, Port, PortState};
 use crate::host::{Buffer, SharedChannel};
+use crate::node::{adapter_of, endpoint};
 use crate::schedule::Weather;
 use crate::world::{Task, World};
 
 const HANDSHAKE_MS: u64 = 2000;
+const SECOND_BULK_SLOT: u8 = 8;
 
 impl World {
     pub fn wake_lane(&mut self, port: usize) {
@@ -22,13 +28,18 @@ impl World {
         }
     }
 
-    pub fn dial(&mut self, peer: usize) {
+    pub fn dial(&mut self, peer: usize, dial: Dial) {
         let (from, to) = (self.peers[peer].node, self.peers[peer].remote);
+        let adapters = match dial {
+            Dial::Between(pair, _) => [pair.own, pair.peer].map(|it| adapter_of(&it)),
+            Dial::Anywhere => [from, to].map(|it| self.rng.usize(..self.nodes[it].adapters)),
+        };
         let port = self.ports.len();
-        self.ports
-            .push(Port::new(from, Some(peer), self.nodes[from].hello.credits));
-        self.ports
-            .push(Port::new(to, None, self.nodes[to].hello.credits));
+        for (node, adapter) in [from, to].into_iter().zip(adapters) {
+            let credits = self.nodes[node].hello.credits;
+            self.ports.push(Port::new(node, adapter, credits));
+        }
+        (self.ports[port].peer, self.ports[port].dial) = (Some(peer), Some((peer, dial)));
         self.post(port, Packet::Hello(self.nodes[from].hello.encode()));
         for end in [port, port + 1] {
             self.at(self.now + HANDSHAKE_MS, Task::HandshakeDeadline(end));
@@ -37,7 +48,7 @@ impl World {
 
     fn greet(&mut self, port: usize, said: &[u8]) {
         let node = self.ports[port].node;
-        let terms = Terms::settle(said).expect("nodes of one version");
+        let terms = Terms::settle(self.nodes[node].hello.versions, said).expect("a common version");
         let dialled = port % 2 == 0;
         let peer = self.peer_for(node, terms.peer.identity);
         let mut own = self.nodes[node].hello;
@@ -45,10 +56,18 @@ impl World {
             own.epoch = self.session(peer).next_epoch();
             self.post(port, Packet::Hello(own.encode()));
         }
+        let end = |port: usize| endpoint(self.ports[port].node, self.ports[port].adapter);
+        let pair = Pair {
+            own: end(port),
+            peer: end(port ^ 1),
+        };
         self.ports[port].handshake = Some(Handshake {
             own,
             terms,
             dialled,
+            name: u64::from(terms.is_proven()) * (port as u64 | 1),
+            pair,
+            acknowledges: port % 8 > 1,
         });
         if let Some(former) = self.ports[port].peer.replace(peer) {
             self.soon(Task::Chores(former));
@@ -59,8 +78,8 @@ impl World {
         self.session(self.ports[port].peer.expect("a port that has been greeted"))
     }
 
-    /// Takes a connection through its handshake. Returns whether it is a lane that may run.
-    fn establish(&mut self, port: usize) -> bool {
+    /// Takes a connection through its handshake. Returns its lane, if that may run.
+    fn establish(&mut self, port: usize) -> Option<LaneId> {
         if let Some(&Completion::Hello(said)) = self.ports[port].completions.front() {
             self.ports[port].completions.pop_front();
             self.greet(port, &said);
@@ -78,91 +97,130 @@ impl World {
             (Some(lane), ..) => Some(lane),
             (None, Some(handshake), Some(peer)) if handshake.dialled || spoken_to => {
                 self.retire_other_incarnations(peer);
-                self.ports[port].lane = Some(self.session(peer).offer_lane(&handshake));
-                self.wake_lanes(peer);
-                self.ports[port].lane
+                let now = self.now;
+                let Ok(lane) = self.session(peer).offer_lane(&handshake, now) else {
+                    self.destroy(port);
+                    return None;
+                };
+                self.ports[port].lane = Some(lane);
+                self.end_dial(port, None);
+                self.soon(Task::Chores(peer));
+                self.wake_busy_lanes(peer);
+                Some(lane)
             }
             _ => None,
         };
         match lane.map(|lane| self.session_of(port).standing(lane)) {
-            Some(Standing::Run) => return true,
-            Some(Standing::Start { replayed }) => {
-                self.tally.count(if replayed > 0 {
-                    "lanes that replayed"
-                } else {
-                    "lanes"
-                });
-                return true;
+            Some(Standing::Run) => return lane,
+            Some(Standing::Start) => {
+                self.tally.count("lanes");
+                return lane;
             }
             Some(Standing::Stop(why)) => {
-                let expected = matches!(why, Stop::Replaced | Stop::Idle);
+                let expected = matches!(why, Stop::Replaced | Stop::Parted | Stop::Dropped);
                 assert!(
                     expected || self.weather != Weather::Calm,
                     "healthy lane stopped: {why:?}"
                 );
-                self.tally.count(if why == Stop::Silent {
-                    "silent lanes"
-                } else {
-                    "stopped lanes"
+                self.tally.count(match why {
+                    Stop::Silent => "silent lanes",
+                    Stop::Mute => "mute lanes",
+                    _ => "stopped lanes",
                 });
                 self.destroy(port);
             }
             Some(Standing::Wait) | None if state == PortState::Broken => self.destroy(port),
             Some(Standing::Wait) | None => {}
         }
-        false
+        None
     }
 
-    pub fn run_lane(&mut self, port: usize) {
-        self.ports[port].woken = false;
-        if self.ports[port].state == PortState::Destroyed || !self.establish(port) {
-            return;
+    fn end_dial(&mut self, port: usize, error: Option<Error>) {
+        if let Some((peer, dial)) = self.ports[port].dial.take() {
+            if let Some(session) = &mut self.peers[peer].session {
+                session.dial_ended(dial, self.now, error, false);
+            }
+            self.soon(Task::Chores(peer));
         }
+    }
+
+    /// Takes some completions. Returns whether the lane still works.
+    fn poll(&mut self, port: usize, lane: LaneId) -> bool {
         for _ in 0..self.rng.u8(1..=16) {
             match self.ports[port].completions.pop_front() {
                 Some(Completion::Frame(bytes)) => {
-                    if let Err(violation) = self.session_of(port).receive(&bytes) {
+                    if let Err(violation) = self.session_of(port).receive(lane, &bytes) {
                         self.ledger.expect(false, violation.0);
                         self.tally.count("violations");
-                        return self.destroy(port);
+                        return false;
                     }
                     self.ports[port].receives_posted += 1;
                 }
-                Some(Completion::Confirmed) => self.session_of(port).confirmed(),
+                Some(Completion::Confirmed) => {
+                    self.ports[port].unconfirmed -= 1;
+                    let all = self.ports[port].unconfirmed == 0;
+                    self.session_of(port).sent(lane, all);
+                }
                 Some(Completion::Done(window, done)) => {
                     self.ports[port].windows.remove(&key_of(window));
-                    self.session_of(port).command_done(window, done);
+                    self.session_of(port).command_done(lane, window, done);
                 }
-                Some(Completion::Hello(_) | Completion::Broken) => return self.destroy(port),
-                None => break,
+                Some(Completion::Hello(_) | Completion::Broken) => return false,
+                None => {
+                    self.session_of(port).drained(lane);
+                    break;
+                }
             }
         }
-        while let Some((window, command)) = self.session_of(port).command() {
+        true
+    }
+
+    pub fn run_lane(&mut self, port: usize) {
+        if self.now < self.ports[port].neglected_until {
+            return self.at(self.ports[port].neglected_until, Task::Lane(port));
+        }
+        self.ports[port].woken = false;
+        if self.ports[port].state == PortState::Destroyed {
+            return;
+        }
+        let Some(lane) = self.establish(port) else {
+            return;
+        };
+        if !self.poll(port, lane) {
+            return self.destroy(port);
+        }
+        while let Some((window, command)) = self.session_of(port).command(lane) {
+            if matches!(command, Command::Move { offset: 1.., .. }) && lane.index() > 0 {
+                self.tally.count("later pieces on later lanes");
+            }
+            if window.index == SECOND_BULK_SLOT && matches!(command, Command::Lend { .. }) {
+                let terms = self.ports[port].handshake.map(|it| it.terms);
+                let has_slot = terms.is_some_and(|it| it.version >= 2);
+                self.ledger.expect(has_slot, "version 1 has no such slot");
+                self.tally.count("loans ahead");
+            }
             if let Some(done) = self.execute(port, window, command) {
-                self.session_of(port).command_done(window, done);
+                self.session_of(port).command_done(lane, window, done);
             }
         }
         let mut buffer = [0; 4096];
-        while let Some(frame) = self.session_of(port).transmit(&mut buffer) {
-            let bytes = buffer[..frame.len].to_vec();
+        while let Some(Outgoing { len, confirm }) =
+            self.session_of(port).transmit(lane, &mut buffer)
+        {
+            let bytes = buffer[..len].to_vec();
             if self.is_tracing() {
                 self.trace_frame(port, &bytes);
             }
-            self.post_if_working(
-                port,
-                Packet::Frame {
-                    bytes,
-                    confirm: frame.confirm,
-                },
-            );
+            self.ports[port].unconfirmed += u32::from(confirm);
+            self.post_if_working(port, Packet::Frame { bytes, confirm });
         }
-        if !self.ports[port].completions.is_empty() || self.session_of(port).has_lane_work() {
+        if !self.ports[port].completions.is_empty() {
             self.wake_lane(port);
         }
-        if self.session_of(port).has_chores() {
-            self.soon(Task::Chores(
-                self.ports[port].peer.expect("a lane has a session"),
-            ));
+        let peer = self.ports[port].peer.expect("a lane has a session");
+        self.wake_busy_lanes(peer);
+        if self.session(peer).has_chores() {
+            self.soon(Task::Chores(peer));
         }
     }
 
@@ -242,6 +300,7 @@ impl World {
                 let packet = if access == Access::READ {
                     Packet::Read(window, remote)
                 } else {
+                    self.maybe_strand_write(port);
                     let end = (offset + remote.len) as usize;
                     Packet::Write(window, remote, mapping.bytes().to_vec(), (memory, end))
                 };
@@ -270,13 +329,12 @@ impl World {
         let (peer, lane, now) = (port.peer, port.lane, self.now);
         self.trace(format_args!("port {index} destroyed"));
         self.post(index, Packet::Disconnect);
+        self.end_dial(index, Some(Error::Reset));
         let Some(peer) = peer else { return };
-        match (self.peers[peer].session.as_mut(), lane) {
-            (Some(session), Some(lane)) => session.lane_down(lane, now),
-            (Some(session), None) if index % 2 == 0 => session.dial_failed(now, None),
-            _ => {}
+        if let (Some(session), Some(lane)) = (&mut self.peers[peer].session, lane) {
+            session.lane_down(lane, now);
+            self.wake_busy_lanes(peer);
         }
-        self.wake_lanes(peer);
         self.soon(Task::Chores(peer));
     }
 }

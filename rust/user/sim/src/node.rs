@@ -3,23 +3,48 @@
 //! Nodes and their sessions.
 
 use fastrand::Rng;
-use ferry_proto::proto::msg::hello::{Hello, Identity};
-use ferry_proto::proto::msg::session::{Handle as _, Session};
-use ferry_proto::proto::msg::{Error, Time};
+use ferry_proto::proto::gid::Gid;
+use ferry_proto::proto::msg::channel::Request;
+use ferry_proto::proto::msg::hello::{Hello, Identity, Versions};
+use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium};
+use ferry_proto::proto::msg::session::{Presence, Session, Timing};
+use ferry_proto::proto::msg::{Error, Time, NEVER};
 
 use crate::fabric::PortState;
 use crate::host::SharedChannel;
+use crate::schedule::Weather;
 use crate::world::{Task, World};
 
 /// How long a session waits for a new lane.
 pub const PATIENCE_MS: Time = 20_000;
 
+/// The slowest packets and wake-ups here take 150 ms, which no lane is to be blamed for.
+const TIMING: Timing = Timing {
+    lane_ms: 1000,
+    silence_ms: 4000,
+    peer_ms: PATIENCE_MS,
+};
+const ADAPTERS_MAX: usize = 3;
+
+pub fn endpoint(node: usize, adapter: usize) -> Endpoint {
+    Endpoint {
+        medium: Medium::INFINIBAND,
+        address: Gid((((node as u128) << 8) | adapter as u128).to_be_bytes()),
+    }
+}
+
+pub fn adapter_of(endpoint: &Endpoint) -> usize {
+    // A forged address may be anything.
+    usize::from(endpoint.address.0[15]) % ADAPTERS_MAX
+}
+
 pub struct Node {
     pub hello: Hello,
+    pub adapters: usize,
     /// Its CPU does nothing until then.
     pub paused_until: Time,
-    /// Its packets are lost until then.
-    pub isolated_until: Time,
+    /// The packets of each adapter are lost until then.
+    pub isolated_until: [Time; ADAPTERS_MAX],
 }
 
 impl Node {
@@ -29,14 +54,19 @@ impl Node {
                 node: id,
                 incarnation: rng.u64(..),
             },
+            versions: Versions {
+                min: 1,
+                max: [1, 2, 2, 2, 2, 2, 2, 2][rng.usize(..8)],
+            },
             frame_size: [512, 4096][rng.usize(..2)],
             credits: [4, 5, 16][rng.usize(..3)],
             ..Hello::default()
         };
         Self {
             hello,
+            adapters: [1, 2, 2, ADAPTERS_MAX][rng.usize(..4)],
             paused_until: 0,
-            isolated_until: 0,
+            isolated_until: [0; ADAPTERS_MAX],
         }
     }
 }
@@ -48,6 +78,8 @@ pub struct Peer {
     incarnation: Option<u64>,
     /// Another incarnation has been heard since.
     retired: bool,
+    /// When its chores are next done, if nothing else calls for that.
+    pub due: Time,
     pub session: Option<Session<SharedChannel>>,
 }
 
@@ -69,15 +101,20 @@ impl World {
     }
 
     fn add_peer(&mut self, node: usize, remote: usize) -> usize {
-        let session = Session::new(self.now, PATIENCE_MS, self.rng.u64(..)).ok();
+        let mut session = Session::new(self.now, self.rng.u64(..)).expect("memory");
+        let mut own = Announcement::default();
+        own.listens_on = 1;
+        (0..self.nodes[node].adapters).for_each(|it| own.add(endpoint(node, it), true));
+        session.announce(own);
         self.peers.push(Peer {
             node,
             remote,
             incarnation: None,
             retired: false,
-            session,
+            due: NEVER,
+            session: Some(session),
         });
-        self.soon(Task::Tick(self.peers.len() - 1));
+        self.soon(Task::Chores(self.peers.len() - 1));
         self.peers.len() - 1
     }
 
@@ -126,7 +163,7 @@ impl World {
                 self.join(current, &channel);
             }
             self.session(old).end(Error::Reset);
-            self.wake_lanes(old);
+            self.wake_busy_lanes(old);
             self.soon(Task::Chores(old));
         }
     }
@@ -137,28 +174,23 @@ impl World {
         own.map(|(index, _)| index).collect()
     }
 
-    pub fn wake_lanes(&mut self, peer: usize) {
+    /// Wakes the lanes that a session has work for, and no others.
+    pub fn wake_busy_lanes(&mut self, peer: usize) {
         for port in self.ports_of(peer) {
-            self.wake_lane(port);
+            let lane = self.ports[port].lane;
+            if lane.is_some_and(|it| self.session(peer).wanted(it.index()).0 != 0) {
+                self.wake_lane(port);
+            }
         }
     }
 
-    pub fn visit(&mut self, client: usize) {
-        let (peer, id) = (
-            self.clients[client].peer,
-            self.clients[client].channel.with(|it| it.id()),
-        );
+    pub fn grant(&mut self, peer: usize, request: Request) {
         if let Some(session) = &mut self.peers[peer].session {
-            session.visit(id);
-            self.do_chores(peer);
-        }
-    }
-
-    pub fn tick(&mut self, peer: usize) {
-        if let Some(session) = &mut self.peers[peer].session {
-            let next = session.tick(self.now);
-            self.at(next, Task::Tick(peer));
-            self.do_chores(peer);
+            session.grant(request);
+            if session.has_chores() {
+                self.soon(Task::Chores(peer));
+            }
+            self.wake_busy_lanes(peer);
         }
     }
 
@@ -174,22 +206,60 @@ impl World {
                 .session(peer)
                 .answer(&offer, channel.as_ref().map_err(|error| *error)));
         }
-        if self.session(peer).has_lane_work() {
-            self.wake_lanes(peer);
-        }
-        let ports = self.ports_of(peer);
-        let dialling = ports
-            .iter()
-            .any(|&port| port % 2 == 0 && self.ports[port].lane.is_none());
-        match self.session(peer).dial_at() {
-            Some(_) if dialling => {}
-            Some(time) if time <= self.now => self.dial(peer),
-            Some(time) => self.at(time, Task::Chores(peer)),
-            None if ports.is_empty() && self.session(peer).is_spent() => {
-                self.peers[peer].session = None;
+        let now = self.now;
+        let mut next = self.session(peer).tick(now, &TIMING);
+        self.take_news(peer);
+        next = loop {
+            match self.session(peer).next_dial(now) {
+                Ok(dial) => self.dial(peer, dial),
+                Err(time) => break next.min(time),
             }
-            None => {}
+        };
+        self.wake_busy_lanes(peer);
+        if self.session(peer).has_chores() {
+            self.soon(Task::Chores(peer));
+        } else if self.session(peer).is_spent() && self.ports_of(peer).is_empty() {
+            self.peers[peer].session = None;
+        } else if next < self.peers[peer].due {
+            self.peers[peer].due = next;
+            self.at(next, Task::Tick(peer));
         }
+    }
+
+    fn take_news(&mut self, peer: usize) {
+        if self.session(peer).take_replayed() > 0 {
+            self.tally.count("replays");
+        }
+        let status = self.session(peer).status();
+        if status.lanes_up > 1 {
+            self.tally.count("ticks with several lanes");
+        }
+        if self.session(peer).take_news() && status.presence == Presence::Dead {
+            self.tally.count("deaths");
+            let is_in_use = status.channels > 0 && status.lanes_up > 0;
+            assert!(
+                !is_in_use || self.weather != Weather::Calm,
+                "a healthy peer died"
+            );
+        }
+    }
+
+    /// Drains one of a session's pairs of ports, or with `false` lets all connect again.
+    pub fn drain_lanes(&mut self, peer: usize, drain: bool) {
+        let (now, first) = (self.now, self.rng.u32(..3) * u32::from(drain));
+        let Some(session) = &mut self.peers[peer].session else {
+            return;
+        };
+        let mut number = first;
+        while let Some(lane) = session.lane_status(number) {
+            number = if drain {
+                u32::MAX
+            } else {
+                lane.prospect.number + 1
+            };
+            session.set_disabled(&lane.prospect.pair, drain, now);
+        }
+        self.do_chores(peer);
     }
 
     /// Takes a node's memory away, as a crash or a reload does.

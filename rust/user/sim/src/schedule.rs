@@ -9,7 +9,7 @@ use crate::client::{Client, Life};
 use crate::fabric::PortState;
 use crate::ledger::INDEX_LEN;
 use crate::node::PATIENCE_MS;
-use crate::world::{Tally, World};
+use crate::world::{Tally, Task, World};
 
 /// Longer than any chain of the protocol's timeouts.
 const SETTLE_MS: Time = 120_000;
@@ -144,23 +144,33 @@ impl World {
         let working: Vec<_> = ports
             .filter(|&it| self.ports[it].state == PortState::Working)
             .collect();
-        let kind = self.rng.u8(..if self.weather == Weather::Outages {
-            8
+        let kinds = if self.weather == Weather::Outages {
+            10
         } else {
-            4
-        });
+            6
+        };
+        let (kind, now) = (self.rng.u8(..kinds), self.now);
         self.trace(format_args!("fault {kind} at node {node} for {length}"));
-        match (kind, self.rng.choice(working)) {
-            (0..3, Some(port)) => self.cut(port),
-            (3, Some(port)) => {
-                if let Some(peer) = self.ports[port].peer {
-                    self.session(peer).stop_lane(Stop::Asked);
-                    self.wake_lanes(peer);
-                }
+        let port = self.rng.choice(working);
+        let lane = port.and_then(|it| self.ports[it].peer.zip(self.ports[it].lane));
+        match (kind, port, lane) {
+            (0..3, Some(port), _) => self.cut(port),
+            (3, _, Some((peer, lane))) => {
+                self.session(peer).stop_lane(lane, Stop::Asked);
+                self.wake_busy_lanes(peer);
             }
-            (4, _) => self.nodes[node].paused_until = self.now + length,
-            (5, _) => self.nodes[node].isolated_until = self.now + length,
-            (6.., _) => self.restart(node),
+            (4, _, Some((peer, _))) => {
+                self.drain_lanes(peer, true);
+                self.at(now + length.min(500), Task::Enable(peer));
+            }
+            // The first adapter of each node stays, but version 1 may not find it in time.
+            (5, ..) if self.nodes.iter().all(|it| it.hello.versions.max > 1) => {
+                let adapter = self.rng.usize(1..self.nodes[node].isolated_until.len());
+                self.nodes[node].isolated_until[adapter] = now + length.min(8000);
+            }
+            (6, ..) => self.nodes[node].paused_until = now + length,
+            (7, ..) => self.nodes[node].isolated_until.fill(now + length),
+            (8.., ..) => self.restart(node),
             _ => {}
         }
         [0, 0, 200, 7000][self.rng.usize(..4)]

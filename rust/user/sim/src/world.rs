@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use ferry_proto::proto::msg::channel::Request;
 use ferry_proto::proto::msg::session::Handle as _;
 use ferry_proto::proto::msg::Time;
 
@@ -37,8 +38,10 @@ pub enum Task {
     Lane(usize),
     Tick(usize),
     Chores(usize),
-    /// A client's session looks at its channel.
-    Visit(usize),
+    /// The admin undoes a drain.
+    Enable(usize),
+    /// A session hears what one of its channels needs.
+    Grant(usize, Request),
     Callback(usize),
     Expire(usize),
     Resume(usize),
@@ -145,12 +148,12 @@ impl World {
     }
 
     fn serve_wakes(&mut self) {
-        for (client, wakes) in self.wakes.take() {
+        for (client, wakes, request) in self.wakes.take() {
             if wakes.client {
                 self.soon(Task::Callback(client));
             }
-            if wakes.session {
-                self.soon(Task::Visit(client));
+            if let Some(request) = request {
+                self.soon(Task::Grant(self.clients[client].peer, request));
             }
             if wakes.revokers {
                 self.finish_revoking(client);
@@ -167,10 +170,10 @@ impl World {
         match task {
             Task::Arrive(_) | Task::Hangup(_) => None,
             Task::HandshakeDeadline(port) | Task::Lane(port) => Some(self.ports[port].node),
-            Task::Tick(peer) | Task::Chores(peer) => Some(self.peers[peer].node),
-            Task::Visit(it) | Task::Callback(it) | Task::Expire(it) | Task::Resume(it) => {
-                Some(self.clients[it].node)
+            Task::Tick(peer) | Task::Chores(peer) | Task::Enable(peer) | Task::Grant(peer, _) => {
+                Some(self.peers[peer].node)
             }
+            Task::Callback(it) | Task::Expire(it) | Task::Resume(it) => Some(self.clients[it].node),
         }
     }
 
@@ -188,9 +191,14 @@ impl World {
             Task::HandshakeDeadline(port) if self.ports[port].lane.is_none() => self.destroy(port),
             Task::HandshakeDeadline(_) => {}
             Task::Lane(port) => self.run_lane(port),
-            Task::Tick(peer) => self.tick(peer),
+            Task::Tick(peer) if self.peers[peer].due > now => {}
+            Task::Tick(peer) => {
+                self.peers[peer].due = Time::MAX;
+                self.do_chores(peer);
+            }
+            Task::Enable(peer) => self.drain_lanes(peer, false),
             Task::Chores(peer) => self.do_chores(peer),
-            Task::Visit(client) => self.visit(client),
+            Task::Grant(peer, request) => self.grant(peer, request),
             Task::Callback(client) => self.call_back(client),
             Task::Expire(client) if self.clients[client].timer <= now => {
                 self.clients[client].timer = Time::MAX;

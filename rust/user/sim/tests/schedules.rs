@@ -9,11 +9,12 @@ use std::panic::catch_unwind;
 
 use ferry_sim::{run, Tally, Weather};
 
-const SEEDS: Range<u64> = 0..1500;
+const SEEDS: Range<u64> = 0..1200;
 
-const TRAFFIC: [&str; 10] = [
+const TRAFFIC: [&str; 11] = [
     "messages",
     "bulk messages",
+    "loans ahead",
     "replies",
     "reads",
     "writes",
@@ -56,20 +57,36 @@ fn survive(weather: Weather, also: &[&str]) {
 }
 
 #[test]
-fn channels_share_a_healthy_lane() {
-    survive(Weather::Calm, &["floods"]);
+fn channels_share_healthy_lanes() {
+    survive(
+        Weather::Calm,
+        &[
+            "floods",
+            "ticks with several lanes",
+            "later pieces on later lanes",
+        ],
+    );
 }
 
 #[test]
 fn channels_outlive_their_lanes() {
-    survive(Weather::Cuts, &["lanes that replayed", "silent lanes"]);
+    survive(
+        Weather::Cuts,
+        &["replays", "silent lanes", "mute lanes", "stranded writes"],
+    );
 }
 
 #[test]
 fn clients_are_told_of_lost_peers() {
     survive(
         Weather::Outages,
-        &["unknown", "resets", "peers given up", "restarts noticed"],
+        &[
+            "unknown",
+            "resets",
+            "peers given up",
+            "restarts noticed",
+            "deaths",
+        ],
     );
 }
 

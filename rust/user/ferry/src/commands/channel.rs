@@ -8,20 +8,7 @@ use ferry_netlink::{peer::Channel, Client};
 
 use crate::output::{field, Output};
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(subcommand)]
-    _action: Option<Action>,
-}
-
-#[derive(clap::Subcommand)]
-enum Action {
-    /// List the channels in this network namespace (the default)
-    #[command(alias = "show")]
-    List,
-}
-
-pub fn run(_: Arguments, output: Output) -> anyhow::Result<()> {
+pub fn list(output: Output) -> anyhow::Result<()> {
     let channels = Client::open()?.channels()?;
     output.print(&channels, channels.iter().map(Line))
 }

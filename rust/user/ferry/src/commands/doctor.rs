@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::path::PathView;
 use crate::{
-    output::{pkey_list, Output},
+    output::{pkey_list, port_name, Output},
     query::{resolve, QueryArguments},
 };
 
@@ -105,6 +105,7 @@ impl Report {
         self.check_ports(&ports);
         self.check_ibacm(has_responder(client)?);
         self.check_resolver(client.has_resolver()?);
+        self.check_lanes(client)?;
         match attempt {
             Some((Ok(Resolution::Path(path)), _)) => {
                 let level = if path.stale {
@@ -180,6 +181,24 @@ impl Report {
         }
     }
 
+    fn check_lanes(&mut self, client: &mut Client) -> Result<(), Error> {
+        if if_permitted(client.admission())?.is_some_and(|it| it.key_required && it.keys == 0) {
+            let cause = "a key is required and none is loaded, so no peer is admitted";
+            self.add(Level::Warning, "lane", cause);
+        }
+        for lane in if_permitted(client.lanes())?.unwrap_or_default() {
+            if !lane.is(uapi::FERRY_LANE_STATE_DOWN) {
+                continue;
+            }
+            let from = port_name(&lane.device, lane.port).unwrap_or("a port that is gone".into());
+            let to = lane.remote.map_or("its peer".into(), |it| it.to_string());
+            let cause = lane.error.map_or(String::new(), |it| format!(" ({it})"));
+            let down = format!("lane {}, from {from} to {to}, is down{cause}", lane.id);
+            self.add(Level::Warning, "lane", down);
+        }
+        Ok(())
+    }
+
     fn check_resolver(&mut self, attached: bool) {
         if !attached {
             return self.add(
@@ -204,6 +223,14 @@ impl Report {
             }
             Err(error) => self.add(Level::Warning, "resolver", error),
         }
+    }
+}
+
+/// Any user may run the doctor, and is not told what only an admin may see.
+fn if_permitted<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
+    match answer {
+        Err(error) if error.errno() == Errno::EPERM => Ok(None),
+        other => other.map(Some),
     }
 }
 

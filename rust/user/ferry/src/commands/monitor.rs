@@ -5,10 +5,10 @@
 use std::{fmt, time::SystemTime};
 
 use anyhow::bail;
-use ferry_netlink::{event::Event, Client, Errno, Gid};
+use ferry_netlink::{event::Event, Client, Errno};
 use serde::Serialize;
 
-use crate::output::{field, Output};
+use crate::output::{field, port_name, Output};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,10 +25,8 @@ pub struct Arguments {
 struct EventView {
     time: f64,
     event: &'static str,
-    device: Option<String>,
-    port: Option<u32>,
-    gid: Option<Gid>,
-    trap: Option<u32>,
+    #[serde(flatten)]
+    details: Event,
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
@@ -62,24 +60,11 @@ fn next_event(client: &mut Client) -> anyhow::Result<EventView> {
         if message.is_module_change() {
             bail!("the rdma_ferry module was unloaded");
         }
-        if let Some(event) = Event::decode(&message)? {
-            let (
-                name,
-                Event {
-                    device,
-                    port,
-                    gid,
-                    trap,
-                    ..
-                },
-            ) = (event.name(), event);
+        if let Some(details) = Event::decode(&message)? {
             return Ok(EventView {
                 time: 0.0,
-                event: name,
-                device,
-                port,
-                gid,
-                trap,
+                event: details.name(),
+                details,
             });
         }
     }
@@ -87,10 +72,18 @@ fn next_event(client: &mut Client) -> anyhow::Result<EventView> {
 
 impl fmt::Display for EventView {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let event = &self.details;
         write!(out, "{}", self.event)?;
-        field(out, "dev", self.device.as_ref())?;
-        self.port.map_or(Ok(()), |port| write!(out, "/{port}"))?;
-        field(out, "trap", self.trap)?;
-        field(out, "gid", self.gid)
+        field(out, "node", event.node.as_ref())?;
+        field(out, "peer", event.node_id.as_ref())?;
+        field(out, "incarnation", event.incarnation.as_ref())?;
+        field(out, "dev", port_name(&event.device, event.port))?;
+        field(out, "trap", event.trap)?;
+        if self.event.starts_with("peer-") || self.event.starts_with("lane-") {
+            field(out, "at", event.gid.map(|gid| gid.address()))?;
+        } else {
+            field(out, "gid", event.gid)?;
+        }
+        field(out, "error", event.error.as_ref())
     }
 }

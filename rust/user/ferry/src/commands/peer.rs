@@ -6,22 +6,9 @@ use std::fmt;
 
 use ferry_netlink::{peer::Peer, Client};
 
-use crate::output::{field, Output};
+use crate::output::{field, nonzero, port_name, Output};
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(subcommand)]
-    _action: Option<Action>,
-}
-
-#[derive(clap::Subcommand)]
-enum Action {
-    /// List the sessions in this network namespace (the default)
-    #[command(alias = "show")]
-    List,
-}
-
-pub fn run(_: Arguments, output: Output) -> anyhow::Result<()> {
+pub fn list(output: Output) -> anyhow::Result<()> {
     let peers = Client::open()?.peers()?;
     output.print(&peers, peers.iter().map(Line))
 }
@@ -40,27 +27,17 @@ impl fmt::Display for Line<'_> {
         field(out, "node", peer.node.as_ref())?;
         field(out, "peer", peer.node_id.as_ref())?;
         field(out, "at", peer.place())?;
-        let port = peer.device.as_ref().zip(peer.port);
-        field(
-            out,
-            "dev",
-            port.map(|(device, port)| format!("{device}/{port}")),
-        )?;
-        field(
-            out,
-            "pkey",
-            (peer.pkey != 0).then(|| format!("{:#06x}", peer.pkey)),
-        )?;
-        field(
-            out,
-            "tclass",
-            Some(peer.traffic_class).filter(|&it| it != 0),
-        )?;
+        field(out, "dev", port_name(&peer.device, peer.port))?;
+        let pkey = nonzero(peer.pkey).map(|pkey| format!("{pkey:#06x}"));
+        field(out, "pkey", pkey)?;
+        field(out, "tclass", nonzero(peer.traffic_class))?;
         field(out, "version", peer.version)?;
+        field(out, "presence", Some(peer.presence))?;
+        field(out, "watches", nonzero(peer.watches))?;
         write!(
             out,
-            " channels {} lanes-started {}",
-            peer.channels, peer.lanes_started
+            " channels {} lanes-up {} lanes-started {}",
+            peer.channels, peer.lanes_up, peer.lanes_started
         )
     }
 }

@@ -17,27 +17,16 @@ use crate::{
     query::{parse_destination, Kind},
 };
 
+// How to reach a node's echo service. clap would show a doc comment as the command's.
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct Target {
     /// The node's GID, IP address or name
     #[arg(value_name = "DEST")]
-    destination: String,
+    pub destination: String,
 
     /// Read DEST as this, rather than by its looks
     #[arg(long = "as", value_name = "KIND")]
     kind: Option<Kind>,
-
-    /// How many messages to send
-    #[arg(short, long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
-    count: u32,
-
-    /// Seconds between them
-    #[arg(short, long, value_name = "SECONDS", default_value = "0.2", value_parser = seconds)]
-    interval: Duration,
-
-    /// Bytes in each, up to 4096
-    #[arg(short, long, value_name = "BYTES", default_value_t = 64, value_parser = number::<u32>)]
-    size: u32,
 
     /// Give up after this many milliseconds
     #[arg(long, value_name = "MS", default_value_t = 10_000, value_parser = number::<u32>)]
@@ -54,6 +43,37 @@ pub struct Arguments {
     /// The traffic class, or the ToS
     #[arg(long, value_name = "CLASS", value_parser = number::<u8>)]
     tclass: Option<u8>,
+}
+
+impl Target {
+    pub fn to_ping(&self, client: &mut Client, size: u32) -> anyhow::Result<Ping> {
+        Ok(Ping {
+            destination: parse_destination(&self.destination, self.kind, &client.ports()?)?,
+            port_number: self.port_number,
+            pkey: self.pkey,
+            traffic_class: self.tclass,
+            size,
+            timeout_ms: self.timeout,
+        })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    target: Target,
+
+    /// How many messages to send
+    #[arg(short, long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
+    count: u32,
+
+    /// Seconds between them
+    #[arg(short, long, value_name = "SECONDS", default_value = "0.2", value_parser = seconds)]
+    interval: Duration,
+
+    /// Bytes in each, up to 4096
+    #[arg(short, long, value_name = "BYTES", default_value_t = 64, value_parser = number::<u32>)]
+    size: u32,
 }
 
 fn seconds(text: &str) -> anyhow::Result<Duration> {
@@ -75,15 +95,8 @@ struct Summary<'a> {
 
 /// A channel loses nothing, so the first ping that fails ends the command.
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    let (mut client, name) = (Client::open()?, &arguments.destination);
-    let ping = Ping {
-        destination: parse_destination(name, arguments.kind, &client.ports()?)?,
-        port_number: arguments.port_number,
-        pkey: arguments.pkey,
-        traffic_class: arguments.tclass,
-        size: arguments.size,
-        timeout_ms: arguments.timeout,
-    };
+    let (mut client, name) = (Client::open()?, &arguments.target.destination);
+    let ping = arguments.target.to_ping(&mut client, arguments.size)?;
     let (mut times, mut last) = (Vec::new(), None);
     for sequence in 1..=arguments.count {
         if sequence > 1 {

@@ -29,7 +29,7 @@ pub struct Set {
     /// One of the names that `ferry get` prints
     name: String,
 
-    /// A number, on, off or default
+    /// A number, on, off or default; for poll_mode also adaptive, interrupt or busy
     value: String,
 }
 
@@ -78,9 +78,10 @@ pub fn set(Set { name, value }: Set, output: Output) -> anyhow::Result<()> {
     let mut client = Client::open()?;
     let settings = client.settings()?;
     let setting = Setting::find(&settings, &name)?;
-    let value = match switch(&value) {
+    let value = match (switch(&value), poll_mode(&value)) {
         _ if value == "default" => setting.initial,
-        Some(on) if setting.is_switch() => on.into(),
+        (Some(on), _) if setting.is_switch() => on.into(),
+        (_, Some(mode)) if json_key(&setting.name) == "poll_mode" => mode,
         _ => number(&value).map_err(|cause| match setting.is_switch() {
             true => anyhow!("{name} is on or off, not {value}"),
             false => anyhow!("cannot set {name} to {value}: {cause}"),
@@ -94,6 +95,11 @@ pub fn set(Set { name, value }: Set, output: Output) -> anyhow::Result<()> {
         &json!({ json_key(&setting.name): as_json(setting, value) }),
         None::<&str>,
     )
+}
+
+fn poll_mode(word: &str) -> Option<u64> {
+    let mut modes = (0..).zip(["adaptive", "interrupt", "busy"]);
+    modes.find_map(|(code, name)| name.eq_ignore_ascii_case(word).then_some(code))
 }
 
 fn details(setting: &Setting) -> Value {

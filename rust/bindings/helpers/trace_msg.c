@@ -1,13 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-#include <linux/utsname.h>
-
 #include "trace_msg.h"
-
-void ferry_helper_host_name(char *name, size_t size)
-{
-	strscpy_pad(name, init_utsname()->nodename, size);
-}
 
 void ferry_helper_trace_lane(u64 session, u64 peer, const char *event, int error)
 {

@@ -1,52 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Version 1 on the wire, byte for byte as the manual shows it. These bytes must never change.
-
-use std::collections::VecDeque;
+//! Version 1, whose channels and loans are also those of version 2.
 
 use ferry_proto::proto::msg::channel::{Action, Channel, Config, Event, Verdict};
 use ferry_proto::proto::msg::dma::{Access, Command, Done, Extent};
-use ferry_proto::proto::msg::hello::{Class, Hello, Identity, Terms};
-use ferry_proto::proto::msg::session::{Handle as _, Handshake, Session};
+use ferry_proto::proto::msg::hello::{Class, Hello, Identity, Terms, Versions};
+use ferry_proto::proto::msg::plan::Pair;
+use ferry_proto::proto::msg::session::{Handle as _, Handshake, LaneId, Session};
 use ferry_proto::proto::msg::{Error, Name, INLINE_MAX, NEVER};
-use ferry_sim::host::{Buffer, Op, SharedChannel, WakeList};
+use ferry_sim::host::{Buffer, Op, SharedChannel, Simulated, WakeList};
 
-/// The titles and bytes of the manual's conversation.
-struct Script(VecDeque<(&'static str, Vec<u8>)>);
+use super::Script;
+
+const FIRST: Versions = Versions { min: 1, max: 1 };
 
 impl Script {
-    fn new() -> Self {
-        let mut steps = VecDeque::<(&str, Vec<u8>)>::new();
-        for line in include_str!("../../../../Documentation/protocol-v1.txt").lines() {
-            let line = line.split('#').next().unwrap();
-            if line.starts_with(' ') {
-                let bytes = line
-                    .split_whitespace()
-                    .map(|it| u8::from_str_radix(it, 16).unwrap());
-                steps.back_mut().unwrap().1.extend(bytes);
-            } else if !line.is_empty() {
-                steps.push_back((line, Vec::new()));
-            }
-        }
-        Self(steps)
-    }
-
-    fn expect(&mut self, bytes: &[u8]) {
-        let (title, expected) = self.0.pop_front().expect("a further step");
-        assert_eq!(
-            format!("{bytes:02x?}"),
-            format!("{expected:02x?}"),
-            "{title}"
-        );
-    }
-
     /// Passes the next frame on.
     fn frame(&mut self, from: &mut End, to: &mut End) {
         from.work();
         let mut buffer = [0; 4096];
-        let len = from.session.transmit(&mut buffer).expect("a frame").len;
+        let len = from
+            .session
+            .transmit(from.lane, &mut buffer)
+            .expect("a frame")
+            .len;
         self.expect(&buffer[..len]);
-        to.session.receive(&buffer[..len]).unwrap();
+        to.session.receive(to.lane, &buffer[..len]).unwrap();
         to.work();
     }
 }
@@ -55,6 +34,8 @@ impl Script {
 /// requests.
 struct End {
     session: Session<SharedChannel>,
+    lane: LaneId,
+    wakes: WakeList,
     channel: Option<SharedChannel>,
 }
 
@@ -74,14 +55,21 @@ fn buffer(len: usize) -> Buffer {
 }
 
 impl End {
-    fn new(seed: u64, channel: Option<SharedChannel>, handshake: &Handshake) -> Self {
-        let mut session = Session::new(0, NEVER, seed).unwrap();
+    fn new(seed: u64, channel: Option<Channel<Simulated>>, handshake: &Handshake) -> Self {
+        let wakes = WakeList::default();
+        let channel = channel.map(|it| SharedChannel::new(0, it, &wakes));
+        let mut session = Session::new(0, seed).unwrap();
         channel
             .iter()
             .for_each(|channel| session.attach(channel).unwrap());
-        let lane = session.offer_lane(handshake);
+        let lane = session.offer_lane(handshake, 0).unwrap();
         session.standing(lane);
-        Self { session, channel }
+        Self {
+            session,
+            lane,
+            wakes,
+            channel,
+        }
     }
 
     fn channel(&self) -> &SharedChannel {
@@ -91,14 +79,16 @@ impl End {
     fn work(&mut self) {
         if let Some(offer) = self.session.next_offer() {
             let channel = Channel::offered(config(8 << 10), &offer).unwrap();
-            let channel = SharedChannel::new(0, channel, &WakeList::default());
+            let channel = SharedChannel::new(0, channel, &self.wakes);
             self.session
                 .answer(&offer, Ok(self.channel.insert(channel)));
         }
         loop {
             self.call_back();
-            self.session.visit(self.channel().with(|it| it.id()));
-            let Some((window, command)) = self.session.command() else {
+            for (_, _, request) in self.wakes.take() {
+                request.inspect(|&it| self.session.grant(it));
+            }
+            let Some((window, command)) = self.session.command(self.lane) else {
                 return;
             };
             let done = match command {
@@ -111,7 +101,7 @@ impl End {
                 Command::Reclaim => Done::Reclaimed,
                 Command::Move { remote, .. } => Done::Moved(remote.len),
             };
-            self.session.command_done(window, done);
+            self.session.command_done(self.lane, window, done);
         }
     }
 
@@ -143,6 +133,7 @@ impl End {
 fn hello(node: u64, incarnation: u64, epoch: u32) -> Hello {
     Hello {
         identity: Identity { node, incarnation },
+        versions: FIRST,
         class: Class {
             pkey: 0x8001,
             traffic_class: 32,
@@ -156,7 +147,7 @@ fn hello(node: u64, incarnation: u64, epoch: u32) -> Hello {
 
 #[test]
 fn the_conversation_is_the_manuals() {
-    let mut script = Script::new();
+    let mut script = Script::new(include_str!("../../../../../Documentation/protocol-v1.txt"));
     let hellos = [
         hello(0xa, 0xa8a7_a6a5_a4a3_a2a1, 0),
         hello(0xb, 0xb8b7_b6b5_b4b3_b2b1, 1),
@@ -166,11 +157,13 @@ fn the_conversation_is_the_manuals() {
         .for_each(|hello| script.expect(&hello.encode()));
     let handshake = |own: usize| Handshake {
         own: hellos[own],
-        terms: Terms::settle(&hellos[own ^ 1].encode()).unwrap(),
+        terms: Terms::settle(Versions::default(), &hellos[own ^ 1].encode()).unwrap(),
         dialled: own == 0,
+        name: 0,
+        pair: Pair::default(),
+        acknowledges: true,
     };
     let opening = Channel::open(config(64 << 10), NEVER).unwrap();
-    let opening = SharedChannel::new(0, opening, &WakeList::default());
     let a = &mut End::new(0, Some(opening), &handshake(0));
     let b = &mut End::new(1, None, &handshake(1));
     script.frame(a, b);
@@ -215,7 +208,7 @@ fn the_conversation_is_the_manuals() {
         (0, 0)
     );
 
-    script.expect(&Hello::refusal(Error::Version));
+    script.expect(&Hello::refusal(FIRST, Error::Version));
     assert_eq!(script.0, []);
 }
 
@@ -238,6 +231,10 @@ fn status_codes_are_the_manuals() {
         Device,
         Ended,
         Reset,
+        NotAdmitted,
+        WrongKey,
+        Impostor,
+        Disabled,
     ];
     for (code, error) in (1..).zip(errors) {
         assert_eq!((error.code(), Error::from_code(code)), (code, Some(error)));
@@ -249,12 +246,15 @@ fn status_codes_are_the_manuals() {
 }
 
 #[test]
-fn a_later_node_is_met_at_version_1() {
+fn a_later_node_is_met_at_the_latest_version() {
     let mut said = [hello(1, 2, 0).encode().as_slice(), &[0xff; 8]].concat();
     said[5] = 9;
     said[24..32].fill(0xff);
-    let terms = Terms::settle(&said).unwrap();
-    assert_eq!((terms.version, terms.features), (1, 0));
-    said[4] = 2;
-    assert_eq!(Terms::settle(&said), Err(Error::Version));
+    let terms = Terms::settle(Versions::default(), &said).unwrap();
+    assert_eq!((terms.version, terms.features), (2, 0));
+    said[4] = 3;
+    assert_eq!(
+        Terms::settle(Versions::default(), &said),
+        Err(Error::Version)
+    );
 }

@@ -1,0 +1,55 @@
+// SPDX-License-Identifier: GPL-2.0
+
+/* Counts the module's work items that have been queued on each CPU's own pools. */
+static DEFINE_PER_CPU(atomic_t, tickets);
+
+static bool is_elsewhere(u32 cpu)
+{
+	return cpu < nr_cpu_ids && cpu != raw_smp_processor_id() && cpu_online(cpu);
+}
+
+bool ferry_helper_cpu_is_elsewhere(u32 cpu)
+{
+	return is_elsewhere(cpu);
+}
+
+/*
+ * A CPU that is not online means the caller's, and an item that queues itself
+ * stays where it is. The ticket is only a hint.
+ */
+bool ferry_helper_queue_work_on(u32 cpu, struct workqueue_struct *queue,
+				struct work_struct *work, u32 *ticket)
+{
+	guard(preempt)();
+	if (!is_elsewhere(cpu) || current_work() == work)
+		cpu = smp_processor_id();
+	if (!work_pending(work))
+		WRITE_ONCE(*ticket, atomic_inc_return(per_cpu_ptr(&tickets, cpu)));
+	return queue_work_on(cpu, queue, work);
+}
+
+enum ferry_rival ferry_helper_cpu_rival(u32 ticket)
+{
+	if (need_resched() || !single_task_running())
+		return FERRY_RIVAL_TASK;
+	if (atomic_read(raw_cpu_ptr(&tickets)) != ticket)
+		return FERRY_RIVAL_WORK;
+	return FERRY_RIVAL_NONE;
+}
+
+u32 ferry_helper_cpu_near(int node, u32 place)
+{
+	u32 cpu, tries = num_online_cpus();
+
+	if (node < 0 || node >= nr_node_ids)
+		node = NUMA_NO_NODE;
+	do
+		cpu = cpumask_local_spread(place++, node);
+	while (cpu_is_isolated(cpu) && --tries);
+	return cpu;
+}
+
+u64 ferry_helper_local_clock(void)
+{
+	return local_clock();
+}

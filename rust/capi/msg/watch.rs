@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The functions of `<rdma/ferry_msg.h>` that watch peers.
+
+use super::{callbacks::peer_info, port_number, shared};
+use crate::{
+    bindings::{self, ferry_peer_event, ferry_peer_info},
+    capi::{args::read_sized, check_signatures, dest, handle},
+    msg::{Change, Client, Member, Observer, Target, Watch},
+    os::task::NoIo,
+};
+use kernel::{prelude::*, sync::Arc};
+
+/// # Invariants
+///
+/// The function can be called as the header describes, with `context`.
+struct Callback {
+    event: unsafe extern "C" fn(*mut c_void, ferry_peer_event, *const ferry_peer_info),
+    context: *mut c_void,
+}
+
+// SAFETY: The header tells clients that callbacks come from any thread.
+unsafe impl Send for Callback {}
+// SAFETY: A watch makes one call at a time.
+unsafe impl Sync for Callback {}
+
+impl Observer for Callback {
+    fn tell(&self, member: &Member) {
+        let event = match member.change {
+            Change::Joined => bindings::FERRY_PEER_JOINED,
+            Change::Left => bindings::FERRY_PEER_LEFT,
+            Change::Died => bindings::FERRY_PEER_DIED,
+            Change::Restarted => bindings::FERRY_PEER_RESTARTED,
+            Change::Returned => bindings::FERRY_PEER_RETURNED,
+        };
+        let info = peer_info(member.who.identity, &member.addr());
+        // SAFETY: By the invariant. The description outlives the call.
+        unsafe { (self.event)(self.context, event, &info) }
+    }
+}
+
+/// # Safety
+///
+/// As the header says.
+#[no_mangle]
+unsafe extern "C" fn ferry_peer_watch(
+    client: *mut bindings::ferry_client,
+    attr: *const bindings::ferry_peer_watch_attr,
+) -> *mut bindings::ferry_peer_watch {
+    handle(|| {
+        let _no_io = NoIo::enter();
+        // SAFETY: The caller passes a client's handle and valid attributes.
+        let (client, attr) = unsafe { (shared::<Client, _>(client), read_sized(attr)?) };
+        let event = attr.event.filter(|_| attr.reserved == 0).ok_or(EINVAL)?;
+        let port = port_number(attr.port)?;
+        // SAFETY: It is a member of valid attributes.
+        let dest = (!attr.dest.is_null()).then(|| unsafe { dest::read(attr.dest) });
+        let target = dest.transpose()?.map(|dest| Target {
+            dest,
+            port,
+            pkey: attr.pkey,
+            traffic_class: attr.traffic_class,
+        });
+        // INVARIANT: The callback stays until the watch has ended.
+        let context = attr.context;
+        let callback = KBox::new(Callback { event, context }, GFP_KERNEL)?;
+        Ok(Arc::as_ptr(&Watch::start(&client, target, callback)?))
+    })
+}
+
+/// # Safety
+///
+/// As the header says.
+#[no_mangle]
+unsafe extern "C" fn ferry_peer_unwatch(watch: *mut bindings::ferry_peer_watch) {
+    // SAFETY: The caller passes a watch's handle.
+    unsafe { shared::<Watch, _>(watch) }.stop();
+}
+
+check_signatures!(ferry_peer_watch, ferry_peer_unwatch);

@@ -1,0 +1,47 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The service that answers `ferry bench`.
+
+use crate::{
+    msg::{Acceptor, Channel, Handler, Incoming},
+    rdma::{ClientMemory, Scratch},
+};
+use kernel::{
+    prelude::*,
+    sync::{Arc, ArcBorrow},
+};
+
+/// A message that starts with this byte is sent back.
+pub(super) const ANSWER: u8 = 1;
+
+/// Drops messages. The bulk data of all its channels goes to the same memory, and never leaves it.
+#[derive(Clone)]
+pub(in crate::control) struct Sink(pub(in crate::control) Arc<Scratch>);
+
+impl Acceptor for Sink {
+    fn handler(&self) -> Result<KBox<dyn Handler>> {
+        Ok(KBox::new(self.clone(), GFP_KERNEL)?)
+    }
+}
+
+impl Handler for Sink {
+    fn get_buffer(
+        &mut self,
+        _: ArcBorrow<'_, Channel>,
+        message: &Incoming,
+        _: &[u8],
+    ) -> Option<Result<ClientMemory>> {
+        (message.bulk_len <= Scratch::LEN).then(|| self.0.memory(message.bulk_len))
+    }
+
+    fn receive(&mut self, channel: ArcBorrow<'_, Channel>, _: &Incoming, data: &[u8]) -> Result {
+        match data {
+            [ANSWER, ..] => channel.send(data),
+            _ => Ok(()),
+        }
+    }
+
+    fn disconnected(&mut self, channel: ArcBorrow<'_, Channel>, _: Error) {
+        channel.close();
+    }
+}

@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listing and draining lanes.
+
+use super::{peers::put_node, wire_code, Control};
+use crate::{
+    bindings as c,
+    msg::{wire_of, Node, Session},
+    os::{
+        genetlink::{Dump, Message, Request},
+        time::now_ms,
+    },
+    proto::msg::{plan::PAIRS_MAX, session::LaneStatus},
+};
+use kernel::prelude::*;
+
+/// A lane's ID is its session's, followed by two digits for its pair of ports.
+const ID_BASE: u64 = 100;
+static_assert!(PAIRS_MAX < ID_BASE as usize);
+
+fn id_of(session: &Session, lane: &LaneStatus) -> u64 {
+    session.serial * ID_BASE + u64::from(lane.prospect.number)
+}
+
+fn state_code(lane: &LaneStatus) -> u32 {
+    match lane.traffic {
+        _ if lane.prospect.disabled => c::FERRY_LANE_STATE_DISABLED,
+        Some(_) if lane.prospect.trusted_at > now_ms() => c::FERRY_LANE_STATE_PROBATION,
+        Some(_) => c::FERRY_LANE_STATE_UP,
+        None if lane.prospect.reached => c::FERRY_LANE_STATE_DOWN,
+        None => c::FERRY_LANE_STATE_UNREACHED,
+    }
+}
+
+fn put_lane(message: &mut Message, session: &Session, lane: &LaneStatus) -> Result {
+    let (prospect, pair) = (&lane.prospect, &lane.prospect.pair);
+    message.put(c::FERRY_A_LANE_ID, &id_of(session, lane))?;
+    message.put(c::FERRY_A_LANE_SESSION, &session.serial)?;
+    put_node(message, c::FERRY_A_LANE_NODE, &session.node)?;
+    message.put_some(
+        c::FERRY_A_LANE_NODE_ID,
+        session.peer().map(|it| it.identity.node),
+    )?;
+    message.put(c::FERRY_A_LANE_STATE, &state_code(lane))?;
+    message.put_some(
+        c::FERRY_A_LANE_WIRE,
+        wire_of(pair.own.medium).map(wire_code),
+    )?;
+    if let Some(port) = session.node.port(&pair.own) {
+        message.put_name(c::FERRY_A_LANE_DEVICE, port.name.as_bytes())?;
+        message.put(c::FERRY_A_LANE_PORT, &port.number)?;
+    }
+    message.put(c::FERRY_A_LANE_LOCAL, &pair.own.address)?;
+    message.put(c::FERRY_A_LANE_REMOTE, &pair.peer.address)?;
+    message.put(c::FERRY_A_LANE_CHANNELS, &lane.channels)?;
+    let traffic = lane.traffic.unwrap_or_default();
+    message.put(c::FERRY_A_LANE_FRAMES_SENT, &traffic.sent)?;
+    message.put(c::FERRY_A_LANE_FRAMES_RECEIVED, &traffic.received)?;
+    message.put(c::FERRY_A_LANE_BULK_BYTES, &traffic.bulk_bytes)?;
+    message.put(c::FERRY_A_LANE_FAILURES, &prospect.failures)?;
+    let left = lane
+        .traffic
+        .map(|_| prospect.trusted_at.saturating_sub(now_ms()));
+    message.put_set(c::FERRY_A_LANE_PROBATION_MS, left.unwrap_or(0) as u32)?;
+    let errno = prospect
+        .error
+        .map(|it| Error::from(it).to_errno().unsigned_abs());
+    message.put_some(c::FERRY_A_LANE_ERROR, errno)
+}
+
+impl Control {
+    pub(crate) fn list_lanes(&self, dump: &mut Dump<'_>) -> Result {
+        let sessions = self.of_nodes(&dump.request.net, Node::sessions)?;
+        loop {
+            let (serial, number) = (*dump.cursor / ID_BASE, (*dump.cursor % ID_BASE) as u32);
+            let rest = sessions.iter().filter(|it| it.serial >= serial);
+            let Some(session) = rest.min_by_key(|it| it.serial) else {
+                return Ok(());
+            };
+            match session.lane_status(if session.serial == serial { number } else { 0 }) {
+                Some(lane) => dump.numbered_entry(id_of(session, &lane), |message| {
+                    put_lane(message, session, &lane)
+                })?,
+                None => *dump.cursor = (session.serial + 1) * ID_BASE,
+            }
+        }
+    }
+
+    pub(crate) fn change_lane(&self, request: &Request<'_>) -> Result {
+        let id = request.attributes.uint(c::FERRY_A_LANE_ID as u16);
+        let id = id.ok_or_else(|| request.refuse(EINVAL, c"give the ID of a lane"))?;
+        let sessions = self.of_nodes(&request.net, Node::sessions)?;
+        let session = sessions
+            .iter()
+            .find(|it| it.serial == id / ID_BASE)
+            .ok_or(ENOENT);
+        let (disabled, force) = (
+            request.has(c::FERRY_A_LANE_DISABLED),
+            request.has(c::FERRY_A_LANE_FORCE),
+        );
+        let changed =
+            session.and_then(|it| it.set_disabled((id % ID_BASE) as u32, disabled, force));
+        changed.map_err(|error| match error == EBUSY {
+            true => request.refuse(error, c"it is the last lane of its session"),
+            false => request.refuse(error, c"there is no such lane"),
+        })
+    }
+}

@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the ends of a new connection say and prove before it becomes a lane.
+
+use crate::{
+    msg::{
+        credentials::Crypto,
+        host::failure,
+        policy::Pass,
+        wire::{Ends, Wire},
+        Node,
+    },
+    os::{crypto::Secret, random},
+    proto::msg::{
+        hello::{Hello, Terms},
+        ports::{Endpoint, Medium},
+        proof::{self, Party, Transcript},
+        session::Handshake,
+        Error as Failure,
+    },
+    rdma::{self, Gid},
+};
+use kernel::prelude::*;
+
+pub(super) struct Greeting {
+    pub(super) handshake: Handshake,
+    pub(super) pass: Pass,
+    transcript: Transcript,
+    /// Once the peer's challenge has come.
+    shared: Option<Secret>,
+}
+
+/// An address as both ends see it. They may know an InfiniBand subnet by different prefixes.
+fn witnessed(endpoint: &Endpoint) -> Gid {
+    let mut address = endpoint.address;
+    if endpoint.medium == Medium::INFINIBAND {
+        address.0[..8].fill(0);
+    }
+    address
+}
+
+fn say(wire: &mut Wire, message: &[u8]) -> Result<(), Failure> {
+    let buffer = wire
+        .send_buffer()
+        .and_then(|it| it.get_mut(..message.len()));
+    buffer.ok_or(Failure::Reset)?.copy_from_slice(message);
+    let sent = wire.send(message.len(), false).and_then(|()| wire.flush());
+    sent.map_err(|_| Failure::Reset)
+}
+
+impl Greeting {
+    pub(super) fn new(
+        node: &Node,
+        ends: &Ends,
+        own: Hello,
+        terms: Terms,
+        dialled: bool,
+    ) -> Result<KBox<Self>, Failure> {
+        let mut pair = ends.pair;
+        pair.own = node.ports.lock().endpoint_of(ends);
+        let greeting = Self {
+            handshake: Handshake {
+                own,
+                terms,
+                dialled,
+                name: 0,
+                pair,
+                acknowledges: ends.wire != rdma::Wire::Iwarp,
+            },
+            pass: Pass::new(ends.origin),
+            transcript: Transcript::default(),
+            shared: None,
+        };
+        let mut this = KBox::new(greeting, GFP_KERNEL).map_err(|_| Failure::NoMemory)?;
+        let nonce = zerocopy::transmute!([random::u64(), random::u64()]);
+        let (address, public) = (witnessed(&ends.pair.own), node.credentials.public);
+        *this.party(dialled) = Party::own(own.encode(), address, public, nonce, &pair.own);
+        Ok(this)
+    }
+
+    fn party(&mut self, dialler: bool) -> &mut Party {
+        match dialler {
+            true => &mut self.transcript.dialler,
+            false => &mut self.transcript.acceptor,
+        }
+    }
+
+    pub(super) fn challenge(&mut self, wire: &mut Wire) -> Result<(), Failure> {
+        say(wire, self.party(self.handshake.dialled).challenge())
+    }
+
+    pub(super) fn prove(&mut self, node: &Node, wire: &mut Wire) -> Result<(), Failure> {
+        let shared = self.shared.as_ref().ok_or(Failure::Protocol)?.expose();
+        let (dialled, policy) = (self.handshake.dialled, node.shared.policy.lock());
+        let proof = self
+            .transcript
+            .prove::<Crypto>(dialled, shared, policy.keys());
+        drop(policy);
+        say(wire, proof.as_bytes())
+    }
+
+    pub(super) fn refuse(wire: &mut Wire, why: Failure) -> Result<(), Failure> {
+        say(wire, proof::refusal(why).as_bytes())
+    }
+
+    /// Takes the peer's next message. Returns whether that was its proof, and not its challenge.
+    pub(super) fn hear(
+        &mut self,
+        node: &Node,
+        ends: &Ends,
+        message: &[u8],
+    ) -> Result<bool, Failure> {
+        let Handshake { terms, dialled, .. } = self.handshake;
+        let Some(shared) = &self.shared else {
+            let address = witnessed(&ends.pair.peer);
+            let peer = Party::peer::<Crypto>(terms.said, terms.peer.identity, address, message)?;
+            let shared = node.credentials.secret.agree(peer.public());
+            self.shared = Some(shared.map_err(|error| match error == EINVAL {
+                true => Failure::Impostor,
+                false => failure(error),
+            })?);
+            self.handshake.pair.peer.address = peer.port().address;
+            *self.party(!dialled) = peer;
+            self.handshake.name = self.transcript.name();
+            return Ok(false);
+        };
+        let policy = node.shared.policy.lock();
+        let proved =
+            self.transcript
+                .verify::<Crypto>(!dialled, shared.expose(), policy.keys(), message)?;
+        policy.stamp(&mut self.pass, proved);
+        policy.check(&self.pass).map(|()| true)
+    }
+}

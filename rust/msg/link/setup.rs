@@ -1,0 +1,350 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The steps by which a connection becomes a lane.
+//!
+//! One that this end dials belongs to the session that wants it. One that a peer asks for waits in
+//! its node's lobby, and touches no session until the peer has proved who it is.
+
+use super::{greeting::Greeting, Link};
+use crate::{
+    msg::{
+        host::failure,
+        lane::Lane,
+        peers::Key,
+        wire::{self, Completion, Event, Frame, Request, Waker, Wire},
+        Node, Peer, Session, Target,
+    },
+    os::{log::warn_limited, time::now_ms, trace_msg as trace, work::Kick},
+    proto::msg::{
+        hello::{Hello, Terms},
+        session::{Dial, Stop},
+        Error as Failure,
+    },
+    stats,
+};
+use kernel::{prelude::*, sync::Arc};
+
+/// For finding a path, which may mean asking a resolver and then the SA.
+const ROUTE_MS: u64 = 20_000;
+/// For the handshake. rdma_cm by itself would try for over a minute.
+const HANDSHAKE_MS: u64 = 8_000;
+/// For the peer to read why it is refused, and hang up.
+const REFUSAL_MS: u64 = 1_000;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Routing,
+    Connecting(Hello),
+    Requested(Terms),
+    Proving,
+    Refusing(Failure),
+    /// Waiting for the dialler's first frame.
+    Accepting,
+}
+
+/// What one look at a stage leads to.
+enum Step {
+    Wait,
+    Next(Stage),
+    /// With what has arrived already.
+    Done(Option<Frame>),
+}
+
+/// Why this end dials.
+struct Errand {
+    session: Arc<Session>,
+    dial: Dial,
+    target: Target,
+}
+
+pub(super) struct Setup {
+    node: Arc<Node>,
+    herald: Waker,
+    errand: Option<Errand>,
+    stage: Stage,
+    deadline: u64,
+    /// Each of these three leads to the last.
+    request: Option<Request>,
+    route: Option<wire::Dial>,
+    wire: Option<Wire>,
+    greeting: Option<KBox<Greeting>>,
+}
+
+impl Setup {
+    pub(super) fn new(node: Arc<Node>, herald: Waker) -> Self {
+        Self {
+            node,
+            herald,
+            errand: None,
+            stage: Stage::Routing,
+            deadline: now_ms() + ROUTE_MS,
+            request: None,
+            route: None,
+            wire: None,
+            greeting: None,
+        }
+    }
+
+    pub(super) fn dial(&mut self, session: Arc<Session>, dial: Dial, target: Target) {
+        self.errand = Some(Errand {
+            session,
+            dial,
+            target,
+        });
+    }
+
+    pub(super) fn accept(&mut self, request: Request, terms: Terms) {
+        (self.request, self.stage) = (Some(request), Stage::Requested(terms));
+        self.deadline = now_ms() + HANDSHAKE_MS;
+    }
+
+    /// Goes as far as it can.
+    pub(super) fn advance(&mut self, link: &Arc<Link>) -> Result<Option<Lane>, Failure> {
+        let is_wanted = |errand: &Errand| errand.session.wants_dial(errand.dial);
+        if self.node.is_stopping() || !self.errand.as_ref().is_none_or(is_wanted) {
+            return Err(Failure::Cancelled);
+        }
+        loop {
+            match self.step(link)? {
+                Step::Next(stage) => self.stage = stage,
+                Step::Done(first) => return self.join(link, first).map(Some),
+                Step::Wait => {
+                    let left = self.deadline.checked_sub(now_ms()).filter(|&ms| ms > 0);
+                    link.kick_in(left.ok_or(Failure::TimedOut)?);
+                    return Ok(None);
+                }
+            }
+        }
+    }
+
+    fn step(&mut self, link: &Arc<Link>) -> Result<Step, Failure> {
+        match self.stage {
+            Stage::Routing => self.find_route(link),
+            Stage::Connecting(own) => self.await_answer(own),
+            Stage::Requested(terms) => self.answer(link, terms),
+            Stage::Proving => self.await_proof(),
+            Stage::Refusing(why) => self.receive().and(Ok(Step::Wait)).map_err(|_| why),
+            Stage::Accepting => Ok(self
+                .receive()?
+                .map_or(Step::Wait, |it| Step::Done(Some(it)))),
+        }
+    }
+
+    #[inline(never)]
+    fn find_route(&mut self, link: &Arc<Link>) -> Result<Step, Failure> {
+        let (node, errand) = (&self.node, self.errand.as_ref().ok_or(Failure::Cancelled)?);
+        let route = match &mut self.route {
+            Some(route) => route,
+            none => {
+                let mut route =
+                    wire::Dial::new(&node.shared.paths, &node.net, &errand.target, &self.herald);
+                let started = match errand.dial {
+                    Dial::Anywhere => route.start_from_any(&node.addrs),
+                    Dial::Between(pair, _) => {
+                        let port = node.ports.lock().find(&pair.own).ok_or(ENODEV);
+                        port.and_then(|it| route.start_from(it.device, it.number, pair.own.address))
+                    }
+                };
+                started.map_err(failure)?;
+                none.insert(route)
+            }
+        };
+        let Some(wire) = route.poll(link.clone()).map_err(failure)? else {
+            return Ok(Step::Wait);
+        };
+        let wire = self.wire.insert(wire);
+        self.route = None;
+        node.shared.policy.lock().check_origin(&wire.ends.origin)?;
+        let own = node.hello(errand.session.class, 0);
+        wire.establish(&own.encode()).map_err(lost)?;
+        self.deadline = now_ms() + HANDSHAKE_MS;
+        Ok(Step::Next(Stage::Connecting(own)))
+    }
+
+    #[inline(never)]
+    fn await_answer(&mut self, own: Hello) -> Result<Step, Failure> {
+        let wire = self.wire.as_mut().ok_or(Failure::Cancelled)?;
+        let terms = match wire.event() {
+            None => return Ok(Step::Wait),
+            Some(Event::Established(data)) => Terms::settle(own.versions, &data)?,
+            Some(Event::Rejected(data)) => {
+                let refusal = Terms::settle(own.versions, &data).err();
+                return Err(refusal.unwrap_or(Failure::Protocol));
+            }
+            Some(Event::Down(error)) => return Err(lost(error)),
+        };
+        if terms.peer.class != own.class {
+            return Err(Failure::Protocol);
+        }
+        let greeting = Greeting::new(&self.node, &wire.ends, own, terms, true)?;
+        let greeting = self.greeting.insert(greeting);
+        if terms.is_proven() {
+            return greeting
+                .challenge(wire)
+                .map(|()| Step::Next(Stage::Proving));
+        }
+        Ok(Step::Done(None))
+    }
+
+    #[inline(never)]
+    fn answer(&mut self, link: &Arc<Link>, terms: Terms) -> Result<Step, Failure> {
+        let (node, request) = (&self.node, self.request.take().ok_or(Failure::Cancelled)?);
+        let wire = Wire::from_request(request, self.herald.clone(), link.clone());
+        let wire = self.wire.insert(wire.map_err(failure)?);
+        let session = node.peers.lock().find(Key::new(node, &terms, false));
+        let own = node.hello(terms.peer.class, session.map_or(1, |it| it.next_epoch()));
+        // The setting may have changed since the request was admitted.
+        let terms = Terms::settle(own.versions, &terms.said)?;
+        self.greeting = Some(Greeting::new(node, &wire.ends, own, terms, false)?);
+        wire.establish(&own.encode()).map_err(lost)?;
+        Ok(Step::Next(match terms.is_proven() {
+            true => Stage::Proving,
+            false => Stage::Accepting,
+        }))
+    }
+
+    /// Takes what has arrived. That counts even if the peer has hung up since.
+    #[inline(never)]
+    fn receive(&mut self) -> Result<Option<Frame>, Failure> {
+        let wire = self.wire.as_mut().ok_or(Failure::Cancelled)?;
+        loop {
+            match wire.poll().map_err(|fault| lost(fault.error))? {
+                Some(Completion::Received(frame)) => return Ok(Some(frame)),
+                None if !wire.arm() => break,
+                _ => {}
+            }
+        }
+        while let Some(event) = wire.event() {
+            if !matches!(event, Event::Established(_)) {
+                return Err(Failure::Reset);
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline(never)]
+    fn await_proof(&mut self) -> Result<Step, Failure> {
+        let Some(message) = self.receive()? else {
+            return Ok(Step::Wait);
+        };
+        let (Some(wire), Some(greeting)) = (&mut self.wire, &mut self.greeting) else {
+            return Err(Failure::Cancelled);
+        };
+        let (node, heard) = (&self.node, greeting.hear(&self.node, &wire.ends, &message));
+        wire.repost(message).map_err(lost)?;
+        let handshake = &greeting.handshake;
+        if handshake.dialled {
+            return match heard? {
+                true => Ok(Step::Done(None)),
+                false => greeting
+                    .prove(node, wire)
+                    .map(|()| Step::Next(Stage::Proving)),
+            };
+        }
+        let session = node
+            .peers
+            .lock()
+            .find(Key::new(node, &handshake.terms, false));
+        let why = match heard {
+            Ok(false) => {
+                return greeting
+                    .challenge(wire)
+                    .map(|()| Step::Next(Stage::Proving))
+            }
+            Ok(true) if session.is_some_and(|it| it.is_disabled(&handshake.pair)) => {
+                Failure::Disabled
+            }
+            Ok(true) => {
+                return greeting
+                    .prove(node, wire)
+                    .map(|()| Step::Next(Stage::Accepting))
+            }
+            Err(why) => why,
+        };
+        stats::LANES_REFUSED.inc();
+        self.deadline = now_ms() + REFUSAL_MS;
+        Greeting::refuse(wire, why).map(|()| Step::Next(Stage::Refusing(why)))
+    }
+
+    /// Gives the connection to the session of whoever turned out to be at its other end.
+    #[inline(never)]
+    fn join(&mut self, link: &Arc<Link>, first: Option<Frame>) -> Result<Lane, Failure> {
+        let (Some(wire), Some(greeting)) = (&self.wire, &self.greeting) else {
+            return Err(Failure::Cancelled);
+        };
+        let (node, handshake, ends) = (&self.node, &greeting.handshake, &wire.ends);
+        // The policy may have changed while the peer took its time.
+        node.shared.policy.lock().check(&greeting.pass)?;
+        let key = Key::new(node, &handshake.terms, handshake.dialled);
+        let mut peers = node.peers.lock();
+        let session = match &self.errand {
+            _ if node.is_stopping() => return Err(Failure::Cancelled),
+            Some(Errand {
+                dial: Dial::Between(pair, _),
+                ..
+            }) if *pair != handshake.pair => return Err(Failure::NoNode),
+            Some(errand) => peers.answered(&errand.session, errand.dial, &errand.target, key),
+            None => peers.for_peer(node, key),
+        };
+        let session = session.map_err(failure)?;
+        let peer = Peer {
+            identity: key.identity,
+            version: handshake.terms.version,
+            addr: ends.peer_addr(),
+            device: ends.name,
+            port: ends.port,
+            wire: ends.wire,
+        };
+        let id = session
+            .offer_lane(link, handshake, peer)
+            .map_err(|why| match why {
+                Stop::Disabled => Failure::Disabled,
+                _ => Failure::Cancelled,
+            })?;
+        peers.arrived(&session, &handshake.terms.peer, ends);
+        drop(peers);
+        let pass = greeting.pass;
+        self.let_go(link, None);
+        let wire = self.wire.take().ok_or(Failure::Cancelled)?;
+        Ok(Lane::new(session, id, key.identity, pass, wire, first))
+    }
+
+    fn let_go(&self, link: &Arc<Link>, why: Option<Failure>) {
+        match &self.errand {
+            Some(errand) => errand.session.dial_ended(link, errand.dial, why),
+            None => self.node.leave_lobby(link),
+        }
+    }
+
+    pub(super) fn fail(&mut self, link: &Arc<Link>, why: Failure) {
+        let why = match self.stage {
+            Stage::Refusing(why) => why,
+            _ => why,
+        };
+        if let Some(ends) = self.wire.as_ref().map(|wire| &wire.ends) {
+            let peer = ends.pair.peer.address.to_ip();
+            match why {
+                Failure::TimedOut if self.errand.is_some() => self.node.path_failed(ends),
+                Failure::WrongKey => warn_limited!("no cluster key is shared with {:?}\n", peer),
+                Failure::Impostor => {
+                    warn_limited!("identity not proved on a lane with {:?}\n", peer)
+                }
+                _ => {}
+            }
+        }
+        (self.request, self.route, self.wire) = (None, None, None);
+        let session = self.errand.as_ref().map_or(0, |it| it.session.serial);
+        trace::lane(session, 0, c"not connected", Err(why.into()));
+        stats::LANES_NOT_CONNECTED.add((why != Failure::Cancelled).into());
+        self.let_go(link, Some(why));
+    }
+}
+
+/// The failure of a connection that had a path. Only a refusal says that trying again is no use.
+fn lost(error: Error) -> Failure {
+    match error {
+        _ if error == ECONNREFUSED => Failure::NoNode,
+        _ if error == ETIMEDOUT => Failure::TimedOut,
+        _ => Failure::Reset,
+    }
+}

@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The two ends of a connection, as the connection manager has them.
+
+use super::Dest;
+use crate::{
+    proto::msg::{
+        admission::Origin,
+        plan::Pair,
+        ports::{Endpoint, Medium},
+    },
+    rdma::{
+        cm::{Address, CmId},
+        DeviceId, Gid, Name, Wire,
+    },
+};
+use kernel::prelude::*;
+
+pub(crate) fn medium_of(wire: Wire) -> Medium {
+    match wire {
+        Wire::InfiniBand => Medium::INFINIBAND,
+        Wire::Roce => Medium::ROCE,
+        Wire::Iwarp => Medium::IWARP,
+    }
+}
+
+pub(crate) fn wire_of(medium: Medium) -> Option<Wire> {
+    let mut wires = [Wire::InfiniBand, Wire::Roce, Wire::Iwarp].into_iter();
+    wires.find(|&wire| medium_of(wire) == medium)
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ends {
+    /// The local device and its port.
+    pub(crate) device: DeviceId,
+    pub(crate) name: Name,
+    pub(crate) port: u32,
+    pub(crate) wire: Wire,
+    /// GIDs on InfiniBand, even if the connection was made by IP address.
+    pub(crate) pair: Pair,
+    pub(crate) origin: Origin,
+}
+
+impl Ends {
+    /// For an id that has its route.
+    pub(super) fn of(id: &CmId) -> Result<Self> {
+        let binding = id.binding().ok_or(ENOTCONN)?;
+        let ip = |address| match address {
+            Address::Ip(ip) => Some(Gid::from(ip.ip())),
+            Address::Ib { .. } => None,
+        };
+        // On RoCE the path's GID is where packets go. The IP address in a request is only a claim.
+        let gids = id.path().map(|path| (path.sgid, path.dgid));
+        let path = id.path().filter(|_| binding.wire == Wire::InfiniBand);
+        let ips = ip(binding.source).zip(ip(binding.destination));
+        let (own, peer) = gids.or(ips).ok_or(ENOTCONN)?;
+        let medium = medium_of(binding.wire);
+        let endpoint = |address| Endpoint { medium, address };
+        Ok(Self {
+            device: binding.device.id(),
+            name: binding.device.name(),
+            port: binding.port,
+            wire: binding.wire,
+            pair: Pair {
+                own: endpoint(own),
+                peer: endpoint(peer),
+            },
+            origin: Origin {
+                ip: path.map_or(Some(peer), |_| ip(binding.destination)),
+                infiniband: path.map(|path| (path.dgid, path.pkey())),
+            },
+        })
+    }
+
+    /// The address by which the peer was dialled, or would be dialled back.
+    pub(crate) fn peer_addr(&self) -> Dest {
+        match self.origin.ip {
+            Some(ip) => Dest::Ip(ip.to_ip()),
+            None => Dest::Gid(self.pair.peer.address),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The rules by which an admin limits who may have a lane.
+
+use crate::proto::gid::Gid;
+use crate::proto::path::key::PARTITION;
+
+/// Most prefixes, and most partitions.
+pub const RULES_MAX: usize = 64;
+
+/// The GIDs or IP addresses that start alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Prefix {
+    start: u128,
+    bits: u8,
+}
+
+impl Prefix {
+    /// Reads an address and the number of bits that count.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (&address, &[bits @ 0..=128]) = bytes.split_first_chunk()? else {
+            return None;
+        };
+        let start = u128::from_be_bytes(address) & Self::mask(bits);
+        Some(Self { start, bits })
+    }
+
+    /// What [`Self::decode`] reads.
+    pub fn encode(&self) -> [u8; 17] {
+        let mut bytes = [self.bits; 17];
+        bytes[..16].copy_from_slice(&self.start.to_be_bytes());
+        bytes
+    }
+
+    fn mask(bits: u8) -> u128 {
+        !u128::MAX.checked_shr(bits.into()).unwrap_or(0)
+    }
+
+    fn contains(&self, address: &Gid) -> bool {
+        u128::from_be_bytes(address.0) & Self::mask(self.bits) == self.start
+    }
+}
+
+/// Where the far end of a connection is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Origin {
+    /// Its IP address, if it was reached by one.
+    pub ip: Option<Gid>,
+    /// Its GID and the P_Key, on InfiniBand.
+    pub infiniband: Option<(Gid, u16)>,
+}
+
+impl Origin {
+    /// Whether it passes both lists. One that is empty lets everyone pass.
+    pub fn is_admitted(&self, prefixes: &[Prefix], partitions: &[u16]) -> bool {
+        let addresses = [self.ip, self.infiniband.map(|(gid, _)| gid)];
+        let is_listed = |address: &Gid| prefixes.iter().any(|it| it.contains(address));
+        let is_member = |(_, pkey)| {
+            partitions
+                .iter()
+                .any(|it: &u16| (it ^ pkey) & PARTITION == 0u16)
+        };
+        (prefixes.is_empty() || addresses.iter().flatten().any(is_listed))
+            && (partitions.is_empty() || self.infiniband.is_none_or(is_member))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use core::net::IpAddr;
+
+    fn gid(text: &str) -> Gid {
+        text.parse::<IpAddr>().unwrap().into()
+    }
+
+    fn prefix(text: &str, bits: u8) -> Option<Prefix> {
+        let mut bytes = [bits; 17];
+        bytes[..16].copy_from_slice(&gid(text).0);
+        Prefix::decode(&bytes)
+    }
+
+    #[test]
+    fn a_prefix_ends_at_its_last_bit() {
+        let subnet = prefix("10.0.3.9", 96 + 23).unwrap();
+        let inside = ["10.0.1.255", "10.0.2.0", "10.0.3.255", "10.0.4.0"];
+        assert_eq!(
+            inside.map(|it| subnet.contains(&gid(it))),
+            [false, true, true, false]
+        );
+        assert_eq!(Prefix::decode(&subnet.encode()), prefix("10.0.2.0", 119));
+        assert!(prefix("::1", 0).unwrap().contains(&gid("fe80::2")));
+        assert!(!prefix("::1", 128).unwrap().contains(&gid("::")));
+        assert_eq!((prefix("::", 129), Prefix::decode(&[0; 16])), (None, None));
+    }
+
+    #[test]
+    fn ipoib_passes_by_either_address_and_needs_its_partition() {
+        let origin = Origin {
+            ip: Some(gid("10.0.0.1")),
+            infiniband: Some((gid("fe80::1"), 0x8001)),
+        };
+        let admits =
+            |text, partitions| origin.is_admitted(&[prefix(text, 128).unwrap()], partitions);
+        assert!(admits("10.0.0.1", &[]) && admits("fe80::1", &[2, 1]));
+        assert!(!admits("fe80::2", &[]) && !admits("fe80::1", &[0x8002]));
+    }
+}

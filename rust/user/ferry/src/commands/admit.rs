@@ -1,0 +1,86 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `ferry admit`.
+
+use anyhow::{ensure, Context};
+use ferry_netlink::{
+    admission::Rules, port::partition, text::number, uapi::FERRY_RULES_MAX, Client, Prefix,
+};
+
+use crate::output::{pkey_list, Output};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Print the rules, and how many keys are loaded (the default)
+    #[command(alias = "list")]
+    Show,
+    /// Replace the rules, and end the lanes that the new ones refuse
+    Set(Set),
+    /// Remove the rules; the keys stay
+    Clear,
+}
+
+#[derive(clap::Args)]
+#[group(required = true)]
+struct Set {
+    /// Admit the IP addresses of this subnet
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = Prefix::parse_subnet)]
+    subnet: Vec<Prefix>,
+
+    /// Admit this GID, or all that start with so many of its bits
+    #[arg(long, value_name = "GID[/BITS]", value_delimiter = ',', value_parser = Prefix::parse_gid)]
+    gid: Vec<Prefix>,
+
+    /// On InfiniBand, admit lanes in this partition
+    #[arg(long, value_delimiter = ',', value_parser = parse_partition)]
+    pkey: Vec<u16>,
+}
+
+fn parse_partition(text: &str) -> Result<u16, String> {
+    match partition(number(text)?) {
+        0 => Err("it names no partition".into()),
+        partition => Ok(partition),
+    }
+}
+
+pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    let rules = match arguments.action.unwrap_or(Action::Show) {
+        Action::Show => return show(output),
+        Action::Set(Set { subnet, gid, pkey }) => Rules {
+            prefixes: [subnet, gid].concat(),
+            pkeys: pkey,
+        },
+        Action::Clear => Rules::default(),
+    };
+    ensure!(
+        rules.prefixes.len().max(rules.pkeys.len()) <= FERRY_RULES_MAX,
+        "the most is {FERRY_RULES_MAX} subnets and GIDs, and as many partitions"
+    );
+    Client::open()?
+        .set_rules(&rules)
+        .context("cannot set the rules")?;
+    output.done()
+}
+
+fn show(output: Output) -> anyhow::Result<()> {
+    let admission = Client::open()?.admission()?;
+    let rules = &admission.rules;
+    let or_any = |list: String| if list.is_empty() { "any".into() } else { list };
+    let prefixes: Vec<_> = rules.prefixes.iter().map(Prefix::to_string).collect();
+    let required = match admission.key_required {
+        true => " required",
+        false => "",
+    };
+    let lines = [
+        format!("addresses {}", or_any(prefixes.join(","))),
+        format!("partitions {}", or_any(pkey_list(&rules.pkeys))),
+        format!("keys {}{required}", admission.keys),
+    ];
+    output.print(&admission, lines)
+}

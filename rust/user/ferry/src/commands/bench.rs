@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `ferry bench`.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use ferry_netlink::{
+    bench::{Round, Test, ROUND_MAX},
+    peer::Peer,
+    Client,
+};
+use serde::Serialize;
+
+use super::ping::Target;
+use crate::output::Output;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    target: Target,
+
+    /// Rounds of each test
+    #[arg(short, long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    count: u32,
+
+    /// Milliseconds in a round
+    #[arg(long, value_name = "MS", default_value_t = ROUND_MAX.as_millis() as u64,
+          value_parser = clap::value_parser!(u64).range(1..=ROUND_MAX.as_millis() as u64))]
+    duration: u64,
+}
+
+/// What the rounds of a test have in common.
+#[derive(Serialize)]
+struct Load {
+    size: u32,
+    messages: u64,
+}
+
+#[derive(Serialize)]
+struct RoundTrip {
+    #[serde(flatten)]
+    load: Load,
+    median_us: f64,
+    p99_us: f64,
+}
+
+#[derive(Serialize)]
+struct Stream {
+    #[serde(flatten)]
+    load: Load,
+    messages_per_second: f64,
+    bytes_per_second: f64,
+}
+
+#[derive(Serialize)]
+struct Summary<'a> {
+    destination: &'a str,
+    peer: &'a Peer,
+    round_trip: RoundTrip,
+    rate: Stream,
+    throughput: Stream,
+}
+
+/// There is at least one round.
+fn median(rounds: &[Round], figure: impl Fn(&Round) -> f64) -> f64 {
+    let mut figures: Vec<_> = rounds.iter().map(figure).collect();
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+fn load(rounds: &[Round]) -> Load {
+    Load {
+        size: rounds[0].size,
+        messages: rounds.iter().map(|round| round.messages).sum(),
+    }
+}
+
+fn round_trip(rounds: &[Round]) -> RoundTrip {
+    RoundTrip {
+        load: load(rounds),
+        median_us: median(rounds, |round| round.median.as_nanos() as f64 / 1e3),
+        p99_us: median(rounds, |round| round.p99.as_nanos() as f64 / 1e3),
+    }
+}
+
+fn stream(rounds: &[Round]) -> Stream {
+    let load = load(rounds);
+    let rate = median(rounds, |it| it.messages as f64 / it.elapsed.as_secs_f64());
+    Stream {
+        messages_per_second: rate,
+        bytes_per_second: rate * f64::from(load.size),
+        load,
+    }
+}
+
+pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    let (mut client, name) = (Client::open()?, &arguments.target.destination);
+    let ping = arguments.target.to_ping(&mut client, 0)?;
+    let duration = Duration::from_millis(arguments.duration);
+    let mut rounds_of = |test| {
+        (0..arguments.count)
+            .map(|_| client.bench(&ping, test, duration))
+            .collect::<Result<Vec<_>, _>>()
+            .with_context(|| format!("cannot measure against {name}"))
+    };
+    let round_trip = round_trip(&rounds_of(Test::RoundTrip)?);
+    let rate = stream(&rounds_of(Test::Rate)?);
+    let large = rounds_of(Test::Throughput)?;
+    let throughput = stream(&large);
+    let lines = [
+        format!(
+            "round trip, {} bytes: median {:.1} us, 99th percentile {:.1} us",
+            round_trip.load.size, round_trip.median_us, round_trip.p99_us
+        ),
+        format!(
+            "rate, {} bytes: {:.0} messages/s",
+            rate.load.size, rate.messages_per_second
+        ),
+        format!(
+            "throughput, {} bytes: {:.1} MB/s",
+            throughput.load.size,
+            throughput.bytes_per_second / 1e6
+        ),
+    ];
+    let summary = Summary {
+        destination: name,
+        peer: &large[large.len() - 1].peer,
+        round_trip,
+        rate,
+        throughput,
+    };
+    output.print(&summary, lines)
+}

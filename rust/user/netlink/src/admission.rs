@@ -1,0 +1,55 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Who may have a lane with the nodes of this machine.
+
+use serde::Serialize;
+
+use crate::{attributes::Attributes, uapi::*, Client, Prefix, Result};
+
+/// A cluster key.
+pub type Key = [u8; FERRY_KEY_SIZE];
+
+/// A list that is empty limits nothing.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Rules {
+    pub prefixes: Vec<Prefix>,
+    pub pkeys: Vec<u16>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Admission {
+    #[serde(flatten)]
+    pub rules: Rules,
+    /// How many are loaded.
+    pub keys: u32,
+    pub key_required: bool,
+}
+
+impl Client {
+    pub fn admission(&mut self) -> Result<Admission> {
+        let reply = self.call(FERRY_CMD_ADMISSION_GET, &Attributes::new())?;
+        Ok(Admission {
+            rules: Rules {
+                prefixes: reply.all(FERRY_A_ADMISSION_PREFIX)?,
+                pkeys: reply.all(FERRY_A_ADMISSION_PKEY)?,
+            },
+            keys: reply.get_or_default(FERRY_A_ADMISSION_KEYS)?,
+            key_required: reply.flag(FERRY_A_ADMISSION_KEY_REQUIRED),
+        })
+    }
+
+    /// Replaces the rules.
+    pub fn set_rules(&mut self, rules: &Rules) -> Result<()> {
+        let request = Attributes::new()
+            .put_all(FERRY_A_ADMISSION_PREFIX, &rules.prefixes)
+            .put_all(FERRY_A_ADMISSION_PKEY, &rules.pkeys);
+        self.call(FERRY_CMD_ADMISSION_SET, &request).map(drop)
+    }
+
+    /// Replaces the keys.
+    pub fn set_keys(&mut self, keys: &[Key]) -> Result<()> {
+        let keys: Vec<_> = keys.iter().map(|key| key.to_vec()).collect();
+        let request = Attributes::new().put_all(FERRY_A_ADMISSION_KEY, &keys);
+        self.call(FERRY_CMD_KEY_SET, &request).map(drop)
+    }
+}

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Measuring the message service against another node.
+
+use std::time::Duration;
+
+use crate::{
+    peer::{Peer, Ping},
+    uapi::*,
+    Client, Result,
+};
+
+/// The longest round that the kernel runs.
+pub const ROUND_MAX: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum Test {
+    RoundTrip = FERRY_BENCH_TEST_ROUND_TRIP,
+    Rate = FERRY_BENCH_TEST_RATE,
+    Throughput = FERRY_BENCH_TEST_THROUGHPUT,
+}
+
+pub struct Round {
+    pub peer: Peer,
+    /// Bytes in each message.
+    pub size: u32,
+    pub messages: u64,
+    pub elapsed: Duration,
+    /// Zero, like the next, except in [`Test::RoundTrip`].
+    pub median: Duration,
+    pub p99: Duration,
+}
+
+impl Client {
+    /// One round against the node that `ping` reaches. Its size is ignored.
+    pub fn bench(&mut self, ping: &Ping, test: Test, duration: Duration) -> Result<Round> {
+        let duration_ms = u32::try_from(duration.as_millis()).unwrap_or(u32::MAX);
+        let request = ping
+            .to_attributes()?
+            .put(FERRY_A_PEER_TEST, &(test as u32))
+            .put(FERRY_A_PEER_DURATION_MS, &duration_ms);
+        let reply = self.call_and_wait(FERRY_CMD_PEER_BENCH, &request)?;
+        let time = |kind| Result::Ok(Duration::from_nanos(reply.get(kind)?.unwrap_or(0)));
+        Ok(Round {
+            peer: Peer::decode(&reply)?,
+            size: reply.require(FERRY_A_PEER_SIZE)?,
+            messages: reply.require(FERRY_A_PEER_MESSAGES)?,
+            elapsed: time(FERRY_A_PEER_ELAPSED_NS)?,
+            median: time(FERRY_A_PEER_ROUND_TRIP_NS)?,
+            p99: time(FERRY_A_PEER_ROUND_TRIP_P99_NS)?,
+        })
+    }
+}

@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What version 2 adds: proofs, and the chunks of the session itself.
+
+use ferry_proto::proto::gid::Gid;
+use ferry_proto::proto::msg::hello::{Hello, Identity, Terms, Versions};
+use ferry_proto::proto::msg::plan::Pair;
+use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium};
+use ferry_proto::proto::msg::proof::{self, Block, Crypto, Party, Transcript};
+use ferry_proto::proto::msg::session::{Handshake, LaneId, Presence, Session, Standing, Stop};
+use ferry_proto::proto::msg::Error;
+use ferry_sim::host::SharedChannel;
+use hmac::{Hmac, Mac as _};
+use sha2::{Digest as _, Sha256};
+use std::net::IpAddr;
+use zerocopy::IntoBytes as _;
+
+use super::Script;
+
+/// From RFC 7748.
+const PUBLIC: [&str; 2] = [
+    "8520f0098930a754748b7ddcb43ef75a0dbf3a0d26381af4eba4a98eaa9b4e6a",
+    "de9edb7d7b7dc1b4d35b61c2ece435373f8343c85b78674dadfc7e146f882b4f",
+];
+const SHARED: &str = "4a5d9d5ba4ce2de1728e3bf480350f25e07e21c947d19e3376f09b3c1e161742";
+const KEY: Block = [0x4b; 32];
+
+struct Real;
+
+impl Crypto for Real {
+    fn digest(data: &[u8]) -> Block {
+        Sha256::digest(data).into()
+    }
+
+    fn mac(key: &Block, data: &[u8]) -> Block {
+        let mac = Hmac::<Sha256>::new_from_slice(key).unwrap();
+        mac.chain_update(data).finalize().into_bytes().into()
+    }
+
+    fn equal(a: &Block, b: &Block) -> bool {
+        a == b
+    }
+}
+
+fn block(hex: &str) -> Block {
+    std::array::from_fn(|index| u8::from_str_radix(&hex[2 * index..][..2], 16).unwrap())
+}
+
+fn hello(end: usize) -> Hello {
+    let node = 0xa + end as u64;
+    let incarnation = proof::incarnation::<Real>(node, &block(PUBLIC[end]));
+    Hello {
+        identity: Identity { node, incarnation },
+        port: 7470,
+        frame_size: 4096,
+        credits: 16,
+        epoch: end as u32,
+        ..Hello::default()
+    }
+}
+
+fn port(end: usize, link: u8) -> Endpoint {
+    Endpoint {
+        medium: Medium::ROCE,
+        address: IpAddr::from([10, 0, link, end as u8 + 1]).into(),
+    }
+}
+
+fn party(end: usize, address: Gid) -> Party {
+    let (public, nonce) = (block(PUBLIC[end]), [0xa0 + 0x11 * end as u8; 16]);
+    Party::own(hello(end).encode(), address, public, nonce, &port(end, 0))
+}
+
+fn transcript() -> Transcript {
+    let mut transcript = Transcript::default();
+    transcript.dialler = party(0, port(0, 0).address);
+    transcript.acceptor = party(1, port(1, 0).address);
+    transcript
+}
+
+struct End {
+    session: Session<SharedChannel>,
+    lanes: [LaneId; 2],
+}
+
+impl End {
+    fn new(end: usize) -> Self {
+        let mut session = Session::new(0, 0).unwrap();
+        let mut own = Announcement::default();
+        own.listens_on = 7470;
+        (0..2).for_each(|link| own.add(port(end, link), true));
+        session.announce(own);
+        session.set_watches(u32::from(end == 0));
+        let lanes = [(0, transcript().name()), (1, 0x77)].map(|(link, name)| {
+            let handshake = Handshake {
+                own: hello(end),
+                terms: Terms::settle(Versions::default(), &hello(end ^ 1).encode()).unwrap(),
+                dialled: end == 0,
+                name,
+                pair: Pair {
+                    own: port(end, link),
+                    peer: port(end ^ 1, link),
+                },
+                acknowledges: true,
+            };
+            let lane = session.offer_lane(&handshake, 0).unwrap();
+            assert_eq!(session.standing(lane), Standing::Start);
+            lane
+        });
+        Self { session, lanes }
+    }
+
+    fn say(&mut self, to: &mut Self, script: &mut Script) {
+        let mut buffer = [0; 4096];
+        let frame = self.session.transmit(self.lanes[0], &mut buffer).unwrap();
+        script.expect(&buffer[..frame.len]);
+        to.session
+            .receive(to.lanes[0], &buffer[..frame.len])
+            .unwrap();
+    }
+}
+
+#[test]
+fn the_conversation_is_the_manuals() {
+    let script = &mut Script::new(include_str!("../../../../../Documentation/protocol-v2.txt"));
+    let mut transcript = transcript();
+    (0..2).for_each(|end| script.expect(&hello(end).encode()));
+    script.expect(transcript.dialler.challenge());
+    script.expect(transcript.acceptor.challenge());
+    for by_dialler in [true, false] {
+        let proof = transcript.prove::<Real>(by_dialler, &block(SHARED), [&KEY].into_iter());
+        script.expect(proof.as_bytes());
+    }
+
+    let (a, b) = (&mut End::new(0), &mut End::new(1));
+    a.say(b, script);
+    b.say(a, script);
+    a.session.lane_down(a.lanes[1], 0);
+    a.say(b, script);
+    assert_eq!(
+        b.session.standing(b.lanes[1]),
+        Standing::Stop(Stop::Dropped)
+    );
+    b.session.lane_down(b.lanes[1], 0);
+    b.say(a, script);
+    b.session.leave();
+    b.say(a, script);
+    assert_eq!(a.session.status().presence, Presence::Left);
+
+    script.expect(proof::refusal(Error::WrongKey).as_bytes());
+    assert_eq!(script.0, []);
+}
+
+#[test]
+fn a_proof_holds_for_one_role_secret_and_connection() {
+    let (shared, other) = (block(SHARED), [7; 32]);
+    let proof = transcript().prove::<Real>(true, &shared, [&KEY].into_iter());
+    let verify = |mut transcript: Transcript, by_dialler, shared, keys: [&Block; 2]| {
+        transcript.verify::<Real>(by_dialler, shared, keys.into_iter(), proof.as_bytes())
+    };
+    let keys = [&other, &KEY];
+    assert_eq!(verify(transcript(), true, &shared, keys), Ok([false, true]));
+    assert_eq!(
+        verify(transcript(), true, &shared, [&other; 2]),
+        Ok([false; 2])
+    );
+    assert_eq!(
+        verify(transcript(), false, &shared, keys),
+        Err(Error::Impostor)
+    );
+    assert_eq!(
+        verify(transcript(), true, &other, keys),
+        Err(Error::Impostor)
+    );
+
+    let mut relayed = transcript();
+    relayed.dialler = party(0, port(0, 9).address);
+    assert_eq!(verify(relayed, true, &shared, keys), Err(Error::Impostor));
+}
+
+#[test]
+fn an_identity_needs_its_own_key() {
+    let claim = |end: usize| {
+        let (said, challenge) = (hello(0), party(end, Gid::ZERO));
+        Party::peer::<Real>(
+            said.encode(),
+            said.identity,
+            Gid::ZERO,
+            challenge.challenge(),
+        )
+        .err()
+    };
+    assert_eq!([claim(0), claim(1)], [None, Some(Error::Impostor)]);
+}

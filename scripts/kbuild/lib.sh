@@ -1,0 +1,23 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash disable=SC2034,SC2154
+# For the scripts that build against the kernel tree in $kdir.
+
+# refuse REASON REMEDY
+refuse() {
+	printf 'Cannot build against %s: %s\n%s\n' "$kdir" "$1" "$2" >&2
+	echo "'make KERNEL=stock' prepares Debian's kernel and builds against that." >&2
+	exit 1
+}
+
+# Leaves in $toolchain the variables with which the kernel was configured.
+read_toolchain() {
+	toolchain=()
+	if [ -f "$kdir/.kernelvariables" ]; then
+		# Debian keeps its compiler and release here, outside the configuration.
+		# shellcheck disable=SC2016
+		read -ra toolchain < <(MAKEFLAGS='' make -sf "$kdir/.kernelvariables" --eval \
+			'all:; @echo $(foreach v,ARCH CROSS_COMPILE CC KERNELRELEASE,$v=$(strip $($v)))')
+	elif grep -q '^CONFIG_LD_IS_LLD=y' "$kdir/include/config/auto.conf"; then
+		toolchain=(LLVM="${LLVM:-1}")
+	fi
+}

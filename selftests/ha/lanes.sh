@@ -1,0 +1,174 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# A session has a lane for each pair of ports, as ports and admins come and go.
+# kernels: stock
+# timeout: 600
+
+# shellcheck source=selftests/ha/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+every_pair() {
+	local from to
+
+	nodes_on ib0 ib1
+	channel c
+	lanes_up 4
+	for from in ib0 ib1; do
+		for to in ib0 ib1; do
+			lanes_are 1 a "dev=${rail_device[a $from]}/1" "from=${rail_address[a $from]}" \
+				"to=${rail_address[b $to]}"
+		done
+	done
+	prints 8 queue_pairs
+	matches "$(ferry_at a peer list)" 'version 2 presence alive channels 1 lanes-up 4 lanes-started'
+	ferry_at a --json lane list | jq -e 'map(select(.node == "a")) | length == 4 and
+		all(.state == "up" and .transport == "infiniband" and .error == null)'
+	for name in d e f; do channel "$name"; done
+	spread 4
+	for name in c d e f; do converse "$name"; done
+}
+
+# One channel, and so one lane for its messages.
+striping() {
+	nodes_on rxe0 rxe1
+	channel c
+	lanes_up 2
+	end_run c kind=sg len=8 bulk=1048576 count=2
+	audit_whole c
+	lanes_are 2 b 'bulk-bytes=[1-9][0-9][0-9][0-9][0-9]+([0-9])'
+}
+
+# across_wires RAIL...: one lane each.
+across_wires() {
+	nodes_on "$@"
+	two_busy_lanes
+	lanes_are 1 a "dev=${rail_device[a $1]}/1"
+	lanes_are 1 a "dev=${rail_device[a $2]}/1"
+	unplug ib0
+	flows c d
+	settle c d
+}
+
+with_iwarp() {
+	netns[a]='' netns_fd=()
+	across_wires siw0 ib0
+}
+
+# The ports of a default node are whatever its namespace has.
+new_cable() {
+	ports b rxe0
+	ulp "client a netns=${netns_fd[a]}; client b"
+	channel c
+	load c
+	until_healed remove_link left veth_l2
+	until_healed remove_rdma left rxe_l2
+	until_healed remove_rdma '' rxe_r2
+	rxe_cable 2
+	await is_listed ': up .* dev rxe_l2/1 from 10.0.2.1 to 10.0.2.2 '
+	flows c
+	heal
+	await not is_listed ': up .* to 10.0.2.2 '
+	flows c
+	settle c
+}
+
+is_listed() { matches "$(ferry_at a lane list | tr '\n' '|')" "${1//.\*/[^|]*}"; }
+
+# plugged_in RAIL NODE: that port is missing at the start, comes, and goes again.
+plugged_in() {
+	unplug "$1" "$2"
+	nodes_on rxe0 "$1"
+	channel c
+	channel d
+	load c d
+	lanes_up 1
+	heal
+	lanes_up 2
+	spread 2
+	flows c d
+	unplug "$1" "$2"
+	lanes_up 1
+	flows c d
+	settle c d
+}
+
+drains() {
+	nodes_on rxe0 rxe1
+	two_busy_lanes
+	ferry_at a lane disable --device rxe_l0/1
+	await lanes_are 1 a state=disabled to=10.0.0.2 channels=0
+	await lanes_are 1 a state=up channels=2
+	await prints 2 queue_pairs
+	flows c d
+	lanes_are 1 b state=up
+
+	ferry_at a lane enable --device rxe_l0
+	lanes_up 2
+	spread 2
+	settle c d
+	lanes_are 2 a failures=0
+	lanes_are 2 b failures=0
+}
+
+last_lane() {
+	local id
+
+	nodes_on rxe0
+	channel c
+	lanes_up 1
+	lane_field 0 id
+	id=$REPLY
+	fails_saying "cannot disable lane $id: .*last lane.*--force" ferry_at b lane disable "$id"
+	fails_saying 'cannot enable lane 999999: .*no such lane' ferry_at b lane enable 999999
+	fails_saying 'no such lane' ferry_at a lane disable --force "$id"
+	fails_saying 'rxe_r1 has no lane' ferry_at b lane disable --device rxe_r1
+	load c
+	ferry_at b lane disable --force "$id"
+	await prints 0 queue_pairs
+	ferry_at b lane enable "$id"
+	flows c
+	settle c
+}
+
+# Each failure doubles the probation, which starts at a second.
+flaps() {
+	local round
+
+	nodes_on rxe0 ib0
+	channel c
+	lanes_up 2
+	channel d
+	for round in 1 2 3 4; do
+		link_down rxe0
+		await lanes_are 0 a dev=rxe_l0/1 'state=@(up|probation)'
+		((round > 1)) || matches "$(ferry_at a doctor)" 'warning +lane +lane [0-9]+, from rxe_l0/1 to 10.0.0.2, is down'
+		heal
+		await lanes_are 1 a dev=rxe_l0/1 'state=@(up|probation)'
+	done
+	lanes_are 1 a dev=rxe_l0/1 state=probation channels=0 failures=4
+	lane_field 0 probation-ms
+	holds "$REPLY > 2000"
+	converse c
+	converse d
+	lanes_up 2
+	spread 2
+}
+
+must rails_up
+must load_module ferry_check
+must patience 10000
+
+trial "two ports at each node make four lanes, and channels spread over them" every_pair
+trial "large bulk data is striped" striping
+trial "RoCE and InfiniBand serve one session" across_wires rxe0 ib0
+trial "a device that the peer gets joins the session, and leaves it" plugged_in rxe1 b
+trial "so does an adapter of this node" plugged_in ib0 a
+trial "a default node uses a new cable" new_cable
+trial "a disabled lane is drained, and is used again once it is enabled" drains
+trial "the last lane is disabled only by force, and loses nothing" last_lane
+trial "a flapping lane is held back" flaps
+
+must siw_link 0
+rail_end a siw0 10.1.0.1 siw_a0
+rail_end b siw0 10.1.0.2 siw_b0
+trial "iWARP and InfiniBand serve one session" with_iwarp

@@ -1,0 +1,161 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Watches and the monitor tell of peers that join, leave, die, return and restart.
+# kernels: stock
+
+# shellcheck source=selftests/ha/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+# b_up: a node answers only while it has a service.
+b_up() {
+	node_up b
+	ulp listen idle client=b
+}
+
+start() {
+	ports a rxe0 ib0
+	ports b rxe0 ib0
+	events_forget
+	node_up a
+	b_up
+}
+
+cut_off() { blackhole rxe0 && blackhole ib0; }
+
+# shown EVENT WATCH: the monitor names the peer of the watch's last event.
+shown() {
+	local peer
+
+	end_read "$2"
+	printf -v peer 'peer %016x incarnation %016x' "${end[peer_id]}" "${end[peer_incarnation]}"
+	await event_shown a "peer-$1 node a $peer( .*)?"
+}
+
+# Silence would take far longer than this waits.
+joins_and_leaves() {
+	local id incarnation
+
+	start
+	watch_b w
+	shown joined w
+	id=${end[peer_id]} incarnation=${end[peer_incarnation]}
+	matches "$(ferry_at a peer list)" 'presence alive watches 1 channels 0 '
+	ulp destroy b
+	AWAIT_SECONDS=10 ulp_wait w left=1
+	shown left w
+	matches "$(ferry_at a peer list)" 'presence left watches 1 '
+
+	b_up
+	ulp_wait w events=3
+	end_is w restarted=1 died=0 "peer_id=$id"
+	not equal "${end[peer_incarnation]}" "$incarnation"
+	shown restarted w
+}
+
+dies_and_returns() {
+	local incarnation cut_at
+
+	ferry set peer_silence_ms default
+	until_healed patience 10000
+	start
+	watch_b w
+	lanes_up 2
+	end_read w
+	incarnation=${end[peer_incarnation]}
+	cut_off
+	read -r cut_at _ </proc/uptime
+	ulp_wait w died=1
+	shown died w
+	holds "${end[event_ms]} - ${cut_at/./}0 <= 5000"
+	matches "$(ferry_at a peer list)" 'presence dead watches 1 channels 0 lanes-up 0 '
+	heal
+	ulp_wait w returned=1
+	end_is w events=3 "peer_incarnation=$incarnation"
+	shown returned w
+}
+
+# Its goodbye is lost.
+restarts_unheard() {
+	start
+	watch_b w
+	channel c
+	cut_off
+	ulp destroy b
+	b_up
+	heal
+	ulp reconnect c
+	ulp_wait w restarted=1
+	end_is w joined=1 left=0 returned=0
+	end_fails c ECONNRESET
+	channel d
+	converse d
+}
+
+comes_late() {
+	setting peer_silence_ms 1500
+	ports a rxe0
+	ports b rxe0
+	node_up a
+	ulp "watch w client=a to=${address[b]}"
+	ulp_wait w died=1
+	end_is w events=1 peer_id=0 peer_incarnation=0
+	heal
+	b_up
+	ulp_wait w joined=1
+}
+
+watches_all() {
+	start
+	ulp watch early client=b
+	channel c
+	ulp watch late client=b
+	end_read c.0
+	local peer=("peer_id=${end[peer_id]}" "peer_incarnation=${end[peer_incarnation]}")
+
+	lanes_up 2
+	for name in early late; do ulp_wait "$name" joined=1; done
+	ulp destroy a
+	for name in early late; do
+		ulp_wait "$name" left=1
+		end_is "$name" events=2 "${peer[@]}"
+	done
+}
+
+one_lane_is_enough() {
+	setting peer_silence_ms 4000
+	start
+	watch_b w
+	lanes_up 2
+	blackhole rxe0
+	await lanes_are 1 a state=down
+	await lanes_are 1 b state=down
+	end_is w events=1
+}
+
+# The ULP finds it a violation if a callback runs once its watch has ended.
+watches_end() {
+	start
+	watch_b slow sleep_ms=500
+	ulp unwatch slow
+	watch_b once once=1
+	ulp_wait once closed=1
+	watch_b witness
+	ulp "client other node=a; watch orphan client=other to=${address[b]} sleep_ms=500"
+	ulp_wait orphan joined=1
+	ulp "unregister other; destroy b"
+	ulp_wait witness left=1
+	for name in slow once orphan; do end_is "$name" events=1 closed=1; done
+}
+
+must rails_up
+must load_module ferry_check
+must patience 10000
+must monitors_start
+
+trial "a peer with no channel joins, leaves at once, and restarts" joins_and_leaves
+trial "an idle peer dies within 5 s, and returns as the same" dies_and_returns
+trial "a peer that restarts unheard is found" restarts_unheard
+trial "a peer that has never answered is dead, and joins when it starts" comes_late
+trial "a watch with no destination follows the peers of its node" watches_all
+trial "an idle lane that dies is found, and its peer lives" one_lane_is_enough
+trial "a watch ends by a call, from its callback, or with its client" watches_end

@@ -1,0 +1,133 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Watches of peers. Each is an end with no channel, so it has counters to wait for. */
+
+#include <linux/delay.h>
+#include <linux/err.h>
+#include <linux/timekeeping.h>
+
+#include "check.h"
+
+static const enum check_counter event_counters[] = {
+	[FERRY_PEER_JOINED] = C_JOINED,
+	[FERRY_PEER_LEFT] = C_LEFT,
+	[FERRY_PEER_DIED] = C_DIED,
+	[FERRY_PEER_RESTARTED] = C_RESTARTED,
+	[FERRY_PEER_RETURNED] = C_RETURNED,
+};
+
+/* Only the first caller gets the handle. The lock keeps it waiting until there is one. */
+static struct ferry_peer_watch *watch_take(struct check_end *end)
+{
+	struct ferry_peer_watch *handle;
+
+	guard(mutex)(&end->handle_lock);
+	handle = end->watch.handle;
+	end->watch.handle = NULL;
+	return handle;
+}
+
+void watch_end_from_callback(struct check_end *end)
+{
+	struct ferry_peer_watch *handle = watch_take(end);
+
+	if (handle) {
+		ferry_peer_unwatch(handle);
+		counter_set(end, C_CLOSED, 1);
+	}
+}
+
+static void watch_event(void *context, enum ferry_peer_event event,
+			const struct ferry_peer_info *peer)
+{
+	struct check_end *end = context;
+
+	might_sleep();
+	if (!in_task() || irqs_disabled() || preempt_count())
+		violation(end, "event %d cannot sleep", event);
+	if (atomic_xchg(&end->in_callback, 1))
+		violation(end, "event %d is told beside another", event);
+	if (counter(end, C_CLOSED))
+		violation(end, "event %d follows the end of the watch", event);
+	if (peer->size < sizeof(*peer) || (!peer->incarnation && event != FERRY_PEER_DIED))
+		violation(end, "event %d names no peer", event);
+
+	end->peer = peer->addr;
+	counter_set(end, C_PEER_ID, peer->node_id);
+	counter_set(end, C_PEER_INCARNATION, peer->incarnation);
+	counter_set(end, C_EVENT_MS, ktime_to_ms(ktime_get_boottime()));
+	if (event < FERRY_PEER_JOINED || event >= ARRAY_SIZE(event_counters))
+		violation(end, "event %d is unknown", event);
+	else
+		counter_add(end, event_counters[event], 1);
+	counter_add(end, C_EVENTS, 1);
+
+	if (end->watch.once)
+		watch_end_from_callback(end);
+	if (end->watch.sleep_ms)
+		msleep(end->watch.sleep_ms);
+	callback_leave(end);
+}
+
+int watch_start(struct ferry_client *client, struct check_args *args)
+{
+	const u32 sleep_ms = arg_number(args, "sleep_ms", 0);
+	const bool once = arg_number(args, "once", 0);
+	const char *to = arg_text(args, "to"), *until = arg_text(args, "until");
+	struct check_end *leader = until ? end_find(until) : NULL;
+	struct ferry_peer_watch *handle;
+	struct ferry_dest dest;
+	struct ferry_peer_watch_attr attr = {
+		.size = sizeof(attr),
+		.dest = to ? &dest : NULL,
+		.event = watch_event,
+		.port = arg_number(args, "port", 0),
+		.pkey = arg_number(args, "pkey", 0),
+		.traffic_class = arg_number(args, "traffic_class", 0),
+	};
+	struct check_end *end;
+
+	if (args_bad(args) || (until && !leader) || (to && ferry_dest_parse(to, &dest)))
+		return CHECK_BAD_COMMAND;
+	end = end_create(args->name, client, "", true, &check_default_habits);
+	if (!end)
+		return CHECK_BAD_COMMAND;
+	/* This keeps the commands for channels away from it. */
+	atomic_set(&end->closing, 1);
+	end->watch = (struct check_watch){ .used = true, .once = once, .sleep_ms = sleep_ms };
+	attr.context = end;
+
+	guard(mutex)(&end->handle_lock);
+	handle = ferry_peer_watch(client, &attr);
+	if (IS_ERR(handle)) {
+		counter_set(end, C_CLOSED, 1);
+		return PTR_ERR(handle);
+	}
+	end->watch.handle = handle;
+	if (leader)
+		WRITE_ONCE(leader->follower, end);
+	return 0;
+}
+
+/* Ferry has ended the watch, for a caller other than its callback. */
+void watch_ended(struct check_end *end)
+{
+	if (atomic_read(&end->in_callback))
+		violation(end, "a watch has ended while its callback runs");
+	watch_take(end);
+	counter_set(end, C_CLOSED, 1);
+}
+
+int command_unwatch(struct check_args *args)
+{
+	struct check_end *end = end_find(args->name);
+	struct ferry_peer_watch *handle;
+
+	if (!end || args_bad(args))
+		return CHECK_BAD_COMMAND;
+	handle = watch_take(end);
+	if (!handle)
+		return CHECK_BAD_COMMAND;
+	ferry_peer_unwatch(handle);
+	watch_ended(end);
+	return 0;
+}
