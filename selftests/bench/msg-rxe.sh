@@ -1,0 +1,75 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Ferry against raw verbs, RTRS and RDS, on rxe.
+# kernels: stock
+# timeout: 900
+
+# shellcheck source=selftests/lib.sh
+. "$(dirname "$0")/../lib.sh"
+# shellcheck source=selftests/bench/lib.sh
+. "$SELFTESTS/bench/lib.sh"
+
+measures msg_rtt_vs_{raw_verbs,best_peer} msg_rate_vs_best_peer msg_bulk_vs_raw_write \
+	msg_rtt_beside_bulk_vs_bulk_time
+
+sends=(send_softirq send_workqueue) writes=(write_softirq write_workqueue)
+
+small_round_trip() {
+	local names=(ferry "${!poll_modes[@]}")
+
+	! selected msg_rtt_vs_raw_verbs || names+=("${sends[@]}")
+	! selected msg_rtt_vs_best_peer || names+=(rtrs rds)
+	open_streams 64 1 "${names[@]}" && take_turns 100 "${names[@]}" || return
+	report_round_trips msg.rtt.rxe "${names[@]}"
+	if selected msg_rtt_vs_raw_verbs; then
+		ranked "${round_trip[send_softirq]}" "${round_trip[send_workqueue]}"
+		figure msg_rtt_vs_raw_verbs "$(ratio "${round_trip[ferry]}" "$least")"
+	fi
+	if selected msg_rtt_vs_best_peer; then
+		ranked "${round_trip[rtrs]}" "${round_trip[rds]}"
+		figure msg_rtt_vs_best_peer "$(ratio "${round_trip[ferry]}" "$least")"
+	fi
+}
+
+# The window is RTRS's default, and fits in Ferry's.
+small_rate() {
+	local names=(ferry "${sends[@]}" rtrs rds)
+
+	open_streams 64 512 "${names[@]}" && take_turns 100 "${names[@]}" || return
+	report_rates msg.rate.rxe "${names[@]}"
+	ranked "${rate[send_softirq]}" "${rate[send_workqueue]}" "${rate[rtrs]}" "${rate[rds]}"
+	figure msg_rate_vs_best_peer "$(ratio "${rate[ferry]}" "$most")"
+}
+
+# A round has few messages, so it takes more rounds to be steady.
+bulk() {
+	local rounds=$((3 * rounds))
+
+	open_streams $((1 << 20)) 4 ferry "${writes[@]}" && take_turns 150 ferry "${writes[@]}" || return
+	report_rates msg.bulk.rxe ferry "${writes[@]}"
+	ranked "${rate[write_softirq]}" "${rate[write_workqueue]}"
+	figure msg_bulk_vs_raw_write "$(ratio "${rate[ferry]}" "$most")"
+}
+
+# A large message is timed alone, since the small ones slow it down.
+beside_bulk() {
+	local round
+
+	open_stream small ferry 64 1 && open_stream large ferry $((16 << 20)) 2 || return
+	for ((round = 0; round < (rounds + 2) / 3; round++)); do
+		sample large 1 1 && bench start large 2 && sample small 700 && bench stop large || return
+	done
+	report_round_trips msg.beside_bulk.rxe small large
+	figure msg_rtt_beside_bulk_vs_bulk_time "$(ratio "${round_trip[small]}" "${round_trip[large]}")"
+}
+
+must on_rxe
+must load_module ferry_bench
+if selected msg_rtt_vs_best_peer msg_rate_vs_best_peer; then
+	must load_rtrs always_invalidate=0
+	must load_rds
+fi
+! selected msg_rtt_vs_{raw_verbs,best_peer} || must scoped small_round_trip
+! selected msg_rate_vs_best_peer || must scoped small_rate
+! selected msg_bulk_vs_raw_write || must scoped bulk
+! selected msg_rtt_beside_bulk_vs_bulk_time || must scoped beside_bulk
