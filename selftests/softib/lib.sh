@@ -108,7 +108,8 @@ softib_faults_clear() {
 	local file
 
 	sa_faults_clear
-	for file in "$softib_controls"/*/{blackhole,rc/{mute,hold,delay_ms,timeout_ms}}; do
+	for file in "$softib_controls"/*/{blackhole,stall_cm,stall_dereg,fail_create_qp} \
+		"$softib_controls"/*/rc/{mute,hold,delay_ms,timeout_ms}; do
 		echo 0 >"$file"
 	done
 }

@@ -55,11 +55,15 @@ bool softib_mr_register(const struct ib_pd *pd, const struct softib_registration
 	if (!mr || mr->valid || ib_check_mr_access(pd->device, reg->access))
 		return false;
 
-	mapped = (u64)mr->num_staged << PAGE_SHIFT;
-	if (reg->length > mapped || offset_in_page(reg->iova) > mapped - reg->length)
+	/* An adapter may instead walk the list in steps of another size, in silence. */
+	if (!is_power_of_2(reg->page_size) || !(reg->page_size & pd->device->attrs.page_size_cap))
+		return false;
+
+	mapped = (u64)mr->num_staged * reg->page_size;
+	if (reg->length > mapped || (reg->iova & (reg->page_size - 1)) > mapped - reg->length)
 		return false;
 	for (i = 0; i < mr->num_staged; i++) {
-		if (!softib_is_memory(mr->staged[i], PAGE_SIZE))
+		if (!softib_is_memory(mr->staged[i], reg->page_size))
 			return false;
 		mr->pages[i] = mr->staged[i];
 	}
@@ -110,6 +114,7 @@ static void *softib_buffer_at(const struct softib_buffer *buffer, u32 offset, u3
 {
 	const struct ib_sge *sge = buffer->sge;
 	const struct softib_mr *mr;
+	u32 size, within;
 	u64 at;
 
 	if (buffer->flat)
@@ -123,9 +128,11 @@ static void *softib_buffer_at(const struct softib_buffer *buffer, u32 offset, u3
 	if (!mr->max_pages)
 		return phys_to_virt(sge->addr + offset);
 
-	at = sge->addr + offset - (mr->reg.iova & PAGE_MASK);
-	*length = min_t(u32, *length, PAGE_SIZE - offset_in_page(at));
-	return phys_to_virt(mr->pages[at >> PAGE_SHIFT]) + offset_in_page(at);
+	size = mr->reg.page_size;
+	at = sge->addr + offset - round_down(mr->reg.iova, size);
+	within = at & (size - 1);
+	*length = min(*length, size - within);
+	return phys_to_virt(mr->pages[at >> ilog2(size)]) + within;
 }
 
 /* Both buffers must be long enough, and checked since the lock was taken. */
@@ -189,9 +196,20 @@ static struct ib_mr *softib_alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32
 	return softib_mr_create(pd, max_pages, 0);
 }
 
+void softib_stall_dereg(struct softib_ca *ca, bool stall)
+{
+	WRITE_ONCE(ca->stall_dereg, stall);
+	wake_up_all(&ca->dereg_wait);
+}
+
 static int softib_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
 {
+	struct softib_ca *ca = to_ca(ibmr->device);
 	struct softib_mr *mr = to_mr(ibmr);
+
+	scoped_guard(spinlock_irqsave, &softib_lock)
+		ca->stalled_deregs += ca->stall_dereg;
+	wait_event(ca->dereg_wait, !READ_ONCE(ca->stall_dereg));
 
 	scoped_guard(spinlock_irqsave, &softib_lock)
 		xa_erase(&regions, mr->index);
@@ -213,9 +231,6 @@ static int softib_stage_page(struct ib_mr *ibmr, u64 address)
 static int softib_map_mr_sg(struct ib_mr *ibmr, struct scatterlist *sg, int nents,
 			    unsigned int *offset)
 {
-	if (ibmr->page_size != PAGE_SIZE)
-		return -EINVAL;
-
 	guard(spinlock_irqsave)(&softib_lock);
 	to_mr(ibmr)->num_staged = 0;
 	return ib_sg_to_pages(ibmr, sg, nents, offset, softib_stage_page);

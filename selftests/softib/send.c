@@ -48,6 +48,30 @@ void softib_send_wait(struct softib_qp *qp, unsigned long delay)
 	queue_delayed_work(softib_wq, &qp->send_work, delay);
 }
 
+/*
+ * Moves the oldest datagram that is not stalled to the head of the queue, and
+ * returns false if there is none. ib_mad takes completions in any order.
+ */
+static bool softib_send_overtake(struct softib_qp *qp)
+{
+	struct softib_queue *sq = &qp->sq;
+	u32 at = sq->done;
+	size_t i;
+
+	while (qp->ca->stall_cm && softib_queue_slot(sq, at)->ud.stalled)
+		if (++at == sq->posted)
+			return false;
+
+	for (; at != sq->done; at--) {
+		u8 *later = (u8 *)softib_queue_slot(sq, at);
+		u8 *earlier = (u8 *)softib_queue_slot(sq, at - 1);
+
+		for (i = 0; i < sq->stride; i++)
+			swap(later[i], earlier[i]);
+	}
+	return true;
+}
+
 static void softib_send_run(struct softib_qp *qp)
 {
 	struct softib_wqe *wqe;
@@ -56,16 +80,19 @@ static void softib_send_run(struct softib_qp *qp)
 	while (!qp->waiting && (wqe = softib_queue_next(&qp->sq))) {
 		unsigned long now = jiffies;
 
-		if (qp->ibqp.qp_type != IB_QPT_RC)
+		if (qp->ibqp.qp_type != IB_QPT_RC) {
+			if (!softib_send_overtake(qp))
+				break;
 			softib_send_finish(qp, softib_ud_send(qp, wqe));
-		else if (qp->ca->rc.hold)
+		} else if (qp->ca->rc.hold) {
 			break;
-		else if (time_before(now, wqe->due))
+		} else if (time_before(now, wqe->due)) {
 			softib_send_wait(qp, wqe->due - now);
-		else if (copied >= SOFTIB_BURST)
+		} else if (copied >= SOFTIB_BURST) {
 			softib_send_wait(qp, 0);
-		else
+		} else {
 			copied += softib_rc_step(qp, wqe);
+		}
 	}
 }
 
@@ -87,6 +114,28 @@ void softib_send_resume(struct softib_ca *ca)
 	xa_for_each(&ca->qps, qpn, qp)
 		if (!qp->waiting && softib_queue_next(&qp->sq))
 			softib_send_wait(qp, 0);
+}
+
+void softib_stall_cm(struct softib_ca *ca, bool stall)
+{
+	struct softib_qp *gsi = xa_load(&ca->qps, 1);
+
+	ca->stall_cm = stall;
+	if (gsi)
+		softib_send_run(gsi);
+}
+
+static bool softib_is_cm_mad(struct softib_qp *qp, struct softib_wqe *wqe)
+{
+	struct softib_buffer payload = softib_wqe_buffer(qp, wqe);
+	struct ib_mad_hdr mad;
+
+	if (qp->ibqp.qp_type != IB_QPT_GSI || wqe->length < sizeof(mad) ||
+	    !softib_buffer_allows(&payload, 0))
+		return false;
+
+	softib_copy(&(struct softib_buffer){ .flat = &mad }, 0, &payload, 0, sizeof(mad));
+	return mad.mgmt_class == IB_MGMT_CLASS_CM;
 }
 
 /* The elements of an inline send hold CPU addresses, and need no key. */
@@ -122,6 +171,8 @@ static int softib_wqe_set_payload(struct softib_qp *qp, struct softib_wqe *wqe,
 static int softib_wqe_set_ud(struct softib_qp *qp, struct softib_wqe *wqe,
 			     const struct ib_send_wr *wr)
 {
+	int err;
+
 	if (wr->opcode != IB_WR_SEND)
 		return -EINVAL;
 
@@ -132,7 +183,13 @@ static int softib_wqe_set_ud(struct softib_qp *qp, struct softib_wqe *wqe,
 							      qp->attr.pkey_index;
 	if (wqe->ud.pkey_index >= SOFTIB_PKEYS)
 		return -EINVAL;
-	return softib_wqe_set_payload(qp, wqe, wr);
+	err = softib_wqe_set_payload(qp, wqe, wr);
+	if (err)
+		return err;
+
+	wqe->ud.stalled = qp->ca->stall_cm && softib_is_cm_mad(qp, wqe);
+	qp->ca->stalled_mads += wqe->ud.stalled;
+	return 0;
 }
 
 static int softib_wqe_set_registration(struct softib_wqe *wqe, const struct ib_reg_wr *wr)
@@ -142,7 +199,7 @@ static int softib_wqe_set_registration(struct softib_wqe *wqe, const struct ib_r
 		return -EINVAL;
 
 	wqe->reg = (struct softib_registration){ wr->mr->iova, wr->mr->length, wr->key,
-						 wr->access };
+						 wr->access, wr->mr->page_size };
 	return 0;
 }
 

@@ -46,12 +46,14 @@ struct softib_wqe {
 			u32 qpn;
 			u32 qkey;
 			u16 pkey_index;
+			bool stalled;	/* a CM MAD that waits for stall_cm to end */
 		} ud;
 		struct softib_registration {
 			u64 iova;
 			u64 length;
 			u32 key;
 			int access;
+			u32 page_size;
 		} reg;
 	};
 	int num_sge;

@@ -43,7 +43,8 @@ struct rig {
 #define CASE_FIXTURE struct rig
 #include "../../cases.h"
 
-extern const struct test_case transport_cases[], key_cases[], queue_cases[], cm_cases[];
+extern const struct test_case transport_cases[], key_cases[], queue_cases[], cm_cases[],
+	mad_cases[];
 
 int rig_init(struct rig *rig, struct ib_device *a, struct ib_device *b, u16 pkey);
 void rig_destroy(struct rig *rig);

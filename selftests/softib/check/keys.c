@@ -232,6 +232,33 @@ static bool a_region_cannot_exceed_its_pages(struct rig *rig)
 	       registration_fails(&rig->b, RIG_REMOTE);
 }
 
+static bool map_in_pages_of(struct end *end, u32 size)
+{
+	u32 offset = OFFSET;
+
+	if (!EQUAL(ib_map_mr_sg(end->mr, end->table.sgl, 1, &offset, size), 1))
+		return false;
+	end->mr->length = LENGTH;
+	return true;
+}
+
+static bool a_region_needs_a_page_size_of_the_adapter(struct rig *rig)
+{
+	return rig_connect(rig) && map_in_pages_of(&rig->b, 2 * PAGE_SIZE) &&
+	       registration_fails(&rig->b, RIG_REMOTE);
+}
+
+static bool a_region_has_double_pages(struct rig *rig)
+{
+	struct end *b = &rig->b;
+
+	return rig_connect(rig) && map_in_pages_of(b, 2 * PAGE_SIZE) &&
+	       EQUAL(end_post_registration(b, RIG_REMOTE), 0) &&
+	       EQUAL(end_status(b), IB_WC_SUCCESS) &&
+	       EQUAL(try_access(rig, IB_WR_RDMA_READ, end_region(b)), IB_WC_SUCCESS) &&
+	       EQUAL(memcmp(rig->a.data, b->data + OFFSET, LENGTH), 0);
+}
+
 static bool a_write_needs_the_qps_permission(struct rig *rig)
 {
 	rig->b.attr.qp_access_flags &= ~IB_ACCESS_REMOTE_WRITE;
@@ -318,6 +345,8 @@ const struct test_case key_cases[] = {
 	CASE(a_valid_region_cannot_be_registered),
 	CASE(remote_write_needs_local_write),
 	CASE(a_region_cannot_exceed_its_pages),
+	CASE(a_region_needs_a_page_size_of_the_adapter),
+	UNLISTED_CASE(a_region_has_double_pages),
 	CASE(a_write_needs_the_qps_permission),
 	CASE(a_read_needs_responder_resources),
 	CASE(a_read_needs_an_initiator_depth),

@@ -197,7 +197,22 @@ static bool the_queues_wrap(struct rig *rig)
 	return ok;
 }
 
+static bool the_second_qp_is_made(struct rig *rig)
+{
+	struct ib_qp_init_attr init;
+	struct end *a = &rig->a;
+
+	if (!end_create_cq(a, &init))
+		return false;
+	a->qp = ib_create_qp(a->pd, &init);
+	if (!EQUAL(PTR_ERR_OR_ZERO(a->qp), -ENOMEM))
+		return false;
+	a->qp = ib_create_qp(a->pd, &init);
+	return EQUAL(PTR_ERR_OR_ZERO(a->qp), 0);
+}
+
 const struct test_case queue_cases[] = {
+	UNLISTED_CASE(the_second_qp_is_made),
 	CASE(unsignalled_sends_fill_the_queue),
 	CASE(polling_frees_the_sends_before_a_completion),
 	CASE(a_receive_takes_its_slot_until_polled),
