@@ -8,7 +8,7 @@
 
 header=include/rdma/ferry_msg.h
 spec=Documentation/netlink/specs/ferry.yaml
-wire=Documentation/protocol-v1.txt
+wire=Documentation/protocol-v2.txt
 expected=()
 
 # edit FILE SED-SCRIPT: which has to change it.
@@ -55,7 +55,7 @@ breaks "a module parameter" rust/rdma_ferry.rs 's/responder: bool/answer: bool/'
 breaks "a setting's range" rust/settings.rs 's/(SA_MAX_IN_FLIGHT = .*\.\.=)[0-9]+/\164/' \
 	'sa_max_in_flight maximum was'
 breaks "a counter" rust/stats.rs '/PATH_HITS:/d' 'counter path_hits is gone'
-breaks "a byte of a frame" $wire 's/68 69 00/68 6a 00/' 'protocol-v1 step 5 was'
+breaks "a byte of a frame" $wire '0,/^ +00 / s/^( +)00 /\101 /' 'protocol-v2 step [0-9]+ was'
 
 run "$top/scripts/compat" --record .
 for ((i = 0; i < ${#expected[@]}; i += 2)); do

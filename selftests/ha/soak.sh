@@ -14,7 +14,7 @@
 rails=(rxe0 rxe1 ib0)
 faults=(blackhole link_down one_way loss delay unplug flap disable reconnect rules key_rotation
 	double_fault partition sm_restart ferryd_restart)
-endings=(node_restart node_crash module_reload version_change)
+endings=(node_restart node_crash module_reload)
 faults_per_round=5
 # The last is large enough to be striped.
 load_bulk=0-10,5000-5010,270000
@@ -244,16 +244,6 @@ module_reload() {
 	configure
 }
 
-version_change() {
-	under_load
-	ulp destroy b
-	ferry key clear
-	ferry set protocol_version_max 1
-	come_back b
-	ferry set protocol_version_max default
-	configure
-}
-
 count() { injected[$1]=$((${injected[$1]:-0} + 1)); }
 
 round() {
@@ -280,7 +270,6 @@ round() {
 	errors=$((errors + 1))
 	heal
 	ulp reset
-	ferry set protocol_version_max default
 	must configure
 }
 
