@@ -114,8 +114,11 @@ plan_machine() {
 		nokaslr mitigations=off no_timer_check tsc=reliable cryptomgr.notests log_buf_len=4M
 		printk.devkmsg=on softlockup_panic=1 hung_task_panic=1 sysctl.kernel.panic_on_rcu_stall=1)
 	[ -n "$kmemleak" ] || parameters+=(kmemleak=off)
+	parameters+=("${appended[@]}")
+	if [ -n "$counting" ]; then
+		qemu+=(-accel "tcg,thread=single" -icount "shift=0,sleep=off" -cpu "max,la57=off")
 	# /dev/kvm can exist on a CPU that cannot use it, and then the guest hangs.
-	if [ -w /dev/kvm ] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
+	elif [ -w /dev/kvm ] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
 		sandbox+=(--dev-bind /dev/kvm /dev/kvm)
 		qemu+=(-accel kvm -cpu host)
 	else

@@ -3,7 +3,8 @@
 # Runs tests in shared boots, for scripts/test and scripts/bench.
 #
 # $results holds a directory for each batch: the tests that need one kind of
-# machine. A batch holds a job for each test, with these files:
+# machine. A batch holds the file .append if its kernel needs parameters, and a
+# job for each test, with these files:
 #
 #   plan     the test, and on a second line its time limit and kmemleak setting
 #   claim/   made by whoever takes the job, so that several guests can share
@@ -46,9 +47,16 @@ header() {
 	echo "${value:-$3}"
 }
 
-# add_job BATCH TEST
+# add_job BATCH TEST: a test with kernel parameters goes into a batch for those.
 add_job() {
-	local name=${2#"$top"/} job limit
+	local name=${2#"$top"/} job limit parameters
+	parameters=$(header "$2" append '')
+	if [ -n "$parameters" ]; then
+		[[ $1 != *host ]] || die "$2 runs on the host, which takes no kernel parameters"
+		set -- "$1-$(digest <<<"$parameters" | cut -c 1-6)" "$2"
+		mkdir -p "$results/$1"
+		echo "$parameters" >"$results/$1/.append"
+	fi
 	name=${name#selftests/} name=${name#/}
 	job=$results/$1/${name//\//-} job=${job%.sh}
 	[ -x "$2" ] || die "$2 is not executable"
@@ -161,7 +169,8 @@ boot() {
 	local guest limit ended vm job claims
 	guest=$(mktemp "$results/$1.XXXX")
 	limit=$(patience "$1")
-	[[ $1 = *-leaks ]] || options=(--no-kmemleak)
+	[[ $1 = debug-leaks* ]] || options=(--no-kmemleak)
+	[ ! -e "$batch/.append" ] || options+=(--append "$(<"$batch/.append")")
 	exec {ended}< <(exec "$top/scripts/vm" --kernel "${1%%-*}" --no-build --share "$results" \
 		"${options[@]}" --timeout 86400 --console "$guest.console" "${vm_options[@]}" \
 		"$top/scripts/guest/run-tests" "$batch" "${guest##*/}" 2>"$guest")
@@ -200,10 +209,13 @@ run_on_host() {
 	done
 }
 
-# work_through BATCH...: a batch is called host, or KERNEL[-leaks|-host].
+# work_through BATCH...: a batch is called host, KERNEL-host, or KERNEL[-leaks].
+# It includes those of its tests that have kernel parameters.
 work_through() {
-	local batch
-	for batch; do
+	local batch batches=()
+	for batch; do batches+=("$batch" "$results/$batch"-+([0-9a-f])/); done
+	for batch in "${batches[@]%/}"; do
+		batch=${batch##*/}
 		while has_work "$batch"; do
 			if [ "$batch" != host ] && ! prepare "${batch%%-*}"; then
 				abandon "$batch" "the build failed"

@@ -19,8 +19,9 @@ FERRY_SHARED="$TMP/shared dir" in_guest '
 		command -v $name >/dev/null || echo $name
 	done >missing
 	modprobe -n -a rdma_ferry softib rdma_rxe siw ib_ipoib 2>>missing
+	cat /proc/cmdline >parameters
 	sleep 1000 &
-	exit 7' --share "$TMP/shared dir"
+	exit 7' --share "$TMP/shared dir" --append 'one.a=1 one.b=2' --append two.c
 check "the exit status passes through" equal "$status" 7
 check "a script runs as root, with its arguments and files" \
 	equal "$out" "[an argument][][0][beside]"
@@ -28,6 +29,22 @@ check "errors keep their own stream" matches "$err" '(^|[[:space:]])complaint$'
 check "the host's files do not change" prints beside cat "$TMP/guest/file"
 check "the only link is the loopback" prints /sys/class/net/lo cat "$TMP/shared dir/links"
 check "the tools and modules are found" prints "" cat "$TMP/shared dir/missing"
+check "--append adds to the kernel's parameters" \
+	grep -q 'panic_on_warn=1 .* one.a=1 one.b=2 two.c$' "$TMP/shared dir/parameters"
+
+# By the host's clock, the sleep alone would outlast the guest's time limit.
+# shellcheck disable=SC2016
+in_guest '
+	for _ in 1 2 3 4 5 6 7 8 9; do
+		began=${EPOCHREALTIME/./}
+		for ((i = 0; i < 100; i++)); do :; done
+		echo $((${EPOCHREALTIME/./} - began))
+	done >/tmp/times
+	sort -n /tmp/times | xargs
+	sleep 1000' --count-instructions --timeout 300
+check "--count-instructions skips idle time" equal "$status" 0
+read -r least _ third _ <<<"$out"
+check "and the same work takes the same time, to 1%" let "least > 0 && third - least <= least / 100"
 
 in_guest 'modprobe ferry_fault kind=warning; exit 0'
 check "a kernel warning fails the run" ended_with 125 'a warning on request.*reported a fault'
