@@ -15,6 +15,7 @@ pub(crate) mod net;
 pub(crate) mod net_events;
 mod notifier;
 pub(crate) mod once;
+pub(crate) mod parameter;
 pub(crate) mod random;
 pub(crate) mod rcu_cell;
 pub(crate) mod rcu_map;

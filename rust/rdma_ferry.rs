@@ -3,6 +3,7 @@
 //! Ferry: cached paths and reliable messages for RDMA users in the kernel.
 
 use kernel::prelude::*;
+use os::parameter::module_parameter;
 
 mod bindings;
 mod capi;
@@ -12,12 +13,16 @@ mod control;
 mod msg;
 mod os;
 #[forbid(unsafe_code)]
+mod parameters;
+#[forbid(unsafe_code)]
 mod path;
 #[forbid(unsafe_code)]
 #[expect(unreachable_pub, reason = "the host builds it as a library")]
 mod proto;
 mod rdma;
 #[forbid(unsafe_code)]
+#[expect(unreachable_pub, reason = "the host builds it into a library")]
+#[macro_use]
 mod settings;
 #[forbid(unsafe_code)]
 mod stats;
@@ -27,15 +32,37 @@ module! {
     name: "rdma_ferry",
     description: "Cached paths and reliable messages for RDMA users",
     license: "GPL",
-    params: {
-        responder: bool {
-            default: true,
-            description: "Answer the path queries of stock ULPs; turn off to keep ibacm",
-        },
-        require_key: bool {
-            default: false,
-            description: "Admit no peer while no cluster key is loaded",
-        },
+}
+
+macro_rules! setting_parameter {
+    ($name:ident) => {
+        module_parameter!(settings::$name.name, settings::$name.help, settings::$name);
+    };
+}
+
+for_each_setting!(setting_parameter);
+
+/// Declares the parameters that are no settings, since they cannot change after the load.
+macro_rules! fixed_parameters {
+    ($($name:ident: bool { default: $default:literal, description: $help:literal, },)*) => {
+        #[expect(non_upper_case_globals, reason = "as in `module!`")]
+        mod fixed {
+            use crate::parameters::Switch;
+
+            $(pub(crate) static $name: Switch = Switch::new($default);)*
+        }
+        $(module_parameter!(stringify!($name), $help, fixed::$name);)*
+    };
+}
+
+fixed_parameters! {
+    responder: bool {
+        default: true,
+        description: "Answer the path queries of stock ULPs; turn off to keep ibacm",
+    },
+    require_key: bool {
+        default: false,
+        description: "Admit no peer while no cluster key is loaded",
     },
 }
 
@@ -48,9 +75,10 @@ struct Ferry {
 
 impl kernel::Module for Ferry {
     fn init(_module: &'static ThisModule) -> Result<Self> {
+        parameters::check_pairs()?;
         let paths = path::Running::start()?;
-        let messages = msg::Service::new(paths.service(), module_parameters::require_key.value())?;
-        let responder = module_parameters::responder.value();
+        let messages = msg::Service::new(paths.service(), fixed::require_key.value())?;
+        let responder = fixed::responder.value();
         let responder = responder.then(|| control::Responder::start(paths.service()));
         Ok(Self {
             _responder: responder.transpose()?,

@@ -1,69 +1,226 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's settings, which `ferry set` changes at run time.
+//! The module's settings: their names and limits, the words for their values, and which values
+//! contradict each other.
+//!
+//! The tools compile this file too, so a module parameter, `ferry set` and `ferryd.toml` take and
+//! refuse the same values. It uses only `core`. The values in force are in `parameters.rs`.
 
-use crate::os::once::ReadOnce;
-use kernel::{
-    prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-};
+use core::{ffi::CStr, fmt};
 
 /// A number within limits.
-pub(crate) struct Setting {
-    /// In upper case here, in lower case for users.
-    pub(crate) name: &'static str,
-    pub(crate) help: &'static str,
-    pub(crate) initial: u32,
-    pub(crate) minimum: u32,
-    pub(crate) maximum: u32,
-    value: Atomic<u32>,
+#[derive(Debug, PartialEq, Eq)]
+pub struct Setting {
+    /// The position in [`ALL`].
+    pub index: usize,
+    /// In lower case, with `_` between its words.
+    pub name: &'static str,
+    /// One line for the admin.
+    pub help: &'static str,
+    /// The default.
+    pub initial: u32,
+    /// The lowest value.
+    pub minimum: u32,
+    /// The highest value.
+    pub maximum: u32,
+    /// Names for the values from 0 on, if they have any.
+    words: &'static [&'static str],
 }
 
 impl Setting {
-    pub(crate) const fn new(
-        name: &'static str,
-        help: &'static str,
-        initial: u32,
-        minimum: u32,
-        maximum: u32,
-    ) -> Self {
-        Self {
-            name,
-            help,
-            initial,
-            minimum,
-            maximum,
-            value: Atomic::new(initial),
-        }
+    /// Finds a setting by its name in any case, with `-` or `_` between the words.
+    pub fn find(name: &[u8]) -> Option<&'static Self> {
+        let plain = name.iter().map(|&byte| match byte {
+            b'-' => b'_',
+            _ => byte.to_ascii_lowercase(),
+        });
+        ALL.iter().find(|it| it.name.bytes().eq(plain.clone()))
     }
 
-    #[inline]
-    pub(crate) fn get(&self) -> u32 {
-        self.value.read_once()
+    /// Whether the setting is on or off.
+    pub fn is_switch(&self) -> bool {
+        (self.minimum, self.maximum) == (0, 1)
     }
 
-    pub(crate) fn check(&self, value: u64) -> Result<u32> {
-        let value = u32::try_from(value).ok();
-        value
-            .filter(|it| (self.minimum..=self.maximum).contains(it))
-            .ok_or(ERANGE)
+    /// The value, if it is within the limits.
+    pub fn check(&self, value: u64) -> Option<u32> {
+        let value = u32::try_from(value).ok()?;
+        (self.minimum..=self.maximum)
+            .contains(&value)
+            .then_some(value)
     }
 
-    /// Takes a value from [`Self::check`].
-    pub(crate) fn set(&self, value: u32) {
-        self.value.store(value, Relaxed);
+    /// Reads a value as an admin types it: a number, one of the setting's words, or `default`.
+    pub fn parse<'a>(&'a self, text: &'a str) -> Result<u32, BadValue<'a>> {
+        let is_text = |word: &&str| word.eq_ignore_ascii_case(text);
+        let value = match (switch(text), self.words.iter().position(is_text)) {
+            _ if is_text(&"default") => Some(self.initial.into()),
+            (_, Some(value)) => Some(value as u64),
+            (Some(true), _) if self.is_switch() => Some(1),
+            // As in "no grace", which the limits refuse where 0 makes no sense.
+            (Some(false), _) if self.words.is_empty() => Some(0),
+            _ => number(text),
+        };
+        value.and_then(|it| self.check(it)).ok_or(BadValue {
+            setting: self,
+            text,
+            value,
+        })
     }
 }
 
+/// Reads a decimal number, or a hexadecimal one after `0x`.
+pub fn number(text: &str) -> Option<u64> {
+    match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        None => text.parse().ok(),
+    }
+}
+
+/// Reads `on`, `off` and their synonyms.
+pub fn switch(text: &str) -> Option<bool> {
+    let is_any = |words: [&str; 3]| words.iter().any(|it| it.eq_ignore_ascii_case(text));
+    let is_on = is_any(["on", "yes", "true"]);
+    (is_on || is_any(["off", "no", "false"])).then_some(is_on)
+}
+
+/// Text that is no value of a setting. It prints as a sentence that says what would be.
+#[derive(Debug)]
+pub struct BadValue<'a> {
+    setting: &'a Setting,
+    text: &'a str,
+    value: Option<u64>,
+}
+
+impl BadValue<'_> {
+    /// Whether the value asks for version 1 of the protocol, which stored files may still do.
+    pub fn is_obsolete(&self) -> bool {
+        *self.setting == PROTOCOL_VERSION_MAX && self.value == Some(1)
+    }
+}
+
+impl fmt::Display for BadValue<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let setting = self.setting;
+        write!(out, "{} ", setting.name)?;
+        match setting.words.split_last() {
+            _ if self.is_obsolete() => {
+                return out.write_str("cannot be 1: Ferry no longer speaks that version");
+            }
+            _ if setting.is_switch() => out.write_str("is on or off")?,
+            Some((last, others)) => {
+                out.write_str("is ")?;
+                others.iter().try_for_each(|it| write!(out, "{it}, "))?;
+                write!(out, "{last} or from 0 to {}", setting.maximum)?;
+            }
+            None => write!(out, "is from {} to {}", setting.minimum, setting.maximum)?,
+        }
+        write!(out, ", not '{}'", self.text)
+    }
+}
+
+/// Two settings of which the first must not be above the second.
+#[derive(Debug)]
+pub struct Pair {
+    /// The first.
+    pub low: &'static Setting,
+    /// The second.
+    pub high: &'static Setting,
+    /// The rule and its reason, in a form that netlink can return.
+    pub rule: &'static CStr,
+}
+
+/// Values that break the rule of a [`Pair`].
+#[derive(Debug)]
+pub struct Contradiction {
+    /// The rule.
+    pub pair: &'static Pair,
+    low: u32,
+    high: u32,
+}
+
+impl fmt::Display for Contradiction {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { pair, low, high } = self;
+        let rule = pair.rule.to_str().unwrap_or_default();
+        write!(out, "{rule} ({low} is above {high})")
+    }
+}
+
+/// A value for each setting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Values([u32; ALL.len()]);
+
+impl Values {
+    /// Asks `value_of` for each.
+    pub fn new(value_of: impl Fn(&Setting) -> u32) -> Self {
+        Self(core::array::from_fn(|index| value_of(&ALL[index])))
+    }
+
+    /// The same, but for one setting.
+    pub fn with(mut self, setting: &Setting, value: u32) -> Self {
+        self.0[setting.index] = value;
+        self
+    }
+
+    /// Fails with the first rule that the values break.
+    pub fn check(&self) -> Result<(), Contradiction> {
+        PAIRS.iter().try_for_each(|pair| {
+            let (low, high) = (self.0[pair.low.index], self.0[pair.high.index]);
+            (low <= high)
+                .then_some(())
+                .ok_or(Contradiction { pair, low, high })
+        })
+    }
+}
+
+const fn lower_case<const LEN: usize>(text: &str) -> [u8; LEN] {
+    let (mut bytes, mut at) = ([0; LEN], 0);
+    while at < LEN {
+        bytes[at] = text.as_bytes()[at].to_ascii_lowercase();
+        at += 1;
+    }
+    bytes
+}
+
 macro_rules! settings {
-    ($($name:ident = $initial:literal in $minimum:literal..=$maximum:literal: $help:literal,)*) => {
+    ($(
+        $name:ident = $initial:literal in $minimum:literal..=$maximum:literal: $help:literal
+        $([$($word:literal),*])?,
+    )*) => {
+        #[expect(non_camel_case_types)]
+        #[allow(clippy::upper_case_acronyms)]
+        enum Index {
+            $($name,)*
+        }
+
         $(
             #[doc = $help]
-            pub(crate) static $name: Setting =
-                Setting::new(stringify!($name), $help, $initial, $minimum, $maximum);
+            pub const $name: Setting = Setting {
+                index: Index::$name as usize,
+                name: {
+                    const NAME: [u8; stringify!($name).len()] = lower_case(stringify!($name));
+                    match core::str::from_utf8(&NAME) {
+                        Ok(name) => name,
+                        Err(_) => panic!("a setting's name is ASCII"),
+                    }
+                },
+                help: $help,
+                initial: $initial,
+                minimum: $minimum,
+                maximum: $maximum,
+                words: &[$($($word),*)?],
+            };
         )*
 
-        pub(crate) static ALL: &[&Setting] = &[$(&$name),*];
+        /// Every setting.
+        pub const ALL: &[Setting] = &[$($name),*];
+
+        /// Calls a macro with the name of each setting's constant.
+        #[allow(unused_macros, reason = "only the module declares parameters")]
+        macro_rules! for_each_setting {
+            ($then:ident) => { $($then!($name);)* };
+        }
     };
 }
 
@@ -84,8 +241,16 @@ settings! {
     PEER_TIMEOUT_MS = 30_000 in 500..=86_400_000: "How long channels outlast their last lane",
     PROTOCOL_VERSION_MIN = 1 in 1..=2: "Lowest version of the protocol that a new lane may have",
     PROTOCOL_VERSION_MAX = 2 in 1..=2: "Highest version of the protocol that a new lane may have",
-    POLL_MODE = 0 in 0..=2: "How lanes wait for completions: 0 adaptive, 1 interrupt, 2 busy",
+    POLL_MODE = 0 in 0..=2: "How lanes wait for completions: 0 adaptive, 1 interrupt, 2 busy"
+        ["adaptive", "interrupt", "busy"],
     POLL_US = 3_000 in 1..=100_000: "Longest wait for a completion that adaptive polling bridges",
     NODE_MAX_ACCEPTED = 4_096 in 0..=262_144: "Channels that peers may have open on one node",
-    PORT = 7_470 in 1..=65_535: "Port number on which nodes start to listen, and which they dial",
+    PORT = 7_470 in 1..=65_535: "Port number on which nodes listen, and which they dial",
+    ECHO = 0 in 0..=1: "Whether this namespace answers ferry ping",
 }
+
+const PAIRS: &[Pair] = &[Pair {
+    low: &PROTOCOL_VERSION_MIN,
+    high: &PROTOCOL_VERSION_MAX,
+    rule: c"protocol_version_min cannot be above protocol_version_max: nothing would connect",
+}];

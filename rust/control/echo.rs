@@ -6,10 +6,7 @@ use super::{bench, Control};
 use crate::{
     bindings,
     msg::{self, Acceptor, Channel, Config, Handler, Home, Incoming, Name},
-    os::{
-        genetlink::Request,
-        net::{Net, NetId},
-    },
+    os::net::{Net, NetId},
 };
 use kernel::{
     prelude::*,
@@ -87,25 +84,18 @@ impl Control {
             .any(|echo| echo.is_in(net))
     }
 
-    pub(super) fn set_echo(&self, request: &Request<'_>, on: bool) -> Result {
+    pub(super) fn set_echo(&self, net: &Net, on: bool) -> Result {
         let mut clients = self.clients.lock();
         let echoes = &mut (*clients).as_mut().ok_or(ENODEV)?.echoes;
-        match (
-            echoes.iter().position(|echo| echo.is_in(request.net.id())),
-            on,
-        ) {
+        match (echoes.iter().position(|echo| echo.is_in(net.id())), on) {
             (Some(position), false) => {
                 let _echo = echoes.remove(position);
                 drop(clients);
             }
             (None, true) => {
-                let own = OwnClient::new(&self.messages, b"ferry.echo", &request.net)?;
+                let own = OwnClient::new(&self.messages, b"ferry.echo", net)?;
                 own.client
-                    .listen(config()?, KBox::new(Mirror, GFP_KERNEL)?)
-                    .map_err(|error| match error == EADDRINUSE {
-                        true => request.refuse(error, c"something else listens on the port number"),
-                        false => error,
-                    })?;
+                    .listen(config()?, KBox::new(Mirror, GFP_KERNEL)?)?;
                 let sink = KBox::new(self.sink.clone(), GFP_KERNEL)?;
                 own.client.listen(bench::config()?, sink)?;
                 echoes.push(Echo(own), GFP_KERNEL)?;

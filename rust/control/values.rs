@@ -5,14 +5,15 @@
 use super::Control;
 use crate::{
     bindings as c,
-    os::genetlink::{Dump, Message, Request},
-    settings::{self, Setting},
+    os::{
+        genetlink::{Dump, Message, Request},
+        net::Net,
+        parameter,
+    },
+    settings::{self, Setting, ECHO},
     stats::{self, Kind},
 };
 use kernel::prelude::*;
-
-/// The one setting that each namespace has for itself.
-static ECHO: Setting = Setting::new("ECHO", "Whether this namespace answers ferry ping", 0, 0, 1);
 
 fn describe(message: &mut Message, name: &str, help: &str, value: u64) -> Result {
     message.put_text(
@@ -21,10 +22,6 @@ fn describe(message: &mut Message, name: &str, help: &str, value: u64) -> Result
     )?;
     message.put_text(c::FERRY_A_VALUE_HELP, help.bytes())?;
     message.put(c::FERRY_A_VALUE_VALUE, &value)
-}
-
-fn all_settings() -> impl Iterator<Item = &'static Setting> {
-    Iterator::chain(settings::ALL.iter().copied(), [&ECHO])
 }
 
 impl Control {
@@ -37,8 +34,8 @@ impl Control {
 
     pub(crate) fn list_settings(&self, dump: &mut Dump<'_>) -> Result {
         let echo = self.has_echo(dump.request.net.id()).into();
-        dump.list(all_settings(), |message, setting| {
-            let value = if setting.name == ECHO.name {
+        dump.list(settings::ALL, |message, setting| {
+            let value = if setting.index == ECHO.index {
                 echo
             } else {
                 setting.get()
@@ -55,17 +52,37 @@ impl Control {
             .text(c::FERRY_A_VALUE_NAME)
             .zip(request.attributes.uint(c::FERRY_A_VALUE_VALUE as u16))
             .ok_or_else(|| request.refuse(EINVAL, c"give a name and a value"))?;
-        let setting = all_settings()
-            .find(|setting| name.eq_ignore_ascii_case(setting.name.as_bytes()))
+        let setting = Setting::find(name)
             .ok_or_else(|| request.refuse(ENOENT, c"there is no such setting"))?;
         let value = setting
             .check(value)
-            .map_err(|error| request.refuse(error, c"the value is beyond the setting's limits"))?;
-        if setting.name == ECHO.name {
-            return self.set_echo(request, value != 0);
+            .ok_or_else(|| request.refuse(ERANGE, c"the value is beyond the setting's limits"))?;
+
+        let lock = parameter::Lock::take();
+        if setting.index == ECHO.index {
+            self.set_echo(&request.net, value != 0)
+                .map_err(|error| match error == EADDRINUSE {
+                    true => request.refuse(error, c"something else listens on the port number"),
+                    false => error,
+                })?;
+            // Each namespace has its own, and the parameter shows the initial one's.
+            if !request.net.is_initial() {
+                return Ok(());
+            }
         }
-        setting.set(value);
+        setting
+            .set(value, &lock)
+            .map_err(|contradiction| request.refuse(EINVAL, contradiction.pair.rule))?;
         self.paths.reconfigure();
         Ok(())
+    }
+
+    /// Follows the parameter `echo`. The other settings are read where they are needed.
+    pub(crate) fn start_echo_if_asked(&self) -> Result {
+        self.set_echo(&Net::initial(), ECHO.get() != 0)
+            .inspect_err(|error| {
+                let port = settings::PORT.get();
+                pr_err!("echo is on, but cannot listen on port {port}: {error:?}\n");
+            })
     }
 }

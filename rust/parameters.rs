@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The values in force of the [settings](crate::settings) and of the module's other parameters.
+//!
+//! A parameter writes the very value that the module reads, and sysfs reads it back from there.
+//! The kernel parses parameters before the module's `init`, so they hold before any ULP runs.
+
+use crate::{
+    os::{
+        once::ReadOnce,
+        parameter::{self, Parameter},
+    },
+    settings::{Contradiction, Setting, Values, ALL},
+};
+use core::fmt;
+use kernel::{
+    prelude::*,
+    str::kstrtobool_bytes,
+    sync::atomic::{Atomic, Relaxed},
+};
+
+/// By [`Setting::index`]. That of `echo` is the initial namespace's.
+static VALUES: [Atomic<u32>; ALL.len()] = {
+    let (mut values, mut index) = ([const { Atomic::new(0) }; ALL.len()], 0);
+    while index < ALL.len() {
+        values[index] = Atomic::new(ALL[index].initial);
+        index += 1;
+    }
+    values
+};
+
+impl Setting {
+    #[inline(always)]
+    pub(crate) fn get(&self) -> u32 {
+        VALUES[self.index].read_once()
+    }
+
+    /// Takes a value from [`Self::check`]. The lock keeps two changes from making a contradiction
+    /// that neither sees.
+    pub(crate) fn set(&self, value: u32, _lock: &parameter::Lock) -> Result<(), Contradiction> {
+        Values::new(Self::get).with(self, value).check()?;
+        VALUES[self.index].store(value, Relaxed);
+        Ok(())
+    }
+}
+
+impl Parameter for Setting {
+    fn store(&self, text: &str) -> Result {
+        let value = self.parse(text).map_err(|refusal| {
+            pr_err!("{}\n", format_args!("{refusal}"));
+            EINVAL
+        })?;
+        // The other of a pair may be yet to come, so pairs wait for `check_pairs`.
+        VALUES[self.index].store(value, Relaxed);
+        Ok(())
+    }
+
+    fn show(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        match self.is_switch() {
+            true => show_switch(self.get() != 0, out),
+            false => write!(out, "{}", self.get()),
+        }
+    }
+}
+
+/// Fails if the parameters contradict each other.
+pub(crate) fn check_pairs() -> Result {
+    Values::new(Setting::get).check().map_err(|contradiction| {
+        pr_err!("{}\n", format_args!("{contradiction}"));
+        EINVAL
+    })
+}
+
+/// A parameter that is on or off for as long as the module is loaded.
+pub(crate) struct Switch(Atomic<bool>);
+
+impl Switch {
+    pub(crate) const fn new(is_on: bool) -> Self {
+        Self(Atomic::new(is_on))
+    }
+
+    pub(crate) fn value(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Parameter for Switch {
+    fn store(&self, text: &str) -> Result {
+        kstrtobool_bytes(text.as_bytes()).map(|is_on| self.0.store(is_on, Relaxed))
+    }
+
+    fn show(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        show_switch(self.value(), out)
+    }
+}
+
+/// In the words of `ferry get`.
+fn show_switch(is_on: bool, out: &mut dyn fmt::Write) -> fmt::Result {
+    out.write_str(if is_on { "on" } else { "off" })
+}
