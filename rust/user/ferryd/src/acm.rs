@@ -5,4 +5,5 @@
 pub mod counters;
 mod endpoints;
 pub mod service;
+mod source;
 pub mod wire;

@@ -16,6 +16,8 @@ pub struct Location<'a> {
     pub port: &'a Port,
     pub sgid: Gid,
     pub pkey: Option<u16>,
+    /// The address, if it is one of IPoIB's. On Ethernet that is the GID.
+    pub ipoib: Option<IpAddr>,
 }
 
 pub fn locate(address: IpAddr, ports: &[Port]) -> Option<Location<'_>> {
@@ -28,17 +30,19 @@ pub fn locate(address: IpAddr, ports: &[Port]) -> Option<Location<'_>> {
             port,
             sgid,
             pkey: None,
+            ipoib: None,
         });
     }
     let address = address.to_canonical();
     let (interface, _) = addresses().find(|(_, own)| *own == address)?;
-    locate_ipoib(&interface, ports)
+    locate_ipoib(&interface, address, ports)
 }
 
 /// The addresses of the IPoIB interfaces.
 pub fn ipoib_addresses(ports: &[Port]) -> Vec<(IpAddr, Location<'_>)> {
-    let located =
-        |(interface, address): (String, _)| Some((address, locate_ipoib(&interface, ports)?));
+    let located = |(interface, address): (String, _)| {
+        Some((address, locate_ipoib(&interface, address, ports)?))
+    };
     addresses().filter_map(located).collect()
 }
 
@@ -65,7 +69,7 @@ fn addresses() -> impl Iterator<Item = (String, IpAddr)> {
 
 /// An IPoIB link address has 20 bytes and ends in the port's GID; the broadcast
 /// address holds the P_Key (RFC 4391). A bond shows those of its active member.
-fn locate_ipoib<'a>(interface: &str, ports: &'a [Port]) -> Option<Location<'a>> {
+fn locate_ipoib<'a>(interface: &str, address: IpAddr, ports: &'a [Port]) -> Option<Location<'a>> {
     let link_address = |file: &str| -> Option<[u8; 20]> {
         let text = fs::read_to_string(format!("/sys/class/net/{interface}/{file}")).ok()?;
         let bytes = text
@@ -84,5 +88,6 @@ fn locate_ipoib<'a>(interface: &str, ports: &'a [Port]) -> Option<Location<'a>> 
         port,
         sgid,
         pkey: Some(pkey),
+        ipoib: Some(address),
     })
 }

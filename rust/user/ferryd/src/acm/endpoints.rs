@@ -72,6 +72,7 @@ pub fn locate<'a>(setup: &Setup, ports: &'a [Port], address: &Address) -> Option
             port,
             sgid: port.gid()?,
             pkey: Some(pkey),
+            ipoib: None,
         })
     })
 }
@@ -82,6 +83,7 @@ pub fn locate_gid(ports: &[Port], sgid: Gid) -> Option<Location<'_>> {
         port,
         sgid,
         pkey: None,
+        ipoib: None,
     })
 }
 
@@ -93,6 +95,7 @@ pub fn locate_lid(ports: &[Port], slid: u16) -> Option<Location<'_>> {
         port,
         sgid: port.gid()?,
         pkey: None,
+        ipoib: None,
     })
 }
 

@@ -9,12 +9,13 @@ use ferry_netlink::{
     port::{Port, Wire},
     resolver::Target,
     uapi::FERRY_SOURCE_CACHE,
-    Errno, Error, PathRecord,
+    Errno, Error, Gid, PathRecord,
 };
 
 use super::{
     counters::{Counter, Row},
     endpoints,
+    source::resolve_from,
     wire::{Address, Message, Request, Resolve, Status},
 };
 use crate::{
@@ -147,7 +148,11 @@ async fn resolve(caller: &Caller, door: Door, request: &Resolve) -> Result<Found
     } else {
         Patience::Wait
     };
-    let served = caller.resolve(query(request, source)?, patience).await?;
+    let query = query(request, source)?;
+    let served = match source.filter(|source| source.port.is_infiniband()) {
+        Some(source) => resolve_from(caller, (source, &ports), query, patience).await?,
+        None => caller.resolve(query, patience).await?,
+    };
     match served.resolution {
         Resolution::Path(path)
             if suits(&path, door) && (!request.query_sa || fits(&path.record, &wanted)) =>
@@ -195,7 +200,9 @@ async fn locate_source<'a>(
     let location = match (&request.source, wanted.sgid.specified()) {
         (None, None) if wanted.slid == 0 => return Ok(None),
         (None, None) => endpoints::locate_lid(ports, wanted.slid),
-        (None, Some(sgid)) => endpoints::locate_gid(ports, sgid),
+        (None, Some(sgid)) => {
+            endpoints::locate_gid(ports, sgid).or_else(|| interfaces::locate(sgid.address(), ports))
+        }
         (Some(source), _) => match (endpoints::locate(&setup, ports, source), source) {
             (Some(location), _) => Some(location),
             (None, Address::Name(name)) if endpoints::is_hostname(name) => return Ok(None),
@@ -235,13 +242,19 @@ fn query(request: &Resolve, source: Option<Location>) -> Result<Query, Status> {
         Some(source) => !source.port.is_infiniband(),
         None => wanted.dgid.address().is_ipv4(),
     };
+    // As `ferry resolve` does, take an IP address that has the form of a GID for an address.
+    let is_address = |dgid: Gid| {
+        let subnet = source.map(|source| source.sgid.prefix());
+        let is_from_ipoib = source.is_some_and(|source| source.ipoib.is_some());
+        is_ethernet || dgid.address().is_ipv4() || is_from_ipoib && subnet != Some(dgid.prefix())
+    };
     let destination = match (
         &request.destination,
         wanted.dgid.specified(),
         given(wanted.dlid),
     ) {
         (Some(address), ..) => destination(address),
-        (None, Some(dgid), _) if is_ethernet => Destination::Address(dgid.address()),
+        (None, Some(dgid), _) if is_address(dgid) => Destination::Address(dgid.address()),
         (None, Some(dgid), _) => Destination::Gid(dgid),
         (None, None, Some(dlid)) => Destination::Lid(dlid),
         (None, None, None) => return Err(Status::DestinationAddress),
