@@ -41,7 +41,7 @@ stage_tools() {
 	make -sC "$top/rust/user" install DESTDIR="$1" PREFIX="$prefix" BINARIES="$binaries"
 	install -D -m 644 "$top/scripts/package/modprobe.conf" "$1$prefix/lib/modprobe.d/ferry.conf"
 	install -D "$top/scripts/package/load-admission" "$1$prefix/libexec/ferry/load-admission"
-	sed -i "s|@PREFIX@|$prefix|" "$1$prefix"/{lib/modprobe.d/ferry.conf,libexec/ferry/load-admission}
+	sed -i "s|@PREFIX@|$prefix|g" "$1$prefix"/{lib/modprobe.d/ferry.conf,libexec/ferry/load-admission}
 }
 
 # stage_headers ROOT: beside the kernel's own, since Module.symvers is for one kernel.

@@ -87,7 +87,7 @@ pub struct QueryArguments {
     #[arg(long, value_name = "GID")]
     sgid: Option<Gid>,
 
-    /// Start from this address of a RoCE or iWARP port
+    /// Start from this IP address
     #[arg(long, value_name = "ADDRESS", conflicts_with = "sgid")]
     src: Option<IpAddr>,
 
@@ -191,6 +191,11 @@ pub fn resolve(client: &mut Client, query: &Query) -> ferry_netlink::Result<Reso
                 _ => error,
             })
         }
+        // Only ferryd knows the claimants.
+        Err(bare) if bare.errno() == Errno::ENOTUNIQ => match daemon::resolve(query) {
+            Err(listed) if listed.errno() == Errno::ENOTUNIQ => Err(listed),
+            _ => Err(bare),
+        },
         other => other,
     }
 }

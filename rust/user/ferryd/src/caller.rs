@@ -11,7 +11,7 @@ use ferry_netlink::{
 };
 use tokio::time::timeout;
 
-use crate::{access::Share, daemon::Daemon, lock, peer::Peer, stats::Stat};
+use crate::{access::Share, daemon::Daemon, lock, peer::Peer, stats::Stat, steering};
 
 /// What to do if the cache does not have the answer.
 #[derive(Clone, Copy, PartialEq)]
@@ -102,6 +102,18 @@ impl Caller {
             tokio::spawn(async move { (caller.wait(query).await, permit) });
         }
         Err(Error::new(Errno::EAGAIN, "not in the cache"))
+    }
+
+    /// Adds the claimants to the error for an ambiguous name, since the kernel has only the errno.
+    pub async fn explain(&self, query: &Query, error: Error) -> Error {
+        if error.errno() != Errno::ENOTUNIQ || self.charge().is_err() {
+            return error;
+        }
+        let (setup, ports) = (self.daemon.setup(), self.daemon.kernel.ports());
+        match steering::answer(&setup.providers, &ports, query).await {
+            Err(listed) if listed.errno() == Errno::ENOTUNIQ => listed,
+            _ => error,
+        }
     }
 
     async fn wait(&self, query: Query) -> Result<Resolution> {

@@ -2,17 +2,15 @@
 
 //! `ferryd.toml`.
 
+mod settings;
+
 use std::{
-    collections::BTreeMap,
     ops::Range,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use ferry_netlink::{
-    port::partition,
-    text::{number, switch},
-};
+use ferry_netlink::{port::partition, text::number};
 use log::LevelFilter;
 use serde::{de, Deserialize, Deserializer};
 use toml::{
@@ -20,6 +18,7 @@ use toml::{
     Spanned,
 };
 
+pub use self::settings::{Settings, WantedSetting};
 use crate::{
     access::{self, Rule},
     formats::{Input, Place, Problems, SETTINGS_BYTES_MAX},
@@ -36,17 +35,9 @@ pub struct Config {
     pub serve_librdmacm: Option<bool>,
     pub ibacm_dir: Option<PathBuf>,
     pub total_rate: Option<u32>,
-    pub settings: Vec<WantedSetting>,
+    pub settings: Settings,
     pub rules: Vec<Rule>,
     pub providers: Vec<Assignment>,
-}
-
-/// One of the module's settings. Only the module knows whether it is valid.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct WantedSetting {
-    pub name: String,
-    pub value: u64,
-    pub place: Place,
 }
 
 #[derive(Deserialize)]
@@ -57,7 +48,7 @@ struct Top {
     ibacm_dir: Option<PathBuf>,
     total_rate: Option<u32>,
     #[serde(default)]
-    settings: BTreeMap<String, Spanned<Number>>,
+    settings: settings::Table,
     #[serde(default)]
     access: Vec<Spanned<access::RuleText>>,
     /// Taken out beforehand, and named here for the message about unknown keys.
@@ -75,20 +66,19 @@ struct AssignmentText {
     lifetime_s: Option<std::num::NonZeroU32>,
 }
 
-/// A number as `ferry set` would take it: `7`, `true`, `"on"` or `"0x8001"`.
+/// A number, bare or in quotes: `7` or `"0x8001"`.
 struct Number(u64);
 
 impl<'de> Deserialize<'de> for Number {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let value = match toml::Value::deserialize(deserializer)? {
             toml::Value::Integer(value) => value.try_into().ok(),
-            toml::Value::Boolean(on) => Some(on.into()),
-            toml::Value::String(text) => switch(&text).map(u64::from).or(number(&text).ok()),
+            toml::Value::String(text) => number(&text).ok(),
             _ => None,
         };
         value
             .map(Self)
-            .ok_or_else(|| de::Error::custom("expected a whole number, true or false"))
+            .ok_or_else(|| de::Error::custom("expected a whole number"))
     }
 }
 
@@ -99,7 +89,12 @@ struct Source<'a> {
     newlines: Vec<usize>,
 }
 
-impl Source<'_> {
+impl<'a> Source<'a> {
+    fn new(file: &'a Path, text: &str) -> Self {
+        let newlines = text.match_indices('\n').map(|(offset, _)| offset).collect();
+        Self { file, newlines }
+    }
+
     fn place(&self, span: Range<usize>) -> Place {
         Place::line(
             self.file,
@@ -118,11 +113,7 @@ impl Config {
     pub fn read(input: Input) -> Result<Self, Problems> {
         let file = input.name().to_owned();
         let text = input.text(SETTINGS_BYTES_MAX)?;
-        let newlines = text.match_indices('\n').map(|(offset, _)| offset).collect();
-        let source = Source {
-            file: &file,
-            newlines,
-        };
+        let source = Source::new(&file, &text);
         let problem = |error| source.problem(&error, 0..0);
 
         let mut root = DeTable::parse(&text).map_err(problem)?;
@@ -142,7 +133,7 @@ impl Config {
             rules.extend(problems.absorb(rule));
         }
         let settings = problems
-            .absorb(settings(top.settings, &source))
+            .absorb(Settings::new(top.settings, &source))
             .unwrap_or_default();
         let providers = match providers.map(|list| (list.span(), list.into_inner())) {
             None => Vec::new(),
@@ -165,26 +156,6 @@ impl Config {
             providers,
         })
     }
-}
-
-fn settings(
-    table: BTreeMap<String, Spanned<Number>>,
-    source: &Source,
-) -> Result<Vec<WantedSetting>, Problems> {
-    let mut settings = BTreeMap::new();
-    for (name, value) in table {
-        let name = name.replace('_', "-").to_ascii_lowercase();
-        let place = source.place(value.span());
-        let setting = WantedSetting {
-            name: name.clone(),
-            value: value.get_ref().0,
-            place: place.clone(),
-        };
-        if let Some(other) = settings.insert(name, setting) {
-            return Err(place.problem(format!("{} is also set at {}", other.name, other.place)));
-        }
-    }
-    Ok(settings.into_values().collect())
 }
 
 fn assignment(entry: Spanned<DeValue>, source: &Source) -> Result<Assignment, Problems> {

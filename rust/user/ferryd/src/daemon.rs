@@ -129,10 +129,7 @@ async fn reload(daemon: &Daemon, sources: Sources) -> anyhow::Result<()> {
     let setup = task::spawn_blocking(move || Setup::load(&sources, &ports)).await??;
     match daemon.kernel.apply(&setup.settings) {
         // They are applied when the module is loaded.
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|it: &Error| it.errno() == Error::NO_MODULE) => {}
+        Err(error) if error.errno() == Error::NO_MODULE => {}
         other => other?,
     }
     log::set_max_level(setup.log_level);

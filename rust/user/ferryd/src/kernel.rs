@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex};
 use ferry_netlink::{
     path::{Freshness, Query, Resolution},
     port::Port,
-    value::Setting,
+    settings::Setting,
     Client, Errno, Error, Result,
 };
 use tokio::sync::Semaphore;
 
-use crate::{config::WantedSetting, formats::Problems, lock};
+use crate::{config::Settings, lock};
 
 /// A request that misses blocks its thread, and the kernel may meanwhile
 /// put the same question to this daemon. So it gets a thread of its own.
@@ -24,7 +24,9 @@ pub struct Kernel {
     waits: Semaphore,
     ports: Mutex<Arc<[Port]>>,
     /// The settings that the configuration has changed.
-    applied: Mutex<Vec<String>>,
+    applied: Mutex<Vec<&'static Setting>>,
+    /// Why some of the configuration's settings are not in force.
+    refusals: Mutex<Vec<String>>,
 }
 
 #[derive(Default)]
@@ -61,6 +63,7 @@ impl Default for Kernel {
             waits: Semaphore::new(WAITS_MAX),
             ports: Mutex::default(),
             applied: Mutex::default(),
+            refusals: Mutex::default(),
         }
     }
 }
@@ -106,34 +109,63 @@ impl Kernel {
             .map_err(|error| Error::new(Errno::EIO, error.to_string()))?
     }
 
-    /// Applies all of the settings or, if one is invalid, none. Those that an
-    /// earlier call applied, and that are no longer wanted, return to their defaults.
-    pub fn apply(&self, wanted: &[WantedSetting]) -> anyhow::Result<()> {
-        let known = self.sockets.with(Client::settings)?;
-        let mut problems = Problems::default();
-        let mut changes = Vec::new();
-        for WantedSetting { name, value, place } in wanted {
-            let setting = Setting::find(&known, name).and_then(|it| it.check(*value).map(|()| it));
-            let setting = problems.absorb(setting.map_err(|error| place.problem(error)));
-            changes.extend(setting.map(|setting| (setting, *value)));
-        }
-        problems.into_result()?;
-
-        let names: Vec<_> = changes
+    /// Applies the settings, and logs those that are refused. Those that an earlier call
+    /// applied, and that the file no longer names, return to their defaults.
+    pub fn apply(&self, settings: &Settings) -> Result<()> {
+        let in_force = self.sockets.with(Client::settings)?;
+        let mut changes: Vec<_> = settings
+            .wanted
             .iter()
-            .map(|(setting, _)| setting.name.clone())
+            .map(|it| (it.setting, it.value))
             .collect();
-        let before = std::mem::replace(&mut *lock(&self.applied), names.clone());
-        let dropped = known
-            .iter()
-            .filter(|it| before.contains(&it.name) && !names.contains(&it.name));
-        changes.extend(dropped.map(|setting| (setting, setting.initial)));
-        for (setting, value) in changes.into_iter().filter(|(it, value)| it.value != *value) {
-            let name = &setting.name;
-            let set = self.sockets.with(|client| client.set(setting, value));
-            set.map_err(|error| Error::new(error.errno(), format!("cannot set {name}: {error}")))?;
-            log::info!("set {name} to {value}");
-        }
+        let mut named: Vec<_> = changes.iter().map(|(setting, _)| *setting).collect();
+        let (kept, dropped): (Vec<_>, Vec<_>) = lock(&self.applied)
+            .drain(..)
+            .filter(|it| !named.contains(it))
+            .partition(|it| settings.left_out.contains(it));
+        changes.extend(dropped.into_iter().map(|it| (it, it.initial)));
+        named.extend(kept);
+        *lock(&self.applied) = named;
+
+        changes.retain(|(setting, value)| {
+            let mut in_force = in_force.iter();
+            !in_force.any(|it| it.name == setting.name && it.value == u64::from(*value))
+        });
+        // The table has `port` before `echo`, which then never listens on the old number.
+        changes.sort_by_key(|(setting, _)| setting.index);
+        let mut refusals = settings.refusals.0.clone();
+        refusals.extend(self.set_all(changes)?);
+        refusals.iter().for_each(|refusal| log::error!("{refusal}"));
+        *lock(&self.refusals) = refusals;
         Ok(())
+    }
+
+    /// Returns why the module has refused some of the changes, if it has.
+    fn set_all(&self, mut changes: Vec<(&Setting, u32)>) -> Result<Vec<String>> {
+        // The module takes one change at a time, and refuses one that passes the other of its
+        // pair. So what is refused gets another turn, for as long as anything else has changed.
+        loop {
+            let (mut refused, mut refusals) = (Vec::new(), Vec::new());
+            for &(setting, value) in &changes {
+                let name = setting.name;
+                match self.sockets.with(|client| client.set(name, value.into())) {
+                    Ok(()) => log::info!("set {name} to {value}"),
+                    Err(error) if error.errno() == Error::NO_MODULE => return Err(error),
+                    Err(error) => {
+                        refused.push((setting, value));
+                        refusals.push(format!("cannot set {name} to {value}: {error}"));
+                    }
+                }
+            }
+            if refused.len() == changes.len() {
+                return Ok(refusals);
+            }
+            changes = refused;
+        }
+    }
+
+    /// Why some settings were not applied the last time.
+    pub fn refusals(&self) -> Vec<String> {
+        lock(&self.refusals).clone()
     }
 }

@@ -260,6 +260,7 @@ async fn answer(daemon: Arc<Daemon>, channel: Arc<Channel>, Question { id, query
         }
     };
     log::debug!("{}: {answer:?}", query.destination);
+    let answer = answer.map_err(|error| error.errno());
     daemon.stats.add(Stat::Answers, answer.is_ok().into());
     match channel.call(|client| client.answer(id, &answer)) {
         Err(error) if error.errno() == Errno::ENOENT => daemon.stats.count(Stat::Late),

@@ -11,6 +11,7 @@ use std::{
 use clap::{CommandFactory, Parser, ValueHint};
 use ferry_netlink::daemon::socket_dir;
 use ferryd::{
+    config::Settings,
     daemon,
     formats::{hosts::Hosts, routes::Dump, Input, Problems},
     logging,
@@ -45,6 +46,10 @@ struct Arguments {
     #[arg(long)]
     check: bool,
 
+    /// Only print [settings] as parameters of the module, for modprobe
+    #[arg(long, conflicts_with_all = ["check", "hosts", "routes"])]
+    module_parameters: bool,
+
     /// Print the completion script for a shell
     #[arg(long, value_name = "SHELL", exclusive = true)]
     completions: Option<clap_complete::Shell>,
@@ -63,6 +68,7 @@ fn main() -> ExitCode {
         socket_dir: dir,
         log_level,
         check,
+        module_parameters,
         completions,
     } = Arguments::parse();
     let sources = Sources {
@@ -81,6 +87,7 @@ fn main() -> ExitCode {
     let outcome = match completions {
         Some(shell) => print_completions(shell),
         None if check => check_files(&sources),
+        None if module_parameters => print_parameters(&sources),
         None => daemon::run(sources),
     };
     match outcome {
@@ -105,6 +112,18 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     Ok(io::stdout().write_all(&script)?)
 }
 
+/// Prints only names from the module's table and numbers, so a shell can take the output as it is.
+fn print_parameters(sources: &Sources) -> anyhow::Result<()> {
+    let settings = sources.read_config(Settings::read)?;
+    let parameters: Vec<_> = settings
+        .wanted
+        .iter()
+        .map(|it| format!("{}={}", it.setting.name, it.value))
+        .collect();
+    writeln!(io::stdout(), "{}", parameters.join(" "))?;
+    Ok(settings.refusals.into_result()?)
+}
+
 /// Checks the files that are named or, if none is, those that the daemon would read.
 fn check_files(sources: &Sources) -> anyhow::Result<()> {
     let mut problems = Problems::default();
@@ -114,7 +133,8 @@ fn check_files(sources: &Sources) -> anyhow::Result<()> {
             routes: Vec::new(),
             ..sources.clone()
         };
-        problems.absorb(Setup::load(&configuration, &[]));
+        let setup = Setup::load(&configuration, &[]);
+        problems.absorb(setup.and_then(|it| it.settings.refusals.into_result()));
     }
     for file in &sources.routes {
         problems.absorb(Input::open(file).and_then(|input| Dump::read(input, &[])));

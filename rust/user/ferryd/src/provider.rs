@@ -14,6 +14,7 @@ pub mod nodes;
 pub mod routes;
 
 use std::{
+    fmt,
     future::{self, Future},
     path::{Path, PathBuf},
     pin::Pin,
@@ -54,6 +55,19 @@ const fn kind<P: Provider + DeserializeOwned + 'static>(name: &'static str) -> K
 
 /// An answer; `None` if the provider has none; or why it could not tell.
 pub type Lookup<'a> = Pin<Box<dyn Future<Output = anyhow::Result<Option<Answer>>> + Send + 'a>>;
+
+/// The error of a [`Lookup`] that has found several machines, and the message that lists them.
+/// No later provider is asked.
+#[derive(Debug)]
+pub struct Ambiguous(pub String);
+
+impl fmt::Display for Ambiguous {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Ambiguous {}
 
 /// A lookup that did not have to wait.
 pub fn ready(answer: Option<Answer>) -> Lookup<'static> {

@@ -170,8 +170,11 @@ async fn serve_ferry(caller: &Caller, stream: &mut UnixStream) -> io::Result<()>
     caller.daemon.stats.count(Stat::Requests);
     let mut reply = match serde_json::from_slice(&line) {
         Ok(Request::Resolve(query)) => {
-            let served = caller.resolve(query, Patience::Wait).await;
-            serde_json::to_vec(&served.map(|served| served.resolution))?
+            let resolution = match caller.resolve(query.clone(), Patience::Wait).await {
+                Ok(served) => Ok(served.resolution),
+                Err(error) => Err(caller.explain(&query, error).await),
+            };
+            serde_json::to_vec(&resolution)?
         }
         Ok(Request::Status) => serde_json::to_vec(&Ok::<_, Error>(status(&caller.daemon)))?,
         Err(error) => {
@@ -191,6 +194,7 @@ fn status(daemon: &Daemon) -> Status {
             .providers
             .iter()
             .filter_map(|it| it.last_error())
+            .chain(daemon.kernel.refusals())
             .collect(),
         counters: daemon.stats.counters(),
     }

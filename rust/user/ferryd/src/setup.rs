@@ -9,7 +9,7 @@ use log::LevelFilter;
 
 use crate::{
     access::Policy,
-    config::{Config, WantedSetting},
+    config::{Config, Settings},
     formats::{
         ibacm::{self, Endpoint, Options},
         Input, Problems,
@@ -34,12 +34,25 @@ pub struct Sources {
     pub log_level: Option<LevelFilter>,
 }
 
+impl Sources {
+    /// Reads `ferryd.toml`, which has to exist only if it was named.
+    pub fn read_config<T: Default>(
+        &self,
+        read: impl FnOnce(Input) -> Result<T, Problems>,
+    ) -> Result<T, Problems> {
+        match &self.config {
+            Some(file) => read(Input::open(file)?),
+            None => read_if_present(CONFIG_FILE.as_ref(), read),
+        }
+    }
+}
+
 /// It never changes: a reload that works replaces it whole.
 pub struct Setup {
     /// In the order in which they are asked.
     pub providers: Vec<Assignment>,
     pub policy: Policy,
-    pub settings: Vec<WantedSetting>,
+    pub settings: Settings,
     pub endpoints: Vec<Endpoint>,
     pub serve_librdmacm: bool,
     pub log_level: LevelFilter,
@@ -48,10 +61,7 @@ pub struct Setup {
 impl Setup {
     /// Blocks for as long as the files take to read.
     pub fn load(sources: &Sources, ports: &[Port]) -> Result<Self, Problems> {
-        let config = match &sources.config {
-            Some(file) => Config::read(Input::open(file)?)?,
-            None => read_if_present(CONFIG_FILE.as_ref(), Config::read)?,
-        };
+        let config = sources.read_config(Config::read)?;
         let ibacm_dir = config.ibacm_dir.unwrap_or(IBACM_DIR.into());
         let options = read_if_present(&ibacm_dir.join(ibacm::OPTIONS_FILE), Options::read)?;
         options.ignored.iter().for_each(|line| log::info!("{line}"));

@@ -7,17 +7,17 @@ use std::{sync::Mutex, time::Duration};
 
 use anyhow::anyhow;
 use ferry_netlink::{
-    path::{Query, Selection},
+    path::{Destination, Query, Selection},
     port::{partition, Port},
     resolver::{Answer, Target, Topic},
-    Errno,
+    Errno, Error,
 };
 use tokio::time::{timeout, Instant};
 
 use crate::{
     formats::Place,
     lock,
-    provider::{Provider, Request},
+    provider::{Ambiguous, Provider, Request},
 };
 
 /// For a question that does not say how long the kernel waits.
@@ -108,7 +108,11 @@ impl Assignment {
         lock(&self.last_error).clone()
     }
 
-    async fn ask(&self, request: &Request<'_>, patience: Duration) -> Result<Option<Answer>, ()> {
+    async fn ask(
+        &self,
+        request: &Request<'_>,
+        patience: Duration,
+    ) -> anyhow::Result<Option<Answer>> {
         let outcome = timeout(patience, self.provider.lookup(request)).await;
         let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("no answer in time")));
 
@@ -116,6 +120,7 @@ impl Assignment {
         let error = outcome
             .as_ref()
             .err()
+            .filter(|error| !error.is::<Ambiguous>())
             .map(|error| format!("the {} provider: {error:#}", self.kind));
         let before = std::mem::replace(&mut *lock(&self.last_error), error.clone());
         match (before, error) {
@@ -123,17 +128,23 @@ impl Assignment {
             (Some(_), None) => log::info!("the {} provider works again", self.kind),
             _ => {}
         }
-        outcome.map_err(drop)
+        outcome
     }
 }
 
 /// Fails with ENOENT if no provider has an answer, and with ETIMEDOUT if one
 /// that might have had it failed: the kernel remembers only the former.
+/// ENOTUNIQ, whose message lists the claimants, is for an ambiguous name.
 pub async fn answer(
     providers: &[Assignment],
     ports: &[Port],
     query: &Query,
-) -> Result<Answer, Errno> {
+) -> Result<Answer, Error> {
+    // A provider's GID cannot be reached from an address of IPoIB's, but the neighbour can.
+    let is_ports = |sgid| ports.iter().any(|port| port.gids.contains(&sgid));
+    if matches!(query.destination, Destination::Address(_)) && !query.sgid.is_none_or(is_ports) {
+        return Err(Errno::ENOENT.into());
+    }
     let patience = query
         .timeout_ms
         .map_or(DEFAULT_PATIENCE, |ms| Duration::from_millis(ms.into()));
@@ -163,12 +174,14 @@ pub async fn answer(
                 return Ok(answer);
             }
             Ok(None) => {}
-            Err(()) => failed = true,
+            Err(error) => match error.downcast() {
+                Ok(Ambiguous(claimants)) => return Err(Error::new(Errno::ENOTUNIQ, claimants)),
+                Err(_) => failed = true,
+            },
         }
     }
-    Err(if failed {
-        Errno::ETIMEDOUT
-    } else {
-        Errno::ENOENT
+    Err(match failed {
+        true => Errno::ETIMEDOUT.into(),
+        false => Errno::ENOENT.into(),
     })
 }

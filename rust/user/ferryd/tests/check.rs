@@ -54,6 +54,48 @@ fn hosts_are_printed_in_canonical_form() {
 }
 
 #[test]
+fn localhost_in_a_hosts_file_is_left_out() {
+    let directory = directory("localhost");
+    let text = "localhost fe80::1\nLocalhost fe80::2\nlocalhost.localdomain fe80::3\n\
+                127.0.1.1 fe80::4\n::1 fe80::5\nlocalhost-7 fe80::6";
+    fs::write(directory.join("f"), text).unwrap();
+    let output = check(&directory, &["--hosts", "f"]);
+    assert!(output.status.success());
+    assert_eq!(output.stdout, b"localhost-7 fe80::6\n");
+    let warnings = String::from_utf8(output.stderr).unwrap();
+    assert!(warnings.contains("f:2: ignoring localhost"), "{warnings}");
+}
+
+/// What `--module-parameters` prints for a file, and whether it succeeds.
+fn parameters(name: &str, text: &str) -> (String, bool) {
+    let file = directory(name).join("f");
+    fs::write(&file, text).unwrap();
+    let mut ferryd = Command::new(env!("CARGO_BIN_EXE_ferryd"));
+    ferryd.args(["--module-parameters", "--config"]).arg(file);
+    let output = ferryd.output().unwrap();
+    let printed = String::from_utf8(output.stdout).unwrap();
+    (printed.trim_end().into(), output.status.success())
+}
+
+#[test]
+fn settings_become_parameters_whatever_else_the_file_needs() {
+    let text = "[settings]\nPoll-Mode = 'Busy'\necho = 'on'\nport = '0x1d4c'\n\
+                poll_us = 'default'\npath_grace_ms = false\nprotocol_version_min = 1\n\
+                [[access]]\nusers = ['no-such-user']";
+    let expected =
+        "poll_mode=2 echo=1 port=7500 poll_us=3000 path_grace_ms=0 protocol_version_min=1";
+    assert_eq!(parameters("words", text), (expected.into(), true));
+    let command = "[settings]\nport = '1; true'";
+    assert_eq!(parameters("words", command), (String::new(), false));
+}
+
+#[test]
+fn version_1_as_the_highest_leaves_the_other_settings() {
+    let text = "[settings]\nprotocol_version_max = 1\nport = 7500";
+    assert_eq!(parameters("version", text), ("port=7500".into(), false));
+}
+
+#[test]
 fn wrong_hosts_are_reported_with_line_and_cause() {
     assert_each_refused(
         "--hosts",
@@ -140,7 +182,41 @@ fn a_wrong_configuration_is_reported_with_line_and_cause() {
             ),
             (
                 "[settings]\npath-ttl-ms = 100\npath_ttl_ms = 200",
-                "is also set at f:",
+                "f:3: path_ttl_ms is also set at f:2",
+            ),
+            ("[settings]\ncolour = 1", "f:2: there is no setting colour"),
+            (
+                "[settings]\nport = 65536",
+                "f:2: port is from 1 to 65535, not '65536'",
+            ),
+            (
+                "[settings]\nport = -1",
+                "f:2: port is from 1 to 65535, not '-1'",
+            ),
+            (
+                "[settings]\nport = 0x1_0000_1d2e",
+                "f:2: port is from 1 to 65535",
+            ),
+            (
+                "[settings]\nport = true",
+                "f:2: port is from 1 to 65535, not 'true'",
+            ),
+            (
+                "[settings]\nport = 7.5",
+                "f:2: port takes a whole number or a word",
+            ),
+            ("[settings]\necho = 2", "f:2: echo is on or off, not '2'"),
+            (
+                "[settings]\npoll_mode = 'off'",
+                "f:2: poll_mode is adaptive, interrupt, busy or from 0 to 2, not 'off'",
+            ),
+            (
+                "[settings]\npoll_mode = busy",
+                "f:2: string values must be quoted",
+            ),
+            (
+                "[settings]\nprotocol_version_max = 1",
+                "f:2: protocol_version_max is not applied",
             ),
         ],
     );

@@ -208,7 +208,7 @@ fn ibacm_addresses() {
 #[test]
 fn configuration() {
     for_each_seed(|rng| {
-        let (value, pkey) = (rng.u32(..), rng.u16(0x8001..));
+        let (value, pkey) = (rng.u32(100..=604_800_000), rng.u16(0x8001..));
         let spellings = [
             format!("{pkey}"),
             format!("{pkey:#x}"),
@@ -216,13 +216,16 @@ fn configuration() {
         ];
         let lines = [
             "[settings]".into(),
-            format!("path-ttl-ms = {value}"),
+            format!("{} = {value}", any_case(rng, "path-ttl-ms")),
+            any_case(rng, "poll_mode = 'busy'"),
             "[[provider]]".into(),
             format!("type = '{}'", any_case(rng, "nodes")),
             format!("pkey = {}", rng.choice(spellings).unwrap()),
         ];
         let config = Config::read(Input::from_bytes("toml", &save(rng, &lines))).unwrap();
-        assert!(matches!(&config.settings[..], [only] if only.value == u64::from(value)));
+        let wanted = config.settings.wanted.iter();
+        let settings: Vec<_> = wanted.map(|it| (it.setting.name, it.value)).collect();
+        assert_eq!(settings, [("path_ttl_ms", value), ("poll_mode", 2)]);
         let [provider] = &config.providers[..] else {
             panic!("not one provider")
         };
@@ -247,7 +250,8 @@ fn node_records_in_any_order() {
         records.extend((10..50).map(|guid| record("Channel Adapter", guid, "MT4123 ConnectX6")));
         rng.shuffle(&mut records);
         let nodes = Nodes::parse(records.concat().as_bytes());
-        let found = ["node1", "NODE1.example", "leaf1", "mt4123"].map(|name| nodes.get(name));
+        let found = ["node1", "NODE1.example", "leaf1", "mt4123"]
+            .map(|name| nodes.claims(name).first().map(|claim| claim.port_guid));
         assert_eq!(found, [Some(2), Some(2), None, None]);
     });
 }

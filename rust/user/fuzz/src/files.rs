@@ -19,6 +19,7 @@ use ferryd::{
 pub const CONFIG: &str = r#"log-level = "info"
 [settings]
 echo = true
+poll_mode = "busy"
 [[provider]]
 type = "hosts"
 file = "hosts"
@@ -121,10 +122,13 @@ pub fn ibacm_options(data: &[u8]) -> bool {
 
 pub fn node_records(data: &[u8]) -> bool {
     let nodes = Nodes::parse(data);
-    assert_eq!(nodes.get(""), None);
+    assert_eq!([nodes.claims(""), nodes.claims("localhost")], [[], []]);
     let text = String::from_utf8_lossy(data);
     let words = text.split(|it: char| it == '.' || it.is_whitespace());
-    let guids: Vec<_> = words.filter_map(|word| nodes.get(word)).collect();
+    let guids: Vec<_> = words
+        .flat_map(|word| nodes.claims(word))
+        .map(|claim| claim.port_guid)
+        .collect();
     assert!(guids.iter().all(|&guid| nodes.has_port(guid)));
     !guids.is_empty()
 }

@@ -42,7 +42,8 @@ pub enum Request {
 pub struct Status {
     /// Why the last reload failed, if it did.
     pub reload_error: Option<String>,
-    /// The providers whose last lookup failed, each with the cause.
+    /// The providers whose last lookup failed and the settings that are not applied, each with
+    /// the cause.
     pub provider_errors: Vec<String>,
     pub counters: Vec<Counter>,
 }

@@ -18,6 +18,8 @@ pub mod port;
 mod prefix;
 mod record;
 pub mod resolver;
+#[path = "../../../settings.rs"]
+pub mod settings;
 pub mod text;
 pub mod value;
 

@@ -251,6 +251,7 @@ fn explain(errno: Errno) -> Option<&'static str> {
         Errno::ENETUNREACH => "no RDMA port reaches it",
         Errno::EHOSTUNREACH => "there is no path to it",
         Errno::ENOENT => "the name is unknown",
+        Errno::ENOTUNIQ => "several machines claim that name",
         Errno::ESRCH => "names need a resolver, and ferryd is not running",
         Errno::EADDRNOTAVAIL => "no port has that source address or P_Key",
         Errno::ETIMEDOUT => "the SA or the resolver did not answer in time",

@@ -2,23 +2,13 @@
 
 //! Numbers as admins type them, and text that is safe to print.
 
+use crate::settings;
+pub use crate::settings::switch;
+
 /// Reads a decimal number, or a hexadecimal one after `0x`.
 pub fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
-    let value = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
-        Some(digits) => u64::from_str_radix(digits, 16),
-        None => text.parse(),
-    };
-    let value = value.map_err(|_| "not a number (decimal, or hexadecimal after 0x)")?;
+    let value = settings::number(text).ok_or("not a number (decimal, or hexadecimal after 0x)")?;
     T::try_from(value).map_err(|_| format!("more than {} bits", size_of::<T>() * 8))
-}
-
-/// Reads `on`, `off` and their synonyms.
-pub fn switch(text: &str) -> Option<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "on" | "yes" | "true" => Some(true),
-        "off" | "no" | "false" => Some(false),
-        _ => None,
-    }
 }
 
 /// Escapes whatever a terminal would act on or hide. Any node can choose its

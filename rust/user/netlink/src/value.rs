@@ -4,7 +4,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{attributes::Attributes, uapi::*, Client, Errno, Error, Result};
+use crate::{
+    attributes::Attributes, settings, text::number, uapi::*, Client, Errno, Error, Result,
+};
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct Counter {
@@ -44,24 +46,17 @@ impl Setting {
         (self.minimum, self.maximum) == (0, 1)
     }
 
-    pub fn check(&self, value: u64) -> Result<()> {
-        let Self {
-            name,
-            minimum,
-            maximum,
-            ..
-        } = self;
-        if (*minimum..=*maximum).contains(&value) {
-            Ok(())
-        } else if self.is_switch() {
-            Err(Error::new(
-                Errno::ERANGE,
-                format!("{name} is on or off, not {value}"),
-            ))
-        } else {
-            let range = format!("{name} is from {minimum} to {maximum}, not {value}");
-            Err(Error::new(Errno::ERANGE, range))
-        }
+    /// Reads a value as an admin types it.
+    pub fn parse(&self, text: &str) -> Result<u64> {
+        let value = match settings::Setting::find(self.name.as_bytes()) {
+            Some(known) => known
+                .parse(text)
+                .map(u64::from)
+                .map_err(|it| it.to_string()),
+            // The module is newer than this program, and is left to check the limits.
+            None => number(text),
+        };
+        value.map_err(|cause| Error::new(Errno::EINVAL, cause))
     }
 }
 
@@ -90,10 +85,9 @@ impl Client {
         })
     }
 
-    pub fn set(&mut self, setting: &Setting, value: u64) -> Result<()> {
-        setting.check(value)?;
+    pub fn set(&mut self, name: &str, value: u64) -> Result<()> {
         let request = Attributes::new()
-            .put(FERRY_A_VALUE_NAME, &setting.name)
+            .put(FERRY_A_VALUE_NAME, &name.to_owned())
             .put(FERRY_A_VALUE_VALUE, &value);
         self.call(FERRY_CMD_SETTING_SET, &request).map(drop)
     }

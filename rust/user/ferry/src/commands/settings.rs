@@ -4,12 +4,8 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{anyhow, Context};
-use ferry_netlink::{
-    text::{number, switch},
-    value::Setting,
-    Client,
-};
+use anyhow::Context;
+use ferry_netlink::{value::Setting, Client};
 use serde_json::{json, Value};
 
 use crate::output::{json_key, Output};
@@ -78,28 +74,14 @@ pub fn set(Set { name, value }: Set, output: Output) -> anyhow::Result<()> {
     let mut client = Client::open()?;
     let settings = client.settings()?;
     let setting = Setting::find(&settings, &name)?;
-    let value = match (switch(&value), poll_mode(&value)) {
-        _ if value == "default" => setting.initial,
-        (Some(on), _) if setting.is_switch() => on.into(),
-        (_, Some(mode)) if json_key(&setting.name) == "poll_mode" => mode,
-        _ => number(&value).map_err(|cause| match setting.is_switch() {
-            true => anyhow!("{name} is on or off, not {value}"),
-            false => anyhow!("cannot set {name} to {value}: {cause}"),
-        })?,
-    };
-    setting.check(value)?;
+    let value = setting.parse(&value)?;
     client
-        .set(setting, value)
+        .set(&setting.name, value)
         .with_context(|| format!("cannot set {name}"))?;
     output.print(
         &json!({ json_key(&setting.name): as_json(setting, value) }),
         None::<&str>,
     )
-}
-
-fn poll_mode(word: &str) -> Option<u64> {
-    let mut modes = (0..).zip(["adaptive", "interrupt", "busy"]);
-    modes.find_map(|(code, name)| name.eq_ignore_ascii_case(word).then_some(code))
 }
 
 fn details(setting: &Setting) -> Value {

@@ -15,6 +15,15 @@ use super::{quoted, Input, Place, Problems};
 
 pub const BYTES_MAX: u64 = 256 << 20;
 
+/// As distributions have them in `/etc/hosts`.
+const LOCALHOSTS: [&str; 5] = [
+    "localhost",
+    "localhost4",
+    "localhost6",
+    "ip6-localhost",
+    "ip6-loopback",
+];
+
 /// The form in which a name is stored and compared.
 pub fn canonical_name(name: &str) -> String {
     name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase()
@@ -69,6 +78,15 @@ impl Host {
             })
         }
     }
+
+    /// Whether this is what every machine calls itself, and so is no name for a port of another.
+    pub fn is_localhost(&self) -> bool {
+        if let Ok(address) = self.key.parse::<IpAddr>() {
+            return address.is_loopback();
+        }
+        let first = self.key.split('.').next().unwrap_or_default();
+        LOCALHOSTS.contains(&first) || self.key.ends_with(".localhost")
+    }
 }
 
 struct Entry {
@@ -116,6 +134,12 @@ impl Hosts {
         self.files.push(input.name().into());
         input.lines(BYTES_MAX, |line, text| {
             let (host, gid) = parse_line(text)?;
+            // A file that a script has made from the fabric has one for each host without a name.
+            if host.is_localhost() {
+                let place = Place::line(&self.files[file as usize], line);
+                log::warn!("{place}: ignoring {}: every machine is that", host.key);
+                return Ok(());
+            }
             // BYTES_MAX keeps the line's number within 32 bits.
             self.insert(host, gid, file, line as u32)
         })

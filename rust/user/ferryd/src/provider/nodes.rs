@@ -5,6 +5,8 @@
 //! The SA cannot search for part of a description, so the whole table is
 //! fetched: only when a name is asked for, and seldom.
 
+mod claimants;
+
 use std::{
     collections::HashMap,
     path::{Path, PathBuf},
@@ -26,16 +28,22 @@ use ferry_netlink::{
 use serde::Deserialize;
 use tokio::{
     process::Command,
-    time::{sleep_until, timeout, Instant},
+    time::{sleep_until, timeout, timeout_at, Instant},
 };
 
-use super::{Lookup, Provider, Request};
-use crate::{formats::node_records::Nodes, lock};
+use self::claimants::{Claimants, Sighting};
+use super::{Ambiguous, Lookup, Provider, Request};
+use crate::{
+    formats::{hosts::canonical_name, node_records::Nodes},
+    lock,
+};
 
 /// The least time between two fetches through one port, whatever happens.
 const FETCH_INTERVAL_MIN: Duration = Duration::from_secs(1);
 /// How long a failed fetch is remembered.
 const FAILURE_PAUSE: Duration = Duration::from_secs(5);
+/// How long a name that one subnet knows waits for another, whose SA may be down.
+const OTHER_SUBNET_PATIENCE: Duration = Duration::from_secs(2);
 const SA_TIMEOUT_MS: &str = "4000";
 const FETCH_TIME_MAX: Duration = Duration::from_secs(60);
 
@@ -48,6 +56,9 @@ pub struct NodeDescriptions {
     /// By the GID of the port through which they were fetched.
     #[serde(skip)]
     tables: Mutex<HashMap<Gid, Arc<tokio::sync::Mutex<Table>>>>,
+    /// Of the names that have been asked for.
+    #[serde(skip)]
+    claimants: Mutex<HashMap<String, Claimants>>,
     /// Counts the changes of the fabric.
     #[serde(skip)]
     epoch: AtomicU64,
@@ -59,6 +70,7 @@ impl Default for NodeDescriptions {
             saquery: "saquery".into(),
             refresh_s: 300,
             tables: Mutex::default(),
+            claimants: Mutex::default(),
             epoch: 0.into(),
         }
     }
@@ -78,10 +90,37 @@ struct Fetch {
     error: Option<String>,
 }
 
+/// What the subnets say of a name.
+struct Survey {
+    tables: Vec<Arc<Nodes>>,
+    sightings: Vec<Sighting>,
+    /// Why a table is missing or old.
+    failure: Option<anyhow::Error>,
+}
+
 impl NodeDescriptions {
-    async fn find(&self, name: &str, ports: &[&Port]) -> anyhow::Result<Option<Answer>> {
+    async fn find(&self, name: &str, request: &Request<'_>) -> anyhow::Result<Option<Answer>> {
+        let name = canonical_name(name);
+        let survey = self.survey(&name, &request.ports).await?;
+        let Some(gid) = self.choose(name, &survey, request)? else {
+            return survey.failure.map_or(Ok(None), Err);
+        };
+        let lifetime = match survey.failure {
+            // The missing table may hold a rival.
+            Some(_) => FAILURE_PAUSE,
+            None => Duration::from_secs(self.refresh_s.max(1).into()),
+        };
+        Ok(Some(Answer {
+            lifetime: Some(lifetime),
+            ..Target::Gid(gid).into()
+        }))
+    }
+
+    /// Looks through every port, since a name's rival may be on another subnet.
+    async fn survey(&self, name: &str, ports: &[&Port]) -> anyhow::Result<Survey> {
         let mut searched: Vec<(&Port, Arc<Nodes>)> = Vec::new();
-        let mut failure = None;
+        let (mut sightings, mut failure) = (Vec::new(), None);
+        let mut deadline = None;
         for &port in ports.iter().filter(|port| port.is_infiniband()) {
             let Some(gid) = port.gid() else { continue };
             // The SA shows a port the nodes with which it shares a partition.
@@ -91,18 +130,52 @@ impl NodeDescriptions {
             if searched.iter().any(sees_no_more) {
                 continue;
             }
-            let (nodes, error) = self.table(port, gid).await?;
-            if let Some(guid) = nodes.get(name) {
-                let lifetime = Some(Duration::from_secs(self.refresh_s.max(1).into()));
-                return Ok(Some(Answer {
-                    lifetime,
-                    ..Target::Gid(Gid::new(gid.prefix(), guid)).into()
-                }));
+            let table = self.table(port, gid);
+            let late = |_| Ok((Arc::default(), Some("no answer in time".into())));
+            let (nodes, error) = match deadline {
+                Some(deadline) => timeout_at(deadline, table).await.unwrap_or_else(late)?,
+                None => table.await?,
+            };
+            sightings.extend(nodes.claims(name).iter().map(|claim| Sighting {
+                claim: claim.clone(),
+                through: gid,
+            }));
+            if !sightings.is_empty() {
+                deadline.get_or_insert(Instant::now() + OTHER_SUBNET_PATIENCE);
             }
             failure = failure.or(error.map(|error| anyhow!("through {port}: {error}")));
             searched.push((port, nodes));
         }
-        failure.map_or(Ok(None), Err)
+        Ok(Survey {
+            tables: searched.into_iter().map(|(_, nodes)| nodes).collect(),
+            sightings,
+            failure,
+        })
+    }
+
+    fn choose(
+        &self,
+        name: String,
+        survey: &Survey,
+        request: &Request,
+    ) -> Result<Option<Gid>, Ambiguous> {
+        let mut by_name = lock(&self.claimants);
+        let mut claimants = by_name.remove(&name).unwrap_or_default();
+        claimants.update(&survey.sightings, |guid| {
+            survey.tables.iter().any(|nodes| nodes.has_port(guid))
+        });
+        // An asker who chooses a port chooses a subnet. A port that is down has not been chosen
+        // against, so what it has seen still counts.
+        let counts = |sighting: &Sighting| {
+            let mut ports = request.all_ports.iter();
+            let through = ports.find(|port| port.gids.contains(&sighting.through));
+            through.is_none_or(|port| request.query.allows(port))
+        };
+        let chosen = claimants.choose(&survey.sightings, counts);
+        if !claimants.is_empty() {
+            by_name.insert(name, claimants);
+        }
+        chosen
     }
 
     /// The port's table, fetched if that is due, and why the last fetch failed.
@@ -200,7 +273,7 @@ impl Provider for NodeDescriptions {
     fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
         Box::pin(async move {
             match &request.query.destination {
-                Destination::Name(name) => self.find(name, &request.ports).await,
+                Destination::Name(name) => self.find(name, request).await,
                 _ => Ok(None),
             }
         })

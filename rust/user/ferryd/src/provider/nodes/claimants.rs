@@ -1,0 +1,209 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Which port a name stands for, given all that have claimed it.
+//!
+//! A claimant that has left the fabric still counts. Otherwise a name that two machines share
+//! would be the one's while the other reboots, and then the other's.
+
+use std::collections::BTreeMap;
+
+use ferry_netlink::Gid;
+
+use crate::{formats::node_records::Claim, provider::Ambiguous};
+
+/// Enough to find the fault by, when a thousand nodes have booted from one image.
+const LISTED_MAX: usize = 8;
+/// Keeps a name that ever new machines claim from using ever more memory.
+const ABSENT_MAX: usize = 256;
+
+/// A claim, and the local port through which the SA has shown it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sighting {
+    pub claim: Claim,
+    pub through: Gid,
+}
+
+impl Sighting {
+    fn gid(&self) -> Gid {
+        Gid::new(self.through.prefix(), self.claim.port_guid)
+    }
+}
+
+/// The ports that have claimed one name, by their GUIDs.
+#[derive(Default)]
+pub struct Claimants(BTreeMap<u64, Sighting>);
+
+impl Claimants {
+    /// Takes the claims that the fabric shows now. A port that `is_on_fabric` and is not among
+    /// them has another description, and so has given the name up.
+    pub fn update(&mut self, present: &[Sighting], is_on_fabric: impl Fn(u64) -> bool) {
+        self.0.retain(|&guid, _| !is_on_fabric(guid));
+        while self.0.len() > ABSENT_MAX {
+            self.0.pop_last();
+        }
+        // The first sighting of a port stands.
+        let by_guid = |it: &Sighting| (it.claim.port_guid, it.clone());
+        self.0.extend(present.iter().rev().map(by_guid));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The first of `present`, unless two of the claimants that `count` are different machines.
+    pub fn choose(
+        &self,
+        present: &[Sighting],
+        counts: impl Fn(&Sighting) -> bool,
+    ) -> Result<Option<Gid>, Ambiguous> {
+        let mut all: Vec<_> = self.0.values().filter(|it| counts(it)).collect();
+        all.sort_unstable();
+        // Rivals differ in the host or agree in the device, and this order puts some side by side.
+        let are_rivals = |two: &[&Sighting]| two[0].claim.is_rival_of(&two[1].claim);
+        if !all.windows(2).any(are_rivals) {
+            return Ok(present.first().map(Sighting::gid));
+        }
+
+        let is_gone = |sighting: &Sighting| !present.iter().any(|it| it.claim == sighting.claim);
+        let describe = |sighting: &&Sighting| {
+            let Claim { host, device, .. } = &sighting.claim;
+            let description = format!("{host} {device}");
+            let gone = if is_gone(sighting) { ", gone" } else { "" };
+            format!("{} ({}{gone})", sighting.gid(), description.trim_end())
+        };
+        let listed = &all[..all.len().min(LISTED_MAX)];
+        let list: Vec<_> = listed.iter().map(describe).collect();
+        let mut cause = format!("several machines claim that name: {}", list.join(", "));
+        if all.len() > listed.len() {
+            cause += &format!(" and {} more", all.len() - listed.len());
+        }
+        if listed.iter().any(|it| is_gone(it)) {
+            cause += "; if an adapter has been replaced, reload ferryd";
+        }
+        Err(Ambiguous(cause))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::formats::node_records::Nodes;
+
+    const PREFIX: u64 = 0xfe80 << 48;
+
+    /// Ports as GUID and description. The tens of a GUID are its node, and the hundreds its card.
+    fn ask(claimants: &mut Claimants, name: &str, ports: &[(u64, &str)]) -> Result<u64, String> {
+        let record = |(guid, text): &(u64, &str)| {
+            format!(
+                "NodeRecord dump:\nnode_type..Channel Adapter\nsys_guid..{}\nnode_guid..{}\n\
+                 port_guid..{guid}\nNodeDescription..{text}\n",
+                guid / 100,
+                guid / 10
+            )
+        };
+        let records: Vec<_> = ports.iter().map(record).collect();
+        let nodes = Nodes::parse(records.concat().as_bytes());
+        let sighting = |claim: &Claim| Sighting {
+            claim: claim.clone(),
+            through: Gid::new(PREFIX, 1),
+        };
+        let present: Vec<_> = nodes.claims(name).iter().map(sighting).collect();
+        claimants.update(&present, |guid| nodes.has_port(guid));
+        let chosen = claimants.choose(&present, |_| true).map_err(|it| it.0)?;
+        chosen.map(Gid::guid).ok_or("unknown".into())
+    }
+
+    fn once(name: &str, ports: &[(u64, &str)]) -> Result<u64, String> {
+        ask(&mut Claimants::default(), name, ports)
+    }
+
+    #[test]
+    fn what_no_host_has_written_is_no_name() {
+        for description in [
+            "MT4123 ConnectX6   Mellanox Technologies",
+            "MT25408 ConnectX Mellanox Technologies",
+            "MT4129 ConnectX7",
+            "MT41686 BlueField2 Mellanox Technologies",
+            "Mellanox Technologies Aggregation Node",
+            "QLogic Infiniband HCA",
+            "Intel Infiniband HCA qib0",
+            "Acme Fabric Adapter",
+            "ConnectX-7",
+            "MT4123",
+            " mlx5_0",
+            " HCA-1",
+            "localhost",
+            "localhost HCA-1",
+            "localhost.localdomain mlx5_0",
+            "(none) mlx5_0",
+            "10.0.0.1 mlx5_0",
+        ] {
+            let word = description.split_whitespace().next().unwrap();
+            for name in [word, word.split('.').next().unwrap()] {
+                let found = once(name, &[(100, description)]);
+                assert_eq!(found, Err("unknown".into()), "{description}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_host_may_write_its_description_in_many_ways() {
+        for description in [
+            "node1",
+            "Node1 HCA-1",
+            "node1 IB0",
+            "node1 ibp65s0f0",
+            "node1 storage",
+            "node1 mlx5_0 (rack 4)",
+            "mt1",
+            "mt4123 mlx5_0",
+            "mellanox-lab3",
+            "nvidia mlx5_0",
+        ] {
+            let name = description.split(' ').next().unwrap();
+            assert_eq!(once(name, &[(100, description)]), Ok(100), "{description}");
+        }
+    }
+
+    #[test]
+    fn one_machine_may_have_many_ports() {
+        assert_eq!(once("a", &[(100, "a mlx5_1"), (200, "a mlx5_0")]), Ok(200));
+        assert_eq!(once("a", &[(102, "a mlx4_0"), (101, "a mlx4_0")]), Ok(101));
+        assert_eq!(once("a", &[(100, "a"), (110, "a")]), Ok(100));
+        let functions: Vec<_> = (0..64).map(|it| format!("a mlx5_{it}")).collect();
+        let guids = (100..).step_by(10);
+        let ports: Vec<_> = guids.zip(functions.iter().map(String::as_str)).collect();
+        assert_eq!(once("a", &ports), Ok(100));
+    }
+
+    #[test]
+    fn two_machines_are_listed() {
+        let ports = [(0x100, "a.x HCA-1"), (0x200, "a.y HCA-2")];
+        let listed =
+            "several machines claim that name: fe80::100 (a.x hca-1), fe80::200 (a.y hca-2)";
+        assert_eq!(once("a", &ports), Err(listed.into()));
+        assert_eq!(once("a.y", &ports), Ok(0x200));
+        for ports in [
+            &[(100, "a mlx5_0"), (200, "a mlx5_1"), (300, "a mlx5_0")][..],
+            &[(100, "a mlx5_0"), (110, "a mlx5_0")],
+            &[(100, "a mlx5_0"), (200, "a.x mlx5_1")],
+            &[(100, "a"), (200, "a")],
+        ] {
+            assert!(once("a", ports).unwrap_err().starts_with("several"));
+        }
+        let clones: Vec<_> = (1..=1000).map(|it| (it * 100, "a mlx5_0")).collect();
+        assert!(once("a", &clones).unwrap_err().ends_with(" and 992 more"));
+    }
+
+    #[test]
+    fn a_name_moves_only_when_its_owner_has_given_it_up() {
+        let mut claimants = Claimants::default();
+        let mut ask = |ports: &[(u64, &str)]| ask(&mut claimants, "a", ports);
+        assert_eq!(ask(&[(0x100, "a mlx5_0")]), Ok(0x100));
+        assert_eq!(ask(&[]), Err("unknown".into()));
+        assert_eq!(ask(&[(0x300, "a mlx5_1")]), Ok(0x300));
+        let moved = ask(&[(0x200, "a mlx5_0")]).unwrap_err();
+        assert!(moved.contains("fe80::100 (a mlx5_0, gone), fe80::200 (a mlx5_0)"));
+        assert_eq!(ask(&[(0x100, "b mlx5_0"), (0x200, "a mlx5_0")]), Ok(0x200));
+    }
+}
