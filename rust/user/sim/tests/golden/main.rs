@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Each version on the wire, byte for byte as the manual shows it. These bytes must never change.
+//! The protocol on the wire, byte for byte as the manual shows it. These bytes must never change.
 
-mod version_1;
-mod version_2;
+mod channels;
+mod sessions;
 
+use ferry_proto::proto::msg::hello::Versions;
 use std::collections::VecDeque;
+
+/// What both ends speak, whatever later versions the code has.
+const VERSION_2: Versions = Versions { min: 2, max: 2 };
 
 /// The titles and bytes of one of the manual's conversations.
 struct Script(VecDeque<(&'static str, Vec<u8>)>);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What version 2 adds: proofs, and the chunks of the session itself.
+//! Proofs, and the chunks of the session itself.
 
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::hello::{Hello, Identity, Terms, Versions};
@@ -15,7 +15,7 @@ use sha2::{Digest as _, Sha256};
 use std::net::IpAddr;
 use zerocopy::IntoBytes as _;
 
-use super::Script;
+use super::{Script, VERSION_2};
 
 /// From RFC 7748.
 const PUBLIC: [&str; 2] = [
@@ -51,6 +51,8 @@ fn hello(end: usize) -> Hello {
     let incarnation = proof::incarnation::<Real>(node, &block(PUBLIC[end]));
     Hello {
         identity: Identity { node, incarnation },
+        // A peer may offer earlier versions too, and the proofs cover its offer.
+        versions: Versions { min: 1, max: 2 },
         port: 7470,
         frame_size: 4096,
         credits: 16,
@@ -94,7 +96,7 @@ impl End {
         let lanes = [(0, transcript().name()), (1, 0x77)].map(|(link, name)| {
             let handshake = Handshake {
                 own: hello(end),
-                terms: Terms::settle(Versions::default(), &hello(end ^ 1).encode()).unwrap(),
+                terms: Terms::settle(VERSION_2, &hello(end ^ 1).encode()).unwrap(),
                 dialled: end == 0,
                 name,
                 pair: Pair {

@@ -1,18 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Version 1, whose channels and loans are also those of version 2.
+//! Hello, channels and loans.
 
 use ferry_proto::proto::msg::channel::{Action, Channel, Config, Event, Verdict};
 use ferry_proto::proto::msg::dma::{Access, Command, Done, Extent};
 use ferry_proto::proto::msg::hello::{Class, Hello, Identity, Terms, Versions};
 use ferry_proto::proto::msg::plan::Pair;
+use ferry_proto::proto::msg::ports::Announcement;
 use ferry_proto::proto::msg::session::{Handle as _, Handshake, LaneId, Session};
 use ferry_proto::proto::msg::{Error, Name, INLINE_MAX, NEVER};
 use ferry_sim::host::{Buffer, Op, SharedChannel, Simulated, WakeList};
 
-use super::Script;
-
-const FIRST: Versions = Versions { min: 1, max: 1 };
+use super::{Script, VERSION_2};
 
 impl Script {
     /// Passes the next frame on.
@@ -59,6 +58,9 @@ impl End {
         let wakes = WakeList::default();
         let channel = channel.map(|it| SharedChannel::new(0, it, &wakes));
         let mut session = Session::new(0, seed).unwrap();
+        let mut own = Announcement::default();
+        own.listens_on = handshake.own.port;
+        session.announce(own);
         channel
             .iter()
             .for_each(|channel| session.attach(channel).unwrap());
@@ -133,7 +135,7 @@ impl End {
 fn hello(node: u64, incarnation: u64, epoch: u32) -> Hello {
     Hello {
         identity: Identity { node, incarnation },
-        versions: FIRST,
+        versions: VERSION_2,
         class: Class {
             pkey: 0x8001,
             traffic_class: 32,
@@ -147,19 +149,21 @@ fn hello(node: u64, incarnation: u64, epoch: u32) -> Hello {
 
 #[test]
 fn the_conversation_is_the_manuals() {
-    let mut script = Script::new(include_str!("../../../../../Documentation/protocol-v1.txt"));
+    let mut script = Script::new(include_str!(
+        "../../../../../Documentation/protocol-v2-channels.txt"
+    ));
     let hellos = [
-        hello(0xa, 0xa8a7_a6a5_a4a3_a2a1, 0),
-        hello(0xb, 0xb8b7_b6b5_b4b3_b2b1, 1),
+        hello(0xa, 0xe4e8_6c40_01e3_04c1, 0),
+        hello(0xb, 0x564f_9b70_415a_fed0, 1),
     ];
     hellos
         .iter()
         .for_each(|hello| script.expect(&hello.encode()));
     let handshake = |own: usize| Handshake {
         own: hellos[own],
-        terms: Terms::settle(Versions::default(), &hellos[own ^ 1].encode()).unwrap(),
+        terms: Terms::settle(VERSION_2, &hellos[own ^ 1].encode()).unwrap(),
         dialled: own == 0,
-        name: 0,
+        name: 1,
         pair: Pair::default(),
         acknowledges: true,
     };
@@ -208,7 +212,12 @@ fn the_conversation_is_the_manuals() {
         (0, 0)
     );
 
-    script.expect(&Hello::refusal(FIRST, Error::Version));
+    let first = Hello {
+        versions: Versions { min: 1, max: 1 },
+        ..hellos[0]
+    };
+    let why = Terms::settle(VERSION_2, &first.encode()).unwrap_err();
+    script.expect(&Hello::refusal(VERSION_2, why));
     assert_eq!(script.0, []);
 }
 
