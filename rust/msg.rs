@@ -119,6 +119,7 @@ pub(crate) struct Service {
 
 impl Service {
     pub(crate) fn new(paths: &Arc<path::Service>, requires_key: bool) -> Result<Arc<Self>> {
+        let policy = Policy::new(requires_key)?;
         let (control_owner, control) = Queue::unbound(c"ferry_control")?;
         let (lanes_owner, lanes) = Queue::urgent(c"ferry_lanes")?;
         let (callbacks_owner, callbacks) = Queue::urgent(c"ferry_callbacks")?;
@@ -129,7 +130,7 @@ impl Service {
             control,
             lanes,
             callbacks,
-            policy <- new_mutex!(Policy::new(requires_key)),
+            policy <- new_mutex!(policy),
             callers <- new_spinlock!(RBTree::new()),
         });
         let shared = Arc::pin_init(shared, GFP_KERNEL)?;

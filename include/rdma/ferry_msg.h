@@ -113,19 +113,24 @@ struct ferry_msg {
 	void *bulk_context;
 };
 
+/* The peer has proved that it has one of this machine's cluster keys. */
+#define FERRY_PEER_KEY_PROVED	0x1
+
 /**
  * struct ferry_peer_info - who is at the other end
  * @size: Size of this structure.
  * @node_id: The peer's ID, as the peer states it.
- * @incarnation: Changes each time that the peer starts. From version 2 of the
- *	protocol on, no other node can claim the same ID and incarnation.
+ * @incarnation: Changes each time that the peer starts. No other node can claim
+ *	the same ID and incarnation.
  * @addr: The GID or IP address of the peer's end of the latest lane.
+ * @flags: %FERRY_PEER_KEY_PROVED or 0.
  */
 struct ferry_peer_info {
 	size_t size;
 	u64 node_id;
 	u64 incarnation;
 	struct ferry_dest addr;
+	u64 flags;
 };
 
 /**
@@ -168,7 +173,8 @@ struct ferry_peer_info {
  *	-EMSGSIZE if one end takes no bulk data;
  *	-ECONNABORTED if a callback at either end returned an error;
  *	-EPROTONOSUPPORT if the nodes share no version of the protocol;
- *	-EPERM if either node's rules of admission refuse the other;
+ *	-EPERM if either machine does not admit the other, as none does until it
+ *	has had "ferry key load" or "ferry admit set";
  *	-EKEYREJECTED if they share no cluster key, or one did not prove who it is;
  *	-EPROTO if the peer broke the protocol; -ENOMEM; or an error of the path
  *	service, whose -ENOENT means that the peer's name is unknown.

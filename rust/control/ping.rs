@@ -155,7 +155,7 @@ fn explain(request: &Request<'_>, error: Error, is_named: bool) -> Error {
         (ECONNRESET, c"the node has stopped or restarted"),
         (
             EPERM,
-            c"the rules of admission of one node refuse the other",
+            c"one machine does not admit the other: use 'ferry key load' or 'ferry admit set' on both",
         ),
         (EKEYREJECTED, c"the nodes share no cluster key"),
         (

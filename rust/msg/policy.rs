@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Who may have a lane with the nodes of this machine.
+//!
+//! Until the admin loads a key or sets a rule, the machine is *closed*: a peer has to prove the
+//! machine key, which is made at load and never leaves the module. An address would not do, since
+//! a program on this machine has the same addresses as its nodes.
 
 use super::serial;
 use crate::{
@@ -17,6 +21,15 @@ struct Key {
     /// Names it, for as long as it stays loaded.
     serial: u64,
     secret: Secret,
+}
+
+impl Key {
+    fn random() -> Result<Self> {
+        Ok(Self {
+            serial: serial(),
+            secret: Secret::generate()?.0,
+        })
+    }
 }
 
 /// What is known of the far end of a connection, to be checked again when the policy changes.
@@ -39,17 +52,25 @@ pub(crate) struct Policy {
     pub(crate) partitions: KVec<u16>,
     /// With no key, nobody is admitted.
     pub(crate) requires_key: bool,
+    /// The cluster keys.
     keys: KVec<Key>,
+    machine_key: Key,
 }
 
 impl Policy {
-    pub(super) fn new(requires_key: bool) -> Self {
-        Self {
+    pub(super) fn new(requires_key: bool) -> Result<Self> {
+        Ok(Self {
             prefixes: KVec::new(),
             partitions: KVec::new(),
             requires_key,
             keys: KVec::new(),
-        }
+            machine_key: Key::random()?,
+        })
+    }
+
+    /// Whether only the nodes of this machine are admitted.
+    pub(super) fn is_closed(&self) -> bool {
+        self.keys.is_empty() && self.prefixes.is_empty() && self.partitions.is_empty()
     }
 
     pub(crate) fn key_count(&self) -> usize {
@@ -75,15 +96,27 @@ impl Policy {
         Ok(())
     }
 
+    /// The keys of a handshake. Nodes that share the machine key share any cluster keys too.
+    fn keys_to_prove(&self) -> &[Key] {
+        match self.keys.is_empty() {
+            true => core::slice::from_ref(&self.machine_key),
+            false => &self.keys,
+        }
+    }
+
     pub(super) fn keys(&self) -> impl Iterator<Item = &Block> {
-        self.keys.iter().map(|key| key.secret.expose())
+        self.keys_to_prove().iter().map(|key| key.secret.expose())
     }
 
     /// Notes which of [`Self::keys`] a peer has proved.
     pub(super) fn stamp(&self, pass: &mut Pass, proved: [bool; KEYS_MAX]) {
-        for ((serial, key), proved) in pass.keys.iter_mut().zip(&self.keys).zip(proved) {
+        for ((serial, key), proved) in pass.keys.iter_mut().zip(self.keys_to_prove()).zip(proved) {
             *serial = if proved { key.serial } else { 0 };
         }
+    }
+
+    pub(super) fn has_cluster_key(&self, pass: &Pass) -> bool {
+        self.keys.iter().any(|key| pass.keys.contains(&key.serial))
     }
 
     /// Checks all that can be checked before the peer has proved anything.
@@ -99,9 +132,17 @@ impl Policy {
 
     pub(super) fn check(&self, pass: &Pass) -> Result<(), Failure> {
         self.check_origin(&pass.origin)?;
-        let has_key = self.keys.iter().any(|key| pass.keys.contains(&key.serial));
-        (has_key || self.keys.is_empty())
-            .then_some(())
-            .ok_or(Failure::WrongKey)
+        if self.is_closed() && !pass.keys.contains(&self.machine_key.serial) {
+            Err(Failure::NotAdmitted)
+        } else if !self.keys.is_empty() && !self.has_cluster_key(pass) {
+            Err(Failure::WrongKey)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether a peer that fails [`Self::check`] may pass once it has proved its keys again.
+    pub(super) fn may_prove_again(&self, pass: &Pass) -> bool {
+        self.check_origin(&pass.origin) != Err(Failure::NotAdmitted)
     }
 }

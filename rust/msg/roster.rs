@@ -2,7 +2,7 @@
 
 //! The peers that a node has met, and what last became of each.
 
-use super::{peers::PEERS_MAX, Node};
+use super::{peers::PEERS_MAX, Node, Peer};
 use crate::{
     path::{Dest, EventKind},
     proto::msg::{hello::Identity, ports::PORTS_MAX, session::Presence},
@@ -35,6 +35,8 @@ pub(crate) struct Who {
 pub(crate) struct Member {
     pub(crate) who: Who,
     pub(crate) change: Change,
+    /// As in [`Peer`], when the peer last arrived.
+    pub(crate) has_key: bool,
     /// Counts the roster's changes from 1.
     pub(super) serial: u64,
     /// It was alive when its last session ended, and nothing has been heard since.
@@ -135,8 +137,8 @@ impl Roster {
         }
     }
 
-    /// A peer is alive. It is known by `addr`, and has had lanes to `addresses`.
-    pub(super) fn arrive(&mut self, node: &Node, who: Who, addr: &Dest, addresses: &[Gid]) {
+    /// A peer is alive. It has had lanes to `addresses`.
+    pub(super) fn arrive(&mut self, node: &Node, who: Who, peer: &Peer, addresses: &[Gid]) {
         let is_namesake = |member: &Member| member.who.identity.node == who.identity.node;
         let outranks =
             |it: &Member| is_namesake(it) && it.is_alive() && it.who.proven && !who.proven;
@@ -164,9 +166,9 @@ impl Roster {
         if change == Change::Joined && member.who != who {
             *member = Member::default();
         }
-        member.who = who;
+        (member.who, member.has_key) = (who, peer.has_key);
         addresses.iter().for_each(|&it| member.see_at(it));
-        (member.address, member.is_ip) = match addr {
+        (member.address, member.is_ip) = match &peer.addr {
             Dest::Ip(ip) => (Gid::from(*ip), true),
             Dest::Gid(gid) => (*gid, false),
             Dest::Name(_) => (Gid::ZERO, false),

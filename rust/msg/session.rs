@@ -40,6 +40,8 @@ pub(super) type Machine = proto::Session<Arc<Channel>>;
 pub(crate) struct Peer {
     pub(crate) identity: Identity,
     pub(crate) version: u8,
+    /// The peer has proved a cluster key.
+    pub(crate) has_key: bool,
     pub(crate) addr: Dest,
     /// The local device and its port.
     pub(crate) device: rdma::Name,

@@ -11,7 +11,12 @@ admit() { until_healed ferry admit clear && ferry admit set "$@"; }
 load_keys() { until_healed ferry key clear && ferry key load "$1"; }
 
 shows_rules() {
+	prints $'addresses this machine\npartitions any\nkeys 0' ferry admit show
+	matches "$(ferry doctor)" 'only this machine is admitted.*ferry admit set --any'
+	admit --any
 	prints $'addresses any\npartitions any\nkeys 0' ferry admit show
+	admit --pkey 2
+	matches "$(ferry doctor)" 'warning +admission +the rules name only partitions'
 	admit --subnet 10.0.0.0/24,fd00::1 --gid fe80::/64 --pkey 0x8001 --pkey 2
 	prints $'addresses 10.0.0.0/24,fd00::1/128,fe80::/64\npartitions 0x0001,0x0002\nkeys 0' ferry admit
 	fails_saying 'write 10.0.0.0/24' ferry admit set --subnet 10.0.0.1/24
@@ -106,12 +111,20 @@ keys_stay_secret() {
 	not grep -i "${key:8:16}" "$TMP/said"
 }
 
-version_1_has_no_key() {
-	load_keys "$TMP/old"
-	setting protocol_version_max 1
+# The nodes prove the machine's own key first, then a cluster key, and then the machine's again.
+shows_the_key() {
 	nodes_on rxe0
-	ulp listen c client=b
-	connect_fails EKEYREJECTED c
+	channel c
+	end_is c.0 peer_flags=0
+	load_keys "$TMP/old"
+	converse c
+	channel d
+	end_is d peer_flags=1
+	end_is d.0 peer_flags=1
+	ferry key clear
+	converse d
+	channel e
+	end_is e.0 peer_flags=0
 }
 
 key_is_required() {
@@ -145,5 +158,5 @@ trial "a partition is admitted, and no other" partitions
 trial "new rules end the lanes that they refuse, and the traffic moves" ends_standing_lanes
 trial "a key file must be root's alone" key_files
 trial "nothing shows a key" keys_stay_secret
-trial "with a key set, version 1 is refused" version_1_has_no_key
+trial "accept sees whether its peer has proved a cluster key" shows_the_key
 trial "require_key admits nobody until a key is loaded" key_is_required

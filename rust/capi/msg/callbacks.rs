@@ -63,12 +63,13 @@ fn outcome_code(outcome: Outcome) -> bindings::ferry_outcome {
     }
 }
 
-pub(super) fn peer_info(identity: Identity, addr: &Dest) -> ferry_peer_info {
+pub(super) fn peer_info(identity: Identity, addr: &Dest, has_key: bool) -> ferry_peer_info {
     ferry_peer_info {
         size: size_of::<ferry_peer_info>(),
         node_id: identity.node,
         incarnation: identity.incarnation,
         addr: dest::to_c(addr, ptr::null()),
+        flags: u64::from(has_key) * u64::from(bindings::FERRY_PEER_KEY_PROVED),
     }
 }
 
@@ -134,7 +135,7 @@ impl Acceptor for Callbacks {
 impl Handler for Callbacks {
     fn accept(&mut self, channel: ArcBorrow<'_, Channel>, peer: &Peer) -> Result {
         self.accept.map_or(Ok(()), |accept| {
-            let info = peer_info(peer.identity, &peer.addr);
+            let info = peer_info(peer.identity, &peer.addr, peer.has_key);
             // SAFETY: By the invariant. The arguments outlive the call.
             answer(unsafe { accept(handle(channel), &mut self.context, &info) })
         })

@@ -100,14 +100,18 @@ exports! {
             }
             // SAFETY: The caller has set the size.
             let size = unsafe { (*info).size };
-            if size < size_of::<ferry_peer_info>() {
+            if size < core::mem::offset_of!(ferry_peer_info, flags) {
                 return Err(EINVAL);
             }
             // SAFETY: The caller passes a valid handle.
             let peer = unsafe { channel(handle) }.peer().ok_or(ENOTCONN)?;
-            let filled = peer_info(peer.identity, &peer.addr);
-            // SAFETY: The structure is at least this large.
-            unsafe { info.write(ferry_peer_info { size, ..filled }) };
+            let filled = ferry_peer_info {
+                size,
+                ..peer_info(peer.identity, &peer.addr, peer.has_key)
+            };
+            let len = size.min(size_of_val(&filled));
+            // SAFETY: Both structures have `len` bytes, and `filled` is a local.
+            unsafe { info.cast::<u8>().copy_from_nonoverlapping((&raw const filled).cast(), len) };
             Ok(())
         })
     }

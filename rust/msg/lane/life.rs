@@ -55,11 +55,14 @@ impl Lane {
     #[cold]
     pub(super) fn check_connection(&mut self) -> Result<(), Ending> {
         let _no_io = NoIo::enter();
-        match self.session.node.shared.policy.lock().check(&self.pass) {
-            // It may well have a key that is still good, and has only to prove it.
-            Err(Failure::WrongKey) => return Err(Ending::Stopped(Stop::Asked)),
+        let policy = self.session.node.shared.policy.lock();
+        match policy.check(&self.pass) {
+            Err(_) if policy.may_prove_again(&self.pass) => {
+                return Err(Ending::Stopped(Stop::Asked));
+            }
             checked => checked.map_err(Error::from)?,
         }
+        drop(policy);
         loop {
             match self.wire.event() {
                 None => return Ok(()),

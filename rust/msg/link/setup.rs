@@ -274,7 +274,10 @@ impl Setup {
         };
         let (node, handshake, ends) = (&self.node, &greeting.handshake, &wire.ends);
         // The policy may have changed while the peer took its time.
-        node.shared.policy.lock().check(&greeting.pass)?;
+        let policy = node.shared.policy.lock();
+        policy.check(&greeting.pass)?;
+        let has_key = policy.has_cluster_key(&greeting.pass);
+        drop(policy);
         let key = Key::new(node, &handshake.terms, handshake.dialled);
         let mut peers = node.peers.lock();
         let session = match &self.errand {
@@ -290,6 +293,7 @@ impl Setup {
         let peer = Peer {
             identity: key.identity,
             version: handshake.terms.version,
+            has_key,
             addr: ends.peer_addr(),
             device: ends.name,
             port: ends.port,
@@ -325,6 +329,17 @@ impl Setup {
             let peer = ends.pair.peer.address.to_ip();
             match why {
                 Failure::TimedOut if self.errand.is_some() => self.node.path_failed(ends),
+                Failure::NotAdmitted if self.node.shared.policy.lock().is_closed() => {
+                    warn_limited!(
+                        "{:?} is refused: only this machine is admitted until 'ferry key load' \
+                         or 'ferry admit set' is run\n",
+                        peer
+                    )
+                }
+                Failure::NotAdmitted => warn_limited!(
+                    "no lane with {:?} is admitted: see 'ferry admit' at both ends\n",
+                    peer
+                ),
                 Failure::WrongKey => warn_limited!("no cluster key is shared with {:?}\n", peer),
                 Failure::Impostor => {
                     warn_limited!("identity not proved on a lane with {:?}\n", peer)

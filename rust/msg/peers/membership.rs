@@ -135,7 +135,7 @@ impl Peers {
         let entry = &mut self.entries[index];
         entry.welcome = welcome;
         if let (Welcome::Given, Some(who), Some(peer)) = (welcome, entry.who(), session.peer()) {
-            self.roster.arrive(node, who, &peer.addr, &entry.addresses);
+            self.roster.arrive(node, who, &peer, &entry.addresses);
         }
     }
 

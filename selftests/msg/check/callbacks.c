@@ -85,6 +85,9 @@ static void check_connected(struct ferry_channel *channel, void *context)
 	if (counter(end, C_PEER_ID) && (counter(end, C_PEER_ID) != peer.node_id ||
 					counter(end, C_PEER_INCARNATION) != peer.incarnation))
 		violation(end, "the peer is not the one that was accepted");
+	if (counter(end, C_PEER_ID) && counter(end, C_PEER_FLAGS) != peer.flags)
+		violation(end, "the peer's flags are not those that were accepted");
+	counter_set(end, C_PEER_FLAGS, peer.flags);
 	end->peer = peer.addr;
 	counter_set(end, C_PEER_ID, peer.node_id);
 	counter_set(end, C_PEER_INCARNATION, peer.incarnation);

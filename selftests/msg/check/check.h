@@ -69,6 +69,7 @@ enum check_counter {
 	C_ERROR,
 	C_CLOSED,
 	C_PEER_ID,
+	C_PEER_FLAGS,
 	C_PEER_INCARNATION,
 	C_STARTED,
 	C_COMPLETED,

@@ -237,6 +237,7 @@ static int service_accept(struct ferry_channel *channel, void **context,
 	end->channel = channel;
 	/* The connected callback compares these with what it is told. */
 	counter_set(end, C_PEER_ID, peer->node_id);
+	counter_set(end, C_PEER_FLAGS, peer->flags);
 	counter_set(end, C_PEER_INCARNATION, peer->incarnation);
 	*context = end;
 	return 0;

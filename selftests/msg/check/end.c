@@ -19,6 +19,7 @@ static const char *const counter_names[CHECK_COUNTERS] = {
 	[C_ERROR] = "error",
 	[C_CLOSED] = "closed",
 	[C_PEER_ID] = "peer_id",
+	[C_PEER_FLAGS] = "peer_flags",
 	[C_PEER_INCARNATION] = "peer_incarnation",
 	[C_STARTED] = "started",
 	[C_COMPLETED] = "completed",

@@ -244,6 +244,12 @@ static noinline_for_stack void misuse_regions(struct check_end *end, struct chec
 	EXPECT(end, ferry_region_revoke(channel, U64_MAX), -ENOKEY);
 	EXPECT(end, ferry_signal(channel, 0), -EINVAL);
 	EXPECT(end, ferry_channel_peer(channel, &peer), -EINVAL);
+
+	/* Nothing is written beyond the size that the caller gives. */
+	peer.size = offsetof(struct ferry_peer_info, flags);
+	peer.flags = U64_MAX;
+	EXPECT(end, ferry_channel_peer(channel, &peer), 0);
+	EXPECT(end, peer.node_id && peer.flags == U64_MAX, true);
 }
 
 __diag_pop();

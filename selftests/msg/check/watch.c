@@ -53,6 +53,7 @@ static void watch_event(void *context, enum ferry_peer_event event,
 
 	end->peer = peer->addr;
 	counter_set(end, C_PEER_ID, peer->node_id);
+	counter_set(end, C_PEER_FLAGS, peer->flags);
 	counter_set(end, C_PEER_INCARNATION, peer->incarnation);
 	counter_set(end, C_EVENT_MS, ktime_to_ms(ktime_get_boottime()));
 	if (event < FERRY_PEER_JOINED || event >= ARRAY_SIZE(event_counters))

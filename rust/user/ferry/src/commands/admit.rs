@@ -4,7 +4,11 @@
 
 use anyhow::{ensure, Context};
 use ferry_netlink::{
-    admission::Rules, port::partition, text::number, uapi::FERRY_RULES_MAX, Client, Prefix,
+    admission::{Admission, Rules},
+    port::partition,
+    text::number,
+    uapi::FERRY_RULES_MAX,
+    Client, Prefix,
 };
 
 use crate::output::{pkey_list, Output};
@@ -22,13 +26,17 @@ enum Action {
     Show,
     /// Replace the rules, and end the lanes that the new ones refuse
     Set(Set),
-    /// Remove the rules; the keys stay
+    /// Remove the rules; with no key either, only this machine is admitted
     Clear,
 }
 
 #[derive(clap::Args)]
 #[group(required = true)]
 struct Set {
+    /// Admit every address
+    #[arg(long, conflicts_with_all = ["subnet", "gid"])]
+    any: bool,
+
     /// Admit the IP addresses of this subnet
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = Prefix::parse_subnet)]
     subnet: Vec<Prefix>,
@@ -42,6 +50,15 @@ struct Set {
     pkey: Vec<u16>,
 }
 
+/// The rule that `--any` stands for. It covers IPv4 too, which is mapped into IPv6.
+const EVERY_ADDRESS: &str = "::/0";
+
+/// Whether only the nodes of this machine are admitted.
+pub fn is_closed(admission: &Admission) -> bool {
+    let Rules { prefixes, pkeys } = &admission.rules;
+    prefixes.is_empty() && pkeys.is_empty() && admission.keys == 0
+}
+
 fn parse_partition(text: &str) -> Result<u16, String> {
     match partition(number(text)?) {
         0 => Err("it names no partition".into()),
@@ -52,7 +69,15 @@ fn parse_partition(text: &str) -> Result<u16, String> {
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let rules = match arguments.action.unwrap_or(Action::Show) {
         Action::Show => return show(output),
-        Action::Set(Set { subnet, gid, pkey }) => Rules {
+        Action::Set(Set {
+            any: true, pkey, ..
+        }) => Rules {
+            prefixes: vec![Prefix::parse_gid(EVERY_ADDRESS).map_err(anyhow::Error::msg)?],
+            pkeys: pkey,
+        },
+        Action::Set(Set {
+            subnet, gid, pkey, ..
+        }) => Rules {
             prefixes: [subnet, gid].concat(),
             pkeys: pkey,
         },
@@ -73,12 +98,17 @@ fn show(output: Output) -> anyhow::Result<()> {
     let rules = &admission.rules;
     let or_any = |list: String| if list.is_empty() { "any".into() } else { list };
     let prefixes: Vec<_> = rules.prefixes.iter().map(Prefix::to_string).collect();
+    let addresses = match prefixes.join(",") {
+        _ if is_closed(&admission) => "this machine".into(),
+        list if list == EVERY_ADDRESS => "any".into(),
+        list => or_any(list),
+    };
     let required = match admission.key_required {
         true => " required",
         false => "",
     };
     let lines = [
-        format!("addresses {}", or_any(prefixes.join(","))),
+        format!("addresses {addresses}"),
         format!("partitions {}", or_any(pkey_list(&rules.pkeys))),
         format!("keys {}{required}", admission.keys),
     ];

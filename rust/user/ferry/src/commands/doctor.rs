@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry doctor`: checks each thing that resolving depends on, from the bottom up.
+//! `ferry doctor`: checks each thing that resolving and connecting depend on, from the bottom up.
+
+mod peers;
 
 use std::{fmt, fs, os::unix::net::UnixStream};
 
@@ -16,7 +18,7 @@ use serde_json::json;
 
 use super::path::PathView;
 use crate::{
-    output::{pkey_list, port_name, Output},
+    output::{pkey_list, Output},
     query::{resolve, QueryArguments},
 };
 
@@ -105,15 +107,17 @@ impl Report {
         self.check_ports(&ports);
         self.check_ibacm(has_responder(client)?);
         self.check_resolver(client.has_resolver()?);
+        self.check_admission(client, &ports)?;
         self.check_lanes(client)?;
         match attempt {
-            Some((Ok(Resolution::Path(path)), _)) => {
+            Some((Ok(Resolution::Path(path)), query)) => {
                 let level = if path.stale {
                     Level::Warning
                 } else {
                     Level::Ok
                 };
                 self.add(level, "destination", PathView::from(&path));
+                self.check_admitted_by(client, &query)?;
             }
             Some((Ok(Resolution::OffFabric(address)), query)) => {
                 let name = query.destination;
@@ -179,24 +183,6 @@ impl Report {
         } else {
             self.add(Level::Ok, "ibacm", "ibacm is not running");
         }
-    }
-
-    fn check_lanes(&mut self, client: &mut Client) -> Result<(), Error> {
-        if if_permitted(client.admission())?.is_some_and(|it| it.key_required && it.keys == 0) {
-            let cause = "a key is required and none is loaded, so no peer is admitted";
-            self.add(Level::Warning, "lane", cause);
-        }
-        for lane in if_permitted(client.lanes())?.unwrap_or_default() {
-            if !lane.is(uapi::FERRY_LANE_STATE_DOWN) {
-                continue;
-            }
-            let from = port_name(&lane.device, lane.port).unwrap_or("a port that is gone".into());
-            let to = lane.remote.map_or("its peer".into(), |it| it.to_string());
-            let cause = lane.error.map_or(String::new(), |it| format!(" ({it})"));
-            let down = format!("lane {}, from {from} to {to}, is down{cause}", lane.id);
-            self.add(Level::Warning, "lane", down);
-        }
-        Ok(())
     }
 
     fn check_resolver(&mut self, attached: bool) {
