@@ -31,6 +31,8 @@ const TIMEOUT_MS: u32 = 3000;
 
 pub(super) struct Probe {
     id: CmId,
+    /// The serial number of the port that the id is bound to.
+    pub(super) port: u32,
     net: Net,
     route: Route,
     asked: Stamp,
@@ -175,6 +177,7 @@ impl Probe {
             return match unless_out_of_memory(id)? {
                 Some(id) => Ok(Progress::Running(Self {
                     id,
+                    port: port.serial,
                     net: net.clone(),
                     route,
                     asked,

@@ -62,10 +62,27 @@ impl Engine {
             .retain(|station| !station.port.removed.load(Relaxed));
         self.view_is_old = true;
         self.follow_ports(service);
-        ports
-            .iter()
-            .for_each(|port| self.recall_flights(port.serial));
+        for port in ports {
+            self.recall_flights(port.serial);
+            self.recall_probes(port.serial);
+        }
         service.invalidated();
+    }
+
+    /// Ends the probes on a port, and has their flights start again.
+    ///
+    /// A probe's id holds an entry of the GID table. Waiting for rdma_cm's own notice of the
+    /// removal would be too late: `rdma_destroy_id()` lets the removal go on before it puts that
+    /// entry, by when the table may have been freed.
+    fn recall_probes(&mut self, serial: u32) {
+        for index in (0..self.probes.len()).rev() {
+            let (key, probe) = &self.probes[index];
+            if probe.port == serial {
+                let key = *key;
+                drop(self.probes.remove(index));
+                self.restart(&key);
+            }
+        }
     }
 
     /// Has the flights that a station has lost start again.
