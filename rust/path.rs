@@ -222,7 +222,8 @@ impl Service {
         f(&mut self.store.lock())
     }
 
-    /// Answers from the cache, or fails with `EAGAIN`. Any context.
+    /// Answers from the cache, or fails with `EAGAIN`, as it does for every path of a stock ULP's.
+    /// Any context.
     pub(crate) fn lookup(self: &Arc<Self>, query: &Query) -> Result<Path> {
         let guard = rcu::read_lock();
         let walk = Walk::new(self, &guard);
@@ -232,10 +233,10 @@ impl Service {
                 if path.stale {
                     stats::PATH_STALE.inc();
                 }
-                if query.freshness == Freshness::Stock {
-                    walk.note_stock_use(self);
+                match query.freshness {
+                    Freshness::Stock => Err(EAGAIN),
+                    Freshness::Any | Freshness::Fabric => Ok(path),
                 }
-                Ok(path)
             }
             Err(Stop::Failed(error)) if walk.view.is_settled() => Err(error),
             Err(_) => {
@@ -243,6 +244,13 @@ impl Service {
                 Err(EAGAIN)
             }
         }
+    }
+
+    /// Whether the cache has a path that might answer a stock ULP with no word from the SA.
+    pub(crate) fn has_candidate(&self, query: &Query) -> bool {
+        let guard = rcu::read_lock();
+        let walk = Walk::new(self, &guard);
+        walk.path(query).is_ok() || walk.has_reserve.get()
     }
 
     /// A ULP has seen the path from this port to `dgid` fail. Any context.

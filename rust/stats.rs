@@ -46,6 +46,8 @@ stats! {
     Total PATH_INVALIDATED: "Entries dropped because of an event",
     Total PATH_REFRESHED: "Queries that renewed an entry in use",
     Total PATH_REFUSED: "Questions refused because too many were waiting",
+    Total PATH_CONFIRMED: "Paths that their destination confirmed for stock ULPs",
+    Total PATH_UNCONFIRMED: "Paths whose destination did not answer when asked to confirm them",
     Total PATH_FROM_SA: "Paths that the SA gave",
     Total PATH_FROM_RESOLVER: "Paths, names and addresses that the resolver gave",
     Total PATH_FROM_NEIGHBOUR: "Paths found in the neighbour table",

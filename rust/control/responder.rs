@@ -26,7 +26,10 @@ use kernel::{
 };
 
 /// How long a request waits for the SA. Ferry's own query goes on, and fills the cache.
-const PATIENCE_MS: u32 = 400;
+const PATIENCE_MS: u64 = 400;
+/// How long it waits if a path is cached: for the SA to turn out to be away, and then for the
+/// destination to confirm the path. ib_sa stops waiting for a reply after 2,000 ms.
+const CACHED_PATIENCE_MS: u64 = 1800;
 /// Holds some ten thousand requests. ib_sa takes any more straight to the SA.
 const QUEUE_BYTES: i32 = 16 << 20;
 /// Requests after which the waiting ones get their turn.
@@ -107,15 +110,17 @@ impl Server {
         sequence: u32,
         request: Request<'_>,
     ) -> Option<Pending> {
-        let (mut answer, mut asked) = (None, None);
+        let (mut asked, mut deadline) = (None, u64::MAX);
         match &request {
             Request::Path(wanted) => {
-                match self.query(wanted).map(|it| (it, self.paths.lookup(&it))) {
-                    Some((_, Ok(path))) => answer = Some(Answer::Path(path)),
-                    Some((query, Err(error))) if error == EAGAIN => {
-                        asked = self.ask(query, Dest::Gid(wanted.dgid))
-                    }
-                    _ => {}
+                let is_open = |query: &Query| self.paths.lookup(query).err() == Some(EAGAIN);
+                if let Some(query) = self.query(wanted).filter(is_open) {
+                    deadline = now_ms()
+                        + match self.paths.has_candidate(&query) {
+                            true => CACHED_PATIENCE_MS,
+                            false => PATIENCE_MS,
+                        };
+                    asked = self.ask(query, Dest::Gid(wanted.dgid));
                 }
             }
             Request::Address(address) => {
@@ -128,14 +133,10 @@ impl Server {
             Request::Unsupported => {}
         }
         let needs_reply = !matches!(request, Request::Address(_));
-        (asked.is_some() || !reply(socket, sequence, answer)).then(|| Pending {
+        (asked.is_some() || !reply(socket, sequence, None)).then(|| Pending {
             sequence,
             needs_reply,
-            deadline: match &asked {
-                Some(_) if needs_reply => now_ms() + u64::from(PATIENCE_MS),
-                Some(_) => u64::MAX,
-                None => 0,
-            },
+            deadline: if asked.is_some() { deadline } else { 0 },
             asked,
         })
     }

@@ -3,12 +3,15 @@
 //! The work item that turns misses into entries.
 //!
 //! A [`Waiter`] is a question. It walks, and joins the [`Flight`] for the key that it lacks. A
-//! flight goes to the resolver, and then to a [`Station`]'s SA or to a [`Probe`].
+//! flight goes to the resolver, and then to a [`Station`]'s SA or to a [`Probe`]. A stock
+//! ULP's question also needs a flight to the destination, in [`stock`].
 
+mod confirmer;
 mod fabric;
 mod flights;
 mod inquiries;
 mod station;
+mod stock;
 mod topology;
 mod upkeep;
 mod waiters;
@@ -102,6 +105,7 @@ impl Engine {
         let news = service.news.xchg(false, Full);
         self.follow_ports(service);
         self.take_replies(service);
+        self.take_confirmations(service);
         self.poll_probes(service);
         self.admit_waiters(service);
         self.review_waiters(service, news);
@@ -109,6 +113,7 @@ impl Engine {
         self.keep_up(service);
         self.start_flights(service);
         self.send_requests(service);
+        self.send_confirmations(service);
         let alarms = [
             self.alarm,
             self.waiter_alarm,

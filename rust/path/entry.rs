@@ -24,6 +24,10 @@ static_assert!(size_of::<Node>() <= 192);
 pub(super) const HOT: u32 = 1;
 /// A node's flag: a stock ULP has been given this path.
 pub(super) const GIVEN_TO_STOCK: u32 = 2;
+/// A node's flag: the destination did not answer the last request to confirm this path.
+pub(super) const UNCONFIRMED: u32 = 4;
+/// The rest of a node's flags: the low bits of the time at which [`GIVEN_TO_STOCK`] was set.
+pub(super) const GIVEN_AT: u32 = !7;
 
 /// The GID that a name or an address stands for. What is 0 is left open.
 #[derive(Clone, Copy, Default, PartialEq)]

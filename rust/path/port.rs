@@ -5,9 +5,8 @@
 use super::{new_marks, Event, EventKind, Hints, Mark, Service};
 use crate::{
     bindings,
-    os::{net::NetId, once::ReadOnce, time::now_ms, word::Word},
+    os::{net::NetId, once::ReadOnce, word::Word},
     proto::path::{
-        key::Key,
         ledger::PortLedger,
         sa::{self, Mad, Notice},
     },
@@ -19,16 +18,12 @@ use crate::{
     stats,
 };
 use kernel::{
-    new_spinlock_irq,
     prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},
-        Arc, SpinLockIrq,
+        Arc,
     },
 };
-
-/// Paths of stock ULPs that may wait for their check. Beyond it the oldest is forgotten.
-const RECHECKS_MAX: usize = 64;
 
 /// Whether a port receives the SA's notices.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,16 +50,12 @@ pub(super) enum Trait {
     EchoesServiceId = 8,
     EchoesQosClass = 16,
     EchoesTrafficClass = 32,
+    /// It has been silent for longer than a stock ULP would wait.
+    Away = 64,
+    /// It has answered since the SM last set the port up, so that SM's first sweep is over.
+    Heard = 128,
 }
 
-/// A path that a stock ULP has asked for again.
-#[derive(Clone, Copy)]
-pub(super) struct Recheck {
-    pub(super) key: Key,
-    pub(super) due: u64,
-}
-
-#[pin_data]
 pub(crate) struct Port {
     pub(crate) device: Device,
     pub(crate) number: u32,
@@ -85,9 +76,6 @@ pub(crate) struct Port {
     /// Only the engine writes these two.
     traits: Atomic<u32>,
     subscription: Atomic<u32>,
-    /// Oldest first. It never grows beyond its first capacity.
-    #[pin]
-    pub(super) rechecks: SpinLockIrq<KVec<Recheck>>,
 }
 
 impl Port {
@@ -98,15 +86,11 @@ impl Port {
         wire: Wire,
         home: NetId,
     ) -> Result<Arc<Self>> {
-        let (marks, rechecks) = match wire {
-            Wire::InfiniBand => (4096, RECHECKS_MAX),
-            Wire::Roce | Wire::Iwarp => (256, 0),
-        };
-        let (marks, rechecks) = (
-            new_marks(marks)?,
-            KVec::with_capacity(rechecks, GFP_KERNEL)?,
-        );
-        let init = pin_init!(Self {
+        let marks = new_marks(match wire {
+            Wire::InfiniBand => 4096,
+            Wire::Roce | Wire::Iwarp => 256,
+        })?;
+        let this = Self {
             device: device.clone(),
             number,
             wire,
@@ -121,9 +105,8 @@ impl Port {
             sm_lid: Atomic::new(0),
             traits: Atomic::new(0),
             subscription: Atomic::new(Subscription::None as u32),
-            rechecks <- new_spinlock_irq!(rechecks),
-        });
-        Arc::pin_init(init, GFP_KERNEL)
+        };
+        Ok(Arc::new(this, GFP_KERNEL)?)
     }
 
     #[inline]
@@ -220,22 +203,6 @@ impl Port {
         {
             record.traffic_class = class;
         }
-    }
-
-    /// Queues a check. Returns whether it is the first that is due.
-    pub(super) fn recheck(&self, recheck: Recheck) -> bool {
-        let mut queue = self.rechecks.lock();
-        let is_covered = |other: &Recheck| other.key == recheck.key && other.due <= recheck.due;
-        if queue.iter().any(is_covered) {
-            return false;
-        }
-        queue.retain(|other| other.key != recheck.key);
-        let due = recheck.due.max(now_ms());
-        let is_first = queue.iter().all(|other| other.due > due);
-        if queue.len() == RECHECKS_MAX {
-            let _oldest = queue.remove(0);
-        }
-        queue.push_within_capacity(recheck).is_ok() && is_first
     }
 }
 

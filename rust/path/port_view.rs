@@ -146,6 +146,14 @@ impl PortView {
         })
     }
 
+    /// Whether a stock ULP may have a stale path, provided that its destination confirms it.
+    ///
+    /// An SM answers nothing during its first sweep, and that is when IPoIB asks for all its paths
+    /// again. The sweep may yet change them, so a ULP that would keep one has to wait for it.
+    pub(super) fn is_without_sa(&self, query: &Query) -> bool {
+        self.has(Trait::Away) && self.is_settled() && (self.has(Trait::Heard) || !query.is_kept())
+    }
+
     /// Makes a cached record the one that the SA would give for `query`.
     #[inline(always)]
     pub(super) fn adapt(&self, query: &Query, record: &mut PathRecord) {

@@ -44,8 +44,8 @@ impl Subject {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Freshness {
     Any,
-    /// For a ULP that keeps its answer and never reports a failure. It gets a stale path only
-    /// while the SA is silent, and its asking again starts a check with the SA.
+    /// For a ULP that never reports a failure. It gets a cached path only from the engine, once the
+    /// destination has confirmed it, and a stale one only while the SA is away.
     Stock,
     /// No path that is cached or preloaded, though names may be.
     Fabric,
@@ -82,6 +82,12 @@ impl Query {
             infiniband: true,
             freshness: Freshness::Any,
         }
+    }
+
+    /// Whether a stock ULP may keep the answer for good, as IPoIB does. Those that ask anew for
+    /// each connection, as SRP and rdma_cm do, name its service.
+    pub(super) fn is_kept(&self) -> bool {
+        self.hints.service_id.is_none()
     }
 }
 

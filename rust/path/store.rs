@@ -3,7 +3,7 @@
 //! Changing the cache, and keeping it within its limit.
 
 use super::{
-    entry::{Entry, Finding, Node, GIVEN_TO_STOCK, HOT},
+    entry::{Entry, Finding, Node, HOT},
     Service,
 };
 use crate::{
@@ -78,7 +78,8 @@ impl Store {
             Some(_) => {}
             None => self.make_room(service, 1),
         }
-        let flags = old.map_or(0, |(_, flags)| flags & GIVEN_TO_STOCK);
+        let same = old.filter(|(old, _)| old.finding == entry.finding);
+        let flags = same.map_or(0, |(_, flags)| flags & !HOT);
         if let Err(error) = self.map.insert(key, entry, flags) {
             service.evicted.raise(service.stamp());
             // What it was to replace is known to be out of date.

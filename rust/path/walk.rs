@@ -3,25 +3,24 @@
 //! Answering a query from the cache, under RCU.
 
 use super::{
-    entry::{Alias, Entry, Finding, Node, GIVEN_TO_STOCK, HOT},
-    port::{Recheck, Trait},
+    entry::{Alias, Entry, Finding, Node, HOT},
+    port::Trait,
     view::View,
     Freshness, Path, PortView, Query, Readable, Service, Source, Subject, Topic,
 };
 use crate::{
-    os::{time::now_ms, work::Kick},
+    os::time::now_ms,
     proto::path::{
         key::{Key, Kind, Scope, PARTITION},
         ledger::Standing,
         life::Age,
     },
-    rdma::{Gid, PathRecord, Wire},
-    settings,
+    rdma::{Gid, PathDetails, PathRecord, Wire},
 };
 use core::{cell::Cell, net::IpAddr};
 use kernel::{
     prelude::*,
-    sync::{atomic::Relaxed, rcu, Arc},
+    sync::{atomic::Relaxed, rcu},
 };
 
 /// Why a walk has not ended in a path.
@@ -44,6 +43,13 @@ struct Found<'a> {
     stale: bool,
 }
 
+/// An InfiniBand path that a walk has ended in, and that the SA has not just given to its asker.
+#[derive(Clone, Copy)]
+pub(super) struct Hearsay {
+    pub(super) key: Key,
+    pub(super) details: PathDetails,
+}
+
 pub(super) struct Walk<'a> {
     service: &'a Service,
     guard: &'a rcu::Guard,
@@ -56,6 +62,10 @@ pub(super) struct Walk<'a> {
     source: Cell<Source>,
     /// The last node that was found.
     node: Cell<Option<&'a Node>>,
+    /// What the memo had in its place.
+    recalled: Cell<Option<&'a (Key, Entry)>>,
+    /// A stale path has been passed over, which would do if the SA were away.
+    pub(super) has_reserve: Cell<bool>,
 }
 
 /// Of two reasons why ports have failed, the one that came closer to a path.
@@ -71,13 +81,12 @@ fn more_telling(a: Error, b: Error) -> Error {
 }
 
 #[inline]
-fn add_flag(node: &Node, flag: u32) -> bool {
+fn heat(node: &Node) {
     let flags = node.flags.load(Relaxed);
     // A race can only lose a hint.
-    if flags & flag == 0 {
-        node.flags.store(flags | flag, Relaxed);
+    if flags & HOT == 0 {
+        node.flags.store(flags | HOT, Relaxed);
     }
-    flags & flag == 0
 }
 
 impl<'a> Walk<'a> {
@@ -91,6 +100,8 @@ impl<'a> Walk<'a> {
             following: false,
             source: Cell::new(Source::Cache),
             node: Cell::new(None),
+            recalled: Cell::new(None),
+            has_reserve: Cell::new(false),
         }
     }
 
@@ -127,8 +138,9 @@ impl<'a> Walk<'a> {
                 && standing(entry) == Standing::Current
         });
         if cached.is_some() && (recalled.is_none() || self.following) {
-            node.map(|node| add_flag(node, HOT));
+            node.inspect(|node| heat(node));
         }
+        self.recalled.set(recalled);
         let Some((_, entry)) = recalled else {
             return cached;
         };
@@ -193,7 +205,7 @@ impl<'a> Walk<'a> {
 
     fn through(&self, port: &PortView, query: &Query, dgid: Gid) -> Result<Path, Stop> {
         let key = port.key_for(query, dgid)?;
-        let found = match self.find_path(port, &key, query.freshness) {
+        let found = match self.find_path(port, &key, query) {
             Some(found) if !query.reversible || is_reversible(found.entry) => found,
             found => self.find_other_path(port, key, query, found.is_some())?,
         };
@@ -205,11 +217,16 @@ impl<'a> Walk<'a> {
         Ok(self.finish(port, record, found))
     }
 
-    fn find_path(&self, port: &PortView, key: &Key, freshness: Freshness) -> Option<Found<'a>> {
+    fn find_path(&self, port: &PortView, key: &Key, query: &Query) -> Option<Found<'a>> {
+        let freshness = query.freshness;
         let accepts = |age| match age {
             _ if freshness == Freshness::Fabric => false,
             Age::Fresh => true,
-            Age::Doubted => freshness == Freshness::Any || port.is_silent(),
+            Age::Doubted | Age::Lapsed if freshness == Freshness::Stock => {
+                self.has_reserve.set(true);
+                port.is_without_sa(query)
+            }
+            Age::Doubted => true,
             Age::Lapsed => port.is_silent(),
             Age::Expired | Age::Void => false,
         };
@@ -230,33 +247,30 @@ impl<'a> Walk<'a> {
     ) -> Result<Found<'a>, Stop> {
         if irreversible {
             let key = key.reversible();
-            return self
-                .find_path(port, &key, query.freshness)
-                .ok_or(Stop::Needs(key));
+            return self.find_path(port, &key, query).ok_or(Stop::Needs(key));
         }
-        let found = self.in_first_partition(port, &key, query.freshness);
+        let found = self.in_first_partition(port, &key, query);
         let found = found.filter(|found| !query.reversible || is_reversible(found.entry));
         found.ok_or(Stop::Needs(key))
     }
 
     /// Left to choose, OpenSM takes the lowest partition that both ends share. That is known if each
-    /// lower one is known to lack the destination.
-    fn in_first_partition(
-        &self,
-        port: &PortView,
-        key: &Key,
-        freshness: Freshness,
-    ) -> Option<Found<'a>> {
+    /// lower one is known to lack the destination. OpenSM compares P_Keys in network order, so which
+    /// is lower can depend on its CPU, and then only the SA can tell.
+    fn in_first_partition(&self, port: &PortView, key: &Key, query: &Query) -> Option<Found<'a>> {
         if key.pkey != 0 || !port.has(Trait::QosOff) {
             return None;
         }
         let mut floor = 0;
         loop {
             let higher = port.state.pkeys.iter().filter(|&it| it & PARTITION > floor);
-            let pkey = *higher.min_by_key(|&it| it & PARTITION)?;
+            let pkey = *higher.clone().min_by_key(|&it| it & PARTITION)?;
+            if higher.min_by_key(|&it| (it & PARTITION).swap_bytes()) != Some(&pkey) {
+                return None;
+            }
             floor = pkey & PARTITION;
             let key = Key::path(port.serial, key.source, key.subject, pkey);
-            match self.find_path(port, &key, freshness) {
+            match self.find_path(port, &key, query) {
                 Some(found) if found.entry.error().is_ok() => return Some(found),
                 Some(_) => {}
                 None if self.node.get().is_none() && self.has_table(port, &key) => {}
@@ -398,26 +412,22 @@ impl<'a> Walk<'a> {
         query
     }
 
-    /// Follows a walk whose path goes to a stock ULP. One that asks again may have seen it fail.
-    pub(super) fn note_stock_use(&self, service: &Arc<Service>) {
-        let Some(node) = self
-            .node
-            .get()
-            .filter(|node| !add_flag(node, GIVEN_TO_STOCK))
-        else {
-            return;
+    /// The entry that the last successful walk took its path from, unless the SA has vouched for it.
+    pub(super) fn hearsay(&self) -> Option<Hearsay> {
+        let (key, entry) = match self.recalled.get() {
+            Some((_, entry)) if entry.source == Source::Sa => return None,
+            Some((key, entry)) => (key, entry),
+            None => self.node.get().map(|node| (node.key(), &node.value))?,
         };
-        let recheck = Recheck {
-            key: *node.key(),
-            due: node.value.asked.time() + u64::from(settings::PATH_RECHECK_MS.get()),
-        };
-        let port = recheck
-            .key
-            .sa_port()
-            .and_then(|serial| self.view.port(serial));
-        if self.source.get() == Source::Cache && port.is_some_and(|port| port.recheck(recheck)) {
-            service.kick();
+        match entry.finding {
+            Finding::InfiniBand(details) => Some(Hearsay { key: *key, details }),
+            _ => None,
         }
+    }
+
+    /// The cache's node for the path that the last successful walk ended in.
+    pub(super) fn node(&self) -> Option<&'a Node> {
+        self.node.get()
     }
 }
 

@@ -2,6 +2,7 @@
 
 //! The path service's formats and decisions. Times are monotonic milliseconds.
 
+pub mod confirm;
 pub mod dest;
 pub mod key;
 pub mod ledger;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! MAD agents that talk to the subnet administrator. Everything here may sleep.
+//! MAD agents that talk to the subnet administrator and to other ports. Everything here may sleep.
 //!
 //! A device's removal waits for its agents to be dropped.
 //!
@@ -37,7 +37,7 @@ unsafe impl Send for RawAgent {}
 unsafe impl Sync for RawAgent {}
 
 impl RawAgent {
-    /// With `methods`, it receives those requests. Without, it reassembles long replies.
+    /// With `methods`, it receives those requests. With `rmpp`, it reassembles long replies.
     ///
     /// # Safety
     ///
@@ -46,12 +46,11 @@ impl RawAgent {
         device: &Registered<'_>,
         port: u32,
         methods: Option<&mut bindings::ib_mad_reg_req>,
+        rmpp: bool,
         (sent, received): Handlers,
         context: *const c_void,
     ) -> Result<Self> {
-        let rmpp = methods
-            .as_ref()
-            .map_or(bindings::IB_MGMT_RMPP_VERSION as u8, |_| 0);
+        let rmpp = u8::from(rmpp) * bindings::IB_MGMT_RMPP_VERSION as u8;
         // SAFETY: The device is registered, the call checks the port and copies `methods`, and the
         // caller vouches for the rest.
         let agent = from_err_ptr(unsafe {
@@ -87,6 +86,8 @@ struct Envelope {
     pkey_index: u16,
     /// How long to wait for a response; 0 for none.
     timeout_ms: u32,
+    /// How often to send it again. A response to any of the tries counts.
+    retries: u8,
     context: usize,
 }
 
@@ -114,6 +115,7 @@ unsafe fn post(agent: *mut bindings::ib_mad_agent, envelope: Envelope, mad: &Mad
         (*buffer).mad.cast::<Mad>().write(*mad);
         (*buffer).ah = handle;
         (*buffer).timeout_ms = envelope.timeout_ms as c_int;
+        (*buffer).retries = envelope.retries.into();
         (*buffer).context[0] = envelope.context as *mut c_void;
         to_result(bindings::ib_post_send_mad(buffer, ptr::null_mut()))
             .inspect_err(|_| release(buffer))

@@ -16,6 +16,7 @@ use crate::{
         ledger::{Stamp, Standing},
         sa::Pattern,
     },
+    rdma::PathDetails,
     settings, stats,
 };
 use kernel::{prelude::*, sync::Arc};
@@ -30,7 +31,7 @@ pub(super) enum Stage {
     Inquiring(u64, u64),
     /// In the queue of a station, or of the probes.
     Queued,
-    /// With the SA, or being probed.
+    /// With the SA or the destination, or being probed.
     Sent,
     /// To start again at this time.
     Resting(u64),
@@ -46,6 +47,8 @@ pub(super) struct Flight {
     /// The first asker's, whether or not they are in the key.
     pub(super) hints: Hints,
     pub(super) pattern: Option<Pattern>,
+    /// The path that is to be confirmed.
+    pub(super) details: Option<PathDetails>,
     pub(super) name: Option<KBox<HostName>>,
     /// For a name or an address.
     pub(super) net: Option<Net>,
@@ -63,6 +66,7 @@ impl Flight {
             fabric_only,
             hints: key.hints(),
             pattern: None,
+            details: None,
             name: None,
             net: None,
             waiters: KVVec::new(),
@@ -117,8 +121,10 @@ impl Engine {
             (Errand::Verbatim(_, pattern), _) => flight.pattern = Some(*pattern),
             (_, Some(question)) => {
                 flight.hints = question.query.hints;
-                flight.fabric_only =
-                    question.query.freshness == Freshness::Fabric && key.kind == Kind::Path;
+                flight.details = waiter.vetting.candidate;
+                // The resolver would only repeat a path that is in question.
+                flight.fabric_only = key.kind == Kind::Path
+                    && (question.query.freshness == Freshness::Fabric || flight.details.is_some());
                 flight.net = key.scope().map(|_| question.net.clone());
                 if let Some(name) = question.name.as_ref().filter(|_| key.kind == Kind::Name) {
                     flight.name = Some(KBox::new(name.clone(), GFP_KERNEL)?);
@@ -181,7 +187,7 @@ impl Engine {
         self.flights.get_mut(key)
     }
 
-    fn remove_flight(&mut self, key: &Key) -> Option<Flight> {
+    pub(super) fn remove_flight(&mut self, key: &Key) -> Option<Flight> {
         let flight = self.flights.remove(key)?;
         if let Stage::Inquiring(id, _) = flight.stage {
             self.inquiries.remove(&id);

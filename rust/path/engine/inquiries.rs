@@ -35,7 +35,7 @@ fn inquiry<'a>(view: &View, key: &Key, flight: &'a Flight) -> Option<Inquiry<'a>
         Kind::Name => (Topic::Names, &settings::RESOLVER_NAME_TIMEOUT_MS),
         Kind::Address | Kind::Mapping => (Topic::Addresses, &settings::RESOLVER_TIMEOUT_MS),
         Kind::Path => (Topic::Paths, &settings::RESOLVER_TIMEOUT_MS),
-        Kind::Table | Kind::Verbatim => return None,
+        Kind::Table | Kind::Verbatim | Kind::Confirmation => return None,
     };
     let (device, port) = match key.scope() {
         Some(scope) => (view.device(scope.device), scope.port),

@@ -2,7 +2,7 @@
 
 //! The engine's side of a port: its MAD agents, and its standing with the SA.
 
-use super::{Alarm, NEVER, RETRY_MS};
+use super::{confirmer::Confirmer, Alarm, NEVER, RETRY_MS};
 use crate::{
     os::{fifo::Fifo, random, time::now_ms, wait},
     path::{
@@ -54,6 +54,7 @@ struct Schedule {
 /// The talk with one SA. It ends when the port goes down or the SM changes.
 struct Dialogue {
     agent: RequestAgent<Token>,
+    confirmer: Confirmer,
     /// Requests for flights.
     in_flight: u32,
     chores: [Schedule; 2],
@@ -72,7 +73,11 @@ pub(super) struct Station {
     is_known: bool,
     leaving: bool,
     queue: Fifo<Key>,
+    /// Flights that wait for room in the confirmer.
+    unconfirmed: Fifo<Key>,
     pub(super) budget: Budget,
+    /// The latest path that a stock ULP has asked for again, and that the budget has yet to pay for.
+    pub(super) recheck: Option<Key>,
     /// Hot entries to renew, the first last.
     pub(super) renewals: KVec<Key>,
     /// When they may next be renewed by a table.
@@ -89,7 +94,9 @@ impl Station {
             is_known: false,
             leaving: false,
             queue: Fifo::default(),
+            unconfirmed: Fifo::default(),
             budget: Budget::default(),
+            recheck: None,
             renewals: KVec::new(),
             next_table: 0,
         }
@@ -101,12 +108,16 @@ impl Station {
 
     /// `None` if there is no SA.
     pub(super) fn enqueue(&mut self, key: &Key) -> Option<Result> {
-        self.has_sa().then(|| self.queue.push(*key))
+        self.has_sa().then(|| match key.kind {
+            Kind::Confirmation => self.unconfirmed.push(*key),
+            _ => self.queue.push(*key),
+        })
     }
 
-    /// Cancels every request, and forgets the queue.
+    /// Cancels every request, and forgets the queues.
     pub(super) fn hang_up(&mut self, service: &Arc<Service>) {
-        (self.dialogue, self.queue) = (None, Fifo::default());
+        (self.dialogue, self.queue, self.unconfirmed) = Default::default();
+        self.port.learn(Trait::Heard, false);
         self.set_silent(service, false);
         self.set_subscription(service, Subscription::None);
     }
@@ -117,6 +128,7 @@ impl Station {
     }
 
     fn set_silent(&self, service: &Arc<Service>, silent: bool) {
+        self.port.learn(Trait::Away, false);
         if self.port.learn(Trait::Silent, silent) {
             let kind = if silent {
                 EventKind::SaSilent
@@ -132,7 +144,8 @@ impl Station {
         let limit = settings::SA_MAX_IN_FLIGHT.maximum as usize + 3;
         let device = self.port.device.registered().ok_or(ENODEV)?;
         let address = self.port.state.sa;
-        let agent = RequestAgent::new(&device, self.port.number, address, limit, service.clone())?;
+        let agent = RequestAgent::new(&device, self.port.number, true, limit, service.clone())?;
+        let confirmer = Confirmer::new(&device, self.port.number, service.clone())?;
         self.port.sm_lid.store(address.lid.into(), Relaxed);
         let mut due = now_ms();
         if core::mem::replace(&mut self.is_known, true) {
@@ -142,6 +155,7 @@ impl Station {
         }
         self.dialogue = Some(Dialogue {
             agent,
+            confirmer,
             in_flight: 0,
             chores: [Schedule { due, attempts: 0 }; 2],
             silence: Silence::default(),
@@ -178,17 +192,24 @@ impl Station {
 
     /// Notices that the SA has stopped answering, and has it asked whether it is back.
     pub(super) fn listen(&mut self, service: &Arc<Service>, alarm: &mut Alarm) {
-        let Some(dialogue) = self.dialogue.as_mut().filter(|_| !self.port.is_silent()) else {
+        let Some(dialogue) = &mut self.dialogue else {
             return;
         };
-        match dialogue.silence.starts() {
-            Some(time) if time > now_ms() => alarm.set(time),
-            Some(_) => {
-                let probe = &mut dialogue.chores[Chore::ClassPortInfo as usize];
-                probe.due = if probe.due == NEVER { NEVER } else { 0 };
-                self.set_silent(service, true);
-            }
-            None => {}
+        let now = now_ms();
+        let mut has_come = |time: Option<u64>| {
+            time.filter(|&time| time > now)
+                .inspect(|&time| alarm.set(time));
+            time.is_some_and(|time| time <= now)
+        };
+        let is_silent = has_come(dialogue.silence.starts());
+        let is_away = has_come(dialogue.silence.absence_starts());
+        if is_silent && !self.port.is_silent() {
+            let probe = &mut dialogue.chores[Chore::ClassPortInfo as usize];
+            probe.due = if probe.due == NEVER { NEVER } else { 0 };
+            self.set_silent(service, true);
+        }
+        if is_away && self.port.learn(Trait::Away, true) {
+            service.spread_news();
         }
     }
 
@@ -256,7 +277,9 @@ impl Station {
         let timeout =
             u64::from(settings::SA_TIMEOUT_MS.get()) * if is_table { TABLE_FACTOR } else { 1 };
         let timeout = pace::backoff(timeout, attempts, 3, random::u32());
-        dialogue.agent.send(request, timeout as u32, token)?;
+        dialogue
+            .agent
+            .ask_sa(self.port.state.sa, request, timeout as u32, token)?;
         stats::SA_REQUESTS.inc();
         if !is_table {
             dialogue.silence.asked(now_ms());
@@ -275,6 +298,17 @@ impl Station {
         self.send(Token::Flight(*key), request, attempts)
     }
 
+    pub(super) fn confirmer(&mut self) -> Option<&mut Confirmer> {
+        self.dialogue.as_mut().map(|it| &mut it.confirmer)
+    }
+
+    /// The next flight that may go to its destination.
+    pub(super) fn dequeue_confirmation(&mut self) -> Option<Key> {
+        self.confirmer()?
+            .has_room()
+            .then(|| self.unconfirmed.pop())?
+    }
+
     /// The next flight whose request has ended, with any reply.
     pub(super) fn next_reply(&mut self, service: &Arc<Service>) -> Option<(Key, Option<Reply>)> {
         loop {
@@ -283,6 +317,7 @@ impl Station {
             dialogue.in_flight -= u32::from(matches!(token, Token::Flight(_)));
             if reply.is_some() {
                 dialogue.heard();
+                self.port.learn(Trait::Heard, true);
                 self.set_silent(service, false);
             } else {
                 stats::SA_TIMEOUTS.inc();

@@ -2,7 +2,7 @@
 
 //! Sweeping the cache, and renewing the entries that are in use.
 
-use super::{flights::Flight, Engine, NEVER};
+use super::{flights::Flight, stock, Engine, NEVER};
 use crate::{
     os::{
         net::{Net, NetId},
@@ -147,31 +147,23 @@ impl Engine {
         }
     }
 
-    /// Spends a port's budget, first on the latest checks that stock ULPs have asked for. Tells when
-    /// there is more to do.
-    fn renew(&mut self, service: &Arc<Service>, index: usize) -> u64 {
-        let (port, now) = (self.stations[index].port.port.clone(), now_ms());
-        let recheck_ms = u64::from(settings::PATH_RECHECK_MS.get());
+    /// Spends a port's budget, first on any check that a stock ULP has asked for. Tells when there
+    /// is more to do.
+    pub(super) fn renew(&mut self, service: &Arc<Service>, index: usize) -> u64 {
+        let now = now_ms();
         loop {
             let station = &mut self.stations[index];
-            let rechecks = port.rechecks.lock();
-            let recheck = rechecks
-                .iter()
-                .rev()
-                .find(|it| it.due <= now)
-                .map(|it| it.key);
-            let next_recheck = rechecks.iter().fold(NEVER, |time, it| time.min(it.due));
-            drop(rechecks);
-            let Some(key) = recheck.or(station.renewals.last().copied()) else {
-                return next_recheck;
+            let is_recheck = station.recheck.is_some();
+            let Some(key) = station.recheck.or(station.renewals.last().copied()) else {
+                return NEVER;
             };
             let is_needed = station.has_sa()
                 && self.flights.get(&key).is_none()
                 && (key.kind == Kind::Table
                     || service.with_store(|store| {
-                        store.get(&key).is_some_and(|entry| match recheck {
-                            Some(_) => entry.asked.time() + recheck_ms <= now,
-                            None => entry.asked.time() <= self.last_scan,
+                        store.get(&key).is_some_and(|entry| match is_recheck {
+                            true => stock::may_be_rechecked(entry, now),
+                            false => entry.asked.time() <= self.last_scan,
                         })
                     }));
             if is_needed {
@@ -182,12 +174,11 @@ impl Engine {
                     return time;
                 }
             }
-            match recheck {
-                Some(_) => port.rechecks.lock().retain(|it| it.key != key),
-                None => _ = station.renewals.pop(),
+            if station.recheck.take().is_none() {
+                station.renewals.pop();
             }
             if is_needed {
-                let launched = self.launch(&key, Flight::new(&key, recheck.is_some()));
+                let launched = self.launch(&key, Flight::new(&key, is_recheck));
                 stats::PATH_REFRESHED.add(launched.is_ok().into());
             }
         }

@@ -2,13 +2,16 @@
 
 //! Questions that wait for an answer, or follow it.
 
-use super::{Engine, NEVER};
+use super::{
+    stock::{self, Vetting},
+    Engine, NEVER,
+};
 use crate::{
     os::{random, task::cond_resched, time::now_ms, wait},
     path::{
         entry::{Entry, Finding},
         ticket::{Ticket, DEFAULT_TIMEOUT_MS},
-        walk::{Stop, Walk},
+        walk::{Hearsay, Stop, Walk},
         Answer, Errand, Freshness, Path, Query, Question, Service,
     },
     proto::path::{key::Key, pace},
@@ -35,9 +38,11 @@ pub(in crate::path) struct Waiter {
     deadline: u64,
     pub(super) waits_for: Option<Key>,
     memo: KVec<(Key, Entry)>,
-    /// A follower's latest answer, when it is to walk again, and how often that has failed.
+    pub(super) vetting: Vetting,
+    /// When it is to walk again, though nothing has happened.
+    pub(super) next_walk: u64,
+    /// A follower's latest answer, and how often its walk has failed.
     last: Option<Result<Path>>,
-    next_walk: u64,
     failures: u32,
 }
 
@@ -57,6 +62,7 @@ impl Waiter {
             deadline,
             waits_for: None,
             memo: KVec::new(),
+            vetting: Vetting::default(),
             last: None,
             next_walk: NEVER,
             failures: 0,
@@ -79,8 +85,9 @@ impl Waiter {
         Ok(self.memo.push((*key, *entry), GFP_KERNEL)?)
     }
 
+    /// Gives the path, and for a stock ULP what has to be vetted first.
     #[inline(never)]
-    fn walk(&self, service: &Arc<Service>) -> Result<Path, Stop> {
+    fn walk(&self, service: &Arc<Service>) -> Result<(Path, Option<Hearsay>), Stop> {
         let query = match &self.errand {
             Errand::Path(question) | Errand::Follow(question) => &question.query,
             Errand::Verbatim(port, _) => return Err(Stop::Needs(Key::verbatim(*port, self.id))),
@@ -99,10 +106,12 @@ impl Waiter {
         for query in [same_port.as_ref(), Some(query)].into_iter().flatten() {
             result = result.or_else(|_| walk.path(query));
         }
-        if result.is_ok() && query.freshness == Freshness::Stock {
-            walk.note_stock_use(service);
+        let (path, is_stock) = (result?, query.freshness == Freshness::Stock);
+        let hearsay = walk.hearsay().filter(|_| is_stock);
+        if let Some(node) = walk.node().filter(|_| is_stock && hearsay.is_none()) {
+            stock::note_given(node);
         }
-        result
+        Ok((path, hearsay))
     }
 
     fn tell(&self, answer: Result<Answer>) {
@@ -178,10 +187,18 @@ impl Engine {
         if waiter.ticket.ended.load(Acquire) {
             return self.dismiss(service, id);
         }
-        let answer = match waiter.walk(service) {
+        let walked = waiter.walk(service).and_then(|(path, hearsay)| {
+            let needed = hearsay.and_then(|hearsay| self.vet(service, id, &hearsay));
+            needed.map_or(Ok(path), |key| Err(Stop::Needs(key)))
+        });
+        let Some(waiter) = self.waiters.get_mut(&id) else {
+            return;
+        };
+        let answer = match walked {
             Ok(path) => Ok(path),
             Err(Stop::Failed(error)) => Err(error),
             Err(Stop::Needs(key)) => {
+                waiter.vetting.resume();
                 let previous = waiter.waits_for.replace(key);
                 if previous.is_none() && waiter.deadline == NEVER {
                     waiter.deadline = now_ms() + u64::from(DEFAULT_TIMEOUT_MS);

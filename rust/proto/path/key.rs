@@ -40,6 +40,8 @@ pub enum Kind {
     Address,
     /// The GID that the resolver has for an IP address.
     Mapping,
+    /// Whether a path still leads to its destination, which is asked. It is never cached.
+    Confirmation,
 }
 
 /// Where a question about a name or an address was asked, and how it was narrowed.
@@ -150,6 +152,22 @@ impl Key {
         }
     }
 
+    /// The confirmation of this path.
+    pub fn confirmation(self) -> Self {
+        Self {
+            kind: Kind::Confirmation,
+            ..self
+        }
+    }
+
+    /// The path that this confirmation is about.
+    pub fn to_confirm(self) -> Self {
+        Self {
+            kind: Kind::Path,
+            ..self
+        }
+    }
+
     /// Whether it came from [`Self::reversible`].
     pub fn is_reversible(&self) -> bool {
         self.flags & REVERSIBLE != 0
@@ -170,9 +188,10 @@ impl Key {
         }
     }
 
-    /// The serial number of the port whose SA it is a question for.
+    /// The serial number of the InfiniBand port that it is a question for.
     pub fn sa_port(&self) -> Option<u32> {
-        matches!(self.kind, Kind::Path | Kind::Table | Kind::Verbatim).then_some(self.port)
+        use Kind::*;
+        matches!(self.kind, Path | Table | Verbatim | Confirmation).then_some(self.port)
     }
 
     /// The scope of a key from [`Self::scoped`].

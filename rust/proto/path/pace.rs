@@ -46,8 +46,11 @@ pub struct Silence {
 }
 
 impl Silence {
-    /// Short enough for a stale path to reach a stock ULP before its query is handed back.
+    /// After this long the SA is silent, and ULPs that can report a failure get stale paths.
     pub const AFTER_MS: u64 = 300;
+    /// After this long it is away, and not merely slow: IPoIB and SRP would have given their own
+    /// request up after 1,100 ms.
+    pub const AWAY_AFTER_MS: u64 = 1200;
 
     /// A request is outstanding.
     pub fn asked(&mut self, now: u64) {
@@ -62,6 +65,11 @@ impl Silence {
     /// From when on the SA counts as silent.
     pub fn starts(&self) -> Option<u64> {
         self.since.map(|since| since + Self::AFTER_MS)
+    }
+
+    /// From when on the SA counts as away.
+    pub fn absence_starts(&self) -> Option<u64> {
+        self.since.map(|since| since + Self::AWAY_AFTER_MS)
     }
 }
 

@@ -38,7 +38,9 @@ impl<H: ReportHandler> ReportAgent<H> {
         // INVARIANT: The agent is made with this context.
         Ok(Self {
             // SAFETY: `Self` drops the context after the agent.
-            _agent: unsafe { RawAgent::new(device, port, Some(&mut methods), handlers, context) }?,
+            _agent: unsafe {
+                RawAgent::new(device, port, Some(&mut methods), false, handlers, context)
+            }?,
             _handler: handler,
         })
     }
@@ -75,6 +77,7 @@ impl<H: ReportHandler> ReportAgent<H> {
                 qpn: wc.src_qp,
                 pkey_index: wc.pkey_index,
                 timeout_ms: 0,
+                retries: 0,
                 context: 0,
             };
             // SAFETY: The agent's send handler is `on_sent`, and the handle is new.

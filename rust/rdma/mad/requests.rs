@@ -1,15 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Requests to the SA, and their replies.
+//! Requests to the SA or to another port, and their replies.
 
 use super::{post, release, Envelope, Handlers, RawAgent};
 use crate::{
     bindings,
     proto::path::sa::Mad,
-    rdma::{port::SaAddress, Registered, Waker},
+    rdma::{port::SaAddress, Gid, PathRecord, Registered, Waker},
 };
-use core::ptr::{self, NonNull};
-use kernel::{container_of, new_spinlock_irq, prelude::*, sync::SpinLockIrq};
+use core::{
+    mem::MaybeUninit,
+    ptr::{self, NonNull},
+};
+use kernel::{container_of, error::to_result, new_spinlock_irq, prelude::*, sync::SpinLockIrq};
 
 /// A reply of one MAD, or of many segments.
 ///
@@ -25,6 +28,17 @@ impl Reply {
     pub(crate) fn first(&self) -> &Mad {
         // SAFETY: By the invariant. Each buffer holds at least a MAD.
         unsafe { &*self.0.as_ref().recv_buf.__bindgen_anon_1.mad.cast() }
+    }
+
+    /// Who has answered [`RequestAgent::ask_port`]. The MAD layer makes sure that the reply has a
+    /// GRH, as the request had, but does not look at its source.
+    pub(crate) fn sender(&self) -> Gid {
+        // SAFETY: By the invariant. Each buffer has room for a GRH.
+        unsafe {
+            (&raw const (*self.0.as_ref().recv_buf.grh).sgid)
+                .cast::<Gid>()
+                .read()
+        }
     }
 
     /// Bytes of data, and of one header.
@@ -80,16 +94,16 @@ struct Shared<T> {
 pub(crate) struct RequestAgent<T> {
     agent: RawAgent,
     shared: Pin<KBox<Shared<T>>>,
-    address: SaAddress,
     last_transaction: u32,
 }
 
 impl<T: Send> RequestAgent<T> {
     /// An agent that has up to `limit` requests in flight, and wakes `waker` as they end.
+    /// The SA's long replies need `rmpp`, with which the MAD layer refuses requests to a port.
     pub(crate) fn new(
         device: &Registered<'_>,
         port: u32,
-        address: SaAddress,
+        rmpp: bool,
         limit: usize,
         waker: Waker,
     ) -> Result<Self> {
@@ -102,15 +116,70 @@ impl<T: Send> RequestAgent<T> {
         // INVARIANT: The agent is made with this context.
         Ok(Self {
             // SAFETY: `Self` drops the context after the agent.
-            agent: unsafe { RawAgent::new(device, port, None, handlers, context) }?,
+            agent: unsafe { RawAgent::new(device, port, None, rmpp, handlers, context) }?,
             shared,
-            address,
             last_transaction: 0,
         })
     }
 
-    /// Sends `mad` once, with a transaction ID of its own.
-    pub(crate) fn send(&mut self, mut mad: Mad, timeout_ms: u32, token: T) -> Result {
+    /// Sends `mad` to the SA, once.
+    pub(crate) fn ask_sa(&mut self, to: SaAddress, mad: Mad, timeout_ms: u32, token: T) -> Result {
+        self.send(mad, (timeout_ms, 0), token, |agent| {
+            // SAFETY: The agent is registered.
+            let handle = unsafe { bindings::ib_create_sa_ah(agent, to.lid, to.sl, to.prefix) };
+            Ok((handle, to.pkey_index))
+        })
+    }
+
+    /// Sends `mad` along `path`, addressed as a ULP would address it but always with a GRH. Each
+    /// try waits for `timeout_ms`.
+    pub(crate) fn ask_port(
+        &mut self,
+        mut path: PathRecord,
+        mad: Mad,
+        (timeout_ms, retries): (u32, u8),
+        token: T,
+    ) -> Result {
+        // A hop limit of 1 asks for a GRH, and stays in the subnet.
+        path.hop_limit = path.hop_limit.max(1);
+        self.send(mad, (timeout_ms, retries), token, |agent| {
+            let (mut attr, mut pkey_index) = (MaybeUninit::uninit(), 0);
+            // SAFETY: The agent is registered, so its device, port and domain are valid. `path` has
+            // C's layout. `attr` is used only once it has been initialised, and its reference to
+            // the source GID is put here; the handle takes its own.
+            unsafe {
+                let (device, port) = ((*agent).device, (*agent).port_num.into());
+                let pkey = path.pkey();
+                to_result(bindings::ib_find_cached_pkey(
+                    device,
+                    port,
+                    pkey,
+                    &mut pkey_index,
+                ))?;
+                to_result(bindings::ib_init_ah_attr_from_path(
+                    device,
+                    port,
+                    (&raw mut path).cast(),
+                    attr.as_mut_ptr(),
+                    ptr::null(),
+                ))?;
+                let flags = bindings::RDMA_CREATE_AH_SLEEPABLE;
+                let handle = bindings::rdma_create_ah((*(*agent).qp).pd, attr.as_mut_ptr(), flags);
+                bindings::rdma_destroy_ah_attr(attr.as_mut_ptr());
+                Ok((handle, pkey_index))
+            }
+        })
+    }
+
+    /// Sends `mad` with a transaction ID of its own. `address` makes a new address handle for the
+    /// registered agent that it is given, or an `ERR_PTR()`, and tells the P_Key's index.
+    fn send(
+        &mut self,
+        mut mad: Mad,
+        (timeout_ms, retries): (u32, u8),
+        token: T,
+        address: impl FnOnce(*mut bindings::ib_mad_agent) -> Result<(*mut bindings::ib_ah, u16)>,
+    ) -> Result {
         let mut slots = self.shared.slots.lock();
         let (index, slot) = slots
             .iter_mut()
@@ -124,22 +193,24 @@ impl<T: Send> RequestAgent<T> {
         });
         drop(slots);
 
-        let (agent, to) = (self.agent.0.as_ptr(), self.address);
+        let agent = self.agent.0.as_ptr();
         self.last_transaction = self.last_transaction.wrapping_add(1);
         // SAFETY: The agent is registered, and this never changes.
         mad[8..12].copy_from_slice(&unsafe { (*agent).hi_tid }.to_be_bytes());
         mad[12..16].copy_from_slice(&self.last_transaction.to_be_bytes());
-        let envelope = Envelope {
-            // SAFETY: The agent is registered.
-            handle: unsafe { bindings::ib_create_sa_ah(agent, to.lid, to.sl, to.prefix) },
-            qpn: 1,
-            pkey_index: to.pkey_index,
-            timeout_ms: timeout_ms.clamp(1, i32::MAX as u32),
-            context: index,
-        };
-        // SAFETY: The agent's send handler is `on_sent`, and the handle is new.
-        unsafe { post(agent, envelope, &mad) }
-            .inspect_err(|_| self.shared.slots.lock()[index] = None)
+        let sent = address(agent).and_then(|(handle, pkey_index)| {
+            let envelope = Envelope {
+                handle,
+                qpn: 1,
+                pkey_index,
+                timeout_ms: timeout_ms.clamp(1, i32::MAX as u32),
+                retries,
+                context: index,
+            };
+            // SAFETY: The agent's send handler is `on_sent`, and the handle is new.
+            unsafe { post(agent, envelope, &mad) }
+        });
+        sent.inspect_err(|_| self.shared.slots.lock()[index] = None)
     }
 
     /// Takes a request that has ended, with its reply if it got one.
