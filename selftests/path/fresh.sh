@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Events, notices and expiry keep the cache true, and a silent SA does not empty it.
-# kernels: stock
+# kernels: debug
 
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -21,19 +21,19 @@ notices_invalidate() {
 		tell watch dev=softib1 "to=${gids[2]}" && await latest "dlid=$(softib_lid 2)" &&
 		path 1 3 && sa_reset && softib_plug 2 0 || return
 	await logged_times 2 "notice softib1 65 ${gids[2]}" && await logged '^-EHOSTUNREACH' &&
-		await grep -q "notice.*softib1.*${gids[2]}" "$monitor" && cached 1 3 &&
+		await lines_match "$monitor" "notice.*softib1.*${gids[2]}" -ge 1 && cached 1 3 &&
 		fails ENETDOWN 2 1 && tell clear && softib_plug 2 1 &&
 		await logged_times 2 "notice softib1 64 ${gids[2]}" && await logged "dlid=$(softib_lid 2)" &&
 		prints 0 sa_count 1 inform_requests && await softib_is 1 sa_report_responses -ge 2
 }
 
-monitor_listens() { ferry path flush && grep -q flushed "$TMP/monitor"; }
+monitor_listens() { forget_paths && lines_match "$TMP/monitor" flushed -ge 1; }
 
 # The SM asks a returning port to reregister before it makes it active.
 own_link_returns() {
 	path 2 1 && softib_plug 2 0 && await fails ENETDOWN 2 1 via=lookup && sa_reset &&
 		softib_plug 2 1 && await softib_active 2 && await uncached 2 1 &&
-		finds "source=$from_sa stale=0" 2 1 && await port_shows softib2 'notices active'
+		finds "source=$from_sa stale=0" 2 1 && await sa_has_met_all
 }
 
 failure_is_asked_again() {
@@ -55,12 +55,10 @@ only_hot_entries_are_renewed() {
 }
 
 paused_sa_leaves_stale_paths() {
-	setting path_ttl_ms 300 && path 1 2 && await lapsed && sm_pause 0 || return
+	setting path_ttl_ms 300 && path 1 2 && await lapsed && paused 0 || return
 	finds "stale=1 dlid=$(softib_lid 2)" 1 2 && finds stale=1 1 2 via=lookup &&
 		port_shows softib1 'sa silent' && counter_is path_stale -ge 1 &&
-		fails ETIMEDOUT 1 3 timeout=200 && ferry set path_grace_ms 0 && uncached 1 2
-	local status=$?
-	ferry set path_grace_ms default && sm_resume 0 && ((status == 0)) &&
+		fails ETIMEDOUT 1 3 timeout=200 && setting path_grace_ms 0 && uncached 1 2 && sm_resume 0 &&
 		await not port_shows softib1 silent && finds stale=0 1 2
 }
 
@@ -81,9 +79,6 @@ shrinker_frees_entries() {
 
 shrinks() { echo 2 >/proc/sys/vm/drop_caches && counter_is path_entries -lt 1000; }
 
-# preload DGID DLID COUNT AGE-MS
-preload() { path_preload softib1 "${gids[1]}" "$(softib_lid 1)" "$@"; }
-
 sa_outranks_preloaded_data() {
 	prints 1 preload "${gids[0]}" 99 1 600000 && costs 0 finds dlid=99 1 0 &&
 		tell failed dev=softib1 "to=${gids[0]}" && prints 0 preload "${gids[0]}" 99 1 600000 &&
@@ -92,13 +87,7 @@ sa_outranks_preloaded_data() {
 }
 
 tracepoints_follow_a_miss() {
-	local tracing=/sys/kernel/tracing
-
-	[ -d $tracing/events ] || mount -t tracefs tracefs $tracing || return
-	: >$tracing/trace
-	echo 1 >$tracing/events/ferry/enable
-	path 1 2 && tell failed dev=softib1 "to=${gids[2]}"
-	echo 0 >$tracing/events/ferry/enable
+	trace ferry && path 1 2 && tell failed dev=softib1 "to=${gids[2]}" || return
 	matches "$(<$tracing/trace)" "ferry_path_ask: softib1/1 ${gids[2]} sa error=0.*$(
 		)ferry_path_answer: softib1/1 ${gids[2]} sa error=0.*ferry_path_event: .* path-failed"
 }
@@ -107,9 +96,9 @@ tracepoints_follow_a_miss() {
 # drops requests during its first sweep, so that one needs retries.
 failover() {
 	sm_start 3 -p 0 && await sm_is_standby 3 && path 1 0 && sa_reset &&
-		sa_fault 1 replies attribute 0x35 && sa_fault 1 replies hold 1 &&
+		path_replies hold 1 &&
 		tell start dev=softib1 "to=${gids[2]}" via=resolve timeout=200000 &&
-		await softib_is 1 faults/replies/held -eq 1 && ferry set sa_timeout_ms 1000 &&
+		await softib_is 1 faults/replies/held -eq 1 && admin set sa_timeout_ms 1000 &&
 		sm_stop 0 && await_subnet 3 &&
 		await softib_is 1 faults/replies/held -ge 2 && sa_fault 1 replies hold 0 &&
 		says "1 found" finish && latest "dlid=$(softib_lid 2)" stale=0 &&
@@ -117,7 +106,7 @@ failover() {
 }
 
 stale_after_failover() {
-	matches "$(ferry path list --dev softib1 | grep "^${gids[0]}")" stale &&
+	ferry path list --dev softib1 >"$TMP/list" && lines_match "$TMP/list" "^${gids[0]}.*stale" -eq 1 &&
 		costs 0 finds stale=1 1 0 via=lookup && finds stale=0 1 0 via=ib_sa &&
 		finds "stale=0 source=$from_cache" 1 0 && not preload "${gids[3]}" 99 1 600000
 }
@@ -132,7 +121,7 @@ reports_may_be_taken() {
 	umad=$(grep -lx softib1 /sys/class/infiniband_mad/umad*/ibdev) && umad=${umad%/ibdev} || return
 	softib_subscriber "/dev/infiniband/${umad##*/}" "$(softib_sm_lid 1)" >"$TMP/subscriber" &
 	defer stop_process $!
-	await grep -q . "$TMP/subscriber" && load_module ferry_asker &&
+	await test -s "$TMP/subscriber" && load_module ferry_asker &&
 		await port_shows softib1 'notices taken' && finds "source=$from_sa" 1 2 &&
 		matches "$(kernel_log)" "softib1/1: another agent owns the SA's Reports"
 }

@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Paths on RoCE equal rdma_cm's, paths on iWARP need only a route, and both follow changes.
-# kernels: stock
+# kernels: debug
 
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -101,11 +101,14 @@ link_goes_down() {
 		ipl link set veth_l1 up && await to 10.0.1.2 dev=rxe_l1
 }
 
+# An id that lives until rdma_cm tells of the removal may put its GID after the table has gone.
 device_goes() {
-	tell watch to=10.0.1.2 && await latest dev=rxe_l1 &&
-		tell start to=10.0.1.100 via=resolve count=5 && remove_rdma left rxe_l1 &&
-		tell finish && matches "$said" '^5 -E' && await logged -ENETUNREACH && tell clear &&
-		add_rdma left rxe rxe_l1 veth_l1 && await latest dev=rxe_l1
+	tell watch to=10.0.1.2 && await latest dev=rxe_l1 && trace rdma_cma/cm_event_handler &&
+		trace rdma_cma/cm_id_destroy && tell start to=10.0.1.100 via=resolve count=5 &&
+		remove_rdma left rxe_l1 && tell finish && matches "$said" '^5 -E' &&
+		lines_match $tracing/trace 'cm_id_destroy.*dst=10\.0\.1\.100' -ge 1 &&
+		lines_match $tracing/trace DEVICE_REMOVAL -eq 0 && await logged -ENETUNREACH &&
+		tell clear && add_rdma left rxe rxe_l1 veth_l1 && await latest dev=rxe_l1
 }
 
 iwarp() {
@@ -135,7 +138,7 @@ group() {
 		says -EINVAL join dev=rxe_l0 to=10.0.0.2
 }
 
-forget_paths() { in_netns left ferry path flush; }
+forget_paths() { admin flush /run/netns/left; }
 
 must rxe_pair
 must rxe_link 1

@@ -10,6 +10,7 @@
 . "$SELFTESTS/softib/lib.sh"
 
 asker=/sys/kernel/debug/ferry_asker
+tracing=/sys/kernel/tracing
 # The namespace in which the ULP asks.
 netns=
 declare -A netns_holders=()
@@ -18,21 +19,39 @@ gids=()
 for ca in {0..14}; do printf -v "gids[ca]" 'fe80::200:0:0:%x01' $((ca + 1)); done
 nobody=fe80::200:0:dead:0
 
+# The two pipes of path_admin, once it runs.
+admin_in='' admin_out=''
+
+start_admin() {
+	[ -z "$admin_in" ] || return 0
+	coproc admin_pipes { exec path_admin; }
+	defer stop_admin $!
+	exec {admin_in}>&"${admin_pipes[1]}" {admin_out}<&"${admin_pipes[0]}"
+}
+
+stop_admin() {
+	exec {admin_in}>&- {admin_out}<&-
+	admin_in=''
+	stop_process "$1"
+}
+
+# admin WORD...: a command of path_admin's. It leaves the answer in $answer.
+admin() {
+	echo "$*" >&"$admin_in" && read -r -u "$admin_out" answer || return
+	[[ $answer != error:* ]] || ! echo "$*: $answer" >&2
+}
+
 # ferry_up [PARAMETER...]: loads Ferry and the ULP. A slow guest must not cause
 # retries, since tests count requests.
 ferry_up() {
-	load_module rdma_ferry "$@" && load_module ferry_asker && ferry set sa_timeout_ms 60000 &&
-		await sa_has_met_all
+	start_admin && load_module rdma_ferry "$@" && load_module ferry_asker &&
+		admin set sa_timeout_ms 60000 && await sa_has_met_all
 }
 
 ferry_down() { remove_module ferry_asker && remove_module rdma_ferry; }
 
 # Each active InfiniBand port has subscribed, and knows whether QoS is on.
-sa_has_met_all() {
-	local ports
-
-	ports=$(ferry port list) && ! grep 'infiniband active' <<<"$ports" | grep -qv 'notices active qos o[nf]*$'
-}
+sa_has_met_all() { admin unmet && equal "unmet=$answer" unmet=0; }
 
 # tell VERB [KEY=VALUE...]: leaves the ULP's output in $said. It starts no process,
 # which is what a slow guest is slowest at.
@@ -91,20 +110,25 @@ costs() {
 }
 
 # counter NAME
-counter() { [[ $'\n'$(ferry stats) =~ $'\n'$1\ ([0-9]+) ]] && echo "${BASH_REMATCH[1]}"; }
+counter() { admin stat "$1" && echo "$answer"; }
 
 # counter_is NAME OPERATOR NUMBER
-counter_is() {
-	local value
-
-	value=$(counter "$1") && echo "$1 is $value" && test "$value" "$2" "$3"
-}
+counter_is() { admin stat "$1" && echo "$1 is $answer" && test "$answer" "$2" "$3"; }
 
 # setting NAME VALUE: until the scenario ends.
-setting() { defer ferry set "$1" "$(ferry get "$1")" && ferry set "$1" "$2"; }
+setting() { admin get "$1" && defer admin set "$1" "$answer" && admin set "$1" "$2"; }
 
-logged() { grep -qE -- "$1" $asker/log || ! cat $asker/log; }
-logged_times() { prints "$1" grep -cE -- "$2" $asker/log; }
+# lines_match FILE REGEX OPERATOR NUMBER: as grep -c, without the cost of a process.
+lines_match() {
+	local line lines count=0
+
+	mapfile -t lines <"$1" || return
+	for line in "${lines[@]}"; do [[ ! $line =~ $2 ]] || count=$((count + 1)); done
+	test $count "$3" "$4" || ! printf '%s\n' "$count lines match $2 in:" "${lines[@]}" >&2
+}
+
+logged() { lines_match $asker/log "$1" -ge 1; }
+logged_times() { lines_match $asker/log "$2" -eq "$1"; }
 
 # latest FIELD=VALUE...: in the last line of the log.
 latest() {
@@ -117,7 +141,21 @@ port_shows() { matches "$(ferry port list --dev "$1")" "$2"; }
 
 paused() { sm_pause "$1" && defer sm_resume "$1"; }
 
-forget_paths() { ferry path flush; }
+# path_replies CONTROL VALUE: a fault in the SA's replies about paths, to adapter 1.
+path_replies() { sa_fault 1 replies attribute 0x35 && sa_fault 1 replies "$@"; }
+
+# preload DGID DLID COUNT AGE-MS: paths from adapter 1.
+preload() { path_preload softib1 "${gids[1]}" "$(softib_lid 1)" "$@"; }
+
+# trace GROUP[/EVENT]: into an empty $tracing/trace, until the scenario ends.
+trace() {
+	[ -d $tracing/events ] || mount -t tracefs tracefs $tracing || return
+	: >$tracing/trace && trace_set "$1" 1 && defer trace_set "$1" 0
+}
+
+trace_set() { echo "$2" >"$tracing/events/$1/enable"; }
+
+forget_paths() { admin flush; }
 
 start_afresh() {
 	[ ! -d "$softib_controls" ] || softib_faults_clear

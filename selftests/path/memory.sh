@@ -8,50 +8,66 @@
 . "$(dirname "$0")/lib.sh"
 
 failslab=/sys/kernel/debug/failslab
-# failslab counts allocations for as long as the kernel runs, but does not tell.
-tally=/run/failslab-count
+# Bounds for failslab's filter on the call stack.
+ferry_text=() opening_text=()
+module_text=(0xffffffffa0000000 0xffffffffff000000)
 
 failslab_set() { echo "$2" >"$failslab/$1"; }
 
+# The kernel's own symbols are listed in order, and a module's are not.
+find_text() {
+	read -r "opening_text[0]" "opening_text[1]" "ferry_text[0]" "ferry_text[1]" < <(
+		grep -A 1 -e ' simple_attr_open$' -e '\[rdma_ferry\]$' /proc/kallsyms | awk '
+			{ at = "0x" $1 }
+			opens && !closes { closes = at }
+			$3 == "simple_attr_open" { opens = at }
+			$2 ~ /^[tT]$/ && $4 == "[rdma_ferry]" {
+				if (!first || at < first) first = at
+				if (at > last) last = at
+			}
+			END { print opens, closes, first, last }') && [ -n "${ferry_text[1]}" ]
+}
+
 # aim START END: only allocations with such an address in their call stack count.
-aim() {
-	defer failslab_set require-start 0
-	defer failslab_set require-end 0xffffffffffffffff
+aim() { failslab_set require-start "$1" && failslab_set require-end "$2"; }
+
+prepare_failslab() {
+	defer aim 0 0xffffffffffffffff
 	defer failslab_set interval 1
 	defer failslab_set probability 0
-	failslab_set require-start "$1" && failslab_set require-end "$2" && failslab_set times 0 &&
-		failslab_set stacktrace-depth 32 && failslab_set ignore-gfp-wait N &&
+	failslab_set times 0 && failslab_set stacktrace-depth 32 && failslab_set ignore-gfp-wait N &&
 		failslab_set verbose 0 && failslab_set probability 100
 }
 
-aim_at_ferry() {
-	local text
-
-	mapfile -t text < <(awk '$2 ~ /^[tT]$/ && $4 == "[rdma_ferry]" { print $1 }' /proc/kallsyms |
-		sort | sed -n '1p; $p')
-	aim "0x${text[0]}" "0x${text[1]}"
-}
-
-# fail_nth N: an interval of 1 would not be counted.
+# fail_nth N START END
+#
+# failslab fails the allocation that makes its count a multiple of the interval. The
+# count cannot be read, reset or predicted: an allocation on another CPU may still add
+# to it after the last failure. So this shell first brings it to such a multiple, by
+# opening a debugfs file until that fails.
 fail_nth() {
-	local count=0
+	local opened=0
 
-	[ ! -e $tally ] || count=$(<$tally)
-	count=$((count + $1 > 1 ? count + $1 : 2))
-	echo $count >$tally && failslab_set interval $count && failslab_set times 1
+	failslab_set interval "$1" && aim "${opening_text[@]}" && failslab_set times 1 || return
+	while true <$failslab/times; do ((++opened < 2 * $1)) || return; done 2>/dev/null
+	aim "${@:2}" && failslab_set times 1
 }
 
-has_failed() { [ "$(<$failslab/times)" = 0 ]; }
+has_failed() {
+	local times
 
-# each_fails ATTEMPT...: until an attempt needs fewer allocations than may succeed.
+	read -r times <$failslab/times && ((times == 0))
+}
+
+# each_fails START END ATTEMPT...: until an attempt needs fewer allocations than may succeed.
 each_fails() {
 	local nth
 
+	defer failslab_set times 0
 	for ((nth = 1; ; nth += ${stride:-1})); do
-		fail_nth $nth && "$@" || ! echo "when allocation $nth failed" || return
+		fail_nth $nth "$1" "$2" && "${@:3}" || ! echo "when allocation $nth failed" || return
 		has_failed || break
 	done
-	until has_failed; do "$@" || return; done
 	note "fewer than $nth allocations"
 	((nth > 2))
 }
@@ -72,6 +88,8 @@ warming() { tell warm dev=softib1 && matches "$said" '^([34]|-ENOMEM)$'; }
 
 stock_query() { on_infiniband via=ib_sa && has "$said" "dlid=$lid"; }
 
+confirmed_query() { finds "dlid=$lid" 1 2 via=ib_sa; }
+
 watching() {
 	! cached 1 2 2>/dev/null || tell failed dev=softib1 "to=${gids[2]}" || return
 	tell clear && tell watch dev=softib1 "to=${gids[2]}" || return
@@ -87,8 +105,8 @@ joining() {
 loading() { ! modprobe rdma_ferry 2>/dev/null || rmmod rdma_ferry; }
 
 # A load takes seconds on this kernel, so only some of its allocations get a turn.
-in_any_module() { aim 0xffffffffa0000000 0xffffffffff000000 && stride=23 each_fails loading; }
-in_ferry() { aim_at_ferry && each_fails "$@"; }
+in_any_module() { stride=23 each_fails "${module_text[@]}" loading; }
+in_ferry() { each_fails "${ferry_text[@]}" "$@"; }
 
 must softib_up 3
 must add_netns right
@@ -96,12 +114,15 @@ must add_veth '' veth_a 10.0.0.1/24 right veth_b 10.0.0.2/24
 must add_rdma '' rxe rxe_a veth_a
 must ferry_up
 # softib carries a MAD in its sender's call, and loses it if an allocation fails.
-must ferry set sa_timeout_ms 1000
+must admin set sa_timeout_ms 1000
+must find_text
+must prepare_failslab
 lid=$(softib_lid 2) mtu=1500
 
 check "a question with a callback" scoped in_ferry on_infiniband via=resolve
 check "one from an interrupt" scoped in_ferry on_infiniband via=rec_get context=hardirq
 check "a stock ULP's query, which always succeeds" scoped in_ferry stock_query
+check "and one that the destination confirms" scoped in_ferry confirmed_query
 check "a watch" scoped in_ferry watching
 check "warming" scoped in_ferry warming
 check "a path on RoCE" scoped in_ferry on_roce

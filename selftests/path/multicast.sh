@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # A port's membership of a group is shared, and outlives the SM.
+# kernels: debug
 
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"

@@ -1,13 +1,13 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Misses merge, queries are bounded and paced, and callbacks come exactly once.
+# kernels: debug
 # kmemleak: on
 
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"
 
 held() { softib_is 1 faults/replies/held "$@"; }
-path_replies() { sa_fault 1 replies attribute 0x35 && sa_fault 1 replies "$@"; }
 
 # batch OUTPUT KEY=VALUE...: the SA's replies wait until all have been asked.
 batch() {
@@ -33,7 +33,7 @@ from_context() {
 in_flight_is_bounded() {
 	setting sa_max_in_flight 4 && path_replies hold 1 &&
 		tell start dev=softib1 "to=$nobody" gid_step=1 via=resolve count=50 && await held -eq 4 &&
-		await port_shows softib1 'qos' && counter_is path_waiting -eq 50 && held -eq 4 &&
+		sa_has_met_all && counter_is path_waiting -eq 50 && held -eq 4 &&
 		path_replies hold 0 && says "50 -EHOSTUNREACH" finish
 }
 
@@ -87,7 +87,7 @@ races() {
 late_answer_is_not_installed() {
 	finds "source=$from_sa" 1 2 && tell failed dev=softib1 "to=${gids[2]}" && uncached 1 2 &&
 		path_replies hold 1 && tell start dev=softib1 "to=${gids[2]}" via=resolve &&
-		await held -eq 1 && ferry path flush --dev softib1 && costs 1 finishes_held
+		await held -eq 1 && forget_paths && costs 1 finishes_held
 }
 
 finishes_held() { path_replies hold 0 && says "1 found" finish; }

@@ -52,7 +52,7 @@ for ca in {0..14}; do consult "$ca"; done
 check "each pair costs one request" costs 225 all_match $from_sa
 check "and then none" costs 0 all_match $from_cache via=lookup
 check "ib_sa gets the same from the cache" costs 0 all_match 0 via=ib_sa
-must ferry path flush
+must forget_paths
 # The switch has a port too.
 check "warming costs one request an adapter" costs 15 says $((15 * 16)) warm
 check "and gives the same records" costs 0 all_match $from_cache via=lookup

@@ -6,16 +6,10 @@
  * prints how many the kernel took. They stay cached when it has ended.
  */
 #include <arpa/inet.h>
-#include <err.h>
-#include <errno.h>
-#include <linux/genetlink.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
 
-#include "../../include/uapi/rdma/ferry_netlink.h"
+#include "genl.h"
 
 #define RECORDS_A_PUSH 512
 
@@ -28,51 +22,10 @@ struct record {
 	uint8_t mtu, rate, life, reserved[7];
 };
 
-static struct {
-	struct nlmsghdr header;
-	struct genlmsghdr generic;
-	char attributes[2 * RECORDS_A_PUSH * sizeof(struct record)];
-} message;
-
-static void begin(int family, int command)
+static void insist(ssize_t result)
 {
-	message.header = (struct nlmsghdr) {
-		.nlmsg_len = NLMSG_LENGTH(GENL_HDRLEN),
-		.nlmsg_type = family,
-		.nlmsg_flags = NLM_F_REQUEST,
-	};
-	message.generic = (struct genlmsghdr) { .cmd = command, .version = 1 };
-}
-
-static void put(int type, const void *data, size_t len)
-{
-	struct nlattr *attribute = (void *)((char *)&message + message.header.nlmsg_len);
-
-	*attribute = (struct nlattr) { NLA_HDRLEN + len, type };
-	memcpy(attribute + 1, data, len);
-	message.header.nlmsg_len += NLA_ALIGN(attribute->nla_len);
-}
-
-/* Returns the number in the reply's attribute of this type, or 0. */
-static uint32_t call(int fd, int type)
-{
-	struct nlattr *attribute = (void *)message.attributes;
-	uint32_t value = 0;
-
-	if (send(fd, &message, message.header.nlmsg_len, 0) < 0 ||
-	    recv(fd, &message, sizeof(message), 0) < 0)
-		err(1, "netlink");
-	if (message.header.nlmsg_type == NLMSG_ERROR) {
-		errno = -((struct nlmsgerr *)NLMSG_DATA(&message))->error;
-		if (errno)
-			err(1, "refused");
-		return 0;
-	}
-	for (; (char *)attribute < (char *)&message + message.header.nlmsg_len;
-	     attribute = (void *)((char *)attribute + NLA_ALIGN(attribute->nla_len)))
-		if (attribute->nla_type == type)
-			memcpy(&value, attribute + 1, attribute->nla_len - NLA_HDRLEN);
-	return value;
+	if (result < 0)
+		errx(1, "refused: %s", strerror(-result));
 }
 
 int main(int argc, char **argv)
@@ -91,25 +44,24 @@ int main(int argc, char **argv)
 	left = atoi(argv[6]);
 	age_ms = atoll(argv[7]);
 
-	begin(GENL_ID_CTRL, CTRL_CMD_GETFAMILY);
-	put(CTRL_ATTR_FAMILY_NAME, FERRY_FAMILY_NAME, sizeof(FERRY_FAMILY_NAME));
-	family = call(fd, CTRL_ATTR_FAMILY_ID);
+	family = find_family(fd);
+	insist(family);
 
-	begin(family, FERRY_CMD_RESOLVER_ATTACH);
-	message.header.nlmsg_flags |= NLM_F_ACK;
+	begin(family, FERRY_CMD_RESOLVER_ATTACH, NLM_F_ACK);
 	put(FERRY_A_PATH_TOPICS, &topics, sizeof(topics));
-	call(fd, 0);
+	insist(call(fd));
 
 	while (left) {
 		for (i = 0; i < RECORDS_A_PUSH && left; i++, left--) {
 			records[i] = next;
 			next.dgid.s6_addr32[3] = htonl(ntohl(next.dgid.s6_addr32[3]) + 1);
 		}
-		begin(family, FERRY_CMD_RESOLVER_PUSH);
+		begin(family, FERRY_CMD_RESOLVER_PUSH, 0);
 		put(FERRY_A_PATH_DEVICE, argv[1], strlen(argv[1]) + 1);
 		put(FERRY_A_PATH_AGE_MS, &age_ms, sizeof(age_ms));
 		put(FERRY_A_PATH_RECORDS, records, i * sizeof(*records));
-		taken += call(fd, FERRY_A_PATH_COUNT);
+		insist(call(fd));
+		taken += number(&message.header, FERRY_A_PATH_COUNT);
 	}
 	printf("%u\n", taken);
 	return 0;
