@@ -9,6 +9,91 @@
 /* Where the stream stands after talk_open(). */
 #define NEXT	LE64(WIRE_WORD_SIZE)
 
+/* The least that each kind has in its body. */
+static const u16 chunk_sizes[WIRE_KINDS] = {
+	[WIRE_OPEN] = sizeof(struct wire_open),
+	[WIRE_ACCEPT] = sizeof(struct wire_accept),
+	[WIRE_CLOSE] = sizeof(struct wire_close),
+	[WIRE_RESET] = sizeof(struct wire_number),
+	[WIRE_DATA] = sizeof(struct wire_number),
+	[WIRE_ACK] = sizeof(struct wire_number),
+	[WIRE_SIGNAL] = sizeof(struct wire_signal),
+	[WIRE_SIGNAL_ACK] = sizeof(struct wire_number),
+	[WIRE_BORROW] = sizeof(struct wire_borrow),
+	[WIRE_LEND] = sizeof(struct wire_lend),
+	[WIRE_RECALL] = sizeof(struct wire_slot),
+	[WIRE_RETURN] = sizeof(struct wire_slot),
+	[WIRE_PORTS] = sizeof(struct wire_ports),
+	[WIRE_DOWN] = sizeof(struct wire_down),
+	[WIRE_GOODBYE] = sizeof(struct wire_goodbye),
+};
+
+/* An ID that the target has not given out, since it has only ROGUE_CHANNEL's. */
+static u32 unknown_channel(const struct lane *lane)
+{
+	return ~lane->heard.channel;
+}
+
+/*
+ * It is for no channel, so its length is all that can be held against it. The
+ * script also counts the violations, since a whole Goodbye ends the lane too.
+ */
+static bool every_truncated_chunk_costs_the_lane(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+	int kind;
+
+	for (kind = WIRE_OPEN; kind < WIRE_KINDS; kind++) {
+		lane_renew(lane);
+		if (!lane_connect(lane))
+			return false;
+		frame_start(lane);
+		frame_add(lane, kind, unknown_channel(lane), NULL, chunk_sizes[kind] - WIRE_ALIGN);
+		frame_send(lane);
+		if (!talk_loses_lane(lane)) {
+			pr_err(KBUILD_MODNAME ": with kind %d\n", kind);
+			return false;
+		}
+	}
+	return true;
+}
+
+/* Each is longer than its members, as a later version's may be. Only a Reset draws no Reset. */
+static bool every_chunk_for_an_unknown_channel_is_harmless(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+	unsigned int resets = 0;
+	int kind;
+
+	if (!talk_open(lane))
+		return false;
+	for (kind = WIRE_ACCEPT; kind <= WIRE_RETURN; kind++) {
+		u16 len = chunk_sizes[kind] + WIRE_ALIGN;
+
+		if (!TRUE(frame_begin(lane)))
+			return false;
+		memset(frame_add(lane, kind, unknown_channel(lane), NULL, len), U8_MAX, len);
+		resets += kind != WIRE_RESET;
+		if (!TRUE(frame_send(lane)) || !talk_echo(lane) || !EQUAL(lane->heard.resets, resets))
+			return false;
+	}
+	return true;
+}
+
+static bool data_after_a_reset_is_not_delivered(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+	struct wire_word data;
+
+	if (!talk_open(lane) || !TRUE(frame_begin(lane)))
+		return false;
+	data = talk_word(lane, 1);
+	frame_add(lane, WIRE_RESET, ROGUE_CHANNEL, NULL, sizeof(struct wire_number));
+	frame_add(lane, WIRE_DATA, lane->heard.channel, &data, sizeof(data));
+	return TRUE(frame_send(lane)) && TALK_UNTIL(lane, READ_ONCE(lane->target->error)) &&
+	       EQUAL(lane->target->error, -ECONNRESET) && EQUAL(lane->target->received, 1);
+}
+
 static bool ends_with_eproto(struct lane *lane)
 {
 	return talk_loses_lane(lane) && TALK_UNTIL(lane, READ_ONCE(lane->target->error)) &&
@@ -145,6 +230,9 @@ static bool a_peer_cannot_name_the_channel_of_another(struct scene *scene)
 }
 
 const struct test_case chunk_cases[] = {
+	UNLISTED_CASE(every_truncated_chunk_costs_the_lane),
+	CASE(every_chunk_for_an_unknown_channel_is_harmless),
+	CASE(data_after_a_reset_is_not_delivered),
 	CASE(an_oversized_message_ends_the_channel),
 	CASE(oversized_bulk_data_ends_the_channel),
 	CASE(an_unknown_record_ends_the_channel),

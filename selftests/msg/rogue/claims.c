@@ -1,95 +1,138 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Peers that claim to be the bystander, which has to go on as if they did not. */
-#include <crypto/sha2.h>
-#include <linux/random.h>
-#include <linux/unaligned.h>
-
+/* Bad challenges and proofs, and peers that claim to be the bystander. */
 #include "rogue.h"
 
-/* The first message of each end, from version 2 on. */
-struct wire_challenge {
-	u8 public[32];
-	u8 nonce[16];
-	u8 port[24];
-};
-
-/* The incarnation that belongs to a node's public key. */
-static __le64 incarnation_of(__le64 node, const struct wire_challenge *challenge)
+/* The target answers with the reason, and with nothing that depends on a secret. */
+static bool draws_refusal(struct lane *lane, const void *message, u32 len, enum wire_status why)
 {
-	u8 named[sizeof(node) + sizeof(challenge->public)], digest[SHA256_DIGEST_SIZE];
+	const struct wire_proof refusal = { cpu_to_le16(why) };
 
-	memcpy(named, &node, sizeof(node));
-	memcpy(named + sizeof(node), challenge->public, sizeof(challenge->public));
-	sha256(named, sizeof(named), digest);
-	return cpu_to_le64(get_unaligned_le64(digest));
+	return proof_say(lane, message, len) && EQUAL(le16_to_cpu(lane->heard.proof.status), why) &&
+	       EQUAL(memcmp(&lane->heard.proof, &refusal, sizeof(refusal)), 0);
 }
 
-static void claim_bystander(struct lane *lane)
+static bool challenge_is_refused(struct lane *lane, u32 len, enum wire_status why)
 {
+	return lane_is_accepted(lane) && draws_refusal(lane, &lane->challenge, len, why);
+}
+
+static bool a_truncated_challenge_is_refused(struct scene *scene)
+{
+	return challenge_is_refused(&scene->lane, sizeof(struct wire_challenge) - 1, WIRE_PROTOCOL);
+}
+
+/* Anyone knows the secret that is shared with this key. */
+static bool a_weak_public_key_is_refused(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+
+	memset(lane->challenge.public, 0, sizeof(lane->challenge.public));
+	proof_name_incarnation(lane);
+	return challenge_is_refused(lane, sizeof(lane->challenge), WIRE_IMPOSTOR);
+}
+
+static bool a_claim_of_another_node_is_refused(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+
 	lane->hello.node = cpu_to_le64(target_first_peer.node_id);
 	lane->hello.incarnation = cpu_to_le64(target_first_peer.incarnation);
-}
-
-/* Sends the challenge, and waits for the target to answer it or to hang up. */
-static bool challenge_send(struct lane *lane, const struct wire_challenge *challenge)
-{
-	lane->silent = true;
-	if (!lane_connect(lane) || !EQUAL(lane->answer.version_max, 2))
-		return false;
-	memcpy(lane->scratch, challenge, sizeof(*challenge));
-	lane_post(lane, IB_WR_SEND, sizeof(*challenge), 0, 0);
-	return TALK_UNTIL(lane, lane->owed || lane_is_lost(lane));
-}
-
-static bool is_challenged(const struct lane *lane)
-{
-	const struct wire_challenge *theirs = (void *)lane->scratch + LANE_SCRATCH;
-
-	return incarnation_of(lane->answer.node, theirs) == lane->answer.incarnation;
-}
-
-/* Without this case, the next could pass because every challenge is refused. */
-static bool a_later_version_with_unknown_features_is_met_in_version_2(struct scene *scene)
-{
-	struct lane *lane = &scene->lane;
-	struct wire_challenge challenge = {};
-
-	get_random_bytes(challenge.public, sizeof(challenge.public));
-	lane->hello.incarnation = incarnation_of(lane->hello.node, &challenge);
-	lane->hello.version_max = U8_MAX;
-	lane->hello.features = cpu_to_le64(U64_MAX);
-	return challenge_send(lane, &challenge) && TRUE(is_challenged(lane)) &&
-	       EQUAL(le64_to_cpu(lane->answer.features), 0);
-}
-
-static bool a_claim_of_another_node_in_version_2_is_refused(struct scene *scene)
-{
-	struct lane *lane = &scene->lane;
-	struct wire_challenge challenge = {};
-
-	get_random_bytes(challenge.public, sizeof(challenge.public));
-	claim_bystander(lane);
-	lane->hello.version_max = 2;
-	return challenge_send(lane, &challenge) && talk_loses_lane(lane) &&
-	       TRUE(!is_challenged(lane));
-}
-
-static bool a_claim_of_another_node_in_version_1_gets_its_own_session(struct scene *scene)
-{
-	claim_bystander(&scene->lane);
-	return talk_open(&scene->lane) && bystander_goes_on() && talk_echo(&scene->lane);
+	return challenge_is_refused(lane, sizeof(lane->challenge), WIRE_IMPOSTOR);
 }
 
 static bool a_claim_that_another_node_has_restarted_resets_nothing(struct scene *scene)
 {
 	scene->lane.hello.node = cpu_to_le64(target_first_peer.node_id);
+	proof_name_incarnation(&scene->lane);
 	return talk_open(&scene->lane);
 }
 
+/* Defines a case in which @statement spoils what the proof of "lane" is made from. */
+#define FALSE_PROOF(name, statement)						\
+static bool name(struct scene *scene)						\
+{										\
+	const char *label = WIRE_BY_DIALLER;					\
+	struct lane *lane = &scene->lane;					\
+	struct wire_proof proof;						\
+										\
+	if (!proof_challenge(lane))						\
+		return false;							\
+	statement;								\
+	proof = proof_make(lane, label);					\
+	return draws_refusal(lane, &proof, sizeof(proof), WIRE_IMPOSTOR);	\
+}
+
+FALSE_PROOF(a_proof_without_the_secret_is_refused, lane->shared[0]++)
+FALSE_PROOF(a_proof_in_the_acceptors_role_is_refused, label = WIRE_BY_ACCEPTOR)
+FALSE_PROOF(a_proof_for_another_address_is_refused, lane->transcript.dialler.address[15]++)
+FALSE_PROOF(a_proof_for_another_hello_is_refused, lane->transcript.dialler.hello.version_max++)
+
+/* As a program on the target's machine would be, which has the addresses of its nodes. */
+static bool a_peer_without_a_key_is_not_admitted(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+	struct wire_proof proof;
+
+	if (!proof_challenge(lane))
+		return false;
+	proof = proof_make(lane, WIRE_BY_DIALLER);
+	return draws_refusal(lane, &proof, sizeof(proof), WIRE_NOT_ADMITTED);
+}
+
+static bool a_truncated_proof_is_refused(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+	struct wire_proof proof;
+
+	if (!proof_challenge(lane))
+		return false;
+	proof = proof_make(lane, WIRE_BY_DIALLER);
+	return draws_refusal(lane, &proof, sizeof(proof) - 1, WIRE_PROTOCOL);
+}
+
+static bool a_replayed_proof_is_refused_and_replaces_no_lane(struct scene *scene)
+{
+	struct lane *lane = &scene->lane, *other = &scene->other;
+	struct wire_proof proof;
+
+	if (!talk_open(lane))
+		return false;
+	proof = proof_make(lane, WIRE_BY_DIALLER);
+	proof_share_identity(other, lane);
+	other->challenge = lane->challenge;
+	return proof_challenge(other) && draws_refusal(other, &proof, sizeof(proof), WIRE_IMPOSTOR) &&
+	       talk_echo(lane);
+}
+
+static bool a_refused_peer_that_goes_on_opens_nothing(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+	struct wire_proof proof = {};
+
+	lane->target = target_expect(&lane->hello);
+	if (!TRUE(lane->target) || !proof_challenge(lane) ||
+	    !draws_refusal(lane, &proof, sizeof(proof), WIRE_IMPOSTOR))
+		return false;
+
+	frame_start(lane);
+	frame_add_open(lane, ROGUE_CHANNEL);
+	frame_send(lane);
+	return talk_loses_lane(lane) && EQUAL(lane->heard.greetings, 2) &&
+	       TRUE(!READ_ONCE(lane->target->channel));
+}
+
 const struct test_case claim_cases[] = {
-	CASE(a_later_version_with_unknown_features_is_met_in_version_2),
-	CASE(a_claim_of_another_node_in_version_2_is_refused),
-	CASE(a_claim_of_another_node_in_version_1_gets_its_own_session),
+	CASE(a_truncated_challenge_is_refused),
+	CASE(a_weak_public_key_is_refused),
+	CASE(a_claim_of_another_node_is_refused),
 	CASE(a_claim_that_another_node_has_restarted_resets_nothing),
+	CASE(a_proof_without_the_secret_is_refused),
+	CASE(a_proof_in_the_acceptors_role_is_refused),
+	CASE(a_proof_for_another_address_is_refused),
+	CASE(a_proof_for_another_hello_is_refused),
+	UNLISTED_CASE(a_peer_without_a_key_is_not_admitted),
+	CASE(a_truncated_proof_is_refused),
+	CASE(a_replayed_proof_is_refused_and_replaces_no_lane),
+	CASE(a_refused_peer_that_goes_on_opens_nothing),
 	{}
 };

@@ -72,10 +72,10 @@ FATAL_FRAME(half_a_chunk_header_costs_the_lane, resize(lane, sizeof(struct wire_
 FATAL_FRAME(a_chunk_beyond_its_frame_costs_the_lane, resize(lane, lane->len - WIRE_ALIGN))
 FATAL_FRAME(a_chunk_without_its_body_costs_the_lane, resize_chunk(lane, 0))
 FATAL_FRAME(a_misaligned_chunk_costs_the_lane, resize_chunk(lane, sizeof(struct wire_word) + 1))
-FATAL_FRAME(an_unknown_chunk_costs_the_lane, chunk_of(lane)->kind = U8_MAX)
+FATAL_FRAME(an_unknown_chunk_costs_the_lane, chunk_of(lane)->kind = WIRE_KINDS)
 FATAL_FRAME(a_frame_beyond_the_buffer_costs_the_lane, resize(lane, buffer_size(lane) + WIRE_ALIGN))
 FATAL_FRAME(a_huge_frame_costs_the_lane, lane->len = LANE_SCRATCH)
-FATAL_FRAME(a_frame_of_another_version_costs_the_lane, header_of(lane)->version++)
+FATAL_FRAME(a_frame_of_another_version_costs_the_lane, header_of(lane)->version--)
 FATAL_FRAME(a_skipped_frame_costs_the_lane, frame_seal(lane))
 FATAL_FRAME(credits_for_no_buffer_cost_the_lane,
 	    header_of(lane)->credits = cpu_to_le16(LANE_BUFFERS + 1))
@@ -106,11 +106,12 @@ static bool a_message_repeated_on_a_new_lane_is_delivered_once(struct scene *sce
 	if (!is_fatal(lane))
 		return false;
 
-	again->hello = lane->hello;
-	again->heard.channel = lane->heard.channel;
+	if (!talk_resume(again, lane))
+		return false;
+	again->offset = 0;
 	data = talk_word(again, 1);
-	return lane_connect(again) && talk_chunk(again, WIRE_DATA, &data, sizeof(data)) &&
-	       talk_echo(again) && EQUAL(READ_ONCE(lane->target->received), 2);
+	return talk_chunk(again, WIRE_DATA, &data, sizeof(data)) && talk_echo(again) &&
+	       EQUAL(READ_ONCE(lane->target->received), 2);
 }
 
 /*
@@ -151,12 +152,10 @@ static bool a_burst_without_credits_costs_the_lane(struct scene *scene)
 static bool a_peer_that_keeps_coming_back_loses_each_lane(struct scene *scene)
 {
 	struct lane *lane = &scene->lane;
-	u64 node = le64_to_cpu(lane->hello.node);
 	int i;
 
 	for (i = 0; i < 100; i++) {
-		lane_destroy(lane);
-		lane_init(lane, node);
+		lane_renew(lane);
 		if (!lane_connect(lane))
 			return false;
 		frame_start(lane);

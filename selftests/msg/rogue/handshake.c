@@ -43,6 +43,13 @@ static bool a_hello_of_a_later_version_is_refused(struct scene *scene)
 	return is_refused_with(&scene->lane, WIRE_NO_VERSION);
 }
 
+static bool a_hello_of_version_1_is_refused(struct scene *scene)
+{
+	scene->lane.hello.version_min = 1;
+	scene->lane.hello.version_max = 1;
+	return is_refused_with(&scene->lane, WIRE_NO_VERSION);
+}
+
 static bool a_hello_with_tiny_frames_is_refused(struct scene *scene)
 {
 	scene->lane.hello.frame_size = cpu_to_le16(sizeof(struct wire_frame));
@@ -55,14 +62,13 @@ static bool a_hello_with_no_credits_is_refused(struct scene *scene)
 	return is_refused_with(&scene->lane, WIRE_PROTOCOL);
 }
 
-/* It gets no further, since this peer speaks only the first version. */
-static bool a_hello_that_also_offers_later_versions_is_accepted(struct scene *scene)
+static bool a_hello_that_offers_every_version_is_met_in_version_2(struct scene *scene)
 {
 	struct lane *lane = &scene->lane;
 
+	lane->hello.version_min = 1;
 	lane->hello.version_max = U8_MAX;
-	return lane_connect(lane) && TRUE(lane->answer.version_max > WIRE_VERSION) &&
-	       TRUE(lane->answer.version_max < U8_MAX);
+	return talk_open(lane) && EQUAL(lane->answer.version_max, WIRE_VERSION);
 }
 
 static bool a_hello_that_offers_more_is_accepted(struct scene *scene)
@@ -76,10 +82,12 @@ static bool a_hello_that_offers_more_is_accepted(struct scene *scene)
 	return talk_open(&scene->lane);
 }
 
+/* One stops before its challenge, and one before its first frame. */
 static bool a_peer_that_never_speaks_is_disconnected(struct scene *scene)
 {
-	scene->lane.silent = true;
-	return lane_connect(&scene->lane) && talk_loses_lane(&scene->lane);
+	scene->other.silent = true;
+	return lane_is_accepted(&scene->lane) && lane_connect(&scene->other) &&
+	       talk_loses_lane(&scene->lane) && talk_loses_lane(&scene->other);
 }
 
 const struct test_case handshake_cases[] = {
@@ -87,9 +95,10 @@ const struct test_case handshake_cases[] = {
 	CASE(a_hello_of_another_protocol_is_refused),
 	CASE(a_truncated_hello_is_refused),
 	CASE(a_hello_of_a_later_version_is_refused),
+	CASE(a_hello_of_version_1_is_refused),
 	CASE(a_hello_with_tiny_frames_is_refused),
 	CASE(a_hello_with_no_credits_is_refused),
-	CASE(a_hello_that_also_offers_later_versions_is_accepted),
+	CASE(a_hello_that_offers_every_version_is_met_in_version_2),
 	CASE(a_hello_that_offers_more_is_accepted),
 	UNLISTED_CASE(a_peer_that_never_speaks_is_disconnected),
 	{}

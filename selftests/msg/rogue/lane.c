@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The rogue's connection: rdma_cm and verbs, with one send outstanding. */
-#include <linux/random.h>
 #include <rdma/ib.h>
 #include <rdma/ib_mad.h>
 
@@ -9,8 +8,6 @@
 #define LANE_BYTES	(LANE_SCRATCH + LANE_BUFFERS * LANE_FRAME)
 #define LANE_SEND_ID	LANE_BUFFERS
 #define RESOLVE_MS	20000
-/* Nothing listens there, for when the target tries to dial back. */
-#define ROGUE_PORT	7483
 
 union address {
 	struct sockaddr any;
@@ -26,13 +23,13 @@ void lane_init(struct lane *lane, u64 node)
 			.version_min = WIRE_VERSION,
 			.version_max = WIRE_VERSION,
 			.node = cpu_to_le64(node),
-			.incarnation = cpu_to_le64(get_random_u64()),
 			.frame_size = cpu_to_le16(LANE_FRAME),
 			.credits = cpu_to_le16(LANE_BUFFERS),
 			.port = cpu_to_le16(ROGUE_PORT),
 		},
 		.hello_len = sizeof(lane->hello),
 	};
+	proof_make_identity(lane);
 }
 
 void lane_destroy(struct lane *lane)
@@ -52,6 +49,15 @@ void lane_destroy(struct lane *lane)
 		rdma_destroy_id(lane->id);
 	if (lane->target)
 		target_release(lane->target);
+}
+
+/* Makes it the unconnected lane of the same node's next incarnation. */
+void lane_renew(struct lane *lane)
+{
+	u64 node = le64_to_cpu(lane->hello.node);
+
+	lane_destroy(lane);
+	lane_init(lane, node);
 }
 
 static int lane_event(struct rdma_cm_id *id, struct rdma_cm_event *event)
@@ -178,11 +184,19 @@ bool lane_dial(struct lane *lane)
 					lane_saw(lane, RDMA_CM_EVENT_REJECTED), PATIENCE));
 }
 
+/* Connects, and leaves the proofs to the caller. */
+bool lane_is_accepted(struct lane *lane)
+{
+	return lane_dial(lane) && TRUE(lane_saw(lane, RDMA_CM_EVENT_ESTABLISHED));
+}
+
+/* Connects, and goes as far as the first frame. */
 bool lane_connect(struct lane *lane)
 {
-	if (!lane_dial(lane) || !TRUE(lane_saw(lane, RDMA_CM_EVENT_ESTABLISHED)))
+	if (!proof_exchange(lane))
 		return false;
 
+	lane->proved = true;
 	lane->credits = le16_to_cpu(lane->answer.credits);
 	lane->last_sent = jiffies;
 	return true;
@@ -199,8 +213,12 @@ void lane_poll(struct lane *lane)
 			if (wc.wr_id == LANE_SEND_ID) {
 				lane->posted = false;
 			} else if (wc.status == IB_WC_SUCCESS) {
-				talk_hear(lane, lane->scratch + LANE_SCRATCH + wc.wr_id * LANE_FRAME,
-					  wc.byte_len);
+				void *buffer = lane->scratch + LANE_SCRATCH + wc.wr_id * LANE_FRAME;
+
+				if (lane->proved)
+					talk_hear(lane, buffer, wc.byte_len);
+				else
+					proof_hear(lane, buffer, wc.byte_len);
 				lane->broken |= !!lane_post_buffer(lane, wc.wr_id);
 			}
 		}

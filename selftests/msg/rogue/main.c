@@ -17,7 +17,8 @@ struct ferry_dest target_address, rogue_address;
 DECLARE_WAIT_QUEUE_HEAD(progress);
 
 static const struct test_case *groups[] = {
-	handshake_cases, frame_cases, chunk_cases, random_cases, memory_cases, claim_cases, NULL
+	handshake_cases, claim_cases, frame_cases, chunk_cases, session_cases, random_cases,
+	memory_cases, NULL
 };
 
 static DEFINE_MUTEX(scene_lock);

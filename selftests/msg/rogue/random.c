@@ -45,7 +45,7 @@ static void add_likely_chunk(struct lane *lane, struct rnd_state *state)
 	__le32 slot = cpu_to_le32(below(state, WIRE_SLOTS));
 	struct wire_word data;
 
-	switch (below(state, 8)) {
+	switch (below(state, 11)) {
 	case 0:
 		frame_add_open(lane, ROGUE_CHANNEL + below(state, 4));
 		break;
@@ -66,6 +66,19 @@ static void add_likely_chunk(struct lane *lane, struct rnd_state *state)
 	case 4:
 		frame_add(lane, WIRE_RECALL, heard->channel, &(struct wire_slot){ slot },
 			  sizeof(struct wire_slot));
+		break;
+	case 5:
+		/* With no port in it, no mutation gives the target an address to dial. */
+		frame_add(lane, WIRE_PORTS, 0, NULL, sizeof(struct wire_ports));
+		break;
+	case 6:
+		frame_add(lane, WIRE_DOWN, 0,
+			  &(struct wire_down){ cpu_to_le64(1), cpu_to_le32(WIRE_ASK) },
+			  sizeof(struct wire_down));
+		break;
+	case 7:
+		frame_add(lane, WIRE_RESET, ROGUE_CHANNEL + 1 + below(state, 3), NULL,
+			  sizeof(struct wire_number));
 		break;
 	default:
 		data = talk_word(lane, 1);
@@ -107,12 +120,10 @@ static bool round_costs_the_lane(struct lane *lane, u32 round_seed,
 static bool rounds_cost_their_lanes(struct lane *lane,
 				    bool (*send)(struct lane *lane, struct rnd_state *state))
 {
-	u64 node = le64_to_cpu(lane->hello.node);
 	u32 i;
 
 	for (i = 0; i < rounds; i++) {
-		lane_destroy(lane);
-		lane_init(lane, node);
+		lane_renew(lane);
 		if (!round_costs_the_lane(lane, seed + i, send)) {
 			pr_err(KBUILD_MODNAME ": with seed=%u\n", seed + i);
 			return false;

@@ -7,6 +7,7 @@
 #ifndef ROGUE_H
 #define ROGUE_H
 
+#include <crypto/curve25519.h>
 #include <linux/sizes.h>
 #include <rdma/ferry.h>
 #include <rdma/rdma_cm.h>
@@ -15,6 +16,8 @@
 
 #define PATIENCE	(60 * HZ)
 #define TARGET_PORT	7481
+/* Nothing listens there, for when the target tries to dial back. */
+#define ROGUE_PORT	7483
 #define TARGET_SERVICE	"target"
 /* The rogue's ID for the channel that the target treats as the case's own. */
 #define ROGUE_CHANNEL	1
@@ -55,6 +58,11 @@ struct target {
 
 /* What the target has said on a lane. */
 struct heard {
+	unsigned int greetings;		/* 1 with its challenge, and 2 with its proof */
+	struct wire_challenge challenge;
+	struct wire_proof proof;
+	unsigned int frames;
+	bool probed;			/* it waits for a frame */
 	u32 channel;			/* its ID for ROGUE_CHANNEL */
 	unsigned int accepts;
 	unsigned int refusals;
@@ -65,18 +73,25 @@ struct heard {
 	struct wire_lend lend;
 	bool borrowed;
 	bool recalled;
+	unsigned int resets;
+	u64 down;			/* the last lane whose Down it has answered */
 };
 
 struct lane {
 	/* A case may change these before it connects. */
 	struct wire_hello hello;
 	size_t hello_len;
+	u8 secret[CURVE25519_KEY_SIZE];
+	struct wire_challenge challenge;
 	bool stingy;			/* gives no credits back */
 	bool silent;			/* sends no heartbeats */
 
 	struct rdma_cm_id *id;
 	unsigned long events;		/* a bit for each rdma_cm_event_type seen */
 	struct wire_hello answer;
+	struct wire_transcript transcript;
+	u8 shared[CURVE25519_KEY_SIZE];
+	bool proved;
 	struct ib_pd *pd;
 	struct ib_cq *cq;
 	u8 *scratch;			/* for what is sent, and then the receive buffers */
@@ -104,7 +119,7 @@ struct scene {
 #include "../../cases.h"
 
 extern const struct test_case handshake_cases[], frame_cases[], chunk_cases[], random_cases[],
-			      memory_cases[], claim_cases[];
+			      memory_cases[], claim_cases[], session_cases[];
 extern struct ferry_dest target_address, rogue_address;
 /* Woken by whatever a case may wait for. */
 extern wait_queue_head_t progress;
@@ -116,11 +131,25 @@ struct ferry_client *party_start(const char *name, const struct ferry_dest *addr
 /* lane.c */
 void lane_init(struct lane *lane, u64 node);
 void lane_destroy(struct lane *lane);
+void lane_renew(struct lane *lane);
 bool lane_dial(struct lane *lane);
+bool lane_is_accepted(struct lane *lane);
 bool lane_connect(struct lane *lane);
 bool lane_is_lost(const struct lane *lane);
 void lane_poll(struct lane *lane);
 bool lane_post(struct lane *lane, enum ib_wr_opcode opcode, u32 len, u64 addr, u32 rkey);
+
+/* proof.c */
+void proof_make_identity(struct lane *lane);
+void proof_name_incarnation(struct lane *lane);
+void proof_share_identity(struct lane *lane, const struct lane *first);
+struct wire_port proof_port(const struct lane *lane);
+void proof_hear(struct lane *lane, const void *message, u32 len);
+bool proof_say(struct lane *lane, const void *message, u32 len);
+bool proof_challenge(struct lane *lane);
+struct wire_proof proof_make(const struct lane *lane, const char *label);
+bool proof_exchange(struct lane *lane);
+u64 proof_lane_name(const struct lane *lane);
 
 /* talk.c */
 void talk_hear(struct lane *lane, const void *frame, u32 len);
@@ -136,6 +165,7 @@ void frame_add_open(struct lane *lane, u32 channel);
 struct wire_word talk_word(struct lane *lane, u64 word);
 bool talk_echo(struct lane *lane);
 bool talk_open(struct lane *lane);
+bool talk_resume(struct lane *lane, const struct lane *first);
 bool talk_loses_lane(struct lane *lane);
 
 /* Behaves until the condition holds, so that only misbehaviour can cost the lane. */

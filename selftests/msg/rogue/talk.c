@@ -11,7 +11,11 @@ static void hear_chunk(struct heard *heard, const struct wire_chunk *chunk, u32 
 	const void *body = chunk + 1;
 	const struct wire_accept *accept = body;
 	const struct wire_close *close = body;
+	const struct wire_down *down = body;
 
+	heard->resets += chunk->kind == WIRE_RESET;
+	if (chunk->kind == WIRE_DOWN && !(le32_to_cpu(down->flags) & WIRE_ASK))
+		heard->down = le64_to_cpu(down->name);
 	heard->accepts += chunk->kind == WIRE_ACCEPT;
 	if (chunk->kind == WIRE_CLOSE) {
 		heard->refusals++;
@@ -49,6 +53,8 @@ void talk_hear(struct lane *lane, const void *frame, u32 len)
 
 	lane->credits += le16_to_cpu(header->credits);
 	lane->owed++;
+	lane->heard.frames++;
+	lane->heard.probed |= header->flags & WIRE_PROBE;
 	while (at < len) {
 		const struct wire_chunk *chunk = frame + at;
 
@@ -103,6 +109,7 @@ struct wire_frame *frame_seal(struct lane *lane)
 bool frame_post(struct lane *lane)
 {
 	lane->credits--;
+	lane->heard.probed = false;
 	lane->last_sent = jiffies;
 	return lane_post(lane, IB_WR_SEND, lane->len, 0, 0);
 }
@@ -117,18 +124,18 @@ bool frame_send(struct lane *lane)
 void talk_idle(struct lane *lane)
 {
 	DEFINE_WAIT_FUNC(wait, woken_wake_function);
-	u16 owed = lane->owed;
+	unsigned int news = lane->heard.greetings + lane->heard.frames;
 
 	add_wait_queue(&progress, &wait);
 	lane_poll(lane);
-	if (lane->owed == owed)
+	if (lane->heard.greetings + lane->heard.frames == news)
 		wait_woken(&wait, TASK_UNINTERRUPTIBLE, HZ / 50);
 	remove_wait_queue(&progress, &wait);
 	lane_poll(lane);
 
 	if (lane->silent || lane->credits < (lane->owed ? 1 : 2))
 		return;
-	if (time_after(jiffies, lane->last_sent + HEARTBEAT) ||
+	if (lane->heard.probed || time_after(jiffies, lane->last_sent + HEARTBEAT) ||
 	    (!lane->stingy && lane->owed >= LANE_BUFFERS / 2)) {
 		frame_start(lane);
 		frame_send(lane);
@@ -189,6 +196,15 @@ bool talk_open(struct lane *lane)
 	return TRUE(frame_send(lane)) &&
 	       TALK_UNTIL(lane, lane->heard.channel && READ_ONCE(lane->target->connected)) &&
 	       talk_echo(lane);
+}
+
+/* Connects another lane of the session of @first, and goes on with its channel there. */
+bool talk_resume(struct lane *lane, const struct lane *first)
+{
+	proof_share_identity(lane, first);
+	lane->heard.channel = first->heard.channel;
+	lane->offset = first->offset;
+	return lane_connect(lane);
 }
 
 bool talk_loses_lane(struct lane *lane)

@@ -1,16 +1,16 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Version 1 of the message protocol. It shares no definition with the module. */
+/* Version 2 of the message protocol. It shares no definition with the module. */
 #ifndef ROGUE_WIRE_H
 #define ROGUE_WIRE_H
 
 #include <linux/types.h>
 
 #define WIRE_MAGIC	"FRRY"
-#define WIRE_VERSION	1
+#define WIRE_VERSION	2
 #define WIRE_ALIGN	8
 /* Zeros before the hello of an AF_IB request. */
 #define WIRE_IB_PREFIX	4
-/* Slot 0 lends bulk data, and the others regions. */
+/* The first and the last slot lend bulk data, and the others regions. */
 #define WIRE_BULK_SLOT	0
 #define WIRE_SLOTS	9
 
@@ -20,6 +20,8 @@ enum wire_status {
 	WIRE_TOO_MANY_CHANNELS = 7,
 	WIRE_NO_KEY = 11,
 	WIRE_RANGE = 12,
+	WIRE_NOT_ADMITTED = 16,
+	WIRE_IMPOSTOR = 18,
 };
 
 struct wire_hello {
@@ -39,9 +41,54 @@ struct wire_hello {
 	u8 reserved[3];
 };
 
+enum wire_medium {
+	WIRE_INFINIBAND = 1,
+	WIRE_ROCE,
+	WIRE_IWARP,
+};
+
+struct wire_port {
+	u8 address[16];
+	u8 medium;
+	u8 flags;
+	u8 reserved[6];
+};
+
+/* The first message of each end. */
+struct wire_challenge {
+	u8 public[32];
+	__le64 nonce[2];
+	struct wire_port port;
+};
+
+/* The second. */
+struct wire_proof {
+	__le16 status;
+	u8 reserved[6];
+	u8 identity[32];
+	u8 keys[2][32];
+};
+
+struct wire_party {
+	struct wire_hello hello;
+	u8 address[16];
+	struct wire_challenge challenge;
+};
+
+#define WIRE_BY_DIALLER		"FRRYdial"
+#define WIRE_BY_ACCEPTOR	"FRRYacpt"
+
+/* What the MACs of a proof cover, after a label that says who proves. */
+struct wire_transcript {
+	struct wire_party dialler;
+	struct wire_party acceptor;
+};
+
+#define WIRE_PROBE	1
+
 struct wire_frame {
 	u8 version;
-	u8 reserved;
+	u8 flags;
 	__le16 credits;
 	__le16 len;
 	__le16 sequence;
@@ -60,6 +107,10 @@ enum wire_kind {
 	WIRE_LEND,
 	WIRE_RECALL,
 	WIRE_RETURN,
+	WIRE_PORTS,
+	WIRE_DOWN,
+	WIRE_GOODBYE,
+	WIRE_KINDS
 };
 
 struct wire_chunk {
@@ -89,7 +140,7 @@ struct wire_close {
 	__le16 flags;
 };
 
-/* The body of an Ack or SignalAck, and the start of a Data. */
+/* The body of an Ack, SignalAck or Reset, and the start of a Data. */
 struct wire_number {
 	__le64 value;
 };
@@ -118,6 +169,30 @@ struct wire_lend {
 /* The body of a Recall or Return. */
 struct wire_slot {
 	__le32 slot;
+	__le32 reserved;
+};
+
+/* The start of a Ports. */
+struct wire_ports {
+	__le16 listens_on;
+	u8 count;
+	u8 flags;
+	__le32 reserved;
+};
+
+#define WIRE_ASK	1
+
+struct wire_down {
+	__le64 name;
+	__le32 flags;
+	__le32 reserved;
+};
+
+#define WIRE_IDLE	1
+#define WIRE_LANE	2
+
+struct wire_goodbye {
+	__le32 flags;
 	__le32 reserved;
 };
 
