@@ -5,14 +5,17 @@
 //! | object | its work item | on queue |
 //! |---|---|---|
 //! | [`Node`] | takes requests for lanes, and follows its ports | control |
-//! | [`Session`] | keeps time, dials, and makes the channels that the peer asks for | control |
-//! | `Link` | sets one lane up, moves its frames and bulk data, and destroys it | lanes |
+//! | [`Session`] | keeps time | clock |
+//! | `Chores` | dials for a session, and makes the channels that its peer asks for | control |
+//! | `Connector` | sets one lane up | connecting |
+//! | `Link` | moves the lane's frames and bulk data, and destroys its queue pair | lanes |
+//! | `Teardown` | frees the rest of the lane | teardown |
 //! | [`Channel`], [`Watch`] | runs its client's callbacks | callbacks |
 //!
-//! The last two queues are per CPU, so a frame goes from its completion through a callback to the
-//! answer in one thread, and a callback that sleeps makes way for the rest.
+//! The queues of lanes and callbacks are per CPU, so a frame goes from its completion through a
+//! callback to the answer in one thread, and a callback that sleeps makes way for the rest.
 //!
-//! Locks nest in this order: the service's, a node's door, a link's, a node's peers, its ports or
+//! Locks nest in this order: the service's, a node's door, a connector's, a link's, a node's peers, its ports or
 //! the policy, a session's, a channel's. The last two are spinlocks, under which no last reference
 //! to anything is dropped.
 
@@ -75,6 +78,9 @@ use kernel::{
 struct Shared {
     paths: Arc<path::Service>,
     control: Queue,
+    clock: Queue,
+    connecting: Queue,
+    teardown: Queue,
     lanes: Queue,
     callbacks: Queue,
     #[pin]
@@ -114,20 +120,33 @@ pub(crate) struct Service {
     #[pin]
     nodes: Mutex<KVec<Arc<Node>>>,
     shared: Arc<Shared>,
-    _queues: [QueueOwner; 3],
+    _queues: [QueueOwner; 6],
 }
 
 impl Service {
     pub(crate) fn new(paths: &Arc<path::Service>, requires_key: bool) -> Result<Arc<Self>> {
         let policy = Policy::new(requires_key)?;
         let (control_owner, control) = Queue::unbound(c"ferry_control")?;
+        let (clock_owner, clock) = Queue::unbound(c"ferry_clock")?;
+        let (connecting_owner, connecting) = Queue::unbound(c"ferry_connecting")?;
+        let (teardown_owner, teardown) = Queue::unbound(c"ferry_teardown")?;
         let (lanes_owner, lanes) = Queue::urgent(c"ferry_lanes")?;
         let (callbacks_owner, callbacks) = Queue::urgent(c"ferry_callbacks")?;
         // On failure the handles must go before their owners, which wait for them.
-        let owners = [control_owner, lanes_owner, callbacks_owner];
+        let owners = [
+            control_owner,
+            clock_owner,
+            connecting_owner,
+            teardown_owner,
+            lanes_owner,
+            callbacks_owner,
+        ];
         let shared = pin_init!(Shared {
             paths: paths.clone(),
             control,
+            clock,
+            connecting,
+            teardown,
             lanes,
             callbacks,
             policy <- new_mutex!(policy),
@@ -210,6 +229,15 @@ impl Service {
             node.peers.lock().sessions().for_each(|it| it.alert_lanes());
         }
         Ok(())
+    }
+
+    /// Follows a change of the `port` setting. After an error, restore that and call this again.
+    pub(crate) fn port_changed(&self) -> Result {
+        let _no_io = NoIo::enter();
+        self.nodes
+            .lock()
+            .iter()
+            .try_for_each(Node::follow_port_number)
     }
 
     /// The nodes that run, oldest first.

@@ -79,6 +79,7 @@ stats! {
     Total LANES_LOST: "Lanes that failed, or that the peer ended",
     Total FAILOVERS: "Lanes that were lost while their session had another",
     Total PEERS_DIED: "Times that a peer was taken for dead",
+    Total NODE_ID_CLASHES: "Peers that had the same ID as this node or as another peer",
     Total LANES_NOT_CONNECTED: "Attempts to set a lane up that failed",
     Total LANES_REFUSED: "Requests for a lane that this end refused",
     Total PROTOCOL_ERRORS: "Lanes ended because the peer broke the protocol",

@@ -9,6 +9,7 @@
 #include <crypto/sha2.h>
 #include <crypto/utils.h>
 #include <linux/hash.h>
+#include <linux/if_vlan.h>
 #include <linux/inetdevice.h>
 #include <linux/rhashtable.h>
 #include <linux/rtnetlink.h>
@@ -55,6 +56,14 @@ struct ferry_route {
 	struct in6_addr next_hop;
 	int ifindex;
 	bool local;
+};
+
+struct ferry_address {
+	struct in6_addr address;
+	u32 prefix_bits;
+	int ifindex;
+	/* Of the interface below a VLAN, and else the same. */
+	int real_ifindex;
 };
 
 enum ferry_rival {

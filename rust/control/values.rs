@@ -10,7 +10,7 @@ use crate::{
         net::Net,
         parameter,
     },
-    settings::{self, Setting, ECHO},
+    settings::{self, Setting, ECHO, PORT},
     stats::{self, Kind},
 };
 use kernel::prelude::*;
@@ -70,9 +70,16 @@ impl Control {
                 return Ok(());
             }
         }
+        let before = setting.get();
         setting
             .set(value, &lock)
             .map_err(|contradiction| request.refuse(EINVAL, contradiction.pair.rule))?;
+        if let Some(Err(error)) = (*setting == PORT).then(|| self.messages.port_changed()) {
+            // Any node that has moved goes back, to a number that was free a moment ago.
+            let _ = setting.set(before, &lock);
+            let _ = self.messages.port_changed();
+            return Err(request.refuse(error, c"the nodes cannot listen on that port number"));
+        }
         self.paths.reconfigure();
         Ok(())
     }

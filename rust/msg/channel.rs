@@ -7,6 +7,7 @@ mod callbacks;
 use self::callbacks::Caller;
 use super::{
     host::Kernel, listener::Admission, serial, Action, Client, Handler, Name, Op, Peer, Session,
+    Target,
 };
 use crate::{
     os::{
@@ -15,7 +16,7 @@ use crate::{
         work::{new_work, Kick, Task, Work},
     },
     proto::msg::{channel as proto, dma::Access, polling::Mode, session::Handle, NEVER},
-    rdma::ClientMemory,
+    rdma::{ClientMemory, Gid},
     stats,
 };
 use kernel::{
@@ -36,6 +37,12 @@ struct State {
     caller: Option<KBox<Caller>>,
 }
 
+/// Who asks for a channel.
+pub(super) enum Origin<'a> {
+    Client(&'a Target),
+    Peer(Admission),
+}
+
 /// One end of a channel. Its client keeps it alive until it is closed.
 ///
 /// Only [`Self::close`] and [`Self::revoke`] may sleep.
@@ -43,6 +50,8 @@ struct State {
 pub(crate) struct Channel {
     pub(crate) serial: u64,
     pub(crate) service: Name,
+    /// Where its client asked it to go. Only the opener has one.
+    pub(super) target: Option<Target>,
     client: Arc<Client>,
     #[pin]
     state: SpinLockIrq<State>,
@@ -54,20 +63,25 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    /// Makes a channel of `client`. One that a peer asks for comes with an `admission`.
+    /// Makes a channel of `client`.
     pub(super) fn new(
         client: &Arc<Client>,
         service: Name,
         machine: Machine,
         handler: KBox<dyn Handler>,
-        admission: Option<Admission>,
+        origin: Origin<'_>,
     ) -> Result<Arc<Self>> {
+        let (target, admission) = match origin {
+            Origin::Client(target) => (Some(target), None),
+            Origin::Peer(admission) => (None, Some(admission)),
+        };
         let listener = admission.as_ref().map(|it| it.0.clone());
         let caller = Some(Caller::new(handler, listener)?);
         let this = Arc::pin_init(
             pin_init!(Self {
                 serial: serial(),
                 service,
+                target: target.cloned(),
                 client: client.clone(),
                 state <- new_spinlock_irq!(State { machine, session: None, caller }),
                 closed: Atomic::new(false),
@@ -118,6 +132,24 @@ impl Channel {
     /// Ends a channel that cannot have a place in a session.
     pub(super) fn fail(self: ArcBorrow<'_, Self>, why: crate::proto::msg::Error) {
         self.update(|state| state.machine.lose(why));
+    }
+
+    pub(super) fn is_opening(&self) -> bool {
+        self.status().phase == proto::Phase::Opening
+    }
+
+    pub(super) fn is_for(&self, target: &Target) -> bool {
+        self.target.as_ref() == Some(target)
+    }
+
+    /// See [`Machine::expect_address`].
+    pub(super) fn expect_address(&self, address: Option<Gid>) {
+        self.state.lock().machine.expect_address(address);
+    }
+
+    /// See [`Machine::misdirected`].
+    pub(super) fn misdirected(&self) -> Option<Gid> {
+        self.state.lock().machine.misdirected()
     }
 
     /// Precedes the channel's joining `session`.

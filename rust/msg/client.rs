@@ -3,7 +3,7 @@
 //! A user of the message service, which owns listeners and channels.
 
 use super::{
-    channel::{deadline_in, Machine},
+    channel::{deadline_in, Machine, Origin},
     Acceptor, Channel, Config, Handler, Listener, Name, Node, Target, Watch,
 };
 use crate::{
@@ -70,10 +70,10 @@ impl Client {
     ) -> Result<Arc<Channel>> {
         let _no_io = NoIo::enter();
         let machine = Machine::open(config, deadline_in(timeout_ms))?;
-        let channel = Channel::new(self, config.service, machine, handler, None)?;
-        if let Err(why) = self.node.attach(&channel, target) {
-            channel.as_arc_borrow().fail(why);
-        }
+        let target = target.clone().with_default_port();
+        let origin = Origin::Client(&target);
+        let channel = Channel::new(self, config.service, machine, handler, origin)?;
+        self.node.attach(&channel, &target);
         Ok(channel)
     }
 

@@ -99,7 +99,7 @@ impl From<Failure> for Error {
             Failure::Overflow => EOVERFLOW,
             Failure::Closed => ESHUTDOWN,
             Failure::Reset => ECONNRESET,
-            Failure::NoNode => ECONNREFUSED,
+            Failure::NoNode | Failure::Unexplained => ECONNREFUSED,
             Failure::NoService => ENOENT,
             Failure::Aborted => ECONNABORTED,
             Failure::Version => EPROTONOSUPPORT,
@@ -108,6 +108,7 @@ impl From<Failure> for Error {
             Failure::NotAdmitted => EPERM,
             Failure::WrongKey | Failure::Impostor => EKEYREJECTED,
             Failure::Disabled => EBUSY,
+            Failure::Moved => EHOSTUNREACH,
             Failure::Host(errno) => Error::from_errno(errno),
         }
     }

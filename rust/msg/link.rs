@@ -1,11 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The life of one connection, from a dial or a request to the end of its lane.
+//!
+//! Each of its three stages has a work item on a workqueue of its own: a [`Connector`] sets the
+//! connection up, the [`Link`] runs the lane, and a [`Teardown`] frees what is left. The first and
+//! the last may wait for the CM or for memory. When memory is short a workqueue has only its rescuer
+//! thread, so they would otherwise stop the lanes that are to write that memory out.
 
 mod greeting;
 mod setup;
+mod teardown;
 
-use self::setup::Setup;
+use self::{
+    setup::Setup,
+    teardown::{Remains, Teardown},
+};
 use super::{
     lane::{Ending, Lane},
     wire::{Request, Waker},
@@ -32,7 +41,7 @@ use kernel::{
 };
 
 enum State {
-    Setup(KBox<Setup>),
+    Connecting(Arc<Connector>),
     Lane(Lane),
     Over,
 }
@@ -40,13 +49,25 @@ enum State {
 /// A connection. Until it is over, its session or its node's lobby keeps it alive.
 #[pin_data]
 pub(super) struct Link {
-    /// Only the work item takes this, once the link has started.
+    /// Once there is a lane, only the work item takes this.
     #[pin]
     state: Mutex<State>,
     /// There may be news of the connection, its path or the policy, which traffic does not look for.
     news: Atomic<bool>,
     /// What its session has for its lane. Written under the session's lock.
     wanted: Atomic<u32>,
+    teardown: Arc<Teardown>,
+    #[pin]
+    work: Work<Self>,
+}
+
+/// Sets a link's connection up. Until that is done, the link passes each wake-up on to it.
+#[pin_data]
+struct Connector {
+    link: Arc<Link>,
+    /// Only the work item takes this, once the link has started.
+    #[pin]
+    setup: Mutex<Option<KBox<Setup>>>,
     #[pin]
     work: Work<Self>,
 }
@@ -63,16 +84,29 @@ impl Wake for Herald {
 impl Link {
     /// Makes a link that has yet to start.
     pub(super) fn prepare(node: &Arc<Node>) -> Result<Prepared> {
+        let teardown = Teardown::new(&node.shared.teardown)?;
         let init = pin_init!(Self {
             state <- new_mutex!(State::Over),
             news: Atomic::new(false),
             wanted: Atomic::new(0),
+            teardown,
             work <- new_work!(&node.shared.lanes),
         });
         let link = Arc::pin_init(init, GFP_KERNEL)?;
         let herald: Waker = Arc::new(Herald(link.clone()), GFP_KERNEL)?;
         let setup = KBox::new(Setup::new(node.clone(), herald), GFP_KERNEL)?;
-        Ok(Prepared { link, setup })
+        let owner = link.clone();
+        let init = pin_init!(Connector {
+            link: owner,
+            setup <- new_mutex!(None),
+            work <- new_work!(&node.shared.connecting),
+        });
+        let connector = Arc::pin_init(init, GFP_KERNEL)?;
+        Ok(Prepared {
+            link,
+            connector,
+            setup,
+        })
     }
 
     pub(super) fn alert(self: &Arc<Self>) {
@@ -103,6 +137,7 @@ impl Link {
 #[must_use]
 pub(super) struct Prepared {
     pub(super) link: Arc<Link>,
+    connector: Arc<Connector>,
     setup: KBox<Setup>,
 }
 
@@ -118,8 +153,9 @@ impl Prepared {
     }
 
     fn start(self) {
-        *self.link.state.lock() = State::Setup(self.setup);
-        self.link.kick();
+        *self.connector.setup.lock() = Some(self.setup);
+        *self.link.state.lock() = State::Connecting(self.connector.clone());
+        self.connector.kick();
     }
 }
 
@@ -130,16 +166,15 @@ impl Task for Link {
 
     fn run(this: &Arc<Self>) {
         let mut state = this.state.lock();
-        if let State::Setup(_) = &*state {
-            set_up(&mut state, this);
-        }
-        if let State::Lane(lane) = &mut *state {
-            match lane.run(this) {
+        match &mut *state {
+            State::Connecting(connector) => connector.kick(),
+            State::Lane(lane) => match lane.run(this) {
                 Ok(true) if this.work.is_astray() => this.kick_in(0),
                 Ok(true) => this.kick(),
                 Ok(false) => {}
                 Err(ending) => end(&mut state, this, ending),
-            }
+            },
+            State::Over => {}
         }
     }
 }
@@ -148,27 +183,34 @@ impl Task for Link {
 fn end(state: &mut State, link: &Link, ending: Ending) {
     let _no_io = NoIo::enter();
     if let State::Lane(lane) = core::mem::replace(state, State::Over) {
-        lane.destroy(ending);
+        link.teardown.start(Remains::Lane(lane.destroy(ending)));
     }
     link.work.stop();
 }
 
-#[inline(never)]
-fn set_up(state: &mut State, link: &Arc<Link>) {
-    let _no_io = NoIo::enter();
-    let State::Setup(setup) = state else {
-        return;
-    };
-    match setup.advance(link) {
-        Ok(None) => {}
-        Ok(Some(lane)) => {
-            *state = State::Lane(lane);
-            link.news.store(true, Release);
-        }
-        Err(why) => {
-            setup.fail(link, why);
-            *state = State::Over;
-            link.work.stop();
+impl Task for Connector {
+    fn work(&self) -> &Work<Self> {
+        &self.work
+    }
+
+    fn run(this: &Arc<Self>) {
+        let (_no_io, link) = (NoIo::enter(), &this.link);
+        let mut slot = this.setup.lock();
+        let Some(mut setup) = slot.take() else {
+            return;
+        };
+        match setup.advance(link) {
+            Ok(None) => *slot = Some(setup),
+            Ok(Some(lane)) => {
+                *link.state.lock() = State::Lane(lane);
+                link.alert();
+            }
+            Err(why) => {
+                *link.state.lock() = State::Over;
+                link.work.stop();
+                link.teardown
+                    .start(Remains::Setup(setup, link.clone(), why));
+            }
         }
     }
 }

@@ -2,7 +2,10 @@
 
 //! A service that a client offers.
 
-use super::{channel::Machine, Acceptor, Channel, Client, Config};
+use super::{
+    channel::{Machine, Origin},
+    Acceptor, Channel, Client, Config,
+};
 use crate::{os::wait, proto::msg::channel::Offer, settings};
 use kernel::{
     new_spinlock,
@@ -65,10 +68,10 @@ impl Listener {
 
     /// Makes the channel that a peer asks for.
     pub(super) fn channel(self: &Arc<Self>, offer: &Offer) -> Result<Arc<Channel>> {
-        let admission = Some(Admission::new(self)?);
+        let origin = Origin::Peer(Admission::new(self)?);
         let machine = Machine::offered(self.config, offer)?;
         let handler = self.acceptor.handler()?;
-        let channel = Channel::new(&self.client, offer.service, machine, handler, admission);
+        let channel = Channel::new(&self.client, offer.service, machine, handler, origin);
         channel.map_err(|error| if error == ESHUTDOWN { ENOENT } else { error })
     }
 

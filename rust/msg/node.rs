@@ -3,16 +3,16 @@
 //! A node: an identity, its ports, its clients and services, and the port number on which it listens.
 
 mod lobby;
+mod locate;
 
 use super::{
     credentials::Credentials,
-    host::failure,
     link::Link,
     peers::Peers,
     ports::{Port, Ports},
     snapshot,
     wire::{self, Ends, FRAME_SIZE, RECV_FRAMES},
-    Channel, Client, Listener, Name, Session, Shared, Target,
+    Client, Listener, Name, Session, Shared,
 };
 use crate::{
     os::{
@@ -23,13 +23,11 @@ use crate::{
     },
     path::{Dest, Event, EventKind, PeerNote},
     proto::msg::{
-        hello::{Class, Hello, Identity, Versions},
+        hello::{Class, Hello, Identity, Versions, FEATURES},
         polling::Mode,
         ports::Endpoint,
-        Error as Failure,
     },
     rdma::Gid,
-    settings,
 };
 use core::ptr;
 use kernel::{
@@ -159,13 +157,15 @@ impl Node {
             return;
         }
         let is_settled = self.shared.paths.try_settle();
-        ports.survey(&self.shared.paths.view(), &self.net, &self.addrs);
+        let has_changed = ports.survey(&self.shared.paths.view(), &self.net, &self.addrs);
         ports.is_incomplete |= !is_settled;
         if ports.is_incomplete {
             self.kick_in(REPAIR_MS);
         }
         drop(ports);
-        self.announce();
+        if has_changed {
+            self.announce();
+        }
     }
 
     fn announce(&self) {
@@ -174,8 +174,10 @@ impl Node {
     }
 
     pub(super) fn announce_to(&self, session: &Arc<Session>) {
-        let listens_on = self.listening.load(Relaxed) as u16;
-        let own = self.ports.lock().announcement(session.class, listens_on);
+        // The lock also keeps an older choice from overtaking a newer one.
+        let ports = self.ports.lock();
+        let mut own = ports.announcement(session.class, &session.with(|it| it.grounds()));
+        own.listens_on = self.listening.load(Relaxed) as u16;
         session.with(|machine| machine.announce(own));
     }
 
@@ -219,7 +221,8 @@ impl Node {
     pub(super) fn hello(&self, class: Class, epoch: u32) -> Hello {
         Hello {
             identity: self.credentials.identity,
-            versions: versions(),
+            versions: Versions::default(),
+            features: FEATURES,
             class,
             port: self.listening.load(Relaxed) as u16,
             frame_size: FRAME_SIZE as u16,
@@ -267,20 +270,37 @@ impl Node {
         }
         users.listeners.reserve(1, GFP_KERNEL)?;
         if door.is_none() {
-            let port = wire::port_or_default(this.port);
-            *door = Some(wire::Listener::new(
-                &this.net,
-                &this.addrs,
-                port,
-                this.clone(),
-            )?);
-            this.listening.store(port.into(), Relaxed);
-            // An address may have no device yet.
-            this.kick();
+            this.listen(&mut door)?;
         }
         users.listeners.push(listener.clone(), GFP_KERNEL)?;
         drop(users);
         this.announce();
+        Ok(())
+    }
+
+    fn listen(self: &Arc<Self>, door: &mut Option<wire::Listener>) -> Result {
+        let port = wire::port_or_default(self.port);
+        *door = Some(wire::Listener::new(
+            &self.net,
+            &self.addrs,
+            port,
+            self.clone(),
+        )?);
+        self.listening.store(port.into(), Relaxed);
+        // An address may have no device yet.
+        self.kick();
+        Ok(())
+    }
+
+    /// Moves to the port number of the module's setting, if the node listens on another. Its lanes
+    /// stay. On failure it goes on listening where it was.
+    pub(super) fn follow_port_number(self: &Arc<Self>) -> Result {
+        let mut door = self.door.lock();
+        let wanted = wire::port_or_default(self.port);
+        if door.is_some() && self.listening.load(Relaxed) != u32::from(wanted) {
+            self.listen(&mut door)?;
+            self.announce();
+        }
         Ok(())
     }
 
@@ -302,18 +322,6 @@ impl Node {
         self.find_listener(|listener| listener.config.service == service)
     }
 
-    /// Puts a new channel in the session for `target`, whose port number may be 0.
-    pub(super) fn attach(
-        self: &Arc<Self>,
-        channel: &Arc<Channel>,
-        target: &Target,
-    ) -> Result<(), Failure> {
-        let target = target.clone().with_default_port();
-        let mut peers = self.peers.lock();
-        let session = peers.for_target(self, target).map_err(failure)?;
-        session.attach(channel)
-    }
-
     /// Stops listening, and has each session say goodbye as soon as it has no channel.
     pub(super) fn stop(&self) {
         self.stopping.store(true, Release);
@@ -330,12 +338,6 @@ impl Node {
             self.peers.lock().sessions().for_each(Session::end);
         }
     }
-}
-
-fn versions() -> Versions {
-    let max = settings::PROTOCOL_VERSION_MAX.get() as u8;
-    let min = settings::PROTOCOL_VERSION_MIN.get() as u8;
-    Versions { min, max }
 }
 
 impl Task for Node {

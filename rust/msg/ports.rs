@@ -1,15 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The ports of a node, each with the address by which peers are to dial it.
+//! The ports of a node, with the addresses by which peers can dial them.
 
-use super::wire::{medium_of, Ends};
+use super::wire::{address_of, medium_of, Ends};
 use crate::{
-    os::{net::Net, route},
+    os::{
+        net::Net,
+        route::{self, LocalAddress},
+    },
     path::{Dest, EventKind, Feed, PortView, View},
     proto::{
         msg::{
             hello::Class,
-            ports::{Announcement, Endpoint, Medium},
+            ports::{Announcement, Endpoint, Grounds, Medium, PortAddress},
         },
         path::key::PARTITION,
     },
@@ -22,29 +25,16 @@ use crate::{
 use core::net::IpAddr;
 use kernel::prelude::*;
 
+/// The prefix of an InfiniBand subnet.
+const SUBNET_BITS: u8 = 64;
+
+/// One address of a port.
 #[derive(Clone, Copy)]
 pub(crate) struct Port {
-    pub(super) endpoint: Endpoint,
+    address: PortAddress,
     pub(super) device: DeviceId,
     pub(crate) name: Name,
     pub(crate) number: u32,
-    active: bool,
-    /// Of a RoCE port's interfaces, each of which is announced. Otherwise 0.
-    ifindex: u32,
-}
-
-impl Port {
-    fn new(port: &PortView, address: Gid, ifindex: u32) -> Self {
-        let medium = medium_of(port.wire);
-        Self {
-            endpoint: Endpoint { medium, address },
-            device: port.device.id(),
-            name: port.device.name(),
-            number: port.number,
-            active: port.state.active,
-            ifindex,
-        }
-    }
 }
 
 #[derive(Default)]
@@ -52,8 +42,103 @@ pub(super) struct Ports {
     list: KVec<Port>,
     /// Absent before the node starts, and once it stops.
     pub(super) feed: Option<Feed>,
-    /// The list may lack something of which no event will tell.
+    /// The list may change with no event to tell of it.
     pub(super) is_incomplete: bool,
+}
+
+/// Collects a new list for [`Ports`].
+struct Survey<'a> {
+    net: &'a Net,
+    addresses: &'a [LocalAddress],
+    list: KVec<Port>,
+}
+
+impl Survey<'_> {
+    fn add(&mut self, port: &PortView, address: Gid) -> Result {
+        let (device, number) = (port.device.id(), port.number);
+        let physical = match self.list.last() {
+            Some(last) if (last.device, last.number) == (device, number) => last.address.physical,
+            last => last.map_or(1, |it| it.address.physical.wrapping_add(1)),
+        };
+        let local = self.addresses.iter().find(|it| it.address == address);
+        let address = PortAddress {
+            endpoint: Endpoint {
+                medium: medium_of(port.wire),
+                address,
+            },
+            active: port.state.active,
+            physical,
+            prefix_bits: local.map_or(SUBNET_BITS, |it| it.prefix_bits),
+        };
+        let name = port.device.name();
+        Ok(self.list.push(
+            Port {
+                address,
+                device,
+                name,
+                number,
+            },
+            GFP_KERNEL,
+        )?)
+    }
+
+    /// Adds the IP addresses that `is_own` accepts, those of IPv4 first.
+    fn add_ip(&mut self, port: &PortView, is_own: impl Fn(&LocalAddress) -> bool) -> Result {
+        for wants_ipv4 in [true, false] {
+            for local in self.addresses {
+                let ip = local.address.to_ip();
+                let is_scoped = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+                if ip.is_ipv4() == wants_ipv4 && !is_scoped && is_own(local) {
+                    self.add(port, local.address)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Only in the initial namespace can a node listen for a GID, or on every iWARP address.
+    fn add_any(&mut self, port: &PortView) -> Result {
+        let (net, is_initial) = (self.net.id(), self.net.is_initial());
+        match (port.wire, port.state.interface, port.state.gids.first()) {
+            (Wire::InfiniBand, _, Some(&gid)) if is_initial => self.add(port, gid),
+            (Wire::Iwarp, Some(own), _) if is_initial && own.net == net => self
+                .add_ip(port, |it| {
+                    [it.ifindex, it.real_ifindex].contains(&own.index)
+                }),
+            (Wire::Roce, ..) => {
+                let mut gids = KVec::new();
+                for (gid, on) in roce_gids(&port.device, port.number).filter(|it| it.1.net == net) {
+                    gids.push((gid, on.index), GFP_KERNEL)?;
+                }
+                self.add_ip(port, |it| gids.contains(&(it.address, it.ifindex)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn add_named(&mut self, port: &PortView, addr: &Dest) -> Result {
+        let (Some(address), net) = (address_of(addr), self.net) else {
+            return Ok(());
+        };
+        let has_it = match port.wire {
+            Wire::InfiniBand => port.state.gids.contains(&address),
+            Wire::Roce => {
+                let mut gids = roce_gids(&port.device, port.number);
+                port.state.gids.contains(&address)
+                    && gids.any(|(gid, it)| gid == address && it.net == net.id())
+            }
+            Wire::Iwarp => {
+                let found = cm::local_port(net, &Address::from_gid(address, 0, 0), Wire::Iwarp);
+                found.is_ok_and(|(device, number)| {
+                    (device.id(), number) == (port.device.id(), port.number)
+                })
+            }
+        };
+        match has_it {
+            true => self.add(port, address),
+            false => Ok(()),
+        }
+    }
 }
 
 impl Ports {
@@ -72,119 +157,61 @@ impl Ports {
         })
     }
 
-    /// Finds the ports that have `addrs`, or with none all that have an address in `net`.
-    pub(super) fn survey(&mut self, view: &View, net: &Net, addrs: &[Dest]) {
-        let mut found = Self::default();
+    /// Finds the ports that have `addrs`, or with none all that have an address in `net`. Returns
+    /// whether peers have to be told.
+    pub(super) fn survey(&mut self, view: &View, net: &Net, addrs: &[Dest]) -> bool {
         let mut ports = view.ports().filter(|port| port.is_visible_in(net.id()));
-        let result = ports.try_for_each(|port| match addrs {
-            [] => found.add_any(port, net),
-            _ => addrs
-                .iter()
-                .try_for_each(|addr| found.add_named(port, net, addr)),
+        let found = route::local_addresses(net).and_then(|addresses| {
+            let mut survey = Survey {
+                net,
+                addresses: &addresses,
+                list: KVec::new(),
+            };
+            ports.try_for_each(|port| match addrs {
+                [] => survey.add_any(port),
+                _ => addrs
+                    .iter()
+                    .try_for_each(|addr| survey.add_named(port, addr)),
+            })?;
+            Ok(survey.list)
         });
+        let Ok(list) = found else {
+            self.is_incomplete = true;
+            return false;
+        };
         // An iWARP port has no GID table, whose events would tell of a new address.
-        let is_lacking =
-            found.list.len() < addrs.len() && view.ports().any(|it| it.wire == Wire::Iwarp);
-        self.is_incomplete = found.is_incomplete || is_lacking || result.is_err();
-        if result.is_ok() {
-            self.list = found.list;
-        }
+        let may_gain = list.len() < addrs.len() || (addrs.is_empty() && net.is_initial());
+        self.is_incomplete = may_gain && view.ports().any(|it| it.wire == Wire::Iwarp);
+        let old = core::mem::replace(&mut self.list, list);
+        !self.addresses().eq(old.iter().map(|it| &it.address))
     }
 
-    fn add(&mut self, port: Port) -> Result {
-        Ok(self.list.push(port, GFP_KERNEL)?)
-    }
-
-    /// Only in the initial namespace can a node listen for a GID, or on every iWARP address.
-    fn add_any(&mut self, port: &PortView, net: &Net) -> Result {
-        let address = match (port.wire, port.state.interface) {
-            (Wire::Roce, _) => return self.add_interfaces(port, net),
-            (Wire::InfiniBand, _) if net.is_initial() => port.state.gids.first().copied(),
-            (Wire::Iwarp, Some(interface)) if net.is_initial() && interface.net == net.id() => {
-                let address = route::interface_address(net, interface.index);
-                self.is_incomplete |= address.is_none();
-                address
-            }
-            _ => None,
-        };
-        address.map_or(Ok(()), |address| self.add(Port::new(port, address, 0)))
-    }
-
-    /// One address for each interface of a RoCE port: the first of IPv4, or else of IPv6.
-    fn add_interfaces(&mut self, port: &PortView, net: &Net) -> Result {
-        let start = self.list.len();
-        for (gid, interface) in roce_gids(&port.device, port.number) {
-            let is_scoped = matches!(gid.to_ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-            if interface.net != net.id() || is_scoped {
-                continue;
-            }
-            let mut added = self.list.iter_mut().skip(start);
-            match added.find(|it| it.ifindex == interface.index) {
-                Some(it) if it.endpoint.address.to_ip().is_ipv4() || gid.to_ip().is_ipv6() => {}
-                Some(it) => it.endpoint.address = gid,
-                None => self.add(Port::new(port, gid, interface.index))?,
-            }
-        }
-        Ok(())
-    }
-
-    fn add_named(&mut self, port: &PortView, net: &Net, addr: &Dest) -> Result {
-        let address = match addr {
-            Dest::Gid(gid) => *gid,
-            Dest::Ip(ip) => Gid::from(*ip),
-            Dest::Name(_) => return Ok(()),
-        };
-        let has_it = match port.wire {
-            Wire::InfiniBand => port.state.gids.contains(&address),
-            Wire::Roce => {
-                let mut gids = roce_gids(&port.device, port.number);
-                port.state.gids.contains(&address)
-                    && gids.any(|(gid, it)| gid == address && it.net == net.id())
-            }
-            Wire::Iwarp => {
-                let found = cm::local_port(net, &Address::from_gid(address, 0, 0), Wire::Iwarp);
-                found.is_ok_and(|(device, number)| {
-                    (device.id(), number) == (port.device.id(), port.number)
-                })
-            }
-        };
-        match has_it {
-            true => self.add(Port::new(port, address, 0)),
-            false => Ok(()),
-        }
+    fn addresses(&self) -> impl Iterator<Item = &PortAddress> + Clone {
+        self.list.iter().map(|it| &it.address)
     }
 
     /// What to tell the peer of a session. Only InfiniBand has partitions.
-    pub(super) fn announcement(&self, class: Class, listens_on: u16) -> Announcement {
+    pub(super) fn announcement(&self, class: Class, grounds: &Grounds) -> Announcement {
         let is_default = [0, PARTITION].contains(&(class.pkey & PARTITION));
-        let suits = |port: &&Port| is_default || port.endpoint.medium == Medium::INFINIBAND;
-        let mut announcement = Announcement::default();
-        announcement.listens_on = listens_on;
-        // If there is no room for all, those that work come first.
-        for active in [true, false] {
-            for port in self
-                .list
-                .iter()
-                .filter(suits)
-                .filter(|it| it.active == active)
-            {
-                announcement.add(port.endpoint, active);
-            }
-        }
-        announcement
+        let suits = move |it: &&PortAddress| is_default || it.endpoint.medium == Medium::INFINIBAND;
+        Announcement::choose(self.addresses().filter(suits), grounds)
     }
 
     pub(super) fn find(&self, endpoint: &Endpoint) -> Option<Port> {
         self.list
             .iter()
-            .find(|it| it.endpoint == *endpoint)
+            .find(|it| it.address.endpoint == *endpoint)
             .copied()
     }
 
     /// The name of the port at this end of a connection, whichever of its addresses that has.
     pub(super) fn endpoint_of(&self, ends: &Ends) -> Endpoint {
         let is_same = |port: &&Port| (port.device, port.number) == (ends.device, ends.port);
-        let same = self.list.iter().filter(is_same).map(|port| port.endpoint);
+        let same = self
+            .list
+            .iter()
+            .filter(is_same)
+            .map(|port| port.address.endpoint);
         same.min_by_key(|it| *it != ends.pair.own)
             .unwrap_or(ends.pair.own)
     }

@@ -25,15 +25,9 @@ pub(crate) enum Change {
     Returned,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct Who {
-    pub(crate) identity: Identity,
-    pub(super) proven: bool,
-}
-
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Member {
-    pub(crate) who: Who,
+    pub(crate) identity: Identity,
     pub(crate) change: Change,
     /// As in [`Peer`], when the peer last arrived.
     pub(crate) has_key: bool,
@@ -77,7 +71,7 @@ impl Member {
             Change::Returned => EventKind::PeerReturned,
         };
         stats::PEERS_DIED.add((change == Change::Died).into());
-        node.publish(node.event(kind, self.who.identity, self.address, None));
+        node.publish(node.event(kind, self.identity, self.address, None));
     }
 }
 
@@ -96,8 +90,10 @@ impl Roster {
         &self.members
     }
 
-    pub(super) fn find(&self, who: Who) -> Option<&Member> {
-        self.members.iter().find(|member| member.who == who)
+    pub(super) fn find(&self, identity: Identity) -> Option<&Member> {
+        self.members
+            .iter()
+            .find(|member| member.identity == identity)
     }
 
     /// Makes room for the peers of so many sessions, so that no arrival is lost for want of it.
@@ -111,14 +107,10 @@ impl Roster {
         &mut self,
         node: &Node,
         id: u64,
-        presence: impl Fn(Who) -> Option<Presence>,
+        presence: impl Fn(Identity) -> Option<Presence>,
     ) {
-        for member in self
-            .members
-            .iter_mut()
-            .filter(|it| it.who.identity.node == id)
-        {
-            let change = match presence(member.who) {
+        for member in self.members.iter_mut().filter(|it| it.identity.node == id) {
+            let change = match presence(member.identity) {
                 Some(Presence::Left) if member.change != Change::Left => Change::Left,
                 Some(Presence::Dead) if member.is_alive() => Change::Died,
                 None | Some(Presence::Unknown) if member.is_alive() => {
@@ -131,21 +123,25 @@ impl Roster {
         }
     }
 
-    pub(super) fn seen_at(&mut self, who: Who, address: Gid) {
-        if let Some(member) = self.members.iter_mut().find(|it| it.who == who) {
+    pub(super) fn seen_at(&mut self, identity: Identity, address: Gid) {
+        if let Some(member) = self.members.iter_mut().find(|it| it.identity == identity) {
             member.see_at(address);
         }
     }
 
     /// A peer is alive. It has had lanes to `addresses`.
-    pub(super) fn arrive(&mut self, node: &Node, who: Who, peer: &Peer, addresses: &[Gid]) {
-        let is_namesake = |member: &Member| member.who.identity.node == who.identity.node;
-        let outranks =
-            |it: &Member| is_namesake(it) && it.is_alive() && it.who.proven && !who.proven;
-        if self.members.iter().any(outranks) {
-            return;
-        }
-        let same = self.members.iter().position(|member| member.who == who);
+    pub(super) fn arrive(
+        &mut self,
+        node: &Node,
+        identity: Identity,
+        peer: &Peer,
+        addresses: &[Gid],
+    ) {
+        let is_namesake = |member: &Member| member.identity.node == identity.node;
+        let same = self
+            .members
+            .iter()
+            .position(|member| member.identity == identity);
         let was_here = |it: &Member| addresses.iter().any(|at| it.seen_at.contains(at));
         let is_earlier = |it: &Member| is_namesake(it) && !it.is_alive() && was_here(it);
         let earlier = || self.members.iter().position(is_earlier);
@@ -163,10 +159,10 @@ impl Roster {
         let Some(member) = index.and_then(|index| self.members.get_mut(index)) else {
             return;
         };
-        if change == Change::Joined && member.who != who {
+        if change == Change::Joined && member.identity != identity {
             *member = Member::default();
         }
-        (member.who, member.has_key) = (who, peer.has_key);
+        (member.identity, member.has_key) = (identity, peer.has_key);
         addresses.iter().for_each(|&it| member.see_at(it));
         (member.address, member.is_ip) = match &peer.addr {
             Dest::Ip(ip) => (Gid::from(*ip), true),

@@ -1,33 +1,37 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A session: its lock, its links, and the work item that keeps its time.
+//!
+//! That work item allocates nothing and takes no mutex, so timeouts pass however short memory is.
+//! All else that a session needs of a thread is left to its [`Chores`].
 
-use super::{host::failure, link::Link, serial, Channel, Node, Target};
+mod chores;
+
+use self::chores::Chores;
+use super::{link::Link, serial, Channel, Node, Target};
 use crate::{
     os::{
         once::{ReadOnce, WriteOnce},
         random,
-        task::NoIo,
         time::now_ms,
         work::{new_work, Kick, Task, Work},
     },
     path::Dest,
     proto::msg::{
-        channel::{Offer, Request},
+        channel::Request,
         hello::{Class, Identity},
         lane_set::{LaneSet, LANES_MAX},
         plan::Pair,
         polling::Mode,
-        ports::Medium,
         session::{self as proto, Dial, Handshake, LaneId, LaneStatus, Stop, Timing},
-        Error as Failure,
+        Error as Failure, NEVER,
     },
     rdma, settings, stats,
 };
 use kernel::{
     new_spinlock_irq,
     prelude::*,
-    sync::{atomic::Atomic, rcu, Arc, SpinLockIrq},
+    sync::{atomic::Atomic, Arc, SpinLockIrq},
 };
 
 /// One for each lane that is lacking, and one to where clients found the peer.
@@ -55,8 +59,20 @@ struct State {
     /// By the index of their lane.
     lanes: [Option<Arc<Link>>; LANES_MAX],
     dials: [Option<Arc<Link>>; DIALS_MAX],
-    /// The work item has been kicked for the machine's chores.
+    /// Absent once the session has been removed.
+    chores: Option<Arc<Chores>>,
+    /// The clock, and the chores, have been kicked for what the machine wants of them.
+    is_hurried: bool,
     has_chores: bool,
+    /// The chores have yet to pass on news of the peer, and to announce the ports again.
+    has_news: bool,
+    must_announce: bool,
+}
+
+impl State {
+    fn is_spent(&self) -> bool {
+        self.machine.is_spent() && self.dials.iter().all(Option::is_none)
+    }
 }
 
 #[pin_data]
@@ -73,6 +89,7 @@ pub(crate) struct Session {
 }
 
 impl Session {
+    /// The session has to be kicked. It then removes itself once it is spent.
     #[inline(never)]
     pub(super) fn new(node: &Arc<Node>, class: Class) -> Result<Arc<Self>> {
         let state = State {
@@ -80,19 +97,26 @@ impl Session {
             peer: None,
             lanes: Default::default(),
             dials: Default::default(),
+            chores: None,
+            is_hurried: false,
             has_chores: false,
+            has_news: false,
+            must_announce: false,
         };
-        Arc::pin_init(
+        let this = Arc::pin_init(
             pin_init!(Self {
                 serial: serial(),
                 class,
                 node: node.clone(),
                 poll_hint: Atomic::new(0),
                 state <- new_spinlock_irq!(state),
-                work <- new_work!(&node.shared.control),
+                work <- new_work!(&node.shared.clock),
             }),
             GFP_KERNEL,
-        )
+        )?;
+        let chores = Chores::new(&this)?;
+        this.state.lock().chores = Some(chores);
+        Ok(this)
     }
 
     /// Nothing until the first lane is connected.
@@ -176,9 +200,11 @@ impl Session {
                 link.kick();
             }
         }
-        if !state.has_chores && state.machine.has_chores() {
-            state.has_chores = true;
+        if state.machine.is_hurried() && !core::mem::replace(&mut state.is_hurried, true) {
             self.kick();
+        }
+        if state.machine.has_channel_chores() && !core::mem::replace(&mut state.has_chores, true) {
+            state.chores.iter().for_each(Kick::kick);
         }
     }
 
@@ -195,12 +221,26 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn move_opening_to(self: &Arc<Self>, successor: &Arc<Self>) {
-        while let Some(channel) = self.with(Machine::detach_opening) {
+    /// Moves the channels that the peer has not answered, or only those for one destination.
+    pub(super) fn move_opening_to(self: &Arc<Self>, successor: &Arc<Self>, only: Option<&Target>) {
+        let is_meant = |channel: &Arc<Channel>| only.is_none_or(|it| channel.is_for(it));
+        while let Some(channel) = self.with(|machine| machine.detach_opening(is_meant)) {
+            // A dial has just found the successor at that destination.
+            if only.is_some() {
+                channel.expect_address(None);
+            }
             if let Err(why) = successor.attach(&channel) {
                 channel.as_arc_borrow().fail(why);
             }
         }
+    }
+
+    /// The destination of one of the channels that wait to open. They take turns.
+    pub(super) fn awaited_target(&self, turn: usize) -> Option<Target> {
+        let machine = &self.state.lock().machine;
+        let index = turn.checked_rem(machine.opening().count())?;
+        let target = machine.opening().nth(index)?.target.clone();
+        target
     }
 
     /// Ends every channel and lane.
@@ -216,8 +256,7 @@ impl Session {
     }
 
     pub(super) fn is_spent(&self) -> bool {
-        let state = self.state.lock();
-        state.machine.is_spent() && state.dials.iter().all(Option::is_none)
+        self.state.lock().is_spent()
     }
 
     /// Whether a dial should go on.
@@ -226,15 +265,30 @@ impl Session {
     }
 
     /// A dial has its lane, in this session or another, or has failed.
-    pub(super) fn dial_ended(self: &Arc<Self>, link: &Arc<Link>, dial: Dial, why: Option<Failure>) {
-        let passing = [ENOMEM, EBUSY, ETIMEDOUT, ECONNRESET, ECANCELED];
-        let conclusive = why.is_some_and(|why| !passing.contains(&why.into()));
-        let why = why.filter(|&why| why != Failure::Cancelled);
+    pub(super) fn dial_ended(
+        self: &Arc<Self>,
+        link: &Arc<Link>,
+        dial: Dial,
+        target: &Target,
+        why: Option<Failure>,
+    ) {
+        // Either end may be short of something, and have it again at the next attempt.
+        let passing = [
+            ENOMEM, ENOSPC, ENOBUFS, EAGAIN, EBUSY, ETIMEDOUT, ECONNRESET, ECANCELED,
+        ];
+        let conclusive =
+            why.filter(|&why| dial == Dial::Anywhere && !passing.contains(&why.into()));
+        let (why, now) = (why.filter(|&why| why != Failure::Cancelled), now_ms());
         self.locked(LaneSet::NONE, |state| {
             for slot in &mut state.dials {
                 slot.take_if(|other| Arc::ptr_eq(other, link));
             }
-            state.machine.dial_ended(dial, now_ms(), why, conclusive);
+            state.machine.dial_ended(dial, now, why);
+            if let Some(why) = conclusive {
+                state
+                    .machine
+                    .unreachable(now, why, |channel| channel.is_for(target));
+            }
         });
     }
 
@@ -264,22 +318,8 @@ impl Session {
         self.kick();
     }
 
-    /// Gives a peer the channel that it asks for, or the reason why not.
-    #[inline(never)]
-    fn serve(self: &Arc<Self>, offer: &Offer) {
-        let listener = self.node.listener_for(offer.service).ok_or(ENOENT);
-        let channel = listener.and_then(|listener| listener.channel(offer));
-        if let Ok(channel) = &channel {
-            channel.set_session(self);
-        }
-        let answer = channel.as_ref().map_err(|&error| failure(error));
-        if let (false, Ok(channel)) = (self.with(|it| it.answer(offer, answer)), answer) {
-            channel.as_arc_borrow().fail(Failure::Reset);
-        }
-    }
-
-    /// Lets time pass. Returns when to look again, and whether there is news of the peer.
-    fn keep_time(self: &Arc<Self>, now: u64) -> (u64, bool) {
+    /// Lets time pass, and returns when to look again.
+    fn keep_time(self: &Arc<Self>, now: u64) -> u64 {
         let timing = Timing {
             lane_ms: settings::LANE_TIMEOUT_MS.get().into(),
             silence_ms: settings::PEER_SILENCE_MS.get().into(),
@@ -292,50 +332,27 @@ impl Session {
             if is_stopping && (status.channels == 0 || status.lanes_up == 0) {
                 machine.leave();
             }
-            let next = machine.tick(now, &timing);
+            let next_tick = machine.tick(now, &timing);
             if is_stopping || !machine.is_wanted() {
                 state.dials.iter().flatten().for_each(Kick::kick);
             }
-            state.has_chores = false;
             self.poll_hint.write_once(machine.poll_hint().code());
             stats::BYTES_REPLAYED.add(machine.take_replayed());
-            (next, machine.take_news())
-        })
-    }
+            state.has_news |= machine.take_news();
+            state.must_announce |= machine.take_announcement_due();
+            state.is_hurried = false;
 
-    /// Starts the dials that are due, and returns when the next is.
-    fn dial_all(self: &Arc<Self>, now: u64) -> u64 {
-        for _ in 0..DIALS_MAX {
-            let dial = match self.with(|machine| machine.next_dial(now)) {
-                Ok(dial) => dial,
-                Err(next) => return next,
+            let next_dial = if is_stopping {
+                NEVER
+            } else {
+                machine.dial_due()
             };
-            if let Err(error) = self.dial(dial) {
-                self.with(|it| it.dial_ended(dial, now, Some(failure(error)), false));
+            if state.has_news || state.must_announce || next_dial <= now || state.is_spent() {
+                state.chores.iter().for_each(Kick::kick);
             }
-        }
-        now
-    }
-
-    #[inline(never)]
-    fn dial(self: &Arc<Self>, dial: Dial) -> Result {
-        let target = match dial {
-            Dial::Anywhere => self.node.peers.lock().target(self).ok_or(EHOSTUNREACH)?,
-            Dial::Between(Pair { peer, .. }, port) => {
-                let dest = match peer.medium {
-                    Medium::INFINIBAND => Dest::Gid(peer.address),
-                    _ => Dest::Ip(peer.address.to_ip()),
-                };
-                Target::new(dest, port, self.class)
-            }
-        };
-        let prepared = Link::prepare(&self.node)?;
-        match self.state.lock().dials.iter_mut().find(|it| it.is_none()) {
-            Some(free) => *free = Some(prepared.link.clone()),
-            None => return Err(EBUSY),
-        }
-        prepared.dial(self, dial, target);
-        Ok(())
+            // The chores kick the clock once they have made the dials that are due.
+            next_tick.min(if next_dial > now { next_dial } else { NEVER })
+        })
     }
 }
 
@@ -345,28 +362,7 @@ impl Task for Session {
     }
 
     fn run(this: &Arc<Self>) {
-        let _no_io = NoIo::enter();
-        // One offer and one channel a run, so that a peer cannot keep time from passing.
-        let (finished, offer) = this.with(|machine| (machine.reap(), machine.next_offer()));
-        drop(finished);
-        if let Some(offer) = offer {
-            this.serve(&offer);
-        }
         let now = now_ms();
-        let (mut next, has_news) = this.keep_time(now);
-        if has_news {
-            this.node.peers.lock().review(this);
-        }
-        if !this.node.is_stopping() {
-            next = next.min(this.dial_all(now));
-        }
-        if this.is_spent() && this.node.peers.lock().remove_if_spent(this) {
-            this.work.stop();
-            // A client that came from a channel in atomic context may still hold a reference,
-            // which must not be the last.
-            rcu::synchronize_rcu();
-        } else {
-            this.kick_in(next.saturating_sub(now));
-        }
+        this.kick_in(this.keep_time(now).saturating_sub(now));
     }
 }

@@ -91,10 +91,12 @@ impl Watch {
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
         node.shared.add_caller(this.work.id())?;
+        let target = target.map(Target::with_default_port);
+        let found = target.as_ref().and_then(|it| node.cached_whereabouts(it));
         let mut peers = node.peers.lock();
         let added = match client.is_stopping() {
             true => Err(ESHUTDOWN),
-            false => peers.add_watch(&this, target.map(Target::with_default_port)),
+            false => peers.add_watch(&this, target.as_ref(), found),
         };
         added.inspect_err(|_| node.shared.remove_caller(this.work.id()))?;
         Ok(this)

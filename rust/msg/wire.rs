@@ -17,13 +17,13 @@ use kernel::{
 
 use self::dial::Route;
 pub(crate) use self::{
-    dial::{port_or_default, Dial, Target},
-    ends::{medium_of, wire_of, Ends},
+    dial::{address_of, port_or_default, Dial, Target},
+    ends::{medium_of, wire_of, Ends, Place},
     listener::{Listener, Request},
 };
 pub(crate) use crate::rdma::{
     cm::PrivateData,
-    qp::{Access, Completion, Fault, Frame, WindowId},
+    qp::{Access, Completion, DeadQueuePair, Fault, Frame, WindowId},
     Extent, Span, Waker,
 };
 use crate::{
@@ -47,7 +47,7 @@ const WINDOW_PAGES: u32 = 256;
 pub(crate) enum Event {
     /// With the peer's private data on the active side.
     Established(PrivateData),
-    /// With no data, or only zeros, if nobody listens.
+    /// With no data, or only zeros, if the peer gave no reason.
     Rejected(PrivateData),
     /// It could not be made, or has ended. A device's removal may be waiting for the drop.
     Down(Error),
@@ -55,8 +55,7 @@ pub(crate) enum Event {
 
 /// A connection. Frames and bulk data go through its [`QueuePair`].
 ///
-/// Dropping it disconnects without waiting for the peer. After that no device touches a client's
-/// memory on its behalf.
+/// Dropping it disconnects without waiting for the peer, but may wait for the CM and the device.
 pub(crate) struct Wire {
     qp: QueuePair,
     pub(crate) ends: Ends,
@@ -95,11 +94,16 @@ impl Wire {
     }
 
     /// Prepares to accept `request`. Its events wake `herald`, and its completions `waker`.
-    pub(crate) fn from_request(request: Request, herald: Waker, waker: Waker) -> Result<Self> {
+    pub(crate) fn from_request(request: &Request, herald: Waker, waker: Waker) -> Result<Self> {
         request.0.id.set_waker(herald);
         let mut this = Self::new(&request.0.id, waker)?;
         this.meet(request.private_data());
         Ok(this)
+    }
+
+    /// On return no device touches a client's memory on behalf of this connection.
+    pub(crate) fn kill(self) -> DeadQueuePair {
+        self.qp.kill()
     }
 
     /// Takes the oldest event.

@@ -62,12 +62,48 @@ impl Route {
     }
 }
 
-/// The first address of an interface, by IPv4 if it has that.
-pub(crate) fn interface_address(net: &Net, ifindex: u32) -> Option<Gid> {
-    let mut address = in6_addr::default();
-    // SAFETY: The namespace is alive, and the helper uses `address` only during the call.
-    unsafe { bindings::interface_address(net.as_ptr(), ifindex as c_int, &mut address) }
-        .then(|| from_in6(address))
+/// Whether one of the namespace's interfaces has the address.
+pub(crate) fn is_local(net: &Net, address: Gid) -> bool {
+    // SAFETY: The namespace is alive, and the helper reads the address only during the call.
+    unsafe { bindings::net_has_address(net.as_ptr(), &to_in6(address)) }
+}
+
+/// An address of one of a namespace's interfaces.
+#[derive(Clone, Copy)]
+pub(crate) struct LocalAddress {
+    pub(crate) address: Gid,
+    pub(crate) prefix_bits: u8,
+    pub(crate) ifindex: u32,
+    /// The interface below a VLAN, and else the same.
+    pub(crate) real_ifindex: u32,
+}
+
+/// The addresses of a namespace, by interface. Each interface's primary address comes first.
+pub(crate) fn local_addresses(net: &Net) -> Result<KVVec<LocalAddress>> {
+    let mut raw = KVVec::<bindings::ferry_address>::new();
+    loop {
+        // SAFETY: The namespace is alive, and the helper writes at most `raw.len()` elements.
+        let count = unsafe { bindings::net_addresses(net.as_ptr(), raw.as_mut_ptr(), raw.len()) };
+        if count <= raw.len() {
+            raw.truncate(count);
+            break;
+        }
+        // With some to spare, for addresses that are being added.
+        while raw.len() < count.saturating_mul(2) {
+            raw.push(Default::default(), GFP_KERNEL)?;
+        }
+    }
+    let mut all = KVVec::with_capacity(raw.len(), GFP_KERNEL)?;
+    for found in &raw {
+        let address = LocalAddress {
+            address: from_in6(found.address),
+            prefix_bits: found.prefix_bits as u8,
+            ifindex: found.ifindex as u32,
+            real_ifindex: found.real_ifindex as u32,
+        };
+        all.push(address, GFP_KERNEL)?;
+    }
+    Ok(all)
 }
 
 /// Waits until every route change that has been announced is visible. It takes the RTNL.

@@ -154,6 +154,9 @@ pub enum Error {
     Reset,
     /// No node listens there.
     NoNode,
+    /// A request for a lane was refused with no reason. The peer's kernel does that if nobody
+    /// listens at that address while someone does at another, but also while it cannot take it.
+    Unexplained,
     /// The node has no such service.
     NoService,
     /// A callback returned an error.
@@ -172,13 +175,15 @@ pub enum Error {
     Impostor,
     /// An admin has drained the lane.
     Disabled,
+    /// The node does not have the address at which the channel was to find it.
+    Moved,
     /// One of the host's own, which is never sent.
     Host(i32),
 }
 
 impl Error {
     /// The errors that can be sent. The code of each is its position, counted from 1.
-    const SENT: [Self; 19] = [
+    const SENT: [Self; 20] = [
         Self::Closed,
         Self::Aborted,
         Self::Protocol,
@@ -198,6 +203,7 @@ impl Error {
         Self::WrongKey,
         Self::Impostor,
         Self::Disabled,
+        Self::Moved,
     ];
 
     /// The status code that stands for this error on the wire.

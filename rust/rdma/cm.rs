@@ -45,6 +45,10 @@ const IB_PREFIX: usize = 4;
 /// With 7, rxe would retry for ever.
 const RETRY_COUNT: u8 = 6;
 
+/// Credits keep a receive posted for every send, but a responder also answers "not ready" when it is
+/// short of something else: rxe does so if it has no memory for the answer to a READ.
+const RNR_RETRY_COUNT: u8 = 6;
+
 /// RDMA READs in flight each way, if both devices allow as many.
 const READ_DEPTH: u32 = 16;
 
@@ -90,6 +94,16 @@ impl RawId {
         self.0.as_ptr()
     }
 
+    /// The device to which the id is bound, if any.
+    fn device(&self) -> Option<Device> {
+        // SAFETY: The id is live. A bound id keeps its device until its owner destroys it, and
+        // rdma_cm's workqueue, which may be binding it now, stores the pointer as one word.
+        unsafe {
+            let device = (&raw const (*self.as_ptr()).device).read_volatile();
+            Some(Device::from_raw(NonNull::new(device)?))
+        }
+    }
+
     /// Keeps an unbound id to iWARP devices, or off them. One interface may have both kinds.
     fn restrict(&self, wire: Wire) -> Result {
         let node_type = match wire {
@@ -110,6 +124,11 @@ impl RawId {
 
 impl Drop for RawId {
     fn drop(&mut self) {
+        // rdma_cm lets a device's removal go on before it puts the id's GID entry. If this thread
+        // is preempted between the two, ib_core later frees the entry into a table that is gone.
+        // Holding the registration keeps the removal back until the entry has been put.
+        let device = self.device();
+        let _registered = device.as_ref().and_then(Device::registered);
         // SAFETY: By the invariant. On return no handler of the id runs or will run.
         unsafe { bindings::rdma_destroy_id(self.as_ptr()) };
     }
@@ -124,11 +143,9 @@ pub(crate) fn local_port(net: &Net, source: &Address, wire: Wire) -> Result<(Dev
     let id = unsafe { RawId::new(net, source, Some(ignore), ptr::null()) }?;
     id.restrict(wire)?;
     id.bind(*source)?;
-    // SAFETY: The id is live and bound, so these members are final, and it keeps its device.
-    unsafe {
-        let device = NonNull::new((*id.as_ptr()).device).ok_or(ENODEV)?;
-        Ok((Device::from_raw(device), (*id.as_ptr()).port_num))
-    }
+    // SAFETY: The id is live and bound, so this member is final.
+    let port = unsafe { (*id.as_ptr()).port_num };
+    Ok((id.device().ok_or(ENODEV)?, port))
 }
 
 /// What an id's handler shares with its owner.
@@ -323,8 +340,12 @@ impl CmId {
             responder_resources: depth(limits.max_qp_rd_atom, peer_issues),
             initiator_depth: depth(limits.max_qp_init_rd_atom, peer_answers),
             retry_count: RETRY_COUNT,
+            rnr_retry_count: RNR_RETRY_COUNT,
             ..Default::default()
         };
+        // The default is 655 ms, which is longer than a lane may be mute.
+        // SAFETY: The id is live and of type RC.
+        unsafe { bindings::rdma_set_min_rnr_timer(id, bindings::IB_RNR_TIMER_040_96 as u8) };
         // SAFETY: The id and its queue pair are live, and rdma_cm copies the parameters.
         // `rdma_accept` needs the handler's lock, and `rdma_connect` takes it itself.
         to_result(unsafe {
@@ -345,16 +366,21 @@ impl CmId {
         if !self.binding().is_some_and(|binding| binding.passive) {
             return;
         }
-        // SAFETY: The id is live and came from a request, and rdma_cm copies the data.
-        unsafe {
-            bindings::rdma_reject(
-                self.as_ptr(),
-                data.as_ptr().cast(),
-                data.len().min(PRIVATE_DATA_MAX) as u8,
-                bindings::IB_CM_REJ_CONSUMER_DEFINED as u8,
-            )
-        };
+        // SAFETY: The id is live and came from a request.
+        unsafe { reject(self.as_ptr(), data) };
     }
+}
+
+/// # Safety
+///
+/// `id` must be live, and have come from a request.
+unsafe fn reject(id: *mut bindings::rdma_cm_id, data: &[u8]) {
+    let (len, reason) = (
+        data.len().min(PRIVATE_DATA_MAX),
+        bindings::IB_CM_REJ_CONSUMER_DEFINED,
+    );
+    // SAFETY: By the contract, and rdma_cm copies the data.
+    unsafe { bindings::rdma_reject(id, data.as_ptr().cast(), len as u8, reason as u8) };
 }
 
 /// siw passes on the `ENFILE` with which the kernel reports that it has no memory for a socket.

@@ -10,9 +10,9 @@
 //! | a send buffer | `send`, unless inline | that or a later send completes |
 //! | a window | `lend`, `read` or `write` | its token is reported |
 //!
-//! After an error nothing is given back until the drop, which destroys the queue pair first. From
-//! then on the device touches nothing, so there is no need to drain the queues, and no completion
-//! or peer to wait for.
+//! After an error nothing is given back until the queue pair is destroyed, by [`QueuePair::kill`]
+//! or the drop. From then on the device touches nothing, so there is no need to drain the queues,
+//! and no completion or peer to wait for.
 
 mod chain;
 mod fence;
@@ -85,7 +85,7 @@ pub(crate) struct Fault {
 /// # Invariants
 ///
 /// `qp` is the live queue pair of the domain's id. It completes to `cq`, and its context is the
-/// alarm of `cq`.
+/// alarm of `cq`. Only inside a [`DeadQueuePair`], which has no methods, is `qp` null.
 pub(crate) struct QueuePair {
     qp: *mut bindings::ib_qp,
     binding: Binding,
@@ -186,8 +186,6 @@ impl QueuePair {
     }
 
     /// Connects, or accepts if the id came from a request, with up to 56 bytes of private data.
-    ///
-    /// A send that finds no receive posted is not retried, but ends the connection.
     pub(crate) fn establish(&mut self, data: &[u8]) -> Result {
         let trailer = self.fence.as_ref().map(Fence::trailer);
         let trailer = trailer.as_ref().map_or(&[][..], |trailer| trailer);
@@ -321,18 +319,43 @@ impl QueuePair {
     fn check(&self, posted: Result) -> Result {
         posted.inspect_err(|_| self.cq.alarm().raise())
     }
+
+    /// Destroys the queue pair and unmaps the clients' memory, without waiting for the IB CM.
+    pub(crate) fn kill(mut self) -> DeadQueuePair {
+        self.destroy();
+        // The MRs are still valid, but their domain has no queue pair through which to reach them.
+        self.unmap_windows();
+        // INVARIANT: The null pointer is inside a `DeadQueuePair`.
+        DeadQueuePair { _resources: self }
+    }
+
+    fn destroy(&mut self) {
+        if core::mem::replace(&mut self.qp, ptr::null_mut()).is_null() {
+            return;
+        }
+        let id = self.id().as_ptr();
+        // The IB CM sends a DREQ as the id is destroyed. One from `rdma_disconnect` would hold the
+        // id until the port has sent it, which a sick port never does.
+        if self.binding.wire == Wire::Iwarp {
+            // SAFETY: The domain keeps the id. The call fails harmlessly if that is not connected.
+            unsafe { bindings::rdma_disconnect(id) };
+        }
+        // SAFETY: The pointer was not null, so by the invariant the id has a live queue pair.
+        unsafe { bindings::rdma_destroy_qp(id) };
+    }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        let id = self.id().as_ptr();
-        // SAFETY: By the invariant. Disconnecting fails harmlessly if the id is not connected, and
-        // does not wait for the peer's answer.
-        unsafe {
-            bindings::rdma_disconnect(id);
-            bindings::rdma_destroy_qp(id);
-        }
+        self.destroy();
     }
+}
+
+/// The MRs, completion queue, domain and CM ID of a queue pair that has been destroyed.
+///
+/// Dropping them may wait for the CM and the device, for as long as either is stuck.
+pub(crate) struct DeadQueuePair {
+    _resources: QueuePair,
 }
 
 /// Makes a queue pair that completes to `cq`, and returns it with its limit for inline data.

@@ -57,6 +57,12 @@ partitions() {
 	channel_wait c
 	converse c
 	connect_fails EPERM d service=c pkey=0xffff
+	# Left to itself, the SA chooses 0x0001. No port here is in 0x0009.
+	admit --pkey 9,2
+	channel e
+	converse e
+	admit --pkey 9
+	connect_fails EPERM f service=c traffic_class=32
 }
 
 ends_standing_lanes() {
@@ -141,7 +147,7 @@ key_is_required() {
 	converse d
 }
 
-printf '%s\n' "Default=0x7fff,ipoib: ALL=full;" "p1=0x0001: ALL=full;" >"$TMP/partitions"
+printf '%s\n' "Default=0x7fff,ipoib: ALL=full;" p{1=0x0001,2=0x0002}": ALL=full;" >"$TMP/partitions"
 must rails_up -P "$TMP/partitions"
 must load_module ferry_check
 must patience 10000
@@ -154,7 +160,7 @@ trial "a subnet is admitted, and no other" admits_only rxe0 rxe1 --subnet 10.0.0
 trial "GIDs are admitted, and no others" admits_only ib0 ib1 \
 	--gid "${rail_address[a ib0]}" --gid fe80::200:0:0:400/120
 trial "a node refuses a caller that it does not admit" refuses_a_caller
-trial "a partition is admitted, and no other" partitions
+trial "a partition is admitted, and no other, and Ferry chooses one that is" partitions
 trial "new rules end the lanes that they refuse, and the traffic moves" ends_standing_lanes
 trial "a key file must be root's alone" key_files
 trial "nothing shows a key" keys_stay_secret

@@ -130,33 +130,47 @@ int ferry_helper_join_ip_group(struct socket *socket, int ifindex,
 				       sizeof(request));
 }
 
-/* Its first IPv4 address, mapped into IPv6, or else a global IPv6 one. */
-bool ferry_helper_interface_address(struct net *net, int ifindex, struct in6_addr *address)
+bool ferry_helper_net_has_address(struct net *net, const struct in6_addr *address)
+{
+	if (ipv6_addr_v4mapped(address))
+		return __ip_dev_find(net, address->s6_addr32[3], false);
+	return ipv6_chk_addr(net, address, NULL, 0);
+}
+
+/* Fills in the first @room addresses of a namespace, and returns how many there are. */
+size_t ferry_helper_net_addresses(struct net *net, struct ferry_address *addresses, size_t room)
 {
 	const struct inet6_ifaddr *v6;
 	const struct in_ifaddr *v4;
-	struct inet6_dev *in6_dev;
-	struct in_device *in_dev;
 	struct net_device *dev;
+	size_t count = 0;
 
 	guard(rcu)();
-	dev = dev_get_by_index_rcu(net, ifindex);
-	if (!dev)
-		return false;
-	in_dev = __in_dev_get_rcu(dev);
-	v4 = in_dev ? rcu_dereference(in_dev->ifa_list) : NULL;
-	if (v4) {
-		ipv6_addr_set_v4mapped(v4->ifa_local, address);
-		return true;
-	}
-	in6_dev = __in6_dev_get(dev);
-	if (!in6_dev)
-		return false;
-	list_for_each_entry_rcu(v6, &in6_dev->addr_list, if_list) {
-		if (!v6->scope) {
-			*address = v6->addr;
-			return true;
+	for_each_netdev_rcu(net, dev) {
+		struct net_device *real = is_vlan_dev(dev) ? vlan_dev_real_dev(dev) : dev;
+		struct in_device *in_dev = __in_dev_get_rcu(dev);
+		struct inet6_dev *in6_dev = __in6_dev_get(dev);
+		struct ferry_address found = {
+			.ifindex = dev->ifindex,
+			.real_ifindex = net_eq(dev_net_rcu(real), net) ? real->ifindex : 0,
+		};
+
+		if (in_dev) {
+			in_dev_for_each_ifa_rcu(v4, in_dev) {
+				ipv6_addr_set_v4mapped(v4->ifa_local, &found.address);
+				found.prefix_bits = 96 + v4->ifa_prefixlen;
+				if (count++ < room)
+					*addresses++ = found;
+			}
+		}
+		if (in6_dev) {
+			list_for_each_entry_rcu(v6, &in6_dev->addr_list, if_list) {
+				found.address = v6->addr;
+				found.prefix_bits = v6->prefix_len;
+				if (count++ < room)
+					*addresses++ = found;
+			}
 		}
 	}
-	return false;
+	return count;
 }

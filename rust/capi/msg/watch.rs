@@ -33,7 +33,7 @@ impl Observer for Callback {
             Change::Restarted => bindings::FERRY_PEER_RESTARTED,
             Change::Returned => bindings::FERRY_PEER_RETURNED,
         };
-        let info = peer_info(member.who.identity, &member.addr(), member.has_key);
+        let info = peer_info(member.identity, &member.addr(), member.has_key);
         // SAFETY: By the invariant. The description outlives the call.
         unsafe { (self.event)(self.context, event, &info) }
     }

@@ -7,7 +7,7 @@ use crate::{
     msg::{
         host::failure,
         session::Machine,
-        wire::{Ends, Event, Fault},
+        wire::{DeadQueuePair, Ends, Event, Fault},
     },
     os::{log::warn_limited, task::NoIo, trace_msg as trace},
     path::{EventKind, Origin},
@@ -35,12 +35,10 @@ impl From<Error> for Ending {
 }
 
 impl Lane {
-    /// Returns whether the session lets it start yet.
     #[cold]
-    pub(super) fn begin(&mut self) -> Result<bool, Ending> {
+    pub(super) fn begin(&mut self) -> Result<(), Ending> {
         match self.drive(Machine::standing) {
             Standing::Stop(why) => return Err(Ending::Stopped(why)),
-            Standing::Wait => return Ok(false),
             Standing::Start | Standing::Run => self.has_started = true,
         }
         stats::LANES_STARTED.inc();
@@ -49,7 +47,7 @@ impl Lane {
         if let Some(frame) = self.first.take() {
             self.receive(frame)?;
         }
-        Ok(true)
+        Ok(())
     }
 
     #[cold]
@@ -75,7 +73,7 @@ impl Lane {
 
     /// Destroys the queue pair, and only then lets the session use what the lane had borrowed.
     #[cold]
-    pub(in crate::msg) fn destroy(mut self, ending: Ending) {
+    pub(in crate::msg) fn destroy(mut self, ending: Ending) -> DeadQueuePair {
         let why = match ending {
             Ending::Stopped(why) => why,
             Ending::Violation(Violation(rule)) => {
@@ -94,12 +92,14 @@ impl Lane {
             _ => self.late_fault().and_then(|fault| fault.refused),
         };
         self.report(why, others > 0);
-        drop((self.first, self.wire));
+        drop(self.first);
+        let remains = self.wire.kill();
         self.session.lane_down(self.id, |machine| {
             if let Some(token) = refused {
                 machine.command_done(self.id, window_of(token), Done::Refused);
             }
         });
+        remains
     }
 
     fn late_fault(&mut self) -> Option<Fault> {

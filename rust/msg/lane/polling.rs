@@ -25,8 +25,8 @@ fn limit_ns() -> u64 {
 impl Lane {
     /// Works and polls for as long as that pays. Returns whether it must run again by itself.
     pub(in crate::msg) fn run(&mut self, link: &Link) -> Result<bool, Ending> {
-        if !self.has_started && !self.begin()? {
-            return self.check_connection().map(|()| false);
+        if !self.has_started {
+            self.begin()?;
         }
         let mut slice_ends = None;
         while !self.work(link)? {

@@ -138,6 +138,8 @@ impl Setup {
             none => {
                 let mut route =
                     wire::Dial::new(&node.shared.paths, &node.net, &errand.target, &self.herald);
+                let preferred = route.prefer_partitions(&node.shared.policy.lock().partitions);
+                preferred.map_err(failure)?;
                 let started = match errand.dial {
                     Dial::Anywhere => route.start_from_any(&node.addrs),
                     Dial::Between(pair, _) => {
@@ -167,6 +169,9 @@ impl Setup {
         let terms = match wire.event() {
             None => return Ok(Step::Wait),
             Some(Event::Established(data)) => Terms::settle(own.versions, &data)?,
+            Some(Event::Rejected(data)) if data.iter().all(|&byte| byte == 0) => {
+                return Err(Failure::Unexplained);
+            }
             Some(Event::Rejected(data)) => {
                 let refusal = Terms::settle(own.versions, &data).err();
                 return Err(refusal.unwrap_or(Failure::Protocol));
@@ -178,29 +183,23 @@ impl Setup {
         }
         let greeting = Greeting::new(&self.node, &wire.ends, own, terms, true)?;
         let greeting = self.greeting.insert(greeting);
-        if terms.is_proven() {
-            return greeting
-                .challenge(wire)
-                .map(|()| Step::Next(Stage::Proving));
-        }
-        Ok(Step::Done(None))
+        greeting
+            .challenge(wire)
+            .map(|()| Step::Next(Stage::Proving))
     }
 
     #[inline(never)]
     fn answer(&mut self, link: &Arc<Link>, terms: Terms) -> Result<Step, Failure> {
-        let (node, request) = (&self.node, self.request.take().ok_or(Failure::Cancelled)?);
+        let (node, request) = (&self.node, self.request.as_ref().ok_or(Failure::Cancelled)?);
         let wire = Wire::from_request(request, self.herald.clone(), link.clone());
         let wire = self.wire.insert(wire.map_err(failure)?);
         let session = node.peers.lock().find(Key::new(node, &terms, false));
         let own = node.hello(terms.peer.class, session.map_or(1, |it| it.next_epoch()));
-        // The setting may have changed since the request was admitted.
-        let terms = Terms::settle(own.versions, &terms.said)?;
         self.greeting = Some(Greeting::new(node, &wire.ends, own, terms, false)?);
+        // After this call the request cannot be refused any more, even if the call fails.
+        self.request = None;
         wire.establish(&own.encode()).map_err(lost)?;
-        Ok(Step::Next(match terms.is_proven() {
-            true => Stage::Proving,
-            false => Stage::Accepting,
-        }))
+        Ok(Step::Next(Stage::Proving))
     }
 
     /// Takes what has arrived. That counts even if the peer has hung up since.
@@ -286,7 +285,7 @@ impl Setup {
                 dial: Dial::Between(pair, _),
                 ..
             }) if *pair != handshake.pair => return Err(Failure::NoNode),
-            Some(errand) => peers.answered(&errand.session, errand.dial, &errand.target, key),
+            Some(errand) => peers.answered(&errand.session, errand.dial, &errand.target, ends, key),
             None => peers.for_peer(node, key),
         };
         let session = session.map_err(failure)?;
@@ -305,7 +304,11 @@ impl Setup {
                 Stop::Disabled => Failure::Disabled,
                 _ => Failure::Cancelled,
             })?;
-        peers.arrived(&session, &handshake.terms.peer, ends);
+        let port = self
+            .errand
+            .as_ref()
+            .map_or(handshake.terms.peer.port, |it| it.target.port);
+        peers.arrived(&session, port, ends);
         drop(peers);
         let pass = greeting.pass;
         self.let_go(link, None);
@@ -315,7 +318,9 @@ impl Setup {
 
     fn let_go(&self, link: &Arc<Link>, why: Option<Failure>) {
         match &self.errand {
-            Some(errand) => errand.session.dial_ended(link, errand.dial, why),
+            Some(errand) => errand
+                .session
+                .dial_ended(link, errand.dial, &errand.target, why),
             None => self.node.leave_lobby(link),
         }
     }
@@ -347,7 +352,14 @@ impl Setup {
                 _ => {}
             }
         }
-        (self.request, self.route, self.wire) = (None, None, None);
+        if let Some(request) = self.request.take() {
+            // What has failed here is no reason for the peer to stop trying.
+            request.reject(match why {
+                Failure::NoMemory => why,
+                _ => Failure::Reset,
+            });
+        }
+        (self.route, self.wire) = (None, None);
         let session = self.errand.as_ref().map_or(0, |it| it.session.serial);
         trace::lane(session, 0, c"not connected", Err(why.into()));
         stats::LANES_NOT_CONNECTED.add((why != Failure::Cancelled).into());

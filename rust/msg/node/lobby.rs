@@ -2,17 +2,16 @@
 
 //! Where a peer's request for a lane waits until the peer has proved who it is.
 
-use super::{versions, Node};
+use super::Node;
 use crate::{
     msg::{
         host::failure,
         link::{Link, Prepared},
         peers::Key,
-        policy::Pass,
         wire::Request,
     },
     proto::msg::{
-        hello::{Hello, Terms},
+        hello::{Terms, Versions},
         Error as Failure,
     },
     stats,
@@ -28,7 +27,7 @@ impl Node {
             Ok((link, terms)) => link.accept(request, terms),
             Err(why) => {
                 stats::LANES_REFUSED.inc();
-                request.reject(&Hello::refusal(versions(), why));
+                request.reject(why);
             }
         }
     }
@@ -36,10 +35,7 @@ impl Node {
     fn link_for(self: &Arc<Self>, request: &Request) -> Result<(Prepared, Terms), Failure> {
         let origin = request.ends().map_err(|_| Failure::Reset)?.origin;
         self.shared.policy.lock().check_origin(&origin)?;
-        let terms = Terms::settle(versions(), request.private_data())?;
-        if !terms.is_proven() {
-            self.shared.policy.lock().check(&Pass::new(origin))?;
-        }
+        let terms = Terms::settle(Versions::default(), request.private_data())?;
         if !self
             .peers
             .lock()

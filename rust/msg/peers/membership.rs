@@ -5,15 +5,12 @@
 //! Anyone can claim a node's ID. So a new incarnation succeeds an old one only if it comes from one
 //! of the old one's addresses, and the old one does not answer when it is asked.
 
-use super::{Entry, Key, Peers};
+use super::{Entry, Key, Peers, Whereabouts};
 use crate::{
-    msg::{
-        roster::{Member, Who},
-        watch::Progress,
-        Node, Session, Target, Watch,
-    },
-    os::work::Kick,
-    proto::msg::session::Presence,
+    msg::{roster::Member, watch::Progress, wire::address_of, Node, Session, Target, Watch},
+    os::{log::warn_limited, work::Kick},
+    proto::msg::{hello::Identity, session::Presence},
+    stats,
 };
 use kernel::{prelude::*, sync::Arc};
 
@@ -25,6 +22,16 @@ pub(super) enum Welcome {
     /// Other incarnations are being asked whether they are still there.
     Pending,
     Given,
+}
+
+/// Whether a session's peer has the same ID as another node that is alive.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Namesake {
+    #[default]
+    Unchecked,
+    /// An older one is being asked. It may only have stopped, and be about to be missed.
+    Asking,
+    Checked,
 }
 
 pub(super) struct Watching {
@@ -41,22 +48,13 @@ impl Watching {
     }
 }
 
-impl Key {
-    fn who(&self) -> Who {
-        Who {
-            identity: self.identity,
-            proven: self.proven,
-        }
-    }
-}
-
 impl Entry {
     fn presence(&self) -> Presence {
         self.session.status().presence
     }
 
-    pub(super) fn who(&self) -> Option<Who> {
-        self.key.as_ref().map(Key::who)
+    pub(super) fn identity(&self) -> Option<Identity> {
+        self.key.map(|key| key.identity)
     }
 
     fn may_succeed(&self, other: &Self) -> bool {
@@ -83,8 +81,10 @@ impl Peers {
         let before = self.roster.serial();
         let is_meant = |entry: &Entry| entry.key.is_some_and(|key| key.identity.node == id);
         let entries = &self.entries;
-        self.roster.review(node, id, |who| {
-            let own = entries.iter().filter(|entry| entry.who() == Some(who));
+        self.roster.review(node, id, |identity| {
+            let own = entries
+                .iter()
+                .filter(|entry| entry.identity() == Some(identity));
             let weight = |presence: &Presence| match presence {
                 Presence::Unknown => 0,
                 Presence::Dead => 1,
@@ -96,6 +96,7 @@ impl Peers {
         for index in 0..self.entries.len() {
             if is_meant(&self.entries[index]) {
                 self.welcome(node, index);
+                self.report_namesake(node, index);
             }
         }
         if self.roster.serial() != before {
@@ -134,9 +135,40 @@ impl Peers {
         }
         let entry = &mut self.entries[index];
         entry.welcome = welcome;
-        if let (Welcome::Given, Some(who), Some(peer)) = (welcome, entry.who(), session.peer()) {
-            self.roster.arrive(node, who, &peer, &entry.addresses);
+        if let (Welcome::Given, Some(identity), Some(peer)) =
+            (welcome, entry.identity(), session.peer())
+        {
+            self.roster.arrive(node, identity, &peer, &entry.addresses);
         }
+    }
+
+    /// Equal IDs confuse no session, but a ULP that goes by them would take two nodes for one.
+    fn report_namesake(&mut self, node: &Node, index: usize) {
+        let (entry, own) = (&self.entries[index], node.credentials.identity);
+        let is_due = entry.namesake != Namesake::Checked && entry.welcome == Welcome::Given;
+        let Some(peer) = entry.session.peer().filter(|_| is_due) else {
+            return;
+        };
+        let is_namesake = |it: Identity| it.node == peer.identity.node && it != peer.identity;
+        let older = self.entries.iter().find(|it| {
+            it.key.is_some_and(|key| is_namesake(key.identity))
+                && it.session.serial < entry.session.serial
+                && it.presence() == Presence::Alive
+        });
+        let is_first_look = entry.namesake == Namesake::Unchecked;
+        if older.is_some_and(|it| it.session.with(|machine| machine.query(is_first_look))) {
+            self.entries[index].namesake = Namesake::Asking;
+            return;
+        }
+        if older.is_some() || is_namesake(own) {
+            stats::NODE_ID_CLASHES.inc();
+            warn_limited!(
+                "the node at {:?} has the same ID as another, {:016x}: give each host its own name\n",
+                address_of(&peer.addr).unwrap_or_default().to_ip(),
+                peer.identity.node
+            );
+        }
+        self.entries[index].namesake = Namesake::Checked;
     }
 
     fn wake_watches(&self, is_meant: impl Fn(&Watching) -> bool) {
@@ -162,13 +194,15 @@ impl Peers {
     pub(in crate::msg) fn add_watch(
         &mut self,
         watch: &Arc<Watch>,
-        target: Option<Target>,
+        target: Option<&Target>,
+        found: Option<Whereabouts>,
     ) -> Result {
         self.watches.reserve(1, GFP_KERNEL)?;
-        let session = target.map(|target| self.for_target(&watch.client.node, target));
+        let session =
+            target.map(|target| self.for_target(&watch.client.node, target, found, false));
         let watching = Watching {
             watch: watch.clone(),
-            session: session.transpose()?,
+            session: session.transpose()?.map(|(session, _)| session),
         };
         let session = watching.session.clone();
         self.watches.push(watching, GFP_KERNEL)?;
@@ -210,8 +244,8 @@ impl Peers {
             return progress.next_of_all(&self.roster);
         };
         let entry = self.entry(&session)?;
-        let (who, presence) = (entry.who(), entry.presence());
-        match who.and_then(|who| self.roster.find(who)) {
+        let (identity, presence) = (entry.identity(), entry.presence());
+        match identity.and_then(|identity| self.roster.find(identity)) {
             Some(member) => progress.next_of(member),
             None if presence == Presence::Dead => progress.never_answered(),
             None => None,

@@ -8,7 +8,7 @@ use super::{error_of, Waker, Wire};
 use crate::{
     os::{self, net::Net},
     path::{self, Asked, Dest, Path, Question},
-    proto::msg::hello::Class,
+    proto::{msg::hello::Class, path::key::PARTITION},
     rdma::{
         self,
         cm::{Address, CmEvent, CmId},
@@ -47,9 +47,27 @@ impl Target {
         }
     }
 
+    /// How to ask for the path there, from any source.
+    pub(crate) fn question(&self, net: &Net) -> Question {
+        let mut question = Question::new(self.dest.clone(), net.clone());
+        question.query.pkey = self.pkey;
+        question.query.reversible = true;
+        question.query.hints.traffic_class = Some(self.traffic_class).filter(|class| *class != 0);
+        question
+    }
+
     pub(crate) fn with_default_port(mut self) -> Self {
         self.port = port_or_default(self.port);
         self
+    }
+}
+
+/// The GID or IP address that a destination states, unless it is a name.
+pub(crate) fn address_of(dest: &Dest) -> Option<Gid> {
+    match dest {
+        Dest::Gid(gid) => Some(*gid),
+        Dest::Ip(ip) => Some(Gid::from(*ip)),
+        Dest::Name(_) => None,
     }
 }
 
@@ -99,6 +117,10 @@ pub(crate) struct Dial {
     tos: u8,
     /// The local addresses that have not been tried, last first.
     sources: KVec<Gid>,
+    /// The partitions to choose from, if the choice is Ferry's and the rules limit it.
+    partitions: KVec<u16>,
+    /// How many of them have been tried from the present source.
+    partitions_tried: usize,
     waker: Waker,
     step: Step,
 }
@@ -111,31 +133,33 @@ impl Dial {
         target: &Target,
         waker: &Waker,
     ) -> Self {
-        let mut question = Question::new(target.dest.clone(), net.clone());
-        question.query.pkey = target.pkey;
-        question.query.reversible = true;
-        question.query.hints.traffic_class = Some(target.traffic_class).filter(|class| *class != 0);
         Self {
             paths: paths.clone(),
             net: net.clone(),
-            question,
+            question: target.question(net),
             port: target.port,
             tos: target.traffic_class,
             sources: KVec::new(),
+            partitions: KVec::new(),
+            partitions_tried: 0,
             waker: waker.clone(),
             step: Step::Done,
         }
     }
 
+    /// Keeps a target with no P_Key to these partitions on InfiniBand, unless there are none.
+    pub(crate) fn prefer_partitions(&mut self, partitions: &[u16]) -> Result {
+        if self.question.query.pkey == 0 {
+            self.partitions.extend_from_slice(partitions, GFP_KERNEL)?;
+        }
+        Ok(())
+    }
+
     /// Starts from the first of `sources` that reaches the target, or with none from any port.
     pub(crate) fn start_from_any(&mut self, sources: &[Dest]) -> Result {
         for source in sources.iter().rev() {
-            let gid = match source {
-                Dest::Gid(gid) => *gid,
-                Dest::Ip(ip) => Gid::from(*ip),
-                Dest::Name(_) => return Err(EINVAL),
-            };
-            self.sources.push(gid, GFP_KERNEL)?;
+            self.sources
+                .push(address_of(source).ok_or(EINVAL)?, GFP_KERNEL)?;
         }
         self.step = self.ask()?;
         Ok(())
@@ -153,9 +177,10 @@ impl Dial {
         loop {
             self.step = match core::mem::replace(&mut self.step, Step::Done) {
                 Step::Asking(watch) => match watch.take() {
-                    Some(Ok(path)) => self.resolve(watch, path)?,
-                    Some(Err(error)) if self.sources.is_empty() => return Err(error),
-                    Some(Err(_)) => self.ask()?,
+                    Some(Ok(path)) if self.is_in_partitions(&path) => self.resolve(watch, path)?,
+                    Some(Ok(_)) => self.ask_in_next_partition()?,
+                    Some(Err(_)) if self.partitions_tried > 0 => self.ask_in_next_partition()?,
+                    Some(Err(error)) => self.ask_unless_last(error)?,
                     None => {
                         self.step = Step::Asking(watch);
                         return Ok(None);
@@ -175,8 +200,41 @@ impl Dial {
         }
     }
 
+    fn is_in_partitions(&self, path: &Path) -> bool {
+        let is_same = |it: &u16| (it ^ path.record.pkey()) & PARTITION == 0;
+        let is_limited = path.wire == rdma::Wire::InfiniBand && !self.partitions.is_empty();
+        !is_limited || self.partitions.iter().any(is_same)
+    }
+
+    /// The SA has chosen a partition that the rules refuse, or has no path in the last one tried.
+    fn ask_in_next_partition(&mut self) -> Result<Step> {
+        let Some(&partition) = self.partitions.get(self.partitions_tried) else {
+            (self.question.query.pkey, self.partitions_tried) = (0, 0);
+            return self.ask_unless_last(EPERM);
+        };
+        // The path's record repeats this P_Key, so it has to be the one that the port has.
+        let view = self.paths.view();
+        let pkeys = view.ports().flat_map(|port| port.state.pkeys.iter());
+        let own = pkeys.filter(|&it| (it ^ partition) & PARTITION == 0).max();
+        self.question.query.pkey = own.copied().unwrap_or(partition);
+        self.partitions_tried += 1;
+        self.follow()
+    }
+
+    fn ask_unless_last(&mut self, error: Error) -> Result<Step> {
+        match self.sources.is_empty() {
+            true => Err(error),
+            false => self.ask(),
+        }
+    }
+
+    /// Asks from the next source.
     fn ask(&mut self) -> Result<Step> {
         self.question.query.sgid = self.sources.pop().unwrap_or(Gid::ZERO);
+        self.follow()
+    }
+
+    fn follow(&self) -> Result<Step> {
         self.paths
             .follow(self.question.clone(), self.waker.clone())
             .map(Step::Asking)

@@ -4,6 +4,7 @@
 
 use super::Dest;
 use crate::{
+    path::Path,
     proto::msg::{
         admission::Origin,
         plan::Pair,
@@ -11,7 +12,7 @@ use crate::{
     },
     rdma::{
         cm::{Address, CmId},
-        DeviceId, Gid, Name, Wire,
+        DeviceId, Gid, Name, PathRecord, Wire,
     },
 };
 use kernel::prelude::*;
@@ -29,6 +30,39 @@ pub(crate) fn wire_of(medium: Medium) -> Option<Wire> {
     wires.find(|&wire| medium_of(wire) == medium)
 }
 
+/// The far end of a path or a connection.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Place {
+    /// An IP address, unless the port is reached by its InfiniBand GID alone.
+    pub(crate) address: Gid,
+    pub(crate) is_ip: bool,
+    /// Where packets go first: a MAC address or a LID. On iWARP, zeros.
+    link: [u8; 6],
+}
+
+impl Place {
+    fn new(ip: Option<Gid>, gid: Gid, record: Option<&PathRecord>) -> Self {
+        let link = record.map(|record| {
+            let [high, low] = record.dlid().to_be_bytes();
+            record.dmac().unwrap_or([0, 0, 0, 0, high, low])
+        });
+        Self {
+            address: ip.unwrap_or(gid),
+            is_ip: ip.is_some(),
+            link: link.unwrap_or_default(),
+        }
+    }
+
+    pub(crate) fn of_path(path: &Path) -> Self {
+        let (gid, record) = (path.record.dgid, Some(&path.record));
+        match path.wire {
+            Wire::InfiniBand => Self::new(path.ipoib.map(|(ip, _)| ip), gid, record),
+            Wire::Roce => Self::new(Some(gid), gid, record),
+            Wire::Iwarp => Self::new(Some(gid), gid, None),
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Ends {
     /// The local device and its port.
@@ -39,6 +73,7 @@ pub(crate) struct Ends {
     /// GIDs on InfiniBand, even if the connection was made by IP address.
     pub(crate) pair: Pair,
     pub(crate) origin: Origin,
+    pub(crate) place: Place,
 }
 
 impl Ends {
@@ -56,7 +91,9 @@ impl Ends {
         let (own, peer) = gids.or(ips).ok_or(ENOTCONN)?;
         let medium = medium_of(binding.wire);
         let endpoint = |address| Endpoint { medium, address };
+        let peer_ip = path.map_or(Some(peer), |_| ip(binding.destination));
         Ok(Self {
+            place: Place::new(peer_ip, peer, id.path().as_ref()),
             device: binding.device.id(),
             name: binding.device.name(),
             port: binding.port,
@@ -66,7 +103,7 @@ impl Ends {
                 peer: endpoint(peer),
             },
             origin: Origin {
-                ip: path.map_or(Some(peer), |_| ip(binding.destination)),
+                ip: peer_ip,
                 infiniband: path.map(|path| (path.dgid, path.pkey())),
             },
         })

@@ -10,6 +10,10 @@ use super::{Ends, Waker};
 use crate::{
     os::net::Net,
     path::Dest,
+    proto::msg::{
+        hello::{Hello, Versions},
+        Error as Failure,
+    },
     rdma::{
         cm::{self, Address},
         Gid,
@@ -34,8 +38,8 @@ impl Request {
         Ends::of(&self.0.id)
     }
 
-    pub(crate) fn reject(self, data: &[u8]) {
-        self.0.id.reject(data);
+    pub(crate) fn reject(self, why: Failure) {
+        self.0.id.reject(&Hello::refusal(Versions::default(), why));
     }
 }
 
@@ -106,7 +110,8 @@ impl Listener {
                 Address::Ib { .. } => Net::initial(),
                 Address::Ip(_) => self.net.clone(),
             };
-            cm::Listener::new(&net, &address, BACKLOG, self.waker.clone())
+            let busy = Hello::refusal(Versions::default(), Failure::Reset);
+            cm::Listener::new(&net, &address, BACKLOG, &busy, self.waker.clone())
         };
         match (on(*address), *address) {
             // What is no InfiniBand port's GID may be that of a RoCE port: an IP address.

@@ -8,7 +8,7 @@
 //! While one record's bulk data is read the next one's is borrowed, which hides that round trip.
 
 use super::channel::Route;
-use super::dma::{Access, Command, Done, BULK_SLOTS, TRANSFERS};
+use super::dma::{Access, Command, Done, TRANSFERS};
 use super::frame::{Lend, Writer};
 use super::lane_set::{LaneSet, LANES_MAX};
 use super::leases::{Leases, Track};
@@ -68,7 +68,7 @@ impl<H: Host> Borrower<H> {
 
     /// Whether it reads one record's bulk data, and would borrow the next one's if it knew of it.
     pub(super) fn wants_upcoming(&self) -> bool {
-        self.route.lends_ahead && self.upcoming.is_none() && self.transfer(Track::Bulk).is_some()
+        self.upcoming.is_none() && self.transfer(Track::Bulk).is_some()
     }
 
     pub(super) fn expect(&mut self, upcoming: Option<Upcoming>) {
@@ -229,10 +229,7 @@ impl<H: Host> Borrower<H> {
         for lane in self.used - transfer.in_flight {
             transfer.strips[lane].piece = None;
         }
-        let slots = match track {
-            Track::Bulk if !self.route.lends_ahead => &BULK_SLOTS[..1],
-            _ => track.slots(),
-        };
+        let slots = track.slots();
         let startable = (transfer.assigned & running) - transfer.in_flight;
         for lane in startable.when(transfer.result.is_none() && !is_fenced) {
             match self.leases[lane].find_piece((track, slots), transfer, lane) {

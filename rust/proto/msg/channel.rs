@@ -28,6 +28,7 @@ use super::signal::Signals;
 use super::transfer::{Place, Transfer};
 use super::{Error, Host, Memory as _, Name, Operation as _, Outcome, Time, Violation};
 use super::{BULK_MAX, DEPTH_MAX, NEVER, REGIONS_MAX, WINDOW_MAX, WINDOW_MIN};
+use crate::proto::gid::Gid;
 use core::mem::{replace, take};
 
 /// How one end wants its channel.
@@ -59,6 +60,8 @@ impl Config {
 pub struct Offer {
     /// The service that it wants.
     pub service: Name,
+    /// The IP address whose owner it is meant for. Any other node has to refuse it.
+    pub address: Option<Gid>,
     pub(super) from: u32,
     pub(super) window: u32,
     pub(super) reserve: bool,
@@ -154,8 +157,6 @@ pub(crate) struct Route {
     pub(super) stripes: LaneSet,
     /// All that work.
     pub(super) running: LaneSet,
-    /// The peer has a second slot for bulk data.
-    pub(super) lends_ahead: bool,
 }
 
 /// The progress of [`Command::Reserve`](super::dma::Command::Reserve).
@@ -246,6 +247,10 @@ pub struct Channel<H: Host> {
     due: Due,
     ending: Ending,
     client: events::Client,
+    /// See [`Offer::address`].
+    address: Option<Gid>,
+    /// The peer has said that it does not have that address.
+    misdirected: bool,
     open_deadline: Time,
     /// No deadline is earlier than this.
     next_deadline: Time,
@@ -297,6 +302,8 @@ impl<H: Host> Channel<H> {
             due: Due::default(),
             ending: Ending::default(),
             client: events::Client::new(opener),
+            address: None,
+            misdirected: false,
             open_deadline: NEVER,
             next_deadline: NEVER,
             scheduled: Needs::default(),
@@ -304,6 +311,17 @@ impl<H: Host> Channel<H> {
             sent: 0,
             received: 0,
         })
+    }
+
+    /// Has the channel open only if the peer of its next session still has this address.
+    pub fn expect_address(&mut self, address: Option<Gid>) {
+        (self.address, self.misdirected) = (address, false);
+    }
+
+    /// The address that the peer turned out not to have. The channel is waiting to be moved.
+    pub fn misdirected(&self) -> Option<Gid> {
+        self.address
+            .filter(|_| self.misdirected && self.is_opening())
     }
 
     /// This end's ID in its session, or 0.

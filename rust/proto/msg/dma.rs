@@ -7,7 +7,7 @@
 
 /// Loans that one end of a channel makes on a lane.
 pub(super) const SLOTS: usize = 9;
-/// The slots for bulk data, of which version 1 has only the first. The rest are for regions.
+/// The slots for bulk data. The rest are for regions.
 pub(super) const BULK_SLOTS: [usize; 2] = [0, 8];
 /// Transfers that one end of a channel makes at once: one of bulk data, one for a region.
 pub(super) const TRANSFERS: usize = 2;

@@ -48,7 +48,7 @@ wire! {
         channel: U32,
     }
 
-    /// Asks for a channel.
+    /// Asks for a channel. The IP address whose owner it is meant for may follow.
     Open {
         window: U32,
         /// [`RESERVE`] or 0.
@@ -155,7 +155,9 @@ wire! {
         medium: u8,
         /// [`ACTIVE`] or 0.
         flags: u8,
-        reserved: [u8; 6],
+        /// The same for all addresses of one physical port, or 0.
+        physical: u8,
+        reserved: [u8; 5],
     }
 
     /// Says that the sender has no queue pair for a lane.
@@ -174,7 +176,7 @@ wire! {
         reserved: U32,
     }
 
-    /// An end's first message on a lane of version 2.
+    /// An end's first message on a lane.
     Challenge {
         /// Its node's X25519 key.
         public: [u8; 32],

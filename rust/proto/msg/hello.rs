@@ -7,8 +7,10 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::IntoBytes as _;
 
 const MAGIC: [u8; 4] = *b"FRRY";
-/// Optional parts of the protocol that this implementation has. No version defines any yet.
-const FEATURES: u64 = 0;
+/// The feature of refusing an `Open` that names an address which the node does not have.
+pub const CHECKS_ADDRESS: u64 = 1;
+/// Optional parts of the protocol that this implementation has.
+pub const FEATURES: u64 = CHECKS_ADDRESS;
 /// Smallest receive buffer: room for any chunk, and for data worth a frame.
 const FRAME_MIN: u16 = 512;
 /// Fewest receive buffers with which credits flow.
@@ -66,7 +68,7 @@ pub struct Versions {
 impl Default for Versions {
     /// All that this implementation has.
     fn default() -> Self {
-        Self { min: 1, max: 2 }
+        Self { min: 2, max: 2 }
     }
 }
 
@@ -77,6 +79,8 @@ pub struct Hello {
     pub identity: Identity,
     /// What it speaks.
     pub versions: Versions,
+    /// The optional parts of the protocol that it has.
+    pub features: u64,
     /// The lane's class.
     pub class: Class,
     /// The port number on which the speaker would listen.
@@ -96,8 +100,6 @@ pub struct Terms {
     pub peer: Hello,
     /// The highest version that both speak.
     pub version: u8,
-    /// The features that both have.
-    pub features: u64,
     /// The peer's own bytes, which its proof covers.
     pub said: [u8; HELLO_SIZE],
 }
@@ -125,7 +127,7 @@ impl Hello {
             status: status.into(),
             node: self.identity.node.into(),
             incarnation: self.identity.incarnation.into(),
-            features: FEATURES.into(),
+            features: self.features.into(),
             epoch: self.epoch.into(),
             frame_size: self.frame_size.into(),
             credits: self.credits.into(),
@@ -141,11 +143,6 @@ impl Hello {
 }
 
 impl Terms {
-    /// Whether the ends prove who they are, and their session can have several lanes.
-    pub fn is_proven(&self) -> bool {
-        self.version >= 2
-    }
-
     /// Reads a peer's private data. A rejection yields its reason.
     pub fn settle(own: Versions, private: &[u8]) -> Result<Self, Error> {
         let bytes: [u8; HELLO_SIZE] = *private.first_chunk().ok_or(Error::NoNode)?;
@@ -169,6 +166,7 @@ impl Terms {
                 min: said.version_min,
                 max: said.version_max,
             },
+            features: said.features.get(),
             class: Class {
                 pkey: said.pkey.get(),
                 traffic_class: said.traffic_class,
@@ -184,7 +182,6 @@ impl Terms {
         Ok(Self {
             peer,
             version,
-            features: (said.features & U64::new(FEATURES)).get(),
             said: bytes,
         })
     }

@@ -48,7 +48,7 @@ pub(super) struct Lane {
     burst: u32,
     beat_due: bool,
     spoke: bool,
-    silent_ticks: u32,
+    pub(super) silent_ticks: u32,
     pub(super) pulse: Pulse,
     /// See [`Handshake::acknowledges`].
     acknowledges: bool,

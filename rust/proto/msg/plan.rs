@@ -1,10 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The pairs of ports between two nodes: which to dial and when, and how far to trust each.
+//!
+//! A port may have many addresses, so several pairs of addresses can stand for one pair of physical
+//! ports. Those are *siblings*. Only one of them gets a lane, and they share their probation and the
+//! admin's draining.
 
 use super::backoff::Backoff;
 use super::lane_set::LANES_MAX;
-use super::ports::{Announcement, Endpoint, PORTS_MAX};
+use super::ports::{Announcement, Endpoint, PortAddress, PORTS_MAX};
 use super::{Error, Host, Time, NEVER};
 
 /// Every pair of announced ports, and those of lanes that came by other addresses.
@@ -49,6 +53,10 @@ pub struct Prospect {
     /// Both nodes announce its ports, and both ports are active.
     listed: bool,
     active: bool,
+    /// The numbers of this node's and the peer's physical port, or 0.
+    physical: [u8; 2],
+    /// No router lies between its addresses.
+    on_link: bool,
     lanes: u8,
     dialling: bool,
     /// This end dials first.
@@ -57,7 +65,27 @@ pub struct Prospect {
     probation_ms: u32,
 }
 
+/// Indexes [`Prospect::physical`].
+const OWN: usize = 0;
+const PEER: usize = 1;
+
 impl Prospect {
+    fn shares_port(&self, other: &Self, end: usize) -> bool {
+        let endpoint = |it: &Self| [it.pair.own, it.pair.peer][end];
+        let physical = self.physical[end];
+        (physical != 0 && physical == other.physical[end]) || endpoint(self) == endpoint(other)
+    }
+
+    /// A pair is its own sibling.
+    fn is_sibling(&self, other: &Self) -> bool {
+        self.shares_port(other, OWN) && self.shares_port(other, PEER)
+    }
+
+    /// Whether its physical ports need no other lane.
+    fn is_settled(&self) -> bool {
+        self.lanes > 0 || self.disabled
+    }
+
     fn is_engaged(&self) -> bool {
         self.lanes > 0 || self.dialling
     }
@@ -106,10 +134,27 @@ impl<H: Host> Plan<H> {
     /// Those that the admin is to see.
     pub(super) fn shown(&self) -> impl Iterator<Item = &Prospect> {
         self.all()
-            .filter(|it| it.listed || it.disabled || it.lanes > 0)
+            .filter(|it| it.is_settled() || (it.listed && !self.has_settled_sibling(it)))
     }
 
-    pub(super) fn get(&self, pair: &Pair) -> Option<&Prospect> {
+    fn has_settled_sibling(&self, prospect: &Prospect) -> bool {
+        self.all()
+            .any(|it| it.is_settled() && it.is_sibling(prospect))
+    }
+
+    /// Whether the admin has drained a pair's physical ports.
+    pub(super) fn is_disabled(&self, pair: &Pair) -> bool {
+        let is_drained = |own| self.all().any(|it| it.disabled && it.is_sibling(own));
+        self.get(pair).is_some_and(is_drained)
+    }
+
+    /// Whether one of this node's ports has a lane, or has been drained.
+    pub(super) fn serves(&self, own: &PortAddress) -> bool {
+        self.all()
+            .any(|it| it.is_settled() && it.physical[OWN] == own.physical)
+    }
+
+    fn get(&self, pair: &Pair) -> Option<&Prospect> {
         self.all().find(|it| it.pair == *pair)
     }
 
@@ -136,6 +181,8 @@ impl<H: Host> Plan<H> {
             trusted_at: now,
             listed: false,
             active: false,
+            physical: [0; 2],
+            on_link: false,
             lanes: 0,
             dialling: false,
             leads: false,
@@ -146,22 +193,32 @@ impl<H: Host> Plan<H> {
 
     /// Pairs the ports of the two nodes anew. If it `leads`, this end dials new pairs first.
     pub(super) fn pair_up(&mut self, ends: [&Announcement; 2], leads: bool, now: Time) {
-        let state = |of: &Announcement, endpoint: &Endpoint| {
-            let found = of.ports().iter().find(|(it, _)| it == endpoint);
-            found.map(|&(_, active)| active)
-        };
         for prospect in self.all_mut() {
-            let both = state(ends[0], &prospect.pair.own).zip(state(ends[1], &prospect.pair.peer));
-            prospect.listed &= both.is_some();
-            prospect.active &= both == Some((true, true)) && ends[1].listens_on != 0;
+            let found = [
+                ends[0].find(&prospect.pair.own),
+                ends[1].find(&prospect.pair.peer),
+            ];
+            prospect.physical = found.map(|it| it.map_or(0, |it| it.physical));
+            prospect.listed &= found.iter().all(Option::is_some);
+            prospect.active &=
+                found.iter().all(|it| it.is_some_and(|it| it.active)) && ends[1].listens_on != 0;
         }
-        for &(own, own_active) in ends[0].ports() {
-            for &(peer, peer_active) in ends[1].ports().iter().filter(|it| own.may_reach(&it.0)) {
-                let Some(prospect) = self.enter(&Pair { own, peer }, now) else {
+        for own in ends[0].ports() {
+            for peer in ends[1]
+                .ports()
+                .iter()
+                .filter(|it| own.endpoint.may_reach(&it.endpoint))
+            {
+                let pair = Pair {
+                    own: own.endpoint,
+                    peer: peer.endpoint,
+                };
+                let Some(prospect) = self.enter(&pair, now) else {
                     continue;
                 };
-                prospect.listed = true;
-                if own_active && peer_active && ends[1].listens_on != 0 && !prospect.active {
+                (prospect.listed, prospect.physical) = (true, [own.physical, peer.physical]);
+                prospect.on_link = own.is_on_link(&peer.endpoint);
+                if own.active && peer.active && ends[1].listens_on != 0 && !prospect.active {
                     (prospect.active, prospect.leads) = (true, leads || ends[0].listens_on == 0);
                     prospect.start_afresh(now);
                 }
@@ -174,30 +231,70 @@ impl<H: Host> Plan<H> {
         self.all().any(|it| it.reached && it.active && !it.disabled)
     }
 
-    /// The pair to dial now, or else when to ask again. Ports that have no lane yet go first.
-    pub(super) fn next_dial(&mut self, now: Time) -> Result<Pair, Time> {
-        let engaged = || self.all().filter(|it| it.is_engaged());
-        if engaged().count() >= LANES_MAX {
-            return Err(NEVER);
-        }
-        let load = |pair: &Pair| -> usize {
-            let shared =
-                |it: &Pair| usize::from(it.own == pair.own) + usize::from(it.peer == pair.peer);
-            engaged().map(|it| shared(&it.pair)).sum()
-        };
-        let dialable = || self.all().filter(|it| it.is_dialable());
-        let due = dialable().filter(|it| it.backoff.due <= now);
-        let Some(pair) = due.map(|it| it.pair).min_by_key(load) else {
-            return Err(dialable().map(|it| it.backoff.due).min().unwrap_or(NEVER));
-        };
-        self.get_mut(&pair).ok_or(NEVER)?.dialling = true;
-        Ok(pair)
+    /// The pairs that have a lane, are being dialled or are drained. The others cannot crowd them.
+    fn busy(&self) -> impl Iterator<Item = &Prospect> + Clone {
+        let mut indices = [0u8; PAIRS_MAX];
+        let found = (0..)
+            .zip(self.all())
+            .filter(|(_, it)| it.is_engaged() || it.disabled);
+        let count = indices
+            .iter_mut()
+            .zip(found)
+            .map(|(to, (index, _))| *to = index)
+            .count();
+        let indices = indices.into_iter().take(count);
+        indices.filter_map(|index| self.prospects[usize::from(index)].as_ref())
     }
 
-    /// Whether a pair still lacks a lane, and may have one.
+    /// The pairs that may be dialled once they are due, each with the number of lanes and dials that
+    /// use either of its ports.
+    fn dialable(&self) -> impl Iterator<Item = (&Prospect, usize)> {
+        let busy = self.busy();
+        let engaged = busy.clone().filter(|it| it.is_engaged());
+        let load =
+            move |of: &Prospect, end| engaged.clone().filter(|it| it.shares_port(of, end)).count();
+        let room = LANES_MAX.saturating_sub(busy.clone().filter(|it| it.is_engaged()).count());
+        // A port that has no lane keeps a place, even while it is down.
+        let unserved = |end: usize| {
+            let ports = self.all().filter(|it| it.listed && load(it, end) == 0);
+            ports
+                .fold(0u64, |set, it| set | (1 << (it.physical[end] % 64)))
+                .count_ones() as usize
+        };
+        let kept = unserved(OWN).max(unserved(PEER));
+        self.all()
+            .filter(|it| it.is_dialable())
+            .filter_map(move |prospect| {
+                // A dial by way of a router may take seconds to fail, so it holds up no direct one.
+                let holds_up = |it: &Prospect| it.is_settled() || it.on_link || !prospect.on_link;
+                let has_sibling = busy
+                    .clone()
+                    .any(|it| it.is_sibling(prospect) && holds_up(it));
+                let loads = [OWN, PEER].map(|end| load(prospect, end));
+                let needed = if loads.contains(&0) { 0 } else { kept };
+                (!has_sibling && room > needed).then_some((prospect, loads[OWN] + loads[PEER]))
+            })
+    }
+
+    /// When [`Self::next_dial`] will have a pair.
+    pub(super) fn dial_due(&self) -> Time {
+        let times = self.dialable().map(|(it, _)| it.backoff.due);
+        times.min().unwrap_or(NEVER)
+    }
+
+    /// The pair to dial now. Ports that have no lane yet go first.
+    pub(super) fn next_dial(&mut self, now: Time) -> Option<Pair> {
+        let due = self.dialable().filter(|(it, _)| it.backoff.due <= now);
+        let best = due.min_by_key(|&(it, load)| (load, !it.on_link, !it.reached));
+        let pair = best?.0.pair;
+        self.get_mut(&pair)?.dialling = true;
+        Some(pair)
+    }
+
+    /// Whether a pair's ports still lack a lane, and may have one.
     pub(super) fn lacks(&self, pair: &Pair) -> bool {
         self.get(pair)
-            .is_some_and(|it| it.lanes == 0 && !it.disabled)
+            .is_some_and(|it| !self.has_settled_sibling(it))
     }
 
     pub(super) fn dial_ended(&mut self, pair: &Pair, now: Time, error: Option<Error>) {
@@ -240,6 +337,11 @@ impl<H: Host> Plan<H> {
             prospect.failures = prospect.failures.saturating_add(1);
             prospect.probation_ms =
                 (2 * prospect.probation_ms).clamp(PROBATION_MS, PROBATION_MAX_MS);
+        }
+        let record = *prospect;
+        for sibling in self.all_mut().filter(|it| it.is_sibling(&record)) {
+            (sibling.leads, sibling.probation_ms) = (record.leads, record.probation_ms);
+            sibling.backoff.due = sibling.backoff.due.max(record.backoff.due);
         }
     }
 

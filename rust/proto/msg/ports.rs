@@ -2,12 +2,16 @@
 
 //! A node's ports, as it tells its peers of them.
 
+mod choice;
+
+pub use choice::Grounds;
+
 use super::frame::{Port, Ports, Writer, ACTIVE, WATCHING};
 use super::{require, Violation};
 use crate::proto::gid::Gid;
 use zerocopy::{FromBytes as _, IntoBytes as _};
 
-/// Most ports that a node announces.
+/// Most addresses that a node announces.
 pub const PORTS_MAX: usize = 8;
 
 /// What a port speaks. Later versions may add codes, which pair with nothing.
@@ -43,7 +47,8 @@ impl Endpoint {
             address: self.address.0,
             medium: self.medium.0,
             flags,
-            reserved: [0; 6],
+            physical: 0,
+            reserved: [0; 5],
         }
     }
 
@@ -55,6 +60,32 @@ impl Endpoint {
     }
 }
 
+/// One address of a port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PortAddress {
+    /// Where to dial it.
+    pub endpoint: Endpoint,
+    /// The port's link is up.
+    pub active: bool,
+    /// Numbers the node's physical ports from 1. With 0, the address counts as a port of its own.
+    pub physical: u8,
+    /// The length of its subnet's prefix, out of 128. The peer is not told.
+    pub prefix_bits: u8,
+}
+
+impl PortAddress {
+    /// Whether one of the peer's addresses is in the subnet of this one, which is this node's.
+    pub(super) fn is_on_link(&self, peer: &Endpoint) -> bool {
+        let number = |it: &Endpoint| u128::from_be_bytes(it.address.0);
+        let common = (number(&self.endpoint) ^ number(peer)).leading_zeros();
+        self.endpoint.may_reach(peer) && common >= self.prefix_bits.into()
+    }
+
+    pub(super) fn shares_port(&self, other: &Self) -> bool {
+        self.endpoint == other.endpoint || (self.physical != 0 && self.physical == other.physical)
+    }
+}
+
 /// What a node tells a peer of itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Announcement {
@@ -62,22 +93,27 @@ pub struct Announcement {
     pub listens_on: u16,
     /// It wants the session kept, even with no channel.
     pub(super) watching: bool,
-    /// With whether each is active.
-    ports: [(Endpoint, bool); PORTS_MAX],
+    /// The node has more addresses than these. The peer is not told.
+    pub(super) is_partial: bool,
+    ports: [PortAddress; PORTS_MAX],
     len: u8,
 }
 
 impl Announcement {
-    /// Adds a port, unless it is there or there is no room.
-    pub fn add(&mut self, endpoint: Endpoint, active: bool) {
-        let is_new = self.ports().iter().all(|(known, _)| *known != endpoint);
+    /// Adds an address, unless it is there or there is no room.
+    pub fn push(&mut self, address: PortAddress) {
+        let is_new = self.find(&address.endpoint).is_none();
         if let Some(free) = self.ports.get_mut(usize::from(self.len)).filter(|_| is_new) {
-            (*free, self.len) = ((endpoint, active), self.len + 1);
+            (*free, self.len) = (address, self.len + 1);
         }
     }
 
-    pub(super) fn ports(&self) -> &[(Endpoint, bool)] {
+    pub(super) fn ports(&self) -> &[PortAddress] {
         &self.ports[..self.len.into()]
+    }
+
+    pub(super) fn find(&self, endpoint: &Endpoint) -> Option<&PortAddress> {
+        self.ports().iter().find(|it| it.endpoint == *endpoint)
     }
 
     pub(super) fn transmit(&self, frame: &mut Writer<'_>) -> Option<()> {
@@ -88,8 +124,12 @@ impl Announcement {
             reserved: 0.into(),
         };
         let room = frame.put_with(0, &head, self.ports().len() * size_of::<Port>())?;
-        for (to, (endpoint, active)) in room.chunks_exact_mut(size_of::<Port>()).zip(self.ports()) {
-            to.copy_from_slice(endpoint.encode(u8::from(*active) * ACTIVE).as_bytes());
+        for (to, address) in room.chunks_exact_mut(size_of::<Port>()).zip(self.ports()) {
+            let port = Port {
+                physical: address.physical,
+                ..address.endpoint.encode(u8::from(address.active) * ACTIVE)
+            };
+            to.copy_from_slice(port.as_bytes());
         }
         Some(())
     }
@@ -104,7 +144,12 @@ impl Announcement {
         };
         let entries = rest.chunks_exact(size_of::<Port>()).take(count);
         for port in entries.filter_map(|bytes| Port::read_from_bytes(bytes).ok()) {
-            this.add(Endpoint::decode(&port), port.flags & ACTIVE != 0);
+            this.push(PortAddress {
+                endpoint: Endpoint::decode(&port),
+                active: port.flags & ACTIVE != 0,
+                physical: port.physical,
+                prefix_bits: 0,
+            });
         }
         Ok(this)
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The four messages by which the ends of a new lane prove who they are, from version 2 on.
+//! The four messages by which the ends of a new lane prove who they are.
 //!
 //! Each end proves that it has the secret behind its incarnation, and that it has its cluster keys.
 //! The dialler proves first, so that a stranger who connects learns nothing that depends on a key.

@@ -9,8 +9,10 @@
 //! | `spread` | which channel uses which lane |
 //! | `traffic`, `notices` | frames and device work |
 //! | `presence` | whether the peer is there, and when to dial it |
+//! | `addresses` | what the host needs in order to choose the addresses that it announces |
 //! | `clock` | what time does to all of these |
 
+mod addresses;
 mod clock;
 mod lanes;
 mod notices;
@@ -97,6 +99,8 @@ pub struct Session<C: Handle> {
     plan: Plan<C::Host>,
     contact: presence::Contact,
     clock: clock::Clock,
+    /// A channel may be waiting for [`Self::detach_misdirected`].
+    has_misdirected: bool,
     epoch: u32,
     lanes_started: u64,
     replayed: u64,
@@ -117,6 +121,7 @@ impl<C: Handle> Session<C> {
             plan: Plan::new(jitter)?,
             contact: presence::Contact::new(now, jitter),
             clock: clock::Clock::new(now),
+            has_misdirected: false,
             epoch: 0,
             lanes_started: 0,
             replayed: 0,
@@ -228,13 +233,30 @@ impl<C: Handle> Session<C> {
         (self.clock.idle_ticks, self.clock.hurried) = (0, true);
     }
 
-    /// Takes out a channel that the peer has not answered, so that it can join another session.
-    pub fn detach_opening(&mut self) -> Option<C> {
+    /// The channels that the peer has not answered.
+    pub fn opening(&self) -> impl Iterator<Item = &C> {
+        let channels = self.table.live.filter_map(|at| self.table.channel(at));
+        channels.filter(|channel| channel.with(|it| it.is_opening()))
+    }
+
+    /// Takes out such a channel, so that it can join another session.
+    pub fn detach_opening(&mut self, is_meant: impl Fn(&C) -> bool) -> Option<C> {
         let leave = |it: &mut Channel<C::Host>| it.is_opening().then(|| it.leave()).is_some();
+        let leaves = |channel: &C| is_meant(channel) && channel.with(leave);
         let mut places = self.table.live;
-        let place = places.find(|&at| self.table.channel(at).is_some_and(|it| it.with(leave)))?;
+        let place = places.find(|&at| self.table.channel(at).is_some_and(leaves))?;
         self.queue(place, Needs::default());
         self.table.remove(place)
+    }
+
+    /// Takes out a channel that the peer has refused with [`Error::Moved`].
+    pub fn detach_misdirected(&mut self) -> Option<C> {
+        let is_misdirected = |channel: &C| channel.with(|it| it.misdirected().is_some());
+        let found = self
+            .has_misdirected
+            .then(|| self.detach_opening(is_misdirected));
+        self.has_misdirected = matches!(found, Some(Some(_)));
+        found.flatten()
     }
 
     /// A peer's request for a channel. It stays until [`Self::answer`] is called.
@@ -264,9 +286,19 @@ impl<C: Handle> Session<C> {
         self.table.remove(self.table.finished.first_from(0)?)
     }
 
-    /// Whether there is an offer, something to reap or news, or it is time for an early tick.
+    /// Whether [`Self::tick`] is wanted now.
+    pub fn is_hurried(&self) -> bool {
+        self.clock.hurried
+    }
+
+    /// Whether there is a channel to make, to move or to reap.
+    pub fn has_channel_chores(&self) -> bool {
+        self.has_misdirected || !self.table.offered.is_empty() || !self.table.finished.is_empty()
+    }
+
+    /// Whether either of those holds.
     pub fn has_chores(&self) -> bool {
-        self.clock.hurried || !self.table.offered.is_empty() || !self.table.finished.is_empty()
+        self.is_hurried() || self.has_channel_chores()
     }
 
     /// Ends every channel and stops the lanes: the peer has restarted, or this node stops.

@@ -15,7 +15,7 @@ pub(crate) struct PrivateData {
 }
 
 impl PrivateData {
-    pub(crate) const EMPTY: Self = Self {
+    const EMPTY: Self = Self {
         len: 0,
         bytes: [0; u8::MAX as usize],
     };
@@ -55,10 +55,10 @@ pub(crate) enum CmEvent {
     RouteResolved,
     /// The data is the peer's on the active side, and empty on the passive side.
     Established(PrivateData),
-    /// The peer refused. The data is empty if nobody listens.
+    /// The peer refused. With no data, or only zeros, that may have been its kernel.
     Rejected(PrivateData),
-    /// The address or route did not resolve, or the peer is unreachable. `ESTALE` means that the
-    /// peer still remembered an earlier connection, and has forgotten it now.
+    /// The address or route did not resolve, or the peer is unreachable. `ECONNREFUSED` means that
+    /// nobody listens, and `ESTALE` that the peer has only now forgotten an earlier connection.
     Failed(Error),
     Disconnected,
     /// The local address has moved to another device.
@@ -134,7 +134,7 @@ fn rejection(status: c_int, data: PrivateData) -> CmEvent {
         Err(_) if status == ECONNREFUSED.to_errno() || !data.is_empty() => CmEvent::Rejected(data),
         Err(_) => CmEvent::Failed(Error::from_errno(status)),
         Ok(bindings::IB_CM_REJ_CONSUMER_DEFINED) => CmEvent::Rejected(data),
-        Ok(bindings::IB_CM_REJ_INVALID_SERVICE_ID) => CmEvent::Rejected(PrivateData::EMPTY),
+        Ok(bindings::IB_CM_REJ_INVALID_SERVICE_ID) => CmEvent::Failed(ECONNREFUSED),
         Ok(bindings::IB_CM_REJ_STALE_CONN) => CmEvent::Failed(ESTALE),
         Ok(bindings::IB_CM_REJ_TIMEOUT) => CmEvent::Failed(ETIMEDOUT),
         Ok(_) => CmEvent::Failed(ECONNABORTED),

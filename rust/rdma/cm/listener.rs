@@ -30,6 +30,8 @@ struct Backlog {
     waker: Waker,
     /// Never grows beyond its first capacity.
     requests: KVec<Request>,
+    /// The private data with which to refuse a request that cannot be kept.
+    busy: KVec<u8>,
     lost: bool,
 }
 
@@ -45,13 +47,22 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// Starts to listen. Requests beyond `backlog` that the owner has not taken are refused.
-    pub(crate) fn new(net: &Net, address: &Address, backlog: u16, waker: Waker) -> Result<Self> {
-        let shared = Backlog {
+    /// Starts to listen. Requests beyond `backlog` that the owner has not taken are refused, with
+    /// `busy` as the private data.
+    pub(crate) fn new(
+        net: &Net,
+        address: &Address,
+        backlog: u16,
+        busy: &[u8],
+        waker: Waker,
+    ) -> Result<Self> {
+        let mut shared = Backlog {
             waker,
             requests: KVec::with_capacity(backlog.into(), GFP_KERNEL)?,
+            busy: KVec::new(),
             lost: false,
         };
+        shared.busy.extend_from_slice(busy, GFP_KERNEL)?;
         let shared = KBox::pin_init(new_mutex!(shared), GFP_KERNEL)?;
         let context = ptr::from_ref::<Mutex<Backlog>>(&shared).cast();
         // INVARIANT: The id is made with this handler and context.
@@ -108,9 +119,13 @@ unsafe extern "C" fn on_listener_event(
     let mut backlog = backlog.lock();
     match event.event {
         bindings::RDMA_CM_EVENT_CONNECT_REQUEST => {
-            // SAFETY: This is the handler for that event, and it returns the error.
-            if let Err(error) = unsafe { backlog.adopt(id, event) } {
-                return error.to_errno();
+            // SAFETY: This is the handler for that event, and it returns an error on failure.
+            if unsafe { backlog.adopt(id, event) }.is_err() {
+                // SAFETY: The id is the request's, and rdma_cm destroys it only after this call.
+                unsafe { super::reject(id, &backlog.busy) };
+                // Should that have failed, this errno alone keeps the IB CM from refusing with no
+                // reason. The peer's CM then sends the request again.
+                return ENOMEM.to_errno();
             }
         }
         bindings::RDMA_CM_EVENT_DEVICE_REMOVAL | bindings::RDMA_CM_EVENT_ADDR_CHANGE => {

@@ -171,6 +171,13 @@ impl QueuePair {
         }
     }
 
+    /// Gives all memory back to the CPU. The queue pair must have been destroyed.
+    pub(super) fn unmap_windows(&mut self) {
+        for window in &mut self.windows {
+            window.region.table.unmap();
+        }
+    }
+
     /// Ends a window's use, after its last work request has succeeded.
     pub(super) fn finish_window(&mut self, index: u16) -> Option<u32> {
         let token = self.token(index)?;

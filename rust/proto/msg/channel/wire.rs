@@ -196,6 +196,10 @@ impl<H: Host> Channel<H> {
 
     fn closed_by_peer(&mut self, close: &Close) -> Result<(), Violation> {
         if self.phase == Phase::Opening {
+            if self.address.is_some() && close.status.get() == Error::Moved.code() {
+                self.misdirected = true;
+                return Ok(());
+            }
             self.remote = close.from.get();
         } else if self.opener && close.from == 0 && close.flags.get() & SEEN != 0 {
             // It refuses a copy of an `Open` that was accepted on another lane.
@@ -263,7 +267,10 @@ impl<H: Host> Channel<H> {
                 flags,
                 service: self.config.service.0,
             };
-            frame.put(self.local, &open)?;
+            let address = self.address.as_ref().map_or(&[][..], |it| &it.0);
+            frame
+                .put_with(self.local, &open, address.len())?
+                .copy_from_slice(address);
             self.due.open = false;
             return Some(());
         }

@@ -16,7 +16,7 @@ const IDLE_TICKS: u32 = 60;
 /// Ticks for which a goodbye waits.
 const PARTING_TICKS: u8 = 2;
 /// The least silence that is held against a peer, which sends on every other tick.
-const SILENT_TICKS_MIN: u32 = 3;
+pub(super) const SILENT_TICKS_MIN: u32 = 3;
 /// Pulses that follow the last traffic.
 const QUIET_PULSES: u8 = 4;
 
@@ -72,6 +72,7 @@ impl<C: Handle> Session<C> {
             self.tick_channels(now, timing);
             self.tick_lanes(now, timing);
             self.tick_contact(timing);
+            self.tick_ports();
         }
         self.trust(now);
         self.pulse(now, timing);
@@ -80,8 +81,15 @@ impl<C: Handle> Session<C> {
     }
 
     fn tick_channels(&mut self, now: Time, timing: &Timing) {
+        // A lane that has been stopped does not count, however long its device takes to let it go.
+        if !self
+            .lanes_where(self.running, |it| it.lane.traffic.received > 0)
+            .is_empty()
+        {
+            self.contact.down_since = now;
+        }
         let down_for = now.saturating_sub(self.contact.down_since);
-        let hopeless = self.standing.is_empty() && down_for >= timing.peer_ms;
+        let hopeless = self.unstopped().is_empty() && down_for >= timing.peer_ms;
         let (mut overdue, mut is_fenced) = (LaneSet::NONE, false);
         self.each(|channel| {
             overdue = overdue | channel.tick();

@@ -3,8 +3,7 @@
 //! Lanes as they come and go.
 //!
 //! Either end may dial at any time. Each lane gets a [`Rank`] from the end that accepts it, and of
-//! those between one pair of ports, both ends keep the highest. In version 1 all lanes compete, and
-//! one starts only once the one before it is dead.
+//! those between one pair of ports, both ends keep the highest.
 
 use super::{Handle, Session, Traffic};
 use crate::proto::msg::frame::{Down, Goodbye, Writer, ASK, LANE};
@@ -33,7 +32,7 @@ pub struct Handshake {
     pub terms: Terms,
     /// Whether this end dialled.
     pub dialled: bool,
-    /// What both ends call the lane. 0 in version 1.
+    /// What both ends call the lane.
     pub name: u64,
     /// Its ports.
     pub pair: Pair,
@@ -69,8 +68,6 @@ impl LaneId {
 /// What a lane is to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
-    /// Touch nothing until the lane before it is down.
-    Wait,
     /// Carry traffic, for the first time.
     Start,
     /// Carry traffic.
@@ -167,7 +164,6 @@ pub(super) struct Slot {
     pub(super) draining: Option<u8>,
     rank: Rank,
     dialled: bool,
-    started: bool,
     stop: Option<Stop>,
     /// The peer has said that its end is destroyed.
     peer_dropped: bool,
@@ -180,6 +176,11 @@ impl<C: Handle> Session<C> {
 
     pub(super) fn lanes_where(&self, among: LaneSet, holds: impl Fn(&Slot) -> bool) -> LaneSet {
         among.that(|lane| self.slots[lane].as_ref().is_some_and(&holds))
+    }
+
+    /// The lanes that work, or are about to.
+    pub(super) fn unstopped(&self) -> LaneSet {
+        self.lanes_where(self.standing, |it| it.stop.is_none())
     }
 
     pub(super) fn each_running(&mut self, mut f: impl FnMut(&mut Slot)) {
@@ -196,29 +197,25 @@ impl<C: Handle> Session<C> {
 
     /// Whether the admin has drained a pair of ports.
     pub fn is_disabled(&self, pair: &Pair) -> bool {
-        self.plan.get(pair).is_some_and(|it| it.disabled)
+        self.plan.is_disabled(pair)
     }
 
     /// Offers a lane: by its dialler once it is connected, by its acceptor on the first frame.
     ///
     /// From then on it obeys [`Self::standing`].
     pub fn offer_lane(&mut self, handshake: &Handshake, now: Time) -> Result<LaneId, Stop> {
-        let (rank, pair, is_alone) = (
-            handshake.rank(),
-            handshake.pair,
-            !handshake.terms.is_proven(),
-        );
+        let (rank, pair) = (handshake.rank(), handshake.pair);
         self.epoch = self.epoch.max(rank.epoch);
         if self.is_disabled(&pair) {
             return Err(Stop::Disabled);
         }
-        let competes = |it: &Slot| it.stop.is_none() && (is_alone || it.pair == pair);
+        let competes = |it: &Slot| it.stop.is_none() && it.pair == pair;
         let rivals = self.lanes_where(self.standing, competes);
         if !self.lanes_where(rivals, |it| it.rank >= rank).is_empty() {
             return Err(Stop::Replaced);
         }
         // The acceptor would take it for a failure, until it has heard the new lane.
-        self.stop_lanes(rivals.when(is_alone || !handshake.dialled), Stop::Replaced);
+        self.stop_lanes(rivals.when(!handshake.dialled), Stop::Replaced);
         let lane = self.slots.iter().position(Option::is_none);
         let lane = lane.ok_or(Stop::Replaced)?;
         let trusted_at = self.plan.lane_up(&pair, now, handshake.dialled);
@@ -231,12 +228,13 @@ impl<C: Handle> Session<C> {
             draining: None,
             rank,
             dialled: handshake.dialled,
-            started: false,
             stop: None,
             peer_dropped: false,
         });
         self.contact.meet(handshake, self.standing.is_empty());
         self.standing.set(lane, true);
+        // The lane's own addresses have to be announced, whichever they are.
+        (self.contact.changed, self.contact.ports_are_old) = (true, true);
         Ok(LaneId(lane as u8))
     }
 
@@ -246,31 +244,18 @@ impl<C: Handle> Session<C> {
         if self.running.has(lane) {
             return Standing::Run;
         }
-        let is_proven = self.contact.is_proven;
-        let must_wait = !is_proven && !self.lanes_where(self.standing, |it| it.started).is_empty();
         match self.slot(lane) {
             None => return Standing::Stop(Stop::Replaced),
             Some(Slot {
                 stop: Some(why), ..
             }) => return Standing::Stop(*why),
-            Some(_) if must_wait => return Standing::Wait,
-            Some(slot) => (slot.started, slot.due.ports) = (true, is_proven),
+            Some(slot) => slot.due.ports = true,
         }
         self.running.set(lane, true);
         self.lanes_started += 1;
         self.spread();
         self.ask_about_fences();
         Standing::Start
-    }
-
-    /// Those of the lanes that are not running which have to ask for their standing.
-    #[cold]
-    pub(super) fn unsettled(&self) -> LaneSet {
-        let others = self.standing - self.running;
-        let is_free = self.lanes_where(others, |it| it.started).is_empty();
-        self.lanes_where(others, |it| {
-            it.stop.is_some() || is_free || self.contact.is_proven
-        })
     }
 
     /// Stops a lane, and moves its streams at once. Returns why it stops, which may be earlier news.
@@ -344,13 +329,11 @@ impl<C: Handle> Session<C> {
                 self.table.remove(place);
             }
         }
-        let name = Some(slot.rank.name).filter(|_| self.contact.is_proven);
-        let unconfirmed = name.filter(|_| !slot.peer_dropped);
+        let name = slot.rank.name;
+        let unconfirmed = Some(name).filter(|_| !slot.peer_dropped);
         self.each(|channel| channel.lane_down(lane, unconfirmed));
-        if let Some(name) = name {
-            self.tell_down(name, !slot.peer_dropped);
-            self.each_running(|it| it.due.ports = true);
-        }
+        self.tell_down(name, !slot.peer_dropped);
+        self.each_running(|it| it.due.ports = true);
     }
 
     fn tell_down(&mut self, name: u64, ask: bool) {
@@ -413,7 +396,7 @@ impl<C: Handle> Session<C> {
     pub fn set_disabled(&mut self, pair: &Pair, disabled: bool, now: Time) {
         self.plan.set_disabled(pair, disabled, now);
         let lanes = self.lanes_where(self.standing.when(disabled), |it| it.pair == *pair);
-        let told = (lanes & self.running).when(self.contact.is_proven);
+        let told = lanes & self.running;
         self.stop_lanes(lanes - told, Stop::Disabled);
         for lane in told {
             if let Some(slot) = self.slot(lane) {

@@ -2,9 +2,14 @@
 
 //! Whether the peer is there, what the two nodes say of themselves, and when to dial.
 
+use super::addresses::Search;
+use super::clock::SILENT_TICKS_MIN;
+use super::lanes::Slot;
 use super::{Handle, Handshake, Session, Stop};
+use crate::proto::gid::Gid;
 use crate::proto::msg::backoff::Backoff;
 use crate::proto::msg::frame::{Goodbye, IDLE, LANE};
+use crate::proto::msg::hello::CHECKS_ADDRESS;
 use crate::proto::msg::lane_set::LaneSet;
 use crate::proto::msg::plan::Pair;
 use crate::proto::msg::ports::Announcement;
@@ -14,6 +19,8 @@ use crate::proto::msg::{Error, Time, NEVER};
 const RETRY_MS: Time = 1000;
 /// How long that dial waits for one that is more likely to be made.
 const COURTESY_MS: Time = 1000;
+/// Refusals with no reason mean that nobody listens once they have gone on for this long.
+const UNEXPLAINED_MS: Time = 1000;
 
 /// What a session knows of its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,20 +56,27 @@ pub(super) struct Contact {
     /// The host has not taken it yet.
     news: bool,
     pub(super) watches: u32,
-    /// The version has several lanes, and the chunks that go with them.
-    pub(super) is_proven: bool,
     /// The peer is this node, for which one lane is enough.
     pub(super) is_self: bool,
     pub(super) own: Announcement,
     pub(super) peer: Announcement,
     /// The pairs have yet to follow those two.
     pub(super) changed: bool,
+    /// The host should choose again which of its addresses to announce.
+    pub(super) ports_are_old: bool,
+    pub(super) search: Search,
+    /// The peer has [`CHECKS_ADDRESS`].
+    checks_address: bool,
     /// This end dialled the lane that came first.
     pub(super) leads: bool,
     pub(super) parting: Option<Parting>,
     pub(super) silent_ticks: u32,
     /// Someone else has claimed to be the peer's successor, and the peer has not been heard since.
     pub(super) doubted: bool,
+    /// The peer has been asked for a frame, which will be news.
+    queried: bool,
+    /// When the latest run of [`Error::Unexplained`] began.
+    refused_since: Option<Time>,
     pub(super) down_since: Time,
     pub(super) backoff: Backoff,
     dialling: bool,
@@ -74,15 +88,19 @@ impl Contact {
             presence: Presence::Unknown,
             news: false,
             watches: 0,
-            is_proven: false,
             is_self: false,
             own: Announcement::default(),
             peer: Announcement::default(),
             changed: false,
+            ports_are_old: false,
+            search: Search::default(),
+            checks_address: false,
             leads: false,
             parting: None,
             silent_ticks: 0,
             doubted: false,
+            queried: false,
+            refused_since: None,
             down_since: now,
             backoff: Backoff::new(now, seed),
             dialling: false,
@@ -91,7 +109,7 @@ impl Contact {
 
     /// A lane has been offered, which may be the only one.
     pub(super) fn meet(&mut self, handshake: &Handshake, is_first: bool) {
-        self.is_proven = handshake.terms.is_proven();
+        self.checks_address = handshake.terms.peer.features & CHECKS_ADDRESS != 0;
         self.is_self = handshake.terms.peer.identity == handshake.own.identity;
         if is_first {
             self.leads = handshake.dialled;
@@ -119,14 +137,16 @@ impl Contact {
 
 impl<C: Handle> Session<C> {
     pub(super) fn set_presence(&mut self, presence: Presence) {
-        (self.contact.presence, self.contact.doubted) = (presence, false);
+        self.contact.presence = presence;
+        (self.contact.doubted, self.contact.queried) = (false, false);
         (self.contact.news, self.clock.hurried) = (true, true);
     }
 
     /// A frame has arrived.
     pub(super) fn hear(&mut self) {
         self.contact.silent_ticks = 0;
-        if self.contact.presence != Presence::Alive || self.contact.doubted {
+        if self.contact.presence != Presence::Alive || self.contact.doubted || self.contact.queried
+        {
             self.set_presence(Presence::Alive);
         }
     }
@@ -147,12 +167,38 @@ impl<C: Handle> Session<C> {
         self.contact.doubted
     }
 
+    /// As [`Self::doubt`], but the peer has as long to answer as ever.
+    pub fn query(&mut self, raise: bool) -> bool {
+        if raise && !core::mem::replace(&mut self.contact.queried, true) {
+            self.each_running(|slot| slot.lane.probe());
+        }
+        self.contact.queried
+    }
+
+    pub(super) fn is_responsive(&self) -> bool {
+        // A lane that is new has had no time to be heard.
+        let is_lively = |it: &Slot| it.lane.silent_ticks <= SILENT_TICKS_MIN;
+        !self.lanes_where(self.unstopped(), is_lively).is_empty()
+    }
+
+    /// Whether the peer can be asked if it has an address, by [`Channel::expect_address`].
+    ///
+    /// [`Channel::expect_address`]: crate::proto::msg::channel::Channel::expect_address
+    pub fn peer_checks_address(&self) -> bool {
+        self.contact.checks_address
+    }
+
+    /// Whether an address is among the peer's ports.
+    pub fn peer_announces(&self, address: &Gid) -> bool {
+        let mut ports = self.contact.peer.ports().iter();
+        ports.any(|it| it.endpoint.address == *address)
+    }
+
     /// Takes this node's ports.
     pub fn announce(&mut self, mut own: Announcement) {
         own.watching = self.contact.watches > 0;
         if core::mem::replace(&mut self.contact.own, own) != own {
-            let is_proven = self.contact.is_proven;
-            self.each_running(|slot| slot.due.ports = is_proven);
+            self.each_running(|slot| slot.due.ports = true);
             (self.contact.changed, self.clock.hurried) = (true, true);
         }
     }
@@ -166,6 +212,7 @@ impl<C: Handle> Session<C> {
 
     pub(super) fn peer_announced(&mut self, peer: Announcement) {
         if core::mem::replace(&mut self.contact.peer, peer) != peer {
+            self.contact.ports_are_old = true;
             (self.contact.changed, self.clock.hurried) = (true, true);
         }
     }
@@ -179,7 +226,7 @@ impl<C: Handle> Session<C> {
     }
 
     pub(super) fn part(&mut self, flags: u32) {
-        if self.running.is_empty() || !self.contact.is_proven {
+        if self.running.is_empty() {
             self.stop_lanes(self.standing, Stop::Parted);
             return self.end(Error::Reset);
         }
@@ -206,28 +253,38 @@ impl<C: Handle> Session<C> {
     /// Whether there is a reason to have a lane. One is to learn what has become of the peer.
     pub fn is_wanted(&self) -> bool {
         let contact = &self.contact;
-        self.table.len() > 0
-            || contact.watches > 0
-            || (contact.is_proven && contact.presence == Presence::Alive)
+        self.table.len() > 0 || contact.watches > 0 || contact.presence == Presence::Alive
+    }
+
+    /// When to dial a client's destination. With a peer that is not responsive, a channel that waits
+    /// to open is reason enough: its address may be another node's by now.
+    fn anywhere_due(&self) -> Time {
+        let is_in_doubt = || !self.is_responsive() && self.opening().next().is_some();
+        match !self.contact.dialling && (self.standing.is_empty() || is_in_doubt()) {
+            true => self.contact.backoff.due,
+            false => NEVER,
+        }
+    }
+
+    /// When [`Self::next_dial`] will have a connection to make.
+    pub fn dial_due(&self) -> Time {
+        match self.is_wanted() && self.contact.parting.is_none() {
+            true => self.plan.dial_due().min(self.anywhere_due()),
+            false => NEVER,
+        }
     }
 
     /// The connection to make now, or else when to ask again. [`Self::dial_ended`] must follow.
     pub fn next_dial(&mut self, now: Time) -> Result<Dial, Time> {
-        if !self.is_wanted() || self.contact.parting.is_some() {
-            return Err(NEVER);
+        let due = self.dial_due();
+        if due > now {
+            return Err(due);
         }
-        let later = match self.plan.next_dial(now) {
-            Ok(pair) => return Ok(Dial::Between(pair, self.contact.peer.listens_on)),
-            Err(later) => later,
-        };
-        if !self.standing.is_empty() || self.contact.dialling {
-            Err(later)
-        } else if self.contact.backoff.due > now {
-            Err(later.min(self.contact.backoff.due))
-        } else {
-            self.contact.dialling = true;
-            Ok(Dial::Anywhere)
+        if let Some(pair) = self.plan.next_dial(now) {
+            return Ok(Dial::Between(pair, self.contact.peer.listens_on));
         }
+        self.contact.dialling = true;
+        Ok(Dial::Anywhere)
     }
 
     /// Whether a dial should go on.
@@ -236,21 +293,35 @@ impl<C: Handle> Session<C> {
     }
 
     /// A dial has failed, or has been offered to this session or another.
-    ///
-    /// If a failure is `conclusive`, the channels that wait for it fail too.
-    pub fn dial_ended(&mut self, dial: Dial, now: Time, error: Option<Error>, conclusive: bool) {
+    pub fn dial_ended(&mut self, dial: Dial, now: Time, error: Option<Error>) {
         self.clock.hurried = true;
         if let Dial::Between(pair, _) = dial {
             return self.plan.dial_ended(&pair, now, error);
         }
-        self.contact.dialling = false;
-        self.contact.backoff.put_off(now, RETRY_MS);
-        if let Some(error) = error.filter(|_| conclusive && self.standing.is_empty()) {
-            self.each(|channel| {
-                if channel.is_opening() {
-                    channel.lose(error);
-                }
-            });
+        let contact = &mut self.contact;
+        contact.dialling = false;
+        contact.backoff.put_off(now, RETRY_MS);
+        let since = contact.refused_since.unwrap_or(now);
+        contact.refused_since = (error == Some(Error::Unexplained)).then_some(since);
+    }
+
+    /// A destination cannot be reached, which fails the channels that wait for it.
+    ///
+    /// It follows [`Self::dial_ended`].
+    pub fn unreachable(&mut self, now: Time, error: Error, is_meant: impl Fn(&C) -> bool) {
+        let may_pass = |since| now.saturating_sub(since) < UNEXPLAINED_MS;
+        if self.contact.refused_since.is_some_and(may_pass) {
+            return;
+        }
+        self.contact.refused_since = None;
+        // A peer that is only slow may yet answer on the lanes that it has.
+        if !self.unstopped().is_empty() {
+            return;
+        }
+        for place in self.table.live {
+            if self.table.channel(place).is_some_and(&is_meant) {
+                self.at(place, |it| it.is_opening().then(|| it.lose(error)));
+            }
         }
     }
 }

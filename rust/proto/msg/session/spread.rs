@@ -43,7 +43,6 @@ impl<C: Handle> Session<C> {
             home,
             stripes: self.usable,
             running: self.running,
-            lends_ahead: self.contact.is_proven,
         };
         self.replayed += self.at(place, |it| it.set_route(route)).unwrap_or(0);
     }

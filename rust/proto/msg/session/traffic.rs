@@ -3,6 +3,7 @@
 //! A session's frames and device work. A lane that has been told to stop gets none.
 
 use super::{Handle, LaneId, Outgoing, Session};
+use crate::proto::gid::Gid;
 use crate::proto::msg::channel::Offer;
 use crate::proto::msg::dma::{Command, Done};
 use crate::proto::msg::frame::{Chunk, Open, Parsed, Reader, Writer, RESERVE};
@@ -70,7 +71,7 @@ impl<C: Handle> Session<C> {
     ) -> Result<(), Violation> {
         let place = match &parsed.chunk {
             Chunk::Ports(_) | Chunk::Down(_) | Chunk::Goodbye(_) => return self.heed(lane, parsed),
-            Chunk::Open(open) => return self.offered(lane, parsed.channel, open),
+            Chunk::Open(open) => return self.offered(lane, parsed, open),
             Chunk::Reset(_) => self.table.find_remote(parsed.channel),
             _ => self.table.find(parsed.channel),
         };
@@ -80,8 +81,10 @@ impl<C: Handle> Session<C> {
             self.notices.forgotten(parsed.channel, lanes);
             return Ok(());
         };
-        if let Chunk::Data(_) | Chunk::Ack(_) = parsed.chunk {
-            self.follow(place, lane);
+        match parsed.chunk {
+            Chunk::Data(_) | Chunk::Ack(_) => self.follow(place, lane),
+            Chunk::Close(close) => self.has_misdirected |= close.status == Error::Moved.code(),
+            _ => {}
         }
         let result = self.at(place, |channel| {
             channel.receive(lane, &parsed.chunk, parsed.rest)?;
@@ -99,7 +102,6 @@ impl<C: Handle> Session<C> {
     /// Handles a chunk that is for the session itself.
     #[cold]
     fn heed(&mut self, lane: usize, parsed: &Parsed<'_>) -> Result<(), Violation> {
-        require(self.contact.is_proven, "unknown kind of chunk")?;
         match &parsed.chunk {
             Chunk::Ports(head) => self.peer_announced(Announcement::parse(head, parsed.rest)?),
             Chunk::Down(down) => self.peer_dropped(down),
@@ -110,9 +112,11 @@ impl<C: Handle> Session<C> {
     }
 
     #[cold]
-    fn offered(&mut self, lane: usize, from: u32, open: &Open) -> Result<(), Violation> {
+    fn offered(&mut self, lane: usize, parsed: &Parsed<'_>, open: &Open) -> Result<(), Violation> {
+        let (from, address) = (parsed.channel, parsed.rest.first_chunk().copied().map(Gid));
         let offer = Offer {
             service: Name::from_padded(&open.service).ok_or(Violation("bad service name"))?,
+            address: address.filter(|it| !it.is_zero()),
             from,
             window: open.window.get(),
             reserve: open.flags.get() & RESERVE != 0,
@@ -179,7 +183,7 @@ impl<C: Handle> Session<C> {
     #[inline]
     pub fn wanted(&self, lane: usize) -> Wanted {
         let Some(slot) = self.slots[lane].as_ref().filter(|_| self.running.has(lane)) else {
-            return Wanted(u32::from(self.unsettled().has(lane)) * Wanted::STANDING);
+            return Wanted(u32::from(self.standing.has(lane)) * Wanted::STANDING);
         };
         Wanted(
             (u32::from(self.has_frame(lane)) * Wanted::FRAME)

@@ -188,7 +188,7 @@ impl World {
                 // Only a peer that is lost can fail to confirm that the old lane is dead.
                 let is_late = written.is_some() && source.is_released();
                 self.ledger.expect(
-                    !is_late || self.weather == Weather::Outages || self.is_old(index),
+                    !is_late || self.weather == Weather::Outages,
                     "a write landed after it had completed",
                 );
                 written.inspect(|()| source.land(end));
@@ -208,12 +208,6 @@ impl World {
             Packet::Confirmed => self.complete(index, Completion::Confirmed),
             Packet::Disconnect => self.break_port(index),
         }
-    }
-
-    /// Whether a connection is of version 1.
-    fn is_old(&self, port: usize) -> bool {
-        let handshake = self.ports[port].handshake;
-        handshake.is_some_and(|it| !it.terms.is_proven())
     }
 
     fn receive_frame(&mut self, index: usize, mut bytes: Vec<u8>, confirm: bool) {

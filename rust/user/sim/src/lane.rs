@@ -65,7 +65,7 @@ impl World {
             own,
             terms,
             dialled,
-            name: u64::from(terms.is_proven()) * (port as u64 | 1),
+            name: port as u64 | 1,
             pair,
             acknowledges: port % 8 > 1,
         });
@@ -129,8 +129,8 @@ impl World {
                 });
                 self.destroy(port);
             }
-            Some(Standing::Wait) | None if state == PortState::Broken => self.destroy(port),
-            Some(Standing::Wait) | None => {}
+            None if state == PortState::Broken => self.destroy(port),
+            None => {}
         }
         None
     }
@@ -138,7 +138,7 @@ impl World {
     fn end_dial(&mut self, port: usize, error: Option<Error>) {
         if let Some((peer, dial)) = self.ports[port].dial.take() {
             if let Some(session) = &mut self.peers[peer].session {
-                session.dial_ended(dial, self.now, error, false);
+                session.dial_ended(dial, self.now, error);
             }
             self.soon(Task::Chores(peer));
         }
@@ -194,9 +194,6 @@ impl World {
                 self.tally.count("later pieces on later lanes");
             }
             if window.index == SECOND_BULK_SLOT && matches!(command, Command::Lend { .. }) {
-                let terms = self.ports[port].handshake.map(|it| it.terms);
-                let has_slot = terms.is_some_and(|it| it.version >= 2);
-                self.ledger.expect(has_slot, "version 1 has no such slot");
                 self.tally.count("loans ahead");
             }
             if let Some(done) = self.execute(port, window, command) {

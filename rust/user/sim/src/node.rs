@@ -5,8 +5,8 @@
 use fastrand::Rng;
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::channel::Request;
-use ferry_proto::proto::msg::hello::{Hello, Identity, Versions};
-use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium};
+use ferry_proto::proto::msg::hello::{Hello, Identity};
+use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium, PortAddress};
 use ferry_proto::proto::msg::session::{Presence, Session, Timing};
 use ferry_proto::proto::msg::{Error, Time, NEVER};
 
@@ -54,10 +54,6 @@ impl Node {
                 node: id,
                 incarnation: rng.u64(..),
             },
-            versions: Versions {
-                min: 1,
-                max: [1, 2, 2, 2, 2, 2, 2, 2][rng.usize(..8)],
-            },
             frame_size: [512, 4096][rng.usize(..2)],
             credits: [4, 5, 16][rng.usize(..3)],
             ..Hello::default()
@@ -104,7 +100,14 @@ impl World {
         let mut session = Session::new(self.now, self.rng.u64(..)).expect("memory");
         let mut own = Announcement::default();
         own.listens_on = 1;
-        (0..self.nodes[node].adapters).for_each(|it| own.add(endpoint(node, it), true));
+        for adapter in 0..self.nodes[node].adapters {
+            own.push(PortAddress {
+                endpoint: endpoint(node, adapter),
+                active: true,
+                physical: adapter as u8 + 1,
+                prefix_bits: 64,
+            });
+        }
         session.announce(own);
         self.peers.push(Peer {
             node,
@@ -159,7 +162,7 @@ impl World {
         {
             self.tally.count("restarts noticed");
             self.peers[old].retired = true;
-            while let Some(channel) = self.session(old).detach_opening() {
+            while let Some(channel) = self.session(old).detach_opening(|_| true) {
                 self.join(current, &channel);
             }
             self.session(old).end(Error::Reset);

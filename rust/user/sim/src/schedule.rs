@@ -163,8 +163,8 @@ impl World {
                 self.drain_lanes(peer, true);
                 self.at(now + length.min(500), Task::Enable(peer));
             }
-            // The first adapter of each node stays, but version 1 may not find it in time.
-            (5, ..) if self.nodes.iter().all(|it| it.hello.versions.max > 1) => {
+            // The first adapter of each node stays.
+            (5, ..) => {
                 let adapter = self.rng.usize(1..self.nodes[node].isolated_until.len());
                 self.nodes[node].isolated_until[adapter] = now + length.min(8000);
             }

@@ -5,7 +5,7 @@
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::hello::{Hello, Identity, Terms, Versions};
 use ferry_proto::proto::msg::plan::Pair;
-use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium};
+use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium, PortAddress};
 use ferry_proto::proto::msg::proof::{self, Block, Crypto, Party, Transcript};
 use ferry_proto::proto::msg::session::{Handshake, LaneId, Presence, Session, Standing, Stop};
 use ferry_proto::proto::msg::Error;
@@ -90,7 +90,13 @@ impl End {
         let mut session = Session::new(0, 0).unwrap();
         let mut own = Announcement::default();
         own.listens_on = 7470;
-        (0..2).for_each(|link| own.add(port(end, link), true));
+        for link in 0..2 {
+            own.push(PortAddress {
+                endpoint: port(end, link),
+                active: true,
+                ..PortAddress::default()
+            });
+        }
         session.announce(own);
         session.set_watches(u32::from(end == 0));
         let lanes = [(0, transcript().name()), (1, 0x77)].map(|(link, name)| {

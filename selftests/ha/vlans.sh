@@ -1,0 +1,89 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Each physical port gets a lane, however many addresses there are and whichever reaches the peer.
+# kernels: stock
+
+# shellcheck source=selftests/ha/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+# vlans NETNS LINK NET HOST ID...: each gets the address 172.NET.ID.HOST/24.
+vlans() {
+	local id
+
+	for id in "${@:5}"; do
+		echo "link add link $2 name $2.$id up type vlan id $id"
+		echo "address add 172.$3.$id.$4/24 dev $2.$id"
+	done | ip ${1:+-n "$1"} -batch -
+}
+
+# lanes_go NETNS TEXT: the devices of the lanes that are up there, with their peers' addresses.
+lanes_go() {
+	local listing
+
+	listing=$(in_netns "$1" ferry lane list |
+		awk '$2 == "up" { for (i = 3; i < NF; i++) f[$i] = $(i + 1); print f["dev"], f["to"] }' | sort)
+	matches "${listing//$'\n'/, }" "^$2\$"
+}
+
+defaults_connect() {
+	ulp "client a netns=${netns_fd[a]}; client b netns=${netns_fd[b]}"
+	channel c
+}
+
+second_cable_has_lane() {
+	defaults_connect
+	await lanes_go left "rxe_l0/1 10.0.0.2, rxe_l1/1 $1"
+	converse c
+}
+
+# Another pair of addresses would bring the drained cable back into use.
+drained_port_stays_idle() {
+	local id
+
+	second_cable_has_lane 10.0.1.2
+	id=$(ferry_at a lane list | awk '/rxe_l0/ { print $1 + 0 }')
+	ferry_at a lane disable "$id"
+	await lanes_go left 'rxe_l1/1 10.0.1.2'
+	# The other lane is dialled again after any that the first cable could have.
+	stat_of lanes_started
+	ulp reconnect c
+	await stat_exceeds lanes_started $((REPLY + 1))
+	converse c
+	await lanes_go left 'rxe_l1/1 10.0.1.2'
+}
+
+# siw serves only the initial namespace, so the default node talks to one with addresses of its own.
+iwarp_vlan_is_announced() {
+	ulp "client a; node b addrs=10.1.0.2,172.30.5.2 port=7000; client b node=b"
+	ulp "listen c client=b; connect c client=a to=10.1.0.2 port=7000"
+	channel_wait c
+	await iwarp_lane_to 172.30.5.2
+}
+
+iwarp_lane_to() { ferry lane list | grep -qE " up .* to $1 "; }
+
+must rxe_pair
+must rxe_link 1
+must wire_end a 10.0.0.1 rxe_l0 left
+must wire_end b 10.0.0.2 rxe_r0 right
+must load_module ferry_check
+must patience 10000
+
+must vlans left veth_l0 16 1 {1..9}
+trial "nine VLANs on the first adapter leave the second its lane" second_cable_has_lane 10.0.1.2
+must vlans right veth_r0 16 2 {1..9}
+trial "VLANs that both nodes have make no more lanes on one cable" second_cable_has_lane 10.0.1.2
+trial "a cable that is drained is not used by way of another VLAN" drained_port_stays_idle
+
+must ip -n right address delete 10.0.1.2/24 dev veth_r1
+must vlans left veth_l1 17 1 {1..8} 99
+must vlans right veth_r1 17 2 {11..18} 99
+trial "the one subnet that two ports share is found among many" second_cable_has_lane 172.17.99.2
+
+must siw_link 0
+must siw_link 1
+must ip -batch - <<<$'address flush dev veth_a1\naddress flush dev veth_b1'
+must vlans '' veth_a1 30 1 5
+must vlans '' veth_b1 30 2 5
+echo 1 | tee /proc/sys/net/ipv4/conf/veth_[ab]1.5/accept_local >/dev/null
+trial "an iWARP port whose only address is on a VLAN gets a lane" iwarp_vlan_is_announced
