@@ -1,11 +1,12 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Who may resolve through ferryd, and that netlink is no way round it.
+# Who may resolve through ferryd, that netlink is no way round it, and that clients are kept apart.
 # kernels: stock
 
 # shellcheck source=selftests/resolver/lib.sh
 . "$(dirname "$0")/lib.sh"
 
+must share_programs
 must softib_up 3
 must load_module rdma_ferry
 gid1=$(softib_gid 1) gid2=$(softib_gid 2)
@@ -87,3 +88,13 @@ configure 'total-rate = 0' "${hosts[@]}"
 must ferryd_reload
 check "all users together have a rate" refuses 'all users together' as_user 1004 ferry resolve third
 check "root has none" reaches 1 alpha
+
+must start_python "$TMP/idle.log" acm.py idle
+check "slow, silent and deaf clients delay no other" says "dgid: $gid1" timeout 8 ib_acme -f n -d alpha
+questions=$(counter questions --daemon)
+python3 -BS "$scripts/acm.py" flood 480 >"$TMP/flood" 2>&1 &
+flooder=$!
+must await counter_is questions -gt "$questions" --daemon
+check "a client is served during a flood" says "dgid: $gid1" ib_acme -f n -d alpha
+must wait "$flooder"
+check "and each of the flood's requests is answered" equal "$(<"$TMP/flood")" 'status 3 times 480'

@@ -72,7 +72,7 @@ check "the doctor finds a pulled cable" refuses 'softib2/1 has no link' ferry do
 must sm_pause 0
 must ferry set sa_timeout_ms 50
 check "and a subnet manager that has stopped" \
-	refuses 'is the subnet manager running' ferry doctor --dev softib1 --timeout 3000 fe80::77
+	await refuses 'is the subnet manager running' ferry doctor --dev softib1 --timeout 500 fe80::77
 sm_resume 0
 
 cp "$(command -v sleep)" "$TMP/ibacm"

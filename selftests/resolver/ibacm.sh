@@ -8,10 +8,19 @@
 
 must softib_up 4
 must load_module rdma_ferry
-must modprobe ib_ipoib
-interface=$(grep -l '02:00:00:00:00:00:01:01$' /sys/class/net/*/address)
-interface=${interface%/address}
-must link_up '' "${interface##*/}" 192.0.2.1/24
+# The peer on IPoIB is 192.0.2.4. Of two interfaces here, IPv4's routes prefer adapter 0's.
+must ipoib_up 3
+must ip -n ib3 -batch - <<<$'address add 2001:db8::4/64 dev ib3 nodad\naddress add 2001:db8:2::4/64 dev ib3 nodad'
+for ca in 0 2; do
+	interface=$(grep -l "02:00:00:00:00:00:0$((ca + 1)):01$" /sys/class/net/*/address)
+	interface=${interface%/address} interface=${interface##*/}
+	must ip -batch - <<-EOF
+		address add 192.0.2.$((ca + 1))/24 dev $interface metric $((ca + 1))
+		address add 2001:db8:$ca::$((ca + 1))/64 dev $interface nodad
+		link set $interface up
+	EOF
+	must await has_line 1 "/sys/class/net/$interface/carrier"
+done
 # librdmacm gives up unless some device has user verbs, which softib lacks.
 must add_veth '' veth_a 10.0.0.1/24 '' veth_b 10.0.1.1/24
 must add_rdma '' rxe rxe_a veth_a
@@ -27,10 +36,10 @@ must ferryd_start
 
 # acme_reaches FROM TO ARGUMENT...
 acme_reaches() {
-	local gids
+	local sgid slid
 
-	gids="dgid: $(softib_gid "$2").*sgid: $(softib_gid "$1")"
-	says "$gids.*dlid: $(softib_lid "$2").*slid: $(softib_lid "$1")" ib_acme "${@:3}"
+	learn "$1" && sgid=$gid slid=$lid && learn "$2" &&
+		says "dgid: $gid.*sgid: $sgid.*dlid: $lid.*slid: $slid" ib_acme "${@:3}"
 }
 acme_fails() { matches "$(ib_acme "${@:2}" 2>&1)" "failed: $1"; }
 
@@ -41,6 +50,17 @@ check "a name, from an endpoint of ibacm_addr.cfg" acme_reaches 2 1 -f n -s me-t
 check "an endpoint's own name" acme_reaches 0 2 -f n -s me -d me-too
 check "an address" acme_reaches 0 1 -f i -s 192.0.2.1 -d 192.0.2.2
 check "an address, with no source" acme_reaches 0 1 -f i -d 192.0.2.2
+check "an address of the hosts file, from one that the routing table would not choose" \
+	acme_reaches 2 1 -f i -s 192.0.2.3 -d 192.0.2.2
+check "an IPoIB address that no file lists" acme_reaches 0 3 -f i -d 192.0.2.4
+check "by IPv6" acme_reaches 0 3 -f i -d 2001:db8::4
+check "from another address" acme_reaches 2 3 -f i -s 192.0.2.3 -d 192.0.2.4
+check "by IPv6" acme_reaches 2 3 -f i -s 2001:db8:2::3 -d 2001:db8:2::4
+check "with both in the form of GIDs" acme_reaches 2 3 -f g -s ::ffff:192.0.2.3 -d ::ffff:192.0.2.4
+# As a name, an address goes to the system's resolver, which gives it back.
+check "a name that stands for one, from an endpoint" acme_reaches 2 3 -f n -s me-too -d 192.0.2.4
+check "by IPv6" acme_reaches 2 3 -f n -s me-too -d 2001:db8:2::4
+check "the source's own address" acme_reaches 0 0 -f i -s 192.0.2.1 -d 192.0.2.1
 check "a GID" acme_reaches 1 2 -f g -s "$(softib_gid 1)" -d "$(softib_gid 2)"
 check "a LID" acme_reaches 1 3 -f l -s "$(softib_lid 1)" -d "$(softib_lid 3)"
 check "an unknown name" acme_fails 'No data' -f n -d nowhere.invalid
@@ -64,10 +84,12 @@ counts_requests() {
 }
 check "requests are counted, in all and by endpoint" counts_requests
 
-check "librdmacm gets a path for an address on IPoIB, and none for another" prints \
-	"192.0.2.2 dgid $(softib_gid 1) dlid $(softib_lid 1)"$'\n''10.0.0.9 has no path' \
-	python3 -BS "$TMP/bin/getaddrinfo.py" 192.0.2.2 10.0.0.9
-check "malformed requests are refused" python3 -BS "$TMP/bin/acm.py" malformed
+check "librdmacm gets a path for an address on IPoIB, listed or not, and none for another" prints \
+	"192.0.2.2 dgid $(softib_gid 1) dlid $(softib_lid 1)
+192.0.2.4 dgid $(softib_gid 3) dlid $(softib_lid 3)
+2001:db8::4 dgid $(softib_gid 3) dlid $(softib_lid 3)
+10.0.0.9 has no path" python3 -BS "$scripts/getaddrinfo.py" 192.0.2.{2,4} 2001:db8::4 10.0.0.9
+check "malformed requests are refused" python3 -BS "$scripts/acm.py" malformed
 check "there is no TCP listener" not says "pid=$ferryd_pid," ss -Hlntp
 check "a second ferryd stops" refuses "another ferryd .pid $ferryd_pid" \
 	timeout 60 ferryd -c "$ferryd_config"
@@ -75,11 +97,13 @@ check "and leaves the first its sockets" acme_reaches 0 1 -f n -d alpha
 
 dump_routes 5 >"$TMP/ibacm_route.data"
 printf '%s\n' 'route_preload opensm_full_v1' 'acme_plus_kernel_only yes' >"$TMP/ibacm_opts.cfg"
+echo "alpha $(softib_gid 1)" >"$TMP/ibacm_hosts.data"
 must ferry path flush
 must ferryd_reload
 check "route_preload is honoured" asks_sa 0 says 'sl: 5' ib_acme -f n -d alpha
 check "so is acme_plus_kernel_only" \
-	prints '192.0.2.2 has no path' python3 -BS "$TMP/bin/getaddrinfo.py" 192.0.2.2
+	prints '192.0.2.4 has no path' python3 -BS "$scripts/getaddrinfo.py" 192.0.2.4
+check "IPoIB addresses resolve while no file has any address" acme_reaches 0 3 -f i -d 192.0.2.4
 ferryd_stop
 
 # ibacm itself exits without user verbs on InfiniBand. This is what ibacm.socket does.

@@ -14,11 +14,14 @@ ferryd_config=$TMP/ferryd.toml
 # A command that ferryd is started under.
 ferryd_wrapper=()
 ferryd_pid=''
-# Other users run the programs, and cannot be expected to reach the checkout.
-chmod 755 "$TMP"
-mkdir "$TMP/bin"
-cp "$(command -v ferry)" "$(command -v ferryd)" "$SELFTESTS/resolver/"*.py "$TMP/bin/"
-PATH=$TMP/bin:$PATH
+scripts=$SELFTESTS/resolver
+
+# share_programs: with other users, who cannot be expected to reach the checkout.
+share_programs() {
+	chmod 755 "$TMP" && mkdir "$TMP/bin" &&
+		cp "$(command -v ferry)" "$(command -v ferryd)" "$scripts/acm.py" "$TMP/bin/" &&
+		PATH=$TMP/bin:$PATH
+}
 
 # configure LINE...: the configuration, with ibacm's files in $TMP.
 configure() { printf '%s\n' "ibacm-dir = '$TMP'" "$@" >"$ferryd_config"; }
@@ -68,7 +71,13 @@ refuses() {
 }
 
 # reaches CA ARGUMENT...: `ferry resolve` gives the path to that adapter.
-reaches() { says "^$(softib_gid "$1") .* dlid $(softib_lid "$1") " ferry resolve "${@:2}"; }
+reaches() { learn "$1" && says "^$gid .* dlid $lid " ferry resolve "${@:2}"; }
+
+# learn CA: sets gid and lid, without the cost of a subshell.
+learn() {
+	printf -v gid 'fe80::200:0:0:%x01' $(($1 + 1))
+	read -r lid <"/sys/class/infiniband/softib$1/ports/1/lid" && lid=$((lid))
+}
 
 # json_has FILTER COMMAND...: the command prints JSON of which the jq filter is true.
 json_has() {
@@ -97,7 +106,7 @@ as_user() {
 # start_python LOG SCRIPT ARGUMENT...: one of this directory's, until it prints "ready".
 start_python() {
 	: >"$1"
-	python3 -BS "$TMP/bin/$2" "${@:3}" >>"$1" 2>&1 &
+	python3 -BS "$scripts/$2" "${@:3}" >>"$1" 2>&1 &
 	defer stop_process $!
 	await has_line ready "$1"
 }
@@ -109,16 +118,19 @@ has_line() { matches $'\n'"$(<"$2")"$'\n' $'\n'"$1"$'\n'; }
 # printf would write each line apart.
 describe_node() { env printf %s "$2" >"/sys/class/infiniband/softib$1/node_desc"; }
 
-# dump_routes SL: the subnet as OpenSM's dump has it, with that SL on every path from adapter 0.
+# dump_routes SL: the first four adapters as OpenSM's dump has them, with that SL on every path
+# from adapter 0.
 dump_routes() {
 	local ca to
 
-	for ((ca = 0; ca < softib_cas; ca++)); do
-		echo "Channel Adapter $(softib_guid "$ca"), base LID $(softib_lid "$ca")," \
-			"\"softib$ca\", port 1"
+	for ca in 0 1 2 3; do
+		learn "$ca"
+		printf 'Channel Adapter 0x020000000000%02x01, base LID %d, "softib%d", port 1\n' \
+			$((ca + 1)) "$lid" "$ca"
 		echo '# LID  : SL : MTU : RATE'
-		for ((to = 0; to < softib_cas; to++)); do
-			printf '0x%04X : %-2d : 4   : 3\n' "$(softib_lid "$to")" $((ca ? 0 : $1))
+		for to in 0 1 2 3; do
+			learn "$to"
+			printf '0x%04X : %-2d : 4   : 3\n' "$lid" $((ca ? 0 : $1))
 		done
 		echo
 	done

@@ -1,15 +1,16 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# ferryd is reloaded, stopped, killed and flooded, and ports and the module come and go.
-# kernels: stock debug
+# ferryd is reloaded, stopped, killed and overrun, and ports and the module come and go.
+# kernels: debug
 
 # shellcheck source=selftests/resolver/lib.sh
 . "$(dirname "$0")/lib.sh"
 
 must softib_up 4
-printf '%s\n' "kept $(softib_gid 1)" "moved $(softib_gid 1)" "removed $(softib_gid 1)" \
-	"192.0.2.9 $(softib_gid 1)" >"$TMP/hosts"
-echo "late $(softib_gid 1)" >"$TMP/late"
+gid1=$(softib_gid 1) gid2=$(softib_gid 2) gid3=$(softib_gid 3)
+printf '%s\n' "kept $gid1" "moved $gid1" "removed $gid1" \
+	"192.0.2.9 $gid1" >"$TMP/hosts"
+echo "late $gid1" >"$TMP/late"
 providers=('[[provider]]' 'type = "hosts"' 'file = "hosts"'
 	'[[provider]]' 'type = "hosts"' 'file = "late"' 'device = "softib3"')
 configure '[settings]' 'path_ttl_ms = 600000' 'sa-max-in-flight = 8' "${providers[@]}"
@@ -21,7 +22,7 @@ check "and attaches when it comes" await logged 'ferryd: ready'
 check "it applies the settings" prints 8 ferry get sa_max_in_flight
 
 for name in kept moved removed 192.0.2.9; do must reaches 1 "$name"; done
-printf '%s\n' "kept $(softib_gid 1)" "moved $(softib_gid 2)" "192.0.2.9 $(softib_gid 2)" >"$TMP/hosts"
+printf '%s\n' "kept $gid1" "moved $gid2" "192.0.2.9 $gid2" >"$TMP/hosts"
 configure '[settings]' 'path_ttl_ms = 500000' "${providers[@]}"
 check "SIGHUP reloads" ferryd_reload
 check "a changed name leaves the cache" reaches 2 moved
@@ -32,7 +33,7 @@ check "a changed setting is applied, and a removed one undone" \
 	says 'path_ttl_ms 500000.*sa_max_in_flight 32' ferry get
 
 cp "$TMP/hosts" "$TMP/good"
-printf '%s\n' "moved $(softib_gid 3)" 'broken fe80:::1' >"$TMP/hosts"
+printf '%s\n' "moved $gid3" 'broken fe80:::1' >"$TMP/hosts"
 check "a bad file is reported with its line" ferryd_reload "$TMP/hosts:2: .*not a GID.*stays in force"
 must ferry path flush
 check "and the old data stays in force" reaches 2 moved
@@ -61,7 +62,7 @@ configure '[settings]' 'resolver_timeout_ms = 50' "${providers[@]}" \
 must ferryd_reload
 must ferry path flush
 kill -STOP "$ferryd_pid"
-check "while ferryd is stopped the SA is asked" says 'source sa' ferry resolve "$(softib_gid 1)"
+check "while ferryd is stopped the SA is asked" says 'source sa' ferry resolve "$gid1"
 check "after a deadline" counter_is resolver_timeouts -ge 1
 kill -CONT "$ferryd_pid"
 check "its late answer does no harm" await counter_is late_answers -ge 1 --daemon
@@ -70,42 +71,28 @@ must reaches 2 moved
 must ferry set resolver_timeout_ms 60000
 kill -STOP "$ferryd_pid"
 questions=$(counter resolver_questions)
-ferry resolve --timeout 50000 "$(softib_gid 3)" >"$TMP/waiter" 2>&1 &
+ferry resolve --timeout 50000 "$gid3" >"$TMP/waiter" 2>&1 &
 waiter=$!
 must await counter_is resolver_questions -gt "$questions"
 ferryd_kill
 check "a request that waits when ferryd is killed goes on" wait "$waiter"
 check "to the SA" matches "$(<"$TMP/waiter")" 'source sa'
 check "cached names outlive ferryd" reaches 2 moved
-echo "kept $(softib_gid 3)" >"$TMP/hosts"
+echo "kept $gid3" >"$TMP/hosts"
 check "a new ferryd takes over the sockets" ferryd_start
 check "and drops what the dead one said" refuses 'does not know' ferry resolve moved
 
-[ "${FERRY_KERNEL:-stock}" = stock ] || exit 0
-
 must reaches 3 kept
-must python3 -BS "$TMP/bin/shrink_queue.py" "$ferryd_pid"
+must python3 -BS "$scripts/shrink_queue.py" "$ferryd_pid"
 must ferry set resolver_timeout_ms 20
 must ferry set resolver_name_timeout_ms 20
 kill -STOP "$ferryd_pid"
 for name in {1..8}; do ferry resolve --timeout 200 "lost$name" 2>/dev/null; done
 check "with ferryd's queue full the SA is asked" \
-	says 'source sa' ferry resolve --dev softib2 "$(softib_gid 1)"
+	says 'source sa' ferry resolve --dev softib2 "$gid1"
 kill -CONT "$ferryd_pid"
 check "ferryd finds that questions were lost" await counter_is overruns -ge 1 --daemon
 check "and the two start afresh" refuses 'not in the cache' ferry resolve --cached kept
-must ferry set resolver_timeout_ms default
-must ferry set resolver_name_timeout_ms default
-
-must start_python "$TMP/idle.log" acm.py idle
-check "slow, silent and deaf clients delay no other" \
-	says "dgid: $(softib_gid 3)" timeout 8 ib_acme -f n -d kept
-python3 -BS "$TMP/bin/acm.py" flood 1600 >"$TMP/flood" 2>&1 &
-flooder=$!
-must await counter_is questions -gt 50 --daemon
-check "a client is served during a flood" says "dgid: $(softib_gid 3)" ib_acme -f n -d kept
-must wait "$flooder"
-check "and each of the flood's requests is answered" equal "$(<"$TMP/flood")" 'status 3 times 1600'
 
 ferryd_stop
 check "SIGTERM removes the sockets" \

@@ -6,8 +6,10 @@ For each case it prints a title, a tab, and "ok" or what went wrong.
 """
 
 import contextlib
+import copy
 import errno
 import os
+import queue
 import random
 import select
 import socket
@@ -32,7 +34,19 @@ LIDS = [
 
 # Checking the spec against its schema is slow, and scripts/netlink-gen does it.
 ferry = YnlFamily(sys.argv[1], schema="")
-resolver = YnlFamily(sys.argv[1], schema="")
+
+
+def another_socket():
+    """A second client, without the cost of reading the spec again."""
+    family = copy.copy(ferry)
+    family.sock = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, Netlink.NETLINK_GENERIC)
+    for option in Netlink.NETLINK_CAP_ACK, Netlink.NETLINK_EXT_ACK, Netlink.NETLINK_GET_STRICT_CHK:
+        family.sock.setsockopt(Netlink.SOL_NETLINK, option, 1)
+    family.async_msg_queue = queue.Queue()
+    return family
+
+
+resolver = another_socket()
 background = ThreadPoolExecutor()
 cases = []
 
@@ -144,10 +158,10 @@ def eventually(holds):
 
 
 def is_any_request_waiting():
-    for name in Path("/proc").glob("[0-9]*/comm"):
-        with contextlib.suppress(OSError):
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", "rb", buffering=0) as name:
             # A worker has a plus before the name of the queue whose item it runs.
-            if "+ferry_netlink" in name.read_text():
+            if b"+ferry_netlink" in name.read():
                 return True
     return False
 
@@ -194,7 +208,7 @@ def counters_and_settings():
 
 @case
 def events_reach_the_monitor_group():
-    with YnlFamily(sys.argv[1], schema="") as listener:
+    with another_socket() as listener:
         listener.ntf_subscribe("monitor")
         do("path-flush")
         has(notification(listener, "event-ntf"), event="flushed")
@@ -251,7 +265,7 @@ def pushes_replace_the_resolvers_paths_but_not_the_sas():
 @case
 def a_request_that_waits_holds_up_neither_its_socket_nor_other_families():
     do("setting-set", name="resolver_name_timeout_ms", value=120_000)
-    with YnlFamily(sys.argv[1], schema="") as asker:
+    with another_socket() as asker:
         ask_for_name(asker, 1, b"slow")
         question = notification(resolver, "resolver-question")
         start(asker, 2, "resolver-get")
@@ -264,7 +278,7 @@ def a_request_that_waits_holds_up_neither_its_socket_nor_other_families():
 
 @case
 def only_so_many_requests_wait():
-    with YnlFamily(sys.argv[1], schema="") as asker:
+    with another_socket() as asker:
         asker.sock.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 22)
         for sequence in range(1, WAITING_MAX + 2):
             ask_for_name(asker, sequence, b"crowd")
@@ -278,7 +292,7 @@ def only_so_many_requests_wait():
 
 @case
 def an_answer_does_not_go_to_the_next_owner_of_a_port_id():
-    with YnlFamily(sys.argv[1], schema="") as asker:
+    with another_socket() as asker:
         ask_for_name(asker, 1, b"orphan")
         # Sending has bound it.
         address = asker.sock.getsockname()
@@ -371,7 +385,7 @@ def a_ping_has_a_session_and_channels():
 
 @case
 def one_socket_has_several_pings_out():
-    with YnlFamily(sys.argv[1], schema="") as pinger:
+    with another_socket() as pinger:
         gids = [socket.inet_pton(socket.AF_INET6, gid) for gid in GIDS[1:] * 2]
         for sequence, gid in enumerate(gids, 1):
             start(pinger, sequence, "peer-ping", gid=gid, **{"timeout-ms": struct.pack("I", 60000)})

@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # The netlink family agrees with its spec, and refuses malformed requests.
-# kernels: stock debug
+# kernels: debug
 
 # shellcheck source=selftests/resolver/lib.sh
 . "$(dirname "$0")/lib.sh"

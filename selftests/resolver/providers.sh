@@ -6,13 +6,17 @@
 # shellcheck source=selftests/resolver/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-must softib_load 4
+must softib_load 8
 must describe_node 1 'Node1.Example mlx5_0'
 must describe_node 2 'node2 HCA-1'
-must describe_node 3 $'odd\e[2J\nport_guid.0x1\nNodeDescription.forged'
+must describe_node 3 $'odd mlx5_0\e[2J\nport_guid.0x1\nNodeDescription.forged'
+must describe_node 4 'node2 HCA-2'
+must describe_node 5 'MT4123 ConnectX6   Mellanox Technologies'
+must describe_node 6 'localhost HCA-1'
+must describe_node 7 'node1.other mlx5_0'
 must sm_start 0
 must start_python "$TMP/dns.log" name_server.py 127.0.53.1 \
-	far.example=203.0.113.9 node2=203.0.113.2 listed.example=192.0.2.4
+	far.example=203.0.113.9 node2=203.0.113.2 listed.example=192.0.2.4 node1=203.0.113.1
 must await_subnet 0
 must load_module rdma_ferry
 
@@ -21,13 +25,19 @@ echo 'nameserver 127.0.53.1' >"$TMP/resolv.conf"
 ferryd_wrapper=(unshare --mount bash -c 'mount --bind "$0" /etc/resolv.conf && exec "$@"'
 	"$TMP/resolv.conf")
 
+flush_and_resolve() { ferry path flush && ferry resolve "$1"; }
+
 check "a name needs a resolver" refuses 'ferryd is not running' ferry resolve node1
 
 ferryd_spawn
 check "ferryd starts with no file and no argument" await logged 'ferryd: ready'
-check "a node's description gives its host's name" reaches 1 node1
-check "with its domain too, in any case" reaches 1 NODE1.example.
-check "the fabric's names outrank DNS" reaches 2 node2
+check "a node's description gives its host's name, in any case" reaches 1 NODE1.example.
+check "a machine may have two adapters, and the fabric's names outrank DNS" reaches 2 node2
+check "a factory description is no name" refuses 'does not know' ferry resolve mt4123
+check "localhost is not another node" not says 'dlid' ferry resolve localhost
+ambiguous='does not know'
+check "a name that two machines claim is an error, and does not go on to DNS" \
+	refuses "$ambiguous" ferry resolve node1
 check "a name off the fabric gives its address and no path" \
 	json_has '.address == "203.0.113.9" and .dgid == null' ferry --json resolve far.example
 check "a description with control characters is only text" reaches 3 odd
@@ -35,6 +45,13 @@ check "and makes no record of its own" refuses 'does not know' ferry resolve for
 check "nobody knows this name" refuses 'does not know that name' ferry resolve nowhere.example
 names_without_sa() { sa_reset && reaches 1 node1.example && equal "$(sa_count '' requests)" 0; }
 check "the descriptions are fetched once" names_without_sa
+softib_plug 7 0
+must await refuses 'does not know' flush_and_resolve node1.other
+check "a name does not pass to one claimant when the other leaves" \
+	refuses "$ambiguous" flush_and_resolve node1
+describe_node 7 'node7 mlx5_0'
+softib_plug 7 1
+check "but when the other has taken a new name" await reaches 1 node1
 ferryd_stop
 
 cat >"$TMP/hosts" <<EOF

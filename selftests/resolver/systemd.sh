@@ -8,6 +8,7 @@
 
 dist=$SELFTESTS/../rust/user/ferryd/dist
 require /usr/lib/systemd/systemd
+must share_programs
 must softib_up 2
 must load_module rdma_ferry
 
@@ -34,6 +35,7 @@ boot() {
 		systemd-sysusers "$1/ferryd.sysusers" &&
 		chgrp ferryd /dev/infiniband/umad* && chmod 660 /dev/infiniband/umad* &&
 		container=test SYSTEMD_UNIT_PATH=$TMP/units SYSTEMD_GENERATOR_PATH=/nonexistent \
+			SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/nonexistent \
 			exec /usr/lib/systemd/systemd --unit ferryd.socket --log-target kmsg
 }
 (
