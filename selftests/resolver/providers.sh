@@ -52,7 +52,18 @@ check "a name does not pass to one claimant when the other leaves" \
 describe_node 7 'node7 mlx5_0'
 softib_plug 7 1
 check "but when the other has taken a new name" await reaches 1 node1
+
+# The first table comes, and no other.
+printf '%s\n' '#!/bin/sh' "[ ! -e $TMP/fetched ] || exec sleep 1000" ": >$TMP/fetched" \
+	'exec saquery "$@"' >"$TMP/saquery"
+chmod +x "$TMP/saquery"
+configure '[[provider]]' 'type = "nodes"' "saquery = '$TMP/saquery'" 'refresh-s = 0' \
+	'[[provider]]' 'type = "dns"'
 ferryd_stop
+must ferryd_start
+must reaches 1 node1.example
+check "while a new table is awaited a name stays with its machine, and does not go on to DNS" \
+	reaches 1 node1
 
 cat >"$TMP/hosts" <<EOF
 alpha $(softib_gid 1)
@@ -66,7 +77,7 @@ configure '[[provider]]' 'type = "dns"' \
 	'[[provider]]' 'type = "hosts"' 'file = "hosts"' \
 	'[[provider]]' 'type = "hosts"' 'file = "second"' 'device = "softib1"' 'port = 1' \
 	'[[provider]]' 'type = "nodes"'
-must ferryd_start
+must ferryd_reload
 check "a hosts file gives a name" reaches 1 alpha
 check "an IPv4 address" reaches 3 192.0.2.4
 check "an IPv6 address" reaches 3 2001:DB8:0::4

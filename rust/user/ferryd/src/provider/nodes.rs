@@ -42,8 +42,8 @@ use crate::{
 const FETCH_INTERVAL_MIN: Duration = Duration::from_secs(1);
 /// How long a failed fetch is remembered.
 const FAILURE_PAUSE: Duration = Duration::from_secs(5);
-/// How long a name that one subnet knows waits for another, whose SA may be down.
-const OTHER_SUBNET_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a name that some table has waits for other or newer tables, whose SA may be down.
+const KNOWN_NAME_PATIENCE: Duration = Duration::from_secs(2);
 const SA_TIMEOUT_MS: &str = "4000";
 const FETCH_TIME_MAX: Duration = Duration::from_secs(60);
 
@@ -56,6 +56,9 @@ pub struct NodeDescriptions {
     /// By the GID of the port through which they were fetched.
     #[serde(skip)]
     tables: Mutex<HashMap<Gid, Arc<tokio::sync::Mutex<Table>>>>,
+    /// The same tables, within reach while a fetch holds their locks.
+    #[serde(skip)]
+    last_used: Mutex<HashMap<Gid, Arc<Nodes>>>,
     /// Of the names that have been asked for.
     #[serde(skip)]
     claimants: Mutex<HashMap<String, Claimants>>,
@@ -70,6 +73,7 @@ impl Default for NodeDescriptions {
             saquery: "saquery".into(),
             refresh_s: 300,
             tables: Mutex::default(),
+            last_used: Mutex::default(),
             claimants: Mutex::default(),
             epoch: 0.into(),
         }
@@ -130,19 +134,22 @@ impl NodeDescriptions {
             if searched.iter().any(sees_no_more) {
                 continue;
             }
+            // A name that is known must not time out here, and go on to the next provider.
+            let old = lock(&self.last_used).get(&gid).cloned().unwrap_or_default();
+            if !sightings.is_empty() || !old.claims(name).is_empty() {
+                deadline.get_or_insert(Instant::now() + KNOWN_NAME_PATIENCE);
+            }
             let table = self.table(port, gid);
-            let late = |_| Ok((Arc::default(), Some("no answer in time".into())));
+            let late = |_| Ok((old, Some("no answer in time".into())));
             let (nodes, error) = match deadline {
                 Some(deadline) => timeout_at(deadline, table).await.unwrap_or_else(late)?,
                 None => table.await?,
             };
+            lock(&self.last_used).insert(gid, nodes.clone());
             sightings.extend(nodes.claims(name).iter().map(|claim| Sighting {
                 claim: claim.clone(),
                 through: gid,
             }));
-            if !sightings.is_empty() {
-                deadline.get_or_insert(Instant::now() + OTHER_SUBNET_PATIENCE);
-            }
             failure = failure.or(error.map(|error| anyhow!("through {port}: {error}")));
             searched.push((port, nodes));
         }
