@@ -113,6 +113,7 @@ impl fmt::Display for BadValue<'_> {
                 others.iter().try_for_each(|it| write!(out, "{it}, "))?;
                 write!(out, "{last} or from 0 to {}", setting.maximum)?;
             }
+            None if setting.minimum == setting.maximum => write!(out, "is {}", setting.minimum)?,
             None => write!(out, "is from {} to {}", setting.minimum, setting.maximum)?,
         }
         write!(out, ", not '{}'", self.text)
@@ -239,8 +240,8 @@ settings! {
     LANE_TIMEOUT_MS = 360 in 40..=600_000: "How long a lane may not answer while another does",
     PEER_SILENCE_MS = 4_000 in 1_500..=600_000: "Silence after which a peer or a lane is dead",
     PEER_TIMEOUT_MS = 30_000 in 500..=86_400_000: "How long channels outlast their last lane",
-    PROTOCOL_VERSION_MIN = 1 in 1..=2: "Lowest version of the protocol that a new lane may have",
-    PROTOCOL_VERSION_MAX = 2 in 1..=2: "Highest version of the protocol that a new lane may have",
+    PROTOCOL_VERSION_MIN = 2 in 1..=2: "Lowest version of the protocol that a new lane may have",
+    PROTOCOL_VERSION_MAX = 2 in 2..=2: "Highest version of the protocol that a new lane may have",
     POLL_MODE = 0 in 0..=2: "How lanes wait for completions: 0 adaptive, 1 interrupt, 2 busy"
         ["adaptive", "interrupt", "busy"],
     POLL_US = 3_000 in 1..=100_000: "Longest wait for a completion that adaptive polling bridges",

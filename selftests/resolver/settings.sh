@@ -1,0 +1,75 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Settings as parameters of the module, through ferry set, and from ferryd.toml.
+# kernels: stock
+
+# shellcheck source=selftests/resolver/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+parameters=/sys/module/rdma_ferry/parameters
+
+# shows NAME=VALUE...: in sysfs.
+shows() {
+	local pair value
+
+	for pair; do
+		read -r value <"$parameters/${pair%=*}" && equal "${pair%=*}=$value" "$pair" || return
+	done
+}
+
+# load_fails REGEX PARAMETER...: and the kernel's log says why.
+load_fails() {
+	not modprobe rdma_ferry "${@:2}" && not module_loaded rdma_ferry &&
+		matches "$(dmesg | tail -n 20)" "$1"
+}
+
+listens_on() { says "state LISTEN .*src-addr 0.0.0.0:$1 " rdma resource show cm_id; }
+
+# A listener is listed only with a device, which need not be active.
+must softib_load 1
+defer remove_module rdma_ferry
+
+check "a parameter that is wrong fails the load, with the values that would do" load_fails \
+	"port is from 1 to 65535, not '65536'.*poll_mode is adaptive, interrupt, busy or .*not 'fast'" \
+	port=65536 poll_mode=fast
+
+must modprobe rdma_ferry port=7400 port=0x1d4c echo=on poll-mode=busy require_key=Y
+check "parameters take the words of ferry set, and the last of two counts" \
+	shows port=7500 echo=on poll_mode=2 require_key=on responder=on
+check "echo listens on that port with no further step" listens_on 7500
+must ferry set echo off
+must ferry set poll_mode interrupt
+must ferry set path_ttl_ms 1234
+# shellcheck disable=SC2046 # Each setting is a word.
+check "sysfs has every setting, with the value in force" \
+	shows $(ferry get | tr ' ' =) echo=off poll_mode=1 path_ttl_ms=1234
+must add_netns other
+must in_netns other ferry set echo on
+check "version 1 cannot be the highest" refuses 'no longer speaks' ferry set protocol_version_max 1
+check "another namespace's echo is not the parameter" shows echo=off
+must remove_module rdma_ferry
+
+# The installed rule, with the test's configuration and no rules of admission.
+mkdir -p "$TMP"/{sbin,libexec/ferry}
+printf '%s\n' '#!/bin/sh' "exec $(command -v ferryd) --config $ferryd_config \"\$@\"" >"$TMP/sbin/ferryd"
+chmod +x "$TMP/sbin/ferryd"
+ln -s /bin/true "$TMP/libexec/ferry/load-admission"
+rule=$(<"$SELFTESTS/../scripts/package/modprobe.conf")
+printf '%s\n' "${rule//@PREFIX@/$TMP}" 'options rdma_ferry responder=0 port=7400 poll_us=9' \
+	>"$TMP/modprobe.conf"
+configure '[settings]' 'protocol_version_min = 1' 'protocol_version_max = 1' 'port = 7600' \
+	'poll_mode = "busy"'
+
+defer remove_module ferry_echo_server
+check "a ULP loads the module, which tells of a line that is refused" \
+	says 'ferryd.toml:4: protocol_version_max is not applied' \
+	modprobe --config "$TMP/modprobe.conf" ferry_echo_server
+check "the ULP listens on the file's port, with no ferryd running" listens_on 7600
+check "the file's other settings hold, and the options that it does not name" \
+	shows port=7600 poll_mode=2 protocol_version_min=1 protocol_version_max=2 responder=off poll_us=9
+
+must ferry set poll_mode adaptive
+check "ferryd starts with that file" ferryd_start
+check "and applies the rest" shows poll_mode=2
+check "the doctor tells of the refused line" \
+	matches "$(ferry doctor 2>&1)" 'ferryd.toml:4: protocol_version_max is not applied'
