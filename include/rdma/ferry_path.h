@@ -36,6 +36,7 @@
  * -EHOSTUNREACH  The SA knows no such path, or the neighbour does not answer.
  * -ENETUNREACH   No RDMA port has a route to that address.
  * -ENOENT        The resolver does not know that name.
+ * -ENOTUNIQ      Several machines claim that name.
  * -ESRCH         The destination is a name, and no resolver is attached.
  * -ENETDOWN      No port that suits is active.
  * -ENODEV        There is no such device or port, or it was removed.

@@ -24,6 +24,7 @@ pub(super) fn explain(request: &Request<'_>, error: Error) -> Error {
         ),
         (ENETUNREACH, c"no RDMA port has a route to it"),
         (ENOENT, c"the resolver does not know that name"),
+        (ENOTUNIQ, c"several machines claim that name"),
         (ESRCH, c"names need a resolver, and ferryd is not running"),
         (ENETDOWN, c"no port that suits is active"),
         (ENODEV, c"no RDMA port suits"),

@@ -239,6 +239,15 @@ def a_name_and_its_path_come_from_the_resolver():
 
 
 @case
+def an_ambiguous_name_has_an_errno_of_its_own():
+    with another_socket() as asker:
+        ask_for_name(asker, 1, b"twin")
+        question = notification(resolver, "resolver-question")
+        do("resolver-answer", resolver, id=question["id"], error=errno.ENOTUNIQ)
+        same(next_end(asker), (1, errno.ENOTUNIQ))
+
+
+@case
 def a_record_that_does_not_fit_is_refused_and_the_sa_asked():
     waiting, question = asked(dgid=GIDS[2])
     refused(errno.EINVAL, "resolver-answer", resolver, id=question["id"], error=4096)

@@ -35,9 +35,10 @@ check "a node's description gives its host's name, in any case" reaches 1 NODE1.
 check "a machine may have two adapters, and the fabric's names outrank DNS" reaches 2 node2
 check "a factory description is no name" refuses 'does not know' ferry resolve mt4123
 check "localhost is not another node" not says 'dlid' ferry resolve localhost
-ambiguous='does not know'
-check "a name that two machines claim is an error, and does not go on to DNS" \
+ambiguous="several machines claim that name: $(softib_gid 1) .node1.example mlx5_0., $(softib_gid 7) .node1.other mlx5_0"
+check "a name that two machines claim is an error that lists them, and does not go on to DNS" \
 	refuses "$ambiguous" ferry resolve node1
+check "a channel to it fails with that error" refuses 'several machines claim' ferry ping -c 1 node1
 check "a name off the fabric gives its address and no path" \
 	json_has '.address == "203.0.113.9" and .dgid == null' ferry --json resolve far.example
 check "a description with control characters is only text" reaches 3 odd
@@ -48,7 +49,7 @@ check "the descriptions are fetched once" names_without_sa
 softib_plug 7 0
 must await refuses 'does not know' flush_and_resolve node1.other
 check "a name does not pass to one claimant when the other leaves" \
-	refuses "$ambiguous" flush_and_resolve node1
+	refuses "$ambiguous, gone.; .*reload ferryd" flush_and_resolve node1
 describe_node 7 'node7 mlx5_0'
 softib_plug 7 1
 check "but when the other has taken a new name" await reaches 1 node1

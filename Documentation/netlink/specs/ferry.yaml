@@ -899,7 +899,8 @@ operations:
         and a path is a record, which must fit the question. With a dgid, the
         device, port and pkey say where it is to be reached, unless the asker
         has chosen. An error declines; for a name, ENOENT means that there is
-        none, and is cached briefly. A late answer gets ENOENT.
+        none and ENOTUNIQ that several machines claim it, and either is cached
+        briefly. A late answer gets ENOENT.
       attribute-set: path
       flags: [uns-admin-perm]
       do:

@@ -76,7 +76,9 @@ fn record_fits(view: &View, key: &Key, record: &PathRecord) -> bool {
 /// `None` if the resolver has declined.
 fn finding(view: &View, key: &Key, verdict: Verdict) -> Result<Option<Finding>> {
     Ok(Some(match (key.kind, verdict) {
-        (Kind::Name, Verdict::Declined(error)) if error == ENOENT => Finding::Absent(error),
+        (Kind::Name, Verdict::Declined(error)) if [ENOENT, ENOTUNIQ].contains(&error) => {
+            Finding::Absent(error)
+        }
         (_, Verdict::Declined(_)) => return Ok(None),
         (Kind::Name, Verdict::Address(address)) => Finding::Address(address),
         (
