@@ -254,4 +254,8 @@ const PAIRS: &[Pair] = &[Pair {
     low: &PROTOCOL_VERSION_MIN,
     high: &PROTOCOL_VERSION_MAX,
     rule: c"protocol_version_min cannot be above protocol_version_max: nothing would connect",
+}, Pair {
+    low: &LANE_TIMEOUT_MS,
+    high: &PEER_SILENCE_MS,
+    rule: c"lane_timeout_ms cannot be above peer_silence_ms, after which any silent lane is given up",
 }];

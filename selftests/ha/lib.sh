@@ -57,8 +57,8 @@ nodes_on() { ports a "$@" && ports b "$@" && nodes_up; }
 # patience MS: for a lane that is mute. The defaults suit hardware, but a guest on a busy
 # host can stand still for longer.
 patience() {
-	ferry set lane_timeout_ms $(($1 * FERRY_SLOWDOWN)) &&
-		ferry set peer_silence_ms $((20000 * FERRY_SLOWDOWN)) && ferry set peer_timeout_ms 600000
+	ferry set peer_silence_ms $((20000 * FERRY_SLOWDOWN)) &&
+		ferry set lane_timeout_ms $(($1 * FERRY_SLOWDOWN)) && ferry set peer_timeout_ms 600000
 }
 
 # until_healed COMMAND...: undoes a fault. The file outlives a scenario's subshell.

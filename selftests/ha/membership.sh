@@ -55,6 +55,7 @@ joins_and_leaves() {
 dies_and_returns() {
 	local incarnation cut_at
 
+	ferry set lane_timeout_ms 4000
 	ferry set peer_silence_ms default
 	until_healed patience 10000
 	start
@@ -92,6 +93,7 @@ restarts_unheard() {
 }
 
 comes_late() {
+	setting lane_timeout_ms 1500
 	setting peer_silence_ms 1500
 	ports a rxe0
 	ports b rxe0
@@ -122,6 +124,7 @@ watches_all() {
 }
 
 one_lane_is_enough() {
+	setting lane_timeout_ms 4000
 	setting peer_silence_ms 4000
 	start
 	watch_b w

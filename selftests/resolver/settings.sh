@@ -32,11 +32,19 @@ defer remove_module rdma_ferry
 check "a parameter that is wrong fails the load, with the values that would do" load_fails \
 	"port is from 1 to 65535, not '65536'.*poll_mode is adaptive, interrupt, busy or .*not 'fast'" \
 	port=65536 poll_mode=fast
+contradiction='lane_timeout_ms cannot be above peer_silence_ms'
+check "so do parameters that contradict each other" \
+	load_fails "$contradiction.*3000 is above 2000" peer_silence_ms=2000 lane_timeout_ms=3000
 
-must modprobe rdma_ferry port=7400 port=0x1d4c echo=on poll-mode=busy require_key=Y
+must modprobe rdma_ferry lane_timeout_ms=5000 peer_silence_ms=6000 \
+	port=7400 port=0x1d4c echo=on poll-mode=busy require_key=Y
 check "parameters take the words of ferry set, and the last of two counts" \
 	shows port=7500 echo=on poll_mode=2 require_key=on responder=on
 check "echo listens on that port with no further step" listens_on 7500
+check "a pair is judged as a whole" shows lane_timeout_ms=5000 peer_silence_ms=6000
+check "ferry set refuses a contradiction" refuses "$contradiction" ferry set lane_timeout_ms 6001
+check "from either side" refuses "$contradiction" ferry set peer_silence_ms default
+check "and changes nothing" shows lane_timeout_ms=5000 peer_silence_ms=6000
 must ferry set echo off
 must ferry set poll_mode interrupt
 must ferry set path_ttl_ms 1234
@@ -73,3 +81,15 @@ check "ferryd starts with that file" ferryd_start
 check "and applies the rest" shows poll_mode=2
 check "the doctor tells of the refused line" \
 	matches "$(ferry doctor 2>&1)" 'ferryd.toml:4: protocol_version_max is not applied'
+
+# reloads_with LINE...: in [settings].
+reloads_with() { configure '[settings]' 'port = 7600' "$@" && ferryd_reload; }
+
+must reloads_with 'lane_timeout_ms = 8000' 'peer_silence_ms = 9000'
+check "a reload raises a pair past its old values" shows lane_timeout_ms=8000 peer_silence_ms=9000
+must reloads_with 'lane_timeout_ms = 3000' 'peer_silence_ms = 2000' 'poll_us = 77'
+check "it leaves a contradictory pair as it was, and applies the rest" \
+	shows lane_timeout_ms=8000 peer_silence_ms=9000 poll_us=77
+check "and logs why" logged "ferryd.toml:4: lane_timeout_ms is not applied: $contradiction"
+must reloads_with 'peer_silence_ms = 2000'
+check "it lowers a pair, and one that is taken out" shows lane_timeout_ms=360 peer_silence_ms=2000

@@ -90,6 +90,28 @@ fn settings_become_parameters_whatever_else_the_file_needs() {
 }
 
 #[test]
+fn a_pair_is_judged_whatever_its_order() {
+    let directory = directory("pair-check");
+    for (lane, silence, is_valid) in [(8000, 8000, true), (3000, 2000, false)] {
+        let lane = format!("lane_timeout_ms = {lane}");
+        let silence = format!("peer_silence_ms = {silence}");
+        for [first, second] in [[&lane, &silence], [&silence, &lane]] {
+            let text = format!("[settings]\n{first}\n{second}\nport = 7500");
+            fs::write(directory.join("f"), &text).unwrap();
+            let output = check(&directory, &["--config", "f"]);
+            if is_valid {
+                assert!(output.status.success(), "{output:?}");
+            } else {
+                assert_refused(output, "lane_timeout_ms cannot be above peer_silence_ms");
+                assert_eq!(parameters("pair", &text), ("port=7500".into(), false));
+            }
+        }
+    }
+    fs::write(directory.join("f"), "[settings]\nlane_timeout_ms = 4001").unwrap();
+    assert_refused(check(&directory, &["--config", "f"]), "4001 is above 4000");
+}
+
+#[test]
 fn version_1_as_the_highest_leaves_the_other_settings() {
     let text = "[settings]\nprotocol_version_max = 1\nport = 7500";
     assert_eq!(parameters("version", text), ("port=7500".into(), false));
