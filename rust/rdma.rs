@@ -22,7 +22,7 @@ pub(crate) use device::{Device, DeviceId, Name, Registered, Wire};
 pub(crate) use mr::Extent;
 pub(crate) use path_record::{PathDetails, PathRecord};
 pub(crate) use scratch::Scratch;
-pub(crate) use sg::{ClientMemory, Span};
+pub(crate) use sg::{ClientMemory, Purpose, Span};
 
 /// Tells the owner of a CM id or a queue pair to poll it. It is called in any context and under
 /// the driver's locks.

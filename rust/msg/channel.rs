@@ -23,7 +23,7 @@ use kernel::{
     new_spinlock_irq,
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, Release},
+        atomic::{Acquire, Atomic, Relaxed, Release},
         Arc, ArcBorrow, SpinLockIrq,
     },
 };
@@ -229,7 +229,10 @@ impl Channel {
         access: Access,
     ) -> Result<u64> {
         let key = serial();
-        self.update(|state| state.machine.export(key, memory, access))?;
+        self.update(|state| match &state.session {
+            Some(session) if !session.is_coherent.load(Relaxed) => Err(EOPNOTSUPP),
+            _ => Ok(state.machine.export(key, memory, access)?),
+        })?;
         Ok(key)
     }
 

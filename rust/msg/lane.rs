@@ -25,7 +25,10 @@ use crate::{
     },
     stats,
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
 
 /// Completions, or frames and commands, after which other work gets its turn on this CPU.
 const BUDGET: usize = 32;
@@ -53,6 +56,9 @@ impl Lane {
         wire: Wire,
         first: Option<Frame>,
     ) -> Self {
+        if !wire.is_coherent() {
+            session.is_coherent.store(false, Relaxed);
+        }
         Self {
             session,
             id,

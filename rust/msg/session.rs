@@ -82,6 +82,8 @@ pub(crate) struct Session {
     pub(crate) node: Arc<Node>,
     /// What the clients of its channels ask for, as in the `poll_mode` setting.
     poll_hint: Atomic<u32>,
+    /// None of its lanes has had a device that bounces DMA, or does not snoop the CPU's caches.
+    pub(super) is_coherent: Atomic<bool>,
     #[pin]
     state: SpinLockIrq<State>,
     #[pin]
@@ -109,6 +111,7 @@ impl Session {
                 class,
                 node: node.clone(),
                 poll_hint: Atomic::new(0),
+                is_coherent: Atomic::new(true),
                 state <- new_spinlock_irq!(state),
                 work <- new_work!(&node.shared.clock),
             }),

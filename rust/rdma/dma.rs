@@ -82,6 +82,28 @@ impl DmaBuffer {
         }
     }
 
+    /// Whether the device could use memory at the same time as the CPU. Only a mapping can tell.
+    pub(super) fn is_device_coherent(&self) -> bool {
+        // An IOMMU bounces, if at all, only what is not aligned to its pages.
+        let Some(part) = self.bytes.get(1..2) else {
+            return false;
+        };
+        let (device, direction) = (self.domain.device(), Direction::ToDevice.raw());
+        let mut list = bindings::scatterlist::default();
+        // SAFETY: The domain keeps the device, and the memory is from `kmalloc`. A coherent mapping
+        // neither copies nor flushes, and no work request names this one.
+        let status = unsafe {
+            bindings::sg_init_one(&mut list, part.as_ptr().cast(), 1);
+            let status = bindings::ib_dma_map_list(device, &mut list, 1, direction, true);
+            if status > 0 {
+                bindings::ib_dma_unmap_list(device, &mut list, 1, direction, true);
+            }
+            status
+        };
+        // Only a mapping that needs no bounce buffer gets as far as to lack addresses.
+        status > 0 || status == ENOMEM.to_errno()
+    }
+
     /// Takes the first `len` bytes back from the device.
     pub(super) fn sync_for_cpu(&mut self, len: usize) {
         // SAFETY: By the invariant, the range is mapped in this direction.

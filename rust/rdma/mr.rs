@@ -2,12 +2,12 @@
 
 //! Memory regions for fast registration.
 
-use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*};
+use kernel::{error::from_err_ptr, prelude::*};
 
 use super::{
     dma::Direction,
     pd::Domain,
-    sg::{Shape, Span, Table},
+    sg::{page_size, Purpose, Shape, Span, Table},
 };
 use crate::bindings;
 
@@ -54,18 +54,24 @@ impl Region {
     /// # Safety
     ///
     /// The region must be invalid, and no work request may name it.
-    pub(super) unsafe fn load(&mut self, mut span: Span, direction: Direction) -> Result<Extent> {
+    pub(super) unsafe fn load(
+        &mut self,
+        mut span: Span,
+        direction: Direction,
+        purpose: Purpose,
+    ) -> Result<Extent> {
+        let page_size = page_size(self.table.domain());
         loop {
-            let len = self.table.map(span, Shape::Pages, direction)?;
+            let len = self.table.map(span, Shape::Pages, direction, purpose)?;
             let (list, segments) = self.table.as_raw();
             // SAFETY: The list is mapped, and the device does not use the region.
             let (taken, addr, covered) = unsafe {
                 let no_offset = core::ptr::null_mut();
-                let taken =
-                    bindings::ib_map_mr_sg(self.mr, list, segments, no_offset, PAGE_SIZE as u32);
+                let taken = bindings::ib_map_mr_sg(self.mr, list, segments, no_offset, page_size);
                 (taken, (*self.mr).iova, (*self.mr).length)
             };
-            if taken <= 0 || covered == 0 || covered > u64::from(len) {
+            // Part of the first segment counts as none taken.
+            if taken < 0 || covered == 0 || covered > u64::from(len) {
                 self.table.unmap();
                 return Err(EIO);
             }
@@ -80,8 +86,8 @@ impl Region {
                 };
                 return Ok(Extent { addr, rkey, len });
             }
-            // Bounce buffers can leave gaps where the pages had none. No more may stay mapped than
-            // is used, since unmapping would copy stale bytes over the rest.
+            // Bounce buffers and large pages can leave gaps where the CPU's pages had none. No more
+            // may stay mapped than is used, since unmapping would copy stale bytes over the rest.
             span.len = covered as u32;
         }
     }

@@ -6,12 +6,14 @@
 
 use core::ptr;
 
-use kernel::{page::PAGE_SIZE, prelude::*};
+use kernel::{error::to_result, page::PAGE_SIZE, prelude::*};
 
 use super::{dma::Direction, pd::Domain};
 use crate::bindings;
 
-const PAGE: u64 = PAGE_SIZE as u64;
+/// The least to which a loan is cut while mappings are short. What is left over then serves reads
+/// and writes, without which two nodes that have lent each other all of theirs would both wait.
+const LOAN_MIN: u32 = 128 << 10;
 
 /// The first bytes of a scatterlist that belongs to someone else. The list is only read.
 ///
@@ -77,6 +79,15 @@ pub(crate) struct Span {
     pub(crate) len: u32,
 }
 
+/// The size of the pages in the device's memory regions: the least that it has, from 4 KiB on.
+///
+/// A device may take another size without an error, and then reach the wrong memory.
+pub(super) fn page_size(domain: &Domain) -> u32 {
+    let sizes = domain.limits().page_size_cap as u32 & !0xfff;
+    1u32.checked_shl(sizes.trailing_zeros())
+        .unwrap_or(PAGE_SIZE as u32)
+}
+
 /// What limits the part of a [`Span`] that is mapped at once.
 #[derive(Clone, Copy)]
 pub(super) enum Shape {
@@ -86,17 +97,29 @@ pub(super) enum Shape {
     Pages,
 }
 
+/// What a mapping is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// This end's own work requests. The CPU leaves the memory alone until it is unmapped.
+    Transfer,
+    /// The peer's. The CPU leaves the memory alone until it is unmapped.
+    Loan,
+    /// The peer's, while the CPU uses the memory too. That rules out bounce buffers, which are
+    /// copied only at the start and the end, and caches that the device does not snoop.
+    Shared,
+}
+
 /// A scatterlist of our own, through which a piece of a client's memory is mapped.
 ///
 /// # Invariants
 ///
 /// `entries` was set up by `sg_init_table`. If `mapped` is set, its first `used` entries are
-/// mapped in that direction for the device of `domain`, as `segments` DMA segments.
+/// mapped in that way for the device of `domain`, as `segments` DMA segments.
 pub(super) struct Table {
     entries: KVec<bindings::scatterlist>,
     used: usize,
     segments: usize,
-    mapped: Option<Direction>,
+    mapped: Option<(Direction, Purpose)>,
     domain: Domain,
 }
 
@@ -118,30 +141,58 @@ impl Table {
         })
     }
 
-    /// Maps the longest start of `span` that has `shape`, and returns its length, which is not 0.
-    pub(super) fn map(&mut self, span: Span, shape: Shape, direction: Direction) -> Result<u32> {
+    /// Maps a start of `span` that has `shape`, and returns its length, which is not 0.
+    ///
+    /// Fails with `ENOMEM` if a later try may succeed, and otherwise with `EINVAL`.
+    pub(super) fn map(
+        &mut self,
+        mut span: Span,
+        shape: Shape,
+        direction: Direction,
+        purpose: Purpose,
+    ) -> Result<u32> {
         self.unmap();
-        let len = self.gather(span, shape);
+        let least = match purpose {
+            Purpose::Transfer => PAGE_SIZE as u32,
+            Purpose::Loan | Purpose::Shared => LOAN_MIN,
+        };
+        loop {
+            let len = self.gather(span, shape);
+            let Err(error) = self.map_gathered(direction, purpose) else {
+                return Ok(len);
+            };
+            // EIO is how the DMA API says both that bounce buffers are short and that they are
+            // needed but forbidden.
+            if error != ENOMEM && (error != EIO || purpose == Purpose::Shared) {
+                return Err(EINVAL);
+            }
+            if len <= least {
+                return Err(ENOMEM);
+            }
+            span.len = (len / 2).max(least);
+        }
+    }
+
+    fn map_gathered(&mut self, direction: Direction, purpose: Purpose) -> Result {
         let last = self.used.checked_sub(1).ok_or(EINVAL)?;
         let table = self.entries.as_mut_ptr();
         // SAFETY: `gather` has filled this many entries with valid pages, and the domain keeps the
         // device.
         let segments = unsafe {
             bindings::sg_mark_end(table.add(last));
-            bindings::ib_dma_map_sg(
+            bindings::ib_dma_map_list(
                 self.domain.device(),
                 table,
                 self.used as c_int,
                 direction.raw(),
+                purpose == Purpose::Shared,
             )
         };
-        if segments <= 0 {
-            return Err(ENOMEM);
-        }
+        to_result(segments)?;
         // INVARIANT: The mapping succeeded.
         self.segments = segments as usize;
-        self.mapped = Some(direction);
-        Ok(len)
+        self.mapped = Some((direction, purpose));
+        Ok(())
     }
 
     /// Fills the table from `span`, and returns the number of bytes that it describes.
@@ -152,7 +203,9 @@ impl Table {
         };
         // SAFETY: The domain keeps the device.
         let segment_max = unsafe { bindings::ib_dma_max_seg_size(self.domain.device()) };
-        let segment_max = (u64::from(segment_max) / PAGE).max(1) * PAGE;
+        // Gaps between larger pages than the CPU's show only in the DMA addresses.
+        let page = u64::from(page_size(&self.domain)).min(PAGE_SIZE as u64);
+        let segment_max = (u64::from(segment_max) / page).max(1) * page;
         let wanted = span.len.min(span.memory.len.saturating_sub(span.offset));
         let (mut from, mut skip, mut done) = (span.memory.first, span.offset, 0);
         let mut ended_in_page = false;
@@ -174,25 +227,28 @@ impl Table {
                     (*from).length - skip,
                 )
             };
-            let in_page = start % PAGE;
+            let in_page = start % page;
             if matches!(shape, Shape::Pages) && done > 0 && (ended_in_page || in_page != 0) {
                 break;
             }
-            let most = segment_max.min(pages_left * PAGE) - in_page;
+            let most = segment_max.min(pages_left * page) - in_page;
             let len = u64::from(available.min(wanted - done)).min(most) as u32;
+            // The DMA API chooses how to unmap by flags that it sets and never clears.
+            *to = Default::default();
             // SAFETY: `from` has `len` bytes after `skip`, and `to` is an entry of our table.
-            unsafe {
-                bindings::sg_unmark_end(to);
-                bindings::sg_set_part(to, from, skip, len);
-            }
+            unsafe { bindings::sg_set_part(to, from, skip, len) };
             let end = in_page + u64::from(len);
-            ended_in_page = end % PAGE != 0;
-            pages_left -= end.div_ceil(PAGE);
+            ended_in_page = end % page != 0;
+            pages_left -= end.div_ceil(page);
             skip += len;
             done += len;
             self.used += 1;
         }
         done
+    }
+
+    pub(super) fn domain(&self) -> &Domain {
+        &self.domain
     }
 
     /// The mapped list and its number of DMA segments.
@@ -217,14 +273,15 @@ impl Table {
     /// Gives the memory back to the CPU. The device must have finished with it.
     pub(super) fn unmap(&mut self) {
         self.segments = 0;
-        if let Some(direction) = self.mapped.take() {
+        if let Some((direction, purpose)) = self.mapped.take() {
             // SAFETY: By the invariant.
             unsafe {
-                bindings::ib_dma_unmap_sg(
+                bindings::ib_dma_unmap_list(
                     self.domain.device(),
                     self.entries.as_mut_ptr(),
                     self.used as c_int,
                     direction.raw(),
+                    purpose == Purpose::Shared,
                 );
             }
         }

@@ -86,16 +86,29 @@ void ferry_helper_ib_dma_sync_single_for_device(struct ib_device *device, u64 ad
 	ib_dma_sync_single_for_device(device, addr, len, direction);
 }
 
-int ferry_helper_ib_dma_map_sg(struct ib_device *device, struct scatterlist *sgl, int nents,
-			       enum dma_data_direction direction)
+/* Returns the number of DMA segments, or the error of dma_map_sgtable(). */
+int ferry_helper_ib_dma_map_list(struct ib_device *device, struct scatterlist *sgl, int nents,
+				 enum dma_data_direction direction, bool coherent)
 {
-	return ib_dma_map_sg(device, sgl, nents, direction);
+	struct sg_table table = { .sgl = sgl, .orig_nents = nents };
+
+	/*
+	 * The DMA API does not know of a confidential guest's untrusted devices,
+	 * and it warns if it is forbidden to bounce a page that is out of reach.
+	 */
+	if (coherent && !ib_uses_virt_dma(device) &&
+	    (device->cc_dma_bounce || dma_addressing_limited(device->dma_device)))
+		return -EOPNOTSUPP;
+
+	return ib_dma_map_sgtable_attrs(device, &table, direction,
+					coherent ? DMA_ATTR_REQUIRE_COHERENT : 0) ?: table.nents;
 }
 
-void ferry_helper_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *sgl, int nents,
-				  enum dma_data_direction direction)
+void ferry_helper_ib_dma_unmap_list(struct ib_device *device, struct scatterlist *sgl, int nents,
+				    enum dma_data_direction direction, bool coherent)
 {
-	ib_dma_unmap_sg(device, sgl, nents, direction);
+	ib_dma_unmap_sg_attrs(device, sgl, nents, direction,
+			      coherent ? DMA_ATTR_REQUIRE_COHERENT : 0);
 }
 
 unsigned int ferry_helper_ib_dma_max_seg_size(struct ib_device *device)
@@ -127,11 +140,6 @@ void ferry_helper_sg_set_page(struct scatterlist *sg, struct page *page, u32 len
 void ferry_helper_sg_mark_end(struct scatterlist *sg)
 {
 	sg_mark_end(sg);
-}
-
-void ferry_helper_sg_unmark_end(struct scatterlist *sg)
-{
-	sg_unmark_end(sg);
 }
 
 u64 ferry_helper_sg_dma_address(const struct scatterlist *sg)

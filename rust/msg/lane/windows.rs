@@ -10,10 +10,10 @@ use crate::{
     },
     os::task::NoIo,
     proto::msg::{
-        dma::{Access, Command, Done, Extent, WINDOWS},
+        dma::{is_bulk, Access, Command, Done, Extent, WINDOWS},
         session::Window,
     },
-    rdma::ClientMemory,
+    rdma::{ClientMemory, Purpose},
     stats,
 };
 use kernel::prelude::*;
@@ -107,7 +107,12 @@ impl Lane {
                     offset,
                     len,
                 };
-                let wire::Extent { addr, rkey, len } = self.wire.lend(id, span, rights(access))?;
+                let purpose = match is_bulk(window.index.into()) {
+                    true => Purpose::Loan,
+                    false => Purpose::Shared,
+                };
+                let wire::Extent { addr, rkey, len } =
+                    self.wire.lend(id, span, rights(access), purpose)?;
                 return Ok(Some(Done::Lent(Extent { addr, rkey, len })));
             }
             Command::Reclaim => self.wire.reclaim(id, token).map(|()| Done::Reclaimed)?,

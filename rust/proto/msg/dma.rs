@@ -16,7 +16,8 @@ pub const WINDOWS: usize = SLOTS + TRANSFERS;
 /// The most that one command covers, so that a lane is never held for long.
 pub const EXTENT_MAX: u32 = 1 << 20;
 
-pub(super) fn is_bulk(slot: usize) -> bool {
+/// Whether a slot, or the window of the same index, lends bulk data and not regions.
+pub fn is_bulk(slot: usize) -> bool {
     BULK_SLOTS.contains(&slot)
 }
 

@@ -16,7 +16,7 @@ use crate::{
         dma::Direction,
         mr::Region,
         pd::Domain,
-        sg::{ClientMemory, Span},
+        sg::{ClientMemory, Purpose, Span},
         Extent,
     },
 };
@@ -49,7 +49,7 @@ impl Fence {
                 offset: 0,
                 len: LEN,
             };
-            region.load(span, Direction::Both)?
+            region.load(span, Direction::Both, Purpose::Transfer)?
         };
         Ok(Self {
             own,

@@ -94,6 +94,12 @@ impl SendRing {
 }
 
 impl QueuePair {
+    /// Whether its device can lend memory for [`Purpose::Shared`](crate::rdma::Purpose::Shared).
+    pub(crate) fn is_coherent(&self) -> bool {
+        let buffer = self.sending.ring.first();
+        buffer.is_some_and(DmaBuffer::is_device_coherent)
+    }
+
     /// Allocates and posts the receive buffers.
     pub(super) fn fill_receive_queue(&mut self, count: u16, size: u32) -> Result {
         for index in 0..count {

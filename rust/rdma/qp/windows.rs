@@ -13,7 +13,7 @@ use crate::{
     rdma::{
         dma::Direction,
         mr::Region,
-        sg::{Shape, Span},
+        sg::{Purpose, Shape, Span},
         Extent, Wire,
     },
 };
@@ -94,8 +94,14 @@ impl QueuePair {
     }
 
     /// Lets the peer access the start of `span`. Any frame sent from now on may carry the extent.
-    pub(crate) fn lend(&mut self, id: WindowId, span: Span, access: Access) -> Result<Extent> {
-        let (extent, register) = self.load(id, span, access, Use::Lent)?;
+    pub(crate) fn lend(
+        &mut self,
+        id: WindowId,
+        span: Span,
+        access: Access,
+        purpose: Purpose,
+    ) -> Result<Extent> {
+        let (extent, register) = self.load(id, span, access, purpose, Use::Lent)?;
         self.queue_step(id, register, &[], Some(1), false)?;
         Ok(extent)
     }
@@ -126,7 +132,8 @@ impl QueuePair {
             return Ok(len);
         }
         // On iWARP the answer to a read is a write by the peer, to one registered range.
-        let (sink, register) = self.load(id, span, Access::Write, Use::Ending(token))?;
+        let state = Use::Ending(token);
+        let (sink, register) = self.load(id, span, Access::Write, Purpose::Transfer, state)?;
         let sge = bindings::ib_sge {
             addr: sink.addr,
             length: sink.len,
@@ -203,11 +210,12 @@ impl QueuePair {
         id: WindowId,
         span: Span,
         access: Access,
+        purpose: Purpose,
         state: Use,
     ) -> Result<(Extent, Verb)> {
         let window = self.window(id, Use::Idle)?;
         // SAFETY: By the invariant, as the window is idle.
-        let extent = unsafe { window.region.load(span, access.direction()) }?;
+        let extent = unsafe { window.region.load(span, access.direction(), purpose) }?;
         window.state = state;
         let register = Verb::Register {
             mr: window.region.as_ptr(),
@@ -227,11 +235,11 @@ impl QueuePair {
         token: u32,
     ) -> Result<u32> {
         let window = self.window(id, Use::Idle)?;
-        let len =
-            window
-                .region
-                .table
-                .map(span, Shape::Entries(width * DATA_REQUESTS), direction)?;
+        let (table, shape) = (
+            &mut window.region.table,
+            Shape::Entries(width * DATA_REQUESTS),
+        );
+        let len = table.map(span, shape, direction, Purpose::Transfer)?;
         window.state = Use::Ending(token);
         Ok(len)
     }
