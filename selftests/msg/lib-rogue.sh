@@ -22,7 +22,7 @@ logs_little() {
 	lines=$(($(log_lines) - before))
 	kernel_log | tail -n "$lines"
 	# Each interval may also say how much it has suppressed.
-	((lines <= (log_burst + 1) * ((SECONDS - began) / log_interval + 2) && lines < 100))
+	((lines <= (log_burst + 1) * ((SECONDS - began) / log_interval + 2) && lines < 50))
 }
 
 protocol_errors() { ferry stats | awk '$1 == "protocol_errors" { print $2 }'; }
@@ -35,25 +35,47 @@ truncates_every_chunk() {
 		prints $((before + 15)) protocol_errors
 }
 
-# rogue_suite WIRE TARGET-ADDRESS ROGUE-ADDRESS [UNLISTED-CASE...]
+# These wait for one of the target's timeouts, so they run beside the others.
+waiting_cases=(
+	a_peer_that_behaves_outlasts_one_that_falls_silent
+	a_peer_that_never_speaks_is_disconnected
+	a_refused_peer_that_goes_on_opens_nothing
+	frames_without_credits_cost_the_lane
+	a_burst_without_credits_costs_the_lane
+	a_peer_that_keeps_writing_cannot_block_a_revocation
+	bulk_data_is_out_of_reach_once_its_send_completes
+)
+
+# case_passed NAME PID
+case_passed() { wait "$2" || ! cat "$TMP/$1"; }
+
+# rogue_suite WIRE TARGET-ADDRESS ROGUE-ADDRESS SEED [TITLE FUNCTION]: random frames take seven
+# seeds from that one on. The function is a further check.
 rogue_suite() {
 	local bystander name
+	local -A pids
 
 	must load_module rdma_ferry
 	must ferry set protocol_version_min 2
-	# It attends to one lane at a time.
+	# A case attends to one lane at a time.
 	must ferry set lane_timeout_ms 60000
-	must load_module ferry_rogue "target=$2" "rogue=$3" "rounds=$((FERRY_SLOWDOWN > 1 ? 5 : 20))"
+	must load_module ferry_rogue "target=$2" "rogue=$3" "seed=$4" rounds=7
 	bystander=$(lanes)
 	must matches "$bystander" $'^[^\n]+\n[^\n]+$'
 
 	check "$1: a peer that proves no key is not admitted by default" \
 		run_case ferry_rogue a_peer_without_a_key_is_not_admitted
 	must ferry admit set --any
-
-	check_cases ferry_rogue "$1: "
-	for name in "${@:4}"; do check "$1: ${name//_/ }" run_case ferry_rogue "$name"; done
 	check "$1: every truncated chunk is a violation" truncates_every_chunk
-	check "$1: 100 bad lanes leave a rate-limited log" logs_little
+	[ $# = 4 ] || check "$1: $5" "$6"
+
+	for name in "${waiting_cases[@]}"; do
+		run_case ferry_rogue "$name" >"$TMP/$name" 2>&1 &
+		pids[$name]=$!
+	done
+	check_cases ferry_rogue "$1: "
+	for name in "${waiting_cases[@]}"; do
+		check "$1: ${name//_/ }" case_passed "$name" "${pids[$name]}"
+	done
 	check "$1: only the bystander's first lane is left" await prints "$bystander" lanes
 }

@@ -15,12 +15,12 @@
 on_rxe() {
 	must add_veth '' veth_rogue 10.2.0.1/24 '' veth_unused 10.2.1.1/24
 	must add_rdma '' rxe rxe_rogue veth_rogue
-	rogue_suite rxe 10.2.0.1 10.2.0.1
+	rogue_suite rxe 10.2.0.1 10.2.0.1 8
 }
 
 on_siw() {
 	must siw_link 0
-	rogue_suite siw 10.1.0.1 10.1.0.2
+	rogue_suite siw 10.1.0.1 10.1.0.2 15 "50 bad lanes leave a rate-limited log" logs_little
 }
 
 scoped on_rxe

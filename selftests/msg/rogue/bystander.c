@@ -8,8 +8,6 @@
 static struct ferry_node *node;
 static struct ferry_client *client;
 static struct ferry_channel *channel;
-/* Numbers start at 1, since the target stalls at 0. */
-static atomic64_t sent;
 static atomic64_t echoed;
 static bool connected;
 static int failure;
@@ -20,16 +18,21 @@ static void bystander_fail(int error)
 	wake_up(&progress);
 }
 
-/* Only the work item, or a caller that has stopped it, sends. */
-static void bystander_send(void)
+/* Returns the number that it has sent. */
+static s64 bystander_send(void)
 {
-	__le64 number = cpu_to_le64(atomic64_read(&sent) + 1);
-	int err = ferry_send(channel, &number, sizeof(number));
+	static DEFINE_MUTEX(send_lock);
+	static s64 sent;
+	__le64 number;
+	int err;
 
+	guard(mutex)(&send_lock);
+	/* Numbers start at 1, since the target stalls at 0. */
+	number = cpu_to_le64(++sent);
+	err = ferry_send(channel, &number, sizeof(number));
 	if (err)
 		bystander_fail(err);
-	else
-		atomic64_inc(&sent);
+	return sent;
 }
 
 static void bystander_tick(struct work_struct *work)
@@ -40,9 +43,15 @@ static void bystander_tick(struct work_struct *work)
 
 static DECLARE_DELAYED_WORK(ticker, bystander_tick);
 
+/* A case starts or ends. The bystander sends for as long as any runs. */
 void bystander_run(bool running)
 {
-	if (running)
+	static DEFINE_MUTEX(cases_lock);
+	static int cases;
+
+	guard(mutex)(&cases_lock);
+	cases += running ? 1 : -1;
+	if (cases)
 		queue_delayed_work(system_dfl_wq, &ticker, 0);
 	else
 		cancel_delayed_work_sync(&ticker);
@@ -51,11 +60,10 @@ void bystander_run(bool running)
 /* Whether every number so far, and one more, has come back once and in order. */
 bool bystander_goes_on(void)
 {
-	bystander_run(false);
-	bystander_send();
-	wait_event_timeout(progress, atomic64_read(&echoed) == atomic64_read(&sent) ||
-			   READ_ONCE(failure), PATIENCE);
-	return EQUAL(failure, 0) && EQUAL(atomic64_read(&echoed), atomic64_read(&sent));
+	s64 last = bystander_send();
+
+	wait_event_timeout(progress, atomic64_read(&echoed) >= last || READ_ONCE(failure), PATIENCE);
+	return EQUAL(failure, 0) && TRUE(atomic64_read(&echoed) >= last);
 }
 
 static void bystander_connected(struct ferry_channel *unused, void *context)

@@ -133,6 +133,6 @@ const struct test_case claim_cases[] = {
 	UNLISTED_CASE(a_peer_without_a_key_is_not_admitted),
 	CASE(a_truncated_proof_is_refused),
 	CASE(a_replayed_proof_is_refused_and_replaces_no_lane),
-	CASE(a_refused_peer_that_goes_on_opens_nothing),
+	UNLISTED_CASE(a_refused_peer_that_goes_on_opens_nothing),
 	{}
 };

@@ -91,7 +91,7 @@ static bool a_peer_that_never_speaks_is_disconnected(struct scene *scene)
 }
 
 const struct test_case handshake_cases[] = {
-	CASE(a_peer_that_behaves_outlasts_one_that_falls_silent),
+	UNLISTED_CASE(a_peer_that_behaves_outlasts_one_that_falls_silent),
 	CASE(a_hello_of_another_protocol_is_refused),
 	CASE(a_truncated_hello_is_refused),
 	CASE(a_hello_of_a_later_version_is_refused),

@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Sets the scene for each case, and judges the bystander after it. */
+#include <linux/idr.h>
+
 #include "rogue.h"
 #include "../../cases-debugfs.h"
 
@@ -21,7 +23,7 @@ static const struct test_case *groups[] = {
 	memory_cases, NULL
 };
 
-static DEFINE_MUTEX(scene_lock);
+static DEFINE_IDA(places);
 static struct dentry *root;
 
 /* Makes a node and its one client, or neither. */
@@ -46,20 +48,27 @@ struct ferry_client *party_start(const char *name, const struct ferry_dest *addr
 	return client;
 }
 
-/* Each case is a new incarnation of the same nodes, which ends the sessions before. */
+/*
+ * Cases that run at once have different nodes. A later case is a new incarnation
+ * of the same nodes, which ends the sessions before.
+ */
 static int run_case(const struct test_case *test)
 {
-	static struct scene scene;
+	struct scene *scene __free(kfree) = kmalloc_obj(*scene);
+	int place = scene ? ida_alloc(&places, GFP_KERNEL) : -ENOMEM;
 	bool passed;
 
-	guard(mutex)(&scene_lock);
-	lane_init(&scene.lane, ROGUE_NODE);
-	lane_init(&scene.other, ROGUE_NODE + 1);
+	if (place < 0)
+		return place;
+
+	lane_init(&scene->lane, ROGUE_NODE + 2 * place);
+	lane_init(&scene->other, ROGUE_NODE + 2 * place + 1);
 	bystander_run(true);
-	passed = test->run(&scene) && bystander_goes_on();
+	passed = test->run(scene) && bystander_goes_on();
 	bystander_run(false);
-	lane_destroy(&scene.lane);
-	lane_destroy(&scene.other);
+	lane_destroy(&scene->lane);
+	lane_destroy(&scene->other);
+	ida_free(&places, place);
 	return passed ? 0 : -EPROTO;
 }
 

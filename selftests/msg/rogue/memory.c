@@ -265,9 +265,9 @@ const struct test_case memory_cases[] = {
 	CASE(a_read_after_a_revocation_is_stopped),
 	CASE(a_revoked_region_is_not_lent_again),
 	CASE(an_old_loan_does_not_reach_a_new_region),
-	CASE(a_peer_that_keeps_writing_cannot_block_a_revocation),
+	UNLISTED_CASE(a_peer_that_keeps_writing_cannot_block_a_revocation),
 	CASE(a_write_to_the_bulk_data_of_a_message_is_stopped),
-	CASE(bulk_data_is_out_of_reach_once_its_send_completes),
+	UNLISTED_CASE(bulk_data_is_out_of_reach_once_its_send_completes),
 	CASE(bulk_data_with_a_false_key_is_not_delivered),
 	CASE(a_loan_of_too_much_returns_the_buffer),
 	{}
