@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Two machines: one is paused, upgraded, given other keys, impersonated and killed.
+# Two machines: one is admitted, paused, upgraded, given other keys, impersonated and killed.
 # guests: 2
 # kernels: stock
 # timeout: 600
@@ -47,49 +47,99 @@ is_paused() {
 	for guest in a b; do matches "$(ferry_at "$guest" peer list)" $'^[^\n]* presence alive [^\n]*$'; done
 }
 
-# reload GUEST VERSION: its module comes back, and speaks up to that version.
-reload() {
-	on "$1" eval 'modules_remove && modules_load'
-	on "$1" ferry set protocol_version_max "$2"
-	patient "$1"
-	node_up "$1"
+# refuse_each_other ERRNO: whichever of them calls.
+refuse_each_other() {
+	ulp "listen forth client=b; listen back client=a"
+	connect_fails "$1" forth
+	on b ulp connect back client=b "to=${address[a]}"
+	on b end_fails back "$1"
 }
 
-# talks CHANNEL VERSION LANES: opens it, and leaves it under load.
+closed_by_default() {
+	local guest other=b
+
+	nodes_up
+	refuse_each_other EPERM
+	for guest in a b; do
+		fails_saying "cannot ping .*'ferry key load' or 'ferry admit set'" \
+			ferry_at $guest ping "${address[$other]}"
+		fails_saying "admits no other: run 'ferry key load FILE', .*'ferry admit set --any'" \
+			ferry_at $guest doctor "${address[$other]}"
+		other=a
+	done
+}
+
+one_is_open() {
+	on a ferry admit set --any
+	nodes_up
+	refuse_each_other EPERM
+	fails_saying "10.0.0.2 does not admit this machine.*'ferry admit set --any'" \
+		ferry_at a doctor 10.0.0.2
+}
+
+admit() { on "$1" ferry admit set "${@:2}"; }
+
+# opened_by FUNCTION ARGUMENT...: it gets each guest in turn, when that is closed.
+opened_by() {
+	both eval 'ferry admit clear && ferry key clear'
+	"$1" a "${@:2}"
+	"$1" b "${@:2}"
+	nodes_up
+	channel c
+	converse c
+}
+
+# reload GUEST MODULE ULP: each is `old` for the previous release's, or `new` for this tree's.
+reload() {
+	local -A from=([old]=$release [new]='')
+
+	on "$1" eval "modules_remove && modules_load ${from[$2]@Q} ${from[$3]@Q}"
+	patient "$1"
+}
+
+# talks CHANNEL: opens it, and leaves it under load.
 talks() {
 	channel "$1"
 	load "$1"
 	flows "$1"
-	await speaks "$2" "$3"
+	await matches_peer 'version 2 presence alive .*lanes-up 2 '
 }
 
-speaks() { matches "$(ferry_at a peer list)" "version $1 presence alive .*lanes-up $2 "; }
+matches_peer() { matches "$(ferry_at a peer list)" "$1"; }
 
-# Each end's node goes while it is busy. Whatever it had sent is accounted for at the other.
+# b has been upgraded, but for its ULP. a follows while it is busy.
 rolling_upgrade() {
-	both ferry set protocol_version_max 1
+	reload a old old
+	reload b new old
 	nodes_up
-	talks c 1 1
+	ulp listen closed client=b
+	connect_fails EPERM closed
 
-	reload a 2
+	admit b --any
+	on a ferry set protocol_version_max 1
+	refuse_each_other EPROTONOSUPPORT
+	on a ferry set protocol_version_max default
+
+	talks c
+	keys a 1
+	keys b 1
+	# The end that asks for a new lane dials it.
+	ulp reconnect c.0
+	flows c
+	settle c
+
+	load c
+	flows c
+	on b ulp watch w client=b "to=${address[a]}"
+	on b ulp_wait w joined=1
+	reload a new new
+	keys a 1
+	node_up a
 	ulp_wait c.0 disconnected=1 idle=1
-	talks d 1 1
-	watch_b w
-
-	reload b 2
-	ulp_wait d disconnected=1 idle=1
-	talks e 2 2
-	ulp_wait w restarted=1
-	end_is w died=0
-	settle e
-}
-
-no_common_version() {
-	on a ferry set protocol_version_min 2
-	on b ferry set protocol_version_max 1
-	nodes_up
-	ulp listen c client=b
-	connect_fails EPROTONOSUPPORT c
+	talks d
+	on b ulp_wait w restarted=1
+	on b end_is w died=0
+	settle d
 }
 
 # keys GUEST [DIGIT...]: each key is one digit, repeated.
@@ -182,6 +232,7 @@ is_killed() {
 	patient a
 	guest_answer b
 	patient b
+	admit b --any
 	node_up b
 	channel e
 	ulp_wait w restarted=1
@@ -190,19 +241,31 @@ is_killed() {
 	converse e
 }
 
+release=$("$SELFTESTS/ha/pair/build-release" "$FERRY_KERNEL")
+must matches $? '^[04]$'
 for guest in a b; do guest_start "$guest"; done
 for guest in a b; do must guest_answer "$guest" && must patient "$guest"; done
+
+scenario "by default each refuses the other, and names the remedy" closed_by_default
+scenario "opening one of them is not enough" one_is_open
+scenario "a rule opens a machine" opened_by admit --subnet 10.0.0.0/23
+scenario "so does a key" opened_by keys 1
+scenario "and so does --any" opened_by admit --any
 
 scenario "a link between two machines loses everything" link_is_cut
 scenario "a machine that was paused returns, with nothing lost or repeated" is_paused
 scenario "a node that claims another's ID leaves its session alone" id_is_claimed
-scenario "the machines go from version 1 to 2, one at a time" rolling_upgrade
-scenario "nodes with no version in common do not connect" no_common_version
-must both eval 'ferry set protocol_version_min default && ferry set protocol_version_max default'
 scenario "a caller with the wrong key is refused" keys_differ 1 2
 scenario "so is one with no key" keys_differ '' 2
 scenario "a caller with a key refuses a node that has none" keys_differ 1 ''
 scenario "keys are rotated under load" keys_rotate
 must both ferry key clear
 scenario "a machine is killed, and boots again" is_killed
+
+title="the previous release and this one talk, and are upgraded one at a time"
+if [ -n "$release" ]; then
+	scenario "$title" rolling_upgrade
+else
+	skip "$title" "the tree has no git history from which to build that release"
+fi
 for guest in a b; do check "guest $guest ends with no fault" guest_stop "$guest"; done

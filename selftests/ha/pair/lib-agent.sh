@@ -8,7 +8,11 @@
 # shellcheck source=selftests/msg/lib.sh
 . "$SELFTESTS/msg/lib.sh"
 
-modules_load() { modprobe rdma_ferry "$@" && modprobe ferry_check; }
+# module_from DIRECTORY NAME: with no directory, this tree's. That has loaded what the others need.
+module_from() { if [ -n "$1" ]; then insmod "$1/$2.ko"; else modprobe "$2"; fi; }
+
+# modules_load [DIRECTORY-OF-FERRY DIRECTORY-OF-THE-ULP]
+modules_load() { module_from "${1:-}" rdma_ferry && module_from "${2:-}" ferry_check; }
 
 modules_remove() { remove_module ferry_check && remove_module rdma_ferry; }
 
