@@ -110,19 +110,26 @@ plan_serial() {
 }
 
 plan_machine() {
+	# Vector registers and byte-wise string instructions are slower to emulate than plain code.
+	local model=qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+x2apic,+rdrand,+fsgsbase,+pdpe1gb,+smep,+smap
 	local parameters=(console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 reboot=t
 		nokaslr mitigations=off no_timer_check tsc=reliable cryptomgr.notests log_buf_len=4M
 		printk.devkmsg=on softlockup_panic=1 hung_task_panic=1 sysctl.kernel.panic_on_rcu_stall=1)
+	# An emulator pays dearly for clearing pages, and for programs that move at every start.
+	parameters+=(init_on_alloc=0 transparent_hugepage=never norandmaps)
 	[ -n "$kmemleak" ] || parameters+=(kmemleak=off)
 	parameters+=("${appended[@]}")
 	if [ -n "$counting" ]; then
-		qemu+=(-accel "tcg,thread=single" -icount "shift=0,sleep=off" -cpu "max,la57=off")
+		qemu+=(-accel "tcg,thread=single" -icount "shift=0,sleep=off" -cpu "$model")
 	# /dev/kvm can exist on a CPU that cannot use it, and then the guest hangs.
 	elif [ -w /dev/kvm ] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
 		sandbox+=(--dev-bind /dev/kvm /dev/kvm)
 		qemu+=(-accel kvm -cpu host)
+	elif [ -n "$parallel" ]; then
+		qemu+=(-accel "tcg,thread=multi" -cpu "$model")
 	else
-		qemu+=(-accel "tcg,thread=multi" -cpu "max,la57=off")
+		# With a thread each, one CPU spins whenever the host keeps the other waiting.
+		qemu+=(-accel "tcg,thread=single" -cpu "$model")
 	fi
 	qemu=(qemu-system-x86_64 -nodefaults -machine "q35,sata=off,smbus=off" -display none
 		-nic none -no-reboot -smp "$cpus" -m "$memory" -serial file:/share/exchange/console

@@ -3,10 +3,11 @@
 # Runs tests in shared boots, for scripts/test and scripts/bench.
 #
 # $results holds a directory for each batch: the tests that need one kind of
-# machine. A batch holds the file .append if its kernel needs parameters, and a
-# job for each test, with these files:
+# machine. A batch holds .options, with a line for each argument that scripts/vm
+# needs for it, and .queue, which lists its jobs with the longest first. A job is
+# a directory for one test, with these files:
 #
-#   plan     the test, and on a second line its time limit and kmemleak setting
+#   plan     the test, and on a second line its time limit
 #   claim/   made by whoever takes the job, so that several guests can share
 #   log      what the test printed
 #   verdict  its exit status, its seconds, and any fault that it did not see
@@ -47,15 +48,17 @@ header() {
 	echo "${value:-$3}"
 }
 
-# add_job BATCH TEST: a test with kernel parameters goes into a batch for those.
+# add_job BATCH TEST: a test that needs a special guest goes into a batch for those.
 add_job() {
-	local name=${2#"$top"/} job limit parameters
+	local name=${2#"$top"/} job limit parameters options=()
 	parameters=$(header "$2" append '')
-	if [ -n "$parameters" ]; then
-		[[ $1 != *host ]] || die "$2 runs on the host, which takes no kernel parameters"
-		set -- "$1-$(digest <<<"$parameters" | cut -c 1-6)" "$2"
+	[ -z "$parameters" ] || options+=(--append "$parameters")
+	[ "$(header "$2" parallel off)" != on ] || options+=(--parallel)
+	if ((${#options[@]})); then
+		[[ $1 != *host ]] || die "$2 runs on the host, so it cannot have ${options[*]}"
+		set -- "$1-$(digest <<<"${options[*]}" | cut -c 1-6)" "$2"
 		mkdir -p "$results/$1"
-		echo "$parameters" >"$results/$1/.append"
+		printf '%s\n' "${options[@]}" >"$results/$1/.options"
 	fi
 	name=${name#selftests/} name=${name#/}
 	job=$results/$1/${name//\//-} job=${job%.sh}
@@ -64,7 +67,9 @@ add_job() {
 	[[ $limit = +([0-9]) ]] || die "$2: the timeout is not a number"
 	mkdir -p "$job"
 	: >"$job/log"
-	printf '%s\n%s %s\n' "$2" "$limit" "$(header "$2" kmemleak off)" >"$job/plan"
+	printf '%s\n' "$2" "$limit" >"$job/plan"
+	echo "$limit ${job##*/}" >>"$results/$1/.queue"
+	sort -k 1,1nr -k 2 -o "$results/$1/.queue"{,}
 }
 
 # Prints "PASSED FAILED SKIPPED PLAN" for a log in KTAP, or from cargo test.
@@ -169,8 +174,8 @@ boot() {
 	local guest limit ended vm job claims
 	guest=$(mktemp "$results/$1.XXXX")
 	limit=$(patience "$1")
-	[[ $1 = debug-leaks* ]] || options=(--no-kmemleak)
-	[ ! -e "$batch/.append" ] || options+=(--append "$(<"$batch/.append")")
+	[ ! -e "$batch/.options" ] || mapfile -t options <"$batch/.options"
+	[[ $1 = debug-leaks* ]] || options+=(--no-kmemleak)
 	exec {ended}< <(exec "$top/scripts/vm" --kernel "${1%%-*}" --no-build --share "$results" \
 		"${options[@]}" --timeout 86400 --console "$guest.console" "${vm_options[@]}" \
 		"$top/scripts/guest/run-tests" "$batch" "${guest##*/}" 2>"$guest")
@@ -190,18 +195,22 @@ boot() {
 		fi
 	done
 	if [[ $status != 0 && -z $blamed ]]; then
-		fail_job "$batch/guest-${guest##*.}" $((SECONDS - began)) "the guest failed" "$guest"
+		# The scan for leaks comes at the end, and any of these tests may be to blame.
+		claims=("${claims[@]%/claim/*}")
+		fail_job "$batch/guest-${guest##*.}" $((SECONDS - began)) \
+			"the guest failed after: ${claims[*]##*/}" "$guest"
 	fi
 	((${#claims[@]} > 0)) || abandon "$1" "no guest would run it"
 }
 
 # run_on_host BATCH
 run_on_host() {
-	local plan job test limit began status
-	for plan in "$results/$1"/*/plan; do
-		job=${plan%/plan} began=$SECONDS status=0
+	local queue job test limit began status
+	mapfile -t queue <"$results/$1/.queue"
+	for job in "${queue[@]#* }"; do
+		job=$results/$1/$job began=$SECONDS status=0
 		claim "$job" || continue
-		{ read -r test; read -r limit _; } <"$plan"
+		{ read -r test; read -r limit; } <"$job/plan"
 		FERRY_KERNEL=${1%%-*} timeout --foreground -k 30 $((limit * 3)) "$test" \
 			>>"$job/log" 2>&1 </dev/null || status=$?
 		echo "$status $((SECONDS - began))" >"$job/verdict"
@@ -210,12 +219,14 @@ run_on_host() {
 }
 
 # work_through BATCH...: a batch is called host, KERNEL-host, or KERNEL[-leaks].
-# It includes those of its tests that have kernel parameters.
+# It includes those of its tests that need a special guest.
 work_through() {
 	local batch batches=()
-	for batch; do batches+=("$batch" "$results/$batch"-+([0-9a-f])/); done
+	for batch; do batches+=("$results/$batch"-+([0-9a-f])/ "$batch"); done
 	for batch in "${batches[@]%/}"; do
 		batch=${batch##*/}
+		# A special batch is too small to be worth a second guest.
+		[[ ! -e $results/$batch/.options ]] || mkdir "$results/$batch/.taken" 2>/dev/null || continue
 		while has_work "$batch"; do
 			if [ "$batch" != host ] && ! prepare "${batch%%-*}"; then
 				abandon "$batch" "the build failed"

@@ -5,12 +5,22 @@
 
 # shellcheck source=scripts/tests/lib.sh
 . "$(dirname "$0")/lib.sh"
+# shellcheck source=selftests/lib-kernel.sh
+. "$top/selftests/lib-kernel.sh"
 
-in_guest 'modprobe ferry_fault kind=use-after-free; exit 0' --no-kmemleak
-check "a KASAN report fails the run" ended_with 125 'KASAN: slab-use-after-free'
+# In this order, since KASAN's report turns lockdep off.
+in_guest 'modprobe ferry_fault kind=lock-order; rmmod ferry_fault; echo "<3>the next fault" >/dev/kmsg
+	modprobe ferry_fault kind=use-after-free; exit 0' --no-kmemleak --append panic_on_warn=0
+check "a lockdep report fails the run" ended_with 125 'circular locking dependency.*reported a fault'
+check "and so would KASAN's" \
+	matches "$(sed '1,/the next fault/d' "$TMP/console" | kernel_faults)" 'KASAN: slab-use-after-free'
 
-in_guest 'modprobe ferry_fault kind=lock-order; exit 0' --no-kmemleak
-check "a lockdep report fails the run" ended_with 125 'circular locking dependency'
-
-in_guest 'modprobe ferry_fault kind=leak'
-check "a leak fails the run" ended_with 125 'ferry_fault.*leaked memory'
+# The guest has to see the test, so it goes into the checkout.
+suite=$(mktemp -d "$top/build/suite.XXXXXX")
+defer rm -r "$suite"
+printf '%s\n' '#!/bin/bash' '# kmemleak: on' ". ${top@Q}/selftests/lib.sh" \
+	'check loads load_module ferry_fault kind=leak' >"$suite/leaky.sh"
+chmod +x "$suite/leaky.sh"
+run "$top/scripts/test" --no-build --kernel debug --results "$TMP/results" "$suite"
+check "a leak fails the run, which names the guest's tests" \
+	ended_with 1 'failed after: [^ ]*leaky.*unreferenced object.*leaked memory'

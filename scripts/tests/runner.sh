@@ -18,14 +18,15 @@ defer rm -r "$suite"
 write_test 1-dies 'check first true; modprobe ferry_fault kind=warning'
 write_test 2-skips 'skip_all for a reason'
 write_test 3-litters 'check first true; ip netns add litter'
-write_test 4-hangs 'trap - EXIT; pause 1000' '# timeout: 2'
+write_test 4-hangs 'trap - EXIT; pause 1000' $'# timeout: 2\n# append: a.b=1 c.d'
 write_test 5-passes 'check clean not test -e /run/netns/litter; check second not grep -q a.b=1 /proc/cmdline'
 echo -e '#!/bin/sh\necho ok 1' >"$suite/6-stops.sh"
 chmod +x "$suite/6-stops.sh"
 write_test 7-appends 'check parameters grep -q "a.b=1 c.d$" /proc/cmdline' '# append: a.b=1 c.d'
 
 CI=1 run "$top/scripts/test" --no-build --kernel stock --results "$TMP/results" "$suite"
-check "a guest's death fails its test" matches "$out" '1-dies.*guest died.*a warning on request'
+check "a kernel warning fails its test" \
+	matches "$out" '1-dies.*guest died.*a warning on request.*reported a fault'
 check "a skip names its reason, and fails in CI" \
 	matches "$out" '2-skips.*SKIP for a reason.*no test may skip'
 check "what a test leaves behind fails it" matches "$out" '3-litters.*not clean up.*netns/litter'
@@ -33,4 +34,5 @@ check "a test that hangs fails" matches "$out" '4-hangs.*it hung'
 check "later tests get a clean guest" matches "$out" 'ok +[^ ]*5-passes +2 checks'
 check "a test that stops before its plan fails" matches "$out" '6-stops.*no complete verdict'
 check "a test gets the kernel parameters that it names" matches "$out" 'ok +[^ ]*7-appends'
+check "the test with the longer limit goes first" matches "$out" '7-appends.*4-hangs'
 check "the run fails, and ends with the totals" ended_with 1 '6 passed, 5 failed, 1 skipped'

@@ -41,19 +41,17 @@ in_guest '
 		echo $((${EPOCHREALTIME/./} - began))
 	done >/tmp/times
 	sort -n /tmp/times | xargs
-	sleep 1000' --count-instructions --timeout 300
-check "--count-instructions skips idle time" equal "$status" 0
+	sleep 1000
+	echo exit 0
+	sleep 1000
+	echo b >/proc/sysrq-trigger' --count-instructions --timeout 300
+check "--count-instructions skips idle time" matches "$out" 'exit 0'
 read -r least _ third _ <<<"$out"
 check "and the same work takes the same time, to 1%" let "least > 0 && third - least <= least / 100"
-
-in_guest 'modprobe ferry_fault kind=warning; exit 0'
-check "a kernel warning fails the run" ended_with 125 'a warning on request.*reported a fault'
+check "a missing verdict fails the run" ended_with 125 'without a verdict'
 
 in_guest 'sleep 1000' --timeout 1
 check "a hang fails the run" ended_with 124 'the guest hung'
-
-in_guest 'echo exit 0; echo b >/proc/sysrq-trigger'
-check "a missing verdict fails the run" ended_with 125 'without a verdict'
 
 run "$top/scripts/vm" --kernel other
 check "an unknown kernel is refused" ended_with 1 'choose stock or debug'
