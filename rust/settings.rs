@@ -137,7 +137,8 @@ pub struct Contradiction {
     /// The rule.
     pub pair: &'static Pair,
     low: u32,
-    high: u32,
+    /// The value of the second setting, and so the most that the first may have.
+    pub high: u32,
 }
 
 impl fmt::Display for Contradiction {
@@ -251,10 +252,6 @@ settings! {
 }
 
 const PAIRS: &[Pair] = &[Pair {
-    low: &PROTOCOL_VERSION_MIN,
-    high: &PROTOCOL_VERSION_MAX,
-    rule: c"protocol_version_min cannot be above protocol_version_max: nothing would connect",
-}, Pair {
     low: &LANE_TIMEOUT_MS,
     high: &PEER_SILENCE_MS,
     rule: c"lane_timeout_ms cannot be above peer_silence_ms, after which any silent lane is given up",

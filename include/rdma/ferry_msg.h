@@ -575,14 +575,16 @@ int ferry_cancel(struct ferry_channel *channel, struct ferry_op *op);
  * @channel: The channel.
  * @memory: Not empty. The list and its pages must stay until the region is
  *	revoked, or the channel is disconnected or closed. They stay mapped while
- *	the owner uses them, so the device's DMA must be coherent.
+ *	the owner uses them.
  * @access: %FERRY_REGION_READ, %FERRY_REGION_WRITE or both.
  * @key: Set to the region's key, for the client to pass to its peer. It is good
  *	on this channel only, and is never used again.
  *
  * Context: Any.
  * Return: 0, -EINVAL, -EMSGSIZE beyond %FERRY_BULK_MAX bytes, -ENOSPC beyond
- * %FERRY_REGIONS_MAX, -ENOTCONN or -EPIPE.
+ * %FERRY_REGIONS_MAX, -ENOTCONN, -EPIPE, or -EOPNOTSUPP if the session has had a
+ * lane whose DMA is bounced or not coherent. If such a lane comes later, the
+ * peer's reads and writes over it fail with -EIO.
  */
 int ferry_region_export(struct ferry_channel *channel,
 			const struct ferry_sg *memory, u32 access, u64 *key);
@@ -647,8 +649,7 @@ int ferry_signal(struct ferry_channel *channel, u64 bits);
  * enum ferry_peer_event - what has become of a peer
  * @FERRY_PEER_JOINED: It is alive, and is new to the watch or has had no session
  *	for a while.
- * @FERRY_PEER_LEFT: It has stopped, and said so. One that speaks only version 1
- *	of the protocol cannot say so.
+ * @FERRY_PEER_LEFT: It has stopped, and said so.
  * @FERRY_PEER_DIED: It has been silent on every lane for the peer_silence_ms
  *	setting. Its channels last until peer_timeout_ms, in case it returns.
  * @FERRY_PEER_RESTARTED: It is alive in a new incarnation, and has none of the

@@ -56,9 +56,8 @@ rogue_suite() {
 	local -A pids
 
 	must load_module rdma_ferry
-	must ferry set protocol_version_min 2
 	# A case attends to one lane at a time.
-	must ferry set lane_timeout_ms 60000
+	must ferry set lane_timeout_ms "$(ferry get peer_silence_ms)"
 	must load_module ferry_rogue "target=$2" "rogue=$3" "seed=$4" rounds=7
 	bystander=$(lanes)
 	must matches "$bystander" $'^[^\n]+\n[^\n]+$'

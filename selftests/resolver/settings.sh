@@ -45,6 +45,8 @@ check "a pair is judged as a whole" shows lane_timeout_ms=5000 peer_silence_ms=6
 check "ferry set refuses a contradiction" refuses "$contradiction" ferry set lane_timeout_ms 6001
 check "from either side" refuses "$contradiction" ferry set peer_silence_ms default
 check "and changes nothing" shows lane_timeout_ms=5000 peer_silence_ms=6000
+must ferry set port 7501
+check "a listener follows the setting port" listens_on 7501
 must ferry set echo off
 must ferry set poll_mode interrupt
 must ferry set path_ttl_ms 1234
@@ -88,8 +90,8 @@ reloads_with() { configure '[settings]' 'port = 7600' "$@" && ferryd_reload; }
 must reloads_with 'lane_timeout_ms = 8000' 'peer_silence_ms = 9000'
 check "a reload raises a pair past its old values" shows lane_timeout_ms=8000 peer_silence_ms=9000
 must reloads_with 'lane_timeout_ms = 3000' 'peer_silence_ms = 2000' 'poll_us = 77'
-check "it leaves a contradictory pair as it was, and applies the rest" \
-	shows lane_timeout_ms=8000 peer_silence_ms=9000 poll_us=77
-check "and logs why" logged "ferryd.toml:4: lane_timeout_ms is not applied: $contradiction"
-must reloads_with 'peer_silence_ms = 2000'
-check "it lowers a pair, and one that is taken out" shows lane_timeout_ms=360 peer_silence_ms=2000
+check "a contradictory pair has the effect that it had in the last release" \
+	shows lane_timeout_ms=2000 peer_silence_ms=2000 poll_us=77
+check "and logs why" logged "ferryd.toml:4: lane_timeout_ms is lowered to 2000: $contradiction"
+must reloads_with 'peer_silence_ms = 1500'
+check "it lowers a pair, and one that is taken out" shows lane_timeout_ms=360 peer_silence_ms=1500

@@ -12,7 +12,7 @@ both() { on a "$@" && on b "$@"; }
 
 # patient GUEST: it loses no lane or peer just because the host is busy.
 patient() {
-	on "$1" eval 'ferry set lane_timeout_ms 2000 && ferry set peer_silence_ms 20000 &&
+	on "$1" eval 'ferry set peer_silence_ms 20000 && ferry set lane_timeout_ms 2000 &&
 		ferry set peer_timeout_ms 600000'
 }
 
@@ -184,10 +184,13 @@ keys_rotate() {
 	settle c d
 }
 
+doctor_says() { matches "$(ferry_at "$1" doctor)" "$2"; }
+
 # A node in b's guest gets the ID of a, by having its host name and its node's name.
 id_is_claimed() {
 	nodes_up
 	two_busy_lanes
+	not doctor_says b 'the same ID'
 	end_read c.0
 	local id=${end[peer_id]} incarnation=${end[peer_incarnation]}
 
@@ -198,6 +201,8 @@ id_is_claimed() {
 	ulp_wait twin.0 connected=1
 	end_is twin.0 "peer_id=$id"
 	not equal "${end[peer_incarnation]}" "$incarnation"
+	await doctor_says b 'warning +node .* the same ID as another'
+	matches "$(on b kernel_log)" "the node at 10.0.1.2 has the same ID as another"
 	flows c d
 	on b ulp destroy a
 	flows c d

@@ -26,7 +26,7 @@ pub struct Settings {
     pub wanted: Vec<WantedSetting>,
     /// What the lines that are left out of `wanted` would have set.
     pub left_out: Vec<&'static Setting>,
-    /// Why those lines are left out. Stored files have such lines, and a node must not lose its
+    /// Why lines are left out or lowered. Stored files have such lines, and a node must not lose its
     /// resolver over them when it is upgraded, so they do not make the whole file wrong.
     pub refusals: Problems,
 }
@@ -56,7 +56,7 @@ impl Settings {
             problems.absorb(settings.add(&name, value.get_ref(), source.place(value.span())));
         }
         problems.into_result()?;
-        settings.leave_out_contradictions();
+        settings.lower_contradictions();
         Ok(settings)
     }
 
@@ -95,8 +95,8 @@ impl Settings {
         self.left_out.push(setting);
     }
 
-    /// Nothing tells which of a pair is the mistake, so both go.
-    fn leave_out_contradictions(&mut self) {
+    /// The second of a pair caps what the first does, so the lower value keeps the file's effect.
+    fn lower_contradictions(&mut self) {
         loop {
             let values = Values::new(|setting| {
                 let wanted = self.wanted.iter().find(|it| it.setting == setting);
@@ -105,15 +105,12 @@ impl Settings {
             let Err(contradiction) = values.check() else {
                 return;
             };
-            let pair = [contradiction.pair.low, contradiction.pair.high];
-            let (refused, kept): (Vec<_>, _) = std::mem::take(&mut self.wanted)
-                .into_iter()
-                .partition(|it| pair.contains(&it.setting));
-            assert!(!refused.is_empty(), "the defaults contradict each other");
-            self.wanted = kept;
-            for it in refused {
-                self.leave_out(it.setting, &it.place, &contradiction);
-            }
+            let (low, most) = (contradiction.pair.low, contradiction.high);
+            let line = self.wanted.iter_mut().find(|it| it.setting == low);
+            let line = line.expect("no default is above the least value of its pair");
+            line.value = most;
+            let cause = format!("{} is lowered to {most}: {contradiction}", low.name);
+            self.refusals.0.extend(line.place.problem(cause).0);
         }
     }
 }

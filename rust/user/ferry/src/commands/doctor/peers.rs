@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The doctor's checks of the message service: admission and lanes.
+//! The doctor's checks of the message service: admission, lanes and node IDs.
 
-use ferry_netlink::{path::Query, peer::Ping, port::Port, uapi, Client, Errno, Error};
+use ferry_netlink::{path::Query, peer::Ping, port::Port, uapi, value::Counter, Client, Errno, Error};
 
 use super::{if_permitted, Level, Report};
 use crate::{commands::admit::is_closed, output::port_name};
@@ -71,6 +71,16 @@ impl Report {
             _ => return Ok(()),
         };
         self.add(Level::Error, "admission", cause);
+        Ok(())
+    }
+
+    pub(super) fn check_node_ids(&mut self, client: &mut Client) -> Result<(), Error> {
+        let is_clash = |it: &Counter| it.name == "node_id_clashes" && it.value != 0;
+        if client.counters()?.iter().any(is_clash) {
+            let cause = "a peer has had the same ID as another node: give each host a name of \
+                         its own; dmesg has the address";
+            self.add(Level::Warning, "node", cause);
+        }
         Ok(())
     }
 
