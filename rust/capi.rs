@@ -80,7 +80,7 @@ impl EntryPoints {
             path: path.clone(),
             _scratch: scratch,
         })?;
-        services.control.start_echo_if_asked()?;
+        services.control.start_echo_if_asked();
         let closes = CloseWatch::new(services.control.clone())?;
         // SAFETY: The handlers need the services, which are dropped after the registration. Those
         // can be installed only once, so nothing else has registered the family.

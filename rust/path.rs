@@ -234,7 +234,7 @@ impl Service {
                     stats::PATH_STALE.inc();
                 }
                 match query.freshness {
-                    Freshness::Stock => Err(EAGAIN),
+                    Freshness::Stock | Freshness::Connection => Err(EAGAIN),
                     Freshness::Any | Freshness::Fabric => Ok(path),
                 }
             }

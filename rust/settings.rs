@@ -254,5 +254,6 @@ settings! {
 const PAIRS: &[Pair] = &[Pair {
     low: &LANE_TIMEOUT_MS,
     high: &PEER_SILENCE_MS,
-    rule: c"lane_timeout_ms cannot be above peer_silence_ms, after which any silent lane is given up",
+    rule:
+        c"lane_timeout_ms cannot be above peer_silence_ms, after which any silent lane is given up",
 }];

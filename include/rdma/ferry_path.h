@@ -239,7 +239,8 @@ int ferry_path_resolve_sync(const struct ferry_path_query *query,
  * @comp_mask: Which they are. The cache needs a unicast DGID and an SGID of the
  *	port, and allows a P_Key of the port, a service ID, the classes, reversible
  *	and the number of paths. Any other query goes to the SA each time.
- * @timeout_ms: Give up after this long. 0 counts as 1.
+ * @timeout_ms: Give up after this long. 0 counts as 1. Even a cached path takes
+ *	a round trip, in which the destination confirms it.
  * @gfp_mask: Whether this call may sleep.
  * @callback: Called exactly once if this succeeds. As with ib_sa, the status is
  *	-EINTR after a cancel, and -EINVAL if the SA has no such path.

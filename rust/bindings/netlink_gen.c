@@ -12,7 +12,7 @@
 #include <uapi/rdma/ferry_netlink.h>
 
 /* FERRY_CMD_PATH_RESOLVE - do */
-static const struct nla_policy ferry_path_resolve_nl_policy[FERRY_A_PATH_TIMEOUT_MS + 1] = {
+static const struct nla_policy ferry_path_resolve_nl_policy[FERRY_A_PATH_CONFIRMED + 1] = {
 	[FERRY_A_PATH_NAME] = { .type = NLA_NUL_STRING, .len = FERRY_NAME_MAX, },
 	[FERRY_A_PATH_ADDRESS] = NLA_POLICY_MAX_LEN(16),
 	[FERRY_A_PATH_DGID] = NLA_POLICY_EXACT_LEN(16),
@@ -27,6 +27,7 @@ static const struct nla_policy ferry_path_resolve_nl_policy[FERRY_A_PATH_TIMEOUT
 	[FERRY_A_PATH_REVERSIBLE] = { .type = NLA_FLAG, },
 	[FERRY_A_PATH_CACHE_ONLY] = { .type = NLA_FLAG, },
 	[FERRY_A_PATH_FRESH] = { .type = NLA_FLAG, },
+	[FERRY_A_PATH_CONFIRMED] = { .type = NLA_FLAG, },
 	[FERRY_A_PATH_TIMEOUT_MS] = { .type = NLA_U32, },
 };
 
@@ -145,7 +146,7 @@ static const struct genl_split_ops ferry_nl_ops[] = {
 		.cmd		= FERRY_CMD_PATH_RESOLVE,
 		.doit		= ferry_nl_path_resolve_doit,
 		.policy		= ferry_path_resolve_nl_policy,
-		.maxattr	= FERRY_A_PATH_TIMEOUT_MS,
+		.maxattr	= FERRY_A_PATH_CONFIRMED,
 		.flags		= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DO,
 	},
 	{

@@ -83,20 +83,22 @@ fn read_query(request: &Request<'_>, selection: &Selection, subject: Subject) ->
     if hints.qos_class > Some(Hints::QOS_CLASS_MAX) {
         return Err(request.refuse(EINVAL, c"a QoS class has 12 bits"));
     }
-    let is_fresh = request.has(c::FERRY_A_PATH_FRESH);
-    if is_fresh && request.has(c::FERRY_A_PATH_CACHE_ONLY) {
-        return Err(request.refuse(EINVAL, c"a fresh path cannot come from the cache"));
+    let (is_fresh, is_confirmed) = (c::FERRY_A_PATH_FRESH, c::FERRY_A_PATH_CONFIRMED);
+    let freshness = match (request.has(is_fresh), request.has(is_confirmed)) {
+        (true, _) => Freshness::Fabric,
+        (false, true) => Freshness::Connection,
+        (false, false) => Freshness::Any,
+    };
+    if freshness != Freshness::Any && request.has(c::FERRY_A_PATH_CACHE_ONLY) {
+        let cause = c"a fresh or confirmed path cannot come from the cache alone";
+        return Err(request.refuse(EINVAL, cause));
     }
     Ok(Query {
         sgid: request.get(c::FERRY_A_PATH_SGID).unwrap_or_default(),
         pkey: request.get(c::FERRY_A_PATH_PKEY).unwrap_or(0),
         hints,
         reversible: request.has(c::FERRY_A_PATH_REVERSIBLE),
-        freshness: if is_fresh {
-            Freshness::Fabric
-        } else {
-            Freshness::Any
-        },
+        freshness,
         ..selection.query(subject)
     })
 }

@@ -85,11 +85,14 @@ impl Control {
     }
 
     /// Follows the parameter `echo`. The other settings are read where they are needed.
-    pub(crate) fn start_echo_if_asked(&self) -> Result {
-        self.set_echo(&Net::initial(), ECHO.get() != 0)
-            .inspect_err(|error| {
-                let port = settings::PORT.get();
-                pr_err!("echo is on, but cannot listen on port {port}: {error:?}\n");
-            })
+    ///
+    /// A port number that is taken must not cost the machine its path service.
+    pub(crate) fn start_echo_if_asked(&self) {
+        if let Err(error) = self.set_echo(&Net::initial(), ECHO.get() != 0) {
+            let port = PORT.get();
+            pr_err!("echo stays off, as it cannot listen on port {port}: {error:?}\n");
+            // No rule ties it to another setting.
+            let _ = ECHO.set(0, &parameter::Lock::take());
+        }
     }
 }

@@ -208,6 +208,7 @@ impl Task for Connector {
             Err(why) => {
                 *link.state.lock() = State::Over;
                 link.work.stop();
+                let why = setup.fail(link, why);
                 link.teardown
                     .start(Remains::Setup(setup, link.clone(), why));
             }

@@ -7,7 +7,6 @@ mod locate;
 
 use super::{
     credentials::Credentials,
-    link::Link,
     peers::Peers,
     ports::{Port, Ports},
     snapshot,
@@ -92,7 +91,7 @@ pub(crate) struct Node {
     #[pin]
     pub(super) ports: Mutex<Ports>,
     #[pin]
-    lobby: Mutex<KVec<Arc<Link>>>,
+    lobby: Mutex<KVec<lobby::Caller>>,
     #[pin]
     users: Mutex<Users>,
     #[pin]
@@ -101,6 +100,8 @@ pub(crate) struct Node {
     pub(super) session_count: Atomic<usize>,
     /// The channels that peers have opened.
     pub(super) accepted: Atomic<u32>,
+    /// Failed dials that their sessions have been told of, and whose CM IDs are not yet destroyed.
+    pub(super) unfreed_dials: Atomic<u32>,
     #[pin]
     work: Work<Self>,
 }
@@ -133,6 +134,7 @@ impl Node {
                 peers <- new_mutex!(Peers::default()),
                 session_count: Atomic::new(0),
                 accepted: Atomic::new(0),
+                unfreed_dials: Atomic::new(0),
                 work <- new_work!(&shared.control),
             }),
             GFP_KERNEL,
@@ -328,7 +330,7 @@ impl Node {
         self.work.stop();
         *self.door.lock() = None;
         self.ports.lock().feed = None;
-        self.lobby.lock().iter().for_each(Kick::kick);
+        self.lobby.lock().iter().for_each(|it| it.link.kick());
         self.peers.lock().sessions().for_each(Kick::kick);
     }
 

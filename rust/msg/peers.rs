@@ -311,7 +311,9 @@ impl Peers {
             return Err(ECONNRESET);
         }
         // With another address, the session's own peer may yet be found there.
-        let is_replaced = !is_stranger || entry.targets.len() <= 1;
+        let is_replaced = !is_stranger
+            || (entry.targets.iter().all(|it| it == target)
+                && !session.with(|machine| machine.peer_announces_other(&address)));
         let found = self.for_peer(&session.node, key)?;
         remember(
             &mut self.entry(&found).ok_or(ENOENT)?.targets,

@@ -71,7 +71,7 @@ struct State {
 
 impl State {
     fn is_spent(&self) -> bool {
-        self.machine.is_spent() && self.dials.iter().all(Option::is_none)
+        self.machine.is_spent() && !self.has_news && self.dials.iter().all(Option::is_none)
     }
 }
 

@@ -47,8 +47,16 @@ pub(crate) enum Freshness {
     /// For a ULP that never reports a failure. It gets a cached path only from the engine, once the
     /// destination has confirmed it, and a stale one only while the SA is away.
     Stock,
+    /// The same, for one connection of a program, which names no service but does not keep the path.
+    Connection,
     /// No path that is cached or preloaded, though names may be.
     Fabric,
+}
+
+impl Freshness {
+    pub(crate) fn needs_confirmation(self) -> bool {
+        matches!(self, Self::Stock | Self::Connection)
+    }
 }
 
 /// A question. What is 0 or `None` is left to the service.
@@ -87,7 +95,7 @@ impl Query {
     /// Whether a stock ULP may keep the answer for good, as IPoIB does. Those that ask anew for
     /// each connection, as SRP and rdma_cm do, name its service.
     pub(super) fn is_kept(&self) -> bool {
-        self.hints.service_id.is_none()
+        self.freshness == Freshness::Stock && self.hints.service_id.is_none()
     }
 }
 

@@ -222,7 +222,7 @@ impl<'a> Walk<'a> {
         let accepts = |age| match age {
             _ if freshness == Freshness::Fabric => false,
             Age::Fresh => true,
-            Age::Doubted | Age::Lapsed if freshness == Freshness::Stock => {
+            Age::Doubted | Age::Lapsed if freshness.needs_confirmation() => {
                 self.has_reserve.set(true);
                 port.is_without_sa(query)
             }

@@ -56,7 +56,8 @@ user_responder() {
 }
 
 ferry_responder() {
-	ferry_with 40000 && sample warm-up ib_sa 40000 500 && sample ferry_responder ib_sa 40000 3000
+	ferry_with 40000 && sample warm-up ib_sa 40000 500 && sa_reset &&
+		sample ferry_responder ib_sa 40000 3000 && prints 0 sa_count
 }
 
 # All that the kernel has taken from free memory, in KiB, once deferred frees are done.
@@ -78,7 +79,8 @@ memory() {
 		figure path_bytes_per_entry $((($(kernel_memory) - before) * 1024 / 400000))
 }
 
-must softib_up 2
+must softib_up 3
+must sm_move_lid 0 2 9
 must taskset -pc 1 $$ >/dev/null
 must scoped memory
 must scoped hits 40000

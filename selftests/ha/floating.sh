@@ -108,6 +108,33 @@ has_no_owner() {
 	ulp_fails ETIME wait b.2 seconds=0
 }
 
+# The session has only ever known b by the address that moves, and the lane to it is lost.
+moves_with_only_lane() {
+	give b "$near"
+	ulp "client a netns=${netns_fd[a]}; client b netns=${netns_fd[b]}; client c netns=${netns_fd[c]}"
+	ulp "listen b client=b service=s; listen c client=c service=s"
+	opens old "$near" b.0
+	take b "$near"
+	give c "$near"
+	ulp reconnect old
+	opens new "$near" c.0
+	ulp "start old kind=request len=8; start b.0 kind=request len=8"
+	audit_whole old b.0
+}
+
+# rdma_cm gives a request over IPoIB to whoever has its GID, whatever its IP address.
+left_on_ipoib() {
+	ip -n ib2 address add 192.0.2.100/32 dev ib2
+	ulp "client a netns=${netns_fd[ib1]}; client b netns=${netns_fd[ib2]}; listen b client=b service=s"
+	opens old 192.0.2.100 b.0
+	ip -n ib1 neighbour change 192.0.2.100 dev ib1 nud permanent
+	ip -n ib2 address delete 192.0.2.100/32 dev ib2
+	stat_of lanes_refused
+	ulp connect new service=s client=a to=192.0.2.100
+	await stat_exceeds lanes_refused "$REPLY"
+	ulp_fails ETIME wait b.1 seconds=0
+}
+
 names() { [[ $(ferry_at a resolve storage) = *"$1"* ]]; }
 
 name_moves() {
@@ -135,6 +162,7 @@ trial "an address moves on the link, and back" moves "$near"
 trial "an address moves behind a router, and back" moves "$routed"
 trial "a neighbour takes over an address that its old owner keeps" is_taken_over
 trial "an address moves from a node that has just died" owner_dies
+trial "an address moves with the only lane, and an open channel follows its peer" moves_with_only_lane
 trial "an address that nobody has reaches nobody" has_no_owner
 
 echo "storage 10.0.0.2" >"$TMP/hosts"
@@ -142,3 +170,7 @@ start_in_netns a ferryd --socket-dir "$TMP" --hosts "$TMP/hosts" 2>"$TMP/ferryd.
 ferryd=$!
 must await grep -q 'ready$' "$TMP/ferryd.log"
 trial "a name is given to another host" name_moves
+
+must softib_up 3
+for ca in 1 2; do must ipoib_up $ca && must wire_end ib$ca '' '' ib$ca; done
+trial "on IPoIB, a node does not answer for an address that it has given up" left_on_ipoib

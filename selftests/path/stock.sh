@@ -157,7 +157,21 @@ had_before() {
 
 kept_path_is_checked_first() { had_before && path_replies delay_ms 400 && finds pkt_life=0x92 1 2 via=ib_sa; }
 
-kept_path_does_without_its_check() { had_before && path_replies hold 1 && finds pkt_life=0x0 1 2 via=rec_get; }
+kept_path_does_without_its_check() {
+	had_before && path_replies hold 1 && finds pkt_life=0x0 1 2 via=rec_get timeout=1100
+}
+
+# The first check would use up the budget, as the peers of a restarted IPoIB do.
+kept_paths_need_no_budget() {
+	local ca
+
+	setting path_recheck_ms 100 && setting path_refresh_per_minute 1 || return
+	for ca in 0 2 3; do
+		prints 1 preload "${gids[ca]}" "$(softib_lid $ca)" 1 0 && finds pkt_life=0x0 1 $ca via=rec_get || return
+	done
+	pause .1
+	for ca in 0 2 3; do finds pkt_life=0x92 1 $ca via=rec_get || return; done
+}
 
 connections_path_is_checked_later() {
 	had_before service=1 && path_replies hold 1 && finds pkt_life=0x0 1 2 via=ib_sa service=1 &&
@@ -217,6 +231,7 @@ scenario "while the SA is paused, its path is held back but not lost" path_outla
 scenario "and expired paths are served" expired_path_waits_for_a_paused_sa
 scenario "a ULP that keeps its path and asks again gets the SA's" kept_path_is_checked_first
 scenario "or the cached one, if the SA takes too long" kept_path_does_without_its_check
+scenario "however many paths it asks for" kept_paths_need_no_budget
 scenario "a connection does not wait for the check" connections_path_is_checked_later
 must ipoib_up 1
 must ipoib_up 2

@@ -89,6 +89,10 @@ check "librdmacm gets a path for an address on IPoIB, listed or not, and none fo
 192.0.2.4 dgid $(softib_gid 3) dlid $(softib_lid 3)
 2001:db8::4 dgid $(softib_gid 3) dlid $(softib_lid 3)
 10.0.0.9 has no path" python3 -BS "$scripts/getaddrinfo.py" 192.0.2.{2,4} 2001:db8::4 10.0.0.9
+must sm_move_lid 0 1 77
+check "a LID changes with no notice, and the cache still has the old one" not says 'dlid: 77' ib_acme -f n -d alpha
+check "librdmacm gets the new one at its first try" prints "192.0.2.2 dgid $(softib_gid 1) dlid 77" \
+	python3 -BS "$scripts/getaddrinfo.py" 192.0.2.2
 check "malformed requests are refused" python3 -BS "$scripts/acm.py" malformed
 check "there is no TCP listener" not says "pid=$ferryd_pid," ss -Hlntp
 check "a second ferryd stops" refuses "another ferryd .pid $ferryd_pid" \

@@ -363,6 +363,12 @@ attribute-sets:
       -
         name: pad
         type: pad
+      -
+        name: confirmed
+        doc: |
+          Give a cached path on InfiniBand only once the destination has
+          confirmed it, and a stale one only while the SA is away.
+        type: flag
   -
     name: value
     doc: A counter or a setting.
@@ -760,6 +766,7 @@ operations:
             - reversible
             - cache-only
             - fresh
+            - confirmed
             - timeout-ms
         reply: &path-reply
           attributes:

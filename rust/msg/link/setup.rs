@@ -22,7 +22,10 @@ use crate::{
     },
     stats,
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
 
 /// For finding a path, which may mean asking a resolver and then the SA.
 const ROUTE_MS: u64 = 20_000;
@@ -30,6 +33,8 @@ const ROUTE_MS: u64 = 20_000;
 const HANDSHAKE_MS: u64 = 8_000;
 /// For the peer to read why it is refused, and hang up.
 const REFUSAL_MS: u64 = 1_000;
+/// See [`Node::unfreed_dials`].
+const UNFREED_DIALS_MAX: u32 = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -68,6 +73,8 @@ pub(super) struct Setup {
     route: Option<wire::Dial>,
     wire: Option<Wire>,
     greeting: Option<KBox<Greeting>>,
+    /// It has failed, and counts among [`Node::unfreed_dials`].
+    is_reported: bool,
 }
 
 impl Setup {
@@ -82,6 +89,7 @@ impl Setup {
             route: None,
             wire: None,
             greeting: None,
+            is_reported: false,
         }
     }
 
@@ -325,7 +333,12 @@ impl Setup {
         }
     }
 
-    pub(super) fn fail(&mut self, link: &Arc<Link>, why: Failure) {
+    /// Records a failure without waiting for the CM, and returns its true reason.
+    ///
+    /// A dial to a client's destination is reported at once, since the next may take another port.
+    /// Other connections are reported by [`Self::free`]. So a pair of ports is not dialled again
+    /// while its CM is stuck, and dead connections cannot pile up.
+    pub(super) fn fail(&mut self, link: &Arc<Link>, why: Failure) -> Failure {
         let why = match self.stage {
             Stage::Refusing(why) => why,
             _ => why,
@@ -352,6 +365,23 @@ impl Setup {
                 _ => {}
             }
         }
+        let session = self.errand.as_ref().map_or(0, |it| it.session.serial);
+        trace::lane(session, 0, c"not connected", Err(why.into()));
+        stats::LANES_NOT_CONNECTED.add((why != Failure::Cancelled).into());
+
+        let is_urgent = |it: &Errand| it.dial == Dial::Anywhere || self.wire.is_none();
+        let unfreed = &self.node.unfreed_dials;
+        if self.errand.as_ref().is_some_and(is_urgent) && unfreed.load(Relaxed) < UNFREED_DIALS_MAX
+        {
+            unfreed.add(1, Relaxed);
+            self.is_reported = true;
+            self.let_go(link, Some(why));
+        }
+        why
+    }
+
+    /// Follows [`Self::fail`], and may wait for the CM.
+    pub(super) fn free(&mut self, link: &Arc<Link>, why: Failure) {
         if let Some(request) = self.request.take() {
             // What has failed here is no reason for the peer to stop trying.
             request.reject(match why {
@@ -360,10 +390,10 @@ impl Setup {
             });
         }
         (self.route, self.wire) = (None, None);
-        let session = self.errand.as_ref().map_or(0, |it| it.session.serial);
-        trace::lane(session, 0, c"not connected", Err(why.into()));
-        stats::LANES_NOT_CONNECTED.add((why != Failure::Cancelled).into());
-        self.let_go(link, Some(why));
+        match self.is_reported {
+            true => _ = self.node.unfreed_dials.fetch_sub(1, Relaxed),
+            false => self.let_go(link, Some(why)),
+        }
     }
 }
 

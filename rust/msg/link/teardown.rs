@@ -25,8 +25,7 @@ use kernel::{
 pub(super) enum Remains {
     /// Its session has been told already.
     Lane(DeadQueuePair),
-    /// Its owner is told afterwards. So a pair of ports is not dialled again while its CM is
-    /// stuck, and dead connections cannot pile up.
+    /// See [`Setup::fail`] for when its owner is told.
     Setup(KBox<Setup>, Arc<Link>, Failure),
 }
 
@@ -65,7 +64,7 @@ impl Task for Teardown {
         let remains = this.remains.lock().take();
         match remains {
             Some(Remains::Lane(queue_pair)) => drop(queue_pair),
-            Some(Remains::Setup(mut setup, link, why)) => setup.fail(&link, why),
+            Some(Remains::Setup(mut setup, link, why)) => setup.free(&link, why),
             None => {}
         }
     }

@@ -14,11 +14,19 @@ use crate::{
         hello::{Terms, Versions},
         Error as Failure,
     },
+    rdma::DeviceId,
     stats,
 };
 use kernel::{prelude::*, sync::Arc};
 
+/// For each port. One that cannot send keeps its places, and must not use up those of another.
 const LOBBY_MAX: usize = 256;
+
+/// A request that is being answered, and the port at which it came.
+pub(super) struct Caller {
+    pub(super) link: Arc<Link>,
+    at: (DeviceId, u32),
+}
 
 impl Node {
     /// Lets a request for a lane into the lobby, or refuses it.
@@ -33,8 +41,15 @@ impl Node {
     }
 
     fn link_for(self: &Arc<Self>, request: &Request) -> Result<(Prepared, Terms), Failure> {
-        let origin = request.ends().map_err(|_| Failure::Reset)?.origin;
-        self.shared.policy.lock().check_origin(&origin)?;
+        let ends = request.ends().map_err(|_| Failure::Reset)?;
+        self.shared.policy.lock().check_origin(&ends.origin)?;
+        // The address has moved. The dialler tries again until its neighbour table knows where to.
+        if request
+            .ipoib_address()
+            .is_some_and(|it| !self.has_address(it))
+        {
+            return Err(Failure::Reset);
+        }
         let terms = Terms::settle(Versions::default(), request.private_data())?;
         if !self
             .peers
@@ -45,16 +60,17 @@ impl Node {
         }
         let prepared = Link::prepare(self).map_err(failure)?;
         let mut lobby = self.lobby.lock();
-        if lobby.len() >= LOBBY_MAX {
+        let (link, at) = (prepared.link.clone(), (ends.device, ends.port));
+        if lobby.iter().filter(|it| it.at == at).count() >= LOBBY_MAX {
             return Err(Failure::Reset);
         }
-        let entered = lobby.push(prepared.link.clone(), GFP_KERNEL);
+        let entered = lobby.push(Caller { link, at }, GFP_KERNEL);
         entered
             .map(|()| (prepared, terms))
             .map_err(|_| Failure::NoMemory)
     }
 
     pub(in crate::msg) fn leave_lobby(&self, link: &Arc<Link>) {
-        self.lobby.lock().retain(|other| !Arc::ptr_eq(other, link));
+        self.lobby.lock().retain(|it| !Arc::ptr_eq(&it.link, link));
     }
 }

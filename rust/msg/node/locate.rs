@@ -139,6 +139,8 @@ impl Node {
             .submit(errand, 0, Some(locator.clone()), GFP_KERNEL)
             .ok();
         locator.kick();
+        // Its timeout starts to run.
+        channel.kick();
         Ok(())
     }
 

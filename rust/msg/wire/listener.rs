@@ -16,7 +16,7 @@ use crate::{
     },
     rdma::{
         cm::{self, Address},
-        Gid,
+        Gid, Wire,
     },
 };
 
@@ -36,6 +36,15 @@ impl Request {
 
     pub(crate) fn ends(&self) -> Result<Ends> {
         Ends::of(&self.0.id)
+    }
+
+    /// The IP address that a request over IPoIB is for. rdma_cm does not check that it is local.
+    pub(crate) fn ipoib_address(&self) -> Option<Gid> {
+        let binding = self.0.id.binding()?;
+        match (binding.wire, binding.source) {
+            (Wire::InfiniBand, Address::Ip(own)) => Some(own.ip().into()),
+            _ => None,
+        }
     }
 
     pub(crate) fn reject(self, why: Failure) {

@@ -7,8 +7,8 @@
 //! If it does not, the SA is asked. The entry stays meanwhile, since a destination that is briefly
 //! out of reach must not cost a path while the SA is away.
 //!
-//! Only the SA knows whether the MTU, the rate and the choice of SL still hold. It is asked, within
-//! the budget, when a ULP comes back for a path that it has had.
+//! Only the SA knows whether the MTU, the rate and the choice of SL still hold. It is asked when a
+//! ULP comes back for a path that it has had.
 
 use super::{
     flights::{Flight, Stage},
@@ -123,22 +123,29 @@ impl Engine {
     }
 
     /// Has the SA check a path that is asked for again. A ULP that would keep the path waits for
-    /// that, unless the budget puts it off.
+    /// that, as it would without Ferry. Other checks have nobody waiting, and go by the budget.
     fn recheck(&mut self, service: &Arc<Service>, id: u64, key: &Key, now: u64) -> Option<()> {
         let is_kept = self.waiters.get(&id)?.question()?.query.is_kept();
         with_node(service, key, |node| is_asked_again(node, is_kept, now)).filter(|&it| it)?;
         let index = self
             .stations
             .iter()
-            .position(|it| key.sa_port() == Some(it.port.serial))?;
-        self.stations[index].recheck = Some(*key);
-        let next = self.renew(service, index);
-        self.alarm.set(next);
-        if is_kept && self.flights.get(key).is_some() {
-            let (waiter, end) = (self.waiters.get_mut(&id)?, now + Silence::AWAY_AFTER_MS);
-            (waiter.vetting.recheck_ends, waiter.next_walk) = (end, end);
-            self.waiter_alarm.set(end);
+            .position(|it| key.sa_port() == Some(it.port.serial) && it.has_sa())?;
+        if !is_kept {
+            self.stations[index].recheck = Some(*key);
+            let next = self.renew(service, index);
+            self.alarm.set(next);
+            return Some(());
         }
+        if self.flights.get(key).is_none() {
+            self.launch(key, Flight::new(key, true)).ok()?;
+            stats::PATH_REFRESHED.inc();
+        }
+        // Half of the caller's time is left for the confirmation.
+        let waiter = self.waiters.get_mut(&id)?;
+        let end = now + Silence::AWAY_AFTER_MS.min(waiter.deadline.saturating_sub(now) / 2);
+        (waiter.vetting.recheck_ends, waiter.next_walk) = (end, end);
+        self.waiter_alarm.set(end);
         Some(())
     }
 

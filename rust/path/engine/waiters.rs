@@ -12,7 +12,7 @@ use crate::{
         entry::{Entry, Finding},
         ticket::{Ticket, DEFAULT_TIMEOUT_MS},
         walk::{Hearsay, Stop, Walk},
-        Answer, Errand, Freshness, Path, Query, Question, Service,
+        Answer, Errand, Path, Query, Question, Service,
     },
     proto::path::{key::Key, pace},
     rdma::Waker,
@@ -35,7 +35,7 @@ pub(in crate::path) struct Waiter {
     ticket: Arc<Ticket>,
     /// Without one, the asker sleeps on the ticket.
     waker: Option<Waker>,
-    deadline: u64,
+    pub(super) deadline: u64,
     pub(super) waits_for: Option<Key>,
     memo: KVec<(Key, Entry)>,
     pub(super) vetting: Vetting,
@@ -106,7 +106,7 @@ impl Waiter {
         for query in [same_port.as_ref(), Some(query)].into_iter().flatten() {
             result = result.or_else(|_| walk.path(query));
         }
-        let (path, is_stock) = (result?, query.freshness == Freshness::Stock);
+        let (path, is_stock) = (result?, query.freshness.needs_confirmation());
         let hearsay = walk.hearsay().filter(|_| is_stock);
         if let Some(node) = walk.node().filter(|_| is_stock && hearsay.is_none()) {
             stock::note_given(node);

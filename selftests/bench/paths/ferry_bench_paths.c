@@ -127,13 +127,14 @@ static void on_answer(int status, struct sa_path_rec *rec, unsigned int count, v
 	complete(&answer->done);
 }
 
-/* The SA knows none of these paths, so only a responder can have answered. */
+/* The destination has to confirm the path, so it is a real port: that of softib2. */
 static int run_ib_sa(const __be32 *order, u32 calls)
 {
 	ib_sa_comp_mask mask = IB_SA_PATH_REC_DGID | IB_SA_PATH_REC_SGID | IB_SA_PATH_REC_PKEY |
-			       IB_SA_PATH_REC_NUMB_PATH;
+			       IB_SA_PATH_REC_NUMB_PATH | IB_SA_PATH_REC_SERVICE_ID;
 	struct sa_path_rec rec = {
-		.dgid = first.dgid,
+		.dgid.raw = { 0xfe, 0x80, [8] = 2, [14] = 3, 1 },
+		.service_id = cpu_to_be64(1),
 		.sgid = first.sgid,
 		.pkey = htons(first.pkey),
 		.numb_path = 1,
@@ -143,7 +144,6 @@ static int run_ib_sa(const __be32 *order, u32 calls)
 	u32 i;
 
 	for (i = 0; i < calls && answer.is_right; i++) {
-		set_index(&rec.dgid, order[i]);
 		init_completion(&answer.done);
 		if (ib_sa_path_rec_get(&sa_client, device, first.port, &rec, mask, 10000, GFP_KERNEL,
 				       on_answer, &answer, &query) < 0)

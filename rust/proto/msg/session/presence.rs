@@ -194,6 +194,12 @@ impl<C: Handle> Session<C> {
         ports.any(|it| it.endpoint.address == *address)
     }
 
+    /// Whether the peer has an active port at any other address.
+    pub fn peer_announces_other(&self, address: &Gid) -> bool {
+        let mut ports = self.contact.peer.ports().iter();
+        ports.any(|it| it.active && it.endpoint.address != *address)
+    }
+
     /// Takes this node's ports.
     pub fn announce(&mut self, mut own: Announcement) {
         own.watching = self.contact.watches > 0;

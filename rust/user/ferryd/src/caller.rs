@@ -69,25 +69,29 @@ impl Caller {
 
     pub async fn resolve(&self, mut query: Query, patience: Patience) -> Result<Served> {
         self.check(query.freshness == Freshness::Fresh)?;
+        let longest = RESOLVE_TIME_MAX.as_millis() as u32;
+        query.timeout_ms = query.timeout_ms.map(|wanted| wanted.min(longest));
         let is_cacheable = !matches!(query.destination, Destination::Lid(_));
-        match query.freshness {
-            Freshness::Fresh => {}
-            Freshness::Any if !is_cacheable => {}
-            Freshness::Any | Freshness::CacheOnly => match self.daemon.kernel.look_up(&query) {
-                Err(miss) if miss.errno() == Errno::EAGAIN && query.freshness == Freshness::Any => {
-                }
-                cached => {
-                    return cached.map(|resolution| Served {
-                        resolution,
-                        at_once: true,
-                    })
-                }
-            },
+        let cached = match query.freshness {
+            Freshness::Fresh => None,
+            Freshness::CacheOnly => Some(self.daemon.kernel.look_up(&query)),
+            Freshness::Any | Freshness::Confirmed => is_cacheable
+                .then(|| self.daemon.kernel.look_up(&query))
+                .filter(|it| !matches!(it, Err(miss) if miss.errno() == Errno::EAGAIN)),
+        };
+        if let Some(cached) = cached {
+            let mut resolution = cached?;
+            // A confirmation costs the SA nothing, so it is not charged.
+            if query.freshness == Freshness::Confirmed {
+                resolution = self.wait(query).await?;
+            }
+            return Ok(Served {
+                resolution,
+                at_once: true,
+            });
         }
 
         self.charge()?;
-        let longest = RESOLVE_TIME_MAX.as_millis() as u32;
-        query.timeout_ms = query.timeout_ms.map(|wanted| wanted.min(longest));
         if patience == Patience::Wait || query.freshness == Freshness::Fresh {
             return Ok(Served {
                 resolution: self.wait(query).await?,

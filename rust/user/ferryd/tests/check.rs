@@ -103,12 +103,29 @@ fn a_pair_is_judged_whatever_its_order() {
                 assert!(output.status.success(), "{output:?}");
             } else {
                 assert_refused(output, "lane_timeout_ms cannot be above peer_silence_ms");
-                assert_eq!(parameters("pair", &text), ("port=7500".into(), false));
+                let (printed, is_right) = parameters("pair", &text);
+                assert!(
+                    !is_right && printed.contains("lane_timeout_ms=2000"),
+                    "{printed}"
+                );
             }
         }
     }
     fs::write(directory.join("f"), "[settings]\nlane_timeout_ms = 4001").unwrap();
     assert_refused(check(&directory, &["--config", "f"]), "4001 is above 4000");
+}
+
+#[test]
+fn a_wrong_line_leaves_the_other_parameters() {
+    let text = "[settings]\nprot = 1\npoll_us = 0\nport = 7500";
+    assert_eq!(parameters("wrong", text), ("port=7500".into(), false));
+}
+
+#[test]
+fn on_and_off_are_numbers_as_in_format_1() {
+    let text = "[settings]\npoll_mode = true\nsa_max_in_flight = 'on'";
+    let expected = "poll_mode=1 sa_max_in_flight=1";
+    assert_eq!(parameters("switches", text), (expected.into(), true));
 }
 
 #[test]

@@ -76,6 +76,8 @@ pub enum Freshness {
     /// From the cache, or else from whoever knows.
     #[default]
     Any,
+    /// The same, but the destination has to confirm a cached path.
+    Confirmed,
     /// From the cache, or else EAGAIN.
     CacheOnly,
     /// From the fabric, whatever is cached or preloaded.
@@ -129,6 +131,10 @@ impl Query {
             .put_flag(
                 FERRY_A_PATH_CACHE_ONLY,
                 self.freshness == Freshness::CacheOnly,
+            )
+            .put_flag(
+                FERRY_A_PATH_CONFIRMED,
+                self.freshness == Freshness::Confirmed,
             )
             .put_flag(FERRY_A_PATH_FRESH, self.freshness == Freshness::Fresh)
             .put_some(FERRY_A_PATH_TIMEOUT_MS, &self.timeout_ms))

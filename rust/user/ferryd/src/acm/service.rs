@@ -148,7 +148,7 @@ async fn resolve(caller: &Caller, door: Door, request: &Resolve) -> Result<Found
     } else {
         Patience::Wait
     };
-    let query = query(request, source)?;
+    let query = query(request, door, source)?;
     let served = match source.filter(|source| source.port.is_infiniband()) {
         Some(source) => resolve_from(caller, (source, &ports), query, patience).await?,
         None => caller.resolve(query, patience).await?,
@@ -232,7 +232,7 @@ fn destination(address: &Address) -> Destination {
     }
 }
 
-fn query(request: &Resolve, source: Option<Location>) -> Result<Query, Status> {
+fn query(request: &Resolve, door: Door, source: Option<Location>) -> Result<Query, Status> {
     fn given<T: Default + PartialEq>(value: T) -> Option<T> {
         (value != T::default()).then_some(value)
     }
@@ -270,10 +270,11 @@ fn query(request: &Resolve, source: Option<Location>) -> Result<Query, Status> {
             qos_class: given(wanted.qos_class),
             traffic_class: given(wanted.traffic_class),
         },
-        freshness: if request.query_sa {
-            Freshness::Fresh
-        } else {
-            Freshness::Any
+        freshness: match door {
+            _ if request.query_sa => Freshness::Fresh,
+            // It is about to connect, and will not report a path that fails.
+            Door::Librdmacm => Freshness::Confirmed,
+            _ => Freshness::Any,
         },
         ..Query::new(destination)
     })

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use ferry_netlink::settings::{Setting, Values};
+use ferry_netlink::settings::{switch, Setting, Values};
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
@@ -33,7 +33,7 @@ pub struct Settings {
 
 impl Settings {
     /// Reads only `[settings]` from a whole `ferryd.toml`. That looks up no user and opens no
-    /// other file, so it works early in a boot.
+    /// other file, so it works early in a boot. A wrong line is a refusal, and the others hold.
     pub fn read(input: Input) -> Result<Self, Problems> {
         #[derive(Deserialize)]
         struct Top {
@@ -45,19 +45,25 @@ impl Settings {
         let text = input.text(SETTINGS_BYTES_MAX)?;
         let source = Source::new(&file, &text);
         let top: Top = toml::from_str(&text).map_err(|error| source.problem(&error, 0..0))?;
-        Self::new(top.settings, &source)
+        let (mut settings, problems) = Self::gather(top.settings, &source);
+        settings.refusals.0.extend(problems.0);
+        Ok(settings)
     }
 
     pub(super) fn new(table: Table, source: &Source) -> Result<Self, Problems> {
+        let (settings, problems) = Self::gather(table, source);
+        problems.into_result().map(|()| settings)
+    }
+
+    fn gather(table: Table, source: &Source) -> (Self, Problems) {
         let mut lines: Vec<_> = table.into_iter().collect();
         lines.sort_by_key(|(_, value)| value.span().start);
         let (mut settings, mut problems) = (Self::default(), Problems::default());
         for (name, value) in lines {
             problems.absorb(settings.add(&name, value.get_ref(), source.place(value.span())));
         }
-        problems.into_result()?;
         settings.lower_contradictions();
-        Ok(settings)
+        (settings, problems)
     }
 
     fn add(&mut self, name: &str, value: &Value, place: Place) -> Result<(), Problems> {
@@ -76,7 +82,12 @@ impl Settings {
             Value::String(text) => text.clone(),
             _ => return Err(place.problem(format!("{name} takes a whole number or a word"))),
         };
-        match setting.parse(&text) {
+        // In format 1 of the file, `on` and `off` are 1 and 0 for any setting.
+        let as_number = |refusal| {
+            let number = switch(&text).and_then(|is_on| setting.check(is_on.into()));
+            number.ok_or(refusal)
+        };
+        match setting.parse(&text).or_else(as_number) {
             Ok(value) => self.wanted.push(WantedSetting {
                 setting,
                 value,

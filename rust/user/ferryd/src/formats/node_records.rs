@@ -42,7 +42,7 @@ impl Claim {
     /// Whether two claims to a name cannot be those of one machine, or may well not be.
     ///
     /// The fabric does not say which adapters share a machine. But a machine has one host name,
-    /// and each of its devices another name.
+    /// and each of its devices another name. One tool describes all of them, too.
     pub fn is_rival_of(&self, other: &Self) -> bool {
         let is_same = |a: u64, b: u64| a != 0 && a == b;
         if self.port_guid == other.port_guid || is_same(self.node_guid, other.node_guid) {
@@ -50,7 +50,9 @@ impl Claim {
         }
         // Virtual machines share a card too, so it counts only if no device is named twice.
         let is_one_card = is_same(self.system_guid, other.system_guid);
+        let is_numbered = |claim: &Self| claim.device.starts_with("hca-");
         self.host != other.host
+            || (is_numbered(self) != is_numbered(other) && !is_one_card)
             || match self.device.is_empty() || other.device.is_empty() {
                 true => !is_one_card,
                 false => self.device == other.device,

@@ -112,12 +112,24 @@ impl NodeDescriptions {
         let lifetime = match survey.failure {
             // The missing table may hold a rival.
             Some(_) => FAILURE_PAUSE,
-            None => Duration::from_secs(self.refresh_s.max(1).into()),
+            None => Duration::from_secs(self.refresh_s.into())
+                .saturating_sub(self.age_of_tables(&request.ports))
+                .max(FETCH_INTERVAL_MIN),
         };
         Ok(Some(Answer {
             lifetime: Some(lifetime),
             ..Target::Gid(gid).into()
         }))
+    }
+
+    /// An answer must not outlive the table that it came from.
+    fn age_of_tables(&self, ports: &[&Port]) -> Duration {
+        let tables = lock(&self.tables);
+        let age = |port: &&Port| {
+            let table = tables.get(&port.gid()?)?.try_lock().ok()?;
+            Some(table.last_fetch.as_ref()?.ended.elapsed())
+        };
+        ports.iter().filter_map(age).min().unwrap_or_default()
     }
 
     /// Looks through every port, since a name's rival may be on another subnet.

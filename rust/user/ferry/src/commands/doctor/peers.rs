@@ -2,7 +2,9 @@
 
 //! The doctor's checks of the message service: admission, lanes and node IDs.
 
-use ferry_netlink::{path::Query, peer::Ping, port::Port, uapi, value::Counter, Client, Errno, Error};
+use ferry_netlink::{
+    path::Query, peer::Ping, port::Port, uapi, value::Counter, Client, Errno, Error,
+};
 
 use super::{if_permitted, Level, Report};
 use crate::{commands::admit::is_closed, output::port_name};

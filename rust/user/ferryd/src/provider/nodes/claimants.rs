@@ -188,6 +188,7 @@ mod tests {
             &[(100, "a mlx5_0"), (110, "a mlx5_0")],
             &[(100, "a mlx5_0"), (200, "a.x mlx5_1")],
             &[(100, "a"), (200, "a")],
+            &[(100, "a HCA-1"), (200, "a mlx5_0")],
         ] {
             assert!(once("a", ports).unwrap_err().starts_with("several"));
         }
