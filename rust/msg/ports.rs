@@ -204,15 +204,11 @@ impl Ports {
             .copied()
     }
 
-    /// The name of the port at this end of a connection, whichever of its addresses that has.
-    pub(super) fn endpoint_of(&self, ends: &Ends) -> Endpoint {
+    /// The name of the port at this end of a connection, and its number among the physical ports.
+    pub(super) fn endpoint_of(&self, ends: &Ends) -> (Endpoint, u8) {
         let is_same = |port: &&Port| (port.device, port.number) == (ends.device, ends.port);
-        let same = self
-            .list
-            .iter()
-            .filter(is_same)
-            .map(|port| port.address.endpoint);
-        same.min_by_key(|it| *it != ends.pair.own)
-            .unwrap_or(ends.pair.own)
+        let same = self.list.iter().filter(is_same).map(|port| port.address);
+        same.min_by_key(|it| it.endpoint != ends.pair.own)
+            .map_or((ends.pair.own, 0), |it| (it.endpoint, it.physical))
     }
 }

@@ -1,7 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # When a lane dies its traffic moves, with nothing lost, repeated or reordered.
-# kernels: stock
+# kernels: debug
 # timeout: 600
 
 # shellcheck source=selftests/ha/lib.sh

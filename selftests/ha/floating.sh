@@ -139,7 +139,7 @@ names() { [[ $(ferry_at a resolve storage) = *"$1"* ]]; }
 
 name_moves() {
 	start_at storage
-	echo "storage 10.0.0.3" >"$TMP/hosts"
+	echo "storage ::ffff:10.0.0.3" >"$TMP/hosts"
 	kill -HUP "$ferryd"
 	await names 10.0.0.3
 	opens new storage c.0
@@ -165,7 +165,7 @@ trial "an address moves from a node that has just died" owner_dies
 trial "an address moves with the only lane, and an open channel follows its peer" moves_with_only_lane
 trial "an address that nobody has reaches nobody" has_no_owner
 
-echo "storage 10.0.0.2" >"$TMP/hosts"
+echo "storage ::ffff:10.0.0.2" >"$TMP/hosts"
 start_in_netns a ferryd --socket-dir "$TMP" --hosts "$TMP/hosts" 2>"$TMP/ferryd.log"
 ferryd=$!
 must await grep -q 'ready$' "$TMP/ferryd.log"

@@ -36,6 +36,18 @@ second_cable_has_lane() {
 	converse c
 }
 
+every_vlan_is_dialled() {
+	local id
+
+	second_cable_has_lane 10.0.1.2
+	for id in {1..9}; do
+		ulp connect "v$id" service=c client=a "to=172.16.$id.2"
+		ulp_wait "v$id" connected=1
+	done
+	await lanes_go left "rxe_l0/1 [0-9.]+, rxe_l1/1 10.0.1.2"
+	converse c
+}
+
 # Another pair of addresses would bring the drained cable back into use.
 drained_port_stays_idle() {
 	local id
@@ -73,6 +85,7 @@ must vlans left veth_l0 16 1 {1..9}
 trial "nine VLANs on the first adapter leave the second its lane" second_cable_has_lane 10.0.1.2
 must vlans right veth_r0 16 2 {1..9}
 trial "VLANs that both nodes have make no more lanes on one cable" second_cable_has_lane 10.0.1.2
+trial "nor do clients that dial each of them" every_vlan_is_dialled
 trial "a cable that is drained is not used by way of another VLAN" drained_port_stays_idle
 
 must ip -n right address delete 10.0.1.2/24 dev veth_r1

@@ -202,8 +202,20 @@ lanes_started() { ferry stats | awk '$1 == "lanes_started" { print $2 }'; }
 # Prints how many reliable queue pairs there are: two for each lane.
 queue_pairs() { rdma resource show qp | awk '/ type RC / { n++ } END { print n + 0 }'; }
 
-# by_speed USUAL SLOW: sets REPLY to the one that suits this kernel.
-by_speed() { if ((FERRY_SLOWDOWN > 1)); then REPLY=$2; else REPLY=$1; fi; }
+# by_speed FULL BRIEF: sets REPLY to the second on a slow kernel, or if the test has set `brief`.
+by_speed() { if [[ $FERRY_SLOWDOWN != 1 || -n ${brief:-} ]]; then REPLY=$2; else REPLY=$1; fi; }
+
+# device_present NODE 0|1
+device_present() {
+	local name=${device[$1]}
+
+	case $wire$2 in
+	softib?) softib_present "${name#softib}" "$2" ;;
+	*0) remove_rdma "${netns[$1]}" "$name" ;;
+	*1) in_netns "${netns[$1]}" rdma link add "$name" type "$wire" netdev "veth_${name#*_}" ;;
+	esac
+	[ "$2" = 0 ] || await rdma_active "$name"
+}
 
 # with_setting NAME VALUE COMMAND...
 with_setting() { scoped setting_and_run "$@"; }

@@ -9,6 +9,9 @@
 # shellcheck source=selftests/msg/lib.sh
 . "$SELFTESTS/msg/lib.sh"
 
+# softib.sh sweeps all sizes. Here only those at the edges of the device's limits matter.
+# shellcheck disable=SC2034 # by_speed reads it.
+[ -n "${FERRY_THOROUGH:-}" ] || brief=1
 must wire_up siw
 must load_module ferry_check
 # shellcheck source=selftests/msg/lib-suite.sh

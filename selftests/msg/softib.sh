@@ -2,7 +2,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # The message service keeps its contracts on InfiniBand.
 # timeout: 900
-# kernels: stock
+# kmemleak: on
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"

@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Removing a device, or unloading, ends in every state and leaves nothing behind.
+# kernels: debug
 # kmemleak: on
 # timeout: 1200
 
@@ -14,18 +15,6 @@ resources() {
 	rdma resource show | awk '{ for (i = 3; i < NF; i += 2) sum[$i] += $(i + 1) }
 		END { print "pd", sum["pd"], "cq", sum["cq"], "qp", sum["qp"], "mr", sum["mr"],
 			"cm_id", sum["cm_id"] }'
-}
-
-# device_present NODE 0|1
-device_present() {
-	local name=${device[$1]}
-
-	case $wire$2 in
-	softib?) softib_present "${name#softib}" "$2" ;;
-	*0) remove_rdma "${netns[$1]}" "$name" ;;
-	*1) in_netns "${netns[$1]}" rdma link add "$name" type "$wire" netdev "veth_${name#*_}" ;;
-	esac
-	[ "$2" = 0 ] || await rdma_active "$name"
 }
 
 # enter idle|connecting|busy ROUND
@@ -115,9 +104,9 @@ defer eval "echo $(<$syn_retries) >$syn_retries"
 echo 1 >$syn_retries
 unused=$(resources)
 must load_module ferry_check
-# With two ways to end and three states, that is over 100 rounds.
-by_speed 17 3
-rounds_per_state=$REPLY
+# One for each wire, or over 100 in all.
+rounds_per_state=3
+[ -z "${FERRY_THOROUGH:-}" ] || rounds_per_state=17
 
 for state in idle connecting busy; do
 	scenario "a device is removed $rounds_per_state times while $state" rounds remove_device "$state"

@@ -56,8 +56,9 @@ impl Greeting {
         terms: Terms,
         dialled: bool,
     ) -> Result<KBox<Self>, Failure> {
+        let (port, physical) = node.ports.lock().endpoint_of(ends);
         let mut pair = ends.pair;
-        pair.own = node.ports.lock().endpoint_of(ends);
+        pair.own = port;
         let greeting = Self {
             handshake: Handshake {
                 own,
@@ -65,6 +66,7 @@ impl Greeting {
                 dialled,
                 name: 0,
                 pair,
+                physical: [physical, 0],
                 acknowledges: ends.wire != rdma::Wire::Iwarp,
             },
             pass: Pass::new(ends.origin),
@@ -74,7 +76,7 @@ impl Greeting {
         let mut this = KBox::new(greeting, GFP_KERNEL).map_err(|_| Failure::NoMemory)?;
         let nonce = zerocopy::transmute!([random::u64(), random::u64()]);
         let (address, public) = (witnessed(&ends.pair.own), node.credentials.public);
-        *this.party(dialled) = Party::own(own.encode(), address, public, nonce, &pair.own);
+        *this.party(dialled) = Party::own(own.encode(), address, public, nonce, (&port, physical));
         Ok(this)
     }
 
@@ -119,7 +121,9 @@ impl Greeting {
                 true => Failure::Impostor,
                 false => failure(error),
             })?);
-            self.handshake.pair.peer.address = peer.port().address;
+            let (port, physical) = peer.port();
+            (self.handshake.pair.peer.address, self.handshake.physical[1]) =
+                (port.address, physical);
             *self.party(!dialled) = peer;
             self.handshake.name = self.transcript.name();
             return Ok(false);

@@ -42,12 +42,12 @@ impl Endpoint {
         self.medium == other.medium && is_ipv4(self) == is_ipv4(other)
     }
 
-    pub(super) fn encode(&self, flags: u8) -> Port {
+    pub(super) fn encode(&self, flags: u8, physical: u8) -> Port {
         Port {
             address: self.address.0,
             medium: self.medium.0,
             flags,
-            physical: 0,
+            physical,
             reserved: [0; 5],
         }
     }
@@ -125,10 +125,8 @@ impl Announcement {
         };
         let room = frame.put_with(0, &head, self.ports().len() * size_of::<Port>())?;
         for (to, address) in room.chunks_exact_mut(size_of::<Port>()).zip(self.ports()) {
-            let port = Port {
-                physical: address.physical,
-                ..address.endpoint.encode(u8::from(address.active) * ACTIVE)
-            };
+            let flags = u8::from(address.active) * ACTIVE;
+            let port = address.endpoint.encode(flags, address.physical);
             to.copy_from_slice(port.as_bytes());
         }
         Some(())

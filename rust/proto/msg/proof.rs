@@ -52,7 +52,7 @@ impl Party {
         address: Gid,
         public: Block,
         nonce: [u8; 16],
-        port: &Endpoint,
+        (port, physical): (&Endpoint, u8),
     ) -> Self {
         Self {
             hello: zerocopy::transmute!(hello),
@@ -60,7 +60,7 @@ impl Party {
             challenge: Challenge {
                 public,
                 nonce,
-                port: port.encode(0),
+                port: port.encode(0, physical),
             },
         }
     }
@@ -93,9 +93,10 @@ impl Party {
         &self.challenge.public
     }
 
-    /// The port by which it knows its end of the lane.
-    pub fn port(&self) -> Endpoint {
-        Endpoint::decode(&self.challenge.port)
+    /// The port by which it knows its end of the lane, and the number of the physical port.
+    pub fn port(&self) -> (Endpoint, u8) {
+        let port = &self.challenge.port;
+        (Endpoint::decode(port), port.physical)
     }
 }
 

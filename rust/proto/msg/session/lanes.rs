@@ -36,6 +36,8 @@ pub struct Handshake {
     pub name: u64,
     /// Its ports.
     pub pair: Pair,
+    /// The numbers of this end's and the peer's physical port, or 0.
+    pub physical: [u8; 2],
     /// A send completes only when the peer's device has it, as it does not on iWARP.
     pub acknowledges: bool,
 }
@@ -162,11 +164,20 @@ pub(super) struct Slot {
     pub(super) trusted: bool,
     /// Ticks since the peer was asked to take it down, for the admin.
     pub(super) draining: Option<u8>,
+    physical: [u8; 2],
     rank: Rank,
     dialled: bool,
     stop: Option<Stop>,
     /// The peer has said that its end is destroyed.
     peer_dropped: bool,
+}
+
+impl Slot {
+    /// Both ends have to agree on this, so it goes only by what they said in their Challenges.
+    fn competes_for(&self, pair: &Pair, physical: [u8; 2]) -> bool {
+        let is_same_physical = self.physical == physical && !physical.contains(&0);
+        self.stop.is_none() && (self.pair == *pair || is_same_physical)
+    }
 }
 
 impl<C: Handle> Session<C> {
@@ -209,7 +220,7 @@ impl<C: Handle> Session<C> {
         if self.is_disabled(&pair) {
             return Err(Stop::Disabled);
         }
-        let competes = |it: &Slot| it.stop.is_none() && it.pair == pair;
+        let competes = |it: &Slot| it.competes_for(&pair, handshake.physical);
         let rivals = self.lanes_where(self.standing, competes);
         if !self.lanes_where(rivals, |it| it.rank >= rank).is_empty() {
             return Err(Stop::Replaced);
@@ -226,6 +237,7 @@ impl<C: Handle> Session<C> {
             trusted_at: trusted_at.ok_or(Stop::Replaced)?,
             trusted: false,
             draining: None,
+            physical: handshake.physical,
             rank,
             dialled: handshake.dialled,
             stop: None,
@@ -276,7 +288,7 @@ impl<C: Handle> Session<C> {
     fn rivals(&self, lane: usize, order: Ordering) -> LaneSet {
         self.slots[lane].as_ref().map_or(LaneSet::NONE, |own| {
             self.lanes_where(self.standing, |it| {
-                it.stop.is_none() && it.pair == own.pair && it.rank.cmp(&own.rank) == order
+                it.competes_for(&own.pair, own.physical) && it.rank.cmp(&own.rank) == order
             })
         })
     }

@@ -67,6 +67,7 @@ impl World {
             dialled,
             name: port as u64 | 1,
             pair,
+            physical: [0; 2],
             acknowledges: port % 8 > 1,
         });
         if let Some(former) = self.ports[port].peer.replace(peer) {

@@ -166,6 +166,7 @@ fn the_conversation_is_the_manuals() {
         dialled: own == 0,
         name: 1,
         pair: Pair::default(),
+        physical: [0; 2],
         acknowledges: true,
     };
     let opening = Channel::open(config(64 << 10), NEVER).unwrap();

@@ -70,7 +70,13 @@ fn port(end: usize, link: u8) -> Endpoint {
 
 fn party(end: usize, address: Gid) -> Party {
     let (public, nonce) = (block(PUBLIC[end]), [0xa0 + 0x11 * end as u8; 16]);
-    Party::own(hello(end).encode(), address, public, nonce, &port(end, 0))
+    Party::own(
+        hello(end).encode(),
+        address,
+        public,
+        nonce,
+        (&port(end, 0), 0),
+    )
 }
 
 fn transcript() -> Transcript {
@@ -109,6 +115,7 @@ impl End {
                     own: port(end, link),
                     peer: port(end ^ 1, link),
                 },
+                physical: [0; 2],
                 acknowledges: true,
             };
             let lane = session.offer_lane(&handshake, 0).unwrap();
