@@ -40,7 +40,7 @@ use super::{
     cq::{Alarm, CompletionQueue, WorkCompletion},
     dma::DmaBuffer,
     pd::Domain,
-    Waker, Wire,
+    Extent, Waker, Wire,
 };
 use crate::bindings;
 
@@ -198,6 +198,17 @@ impl QueuePair {
         if let Some(fence) = &mut self.fence {
             fence.meet(data);
         }
+    }
+
+    /// Sends the peer's device a packet that means nothing: an empty RDMA write.
+    pub(crate) fn prod(&mut self) -> Result {
+        let nowhere = Extent {
+            addr: 0,
+            rkey: 0,
+            len: 0,
+        };
+        self.queue(Verb::Write(nowhere), &[], Tag::Fence, true)?;
+        self.flush()
     }
 
     /// Whether [`Self::poll`] has given all that the device had when it was last asked.

@@ -18,9 +18,9 @@ use crate::{
     proto::msg::{
         hello::{Hello, Terms},
         session::{Dial, Stop},
-        Error as Failure,
+        Error as Failure, NEVER,
     },
-    stats,
+    rdma, stats,
 };
 use kernel::{
     prelude::*,
@@ -33,6 +33,8 @@ const ROUTE_MS: u64 = 20_000;
 const HANDSHAKE_MS: u64 = 8_000;
 /// For the peer to read why it is refused, and hang up.
 const REFUSAL_MS: u64 = 1_000;
+/// Before the first prod. Each later wait is as long as all before it.
+const PROD_MS: u64 = 50;
 /// See [`Node::unfreed_dials`].
 const UNFREED_DIALS_MAX: u32 = 64;
 
@@ -73,6 +75,8 @@ pub(super) struct Setup {
     route: Option<wire::Dial>,
     wire: Option<Wire>,
     greeting: Option<KBox<Greeting>>,
+    /// While a dialler on iWARP awaits its first answer: when to prod, and how long it has waited.
+    prod: Option<(u64, u64)>,
     /// It has failed, and counts among [`Node::unfreed_dials`].
     is_reported: bool,
 }
@@ -89,6 +93,7 @@ impl Setup {
             route: None,
             wire: None,
             greeting: None,
+            prod: None,
             is_reported: false,
         }
     }
@@ -117,12 +122,28 @@ impl Setup {
                 Step::Next(stage) => self.stage = stage,
                 Step::Done(first) => return self.join(link, first).map(Some),
                 Step::Wait => {
-                    let left = self.deadline.checked_sub(now_ms()).filter(|&ms| ms > 0);
-                    link.kick_in(left.ok_or(Failure::TimedOut)?);
+                    let now = now_ms();
+                    if now >= self.deadline {
+                        return Err(Failure::TimedOut);
+                    }
+                    link.kick_in(self.prod(now)?.min(self.deadline) - now);
                     return Ok(None);
                 }
             }
         }
+    }
+
+    /// siw accepts before it listens to its socket, and then overlooks the first message until more
+    /// data comes. Returns when to prod next.
+    fn prod(&mut self, now: u64) -> Result<u64, Failure> {
+        let (Some((due, waited)), Some(wire)) = (&mut self.prod, &mut self.wire) else {
+            return Ok(NEVER);
+        };
+        if now >= *due {
+            wire.prod().map_err(lost)?;
+            (*due, *waited) = (now + *waited, 2 * *waited);
+        }
+        Ok(*due)
     }
 
     fn step(&mut self, link: &Arc<Link>) -> Result<Step, Failure> {
@@ -191,6 +212,7 @@ impl Setup {
         }
         let greeting = Greeting::new(&self.node, &wire.ends, own, terms, true)?;
         let greeting = self.greeting.insert(greeting);
+        self.prod = (wire.ends.wire == rdma::Wire::Iwarp).then(|| (now_ms() + PROD_MS, PROD_MS));
         greeting
             .challenge(wire)
             .map(|()| Step::Next(Stage::Proving))
@@ -234,6 +256,7 @@ impl Setup {
         let Some(message) = self.receive()? else {
             return Ok(Step::Wait);
         };
+        self.prod = None;
         let (Some(wire), Some(greeting)) = (&mut self.wire, &mut self.greeting) else {
             return Err(Failure::Cancelled);
         };

@@ -15,7 +15,7 @@ pub(super) enum Tag {
         requests: u16,
         last: bool,
     },
-    /// The registration of the fence.
+    /// The registration of the fence, or a prod.
     Fence,
 }
 

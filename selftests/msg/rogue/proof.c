@@ -7,6 +7,8 @@
 
 #include "rogue.h"
 
+#define PROD_INTERVAL (HZ / 10)
+
 static __le64 incarnation_of(__le64 node, const struct wire_challenge *challenge)
 {
 	u8 named[sizeof(node) + sizeof(challenge->public)], digest[SHA256_DIGEST_SIZE];
@@ -85,14 +87,29 @@ void proof_hear(struct lane *lane, const void *message, u32 len)
 	heard->greetings++;
 }
 
+/* siw may overlook the first message after it has accepted, until more data comes. */
+static bool proof_is_answered(struct lane *lane, unsigned int before, unsigned long *prod_at)
+{
+	if (lane->heard.greetings > before || lane_is_lost(lane))
+		return true;
+
+	if (!before && time_after(jiffies, *prod_at) &&
+	    rdma_protocol_iwarp(lane->id->device, lane->id->port_num)) {
+		lane_post(lane, IB_WR_RDMA_WRITE, 0, 0, 0);
+		*prod_at = jiffies + PROD_INTERVAL;
+	}
+	return false;
+}
+
 /* Sends a message, and waits for the target's. */
 bool proof_say(struct lane *lane, const void *message, u32 len)
 {
+	unsigned long prod_at = jiffies + PROD_INTERVAL;
 	unsigned int before = lane->heard.greetings;
 
 	memcpy(lane->scratch, message, len);
 	return TRUE(lane_post(lane, IB_WR_SEND, len, 0, 0)) &&
-	       TALK_UNTIL(lane, lane->heard.greetings > before || lane_is_lost(lane)) &&
+	       TALK_UNTIL(lane, proof_is_answered(lane, before, &prod_at)) &&
 	       EQUAL(lane->heard.greetings, before + 1);
 }
 
