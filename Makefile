@@ -83,7 +83,7 @@ help:
 	@echo 'make deb              build Debian packages, into build/deb'
 	@echo 'make demo             boot a guest, resolve paths and send messages'
 	@echo 'make test             run all tests, or TESTS="FILE|DIR..." (KERNEL=stock|debug)'
-	@echo 'make soak             inject random faults under audited traffic (MINUTES=30, SEED=N)'
+	@echo 'make soak             inject random faults (MINUTES=30, SEED=N), and run the long forms of tests'
 	@echo 'make lint             run the linters'
 	@echo 'make bench            run the benchmarks, into build/bench.json'
 	@echo 'make docs             build the manual, into build/docs/html'
