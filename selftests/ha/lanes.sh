@@ -92,13 +92,16 @@ plugged_in() {
 	settle c d
 }
 
+# Dials between the two subnets get no answer, and keep a queue pair until they time out.
+connected_queue_pairs() { rdma resource show qp | grep -c ' type RC state RTS '; }
+
 drains() {
 	nodes_on rxe0 rxe1
 	two_busy_lanes
 	ferry_at a lane disable --device rxe_l0/1
 	await lanes_are 1 a state=disabled to=10.0.0.2 channels=0
 	await lanes_are 1 a state=up channels=2
-	await prints 2 queue_pairs
+	await prints 2 connected_queue_pairs
 	flows c d
 	lanes_are 1 b state=up
 
