@@ -10,9 +10,23 @@
 #include <linux/debugfs.h>
 #include <linux/module.h>
 #include <linux/seq_file.h>
+#include <linux/signal.h>
 
 /* Returns 0 if the case passes. */
 static int run_case(const struct test_case *test);
+
+/* A SIGCHLD for the shell would cut short whatever waits interruptibly, such as siw's connect. */
+static int run_undisturbed(const struct test_case *test)
+{
+	sigset_t blocked, before;
+	int error;
+
+	siginitsetinv(&blocked, sigmask(SIGKILL));
+	sigprocmask(SIG_BLOCK, &blocked, &before);
+	error = run_case(test);
+	sigprocmask(SIG_SETMASK, &before, NULL);
+	return error;
+}
 
 static ssize_t run_write(struct file *file, const char __user *text, size_t size, loff_t *offset)
 {
@@ -26,7 +40,7 @@ static ssize_t run_write(struct file *file, const char __user *text, size_t size
 	for (; *group; group++)
 		for (test = *group; test->name; test++)
 			if (sysfs_streq(name, test->name))
-				return run_case(test) ?: size;
+				return run_undisturbed(test) ?: size;
 	return -ENOENT;
 }
 

@@ -57,13 +57,10 @@ def module(tree: Path) -> Facts:
     facts = {}
     for (name,) in find(r'module! \{[^}]*? name: "(\w+)"', "rdma_ferry.rs"):
         facts["module"] = name
-    for name, kind, default in find(r"(\w+): (\w+) \{\s*default: ([^,]+),", "rdma_ferry.rs"):
+    for name, kind, default in find(r"(\w+): (\w+) \{\s*default: (\w+),", "rdma_ferry.rs"):
         facts[f"parameter {name}"] = f"{kind}, default {default}"
 
-    settings = find(r"(\w+) = \w+ in (\w+)\.\.=(\w+):", "settings.rs")
-    by_namespace = r'Setting::new\(\s*"(\w+)",\s*".*",\s*\w+,\s*(\w+),\s*(\w+)'
-    settings += find(by_namespace, "control/values.rs")
-    for name, least, most in settings:
+    for name, least, most in find(r"(\w+) = \w+ in (\w+)\.\.=(\w+):", "settings.rs"):
         facts[f"setting {name.lower()} minimum"] = f"at most {int(least)}"
         facts[f"setting {name.lower()} maximum"] = f"at least {int(most)}"
 

@@ -19,7 +19,7 @@ breaks() { edit "$2" "$3" && expected+=("$1" "$4"); }
 
 mkdir "$TMP/tree" && cd "$TMP/tree" || exit
 must cp -r "$top"/{include,Documentation} .
-must env -C "$top" cp --parents rust/{rdma_ferry,settings,stats,control/values}.rs rust/bindings/exports.c "$PWD"
+must env -C "$top" cp --parents rust/{rdma_ferry,settings,stats}.rs rust/bindings/exports.c "$PWD"
 
 edit $header 's/^#define FERRY_INLINE_MAX.*/&\n#define FERRY_ADDED 1\nint ferry_added(void);/'
 edit $header '/^struct ferry_op \{/,/^\};/ s/u32 reserved;/u32 used;\n\tu64 appended;\n\tu8 last;/'

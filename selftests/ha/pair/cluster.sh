@@ -107,6 +107,14 @@ talks() {
 
 matches_peer() { matches "$(ferry_at a peer list)" "$1"; }
 
+# Today's tool refuses the value, so the kernel's own netlink client sets it.
+# shellcheck disable=SC2016 # FERRY_LINUX is the guest's.
+hold_to_version_1() {
+	on "$1" eval 'python3 -B "$FERRY_LINUX/tools/net/ynl/pyynl/cli.py" --no-schema --do setting-set' \
+		'--spec "$SELFTESTS/../Documentation/netlink/specs/ferry.yaml"' \
+		--json \''{"name": "protocol_version_max", "value": 1}'\'
+}
+
 # b has been upgraded, but for its ULP. a follows while it is busy.
 rolling_upgrade() {
 	reload a old old
@@ -116,7 +124,7 @@ rolling_upgrade() {
 	connect_fails EPERM closed
 
 	admit b --any
-	on a ferry set protocol_version_max 1
+	hold_to_version_1 a
 	refuse_each_other EPROTONOSUPPORT
 	on a ferry set protocol_version_max default
 
