@@ -237,8 +237,8 @@ fn a_wrong_configuration_is_reported_with_line_and_cause() {
                 "f:2: port is from 1 to 65535",
             ),
             (
-                "[settings]\nport = true",
-                "f:2: port is from 1 to 65535, not 'true'",
+                "[settings]\nport = false",
+                "f:2: port is from 1 to 65535, not 'false'",
             ),
             (
                 "[settings]\nport = 7.5",
