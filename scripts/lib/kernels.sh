@@ -99,6 +99,15 @@ build_debug_in_root() {
 		printf 'These options did not take effect:\n%s\n' "$lost"
 		return 1
 	fi
+	# Most of a test's time goes into starting programs and into the checkers themselves. That code
+	# touches Ferry's memory only under a lock, which KASAN still checks, so it is left plain.
+	local plain='arch/x86/% drivers/acpi/% drivers/virtio/% fs fs/% kernel/module kernel/rcu'
+	plain+=' kernel/sched mm net/9p %/extable.o %/fork.o %/lockdep.o %/maple_tree.o %/stacktrace.o'
+	plain+=' %/trace_preemptirq.o'
+	export KASAN_SANITIZE="\$(if \$(filter $plain,\$(obj) \$@),n)"
+	# Each of rxe's 1024 GIDs has three files in sysfs for each namespace, which takes seconds here.
+	printf '%s\n' '#include "rxe.h"' '#define RXE_PORT_GID_TBL_LEN 64' >few-gids.h
+	make+=(CFLAGS_rxe.o="-include $PWD/few-gids.h")
 	"${make[@]}" bzImage modules
 	"${make[@]}" INSTALL_MOD_PATH="$PWD" modules_install
 	cp build/arch/x86/boot/bzImage vmlinuz

@@ -1,7 +1,8 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # A fresh clone builds against Debian's headers, which lack the Rust metadata, and
-# installs in each of three ways. What is slow to compile is compiled outside the guest.
+# installs in each of three ways. What is slow to compile is compiled outside the guest,
+# and kept in build/install for as long as the means of building stay the same.
 # kernels: stock
 # timeout: 2400
 
@@ -13,25 +14,35 @@ in_root() { "$top/scripts/in-root" "$@"; }
 kdir=$("$top/scripts/kdir" stock)
 linux=$(realpath "$kdir/source")
 headers=${linux%/*}/debian/usr/src/linux-headers-$(<"$kdir/include/config/kernel.release")
-work=$(mktemp -d "$top/build/install.XXXXXX")
-defer rm -rf "$work"
+work=$top/build/install
 usr=$work/root/usr
 
-# Of the files as they are, committed or not. The crates are not compiled again.
+# Leaves only what was compiled, and that only if it was for these makefiles and this kernel.
+clear_work() {
+	local means
+
+	means=$({ echo "$kdir" && cat "$top"/{Makefile,Kbuild,rust/user/Makefile,scripts/kbuild/*}; } | sha256sum)
+	[[ -e $work/means && $(<"$work/means") = "$means" ]] || rm -rf "$work"
+	rm -rf "$work"/{origin,root,cargo,clone/build/deb} && mkdir -p "$work"/{origin,clone} &&
+		echo "$means" >"$work/means"
+}
+
+# Of the files as they are, committed or not. The same files give the same commit.
 # shellcheck disable=SC2016 # The argument is the inner shell's.
 clone() {
-	mkdir "$work/origin" && tar -C "$top" -c --exclude=./{build,.git} --exclude=target . |
-		tar -C "$work/origin" -x && in_root sh -ec 'cd "$0"; git init -q; git add .
+	tar -C "$top" -c --exclude=./{build,.git} --exclude=target . | tar -C "$work/origin" -x &&
+		in_root env GIT_{AUTHOR,COMMITTER}_DATE='@0 +0000' sh -ec 'cd "$0"; git init -q; git add .
 			git -c user.name=test -c user.email=test@localhost commit -qm test
-			git clone -q . ../clone' "$work/origin" &&
-		mkdir -p "$work/clone/build/cargo" &&
-		cp -a "$top/build/cargo/release" "$work/clone/build/cargo/"
+			cd ../clone; git init -q; git fetch -q ../origin; git reset -q --hard FETCH_HEAD' "$work/origin"
 }
+
+# with_crates TARGET-DIR: so that they are not compiled again.
+with_crates() { [ -d "$1/release" ] || { mkdir -p "$1" && cp -a "$top/build/cargo/release" "$1/"; }; }
 
 make_clone() { in_root make -C "$work/clone" KDIR="$headers" "$@"; }
 
 installs_with_cargo() {
-	cp -a "$top/build/cargo/release" "$work/" &&
+	with_crates "$work" &&
 		in_root cargo install --locked --git "file://$work/origin" --root "$work/cargo" \
 			--target-dir "$work" ferry ferryd
 }
@@ -61,7 +72,10 @@ relay() {
 	[ "$status" = 0 ] || ktap_broken "the guest ended with status $status: $err"
 }
 
+exec {lock}>"$work.lock" && flock "$lock"
+must clear_work
 must ktap_run clone
+must with_crates "$work/clone/build/cargo"
 must ktap_run in_root openssl req -new -x509 -nodes -newkey rsa:2048 -subj /CN=Tester \
 	-keyout "$work/key.pem" -outform DER -out "$work/cert.der"
 must check "make prepares the Rust metadata, and builds" make_clone LINUX_SOURCE="$linux"

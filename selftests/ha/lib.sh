@@ -97,6 +97,14 @@ softib_fault() {
 	softib_set "$ca" "$2" "$3" && until_healed softib_set "$ca" "$2" "$4"
 }
 
+# stall CONTROL NODE RAIL: until healed.
+stall() {
+	local ca=${rail_device[$2 $3]#softib}
+
+	softib_set "$ca" "$1" 1
+	until_healed softib_set "$ca" "$1" 0
+}
+
 # unplug_rxe RAIL NODE
 unplug_rxe() { remove_rdma "${netns[$2]}" "${rail_device[$2 $1]}"; }
 

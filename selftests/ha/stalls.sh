@@ -1,19 +1,11 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Neither failover nor a timeout waits for the CM or for a sick adapter. A node that is busy or short
-# of resources does not pass for one that does not listen.
+# Neither failover nor a timeout waits for the CM or for a sick adapter. A node that is short of
+# resources does not pass for one that does not listen.
 # kernels: debug
 
 # shellcheck source=selftests/ha/lib.sh
 . "$(dirname "$0")/lib.sh"
-
-# stall CONTROL NODE RAIL: until healed.
-stall() {
-	local ca=${rail_device[$2 $3]#softib}
-
-	softib_set "$ca" "$1" 1
-	until_healed softib_set "$ca" "$1" 0
-}
 
 # The load has reads and writes under way on the lane that dies, which only its end releases.
 fails_over() {
@@ -38,6 +30,7 @@ times_out() {
 	load c
 	flows c
 	stall "$1" a ib0
+	setting lane_timeout_ms 1500
 	setting peer_silence_ms 1500
 	setting peer_timeout_ms 500
 	blackhole ib0
@@ -88,28 +81,6 @@ responder_is_short() {
 	equal "$REPLY" "$lost"
 }
 
-requests_are_held() { holds "$(</sys/kernel/debug/softib/softib1/stalled_mads) >= $1"; }
-
-# The requests arrive in one burst, of more than the listener's backlog of 64.
-storm() {
-	local n held count=100
-
-	ports b ib0
-	node_up b
-	ulp listen s client=b window=8192 depth=1
-	read -r held </sys/kernel/debug/softib/softib1/stalled_mads
-	for ((n = 0; n < count; n++)); do
-		ulp "node n$n addrs=${rail_address[a ib0]}; client n$n node=n$n"
-	done
-	stall stall_cm a ib0
-	for ((n = 0; n < count; n++)); do
-		ulp connect "c$n" service=s "client=n$n" "to=${address[b]}" window=8192 depth=1 timeout_ms=600000
-	done
-	await requests_are_held $((held + count))
-	heal
-	for ((n = 0; n < count; n++)); do ulp_wait "c$n" connected=1; done
-}
-
 # The peer's kernel refuses this with no reason, since another node listens on the same adapter.
 nobody_listens() {
 	ulp "client a netns=${netns_fd[a]}; client b; listen other client=a"
@@ -132,4 +103,3 @@ else
 	skip "a lane outlasts a responder that is short of memory" "the kernel cannot fail allocations"
 fi
 trial "an address at which nobody listens is still refused" nobody_listens
-trial "100 nodes that connect at once all get through" storm

@@ -9,23 +9,28 @@
 
 failslab=/sys/kernel/debug/failslab
 # Bounds for failslab's filter on the call stack.
-ferry_text=() opening_text=()
+ferry_text=() opening_text=() kmemleak_text=()
 module_text=(0xffffffffa0000000 0xffffffffff000000)
 
 failslab_set() { echo "$2" >"$failslab/$1"; }
 
 # The kernel's own symbols are listed in order, and a module's are not.
 find_text() {
-	read -r "opening_text[0]" "opening_text[1]" "ferry_text[0]" "ferry_text[1]" < <(
-		grep -A 1 -e ' simple_attr_open$' -e '\[rdma_ferry\]$' /proc/kallsyms | awk '
-			{ at = "0x" $1 }
-			opens && !closes { closes = at }
-			$3 == "simple_attr_open" { opens = at }
+	local bounds
+
+	read -ra bounds < <(
+		grep -A 1 -e ' simple_attr_open$' -e ' kmemleak_alloc$' -e '\[rdma_ferry\]$' /proc/kallsyms |
+			awk '{ at = "0x" $1; start[$3] = at; end[previous] = at; previous = $3 }
 			$2 ~ /^[tT]$/ && $4 == "[rdma_ferry]" {
 				if (!first || at < first) first = at
 				if (at > last) last = at
 			}
-			END { print opens, closes, first, last }') && [ -n "${ferry_text[1]}" ]
+			END {
+				print start["simple_attr_open"], end["simple_attr_open"]
+				print start["kmemleak_alloc"], end["kmemleak_alloc"], first, last
+			}' | xargs)
+	opening_text=("${bounds[@]:0:2}") kmemleak_text=("${bounds[@]:2:2}") ferry_text=("${bounds[@]:4}")
+	[ ${#bounds[@]} = 6 ]
 }
 
 # aim START END: only allocations with such an address in their call stack count.
@@ -35,8 +40,12 @@ prepare_failslab() {
 	defer aim 0 0xffffffffffffffff
 	defer failslab_set interval 1
 	defer failslab_set probability 0
-	failslab_set times 0 && failslab_set stacktrace-depth 32 && failslab_set ignore-gfp-wait N &&
-		failslab_set verbose 0 && failslab_set probability 100
+	defer failslab_set reject-end 0
+	defer failslab_set reject-start 0
+	# kmemleak allocates a record for each object, and hides it if that fails.
+	failslab_set reject-start "${kmemleak_text[0]}" && failslab_set reject-end "${kmemleak_text[1]}" &&
+		failslab_set times 0 && failslab_set stacktrace-depth 32 &&
+		failslab_set ignore-gfp-wait N && failslab_set verbose 0 && failslab_set probability 100
 }
 
 # fail_nth N START END
@@ -49,7 +58,7 @@ fail_nth() {
 	local opened=0
 
 	failslab_set interval "$1" && aim "${opening_text[@]}" && failslab_set times 1 || return
-	while true <$failslab/times; do ((++opened < 2 * $1)) || return; done 2>/dev/null
+	until has_failed; do ((++opened <= $1)) || return; done 2>/dev/null
 	aim "${@:2}" && failslab_set times 1
 }
 

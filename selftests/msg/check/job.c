@@ -48,9 +48,10 @@ static void job_set_running(struct check_job *job, bool running)
 	smp_store_release(&job->running, running);
 }
 
+/* HRTIMER_MODE_HARD would stay in the interrupt on PREEMPT_RT too, and may take no spinlock_t. */
 static enum hrtimer_mode job_timer_mode(struct check_job *job)
 {
-	return job->context == FROM_SOFTIRQ ? HRTIMER_MODE_REL_SOFT : HRTIMER_MODE_REL_HARD;
+	return job->context == FROM_SOFTIRQ ? HRTIMER_MODE_REL_SOFT : HRTIMER_MODE_REL;
 }
 
 static void job_kick(struct check_job *job)
