@@ -73,14 +73,16 @@ load() {
 
 # flows CHANNEL...: more arrives both ways than can have been under way.
 flows() {
-	local channel name
+	local channel name goal goals=()
 
 	for channel; do
 		for name in "$channel" "$channel.0"; do
 			end_read "$name"
-			ulp_wait "$name" "requests=$((end[requests] + 3))" "succeeded=$((end[succeeded] + 5))"
+			goals+=("$name requests=$((end[requests] + 3)) succeeded=$((end[succeeded] + 5))")
 		done
 	done
+	# shellcheck disable=SC2086
+	for goal in "${goals[@]}"; do ulp_wait $goal; done
 }
 
 # settle CHANNEL...: ends the load, of which nothing may be lost.

@@ -56,14 +56,15 @@ failslab_set() {
 
 tee_to() { echo "$2" >"$1"; }
 
-# rxe says "receiver not ready" if it has no memory for the answer to a READ.
+# rxe says "receiver not ready" if it has no memory for a packet of the answer to a READ. It does not
+# survive that for the first packet, so `space` lets about a dozen of the 64 pass.
 responder_is_short() {
 	local text lost
 
 	nodes_on rxe0
 	channel c
-	region c.0 size=8192
-	end_run c kind=read "key=$key" bulk=8192
+	region c.0 size=65536
+	end_run c kind=read "key=$key" bulk=65536
 	stat_of lanes_lost
 	lost=$REPLY
 	mapfile -t text < <(grep -F '[rdma_rxe]' /proc/kallsyms | sort | grep -A 1 -w '[tT] rxe_receiver')
@@ -71,11 +72,11 @@ responder_is_short() {
 	failslab_set require-end "0x${text[1]%% *}"
 	failslab_set stacktrace-depth 32
 	failslab_set verbose 0
-	failslab_set interval 10
-	failslab_set times 5
+	failslab_set space 32768
+	failslab_set times 1
 	failslab_set probability 100
-	end_run c kind=read "key=$key" bulk=8192 count=20
-	prints 0 cat /sys/kernel/debug/failslab/times
+	end_run c kind=read "key=$key" bulk=65536
+	await prints 1 cat /sys/class/infiniband/rxe_l0/ports/1/hw_counters/rcvd_rnr_err
 	end_is c failed=0
 	stat_of lanes_lost
 	equal "$REPLY" "$lost"
