@@ -246,8 +246,8 @@ fn a_wrong_configuration_is_reported_with_line_and_cause() {
             ),
             ("[settings]\necho = 2", "f:2: echo is on or off, not '2'"),
             (
-                "[settings]\npoll_mode = 'off'",
-                "f:2: poll_mode is adaptive, interrupt, busy or from 0 to 2, not 'off'",
+                "[settings]\npoll_mode = 'fast'",
+                "f:2: poll_mode is adaptive, interrupt, busy or from 0 to 2, not 'fast'",
             ),
             (
                 "[settings]\npoll_mode = busy",
