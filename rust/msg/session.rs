@@ -242,8 +242,8 @@ impl Session {
     pub(super) fn awaited_target(&self, turn: usize) -> Option<Target> {
         let machine = &self.state.lock().machine;
         let index = turn.checked_rem(machine.opening().count())?;
-        let target = machine.opening().nth(index)?.target.clone();
-        target
+        let channel = machine.opening().nth(index)?;
+        channel.target.clone()
     }
 
     /// Ends every channel and lane.

@@ -47,7 +47,7 @@ in_guest '
 	echo b >/proc/sysrq-trigger' --count-instructions --timeout 300
 check "--count-instructions skips idle time" matches "$out" 'exit 0'
 read -r least _ third _ <<<"$out"
-check "and the same work takes the same time, to 1%" let "least > 0 && third - least <= least / 100"
+check "and the same work takes the same time, to 1%" let "$least > 0 && $third - $least <= $least / 100"
 check "a missing verdict fails the run" ended_with 125 'without a verdict'
 
 in_guest 'sleep 1000' --timeout 1

@@ -85,7 +85,7 @@ check "the doctor tells of the refused line" \
 	matches "$(ferry doctor 2>&1)" 'ferryd.toml:4: protocol_version_max is not applied'
 
 # reloads_with LINE...: in [settings].
-reloads_with() { configure '[settings]' 'port = 7600' "$@" && ferryd_reload; }
+reloads_with() { configure '[settings]' 'port = 7600' "$@" && ferryd_reload 'ferryd: reloaded'; }
 
 must reloads_with 'lane_timeout_ms = 8000' 'peer_silence_ms = 9000'
 check "a reload raises a pair past its old values" shows lane_timeout_ms=8000 peer_silence_ms=9000

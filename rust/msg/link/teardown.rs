@@ -21,7 +21,6 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-#[expect(clippy::large_enum_variant, reason = "a box would need memory")]
 pub(super) enum Remains {
     /// Its session has been told already.
     Lane(DeadQueuePair),

@@ -47,11 +47,11 @@ static DECLARE_DELAYED_WORK(ticker, bystander_tick);
 void bystander_run(bool running)
 {
 	static DEFINE_MUTEX(cases_lock);
-	static int cases;
+	static int under_way;
 
 	guard(mutex)(&cases_lock);
-	cases += running ? 1 : -1;
-	if (cases)
+	under_way += running ? 1 : -1;
+	if (under_way)
 		queue_delayed_work(system_dfl_wq, &ticker, 0);
 	else
 		cancel_delayed_work_sync(&ticker);
