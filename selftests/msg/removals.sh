@@ -11,6 +11,23 @@
 
 : "${FERRY_REMOVALS:=6}"
 
+# replug NODE
+replug() {
+	local lock status=0
+
+	if [ "$wire" = softib ]; then
+		# OpenSM stops heeding a switch that sends many traps.
+		device_present "$1" 0 && softib_present "${device[$1]#softib}" 1 && sm_sweep 0 &&
+			await rdma_active "${device[$1]}"
+		return
+	fi
+	# The rdma tool can overlook a device if another is removed while it lists them.
+	exec {lock}>"$TMP/rdma-tool"
+	flock "$lock" && device_present "$1" 0 && device_present "$1" 1 || status=1
+	exec {lock}>&-
+	return "$status"
+}
+
 # One removal in three hits a lane that carries traffic. The others hit any step of a new one.
 removes() {
 	local round node
@@ -19,7 +36,7 @@ removes() {
 	for ((round = 0; round < FERRY_REMOVALS; round++)); do
 		node=$a
 		((round % 2)) || node=$b
-		device_present "$node" 0 && device_present "$node" 1 || return
+		replug "$node" || ! echo "$wire does not come back in round $round" || return
 		if ((round % 3 == 2)); then
 			end_advances "$wire.0" 2 || ! echo "$wire stalls in round $round" || return
 		else

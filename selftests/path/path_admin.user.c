@@ -91,6 +91,8 @@ static void enter(int netns)
 		err(1, "setns");
 }
 
+#define SEPARATORS "\n "
+
 int main(void)
 {
 	int home = open("/proc/self/ns/net", O_RDONLY);
@@ -98,14 +100,14 @@ int main(void)
 
 	setlinebuf(stdout);
 	while (fgets(line, sizeof(line), stdin)) {
-		const char *verb = strtok(line, " \n") ?: "", *name = strtok(NULL, " \n");
+		const char *verb = strtok(line, SEPARATORS) ?: "", *name = strtok(NULL, SEPARATORS);
 		int netns = name && !strcmp(verb, "flush") ? open(name, O_RDONLY) : dup(home), fd;
 		long long result;
 
 		enter(netns);
 		fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_GENERIC);
 		enter(home);
-		result = serve(fd, verb, name, strtok(NULL, " \n"));
+		result = serve(fd, verb, name, strtok(NULL, SEPARATORS));
 		close(fd);
 		close(netns);
 		if (result < 0)

@@ -4,8 +4,8 @@
  * removal go on, but has not yet put its GID entry, as preemption can.
  *
  * If the device is unregistered by then, ib_core goes on to free the entry
- * into a table that may be gone. This module counts that, and by default
- * keeps the table until the entry is freed, so that the kernel survives.
+ * into a table that may be gone. This module counts that, in case the kernel
+ * survives it.
  */
 #include <linux/delay.h>
 #include <linux/ftrace.h>
@@ -16,10 +16,6 @@
 static unsigned int delay_ms = 500;
 module_param(delay_ms, uint, 0644);
 MODULE_PARM_DESC(delay_ms, "How long the thread is held");
-
-static bool protect = true;
-module_param(protect, bool, 0644);
-MODULE_PARM_DESC(protect, "Keep the GID table until the entry has been freed");
 
 /* rdma_cm's own mutex is held around the call, and so around these counts. */
 static unsigned int delayed;
@@ -32,19 +28,10 @@ MODULE_PARM_DESC(outlived, "Those of them that outlived their device's registrat
 
 static void put_late(const struct ib_gid_attr *attr)
 {
-	struct ib_device *device = attr->device;
-	const bool keep = protect;
-
-	if (keep)
-		get_device(&device->dev);
 	msleep(delay_ms);
-	if (keep && !refcount_read(&device->refcount))
+	if (!refcount_read(&attr->device->refcount))
 		outlived++;
 	rdma_put_gid_attr(attr);
-	if (keep) {
-		flush_workqueue(ib_wq);
-		put_device(&device->dev);
-	}
 	delayed++;
 }
 
