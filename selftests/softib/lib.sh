@@ -177,8 +177,7 @@ sm_move_lid() {
 	# OpenSM dumps its database when it is asked to end.
 	stop_process "${sm_pid[$1]}"
 	unset "sm_pid[$1]"
-	touch "$dir/opensm-sa.dmp"
-	sed '/^InformInfo/d' "$dir/opensm-sa.dmp" >"$dir/groups"
+	sed '/^InformInfo/d' "$dir/opensm-sa.dump" >"$dir/groups" || return
 	for ((ca = 0; ca < softib_cas; ca++)); do
 		lid=$(softib_lid "$ca")
 		[ "$ca" != "$2" ] || lid=$3

@@ -38,6 +38,8 @@ carries_ipoib() {
 		softib_is 1 sa_joins -ge 1 && softib_is 1 sa_path_gets -ge 1
 }
 
+broadcast_members() { saquery -C softib0 -t 5000 --smkey 1 MCMR --mlid 0xc000 | grep -c PortGid; }
+
 # IPoIB would join its groups again on any event of its own port.
 moves_a_lid() {
 	local lid
@@ -46,7 +48,17 @@ moves_a_lid() {
 	sa_reset
 	sm_move_lid 0 2 100 "${options[@]}" &&
 		equal "$(sa_path_field dlid 1 2) $(softib_lid 1)" "100 $lid" &&
-		softib_is 1 sa_leaves = 0
+		softib_is 1 sa_leaves = 0 && prints 3 broadcast_members
+}
+
+sweeps() { grep -c 'SUBNET UP' "$(sm_log 0)"; }
+has_swept_since() { (($(sweeps) > $1)); }
+
+# The switch forwards by the old OpenSM's table until the new one sweeps again.
+broadcasts_after_a_sweep() {
+	local before
+
+	before=$(sweeps) && sm_sweep 0 && await has_swept_since "$before" && await ipoib_reaches 3 2
 }
 
 fails_over() {
@@ -65,5 +77,5 @@ check "a removed adapter leaves the subnet" removes_an_adapter
 check "it comes back with its partitions" adds_it_again
 check "IPoIB carries a ping" carries_ipoib
 check "one LID moves, unseen by the other ports" moves_a_lid
-check "a new neighbour finds it through the old broadcast group" await ipoib_reaches 3 2
+check "a new neighbour finds it through the old broadcast group" broadcasts_after_a_sweep
 check "a standby takes over" fails_over
