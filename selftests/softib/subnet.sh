@@ -51,15 +51,8 @@ moves_a_lid() {
 		softib_is 1 sa_leaves = 0 && prints 3 broadcast_members
 }
 
-sweeps() { grep -c 'SUBNET UP' "$(sm_log 0)"; }
-has_swept_since() { (($(sweeps) > $1)); }
-
-# The switch forwards by the old OpenSM's table until the new one sweeps again.
-broadcasts_after_a_sweep() {
-	local before
-
-	before=$(sweeps) && sm_sweep 0 && await has_swept_since "$before" && await ipoib_reaches 3 2
-}
+# The switch keeps the old OpenSM's table until a second member joins some group.
+broadcasts_after_a_join() { ipoib_up 0 && await ipoib_reaches 0 1 && await ipoib_reaches 3 2; }
 
 fails_over() {
 	sm_start 3 "${options[@]}" && await sm_is_standby 3 && sm_stop 0 && await_subnet 3 &&
@@ -77,5 +70,5 @@ check "a removed adapter leaves the subnet" removes_an_adapter
 check "it comes back with its partitions" adds_it_again
 check "IPoIB carries a ping" carries_ipoib
 check "one LID moves, unseen by the other ports" moves_a_lid
-check "a new neighbour finds it through the old broadcast group" broadcasts_after_a_sweep
+check "a new neighbour finds it through the old broadcast group" broadcasts_after_a_join
 check "a standby takes over" fails_over
