@@ -45,4 +45,5 @@ check "a datagram for another GID is dropped" drops_a_wrong_gid
 check "CM MADs are withheld, while others pass" stalls stall_cm stalled_mads rdma_cm_connects_by_gid
 check "deregistration sleeps" stalls stall_dereg stalled_deregs a_deregistered_key_is_refused
 check "the creation of a queue pair fails" fails_a_creation
+check "the vector of an offline CPU interrupts the caller" run an_offline_vector_interrupts_the_caller
 check "an adapter has another page size" takes_another_page_size

@@ -20,6 +20,9 @@ struct softib_mr {
 	struct ib_mr ibmr;
 	const struct ib_pd *pd;
 	u32 index;
+	struct rcu_head rcu;
+	/* Guards the rest. A region of all memory never changes, and needs no lock. */
+	spinlock_t lock;
 	bool valid;
 	struct softib_registration reg;
 	u32 max_pages;			/* 0 for a region of all memory */
@@ -34,10 +37,15 @@ struct softib_mr {
 static DEFINE_XARRAY_FLAGS(regions, XA_FLAGS_ALLOC1 | XA_FLAGS_LOCK_IRQ);
 static u32 next_index;
 
+/* Call with interrupts off: RCU keeps the region. */
 static struct softib_mr *softib_mr_find(const struct ib_pd *pd, u32 key)
 {
-	struct softib_mr *mr = xa_load(&regions, key >> SOFTIB_KEY_SHIFT);
+	struct softib_mr *mr;
 
+	if (key == pd->local_dma_lkey)
+		return to_mr(pd->__internal_mr);
+
+	mr = xa_load(&regions, key >> SOFTIB_KEY_SHIFT);
 	return mr && mr->pd == pd ? mr : NULL;
 }
 
@@ -52,7 +60,11 @@ bool softib_mr_register(const struct ib_pd *pd, const struct softib_registration
 	u64 mapped;
 	u32 i;
 
-	if (!mr || mr->valid || ib_check_mr_access(pd->device, reg->access))
+	if (!mr || ib_check_mr_access(pd->device, reg->access))
+		return false;
+
+	guard(spinlock)(&mr->lock);
+	if (mr->valid)
 		return false;
 
 	/* An adapter may instead walk the list in steps of another size, in silence. */
@@ -77,24 +89,34 @@ bool softib_mr_invalidate(const struct ib_pd *pd, u32 key, bool remote)
 {
 	struct softib_mr *mr = softib_mr_find(pd, key);
 
-	if (!mr || !mr->max_pages || mr->reg.key != key ||
-	    (remote && !(mr->reg.access & SOFTIB_ACCESS_REMOTE)))
+	if (!mr || !mr->max_pages)
+		return false;
+
+	guard(spinlock)(&mr->lock);
+	if (mr->reg.key != key || (remote && !(mr->reg.access & SOFTIB_ACCESS_REMOTE)))
 		return false;
 
 	mr->valid = false;
 	return true;
 }
 
+static bool softib_mr_covers(const struct softib_mr *mr, const struct ib_sge *sge)
+{
+	return mr->valid && mr->reg.key == sge->lkey && sge->addr >= mr->reg.iova &&
+	       sge->length <= mr->reg.length &&
+	       sge->addr - mr->reg.iova <= mr->reg.length - sge->length;
+}
+
+/* This takes no lock, so softib_copy() looks at the key and the bounds again. */
 static bool softib_sge_allows(const struct ib_pd *pd, const struct ib_sge *sge, int access)
 {
 	const struct softib_mr *mr = softib_mr_find(pd, sge->lkey);
 
-	if (!mr || !mr->valid || mr->reg.key != sge->lkey || (access & ~mr->reg.access))
+	if (!mr || (access & ~mr->reg.access))
 		return false;
 	if (!mr->max_pages)
-		return softib_is_memory(sge->addr, sge->length);
-	return sge->addr >= mr->reg.iova && sge->length <= mr->reg.length &&
-	       sge->addr - mr->reg.iova <= mr->reg.length - sge->length;
+		return mr->reg.key == sge->lkey && softib_is_memory(sge->addr, sge->length);
+	return softib_mr_covers(mr, sge);
 }
 
 /* @access is 0 for a local read. The key of an empty element does not matter. */
@@ -109,64 +131,125 @@ bool softib_buffer_allows(const struct softib_buffer *buffer, int access)
 	return true;
 }
 
-/* Finds the byte at @offset, and cuts @length to what is contiguous there. */
-static void *softib_buffer_at(const struct softib_buffer *buffer, u32 offset, u32 *length)
+/* A place in a buffer: at @flat, or else @offset bytes into @sge of @mr. */
+struct softib_place {
+	void *flat;
+	struct softib_mr *mr;
+	const struct ib_sge *sge;
+	u32 offset;
+};
+
+/* Finds the byte at @offset, and cuts @length to the end of its element. */
+static __always_inline bool softib_seek(struct softib_place *place,
+					const struct softib_buffer *buffer, u32 offset, u32 *length)
 {
 	const struct ib_sge *sge = buffer->sge;
-	const struct softib_mr *mr;
-	u32 size, within;
-	u64 at;
+	struct softib_mr *mr;
 
-	if (buffer->flat)
-		return buffer->flat + offset;
+	if (buffer->flat) {
+		*place = (struct softib_place){ .flat = buffer->flat + offset };
+		return true;
+	}
 
 	for (; offset >= sge->length; sge++)
 		offset -= sge->length;
 	*length = min(*length, sge->length - offset);
 
 	mr = softib_mr_find(buffer->pd, sge->lkey);
-	if (!mr->max_pages)
-		return phys_to_virt(sge->addr + offset);
+	if (!mr)
+		return false;
+	if (mr->max_pages)
+		*place = (struct softib_place){ .mr = mr, .sge = sge, .offset = offset };
+	else
+		*place = (struct softib_place){ .flat = phys_to_virt(sge->addr + offset) };
+	return true;
+}
+
+/* The byte that is @skip beyond @place. Cuts @length to what is contiguous there. */
+static void *softib_place_at(const struct softib_place *place, u32 skip, u32 *length)
+{
+	const struct softib_mr *mr = place->mr;
+	u32 size, within;
+	u64 at;
+
+	if (!mr)
+		return place->flat + skip;
 
 	size = mr->reg.page_size;
-	at = sge->addr + offset - round_down(mr->reg.iova, size);
+	at = place->sge->addr + place->offset + skip - round_down(mr->reg.iova, size);
 	within = at & (size - 1);
 	*length = min(*length, size - within);
 	return phys_to_virt(mr->pages[at >> ilog2(size)]) + within;
 }
 
-/* Both buffers must be long enough, and checked since the lock was taken. */
-void softib_copy(const struct softib_buffer *to, u32 to_offset,
+/* Holds the regions' locks, so that no byte moves after an invalidation has ended. */
+static bool softib_copy_pages(const struct softib_place *to, const struct softib_place *from,
+			      u32 length)
+{
+	struct softib_mr *first = min(to->mr, from->mr), *last = max(to->mr, from->mr);
+	bool both = first && first != last, covered;
+	u32 done, step;
+
+	if (both)
+		spin_lock(&first->lock);
+	spin_lock_nested(&last->lock, SINGLE_DEPTH_NESTING);
+	covered = (!to->mr || softib_mr_covers(to->mr, to->sge)) &&
+		  (!from->mr || softib_mr_covers(from->mr, from->sge));
+	for (done = 0; covered && done < length; done += step) {
+		void *source, *target;
+
+		step = length - done;
+		source = softib_place_at(from, done, &step);
+		target = softib_place_at(to, done, &step);
+		memcpy(target, source, step);
+	}
+	spin_unlock(&last->lock);
+	if (both)
+		spin_unlock(&first->lock);
+	return covered;
+}
+
+/*
+ * Both buffers must be long enough, and have passed softib_buffer_allows().
+ * Returns false if another CPU has taken a key away since then.
+ */
+bool softib_copy(const struct softib_buffer *to, u32 to_offset,
 		 const struct softib_buffer *from, u32 from_offset, u32 length)
 {
 	u32 done, step;
 
 	for (done = 0; done < length; done += step) {
-		void *source, *target;
+		struct softib_place source, target;
 
 		step = length - done;
-		source = softib_buffer_at(from, from_offset + done, &step);
-		target = softib_buffer_at(to, to_offset + done, &step);
-		memcpy(target, source, step);
+		if (!softib_seek(&source, from, from_offset + done, &step) ||
+		    !softib_seek(&target, to, to_offset + done, &step))
+			return false;
+		if (!source.mr && !target.mr)
+			memcpy(target.flat, source.flat, step);
+		else if (!softib_copy_pages(&target, &source, step))
+			return false;
 	}
+	return true;
 }
 
 static struct ib_mr *softib_mr_create(struct ib_pd *pd, u32 max_pages, int access)
 {
-	struct softib_mr *mr = kzalloc(struct_size(mr, pages, 2 * max_pages), GFP_KERNEL);
+	struct softib_mr *mr = kvzalloc(struct_size(mr, pages, 2 * max_pages), GFP_KERNEL);
 	int err;
 
 	if (!mr)
 		return ERR_PTR(-ENOMEM);
 
-	/* The index is only reserved here: the table changes under the lock. */
+	/* The index is only reserved here: a lookup must find a whole region. */
 	err = xa_alloc_cyclic_irq(&regions, &mr->index, NULL, XA_LIMIT(1, SOFTIB_MAX_MRS),
 				  &next_index, GFP_KERNEL);
 	if (err < 0) {
-		kfree(mr);
+		kvfree(mr);
 		return ERR_PTR(err);
 	}
 
+	spin_lock_init(&mr->lock);
 	mr->pd = pd;
 	mr->max_pages = max_pages;
 	mr->staged = mr->pages + max_pages;
@@ -176,8 +259,7 @@ static struct ib_mr *softib_mr_create(struct ib_pd *pd, u32 max_pages, int acces
 	mr->ibmr.lkey = mr->reg.key;
 	mr->ibmr.rkey = mr->reg.key;
 
-	guard(spinlock_irqsave)(&softib_lock);
-	xa_store(&regions, mr->index, mr, GFP_NOWAIT);
+	xa_store_irq(&regions, mr->index, mr, GFP_NOWAIT);
 	return &mr->ibmr;
 }
 
@@ -202,6 +284,11 @@ void softib_stall_dereg(struct softib_ca *ca, bool stall)
 	wake_up_all(&ca->dereg_wait);
 }
 
+static void softib_mr_free(struct rcu_head *rcu)
+{
+	kvfree(container_of(rcu, struct softib_mr, rcu));
+}
+
 static int softib_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
 {
 	struct softib_ca *ca = to_ca(ibmr->device);
@@ -211,9 +298,13 @@ static int softib_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
 		ca->stalled_deregs += ca->stall_dereg;
 	wait_event(ca->dereg_wait, !READ_ONCE(ca->stall_dereg));
 
-	scoped_guard(spinlock_irqsave, &softib_lock)
-		xa_erase(&regions, mr->index);
-	kfree(mr);
+	xa_erase_irq(&regions, mr->index);
+	/* Waits for a copy, and leaves nothing to register for one who found the region. */
+	scoped_guard(spinlock_irqsave, &mr->lock) {
+		mr->valid = false;
+		mr->num_staged = 0;
+	}
+	call_rcu(&mr->rcu, softib_mr_free);
 	return 0;
 }
 
@@ -231,7 +322,7 @@ static int softib_stage_page(struct ib_mr *ibmr, u64 address)
 static int softib_map_mr_sg(struct ib_mr *ibmr, struct scatterlist *sg, int nents,
 			    unsigned int *offset)
 {
-	guard(spinlock_irqsave)(&softib_lock);
+	guard(spinlock_irqsave)(&to_mr(ibmr)->lock);
 	to_mr(ibmr)->num_staged = 0;
 	return ib_sg_to_pages(ibmr, sg, nents, offset, softib_stage_page);
 }

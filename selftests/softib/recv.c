@@ -26,7 +26,7 @@ static int softib_post_recv(struct ib_qp *ibqp, const struct ib_recv_wr *wr,
 	struct softib_qp *qp = to_qp(ibqp);
 	int err = 0;
 
-	guard(spinlock_irqsave)(&softib_lock);
+	guard(spinlock_irqsave)(&qp->handle->lock);
 	while (wr && !(err = softib_queue_recv(qp, wr)))
 		wr = wr->next;
 	if (err)

@@ -14,22 +14,61 @@ static u16 softib_qp_pkey(const struct softib_qp *qp)
 	return be16_to_cpu(qp->ca->node.pkeys[qp->attr.pkey_index]);
 }
 
-/* The QP that would accept a packet from @qp now, if any. */
-static struct softib_qp *softib_rc_reach(struct softib_qp *qp)
+/* The CA that a packet from @qp would reach now, if any. */
+static struct softib_ca *softib_rc_reach(const struct softib_qp *qp)
 {
-	const struct rdma_ah_attr *ah = &qp->attr.ah_attr;
-	struct softib_ca *ca = softib_fabric_reach(qp->ca, rdma_ah_get_dlid(ah));
-	struct softib_qp *peer;
-
-	if (!ca || qp->ca->rc.mute)
+	if (READ_ONCE(qp->ca->rc.mute))
 		return NULL;
+	return softib_fabric_reach(qp->ca, rdma_ah_get_dlid(&qp->attr.ah_attr));
+}
 
-	peer = xa_load(&ca->qps, qp->attr.dest_qp_num);
-	if (!peer || peer->ibqp.qp_type != IB_QPT_RC || !softib_qp_receives(peer) ||
-	    rdma_ah_get_dlid(&peer->attr.ah_attr) != softib_source_lid(&qp->ca->node, ah) ||
-	    !softib_pkeys_match(softib_qp_pkey(qp), softib_qp_pkey(peer)))
-		return NULL;
+static struct softib_qp_handle *softib_rc_find_peer(const struct softib_qp *qp)
+{
+	struct softib_ca *ca = softib_rc_reach(qp);
+
+	return ca ? xa_load(&ca->qps, qp->attr.dest_qp_num) : NULL;
+}
+
+/*
+ * Finds the QP that the requests of @qp reach now, if any, and locks it too,
+ * unless it is @qp. May drop the lock of @qp meanwhile. Call under RCU.
+ */
+struct softib_qp_handle *softib_rc_lock_peer(struct softib_qp *qp)
+{
+	struct softib_qp_handle *own = qp->handle, *peer;
+
+	while ((peer = softib_rc_find_peer(qp)) && peer != own) {
+		if (peer > own) {
+			spin_lock_nested(&peer->lock, SINGLE_DEPTH_NESTING);
+			break;
+		}
+		if (spin_trylock(&peer->lock))
+			break;
+
+		spin_unlock(&own->lock);
+		spin_lock(&peer->lock);
+		spin_lock_nested(&own->lock, SINGLE_DEPTH_NESTING);
+		if (softib_rc_find_peer(qp) == peer)
+			break;
+		spin_unlock(&peer->lock);
+		lock_set_subclass(&own->lock.dep_map, 0, _THIS_IP_);
+	}
 	return peer;
+}
+
+/* Whether @to takes a packet of @from that has reached it. */
+static bool softib_rc_accepts(const struct softib_qp *to, const struct softib_qp *from)
+{
+	return to->ibqp.qp_type == IB_QPT_RC && softib_qp_receives(to) &&
+	       rdma_ah_get_dlid(&to->attr.ah_attr) ==
+	       softib_source_lid(&from->ca->node, &from->attr.ah_attr) &&
+	       softib_pkeys_match(softib_qp_pkey(from), softib_qp_pkey(to));
+}
+
+static bool softib_rc_hears(const struct softib_qp *qp, const struct softib_qp *peer)
+{
+	return softib_rc_reach(peer) == qp->ca && peer->attr.dest_qp_num == qp->ibqp.qp_num &&
+	       softib_rc_accepts(qp, peer);
 }
 
 static void softib_rc_await_timeout(struct softib_qp *qp)
@@ -63,34 +102,34 @@ static void softib_rc_not_ready(struct softib_qp *qp, const struct softib_qp *pe
 
 static void softib_rc_acknowledged(struct softib_qp *qp, const struct softib_request *req)
 {
-	struct softib_rc *rc = &qp->ca->rc;
 	enum ib_wr_opcode opcode = req->wqe->opcode;
 
 	qp->attr.sq_psn = (req->psn + 1) & SOFTIB_PSN_MASK;
 	qp->retries = 0;
 	qp->rnr_retries = 0;
 	qp->sent += req->length;
-	rc->bytes += req->length;
+	softib_count(qp->ca, SOFTIB_BYTES, req->length);
 	if (qp->sent < req->wqe->length)
 		return;
 
 	if (opcode == IB_WR_RDMA_READ)
-		rc->reads++;
+		softib_count(qp->ca, SOFTIB_READS, 1);
 	else if (opcode == IB_WR_RDMA_WRITE || opcode == IB_WR_RDMA_WRITE_WITH_IMM)
-		rc->writes++;
+		softib_count(qp->ca, SOFTIB_WRITES, 1);
 	else
-		rc->sends++;
+		softib_count(qp->ca, SOFTIB_SENDS, 1);
 	softib_send_finish(qp, IB_WC_SUCCESS);
 }
 
-static void softib_rc_transmit(struct softib_qp *qp, const struct softib_request *req)
+static void softib_rc_transmit(struct softib_qp *qp, struct softib_qp *peer,
+			       const struct softib_request *req)
 {
-	struct softib_qp *peer = softib_rc_reach(qp);
-	bool heard = peer && softib_rc_reach(peer) == qp;
+	bool accepted = peer && softib_rc_accepts(peer, qp);
+	bool heard = accepted && softib_rc_hears(qp, peer);
 	enum softib_answer answer = SOFTIB_SILENCE;
 
 	/* The data of a read is in the answer, so none arrives without it. */
-	if (heard || (peer && req->wqe->opcode != IB_WR_RDMA_READ))
+	if (heard || (accepted && req->wqe->opcode != IB_WR_RDMA_READ))
 		answer = softib_rc_respond(peer, req);
 	/* A QP that is connected to itself may just have been flushed. */
 	if (qp->attr.qp_state != IB_QPS_RTS)
@@ -99,6 +138,8 @@ static void softib_rc_transmit(struct softib_qp *qp, const struct softib_request
 	switch (heard ? answer : SOFTIB_SILENCE) {
 	case SOFTIB_SILENCE:
 		softib_rc_await_timeout(qp);
+		break;
+	case SOFTIB_KEY_CHANGED:
 		break;
 	case SOFTIB_ACK:
 		softib_rc_acknowledged(qp, req);
@@ -125,7 +166,7 @@ static enum ib_wc_status softib_rc_check(struct softib_qp *qp, const struct soft
 
 	if (qp->timed_out) {
 		qp->timed_out = false;
-		qp->ca->rc.timeouts++;
+		softib_count(qp->ca, SOFTIB_TIMEOUTS, 1);
 		if (qp->retries++ == qp->attr.retry_cnt)
 			return IB_WC_RETRY_EXC_ERR;
 	}
@@ -138,9 +179,9 @@ static enum ib_wc_status softib_rc_check(struct softib_qp *qp, const struct soft
 
 /*
  * Takes the oldest send a step on: it ends, advances, or makes the queue wait.
- * Returns the most that it may have copied.
+ * @peer is the locked QP that it reaches, or NULL. Returns the most that it may have copied.
  */
-u32 softib_rc_step(struct softib_qp *qp, struct softib_wqe *wqe)
+u32 softib_rc_step(struct softib_qp *qp, struct softib_qp *peer, struct softib_wqe *wqe)
 {
 	const struct softib_request req = {
 		.wqe = wqe,
@@ -156,13 +197,15 @@ u32 softib_rc_step(struct softib_qp *qp, struct softib_wqe *wqe)
 		bool done = wqe->opcode == IB_WR_REG_MR ? softib_mr_register(pd, &wqe->reg) :
 							  softib_mr_invalidate(pd, wqe->ex, false);
 
+		softib_count(qp->ca, wqe->opcode == IB_WR_REG_MR ? SOFTIB_REGISTRATIONS :
+								   SOFTIB_LOCAL_INVS, done);
 		softib_send_finish(qp, done ? IB_WC_SUCCESS : IB_WC_MW_BIND_ERR);
 		return 0;
 	}
 
 	status = softib_rc_check(qp, &req);
 	if (status == IB_WC_SUCCESS)
-		softib_rc_transmit(qp, &req);
+		softib_rc_transmit(qp, peer, &req);
 	else
 		softib_send_finish(qp, status);
 	return req.length;

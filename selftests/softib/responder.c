@@ -13,7 +13,7 @@ static bool softib_is_last(const struct softib_request *req)
 /* With no receive to blame, the QP's owner learns of the error by an event. */
 static enum softib_answer softib_refuse(struct softib_qp *qp, enum softib_answer nak)
 {
-	qp->ca->rc.access_errors++;
+	softib_count(qp->ca, SOFTIB_ACCESS_ERRORS, 1);
 	softib_qp_raise(qp, nak == SOFTIB_NAK_ACCESS ? IB_EVENT_QP_ACCESS_ERR :
 						       IB_EVENT_QP_REQ_ERR);
 	softib_qp_flush(qp);
@@ -22,7 +22,7 @@ static enum softib_answer softib_refuse(struct softib_qp *qp, enum softib_answer
 
 static enum softib_answer softib_not_ready(struct softib_qp *qp)
 {
-	qp->ca->rc.rnr_naks++;
+	softib_count(qp->ca, SOFTIB_RNR_NAKS, 1);
 	return SOFTIB_NAK_NOT_READY;
 }
 
@@ -65,7 +65,8 @@ static enum softib_answer softib_respond_send(struct softib_qp *qp,
 		return SOFTIB_NAK_OPERATION;
 	}
 
-	softib_copy(&buffer, req->offset, &req->local, req->offset, req->length);
+	if (!softib_copy(&buffer, req->offset, &req->local, req->offset, req->length))
+		return SOFTIB_KEY_CHANGED;
 	if (!softib_is_last(req))
 		return SOFTIB_ACK;
 	if (wqe->opcode == IB_WR_SEND_WITH_INV && !softib_mr_invalidate(qp->ibqp.pd, wqe->ex, true))
@@ -87,7 +88,8 @@ static enum softib_answer softib_respond_write(struct softib_qp *qp,
 	if (completes && !softib_queue_next(&qp->rq))
 		return softib_not_ready(qp);
 
-	softib_copy(&region, req->offset, &req->local, req->offset, req->length);
+	if (!softib_copy(&region, req->offset, &req->local, req->offset, req->length))
+		return SOFTIB_KEY_CHANGED;
 	if (completes)
 		softib_complete_recv(qp, req->wqe);
 	return SOFTIB_ACK;
@@ -103,7 +105,8 @@ static enum softib_answer softib_respond_read(struct softib_qp *qp,
 	if (!softib_buffer_allows(&region, IB_ACCESS_REMOTE_READ))
 		return softib_refuse(qp, SOFTIB_NAK_ACCESS);
 
-	softib_copy(&req->local, req->offset, &region, req->offset, req->length);
+	if (!softib_copy(&req->local, req->offset, &region, req->offset, req->length))
+		return SOFTIB_KEY_CHANGED;
 	return SOFTIB_ACK;
 }
 

@@ -45,7 +45,8 @@ void softib_send_finish(struct softib_qp *qp, enum ib_wc_status status)
 void softib_send_wait(struct softib_qp *qp, unsigned long delay)
 {
 	qp->waiting = true;
-	queue_delayed_work(softib_wq, &qp->send_work, delay);
+	/* The pools of an unbound workqueue would be a lock that CPUs share. */
+	queue_delayed_work(system_bh_wq, &qp->send_work, delay);
 }
 
 /*
@@ -72,57 +73,69 @@ static bool softib_send_overtake(struct softib_qp *qp)
 	return true;
 }
 
-static void softib_send_run(struct softib_qp *qp)
+/* The caller holds softib_lock as well. */
+static void softib_send_run_ud(struct softib_qp *qp)
 {
+	struct softib_wqe *wqe;
+
+	while ((wqe = softib_queue_next(&qp->sq)) && softib_send_overtake(qp))
+		softib_send_finish(qp, softib_ud_send(qp, wqe));
+}
+
+/* Interrupts are off, which makes this and all that it calls an RCU reader. */
+static void softib_send_run_rc(struct softib_qp *qp)
+{
+	struct softib_qp_handle *peer = softib_rc_lock_peer(qp);
 	struct softib_wqe *wqe;
 	u32 copied = 0;
 
-	while (!qp->waiting && (wqe = softib_queue_next(&qp->sq))) {
+	while (!qp->waiting && (wqe = softib_queue_next(&qp->sq)) && !READ_ONCE(qp->ca->rc.hold)) {
 		unsigned long now = jiffies;
 
-		if (qp->ibqp.qp_type != IB_QPT_RC) {
-			if (!softib_send_overtake(qp))
-				break;
-			softib_send_finish(qp, softib_ud_send(qp, wqe));
-		} else if (qp->ca->rc.hold) {
-			break;
-		} else if (time_before(now, wqe->due)) {
+		if (time_before(now, wqe->due))
 			softib_send_wait(qp, wqe->due - now);
-		} else if (copied >= SOFTIB_BURST) {
+		else if (copied >= SOFTIB_BURST)
 			softib_send_wait(qp, 0);
-		} else {
-			copied += softib_rc_step(qp, wqe);
-		}
+		else
+			copied += softib_rc_step(qp, peer ? peer->qp : NULL, wqe);
 	}
+	if (peer && peer != qp->handle)
+		spin_unlock(&peer->lock);
 }
 
 void softib_send_work(struct work_struct *work)
 {
 	struct softib_qp *qp = container_of(work, struct softib_qp, send_work.work);
 
-	guard(spinlock_irqsave)(&softib_lock);
+	guard(spinlock_irqsave)(&qp->handle->lock);
 	qp->waiting = false;
-	softib_send_run(qp);
+	softib_send_run_rc(qp);
 }
 
 /* Restarts the send queues that a hold has stopped. */
 void softib_send_resume(struct softib_ca *ca)
 {
-	struct softib_qp *qp;
+	struct softib_qp_handle *handle;
 	unsigned long qpn;
 
-	xa_for_each(&ca->qps, qpn, qp)
-		if (!qp->waiting && softib_queue_next(&qp->sq))
+	xa_for_each(&ca->qps, qpn, handle) {
+		struct softib_qp *qp = handle->qp;
+
+		guard(spinlock)(&handle->lock);
+		if (qp->ibqp.qp_type == IB_QPT_RC && !qp->waiting && softib_queue_next(&qp->sq))
 			softib_send_wait(qp, 0);
+	}
 }
 
 void softib_stall_cm(struct softib_ca *ca, bool stall)
 {
-	struct softib_qp *gsi = xa_load(&ca->qps, 1);
+	struct softib_qp *gsi = softib_qp_find(ca, 1);
 
 	ca->stall_cm = stall;
-	if (gsi)
-		softib_send_run(gsi);
+	if (gsi) {
+		guard(spinlock)(&gsi->handle->lock);
+		softib_send_run_ud(gsi);
+	}
 }
 
 static bool softib_is_cm_mad(struct softib_qp *qp, struct softib_wqe *wqe)
@@ -134,8 +147,8 @@ static bool softib_is_cm_mad(struct softib_qp *qp, struct softib_wqe *wqe)
 	    !softib_buffer_allows(&payload, 0))
 		return false;
 
-	softib_copy(&(struct softib_buffer){ .flat = &mad }, 0, &payload, 0, sizeof(mad));
-	return mad.mgmt_class == IB_MGMT_CLASS_CM;
+	return softib_copy(&(struct softib_buffer){ .flat = &mad }, 0, &payload, 0, sizeof(mad)) &&
+	       mad.mgmt_class == IB_MGMT_CLASS_CM;
 }
 
 /* The elements of an inline send hold CPU addresses, and need no key. */
@@ -257,22 +270,33 @@ static int softib_queue_send(struct softib_qp *qp, const struct ib_send_wr *wr)
 	return err;
 }
 
-static int softib_post_send(struct ib_qp *ibqp, const struct ib_send_wr *wr,
-			    const struct ib_send_wr **bad_wr)
+static int softib_post_chain(struct softib_qp *qp, const struct ib_send_wr *wr,
+			     const struct ib_send_wr **bad_wr)
 {
-	struct softib_qp *qp = to_qp(ibqp);
 	int err = 0;
 
-	guard(spinlock_irqsave)(&softib_lock);
+	guard(spinlock_irqsave)(&qp->handle->lock);
 	while (wr && !(err = softib_queue_send(qp, wr)))
 		wr = wr->next;
 	if (err)
 		*bad_wr = wr;
 	if (qp->attr.qp_state == IB_QPS_ERR)
 		softib_qp_flush(qp);
+	else if (qp->ibqp.qp_type == IB_QPT_RC)
+		softib_send_run_rc(qp);
 	else
-		softib_send_run(qp);
+		softib_send_run_ud(qp);
 	return err;
+}
+
+static int softib_post_send(struct ib_qp *ibqp, const struct ib_send_wr *wr,
+			    const struct ib_send_wr **bad_wr)
+{
+	if (ibqp->qp_type == IB_QPT_RC)
+		return softib_post_chain(to_qp(ibqp), wr, bad_wr);
+
+	guard(spinlock_irqsave)(&softib_lock);
+	return softib_post_chain(to_qp(ibqp), wr, bad_wr);
 }
 
 const struct ib_device_ops softib_send_ops = {

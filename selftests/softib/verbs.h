@@ -76,8 +76,19 @@ struct softib_queue {
 	u32 retired;
 };
 
+/*
+ * What a QP number leads to. ib_core frees a QP as soon as it is destroyed, so
+ * the lock lives here, where a requester that found it under RCU can take it.
+ */
+struct softib_qp_handle {
+	spinlock_t lock;
+	struct softib_qp *qp;		/* cleared under both softib_lock and @lock */
+	struct rcu_head rcu;
+} ____cacheline_aligned;
+
 struct softib_qp {
 	struct ib_qp ibqp;
+	struct softib_qp_handle *handle;
 	struct softib_ca *ca;
 	struct ib_qp_attr attr;		/* the PSNs advance */
 	bool signal_all;
@@ -114,6 +125,7 @@ struct softib_request {
 
 enum softib_answer {
 	SOFTIB_SILENCE,
+	SOFTIB_KEY_CHANGED,		/* during the copy, so the checks must be repeated */
 	SOFTIB_ACK,
 	SOFTIB_NAK_NOT_READY,
 	SOFTIB_NAK_INVALID,
@@ -147,6 +159,14 @@ static inline struct softib_buffer softib_wqe_buffer(struct softib_qp *qp,
 	return (struct softib_buffer){ qp->ibqp.pd, wqe->sge, wqe->num_sge };
 }
 
+/* The caller holds softib_lock, which keeps the QP. */
+static inline struct softib_qp *softib_qp_find(struct softib_ca *ca, u32 qpn)
+{
+	struct softib_qp_handle *handle = xa_load(&ca->qps, qpn);
+
+	return handle ? handle->qp : NULL;
+}
+
 static inline bool softib_qp_receives(const struct softib_qp *qp)
 {
 	return qp->attr.qp_state == IB_QPS_RTR || qp->attr.qp_state == IB_QPS_RTS;
@@ -171,7 +191,7 @@ extern const struct ib_device_ops softib_mr_ops;
 bool softib_mr_register(const struct ib_pd *pd, const struct softib_registration *reg);
 bool softib_mr_invalidate(const struct ib_pd *pd, u32 key, bool remote);
 bool softib_buffer_allows(const struct softib_buffer *buffer, int access);
-void softib_copy(const struct softib_buffer *to, u32 to_offset,
+bool softib_copy(const struct softib_buffer *to, u32 to_offset,
 		 const struct softib_buffer *from, u32 from_offset, u32 length);
 
 /* qp.c */
@@ -194,7 +214,8 @@ void softib_send_finish(struct softib_qp *qp, enum ib_wc_status status);
 extern const struct ib_device_ops softib_recv_ops;
 
 /* requester.c */
-u32 softib_rc_step(struct softib_qp *qp, struct softib_wqe *wqe);
+struct softib_qp_handle *softib_rc_lock_peer(struct softib_qp *qp);
+u32 softib_rc_step(struct softib_qp *qp, struct softib_qp *peer, struct softib_wqe *wqe);
 
 /* responder.c */
 enum softib_answer softib_rc_respond(struct softib_qp *qp, const struct softib_request *req);

@@ -19,6 +19,7 @@ struct end {
 	/* A case may change these before it calls rig_connect(). */
 	struct ib_qp_attr attr;
 	unsigned int cqe;
+	unsigned int vector;
 
 	struct ib_pd *pd;
 	struct ib_pd *other_pd;
@@ -30,6 +31,7 @@ struct end {
 	u64 dma;
 	unsigned long events;		/* a bit for each ib_event_type seen */
 	atomic_t interrupts;
+	unsigned int interrupted_cpu;
 	bool outside_hardirq;
 	wait_queue_head_t wait;
 };
@@ -44,7 +46,7 @@ struct rig {
 #include "../../cases.h"
 
 extern const struct test_case transport_cases[], key_cases[], queue_cases[], cm_cases[],
-	mad_cases[];
+	mad_cases[], cpu_cases[];
 
 int rig_init(struct rig *rig, struct ib_device *a, struct ib_device *b, u16 pkey);
 void rig_destroy(struct rig *rig);

@@ -23,7 +23,8 @@ static void end_interrupt(struct ib_cq *cq, void *context)
 
 	if (!in_hardirq())
 		end->outside_hardirq = true;
-	atomic_inc(&end->interrupts);
+	end->interrupted_cpu = smp_processor_id();
+	atomic_inc_return_release(&end->interrupts);
 	wake_up(&end->wait);
 }
 
@@ -106,8 +107,9 @@ void rig_destroy(struct rig *rig)
 /* Makes the end's CQ, and describes a QP for it. */
 bool end_create_cq(struct end *end, struct ib_qp_init_attr *init)
 {
-	end->cq = ib_create_cq(end->device, end_interrupt, end_event, end,
-			       &(struct ib_cq_init_attr){ .cqe = end->cqe });
+	struct ib_cq_init_attr attr = { .cqe = end->cqe, .comp_vector = end->vector };
+
+	end->cq = ib_create_cq(end->device, end_interrupt, end_event, end, &attr);
 	*init = (struct ib_qp_init_attr) {
 		.event_handler = end_event,
 		.qp_context = end,
