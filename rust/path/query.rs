@@ -152,4 +152,10 @@ impl Path {
         let essence = |path: &Self| (path.device, path.port, path.ifindex, path.record);
         essence(self) == essence(other)
     }
+
+    /// Whether a connection that was made with this path still works now that the path is `new`.
+    pub(crate) fn survives(&self, new: &Self) -> bool {
+        let port = |path: &Self| (path.device, path.port, path.ifindex);
+        port(self) == port(new) && self.record.survives(&new.record)
+    }
 }

@@ -45,6 +45,11 @@ const IB_PREFIX: usize = 4;
 /// With 7, rxe would retry for ever.
 const RETRY_COUNT: u8 = 6;
 
+/// Limits of the ACK timeout on RoCE, which is 4.096 us times two to this power. At 67 ms the
+/// retries still outlast a burst of pause frames, and 537 ms is rdma_cm's own choice.
+const ACK_TIMEOUT_MIN: u32 = 14;
+const ACK_TIMEOUT_MAX: u32 = 17;
+
 /// Credits keep a receive posted for every send, but a responder also answers "not ready" when it is
 /// short of something else: rxe does so if it has no memory for the answer to a READ.
 const RNR_RETRY_COUNT: u8 = 6;
@@ -268,6 +273,22 @@ impl CmId {
     pub(crate) fn set_tos(&self, tos: u8) {
         // SAFETY: The id is live.
         unsafe { bindings::rdma_set_service_type(self.as_ptr(), tos.into()) };
+    }
+
+    /// On RoCE, has a lost packet sent again within half of `ms`, as far as the limits allow.
+    ///
+    /// The timeout is not negotiated, so each end calls this before it connects or accepts. On
+    /// InfiniBand it follows from the SA's packet lifetime, and iWARP leaves loss to TCP.
+    pub(crate) fn retransmit_within(&self, ms: u32) {
+        if self.binding().is_none_or(|it| it.wire != Wire::Roce) {
+            return;
+        }
+        let units = u64::from(ms) * 1_000_000 / 2 / 4096;
+        let power = units
+            .clamp(1 << ACK_TIMEOUT_MIN, 1 << ACK_TIMEOUT_MAX)
+            .ilog2();
+        // SAFETY: The id is live. The call fails only for a type other than RC.
+        unsafe { bindings::rdma_set_ack_timeout(self.as_ptr(), power as u8) };
     }
 
     /// Starts to resolve the route. [`CmEvent::RouteResolved`] or [`CmEvent::Failed`] follows.

@@ -136,6 +136,15 @@ impl PathRecord {
         }
     }
 
+    /// Whether packets that are made by this record still arrive where `new` is in force.
+    ///
+    /// The rate and the packet lifetime do not count. The SM derives them from the route, so they
+    /// change whenever it routes around a link, and neither is in a packet.
+    pub(crate) fn survives(&self, new: &Self) -> bool {
+        let header = |it: &Self| (it.dgid, it.sgid, it.link, it.rec_type, it.pkey, it.sl);
+        header(self) == header(new) && self.mtu <= new.mtu
+    }
+
     /// Whether it is an InfiniBand record.
     pub(crate) fn is_ib(&self) -> bool {
         self.rec_type == bindings::SA_PATH_REC_TYPE_IB

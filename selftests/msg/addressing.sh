@@ -85,6 +85,22 @@ ferryd_up() {
 	await grep -q 'ready$' "$TMP/ferryd.log"
 }
 
+# 15 stands for 134 ms. rxe does not show a queue pair's timeout, so a probe reads it as it is set.
+ack_timeout_is_short() {
+	local tracing=$TMP/tracing
+
+	mkdir "$tracing"
+	mount -t tracefs tracefs "$tracing"
+	defer umount "$tracing"
+	echo 'p:ferry_test/modify rxe_modify_qp state=attr->qp_state timeout=attr->timeout:u8' >>"$tracing/kprobe_events"
+	defer eval "echo 0 >$tracing/events/ferry_test/enable; echo -:ferry_test/modify >>$tracing/kprobe_events"
+	echo 1 >"$tracing/events/ferry_test/enable"
+	nodes_up
+	channel c
+	# State 3 is "ready to send", which each end enters once.
+	equal "$(sed -nE 's/.* state=(0x)?3 timeout=//p' "$tracing/trace" | xargs)" "15 15"
+}
+
 channels=0
 for name in siw softib rxe; do must wire_up "$name"; done
 must link_up left veth_l0 fd00::1/64
@@ -97,6 +113,7 @@ scenario "by IPv6 address first" defaults_reach fd00::2 10.0.0.2
 scenario "a default node talks to itself" default_talks_to_itself
 scenario "each namespace has its own services and routes" namespaces_are_apart
 with_setting port 4321 scenario "the port number can be set" port_setting "$(ferry get port)"
+scenario "on RoCE both ends retransmit well within lane_timeout_ms" scoped ack_timeout_is_short
 check "the manual's example echoes" scoped example
 
 wire_use siw

@@ -114,6 +114,39 @@ before_lid_moves() {
 		busy c && end_advances c.0
 }
 
+# qos_policy SL PACKET-LIFE
+qos_policy() {
+	printf '%s\n' qos-levels qos-level "name: DEFAULT" "sl: $1" "packet-life: $2" end-qos-level \
+		end-qos-levels >"$TMP/qos"
+}
+
+sa_says() { (($(sa_path_field "$1" 1 2) % 64 == $2)); }
+
+# path_becomes SL PACKET-LIFE: and Ferry has fetched it.
+path_becomes() {
+	qos_policy "$@"
+	sm_sweep 0
+	await sa_says sl "$1"
+	await sa_says pkt_life "$2"
+	ferry path flush
+	ferry resolve "${address[$b]}" --sgid "${address[$a]}"
+}
+
+has_new_lane() { (($(lanes_started) > $1)); }
+
+path_changes() {
+	local before
+
+	channel c
+	before=$(lanes_started)
+	path_becomes 0 17
+	converse c
+	equal "$(lanes_started)" "$before"
+	path_becomes 1 17
+	await has_new_lane "$before"
+	converse c
+}
+
 printf '%s\n' "Default=0x7fff,ipoib: ALL=full;" "p1=0x0001: ALL=full;" >"$TMP/partitions"
 must wire_up softib -P "$TMP/partitions"
 must load_module ferry_check
@@ -131,5 +164,8 @@ faults_clear
 
 # OpenSM has to be a child of this shell, so it is restarted outside a scenario.
 must before_lid_moves
-must sm_move_lid 0 2 77 -P "$TMP/partitions"
+qos_policy 0 16
+must sm_move_lid 0 2 77 -P "$TMP/partitions" -Q -Y "$TMP/qos"
 scenario "traffic goes on after the peer's LID has changed" lid_has_moved
+faults_clear
+between_nodes "a new SL replaces a lane, and a new packet lifetime does not" path_changes

@@ -91,11 +91,12 @@ impl Route {
             .failed(self.path.device, self.path.port, &self.path.record.dgid);
     }
 
-    /// Fails once the path has changed or gone. A silent SA or resolver says nothing about it.
+    /// Fails once the path has gone, or has changed in a way that the connection cannot survive.
+    /// A silent SA or resolver says nothing about the path.
     pub(super) fn check(&self) -> Result {
         const GONE: [Error; 5] = [EHOSTUNREACH, ENETUNREACH, ENETDOWN, ENODEV, EADDRNOTAVAIL];
         match self.watch.take() {
-            Some(Ok(path)) if !path.is_same(&self.path) => Err(ENETRESET),
+            Some(Ok(path)) if !self.path.survives(&path) => Err(ENETRESET),
             Some(Err(error)) if GONE.contains(&error) => Err(error),
             _ => Ok(()),
         }
@@ -188,6 +189,7 @@ impl Dial {
                 },
                 Step::Resolving(id, route) => {
                     if self.is_routed(&id, &route)? {
+                        id.retransmit_within(settings::LANE_TIMEOUT_MS.get());
                         let mut wire = Wire::new(&id, waker)?;
                         wire.route = Some(route);
                         return Ok(Some(wire));

@@ -18,6 +18,7 @@ use crate::{
         cm::{self, Address},
         Gid, Wire,
     },
+    settings,
 };
 
 /// Requests that may wait on one address.
@@ -147,6 +148,9 @@ impl Listener {
             let listener = &mut self.posts.get_mut(self.turn)?.listener;
             listener.take_if(|listener| listener.is_lost());
             if let Some(request) = listener.as_ref().and_then(cm::Listener::next_request) {
+                request
+                    .id
+                    .retransmit_within(settings::LANE_TIMEOUT_MS.get());
                 return Some(Request(request));
             }
         }
