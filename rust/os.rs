@@ -10,6 +10,7 @@ pub(crate) mod foreign;
 pub(crate) mod genetlink;
 pub(crate) mod global;
 pub(crate) mod host;
+pub(crate) mod index;
 pub(crate) mod log;
 pub(crate) mod net;
 pub(crate) mod net_events;

@@ -18,6 +18,7 @@ mod entry;
 mod events;
 mod hit;
 mod multicast;
+mod news;
 mod port;
 mod port_view;
 mod probe;
@@ -259,7 +260,7 @@ impl Service {
         if let Some(port) = self.readable.0.view.read(&guard).port_at(device, port) {
             port.ledger
                 .change_at(&port.own_form_of(*dgid), self.stamp());
-            self.spread_news();
+            self.spread_news_at(port.serial, *dgid);
             self.publish(Event::at_gid(EventKind::PathFailed, port, *dgid));
         }
     }

@@ -17,10 +17,10 @@ mod upkeep;
 mod waiters;
 
 pub(super) use self::waiters::Waiter;
-use self::{flights::Flight, station::Station};
+use self::{flights::Flight, station::Station, waiters::Trigger};
 use super::{probe::Probe, Service};
 use crate::{
-    os::{fifo::Fifo, time::now_ms},
+    os::{fifo::Fifo, index::Index, time::now_ms},
     proto::path::key::Key,
 };
 use kernel::{
@@ -57,6 +57,8 @@ pub(super) struct Engine {
     /// The view lags behind the stations, for want of memory.
     view_is_old: bool,
     waiters: RBTree<u64, Waiter>,
+    /// The waiters, by what makes each walk again.
+    triggers: Index<Trigger>,
     flights: RBTree<Key, Flight>,
     flight_count: usize,
     /// Flights that are to start.
@@ -66,7 +68,6 @@ pub(super) struct Engine {
     probes: KVec<(Key, Probe)>,
     /// Flights that wait for a place among the probes.
     unprobed: Fifo<Key>,
-    waiter_alarm: Alarm,
     flight_alarm: Alarm,
     scan_alarm: Alarm,
     last_scan: u64,
@@ -86,7 +87,7 @@ impl Engine {
             inquiries: RBTree::new(),
             probes: KVec::new(),
             unprobed: Fifo::default(),
-            waiter_alarm: Alarm(NEVER),
+            triggers: Index::default(),
             flight_alarm: Alarm(NEVER),
             scan_alarm: Alarm(NEVER),
             last_scan: 0,
@@ -116,7 +117,7 @@ impl Engine {
         self.send_confirmations(service);
         let alarms = [
             self.alarm,
-            self.waiter_alarm,
+            Alarm(self.next_waiter_due()),
             self.flight_alarm,
             self.scan_alarm,
         ];

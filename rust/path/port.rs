@@ -310,7 +310,8 @@ impl ReportHandler for Notices {
         if let Some(notice) = Notice::of(mad) {
             if notice.is_about_port() {
                 port.ledger.change_at(&notice.gid, service.stamp());
-                service.invalidated();
+                service.litter.store(true, Relaxed);
+                service.spread_news_at(port.serial, notice.gid);
             }
             stats::SA_NOTICES.inc();
             service.publish(Event {

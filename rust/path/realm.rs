@@ -2,7 +2,7 @@
 
 //! A network namespace in which questions have been asked, and what its events do to the cache.
 
-use super::{new_marks, resolver::Attached, Mark, Service};
+use super::{new_marks, news::NewsSubject, resolver::Attached, Mark, Service};
 use crate::{
     os::{
         net::{Net, NetId},
@@ -132,38 +132,35 @@ pub(super) fn listener(service: &Arc<Service>) -> Result<Arc<dyn NetListener>> {
 }
 
 impl NetChanges {
-    /// `change` says whether it has voided anything.
-    fn tell(&self, net: NetId, change: impl FnOnce(&Realm) -> bool) {
+    fn with_realm(&self, net: NetId, change: impl FnOnce(&Realm)) {
         let guard = rcu::read_lock();
-        if self
-            .0
-            .readable
-            .0
-            .view
-            .read(&guard)
-            .realm(net)
-            .is_some_and(|it| change(it))
-        {
-            self.0.spread_news();
+        if let Some(realm) = self.0.readable.0.view.read(&guard).realm(net) {
+            change(realm);
         }
     }
 }
 
 impl NetListener for NetChanges {
     fn interface_changed(&self, net: NetId, ifindex: u32) {
-        self.tell(net, |realm| {
+        self.with_realm(net, |realm| {
             realm.ledger.change_interface(ifindex, self.0.stamp());
-            realm.routed.load(Relaxed)
+            if realm.routed.load(Relaxed) {
+                self.0.spread_news();
+            }
         });
     }
 
     fn neighbour_updated(&self, neighbour: &Neighbour<'_>) {
-        self.tell(neighbour.net, |realm| {
-            let _turn = realm.turn.lock();
+        self.with_realm(neighbour.net, |realm| {
+            let turn = realm.turn.lock();
             let hop =
                 |link: &_| Hop::neighbour(neighbour.ifindex, &neighbour.address, significant(link));
             let hop = neighbour.with_link_address(hop);
-            realm.ledger.see_neighbour(&hop, self.0.stamp()) && realm.routed.load(Relaxed)
+            let is_news = realm.ledger.see_neighbour(&hop, self.0.stamp());
+            drop(turn);
+            if is_news && realm.routed.load(Relaxed) {
+                self.0.spread_news_of(NewsSubject::neighbour(&hop));
+            }
         });
     }
 

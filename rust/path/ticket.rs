@@ -2,9 +2,14 @@
 
 //! Handing questions to the engine, and taking its answers.
 
-use super::{engine::Waiter, serial, Path, Question, Service};
+use super::{engine::Waiter, news::News, serial, Path, Question, Service};
 use crate::{
-    os::{time::now_ms, wait, work::Kick},
+    os::{
+        index::{Index, Slot},
+        time::now_ms,
+        wait,
+        work::Kick,
+    },
     proto::path::{key::Key, sa::Pattern},
     rdma::{Gid, Waker},
     settings, stats,
@@ -51,13 +56,24 @@ pub(super) struct Ticket {
     pub(super) ended: Atomic<bool>,
 }
 
+/// What a waiter counts against.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Quota {
+    /// Each of these two has `path_max_waiting` places.
+    Questions,
+    Watches,
+    /// The followers of the message service, whose own limits bound them.
+    Connections,
+}
+
 #[derive(Default)]
 pub(super) struct Inbox {
     waiters: Option<RBTree<u64, Waiter>>,
-    /// Questions and followers, here and in the engine.
-    counts: [u32; 2],
-    /// An asker has withdrawn.
-    pub(super) withdrawals: bool,
+    /// Waiters here and in the engine, by their [`Quota`].
+    counts: [u32; 3],
+    /// Waiters whose askers have withdrawn.
+    withdrawn: Index<()>,
+    pub(super) news: News,
     /// The module is being unloaded.
     pub(super) closed: bool,
 }
@@ -68,10 +84,16 @@ impl Inbox {
         Some((*cursor.current().0, cursor.remove_current().1))
     }
 
+    pub(super) fn take_withdrawn(&mut self) -> Option<u64> {
+        let ((), id) = self.withdrawn.first_from((), 0)?;
+        self.withdrawn.remove((), id);
+        Some(id)
+    }
+
     /// The engine has finished with a waiter.
-    pub(super) fn release(&mut self, follows: bool) {
-        self.counts[usize::from(follows)] -= 1;
-        stats::PATH_WAITING.add(u64::from(!follows).wrapping_neg());
+    pub(super) fn release(&mut self, quota: Quota) {
+        self.counts[quota as usize] -= 1;
+        stats::PATH_WAITING.add(u64::from(quota == Quota::Questions).wrapping_neg());
     }
 }
 
@@ -80,6 +102,8 @@ pub(crate) struct Asked {
     service: Arc<Service>,
     ticket: Arc<Ticket>,
     deadline: u64,
+    /// The waiter, if there is one, and the memory that withdrawing it takes.
+    withdrawal: Option<(u64, Slot<()>)>,
 }
 
 impl Asked {
@@ -118,9 +142,10 @@ impl Answer {
 
 impl Drop for Asked {
     fn drop(&mut self) {
-        if !self.ticket.ended.load(Acquire) {
+        let is_waiting = !self.ticket.ended.load(Acquire);
+        if let Some((id, slot)) = self.withdrawal.take().filter(|_| is_waiting) {
             self.ticket.ended.store(true, Release);
-            self.service.inbox.lock().withdrawals = true;
+            self.service.inbox.lock().withdrawn.insert((), id, slot);
             self.service.kick();
         }
     }
@@ -136,27 +161,50 @@ impl Service {
         waker: Option<Waker>,
         gfp: Flags,
     ) -> Result<Asked> {
+        let quota = match errand {
+            Errand::Follow(_) => Quota::Watches,
+            _ => Quota::Questions,
+        };
+        self.submit_within(quota, errand, timeout_ms, waker, gfp)
+    }
+
+    fn submit_within(
+        self: &Arc<Self>,
+        quota: Quota,
+        errand: Errand,
+        timeout_ms: u32,
+        waker: Option<Waker>,
+        gfp: Flags,
+    ) -> Result<Asked> {
         let mut asked = self.issue(None, gfp)?;
-        let follows = matches!(errand, Errand::Follow(_));
         let timeout_ms = Some(timeout_ms)
             .filter(|&ms| ms != 0)
             .unwrap_or(DEFAULT_TIMEOUT_MS);
         let (id, deadline) = (serial(), now_ms() + u64::from(timeout_ms));
         asked.deadline = deadline;
-        let waiter = Waiter::new(id, errand, asked.ticket.clone(), waker, deadline);
+        asked.withdrawal = Some((id, Slot::new(gfp)?));
+        let waiter = Waiter::new(
+            id,
+            errand,
+            quota,
+            asked.ticket.clone(),
+            waker,
+            deadline,
+            gfp,
+        )?;
         let node = RBTreeNode::new(id, waiter, gfp)?;
 
         let mut inbox = self.inbox.lock();
         if inbox.closed {
             return Err(ENODEV);
         }
-        let count = &mut inbox.counts[usize::from(follows)];
-        if *count >= settings::PATH_MAX_WAITING.get() {
+        let count = &mut inbox.counts[quota as usize];
+        if quota != Quota::Connections && *count >= settings::PATH_MAX_WAITING.get() {
             stats::PATH_REFUSED.inc();
             return Err(EBUSY);
         }
         *count += 1;
-        stats::PATH_WAITING.add((!follows).into());
+        stats::PATH_WAITING.add((quota == Quota::Questions).into());
         asked.ticket.ended.store(false, Release);
         inbox.waiters.get_or_insert_with(RBTree::new).insert(node);
         self.kick();
@@ -173,6 +221,7 @@ impl Service {
             service: self.clone(),
             ticket: Arc::pin_init(ticket, gfp)?,
             deadline: 0,
+            withdrawal: None,
         })
     }
 
@@ -194,8 +243,16 @@ impl Service {
     }
 
     /// Has `waker` woken for the first answer, and for each that differs from the one before.
+    ///
+    /// It is for one connection, and does not count against `path_max_waiting`.
     pub(crate) fn follow(self: &Arc<Self>, question: Question, waker: Waker) -> Result<Asked> {
-        self.submit(Errand::Follow(question), 0, Some(waker), GFP_KERNEL)
+        self.submit_within(
+            Quota::Connections,
+            Errand::Follow(question),
+            0,
+            Some(waker),
+            GFP_KERNEL,
+        )
     }
 
     /// Ends every question with `ENODEV`, and takes no more.

@@ -12,7 +12,7 @@ use crate::{
     os::time::now_ms,
     proto::path::{
         key::{Key, Kind, Scope, PARTITION},
-        ledger::Standing,
+        ledger::{Hop, Standing},
         life::Age,
     },
     rdma::{Gid, PathDetails, PathRecord, Wire},
@@ -64,6 +64,8 @@ pub(super) struct Walk<'a> {
     node: Cell<Option<&'a Node>>,
     /// What the memo had in its place.
     recalled: Cell<Option<&'a (Key, Entry)>>,
+    /// The next hop towards the last IP address that was found.
+    pub(super) hop: Cell<Option<Hop>>,
     /// A stale path has been passed over, which would do if the SA were away.
     pub(super) has_reserve: Cell<bool>,
 }
@@ -101,6 +103,7 @@ impl<'a> Walk<'a> {
             source: Cell::new(Source::Cache),
             node: Cell::new(None),
             recalled: Cell::new(None),
+            hop: Cell::new(None),
             has_reserve: Cell::new(false),
         }
     }
@@ -336,6 +339,9 @@ impl<'a> Walk<'a> {
         let key = Key::scoped(Kind::Address, address, query.sgid, scope);
         let found = self.find_scoped(&key, query.freshness == Freshness::Fabric);
         let found = found.ok_or(Stop::Needs(key))?;
+        if self.following {
+            self.hop.set(Some(found.entry.hop));
+        }
         match found.entry.finding {
             Finding::Ip {
                 port,

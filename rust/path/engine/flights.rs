@@ -337,7 +337,10 @@ impl Engine {
             (_, Source::Route) => stats::PATH_FROM_ROUTE.inc(),
         }
         if how == Ok(Installed::Changed) {
-            service.spread_news();
+            match key.sa_port().filter(|_| key.kind == Kind::Path) {
+                Some(port) => service.spread_news_at(port, key.subject),
+                None => service.spread_news(),
+            }
             let station = key.sa_port().and_then(|serial| self.station(serial));
             if let Some(station) = station.filter(|_| key.kind == Kind::Path) {
                 service.publish(Event::at_gid(

@@ -145,7 +145,6 @@ impl Engine {
         let waiter = self.waiters.get_mut(&id)?;
         let end = now + Silence::AWAY_AFTER_MS.min(waiter.deadline.saturating_sub(now) / 2);
         (waiter.vetting.recheck_ends, waiter.next_walk) = (end, end);
-        self.waiter_alarm.set(end);
         Some(())
     }
 

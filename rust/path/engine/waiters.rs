@@ -7,30 +7,54 @@ use super::{
     Engine, NEVER,
 };
 use crate::{
-    os::{random, task::cond_resched, time::now_ms, wait},
+    os::{index::Slot, random, task::cond_resched, time::now_ms, wait},
     path::{
         entry::{Entry, Finding},
-        ticket::{Ticket, DEFAULT_TIMEOUT_MS},
+        news::NewsSubject,
+        ticket::{Quota, Ticket, DEFAULT_TIMEOUT_MS},
         walk::{Hearsay, Stop, Walk},
         Answer, Errand, Path, Query, Question, Service,
     },
-    proto::path::{key::Key, pace},
+    proto::path::{key::Key, ledger::Hop, pace},
     rdma::Waker,
     settings,
 };
 use kernel::{
+    alloc::Flags,
     prelude::*,
+    rbtree::RBTreeNode,
     sync::{
         atomic::{Acquire, Release},
         rcu, Arc,
     },
 };
 
-/// Waiters that one run takes on, so that a flood of them cannot hold replies up.
+/// Waiters that one run takes on, or lets go, so that a flood of them cannot hold replies up.
 const ADMIT_MAX: usize = 1024;
+
+/// A reason for a waiter to walk again.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Trigger {
+    /// This time has come.
+    Due(u64),
+    News(NewsSubject),
+    /// News of any subject, since a walk that has failed does not say what it depends on.
+    AnyNews,
+    /// Fills the place of a next hop that the waiter does not have.
+    Nothing,
+}
+
+/// A waiter is filed under its time, its destination and its next hop, in this order.
+const FIRST_TRIGGERS: [Trigger; 3] = [Trigger::Due(NEVER), Trigger::AnyNews, Trigger::Nothing];
 
 pub(in crate::path) struct Waiter {
     id: u64,
+    quota: Quota,
+    /// What the engine has filed it under, and until then the memory for that.
+    triggers: [Trigger; 3],
+    slots: Option<[Slot<Trigger>; 3]>,
+    /// The next hop of a follower's latest walk.
+    hop: Option<Hop>,
     pub(super) errand: Errand,
     ticket: Arc<Ticket>,
     /// Without one, the asker sleeps on the ticket.
@@ -50,12 +74,18 @@ impl Waiter {
     pub(in crate::path) fn new(
         id: u64,
         errand: Errand,
+        quota: Quota,
         ticket: Arc<Ticket>,
         waker: Option<Waker>,
         deadline: u64,
-    ) -> Self {
-        Self {
+        gfp: Flags,
+    ) -> Result<Self> {
+        Ok(Self {
             id,
+            quota,
+            triggers: FIRST_TRIGGERS,
+            slots: Some([Slot::new(gfp)?, Slot::new(gfp)?, Slot::new(gfp)?]),
+            hop: None,
             errand,
             ticket,
             waker,
@@ -66,7 +96,21 @@ impl Waiter {
             last: None,
             next_walk: NEVER,
             failures: 0,
-        }
+        })
+    }
+
+    fn wanted_triggers(&self) -> [Trigger; 3] {
+        let answered = self.last.and_then(Result::ok).map(|path| path.record.dgid);
+        let destination = self.waits_for.map(|key| key.subject).or(answered);
+        [
+            Trigger::Due(self.deadline.min(self.next_walk)),
+            destination.map_or(Trigger::AnyNews, |it| {
+                Trigger::News(NewsSubject::destination(it))
+            }),
+            self.hop.map_or(Trigger::Nothing, |it| {
+                Trigger::News(NewsSubject::neighbour(&it))
+            }),
+        ]
     }
 
     fn follows(&self) -> bool {
@@ -87,7 +131,7 @@ impl Waiter {
 
     /// Gives the path, and for a stock ULP what has to be vetted first.
     #[inline(never)]
-    fn walk(&self, service: &Arc<Service>) -> Result<(Path, Option<Hearsay>), Stop> {
+    fn walk(&mut self, service: &Arc<Service>) -> Result<(Path, Option<Hearsay>), Stop> {
         let query = match &self.errand {
             Errand::Path(question) | Errand::Follow(question) => &question.query,
             Errand::Verbatim(port, _) => return Err(Stop::Needs(Key::verbatim(*port, self.id))),
@@ -106,6 +150,7 @@ impl Waiter {
         for query in [same_port.as_ref(), Some(query)].into_iter().flatten() {
             result = result.or_else(|_| walk.path(query));
         }
+        self.hop = walk.hop.get();
         let (path, is_stock) = (result?, query.freshness.needs_confirmation());
         let hearsay = walk.hearsay().filter(|_| is_stock);
         if let Some(node) = walk.node().filter(|_| is_stock && hearsay.is_none()) {
@@ -157,12 +202,51 @@ impl Waiter {
 }
 
 impl Engine {
+    fn enrol(&mut self, id: u64, waiter: RBTreeNode<u64, Waiter>) {
+        self.waiters.insert(waiter);
+        let slots = self.waiters.get_mut(&id).and_then(|it| it.slots.take());
+        for (trigger, slot) in FIRST_TRIGGERS.into_iter().zip(slots.into_iter().flatten()) {
+            self.triggers.insert(trigger, id, slot);
+        }
+    }
+
+    /// Follows any change to what a waiter waits for, or until when.
+    fn refile(&mut self, id: u64) {
+        let Some(waiter) = self.waiters.get_mut(&id) else {
+            return;
+        };
+        let wanted = waiter.wanted_triggers();
+        let filed = core::mem::replace(&mut waiter.triggers, wanted);
+        for (from, to) in filed
+            .into_iter()
+            .zip(wanted)
+            .filter(|(from, to)| from != to)
+        {
+            self.triggers.rekey(id, from, to);
+        }
+    }
+
+    fn remove_waiter(&mut self, id: u64) {
+        let triggers = self.waiters.get(&id).map(|it| it.triggers);
+        for trigger in triggers.into_iter().flatten() {
+            self.triggers.remove(trigger, id);
+        }
+        self.waiters.remove_node(&id);
+    }
+
+    pub(super) fn next_waiter_due(&self) -> u64 {
+        match self.triggers.first_from(Trigger::Due(0), 0) {
+            Some((Trigger::Due(time), _)) => time,
+            _ => NEVER,
+        }
+    }
+
     pub(super) fn admit_waiters(&mut self, service: &Arc<Service>) {
         for _ in 0..ADMIT_MAX {
             let Some((id, waiter)) = service.inbox.lock().take() else {
                 return;
             };
-            self.waiters.insert(waiter);
+            self.enrol(id, waiter);
             self.advance(service, id);
         }
         self.alarm.set(0);
@@ -203,11 +287,10 @@ impl Engine {
                 if previous.is_none() && waiter.deadline == NEVER {
                     waiter.deadline = now_ms() + u64::from(DEFAULT_TIMEOUT_MS);
                 }
-                self.waiter_alarm.set(waiter.deadline);
                 match previous {
-                    Some(previous) if previous == key => return,
+                    Some(previous) if previous == key => return self.refile(id),
                     _ => match self.board(id, &key) {
-                        Ok(()) => return,
+                        Ok(()) => return self.refile(id),
                         Err(error) => Err(error),
                     },
                 }
@@ -223,21 +306,19 @@ impl Engine {
         waiter.waits_for = None;
         if waiter.follows() {
             waiter.update(answer.and_then(Answer::into_path));
-            return self.waiter_alarm.set(waiter.next_walk);
+            return self.refile(id);
         }
         waiter.ticket.ended.store(true, Release);
         // Whoever hears of the answer should find its place free.
-        service.inbox.lock().release(false);
+        service.inbox.lock().release(waiter.quota);
         waiter.tell(answer);
-        self.waiters.remove(&id);
+        self.remove_waiter(id);
     }
 
     fn dismiss(&mut self, service: &Service, id: u64) {
-        if let Some(waiter) = self.waiters.remove_node(&id) {
-            service
-                .inbox
-                .lock()
-                .release(waiter.to_key_value().1.follows());
+        if let Some(waiter) = self.waiters.get(&id) {
+            service.inbox.lock().release(waiter.quota);
+            self.remove_waiter(id);
         }
     }
 
@@ -268,35 +349,85 @@ impl Engine {
         self.answer(service, id, answer);
     }
 
-    /// Attends to waiters that have withdrawn or are due, or with `news` to all.
-    pub(super) fn review_waiters(&mut self, service: &Arc<Service>, news: bool) {
+    /// Attends to waiters that have withdrawn, have news or are due. `all_have_news` spares none.
+    pub(super) fn review_waiters(&mut self, service: &Arc<Service>, all_have_news: bool) {
+        let next_withdrawn = || service.inbox.lock().take_withdrawn();
+        for (count, id) in core::iter::from_fn(next_withdrawn)
+            .take(ADMIT_MAX)
+            .enumerate()
+        {
+            self.dismiss(service, id);
+            if count + 1 == ADMIT_MAX {
+                self.alarm.set(0);
+            }
+        }
+        self.follow_news(service, all_have_news);
         let now = now_ms();
-        let withdrawals = core::mem::take(&mut service.inbox.lock().withdrawals);
-        if !(self.waiter_alarm.rings(now) | news | withdrawals) {
+        let mut from = (Trigger::Due(0), 0);
+        while let Some((due, id)) = self.triggers.first_from(from.0, from.1) {
+            if due > Trigger::Due(now) {
+                break;
+            }
+            from = (due, id + 1);
+            self.attend_due(service, id, now);
+            cond_resched();
+        }
+    }
+
+    #[inline(never)]
+    fn follow_news(&mut self, service: &Arc<Service>, all_have_news: bool) {
+        let mut news = core::mem::take(&mut service.inbox.lock().news);
+        if all_have_news {
+            let mut next = 0;
+            while let Some(id) = self
+                .waiters
+                .cursor_lower_bound(&next)
+                .map(|it| *it.current().0)
+            {
+                next = id + 1;
+                self.advance(service, id);
+                cond_resched();
+            }
             return;
         }
-        let mut next = 0;
-        while let Some(mut cursor) = self.waiters.cursor_lower_bound_mut(&next) {
-            let (&id, waiter) = cursor.current_mut();
-            next = id + 1;
-            let is_due = waiter.next_walk <= now;
-            if is_due {
-                waiter.next_walk = NEVER;
-                waiter.memo.retain(|(_, entry)| entry.expires > now);
-            }
-            if waiter.deadline <= now && waiter.follows() {
-                waiter.update(Err(ETIMEDOUT));
-            }
-            let (deadline, next_walk) = (waiter.deadline, waiter.next_walk);
-            if news || is_due || waiter.ticket.ended.load(Acquire) {
-                self.advance(service, id);
-            }
-            if deadline <= now {
-                self.answer(service, id, Err(ETIMEDOUT));
-            } else {
-                self.waiter_alarm.set(deadline.min(next_walk));
-            }
+        let mut has_news = false;
+        while let Some(subject) = news.pop() {
+            has_news = true;
+            self.advance_all(service, Trigger::News(subject));
+        }
+        if has_news {
+            self.advance_all(service, Trigger::AnyNews);
+        }
+    }
+
+    fn advance_all(&mut self, service: &Arc<Service>, trigger: Trigger) {
+        let mut last = 0;
+        while let Some(id) = self.triggers.next(trigger, last) {
+            last = id;
+            self.advance(service, id);
             cond_resched();
+        }
+    }
+
+    fn attend_due(&mut self, service: &Arc<Service>, id: u64, now: u64) {
+        let Some(waiter) = self.waiters.get_mut(&id) else {
+            return;
+        };
+        let must_walk = waiter.next_walk <= now;
+        if must_walk {
+            waiter.next_walk = NEVER;
+            waiter.memo.retain(|(_, entry)| entry.expires > now);
+        }
+        if waiter.deadline <= now && waiter.follows() {
+            waiter.update(Err(ETIMEDOUT));
+        }
+        let is_late = waiter.deadline <= now;
+        if must_walk {
+            self.advance(service, id);
+        }
+        match is_late {
+            true => self.answer(service, id, Err(ETIMEDOUT)),
+            false => self.refile(id),
         }
     }
 }

@@ -195,6 +195,11 @@ impl Hop {
         }
     }
 
+    /// The place of its neighbour in a ledger. Several neighbours may share one.
+    pub fn slot(&self) -> u32 {
+        self.slot
+    }
+
     /// The neighbour `address`, with its link address: a MAC address, a GID, or empty for none.
     pub fn neighbour(ifindex: u32, address: &Gid, link: &[u8]) -> Self {
         let identity = hash(address, ifindex.into());
