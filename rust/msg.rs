@@ -10,12 +10,12 @@
 //! | `Connector` | sets one lane up | connecting |
 //! | `Link` | moves the lane's frames and bulk data, and destroys its queue pair | lanes |
 //! | `Teardown` | frees the rest of the lane | teardown |
-//! | [`Channel`], [`Watch`] | runs its client's callbacks | callbacks |
+//! | [`Channel`], [`Watch`] | runs its client's callbacks | one of its client's [`workers`] |
 //!
 //! The queues of lanes and callbacks are per CPU, so a frame goes from its completion through a
 //! callback to the answer in one thread, and a callback that sleeps makes way for the rest.
 //!
-//! Locks nest in this order: the service's, a node's door, a connector's, a link's, a node's peers, its ports or
+//! Locks nest in this order: the service's, a node's CM listener, a connector's, a link's, a node's peers, its ports or
 //! the policy, a session's, a channel's. The last two are spinlocks, under which no last reference
 //! to anything is dropped.
 
@@ -27,14 +27,15 @@ mod host;
 mod lane;
 mod link;
 mod listener;
+mod members;
 mod node;
 mod peers;
 mod policy;
 mod ports;
-mod roster;
 mod session;
 mod watch;
 mod wire;
+mod workers;
 
 pub(crate) use self::{
     channel::Channel,
@@ -42,9 +43,9 @@ pub(crate) use self::{
     handler::{Acceptor, Handler},
     host::Op,
     listener::Listener,
+    members::{Change, Member},
     node::{Node, NodePlan},
     policy::Policy,
-    roster::{Change, Member},
     session::{Peer, Session},
     watch::{Observer, Watch},
     wire::{wire_of, Target},
@@ -82,7 +83,7 @@ struct Shared {
     connecting: Queue,
     teardown: Queue,
     lanes: Queue,
-    callbacks: Queue,
+    callbacks: Arc<workers::Pool>,
     #[pin]
     policy: Mutex<Policy>,
     /// The work items of all channels and watches, by which a callback is told from other callers.
@@ -120,7 +121,8 @@ pub(crate) struct Service {
     #[pin]
     nodes: Mutex<KVec<Arc<Node>>>,
     shared: Arc<Shared>,
-    _queues: [QueueOwner; 6],
+    _queues: [QueueOwner; 5],
+    _callbacks: workers::PoolOwner,
 }
 
 impl Service {
@@ -131,7 +133,7 @@ impl Service {
         let (connecting_owner, connecting) = Queue::unbound(c"ferry_connecting")?;
         let (teardown_owner, teardown) = Queue::unbound(c"ferry_teardown")?;
         let (lanes_owner, lanes) = Queue::urgent(c"ferry_lanes")?;
-        let (callbacks_owner, callbacks) = Queue::urgent(c"ferry_callbacks")?;
+        let (callbacks_owner, callbacks) = workers::Pool::new()?;
         // On failure the handles must go before their owners, which wait for them.
         let owners = [
             control_owner,
@@ -139,7 +141,6 @@ impl Service {
             connecting_owner,
             teardown_owner,
             lanes_owner,
-            callbacks_owner,
         ];
         let shared = pin_init!(Shared {
             paths: paths.clone(),
@@ -158,6 +159,7 @@ impl Service {
             nodes <- new_mutex!(KVec::new()),
             shared,
             _queues: owners,
+            _callbacks: callbacks_owner,
         }))?;
         Ok(this.into())
     }

@@ -35,7 +35,7 @@ mod walk;
 pub(crate) use self::{
     admin::Selection,
     call::{Notice, Receiver, Subscriber},
-    events::{Audience, Event, EventKind, Feed, Lost, Origin, PeerNote},
+    events::{Audience, Event, EventKind, Feed, Lost, Origin, PeerNote, PortChanges},
     multicast::Membership,
     port::Subscription,
     port_view::PortView,

@@ -246,6 +246,8 @@ settings! {
     POLL_MODE = 0 in 0..=2: "How lanes wait for completions: 0 adaptive, 1 interrupt, 2 busy"
         ["adaptive", "interrupt", "busy"],
     POLL_US = 3_000 in 1..=100_000: "Longest wait for a completion that adaptive polling bridges",
+    NODE_MAX_PEERS = 16_384 in 1..=16_384: "Sessions of one node: one for each peer and class",
+    SESSION_MAX_CHANNELS = 16_384 in 1..=16_384: "Channels of one session",
     NODE_MAX_ACCEPTED = 4_096 in 0..=262_144: "Channels that peers may have open on one node",
     PORT = 7_470 in 1..=65_535: "Port number on which nodes listen, and which they dial",
     ECHO = 0 in 0..=1: "Whether this namespace answers ferry ping",

@@ -57,8 +57,8 @@ struct ferry_peer_watch;
 #define FERRY_REGIONS_MAX	64
 /* Channels between two nodes in one class, whichever of them connected. */
 #define FERRY_CHANNELS_MAX	256
-/* Sessions of a node: one for each peer and class. */
-#define FERRY_PEERS_MAX		1024
+/* Sessions of a node: one for each peer and class. node_max_peers may be lower. */
+#define FERRY_PEERS_MAX		16384
 /* Addresses of a node that ferry_node_create() makes. */
 #define FERRY_NODE_ADDRS_MAX	8
 
@@ -169,7 +169,7 @@ struct ferry_peer_info {
  *	-ENOENT if the node has no such service;
  *	-EACCES if the service refused;
  *	-EMFILE beyond %FERRY_CHANNELS_MAX or the peer's node_max_accepted setting;
- *	-EUSERS beyond %FERRY_PEERS_MAX;
+ *	-EUSERS beyond either node's node_max_peers setting;
  *	-EMSGSIZE if one end takes no bulk data;
  *	-ECONNABORTED if a callback at either end returned an error;
  *	-EPROTONOSUPPORT if the nodes share no version of the protocol;
@@ -702,7 +702,7 @@ struct ferry_peer_watch_attr {
  *
  * Context: Process.
  * Return: The watch, or an ERR_PTR(): -EINVAL, -ENOMEM, -EUSERS beyond
- * %FERRY_PEERS_MAX, or -ESHUTDOWN if the client is being unregistered.
+ * node_max_peers, or -ESHUTDOWN if the client is being unregistered.
  */
 struct ferry_peer_watch *ferry_peer_watch(struct ferry_client *client,
 					  const struct ferry_peer_watch_attr *attr);

@@ -2,10 +2,13 @@
 
 //! Listing and draining lanes.
 
-use super::{peers::put_node, wire_code, Control};
+use super::{
+    peers::{put_node, session_from},
+    wire_code, Control,
+};
 use crate::{
     bindings as c,
-    msg::{wire_of, Node, Session},
+    msg::{wire_of, Session},
     os::{
         genetlink::{Dump, Message, Request},
         time::now_ms,
@@ -70,11 +73,10 @@ fn put_lane(message: &mut Message, session: &Session, lane: &LaneStatus) -> Resu
 
 impl Control {
     pub(crate) fn list_lanes(&self, dump: &mut Dump<'_>) -> Result {
-        let sessions = self.of_nodes(&dump.request.net, Node::sessions)?;
+        let nodes = self.nodes_in(&dump.request.net)?;
         loop {
             let (serial, number) = (*dump.cursor / ID_BASE, (*dump.cursor % ID_BASE) as u32);
-            let rest = sessions.iter().filter(|it| it.serial >= serial);
-            let Some(session) = rest.min_by_key(|it| it.serial) else {
+            let Some(session) = &session_from(&nodes, serial) else {
                 return Ok(());
             };
             match session.lane_status(if session.serial == serial { number } else { 0 }) {
@@ -89,10 +91,8 @@ impl Control {
     pub(crate) fn change_lane(&self, request: &Request<'_>) -> Result {
         let id = request.attributes.uint(c::FERRY_A_LANE_ID as u16);
         let id = id.ok_or_else(|| request.refuse(EINVAL, c"give the ID of a lane"))?;
-        let sessions = self.of_nodes(&request.net, Node::sessions)?;
-        let session = sessions
-            .iter()
-            .find(|it| it.serial == id / ID_BASE)
+        let session = session_from(&self.nodes_in(&request.net)?, id / ID_BASE)
+            .filter(|it| it.serial == id / ID_BASE)
             .ok_or(ENOENT);
         let (disabled, force) = (
             request.has(c::FERRY_A_LANE_DISABLED),

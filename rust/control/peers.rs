@@ -83,38 +83,33 @@ fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Res
     message.put(c::FERRY_A_CHANNEL_RECEIVED, &status.received)
 }
 
+/// The session of any of `nodes` with the lowest serial number from `serial` on.
+pub(super) fn session_from(nodes: &[Arc<Node>], serial: u64) -> Option<Arc<Session>> {
+    let firsts = nodes.iter().filter_map(|node| node.session_from(serial));
+    firsts.min_by_key(|session| session.serial)
+}
+
 impl Control {
-    /// What `of` gives for each node in a namespace.
-    pub(super) fn of_nodes<T>(
-        &self,
-        net: &Net,
-        of: impl Fn(&Node) -> Result<KVec<Arc<T>>>,
-    ) -> Result<KVec<Arc<T>>> {
-        let mut all = KVec::new();
-        for node in self
-            .messages
-            .nodes()?
-            .iter()
-            .filter(|it| it.net.id() == net.id())
-        {
-            all.extend_from_slice(&of(node)?, GFP_KERNEL)?;
-        }
-        Ok(all)
+    /// The nodes of a namespace.
+    pub(super) fn nodes_in(&self, net: &Net) -> Result<KVec<Arc<Node>>> {
+        let mut nodes = self.messages.nodes()?;
+        nodes.retain(|it| it.net.id() == net.id());
+        Ok(nodes)
     }
 
     pub(crate) fn list_peers(&self, dump: &mut Dump<'_>) -> Result {
-        let sessions = self.of_nodes(&dump.request.net, Node::sessions)?;
-        loop {
-            let rest = sessions.iter().filter(|it| it.serial >= *dump.cursor);
-            let Some(session) = rest.min_by_key(|it| it.serial) else {
-                return Ok(());
-            };
-            dump.numbered_entry(session.serial, |message| put_session(message, session))?;
+        let nodes = self.nodes_in(&dump.request.net)?;
+        while let Some(session) = session_from(&nodes, *dump.cursor) {
+            dump.numbered_entry(session.serial, |message| put_session(message, &session))?;
         }
+        Ok(())
     }
 
     pub(crate) fn list_channels(&self, dump: &mut Dump<'_>) -> Result {
-        let clients = self.of_nodes(&dump.request.net, Node::clients)?;
+        let mut clients = KVec::new();
+        for node in self.nodes_in(&dump.request.net)? {
+            clients.extend_from_slice(&node.clients()?, GFP_KERNEL)?;
+        }
         loop {
             let firsts = clients
                 .iter()

@@ -6,8 +6,8 @@ mod callbacks;
 
 use self::callbacks::Caller;
 use super::{
-    host::Kernel, listener::Admission, serial, Action, Client, Handler, Name, Op, Peer, Session,
-    Target,
+    host::Kernel, listener::Admission, serial, workers::Slot, Action, Client, Handler, Name, Op,
+    Peer, Session, Target,
 };
 use crate::{
     os::{
@@ -59,6 +59,7 @@ pub(crate) struct Channel {
     closed: Atomic<bool>,
     #[pin]
     work: Work<Self>,
+    _slot: Slot,
     _admission: Option<Admission>,
 }
 
@@ -77,6 +78,8 @@ impl Channel {
         };
         let listener = admission.as_ref().map(|it| it.0.clone());
         let caller = Some(Caller::new(handler, listener)?);
+        let worker = client.workers.slot()?;
+        let queue = worker.queue().clone();
         let this = Arc::pin_init(
             pin_init!(Self {
                 serial: serial(),
@@ -85,7 +88,8 @@ impl Channel {
                 client: client.clone(),
                 state <- new_spinlock_irq!(State { machine, session: None, caller }),
                 closed: Atomic::new(false),
-                work <- new_work!(&client.node.shared.callbacks),
+                work <- new_work!(&queue),
+                _slot: worker,
                 _admission: admission,
             }),
             GFP_KERNEL,

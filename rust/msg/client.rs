@@ -4,6 +4,7 @@
 
 use super::{
     channel::{deadline_in, Machine, Origin},
+    workers::Workers,
     Acceptor, Channel, Config, Handler, Listener, Name, Node, Target, Watch,
 };
 use crate::{
@@ -18,9 +19,11 @@ use kernel::{
     sync::{Arc, SpinLock},
 };
 
-struct Channels {
-    /// By serial number, until their last callback has returned.
-    all: RBTree<u64, Arc<Channel>>,
+/// What a client owns, by serial number, until the last callback of each has returned.
+#[derive(Default)]
+struct Owned {
+    channels: RBTree<u64, Arc<Channel>>,
+    watches: RBTree<u64, Arc<Watch>>,
     stopping: bool,
 }
 
@@ -29,21 +32,22 @@ pub(crate) struct Client {
     pub(crate) name: Name,
     pub(crate) node: Arc<Node>,
     pub(super) poll_hint: Mode,
+    pub(super) workers: Pin<KBox<Workers>>,
     #[pin]
-    channels: SpinLock<Channels>,
+    owned: SpinLock<Owned>,
 }
 
 impl Client {
     pub(super) fn new(name: Name, node: Arc<Node>, poll_hint: Mode) -> Result<Arc<Self>> {
-        let this = Arc::pin_init(
-            pin_init!(Self {
-                name,
-                node,
-                poll_hint,
-                channels <- new_spinlock!(Channels { all: RBTree::new(), stopping: false }),
-            }),
-            GFP_KERNEL,
-        )?;
+        let workers = Workers::new(&node.shared.callbacks)?;
+        let init = pin_init!(Self {
+            name,
+            node,
+            poll_hint,
+            workers,
+            owned <- new_spinlock!(Owned::default()),
+        });
+        let this = Arc::pin_init(init, GFP_KERNEL)?;
         this.node.add_client(&this)?;
         Ok(this)
     }
@@ -79,35 +83,49 @@ impl Client {
 
     /// The channel with the lowest serial number from `serial` on.
     pub(crate) fn channel_from(&self, serial: u64) -> Option<Arc<Channel>> {
-        let channels = self.channels.lock();
-        let cursor = channels.all.cursor_lower_bound(&serial)?;
+        let owned = self.owned.lock();
+        let cursor = owned.channels.cursor_lower_bound(&serial)?;
         Some(cursor.current().1.clone())
     }
 
     pub(super) fn is_stopping(&self) -> bool {
-        self.channels.lock().stopping
+        self.owned.lock().stopping
     }
 
     pub(super) fn add_channel(&self, channel: &Arc<Channel>) -> Result {
         let node = RBTreeNode::new(channel.serial, channel.clone(), GFP_KERNEL)?;
-        let mut channels = self.channels.lock();
-        if channels.stopping {
+        let mut owned = self.owned.lock();
+        if owned.stopping {
             return Err(ESHUTDOWN);
         }
-        channels.all.insert(node);
+        owned.channels.insert(node);
         stats::CHANNELS.inc();
         Ok(())
     }
 
     pub(super) fn remove_channel(&self, serial: u64) {
-        let _node = self.channels.lock().all.remove_node(&serial);
+        let _node = self.owned.lock().channels.remove_node(&serial);
         stats::CHANNELS.dec();
         wait::wake(self);
     }
 
+    pub(super) fn add_watch(&self, serial: u64, watch: &Arc<Watch>) -> Result {
+        let node = RBTreeNode::new(serial, watch.clone(), GFP_KERNEL)?;
+        let mut owned = self.owned.lock();
+        if owned.stopping {
+            return Err(ESHUTDOWN);
+        }
+        owned.watches.insert(node);
+        Ok(())
+    }
+
+    pub(super) fn remove_watch(&self, serial: u64) {
+        let _node = self.owned.lock().watches.remove_node(&serial);
+    }
+
     /// Ends its listeners, channels and watches, and waits for the last callback.
     pub(super) fn stop(&self) {
-        self.channels.lock().stopping = true;
+        self.owned.lock().stopping = true;
         while let Some(listener) = self.node.listener_of(self) {
             listener.withdraw();
         }
@@ -116,10 +134,9 @@ impl Client {
             channel.as_arc_borrow().start_closing();
             serial = channel.serial + 1;
         }
-        wait::until(self, || self.channels.lock().all.is_empty());
+        wait::until(self, || self.owned.lock().channels.is_empty());
         // Only now, since a channel's callback may still use the handle of a watch.
-        let is_own = |watch: &Watch| core::ptr::eq(&*watch.client, self);
-        let next_watch = || self.node.peers.lock().find_watch(is_own);
+        let next_watch = || self.owned.lock().watches.values().next().cloned();
         while let Some(watch) = next_watch() {
             watch.stop();
         }

@@ -46,7 +46,7 @@ enum State {
     Over,
 }
 
-/// A connection. Until it is over, its session or its node's lobby keeps it alive.
+/// A connection. Until it is over, its session or its node keeps it alive.
 #[pin_data]
 pub(super) struct Link {
     /// Once there is a lane, only the work item takes this.

@@ -2,12 +2,13 @@
 
 //! A node: an identity, its ports, its clients and services, and the port number on which it listens.
 
-mod lobby;
+mod accepts;
 mod locate;
 
 use super::{
     credentials::Credentials,
-    peers::Peers,
+    members::{Change, Member},
+    peers::{Owner, Peers},
     ports::{Port, Ports},
     snapshot,
     wire::{self, Ends, FRAME_SIZE, RECV_FRAMES},
@@ -27,6 +28,7 @@ use crate::{
         ports::Endpoint,
     },
     rdma::Gid,
+    stats,
 };
 use core::ptr;
 use kernel::{
@@ -86,18 +88,18 @@ pub(crate) struct Node {
     /// The port number once it listens, and until then 0.
     listening: Atomic<u32>,
     #[pin]
-    door: Mutex<Option<wire::Listener>>,
+    cm_listener: Mutex<Option<wire::Listener>>,
     stopping: Atomic<bool>,
     #[pin]
     pub(super) ports: Mutex<Ports>,
     #[pin]
-    lobby: Mutex<KVec<lobby::Caller>>,
+    accepts: Mutex<accepts::PendingAccepts>,
     #[pin]
     users: Mutex<Users>,
     #[pin]
     pub(super) peers: Mutex<Peers>,
     /// The length of `peers`, for those who wait on this node.
-    pub(super) session_count: Atomic<usize>,
+    session_count: Atomic<usize>,
     /// The channels that peers have opened.
     pub(super) accepted: Atomic<u32>,
     /// Failed dials that their sessions have been told of, and whose CM IDs are not yet destroyed.
@@ -126,10 +128,10 @@ impl Node {
                 port,
                 poll_mode,
                 listening: Atomic::new(0),
-                door <- new_mutex!(None),
+                cm_listener <- new_mutex!(None),
                 stopping: Atomic::new(false),
                 ports <- new_mutex!(Ports::default()),
-                lobby <- new_mutex!(KVec::new()),
+                accepts <- new_mutex!(accepts::PendingAccepts::default()),
                 users <- new_mutex!(Users::default()),
                 peers <- new_mutex!(Peers::default()),
                 session_count: Atomic::new(0),
@@ -143,7 +145,7 @@ impl Node {
 
     /// Starts to follow its ports. [`Self::stop`] must follow.
     pub(super) fn start(self: &Arc<Self>) -> Result {
-        self.ports.lock().feed = Some(self.shared.paths.feed(self.clone())?);
+        self.ports.lock().changes = Some(self.shared.paths.follow_ports(self.clone())?);
         self.follow_ports(true);
         Ok(())
     }
@@ -238,9 +240,9 @@ impl Node {
         snapshot(self.users.lock().clients.iter())
     }
 
-    /// Its sessions, oldest first.
-    pub(crate) fn sessions(&self) -> Result<KVec<Arc<Session>>> {
-        snapshot(self.peers.lock().sessions())
+    /// The session with the lowest serial number from `serial` on.
+    pub(crate) fn session_from(&self, serial: u64) -> Option<Arc<Session>> {
+        self.peers.lock().session_from(serial)
     }
 
     pub(super) fn add_client(&self, client: &Arc<Client>) -> Result {
@@ -257,7 +259,7 @@ impl Node {
     /// Adds a service, and starts to listen if it is the first.
     pub(super) fn add_listener(this: &Arc<Self>, listener: &Arc<Listener>) -> Result {
         let _no_io = NoIo::enter();
-        let mut door = this.door.lock();
+        let mut cm_listener = this.cm_listener.lock();
         let mut users = this.users.lock();
         if listener.client.is_stopping() {
             return Err(ESHUTDOWN);
@@ -271,8 +273,8 @@ impl Node {
             return Err(EEXIST);
         }
         users.listeners.reserve(1, GFP_KERNEL)?;
-        if door.is_none() {
-            this.listen(&mut door)?;
+        if cm_listener.is_none() {
+            this.listen(&mut cm_listener)?;
         }
         users.listeners.push(listener.clone(), GFP_KERNEL)?;
         drop(users);
@@ -280,9 +282,9 @@ impl Node {
         Ok(())
     }
 
-    fn listen(self: &Arc<Self>, door: &mut Option<wire::Listener>) -> Result {
+    fn listen(self: &Arc<Self>, cm_listener: &mut Option<wire::Listener>) -> Result {
         let port = wire::port_or_default(self.port);
-        *door = Some(wire::Listener::new(
+        *cm_listener = Some(wire::Listener::new(
             &self.net,
             &self.addrs,
             port,
@@ -297,10 +299,10 @@ impl Node {
     /// Moves to the port number of the module's setting, if the node listens on another. Its lanes
     /// stay. On failure it goes on listening where it was.
     pub(super) fn follow_port_number(self: &Arc<Self>) -> Result {
-        let mut door = self.door.lock();
+        let mut cm_listener = self.cm_listener.lock();
         let wanted = wire::port_or_default(self.port);
-        if door.is_some() && self.listening.load(Relaxed) != u32::from(wanted) {
-            self.listen(&mut door)?;
+        if cm_listener.is_some() && self.listening.load(Relaxed) != u32::from(wanted) {
+            self.listen(&mut cm_listener)?;
             self.announce();
         }
         Ok(())
@@ -328,9 +330,9 @@ impl Node {
     pub(super) fn stop(&self) {
         self.stopping.store(true, Release);
         self.work.stop();
-        *self.door.lock() = None;
-        self.ports.lock().feed = None;
-        self.lobby.lock().iter().for_each(|it| it.link.kick());
+        *self.cm_listener.lock() = None;
+        self.ports.lock().changes = None;
+        self.accepts.lock().links().for_each(Kick::kick);
         self.peers.lock().sessions().for_each(Kick::kick);
     }
 
@@ -342,6 +344,35 @@ impl Node {
     }
 }
 
+impl Owner for Arc<Node> {
+    fn identity(&self) -> Identity {
+        self.credentials.identity
+    }
+
+    fn new_session(&self, class: Class) -> Result<Arc<Session>> {
+        Session::new(self, class).inspect(|session| self.announce_to(session))
+    }
+
+    fn set_session_count(&self, count: usize) {
+        self.session_count.store(count, Release);
+        if count == 0 {
+            wait::wake(&**self);
+        }
+    }
+
+    fn report(&self, member: &Member) {
+        let kind = match member.change {
+            Change::Joined => EventKind::PeerJoined,
+            Change::Left => EventKind::PeerLeft,
+            Change::Died => EventKind::PeerDied,
+            Change::Restarted => EventKind::PeerRestarted,
+            Change::Returned => EventKind::PeerReturned,
+        };
+        stats::PEERS_DIED.add((member.change == Change::Died).into());
+        self.publish(self.event(kind, member.identity, member.address, None));
+    }
+}
+
 impl Task for Node {
     fn work(&self) -> &Work<Self> {
         &self.work
@@ -349,12 +380,12 @@ impl Task for Node {
 
     fn run(this: &Arc<Self>) {
         let _no_io = NoIo::enter();
-        if let Some(door) = &mut *this.door.lock() {
+        if let Some(cm_listener) = &mut *this.cm_listener.lock() {
             // One at a time, so that a flood of requests cannot keep the lock from `stop`.
-            if let Some(request) = door.next() {
+            if let Some(request) = cm_listener.next() {
                 this.admit(request);
                 this.kick();
-            } else if !door.repair() {
+            } else if !cm_listener.repair() {
                 this.kick_in(REPAIR_MS);
             }
         }

@@ -8,7 +8,7 @@ use crate::{
         net::Net,
         route::{self, LocalAddress},
     },
-    path::{Dest, EventKind, Feed, PortView, View},
+    path::{Dest, PortChanges, PortView, View},
     proto::{
         msg::{
             hello::Class,
@@ -41,7 +41,7 @@ pub(crate) struct Port {
 pub(super) struct Ports {
     list: KVec<Port>,
     /// Absent before the node starts, and once it stops.
-    pub(super) feed: Option<Feed>,
+    pub(super) changes: Option<PortChanges>,
     /// The list may change with no event to tell of it.
     pub(super) is_incomplete: bool,
 }
@@ -144,17 +144,7 @@ impl Survey<'_> {
 impl Ports {
     /// Takes the events that have come. Returns whether it is worth looking at the ports again.
     pub(super) fn have_changed(&mut self) -> bool {
-        use EventKind::{GidChanged, PortActive, PortAdded, PortDown, PortRemoved};
-        let matters = |kind| {
-            matches!(
-                kind,
-                PortAdded | PortRemoved | PortActive | PortDown | GidChanged
-            )
-        };
-        let events = self.feed.iter_mut().flatten();
-        events.fold(false, |any, event| {
-            any | event.map_or(true, |it| matters(it.kind))
-        })
+        self.changes.as_mut().is_some_and(PortChanges::take)
     }
 
     /// Finds the ports that have `addrs`, or with none all that have an address in `net`. Returns

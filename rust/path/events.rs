@@ -147,7 +147,10 @@ pub(super) struct Log {
     ring: KVVec<Option<Event>>,
     /// Events so far.
     count: usize,
-    listeners: RBTree<u64, Waker>,
+    /// Those of them that changed a port.
+    port_changes: usize,
+    /// Listeners to every event, and to those that change a port.
+    listeners: [RBTree<u64, Waker>; 2],
 }
 
 impl Log {
@@ -155,8 +158,40 @@ impl Log {
         Ok(Self {
             ring: KVVec::from_elem(None, BACKLOG, GFP_KERNEL)?,
             count: 0,
-            listeners: RBTree::new(),
+            port_changes: 0,
+            listeners: Default::default(),
         })
+    }
+}
+
+impl EventKind {
+    fn changes_port(self) -> bool {
+        use EventKind::{GidChanged, PortActive, PortAdded, PortDown, PortRemoved};
+        matches!(
+            self,
+            PortAdded | PortRemoved | PortActive | PortDown | GidChanged
+        )
+    }
+}
+
+/// Which events wake a listener.
+#[derive(Clone, Copy)]
+enum Interest {
+    All,
+    Ports,
+}
+
+/// A listener that only needs to know that a port has come, gone, or changed its state or GIDs.
+pub(crate) struct PortChanges {
+    feed: Feed,
+    seen: usize,
+}
+
+impl PortChanges {
+    /// Whether there has been a change since the last call.
+    pub(crate) fn take(&mut self) -> bool {
+        let count = self.feed.service.log.lock().port_changes;
+        core::mem::replace(&mut self.seen, count) != count
     }
 }
 
@@ -167,6 +202,7 @@ pub(crate) struct Lost;
 pub(crate) struct Feed {
     service: Arc<Service>,
     id: u64,
+    interest: Interest,
     read: usize,
 }
 
@@ -193,7 +229,8 @@ impl Iterator for Feed {
 
 impl Drop for Feed {
     fn drop(&mut self) {
-        let _listener = self.service.log.lock().listeners.remove_node(&self.id);
+        let _listener =
+            self.service.log.lock().listeners[self.interest as usize].remove_node(&self.id);
     }
 }
 
@@ -214,20 +251,36 @@ impl Service {
         let count = log.count;
         log.ring[count % BACKLOG] = Some(event);
         log.count = count.wrapping_add(1);
-        log.listeners
-            .values()
-            .for_each(|it| it.as_arc_borrow().wake());
+        let [of_all, of_ports] = &log.listeners;
+        let wake = |waker: &Waker| waker.as_arc_borrow().wake();
+        of_all.values().for_each(wake);
+        if event.kind.changes_port() {
+            of_ports.values().for_each(wake);
+            log.port_changes = log.port_changes.wrapping_add(1);
+        }
     }
 
     /// Has `waker` woken for each event from now on, until the result is dropped.
     pub(crate) fn feed(self: &Arc<Self>, waker: Waker) -> Result<Feed> {
+        self.subscribe(Interest::All, waker)
+    }
+
+    /// As [`Self::feed`], for a listener that need not be woken for the events of every peer.
+    pub(crate) fn follow_ports(self: &Arc<Self>, waker: Waker) -> Result<PortChanges> {
+        let feed = self.subscribe(Interest::Ports, waker)?;
+        let seen = self.log.lock().port_changes;
+        Ok(PortChanges { feed, seen })
+    }
+
+    fn subscribe(self: &Arc<Self>, interest: Interest, waker: Waker) -> Result<Feed> {
         let id = serial();
         let listener = RBTreeNode::new(id, waker, GFP_KERNEL)?;
         let mut log = self.log.lock();
-        log.listeners.insert(listener);
+        log.listeners[interest as usize].insert(listener);
         Ok(Feed {
             service: self.clone(),
             id,
+            interest,
             read: log.count,
         })
     }

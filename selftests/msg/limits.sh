@@ -59,26 +59,52 @@ node_limit() {
 	await reopens c
 }
 
-# Four peers in 256 classes make 1024 sessions.
+# Two peers in two classes make the four sessions that the setting allows.
 peer_limit() {
-	local port class small="window=8192 depth=1"
+	local port class
 
-	for port in {1..5}; do
+	for port in {1..3}; do
 		ulp "node n$port addrs=${address[$b]} port=$((2000 + port)); client n$port node=n$port"
-		ulp listen "s$port" "client=n$port" service=s "$small"
+		ulp listen "s$port" "client=n$port" service=s
 	done
-	for port in {1..4}; do
-		for class in {0..255}; do
+	for port in 1 2; do
+		for class in 0 1; do
 			ulp connect "c$port-$class" service=s "client=$a" "to=${address[$b]}" \
-				"port=$((2000 + port))" "traffic_class=$class" "$small"
+				"port=$((2000 + port))" "traffic_class=$class"
 			ulp_wait "c$port-$class" connected=1
 		done
 	done
-	connect_fails EUSERS outward service=s port=2005
-	ulp "listen s client=$a; connect inward service=s client=n5 to=${address[$a]}"
+	connect_fails EUSERS outward service=s port=2003
+	ulp "listen s client=$a; connect inward service=s client=n3 to=${address[$a]}"
 	end_fails inward EUSERS
 	end_run c1-0 kind=request len=8
 	end_is c1-0 succeeded=1
+}
+
+# sleeping_watches FIRST LAST
+sleeping_watches() {
+	local i watches='' waits=''
+
+	for ((i = $1; i <= $2; i++)); do
+		watches+="${watches:+; }watch w$i client=sleeper sleep_ms=100000"
+		waits+="${waits:+; }wait w$i events=1 seconds=30"
+	done
+	ulp "$watches" && ulp "$waits"
+}
+
+# More callbacks sleep than one workqueue may have active on a CPU.
+many_sleepers() {
+	local first status=0
+
+	channel c
+	ulp "client sleeper node=$a"
+	taskset -cp 0 "$BASHPID"
+	for ((first = 0; first < 1100 && status == 0; first += 50)); do
+		sleeping_watches "$first" $((first + 49)) || status=1
+	done
+	((status)) || converse c
+	ulp wake all
+	equal "$status" 0
 }
 
 largest_region() {
@@ -98,6 +124,5 @@ scenario "a node cannot listen on an address that no device has" no_such_address
 between_nodes "a region may have 16 MiB" largest_region
 between_nodes "the 257th channel gives EMFILE" channel_limit
 with_setting node_max_accepted 2 between_nodes "so does one more than a node accepts" node_limit
-if ((FERRY_SLOWDOWN == 1)); then
-	between_nodes "the 1025th session gives EUSERS, at either end" peer_limit
-fi
+with_setting node_max_peers 4 between_nodes "a session too many gives EUSERS, at either end" peer_limit
+between_nodes "1100 callbacks that sleep hold up no other" many_sleepers

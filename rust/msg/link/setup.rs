@@ -3,7 +3,7 @@
 //! The steps by which a connection becomes a lane.
 //!
 //! One that this end dials belongs to the session that wants it. One that a peer asks for waits in
-//! its node's lobby, and touches no session until the peer has proved who it is.
+//! its node's pending accepts, and touches no session until the peer has proved who it is.
 
 use super::{greeting::Greeting, Link};
 use crate::{
@@ -316,7 +316,14 @@ impl Setup {
                 dial: Dial::Between(pair, _),
                 ..
             }) if *pair != handshake.pair => return Err(Failure::NoNode),
-            Some(errand) => peers.answered(&errand.session, errand.dial, &errand.target, ends, key),
+            Some(errand) => peers.answered(
+                node,
+                &errand.session,
+                errand.dial,
+                &errand.target,
+                ends,
+                key,
+            ),
             None => peers.for_peer(node, key),
         };
         let session = session.map_err(failure)?;
@@ -352,7 +359,7 @@ impl Setup {
             Some(errand) => errand
                 .session
                 .dial_ended(link, errand.dial, &errand.target, why),
-            None => self.node.leave_lobby(link),
+            None => self.node.end_accept(link),
         }
     }
 

@@ -1,67 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! From what sessions know of their peers, to the roster and its watches.
+//! From what sessions know of their peers, to the members and their watches.
 //!
 //! Anyone can claim a node's ID. So a new incarnation succeeds an old one only if it comes from one
 //! of the old one's addresses, and the old one does not answer when it is asked.
 
-use super::{Entry, Key, Peers, Whereabouts};
+use super::{
+    entry::{ClashCheck, Entry, JoinState},
+    Owner, Peers, Whereabouts,
+};
 use crate::{
-    msg::{roster::Member, watch::Progress, wire::address_of, Node, Session, Target, Watch},
-    os::{log::warn_limited, work::Kick},
+    msg::{
+        members::{Arrival, Member, Progress},
+        wire::address_of,
+        Session, Target,
+    },
+    os::log::warn_limited,
     proto::msg::{hello::Identity, session::Presence},
+    rdma::Waker,
     stats,
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// How far a session that is alive has got towards the roster.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Welcome {
-    #[default]
-    None,
-    /// Other incarnations are being asked whether they are still there.
-    Pending,
-    Given,
-}
-
-/// Whether a session's peer has the same ID as another node that is alive.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Namesake {
-    #[default]
-    Unchecked,
-    /// An older one is being asked. It may only have stopped, and be about to be missed.
-    Asking,
-    Checked,
-}
-
-pub(super) struct Watching {
-    watch: Arc<Watch>,
-    /// None for a watch on every peer.
-    session: Option<Arc<Session>>,
-}
-
-impl Watching {
-    fn is_on(&self, session: &Arc<Session>) -> bool {
-        self.session
-            .as_ref()
-            .is_some_and(|it| Arc::ptr_eq(it, session))
-    }
-}
-
 impl Entry {
-    fn presence(&self) -> Presence {
-        self.session.status().presence
-    }
-
-    pub(super) fn identity(&self) -> Option<Identity> {
-        self.key.map(|key| key.identity)
-    }
-
+    /// Whether this peer may be a later incarnation of the peer of `other`, which has its node ID.
     fn may_succeed(&self, other: &Self) -> bool {
-        let is_rival = |(own, other): (Key, Key)| {
-            own.identity.node == other.identity.node && own.identity != other.identity
-        };
-        self.key.zip(other.key).is_some_and(is_rival)
+        self.identity() != other.identity()
             && other.session.serial < self.session.serial
             && self.addresses.iter().any(|it| other.addresses.contains(it))
     }
@@ -69,60 +33,63 @@ impl Entry {
 
 impl Peers {
     /// Follows news of a session's peer.
-    pub(in crate::msg) fn review(&mut self, session: &Arc<Session>) {
-        if let Some(key) = self.entry(session).and_then(|entry| entry.key) {
-            self.review_node(&session.node, key.identity.node);
+    pub(in crate::msg) fn review(&mut self, node: &impl Owner, session: &Arc<Session>) {
+        if let Some(identity) = self.table.get(session.serial).and_then(Entry::identity) {
+            self.review_node_id(node, identity.node);
         }
-        self.wake_watches(|it| it.is_on(session));
+        self.watches.wake(Some(session.serial));
     }
 
-    /// Brings the roster into line with the sessions of all that have one ID.
-    pub(super) fn review_node(&mut self, node: &Node, id: u64) {
-        let before = self.roster.serial();
-        let is_meant = |entry: &Entry| entry.key.is_some_and(|key| key.identity.node == id);
-        let entries = &self.entries;
-        self.roster.review(node, id, |identity| {
-            let own = entries
-                .iter()
-                .filter(|entry| entry.identity() == Some(identity));
-            let weight = |presence: &Presence| match presence {
-                Presence::Unknown => 0,
-                Presence::Dead => 1,
-                Presence::Left => 2,
-                Presence::Alive => 3,
-            };
-            own.map(Entry::presence).max_by_key(weight)
-        });
-        for index in 0..self.entries.len() {
-            if is_meant(&self.entries[index]) {
-                self.welcome(node, index);
-                self.report_namesake(node, index);
+    /// Brings the members that have one node ID into line with their sessions.
+    pub(super) fn review_node_id(&mut self, node: &impl Owner, id: u64) {
+        let before = self.members.serial();
+        let weight = |presence: &Presence| match presence {
+            Presence::Unknown => 0,
+            Presence::Dead => 1,
+            Presence::Left => 2,
+            Presence::Alive => 3,
+        };
+        let presence = |identity| {
+            let sessions = self.table.with_identity(identity);
+            sessions.map(Entry::presence).max_by_key(weight)
+        };
+        self.members.review(id, presence, |it| node.report(it));
+        let mut serial = 0;
+        while let Some(next) = self.table.next_with_node_id(id, serial) {
+            serial = next;
+            self.join(node, id, serial);
+            self.check_clash(node, serial);
+        }
+        if self.members.serial() != before {
+            self.watches.wake(None);
+            for entry in self.table.with_node_id(id) {
+                self.watches.wake(Some(entry.session.serial));
             }
         }
-        if self.roster.serial() != before {
-            self.wake_watches(|_| true);
-        }
     }
 
-    fn welcome(&mut self, node: &Node, index: usize) {
-        let entry = &mut self.entries[index];
-        let (before, session) = (entry.welcome, entry.session.clone());
+    /// Makes the peer of a session a member, once it is alive and has no predecessor in doubt.
+    fn join(&mut self, node: &impl Owner, id: u64, serial: u64) -> Option<()> {
+        let entry = self.table.get_mut(serial)?;
+        let (before, session) = (entry.join_state, entry.session.clone());
         if entry.presence() != Presence::Alive {
-            entry.welcome = Welcome::None;
-            return;
+            entry.join_state = JoinState::Out;
+            return None;
         }
-        if before == Welcome::Given {
-            return;
+        if before == JoinState::Joined {
+            return None;
         }
-        let mut welcome = Welcome::Given;
-        for other in 0..self.entries.len() {
-            if !self.entries[index].may_succeed(&self.entries[other]) {
+        let (mut state, mut other) = (JoinState::Joined, 0);
+        while let Some(next) = self.table.next_with_node_id(id, other) {
+            other = next;
+            let old = self.table.get(other)?;
+            if !self.table.get(serial)?.may_succeed(old) {
                 continue;
             }
-            let old = self.entries[other].session.clone();
+            let old = old.session.clone();
             match old.status().presence {
-                Presence::Alive if old.with(|it| it.doubt(before == Welcome::None)) => {
-                    welcome = Welcome::Pending;
+                Presence::Alive if old.with(|it| it.doubt(before == JoinState::Out)) => {
+                    state = JoinState::Pending;
                 }
                 Presence::Alive => {}
                 _ => {
@@ -133,34 +100,34 @@ impl Peers {
                 }
             }
         }
-        let entry = &mut self.entries[index];
-        entry.welcome = welcome;
-        if let (Welcome::Given, Some(identity), Some(peer)) =
-            (welcome, entry.identity(), session.peer())
-        {
-            self.roster.arrive(node, identity, &peer, &entry.addresses);
-        }
+        let entry = self.table.get_mut(serial)?;
+        entry.join_state = state;
+        let peer = session.peer().filter(|_| state == JoinState::Joined)?;
+        let arrival = Arrival {
+            identity: entry.identity()?,
+            has_key: peer.has_key,
+            addr: &peer.addr,
+            addresses: &entry.addresses,
+        };
+        node.report(&self.members.arrive(&arrival, &mut entry.member_memory)?);
+        Some(())
     }
 
     /// Equal IDs confuse no session, but a ULP that goes by them would take two nodes for one.
-    fn report_namesake(&mut self, node: &Node, index: usize) {
-        let (entry, own) = (&self.entries[index], node.credentials.identity);
-        let is_due = entry.namesake != Namesake::Checked && entry.welcome == Welcome::Given;
-        let Some(peer) = entry.session.peer().filter(|_| is_due) else {
-            return;
-        };
-        let is_namesake = |it: Identity| it.node == peer.identity.node && it != peer.identity;
-        let older = self.entries.iter().find(|it| {
-            it.key.is_some_and(|key| is_namesake(key.identity))
-                && it.session.serial < entry.session.serial
+    fn check_clash(&mut self, node: &impl Owner, serial: u64) -> Option<()> {
+        let is_due =
+            |it: &&Entry| it.clash_check != ClashCheck::Done && it.join_state == JoinState::Joined;
+        let entry = self.table.get(serial).filter(is_due)?;
+        let peer = entry.session.peer()?;
+        let clashes = |it: Identity| it.node == peer.identity.node && it != peer.identity;
+        let older = self.table.with_node_id(peer.identity.node).find(|it| {
+            it.identity().is_some_and(clashes)
+                && it.session.serial < serial
                 && it.presence() == Presence::Alive
         });
-        let is_first_look = entry.namesake == Namesake::Unchecked;
-        if older.is_some_and(|it| it.session.with(|machine| machine.query(is_first_look))) {
-            self.entries[index].namesake = Namesake::Asking;
-            return;
-        }
-        if older.is_some() || is_namesake(own) {
+        let is_first_look = entry.clash_check == ClashCheck::Due;
+        let is_asking = older.is_some_and(|it| it.session.with(|it| it.query(is_first_look)));
+        if !is_asking && (older.is_some() || clashes(node.identity())) {
             stats::NODE_ID_CLASHES.inc();
             warn_limited!(
                 "the node at {:?} has the same ID as another, {:016x}: give each host its own name\n",
@@ -168,86 +135,59 @@ impl Peers {
                 peer.identity.node
             );
         }
-        self.entries[index].namesake = Namesake::Checked;
+        self.table.get_mut(serial)?.clash_check = match is_asking {
+            true => ClashCheck::Asking,
+            false => ClashCheck::Done,
+        };
+        Some(())
     }
 
-    fn wake_watches(&self, is_meant: impl Fn(&Watching) -> bool) {
-        let meant = self.watches.iter().filter(|it| is_meant(it));
-        meant.for_each(|it| it.watch.kick());
-    }
-
-    fn count_watches(&self, session: &Arc<Session>) {
-        let count = self.watches.iter().filter(|it| it.is_on(session)).count();
-        session.with(|machine| machine.set_watches(count as u32));
-    }
-
-    pub(super) fn move_watches(&mut self, from: &Arc<Session>, to: &Arc<Session>) {
-        for watching in self.watches.iter_mut().filter(|it| it.is_on(from)) {
-            watching.session = Some(to.clone());
-            watching.watch.kick();
+    fn count_watches(&mut self, session: u64, change: impl FnOnce(u32) -> u32) {
+        if let Some(entry) = self.table.get_mut(session) {
+            entry.set_watches(change(entry.watches));
         }
-        self.count_watches(from);
-        self.count_watches(to);
     }
 
-    /// Starts a watch on whoever is at `target`, or on every peer.
+    pub(super) fn move_watches(&mut self, from: u64, to: u64) {
+        let moved = self.table.get(from).map_or(0, |it| it.watches);
+        self.watches.transfer(from, to);
+        self.count_watches(from, |_| 0);
+        self.count_watches(to, |count| count.saturating_add(moved));
+    }
+
+    /// Starts the watch with a serial number, on whoever is at `target` or on every peer.
     pub(in crate::msg) fn add_watch(
         &mut self,
-        watch: &Arc<Watch>,
+        node: &impl Owner,
+        watch: u64,
+        waker: Waker,
         target: Option<&Target>,
         found: Option<Whereabouts>,
     ) -> Result {
-        self.watches.reserve(1, GFP_KERNEL)?;
-        let session =
-            target.map(|target| self.for_target(&watch.client.node, target, found, false));
-        let watching = Watching {
-            watch: watch.clone(),
-            session: session.transpose()?.map(|(session, _)| session),
-        };
-        let session = watching.session.clone();
-        self.watches.push(watching, GFP_KERNEL)?;
-        session.inspect(|session| self.count_watches(session));
-        watch.kick();
+        let session = target.map(|target| self.for_target(node, target, found, false));
+        let session = session.transpose()?.map(|(session, _)| session.serial);
+        self.watches.add(watch, session, waker)?;
+        if let Some(session) = session {
+            self.count_watches(session, |count| count.saturating_add(1));
+        }
         Ok(())
     }
 
-    pub(in crate::msg) fn remove_watch(&mut self, watch: &Arc<Watch>) {
-        let position = self
-            .watches
-            .iter()
-            .position(|it| Arc::ptr_eq(&it.watch, watch));
-        let removed = position.and_then(|position| self.watches.remove(position).ok());
-        if let Some(session) = removed.and_then(|it| it.session) {
-            self.count_watches(&session);
+    pub(in crate::msg) fn remove_watch(&mut self, watch: u64) {
+        if let Some(session) = self.watches.remove(watch).flatten() {
+            self.count_watches(session, |count| count.saturating_sub(1));
         }
     }
 
-    pub(in crate::msg) fn find_watch(
-        &self,
-        is_meant: impl Fn(&Watch) -> bool,
-    ) -> Option<Arc<Watch>> {
-        let mut watches = self.watches.iter().map(|it| &it.watch);
-        watches.find(|watch| is_meant(watch)).cloned()
-    }
-
-    /// The next thing to tell a watch.
-    pub(in crate::msg) fn news_for(
-        &mut self,
-        watch: &Arc<Watch>,
-        progress: &mut Progress,
-    ) -> Option<Member> {
-        let watching = self
-            .watches
-            .iter()
-            .find(|it| Arc::ptr_eq(&it.watch, watch))?;
-        let Some(session) = watching.session.clone() else {
-            return progress.next_of_all(&self.roster);
+    /// The next thing that a watch has to report.
+    pub(in crate::msg) fn news_for(&self, watch: u64, progress: &mut Progress) -> Option<Member> {
+        let Some(session) = self.watches.subject_of(watch)? else {
+            return progress.next_of_all(&self.members);
         };
-        let entry = self.entry(&session)?;
-        let (identity, presence) = (entry.identity(), entry.presence());
-        match identity.and_then(|identity| self.roster.find(identity)) {
+        let entry = self.table.get(session)?;
+        match entry.identity().and_then(|it| self.members.find(it)) {
             Some(member) => progress.next_of(member),
-            None if presence == Presence::Dead => progress.never_answered(),
+            None if entry.presence() == Presence::Dead => progress.never_answered(),
             None => None,
         }
     }

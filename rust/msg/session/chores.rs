@@ -120,7 +120,7 @@ impl Task for Chores {
             (take(&mut state.has_news), take(&mut state.must_announce))
         });
         if has_news {
-            node.peers.lock().review(session);
+            node.peers.lock().review(node, session);
         }
         if must_announce {
             node.announce_to(session);
@@ -128,7 +128,7 @@ impl Task for Chores {
         if !node.is_stopping() {
             session.dial_all();
         }
-        if session.is_spent() && node.peers.lock().remove_if_spent(session) {
+        if session.is_spent() && node.peers.lock().remove_if_spent(node, session) {
             this.work.stop();
             session.work.stop();
             let _chores = session.state.lock().chores.take();

@@ -415,6 +415,7 @@ int watch_start(struct ferry_client *client, struct check_args *args);
 void watch_ended(struct check_end *end);
 void watch_end_from_callback(struct check_end *end);
 int command_unwatch(struct check_args *args);
+int command_wake(struct check_args *args);
 
 /* misuse.c */
 int command_misuse(struct check_end *end, struct check_args *args);

@@ -59,6 +59,7 @@ static const struct command {
 	{ "close", command_close },
 	{ "watch", command_watch },
 	{ "unwatch", command_unwatch },
+	{ "wake", command_wake },
 	{ "wait", command_wait },
 	{ "verify", command_verify },
 	{ "reset", command_reset },

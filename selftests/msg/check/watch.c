@@ -36,9 +36,21 @@ void watch_end_from_callback(struct check_end *end)
 	}
 }
 
+/* Counts the "wake" commands, each of which ends the sleep of every callback. */
+static atomic_t wakes;
+static DECLARE_WAIT_QUEUE_HEAD(sleepers);
+
+int command_wake(struct check_args *args)
+{
+	atomic_inc(&wakes);
+	wake_up_all(&sleepers);
+	return 0;
+}
+
 static void watch_event(void *context, enum ferry_peer_event event,
 			const struct ferry_peer_info *peer)
 {
+	const int wakes_before = atomic_read(&wakes);
 	struct check_end *end = context;
 
 	might_sleep();
@@ -65,7 +77,8 @@ static void watch_event(void *context, enum ferry_peer_event event,
 	if (end->watch.once)
 		watch_end_from_callback(end);
 	if (end->watch.sleep_ms)
-		msleep(end->watch.sleep_ms);
+		wait_event_timeout(sleepers, atomic_read(&wakes) != wakes_before,
+				   msecs_to_jiffies(end->watch.sleep_ms));
 	callback_leave(end);
 }
 

@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Requests for lanes, from their arrival until the peer has proved who it is.
+
+use super::Node;
+use crate::{
+    msg::{
+        host::failure,
+        link::{Link, Prepared},
+        peers::Key,
+        wire::Request,
+    },
+    proto::msg::{
+        hello::{Terms, Versions},
+        Error as Failure,
+    },
+    rdma::DeviceId,
+    stats,
+};
+use kernel::{prelude::*, rbtree::RBTree, sync::Arc};
+
+/// For each port. One that cannot send keeps its places, and must not use up those of another.
+const PENDING_MAX: usize = 256;
+
+type PortId = (DeviceId, u32);
+
+/// The requests that a node is answering.
+#[derive(Default)]
+pub(super) struct PendingAccepts {
+    /// By the link's address, with the port at which the request came.
+    links: RBTree<usize, (Arc<Link>, PortId)>,
+    /// No count is 0 unless an allocation has failed.
+    counts: RBTree<PortId, usize>,
+}
+
+impl PendingAccepts {
+    pub(super) fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
+        self.links.values().map(|(link, _)| link)
+    }
+
+    fn add(&mut self, link: &Arc<Link>, port: PortId) -> Result<(), Failure> {
+        if self.counts.get(&port).is_none() {
+            let added = self.counts.try_create_and_insert(port, 0, GFP_KERNEL);
+            added.map_err(failure)?;
+        }
+        let count = self.counts.get_mut(&port).filter(|it| **it < PENDING_MAX);
+        let count = count.ok_or(Failure::Reset)?;
+        self.links
+            .try_create_and_insert(Arc::as_ptr(link).addr(), (link.clone(), port), GFP_KERNEL)
+            .map_err(failure)?;
+        *count += 1;
+        Ok(())
+    }
+
+    fn remove(&mut self, link: &Arc<Link>) {
+        let Some((_, port)) = self.links.remove(&Arc::as_ptr(link).addr()) else {
+            return;
+        };
+        match self.counts.get_mut(&port) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => {
+                self.counts.remove(&port);
+            }
+        }
+    }
+}
+
+impl Node {
+    /// Starts to answer a request for a lane, or refuses it.
+    pub(super) fn admit(self: &Arc<Self>, request: Request) {
+        match self.link_for(&request) {
+            Ok((link, terms)) => link.accept(request, terms),
+            Err(why) => {
+                stats::LANES_REFUSED.inc();
+                request.reject(why);
+            }
+        }
+    }
+
+    fn link_for(self: &Arc<Self>, request: &Request) -> Result<(Prepared, Terms), Failure> {
+        let ends = request.ends().map_err(|_| Failure::Reset)?;
+        self.shared.policy.lock().check_origin(&ends.origin)?;
+        // The address has moved. The dialler tries again until its neighbour table knows where to.
+        if request
+            .ipoib_address()
+            .is_some_and(|it| !self.has_address(it))
+        {
+            return Err(Failure::Reset);
+        }
+        let terms = Terms::settle(Versions::default(), request.private_data())?;
+        if !self
+            .peers
+            .lock()
+            .has_room_for(Key::new(self, &terms, false))
+        {
+            return Err(Failure::TooManyPeers);
+        }
+        let prepared = Link::prepare(self).map_err(failure)?;
+        let port = (ends.device, ends.port);
+        self.accepts.lock().add(&prepared.link, port)?;
+        Ok((prepared, terms))
+    }
+
+    /// The link of a request has joined a session, or has failed.
+    pub(in crate::msg) fn end_accept(&self, link: &Arc<Link>) {
+        self.accepts.lock().remove(link);
+    }
+}
