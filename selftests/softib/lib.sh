@@ -6,6 +6,8 @@
 softib_controls=/sys/kernel/debug/softib
 softib_run=/run/softib
 softib_cas=0
+# shellcheck disable=SC2034 # For the tests that try each.
+softib_drivers=(mlx5 irdma bnxt_re hns hns_hip08 ionic erdma)
 declare -A sm_pid=()
 
 # softib_load COUNT: loads that many adapters, and undoes it all at exit.
@@ -31,6 +33,20 @@ softib_unload() {
 	for ca in "${!sm_pid[@]}"; do sm_stop "$ca"; done
 	rm -rf "$softib_run"
 	rmmod softib
+}
+
+# softib_profile CA[,CA...] DRIVER [LIMIT=VALUE...]: replaces those adapters with
+# ones that have the limits of that driver, or of `softib`. None may run an OpenSM.
+softib_profile() {
+	local ca cas spec="${*:2}" parameter=/sys/module/softib/parameters/profile
+
+	IFS=, read -ra cas <<<"$1"
+	echo "${spec// /,}" >$parameter || return
+	for ca in "${cas[@]}"; do softib_present "$ca" 0 && softib_present "$ca" 1 || return; done
+	echo softib >$parameter
+	# OpenSM ignores a switch's traps after ten in quick succession.
+	for ca in "${!sm_pid[@]}"; do sm_sweep "$ca"; done
+	for ca in "${cas[@]}"; do await softib_active "$ca" || return; done
 }
 
 softib_gid() { printf 'fe80::200:0:0:%x01\n' $(($1 + 1)); }
@@ -109,9 +125,11 @@ softib_faults_clear() {
 
 	sa_faults_clear
 	for file in "$softib_controls"/*/{blackhole,stall_cm,stall_dereg,fail_create_qp} \
-		"$softib_controls"/*/rc/{mute,hold,delay_ms,timeout_ms}; do
+		"$softib_controls"/*/{fail_map_sg,alloc_mr_ms} \
+		"$softib_controls"/*/rc/{mute,hold,delay_ms,timeout_ms,bytes_per_s}; do
 		echo 0 >"$file"
 	done
+	for file in "$softib_controls"/*/speed_mbps; do echo 10000 >"$file"; done
 }
 
 sm_log() { echo "$softib_run/sm$1/log"; }

@@ -3,6 +3,7 @@
  * Protection domains, memory regions, and all access to memory through a key.
  * The adapters sit behind no IOMMU, so a DMA address is a physical address.
  */
+#include <linux/delay.h>
 #include <linux/io.h>
 #include <linux/slab.h>
 
@@ -10,6 +11,8 @@
 
 /* A key is the region's index above a byte that its owner chooses. */
 #define SOFTIB_KEY_SHIFT	8
+#define SOFTIB_MAX_INDEX	0xffffff
+#define SOFTIB_HIP08_PAGES	512
 #define SOFTIB_ACCESS_REMOTE	(IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE)
 
 struct softib_pd {
@@ -233,7 +236,12 @@ bool softib_copy(const struct softib_buffer *to, u32 to_offset,
 	return true;
 }
 
-static struct ib_mr *softib_mr_create(struct ib_pd *pd, u32 max_pages, int access)
+static bool softib_mr_counts(struct ib_device *ibdev, u32 max_pages)
+{
+	return max_pages || to_profile(ibdev)->counts_dma_mrs;
+}
+
+static struct ib_mr *softib_mr_new(struct ib_pd *pd, u32 max_pages, int access)
 {
 	struct softib_mr *mr = kvzalloc(struct_size(mr, pages, 2 * max_pages), GFP_KERNEL);
 	int err;
@@ -242,7 +250,7 @@ static struct ib_mr *softib_mr_create(struct ib_pd *pd, u32 max_pages, int acces
 		return ERR_PTR(-ENOMEM);
 
 	/* The index is only reserved here: a lookup must find a whole region. */
-	err = xa_alloc_cyclic_irq(&regions, &mr->index, NULL, XA_LIMIT(1, SOFTIB_MAX_MRS),
+	err = xa_alloc_cyclic_irq(&regions, &mr->index, NULL, XA_LIMIT(1, SOFTIB_MAX_INDEX),
 				  &next_index, GFP_KERNEL);
 	if (err < 0) {
 		kvfree(mr);
@@ -263,6 +271,21 @@ static struct ib_mr *softib_mr_create(struct ib_pd *pd, u32 max_pages, int acces
 	return &mr->ibmr;
 }
 
+static struct ib_mr *softib_mr_create(struct ib_pd *pd, u32 max_pages, int access)
+{
+	bool counts = softib_mr_counts(pd->device, max_pages);
+	int err = counts ? softib_resource_take(pd->device, SOFTIB_MRS) : 0;
+	struct ib_mr *ibmr;
+
+	if (err)
+		return ERR_PTR(err);
+
+	ibmr = softib_mr_new(pd, max_pages, access);
+	if (IS_ERR(ibmr) && counts)
+		softib_resource_return(pd->device, SOFTIB_MRS);
+	return ibmr;
+}
+
 /* ib_core gives each PD one of these, whose key is its local_dma_lkey. */
 static struct ib_mr *softib_get_dma_mr(struct ib_pd *pd, int access)
 {
@@ -271,10 +294,19 @@ static struct ib_mr *softib_get_dma_mr(struct ib_pd *pd, int access)
 
 static struct ib_mr *softib_alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32 max_pages)
 {
+	u32 limit = to_profile(pd->device)->max_fast_reg_page_list_len;
+	struct softib_ca *ca = to_ca(pd->device);
+	u32 sleep_ms = READ_ONCE(ca->alloc_mr_ms);
+
 	if (type != IB_MR_TYPE_MEM_REG)
 		return ERR_PTR(-EOPNOTSUPP);
-	if (!max_pages || max_pages > SOFTIB_MAX_MR_PAGES)
+	/* HIP08 has no limit to report, and makes regions that it will not register. */
+	if (!max_pages || max_pages > (limit ?: SOFTIB_HIP08_PAGES))
 		return ERR_PTR(-EINVAL);
+
+	softib_count(ca, SOFTIB_MR_ALLOCS, 1);
+	if (sleep_ms)
+		fsleep((unsigned long)sleep_ms * USEC_PER_MSEC);
 	return softib_mr_create(pd, max_pages, 0);
 }
 
@@ -304,6 +336,8 @@ static int softib_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
 		mr->valid = false;
 		mr->num_staged = 0;
 	}
+	if (softib_mr_counts(ibmr->device, mr->max_pages))
+		softib_resource_return(ibmr->device, SOFTIB_MRS);
 	call_rcu(&mr->rcu, softib_mr_free);
 	return 0;
 }
@@ -336,15 +370,21 @@ static struct ib_mr *softib_reg_user_mr(struct ib_pd *pd, u64 start, u64 length,
 	return ERR_PTR(-EOPNOTSUPP);
 }
 
-static int softib_pd_nop(struct ib_pd *pd, struct ib_udata *udata)
+static int softib_alloc_pd(struct ib_pd *pd, struct ib_udata *udata)
 {
+	return softib_resource_take(pd->device, SOFTIB_PDS);
+}
+
+static int softib_dealloc_pd(struct ib_pd *pd, struct ib_udata *udata)
+{
+	softib_resource_return(pd->device, SOFTIB_PDS);
 	return 0;
 }
 
 const struct ib_device_ops softib_mr_ops = {
 	.alloc_mr = softib_alloc_mr,
-	.alloc_pd = softib_pd_nop,
-	.dealloc_pd = softib_pd_nop,
+	.alloc_pd = softib_alloc_pd,
+	.dealloc_pd = softib_dealloc_pd,
 	.dereg_mr = softib_dereg_mr,
 	.get_dma_mr = softib_get_dma_mr,
 	.map_mr_sg = softib_map_mr_sg,

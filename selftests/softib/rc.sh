@@ -65,11 +65,18 @@ check "a send to it arrives once, unacknowledged" \
 	scoped run_with 2 rc/mute 1 an_unacknowledged_send_arrives_once
 check "a send into a black hole is lost" scoped run_with 2 blackhole 1 a_send_is_lost
 check "sends are delayed" scoped run_with 1 rc/delay_ms 500 a_send_is_late
+check "the sender's rate is limited" scoped run_with 1 rc/bytes_per_s 1048576 a_send_and_a_read_are_slow
+check "so is the receiver's" scoped run_with 2 rc/bytes_per_s 1048576 a_send_and_a_read_are_slow
+check "a QP goes while it waits for its turn" scoped run_with 1 rc/bytes_per_s 1000 a_slow_send_is_abandoned
+check "an MR is slow to allocate" scoped run_with 1 alloc_mr_ms 100 an_mr_is_slow_to_allocate
 check "sends are held without timing out" holds_sends
 check "the timeout is replaced" scoped replaces_the_timeout
 check "each try's timeout is counted" counts 1 rc/timeouts 3 a_send_to_a_stale_lid_is_lost
 check "each RNR NAK is counted" counts 2 rc/rnr_naks 7 rnr_retries_run_out
 check "access errors are counted" counts 2 rc/access_errors 1 the_key_before_is_refused
+check "registrations are counted" counts 2 rc/registrations 2 an_invalidated_region_registers_again
+check "invalidations are counted" counts 2 rc/local_invs 1 an_invalidated_region_registers_again
+check "allocations of MRs are counted" counts 1 mr_allocs 1 a_send_arrives
 check "overflows are counted" counts 1 overflows 1 unsignalled_sends_fill_the_queue
 check "a send to a dead link is lost" scoped run_with 2 link 0 a_send_is_lost
 must await softib_active 2

@@ -204,9 +204,14 @@ u32 softib_rc_step(struct softib_qp *qp, struct softib_qp *peer, struct softib_w
 	}
 
 	status = softib_rc_check(qp, &req);
-	if (status == IB_WC_SUCCESS)
-		softib_rc_transmit(qp, peer, &req);
-	else
+	if (status != IB_WC_SUCCESS) {
 		softib_send_finish(qp, status);
+		return 0;
+	}
+	if (peer && (READ_ONCE(qp->ca->rc.rate) || READ_ONCE(peer->ca->rc.rate)) &&
+	    softib_rate_delays(qp, peer->ca, &req))
+		return 0;
+
+	softib_rc_transmit(qp, peer, &req);
 	return req.length;
 }

@@ -103,13 +103,22 @@ static void softib_send_run_rc(struct softib_qp *qp)
 		spin_unlock(&peer->lock);
 }
 
-void softib_send_work(struct work_struct *work)
+static void softib_send_wake(struct softib_qp *qp)
 {
-	struct softib_qp *qp = container_of(work, struct softib_qp, send_work.work);
-
 	guard(spinlock_irqsave)(&qp->handle->lock);
 	qp->waiting = false;
 	softib_send_run_rc(qp);
+}
+
+void softib_send_work(struct work_struct *work)
+{
+	softib_send_wake(container_of(work, struct softib_qp, send_work.work));
+}
+
+enum hrtimer_restart softib_send_timer(struct hrtimer *timer)
+{
+	softib_send_wake(container_of(timer, struct softib_qp, rate_timer));
+	return HRTIMER_NORESTART;
 }
 
 /* Restarts the send queues that a hold has stopped. */
@@ -163,8 +172,8 @@ static int softib_wqe_set_inline(struct softib_qp *qp, struct softib_wqe *wqe,
 	for (i = 0; i < wr->num_sge; i++) {
 		const struct ib_sge *sge = &wr->sg_list[i];
 
-		if (sge->length > qp->attr.cap.max_inline_data - wqe->length)
-			return -EINVAL;
+		if (sge->length > qp->max_inline - wqe->length)
+			return to_profile(qp->ibqp.device)->inline_error;
 		if (sge->length && sge->addr < TASK_SIZE_MAX)
 			return -EFAULT;
 		memcpy((void *)wqe->sge + wqe->length, (void *)(uintptr_t)sge->addr, sge->length);
@@ -219,6 +228,7 @@ static int softib_wqe_set_registration(struct softib_wqe *wqe, const struct ib_r
 static int softib_wqe_set_rc(struct softib_qp *qp, struct softib_wqe *wqe,
 			     const struct ib_send_wr *wr)
 {
+	const struct softib_profile *profile = to_profile(qp->ibqp.device);
 	int err;
 
 	wqe->ex = wr->ex.invalidate_rkey;
@@ -229,17 +239,24 @@ static int softib_wqe_set_rc(struct softib_qp *qp, struct softib_wqe *wqe,
 	case IB_WR_SEND_WITH_IMM:
 	case IB_WR_SEND_WITH_INV:
 		return softib_wqe_set_payload(qp, wqe, wr);
+	case IB_WR_RDMA_READ:
+		if (wr->num_sge < profile->min_sge_rd || wr->num_sge > profile->max_sge_rd)
+			return -EINVAL;
+		if (profile->max_sgl_rd && wr->num_sge > profile->max_sgl_rd)
+			softib_count(qp->ca, SOFTIB_WIDE_READS, 1);
+		fallthrough;
 	case IB_WR_RDMA_WRITE:
 	case IB_WR_RDMA_WRITE_WITH_IMM:
-	case IB_WR_RDMA_READ:
 		err = softib_wqe_set_payload(qp, wqe, wr);
 		wqe->remote = (struct ib_sge){ rdma_wr(wr)->remote_addr, wqe->length,
 					       rdma_wr(wr)->rkey };
 		return err;
 	case IB_WR_REG_MR:
+		if (!profile->max_fast_reg_page_list_len)
+			return -EOPNOTSUPP;
 		return softib_wqe_set_registration(wqe, reg_wr(wr));
 	case IB_WR_LOCAL_INV:
-		return 0;
+		return profile->no_local_inv ? -EINVAL : 0;
 	default:
 		return -EINVAL;
 	}

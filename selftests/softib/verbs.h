@@ -3,18 +3,12 @@
 #ifndef SOFTIB_VERBS_H
 #define SOFTIB_VERBS_H
 
+#include <linux/hrtimer.h>
 #include <linux/irq_work.h>
 #include <linux/sizes.h>
 
 #include "softib.h"
 
-#define SOFTIB_MAX_SGE		16
-#define SOFTIB_MAX_INLINE	512
-#define SOFTIB_MAX_WR		8192
-#define SOFTIB_MAX_CQE		65536
-#define SOFTIB_MAX_READS	16
-#define SOFTIB_MAX_MRS		0xffffff
-#define SOFTIB_MAX_MR_PAGES	512
 #define SOFTIB_MAX_MESSAGE	SZ_1G
 #define SOFTIB_PSN_MASK		0xffffff
 /* The most that is copied in one go with interrupts off. */
@@ -23,6 +17,7 @@
 struct softib_device {
 	struct ib_device ibdev;
 	struct softib_ca *ca;
+	struct softib_profile profile;
 };
 
 struct softib_ah {
@@ -92,6 +87,7 @@ struct softib_qp {
 	struct softib_ca *ca;
 	struct ib_qp_attr attr;		/* the PSNs advance */
 	bool signal_all;
+	u32 max_inline;			/* may be less than attr.cap says */
 	struct softib_queue sq;
 	struct softib_queue rq;
 	unsigned long events;		/* a bit for each ib_event_type to report */
@@ -102,8 +98,11 @@ struct softib_qp {
 	u8 retries;
 	u8 rnr_retries;
 	bool timed_out;			/* set while it waits for a lost answer */
-	bool waiting;			/* only send_work may go on with it */
+	bool waiting;			/* only send_work or rate_timer may go on with it */
+	bool booked;			/* it has had its time under the rate limit */
+	bool backlog;			/* it was posted before the last one ended */
 	struct delayed_work send_work;
+	struct hrtimer rate_timer;
 };
 
 /* Memory named by keys of @pd, or else plain memory at @flat. */
@@ -134,6 +133,7 @@ enum softib_answer {
 };
 
 #define to_ca(p)	(container_of(p, struct softib_device, ibdev)->ca)
+#define to_profile(p)	(&container_of(p, struct softib_device, ibdev)->profile)
 #define to_ah(p)	container_of(p, struct softib_ah, ibah)
 #define to_qp(p)	container_of(p, struct softib_qp, ibqp)
 
@@ -178,6 +178,10 @@ static inline u16 softib_source_lid(const struct softib_node *node,
 	return softib_lid(node) | (softib_lmc_mask(node) & rdma_ah_get_path_bits(ah));
 }
 
+/* device.c */
+int softib_resource_take(struct ib_device *ibdev, enum softib_resource resource);
+void softib_resource_return(struct ib_device *ibdev, enum softib_resource resource);
+
 /* cq.c */
 extern const struct ib_device_ops softib_cq_ops;
 void softib_complete(struct softib_qp *qp, struct softib_queue *queue,
@@ -207,6 +211,7 @@ void softib_qp_fail(struct softib_qp *qp, struct softib_queue *queue,
 /* send.c */
 extern const struct ib_device_ops softib_send_ops;
 void softib_send_work(struct work_struct *work);
+enum hrtimer_restart softib_send_timer(struct hrtimer *timer);
 void softib_send_wait(struct softib_qp *qp, unsigned long delay);
 void softib_send_finish(struct softib_qp *qp, enum ib_wc_status status);
 
@@ -216,6 +221,10 @@ extern const struct ib_device_ops softib_recv_ops;
 /* requester.c */
 struct softib_qp_handle *softib_rc_lock_peer(struct softib_qp *qp);
 u32 softib_rc_step(struct softib_qp *qp, struct softib_qp *peer, struct softib_wqe *wqe);
+
+/* rate.c */
+bool softib_rate_delays(struct softib_qp *qp, struct softib_ca *peer,
+			const struct softib_request *req);
 
 /* responder.c */
 enum softib_answer softib_rc_respond(struct softib_qp *qp, const struct softib_request *req);

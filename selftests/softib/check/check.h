@@ -18,6 +18,7 @@ struct end {
 	struct ib_device *device;
 	/* A case may change these before it calls rig_connect(). */
 	struct ib_qp_attr attr;
+	struct ib_qp_cap cap;		/* then what was granted */
 	unsigned int cqe;
 	unsigned int vector;
 
@@ -46,7 +47,7 @@ struct rig {
 #include "../../cases.h"
 
 extern const struct test_case transport_cases[], key_cases[], queue_cases[], cm_cases[],
-	mad_cases[], cpu_cases[];
+	mad_cases[], cpu_cases[], limit_cases[];
 
 int rig_init(struct rig *rig, struct ib_device *a, struct ib_device *b, u16 pkey);
 void rig_destroy(struct rig *rig);

@@ -8,7 +8,7 @@ module_param(pkey, ushort, 0644);
 MODULE_PARM_DESC(pkey, "The partition to connect in");
 
 static const struct test_case *groups[] = {
-	transport_cases, key_cases, queue_cases, cm_cases, mad_cases, cpu_cases, NULL
+	transport_cases, key_cases, queue_cases, cm_cases, mad_cases, cpu_cases, limit_cases, NULL
 };
 
 static const char *const device_names[] = { "softib1", "softib2" };

@@ -38,6 +38,7 @@ static int end_init(struct end *end, const struct end *peer, u16 pkey)
 
 	init_waitqueue_head(&end->wait);
 	end->cqe = 2 * RIG_DEPTH;
+	end->cap = (struct ib_qp_cap){ RIG_DEPTH, RIG_DEPTH, RIG_SGES, RIG_SGES, RIG_INLINE };
 	end->attr = (struct ib_qp_attr) {
 		.qp_access_flags = RIG_REMOTE,
 		.port_num = 1,
@@ -115,7 +116,7 @@ bool end_create_cq(struct end *end, struct ib_qp_init_attr *init)
 		.qp_context = end,
 		.send_cq = end->cq,
 		.recv_cq = end->cq,
-		.cap = { RIG_DEPTH, RIG_DEPTH, RIG_SGES, RIG_SGES, RIG_INLINE },
+		.cap = end->cap,
 		.sq_sig_type = IB_SIGNAL_REQ_WR,
 		.qp_type = IB_QPT_RC,
 	};
@@ -129,6 +130,7 @@ bool end_create(struct end *end)
 	if (!end_create_cq(end, &init))
 		return false;
 	end->qp = ib_create_qp(end->pd, &init);
+	end->cap = init.cap;
 	return EQUAL(PTR_ERR_OR_ZERO(end->qp), 0);
 }
 

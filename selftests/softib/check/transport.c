@@ -151,6 +151,27 @@ static bool a_send_is_late(struct rig *rig)
 	return a_send_arrives(rig) && TRUE(ktime_ms_delta(ktime_get(), began) >= 490);
 }
 
+/* For a limit of 1 MiB a second at either end: twice 256 KiB, in turn each way. */
+static bool a_send_and_a_read_are_slow(struct rig *rig)
+{
+	struct end *a = &rig->a, *b = &rig->b;
+	ktime_t began = ktime_get();
+
+	return rig_connect(rig) && rig_exchange(rig, RIG_BYTES) &&
+	       end_export(b, 0, RIG_BYTES, RIG_REMOTE) &&
+	       EQUAL(end_post_rdma(a, IB_WR_RDMA_READ, end_sge(a, 0, RIG_BYTES), end_region(b)), 0) &&
+	       EQUAL(end_status(a), IB_WC_SUCCESS) && TRUE(ktime_ms_delta(ktime_get(), began) >= 499);
+}
+
+/* The QP is destroyed while its timer runs. */
+static bool a_slow_send_is_abandoned(struct rig *rig)
+{
+	struct end *a = &rig->a, *b = &rig->b;
+
+	return rig_connect(rig) && EQUAL(end_post_recv(b, end_sge(b, 0, RIG_BYTES)), 0) &&
+	       EQUAL(end_post_send(a, end_sge(a, 0, RIG_BYTES), 0), 0) && end_is_idle(b);
+}
+
 static bool a_qp_in_rtr_receives_but_cannot_send(struct rig *rig)
 {
 	struct end *a = &rig->a, *b = &rig->b;
@@ -178,5 +199,7 @@ const struct test_case transport_cases[] = {
 	UNLISTED_CASE(a_send_is_lost),
 	UNLISTED_CASE(an_unacknowledged_send_arrives_once),
 	UNLISTED_CASE(a_send_is_late),
+	UNLISTED_CASE(a_send_and_a_read_are_slow),
+	UNLISTED_CASE(a_slow_send_is_abandoned),
 	{}
 };
