@@ -109,6 +109,13 @@ plan_serial() {
 	qemu+=(-serial pipe:/serial)
 }
 
+# The guest has the host's TSC. If the host preempts QEMU while the guest times that against the PIT,
+# the guest's clock runs many times too fast. Linux shows twice the TSC's MHz as its BogoMIPS.
+tsc_parameter() {
+	awk '$1 == "flags" { is_constant = / constant_tsc/ }
+	     $1 == "bogomips" { if (is_constant) printf "tsc_early_khz=%d\n", $3 * 500; exit }' /proc/cpuinfo
+}
+
 plan_machine() {
 	# Vector registers and byte-wise string instructions are slower to emulate than plain code.
 	local model=qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+x2apic,+rdrand,+fsgsbase,+pdpe1gb,+smep,+smap
@@ -118,6 +125,7 @@ plan_machine() {
 	# An emulator pays dearly for clearing pages, and for programs that move at every start.
 	parameters+=(init_on_alloc=0 transparent_hugepage=never norandmaps)
 	[ -n "$kmemleak" ] || parameters+=(kmemleak=off)
+	[ -n "$counting" ] || mapfile -t -O ${#parameters[@]} parameters < <(tsc_parameter)
 	parameters+=("${appended[@]}")
 	if [ -n "$counting" ]; then
 		qemu+=(-accel "tcg,thread=single" -icount "shift=0,sleep=off" -cpu "$model")
