@@ -1,54 +1,55 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The message service: it gives [`crate::proto::msg`] its locks, work items, memory and wires.
+//! The message service: it gives [`crate::proto::msg`] its locks, work items, memory and devices.
 //!
-//! | object | its work item | on queue |
-//! |---|---|---|
-//! | [`Node`] | takes requests for lanes, and follows its ports | control |
-//! | [`Session`] | keeps time | clock |
-//! | `Chores` | dials for a session, and makes the channels that its peer asks for | control |
-//! | `Connector` | sets one lane up | connecting |
-//! | `Link` | moves the lane's frames and bulk data, and destroys its queue pair | lanes |
-//! | `Teardown` | frees the rest of the lane | teardown |
-//! | [`Channel`], [`Watch`] | runs its client's callbacks | one of its client's [`workers`] |
+//! Each module imports only those below it in this table, and knows the others by traits.
 //!
-//! The queues of lanes and callbacks are per CPU, so a frame goes from its completion through a
-//! callback to the answer in one thread, and a callback that sleeps makes way for the rest.
+//! | module | object | its work item | on workqueue |
+//! |---|---|---|---|
+//! | [`client`] | [`Client`], [`Watch`] | runs a watch's callback | one of the client's [`workers`] |
+//! | [`node`] | [`Node`] | takes requests for queues, and follows its ports | control |
+//! | | `Chores` | dials for a session, and makes the channels that its peer asks for | control |
+//! | | `Connector` | sets one queue up | connecting |
+//! | [`shared`], [`peers`], [`members`], [`ports`], [`listener`] | a node's parts | | |
+//! | [`session`] | [`Session`] | visits the channels that ask, and keeps time between ticks | clock |
+//! | | `Clock` | gives all sessions their ticks | clock |
+//! | [`queue`] | `Queue` | polls, fetches the session, and destroys the queue pair | queues |
+//! | | `Refill`, `Disposal` | make its MRs, and free what is left of it | refill, teardown |
+//! | [`channel`] | [`Channel`] | runs the callbacks that may sleep | one of the client's [`workers`] |
+//! | [`transport`], [`workers`], [`policy`], [`credentials`], [`info`], [`error`] | | | |
 //!
-//! Locks nest in this order: the service's, a node's CM listener, a connector's, a link's, a node's peers, its ports or
-//! the policy, a session's, a channel's. The last two are spinlocks, under which no last reference
-//! to anything is dropped.
+//! Locks nest in this order. Mutexes: the service's, a node's CM listener, a connector's or a queue's
+//! `life`, a node's peers, its ports or the policy, a session's. Spinlocks: a queue's `receiving`, its
+//! `sending`, a channel's, an inbox's. A message takes only the first three spinlocks.
 
 mod channel;
 mod client;
 mod credentials;
-mod handler;
-mod host;
-mod lane;
-mod link;
+mod error;
+mod info;
 mod listener;
 mod members;
 mod node;
 mod peers;
 mod policy;
 mod ports;
+mod queue;
 mod session;
-mod watch;
-mod wire;
+mod shared;
+mod transport;
 mod workers;
 
+use self::shared::{Owners, Shared};
 pub(crate) use self::{
-    channel::Channel,
-    client::Client,
-    handler::{Acceptor, Handler},
-    host::Op,
+    channel::{Acceptor, Buffer, Channel, Handler, Op},
+    client::{Client, Observer, Watch},
+    info::Peer,
     listener::Listener,
     members::{Change, Member},
     node::{Node, NodePlan},
     policy::Policy,
-    session::{Peer, Session},
-    watch::{Observer, Watch},
-    wire::{wire_of, Target},
+    session::Session,
+    transport::{wire_of, Target},
 };
 pub(crate) use crate::proto::msg::{
     channel::{Action, Completion, Config, Incoming},
@@ -56,56 +57,15 @@ pub(crate) use crate::proto::msg::{
 };
 
 use crate::{
-    os::{
-        net::Net,
-        task::NoIo,
-        work::{self, Queue, QueueOwner},
-    },
+    os::{net::Net, task::NoIo},
     path,
     proto::msg::polling::Mode,
 };
 use kernel::{
-    new_mutex, new_spinlock,
+    new_mutex,
     prelude::*,
-    rbtree::{RBTree, RBTreeNode},
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc, Mutex, MutexGuard, SpinLock,
-    },
+    sync::{Arc, Mutex, MutexGuard, UniqueArc},
 };
-
-/// What every node needs of the module.
-#[pin_data]
-struct Shared {
-    paths: Arc<path::Service>,
-    control: Queue,
-    clock: Queue,
-    connecting: Queue,
-    teardown: Queue,
-    lanes: Queue,
-    callbacks: Arc<workers::Pool>,
-    #[pin]
-    policy: Mutex<Policy>,
-    /// The work items of all channels and watches, by which a callback is told from other callers.
-    #[pin]
-    callers: SpinLock<RBTree<usize, ()>>,
-}
-
-impl Shared {
-    fn add_caller(&self, work: usize) -> Result {
-        let caller = RBTreeNode::new(work, (), GFP_KERNEL)?;
-        self.callers.lock().insert(caller);
-        Ok(())
-    }
-
-    fn remove_caller(&self, work: usize) {
-        self.callers.lock().remove(&work);
-    }
-
-    fn is_in_callback(&self) -> bool {
-        self.callers.lock().get(&work::current_id()).is_some()
-    }
-}
 
 /// The node that a client uses.
 pub(crate) enum Home {
@@ -120,46 +80,22 @@ pub(crate) enum Home {
 pub(crate) struct Service {
     #[pin]
     nodes: Mutex<KVec<Arc<Node>>>,
+    /// Taken under `nodes`.
+    #[pin]
+    clients: Mutex<KVec<Arc<Client>>>,
     shared: Arc<Shared>,
-    _queues: [QueueOwner; 5],
-    _callbacks: workers::PoolOwner,
+    _owners: Owners,
 }
 
 impl Service {
     pub(crate) fn new(paths: &Arc<path::Service>, requires_key: bool) -> Result<Arc<Self>> {
-        let policy = Policy::new(requires_key)?;
-        let (control_owner, control) = Queue::unbound(c"ferry_control")?;
-        let (clock_owner, clock) = Queue::unbound(c"ferry_clock")?;
-        let (connecting_owner, connecting) = Queue::unbound(c"ferry_connecting")?;
-        let (teardown_owner, teardown) = Queue::unbound(c"ferry_teardown")?;
-        let (lanes_owner, lanes) = Queue::urgent(c"ferry_lanes")?;
-        let (callbacks_owner, callbacks) = workers::Pool::new()?;
-        // On failure the handles must go before their owners, which wait for them.
-        let owners = [
-            control_owner,
-            clock_owner,
-            connecting_owner,
-            teardown_owner,
-            lanes_owner,
-        ];
-        let shared = pin_init!(Shared {
-            paths: paths.clone(),
-            control,
-            clock,
-            connecting,
-            teardown,
-            lanes,
-            callbacks,
-            policy <- new_mutex!(policy),
-            callers <- new_spinlock!(RBTree::new()),
-        });
-        let shared = Arc::pin_init(shared, GFP_KERNEL)?;
-        let room = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
+        let room = UniqueArc::new_uninit(GFP_KERNEL)?;
+        let (owners, shared) = Shared::new(paths, Policy::new(requires_key)?)?;
         let this = room.pin_init_with(pin_init!(Self {
             nodes <- new_mutex!(KVec::new()),
+            clients <- new_mutex!(KVec::new()),
             shared,
-            _queues: owners,
-            _callbacks: callbacks_owner,
+            _owners: owners,
         }))?;
         Ok(this.into())
     }
@@ -197,17 +133,22 @@ impl Service {
     pub(crate) fn register(&self, name: Name, home: Home, poll_hint: Mode) -> Result<Arc<Client>> {
         let _no_io = NoIo::enter();
         let mut nodes = self.nodes.lock();
+        let add_client = |node: Arc<Node>| -> Result<Arc<Client>> {
+            let client = Client::new(name, node, poll_hint)?;
+            self.clients.lock().push(client.clone(), GFP_KERNEL)?;
+            Ok(client)
+        };
         let net = match home {
-            Home::Node(node) => return Client::new(name, node, poll_hint),
+            Home::Node(node) => return add_client(node),
             Home::Net(net) => net,
         };
         if let Some(node) = nodes.iter().find(|node| node.is(None, &net)) {
-            return Client::new(name, node.clone(), poll_hint);
+            return add_client(node.clone());
         }
         nodes.reserve(1, GFP_KERNEL)?;
         let node = Node::new(&self.shared, NodePlan::default_of(net))?;
         node.start()?;
-        let client = Client::new(name, node.clone(), poll_hint).inspect_err(|_| node.stop())?;
+        let client = add_client(node.clone()).inspect_err(|_| node.stop())?;
         nodes.push(node, GFP_KERNEL)?;
         Ok(client)
     }
@@ -216,7 +157,16 @@ impl Service {
     pub(crate) fn unregister(&self, client: &Arc<Client>) {
         client.stop();
         let node = &client.node;
-        self.stop_if(node, || node.remove_client(client) && node.name.is_none());
+        self.stop_if(node, || {
+            let mut clients = self.clients.lock();
+            clients.retain(|other| !Arc::ptr_eq(other, client));
+            node.name.is_none() && !clients.iter().any(|other| Arc::ptr_eq(&other.node, node))
+        });
+    }
+
+    /// The clients of all nodes, oldest first.
+    pub(crate) fn clients(&self) -> Result<KVec<Arc<Client>>> {
+        snapshot(self.clients.lock().iter())
     }
 
     pub(crate) fn policy(&self) -> MutexGuard<'_, Policy> {
@@ -256,10 +206,4 @@ fn snapshot<'a, T: 'a>(all: impl ExactSizeIterator<Item = &'a Arc<T>>) -> Result
         copy.push(one.clone(), GFP_KERNEL)?;
     }
     Ok(copy)
-}
-
-/// A number that is never 0 and never given twice: for a session, a channel or a region.
-fn serial() -> u64 {
-    static LAST: Atomic<u64> = Atomic::new(0);
-    LAST.fetch_add(1, Relaxed) + 1
 }

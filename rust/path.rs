@@ -67,7 +67,7 @@ use crate::{
         time::now_ms,
         wait,
         word::Word,
-        work::{new_work, Kick, Queue, QueueOwner, Task, Work},
+        work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
     },
     proto::path::{
         key::Key,
@@ -137,13 +137,13 @@ pub(crate) struct Service {
     memberships: Mutex<KVec<Arc<Membership>>>,
     routes: Arc<Routes>,
     /// For all work but the engine's, which so never waits for a ULP.
-    queue: Queue,
+    queue: Workqueue,
     #[pin]
     work: Work<Self>,
 }
 
 impl Service {
-    fn new(engine_queue: &Queue, queue: Queue) -> Result<Arc<Self>> {
+    fn new(engine_queue: &Workqueue, queue: Workqueue) -> Result<Arc<Self>> {
         let (cache, writer) = Map::create()?;
         let root = Realm::new(NetId::initial())?;
         let readable = Readable {
@@ -295,13 +295,13 @@ pub(crate) struct Running {
     _nets: NetWatch,
     _shrinker: Shrinker<Service>,
     owner: Owner,
-    _queues: [QueueOwner; 2],
+    _queues: [WorkqueueOwner; 2],
 }
 
 impl Running {
     pub(crate) fn start() -> Result<Self> {
-        let (engine_owner, engine_queue) = Queue::unbound(c"ferry_paths")?;
-        let (call_owner, call_queue) = Queue::unbound(c"ferry_path_calls")?;
+        let (engine_owner, engine_queue) = Workqueue::unbound(c"ferry_paths")?;
+        let (call_owner, call_queue) = Workqueue::unbound(c"ferry_path_calls")?;
         let queues = [engine_owner, call_owner];
         // On failure the handles must go before their owners, which wait for them.
         let (engine_queue, call_queue) = (engine_queue, call_queue);

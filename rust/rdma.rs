@@ -1,13 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers of the RDMA core. Nothing here knows of Ferry.
+//! Safe wrappers of the RDMA core. Of Ferry they know only the types in which the protocol speaks
+//! to a device.
 
+mod budget;
 pub(crate) mod client;
 pub(crate) mod cm;
 mod cq;
 mod device;
 mod dma;
 pub(crate) mod mad;
+mod memory;
 mod mr;
 pub(crate) mod multicast;
 mod path_record;
@@ -16,13 +19,15 @@ pub(crate) mod port;
 pub(crate) mod qp;
 mod scratch;
 mod sg;
+mod traits;
 
 pub(crate) use crate::proto::gid::Gid;
+pub(crate) use budget::{Budgets, Need};
+pub(crate) use cq::{Poll, Polled, Turn};
 pub(crate) use device::{Device, DeviceId, Name, Registered, Wire};
-pub(crate) use mr::Extent;
+pub(crate) use memory::{ClientMemory, List};
 pub(crate) use path_record::{PathDetails, PathRecord};
 pub(crate) use scratch::Scratch;
-pub(crate) use sg::{ClientMemory, Purpose, Span};
 
 /// Tells the owner of a CM id or a queue pair to poll it. It is called in any context and under
 /// the driver's locks.

@@ -6,9 +6,11 @@
 #define _RDMA_FERRY_MSG_H
 
 #include <linux/bits.h>
+#include <linux/bvec.h>
 #include <linux/scatterlist.h>
 #include <linux/sizes.h>
 #include <linux/types.h>
+#include <linux/uio.h>
 #include <rdma/ferry_path.h>
 
 /**
@@ -23,14 +25,15 @@
  *
  * Callbacks run in process context, one at a time for each channel, with no
  * lock held. They may sleep, which holds up their own channel and no other.
+ * %FERRY_CHANNEL_ATOMIC trades that for speed.
  * They may call anything here but ferry_client_unregister(), ferry_unlisten()
  * and ferry_node_destroy(). Their workqueue has WQ_MEM_RECLAIM, so they must not
  * flush work on one that lacks it; and while no memory can be had for another
  * worker, one that sleeps holds up the rest.
  *
  * "Any context" includes interrupt handlers and interrupts off, but not NMI.
- * Such calls neither sleep nor allocate. The others must not be made under the
- * RTNL.
+ * Such calls neither sleep nor wait for memory. The others must not be made
+ * under the RTNL.
  */
 
 struct net;
@@ -55,8 +58,11 @@ struct ferry_peer_watch;
 #define FERRY_DEPTH_MAX		1024
 /* Regions that one end of a channel exports. */
 #define FERRY_REGIONS_MAX	64
-/* Channels between two nodes in one class, whichever of them connected. */
-#define FERRY_CHANNELS_MAX	256
+/*
+ * Channels between two nodes in one class, whichever of them connected. Either
+ * node's session_max_channels may be lower, and an older peer takes only 256.
+ */
+#define FERRY_CHANNELS_MAX	16384
 /* Sessions of a node: one for each peer and class. node_max_peers may be lower. */
 #define FERRY_PEERS_MAX		16384
 /* Addresses of a node that ferry_node_create() makes. */
@@ -92,6 +98,81 @@ struct ferry_sg {
 };
 
 /**
+ * enum ferry_vec_type - what lists the memory of a &struct ferry_vec
+ * @FERRY_VEC_NONE: Nothing; the &struct ferry_sg beside it counts.
+ * @FERRY_VEC_SG: A scatterlist.
+ * @FERRY_VEC_BVEC: An array of &struct bio_vec.
+ * @FERRY_VEC_KVEC: An array of &struct kvec, from kmalloc() or vmalloc().
+ */
+enum ferry_vec_type {
+	FERRY_VEC_NONE,
+	FERRY_VEC_SG,
+	FERRY_VEC_BVEC,
+	FERRY_VEC_KVEC,
+};
+
+/**
+ * struct ferry_vec - memory for bulk data, in any form and from any offset
+ * @entries: The list. As with &struct ferry_sg, Ferry only reads it.
+ * @type: An &enum ferry_vec_type.
+ * @nents: Entries in the list.
+ * @offset: Bytes of the list to pass over.
+ * @len: Bytes to use from there.
+ */
+struct ferry_vec {
+	const void *entries;
+	u32 type;
+	u32 nents;
+	u32 offset;
+	u32 len;
+};
+
+/**
+ * ferry_vec_sg() - describe part of a scatterlist
+ * @sgl: The list.
+ * @nents: Its entries.
+ * @offset: Bytes to pass over.
+ * @len: Bytes to use.
+ *
+ * Return: The description.
+ */
+static inline struct ferry_vec ferry_vec_sg(struct scatterlist *sgl, u32 nents,
+					    u32 offset, u32 len)
+{
+	return (struct ferry_vec){ sgl, FERRY_VEC_SG, nents, offset, len };
+}
+
+/**
+ * ferry_vec_bvec() - describe part of an array of &struct bio_vec
+ * @bvec: The array.
+ * @nents: Its entries.
+ * @offset: Bytes to pass over.
+ * @len: Bytes to use.
+ *
+ * Return: The description.
+ */
+static inline struct ferry_vec ferry_vec_bvec(const struct bio_vec *bvec, u32 nents,
+					      u32 offset, u32 len)
+{
+	return (struct ferry_vec){ bvec, FERRY_VEC_BVEC, nents, offset, len };
+}
+
+/**
+ * ferry_vec_kvec() - describe part of an array of &struct kvec
+ * @kvec: The array.
+ * @nents: Its entries.
+ * @offset: Bytes to pass over.
+ * @len: Bytes to use.
+ *
+ * Return: The description.
+ */
+static inline struct ferry_vec ferry_vec_kvec(const struct kvec *kvec, u32 nents,
+					      u32 offset, u32 len)
+{
+	return (struct ferry_vec){ kvec, FERRY_VEC_KVEC, nents, offset, len };
+}
+
+/**
  * struct ferry_msg - a message or request that has arrived
  * @size: Size of this structure in the running module.
  * @data: The copied part, aligned to 8 bytes. It belongs to Ferry and is valid
@@ -102,6 +183,7 @@ struct ferry_sg {
  * @bulk: @bulk.len is the length of the bulk data. The rest is what
  *	&ferry_channel_ops.get_buffer gave.
  * @bulk_context: What &ferry_channel_ops.get_buffer left here.
+ * @bulk_vec: What &ferry_channel_ops.get_buffer gave in place of @bulk.
  */
 struct ferry_msg {
 	size_t size;
@@ -111,6 +193,7 @@ struct ferry_msg {
 	u64 request;
 	struct ferry_sg bulk;
 	void *bulk_context;
+	struct ferry_vec bulk_vec;
 };
 
 /* The peer has proved that it has one of this machine's cluster keys. */
@@ -146,10 +229,10 @@ struct ferry_peer_info {
  *	leaves the message undelivered and disconnects the channel, as does any
  *	message without this callback. Replies do not need it.
  * @get_buffer: A message with bulk data is next. Set @msg->bulk.sgl and .nents
- *	to room for @msg->bulk.len bytes and return 0; Ferry owns that memory
- *	until @recv takes the message or @put_buffer is called. Errors are as for
- *	@recv. Without this callback, bulk data disconnects the channel with
- *	-EMSGSIZE.
+ *	to room for @msg->bulk.len bytes, or else @msg->bulk_vec, and return 0.
+ *	Ferry owns that memory until @recv takes the message or @put_buffer is
+ *	called. Errors are as for @recv. Without this callback, bulk data
+ *	disconnects the channel with -EMSGSIZE.
  * @put_buffer: The message for which @get_buffer gave memory will not be
  *	delivered. @msg->data is NULL. Required with @get_buffer.
  * @sent: The next @count messages of ferry_send(), in the order in which they
@@ -169,8 +252,11 @@ struct ferry_peer_info {
  *	-ENOENT if the node has no such service;
  *	-EACCES if the service refused;
  *	-EMFILE beyond %FERRY_CHANNELS_MAX or the peer's node_max_accepted setting;
- *	-EUSERS beyond either node's node_max_peers setting;
+ *	-EUSERS beyond either node's node_max_peers setting, or its part of a
+ *	device's queue pairs;
  *	-EMSGSIZE if one end takes no bulk data;
+ *	-EIO, at both ends, if bulk data needs an MR on a device that has none, or
+ *	its memory cannot be mapped;
  *	-ECONNABORTED if a callback at either end returned an error;
  *	-EPROTONOSUPPORT if the nodes share no version of the protocol;
  *	-EPERM if either machine does not admit the other, as none does until it
@@ -202,7 +288,7 @@ struct ferry_channel_ops {
 };
 
 /**
- * enum ferry_poll_mode - how lanes wait for completions
+ * enum ferry_poll_mode - how queues wait for completions
  * @FERRY_POLL_DEFAULT: For a node, as the poll_mode setting says. For a client,
  *	the same as %FERRY_POLL_ADAPTIVE.
  * @FERRY_POLL_INTERRUPT: They sleep until an interrupt.
@@ -302,9 +388,34 @@ void ferry_client_unregister(struct ferry_client *client);
 
 /*
  * Set aside, at both ends and before the channel is connected, all that bulk
- * data needs. Its operations then make progress with no memory to be had.
+ * data needs. Its operations then make progress with no memory to be had,
+ * except on hns, where taking a key back replaces its MR.
  */
 #define FERRY_CHANNEL_RESERVE	0x1
+/*
+ * This end's recv, get_buffer, put_buffer, sent, writable and signal callbacks,
+ * and the done of its operations, do not sleep and make only the calls that suit
+ * any context. They are then called from the completion, in a softirq or with
+ * softirqs off. The other callbacks may still sleep.
+ */
+#define FERRY_CHANNEL_ATOMIC	0x2
+/*
+ * This end's buffers grow with its traffic and shrink when it is idle. Any call
+ * that hands Ferry something may then fail with -EAGAIN while they grow, and
+ * writable follows. Not with FERRY_CHANNEL_RESERVE, which overrides it if the
+ * other end asks for that.
+ */
+#define FERRY_CHANNEL_ELASTIC	0x4
+/*
+ * This end's get_buffer may be called for a message before recv has taken the
+ * ones ahead of it, for as many as the depth. Their bulk data then moves at the
+ * same time. Both callbacks still see the messages in order. After -EAGAIN from
+ * such an early get_buffer, the messages ahead are still delivered. A reply may
+ * also complete before earlier replies whose bulk data is still moving.
+ */
+#define FERRY_CHANNEL_PIPELINE	0x8
+/* &ferry_connect_attr.cpu is set. */
+#define FERRY_CHANNEL_CPU	0x10
 
 /**
  * struct ferry_listen_attr - a service
@@ -317,7 +428,8 @@ void ferry_client_unregister(struct ferry_client *client);
  *	callback follows, and @channel must not be used. NULL accepts everyone.
  * @window: The most that a channel's window may be; 0 for the default.
  * @depth: As in &struct ferry_connect_attr, for this end.
- * @flags: %FERRY_CHANNEL_RESERVE or 0.
+ * @flags: Any of %FERRY_CHANNEL_RESERVE, %FERRY_CHANNEL_ATOMIC,
+ *	%FERRY_CHANNEL_ELASTIC and %FERRY_CHANNEL_PIPELINE.
  */
 struct ferry_listen_attr {
 	size_t size;
@@ -370,12 +482,17 @@ void ferry_unlisten(struct ferry_listener *listener);
  *	more. The channel gets the smaller of this and the service's.
  * @depth: Operations that this end may have outstanding; it may have as many
  *	replies besides. All are reserved with the channel. 0 for the default.
- * @flags: %FERRY_CHANNEL_RESERVE or 0.
+ * @flags: As in &struct ferry_listen_attr, and %FERRY_CHANNEL_CPU.
  * @timeout_ms: For connecting; 0 for 30 seconds.
  * @port: The peer's port number; 0 for the module's.
  * @pkey: With @traffic_class, the channel's class. 0 lets Ferry choose.
  * @traffic_class: The traffic class on InfiniBand, the ToS elsewhere.
  * @reserved: Must be 0.
+ * @cpu: With %FERRY_CHANNEL_CPU, the CPU that the channel belongs to. The channel
+ *	gets that CPU's queue and completion vector at both ends, and callbacks that
+ *	may sleep run there while it is online. Otherwise a channel gets the queue
+ *	of the CPU on which it becomes busy.
+ * @reserved2: Must be 0.
  */
 struct ferry_connect_attr {
 	size_t size;
@@ -391,6 +508,8 @@ struct ferry_connect_attr {
 	u16 pkey;
 	u8 traffic_class;
 	u8 reserved[5];
+	u32 cpu;
+	u32 reserved2;
 };
 
 /**
@@ -496,6 +615,8 @@ void ferry_resume(struct ferry_channel *channel);
  *	-ERANGE outside it; or -EIO if a device refused the access.
  * @outcome: Result: an &enum ferry_outcome.
  * @reserved: Must be 0.
+ * @bulk_vec: Takes the place of @bulk, unless its type is %FERRY_VEC_NONE.
+ * @reply_vec: Takes the place of @reply_bulk in the same way.
  */
 struct ferry_op {
 	size_t size;
@@ -512,10 +633,12 @@ struct ferry_op {
 	int status;
 	u32 outcome;
 	u32 reserved;
+	struct ferry_vec bulk_vec;
+	struct ferry_vec reply_vec;
 };
 
 /**
- * ferry_send_sg() - send a message with bulk data, without copying it
+ * ferry_send_sg() - send a message with bulk data
  * @channel: The channel.
  * @op: Uses @op->data, @op->bulk and @op->timeout_ms; any may be empty.
  *
@@ -588,6 +711,19 @@ int ferry_cancel(struct ferry_channel *channel, struct ferry_op *op);
  */
 int ferry_region_export(struct ferry_channel *channel,
 			const struct ferry_sg *memory, u32 access, u64 *key);
+
+/**
+ * ferry_region_export_vec() - ferry_region_export() for memory in any form
+ * @channel: The channel.
+ * @memory: As for ferry_region_export().
+ * @access: Likewise.
+ * @key: Likewise.
+ *
+ * Context: Any.
+ * Return: As ferry_region_export().
+ */
+int ferry_region_export_vec(struct ferry_channel *channel,
+			    const struct ferry_vec *memory, u32 access, u64 *key);
 
 /**
  * ferry_region_revoke() - take a region back

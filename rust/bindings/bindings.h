@@ -11,6 +11,7 @@
 #include <linux/hash.h>
 #include <linux/if_vlan.h>
 #include <linux/inetdevice.h>
+#include <linux/irq_poll.h>
 #include <linux/rhashtable.h>
 #include <linux/rtnetlink.h>
 #include <linux/sched/clock.h>

@@ -38,6 +38,7 @@ EXPORT_SYMBOL_GPL(ferry_request);
 EXPORT_SYMBOL_GPL(ferry_reply);
 EXPORT_SYMBOL_GPL(ferry_cancel);
 EXPORT_SYMBOL_GPL(ferry_region_export);
+EXPORT_SYMBOL_GPL(ferry_region_export_vec);
 EXPORT_SYMBOL_GPL(ferry_region_revoke);
 EXPORT_SYMBOL_GPL(ferry_read);
 EXPORT_SYMBOL_GPL(ferry_write);

@@ -43,6 +43,30 @@ pub(super) unsafe fn read_sized<T>(raw: *const T) -> Result<T> {
     }
 }
 
+/// As [`read_sized`], for a structure that has had only `least` bytes in an earlier release. What
+/// such a caller lacks is zero.
+///
+/// # Safety
+///
+/// As for [`read_sized`], and all zeros must be a valid `T`.
+#[inline]
+pub(super) unsafe fn read_grown<T>(raw: *const T, least: usize) -> Result<T> {
+    // SAFETY: By the contract, and each read is within the size.
+    unsafe {
+        match raw.cast::<usize>().as_ref() {
+            Some(&size) if (least..size_of::<T>()).contains(&size) => {
+                let mut value = core::mem::MaybeUninit::<T>::zeroed();
+                value
+                    .as_mut_ptr()
+                    .cast::<u8>()
+                    .copy_from_nonoverlapping(raw.cast(), size);
+                Ok(value.assume_init())
+            }
+            _ => read_sized(raw),
+        }
+    }
+}
+
 /// # Safety
 ///
 /// Unless `len` is absurd, so many bytes must be readable at `start`.

@@ -7,14 +7,18 @@
 
 mod callbacks;
 mod channel;
+mod memory;
 mod watch;
 
 use self::callbacks::Callbacks;
-use super::{args::read_sized, check_signatures, dest, handle, services};
+use super::{
+    args::{read_grown, read_sized},
+    check_signatures, dest, handle, services,
+};
 use crate::{
     bindings,
     msg::{Client, Config, Home, Listener, Name, Node, NodePlan, Target},
-    os::{net::Net, task::NoIo},
+    os::{cpu, net::Net, task::NoIo},
     path::Dest,
     proto::msg::{self as proto, polling::Mode},
 };
@@ -24,6 +28,11 @@ use kernel::{
 };
 
 const CONNECT_TIMEOUT_MS: u32 = 30_000;
+/// The flags that either end may have.
+const FLAGS: u32 = bindings::FERRY_CHANNEL_RESERVE
+    | bindings::FERRY_CHANNEL_ATOMIC
+    | bindings::FERRY_CHANNEL_ELASTIC
+    | bindings::FERRY_CHANNEL_PIPELINE;
 
 static_assert!(proto::SERVICE_MAX == bindings::FERRY_SERVICE_MAX as usize);
 static_assert!(proto::INLINE_MAX == bindings::FERRY_INLINE_MAX as usize);
@@ -71,15 +80,21 @@ fn or_default(value: u32, default: u32) -> u32 {
 }
 
 fn config(service: Name, window: u32, depth: u32, flags: u64, ops: &Callbacks) -> Result<Config> {
-    if flags & !u64::from(bindings::FERRY_CHANNEL_RESERVE) != 0 {
+    let has = |flag: u32| flags & u64::from(flag) != 0;
+    if flags & !u64::from(FLAGS) != 0 {
         return Err(EINVAL);
     }
     Ok(Config {
         service,
         window: or_default(window, bindings::FERRY_WINDOW_DEFAULT),
         depth: or_default(depth, bindings::FERRY_DEPTH_DEFAULT),
-        reserve: flags != 0,
+        reserve: has(bindings::FERRY_CHANNEL_RESERVE),
         confirm: ops.counts_sent(),
+        takes_bulk: ops.takes_bulk(),
+        atomic: has(bindings::FERRY_CHANNEL_ATOMIC),
+        elastic: has(bindings::FERRY_CHANNEL_ELASTIC),
+        pipeline: has(bindings::FERRY_CHANNEL_PIPELINE),
+        cpu: None,
     })
 }
 
@@ -204,9 +219,13 @@ unsafe extern "C" fn ferry_connect(
 ) -> *mut bindings::ferry_channel {
     handle(|| {
         let _no_io = NoIo::enter();
+        let least = core::mem::offset_of!(bindings::ferry_connect_attr, cpu);
         // SAFETY: The caller passes a client's handle and valid attributes.
-        let (client, attr) = unsafe { (shared::<Client, _>(client), read_sized(attr)?) };
-        if attr.reserved.iter().any(|&byte| byte != 0) {
+        let (client, attr) = unsafe { (shared::<Client, _>(client), read_grown(attr, least)?) };
+        let cpu_flag = u64::from(bindings::FERRY_CHANNEL_CPU);
+        let cpu = (attr.flags & cpu_flag != 0).then_some(attr.cpu);
+        let is_reserved_used = attr.reserved.iter().any(|&byte| byte != 0) || attr.reserved2 != 0;
+        if is_reserved_used || !cpu.is_none_or(cpu::exists) {
             return Err(EINVAL);
         }
         // SAFETY: They are members of valid attributes, and the callbacks stay until the channel
@@ -221,7 +240,14 @@ unsafe extern "C" fn ferry_connect(
             pkey: attr.pkey,
             traffic_class: attr.traffic_class,
         };
-        let config = config(service, attr.window, attr.depth, attr.flags, &callbacks)?;
+        let config = config(
+            service,
+            attr.window,
+            attr.depth,
+            attr.flags & !cpu_flag,
+            &callbacks,
+        )?;
+        let config = Config { cpu, ..config };
         let timeout_ms = or_default(attr.timeout_ms, CONNECT_TIMEOUT_MS);
         let handler = KBox::new(callbacks, GFP_KERNEL)?;
         let channel = client.connect(&target, config, timeout_ms, handler)?;

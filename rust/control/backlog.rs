@@ -5,7 +5,7 @@
 use super::Control;
 use crate::os::{
     genetlink::{Deferred, Request, DEFERRED},
-    work::{new_work, Kick, Queue, QueueOwner, Task, Work},
+    work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
 };
 use kernel::{
     new_mutex,
@@ -19,14 +19,14 @@ type Handler = fn(&Control, &Request<'_>) -> Result;
 struct Line {
     /// How many more may wait.
     room: u32,
-    queue: Queue,
+    queue: Workqueue,
     /// Dropping it waits for the last request.
-    _owner: QueueOwner,
+    _owner: WorkqueueOwner,
 }
 
 impl Line {
     fn new(name: &CStr, room: u32) -> Result<Self> {
-        let (_owner, queue) = Queue::ordinary(name)?;
+        let (_owner, queue) = Workqueue::ordinary(name)?;
         Ok(Self {
             room,
             queue,

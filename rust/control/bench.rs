@@ -23,6 +23,9 @@ const DEPTH: u32 = 4;
 pub(super) fn config() -> Result<Config> {
     Ok(Config {
         service: Name::new(b"ferry.bench").ok_or(EINVAL)?,
+        takes_bulk: true,
+        pipeline: true,
+        depth: DEPTH,
         ..echo::config()?
     })
 }
@@ -32,7 +35,7 @@ impl Control {
         let outcome = Arc::pin_init(new_spinlock!(None), GFP_KERNEL)?;
         let round = Round::new(test, duration_ms, &self.zeros, &outcome, pinger.bell())?;
         let config = Config {
-            depth: DEPTH,
+            takes_bulk: false,
             confirm: test == Test::Rate,
             ..config()?
         };

@@ -5,7 +5,7 @@
 use super::{bench, Control};
 use crate::{
     bindings,
-    msg::{self, Acceptor, Channel, Config, Handler, Home, Incoming, Name},
+    msg::{self, Acceptor, Buffer, Channel, Config, Handler, Home, Incoming, Name},
     os::net::{Net, NetId},
 };
 use kernel::{
@@ -39,13 +39,8 @@ impl Drop for OwnClient {
 }
 
 pub(super) fn config() -> Result<Config> {
-    Ok(Config {
-        service: Name::new(b"ferry.echo").ok_or(EINVAL)?,
-        window: bindings::FERRY_WINDOW_DEFAULT,
-        depth: 1,
-        reserve: false,
-        confirm: false,
-    })
+    let service = Name::new(b"ferry.echo").ok_or(EINVAL)?;
+    Ok(Config::new(service, bindings::FERRY_WINDOW_DEFAULT, 1))
 }
 
 pub(super) struct Echo(OwnClient);
@@ -65,7 +60,13 @@ impl Acceptor for Mirror {
 }
 
 impl Handler for Mirror {
-    fn receive(&mut self, channel: ArcBorrow<'_, Channel>, _: &Incoming, data: &[u8]) -> Result {
+    fn receive(
+        &mut self,
+        channel: ArcBorrow<'_, Channel>,
+        _: &Incoming,
+        data: &[u8],
+        _: Option<&Buffer>,
+    ) -> Result {
         // A full window stalls the channel until it is writable.
         channel.send(data)
     }

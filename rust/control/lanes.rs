@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     bindings as c,
-    msg::{wire_of, Session},
+    msg::{wire_of, Node, Session},
     os::{
         genetlink::{Dump, Message, Request},
         time::now_ms,
@@ -35,11 +35,11 @@ fn state_code(lane: &LaneStatus) -> u32 {
     }
 }
 
-fn put_lane(message: &mut Message, session: &Session, lane: &LaneStatus) -> Result {
+fn put_lane(message: &mut Message, node: &Node, session: &Session, lane: &LaneStatus) -> Result {
     let (prospect, pair) = (&lane.prospect, &lane.prospect.pair);
     message.put(c::FERRY_A_LANE_ID, &id_of(session, lane))?;
     message.put(c::FERRY_A_LANE_SESSION, &session.serial)?;
-    put_node(message, c::FERRY_A_LANE_NODE, &session.node)?;
+    put_node(message, c::FERRY_A_LANE_NODE, node)?;
     message.put_some(
         c::FERRY_A_LANE_NODE_ID,
         session.peer().map(|it| it.identity.node),
@@ -49,13 +49,16 @@ fn put_lane(message: &mut Message, session: &Session, lane: &LaneStatus) -> Resu
         c::FERRY_A_LANE_WIRE,
         wire_of(pair.own.medium).map(wire_code),
     )?;
-    if let Some(port) = session.node.port(&pair.own) {
+    if let Some(port) = node.port(&pair.own) {
         message.put_name(c::FERRY_A_LANE_DEVICE, port.name.as_bytes())?;
         message.put(c::FERRY_A_LANE_PORT, &port.number)?;
     }
     message.put(c::FERRY_A_LANE_LOCAL, &pair.own.address)?;
     message.put(c::FERRY_A_LANE_REMOTE, &pair.peer.address)?;
     message.put(c::FERRY_A_LANE_CHANNELS, &lane.channels)?;
+    message.put(c::FERRY_A_LANE_QUEUES, &lane.queues)?;
+    let bytes_per_second = lane.speed.map(|per_ms| u64::from(per_ms) * 1000);
+    message.put_some(c::FERRY_A_LANE_SPEED, bytes_per_second)?;
     let traffic = lane.traffic.unwrap_or_default();
     message.put(c::FERRY_A_LANE_FRAMES_SENT, &traffic.sent)?;
     message.put(c::FERRY_A_LANE_FRAMES_RECEIVED, &traffic.received)?;
@@ -76,12 +79,12 @@ impl Control {
         let nodes = self.nodes_in(&dump.request.net)?;
         loop {
             let (serial, number) = (*dump.cursor / ID_BASE, (*dump.cursor % ID_BASE) as u32);
-            let Some(session) = &session_from(&nodes, serial) else {
+            let Some((node, session)) = &session_from(&nodes, serial) else {
                 return Ok(());
             };
             match session.lane_status(if session.serial == serial { number } else { 0 }) {
                 Some(lane) => dump.numbered_entry(id_of(session, &lane), |message| {
-                    put_lane(message, session, &lane)
+                    put_lane(message, node, session, &lane)
                 })?,
                 None => *dump.cursor = (session.serial + 1) * ID_BASE,
             }
@@ -92,6 +95,7 @@ impl Control {
         let id = request.attributes.uint(c::FERRY_A_LANE_ID as u16);
         let id = id.ok_or_else(|| request.refuse(EINVAL, c"give the ID of a lane"))?;
         let session = session_from(&self.nodes_in(&request.net)?, id / ID_BASE)
+            .map(|(_, session)| session)
             .filter(|it| it.serial == id / ID_BASE)
             .ok_or(ENOENT);
         let (disabled, force) = (

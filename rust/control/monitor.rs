@@ -7,7 +7,7 @@ use crate::{
     os::{
         genetlink::{Message, Registration},
         net::Net,
-        work::{new_work, Kick, Queue, QueueOwner, Task, Work},
+        work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
     },
     path::{self, Audience, Event, EventKind, Feed},
 };
@@ -83,7 +83,7 @@ impl Task for Sender {
 /// Sends events, and keeps the family registered for that.
 pub(crate) struct Monitor {
     sender: Arc<Sender>,
-    _queue: QueueOwner,
+    _queue: WorkqueueOwner,
 }
 
 impl Monitor {
@@ -92,7 +92,7 @@ impl Monitor {
         paths: &Arc<path::Service>,
         register: impl FnOnce() -> Result<Registration>,
     ) -> Result<Self> {
-        let (owner, queue) = Queue::unbound(c"ferry_monitor")?;
+        let (owner, queue) = Workqueue::unbound(c"ferry_monitor")?;
         let init = pin_init!(Sender { state <- new_mutex!(None), work <- new_work!(&queue) });
         let this = Self {
             sender: Arc::pin_init(init, GFP_KERNEL)?,

@@ -15,15 +15,18 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
+/// A session, and the node that has it.
+pub(super) type NodeSession = (Arc<Node>, Arc<Session>);
+
 pub(super) fn put_node(message: &mut Message, kind: u32, node: &Node) -> Result {
     node.name
         .map_or(Ok(()), |name| message.put_name(kind, name.as_bytes()))
 }
 
-pub(super) fn put_session(message: &mut Message, session: &Session) -> Result {
+pub(super) fn put_session(message: &mut Message, (node, session): &NodeSession) -> Result {
     let status = session.status();
     message.put(c::FERRY_A_PEER_SESSION, &session.serial)?;
-    put_node(message, c::FERRY_A_PEER_NODE, &session.node)?;
+    put_node(message, c::FERRY_A_PEER_NODE, node)?;
     message.put(c::FERRY_A_PEER_PKEY, &session.class.pkey)?;
     message.put(c::FERRY_A_PEER_TRAFFIC_CLASS, &session.class.traffic_class)?;
     message.put_flag(c::FERRY_A_PEER_CONNECTED, status.lanes_up > 0)?;
@@ -64,10 +67,7 @@ fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Res
         Phase::Gone => c::FERRY_PHASE_GONE,
     };
     message.put(c::FERRY_A_CHANNEL_ID, &channel.serial)?;
-    message.put_some(
-        c::FERRY_A_CHANNEL_SESSION,
-        channel.session().map(|it| it.serial),
-    )?;
+    message.put_some(c::FERRY_A_CHANNEL_SESSION, channel.session())?;
     put_node(message, c::FERRY_A_CHANNEL_NODE, &client.node)?;
     message.put_name(c::FERRY_A_CHANNEL_CLIENT, client.name.as_bytes())?;
     message.put_name(c::FERRY_A_CHANNEL_SERVICE, channel.service.as_bytes())?;
@@ -84,9 +84,12 @@ fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Res
 }
 
 /// The session of any of `nodes` with the lowest serial number from `serial` on.
-pub(super) fn session_from(nodes: &[Arc<Node>], serial: u64) -> Option<Arc<Session>> {
-    let firsts = nodes.iter().filter_map(|node| node.session_from(serial));
-    firsts.min_by_key(|session| session.serial)
+pub(super) fn session_from(nodes: &[Arc<Node>], serial: u64) -> Option<NodeSession> {
+    let first_of = |node: &Arc<Node>| Some((node.clone(), node.session_from(serial)?));
+    nodes
+        .iter()
+        .filter_map(first_of)
+        .min_by_key(|(_, session)| session.serial)
 }
 
 impl Control {
@@ -99,17 +102,15 @@ impl Control {
 
     pub(crate) fn list_peers(&self, dump: &mut Dump<'_>) -> Result {
         let nodes = self.nodes_in(&dump.request.net)?;
-        while let Some(session) = session_from(&nodes, *dump.cursor) {
-            dump.numbered_entry(session.serial, |message| put_session(message, &session))?;
+        while let Some(found) = session_from(&nodes, *dump.cursor) {
+            dump.numbered_entry(found.1.serial, |message| put_session(message, &found))?;
         }
         Ok(())
     }
 
     pub(crate) fn list_channels(&self, dump: &mut Dump<'_>) -> Result {
-        let mut clients = KVec::new();
-        for node in self.nodes_in(&dump.request.net)? {
-            clients.extend_from_slice(&node.clients()?, GFP_KERNEL)?;
-        }
+        let mut clients = self.messages.clients()?;
+        clients.retain(|it| it.node.net.id() == dump.request.net.id());
         loop {
             let firsts = clients
                 .iter()

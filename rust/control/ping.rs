@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     bindings as c,
-    msg::{Channel, Config, Handler, Incoming, Session, Target},
+    msg::{Buffer, Channel, Config, Handler, Incoming, Target},
     os::{genetlink::Request, net::NetId, random, wait},
     proto::msg::INLINE_MAX,
 };
@@ -60,7 +60,13 @@ impl Handler for Catcher {
         update(&self.0, |progress| progress.is_connected = true);
     }
 
-    fn receive(&mut self, _: ArcBorrow<'_, Channel>, _: &Incoming, data: &[u8]) -> Result {
+    fn receive(
+        &mut self,
+        _: ArcBorrow<'_, Channel>,
+        _: &Incoming,
+        data: &[u8],
+        _: Option<&Buffer>,
+    ) -> Result {
         let now = Instant::now();
         update(&self.0, |progress| match *progress.expected == *data {
             true => progress.returned = Some(now),
@@ -239,7 +245,7 @@ impl Control {
         &self,
         request: &Request<'_>,
         work: impl FnOnce(&Pinger) -> Result<T>,
-    ) -> Result<(T, Arc<Session>)> {
+    ) -> Result<(T, peers::NodeSession)> {
         let dest = request.dest([
             c::FERRY_A_PEER_NAME,
             c::FERRY_A_PEER_ADDRESS,
@@ -261,7 +267,12 @@ impl Control {
             explain(request, error, request.has(c::FERRY_A_PEER_NAME))
         })?;
         pinger.is_busy.store(false, Release);
-        Ok((result, pinger.channel.session().ok_or(ENOTCONN)?))
+        let (node, serial) = (&pinger.own.client.node, pinger.channel.session());
+        let session = serial.and_then(|it| node.session_from(it));
+        let session = session
+            .filter(|it| Some(it.serial) == serial)
+            .ok_or(ENOTCONN)?;
+        Ok((result, (node.clone(), session)))
     }
 
     pub(crate) fn ping(self: &Arc<Self>, request: &Request<'_>) -> Result {

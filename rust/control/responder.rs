@@ -12,7 +12,7 @@ use crate::{
         socket::NetlinkSocket,
         task::NoIo,
         time::now_ms,
-        work::{new_work, Kick, Queue, QueueOwner, Task, Work},
+        work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
     },
     path::{self, Answer, Asked, Dest, Errand, Freshness, Query, Question, Subject},
     proto::path::ls::{PathQuery, Reply, Request},
@@ -198,12 +198,12 @@ impl Task for Server {
 /// Listens to RDMA_NL_LS until it is dropped.
 pub(crate) struct Responder {
     server: Arc<Server>,
-    _queue: QueueOwner,
+    _queue: WorkqueueOwner,
 }
 
 impl Responder {
     pub(crate) fn start(paths: &Arc<path::Service>) -> Result<Self> {
-        let (owner, queue) = Queue::urgent(c"ferry_responder")?;
+        let (owner, queue) = Workqueue::urgent(c"ferry_responder")?;
         let init = pin_init!(Server {
             paths: paths.clone(),
             state <- new_mutex!(None),

@@ -1,46 +1,99 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A channel, and the calls that its client makes.
+//! One end of a channel: its lock, and whom a change under that lock concerns.
+//!
+//! A channel knows what is above it only by traits: its client as an [`Owner`], its queues as
+//! [`Transmitter`]s, and its session as an [`Inbox`].
 
 mod callbacks;
+mod calls;
+mod gate;
+mod handler;
+mod host;
+mod inbox;
 
-use self::callbacks::Caller;
+use self::inbox::Listing;
+pub(super) use self::{
+    calls::deadline_in,
+    gate::{Admission, Gate},
+    host::Kernel,
+    inbox::Inbox,
+};
+pub(crate) use self::{
+    handler::{Acceptor, Handler},
+    host::{Buffer, Op},
+};
 use super::{
-    host::Kernel, listener::Admission, serial, workers::Slot, Action, Client, Handler, Name, Op,
-    Peer, Session, Target,
+    info::{serial, Peer},
+    transport::Target,
+    workers::{Slot, Workers},
 };
 use crate::{
     os::{
+        cpu,
+        once::{ReadOnce, WriteOnce},
+        task::cond_resched,
         time::now_ms,
-        trace_msg as trace, wait,
-        work::{new_work, Kick, Task, Work},
+        wait,
+        work::{new_work, Deferred, Kick, Task, Work},
     },
-    proto::msg::{channel as proto, dma::Access, polling::Mode, session::Handle, NEVER},
-    rdma::{ClientMemory, Gid},
+    proto::msg::{
+        channel::{self as proto, Buffers, ChannelHandle, Config, Offer, Request, Wakes},
+        polling::Mode,
+        Error as Failure, Name,
+    },
+    rdma::Gid,
     stats,
 };
 use kernel::{
     new_spinlock_irq,
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, Relaxed, Release},
+        atomic::{Atomic, Release},
+        lock::spinlock::SpinLockIrqGuard,
         Arc, ArcBorrow, SpinLockIrq,
     },
 };
 
-pub(super) type Machine = proto::Channel<Kernel>;
+type Machine = proto::Channel<Kernel>;
+type Guard<'a> = SpinLockIrqGuard<'a, State>;
 
-struct State {
-    machine: Machine,
-    session: Option<Arc<Session>>,
-    /// Absent while the work item uses it, and once the channel is closed.
-    caller: Option<KBox<Caller>>,
+/// A reference to a channel for queues and sessions, which drop it under their locks.
+pub(super) type ChannelRef = Deferred<Channel>;
+
+/// The client that a channel belongs to.
+pub(super) trait Owner: Send + Sync {
+    fn workers(&self) -> &Workers;
+    fn poll_hint(&self) -> Mode;
+    fn is_stopping(&self) -> bool;
+    /// Keeps the channel until [`Self::remove`].
+    fn add(&self, channel: &Arc<Channel>) -> Result;
+    fn remove(&self, serial: u64);
+}
+
+/// A queue, as its channels see it. Its last reference may be dropped in any context.
+pub(crate) trait Transmitter: Send + Sync {
+    /// Sends what a channel has, if the queue is not busy. Any context, with no lock of Ferry's held.
+    fn request(self: ArcBorrow<'_, Self>, request: Request);
+    /// The same, but leaves that to the queue's work item, which runs when the caller's ends or sleeps.
+    fn request_later(self: ArcBorrow<'_, Self>, request: Request);
+    /// A channel's work item has nothing more to do, and nor has its CPU.
+    fn poll_if_dense(self: ArcBorrow<'_, Self>);
 }
 
 /// Who asks for a channel.
 pub(super) enum Origin<'a> {
-    Client(&'a Target),
-    Peer(Admission),
+    /// With the time at which it gives up.
+    Client(&'a Target, u64),
+    Peer(&'a Offer, Admission),
+}
+
+struct State {
+    machine: Machine,
+    session: Option<Arc<Inbox>>,
+    listing: Listing,
+    /// A message has been handed to a queue since the work item last started.
+    has_sent: bool,
 }
 
 /// One end of a channel. Its client keeps it alive until it is closed.
@@ -51,99 +104,188 @@ pub(crate) struct Channel {
     pub(crate) serial: u64,
     pub(crate) service: Name,
     /// Where its client asked it to go. Only the opener has one.
-    pub(super) target: Option<Target>,
-    client: Arc<Client>,
+    pub(super) target: Option<KBox<Target>>,
+    client: Arc<dyn Owner>,
+    /// Taken under a queue's locks or a session's.
     #[pin]
     state: SpinLockIrq<State>,
+    /// The CPU that its client has named, and the one on which it last asked for its session.
+    home_cpu: Option<u32>,
+    last_cpu: Atomic<u32>,
     /// The last callback has returned.
     closed: Atomic<bool>,
+    /// Makes the callbacks that may sleep, and keeps the deadlines.
     #[pin]
     work: Work<Self>,
     _slot: Slot,
-    _admission: Option<Admission>,
+    admission: Option<Admission>,
+}
+
+/// A channel's request, on its way from the channel's lock to a queue's.
+#[must_use]
+pub(super) struct Pending {
+    queue: Arc<dyn Transmitter>,
+    request: Request,
+    /// Present if the channel has requests for other queues too.
+    rest: Option<ChannelRef>,
+}
+
+impl Pending {
+    #[inline(always)]
+    fn take(channel: ArcBorrow<'_, Channel>, state: &mut State) -> Option<Self> {
+        let (queue, request) = state.machine.poll_request()?;
+        Some(Self {
+            queue,
+            request,
+            rest: (!request.is_last).then(|| channel.into()),
+        })
+    }
+
+    /// Passes the request on, and any others of its channel.
+    #[inline(always)]
+    pub(super) fn send(self) {
+        self.queue.as_arc_borrow().request(self.request);
+        if let Some(channel) = self.rest {
+            Self::send_rest(&channel);
+        }
+    }
+
+    #[inline(never)]
+    fn send_rest(channel: &ChannelRef) {
+        loop {
+            let next = channel.state.lock().machine.poll_request();
+            let Some((queue, request)) = next else {
+                return;
+            };
+            queue.as_arc_borrow().request(request);
+        }
+    }
+
+    /// Returns the request if it is the only one and is for `queue`, which is about to take its own
+    /// lock anyway. Otherwise passes it on.
+    #[inline(always)]
+    pub(super) fn send_unless_for(self, queue: &impl Transmitter) -> Option<Request> {
+        if self.rest.is_none() && core::ptr::addr_eq(&*self.queue, queue) {
+            return Some(self.request);
+        }
+        self.send();
+        None
+    }
 }
 
 impl Channel {
     /// Makes a channel of `client`.
     pub(super) fn new(
-        client: &Arc<Client>,
-        service: Name,
-        machine: Machine,
+        client: Arc<dyn Owner>,
+        config: Config,
         handler: KBox<dyn Handler>,
         origin: Origin<'_>,
     ) -> Result<Arc<Self>> {
-        let (target, admission) = match origin {
-            Origin::Client(target) => (Some(target), None),
-            Origin::Peer(admission) => (None, Some(admission)),
+        let mut buffers = KBox::new(Buffers::initial(&config)?, GFP_KERNEL)?;
+        let (target, admission, offer, deadline) = match origin {
+            Origin::Client(target, deadline) => (
+                Some(KBox::new(target.clone(), GFP_KERNEL)?),
+                None,
+                None,
+                deadline,
+            ),
+            Origin::Peer(offer, admission) => (None, Some(admission), Some(offer), 0),
         };
-        let listener = admission.as_ref().map(|it| it.0.clone());
-        let caller = Some(Caller::new(handler, listener)?);
-        let worker = client.workers.slot()?;
+        let worker = client.workers().slot()?;
         let queue = worker.queue().clone();
-        let this = Arc::pin_init(
-            pin_init!(Self {
-                serial: serial(),
-                service,
-                target: target.cloned(),
-                client: client.clone(),
-                state <- new_spinlock_irq!(State { machine, session: None, caller }),
-                closed: Atomic::new(false),
-                work <- new_work!(&queue),
-                _slot: worker,
-                _admission: admission,
+        let init = pin_init!(Self {
+            serial: serial(),
+            service: config.service,
+            target,
+            client,
+            state <- new_spinlock_irq!(State {
+                machine: match offer {
+                    Some(offer) => Machine::offered(config, offer),
+                    None => Machine::open(config, deadline),
+                },
+                session: None,
+                listing: Listing::default(),
+                has_sent: false,
             }),
-            GFP_KERNEL,
-        )?;
-        let (shared, caller) = (&client.node.shared, this.work.id());
-        shared.add_caller(caller)?;
-        let added = client.add_channel(&this);
-        added.inspect_err(|_| shared.remove_caller(caller))?;
+            home_cpu: config.cpu,
+            last_cpu: Atomic::new(0),
+            closed: Atomic::new(false),
+            work <- new_work!(&queue),
+            _slot: worker,
+            admission,
+        });
+        let this = Arc::pin_init(init, GFP_KERNEL)?;
+        this.work.prefer(config.cpu);
+        this.state.lock().machine.equip(handler, &mut buffers);
+        let (callers, id) = (this.client.workers().callers(), this.work.id());
+        callers.add(id)?;
+        this.client.add(&this).inspect_err(|_| callers.remove(id))?;
         Ok(this)
     }
 
-    /// Wakes whoever a change concerns, but the session.
     #[inline(always)]
-    fn wake(self: ArcBorrow<'_, Self>, state: &mut State) {
-        let wakes = state.machine.wakes();
+    fn wake(self: ArcBorrow<'_, Self>, state: &mut State, wakes: Wakes) {
+        if wakes.is_any() {
+            self.wake_any(state, wakes);
+        }
+    }
+
+    #[inline(never)]
+    fn wake_any(self: ArcBorrow<'_, Self>, state: &mut State, wakes: Wakes) {
         if wakes.client {
             self.kick();
         }
-        if let Some(time) = wakes.timer {
-            self.kick_in(time.saturating_sub(now_ms()));
+        if wakes.timer {
+            self.kick_in(state.machine.deadline().saturating_sub(now_ms()));
         }
         if wakes.revokers {
             wait::wake(&self.state);
         }
+        if wakes.session {
+            self.last_cpu.write_once(cpu::current());
+            Inbox::push(self, state);
+        }
+        if wakes.replayed != 0 {
+            stats::BYTES_REPLAYED.add(wakes.replayed.into());
+        }
     }
 
-    /// Changes the channel from outside its session.
+    /// Ends a change that no queue has made.
     ///
     /// Once the lock is dropped, a callback may close the channel and so free it.
+    #[inline(always)]
+    fn unlock(self: ArcBorrow<'_, Self>, mut state: Guard<'_>) -> Option<Pending> {
+        let wakes = state.machine.poll_wakes();
+        self.wake(&mut state, wakes);
+        Pending::take(self, &mut state)
+    }
+
+    #[inline(never)]
+    fn unlock_and_send(self: ArcBorrow<'_, Self>, state: Guard<'_>) {
+        if let Some(pending) = self.unlock(state) {
+            pending.send();
+        }
+    }
+
     #[inline(always)]
     fn update<R>(self: ArcBorrow<'_, Self>, f: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = f(&mut state);
-        self.wake(&mut state);
-        let request = state.machine.request();
-        if let Some((request, session)) = request.and_then(|it| Some((it, state.session.clone()?)))
-        {
-            drop(state);
-            session.grant(request);
-        }
+        self.unlock_and_send(state);
         result
     }
 
     /// Ends a channel that cannot have a place in a session.
-    pub(super) fn fail(self: ArcBorrow<'_, Self>, why: crate::proto::msg::Error) {
+    pub(super) fn fail(self: ArcBorrow<'_, Self>, why: Failure) {
         self.update(|state| state.machine.lose(why));
     }
 
     pub(super) fn is_opening(&self) -> bool {
-        self.status().phase == proto::Phase::Opening
+        self.state.lock().machine.is_opening()
     }
 
     pub(super) fn is_for(&self, target: &Target) -> bool {
-        self.target.as_ref() == Some(target)
+        self.target.as_deref() == Some(target)
     }
 
     /// See [`Machine::expect_address`].
@@ -156,116 +298,36 @@ impl Channel {
         self.state.lock().machine.misdirected()
     }
 
-    /// Precedes the channel's joining `session`.
-    pub(super) fn set_session(&self, session: &Arc<Session>) {
-        let _previous = self.state.lock().session.replace(session.clone());
+    /// Precedes the channel's joining the session that has this inbox.
+    pub(super) fn set_session(&self, inbox: &Arc<Inbox>) {
+        let _previous = self.state.lock().session.replace(inbox.clone());
     }
 
-    pub(crate) fn session(&self) -> Option<Arc<Session>> {
-        self.state.lock().session.clone()
+    /// The serial number of its session.
+    pub(crate) fn session(&self) -> Option<u64> {
+        Some(self.state.lock().session.as_ref()?.info.serial)
     }
 
     pub(crate) fn status(&self) -> proto::Status {
         self.state.lock().machine.status()
     }
 
-    /// The session, if the channel's own reference to it will outlast the one that is returned.
-    fn settled_session(&self) -> Option<Arc<Session>> {
-        let state = self.state.lock();
-        let moving = state.machine.status().phase == proto::Phase::Opening;
-        state.session.as_ref().filter(|_| !moving).cloned()
-    }
-
+    /// Nothing while the channel opens, since it may yet move to another session.
     pub(crate) fn peer(&self) -> Option<Peer> {
-        self.settled_session()?.peer()
-    }
-
-    /// Replaces the lane on which it sends.
-    pub(crate) fn reconnect(&self) {
-        if let Some(session) = self.settled_session() {
-            let id = self.state.lock().machine.id();
-            session.with(|machine| machine.stop_lane_of(id));
-        }
-    }
-
-    pub(crate) fn send(self: ArcBorrow<'_, Self>, data: &[u8]) -> Result {
-        let serial = self.serial;
-        let result = self.update(|state| state.machine.send(data));
-        count_sent(serial, result.map_err(Error::from), data.len(), 0)
-    }
-
-    /// Starts an operation. A `timeout_ms` of 0 is never.
-    pub(crate) fn submit(
-        self: ArcBorrow<'_, Self>,
-        action: Action,
-        op: Op,
-        timeout_ms: u32,
-    ) -> Result {
-        let deadline = match timeout_ms {
-            0 => NEVER,
-            ms => deadline_in(ms),
-        };
-        let (serial, len, bulk_len) = (self.serial, op.data.len(), op.bulk.len());
-        let result = self.update(|state| state.machine.submit(action, op, deadline));
-        match action {
-            Action::Read { .. } | Action::Write { .. } => Ok(result?),
-            _ => count_sent(serial, result.map_err(Error::from), len, bulk_len),
-        }
-    }
-
-    pub(crate) fn cancel(self: ArcBorrow<'_, Self>, token: usize) -> Result {
-        let found = self.update(|state| state.machine.cancel(|op| op.token == token));
-        found.then_some(()).ok_or(ENOENT)
-    }
-
-    pub(crate) fn resume(self: ArcBorrow<'_, Self>) {
-        self.update(|state| state.machine.resume());
-    }
-
-    pub(crate) fn signal(self: ArcBorrow<'_, Self>, bits: u64) -> Result {
-        Ok(self.update(|state| state.machine.signal(bits))?)
-    }
-
-    /// Exports a region, and returns its key.
-    pub(crate) fn export(
-        self: ArcBorrow<'_, Self>,
-        memory: ClientMemory,
-        access: Access,
-    ) -> Result<u64> {
-        let key = serial();
-        self.update(|state| match &state.session {
-            Some(session) if !session.is_coherent.load(Relaxed) => Err(EOPNOTSUPP),
-            _ => Ok(state.machine.export(key, memory, access)?),
-        })?;
-        Ok(key)
-    }
-
-    /// Ends a region, and waits until the peer cannot touch it.
-    pub(crate) fn revoke(self: ArcBorrow<'_, Self>, key: u64) -> Result {
-        let this = Arc::<Self>::from(self);
-        let result = self.update(|state| state.machine.revoke(key));
-        wait::until(&this.state, || !this.state.lock().machine.is_lent(key));
-        Ok(result?)
-    }
-
-    /// Closes the channel, and waits for its last callback unless the caller is a callback.
-    pub(crate) fn close(self: ArcBorrow<'_, Self>) {
-        let this = Arc::<Self>::from(self);
-        self.start_closing();
-        if !this.client.node.shared.is_in_callback() {
-            wait::until(&this.closed, || this.closed.load(Acquire));
-        }
-    }
-
-    pub(super) fn start_closing(self: ArcBorrow<'_, Self>) {
-        self.update(|state| state.machine.close());
+        let state = self.state.lock();
+        let inbox = state
+            .session
+            .as_ref()
+            .filter(|_| !state.machine.is_opening())?;
+        let peer = inbox.info.peer.lock().clone();
+        peer
     }
 
     /// Follows the last callback.
     fn finish(&self) {
         self.work.stop();
-        self.client.node.shared.remove_caller(self.work.id());
-        self.client.remove_channel(self.serial);
+        self.client.workers().callers().remove(self.work.id());
+        self.client.remove(self.serial);
         self.closed.store(true, Release);
         wait::wake(&self.closed);
     }
@@ -277,39 +339,33 @@ impl Task for Channel {
     }
 
     fn run(this: &Arc<Self>) {
-        callbacks::run(this.as_arc_borrow());
+        this.as_arc_borrow().call_back_in_thread();
     }
 }
 
-impl Handle for Arc<Channel> {
+impl ChannelHandle for ChannelRef {
     type Host = Kernel;
-
-    fn poll_hint(&self) -> Mode {
-        self.client.poll_hint
-    }
 
     #[inline(always)]
     fn with<R>(&self, f: impl FnOnce(&mut Machine) -> R) -> R {
         let mut state = self.state.lock();
         let result = f(&mut state.machine);
-        self.as_arc_borrow().wake(&mut state);
+        let wakes = state.machine.poll_wakes();
+        self.as_arc_borrow().wake(&mut state, wakes);
         result
     }
-}
 
-/// A time at least `ms` from now, although the clock may be a jiffy behind.
-pub(super) fn deadline_in(ms: u32) -> u64 {
-    now_ms() + u64::from(ms) + u64::from(1000u32.div_ceil(crate::bindings::CONFIG_HZ))
-}
-
-fn count_sent(channel: u64, result: Result, len: usize, bulk_len: u32) -> Result {
-    match result {
-        Ok(()) => {
-            stats::MESSAGES_SENT.inc();
-            trace::message(channel, true, len, bulk_len);
-        }
-        Err(error) if error == EAGAIN => stats::SENDS_BLOCKED.inc(),
-        Err(_) => {}
+    fn update<R>(&self, f: impl FnOnce(&mut Machine) -> R) -> R {
+        // Only a session calls this, in a thread, and perhaps for each of thousands of channels.
+        cond_resched();
+        self.as_arc_borrow().update(|state| f(&mut state.machine))
     }
-    result
+
+    fn cpu(&self) -> u32 {
+        self.home_cpu.unwrap_or_else(|| self.last_cpu.read_once())
+    }
+
+    fn poll_hint(&self) -> Mode {
+        self.client.poll_hint()
+    }
 }

@@ -1,15 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A user of the message service, which owns listeners and channels.
+//! A user of the message service, which owns listeners, channels and watches.
 
+mod watch;
+
+pub(crate) use self::watch::{Observer, Watch};
 use super::{
-    channel::{deadline_in, Machine, Origin},
+    channel::{self, deadline_in, Acceptor, Channel, Handler, Origin},
+    listener::Listener,
+    node::Node,
+    transport::Target,
     workers::Workers,
-    Acceptor, Channel, Config, Handler, Listener, Name, Node, Target, Watch,
 };
 use crate::{
     os::{task::NoIo, wait},
-    proto::msg::polling::Mode,
+    proto::msg::{channel::Config, polling::Mode, Name},
     stats,
 };
 use kernel::{
@@ -31,8 +36,8 @@ struct Owned {
 pub(crate) struct Client {
     pub(crate) name: Name,
     pub(crate) node: Arc<Node>,
-    pub(super) poll_hint: Mode,
-    pub(super) workers: Pin<KBox<Workers>>,
+    poll_hint: Mode,
+    workers: Pin<KBox<Workers>>,
     #[pin]
     owned: SpinLock<Owned>,
 }
@@ -47,9 +52,7 @@ impl Client {
             workers,
             owned <- new_spinlock!(Owned::default()),
         });
-        let this = Arc::pin_init(init, GFP_KERNEL)?;
-        this.node.add_client(&this)?;
-        Ok(this)
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
     /// Offers the service that `config` names.
@@ -59,9 +62,7 @@ impl Client {
         acceptor: KBox<dyn Acceptor>,
     ) -> Result<Arc<Listener>> {
         config.check()?;
-        let listener = Listener::new(self.clone(), config, acceptor)?;
-        Node::add_listener(&self.node, &listener)?;
-        Ok(listener)
+        self.node.add_listener(self.clone(), (config, acceptor))
     }
 
     /// Opens a channel. Whatever goes wrong after this has returned is told to `handler`.
@@ -73,10 +74,9 @@ impl Client {
         handler: KBox<dyn Handler>,
     ) -> Result<Arc<Channel>> {
         let _no_io = NoIo::enter();
-        let machine = Machine::open(config, deadline_in(timeout_ms))?;
         let target = target.clone().with_default_port();
-        let origin = Origin::Client(&target);
-        let channel = Channel::new(self, config.service, machine, handler, origin)?;
+        let origin = Origin::Client(&target, deadline_in(timeout_ms));
+        let channel = Channel::new(self.clone(), config, handler, origin)?;
         self.node.attach(&channel, &target);
         Ok(channel)
     }
@@ -88,28 +88,7 @@ impl Client {
         Some(cursor.current().1.clone())
     }
 
-    pub(super) fn is_stopping(&self) -> bool {
-        self.owned.lock().stopping
-    }
-
-    pub(super) fn add_channel(&self, channel: &Arc<Channel>) -> Result {
-        let node = RBTreeNode::new(channel.serial, channel.clone(), GFP_KERNEL)?;
-        let mut owned = self.owned.lock();
-        if owned.stopping {
-            return Err(ESHUTDOWN);
-        }
-        owned.channels.insert(node);
-        stats::CHANNELS.inc();
-        Ok(())
-    }
-
-    pub(super) fn remove_channel(&self, serial: u64) {
-        let _node = self.owned.lock().channels.remove_node(&serial);
-        stats::CHANNELS.dec();
-        wait::wake(self);
-    }
-
-    pub(super) fn add_watch(&self, serial: u64, watch: &Arc<Watch>) -> Result {
+    fn add_watch(&self, serial: u64, watch: &Arc<Watch>) -> Result {
         let node = RBTreeNode::new(serial, watch.clone(), GFP_KERNEL)?;
         let mut owned = self.owned.lock();
         if owned.stopping {
@@ -119,16 +98,14 @@ impl Client {
         Ok(())
     }
 
-    pub(super) fn remove_watch(&self, serial: u64) {
+    fn remove_watch(&self, serial: u64) {
         let _node = self.owned.lock().watches.remove_node(&serial);
     }
 
     /// Ends its listeners, channels and watches, and waits for the last callback.
     pub(super) fn stop(&self) {
         self.owned.lock().stopping = true;
-        while let Some(listener) = self.node.listener_of(self) {
-            listener.withdraw();
-        }
+        self.node.listeners.withdraw_all_of(self);
         let mut serial = 0;
         while let Some(channel) = self.channel_from(serial) {
             channel.as_arc_borrow().start_closing();
@@ -140,5 +117,36 @@ impl Client {
         while let Some(watch) = next_watch() {
             watch.stop();
         }
+    }
+}
+
+impl channel::Owner for Client {
+    fn workers(&self) -> &Workers {
+        &self.workers
+    }
+
+    fn poll_hint(&self) -> Mode {
+        self.poll_hint
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.owned.lock().stopping
+    }
+
+    fn add(&self, channel: &Arc<Channel>) -> Result {
+        let node = RBTreeNode::new(channel.serial, channel.clone(), GFP_KERNEL)?;
+        let mut owned = self.owned.lock();
+        if owned.stopping {
+            return Err(ESHUTDOWN);
+        }
+        owned.channels.insert(node);
+        stats::CHANNELS.inc();
+        Ok(())
+    }
+
+    fn remove(&self, serial: u64) {
+        let _node = self.owned.lock().channels.remove_node(&serial);
+        stats::CHANNELS.dec();
+        wait::wake(self);
     }
 }

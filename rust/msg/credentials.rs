@@ -2,7 +2,6 @@
 
 //! Who a node is, and the secret by which it proves that.
 
-use super::Name;
 use crate::{
     os::{
         crypto::{self, Secret},
@@ -12,6 +11,7 @@ use crate::{
     proto::msg::{
         hello::Identity,
         proof::{self, Block},
+        Name,
     },
 };
 use kernel::prelude::*;

@@ -1,96 +1,100 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A service that a client offers.
+//! The services that clients offer.
 
-use super::{
-    channel::{Machine, Origin},
-    Acceptor, Channel, Client, Config,
-};
-use crate::{os::wait, proto::msg::channel::Offer, settings};
+use super::channel::{Acceptor, Channel, Gate, Origin, Owner};
+use crate::proto::msg::channel::{Config, Offer};
 use kernel::{
-    new_spinlock,
+    new_mutex,
     prelude::*,
-    sync::{atomic::Relaxed, Arc, SpinLock},
+    sync::{atomic::Atomic, Arc, Mutex},
 };
 
-#[derive(Default)]
-struct Gate {
-    withdrawn: bool,
-    /// Channels whose client is deciding whether to accept them.
-    accepting: usize,
-}
-
-/// A service. Its node keeps it alive until it is withdrawn.
-#[pin_data]
+/// A service. Its node's [`Listeners`] keep it alive until it is withdrawn.
 pub(crate) struct Listener {
-    pub(super) client: Arc<Client>,
-    pub(super) config: Config,
+    all: Arc<Listeners>,
+    client: Arc<dyn Owner>,
+    config: Config,
     acceptor: KBox<dyn Acceptor>,
-    #[pin]
-    gate: SpinLock<Gate>,
-}
-
-/// Counts a channel that a peer has opened against its node's limit, until the memory is free.
-pub(super) struct Admission(pub(super) Arc<Listener>);
-
-impl Admission {
-    fn new(listener: &Arc<Listener>) -> Result<Self> {
-        let before = listener.client.node.accepted.fetch_add(1, Relaxed);
-        let this = Self(listener.clone());
-        (before < settings::NODE_MAX_ACCEPTED.get())
-            .then_some(this)
-            .ok_or(EMFILE)
-    }
-}
-
-impl Drop for Admission {
-    fn drop(&mut self) {
-        self.0.client.node.accepted.fetch_sub(1, Relaxed);
-    }
+    gate: Arc<Gate>,
 }
 
 impl Listener {
-    pub(super) fn new(
-        client: Arc<Client>,
-        config: Config,
-        acceptor: KBox<dyn Acceptor>,
-    ) -> Result<Arc<Self>> {
+    /// Withdraws the service, and waits for any channel that is being accepted.
+    pub(crate) fn withdraw(self: &Arc<Self>) {
+        self.all
+            .list
+            .lock()
+            .retain(|other| !Arc::ptr_eq(other, self));
+        self.gate.close();
+    }
+}
+
+/// The services of one node.
+#[pin_data]
+pub(super) struct Listeners {
+    #[pin]
+    list: Mutex<KVec<Arc<Listener>>>,
+    /// What the channels that peers have opened weigh.
+    accepted: Arc<Atomic<u32>>,
+}
+
+impl Listeners {
+    pub(super) fn new() -> Result<Arc<Self>> {
+        let accepted = Arc::new(Atomic::new(0), GFP_KERNEL)?;
         Arc::pin_init(
-            pin_init!(Self {
-                client,
-                config,
-                acceptor,
-                gate <- new_spinlock!(Gate::default()),
-            }),
+            pin_init!(Self { list <- new_mutex!(KVec::new()), accepted }),
             GFP_KERNEL,
         )
     }
 
-    /// Makes the channel that a peer asks for.
-    pub(super) fn channel(self: &Arc<Self>, offer: &Offer) -> Result<Arc<Channel>> {
-        let origin = Origin::Peer(Admission::new(self)?);
-        let machine = Machine::offered(self.config, offer)?;
-        let handler = self.acceptor.handler()?;
-        let channel = Channel::new(&self.client, offer.service, machine, handler, origin);
-        channel.map_err(|error| if error == ESHUTDOWN { ENOENT } else { error })
-    }
-
-    /// Calls `accept`, unless the service has been withdrawn.
-    pub(super) fn while_listening<R>(&self, accept: impl FnOnce() -> R) -> Option<R> {
-        match &mut *self.gate.lock() {
-            gate if gate.withdrawn => return None,
-            gate => gate.accepting += 1,
+    /// Adds a service, if `listen` succeeds once nothing else can fail.
+    pub(super) fn add(
+        self: &Arc<Self>,
+        client: Arc<dyn Owner>,
+        (config, acceptor): (Config, KBox<dyn Acceptor>),
+        listen: impl FnOnce() -> Result,
+    ) -> Result<Arc<Listener>> {
+        let listener = Listener {
+            all: self.clone(),
+            client,
+            config,
+            acceptor,
+            gate: Gate::new(self.accepted.clone())?,
+        };
+        let listener = Arc::new(listener, GFP_KERNEL)?;
+        let mut list = self.list.lock();
+        if listener.client.is_stopping() {
+            return Err(ESHUTDOWN);
         }
-        let result = accept();
-        self.gate.lock().accepting -= 1;
-        wait::wake(self);
-        Some(result)
+        if list.iter().any(|it| it.config.service == config.service) {
+            return Err(EEXIST);
+        }
+        list.reserve(1, GFP_KERNEL)?;
+        listen()?;
+        list.push(listener.clone(), GFP_KERNEL)?;
+        Ok(listener)
     }
 
-    /// Withdraws the service, and waits for any channel that is being accepted.
-    pub(crate) fn withdraw(self: &Arc<Self>) {
-        self.client.node.remove_listener(self);
-        self.gate.lock().withdrawn = true;
-        wait::until(&**self, || self.gate.lock().accepting == 0);
+    fn find(&self, is_meant: impl Fn(&Listener) -> bool) -> Option<Arc<Listener>> {
+        self.list.lock().iter().find(|it| is_meant(it)).cloned()
+    }
+
+    pub(super) fn withdraw_all_of(&self, client: &impl Owner) {
+        while let Some(listener) = self.find(|it| core::ptr::addr_eq(&*it.client, client)) {
+            listener.withdraw();
+        }
+    }
+
+    /// Makes the channel that a peer asks for.
+    pub(super) fn channel_for(&self, offer: &Offer) -> Result<Arc<Channel>> {
+        let listener = self
+            .find(|it| it.config.service == offer.service)
+            .ok_or(ENOENT)?;
+        let config = offer.settle(listener.config);
+        let origin = Origin::Peer(offer, listener.gate.admit(config.elastic)?);
+        let handler = listener.acceptor.handler()?;
+        let channel = Channel::new(listener.client.clone(), config, handler, origin);
+        channel.map_err(|error| if error == ESHUTDOWN { ENOENT } else { error })
     }
 }

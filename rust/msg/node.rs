@@ -1,18 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A node: an identity, its ports, its clients and services, and the port number on which it listens.
+//! A node: an identity, its ports, its peers and services, and the port number on which it listens.
 
 mod accepts;
+mod attachment;
+mod chores;
+mod connector;
+mod greeting;
 mod locate;
+mod setup;
 
+use self::chores::Chores;
 use super::{
+    channel::{self, Acceptor},
     credentials::Credentials,
+    listener::{Listener, Listeners},
     members::{Change, Member},
     peers::{Owner, Peers},
     ports::{Port, Ports},
-    snapshot,
-    wire::{self, Ends, FRAME_SIZE, RECV_FRAMES},
-    Client, Listener, Name, Session, Shared,
+    session::Session,
+    shared::Shared,
+    transport::{self, Connection, Ends},
 };
 use crate::{
     os::{
@@ -23,14 +31,15 @@ use crate::{
     },
     path::{Dest, Event, EventKind, PeerNote},
     proto::msg::{
-        hello::{Class, Hello, Identity, Versions, FEATURES},
+        channel::Config,
+        hello::{Class, Hello, Identity, Versions, FEATURES, INVALIDATES},
         polling::Mode,
         ports::Endpoint,
+        Name,
     },
     rdma::Gid,
     stats,
 };
-use core::ptr;
 use kernel::{
     new_mutex,
     prelude::*,
@@ -66,12 +75,6 @@ impl NodePlan {
     }
 }
 
-#[derive(Default)]
-struct Users {
-    clients: KVec<Arc<Client>>,
-    listeners: KVec<Arc<Listener>>,
-}
-
 #[pin_data]
 pub(crate) struct Node {
     /// The default node has none.
@@ -84,24 +87,21 @@ pub(crate) struct Node {
     /// 0 for the module's.
     port: u16,
     /// None for the module's.
-    pub(super) poll_mode: Option<Mode>,
+    poll_mode: Option<Mode>,
     /// The port number once it listens, and until then 0.
     listening: Atomic<u32>,
     #[pin]
-    cm_listener: Mutex<Option<wire::Listener>>,
+    cm_listener: Mutex<Option<transport::Listener>>,
     stopping: Atomic<bool>,
     #[pin]
     pub(super) ports: Mutex<Ports>,
     #[pin]
     accepts: Mutex<accepts::PendingAccepts>,
-    #[pin]
-    users: Mutex<Users>,
+    pub(super) listeners: Arc<Listeners>,
     #[pin]
     pub(super) peers: Mutex<Peers>,
     /// The length of `peers`, for those who wait on this node.
     session_count: Atomic<usize>,
-    /// The channels that peers have opened.
-    pub(super) accepted: Atomic<u32>,
     /// Failed dials that their sessions have been told of, and whose CM IDs are not yet destroyed.
     pub(super) unfreed_dials: Atomic<u32>,
     #[pin]
@@ -117,7 +117,7 @@ impl Node {
             port,
             poll_mode,
         } = plan;
-        let credentials = Credentials::new(&net, name)?;
+        let (credentials, listeners) = (Credentials::new(&net, name)?, Listeners::new()?);
         Arc::pin_init(
             pin_init!(Self {
                 name,
@@ -132,10 +132,9 @@ impl Node {
                 stopping: Atomic::new(false),
                 ports <- new_mutex!(Ports::default()),
                 accepts <- new_mutex!(accepts::PendingAccepts::default()),
-                users <- new_mutex!(Users::default()),
+                listeners,
                 peers <- new_mutex!(Peers::default()),
                 session_count: Atomic::new(0),
-                accepted: Atomic::new(0),
                 unfreed_dials: Atomic::new(0),
                 work <- new_work!(&shared.control),
             }),
@@ -221,23 +220,19 @@ impl Node {
         self.name == name && self.net.id() == net.id()
     }
 
-    /// What this node says as a lane is set up.
-    pub(super) fn hello(&self, class: Class, epoch: u32) -> Hello {
+    /// What this node says as a queue is set up. See [`Hello`] for the epoch and the queue's number.
+    fn hello(&self, connection: &Connection, class: Class, (epoch, queue): (u32, u8)) -> Hello {
         Hello {
             identity: self.credentials.identity,
             versions: Versions::default(),
-            features: FEATURES,
+            features: FEATURES | (u64::from(connection.qp.invalidates_remotely()) * INVALIDATES),
             class,
             port: self.listening.load(Relaxed) as u16,
-            frame_size: FRAME_SIZE as u16,
-            credits: RECV_FRAMES,
+            frame_size: connection.frame_size,
+            credits: connection.qp.receiver.capacity(),
             epoch,
+            queue,
         }
-    }
-
-    /// Its clients, oldest first.
-    pub(crate) fn clients(&self) -> Result<KVec<Arc<Client>>> {
-        snapshot(self.users.lock().clients.iter())
     }
 
     /// The session with the lowest serial number from `serial` on.
@@ -245,46 +240,27 @@ impl Node {
         self.peers.lock().session_from(serial)
     }
 
-    pub(super) fn add_client(&self, client: &Arc<Client>) -> Result {
-        Ok(self.users.lock().clients.push(client.clone(), GFP_KERNEL)?)
-    }
-
-    /// Returns whether it was the last.
-    pub(super) fn remove_client(&self, client: &Arc<Client>) -> bool {
-        let clients = &mut self.users.lock().clients;
-        clients.retain(|other| !Arc::ptr_eq(other, client));
-        clients.is_empty()
-    }
-
     /// Adds a service, and starts to listen if it is the first.
-    pub(super) fn add_listener(this: &Arc<Self>, listener: &Arc<Listener>) -> Result {
+    pub(super) fn add_listener(
+        self: &Arc<Self>,
+        client: Arc<dyn channel::Owner>,
+        service: (Config, KBox<dyn Acceptor>),
+    ) -> Result<Arc<Listener>> {
         let _no_io = NoIo::enter();
-        let mut cm_listener = this.cm_listener.lock();
-        let mut users = this.users.lock();
-        if listener.client.is_stopping() {
-            return Err(ESHUTDOWN);
-        }
-        let service = listener.config.service;
-        if users
+        let mut cm_listener = self.cm_listener.lock();
+        let listener = self
             .listeners
-            .iter()
-            .any(|it| it.config.service == service)
-        {
-            return Err(EEXIST);
-        }
-        users.listeners.reserve(1, GFP_KERNEL)?;
-        if cm_listener.is_none() {
-            this.listen(&mut cm_listener)?;
-        }
-        users.listeners.push(listener.clone(), GFP_KERNEL)?;
-        drop(users);
-        this.announce();
-        Ok(())
+            .add(client, service, || match cm_listener.is_none() {
+                true => self.listen(&mut cm_listener),
+                false => Ok(()),
+            })?;
+        self.announce();
+        Ok(listener)
     }
 
-    fn listen(self: &Arc<Self>, cm_listener: &mut Option<wire::Listener>) -> Result {
-        let port = wire::port_or_default(self.port);
-        *cm_listener = Some(wire::Listener::new(
+    fn listen(self: &Arc<Self>, cm_listener: &mut Option<transport::Listener>) -> Result {
+        let port = transport::port_or_default(self.port);
+        *cm_listener = Some(transport::Listener::new(
             &self.net,
             &self.addrs,
             port,
@@ -300,30 +276,12 @@ impl Node {
     /// stay. On failure it goes on listening where it was.
     pub(super) fn follow_port_number(self: &Arc<Self>) -> Result {
         let mut cm_listener = self.cm_listener.lock();
-        let wanted = wire::port_or_default(self.port);
+        let wanted = transport::port_or_default(self.port);
         if cm_listener.is_some() && self.listening.load(Relaxed) != u32::from(wanted) {
             self.listen(&mut cm_listener)?;
             self.announce();
         }
         Ok(())
-    }
-
-    pub(super) fn remove_listener(&self, listener: &Arc<Listener>) {
-        let listeners = &mut self.users.lock().listeners;
-        listeners.retain(|other| !Arc::ptr_eq(other, listener));
-    }
-
-    fn find_listener(&self, is_meant: impl Fn(&Listener) -> bool) -> Option<Arc<Listener>> {
-        let users = self.users.lock();
-        users.listeners.iter().find(|it| is_meant(it)).cloned()
-    }
-
-    pub(super) fn listener_of(&self, client: &Client) -> Option<Arc<Listener>> {
-        self.find_listener(|listener| ptr::eq(&*listener.client, client))
-    }
-
-    pub(super) fn listener_for(&self, service: Name) -> Option<Arc<Listener>> {
-        self.find_listener(|listener| listener.config.service == service)
     }
 
     /// Stops listening, and has each session say goodbye as soon as it has no channel.
@@ -332,8 +290,10 @@ impl Node {
         self.work.stop();
         *self.cm_listener.lock() = None;
         self.ports.lock().changes = None;
-        self.accepts.lock().links().for_each(Kick::kick);
-        self.peers.lock().sessions().for_each(Kick::kick);
+        for connector in self.accepts.lock().connectors() {
+            connector.as_arc_borrow().wake();
+        }
+        self.peers.lock().sessions().for_each(Session::leave);
     }
 
     /// Follows [`Self::stop`]. A lane that takes longer to destroy holds up only the module.
@@ -350,7 +310,13 @@ impl Owner for Arc<Node> {
     }
 
     fn new_session(&self, class: Class) -> Result<Arc<Session>> {
-        Session::new(self, class).inspect(|session| self.announce_to(session))
+        let session = Session::new(&self.shared.clock, class, self.poll_mode)?;
+        session.open(Chores::new(self, &session)?)?;
+        self.announce_to(&session);
+        if self.is_stopping() {
+            session.leave();
+        }
+        Ok(session)
     }
 
     fn set_session_count(&self, count: usize) {

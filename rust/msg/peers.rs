@@ -19,8 +19,8 @@ use self::{
 };
 use super::{
     members::{Member, Members, Reservation},
-    wire::{address_of, Ends},
-    Session, Target,
+    session::Session,
+    transport::{address_of, Ends, Target},
 };
 use crate::{
     os::work::Kick,

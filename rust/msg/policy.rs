@@ -6,7 +6,7 @@
 //! machine key, which is made at load and never leaves the module. An address would not do, since
 //! a program on this machine has the same addresses as its nodes.
 
-use super::serial;
+use super::info::serial;
 use crate::{
     os::crypto::{self, Secret},
     proto::msg::{

@@ -2,7 +2,7 @@
 
 //! The ports of a node, with the addresses by which peers can dial them.
 
-use super::wire::{address_of, medium_of, Ends};
+use super::transport::{address_of, medium_of, Ends};
 use crate::{
     os::{
         net::Net,

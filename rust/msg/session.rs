@@ -1,130 +1,149 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A session: its lock, its links, and the work item that keeps its time.
+//! A session: its lock, which guards which lanes, queues and channels there are, and its time.
 //!
-//! That work item allocates nothing and takes no mutex, so timeouts pass however short memory is.
-//! All else that a session needs of a thread is left to its [`Chores`].
+//! No message takes that lock. Nothing under it waits for memory or for another mutex, and the same
+//! holds for the session's work item, so timeouts pass however short memory is. All else that a
+//! session needs of a thread is left to its chores, which belong to its node.
 
-mod chores;
+mod clock;
 
-use self::chores::Chores;
-use super::{link::Link, serial, Channel, Node, Target};
+pub(super) use self::clock::Clock;
+use super::{
+    channel::{Channel, ChannelRef, Inbox},
+    info::{Peer, SessionInfo},
+    queue::Queue,
+    transport::{Ends, Target},
+};
 use crate::{
     os::{
-        once::{ReadOnce, WriteOnce},
         random,
+        task::cond_resched,
         time::now_ms,
         work::{new_work, Kick, Task, Work},
     },
-    path::Dest,
     proto::msg::{
-        channel::Request,
-        hello::{Class, Identity},
-        lane_set::{LaneSet, LANES_MAX},
-        plan::Pair,
+        channel::Offer,
+        handshake::Handshake,
+        hello::Class,
+        lane::QueueId,
         polling::Mode,
-        session::{self as proto, Dial, Handshake, LaneId, LaneStatus, Stop, Timing},
+        queue::Stop,
+        session::{self as proto, Dial, LaneStatus, Timing},
+        set::LANES_MAX,
         Error as Failure, NEVER,
     },
-    rdma, settings, stats,
+    rdma::Waker,
+    settings,
 };
+use core::mem::{replace, take};
 use kernel::{
-    new_spinlock_irq,
+    new_mutex,
     prelude::*,
-    sync::{atomic::Atomic, Arc, SpinLockIrq},
+    sync::{Arc, Mutex},
 };
 
-/// One for each lane that is lacking, and one to where clients found the peer.
-const DIALS_MAX: usize = LANES_MAX + 1;
+/// For each lane, one for itself or for a further queue; and one to where clients found the peer.
+pub(super) const DIALS_MAX: usize = 2 * LANES_MAX + 1;
 
-pub(super) type Machine = proto::Session<Arc<Channel>>;
+pub(super) type Machine = proto::Session<Arc<Queue>>;
 
-/// Who is at the other end, and how the latest lane got there.
-#[derive(Clone)]
-pub(crate) struct Peer {
-    pub(crate) identity: Identity,
-    pub(crate) version: u8,
-    /// The peer has proved a cluster key.
-    pub(crate) has_key: bool,
-    pub(crate) addr: Dest,
-    /// The local device and its port.
-    pub(crate) device: rdma::Name,
-    pub(crate) port: u32,
-    pub(crate) wire: rdma::Wire,
+/// What a session has for its chores, beside the machine's own.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Due {
+    /// To pass on news of the peer.
+    pub(super) review: bool,
+    pub(super) announce: bool,
 }
 
 struct State {
     machine: Machine,
-    peer: Option<Peer>,
-    /// By the index of their lane.
-    lanes: [Option<Arc<Link>>; LANES_MAX],
-    dials: [Option<Arc<Link>>; DIALS_MAX],
+    /// What sets up each connection that is being dialled.
+    dials: [Option<Waker>; DIALS_MAX],
     /// Absent once the session has been removed.
-    chores: Option<Arc<Chores>>,
-    /// The clock, and the chores, have been kicked for what the machine wants of them.
+    chores: Option<Waker>,
+    due: Due,
+    is_leaving: bool,
+    /// The work item, and the chores, have been kicked for what the machine wants of them.
     is_hurried: bool,
     has_chores: bool,
-    /// The chores have yet to pass on news of the peer, and to announce the ports again.
-    has_news: bool,
-    must_announce: bool,
 }
 
 impl State {
     fn is_spent(&self) -> bool {
-        self.machine.is_spent() && !self.has_news && self.dials.iter().all(Option::is_none)
+        self.machine.is_spent() && !self.due.review && self.dials.iter().all(Option::is_none)
     }
 }
 
+fn wake_all<'a>(wakers: impl IntoIterator<Item = &'a Option<Waker>>) {
+    for waker in wakers.into_iter().flatten() {
+        waker.as_arc_borrow().wake();
+    }
+}
+
+/// All traffic of one node with one peer, in one class. The node's peers keep it until it is spent.
 #[pin_data]
 pub(crate) struct Session {
     pub(crate) serial: u64,
     pub(crate) class: Class,
-    pub(crate) node: Arc<Node>,
-    /// What the clients of its channels ask for, as in the `poll_mode` setting.
-    poll_hint: Atomic<u32>,
-    /// None of its lanes has had a device that bounces DMA, or does not snoop the CPU's caches.
-    pub(super) is_coherent: Atomic<bool>,
+    pub(super) info: Arc<SessionInfo>,
+    inbox: Arc<Inbox>,
+    clock: Arc<Clock>,
     #[pin]
-    state: SpinLockIrq<State>,
+    state: Mutex<State>,
+    /// Visits the channels that ask, and keeps any time that falls between ticks.
     #[pin]
     work: Work<Self>,
 }
 
 impl Session {
-    /// The session has to be kicked. It then removes itself once it is spent.
+    /// Makes a session that does nothing until [`Self::open`].
     #[inline(never)]
-    pub(super) fn new(node: &Arc<Node>, class: Class) -> Result<Arc<Self>> {
-        let state = State {
-            machine: Machine::new(now_ms(), random::u64())?,
-            peer: None,
-            lanes: Default::default(),
-            dials: Default::default(),
-            chores: None,
-            is_hurried: false,
-            has_chores: false,
-            has_news: false,
-            must_announce: false,
-        };
-        let this = Arc::pin_init(
-            pin_init!(Self {
-                serial: serial(),
-                class,
-                node: node.clone(),
-                poll_hint: Atomic::new(0),
-                is_coherent: Atomic::new(true),
-                state <- new_spinlock_irq!(state),
-                work <- new_work!(&node.shared.clock),
+    pub(super) fn new(
+        clock: &Arc<Clock>,
+        class: Class,
+        poll_mode: Option<Mode>,
+    ) -> Result<Arc<Self>> {
+        let info = SessionInfo::new(poll_mode)?;
+        let (serial, inbox) = (info.serial, Inbox::new(info.clone())?);
+        let init = try_pin_init!(Self {
+            serial,
+            class,
+            info,
+            inbox,
+            clock: clock.clone(),
+            state <- new_mutex!(State {
+                machine: Machine::new(now_ms(), random::u64())?,
+                dials: Default::default(),
+                chores: None,
+                due: Due::default(),
+                is_leaving: false,
+                is_hurried: false,
+                has_chores: false,
             }),
-            GFP_KERNEL,
-        )?;
-        let chores = Chores::new(&this)?;
-        this.state.lock().chores = Some(chores);
-        Ok(this)
+            work <- new_work!(&clock.workqueue),
+        });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    /// Starts the session's time. Its `chores` have to close it once it is spent.
+    pub(super) fn open(self: &Arc<Self>, chores: Waker) -> Result {
+        self.clock.add(self)?;
+        self.inbox.open(self.clone());
+        self.state.lock().chores = Some(chores);
+        Ok(())
+    }
+
+    pub(super) fn close(&self) {
+        self.clock.remove(self.serial);
+        self.inbox.close();
+        self.work.stop();
+        let _chores = self.state.lock().chores.take();
     }
 
     /// Nothing until the first lane is connected.
     pub(crate) fn peer(&self) -> Option<Peer> {
-        self.state.lock().peer.clone()
+        self.info.peer.lock().clone()
     }
 
     pub(crate) fn status(&self) -> proto::Status {
@@ -157,77 +176,59 @@ impl Session {
         })
     }
 
-    /// The node's mode, or if that is adaptive, what the clients ask for.
-    #[inline]
-    pub(super) fn poll_mode(&self) -> Mode {
-        let of_module = || Mode::from_code(settings::POLL_MODE.get());
-        match self.node.poll_mode.unwrap_or_else(of_module) {
-            Mode::Adaptive => Mode::from_code(self.poll_hint.read_once()),
-            mode => mode,
-        }
-    }
-
-    pub(super) fn is_disabled(&self, pair: &Pair) -> bool {
-        self.state.lock().machine.is_disabled(pair)
-    }
-
-    pub(super) fn next_epoch(&self) -> u32 {
-        self.state.lock().machine.next_epoch()
-    }
-
-    /// Changes the session, and wakes the lanes that this gives work.
+    /// Changes the session, and wakes whoever that gives work.
     pub(super) fn with<R>(self: &Arc<Self>, f: impl FnOnce(&mut Machine) -> R) -> R {
-        self.locked(LaneSet::NONE, |state| f(&mut state.machine))
+        self.locked(|state| f(&mut state.machine))
     }
 
-    /// Changes the session from a lane, which then looks for its own work by itself.
-    #[inline(always)]
-    pub(super) fn drive<R>(self: &Arc<Self>, id: LaneId, f: impl FnOnce(&mut Machine) -> R) -> R {
-        self.locked(LaneSet::of(id.index()), |state| f(&mut state.machine))
-    }
-
-    #[inline(always)]
-    fn locked<R>(self: &Arc<Self>, awake: LaneSet, f: impl FnOnce(&mut State) -> R) -> R {
+    fn locked<R>(self: &Arc<Self>, f: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
+        let channels_max = settings::SESSION_MAX_CHANNELS.get();
+        state.machine.set_channels_max(channels_max as usize);
         let result = f(&mut state);
-        self.wake(&mut state, awake);
+        self.wake(&mut state);
         result
     }
 
-    fn wake(self: &Arc<Self>, state: &mut State, awake: LaneSet) {
-        for lane in state.machine.lanes() {
-            let Some(link) = &state.lanes[lane] else {
-                continue;
-            };
-            if link.set_wanted(state.machine.wanted(lane)) && !awake.has(lane) {
-                link.kick();
-            }
-        }
-        if state.machine.is_hurried() && !core::mem::replace(&mut state.is_hurried, true) {
+    fn wake(self: &Arc<Self>, state: &mut State) {
+        if state.machine.is_hurried() && !replace(&mut state.is_hurried, true) {
             self.kick();
         }
-        if state.machine.has_channel_chores() && !core::mem::replace(&mut state.has_chores, true) {
-            state.chores.iter().for_each(Kick::kick);
+        if state.machine.has_chores() && !replace(&mut state.has_chores, true) {
+            wake_all([&state.chores]);
         }
     }
 
-    /// A channel needs more of it.
-    pub(super) fn grant(self: &Arc<Self>, request: Request) {
-        self.with(|machine| machine.grant(request));
+    /// For the chores, at the end of a run. They are woken again if the machine has more.
+    pub(super) fn take_due(self: &Arc<Self>) -> Due {
+        self.locked(|state| {
+            state.has_chores = false;
+            take(&mut state.due)
+        })
     }
 
     pub(super) fn attach(self: &Arc<Self>, channel: &Arc<Channel>) -> Result<(), Failure> {
-        channel.set_session(self);
-        self.with(|machine| machine.attach(channel))?;
-        // There may be a dial to make.
-        self.kick();
-        Ok(())
+        channel.set_session(&self.inbox);
+        self.with(|machine| machine.attach(&channel.as_arc_borrow().into()))
+    }
+
+    /// Gives a peer the channel that it has asked for, or the reason why not.
+    pub(super) fn answer(self: &Arc<Self>, offer: &Offer, answer: Result<Arc<Channel>, Failure>) {
+        let channel = answer.map(|it| ChannelRef::from(it.as_arc_borrow()));
+        let answer = channel.as_ref().map_err(|&why| why);
+        if let Ok(channel) = answer {
+            channel.set_session(&self.inbox);
+        }
+        if let (false, Ok(channel)) = (self.with(|it| it.answer(offer, answer)), answer) {
+            channel.as_arc_borrow().fail(Failure::Reset);
+        }
     }
 
     /// Moves the channels that the peer has not answered, or only those for one destination.
     pub(super) fn move_opening_to(self: &Arc<Self>, successor: &Arc<Self>, only: Option<&Target>) {
-        let is_meant = |channel: &Arc<Channel>| only.is_none_or(|it| channel.is_for(it));
-        while let Some(channel) = self.with(|machine| machine.detach_opening(is_meant)) {
+        let is_meant = |channel: &ChannelRef| only.is_none_or(|it| channel.is_for(it));
+        let mut cursor = 0;
+        while let Some(channel) = self.with(|it| it.detach_opening(&mut cursor, is_meant)) {
             // A dial has just found the successor at that destination.
             if only.is_some() {
                 channel.expect_address(None);
@@ -243,7 +244,13 @@ impl Session {
         let machine = &self.state.lock().machine;
         let index = turn.checked_rem(machine.opening().count())?;
         let channel = machine.opening().nth(index)?;
-        channel.target.clone()
+        channel.target.as_deref().cloned()
+    }
+
+    /// Has the session say goodbye as soon as it has no channel, and dial no more.
+    pub(super) fn leave(self: &Arc<Self>) {
+        self.state.lock().is_leaving = true;
+        self.kick();
     }
 
     /// Ends every channel and lane.
@@ -255,24 +262,36 @@ impl Session {
     /// Has each lane check whether it is still admitted.
     pub(super) fn alert_lanes(&self) {
         let state = self.state.lock();
-        state.lanes.iter().flatten().for_each(Link::alert);
+        state
+            .machine
+            .first_queues()
+            .for_each(|(_, queue)| queue.alert());
+    }
+
+    /// The ends of the lane with this index.
+    pub(super) fn lane_ends(&self, lane: usize) -> Option<Ends> {
+        let state = self.state.lock();
+        let mut queues = state.machine.first_queues();
+        queues.find_map(|(index, queue)| (index == lane).then_some(queue.ends))
     }
 
     pub(super) fn is_spent(&self) -> bool {
         self.state.lock().is_spent()
     }
 
-    /// Whether a dial should go on.
-    pub(super) fn wants_dial(&self, dial: Dial) -> bool {
-        self.state.lock().machine.wants_dial(dial)
+    /// Keeps `connector` until [`Self::dial_ended`], and wakes it if its dial may have lost its point.
+    pub(super) fn add_dial(&self, connector: Waker) -> Result {
+        let mut state = self.state.lock();
+        let free = state.dials.iter_mut().find(|it| it.is_none());
+        *free.ok_or(EBUSY)? = Some(connector);
+        Ok(())
     }
 
-    /// A dial has its lane, in this session or another, or has failed.
+    /// A dial has its queue, in this session or another, or has failed.
     pub(super) fn dial_ended(
         self: &Arc<Self>,
-        link: &Arc<Link>,
-        dial: Dial,
-        target: &Target,
+        connector: &Waker,
+        (dial, target): (Dial, &Target),
         why: Option<Failure>,
     ) {
         // Either end may be short of something, and have it again at the next attempt.
@@ -282,9 +301,9 @@ impl Session {
         let conclusive =
             why.filter(|&why| dial == Dial::Anywhere && !passing.contains(&why.into()));
         let (why, now) = (why.filter(|&why| why != Failure::Cancelled), now_ms());
-        self.locked(LaneSet::NONE, |state| {
+        self.locked(|state| {
             for slot in &mut state.dials {
-                slot.take_if(|other| Arc::ptr_eq(other, link));
+                slot.take_if(|other| core::ptr::addr_eq(&**other, &**connector));
             }
             state.machine.dial_ended(dial, now, why);
             if let Some(why) = conclusive {
@@ -295,67 +314,67 @@ impl Session {
         });
     }
 
-    /// A link is connected, and its peer is this session's.
-    pub(super) fn offer_lane(
+    /// A queue is connected, and its peer is this session's. A lane's first comes with that `peer`.
+    pub(super) fn offer_queue(
         self: &Arc<Self>,
-        link: &Arc<Link>,
+        queue: &Arc<Queue>,
         handshake: &Handshake,
-        peer: Peer,
-    ) -> Result<LaneId, Stop> {
-        self.locked(LaneSet::NONE, |state| {
-            let id = state.machine.offer_lane(handshake, now_ms())?;
-            (state.lanes[id.index()], state.peer) = (Some(link.clone()), Some(peer));
-            // One of them may have been for the same ports.
-            state.dials.iter().flatten().for_each(Kick::kick);
+        peer: Option<Peer>,
+    ) -> Result<QueueId, Stop> {
+        self.locked(|state| {
+            let id = state.machine.offer_queue(queue, handshake, now_ms())?;
+            if peer.is_some() {
+                *self.info.peer.lock() = peer;
+                // One of them may have been for the same ports.
+                wake_all(&state.dials);
+            }
             Ok(id)
         })
     }
 
-    /// Lets a lane go, once `f` has told the protocol the last of it. Only its link calls this.
-    pub(super) fn lane_down(self: &Arc<Self>, id: LaneId, f: impl FnOnce(&mut Machine)) {
-        self.locked(LaneSet::NONE, |state| {
-            f(&mut state.machine);
-            state.machine.lane_down(id, now_ms());
-            state.lanes[id.index()] = None;
-        });
-        self.kick();
+    /// The clock's call. A session whose lock is taken must not hold up the ticks of the others.
+    fn tick(self: &Arc<Self>) {
+        match self.state.try_lock() {
+            Some(mut state) => self.keep_time(&mut state),
+            None => self.kick(),
+        }
     }
 
-    /// Lets time pass, and returns when to look again.
-    fn keep_time(self: &Arc<Self>, now: u64) -> u64 {
+    /// Lets time pass, and sets the timer if something is due before the next tick.
+    fn keep_time(self: &Arc<Self>, state: &mut State) {
         let timing = Timing {
             lane_ms: settings::LANE_TIMEOUT_MS.get().into(),
             silence_ms: settings::PEER_SILENCE_MS.get().into(),
             peer_ms: settings::PEER_TIMEOUT_MS.get().into(),
         };
-        let is_stopping = self.node.is_stopping();
-        self.locked(LaneSet::NONE, |state| {
-            let machine = &mut state.machine;
-            let status = machine.status();
-            if is_stopping && (status.channels == 0 || status.lanes_up == 0) {
-                machine.leave();
-            }
-            let next_tick = machine.tick(now, &timing);
-            if is_stopping || !machine.is_wanted() {
-                state.dials.iter().flatten().for_each(Kick::kick);
-            }
-            self.poll_hint.write_once(machine.poll_hint().code());
-            stats::BYTES_REPLAYED.add(machine.take_replayed());
-            state.has_news |= machine.take_news();
-            state.must_announce |= machine.take_announcement_due();
-            state.is_hurried = false;
+        let (machine, now) = (&mut state.machine, now_ms());
+        let status = state.is_leaving.then(|| machine.status());
+        if status.is_some_and(|it| it.channels == 0 || it.lanes_up == 0) {
+            machine.leave();
+        }
+        let next_pulse = machine.tick(now, &timing);
+        if state.is_leaving || !machine.is_wanted() {
+            wake_all(&state.dials);
+        }
+        self.info.set_poll_hint(machine.poll_hint());
+        state.due.review |= machine.take_news();
+        state.due.announce |= machine.take_announcement_due();
+        state.is_hurried = false;
 
-            let next_dial = if is_stopping {
-                NEVER
-            } else {
-                machine.dial_due()
-            };
-            if state.has_news || state.must_announce || next_dial <= now || state.is_spent() {
-                state.chores.iter().for_each(Kick::kick);
-            }
-            // The chores kick the clock once they have made the dials that are due.
-            next_tick.min(if next_dial > now { next_dial } else { NEVER })
-        })
+        let next_dial = if state.is_leaving {
+            NEVER
+        } else {
+            machine.dial_due()
+        };
+        // The chores kick the session once they have made the dials that are due.
+        let next = next_pulse.min(if next_dial > now { next_dial } else { NEVER });
+        if next <= machine.next_tick() {
+            self.kick_in(next.saturating_sub(now));
+        }
+        if state.due.review || state.due.announce || next_dial <= now || state.is_spent() {
+            wake_all([&state.chores]);
+        }
+        self.wake(state);
     }
 }
 
@@ -365,7 +384,10 @@ impl Task for Session {
     }
 
     fn run(this: &Arc<Self>) {
-        let now = now_ms();
-        this.kick_in(this.keep_time(now).saturating_sub(now));
+        this.inbox.drain(|id| {
+            this.with(|machine| machine.visit(id));
+            cond_resched();
+        });
+        this.keep_time(&mut this.state.lock());
     }
 }

@@ -9,14 +9,15 @@
 
 use crate::{
     bindings,
-    os::work::{Queue, QueueOwner},
+    os::work::{self, Workqueue, WorkqueueOwner},
 };
 use kernel::{
-    new_mutex,
+    new_mutex, new_spinlock,
     prelude::*,
+    rbtree::{RBTree, RBTreeNode},
     sync::{
         atomic::{Atomic, Relaxed},
-        Arc, Mutex,
+        Arc, Mutex, SpinLock,
     },
 };
 
@@ -29,9 +30,32 @@ const EXCLUSIVE_MAX: usize = 64;
 
 /// A workqueue of the pool. The counts fall in any context.
 struct Pooled {
-    queue: Queue,
+    queue: Workqueue,
     slots: Atomic<u32>,
     leases: Atomic<u32>,
+}
+
+/// The work items of all channels and watches, by which a callback is told from other callers.
+#[pin_data]
+pub(super) struct Callers {
+    #[pin]
+    ids: SpinLock<RBTree<usize, ()>>,
+}
+
+impl Callers {
+    pub(super) fn add(&self, work: usize) -> Result {
+        let node = RBTreeNode::new(work, (), GFP_KERNEL)?;
+        self.ids.lock().insert(node);
+        Ok(())
+    }
+
+    pub(super) fn remove(&self, work: usize) {
+        self.ids.lock().remove(&work);
+    }
+
+    pub(super) fn has_current(&self) -> bool {
+        self.ids.lock().get(&work::current_id()).is_some()
+    }
 }
 
 /// The workqueues that have been needed so far. They last as long as the [`PoolOwner`].
@@ -39,7 +63,9 @@ struct Pooled {
 pub(super) struct Pool {
     /// In this order, since an owner waits for the last handle of its workqueue.
     #[pin]
-    queues: Mutex<KVec<(Arc<Pooled>, QueueOwner)>>,
+    queues: Mutex<KVec<(Arc<Pooled>, WorkqueueOwner)>>,
+    #[pin]
+    callers: Callers,
 }
 
 /// Destroys the workqueues when dropped, after waiting for every [`Workers`] and [`Slot`] to go.
@@ -55,7 +81,10 @@ impl Drop for PoolOwner {
 
 impl Pool {
     pub(super) fn new() -> Result<(PoolOwner, Arc<Self>)> {
-        let init = pin_init!(Self { queues <- new_mutex!(KVec::new()) });
+        let init = pin_init!(Self {
+            queues <- new_mutex!(KVec::new()),
+            callers <- pin_init!(Callers { ids <- new_spinlock!(RBTree::new()) }),
+        });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
         Ok((PoolOwner(this.clone()), this))
     }
@@ -72,7 +101,7 @@ impl Pool {
         }
         // Starting a rescuer may wait for memory, which other clients must not have to do.
         drop(queues);
-        let (owner, queue) = Queue::urgent(c"ferry_callbacks")?;
+        let (owner, queue) = Workqueue::urgent(c"ferry_callbacks")?;
         let pooled = Pooled {
             queue,
             slots: Atomic::new(0),
@@ -113,7 +142,7 @@ impl Drop for Lease {
 pub(super) struct Slot(Arc<Pooled>);
 
 impl Slot {
-    pub(super) fn queue(&self) -> &Queue {
+    pub(super) fn queue(&self) -> &Workqueue {
         &self.0.queue
     }
 }
@@ -140,6 +169,10 @@ impl Workers {
         leases.push(pool.lease()?, GFP_KERNEL)?;
         let init = pin_init!(Self { pool: pool.clone(), leases <- new_mutex!(leases) });
         KBox::pin_init(init, GFP_KERNEL)
+    }
+
+    pub(super) fn callers(&self) -> &Callers {
+        &self.pool.callers
     }
 
     /// Gives a new channel or watch its workqueue. Keep the slot with the work item. It may sleep.

@@ -2,6 +2,9 @@
 
 //! Owned workqueues, and work items that can be timed and stopped.
 
+mod deferred;
+
+pub(crate) use self::deferred::{Deferred, Disposal};
 use super::{
     once::{ReadOnce, WriteOnce},
     time::now_ms,
@@ -17,7 +20,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Full, Relaxed},
-        Arc, ArcBorrow, LockClassKey, SpinLockIrq,
+        Arc, ArcBorrow, LockClassKey, SpinLockIrq, UniqueArc,
     },
     types::Opaque,
 };
@@ -35,12 +38,12 @@ unsafe impl Send for Shared {}
 // SAFETY: A workqueue does its own locking.
 unsafe impl Sync for Shared {}
 
-/// Destroys a workqueue when dropped, after waiting for every [`Queue`] and [`Work`] of it to go.
+/// Destroys a workqueue when dropped, after waiting for every [`Workqueue`] and [`Work`] of it to go.
 ///
 /// From then on none of the module's code runs on it.
-pub(crate) struct QueueOwner(Arc<Shared>);
+pub(crate) struct WorkqueueOwner(Arc<Shared>);
 
-impl Drop for QueueOwner {
+impl Drop for WorkqueueOwner {
     fn drop(&mut self) {
         wait::until(&*self.0, || self.0.handles.load(Acquire) == 0);
         // SAFETY: The workqueue is valid until here, and with no handle nothing can queue on it.
@@ -53,27 +56,27 @@ impl Drop for QueueOwner {
 /// # Invariants
 ///
 /// It is counted in `handles`, so the workqueue is valid.
-pub(crate) struct Queue(Arc<Shared>);
+pub(crate) struct Workqueue(Arc<Shared>);
 
-impl Queue {
+impl Workqueue {
     /// A queue whose items run on any CPU, so that they may take long.
-    pub(crate) fn unbound(name: &CStr) -> Result<(QueueOwner, Self)> {
+    pub(crate) fn unbound(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
         Self::new(name, bindings::wq_flags_WQ_UNBOUND | RESCUED)
     }
 
     /// As [`Self::unbound`], for items that no I/O waits for, and that may wait for anything.
-    pub(crate) fn ordinary(name: &CStr) -> Result<(QueueOwner, Self)> {
+    pub(crate) fn ordinary(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
         Self::new(name, bindings::wq_flags_WQ_UNBOUND)
     }
 
     /// A queue whose items run ahead of ordinary tasks, by default on the CPU that kicked them.
-    pub(crate) fn urgent(name: &CStr) -> Result<(QueueOwner, Self)> {
+    pub(crate) fn urgent(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
         let flags = bindings::wq_flags_WQ_PERCPU | bindings::wq_flags_WQ_HIGHPRI;
         Self::new(name, flags | RESCUED)
     }
 
-    fn new(name: &CStr, flags: u32) -> Result<(QueueOwner, Self)> {
-        let shared = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
+    fn new(name: &CStr, flags: u32) -> Result<(WorkqueueOwner, Self)> {
+        let shared = UniqueArc::new_uninit(GFP_KERNEL)?;
         // SAFETY: `name` is a C string, which is copied.
         let raw = unsafe { bindings::alloc_workqueue(name.as_char_ptr(), flags) };
         // INVARIANT: The count starts with the handle that is returned.
@@ -82,7 +85,7 @@ impl Queue {
             is_per_cpu: flags & bindings::wq_flags_WQ_PERCPU != 0,
             handles: Atomic::new(1),
         }));
-        Ok((QueueOwner(shared.clone()), Self(shared)))
+        Ok((WorkqueueOwner(shared.clone()), Self(shared)))
     }
 
     fn as_ptr(&self) -> *mut bindings::workqueue_struct {
@@ -90,7 +93,7 @@ impl Queue {
     }
 }
 
-impl Clone for Queue {
+impl Clone for Workqueue {
     fn clone(&self) -> Self {
         // INVARIANT: The new handle is counted.
         self.0.handles.add(1, Relaxed);
@@ -98,7 +101,7 @@ impl Clone for Queue {
     }
 }
 
-impl Drop for Queue {
+impl Drop for Workqueue {
     fn drop(&mut self) {
         if self.0.handles.fetch_sub(1, Full) == 1 {
             wait::wake(&*self.0);
@@ -106,7 +109,7 @@ impl Drop for Queue {
     }
 }
 
-/// An object that does its work on a [`Queue`], in process context, one run at a time.
+/// An object that does its work on a [`Workqueue`], in process context, one run at a time.
 pub(crate) trait Task: Send + Sync + Sized + 'static {
     /// The field that holds its work item.
     fn work(&self) -> &Work<Self>;
@@ -178,16 +181,17 @@ pub(crate) struct Work<T> {
     now: Opaque<bindings::work_struct>,
     #[pin]
     later: Opaque<bindings::delayed_work>,
-    /// When the timer fires, or `u64::MAX`.
     #[pin]
-    due: SpinLockIrq<u64>,
+    timer_lock: SpinLockIrq<()>,
+    /// When the timer fires, or `u64::MAX`. It is written under that lock.
+    due: Atomic<u64>,
     /// Each is set with a full barrier before the other is read.
     running: Atomic<u32>,
     stopped: Atomic<u32>,
     cpu: Atomic<u32>,
     ticket: Atomic<u32>,
     owner: Atomic<*mut c_void>,
-    queue: Queue,
+    queue: Workqueue,
     _task: PhantomData<fn(T)>,
 }
 
@@ -196,7 +200,7 @@ unsafe impl<T> Send for Work<T> {}
 // SAFETY: The workqueue functions do their own locking, and the other fields are `Sync`.
 unsafe impl<T> Sync for Work<T> {}
 
-/// Initialises a [`Work`] on a `&Queue`, with a lock class of its own.
+/// Initialises a [`Work`] on a `&Workqueue`, with a lock class of its own.
 macro_rules! new_work {
     ($queue:expr) => {
         $crate::os::work::Work::new($queue, ::kernel::static_lock_class!())
@@ -205,7 +209,7 @@ macro_rules! new_work {
 pub(crate) use new_work;
 
 impl<T: Task> Work<T> {
-    pub(crate) fn new(queue: &Queue, key: Pin<&'static LockClassKey>) -> impl PinInit<Self> {
+    pub(crate) fn new(queue: &Workqueue, key: Pin<&'static LockClassKey>) -> impl PinInit<Self> {
         let queue = queue.clone();
         pin_init!(Self {
             // SAFETY: The slot is writable and pinned, and the key is static.
@@ -216,7 +220,8 @@ impl<T: Task> Work<T> {
             later <- Opaque::ffi_init(|slot| unsafe {
                 bindings::init_delayed_work(slot, Some(Self::on_timer))
             }),
-            due <- new_spinlock_irq!(u64::MAX),
+            timer_lock <- new_spinlock_irq!(()),
+            due: Atomic::new(u64::MAX),
             running: Atomic::new(0),
             stopped: Atomic::new(0),
             cpu: Atomic::new(ANY_CPU),
@@ -231,9 +236,9 @@ impl<T: Task> Work<T> {
     /// caller, and will not run.
     pub(crate) fn stop(&self) {
         // Under the lock, so that the timer is not set again.
-        let due = self.due.lock();
+        let timer = self.timer_lock.lock();
         self.stopped.xchg(1, Full);
-        drop(due);
+        drop(timer);
         // SAFETY: The item is initialised.
         if unsafe { bindings::cancel_delayed_work(self.later.get()) } {
             // SAFETY: The item was pending and will not run, so its reference is ours.
@@ -248,7 +253,7 @@ impl<T: Task> Work<T> {
         self.stopped.read_once() != 0
     }
 
-    /// Has later runs on a [`Queue::urgent`] take place on this CPU, while that is online.
+    /// Has later runs on a [`Workqueue::urgent`] take place on this CPU, while that is online.
     #[inline]
     pub(crate) fn prefer(&self, cpu: Option<u32>) {
         self.cpu.write_once(cpu.unwrap_or(ANY_CPU));
@@ -279,15 +284,34 @@ impl<T: Task> Work<T> {
         self.now.get() == unsafe { bindings::current_work() }
     }
 
+    /// Whether this is the item of `task`. The first task to ask becomes its owner.
+    #[inline(always)]
+    fn belongs_to(&self, task: &Arc<T>) -> bool {
+        let raw = Arc::as_ptr(task).cast_mut().cast();
+        // INVARIANT: A second task that claims this work item is ignored.
+        self.owner.read_once() == raw
+            || self.owner.cmpxchg(ptr::null_mut(), raw, Full).is_ok()
+            || self.owner.load(Relaxed) == raw
+    }
+
+    /// Has the item of a task that nothing else refers to drop the task, without running it.
+    fn bury(task: Pin<UniqueArc<T>>) {
+        let task = Arc::from(task);
+        let work = task.work();
+        work.stopped.write_once(1);
+        if work.belongs_to(&task) {
+            let (queue, now) = (work.queue.as_ptr(), work.now.get());
+            // INVARIANT: The item is not pending, or it would have a reference. It gets this one.
+            core::mem::forget(task);
+            // SAFETY: That reference keeps the item and the workqueue until the item has run.
+            unsafe { bindings::queue_work(queue, now) };
+        }
+    }
+
     /// Calls `queue`, which says whether it made an item pending, with a reference for that item.
     fn lend(&self, task: ArcBorrow<'_, T>, queue: impl FnOnce() -> bool) {
         let task = Arc::from(task);
-        let raw = Arc::as_ptr(&task).cast_mut().cast();
-        // INVARIANT: A second task that claims this work item is ignored.
-        let owned = self.owner.read_once() == raw
-            || self.owner.cmpxchg(ptr::null_mut(), raw, Full).is_ok()
-            || self.owner.load(Relaxed) == raw;
-        if owned && queue() {
+        if self.belongs_to(&task) && queue() {
             // INVARIANT: The pending item keeps the reference.
             core::mem::forget(task);
         }
@@ -311,12 +335,17 @@ impl<T: Task> Work<T> {
         // Waking early is allowed, and keeps the value within what the helper takes.
         let ms = ms.min(1 << 30);
         let due = now_ms() + ms;
-        let mut earliest = self.due.lock();
-        // A timer that is due may still be waiting for its tick.
-        if self.is_stopped() || (ms > 0 && *earliest <= due) {
+        // A timer that is due may still be waiting for its tick. One that is firing now kicks the
+        // task, which then asks again.
+        let is_covered = || ms > 0 && self.due.read_once() <= due;
+        if is_covered() {
             return;
         }
-        *earliest = due;
+        let _timer = self.timer_lock.lock();
+        if self.is_stopped() || is_covered() {
+            return;
+        }
+        self.due.write_once(due);
         // SAFETY: As in `queue_now`. The call returns whether the item was pending already.
         self.lend(task, || unsafe {
             !bindings::mod_delayed_work(self.queue.as_ptr(), self.later.get(), ms as u32)
@@ -357,7 +386,9 @@ impl<T: Task> Work<T> {
             let later = container_of!(item, bindings::delayed_work, work);
             (*container_of!(Opaque::cast_from(later), Self, later)).take_reference()
         };
-        *task.work().due.lock() = u64::MAX;
+        let timer = task.work().timer_lock.lock();
+        task.work().due.write_once(u64::MAX);
+        drop(timer);
         task.kick();
     }
 }

@@ -3,35 +3,31 @@
 //! The message protocol, without I/O.
 //!
 //! A [`Channel`](channel::Channel) is a stream of records each way, kept by the sender until the
-//! peer's client has taken them. A [`Session`](session::Session) cuts the streams of its channels
-//! into frames for its lanes. A stream keeps to one lane at a time, but can move at any moment,
-//! since its receiver drops what it has seen. A loan of memory belongs to one lane, and ends with it.
+//! peer's client has taken them. A [`Queue`](queue::Queue) cuts the streams of its channels into
+//! frames for one queue pair. A lane is the queues between one pair of ports, and a
+//! [`Session`](session::Session) is the lanes and channels to one peer. A stream keeps to one queue
+//! at a time, but can move at any moment, since its receiver drops what it has seen. A loan of
+//! memory belongs to one queue, and ends with that queue.
 //!
-//! The host keeps each channel and each session under a lock of its own, and takes the session's
-//! first.
+//! The host keeps each session, queue and channel under a lock of its own, and takes them in that
+//! order. A message needs only the last two. Imports point the same way.
 
 pub mod admission;
 mod backoff;
-mod borrower;
+mod blocks;
 pub mod channel;
-pub mod dma;
+pub mod device;
 pub mod frame;
+pub mod handshake;
 pub mod hello;
-mod lane;
-pub mod lane_set;
-mod leases;
-mod lender;
-mod ops;
+pub mod lane;
 pub mod plan;
 pub mod polling;
 pub mod ports;
 pub mod proof;
-mod pulse;
-mod record;
+pub mod queue;
 pub mod session;
-mod signal;
-mod table;
-mod transfer;
+pub mod set;
 
 use core::ops::DerefMut;
 
@@ -50,7 +46,7 @@ pub const DEPTH_MAX: u32 = 1024;
 /// Most regions that one end of a channel exports.
 pub const REGIONS_MAX: usize = 64;
 /// Most channels of a session.
-pub const CHANNELS_MAX: usize = 256;
+pub const CHANNELS_MAX: usize = 16384;
 
 /// Milliseconds on the host's monotonic clock.
 pub type Time = u64;
@@ -58,20 +54,31 @@ pub type Time = u64;
 pub const NEVER: Time = Time::MAX;
 
 /// Handshakes are timed in ticks, so that a pause of this node is not held against its peer.
-const TICK_MS: Time = 500;
+pub const TICK_MS: Time = 500;
 /// Ticks that a peer has to confirm a close or to give memory back.
 const HANDSHAKE_TICKS: u8 = 10;
 
 /// The types that the host lends to the protocol.
 pub trait Host {
     /// Storage of a fixed length.
-    type Array<T>: DerefMut<Target = [T]>;
+    type Array<T>: DerefMut<Target = [T]> + Default;
+    /// The same, of a page or two, which can be made and dropped under any lock.
+    type Block<T>: DerefMut<Target = [T]> + Default;
     /// A client's memory for bulk data.
     type Memory: Memory;
     /// A client's operation.
     type Op: Operation<Memory = Self::Memory>;
+    /// What a client gives to receive a message's bulk data.
+    type Buffer: Buffer<Memory = Self::Memory>;
+    /// A client's callbacks for one channel.
+    type Handler;
+    /// Where a channel's [`Request`](channel::Request) for a queue goes.
+    type QueueRef: Clone;
 
-    /// Makes storage. Only constructors call this.
+    /// Makes a block without waiting for memory.
+    fn block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Self::Block<T>, Error>;
+
+    /// Makes storage, and may wait for memory. No lock is held.
     fn array<T>(len: usize, fill: impl FnMut() -> T) -> Result<Self::Array<T>, Error>;
 
     /// Makes storage for a stream.
@@ -80,20 +87,43 @@ pub trait Host {
     }
 }
 
-/// A handle to a client's memory. The protocol never looks inside.
+/// A handle to a client's memory.
 pub trait Memory: Clone {
     /// The least of it that repays the round trip of a loan on a further lane.
     const STRIP_MIN: u32 = 128 << 10;
+    /// The most bulk data that travels in frames, where two copies cost less than a registration.
+    const COPIED_MAX: u32 = 16 << 10;
+    /// The most that one loan covers. Up to this length, a key is sent before it is asked for.
+    const EXTENT_MAX: u32 = 1 << 20;
 
     /// Its length in bytes, at most [`BULK_MAX`].
     fn size(&self) -> u32;
+    /// Whether the CPU may read and write it, which is not so for another device's memory.
+    fn is_copyable(&self) -> bool;
+    /// Copies out the bytes from `offset` on, as far as it has them.
+    fn read(&self, offset: u32, to: &mut [u8]);
+    /// Copies bytes in from `offset` on, as far as it has room.
+    fn write(&self, offset: u32, from: &[u8]);
+}
+
+/// Memory that a client gives for one message, with whatever else the client wants back.
+pub trait Buffer: Clone {
+    /// The same as [`Host::Memory`].
+    type Memory;
+
+    /// Where the bulk data goes.
+    fn memory(&self) -> &Self::Memory;
 }
 
 /// What a client hands over with an operation.
 pub trait Operation {
     /// The same as [`Host::Memory`].
     type Memory;
+    /// What the client gets back.
+    type Receipt;
 
+    /// Lets go of the client's memory.
+    fn into_receipt(self) -> Self::Receipt;
     /// The copied part.
     fn data(&self) -> &[u8];
     /// Bulk data to send or write, or room for what is read.
@@ -130,7 +160,7 @@ pub enum Error {
     Ended,
     /// Beyond [`REGIONS_MAX`].
     TooManyRegions,
-    /// Beyond [`CHANNELS_MAX`].
+    /// The session has all the channels that it takes.
     TooManyChannels,
     /// The node has all the sessions that it takes.
     TooManyPeers,
@@ -217,6 +247,14 @@ impl Error {
         let index = usize::from(code.checked_sub(1)?);
         Some(Self::SENT.get(index).copied().unwrap_or(Self::Aborted))
     }
+}
+
+/// The place in its session's table that a channel's ID stands for.
+///
+/// That is the ID's low 9 and top 6 bits. Those between count the IDs that have been given out.
+#[inline(always)]
+fn place_of(id: u32) -> usize {
+    ((id & 0x1ff) | ((id >> 26) << 9)) as usize
 }
 
 /// The rule that a peer broke, in words for the log.

@@ -8,7 +8,7 @@ use super::pd::Domain;
 use crate::bindings;
 
 /// Which way data moves.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Direction {
     ToDevice,
     FromDevice,
@@ -36,14 +36,16 @@ impl Direction {
 pub(super) struct DmaBuffer {
     bytes: KVec<u8>,
     address: u64,
+    local_key: u32,
+    needs_sync: bool,
     direction: Direction,
     domain: Domain,
 }
 
 impl DmaBuffer {
     /// Allocates a zeroed buffer, which the device owns.
-    pub(super) fn new(domain: &Domain, size: u32, direction: Direction) -> Result<Self> {
-        let mut bytes = KVec::from_elem(0u8, size as usize, GFP_KERNEL)?;
+    fn new(domain: &Domain, size: u16, direction: Direction) -> Result<Self> {
+        let mut bytes = KVec::<u8>::zeroed(size.into(), GFP_KERNEL)?;
         let (device, data) = (domain.device(), bytes.as_mut_ptr().cast());
         // SAFETY: The domain keeps the device, and the memory is from `kmalloc`.
         let address =
@@ -56,9 +58,25 @@ impl DmaBuffer {
         Ok(Self {
             bytes,
             address,
+            local_key: domain.local_key(),
+            // SAFETY: The domain keeps the device, and the address is one of its mappings.
+            needs_sync: unsafe { bindings::ib_dma_need_sync(device, address) },
             direction,
             domain: domain.clone(),
         })
+    }
+
+    pub(super) fn several(
+        domain: &Domain,
+        count: usize,
+        size: u16,
+        direction: Direction,
+    ) -> Result<KVec<Self>> {
+        let mut buffers = KVec::with_capacity(count, GFP_KERNEL)?;
+        for _ in 0..count {
+            buffers.push(Self::new(domain, size, direction)?, GFP_KERNEL)?;
+        }
+        Ok(buffers)
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
@@ -69,16 +87,12 @@ impl DmaBuffer {
         &mut self.bytes
     }
 
-    pub(super) fn belongs_to(&self, domain: &Domain) -> bool {
-        self.domain.as_ptr() == domain.as_ptr()
-    }
-
     /// Describes the first `len` bytes, or all if there are fewer, to the device.
     pub(super) fn sge(&self, len: usize) -> bindings::ib_sge {
         bindings::ib_sge {
             addr: self.address,
             length: len.min(self.bytes.len()) as u32,
-            lkey: self.domain.local_key(),
+            lkey: self.local_key,
         }
     }
 
@@ -105,7 +119,11 @@ impl DmaBuffer {
     }
 
     /// Takes the first `len` bytes back from the device.
+    #[inline(always)]
     pub(super) fn sync_for_cpu(&mut self, len: usize) {
+        if !self.needs_sync {
+            return;
+        }
         // SAFETY: By the invariant, the range is mapped in this direction.
         unsafe {
             bindings::ib_dma_sync_single_for_cpu(
@@ -118,7 +136,11 @@ impl DmaBuffer {
     }
 
     /// Gives the first `len` bytes to the device.
+    #[inline(always)]
     pub(super) fn sync_for_device(&mut self, len: usize) {
+        if !self.needs_sync {
+            return;
+        }
         // SAFETY: By the invariant, the range is mapped in this direction.
         unsafe {
             bindings::ib_dma_sync_single_for_device(

@@ -4,7 +4,11 @@
 
 use kernel::{error::from_err_ptr, prelude::*, sync::Arc};
 
-use super::cm::{Binding, CmId};
+use super::{
+    budget::{Budgets, Need, Share},
+    cm::{Binding, CmId},
+    traits::Traits,
+};
 use crate::bindings;
 
 /// # Invariants
@@ -12,6 +16,9 @@ use crate::bindings;
 /// `pd` is a live domain on the device to which `id` is bound.
 struct Inner {
     pd: *mut bindings::ib_pd,
+    traits: Traits,
+    /// Dropped while the id still keeps the device.
+    share: Share,
     id: CmId,
 }
 
@@ -35,13 +42,31 @@ pub(super) struct Domain(Arc<Inner>);
 
 impl Domain {
     /// Makes the domain of `id`, which can have only one.
-    pub(super) fn new(id: &CmId) -> Result<(Self, Binding)> {
+    pub(super) fn new(id: &CmId, budgets: &Arc<Budgets>, need: Need) -> Result<(Self, Binding)> {
         let binding = id.claim()?;
-        // SAFETY: An id with a binding has a device, and keeps it.
-        let pd = from_err_ptr(unsafe { bindings::ib_alloc_pd((*id.as_ptr()).device) })?;
+        let device = binding.device.as_ptr();
+        // SAFETY: An id with a binding keeps its device registered, whose attributes are constant.
+        let (limits, traits) = unsafe { (&(*device).attrs, Traits::of(device)) };
+        let share = budgets.share(binding.device.id(), limits, need)?;
+        // SAFETY: The id keeps the device.
+        let pd = from_err_ptr(unsafe { bindings::ib_alloc_pd(device) })?;
         // INVARIANT: The domain is new.
-        let inner = Arc::new(Inner { pd, id: id.clone() }, GFP_KERNEL)?;
-        Ok((Self(inner), binding))
+        let inner = Inner {
+            pd,
+            traits,
+            share,
+            id: id.clone(),
+        };
+        Ok((Self(Arc::new(inner, GFP_KERNEL)?), binding))
+    }
+
+    #[inline]
+    pub(super) fn traits(&self) -> &Traits {
+        &self.0.traits
+    }
+
+    pub(super) fn share(&self) -> &Share {
+        &self.0.share
     }
 
     pub(super) fn as_ptr(&self) -> *mut bindings::ib_pd {

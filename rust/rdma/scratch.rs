@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory for bulk data that no CPU reads or writes.
+//! Memory for bulk data whose contents mean nothing.
 
 use kernel::{
     new_mutex,
@@ -9,7 +9,7 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-use super::ClientMemory;
+use super::{ClientMemory, List};
 use crate::bindings;
 
 /// # Invariants
@@ -74,7 +74,7 @@ impl Scratch {
             none => none.insert(Pages::new(Self::LEN as usize / PAGE_SIZE)?),
         };
         // SAFETY: By the invariants the list is valid, unchanged and there for as long as any
-        // queue pair. It is only read, and no CPU uses its pages.
-        unsafe { ClientMemory::new(list.as_mut_ptr(), list.len() as u32, len) }
+        // queue pair. It is only read, and nothing depends on what its pages hold.
+        unsafe { ClientMemory::new(List::Sg(list.as_mut_ptr()), list.len() as u32, 0, len) }
     }
 }

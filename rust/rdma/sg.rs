@@ -1,105 +1,66 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Other modules' memory, and mapping pieces of it for a device.
+//! Mapping a range of a client's memory for a device.
+//!
+//! `rdma_rw_ctx` does not serve here: it allocates for each transfer, and maps the caller's own list,
+//! which one client may have given to several devices.
 //!
 //! C header: [`include/linux/scatterlist.h`](srctree/include/linux/scatterlist.h)
 
-use core::ptr;
+use kernel::{
+    alloc::flags::{GFP_NOWAIT, __GFP_NOWARN},
+    error::to_result,
+    page::PAGE_SIZE,
+    prelude::*,
+};
 
-use kernel::{error::to_result, page::PAGE_SIZE, prelude::*};
-
-use super::{dma::Direction, pd::Domain};
-use crate::bindings;
+use super::{
+    dma::Direction,
+    memory::{ClientMemory, List, Piece},
+    pd::Domain,
+};
+use crate::{bindings, proto::msg::Memory as _, stats};
 
 /// The least to which a loan is cut while mappings are short. What is left over then serves reads
 /// and writes, without which two nodes that have lent each other all of theirs would both wait.
 const LOAN_MIN: u32 = 128 << 10;
+/// Memory of which one mapping covers less than this is cheaper to copy than to move in steps.
+const FRAGMENTED: u32 = 32 << 10;
+/// The most that is copied at once, since interrupts are off meanwhile.
+const BOUNCE_MAX: u32 = 128 << 10;
 
-/// The first bytes of a scatterlist that belongs to someone else. The list is only read.
-///
-/// # Invariants
-///
-/// The list at `first` has at least `len` bytes, and is valid whenever this value is used.
+/// A range of a client's memory, which the memory has in full.
 #[derive(Clone, Copy)]
-pub(crate) struct ClientMemory {
-    first: *mut bindings::scatterlist,
-    len: u32,
+pub(super) struct Range {
+    memory: ClientMemory,
+    offset: u32,
+    pub(super) len: u32,
 }
 
-// SAFETY: The list is only read, and belongs to no thread.
-unsafe impl Send for ClientMemory {}
-// SAFETY: As above.
-unsafe impl Sync for ClientMemory {}
-
-impl ClientMemory {
-    pub(crate) const EMPTY: Self = Self {
-        first: ptr::null_mut(),
-        len: 0,
-    };
-
-    /// Refers to the first `len` bytes of a list. Fails with `EINVAL` if it has fewer.
-    ///
-    /// # Safety
-    ///
-    /// `sgl` must be null or a list of `nents` entries with pages. The list must not change, and
-    /// devices must be free to access its pages, for as long as any copy of the result is passed
-    /// to a queue pair or any window holds it.
-    pub(crate) unsafe fn new(
-        sgl: *mut bindings::scatterlist,
-        nents: u32,
-        len: u32,
-    ) -> Result<Self> {
-        let (mut entry, mut entries_left, mut missing) = (sgl, nents, len);
-        while missing > 0 {
-            if entry.is_null() || entries_left == 0 {
-                return Err(EINVAL);
-            }
-            // SAFETY: The entry is one of the list's.
-            missing = missing.saturating_sub(unsafe { (*entry).length });
-            entries_left -= 1;
-            if entries_left > 0 {
-                // SAFETY: The entry is one of the list's, and not its last.
-                entry = unsafe { bindings::sg_next(entry) };
-            }
+impl Range {
+    /// Up to `len` bytes from `offset` on.
+    pub(super) fn new(memory: ClientMemory, offset: u32, len: u32) -> Self {
+        let len = len.min(memory.len().saturating_sub(offset));
+        Self {
+            memory,
+            offset,
+            len,
         }
-        // INVARIANT: The length was just checked, and the caller vouches for the rest.
-        Ok(Self { first: sgl, len })
-    }
-
-    pub(crate) fn len(&self) -> u32 {
-        self.len
     }
 }
 
-/// A range of a client's memory. It ends early where the memory does.
-#[derive(Clone, Copy)]
-pub(crate) struct Span {
-    pub(crate) memory: ClientMemory,
-    pub(crate) offset: u32,
-    pub(crate) len: u32,
-}
-
-/// The size of the pages in the device's memory regions: the least that it has, from 4 KiB on.
-///
-/// A device may take another size without an error, and then reach the wrong memory.
-pub(super) fn page_size(domain: &Domain) -> u32 {
-    let sizes = domain.limits().page_size_cap as u32 & !0xfff;
-    1u32.checked_shl(sizes.trailing_zeros())
-        .unwrap_or(PAGE_SIZE as u32)
-}
-
-/// What limits the part of a [`Span`] that is mapped at once.
+/// What limits the part of a [`Range`] that is mapped at once.
 #[derive(Clone, Copy)]
 pub(super) enum Shape {
     /// For work requests that list their memory: at most this many entries.
     Entries(usize),
-    /// For a memory region: a page for each entry of the table, and no gaps.
+    /// For an MR: a page for each entry of the table, and no gaps.
     Pages,
 }
 
 /// What a mapping is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(super) enum Purpose {
     /// This end's own work requests. The CPU leaves the memory alone until it is unmapped.
     Transfer,
     /// The peer's. The CPU leaves the memory alone until it is unmapped.
@@ -109,25 +70,64 @@ pub(crate) enum Purpose {
     Shared,
 }
 
-/// A scatterlist of our own, through which a piece of a client's memory is mapped.
+/// A contiguous copy that stands in for fragmented memory.
+struct Bounce {
+    bytes: KVec<u8>,
+    original: Range,
+}
+
+impl Bounce {
+    /// Copies as much of `range` as there is memory for, if that is more than `covered`.
+    fn new(mut range: Range, covered: u32, is_overwritten: bool) -> Option<Self> {
+        range.len = range.len.min(BOUNCE_MAX);
+        let mut pieces = range.memory.pieces(range.offset, range.len);
+        if !pieces.all(|piece| piece.is_ram()) {
+            return None;
+        }
+        while range.len > covered {
+            if let Ok(mut bytes) = KVec::zeroed(range.len as usize, GFP_NOWAIT | __GFP_NOWARN) {
+                if !is_overwritten {
+                    range.memory.read(range.offset, &mut bytes);
+                }
+                stats::BYTES_BOUNCED.add(range.len.into());
+                return Some(Self {
+                    bytes,
+                    original: range,
+                });
+            }
+            range.len /= 2;
+        }
+        None
+    }
+}
+
+/// A scatterlist of our own, through which a part of a client's memory is mapped.
 ///
 /// # Invariants
 ///
-/// `entries` was set up by `sg_init_table`. If `mapped` is set, its first `used` entries are
+/// `entries` was set up by `sg_init_table`, and its first `used` describe the first `len` bytes of
+/// `range`. If there is a `bounce`, `range` is its bytes. If `mapped` is set, those entries are
 /// mapped in that way for the device of `domain`, as `segments` DMA segments.
 pub(super) struct Table {
     entries: KVec<bindings::scatterlist>,
     used: usize,
     segments: usize,
+    range: Range,
+    shape: Shape,
+    /// Each entry has one page at most.
+    is_split: bool,
+    len: u32,
     mapped: Option<(Direction, Purpose)>,
+    bounce: Option<Bounce>,
     domain: Domain,
 }
 
+// SAFETY: The entries only point to pages, which belong to no thread.
+unsafe impl Send for Table {}
+
 impl Table {
     pub(super) fn new(domain: &Domain, size: u32) -> Result<Self> {
-        if size == 0 {
-            return Err(EOPNOTSUPP);
-        }
+        let size = size.max(1);
         let mut entries = KVec::from_elem(Default::default(), size as usize, GFP_KERNEL)?;
         // SAFETY: The array has this many entries, and at least one.
         unsafe { bindings::sg_init_table(entries.as_mut_ptr(), size) };
@@ -136,46 +136,79 @@ impl Table {
             entries,
             used: 0,
             segments: 0,
+            range: Range::new(ClientMemory::EMPTY, 0, 0),
+            shape: Shape::Pages,
+            is_split: false,
+            len: 0,
             mapped: None,
+            bounce: None,
             domain: domain.clone(),
         })
     }
 
-    /// Maps a start of `span` that has `shape`, and returns its length, which is not 0.
+    /// Chooses the start of `range` that has `shape`, for [`Self::map`], and returns its length.
+    pub(super) fn choose(&mut self, range: Range, shape: Shape) -> u32 {
+        self.release();
+        (self.range, self.shape, self.is_split) = (range, shape, false);
+        self.gather()
+    }
+
+    /// Maps what was chosen, or another start of its range, and returns the length, which is not 0.
     ///
     /// Fails with `ENOMEM` if a later try may succeed, and otherwise with `EINVAL`.
-    pub(super) fn map(
-        &mut self,
-        mut span: Span,
-        shape: Shape,
-        direction: Direction,
-        purpose: Purpose,
-    ) -> Result<u32> {
+    pub(super) fn map(&mut self, direction: Direction, purpose: Purpose) -> Result<u32> {
+        if self.len < self.range.len.min(FRAGMENTED) && purpose != Purpose::Shared {
+            self.start_bouncing((direction, purpose) == (Direction::FromDevice, Purpose::Transfer));
+        }
+        self.map_start(direction, purpose)
+    }
+
+    /// Maps only the first `len` bytes of what is mapped, or fewer. No device has used the mapping.
+    pub(super) fn shorten(&mut self, len: u32) -> Result<u32> {
+        let (direction, purpose) = self.mapped.ok_or(EINVAL)?;
         self.unmap();
+        self.range.len = self.range.len.min(len);
+        self.gather();
+        self.map_start(direction, purpose)
+    }
+
+    #[cold]
+    fn start_bouncing(&mut self, is_overwritten: bool) {
+        let Some(bounce) = Bounce::new(self.range, self.len, is_overwritten) else {
+            return;
+        };
+        let (list, len) = (List::Flat(bounce.bytes.as_ptr()), bounce.original.len);
+        // SAFETY: The bytes are from `kmalloc`, and stay in `self.bounce` while `self.range` is used.
+        if let Ok(memory) = unsafe { ClientMemory::new(list, 1, 0, len) } {
+            (self.range, self.bounce) = (Range::new(memory, 0, len), Some(bounce));
+            self.gather();
+        }
+    }
+
+    fn map_start(&mut self, direction: Direction, purpose: Purpose) -> Result<u32> {
         let least = match purpose {
             Purpose::Transfer => PAGE_SIZE as u32,
             Purpose::Loan | Purpose::Shared => LOAN_MIN,
         };
-        loop {
-            let len = self.gather(span, shape);
-            let Err(error) = self.map_gathered(direction, purpose) else {
-                return Ok(len);
-            };
+        while let Err(error) = self.map_gathered(direction, purpose) {
             // EIO is how the DMA API says both that bounce buffers are short and that they are
             // needed but forbidden.
-            if error != ENOMEM && (error != EIO || purpose == Purpose::Shared) {
-                return Err(EINVAL);
+            let may_pass = error == ENOMEM || (error == EIO && purpose != Purpose::Shared);
+            if !may_pass || (self.len <= least && self.is_split) {
+                self.release();
+                return Err(if may_pass { ENOMEM } else { EINVAL });
             }
-            if len <= least {
-                return Err(ENOMEM);
-            }
-            span.len = (len / 2).max(least);
+            // Each entry needs a run of bounce buffers, and others' mappings may have left none long.
+            self.is_split = self.len <= least;
+            self.range.len = self.range.len.min((self.len / 2).max(least));
+            self.gather();
         }
+        Ok(self.len)
     }
 
     fn map_gathered(&mut self, direction: Direction, purpose: Purpose) -> Result {
-        let last = self.used.checked_sub(1).ok_or(EINVAL)?;
-        let table = self.entries.as_mut_ptr();
+        let last = self.used.checked_sub(1).filter(|_| self.mapped.is_none());
+        let (last, table) = (last.ok_or(EINVAL)?, self.entries.as_mut_ptr());
         // SAFETY: `gather` has filled this many entries with valid pages, and the domain keeps the
         // device.
         let segments = unsafe {
@@ -195,60 +228,67 @@ impl Table {
         Ok(())
     }
 
-    /// Fills the table from `span`, and returns the number of bytes that it describes.
-    fn gather(&mut self, span: Span, shape: Shape) -> u32 {
-        let (room, mut pages_left) = match shape {
-            Shape::Entries(most) => (most, u64::from(u32::MAX)),
-            Shape::Pages => (usize::MAX, self.entries.len() as u64),
-        };
-        // SAFETY: The domain keeps the device.
-        let segment_max = unsafe { bindings::ib_dma_max_seg_size(self.domain.device()) };
+    /// Fills the table, which is not mapped, and returns the number of bytes that it describes.
+    fn gather(&mut self) -> u32 {
+        let traits = self.domain.traits();
         // Gaps between larger pages than the CPU's show only in the DMA addresses.
-        let page = u64::from(page_size(&self.domain)).min(PAGE_SIZE as u64);
-        let segment_max = (u64::from(segment_max) / page).max(1) * page;
-        let wanted = span.len.min(span.memory.len.saturating_sub(span.offset));
-        let (mut from, mut skip, mut done) = (span.memory.first, span.offset, 0);
-        let mut ended_in_page = false;
+        let shift = traits.page_size.min(PAGE_SIZE as u32).trailing_zeros();
+        let mask = (1u64 << shift) - 1;
+        let segment_max = if self.is_split { 0 } else { traits.segment_max };
+        let segment_max = (u64::from(segment_max) & !mask).max(mask + 1);
+        let (room, mut pages_left) = match self.shape {
+            Shape::Entries(most) => (most.min(self.entries.len()), u64::from(u32::MAX)),
+            Shape::Pages => (self.entries.len(), self.entries.len() as u64),
+        };
+        let mut open = Piece { start: 0, len: 0 };
 
-        self.used = 0;
-        for to in self.entries.iter_mut().take(room) {
-            if done == wanted || pages_left == 0 {
-                break;
-            }
-            // SAFETY: By `ClientMemory`'s invariant the list is valid, and it has an entry for the
-            // byte at `span.offset + done`, which is `skip` bytes from the start of `from`.
-            let (start, available) = unsafe {
-                while skip >= (*from).length {
-                    skip -= (*from).length;
-                    from = bindings::sg_next(from);
+        (self.used, self.len) = (0, 0);
+        'pieces: for mut piece in self.range.memory.pieces(self.range.offset, self.range.len) {
+            while piece.len > 0 {
+                let (end, in_page) = (open.start + u64::from(open.len), piece.start & mask);
+                let open_bytes = (open.start & mask) + u64::from(open.len);
+                let joins = open.len > 0 && end == piece.start && open_bytes < segment_max
+                    // SAFETY: Pages stand behind this address and the one before it.
+                    && unsafe { bindings::phys_may_join(end) };
+                // A page that the open entry ends in has been counted.
+                let pages = pages_left + u64::from(joins && in_page != 0);
+                let has_gap = open.len > 0 && (end | in_page) & mask != 0;
+                let fits = joins
+                    || (self.used + usize::from(open.len > 0) < room
+                        && !(has_gap && matches!(self.shape, Shape::Pages)));
+                if pages == 0 || !fits {
+                    break 'pieces;
                 }
-                (
-                    u64::from((*from).offset) + u64::from(skip),
-                    (*from).length - skip,
-                )
-            };
-            let in_page = start % page;
-            if matches!(shape, Shape::Pages) && done > 0 && (ended_in_page || in_page != 0) {
-                break;
+                if !joins {
+                    self.add(open);
+                    open = Piece { len: 0, ..piece };
+                }
+                let segment_left = segment_max - if joins { open_bytes } else { in_page };
+                let most = segment_left.min((pages << shift) - in_page);
+                let len = u64::from(piece.len).min(most);
+                pages_left = pages - ((in_page + len + mask) >> shift);
+                (piece.start, piece.len) = (piece.start + len, piece.len - len as u32);
+                open.len += len as u32;
             }
-            let most = segment_max.min(pages_left * page) - in_page;
-            let len = u64::from(available.min(wanted - done)).min(most) as u32;
-            // The DMA API chooses how to unmap by flags that it sets and never clears.
-            *to = Default::default();
-            // SAFETY: `from` has `len` bytes after `skip`, and `to` is an entry of our table.
-            unsafe { bindings::sg_set_part(to, from, skip, len) };
-            let end = in_page + u64::from(len);
-            ended_in_page = end % page != 0;
-            pages_left -= end.div_ceil(page);
-            skip += len;
-            done += len;
-            self.used += 1;
         }
-        done
+        self.add(open);
+        self.len
     }
 
-    pub(super) fn domain(&self) -> &Domain {
-        &self.domain
+    #[inline(always)]
+    fn add(&mut self, piece: Piece) {
+        if let Some(entry) = self.entries.get_mut(self.used).filter(|_| piece.len > 0) {
+            // The DMA API chooses how to unmap by flags that it sets and never clears.
+            *entry = Default::default();
+            // SAFETY: Pages stand behind the piece, and the entry is one of our table's.
+            unsafe { bindings::sg_set_phys(entry, piece.start, piece.len) };
+            (self.used, self.len) = (self.used + 1, self.len + piece.len);
+        }
+    }
+
+    /// The bytes of the copy that stands in for the memory, if there is one.
+    pub(super) fn bounced(&self) -> u32 {
+        self.bounce.as_ref().map_or(0, |it| it.original.len)
     }
 
     /// The mapped list and its number of DMA segments.
@@ -258,38 +298,47 @@ impl Table {
 
     /// The mapped segments, for a work request.
     pub(super) fn sges(&self) -> impl ExactSizeIterator<Item = bindings::ib_sge> + '_ {
-        self.entries
-            .iter()
-            .take(self.segments)
-            .map(|entry| bindings::ib_sge {
-                // SAFETY: By the invariant, the entry is mapped.
-                addr: unsafe { bindings::sg_dma_address(entry) },
-                // SAFETY: As above.
-                length: unsafe { bindings::sg_dma_len(entry) },
-                lkey: self.domain.local_key(),
-            })
+        let lkey = self.domain.local_key();
+        let segments = self.entries.iter().take(self.segments);
+        segments.map(move |entry| bindings::ib_sge {
+            addr: entry.dma_address,
+            // SAFETY: By the invariant, the entry is mapped.
+            length: unsafe { bindings::sg_dma_len(entry) },
+            lkey,
+        })
+    }
+
+    fn unmap(&mut self) -> Option<Direction> {
+        let (direction, purpose) = self.mapped.take()?;
+        self.segments = 0;
+        // SAFETY: By the invariant, these entries are mapped in this way.
+        unsafe {
+            bindings::ib_dma_unmap_list(
+                self.domain.device(),
+                self.entries.as_mut_ptr(),
+                self.used as c_int,
+                direction.raw(),
+                purpose == Purpose::Shared,
+            );
+        }
+        Some(direction)
     }
 
     /// Gives the memory back to the CPU. The device must have finished with it.
-    pub(super) fn unmap(&mut self) {
-        self.segments = 0;
-        if let Some((direction, purpose)) = self.mapped.take() {
-            // SAFETY: By the invariant.
-            unsafe {
-                bindings::ib_dma_unmap_list(
-                    self.domain.device(),
-                    self.entries.as_mut_ptr(),
-                    self.used as c_int,
-                    direction.raw(),
-                    purpose == Purpose::Shared,
-                );
+    pub(super) fn release(&mut self) {
+        let is_written = self.unmap().is_some_and(|it| it != Direction::ToDevice);
+        if let Some(Bounce { bytes, original }) = self.bounce.take() {
+            if let Some(bytes) = bytes.get(..self.len as usize).filter(|_| is_written) {
+                original.memory.write(original.offset, bytes);
             }
         }
+        // INVARIANT: The table describes nothing.
+        (self.used, self.len, self.range.len) = (0, 0, 0);
     }
 }
 
 impl Drop for Table {
     fn drop(&mut self) {
-        self.unmap();
+        self.release();
     }
 }

@@ -15,7 +15,7 @@
 
 shopt -s nullglob
 trap 'stop_children; exit 130' INT TERM
-build=1 verbose='' vm_options=()
+build=1 verbose='' vm_options=() parallel_default=off
 
 # open_results DIR
 open_results() {
@@ -50,10 +50,18 @@ header() {
 
 # add_job BATCH TEST: a test that needs a special guest goes into a batch for those.
 add_job() {
-	local name=${2#"$top"/} job limit parameters options=()
+	local name=${2#"$top"/} job limit parameters memory cpus options=()
 	parameters=$(header "$2" append '')
 	[ -z "$parameters" ] || options+=(--append "$parameters")
-	[ "$(header "$2" parallel off)" != on ] || options+=(--parallel)
+	memory=$(header "$2" memory '')
+	[ -z "$memory" ] || options+=(--memory "$memory")
+	cpus=$(header "$2" cpus '')
+	[ -z "$cpus" ] || options+=(--cpus "$cpus")
+	if [ "$(header "$2" counted off)" = on ]; then
+		options+=(--count-instructions)
+	elif [ "$(header "$2" parallel "$parallel_default")" = on ]; then
+		options+=(--parallel)
+	fi
 	if ((${#options[@]})); then
 		[[ $1 != *host ]] || die "$2 runs on the host, so it cannot have ${options[*]}"
 		set -- "$1-$(digest <<<"${options[*]}" | cut -c 1-6)" "$2"

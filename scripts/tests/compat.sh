@@ -22,7 +22,7 @@ must cp -r "$top"/{include,Documentation} .
 must env -C "$top" cp --parents rust/{rdma_ferry,settings,stats}.rs rust/bindings/exports.c "$PWD"
 
 edit $header 's/^#define FERRY_INLINE_MAX.*/&\n#define FERRY_ADDED 1\nint ferry_added(void);/'
-edit $header '/^struct ferry_op \{/,/^\};/ s/u32 reserved;/u32 used;\n\tu64 appended;\n\tu8 last;/'
+edit $header '/^struct ferry_op \{/,/^\};/ { s/u32 reserved;/u32 used;/; s/^\};/\tu64 appended;\n\tu8 last;\n&/ }'
 edit $header 's/const void \*data, size_t len/const void *renamed, size_t len/'
 edit $spec 's/entries: \[infiniband, roce, iwarp\]/entries: [infiniband, roce, iwarp, added]/'
 edit $spec 's/^mcast-groups:/    -\n      name: added\n      attribute-set: port\n      do: {}\n&/'

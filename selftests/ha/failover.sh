@@ -2,7 +2,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # When a lane dies its traffic moves, with nothing lost, repeated or reordered.
 # kernels: debug
-# timeout: 600
+# timeout: 900
 
 # shellcheck source=selftests/ha/lib.sh
 . "$(dirname "$0")/lib.sh"

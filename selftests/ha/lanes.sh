@@ -22,7 +22,8 @@ every_pair() {
 	prints 8 queue_pairs
 	matches "$(ferry_at a peer list)" 'version 2 presence alive channels 1 lanes-up 4 lanes-started'
 	ferry_at a --json lane list | jq -e 'map(select(.node == "a")) | length == 4 and
-		all(.state == "up" and .transport == "infiniband" and .error == null)'
+		all(.state == "up" and .transport == "infiniband" and .error == null and
+			.queues >= 1 and has("speed"))'
 	for name in d e f; do channel "$name"; done
 	spread 4
 	for name in c d e f; do converse "$name"; done
@@ -95,13 +96,16 @@ plugged_in() {
 # Dials between the two subnets get no answer, and keep a queue pair until they time out.
 connected_queue_pairs() { rdma resource show qp | grep -c ' type RC state RTS '; }
 
+# The lane that is up has all of them, at its two ends.
+one_lane_is_connected() { lanes_are 1 a state=up "queues=$(($(connected_queue_pairs) / 2))"; }
+
 drains() {
 	nodes_on rxe0 rxe1
 	two_busy_lanes
 	ferry_at a lane disable --device rxe_l0/1
 	await lanes_are 1 a state=disabled to=10.0.0.2 channels=0
 	await lanes_are 1 a state=up channels=2
-	await prints 2 connected_queue_pairs
+	await one_lane_is_connected
 	flows c d
 	lanes_are 1 b state=up
 

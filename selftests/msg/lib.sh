@@ -199,8 +199,14 @@ channel_wait() { ulp_wait "$1" connected=1 && ulp_wait "$1.0" connected=1; }
 # Prints how many ends of lanes there have been.
 lanes_started() { ferry stats | awk '$1 == "lanes_started" { print $2 }'; }
 
-# Prints how many reliable queue pairs there are: two for each lane.
+# Prints how many reliable queue pairs there are: two for each queue of each lane.
 queue_pairs() { rdma resource show qp | awk '/ type RC / { n++ } END { print n + 0 }'; }
+
+# The nodes have one lane, to which busy channels may have added queues, and no other queue pair.
+has_one_lane() {
+	in_netns "${netns[$a]}" ferry lane list | grep ": up .*node $a " | prints 1 wc -l &&
+		prints "$(ferry stats | awk '$1 == "queues" { print $2 }')" queue_pairs
+}
 
 # by_speed FULL BRIEF: sets REPLY to the second on a slow kernel, or if the test has set `brief`.
 by_speed() { if [[ $FERRY_SLOWDOWN != 1 || -n ${brief:-} ]]; then REPLY=$2; else REPLY=$1; fi; }
@@ -217,15 +223,14 @@ device_present() {
 	[ "$2" = 0 ] || await rdma_active "$name"
 }
 
-# with_setting NAME VALUE COMMAND...
-with_setting() { scoped setting_and_run "$@"; }
-
-setting_and_run() {
+# with_setting NAME VALUE COMMAND...: `scoped` would make a scenario go on after a failure.
+with_setting() {
 	local before
 
-	before=$(ferry get "$1") && ferry set "$1" "$2" || return
-	defer ferry set "$1" "$before"
+	before=$(ferry get "$1")
+	must ferry set "$1" "$2"
 	"${@:3}"
+	must ferry set "$1" "$before"
 }
 
 # scenario TITLE FUNCTION [ARGUMENT...]: one result. The function runs in a
@@ -234,6 +239,10 @@ setting_and_run() {
 # regular expression.
 scenario() {
 	[[ $2 =~ ${FERRY_SCENARIOS:-} ]] || return 0
+	# The shell ignores `set -e` in all that a condition calls, such as the left of `||`.
+	(set -e; false; true)
+	# shellcheck disable=SC2181
+	(($?)) || ktap_broken "this scenario could not stop at a failure: $1"
 	(
 		set -eE
 		trap 'echo "${BASH_SOURCE[0]##*/}:$LINENO: $BASH_COMMAND"' ERR

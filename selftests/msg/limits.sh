@@ -122,7 +122,7 @@ must load_module ferry_check
 between_nodes "wrong calls get the errno that the header names" misuse
 scenario "a node cannot listen on an address that no device has" no_such_address
 between_nodes "a region may have 16 MiB" largest_region
-between_nodes "the 257th channel gives EMFILE" channel_limit
+with_setting session_max_channels 256 between_nodes "a channel too many gives EMFILE" channel_limit
 with_setting node_max_accepted 2 between_nodes "so does one more than a node accepts" node_limit
 with_setting node_max_peers 4 between_nodes "a session too many gives EUSERS, at either end" peer_limit
 between_nodes "1100 callbacks that sleep hold up no other" many_sleepers

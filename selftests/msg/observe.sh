@@ -40,9 +40,10 @@ counts_traffic() {
 	channel c window=8192
 	grew sessions=2 channels=2 lanes_started=2 messages_sent=0
 	end_run c len=100 count=10 burst=1
-	end_run c kind=request len=8 bulk=5000 reply_room=7000 count=3
+	# Too large to be copied through frames.
+	end_run c kind=request len=8 bulk=20000 reply_room=28000 count=3
 	audit_whole c
-	grew messages_sent=16 messages_received=13 bulk_bytes=36000 sends_blocked=0 frames_sent=+ \
+	grew messages_sent=16 messages_received=13 bulk_bytes=144000 sends_blocked=0 frames_sent=+ \
 		frames_received=+ outcomes_unknown=0 outcomes_not_delivered=0 lanes_lost=0 \
 		protocol_errors=0 bytes_replayed=0
 	ulp reset

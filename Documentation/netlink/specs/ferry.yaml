@@ -629,6 +629,16 @@ attribute-sets:
       -
         name: pad
         type: pad
+      -
+        name: queues
+        doc: Its queue pairs that carry traffic.
+        type: u32
+      -
+        name: speed
+        doc: |
+          Bytes a second, in the slower direction. Missing until the lane has
+          been measured under load.
+        type: uint
   -
     name: admission
     doc: Who may have a lane with the nodes of this machine.
@@ -1051,6 +1061,8 @@ operations:
             - failures
             - probation-ms
             - error
+            - queues
+            - speed
     -
       name: lane-set
       doc: |

@@ -37,14 +37,17 @@ enum ferry_rival ferry_helper_cpu_rival(u32 ticket)
 	return FERRY_RIVAL_NONE;
 }
 
+u32 ferry_helper_cpu_spread(int node, u32 place)
+{
+	return cpumask_local_spread(place, node < 0 || node >= nr_node_ids ? NUMA_NO_NODE : node);
+}
+
 u32 ferry_helper_cpu_near(int node, u32 place)
 {
 	u32 cpu, tries = num_online_cpus();
 
-	if (node < 0 || node >= nr_node_ids)
-		node = NUMA_NO_NODE;
 	do
-		cpu = cpumask_local_spread(place++, node);
+		cpu = ferry_helper_cpu_spread(node, place++);
 	while (cpu_is_isolated(cpu) && --tries);
 	return cpu;
 }
@@ -52,4 +55,34 @@ u32 ferry_helper_cpu_near(int node, u32 place)
 u64 ferry_helper_local_clock(void)
 {
 	return local_clock();
+}
+
+u64 ferry_helper_ktime_get_ns(void)
+{
+	return ktime_get_ns();
+}
+
+u32 ferry_helper_cpu_current(void)
+{
+	return raw_smp_processor_id();
+}
+
+bool ferry_helper_cpu_exists(u32 cpu)
+{
+	return cpu < nr_cpu_ids && cpu_possible(cpu);
+}
+
+bool ferry_helper_in_interrupt(void)
+{
+	return irq_count();
+}
+
+void ferry_helper_local_bh_disable(void)
+{
+	local_bh_disable();
+}
+
+void ferry_helper_local_bh_enable(void)
+{
+	local_bh_enable();
 }

@@ -4,9 +4,10 @@
 
 static DEFINE_PER_CPU(u64 [FERRY_COUNTERS], counters);
 
-void ferry_helper_counter_add(size_t index, u64 amount)
+/* Each message counts four times. The type in Rust has checked the index. */
+notrace void ferry_helper_counter_add(size_t index, u64 amount)
 {
-	this_cpu_add(counters[index], amount);
+	this_cpu_add(*(counters + index), amount);
 }
 
 u64 ferry_helper_counter_sum(size_t index)
@@ -40,6 +41,11 @@ void ferry_helper_memalloc_noio_restore(unsigned int flags)
 bool ferry_helper_gfpflags_allow_blocking(gfp_t gfp)
 {
 	return gfpflags_allow_blocking(gfp);
+}
+
+unsigned long ferry_helper_totalram_pages(void)
+{
+	return totalram_pages();
 }
 
 void ferry_helper_cond_resched(void)

@@ -86,6 +86,11 @@ void ferry_helper_ib_dma_sync_single_for_device(struct ib_device *device, u64 ad
 	ib_dma_sync_single_for_device(device, addr, len, direction);
 }
 
+bool ferry_helper_ib_dma_need_sync(struct ib_device *device, u64 addr)
+{
+	return !ib_uses_virt_dma(device) && dma_need_sync(device->dma_device, addr);
+}
+
 /* Returns the number of DMA segments, or the error of dma_map_sgtable(). */
 int ferry_helper_ib_dma_map_list(struct ib_device *device, struct scatterlist *sgl, int nents,
 				 enum dma_data_direction direction, bool coherent)
@@ -124,12 +129,48 @@ struct scatterlist *ferry_helper_sg_next(struct scatterlist *sg)
 	return sg_next(sg);
 }
 
-/* Makes @to describe @len bytes of @from, starting @skip bytes in. */
-void ferry_helper_sg_set_part(struct scatterlist *to, struct scatterlist *from, u32 skip, u32 len)
+u64 ferry_helper_sg_phys(struct scatterlist *sg)
 {
-	size_t start = (size_t)from->offset + skip;
+	return sg_phys(sg);
+}
 
-	sg_set_page(to, sg_page(from) + start / PAGE_SIZE, len, start % PAGE_SIZE);
+u64 ferry_helper_bvec_phys(const struct bio_vec *bvec)
+{
+	return bvec_phys(bvec);
+}
+
+bool ferry_helper_address_has_page(const void *address)
+{
+	return is_vmalloc_or_module_addr(address) ? !!vmalloc_to_page(address) :
+						    virt_addr_valid(address);
+}
+
+u64 ferry_helper_address_phys(const void *address)
+{
+	if (is_vmalloc_or_module_addr(address))
+		return page_to_phys(vmalloc_to_page(address)) + offset_in_page(address);
+	return virt_to_phys((void *)address);
+}
+
+void *ferry_helper_phys_to_virt(u64 phys)
+{
+	return phys_to_virt(phys);
+}
+
+bool ferry_helper_phys_is_device(u64 phys)
+{
+	return is_zone_device_page(phys_to_page(phys));
+}
+
+/* Whether one entry of a scatterlist may have the bytes on both sides of @phys. */
+bool ferry_helper_phys_may_join(u64 phys)
+{
+	return zone_device_pages_have_same_pgmap(phys_to_page(phys - 1), phys_to_page(phys));
+}
+
+void ferry_helper_sg_set_phys(struct scatterlist *sg, u64 phys, u32 len)
+{
+	sg_set_page(sg, phys_to_page(phys), len, offset_in_page(phys));
 }
 
 void ferry_helper_sg_set_page(struct scatterlist *sg, struct page *page, u32 len, u32 offset)
@@ -140,11 +181,6 @@ void ferry_helper_sg_set_page(struct scatterlist *sg, struct page *page, u32 len
 void ferry_helper_sg_mark_end(struct scatterlist *sg)
 {
 	sg_mark_end(sg);
-}
-
-u64 ferry_helper_sg_dma_address(const struct scatterlist *sg)
-{
-	return sg_dma_address(sg);
 }
 
 u32 ferry_helper_sg_dma_len(const struct scatterlist *sg)

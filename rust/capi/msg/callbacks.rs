@@ -2,10 +2,13 @@
 
 //! A C client's callbacks, as a [`Handler`].
 
+use super::memory::{either, memory};
 use crate::{
-    bindings::{self, ferry_channel, ferry_channel_ops, ferry_msg, ferry_op, ferry_peer_info},
+    bindings::{
+        self, ferry_channel, ferry_channel_ops, ferry_msg, ferry_op, ferry_peer_info, ferry_vec,
+    },
     capi::{args::read_sized, dest},
-    msg::{Acceptor, Channel, Completion, Handler, Incoming, Outcome, Peer},
+    msg::{Acceptor, Buffer, Channel, Completion, Handler, Incoming, Outcome, Peer},
     path::Dest,
     proto::msg::hello::Identity,
     rdma::ClientMemory,
@@ -23,8 +26,6 @@ pub(super) struct Callbacks {
     ops: ferry_channel_ops,
     context: *mut c_void,
     accept: Option<Accept>,
-    /// The next message, once `get_buffer` has given it memory.
-    buffered: Option<ferry_msg>,
 }
 
 // SAFETY: The header tells clients that callbacks come from any thread.
@@ -94,7 +95,6 @@ impl Callbacks {
             ops,
             context,
             accept,
-            buffered: None,
         })
     }
 
@@ -102,22 +102,52 @@ impl Callbacks {
         self.ops.sent.is_some()
     }
 
-    fn message(&self, message: &Incoming, data: &[u8]) -> ferry_msg {
-        let (sgl, nents, bulk_context) = match &self.buffered {
-            Some(given) => (given.bulk.sgl, given.bulk.nents, given.bulk_context),
-            None => (ptr::null_mut(), 0, ptr::null_mut()),
-        };
-        let len = message.bulk_len;
-        ferry_msg {
-            size: size_of::<ferry_msg>(),
-            data: data.as_ptr().cast(),
-            len: data.len() as u32,
-            reply_room: message.reply_room,
-            request: message.request,
-            bulk: bindings::ferry_sg { sgl, nents, len },
-            bulk_context,
+    pub(super) fn takes_bulk(&self) -> bool {
+        self.ops.get_buffer.is_some()
+    }
+}
+
+/// What `get_buffer` has set, for [`message`] to restore.
+fn cookie(vec: &ferry_vec, context: *mut c_void) -> [u64; 4] {
+    let join = |high: u32, low: u32| (u64::from(high) << 32) | u64::from(low);
+    [
+        vec.entries as u64,
+        context as u64,
+        join(vec.type_, vec.nents),
+        join(vec.offset, vec.len),
+    ]
+}
+
+#[inline(always)]
+fn message(message: &Incoming, data: &[u8], buffer: Option<&Buffer>) -> ferry_msg {
+    let mut msg = ferry_msg {
+        size: size_of::<ferry_msg>(),
+        data: data.as_ptr().cast(),
+        len: message.len as u32,
+        reply_room: message.reply_room,
+        request: message.request,
+        ..Default::default()
+    };
+    msg.bulk.len = message.bulk_len;
+    if let Some([entries, context, list, range]) = buffer.map(|it| it.cookie) {
+        msg.bulk_context = context as *mut c_void;
+        match (list >> 32) as u32 {
+            bindings::FERRY_VEC_NONE => {
+                (msg.bulk.sgl, msg.bulk.nents) =
+                    (entries as *mut bindings::scatterlist, list as u32)
+            }
+            type_ => {
+                msg.bulk_vec = ferry_vec {
+                    entries: entries as *const c_void,
+                    type_,
+                    nents: list as u32,
+                    offset: (range >> 32) as u32,
+                    len: range as u32,
+                }
+            }
         }
     }
+    msg
 }
 
 impl Acceptor for Callbacks {
@@ -125,7 +155,6 @@ impl Acceptor for Callbacks {
         // INVARIANT: It is a copy.
         let copy = Self {
             ops: ferry_channel_ops { ..self.ops },
-            buffered: None,
             ..*self
         };
         Ok(KBox::new(copy, GFP_KERNEL)?)
@@ -148,39 +177,47 @@ impl Handler for Callbacks {
     fn get_buffer(
         &mut self,
         channel: ArcBorrow<'_, Channel>,
-        message: &Incoming,
+        incoming: &Incoming,
         data: &[u8],
-    ) -> Option<Result<ClientMemory>> {
-        let mut msg = self.message(message, data);
+    ) -> Option<Result<Buffer>> {
+        let mut msg = message(incoming, data, None);
         let status = call!(self.get_buffer(channel, &raw mut msg))?;
         Some(answer(status).map(|()| {
+            msg.bulk.len = incoming.bulk_len;
+            let vec = either(&msg.bulk, &msg.bulk_vec);
             // SAFETY: The client lends the list until `recv` takes the message or `put_buffer` is
             // called, and the channel does neither while a device has it.
-            let memory =
-                unsafe { ClientMemory::new(msg.bulk.sgl, msg.bulk.nents, message.bulk_len) };
-            (msg.data, msg.bulk.len) = (ptr::null(), message.bulk_len);
-            self.buffered = Some(msg);
-            // Too little memory ends the channel, and is given back.
-            memory.unwrap_or(ClientMemory::EMPTY)
+            let memory = unsafe { memory(&vec, vec.len.min(incoming.bulk_len)) };
+            Buffer {
+                // Too little memory ends the channel, and is given back.
+                memory: memory.unwrap_or(ClientMemory::EMPTY),
+                cookie: cookie(&vec, msg.bulk_context),
+            }
         }))
     }
 
-    fn put_buffer(&mut self, channel: ArcBorrow<'_, Channel>) {
-        if let Some(msg) = self.buffered.take() {
-            call!(self.put_buffer(channel, &raw const msg));
-        }
+    fn put_buffer(
+        &mut self,
+        channel: ArcBorrow<'_, Channel>,
+        incoming: &Incoming,
+        buffer: &Buffer,
+    ) {
+        let msg = ferry_msg {
+            data: ptr::null(),
+            ..message(incoming, &[], Some(buffer))
+        };
+        call!(self.put_buffer(channel, &raw const msg));
     }
 
     fn receive(
         &mut self,
         channel: ArcBorrow<'_, Channel>,
-        message: &Incoming,
+        incoming: &Incoming,
         data: &[u8],
+        buffer: Option<&Buffer>,
     ) -> Result {
-        let msg = self.message(message, data);
-        answer(call!(self.recv(channel, &raw const msg)).ok_or(EINVAL)?)?;
-        self.buffered = None;
-        Ok(())
+        let msg = message(incoming, data, buffer);
+        answer(call!(self.recv(channel, &raw const msg)).ok_or(EINVAL)?)
     }
 
     fn sent(&mut self, channel: ArcBorrow<'_, Channel>, count: u32, outcome: Outcome) {

@@ -2,15 +2,18 @@
 
 //! The functions of `<rdma/ferry_msg.h>` that use a channel.
 
-use super::callbacks::peer_info;
+use super::{
+    callbacks::peer_info,
+    memory::{either, memory},
+};
 use crate::{
-    bindings::{self, ferry_channel, ferry_op, ferry_peer_info, ferry_sg},
-    capi::{args::read_sized, check_signatures, status},
+    bindings::{self, ferry_channel, ferry_op, ferry_peer_info, ferry_sg, ferry_vec},
+    capi::{args::read_grown, check_signatures, status},
     msg::{Action, Channel, Op},
     os::foreign::{Foreign, ForeignMut},
-    proto::msg::{dma::Access, BULK_MAX, INLINE_MAX},
-    rdma::ClientMemory,
+    proto::msg::{device::Access, INLINE_MAX},
 };
+use core::mem::offset_of;
 use kernel::{prelude::*, sync::ArcBorrow};
 
 static_assert!(Access::READ.0 as u32 == bindings::FERRY_REGION_READ);
@@ -26,13 +29,21 @@ unsafe fn channel<'a>(handle: *mut ferry_channel) -> ArcBorrow<'a, Channel> {
 
 /// # Safety
 ///
-/// As for [`ClientMemory::new`].
-unsafe fn memory(sg: &ferry_sg) -> Result<ClientMemory> {
-    if sg.len > BULK_MAX {
-        return Err(EMSGSIZE);
-    }
-    // SAFETY: By the contract.
-    unsafe { ClientMemory::new(sg.sgl, sg.nents, sg.len) }
+/// `handle` must be a channel's, and `key` null or writable. The caller lends the memory until the
+/// region is revoked or the channel has ended.
+unsafe fn export(
+    handle: *mut ferry_channel,
+    vec: Option<ferry_vec>,
+    access: u32,
+    key: *mut u64,
+) -> c_int {
+    status(|| {
+        let access = Access(access.try_into().map_err(|_| EINVAL)?);
+        let vec = vec.filter(|_| !key.is_null()).ok_or(EINVAL)?;
+        // SAFETY: By the contract. The channel reports neither end while a device has the memory.
+        unsafe { key.write(channel(handle).export(memory(&vec, vec.len)?, access)?) };
+        Ok(())
+    })
 }
 
 /// # Safety
@@ -42,12 +53,14 @@ unsafe fn memory(sg: &ferry_sg) -> Result<ClientMemory> {
 unsafe fn submit(handle: *mut ferry_channel, action: Action, raw: *mut ferry_op) -> c_int {
     status(|| {
         // SAFETY: By the contract.
-        let mut op = unsafe { read_sized(raw.cast_const()) }?;
+        let mut op = unsafe { read_grown(raw.cast_const(), offset_of!(ferry_op, bulk_vec)) }?;
         if op.done.is_none() || op.reserved != 0 {
             return Err(EINVAL);
         }
-        if action != Action::Request {
-            (op.reply_size, op.reply_bulk.len) = (0, 0);
+        let (bulk, mut room) = (either(&op.bulk, &op.bulk_vec), ferry_vec::default());
+        match action {
+            Action::Request => room = either(&op.reply_bulk, &op.reply_vec),
+            _ => op.reply_size = 0,
         }
         if let Action::Read { .. } | Action::Write { .. } = action {
             op.len = 0;
@@ -62,9 +75,9 @@ unsafe fn submit(handle: *mut ferry_channel, action: Action, raw: *mut ferry_op)
             Op {
                 token: raw as usize,
                 data: Foreign::new(op.data, op.len as usize)?,
-                bulk: memory(&op.bulk)?,
+                bulk: memory(&bulk, bulk.len)?,
                 reply: ForeignMut::new(op.reply, INLINE_MAX.min(op.reply_size as usize))?,
-                reply_bulk: memory(&op.reply_bulk)?,
+                reply_bulk: memory(&room, room.len)?,
             }
         };
         // SAFETY: By the contract.
@@ -100,7 +113,7 @@ exports! {
             }
             // SAFETY: The caller has set the size.
             let size = unsafe { (*info).size };
-            if size < core::mem::offset_of!(ferry_peer_info, flags) {
+            if size < offset_of!(ferry_peer_info, flags) {
                 return Err(EINVAL);
             }
             // SAFETY: The caller passes a valid handle.
@@ -167,18 +180,15 @@ exports! {
     }
 
     fn ferry_region_export(handle, sg: *const ferry_sg, access: u32, key: *mut u64) -> c_int {
-        status(|| {
-            let access = Access(access.try_into().map_err(|_| EINVAL)?);
-            if sg.is_null() || key.is_null() {
-                return Err(EINVAL);
-            }
-            // SAFETY: The caller lends the list until the region is revoked or the channel has
-            // ended, and the channel reports neither while a device has it.
-            let memory = unsafe { memory(&*sg) }?;
-            // SAFETY: The caller passes a valid handle, and room for the key.
-            unsafe { key.write(channel(handle).export(memory, access)?) };
-            Ok(())
-        })
+        // SAFETY: The caller passes a valid handle, a description or null, and room for the key.
+        unsafe { export(handle, sg.as_ref().map(|sg| either(sg, &Default::default())), access, key) }
+    }
+
+    fn ferry_region_export_vec(handle, vec: *const ferry_vec, access: u32, key: *mut u64) -> c_int {
+        // SAFETY: The caller passes a description or null.
+        let vec = unsafe { vec.as_ref() }.filter(|it| it.type_ != bindings::FERRY_VEC_NONE);
+        // SAFETY: The caller passes a valid handle, and room for the key.
+        unsafe { export(handle, vec.map(|it| ferry_vec { ..*it }), access, key) }
     }
 
     fn ferry_region_revoke(handle, key: u64) -> c_int {

@@ -5,7 +5,7 @@
 use super::{sink::ANSWER, DEPTH};
 use crate::{
     control::ping::Bell,
-    msg::{Action, Channel, Completion, Handler, Incoming, Op, Outcome},
+    msg::{Action, Buffer, Channel, Completion, Handler, Incoming, Op, Outcome},
     rdma::{ClientMemory, Scratch},
 };
 use kernel::{
@@ -166,7 +166,13 @@ impl Handler for Round {
         self.advance(channel, 0);
     }
 
-    fn receive(&mut self, channel: ArcBorrow<'_, Channel>, _: &Incoming, data: &[u8]) -> Result {
+    fn receive(
+        &mut self,
+        channel: ArcBorrow<'_, Channel>,
+        _: &Incoming,
+        data: &[u8],
+        _: Option<&Buffer>,
+    ) -> Result {
         let time = nanoseconds(self.last_sent.elapsed());
         let is_expected = self.test == Test::RoundTrip && *data == self.message(self.delivered);
         if is_expected && self.times_ns.push_within_capacity(time).is_ok() {

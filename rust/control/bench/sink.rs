@@ -3,8 +3,8 @@
 //! The service that answers `ferry bench`.
 
 use crate::{
-    msg::{Acceptor, Channel, Handler, Incoming},
-    rdma::{ClientMemory, Scratch},
+    msg::{Acceptor, Buffer, Channel, Handler, Incoming},
+    rdma::Scratch,
 };
 use kernel::{
     prelude::*,
@@ -30,11 +30,19 @@ impl Handler for Sink {
         _: ArcBorrow<'_, Channel>,
         message: &Incoming,
         _: &[u8],
-    ) -> Option<Result<ClientMemory>> {
-        (message.bulk_len <= Scratch::LEN).then(|| self.0.memory(message.bulk_len))
+    ) -> Option<Result<Buffer>> {
+        let memory = (message.bulk_len <= Scratch::LEN).then(|| self.0.memory(message.bulk_len))?;
+        let cookie = Default::default();
+        Some(memory.map(|memory| Buffer { memory, cookie }))
     }
 
-    fn receive(&mut self, channel: ArcBorrow<'_, Channel>, _: &Incoming, data: &[u8]) -> Result {
+    fn receive(
+        &mut self,
+        channel: ArcBorrow<'_, Channel>,
+        _: &Incoming,
+        data: &[u8],
+        _: Option<&Buffer>,
+    ) -> Result {
         match data {
             [ANSWER, ..] => channel.send(data),
             _ => Ok(()),

@@ -1,20 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Requests for lanes, from their arrival until the peer has proved who it is.
+//! Requests for queues, from their arrival until the peer has proved who it is.
 
-use super::Node;
+use super::{
+    connector::{Connector, Prepared},
+    Node,
+};
 use crate::{
-    msg::{
-        host::failure,
-        link::{Link, Prepared},
-        peers::Key,
-        wire::Request,
-    },
+    msg::{error::failure, peers::Key, transport::Request},
     proto::msg::{
         hello::{Terms, Versions},
         Error as Failure,
     },
-    rdma::DeviceId,
+    rdma::{DeviceId, Waker},
     stats,
 };
 use kernel::{prelude::*, rbtree::RBTree, sync::Arc};
@@ -27,33 +25,37 @@ type PortId = (DeviceId, u32);
 /// The requests that a node is answering.
 #[derive(Default)]
 pub(super) struct PendingAccepts {
-    /// By the link's address, with the port at which the request came.
-    links: RBTree<usize, (Arc<Link>, PortId)>,
+    /// By the connector's address, with the port at which the request came.
+    connectors: RBTree<usize, (Waker, PortId)>,
     /// No count is 0 unless an allocation has failed.
     counts: RBTree<PortId, usize>,
 }
 
 impl PendingAccepts {
-    pub(super) fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
-        self.links.values().map(|(link, _)| link)
+    pub(super) fn connectors(&self) -> impl Iterator<Item = &Waker> {
+        self.connectors.values().map(|(connector, _)| connector)
     }
 
-    fn add(&mut self, link: &Arc<Link>, port: PortId) -> Result<(), Failure> {
+    fn add(&mut self, connector: &Waker, port: PortId) -> Result<(), Failure> {
         if self.counts.get(&port).is_none() {
             let added = self.counts.try_create_and_insert(port, 0, GFP_KERNEL);
             added.map_err(failure)?;
         }
         let count = self.counts.get_mut(&port).filter(|it| **it < PENDING_MAX);
         let count = count.ok_or(Failure::Reset)?;
-        self.links
-            .try_create_and_insert(Arc::as_ptr(link).addr(), (link.clone(), port), GFP_KERNEL)
+        self.connectors
+            .try_create_and_insert(
+                Arc::as_ptr(connector).addr(),
+                (connector.clone(), port),
+                GFP_KERNEL,
+            )
             .map_err(failure)?;
         *count += 1;
         Ok(())
     }
 
-    fn remove(&mut self, link: &Arc<Link>) {
-        let Some((_, port)) = self.links.remove(&Arc::as_ptr(link).addr()) else {
+    fn remove(&mut self, connector: &Waker) {
+        let Some((_, port)) = self.connectors.remove(&Arc::as_ptr(connector).addr()) else {
             return;
         };
         match self.counts.get_mut(&port) {
@@ -66,10 +68,10 @@ impl PendingAccepts {
 }
 
 impl Node {
-    /// Starts to answer a request for a lane, or refuses it.
+    /// Starts to answer a request for a queue, or refuses it.
     pub(super) fn admit(self: &Arc<Self>, request: Request) {
-        match self.link_for(&request) {
-            Ok((link, terms)) => link.accept(request, terms),
+        match self.prepare_for(&request) {
+            Ok((prepared, terms)) => prepared.accept(request, terms),
             Err(why) => {
                 stats::LANES_REFUSED.inc();
                 request.reject(why);
@@ -77,7 +79,7 @@ impl Node {
         }
     }
 
-    fn link_for(self: &Arc<Self>, request: &Request) -> Result<(Prepared, Terms), Failure> {
+    fn prepare_for(self: &Arc<Self>, request: &Request) -> Result<(Prepared, Terms), Failure> {
         let ends = request.ends().map_err(|_| Failure::Reset)?;
         self.shared.policy.lock().check_origin(&ends.origin)?;
         // The address has moved. The dialler tries again until its neighbour table knows where to.
@@ -95,14 +97,14 @@ impl Node {
         {
             return Err(Failure::TooManyPeers);
         }
-        let prepared = Link::prepare(self).map_err(failure)?;
+        let prepared = Connector::prepare(self).map_err(failure)?;
         let port = (ends.device, ends.port);
-        self.accepts.lock().add(&prepared.link, port)?;
+        self.accepts.lock().add(&prepared.waker(), port)?;
         Ok((prepared, terms))
     }
 
-    /// The link of a request has joined a session, or has failed.
-    pub(in crate::msg) fn end_accept(&self, link: &Arc<Link>) {
-        self.accepts.lock().remove(link);
+    /// The connection of a request has joined a session, or has failed.
+    pub(super) fn end_accept(&self, connector: &Waker) {
+        self.accepts.lock().remove(connector);
     }
 }

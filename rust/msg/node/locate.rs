@@ -15,10 +15,11 @@
 use super::Node;
 use crate::{
     msg::{
-        host::failure,
+        channel::Channel,
+        error::failure,
         peers::Whereabouts,
-        wire::{address_of, Place},
-        Channel, Session, Target,
+        session::Session,
+        transport::{address_of, Place, Target},
     },
     os::{
         route,
@@ -187,7 +188,7 @@ impl Node {
         session: &Arc<Session>,
         channel: &Arc<Channel>,
     ) {
-        if let Some((address, target)) = channel.misdirected().zip(channel.target.as_ref()) {
+        if let Some((address, target)) = channel.misdirected().zip(channel.target.as_deref()) {
             self.peers.lock().forget(session, target, &address);
             self.attach_at(channel, target, None);
         }

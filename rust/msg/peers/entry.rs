@@ -5,8 +5,8 @@
 use crate::{
     msg::{
         members::Reservation,
-        wire::{address_of, Place},
-        Session, Target,
+        session::Session,
+        transport::{address_of, Place, Target},
     },
     path::Dest,
     proto::msg::{

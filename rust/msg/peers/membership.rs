@@ -12,8 +12,8 @@ use super::{
 use crate::{
     msg::{
         members::{Arrival, Member, Progress},
-        wire::address_of,
-        Session, Target,
+        session::Session,
+        transport::{address_of, Target},
     },
     os::log::warn_limited,
     proto::msg::{hello::Identity, session::Presence},

@@ -4,7 +4,7 @@
 
 use super::entry::{class_key, Alias, Entry, Key};
 use crate::{
-    msg::Target,
+    msg::transport::Target,
     os::index::{Index, Slot},
     proto::msg::hello::Identity,
     rdma::Gid,

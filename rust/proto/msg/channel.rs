@@ -2,34 +2,80 @@
 
 //! One end of a channel.
 //!
-//! Its client calls what is in `submit` and is driven by `events`. Its session drives `wire`.
-//! After any call, the host asks [`Channel::wakes`] whom to wake, and unless the session made the
-//! call, passes [`Channel::request`] on to it.
+//! | caller | calls | module |
+//! |---|---|---|
+//! | the client | to send, and to export | `submit` |
+//! | whoever has the [`Callbacks`] | [`Channel::next_event`], and the answers to it | `events`, `deliver` |
+//! | a queue | with chunks and completions, and for its frames | `receive`, `transmit`, `short` |
+//! | the session | as queues come and go, and time passes | `route` |
 //!
-//! Closing is a handshake in which each end states, once and for all, what its client has taken.
-//! That is what makes outcomes certain. An end forgets the channel when it has the peer's
-//! statement and knows that the peer has its own, or when the peer is lost.
+//! After any call the host serves [`Channel::poll_wakes`]. Unless a queue made the call, the host
+//! then drops the lock and passes on what [`Channel::poll_request`] gave.
 
+mod borrower;
+mod buffers;
+mod deliver;
+mod eager;
 mod events;
+mod fetch;
+mod keys;
+mod leases;
+mod lender;
+mod ops;
+mod outcomes;
+mod receive;
+mod ring;
+mod route;
+mod short;
+mod signal;
+mod stream;
 mod submit;
-mod wire;
+mod transfer;
+mod transmit;
 
-pub use events::{Event, Incoming, Verdict};
+pub(crate) use borrower::Route;
+pub use buffers::{Buffers, Sizes};
+pub use deliver::direct_data;
+pub use events::{Callbacks, Event, Verdict};
+pub use fetch::Incoming;
+pub use ops::Completion;
+pub(crate) use receive::Sequel;
+pub(crate) use short::Arrival;
+pub(crate) use stream::Record;
 pub use submit::Action;
+pub use transmit::{Request, Urgency};
 
-use super::borrower::{Borrower, Upcoming};
-use super::dma::{Access, SLOTS};
-use super::lane_set::LaneSet;
-use super::leases::Track;
-use super::lender::Lender;
-use super::ops::{Ops, Purpose, Stage};
-use super::record::{Inbound, Outbound};
-use super::signal::Signals;
-use super::transfer::{Place, Transfer};
-use super::{Error, Host, Memory as _, Name, Operation as _, Outcome, Time, Violation};
-use super::{BULK_MAX, DEPTH_MAX, NEVER, REGIONS_MAX, WINDOW_MAX, WINDOW_MIN};
+use self::buffers::{Bulk, Resizing};
+use self::eager::Recalls;
+use self::ops::Ops;
+use self::signal::Signals;
+use self::stream::{Inbound, Outbound};
+use super::device::Refusal;
+use super::polling::Mode;
+use super::set::{QueueSet, CHANNEL_QUEUES};
+use super::{Error, Host, Name, Time, DEPTH_MAX, NEVER, WINDOW_MAX, WINDOW_MIN};
 use crate::proto::gid::Gid;
-use core::mem::{replace, take};
+use core::mem::take;
+
+/// A shared reference to a channel, which any lock may be held to drop.
+pub trait ChannelHandle: Clone {
+    /// The host that it belongs to.
+    type Host: Host;
+
+    /// Calls `f` under the channel's lock, and then serves [`Channel::poll_wakes`].
+    fn with<R>(&self, f: impl FnOnce(&mut Channel<Self::Host>) -> R) -> R;
+
+    /// The same, and then passes on the channel's requests. The caller holds no queue's lock.
+    fn update<R>(&self, f: impl FnOnce(&mut Channel<Self::Host>) -> R) -> R;
+
+    /// The CPU that the channel belongs to, or else the one on which it last woke its session.
+    fn cpu(&self) -> u32;
+
+    /// How its client would have queues wait.
+    fn poll_hint(&self) -> Mode {
+        Mode::Adaptive
+    }
+}
 
 /// How one end wants its channel.
 #[derive(Clone, Copy, Debug)]
@@ -44,14 +90,41 @@ pub struct Config {
     pub reserve: bool,
     /// Whether the client wants to hear promptly what became of its plain messages.
     pub confirm: bool,
+    /// Whether the client has buffers for bulk data.
+    pub takes_bulk: bool,
+    /// Whether the callbacks of traffic may be made from a completion.
+    pub atomic: bool,
+    /// Whether this end's memory grows and shrinks.
+    pub elastic: bool,
+    /// Whether the client gives buffers ahead of their turn, and takes replies in any order.
+    pub pipeline: bool,
+    /// The CPU that it belongs to.
+    pub cpu: Option<u32>,
 }
 
 impl Config {
+    /// One with no option.
+    pub fn new(service: Name, window: u32, depth: u32) -> Self {
+        Self {
+            service,
+            window,
+            depth,
+            reserve: false,
+            confirm: false,
+            takes_bulk: false,
+            atomic: false,
+            elastic: false,
+            pipeline: false,
+            cpu: None,
+        }
+    }
+
     /// Checks the limits.
     pub fn check(&self) -> Result<(), Error> {
         let window = (WINDOW_MIN..=WINDOW_MAX).contains(&self.window);
         let depth = (1..=DEPTH_MAX).contains(&self.depth);
-        (window && depth).then_some(()).ok_or(Error::Invalid)
+        let is_sound = window && depth && !(self.reserve && self.elastic);
+        is_sound.then_some(()).ok_or(Error::Invalid)
     }
 }
 
@@ -62,32 +135,20 @@ pub struct Offer {
     pub service: Name,
     /// The IP address whose owner it is meant for. Any other node has to refuse it.
     pub address: Option<Gid>,
-    pub(super) from: u32,
-    pub(super) window: u32,
-    pub(super) reserve: bool,
+    pub(crate) from: u32,
+    pub(crate) window: u32,
+    pub(crate) reserve: bool,
+    /// Whether the peer would send again what an elastic channel had no room for.
+    pub(crate) rewinds: bool,
 }
 
-/// The result of an operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Completion {
-    /// Whether it did all that was asked.
-    pub status: Result<(), Error>,
-    /// What the peer saw of it.
-    pub outcome: Outcome,
-    /// Copied bytes of a request's reply.
-    pub reply_len: u32,
-    /// Bulk bytes of a request's reply.
-    pub reply_bulk_len: u32,
-}
-
-impl Completion {
-    pub(super) fn new(status: Result<(), Error>, outcome: Outcome) -> Self {
-        Self {
-            status,
-            outcome,
-            reply_len: 0,
-            reply_bulk_len: 0,
-        }
+impl Offer {
+    /// What a service's configuration comes to for this channel.
+    pub fn settle(&self, mut config: Config) -> Config {
+        config.window = config.window.min(self.window);
+        config.reserve |= self.reserve;
+        config.elastic &= self.rewinds && !config.reserve;
+        config
     }
 }
 
@@ -107,14 +168,28 @@ pub enum Phase {
 }
 
 /// Whom the host must wake. Each is reported once for each time that it is needed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy_derive::IntoBytes)]
+#[repr(C, align(8))]
 pub struct Wakes {
-    /// Call [`Channel::next_event`] until it has nothing.
+    /// Call [`Channel::start_callbacks`], where sleeping is allowed.
     pub client: bool,
     /// A loan has ended, so [`Channel::is_lent`] may have changed.
     pub revokers: bool,
-    /// Call [`Channel::expire`] at this time, instead of any later one.
-    pub timer: Option<Time>,
+    /// Call [`Session::visit`](super::session::Session::visit).
+    pub session: bool,
+    /// Call [`Channel::expire`] at [`Channel::deadline`], instead of any later time.
+    pub timer: bool,
+    /// Bytes of the stream that are being sent again.
+    pub replayed: u32,
+}
+
+impl Wakes {
+    /// Whether there is anybody to wake.
+    #[inline(always)]
+    pub fn is_any(self) -> bool {
+        let word: u64 = zerocopy::transmute!(self);
+        word != 0
+    }
 }
 
 /// A channel as the admin sees it.
@@ -142,66 +217,13 @@ pub struct Status {
     pub received: u64,
 }
 
-struct Region<M> {
-    key: u64,
-    memory: M,
-    access: Access,
-}
-
-/// The lanes that a channel may use.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Route {
-    /// The one for its stream, if there is one.
-    pub(super) home: LaneSet,
-    /// Those over which it may spread a large read.
-    pub(super) stripes: LaneSet,
-    /// All that work.
-    pub(super) running: LaneSet,
-}
-
-/// The progress of [`Command::Reserve`](super::dma::Command::Reserve).
-#[derive(Default)]
-struct Reservation {
-    asked: LaneSet,
-    made: LaneSet,
-    /// Whether any lane has ever had it.
-    was_made: bool,
-}
-
-/// What a channel needs of its session.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Needs {
-    /// Room in the frames of these lanes.
-    pub(super) output: LaneSet,
-    /// The devices of these.
-    pub(super) commands: LaneSet,
-    /// To be forgotten.
-    pub(super) finished: bool,
-}
-
-impl Needs {
-    pub(super) fn with(self, other: Self) -> Self {
-        Self {
-            output: self.output | other.output,
-            commands: self.commands | other.commands,
-            finished: self.finished | other.finished,
-        }
-    }
-}
-
-/// A channel needs more than its session knows. For [`Session::grant`](super::session::Session::grant).
-#[derive(Clone, Copy, Debug)]
-pub struct Request {
-    pub(super) id: u32,
-    pub(super) needs: Needs,
-}
-
 /// Chunks that are to be sent.
 #[derive(Default)]
 struct Due {
     open: bool,
     accept: bool,
-    ack: bool,
+    ack: Urgency,
+    rewind: bool,
     close: bool,
 }
 
@@ -227,90 +249,124 @@ pub struct Channel<H: Host> {
     /// This end's ID while it is in a session, and the peer's once it is known; else 0.
     local: u32,
     remote: u32,
-    outbound: Outbound<H>,
-    inbound: Inbound<H>,
-    /// What the peer was last told of `inbound.taken()`.
-    told: u64,
-    ops: Ops<H>,
-    regions: H::Array<Option<Region<H::Memory>>>,
-    route: Route,
-    /// The peer's end is known to be open, so chunks may overtake each other on their way to it.
-    peer_is_open: bool,
-    lender: Lender<H>,
-    borrower: Borrower<H>,
-    signals: Signals,
-    /// The serial number of the latest write.
-    last_write: u64,
-    reservation: Reservation,
-    /// Nothing more is mapped until the next tick.
-    postponed: bool,
-    due: Due,
-    ending: Ending,
-    client: events::Client,
+    /// What both nodes have of [`FEATURES`](super::hello::FEATURES).
+    features: u64,
     /// See [`Offer::address`].
     address: Option<Gid>,
     /// The peer has said that it does not have that address.
     misdirected: bool,
+    due: Due,
+    ending: Ending,
+
+    outbound: Outbound<H>,
+    /// The end of the last record of an operation.
+    operations_end: u64,
+    inbound: Inbound<H>,
+    /// What the peer was last told of `inbound.taken()`.
+    told: u64,
+    signals: Signals,
+    ops: Ops<H>,
+    /// The serial number of the latest write.
+    last_write: u64,
+    client: events::Client<H>,
+    resizing: Resizing,
+
+    bulk: Bulk<H>,
+    recalls: Recalls,
+    /// Bulk bytes that travel in frames and have not been acknowledged.
+    copied: u32,
+
+    route: Route,
+    /// Those of `route.running`, by their index.
+    queues: [Option<H::QueueRef>; CHANNEL_QUEUES],
+    /// What each knows, or is about to be told, of the channel's needs.
+    scheduled: [Urgency; CHANNEL_QUEUES],
+    /// Those that have refused work, and will give the channel another turn. The latest's reason.
+    blocked: QueueSet,
+    refusal: Option<Refusal>,
+    /// Those that have set MRs aside, and whether any ever has.
+    reserved: QueueSet,
+    was_reserved: bool,
+    /// The peer's end is known to be open, so chunks may overtake each other on their way to it.
+    peer_is_open: bool,
+    upkeep: route::Upkeep,
+
     open_deadline: Time,
     /// No deadline is earlier than this.
     next_deadline: Time,
-    /// What the session knows, or is about to be told, that it has to do.
-    scheduled: Needs,
     wakes: Wakes,
+    /// See the module `short`.
+    is_calm: bool,
+    is_short: bool,
     sent: u64,
     received: u64,
 }
 
 impl<H: Host> Channel<H> {
-    /// Makes the end that asks for a channel, and gives up at `deadline`.
-    pub fn open(config: Config, deadline: Time) -> Result<Self, Error> {
-        let mut channel = Self::new(config, Phase::Opening, 0)?;
+    /// Makes the end that asks for a channel, and gives up at `deadline`. [`Self::equip`] follows.
+    pub fn open(config: Config, deadline: Time) -> Self {
+        let mut channel = Self::new(config, Phase::Opening, 0);
         channel.open_deadline = deadline;
         channel.wake_at(deadline);
-        Ok(channel)
+        channel
     }
 
     /// Makes the end that a peer has asked for. Its first event is [`Event::Accept`].
-    pub fn offered(mut config: Config, offer: &Offer) -> Result<Self, Error> {
-        config.window = config.window.min(offer.window);
-        config.reserve |= offer.reserve;
+    pub fn offered(config: Config, offer: &Offer) -> Self {
         Self::new(config, Phase::Offered, offer.from)
     }
 
-    fn new(config: Config, phase: Phase, remote: u32) -> Result<Self, Error> {
-        config.check()?;
+    #[inline(always)]
+    fn new(config: Config, phase: Phase, remote: u32) -> Self {
         let opener = phase == Phase::Opening;
-        Ok(Self {
+        Self {
             config,
             opener,
             phase,
             local: 0,
             remote,
-            outbound: Outbound::new(config.window)?,
-            inbound: Inbound::new(config.window)?,
-            told: 0,
-            ops: Ops::new(config.depth)?,
-            regions: H::array(REGIONS_MAX, || None)?,
-            route: Route::default(),
-            peer_is_open: opener,
-            lender: Lender::new()?,
-            borrower: Borrower::new()?,
-            signals: Signals::default(),
-            last_write: 0,
-            reservation: Reservation::default(),
-            postponed: false,
-            due: Due::default(),
-            ending: Ending::default(),
-            client: events::Client::new(opener),
+            features: 0,
             address: None,
             misdirected: false,
+            due: Due::default(),
+            ending: Ending::default(),
+            outbound: Outbound::new(),
+            operations_end: 0,
+            inbound: Inbound::new(),
+            told: 0,
+            signals: Signals::default(),
+            ops: Ops::new(config.depth),
+            last_write: 0,
+            client: events::Client::new(opener),
+            resizing: Resizing::default(),
+            bulk: Bulk::default(),
+            recalls: Recalls::default(),
+            copied: 0,
+            route: Route::default(),
+            queues: Default::default(),
+            scheduled: Default::default(),
+            blocked: QueueSet::NONE,
+            refusal: None,
+            reserved: QueueSet::NONE,
+            was_reserved: false,
+            peer_is_open: opener,
+            upkeep: route::Upkeep::default(),
             open_deadline: NEVER,
             next_deadline: NEVER,
-            scheduled: Needs::default(),
             wakes: Wakes::default(),
+            is_calm: false,
+            is_short: false,
             sent: 0,
             received: 0,
-        })
+        }
+    }
+
+    /// Gives a new channel its handler, and the buffers from [`Buffers::initial`].
+    pub fn equip(&mut self, handler: H::Handler, buffers: &mut Buffers<H>) {
+        let scratch = Default::default();
+        let mut callbacks = Callbacks { handler, scratch };
+        self.exchange(buffers, &mut callbacks);
+        self.client.callbacks = Some(callbacks);
     }
 
     /// Has the channel open only if the peer of its next session still has this address.
@@ -329,24 +385,40 @@ impl<H: Host> Channel<H> {
         self.local
     }
 
+    /// How it is set up.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Whether this end waits for the peer's answer.
+    pub fn is_opening(&self) -> bool {
+        self.phase == Phase::Opening
+    }
+
     /// Whom to wake.
-    #[inline]
-    pub fn wakes(&mut self) -> Wakes {
-        let mut wakes = take(&mut self.wakes);
-        wakes.client = self.wake_client();
-        wakes
+    #[inline(always)]
+    pub fn poll_wakes(&mut self) -> Wakes {
+        if !take(&mut self.is_short) {
+            self.review();
+        }
+        take(&mut self.wakes)
     }
 
-    /// What its session has to be told, once.
-    #[inline]
-    pub fn request(&mut self) -> Option<Request> {
-        let known = self.scheduled;
-        self.scheduled = self.schedule().with(known);
-        let (id, needs) = (self.local, self.scheduled);
-        (needs != known && id != 0).then_some(Request { id, needs })
+    #[inline(never)]
+    fn review(&mut self) {
+        self.is_calm = self.check_calm();
+        if self.phase == Phase::Gone {
+            self.review_end();
+        }
+        self.wakes.client |= self.wake_client();
     }
 
-    /// How it stands.
+    #[cold]
+    fn review_end(&mut self) {
+        self.wakes.session |= self.local != 0 && self.is_quiet();
+    }
+
+    /// What the admin sees.
     pub fn status(&self) -> Status {
         Status {
             phase: self.phase,
@@ -356,227 +428,20 @@ impl<H: Host> Channel<H> {
             unacknowledged: self.outbound.used() as u32,
             waiting: self.inbound.waiting() as u32,
             operations: self.ops.len() as u32,
-            regions: self.regions.iter().flatten().count() as u32,
+            regions: self.bulk.regions.iter().flatten().count() as u32,
             sent: self.sent,
             received: self.received,
         }
     }
 
+    /// No deadline is earlier than this.
+    pub fn deadline(&self) -> Time {
+        self.next_deadline
+    }
+
     fn wake_at(&mut self, deadline: Time) {
         if deadline < self.next_deadline {
-            self.next_deadline = deadline;
-            self.wakes.timer = Some(deadline);
+            (self.next_deadline, self.wakes.timer) = (deadline, true);
         }
-    }
-
-    /// Gives up whatever has passed its deadline.
-    pub fn expire(&mut self, now: Time) {
-        if now >= self.next_deadline {
-            self.next_deadline = NEVER;
-            if self.phase == Phase::Opening && now >= self.open_deadline {
-                self.lose(Error::TimedOut);
-            } else if self.phase == Phase::Opening {
-                self.wake_at(self.open_deadline);
-            }
-            for index in self.ops.indices() {
-                match self.ops.get(index) {
-                    Some(entry) if entry.stage == Stage::Settled => {}
-                    Some(entry) if entry.deadline <= now => self.give_up(index, Error::TimedOut),
-                    Some(entry) => self.wake_at(entry.deadline),
-                    None => {}
-                }
-            }
-            self.advance();
-        }
-        self.wakes.timer = Some(self.next_deadline).filter(|&time| time != NEVER);
-    }
-
-    /// Gives an operation its result, and starts to get its memory back.
-    fn settle(&mut self, index: u16, result: Completion) {
-        let Some(entry) = self.ops.get_mut(index) else {
-            return;
-        };
-        entry.result = result;
-        if let Some(start) = entry.offset.filter(|_| !entry.is_remote()) {
-            self.lender.recall(true, start);
-        }
-        self.ops.advance(index, Stage::Settled);
-        for track in Track::ALL {
-            let transfer = self.borrower.transfer(track);
-            if transfer.is_some_and(|transfer| transfer.op == Some(index)) {
-                self.borrower.abandon(track);
-            }
-        }
-    }
-
-    /// Ends an operation without asking the peer.
-    fn give_up(&mut self, index: u16, error: Error) {
-        let Some(entry) = self.ops.get(index) else {
-            return;
-        };
-        let transfer = self.borrower.transfer(Track::Region);
-        let started = transfer.is_some_and(|it| it.op == Some(index) && it.started);
-        let outcome = match (entry.stage, entry.offset) {
-            (Stage::Posted, Some(start)) if !self.outbound.void(start) => Outcome::Unknown,
-            (Stage::Asked, _) => Outcome::Delivered,
-            _ if started => Outcome::Unknown,
-            _ => Outcome::NotDelivered,
-        };
-        self.settle(index, Completion::new(Err(error), outcome));
-    }
-
-    fn give_up_all(&mut self, stage: Stage) {
-        while let Some((index, _)) = self.ops.first(stage) {
-            self.give_up(index, Error::Ended);
-        }
-    }
-
-    /// The peer's client has taken the records before `taken`.
-    fn acknowledge(&mut self, taken: u64) -> Result<(), Violation> {
-        if self.ending.settled {
-            return Ok(());
-        }
-        let plain = self.outbound.acknowledge(taken)?;
-        self.client.count_sent(Outcome::Delivered, plain);
-        while let Some((index, entry)) = self.ops.first(Stage::Posted) {
-            if entry.offset >= Some(taken) {
-                break;
-            } else if entry.purpose == Purpose::Request {
-                self.ops.advance(index, Stage::Asked);
-            } else {
-                self.settle(index, Completion::new(Ok(()), Outcome::Delivered));
-            }
-        }
-        Ok(())
-    }
-
-    /// Starts whatever has become possible. Follows every change of state.
-    #[inline(always)]
-    fn advance(&mut self) {
-        if self.ops.len() > 0 || self.signals.is_holding() || self.borrower.has_transfer() {
-            self.advance_operations();
-        }
-    }
-
-    fn advance_operations(&mut self) {
-        self.post_replies();
-        self.advance_regions();
-        let fetch = self.borrower.transfer(Track::Bulk);
-        if fetch.and_then(Transfer::finished) == Some(Err(Error::Cancelled)) {
-            self.borrower.clear(Track::Bulk);
-        }
-        self.look_ahead();
-        if self.signals.is_holding() {
-            let moving = self.borrower.transfer(Track::Region).and_then(|it| it.op);
-            let oldest = moving.and_then(|index| self.ops.get(index));
-            self.signals
-                .release(oldest.map_or(u64::MAX, |entry| entry.serial));
-        }
-    }
-
-    fn look_ahead(&mut self) {
-        if self.phase == Phase::Open && self.borrower.wants_upcoming() {
-            if let Some((key, len)) = self.inbound.next_bulk() {
-                self.borrower.expect(Some(Upcoming { key, len }));
-            }
-        }
-    }
-
-    /// Takes reads and writes one at a time, which keeps them in order on any device.
-    fn advance_regions(&mut self) {
-        loop {
-            if let Some(transfer) = self.borrower.transfer(Track::Region) {
-                let (Some(result), Some(index)) = (transfer.finished(), transfer.op) else {
-                    return;
-                };
-                match result {
-                    Ok(()) => self.settle(index, Completion::new(Ok(()), Outcome::Delivered)),
-                    Err(Error::Cancelled) => {}
-                    Err(error) => self.give_up(index, error),
-                }
-                self.borrower.clear(Track::Region);
-            }
-            let Some((index, entry)) = self.ops.first(Stage::Remote) else {
-                return;
-            };
-            // No region reaches this far, so the peer refuses it like any offset outside.
-            let offset = entry.offset.unwrap_or(0).min(BULK_MAX.into()) as u32;
-            let key = entry.key;
-            let access = match entry.purpose {
-                Purpose::Write => Access::WRITE,
-                _ => Access::READ,
-            };
-            let (memory, place) = (entry.op.bulk(), Place { key, offset });
-            let transfer = Transfer::new(memory.clone(), place, memory.size(), access, Some(index));
-            self.borrower.start(Track::Region, transfer);
-        }
-    }
-
-    /// Stops delivery both ways and starts the close handshake, with `reason` for the peer.
-    fn shut(&mut self, reason: Error) {
-        if self.phase >= Phase::Closing {
-            return;
-        }
-        // Until the peer has answered, there is no ID to send a `Close` to.
-        let opening = replace(&mut self.phase, Phase::Closing) == Phase::Opening;
-        if opening && self.remote == 0 {
-            self.phase = Phase::Gone;
-        }
-        self.ending.reason = Some(reason);
-        (self.due.open, self.due.close) = (false, true);
-        self.give_up_all(Stage::Waiting);
-        self.give_up_all(Stage::Remote);
-        self.regions.iter_mut().for_each(|region| *region = None);
-        self.lender.recall_all();
-        self.borrower.expect(None);
-        self.borrower.abandon(Track::Bulk);
-        self.borrower.recall(self.borrower.lanes(), 0..SLOTS);
-        if self.phase == Phase::Gone {
-            self.settle_all();
-        }
-        self.advance();
-    }
-
-    /// Ends the channel for a reason that both clients are told.
-    fn abort(&mut self, error: Error) {
-        self.ending.error.get_or_insert(error);
-        self.shut(error);
-    }
-
-    /// Ends the channel with no further word from the peer.
-    pub fn lose(&mut self, error: Error) {
-        self.abort(error);
-        self.phase = Phase::Gone;
-        self.borrower.lift_fence();
-        self.settle_all();
-        self.advance();
-    }
-
-    /// Gives an outcome to all that is not acknowledged, now that no more will be.
-    fn settle_all(&mut self) {
-        if replace(&mut self.ending.settled, true) {
-            return;
-        }
-        let doubtful = match self.ending.peer_closed {
-            true => self.outbound.acked(),
-            false => self.outbound.departed(),
-        };
-        let unknown = self.outbound.plain_before(doubtful);
-        let rest = self.outbound.plain_before(u64::MAX) - unknown;
-        self.client.count_sent(Outcome::Unknown, unknown);
-        self.client.count_sent(Outcome::NotDelivered, rest);
-        self.give_up_all(Stage::Asked);
-        while let Some((index, entry)) = self.ops.first(Stage::Posted) {
-            let outcome = match entry.offset < Some(doubtful) {
-                true => Outcome::Unknown,
-                false => Outcome::NotDelivered,
-            };
-            self.settle(index, Completion::new(Err(Error::Ended), outcome));
-        }
-    }
-
-    /// Whether no device can touch any memory of this channel.
-    fn is_quiet(&self) -> bool {
-        self.lender.is_quiet() && self.borrower.is_quiet()
     }
 }

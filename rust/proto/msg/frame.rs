@@ -26,7 +26,7 @@ macro_rules! wire {
 wire! {
     /// The start of a frame.
     Header {
-        /// The version that the lane settled on.
+        /// The version that the two ends settled on.
         version: u8,
         /// [`PROBE`] or 0.
         flags: u8,
@@ -34,7 +34,7 @@ wire! {
         credits: U16,
         /// Bytes in the frame, with this header.
         len: U16,
-        /// Counts the lane's frames in this direction from 0, and wraps.
+        /// Counts the queue's frames in this direction from 0, and wraps.
         sequence: U16,
     }
 
@@ -121,7 +121,7 @@ wire! {
         /// Bytes in the whole region or bulk data.
         size: U32,
         slot: u8,
-        /// See [`super::dma::Access`].
+        /// See [`super::device::Access`].
         access: u8,
         status: U16,
     }
@@ -160,23 +160,83 @@ wire! {
         reserved: [u8; 5],
     }
 
-    /// Says that the sender has no queue pair for a lane.
+    /// Says that the sender has destroyed its end of a queue.
     Down {
-        /// The lane's name.
-        lane: U64,
+        /// The queue's name.
+        name: U64,
         /// [`ASK`] or 0.
         flags: U32,
-        reserved: U32,
+        /// The queue's number in its lane.
+        number: U32,
     }
 
-    /// Ends the session, or one lane of it.
+    /// Ends the session, or one lane or queue of it.
     Goodbye {
-        /// [`IDLE`], [`LANE`] or 0.
+        /// [`IDLE`], [`LANE`], [`QUEUE`] or 0.
         flags: U32,
         reserved: U32,
     }
 
-    /// An end's first message on a lane.
+    /// Tells how fast the sender has found the lane that brings it.
+    Speed {
+        /// 0 if the sender no longer knows.
+        bytes_per_ms: U32,
+        reserved: U32,
+    }
+
+    /// Precedes a record, and lends its bulk data or the room for its reply.
+    Key {
+        /// The record's offset.
+        record: U64,
+        /// The record's request ID if this is room for the reply, and else 0.
+        request: U64,
+        addr: U64,
+        rkey: U32,
+        len: U32,
+        /// The sender's choice, which `Release` repeats.
+        handle: U32,
+        reserved: U32,
+    }
+
+    /// Gives a `Key` back.
+    Release {
+        /// The offset of the reply whose bulk data has been written, or 0.
+        record: U64,
+        /// Bytes that have been written.
+        written: U32,
+        rkey: U32,
+        handle: U32,
+        reserved: U32,
+    }
+
+    /// Asks for all the keys that this queue has brought.
+    RecallKeys {
+        reserved: U64,
+    }
+
+    /// Answers `RecallKeys`.
+    ReturnKeys {
+        reserved: U64,
+    }
+
+    /// Precedes a record, and is followed by a copy of some of that record's bulk data.
+    Bulk {
+        /// The record's offset.
+        record: U64,
+        /// The record's request ID if it is a reply, and else 0.
+        request: U64,
+        /// Where in the bulk data the bytes belong.
+        offset: U32,
+        /// Their number, without padding.
+        len: U32,
+    }
+
+    /// Asks for the stream again, since the sender had no room for it.
+    Rewind {
+        offset: U64,
+    }
+
+    /// An end's first message on a queue.
     Challenge {
         /// Its node's X25519 key.
         public: [u8; 32],
@@ -222,6 +282,8 @@ pub const ASK: u32 = 1;
 pub const IDLE: u32 = 1;
 /// Only the lane that brings it is to end, and not because it has failed.
 pub const LANE: u32 = 2;
+/// Only the queue that brings it is to end, since it is idle.
+pub const QUEUE: u32 = 4;
 
 /// The fixed part of a chunk.
 pub trait Body: zerocopy::IntoBytes + zerocopy::Immutable {
@@ -238,6 +300,7 @@ macro_rules! chunks {
         $(impl Body for $name { const KIND: u8 = $kind; })*
 
         impl Chunk {
+            #[inline(always)]
             fn parse(kind: u8, body: &[u8]) -> Result<(Self, &[u8]), Violation> {
                 match kind {
                     $($kind => take(body).map(|(fixed, rest)| (Self::$name(fixed), rest)),)*
@@ -264,8 +327,22 @@ chunks! {
     13 => Ports,
     14 => Down,
     15 => Goodbye,
+    16 => Speed,
+    17 => Key,
+    18 => Release,
+    19 => RecallKeys,
+    20 => ReturnKeys,
+    21 => Bulk,
+    22 => Rewind,
 }
 
+/// Whether a chunk of this kind changes the session, and not only one of its open channels.
+#[inline(always)]
+pub(super) fn is_for_session(kind: u8) -> bool {
+    matches!(kind, Open::KIND..=Reset::KIND | Ports::KIND..=Speed::KIND)
+}
+
+#[inline(always)]
 fn take<T: zerocopy::FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Violation> {
     T::read_from_prefix(bytes).map_err(|_| Violation("truncated frame or chunk"))
 }
@@ -276,11 +353,20 @@ pub struct Parsed<'a> {
     pub channel: u32,
     /// Its fixed part.
     pub chunk: Chunk,
-    /// What follows: stream bytes after `Data`, ports after `Ports`, or room for later versions.
+    /// What follows: bytes after `Data` and `Bulk`, ports after `Ports`, or room for later versions.
     pub rest: &'a [u8],
 }
 
+/// See [`Reader::lone_data`].
+pub(crate) struct LoneData<'a> {
+    pub(super) channel: u32,
+    pub(super) taken: Option<u64>,
+    pub(super) offset: u64,
+    pub(super) bytes: &'a [u8],
+}
+
 /// Takes a frame apart.
+#[derive(Clone, Copy)]
 pub struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
@@ -292,15 +378,48 @@ impl<'a> Reader<'a> {
         Ok((header, Self(chunks)))
     }
 
-    /// Reads the next chunk if it is sound `Data` for this channel.
+    /// Goes on with a frame whose header has been read, where so many bytes were left.
+    pub fn resume(frame: &'a [u8], left: usize) -> Self {
+        Self(&frame[frame.len().saturating_sub(left)..])
+    }
+
+    /// Bytes that have not been read.
+    pub fn left(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The kind and channel of the next chunk, if there is one.
     #[inline(always)]
-    pub fn data_for(&mut self, channel: u32) -> Option<Parsed<'a>> {
-        let mut ahead = Self(self.0);
-        let is_meant =
-            |it: &Parsed<'_>| it.channel == channel && matches!(it.chunk, Chunk::Data(_));
-        let parsed = ahead.chunk().ok()?.filter(is_meant)?;
-        *self = ahead;
-        Some(parsed)
+    pub fn peek(&self) -> Option<(u8, u32)> {
+        let (header, _) = take::<ChunkHeader>(self.0).ok()?;
+        Some((header.kind, header.channel.get()))
+    }
+
+    /// The next chunk, if it is a `B`: its channel, its fixed part, the rest of it, and what follows.
+    #[inline(always)]
+    pub(super) fn next_if<B: Body + zerocopy::FromBytes>(
+        &self,
+    ) -> Option<(u32, B, &'a [u8], Self)> {
+        let (header, tail) = take::<ChunkHeader>(self.0).ok()?;
+        let len = usize::from(header.len.get());
+        let (body, tail) = tail
+            .split_at_checked(len)
+            .filter(|_| header.kind == B::KIND && len % ALIGN == 0)?;
+        let (fixed, rest) = take(body).ok()?;
+        Some((header.channel.get(), fixed, rest, Self(tail)))
+    }
+
+    /// All that is left, if that is one channel's `Data` and perhaps an `Ack` before it.
+    #[inline(always)]
+    pub(super) fn lone_data(&self) -> Option<LoneData<'a>> {
+        let ack = self.next_if::<Ack>();
+        let (channel, data, bytes, rest) = ack.map_or(*self, |it| it.3).next_if::<Data>()?;
+        (rest.0.is_empty() && ack.is_none_or(|it| it.0 == channel)).then_some(LoneData {
+            channel,
+            taken: ack.map(|it| it.1.taken.get()),
+            offset: data.offset.get(),
+            bytes,
+        })
     }
 
     /// Reads the next chunk, if there is one.
@@ -327,63 +446,78 @@ impl<'a> Reader<'a> {
 
 /// Puts a frame together.
 pub struct Writer<'a> {
-    buffer: &'a mut [u8],
-    len: usize,
+    header: Option<&'a mut [u8; size_of::<Header>()]>,
+    /// What is left of the frame's `size` bytes.
+    room: &'a mut [u8],
+    size: usize,
+    /// The peer's device can invalidate a key as the frame arrives.
+    pub(super) may_invalidate: bool,
+    /// That key.
+    pub(super) invalidate: Option<u32>,
 }
 
 impl<'a> Writer<'a> {
     /// Starts a frame in a buffer that has room for a header.
+    #[inline(always)]
     pub fn new(buffer: &'a mut [u8]) -> Self {
         let size = buffer.len().min(u16::MAX.into()) / ALIGN * ALIGN;
+        let (header, room) = buffer[..size].split_first_chunk_mut().unzip();
         Self {
-            buffer: &mut buffer[..size],
-            len: size_of::<Header>(),
+            header,
+            room: room.unwrap_or_default(),
+            size,
+            may_invalidate: false,
+            invalidate: None,
         }
     }
 
+    /// Bytes so far, with the header.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.size.wrapping_sub(self.room.len())
+    }
+
     /// Whether there is no chunk yet.
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.len == size_of::<Header>()
+        self.len() <= size_of::<Header>()
     }
 
     /// Bytes that could follow the fixed part of a `B`, if that fits.
-    fn room<B: Body>(&self) -> Option<usize> {
-        let fixed = size_of::<ChunkHeader>() + size_of::<B>();
-        self.buffer.len().checked_sub(self.len + fixed)
-    }
-
-    fn append(&mut self, value: &(impl zerocopy::IntoBytes + zerocopy::Immutable)) {
-        let bytes = value.as_bytes();
-        self.buffer[self.len..][..bytes.len()].copy_from_slice(bytes);
-        self.len += bytes.len();
-    }
-
-    fn start<B: Body>(&mut self, channel: u32, body: &B, rest: usize) {
-        self.append(&ChunkHeader {
-            kind: B::KIND,
-            reserved: 0,
-            len: U16::new((size_of::<B>() + rest) as u16),
-            channel: channel.into(),
-        });
-        self.append(body);
+    #[inline(always)]
+    pub(super) fn room<B: Body>(&self) -> Option<usize> {
+        self.room
+            .len()
+            .checked_sub(size_of::<ChunkHeader>() + size_of::<B>())
     }
 
     /// Adds a chunk, unless the frame is full.
+    #[inline(always)]
     pub fn put<B: Body>(&mut self, channel: u32, body: &B) -> Option<()> {
-        self.room::<B>()?;
-        self.start(channel, body, 0);
-        Some(())
+        self.put_with(channel, body, 0).map(drop)
     }
 
     /// Adds a chunk, and returns the `len` bytes after its fixed part to be filled in.
+    #[inline(always)]
     pub fn put_with<B: Body>(&mut self, channel: u32, body: &B, len: usize) -> Option<&mut [u8]> {
         self.room::<B>().filter(|&room| room >= len)?;
-        self.start(channel, body, len);
-        self.len += len;
-        Some(&mut self.buffer[self.len - len..self.len])
+        let header = ChunkHeader {
+            kind: B::KIND,
+            reserved: 0,
+            len: U16::new(size_of::<B>().wrapping_add(len) as u16),
+            channel: channel.into(),
+        };
+        let (first, rest) = core::mem::take(&mut self.room).split_first_chunk_mut::<ALIGN>()?;
+        let (fixed, rest) = rest.split_at_mut_checked(size_of::<B>())?;
+        let (bytes, rest) = rest.split_at_mut_checked(len)?;
+        *first = zerocopy::transmute!(header);
+        fixed.copy_from_slice(body.as_bytes());
+        self.room = rest;
+        Some(bytes)
     }
 
     /// Adds a `Data` chunk of up to `most` bytes, and returns them to be filled in.
+    #[inline(always)]
     pub fn data(&mut self, channel: u32, offset: u64, most: usize) -> Option<&mut [u8]> {
         let len = self.room::<Data>().filter(|&room| room > 0)?.min(most);
         let offset = offset.into();
@@ -391,10 +525,13 @@ impl<'a> Writer<'a> {
     }
 
     /// Writes the header, with the frame's length, and returns that.
-    pub fn finish(mut self, mut header: Header) -> usize {
-        let len = core::mem::take(&mut self.len);
+    #[inline(always)]
+    pub fn finish(self, mut header: Header) -> usize {
+        let len = self.len();
         header.len = U16::new(len as u16);
-        self.append(&header);
+        if let Some(room) = self.header {
+            *room = zerocopy::transmute!(header);
+        }
         len
     }
 }

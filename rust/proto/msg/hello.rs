@@ -9,8 +9,14 @@ use zerocopy::IntoBytes as _;
 const MAGIC: [u8; 4] = *b"FRRY";
 /// The feature of refusing an `Open` that names an address which the node does not have.
 pub const CHECKS_ADDRESS: u64 = 1;
-/// Optional parts of the protocol that this implementation has.
-pub const FEATURES: u64 = CHECKS_ADDRESS;
+/// The feature of further queues in a lane, of `Speed`, and of more than 256 channels.
+pub const QUEUES: u64 = 2;
+/// The feature of the chunks from `Key` to `Rewind`.
+pub const KEYS: u64 = 4;
+/// The feature of SEND with invalidate. It depends on the device, so each queue has its own say.
+pub const INVALIDATES: u64 = 8;
+/// Optional parts of the protocol that this implementation has on any device.
+pub const FEATURES: u64 = CHECKS_ADDRESS | QUEUES | KEYS;
 /// Smallest receive buffer: room for any chunk, and for data worth a frame.
 const FRAME_MIN: u16 = 512;
 /// Fewest receive buffers with which credits flow.
@@ -35,7 +41,8 @@ struct Encoded {
     port: U16,
     pkey: U16,
     traffic_class: u8,
-    reserved: [u8; 3],
+    queue: u8,
+    reserved: [u8; 2],
 }
 
 /// One run of one node.
@@ -72,7 +79,7 @@ impl Default for Versions {
     }
 }
 
-/// What one end says as a lane is connected or accepted.
+/// What one end says as a queue is connected or accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hello {
     /// Who speaks.
@@ -89,8 +96,11 @@ pub struct Hello {
     pub frame_size: u16,
     /// Receive buffers that it has posted.
     pub credits: u16,
-    /// In an answer, the lane's age among those of its session: higher is newer.
+    /// In an answer for a first queue, the lane's age in its session: higher is newer. For a
+    /// further queue, the low half of its lane's name.
     pub epoch: u32,
+    /// The queue's number in its lane. The first is 0, and starts the lane.
+    pub queue: u8,
 }
 
 /// A peer's [`Hello`], and what the two ends have in common.
@@ -134,7 +144,8 @@ impl Hello {
             port: self.port.into(),
             pkey: self.class.pkey.into(),
             traffic_class: self.class.traffic_class,
-            reserved: [0; 3],
+            queue: self.queue,
+            reserved: [0; 2],
         };
         let mut bytes = [0; HELLO_SIZE];
         bytes.copy_from_slice(encoded.as_bytes());
@@ -175,6 +186,7 @@ impl Terms {
             frame_size: said.frame_size.get(),
             credits: said.credits.get(),
             epoch: said.epoch.get(),
+            queue: said.queue * u8::from(said.features.get() & QUEUES != 0),
         };
         if peer.frame_size < FRAME_MIN || peer.credits < CREDITS_MIN {
             return Err(Error::Protocol);

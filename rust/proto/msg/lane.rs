@@ -1,185 +1,295 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A lane's credits, pacing and heartbeat.
+//! A lane: the queues between one pair of ports, which fail over together.
 //!
-//! A credit is a receive buffer that the peer has posted. The last one is only spent on a frame
-//! that returns credits, so the two ends can never both be without. Credits get a frame of their
-//! own only once half are owed, so such frames do not beget each other.
+//! Its first queue, number 0, starts it and lasts as long as it does. Further ones are opened for
+//! busy channels, and closed when they have been idle. The end with the greater identity gives
+//! those odd numbers and the other even ones, so the two never open the same.
 
-use super::frame::{Header, Writer, PROBE};
-use super::pulse::Pulse;
-use super::session::Handshake;
-use super::{require, Violation};
-use core::mem::take;
+mod speed;
 
-/// Frames sent with no sign of progress, after which small messages wait to be packed.
-const BURST: u32 = 2;
+pub(crate) use speed::FULL_WEIGHT;
 
-/// A frame that is ready to be sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Outgoing {
-    /// Its length.
-    pub len: usize,
-    /// The session must be told when the send completes.
-    pub confirm: bool,
+use self::speed::Speed;
+use super::blocks::Blocks;
+use super::channel::ChannelHandle;
+use super::handshake::Handshake;
+use super::ports::Pair;
+use super::queue::{QueueHandle, Stop, Traffic};
+use super::{Error, Time};
+
+/// Most completion vectors that the queues of one end use.
+pub const VECTORS_MAX: u32 = 127;
+
+/// The number of the further queue that one end opens for a completion vector.
+pub(crate) fn number_for(vector: u32, is_greater: bool) -> u8 {
+    (2 * (vector % VECTORS_MAX) + 2 - u32::from(is_greater)) as u8
 }
 
-/// What a lane has carried.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Traffic {
-    /// Frames sent.
-    pub sent: u64,
-    /// Frames received.
-    pub received: u64,
-    /// Bytes that this end has read or written.
-    pub bulk_bytes: u64,
+/// The completion vector of a further queue.
+pub fn vector_of(number: u8) -> u32 {
+    u32::from(number.saturating_sub(1)) / 2
 }
 
-pub(super) struct Lane {
-    version: u8,
-    frame_size: usize,
-    /// Receive buffers at the peer, and how many of them this end may fill.
-    peer_buffers: u16,
-    credits: u16,
-    /// Receive buffers at this end, and how many of them the peer has filled and not got back.
-    buffers: u16,
-    owed: u16,
-    pub(super) traffic: Traffic,
-    burst: u32,
-    beat_due: bool,
-    spoke: bool,
-    pub(super) silent_ticks: u32,
-    pub(super) pulse: Pulse,
-    /// See [`Handshake::acknowledges`].
-    acknowledges: bool,
-    /// The next frame is to be confirmed, and to be answered.
-    confirm_due: bool,
-    probe_due: bool,
-    /// A frame has not been confirmed, or answered, yet.
-    unconfirmed: bool,
-    unanswered: bool,
+/// Names a queue from [`Session::offer_queue`](super::session::Session::offer_queue) until
+/// [`Session::queue_down`](super::session::Session::queue_down).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueId {
+    /// Its lane's index in the session.
+    pub lane: u8,
+    /// Its number in the lane.
+    pub number: u8,
 }
 
-impl Lane {
-    pub(super) fn new(handshake: &Handshake) -> Self {
-        let Handshake { own, terms, .. } = handshake;
+impl QueueId {
+    pub(crate) fn new(lane: usize, number: u8) -> Self {
+        let lane = lane as u8;
+        Self { lane, number }
+    }
+
+    /// Its index in a channel that uses it.
+    pub fn index(self) -> usize {
+        2 * usize::from(self.lane) + usize::from(self.number != 0)
+    }
+}
+
+/// The order of lanes that compete. Both ends come to the same one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub(crate) epoch: u32,
+    /// Decides between two lanes that were dialled at once.
+    acceptor_is_greater: bool,
+    pub(crate) name: u64,
+}
+
+impl Rank {
+    pub(crate) fn of(handshake: &Handshake) -> Self {
+        let acceptor = handshake.acceptor();
         Self {
-            version: terms.version,
-            frame_size: own.frame_size.min(terms.peer.frame_size).into(),
-            peer_buffers: terms.peer.credits,
-            credits: terms.peer.credits,
-            buffers: own.credits,
-            owed: 0,
-            traffic: Traffic::default(),
-            burst: 0,
-            // The accepting end waits for a first frame.
-            beat_due: true,
-            spoke: false,
+            epoch: acceptor.epoch,
+            acceptor_is_greater: acceptor.identity > handshake.dialler().identity,
+            name: handshake.name,
+        }
+    }
+}
+
+/// A queue, and what its session knows of it without taking its lock.
+pub(crate) struct Entry<Q> {
+    pub(crate) handle: Q,
+    pub(crate) name: u64,
+    pub(crate) dialled: bool,
+    pub(crate) stop: Option<Stop>,
+    /// It has had a frame.
+    pub(crate) is_heard: bool,
+    pub(crate) silent_ticks: u32,
+    /// Ticks since it had more than heartbeats.
+    pub(crate) idle_ticks: u32,
+    /// Ticks since the peer was asked to take it down, for being idle.
+    pub(crate) parting: Option<u8>,
+    /// The peer has said that its end is destroyed.
+    pub(crate) peer_dropped: bool,
+}
+
+impl<Q> Entry<Q> {
+    pub(crate) fn new(handle: Q, handshake: &Handshake) -> Self {
+        Self {
+            handle,
+            name: handshake.name,
+            dialled: handshake.dialled,
+            stop: None,
+            is_heard: false,
             silent_ticks: 0,
-            pulse: Pulse::default(),
-            acknowledges: handshake.acknowledges,
-            confirm_due: false,
-            probe_due: false,
-            unconfirmed: false,
-            unanswered: false,
+            idle_ticks: 0,
+            parting: None,
+            peer_dropped: false,
+        }
+    }
+}
+
+/// Where the opening of a further queue stands.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Demand {
+    #[default]
+    None,
+    Wanted,
+    Dialling,
+}
+
+struct Further<Q> {
+    entry: Option<Entry<Q>>,
+    demand: Demand,
+}
+
+impl<Q> Default for Further<Q> {
+    fn default() -> Self {
+        Self {
+            entry: None,
+            demand: Demand::None,
+        }
+    }
+}
+
+pub(crate) struct Lane<Q: QueueHandle> {
+    pub(crate) pair: Pair,
+    physical: [u8; 2],
+    pub(crate) rank: Rank,
+    pub(crate) dialled: bool,
+    /// Its first queue has had a frame.
+    pub(crate) is_heard: bool,
+    pub(crate) trusted_at: Time,
+    /// It has been heard, and has served any probation.
+    pub(crate) trusted: bool,
+    /// Ticks since the peer was asked to take it down, for the admin.
+    pub(crate) draining: Option<u8>,
+    pub(crate) stop: Option<Stop>,
+    /// Every queue, and any queue, has answered within the last few pulses.
+    pub(crate) is_fine: bool,
+    pub(crate) answers: bool,
+    pub(crate) speed: Speed,
+    /// The bytes of transfers that each of its queues may have in flight, beside other lanes.
+    pub(crate) limit: u32,
+    /// Its share of the load, up to [`FULL_WEIGHT`].
+    pub(crate) weight: u32,
+    /// Ticks until a busy channel may be moved here again to measure it.
+    pub(crate) trial_ticks: u8,
+    /// The channels that this end has opened and put here.
+    pub(crate) load: u32,
+    /// No further queue is dialled before this, since the last could not be had.
+    pub(crate) dial_at: Time,
+    /// What its queues that are gone have carried.
+    carried: Traffic,
+    first: Option<Entry<Q>>,
+    further: Blocks<<Q::Channel as ChannelHandle>::Host, Further<Q>>,
+    /// No further queue has had this number or a higher one.
+    end: u16,
+}
+
+impl<Q: QueueHandle> Lane<Q> {
+    pub(crate) fn new(first: Q, handshake: &Handshake, trusted_at: Time) -> Self {
+        Self {
+            pair: handshake.pair,
+            physical: handshake.physical,
+            rank: Rank::of(handshake),
+            dialled: handshake.dialled,
+            is_heard: false,
+            trusted_at,
+            trusted: false,
+            draining: None,
+            stop: None,
+            is_fine: true,
+            answers: true,
+            speed: Speed::default(),
+            limit: speed::LIMIT_FIRST,
+            weight: FULL_WEIGHT,
+            trial_ticks: 0,
+            load: 0,
+            dial_at: 0,
+            carried: Traffic::default(),
+            first: Some(Entry::new(first, handshake)),
+            further: Blocks::default(),
+            end: 1,
         }
     }
 
-    pub(super) fn receive(&mut self, header: &Header) -> Result<(), Violation> {
-        require(header.version == self.version, "frame of another version")?;
-        let in_sequence = header.sequence == self.traffic.received as u16;
-        require(in_sequence, "frame out of sequence")?;
-        require(self.owed < self.buffers, "frame without a credit")?;
-        let spent = self.peer_buffers - self.credits;
-        require(header.credits.get() <= spent, "too many credits")?;
-        self.credits += header.credits.get();
-        self.traffic.received += 1;
-        self.owed += 1;
-        self.beat_due |= header.flags & PROBE != 0;
-        (self.burst, self.silent_ticks, self.unanswered) = (0, 0, false);
-        self.pulse.hear();
-        Ok(())
+    /// Both ends have to agree on this, so it goes only by what they said in their Challenges.
+    pub(crate) fn joins(&self, pair: &Pair, physical: [u8; 2]) -> bool {
+        let is_same_physical = self.physical == physical && !physical.contains(&0);
+        self.stop.is_none() && (self.pair == *pair || is_same_physical)
     }
 
-    /// A send has completed, and with it `all` that were to be confirmed.
-    pub(super) fn sent(&mut self, all: bool) {
-        if self.acknowledges {
-            self.pulse.hear();
-        }
-        if all {
-            (self.burst, self.unconfirmed) = (0, false);
+    pub(crate) fn competes_with(&self, other: &Self) -> bool {
+        self.joins(&other.pair, other.physical)
+    }
+
+    /// The numbers that its queues may have.
+    pub(crate) fn numbers(&self) -> impl Iterator<Item = u8> {
+        (0..self.end).map(|number| number as u8)
+    }
+
+    pub(crate) fn queue(&self, number: u8) -> Option<&Entry<Q>> {
+        match number {
+            0 => self.first.as_ref(),
+            _ => self.further.get(number.into())?.entry.as_ref(),
         }
     }
 
-    /// A read or write has completed.
-    pub(super) fn moved(&mut self, len: u32) {
-        self.traffic.bulk_bytes += u64::from(len);
-        self.pulse.hear();
+    pub(crate) fn queue_mut(&mut self, number: u8) -> Option<&mut Entry<Q>> {
+        match number {
+            0 => self.first.as_mut(),
+            _ => self.further.get_mut(number.into())?.entry.as_mut(),
+        }
     }
 
-    /// Whether a frame must go even if it is empty.
-    pub(super) fn must_send(&self) -> bool {
-        self.beat_due || self.owed >= self.buffers / 2
+    /// A queue that has not been told to stop.
+    pub(crate) fn running(&self, number: u8) -> Option<&Entry<Q>> {
+        self.queue(number).filter(|it| it.stop.is_none())
     }
 
-    /// Whether to send now, rather than wait for more than `backlog` bytes.
-    pub(super) fn is_worth_sending(&self, backlog: usize) -> bool {
-        self.burst < BURST || backlog >= self.frame_size / 2
+    pub(crate) fn all_running(&self) -> impl Iterator<Item = &Entry<Q>> {
+        self.numbers().filter_map(|number| self.running(number))
     }
 
-    /// Whether there is a credit for a frame.
-    pub(super) fn may_send(&self) -> bool {
-        self.credits > 1 || (self.credits == 1 && self.owed > 0)
+    fn make(&mut self, number: u8) -> Result<&mut Further<Q>, Error> {
+        let further = self.further.make(number.into())?;
+        self.end = self.end.max(u16::from(number) + 1);
+        Ok(further)
     }
 
-    pub(super) fn start<'a>(&self, buffer: &'a mut [u8]) -> Writer<'a> {
-        let size = buffer.len().min(self.frame_size);
-        Writer::new(&mut buffer[..size])
+    pub(crate) fn add(&mut self, number: u8, entry: Entry<Q>) -> Result<(), Error> {
+        self.make(number).map(|it| it.entry = Some(entry))
     }
 
-    /// Spends a credit on a frame.
-    pub(super) fn finish(&mut self, frame: Writer<'_>) -> Outgoing {
-        let probe = take(&mut self.probe_due);
-        let len = frame.finish(Header {
-            version: self.version,
-            flags: u8::from(probe) * PROBE,
-            credits: take(&mut self.owed).into(),
-            len: 0.into(),
-            sequence: (self.traffic.sent as u16).into(),
-        });
-        self.traffic.sent += 1;
-        self.credits -= 1;
-        self.burst = self.burst.saturating_add(1);
-        (self.beat_due, self.spoke) = (false, true);
-        // Without credits there can be no probe, so the last frame has to serve as one.
-        let confirm = take(&mut self.confirm_due) || self.burst == BURST || !self.may_send();
-        self.unconfirmed |= confirm;
-        self.unanswered |= probe;
-        Outgoing { len, confirm }
-    }
-
-    /// Asks the peer's node for a frame.
-    pub(super) fn probe(&mut self) {
-        (self.beat_due, self.probe_due) = (true, true);
-    }
-
-    /// Lets a pulse pass, in which another lane may have shown that the peer is there.
-    pub(super) fn beat(&mut self, another_is_fine: bool) {
-        let is_asked = match self.acknowledges {
-            true => self.unconfirmed,
-            false => self.unanswered || !self.may_send(),
+    pub(crate) fn remove(&mut self, number: u8) -> Option<Entry<Q>> {
+        let entry = match number {
+            0 => self.first.take()?,
+            _ => self.further.get_mut(number.into())?.entry.take()?,
         };
-        match self.pulse.beat(is_asked && another_is_fine) {
-            true if self.acknowledges => (self.beat_due, self.confirm_due) = (true, true),
-            true => self.probe(),
-            false => {}
+        add(
+            &mut self.carried,
+            entry.handle.with(|queue| queue.traffic()),
+        );
+        Some(entry)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.numbers().all(|number| self.queue(number).is_none())
+    }
+
+    /// Asks for a further queue, unless it is there or on its way. Returns whether that is news.
+    pub(crate) fn want(&mut self, number: u8) -> bool {
+        let is_lacking = |it: &&mut Further<Q>| it.entry.is_none() && it.demand == Demand::None;
+        let lacking = self.make(number).ok().filter(is_lacking);
+        lacking.map(|it| it.demand = Demand::Wanted).is_some()
+    }
+
+    /// The lowest number in this state.
+    pub(crate) fn with_demand(&self, demand: Demand) -> Option<u8> {
+        let has_it = |&number: &u8| {
+            self.further
+                .get(number.into())
+                .is_some_and(|it| it.demand == demand)
+        };
+        self.numbers().find(has_it)
+    }
+
+    pub(crate) fn set_demand(&mut self, number: u8, demand: Demand) {
+        if let Some(further) = self.further.get_mut(number.into()) {
+            further.demand = demand;
         }
     }
 
-    /// Returns for how many ticks the peer has been silent.
-    pub(super) fn tick(&mut self) -> u32 {
-        self.beat_due |= !take(&mut self.spoke);
-        self.silent_ticks = self.silent_ticks.saturating_add(1);
-        self.silent_ticks
+    /// What all its queues have carried.
+    pub(crate) fn traffic(&self) -> Traffic {
+        let mut sum = self.carried;
+        for entry in self.numbers().filter_map(|number| self.queue(number)) {
+            add(&mut sum, entry.handle.with(|queue| queue.traffic()));
+        }
+        sum
     }
+}
+
+fn add(sum: &mut Traffic, more: Traffic) {
+    sum.sent += more.sent;
+    sum.received += more.received;
+    sum.bulk_bytes += more.bulk_bytes;
 }

@@ -7,12 +7,15 @@
 //! admin's draining.
 
 use super::backoff::Backoff;
-use super::lane_set::LANES_MAX;
-use super::ports::{Announcement, Endpoint, PortAddress, PORTS_MAX};
+use super::ports::{Announcement, Pair, PortAddress, PORTS_MAX};
+use super::set::LANES_MAX;
 use super::{Error, Host, Time, NEVER};
+use core::cell::Cell;
 
 /// Every pair of announced ports, and those of lanes that came by other addresses.
 pub const PAIRS_MAX: usize = PORTS_MAX * PORTS_MAX + LANES_MAX;
+/// Room for two nodes with two ports each, which is all that most sessions ever need.
+const PAIRS_FEW: usize = 5;
 /// The longest between dials of a pair that has worked, and of one that may have no path.
 const RETRY_MS: Time = 2_000;
 const RETRY_UNREACHED_MS: Time = 30_000;
@@ -23,15 +26,6 @@ const PROBATION_MS: u32 = 1_000;
 const PROBATION_MAX_MS: u32 = 64_000;
 /// A pair that has been trusted for this long starts afresh.
 const FORGIVEN_MS: Time = 60_000;
-
-/// The two ends of a lane.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Pair {
-    /// This node's.
-    pub own: Endpoint,
-    /// The peer's.
-    pub peer: Endpoint,
-}
 
 /// What is known of a pair.
 #[derive(Clone, Copy)]
@@ -111,15 +105,21 @@ impl Prospect {
 
 pub(super) struct Plan<H: Host> {
     /// Filled from the start.
-    prospects: H::Array<Option<Prospect>>,
+    prospects: H::Block<Option<Prospect>>,
+    /// A pair has been left out for want of memory.
+    pub(super) is_incomplete: bool,
     seed: u32,
+    /// [`Self::dial_due`], which every tick asks for, until a pair changes.
+    known_due: Cell<Option<Time>>,
 }
 
 impl<H: Host> Plan<H> {
     pub(super) fn new(seed: u32) -> Result<Self, Error> {
         Ok(Self {
-            prospects: H::array(PAIRS_MAX, || None)?,
+            prospects: H::block(PAIRS_FEW, || None)?,
+            is_incomplete: false,
             seed,
+            known_due: Cell::new(None),
         })
     }
 
@@ -128,6 +128,7 @@ impl<H: Host> Plan<H> {
     }
 
     fn all_mut(&mut self) -> impl Iterator<Item = &mut Prospect> {
+        self.known_due.set(None);
         self.prospects.iter_mut().map_while(Option::as_mut)
     }
 
@@ -162,15 +163,30 @@ impl<H: Host> Plan<H> {
         self.all_mut().find(|it| it.pair == *pair)
     }
 
+    fn grow(&mut self) {
+        let len = (4 * self.prospects.len()).min(PAIRS_MAX);
+        if len > self.prospects.len() {
+            let mut old = self.prospects.iter();
+            match H::block(len, move || old.next().copied().flatten()) {
+                Ok(prospects) => self.prospects = prospects,
+                Err(_) => self.is_incomplete = true,
+            }
+        }
+    }
+
     /// Finds or adds a pair. One whose port is gone is remembered for as long as there is room.
     fn enter(&mut self, pair: &Pair, now: Time) -> Option<&mut Prospect> {
         if self.get(pair).is_some() {
             return self.get_mut(pair);
         }
+        if self.all().count() == self.prospects.len() {
+            self.grow();
+        }
         let is_spare = |it: &Prospect| !it.listed && !it.is_engaged();
         let free = self.prospects.iter().position(Option::is_none);
         let index = free.or_else(|| self.all().position(is_spare))?;
         let number = index as u32 + 1;
+        self.known_due.set(None);
         Some(self.prospects[index].insert(Prospect {
             number,
             pair: *pair,
@@ -278,8 +294,14 @@ impl<H: Host> Plan<H> {
 
     /// When [`Self::next_dial`] will have a pair.
     pub(super) fn dial_due(&self) -> Time {
-        let times = self.dialable().map(|(it, _)| it.backoff.due);
-        times.min().unwrap_or(NEVER)
+        let find = || {
+            let times = self.dialable().map(|(it, _)| it.backoff.due);
+            times.min().unwrap_or(NEVER)
+        };
+        let due = self.known_due.get().unwrap_or_else(find);
+        debug_assert_eq!(due, find());
+        self.known_due.set(Some(due));
+        due
     }
 
     /// The pair to dial now. Ports that have no lane yet go first.
@@ -316,12 +338,15 @@ impl<H: Host> Plan<H> {
 
     /// A lane has lasted until a tick.
     pub(super) fn lane_lasts(&mut self, pair: &Pair, now: Time) {
+        // This only shortens later waits.
+        let known_due = self.known_due.get();
         if let Some(prospect) = self.get_mut(pair) {
             prospect.backoff.forgive();
             if now >= prospect.trusted_at + FORGIVEN_MS {
                 prospect.probation_ms = 0;
             }
         }
+        self.known_due.set(known_due);
     }
 
     /// A lane is down, with an `error` if it failed. If it was `asked` for, this end dials first.

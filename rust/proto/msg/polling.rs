@@ -62,14 +62,14 @@ pub struct Poller {
 }
 
 impl Poller {
-    /// Whether completions come densely enough for the lane to keep to a CPU of its own.
-    pub fn is_dense(&self) -> bool {
-        self.is_dense
-    }
-
     /// Whether [`Self::completed`] has anything to learn.
     pub fn is_idle(&self) -> bool {
         self.idle_since.is_some()
+    }
+
+    /// Whether the latest idle spell was short enough to have been polled through.
+    pub fn is_dense(&self) -> bool {
+        self.is_dense
     }
 
     /// The latest interrupt was at `rang_at`, and the lane is running.

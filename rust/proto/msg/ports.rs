@@ -60,6 +60,15 @@ impl Endpoint {
     }
 }
 
+/// The two ends of a lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pair {
+    /// This node's.
+    pub own: Endpoint,
+    /// The peer's.
+    pub peer: Endpoint,
+}
+
 /// One address of a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PortAddress {

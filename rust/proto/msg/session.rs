@@ -2,12 +2,15 @@
 
 //! All traffic with one incarnation of one peer, in one class.
 //!
+//! A session decides which lanes and queues there are, and which channel uses which. It sees no
+//! message, and its lock may be one that sleeps.
+//!
 //! | module | job |
 //! |---|---|
 //! | this one | channels come and go |
-//! | `lanes` | lanes come and go |
-//! | `spread` | which channel uses which lane |
-//! | `traffic`, `notices` | frames and device work |
+//! | `lanes` | lanes and their queues come and go |
+//! | `routing` | which channel uses which queue |
+//! | `receive` | the chunks that a queue leaves to it |
 //! | `presence` | whether the peer is there, and when to dial it |
 //! | `addresses` | what the host needs in order to choose the addresses that it announces |
 //! | `clock` | what time does to all of these |
@@ -15,37 +18,24 @@
 mod addresses;
 mod clock;
 mod lanes;
-mod notices;
 mod presence;
-mod spread;
-mod traffic;
+mod receive;
+mod routing;
+mod table;
 
-pub use super::lane::{Outgoing, Traffic};
 pub use clock::Timing;
-pub use lanes::{Handshake, LaneId, LaneStatus, Standing, Stop};
+pub use lanes::LaneStatus;
 pub use presence::{Dial, Presence};
-pub use traffic::{Wanted, Window};
 
-use super::channel::{Channel, Needs, Offer, Request};
-use super::lane_set::{LaneSet, LANES_MAX};
+use self::table::Table;
+use super::channel::{Channel, ChannelHandle, Offer};
+use super::hello::QUEUES;
+use super::lane::{Lane, QueueId};
 use super::plan::Plan;
 use super::polling::Mode;
-use super::table::{place_of, Occupant, Places, Table};
-use super::{Error, Host, Time};
-
-/// A shared reference to a channel.
-pub trait Handle: Clone {
-    /// The host that it belongs to.
-    type Host: Host;
-
-    /// How its client would have lanes wait.
-    fn poll_hint(&self) -> Mode {
-        Mode::Adaptive
-    }
-
-    /// Calls `f` under the channel's lock, and then serves [`Channel::wakes`].
-    fn with<R>(&self, f: impl FnOnce(&mut Channel<Self::Host>) -> R) -> R;
-}
+use super::queue::{Notice, QueueHandle, Stop, CHANNELS_FEW};
+use super::set::{LaneSet, LANES_MAX};
+use super::{Error, Host, Time, CHANNELS_MAX};
 
 /// A session as the admin sees it.
 #[derive(Clone, Copy, Debug)]
@@ -64,71 +54,52 @@ pub struct Status {
     pub presence: Presence,
 }
 
-/// The channels that wait for one lane's frames or device, and the one that was served last.
-#[derive(Default)]
-struct Queue {
-    waiting: Places,
-    last: usize,
+/// Work on a channel that may have to wait for memory, and so is left to the host.
+pub enum Chore<C> {
+    /// The peer asks for a channel. Call [`Session::answer`].
+    Offer(Offer),
+    /// The peer has refused this one with [`Error::Moved`]. It has left, to join another session.
+    Misdirected(C),
 }
 
-impl Queue {
-    fn next(&self) -> Option<usize> {
-        self.waiting.after(self.last)
-    }
-}
-
-#[derive(Default)]
-struct Queues {
-    output: Queue,
-    commands: Queue,
-}
-
-type Array<C, T> = <<C as Handle>::Host as Host>::Array<T>;
+type HostOf<Q> = <<Q as QueueHandle>::Channel as ChannelHandle>::Host;
 
 /// All traffic with one peer.
-pub struct Session<C: Handle> {
-    table: Table<C>,
-    /// By lane.
-    slots: Array<C, Option<lanes::Slot>>,
-    queues: Array<C, Queues>,
-    /// The lanes that have been offered and are not down, those that work, and those that are used.
+pub struct Session<Q: QueueHandle> {
+    table: Table<Q::Channel>,
+    channels_max: usize,
+    lanes: <HostOf<Q> as Host>::Array<Option<Lane<Q>>>,
+    /// The lanes that have a queue, those that have not been stopped, and those that are used.
     standing: LaneSet,
     running: LaneSet,
     usable: LaneSet,
-    notices: notices::Notices<C::Host>,
-    plan: Plan<C::Host>,
+    plan: Plan<HostOf<Q>>,
     contact: presence::Contact,
     clock: clock::Clock,
-    /// A channel may be waiting for [`Self::detach_misdirected`].
-    has_misdirected: bool,
     epoch: u32,
     lanes_started: u64,
-    replayed: u64,
 }
 
-impl<C: Handle> Session<C> {
+impl<Q: QueueHandle> Session<Q> {
     /// Makes a session with no channel and no lane.
     pub fn new(now: Time, seed: u64) -> Result<Self, Error> {
         let jitter = (seed >> 32) as u32;
         Ok(Self {
-            table: Table::new(seed as u32)?,
-            slots: C::Host::array(LANES_MAX, || None)?,
-            queues: C::Host::array(LANES_MAX, Queues::default)?,
+            table: Table::new(seed as u32),
+            channels_max: CHANNELS_MAX,
+            lanes: HostOf::<Q>::array(LANES_MAX, || None)?,
             standing: LaneSet::NONE,
             running: LaneSet::NONE,
             usable: LaneSet::NONE,
-            notices: notices::Notices::new()?,
             plan: Plan::new(jitter)?,
             contact: presence::Contact::new(now, jitter),
             clock: clock::Clock::new(now),
-            has_misdirected: false,
             epoch: 0,
             lanes_started: 0,
-            replayed: 0,
         })
     }
 
-    /// How it stands.
+    /// What the admin sees.
     pub fn status(&self) -> Status {
         Status {
             channels: self.table.len() as u32,
@@ -140,150 +111,187 @@ impl<C: Handle> Session<C> {
         }
     }
 
-    /// The bytes of streams that have been sent again since the last call.
-    pub fn take_replayed(&mut self) -> u64 {
-        core::mem::take(&mut self.replayed)
+    /// Refuses new channels while it has this many.
+    pub fn set_channels_max(&mut self, count: usize) {
+        self.channels_max = count.min(CHANNELS_MAX);
     }
 
-    /// Calls `f` on the channel in a place, and notes what it then needs.
-    #[inline(always)]
-    fn at<R>(&mut self, place: usize, f: impl FnOnce(&mut Channel<C::Host>) -> R) -> Option<R> {
-        let (result, remote, needs, left) = self.table.channel(place)?.with(|channel| {
-            let result = f(channel);
-            let needs = channel.schedule();
-            let left = needs.finished.then(|| channel.leave());
-            (result, channel.remote(), needs, left)
-        });
-        self.table.notes(place).remote = remote;
-        self.queue(place, needs);
-        if let Some((id, lanes)) = left {
-            self.retire(place, id, lanes);
+    fn check_room(&self) -> Result<(), Error> {
+        let peer_takes = match self.contact.features.map(|it| it & QUEUES) {
+            Some(0) => CHANNELS_FEW,
+            _ => CHANNELS_MAX,
+        };
+        let has_room = self.table.len() < self.channels_max.min(peer_takes);
+        has_room.then_some(()).ok_or(Error::TooManyChannels)
+    }
+
+    /// Calls `f` on the channel in a place.
+    fn at<R>(&self, place: usize, f: impl FnOnce(&mut Channel<HostOf<Q>>) -> R) -> Option<R> {
+        let (mut f, mut result) = (Some(f), None);
+        self.at_dyn(place, &mut |channel| result = f.take().map(|f| f(channel)));
+        result
+    }
+
+    /// One copy serves all these rare events.
+    #[inline(never)]
+    fn at_dyn(&self, place: usize, f: &mut dyn FnMut(&mut Channel<HostOf<Q>>)) {
+        if let Some(channel) = self.table.channel(place) {
+            channel.update(f);
         }
-        Some(result)
     }
 
-    #[cold]
-    fn retire(&mut self, place: usize, id: u32, lanes: LaneSet) {
-        if let Some(channel) = self.table.remove(place) {
-            self.table.replace(place, Occupant::Finished(channel));
+    fn each(&self, mut f: impl FnMut(&mut Channel<HostOf<Q>>)) {
+        for place in self.table.places() {
+            self.at_dyn(place, &mut f);
         }
-        // Without a lane, the peer finds out when it next names the channel.
-        self.notices.forgotten(id, lanes & self.running);
     }
 
-    #[inline]
-    fn queue(&mut self, place: usize, needs: Needs) {
-        let old = core::mem::replace(&mut self.table.notes(place).needs, needs);
-        if old == needs {
+    /// The channel with this ID has asked for its session.
+    pub fn visit(&mut self, id: u32) {
+        let Some(place) = self.table.find(id) else {
+            return;
+        };
+        let Some(news) = self.at(place, |channel| channel.take_news()) else {
+            return;
+        };
+        if news.is_finished {
+            self.remove(place);
             return;
         }
-        for lane in old.output | needs.output | old.commands | needs.commands {
-            let queues = &mut self.queues[lane];
-            queues.output.waiting.set(place, needs.output.has(lane));
-            queues.commands.waiting.set(place, needs.commands.has(lane));
+        if news.wants_ticks {
+            self.table.start_ticks(place);
+        }
+        if let Some(queue) = news.distrusted.first() {
+            self.stop_lanes(LaneSet::of(queue / 2), Stop::Asked);
+        }
+        if news.is_busy {
+            self.serve_busy(place);
+        }
+        let notes = self.table.notes(place);
+        if news.has_reserve || (notes.opener && notes.number != 0) {
+            self.reroute(place);
         }
     }
 
-    fn each(&mut self, mut f: impl FnMut(&mut Channel<C::Host>)) {
-        self.each_dyn(&mut f);
-    }
-
-    /// One copy serves all the rare events.
-    #[inline(never)]
-    fn each_dyn(&mut self, f: &mut dyn FnMut(&mut Channel<C::Host>)) {
-        for place in self.table.live {
-            self.at(place, &mut *f);
+    /// Takes a channel out, and tells the peer if it has ended.
+    fn remove(&mut self, place: usize) -> Option<Q::Channel> {
+        let notes = self.table.notes(place);
+        self.set_lane(place, None);
+        let queues = self
+            .standing
+            .into_iter()
+            .flat_map(|lane| Self::queues_of(lane, notes.number));
+        // No queue may have the channel in hand once it has lost its ID.
+        for id in queues.clone() {
+            self.with_queue(id, |queue| queue.unbind(notes.id));
         }
-    }
-
-    /// Notes what a channel has asked for. That may no longer hold, which its next turn shows.
-    #[inline]
-    pub fn grant(&mut self, Request { id, needs }: Request) {
-        match self.table.find(id) {
-            Some(place) if needs.finished => _ = self.at(place, |_| ()),
-            Some(place) => {
-                let needs = needs.with(self.table.notes(place).needs);
-                self.queue(place, needs);
-            }
-            None => {}
+        let (reserved, to_tell) = self.at(place, |it| (it.reserved(), it.leave()))?;
+        for id in queues.filter(|id| (reserved | to_tell).has(id.index())) {
+            self.with_queue(id, |queue| {
+                if reserved.has(id.index()) {
+                    queue.unreserve();
+                }
+                // Without a queue, the peer finds out when it next names the channel.
+                to_tell
+                    .has(id.index())
+                    .then(|| queue.notify(Notice::Reset(notes.id)))
+            });
         }
+        self.clock.hurried |= self.table.len() == 1;
+        self.table.remove(place)
     }
 
     /// The most polling that the client of any of its channels asks for.
     pub fn poll_hint(&self) -> Mode {
-        let channels = self.table.live.filter_map(|it| self.table.channel(it));
-        channels.map(C::poll_hint).max().unwrap_or_default()
+        self.table.poll_hint()
     }
 
     /// Adds a channel that this end opens.
-    pub fn attach(&mut self, channel: &C) -> Result<(), Error> {
-        let id = self.table.allot().ok_or(Error::TooManyChannels)?;
-        self.install(id, channel);
+    pub fn attach(&mut self, channel: &Q::Channel) -> Result<(), Error> {
+        self.check_room()?;
+        let place = self.table.add(channel)?;
+        self.install(place, None);
         Ok(())
     }
 
-    fn install(&mut self, id: u32, channel: &C) {
-        let place = place_of(id);
-        self.table.replace(place, Occupant::Live(channel.clone()));
-        self.table.notes(place).opener = channel.with(|channel| {
+    /// Gives a new channel its queues. One that the peer opens answers on the lane of its `Open`.
+    fn install(&mut self, place: usize, lane: Option<usize>) {
+        let id = self.table.notes(place).id;
+        let joined = self.at(place, |channel| {
             channel.join(id);
-            channel.is_opener()
+            (
+                channel.is_opener(),
+                channel.is_opener() && channel.config().cpu.is_some(),
+            )
         });
-        self.reroute(place);
+        let (opener, is_pinned) = joined.unwrap_or_default();
+        self.table
+            .change(place, |it| (it.opener, it.is_pinned) = (opener, is_pinned));
+        for lane in self.running {
+            if self.bind(place, QueueId::new(lane, 0)).is_err() {
+                self.at(place, |channel| channel.lose(Error::NoMemory));
+                return;
+            }
+        }
+        self.route(place, lane);
         (self.clock.idle_ticks, self.clock.hurried) = (0, true);
     }
 
     /// The channels that the peer has not answered.
-    pub fn opening(&self) -> impl Iterator<Item = &C> {
-        let channels = self.table.live.filter_map(|at| self.table.channel(at));
+    pub fn opening(&self) -> impl Iterator<Item = &Q::Channel> {
+        let channels = self.table.places().filter_map(|at| self.table.channel(at));
         channels.filter(|channel| channel.with(|it| it.is_opening()))
     }
 
-    /// Takes out such a channel, so that it can join another session.
-    pub fn detach_opening(&mut self, is_meant: impl Fn(&C) -> bool) -> Option<C> {
-        let leave = |it: &mut Channel<C::Host>| it.is_opening().then(|| it.leave()).is_some();
-        let leaves = |channel: &C| is_meant(channel) && channel.with(leave);
-        let mut places = self.table.live;
-        let place = places.find(|&at| self.table.channel(at).is_some_and(leaves))?;
-        self.queue(place, Needs::default());
-        self.table.remove(place)
+    /// Takes out such a channel, so that it can join another session. `cursor` starts at 0.
+    pub fn detach_opening(
+        &mut self,
+        cursor: &mut usize,
+        is_meant: impl Fn(&Q::Channel) -> bool,
+    ) -> Option<Q::Channel> {
+        let leaves = |channel: &Q::Channel| is_meant(channel) && channel.with(|it| it.is_opening());
+        let mut places = *cursor..self.table.places().end;
+        *cursor = places.find(|&at| self.table.channel(at).is_some_and(leaves))?;
+        self.remove(*cursor)
     }
 
-    /// Takes out a channel that the peer has refused with [`Error::Moved`].
-    pub fn detach_misdirected(&mut self) -> Option<C> {
-        let is_misdirected = |channel: &C| channel.with(|it| it.misdirected().is_some());
-        let found = self
-            .has_misdirected
-            .then(|| self.detach_opening(is_misdirected));
-        self.has_misdirected = matches!(found, Some(Some(_)));
-        found.flatten()
-    }
-
-    /// A peer's request for a channel. It stays until [`Self::answer`] is called.
-    pub fn next_offer(&self) -> Option<Offer> {
-        self.table.offer(self.table.offered.first_from(0)?)
+    /// The next work that is left to the host.
+    pub fn next_chore(&mut self) -> Option<Chore<Q::Channel>> {
+        loop {
+            let place = self.table.next_chore()?;
+            if let Some(pending) = self.table.pending(place) {
+                return Some(Chore::Offer(pending.offer));
+            }
+            if self.at(place, |it| it.misdirected().is_some()) == Some(true) {
+                return self.remove(place).map(Chore::Misdirected);
+            }
+        }
     }
 
     /// Gives an offer its channel, or refuses it. Returns whether the offer still stood.
-    pub fn answer(&mut self, offer: &Offer, answer: Result<&C, Error>) -> bool {
-        let mut places = self.table.offered;
-        let Some(place) = places.find(|&place| self.table.offer(place) == Some(*offer)) else {
+    pub fn answer(&mut self, offer: &Offer, answer: Result<&Q::Channel, Error>) -> bool {
+        let Some(place) = self.table.find_remote(offer.from) else {
             return false;
         };
+        let Some(pending) = self.table.pending(place).filter(|it| it.offer == *offer) else {
+            return false;
+        };
+        let mut queues = pending.ids();
         match answer {
-            Ok(channel) => self.install(self.table.id(place), channel),
+            Ok(channel) => {
+                self.table.install(place, channel);
+                self.install(place, queues.next().map(|id| id.lane.into()));
+            }
             Err(error) => {
                 self.table.remove(place);
-                let lanes = self.table.notes(place).home & self.running;
-                self.notices.refused(offer.from, error, lanes);
+                for id in queues {
+                    self.with_queue(id, |it| {
+                        it.notify(Notice::Refusal(offer.from, error.code()))
+                    });
+                }
             }
         }
         true
-    }
-
-    /// A channel that the session no longer needs, for the host to drop.
-    pub fn reap(&mut self) -> Option<C> {
-        self.table.remove(self.table.finished.first_from(0)?)
     }
 
     /// Whether [`Self::tick`] is wanted now.
@@ -291,14 +299,9 @@ impl<C: Handle> Session<C> {
         self.clock.hurried
     }
 
-    /// Whether there is a channel to make, to move or to reap.
-    pub fn has_channel_chores(&self) -> bool {
-        self.has_misdirected || !self.table.offered.is_empty() || !self.table.finished.is_empty()
-    }
-
-    /// Whether either of those holds.
+    /// Whether [`Self::next_chore`] may have something.
     pub fn has_chores(&self) -> bool {
-        self.is_hurried() || self.has_channel_chores()
+        self.table.has_chores()
     }
 
     /// Ends every channel and stops the lanes: the peer has restarted, or this node stops.
@@ -310,6 +313,6 @@ impl<C: Handle> Session<C> {
 
     /// Whether it has no lane, and no reason to get one.
     pub fn is_spent(&self) -> bool {
-        !self.is_wanted() && self.standing.is_empty() && !self.has_chores()
+        !self.is_wanted() && self.standing.is_empty() && !self.is_hurried() && !self.has_chores()
     }
 }

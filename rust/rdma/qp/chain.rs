@@ -1,25 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Work requests that wait to be posted together, with one ring of the doorbell.
+//! A send queue: how full it is, and the work requests that wait for one ring of its doorbell.
 
 use core::{mem::ManuallyDrop, ptr};
 
-use kernel::{error::to_result, prelude::*};
+use kernel::{prelude::*, sync::Arc};
 
-use crate::{bindings, rdma::Extent};
+use super::tag::{RequestId, Tag};
+use crate::{bindings, proto::msg::device::Extent, rdma::cq::Handlers};
 
 const REQUESTS: usize = 16;
-const SGES: usize = 64;
+const SGES: usize = 48;
 
 /// What a work request does.
 #[derive(Clone, Copy)]
 pub(super) enum Verb {
-    Send,
-    /// A send whose one entry has a CPU address. The data is copied when it is posted.
-    SendInline,
+    /// If it `is_inline`, its one entry has a CPU address, and the data is copied when it is posted.
+    Send {
+        is_inline: bool,
+        invalidate: Option<u32>,
+    },
     Write(Extent),
     Read(Extent),
-    /// A read that invalidates the region into which it reads.
+    /// A read that invalidates the MR into which it reads.
     ReadAndInvalidate(Extent, u32),
     Register {
         mr: *mut bindings::ib_mr,
@@ -37,56 +40,81 @@ enum Request {
 
 /// # Invariants
 ///
-/// Neither vector is reallocated, and each request's `sg_list` points into `sges`.
+/// Neither vector is reallocated, and each request's `sg_list` points into `sges`. `qp` is null or
+/// live, and all that the requests name stays valid until they have completed or `qp` is destroyed.
 pub(super) struct Chain {
+    qp: *mut bindings::ib_qp,
     requests: KVec<Request>,
     sges: KVec<bindings::ib_sge>,
+    depth: u16,
+    /// Wrapping counts of requests: all, up to the latest signalled one, and those that have left.
+    pushed: u16,
+    signalled: u16,
+    retired: u16,
+    handlers: Arc<Handlers>,
 }
 
-// SAFETY: The pointers are into the chain's own vectors, and to regions, which any thread may use.
+// SAFETY: The pointers are into the chain's own vectors, and to objects that any thread may use.
 unsafe impl Send for Chain {}
 
 impl Chain {
-    pub(super) fn new() -> Result<Self> {
+    pub(super) fn new(handlers: Arc<Handlers>, depth: u16) -> Result<Self> {
         Ok(Self {
+            qp: ptr::null_mut(),
             requests: KVec::with_capacity(REQUESTS, GFP_KERNEL)?,
             sges: KVec::with_capacity(SGES, GFP_KERNEL)?,
+            depth,
+            pushed: 0,
+            signalled: 0,
+            retired: 0,
+            handlers,
         })
     }
 
+    /// # Safety
+    ///
+    /// `qp` must be live until [`Self::shut`]. Whatever is pushed must name only memory and MRs that
+    /// stay valid until its request has completed or `qp` is destroyed.
+    pub(super) unsafe fn attach(&mut self, qp: *mut bindings::ib_qp) {
+        self.qp = qp;
+    }
+
+    /// Posts nothing more, and never has room again.
+    pub(super) fn shut(&mut self) {
+        (self.qp, self.depth) = (ptr::null_mut(), 0);
+    }
+
+    #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
         self.requests.is_empty()
     }
 
-    /// Whether a request with this many entries can be added.
-    pub(super) fn has_room(&self, sges: usize) -> bool {
-        self.requests.len() < REQUESTS && self.sges.len() + sges <= SGES
+    /// Whether so many requests may be pushed. If not, a completion will follow.
+    #[inline(always)]
+    pub(super) fn has_room(&self, count: u16) -> bool {
+        self.pushed.wrapping_sub(self.retired).saturating_add(count) <= self.depth
     }
 
-    /// Adds a request. One that is not `signalled` completes only if it fails.
-    pub(super) fn push(
-        &mut self,
-        verb: Verb,
-        sges: &[bindings::ib_sge],
-        id: u64,
-        signalled: bool,
-    ) -> Result {
-        let first = self.sges.len();
-        for sge in sges {
-            self.sges
-                .push_within_capacity(bindings::ib_sge { ..*sge })
-                .map_err(|_| ENOSPC)?;
+    /// A completion stands for all earlier requests too.
+    #[inline(always)]
+    pub(super) fn retire(&mut self, id: RequestId) {
+        self.retired = id.count();
+    }
+
+    /// Starts the request that is next in the send queue. Enough are signalled to keep that turning.
+    #[inline(always)]
+    fn header(&mut self, tag: Tag, signal: bool) -> bindings::ib_send_wr {
+        let mut wr = bindings::ib_send_wr::default();
+        self.pushed = self.pushed.wrapping_add(1);
+        wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(RequestId::new(tag, self.pushed).0);
+        if signal || self.pushed.wrapping_sub(self.signalled) >= self.depth / 4 {
+            (wr.send_flags, self.signalled) = (bindings::IB_SEND_SIGNALED as c_int, self.pushed);
         }
-        let mut wr = bindings::ib_send_wr {
-            // INVARIANT: The entries were just added.
-            sg_list: self.sges.as_mut_ptr().wrapping_add(first),
-            num_sge: sges.len() as c_int,
-            ..Default::default()
-        };
-        wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(id);
-        if signalled {
-            wr.send_flags = bindings::IB_SEND_SIGNALED as c_int;
-        }
+        wr
+    }
+
+    #[inline(always)]
+    fn request(mut wr: bindings::ib_send_wr, verb: Verb) -> Request {
         let rdma = |wr, opcode, remote: Extent| {
             Request::Rdma(bindings::ib_rdma_wr {
                 wr: bindings::ib_send_wr { opcode, ..wr },
@@ -94,12 +122,17 @@ impl Chain {
                 rkey: remote.rkey,
             })
         };
-        let request = match verb {
-            Verb::Send | Verb::SendInline => {
+        match verb {
+            Verb::Send {
+                is_inline,
+                invalidate,
+            } => {
                 wr.opcode = bindings::IB_WR_SEND;
-                if matches!(verb, Verb::SendInline) {
-                    wr.send_flags |= bindings::IB_SEND_INLINE as c_int;
+                if let Some(key) = invalidate {
+                    wr.opcode = bindings::IB_WR_SEND_WITH_INV;
+                    wr.ex.invalidate_rkey = ManuallyDrop::new(key);
                 }
+                wr.send_flags |= c_int::from(is_inline) * bindings::IB_SEND_INLINE as c_int;
                 Request::Plain(wr)
             }
             Verb::Write(remote) => rdma(wr, bindings::IB_WR_RDMA_WRITE, remote),
@@ -123,37 +156,84 @@ impl Chain {
                 wr.ex.invalidate_rkey = ManuallyDrop::new(key);
                 Request::Plain(wr)
             }
-        };
-        self.requests
-            .push_within_capacity(request)
-            .map_err(|_| ENOSPC)
+        }
     }
 
-    /// Posts the requests and empties the chain. On failure, some may have been posted.
-    ///
-    /// # Safety
-    ///
-    /// `qp` must be live. All memory and regions that the requests name must stay valid until they
-    /// have completed or `qp` has been destroyed.
-    pub(super) unsafe fn post(&mut self, qp: *mut bindings::ib_qp) -> Result {
-        let mut first: *mut bindings::ib_send_wr = ptr::null_mut();
+    /// Adds a request. One that is not to `signal` may complete only if it fails.
+    pub(super) fn push(&mut self, verb: Verb, sges: &[bindings::ib_sge], tag: Tag, signal: bool) {
+        if self.requests.len() == REQUESTS || self.sges.len() + sges.len() > SGES {
+            self.post();
+        }
+        let mut wr = self.header(tag, signal);
+        wr.sg_list = self.sges.as_mut_ptr().wrapping_add(self.sges.len());
+        wr.num_sge = sges.len() as c_int;
+        // INVARIANT: The request is added only with its entries.
+        let mut copies = sges.iter().map(|sge| bindings::ib_sge { ..*sge });
+        if !copies.all(|sge| self.sges.push_within_capacity(sge).is_ok())
+            || self
+                .requests
+                .push_within_capacity(Self::request(wr, verb))
+                .is_err()
+        {
+            self.fail();
+        }
+    }
+
+    /// Posts what has been pushed, and then a request with one entry.
+    #[inline(always)]
+    pub(super) fn post_with(
+        &mut self,
+        verb: Verb,
+        mut sge: bindings::ib_sge,
+        tag: Tag,
+        signal: bool,
+    ) {
+        let mut wr = self.header(tag, signal);
+        (wr.sg_list, wr.num_sge) = (&mut sge, 1);
+        let mut last = Self::request(wr, verb);
+        self.post_before(last.header());
+    }
+
+    /// Posts what has been pushed.
+    #[inline(always)]
+    pub(super) fn post(&mut self) {
+        if !self.is_empty() {
+            self.post_before(ptr::null_mut());
+        }
+    }
+
+    /// `first` is null, or a request that lasts for the call.
+    #[inline(always)]
+    fn post_before(&mut self, mut first: *mut bindings::ib_send_wr) {
         for request in self.requests.iter_mut().rev() {
-            let head = match request {
-                Request::Plain(wr) => wr,
-                Request::Rdma(rdma) => &mut rdma.wr,
-                Request::Register(register) => &mut register.wr,
-            };
-            head.next = first;
-            first = head;
+            let header = request.header();
+            header.next = first;
+            first = header;
         }
-        if first.is_null() {
-            return Ok(());
+        // SAFETY: Each request has the type that its opcode asks for, and the driver copies it with
+        // its entries. The rest is by the invariant.
+        if !self.qp.is_null() && unsafe { bindings::ib_post_send(self.qp, first) } != 0 {
+            self.fail();
         }
-        // SAFETY: Each request has the type that its opcode asks for, and by the invariant its
-        // entries are valid. The driver copies both. The caller vouches for the rest.
-        let status = unsafe { bindings::ib_post_send(qp, first) };
         self.requests.clear();
         self.sges.clear();
-        to_result(status)
+    }
+
+    /// A request that was lost leaves a hole, and a later completion would be taken to stand for it.
+    #[cold]
+    fn fail(&mut self) {
+        self.shut();
+        self.handlers.raise();
+    }
+}
+
+impl Request {
+    #[inline(always)]
+    fn header(&mut self) -> &mut bindings::ib_send_wr {
+        match self {
+            Self::Plain(wr) => wr,
+            Self::Rdma(rdma) => &mut rdma.wr,
+            Self::Register(register) => &mut register.wr,
+        }
     }
 }

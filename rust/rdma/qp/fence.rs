@@ -9,15 +9,16 @@
 
 use kernel::prelude::*;
 
-use super::{chain::Verb, windows::Access};
+use super::{bulk::remote_flags, chain::Verb};
 use crate::{
     bindings,
+    proto::msg::device::{Access, Extent},
     rdma::{
         dma::Direction,
-        mr::Region,
+        memory::{ClientMemory, List},
+        mr::Mr,
         pd::Domain,
-        sg::{ClientMemory, Purpose, Span},
-        Extent,
+        sg::{Purpose, Range, Shape, Table},
     },
 };
 
@@ -30,31 +31,28 @@ pub(super) type Trailer = [u8; 12];
 pub(super) struct Fence {
     own: Extent,
     peer: Option<Extent>,
-    region: Region,
-    /// Dropped after the region. The CPU never touches it.
+    /// These three are dropped in this order. The CPU never touches the bytes.
+    mr: Mr,
+    _table: Table,
     _bytes: KVec<u8>,
 }
 
 impl Fence {
     pub(super) fn new(domain: &Domain) -> Result<Self> {
-        let mut bytes = KVec::from_elem(0u8, LEN as usize, GFP_KERNEL)?;
-        let mut region = Region::new(domain, 1)?;
-        let mut list = bindings::scatterlist::default();
-        // SAFETY: The bytes are from `kmalloc` and outlive the region, which is new, and copies
-        // the list.
+        let bytes = KVec::from_elem(0u8, LEN as usize, GFP_KERNEL)?;
+        let mut table = Table::new(domain, 1)?;
+        let mut mr = Mr::new(domain, 1)?;
+        // SAFETY: The bytes are from `kmalloc` and outlive the table. The MR is new.
         let own = unsafe {
-            bindings::sg_init_one(&mut list, bytes.as_mut_ptr().cast(), LEN);
-            let span = Span {
-                memory: ClientMemory::new(&mut list, 1, LEN)?,
-                offset: 0,
-                len: LEN,
-            };
-            region.load(span, Direction::Both, Purpose::Transfer)?
+            let memory = ClientMemory::new(List::Flat(bytes.as_ptr()), 1, 0, LEN)?;
+            table.choose(Range::new(memory, 0, LEN), Shape::Pages);
+            mr.load(&mut table, Direction::Both, Purpose::Transfer)?
         };
         Ok(Self {
             own,
             peer: None,
-            region,
+            mr,
+            _table: table,
             _bytes: bytes,
         })
     }
@@ -62,9 +60,9 @@ impl Fence {
     /// The request that has to precede the first frame.
     pub(super) fn register(&self) -> Verb {
         Verb::Register {
-            mr: self.region.as_ptr(),
+            mr: self.mr.as_ptr(),
             key: self.own.rkey,
-            access: Access::ReadWrite.flags(),
+            access: remote_flags(Access::BOTH),
         }
     }
 
@@ -91,7 +89,7 @@ impl Fence {
         let sink = bindings::ib_sge {
             addr: self.own.addr,
             length: LEN,
-            lkey: self.own.rkey,
+            lkey: self.mr.local_key(),
         };
         Ok((Verb::Read(self.peer.ok_or(EINVAL)?), sink))
     }

@@ -2,54 +2,61 @@
 
 //! What a work request's ID says, since a failed completion has no valid opcode.
 
-/// Identifies a work request in its completion.
+use crate::proto::msg::queue::Receipt;
+
+/// What a work request is for.
 #[derive(Clone, Copy)]
 pub(super) enum Tag {
     /// A receive into the buffer with this index.
     Receive(u16),
-    /// A send, with the wrapping counts of sends and of buffers used, up to and including it.
-    Send { sends: u16, buffers: u16 },
-    /// A step on a window. `requests` leave the send queue with it, and `last` ends the use.
-    Window {
-        index: u16,
-        requests: u16,
-        last: bool,
-    },
-    /// The registration of the fence, or a prod.
-    Fence,
+    /// A frame, with the wrapping count of send buffers used, up to and including its own.
+    Send { buffers: u8, receipt: Receipt },
+    /// A step in the use of a slot of the pool. The `last` ends the use.
+    Slot { index: u32, last: bool },
+    /// Anything else in the send queue.
+    Plain,
 }
 
-impl From<Tag> for u64 {
-    fn from(tag: Tag) -> Self {
-        let (kind, high, low): (u64, u16, u16) = match tag {
-            Tag::Receive(index) => (0, 0, index),
-            Tag::Send { sends, buffers } => (1, sends, buffers),
-            Tag::Window {
-                index,
-                requests,
-                last,
-            } => (2 + u64::from(last), requests, index),
-            Tag::Fence => (4, 0, 0),
+/// The ID of a work request: a [`Tag`], and the wrapping count of the send queue's requests up to
+/// and including this one.
+#[derive(Clone, Copy)]
+pub(crate) struct RequestId(pub(super) u64);
+
+impl RequestId {
+    #[inline(always)]
+    pub(super) fn new(tag: Tag, count: u16) -> Self {
+        let (kind, flag, byte, word): (u64, bool, u8, u32) = match tag {
+            Tag::Receive(index) => (0, false, 0, index.into()),
+            Tag::Send { buffers, receipt } => (1, receipt.confirm, buffers, receipt.timed),
+            Tag::Slot { index, last } => (2, last, 0, index),
+            Tag::Plain => (3, false, 0, 0),
         };
-        (kind << 32) | (u64::from(high) << 16) | u64::from(low)
+        let high = (kind << 25) | (u64::from(flag) << 24) | (u64::from(byte) << 16);
+        Self(((high | u64::from(count)) << 32) | u64::from(word))
     }
-}
 
-impl From<u64> for Tag {
-    fn from(id: u64) -> Self {
-        let (high, low) = ((id >> 16) as u16, id as u16);
-        match id >> 32 {
-            0 => Self::Receive(low),
-            1 => Self::Send {
-                sends: high,
-                buffers: low,
+    #[inline(always)]
+    pub(super) fn count(self) -> u16 {
+        (self.0 >> 32) as u16
+    }
+
+    #[inline(always)]
+    pub(super) fn tag(self) -> Tag {
+        let (flag, byte, word) = ((self.0 >> 56) & 1 != 0, (self.0 >> 48) as u8, self.0 as u32);
+        match self.0 >> 57 {
+            0 => Tag::Receive(word as u16),
+            1 => Tag::Send {
+                buffers: byte,
+                receipt: Receipt {
+                    confirm: flag,
+                    timed: word,
+                },
             },
-            4 => Self::Fence,
-            kind => Self::Window {
-                index: low,
-                requests: high,
-                last: kind == 3,
+            2 => Tag::Slot {
+                index: word,
+                last: flag,
             },
+            _ => Tag::Plain,
         }
     }
 }

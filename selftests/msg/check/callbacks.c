@@ -6,14 +6,30 @@
 
 #include "check.h"
 
+static void check_context(struct check_end *end, enum check_event event)
+{
+	const int cpu = end->habits.cpu;
+
+	if (end->habits.atomic && event_is_traffic(event)) {
+		if (!in_softirq() || in_hardirq() || irqs_disabled())
+			violation(end, "atomic callback %d is not in a softirq's context", event);
+		if (in_serving_softirq())
+			counter_add(end, C_IN_SOFTIRQ, 1);
+		return;
+	}
+	might_sleep();
+	if (!in_task() || irqs_disabled() || preempt_count())
+		violation(end, "callback %d cannot sleep", event);
+	if (cpu != CHECK_ANY_CPU && cpu != raw_smp_processor_id() && cpu_online(cpu))
+		violation(end, "callback %d is not on CPU %d", event, cpu);
+}
+
 void callback_enter(struct check_end *end, struct ferry_channel *channel, enum check_event event)
 {
 	const bool last = event == ON_DISCONNECTED || event == ON_CLOSED;
 	struct ferry_channel *known = cmpxchg(&end->channel, NULL, channel);
 
-	might_sleep();
-	if (!in_task() || irqs_disabled() || preempt_count())
-		violation(end, "callback %d cannot sleep", event);
+	check_context(end, event);
 	if (atomic_xchg(&end->in_callback, 1))
 		violation(end, "callback %d runs beside another", event);
 	if (known && known != channel)
@@ -38,7 +54,7 @@ int callback_act(struct check_end *end, enum check_event event)
 
 	if (READ_ONCE(end->habits.event) != event)
 		return 0;
-	scoped_guard(mutex, &end->lock) {
+	scoped_guard(end, end) {
 		if (end->habits.event != event || ++end->events % end->habits.every)
 			return 0;
 		action = end->habits.action;
@@ -150,8 +166,8 @@ static void check_ended(struct check_end *end)
 	if (counter(end, C_STARTED) != counter(end, C_COMPLETED))
 		violation(end, "%lld operations had %lld completions", counter(end, C_STARTED),
 			  counter(end, C_COMPLETED));
-	if (end->lent_buffers)
-		violation(end, "%u buffers did not come back", end->lent_buffers);
+	if (!list_empty(&end->lent_buffers))
+		violation(end, "%zu buffers did not come back", list_count_nodes(&end->lent_buffers));
 	regions_seal(end);
 }
 

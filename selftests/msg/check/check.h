@@ -11,6 +11,7 @@
 #include <linux/list.h>
 #include <linux/mutex.h>
 #include <linux/slab.h>
+#include <linux/spinlock.h>
 #include <linux/workqueue.h>
 #include <rdma/ferry.h>
 
@@ -52,14 +53,37 @@ enum check_layout {
 	LAYOUT_SHIFTED,
 	LAYOUT_RAGGED,
 	LAYOUT_LARGE,
+	LAYOUT_FRAGMENTS,
+};
+
+enum check_list {
+	LIST_SG,
+	LIST_BVEC,
+	LIST_KMALLOC,
+	LIST_VMALLOC,
+};
+
+/* How bulk memory lies in its pages, and how it is described to Ferry. */
+struct check_form {
+	enum check_layout layout;
+	enum check_list list;
+	/* Bytes of the list that precede the data. */
+	u32 skip;
 };
 
 /* Bulk memory. While it is sealed it holds a pattern that nothing may change. */
 struct check_buffer {
+	/* The checks go by this, whichever list Ferry gets. */
 	struct sg_table table;
+	struct bio_vec *bvecs;
+	struct kvec *kvecs;
+	u32 num_kvecs;
+	void *vmalloc_area;
 	struct list_head link;
-	enum check_layout layout;
+	struct check_form form;
 	u32 size;
+	/* Of the message that get_buffer gave it for. */
+	u32 tag;
 	bool sealed;
 };
 
@@ -97,6 +121,8 @@ enum check_counter {
 	C_REPLY_BYTES,
 	C_BUFFERS_GIVEN,
 	C_BUFFERS_PUT,
+	C_BUFFERS_PEAK,
+	C_IN_SOFTIRQ,
 	C_SIGNALS,
 	C_BITS,
 	C_KEY,
@@ -144,6 +170,7 @@ enum check_reply {
 };
 
 #define CHECK_AS_ASKED	U32_MAX
+#define CHECK_ANY_CPU	(-1)
 
 /* How an end behaves in its callbacks. */
 struct check_habits {
@@ -153,7 +180,12 @@ struct check_habits {
 	enum check_reply reply;
 	u32 reply_len;
 	u32 reply_bulk;
-	enum check_layout layout;
+	struct check_form form;
+
+	/* These follow from the channel's attributes, and never change. */
+	bool atomic;
+	u32 buffers_max;
+	int cpu;
 };
 
 enum check_kind {
@@ -205,12 +237,14 @@ struct check_plan {
 	u32 burst;
 	u32 gap_us;
 	u32 cancel_us;
-	enum check_layout layout;
+	struct check_form form;
+	int cpu;
 	u64 key;
 	u64 offset;
 	u64 stride;
 	u64 seed;
 	bool signal;
+	bool first_size;
 };
 
 /* The calls that one end makes from one context. */
@@ -241,6 +275,7 @@ struct check_watch {
 /* One end of a channel. It outlives the channel, so that it can be audited. */
 struct check_end {
 	struct list_head link;
+	struct hlist_node by_name;
 	char name[CHECK_NAME_MAX];
 	struct dentry *file;
 	struct ferry_client *client;
@@ -258,8 +293,9 @@ struct check_end {
 	struct mutex handle_lock;
 	atomic_t closing;
 
-	/* Protects the habits, the replies and the regions. */
+	/* guard(end) takes one of these, for the habits, the replies and the regions. */
 	struct mutex lock;
+	spinlock_t atomic_lock; /* if the habits are atomic */
 	struct check_habits habits;
 	u32 events;
 	struct list_head queued_replies;
@@ -271,8 +307,48 @@ struct check_end {
 	u32 expected[CHECK_CONTEXTS];
 	enum ferry_outcome last_sent;
 	struct list_head spare_buffers;
-	unsigned int lent_buffers;
+	struct list_head lent_buffers;
 };
+
+static inline void end_lock(struct check_end *end)
+{
+	if (end->habits.atomic)
+		spin_lock_bh(&end->atomic_lock);
+	else
+		mutex_lock(&end->lock);
+}
+
+static inline void end_unlock(struct check_end *end)
+{
+	if (end->habits.atomic)
+		spin_unlock_bh(&end->atomic_lock);
+	else
+		mutex_unlock(&end->lock);
+}
+
+DEFINE_GUARD(end, struct check_end *, end_lock(_T), end_unlock(_T))
+
+/* For what the callbacks of traffic allocate. */
+static inline gfp_t end_gfp(struct check_end *end)
+{
+	return end->habits.atomic ? GFP_ATOMIC : CHECK_GFP;
+}
+
+static inline bool event_is_traffic(enum check_event event)
+{
+	return event >= ON_RECV && event <= ON_SIGNAL;
+}
+
+/* Only one of an operation's two descriptions of the same memory is ever set. */
+static inline u32 op_bulk_len(const struct check_op *op)
+{
+	return op->op.bulk.len + op->op.bulk_vec.len;
+}
+
+static inline u32 op_reply_room(const struct check_op *op)
+{
+	return op->op.reply_bulk.len + op->op.reply_vec.len;
+}
 
 static inline s64 counter(struct check_end *end, enum check_counter which)
 {
@@ -295,7 +371,7 @@ static inline s64 counter_add(struct check_end *end, enum check_counter which, s
 
 /* main.c */
 extern struct dentry *check_ends_dir;
-extern struct workqueue_struct *check_queue;
+extern struct workqueue_struct *check_queue, *check_cpu_queue;
 __printf(2, 3) void violation(struct check_end *end, const char *format, ...);
 
 /* args.c */
@@ -308,13 +384,18 @@ bool args_bad(const struct check_args *args);
 u32 sizes_pick(const struct check_sizes *sizes, u64 step);
 
 /* pattern.c */
-extern const char *const check_layouts[];
 u64 pattern_key(u64 seed, u64 value);
 void pattern_fill(void *data, u32 len, u64 key, u64 position);
 bool pattern_holds(const void *data, u32 len, u64 key, u64 position);
-struct check_buffer *buffer_alloc(u32 size, enum check_layout layout);
+
+/* buffer.c */
+void form_parse(struct check_args *args, struct check_form *form);
+struct check_buffer *buffer_alloc(u32 size, struct check_form form, gfp_t gfp);
+bool buffer_suits(const struct check_buffer *buffer, u32 size, struct check_form form);
 void buffer_free(struct check_end *end, struct check_buffer *buffer);
 struct ferry_sg buffer_sg(struct check_buffer *buffer, u32 len);
+void buffer_describe(struct check_buffer *buffer, u32 len, struct ferry_sg *sg,
+		     struct ferry_vec *vec);
 void buffer_fill(struct check_buffer *buffer, u32 offset, u32 len, u64 key, u64 position);
 bool buffer_holds(struct check_buffer *buffer, u32 offset, u32 len, u64 key, u64 position);
 void buffer_fence(struct check_buffer *buffer, u32 len);
@@ -384,9 +465,9 @@ void reply_recycle(struct check_op *op);
 void receiver_free(struct check_end *end);
 
 /* op.c */
-struct check_op *op_alloc(struct check_end *end);
+struct check_op *op_alloc(struct check_end *end, gfp_t gfp);
 void op_free(struct check_op *op);
-int op_reserve(struct check_op *op, u32 bulk, u32 reply_bulk, enum check_layout layout);
+int op_reserve(struct check_op *op, u32 bulk, u32 reply_bulk, struct check_form form, gfp_t gfp);
 void op_reset(struct check_op *op, enum check_kind kind);
 int op_submit(struct check_op *op, u64 region);
 void outcome_count(struct check_end *end, enum ferry_outcome outcome, u32 count);

@@ -218,7 +218,21 @@ static struct ferry_channel_ops arg_ops(struct check_args *args)
 
 static u64 arg_flags(struct check_args *args)
 {
-	return arg_number(args, "reserve", 0) ? FERRY_CHANNEL_RESERVE : 0;
+	return (arg_number(args, "reserve", 0) ? FERRY_CHANNEL_RESERVE : 0) |
+	       (arg_number(args, "atomic", 0) ? FERRY_CHANNEL_ATOMIC : 0) |
+	       (arg_number(args, "elastic", 0) ? FERRY_CHANNEL_ELASTIC : 0) |
+	       (arg_number(args, "pipeline", 0) ? FERRY_CHANNEL_PIPELINE : 0);
+}
+
+static struct check_habits arg_habits(struct check_args *args, u64 flags, u32 depth)
+{
+	struct check_habits habits = check_default_habits;
+
+	habits.atomic = flags & FERRY_CHANNEL_ATOMIC;
+	if (flags & FERRY_CHANNEL_PIPELINE)
+		habits.buffers_max = depth ?: FERRY_DEPTH_DEFAULT;
+	habits_parse(args, &habits);
+	return habits;
 }
 
 static int service_accept(struct ferry_channel *channel, void **context,
@@ -246,7 +260,6 @@ static int service_accept(struct ferry_channel *channel, void **context,
 int command_listen(struct check_args *args)
 {
 	struct object *service, *client = object_find(&clients, arg_text(args, "client"));
-	struct check_habits habits = check_default_habits;
 	const struct ferry_channel_ops ops = arg_ops(args);
 	const bool refuse = arg_number(args, "refuse", 0);
 	struct ferry_listen_attr attr = {
@@ -258,8 +271,8 @@ int command_listen(struct check_args *args)
 		.depth = arg_number(args, "depth", 0),
 		.flags = arg_flags(args),
 	};
+	const struct check_habits habits = arg_habits(args, attr.flags, attr.depth);
 
-	habits_parse(args, &habits);
 	if (!client || args_bad(args))
 		return CHECK_BAD_COMMAND;
 	service = object_alloc(args->name, client);
@@ -274,7 +287,6 @@ int command_listen(struct check_args *args)
 int command_connect(struct check_args *args)
 {
 	struct object *client = object_find(&clients, arg_text(args, "client"));
-	struct check_habits habits = check_default_habits;
 	const struct ferry_channel_ops ops = arg_ops(args);
 	const char *to = arg_text(args, "to");
 	struct ferry_channel *channel;
@@ -291,10 +303,15 @@ int command_connect(struct check_args *args)
 		.port = arg_number(args, "port", 0),
 		.pkey = arg_number(args, "pkey", 0),
 		.traffic_class = arg_number(args, "traffic_class", 0),
+		.cpu = arg_number(args, "cpu", 0),
 	};
+	struct check_habits habits = arg_habits(args, attr.flags, attr.depth);
 	struct check_end *end;
 
-	habits_parse(args, &habits);
+	if (arg_text(args, "cpu")) {
+		attr.flags |= FERRY_CHANNEL_CPU;
+		habits.cpu = attr.cpu;
+	}
 	if (!client || !to || args_bad(args) || ferry_dest_parse(to, &dest))
 		return CHECK_BAD_COMMAND;
 	end = end_create(args->name, client->client, attr.service, true, &habits);

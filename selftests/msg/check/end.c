@@ -3,6 +3,7 @@
 
 #include <linux/debugfs.h>
 #include <linux/delay.h>
+#include <linux/hashtable.h>
 #include <linux/jhash.h>
 #include <linux/sched/signal.h>
 #include <linux/seq_file.h>
@@ -11,6 +12,7 @@
 
 /* Only a command frees an end, so another command may use one without the lock. */
 static LIST_HEAD(ends);
+static DEFINE_HASHTABLE(ends_by_name, 12);
 static DEFINE_MUTEX(ends_lock);
 
 static const char *const counter_names[CHECK_COUNTERS] = {
@@ -47,6 +49,8 @@ static const char *const counter_names[CHECK_COUNTERS] = {
 	[C_REPLY_BYTES] = "reply_bytes",
 	[C_BUFFERS_GIVEN] = "buffers_given",
 	[C_BUFFERS_PUT] = "buffers_put",
+	[C_BUFFERS_PEAK] = "buffers_peak",
+	[C_IN_SOFTIRQ] = "in_softirq",
 	[C_SIGNALS] = "signals",
 	[C_BITS] = "bits",
 	[C_KEY] = "key",
@@ -98,7 +102,19 @@ const struct check_habits check_default_habits = {
 	.every = 1,
 	.reply_len = CHECK_AS_ASKED,
 	.reply_bulk = CHECK_AS_ASKED,
+	.buffers_max = 1,
+	.cpu = CHECK_ANY_CPU,
 };
+
+/* Whether the callbacks of traffic would have to sleep. */
+static bool habits_sleep(const struct check_habits *habits)
+{
+	const enum check_action action = habits->action;
+
+	return habits->form.list == LIST_VMALLOC ||
+	       (event_is_traffic(habits->event) &&
+		(action == DO_SLEEP || action == DO_CLOSE || action == DO_REVOKE));
+}
 
 void habits_parse(struct check_args *args, struct check_habits *habits)
 {
@@ -108,8 +124,8 @@ void habits_parse(struct check_args *args, struct check_habits *habits)
 	habits->reply = arg_choice(args, "reply", reply_names, habits->reply);
 	habits->reply_len = arg_number(args, "reply_len", habits->reply_len);
 	habits->reply_bulk = arg_number(args, "reply_bulk", habits->reply_bulk);
-	habits->layout = arg_choice(args, "layout", check_layouts, habits->layout);
-	if (!habits->every ||
+	form_parse(args, &habits->form);
+	if (!habits->every || (habits->atomic && habits_sleep(habits)) ||
 	    (habits->reply_len != CHECK_AS_ASKED && habits->reply_len > FERRY_INLINE_MAX))
 		args->bad = true;
 }
@@ -118,7 +134,7 @@ static u64 end_value(struct check_end *end, enum check_counter which)
 {
 	if (which != C_IDLE)
 		return counter(end, which);
-	guard(mutex)(&end->lock);
+	guard(end)(end);
 	return !jobs_running(end) && list_empty(&end->queued_replies) &&
 	       counter(end, C_STARTED) == counter(end, C_COMPLETED);
 }
@@ -137,11 +153,16 @@ static int end_show(struct seq_file *file, void *unused)
 }
 DEFINE_SHOW_ATTRIBUTE(end);
 
+static u32 name_hash(const char *name)
+{
+	return jhash(name, strlen(name), 0);
+}
+
 static struct check_end *end_find_locked(const char *name)
 {
 	struct check_end *end;
 
-	list_for_each_entry(end, &ends, link) {
+	hash_for_each_possible(ends_by_name, end, by_name, name_hash(name)) {
 		if (!strcmp(end->name, name))
 			return end;
 	}
@@ -172,11 +193,14 @@ struct check_end *end_create(const char *name, struct ferry_client *client, cons
 	end->receive_seed = jhash(service, strlen(service), !connects);
 	mutex_init(&end->handle_lock);
 	mutex_init(&end->lock);
+	spin_lock_init(&end->atomic_lock);
 	INIT_LIST_HEAD(&end->queued_replies);
 	INIT_LIST_HEAD(&end->spare_replies);
 	INIT_LIST_HEAD(&end->regions);
 	INIT_LIST_HEAD(&end->spare_buffers);
+	INIT_LIST_HEAD(&end->lent_buffers);
 	jobs_init(end);
+	hash_add(ends_by_name, &end->by_name, name_hash(end->name));
 	list_add(&end->link, &ends);
 	return end;
 }
@@ -194,7 +218,7 @@ static void end_publish(struct check_end *end)
 /* Closing waits for a callback that sleeps. */
 static void end_wake(struct check_end *end)
 {
-	guard(mutex)(&end->lock);
+	guard(end)(end);
 	if (end->habits.action == DO_SLEEP)
 		WRITE_ONCE(end->habits.event, ON_NOTHING);
 }
@@ -241,6 +265,7 @@ void ends_free_all(void)
 		jobs_free(end);
 		receiver_free(end);
 		regions_free(end);
+		hash_del(&end->by_name);
 		list_del(&end->link);
 		kfree(end);
 	}
@@ -304,7 +329,7 @@ int command_set(struct check_end *end, struct check_args *args)
 	habits_parse(args, &habits);
 	if (args_bad(args))
 		return CHECK_BAD_COMMAND;
-	scoped_guard(mutex, &end->lock) {
+	scoped_guard(end, end) {
 		end->habits = habits;
 		end->events = 0;
 	}

@@ -56,7 +56,9 @@ static enum hrtimer_mode job_timer_mode(struct check_job *job)
 
 static void job_kick(struct check_job *job)
 {
-	if (job->context == FROM_TASK || job->context == FROM_IRQS_OFF)
+	if (job->plan.cpu != CHECK_ANY_CPU)
+		queue_work_on(job->plan.cpu, check_cpu_queue, &job->work);
+	else if (job->context == FROM_TASK || job->context == FROM_IRQS_OFF)
 		queue_work(check_queue, &job->work);
 	else if (!hrtimer_is_queued(&job->timer))
 		hrtimer_start(&job->timer, us_to_ktime(TIMER_REST_US), job_timer_mode(job));
@@ -105,14 +107,14 @@ static int call_message(struct check_job *job, struct check_op *op)
 	int error;
 
 	op->op.len = sizes_pick(&plan->len, job->step);
-	op->op.bulk = buffer_sg(op->bulk, bulk);
+	buffer_describe(op->bulk, bulk, &op->op.bulk, &op->op.bulk_vec);
 	op->key = message_fill(job, op->data, op->op.len, bulk);
 	buffer_fill(op->bulk, 0, bulk, pattern_key(op->key, PART_BULK), 0);
 	if (op->kind == KIND_REQUEST) {
 		const u32 room = sizes_pick(&plan->reply_room, job->step);
 
 		op->op.reply_size = plan->reply_size;
-		op->op.reply_bulk = buffer_sg(op->reply_bulk, room);
+		buffer_describe(op->reply_bulk, room, &op->op.reply_bulk, &op->op.reply_vec);
 		if (room)
 			buffer_fence(op->reply_bulk, room);
 	}
@@ -138,7 +140,7 @@ static int call_access(struct check_job *job, struct check_op *op)
 
 	op->key = pattern_key(plan->seed + (exchange ? round : 0), PART_BULK);
 	op->target = plan->offset + round * plan->stride;
-	op->op.bulk = buffer_sg(op->bulk, len);
+	buffer_describe(op->bulk, len, &op->op.bulk, &op->op.bulk_vec);
 	if (op->kind == KIND_WRITE)
 		buffer_fill(op->bulk, 0, len, op->key, op->target);
 	else if (len)
@@ -193,6 +195,12 @@ static int job_call(struct check_job *job)
 		return -EINPROGRESS;
 	op_reset(op, kind);
 	op->op.timeout_ms = job->plan.timeout_ms;
+	if (job->plan.first_size) {
+		/* Ferry would refuse these, if it read beyond the size. */
+		op->op.size = offsetof(struct ferry_op, bulk_vec);
+		op->op.bulk_vec.type = U32_MAX;
+		op->op.reply_vec.type = U32_MAX;
+	}
 	error = kind == KIND_READ || kind == KIND_WRITE ? call_access(job, op) : call_message(job, op);
 	if (!error && job->plan.cancel_us) {
 		fsleep(get_random_u32_below(job->plan.cancel_us));
@@ -333,9 +341,9 @@ static int job_reserve(struct check_job *job)
 	job->data = kmalloc(FERRY_INLINE_MAX, CHECK_GFP);
 	job->ops = kzalloc_objs(*job->ops, plan->parallel, CHECK_GFP);
 	for (u32 i = 0; i < plan->parallel; i++) {
-		job->ops[i] = op_alloc(job->end);
+		job->ops[i] = op_alloc(job->end, CHECK_GFP);
 		error = error ?: op_reserve(job->ops[i], plan->bulk.largest,
-					    plan->reply_room.largest, plan->layout);
+					    plan->reply_room.largest, plan->form, CHECK_GFP);
 	}
 	return error;
 }
@@ -354,7 +362,10 @@ static void plan_parse(struct check_args *args, struct check_plan *plan, bool ma
 	plan->burst = arg_number(args, "burst", 0);
 	plan->gap_us = arg_number(args, "gap_us", 0);
 	plan->cancel_us = arg_number(args, "cancel_us", 0);
-	plan->layout = arg_choice(args, "layout", check_layouts, LAYOUT_PAGES);
+	plan->form = (struct check_form){};
+	form_parse(args, &plan->form);
+	plan->cpu = arg_number(args, "cpu", CHECK_ANY_CPU);
+	plan->first_size = arg_number(args, "first_size", 0);
 	plan->key = arg_number(args, "key", 0);
 	plan->offset = arg_number(args, "offset", 0);
 	plan->stride = arg_number(args, "stride", 0);
@@ -364,6 +375,9 @@ static void plan_parse(struct check_args *args, struct check_plan *plan, bool ma
 	if (!plan->parallel || plan->parallel > FERRY_DEPTH_MAX ||
 	    plan->reply_size > FERRY_INLINE_MAX ||
 	    (!may_sleep && (plan->gap_us || plan->cancel_us)))
+		args->bad = true;
+	if (plan->cpu != CHECK_ANY_CPU &&
+	    (!may_sleep || (u32)plan->cpu >= nr_cpu_ids || !cpu_online(plan->cpu)))
 		args->bad = true;
 }
 

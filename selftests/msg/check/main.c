@@ -10,7 +10,7 @@
 #include "check.h"
 
 struct dentry *check_ends_dir;
-struct workqueue_struct *check_queue;
+struct workqueue_struct *check_queue, *check_cpu_queue;
 
 static struct dentry *check_dir;
 static DEFINE_MUTEX(command_lock);
@@ -141,6 +141,11 @@ static int __init check_init(void)
 	check_queue = alloc_workqueue(KBUILD_MODNAME, WQ_UNBOUND | WQ_MEM_RECLAIM, 0);
 	if (!check_queue)
 		return -ENOMEM;
+	check_cpu_queue = alloc_workqueue(KBUILD_MODNAME "_cpu", WQ_PERCPU | WQ_MEM_RECLAIM, 0);
+	if (!check_cpu_queue) {
+		destroy_workqueue(check_queue);
+		return -ENOMEM;
+	}
 	check_dir = debugfs_create_dir(KBUILD_MODNAME, NULL);
 	check_ends_dir = debugfs_create_dir("ends", check_dir);
 	debugfs_create_file("control", 0600, check_dir, NULL, &control_fops);
@@ -152,6 +157,7 @@ static void __exit check_exit(void)
 	/* Nobody is left to ask, so the kernel's log has to fail the test. */
 	WARN(reset(), "Ferry broke a promise\n");
 	debugfs_remove(check_dir);
+	destroy_workqueue(check_cpu_queue);
 	destroy_workqueue(check_queue);
 }
 

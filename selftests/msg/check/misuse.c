@@ -3,6 +3,7 @@
 
 #include <linux/err.h>
 #include <linux/mm.h>
+#include <linux/vmalloc.h>
 
 #include "check.h"
 
@@ -179,6 +180,22 @@ static noinline_for_stack void misuse_connect(struct check_end *end)
 	EXPECT(end, try_connect(end, CONNECT(.reserved[4] = 1)), -EINVAL);
 }
 
+static noinline_for_stack void misuse_flags(struct check_end *end)
+{
+	const u64 opposed = FERRY_CHANNEL_ELASTIC | FERRY_CHANNEL_RESERVE, pinned = FERRY_CHANNEL_CPU;
+	const size_t first_size = offsetof(struct ferry_connect_attr, cpu);
+
+	EXPECT(end, try_listen(end, LISTEN(.flags = opposed)), -EINVAL);
+	EXPECT(end, try_listen(end, LISTEN(.flags = pinned)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.flags = opposed)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.flags = pinned, .cpu = nr_cpu_ids - 1)), 0);
+	EXPECT(end, try_connect(end, CONNECT(.flags = pinned, .cpu = nr_cpu_ids)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.flags = pinned, .cpu = U32_MAX)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.reserved2 = 1)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.size = first_size, .reserved2 = 1)), 0);
+	EXPECT(end, try_connect(end, CONNECT(.size = first_size - 1)), -EINVAL);
+}
+
 static noinline_for_stack void misuse_watch(struct check_end *end)
 {
 	struct {
@@ -214,20 +231,69 @@ static noinline_for_stack void misuse_sizes(struct check_end *end, struct check_
 	EXPECT(end, ferry_write(channel, 1, 0, OP(.bulk = huge)), -EMSGSIZE);
 }
 
-static noinline_for_stack void misuse_ops(struct check_end *end, struct check_buffer *memory)
+static noinline_for_stack void misuse_ops(struct check_end *end)
 {
-	const struct ferry_sg cut = { memory->table.sgl, 1, memory->table.sgl->length + 1 };
 	struct ferry_channel *channel = end->channel;
 
 	EXPECT(end, ferry_send_sg(channel, OP(.done = NULL)), -EINVAL);
 	EXPECT(end, ferry_send_sg(channel, OP(.size = 8)), -EINVAL);
 	EXPECT(end, ferry_send_sg(channel, OP(.reserved = 1)), -EINVAL);
+	EXPECT(end, ferry_cancel(channel, OP()), -ENOENT);
+}
+
+static noinline_for_stack void misuse_memory(struct check_end *end, struct check_buffer *memory)
+{
+	const struct ferry_sg cut = { memory->table.sgl, 1, memory->table.sgl->length + 1 };
+	struct ferry_channel *channel = end->channel;
+
 	EXPECT(end, ferry_send_sg(channel, OP(.len = 1)), -EINVAL);
 	EXPECT(end, ferry_send_sg(channel, OP(.bulk.len = 1)), -EINVAL);
 	EXPECT(end, ferry_send_sg(channel, OP(.bulk = cut)), -EINVAL);
 	EXPECT(end, ferry_request(channel, OP(.reply_size = 1)), -EINVAL);
 	EXPECT(end, ferry_read(channel, 1, 0, OP()), -EINVAL);
-	EXPECT(end, ferry_cancel(channel, OP()), -ENOENT);
+}
+
+/* Every call that takes memory refuses it. */
+static noinline_for_stack void expect_bad_vec(struct check_end *end, int line, struct ferry_vec vec)
+{
+	struct ferry_channel *channel = end->channel;
+	u64 key;
+
+	expect_errno(end, line, ferry_send_sg(channel, OP(.bulk_vec = vec)), -EINVAL);
+	expect_errno(end, line, ferry_request(channel, OP(.reply_vec = vec)), -EINVAL);
+	expect_errno(end, line, ferry_read(channel, 1, 0, OP(.bulk_vec = vec)), -EINVAL);
+	expect_errno(end, line, ferry_region_export_vec(channel, &vec, FERRY_REGION_READ, &key), -EINVAL);
+}
+
+#define EXPECT_BAD_VEC(end, ...)	expect_bad_vec(end, __LINE__, __VA_ARGS__)
+
+static noinline_for_stack void misuse_vecs(struct check_end *end, struct check_buffer *memory)
+{
+	const size_t first_size = offsetof(struct ferry_op, bulk_vec);
+	struct scatterlist *sgl = memory->table.sgl;
+	const u32 len = sgl->length;
+	const struct kvec kvecs[] = { { sg_virt(sgl), len }, { NULL, len } };
+	struct bio_vec bvec;
+
+	bvec_set_page(&bvec, sg_page(sgl), len, sgl->offset);
+	EXPECT_BAD_VEC(end, (struct ferry_vec){ kvecs, FERRY_VEC_KVEC + 1, 1, 0, len });
+	EXPECT_BAD_VEC(end, ferry_vec_sg(sgl, 1, len, 1));
+	EXPECT_BAD_VEC(end, ferry_vec_bvec(&bvec, 1, 1, len));
+	EXPECT_BAD_VEC(end, ferry_vec_bvec(&bvec, 0, 0, 1));
+	EXPECT_BAD_VEC(end, ferry_vec_bvec(NULL, 1, 0, 1));
+	EXPECT_BAD_VEC(end, ferry_vec_kvec(kvecs, 1, U32_MAX, 2));
+	EXPECT_BAD_VEC(end, ferry_vec_kvec(kvecs, 2, 0, len + 1));
+	EXPECT(end, ferry_send_sg(end->channel, OP(.size = first_size - 1)), -EINVAL);
+}
+
+/* A vmalloc area ends with an address range that has no page. */
+static noinline_for_stack void misuse_vmalloc(struct check_end *end)
+{
+	void *area = __vmalloc(PAGE_SIZE, CHECK_GFP);
+	const struct kvec guard = { area + PAGE_SIZE, 1 };
+
+	EXPECT_BAD_VEC(end, ferry_vec_kvec(&guard, 1, 0, guard.iov_len));
+	vfree(area);
 }
 
 static noinline_for_stack void misuse_regions(struct check_end *end, struct check_buffer *memory)
@@ -260,7 +326,7 @@ int command_misuse(struct check_end *end, struct check_args *args)
 
 	if (args_bad(args) || !counter(end, C_CONNECTED))
 		return CHECK_BAD_COMMAND;
-	memory = buffer_alloc(FERRY_BULK_MAX + 1, LAYOUT_LARGE);
+	memory = buffer_alloc(FERRY_BULK_MAX + 1, (struct check_form){ LAYOUT_LARGE }, CHECK_GFP);
 	if (!memory)
 		return -ENOMEM;
 	misuse_nodes(end);
@@ -268,9 +334,13 @@ int command_misuse(struct check_end *end, struct check_args *args)
 	misuse_listen(end);
 	misuse_callbacks(end);
 	misuse_connect(end);
+	misuse_flags(end);
 	misuse_watch(end);
 	misuse_sizes(end, memory);
-	misuse_ops(end, memory);
+	misuse_ops(end);
+	misuse_memory(end, memory);
+	misuse_vecs(end, memory);
+	misuse_vmalloc(end);
 	misuse_regions(end, memory);
 	buffer_free(end, memory);
 	return counter(end, C_VIOLATIONS) ? CHECK_MISMATCH : 0;

@@ -5,14 +5,19 @@
 
 #define UNTOUCHED_BYTE	0x75
 
-struct check_op *op_alloc(struct check_end *end)
+struct check_op *op_alloc(struct check_end *end, gfp_t gfp)
 {
-	struct check_op *op = kzalloc_obj(*op, CHECK_GFP);
+	struct check_op *op = kzalloc_obj(*op, gfp);
 
+	if (!op)
+		return NULL;
 	op->end = end;
-	op->data = kmalloc(FERRY_INLINE_MAX, CHECK_GFP);
-	op->reply = kmalloc(FERRY_INLINE_MAX, CHECK_GFP);
-	return op;
+	op->data = kmalloc(FERRY_INLINE_MAX, gfp);
+	op->reply = kmalloc(FERRY_INLINE_MAX, gfp);
+	if (op->data && op->reply)
+		return op;
+	op_free(op);
+	return NULL;
 }
 
 void op_free(struct check_op *op)
@@ -25,19 +30,19 @@ void op_free(struct check_op *op)
 }
 
 static int reserve(struct check_end *end, struct check_buffer **buffer, u32 size,
-		   enum check_layout layout)
+		   struct check_form form, gfp_t gfp)
 {
-	if (!size || (*buffer && (*buffer)->size >= size && (*buffer)->layout == layout))
+	if (!size || buffer_suits(*buffer, size, form))
 		return 0;
 	buffer_free(end, *buffer);
-	*buffer = buffer_alloc(size, layout);
+	*buffer = buffer_alloc(size, form, gfp);
 	return *buffer ? 0 : -ENOMEM;
 }
 
-int op_reserve(struct check_op *op, u32 bulk, u32 reply_bulk, enum check_layout layout)
+int op_reserve(struct check_op *op, u32 bulk, u32 reply_bulk, struct check_form form, gfp_t gfp)
 {
-	return reserve(op->end, &op->bulk, bulk, layout) ?:
-	       reserve(op->end, &op->reply_bulk, reply_bulk, layout);
+	return reserve(op->end, &op->bulk, bulk, form, gfp) ?:
+	       reserve(op->end, &op->reply_bulk, reply_bulk, form, gfp);
 }
 
 void outcome_count(struct check_end *end, enum ferry_outcome outcome, u32 count)
@@ -63,14 +68,14 @@ static void check_reply(struct check_op *op)
 	const u64 bulk_key = pattern_key(op->key, PART_REPLY_BULK);
 	struct check_end *end = op->end;
 
-	if ((!op->op.status && op->op.reply_len > room) || bulk > op->op.reply_bulk.len) {
+	if ((!op->op.status && op->op.reply_len > room) || bulk > op_reply_room(op)) {
 		violation(end, "a reply of %u and %u bytes exceeds its room", op->op.reply_len, bulk);
 		return;
 	}
 	if (!pattern_holds(op->reply, len, pattern_key(op->key, PART_REPLY), 0) ||
 	    (room < FERRY_INLINE_MAX && ((u8 *)op->reply)[room] != UNTOUCHED_BYTE))
 		violation(end, "a reply of %u bytes is corrupt", len);
-	if (bulk && !(bulk == op->op.reply_bulk.len ?
+	if (bulk && !(bulk == op_reply_room(op) ?
 		      buffer_received(op->reply_bulk, bulk, bulk_key, 0) :
 		      buffer_holds(op->reply_bulk, 0, bulk, bulk_key, 0)))
 		violation(end, "the %u bulk bytes of a reply are corrupt", bulk);
@@ -87,8 +92,8 @@ static void check_result(struct check_op *op)
 	if (op->kind == KIND_REQUEST && (!status || status == -EOVERFLOW))
 		check_reply(op);
 	if (op->kind == KIND_READ && !status &&
-	    !buffer_received(op->bulk, op->op.bulk.len, op->key, op->target))
-		violation(end, "a read of %u bytes at %llu is corrupt", op->op.bulk.len, op->target);
+	    !buffer_received(op->bulk, op_bulk_len(op), op->key, op->target))
+		violation(end, "a read of %u bytes at %llu is corrupt", op_bulk_len(op), op->target);
 	if (status == -ETIMEDOUT && !op->op.timeout_ms)
 		violation(end, "an operation with no timeout timed out");
 }

@@ -5,48 +5,73 @@
 
 #include "check.h"
 
+static struct check_form end_form(struct check_end *end)
+{
+	guard(end)(end);
+	return end->habits.form;
+}
+
 static struct check_buffer *buffer_take(struct check_end *end, u32 len)
 {
-	const enum check_layout layout = READ_ONCE(end->habits.layout);
+	const struct check_form form = end_form(end);
 	struct check_buffer *buffer;
 
 	buffer = list_first_entry_or_null(&end->spare_buffers, struct check_buffer, link);
 	if (buffer) {
 		list_del(&buffer->link);
-		if (buffer->size >= len && buffer->layout == layout) {
+		if (buffer_suits(buffer, len, form)) {
 			buffer_unseal(end, buffer);
 			return buffer;
 		}
 		buffer_free(end, buffer);
 	}
-	return buffer_alloc(roundup_pow_of_two(len), layout);
+	return buffer_alloc(roundup_pow_of_two(len), form, end_gfp(end));
 }
 
-static void buffer_return(struct check_end *end, struct check_buffer *buffer)
+static void buffer_return(struct check_end *end, const struct ferry_msg *msg)
 {
-	if (!end->lent_buffers) {
-		violation(end, "a buffer came back twice");
+	struct ferry_sg sg = { .len = msg->bulk.len };
+	struct check_buffer *buffer;
+	struct ferry_vec vec = {};
+
+	list_for_each_entry(buffer, &end->lent_buffers, link) {
+		if (buffer != msg->bulk_context)
+			continue;
+		buffer_describe(buffer, msg->bulk.len, &sg, &vec);
+		if (memcmp(&sg, &msg->bulk, sizeof(sg)) || memcmp(&vec, &msg->bulk_vec, sizeof(vec)))
+			violation(end, "a buffer came back with another description");
+		list_move(&buffer->link, &end->spare_buffers);
 		return;
 	}
-	end->lent_buffers--;
-	list_add(&buffer->link, &end->spare_buffers);
+	violation(end, "a buffer came back twice");
+}
+
+static u32 stated_tag(const struct ferry_msg *msg)
+{
+	return msg->len < CHECK_TAG_LEN ? 0 : get_unaligned_le32(msg->data);
 }
 
 static int give_buffer(struct check_end *end, struct ferry_msg *msg)
 {
+	const u32 lent = list_count_nodes(&end->lent_buffers) + 1;
 	struct check_buffer *buffer;
 
 	if (!msg->bulk.len || msg->bulk.len > FERRY_BULK_MAX) {
 		violation(end, "asked for a buffer of %u bytes", msg->bulk.len);
 		return -EINVAL;
 	}
+	if (lent > end->habits.buffers_max)
+		violation(end, "asked for %u buffers at once", lent);
 	buffer = buffer_take(end, msg->bulk.len);
 	if (!buffer)
 		return -ENOMEM;
 	buffer_fence(buffer, msg->bulk.len);
-	msg->bulk = buffer_sg(buffer, msg->bulk.len);
+	buffer_describe(buffer, msg->bulk.len, &msg->bulk, &msg->bulk_vec);
 	msg->bulk_context = buffer;
-	end->lent_buffers++;
+	buffer->tag = stated_tag(msg);
+	list_add_tail(&buffer->link, &end->lent_buffers);
+	if (lent > counter(end, C_BUFFERS_PEAK))
+		counter_set(end, C_BUFFERS_PEAK, lent);
 	counter_add(end, C_BUFFERS_GIVEN, 1);
 	return 0;
 }
@@ -70,7 +95,7 @@ void check_put_buffer(struct ferry_channel *channel, void *context, const struct
 	if (msg->data)
 		violation(end, "a message that is not delivered has data");
 	buffer_seal(msg->bulk_context);
-	buffer_return(end, msg->bulk_context);
+	buffer_return(end, msg);
 	counter_add(end, C_BUFFERS_PUT, 1);
 	callback_act(end, ON_PUT_BUFFER);
 	callback_leave(end);
@@ -81,11 +106,11 @@ void replies_send(struct check_end *end)
 {
 	struct check_op *op, *next;
 
-	guard(mutex)(&end->lock);
+	guard(end)(end);
 	if (end->habits.reply == REPLY_HOLD)
 		return;
 	list_for_each_entry_safe(op, next, &end->queued_replies, link) {
-		const u32 bytes = op->op.len + op->op.bulk.len;
+		const u32 bytes = op->op.len + op_bulk_len(op);
 		const int error = op_submit(op, 0);
 
 		if (error == -EAGAIN)
@@ -101,7 +126,7 @@ void replies_send(struct check_end *end)
 
 void reply_recycle(struct check_op *op)
 {
-	guard(mutex)(&op->end->lock);
+	guard(end)(op->end);
 	list_add(&op->link, &op->end->spare_replies);
 }
 
@@ -112,16 +137,18 @@ static void reply_queue(struct check_end *end, const struct ferry_msg *msg, u64 
 	struct check_op *op;
 	u32 bulk;
 
-	guard(mutex)(&end->lock);
+	guard(end)(end);
 	if (habits->reply == REPLY_NEVER)
 		return;
 	op = list_first_entry_or_null(&end->spare_replies, struct check_op, link);
 	if (op)
 		list_del(&op->link);
 	else
-		op = op_alloc(end);
+		op = op_alloc(end, end_gfp(end));
+	if (!op)
+		return;
 	bulk = habits->reply_bulk == CHECK_AS_ASKED ? msg->reply_room : habits->reply_bulk;
-	if (op_reserve(op, bulk, 0, habits->layout)) {
+	if (op_reserve(op, bulk, 0, habits->form, end_gfp(end))) {
 		op_free(op);
 		return;
 	}
@@ -129,7 +156,7 @@ static void reply_queue(struct check_end *end, const struct ferry_msg *msg, u64 
 	op_reset(op, KIND_REPLY);
 	op->target = msg->request;
 	op->op.len = habits->reply_len == CHECK_AS_ASKED ? msg->len : habits->reply_len;
-	op->op.bulk = buffer_sg(op->bulk, bulk);
+	buffer_describe(op->bulk, bulk, &op->op.bulk, &op->op.bulk_vec);
 	pattern_fill(op->data, op->op.len, pattern_key(key, PART_REPLY), 0);
 	buffer_fill(op->bulk, 0, bulk, pattern_key(key, PART_REPLY_BULK), 0);
 	list_add_tail(&op->link, &end->queued_replies);
@@ -168,10 +195,14 @@ static void take_message(struct check_end *end, const struct ferry_msg *msg)
 	if (!pattern_holds(msg->data + start, msg->len - start, key, start))
 		violation(end, "message %u, of %u bytes, is corrupt", tag / CHECK_CONTEXTS, msg->len);
 	if (msg->bulk.len) {
-		if (!buffer_received(msg->bulk_context, msg->bulk.len, pattern_key(key, PART_BULK), 0))
+		struct check_buffer *buffer = msg->bulk_context;
+
+		if (!list_is_first(&buffer->link, &end->lent_buffers) || buffer->tag != stated_tag(msg))
+			violation(end, "message %u had its buffer out of turn", tag / CHECK_CONTEXTS);
+		if (!buffer_received(buffer, msg->bulk.len, pattern_key(key, PART_BULK), 0))
 			violation(end, "the %u bulk bytes of message %u are corrupt", msg->bulk.len,
 				  tag / CHECK_CONTEXTS);
-		buffer_return(end, msg->bulk_context);
+		buffer_return(end, msg);
 	}
 	if (msg->request) {
 		reply_queue(end, msg, key);

@@ -1,7 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Exported memory. It stays, sealed, after it has been revoked. */
 
+#include <linux/delay.h>
+
 #include "check.h"
+
+#define GROWTH_SECONDS	60
 
 struct check_region {
 	struct list_head link;
@@ -44,39 +48,20 @@ static void region_free(struct check_end *end, struct check_region *region)
 	kfree(region);
 }
 
-int command_export(struct check_end *end, struct check_args *args)
+static int region_export(struct check_end *end, struct check_region *region, u32 access)
 {
-	const u32 access = arg_choice(args, "access", access_names,
-				      FERRY_REGION_READ | FERRY_REGION_WRITE);
-	const enum check_layout layout = arg_choice(args, "layout", check_layouts, LAYOUT_PAGES);
-	const u32 size = arg_number(args, "size", PAGE_SIZE);
-	const u64 seed = arg_number(args, "seed", 0);
-	const u64 signal_seed = arg_number(args, "signal_seed", 0);
-	const u32 slice = arg_number(args, "slice", 0);
-	struct check_region *region;
-	struct check_buffer *memory;
-	struct ferry_sg sg;
+	struct ferry_vec vec = {};
+	struct ferry_sg sg = {};
 	int error;
 
-	if (args_bad(args) || size > SZ_256M)
-		return CHECK_BAD_COMMAND;
-	memory = buffer_alloc(size, layout);
-	if (!memory)
-		return -ENOMEM;
-	buffer_fill(memory, 0, size, pattern_key(seed, PART_BULK), 0);
-	buffer_fence(memory, size);
-	sg = buffer_sg(memory, size);
-	region = kzalloc_obj(*region, CHECK_GFP);
-	region->memory = memory;
-	region->signal_seed = signal_seed;
-	region->slice = slice;
-
-	guard(mutex)(&end->lock);
-	error = with_irqs_off(ferry_region_export(end->channel, &sg, access, &region->key));
-	if (error) {
-		region_free(end, region);
+	buffer_describe(region->memory, region->memory->size, &sg, &vec);
+	guard(end)(end);
+	if (vec.type)
+		error = with_irqs_off(ferry_region_export_vec(end->channel, &vec, access, &region->key));
+	else
+		error = with_irqs_off(ferry_region_export(end->channel, &sg, access, &region->key));
+	if (error)
 		return error;
-	}
 	if (region_find(end, region->key))
 		violation(end, "key %#llx is used again", region->key);
 	list_add(&region->link, &end->regions);
@@ -84,12 +69,64 @@ int command_export(struct check_end *end, struct check_args *args)
 	return 0;
 }
 
+/* An elastic channel may have to grow first. Only the writable callback leads to another try. */
+static int region_export_when_writable(struct check_end *end, struct check_region *region,
+				       u32 access)
+{
+	const unsigned long deadline = jiffies + GROWTH_SECONDS * HZ;
+
+	for (;;) {
+		const s64 writable = counter(end, C_WRITABLE);
+		const int error = region_export(end, region, access);
+
+		if (error != -EAGAIN)
+			return error;
+		counter_add(end, C_FULL, 1);
+		while (counter(end, C_WRITABLE) == writable) {
+			if (time_after(jiffies, deadline))
+				return -ETIME;
+			fsleep(USEC_PER_MSEC);
+		}
+	}
+}
+
+int command_export(struct check_end *end, struct check_args *args)
+{
+	const u32 access = arg_choice(args, "access", access_names,
+				      FERRY_REGION_READ | FERRY_REGION_WRITE);
+	const u32 size = arg_number(args, "size", PAGE_SIZE);
+	const u64 seed = arg_number(args, "seed", 0);
+	const u64 signal_seed = arg_number(args, "signal_seed", 0);
+	const u32 slice = arg_number(args, "slice", 0);
+	struct check_region *region;
+	struct check_buffer *memory;
+	struct check_form form = {};
+	int error;
+
+	form_parse(args, &form);
+	if (args_bad(args) || size > SZ_256M)
+		return CHECK_BAD_COMMAND;
+	memory = buffer_alloc(size, form, CHECK_GFP);
+	if (!memory)
+		return -ENOMEM;
+	buffer_fill(memory, 0, size, pattern_key(seed, PART_BULK), 0);
+	buffer_fence(memory, size);
+	region = kzalloc_obj(*region, CHECK_GFP);
+	region->memory = memory;
+	region->signal_seed = signal_seed;
+	region->slice = slice;
+	error = region_export_when_writable(end, region, access);
+	if (error)
+		region_free(end, region);
+	return error;
+}
+
 int region_revoke(struct check_end *end, u64 key)
 {
 	const int error = ferry_region_revoke(end->channel, key);
 	struct check_region *region;
 
-	guard(mutex)(&end->lock);
+	guard(end)(end);
 	region = region_find(end, key);
 	if (region)
 		buffer_seal(region->memory);
@@ -112,7 +149,7 @@ int command_verify(struct check_args *args)
 
 	if (!end)
 		return CHECK_BAD_COMMAND;
-	guard(mutex)(&end->lock);
+	guard(end)(end);
 	region = region_find(end, arg_number(args, "key", counter(end, C_KEY)));
 	if (!region)
 		return CHECK_BAD_COMMAND;
@@ -128,7 +165,7 @@ void regions_signalled(struct check_end *end, u64 bits)
 {
 	struct check_region *region;
 
-	guard(mutex)(&end->lock);
+	guard(end)(end);
 	list_for_each_entry(region, &end->regions, link) {
 		if (!region->slice || region->memory->sealed)
 			continue;
@@ -145,7 +182,7 @@ void regions_seal(struct check_end *end)
 {
 	struct check_region *region;
 
-	guard(mutex)(&end->lock);
+	guard(end)(end);
 	list_for_each_entry(region, &end->regions, link)
 		buffer_seal(region->memory);
 }

@@ -94,12 +94,6 @@ static bool data_after_a_reset_is_not_delivered(struct scene *scene)
 	       EQUAL(lane->target->error, -ECONNRESET) && EQUAL(lane->target->received, 1);
 }
 
-static bool ends_with_eproto(struct lane *lane)
-{
-	return talk_loses_lane(lane) && TALK_UNTIL(lane, READ_ONCE(lane->target->error)) &&
-	       EQUAL(lane->target->error, -EPROTO) && EQUAL(lane->target->received, 1);
-}
-
 /* Defines a case whose chunk must cost the lane, and end its channel with -EPROTO. */
 #define FATAL_CHUNK(name, kind, type, ...)					\
 static bool name(struct scene *scene)						\
@@ -108,7 +102,7 @@ static bool name(struct scene *scene)						\
 										\
 	return talk_open(&scene->lane) &&					\
 	       talk_chunk(&scene->lane, kind, &body, sizeof(body)) &&		\
-	       ends_with_eproto(&scene->lane);					\
+	       talk_ends_with_eproto(&scene->lane);				\
 }
 
 FATAL_CHUNK(an_oversized_message_ends_the_channel, WIRE_DATA, wire_word,
@@ -155,7 +149,7 @@ static bool data_beyond_the_window_ends_the_channel(struct scene *scene)
 		}
 		frame_send(lane);
 	}
-	return ends_with_eproto(lane);
+	return talk_ends_with_eproto(lane);
 }
 
 static bool open_is_fatal(struct lane *lane, u32 channel, const struct wire_open *open)
@@ -207,7 +201,7 @@ static bool channels_beyond_the_limit_are_refused(struct scene *scene)
 		frame_send(lane);
 	}
 	return TALK_UNTIL(lane, heard->accepts + heard->refusals == total) &&
-	       EQUAL(heard->accepts, FERRY_CHANNELS_MAX) &&
+	       EQUAL(heard->accepts, WIRE_FEW_CHANNELS) &&
 	       EQUAL(heard->refusal, WIRE_TOO_MANY_CHANNELS) && talk_echo(lane);
 }
 

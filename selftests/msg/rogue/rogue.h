@@ -74,6 +74,7 @@ struct heard {
 	bool borrowed;
 	bool recalled;
 	unsigned int resets;
+	unsigned int key_returns;
 	u64 down;			/* the last lane whose Down it has answered */
 };
 
@@ -119,7 +120,7 @@ struct scene {
 #include "../../cases.h"
 
 extern const struct test_case handshake_cases[], frame_cases[], chunk_cases[], random_cases[],
-			      memory_cases[], claim_cases[], session_cases[];
+			      memory_cases[], claim_cases[], session_cases[], feature_cases[];
 extern struct ferry_dest target_address, rogue_address;
 /* Woken by whatever a case may wait for. */
 extern wait_queue_head_t progress;
@@ -167,6 +168,7 @@ bool talk_echo(struct lane *lane);
 bool talk_open(struct lane *lane);
 bool talk_resume(struct lane *lane, const struct lane *first);
 bool talk_loses_lane(struct lane *lane);
+bool talk_ends_with_eproto(struct lane *lane);
 
 /* Behaves until the condition holds, so that only misbehaviour can cost the lane. */
 #define TALK_UNTIL(lane, condition) ({					\

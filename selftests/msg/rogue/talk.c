@@ -42,6 +42,9 @@ static void hear_chunk(struct heard *heard, const struct wire_chunk *chunk, u32 
 	case WIRE_RECALL:
 		heard->recalled = true;
 		break;
+	case WIRE_RETURN_KEYS:
+		heard->key_returns++;
+		break;
 	}
 }
 
@@ -210,4 +213,11 @@ bool talk_resume(struct lane *lane, const struct lane *first)
 bool talk_loses_lane(struct lane *lane)
 {
 	return TALK_UNTIL(lane, lane_is_lost(lane));
+}
+
+/* After talk_open() and a violation. */
+bool talk_ends_with_eproto(struct lane *lane)
+{
+	return talk_loses_lane(lane) && TALK_UNTIL(lane, READ_ONCE(lane->target->error)) &&
+	       EQUAL(lane->target->error, -EPROTO) && EQUAL(lane->target->received, 1);
 }

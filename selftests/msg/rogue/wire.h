@@ -13,6 +13,8 @@
 /* The first and the last slot lend bulk data, and the others regions. */
 #define WIRE_BULK_SLOT	0
 #define WIRE_SLOTS	9
+/* The most channels of a session without WIRE_HAS_QUEUES. */
+#define WIRE_FEW_CHANNELS 256
 
 enum wire_status {
 	WIRE_PROTOCOL = 3,
@@ -20,9 +22,13 @@ enum wire_status {
 	WIRE_TOO_MANY_CHANNELS = 7,
 	WIRE_NO_KEY = 11,
 	WIRE_RANGE = 12,
+	WIRE_NOT_NOW = 15,
 	WIRE_NOT_ADMITTED = 16,
 	WIRE_IMPOSTOR = 18,
 };
+
+#define WIRE_HAS_QUEUES	2
+#define WIRE_HAS_KEYS	4
 
 struct wire_hello {
 	char magic[4] __nonstring;
@@ -38,7 +44,8 @@ struct wire_hello {
 	__le16 port;
 	__le16 pkey;
 	u8 traffic_class;
-	u8 reserved[3];
+	u8 queue;
+	u8 reserved[2];
 };
 
 enum wire_medium {
@@ -111,6 +118,18 @@ enum wire_kind {
 	WIRE_DOWN,
 	WIRE_GOODBYE,
 	WIRE_KINDS
+};
+
+/* Speed needs WIRE_HAS_QUEUES, and the others WIRE_HAS_KEYS. */
+enum wire_feature_kind {
+	WIRE_SPEED = WIRE_KINDS,
+	WIRE_KEY,
+	WIRE_RELEASE,
+	WIRE_RECALL_KEYS,
+	WIRE_RETURN_KEYS,
+	WIRE_BULK,
+	WIRE_REWIND,
+	WIRE_FEATURE_KINDS
 };
 
 struct wire_chunk {
@@ -194,6 +213,32 @@ struct wire_down {
 struct wire_goodbye {
 	__le32 flags;
 	__le32 reserved;
+};
+
+struct wire_key {
+	__le64 record;
+	__le64 request;
+	__le64 addr;
+	__le32 rkey;
+	__le32 len;
+	__le32 handle;
+	__le32 reserved;
+};
+
+struct wire_release {
+	__le64 record;
+	__le32 written;
+	__le32 rkey;
+	__le32 handle;
+	__le32 reserved;
+};
+
+/* The start of a Bulk. */
+struct wire_bulk {
+	__le64 record;
+	__le64 request;
+	__le32 offset;
+	__le32 len;
 };
 
 #define WIRE_MESSAGE	1

@@ -34,7 +34,7 @@ cuts_under_load() {
 	ulp "stop c; stop c.0; stop d"
 	audit_whole c
 	audit_whole d
-	await prints 2 queue_pairs
+	await has_one_lane
 }
 
 # A replayed write that landed late, or a read done twice, would break an exchange.

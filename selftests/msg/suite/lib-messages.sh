@@ -160,7 +160,7 @@ eight_clients() {
 	ulp "stop c2; set c1.0 on=nothing"
 	audit_whole c1
 	audit_whole c2
-	prints 2 queue_pairs
+	await has_one_lane
 }
 
 between_nodes "copied messages of every size arrive whole" every_copied_size

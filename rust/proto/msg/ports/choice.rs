@@ -7,8 +7,8 @@
 //! compares those with all of its own, so two nodes find a common subnet however many they have.
 
 use super::{Announcement, PortAddress, PORTS_MAX};
-use crate::proto::msg::lane_set::LANES_MAX;
-use crate::proto::msg::plan::Pair;
+use crate::proto::msg::ports::Pair;
+use crate::proto::msg::set::LANES_MAX;
 
 /// What a session knows that bears on the choice.
 #[derive(Clone, Copy, Default)]

@@ -4,8 +4,9 @@
 //!
 //! Choosing is paced by the tick, since each node's choice follows the other's.
 
-use super::{Handle, Session};
+use super::Session;
 use crate::proto::msg::ports::Grounds;
+use crate::proto::msg::queue::QueueHandle;
 
 /// Ticks for which spare addresses are shown, so that the peer can answer with one that suits.
 const TURN_TICKS: u32 = 4;
@@ -21,9 +22,10 @@ pub(super) struct Search {
     is_due: bool,
 }
 
-impl<C: Handle> Session<C> {
+impl<Q: QueueHandle> Session<Q> {
     pub(super) fn tick_ports(&mut self) {
         let contact = &mut self.contact;
+        contact.changed |= core::mem::take(&mut self.plan.is_incomplete);
         let search = &mut contact.search;
         search.is_due |= core::mem::take(&mut contact.ports_are_old);
         let mut active = contact.own.ports().iter().filter(|it| it.active);
@@ -46,9 +48,9 @@ impl<C: Handle> Session<C> {
     /// What [`Announcement::choose`](crate::proto::msg::ports::Announcement::choose) goes by.
     pub fn grounds(&self) -> Grounds {
         let mut in_use = self
-            .slots
+            .lanes
             .iter()
-            .map(|it| it.as_ref().map(|slot| slot.pair));
+            .map(|it| it.as_ref().map(|lane| lane.pair));
         Grounds {
             peer: self.contact.peer,
             lanes: core::array::from_fn(|_| in_use.next().flatten()),

@@ -1,117 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Lanes as they come and go.
+//! Lanes and their queues as they come and go.
 //!
 //! Either end may dial at any time. Each lane gets a [`Rank`] from the end that accepts it, and of
 //! those between one pair of ports, both ends keep the highest.
 
-use super::{Handle, Session, Traffic};
-use crate::proto::msg::frame::{Down, Goodbye, Writer, ASK, LANE};
-use crate::proto::msg::hello::{Hello, Terms};
-use crate::proto::msg::lane::Lane;
-use crate::proto::msg::lane_set::{LaneSet, LANES_MAX};
-use crate::proto::msg::plan::{Pair, Prospect};
+use super::Session;
+use crate::proto::msg::channel::ChannelHandle as _;
+use crate::proto::msg::frame::{Down, ASK, LANE};
+use crate::proto::msg::handshake::Handshake;
+use crate::proto::msg::hello::QUEUES;
+use crate::proto::msg::lane::{Entry, Lane, QueueId, Rank};
+use crate::proto::msg::plan::Prospect;
+use crate::proto::msg::ports::Pair;
+use crate::proto::msg::queue::{Notice, Queue, QueueHandle, Report, Stop, Traffic, CHANNELS_FEW};
+use crate::proto::msg::set::LaneSet;
 use crate::proto::msg::{Error, Time};
 use core::cmp::Ordering;
-
-/// The order of lanes that compete. Both ends come to the same one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    epoch: u32,
-    /// Decides between two lanes that were dialled at once.
-    acceptor_is_greater: bool,
-    name: u64,
-}
-
-/// What was said as a lane was set up.
-#[derive(Clone, Copy, Debug)]
-pub struct Handshake {
-    /// By this end.
-    pub own: Hello,
-    /// By the peer.
-    pub terms: Terms,
-    /// Whether this end dialled.
-    pub dialled: bool,
-    /// What both ends call the lane.
-    pub name: u64,
-    /// Its ports.
-    pub pair: Pair,
-    /// The numbers of this end's and the peer's physical port, or 0.
-    pub physical: [u8; 2],
-    /// A send completes only when the peer's device has it, as it does not on iWARP.
-    pub acknowledges: bool,
-}
-
-impl Handshake {
-    fn rank(&self) -> Rank {
-        let (acceptor, dialler) = match self.dialled {
-            true => (&self.terms.peer, &self.own),
-            false => (&self.own, &self.terms.peer),
-        };
-        Rank {
-            epoch: acceptor.epoch,
-            acceptor_is_greater: acceptor.identity > dialler.identity,
-            name: self.name,
-        }
-    }
-}
-
-/// Names a lane from [`Session::offer_lane`] until [`Session::lane_down`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaneId(u8);
-
-impl LaneId {
-    /// Its place in a [`LaneSet`].
-    pub fn index(self) -> usize {
-        usize::from(self.0) % LANES_MAX
-    }
-}
-
-/// What a lane is to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
-    /// Carry traffic, for the first time.
-    Start,
-    /// Carry traffic.
-    Run,
-    /// Destroy the queue pair, and then call [`Session::lane_down`].
-    Stop(Stop),
-}
-
-/// Why a session has no more use for a lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// A newer lane takes over, or there is no room for another.
-    Replaced,
-    /// The peer has sent nothing on it for too long.
-    Silent,
-    /// It has stopped answering, while another lane does.
-    Mute,
-    /// The peer has kept memory for too long.
-    Overdue,
-    /// The peer has destroyed its end.
-    Dropped,
-    /// One end has said goodbye, or there has been no channel for long.
-    Parted,
-    /// The admin has drained it.
-    Disabled,
-    /// The host asked.
-    Asked,
-    /// The host has seen it fail.
-    Failed(Error),
-}
-
-impl Stop {
-    /// What went wrong, unless the lane was meant to stop.
-    pub fn error(self) -> Option<Error> {
-        match self {
-            Self::Silent | Self::Mute | Self::Overdue => Some(Error::TimedOut),
-            Self::Dropped => Some(Error::Reset),
-            Self::Failed(error) => Some(error),
-            Self::Replaced | Self::Parted | Self::Disabled | Self::Asked => None,
-        }
-    }
-}
 
 /// A pair of ports as the admin sees it.
 #[derive(Clone, Copy)]
@@ -122,81 +27,76 @@ pub struct LaneStatus {
     pub traffic: Option<Traffic>,
     /// The channels whose streams this end sends on it.
     pub channels: u32,
+    /// Its queues that work.
+    pub queues: u32,
+    /// Its speed in bytes a millisecond, if that has been measured.
+    pub speed: Option<u32>,
 }
 
-/// What a lane has to tell the peer of the session as a whole.
-#[derive(Default)]
-pub(super) struct Due {
-    pub(super) ports: bool,
-    pub(super) goodbye: Option<Goodbye>,
-    /// One that is lost here is asked for again, if it matters.
-    downs: [Down; LANES_MAX],
-    down_count: usize,
-}
+/// A `Down` chunk costs a walk of the channels, so a peer gets only so many in a tick. That of a
+/// lane's first queue locks every channel, and counts for more.
+const DOWN_BUDGET: u32 = 2048;
+const FIRST_DOWN_COST: u32 = 64;
 
-impl Due {
-    pub(super) fn is_any(&self) -> bool {
-        self.ports || self.goodbye.is_some() || self.down_count > 0
+impl<Q: QueueHandle> Session<Q> {
+    pub(super) fn lane(&self, lane: usize) -> Option<&Lane<Q>> {
+        self.lanes.get(lane)?.as_ref()
     }
 
-    fn add_down(&mut self, down: Down) {
-        if self.down_count < LANES_MAX && !self.downs[..self.down_count].contains(&down) {
-            self.downs[self.down_count] = down;
-            self.down_count += 1;
+    pub(super) fn lane_mut(&mut self, lane: usize) -> Option<&mut Lane<Q>> {
+        self.lanes.get_mut(lane)?.as_mut()
+    }
+
+    pub(super) fn lanes_where(&self, among: LaneSet, holds: impl Fn(&Lane<Q>) -> bool) -> LaneSet {
+        among.that(|lane| self.lane(lane).is_some_and(&holds))
+    }
+
+    pub(super) fn entry(&self, id: QueueId) -> Option<&Entry<Q>> {
+        self.lane(id.lane.into())?.queue(id.number)
+    }
+
+    pub(super) fn entry_mut(&mut self, id: QueueId) -> Option<&mut Entry<Q>> {
+        self.lane_mut(id.lane.into())?.queue_mut(id.number)
+    }
+
+    pub(super) fn is_running(&self, id: QueueId) -> bool {
+        self.entry(id).is_some_and(|it| it.stop.is_none())
+    }
+
+    /// The queues that a lane may have.
+    pub(super) fn ids(&self, lane: usize) -> impl Iterator<Item = QueueId> + use<Q> {
+        let end = self.lane(lane).map_or(0, |it| it.numbers().count());
+        (0..end).map(move |number| QueueId::new(lane, number as u8))
+    }
+
+    /// Those of a lane that a channel with this number may use.
+    pub(super) fn queues_of(lane: usize, number: u8) -> impl Iterator<Item = QueueId> + Clone {
+        let numbers = [0, number].into_iter().take(1 + usize::from(number != 0));
+        numbers.map(move |number| QueueId::new(lane, number))
+    }
+
+    pub(super) fn with_queue<R>(
+        &self,
+        id: QueueId,
+        f: impl FnOnce(&mut Queue<Q::Channel>) -> R,
+    ) -> Option<R> {
+        let (mut f, mut result) = (Some(f), None);
+        self.with_queue_dyn(id, &mut |queue| result = f.take().map(|f| f(queue)));
+        result
+    }
+
+    /// One copy serves all these rare events.
+    #[inline(never)]
+    fn with_queue_dyn(&self, id: QueueId, f: &mut dyn FnMut(&mut Queue<Q::Channel>)) {
+        if let Some(entry) = self.entry(id) {
+            entry.handle.with(f);
         }
     }
 
-    pub(super) fn transmit_downs(&mut self, frame: &mut Writer<'_>) -> Option<()> {
-        while let Some(down) = self.downs[..self.down_count].last() {
-            frame.put(0, down)?;
-            self.down_count -= 1;
-        }
-        Some(())
-    }
-}
-
-pub(super) struct Slot {
-    pub(super) lane: Lane,
-    pub(super) pair: Pair,
-    pub(super) due: Due,
-    pub(super) trusted_at: Time,
-    /// It has been heard, and has served any probation.
-    pub(super) trusted: bool,
-    /// Ticks since the peer was asked to take it down, for the admin.
-    pub(super) draining: Option<u8>,
-    physical: [u8; 2],
-    rank: Rank,
-    dialled: bool,
-    stop: Option<Stop>,
-    /// The peer has said that its end is destroyed.
-    peer_dropped: bool,
-}
-
-impl Slot {
-    /// Both ends have to agree on this, so it goes only by what they said in their Challenges.
-    fn competes_for(&self, pair: &Pair, physical: [u8; 2]) -> bool {
-        let is_same_physical = self.physical == physical && !physical.contains(&0);
-        self.stop.is_none() && (self.pair == *pair || is_same_physical)
-    }
-}
-
-impl<C: Handle> Session<C> {
-    pub(super) fn slot(&mut self, lane: usize) -> Option<&mut Slot> {
-        self.slots.get_mut(lane)?.as_mut()
-    }
-
-    pub(super) fn lanes_where(&self, among: LaneSet, holds: impl Fn(&Slot) -> bool) -> LaneSet {
-        among.that(|lane| self.slots[lane].as_ref().is_some_and(&holds))
-    }
-
-    /// The lanes that work, or are about to.
-    pub(super) fn unstopped(&self) -> LaneSet {
-        self.lanes_where(self.standing, |it| it.stop.is_none())
-    }
-
-    pub(super) fn each_running(&mut self, mut f: impl FnMut(&mut Slot)) {
+    /// The chunks of the session itself go on these.
+    pub(super) fn each_first_queue(&self, mut f: impl FnMut(&mut Queue<Q::Channel>)) {
         for lane in self.running {
-            self.slot(lane).map(&mut f);
+            self.with_queue_dyn(QueueId::new(lane, 0), &mut f);
         }
     }
 
@@ -211,190 +111,325 @@ impl<C: Handle> Session<C> {
         self.plan.is_disabled(pair)
     }
 
-    /// Offers a lane: by its dialler once it is connected, by its acceptor on the first frame.
+    /// The lane whose name has this low half, as a request for a further queue gives it.
+    pub fn lane_named(&self, name: u32) -> Option<usize> {
+        self.lanes_where(self.running, |it| it.rank.name as u32 == name)
+            .first()
+    }
+
+    /// Offers a queue: by its dialler once it is connected, by its acceptor on the first frame.
     ///
-    /// From then on it obeys [`Self::standing`].
-    pub fn offer_lane(&mut self, handshake: &Handshake, now: Time) -> Result<LaneId, Stop> {
-        let (rank, pair) = (handshake.rank(), handshake.pair);
+    /// If it is taken, it works from now until [`Queue::stop`], and [`Self::queue_down`] must follow.
+    pub fn offer_queue(
+        &mut self,
+        queue: &Q,
+        handshake: &Handshake,
+        now: Time,
+    ) -> Result<QueueId, Stop> {
+        let id = match handshake.dialler().queue {
+            0 => self.add_lane(queue, handshake, now)?,
+            number => self.add_further(queue, handshake, number)?,
+        };
+        let own = self.contact.own;
+        self.with_queue(id, |queue| {
+            queue.start(id.index());
+            if id.number == 0 {
+                queue.announce(own);
+            }
+        });
+        for place in self.table.places() {
+            let is_member = id.number == 0 || self.table.notes(place).number == id.number;
+            if is_member && self.bind(place, id).is_err() {
+                self.stop_queue(id, Stop::Failed(Error::NoMemory));
+                return Ok(id);
+            }
+        }
+        self.watch_traffic();
+        match id.number {
+            0 => self.lanes_changed(),
+            number => self.reroute_number(number),
+        }
+        Ok(id)
+    }
+
+    fn add_lane(&mut self, queue: &Q, handshake: &Handshake, now: Time) -> Result<QueueId, Stop> {
+        let (rank, pair) = (Rank::of(handshake), handshake.pair);
         self.epoch = self.epoch.max(rank.epoch);
         if self.is_disabled(&pair) {
             return Err(Stop::Disabled);
         }
-        let competes = |it: &Slot| it.competes_for(&pair, handshake.physical);
-        let rivals = self.lanes_where(self.standing, competes);
+        let rivals = self.lanes_where(self.running, |it| it.joins(&pair, handshake.physical));
         if !self.lanes_where(rivals, |it| it.rank >= rank).is_empty() {
             return Err(Stop::Replaced);
         }
+        let index = self.lanes.iter().position(Option::is_none);
+        let index = index.ok_or(Stop::Replaced)?;
         // The acceptor would take it for a failure, until it has heard the new lane.
         self.stop_lanes(rivals.when(!handshake.dialled), Stop::Replaced);
-        let lane = self.slots.iter().position(Option::is_none);
-        let lane = lane.ok_or(Stop::Replaced)?;
         let trusted_at = self.plan.lane_up(&pair, now, handshake.dialled);
-        self.slots[lane] = Some(Slot {
-            lane: Lane::new(handshake),
-            pair,
-            due: Due::default(),
-            trusted_at: trusted_at.ok_or(Stop::Replaced)?,
-            trusted: false,
-            draining: None,
-            physical: handshake.physical,
-            rank,
-            dialled: handshake.dialled,
-            stop: None,
-            peer_dropped: false,
-        });
+        self.lanes[index] = Some(Lane::new(
+            queue.clone(),
+            handshake,
+            trusted_at.ok_or(Stop::Replaced)?,
+        ));
+        if self.contact.features.is_none() && handshake.features() & QUEUES == 0 {
+            for place in self.table.places().skip(CHANNELS_FEW) {
+                self.at(place, |channel| channel.lose(Error::TooManyChannels));
+            }
+        }
         self.contact.meet(handshake, self.standing.is_empty());
-        self.standing.set(lane, true);
+        self.standing.set(index, true);
+        self.running.set(index, true);
+        self.lanes_started += 1;
         // The lane's own addresses have to be announced, whichever they are.
         (self.contact.changed, self.contact.ports_are_old) = (true, true);
-        Ok(LaneId(lane as u8))
+        self.clock.hurried = true;
+        Ok(QueueId::new(index, 0))
     }
 
-    /// What a lane is to do now.
-    pub fn standing(&mut self, id: LaneId) -> Standing {
-        let lane = id.index();
-        if self.running.has(lane) {
-            return Standing::Run;
+    fn add_further(
+        &mut self,
+        queue: &Q,
+        handshake: &Handshake,
+        number: u8,
+    ) -> Result<QueueId, Stop> {
+        let index = self
+            .lane_named(handshake.dialler().epoch)
+            .ok_or(Stop::Replaced)?;
+        let id = QueueId::new(index, number);
+        if self.entry(id).is_some() {
+            // Its dialler has given the earlier one up, and will try again.
+            self.stop_further(id, Stop::Replaced);
+            return Err(Stop::Replaced);
         }
-        match self.slot(lane) {
-            None => return Standing::Stop(Stop::Replaced),
-            Some(Slot {
-                stop: Some(why), ..
-            }) => return Standing::Stop(*why),
-            Some(slot) => slot.due.ports = true,
+        let lane = self.lane_mut(index);
+        let lane = lane.filter(|it| it.joins(&handshake.pair, handshake.physical));
+        let added = lane
+            .ok_or(Stop::Replaced)?
+            .add(number, Entry::new(queue.clone(), handshake));
+        added.map(|()| id).map_err(Stop::Failed)
+    }
+
+    /// Takes what a queue has seen, as [`Queue::has_news`] asks.
+    pub fn poll_queue(&mut self, id: QueueId) {
+        if let Some(report) = self.with_queue(id, Queue::take_report) {
+            if let Some(lane) = self.lane_mut(id.lane.into()) {
+                lane.speed.add(report.sample);
+            }
+            self.heed(id, &report);
         }
-        self.running.set(lane, true);
-        self.lanes_started += 1;
-        self.spread();
-        self.ask_about_fences();
-        Standing::Start
     }
 
-    /// Stops a lane, and moves its streams at once. Returns why it stops, which may be earlier news.
-    pub fn stop_lane(&mut self, id: LaneId, why: Stop) -> Stop {
-        self.stop_lanes(LaneSet::of(id.index()), why);
-        self.slot(id.index()).and_then(|it| it.stop).unwrap_or(why)
+    /// Acts on a queue's report, but for its sample.
+    pub(super) fn heed(&mut self, id: QueueId, report: &Report) {
+        let Some(entry) = self.entry_mut(id).filter(|it| it.stop.is_none()) else {
+            return;
+        };
+        let is_first_frame = report.has_frames && !entry.is_heard;
+        entry.is_heard |= report.has_frames;
+        entry.silent_ticks = report.silent_ticks;
+        if report.has_traffic {
+            entry.idle_ticks = 0;
+            self.note_traffic();
+        }
+        if report.has_frames {
+            self.hear();
+        }
+        match id.number {
+            _ if !is_first_frame => {}
+            0 => self.lane_heard(id.lane.into()),
+            number => self.reroute_number(number),
+        }
+        if let Some(why) = report.verdict {
+            self.stop_queue(id, why);
+        }
     }
 
-    /// Stops the lane on which a channel sends.
-    pub fn stop_lane_of(&mut self, channel: u32) {
-        if let Some(place) = self.table.find(channel) {
-            let home = self.table.notes(place).home;
-            self.stop_lanes(home, Stop::Asked);
+    fn lane_heard(&mut self, lane: usize) {
+        if let Some(lane) = self.lane_mut(lane) {
+            lane.is_heard = true;
+        }
+        self.stop_lanes(self.rivals(lane, Ordering::Less), Stop::Replaced);
+        self.clock.hurried = true;
+    }
+
+    /// Stops a queue that has failed, and moves its streams at once. Returns why it stops, which may
+    /// be earlier news.
+    ///
+    /// Its whole lane stops, unless it is a further queue that has not worked yet or was to end.
+    pub fn stop_queue(&mut self, id: QueueId, why: Stop) -> Stop {
+        match self.entry(id) {
+            Some(entry) if entry.stop.is_some() => {}
+            Some(entry) if entry.parting.is_some() => self.stop_further(id, Stop::Parted),
+            Some(entry) if id.number != 0 && !entry.is_heard => self.stop_further(id, why),
+            _ => self.stop_lanes(LaneSet::of(id.lane.into()), why),
+        }
+        self.entry(id).and_then(|it| it.stop).unwrap_or(why)
+    }
+
+    fn halt(&mut self, id: QueueId, why: Stop) {
+        if let Some(entry) = self.entry_mut(id) {
+            entry.stop.get_or_insert(why);
+        }
+        self.with_queue(id, |queue| queue.halt(why));
+    }
+
+    pub(super) fn stop_further(&mut self, id: QueueId, why: Stop) {
+        if self.is_running(id) {
+            self.halt(id, why);
+            self.reroute_number(id.number);
         }
     }
 
     /// The lanes that go on between the same ports as this one, and rank so against it.
     fn rivals(&self, lane: usize, order: Ordering) -> LaneSet {
-        self.slots[lane].as_ref().map_or(LaneSet::NONE, |own| {
-            self.lanes_where(self.standing, |it| {
-                it.competes_for(&own.pair, own.physical) && it.rank.cmp(&own.rank) == order
-            })
+        self.lane(lane).map_or(LaneSet::NONE, |own| {
+            let is_rival = |it: &Lane<Q>| it.competes_with(own) && it.rank.cmp(&own.rank) == order;
+            self.lanes_where(self.running, is_rival)
         })
     }
 
-    /// A lane has had its first frame.
-    #[cold]
-    pub(super) fn lane_heard(&mut self, lane: usize) {
-        self.stop_lanes(self.rivals(lane, Ordering::Less), Stop::Replaced);
+    pub(super) fn stop_lanes(&mut self, lanes: LaneSet, why: Stop) {
+        let lanes = lanes & self.running;
+        for index in lanes {
+            let is_replaced =
+                why.error().is_some() && !self.rivals(index, Ordering::Greater).is_empty();
+            let why = match self.lane(index).and_then(|lane| lane.draining) {
+                Some(_) => Stop::Disabled,
+                None if is_replaced => Stop::Replaced,
+                // The peer answers a goodbye by destroying its queues.
+                None if why.error().is_some() && self.contact.parting.is_some() => Stop::Parted,
+                None => why,
+            };
+            if let Some(lane) = self.lane_mut(index) {
+                lane.stop = Some(why);
+            }
+            self.ids(index).for_each(|id| self.halt(id, why));
+        }
+        if !lanes.is_empty() {
+            self.running = self.running - lanes;
+            self.lanes_changed();
+        }
+    }
+
+    /// A queue that was taken is no more: no device touches any memory for it.
+    pub fn queue_down(&mut self, id: QueueId, now: Time) {
+        self.stop_queue(id, Stop::Failed(Error::Reset));
+        self.with_queue(id, Queue::clear);
+        let index = usize::from(id.lane);
+        let Some(entry) = self.lane_mut(index).and_then(|it| it.remove(id.number)) else {
+            return;
+        };
+        let unconfirmed = Some(entry.name).filter(|_| !entry.peer_dropped);
+        for place in self.table.places() {
+            if let Some(pending) = self.table.pending(place) {
+                pending.queues[index].take_if(|number| *number == id.number);
+                if pending.ids().next().is_none() {
+                    self.table.remove(place);
+                }
+            } else if id.number == 0 || self.table.notes(place).number == id.number {
+                self.at(place, |channel| channel.queue_down(id.index(), unconfirmed));
+            }
+        }
+        self.tell_down(entry.name, id.number, !entry.peer_dropped);
+        if let Some(lane) = self.lanes[index].take_if(|lane| lane.is_empty()) {
+            self.lane_down(index, &lane, now);
+        }
+    }
+
+    fn lane_down(&mut self, index: usize, lane: &Lane<Q>, now: Time) {
+        self.standing.set(index, false);
+        if lane.is_heard {
+            self.contact.down_since = now;
+        }
+        let asked = lane.stop == Some(Stop::Asked);
+        self.plan
+            .lane_down(&lane.pair, now, lane.stop.and_then(Stop::error), asked);
+        if self.standing.is_empty() {
+            let dials_first = (lane.dialled || asked) && !self.plan.has_hope();
+            self.contact.lose(now, dials_first);
+        }
+        let own = self.contact.own;
+        self.each_first_queue(|queue| queue.announce(own));
         self.clock.hurried = true;
     }
 
-    pub(super) fn stop_lanes(&mut self, lanes: LaneSet, why: Stop) {
-        for lane in lanes {
-            let is_replaced =
-                why.error().is_some() && !self.rivals(lane, Ordering::Greater).is_empty();
-            let why = match self.slot(lane).and_then(|slot| slot.draining) {
-                Some(_) => Stop::Disabled,
-                None if is_replaced => Stop::Replaced,
-                None => why,
-            };
-            self.slot(lane).map(|slot| slot.stop.get_or_insert(why));
-            self.notices.lane_stops(lane);
-        }
-        if !(self.running & lanes).is_empty() {
-            self.running = self.running - lanes;
-            self.spread();
+    pub(super) fn tell_down(&self, name: u64, number: u8, ask: bool) {
+        // A queue that has no room for it fails.
+        self.each_first_queue(|queue| _ = queue.notify(Notice::Down { name, number, ask }));
+    }
+
+    /// Asks the peer to destroy the queue that a channel's write is waiting for.
+    pub(super) fn ask_about_fence(&self, place: usize) {
+        let fence = self
+            .table
+            .channel(place)
+            .and_then(|it| it.with(|it| it.fence()));
+        if let Some(name) = fence {
+            self.tell_down(name, 0, true);
         }
     }
 
-    /// A lane that was offered is no more: no device touches any memory for it.
-    pub fn lane_down(&mut self, id: LaneId, now: Time) {
-        let (lane, why) = (id.index(), self.stop_lane(id, Stop::Failed(Error::Reset)));
-        let Some(slot) = self.slots[lane].take() else {
-            return;
-        };
-        self.standing.set(lane, false);
-        if slot.lane.traffic.received > 0 {
-            self.contact.down_since = now;
-        }
-        let asked = why == Stop::Asked;
-        self.plan.lane_down(&slot.pair, now, why.error(), asked);
-        if self.standing.is_empty() {
-            let dials_first = (slot.dialled || asked) && !self.plan.has_hope();
-            self.contact.lose(now, dials_first);
-        }
-        for place in self.table.offered {
-            let lanes = &mut self.table.notes(place).home;
-            lanes.set(lane, false);
-            if lanes.is_empty() {
-                self.table.remove(place);
-            }
-        }
-        let name = slot.rank.name;
-        let unconfirmed = Some(name).filter(|_| !slot.peer_dropped);
-        self.each(|channel| channel.lane_down(lane, unconfirmed));
-        self.tell_down(name, !slot.peer_dropped);
-        self.each_running(|it| it.due.ports = true);
-    }
-
-    fn tell_down(&mut self, name: u64, ask: bool) {
-        self.each_running(|slot| {
-            slot.due.add_down(Down {
-                lane: name.into(),
-                flags: (u32::from(ask) * ASK).into(),
-                reserved: 0.into(),
-            });
-        });
-    }
-
-    /// Asks the peer to destroy the lanes that writes are waiting for.
-    pub(super) fn ask_about_fences(&mut self) {
-        for place in self.table.live {
-            if let Some(name) = self.at(place, |channel| channel.fence()).flatten() {
-                self.tell_down(name, true);
-            }
-        }
-    }
-
-    /// The peer has no queue pair for a lane.
+    /// The peer has destroyed its end of a queue.
     pub(super) fn peer_dropped(&mut self, down: &Down) {
-        let name = down.lane.get();
-        let lanes = self.lanes_where(self.standing, |it| it.rank.name == name);
-        for lane in lanes {
-            if let Some(slot) = self.slot(lane) {
-                slot.peer_dropped = true;
+        let (name, number) = (down.name.get(), down.number.get() as u8);
+        let mut all = self.standing.into_iter().flat_map(|lane| self.ids(lane));
+        let found = all.find(|&id| self.entry(id).is_some_and(|it| it.name == name));
+        drop(all);
+        match found {
+            // The answer goes when the queue is down.
+            Some(id) => {
+                if let Some(entry) = self.entry_mut(id) {
+                    entry.peer_dropped = true;
+                }
+                self.stop_queue(id, Stop::Dropped);
+            }
+            None if down.flags.get() & ASK != 0 => self.tell_down(name, number, false),
+            None => {}
+        }
+        let cost = if number == 0 { FIRST_DOWN_COST } else { 1 };
+        self.clock.down_cost = self.clock.down_cost.saturating_add(cost);
+        if self.clock.down_cost > DOWN_BUDGET {
+            return;
+        }
+        for place in self.table.places() {
+            if number == 0 || self.table.notes(place).number == number {
+                self.at(place, |channel| channel.peer_dropped(Some(name)));
             }
         }
-        self.stop_lanes(lanes, Stop::Dropped);
-        // Otherwise the answer goes when the lane is down.
-        if lanes.is_empty() && down.flags.get() & ASK != 0 {
-            self.tell_down(name, false);
+    }
+
+    /// At a tick, makes up in one walk for the `Down` chunks that were beyond the budget.
+    pub(super) fn catch_up_with_downs(&mut self) {
+        if core::mem::take(&mut self.clock.down_cost) > DOWN_BUDGET {
+            for place in self.table.places() {
+                self.at(place, |channel| channel.peer_dropped(None));
+                self.ask_about_fence(place);
+            }
         }
-        self.each(|channel| channel.peer_dropped(name));
     }
 
     /// The pair with the lowest number from `number` on.
     pub fn lane_status(&self, number: u32) -> Option<LaneStatus> {
         let rest = self.plan.shown().filter(|it| it.number >= number);
         let prospect = *rest.min_by_key(|it| it.number)?;
-        let lanes = self.lanes_where(self.running, |it| it.pair == prospect.pair);
-        let lane = lanes.into_iter().next();
-        let slot = lane.and_then(|lane| self.slots[lane].as_ref());
+        let index = self
+            .lanes_where(self.running, |it| it.pair == prospect.pair)
+            .first();
+        let lane = index.and_then(|index| self.lane(index));
+        let channels = self
+            .table
+            .places()
+            .filter_map(|place| self.table.channel(place));
+        let homes = channels.filter_map(|channel| channel.with(|it| it.home().first()));
         Some(LaneStatus {
             prospect,
-            traffic: slot.map(|it| it.lane.traffic),
-            channels: lane.map_or(0, |lane| self.table.loads(|_| true)[lane]),
+            traffic: lane.map(Lane::traffic),
+            channels: index.map_or(0, |index| {
+                homes.filter(|home| home / 2 == index).count() as u32
+            }),
+            queues: lane.map_or(0, |lane| lane.all_running().count() as u32),
+            speed: lane.and_then(|lane| lane.speed.estimate()),
         })
     }
 
@@ -404,20 +439,20 @@ impl<C: Handle> Session<C> {
             .len()
     }
 
+    /// The handle of each lane's first queue.
+    pub fn first_queues(&self) -> impl Iterator<Item = (usize, &Q)> {
+        let first = |lane| Some((lane, &self.entry(QueueId::new(lane, 0))?.handle));
+        self.running.into_iter().filter_map(first)
+    }
+
     /// Drains a pair of ports and keeps it down, or lets it connect again.
     pub fn set_disabled(&mut self, pair: &Pair, disabled: bool, now: Time) {
         self.plan.set_disabled(pair, disabled, now);
-        let lanes = self.lanes_where(self.standing.when(disabled), |it| it.pair == *pair);
-        let told = lanes & self.running;
-        self.stop_lanes(lanes - told, Stop::Disabled);
-        for lane in told {
-            if let Some(slot) = self.slot(lane) {
-                slot.draining.get_or_insert(0);
-                slot.due.goodbye = Some(Goodbye {
-                    flags: LANE.into(),
-                    reserved: 0.into(),
-                });
+        for lane in self.lanes_where(self.running.when(disabled), |it| it.pair == *pair) {
+            if let Some(lane) = self.lane_mut(lane) {
+                lane.draining.get_or_insert(0);
             }
+            self.with_queue(QueueId::new(lane, 0), |queue| queue.say_goodbye(LANE));
         }
         self.clock.hurried = true;
     }

@@ -4,15 +4,17 @@
 
 use super::addresses::Search;
 use super::clock::SILENT_TICKS_MIN;
-use super::lanes::Slot;
-use super::{Handle, Handshake, Session, Stop};
+use super::Session;
 use crate::proto::gid::Gid;
 use crate::proto::msg::backoff::Backoff;
-use crate::proto::msg::frame::{Goodbye, IDLE, LANE};
+use crate::proto::msg::frame::{Goodbye, IDLE, LANE, QUEUE};
+use crate::proto::msg::handshake::Handshake;
 use crate::proto::msg::hello::CHECKS_ADDRESS;
-use crate::proto::msg::lane_set::LaneSet;
-use crate::proto::msg::plan::Pair;
+use crate::proto::msg::lane::{Demand, Lane, QueueId};
 use crate::proto::msg::ports::Announcement;
+use crate::proto::msg::ports::Pair;
+use crate::proto::msg::queue::{QueueHandle, Stop};
+use crate::proto::msg::set::LaneSet;
 use crate::proto::msg::{Error, Time, NEVER};
 
 /// The longest between dials of the destination that a client gave.
@@ -21,6 +23,9 @@ const RETRY_MS: Time = 1000;
 const COURTESY_MS: Time = 1000;
 /// Refusals with no reason mean that nobody listens once they have gone on for this long.
 const UNEXPLAINED_MS: Time = 1000;
+
+/// How long a lane goes without further queues after one could not be had.
+const QUEUE_RETRY_MS: Time = 10_000;
 
 /// What a session knows of its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,12 +47,14 @@ pub enum Dial {
     Anywhere,
     /// Between these ports, to this port number.
     Between(Pair, u16),
+    /// A further queue for the lane that has this name, to this port number.
+    Queue(QueueId, u64, u16),
 }
 
 /// A goodbye that waits for the peer to take the lanes down.
 #[derive(Clone, Copy)]
 pub(super) struct Parting {
-    pub(super) goodbye: Goodbye,
+    flags: u32,
     pub(super) ticks: u8,
 }
 
@@ -65,8 +72,10 @@ pub(super) struct Contact {
     /// The host should choose again which of its addresses to announce.
     pub(super) ports_are_old: bool,
     pub(super) search: Search,
-    /// The peer has [`CHECKS_ADDRESS`].
-    checks_address: bool,
+    /// What both nodes have, once they have met.
+    pub(super) features: Option<u64>,
+    /// This end's identity is the greater.
+    pub(super) is_greater: bool,
     /// This end dialled the lane that came first.
     pub(super) leads: bool,
     pub(super) parting: Option<Parting>,
@@ -94,7 +103,8 @@ impl Contact {
             changed: false,
             ports_are_old: false,
             search: Search::default(),
-            checks_address: false,
+            features: None,
+            is_greater: false,
             leads: false,
             parting: None,
             silent_ticks: 0,
@@ -109,7 +119,8 @@ impl Contact {
 
     /// A lane has been offered, which may be the only one.
     pub(super) fn meet(&mut self, handshake: &Handshake, is_first: bool) {
-        self.checks_address = handshake.terms.peer.features & CHECKS_ADDRESS != 0;
+        self.features = Some(handshake.features());
+        self.is_greater = handshake.own.identity > handshake.terms.peer.identity;
         self.is_self = handshake.terms.peer.identity == handshake.own.identity;
         if is_first {
             self.leads = handshake.dialled;
@@ -135,11 +146,14 @@ impl Contact {
     }
 }
 
-impl<C: Handle> Session<C> {
+impl<Q: QueueHandle> Session<Q> {
     pub(super) fn set_presence(&mut self, presence: Presence) {
         self.contact.presence = presence;
         (self.contact.doubted, self.contact.queried) = (false, false);
         (self.contact.news, self.clock.hurried) = (true, true);
+        if presence != Presence::Alive {
+            self.each_first_queue(|queue| queue.await_frame());
+        }
     }
 
     /// A frame has arrived.
@@ -160,32 +174,44 @@ impl<C: Handle> Session<C> {
     ///
     /// It is for when someone claims to be its next incarnation: it has to answer soon, or be dead.
     pub fn doubt(&mut self, raise: bool) -> bool {
-        if raise && !core::mem::replace(&mut self.contact.doubted, true) {
-            self.contact.silent_ticks = 0;
-            self.each_running(|slot| slot.lane.probe());
+        if raise && !self.contact.doubted {
+            self.probe();
+            (self.contact.doubted, self.contact.silent_ticks) = (true, 0);
         }
         self.contact.doubted
     }
 
     /// As [`Self::doubt`], but the peer has as long to answer as ever.
     pub fn query(&mut self, raise: bool) -> bool {
-        if raise && !core::mem::replace(&mut self.contact.queried, true) {
-            self.each_running(|slot| slot.lane.probe());
+        if raise && !self.contact.queried {
+            self.probe();
+            self.contact.queried = true;
         }
         self.contact.queried
     }
 
+    fn probe(&mut self) {
+        // Frames that came before the question are no answer to it.
+        self.poll_queues();
+        self.each_first_queue(|queue| queue.probe());
+    }
+
     pub(super) fn is_responsive(&self) -> bool {
         // A lane that is new has had no time to be heard.
-        let is_lively = |it: &Slot| it.lane.silent_ticks <= SILENT_TICKS_MIN;
-        !self.lanes_where(self.unstopped(), is_lively).is_empty()
+        let is_lively = |it: &Lane<Q>| {
+            it.all_running()
+                .any(|it| it.silent_ticks <= SILENT_TICKS_MIN)
+        };
+        !self.lanes_where(self.running, is_lively).is_empty()
     }
 
     /// Whether the peer can be asked if it has an address, by [`Channel::expect_address`].
     ///
     /// [`Channel::expect_address`]: crate::proto::msg::channel::Channel::expect_address
     pub fn peer_checks_address(&self) -> bool {
-        self.contact.checks_address
+        self.contact
+            .features
+            .is_some_and(|it| it & CHECKS_ADDRESS != 0)
     }
 
     /// Whether an address is among the peer's ports.
@@ -204,7 +230,7 @@ impl<C: Handle> Session<C> {
     pub fn announce(&mut self, mut own: Announcement) {
         own.watching = self.contact.watches > 0;
         if core::mem::replace(&mut self.contact.own, own) != own {
-            self.each_running(|slot| slot.due.ports = true);
+            self.each_first_queue(|queue| queue.announce(own));
             (self.contact.changed, self.clock.hurried) = (true, true);
         }
     }
@@ -226,7 +252,7 @@ impl<C: Handle> Session<C> {
     /// This node stops. The session ends once the peer has been told, or cannot be.
     pub fn leave(&mut self) {
         match self.contact.parting {
-            Some(parting) if parting.goodbye.flags == 0 && !self.running.is_empty() => {}
+            Some(parting) if parting.flags == 0 && !self.running.is_empty() => {}
             _ => self.part(0),
         }
     }
@@ -236,17 +262,16 @@ impl<C: Handle> Session<C> {
             self.stop_lanes(self.standing, Stop::Parted);
             return self.end(Error::Reset);
         }
-        let goodbye = Goodbye {
-            flags: flags.into(),
-            reserved: 0.into(),
-        };
-        self.contact.parting = Some(Parting { goodbye, ticks: 0 });
-        self.each_running(|slot| slot.due.goodbye = Some(goodbye));
+        self.contact.parting = Some(Parting { flags, ticks: 0 });
+        self.each_first_queue(|queue| queue.say_goodbye(flags));
     }
 
-    pub(super) fn peer_parted(&mut self, lane: usize, goodbye: &Goodbye) {
+    pub(super) fn peer_parted(&mut self, id: QueueId, goodbye: &Goodbye) {
+        if goodbye.flags.get() & QUEUE != 0 && id.number != 0 {
+            return self.stop_further(id, Stop::Parted);
+        }
         if goodbye.flags.get() & LANE != 0 {
-            return self.stop_lanes(LaneSet::of(lane), Stop::Disabled);
+            return self.stop_lanes(LaneSet::of(id.lane.into()), Stop::Disabled);
         }
         self.stop_lanes(self.standing, Stop::Parted);
         if goodbye.flags.get() & IDLE != 0 {
@@ -275,9 +300,33 @@ impl<C: Handle> Session<C> {
     /// When [`Self::next_dial`] will have a connection to make.
     pub fn dial_due(&self) -> Time {
         match self.is_wanted() && self.contact.parting.is_none() {
-            true => self.plan.dial_due().min(self.anywhere_due()),
+            true => {
+                let queue_due = self.wanted_queue().map_or(NEVER, |(due, _)| due);
+                self.plan.dial_due().min(self.anywhere_due()).min(queue_due)
+            }
             false => NEVER,
         }
+    }
+
+    /// The next further queue to dial, and when. Each lane dials one at a time.
+    fn wanted_queue(&self) -> Option<(Time, Dial)> {
+        let port = Some(self.contact.peer.listens_on).filter(|&it| it != 0)?;
+        let wanted = self.running.into_iter().filter_map(|index| {
+            // Until the lane is heard, the peer may not have it and would refuse the queue.
+            let lane = self.lane(index).filter(|it| it.is_heard)?;
+            let number = lane.with_demand(Demand::Wanted)?;
+            let dial = Dial::Queue(QueueId::new(index, number), lane.rank.name, port);
+            lane.with_demand(Demand::Dialling)
+                .is_none()
+                .then_some((lane.dial_at, dial))
+        });
+        wanted.min_by_key(|&(due, _)| due)
+    }
+
+    /// The lane that a further queue is being dialled for, unless that has stopped.
+    fn lane_to_join(&mut self, id: QueueId, name: u64) -> Option<&mut Lane<Q>> {
+        self.lane_mut(id.lane.into())
+            .filter(|it| it.rank.name == name && it.stop.is_none())
     }
 
     /// The connection to make now, or else when to ask again. [`Self::dial_ended`] must follow.
@@ -289,13 +338,26 @@ impl<C: Handle> Session<C> {
         if let Some(pair) = self.plan.next_dial(now) {
             return Ok(Dial::Between(pair, self.contact.peer.listens_on));
         }
+        if let Some((_, dial @ Dial::Queue(id, name, _))) =
+            self.wanted_queue().filter(|it| it.0 <= now)
+        {
+            if let Some(lane) = self.lane_to_join(id, name) {
+                lane.set_demand(id.number, Demand::Dialling);
+            }
+            return Ok(dial);
+        }
         self.contact.dialling = true;
         Ok(Dial::Anywhere)
     }
 
     /// Whether a dial should go on.
-    pub fn wants_dial(&self, dial: Dial) -> bool {
-        self.is_wanted() && !matches!(dial, Dial::Between(pair, _) if !self.plan.lacks(&pair))
+    pub fn wants_dial(&mut self, dial: Dial) -> bool {
+        self.is_wanted()
+            && match dial {
+                Dial::Anywhere => true,
+                Dial::Between(pair, _) => self.plan.lacks(&pair),
+                Dial::Queue(id, name, _) => self.lane_to_join(id, name).is_some(),
+            }
     }
 
     /// A dial has failed, or has been offered to this session or another.
@@ -303,6 +365,15 @@ impl<C: Handle> Session<C> {
         self.clock.hurried = true;
         if let Dial::Between(pair, _) = dial {
             return self.plan.dial_ended(&pair, now, error);
+        }
+        if let Dial::Queue(id, name, _) = dial {
+            if let Some(lane) = self.lane_to_join(id, name) {
+                lane.set_demand(id.number, Demand::None);
+                if lane.queue(id.number).is_none() {
+                    lane.dial_at = now + QUEUE_RETRY_MS;
+                }
+            }
+            return;
         }
         let contact = &mut self.contact;
         contact.dialling = false;
@@ -314,17 +385,17 @@ impl<C: Handle> Session<C> {
     /// A destination cannot be reached, which fails the channels that wait for it.
     ///
     /// It follows [`Self::dial_ended`].
-    pub fn unreachable(&mut self, now: Time, error: Error, is_meant: impl Fn(&C) -> bool) {
+    pub fn unreachable(&mut self, now: Time, error: Error, is_meant: impl Fn(&Q::Channel) -> bool) {
         let may_pass = |since| now.saturating_sub(since) < UNEXPLAINED_MS;
         if self.contact.refused_since.is_some_and(may_pass) {
             return;
         }
         self.contact.refused_since = None;
         // A peer that is only slow may yet answer on the lanes that it has.
-        if !self.unstopped().is_empty() {
+        if !self.running.is_empty() {
             return;
         }
-        for place in self.table.live {
+        for place in self.table.places() {
             if self.table.channel(place).is_some_and(&is_meant) {
                 self.at(place, |it| it.is_opening().then(|| it.lose(error)));
             }

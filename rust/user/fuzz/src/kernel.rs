@@ -5,8 +5,11 @@
 use ferry_proto::proto::{
     attributes::Attributes,
     msg::{
-        frame::{Ack, ChunkHeader, Header, Reader, Writer},
-        hello::{Hello, Terms, Versions},
+        frame::{
+            Ack, Bulk, ChunkHeader, Header, Key, Reader, RecallKeys, Release, ReturnKeys, Rewind,
+            Speed, Writer,
+        },
+        hello::{Hello, Terms, Versions, FEATURES, QUEUES},
     },
     path::{
         dest::{Dest, NAME_MAX},
@@ -82,10 +85,17 @@ pub fn frame(data: &[u8]) -> bool {
 }
 
 pub fn frame_sample() -> Vec<u8> {
-    let mut bytes = vec![0; 256];
+    let mut bytes = vec![0; 512];
     let mut writer = Writer::new(&mut bytes);
     writer.put(1, &Ack::default()).unwrap();
     writer.data(2, 64, 16).unwrap().fill(7);
+    writer.put(0, &Speed::default()).unwrap();
+    writer.put(1, &Key::default()).unwrap();
+    writer.put(1, &Release::default()).unwrap();
+    writer.put(1, &RecallKeys::default()).unwrap();
+    writer.put(1, &ReturnKeys::default()).unwrap();
+    writer.put_with(1, &Bulk::default(), 8).unwrap().fill(7);
+    writer.put(1, &Rewind::default()).unwrap();
     let length = writer.finish(Header::default());
     bytes.truncate(length);
     bytes
@@ -96,6 +106,7 @@ pub fn hello(data: &[u8]) -> bool {
         return false;
     };
     assert!(usize::from(peer.frame_size) > size_of::<Header>() && peer.credits > 0);
+    assert!(peer.queue == 0 || peer.features & QUEUES != 0);
     let again = Terms::settle(Versions::default(), &peer.encode());
     assert_eq!(again.map(|it| it.peer), Ok(peer));
     true
@@ -105,6 +116,8 @@ pub fn hello_sample() -> Vec<u8> {
     let hello = Hello {
         frame_size: 8192,
         credits: 64,
+        features: FEATURES,
+        queue: 3,
         ..Hello::default()
     };
     hello.encode().into()

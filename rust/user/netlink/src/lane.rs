@@ -34,6 +34,10 @@ pub struct Lane {
     pub remote: Option<IpAddr>,
     /// Those whose messages this end sends on it.
     pub channels: u32,
+    /// Its queue pairs that carry traffic. Missing if the module is too old to say.
+    pub queues: Option<u32>,
+    /// Bytes a second, if that has been measured.
+    pub speed: Option<u64>,
     pub frames_sent: u64,
     pub frames_received: u64,
     pub bulk_bytes: u64,
@@ -61,6 +65,8 @@ impl Lane {
             local: address(FERRY_A_LANE_LOCAL)?,
             remote: address(FERRY_A_LANE_REMOTE)?,
             channels: lane.get_or_default(FERRY_A_LANE_CHANNELS)?,
+            queues: lane.get(FERRY_A_LANE_QUEUES)?,
+            speed: lane.get(FERRY_A_LANE_SPEED)?,
             frames_sent: lane.get_or_default(FERRY_A_LANE_FRAMES_SENT)?,
             frames_received: lane.get_or_default(FERRY_A_LANE_FRAMES_RECEIVED)?,
             bulk_bytes: lane.get_or_default(FERRY_A_LANE_BULK_BYTES)?,

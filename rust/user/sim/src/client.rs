@@ -1,25 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One end of a channel as its client sees it: the callbacks, and their audit.
+//! One end of a channel as its client sees it: the callbacks.
 
+mod audit;
+
+use std::cmp::Ordering;
 use std::collections::{BTreeSet, VecDeque};
-use std::mem::{replace, take};
+use std::mem::replace;
 
-use ferry_proto::proto::msg::channel::{Channel, Completion, Event, Incoming, Phase, Verdict};
-use ferry_proto::proto::msg::dma::Access;
-use ferry_proto::proto::msg::session::Handle as _;
-use ferry_proto::proto::msg::{Error, Outcome, Time, INLINE_MAX};
+use ferry_proto::proto::msg::channel::{
+    direct_data, Buffers, Callbacks, Channel, ChannelHandle as _, Event, Incoming, Sizes, Verdict,
+};
+use ferry_proto::proto::msg::device::Access;
+use ferry_proto::proto::msg::queue::Direct;
+use ferry_proto::proto::msg::{Error, Outcome, Time};
 
-use crate::host::{pattern, Buffer, Op, SharedChannel, Simulated, WakeList};
-use crate::ledger::{bulk_payload, Purpose};
-use crate::schedule::Weather;
+use crate::host::{Buffer, SharedChannel, Simulated, WakeList};
 use crate::world::{Task, World};
 
 /// A callback that has begun, and whose answer the channel waits for.
 enum Question {
     Accept,
     GetBuffer(Incoming),
-    Receive(Incoming, Vec<u8>),
+    Receive(Incoming, Option<Buffer>),
+    Resize(Sizes),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,10 +69,15 @@ pub struct Client {
     pub regions: Vec<Region>,
     /// For each bit that it has raised, the length of the ledger then, until the partner has it.
     pub signals: Vec<Option<usize>>,
+    /// Without `confirm`, those of its last messages. The ones before were delivered.
+    last_outcomes: Vec<Outcome>,
     was_connected: bool,
     last_taken: Option<usize>,
-    buffer: Option<Buffer>,
-    question: Option<Question>,
+    /// The buffers that it has given and not got back.
+    buffers: usize,
+    /// Of the callback that sleeps.
+    question: Option<(Question, Callbacks<Simulated>)>,
+    pub is_visit_due: bool,
 }
 
 impl Client {
@@ -89,10 +98,12 @@ impl Client {
             replies_due: VecDeque::new(),
             regions: Vec::new(),
             signals: Vec::new(),
+            last_outcomes: Vec::new(),
             was_connected: false,
             last_taken: None,
-            buffer: None,
+            buffers: 0,
             question: None,
+            is_visit_due: false,
         }
     }
 
@@ -112,46 +123,96 @@ impl World {
         if client.life == Life::Closed {
             return;
         }
-        if let Some(question) = client.question.take() {
-            self.answer(index, question);
-        }
-        let mut scratch = [0; INLINE_MAX];
-        while let Some(event) = self.clients[index]
-            .channel
-            .with(|it| it.next_event(&mut scratch))
-        {
-            if self.is_tracing() {
-                self.trace_event(index, &event);
+        let callbacks = match client.question.take() {
+            Some((question, mut callbacks)) => {
+                self.answer(index, question, &mut callbacks);
+                Some(callbacks)
             }
+            None => client.channel.update(|it| it.start_callbacks(false)),
+        };
+        if let Some(callbacks) = callbacks {
+            self.make_callbacks(index, callbacks, true);
+        }
+    }
+
+    /// Makes the callbacks of an atomic channel from a completion.
+    pub fn call_back_atomically(&mut self, index: usize, callbacks: Callbacks<Simulated>) {
+        self.tally.count("atomic callbacks");
+        self.make_callbacks(index, callbacks, false);
+    }
+
+    /// Delivers a message from its frame.
+    pub fn deliver(&mut self, direct: &Direct<'_, SharedChannel>) -> Verdict<()> {
+        let index = direct.channel.client;
+        let verdict = self.verdict(index, || ());
+        if verdict == Verdict::Take(()) {
+            self.take_message(
+                index,
+                &direct.message,
+                direct_data(&direct.message, direct.record),
+                None,
+            );
+            self.tally.count("messages from their frames");
+        }
+        verdict
+    }
+
+    fn make_callbacks(
+        &mut self,
+        index: usize,
+        mut callbacks: Callbacks<Simulated>,
+        may_sleep: bool,
+    ) {
+        let channel = self.clients[index].channel.clone();
+        while let Some(event) = channel.update(|it| it.next_event(&mut callbacks)) {
             assert_ne!(
                 self.clients[index].life,
                 Life::Closed,
                 "an event after the last"
             );
-            match self.handle(index, event, &scratch) {
-                Some(question) if self.mishap(4) => {
-                    self.clients[index].question = Some(question);
+            assert!(
+                may_sleep || event.is_traffic(),
+                "a completion was made to sleep"
+            );
+            match self.handle(index, event) {
+                Some(question) if may_sleep && self.mishap(4) => {
+                    self.clients[index].question = Some((question, callbacks));
                     return self.soon(Task::Callback(index));
                 }
-                Some(question) => self.answer(index, question),
+                Some(question) => self.answer(index, question, &mut callbacks),
                 None => {}
             }
-        }
-    }
-
-    fn trace_event(&self, index: usize, event: &Event<Op>) {
-        match event {
-            Event::Done(op, result) => {
-                self.trace(format_args!(
-                    "client {index}: entry {} {result:?}",
-                    op.entry
-                ));
+            // The host has a budget, too.
+            if self.mishap(20) {
+                break;
             }
-            _ => self.trace(format_args!("client {index}: {event:?}")),
         }
+        channel.update(|it| it.end_callbacks(callbacks));
     }
 
-    fn handle(&mut self, index: usize, event: Event<Op>, scratch: &[u8]) -> Option<Question> {
+    fn trace_event(&self, index: usize, event: &Event<Simulated>) {
+        let what = match event {
+            Event::Done(op, result) => format!("entry {} {result:?}", op.entry),
+            Event::GetBuffer(message) => format!("get buffer {message:?}"),
+            Event::Receive(message, _) => format!("receive {message:?}"),
+            Event::PutBuffer(message, _) => format!("put buffer {message:?}"),
+            Event::Sent(count, outcome) => format!("sent {count} {outcome:?}"),
+            Event::Disconnected(why) => format!("disconnected {why:?}"),
+            Event::Resize(sizes) => format!("{sizes:?}"),
+            Event::Signal(bits) => format!("signal {bits:#x}"),
+            Event::Accept => "accept".into(),
+            Event::Connected => "connected".into(),
+            Event::Writable => "writable".into(),
+            Event::Closed { .. } => "closed".into(),
+            Event::Progress => return,
+        };
+        self.trace(format_args!("client {index}: {what}"));
+    }
+
+    fn handle(&mut self, index: usize, event: Event<Simulated>) -> Option<Question> {
+        if self.is_tracing() {
+            self.trace_event(index, &event);
+        }
         let client = &mut self.clients[index];
         match event {
             Event::Accept => return Some(Question::Accept),
@@ -160,15 +221,24 @@ impl World {
                 client.was_connected = true;
             }
             Event::GetBuffer(message) => return Some(Question::GetBuffer(message)),
-            Event::Receive(message) => {
+            Event::Resize(sizes) => return Some(Question::Resize(sizes)),
+            Event::Receive(message, buffer) => {
                 assert_eq!(
                     client.life,
                     Life::Connected,
                     "a message on a channel that is not open"
                 );
-                return Some(Question::Receive(message, scratch[..message.len].to_vec()));
+                return Some(Question::Receive(message, buffer));
             }
-            Event::PutBuffer => drop(client.buffer.take().expect("a buffer to put").release()),
+            Event::PutBuffer(_, buffer) => {
+                client.buffers -= 1;
+                buffer.release();
+            }
+            Event::Sent(count, outcome) if !client.confirm => {
+                client
+                    .last_outcomes
+                    .extend(std::iter::repeat_n(outcome, count as usize));
+            }
             Event::Sent(count, outcome) => {
                 for _ in 0..count {
                     let entry = self.clients[index]
@@ -204,7 +274,7 @@ impl World {
         } else if self.mishap(15) {
             // Without a delay, the resume overtakes the stall.
             match self.rng.u64(..30) {
-                0..10 => self.clients[index].channel.with(|it| it.resume()),
+                0..10 => self.clients[index].channel.update(|it| it.resume()),
                 delay => self.at(self.now + delay, Task::Resume(index)),
             }
             Verdict::Stall
@@ -215,7 +285,7 @@ impl World {
         }
     }
 
-    fn answer(&mut self, index: usize, question: Question) {
+    fn answer(&mut self, index: usize, question: Question, callbacks: &mut Callbacks<Simulated>) {
         let channel = self.clients[index].channel.clone();
         match question {
             Question::Accept => {
@@ -224,182 +294,46 @@ impl World {
                 } else {
                     Ok(())
                 };
-                channel.with(|it| it.accepted(answer));
+                channel.update(|it| it.accepted(answer));
             }
             Question::GetBuffer(message) => {
                 let len = message.bulk_len as usize;
                 let verdict = self.verdict(index, || Buffer::new(vec![0; len]));
-                if let Verdict::Take(buffer) = &verdict {
-                    let earlier = self.clients[index].buffer.replace(buffer.clone());
-                    assert!(earlier.is_none(), "a buffer was never given back");
+                if let Verdict::Take(_) = &verdict {
+                    let config = channel.peek(|it| *it.config());
+                    self.clients[index].buffers += 1;
+                    let most = if config.pipeline { config.depth } else { 1 };
+                    assert!(
+                        self.clients[index].buffers <= most as usize,
+                        "too many buffers were asked for"
+                    );
+                    if self.clients[index].buffers > 1 {
+                        self.tally.count("buffers ahead");
+                    }
                 }
-                channel.with(|it| it.got_buffer(verdict));
+                channel.update(|it| it.got_buffer(verdict));
             }
-            Question::Receive(message, data) => {
+            Question::Resize(sizes) => {
+                let config = channel.peek(|it| *it.config());
+                let mut buffers = Buffers::new(&sizes, &config)
+                    .ok()
+                    .filter(|_| !self.mishap(20));
+                let before = callbacks.scratch.len();
+                channel.update(|it| it.resize(&sizes, buffers.as_mut(), callbacks));
+                self.tally
+                    .count(match callbacks.scratch.len().cmp(&before) {
+                        Ordering::Greater => "rings grown",
+                        Ordering::Less => "rings shrunk",
+                        Ordering::Equal => "other resizes",
+                    });
+            }
+            Question::Receive(message, buffer) => {
                 let verdict = self.verdict(index, || ());
                 if verdict == Verdict::Take(()) {
-                    self.take_message(index, &message, &data);
+                    self.take_message(index, &message, &callbacks.scratch[..message.len], buffer);
                 }
-                channel.with(|it| it.took(verdict));
+                channel.update(|it| it.took(verdict));
             }
         }
-    }
-
-    fn take_message(&mut self, index: usize, message: &Incoming, data: &[u8]) {
-        let client = &mut self.clients[index];
-        let bulk = client
-            .buffer
-            .take()
-            .map(|it| it.release())
-            .unwrap_or_default();
-        let Some(entry) = self.ledger.take(data, &bulk, client.last_taken) else {
-            return;
-        };
-        client.last_taken = Some(entry);
-        let sender = self.ledger.entries[entry].sender;
-        self.ledger
-            .expect(client.partner == Some(sender), "a message from a stranger");
-        self.tally.count(if bulk.is_empty() {
-            "messages"
-        } else {
-            "bulk messages"
-        });
-        if message.request != 0 {
-            client.replies_due.push_back((entry, message.request));
-            self.send_replies(index);
-        }
-    }
-
-    fn settle(&mut self, index: usize, entry: usize, outcome: Outcome) {
-        self.ledger.settle(entry, outcome);
-        self.tally.count(match outcome {
-            Outcome::Delivered => "delivered",
-            Outcome::NotDelivered => "not delivered",
-            Outcome::Unknown => "unknown",
-        });
-        let entry = &self.ledger.entries[entry];
-        let is_message = matches!(entry.purpose, Purpose::Plain | Purpose::Message);
-        // An opener that gives up before it has an answer leaves without a handshake.
-        let answered = self.clients[self.clients[index].opener].was_connected;
-        if self.weather == Weather::Calm && answered && is_message && !entry.impatient {
-            assert_ne!(
-                outcome,
-                Outcome::Unknown,
-                "client {index} is in doubt with no peer lost"
-            );
-        }
-    }
-
-    fn done(&mut self, index: usize, op: &Op, completion: &Completion) {
-        assert!(
-            self.clients[index].ops.remove(&op.entry),
-            "a completion of nothing"
-        );
-        let (bulk, reply_bulk) = (op.bulk.release(), op.reply_bulk.release());
-        self.ledger.check_status(op.entry, completion);
-        self.settle(index, op.entry, completion.outcome);
-        match (&self.ledger.entries[op.entry].purpose, completion.status) {
-            (
-                &Purpose::Request {
-                    reply_len,
-                    reply_bulk_len,
-                },
-                Ok(()) | Err(Error::Overflow),
-            ) => {
-                let whole = pattern(op.entry, reply_len);
-                let expected = &whole[..reply_len.min(op.reply.len())];
-                let intact = op.reply[..completion.reply_len as usize] == *expected
-                    && reply_bulk[..completion.reply_bulk_len as usize]
-                        == bulk_payload(op.entry, reply_bulk_len);
-                self.ledger.expect(intact, "a reply was damaged");
-                self.ledger.expect(
-                    completion.status.is_ok() == (expected == whole),
-                    "a silent cut",
-                );
-                self.tally.count("replies");
-            }
-            (Purpose::Read { region, expected }, Ok(())) => {
-                let sure = self
-                    .region_of_partner(index, *region)
-                    .is_some_and(|it| !it.in_doubt);
-                self.ledger
-                    .expect(!sure || bulk == *expected, "a read missed earlier writes");
-                self.tally.count("reads");
-            }
-            (Purpose::Write { .. }, Ok(())) => self.tally.count("writes"),
-            _ => {}
-        }
-    }
-
-    pub fn region_of_partner(&self, index: usize, region: usize) -> Option<&Region> {
-        self.clients[self.clients[index].partner?]
-            .regions
-            .get(region)
-    }
-
-    fn signalled(&mut self, index: usize, bits: u64) {
-        let Some(sender) = self.clients[index].partner else {
-            return self.ledger.expect(false, "a signal from nobody");
-        };
-        for bit in (0..64).filter(|bit| (bits >> bit) & 1 == 1) {
-            let raised = self.clients[sender].signals.get_mut(bit).and_then(take);
-            self.ledger
-                .expect(raised.is_some(), "a signal was repeated or made up");
-            for entry in &self.ledger.entries[..raised.unwrap_or(0)] {
-                let Purpose::Write { region, source } = &entry.purpose else {
-                    continue;
-                };
-                let sure = entry.sender == sender
-                    && self
-                        .region_of_partner(sender, *region)
-                        .is_some_and(|it| !it.in_doubt);
-                let open = self.clients[index]
-                    .channel
-                    .with(|it| it.status().regions > 0);
-                self.ledger.expect(
-                    !sure || !open || source.has_landed(),
-                    "a signal overtook a write",
-                );
-            }
-            self.tally.count("signals");
-        }
-    }
-
-    /// Checks that a channel that has ended owes its client nothing, and takes its regions back.
-    fn ended(&mut self, index: usize) {
-        let client = &mut self.clients[index];
-        assert!(
-            client.plain.is_empty() && client.ops.is_empty(),
-            "ended with work outstanding"
-        );
-        assert!(client.buffer.is_none(), "ended with a buffer outstanding");
-        for memory in client
-            .regions
-            .iter_mut()
-            .filter_map(|region| region.memory.take())
-        {
-            memory.release();
-        }
-    }
-
-    /// Checks that the weather explains the end of a channel.
-    fn disconnected(&mut self, index: usize, error: Error) {
-        let partner = self.clients[index].partner.map(|it| &self.clients[it]);
-        let has_ended = |it: &Client| it.channel.with(|it| it.status().phase >= Phase::Closing);
-        let partner_left = partner.is_some_and(|it| it.life >= Life::Disconnected || has_ended(it));
-        let explained = match error {
-            Error::Closed | Error::Aborted | Error::Denied | Error::NoService => true,
-            Error::Reset | Error::TimedOut => partner_left || self.weather >= Weather::Outages,
-            _ => false,
-        };
-        self.ledger.expect(
-            explained,
-            &format!("client {index} lost its channel: {error:?}"),
-        );
-        self.tally.count(match error {
-            Error::Reset => "resets",
-            Error::TimedOut => "peers given up",
-            _ => "closes",
-        });
     }
 }

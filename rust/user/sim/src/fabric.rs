@@ -5,47 +5,64 @@
 //! A connection keeps order and loses nothing until it is cut, but connections overtake each
 //! other. What has left a port still arrives after that port is destroyed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
-use ferry_proto::proto::msg::dma::{Access, Done, Extent};
-use ferry_proto::proto::msg::hello::HELLO_SIZE;
-use ferry_proto::proto::msg::session::{Dial, Handshake, LaneId, Window};
+use ferry_proto::proto::msg::device::{Access, Done, Extent, MrId};
+use ferry_proto::proto::msg::handshake::Handshake;
+use ferry_proto::proto::msg::hello::{Hello, HELLO_SIZE};
+use ferry_proto::proto::msg::lane::QueueId;
+use ferry_proto::proto::msg::queue::{Cursor, Outgoing, Receipt};
+use ferry_proto::proto::msg::session::Dial;
 use ferry_proto::proto::msg::Time;
 
-use crate::host::{Buffer, Mapping};
+use crate::device::Pool;
+use crate::host::{Buffer, SharedQueue};
 use crate::schedule::Weather;
 use crate::world::{Task, World};
 
 pub enum Packet {
     Hello([u8; HELLO_SIZE]),
-    Frame {
-        bytes: Vec<u8>,
-        confirm: bool,
-    },
-    Read(Window, Extent),
+    Frame(Vec<u8>, Outgoing),
+    Read(MrId, Extent),
     /// With the memory that it came from, and how much of that it completes.
-    Write(Window, Extent, Vec<u8>, (Buffer, usize)),
+    Write(MrId, Extent, Vec<u8>, (Buffer, usize)),
     /// The answer to a read, or with no bytes to a write.
-    Moved(Window, Vec<u8>),
-    Refused(Window),
-    Confirmed,
+    Moved(MrId, Vec<u8>),
+    Refused(MrId),
+    Confirmed(Receipt),
     Disconnect,
+}
+
+impl Packet {
+    /// The bytes that it carries.
+    fn size(&self) -> u64 {
+        match self {
+            Self::Frame(bytes, _) | Self::Write(_, _, bytes, _) | Self::Moved(_, bytes) => {
+                bytes.len() as u64
+            }
+            _ => 0,
+        }
+    }
+}
+
+/// The way out of a node for the connections whose higher adapter has one number.
+#[derive(Clone, Copy, Default)]
+pub struct Link {
+    pub latency_ms: Time,
+    /// The speed of each connection. Without one, only frames take time: a millisecond each.
+    pub bytes_per_ms: Option<u64>,
+    /// Bytes sent so far.
+    pub carried: u64,
 }
 
 /// What a device has for its CPU.
 pub enum Completion {
     Hello([u8; HELLO_SIZE]),
-    Frame(Vec<u8>),
-    Confirmed,
-    Done(Window, Done),
+    /// With the key that it has invalidated.
+    Frame(Vec<u8>, Option<u32>),
+    Confirmed(Receipt),
+    Done(MrId, Done),
     Broken,
-}
-
-/// What a window holds.
-pub struct Mapped {
-    pub memory: Mapping,
-    /// If it is lent, where and for what.
-    pub loan: Option<(Extent, Access)>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,8 +83,15 @@ pub struct Port {
     pub peer: Option<usize>,
     /// The session that waits for this connection, and why.
     pub dial: Option<(usize, Dial)>,
+    /// What this end has said.
+    pub hello: Hello,
     pub handshake: Option<Handshake>,
-    pub lane: Option<LaneId>,
+    /// Once a session has taken it.
+    pub queue: Option<(QueueId, SharedQueue)>,
+    /// A frame that waits for the session.
+    pub paused: Option<(Vec<u8>, Cursor)>,
+    /// A timer runs for its lazy chunks.
+    pub is_lingering: bool,
     pub state: PortState,
     /// Nothing more arrives.
     pub deaf: bool,
@@ -75,12 +99,12 @@ pub struct Port {
     /// Its CPU is busy with something else until then, although its device works.
     pub neglected_until: Time,
     pub receives_posted: u16,
-    /// Frames whose sends have yet to be confirmed.
-    pub unconfirmed: u32,
     pub completions: VecDeque<Completion>,
-    pub windows: BTreeMap<(u16, u8), Mapped>,
+    pub pool: Pool,
     incoming: VecDeque<Packet>,
     last_arrival: Time,
+    /// The microsecond until which the wire towards it is taken.
+    wire_taken_until: u64,
 }
 
 impl Port {
@@ -92,37 +116,32 @@ impl Port {
             ..Self::default()
         }
     }
-
-    /// Calls `f` on lent memory, if the device allows the access.
-    fn access<R>(&self, at: Extent, wanted: Access, f: impl FnOnce(&mut [u8]) -> R) -> Option<R> {
-        let (memory, (extent, access)) = self.windows.values().find_map(|window| {
-            Some((
-                &window.memory,
-                window.loan.filter(|loan| loan.0.rkey == at.rkey)?,
-            ))
-        })?;
-        let start = usize::try_from(at.addr.checked_sub(extent.addr)?).ok()?;
-        let mut bytes = memory.bytes();
-        let range = bytes.get_mut(start..)?.get_mut(..at.len as usize)?;
-        access.allows(wanted).then(|| f(range))
-    }
-}
-
-pub fn key_of(window: Window) -> (u16, u8) {
-    (window.place, window.index)
 }
 
 impl World {
-    /// Sends a packet from a port to its other end. A frame holds the wire for a millisecond.
+    /// Sends a packet from a port to its other end.
     pub fn post(&mut self, from: usize, packet: Packet) {
         let delay = if self.mishap(150) {
             self.rng.u64(..150)
         } else {
             self.rng.u64(..=1)
         };
+        let adapter = self.ports[from].adapter.max(self.ports[from ^ 1].adapter);
+        let link = &mut self.nodes[self.ports[from].node].links[adapter];
+        link.carried += packet.size();
         let to = &mut self.ports[from ^ 1];
-        let occupies = Time::from(matches!(packet, Packet::Frame { .. }));
-        to.last_arrival = (to.last_arrival + occupies).max(self.now + delay);
+        let sent = match link.bytes_per_ms {
+            Some(speed) => {
+                let start = to.wire_taken_until.max(1000 * self.now);
+                to.wire_taken_until = start + 1000 * packet.size() / speed;
+                to.wire_taken_until / 1000
+            }
+            None => {
+                to.last_arrival += Time::from(matches!(packet, Packet::Frame(..)));
+                self.now
+            }
+        };
+        to.last_arrival = to.last_arrival.max(sent + link.latency_ms + delay);
         to.incoming.push_back(packet);
         let time = to.last_arrival;
         self.at(time, Task::Arrive(from ^ 1));
@@ -130,7 +149,7 @@ impl World {
 
     pub fn complete(&mut self, port: usize, completion: Completion) {
         self.ports[port].completions.push_back(completion);
-        self.wake_lane(port);
+        self.wake_port(port);
     }
 
     pub fn break_port(&mut self, port: usize) {
@@ -178,39 +197,41 @@ impl World {
         }
         match packet {
             Packet::Hello(hello) => self.complete(index, Completion::Hello(hello)),
-            Packet::Frame { bytes, confirm } => self.receive_frame(index, bytes, confirm),
-            Packet::Read(window, at) => {
-                let bytes = port.access(at, Access::READ, |bytes| bytes.to_vec());
-                self.answer_access(index, window, bytes);
+            Packet::Frame(bytes, sent) => self.receive_frame(index, bytes, sent),
+            Packet::Read(mr, at) => {
+                let bytes = port.pool.access(at, Access::READ, |bytes| bytes.to_vec());
+                self.answer_access(index, mr, bytes);
             }
-            Packet::Write(window, at, bytes, (source, end)) => {
-                let written = port.access(at, Access::WRITE, |to| to.copy_from_slice(&bytes));
+            Packet::Write(mr, at, bytes, (source, end)) => {
+                let written = port
+                    .pool
+                    .access(at, Access::WRITE, |to| to.copy_from_slice(&bytes));
                 // Only a peer that is lost can fail to confirm that the old lane is dead.
-                let is_late = written.is_some() && source.is_released();
+                let is_late = written.is_some() && source.is_late();
                 self.ledger.expect(
                     !is_late || self.weather == Weather::Outages,
                     "a write landed after it had completed",
                 );
                 written.inspect(|()| source.land(end));
-                self.answer_access(index, window, written.map(|()| Vec::new()));
+                self.answer_access(index, mr, written.map(|()| Vec::new()));
             }
-            Packet::Moved(window, bytes) => {
-                let mut memory = port.windows[&key_of(window)].memory.bytes();
+            Packet::Moved(mr, bytes) => {
+                let mut memory = port.pool.bytes(mr);
                 memory[..bytes.len()].copy_from_slice(&bytes);
                 let len = memory.len() as u32;
                 drop(memory);
-                self.complete(index, Completion::Done(window, Done::Moved(len)));
+                self.complete(index, Completion::Done(mr, Done::Moved(len)));
             }
-            Packet::Refused(window) => {
-                self.complete(index, Completion::Done(window, Done::Refused));
+            Packet::Refused(mr) => {
+                self.complete(index, Completion::Done(mr, Done::Refused));
                 self.break_port(index);
             }
-            Packet::Confirmed => self.complete(index, Completion::Confirmed),
+            Packet::Confirmed(receipt) => self.complete(index, Completion::Confirmed(receipt)),
             Packet::Disconnect => self.break_port(index),
         }
     }
 
-    fn receive_frame(&mut self, index: usize, mut bytes: Vec<u8>, confirm: bool) {
+    fn receive_frame(&mut self, index: usize, mut bytes: Vec<u8>, sent: Outgoing) {
         let Some(left) = self.ports[index].receives_posted.checked_sub(1) else {
             self.ledger.expect(false, "a frame found no receive posted");
             return self.break_port(index ^ 1);
@@ -223,19 +244,27 @@ impl World {
         {
             self.patches.pop();
         }
-        self.complete(index, Completion::Frame(bytes));
-        if confirm {
-            self.post(index, Packet::Confirmed);
+        if sent
+            .invalidate
+            .is_some_and(|rkey| !self.ports[index].pool.invalidate(rkey))
+        {
+            self.ledger
+                .expect(false, "a frame invalidated a key that was not lent");
+            return self.break_port(index);
+        }
+        self.complete(index, Completion::Frame(bytes, sent.invalidate));
+        if sent.receipt.confirm {
+            self.post(index, Packet::Confirmed(sent.receipt));
         }
     }
 
-    fn answer_access(&mut self, index: usize, window: Window, bytes: Option<Vec<u8>>) {
+    fn answer_access(&mut self, index: usize, mr: MrId, bytes: Option<Vec<u8>>) {
         self.ledger
             .expect(bytes.is_some(), "a device had to refuse an access");
         match bytes {
-            Some(bytes) => self.post(index, Packet::Moved(window, bytes)),
+            Some(bytes) => self.post(index, Packet::Moved(mr, bytes)),
             None => {
-                self.post(index, Packet::Refused(window));
+                self.post(index, Packet::Refused(mr));
                 self.break_port(index);
             }
         }

@@ -5,16 +5,28 @@
 use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 
-use ferry_proto::proto::msg::channel::{Channel, Request, Wakes};
-use ferry_proto::proto::msg::session::Handle;
-use ferry_proto::proto::msg::{Error, Host, Memory, Operation};
+use ferry_proto::proto::msg::channel::{Channel, ChannelHandle, Request, Wakes};
+use ferry_proto::proto::msg::queue::{Queue, QueueHandle};
+use ferry_proto::proto::msg::{self, Error, Host, Memory, Operation};
+
+/// Completion vectors of each device.
+const VECTORS: u32 = 2;
 
 pub struct Simulated;
 
 impl Host for Simulated {
     type Array<T> = Vec<T>;
+    type Block<T> = Vec<T>;
     type Memory = Buffer;
     type Op = Op;
+    type Buffer = Buffer;
+    type Handler = ();
+    /// The index of its port.
+    type QueueRef = usize;
+
+    fn block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
+        Self::array(len, fill)
+    }
 
     fn array<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
         Ok(std::iter::repeat_with(fill).take(len).collect())
@@ -34,6 +46,7 @@ struct Pages {
     mappings: Cell<u32>,
     released: Cell<bool>,
     landed: Cell<usize>,
+    is_watched: Cell<bool>,
 }
 
 /// A client's memory, which notices when a device could reach it at the wrong time.
@@ -59,8 +72,13 @@ impl Buffer {
         self.0.bytes.borrow().clone()
     }
 
-    pub fn is_released(&self) -> bool {
-        self.0.released.get()
+    /// It is written to a region, and so must not land once it has been given back.
+    pub fn watch(&self) {
+        self.0.is_watched.set(true);
+    }
+
+    pub fn is_late(&self) -> bool {
+        self.0.is_watched.get() && self.0.released.get()
     }
 
     pub fn map(&self, offset: u32, len: u32) -> Mapping {
@@ -92,9 +110,40 @@ impl Buffer {
 
 impl Memory for Buffer {
     const STRIP_MIN: u32 = 512;
+    const COPIED_MAX: u32 = 700;
+    const EXTENT_MAX: u32 = 8192;
 
     fn size(&self) -> u32 {
         self.0.bytes.borrow().len() as u32
+    }
+
+    fn is_copyable(&self) -> bool {
+        self.size() % 16 != 7
+    }
+
+    fn read(&self, offset: u32, to: &mut [u8]) {
+        assert!(!self.0.released.get() && self.is_copyable(), "a stray read");
+        to.copy_from_slice(&self.0.bytes.borrow()[offset as usize..][..to.len()]);
+    }
+
+    fn write(&self, offset: u32, from: &[u8]) {
+        // Unmapping a bounce buffer would undo the write.
+        let is_free = !self.0.released.get() && self.0.mappings.get() == 0;
+        assert!(
+            from.is_empty() || (is_free && self.is_copyable()),
+            "a stray write"
+        );
+        let mut bytes = self.0.bytes.borrow_mut();
+        let room = bytes.iter_mut().skip(offset as usize);
+        room.zip(from).for_each(|(to, from)| *to = *from);
+    }
+}
+
+impl msg::Buffer for Buffer {
+    type Memory = Self;
+
+    fn memory(&self) -> &Self {
+        self
     }
 }
 
@@ -131,6 +180,11 @@ pub struct Op {
 
 impl Operation for Op {
     type Memory = Buffer;
+    type Receipt = Self;
+
+    fn into_receipt(self) -> Self {
+        self
+    }
 
     fn data(&self) -> &[u8] {
         &self.data
@@ -149,8 +203,16 @@ impl Operation for Op {
     }
 }
 
-/// The wake-ups that channels have asked for, by client.
-pub type WakeList = Rc<RefCell<Vec<(usize, Wakes, Option<Request>)>>>;
+/// What a channel or a queue has asked of its host.
+pub enum Wake {
+    /// With the client.
+    Channel(usize, Wakes),
+    /// With the port that it is for.
+    Request(usize, Request),
+    Port(usize),
+}
+
+pub type WakeList = Rc<RefCell<Vec<Wake>>>;
 
 #[derive(Clone)]
 pub struct SharedChannel {
@@ -160,25 +222,88 @@ pub struct SharedChannel {
 }
 
 impl SharedChannel {
-    pub fn new(client: usize, channel: Channel<Simulated>, wakes: &WakeList) -> Self {
+    pub fn new(client: usize, mut channel: Channel<Simulated>, wakes: &WakeList) -> Self {
+        let buffers = msg::channel::Buffers::initial(channel.config());
+        channel.equip((), &mut buffers.expect("a valid config"));
         Self {
             client,
             channel: Rc::new(channel.into()),
             wakes: wakes.clone(),
         }
     }
+
+    /// Looks at the channel, which wakes nobody.
+    pub fn peek<R>(&self, f: impl FnOnce(&Channel<Simulated>) -> R) -> R {
+        f(&self.channel.borrow())
+    }
 }
 
-impl Handle for SharedChannel {
+impl ChannelHandle for SharedChannel {
     type Host = Simulated;
 
     fn with<R>(&self, f: impl FnOnce(&mut Channel<Simulated>) -> R) -> R {
         let mut channel = self.channel.borrow_mut();
         let result = f(&mut channel);
-        let (wakes, request) = (channel.wakes(), channel.request());
-        if wakes != Wakes::default() || request.is_some() {
-            self.wakes.borrow_mut().push((self.client, wakes, request));
+        let wakes = channel.poll_wakes();
+        if wakes != Wakes::default() {
+            self.wakes
+                .borrow_mut()
+                .push(Wake::Channel(self.client, wakes));
         }
         result
+    }
+
+    fn update<R>(&self, f: impl FnOnce(&mut Channel<Simulated>) -> R) -> R {
+        let result = self.with(f);
+        while let Some((port, request)) = self.channel.borrow_mut().poll_request() {
+            self.wakes.borrow_mut().push(Wake::Request(port, request));
+            if request.is_last {
+                break;
+            }
+        }
+        result
+    }
+
+    fn cpu(&self) -> u32 {
+        self.client as u32
+    }
+}
+
+#[derive(Clone)]
+pub struct SharedQueue {
+    port: usize,
+    pub queue: Rc<RefCell<Queue<SharedChannel>>>,
+    wakes: WakeList,
+}
+
+impl SharedQueue {
+    pub fn new(port: usize, queue: Queue<SharedChannel>, wakes: &WakeList) -> Self {
+        Self {
+            port,
+            queue: Rc::new(queue.into()),
+            wakes: wakes.clone(),
+        }
+    }
+}
+
+impl QueueHandle for SharedQueue {
+    type Channel = SharedChannel;
+
+    fn with<R>(&self, f: impl FnOnce(&mut Queue<SharedChannel>) -> R) -> R {
+        let mut queue = self.queue.borrow_mut();
+        let result = f(&mut queue);
+        let has_work = queue.has_frame() || queue.has_lazy_frame() || queue.has_retry();
+        if has_work || queue.wants_thread() || queue.is_suspect() || queue.stop().is_some() {
+            self.wakes.borrow_mut().push(Wake::Port(self.port));
+        }
+        result
+    }
+
+    fn reference(&self) -> usize {
+        self.port
+    }
+
+    fn vector_for(&self, cpu: u32) -> u32 {
+        cpu % VECTORS
     }
 }

@@ -7,12 +7,15 @@
 //! wake-up is a hang. A broken contract is a panic.
 
 mod client;
+mod device;
 mod fabric;
 pub mod host;
-mod lane;
 mod ledger;
 mod node;
+mod queue;
+pub mod scenario;
 mod schedule;
+mod setup;
 mod workload;
 mod world;
 

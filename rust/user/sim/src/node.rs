@@ -4,14 +4,13 @@
 
 use fastrand::Rng;
 use ferry_proto::proto::gid::Gid;
-use ferry_proto::proto::msg::channel::Request;
-use ferry_proto::proto::msg::hello::{Hello, Identity};
+use ferry_proto::proto::msg::hello::{Hello, Identity, FEATURES, INVALIDATES};
 use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium, PortAddress};
-use ferry_proto::proto::msg::session::{Presence, Session, Timing};
+use ferry_proto::proto::msg::session::{Chore, LaneStatus, Presence, Session, Timing};
 use ferry_proto::proto::msg::{Error, Time, NEVER};
 
-use crate::fabric::PortState;
-use crate::host::SharedChannel;
+use crate::fabric::{Link, PortState};
+use crate::host::{SharedChannel, SharedQueue};
 use crate::schedule::Weather;
 use crate::world::{Task, World};
 
@@ -41,6 +40,7 @@ pub fn adapter_of(endpoint: &Endpoint) -> usize {
 pub struct Node {
     pub hello: Hello,
     pub adapters: usize,
+    pub links: [Link; ADAPTERS_MAX],
     /// Its CPU does nothing until then.
     pub paused_until: Time,
     /// The packets of each adapter are lost until then.
@@ -56,10 +56,15 @@ impl Node {
             },
             frame_size: [512, 4096][rng.usize(..2)],
             credits: [4, 5, 16][rng.usize(..3)],
+            // Without any, it is a node of the previous release.
+            features: [0, FEATURES, FEATURES | INVALIDATES][rng.usize(..8).min(2)],
             ..Hello::default()
         };
+        let mut links = [Link::default(); ADAPTERS_MAX];
+        links[1].bytes_per_ms = (rng.bool()).then_some(300);
         Self {
             hello,
+            links,
             adapters: [1, 2, 2, ADAPTERS_MAX][rng.usize(..4)],
             paused_until: 0,
             isolated_until: [0; ADAPTERS_MAX],
@@ -76,11 +81,11 @@ pub struct Peer {
     retired: bool,
     /// When its chores are next done, if nothing else calls for that.
     pub due: Time,
-    pub session: Option<Session<SharedChannel>>,
+    pub session: Option<Session<SharedQueue>>,
 }
 
 impl World {
-    pub fn session(&mut self, peer: usize) -> &mut Session<SharedChannel> {
+    pub fn session(&mut self, peer: usize) -> &mut Session<SharedQueue> {
         self.peers[peer]
             .session
             .as_mut()
@@ -162,11 +167,11 @@ impl World {
         {
             self.tally.count("restarts noticed");
             self.peers[old].retired = true;
-            while let Some(channel) = self.session(old).detach_opening(|_| true) {
+            let mut cursor = 0;
+            while let Some(channel) = self.session(old).detach_opening(&mut cursor, |_| true) {
                 self.join(current, &channel);
             }
             self.session(old).end(Error::Reset);
-            self.wake_busy_lanes(old);
             self.soon(Task::Chores(old));
         }
     }
@@ -177,23 +182,22 @@ impl World {
         own.map(|(index, _)| index).collect()
     }
 
-    /// Wakes the lanes that a session has work for, and no others.
-    pub fn wake_busy_lanes(&mut self, peer: usize) {
-        for port in self.ports_of(peer) {
-            let lane = self.ports[port].lane;
-            if lane.is_some_and(|it| self.session(peer).wanted(it.index()).0 != 0) {
-                self.wake_lane(port);
-            }
+    /// Follows any call of a session but its chores.
+    pub fn session_changed(&mut self, peer: usize) {
+        let session = self.peers[peer].session.as_ref();
+        if session.is_some_and(|it| it.has_chores() || it.is_hurried()) {
+            self.soon(Task::Chores(peer));
         }
     }
 
-    pub fn grant(&mut self, peer: usize, request: Request) {
+    /// A client's channel has asked for its session.
+    pub fn visit(&mut self, client: usize) {
+        let client = &mut self.clients[client];
+        client.is_visit_due = false;
+        let (peer, id) = (client.peer, client.channel.peek(|it| it.id()));
         if let Some(session) = &mut self.peers[peer].session {
-            session.grant(request);
-            if session.has_chores() {
-                self.soon(Task::Chores(peer));
-            }
-            self.wake_busy_lanes(peer);
+            session.visit(id);
+            self.session_changed(peer);
         }
     }
 
@@ -202,8 +206,10 @@ impl World {
         if self.peers[peer].session.is_none() {
             return;
         }
-        while self.session(peer).reap().is_some() {}
-        while let Some(offer) = self.session(peer).next_offer() {
+        while let Some(chore) = self.session(peer).next_chore() {
+            let Chore::Offer(offer) = chore else {
+                panic!("no channel here expects an address");
+            };
             let channel = self.serve(peer, &offer);
             assert!(self
                 .session(peer)
@@ -211,6 +217,7 @@ impl World {
         }
         let now = self.now;
         let mut next = self.session(peer).tick(now, &TIMING);
+        next = next.min(self.session(peer).next_tick());
         self.take_news(peer);
         next = loop {
             match self.session(peer).next_dial(now) {
@@ -218,8 +225,7 @@ impl World {
                 Err(time) => break next.min(time),
             }
         };
-        self.wake_busy_lanes(peer);
-        if self.session(peer).has_chores() {
+        if self.session(peer).has_chores() || self.session(peer).is_hurried() {
             self.soon(Task::Chores(peer));
         } else if self.session(peer).is_spent() && self.ports_of(peer).is_empty() {
             self.peers[peer].session = None;
@@ -230,9 +236,6 @@ impl World {
     }
 
     fn take_news(&mut self, peer: usize) {
-        if self.session(peer).take_replayed() > 0 {
-            self.tally.count("replays");
-        }
         let status = self.session(peer).status();
         if status.lanes_up > 1 {
             self.tally.count("ticks with several lanes");
@@ -244,6 +247,21 @@ impl World {
                 !is_in_use || self.weather != Weather::Calm,
                 "a healthy peer died"
             );
+        }
+    }
+
+    /// Counts the sessions that have found one lane to be at most half as fast as another.
+    pub fn note_speeds(&mut self) {
+        for session in self.peers.iter().filter_map(|it| it.session.as_ref()) {
+            let next = |it: &LaneStatus| session.lane_status(it.prospect.number + 1);
+            let lanes = std::iter::successors(session.lane_status(0), next);
+            let speeds: Vec<_> = lanes.filter_map(|it| it.speed).collect();
+            if speeds
+                .iter()
+                .any(|&slow| speeds.iter().any(|&fast| fast / 2 >= slow))
+            {
+                self.tally.count("unequal lanes");
+            }
         }
     }
 

@@ -2,11 +2,12 @@
 
 //! One run: work and faults, then proof that all has drained, is shared fairly and can be closed.
 
-use ferry_proto::proto::msg::session::{Handle as _, Stop};
+use ferry_proto::proto::msg::channel::ChannelHandle as _;
+use ferry_proto::proto::msg::queue::Stop;
 use ferry_proto::proto::msg::{Time, INLINE_MAX};
 
 use crate::client::{Client, Life};
-use crate::fabric::PortState;
+use crate::fabric::{Link, Port, PortState};
 use crate::ledger::INDEX_LEN;
 use crate::node::PATIENCE_MS;
 use crate::world::{Tally, Task, World};
@@ -85,19 +86,22 @@ impl World {
         for _ in 0..self.rng.u16(50..400) {
             self.step();
         }
+        self.note_speeds();
         self.orderly = true;
         if self.weather != Weather::Forgery {
             // First beside the clients that take nothing, and then with them.
             self.drain();
             if self.weather == Weather::Calm {
+                self.flood_unequal_lanes();
                 self.probe_beside_flood();
             }
             for client in &mut self.clients {
                 client.stubborn = false;
-                client.channel.with(|it| it.resume());
+                client.channel.update(|it| it.resume());
             }
             self.drain();
         }
+        self.note_speeds();
         self.close_all();
         self.tally
     }
@@ -127,6 +131,8 @@ impl World {
                 }
                 0
             }
+            // Long enough for elastic channels to shrink, or for further queues to be closed.
+            (5, _) if self.mishap(3) => [4000, 4000, 4000, 31_000][self.rng.usize(..4)],
             (_, Some(client)) => {
                 self.act(client);
                 self.rng.u64(..8).saturating_sub(4)
@@ -152,12 +158,12 @@ impl World {
         let (kind, now) = (self.rng.u8(..kinds), self.now);
         self.trace(format_args!("fault {kind} at node {node} for {length}"));
         let port = self.rng.choice(working);
-        let lane = port.and_then(|it| self.ports[it].peer.zip(self.ports[it].lane));
-        match (kind, port, lane) {
+        let id = |port: &Port| Some((port.peer?, port.queue.as_ref()?.0));
+        match (kind, port, port.and_then(|it| id(&self.ports[it]))) {
             (0..3, Some(port), _) => self.cut(port),
-            (3, _, Some((peer, lane))) => {
-                self.session(peer).stop_lane(lane, Stop::Asked);
-                self.wake_busy_lanes(peer);
+            (3, _, Some((peer, id))) => {
+                self.session(peer).stop_queue(id, Stop::Asked);
+                self.session_changed(peer);
             }
             (4, _, Some((peer, _))) => {
                 self.drain_lanes(peer, true);
@@ -197,7 +203,7 @@ impl World {
         }
     }
 
-    fn drain(&mut self) {
+    pub(crate) fn drain(&mut self) {
         if !self.run_until(SETTLE_MS, |world| {
             world.clients.iter().all(|it| world.is_drained(it))
         }) {
@@ -206,12 +212,30 @@ impl World {
                 .iter()
                 .position(|it| !self.is_drained(it))
                 .expect("a client");
-            let status = self.clients[stuck].channel.with(|it| it.status());
+            let status = self.clients[stuck].channel.peek(|it| it.status());
             panic!(
                 "client {stuck} is stuck, {:?}: {status:?}",
                 self.clients[stuck].life
             );
         }
+    }
+
+    /// Gives a session enough load to measure its slow lanes by, and then makes all links equal.
+    ///
+    /// The next check is a race, which a flood would win by moving to a faster lane.
+    fn flood_unequal_lanes(&mut self) {
+        let is_slow = |link: &Link| link.bytes_per_ms.is_some();
+        if self.nodes[0].links.iter().any(is_slow) {
+            let flooder = self.connect(0, 1);
+            self.drain();
+            while self.send(flooder, INLINE_MAX).is_some() {}
+            self.drain();
+        }
+        self.nodes
+            .iter_mut()
+            .for_each(|it| it.links = Default::default());
+        // What has left on a slow link is still on its way.
+        self.run_until(1000, |_| false);
     }
 
     /// Fills a large window, and checks that the neighbours' messages do not wait behind it.

@@ -2,9 +2,8 @@
 
 //! What clients do of their own accord.
 
-use ferry_proto::proto::msg::channel::{Action, Channel, Config, Offer};
-use ferry_proto::proto::msg::dma::Access;
-use ferry_proto::proto::msg::session::Handle as _;
+use ferry_proto::proto::msg::channel::{Action, Channel, ChannelHandle as _, Config, Offer};
+use ferry_proto::proto::msg::device::Access;
 use ferry_proto::proto::msg::{Error, Name, INLINE_MAX, NEVER, WINDOW_MIN};
 
 use crate::client::{Client, Life, Region};
@@ -21,7 +20,11 @@ pub const FLOOD_WINDOW: u32 = 256 << 10;
 
 impl World {
     fn config(&mut self, service: Name) -> Config {
+        if let Some(config) = self.config {
+            return Config { service, ..config };
+        }
         let windows = [WINDOW_MIN, WINDOW_MIN + 808, 4 * WINDOW_MIN];
+        let reserve = self.mishap(4);
         Config {
             service,
             window: if self.orderly {
@@ -30,8 +33,13 @@ impl World {
                 windows[self.rng.usize(..3)]
             },
             depth: self.rng.u32(1..=6),
-            reserve: self.mishap(4),
+            reserve,
             confirm: self.rng.bool(),
+            takes_bulk: !self.mishap(10),
+            atomic: self.mishap(3),
+            elastic: !reserve && self.mishap(3),
+            pipeline: self.rng.bool(),
+            cpu: self.mishap(3).then_some(0),
         }
     }
 
@@ -39,7 +47,7 @@ impl World {
     pub fn connect(&mut self, node: usize, remote: usize) -> usize {
         let index = self.clients.len();
         let config = self.config(Name::new(index.to_string().as_bytes()).expect("a short name"));
-        let channel = Channel::open(config, self.now + CONNECT_MS).expect("a valid config");
+        let channel = Channel::open(config, self.now + CONNECT_MS);
         let mut client = Client::new(index, node, channel, &self.wakes);
         client.confirm = config.confirm;
         self.clients.push(client);
@@ -58,7 +66,7 @@ impl World {
             .filter(|_| !self.mishap(30))
             .ok_or(Error::NoService)?;
         let (index, config) = (self.clients.len(), self.config(offer.service));
-        let channel = Channel::offered(config, offer)?;
+        let channel = Channel::offered(offer.settle(config), offer);
         let mut client = Client::new(index, self.peers[peer].node, channel, &self.wakes);
         (client.peer, client.opener, client.partner) = (peer, opener, Some(opener));
         (client.confirm, client.stubborn) = (config.confirm, self.mishap(6));
@@ -74,7 +82,7 @@ impl World {
         let client = &mut self.clients[index];
         if client.life < Life::Closing {
             client.life = Life::Closing;
-            client.channel.with(|it| it.close());
+            client.channel.update(|it| it.close());
         }
     }
 
@@ -88,16 +96,18 @@ impl World {
                     self.send(index, len);
                 }
             }
-            25..40 => self.send_op(index, Purpose::Message),
+            25..40 => self.send_any_op(index, Purpose::Message),
             40..55 => {
-                let (reply_len, reply_bulk_len) = (self.copied_len(), self.bulk_len());
-                self.send_op(
-                    index,
-                    Purpose::Request {
-                        reply_len,
-                        reply_bulk_len,
-                    },
-                );
+                for _ in 0..[1, 1, 1, 4][self.rng.usize(..4)] {
+                    let (reply_len, reply_bulk_len) = (self.copied_len(), self.bulk_len());
+                    self.send_any_op(
+                        index,
+                        Purpose::Request {
+                            reply_len,
+                            reply_bulk_len,
+                        },
+                    );
+                }
             }
             55..62 => self.export(index),
             62..85 => self.access_region(index),
@@ -110,8 +120,10 @@ impl World {
 
     /// Both ends fill their windows at once, so that frames cross until the credits are spent.
     fn flood_both_ways(&mut self, index: usize) {
+        // So many small messages make a channel busy.
+        let len = if self.mishap(8) { 24 } else { 1000 };
         for end in self.clients[index].partner.into_iter().chain([index]) {
-            while self.clients[end].life == Life::Connected && self.send(end, 1000).is_some() {}
+            while self.clients[end].life == Life::Connected && self.send(end, len).is_some() {}
         }
     }
 
@@ -124,7 +136,8 @@ impl World {
     }
 
     fn bulk_len(&mut self) -> usize {
-        self.rng.usize(..BULK_LEN) * usize::from(self.rng.bool())
+        let most = [1, 1, 1, BULK_LEN / 4, BULK_LEN, 4 * BULK_LEN][self.rng.usize(..6)];
+        self.rng.usize(..most)
     }
 
     /// Records an entry if its channel took it, and returns its index.
@@ -159,7 +172,7 @@ impl World {
     /// Sends a plain message, and returns its entry if there was room.
     pub fn send(&mut self, index: usize, len: usize) -> Option<usize> {
         let data = payload(self.ledger.entries.len(), len);
-        let result = self.clients[index].channel.with(|it| it.send(&data));
+        let result = self.clients[index].channel.update(|it| it.send(&data));
         let entry = self.note(Entry::new(index, Purpose::Plain, len, 0), result)?;
         self.clients[index].plain.push_back(entry);
         Some(entry)
@@ -176,18 +189,19 @@ impl World {
         op.entry = self.ledger.entries.len();
         let result = self.clients[index]
             .channel
-            .with(|it| it.submit(action, op, deadline));
+            .update(|it| it.submit(action, op, deadline));
         let entry = self.note(entry, result)?;
         self.clients[index].ops.insert(entry);
         self.ledger.entries.last()
     }
 
-    fn send_op(&mut self, index: usize, purpose: Purpose) {
-        let (next, len, bulk_len) = (
-            self.ledger.entries.len(),
-            self.copied_len(),
-            self.bulk_len(),
-        );
+    fn send_any_op(&mut self, index: usize, purpose: Purpose) {
+        let (len, bulk_len) = (self.copied_len(), self.bulk_len());
+        self.send_op(index, purpose, len, bulk_len);
+    }
+
+    pub fn send_op(&mut self, index: usize, purpose: Purpose, len: usize, bulk_len: usize) {
+        let next = self.ledger.entries.len();
         let mut op = Op {
             data: payload(next, len),
             bulk: Buffer::new(bulk_payload(next, bulk_len)),
@@ -245,7 +259,7 @@ impl World {
         if key < REGIONS
             && client
                 .channel
-                .with(|it| it.export(key as u64, memory.clone(), access))
+                .update(|it| it.export(key as u64, memory.clone(), access))
                 .is_ok()
         {
             let memory = Some(memory);
@@ -263,7 +277,7 @@ impl World {
         let client = &mut self.clients[index];
         if let Some(key) = self.rng.choice(0..client.regions.len()) {
             (client.regions[key].revoked, client.regions[key].in_doubt) = (true, true);
-            let _already = client.channel.with(|it| it.revoke(key as u64));
+            let _already = client.channel.update(|it| it.revoke(key as u64));
             self.finish_revoking(index);
         }
     }
@@ -272,7 +286,7 @@ impl World {
     pub fn finish_revoking(&mut self, index: usize) {
         let client = &mut self.clients[index];
         for (key, region) in (0..).zip(&mut client.regions) {
-            let free = region.revoked && !client.channel.with(|it| it.is_lent(key));
+            let free = region.revoked && !client.channel.peek(|it| it.is_lent(key));
             if let Some(memory) = region.memory.take_if(|_| free) {
                 memory.release();
                 self.tally.count("revocations");
@@ -305,6 +319,7 @@ impl World {
             });
             (Action::Read { key, offset }, read)
         } else {
+            bulk.watch();
             let allowed = within.filter(|_| access.allows(Access::WRITE));
             let write = allowed.map(|_| Purpose::Write {
                 region,
@@ -336,7 +351,7 @@ impl World {
     fn signal(&mut self, index: usize) {
         let client = &mut self.clients[index];
         let bit = client.signals.len();
-        if bit < 64 && client.channel.with(|it| it.signal(1 << bit)).is_ok() {
+        if bit < 64 && client.channel.update(|it| it.signal(1 << bit)).is_ok() {
             client.signals.push(Some(self.ledger.entries.len()));
         }
     }
@@ -351,7 +366,9 @@ impl World {
         if matches!(entry.purpose, Purpose::Reply) {
             return;
         }
-        entry.impatient |= client.channel.with(|it| it.cancel(|op| op.entry == chosen));
+        entry.impatient |= client
+            .channel
+            .update(|it| it.cancel(|op| op.entry == chosen));
         if let (&Purpose::Write { region, .. }, Some(owner)) = (&entry.purpose, client.partner) {
             if let Some(region) = self.clients[owner].regions.get_mut(region) {
                 region.in_doubt = true;

@@ -5,13 +5,12 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use ferry_proto::proto::msg::channel::Request;
-use ferry_proto::proto::msg::session::Handle as _;
+use ferry_proto::proto::msg::channel::{ChannelHandle as _, Config, Request, Wakes};
 use ferry_proto::proto::msg::Time;
 
 use crate::client::Client;
 use crate::fabric::Port;
-use crate::host::WakeList;
+use crate::host::{Wake, WakeList};
 use crate::ledger::Ledger;
 use crate::node::{Node, Peer};
 use crate::schedule::{Patch, Weather};
@@ -35,13 +34,19 @@ pub enum Task {
     Hangup(usize),
     /// A port gives up, unless it has become a lane.
     HandshakeDeadline(usize),
-    Lane(usize),
+    Port(usize),
+    /// A port's pool gains MRs.
+    Grow(usize),
+    /// A port's lazy chunks have waited long enough.
+    Linger(usize),
     Tick(usize),
     Chores(usize),
     /// The admin undoes a drain.
     Enable(usize),
-    /// A session hears what one of its channels needs.
-    Grant(usize, Request),
+    /// A port hears what one of its channels needs.
+    Request(usize, Request),
+    /// A client's session hears what the channel needs.
+    Visit(usize),
     Callback(usize),
     Expire(usize),
     Resume(usize),
@@ -62,6 +67,11 @@ pub struct World {
     pub patches: Vec<Patch>,
     /// Keeps clients and devices from stalling or failing at random.
     pub orderly: bool,
+    /// What every channel is like, if that is not left to chance.
+    pub config: Option<Config>,
+    /// Transfers in flight that fill a send queue, and the MRs that a pool gains at a time.
+    pub transfers_max: usize,
+    pub pool_growth: u32,
     pub tally: Tally,
     agenda: BTreeMap<(Time, u64), Task>,
     planned: u64,
@@ -85,6 +95,9 @@ impl World {
             wakes: WakeList::default(),
             patches: Vec::new(),
             orderly: false,
+            config: None,
+            transfers_max: 3,
+            pool_growth: 6,
             tally: Tally::default(),
             agenda: BTreeMap::new(),
             planned: 0,
@@ -148,20 +161,34 @@ impl World {
     }
 
     fn serve_wakes(&mut self) {
-        for (client, wakes, request) in self.wakes.take() {
-            if wakes.client {
-                self.soon(Task::Callback(client));
+        while !self.wakes.borrow().is_empty() {
+            for wake in self.wakes.take() {
+                match wake {
+                    Wake::Channel(client, wakes) => self.wake_for(client, wakes),
+                    Wake::Request(port, request) => self.soon(Task::Request(port, request)),
+                    Wake::Port(port) => self.wake_port(port),
+                }
             }
-            if let Some(request) = request {
-                self.soon(Task::Grant(self.clients[client].peer, request));
-            }
-            if wakes.revokers {
-                self.finish_revoking(client);
-            }
-            if let Some(time) = wakes.timer.filter(|&it| it != self.clients[client].timer) {
-                self.clients[client].timer = time;
-                self.at(time, Task::Expire(client));
-            }
+        }
+    }
+
+    fn wake_for(&mut self, client: usize, wakes: Wakes) {
+        if wakes.client {
+            self.soon(Task::Callback(client));
+        }
+        if wakes.session && !std::mem::replace(&mut self.clients[client].is_visit_due, true) {
+            self.soon(Task::Visit(client));
+        }
+        if wakes.revokers {
+            self.finish_revoking(client);
+        }
+        if wakes.replayed > 0 {
+            self.tally.count("replays");
+        }
+        let time = self.clients[client].channel.peek(|it| it.deadline());
+        if wakes.timer && time != self.clients[client].timer {
+            self.clients[client].timer = time;
+            self.at(time, Task::Expire(client));
         }
     }
 
@@ -169,11 +196,17 @@ impl World {
     fn cpu_for(&self, task: Task) -> Option<usize> {
         match task {
             Task::Arrive(_) | Task::Hangup(_) => None,
-            Task::HandshakeDeadline(port) | Task::Lane(port) => Some(self.ports[port].node),
-            Task::Tick(peer) | Task::Chores(peer) | Task::Enable(peer) | Task::Grant(peer, _) => {
+            Task::HandshakeDeadline(port)
+            | Task::Port(port)
+            | Task::Grow(port)
+            | Task::Linger(port)
+            | Task::Request(port, _) => Some(self.ports[port].node),
+            Task::Tick(peer) | Task::Chores(peer) | Task::Enable(peer) => {
                 Some(self.peers[peer].node)
             }
-            Task::Callback(it) | Task::Expire(it) | Task::Resume(it) => Some(self.clients[it].node),
+            Task::Callback(it) | Task::Expire(it) | Task::Resume(it) | Task::Visit(it) => {
+                Some(self.clients[it].node)
+            }
         }
     }
 
@@ -188,9 +221,11 @@ impl World {
         match task {
             Task::Arrive(port) => self.arrive(port),
             Task::Hangup(port) => self.break_port(port),
-            Task::HandshakeDeadline(port) if self.ports[port].lane.is_none() => self.destroy(port),
+            Task::HandshakeDeadline(port) if self.ports[port].queue.is_none() => self.destroy(port),
             Task::HandshakeDeadline(_) => {}
-            Task::Lane(port) => self.run_lane(port),
+            Task::Port(port) => self.run_port(port),
+            Task::Grow(port) => self.grow(port),
+            Task::Linger(port) => self.end_lingering(port),
             Task::Tick(peer) if self.peers[peer].due > now => {}
             Task::Tick(peer) => {
                 self.peers[peer].due = Time::MAX;
@@ -198,14 +233,15 @@ impl World {
             }
             Task::Enable(peer) => self.drain_lanes(peer, false),
             Task::Chores(peer) => self.do_chores(peer),
-            Task::Grant(peer, request) => self.grant(peer, request),
+            Task::Request(port, request) => self.request(port, request),
+            Task::Visit(client) => self.visit(client),
             Task::Callback(client) => self.call_back(client),
             Task::Expire(client) if self.clients[client].timer <= now => {
                 self.clients[client].timer = Time::MAX;
-                self.clients[client].channel.with(|it| it.expire(now));
+                self.clients[client].channel.update(|it| it.expire(now));
             }
             Task::Expire(_) => {}
-            Task::Resume(client) => self.clients[client].channel.with(|it| it.resume()),
+            Task::Resume(client) => self.clients[client].channel.update(|it| it.resume()),
         }
     }
 }

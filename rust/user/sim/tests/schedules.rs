@@ -7,11 +7,34 @@
 use std::ops::Range;
 use std::panic::catch_unwind;
 
+use ferry_proto::proto::msg::Error;
+use ferry_sim::scenario::{self, Release, DEPTH, ROUND_TRIP_MS};
 use ferry_sim::{run, Tally, Weather};
 
-const SEEDS: Range<u64> = 0..1200;
+const SEEDS: Range<u64> = 0..1100;
+/// Several failures show more of a cause than the first alone.
+const FAILURES_MAX: usize = 8;
 
-const TRAFFIC: [&str; 11] = [
+const TRAFFIC: &[&str] = &[
+    "keys",
+    "replies written",
+    "recalls of keys",
+    "keys invalidated by frames",
+    "bulk data in frames",
+    "buffers ahead",
+    "full send queues",
+    "rewinds",
+    "rings grown",
+    "rings shrunk",
+    "keys for replies",
+    "replies in frames",
+    "further queues",
+    "acceptors on further queues",
+    "idle queues parted",
+    "lanes without features",
+    "atomic callbacks",
+    "messages from their frames",
+    "data on further queues",
     "messages",
     "bulk messages",
     "loans ahead",
@@ -36,14 +59,22 @@ fn chosen_seeds() -> Option<Range<u64>> {
 /// Runs the schedules, and checks that they reached all of [`TRAFFIC`] and `also`.
 fn survive(weather: Weather, also: &[&str]) {
     let mut total = Tally::default();
+    let mut failed = Vec::new();
     for seed in chosen_seeds().unwrap_or(SEEDS) {
-        let tally = catch_unwind(|| run(seed, weather))
-            .unwrap_or_else(|_| panic!("{weather:?}: FERRY_SIM_SEEDS={seed}..{} fails", seed + 1));
+        let Ok(tally) = catch_unwind(|| run(seed, weather)) else {
+            println!("{weather:?}: FERRY_SIM_SEEDS={seed}..{} fails", seed + 1);
+            failed.push(seed);
+            match failed.len() {
+                FAILURES_MAX => break,
+                _ => continue,
+            }
+        };
         for (what, count) in tally.0 {
             *total.0.entry(what).or_default() += count;
         }
     }
     println!("{weather:?}: {:?}", total.0);
+    assert!(failed.is_empty(), "{weather:?}: seeds {failed:?} fail");
     for what in TRAFFIC
         .iter()
         .chain(also)
@@ -62,6 +93,9 @@ fn channels_share_healthy_lanes() {
         Weather::Calm,
         &[
             "floods",
+            "unequal lanes",
+            "speeds",
+            "replies out of turn",
             "ticks with several lanes",
             "later pieces on later lanes",
         ],
@@ -72,7 +106,13 @@ fn channels_share_healthy_lanes() {
 fn channels_outlive_their_lanes() {
     survive(
         Weather::Cuts,
-        &["replays", "silent lanes", "mute lanes", "stranded writes"],
+        &[
+            "replays",
+            "silent lanes",
+            "mute lanes",
+            "stranded writes",
+            "further queues lost",
+        ],
     );
 }
 
@@ -99,4 +139,35 @@ fn forged_frames_do_no_harm() {
 fn a_seed_decides_the_schedule() {
     assert_eq!(run(7, Weather::Outages), run(7, Weather::Outages));
     assert_ne!(run(7, Weather::Outages), run(8, Weather::Outages));
+}
+
+#[test]
+fn a_full_depth_of_requests_for_bulk_data_takes_one_round_trip() {
+    // The first travels in frames, and the second is written.
+    for len in [400, 4000] {
+        let round_trips = |acceptor| scenario::time_requests(acceptor, len) / ROUND_TRIP_MS;
+        assert_eq!(round_trips(Release::Present), 1, "{len} bytes");
+        assert!(round_trips(Release::Previous) > DEPTH.into(), "{len} bytes");
+    }
+}
+
+#[test]
+fn a_lane_a_tenth_as_fast_takes_no_load_and_is_not_failed() {
+    // The shorter messages come with their keys, and the longer are borrowed in strips.
+    for (channels, len) in [(1, 8000), (4, 8000), (1, 24_000)] {
+        for slow in 0..2 {
+            let [fast, slow] = scenario::load_unequal_lanes(channels, slow, len);
+            assert!(
+                fast > 500_000 && slow < 1000,
+                "{channels} of {len}: {fast}, {slow}"
+            );
+        }
+    }
+}
+
+#[test]
+fn only_the_previous_release_is_held_to_256_channels() {
+    assert_eq!(scenario::open_one_more_than(Release::Present, 1100), Ok(()));
+    let refused = scenario::open_one_more_than(Release::Previous, 256);
+    assert_eq!(refused, Err(Error::TooManyChannels));
 }

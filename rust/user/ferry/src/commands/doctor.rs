@@ -109,7 +109,7 @@ impl Report {
         self.check_resolver(client.has_resolver()?);
         self.check_admission(client, &ports)?;
         self.check_lanes(client)?;
-        self.check_node_ids(client)?;
+        self.check_counters(&client.counters()?);
         match attempt {
             Some((Ok(Resolution::Path(path)), query)) => {
                 let level = if path.stale {

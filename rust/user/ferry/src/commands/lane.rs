@@ -129,7 +129,49 @@ impl fmt::Display for Line<'_> {
             " channels {} sent {} received {} bulk-bytes {} failures {}",
             lane.channels, lane.frames_sent, lane.frames_received, lane.bulk_bytes, lane.failures
         )?;
+        field(out, "queues", lane.queues)?;
+        field(out, "speed", lane.speed)?;
         field(out, "probation-ms", nonzero(lane.probation_ms))?;
         field(out, "error", lane.error.as_ref())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lane(speed: Option<u64>) -> Lane {
+        Lane {
+            id: 100,
+            session: 1,
+            node: None,
+            node_id: None,
+            state: "up",
+            transport: None,
+            device: None,
+            port: None,
+            local: None,
+            remote: None,
+            channels: 2,
+            queues: Some(3),
+            speed,
+            frames_sent: 4,
+            frames_received: 5,
+            bulk_bytes: 6,
+            failures: 0,
+            probation_ms: 0,
+            error: None,
+        }
+    }
+
+    #[test]
+    fn a_line_has_a_speed_only_once_it_is_measured() {
+        let line =
+            "100: up session 1 channels 2 sent 4 received 5 bulk-bytes 6 failures 0 queues 3";
+        assert_eq!(Line(&lane(None)).to_string(), line);
+        assert_eq!(
+            Line(&lane(Some(12_500_000_000))).to_string(),
+            format!("{line} speed 12500000000")
+        );
     }
 }

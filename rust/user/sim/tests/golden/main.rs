@@ -3,6 +3,10 @@
 //! The protocol on the wire, byte for byte as the manual shows it. These bytes must never change.
 
 mod channels;
+mod direct;
+mod end;
+mod features;
+mod floods;
 mod sessions;
 
 use ferry_proto::proto::msg::hello::Versions;

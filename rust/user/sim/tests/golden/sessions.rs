@@ -3,18 +3,20 @@
 //! Proofs, and the chunks of the session itself.
 
 use ferry_proto::proto::gid::Gid;
+use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::{Hello, Identity, Terms, Versions};
-use ferry_proto::proto::msg::plan::Pair;
+use ferry_proto::proto::msg::ports::Pair;
 use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium, PortAddress};
 use ferry_proto::proto::msg::proof::{self, Block, Crypto, Party, Transcript};
-use ferry_proto::proto::msg::session::{Handshake, LaneId, Presence, Session, Standing, Stop};
+use ferry_proto::proto::msg::queue::Stop;
+use ferry_proto::proto::msg::session::Presence;
 use ferry_proto::proto::msg::Error;
-use ferry_sim::host::SharedChannel;
 use hmac::{Hmac, Mac as _};
 use sha2::{Digest as _, Sha256};
 use std::net::IpAddr;
 use zerocopy::IntoBytes as _;
 
+use super::end::End;
 use super::{Script, VERSION_2};
 
 /// From RFC 7748.
@@ -86,53 +88,34 @@ fn transcript() -> Transcript {
     transcript
 }
 
-struct End {
-    session: Session<SharedChannel>,
-    lanes: [LaneId; 2],
-}
-
-impl End {
-    fn new(end: usize) -> Self {
-        let mut session = Session::new(0, 0).unwrap();
-        let mut own = Announcement::default();
-        own.listens_on = 7470;
-        for link in 0..2 {
-            own.push(PortAddress {
-                endpoint: port(end, link),
-                active: true,
-                ..PortAddress::default()
-            });
-        }
-        session.announce(own);
-        session.set_watches(u32::from(end == 0));
-        let lanes = [(0, transcript().name()), (1, 0x77)].map(|(link, name)| {
-            let handshake = Handshake {
-                own: hello(end),
-                terms: Terms::settle(VERSION_2, &hello(end ^ 1).encode()).unwrap(),
-                dialled: end == 0,
-                name,
-                pair: Pair {
-                    own: port(end, link),
-                    peer: port(end ^ 1, link),
-                },
-                physical: [0; 2],
-                acknowledges: true,
-            };
-            let lane = session.offer_lane(&handshake, 0).unwrap();
-            assert_eq!(session.standing(lane), Standing::Start);
-            lane
+fn with_two_lanes(end: usize) -> End {
+    let mut this = End::new(0);
+    let mut own = Announcement::default();
+    own.listens_on = 7470;
+    for link in 0..2 {
+        own.push(PortAddress {
+            endpoint: port(end, link),
+            active: true,
+            ..PortAddress::default()
         });
-        Self { session, lanes }
     }
-
-    fn say(&mut self, to: &mut Self, script: &mut Script) {
-        let mut buffer = [0; 4096];
-        let frame = self.session.transmit(self.lanes[0], &mut buffer).unwrap();
-        script.expect(&buffer[..frame.len]);
-        to.session
-            .receive(to.lanes[0], &buffer[..frame.len])
-            .unwrap();
+    this.session.announce(own);
+    this.session.set_watches(u32::from(end == 0));
+    for (link, name) in [(0, transcript().name()), (1, 0x77)] {
+        this.add_queue(&Handshake {
+            own: hello(end),
+            terms: Terms::settle(VERSION_2, &hello(end ^ 1).encode()).unwrap(),
+            dialled: end == 0,
+            name,
+            pair: Pair {
+                own: port(end, link),
+                peer: port(end ^ 1, link),
+            },
+            physical: [0; 2],
+            acknowledges: true,
+        });
     }
+    this
 }
 
 #[test]
@@ -147,16 +130,13 @@ fn the_conversation_is_the_manuals() {
         script.expect(proof.as_bytes());
     }
 
-    let (a, b) = (&mut End::new(0), &mut End::new(1));
+    let (a, b) = (&mut with_two_lanes(0), &mut with_two_lanes(1));
     a.say(b, script);
     b.say(a, script);
-    a.session.lane_down(a.lanes[1], 0);
+    a.session.queue_down(a.queues[1].0, 0);
     a.say(b, script);
-    assert_eq!(
-        b.session.standing(b.lanes[1]),
-        Standing::Stop(Stop::Dropped)
-    );
-    b.session.lane_down(b.lanes[1], 0);
+    assert_eq!(b.queues[1].1.queue.borrow().stop(), Some(Stop::Dropped));
+    b.session.queue_down(b.queues[1].0, 0);
     b.say(a, script);
     b.session.leave();
     b.say(a, script);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The doctor's checks of the message service: admission, lanes and node IDs.
+//! The doctor's checks of the message service: admission, lanes, devices and node IDs.
 
 use ferry_netlink::{
     path::Query, peer::Ping, port::Port, uapi, value::Counter, Client, Errno, Error,
@@ -76,14 +76,20 @@ impl Report {
         Ok(())
     }
 
-    pub(super) fn check_node_ids(&mut self, client: &mut Client) -> Result<(), Error> {
-        let is_clash = |it: &Counter| it.name == "node_id_clashes" && it.value != 0;
-        if client.counters()?.iter().any(is_clash) {
+    /// Explains the counters that stay at 0 on a healthy node.
+    pub(super) fn check_counters(&mut self, counters: &[Counter]) {
+        let has_counted = |name| counters.iter().any(|it| it.name == name && it.value != 0);
+        if has_counted("node_id_clashes") {
             let cause = "a peer has had the same ID as another node: give each host a name of \
                          its own; dmesg has the address";
             self.add(Level::Warning, "node", cause);
         }
-        Ok(())
+        if has_counted("lanes_without_mrs") {
+            let cause = "a lane has run on a device that cannot register memory, where large bulk \
+                         data or a region ends its channel with EIO: use another device; dmesg \
+                         has the name";
+            self.add(Level::Warning, "device", cause);
+        }
     }
 
     pub(super) fn check_lanes(&mut self, client: &mut Client) -> Result<(), Error> {
@@ -98,5 +104,29 @@ impl Report {
             self.add(Level::Warning, "lane", down);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn checks_that_warn(name: &str, value: u64) -> Vec<&'static str> {
+        let mut report = Report::default();
+        report.check_counters(&[Counter {
+            name: name.into(),
+            value,
+            help: String::new(),
+            gauge: false,
+        }]);
+        report.0.iter().map(|finding| finding.check).collect()
+    }
+
+    #[test]
+    fn a_counter_is_explained_only_once_it_has_counted() {
+        assert_eq!(checks_that_warn("lanes_without_mrs", 1), ["device"]);
+        assert_eq!(checks_that_warn("node_id_clashes", 2), ["node"]);
+        assert!(checks_that_warn("lanes_without_mrs", 0).is_empty());
+        assert!(checks_that_warn("lanes_started", 1).is_empty());
     }
 }

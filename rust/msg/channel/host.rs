@@ -1,0 +1,116 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The kernel's types for the protocol.
+
+use super::{Handler, Transmitter};
+use crate::{
+    os::foreign::{Foreign, ForeignMut},
+    proto::msg::{self as proto, Error as Failure},
+    rdma::ClientMemory,
+};
+use kernel::{
+    alloc::{flags::__GFP_NOWARN, Allocator, Flags, Vec},
+    prelude::*,
+    sync::Arc,
+};
+
+/// A client's operation. Its memory is Ferry's until [`Handler::done`].
+pub(crate) struct Op {
+    /// Names it to its client.
+    pub(crate) token: usize,
+    pub(crate) data: Foreign,
+    pub(crate) bulk: ClientMemory,
+    pub(crate) reply: ForeignMut,
+    pub(crate) reply_bulk: ClientMemory,
+}
+
+impl Op {
+    /// One with bulk data and nothing else, not even a token.
+    pub(crate) fn bulk_only(bulk: ClientMemory) -> Self {
+        Self {
+            token: 0,
+            data: Foreign::empty(),
+            bulk,
+            reply: ForeignMut::empty(),
+            reply_bulk: ClientMemory::EMPTY,
+        }
+    }
+}
+
+/// What a client gives for a message's bulk data.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffer {
+    pub(crate) memory: ClientMemory,
+    /// Means something only to the client, which gets it back with the message.
+    pub(crate) cookie: [u64; 4],
+}
+
+pub(crate) struct Kernel;
+
+fn filled<T, A: Allocator>(
+    len: usize,
+    mut fill: impl FnMut() -> T,
+    flags: Flags,
+) -> Result<Vec<T, A>, Failure> {
+    let mut array = Vec::with_capacity(len, flags).map_err(|_| Failure::NoMemory)?;
+    for _ in 0..len {
+        let pushed = array.push_within_capacity(fill());
+        pushed.map_err(|_| Failure::NoMemory)?;
+    }
+    Ok(array)
+}
+
+impl proto::Host for Kernel {
+    type Array<T> = KVVec<T>;
+    type Block<T> = KVec<T>;
+    type Memory = ClientMemory;
+    type Op = Op;
+    type Buffer = Buffer;
+    type Handler = KBox<dyn Handler>;
+    type QueueRef = Arc<dyn Transmitter>;
+
+    fn block<T>(len: usize, fill: impl FnMut() -> T) -> Result<KVec<T>, Failure> {
+        filled(len, fill, GFP_ATOMIC | __GFP_NOWARN)
+    }
+
+    fn array<T>(len: usize, fill: impl FnMut() -> T) -> Result<KVVec<T>, Failure> {
+        filled(len, fill, GFP_KERNEL)
+    }
+
+    fn bytes(len: usize) -> Result<KVVec<u8>, Failure> {
+        KVVec::zeroed(len, GFP_KERNEL).map_err(|_| Failure::NoMemory)
+    }
+}
+
+impl proto::Buffer for Buffer {
+    type Memory = ClientMemory;
+
+    fn memory(&self) -> &ClientMemory {
+        &self.memory
+    }
+}
+
+impl proto::Operation for Op {
+    type Memory = ClientMemory;
+    type Receipt = usize;
+
+    fn into_receipt(self) -> usize {
+        self.token
+    }
+
+    fn data(&self) -> &[u8] {
+        &self.data
+    }
+
+    fn bulk(&self) -> &ClientMemory {
+        &self.bulk
+    }
+
+    fn reply(&mut self) -> &mut [u8] {
+        &mut self.reply
+    }
+
+    fn reply_bulk(&self) -> &ClientMemory {
+        &self.reply_bulk
+    }
+}

@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a session's queues and channels may know of it without its lock.
+
+use crate::{
+    os::once::{ReadOnce, WriteOnce},
+    path::Dest,
+    proto::msg::{hello::Identity, polling::Mode},
+    rdma, settings,
+};
+use kernel::{
+    new_spinlock_irq,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, SpinLockIrq,
+    },
+};
+
+/// Who is at the other end, and how the latest lane got there.
+#[derive(Clone)]
+pub(crate) struct Peer {
+    pub(crate) identity: Identity,
+    pub(crate) version: u8,
+    /// The peer has proved a cluster key.
+    pub(crate) has_key: bool,
+    pub(crate) addr: Dest,
+    /// The local device and its port.
+    pub(crate) device: rdma::Name,
+    pub(crate) port: u32,
+    pub(crate) wire: rdma::Wire,
+}
+
+/// One for each session. It may be read and dropped in any context, and a message writes none of it.
+#[pin_data]
+pub(super) struct SessionInfo {
+    pub(super) serial: u64,
+    /// Nothing until the first lane is connected.
+    #[pin]
+    pub(super) peer: SpinLockIrq<Option<Peer>>,
+    /// None of its lanes has had a device that bounces DMA, or does not snoop the CPU's caches.
+    pub(super) is_coherent: Atomic<bool>,
+    /// That of its node, or none for the module's.
+    poll_mode: Option<Mode>,
+    /// What the clients of its channels ask for, as in the `poll_mode` setting.
+    poll_hint: Atomic<u32>,
+}
+
+impl SessionInfo {
+    pub(super) fn new(poll_mode: Option<Mode>) -> Result<Arc<Self>> {
+        let init = pin_init!(Self {
+            serial: serial(),
+            peer <- new_spinlock_irq!(None),
+            is_coherent: Atomic::new(true),
+            poll_mode,
+            poll_hint: Atomic::new(0),
+        });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    /// The node's mode, or if that is adaptive, what the clients ask for.
+    #[inline]
+    pub(super) fn poll_mode(&self) -> Mode {
+        let of_module = || Mode::from_code(settings::POLL_MODE.get());
+        match self.poll_mode.unwrap_or_else(of_module) {
+            Mode::Adaptive => Mode::from_code(self.poll_hint.read_once()),
+            mode => mode,
+        }
+    }
+
+    pub(super) fn set_poll_hint(&self, hint: Mode) {
+        if self.poll_hint.read_once() != hint.code() {
+            self.poll_hint.write_once(hint.code());
+        }
+    }
+}
+
+/// A number that is never 0 and never given twice: for a session, a channel or a region.
+pub(super) fn serial() -> u64 {
+    static LAST: Atomic<u64> = Atomic::new(0);
+    LAST.fetch_add(1, Relaxed) + 1
+}

@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A session's work that may wait for memory or a mutex: making channels, dialling, and leaving.
+
+use super::{connector::Connector, setup::Purpose, Node};
+use crate::{
+    msg::{
+        error::failure,
+        session::{Machine, Session, DIALS_MAX},
+        transport::Target,
+    },
+    os::{
+        task::NoIo,
+        time::now_ms,
+        work::{new_work, Kick, Task, Work},
+    },
+    path::Dest,
+    proto::msg::{
+        channel::Offer,
+        ports::Medium,
+        ports::Pair,
+        session::{Chore, Dial},
+        Error as Failure,
+    },
+};
+use kernel::{prelude::*, sync::Arc};
+
+/// Channels that are made in one run, so that a peer cannot keep the rest from being done.
+const BUDGET: usize = 16;
+
+/// The second work item of a session, which holds it until the session is removed.
+#[pin_data]
+pub(super) struct Chores {
+    node: Arc<Node>,
+    session: Arc<Session>,
+    #[pin]
+    work: Work<Self>,
+}
+
+impl Chores {
+    pub(super) fn new(node: &Arc<Node>, session: &Arc<Session>) -> Result<Arc<Self>> {
+        let init = pin_init!(Self {
+            node: node.clone(),
+            session: session.clone(),
+            work <- new_work!(&node.shared.control),
+        });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    #[inline(never)]
+    fn serve(&self, offer: &Offer) {
+        let channel = match offer.address {
+            Some(address) if !self.node.has_address(address) => Err(Failure::Moved),
+            _ => self.node.listeners.channel_for(offer).map_err(failure),
+        };
+        self.session.answer(offer, channel);
+    }
+
+    /// Starts the dials that are due.
+    fn dial_all(&self) {
+        let (session, now) = (&self.session, now_ms());
+        for _ in 0..DIALS_MAX {
+            let Ok(dial) = session.with(|machine| machine.next_dial(now)) else {
+                return;
+            };
+            if let Err(error) = self.dial(dial) {
+                session.with(|it| it.dial_ended(dial, now, Some(failure(error))));
+            }
+            // The next dial may be due before the next tick.
+            session.kick();
+        }
+    }
+
+    #[inline(never)]
+    fn dial(&self, dial: Dial) -> Result {
+        let (node, session) = (&self.node, &self.session);
+        let target = match dial {
+            Dial::Anywhere => node.peers.lock().target(session).ok_or(EHOSTUNREACH)?,
+            Dial::Between(Pair { peer, .. }, port) => {
+                let dest = match peer.medium {
+                    Medium::INFINIBAND => Dest::Gid(peer.address),
+                    _ => Dest::Ip(peer.address.to_ip()),
+                };
+                Target::new(dest, port, session.class)
+            }
+            Dial::Queue(id, _, port) => {
+                let ends = session.lane_ends(id.lane.into()).ok_or(ECANCELED)?;
+                Target::new(ends.peer_addr(), port, session.class)
+            }
+        };
+        let prepared = Connector::prepare(node)?;
+        session.add_dial(prepared.waker())?;
+        prepared.dial(Purpose {
+            session: session.clone(),
+            dial,
+            target,
+        });
+        Ok(())
+    }
+}
+
+impl Task for Chores {
+    fn work(&self) -> &Work<Self> {
+        &self.work
+    }
+
+    fn run(this: &Arc<Self>) {
+        let (_no_io, node, session) = (NoIo::enter(), &this.node, &this.session);
+        for _ in 0..BUDGET {
+            match session.with(Machine::next_chore) {
+                Some(Chore::Offer(offer)) => this.serve(&offer),
+                Some(Chore::Misdirected(channel)) => node.redirect(session, &channel),
+                None => break,
+            }
+        }
+        let due = session.take_due();
+        if due.review {
+            node.peers.lock().review(node, session);
+        }
+        if due.announce {
+            node.announce_to(session);
+        }
+        if !node.is_stopping() {
+            this.dial_all();
+        }
+        if session.is_spent() && node.peers.lock().remove_if_spent(node, session) {
+            this.work.stop();
+            session.close();
+        }
+    }
+}

@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! When a queue's work item polls in place of interrupts.
+//!
+//! Polling saves the wake-up of a thread: that of a callback that may sleep, or the work item's own
+//! on a device that has no interrupts. So it starts only after such a wake-up, if the CPU is left
+//! idle and completions come densely, or else if the mode is busy.
+
+use super::{
+    completions::{Batch, Context, Receiving},
+    Ending, Owner, Queue,
+};
+use crate::{
+    os::{
+        cpu::{self, NoSoftirq, Rival},
+        once::ReadOnce,
+        work::Kick,
+    },
+    proto::msg::polling::{Mode, Poller},
+    settings, stats,
+};
+use core::mem::take;
+use kernel::sync::{atomic::Relaxed, ArcBorrow};
+
+/// The longest that a queue keeps other modules' work items off its CPU by polling.
+const SLICE_NS: u64 = 200_000;
+/// Batches, and turns of the session, after which other work gets its turn on this CPU.
+const BUDGET: usize = 16;
+
+#[inline]
+fn limit_ns() -> u64 {
+    u64::from(settings::POLL_US.get()) * 1000
+}
+
+/// What a queue has learnt of its completions, and where it polls.
+pub(super) struct Pacing {
+    poller: Poller,
+    /// When the interrupt came that has ended the latest idle spell.
+    interrupted_at: Option<u64>,
+    numa_node: i32,
+    /// The place of `cpu`, counted from the device. It starts as the completion vector.
+    place: u32,
+    cpu: u32,
+}
+
+impl Pacing {
+    pub(super) fn new(numa_node: i32, vector: u32) -> Self {
+        Self {
+            poller: Poller::default(),
+            interrupted_at: None,
+            numa_node,
+            place: vector,
+            cpu: cpu::near(numa_node, vector),
+        }
+    }
+
+    /// The softirq is running. The clock is read only after an idle spell.
+    #[inline(always)]
+    pub(super) fn interrupted(&mut self) {
+        if self.poller.is_idle() {
+            match self.interrupted_at.take() {
+                None => self.interrupted_at = Some(cpu::clock_ns()),
+                // The CPU has been busy since, so there is no wake-up to time.
+                Some(at) => _ = self.poller.completed(at, limit_ns()),
+            }
+        }
+    }
+
+    /// The device has woken the work item, `at` that time.
+    fn woke(&mut self, at: u64) {
+        self.poller.woke(at, cpu::clock_ns(), limit_ns());
+        self.interrupted_at = self.poller.is_idle().then_some(at);
+    }
+
+    /// There is nothing to do. Returns whether to poll.
+    fn polls(&mut self, mode: Mode, now: u64) -> bool {
+        let limit = limit_ns();
+        if let Some(at) = self.interrupted_at.take() {
+            self.poller.woke(at, now, limit);
+            self.poller.completed(at, limit);
+        }
+        self.poller.polls(mode, now, limit)
+    }
+
+    /// The work item has found completions.
+    fn found(&mut self) {
+        if self.poller.is_idle() {
+            let at = self.interrupted_at.take().unwrap_or_else(cpu::clock_ns);
+            stats::POLL_HITS.add(self.poller.completed(at, limit_ns()).into());
+        }
+    }
+
+    fn give_way(&mut self, keeps_cpu: bool) {
+        if self.poller.give_way() && !keeps_cpu {
+            self.place = self.place.wrapping_add(1);
+            self.cpu = cpu::near(self.numa_node, self.place);
+        }
+    }
+}
+
+/// What the work item does after a round of polling.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Next {
+    /// It returns, and interrupts take over.
+    Sleep,
+    Poll,
+    /// It runs again after other work items.
+    Yield,
+    /// The same, with completions left.
+    Continue,
+}
+
+impl Queue {
+    pub(super) fn start_polling_if_dense(self: ArcBorrow<'_, Self>) {
+        let mode = self.session.poll_mode();
+        if mode == Mode::Interrupt {
+            return;
+        }
+        let _no_softirq = NoSoftirq::enter();
+        // Whoever has the lock is polling already.
+        let Some(mut receiving) = self.receiving.try_lock() else {
+            return;
+        };
+        if receiving.context == Context::Softirq && receiving.pacing.polls(mode, cpu::clock_ns()) {
+            receiving.context = Context::Polling;
+            self.work.prefer(Some(receiving.pacing.cpu));
+            self.kick();
+        }
+    }
+
+    /// Takes completions in the work item, and lets the session have the chunks that are its own.
+    ///
+    /// `slice_ends` starts as nothing, and is kept from round to round.
+    pub(super) fn poll_in_thread(
+        self: ArcBorrow<'_, Self>,
+        owner: &dyn Owner,
+        mut is_called: bool,
+        slice_ends: &mut Option<u64>,
+    ) -> Result<Next, Ending> {
+        for _ in 0..BUDGET {
+            let no_softirq = NoSoftirq::enter();
+            let mut guard = self.receiving.lock();
+            let receiving = &mut *guard;
+            if receiving.context == Context::Softirq {
+                receiving.context = self.take_over(&mut receiving.pacing);
+            }
+            if let Some(ending) = receiving.ending.take() {
+                return Err(ending);
+            }
+            let Some(receiver) = receiving.half.as_deref_mut() else {
+                return Ok(Next::Sleep);
+            };
+            let batch = self.take_batch(receiver, &mut receiving.cursor, take(&mut is_called))?;
+            if batch != Batch::Empty {
+                receiving.pacing.found();
+            }
+            match batch {
+                Batch::Full => {}
+                Batch::Empty | Batch::Last => return Ok(self.next(receiving, slice_ends)),
+                Batch::Paused => {
+                    let (half, mut cursor) = (receiving.half.take(), receiving.cursor);
+                    drop(guard);
+                    drop(no_softirq);
+                    let frame = half.as_ref().map(|it| it.frame()).unwrap_or_default();
+                    let result = owner.receive(frame, &mut cursor);
+                    let _no_softirq = NoSoftirq::enter();
+                    let mut receiving = self.receiving.lock();
+                    (receiving.half, receiving.cursor) = (half, cursor);
+                    result.map_err(Ending::Violation)?;
+                }
+            }
+        }
+        Ok(Next::Continue)
+    }
+
+    /// The work item has found the queue armed. If the device has woken it, polling may save the
+    /// next wake-up.
+    fn take_over(&self, pacing: &mut Pacing) -> Context {
+        match self.woken_at.xchg(0, Relaxed) {
+            0 => Context::Thread,
+            at => {
+                pacing.woke(at);
+                Context::Polling
+            }
+        }
+    }
+
+    /// The completion queue seems to be empty.
+    fn next(&self, receiving: &mut Receiving, slice_ends: &mut Option<u64>) -> Next {
+        let (mode, pacing) = (self.session.poll_mode(), &mut receiving.pacing);
+        if receiving.context == Context::Polling || mode == Mode::Busy {
+            let now = cpu::clock_ns();
+            if pacing.polls(mode, now) {
+                self.work.prefer(Some(pacing.cpu));
+                match cpu::rival(self.work.ticket()) {
+                    Rival::None if now < *slice_ends.get_or_insert(now + SLICE_NS) => {
+                        return Next::Poll;
+                    }
+                    Rival::None | Rival::Work => return Next::Yield,
+                    Rival::Task => pacing.give_way(self.keeps_cpu.read_once()),
+                }
+            }
+            // The next wake-up should come where the queue can poll, and not beside its rival.
+            let will_poll =
+                mode == Mode::Busy || (mode == Mode::Adaptive && pacing.poller.is_dense());
+            self.work.prefer(will_poll.then_some(pacing.cpu));
+        }
+        if receiving.half.as_mut().is_some_and(|it| it.arm()) {
+            return Next::Continue;
+        }
+        receiving.context = Context::Softirq;
+        Next::Sleep
+    }
+}

@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The one timer that gives all sessions their ticks.
+
+use super::Session;
+use crate::{
+    os::{
+        task::cond_resched,
+        time::now_ms,
+        work::{new_work, Kick, Task, Work, Workqueue},
+    },
+    proto::msg::TICK_MS,
+};
+use kernel::{
+    new_spinlock,
+    prelude::*,
+    rbtree::{RBTree, RBTreeNode},
+    sync::{Arc, SpinLock},
+};
+
+/// Sessions that get their tick for one search of the tree.
+const BATCH: usize = 16;
+
+/// There is one for the module. It runs only while there are sessions.
+#[pin_data]
+pub(in crate::msg) struct Clock {
+    /// By their serial numbers.
+    #[pin]
+    sessions: SpinLock<RBTree<u64, Arc<Session>>>,
+    pub(super) workqueue: Workqueue,
+    #[pin]
+    work: Work<Self>,
+}
+
+fn until_next_tick() -> u64 {
+    TICK_MS - now_ms() % TICK_MS
+}
+
+impl Clock {
+    pub(in crate::msg) fn new(workqueue: &Workqueue) -> Result<Arc<Self>> {
+        let init = pin_init!(Self {
+            sessions <- new_spinlock!(RBTree::new()),
+            workqueue: workqueue.clone(),
+            work <- new_work!(workqueue),
+        });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    pub(super) fn add(self: &Arc<Self>, session: &Arc<Session>) -> Result {
+        let node = RBTreeNode::new(session.serial, session.clone(), GFP_KERNEL)?;
+        let mut sessions = self.sessions.lock();
+        sessions.insert(node);
+        self.kick_in(until_next_tick());
+        Ok(())
+    }
+
+    pub(super) fn remove(self: &Arc<Self>, serial: u64) {
+        let mut sessions = self.sessions.lock();
+        let _node = sessions.remove_node(&serial);
+        if sessions.is_empty() {
+            // A pending timer would hold up the module's removal.
+            self.kick_in(0);
+        }
+        drop(sessions);
+    }
+
+    /// The next sessions to get a tick. If that is none, the timer is set for the next round.
+    fn batch_from(self: &Arc<Self>, serial: u64) -> [Option<Arc<Session>>; BATCH] {
+        let mut sessions = self.sessions.lock();
+        let is_needed = !sessions.is_empty();
+        let mut cursor = sessions.cursor_lower_bound_mut(&serial);
+        if cursor.is_none() && is_needed {
+            self.kick_in(until_next_tick());
+        }
+        core::array::from_fn(|_| {
+            let session = cursor.as_ref()?.current().1.clone();
+            cursor = cursor.take().and_then(|it| it.move_next());
+            Some(session)
+        })
+    }
+}
+
+impl Task for Clock {
+    fn work(&self) -> &Work<Self> {
+        &self.work
+    }
+
+    fn run(this: &Arc<Self>) {
+        let mut serial = 0;
+        loop {
+            let batch = this.batch_from(serial);
+            let Some(last) = batch.iter().flatten().next_back() else {
+                return;
+            };
+            serial = last.serial + 1;
+            batch.iter().flatten().for_each(Session::tick);
+            cond_resched();
+        }
+    }
+}

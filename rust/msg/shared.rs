@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What every node needs of the module.
+
+use super::{policy::Policy, queue, session::Clock, workers};
+use crate::{
+    os::work::{Workqueue, WorkqueueOwner},
+    path,
+    rdma::Budgets,
+};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
+
+/// There is one, which each node refers to.
+#[pin_data]
+pub(super) struct Shared {
+    pub(super) paths: Arc<path::Service>,
+    pub(super) budgets: Arc<Budgets>,
+    pub(super) clock: Arc<Clock>,
+    pub(super) control: Workqueue,
+    pub(super) connecting: Workqueue,
+    pub(super) queues: queue::Workqueues,
+    pub(super) callbacks: Arc<workers::Pool>,
+    #[pin]
+    pub(super) policy: Mutex<Policy>,
+}
+
+/// Dropping it waits for the last user of each workqueue, so [`Shared`] has to go first.
+pub(super) struct Owners {
+    _workqueues: KVec<WorkqueueOwner>,
+    _callbacks: workers::PoolOwner,
+}
+
+impl Shared {
+    pub(super) fn new(paths: &Arc<path::Service>, policy: Policy) -> Result<(Owners, Arc<Self>)> {
+        // On failure the handles must go before their owners, so those are declared first.
+        let mut owners = KVec::with_capacity(6, GFP_KERNEL)?;
+        let (pool_owner, callbacks) = workers::Pool::new()?;
+        let mut keep = |made: Result<(WorkqueueOwner, Workqueue)>| -> Result<Workqueue> {
+            let (owner, workqueue) = made?;
+            // There is room for all.
+            owners.push(owner, GFP_KERNEL)?;
+            Ok(workqueue)
+        };
+        let clock = Clock::new(&keep(Workqueue::unbound(c"ferry_clock"))?)?;
+        let control = keep(Workqueue::unbound(c"ferry_control"))?;
+        let connecting = keep(Workqueue::unbound(c"ferry_connecting"))?;
+        let queues = queue::Workqueues {
+            polling: keep(Workqueue::urgent(c"ferry_queues"))?,
+            refill: keep(Workqueue::unbound(c"ferry_refill"))?,
+            teardown: keep(Workqueue::unbound(c"ferry_teardown"))?,
+        };
+        let budgets = Budgets::new()?;
+        let init = pin_init!(Self {
+            paths: paths.clone(),
+            budgets,
+            clock,
+            control,
+            connecting,
+            queues,
+            callbacks,
+            policy <- new_mutex!(policy),
+        });
+        let this = Arc::pin_init(init, GFP_KERNEL)?;
+        let owners = Owners {
+            _workqueues: owners,
+            _callbacks: pool_owner,
+        };
+        Ok((owners, this))
+    }
+}

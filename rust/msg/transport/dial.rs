@@ -1,0 +1,310 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! From a destination, through the path service and rdma_cm, to a connection that is ready to be made.
+
+use kernel::{prelude::*, sync::Arc};
+
+use super::{error_of, Connection, Relay, Role};
+use crate::{
+    os::{self, net::Net},
+    path::{self, Asked, Dest, Path, Question},
+    proto::{msg::hello::Class, path::key::PARTITION},
+    rdma::{
+        self,
+        cm::{Address, CmEvent, CmId},
+        Budgets, DeviceId, Gid,
+    },
+    settings,
+};
+
+/// For each of rdma_cm's two steps. The path service has just warmed the tables that they use.
+const RESOLVE_TIMEOUT_MS: u32 = 2000;
+
+/// Where to connect, and in which class.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Target {
+    pub(crate) dest: Dest,
+    pub(crate) port: u16,
+    /// 0 leaves the choice to the path service.
+    pub(crate) pkey: u16,
+    pub(crate) traffic_class: u8,
+}
+
+impl Target {
+    pub(crate) fn new(dest: Dest, port: u16, class: Class) -> Self {
+        Self {
+            dest,
+            port,
+            pkey: class.pkey,
+            traffic_class: class.traffic_class,
+        }
+    }
+
+    pub(crate) fn class(&self) -> Class {
+        Class {
+            pkey: self.pkey,
+            traffic_class: self.traffic_class,
+        }
+    }
+
+    /// How to ask for the path there, from any source.
+    pub(crate) fn question(&self, net: &Net) -> Question {
+        let mut question = Question::new(self.dest.clone(), net.clone());
+        question.query.pkey = self.pkey;
+        question.query.reversible = true;
+        question.query.hints.traffic_class = Some(self.traffic_class).filter(|class| *class != 0);
+        question
+    }
+
+    pub(crate) fn with_default_port(mut self) -> Self {
+        self.port = port_or_default(self.port);
+        self
+    }
+}
+
+/// The GID or IP address that a destination states, unless it is a name.
+pub(crate) fn address_of(dest: &Dest) -> Option<Gid> {
+    match dest {
+        Dest::Gid(gid) => Some(*gid),
+        Dest::Ip(ip) => Some(Gid::from(*ip)),
+        Dest::Name(_) => None,
+    }
+}
+
+pub(crate) fn port_or_default(port: u16) -> u16 {
+    match port {
+        0 => settings::PORT.get() as u16,
+        port => port,
+    }
+}
+
+/// The path that a connection was given, and a watch on it.
+pub(super) struct Route {
+    paths: Arc<path::Service>,
+    watch: Asked,
+    path: Path,
+}
+
+impl Route {
+    fn report_failure(&self) {
+        self.paths
+            .failed(self.path.device, self.path.port, &self.path.record.dgid);
+    }
+
+    /// Fails once the path has gone, or has changed in a way that the connection cannot survive.
+    /// A silent SA or resolver says nothing about the path.
+    pub(super) fn check(&self) -> Result {
+        const GONE: [Error; 5] = [EHOSTUNREACH, ENETUNREACH, ENETDOWN, ENODEV, EADDRNOTAVAIL];
+        match self.watch.take() {
+            Some(Ok(path)) if !self.path.survives(&path) => Err(ENETRESET),
+            Some(Err(error)) if GONE.contains(&error) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+enum Step {
+    Asking(Asked),
+    Resolving(CmId, Route),
+    Done,
+}
+
+/// One attempt to find the way to a peer. It has no deadline: drop it to give up.
+pub(crate) struct Dial {
+    paths: Arc<path::Service>,
+    net: Net,
+    question: Question,
+    port: u16,
+    tos: u8,
+    /// The local addresses that have not been tried, last first.
+    sources: KVec<Gid>,
+    /// The partitions to choose from, if the choice is Ferry's and the rules limit it.
+    partitions: KVec<u16>,
+    /// How many of them have been tried from the present source.
+    partitions_tried: usize,
+    relay: Arc<Relay>,
+    step: Step,
+}
+
+impl Dial {
+    /// Prepares an attempt whose progress wakes `relay`.
+    pub(crate) fn new(
+        paths: &Arc<path::Service>,
+        net: &Net,
+        target: &Target,
+        relay: &Arc<Relay>,
+    ) -> Self {
+        Self {
+            paths: paths.clone(),
+            net: net.clone(),
+            question: target.question(net),
+            port: target.port,
+            tos: target.traffic_class,
+            sources: KVec::new(),
+            partitions: KVec::new(),
+            partitions_tried: 0,
+            relay: relay.clone(),
+            step: Step::Done,
+        }
+    }
+
+    /// Keeps a target with no P_Key to these partitions on InfiniBand, unless there are none.
+    pub(crate) fn prefer_partitions(&mut self, partitions: &[u16]) -> Result {
+        if self.question.query.pkey == 0 {
+            self.partitions.extend_from_slice(partitions, GFP_KERNEL)?;
+        }
+        Ok(())
+    }
+
+    /// Starts from the first of `sources` that reaches the target, or with none from any port.
+    pub(crate) fn start_from_any(&mut self, sources: &[Dest]) -> Result {
+        for source in sources.iter().rev() {
+            self.sources
+                .push(address_of(source).ok_or(EINVAL)?, GFP_KERNEL)?;
+        }
+        self.step = self.ask()?;
+        Ok(())
+    }
+
+    /// Starts from one address of one port.
+    pub(crate) fn start_from(&mut self, device: DeviceId, port: u32, source: Gid) -> Result {
+        (self.question.query.device, self.question.query.port) = (Some(device), port);
+        self.start_from_any(&[Dest::Gid(source)])
+    }
+
+    /// Moves on as far as it can. An error ends the attempt, as does a connection.
+    pub(crate) fn poll(
+        &mut self,
+        budgets: &Arc<Budgets>,
+        role: Role,
+    ) -> Result<Option<Connection>> {
+        loop {
+            self.step = match core::mem::replace(&mut self.step, Step::Done) {
+                Step::Asking(watch) => match watch.take() {
+                    Some(Ok(path)) if self.is_in_partitions(&path) => self.resolve(watch, path)?,
+                    Some(Ok(_)) => self.ask_in_next_partition()?,
+                    Some(Err(_)) if self.partitions_tried > 0 => self.ask_in_next_partition()?,
+                    Some(Err(error)) => self.ask_unless_last(error)?,
+                    None => {
+                        self.step = Step::Asking(watch);
+                        return Ok(None);
+                    }
+                },
+                Step::Resolving(id, route) => {
+                    if self.is_routed(&id, &route)? {
+                        id.retransmit_within(settings::LANE_TIMEOUT_MS.get());
+                        let mut connection = Connection::new(&id, budgets, role, &self.relay)?;
+                        connection.control.route =
+                            matches!(role, Role::First { .. }).then_some(route);
+                        return Ok(Some(connection));
+                    }
+                    self.step = Step::Resolving(id, route);
+                    return Ok(None);
+                }
+                Step::Done => return Err(EALREADY),
+            };
+        }
+    }
+
+    fn is_in_partitions(&self, path: &Path) -> bool {
+        let is_same = |it: &u16| (it ^ path.record.pkey()) & PARTITION == 0;
+        let is_limited = path.wire == rdma::Wire::InfiniBand && !self.partitions.is_empty();
+        !is_limited || self.partitions.iter().any(is_same)
+    }
+
+    /// The SA has chosen a partition that the rules refuse, or has no path in the last one tried.
+    fn ask_in_next_partition(&mut self) -> Result<Step> {
+        let Some(&partition) = self.partitions.get(self.partitions_tried) else {
+            (self.question.query.pkey, self.partitions_tried) = (0, 0);
+            return self.ask_unless_last(EPERM);
+        };
+        // The path's record repeats this P_Key, so it has to be the one that the port has.
+        let view = self.paths.view();
+        let pkeys = view.ports().flat_map(|port| port.state.pkeys.iter());
+        let own = pkeys.filter(|&it| (it ^ partition) & PARTITION == 0).max();
+        self.question.query.pkey = own.copied().unwrap_or(partition);
+        self.partitions_tried += 1;
+        self.follow()
+    }
+
+    fn ask_unless_last(&mut self, error: Error) -> Result<Step> {
+        match self.sources.is_empty() {
+            true => Err(error),
+            false => self.ask(),
+        }
+    }
+
+    /// Asks from the next source.
+    fn ask(&mut self) -> Result<Step> {
+        self.question.query.sgid = self.sources.pop().unwrap_or(Gid::ZERO);
+        self.follow()
+    }
+
+    fn follow(&self) -> Result<Step> {
+        self.paths
+            .follow(self.question.clone(), self.relay.clone())
+            .map(Step::Asking)
+    }
+
+    /// The addresses by which rdma_cm knows the two ends of `path`.
+    fn ends(&self, path: &Path) -> Result<(Address, Address)> {
+        // Only a request that names an IP address reaches a listener on it, or in its namespace.
+        if let Some((dest, ifindex)) = path.ipoib {
+            let route = os::route::Route::find(&self.net, dest, self.question.query.sgid, ifindex)?;
+            let source = Address::from_gid(route.source, 0, ifindex);
+            return Ok((source, Address::from_gid(dest, self.port, ifindex)));
+        }
+        let source = address_on(path, path.record.sgid, 0);
+        Ok((source, address_on(path, path.record.dgid, self.port)))
+    }
+
+    fn resolve(&self, watch: Asked, path: Path) -> Result<Step> {
+        let (source, destination) = self.ends(&path)?;
+        let id = CmId::resolve(
+            path.wire,
+            &self.net,
+            &source,
+            &destination,
+            RESOLVE_TIMEOUT_MS,
+            self.relay.clone(),
+        )?;
+        let paths = self.paths.clone();
+        Ok(Step::Resolving(id, Route { paths, watch, path }))
+    }
+
+    fn is_routed(&self, id: &CmId, route: &Route) -> Result<bool> {
+        while let Some(event) = id.next_event() {
+            match event {
+                CmEvent::AddressResolved if route.path.wire == rdma::Wire::InfiniBand => {
+                    // The record is of no use on another port, should IPoIB have moved.
+                    let port = id.binding().map(|it| (it.device.id(), it.port));
+                    if port != Some((route.path.device, route.path.port)) {
+                        return Err(ECONNRESET);
+                    }
+                    return id.set_ib_path(&route.path.record).map(|()| true);
+                }
+                CmEvent::AddressResolved => {
+                    if self.tos != 0 {
+                        id.set_tos(self.tos);
+                    }
+                    id.resolve_route(RESOLVE_TIMEOUT_MS)?;
+                }
+                CmEvent::RouteResolved => return Ok(true),
+                ending => {
+                    route.report_failure();
+                    return Err(error_of(&ending));
+                }
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// The address by which rdma_cm knows `gid`, which is one end of `path`.
+fn address_on(path: &Path, gid: Gid, port: u16) -> Address {
+    if path.wire == rdma::Wire::InfiniBand {
+        let pkey = path.record.pkey();
+        return Address::Ib { gid, pkey, port };
+    }
+    Address::from_gid(gid, port, path.ifindex)
+}

@@ -1,0 +1,169 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listening on all of a node's addresses.
+
+use core::net::{Ipv4Addr, Ipv6Addr};
+
+use kernel::prelude::*;
+
+use super::Ends;
+use crate::{
+    os::net::Net,
+    path::Dest,
+    proto::msg::{
+        hello::{Hello, Versions},
+        Error as Failure,
+    },
+    rdma::{
+        cm::{self, Address},
+        Gid, Waker, Wire,
+    },
+    settings,
+};
+
+/// Requests that may wait on one address.
+const BACKLOG: u16 = 64;
+
+/// A listener takes requests from every partition, whatever its own P_Key.
+const DEFAULT_PKEY: u16 = 0xffff;
+
+/// A peer's request to connect. Dropping it refuses with no data.
+pub(crate) struct Request(pub(super) cm::Request);
+
+impl Request {
+    pub(crate) fn private_data(&self) -> &[u8] {
+        &self.0.data
+    }
+
+    pub(crate) fn ends(&self) -> Result<Ends> {
+        Ends::of(&self.0.id)
+    }
+
+    /// The IP address that a request over IPoIB is for. rdma_cm does not check that it is local.
+    pub(crate) fn ipoib_address(&self) -> Option<Gid> {
+        let binding = self.0.id.binding()?;
+        match (binding.wire, binding.source) {
+            (Wire::InfiniBand, Address::Ip(own)) => Some(own.ip().into()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn reject(self, why: Failure) {
+        self.0.id.reject(&Hello::refusal(Versions::default(), why));
+    }
+}
+
+struct Post {
+    address: Address,
+    /// None while no device has the address.
+    listener: Option<cm::Listener>,
+}
+
+/// Listens on one port number.
+pub(crate) struct Listener {
+    posts: KVec<Post>,
+    /// The post that was served last, so that a busy one cannot starve the rest.
+    turn: usize,
+    net: Net,
+    waker: Waker,
+}
+
+impl Listener {
+    /// Listens on `addresses`, of which one must have a device, or with none on all of `net`.
+    pub(crate) fn new(net: &Net, addresses: &[Dest], port: u16, waker: Waker) -> Result<Self> {
+        let ib = |gid| Address::Ib {
+            gid,
+            pkey: DEFAULT_PKEY,
+            port,
+        };
+        let mut this = Self {
+            posts: KVec::new(),
+            turn: 0,
+            net: net.clone(),
+            waker,
+        };
+        if addresses.is_empty() {
+            this.add(Address::Ip((Ipv4Addr::UNSPECIFIED, port).into()))?;
+            match this.add(Address::Ip((Ipv6Addr::UNSPECIFIED, port).into())) {
+                Err(error) if error != EAFNOSUPPORT => return Err(error),
+                _ => {}
+            }
+            // The InfiniBand ports are the initial namespace's.
+            if net.is_initial() {
+                this.add(ib(Gid::ZERO))?;
+            }
+        }
+        let mut absent = ENODEV;
+        for dest in addresses {
+            let address = match dest {
+                Dest::Ip(ip) => Address::Ip((*ip, port).into()),
+                Dest::Gid(gid) => ib(*gid),
+                Dest::Name(_) => return Err(EINVAL),
+            };
+            match this.add(address) {
+                Err(error) if error == ENODEV || error == EADDRNOTAVAIL => {
+                    absent = error;
+                    let listener = None;
+                    this.posts.push(Post { address, listener }, GFP_KERNEL)?;
+                }
+                added => added?,
+            }
+        }
+        let is_open = this.posts.iter().any(|post| post.listener.is_some());
+        is_open.then_some(this).ok_or(absent)
+    }
+
+    fn listen(&self, address: &Address) -> Result<cm::Listener> {
+        let on = |address| {
+            // rdma_cm looks for the listener of a GID in the initial namespace only.
+            let net = match address {
+                Address::Ib { .. } => Net::initial(),
+                Address::Ip(_) => self.net.clone(),
+            };
+            let busy = Hello::refusal(Versions::default(), Failure::Reset);
+            cm::Listener::new(&net, &address, BACKLOG, &busy, self.waker.clone())
+        };
+        match (on(*address), *address) {
+            // What is no InfiniBand port's GID may be that of a RoCE port: an IP address.
+            (Err(error), Address::Ib { gid, port, .. }) if error == ENODEV && !gid.is_zero() => {
+                let is_scoped = Ipv6Addr::from(gid.0).is_unicast_link_local();
+                match is_scoped {
+                    true => Err(error),
+                    false => on(Address::Ip((gid.to_ip(), port).into())),
+                }
+            }
+            (result, _) => result,
+        }
+    }
+
+    fn add(&mut self, address: Address) -> Result {
+        let listener = Some(self.listen(&address)?);
+        Ok(self.posts.push(Post { address, listener }, GFP_KERNEL)?)
+    }
+
+    /// Takes a request, and lets go of devices that are being removed. Call it on every wake-up.
+    pub(crate) fn next(&mut self) -> Option<Request> {
+        for _ in 0..self.posts.len() {
+            self.turn = (self.turn + 1) % self.posts.len();
+            let listener = &mut self.posts.get_mut(self.turn)?.listener;
+            listener.take_if(|listener| listener.is_lost());
+            if let Some(request) = listener.as_ref().and_then(cm::Listener::next_request) {
+                request
+                    .id
+                    .retransmit_within(settings::LANE_TIMEOUT_MS.get());
+                return Some(Request(request));
+            }
+        }
+        None
+    }
+
+    /// Tries to listen where an address has no device. Returns false if that has to be repeated.
+    pub(crate) fn repair(&mut self) -> bool {
+        for index in 0..self.posts.len() {
+            if self.posts[index].listener.is_none() {
+                self.posts[index].listener = self.listen(&self.posts[index].address).ok();
+            }
+        }
+        self.posts.iter().all(|post| post.listener.is_some())
+    }
+}

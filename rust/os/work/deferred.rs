@@ -1,0 +1,86 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Leaving a drop that may sleep to a work item.
+
+use super::{new_work, Kick, Task, Work, Workqueue};
+use crate::os::task::NoIo;
+use core::{mem::ManuallyDrop, ops::Deref};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, ArcBorrow, Mutex},
+};
+
+/// A reference to a task that may be dropped in any context, and under any lock. If it is the last,
+/// the task's own work item drops the task.
+pub(crate) struct Deferred<T: Task>(ManuallyDrop<Arc<T>>);
+
+impl<T: Task> From<ArcBorrow<'_, T>> for Deferred<T> {
+    #[inline(always)]
+    fn from(task: ArcBorrow<'_, T>) -> Self {
+        Self(ManuallyDrop::new(task.into()))
+    }
+}
+
+impl<T: Task> Clone for Deferred<T> {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        self.as_arc_borrow().into()
+    }
+}
+
+impl<T: Task> Deref for Deferred<T> {
+    type Target = Arc<T>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Arc<T> {
+        &self.0
+    }
+}
+
+impl<T: Task> Drop for Deferred<T> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: The field is not used again.
+        let task = unsafe { ManuallyDrop::take(&mut self.0) };
+        if let Some(last) = Arc::into_unique_or_drop(task) {
+            Work::bury(last);
+        }
+    }
+}
+
+/// Drops one value on a workqueue. It is made ahead, so that giving something up needs no memory.
+#[pin_data]
+pub(crate) struct Disposal<T: Send + Unpin + 'static> {
+    #[pin]
+    value: Mutex<Option<T>>,
+    #[pin]
+    work: Work<Self>,
+}
+
+impl<T: Send + Unpin + 'static> Disposal<T> {
+    pub(crate) fn new(queue: &Workqueue) -> Result<Arc<Self>> {
+        let init = pin_init!(Self {
+            value <- new_mutex!(None),
+            work <- new_work!(queue),
+        });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    /// Called at most once.
+    pub(crate) fn take(self: &Arc<Self>, value: T) {
+        *self.value.lock() = Some(value);
+        self.kick();
+    }
+}
+
+impl<T: Send + Unpin + 'static> Task for Disposal<T> {
+    fn work(&self) -> &Work<Self> {
+        &self.work
+    }
+
+    fn run(this: &Arc<Self>) {
+        let _no_io = NoIo::enter();
+        let _value = this.value.lock().take();
+    }
+}

@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tables that grow under a lock, and lists through their entries.
+//!
+//! Most sessions have a few channels and some have thousands. A table therefore has only the
+//! blocks that it has used, each small enough to be had without waiting for memory.
+
+use super::{Error, Host};
+use core::mem::{replace, take};
+
+const BLOCK_BYTES: usize = 4096;
+/// The first block starts with so many entries, and doubles.
+const ENTRIES_MIN: usize = 4;
+
+/// An array without end, whose entries start with their default value.
+pub(super) struct Blocks<H: Host, T>(H::Block<H::Block<T>>);
+
+impl<H: Host, T> Default for Blocks<H, T> {
+    fn default() -> Self {
+        Self(Default::default())
+    }
+}
+
+impl<H: Host, T: Default> Blocks<H, T> {
+    const PER_BLOCK: usize = 1 << (BLOCK_BYTES / size_of::<T>()).ilog2();
+
+    /// An entry, if there is memory for it yet.
+    #[inline(always)]
+    pub(super) fn get(&self, index: usize) -> Option<&T> {
+        let block = self.0.get(index / Self::PER_BLOCK)?;
+        block.get(index % Self::PER_BLOCK)
+    }
+
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, index: usize) -> Option<&mut T> {
+        let block = self.0.get_mut(index / Self::PER_BLOCK)?;
+        block.get_mut(index % Self::PER_BLOCK)
+    }
+
+    /// An entry, whose block is made if need be.
+    pub(super) fn make(&mut self, index: usize) -> Result<&mut T, Error> {
+        let number = index / Self::PER_BLOCK;
+        if number >= self.0.len() {
+            let mut old = self.0.iter_mut();
+            let moved = || old.next().map(take).unwrap_or_default();
+            self.0 = H::block((number + 1).next_power_of_two(), moved)?;
+        }
+        let block = &mut self.0[number];
+        let within = index % Self::PER_BLOCK;
+        if within >= block.len() {
+            let len = match number {
+                0 => (within + 1).next_power_of_two().max(ENTRIES_MIN),
+                _ => Self::PER_BLOCK,
+            };
+            let mut old = block.iter_mut();
+            let grown = H::block(len, move || old.next().map(take).unwrap_or_default())?;
+            *block = grown;
+        }
+        Ok(&mut block[within])
+    }
+}
+
+/// An entry's part in one [`List`].
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Link(u16);
+
+impl Link {
+    /// In an entry, that it is not in the list. In a list, that it is empty.
+    const NONE: Self = Self(0);
+    const END: Self = Self(u16::MAX);
+
+    fn to(index: usize) -> Self {
+        Self(index as u16 + 1)
+    }
+
+    fn index(self) -> Option<usize> {
+        usize::from(self.0).checked_sub(1)
+    }
+}
+
+/// An entry that can be in several lists at once.
+pub(super) trait Linked: Default {
+    /// Its part in the list with this number.
+    fn link(&mut self, list: usize) -> &mut Link;
+}
+
+/// Entries that wait their turn, each at most once.
+///
+/// An entry leaves only from the front. So one that has been reused meanwhile gets a needless turn.
+#[derive(Default)]
+pub(super) struct List<const NUMBER: usize> {
+    first: Link,
+    last: Link,
+}
+
+impl<const NUMBER: usize> List<NUMBER> {
+    pub(super) fn is_empty(&self) -> bool {
+        self.first == Link::NONE
+    }
+
+    pub(super) fn first(&self) -> Option<usize> {
+        self.first.index()
+    }
+
+    pub(super) fn last(&self) -> Option<usize> {
+        self.last.index()
+    }
+
+    #[inline(always)]
+    pub(super) fn push<H: Host, T: Linked>(&mut self, table: &mut Blocks<H, T>, index: usize) {
+        match table.get_mut(index).map(|entry| entry.link(NUMBER)) {
+            Some(link) if *link == Link::NONE => *link = Link::END,
+            _ => return,
+        }
+        let before = replace(&mut self.last, Link::to(index)).index();
+        match before.and_then(|before| table.get_mut(before)) {
+            Some(before) => *before.link(NUMBER) = self.last,
+            None => self.first = self.last,
+        }
+    }
+
+    pub(super) fn push_front<H: Host, T: Linked>(
+        &mut self,
+        table: &mut Blocks<H, T>,
+        index: usize,
+    ) {
+        if self.is_empty() {
+            return self.push(table, index);
+        }
+        let link = table.get_mut(index).map(|entry| entry.link(NUMBER));
+        if let Some(link) = link.filter(|link| **link == Link::NONE) {
+            *link = replace(&mut self.first, Link::to(index));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn pop<H: Host, T: Linked>(&mut self, table: &mut Blocks<H, T>) -> Option<usize> {
+        let index = self.first()?;
+        self.first = take(table.get_mut(index)?.link(NUMBER));
+        if self.first == Link::END {
+            *self = Self::default();
+        }
+        Some(index)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Timing a queue's traffic, and keeping what it has in flight in proportion to its speed.
+//!
+//! Only a session with several lanes does either. The limit keeps a probe from waiting behind so
+//! much data on a slow lane that the lane is taken for dead.
+
+use crate::proto::msg::device::{Access, Claim, Device, Extent, MrId, Refusal, Span, Token};
+use crate::proto::msg::Memory;
+
+/// What a queue has carried while it was loaded.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sample {
+    pub(crate) bytes: u64,
+    pub(crate) ns: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Meter {
+    /// The most bytes of transfers in flight, or 0 with no limit and no timing.
+    pub(super) limit: u32,
+    in_flight: u32,
+    since_ns: u64,
+    pub(super) sample: Sample,
+}
+
+impl Meter {
+    /// With less in flight than this, time shows the latency and not the speed.
+    fn is_loaded<M: Memory>(&self) -> bool {
+        self.limit != 0 && self.in_flight >= M::STRIP_MIN / 4
+    }
+
+    pub(super) fn start<M: Memory>(&mut self, len: u32, device: &impl Device<M>) {
+        let was_loaded = self.is_loaded::<M>();
+        self.in_flight = self.in_flight.saturating_add(len);
+        if !was_loaded && self.is_loaded::<M>() {
+            self.since_ns = device.now_ns();
+        }
+    }
+
+    pub(super) fn end<M: Memory>(&mut self, len: u32, device: &impl Device<M>) {
+        if self.is_loaded::<M>() {
+            let now = device.now_ns();
+            let since = core::mem::replace(&mut self.since_ns, now);
+            // A limit may have been set since the traffic started.
+            if since != 0 {
+                self.sample.ns += now.saturating_sub(since);
+                self.sample.bytes += u64::from(len);
+            }
+        }
+        self.in_flight = self.in_flight.saturating_sub(len);
+        if !self.is_loaded::<M>() {
+            self.since_ns = 0;
+        }
+    }
+}
+
+/// A device whose transfers a meter sees.
+pub(super) struct Metered<'a, D> {
+    pub(super) device: &'a mut D,
+    pub(super) meter: &'a mut Meter,
+    /// Other channels have been refused, and the room that comes free is theirs.
+    pub(super) must_wait: bool,
+}
+
+impl<M: Memory, D: Device<M>> Device<M> for Metered<'_, D> {
+    fn reserve(&mut self) -> Result<(), Refusal> {
+        self.device.reserve()
+    }
+
+    fn unreserve(&mut self) {
+        self.device.unreserve();
+    }
+
+    fn lend(
+        &mut self,
+        span: Span<'_, M>,
+        access: Access,
+        is_shared: bool,
+        claim: Claim,
+    ) -> Result<(MrId, Extent), Refusal> {
+        self.device.lend(span, access, is_shared, claim)
+    }
+
+    fn reclaim(&mut self, mr: MrId, token: Token) -> bool {
+        self.device.reclaim(mr, token)
+    }
+
+    fn transfer(
+        &mut self,
+        mut span: Span<'_, M>,
+        remote: Extent,
+        access: Access,
+        claim: Claim,
+        token: Token,
+    ) -> Result<u32, Refusal> {
+        if self.must_wait {
+            return Err(Refusal::Full);
+        }
+        if self.meter.limit != 0 {
+            if self.meter.in_flight >= self.meter.limit {
+                return Err(Refusal::Full);
+            }
+            span.len = span.len.min(self.meter.limit / 2);
+        }
+        let len = self.device.transfer(span, remote, access, claim, token)?;
+        self.meter.start(len, self.device);
+        Ok(len)
+    }
+
+    fn now_ns(&self) -> u64 {
+        self.device.now_ns()
+    }
+}

@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sets of a session's lanes, and of a channel's queues.
+
+use core::ops::{BitAnd, BitOr, Sub};
+
+/// Most lanes of a session at once.
+pub const LANES_MAX: usize = 8;
+/// Most queues that one channel uses. In each lane it has the first, and one further queue.
+pub const CHANNEL_QUEUES: usize = 2 * LANES_MAX;
+
+/// Lanes, by their index in the session.
+pub type LaneSet = Set<LANES_MAX>;
+/// Queues, by their index in a channel: twice that of their lane, plus 1 for a further queue.
+pub type QueueSet = Set<CHANNEL_QUEUES>;
+
+/// Numbers below `N`, which is at most 16.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Set<const N: usize>(u16);
+
+impl<const N: usize> Set<N> {
+    /// The empty set.
+    pub const NONE: Self = Self(0);
+
+    /// Just this one.
+    pub fn of(index: usize) -> Self {
+        Self(1 << (index % N))
+    }
+
+    /// Whether there is none.
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    /// How many there are.
+    pub fn len(self) -> u32 {
+        self.0.count_ones()
+    }
+
+    /// The lowest member.
+    pub fn first(self) -> Option<usize> {
+        self.into_iter().next()
+    }
+
+    /// Whether this one is among them.
+    pub fn has(self, index: usize) -> bool {
+        !(self & Self::of(index)).is_empty()
+    }
+
+    pub(super) fn set(&mut self, index: usize, member: bool) {
+        *self = (*self - Self::of(index)) | Self::of(index).when(member);
+    }
+
+    /// These if the condition holds, and else none.
+    pub(super) fn when(self, condition: bool) -> Self {
+        Self(self.0 * u16::from(condition))
+    }
+
+    /// Those for which `keep` holds.
+    pub(super) fn that(self, keep: impl Fn(usize) -> bool) -> Self {
+        self.into_iter().fold(Self::NONE, |set, index| {
+            set | Self::of(index).when(keep(index))
+        })
+    }
+}
+
+impl<const N: usize> BitOr for Set<N> {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl<const N: usize> BitAnd for Set<N> {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl<const N: usize> Sub for Set<N> {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+}
+
+/// The members of a [`Set`], lowest first.
+#[derive(Clone)]
+pub struct Members<const N: usize>(u16);
+
+impl<const N: usize> Iterator for Members<N> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        let lowest = (self.0 != 0).then(|| self.0.trailing_zeros() as usize % N)?;
+        self.0 &= self.0 - 1;
+        Some(lowest)
+    }
+}
+
+impl<const N: usize> IntoIterator for Set<N> {
+    type Item = usize;
+    type IntoIter = Members<N>;
+
+    fn into_iter(self) -> Members<N> {
+        Members(self.0)
+    }
+}

@@ -1,0 +1,369 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Bulk data: lending memory to the peer, and reading and writing the peer's.
+//!
+//! Each use takes a slot of the pool and covers as much of the memory as fits. The caller goes on
+//! from there. All of it leaves one entry of the send queue for the frame that is to follow.
+
+use kernel::prelude::*;
+
+use super::{
+    chain::{Chain, Verb},
+    fence::Fence,
+    pool::{Pool, Slot, Use},
+    tag::Tag,
+};
+use crate::{
+    bindings,
+    os::cpu,
+    proto::msg::device::{Access, Claim, Device, Done, Extent, MrId, Refusal, Span, Token},
+    rdma::{
+        dma::Direction,
+        pd::Domain,
+        sg::{Purpose, Range, Shape},
+        ClientMemory,
+    },
+};
+
+/// The most entries in one work request.
+pub(super) const SGE_MAX: usize = 16;
+/// The most work requests that carry the data of one read or write.
+const DATA_REQUESTS: usize = 8;
+/// Room for a loan: an invalidation that was put off, a registration, and a frame.
+const LOAN_ROOM: u16 = 3;
+/// Room for a transfer: its data, the read that follows a write on iWARP, and a frame.
+const TRANSFER_ROOM: u16 = DATA_REQUESTS as u16 + 2;
+
+/// Bytes of fragmented memory that are copied in one spell with interrupts off.
+const BOUNCED_MAX: u32 = 1 << 20;
+
+/// The flags of an MR that a peer may access in this way.
+pub(super) fn remote_flags(access: Access) -> u32 {
+    let write = bindings::IB_ACCESS_REMOTE_WRITE | bindings::IB_ACCESS_LOCAL_WRITE;
+    (u32::from(access.allows(Access::READ)) * bindings::IB_ACCESS_REMOTE_READ)
+        | (u32::from(access.allows(Access::WRITE)) * write)
+}
+
+/// A queue pair's send queue and MRs, as the protocol uses them.
+pub(crate) struct Bulk {
+    pub(super) chain: Chain,
+    pub(crate) pool: Pool,
+    /// Only on iWARP.
+    pub(super) fence: Option<Fence>,
+    /// The key that the frame in hand has invalidated.
+    pub(crate) invalidated: Option<u32>,
+    /// The most entries in a write and in a read.
+    write_sges: usize,
+    read_sges: usize,
+    /// The entries beyond which the device reads faster into an MR.
+    read_entries: usize,
+    /// Bytes bounced since [`Self::take_overrun`].
+    pub(super) bounced: u32,
+    has_mrs: bool,
+    invalidates_locally: bool,
+}
+
+/// Registers what a slot's table has chosen. The slot has just been taken from the pool.
+fn register(
+    chain: &mut Chain,
+    (index, slot): (u32, &mut Slot),
+    (direction, purpose): (Direction, Purpose),
+    access: u32,
+) -> Result<(Extent, bindings::ib_sge)> {
+    let (mr, tag) = (
+        slot.mr.as_mut().ok_or(EINVAL)?,
+        Tag::Slot { index, last: false },
+    );
+    if core::mem::take(&mut slot.is_registered) {
+        chain.push(Verb::Invalidate(mr.remote_key()), &[], tag, false);
+    }
+    // SAFETY: By the slot's invariant, as it was free.
+    let extent = unsafe { mr.load(&mut slot.table, direction, purpose) }?;
+    let verb = Verb::Register {
+        mr: mr.as_ptr(),
+        key: extent.rkey,
+        access,
+    };
+    chain.push(verb, &[], tag, false);
+    let sge = bindings::ib_sge {
+        addr: extent.addr,
+        length: extent.len,
+        lkey: mr.local_key(),
+    };
+    Ok((extent, sge))
+}
+
+/// Queues work requests of `width` entries for all that a slot has mapped.
+fn push_listed(
+    chain: &mut Chain,
+    (index, slot): (u32, &Slot),
+    (verb, mut remote): (fn(Extent) -> Verb, Extent),
+    width: usize,
+    ends_use: bool,
+) {
+    let (mut sges, mut rest) = (<[bindings::ib_sge; SGE_MAX]>::default(), slot.table.sges());
+    while rest.len() > 0 {
+        let (count, mut len) = (rest.len().min(width).min(SGE_MAX), 0);
+        for (to, from) in sges[..count].iter_mut().zip(&mut rest) {
+            len += u64::from(from.length);
+            *to = from;
+        }
+        let last = ends_use && rest.len() == 0;
+        chain.push(
+            verb(remote),
+            &sges[..count],
+            Tag::Slot { index, last },
+            last,
+        );
+        remote.addr = remote.addr.wrapping_add(len);
+    }
+}
+
+impl Bulk {
+    pub(super) fn new(
+        domain: &Domain,
+        mut chain: Chain,
+        sges: usize,
+        fence: Option<Fence>,
+    ) -> Self {
+        if let Some(fence) = &fence {
+            chain.push(fence.register(), &[], Tag::Plain, false);
+        }
+        let (limits, traits) = (domain.limits(), domain.traits());
+        let read_sges = (limits.max_sge_rd as usize).clamp(1, sges);
+        let read_entries = match limits.max_sgl_rd as usize {
+            0 => read_sges * DATA_REQUESTS,
+            best => best.min(read_sges),
+        };
+        Self {
+            chain,
+            pool: Pool::new(domain),
+            fence,
+            invalidated: None,
+            write_sges: sges,
+            read_sges,
+            read_entries,
+            bounced: 0,
+            has_mrs: traits.mr_pages > 0,
+            invalidates_locally: traits.invalidates_locally,
+        }
+    }
+
+    /// The queue pair has been destroyed.
+    pub(super) fn shut(&mut self) {
+        self.chain.shut();
+        self.pool.unmap_all();
+    }
+
+    /// Invalidates the MRs that wait for that, as far as the send queue has room.
+    #[inline(always)]
+    pub(super) fn invalidate_waiting(&mut self) {
+        while self.pool.has_waiting() && self.invalidates_locally && self.chain.has_room(2) {
+            let Some(index) = self.pool.pop_waiting() else {
+                return;
+            };
+            if let Some(key) = self.key_of(index) {
+                let tag = Tag::Slot { index, last: true };
+                self.chain.push(Verb::Invalidate(key), &[], tag, true);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn has_room(&self, requests: u16) -> bool {
+        self.bounced < BOUNCED_MAX && self.chain.has_room(requests)
+    }
+
+    /// Ends a spell with interrupts off. Returns whether work may have been refused for its length,
+    /// which no completion will tell.
+    #[inline(always)]
+    pub(crate) fn take_overrun(&mut self) -> bool {
+        core::mem::take(&mut self.bounced) >= BOUNCED_MAX
+    }
+
+    fn key_of(&mut self, index: u32) -> Option<u32> {
+        Some(self.pool.slot(index)?.mr.as_ref()?.remote_key())
+    }
+
+    /// Starts a use of a slot that has been taken, or gives the slot back.
+    #[inline(always)]
+    fn settle<T>(&mut self, index: u32, started: Result<(T, Use)>) -> Result<T, Refusal> {
+        match (started, self.pool.slot(index)) {
+            (Ok((result, state)), Some(slot)) => {
+                slot.state = state;
+                self.bounced += slot.table.bounced();
+                Ok(result)
+            }
+            (started, _) => {
+                self.pool.free(index);
+                match started {
+                    Err(error) if error == ENOMEM => Err(Refusal::Short),
+                    _ => Err(Refusal::Permanent),
+                }
+            }
+        }
+    }
+
+    /// On iWARP the answer to a read is a write by the peer, to one registered range.
+    fn read_on_iwarp(&mut self, index: u32, range: Range, remote: Extent) -> Result<u32> {
+        let slot = self.pool.slot(index).ok_or(EINVAL)?;
+        slot.table.choose(range, Shape::Pages);
+        let (mapping, flags) = (
+            (Direction::FromDevice, Purpose::Transfer),
+            remote_flags(Access::WRITE),
+        );
+        let (sink, sge) = register(&mut self.chain, (index, slot), mapping, flags)?;
+        let verb = Verb::ReadAndInvalidate(remote, sink.rkey);
+        self.chain
+            .push(verb, &[sge], Tag::Slot { index, last: true }, true);
+        Ok(sink.len)
+    }
+
+    /// Reads or writes by a list of entries, or by an MR if that covers more.
+    fn read_or_write(
+        &mut self,
+        index: u32,
+        range: Range,
+        remote: Extent,
+        is_read: bool,
+    ) -> Result<u32> {
+        let (verb, direction, width, entries): (fn(Extent) -> Verb, _, _, _) = match is_read {
+            true => (
+                Verb::Read,
+                Direction::FromDevice,
+                self.read_sges,
+                self.read_entries,
+            ),
+            false => (
+                Verb::Write,
+                Direction::ToDevice,
+                self.write_sges,
+                self.write_sges * DATA_REQUESTS,
+            ),
+        };
+        let proof = self.fence.as_ref().map(Fence::read).transpose()?;
+        let (slot, last) = (self.pool.slot(index).ok_or(EINVAL)?, proof.is_none());
+        let listed = slot.table.choose(range, Shape::Entries(entries));
+        let may_register = listed < range.len && self.has_mrs && self.invalidates_locally;
+        let len = if may_register && slot.table.choose(range, Shape::Pages) > listed {
+            let flags = u32::from(is_read) * bindings::IB_ACCESS_LOCAL_WRITE;
+            let mapping = (direction, Purpose::Transfer);
+            let (_, sge) = register(&mut self.chain, (index, slot), mapping, flags)?;
+            // Invalidating it now would need a fence, which holds up all later work.
+            slot.is_registered = true;
+            let len = sge.length;
+            self.chain
+                .push(verb(remote), &[sge], Tag::Slot { index, last }, last);
+            len
+        } else {
+            if listed < range.len {
+                slot.table
+                    .choose(range, Shape::Entries(width * DATA_REQUESTS));
+            }
+            let len = slot.table.map(direction, Purpose::Transfer)?;
+            push_listed(&mut self.chain, (index, slot), (verb, remote), width, last);
+            len
+        };
+        if let Some((read, sink)) = proof {
+            self.chain
+                .push(read, &[sink], Tag::Slot { index, last: true }, true);
+        }
+        Ok(len)
+    }
+}
+
+impl Device<ClientMemory> for Bulk {
+    fn reserve(&mut self) -> Result<(), Refusal> {
+        self.pool.reserve()
+    }
+
+    fn unreserve(&mut self) {
+        self.pool.unreserve();
+    }
+
+    fn lend(
+        &mut self,
+        span: Span<'_, ClientMemory>,
+        access: Access,
+        is_shared: bool,
+        claim: Claim,
+    ) -> Result<(MrId, Extent), Refusal> {
+        if !self.has_mrs {
+            return Err(Refusal::Permanent);
+        }
+        if !self.has_room(LOAN_ROOM) {
+            return Err(Refusal::Full);
+        }
+        let direction = match access {
+            Access::READ => Direction::ToDevice,
+            Access::WRITE => Direction::FromDevice,
+            _ => Direction::Both,
+        };
+        let purpose = if is_shared {
+            Purpose::Shared
+        } else {
+            Purpose::Loan
+        };
+        let (index, slot) = self.pool.take(claim)?;
+        slot.table.choose(
+            Range::new(*span.memory, span.offset, span.len),
+            Shape::Pages,
+        );
+        let lent = register(
+            &mut self.chain,
+            (index, slot),
+            (direction, purpose),
+            remote_flags(access),
+        );
+        self.settle(
+            index,
+            lent.map(|(extent, _)| ((MrId(index), extent), Use::Lent)),
+        )
+    }
+
+    fn reclaim(&mut self, MrId(index): MrId, token: Token) -> bool {
+        let invalidated = self
+            .invalidated
+            .filter(|_| self.pool.domain.traits().invalidates_remotely);
+        let is_invalid = invalidated.is_some() && self.key_of(index) == invalidated;
+        let Some(slot) = self.pool.slot(index).filter(|slot| slot.state == Use::Lent) else {
+            return false;
+        };
+        if is_invalid {
+            self.invalidated = None;
+            self.pool.free(index);
+        } else {
+            slot.state = Use::Ending(token, Done::Reclaimed);
+            self.pool.push_waiting(index);
+            self.invalidate_waiting();
+        }
+        is_invalid
+    }
+
+    fn transfer(
+        &mut self,
+        span: Span<'_, ClientMemory>,
+        remote: Extent,
+        access: Access,
+        claim: Claim,
+        token: Token,
+    ) -> Result<u32, Refusal> {
+        if !self.has_room(TRANSFER_ROOM) {
+            return Err(Refusal::Full);
+        }
+        let range = Range::new(*span.memory, span.offset, span.len.min(remote.len));
+        let (index, _) = self.pool.take(claim)?;
+        let moved = match access {
+            Access::READ if self.fence.is_some() => self.read_on_iwarp(index, range, remote),
+            _ => self.read_or_write(index, range, remote, access == Access::READ),
+        };
+        self.settle(
+            index,
+            moved.map(|len| (len, Use::Ending(token, Done::Moved(len)))),
+        )
+    }
+
+    fn now_ns(&self) -> u64 {
+        cpu::monotonic_ns()
+    }
+}

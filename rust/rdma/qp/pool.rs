@@ -1,0 +1,348 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue pair's pool of MRs.
+//!
+//! A slot holds all that one loan or transfer needs, so using it allocates nothing. Making an MR is
+//! a command to the adapter's firmware. So the pool only says what it wants, by an [`Order`], which a
+//! thread fills with no lock held while frames go on.
+
+use core::mem::{replace, swap, take};
+
+use kernel::prelude::*;
+
+use crate::{
+    proto::msg::device::{Claim, Done, Refusal, Token, RESERVED_MRS},
+    rdma::{mr::Mr, pd::Domain, sg::Table},
+};
+
+/// Slots that keys which nobody asked for leave to work that waits.
+const MARGIN: u32 = 2;
+/// The pool grows by half, within these limits.
+const GROWTH_MIN: usize = 4;
+const GROWTH_MAX: usize = 48;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Use {
+    Free,
+    Lent,
+    /// The slot is free again after its last work request, and then this is reported.
+    Ending(Token, Done),
+    /// It has lost its MR, and waits for another.
+    Lacking,
+}
+
+/// # Invariants
+///
+/// While a slot is free, no outstanding work request names its MR or its table's memory, and no peer
+/// can reach the MR.
+pub(super) struct Slot {
+    /// Absent if the device has no MRs. Dropped before the table.
+    pub(super) mr: Option<Mr>,
+    pub(super) table: Table,
+    pub(super) state: Use,
+    /// The MR is still registered, for local access only.
+    pub(super) is_registered: bool,
+    is_reserved: bool,
+    /// The slot below this one, in the stack of those that are free or that wait.
+    below: Option<u32>,
+}
+
+impl Slot {
+    fn new(domain: &Domain) -> Result<KBox<Self>> {
+        let traits = domain.traits();
+        let mr = (traits.mr_pages > 0).then(|| Mr::new(domain, traits.mr_pages));
+        // INVARIANT: A new MR is invalid.
+        let slot = Self {
+            table: Table::new(domain, traits.table_size())?,
+            mr: mr.transpose()?,
+            state: Use::Free,
+            is_registered: false,
+            is_reserved: false,
+            below: None,
+        };
+        Ok(KBox::new(slot, GFP_KERNEL)?)
+    }
+}
+
+type Storage = KVVec<Option<KBox<Slot>>>;
+
+pub(crate) struct Pool {
+    /// A slot that has been given up leaves a hole. There is none before `first_hole`.
+    slots: Storage,
+    first_hole: usize,
+    len: usize,
+    /// The tops of two stacks: the slots that are free, and those whose MRs wait to be invalidated.
+    free: Option<u32>,
+    waiting: Option<u32>,
+    free_count: u32,
+    /// Those of the free slots that are set aside.
+    promised: u32,
+    is_short: bool,
+    /// The fewest slots that have been to spare since [`Self::trim`], and how many it keeps anyway.
+    least_spare: u32,
+    kept: u32,
+    /// Slots that are to be given up.
+    surplus: u32,
+    pub(super) domain: Domain,
+}
+
+#[inline(always)]
+fn slot_in(slots: &mut Storage, index: u32) -> Option<&mut Slot> {
+    slots.get_mut(index as usize)?.as_deref_mut()
+}
+
+impl Pool {
+    pub(super) fn new(domain: &Domain) -> Self {
+        Self {
+            slots: KVVec::new(),
+            first_hole: 0,
+            len: 0,
+            free: None,
+            waiting: None,
+            free_count: 0,
+            promised: 0,
+            is_short: false,
+            least_spare: 0,
+            kept: 0,
+            surplus: 0,
+            domain: domain.clone(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(&mut self, index: u32) -> Option<&mut Slot> {
+        slot_in(&mut self.slots, index)
+    }
+
+    fn check_free(&mut self, count: u32) -> Result<(), Refusal> {
+        let has_them = self.free_count >= self.promised.saturating_add(count);
+        self.is_short |= !has_them;
+        has_them.then_some(()).ok_or(Refusal::Short)
+    }
+
+    pub(super) fn reserve(&mut self) -> Result<(), Refusal> {
+        self.check_free(RESERVED_MRS)?;
+        self.promised += RESERVED_MRS;
+        Ok(())
+    }
+
+    pub(super) fn unreserve(&mut self) {
+        self.promised = self.promised.saturating_sub(RESERVED_MRS);
+    }
+
+    /// Takes a slot, which [`Self::free`] gives back.
+    #[inline]
+    pub(super) fn take(&mut self, claim: Claim) -> Result<(u32, &mut Slot), Refusal> {
+        let is_reserved = claim == Claim::Reserved && self.promised > 0;
+        if !is_reserved {
+            self.check_free(1 + MARGIN * u32::from(claim == Claim::Spare))?;
+        }
+        let index = self.free.ok_or(Refusal::Short)?;
+        let slot = slot_in(&mut self.slots, index).ok_or(Refusal::Short)?;
+        (self.free, self.free_count) = (slot.below, self.free_count - 1);
+        self.promised -= u32::from(is_reserved);
+        self.least_spare = self
+            .least_spare
+            .min(self.free_count.saturating_sub(self.promised));
+        slot.is_reserved = is_reserved;
+        Ok((index, slot))
+    }
+
+    /// Unmaps a slot. Neither the device nor the peer may be able to reach its memory.
+    #[inline]
+    pub(super) fn free(&mut self, index: u32) {
+        let Some(slot) = slot_in(&mut self.slots, index) else {
+            return;
+        };
+        slot.table.release();
+        self.promised += u32::from(take(&mut slot.is_reserved));
+        if slot.mr.is_none() && self.domain.traits().mr_pages > 0 {
+            (slot.state, slot.below) = (Use::Lacking, self.waiting.replace(index));
+            return;
+        }
+        (slot.state, slot.below) = (Use::Free, self.free.replace(index));
+        self.free_count += 1;
+    }
+
+    pub(super) fn token(&self, index: u32) -> Option<Token> {
+        match self.slots.get(index as usize)?.as_ref()?.state {
+            Use::Ending(token, _) => Some(token),
+            _ => None,
+        }
+    }
+
+    /// Ends a slot's use, after its last work request has succeeded.
+    #[inline]
+    pub(super) fn finish(&mut self, index: u32) -> Option<(Token, Done)> {
+        let Use::Ending(token, done) = self.slot(index)?.state else {
+            return None;
+        };
+        self.free(index);
+        Some((token, done))
+    }
+
+    pub(super) fn push_waiting(&mut self, index: u32) {
+        if let Some(slot) = slot_in(&mut self.slots, index) {
+            slot.below = self.waiting.replace(index);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
+    pub(super) fn pop_waiting(&mut self) -> Option<u32> {
+        let index = self.waiting?;
+        self.waiting = self.slot(index)?.below;
+        Some(index)
+    }
+
+    /// Gives all memory back to the CPU. The queue pair must have been destroyed.
+    pub(super) fn unmap_all(&mut self) {
+        self.slots
+            .iter_mut()
+            .flatten()
+            .for_each(|slot| slot.table.release());
+    }
+
+    fn spare(&self) -> u32 {
+        self.free_count.saturating_sub(self.promised)
+    }
+
+    /// Has the pool give up the slots that it has not needed since the last call.
+    pub(crate) fn trim(&mut self) {
+        let spare = self.spare();
+        self.surplus = replace(&mut self.least_spare, spare).saturating_sub(self.kept);
+    }
+
+    /// A device that cannot invalidate an MR has it freed and replaced.
+    #[inline(always)]
+    fn must_replace(&self) -> bool {
+        self.has_waiting() && !self.domain.traits().invalidates_locally
+    }
+
+    /// Whether [`Self::order`] has anything.
+    #[inline(always)]
+    pub(crate) fn has_order(&self) -> bool {
+        self.is_short || self.surplus != 0 || self.must_replace()
+    }
+
+    fn order_of(&self, count: usize) -> Order {
+        let needed = self.len + count;
+        Order {
+            count,
+            capacity: (needed > self.slots.capacity()).then(|| 2 * needed),
+            slots: [const { None }; GROWTH_MAX],
+            storage: KVVec::new(),
+            replacement: None,
+            domain: self.domain.clone(),
+        }
+    }
+
+    /// The first order of a pool that is always to have so many slots to spare.
+    pub(crate) fn order_to_keep(&mut self, count: u32) -> Order {
+        self.kept = count;
+        self.order_of(count as usize)
+    }
+
+    /// What the pool wants of a thread. [`Self::deliver`] must follow before the next call.
+    pub(crate) fn order(&mut self) -> Option<Order> {
+        if !self.has_order() {
+            return None;
+        }
+        let is_short = take(&mut self.is_short);
+        let growth = (self.len / 2).clamp(GROWTH_MIN, GROWTH_MAX);
+        let mut order = self.order_of(growth * usize::from(is_short));
+        self.surplus = self.surplus.min(self.spare()) * u32::from(!is_short);
+        for place in order.slots.iter_mut().take(self.surplus as usize) {
+            *place = self.remove_free();
+        }
+        if let Some(index) = self.must_replace().then(|| self.pop_waiting()).flatten() {
+            order.replacement = self.slot(index).map(|slot| (index, slot.mr.take()));
+        }
+        Some(order)
+    }
+
+    fn remove_free(&mut self) -> Option<KBox<Slot>> {
+        let index = self.free? as usize;
+        let slot = self.slots.get_mut(index)?.take()?;
+        (self.free, self.first_hole) = (slot.below, self.first_hole.min(index));
+        (self.len, self.free_count) = (self.len - 1, self.free_count - 1);
+        self.surplus -= 1;
+        self.least_spare = self.least_spare.min(self.spare());
+        Some(slot)
+    }
+
+    /// Moves a new slot in, unless there is no room for it.
+    fn add(&mut self, new: &mut Option<KBox<Slot>>) -> Option<()> {
+        let mut rest = self.slots.iter().skip(self.first_hole);
+        self.first_hole = match rest.position(Option::is_none) {
+            Some(offset) => self.first_hole + offset,
+            None => self
+                .slots
+                .push_within_capacity(None)
+                .map(|()| self.slots.len() - 1)
+                .ok()?,
+        };
+        *self.slots.get_mut(self.first_hole)? = new.take();
+        self.len += 1;
+        self.free(self.first_hole as u32);
+        Some(())
+    }
+
+    /// Takes what an order has brought, and leaves in it what is to be freed. Returns the end of a
+    /// reclaim that was waiting for it.
+    pub(crate) fn deliver(&mut self, order: &mut Order) -> Option<(Token, Done)> {
+        if order.storage.capacity() > self.slots.capacity() {
+            swap(&mut self.slots, &mut order.storage);
+            for slot in order.storage.drain_all() {
+                // It cannot fail, as the new storage is the larger.
+                let _ = self.slots.push_within_capacity(slot);
+            }
+        }
+        for new in order.slots.iter_mut().filter(|it| it.is_some()) {
+            self.add(new);
+        }
+        let (index, mr) = order.replacement.take()?;
+        let slot = self.slot(index)?;
+        slot.mr = mr;
+        let state = replace(&mut slot.state, Use::Lacking);
+        self.free(index);
+        match state {
+            Use::Ending(token, done) => Some((token, done)),
+            _ => None,
+        }
+    }
+}
+
+/// Work for a pool that may sleep, as does dropping it.
+pub(crate) struct Order {
+    count: usize,
+    /// That of new storage, if the pool needs any.
+    capacity: Option<usize>,
+    /// Those that the pool has given up, and then the new ones.
+    slots: [Option<KBox<Slot>>; GROWTH_MAX],
+    storage: Storage,
+    /// A slot with its old MR, and then with its new one.
+    replacement: Option<(u32, Option<Mr>)>,
+    domain: Domain,
+}
+
+impl Order {
+    /// Does as much as it can. Even after an error, the order has to be delivered.
+    pub(crate) fn fill(&mut self) -> Result {
+        self.slots.fill_with(|| None);
+        if let Some((_, mr)) = &mut self.replacement {
+            *mr = None;
+            *mr = Some(Mr::new(&self.domain, self.domain.traits().mr_pages)?);
+        }
+        if let Some(capacity) = self.capacity {
+            self.storage.reserve(capacity, GFP_KERNEL)?;
+        }
+        for place in self.slots.iter_mut().take(self.count) {
+            *place = Some(Slot::new(&self.domain)?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the feature bits add: keys, bulk data in frames, rewinding, speeds and further queues.
+
+use ferry_proto::proto::msg::channel::{Action, ChannelHandle as _, Config};
+use ferry_proto::proto::msg::hello::{Hello, FEATURES, INVALIDATES};
+use ferry_proto::proto::msg::ports::Medium;
+use ferry_proto::proto::msg::queue::Stop;
+use ferry_proto::proto::msg::session::{Dial, Timing};
+use ferry_proto::proto::msg::{Error, Time, NEVER, TICK_MS};
+use ferry_sim::host::{Buffer, Op};
+
+use super::channels::{connect, handshake, hello};
+use super::end::{buffer, config, End};
+use super::Script;
+
+/// Heartbeats are left out of the conversation, so no silence may count.
+const PATIENT: Timing = Timing {
+    lane_ms: 1 << 30,
+    silence_ms: 1 << 30,
+    peer_ms: 1 << 30,
+};
+
+fn submit(end: &End, action: Action, bulk: Buffer, room: usize) -> Result<(), Error> {
+    let op = Op {
+        bulk,
+        reply: vec![0; 4],
+        reply_bulk: buffer(room),
+        ..Op::default()
+    };
+    end.channel().update(|it| it.submit(action, op, NEVER))
+}
+
+fn tick(end: &mut End) -> Time {
+    let now = end.session.next_tick();
+    end.session.tick(now, &PATIENT);
+    now
+}
+
+fn rewind([a, b]: &mut [End; 2], script: &mut Script) {
+    b.channel().update(|it| it.send(&[0x2e; 512])).unwrap();
+    b.pass(0, a);
+    a.say(b, script);
+    assert_eq!(a.channel().peek(|it| it.status().received), 0);
+    b.pass(0, a);
+    assert_eq!(a.channel().peek(|it| it.status().received), 1);
+}
+
+fn keys([a, b]: &mut [End; 2], script: &mut Script) {
+    let small = || Buffer::new(b"small".into());
+    assert_eq!(submit(a, Action::Send, small(), 0), Err(Error::Again));
+    a.work();
+    submit(a, Action::Send, small(), 0).unwrap();
+    submit(a, Action::Request, buffer(1024), 2048).unwrap();
+    a.say(b, script);
+    (0..3).for_each(|_| b.say(a, script));
+
+    submit(a, Action::Request, buffer(0), 2048).unwrap();
+    a.say(b, script);
+    assert!(a.channel().update(|it| it.cancel(|_| true)));
+    a.say(b, script);
+    b.say(a, script);
+    assert_eq!(a.channel().peek(|it| it.status().operations), 0);
+}
+
+fn speed([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script) {
+    for (own, end) in [&mut *a, &mut *b].into_iter().enumerate() {
+        let mut second = handshake(hellos, own, 2);
+        (second.pair.own.medium, second.pair.peer.medium) = (Medium::ROCE, Medium::ROCE);
+        end.add_queue(&second);
+    }
+    for _ in 0..3 {
+        submit(a, Action::Send, buffer(1000), 0).unwrap();
+        a.pass(0, b);
+        b.pass(0, a);
+        tick(b);
+    }
+    b.say(a, script);
+    assert_eq!(a.session.lane_status(0).unwrap().speed, Some(100));
+}
+
+fn further_queue([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script) {
+    let Ok(Dial::Queue(id, name, 7470)) = a.session.next_dial(0) else {
+        panic!("a channel that belongs to a CPU wants that CPU's queue");
+    };
+    let (queue, epoch) = (id.number, name as u32);
+    let hellos = hellos.map(|it| Hello { queue, epoch, ..it });
+    script.expect(&hellos[0].encode());
+    a.add_queue(&handshake(&hellos, 0, 3));
+    b.add_queue(&handshake(&hellos, 1, 3));
+    a.pass(2, b);
+    b.pass(2, a);
+    a.session.poll_queue(id);
+    script.expect(&a.pass(2, b));
+
+    a.channel().update(|it| it.close());
+    a.pass(2, b);
+    b.pass(2, a);
+    a.pass(2, b);
+    a.session.set_watches(1);
+    while tick(a) < 61 * TICK_MS {}
+    script.expect(&a.pass(2, b));
+    assert_eq!(b.queues[2].1.queue.borrow().stop(), Some(Stop::Parted));
+    b.session.queue_down(id, 0);
+    b.say(a, script);
+    assert_eq!(a.queues[2].1.queue.borrow().stop(), Some(Stop::Parted));
+    assert_eq!(a.session.status().lanes_up, 2);
+}
+
+#[test]
+fn the_conversation_is_the_manuals() {
+    let script = &mut Script::new(include_str!(
+        "../../../../../Documentation/protocol-v2-features.txt"
+    ));
+    let features = FEATURES | INVALIDATES;
+    let hellos = [hello(0xa, 0xaa, 0), hello(0xb, 0xbb, 1)].map(|it| Hello { features, ..it });
+    let config = Config {
+        elastic: true,
+        cpu: Some(0),
+        ..config(8 << 10)
+    };
+    let ends = &mut connect(script, &hellos, config);
+    rewind(ends, script);
+    keys(ends, script);
+    speed(ends, &hellos, script);
+    further_queue(ends, &hellos, script);
+    assert_eq!(script.0, []);
+}

@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A peer that repeats a chunk which costs the session more than it costs the peer.
+
+use ferry_proto::proto::msg::frame::{Down, Header, Writer};
+use ferry_proto::proto::msg::session::Timing;
+use ferry_proto::proto::msg::TICK_MS;
+
+use super::channels::{hello, two_ends};
+use super::end::{config, End};
+
+/// A frame that says that a lane is down, and returns the credit of the answer to the last.
+fn down(sequence: u16) -> Vec<u8> {
+    let mut bytes = vec![0; 128];
+    let mut writer = Writer::new(&mut bytes);
+    let chunk = Down {
+        name: 99.into(),
+        ..Down::default()
+    };
+    writer.put(0, &chunk).unwrap();
+    let len = writer.finish(Header {
+        version: 2,
+        sequence: sequence.into(),
+        credits: u16::from(sequence > 1).into(),
+        ..Header::default()
+    });
+    bytes.truncate(len);
+    bytes
+}
+
+/// Whether the end's next frame has a chunk.
+fn sends_a_chunk(end: &mut End) -> bool {
+    end.next_frame(0)
+        .is_some_and(|frame| frame.len() > size_of::<Header>())
+}
+
+#[test]
+fn downs_beyond_a_ticks_budget_reach_the_channels_at_the_next_tick() {
+    let [a, b] = &mut two_ends(&[hello(1, 1, 0), hello(2, 2, 1)]);
+    a.open(config(8 << 10));
+    a.pass(0, b);
+    b.pass(0, a);
+    let mut sequence = 1;
+    // A channel that hears of a `Down` repeats its `Ack`.
+    while {
+        a.receive(0, &down(sequence));
+        sends_a_chunk(a)
+    } {
+        sequence += 1;
+        assert!(sequence <= 100);
+    }
+    assert_eq!(sequence, 33);
+
+    let timing = Timing {
+        lane_ms: 500,
+        silence_ms: 5000,
+        peer_ms: 5000,
+    };
+    a.session.tick(TICK_MS, &timing);
+    assert!(sends_a_chunk(a));
+}

@@ -1,0 +1,164 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# The message service works within the limits and refusals of real adapters' drivers.
+# kernels: stock
+
+# shellcheck source=selftests/lib.sh
+. "$(dirname "$0")/../lib.sh"
+# shellcheck source=selftests/msg/lib.sh
+. "$SELFTESTS/msg/lib.sh"
+# shellcheck source=selftests/msg/suite/lib-options.sh
+. "$SELFTESTS/msg/suite/lib-options.sh"
+
+# both_count CONTROL: prints the sum of the two adapters.
+both_count() { echo $(($(softib_get 1 "$1") + $(softib_get 2 "$1"))); }
+
+# adapters DRIVER [LIMIT=VALUE...]
+adapters() {
+	local ca counter
+
+	softib_profile 1,2 "$@" || return
+	for ca in 1 2; do
+		for counter in refused_qps overflows rc/{rnr_naks,access_errors}; do
+			softib_set $ca "$counter" 0 || return
+		done
+	done
+}
+
+# On a first queue and on a further one.
+contracts() {
+	local lanes name counter
+
+	channel first layout=ragged
+	pinned further 1 pipeline=1
+	await prints 4 counted queues
+	lanes=$(counted lanes_started)
+	for name in first further; do
+		ulp start $name.0 len=0,64-112,200,248-264 burst=1
+		carries $name 1,16385,300000 layout=shifted
+		lends $name
+	done
+	prints "$lanes" counted lanes_started
+	outlives_lane further
+	for counter in overflows rc/{rnr_naks,access_errors}; do
+		prints 0 both_count "$counter"
+	done
+}
+
+# device_refuses NAME: its large bulk data ends that channel, and says why at both ends.
+device_refuses() {
+	channel "$1"
+	end_run "$1" kind=sg len=8 bulk=70000
+	end_is "$1" outcome=NOT_DELIVERED
+	end_fails "$1" EIO
+	end_fails "$1.0" EIO
+	audit "$1"
+}
+
+no_mrs() {
+	local before lanes
+
+	before=$(counted lanes_without_mrs)
+	channel c
+	lanes=$(counted lanes_started)
+	prints $((before + 2)) counted lanes_without_mrs
+	matches "$(kernel_log)" 'softib[12].* cannot register memory'
+	carries c 1,16384
+	region c.0 size=70000
+	end_run c kind=read "key=$key" bulk=70000
+	end_is c status=EIO
+	end_run c kind=request len=8
+	end_is c status=0 disconnected=0
+	device_refuses large
+	prints "$lanes" counted lanes_started
+	audit c
+}
+
+# Each class is a session. The adapter of $1 has 8 PDs, of which its MAD layer takes one.
+few_pds() {
+	local class
+
+	ulp listen s "client=$b"
+	for class in {1..6}; do
+		ulp connect "c$class" service=s "client=$a" "to=${address[$b]}" "traffic_class=$class"
+		ulp_wait "c$class" connected=1
+	done
+	connect_fails EUSERS beyond service=s traffic_class=7
+	await softib_is "$1" pds = 7
+	# A further queue is beyond the budget too, and its channel does without.
+	ulp connect pinned service=s "client=$a" "to=${address[$b]}" traffic_class=1 cpu=1
+	ulp_wait pinned connected=1
+	end_run pinned kind=request len=8 bulk=20000 reply_room=20000
+	audit_whole pinned s.6
+	await softib_is "$1" pds = 7
+}
+
+cannot_map() {
+	local lanes
+
+	channel c
+	lanes=$(counted lanes_started)
+	# A shortage may pass, so the message waits.
+	softib_set 1 fail_map_sg 12
+	ulp start c kind=sg len=8 bulk=70000
+	ulp_fails ETIME wait c completed=1 seconds=1
+	softib_set 1 fail_map_sg 0
+	audit_whole c
+	softib_set 1 fail_map_sg 121
+	device_refuses d
+	prints "$lanes" counted lanes_started
+}
+
+# Making the MRs of a new lane takes longer than a peer may be silent.
+slow_mrs() {
+	local i lanes allocs ms=40
+
+	for i in {1..10}; do channel "c$i" reserve=1 window=8192 depth=2; done
+	lanes=$(counted lanes_started) allocs=$(softib_get 2 mr_allocs)
+	softib_set 2 alloc_mr_ms $ms
+	ulp reconnect c1
+	for i in {1..10}; do ulp start "c$i" kind=request len=8 bulk=20000 reply_room=20000; done
+	for i in {1..10}; do ulp_wait "c$i" succeeded=1; done
+	await softib_is 2 mr_allocs -gt $((allocs + $(ferry get peer_silence_ms) / ms))
+	audit_whole c10
+	prints $((lanes + 2)) counted lanes_started
+}
+
+# The pages are allocated one by one, so a list of them would have up to 256 elements.
+reads_into_an_mr() {
+	channel c
+	softib_set 2 rc/reads 0
+	softib_set 2 rc/wide_reads 0
+	end_run c kind=sg bulk=1048576
+	audit_whole c
+	holds "$(softib_get 2 rc/reads) >= 1 && $(softib_get 2 rc/reads) <= 4"
+	softib_is 2 rc/wide_reads = 0
+}
+
+must wire_up softib
+must load_module ferry_check
+
+for driver in "${softib_drivers[@]}"; do
+	must adapters "$driver"
+	case $driver in
+	hns_hip08) between_nodes "$driver: with no MRs, only large bulk data fails, with EIO" no_mrs ;;
+	*) between_nodes "$driver: the contracts hold, and no lane is lost" contracts ;;
+	esac
+	case $driver in
+	bnxt_re) check "$driver: no inline size is refused" prints 0 both_count refused_qps ;;
+	erdma) between_nodes "$driver: with one element to a read, 1 MiB takes few reads" reads_into_an_mr ;;
+	mlx5) between_nodes "$driver: pages are read with no more elements than is fast" reads_into_an_mr ;;
+	esac
+done
+
+must adapters softib
+between_nodes "memory that cannot be mapped fails with EIO, and a shortage waits" cannot_map
+softib_faults_clear
+with_setting peer_silence_ms 3000 between_nodes "MRs that are slow to make cost no lane" slow_mrs
+softib_faults_clear
+
+for ca in 1 2; do
+	must softib_profile $((3 - ca)) softib
+	must softib_profile $ca ionic max_pd=8
+	between_nodes "softib$ca keeps a quarter of its PDs for others, with EUSERS" few_pds $ca
+done

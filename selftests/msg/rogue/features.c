@@ -1,0 +1,192 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Bad forms of what the features add: further queues, keys, and bulk data in frames. */
+#include "rogue.h"
+
+#define ALL_FEATURES	(WIRE_HAS_QUEUES | WIRE_HAS_KEYS)
+#define BULK_PIECE	1024
+
+static const u16 chunk_sizes[WIRE_FEATURE_KINDS] = {
+	[WIRE_SPEED] = sizeof(struct wire_number),
+	[WIRE_KEY] = sizeof(struct wire_key),
+	[WIRE_RELEASE] = sizeof(struct wire_release),
+	[WIRE_RECALL_KEYS] = sizeof(struct wire_number),
+	[WIRE_RETURN_KEYS] = sizeof(struct wire_number),
+	[WIRE_BULK] = sizeof(struct wire_bulk),
+	[WIRE_REWIND] = sizeof(struct wire_number),
+};
+
+static bool opens_with(struct lane *lane, u64 features)
+{
+	lane->hello.features = cpu_to_le64(features);
+	return talk_open(lane);
+}
+
+/* Sends a chunk of zeros, which lacks so many of its bytes, as a new incarnation. */
+static bool zeros_cost_the_lane(struct lane *lane, u64 features, u8 kind, u16 lacking)
+{
+	lane_renew(lane);
+	if (opens_with(lane, features) && talk_chunk(lane, kind, NULL, chunk_sizes[kind] - lacking) &&
+	    talk_loses_lane(lane))
+		return true;
+	pr_err(KBUILD_MODNAME ": with kind %d\n", kind);
+	return false;
+}
+
+static bool every_truncated_chunk_of_a_feature_costs_the_lane(struct scene *scene)
+{
+	for (int kind = WIRE_SPEED; kind < WIRE_FEATURE_KINDS; kind++) {
+		if (!zeros_cost_the_lane(&scene->lane, ALL_FEATURES, kind, WIRE_ALIGN))
+			return false;
+	}
+	return true;
+}
+
+/* The case of extreme values shows that both are harmless with their features. */
+static bool a_chunk_without_its_feature_costs_the_lane(struct scene *scene)
+{
+	return zeros_cost_the_lane(&scene->lane, WIRE_HAS_KEYS, WIRE_SPEED, 0) &&
+	       zeros_cost_the_lane(&scene->lane, WIRE_HAS_QUEUES, WIRE_REWIND, 0);
+}
+
+static bool a_release_of_no_key_ends_the_channel(struct scene *scene)
+{
+	return zeros_cost_the_lane(&scene->lane, ALL_FEATURES, WIRE_RELEASE, 0) &&
+	       talk_ends_with_eproto(&scene->lane);
+}
+
+static bool an_unasked_return_of_keys_ends_the_channel(struct scene *scene)
+{
+	return zeros_cost_the_lane(&scene->lane, ALL_FEATURES, WIRE_RETURN_KEYS, 0) &&
+	       talk_ends_with_eproto(&scene->lane);
+}
+
+static bool bulk_data_that_is_not_there_ends_the_channel(struct scene *scene)
+{
+	const struct wire_bulk bulk = { .len = cpu_to_le32(1) };
+	struct lane *lane = &scene->lane;
+
+	return opens_with(lane, ALL_FEATURES) && talk_chunk(lane, WIRE_BULK, &bulk, sizeof(bulk)) &&
+	       talk_ends_with_eproto(lane);
+}
+
+static bool extreme_speeds_keys_and_rewinds_are_harmless(struct scene *scene)
+{
+	static const u8 kinds[] = { WIRE_SPEED, WIRE_KEY, WIRE_REWIND, WIRE_RECALL_KEYS };
+	struct lane *lane = &scene->lane;
+
+	if (!opens_with(lane, ALL_FEATURES))
+		return false;
+	for (int round = 0; round < 2; round++) {
+		if (!TRUE(frame_begin(lane)))
+			return false;
+		for (int i = 0; i < ARRAY_SIZE(kinds); i++) {
+			const u16 len = chunk_sizes[kinds[i]];
+
+			memset(frame_add(lane, kinds[i], lane->heard.channel, NULL, len),
+			       round ? U8_MAX : 0, len);
+		}
+		if (!TRUE(frame_send(lane)) || !TALK_UNTIL(lane, lane->heard.key_returns > round) ||
+		    !talk_echo(lane))
+			return false;
+	}
+	return true;
+}
+
+static void add_bulk(struct lane *lane, u64 record, u64 request, u32 offset)
+{
+	struct wire_bulk *bulk;
+
+	bulk = frame_add(lane, WIRE_BULK, lane->heard.channel, NULL, sizeof(*bulk) + BULK_PIECE);
+	*bulk = (struct wire_bulk){
+		cpu_to_le64(record), cpu_to_le64(request), cpu_to_le32(offset), cpu_to_le32(BULK_PIECE)
+	};
+	memset(bulk + 1, ROGUE_BYTE, BULK_PIECE);
+}
+
+/* More than a window of it, and more keys than any depth, for records that never have any. */
+static bool a_flood_of_bulk_data_and_keys_is_dropped(struct scene *scene)
+{
+	struct lane *lane = &scene->lane;
+	u64 record = SZ_1M;
+
+	if (!opens_with(lane, ALL_FEATURES))
+		return false;
+	for (u32 frame = 0; frame < 48; frame++) {
+		if (!TRUE(frame_begin(lane)))
+			return false;
+		add_bulk(lane, lane->offset, 0, frame * BULK_PIECE);
+		add_bulk(lane, lane->offset, frame, U32_MAX - frame);
+		for (int i = 0; i < 24; i++, record += WIRE_WORD_SIZE) {
+			const struct wire_key key = {
+				cpu_to_le64(record), cpu_to_le64(i % 2 * record), .len = cpu_to_le32(U32_MAX)
+			};
+
+			frame_add(lane, WIRE_KEY, lane->heard.channel, &key, sizeof(key));
+		}
+		if (!TRUE(frame_send(lane)))
+			return false;
+	}
+	return talk_echo(lane) && TRUE(target_is_untouched(lane->target));
+}
+
+static void name_further_queue(struct lane *queue, u64 lane_name)
+{
+	queue->hello.features = cpu_to_le64(ALL_FEATURES);
+	queue->hello.epoch = cpu_to_le32(lane_name);
+	queue->hello.queue = 1;
+}
+
+static bool is_put_off(struct lane *queue)
+{
+	return lane_dial(queue) && TRUE(test_bit(RDMA_CM_EVENT_REJECTED, &queue->events)) &&
+	       EQUAL(le16_to_cpu(queue->answer.status), WIRE_NOT_NOW);
+}
+
+/* Without this case, the next two could pass because no further queue is ever accepted. */
+static bool a_further_queue_that_names_its_lane_carries_a_channel(struct scene *scene)
+{
+	struct lane *lane = &scene->lane, *queue = &scene->other;
+
+	if (!opens_with(lane, ALL_FEATURES))
+		return false;
+	proof_share_identity(queue, lane);
+	name_further_queue(queue, proof_lane_name(lane));
+	queue->heard.channel = lane->heard.channel;
+	queue->offset = lane->offset;
+	return lane_connect(queue) && talk_echo(queue) && TRUE(!lane_is_lost(lane));
+}
+
+static bool a_further_queue_with_a_wrong_name_is_refused(struct scene *scene)
+{
+	struct lane *lane = &scene->lane, *queue = &scene->other;
+
+	if (!opens_with(lane, ALL_FEATURES))
+		return false;
+	proof_share_identity(queue, lane);
+	name_further_queue(queue, proof_lane_name(lane) ^ 1);
+	return is_put_off(queue) && talk_echo(lane);
+}
+
+static bool a_further_queue_for_the_lane_of_another_peer_is_refused(struct scene *scene)
+{
+	struct lane *lane = &scene->lane, *queue = &scene->other;
+
+	if (!opens_with(lane, ALL_FEATURES))
+		return false;
+	name_further_queue(queue, proof_lane_name(lane));
+	return is_put_off(queue) && talk_echo(lane);
+}
+
+const struct test_case feature_cases[] = {
+	CASE(every_truncated_chunk_of_a_feature_costs_the_lane),
+	CASE(a_chunk_without_its_feature_costs_the_lane),
+	CASE(a_release_of_no_key_ends_the_channel),
+	CASE(an_unasked_return_of_keys_ends_the_channel),
+	CASE(bulk_data_that_is_not_there_ends_the_channel),
+	CASE(extreme_speeds_keys_and_rewinds_are_harmless),
+	CASE(a_flood_of_bulk_data_and_keys_is_dropped),
+	CASE(a_further_queue_that_names_its_lane_carries_a_channel),
+	CASE(a_further_queue_with_a_wrong_name_is_refused),
+	CASE(a_further_queue_for_the_lane_of_another_peer_is_refused),
+	{}
+};
