@@ -22,9 +22,12 @@ devices_reach_each_other() {
 }
 
 disk_appears() {
-	truncate -s 48M "$TMP/image" && defer remove_module ferry_disk_server &&
+	local loop
+
+	truncate -s 48M "$TMP/image" && modprobe loop && loop=$(losetup --find --show "$TMP/image") &&
+		defer losetup --detach "$loop" && defer remove_module ferry_disk_server &&
 		defer remove_module ferry_disk_client &&
-		in_netns right modprobe ferry_disk_server "path=$TMP/image" &&
+		in_netns right modprobe ferry_disk_server "path=$loop" &&
 		in_netns left modprobe ferry_disk_client dest=10.0.0.2 &&
 		prints $((48 << 11)) cat /sys/block/ferrydisk/size
 }
@@ -116,10 +119,11 @@ no_io_error() { { fio_ends || ! cat "$TMP/fio"; } && not grep -E 'I/O error|EXT4
 fsck_is_clean() { umount "$TMP/mnt" && e2fsck -fn "$TMP/image" && [ -s "$TMP/fio" ]; }
 
 fails_without_the_server() {
-	remove_module ferry_disk_server && not dd if=$disk of=/dev/null bs=4k count=1 iflag=direct
+	echo 1 >/sys/module/ferry_disk_client/parameters/reconnect_s &&
+		remove_module ferry_disk_server && not dd if=$disk of=/dev/null bs=4k count=1 iflag=direct
 }
 
-require fio iperf3 mkfs.ext4
+require fio iperf3 losetup mkfs.ext4
 must rxe_pair
 must rxe_link 1
 for cable in 0 1; do must rxe_netem $cable; done
@@ -129,7 +133,7 @@ check "the disk has the size of the server's file" disk_appears
 must mounts_ext4
 must start_loads
 check "fio and iperf3 run at once" loads_advance
-check "over one session with two lanes" await lanes '.channels == 3 and .lanes_up == 2'
+check "over one session with two lanes" await lanes ".channels == $(nproc) + 2 and .lanes_up == 2"
 at_first=$(failovers)
 check "both go on while the first lane is black-holed" survives_losing 0
 check "and while the second one is" survives_losing 1
@@ -138,4 +142,4 @@ check "TCP saw no reset" no_tcp_reset
 stop_process "$iperf"
 check "fio read back all that it wrote, with no I/O error" no_io_error
 check "fsck finds nothing" fsck_is_clean
-check "without its server the disk fails, and does not hang" fails_without_the_server
+check "without its server the disk fails once its wait is over" fails_without_the_server
