@@ -2,14 +2,13 @@
 # SPDX-License-Identifier: GPL-2.0
 # The longest gap in delivery when one of two rxe lanes falls silent under load.
 # kernels: stock
+# figures: failover_ms failover_ms_rtrs
 # timeout: 900
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"
 # shellcheck source=selftests/bench/lib.sh
 . "$SELFTESTS/bench/lib.sh"
-
-measures failover_ms failover_ms_rtrs
 
 # lose CABLE SHARE [DELAY]: at both its ends, in the namespaces `left` and `right`.
 lose() {

@@ -2,14 +2,13 @@
 # SPDX-License-Identifier: GPL-2.0
 # Full load on two rxe lanes, for FERRY_LOAD_MINUTES (10), costs no lane.
 # kernels: stock
+# figures: full_load_minutes
 # timeout: 7200
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"
 # shellcheck source=selftests/bench/lib.sh
 . "$SELFTESTS/bench/lib.sh"
-
-measures full_load_minutes
 
 minutes=${FERRY_LOAD_MINUTES:-10}
 declare -A before=()

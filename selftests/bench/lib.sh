@@ -26,8 +26,18 @@ selected() {
 	return 1
 }
 
-# measures KEY...: the figures of this file.
-measures() { selected "$@" || skip_all "FERRY_BENCH selects none of its figures"; }
+# choose_sizes BYTES...: sets `sizes` to those, unless FERRY_BENCH_SIZES names others.
+choose_sizes() { read -ra sizes <<<"${FERRY_BENCH_SIZES:-$*}"; }
+
+# worst KEY THOUSANDTHS...: the least of them. With some sizes left out, it is no figure.
+worst() {
+	ranked "${@:2}"
+	if [ -z "${FERRY_BENCH_SIZES:-}" ]; then
+		figure "$1" "$(ratio "$least" 1000)"
+	else
+		note "$1, of these sizes only: $(ratio "$least" 1000)"
+	fi
+}
 
 # ratio A B
 ratio() { printf '%d.%03d\n' $(($1 / $2)) $(($1 * 1000 / $2 % 1000)); }
@@ -88,6 +98,12 @@ on_two_rxe_lanes() {
 	from=10.2.0.1,10.2.1.1@$a to=10.2.0.2,10.2.1.2@$b
 }
 
+# load_peers COUNT: on softib, a hub at `from` and that many nodes at `to`, not yet connected.
+load_peers() { load_module ferry_bench_peers "from=$from" "to=$to" "peers=$1"; }
+
+# set_peers FILE COUNT: see msg/ferry_bench_peers.c.
+set_peers() { echo "$2" >"/sys/kernel/debug/ferry_bench_peers/$1"; }
+
 # load_rtrs [PARAMETER-OF-THE-SERVER...]
 load_rtrs() { load_module rtrs_server "$@" && load_module ferry_bench_rtrs; }
 
@@ -96,12 +112,12 @@ load_rds() { modprobe rds_rdma; }
 
 bench() { echo "$*" >$control || ! kernel_log | tail -n 5 >&2; }
 
-# open_stream NAME CONTENDER SIZE WINDOW: until the scope ends. Every byte of a
+# open_stream NAME CONTENDER SIZE WINDOW [CPU]: until the scope ends. Every byte of a
 # first round is checked.
 open_stream() {
 	local before after
 
-	bench open "$@" "$from" "$to" || return
+	bench open "${@:1:4}" "$from" "$to" "${@:5}" || return
 	defer bench close "$1"
 	windows[$1]=$4 round_trips[$1]='' rates[$1]=''
 	[ -z "$wire_counter" ] || read -r before <"$wire_counter"
@@ -113,9 +129,12 @@ open_stream() {
 
 # open_streams SIZE WINDOW NAME...: each is a contender, or Ferry in another mode of polling.
 open_streams() {
-	local name
+	local name contender
 
-	for name in "${@:3}"; do open_stream "$name" "${name/#ferry_*/ferry}" "$1" "$2" || return; done
+	for name in "${@:3}"; do
+		contender=${poll_modes[$name]:+ferry}
+		open_stream "$name" "${contender:-$name}" "$1" "$2" || return
+	done
 }
 
 # Sets these from the round that ended last.

@@ -1,7 +1,9 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The CPU time that an idle session of two rxe lanes takes. Both its ends are in this guest.
+# The CPU time of an idle session of two rxe lanes, and of 1,000 idle peers on softib.
+# Both ends are in this guest.
 # kernels: stock
+# figures: idle_cpu_percent idle_cpu_percent_1000_peers
 # timeout: 900
 
 # shellcheck source=selftests/lib.sh
@@ -9,9 +11,8 @@
 # shellcheck source=selftests/bench/lib.sh
 . "$SELFTESTS/bench/lib.sh"
 
-measures idle_cpu_percent
-
 tracing=/sys/kernel/tracing
+spells=${FERRY_BENCH_ROUNDS:-3}
 declare -A shares=()
 
 # The scheduler times every task exactly, whereas /proc/stat samples at each tick.
@@ -57,19 +58,48 @@ with_session() {
 		prints "$lost" counter lanes_lost
 }
 
-must on_two_rxe_lanes
-must load_module ferry_bench
+# Sets `extra` to what the sessions add, in millionths of a CPU.
+compare() {
+	local without
+
+	note "millionths of a CPU with the sessions:${shares[with]}; without:${shares[without]}"
+	# shellcheck disable=SC2086 # Lists.
+	ranked ${shares[without]} && without=$median && ranked ${shares[with]}
+	extra=$((median > without ? median - without : 0)) shares=()
+}
+
+one_peer() {
+	local spell
+
+	on_two_rxe_lanes && load_module ferry_bench || return
+	for ((spell = 0; spell < spells; spell++)); do
+		watch_guest without && scoped with_session || return
+	done
+	compare
+	figure idle_cpu_percent_both_ends "$(ratio $extra 10000)"
+	figure idle_cpu_percent "$(ratio $extra 20000)"
+}
+
+many_peers() {
+	local peers=${FERRY_BENCH_PEERS:-1000} spell lost
+
+	on_softib && load_module rdma_ferry || return
+	for ((spell = 0; spell < spells; spell++)); do watch_guest without || return; done
+	load_peers "$peers" && set_peers callers "$peers" && lost=$(counter lanes_lost) || return
+	for ((spell = 0; spell < spells; spell++)); do watch_guest with || return; done
+	# Writing the count again fails if a channel has ended.
+	prints "$lost" counter lanes_lost && set_peers callers "$peers" || return
+	compare
+	figure "idle_cpu_percent_${peers}_peers" "$(ratio $extra 10000)"
+}
+
 [ -d "$tracing/events" ] || must mount -t tracefs tracefs "$tracing"
 defer eval ": >$tracing/set_event; echo 1 >$tracing/tracing_on"
+defer eval "echo $(awk '{ print $1 }' "$tracing/buffer_size_kb") >$tracing/buffer_size_kb"
+echo 8192 >"$tracing/buffer_size_kb"
 for event in "$tracing"/events/{irq,irq_vectors}/*_{entry,exit}; do echo 1 >"$event/enable"; done
+# Tracing would slow the set-up.
+echo 0 >"$tracing/tracing_on"
 
-for _ in 1 2 3; do
-	must watch_guest without
-	must scoped with_session
-done
-note "millionths of a CPU with the session:${shares[with]}; without:${shares[without]}"
-# shellcheck disable=SC2086 # Lists.
-ranked ${shares[without]} && without=$median && ranked ${shares[with]}
-both_ends=$((median > without ? median - without : 0))
-figure idle_cpu_percent_both_ends "$(ratio $both_ends 10000)"
-figure idle_cpu_percent "$(ratio $both_ends 20000)"
+! selected idle_cpu_percent || must scoped one_peer
+! selected idle_cpu_percent_1000_peers || must scoped many_peers

@@ -2,6 +2,8 @@
 # SPDX-License-Identifier: GPL-2.0
 # The kernel memory that one end of a channel, and of a session with its lane, takes.
 # kernels: stock
+# figures: msg_kib_per_idle_peer msg_kib_per_peer_with_channel msg_kib_per_elastic_channel
+# figures: msg.memory
 # timeout: 900
 
 # shellcheck source=selftests/lib.sh
@@ -11,10 +13,9 @@
 # shellcheck source=selftests/bench/lib.sh
 . "$SELFTESTS/bench/lib.sh"
 
-measures msg_kib_per_{idle_peer,peer_with_channel} msg.memory
-
 count=25
 tracing=/sys/kernel/tracing
+all_events=(kmem:{kmalloc,kfree,kmem_cache_{alloc,free},mm_page_{alloc,free}})
 
 # traced EVENTS COMMAND...: adds to the trace.
 traced() {
@@ -73,26 +74,34 @@ parts() {
 	must ulp reset
 }
 
-set_peers() { echo "$2" >"/sys/kernel/debug/ferry_bench_peers/$1"; }
-
 # idle_peers channels|watches KEY: all that the kernel takes, the device's queues included.
 idle_peers() {
 	local peers suffix=([10]=_at_10 [100]='')
-	local events=(kmem:{kmalloc,kfree,kmem_cache_{alloc,free},mm_page_{alloc,free}})
 
-	must load_module ferry_bench_peers "from=${address[$a]}" "to=${address[$b]}"
+	must load_peers 100
 	: >"$tracing/trace"
 	for peers in 10 100; do
-		traced "${events[*]}" set_peers "$1" $peers
+		traced "${all_events[*]}" set_peers "$1" $peers
 		must prints $((2 * peers)) queue_pairs
 		figure "$2${suffix[peers]}" $(($(held) / (2 * peers * 1024)))
 	done
 }
 
+# Each is the first channel of its session, so it also pays for what a session adds for that.
+elastic_channels() {
+	must load_peers 100
+	must set_peers watches 100
+	: >"$tracing/trace"
+	traced "${all_events[*]}" set_peers elastic 100
+	figure msg_kib_per_elastic_channel "$(ratio "$(held)" $((2 * 100 * 1024)))"
+}
+
 must wire_up softib
+from=${address[$a]} to=${address[$b]}
 [ -d "$tracing/events" ] || must mount -t tracefs tracefs "$tracing"
 defer eval "echo $(awk '{ print $1 }' "$tracing/buffer_size_kb") >$tracing/buffer_size_kb"
 echo 32768 >"$tracing/buffer_size_kb"
 ! selected msg_kib_per_idle_peer || scoped idle_peers watches msg_kib_per_idle_peer
 ! selected msg_kib_per_peer_with_channel || scoped idle_peers channels msg_kib_per_peer_with_channel
+! selected msg_kib_per_elastic_channel || scoped elastic_channels
 ! selected msg.memory || scoped parts

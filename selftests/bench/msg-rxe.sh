@@ -2,15 +2,14 @@
 # SPDX-License-Identifier: GPL-2.0
 # Ferry against raw verbs, RTRS and RDS, on rxe.
 # kernels: stock
+# figures: msg_rtt_vs_raw_verbs msg_rtt_vs_best_peer msg_rate_vs_best_peer
+# figures: msg_bulk_vs_raw_write msg_rtt_beside_bulk_vs_bulk_time msg_fragments_vs_pages
 # timeout: 900
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"
 # shellcheck source=selftests/bench/lib.sh
 . "$SELFTESTS/bench/lib.sh"
-
-measures msg_rtt_vs_{raw_verbs,best_peer} msg_rate_vs_best_peer msg_bulk_vs_raw_write \
-	msg_rtt_beside_bulk_vs_bulk_time
 
 sends=(send_softirq send_workqueue) writes=(write_softirq write_workqueue)
 
@@ -63,6 +62,14 @@ beside_bulk() {
 	figure msg_rtt_beside_bulk_vs_bulk_time "$(ratio "${round_trip[small]}" "${round_trip[large]}")"
 }
 
+fragments() {
+	local names=(ferry_pipeline ferry_pieces)
+
+	open_streams $((64 << 10)) 16 "${names[@]}" && take_turns 100 "${names[@]}" || return
+	report_rates msg.fragments.rxe "${names[@]}"
+	figure msg_fragments_vs_pages "$(ratio "${rate[ferry_pieces]}" "${rate[ferry_pipeline]}")"
+}
+
 must on_rxe
 must load_module ferry_bench
 if selected msg_rtt_vs_best_peer msg_rate_vs_best_peer; then
@@ -73,3 +80,4 @@ fi
 ! selected msg_rate_vs_best_peer || must scoped small_rate
 ! selected msg_bulk_vs_raw_write || must scoped bulk
 ! selected msg_rtt_beside_bulk_vs_bulk_time || must scoped beside_bulk
+! selected msg_fragments_vs_pages || must scoped fragments

@@ -1,15 +1,14 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Ferry's polling, and its own cost, on softib, which costs little itself.
+# Ferry's polling, its own cost and its gain from a second CPU, on softib, which costs little itself.
 # kernels: stock
+# figures: poll_rtt_vs_own_interrupt msg_cost_ns msg_two_cpu_scaling_vs_raw
 # timeout: 900
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"
 # shellcheck source=selftests/bench/lib.sh
 . "$SELFTESTS/bench/lib.sh"
-
-measures poll_rtt_vs_{,own_}interrupt msg_cost_ns
 
 sends=(send_softirq send_workqueue)
 
@@ -19,7 +18,6 @@ polling() {
 	open_streams 64 1 "${names[@]}" && take_turns 100 "${names[@]}" || return
 	report_round_trips msg.rtt.softib "${names[@]}"
 	ranked "${round_trip[send_softirq]}" "${round_trip[send_workqueue]}"
-	figure poll_rtt_vs_interrupt "$(ratio "${round_trip[ferry]}" "$least")"
 	figure poll_rtt_vs_own_interrupt "$(ratio "${round_trip[ferry]}" "${round_trip[ferry_interrupt]}")"
 	figure msg_added_latency_ns $(((round_trip[ferry] - least) / 2))
 }
@@ -31,7 +29,35 @@ cost() {
 	figure msg_cost_ns $((1000000000000 / rate[ferry]))
 }
 
+# on_cpus CONTENDER: a round of each of its two streams alone, and then one of both.
+on_cpus() {
+	sample "$1_0" 100 && sample "$1_1" 100 && bench pair "$1_0" "$1_1" 200 && record "$1_both"
+}
+
+# gain CONTENDER: in thousandths, over the mean of its streams alone.
+gain() { echo $((2000 * rate[$1_both] / (rate[$1_0] + rate[$1_1]))); }
+
+two_cpus() {
+	local names=(ferry "${sends[@]}") name round raw=send_softirq
+
+	for name in "${names[@]}"; do
+		open_stream "${name}_0" "$name" 64 512 0 && open_stream "${name}_1" "$name" 64 512 1 || return
+	done
+	for ((round = 0; round < rounds; round++)); do
+		for name in "${names[@]}"; do on_cpus "$name" || return; done
+	done
+	for name in "${names[@]}"; do
+		report_rates msg.two_cpus.softib "$name"_{0,1,both}
+		figure "msg.two_cpus.softib.$name.gain" "$(ratio "$(gain "$name")" 1000)"
+	done
+	((rate[send_softirq_both] >= rate[send_workqueue_both])) || raw=send_workqueue
+	# On a busy host nothing gains, and the ratio would be 1 whatever Ferry does.
+	(($(gain $raw) >= 1200)) || ! note "raw verbs gain too little from a second CPU" || return
+	figure msg_two_cpu_scaling_vs_raw "$(ratio "$(gain ferry)" "$(gain $raw)")"
+}
+
 must on_softib
 must load_module ferry_bench
-! selected poll_rtt_vs_{,own_}interrupt || must scoped polling
+! selected poll_rtt_vs_own_interrupt || must scoped polling
 ! selected msg_cost_ns || must scoped cost
+! selected msg_two_cpu_scaling_vs_raw || must scoped two_cpus

@@ -1,7 +1,8 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Latency and throughput over message size on rxe, for scripts/plot.
+# Latency and throughput over message size on rxe, for scripts/plot, and Ferry's worst size.
 # kernels: stock
+# figures: msg_sweep_worst_vs_best_peer msg.sweep
 # timeout: 900
 
 # shellcheck source=selftests/lib.sh
@@ -9,22 +10,32 @@
 # shellcheck source=selftests/bench/lib.sh
 . "$SELFTESTS/bench/lib.sh"
 
-measures msg.sweep
-
-rounds=${FERRY_BENCH_ROUNDS:-5}
+rounds=${FERRY_BENCH_ROUNDS:-15}
 # RTRS's largest message, with the chunks that it gets below.
 rtrs_max=$((256 << 10))
 
+# By size: Ferry's throughput in thousandths of the better of RTRS and RDS.
+shares=()
+
 # at_size BYTES
 at_size() {
-	local names=(ferry {send,write}_{softirq,workqueue} rds) name
-	local window=$(((1 << 20) / $1))
+	local peers=(rds) names=() name ferry=ferry window=$(((1 << 20) / $1))
 
-	(($1 > rtrs_max)) || names+=(rtrs)
-	open_streams "$1" $((window > 128 ? 128 : window < 4 ? 4 : window)) "${names[@]}" &&
-		ping_pong "$1" "${names[@]}" || return
+	window=$((window > 128 ? 128 : window < 4 ? 4 : window))
+	(($1 > rtrs_max)) || peers+=(rtrs)
+	(($1 <= 4096)) || ferry=ferry_pipeline
+	# Only the plot needs raw verbs and round trips.
+	! selected msg.sweep || names=({send,write}_{softirq,workqueue})
+	open_stream ferry $ferry "$1" $window && open_streams "$1" $window "${names[@]}" "${peers[@]}" ||
+		return
+	names+=(ferry "${peers[@]}")
+	! selected msg.sweep || ping_pong "$1" "${names[@]}" || return
 	for name in "${names[@]}"; do rates[$name]=''; done
-	take_turns 60 "${names[@]}" && report_rates "msg.sweep.$1" "${names[@]}"
+	rate[rtrs]=0
+	take_turns 60 "${names[@]}" && report_rates "msg.sweep.$1" "${names[@]}" || return
+	ranked "${rate[rds]}" "${rate[rtrs]}"
+	shares+=($((1000 * rate[ferry] / most)))
+	note "$1 bytes: $(ratio "${shares[-1]}" 1000) of the best peer"
 }
 
 # ping_pong BYTES NAME...
@@ -40,4 +51,6 @@ must on_rxe
 must load_module ferry_bench
 must load_rtrs always_invalidate=0 sess_queue_depth=128 max_chunk_size=$((2 * rtrs_max))
 must load_rds
-for ((size = 64; size <= 1 << 20; size *= 4)); do must scoped at_size $size; done
+choose_sizes 64 256 $((1 << 10)) $((4 << 10)) $((16 << 10)) $((64 << 10)) $((256 << 10)) $((1 << 20))
+for size in "${sizes[@]}"; do must scoped at_size "$size"; done
+worst msg_sweep_worst_vs_best_peer "${shares[@]}"

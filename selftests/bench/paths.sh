@@ -2,6 +2,8 @@
 # SPDX-License-Identifier: GPL-2.0
 # The path cache against a bare rhashtable, and against a resolver in user space.
 # kernels: stock
+# figures: path_hit_speedup_vs_user_responder path_stock_speedup_vs_user_responder
+# figures: path_hit_cost_vs_rhashtable path_hit_cost_vs_rhashtable_400k path_bytes_per_entry
 # timeout: 900
 
 # shellcheck source=selftests/lib.sh

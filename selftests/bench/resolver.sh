@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # What preloading costs as a dump grows, and ferryd's memory for each host.
+# figures: preload_cost_400k_vs_40k resolver_bytes_per_host
 # timeout: 900
 
 # shellcheck source=selftests/resolver/lib.sh

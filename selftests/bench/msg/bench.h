@@ -14,6 +14,7 @@
 
 #include <linux/scatterlist.h>
 #include <linux/wait.h>
+#include <linux/workqueue.h>
 #include <rdma/ferry.h>
 
 #define HEAD_SIZE	64
@@ -34,13 +35,18 @@ struct histogram {
 void histogram_add(struct histogram *histogram, u64 ns);
 u64 histogram_percentile(const struct histogram *histogram, u32 percent);
 
-/* Contiguous, and so of one entry, if kmalloc() has that much. */
+#define PIECE_SIZE	512
+
+/*
+ * Contiguous, and so of one entry, if kmalloc() has that much. A buffer in pieces
+ * has an entry for each, and as many unused bytes after it.
+ */
 struct buffer {
 	void *data;
 	struct sg_table table;
 };
 
-struct buffer *buffers_alloc(u32 count, u32 size);
+struct buffer *buffers_alloc(u32 count, u32 size, bool in_pieces);
 void buffers_free(struct buffer *buffers, u32 count);
 
 /* Where one end is: an address for each path. */
@@ -61,6 +67,8 @@ struct stream;
  * @owner: Its module.
  * @state_size: Zeroed bytes that it gets in &stream.state.
  * @sleeps: Whether @send may.
+ * @in_pieces: Whether the buffers at both ends are.
+ * @channel_flags: For Ferry, at both ends.
  * @open: Connects the two ends.
  * @close: Undoes as much as @open did, even if that failed.
  * @send: Sends a message, whose buffer is left alone until it is confirmed.
@@ -71,12 +79,16 @@ struct contender {
 	struct module *owner;
 	size_t state_size;
 	bool sleeps;
+	bool in_pieces;
+	u64 channel_flags;
 	int (*open)(struct stream *stream);
 	void (*close)(struct stream *stream);
 	int (*send)(struct stream *stream, u32 seq, struct buffer *buffer);
 };
 
 extern const struct contender ferry_contender, ferry_request_contender, rds_contender;
+extern const struct contender ferry_atomic_contender, ferry_pipeline_contender;
+extern const struct contender ferry_pieces_contender;
 extern const struct contender send_softirq_contender, send_workqueue_contender;
 extern const struct contender write_softirq_contender, write_workqueue_contender;
 
@@ -91,6 +103,9 @@ struct stream {
 	struct place from, to;
 	/* A port number that no other stream has. */
 	u16 port;
+	/* The CPU whose queue and completion vector it uses at both ends, or -1 for any. */
+	int cpu;
+	struct work_struct first_pump;
 	u32 size;
 	/* The largest window. Every window is a power of two. */
 	u32 slots;
@@ -121,6 +136,7 @@ struct stream {
 };
 
 /* For the control file. A round of 0 ms lasts until it is stopped. */
+void stream_init(struct stream *stream);
 void stream_start(struct stream *stream, u32 window, u32 ms, bool warms_up);
 void stream_stop(struct stream *stream);
 int stream_wait(struct stream *stream);

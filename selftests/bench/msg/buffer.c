@@ -24,13 +24,28 @@ static int buffer_alloc(struct buffer *buffer, u32 size)
 	return 0;
 }
 
-struct buffer *buffers_alloc(u32 count, u32 size)
+static int buffer_alloc_pieces(struct buffer *buffer, u32 size)
+{
+	struct scatterlist *sg;
+	u32 i;
+
+	if (size % PIECE_SIZE || size > KMALLOC_MAX_SIZE / 2)
+		return -EINVAL;
+	buffer->data = kzalloc(2 * size, GFP_KERNEL);
+	if (!buffer->data || sg_alloc_table(&buffer->table, size / PIECE_SIZE, GFP_KERNEL))
+		return -ENOMEM;
+	for_each_sgtable_sg(&buffer->table, sg, i)
+		sg_set_buf(sg, buffer->data + 2 * i * PIECE_SIZE, PIECE_SIZE);
+	return 0;
+}
+
+struct buffer *buffers_alloc(u32 count, u32 size, bool in_pieces)
 {
 	struct buffer *buffers = kzalloc_objs(*buffers, count);
 	u32 i;
 
 	for (i = 0; buffers && i < count; i++) {
-		if (buffer_alloc(&buffers[i], size)) {
+		if ((in_pieces ? buffer_alloc_pieces : buffer_alloc)(&buffers[i], size)) {
 			buffers_free(buffers, count);
 			return NULL;
 		}

@@ -2,10 +2,11 @@
 /*
  * Times streams of messages. The debugfs file "control" takes these commands:
  *
- *   open NAME CONTENDER SIZE WINDOW FROM TO
+ *   open NAME CONTENDER SIZE WINDOW FROM TO [CPU]
  *   close NAME
  *   warm NAME WINDOW MS	a round that checks every byte
  *   run NAME WINDOW MS		a round
+ *   pair NAME NAME MS		a round of two streams at once, each with a CPU
  *   start NAME WINDOW		a round that lasts until:
  *   stop NAME
  *
@@ -13,6 +14,7 @@
  * namespace open as FD. After a round, the file reads as its messages, its
  * nanoseconds, its longest gap between confirmations, its median round trip, and
  * the 99th percentile of all the stream's rounds. Only "run" times round trips.
+ * After "pair", the messages and nanoseconds are those of both streams together.
  */
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
@@ -27,6 +29,7 @@
 static const struct contender *contenders[] = {
 	NULL, /* the extra one */
 	&ferry_contender, &ferry_request_contender, &rds_contender,
+	&ferry_atomic_contender, &ferry_pipeline_contender, &ferry_pieces_contender,
 	&send_softirq_contender, &send_workqueue_contender,
 	&write_softirq_contender, &write_workqueue_contender,
 };
@@ -89,6 +92,7 @@ static int place_parse(struct place *place, char *text)
 static void stream_destroy(struct stream *stream)
 {
 	stream_fail(stream, -ESHUTDOWN);
+	cancel_work_sync(&stream->first_pump);
 	if (stream->state)
 		stream->contender->close(stream);
 	if (stream->contender && stream->contender->owner != THIS_MODULE)
@@ -128,8 +132,11 @@ static int stream_connect(struct stream *stream, char **words)
 	    stream->size % sizeof(u64) || !is_power_of_2(stream->slots) ||
 	    stream->slots > WINDOW_MAX)
 		return -ERANGE;
+	if (words[5] && (kstrtoint(words[5], 0, &stream->cpu) || stream->cpu < 0 ||
+			 stream->cpu >= nr_cpu_ids || !cpu_online(stream->cpu)))
+		return -ENXIO;
 
-	stream->sources = buffers_alloc(stream->slots, stream->size);
+	stream->sources = buffers_alloc(stream->slots, stream->size, stream->contender->in_pieces);
 	stream->sent_ns = kzalloc_objs(*stream->sent_ns, stream->slots);
 	if (stream->sources && stream->sent_ns)
 		stream->state = kzalloc(stream->contender->state_size, GFP_KERNEL);
@@ -145,8 +152,7 @@ static int stream_create(const char *name, char **words)
 		return -ENOMEM;
 	strscpy(stream->name, name);
 	stream->port = next_port++;
-	stream->is_over = true;
-	init_waitqueue_head(&stream->wait);
+	stream_init(stream);
 	list_add(&stream->link, &streams);
 	err = stream_connect(stream, words);
 	if (err)
@@ -182,12 +188,36 @@ static struct stream *stream_find(const char *name)
 	return NULL;
 }
 
+static int run_pair(struct stream *one, struct stream *other, const char *length)
+{
+	u32 ms;
+	int err;
+
+	if (!other || other == one || one->cpu < 0 || other->cpu < 0 ||
+	    kstrtou32(length, 0, &ms) || !ms)
+		return -EINVAL;
+	if (!one->is_over || !other->is_over)
+		return -EBUSY;
+
+	/* The first stream must not take this CPU before the second has started. */
+	scoped_guard(preempt) {
+		stream_start(one, one->slots, ms, false);
+		stream_start(other, other->slots, ms, false);
+	}
+	err = stream_finish(one) ?: stream_finish(other);
+	if (!err)
+		snprintf(result, sizeof(result), "%u %llu 0 0 0\n",
+			 one->sent - one->first + other->sent - other->first,
+			 max(one->confirmed_ns, other->confirmed_ns) - one->began_ns);
+	return err;
+}
+
 static int execute(int count, char **words)
 {
 	struct stream *stream = count > 1 ? stream_find(words[1]) : NULL;
 	u32 window, ms = 0;
 
-	if (count == 7 && !strcmp(words[0], "open"))
+	if ((count == 7 || count == 8) && !strcmp(words[0], "open"))
 		return stream ? -EEXIST : stream_create(words[1], words + 2);
 	if (!stream)
 		return -ENOENT;
@@ -199,6 +229,8 @@ static int execute(int count, char **words)
 		stream_stop(stream);
 		return stream_finish(stream);
 	}
+	if (count == 4 && !strcmp(words[0], "pair"))
+		return run_pair(stream, stream_find(words[2]), words[3]);
 
 	if (count < 3 || kstrtou32(words[2], 0, &window) || !is_power_of_2(window) ||
 	    window > stream->slots)

@@ -4,15 +4,21 @@
  * places share their nodes, and so a session. Small messages go by ferry_send()
  * and are answered; large ones by ferry_send_sg(), whose completion confirms
  * them. As "ferry_request", every message is a request and gets a reply.
+ * The other variants differ in their channel's flags, or in their buffers.
  */
 #include <linux/module.h>
 
 #include "bench.h"
 
+#define FIRST_PORT	16000
+#define PORTS		1000
+
 struct shared_node {
 	struct list_head link;
 	char place[sizeof_field(struct place, text)];
 	struct ferry_node *node;
+	/* Its own, since two places may have an address in common. */
+	u16 port;
 	u32 users;
 };
 
@@ -216,6 +222,7 @@ static struct shared_node *node_get(const struct place *place)
 		.net = place->net,
 		.addrs = place->addrs,
 		.num_addrs = place->paths,
+		.port = FIRST_PORT + serial % PORTS,
 	};
 	struct ferry_node *made;
 	struct shared_node *node;
@@ -235,6 +242,7 @@ static struct shared_node *node_get(const struct place *place)
 	}
 	strscpy(node->place, place->text);
 	node->node = made;
+	node->port = attr.port;
 	node->users = 1;
 	list_add(&node->link, &nodes);
 	return node;
@@ -271,7 +279,7 @@ static int allocate(struct stream *stream)
 		return 0;
 	state->sends = kvzalloc_objs(*state->sends, stream->slots);
 	state->replies = kvzalloc_objs(*state->replies, stream->slots);
-	state->sinks = buffers_alloc(stream->slots, stream->size);
+	state->sinks = buffers_alloc(stream->slots, stream->size, stream->contender->in_pieces);
 	return state->sends && state->replies && state->sinks ? 0 : -ENOMEM;
 }
 
@@ -287,6 +295,7 @@ static int ferry_stream_open(struct stream *stream)
 		.context = stream,
 		.window = clamp(needed, FERRY_WINDOW_DEFAULT, FERRY_WINDOW_MAX),
 		.depth = is_bulk(stream) || asks(stream) ? stream->slots : 0,
+		.flags = stream->contender->channel_flags,
 	};
 	struct ferry_connect_attr connect = {
 		.size = sizeof(connect),
@@ -296,6 +305,8 @@ static int ferry_stream_open(struct stream *stream)
 		.context = stream,
 		.window = listen.window,
 		.depth = listen.depth,
+		.flags = listen.flags | (stream->cpu < 0 ? 0 : FERRY_CHANNEL_CPU),
+		.cpu = max(stream->cpu, 0),
 	};
 	int err = allocate(stream) ?:
 		  end_open(&state->from, &stream->from, stream->name) ?:
@@ -304,6 +315,7 @@ static int ferry_stream_open(struct stream *stream)
 
 	if (err)
 		return err;
+	connect.port = state->to.node->port;
 	state->channel = ferry_connect(state->from.client, &connect);
 	return PTR_ERR_OR_ZERO(state->channel) ?:
 	       stream_await(stream, READ_ONCE(state->is_connected));
@@ -320,14 +332,21 @@ static void ferry_stream_close(struct stream *stream)
 	kvfree(state->replies);
 }
 
-#define FERRY_CONTENDER(title) {			\
+#define FERRY_CONTENDER(title, ...) {			\
 	.name = title,					\
 	.owner = THIS_MODULE,				\
 	.state_size = sizeof(struct ferry_state),	\
 	.open = ferry_stream_open,			\
 	.close = ferry_stream_close,			\
 	.send = ferry_stream_send,			\
+	__VA_ARGS__					\
 }
 
 const struct contender ferry_contender = FERRY_CONTENDER("ferry");
 const struct contender ferry_request_contender = FERRY_CONTENDER("ferry_request");
+const struct contender ferry_atomic_contender =
+	FERRY_CONTENDER("ferry_atomic", .channel_flags = FERRY_CHANNEL_ATOMIC);
+const struct contender ferry_pipeline_contender =
+	FERRY_CONTENDER("ferry_pipeline", .channel_flags = FERRY_CHANNEL_PIPELINE);
+const struct contender ferry_pieces_contender =
+	FERRY_CONTENDER("ferry_pieces", .channel_flags = FERRY_CHANNEL_PIPELINE, .in_pieces = true);

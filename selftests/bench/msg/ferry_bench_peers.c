@@ -1,38 +1,63 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A node with many idle peers, for weighing. All the nodes and their services are
- * made at the start, so that only what connects them is weighed. Writing N to the
- * debugfs file "channels" gives each of the first N peers a channel of the
- * default size, and writing it to "watches" a watch.
+ * A hub node with many idle peers. All the nodes and their services are made at
+ * the start, so that only what connects them is weighed or timed. Writing N to
+ * one of these debugfs files returns once each of the first N peers has:
+ *
+ *   watches	a watch by the hub
+ *   channels	a channel of the default size from the hub
+ *   elastic	an elastic channel from the hub
+ *   callers	an elastic channel to the hub
  */
 #include <linux/debugfs.h>
 #include <linux/module.h>
+#include <linux/workqueue.h>
 #include <rdma/ferry.h>
 
-#define PEERS		100
+/* The peers' port numbers end below the ephemeral ones. */
 #define FIRST_PORT	18000
+#define PEERS_MAX	14000
+#define HUB_PORT	(FIRST_PORT - 1)
+/* Callers that are connecting at any time. */
+#define CALLS_AT_ONCE	64
 
 static char *from = "", *to = "";
 module_param(from, charp, 0);
-MODULE_PARM_DESC(from, "The node's address");
+MODULE_PARM_DESC(from, "The hub's address");
 module_param(to, charp, 0);
 MODULE_PARM_DESC(to, "The address of its peers, each of which has its own port number");
+static uint peer_count = 100;
+module_param_named(peers, peer_count, uint, 0);
+MODULE_PARM_DESC(peers, "How many there are (100)");
 
 struct member {
 	struct ferry_node *node;
 	struct ferry_client *client;
+	struct work_struct stop;
 };
 
-static struct member hub, peers[PEERS];
+/* What one of the files makes. */
+struct tie {
+	const char *name;
+	int (*make)(u32 peer);
+	/* The callbacks that tell of each one. */
+	int reports;
+	int at_once;
+	u32 count;
+};
+
+static struct member hub, *peers;
 static struct ferry_dest hub_addr, peer_addr;
-static u32 channels, watches;
-static DECLARE_COMPLETION(settled);
+static atomic_t reports_due;
+static DECLARE_WAIT_QUEUE_HEAD(reported);
 static int failure;
+static struct workqueue_struct *stop_wq;
 static struct dentry *directory;
 
 static void on_connected(struct ferry_channel *channel, void *context)
 {
-	complete(&settled);
+	atomic_dec(&reports_due);
+	wake_up(&reported);
 }
 
 static int on_recv(struct ferry_channel *channel, void *context, const struct ferry_msg *msg)
@@ -42,8 +67,8 @@ static int on_recv(struct ferry_channel *channel, void *context, const struct fe
 
 static void on_disconnected(struct ferry_channel *channel, void *context, int error)
 {
-	WRITE_ONCE(failure, error);
-	complete_all(&settled);
+	cmpxchg(&failure, 0, error);
+	wake_up(&reported);
 }
 
 static const struct ferry_channel_ops ops = {
@@ -53,59 +78,102 @@ static const struct ferry_channel_ops ops = {
 	.disconnected = on_disconnected,
 };
 
-static int settle(void)
+static const char *service_for(u64 flags)
 {
-	return wait_for_completion_killable(&settled) ?: READ_ONCE(failure);
+	return flags ? "elastic" : "idle";
 }
 
-static int set_channels(void *unused, u64 count)
+static int open_channel(struct member *member, const struct ferry_dest *dest, u32 port, u64 flags)
 {
 	struct ferry_connect_attr attr = {
 		.size = sizeof(attr),
-		.dest = &peer_addr,
-		.service = "idle",
+		.dest = dest,
+		.port = port,
+		.service = service_for(flags),
 		.ops = &ops,
+		.flags = flags,
 	};
-	int err = count > PEERS ? -ERANGE : READ_ONCE(failure);
 
-	for (; channels < count && !err; channels++) {
-		attr.port = FIRST_PORT + channels;
-		/* Both ends tell. */
-		err = PTR_ERR_OR_ZERO(ferry_connect(hub.client, &attr)) ?: settle() ?: settle();
-	}
-	return err;
+	return PTR_ERR_OR_ZERO(ferry_connect(member->client, &attr));
 }
-DEFINE_DEBUGFS_ATTRIBUTE(channels_fops, NULL, set_channels, "%llu\n");
+
+static int make_channel(u32 peer)
+{
+	return open_channel(&hub, &peer_addr, FIRST_PORT + peer, 0);
+}
+
+static int make_elastic(u32 peer)
+{
+	return open_channel(&hub, &peer_addr, FIRST_PORT + peer, FERRY_CHANNEL_ELASTIC);
+}
+
+static int make_caller(u32 peer)
+{
+	return open_channel(&peers[peer], &hub_addr, HUB_PORT, FERRY_CHANNEL_ELASTIC);
+}
 
 static void on_peer_event(void *context, enum ferry_peer_event event,
 			  const struct ferry_peer_info *peer)
 {
 	if (event == FERRY_PEER_JOINED)
-		complete(&settled);
+		on_connected(NULL, NULL);
 	else
 		on_disconnected(NULL, NULL, -EHOSTDOWN);
 }
 
-static int set_watches(void *unused, u64 count)
+static int make_watch(u32 peer)
 {
 	struct ferry_peer_watch_attr attr = {
 		.size = sizeof(attr),
 		.dest = &peer_addr,
+		.port = FIRST_PORT + peer,
 		.event = on_peer_event,
 	};
-	int err = count > PEERS ? -ERANGE : READ_ONCE(failure);
 
-	for (; watches < count && !err; watches++) {
-		attr.port = FIRST_PORT + watches;
-		err = PTR_ERR_OR_ZERO(ferry_peer_watch(hub.client, &attr)) ?: settle();
-	}
-	return err;
+	return PTR_ERR_OR_ZERO(ferry_peer_watch(hub.client, &attr));
 }
-DEFINE_DEBUGFS_ATTRIBUTE(watches_fops, NULL, set_watches, "%llu\n");
+
+static struct tie ties[] = {
+	{ "watches", make_watch, .reports = 1, .at_once = 1 },
+	{ "channels", make_channel, .reports = 2, .at_once = 1 },
+	{ "elastic", make_elastic, .reports = 2, .at_once = 1 },
+	{ "callers", make_caller, .reports = 2, .at_once = CALLS_AT_ONCE },
+};
+
+/* Waits until at most that many reports are due. */
+static int settle(int due)
+{
+	return wait_event_killable(reported, atomic_read(&reports_due) <= due || READ_ONCE(failure)) ?:
+	       READ_ONCE(failure);
+}
+
+static int set_count(void *data, u64 count)
+{
+	struct tie *tie = data;
+	int err = count > peer_count ? -ERANGE : READ_ONCE(failure);
+
+	for (; tie->count < count && !err; tie->count++) {
+		atomic_add(tie->reports, &reports_due);
+		err = tie->make(tie->count) ?: settle((tie->at_once - 1) * tie->reports);
+	}
+	return err ?: settle(0);
+}
+DEFINE_DEBUGFS_ATTRIBUTE(count_fops, NULL, set_count, "%llu\n");
+
+static int member_listen(struct member *member, u64 flags)
+{
+	struct ferry_listen_attr attr = {
+		.size = sizeof(attr),
+		.service = service_for(flags),
+		.ops = &ops,
+		.flags = flags,
+	};
+
+	return PTR_ERR_OR_ZERO(ferry_listen(member->client, &attr));
+}
 
 static int member_start(struct member *member, const struct ferry_dest *addr, u32 port)
 {
-	struct ferry_listen_attr service = { .size = sizeof(service), .service = "idle", .ops = &ops };
 	char name[FERRY_SERVICE_MAX];
 	struct ferry_client_attr client = { .size = sizeof(client), .name = name };
 	struct ferry_node_attr node = {
@@ -122,12 +190,14 @@ static int member_start(struct member *member, const struct ferry_dest *addr, u3
 		return PTR_ERR(member->node);
 	client.node = member->node;
 	member->client = ferry_client_register(&client);
-	return PTR_ERR_OR_ZERO(member->client) ?:
-	       PTR_ERR_OR_ZERO(ferry_listen(member->client, &service));
+	return PTR_ERR_OR_ZERO(member->client) ?: member_listen(member, 0) ?:
+	       member_listen(member, FERRY_CHANNEL_ELASTIC);
 }
 
-static void member_stop(struct member *member)
+static void member_stop(struct work_struct *work)
 {
+	struct member *member = container_of(work, struct member, stop);
+
 	if (!IS_ERR_OR_NULL(member->client))
 		ferry_client_unregister(member->client);
 	if (!IS_ERR_OR_NULL(member->node))
@@ -139,27 +209,43 @@ static void peers_exit(void)
 	u32 i;
 
 	debugfs_remove(directory);
-	member_stop(&hub);
-	for (i = 0; i < PEERS; i++)
-		member_stop(&peers[i]);
+	member_stop(&hub.stop);
+	/* Stopping a node is mostly waiting, so many stop at once. */
+	for (i = 0; i < peer_count; i++) {
+		INIT_WORK(&peers[i].stop, member_stop);
+		queue_work(stop_wq, &peers[i].stop);
+	}
+	for (i = 0; i < peer_count; i++)
+		flush_work(&peers[i].stop);
+	destroy_workqueue(stop_wq);
+	kvfree(peers);
 }
 module_exit(peers_exit);
 
 static int __init peers_init(void)
 {
-	int err = ferry_dest_parse(from, &hub_addr) ?: ferry_dest_parse(to, &peer_addr) ?:
-		  member_start(&hub, &hub_addr, FIRST_PORT - 1);
+	int err = ferry_dest_parse(from, &hub_addr) ?: ferry_dest_parse(to, &peer_addr);
 	u32 i;
 
-	for (i = 0; i < PEERS && !err; i++)
+	if (err || peer_count > PEERS_MAX)
+		return err ?: -ERANGE;
+	peers = kvzalloc_objs(*peers, peer_count);
+	stop_wq = peers ? alloc_workqueue(KBUILD_MODNAME, WQ_UNBOUND, CALLS_AT_ONCE) : NULL;
+	if (!stop_wq) {
+		kvfree(peers);
+		return -ENOMEM;
+	}
+
+	err = member_start(&hub, &hub_addr, HUB_PORT);
+	for (i = 0; i < peer_count && !err; i++)
 		err = member_start(&peers[i], &peer_addr, FIRST_PORT + i);
 	if (err) {
 		peers_exit();
 		return err;
 	}
 	directory = debugfs_create_dir(KBUILD_MODNAME, NULL);
-	debugfs_create_file_unsafe("channels", 0200, directory, NULL, &channels_fops);
-	debugfs_create_file_unsafe("watches", 0200, directory, NULL, &watches_fops);
+	for (i = 0; i < ARRAY_SIZE(ties); i++)
+		debugfs_create_file_unsafe(ties[i].name, 0200, directory, &ties[i], &count_fops);
 	return 0;
 }
 module_init(peers_init);

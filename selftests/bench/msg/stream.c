@@ -23,6 +23,12 @@ static size_t next_word(const struct stream *stream, size_t at, size_t len)
 	return min(round_up(next, SZ_4K), len - sizeof(u64));
 }
 
+/* Where in its buffer that byte of a message is. The head is always at the start. */
+static size_t position(const struct stream *stream, size_t at)
+{
+	return stream->contender->in_pieces ? at + round_down(at, PIECE_SIZE) : at;
+}
+
 static void fill(const struct stream *stream, u32 seq, void *data)
 {
 	size_t at;
@@ -30,7 +36,7 @@ static void fill(const struct stream *stream, u32 seq, void *data)
 	for (at = 0; at < HEAD_SIZE; at += sizeof(u64))
 		*(u64 *)(data + at) = word(seq, at);
 	for (; at < stream->size; at = next_word(stream, at, stream->size))
-		*(u64 *)(data + at) = word(seq, at);
+		*(u64 *)(data + position(stream, at)) = word(seq, at);
 }
 
 static bool is_intact(const struct stream *stream, u32 seq, const void *data, size_t len)
@@ -41,7 +47,7 @@ static bool is_intact(const struct stream *stream, u32 seq, const void *data, si
 	for (at = 0; at < HEAD_SIZE; at += sizeof(u64))
 		wrong |= *(const u64 *)(data + at) ^ word(seq, at);
 	for (; at < len; at = next_word(stream, at, len))
-		wrong |= *(const u64 *)(data + at) ^ word(seq, at);
+		wrong |= *(const u64 *)(data + position(stream, at)) ^ word(seq, at);
 	return !wrong;
 }
 
@@ -154,6 +160,27 @@ void stream_take_answer(struct stream *stream, const void *data, size_t len)
 		stream_fail(stream, -EBADMSG);
 }
 
+static void pump_first(struct work_struct *work)
+{
+	struct stream *stream = container_of(work, struct stream, first_pump);
+
+	/* If a confirmation interrupted this thread's pump, the thread would go on sending. */
+	if (!stream->contender->sleeps)
+		local_bh_disable();
+	stream_pump(stream);
+	if (!stream->contender->sleeps)
+		local_bh_enable();
+}
+
+void stream_init(struct stream *stream)
+{
+	stream->cpu = -1;
+	stream->is_over = true;
+	init_waitqueue_head(&stream->wait);
+	INIT_WORK(&stream->first_pump, pump_first);
+}
+
+/* For a stream that has a CPU, this does not sleep. */
 void stream_start(struct stream *stream, u32 window, u32 ms, bool warms_up)
 {
 	stream->window = window;
@@ -168,12 +195,10 @@ void stream_start(struct stream *stream, u32 window, u32 ms, bool warms_up)
 	stream->until_ns = ms ? stream->began_ns + (u64)ms * NSEC_PER_MSEC : U64_MAX;
 	/* A late pump of the round before may see this at once. */
 	smp_store_release(&stream->is_over, false);
-	/* If a confirmation interrupted this thread's pump, the thread would go on sending. */
-	if (!stream->contender->sleeps)
-		local_bh_disable();
-	stream_pump(stream);
-	if (!stream->contender->sleeps)
-		local_bh_enable();
+	if (stream->cpu < 0)
+		pump_first(&stream->first_pump);
+	else
+		queue_work_on(stream->cpu, system_highpri_wq, &stream->first_pump);
 }
 
 void stream_stop(struct stream *stream)

@@ -246,6 +246,21 @@ static struct slot *slots_map(struct end *end, const struct buffer *buffers, u32
 	return slots;
 }
 
+static struct ib_cq *end_alloc_cq(struct end *end, u32 entries)
+{
+	enum ib_poll_context context =
+		polls_in_softirq(end->stream) ? IB_POLL_SOFTIRQ : IB_POLL_WORKQUEUE;
+	struct ib_device *device = end->id->device;
+	int cpu = end->stream->cpu;
+
+	if (cpu < 0)
+		return ib_alloc_cq_any(device, end, entries, context);
+	/* Sharing a vector would hold this baseline back. */
+	if (cpu >= device->num_comp_vectors)
+		return ERR_PTR(-ERANGE);
+	return ib_alloc_cq(device, end, entries, cpu, context);
+}
+
 /* Makes its queues, and posts an inbox of @count buffers. */
 static int end_prepare(struct end *end, u32 count, u32 size)
 {
@@ -263,13 +278,11 @@ static int end_prepare(struct end *end, u32 count, u32 size)
 	end->pd = ib_alloc_pd(end->id->device, 0);
 	if (IS_ERR(end->pd))
 		return PTR_ERR(end->pd);
-	end->cq = ib_alloc_cq_any(end->id->device, end, depth + count + 1,
-				  polls_in_softirq(end->stream) ? IB_POLL_SOFTIRQ :
-								  IB_POLL_WORKQUEUE);
+	end->cq = end_alloc_cq(end, depth + count + 1);
 	if (IS_ERR(end->cq))
 		return PTR_ERR(end->cq);
 	end->inbox_count = count;
-	end->buffers = buffers_alloc(count, size);
+	end->buffers = buffers_alloc(count, size, false);
 	if (end->buffers)
 		end->inbox = slots_map(end, end->buffers, count, size, DMA_FROM_DEVICE);
 	if (!end->inbox)
