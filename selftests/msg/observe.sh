@@ -65,12 +65,17 @@ counts_trouble() {
 	grew lanes_not_connected=+
 }
 
+# On its own, softib completes a send inside the post, so its queue is busy only by chance.
 packs_small_messages() {
 	channel c
 	stats_read before
-	end_run c len=64 count=5000
+	softib_set 1 rc/hold 1
+	ulp start c len=64 count=200
+	ulp_wait c accepted=200
+	softib_set 1 rc/hold 0
+	audit_whole c
 	stats_read now
-	holds "${now[frames_sent]} - ${before[frames_sent]} < 5000 / 4"
+	holds "${now[frames_sent]} - ${before[frames_sent]} < 200 / 4"
 }
 
 # traced COUNT EXTENDED-REGEX
