@@ -49,7 +49,7 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    fn is_alive(&self) -> bool {
+    pub(super) fn is_alive(&self) -> bool {
         !self.lapsed && !matches!(self.change, Change::Left | Change::Died)
     }
 
@@ -168,7 +168,7 @@ impl Members {
             previous = Some(member);
             let change = match presence(member.identity) {
                 Some(Presence::Left) if member.change != Change::Left => Some(Change::Left),
-                Some(Presence::Dead) if member.is_alive() => Some(Change::Died),
+                Some(Presence::Dead) if member.is_alive() || member.lapsed => Some(Change::Died),
                 None | Some(Presence::Unknown) if member.is_alive() => None,
                 _ => continue,
             };

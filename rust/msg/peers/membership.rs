@@ -76,7 +76,9 @@ impl Peers {
             entry.join_state = JoinState::Out;
             return None;
         }
-        if before == JoinState::Joined {
+        // The session may have heard its peer again since the member was taken for dead.
+        let member = self.members.find(entry.identity()?);
+        if before == JoinState::Joined && member.is_some_and(Member::is_alive) {
             return None;
         }
         let (mut state, mut other) = (JoinState::Joined, 0);
