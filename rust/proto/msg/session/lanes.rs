@@ -33,10 +33,10 @@ pub struct LaneStatus {
     pub speed: Option<u32>,
 }
 
-/// A `Down` chunk costs a walk of the channels, so a peer gets only so many in a tick. That of a
-/// lane's first queue locks every channel, and counts for more.
-const DOWN_BUDGET: u32 = 2048;
-const FIRST_DOWN_COST: u32 = 64;
+/// A `Down` chunk costs a walk of the channels, so a peer gets only so many in a tick. The unit is
+/// one channel that is locked, and the walk itself counts for several.
+const DOWN_BUDGET: u32 = 1 << 19;
+const WALK_COST: u32 = 256;
 
 impl<Q: QueueHandle> Session<Q> {
     pub(super) fn lane(&self, lane: usize) -> Option<&Lane<Q>> {
@@ -387,16 +387,19 @@ impl<Q: QueueHandle> Session<Q> {
             None if down.flags.get() & ASK != 0 => self.tell_down(name, number, false),
             None => {}
         }
-        let cost = if number == 0 { FIRST_DOWN_COST } else { 1 };
-        self.clock.down_cost = self.clock.down_cost.saturating_add(cost);
+        self.clock.down_cost = self.clock.down_cost.saturating_add(WALK_COST);
         if self.clock.down_cost > DOWN_BUDGET {
             return;
         }
+        let mut locked = 0;
         for place in self.table.places() {
             if number == 0 || self.table.notes(place).number == number {
                 self.at(place, |channel| channel.peer_dropped(Some(name)));
+                locked += 1;
             }
         }
+        // Only a `Down` that has been skipped may take the cost beyond the budget.
+        self.clock.down_cost = (self.clock.down_cost + locked).min(DOWN_BUDGET);
     }
 
     /// At a tick, makes up in one walk for the `Down` chunks that were beyond the budget.

@@ -47,9 +47,10 @@ fn downs_beyond_a_ticks_budget_reach_the_channels_at_the_next_tick() {
         sends_a_chunk(a)
     } {
         sequence += 1;
-        assert!(sequence <= 100);
+        assert!(sequence <= 3000);
     }
-    assert_eq!(sequence, 33);
+    // Each costs 256 for the walk and 1 for the channel, out of 2^19.
+    assert_eq!(sequence, 2041);
 
     let timing = Timing {
         lane_ms: 500,
