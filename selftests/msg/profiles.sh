@@ -93,6 +93,27 @@ few_pds() {
 	await softib_is "$1" pds = 7
 }
 
+# hns takes memory back by freeing its MR. Here a further queue can then make no other, since the
+# reserves of the first have taken the device beyond that queue's part.
+few_mrs() {
+	local i lanes
+
+	pinned c 1
+	await prints 4 counted queues
+	for i in {1..4}; do
+		region c size=70000
+		end_run c.0 kind=write "key=$key" bulk=70000
+		end_is c.0 status=0
+	done
+	for i in {1..6}; do channel "r$i" reserve=1 window=8192 depth=2; done
+	await softib_is 1 mrs -gt 72
+	lanes=$(counted lanes_started)
+	prints 4 counted queues
+	ulp close c
+	prints 4 counted queues
+	prints "$lanes" counted lanes_started
+}
+
 cannot_map() {
 	local lanes
 
@@ -150,6 +171,9 @@ for driver in "${softib_drivers[@]}"; do
 	mlx5) between_nodes "$driver: pages are read with no more elements than is fast" reads_into_an_mr ;;
 	esac
 done
+
+must adapters hns max_mr=128
+between_nodes "hns: memory comes back even if its MR cannot be replaced" few_mrs
 
 must adapters softib
 between_nodes "memory that cannot be mapped fails with EIO, and a shortage waits" cannot_map

@@ -50,11 +50,12 @@ impl Task for Refill {
         if let Some((token, done)) = sender.bulk.pool.deliver(&mut order) {
             sending.machine.completed(token, done, &mut sender.bulk);
         }
+        let goes_on = filled.is_ok() || sender.bulk.pool.must_replace();
         sending.machine.device_freed();
         queue.transmit(sending);
-        match filled {
-            Ok(()) => this.kick(),
-            Err(_) => this.kick_in(RETRY_MS),
+        match goes_on {
+            true => this.kick(),
+            false => this.kick_in(RETRY_MS),
         }
     }
 }

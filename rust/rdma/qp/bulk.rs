@@ -74,11 +74,13 @@ fn register(
         slot.mr.as_mut().ok_or(EINVAL)?,
         Tag::Slot { index, last: false },
     );
-    if core::mem::take(&mut slot.is_registered) {
-        chain.push(Verb::Invalidate(mr.remote_key()), &[], tag, false);
-    }
+    let old_key = mr.remote_key();
     // SAFETY: By the slot's invariant, as it was free.
     let extent = unsafe { mr.load(&mut slot.table, direction, purpose) }?;
+    // Not before: a failure frees the slot, and no work request may name the MR of a free slot.
+    if core::mem::take(&mut slot.is_registered) {
+        chain.push(Verb::Invalidate(old_key), &[], tag, false);
+    }
     let verb = Verb::Register {
         mr: mr.as_ptr(),
         key: extent.rkey,

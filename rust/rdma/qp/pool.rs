@@ -43,7 +43,7 @@ pub(super) struct Slot {
     /// The MR is still registered, for local access only.
     pub(super) is_registered: bool,
     is_reserved: bool,
-    /// The slot below this one, in the stack of those that are free or that wait.
+    /// The slot below this one, in one of the pool's stacks.
     below: Option<u32>,
 }
 
@@ -71,9 +71,11 @@ pub(crate) struct Pool {
     slots: Storage,
     first_hole: usize,
     len: usize,
-    /// The tops of two stacks: the slots that are free, and those whose MRs wait to be invalidated.
+    /// The tops of three stacks: the slots that are free, those whose MRs wait to be invalidated,
+    /// and those that lack an MR.
     free: Option<u32>,
     waiting: Option<u32>,
+    lacking: Option<u32>,
     free_count: u32,
     /// Those of the free slots that are set aside.
     promised: u32,
@@ -99,6 +101,7 @@ impl Pool {
             len: 0,
             free: None,
             waiting: None,
+            lacking: None,
             free_count: 0,
             promised: 0,
             is_short: false,
@@ -157,7 +160,7 @@ impl Pool {
         slot.table.release();
         self.promised += u32::from(take(&mut slot.is_reserved));
         if slot.mr.is_none() && self.domain.traits().mr_pages > 0 {
-            (slot.state, slot.below) = (Use::Lacking, self.waiting.replace(index));
+            (slot.state, slot.below) = (Use::Lacking, self.lacking.replace(index));
             return;
         }
         (slot.state, slot.below) = (Use::Free, self.free.replace(index));
@@ -198,6 +201,12 @@ impl Pool {
         Some(index)
     }
 
+    fn pop_lacking(&mut self) -> Option<u32> {
+        let index = self.lacking?;
+        self.lacking = self.slot(index)?.below;
+        Some(index)
+    }
+
     /// Gives all memory back to the CPU. The queue pair must have been destroyed.
     pub(super) fn unmap_all(&mut self) {
         self.slots
@@ -216,16 +225,17 @@ impl Pool {
         self.surplus = replace(&mut self.least_spare, spare).saturating_sub(self.kept);
     }
 
-    /// A device that cannot invalidate an MR has it freed and replaced.
+    /// Whether a reclaim waits for an order. A device that cannot invalidate an MR has it freed and
+    /// replaced.
     #[inline(always)]
-    fn must_replace(&self) -> bool {
+    pub(crate) fn must_replace(&self) -> bool {
         self.has_waiting() && !self.domain.traits().invalidates_locally
     }
 
     /// Whether [`Self::order`] has anything.
     #[inline(always)]
     pub(crate) fn has_order(&self) -> bool {
-        self.is_short || self.surplus != 0 || self.must_replace()
+        self.is_short || self.surplus != 0 || self.must_replace() || self.lacking.is_some()
     }
 
     fn order_of(&self, count: usize) -> Order {
@@ -258,7 +268,12 @@ impl Pool {
         for place in order.slots.iter_mut().take(self.surplus as usize) {
             *place = self.remove_free();
         }
-        if let Some(index) = self.must_replace().then(|| self.pop_waiting()).flatten() {
+        // A reclaim goes first: it ends once its MR is freed, whether or not another can be made.
+        let replaced = match self.must_replace() {
+            true => self.pop_waiting(),
+            false => self.pop_lacking(),
+        };
+        if let Some(index) = replaced {
             order.replacement = self.slot(index).map(|slot| (index, slot.mr.take()));
         }
         Some(order)
