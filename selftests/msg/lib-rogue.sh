@@ -56,8 +56,9 @@ rogue_suite() {
 	local -A pids
 
 	must load_module rdma_ferry
-	# A case attends to one lane at a time.
-	must ferry set lane_timeout_ms "$(ferry get peer_silence_ms)"
+	# A case attends to one lane at a time, and under KASAN eight handshakes at once take seconds.
+	must ferry set peer_silence_ms 12000
+	must ferry set lane_timeout_ms 12000
 	must load_module ferry_rogue "target=$2" "rogue=$3" "seed=$4" rounds=7
 	bystander=$(lanes)
 	must matches "$bystander" $'^[^\n]+\n[^\n]+$'

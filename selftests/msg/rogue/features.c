@@ -138,8 +138,7 @@ static void name_further_queue(struct lane *queue, u64 lane_name)
 
 static bool is_put_off(struct lane *queue)
 {
-	return lane_dial(queue) && TRUE(test_bit(RDMA_CM_EVENT_REJECTED, &queue->events)) &&
-	       EQUAL(le16_to_cpu(queue->answer.status), WIRE_NOT_NOW);
+	return lane_is_refused_with(queue, WIRE_NOT_NOW);
 }
 
 /* Without this case, the next two could pass because no further queue is ever accepted. */

@@ -6,10 +6,16 @@
 static bool a_peer_that_behaves_outlasts_one_that_falls_silent(struct scene *scene)
 {
 	struct lane *lane = &scene->lane, *other = &scene->other;
+	unsigned long began = jiffies, opened, until;
 
-	if (!talk_open(lane) || !talk_open(other))
+	/* In this order, the lane that has to last is never left alone. */
+	if (!talk_open(other) || !talk_open(lane))
 		return false;
-	return TALK_UNTIL(lane, lane_is_lost(other)) && talk_echo(lane) &&
+	opened = jiffies;
+	if (!TALK_UNTIL(lane, lane_is_lost(other)))
+		return false;
+	until = opened + (jiffies - began);
+	return TALK_UNTIL(lane, time_after(jiffies, until)) && talk_echo(lane) &&
 	       EQUAL(lane->target->received, 2);
 }
 
@@ -33,7 +39,7 @@ static bool a_truncated_hello_is_refused(struct scene *scene)
 
 static bool is_refused_with(struct lane *lane, enum wire_status status)
 {
-	return is_refused(lane) && EQUAL(le16_to_cpu(lane->answer.status), status);
+	return lane_is_refused_with(lane, status) && EQUAL(le64_to_cpu(lane->answer.node), 0);
 }
 
 static bool a_hello_of_a_later_version_is_refused(struct scene *scene)

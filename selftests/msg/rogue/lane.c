@@ -32,7 +32,8 @@ void lane_init(struct lane *lane, u64 node)
 	proof_make_identity(lane);
 }
 
-void lane_destroy(struct lane *lane)
+/* Frees the connection, and keeps who the lane claims to be. */
+static void lane_hang_up(struct lane *lane)
 {
 	if (!IS_ERR_OR_NULL(lane->id) && lane->id->qp) {
 		rdma_disconnect(lane->id);
@@ -47,6 +48,12 @@ void lane_destroy(struct lane *lane)
 		ib_dealloc_pd(lane->pd);
 	if (!IS_ERR_OR_NULL(lane->id))
 		rdma_destroy_id(lane->id);
+	memset(&lane->connection, 0, sizeof(lane->connection));
+}
+
+void lane_destroy(struct lane *lane)
+{
+	lane_hang_up(lane);
 	if (lane->target)
 		target_release(lane->target);
 }
@@ -68,6 +75,8 @@ static int lane_event(struct rdma_cm_id *id, struct rdma_cm_event *event)
 	if (param->private_data && param->private_data_len >= sizeof(lane->answer) &&
 	    (event->event == RDMA_CM_EVENT_ESTABLISHED || event->event == RDMA_CM_EVENT_REJECTED))
 		memcpy(&lane->answer, param->private_data, sizeof(lane->answer));
+	if (event->event == RDMA_CM_EVENT_REJECTED)
+		lane->reset = event->status == -ECONNRESET && !param->private_data_len;
 	/* Publishes the answer to lane_saw(). */
 	smp_mb__before_atomic();
 	set_bit(event->event, &lane->events);
@@ -182,6 +191,22 @@ bool lane_dial(struct lane *lane)
 	       EQUAL(lane_equip(lane), 0) && EQUAL(rdma_connect(lane->id, &param), 0) &&
 	       TRUE(wait_event_timeout(progress, lane_saw(lane, RDMA_CM_EVENT_ESTABLISHED) ||
 					lane_saw(lane, RDMA_CM_EVENT_REJECTED), PATIENCE));
+}
+
+/*
+ * siw does not read an MPA reply that arrives together with the FIN behind it, and reports a
+ * bare reset. TCP joins the two if the dialler still holds its socket. So ask again, as Ferry does.
+ */
+bool lane_is_refused_with(struct lane *lane, enum wire_status status)
+{
+	unsigned long deadline = jiffies + PATIENCE;
+
+	do {
+		lane_hang_up(lane);
+		if (!lane_dial(lane) || !TRUE(lane_saw(lane, RDMA_CM_EVENT_REJECTED)))
+			return false;
+	} while (lane->reset && time_before(jiffies, deadline));
+	return EQUAL(le16_to_cpu(lane->answer.status), status);
 }
 
 /* Connects, and leaves the proofs to the caller. */

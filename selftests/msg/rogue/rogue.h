@@ -87,16 +87,19 @@ struct lane {
 	bool stingy;			/* gives no credits back */
 	bool silent;			/* sends no heartbeats */
 
-	struct rdma_cm_id *id;
-	unsigned long events;		/* a bit for each rdma_cm_event_type seen */
-	struct wire_hello answer;
+	struct_group(connection,
+		struct rdma_cm_id *id;
+		unsigned long events;	/* a bit for each rdma_cm_event_type seen */
+		bool reset;		/* refused by TCP, with no data */
+		struct wire_hello answer;
+		struct ib_pd *pd;
+		struct ib_cq *cq;
+		u8 *scratch;		/* for what is sent, and then the receive buffers */
+		u64 dma;
+	);
 	struct wire_transcript transcript;
 	u8 shared[CURVE25519_KEY_SIZE];
 	bool proved;
-	struct ib_pd *pd;
-	struct ib_cq *cq;
-	u8 *scratch;			/* for what is sent, and then the receive buffers */
-	u64 dma;
 	bool broken;			/* a work request has failed */
 	bool posted;
 
@@ -134,6 +137,7 @@ void lane_init(struct lane *lane, u64 node);
 void lane_destroy(struct lane *lane);
 void lane_renew(struct lane *lane);
 bool lane_dial(struct lane *lane);
+bool lane_is_refused_with(struct lane *lane, enum wire_status status);
 bool lane_is_accepted(struct lane *lane);
 bool lane_connect(struct lane *lane);
 bool lane_is_lost(const struct lane *lane);
