@@ -184,6 +184,7 @@ void softib_resource_return(struct ib_device *ibdev, enum softib_resource resour
 
 /* cq.c */
 extern const struct ib_device_ops softib_cq_ops;
+void softib_cq_flush(struct ib_cq *ibcq);
 void softib_complete(struct softib_qp *qp, struct softib_queue *queue,
 		     const struct ib_wc *wc, bool solicited);
 void softib_complete_error(struct softib_qp *qp, struct softib_queue *queue,
