@@ -42,6 +42,8 @@ with_crates() { [ -d "$1/release" ] || { mkdir -p "$1" && cp -a "$top/build/carg
 make_clone() { in_root make -C "$work/clone" KDIR="$headers" "$@"; }
 
 installs_with_cargo() {
+	# Cargo takes what it has built from one commit of a repository as fresh for the next.
+	rm -rf "$work"/release/.fingerprint/ferry*
 	with_crates "$work" &&
 		in_root cargo install --locked --git "file://$work/origin" --root "$work/cargo" \
 			--target-dir "$work" ferry ferryd
