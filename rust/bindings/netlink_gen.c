@@ -64,7 +64,7 @@ static const struct nla_policy ferry_resolver_attach_nl_policy[FERRY_A_PATH_TOPI
 };
 
 /* FERRY_CMD_RESOLVER_ANSWER - do */
-static const struct nla_policy ferry_resolver_answer_nl_policy[FERRY_A_PATH_ID + 1] = {
+static const struct nla_policy ferry_resolver_answer_nl_policy[FERRY_A_PATH_OTHER_ADDRESS + 1] = {
 	[FERRY_A_PATH_ID] = { .type = NLA_U64, },
 	[FERRY_A_PATH_DGID] = NLA_POLICY_EXACT_LEN(16),
 	[FERRY_A_PATH_ADDRESS] = NLA_POLICY_MAX_LEN(16),
@@ -74,6 +74,8 @@ static const struct nla_policy ferry_resolver_answer_nl_policy[FERRY_A_PATH_ID +
 	[FERRY_A_PATH_PKEY] = { .type = NLA_U16, },
 	[FERRY_A_PATH_EXPIRES_MS] = { .type = NLA_U32, },
 	[FERRY_A_PATH_ERROR] = { .type = NLA_U32, },
+	[FERRY_A_PATH_OTHER_DGID] = NLA_POLICY_EXACT_LEN(16),
+	[FERRY_A_PATH_OTHER_ADDRESS] = NLA_POLICY_MAX_LEN(16),
 };
 
 /* FERRY_CMD_RESOLVER_PUSH - do */
@@ -93,7 +95,7 @@ static const struct nla_policy ferry_resolver_withdraw_nl_policy[FERRY_A_PATH_DG
 };
 
 /* FERRY_CMD_PEER_PING - do */
-static const struct nla_policy ferry_peer_ping_nl_policy[FERRY_A_PEER_TIMEOUT_MS + 1] = {
+static const struct nla_policy ferry_peer_ping_nl_policy[FERRY_A_PEER_PROBE + 1] = {
 	[FERRY_A_PEER_NAME] = { .type = NLA_NUL_STRING, .len = FERRY_NAME_MAX, },
 	[FERRY_A_PEER_ADDRESS] = NLA_POLICY_MAX_LEN(16),
 	[FERRY_A_PEER_GID] = NLA_POLICY_EXACT_LEN(16),
@@ -102,6 +104,8 @@ static const struct nla_policy ferry_peer_ping_nl_policy[FERRY_A_PEER_TIMEOUT_MS
 	[FERRY_A_PEER_TRAFFIC_CLASS] = { .type = NLA_U8, },
 	[FERRY_A_PEER_SIZE] = { .type = NLA_U32, },
 	[FERRY_A_PEER_TIMEOUT_MS] = { .type = NLA_U32, },
+	[FERRY_A_PEER_SOURCE] = NLA_POLICY_EXACT_LEN(16),
+	[FERRY_A_PEER_PROBE] = { .type = NLA_FLAG, },
 };
 
 /* FERRY_CMD_LANE_SET - do */
@@ -123,7 +127,7 @@ static const struct nla_policy ferry_key_set_nl_policy[FERRY_A_ADMISSION_KEY + 1
 };
 
 /* FERRY_CMD_PEER_BENCH - do */
-static const struct nla_policy ferry_peer_bench_nl_policy[FERRY_A_PEER_DURATION_MS + 1] = {
+static const struct nla_policy ferry_peer_bench_nl_policy[FERRY_A_PEER_SOURCE + 1] = {
 	[FERRY_A_PEER_NAME] = { .type = NLA_NUL_STRING, .len = FERRY_NAME_MAX, },
 	[FERRY_A_PEER_ADDRESS] = NLA_POLICY_MAX_LEN(16),
 	[FERRY_A_PEER_GID] = NLA_POLICY_EXACT_LEN(16),
@@ -133,6 +137,17 @@ static const struct nla_policy ferry_peer_bench_nl_policy[FERRY_A_PEER_DURATION_
 	[FERRY_A_PEER_TIMEOUT_MS] = { .type = NLA_U32, },
 	[FERRY_A_PEER_TEST] = NLA_POLICY_MAX(NLA_U32, 2),
 	[FERRY_A_PEER_DURATION_MS] = { .type = NLA_U32, },
+	[FERRY_A_PEER_SOURCE] = NLA_POLICY_EXACT_LEN(16),
+};
+
+/* FERRY_CMD_PEER_END - do */
+static const struct nla_policy ferry_peer_end_nl_policy[FERRY_A_PEER_SESSION + 1] = {
+	[FERRY_A_PEER_SESSION] = { .type = NLA_UINT, },
+};
+
+/* FERRY_CMD_PORT_RULES_SET - do */
+static const struct nla_policy ferry_port_rules_set_nl_policy[FERRY_A_NODE_RULES + 1] = {
+	[FERRY_A_NODE_RULES] = { .type = NLA_NUL_STRING, .len = FERRY_PORT_RULES_MAX, },
 };
 
 /* Ops table for ferry */
@@ -198,7 +213,7 @@ static const struct genl_split_ops ferry_nl_ops[] = {
 		.cmd		= FERRY_CMD_RESOLVER_ANSWER,
 		.doit		= ferry_nl_resolver_answer_doit,
 		.policy		= ferry_resolver_answer_nl_policy,
-		.maxattr	= FERRY_A_PATH_ID,
+		.maxattr	= FERRY_A_PATH_OTHER_ADDRESS,
 		.flags		= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DO,
 	},
 	{
@@ -234,7 +249,7 @@ static const struct genl_split_ops ferry_nl_ops[] = {
 		.cmd		= FERRY_CMD_PEER_PING,
 		.doit		= ferry_nl_peer_ping_doit,
 		.policy		= ferry_peer_ping_nl_policy,
-		.maxattr	= FERRY_A_PEER_TIMEOUT_MS,
+		.maxattr	= FERRY_A_PEER_PROBE,
 		.flags		= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
 	},
 	{
@@ -272,8 +287,52 @@ static const struct genl_split_ops ferry_nl_ops[] = {
 		.cmd		= FERRY_CMD_PEER_BENCH,
 		.doit		= ferry_nl_peer_bench_doit,
 		.policy		= ferry_peer_bench_nl_policy,
-		.maxattr	= FERRY_A_PEER_DURATION_MS,
+		.maxattr	= FERRY_A_PEER_SOURCE,
 		.flags		= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd	= FERRY_CMD_NODE_GET,
+		.dumpit	= ferry_nl_node_get_dumpit,
+		.flags	= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DUMP,
+	},
+	{
+		.cmd	= FERRY_CMD_ADDRESS_GET,
+		.dumpit	= ferry_nl_address_get_dumpit,
+		.flags	= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DUMP,
+	},
+	{
+		.cmd	= FERRY_CMD_CLIENT_GET,
+		.dumpit	= ferry_nl_client_get_dumpit,
+		.flags	= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DUMP,
+	},
+	{
+		.cmd	= FERRY_CMD_SERVICE_GET,
+		.dumpit	= ferry_nl_service_get_dumpit,
+		.flags	= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DUMP,
+	},
+	{
+		.cmd		= FERRY_CMD_PEER_END,
+		.doit		= ferry_nl_peer_end_doit,
+		.policy		= ferry_peer_end_nl_policy,
+		.maxattr	= FERRY_A_PEER_SESSION,
+		.flags		= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd	= FERRY_CMD_PORT_RULES_GET,
+		.doit	= ferry_nl_port_rules_get_doit,
+		.flags	= GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd		= FERRY_CMD_PORT_RULES_SET,
+		.doit		= ferry_nl_port_rules_set_doit,
+		.policy		= ferry_port_rules_set_nl_policy,
+		.maxattr	= FERRY_A_NODE_RULES,
+		.flags		= GENL_ADMIN_PERM | GENL_CMD_CAP_DO,
+	},
+	{
+		.cmd	= FERRY_CMD_HISTOGRAM_GET,
+		.dumpit	= ferry_nl_histogram_get_dumpit,
+		.flags	= GENL_CMD_CAP_DUMP,
 	},
 };
 

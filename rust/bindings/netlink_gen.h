@@ -37,6 +37,18 @@ int ferry_nl_admission_get_doit(struct sk_buff *skb, struct genl_info *info);
 int ferry_nl_admission_set_doit(struct sk_buff *skb, struct genl_info *info);
 int ferry_nl_key_set_doit(struct sk_buff *skb, struct genl_info *info);
 int ferry_nl_peer_bench_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_node_get_dumpit(struct sk_buff *skb, struct netlink_callback *cb);
+int ferry_nl_address_get_dumpit(struct sk_buff *skb,
+				struct netlink_callback *cb);
+int ferry_nl_client_get_dumpit(struct sk_buff *skb,
+			       struct netlink_callback *cb);
+int ferry_nl_service_get_dumpit(struct sk_buff *skb,
+				struct netlink_callback *cb);
+int ferry_nl_peer_end_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_port_rules_get_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_port_rules_set_doit(struct sk_buff *skb, struct genl_info *info);
+int ferry_nl_histogram_get_dumpit(struct sk_buff *skb,
+				  struct netlink_callback *cb);
 
 enum {
 	FERRY_NLGRP_MONITOR,

@@ -18,7 +18,9 @@ definitions:
   -
     type: const
     name: name-max
-    doc: Bytes in the name of a destination, without its NUL.
+    doc: |
+      Bytes in the name of a destination, without its NUL. ADDRESS%INTERFACE in
+      place of a name is a link-local IPv6 address.
     value: 255
   -
     type: const
@@ -52,6 +54,9 @@ definitions:
       -
         name: taken
         doc: Another MAD agent owns Reports, so paths only expire.
+      -
+        name: unwanted
+        doc: The setting sa_notices does without them, so paths only expire.
   -
     type: enum
     name: topic
@@ -86,6 +91,7 @@ definitions:
       - peer-returned
       - lane-up
       - lane-down
+      - port-renamed
   -
     type: enum
     name: phase
@@ -150,6 +156,30 @@ definitions:
       -
         name: throughput
         doc: A stream of messages with bulk data.
+  -
+    type: const
+    name: addresses-max
+    doc: Addresses and GIDs that one name may stand for.
+    value: 8
+  -
+    type: const
+    name: port-rules-max
+    doc: Bytes in the rules for ports, without their NUL.
+    value: 1023
+  -
+    type: enum
+    name: role
+    doc: What the rules for ports let lanes do with an address of a port.
+    entries:
+      -
+        name: use
+        doc: Its lanes carry traffic.
+      -
+        name: standby
+        doc: Its lanes carry traffic only while no other works.
+      -
+        name: never
+        doc: It has no lanes.
 
 attribute-sets:
   -
@@ -369,6 +399,22 @@ attribute-sets:
           Give a cached path on InfiniBand only once the destination has
           confirmed it, and a stale one only while the SA is away.
         type: flag
+      -
+        name: other-dgid
+        doc: A further GID that a name stands for.
+        type: binary
+        multi-attr: true
+        display-hint: ipv6
+        checks:
+          exact-len: 16
+      -
+        name: other-address
+        doc: A further IP address that a name stands for, of 4 or 16 bytes.
+        type: binary
+        multi-attr: true
+        display-hint: ipv4-or-v6
+        checks:
+          max-len: 16
   -
     name: value
     doc: A counter or a setting.
@@ -398,6 +444,19 @@ attribute-sets:
       -
         name: initial
         type: uint
+      -
+        name: bound-ns
+        doc: The upper bound of each of a histogram's buckets but the last.
+        type: u64
+        multi-attr: true
+      -
+        name: bucket
+        doc: How many times fell into each bucket, and into no lower one.
+        type: u64
+        multi-attr: true
+      -
+        name: pad
+        type: pad
   -
     name: event
     attributes:
@@ -551,6 +610,44 @@ attribute-sets:
         name: round-trip-p99-ns
         doc: The 99th percentile of a round, whose round-trip-ns is the median.
         type: uint
+      -
+        name: host-name
+        doc: As the peer states it. Missing if it has stated none.
+        type: string
+      -
+        name: dialled
+        doc: |
+          The destination that a client of this node has given, as text. Missing
+          if only the peer has dialled.
+        type: string
+      -
+        name: source
+        doc: |
+          The local GID, or IP address with IPv4 mapped into IPv6, to dial from.
+        type: binary
+        display-hint: ipv6
+        checks:
+          exact-len: 16
+      -
+        name: lanes-peak
+        doc: The most pairs of ports that have had a lane at once.
+        type: u32
+      -
+        name: error
+        doc: |
+          Why the latest dial failed, as a positive errno. Missing while a lane
+          is up.
+        type: u32
+      -
+        name: features
+        doc: The peer's feature bits of the protocol.
+        type: uint
+      -
+        name: probe
+        doc: |
+          A node that has no echo service is an answer too, with no round-trip-
+          ns.
+        type: flag
   -
     name: lane
     doc: A pair of ports of a session, and the connection between them.
@@ -639,6 +736,30 @@ attribute-sets:
           Bytes a second, in the slower direction. Missing until the lane has
           been measured under load.
         type: uint
+      -
+        name: pkey
+        doc: Its partition, while it is connected on InfiniBand.
+        type: u16
+      -
+        name: mtu
+        doc: |
+          Bytes of payload in a packet, while it is connected on InfiniBand or
+          RoCE.
+        type: u32
+      -
+        name: mtu-lowered
+        doc: |
+          The MTU is below that of this end's interface, as larger packets do
+          not get through.
+        type: flag
+      -
+        name: standby
+        doc: The rules for ports at one of its ends keep it in reserve.
+        type: flag
+      -
+        name: ifindex
+        doc: Its interface, if it has one.
+        type: u32
   -
     name: admission
     doc: Who may have a lane with the nodes of this machine.
@@ -724,6 +845,96 @@ attribute-sets:
       -
         name: received
         type: uint
+      -
+        name: lane
+        doc: The ID of the lane on which it sends, if it has one.
+        type: uint
+  -
+    name: node
+    doc: A node, or one of its addresses, clients or services.
+    attributes:
+      -
+        name: node
+        doc: The local node, unless it is the default one.
+        type: string
+      -
+        name: node-id
+        type: u64
+      -
+        name: incarnation
+        doc: Missing for a default node that has no client, and so does not run.
+        type: u64
+      -
+        name: host-name
+        type: string
+      -
+        name: port-number
+        doc: The one on which it listens, or would.
+        type: u16
+      -
+        name: listening
+        type: flag
+      -
+        name: sessions
+        type: u32
+      -
+        name: device
+        type: string
+      -
+        name: port
+        type: u32
+      -
+        name: wire
+        type: u32
+        enum: wire
+      -
+        name: address
+        doc: A GID, or an IP address with IPv4 mapped into IPv6.
+        type: binary
+        display-hint: ipv6
+      -
+        name: ifindex
+        type: u32
+      -
+        name: active
+        type: flag
+      -
+        name: role
+        type: u32
+        enum: role
+      -
+        name: client
+        type: string
+      -
+        name: service
+        type: string
+      -
+        name: channels
+        type: u32
+      -
+        name: watches
+        type: u32
+      -
+        name: stalled
+        doc: Channels whose client has refused a message for now.
+        type: u32
+      -
+        name: sent
+        doc: Messages, of closed channels too.
+        type: uint
+      -
+        name: received
+        doc: Likewise.
+        type: uint
+      -
+        name: rules
+        doc: The rules for ports, as in the module parameter ports.
+        type: string
+        checks:
+          max-len: port-rules-max
+      -
+        name: pad
+        type: pad
 
 operations:
   list:
@@ -837,7 +1048,9 @@ operations:
           attributes: [count]
     -
       name: stats-get
-      doc: List the module's counters.
+      doc: |
+        List the counters. The initial namespace sees the whole machine's, and
+        any other its own.
       attribute-set: value
       dump:
         reply:
@@ -917,7 +1130,8 @@ operations:
         device, port and pkey say where it is to be reached, unless the asker
         has chosen. An error declines; for a name, ENOENT means that there is
         none and ENOTUNIQ that several machines claim it, and either is cached
-        briefly. A late answer gets ENOENT.
+        briefly. A name's further destinations follow the first in the order of
+        their attributes, up to addresses-max in all. A late answer gets ENOENT.
       attribute-set: path
       flags: [uns-admin-perm]
       do:
@@ -932,6 +1146,8 @@ operations:
             - pkey
             - expires-ms
             - error
+            - other-dgid
+            - other-address
     -
       name: resolver-push
       doc: |
@@ -993,6 +1209,12 @@ operations:
             - presence
             - lanes-up
             - watches
+            - host-name
+            - dialled
+            - port-number
+            - lanes-peak
+            - error
+            - features
     -
       name: channel-get
       doc: List the channels of the namespace's nodes.
@@ -1016,6 +1238,7 @@ operations:
             - regions
             - sent
             - received
+            - lane
     -
       name: peer-ping
       doc: |
@@ -1035,6 +1258,8 @@ operations:
             - traffic-class
             - size
             - timeout-ms
+            - source
+            - probe
         reply: *peer-reply
     -
       name: lane-get
@@ -1063,6 +1288,11 @@ operations:
             - error
             - queues
             - speed
+            - pkey
+            - mtu
+            - mtu-lowered
+            - standby
+            - ifindex
     -
       name: lane-set
       doc: |
@@ -1121,6 +1351,7 @@ operations:
             - timeout-ms
             - test
             - duration-ms
+            - source
         reply:
           attributes:
             - session
@@ -1142,10 +1373,123 @@ operations:
             - presence
             - lanes-up
             - watches
+            - host-name
+            - dialled
+            - port-number
+            - lanes-peak
+            - error
+            - features
             - size
             - messages
             - elapsed-ns
             - round-trip-p99-ns
+    -
+      name: node-get
+      doc: |
+        List the namespace's nodes, the default one first, even if it does not
+        run.
+      attribute-set: node
+      flags: [uns-admin-perm]
+      dump:
+        reply:
+          attributes:
+            - node
+            - node-id
+            - incarnation
+            - host-name
+            - port-number
+            - listening
+            - sessions
+    -
+      name: address-get
+      doc: List the addresses of the ports of those nodes.
+      attribute-set: node
+      flags: [uns-admin-perm]
+      dump:
+        reply:
+          attributes:
+            - node
+            - device
+            - port
+            - wire
+            - address
+            - ifindex
+            - active
+            - role
+    -
+      name: client-get
+      doc: List the clients of those nodes.
+      attribute-set: node
+      flags: [uns-admin-perm]
+      dump:
+        reply:
+          attributes:
+            - node
+            - client
+            - channels
+            - watches
+    -
+      name: service-get
+      doc: |
+        List the services that each of those clients offers, which are
+        listening, or has had a channel for.
+      attribute-set: node
+      flags: [uns-admin-perm]
+      dump:
+        reply:
+          attributes:
+            - node
+            - client
+            - service
+            - listening
+            - channels
+            - stalled
+            - sent
+            - received
+    -
+      name: peer-end
+      doc: |
+        End a session and its channels. ENOENT if there is none. A watch dials
+        the peer again.
+      attribute-set: peer
+      flags: [uns-admin-perm]
+      do:
+        request:
+          attributes:
+            - session
+    -
+      name: port-rules-get
+      doc: Show the rules for ports.
+      attribute-set: node
+      do:
+        reply:
+          attributes:
+            - rules
+    -
+      name: port-rules-set
+      doc: |
+        Replace the rules for ports, on the whole machine. Lanes follow at once.
+        EINVAL if a rule is malformed.
+      attribute-set: node
+      flags: [admin-perm]
+      do:
+        request:
+          attributes:
+            - rules
+    -
+      name: histogram-get
+      doc: |
+        List the histograms of latency, which are counted like the counters. The
+        value is the sum of all times, in nanoseconds.
+      attribute-set: value
+      dump:
+        reply:
+          attributes:
+            - name
+            - value
+            - help
+            - bound-ns
+            - bucket
 
 mcast-groups:
   list:
