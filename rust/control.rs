@@ -9,6 +9,7 @@ mod echo;
 mod fields;
 mod lanes;
 mod monitor;
+mod nodes;
 mod paths;
 mod peers;
 mod ping;

@@ -17,6 +17,7 @@
 //! | | `Refill`, `Disposal` | make its MRs, and free what is left of it | refill, teardown |
 //! | [`channel`] | [`Channel`] | runs the callbacks that may sleep | one of the client's [`workers`] |
 //! | [`transport`], [`workers`], [`policy`], [`credentials`], [`info`], [`error`] | | | |
+//! | [`roles`] | | | |
 //!
 //! Locks nest in this order. Mutexes: the service's, a node's CM listener, a connector's or a queue's
 //! `life`, a node's peers, its ports or the policy, a session's. Spinlocks: a queue's `receiving`, its
@@ -34,6 +35,7 @@ mod peers;
 mod policy;
 mod ports;
 mod queue;
+mod roles;
 mod session;
 mod shared;
 mod transport;
@@ -43,11 +45,15 @@ use self::shared::{Owners, Shared};
 pub(crate) use self::{
     channel::{Acceptor, Buffer, Channel, Handler, Op},
     client::{Client, Observer, Watch},
+    credentials::node_id,
+    error::excluded,
     info::Peer,
     listener::Listener,
     members::{Change, Member},
     node::{Node, NodePlan},
     policy::Policy,
+    ports::Port,
+    roles::PortRules,
     session::Session,
     transport::{wire_of, Target},
 };
@@ -88,9 +94,13 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    pub(crate) fn new(paths: &Arc<path::Service>, requires_key: bool) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        paths: &Arc<path::Service>,
+        requires_key: bool,
+        rules: PortRules,
+    ) -> Result<Arc<Self>> {
         let room = UniqueArc::new_uninit(GFP_KERNEL)?;
-        let (owners, shared) = Shared::new(paths, Policy::new(requires_key)?)?;
+        let (owners, shared) = Shared::new(paths, Policy::new(requires_key, rules)?)?;
         let this = room.pin_init_with(pin_init!(Self {
             nodes <- new_mutex!(KVec::new()),
             clients <- new_mutex!(KVec::new()),
@@ -173,10 +183,11 @@ impl Service {
         self.shared.policy.lock()
     }
 
-    /// Changes who is admitted, and ends the lanes of those who no longer are.
+    /// Changes who is admitted or which ports are used, and ends the lanes that no longer may be.
     pub(crate) fn change_policy(&self, change: impl FnOnce(&mut Policy) -> Result) -> Result {
         let _no_io = NoIo::enter();
         change(&mut self.policy())?;
+        self.shared.paths.review_ports();
         for node in self.nodes.lock().iter() {
             node.peers.lock().sessions().for_each(|it| it.alert_lanes());
         }
@@ -190,6 +201,15 @@ impl Service {
             .lock()
             .iter()
             .try_for_each(Node::follow_port_number)
+    }
+
+    /// The addresses that a node has, or with none that the default node of `net` would have.
+    pub(crate) fn ports_of(&self, net: &Net, node: Option<&Node>) -> Result<KVec<Port>> {
+        let (rules, addrs) = (
+            self.shared.port_rules(),
+            node.map_or(&[][..], |it| &it.addrs),
+        );
+        ports::survey(&self.shared.paths.settled_view(), (net, addrs), &rules)
     }
 
     /// The nodes that run, oldest first.

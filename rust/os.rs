@@ -2,15 +2,18 @@
 
 //! What the kernel crate lacks. Only the tracepoints know of Ferry, and nothing of RDMA.
 
+pub(crate) mod cgroup;
 pub(crate) mod counter;
 pub(crate) mod cpu;
 pub(crate) mod crypto;
+pub(crate) mod fair_queue;
 pub(crate) mod fifo;
 pub(crate) mod foreign;
 pub(crate) mod genetlink;
 pub(crate) mod global;
 pub(crate) mod host;
 pub(crate) mod index;
+pub(crate) mod interface;
 pub(crate) mod log;
 pub(crate) mod net;
 pub(crate) mod net_events;
@@ -21,6 +24,7 @@ pub(crate) mod random;
 pub(crate) mod rcu_cell;
 pub(crate) mod rcu_map;
 pub(crate) mod route;
+pub(crate) mod route_watch;
 pub(crate) mod shrinker;
 pub(crate) mod socket;
 pub(crate) mod task;

@@ -10,6 +10,7 @@ use crate::{
         once::ReadOnce,
         parameter::{self, Parameter},
     },
+    proto::msg::roles,
     settings::{Contradiction, Setting, Values, ALL},
 };
 use core::fmt;
@@ -97,4 +98,46 @@ impl Parameter for Switch {
 /// In the words of `ferry get`.
 fn show_switch(is_on: bool, out: &mut dyn fmt::Write) -> fmt::Result {
     out.write_str(if is_on { "on" } else { "off" })
+}
+
+/// The parameter `ports`. The message service has a copy, and this is only for sysfs and the load.
+pub(crate) struct PortRulesText([Atomic<u64>; (roles::TEXT_MAX + 1) / 8]);
+
+pub(crate) static PORT_RULES: PortRulesText =
+    PortRulesText([const { Atomic::new(0) }; (roles::TEXT_MAX + 1) / 8]);
+
+impl PortRulesText {
+    pub(crate) fn bytes(&self) -> impl Iterator<Item = u8> + '_ {
+        self.0
+            .iter()
+            .flat_map(|word| word.load(Relaxed).to_ne_bytes())
+            .take_while(|&byte| byte != 0)
+    }
+
+    /// Takes text that has passed [`roles::check`]. After the load, the caller has the parameters' lock.
+    pub(crate) fn set(&self, text: &str) {
+        let mut bytes = text.bytes();
+        for word in &self.0 {
+            word.store(
+                u64::from_ne_bytes(core::array::from_fn(|_| bytes.next().unwrap_or(0))),
+                Relaxed,
+            );
+        }
+    }
+}
+
+impl Parameter for PortRulesText {
+    fn store(&self, text: &str) -> Result {
+        roles::check(text)
+            .map(|()| self.set(text))
+            .map_err(|refusal| {
+                pr_err!("{}\n", format_args!("{refusal}"));
+                EINVAL
+            })
+    }
+
+    fn show(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        self.bytes()
+            .try_for_each(|byte| out.write_char(byte.into()))
+    }
 }

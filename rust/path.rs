@@ -8,7 +8,7 @@
 //! lands. Events never wait for the engine. They leave marks in the ledgers of a [`port`] or a
 //! [`realm`], against which every walk checks what it finds.
 //!
-//! Mutexes nest in this order: the engine's, then the store's or a realm's resolver's. The engine
+//! Mutexes nest in this order: the engine's, then a store's or a realm's resolver's. The engine
 //! never waits for the RTNL, which a ULP that waits for a path may hold.
 
 mod admin;
@@ -17,14 +17,17 @@ mod engine;
 mod entry;
 mod events;
 mod hit;
+mod interests;
 mod multicast;
 mod news;
+mod place;
 mod port;
 mod port_view;
 mod probe;
 mod query;
 mod realm;
 mod resolver;
+mod route_changes;
 mod sa_query;
 mod standing;
 mod store;
@@ -35,11 +38,12 @@ mod walk;
 pub(crate) use self::{
     admin::Selection,
     call::{Notice, Receiver, Subscriber},
-    events::{Audience, Event, EventKind, Feed, Lost, Origin, PeerNote, PortChanges},
+    events::{Audience, Event, EventKind, Lost, Origin, Outbox, PeerNote, PortChanges},
     multicast::Membership,
+    place::{OtherPorts, Place},
     port::Subscription,
     port_view::PortView,
-    query::{Freshness, Path, Query, Question, Source, Subject},
+    query::{dest_named, Freshness, Path, Query, Question, Source, Subject},
     resolver::{Inquiry, Resolver, Topic, Verdict},
     ticket::{Answer, Asked, Errand},
     view::View,
@@ -52,13 +56,14 @@ use self::{
     entry::Entry,
     events::Log,
     realm::Realm,
-    store::Store,
+    store::{Entries, Store},
     ticket::Inbox,
     walk::{Stop, Walk},
 };
 use crate::{
+    account::Account,
     os::{
-        net::NetId,
+        net::{Net, NetId},
         net_events::{NetWatch, Routes},
         rcu_cell::RcuCell,
         rcu_map::Map,
@@ -80,7 +85,7 @@ use kernel::{
     new_mutex, new_spinlock_irq,
     prelude::*,
     sync::{
-        atomic::{Atomic, Full, Relaxed},
+        atomic::{Atomic, Full, Relaxed, Release},
         rcu, Arc, Mutex, SpinLockIrq,
     },
 };
@@ -111,6 +116,8 @@ struct Readable {
     root: Arc<Realm>,
     /// A port has come, gone, or changed its state, GIDs or P_Keys.
     ports_changed: Mark,
+    /// The same, but not for the everyday changes of RoCE and iWARP ports.
+    subnets_changed: Mark,
 }
 
 #[pin_data]
@@ -121,14 +128,17 @@ pub(crate) struct Service {
     evicted: Mark,
     /// Answers may have changed, so those who follow them have to walk again.
     news: Atomic<bool>,
-    /// Entries have become void, and should be swept out soon.
+    /// Some realm has news of its own.
+    realm_news: Atomic<bool>,
+    /// Some store has entries that have become void, and should be swept out soon.
     litter: Atomic<bool>,
     #[pin]
     inbox: SpinLockIrq<Inbox>,
     #[pin]
     engine: Mutex<Engine>,
+    /// The paths on InfiniBand. Each realm has its own for names and addresses.
     #[pin]
-    store: Mutex<Store>,
+    store: Store,
     #[pin]
     log: SpinLockIrq<Log>,
     #[pin]
@@ -144,13 +154,15 @@ pub(crate) struct Service {
 
 impl Service {
     fn new(engine_queue: &Workqueue, queue: Workqueue) -> Result<Arc<Self>> {
-        let (cache, writer) = Map::create()?;
-        let root = Realm::new(NetId::initial())?;
+        let cache = Map::new()?;
+        let root = Realm::new(NetId::initial(), &cache)?;
+        let store = Store::of_paths(&cache, &root.account);
         let readable = Readable {
             view: RcuCell::new(View::new(&root)?),
             cache,
             root,
             ports_changed: Mark::default(),
+            subnets_changed: Mark::default(),
         };
         let (log, routes) = (Log::new()?, Routes::new()?);
         let init = pin_init!(Self {
@@ -158,10 +170,10 @@ impl Service {
             clock: Clock::default(),
             evicted: Mark::default(),
             news: Atomic::new(false),
-            litter: Atomic::new(false),
+            realm_news: Atomic::new(false), litter: Atomic::new(false),
             inbox <- new_spinlock_irq!(Inbox::default()),
             engine <- new_mutex!(Engine::new()),
-            store <- new_mutex!(Store::new(writer)),
+            store <- store,
             log <- new_spinlock_irq!(log),
             calls <- new_spinlock_irq!(Calls::new()),
             memberships <- new_mutex!(KVec::new()),
@@ -205,10 +217,55 @@ impl Service {
         }
     }
 
-    /// Follows a mark that may have voided many entries. Any context.
+    /// Follows a mark that may have voided many entries of a store. Any context.
+    fn litter(&self, store: &Store) {
+        store.has_litter.store(true, Relaxed);
+        self.litter.store(true, Release);
+    }
+
+    /// Follows a mark that may have voided many entries of any kind. Any context.
     fn invalidated(self: &Arc<Self>) {
-        self.litter.store(true, Relaxed);
+        self.litter(&self.store);
+        self.addresses_invalidated();
+    }
+
+    /// The same, if no path on InfiniBand can be among them.
+    fn addresses_invalidated(self: &Arc<Self>) {
+        let guard = rcu::read_lock();
+        for realm in self.readable.0.view.read(&guard).realms() {
+            self.litter(&realm.store);
+        }
         self.spread_news();
+    }
+
+    /// The account of a namespace, which lasts as long as that does. For process context.
+    pub(crate) fn account(self: &Arc<Self>, net: &Net) -> Result<Arc<Account>> {
+        let known = self.view().realm(net.id()).cloned();
+        let realm = known.map_or_else(
+            || self.with_engine(|engine| engine.ensure_realm(self, net.id().0)),
+            Ok,
+        )?;
+        realm.account.find_cgroup(net);
+        Ok(realm.account.clone())
+    }
+
+    /// The account of a namespace that has been served before. Any context.
+    pub(crate) fn known_account(&self, net: NetId) -> Option<Arc<Account>> {
+        let guard = rcu::read_lock();
+        Some(
+            self.readable
+                .0
+                .view
+                .read(&guard)
+                .realm(net)?
+                .account
+                .clone(),
+        )
+    }
+
+    /// The same, or else the host's. Only a ULP can ask in a namespace that has no account yet.
+    fn account_in<'a>(&'a self, view: &'a View, net: NetId) -> &'a Arc<Account> {
+        &view.realm(net).unwrap_or(&self.readable.0.root).account
     }
 
     fn with_engine<R>(self: &Arc<Self>, f: impl FnOnce(&mut Engine) -> R) -> R {
@@ -218,9 +275,22 @@ impl Service {
         result
     }
 
-    fn with_store<R>(&self, f: impl FnOnce(&mut Store) -> R) -> R {
-        let _no_io = NoIo::enter();
-        f(&mut self.store.lock())
+    fn with_store<R>(&self, f: impl FnOnce(&mut Entries) -> R) -> R {
+        self.store.with(f)
+    }
+
+    /// Puts an answer into the store that its key belongs to.
+    fn install(&self, key: &Key, entry: Entry) -> Result<store::Installed> {
+        let install = |entries: &mut Entries| entries.install(self, key, entry);
+        match key.scope() {
+            Some(scope) => self
+                .view()
+                .realm(NetId(scope.net))
+                .ok_or(ENODEV)?
+                .store
+                .with(install),
+            None => self.with_store(install),
+        }
     }
 
     /// Answers from the cache, or fails with `EAGAIN`, as it does for every path of a stock ULP's.
@@ -228,20 +298,21 @@ impl Service {
     pub(crate) fn lookup(self: &Arc<Self>, query: &Query) -> Result<Path> {
         let guard = rcu::read_lock();
         let walk = Walk::new(self, &guard);
+        let account = self.account_in(walk.view, query.net);
         match walk.path(query) {
             Ok(path) => {
-                stats::PATH_HITS.inc();
+                account.inc(stats::PATH_HITS);
                 if path.stale {
-                    stats::PATH_STALE.inc();
+                    account.inc(stats::PATH_STALE);
                 }
                 match query.freshness {
                     Freshness::Stock | Freshness::Connection => Err(EAGAIN),
-                    Freshness::Any | Freshness::Fabric => Ok(path),
+                    Freshness::Any | Freshness::Fabric | Freshness::Background => Ok(path),
                 }
             }
             Err(Stop::Failed(error)) if walk.view.is_settled() => Err(error),
             Err(_) => {
-                stats::PATH_MISSES.inc();
+                account.inc(stats::PATH_MISSES);
                 Err(EAGAIN)
             }
         }
@@ -328,7 +399,7 @@ impl Drop for Running {
         /// An SA that is slower than this finds out when its Reports go unanswered.
         const UNSUBSCRIBE_MS: u32 = 2000;
         let service = self.service();
-        service.with_engine(|engine| engine.unsubscribe(service));
+        service.with_engine(|engine| engine.unsubscribe());
         let view = service.view();
         let subscribed = |port: &PortView| port.subscription().may_be_known_to_sa();
         wait::at_most(&**service, UNSUBSCRIBE_MS, || !view.ports().any(subscribed));

@@ -8,3 +8,4 @@ pub mod attributes;
 pub mod gid;
 pub mod msg;
 pub mod path;
+pub mod share;

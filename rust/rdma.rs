@@ -22,7 +22,7 @@ mod sg;
 mod traits;
 
 pub(crate) use crate::proto::gid::Gid;
-pub(crate) use budget::{Budgets, Need};
+pub(crate) use budget::{Budget, Budgets, Need};
 pub(crate) use cq::{Poll, Polled, Turn};
 pub(crate) use device::{Device, DeviceId, Name, Registered, Wire};
 pub(crate) use memory::{ClientMemory, List};

@@ -5,6 +5,8 @@
 use kernel::prelude::*;
 use os::parameter::module_parameter;
 
+#[forbid(unsafe_code)]
+mod account;
 mod bindings;
 mod capi;
 #[forbid(unsafe_code)]
@@ -66,6 +68,12 @@ fixed_parameters! {
     },
 }
 
+module_parameter!(
+    "ports",
+    "Rules for ports, as in standby:interface=eth1,never:device=mlx5_2",
+    parameters::PORT_RULES
+);
+
 /// The parts stop in this order.
 struct Ferry {
     _responder: Option<control::Responder>,
@@ -77,7 +85,8 @@ impl kernel::Module for Ferry {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         parameters::check_pairs()?;
         let paths = path::Running::start()?;
-        let messages = msg::Service::new(paths.service(), fixed::require_key.value())?;
+        let rules = msg::PortRules::new(parameters::PORT_RULES.bytes())?;
+        let messages = msg::Service::new(paths.service(), fixed::require_key.value(), rules)?;
         let responder = fixed::responder.value();
         let responder = responder.then(|| control::Responder::start(paths.service()));
         Ok(Self {

@@ -227,13 +227,13 @@ macro_rules! settings {
 }
 
 settings! {
-    PATH_MAX_ENTRIES = 524_288 in 1..=16_777_216: "Entries that the cache holds",
+    PATH_MAX_ENTRIES = 524_288 in 1..=16_777_216: "InfiniBand paths that the cache holds, and as many addresses",
     PATH_MAX_WAITING = 16_384 in 1..=1_048_576: "Questions that may wait for an answer",
     PATH_TTL_MS = 900_000 in 100..=604_800_000: "Longest life of an entry",
     PATH_NEGATIVE_TTL_MS = 2_000 in 0..=600_000: "How long the lack of a path is remembered",
     PATH_GRACE_MS = 600_000 in 0..=86_400_000: "How long past expiry a silent SA's paths serve",
     PATH_RECHECK_MS = 10_000 in 100..=86_400_000: "Least time between checks of a stock ULP's path",
-    PATH_REFRESH_PER_MINUTE = 12 in 1..=600_000: "Queries that a port may spend on renewing paths",
+    PATH_REFRESH_PER_MINUTE = 12 in 1..=600_000: "Requests of a port to the SA that nobody waits for",
     SA_MAX_IN_FLIGHT = 32 in 1..=128: "Requests that a port has in flight to the SA",
     SA_TIMEOUT_MS = 1_000 in 10..=60_000: "Wait for the SA before the first retry",
     RESOLVER_TIMEOUT_MS = 200 in 1..=60_000: "Wait for the resolver before the fabric is asked",
@@ -251,6 +251,8 @@ settings! {
     NODE_MAX_ACCEPTED = 4_096 in 0..=262_144: "Channels that peers may have open on one node",
     PORT = 7_470 in 1..=65_535: "Port number on which nodes listen, and which they dial",
     ECHO = 0 in 0..=1: "Whether this namespace answers ferry ping",
+    SA_NOTICES = 0 in 0..=2: "Whether ports subscribe to the SA's notices: 0 auto, 1 off, 2 on"
+        ["auto", "off", "on"],
 }
 
 const PAIRS: &[Pair] = &[Pair {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The counters that `ferry stats` shows.
+//! The counters and histograms that `ferry stats` shows.
 
 use crate::os::counter::Counter;
 
@@ -30,7 +30,7 @@ macro_rules! stats {
             pub(crate) const $name: Counter = Counter::at::<{ Index::$name as usize }>();
         )*
 
-        pub(crate) static ALL: &[Stat] = &[
+        pub(crate) const ALL: &[Stat] = &[
             $(Stat { name: stringify!($name), help: $help, kind: Kind::$kind, counter: $name }),*
         ];
     };
@@ -89,3 +89,46 @@ stats! {
     Total QUEUES_NOT_CONNECTED: "Attempts to add a queue to a lane that failed",
     Total PROTOCOL_ERRORS: "Lanes ended because the peer broke the protocol",
 }
+
+/// Buckets that have an upper bound. One more takes all longer times.
+const BOUNDS: usize = 22;
+/// The first bound. Each further one is twice the last, up to about 8 seconds.
+const FIRST_BOUND_NS: u64 = 4000;
+
+/// Times, counted in buckets. Its counters follow those of [`ALL`].
+pub(crate) struct Histogram {
+    pub(crate) name: &'static str,
+    pub(crate) help: &'static str,
+    /// Of all times, in nanoseconds. The buckets come next.
+    pub(crate) sum: Counter,
+}
+
+impl Histogram {
+    pub(crate) fn bounds_ns() -> impl Iterator<Item = u64> {
+        (0..BOUNDS).map(|index| FIRST_BOUND_NS << index)
+    }
+
+    pub(crate) fn buckets(&self) -> impl Iterator<Item = Counter> + '_ {
+        (0..=BOUNDS).filter_map(|index| self.sum.following(1 + index))
+    }
+
+    pub(crate) fn bucket_of(&self, ns: u64) -> Option<Counter> {
+        let doublings = u64::BITS - (ns.saturating_sub(1) / FIRST_BOUND_NS).leading_zeros();
+        self.sum.following(1 + BOUNDS.min(doublings as usize))
+    }
+}
+
+pub(crate) const OPERATION_LATENCY: Histogram = Histogram {
+    name: "operation_latency",
+    help: "From the start of a request, reply, bulk message, read or write until its completion",
+    sum: Counter::at::<{ ALL.len() }>(),
+};
+
+pub(crate) const PATH_MISS_LATENCY: Histogram = Histogram {
+    name: "path_miss_latency",
+    help: "From a question that the cache could not answer until its answer or failure",
+    sum: Counter::at::<{ ALL.len() + BOUNDS + 2 }>(),
+};
+
+pub(crate) const HISTOGRAMS: [Histogram; 2] = [OPERATION_LATENCY, PATH_MISS_LATENCY];
+const _LAST_BUCKET: Counter = Counter::at::<{ ALL.len() + 2 * (BOUNDS + 2) - 1 }>();

@@ -493,6 +493,10 @@ void ferry_unlisten(struct ferry_listener *listener);
  *	may sleep run there while it is online. Otherwise a channel gets the queue
  *	of the CPU on which it becomes busy.
  * @reserved2: Must be 0.
+ * @source: The local GID or IP address from which @dest is dialled, or NULL to
+ *	leave that to the route. One that the node does not have ends the channel
+ *	with -EADDRNOTAVAIL. The session still gets lanes on the node's other
+ *	ports, and the channel may use any of them.
  */
 struct ferry_connect_attr {
 	size_t size;
@@ -510,6 +514,7 @@ struct ferry_connect_attr {
 	u8 reserved[5];
 	u32 cpu;
 	u32 reserved2;
+	const struct ferry_dest *source;
 };
 
 /**
@@ -818,6 +823,7 @@ enum ferry_peer_event {
  * @pkey: Likewise.
  * @traffic_class: Likewise.
  * @reserved: Must be 0.
+ * @source: As in &struct ferry_connect_attr.
  */
 struct ferry_peer_watch_attr {
 	size_t size;
@@ -829,6 +835,7 @@ struct ferry_peer_watch_attr {
 	u16 pkey;
 	u8 traffic_class;
 	u8 reserved;
+	const struct ferry_dest *source;
 };
 
 /**

@@ -9,22 +9,24 @@
 #include <crypto/sha2.h>
 #include <crypto/utils.h>
 #include <linux/hash.h>
-#include <linux/if_vlan.h>
+#include <linux/if_arp.h>
 #include <linux/inetdevice.h>
 #include <linux/irq_poll.h>
+#include <linux/memcontrol.h>
 #include <linux/rhashtable.h>
 #include <linux/rtnetlink.h>
 #include <linux/sched/clock.h>
 #include <linux/sched/isolation.h>
 #include <linux/sched/mm.h>
+#include <linux/sched/signal.h>
 #include <linux/sched/stat.h>
 #include <linux/shrinker.h>
 #include <linux/utsname.h>
 #include <linux/wait_bit.h>
-#include <net/fib_notifier.h>
+#include <net/arp.h>
 #include <net/ip6_route.h>
+#include <net/ndisc.h>
 #include <net/netevent.h>
-#include <net/nexthop.h>
 #include <net/route.h>
 #include <rdma/ferry.h>
 #include <rdma/ib.h>
@@ -57,14 +59,16 @@ struct ferry_route {
 	struct in6_addr next_hop;
 	int ifindex;
 	bool local;
+	/* The next hop's link address is known, or none is needed. */
+	bool resolved;
 };
 
 struct ferry_address {
 	struct in6_addr address;
 	u32 prefix_bits;
 	int ifindex;
-	/* Of the interface below a VLAN, and else the same. */
-	int real_ifindex;
+	/* Of an IPoIB interface, and else all zeros. */
+	struct in6_addr port_gid;
 };
 
 enum ferry_rival {

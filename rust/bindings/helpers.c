@@ -12,9 +12,11 @@ __diag_ignore_all("-Wmissing-prototypes", "Declared by bindgen");
 __diag_ignore_all("-Wmissing-declarations", "Declared by bindgen");
 
 #include "helpers/os.c"
+#include "helpers/cgroup.c"
 #include "helpers/cpu.c"
 #include "helpers/crypto.c"
 #include "helpers/rcu_map.c"
+#include "helpers/interface.c"
 #include "helpers/net.c"
 #include "helpers/netlink.c"
 #include "helpers/device.c"

@@ -5,8 +5,9 @@
 use super::{check_signatures, status};
 use crate::{
     bindings::{self, ferry_dest},
-    path::Dest,
-    proto::path::dest::{HostName, NAME_MAX},
+    os::net::Net,
+    path::{dest_named, Dest},
+    proto::path::dest::NAME_MAX,
     rdma::Gid,
 };
 use core::net::IpAddr;
@@ -34,8 +35,9 @@ unsafe fn bytes_of<'a>(text: *const c_char) -> Result<&'a [u8]> {
 
 /// # Safety
 ///
-/// `dest` must be null, or valid with the member that its type names.
-pub(super) unsafe fn read(dest: *const ferry_dest) -> Result<Dest> {
+/// `dest` must be null, or valid with the member that its type names. `net` must be
+/// null, or a namespace that the caller holds.
+pub(super) unsafe fn read(dest: *const ferry_dest, net: *mut bindings::net) -> Result<Dest> {
     // SAFETY: By the contract.
     unsafe {
         Ok(match dest.as_ref().ok_or(EINVAL)?.type_ {
@@ -43,10 +45,25 @@ pub(super) unsafe fn read(dest: *const ferry_dest) -> Result<Dest> {
             bindings::FERRY_DEST_IPV4 => Dest::Ip((*member::<[u8; 4]>(dest)).into()),
             bindings::FERRY_DEST_IPV6 => Dest::Ip(member::<Gid>(dest).read().to_ip()),
             bindings::FERRY_DEST_NAME => {
-                Dest::Name(HostName::new(bytes_of(*member(dest))?).ok_or(EINVAL)?)
+                dest_named(bytes_of(*member(dest))?, || Net::from_raw(net))?
             }
             _ => return Err(EINVAL),
         })
+    }
+}
+
+/// A local GID or IP address, or zero if `source` is null.
+///
+/// # Safety
+///
+/// As for [`read`].
+pub(super) unsafe fn read_source(source: *const ferry_dest, net: &Net) -> Result<Gid> {
+    match source.is_null() {
+        true => Ok(Gid::ZERO),
+        // SAFETY: By the contract, and the reference holds the namespace.
+        false => unsafe { read(source, net.as_ptr()) }?
+            .address()
+            .ok_or(EINVAL),
     }
 }
 
@@ -77,6 +94,7 @@ pub(super) fn to_c(dest: &Dest, name: *const c_char) -> ferry_dest {
                 member::<[u8; 16]>(at).write(ip.octets()),
                 bindings::FERRY_DEST_IPV6,
             ),
+            Dest::LinkLocal(ip, _) => (member::<Gid>(at).write(*ip), bindings::FERRY_DEST_IPV6),
             Dest::Name(_) => (
                 member::<*const c_char>(at).write(name),
                 bindings::FERRY_DEST_NAME,

@@ -113,8 +113,8 @@ unsafe extern "C" fn ferry_node_create(
         }
         let mut addrs = KVec::new();
         for index in 0..attr.num_addrs as usize {
-            // SAFETY: There are `num_addrs` destinations.
-            match unsafe { dest::read(attr.addrs.add(index)) }? {
+            // SAFETY: There are `num_addrs` destinations, and the caller holds any namespace.
+            match unsafe { dest::read(attr.addrs.add(index), attr.net) }? {
                 Dest::Name(_) => return Err(EINVAL),
                 addr => addrs.push(addr, GFP_KERNEL)?,
             }
@@ -230,12 +230,21 @@ unsafe extern "C" fn ferry_connect(
         }
         // SAFETY: They are members of valid attributes, and the callbacks stay until the channel
         // is closed.
-        let (service, dest, callbacks) = unsafe {
-            let callbacks = Callbacks::new(attr.ops, attr.context, None)?;
-            (read_name(attr.service)?, dest::read(attr.dest)?, callbacks)
+        let (service, dest, source, callbacks) = unsafe {
+            let (net, callbacks) = (
+                &client.node.net,
+                Callbacks::new(attr.ops, attr.context, None)?,
+            );
+            (
+                read_name(attr.service)?,
+                dest::read(attr.dest, net.as_ptr())?,
+                dest::read_source(attr.source, net)?,
+                callbacks,
+            )
         };
         let target = Target {
             dest,
+            source,
             port: port_number(attr.port)?,
             pkey: attr.pkey,
             traffic_class: attr.traffic_class,

@@ -41,6 +41,9 @@ handlers! { genl_info => Request:
     ferry_nl_admission_get_doit = show_admission,
     ferry_nl_admission_set_doit = change_admission,
     ferry_nl_peer_bench_doit = bench,
+    ferry_nl_peer_end_doit = end_session,
+    ferry_nl_port_rules_get_doit = show_port_rules,
+    ferry_nl_port_rules_set_doit = change_port_rules,
 }
 
 handlers! { netlink_callback => Dump:
@@ -51,6 +54,11 @@ handlers! { netlink_callback => Dump:
     ferry_nl_peer_get_dumpit = list_peers,
     ferry_nl_channel_get_dumpit = list_channels,
     ferry_nl_lane_get_dumpit = list_lanes,
+    ferry_nl_node_get_dumpit = list_nodes,
+    ferry_nl_address_get_dumpit = list_addresses,
+    ferry_nl_client_get_dumpit = list_clients,
+    ferry_nl_service_get_dumpit = list_services,
+    ferry_nl_histogram_get_dumpit = list_histograms,
 }
 
 /// # Safety

@@ -27,7 +27,11 @@ unsafe fn read_query(raw: *const ferry_path_query) -> Result<Query> {
     // SAFETY: By the contract. After the first call, `raw` is not null.
     unsafe {
         read_sized(raw)?;
-        read_rest(raw, Subject::of(&dest::read(&raw const (*raw).dest)?))
+        let dest = dest::read(&raw const (*raw).dest, (*raw).net)?;
+        Ok(Query {
+            ifindex: dest.zone(),
+            ..read_rest(raw, Subject::of(&dest))?
+        })
     }
 }
 
@@ -67,7 +71,7 @@ unsafe fn read_question(raw: *const ferry_path_query) -> Result<Question> {
     let (query, dest, net) = unsafe {
         (
             read_query(raw)?,
-            dest::read(&raw const (*raw).dest)?,
+            dest::read(&raw const (*raw).dest, (*raw).net)?,
             Net::from_raw((*raw).net),
         )
     };

@@ -3,9 +3,12 @@
 //! The requests that wait for the fabric or a peer, each in a work item of its own.
 
 use super::Control;
-use crate::os::{
-    genetlink::{Deferred, Request, DEFERRED},
-    work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
+use crate::{
+    account::{Claim, Resource},
+    os::{
+        genetlink::{Deferred, Request, DEFERRED},
+        work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
+    },
 };
 use kernel::{
     new_mutex,
@@ -15,45 +18,26 @@ use kernel::{
 
 type Handler = fn(&Control, &Request<'_>) -> Result;
 
-/// The requests of one kind of sender. Each takes a thread.
-struct Line {
-    /// How many more may wait.
-    room: u32,
-    queue: Workqueue,
-    /// Dropping it waits for the last request.
-    _owner: WorkqueueOwner,
-}
+/// Requests that may wait in a namespace. Each takes a thread.
+const WAITING_MAX: u32 = 512;
 
-impl Line {
-    fn new(name: &CStr, room: u32) -> Result<Self> {
-        let (_owner, queue) = Workqueue::ordinary(name)?;
-        Ok(Self {
-            room,
-            queue,
-            _owner,
-        })
-    }
-}
-
-/// A queue runs only so many items at once, so the admins of user namespaces get their own.
+/// A workqueue runs only so many items at once, so the initial namespace has its own.
 pub(super) struct Backlog {
-    host_admin: Line,
-    others: Line,
+    pub(super) host: Workqueue,
+    others: Workqueue,
+    /// Dropping them waits for the last request.
+    _owners: [WorkqueueOwner; 2],
 }
 
 impl Backlog {
     pub(super) fn new() -> Result<Self> {
+        let (host_owner, host) = Workqueue::ordinary(c"ferry_netlink")?;
+        let (others_owner, others) = Workqueue::ordinary(c"ferry_netlink_ns")?;
         Ok(Self {
-            host_admin: Line::new(c"ferry_netlink", 512)?,
-            others: Line::new(c"ferry_netlink_ns", 256)?,
+            host,
+            others,
+            _owners: [host_owner, others_owner],
         })
-    }
-
-    fn line_of(&mut self, is_host_admin: bool) -> &mut Line {
-        match is_host_admin {
-            true => &mut self.host_admin,
-            false => &mut self.others,
-        }
     }
 }
 
@@ -62,7 +46,7 @@ struct Job {
     control: Arc<Control>,
     handler: Handler,
     #[pin]
-    request: Mutex<Option<Deferred>>,
+    request: Mutex<Option<(Deferred, Claim)>>,
     #[pin]
     work: Work<Self>,
 }
@@ -73,15 +57,13 @@ impl Task for Job {
     }
 
     fn run(this: &Arc<Self>) {
-        let Some(request) = this.request.lock().take() else {
+        let Some((request, claim)) = this.request.lock().take() else {
             return;
         };
         request.answer(|request| {
             let result = (this.handler)(&this.control, request);
             // Before the acknowledgement, upon which the sender may ask again.
-            if let Some(backlog) = &mut *this.control.backlog.lock() {
-                backlog.line_of(request.is_from_host_admin()).room += 1;
-            }
+            drop(claim);
             result
         });
     }
@@ -90,14 +72,18 @@ impl Task for Job {
 impl Control {
     /// Has `handler` answer the request later. Whoever calls this returns its result to netlink.
     pub(super) fn defer(self: &Arc<Self>, request: &Request<'_>, handler: Handler) -> Result {
-        self.admit(request)?;
-        let deferred = request.defer();
-        let mut backlog = self.backlog.lock();
-        let open = (*backlog).as_mut().ok_or(ENODEV)?;
-        let Line { room, queue, .. } = open.line_of(deferred.is_from_host_admin);
-        if *room == 0 {
-            return Err(request.refuse(EBUSY, c"too many requests are waiting"));
-        }
+        let account = self.admit(request)?;
+        let backlog = self.backlog.lock();
+        let open = (*backlog).as_ref().ok_or(ENODEV)?;
+        let queue = if account.is_host() {
+            &open.host
+        } else {
+            &open.others
+        };
+        let claim = account
+            .claim(Resource::Requests, WAITING_MAX)
+            .ok_or_else(|| request.refuse(EBUSY, c"too many requests are waiting"))?;
+        let deferred = (request.defer(), claim);
         let job = pin_init!(Job {
             control: self.clone(),
             handler,
@@ -105,7 +91,7 @@ impl Control {
             work <- new_work!(queue),
         });
         Arc::pin_init(job, GFP_KERNEL)?.kick();
-        *room -= 1;
+
         Err(DEFERRED)
     }
 }

@@ -74,7 +74,7 @@ impl Control {
                 message.put(c::FERRY_A_PEER_ROUND_TRIP_NS, &median)?;
                 message.put(c::FERRY_A_PEER_ROUND_TRIP_P99_NS, &p99)?;
             }
-            peers::put_session(message, &session)
+            peers::put_session(self, message, &session)
         })
     }
 }

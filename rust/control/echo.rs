@@ -6,7 +6,10 @@ use super::{bench, Control};
 use crate::{
     bindings,
     msg::{self, Acceptor, Buffer, Channel, Config, Handler, Home, Incoming, Name},
-    os::net::{Net, NetId},
+    os::{
+        net::{Net, NetId},
+        work::{new_work, Kick, Task, Work},
+    },
 };
 use kernel::{
     prelude::*,
@@ -43,7 +46,40 @@ pub(super) fn config() -> Result<Config> {
     Ok(Config::new(service, bindings::FERRY_WINDOW_DEFAULT, 1))
 }
 
-pub(super) struct Echo(OwnClient);
+/// How often to look whether a namespace that answers pings has been deleted.
+const EXIT_POLL_MS: u64 = 1000;
+
+/// Turns `echo` off in a namespace that has been deleted, and that its listener would keep for ever.
+/// The kernel has no event for that.
+#[pin_data]
+struct ExitWatch {
+    control: Arc<Control>,
+    net: Net,
+    #[pin]
+    work: Work<Self>,
+}
+
+impl Task for ExitWatch {
+    fn work(&self) -> &Work<Self> {
+        &self.work
+    }
+
+    fn run(this: &Arc<Self>) {
+        match this.net.is_deleted() {
+            // This fails only once the module is being unloaded, which ends every echo.
+            true => _ = this.control.set_echo(&this.net, false),
+            false => this.kick_in(EXIT_POLL_MS),
+        }
+    }
+}
+
+pub(super) struct Echo(OwnClient, Option<Arc<ExitWatch>>);
+
+impl Drop for Echo {
+    fn drop(&mut self) {
+        self.1.iter().for_each(|watch| watch.work.stop());
+    }
+}
 
 impl Echo {
     fn is_in(&self, net: NetId) -> bool {
@@ -85,7 +121,16 @@ impl Control {
             .any(|echo| echo.is_in(net))
     }
 
-    pub(super) fn set_echo(&self, net: &Net, on: bool) -> Result {
+    fn watch_exit(self: &Arc<Self>, net: &Net) -> Result<Arc<ExitWatch>> {
+        let queue = (*self.backlog.lock()).as_ref().ok_or(ENODEV)?.host.clone();
+        let init = pin_init!(ExitWatch { control: self.clone(), net: net.clone(), work <- new_work!(&queue) });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    pub(super) fn set_echo(self: &Arc<Self>, net: &Net, on: bool) -> Result {
+        let watch = (on && !net.is_initial())
+            .then(|| self.watch_exit(net))
+            .transpose()?;
         let mut clients = self.clients.lock();
         let echoes = &mut (*clients).as_mut().ok_or(ENODEV)?.echoes;
         match (echoes.iter().position(|echo| echo.is_in(net.id())), on) {
@@ -99,7 +144,8 @@ impl Control {
                     .listen(config()?, KBox::new(Mirror, GFP_KERNEL)?)?;
                 let sink = KBox::new(self.sink.clone(), GFP_KERNEL)?;
                 own.client.listen(bench::config()?, sink)?;
-                echoes.push(Echo(own), GFP_KERNEL)?;
+                echoes.push(Echo(own, watch.clone()), GFP_KERNEL)?;
+                watch.iter().for_each(Kick::kick);
             }
             _ => {}
         }

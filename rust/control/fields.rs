@@ -4,14 +4,14 @@
 
 use super::{Control, WAIT_MAX_MS};
 use crate::{
+    account::Account,
     bindings as c,
     os::genetlink::{Message, Request},
-    path::{Dest, Selection, View},
-    proto::path::dest::HostName,
+    path::{dest_named, Dest, Selection, View},
     rdma::{port::roce_gids, DeviceId, Gid, Wire},
 };
 use core::net::IpAddr;
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 use zerocopy::FromBytes;
 
 #[inline]
@@ -33,6 +33,19 @@ impl Message {
 
     pub(super) fn put_name(&mut self, kind: u32, name: &[u8]) -> Result {
         self.put_text(kind, name.iter().copied())
+    }
+
+    /// Puts a name that is padded with NULs, unless it is empty.
+    pub(super) fn put_padded(&mut self, kind: u32, padded: &[u8]) -> Result {
+        let name = padded
+            .split(|&byte| byte == 0)
+            .next()
+            .filter(|it| !it.is_empty());
+        name.map_or(Ok(()), |name| self.put_name(kind, name))
+    }
+
+    pub(super) fn put_errno(&mut self, kind: u32, error: Option<impl Into<Error>>) -> Result {
+        self.put_some(kind, error.map(|it| it.into().to_errno().unsigned_abs()))
     }
 
     /// Puts a number, unless it is 0.
@@ -61,13 +74,17 @@ impl Request<'_> {
         self.get(kind).unwrap_or(0).min(WAIT_MAX_MS)
     }
 
+    pub(super) fn parse_address(&self, bytes: &[u8]) -> Result<IpAddr> {
+        let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+        v4.or_else(|_| bytes.try_into().map(|it| Gid(it).to_ip()))
+            .map_err(|_| self.refuse(EINVAL, c"an address has 4 or 16 bytes"))
+    }
+
     pub(super) fn address(&self, kind: u32) -> Result<Option<IpAddr>> {
-        let parse = |bytes: &[u8]| {
-            let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-            v4.or_else(|_| bytes.try_into().map(|it| Gid(it).to_ip()))
-                .map_err(|_| self.refuse(EINVAL, c"an address has 4 or 16 bytes"))
-        };
-        self.attributes.bytes(kind as u16).map(parse).transpose()
+        self.attributes
+            .bytes(kind as u16)
+            .map(|bytes| self.parse_address(bytes))
+            .transpose()
     }
 
     /// The destination, which is in at most one of the three attributes.
@@ -76,10 +93,13 @@ impl Request<'_> {
             (None, None, None) => Ok(None),
             (None, None, Some(gid)) => Ok(Some(Dest::Gid(gid))),
             (None, Some(address), None) => Ok(Some(Dest::Ip(address))),
-            (Some(name), None, None) => match HostName::new(name) {
-                Some(name) => Ok(Some(Dest::Name(name))),
-                None => Err(self.refuse(
-                    EINVAL,
+            (Some(name), None, None) => match dest_named(name, || self.net.clone()) {
+                Ok(dest) => Ok(Some(dest)),
+                Err(error) if error == ENODEV => {
+                    Err(self.refuse(error, c"no interface has the name that follows the %"))
+                }
+                Err(error) => Err(self.refuse(
+                    error,
                     c"a name is not empty, and has no space or control character",
                 )),
             },
@@ -112,7 +132,7 @@ impl Request<'_> {
 impl Control {
     /// Any user can make a namespace and be its admin. One that has not been given an RDMA port has
     /// no business with the cache, which all share.
-    pub(super) fn admit(&self, request: &Request<'_>) -> Result {
+    pub(super) fn admit(&self, request: &Request<'_>) -> Result<Arc<Account>> {
         let (view, net) = (self.paths.view(), request.net.id());
         let mut ports = view.ports();
         let is_admitted = request.net.is_trusted()
@@ -121,9 +141,29 @@ impl Control {
                 port.state.interface.is_some_and(|it| it.net == net)
                     || roce_gids(&port.device, port.number).any(|(_, it)| it.net == net)
             });
-        is_admitted
-            .then_some(())
-            .ok_or_else(|| request.refuse(EPERM, c"this namespace has no RDMA port"))
+        match is_admitted {
+            true => self.paths.account(&request.net),
+            false => Err(request.refuse(EPERM, c"this namespace has no RDMA port")),
+        }
+    }
+
+    /// Puts a port's device, by the name that it has now, and its number; or nothing if it is gone.
+    pub(super) fn put_port(
+        &self,
+        message: &mut Message,
+        [device, port]: [u32; 2],
+        (id, number): (DeviceId, u32),
+    ) -> Result {
+        let Some(name) = self
+            .paths
+            .view()
+            .port_at(id, number)
+            .map(|it| it.device.name())
+        else {
+            return Ok(());
+        };
+        message.put_name(device, name.as_bytes())?;
+        message.put(port, &number)
     }
 
     /// The ports that a request about paths is for.

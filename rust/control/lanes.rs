@@ -11,9 +11,11 @@ use crate::{
     msg::{wire_of, Node, Session},
     os::{
         genetlink::{Dump, Message, Request},
+        interface,
         time::now_ms,
     },
     proto::msg::{plan::PAIRS_MAX, session::LaneStatus},
+    rdma::Wire,
 };
 use kernel::prelude::*;
 
@@ -21,8 +23,8 @@ use kernel::prelude::*;
 const ID_BASE: u64 = 100;
 static_assert!(PAIRS_MAX < ID_BASE as usize);
 
-fn id_of(session: &Session, lane: &LaneStatus) -> u64 {
-    session.serial * ID_BASE + u64::from(lane.prospect.number)
+pub(super) fn id_of(session: &Session, pair_number: u32) -> u64 {
+    session.serial * ID_BASE + u64::from(pair_number)
 }
 
 fn state_code(lane: &LaneStatus) -> u32 {
@@ -35,9 +37,15 @@ fn state_code(lane: &LaneStatus) -> u32 {
     }
 }
 
-fn put_lane(message: &mut Message, node: &Node, session: &Session, lane: &LaneStatus) -> Result {
+fn put_lane(
+    control: &Control,
+    message: &mut Message,
+    node: &Node,
+    session: &Session,
+    lane: &LaneStatus,
+) -> Result {
     let (prospect, pair) = (&lane.prospect, &lane.prospect.pair);
-    message.put(c::FERRY_A_LANE_ID, &id_of(session, lane))?;
+    message.put(c::FERRY_A_LANE_ID, &id_of(session, prospect.number))?;
     message.put(c::FERRY_A_LANE_SESSION, &session.serial)?;
     put_node(message, c::FERRY_A_LANE_NODE, node)?;
     message.put_some(
@@ -49,10 +57,36 @@ fn put_lane(message: &mut Message, node: &Node, session: &Session, lane: &LaneSt
         c::FERRY_A_LANE_WIRE,
         wire_of(pair.own.medium).map(wire_code),
     )?;
-    if let Some(port) = node.port(&pair.own) {
-        message.put_name(c::FERRY_A_LANE_DEVICE, port.name.as_bytes())?;
-        message.put(c::FERRY_A_LANE_PORT, &port.number)?;
+    // Several ports may have the lane's address.
+    let ends = lane.lane.and_then(|index| session.lane_ends(index));
+    let of_pair = || {
+        node.port(&pair.own)
+            .map(|it| (it.device, it.number, it.ifindex))
+    };
+    if let Some((device, port, ifindex)) = ends
+        .map(|it| (it.device, it.port, it.ifindex))
+        .or_else(of_pair)
+    {
+        control.put_port(
+            message,
+            [c::FERRY_A_LANE_DEVICE, c::FERRY_A_LANE_PORT],
+            (device, port),
+        )?;
+        message.put_set(c::FERRY_A_LANE_IFINDEX, ifindex)?;
     }
+    if let Some(ends) = ends.filter(|it| it.wire != Wire::Iwarp) {
+        let own = interface::roce_mtu(&node.net, ends.ifindex).filter(|_| ends.wire == Wire::Roce);
+        message.put_some(
+            c::FERRY_A_LANE_PKEY,
+            ends.origin.infiniband.map(|(_, pkey)| pkey),
+        )?;
+        message.put_some(c::FERRY_A_LANE_MTU, 128u32.checked_shl(ends.mtu.into()))?;
+        message.put_flag(
+            c::FERRY_A_LANE_MTU_LOWERED,
+            own.is_some_and(|own| own > ends.mtu),
+        )?;
+    }
+    message.put_flag(c::FERRY_A_LANE_STANDBY, lane.is_standby)?;
     message.put(c::FERRY_A_LANE_LOCAL, &pair.own.address)?;
     message.put(c::FERRY_A_LANE_REMOTE, &pair.peer.address)?;
     message.put(c::FERRY_A_LANE_CHANNELS, &lane.channels)?;
@@ -68,10 +102,7 @@ fn put_lane(message: &mut Message, node: &Node, session: &Session, lane: &LaneSt
         .traffic
         .map(|_| prospect.trusted_at.saturating_sub(now_ms()));
     message.put_set(c::FERRY_A_LANE_PROBATION_MS, left.unwrap_or(0) as u32)?;
-    let errno = prospect
-        .error
-        .map(|it| Error::from(it).to_errno().unsigned_abs());
-    message.put_some(c::FERRY_A_LANE_ERROR, errno)
+    message.put_errno(c::FERRY_A_LANE_ERROR, prospect.error)
 }
 
 impl Control {
@@ -83,9 +114,10 @@ impl Control {
                 return Ok(());
             };
             match session.lane_status(if session.serial == serial { number } else { 0 }) {
-                Some(lane) => dump.numbered_entry(id_of(session, &lane), |message| {
-                    put_lane(message, node, session, &lane)
-                })?,
+                Some(lane) => dump
+                    .numbered_entry(id_of(session, lane.prospect.number), |message| {
+                        put_lane(self, message, node, session, &lane)
+                    })?,
                 None => *dump.cursor = (session.serial + 1) * ID_BASE,
             }
         }

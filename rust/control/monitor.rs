@@ -9,7 +9,7 @@ use crate::{
         net::Net,
         work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
     },
-    path::{self, Audience, Event, EventKind, Feed},
+    path::{self, Audience, Event, Outbox},
 };
 use kernel::{
     new_mutex,
@@ -20,7 +20,7 @@ use kernel::{
 #[pin_data]
 struct Sender {
     #[pin]
-    state: Mutex<Option<(Feed, Registration)>>,
+    state: Mutex<Option<(Outbox, Registration)>>,
     #[pin]
     work: Work<Self>,
 }
@@ -61,18 +61,10 @@ impl Task for Sender {
     }
 
     fn run(this: &Arc<Self>) {
-        let Some((feed, family)) = &mut *this.state.lock() else {
+        let Some((outbox, family)) = &mut *this.state.lock() else {
             return;
         };
-        if let Some(event) = feed.next() {
-            let event = event.unwrap_or(Event {
-                kind: EventKind::Notice,
-                audience: Audience::All,
-                origin: None,
-                gid: None,
-                peer: None,
-                trap: Some(c::FERRY_TRAP_LOST as u16),
-            });
+        if let Some(event) = outbox.next() {
             // There may well be no listener.
             let _ = send(family, &event);
             this.kick();
@@ -98,7 +90,7 @@ impl Monitor {
             sender: Arc::pin_init(init, GFP_KERNEL)?,
             _queue: owner,
         };
-        let state = (paths.feed(this.sender.clone())?, register()?);
+        let state = (paths.outbox(this.sender.clone())?, register()?);
         *this.sender.state.lock() = Some(state);
         this.sender.kick();
         Ok(this)

@@ -115,7 +115,10 @@ impl Control {
         ) {
             (Some(dest), None) => {
                 let mut question = Question::new(dest, request.net.clone());
-                let query = read_query(request, &selection, question.query.subject)?;
+                let query = Query {
+                    ifindex: question.query.ifindex,
+                    ..read_query(request, &selection, question.query.subject)?
+                };
                 question.query = query;
                 Ok(match cache_only {
                     true => (query, self.paths.lookup(&query)),

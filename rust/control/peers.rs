@@ -1,19 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Listing sessions and channels.
+//! Listing sessions and channels, and ending a session.
 
-use super::{wire_code, Control};
+use super::{lanes, wire_code, Control};
 use crate::{
     bindings as c,
     msg::{Channel, Client, Node, Session},
     os::{
-        genetlink::{Dump, Message},
+        genetlink::{Dump, Message, Request},
+        interface,
         net::Net,
     },
     path::Dest,
     proto::msg::{channel::Phase, session::Presence},
 };
-use kernel::{prelude::*, sync::Arc};
+use core::net::Ipv6Addr;
+use kernel::{prelude::*, str::CString, sync::Arc};
 
 /// A session, and the node that has it.
 pub(super) type NodeSession = (Arc<Node>, Arc<Session>);
@@ -23,7 +25,27 @@ pub(super) fn put_node(message: &mut Message, kind: u32, node: &Node) -> Result 
         .map_or(Ok(()), |name| message.put_name(kind, name.as_bytes()))
 }
 
-pub(super) fn put_session(message: &mut Message, (node, session): &NodeSession) -> Result {
+/// Puts a destination as a user would write it.
+fn put_dialled(message: &mut Message, net: &Net, dest: &Dest) -> Result {
+    let text = match dest {
+        Dest::Name(name) => return message.put_name(c::FERRY_A_PEER_DIALLED, name.as_bytes()),
+        Dest::Ip(ip) => CString::try_from_fmt(format_args!("{ip}")),
+        Dest::Gid(gid) => CString::try_from_fmt(format_args!("{}", Ipv6Addr::from(gid.0))),
+        Dest::LinkLocal(ip, _) => CString::try_from_fmt(format_args!("{ip}%")),
+    }?;
+    let zone = interface::name(net, dest.zone()).unwrap_or_default();
+    let zone = zone.into_iter().take_while(|&byte| byte != 0);
+    message.put_text(
+        c::FERRY_A_PEER_DIALLED,
+        Iterator::chain(text.to_bytes().iter().copied(), zone),
+    )
+}
+
+pub(super) fn put_session(
+    control: &Control,
+    message: &mut Message,
+    (node, session): &NodeSession,
+) -> Result {
     let status = session.status();
     message.put(c::FERRY_A_PEER_SESSION, &session.serial)?;
     put_node(message, c::FERRY_A_PEER_NODE, node)?;
@@ -34,6 +56,11 @@ pub(super) fn put_session(message: &mut Message, (node, session): &NodeSession) 
     message.put(c::FERRY_A_PEER_LANES, &status.lanes_started)?;
     message.put(c::FERRY_A_PEER_LANES_UP, &status.lanes_up)?;
     message.put(c::FERRY_A_PEER_WATCHES, &status.watches)?;
+    message.put(c::FERRY_A_PEER_LANES_PEAK, &status.lanes_peak)?;
+    message.put_set(c::FERRY_A_PEER_PORT_NUMBER, status.peer_port)?;
+    message.put_errno(c::FERRY_A_PEER_ERROR, status.error)?;
+    node.dialled(session)
+        .map_or(Ok(()), |it| put_dialled(message, &node.net, &it))?;
     let presence = match status.presence {
         Presence::Unknown => c::FERRY_PRESENCE_UNKNOWN,
         Presence::Alive => c::FERRY_PRESENCE_ALIVE,
@@ -47,12 +74,18 @@ pub(super) fn put_session(message: &mut Message, (node, session): &NodeSession) 
     message.put(c::FERRY_A_PEER_NODE_ID, &peer.identity.node)?;
     message.put(c::FERRY_A_PEER_INCARNATION, &peer.identity.incarnation)?;
     message.put(c::FERRY_A_PEER_VERSION, &peer.version)?;
-    message.put_name(c::FERRY_A_PEER_DEVICE, peer.device.as_bytes())?;
-    message.put(c::FERRY_A_PEER_PORT, &peer.port)?;
+    message.put(c::FERRY_A_PEER_FEATURES, &peer.features)?;
+    message.put_padded(c::FERRY_A_PEER_HOST_NAME, &peer.host_name)?;
+    control.put_port(
+        message,
+        [c::FERRY_A_PEER_DEVICE, c::FERRY_A_PEER_PORT],
+        (peer.device, peer.port),
+    )?;
     message.put(c::FERRY_A_PEER_WIRE, &wire_code(peer.wire))?;
     match &peer.addr {
         Dest::Gid(gid) => message.put(c::FERRY_A_PEER_GID, gid),
         Dest::Ip(address) => message.put_address(c::FERRY_A_PEER_ADDRESS, *address),
+        Dest::LinkLocal(address, _) => message.put(c::FERRY_A_PEER_ADDRESS, address),
         Dest::Name(_) => Ok(()),
     }
 }
@@ -68,6 +101,16 @@ fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Res
     };
     message.put(c::FERRY_A_CHANNEL_ID, &channel.serial)?;
     message.put_some(c::FERRY_A_CHANNEL_SESSION, channel.session())?;
+    let session = channel.session().and_then(|serial| {
+        client
+            .node
+            .session_from(serial)
+            .filter(|it| it.serial == serial)
+    });
+    let lane = session
+        .zip(status.lane)
+        .and_then(|(it, index)| Some(lanes::id_of(&it, it.pair_number(index)?)));
+    message.put_some(c::FERRY_A_CHANNEL_LANE, lane)?;
     put_node(message, c::FERRY_A_CHANNEL_NODE, &client.node)?;
     message.put_name(c::FERRY_A_CHANNEL_CLIENT, client.name.as_bytes())?;
     message.put_name(c::FERRY_A_CHANNEL_SERVICE, channel.service.as_bytes())?;
@@ -103,14 +146,23 @@ impl Control {
     pub(crate) fn list_peers(&self, dump: &mut Dump<'_>) -> Result {
         let nodes = self.nodes_in(&dump.request.net)?;
         while let Some(found) = session_from(&nodes, *dump.cursor) {
-            dump.numbered_entry(found.1.serial, |message| put_session(message, &found))?;
+            dump.numbered_entry(found.1.serial, |message| put_session(self, message, &found))?;
         }
         Ok(())
     }
 
+    pub(crate) fn end_session(&self, request: &Request<'_>) -> Result {
+        let serial = request.attributes.uint(c::FERRY_A_PEER_SESSION as u16);
+        let serial = serial.ok_or_else(|| request.refuse(EINVAL, c"give the ID of a session"))?;
+        let found = session_from(&self.nodes_in(&request.net)?, serial)
+            .filter(|(_, it)| it.serial == serial);
+        found
+            .map(|(_, session)| session.end())
+            .ok_or_else(|| request.refuse(ENOENT, c"there is no such session"))
+    }
+
     pub(crate) fn list_channels(&self, dump: &mut Dump<'_>) -> Result {
-        let mut clients = self.messages.clients()?;
-        clients.retain(|it| it.node.net.id() == dump.request.net.id());
+        let clients = self.clients_in(&dump.request.net)?;
         loop {
             let firsts = clients
                 .iter()

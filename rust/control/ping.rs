@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     bindings as c,
-    msg::{Buffer, Channel, Config, Handler, Incoming, Target},
+    msg::{excluded, Buffer, Channel, Config, Handler, Incoming, Target},
     os::{genetlink::Request, net::NetId, random, wait},
     proto::msg::INLINE_MAX,
 };
@@ -108,6 +108,12 @@ impl Pinger {
         look().unwrap_or(Err(ETIMEDOUT))
     }
 
+    /// Whether a node has answered, but has no echo service. The same errno is also an unknown name.
+    fn lacks_service(&self) -> bool {
+        let failure = self.progress.lock().failure;
+        failure == Some(ENOENT) && self.channel.peer().is_some()
+    }
+
     /// Opens another channel to the same node.
     pub(super) fn connect_beside(
         &self,
@@ -164,6 +170,8 @@ fn explain(request: &Request<'_>, error: Error, is_named: bool) -> Error {
             c"one machine does not admit the other: use 'ferry key load' or 'ferry admit set' on both",
         ),
         (EKEYREJECTED, c"the nodes share no cluster key"),
+(EMSGSIZE, c"large packets are lost on the way: check the MTUs of the switches"),
+(excluded(), c"the rules for ports at one end exclude the port: see 'ferry port rules' on both"),
         (
             EPROTONOSUPPORT,
             c"the nodes share no version of the protocol",
@@ -209,9 +217,16 @@ impl Control {
     ) -> Result<Arc<Pinger>> {
         let socket = (request.net.id(), request.port_id());
         let pinger = match self.take_pinger(|it| it.socket == socket && !it.is_busy.load(Acquire)) {
-            Some(pinger) if pinger.target == target && pinger.timeout_ms == timeout_ms => pinger,
+            Some(pinger)
+                if pinger.target == target
+                    && pinger.timeout_ms == timeout_ms
+                    && !pinger.lacks_service() =>
+            {
+                pinger
+            }
             other => {
-                drop(other);
+                // One that has only probed keeps its node, and so the session, for its successor.
+                let _prober = other.filter(|it| it.lacks_service());
                 let own = OwnClient::new(&self.messages, b"ferry.ping", &request.net)?;
                 let progress = Arc::pin_init(new_spinlock!(Progress::default()), GFP_KERNEL)?;
                 let catcher = KBox::new(Catcher(progress.clone()), GFP_KERNEL)?;
@@ -254,6 +269,7 @@ impl Control {
         let target = Target {
             dest: dest
                 .ok_or_else(|| request.refuse(EINVAL, c"give a name, an address or a GID"))?,
+            source: request.get(c::FERRY_A_PEER_SOURCE).unwrap_or_default(),
             port: request.get(c::FERRY_A_PEER_PORT_NUMBER).unwrap_or(0),
             pkey: request.get(c::FERRY_A_PEER_PKEY).unwrap_or(0),
             traffic_class: request.get(c::FERRY_A_PEER_TRAFFIC_CLASS).unwrap_or(0),
@@ -284,10 +300,14 @@ impl Control {
         if size > INLINE_MAX {
             return Err(request.refuse(EMSGSIZE, c"a ping has at most 4096 bytes"));
         }
-        let (round_trip, session) = self.with_pinger(request, |pinger| pinger.ping(size))?;
+        let (round_trip, session) =
+            self.with_pinger(request, |pinger| match pinger.ping(size) {
+                Err(_) if request.has(c::FERRY_A_PEER_PROBE) && pinger.lacks_service() => Ok(None),
+                result => result.map(Some),
+            })?;
         request.reply(|message| {
-            message.put(c::FERRY_A_PEER_ROUND_TRIP_NS, &round_trip)?;
-            peers::put_session(message, &session)
+            message.put_some(c::FERRY_A_PEER_ROUND_TRIP_NS, round_trip)?;
+            peers::put_session(self, message, &session)
         })
     }
 }

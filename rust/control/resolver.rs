@@ -10,10 +10,12 @@ use crate::{
         net::Net,
     },
     path::{Dest, Inquiry, Resolver, Subject, Topic, Verdict},
-    proto::path::sa::Record,
+    proto::path::{dest::ADDRESSES_MAX, sa::Record},
     rdma::{Gid, PathRecord, Wire},
 };
 use kernel::prelude::*;
+
+static_assert!(ADDRESSES_MAX == c::FERRY_ADDRESSES_MAX as usize);
 
 const ALL_TOPICS: u32 =
     1 << Topic::Names as u32 | 1 << Topic::Addresses as u32 | 1 << Topic::Paths as u32;
@@ -89,6 +91,41 @@ impl Control {
         })
     }
 
+    fn verdict_for(&self, request: &Request<'_>, dgid: Gid) -> Verdict {
+        Verdict::Gid {
+            dgid,
+            // It may have gone since the resolver looked.
+            device: request.device(&self.paths.view()).unwrap_or_default(),
+            port: request.get(c::FERRY_A_PATH_PORT).unwrap_or(0),
+            pkey: request.get(c::FERRY_A_PATH_PKEY).unwrap_or(0),
+        }
+    }
+
+    /// The answer, and then any further addresses of a name.
+    fn read_verdicts(&self, request: &Request<'_>) -> Result<KVec<Verdict>> {
+        let mut verdicts = KVec::with_capacity(ADDRESSES_MAX, GFP_KERNEL)?;
+        verdicts.push(self.read_verdict(request)?, GFP_KERNEL)?;
+        for (kind, bytes) in request.attributes {
+            let verdict = match (u32::from(kind), bytes.try_into().map(Gid)) {
+                (c::FERRY_A_PATH_OTHER_DGID, Ok(dgid)) if dgid != Gid::ZERO => {
+                    self.verdict_for(request, dgid)
+                }
+                (c::FERRY_A_PATH_OTHER_DGID, _) => {
+                    return Err(request.refuse(EINVAL, c"a GID is not 0"))
+                }
+                (c::FERRY_A_PATH_OTHER_ADDRESS, _) => {
+                    Verdict::Address(request.parse_address(bytes)?.into())
+                }
+                _ => continue,
+            };
+            if verdicts.len() == ADDRESSES_MAX {
+                return Err(request.refuse(E2BIG, c"a name has at most 8 addresses"));
+            }
+            verdicts.push(verdict, GFP_KERNEL)?;
+        }
+        Ok(verdicts)
+    }
+
     fn read_verdict(&self, request: &Request<'_>) -> Result<Verdict> {
         let (error, record) = (
             request.get::<u32>(c::FERRY_A_PATH_ERROR),
@@ -100,13 +137,9 @@ impl Control {
             }
             (None, Some(record), None) => Verdict::Record(PathRecord::unpack(&record)),
             (None, None, Some(Dest::Ip(address))) => Verdict::Address(address.into()),
-            (None, None, Some(Dest::Gid(dgid))) if dgid != Gid::ZERO => Verdict::Gid {
-                dgid,
-                // It may have gone since the resolver looked.
-                device: request.device(&self.paths.view()).unwrap_or_default(),
-                port: request.get(c::FERRY_A_PATH_PORT).unwrap_or(0),
-                pkey: request.get(c::FERRY_A_PATH_PKEY).unwrap_or(0),
-            },
+            (None, None, Some(Dest::Gid(dgid))) if dgid != Gid::ZERO => {
+                self.verdict_for(request, dgid)
+            }
             _ => return Err(request.refuse(EINVAL, c"give one GID, address, record or errno")),
         })
     }
@@ -115,12 +148,12 @@ impl Control {
         self.check_is_resolver(request)?;
         let id = request.get(c::FERRY_A_PATH_ID);
         let id = id.ok_or_else(|| request.refuse(EINVAL, c"give the question's ID"))?;
-        let (verdict, lifetime_ms) = (
-            self.read_verdict(request)?,
+        let (verdicts, lifetime_ms) = (
+            self.read_verdicts(request)?,
             request.get(c::FERRY_A_PATH_EXPIRES_MS),
         );
         self.paths
-            .take_verdict(request.net.id(), id, verdict, lifetime_ms)
+            .take_verdict(request.net.id(), id, &verdicts, lifetime_ms)
             .map_err(|error| match error == ENOENT {
                 true => request.refuse(error, c"nothing waits for this answer"),
                 false => request.refuse(error, c"the answer does not fit the question"),

@@ -6,14 +6,15 @@ use super::Control;
 use crate::{
     bindings as c,
     os::{
+        counter::Counter,
         genetlink::{Dump, Message, Request},
         net::Net,
         parameter,
     },
     settings::{self, Setting, ECHO, PORT},
-    stats::{self, Kind},
+    stats::{self, Histogram, Kind},
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 
 fn describe(message: &mut Message, name: &str, help: &str, value: u64) -> Result {
     message.put_text(
@@ -25,10 +26,34 @@ fn describe(message: &mut Message, name: &str, help: &str, value: u64) -> Result
 }
 
 impl Control {
+    /// Reads counters as `net` sees them. A namespace that has never been served has only zeros.
+    fn reader(&self, net: &Net) -> impl Fn(Counter) -> u64 + use<> {
+        let account = self.paths.known_account(net.id());
+        move |counter| account.as_ref().map_or(0, |it| it.read(counter))
+    }
+
     pub(crate) fn list_stats(&self, dump: &mut Dump<'_>) -> Result {
+        let read = self.reader(&dump.request.net);
         dump.list(stats::ALL, |message, stat| {
-            describe(message, stat.name, stat.help, stat.counter.sum())?;
+            // That one is a fact about the module, and no count.
+            let value = if stat.counter == stats::STOCK_RESPONDER {
+                stat.counter.sum(None)
+            } else {
+                read(stat.counter)
+            };
+            describe(message, stat.name, stat.help, value)?;
             message.put_flag(c::FERRY_A_VALUE_GAUGE, stat.kind == Kind::Level)
+        })
+    }
+
+    pub(crate) fn list_histograms(&self, dump: &mut Dump<'_>) -> Result {
+        let read = self.reader(&dump.request.net);
+        dump.list(stats::HISTOGRAMS, |message, histogram| {
+            describe(message, histogram.name, histogram.help, read(histogram.sum))?;
+            Histogram::bounds_ns()
+                .try_for_each(|bound| message.put(c::FERRY_A_VALUE_BOUND_NS, &bound))?;
+            let mut buckets = histogram.buckets();
+            buckets.try_for_each(|bucket| message.put(c::FERRY_A_VALUE_BUCKET, &read(bucket)))
         })
     }
 
@@ -47,7 +72,7 @@ impl Control {
         })
     }
 
-    pub(crate) fn change_setting(&self, request: &Request<'_>) -> Result {
+    pub(crate) fn change_setting(self: &Arc<Self>, request: &Request<'_>) -> Result {
         let (name, value) = request
             .text(c::FERRY_A_VALUE_NAME)
             .zip(request.attributes.uint(c::FERRY_A_VALUE_VALUE as u16))
@@ -87,7 +112,7 @@ impl Control {
     /// Follows the parameter `echo`. The other settings are read where they are needed.
     ///
     /// A port number that is taken must not cost the machine its path service.
-    pub(crate) fn start_echo_if_asked(&self) {
+    pub(crate) fn start_echo_if_asked(self: &Arc<Self>) {
         if let Err(error) = self.set_echo(&Net::initial(), ECHO.get() != 0) {
             let port = PORT.get();
             pr_err!("echo stays off, as it cannot listen on port {port}: {error:?}\n");

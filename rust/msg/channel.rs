@@ -29,6 +29,7 @@ use super::{
     workers::{Slot, Workers},
 };
 use crate::{
+    account::Account,
     os::{
         cpu,
         once::{ReadOnce, WriteOnce},
@@ -63,12 +64,14 @@ pub(super) type ChannelRef = Deferred<Channel>;
 
 /// The client that a channel belongs to.
 pub(super) trait Owner: Send + Sync {
+    fn account(&self) -> &Arc<Account>;
+
     fn workers(&self) -> &Workers;
     fn poll_hint(&self) -> Mode;
     fn is_stopping(&self) -> bool;
     /// Keeps the channel until [`Self::remove`].
     fn add(&self, channel: &Arc<Channel>) -> Result;
-    fn remove(&self, serial: u64);
+    fn remove(&self, channel: &Channel);
 }
 
 /// A queue, as its channels see it. Its last reference may be dropped in any context.
@@ -106,6 +109,8 @@ pub(crate) struct Channel {
     /// Where its client asked it to go. Only the opener has one.
     pub(super) target: Option<KBox<Target>>,
     client: Arc<dyn Owner>,
+    /// The client's, with no call to get it.
+    account: Arc<Account>,
     /// Taken under a queue's locks or a session's.
     #[pin]
     state: SpinLockIrq<State>,
@@ -181,7 +186,10 @@ impl Channel {
         handler: KBox<dyn Handler>,
         origin: Origin<'_>,
     ) -> Result<Arc<Self>> {
+        let account = client.account().clone();
+        let paying = account.pay();
         let mut buffers = KBox::new(Buffers::initial(&config)?, GFP_KERNEL)?;
+        drop(paying);
         let (target, admission, offer, deadline) = match origin {
             Origin::Client(target, deadline) => (
                 Some(KBox::new(target.clone(), GFP_KERNEL)?),
@@ -198,6 +206,7 @@ impl Channel {
             service: config.service,
             target,
             client,
+            account,
             state <- new_spinlock_irq!(State {
                 machine: match offer {
                     Some(offer) => Machine::offered(config, offer),
@@ -246,7 +255,8 @@ impl Channel {
             Inbox::push(self, state);
         }
         if wakes.replayed != 0 {
-            stats::BYTES_REPLAYED.add(wakes.replayed.into());
+            self.account
+                .add(stats::BYTES_REPLAYED, wakes.replayed.into());
         }
     }
 
@@ -327,7 +337,7 @@ impl Channel {
     fn finish(&self) {
         self.work.stop();
         self.client.workers().callers().remove(self.work.id());
-        self.client.remove(self.serial);
+        self.client.remove(self);
         self.closed.store(true, Release);
         wait::wake(&self.closed);
     }

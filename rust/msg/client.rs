@@ -2,8 +2,10 @@
 
 //! A user of the message service, which owns listeners, channels and watches.
 
+mod services;
 mod watch;
 
+use self::services::Services;
 pub(crate) use self::watch::{Observer, Watch};
 use super::{
     channel::{self, deadline_in, Acceptor, Channel, Handler, Origin},
@@ -13,15 +15,16 @@ use super::{
     workers::Workers,
 };
 use crate::{
+    account::Account,
     os::{task::NoIo, wait},
     proto::msg::{channel::Config, polling::Mode, Name},
     stats,
 };
 use kernel::{
-    new_spinlock,
+    new_mutex, new_spinlock,
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{Arc, SpinLock},
+    sync::{Arc, Mutex, SpinLock},
 };
 
 /// What a client owns, by serial number, until the last callback of each has returned.
@@ -29,6 +32,8 @@ use kernel::{
 struct Owned {
     channels: RBTree<u64, Arc<Channel>>,
     watches: RBTree<u64, Arc<Watch>>,
+    channel_count: u32,
+    watch_count: u32,
     stopping: bool,
 }
 
@@ -40,6 +45,9 @@ pub(crate) struct Client {
     workers: Pin<KBox<Workers>>,
     #[pin]
     owned: SpinLock<Owned>,
+    /// What its closed channels have carried. Taken before `owned`.
+    #[pin]
+    closed: Mutex<Services>,
 }
 
 impl Client {
@@ -51,6 +59,7 @@ impl Client {
             poll_hint,
             workers,
             owned <- new_spinlock!(Owned::default()),
+            closed <- new_mutex!(Services::default()),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -95,11 +104,15 @@ impl Client {
             return Err(ESHUTDOWN);
         }
         owned.watches.insert(node);
+        owned.watch_count += 1;
         Ok(())
     }
 
     fn remove_watch(&self, serial: u64) {
-        let _node = self.owned.lock().watches.remove_node(&serial);
+        let mut owned = self.owned.lock();
+        let node = owned.watches.remove_node(&serial);
+        owned.watch_count -= u32::from(node.is_some());
+        drop(owned);
     }
 
     /// Ends its listeners, channels and watches, and waits for the last callback.
@@ -121,6 +134,10 @@ impl Client {
 }
 
 impl channel::Owner for Client {
+    fn account(&self) -> &Arc<Account> {
+        &self.node.account
+    }
+
     fn workers(&self) -> &Workers {
         &self.workers
     }
@@ -134,19 +151,27 @@ impl channel::Owner for Client {
     }
 
     fn add(&self, channel: &Arc<Channel>) -> Result {
+        self.closed.lock().prepare(channel.service)?;
         let node = RBTreeNode::new(channel.serial, channel.clone(), GFP_KERNEL)?;
         let mut owned = self.owned.lock();
         if owned.stopping {
             return Err(ESHUTDOWN);
         }
         owned.channels.insert(node);
-        stats::CHANNELS.inc();
+        owned.channel_count += 1;
+        self.node.account.inc(stats::CHANNELS);
         Ok(())
     }
 
-    fn remove(&self, serial: u64) {
-        let _node = self.owned.lock().channels.remove_node(&serial);
-        stats::CHANNELS.dec();
+    fn remove(&self, channel: &Channel) {
+        let mut closed = self.closed.lock();
+        closed.add(channel, false);
+        let mut owned = self.owned.lock();
+        let _node = owned.channels.remove_node(&channel.serial);
+        owned.channel_count -= 1;
+        drop(owned);
+        drop(closed);
+        self.node.account.dec(stats::CHANNELS);
         wait::wake(self);
     }
 }

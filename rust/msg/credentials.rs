@@ -52,7 +52,7 @@ impl Credentials {
 }
 
 /// An ID that is the same at each start: FNV-1a of the host's name, the namespace and the name.
-fn node_id(net: &Net, name: Option<Name>) -> u64 {
+pub(crate) fn node_id(net: &Net, name: Option<Name>) -> u64 {
     let (host, net) = (host::name(), net.id().0.to_le_bytes());
     let name = name.as_ref().map_or(&[][..], Name::as_bytes);
     let bytes = [&host[..], &net, name].into_iter().flatten();

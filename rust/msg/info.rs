@@ -3,9 +3,10 @@
 //! What a session's queues and channels may know of it without its lock.
 
 use crate::{
+    account::Account,
     os::once::{ReadOnce, WriteOnce},
     path::Dest,
-    proto::msg::{hello::Identity, polling::Mode},
+    proto::msg::{hello::Identity, polling::Mode, proof::HostName},
     rdma, settings,
 };
 use kernel::{
@@ -22,11 +23,13 @@ use kernel::{
 pub(crate) struct Peer {
     pub(crate) identity: Identity,
     pub(crate) version: u8,
+    pub(crate) features: u64,
+    pub(crate) host_name: HostName,
     /// The peer has proved a cluster key.
     pub(crate) has_key: bool,
     pub(crate) addr: Dest,
     /// The local device and its port.
-    pub(crate) device: rdma::Name,
+    pub(crate) device: rdma::DeviceId,
     pub(crate) port: u32,
     pub(crate) wire: rdma::Wire,
 }
@@ -35,6 +38,7 @@ pub(crate) struct Peer {
 #[pin_data]
 pub(super) struct SessionInfo {
     pub(super) serial: u64,
+    pub(super) account: Arc<Account>,
     /// Nothing until the first lane is connected.
     #[pin]
     pub(super) peer: SpinLockIrq<Option<Peer>>,
@@ -47,9 +51,10 @@ pub(super) struct SessionInfo {
 }
 
 impl SessionInfo {
-    pub(super) fn new(poll_mode: Option<Mode>) -> Result<Arc<Self>> {
+    pub(super) fn new(account: &Arc<Account>, poll_mode: Option<Mode>) -> Result<Arc<Self>> {
         let init = pin_init!(Self {
             serial: serial(),
+            account: account.clone(),
             peer <- new_spinlock_irq!(None),
             is_coherent: Atomic::new(true),
             poll_mode,

@@ -3,7 +3,10 @@
 //! The services that clients offer.
 
 use super::channel::{Acceptor, Channel, Gate, Origin, Owner};
-use crate::proto::msg::channel::{Config, Offer};
+use crate::proto::msg::{
+    channel::{Config, Offer},
+    Name,
+};
 use kernel::{
     new_mutex,
     prelude::*,
@@ -78,6 +81,15 @@ impl Listeners {
 
     fn find(&self, is_meant: impl Fn(&Listener) -> bool) -> Option<Arc<Listener>> {
         self.list.lock().iter().find(|it| is_meant(it)).cloned()
+    }
+
+    /// Calls `visit` with the name of each service that `client` offers.
+    pub(super) fn each_of(&self, client: &impl Owner, visit: impl FnMut(Name) -> Result) -> Result {
+        let list = self.list.lock();
+        list.iter()
+            .filter(|it| core::ptr::addr_eq(&*it.client, client))
+            .map(|it| it.config.service)
+            .try_for_each(visit)
     }
 
     pub(super) fn withdraw_all_of(&self, client: &impl Owner) {

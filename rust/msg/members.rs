@@ -222,6 +222,7 @@ impl Members {
         peer.addresses.iter().for_each(|&it| member.see_at(it));
         (member.address, member.is_ip) = match peer.addr {
             Dest::Ip(ip) => (Gid::from(*ip), true),
+            Dest::LinkLocal(ip, _) => (*ip, true),
             Dest::Gid(gid) => (*gid, false),
             Dest::Name(_) => (Gid::ZERO, false),
         };

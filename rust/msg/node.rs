@@ -18,26 +18,29 @@ use super::{
     members::{Change, Member},
     peers::{Owner, Peers},
     ports::{Port, Ports},
+    roles::LocalEnd,
     session::Session,
     shared::Shared,
     transport::{self, Connection, Ends},
 };
 use crate::{
+    account::Account,
     os::{
         net::Net,
         task::NoIo,
         wait,
         work::{new_work, Kick, Task, Work},
     },
-    path::{Dest, Event, EventKind, PeerNote},
+    path::{Dest, Event, EventKind, PeerNote, Place},
     proto::msg::{
         channel::Config,
-        hello::{Class, Hello, Identity, Versions, FEATURES, INVALIDATES},
+        hello::{Class, Hello, Identity, Versions, FEATURES, FITS_MTU, INVALIDATES},
         polling::Mode,
         ports::Endpoint,
+        roles::Role,
         Name,
     },
-    rdma::Gid,
+    rdma::{Budget, Gid},
     stats,
 };
 use kernel::{
@@ -82,6 +85,9 @@ pub(crate) struct Node {
     pub(crate) net: Net,
     pub(super) credentials: Credentials,
     pub(super) shared: Arc<Shared>,
+    /// These two are its namespace's.
+    pub(super) account: Arc<Account>,
+    budget: Budget,
     /// Empty for all.
     pub(super) addrs: KVec<Dest>,
     /// 0 for the module's.
@@ -118,12 +124,19 @@ impl Node {
             poll_mode,
         } = plan;
         let (credentials, listeners) = (Credentials::new(&net, name)?, Listeners::new()?);
+        let account = shared.paths.account(&net)?;
+        let budget = Budget {
+            all: shared.budgets.clone(),
+            account: account.clone(),
+        };
         Arc::pin_init(
             pin_init!(Self {
                 name,
                 net,
                 credentials,
                 shared: shared.clone(),
+                account,
+                budget,
                 addrs,
                 port,
                 poll_mode,
@@ -155,12 +168,15 @@ impl Node {
 
     /// Looks at its ports if they may have changed, and tells its peers.
     fn follow_ports(self: &Arc<Self>, is_first: bool) {
+        // Rules that change after this bring another run, which has to find that they have.
+        let has_news = self.ports.lock().have_changed();
+        let rules = self.shared.port_rules();
         let mut ports = self.ports.lock();
-        if !(ports.have_changed() | is_first | ports.is_incomplete) {
+        if !(has_news || is_first || ports.is_incomplete) {
             return;
         }
         let is_settled = self.shared.paths.try_settle();
-        let has_changed = ports.survey(&self.shared.paths.view(), &self.net, &self.addrs);
+        let has_changed = ports.renew(&self.shared.paths.view(), (&self.net, &self.addrs), &rules);
         ports.is_incomplete |= !is_settled;
         if ports.is_incomplete {
             self.kick_in(REPAIR_MS);
@@ -169,6 +185,44 @@ impl Node {
         if has_changed {
             self.announce();
         }
+        // A port may have got a name or an address that the rules exclude.
+        if has_changed && !rules.is_empty() {
+            self.peers.lock().sessions().for_each(|it| it.alert_lanes());
+        }
+    }
+
+    /// Whether the rules let a lane have this end.
+    pub(super) fn may_use(&self, end: &LocalEnd) -> Result<bool> {
+        let role = self
+            .shared
+            .port_rules()
+            .role_of(&self.net, &self.shared.paths.view(), end)?;
+        Ok(role != Role::Never)
+    }
+
+    pub(crate) fn incarnation(&self) -> u64 {
+        self.credentials.identity.incarnation
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.credentials.identity.node
+    }
+
+    /// The port number on which it listens or would, and whether it does.
+    pub(crate) fn port_number(&self) -> (u16, bool) {
+        (
+            transport::port_or_default(self.port),
+            self.listening.load(Relaxed) != 0,
+        )
+    }
+
+    pub(crate) fn session_count(&self) -> usize {
+        self.session_count.load(Relaxed)
+    }
+
+    /// The destination by which a client last found a session.
+    pub(crate) fn dialled(&self, session: &Session) -> Option<Dest> {
+        self.peers.lock().dialled(session)
     }
 
     fn announce(&self) {
@@ -225,7 +279,9 @@ impl Node {
         Hello {
             identity: self.credentials.identity,
             versions: Versions::default(),
-            features: FEATURES | (u64::from(connection.qp.invalidates_remotely()) * INVALIDATES),
+            features: FEATURES
+                | FITS_MTU
+                | (u64::from(connection.qp.invalidates_remotely()) * INVALIDATES),
             class,
             port: self.listening.load(Relaxed) as u16,
             frame_size: connection.frame_size,
@@ -309,8 +365,20 @@ impl Owner for Arc<Node> {
         self.credentials.identity
     }
 
+    fn account(&self) -> &Account {
+        &self.account
+    }
+
+    fn remember_ports(&self, node: u64, places: &[Place]) {
+        self.shared
+            .paths
+            .remember_ports(self.net.id(), node, places);
+    }
+
     fn new_session(&self, class: Class) -> Result<Arc<Session>> {
-        let session = Session::new(&self.shared.clock, class, self.poll_mode)?;
+        self.account.find_cgroup(&self.net);
+        let _paying = self.account.pay();
+        let session = Session::new(&self.shared.clock, &self.account, class, self.poll_mode)?;
         session.open(Chores::new(self, &session)?)?;
         self.announce_to(&session);
         if self.is_stopping() {
@@ -334,7 +402,8 @@ impl Owner for Arc<Node> {
             Change::Restarted => EventKind::PeerRestarted,
             Change::Returned => EventKind::PeerReturned,
         };
-        stats::PEERS_DIED.add((member.change == Change::Died).into());
+        self.account
+            .add(stats::PEERS_DIED, (member.change == Change::Died).into());
         self.publish(self.event(kind, member.identity, member.address, None));
     }
 }

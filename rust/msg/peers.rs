@@ -13,17 +13,19 @@ mod watches;
 
 pub(super) use self::entry::{Key, Whereabouts};
 use self::{
-    entry::{class_key, remember, Entry, Sighting},
+    entry::{class_key, remember, Alias, Entry, Sighting},
     table::Table,
     watches::Watches,
 };
 use super::{
     members::{Member, Members, Reservation},
     session::Session,
-    transport::{address_of, Ends, Target},
+    transport::{Ends, Target},
 };
 use crate::{
+    account::Account,
     os::work::Kick,
+    path::{Dest, Place},
     proto::msg::{
         hello::{Class, Identity, Terms},
         session::Dial,
@@ -35,9 +37,23 @@ use kernel::{prelude::*, rbtree::RBTreeNodeReservation, sync::Arc};
 
 static_assert!(settings::NODE_MAX_PEERS.maximum == crate::bindings::FERRY_PEERS_MAX);
 
+/// Who wants a new session. Each has to leave so many sixteenths of `node_max_peers` to those before
+/// it, so that neither watches on dead peers nor other machines can lock a client out.
+#[derive(Clone, Copy)]
+enum Claimant {
+    Channel = 0,
+    Peer = 1,
+    Watch = 2,
+}
+
 /// What [`Peers`] needs of its node. Each call is made under the lock of the peers.
 pub(super) trait Owner {
     fn identity(&self) -> Identity;
+
+    fn account(&self) -> &Account;
+
+    /// The last of a peer's session is gone, which had found the node with this ID at all these places.
+    fn remember_ports(&self, node: u64, places: &[Place]);
 
     /// Makes a session that knows the node's ports.
     fn new_session(&self, class: Class) -> Result<Arc<Session>>;
@@ -79,24 +95,25 @@ impl Peers {
         Some(entry.session.clone())
     }
 
-    fn is_full(&self) -> bool {
-        self.table.len() >= settings::NODE_MAX_PEERS.get() as usize
+    fn is_full(&self, claimant: Claimant) -> bool {
+        let limit = settings::NODE_MAX_PEERS.get() as usize;
+        self.table.len() >= limit - limit / 16 * claimant as usize
     }
 
     /// Whether a peer has a session, or could be given one.
     pub(super) fn has_room_for(&self, key: Key) -> bool {
-        !self.is_full() || self.table.with_key(key).is_some()
+        !self.is_full(Claimant::Peer) || self.table.with_key(key).is_some()
     }
 
-    fn add(&mut self, node: &impl Owner, class: Class) -> Result<Arc<Session>> {
-        if self.is_full() {
+    fn add(&mut self, node: &impl Owner, class: Class, claimant: Claimant) -> Result<Arc<Session>> {
+        if self.is_full(claimant) {
             return Err(EUSERS);
         }
         let memory = RBTreeNodeReservation::new(GFP_KERNEL)?;
         let session = node.new_session(class)?;
         self.table.insert(Entry::new(session.clone()), memory);
         node.set_session_count(self.table.len());
-        stats::SESSIONS.inc();
+        node.account().inc(stats::SESSIONS);
         // If it gets neither channel nor lane, it removes itself.
         session.kick();
         Ok(session)
@@ -107,21 +124,21 @@ impl Peers {
         if !session.is_spent() {
             return false;
         }
-        if let Some(identity) = self
-            .table
-            .remove(session.serial)
-            .and_then(|it| it.identity())
-        {
+        let entry = self.table.remove(session.serial);
+        if let Some((entry, identity)) = entry.as_ref().and_then(|it| Some((it, it.identity()?))) {
             self.review_node_id(node, identity.node);
+            if let Some(places) = entry.places().ok().filter(|_| identity != node.identity()) {
+                node.remember_ports(identity.node, &places);
+            }
         }
-        stats::SESSIONS.dec();
+        node.account().dec(stats::SESSIONS);
         node.set_session_count(self.table.len());
         true
     }
 
     /// The local address from which a session has reached `target`, or for a name any peer.
     pub(super) fn source_towards(&self, target: &Target) -> Option<Gid> {
-        let address = address_of(&target.dest);
+        let address = target.dest.address();
         let source_of = |entry: &Entry| {
             let is_elsewhere = |it: &&Sighting| Some(it.place.address) != address;
             Some(entry.sightings.iter().min_by_key(is_elsewhere)?.source)
@@ -153,14 +170,41 @@ impl Peers {
         };
         let (session, address) = match known.or_else(dialling) {
             Some(existing) => existing,
-            None => (self.add(node, target.class())?, None),
+            None => (
+                self.add(
+                    node,
+                    target.class(),
+                    if can_ask {
+                        Claimant::Channel
+                    } else {
+                        Claimant::Watch
+                    },
+                )?,
+                None,
+            ),
         };
-        self.add_target(&session, target)?;
+        self.add_target(&session, target, true)?;
         Ok((session, address))
     }
 
-    fn add_target(&mut self, session: &Session, target: &Target) -> Result {
-        let add = |entry: &mut Entry| remember(&mut entry.targets, target.clone());
+    /// The destination that a client last gave for a session.
+    pub(super) fn dialled(&self, session: &Session) -> Option<Dest> {
+        let entry = self.table.get(session.serial)?;
+        let target = entry
+            .targets
+            .iter()
+            .rev()
+            .find(|it| Some(Alias::of_target(it)) == entry.dialled)?;
+        Some(target.dest.clone())
+    }
+
+    fn add_target(&mut self, session: &Session, target: &Target, is_clients: bool) -> Result {
+        let add = |entry: &mut Entry| {
+            if is_clients {
+                entry.dialled = Some(Alias::of_target(target));
+            }
+            remember(&mut entry.targets, target.clone())
+        };
         self.table.update(session.serial, add).ok_or(ENOENT)?
     }
 
@@ -186,6 +230,7 @@ impl Peers {
                         pkey,
                         traffic_class,
                     },
+                    Claimant::Peer,
                 )?;
                 self.table.set_key(session.serial, key)?;
                 session
@@ -211,16 +256,24 @@ impl Peers {
     }
 
     /// A peer has answered the dial of `session` at `target`. Returns the session of that peer.
+    ///
+    /// If it has answered at another of its ports instead, `former` is where it used to be at `target`.
     pub(super) fn answered(
         &mut self,
         node: &impl Owner,
         session: &Arc<Session>,
         dial: Dial,
-        target: &Target,
+        (target, former): (&Target, Option<Place>),
         ends: &Ends,
         key: Key,
     ) -> Result<Arc<Session>> {
-        let address = ends.place.address;
+        let (address, to_check) = (
+            ends.place.address,
+            former.filter(|it| it.is_ip).map(|it| it.address),
+        );
+        if to_check.is_some() {
+            session.expect_address(target, to_check);
+        }
         let is_searching = self.table.get(session.serial).ok_or(ENOENT)?.key.is_none();
         if is_searching && self.table.with_key(key).is_none() {
             self.table.set_key(session.serial, key)?;
@@ -240,9 +293,18 @@ impl Peers {
             || (entry.targets.iter().all(|it| it == target)
                 && !session.with(|machine| machine.peer_announces_other(&address)));
         let found = self.for_peer(node, key)?;
-        self.add_target(&found, target)?;
+        self.add_target(&found, target, dial == Dial::Anywhere)?;
+        if let Some(place) = former {
+            // Without the sighting, the next channel only has to dial again.
+            self.table.update(found.serial, |entry| {
+                remember(
+                    &mut entry.sightings,
+                    Sighting::new(place, target.port, ends),
+                )
+            });
+        }
         if !Arc::ptr_eq(&found, session) {
-            session.move_opening_to(&found, Some(target));
+            session.move_opening_to(&found, Some((target, to_check)));
             if is_replaced && session.status().lanes_up == 0 {
                 self.hand_over(session, &found);
                 session.end();
@@ -255,7 +317,7 @@ impl Peers {
             self.table.update(loser.serial, |entry| {
                 entry.sightings.retain(|it| it.place.address != address);
             });
-            loser.move_opening_to(&found, Some(target));
+            loser.move_opening_to(&found, Some((target, to_check)));
         }
         Ok(found)
     }
@@ -276,7 +338,9 @@ impl Peers {
     fn hand_over(&mut self, session: &Arc<Session>, successor: &Arc<Session>) {
         let take_targets = |entry: &mut Entry| core::mem::take(&mut entry.targets);
         let targets = self.table.update(session.serial, take_targets);
+        let dialled = self.table.get(session.serial).and_then(|it| it.dialled);
         self.table.update(successor.serial, |entry| {
+            entry.dialled = entry.dialled.or(dialled);
             for target in targets.into_iter().flatten() {
                 // Without the target, the next client only has to dial.
                 let _ = remember(&mut entry.targets, target);
@@ -288,11 +352,7 @@ impl Peers {
 
     /// A lane of `session` is connected. The peer listens on `port`, unless that is 0.
     pub(super) fn arrived(&mut self, session: &Arc<Session>, port: u16, ends: &Ends) {
-        let sighting = Sighting {
-            place: ends.place,
-            port,
-            source: ends.pair.own.address,
-        };
+        let sighting = Sighting::new(ends.place, port, ends);
         let target = Target::new(ends.peer_addr(), port, session.class);
         let identity = self.table.update(session.serial, |entry| {
             // Without these, this end only has to wait for the peer to dial, or to be given up.

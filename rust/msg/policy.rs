@@ -6,7 +6,7 @@
 //! machine key, which is made at load and never leaves the module. An address would not do, since
 //! a program on this machine has the same addresses as its nodes.
 
-use super::info::serial;
+use super::{info::serial, roles::PortRules};
 use crate::{
     os::crypto::{self, Secret},
     proto::msg::{
@@ -52,17 +52,19 @@ pub(crate) struct Policy {
     pub(crate) partitions: KVec<u16>,
     /// With no key, nobody is admitted.
     pub(crate) requires_key: bool,
+    pub(crate) port_rules: PortRules,
     /// The cluster keys.
     keys: KVec<Key>,
     machine_key: Key,
 }
 
 impl Policy {
-    pub(super) fn new(requires_key: bool) -> Result<Self> {
+    pub(super) fn new(requires_key: bool, port_rules: PortRules) -> Result<Self> {
         Ok(Self {
             prefixes: KVec::new(),
             partitions: KVec::new(),
             requires_key,
+            port_rules,
             keys: KVec::new(),
             machine_key: Key::random()?,
         })

@@ -2,9 +2,13 @@
 
 //! The ports of a node, with the addresses by which peers can dial them.
 
-use super::transport::{address_of, medium_of, Ends};
+use super::{
+    roles::PortRules,
+    transport::{medium_of, Ends},
+};
 use crate::{
     os::{
+        interface,
         net::Net,
         route::{self, LocalAddress},
     },
@@ -13,16 +17,17 @@ use crate::{
         msg::{
             hello::Class,
             ports::{Announcement, Endpoint, Grounds, Medium, PortAddress},
+            roles::Role,
         },
         path::key::PARTITION,
     },
     rdma::{
         cm::{self, Address},
         port::roce_gids,
-        DeviceId, Gid, Name, Wire,
+        DeviceId, Gid, Wire,
     },
 };
-use core::net::IpAddr;
+
 use kernel::prelude::*;
 
 /// The prefix of an InfiniBand subnet.
@@ -31,10 +36,12 @@ const SUBNET_BITS: u8 = 64;
 /// One address of a port.
 #[derive(Clone, Copy)]
 pub(crate) struct Port {
-    address: PortAddress,
-    pub(super) device: DeviceId,
-    pub(crate) name: Name,
+    pub(crate) address: PortAddress,
+    pub(crate) device: DeviceId,
     pub(crate) number: u32,
+    /// 0 on InfiniBand.
+    pub(crate) ifindex: u32,
+    pub(crate) role: Role,
 }
 
 #[derive(Default)]
@@ -44,53 +51,64 @@ pub(super) struct Ports {
     pub(super) changes: Option<PortChanges>,
     /// The list may change with no event to tell of it.
     pub(super) is_incomplete: bool,
+    /// The node was given its addresses, so even link-local ones are meant.
+    is_chosen: bool,
 }
 
 /// Collects a new list for [`Ports`].
 struct Survey<'a> {
     net: &'a Net,
     addresses: &'a [LocalAddress],
+    rules: &'a PortRules,
     list: KVec<Port>,
 }
 
 impl Survey<'_> {
-    fn add(&mut self, port: &PortView, address: Gid) -> Result {
+    fn add(&mut self, port: &PortView, address: Gid, ifindex: u32) -> Result {
         let (device, number) = (port.device.id(), port.number);
+        let role = self
+            .rules
+            .role_among((self.net, self.addresses), port, (address, ifindex));
         let physical = match self.list.last() {
             Some(last) if (last.device, last.number) == (device, number) => last.address.physical,
             last => last.map_or(1, |it| it.address.physical.wrapping_add(1)),
         };
-        let local = self.addresses.iter().find(|it| it.address == address);
+        let local = self
+            .addresses
+            .iter()
+            .find(|it| (it.address, it.ifindex) == (address, ifindex));
         let address = PortAddress {
             endpoint: Endpoint {
                 medium: medium_of(port.wire),
                 address,
             },
             active: port.state.active,
+            standby: role == Role::Standby,
             physical,
             prefix_bits: local.map_or(SUBNET_BITS, |it| it.prefix_bits),
         };
-        let name = port.device.name();
         Ok(self.list.push(
             Port {
                 address,
                 device,
-                name,
                 number,
+                ifindex,
+                role,
             },
             GFP_KERNEL,
         )?)
     }
 
-    /// Adds the IP addresses that `is_own` accepts, those of IPv4 first.
+    /// Adds the IP addresses that `is_own` accepts: those of IPv4 first, and link-local ones last.
     fn add_ip(&mut self, port: &PortView, is_own: impl Fn(&LocalAddress) -> bool) -> Result {
-        for wants_ipv4 in [true, false] {
-            for local in self.addresses {
-                let ip = local.address.to_ip();
-                let is_scoped = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-                if ip.is_ipv4() == wants_ipv4 && !is_scoped && is_own(local) {
-                    self.add(port, local.address)?;
-                }
+        let rank = |it: &Gid| u8::from(it.to_ip().is_ipv6()) + u8::from(it.is_link_local());
+        for wanted in 0..=2 {
+            for local in self
+                .addresses
+                .iter()
+                .filter(|it| rank(&it.address) == wanted && is_own(it))
+            {
+                self.add(port, local.address, local.ifindex)?;
             }
         }
         Ok(())
@@ -100,11 +118,11 @@ impl Survey<'_> {
     fn add_any(&mut self, port: &PortView) -> Result {
         let (net, is_initial) = (self.net.id(), self.net.is_initial());
         match (port.wire, port.state.interface, port.state.gids.first()) {
-            (Wire::InfiniBand, _, Some(&gid)) if is_initial => self.add(port, gid),
-            (Wire::Iwarp, Some(own), _) if is_initial && own.net == net => self
-                .add_ip(port, |it| {
-                    [it.ifindex, it.real_ifindex].contains(&own.index)
-                }),
+            (Wire::InfiniBand, _, Some(&gid)) if is_initial => self.add(port, gid, 0),
+            (Wire::Iwarp, Some(own), _) if is_initial && own.net == net => {
+                let net = self.net;
+                self.add_ip(port, |it| interface::is_on(net, it.ifindex, own.index))
+            }
             (Wire::Roce, ..) => {
                 let mut gids = KVec::new();
                 for (gid, on) in roce_gids(&port.device, port.number).filter(|it| it.1.net == net) {
@@ -117,28 +135,62 @@ impl Survey<'_> {
     }
 
     fn add_named(&mut self, port: &PortView, addr: &Dest) -> Result {
-        let (Some(address), net) = (address_of(addr), self.net) else {
+        let (Some(address), net) = (addr.address(), self.net) else {
             return Ok(());
         };
-        let has_it = match port.wire {
-            Wire::InfiniBand => port.state.gids.contains(&address),
-            Wire::Roce => {
-                let mut gids = roce_gids(&port.device, port.number);
-                port.state.gids.contains(&address)
-                    && gids.any(|(gid, it)| gid == address && it.net == net.id())
+        let is_in_zone = |ifindex| [0, ifindex].contains(&addr.zone());
+        let ifindex = match port.wire {
+            Wire::InfiniBand => {
+                (addr.zone() == 0 && port.state.gids.contains(&address)).then_some(0)
             }
+            Wire::Roce if !port.state.gids.contains(&address) => None,
+            Wire::Roce => roce_gids(&port.device, port.number)
+                .find(|(gid, it)| *gid == address && it.net == net.id() && is_in_zone(it.index))
+                .map(|(_, it)| it.index),
             Wire::Iwarp => {
-                let found = cm::local_port(net, &Address::from_gid(address, 0, 0), Wire::Iwarp);
-                found.is_ok_and(|(device, number)| {
-                    (device.id(), number) == (port.device.id(), port.number)
-                })
+                let is_on_port = |ifindex: &u32| {
+                    let found = cm::local_port(
+                        (net, *ifindex),
+                        &Address::from_gid(address, 0, *ifindex),
+                        Wire::Iwarp,
+                    );
+                    found.is_ok_and(|(device, number)| {
+                        (device.id(), number) == (port.device.id(), port.number)
+                    })
+                };
+                let local = self
+                    .addresses
+                    .iter()
+                    .filter(|it| it.address == address && is_in_zone(it.ifindex));
+                local.map(|it| it.ifindex).find(is_on_port)
             }
         };
-        match has_it {
-            true => self.add(port, address),
-            false => Ok(()),
-        }
+        ifindex.map_or(Ok(()), |ifindex| self.add(port, address, ifindex))
     }
+}
+
+/// Finds the ports that have `addrs`, or with none all that have an address in `net`.
+pub(super) fn survey(
+    view: &View,
+    (net, addrs): (&Net, &[Dest]),
+    rules: &PortRules,
+) -> Result<KVec<Port>> {
+    let addresses = route::local_addresses(net)?;
+    let mut survey = Survey {
+        net,
+        addresses: &addresses,
+        rules,
+        list: KVec::new(),
+    };
+    for port in view.ports().filter(|port| port.is_visible_in(net.id())) {
+        match addrs {
+            [] => survey.add_any(port),
+            _ => addrs
+                .iter()
+                .try_for_each(|addr| survey.add_named(port, addr)),
+        }?;
+    }
+    Ok(survey.list)
 }
 
 impl Ports {
@@ -147,44 +199,55 @@ impl Ports {
         self.changes.as_mut().is_some_and(PortChanges::take)
     }
 
-    /// Finds the ports that have `addrs`, or with none all that have an address in `net`. Returns
-    /// whether peers have to be told.
-    pub(super) fn survey(&mut self, view: &View, net: &Net, addrs: &[Dest]) -> bool {
-        let mut ports = view.ports().filter(|port| port.is_visible_in(net.id()));
-        let found = route::local_addresses(net).and_then(|addresses| {
-            let mut survey = Survey {
-                net,
-                addresses: &addresses,
-                list: KVec::new(),
-            };
-            ports.try_for_each(|port| match addrs {
-                [] => survey.add_any(port),
-                _ => addrs
-                    .iter()
-                    .try_for_each(|addr| survey.add_named(port, addr)),
-            })?;
-            Ok(survey.list)
-        });
-        let Ok(list) = found else {
+    /// Makes the list anew. Returns whether peers have to be told.
+    pub(super) fn renew(
+        &mut self,
+        view: &View,
+        (net, addrs): (&Net, &[Dest]),
+        rules: &PortRules,
+    ) -> bool {
+        let Ok(list) = survey(view, (net, addrs), rules) else {
             self.is_incomplete = true;
             return false;
         };
         // An iWARP port has no GID table, whose events would tell of a new address.
         let may_gain = list.len() < addrs.len() || (addrs.is_empty() && net.is_initial());
-        self.is_incomplete = may_gain && view.ports().any(|it| it.wire == Wire::Iwarp);
+        // Nor does any event tell of an address on IPoIB, which may decide its port's role.
+        let is_in_flux = |port: &PortView| match port.wire {
+            Wire::InfiniBand => !rules.is_empty(),
+            Wire::Roce => false,
+            Wire::Iwarp => may_gain,
+        };
+        (self.is_incomplete, self.is_chosen) = (view.ports().any(is_in_flux), !addrs.is_empty());
         let old = core::mem::replace(&mut self.list, list);
-        !self.addresses().eq(old.iter().map(|it| &it.address))
+        let essence = |it: &Port| (it.address, it.role);
+        !self.list.iter().map(essence).eq(old.iter().map(essence))
     }
 
-    fn addresses(&self) -> impl Iterator<Item = &PortAddress> + Clone {
-        self.list.iter().map(|it| &it.address)
+    fn usable(&self) -> impl Iterator<Item = &Port> + Clone {
+        self.list.iter().filter(|it| it.role != Role::Never)
+    }
+
+    /// The GIDs of the InfiniBand ports that may have lanes.
+    pub(super) fn usable_gids(&self) -> impl Iterator<Item = Gid> + '_ {
+        let endpoints = self.usable().map(|it| it.address.endpoint);
+        endpoints
+            .filter(|it| it.medium == Medium::INFINIBAND)
+            .map(|it| it.address)
     }
 
     /// What to tell the peer of a session. Only InfiniBand has partitions.
     pub(super) fn announcement(&self, class: Class, grounds: &Grounds) -> Announcement {
         let is_default = [0, PARTITION].contains(&(class.pkey & PARTITION));
         let suits = move |it: &&PortAddress| is_default || it.endpoint.medium == Medium::INFINIBAND;
-        Announcement::choose(self.addresses().filter(suits), grounds)
+        // Every interface has a link-local address, whether or not it is meant for RDMA.
+        let wants_scoped =
+            self.is_chosen || grounds.lanes.iter().flatten().any(|it| it.own.is_scoped());
+        let addresses = self
+            .usable()
+            .map(|it| &it.address)
+            .filter(move |it| wants_scoped || !it.endpoint.is_scoped());
+        Announcement::choose(addresses.filter(suits), grounds)
     }
 
     pub(super) fn find(&self, endpoint: &Endpoint) -> Option<Port> {
@@ -194,11 +257,19 @@ impl Ports {
             .copied()
     }
 
+    /// Whether several physical ports have an address, so that the route has to choose among them.
+    pub(super) fn is_shared(&self, port: &Port) -> bool {
+        let (own, mut others) = (port.address, self.list.iter().map(|it| it.address));
+        !own.endpoint.is_scoped()
+            && others.any(|it| it.endpoint == own.endpoint && it.physical != own.physical)
+    }
+
     /// The name of the port at this end of a connection, and its number among the physical ports.
     pub(super) fn endpoint_of(&self, ends: &Ends) -> (Endpoint, u8) {
         let is_same = |port: &&Port| (port.device, port.number) == (ends.device, ends.port);
         let same = self.list.iter().filter(is_same).map(|port| port.address);
-        same.min_by_key(|it| it.endpoint != ends.pair.own)
+        same.filter(|it| it.endpoint == ends.pair.own || !it.endpoint.is_scoped())
+            .min_by_key(|it| it.endpoint != ends.pair.own)
             .map_or((ends.pair.own, 0), |it| (it.endpoint, it.physical))
     }
 }

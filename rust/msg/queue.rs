@@ -22,6 +22,7 @@ use super::{
     transport::{Connection, Ends, Relay},
 };
 use crate::{
+    account::Account,
     os::{
         cpu,
         once::{ReadOnce, WriteOnce},
@@ -95,6 +96,8 @@ pub(super) struct Queue {
     keeps_cpu: Atomic<bool>,
     relay: Arc<Relay>,
     session: Arc<SessionInfo>,
+    /// The session's, a step nearer.
+    account: Arc<Account>,
     pub(super) ends: Ends,
     /// Those of its device.
     numa_node: i32,
@@ -134,6 +137,7 @@ impl Queue {
             keeps_cpu: Atomic::new(false),
             relay: connection.relay.clone(),
             session: session.clone(),
+            account: session.account.clone(),
             ends: connection.ends,
             numa_node: connection.qp.numa_node(),
             vectors: connection.qp.vectors().min(VECTORS_MAX),
@@ -180,7 +184,7 @@ impl Queue {
                 continue;
             };
             trace::frame(self.session.serial, true, frame.len);
-            stats::FRAMES_SENT.inc();
+            self.account.inc(stats::FRAMES_SENT);
             sender.send(frame);
         }
         sender.flush();

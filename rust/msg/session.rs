@@ -11,11 +11,13 @@ mod clock;
 pub(super) use self::clock::Clock;
 use super::{
     channel::{Channel, ChannelRef, Inbox},
+    error::is_passing,
     info::{Peer, SessionInfo},
     queue::Queue,
     transport::{Ends, Target},
 };
 use crate::{
+    account::Account,
     os::{
         random,
         task::cond_resched,
@@ -33,7 +35,7 @@ use crate::{
         set::LANES_MAX,
         Error as Failure, NEVER,
     },
-    rdma::Waker,
+    rdma::{Gid, Waker},
     settings,
 };
 use core::mem::{replace, take};
@@ -101,10 +103,11 @@ impl Session {
     #[inline(never)]
     pub(super) fn new(
         clock: &Arc<Clock>,
+        account: &Arc<Account>,
         class: Class,
         poll_mode: Option<Mode>,
     ) -> Result<Arc<Self>> {
-        let info = SessionInfo::new(poll_mode)?;
+        let info = SessionInfo::new(account, poll_mode)?;
         let (serial, inbox) = (info.serial, Inbox::new(info.clone())?);
         let init = try_pin_init!(Self {
             serial,
@@ -209,7 +212,13 @@ impl Session {
 
     pub(super) fn attach(self: &Arc<Self>, channel: &Arc<Channel>) -> Result<(), Failure> {
         channel.set_session(&self.inbox);
-        self.with(|machine| machine.attach(&channel.as_arc_borrow().into()))
+        self.locked(|state| {
+            // A dial that nobody has waited for is to make way for a quicker one.
+            if state.machine.status().channels == 0 {
+                wake_all(&state.dials);
+            }
+            state.machine.attach(&channel.as_arc_borrow().into())
+        })
     }
 
     /// Gives a peer the channel that it has asked for, or the reason why not.
@@ -225,18 +234,37 @@ impl Session {
     }
 
     /// Moves the channels that the peer has not answered, or only those for one destination.
-    pub(super) fn move_opening_to(self: &Arc<Self>, successor: &Arc<Self>, only: Option<&Target>) {
-        let is_meant = |channel: &ChannelRef| only.is_none_or(|it| channel.is_for(it));
+    ///
+    /// A dial has then just found the successor there, or else the address to ask it about is given.
+    pub(super) fn move_opening_to(
+        self: &Arc<Self>,
+        successor: &Arc<Self>,
+        only: Option<(&Target, Option<Gid>)>,
+    ) {
+        let is_meant = |channel: &ChannelRef| only.is_none_or(|(it, _)| channel.is_for(it));
         let mut cursor = 0;
         while let Some(channel) = self.with(|it| it.detach_opening(&mut cursor, is_meant)) {
-            // A dial has just found the successor at that destination.
-            if only.is_some() {
-                channel.expect_address(None);
+            if let Some((_, address)) = only {
+                channel.expect_address(address);
             }
             if let Err(why) = successor.attach(&channel) {
                 channel.as_arc_borrow().fail(why);
             }
         }
+    }
+
+    /// Has the peer asked whether it has `address`, by the channels that wait to open at `target`.
+    pub(super) fn expect_address(&self, target: &Target, address: Option<Gid>) {
+        let machine = &self.state.lock().machine;
+        machine
+            .opening()
+            .filter(|it| it.is_for(target))
+            .for_each(|it| it.expect_address(address));
+    }
+
+    /// The number of the pair of ports of the lane with this index.
+    pub(crate) fn pair_number(&self, lane: usize) -> Option<u32> {
+        self.state.lock().machine.pair_number(lane)
     }
 
     /// The destination of one of the channels that wait to open. They take turns.
@@ -254,7 +282,7 @@ impl Session {
     }
 
     /// Ends every channel and lane.
-    pub(super) fn end(self: &Arc<Self>) {
+    pub(crate) fn end(self: &Arc<Self>) {
         self.with(|machine| machine.end(Failure::Reset));
         self.kick();
     }
@@ -269,7 +297,7 @@ impl Session {
     }
 
     /// The ends of the lane with this index.
-    pub(super) fn lane_ends(&self, lane: usize) -> Option<Ends> {
+    pub(crate) fn lane_ends(&self, lane: usize) -> Option<Ends> {
         let state = self.state.lock();
         let mut queues = state.machine.first_queues();
         queues.find_map(|(index, queue)| (index == lane).then_some(queue.ends))
@@ -287,29 +315,36 @@ impl Session {
         Ok(())
     }
 
-    /// A dial has its queue, in this session or another, or has failed.
+    /// A dial has its queue, in this session or another, or has failed. Only one that `is_awaited` has
+    /// gone by the path service's latest word.
     pub(super) fn dial_ended(
         self: &Arc<Self>,
         connector: &Waker,
-        (dial, target): (Dial, &Target),
+        (dial, target, is_awaited): (Dial, &Target, bool),
         why: Option<Failure>,
     ) {
-        // Either end may be short of something, and have it again at the next attempt.
-        let passing = [
-            ENOMEM, ENOSPC, ENOBUFS, EAGAIN, EBUSY, ETIMEDOUT, ECONNRESET, ECANCELED,
-        ];
-        let conclusive =
-            why.filter(|&why| dial == Dial::Anywhere && !passing.contains(&why.into()));
+        let of_target =
+            why.filter(|&why| dial == Dial::Anywhere && is_awaited && why != Failure::Cancelled);
         let (why, now) = (why.filter(|&why| why != Failure::Cancelled), now_ms());
         self.locked(|state| {
             for slot in &mut state.dials {
                 slot.take_if(|other| core::ptr::addr_eq(&**other, &**connector));
             }
-            state.machine.dial_ended(dial, now, why);
-            if let Some(why) = conclusive {
-                state
-                    .machine
-                    .unreachable(now, why, |channel| channel.is_for(target));
+            let (machine, is_meant) = (&mut state.machine, |channel: &ChannelRef| {
+                channel.is_for(target)
+            });
+            machine.dial_ended(dial, now, why);
+            match of_target {
+                Some(why) if !is_passing(why) => machine.unreachable(now, why, is_meant),
+                Some(why) if [ESRCH, EMSGSIZE].contains(&why.into()) => {
+                    machine.blame(why, is_meant)
+                }
+                Some(_) => machine.blame(Failure::TimedOut, is_meant),
+                None => {}
+            }
+            // The resolver has come after all, and only the peer's client can hold a channel up now.
+            if why.is_none() && dial == Dial::Anywhere {
+                machine.blame(Failure::TimedOut, is_meant);
             }
         });
     }

@@ -2,7 +2,7 @@
 
 //! What every node needs of the module.
 
-use super::{policy::Policy, queue, session::Clock, workers};
+use super::{policy::Policy, queue, roles::PortRules, session::Clock, workers};
 use crate::{
     os::work::{Workqueue, WorkqueueOwner},
     path,
@@ -70,5 +70,9 @@ impl Shared {
             _callbacks: pool_owner,
         };
         Ok((owners, this))
+    }
+
+    pub(super) fn port_rules(&self) -> PortRules {
+        self.policy.lock().port_rules.clone()
     }
 }

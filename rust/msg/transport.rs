@@ -19,8 +19,8 @@ use kernel::{
 
 use self::dial::Route;
 pub(crate) use self::{
-    dial::{address_of, port_or_default, Dial, Target},
-    ends::{medium_of, wire_of, Ends, Place},
+    dial::{port_or_default, Dial, Target},
+    ends::{medium_of, wire_of, Ends},
     listener::{Listener, Request},
     relay::Relay,
 };
@@ -29,7 +29,7 @@ use crate::{
     rdma::{
         cm::{CmEvent, CmId, PrivateData},
         qp::{QueuePair, Size},
-        Budgets, Need,
+        Budget, Need,
     },
 };
 
@@ -117,7 +117,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    fn new(id: &CmId, budgets: &Arc<Budgets>, role: Role, relay: &Arc<Relay>) -> Result<Self> {
+    fn new(id: &CmId, budget: &Budget, role: Role, relay: &Arc<Relay>) -> Result<Self> {
         static NEXT_VECTOR: Atomic<u32> = Atomic::new(0);
         let (size, need, vector) = match role {
             Role::Further(number) => (FURTHER, Need::Speed, vector_of(number)),
@@ -131,7 +131,7 @@ impl Connection {
                 NEXT_VECTOR.fetch_add(1, Relaxed),
             ),
         };
-        let mut qp = QueuePair::new(id, (budgets, need), size, vector, relay.clone())?;
+        let mut qp = QueuePair::new(id, (budget, need), size, vector, relay.clone())?;
         if need == Need::Speed {
             // Channels are better off on their lane's first queue than on one with no MRs.
             let pool = &mut qp.sender.bulk.pool;
@@ -155,12 +155,12 @@ impl Connection {
     /// Prepares to accept `request`.
     pub(crate) fn from_request(
         request: &Request,
-        budgets: &Arc<Budgets>,
+        budget: &Budget,
         role: Role,
         relay: &Arc<Relay>,
     ) -> Result<Self> {
         request.0.id.set_waker(relay.clone());
-        let mut this = Self::new(&request.0.id, budgets, role, relay)?;
+        let mut this = Self::new(&request.0.id, budget, role, relay)?;
         this.qp.meet(request.private_data());
         Ok(this)
     }

@@ -48,6 +48,10 @@ impl<K: Copy + Ord> Index<K> {
         }
     }
 
+    pub(crate) fn first(&self) -> Option<(K, u64)> {
+        self.0.keys().next().copied()
+    }
+
     /// The first pair from this one on.
     pub(crate) fn first_from(&self, key: K, serial: u64) -> Option<(K, u64)> {
         Some(*self.0.cursor_lower_bound(&(key, serial))?.current().0)

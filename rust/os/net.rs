@@ -84,6 +84,13 @@ impl Net {
         self.0 == or_initial(core::ptr::null_mut())
     }
 
+    /// Whether no process, descriptor or mount leads to it any more, so that it would go if the
+    /// kernel's own users let go.
+    pub(crate) fn is_deleted(&self) -> bool {
+        // SAFETY: The namespace is alive by the type invariant.
+        !unsafe { bindings::net_is_active(self.as_ptr()) }
+    }
+
     /// Whether the machine's admin owns it, rather than a user who made a user namespace.
     pub(crate) fn is_trusted(&self) -> bool {
         // SAFETY: The namespace is alive by the type invariant, and its owner never changes.

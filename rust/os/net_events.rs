@@ -6,7 +6,8 @@ use super::{
     global::{Global, Installed},
     net::{Net, NetId},
     notifier::{Chain, Notifier},
-    route::{from_in6, RouteListener, RouteWatch},
+    route::from_in6,
+    route_watch::{RouteListener, RouteWatch},
 };
 use crate::{
     bindings::{self, notifier_block},
@@ -42,6 +43,12 @@ pub(crate) trait NetListener: Send + Sync {
     /// It has come, gone, or changed its state, MTU or address. The RTNL is held.
     fn interface_changed(&self, net: NetId, ifindex: u32);
 
+    /// An interface's carrier may have changed the routes. The RTNL is held.
+    fn carrier_reroutes(&self, net: NetId);
+
+    /// An interface has another name. The RTNL is held.
+    fn interface_renamed(&self);
+
     /// Something about it may have changed. It must not sleep.
     fn neighbour_updated(&self, neighbour: &Neighbour<'_>);
 
@@ -64,6 +71,9 @@ unsafe impl Chain for Interfaces {
     }
 
     unsafe fn notify(&self, action: c_ulong, data: *mut c_void) {
+        if action as u32 == bindings::NETDEV_CHANGENAME {
+            self.0.interface_renamed();
+        }
         if let bindings::NETDEV_UP
         | bindings::NETDEV_DOWN
         | bindings::NETDEV_CHANGE
@@ -74,10 +84,17 @@ unsafe impl Chain for Interfaces {
         {
             let mut net = 0;
             // SAFETY: The chain passes a `netdev_notifier_info` with a valid interface.
-            let ifindex = unsafe {
-                bindings::netdev_identify(bindings::netdev_notifier_info_to_dev(data), &mut net)
+            let (ifindex, steers_routes) = unsafe {
+                let interface = bindings::netdev_notifier_info_to_dev(data);
+                (
+                    bindings::netdev_identify(interface, &mut net),
+                    bindings::netdev_steers_routes(interface),
+                )
             };
             self.0.interface_changed(NetId(net), ifindex as u32);
+            if steers_routes {
+                self.0.carrier_reroutes(NetId(net));
+            }
         }
     }
 }
@@ -116,7 +133,7 @@ unsafe impl Chain for Neighbours {
     }
 }
 
-type Watch = (NetId, KBox<dyn Send>);
+type Watch = (NetId, RouteWatch);
 
 /// The watches on routes, which end with their namespaces.
 #[pin_data]
@@ -131,14 +148,22 @@ impl Routes {
         Arc::pin_init(pin_init!(Self { watches <- new_mutex!(None) }), GFP_KERNEL)
     }
 
-    /// Tells `listener` of the routes in `net` from now on. It takes the RTNL.
-    pub(crate) fn watch<T: RouteListener + 'static>(&self, net: &Net, listener: &Arc<T>) -> Result {
+    /// Tells `listener` of the routes in `net` from now on.
+    pub(crate) fn watch(&self, net: &Net, listener: Arc<dyn RouteListener>) -> Result {
         let mut watches = self.watches.lock();
         let watches = (*watches).as_mut().ok_or(ESHUTDOWN)?;
         // SAFETY: The namespace is alive, so `on_net_exit` is yet to run for it and drop the watch.
         // It runs before the exit of any subsystem that was there before this module.
-        let watch = KBox::new(unsafe { RouteWatch::new(net, listener) }?, GFP_KERNEL)?;
+        let watch = unsafe { RouteWatch::new(net, listener) }?;
         Ok(watches.push((net.id(), watch), GFP_KERNEL)?)
+    }
+
+    /// Follows [`RouteListener::messages_lost`].
+    pub(crate) fn resume(&self, net: NetId) {
+        let watches = self.watches.lock();
+        for (_, watch) in watches.iter().flatten().filter(|it| it.0 == net) {
+            watch.resume();
+        }
     }
 }
 

@@ -56,10 +56,6 @@ impl<C: Chain> Notifier<C> {
         Ok(Self(block))
     }
 
-    pub(super) fn listener(&self) -> &C {
-        &self.0.chain
-    }
-
     fn as_ptr(block: &Block<C>) -> *mut notifier_block {
         core::ptr::from_ref(block).cast_mut().cast()
     }

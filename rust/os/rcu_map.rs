@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A hash map with one writer, whose readers take no lock and may be in any context.
+//! A hash map whose readers take no lock and may be in any context.
+//!
+//! Each writer has keys of its own.
 //!
 //! C header: [`include/linux/rhashtable.h`](srctree/include/linux/rhashtable.h)
 
 use crate::bindings;
 use core::{marker::PhantomData, ptr::NonNull};
 use kernel::{
+    alloc::{flags::__GFP_NOWARN, Flags},
     error::to_result,
     prelude::*,
     sync::{
@@ -71,8 +74,7 @@ unsafe impl<K: Send, V: Send> Send for Map<K, V> {}
 unsafe impl<K: Sync, V: Sync> Sync for Map<K, V> {}
 
 impl<K: Key, V: Copy> Map<K, V> {
-    /// An empty map and its writer.
-    pub(crate) fn create() -> Result<(Arc<Self>, Writer<K, V>)> {
+    pub(crate) fn new() -> Result<Arc<Self>> {
         let init = pin_init!(Self {
             table: Opaque::zeroed(),
             ready: Atomic::new(false),
@@ -83,8 +85,7 @@ impl<K: Key, V: Copy> Map<K, V> {
         to_result(unsafe { bindings::rcu_map_init(map.table.get()) })?;
         // INVARIANT: It has just been initialised.
         map.ready.store(true, Relaxed);
-        let nodes = KVVec::new();
-        Ok((map.clone(), Writer { map, nodes }))
+        Ok(map)
     }
 
     #[inline]
@@ -109,11 +110,11 @@ impl<K, V> PinnedDrop for Map<K, V> {
     }
 }
 
-/// The right to change a [`Map`], which it empties when dropped. It also numbers the nodes.
+/// Owns and numbers some nodes of a [`Map`], and removes them when dropped.
 ///
 /// # Invariants
 ///
-/// `nodes` has every node of the table, each at its `position`.
+/// `nodes` has every node of the table that this writer has inserted, each at its `position`.
 pub(crate) struct Writer<K: Key, V: Copy> {
     map: Arc<Map<K, V>>,
     nodes: KVVec<NonNull<Node<K, V>>>,
@@ -123,6 +124,13 @@ pub(crate) struct Writer<K: Key, V: Copy> {
 unsafe impl<K: Key, V: Copy + Send + Sync> Send for Writer<K, V> {}
 
 impl<K: Key, V: Copy> Writer<K, V> {
+    pub(crate) fn new(map: &Arc<Map<K, V>>) -> Self {
+        Self {
+            map: map.clone(),
+            nodes: KVVec::new(),
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.nodes.len()
     }
@@ -135,7 +143,9 @@ impl<K: Key, V: Copy> Writer<K, V> {
 
     pub(crate) fn position(&self, key: &K) -> Option<usize> {
         let guard = rcu::read_lock();
-        Some(self.map.get(key, &guard)?.position.load(Relaxed) as usize)
+        let node = self.map.get(key, &guard)?;
+        let position = node.position.load(Relaxed) as usize;
+        core::ptr::eq(self.at(position)?, node).then_some(position)
     }
 
     pub(crate) fn get(&self, key: &K) -> Option<&Node<K, V>> {
@@ -143,13 +153,12 @@ impl<K: Key, V: Copy> Writer<K, V> {
     }
 
     /// Adds a node, or replaces one so that readers see the old or the new.
-    pub(crate) fn insert(&mut self, key: &K, value: V, flags: u32) -> Result {
-        let gfp = GFP_KERNEL | kernel::alloc::flags::__GFP_NOWARN;
+    pub(crate) fn insert(&mut self, key: &K, value: V, flags: u32, gfp: Flags) -> Result {
         let old = self.get(key).map(|node| node.position.load(Relaxed));
         let position = match old {
             Some(position) => position,
             None => {
-                self.nodes.reserve(1, gfp)?;
+                self.nodes.reserve(1, GFP_KERNEL | __GFP_NOWARN)?;
                 self.nodes.len().try_into()?
             }
         };
@@ -166,7 +175,7 @@ impl<K: Key, V: Copy> Writer<K, V> {
             value,
             _key: PhantomData,
         };
-        let node = NonNull::from(KBox::leak(KBox::new(node, gfp)?));
+        let node = NonNull::from(KBox::leak(KBox::new(node, gfp | __GFP_NOWARN)?));
         let (table, raw) = (self.map.table.get(), node.as_ptr().cast());
         let slot = self.nodes.get_mut(position as usize);
         // SAFETY: The table is initialised, the new node is not in it, and any old one is.

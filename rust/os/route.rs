@@ -1,24 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! IP routes, and news of their changes. Addresses are in the form of GIDs.
+//! IP routes and addresses. Addresses are in the form of GIDs.
 
-use super::{
-    net::Net,
-    notifier::{Chain, Notifier},
-};
+use super::net::Net;
 use crate::{
-    bindings::{self, in6_addr, notifier_block},
+    bindings::{self, in6_addr},
     proto::gid::Gid,
 };
-use core::{mem::transmute, net::Ipv4Addr, ptr};
-use kernel::{
-    error::to_result,
-    prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Release},
-        rcu, Arc,
-    },
-};
+use core::mem::transmute;
+use kernel::{error::to_result, prelude::*, sync::rcu};
 
 pub(super) fn to_in6(gid: Gid) -> in6_addr {
     // SAFETY: Both are 16 bytes of integers.
@@ -36,6 +26,8 @@ pub(crate) struct Route {
     pub(crate) ifindex: u32,
     /// `None` if the destination is this node's own.
     pub(crate) next_hop: Option<Gid>,
+    /// The next hop need not be solicited.
+    pub(crate) is_resolved: bool,
 }
 
 impl Route {
@@ -58,6 +50,7 @@ impl Route {
             source: from_in6(route.source),
             ifindex: route.ifindex as u32,
             next_hop: (!route.local).then(|| from_in6(route.next_hop)),
+            is_resolved: route.resolved,
         })
     }
 }
@@ -74,8 +67,8 @@ pub(crate) struct LocalAddress {
     pub(crate) address: Gid,
     pub(crate) prefix_bits: u8,
     pub(crate) ifindex: u32,
-    /// The interface below a VLAN, and else the same.
-    pub(crate) real_ifindex: u32,
+    /// The GID of the port under an IPoIB interface, and else zero.
+    pub(crate) port_gid: Gid,
 }
 
 /// The addresses of a namespace, by interface. Each interface's primary address comes first.
@@ -99,7 +92,7 @@ pub(crate) fn local_addresses(net: &Net) -> Result<KVVec<LocalAddress>> {
             address: from_in6(found.address),
             prefix_bits: found.prefix_bits as u8,
             ifindex: found.ifindex as u32,
-            real_ifindex: found.real_ifindex as u32,
+            port_gid: from_in6(found.port_gid),
         };
         all.push(address, GFP_KERNEL)?;
     }
@@ -115,116 +108,4 @@ pub(crate) fn synchronize() {
     }
     // IPv6 changes its routes under a spinlock instead.
     rcu::synchronize_rcu();
-}
-
-pub(crate) trait RouteListener: Send + Sync + Sized {
-    /// Routes within the prefix are about to change. It must not sleep.
-    fn route_changes(this: &Arc<Self>, prefix: &Gid, bits: u8);
-}
-
-struct Source<T> {
-    net: *mut bindings::net,
-    listener: Arc<T>,
-    /// Registering replays what exists, which is no news.
-    armed: Atomic<bool>,
-}
-
-// SAFETY: The namespace may be used from any thread.
-unsafe impl<T: RouteListener> Send for Source<T> {}
-// SAFETY: As above.
-unsafe impl<T: RouteListener> Sync for Source<T> {}
-
-impl<T: RouteListener> Source<T> {
-    fn tell(&self, prefix: &Gid, bits: c_int) {
-        if self.armed.load(Acquire) {
-            T::route_changes(&self.listener, prefix, bits as u8);
-        }
-    }
-
-    fn tell_all(&self) {
-        self.tell(&Gid(Ipv4Addr::UNSPECIFIED.to_ipv6_mapped().octets()), 96);
-        self.tell(&Gid::ZERO, 0);
-    }
-}
-
-struct Fib<T>(Source<T>);
-
-// SAFETY: Unregistering from an atomic chain waits for a grace period.
-unsafe impl<T: RouteListener> Chain for Fib<T> {
-    unsafe fn register(&self, block: *mut notifier_block) -> c_int {
-        // SAFETY: By the contracts of this function and of `RouteWatch::new`.
-        unsafe { bindings::register_fib_notifier(self.0.net, block, None, ptr::null_mut()) }
-    }
-
-    unsafe fn unregister(&self, block: *mut notifier_block) {
-        // SAFETY: By the contracts of this function and of `RouteWatch::new`.
-        unsafe { bindings::unregister_fib_notifier(self.0.net, block) };
-    }
-
-    unsafe fn notify(&self, action: c_ulong, data: *mut c_void) {
-        let info = data.cast::<bindings::fib_notifier_info>();
-        let mut prefix = in6_addr::default();
-        let is_entry = action <= bindings::FIB_EVENT_ENTRY_DEL as c_ulong;
-        // SAFETY: The chain passes a `fib_notifier_info`, which for an entry is inside the
-        // structure of its family.
-        let bits = unsafe {
-            match ((*info).family as u32, is_entry) {
-                (bindings::AF_INET, true) => bindings::fib4_entry_prefix(info, &mut prefix),
-                (bindings::AF_INET6, true) => bindings::fib6_entry_prefix(info, &mut prefix),
-                (bindings::AF_INET | bindings::AF_INET6, false) => return self.0.tell_all(),
-                _ => return,
-            }
-        };
-        self.0.tell(&from_in6(prefix), bits);
-    }
-}
-
-struct NextHops<T>(Source<T>);
-
-// SAFETY: Unregistering from a blocking chain waits for its callers.
-unsafe impl<T: RouteListener> Chain for NextHops<T> {
-    unsafe fn register(&self, block: *mut notifier_block) -> c_int {
-        // SAFETY: By the contracts of this function and of `RouteWatch::new`.
-        unsafe { bindings::register_nexthop_notifier(self.0.net, block, ptr::null_mut()) }
-    }
-
-    unsafe fn unregister(&self, block: *mut notifier_block) {
-        self.0.armed.store(false, Release);
-        // SAFETY: By the contracts of this function and of `RouteWatch::new`.
-        unsafe { bindings::unregister_nexthop_notifier(self.0.net, block) };
-    }
-
-    unsafe fn notify(&self, _action: c_ulong, _data: *mut c_void) {
-        self.0.tell_all();
-    }
-}
-
-/// Follows the routes of one namespace, without keeping it alive.
-pub(crate) struct RouteWatch<T: RouteListener> {
-    _fib: Notifier<Fib<T>>,
-    _next_hops: Notifier<NextHops<T>>,
-}
-
-impl<T: RouteListener> RouteWatch<T> {
-    /// It takes the RTNL, as does dropping it.
-    ///
-    /// # Safety
-    ///
-    /// The result must be dropped before the namespace's own subsystems exit.
-    pub(super) unsafe fn new(net: &Net, listener: &Arc<T>) -> Result<Self> {
-        let source = || Source {
-            net: net.as_ptr(),
-            listener: listener.clone(),
-            armed: Atomic::new(false),
-        };
-        let fib = Notifier::new(Fib(source()))?;
-        fib.listener().0.armed.store(true, Release);
-        // This also waits for a change whose announcement has just been ignored.
-        let next_hops = Notifier::new(NextHops(source()))?;
-        next_hops.listener().0.armed.store(true, Release);
-        Ok(Self {
-            _fib: fib,
-            _next_hops: next_hops,
-        })
-    }
 }

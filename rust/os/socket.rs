@@ -9,10 +9,10 @@ use kernel::{error::to_result, prelude::*, sync::Arc};
 
 /// # Invariants
 ///
-/// The socket is valid, and is in the namespace, which it does not keep alive by itself.
-struct Socket {
+/// The socket is valid, and so is its namespace, which it does not keep alive by itself.
+pub(super) struct Socket {
     raw: NonNull<bindings::socket>,
-    _net: Net,
+    net: Option<Net>,
 }
 
 // SAFETY: Sockets do their own locking.
@@ -21,7 +21,7 @@ unsafe impl Send for Socket {}
 unsafe impl Sync for Socket {}
 
 impl Socket {
-    fn new(net: Net, family: u32, protocol: u32) -> Result<Self> {
+    pub(super) fn new(net: Net, family: u32, protocol: u32) -> Result<Self> {
         let (mut raw, kind) = (ptr::null_mut(), bindings::sock_type_SOCK_DGRAM as c_int);
         // SAFETY: The namespace is alive, and `raw` can be written.
         to_result(unsafe {
@@ -36,11 +36,21 @@ impl Socket {
         // INVARIANT: It has just been made there.
         Ok(Self {
             raw: NonNull::new(raw).ok_or(ENOMEM)?,
-            _net: net,
+            net: Some(net),
         })
     }
 
-    fn as_ptr(&self) -> *mut bindings::socket {
+    /// Lets the namespace be deleted.
+    ///
+    /// # Safety
+    ///
+    /// The result must be dropped before the namespace's own subsystems exit.
+    pub(super) unsafe fn without_namespace(mut self) -> Self {
+        self.net = None;
+        self
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut bindings::socket {
         self.raw.as_ptr()
     }
 }

@@ -4,9 +4,10 @@
 
 use super::{
     entry::{Finding, Node},
+    store::{Entries, Store},
     view::View,
     walk::Walk,
-    Answer, Errand, Event, EventKind, Path, PortView, Query, Service, Subject,
+    Answer, Dest, Errand, Event, EventKind, Path, PortView, Query, Service, Subject,
 };
 use crate::{
     os::net::NetId,
@@ -16,6 +17,7 @@ use crate::{
         sa::Pattern,
     },
     rdma::{DeviceId, Gid, PathRecord, Wire},
+    stats,
 };
 use kernel::{
     prelude::*,
@@ -97,20 +99,49 @@ impl Service {
         cursor: &mut u64,
         mut visit: impl FnMut(&View, &Path) -> Result,
     ) -> Result {
+        /// On the cursor, once the paths on InfiniBand are done.
+        const AT_ADDRESSES: u64 = 1 << 63;
         let view = self.view();
-        self.with_store(|store| {
+        if selection.infiniband && *cursor & AT_ADDRESSES == 0 {
+            self.list_store((&view, &self.store), selection, cursor, &mut visit)?;
+        }
+        let Some(realm) = view.realm(selection.net) else {
+            return Ok(());
+        };
+        let mut own = cursor.saturating_sub(AT_ADDRESSES);
+        let listed = self.list_store((&view, &realm.store), selection, &mut own, &mut visit);
+        *cursor = own | AT_ADDRESSES;
+        listed
+    }
+
+    fn list_store(
+        &self,
+        (view, store): (&View, &Store),
+        selection: &Selection,
+        cursor: &mut u64,
+        visit: &mut impl FnMut(&View, &Path) -> Result,
+    ) -> Result {
+        store.with(|store| {
             // From the end, as removing an entry moves the last one down.
             let end = (cursor.wrapping_sub(1) as usize).min(store.len());
             for position in (0..end).rev() {
                 *cursor = position as u64 + 2;
                 let path = store
                     .at(position)
-                    .and_then(|node| self.path_in(&view, selection, node));
-                path.map_or(Ok(()), |path| visit(&view, &path))?;
+                    .and_then(|node| self.path_in(view, selection, node));
+                path.map_or(Ok(()), |path| visit(view, &path))?;
             }
             *cursor = 1;
             Ok(())
         })
+    }
+
+    fn sweep(&self, view: &View, entries: &mut Entries) {
+        let before = entries.len();
+        entries.retain(|node| self.readable.0.age(view, node.key(), &node.value) != Age::Void);
+        entries
+            .account
+            .add(stats::PATH_INVALIDATED, (before - entries.len()) as u64);
     }
 
     /// Drops the paths to `dgid`, or all, from the selected ports. With neither a port nor a GID,
@@ -125,17 +156,30 @@ impl Service {
             }
             None => selection.infiniband,
         };
+        let mut touches_infiniband = false;
         for port in selection.ports(&view).filter(is_own) {
+            touches_infiniband |= port.wire == Wire::InfiniBand;
             match &dgid {
                 Some(dgid) => port.ledger.change_at(&port.own_form_of(*dgid), stamp),
                 None => port.ledger.flush(stamp),
             }
         }
-        if let Some(realm) = view.realm(selection.net).filter(|_| is_everything) {
-            realm.ledger.flush(stamp);
+        // The caller sweeps, so that the counters show the result and the engine is not held up.
+        let sweep = |entries: &mut Entries| self.sweep(&view, entries);
+        if let Some(realm) = view.realm(selection.net) {
+            if is_everything {
+                realm.ledger.flush(stamp);
+            }
+            realm.store.with(sweep);
+            self.spread_news_in(realm, None);
         }
-        self.with_engine(|engine| engine.scan(self));
-        self.spread_news();
+        if touches_infiniband {
+            self.with_store(sweep);
+        }
+        // Only the machine's admin has a say in the paths of other namespaces.
+        if selection.infiniband {
+            self.addresses_invalidated();
+        }
         self.publish(Event {
             gid: dgid,
             ..Event::in_net(EventKind::Flushed, selection.net)
@@ -204,14 +248,29 @@ impl Service {
             .into_path()
     }
 
-    /// The IP address that the name in `query` stands for, if that is cached.
+    /// The first IP address that the name in `query` stands for, if that is cached.
     pub(crate) fn address_of_name(&self, query: &Query) -> Option<Gid> {
         let guard = rcu::read_lock();
-        Walk::new(self, &guard).address_of_name(query)
+        match Walk::new(self, &guard).name_entry(query)?.finding {
+            Finding::Address(address) => Some(address),
+            _ => None,
+        }
+    }
+
+    /// The first address of the name in `query`, and how many it has, if that is cached.
+    pub(crate) fn addresses_of_name(&self, query: &Query) -> Option<(Dest, u8)> {
+        let guard = rcu::read_lock();
+        let entry = Walk::new(self, &guard).name_entry(query)?;
+        let first = match entry.finding {
+            Finding::Address(address) => Dest::Ip(address.to_ip()),
+            Finding::Gid(alias) => Dest::Gid(alias.dgid),
+            _ => return None,
+        };
+        Some((first, entry.others + 1))
     }
 
     /// Follows a change of the settings.
     pub(crate) fn reconfigure(self: &Arc<Self>) {
-        self.with_engine(|engine| engine.scan(self));
+        self.with_engine(|engine| engine.scan_all(self));
     }
 }

@@ -2,7 +2,10 @@
 
 //! Calling ULPs back. Each has a work item of its own, so one that sleeps delays no other.
 
-use super::{serial, Asked, Errand, EventKind, Feed, Lost, Path, Service};
+use super::{
+    events::{Feed, Report},
+    serial, Asked, Errand, Lost, Path, Service,
+};
 use crate::{
     os::work::{new_work, Kick, Task, Work},
     rdma::{DeviceId, Gid},
@@ -186,17 +189,19 @@ impl Subscriber {
     /// Waits for the receiver, unless that is the caller.
     pub(crate) fn stop(&self) {
         *self.feed.lock() = None;
+        // The ports may now need fewer traps.
+        self.service.kick();
         self.work.stop();
     }
 
-    fn pass_on(&self, event: &super::Event) -> Option<()> {
-        let port = self.service.view().port(event.origin?.serial)?.clone();
+    fn pass_on(&self, report: &Report) -> Option<()> {
+        let port = self.service.view().port(report.port)?.clone();
         let device = port.device.registered()?;
         (self.receiver)(Ok(&Notice {
             device: device.id(),
             port: port.number,
-            trap: event.trap?,
-            gid: event.gid?,
+            trap: report.trap,
+            gid: report.gid,
         }));
         Some(())
     }
@@ -211,8 +216,7 @@ impl Task for Subscriber {
         let next = (*this.feed.lock()).as_mut().and_then(Feed::next);
         match next {
             None => return,
-            Some(Ok(event)) if event.kind == EventKind::Notice => _ = this.pass_on(&event),
-            Some(Ok(_)) => {}
+            Some(Ok(report)) => _ = this.pass_on(&report),
             Some(Err(lost)) => (this.receiver)(Err(lost)),
         }
         this.kick();

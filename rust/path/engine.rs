@@ -3,24 +3,27 @@
 //! The work item that turns misses into entries.
 //!
 //! A [`Waiter`] is a question. It walks, and joins the [`Flight`] for the key that it lacks. A
-//! flight goes to the resolver, and then to a [`Station`]'s SA or to a [`Probe`]. A stock
+//! flight goes to the resolver, and then to a [`Station`]'s SA or to one of the [`Probes`]. A stock
 //! ULP's question also needs a flight to the destination, in [`stock`].
 
 mod confirmer;
 mod fabric;
 mod flights;
 mod inquiries;
+mod overdue;
+mod probes;
 mod station;
 mod stock;
+mod subscription;
 mod topology;
 mod upkeep;
 mod waiters;
 
 pub(super) use self::waiters::Waiter;
-use self::{flights::Flight, station::Station, waiters::Trigger};
-use super::{probe::Probe, Service};
+use self::{flights::Flight, probes::Probes, station::Station, waiters::Trigger};
+use super::Service;
 use crate::{
-    os::{fifo::Fifo, index::Index, time::now_ms},
+    os::{fifo::Fifo, index::Index, net::NetId, time::now_ms},
     proto::path::key::Key,
 };
 use kernel::{
@@ -56,21 +59,21 @@ pub(super) struct Engine {
     stations: KVec<Station>,
     /// The view lags behind the stations, for want of memory.
     view_is_old: bool,
+    /// The next view may change any answer.
+    ports_have_news: bool,
     waiters: RBTree<u64, Waiter>,
     /// The waiters, by what makes each walk again.
     triggers: Index<Trigger>,
     flights: RBTree<Key, Flight>,
-    flight_count: usize,
+    /// The flights, by when each has rested or has waited long enough for the resolver.
+    timers: Index<(u64, Key)>,
     /// Flights that are to start.
     starting: Fifo<Key>,
     /// Flights that wait for the resolver, by the ID of their question.
-    inquiries: RBTree<u64, Key>,
-    probes: KVec<(Key, Probe)>,
-    /// Flights that wait for a place among the probes.
-    unprobed: Fifo<Key>,
-    flight_alarm: Alarm,
+    inquiries: RBTree<(NetId, u64), Key>,
+    probes: Probes,
+    /// For the earliest scan of any store.
     scan_alarm: Alarm,
-    last_scan: u64,
     /// For whatever else a run has put off.
     alarm: Alarm,
 }
@@ -80,17 +83,17 @@ impl Engine {
         Self {
             stations: KVec::new(),
             view_is_old: false,
+            ports_have_news: false,
             waiters: RBTree::new(),
             flights: RBTree::new(),
-            flight_count: 0,
+            timers: Index::default(),
             starting: Fifo::default(),
             inquiries: RBTree::new(),
-            probes: KVec::new(),
-            unprobed: Fifo::default(),
+            probes: Probes::default(),
             triggers: Index::default(),
-            flight_alarm: Alarm(NEVER),
+
             scan_alarm: Alarm(NEVER),
-            last_scan: 0,
+
             alarm: Alarm(NEVER),
         }
     }
@@ -118,7 +121,7 @@ impl Engine {
         let alarms = [
             self.alarm,
             Alarm(self.next_waiter_due()),
-            self.flight_alarm,
+            Alarm(self.next_flight_due()),
             self.scan_alarm,
         ];
         alarms.iter().fold(NEVER, |time, alarm| time.min(alarm.0))

@@ -2,7 +2,7 @@
 
 //! What the cache holds.
 
-use super::Source;
+use super::{Place, Source};
 use crate::{
     os::{random, rcu_map, time::now_ms},
     proto::path::{
@@ -51,6 +51,11 @@ pub(super) enum Finding {
     },
     Gid(Alias),
     Address(Gid),
+    /// The peer that had this node ID was also found at `next`.
+    Sibling {
+        node: u64,
+        next: Place,
+    },
     /// So many paths were in the SA's table.
     Table(u32),
     Absent(Error),
@@ -62,6 +67,10 @@ pub(super) struct Entry {
     pub(super) asked: Stamp,
     pub(super) expires: u64,
     pub(super) source: Source,
+    /// For a name: how many more addresses it has, each in an entry of its own.
+    pub(super) others: u8,
+    /// For the lack of a path: how often the answer before was the same.
+    pub(super) denials: u8,
     pub(super) finding: Finding,
     /// Counts if the source is the neighbour or routing table.
     pub(super) hop: Hop,
@@ -80,6 +89,8 @@ impl Entry {
             asked,
             expires: life::expiry(now_ms(), ttl.into(), jitter),
             source,
+            others: 0,
+            denials: 0,
             finding,
             hop: Hop::default(),
         }

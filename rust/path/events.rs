@@ -1,21 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One log of events, which each listener reads at its own pace.
+//! Events, and who hears of them: the admin of all, ULPs of notices, and nodes of their ports.
 
 use super::{port::Port, serial, Service};
 use crate::{
+    account::{Claim, Resource},
     bindings,
-    os::{net::NetId, trace_path as trace},
+    os::{net::NetId, trace_path as trace, work::Kick},
     proto::msg::{self, hello::Identity},
     rdma::{client::PortEvent, Gid, Name, Waker},
 };
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::Arc,
+    sync::{atomic::Relaxed, rcu, Arc},
 };
 
-/// Events that a listener may be behind.
+/// Notices that a ULP may be behind, and the host's events that may wait to be sent. As many again
+/// are shared by the other namespaces.
 const BACKLOG: usize = 1024;
 
 macro_rules! kinds {
@@ -57,6 +59,7 @@ kinds! {
     PeerReturned = FERRY_EVENT_PEER_RETURNED c"peer-returned",
     LaneUp = FERRY_EVENT_LANE_UP c"lane-up",
     LaneDown = FERRY_EVENT_LANE_DOWN c"lane-down",
+    PortRenamed = FERRY_EVENT_PORT_RENAMED c"port-renamed",
 }
 
 impl From<PortEvent> for EventKind {
@@ -143,100 +146,157 @@ impl Event {
     }
 }
 
+/// What the SA has reported on the port with this serial number.
+#[derive(Clone, Copy)]
+pub(super) struct Report {
+    pub(super) port: u32,
+    pub(super) trap: u16,
+    pub(super) gid: Gid,
+}
+
+/// Who is woken by what.
+#[derive(Clone, Copy)]
+enum Interest {
+    /// Every event. There is one such listener, which takes them out of the outbox.
+    All,
+    Notices,
+    Ports,
+}
+
 pub(super) struct Log {
-    ring: KVVec<Option<Event>>,
-    /// Events so far.
-    count: usize,
-    /// Those of them that changed a port.
+    /// A ring of events for the admin. The claims keep it from overflowing.
+    outbox: KVVec<Option<(Event, Claim)>>,
+    queued: usize,
+    sent: usize,
+    /// A ring that each ULP reads at its own pace. No namespace can fill it.
+    notices: KVVec<Option<Report>>,
+    notice_count: usize,
+    /// Counts the events that bear on a node's ports.
     port_changes: usize,
-    /// Listeners to every event, and to those that change a port.
-    listeners: [RBTree<u64, Waker>; 2],
+    /// By their [`Interest`].
+    listeners: [RBTree<u64, Waker>; 3],
 }
 
 impl Log {
     pub(super) fn new() -> Result<Self> {
+        let mut outbox = KVVec::with_capacity(2 * BACKLOG, GFP_KERNEL)?;
+        (0..2 * BACKLOG).try_for_each(|_| outbox.push(None, GFP_KERNEL))?;
         Ok(Self {
-            ring: KVVec::from_elem(None, BACKLOG, GFP_KERNEL)?,
-            count: 0,
+            outbox,
+            queued: 0,
+            sent: 0,
+            notices: KVVec::from_elem(None, BACKLOG, GFP_KERNEL)?,
+            notice_count: 0,
             port_changes: 0,
             listeners: Default::default(),
         })
     }
-}
 
-impl EventKind {
-    fn changes_port(self) -> bool {
-        use EventKind::{GidChanged, PortActive, PortAdded, PortDown, PortRemoved};
-        matches!(
-            self,
-            PortAdded | PortRemoved | PortActive | PortDown | GidChanged
-        )
+    /// Returns whether there is anyone to wake.
+    fn wake(&self, interest: Interest) -> bool {
+        let listeners = &self.listeners[interest as usize];
+        listeners
+            .values()
+            .for_each(|waker| waker.as_arc_borrow().wake());
+        !listeners.is_empty()
     }
 }
 
-/// Which events wake a listener.
-#[derive(Clone, Copy)]
-enum Interest {
-    All,
-    Ports,
+/// Keeps a waker among the listeners.
+struct Listener {
+    service: Arc<Service>,
+    id: u64,
+    interest: Interest,
 }
 
-/// A listener that only needs to know that a port has come, gone, or changed its state or GIDs.
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _waker =
+            self.service.log.lock().listeners[self.interest as usize].remove_node(&self.id);
+    }
+}
+
+/// A listener that only needs to know that a port has come, gone, or changed its state, GIDs or name.
 pub(crate) struct PortChanges {
-    feed: Feed,
+    listener: Listener,
     seen: usize,
 }
 
 impl PortChanges {
     /// Whether there has been a change since the last call.
     pub(crate) fn take(&mut self) -> bool {
-        let count = self.feed.service.log.lock().port_changes;
+        let count = self.listener.service.log.lock().port_changes;
         core::mem::replace(&mut self.seen, count) != count
     }
 }
 
-/// A listener was too far behind, and has missed events.
+/// A listener was too far behind, and has missed notices.
 pub(crate) struct Lost;
 
-/// A listener's place in the log.
-pub(crate) struct Feed {
-    service: Arc<Service>,
-    id: u64,
-    interest: Interest,
+/// A ULP's place among the notices. After `None` there is more when it has been woken.
+pub(super) struct Feed {
+    listener: Listener,
     read: usize,
 }
 
 impl Iterator for Feed {
-    type Item = Result<Event, Lost>;
+    type Item = Result<Report, Lost>;
 
-    /// After `None` there is more when the listener has been woken.
     fn next(&mut self) -> Option<Self::Item> {
-        let log = self.service.log.lock();
-        match log.count.wrapping_sub(self.read) {
+        let log = self.listener.service.log.lock();
+        match log.notice_count.wrapping_sub(self.read) {
             0 => None,
             1..=BACKLOG => {
-                let event = log.ring[self.read % BACKLOG];
+                let report = log.notices[self.read % BACKLOG];
                 self.read = self.read.wrapping_add(1);
-                event.map(Ok)
+                report.map(Ok)
             }
             _ => {
-                self.read = log.count;
+                self.read = log.notice_count;
                 Some(Err(Lost))
             }
         }
     }
 }
 
-impl Drop for Feed {
-    fn drop(&mut self) {
-        let _listener =
-            self.service.log.lock().listeners[self.interest as usize].remove_node(&self.id);
+/// The events that have yet to be sent to the admin. After `None` there is more when it is woken.
+pub(crate) struct Outbox {
+    listener: Listener,
+    /// Whom to tell next that events have been dropped.
+    has_lost: Option<Audience>,
+}
+
+impl Iterator for Outbox {
+    type Item = Event;
+
+    fn next(&mut self) -> Option<Event> {
+        if let Some(audience) = self.has_lost.take() {
+            let trap = Some(bindings::FERRY_TRAP_LOST as u16);
+            return Some(Event {
+                audience,
+                trap,
+                ..Event::in_net(EventKind::Notice, NetId::initial())
+            });
+        }
+        let log = &mut *self.listener.service.log.lock();
+        let (event, claim) = log.outbox[log.sent % (2 * BACKLOG)].take()?;
+        log.sent = log.sent.wrapping_add(1);
+        let account = &claim.account;
+        if account.has_lost_event.xchg(false, Relaxed) {
+            self.has_lost = Some(if account.is_host() {
+                Audience::All
+            } else {
+                Audience::Net(account.net)
+            });
+        }
+        Some(event)
     }
 }
 
 impl Service {
     /// Any context.
     pub(crate) fn publish(&self, event: Event) {
+        use EventKind::*;
         let origin = event.origin.as_ref();
         let (device, port) = origin.map_or((c"", 0), |it| (it.name.as_cstr(), it.number));
         trace::event(
@@ -246,42 +306,88 @@ impl Service {
             event.kind.label(),
             Ok(()),
         );
-
-        let mut log = self.log.lock();
-        let count = log.count;
-        log.ring[count % BACKLOG] = Some(event);
-        log.count = count.wrapping_add(1);
-        let [of_all, of_ports] = &log.listeners;
-        let wake = |waker: &Waker| waker.as_arc_borrow().wake();
-        of_all.values().for_each(wake);
-        if event.kind.changes_port() {
-            of_ports.values().for_each(wake);
-            log.port_changes = log.port_changes.wrapping_add(1);
+        let guard = rcu::read_lock();
+        let account = match event.audience {
+            Audience::All => &self.readable.0.root.account,
+            Audience::Net(net) => self.account_in(self.readable.0.view.read(&guard), net),
+        };
+        let log = &mut *self.log.lock();
+        match (event.kind, origin.zip(event.trap.zip(event.gid))) {
+            (Notice, Some((origin, (trap, gid)))) => {
+                log.notices[log.notice_count % BACKLOG] = Some(Report {
+                    port: origin.serial,
+                    trap,
+                    gid,
+                });
+                log.notice_count = log.notice_count.wrapping_add(1);
+                log.wake(Interest::Notices);
+            }
+            (PortAdded | PortRemoved | PortActive | PortDown | GidChanged | PortRenamed, _) => {
+                log.port_changes = log.port_changes.wrapping_add(1);
+                log.wake(Interest::Ports);
+            }
+            (LidChanged | PkeyChanged | SmChanged | Reregister, _) => _ = log.wake(Interest::Ports),
+            _ => {}
+        }
+        if !log.wake(Interest::All) {
+            return;
+        }
+        let limit = if account.is_host() {
+            BACKLOG
+        } else {
+            BACKLOG / 2
+        };
+        match account.claim(Resource::Events, limit as u32) {
+            Some(claim) => {
+                log.outbox[log.queued % (2 * BACKLOG)] = Some((event, claim));
+                log.queued = log.queued.wrapping_add(1);
+            }
+            None => account.has_lost_event.store(true, Relaxed),
         }
     }
 
-    /// Has `waker` woken for each event from now on, until the result is dropped.
-    pub(crate) fn feed(self: &Arc<Self>, waker: Waker) -> Result<Feed> {
-        self.subscribe(Interest::All, waker)
-    }
-
-    /// As [`Self::feed`], for a listener that need not be woken for the events of every peer.
-    pub(crate) fn follow_ports(self: &Arc<Self>, waker: Waker) -> Result<PortChanges> {
-        let feed = self.subscribe(Interest::Ports, waker)?;
-        let seen = self.log.lock().port_changes;
-        Ok(PortChanges { feed, seen })
-    }
-
-    fn subscribe(self: &Arc<Self>, interest: Interest, waker: Waker) -> Result<Feed> {
-        let id = serial();
-        let listener = RBTreeNode::new(id, waker, GFP_KERNEL)?;
+    /// Has every node look at its ports again, for a reason that is no event. Any context.
+    pub(crate) fn review_ports(&self) {
         let mut log = self.log.lock();
-        log.listeners[interest as usize].insert(listener);
-        Ok(Feed {
+        log.port_changes = log.port_changes.wrapping_add(1);
+        log.wake(Interest::Ports);
+    }
+
+    /// Has `waker` woken for each event from now on. There can be only one at a time.
+    pub(crate) fn outbox(self: &Arc<Self>, waker: Waker) -> Result<Outbox> {
+        Ok(Outbox {
+            listener: self.listen(Interest::All, waker)?,
+            has_lost: None,
+        })
+    }
+
+    /// Has `waker` woken for each notice from now on, and the ports subscribe to every trap.
+    pub(super) fn feed(self: &Arc<Self>, waker: Waker) -> Result<Feed> {
+        let read = self.log.lock().notice_count;
+        let listener = self.listen(Interest::Notices, waker)?;
+        self.kick();
+        Ok(Feed { listener, read })
+    }
+
+    pub(super) fn has_subscriber(&self) -> bool {
+        !self.log.lock().listeners[Interest::Notices as usize].is_empty()
+    }
+
+    /// Has `waker` woken for each event of a port.
+    pub(crate) fn follow_ports(self: &Arc<Self>, waker: Waker) -> Result<PortChanges> {
+        let listener = self.listen(Interest::Ports, waker)?;
+        let seen = self.log.lock().port_changes;
+        Ok(PortChanges { listener, seen })
+    }
+
+    fn listen(self: &Arc<Self>, interest: Interest, waker: Waker) -> Result<Listener> {
+        let id = serial();
+        let node = RBTreeNode::new(id, waker, GFP_KERNEL)?;
+        self.log.lock().listeners[interest as usize].insert(node);
+        Ok(Listener {
             service: self.clone(),
             id,
             interest,
-            read: log.count,
         })
     }
 }

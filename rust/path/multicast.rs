@@ -2,7 +2,7 @@
 
 //! Keeping a port in a multicast group.
 
-use super::{port::Port, Feed, Service};
+use super::{port::Port, PortChanges, Service};
 use crate::{
     bindings,
     os::{
@@ -56,7 +56,7 @@ struct State {
     /// The receiver's latest news.
     told: Option<Result>,
     /// Only to be woken by.
-    feed: Option<Feed>,
+    feed: Option<PortChanges>,
 }
 
 #[pin_data]
@@ -117,7 +117,7 @@ impl Service {
             return Err(ENODEV);
         }
         memberships.reserve(1, GFP_KERNEL)?;
-        let feed = self.feed(this.clone())?;
+        let feed = self.follow_ports(this.clone())?;
         this.state.lock().feed = Some(feed);
         memberships.push(this.clone(), GFP_KERNEL)?;
         this.kick();

@@ -2,11 +2,15 @@
 
 //! Telling the engine which answers may have changed, so that only their waiters walk again.
 
-use super::Service;
-use crate::{os::work::Kick, proto::path::ledger::Hop, rdma::Gid};
-use kernel::sync::{rcu, Arc};
+use super::{realm::Realm, Service};
+use crate::{
+    os::{net::NetId, work::Kick},
+    proto::path::ledger::Hop,
+    rdma::Gid,
+};
+use kernel::sync::{atomic::Full, rcu, Arc};
 
-/// Subjects that wait for the engine's next run. Beyond this, every waiter walks.
+/// Subjects that wait for the engine's next run. Beyond this, the news is of everything.
 const SUBJECTS_MAX: usize = 32;
 
 /// Something on which only some answers depend.
@@ -15,7 +19,7 @@ pub(super) enum NewsSubject {
     /// The lower half of a GID or an IP address. A port has the same one under every prefix.
     Destination(u64),
     /// The slot of a next hop among its namespace's neighbours.
-    Neighbour(u32),
+    Neighbour(NetId, u32),
 }
 
 impl NewsSubject {
@@ -23,35 +27,45 @@ impl NewsSubject {
         Self::Destination(u128::from_be_bytes(gid.0) as u64)
     }
 
-    pub(super) fn neighbour(hop: &Hop) -> Self {
-        Self::Neighbour(hop.slot())
+    pub(super) fn neighbour(net: NetId, hop: &Hop) -> Self {
+        Self::Neighbour(net, hop.slot())
     }
 }
 
-/// The subjects of the news since the engine last ran.
+/// The news since the engine last ran: of the ports, or of one namespace.
 #[derive(Default)]
-pub(super) struct News([Option<NewsSubject>; SUBJECTS_MAX]);
+pub(super) struct News {
+    subjects: [Option<NewsSubject>; SUBJECTS_MAX],
+    /// Any answer in its scope may have changed.
+    pub(super) is_general: bool,
+}
 
 impl News {
-    /// Returns false if there is no room.
-    fn add(&mut self, subject: NewsSubject) -> bool {
-        let mut places = self.0.iter_mut();
-        let place = places.find(|it| it.is_none_or(|it| it == subject));
-        place.map(|it| *it = Some(subject)).is_some()
+    fn add(&mut self, subject: Option<NewsSubject>) {
+        let mut places = self.subjects.iter_mut();
+        match places.find(|it| it.is_none() || **it == subject) {
+            Some(place) if subject.is_some() => *place = subject,
+            _ => self.is_general = true,
+        }
     }
 
-    pub(super) fn pop(&mut self) -> Option<NewsSubject> {
-        self.0.iter_mut().rev().find_map(Option::take)
+    pub(super) fn subjects(&self) -> impl Iterator<Item = NewsSubject> + '_ {
+        self.subjects.iter().map_while(|it| *it)
     }
 }
 
 impl Service {
     /// Follows a mark that concerns one subject. Any context.
     pub(super) fn spread_news_of(self: &Arc<Self>, subject: NewsSubject) {
-        let is_noted = self.inbox.lock().news.add(subject);
-        match is_noted {
-            true => self.kick(),
-            false => self.spread_news(),
+        self.inbox.lock().news.add(Some(subject));
+        self.kick();
+    }
+
+    /// Follows a mark in a realm's ledger. No other namespace's waiters walk for it. Any context.
+    pub(super) fn spread_news_in(self: &Arc<Self>, realm: &Realm, subject: Option<NewsSubject>) {
+        realm.news.lock().add(subject);
+        if !self.realm_news.xchg(true, Full) {
+            self.kick();
         }
     }
 

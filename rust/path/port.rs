@@ -5,15 +5,16 @@
 use super::{new_marks, Event, EventKind, Hints, Mark, Service};
 use crate::{
     bindings,
-    os::{net::NetId, once::ReadOnce, word::Word},
+    os::{net::NetId, once::ReadOnce, time::now_ms, word::Word, work::Kick},
     proto::path::{
         ledger::PortLedger,
+        routes::Prefix,
         sa::{self, Mad, Notice},
     },
     rdma::{
         client::{Client, PortEvent, Tenant},
         mad::ReportHandler,
-        Device, PathRecord, Wire,
+        Device, Gid, PathRecord, Wire,
     },
     stats,
 };
@@ -33,6 +34,7 @@ pub(crate) enum Subscription {
     Pending = bindings::FERRY_SUBSCRIPTION_PENDING,
     Active = bindings::FERRY_SUBSCRIPTION_ACTIVE,
     Taken = bindings::FERRY_SUBSCRIPTION_TAKEN,
+    Unwanted = bindings::FERRY_SUBSCRIPTION_UNWANTED,
 }
 
 impl Subscription {
@@ -144,6 +146,7 @@ impl Port {
             Subscription::Pending,
             Subscription::Active,
             Subscription::Taken,
+            Subscription::Unwanted,
         ];
         known
             .into_iter()
@@ -212,6 +215,30 @@ fn short_serial() -> u32 {
     LAST.fetch_add(1, Relaxed).wrapping_add(1)
 }
 
+impl Service {
+    /// Voids the answers that depend on which ports there are, and on what they have.
+    pub(super) fn ports_changed(&self, wire: Wire) {
+        self.readable.0.ports_changed.raise(self.stamp());
+        if wire == Wire::InfiniBand {
+            self.readable.0.subnets_changed.raise(self.stamp());
+        }
+    }
+
+    /// Follows the mark for an address that a RoCE port no longer has.
+    pub(super) fn address_lost(self: &Arc<Self>, start: Gid) {
+        for realm in self.view().realms() {
+            if realm
+                .interests
+                .lock()
+                .has_any_in(&Prefix { start, bits: 128 }, now_ms())
+            {
+                self.litter(&realm.store);
+                self.spread_news_in(realm, None);
+            }
+        }
+    }
+}
+
 /// The ports of one device.
 struct Adapter {
     service: Arc<Service>,
@@ -275,14 +302,25 @@ impl Tenant for Adapter {
             event,
             PortEvent::SmChanged | PortEvent::Reregister | PortEvent::LidChanged
         ) {
-            service.readable.0.ports_changed.raise(stamp);
+            service.ports_changed(port.wire);
         }
         if !matches!(event, PortEvent::GidChanged | PortEvent::PkeyChanged) {
             port.subnet_changes.fetch_add(1, Full);
         }
         port.changes.fetch_add(1, Full);
-        service.invalidated();
+        match event {
+            _ if on_subnet => service.invalidated(),
+            PortEvent::GidChanged => service.kick(),
+            _ => service.addresses_invalidated(),
+        }
         service.publish(Event::at(event.into(), port));
+    }
+
+    fn renamed(&self) {
+        for port in &self.ports {
+            self.service
+                .publish(Event::at(EventKind::PortRenamed, port));
+        }
     }
 
     fn remove(&self) {
@@ -310,7 +348,7 @@ impl ReportHandler for Notices {
         if let Some(notice) = Notice::of(mad) {
             if notice.is_about_port() {
                 port.ledger.change_at(&notice.gid, service.stamp());
-                service.litter.store(true, Relaxed);
+                service.litter(&service.store);
                 service.spread_news_at(port.serial, notice.gid);
             }
             stats::SA_NOTICES.inc();

@@ -2,7 +2,8 @@
 
 //! Finding the way to an IP address.
 //!
-//! The routing table gives the source address, and rdma_cm the port that has it. On iWARP that is
+//! The routing table gives the source and the interface, and rdma_cm the port that has them.
+//! On iWARP that is
 //! all. Elsewhere rdma_cm goes on to the neighbour, and on RoCE makes the record, so that it is the
 //! one that a connection would get.
 
@@ -23,7 +24,7 @@ use crate::{
         Device, Gid, PathRecord, Wire,
     },
 };
-use core::net::IpAddr;
+
 use kernel::{prelude::*, sync::Arc};
 
 /// The kernel solicits a neighbour three times, a second apart.
@@ -40,6 +41,8 @@ pub(super) struct Probe {
 
 pub(super) enum Progress {
     Running(Probe),
+    /// The next hop is not known, and the probe was not to solicit it.
+    MustSolicit,
     Done(Entry),
 }
 
@@ -55,17 +58,15 @@ fn find_port<'a>(view: &'a View, key: &Key, device: &Device, number: u32) -> Opt
         .filter(|port| allows(key, port))
 }
 
-fn is_link_local(gid: &Gid) -> bool {
-    matches!(gid.to_ip(), IpAddr::V6(ip) if ip.is_unicast_link_local())
-}
-
-/// The interfaces to try: 0 for any, and then those of the ports that the question has chosen.
+/// The interfaces to try: the one that the question names; or 0 for any,
+/// and then those of the ports that the question has chosen.
 fn interfaces<'a>(view: &'a View, key: &'a Key, net: &'a Net) -> impl Iterator<Item = u32> + 'a {
-    let is_scoped = is_link_local(&key.subject) || is_link_local(&key.source);
+    let zone = key.scope().map_or(0, |it| it.ifindex);
+    let is_scoped = key.subject.is_link_local() || key.source.is_link_local();
     let is_narrowed = is_scoped || key.scope().is_some_and(|it| it.device != 0 || it.port != 0);
     let chosen = view
         .ports()
-        .filter(move |port| is_narrowed && allows(key, port));
+        .filter(move |port| zone == 0 && is_narrowed && allows(key, port));
     let own = chosen.filter_map(|port| match key.source {
         Gid::ZERO => port.state.interface,
         _ if port.wire == Wire::Iwarp => port.state.interface,
@@ -74,7 +75,7 @@ fn interfaces<'a>(view: &'a View, key: &'a Key, net: &'a Net) -> impl Iterator<I
             .map(|it| it.1),
     });
     let own = own.filter(|it| it.net == net.id()).map(|it| it.index);
-    Iterator::chain((!is_scoped).then_some(0).into_iter(), own)
+    Iterator::chain((zone != 0 || !is_scoped).then_some(zone).into_iter(), own)
 }
 
 /// Passes on what says nothing about the question.
@@ -89,16 +90,40 @@ fn unless_out_of_memory<T>(result: Result<T>) -> Result<Option<T>> {
 fn port_with<'a>(
     view: &'a View,
     key: &Key,
-    net: &Net,
+    on: (&Net, u32),
     source: &Address,
 ) -> Result<Option<&'a PortView>> {
     for wire in [Wire::Roce, Wire::Iwarp] {
-        let local = unless_out_of_memory(cm::local_port(net, source, wire))?;
+        let local = unless_out_of_memory(cm::local_port(on, source, wire))?;
         if let Some(port) = local.and_then(|(device, port)| find_port(view, key, &device, port)) {
             return Ok(Some(port));
         }
     }
     Ok(None)
+}
+
+/// The route, whose changes are followed from before it is looked up.
+fn find_route(
+    service: &Arc<Service>,
+    net: &Net,
+    (dest, source): (Gid, Gid),
+    ifindex: u32,
+) -> Result<Option<Route>> {
+    let realm = service.view().realm(net.id()).ok_or(ENODEV)?.clone();
+    realm.take_interest(service, dest)?;
+    let Some(mut route) = unless_out_of_memory(Route::find(net, dest, source, ifindex))? else {
+        return Ok(None);
+    };
+    realm.take_interest(service, route.source)?;
+    // A connection has its source, and rules may route that differently.
+    if source.is_zero() {
+        route =
+            unless_out_of_memory(Route::find(net, dest, route.source, ifindex))?.unwrap_or(route);
+    }
+    route
+        .next_hop
+        .map_or(Ok(()), |next| realm.take_interest(service, next))?;
+    Ok(Some(route))
 }
 
 fn entry(finding: Finding, source: Source, hop: Hop, asked: Stamp) -> Entry {
@@ -122,6 +147,7 @@ impl Probe {
         key: &Key,
         net: Net,
         asked: Stamp,
+        may_solicit: bool,
     ) -> Result<Progress> {
         let view = service.view();
 
@@ -143,13 +169,20 @@ impl Probe {
             return absent(failure, 0);
         }
         for ifindex in interfaces(&view, key, &net) {
-            let route = unless_out_of_memory(Route::find(&net, key.subject, key.source, ifindex))?;
+            let route = find_route(service, &net, (key.subject, key.source), ifindex)?;
             let source = route.map_or(key.source, |route| route.source);
             if source.is_zero() {
                 continue;
             }
             let source = Address::from_gid(source, 0, ifindex);
-            let Some(port) = port_with(&view, key, &net, &source)? else {
+            // Several ports may have the source address.
+            let on = (
+                &net,
+                route
+                    .filter(|it| it.next_hop.is_some())
+                    .map_or(0, |it| it.ifindex),
+            );
+            let Some(port) = port_with(&view, key, on, &source)? else {
                 continue;
             };
             let Some(route) = route else {
@@ -172,8 +205,11 @@ impl Probe {
                 let hop = Hop::interface(own.map_or(route.ifindex, |it| it.index));
                 return Ok(Progress::Done(entry(finding, Source::Route, hop, asked)));
             }
+            if !route.is_resolved && !may_solicit {
+                return Ok(Progress::MustSolicit);
+            }
             let dest = Address::from_gid(key.subject, 0, ifindex);
-            let id = CmId::resolve(port.wire, &net, &source, &dest, TIMEOUT_MS, service.clone());
+            let id = CmId::resolve(port.wire, on, &source, &dest, TIMEOUT_MS, service.clone());
             return match unless_out_of_memory(id)? {
                 Some(id) => Ok(Progress::Running(Self {
                     id,
@@ -189,7 +225,7 @@ impl Probe {
     }
 
     /// The entry, once it is known.
-    pub(super) fn poll(&self, service: &Service, key: &Key) -> Result<Option<Entry>> {
+    pub(super) fn poll(&self, service: &Arc<Service>, key: &Key) -> Result<Option<Entry>> {
         let error = loop {
             let Some(event) = self.id.next_event() else {
                 return Ok(None);
@@ -199,7 +235,7 @@ impl Probe {
                     self.id.resolve_route(TIMEOUT_MS).map(|()| None)
                 }
                 (CmEvent::AddressResolved | CmEvent::RouteResolved, Some(binding)) => {
-                    self.found(&service.view(), key, &binding).map(Some)
+                    self.found(service, key, &binding).map(Some)
                 }
                 (CmEvent::Failed(error), _) => Err(error),
                 _ => Err(ENODEV),
@@ -225,12 +261,19 @@ impl Probe {
         )))
     }
 
-    fn found(&self, view: &View, key: &Key, binding: &Binding) -> Result<Entry> {
-        let port = find_port(view, key, &binding.device, binding.port).ok_or(ENODEV)?;
+    fn found(&self, service: &Arc<Service>, key: &Key, binding: &Binding) -> Result<Entry> {
+        let view = service.view();
+        let port = find_port(&view, key, &binding.device, binding.port).ok_or(ENODEV)?;
         // rdma_cm leaves by the source's interface, which the routing table need not have chosen.
         let route = match self.route.next_hop.is_none() || self.route.ifindex == binding.ifindex {
             true => self.route,
-            false => Route::find(&self.net, key.subject, self.route.source, binding.ifindex)?,
+            false => find_route(
+                service,
+                &self.net,
+                (key.subject, self.route.source),
+                binding.ifindex,
+            )?
+            .ok_or(ENETUNREACH)?,
         };
         let (finding, hop) = if binding.wire == Wire::InfiniBand {
             let alias = Alias {

@@ -6,12 +6,13 @@ use super::{Dest, Hints};
 use crate::{
     bindings,
     os::{
-        crypto,
+        crypto, interface,
         net::{Net, NetId},
     },
-    proto::path::dest::HostName,
+    proto::path::dest::{split_zone, HostName},
     rdma::{DeviceId, Gid, PathRecord, Wire},
 };
+use kernel::prelude::*;
 
 /// A destination, in little space.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +30,7 @@ impl Subject {
         match dest {
             Dest::Gid(gid) => Self::Gid(*gid),
             Dest::Ip(address) => Self::Address((*address).into()),
+            Dest::LinkLocal(address, _) => Self::Address(*address),
             Dest::Name(name) => Self::Name(zerocopy::transmute!(crypto::sha256(name.as_bytes()))),
         }
     }
@@ -51,6 +53,9 @@ pub(crate) enum Freshness {
     Connection,
     /// No path that is cached or preloaded, though names may be.
     Fabric,
+    /// For work that nobody waits for. The SA's last word stands until an event voids it, however
+    /// old that is, and is renewed only as the port's budget allows. A neighbour is solicited last.
+    Background,
 }
 
 impl Freshness {
@@ -66,6 +71,8 @@ pub(crate) struct Query {
     pub(crate) net: NetId,
     pub(crate) device: Option<DeviceId>,
     pub(crate) port: u32,
+    /// The interface of a link-local address.
+    pub(crate) ifindex: u32,
     pub(crate) sgid: Gid,
     pub(crate) pkey: u16,
     pub(crate) hints: Hints,
@@ -83,12 +90,20 @@ impl Query {
             net,
             device: None,
             port: 0,
+            ifindex: 0,
             sgid: Gid::ZERO,
             pkey: 0,
             hints: Hints::default(),
             reversible: false,
             infiniband: true,
             freshness: Freshness::Any,
+        }
+    }
+
+    pub(crate) fn to(dest: &Dest, net: NetId) -> Self {
+        Self {
+            ifindex: dest.zone(),
+            ..Self::new(Subject::of(dest), net)
         }
     }
 
@@ -104,13 +119,17 @@ impl Query {
 pub(crate) struct Question {
     pub(crate) query: Query,
     pub(super) name: Option<HostName>,
+    /// Asks for the path to the name's address at this position, and then keeps to that address.
+    /// Otherwise any address that has a path will do.
+    pub(crate) choice: Option<u8>,
     pub(super) net: Net,
 }
 
 impl Question {
     pub(crate) fn new(dest: Dest, net: Net) -> Self {
         Self {
-            query: Query::new(Subject::of(&dest), net.id()),
+            query: Query::to(&dest, net.id()),
+            choice: None,
             name: match dest {
                 Dest::Name(name) => Some(name),
                 _ => None,
@@ -157,5 +176,16 @@ impl Path {
     pub(crate) fn survives(&self, new: &Self) -> bool {
         let port = |path: &Self| (path.device, path.port, path.ifindex);
         port(self) == port(new) && self.record.survives(&new.record)
+    }
+}
+
+/// Reads a name, or a link-local address with its interface in `net`. Any context.
+pub(crate) fn dest_named(text: &[u8], net: impl FnOnce() -> Net) -> Result<Dest> {
+    match split_zone(text) {
+        Some((address, zone)) => Ok(Dest::LinkLocal(
+            address,
+            interface::find(&net(), zone).ok_or(ENODEV)?,
+        )),
+        None => HostName::new(text).map(Dest::Name).ok_or(EINVAL),
     }
 }

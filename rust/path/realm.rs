@@ -2,120 +2,113 @@
 
 //! A network namespace in which questions have been asked, and what its events do to the cache.
 
-use super::{new_marks, news::NewsSubject, resolver::Attached, Mark, Service};
+use super::{
+    entry::Entry,
+    interests::{Interests, Room},
+    new_marks,
+    news::{News, NewsSubject},
+    resolver::Attached,
+    store::Store,
+    Mark, Service,
+};
 use crate::{
+    account::Account,
     os::{
-        net::{Net, NetId},
+        net::NetId,
         net_events::{Neighbour, NetListener},
-        route::{self, RouteListener},
+        rcu_map::Map,
+        task::cond_resched,
+        time::now_ms,
         word::Word,
-        work::{new_work, Kick, Task, Work},
     },
-    proto::path::ledger::{Hop, NetLedger, NET_MARKS},
+    proto::path::{
+        key::Key,
+        ledger::{Hop, NetLedger, NET_MARKS},
+    },
     rdma::Gid,
+    settings,
 };
 use kernel::{
     new_mutex, new_spinlock_irq,
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, Relaxed, Release},
+        atomic::{Atomic, Relaxed},
         rcu, Arc, Mutex, SpinLockIrq,
     },
 };
+
+/// Addresses of interest in the initial namespace, and in any other.
+const INTERESTS_MAX: [usize; 2] = [1 << 17, 1 << 13];
+/// Longer than any probe takes.
+const PROBE_MS: u64 = 60_000;
 
 /// It does not keep its namespace alive.
 #[pin_data]
 pub(super) struct Realm {
     pub(super) net: NetId,
+    pub(super) account: Arc<Account>,
+    /// Its names and addresses.
+    #[pin]
+    pub(super) store: Store,
     pub(super) ledger: NetLedger<Word, KVVec<Mark>>,
     pub(super) removed: Atomic<bool>,
     /// Its routes are being followed.
-    routed: Atomic<bool>,
+    pub(super) routed: Atomic<bool>,
     /// They are, or are about to be.
-    routes_wanted: Atomic<bool>,
+    pub(super) routes_wanted: Atomic<bool>,
     /// What its resolver is asked about; 0 without one.
     pub(super) topics: Atomic<u32>,
     #[pin]
     pub(super) resolver: Mutex<Option<Attached>>,
-    /// Held while a neighbour is read and recorded.
+    /// Also held while a neighbour is read and recorded.
     #[pin]
-    turn: SpinLockIrq<()>,
+    pub(super) interests: SpinLockIrq<Interests>,
+    #[pin]
+    pub(super) news: SpinLockIrq<News>,
 }
 
 impl Realm {
-    pub(super) fn new(net: NetId) -> Result<Arc<Self>> {
-        let marks = new_marks(NET_MARKS)?;
+    pub(super) fn new(net: NetId, cache: &Arc<Map<Key, Entry>>) -> Result<Arc<Self>> {
+        let (marks, account) = (new_marks(NET_MARKS)?, Account::new(net)?);
+        let store = Store::of_namespace(cache, &account);
         let init = pin_init!(Self {
             net,
+            account,
+            store <- store,
             ledger: NetLedger::new(marks),
             removed: Atomic::new(false),
             routed: Atomic::new(false),
             routes_wanted: Atomic::new(false),
             topics: Atomic::new(0),
             resolver <- new_mutex!(None),
-            turn <- new_spinlock_irq!(()),
+            interests <- new_spinlock_irq!(Interests::default()),
+            news <- new_spinlock_irq!(News::default()),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    /// Whether its routes may be looked at yet. If not, they soon may. Only the engine calls it.
-    pub(super) fn follow_routes(self: &Arc<Self>, service: &Arc<Service>) -> Result<bool> {
-        if !self.routes_wanted.load(Relaxed) {
-            let init = pin_init!(RouteChanges {
-                service: service.clone(),
-                realm: self.clone(),
-                has_started: Atomic::new(false),
-                work <- new_work!(&service.queue),
-            });
-            let changes = Arc::pin_init(init, GFP_KERNEL)?;
-            self.routes_wanted.store(true, Relaxed);
-            changes.kick();
-        }
-        Ok(self.routed.load(Acquire))
-    }
-}
-
-/// The kernel announces a route change before it makes it. So this marks it at once, and again
-/// when it is visible, which voids what was looked up in between.
-#[pin_data]
-struct RouteChanges {
-    service: Arc<Service>,
-    realm: Arc<Realm>,
-    has_started: Atomic<bool>,
-    #[pin]
-    work: Work<Self>,
-}
-
-impl RouteListener for RouteChanges {
-    fn route_changes(this: &Arc<Self>, prefix: &Gid, bits: u8) {
-        this.realm
-            .ledger
-            .change_route(prefix, bits, this.service.stamp());
-        this.kick();
-    }
-}
-
-impl Task for RouteChanges {
-    fn work(&self) -> &Work<Self> {
-        &self.work
+    /// An answer is about to depend on the route to `address`, or on it as a neighbour.
+    pub(super) fn take_interest(self: &Arc<Self>, service: &Arc<Service>, address: Gid) -> Result {
+        let until = now_ms()
+            + u64::from(
+                settings::PATH_TTL_MS
+                    .get()
+                    .max(settings::PATH_NEGATIVE_TTL_MS.get()),
+            )
+            + PROBE_MS;
+        let paying = self.account.pay();
+        let room = Room::new(self.account.flags_under_shared_lock());
+        drop(paying);
+        let limit = INTERESTS_MAX[usize::from(!self.account.is_host())];
+        let missed = self.interests.lock().add(address, until, (room, limit));
+        missed.map_or(Ok(()), |prefix| self.catch_up(service, prefix))
     }
 
-    fn run(this: &Arc<Self>) {
-        let realm = &this.realm;
-        // Starting takes the RTNL, for which the engine must not wait.
-        if !this.has_started.xchg(true, Relaxed) {
-            let net = Net::find(realm.net).ok_or(ENODEV);
-            let is_watched = net
-                .and_then(|net| this.service.routes.watch(&net, this))
-                .is_ok();
-            realm.routed.store(is_watched, Release);
-            realm.routes_wanted.store(is_watched, Relaxed);
-            return;
-        }
-        let announced = this.service.stamp();
-        route::synchronize();
-        this.realm.ledger.settle(announced, this.service.stamp());
-        this.service.spread_news();
+    /// Forgets the addresses on which no answer depends any more. Returns whether any is left.
+    pub(super) fn prune_interests(&self) -> bool {
+        let prune = |start: &Gid| self.interests.lock().prune(*start, now_ms());
+        core::iter::successors(Some(Gid::ZERO), prune).for_each(|_| cond_resched());
+        !self.interests.lock().is_empty()
     }
 }
 
@@ -145,29 +138,42 @@ impl NetListener for NetChanges {
         self.with_realm(net, |realm| {
             realm.ledger.change_interface(ifindex, self.0.stamp());
             if realm.routed.load(Relaxed) {
-                self.0.spread_news();
+                self.0.spread_news_in(realm, None);
             }
         });
     }
 
+    fn carrier_reroutes(&self, net: NetId) {
+        self.with_realm(net, |realm| {
+            realm.ledger.change_all_routes(self.0.stamp());
+            self.0.spread_news_in(realm, None);
+        });
+    }
+
+    fn interface_renamed(&self) {
+        self.0.review_ports();
+    }
+
     fn neighbour_updated(&self, neighbour: &Neighbour<'_>) {
         self.with_realm(neighbour.net, |realm| {
-            let turn = realm.turn.lock();
+            let mut interests = realm.interests.lock();
             let hop =
                 |link: &_| Hop::neighbour(neighbour.ifindex, &neighbour.address, significant(link));
             let hop = neighbour.with_link_address(hop);
-            let is_news = realm.ledger.see_neighbour(&hop, self.0.stamp());
-            drop(turn);
+            let is_news = interests.see_neighbour(&neighbour.address, hop, now_ms())
+                && realm.ledger.see_neighbour(&hop, self.0.stamp());
+            drop(interests);
             if is_news && realm.routed.load(Relaxed) {
-                self.0.spread_news_of(NewsSubject::neighbour(&hop));
+                self.0
+                    .spread_news_in(realm, Some(NewsSubject::neighbour(neighbour.net, &hop)));
             }
         });
     }
 
     fn net_exits(&self, net: NetId) {
         if let Some(realm) = self.0.view().realm(net) {
-            self.0
-                .with_engine(|engine| engine.remove_realm(&self.0, realm));
+            self.0.with_engine(|engine| engine.remove_realm(realm));
+            realm.store.with(|entries| entries.retain(|_| false));
         }
     }
 }

@@ -110,9 +110,9 @@ impl Service {
             realm.topics.store(topics, Relaxed);
             realm.ledger.withdraw(None, self.stamp());
             engine.recall_inquiries(net.id());
+            self.withdrawn(&realm, None);
             Ok(())
         })?;
-        self.invalidated();
         self.publish(Event::in_net(EventKind::ResolverAttached, net.id()));
         Ok(())
     }
@@ -138,15 +138,17 @@ impl Service {
         Some((id, realm.topics.load(Relaxed)))
     }
 
+    /// Only a name may have several verdicts, one for each of its addresses.
+    ///
     /// `ENOENT` if nothing waits for it; `EINVAL` if it does not fit, which counts as declining.
     pub(crate) fn take_verdict(
         self: &Arc<Self>,
         net: NetId,
         id: u64,
-        verdict: Verdict,
+        verdicts: &[Verdict],
         lifetime_ms: Option<u32>,
     ) -> Result {
-        self.with_engine(|engine| engine.take_verdict(self, (net, id), verdict, lifetime_ms))
+        self.with_engine(|engine| engine.take_verdict(self, (net, id), verdicts, lifetime_ms))
     }
 
     /// Drops what the resolver of `net` has said about `subject`, or everything.
@@ -163,7 +165,17 @@ impl Service {
             realm
                 .ledger
                 .withdraw(subject.as_ref().map(Subject::mark), self.stamp());
-            self.invalidated();
+            self.withdrawn(realm, subject);
+        }
+    }
+
+    /// Only the initial namespace's resolver speaks for InfiniBand.
+    fn withdrawn(self: &Arc<Self>, realm: &Realm, subject: Option<Subject>) {
+        self.litter(&realm.store);
+        self.spread_news_in(realm, None);
+        if realm.account.is_host() && matches!(subject, None | Some(Subject::Gid(_))) {
+            self.litter(&self.store);
+            self.spread_news();
         }
     }
 
@@ -202,7 +214,9 @@ impl Service {
                         self.readable.0.age(&view, &key, old),
                         Age::Void | Age::Expired
                     );
-                    old.source == Source::Resolver || is_dead
+                    let is_doubted_denial =
+                        old.error().is_err() && !port.ledger.trusts(None, old.asked);
+                    old.source == Source::Resolver || is_dead || is_doubted_denial
                 });
                 if is_wanted {
                     let entry = Entry::new(
@@ -217,7 +231,7 @@ impl Service {
             Ok(())
         });
         stats::PATH_FROM_RESOLVER.add(count.into());
-        self.with_engine(|engine| engine.plan_scan());
+        self.with_engine(|engine| engine.plan_scan(&self.store));
         self.spread_news();
         preloaded.map(|()| count)
     }

@@ -38,17 +38,16 @@ impl Readable {
         {
             return Standing::Void;
         }
-        match port.ledger.standing(Some(&key.subject), entry.asked) {
-            // The new SM may know better.
-            Standing::Doubted if entry.error().is_err() => Standing::Void,
-            standing => standing,
-        }
+        port.ledger.standing(Some(&key.subject), entry.asked)
     }
 
     /// `None` if its namespace or port has gone.
     fn stands_in_realm(&self, view: &View, key: &Key, entry: &Entry) -> Option<bool> {
         let (subject, asked) = (&key.subject, entry.asked);
         let ledger = &view.realm(NetId(key.scope()?.net))?.ledger;
+        if key.kind == Kind::Sibling {
+            return Some(!ledger.is_flushed(asked));
+        }
         let is_routed = matches!(entry.source, Source::Neighbour | Source::Route);
         if ledger.is_void(subject, asked)
             || is_routed && ledger.is_rerouted(subject, &entry.hop, asked)
@@ -66,7 +65,8 @@ impl Readable {
             }
             Finding::Address(_) => true,
             Finding::Gid(alias) if alias.device == 0 && alias.pkey == 0 => true,
-            // It depends on which ports there are.
+            // These depend on which ports there are.
+            Finding::Gid(_) => !self.subnets_changed.is_after(asked),
             _ => !self.ports_changed.is_after(asked),
         })
     }

@@ -1,22 +1,93 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Changing the cache, and keeping it within its limit.
+//! Changing the cache, and keeping it within its limits.
+//!
+//! All entries are in one table, so that a reader needs nothing else. Each belongs to one store:
+//! that of the paths on InfiniBand, or that of a namespace's names and addresses. A store has its
+//! own lock and limit, and evicts and sweeps only its own entries.
 
 use super::{
     entry::{Entry, Finding, Node, HOT},
     Service,
 };
 use crate::{
-    os::{rcu_map::Writer, shrinker::Shrink, task::cond_resched},
+    account::{Account, Resource},
+    os::{
+        rcu_map::{Map, Writer},
+        shrinker::Shrink,
+        task::{cond_resched, NoIo},
+    },
     proto::path::key::{Key, Kind},
     settings, stats,
 };
-use kernel::{prelude::*, sync::atomic::Relaxed};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, Mutex,
+    },
+};
 
+/// The part of `path_max_entries` that a namespace other than the initial one may have.
+const NAMESPACE_PART: u32 = 16;
+/// What it may have however full the others are.
+const NAMESPACE_RESERVE: u32 = 64;
+
+#[pin_data]
 pub(super) struct Store {
+    #[pin]
+    entries: Mutex<Entries>,
+    pub(super) has_litter: Atomic<bool>,
+    /// When it was last scanned, and is to be next. Only the engine uses these two.
+    pub(super) last_scan: Atomic<u64>,
+    pub(super) next_scan: Atomic<u64>,
+}
+
+impl Store {
+    pub(super) fn of_paths(map: &Arc<Map<Key, Entry>>, host: &Arc<Account>) -> impl PinInit<Self> {
+        Self::new(Entries {
+            map: Writer::new(map),
+            hand: 0,
+            account: host.clone(),
+            has_paths: true,
+        })
+    }
+
+    pub(super) fn of_namespace(
+        map: &Arc<Map<Key, Entry>>,
+        account: &Arc<Account>,
+    ) -> impl PinInit<Self> {
+        Self::new(Entries {
+            map: Writer::new(map),
+            hand: 0,
+            account: account.clone(),
+            has_paths: false,
+        })
+    }
+
+    fn new(entries: Entries) -> impl PinInit<Self> {
+        pin_init!(Self {
+            entries <- new_mutex!(entries),
+            has_litter: Atomic::new(false),
+            last_scan: Atomic::new(0),
+            next_scan: Atomic::new(u64::MAX),
+        })
+    }
+
+    pub(super) fn with<R>(&self, f: impl FnOnce(&mut Entries) -> R) -> R {
+        let _no_io = NoIo::enter();
+        f(&mut self.entries.lock())
+    }
+}
+
+/// A store's entries, under its lock.
+pub(super) struct Entries {
     map: Writer<Key, Entry>,
     /// The position below which eviction looks next. Going down, it passes no node twice.
     hand: usize,
+    pub(super) account: Arc<Account>,
+    has_paths: bool,
 }
 
 /// What installing an entry did.
@@ -29,22 +100,19 @@ pub(super) enum Installed {
     Outranked,
 }
 
-/// Counts an entry that has `come`, or has gone.
-fn count(key: &Key, entry: &Entry, come: bool) {
-    let gauge = match (key.kind, entry.finding) {
-        (Kind::Path, Finding::InfiniBand(_)) => stats::PATH_ENTRIES,
-        (_, Finding::Absent(_) | Finding::Table(_)) => return,
-        _ => stats::ADDRESS_ENTRIES,
-    };
-    match come {
-        true => gauge.inc(),
-        false => gauge.dec(),
-    }
-}
-
-impl Store {
-    pub(super) fn new(map: Writer<Key, Entry>) -> Self {
-        Self { map, hand: 0 }
+impl Entries {
+    /// Counts an entry that has `come`, or has gone.
+    fn count(&self, key: &Key, entry: &Entry, come: bool) {
+        self.account.hold(Resource::Entries, come);
+        let gauge = match (key.kind, entry.finding) {
+            (Kind::Path, Finding::InfiniBand(_)) => stats::PATH_ENTRIES,
+            (_, Finding::Absent(_) | Finding::Table(_) | Finding::Sibling { .. }) => return,
+            _ => stats::ADDRESS_ENTRIES,
+        };
+        match come {
+            true => self.account.inc(gauge),
+            false => self.account.dec(gauge),
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -59,15 +127,35 @@ impl Store {
         self.map.get(key).map(|node| &node.value)
     }
 
+    /// It is never 0.
+    fn limit(&self) -> usize {
+        let most = settings::PATH_MAX_ENTRIES.get();
+        let part = || {
+            self.account
+                .allowance(Resource::Entries, most / NAMESPACE_PART)
+        };
+        match self.account.is_host() {
+            true => most as usize,
+            false => part().max(NAMESPACE_RESERVE).min(most) as usize,
+        }
+    }
+
     pub(super) fn is_full(&self) -> bool {
-        self.len() >= settings::PATH_MAX_ENTRIES.get() as usize
+        self.len() >= self.limit()
+    }
+
+    /// An entry has been lost for want of room or memory.
+    fn note_loss(&self, service: &Service) {
+        if self.has_paths {
+            service.evicted.raise(service.stamp());
+        }
     }
 
     pub(super) fn install(
         &mut self,
         service: &Service,
         key: &Key,
-        entry: Entry,
+        mut entry: Entry,
     ) -> Result<Installed> {
         let old = self
             .map
@@ -75,43 +163,52 @@ impl Store {
             .map(|it| (it.value, it.flags.load(Relaxed)));
         match old {
             Some((old, _)) if old.asked > entry.asked => return Ok(Installed::Outranked),
+            Some((old, _)) if old.error().is_err() => entry.denials = old.denials.saturating_add(1),
             Some(_) => {}
             None => self.make_room(service, 1),
         }
         let same = old.filter(|(old, _)| old.finding == entry.finding);
         let flags = same.map_or(0, |(_, flags)| flags & !HOT);
-        if let Err(error) = self.map.insert(key, entry, flags) {
-            service.evicted.raise(service.stamp());
+        let paying = self.account.pay();
+        let inserted = self
+            .map
+            .insert(key, entry, flags, self.account.flags_under_shared_lock());
+        drop(paying);
+        if let Err(error) = inserted {
+            self.note_loss(service);
             // What it was to replace is known to be out of date.
-            self.map
-                .position(key)
-                .inspect(|&position| self.remove_at(position));
+            self.remove(key);
             return Err(error);
         }
-        count(key, &entry, true);
+        self.count(key, &entry, true);
         let Some((old, _)) = old else {
             return Ok(Installed::New);
         };
-        count(key, &old, false);
+        self.count(key, &old, false);
         Ok(match old.finding == entry.finding {
             true => Installed::Renewed,
             false => Installed::Changed,
         })
     }
 
+    pub(super) fn remove(&mut self, key: &Key) {
+        if let Some(position) = self.map.position(key) {
+            self.remove_at(position);
+        }
+    }
+
     fn remove_at(&mut self, position: usize) {
         if let Some(node) = self.map.at(position) {
-            count(node.key(), &node.value, false);
+            self.count(node.key(), &node.value, false);
             self.map.remove_at(position);
         }
     }
 
-    /// Evicts until `more` entries would be within the limit.
+    /// Evicts until `more` entries, which is 0 or 1, would be within the limit.
     pub(super) fn make_room(&mut self, service: &Service, more: usize) {
-        let limit = settings::PATH_MAX_ENTRIES.get() as usize;
         // Hits may heat entries as fast as they are cooled, so mercy ends after one round.
         let mut mercy = self.len();
-        while self.len() + more > limit {
+        while self.len() + more > self.limit() {
             self.evict_next(service, mercy > 0);
             mercy = mercy.saturating_sub(1);
             cond_resched();
@@ -130,8 +227,8 @@ impl Store {
             node.flags.store(flags & !HOT, Relaxed);
             return false;
         }
-        service.evicted.raise(service.stamp());
-        stats::PATH_EVICTED.inc();
+        self.note_loss(service);
+        self.account.inc(stats::PATH_EVICTED);
         self.remove_at(self.hand);
         true
     }
@@ -150,13 +247,27 @@ impl Store {
     }
 }
 
+impl Service {
+    /// The stores of other namespaces are small, and their cgroups pay for them.
+    fn host_entries(&self) -> impl Iterator<Item = kernel::sync::MutexGuard<'_, Entries>> {
+        let stores = [&self.store, &self.readable.0.root.store];
+        stores
+            .into_iter()
+            .filter_map(|store| store.entries.try_lock())
+    }
+}
+
 impl Shrink for Service {
     fn count(&self) -> usize {
-        self.store.try_lock().map_or(0, |store| store.len())
+        self.host_entries().map(|entries| entries.len()).sum()
     }
 
     fn shrink(&self, count: usize) -> Option<usize> {
-        let mut store = self.store.try_lock()?;
-        Some((0..count).filter(|_| store.evict_next(self, true)).count())
+        let mut entries = self.host_entries().max_by_key(|entries| entries.len())?;
+        Some(
+            (0..count)
+                .filter(|_| entries.evict_next(self, true))
+                .count(),
+        )
     }
 }

@@ -4,8 +4,10 @@
 
 use super::{engine::Waiter, news::News, serial, Path, Question, Service};
 use crate::{
+    account::{Account, Claim, Resource},
     os::{
         index::{Index, Slot},
+        net::NetId,
         time::now_ms,
         wait,
         work::Kick,
@@ -21,7 +23,7 @@ use kernel::{
     rbtree::{RBTree, RBTreeNode},
     sync::{
         atomic::{Acquire, Atomic, Release},
-        Arc, SpinLockIrq,
+        rcu, Arc, SpinLockIrq,
     },
 };
 
@@ -37,6 +39,16 @@ pub(crate) enum Errand {
     Verbatim(u32, Pattern),
     /// One flight's result: a table or a mapping.
     Flight(Key),
+}
+
+impl Errand {
+    /// The namespace that asks.
+    pub(super) fn net(&self) -> NetId {
+        match self {
+            Self::Path(question) | Self::Follow(question) => question.query.net,
+            Self::Verbatim(..) | Self::Flight(_) => NetId::initial(),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -56,21 +68,68 @@ pub(super) struct Ticket {
     pub(super) ended: Atomic<bool>,
 }
 
+impl Ticket {
+    /// Without a `waker`, the asker sleeps on the ticket.
+    pub(super) fn tell(&self, waker: Option<&Waker>, answer: Result<Answer>) {
+        *self.answer.lock() = Some(answer);
+        match waker {
+            Some(waker) => waker.as_arc_borrow().wake(),
+            None => wait::wake(self),
+        }
+    }
+}
+
 /// What a waiter counts against.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Quota {
-    /// Each of these two has `path_max_waiting` places.
+enum Quota {
+    /// A namespace has up to `path_max_waiting` places for each of these two.
     Questions,
     Watches,
     /// The followers of the message service, whose own limits bound them.
     Connections,
 }
 
+/// A waiter's place in its namespace's account, until it is dropped.
+pub(super) struct Seat {
+    pub(super) account: Arc<Account>,
+    quota: Quota,
+    _claim: Option<Claim>,
+}
+
+impl Seat {
+    fn take(account: Arc<Account>, quota: Quota) -> Result<Self> {
+        let claim = |resource| {
+            let claim = account.claim(resource, settings::PATH_MAX_WAITING.get());
+            claim
+                .ok_or(EBUSY)
+                .inspect_err(|_| account.inc(stats::PATH_REFUSED))
+        };
+        let _claim = match quota {
+            Quota::Questions => Some(claim(Resource::Questions)?),
+            Quota::Watches => Some(claim(Resource::Watches)?),
+            Quota::Connections => None,
+        };
+        account.add(stats::PATH_WAITING, (quota == Quota::Questions).into());
+        Ok(Self {
+            account,
+            quota,
+            _claim,
+        })
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        if self.quota == Quota::Questions {
+            self.account.dec(stats::PATH_WAITING);
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Inbox {
     waiters: Option<RBTree<u64, Waiter>>,
-    /// Waiters here and in the engine, by their [`Quota`].
-    counts: [u32; 3],
+
     /// Waiters whose askers have withdrawn.
     withdrawn: Index<()>,
     pub(super) news: News,
@@ -88,12 +147,6 @@ impl Inbox {
         let ((), id) = self.withdrawn.first_from((), 0)?;
         self.withdrawn.remove((), id);
         Some(id)
-    }
-
-    /// The engine has finished with a waiter.
-    pub(super) fn release(&mut self, quota: Quota) {
-        self.counts[quota as usize] -= 1;
-        stats::PATH_WAITING.add(u64::from(quota == Quota::Questions).wrapping_neg());
     }
 }
 
@@ -183,28 +236,20 @@ impl Service {
         let (id, deadline) = (serial(), now_ms() + u64::from(timeout_ms));
         asked.deadline = deadline;
         asked.withdrawal = Some((id, Slot::new(gfp)?));
-        let waiter = Waiter::new(
-            id,
-            errand,
-            quota,
-            asked.ticket.clone(),
-            waker,
-            deadline,
-            gfp,
-        )?;
+        let guard = rcu::read_lock();
+        let account = self
+            .account_in(self.readable.0.view.read(&guard), errand.net())
+            .clone();
+        drop(guard);
+        let inbox = self.inbox.lock();
+        let seat = Seat::take(account, quota)?;
+        drop(inbox);
+        let waiter = Waiter::new(id, errand, seat, asked.ticket.clone(), waker, deadline, gfp)?;
         let node = RBTreeNode::new(id, waiter, gfp)?;
-
         let mut inbox = self.inbox.lock();
         if inbox.closed {
             return Err(ENODEV);
         }
-        let count = &mut inbox.counts[quota as usize];
-        if quota != Quota::Connections && *count >= settings::PATH_MAX_WAITING.get() {
-            stats::PATH_REFUSED.inc();
-            return Err(EBUSY);
-        }
-        *count += 1;
-        stats::PATH_WAITING.add((quota == Quota::Questions).into());
         asked.ticket.ended.store(false, Release);
         inbox.waiters.get_or_insert_with(RBTree::new).insert(node);
         self.kick();

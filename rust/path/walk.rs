@@ -17,7 +17,7 @@ use crate::{
     },
     rdma::{Gid, PathDetails, PathRecord, Wire},
 };
-use core::{cell::Cell, net::IpAddr};
+use core::cell::Cell;
 use kernel::{
     prelude::*,
     sync::{atomic::Relaxed, rcu},
@@ -50,6 +50,9 @@ pub(super) struct Hearsay {
     pub(super) details: PathDetails,
 }
 
+/// The keys of the old or negative entries that a walk in the background has used, one for each port.
+pub(super) type OldKeys = [Cell<Option<Key>>; 8];
+
 pub(super) struct Walk<'a> {
     service: &'a Service,
     guard: &'a rcu::Guard,
@@ -68,6 +71,7 @@ pub(super) struct Walk<'a> {
     pub(super) hop: Cell<Option<Hop>>,
     /// A stale path has been passed over, which would do if the SA were away.
     pub(super) has_reserve: Cell<bool>,
+    pub(super) old_keys: &'a [Cell<Option<Key>>],
 }
 
 /// Of two reasons why ports have failed, the one that came closer to a path.
@@ -105,6 +109,7 @@ impl<'a> Walk<'a> {
             recalled: Cell::new(None),
             hop: Cell::new(None),
             has_reserve: Cell::new(false),
+            old_keys: &[],
         }
     }
 
@@ -115,9 +120,16 @@ impl<'a> Walk<'a> {
 
     pub(super) fn path(&self, query: &Query) -> Result<Path, Stop> {
         match query.subject {
+            Subject::Name(digest) => self.to_name(query, digest),
+            _ => self.to_port(query),
+        }
+    }
+
+    fn to_port(&self, query: &Query) -> Result<Path, Stop> {
+        match query.subject {
             Subject::Gid(dgid) => self.to_gid(query, dgid),
             Subject::Address(address) => self.to_address(query, address),
-            Subject::Name(digest) => self.to_name(query, digest),
+            Subject::Name(_) => Err(EINVAL.into()),
         }
     }
 
@@ -221,10 +233,15 @@ impl<'a> Walk<'a> {
     }
 
     fn find_path(&self, port: &PortView, key: &Key, query: &Query) -> Option<Found<'a>> {
-        let freshness = query.freshness;
+        let (freshness, is_denial) = (query.freshness, Cell::new(false));
+        let is_background = freshness == Freshness::Background;
         let accepts = |age| match age {
             _ if freshness == Freshness::Fabric => false,
             Age::Fresh => true,
+            Age::Doubted | Age::Lapsed if is_background => true,
+            Age::Expired if is_background => is_denial.get() || !port.is_silent(),
+            // A new SM may know better.
+            _ if is_denial.get() => false,
             Age::Doubted | Age::Lapsed if freshness.needs_confirmation() => {
                 self.has_reserve.set(true);
                 port.is_without_sa(query)
@@ -233,11 +250,21 @@ impl<'a> Walk<'a> {
             Age::Lapsed => port.is_silent(),
             Age::Expired | Age::Void => false,
         };
-        let standing = |entry: &Entry| match (freshness, entry.source) {
-            (Freshness::Fabric, Source::Resolver) => Standing::Void,
-            _ => self.readable().path_standing(port, key, entry),
+        let standing = |entry: &Entry| {
+            is_denial.set(entry.error().is_err());
+            match (freshness, entry.source) {
+                (Freshness::Fabric, Source::Resolver) => Standing::Void,
+                _ => self.readable().path_standing(port, key, entry),
+            }
         };
-        self.find(key, standing, accepts)
+        let found = self.find(key, standing, accepts)?;
+        if found.stale || found.entry.error().is_err() {
+            let mut places = self.old_keys.iter();
+            places
+                .find(|it| it.get().is_none_or(|it| it == *key))
+                .inspect(|it| it.set(Some(*key)));
+        }
+        Some(found)
     }
 
     /// For when there is no entry for `key`, or one that is `irreversible` and must not be.
@@ -307,6 +334,7 @@ impl<'a> Walk<'a> {
             device: 0,
             port: query.port,
             pkey: query.pkey,
+            ifindex: query.ifindex,
         };
         let mut ports = self.view.ports().filter(|port| port.suits(query));
         let owns_source = |port: &&PortView| {
@@ -329,9 +357,8 @@ impl<'a> Walk<'a> {
     fn to_address(&self, query: &Query, address: Gid) -> Result<Path, Stop> {
         let scope = self.scope(query)?;
         let ip = address.to_ip();
-        let unscoped = scope.device == 0
-            && query.sgid.is_zero()
-            && matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let unscoped = address.is_link_local()
+            && (scope.device, scope.ifindex, query.sgid) == (0, 0, Gid::ZERO);
         let is_special = ip.is_unspecified() || ip.is_loopback() || ip.is_multicast();
         if is_special || unscoped || !self.view.ports().any(|port| port.suits(query)) {
             return Err(ENETUNREACH.into());
@@ -365,34 +392,82 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn find_name(&self, query: &Query, [first, second]: [Gid; 2]) -> Result<Found<'a>, Stop> {
+    fn find_name(
+        &self,
+        query: &Query,
+        [first, second]: [Gid; 2],
+    ) -> Result<(Key, Found<'a>), Stop> {
         let key = Key::scoped(Kind::Name, first, second, self.scope(query)?);
         let realm = self.view.realm(query.net);
-        self.find_scoped(&key, false).ok_or(match realm {
+        let found = self.find_scoped(&key, false).ok_or(match realm {
             Some(realm) if realm.is_asked_about(Topic::Names) => Stop::Needs(key),
             _ => ESRCH.into(),
-        })
+        })?;
+        found.entry.error()?;
+        Ok((key, found))
     }
 
-    fn to_name(&self, query: &Query, digest: [Gid; 2]) -> Result<Path, Stop> {
-        let found = self.find_name(query, digest)?;
-        let path = match found.entry.finding {
-            Finding::Gid(alias) => self.to_gid(&self.narrowed(query, &alias), alias.dgid),
-            Finding::Address(address) => self.to_address(query, address),
-            _ => Err(found.entry.error().err().unwrap_or(EIO).into()),
+    /// The query for a name's address at one position.
+    fn member(
+        &self,
+        query: &Query,
+        (key, first): (Key, Found<'a>),
+        position: u8,
+    ) -> Result<Query, Stop> {
+        let found = match position {
+            0 => Some(first),
+            _ if position > first.entry.others => return Err(ENOENT.into()),
+            _ => self
+                .find_scoped(&key.nth(position), false)
+                .filter(|it| it.entry.asked == first.entry.asked),
         };
-        path.map(|path| until(path, found))
+        match found.map(|it| it.entry.finding) {
+            Some(Finding::Gid(alias)) => Ok(Query {
+                subject: Subject::Gid(alias.dgid),
+                ..self.narrowed(query, &alias)
+            }),
+            Some(Finding::Address(address)) => Ok(Query {
+                subject: Subject::Address(address),
+                ..*query
+            }),
+            // The cache has no room for it, so asking again would be no use.
+            _ if self.memo.iter().any(|(known, _)| *known == key) => Err(ENETUNREACH.into()),
+            _ => Err(Stop::Needs(key)),
+        }
     }
 
-    /// The address that the name in `query` stands for, if that is cached.
-    pub(super) fn address_of_name(&self, query: &Query) -> Option<Gid> {
+    /// An address whose path is cached comes first. Otherwise the addresses are tried in turn.
+    fn to_name(&self, query: &Query, digest: [Gid; 2]) -> Result<Path, Stop> {
+        let name = self.find_name(query, digest)?;
+        // An address that is off the fabric says least about why there is no path.
+        let mut best = None;
+        for position in 0..=name.1.entry.others {
+            match self
+                .member(query, name, position)
+                .and_then(|it| self.to_port(&it))
+            {
+                Ok(path) => return Ok(until(path, name.1)),
+                Err(Stop::Failed(error)) if error == ENETUNREACH => {}
+                Err(stop) => best = Some(self.more_hopeful(best, stop)),
+            }
+        }
+        Err(best.unwrap_or(ENETUNREACH.into()))
+    }
+
+    /// `query`, for the address at one position if it is about a name.
+    pub(super) fn choose(&self, query: &Query, position: u8) -> Result<Query, Stop> {
+        match query.subject {
+            Subject::Name(digest) => self.member(query, self.find_name(query, digest)?, position),
+            _ => Ok(*query),
+        }
+    }
+
+    /// The cached entry for the name in `query`, which has its first address.
+    pub(super) fn name_entry(&self, query: &Query) -> Option<&'a Entry> {
         let Subject::Name(digest) = query.subject else {
             return None;
         };
-        match self.find_name(query, digest).ok()?.entry.finding {
-            Finding::Address(address) => Some(address),
-            _ => None,
-        }
+        Some(self.find_name(query, digest).ok()?.1.entry)
     }
 
     /// `query`, with what its asker has left open filled in from `alias`.

@@ -49,6 +49,23 @@ impl Gid {
         self.to_ip().is_multicast()
     }
 
+    /// Whether, as an IP address, it means something only together with an interface.
+    pub fn is_link_local(&self) -> bool {
+        Ipv6Addr::from(self.0).is_unicast_link_local()
+    }
+
+    /// The lowest and the highest address that start with its first `bits`.
+    pub fn range(&self, bits: u8) -> (Self, Self) {
+        let (number, rest) = (
+            u128::from_be_bytes(self.0),
+            u128::MAX.checked_shr(bits.into()).unwrap_or(0),
+        );
+        (
+            Self((number & !rest).to_be_bytes()),
+            Self((number | rest).to_be_bytes()),
+        )
+    }
+
     /// The IP address that it is on RoCE.
     pub fn to_ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()

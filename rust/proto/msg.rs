@@ -26,6 +26,7 @@ pub mod polling;
 pub mod ports;
 pub mod proof;
 pub mod queue;
+pub mod roles;
 pub mod session;
 pub mod set;
 
@@ -207,13 +208,17 @@ pub enum Error {
     Disabled,
     /// The node does not have the address at which the channel was to find it.
     Moved,
+    /// Small packets pass between two ports, but full ones do not.
+    Mtu,
+    /// An admin's rules keep a port from having lanes.
+    Excluded,
     /// One of the host's own, which is never sent.
     Host(i32),
 }
 
 impl Error {
     /// The errors that can be sent. The code of each is its position, counted from 1.
-    const SENT: [Self; 20] = [
+    const SENT: [Self; 22] = [
         Self::Closed,
         Self::Aborted,
         Self::Protocol,
@@ -234,6 +239,8 @@ impl Error {
         Self::Impostor,
         Self::Disabled,
         Self::Moved,
+        Self::Mtu,
+        Self::Excluded,
     ];
 
     /// The status code that stands for this error on the wire.

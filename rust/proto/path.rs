@@ -8,5 +8,7 @@ pub mod key;
 pub mod ledger;
 pub mod life;
 pub mod ls;
+pub mod notices;
 pub mod pace;
+pub mod routes;
 pub mod sa;

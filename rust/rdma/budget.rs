@@ -4,17 +4,18 @@
 //!
 //! Some devices have few: ionic has 1,024 protection domains for the whole machine. Ferry leaves a
 //! quarter of each kind to others, and keeps half of its own part for reaching further peers.
+//! Any namespace but the initial one gets a [`share`] of that.
 
 use kernel::{
     new_spinlock,
     page::PAGE_SIZE,
     prelude::*,
-    rbtree::{RBTree, RBTreeNode},
+    rbtree::{RBTree, RBTreeNodeReservation},
     sync::{Arc, SpinLock},
 };
 
 use super::DeviceId;
-use crate::{bindings, stats};
+use crate::{account::Account, bindings, os::net::NetId, proto::share, stats};
 
 /// The machine has a large queue pair on each device for every so many bytes of its memory.
 const MEMORY_PER_LARGE: u64 = 32 << 20;
@@ -31,7 +32,7 @@ pub(crate) enum Need {
     Speed,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Usage {
     queue_pairs: u32,
     large: u32,
@@ -40,11 +41,14 @@ struct Usage {
     refused_inline: u32,
 }
 
+/// By device, and by namespace or with none in all.
+type Usages = RBTree<(DeviceId, Option<NetId>), Usage>;
+
 /// What Ferry has of each device on which it has anything. There is one for the module.
 #[pin_data]
 pub(crate) struct Budgets {
     #[pin]
-    devices: SpinLock<RBTree<DeviceId, Usage>>,
+    devices: SpinLock<Usages>,
 }
 
 /// Three quarters of a limit of a device.
@@ -57,10 +61,48 @@ impl Budgets {
         let init = pin_init!(Self { devices <- new_spinlock!(RBTree::new()) });
         Arc::pin_init(init, GFP_KERNEL)
     }
+}
+
+/// A node's access to the budgets.
+#[derive(Clone)]
+pub(crate) struct Budget {
+    pub(crate) all: Arc<Budgets>,
+    pub(crate) account: Arc<Account>,
+}
+
+impl Budget {
+    fn keys(&self, device: DeviceId) -> [(DeviceId, Option<NetId>); 2] {
+        [(device, None), (device, Some(self.account.net))]
+    }
+
+    /// Whether one more of what `count` gives is within `most`, and within the namespace's share of it.
+    fn has_room(
+        &self,
+        (usages, device): (&Usages, DeviceId),
+        most: u32,
+        count: impl Fn(&Usage) -> u32,
+    ) -> bool {
+        let [used, own] = self
+            .keys(device)
+            .map(|key| usages.get(&key).map_or(0, &count));
+        match self.account.is_host() {
+            true => used < most,
+            false => own < share::allowance(most, used),
+        }
+    }
+
+    fn change(&self, usages: &mut Usages, device: DeviceId, change: impl Fn(&mut Usage)) {
+        for key in self.keys(device) {
+            usages.get_mut(&key).map(&change);
+            if usages.get(&key).is_some_and(|it| it.queue_pairs == 0) {
+                usages.remove(&key);
+            }
+        }
+    }
 
     /// Counts a queue pair with its CQ and domain, or fails with `EUSERS`.
     pub(super) fn share(
-        self: &Arc<Self>,
+        &self,
         device: DeviceId,
         limits: &bindings::ib_device_attr,
         need: Need,
@@ -68,25 +110,29 @@ impl Budgets {
         let all = part_of(limits.max_pd.min(limits.max_qp).min(limits.max_cq));
         // SAFETY: The helper only reads a counter.
         let memory = unsafe { bindings::totalram_pages() } as u64 * PAGE_SIZE as u64;
-        let large_max = (memory / MEMORY_PER_LARGE).max(LARGE_MIN);
-        let node = RBTreeNode::new(device, Usage::default(), GFP_KERNEL)?;
-        let mut devices = self.devices.lock();
-        let has_room = devices.get(&device).is_none_or(|usage| match need {
-            Need::Reach => usage.queue_pairs < all,
-            Need::Redundancy => usage.queue_pairs < all / 2,
-            Need::Speed => usage.queue_pairs < all / 2 && u64::from(usage.large) < large_max,
-        });
+        let large_max = (memory / MEMORY_PER_LARGE).max(LARGE_MIN) as u32;
+        let rooms = [
+            RBTreeNodeReservation::new(GFP_KERNEL)?,
+            RBTreeNodeReservation::new(GFP_KERNEL)?,
+        ];
+        let usages = &mut *self.all.devices.lock();
+        let most = if need == Need::Reach { all } else { all / 2 };
+        let has_room = self.has_room((usages, device), most.max(1), |it| it.queue_pairs)
+            && (need != Need::Speed || self.has_room((usages, device), large_max, |it| it.large));
         if !has_room {
             return Err(EUSERS);
         }
-        if devices.get(&device).is_none() {
-            devices.insert(node);
+        for (key, room) in self.keys(device).into_iter().zip(rooms) {
+            if usages.get(&key).is_none() {
+                usages.insert(room.into_node(key, Usage::default()));
+            }
         }
-        let usage = devices.get_mut(&device).ok_or(ENOMEM)?;
-        usage.queue_pairs += 1;
-        usage.large += u32::from(need == Need::Speed);
+        self.change(usages, device, |usage| {
+            usage.queue_pairs += 1;
+            usage.large += u32::from(need == Need::Speed);
+        });
         Ok(Share {
-            budgets: self.clone(),
+            budget: self.clone(),
             device,
             need,
             mrs_max: part_of(limits.max_mr),
@@ -96,15 +142,24 @@ impl Budgets {
 
 /// One queue pair's place in its device's budget. Its owner keeps the device.
 pub(super) struct Share {
-    budgets: Arc<Budgets>,
+    budget: Budget,
     device: DeviceId,
     need: Need,
     mrs_max: u32,
 }
 
 impl Share {
+    pub(super) fn account(&self) -> &Account {
+        &self.budget.account
+    }
+
     fn with<R>(&self, f: impl FnOnce(&mut Usage) -> R) -> Option<R> {
-        self.budgets.devices.lock().get_mut(&self.device).map(f)
+        self.budget
+            .all
+            .devices
+            .lock()
+            .get_mut(&(self.device, None))
+            .map(f)
     }
 
     /// Counts an MR. A large queue pair leaves some, since its channels can do without it.
@@ -113,15 +168,25 @@ impl Share {
             Need::Speed => part_of(self.mrs_max),
             Need::Reach | Need::Redundancy => self.mrs_max,
         };
-        let taken = self.with(|usage| (usage.mrs < most).then(|| usage.mrs += 1));
-        taken.flatten().ok_or(ENOSPC)?;
-        stats::MRS.inc();
+        let usages = &mut *self.budget.all.devices.lock();
+        if !self
+            .budget
+            .has_room((usages, self.device), most, |it| it.mrs)
+        {
+            return Err(ENOSPC);
+        }
+        self.budget
+            .change(usages, self.device, |usage| usage.mrs += 1);
+        self.account().inc(stats::MRS);
         Ok(())
     }
 
     pub(super) fn return_mr(&self) {
-        self.with(|usage| usage.mrs -= 1);
-        stats::MRS.dec();
+        self.budget
+            .change(&mut self.budget.all.devices.lock(), self.device, |usage| {
+                usage.mrs -= 1
+            });
+        self.account().dec(stats::MRS);
     }
 
     /// Whether an inline size is worth asking for. A driver may log each refusal.
@@ -136,14 +201,10 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let mut devices = self.budgets.devices.lock();
-        let Some(usage) = devices.get_mut(&self.device) else {
-            return;
-        };
-        usage.queue_pairs -= 1;
-        usage.large -= u32::from(self.need == Need::Speed);
-        if usage.queue_pairs == 0 {
-            devices.remove(&self.device);
-        }
+        self.budget
+            .change(&mut self.budget.all.devices.lock(), self.device, |usage| {
+                usage.queue_pairs -= 1;
+                usage.large -= u32::from(self.need == Need::Speed);
+            });
     }
 }

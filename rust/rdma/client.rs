@@ -45,6 +45,9 @@ pub(crate) trait Tenant: Send + Sync {
     /// The RDMA core's caches already show the change.
     fn port_event(&self, port: u32, event: PortEvent);
 
+    /// The device has another name.
+    fn renamed(&self);
+
     /// The last call. On return, whatever was made on the device has to be gone.
     fn remove(&self);
 }
@@ -77,6 +80,7 @@ impl Registration {
             name: name.as_char_ptr(),
             add: Some(on_add),
             remove: Some(on_remove),
+            rename: Some(on_rename),
             ..Default::default()
         });
         let registry = REGISTRY.install(Registry { raw, client })?;
@@ -161,4 +165,13 @@ unsafe extern "C" fn on_event(
     // SAFETY: These events name a port.
     let port = unsafe { *event.element.port_num };
     tenancy.tenant.port_event(port, kind);
+}
+
+/// # Safety
+///
+/// As for [`on_remove`].
+unsafe extern "C" fn on_rename(_device: *mut bindings::ib_device, data: *mut c_void) {
+    // SAFETY: The data is the box that `on_add` made. The core holds the lock of the client data,
+    // which a removal takes before it calls `on_remove`.
+    unsafe { &*data.cast::<Tenancy>() }.tenant.renamed();
 }

@@ -30,7 +30,10 @@ pub(crate) use self::{
     listener::{Listener, Request},
 };
 use super::{Device, PathRecord, Waker, Wire};
-use crate::{bindings, os::net::Net};
+use crate::{
+    bindings,
+    os::{interface, net::Net},
+};
 
 /// The most private data that every transport carries in a request.
 const PRIVATE_DATA_MAX: usize = 56;
@@ -119,6 +122,16 @@ impl RawId {
         to_result(unsafe { bindings::rdma_restrict_node_type(self.as_ptr(), node_type as u8) })
     }
 
+    /// Keeps an unbound id to the interface `ifindex`, if that has the address `source`. Otherwise
+    /// rdma_cm takes the first interface that has it, whatever the route says.
+    fn keep_to(&self, (net, ifindex): (&Net, u32), source: &Address) {
+        if matches!(source, Address::Ip(ip) if interface::has_address(net, ifindex, ip.ip().into()))
+        {
+            // SAFETY: The id is live, and nothing else uses one that is not bound.
+            unsafe { (*self.as_ptr()).route.addr.dev_addr.bound_dev_if = ifindex as c_int };
+        }
+    }
+
     fn bind(&self, address: Address) -> Result {
         // SAFETY: The id is live, and rdma_cm copies the address.
         to_result(unsafe {
@@ -140,13 +153,16 @@ impl Drop for RawId {
 }
 
 /// The device and port that have the local address `source`, among iWARP's or among the others.
-pub(crate) fn local_port(net: &Net, source: &Address, wire: Wire) -> Result<(Device, u32)> {
+///
+/// `on` is the namespace, and the interface to prefer or 0.
+pub(crate) fn local_port(on: (&Net, u32), source: &Address, wire: Wire) -> Result<(Device, u32)> {
     extern "C" fn ignore(_: *mut bindings::rdma_cm_id, _: *mut bindings::rdma_cm_event) -> c_int {
         0
     }
     // SAFETY: The handler uses no context, and returns 0.
-    let id = unsafe { RawId::new(net, source, Some(ignore), ptr::null()) }?;
+    let id = unsafe { RawId::new(on.0, source, Some(ignore), ptr::null()) }?;
     id.restrict(wire)?;
+    id.keep_to(on, source);
     id.bind(*source)?;
     // SAFETY: The id is live and bound, so this member is final.
     let port = unsafe { (*id.as_ptr()).port_num };
@@ -221,9 +237,11 @@ pub(crate) struct CmId(Arc<Inner>);
 impl CmId {
     /// Starts to find the device that reaches `destination`, among iWARP devices or among the
     /// others. [`CmEvent::AddressResolved`] or [`CmEvent::Failed`] follows.
+    ///
+    /// `on` is as for [`local_port`].
     pub(crate) fn resolve(
         wire: Wire,
-        net: &Net,
+        on: (&Net, u32),
         source: &Address,
         destination: &Address,
         timeout_ms: u32,
@@ -232,10 +250,11 @@ impl CmId {
         let state = State::new(waker)?;
         let context = ptr::from_ref::<Mutex<State>>(&state).cast();
         // SAFETY: `Inner` drops `state` after the id, and `on_event` returns 0.
-        let id = unsafe { RawId::new(net, destination, Some(on_event), context) }?;
+        let id = unsafe { RawId::new(on.0, destination, Some(on_event), context) }?;
         // INVARIANT: The id was made with this handler and context.
         let this = Self(Arc::new(Inner { id, state }, GFP_KERNEL)?);
         this.0.id.restrict(wire)?;
+        this.0.id.keep_to(on, source);
 
         // SAFETY: The id is live, and rdma_cm copies the addresses.
         to_result(unsafe {
@@ -305,12 +324,29 @@ impl CmId {
         Ok(())
     }
 
+    /// Has a RoCE connection that is yet to be requested use no larger MTU than this code.
+    pub(crate) fn limit_mtu(&self, mtu: u8) {
+        let state = self.0.state.lock();
+        let is_active_roce = state
+            .binding
+            .as_ref()
+            .is_some_and(|it| it.wire == Wire::Roce && !it.passive);
+        if is_active_roce && state.routed && !state.claimed {
+            // SAFETY: The route is resolved, and rdma_cm reads it next when it connects, which takes a
+            // claimed id. The lock keeps `Self::path` away.
+            if let Some(record) = unsafe { (*self.as_ptr()).route.path_rec.as_mut() } {
+                record.mtu = record.mtu.min(mtu);
+            }
+        }
+    }
+
     /// The route's record, once it is known. iWARP has none.
     pub(crate) fn path(&self) -> Option<PathRecord> {
-        if !self.0.state.lock().routed {
+        let state = self.0.state.lock();
+        if !state.routed {
             return None;
         }
-        // SAFETY: The record no longer changes, and is freed with the id.
+        // SAFETY: From then on the record changes only under the lock, and it is freed with the id.
         unsafe {
             let raw = NonNull::new((*self.as_ptr()).route.path_rec)?;
             Some(PathRecord::from_raw(raw.as_ptr()))

@@ -119,6 +119,12 @@ impl Device {
         }
     }
 
+    /// Whether the kernel's ULPs can have RC queue pairs. mana has them only for user space.
+    pub(crate) fn has_kernel_rc(&self) -> bool {
+        // SAFETY: The device is valid by the type invariant, and its operations do not change.
+        unsafe { (*self.as_ptr()).ops.driver_id != bindings::RDMA_DRIVER_MANA }
+    }
+
     /// Whether users in every namespace may use it, and not only those in its own. Any context.
     pub(crate) fn is_shared(&self) -> bool {
         // SAFETY: The device is valid by the type invariant. The namespace is only compared.

@@ -2,6 +2,7 @@
 
 //! Buffers that stay mapped for one device.
 
+use kernel::alloc::flags::GFP_KERNEL_ACCOUNT;
 use kernel::prelude::*;
 
 use super::pd::Domain;
@@ -45,7 +46,7 @@ pub(super) struct DmaBuffer {
 impl DmaBuffer {
     /// Allocates a zeroed buffer, which the device owns.
     fn new(domain: &Domain, size: u16, direction: Direction) -> Result<Self> {
-        let mut bytes = KVec::<u8>::zeroed(size.into(), GFP_KERNEL)?;
+        let mut bytes = KVec::<u8>::zeroed(size.into(), GFP_KERNEL_ACCOUNT)?;
         let (device, data) = (domain.device(), bytes.as_mut_ptr().cast());
         // SAFETY: The domain keeps the device, and the memory is from `kmalloc`.
         let address =

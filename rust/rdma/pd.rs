@@ -5,7 +5,7 @@
 use kernel::{error::from_err_ptr, prelude::*, sync::Arc};
 
 use super::{
-    budget::{Budgets, Need, Share},
+    budget::{Budget, Need, Share},
     cm::{Binding, CmId},
     traits::Traits,
 };
@@ -42,12 +42,12 @@ pub(super) struct Domain(Arc<Inner>);
 
 impl Domain {
     /// Makes the domain of `id`, which can have only one.
-    pub(super) fn new(id: &CmId, budgets: &Arc<Budgets>, need: Need) -> Result<(Self, Binding)> {
+    pub(super) fn new(id: &CmId, budget: &Budget, need: Need) -> Result<(Self, Binding)> {
         let binding = id.claim()?;
         let device = binding.device.as_ptr();
         // SAFETY: An id with a binding keeps its device registered, whose attributes are constant.
         let (limits, traits) = unsafe { (&(*device).attrs, Traits::of(device)) };
-        let share = budgets.share(binding.device.id(), limits, need)?;
+        let share = budget.share(binding.device.id(), limits, need)?;
         // SAFETY: The id keeps the device.
         let pd = from_err_ptr(unsafe { bindings::ib_alloc_pd(device) })?;
         // INVARIANT: The domain is new.

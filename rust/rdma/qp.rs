@@ -48,7 +48,7 @@ use self::{
     tag::Tag,
 };
 use super::{
-    budget::{Budgets, Need},
+    budget::{Budget, Need},
     cm::{Binding, CmId},
     cq::{CompletionQueue, Handlers, Poll},
     pd::Domain,
@@ -167,12 +167,12 @@ impl QueuePair {
     /// `vector` is taken modulo the device's number of completion vectors.
     pub(crate) fn new(
         id: &CmId,
-        (budgets, need): (&Arc<Budgets>, Need),
+        (budget, need): (&Budget, Need),
         mut size: Size,
         vector: u32,
         waker: Waker,
     ) -> Result<Self> {
-        let (domain, binding) = Domain::new(id, budgets, need)?;
+        let (domain, binding) = Domain::new(id, budget, need)?;
         let limits = domain.limits();
         let most = u16::try_from(limits.max_qp_wr.min(limits.max_cqe / 2)).unwrap_or(u16::MAX);
         size.send_depth = size.send_depth.min(most);

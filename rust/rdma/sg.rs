@@ -8,7 +8,7 @@
 //! C header: [`include/linux/scatterlist.h`](srctree/include/linux/scatterlist.h)
 
 use kernel::{
-    alloc::flags::{GFP_NOWAIT, __GFP_NOWARN},
+    alloc::flags::{GFP_KERNEL_ACCOUNT, GFP_NOWAIT, __GFP_NOWARN},
     error::to_result,
     page::PAGE_SIZE,
     prelude::*,
@@ -128,7 +128,7 @@ unsafe impl Send for Table {}
 impl Table {
     pub(super) fn new(domain: &Domain, size: u32) -> Result<Self> {
         let size = size.max(1);
-        let mut entries = KVec::from_elem(Default::default(), size as usize, GFP_KERNEL)?;
+        let mut entries = KVec::from_elem(Default::default(), size as usize, GFP_KERNEL_ACCOUNT)?;
         // SAFETY: The array has this many entries, and at least one.
         unsafe { bindings::sg_init_table(entries.as_mut_ptr(), size) };
         // INVARIANT: The table was just set up, and nothing is mapped.

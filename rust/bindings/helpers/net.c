@@ -21,6 +21,26 @@ struct net *ferry_helper_get_net_by_cookie(u64 cookie)
 	return NULL;
 }
 
+/* Whether a process, a descriptor or a mount still leads to it. */
+bool ferry_helper_net_is_active(struct net *net)
+{
+	return ns_ref_active_read(net);
+}
+
+/* Under RCU. */
+static void describe_next_hop(struct ferry_route *route, struct net_device *dev)
+{
+	const struct neighbour *neigh;
+
+	if (ipv6_addr_v4mapped(&route->next_hop))
+		neigh = __ipv4_neigh_lookup_noref(dev, (__force u32)route->next_hop.s6_addr32[3]);
+	else
+		neigh = __ipv6_neigh_lookup_noref(dev, &route->next_hop);
+	route->ifindex = dev->ifindex;
+	route->resolved = route->local || (dev->flags & IFF_NOARP) ||
+			  (neigh && (READ_ONCE(neigh->nud_state) & NUD_VALID));
+}
+
 int ferry_helper_route_v4(struct net *net, struct ferry_route *route)
 {
 	struct flowi4 flow = {
@@ -38,7 +58,7 @@ int ferry_helper_route_v4(struct net *net, struct ferry_route *route)
 		route->next_hop = rt->rt_gw6;
 	route->local = rt->rt_flags & RTCF_LOCAL;
 	scoped_guard(rcu)
-		route->ifindex = dst_dev_rcu(&rt->dst)->ifindex;
+		describe_next_hop(route, dst_dev_rcu(&rt->dst));
 	ip_rt_put(rt);
 	return 0;
 }
@@ -58,28 +78,9 @@ int ferry_helper_route_v6(struct net *net, struct ferry_route *route)
 	route->next_hop = *rt6_nexthop(dst_rt6_info(dst), &flow.daddr);
 	route->local = dst_rt6_info(dst)->rt6i_flags & RTF_LOCAL;
 	scoped_guard(rcu)
-		route->ifindex = dst_dev_rcu(dst)->ifindex;
+		describe_next_hop(route, dst_dev_rcu(dst));
 	dst_release(dst);
 	return 0;
-}
-
-/* These two return the length of the prefix. */
-int ferry_helper_fib4_entry_prefix(struct fib_notifier_info *info,
-				   struct in6_addr *prefix)
-{
-	struct fib_entry_notifier_info *entry = container_of(info, typeof(*entry), info);
-
-	ipv6_addr_set_v4mapped(htonl(entry->dst), prefix);
-	return 96 + entry->dst_len;
-}
-
-int ferry_helper_fib6_entry_prefix(struct fib_notifier_info *info,
-				   struct in6_addr *prefix)
-{
-	struct fib6_entry_notifier_info *entry = container_of(info, typeof(*entry), info);
-
-	*prefix = entry->rt->fib6_dst.addr;
-	return entry->rt->fib6_dst.plen;
 }
 
 /* Returns the interface, or 0 unless it is an IP neighbour. */
@@ -147,14 +148,13 @@ size_t ferry_helper_net_addresses(struct net *net, struct ferry_address *address
 
 	guard(rcu)();
 	for_each_netdev_rcu(net, dev) {
-		struct net_device *real = is_vlan_dev(dev) ? vlan_dev_real_dev(dev) : dev;
 		struct in_device *in_dev = __in_dev_get_rcu(dev);
 		struct inet6_dev *in6_dev = __in6_dev_get(dev);
-		struct ferry_address found = {
-			.ifindex = dev->ifindex,
-			.real_ifindex = net_eq(dev_net_rcu(real), net) ? real->ifindex : 0,
-		};
+		struct ferry_address found = { .ifindex = dev->ifindex };
 
+		/* An IPoIB link address is a queue pair's number and a GID. */
+		if (dev->type == ARPHRD_INFINIBAND)
+			memcpy(&found.port_gid, dev->dev_addr + 4, sizeof(found.port_gid));
 		if (in_dev) {
 			in_dev_for_each_ifa_rcu(v4, in_dev) {
 				ipv6_addr_set_v4mapped(v4->ifa_local, &found.address);

@@ -78,6 +78,23 @@ int ferry_helper_netlink_prepare(struct socket *socket, void (*ready)(struct soc
 	return kernel_connect(socket, (struct sockaddr_unsized *)&kernel, sizeof(kernel), 0);
 }
 
+void ferry_helper_netlink_on_loss(struct socket *socket, void (*lost)(struct sock *))
+{
+	socket->sk->sk_error_report = lost;
+}
+
+/* Shows @hear each queued message. Unlike kernel_recvmsg(), this suits any context. */
+void ferry_helper_netlink_drain(struct sock *sk,
+				void (*hear)(struct sock *, const u8 *data, size_t len))
+{
+	struct sk_buff *skb;
+
+	while ((skb = skb_dequeue(&sk->sk_receive_queue))) {
+		hear(sk, skb->data, skb_headlen(skb));
+		consume_skb(skb);
+	}
+}
+
 void *ferry_helper_sock_user_data(const struct sock *sk)
 {
 	return sk->sk_user_data;

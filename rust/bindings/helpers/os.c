@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-#define FERRY_COUNTERS 96
+#define FERRY_COUNTERS 128
 
 static DEFINE_PER_CPU(u64 [FERRY_COUNTERS], counters);
 
@@ -10,13 +10,34 @@ notrace void ferry_helper_counter_add(size_t index, u64 amount)
 	this_cpu_add(*(counters + index), amount);
 }
 
-u64 ferry_helper_counter_sum(size_t index)
+/* Rust has no per-CPU address space, so it keeps a set of counters as a number. */
+#define COUNTER_SET(set) ((u64 __percpu __force *)(set))
+
+/* Returns 0 if there is no memory. */
+unsigned long ferry_helper_counters_new(void)
 {
+	return (unsigned long __force)__alloc_percpu(sizeof(counters), sizeof(u64));
+}
+
+void ferry_helper_counters_free(unsigned long set)
+{
+	free_percpu(COUNTER_SET(set));
+}
+
+notrace void ferry_helper_counters_add(unsigned long set, size_t index, u64 amount)
+{
+	this_cpu_add(*(COUNTER_SET(set) + index), amount);
+}
+
+/* With no set, of the machine's counters. */
+u64 ferry_helper_counters_sum(unsigned long set, size_t index)
+{
+	u64 __percpu *first = set ? COUNTER_SET(set) : counters;
 	u64 sum = 0;
 	int cpu;
 
 	for_each_possible_cpu(cpu)
-		sum += READ_ONCE(per_cpu(counters[index], cpu));
+		sum += READ_ONCE(*per_cpu_ptr(first + index, cpu));
 	return sum;
 }
 

@@ -74,6 +74,7 @@ unsafe fn submit(handle: *mut ferry_channel, action: Action, raw: *mut ferry_op)
         let lent = unsafe {
             Op {
                 token: raw as usize,
+                started_ns: 0,
                 data: Foreign::new(op.data, op.len as usize)?,
                 bulk: memory(&bulk, bulk.len)?,
                 reply: ForeignMut::new(op.reply, INLINE_MAX.min(op.reply_size as usize))?,

@@ -5,7 +5,7 @@
 use super::{callbacks::peer_info, port_number, shared};
 use crate::{
     bindings::{self, ferry_peer_event, ferry_peer_info},
-    capi::{args::read_sized, check_signatures, dest, handle},
+    capi::{args::read_grown, check_signatures, dest, handle},
     msg::{Change, Client, Member, Observer, Target, Watch},
     os::task::NoIo,
 };
@@ -49,14 +49,19 @@ unsafe extern "C" fn ferry_peer_watch(
 ) -> *mut bindings::ferry_peer_watch {
     handle(|| {
         let _no_io = NoIo::enter();
+        let least = core::mem::offset_of!(bindings::ferry_peer_watch_attr, source);
         // SAFETY: The caller passes a client's handle and valid attributes.
-        let (client, attr) = unsafe { (shared::<Client, _>(client), read_sized(attr)?) };
+        let (client, attr) = unsafe { (shared::<Client, _>(client), read_grown(attr, least)?) };
         let event = attr.event.filter(|_| attr.reserved == 0).ok_or(EINVAL)?;
         let port = port_number(attr.port)?;
+        let net = &client.node.net;
         // SAFETY: It is a member of valid attributes.
-        let dest = (!attr.dest.is_null()).then(|| unsafe { dest::read(attr.dest) });
+        let source = unsafe { dest::read_source(attr.source, net) }?;
+        // SAFETY: It is a member of valid attributes, and the node holds its namespace.
+        let dest = (!attr.dest.is_null()).then(|| unsafe { dest::read(attr.dest, net.as_ptr()) });
         let target = dest.transpose()?.map(|dest| Target {
             dest,
+            source,
             port,
             pkey: attr.pkey,
             traffic_class: attr.traffic_class,

@@ -7,6 +7,7 @@
 
 use super::{gate::FULL_WEIGHT, Buffer, Channel, ChannelRef, Guard, Kernel, Machine, Pending};
 use crate::{
+    account::Account,
     os::{
         cpu::{self, NoSoftirq, Rival},
         task::NoIo,
@@ -59,11 +60,11 @@ fn verdict<T>(result: Result<T>) -> Verdict<T> {
     }
 }
 
-fn count_outcome(outcome: Outcome, count: u32) {
+fn count_outcome(account: &Account, outcome: Outcome, count: u32) {
     match outcome {
         Outcome::Delivered => {}
-        Outcome::NotDelivered => stats::OUTCOMES_NOT_DELIVERED.add(count.into()),
-        Outcome::Unknown => stats::OUTCOMES_UNKNOWN.add(count.into()),
+        Outcome::NotDelivered => account.add(stats::OUTCOMES_NOT_DELIVERED, count.into()),
+        Outcome::Unknown => account.add(stats::OUTCOMES_UNKNOWN, count.into()),
     }
 }
 
@@ -84,7 +85,7 @@ impl Channel {
         trace::message(self.serial, false, message.len, message.bulk_len);
         let taken = handler.receive(self, message, data, buffer);
         if taken.is_ok() {
-            stats::MESSAGES_RECEIVED.inc();
+            self.account.inc(stats::MESSAGES_RECEIVED);
         }
         verdict(taken)
     }
@@ -102,10 +103,14 @@ impl Channel {
                 let buffer = handler.get_buffer(self, message, copied(scratch, message));
                 Answer::Buffer(buffer.map_or(Verdict::Fail(Failure::TooBig), verdict))
             }
-            Event::Done(token, ref result) => {
+            Event::Done((token, started_ns), ref result) => {
+                self.account.observe(
+                    &stats::OPERATION_LATENCY,
+                    cpu::clock_ns().saturating_sub(started_ns),
+                );
                 let status = result.status.map_err(Error::from);
                 trace::op_done(self.serial, status, result.outcome as u32);
-                count_outcome(result.outcome, 1);
+                count_outcome(&self.account, result.outcome, 1);
                 handler.done(self, token, result);
                 Answer::Nothing
             }
@@ -128,7 +133,7 @@ impl Channel {
             }
             Event::PutBuffer(message, buffer) => handler.put_buffer(self, &message, &buffer),
             Event::Sent(count, outcome) => {
-                count_outcome(outcome, count);
+                count_outcome(&self.account, outcome, count);
                 handler.sent(self, count, outcome);
             }
             Event::Writable => handler.writable(self),
@@ -166,7 +171,7 @@ impl Channel {
     /// The memory is allocated before the lock is taken, and what it replaces is freed after.
     #[inline(never)]
     fn resize(self: ArcBorrow<'_, Self>, callbacks: &mut Callbacks, sizes: &Sizes) {
-        let _no_io = NoIo::enter();
+        let (_no_io, _paying) = (NoIo::enter(), self.account.pay());
         let weigh = |sizes: &Sizes| {
             let weight = self.state.lock().machine.weight(sizes, FULL_WEIGHT);
             self.admission.as_ref().is_none_or(|it| it.weigh(weight))

@@ -5,7 +5,7 @@
 use super::{Channel, Op, Pending};
 use crate::{
     msg::info::serial,
-    os::{time::now_ms, trace_msg as trace, wait},
+    os::{cpu, time::now_ms, trace_msg as trace, wait},
     proto::msg::{
         channel::{Action, Urgency},
         device::Access,
@@ -28,28 +28,29 @@ pub(in crate::msg) fn deadline_in(ms: u32) -> u64 {
     now_ms() + u64::from(ms) + u64::from(1000u32.div_ceil(crate::bindings::CONFIG_HZ))
 }
 
-#[inline(always)]
-fn count_sent(channel: u64, len: usize, bulk_len: u32) {
-    stats::MESSAGES_SENT.inc();
-    trace::message(channel, true, len, bulk_len);
-}
-
-#[cold]
-fn refusal(why: Failure) -> Error {
-    stats::SENDS_BLOCKED.add((why == Failure::Again).into());
-    why.into()
-}
-
 impl Channel {
+    #[inline(always)]
+    fn count_sent(&self, len: usize, bulk_len: u32) {
+        self.account.inc(stats::MESSAGES_SENT);
+        trace::message(self.serial, true, len, bulk_len);
+    }
+
+    #[cold]
+    fn count_refusal(&self, why: Failure) {
+        self.account
+            .add(stats::SENDS_BLOCKED, (why == Failure::Again).into());
+    }
+
     /// The short way for a small message: if its queue is idle, the caller posts it.
     #[inline]
     pub(crate) fn send(self: ArcBorrow<'_, Self>, data: &[u8]) -> Result {
         let mut state = self.state.lock();
         if let Err(why) = state.machine.send(data) {
+            self.count_refusal(why);
             self.unlock_and_send(state);
-            return Err(refusal(why));
+            return Err(why.into());
         }
-        count_sent(self.serial, data.len(), 0);
+        self.count_sent(data.len(), 0);
         let wakes = state.machine.poll_wakes();
         self.wake(&mut state, wakes);
         let Some(pending) = Pending::take(self, &mut state) else {
@@ -71,21 +72,23 @@ impl Channel {
     pub(crate) fn submit(
         self: ArcBorrow<'_, Self>,
         action: Action,
-        op: Op,
+        mut op: Op,
         timeout_ms: u32,
     ) -> Result {
         let deadline = match timeout_ms {
             0 => NEVER,
             ms => deadline_in(ms),
         };
-        let (serial, len, bulk_len) = (self.serial, op.data.len(), op.bulk.len());
+        let (len, bulk_len) = (op.data.len(), op.bulk.len());
+        op.started_ns = cpu::clock_ns();
         self.update(|state| {
             let result = state.machine.submit(action, op, deadline);
             match action {
                 Action::Read { .. } | Action::Write { .. } => result.map_err(Error::from),
                 _ => result
-                    .map(|()| count_sent(serial, len, bulk_len))
-                    .map_err(refusal),
+                    .map(|()| self.count_sent(len, bulk_len))
+                    .inspect_err(|&why| self.count_refusal(why))
+                    .map_err(Error::from),
             }
         })
     }

@@ -16,6 +16,9 @@ use kernel::{
 /// memory. An elastic one weighs from 1 to this.
 pub(super) const FULL_WEIGHT: u32 = 16;
 
+/// The part of the node's limit that a service may have even while others have all of it.
+const RESERVED_PART: u32 = 16;
+
 #[derive(Default)]
 struct State {
     is_closed: bool,
@@ -28,13 +31,15 @@ struct State {
 pub(in crate::msg) struct Gate {
     /// What the channels of all the node's services weigh.
     accepted: Arc<Atomic<u32>>,
+    /// What this service's own weigh.
+    own: Atomic<u32>,
     #[pin]
     state: SpinLock<State>,
 }
 
 impl Gate {
     pub(in crate::msg) fn new(accepted: Arc<Atomic<u32>>) -> Result<Arc<Self>> {
-        let init = pin_init!(Self { accepted, state <- new_spinlock!(State::default()) });
+        let init = pin_init!(Self { accepted, own: Atomic::new(0), state <- new_spinlock!(State::default()) });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
@@ -68,10 +73,18 @@ impl Admission {
         let (accepted, before) = (&self.gate.accepted, self.weight.load(Relaxed));
         let change = weight.wrapping_sub(before);
         let total = accepted.fetch_add(change, Relaxed).wrapping_add(change);
-        let has_room = weight <= before || total <= settings::NODE_MAX_ACCEPTED.get() * FULL_WEIGHT;
-        match has_room {
-            true => self.weight.store(weight, Relaxed),
-            false => _ = accepted.fetch_sub(change, Relaxed),
+        let own = self
+            .gate
+            .own
+            .fetch_add(change, Relaxed)
+            .wrapping_add(change);
+        let limit = settings::NODE_MAX_ACCEPTED.get() * FULL_WEIGHT;
+        let has_room = weight <= before || total <= limit || own <= limit / RESERVED_PART;
+        if has_room {
+            self.weight.store(weight, Relaxed);
+        } else {
+            accepted.fetch_sub(change, Relaxed);
+            self.gate.own.fetch_sub(change, Relaxed);
         }
         has_room
     }

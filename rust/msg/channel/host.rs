@@ -9,7 +9,10 @@ use crate::{
     rdma::ClientMemory,
 };
 use kernel::{
-    alloc::{flags::__GFP_NOWARN, Allocator, Flags, Vec},
+    alloc::{
+        flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN},
+        Allocator, Flags, Vec,
+    },
     prelude::*,
     sync::Arc,
 };
@@ -18,6 +21,8 @@ use kernel::{
 pub(crate) struct Op {
     /// Names it to its client.
     pub(crate) token: usize,
+    /// Set as it is submitted.
+    pub(crate) started_ns: u64,
     pub(crate) data: Foreign,
     pub(crate) bulk: ClientMemory,
     pub(crate) reply: ForeignMut,
@@ -29,6 +34,7 @@ impl Op {
     pub(crate) fn bulk_only(bulk: ClientMemory) -> Self {
         Self {
             token: 0,
+            started_ns: 0,
             data: Foreign::empty(),
             bulk,
             reply: ForeignMut::empty(),
@@ -45,6 +51,7 @@ pub(crate) struct Buffer {
     pub(crate) cookie: [u64; 4],
 }
 
+/// Whoever has it make an array first says who pays, by [`Account::pay`](crate::account::Account::pay).
 pub(crate) struct Kernel;
 
 fn filled<T, A: Allocator>(
@@ -74,11 +81,11 @@ impl proto::Host for Kernel {
     }
 
     fn array<T>(len: usize, fill: impl FnMut() -> T) -> Result<KVVec<T>, Failure> {
-        filled(len, fill, GFP_KERNEL)
+        filled(len, fill, GFP_KERNEL_ACCOUNT)
     }
 
     fn bytes(len: usize) -> Result<KVVec<u8>, Failure> {
-        KVVec::zeroed(len, GFP_KERNEL).map_err(|_| Failure::NoMemory)
+        KVVec::zeroed(len, GFP_KERNEL_ACCOUNT).map_err(|_| Failure::NoMemory)
     }
 }
 
@@ -92,10 +99,11 @@ impl proto::Buffer for Buffer {
 
 impl proto::Operation for Op {
     type Memory = ClientMemory;
-    type Receipt = usize;
+    /// The token, and when it started.
+    type Receipt = (usize, u64);
 
-    fn into_receipt(self) -> usize {
-        self.token
+    fn into_receipt(self) -> Self::Receipt {
+        (self.token, self.started_ns)
     }
 
     fn data(&self) -> &[u8] {

@@ -7,12 +7,17 @@ use super::{
     Node,
 };
 use crate::{
-    msg::{error::failure, peers::Key, transport::Request},
+    msg::{
+        error::failure,
+        peers::Key,
+        transport::{Ends, Request},
+    },
+    os::interface,
     proto::msg::{
-        hello::{Terms, Versions},
+        hello::{Terms, Versions, FITS_MTU},
         Error as Failure,
     },
-    rdma::{DeviceId, Waker},
+    rdma::{DeviceId, Waker, Wire},
     stats,
 };
 use kernel::{prelude::*, rbtree::RBTree, sync::Arc};
@@ -72,11 +77,21 @@ impl Node {
     pub(super) fn admit(self: &Arc<Self>, request: Request) {
         match self.prepare_for(&request) {
             Ok((prepared, terms)) => prepared.accept(request, terms),
+            Err(Failure::Mtu) => {
+                let mtu = request.ends().ok().and_then(|ends| self.smaller_mtu(&ends));
+                request.ask_for_mtu(mtu.unwrap_or(0));
+            }
             Err(why) => {
-                stats::LANES_REFUSED.inc();
+                self.account.inc(stats::LANES_REFUSED);
                 request.reject(why);
             }
         }
+    }
+
+    /// The MTU of a RoCE connection is the dialler's choice, which may not fit this end's interface.
+    fn smaller_mtu(&self, ends: &Ends) -> Option<u8> {
+        interface::roce_mtu(&self.net, ends.ifindex)
+            .filter(|&own| ends.wire == Wire::Roce && own < ends.mtu)
     }
 
     fn prepare_for(self: &Arc<Self>, request: &Request) -> Result<(Prepared, Terms), Failure> {
@@ -90,6 +105,12 @@ impl Node {
             return Err(Failure::Reset);
         }
         let terms = Terms::settle(Versions::default(), request.private_data())?;
+        if !self.may_use(&ends.local()).map_err(|_| Failure::Reset)? {
+            return Err(Failure::Excluded);
+        }
+        if terms.peer.features & FITS_MTU != 0 && self.smaller_mtu(&ends).is_some() {
+            return Err(Failure::Mtu);
+        }
         if !self
             .peers
             .lock()

@@ -37,13 +37,13 @@ impl Attachment {
             return;
         }
         if !has_mrs {
-            stats::LANES_WITHOUT_MRS.inc();
+            self.node.account.inc(stats::LANES_WITHOUT_MRS);
             warn_limited!(
                 "{} cannot register memory, so its lanes carry no large bulk data or regions\n",
                 ends.name.as_cstr()
             );
         }
-        stats::LANES_STARTED.inc();
+        self.node.account.inc(stats::LANES_STARTED);
         trace::lane(self.session.serial, self.peer.node, c"up", Ok(()));
         self.publish(ends, EventKind::LaneUp, None);
     }
@@ -65,8 +65,12 @@ impl Attachment {
         if let Stop::Silent | Stop::Mute | Stop::Dropped | Stop::Failed(Failure::TimedOut) = why {
             self.node.path_failed(ends);
         }
-        stats::LANES_LOST.add(error.is_some().into());
-        stats::FAILOVERS.add((error.is_some() && has_others).into());
+        self.node
+            .account
+            .add(stats::LANES_LOST, error.is_some().into());
+        self.node
+            .account
+            .add(stats::FAILOVERS, (error.is_some() && has_others).into());
         trace::lane(
             self.session.serial,
             self.peer.node,
@@ -80,8 +84,11 @@ impl Attachment {
         let mut event = self
             .node
             .event(kind, self.peer, ends.pair.peer.address, error);
+        let view = self.node.shared.paths.view();
         event.origin = Some(Origin {
-            name: ends.name,
+            name: view
+                .port_at(ends.device, ends.port)
+                .map_or(ends.name, |it| it.device.name()),
             number: ends.port,
             serial: 0,
         });
@@ -99,7 +106,11 @@ impl Owner for Attachment {
         self.session.with(|machine| machine.poll_queue(self.id));
     }
 
-    fn check_admission(&self) -> Result<(), Ending> {
+    fn check_admission(&self, ends: &Ends) -> Result<(), Ending> {
+        if self.id.number == 0 && self.node.may_use(&ends.local()) == Ok(false) {
+            self.session
+                .with(|machine| machine.drain(self.id.lane.into()));
+        }
         let policy = self.node.shared.policy.lock();
         match policy.check(&self.pass) {
             _ if self.id.number != 0 => Ok(()),
@@ -110,7 +121,7 @@ impl Owner for Attachment {
 
     fn stop(&self, why: Stop, broken_rule: Option<Violation>, ends: &Ends) {
         if let Some(Violation(rule)) = broken_rule {
-            stats::PROTOCOL_ERRORS.inc();
+            self.node.account.inc(stats::PROTOCOL_ERRORS);
             warn_limited!("peer {:016x} lost its lane: {}\n", self.peer.node, rule);
         }
         let (why, others) = self.session.with(|machine| {

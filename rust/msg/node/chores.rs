@@ -76,10 +76,10 @@ impl Chores {
         let (node, session) = (&self.node, &self.session);
         let target = match dial {
             Dial::Anywhere => node.peers.lock().target(session).ok_or(EHOSTUNREACH)?,
-            Dial::Between(Pair { peer, .. }, port) => {
+            Dial::Between(Pair { own, peer }, port) => {
                 let dest = match peer.medium {
                     Medium::INFINIBAND => Dest::Gid(peer.address),
-                    _ => Dest::Ip(peer.address.to_ip()),
+                    _ => Dest::ip(peer.address, node.port(&own).map_or(0, |it| it.ifindex)),
                 };
                 Target::new(dest, port, session.class)
             }
@@ -94,6 +94,7 @@ impl Chores {
             session: session.clone(),
             dial,
             target,
+            is_speculative: session.with(|machine| machine.is_speculative(dial)),
         });
         Ok(())
     }

@@ -103,6 +103,8 @@ impl Task for Connector {
         let Some(mut setup) = slot.take() else {
             return;
         };
+        let account = setup.account().clone();
+        let _paying = account.pay();
         match setup.advance(&connector) {
             Ok(Some(wait_ms)) => {
                 *slot = Some(setup);

@@ -5,12 +5,12 @@
 use super::Node;
 use crate::{
     msg::{credentials::Crypto, error::failure, policy::Pass, transport::Ends},
-    os::{crypto::Secret, random},
+    os::{crypto::Secret, host, random},
     proto::msg::{
         handshake::Handshake,
         hello::{Hello, Terms},
         ports::{Endpoint, Medium},
-        proof::{self, Party, Transcript},
+        proof::{self, HostName, Party, Transcript},
         queue::{Outgoing, Receipt},
         Error as Failure,
     },
@@ -21,6 +21,8 @@ use kernel::prelude::*;
 pub(super) struct Greeting {
     pub(super) handshake: Handshake,
     pub(super) pass: Pass,
+    /// The peer's, once its proof has come.
+    pub(super) host_name: HostName,
     transcript: Transcript,
     /// Once the peer's challenge has come.
     shared: Option<Secret>,
@@ -35,11 +37,21 @@ fn witnessed(endpoint: &Endpoint) -> Gid {
     address
 }
 
-/// A failure to post shows as a fault of the receiver.
-fn say(qp: &mut QueuePair, message: &[u8]) -> Result<(), Failure> {
-    let (len, frame) = (message.len(), qp.sender.next_frame());
-    let buffer = frame.and_then(|(buffer, _)| buffer.get_mut(..len));
-    buffer.ok_or(Failure::Reset)?.copy_from_slice(message);
+/// Sends `parts`, and zeros up to `len`. A failure to post shows as a fault of the receiver.
+fn say(qp: &mut QueuePair, parts: &[&[u8]], len: usize) -> Result<(), Failure> {
+    let buffer = qp
+        .sender
+        .next_frame()
+        .and_then(|(buffer, _)| buffer.get_mut(..len));
+    let mut rest = buffer.ok_or(Failure::Reset)?;
+    for part in parts {
+        let room;
+        (room, rest) = rest
+            .split_at_mut_checked(part.len())
+            .ok_or(Failure::Reset)?;
+        room.copy_from_slice(part);
+    }
+    rest.fill(0);
     qp.sender.send(Outgoing {
         len,
         invalidate: None,
@@ -71,6 +83,7 @@ impl Greeting {
                 acknowledges: ends.wire != rdma::Wire::Iwarp,
             },
             pass: Pass::new(ends.origin),
+            host_name: [0; size_of::<HostName>()],
             transcript: Transcript::default(),
             shared: None,
         };
@@ -89,7 +102,8 @@ impl Greeting {
     }
 
     pub(super) fn challenge(&mut self, qp: &mut QueuePair) -> Result<(), Failure> {
-        say(qp, self.party(self.handshake.dialled).challenge())
+        let challenge = self.party(self.handshake.dialled).challenge();
+        say(qp, &[challenge], challenge.len())
     }
 
     pub(super) fn prove(&mut self, node: &Node, qp: &mut QueuePair) -> Result<(), Failure> {
@@ -99,11 +113,22 @@ impl Greeting {
             .transcript
             .prove::<Crypto>(dialled, shared, policy.keys());
         drop(policy);
-        say(qp, proof.as_bytes())
+        let Handshake { own, terms, .. } = &self.handshake;
+        if own.queue != 0 {
+            return say(qp, &[proof.as_bytes()], size_of_val(&proof));
+        }
+        // A whole frame shows that packets of the full size get through, before any channel needs that.
+        let (name, len) = (host::name(), own.frame_size.min(terms.peer.frame_size));
+        say(
+            qp,
+            &[proof.as_bytes(), &name[..size_of::<HostName>()]],
+            len.into(),
+        )
     }
 
     pub(super) fn refuse(qp: &mut QueuePair, why: Failure) -> Result<(), Failure> {
-        say(qp, proof::refusal(why).as_bytes())
+        let refusal = proof::refusal(why);
+        say(qp, &[refusal.as_bytes()], size_of_val(&refusal))
     }
 
     /// Takes the peer's next message. Returns whether that was its proof, and not its challenge.
@@ -133,6 +158,7 @@ impl Greeting {
         let proved =
             self.transcript
                 .verify::<Crypto>(!dialled, shared.expose(), policy.keys(), message)?;
+        self.host_name = proof::host_name_in(message);
         policy.stamp(&mut self.pass, proved);
         policy.check(&self.pass).map(|()| true)
     }

@@ -15,11 +15,7 @@
 use super::Node;
 use crate::{
     msg::{
-        channel::Channel,
-        error::failure,
-        peers::Whereabouts,
-        session::Session,
-        transport::{address_of, Place, Target},
+        channel::Channel, error::failure, peers::Whereabouts, session::Session, transport::Target,
     },
     os::{
         route,
@@ -27,7 +23,7 @@ use crate::{
         time::now_ms,
         work::{new_work, Kick, Task, Work},
     },
-    path::{Asked, Errand, Path, Question},
+    path::{Asked, Dest, Errand, Path, Place, Question},
     rdma::Gid,
 };
 use kernel::{
@@ -109,7 +105,7 @@ impl Node {
         let source = self.peers.lock().source_towards(target)?;
         let mut question = target.question(&self.net);
         // A node with addresses of its own does not leave the source to the routing table.
-        if !self.addrs.is_empty() {
+        if !self.addrs.is_empty() && target.source.is_zero() {
             question.query.sgid = source;
         }
         Some(question)
@@ -155,7 +151,9 @@ impl Node {
         let of_name = || self.shared.paths.address_of_name(&question.query);
         match path {
             Some(path) => Some(Whereabouts::At(Place::of_path(&path))),
-            None => address_of(&target.dest)
+            None => target
+                .dest
+                .address()
                 .or_else(of_name)
                 .map(Whereabouts::Named),
         }
@@ -190,6 +188,9 @@ impl Node {
     ) {
         if let Some((address, target)) = channel.misdirected().zip(channel.target.as_deref()) {
             self.peers.lock().forget(session, target, &address);
+            self.shared
+                .paths
+                .forget_ports(self.net.id(), &Dest::ip(address, target.dest.zone()));
             self.attach_at(channel, target, None);
         }
     }

@@ -6,9 +6,14 @@
 //! its node's pending accepts, and changes no session until the peer has proved who it is.
 
 mod outcome;
+mod retry;
+mod search;
+
+use self::search::Search;
 
 use super::{greeting::Greeting, Node};
 use crate::{
+    account::Account,
     msg::{
         error::failure,
         peers::Key,
@@ -58,6 +63,8 @@ pub(super) struct Purpose {
     pub(super) session: Arc<Session>,
     pub(super) dial: Dial,
     pub(super) target: Target,
+    /// No channel waits for it, and it is likely to fail.
+    pub(super) is_speculative: bool,
 }
 
 impl Purpose {
@@ -87,6 +94,13 @@ pub(super) struct Setup {
     greeting: Option<KBox<Greeting>>,
     /// While a dialler on iWARP awaits its first answer: when to prod, and how long it has waited.
     prod: Option<(u64, u64)>,
+    /// For a dial to a client's destination.
+    search: Option<Search>,
+    /// The code of the largest MTU to dial with, and of one that is worth another attempt.
+    mtu: u8,
+    smaller_mtu: Option<u8>,
+    /// When a dialler sent its proof.
+    proved_at: Option<u64>,
     /// It has failed, and counts among [`Node::unfreed_dials`].
     is_reported: bool,
 }
@@ -105,14 +119,23 @@ impl Setup {
             connection: None,
             greeting: None,
             prod: None,
+            search: None,
+            mtu: u8::MAX,
+            smaller_mtu: None,
+            proved_at: None,
             is_reported: false,
         }
+    }
+
+    pub(super) fn account(&self) -> &Arc<Account> {
+        &self.node.account
     }
 
     pub(super) fn dial(&mut self, purpose: Purpose) {
         if let Dial::Queue(id, ..) = purpose.dial {
             self.number = id.number;
         }
+        self.search = (purpose.dial == Dial::Anywhere).then(|| Search::new(now_ms()));
         self.purpose = Some(purpose);
     }
 
@@ -123,21 +146,35 @@ impl Setup {
 
     /// Goes as far as it can. Returns how many milliseconds to wait at most, unless it is done.
     pub(super) fn advance(&mut self, connector: &Waker) -> Result<Option<u64>, Failure> {
-        let is_wanted = |it: &Purpose| it.session.with(|machine| machine.wants_dial(it.dial));
+        // A channel that has come since is better served by a dial that is not in the background.
+        let is_wanted = |it: &Purpose| {
+            it.session.with(|machine| {
+                let is_outrun = it.is_speculative
+                    && it.dial == Dial::Anywhere
+                    && !machine.is_speculative(it.dial);
+                machine.wants_dial(it.dial) && !(is_outrun && self.stage == Stage::Routing)
+            })
+        };
         if self.node.is_stopping() || !self.purpose.as_ref().is_none_or(is_wanted) {
             return Err(Failure::Cancelled);
         }
         loop {
-            match self.step()? {
-                Step::Next(stage) => self.stage = stage,
-                Step::Done => return self.join(connector).map(|()| None),
-                Step::Wait => {
-                    let now = now_ms();
-                    if now >= self.deadline {
-                        return Err(Failure::TimedOut);
-                    }
-                    return Ok(Some(self.prod(now).min(self.deadline) - now));
+            let (step, now) = (self.step(), now_ms());
+            let is_unanswered = matches!(self.stage, Stage::Routing | Stage::Connecting(_));
+            let patience = self
+                .search
+                .as_ref()
+                .filter(|_| is_unanswered)
+                .map_or(NEVER, |it| it.deadline(now));
+            match step {
+                Ok(Step::Next(stage)) => self.stage = stage,
+                Ok(Step::Done) => return self.join(connector).map(|()| None),
+                Ok(Step::Wait) if now >= self.deadline => self.retry(Some(Failure::TimedOut))?,
+                Ok(Step::Wait) if now >= patience => self.retry(None)?,
+                Ok(Step::Wait) => {
+                    return Ok(Some(self.prod(now).min(self.deadline).min(patience) - now))
                 }
+                Err(why) => self.retry(Some(why))?,
             }
         }
     }
@@ -173,18 +210,40 @@ impl Setup {
     #[inline(never)]
     fn start_route(&self, purpose: &Purpose) -> Result<transport::Dial> {
         let node = &self.node;
-        let mut route =
-            transport::Dial::new(&node.shared.paths, &node.net, &purpose.target, &self.relay);
+        let (target, position) = self
+            .search
+            .as_ref()
+            .map_or((purpose.target.clone(), 0), |it| {
+                it.current(&purpose.target)
+            });
+        let mut route = transport::Dial::new(&node.shared.paths, &node.net, &target, &self.relay);
+        route.choose(position);
+        route.limit_mtu(self.mtu);
+        if purpose.is_speculative {
+            route.keep_in_background();
+        }
         route.prefer_partitions(&node.shared.policy.lock().partitions)?;
         match purpose.dial {
-            Dial::Anywhere => route.start_from_any(&node.addrs),
+            Dial::Anywhere => {
+                let ports = node.ports.lock();
+                let mut spares = ports
+                    .usable_gids()
+                    .filter(|_| node.addrs.is_empty() && target.source.is_zero());
+                spares.try_for_each(|gid| route.add_spare_source(gid))?;
+                route.start_from_any(&node.addrs)
+            }
             Dial::Between(pair, _) => {
-                let port = node.ports.lock().find(&pair.own).ok_or(ENODEV)?;
-                route.start_from(port.device, port.number, pair.own.address)
+                let ports = node.ports.lock();
+                let port = ports.find(&pair.own).ok_or(ENODEV)?;
+                route.start_from(
+                    (!ports.is_shared(&port)).then_some((port.device, port.number)),
+                    pair.own.address,
+                )
             }
             Dial::Queue(id, ..) => {
                 let ends = purpose.session.lane_ends(id.lane.into()).ok_or(ECANCELED)?;
-                route.start_from(ends.device, ends.port, ends.source)
+                route.limit_mtu(self.mtu.min(ends.mtu));
+                route.start_from(Some((ends.device, ends.port)), ends.source)
             }
         }?;
         Ok(route)
@@ -197,10 +256,20 @@ impl Setup {
             self.route = Some(self.start_route(purpose).map_err(failure)?);
         }
         let route = self.route.as_mut().ok_or(Failure::Cancelled)?;
-        let Some(connection) = route
-            .poll(&node.shared.budgets, purpose.role())
-            .map_err(failure)?
-        else {
+        let polled = route.poll(&node.budget, purpose.role(), |end| node.may_use(end));
+        if let Some(search) = self.search.as_mut().filter(|it| !it.knows_addresses()) {
+            let Target { dest, source, .. } = &purpose.target;
+            let addresses = dest
+                .address()
+                .map(|_| (dest.clone(), 1))
+                .or_else(|| route.addresses());
+            // A session that has met its peer knows that peer's ports by itself.
+            let recalls = purpose.session.peer().is_none() && source.is_zero();
+            addresses
+                .into_iter()
+                .for_each(|it| search.learn(node, it, recalls, now_ms()));
+        }
+        let Some(connection) = polled.map_err(failure)? else {
             return Ok(Step::Wait);
         };
         let connection = self.connection.insert(connection);
@@ -233,12 +302,20 @@ impl Setup {
             }
             Some(Event::Rejected(data)) => {
                 let refusal = Terms::settle(own.versions, &data).err();
+                self.smaller_mtu = Hello::mtu_in(&data).filter(|_| refusal == Some(Failure::Mtu));
                 return Err(refusal.unwrap_or(Failure::Protocol));
             }
             Some(Event::Down(error)) => return Err(lost(error)),
         };
         if (terms.peer.class, terms.peer.queue) != (own.class, own.queue) {
             return Err(Failure::Protocol);
+        }
+        if self
+            .search
+            .as_ref()
+            .is_some_and(|it| !it.accepts(&terms.peer))
+        {
+            return Err(Failure::Moved);
         }
         let greeting = Greeting::new(&self.node, &connection.ends, own, terms, true)?;
         let is_iwarp = connection.ends.wire == rdma::Wire::Iwarp;
@@ -274,7 +351,7 @@ impl Setup {
     fn answer(&mut self, terms: Terms) -> Result<Step, Failure> {
         let (node, request) = (&self.node, self.request.as_ref().ok_or(Failure::Cancelled)?);
         let (role, epoch) = self.role_of(&terms)?;
-        let connection = Connection::from_request(request, &node.shared.budgets, role, &self.relay);
+        let connection = Connection::from_request(request, &node.budget, role, &self.relay);
         let connection = self.connection.insert(connection.map_err(failure)?);
         let own = node.hello(connection, terms.peer.class, (epoch, self.number));
         self.greeting = Some(Greeting::new(node, &connection.ends, own, terms, false)?);
@@ -313,7 +390,7 @@ impl Setup {
 
     #[inline(never)]
     fn await_proof(&mut self) -> Result<Step, Failure> {
-        if !self.has_frame()? {
+        if !self.has_frame().map_err(|why| self.blame_mtu(why))? {
             return Ok(Step::Wait);
         }
         self.prod = None;
@@ -329,7 +406,10 @@ impl Setup {
         if handshake.dialled {
             return match heard? {
                 true => Ok(Step::Done),
-                false => greeting.prove(node, qp).and(Ok(proving)),
+                false => {
+                    self.proved_at = Some(now_ms());
+                    greeting.prove(node, qp).and(Ok(proving))
+                }
             };
         }
         let session = node
@@ -348,7 +428,7 @@ impl Setup {
             }
             Err(why) => why,
         };
-        stats::LANES_REFUSED.inc();
+        node.account.inc(stats::LANES_REFUSED);
         self.deadline = now_ms() + REFUSAL_MS;
         Greeting::refuse(qp, why).and(Ok(Step::Next(Stage::Refusing(why))))
     }

@@ -6,9 +6,9 @@ use crate::{
     msg::{
         members::Reservation,
         session::Session,
-        transport::{address_of, Place, Target},
+        transport::{Ends, Target},
     },
-    path::Dest,
+    path::{Dest, Place},
     proto::msg::{
         hello::{Class, Identity},
         session::Presence,
@@ -47,7 +47,7 @@ pub(super) enum Alias {
 
 impl Alias {
     pub(super) fn of_target(target: &Target) -> Self {
-        let mut address = address_of(&target.dest).unwrap_or_default();
+        let mut address = target.dest.address().unwrap_or_default();
         if let Dest::Name(name) = &target.dest {
             let mix = |hash: u128, &byte: &u8| hash.wrapping_mul(257).wrapping_add(byte.into());
             address = Gid(name.as_bytes().iter().fold(0, mix).to_be_bytes());
@@ -82,9 +82,20 @@ pub(super) struct Sighting {
     pub(super) port: u16,
     /// The lane's own address.
     pub(super) source: Gid,
+    /// The same, but an IP address on IPoIB too.
+    ip_source: Gid,
 }
 
 impl Sighting {
+    pub(super) fn new(place: Place, port: u16, ends: &Ends) -> Self {
+        Self {
+            place,
+            port,
+            source: ends.pair.own.address,
+            ip_source: ends.source,
+        }
+    }
+
     /// The peer may have begun to listen, or have moved to another number, and `announced` that.
     fn port_now(&self, announced: u16) -> u16 {
         match announced {
@@ -117,6 +128,8 @@ pub(super) struct Entry {
     pub(super) key: Option<Key>,
     /// Where to dial the peer, latest last. What it only announces is never among them.
     pub(super) targets: KVec<Target>,
+    /// That of the one which a client last gave.
+    pub(super) dialled: Option<Alias>,
     /// Counts the dials to them.
     pub(super) turn: usize,
     /// Where the peer has been found, until it turns out to be there no more.
@@ -138,6 +151,7 @@ impl Entry {
             key: None,
             targets: KVec::new(),
             turn: 0,
+            dialled: None,
             sightings: KVec::new(),
             addresses: KVec::new(),
             filed_under: KVec::new(),
@@ -176,10 +190,32 @@ impl Entry {
         let is_in_class = |key: Key| key.class == class_key(target.class()) && !key.mirror;
         let (suits, port) = (self.key.is_some_and(is_in_class), target.port);
         let announced = self.session.status().peer_port;
-        let sightings = self.sightings.iter().rev();
+        let (sightings, source, zone) = (
+            self.sightings.iter().rev(),
+            target.source,
+            target.dest.zone(),
+        );
         sightings
             .filter(move |it| suits && it.port_now(announced) == port)
+            .filter(move |it| {
+                [Gid::ZERO, it.source, it.ip_source].contains(&source)
+                    && [0, it.place.zone].contains(&zone)
+            })
             .map(|it| it.place)
+    }
+
+    /// Each address at which the peer has been found, latest first.
+    pub(super) fn places(&self) -> Result<KVec<Place>> {
+        let mut places = KVec::<Place>::new();
+        for Sighting { place, .. } in self.sightings.iter().rev() {
+            if !places
+                .iter()
+                .any(|it| (it.address, it.zone) == (place.address, place.zone))
+            {
+                places.push(*place, GFP_KERNEL)?;
+            }
+        }
+        Ok(places)
     }
 
     /// The place by which the peer may be taken for whoever is at `target`.
@@ -203,7 +239,7 @@ impl Entry {
 
     pub(super) fn forget(&mut self, target: &Target, address: &Gid) {
         self.targets
-            .retain(|it| it != target && address_of(&it.dest) != Some(*address));
+            .retain(|it| it != target && it.dest.address() != Some(*address));
         self.sightings.retain(|it| it.place.address != *address);
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     msg::{
         members::{Arrival, Member, Progress},
         session::Session,
-        transport::{address_of, Target},
+        transport::Target,
     },
     os::log::warn_limited,
     proto::msg::{hello::Identity, session::Presence},
@@ -130,10 +130,10 @@ impl Peers {
         let is_first_look = entry.clash_check == ClashCheck::Due;
         let is_asking = older.is_some_and(|it| it.session.with(|it| it.query(is_first_look)));
         if !is_asking && (older.is_some() || clashes(node.identity())) {
-            stats::NODE_ID_CLASHES.inc();
+            node.account().inc(stats::NODE_ID_CLASHES);
             warn_limited!(
                 "the node at {:?} has the same ID as another, {:016x}: give each host its own name\n",
-                address_of(&peer.addr).unwrap_or_default().to_ip(),
+                peer.addr.address().unwrap_or_default().to_ip(),
                 peer.identity.node
             );
         }

@@ -4,6 +4,7 @@
 
 use super::{polling::Pacing, Ending, Queue, Sending};
 use crate::{
+    account::Account,
     msg::{
         channel::{Channel, ChannelRef},
         transport::Connection,
@@ -71,7 +72,7 @@ pub(super) enum Batch {
 
 impl Sending {
     #[inline(never)]
-    fn complete(&mut self, id: RequestId) {
+    fn complete(&mut self, id: RequestId, account: &Account) {
         let Some(sender) = self.half.as_deref_mut() else {
             return;
         };
@@ -80,7 +81,7 @@ impl Sending {
             Finished::Frame(receipt) => self.machine.sent(receipt, &sender.bulk),
             Finished::Bulk(token, done) => {
                 if let Done::Moved(len) = done {
-                    stats::BULK_BYTES.add(len.into());
+                    account.add(stats::BULK_BYTES, len.into());
                 }
                 self.machine.completed(token, done, &mut sender.bulk);
             }
@@ -153,7 +154,7 @@ impl Queue {
         while let Some(completion) = receiver.next().map_err(Ending::Fault)? {
             batch = Batch::Full;
             match completion {
-                Completion::Sent(id) => sending.complete(id),
+                Completion::Sent(id) => sending.complete(id, &self.account),
                 Completion::Frame { invalidated } => {
                     let frame = receiver.frame();
                     let is_done;
@@ -163,7 +164,7 @@ impl Queue {
                         break;
                     }
                     trace::frame(self.session.serial, false, frame.len());
-                    stats::FRAMES_RECEIVED.inc();
+                    self.account.inc(stats::FRAMES_RECEIVED);
                     receiver.repost()?;
                     (*cursor, reposted) = (Cursor::default(), reposted.wrapping_add(1));
                 }

@@ -28,8 +28,8 @@ pub(in crate::msg) trait Owner: Send {
     fn receive(&self, frame: &[u8], cursor: &mut Cursor) -> Result<(), Violation>;
     /// The queue has news.
     fn poll(&self);
-    /// Fails if the peer is no longer admitted.
-    fn check_admission(&self) -> Result<(), Ending>;
+    /// Fails if the peer is no longer admitted. Drains a lane whose port is no longer to be used.
+    fn check_admission(&self, ends: &Ends) -> Result<(), Ending>;
     /// The queue cannot go on. Its streams can move at once, but not its memory.
     fn stop(&self, why: Stop, broken_rule: Option<Violation>, ends: &Ends);
     /// No device touches any memory for the queue.
@@ -62,7 +62,7 @@ impl Prepared {
         if !qp.sender.is_coherent() {
             queue.session.is_coherent.store(false, Relaxed);
         }
-        stats::QUEUES.inc();
+        queue.account.inc(stats::QUEUES);
         let mut life = queue.life.lock();
         qp.set_poller(queue.clone());
         queue.relay.redirect(Some(queue.clone()));
@@ -81,9 +81,9 @@ impl Prepared {
 
 impl Life {
     #[cold]
-    fn check_connection(&mut self) -> Result<(), Ending> {
+    fn check_connection(&mut self, ends: &Ends) -> Result<(), Ending> {
         let _no_io = NoIo::enter();
-        self.owner.check_admission()?;
+        self.owner.check_admission(ends)?;
         loop {
             match self.control.event() {
                 None => return Ok(()),
@@ -106,7 +106,7 @@ impl Queue {
             let is_suspect = is_called && self.check_standing()?;
             let next = self.poll_in_thread(&*life.owner, is_called, &mut slice_ends)?;
             if has_news {
-                life.check_connection()?;
+                life.check_connection(&self.ends)?;
             }
             if is_called {
                 self.report(&*life.owner, is_suspect && next != Next::Continue);
@@ -188,7 +188,7 @@ impl Queue {
             self.teardown.take(remains);
         }
         owner.down();
-        stats::QUEUES.dec();
+        self.account.dec(stats::QUEUES);
         self.work.stop();
     }
 }

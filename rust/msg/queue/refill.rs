@@ -41,7 +41,9 @@ impl Task for Refill {
         let Some(mut order) = order else {
             return;
         };
+        let paying = queue.account.pay();
         let filled = order.fill();
+        drop(paying);
 
         let sending = &mut *queue.sending.lock();
         let Some(sender) = sending.half.as_deref_mut() else {

@@ -6,13 +6,14 @@ use kernel::{prelude::*, sync::Arc};
 
 use super::{error_of, Connection, Relay, Role};
 use crate::{
+    msg::{error::excluded, roles::LocalEnd},
     os::{self, net::Net},
-    path::{self, Asked, Dest, Path, Question},
+    path::{self, Asked, Dest, Freshness, Path, Question},
     proto::{msg::hello::Class, path::key::PARTITION},
     rdma::{
         self,
         cm::{Address, CmEvent, CmId},
-        Budgets, DeviceId, Gid,
+        Budget, DeviceId, Gid,
     },
     settings,
 };
@@ -28,6 +29,8 @@ pub(crate) struct Target {
     /// 0 leaves the choice to the path service.
     pub(crate) pkey: u16,
     pub(crate) traffic_class: u8,
+    /// The local GID or IP address to dial from, or zero for any.
+    pub(crate) source: Gid,
 }
 
 impl Target {
@@ -37,6 +40,7 @@ impl Target {
             port,
             pkey: class.pkey,
             traffic_class: class.traffic_class,
+            source: Gid::ZERO,
         }
     }
 
@@ -47,11 +51,12 @@ impl Target {
         }
     }
 
-    /// How to ask for the path there, from any source.
+    /// How to ask for the path there.
     pub(crate) fn question(&self, net: &Net) -> Question {
         let mut question = Question::new(self.dest.clone(), net.clone());
         question.query.pkey = self.pkey;
         question.query.reversible = true;
+        question.query.sgid = self.source;
         question.query.hints.traffic_class = Some(self.traffic_class).filter(|class| *class != 0);
         question
     }
@@ -59,15 +64,6 @@ impl Target {
     pub(crate) fn with_default_port(mut self) -> Self {
         self.port = port_or_default(self.port);
         self
-    }
-}
-
-/// The GID or IP address that a destination states, unless it is a name.
-pub(crate) fn address_of(dest: &Dest) -> Option<Gid> {
-    match dest {
-        Dest::Gid(gid) => Some(*gid),
-        Dest::Ip(ip) => Some(Gid::from(*ip)),
-        Dest::Name(_) => None,
     }
 }
 
@@ -118,6 +114,11 @@ pub(crate) struct Dial {
     tos: u8,
     /// The local addresses that have not been tried, last first.
     sources: KVec<Gid>,
+    /// Those to try if the rules exclude the port that the path service chooses.
+    spare_sources: KVec<Gid>,
+    is_excluded: bool,
+    /// The code of the largest MTU to use on RoCE.
+    mtu: u8,
     /// The partitions to choose from, if the choice is Ferry's and the rules limit it.
     partitions: KVec<u16>,
     /// How many of them have been tried from the present source.
@@ -141,11 +142,37 @@ impl Dial {
             port: target.port,
             tos: target.traffic_class,
             sources: KVec::new(),
+            spare_sources: KVec::new(),
+            is_excluded: false,
+            mtu: u8::MAX,
             partitions: KVec::new(),
             partitions_tried: 0,
             relay: relay.clone(),
             step: Step::Done,
         }
+    }
+
+    /// Keeps to the address at this position, if the target is a name.
+    pub(crate) fn choose(&mut self, position: u8) {
+        self.question.choice = Some(position);
+    }
+
+    /// Nobody waits for this attempt.
+    pub(crate) fn keep_in_background(&mut self) {
+        self.question.query.freshness = Freshness::Background;
+    }
+
+    pub(crate) fn limit_mtu(&mut self, code: u8) {
+        self.mtu = code;
+    }
+
+    pub(crate) fn add_spare_source(&mut self, source: Gid) -> Result {
+        Ok(self.spare_sources.push(source, GFP_KERNEL)?)
+    }
+
+    /// The first address of a target that is a name, and how many it has, once that is known.
+    pub(crate) fn addresses(&self) -> Option<(Dest, u8)> {
+        self.paths.addresses_of_name(&self.question.query)
     }
 
     /// Keeps a target with no P_Key to these partitions on InfiniBand, unless there are none.
@@ -158,29 +185,39 @@ impl Dial {
 
     /// Starts from the first of `sources` that reaches the target, or with none from any port.
     pub(crate) fn start_from_any(&mut self, sources: &[Dest]) -> Result {
-        for source in sources.iter().rev() {
-            self.sources
-                .push(address_of(source).ok_or(EINVAL)?, GFP_KERNEL)?;
+        let wanted = self.question.query.sgid;
+        let addresses = sources.iter().rev().filter_map(Dest::address);
+        for source in addresses.filter(|&it| wanted.is_zero() || it == wanted) {
+            self.sources.push(source, GFP_KERNEL)?;
+        }
+        if self.sources.is_empty() {
+            sources.is_empty().then_some(()).ok_or(EADDRNOTAVAIL)?;
+            self.sources.push(wanted, GFP_KERNEL)?;
         }
         self.step = self.ask()?;
         Ok(())
     }
 
-    /// Starts from one address of one port.
-    pub(crate) fn start_from(&mut self, device: DeviceId, port: u32, source: Gid) -> Result {
-        (self.question.query.device, self.question.query.port) = (Some(device), port);
+    /// Starts from one address of one port, or with none of the port that the route chooses.
+    pub(crate) fn start_from(&mut self, port: Option<(DeviceId, u32)>, source: Gid) -> Result {
+        let (device, number) = port.unzip();
+        (self.question.query.device, self.question.query.port) = (device, number.unwrap_or(0));
         self.start_from_any(&[Dest::Gid(source)])
     }
 
     /// Moves on as far as it can. An error ends the attempt, as does a connection.
     pub(crate) fn poll(
         &mut self,
-        budgets: &Arc<Budgets>,
+        budget: &Budget,
         role: Role,
+        is_usable: impl Fn(&LocalEnd) -> Result<bool>,
     ) -> Result<Option<Connection>> {
         loop {
             self.step = match core::mem::replace(&mut self.step, Step::Done) {
                 Step::Asking(watch) => match watch.take() {
+                    Some(Ok(path)) if !is_usable(&local_end(&path))? => {
+                        self.ask_from_other_port()?
+                    }
                     Some(Ok(path)) if self.is_in_partitions(&path) => self.resolve(watch, path)?,
                     Some(Ok(_)) => self.ask_in_next_partition()?,
                     Some(Err(_)) if self.partitions_tried > 0 => self.ask_in_next_partition()?,
@@ -193,7 +230,8 @@ impl Dial {
                 Step::Resolving(id, route) => {
                     if self.is_routed(&id, &route)? {
                         id.retransmit_within(settings::LANE_TIMEOUT_MS.get());
-                        let mut connection = Connection::new(&id, budgets, role, &self.relay)?;
+                        id.limit_mtu(self.mtu);
+                        let mut connection = Connection::new(&id, budget, role, &self.relay)?;
                         connection.control.route =
                             matches!(role, Role::First { .. }).then_some(route);
                         return Ok(Some(connection));
@@ -227,8 +265,18 @@ impl Dial {
         self.follow()
     }
 
+    /// On InfiniBand another port may have a path too. Elsewhere the route decides.
+    fn ask_from_other_port(&mut self) -> Result<Step> {
+        if self.sources.is_empty() {
+            self.sources = core::mem::take(&mut self.spare_sources);
+        }
+        self.is_excluded = true;
+        self.ask_unless_last(excluded())
+    }
+
     fn ask_unless_last(&mut self, error: Error) -> Result<Step> {
         match self.sources.is_empty() {
+            true if self.is_excluded => Err(excluded()),
             true => Err(error),
             false => self.ask(),
         }
@@ -262,7 +310,7 @@ impl Dial {
         let (source, destination) = self.ends(&path)?;
         let id = CmId::resolve(
             path.wire,
-            &self.net,
+            (&self.net, local_end(&path).ifindex),
             &source,
             &destination,
             RESOLVE_TIMEOUT_MS,
@@ -291,7 +339,9 @@ impl Dial {
                 }
                 CmEvent::RouteResolved => return Ok(true),
                 ending => {
-                    route.report_failure();
+                    if self.question.query.freshness != Freshness::Background {
+                        route.report_failure();
+                    }
                     return Err(error_of(&ending));
                 }
             }
@@ -307,4 +357,14 @@ fn address_on(path: &Path, gid: Gid, port: u16) -> Address {
         return Address::Ib { gid, pkey, port };
     }
     Address::from_gid(gid, port, path.ifindex)
+}
+
+fn local_end(path: &Path) -> LocalEnd {
+    let ifindex = path.ipoib.map_or(path.ifindex, |(_, ifindex)| ifindex);
+    LocalEnd {
+        device: path.device,
+        port: path.port,
+        address: path.record.sgid,
+        ifindex,
+    }
 }

@@ -3,7 +3,8 @@
 //! The two ends of a connection, as the connection manager has them.
 
 use crate::{
-    path::{Dest, Path},
+    msg::roles::LocalEnd,
+    path::{Dest, Place},
     proto::msg::{
         admission::Origin,
         ports::Pair,
@@ -11,7 +12,7 @@ use crate::{
     },
     rdma::{
         cm::{Address, CmId},
-        DeviceId, Gid, Name, PathRecord, Wire,
+        DeviceId, Gid, Name, Wire,
     },
 };
 use kernel::prelude::*;
@@ -29,46 +30,17 @@ pub(crate) fn wire_of(medium: Medium) -> Option<Wire> {
     wires.find(|&wire| medium_of(wire) == medium)
 }
 
-/// The far end of a path or a connection.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Place {
-    /// An IP address, unless the port is reached by its InfiniBand GID alone.
-    pub(crate) address: Gid,
-    pub(crate) is_ip: bool,
-    /// Where packets go first: a MAC address or a LID. On iWARP, zeros.
-    link: [u8; 6],
-}
-
-impl Place {
-    fn new(ip: Option<Gid>, gid: Gid, record: Option<&PathRecord>) -> Self {
-        let link = record.map(|record| {
-            let [high, low] = record.dlid().to_be_bytes();
-            record.dmac().unwrap_or([0, 0, 0, 0, high, low])
-        });
-        Self {
-            address: ip.unwrap_or(gid),
-            is_ip: ip.is_some(),
-            link: link.unwrap_or_default(),
-        }
-    }
-
-    pub(crate) fn of_path(path: &Path) -> Self {
-        let (gid, record) = (path.record.dgid, Some(&path.record));
-        match path.wire {
-            Wire::InfiniBand => Self::new(path.ipoib.map(|(ip, _)| ip), gid, record),
-            Wire::Roce => Self::new(Some(gid), gid, record),
-            Wire::Iwarp => Self::new(Some(gid), gid, None),
-        }
-    }
-}
-
 #[derive(Clone, Copy)]
 pub(crate) struct Ends {
-    /// The local device and its port.
+    /// The local device, its name when the connection was made, and its port.
     pub(crate) device: DeviceId,
     pub(crate) name: Name,
     pub(crate) port: u32,
     pub(crate) wire: Wire,
+    /// The interface, or 0.
+    pub(crate) ifindex: u32,
+    /// InfiniBand's code for the MTU, or 0 on iWARP.
+    pub(crate) mtu: u8,
     /// GIDs on InfiniBand, even if the connection was made by IP address.
     pub(crate) pair: Pair,
     /// The local address, of the kind by which the connection was made.
@@ -94,7 +66,13 @@ impl Ends {
         let endpoint = |address| Endpoint { medium, address };
         let peer_ip = path.map_or(Some(peer), |_| ip(binding.destination));
         Ok(Self {
-            place: Place::new(peer_ip, peer, id.path().as_ref()),
+            place: Place::new(
+                peer_ip.map(|ip| (ip, binding.ifindex)),
+                peer,
+                id.path().as_ref(),
+            ),
+            ifindex: binding.ifindex,
+            mtu: id.path().map_or(0, |it| it.mtu),
             device: binding.device.id(),
             name: binding.device.name(),
             port: binding.port,
@@ -113,9 +91,15 @@ impl Ends {
 
     /// The address by which the peer was dialled, or would be dialled back.
     pub(crate) fn peer_addr(&self) -> Dest {
-        match self.origin.ip {
-            Some(ip) => Dest::Ip(ip.to_ip()),
-            None => Dest::Gid(self.pair.peer.address),
+        self.place.dest()
+    }
+
+    pub(crate) fn local(&self) -> LocalEnd {
+        LocalEnd {
+            device: self.device,
+            port: self.port,
+            address: self.pair.own.address,
+            ifindex: self.ifindex,
         }
     }
 }

@@ -48,6 +48,11 @@ impl Request {
         }
     }
 
+    /// Has the peer dial again with no larger MTU than this code.
+    pub(crate) fn ask_for_mtu(self, mtu: u8) {
+        self.0.id.reject(&Hello::mtu_refusal(mtu));
+    }
+
     pub(crate) fn reject(self, why: Failure) {
         self.0.id.reject(&Hello::refusal(Versions::default(), why));
     }
@@ -97,6 +102,7 @@ impl Listener {
         for dest in addresses {
             let address = match dest {
                 Dest::Ip(ip) => Address::Ip((*ip, port).into()),
+                Dest::LinkLocal(ip, ifindex) => Address::from_gid(*ip, port, *ifindex),
                 Dest::Gid(gid) => ib(*gid),
                 Dest::Name(_) => return Err(EINVAL),
             };
@@ -121,13 +127,26 @@ impl Listener {
                 Address::Ip(_) => self.net.clone(),
             };
             let busy = Hello::refusal(Versions::default(), Failure::Reset);
-            cm::Listener::new(&net, &address, BACKLOG, &busy, self.waker.clone())
+            let listen = |spares_iwarp| {
+                cm::Listener::new(
+                    &net,
+                    (&address, spares_iwarp),
+                    BACKLOG,
+                    &busy,
+                    self.waker.clone(),
+                )
+            };
+            // siw would open its socket in the caller's namespace, and take the port number there.
+            match listen(!net.is_initial()) {
+                // erdma has no IPv6 on iWARP, and that fails the wildcard on every device.
+                Err(error) if error == EAFNOSUPPORT && net.is_initial() => listen(true),
+                result => result,
+            }
         };
         match (on(*address), *address) {
             // What is no InfiniBand port's GID may be that of a RoCE port: an IP address.
             (Err(error), Address::Ib { gid, port, .. }) if error == ENODEV && !gid.is_zero() => {
-                let is_scoped = Ipv6Addr::from(gid.0).is_unicast_link_local();
-                match is_scoped {
+                match gid.is_link_local() {
                     true => Err(error),
                     false => on(Address::Ip((gid.to_ip(), port).into())),
                 }

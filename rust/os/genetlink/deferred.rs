@@ -26,7 +26,7 @@ pub(crate) struct Deferred {
     info: genl_info,
     skb: *mut sk_buff,
     /// Only the sender's own task can tell this.
-    pub(crate) is_from_host_admin: bool,
+    is_from_host_admin: bool,
     /// It keeps the kernel's socket, which owns `skb`.
     _net: Net,
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Flights that are with the SA, or with the routing and neighbour tables.
+//! Flights that are with the SA.
 
 use super::{
     flights::{trace_flight, Stage},
@@ -10,7 +10,6 @@ use crate::{
     os::{random, task::cond_resched, time::now_ms, trace_path as trace},
     path::{
         entry::{Entry, Finding},
-        probe::{Probe, Progress},
         Answer, Path, PortView, Service, Source,
     },
     proto::path::{
@@ -23,8 +22,6 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// Probes at once. Each has an rdma_cm id and may have a neighbour being solicited.
-const PROBES_MAX: usize = 256;
 /// The first pause after an SA has said that it is busy.
 const BUSY_MS: u64 = 50;
 
@@ -91,6 +88,9 @@ impl Engine {
                 }
                 Some(mut record) if record.dgid == key.subject && record.dlid() != 0 => {
                     port.strip_echo(&hints, &mut record);
+                    if let Some(station) = self.station(port.serial) {
+                        station.see_lid(record.dlid());
+                    }
                     Finding::InfiniBand(record.details())
                 }
                 _ => return self.fail(service, key, EIO),
@@ -151,7 +151,7 @@ impl Engine {
             .get(key)
             .and_then(|flight| flight.waiters.first())
         {
-            self.answer(service, id, Ok(Answer::Path(path)));
+            self.answer(id, Ok(Answer::Path(path)));
         }
         self.land(
             service,
@@ -169,8 +169,9 @@ impl Engine {
             .flights
             .get(table)
             .is_some_and(|flight| !flight.waiters.is_empty());
-        let mut count = 0;
+        let (mut count, mut size, mut highest_lid) = (0, 0, 0);
         for record in records(reply).filter(|it| it.sgid == table.source && port.fits(it)) {
+            (size, highest_lid) = (size + 1, record.dlid().max(highest_lid));
             let key = Key::path(port.serial, table.source, record.dgid, table.pkey);
             let entry = Entry::new(Finding::InfiniBand(record.details()), Source::Sa, asked);
             let is_current = port.ledger.standing(Some(&record.dgid), asked) == Standing::Current;
@@ -185,6 +186,10 @@ impl Engine {
             }
             cond_resched();
         }
+        if let Some(station) = self.station(port.serial) {
+            station.see_lid(highest_lid);
+            station.see_table(table, size, fills);
+        }
         service.spread_news();
         match fills {
             true => self.land(
@@ -193,48 +198,6 @@ impl Engine {
                 Entry::new(Finding::Table(count), Source::Sa, asked),
             ),
             false => self.call_off(service, table, ECANCELED),
-        }
-    }
-
-    pub(super) fn start_probes(&mut self, service: &Arc<Service>) {
-        while self.probes.len() < PROBES_MAX {
-            let Some(key) = self.unprobed.pop() else {
-                return;
-            };
-            let flight = self.flight_at(&key, Stage::Queued);
-            let Some((asked, net)) = flight.and_then(|it| Some((it.asked, it.net.clone()?))) else {
-                continue;
-            };
-            trace_flight(service, trace::ask, &key, Source::Route, Ok(()));
-            self.enter(&key, Stage::Sent, Ok(()));
-            let room = self.probes.reserve(1, GFP_KERNEL).map_err(Error::from);
-            let progress = room.and_then(|()| Probe::start(service, &key, net, asked));
-            self.probed(service, &key, progress);
-            cond_resched();
-        }
-    }
-
-    pub(super) fn poll_probes(&mut self, service: &Arc<Service>) {
-        for index in (0..self.probes.len()).rev() {
-            let (key, probe) = &self.probes[index];
-            if let Some(entry) = probe.poll(service, key).transpose() {
-                let key = *key;
-                drop(self.probes.remove(index));
-                self.probed(service, &key, entry.map(Progress::Done));
-            }
-        }
-    }
-
-    /// There must be room for another probe.
-    fn probed(&mut self, service: &Arc<Service>, key: &Key, progress: Result<Progress>) {
-        match progress {
-            Ok(Progress::Running(probe)) => {
-                if self.probes.push_within_capacity((*key, probe)).is_err() {
-                    self.fail(service, key, ENOMEM);
-                }
-            }
-            Ok(Progress::Done(entry)) => self.land(service, key, entry),
-            Err(error) => self.fail(service, key, error),
         }
     }
 }

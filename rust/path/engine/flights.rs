@@ -2,9 +2,17 @@
 
 //! The one query for a key, from its start to its landing in the cache.
 
-use super::{Engine, RETRY_MS};
+use super::{inquiries::net_of, Engine, NEVER, RETRY_MS};
 use crate::{
-    os::{net::Net, task::cond_resched, time::now_ms, trace_path as trace},
+    account::{Account, Claim, Resource},
+    os::{
+        counter::Counter,
+        index::Slot,
+        net::{Net, NetId},
+        task::cond_resched,
+        time::now_ms,
+        trace_path as trace,
+    },
     path::{
         entry::{Entry, Finding},
         store::Installed,
@@ -31,11 +39,25 @@ pub(super) enum Stage {
     Inquiring(u64, u64),
     /// In the queue of a station, or of the probes.
     Queued,
+    /// In a queue for the soliciting of its neighbour.
+    Paced,
     /// With the SA or the destination, or being probed.
     Sent,
     /// To start again at this time.
     Resting(u64),
 }
+
+impl Stage {
+    fn due(self) -> u64 {
+        match self {
+            Self::Resting(time) | Self::Inquiring(_, time) => time,
+            _ => NEVER,
+        }
+    }
+}
+
+/// Flights are known by their keys, so in [`Engine::timers`] they need no serial number.
+const ONLY: u64 = 1;
 
 pub(super) struct Flight {
     pub(super) stage: Stage,
@@ -54,7 +76,11 @@ pub(super) struct Flight {
     pub(super) net: Option<Net>,
     /// Some may have left.
     pub(super) waiters: KVVec<u64>,
+    /// Nobody waits for it.
+    pub(super) is_in_background: bool,
     started: u64,
+    /// From its launch on.
+    claim: Option<Claim>,
 }
 
 impl Flight {
@@ -70,7 +96,22 @@ impl Flight {
             name: None,
             net: None,
             waiters: KVVec::new(),
+            is_in_background: true,
             started: now_ms(),
+            claim: None,
+        }
+    }
+
+    /// The namespace that it counts against.
+    pub(super) fn asker(&self) -> NetId {
+        self.claim
+            .as_ref()
+            .map_or_else(NetId::initial, |it| it.account.net)
+    }
+
+    pub(super) fn count(&self, counter: Counter) {
+        if let Some(claim) = &self.claim {
+            claim.account.inc(counter);
         }
     }
 
@@ -110,12 +151,27 @@ pub(super) fn trace_flight(
 impl Engine {
     /// Puts a waiter on the flight for `key`, which it starts if there is none.
     pub(super) fn board(&mut self, id: u64, key: &Key) -> Result {
-        if let Some(flight) = self.flights.get_mut(key) {
-            stats::PATH_MERGED.inc();
-            return Ok(flight.waiters.push(id, GFP_KERNEL)?);
-        }
         let waiter = self.waiters.get(&id).ok_or(ENOENT)?;
-        let mut flight = Flight::new(key, false);
+        let (account, is_in_background) = (waiter.seat.account.clone(), waiter.is_in_background());
+        if let Some(flight) = self.flights.get_mut(key) {
+            account.inc(stats::PATH_MERGED);
+            // Askers come and go while a neighbour waits for its turn.
+            if flight.waiters.len() == flight.waiters.capacity() {
+                flight.waiters.retain(|id| self.waiters.get(id).is_some());
+                flight.waiters.reserve(flight.waiters.len(), GFP_KERNEL)?;
+            }
+            flight.waiters.push(id, GFP_KERNEL)?;
+            let is_promoted = flight.is_in_background && !is_in_background;
+            flight.is_in_background &= is_in_background;
+            if is_promoted && flight.stage == Stage::Paced {
+                self.pace(key);
+            }
+            return Ok(());
+        }
+        let mut flight = Flight {
+            is_in_background,
+            ..Flight::new(key, false)
+        };
         flight.waiters.push(id, GFP_KERNEL)?;
         match (&waiter.errand, waiter.question()) {
             (Errand::Verbatim(_, pattern), _) => flight.pattern = Some(*pattern),
@@ -132,18 +188,26 @@ impl Engine {
             }
             _ => flight.net = key.scope().map(|_| Net::initial()),
         }
-        self.launch(key, flight)
+        self.launch(key, flight, &account)
     }
 
     /// There must be no flight for `key`.
-    pub(super) fn launch(&mut self, key: &Key, flight: Flight) -> Result {
-        if self.flight_count / 2 >= settings::PATH_MAX_WAITING.get() as usize {
-            stats::PATH_REFUSED.inc();
+    pub(super) fn launch(
+        &mut self,
+        key: &Key,
+        mut flight: Flight,
+        account: &Arc<Account>,
+    ) -> Result {
+        let limit = 2 * settings::PATH_MAX_WAITING.get();
+        flight.claim = account.claim(Resource::Misses, limit);
+        if flight.claim.is_none() {
+            account.inc(stats::PATH_REFUSED);
             return Err(EBUSY);
         }
+        let timer = Slot::new(GFP_KERNEL)?;
         self.flights
             .try_create_and_insert(*key, flight, GFP_KERNEL)?;
-        self.flight_count += 1;
+        self.timers.insert((NEVER, *key), ONLY, timer);
         self.restart(key);
         Ok(())
     }
@@ -157,13 +221,16 @@ impl Engine {
     /// Moves a flight to `stage`, or if there was no memory to queue it, has it try again.
     pub(super) fn enter(&mut self, key: &Key, stage: Stage, queued: Result) {
         let stage = queued.map_or_else(|_| Stage::Resting(now_ms() + RETRY_MS), |()| stage);
-        if let Stage::Resting(time) | Stage::Inquiring(_, time) = stage {
-            self.flight_alarm.set(time);
+        let Some(flight) = self.flights.get_mut(key) else {
+            return;
+        };
+        let old = core::mem::replace(&mut flight.stage, stage);
+        if old.due() != stage.due() {
+            self.timers
+                .rekey(ONLY, (old.due(), *key), (stage.due(), *key));
         }
-        if let Some(flight) = self.flights.get_mut(key) {
-            if let Stage::Inquiring(id, _) = core::mem::replace(&mut flight.stage, stage) {
-                self.inquiries.remove(&id);
-            }
+        if let Stage::Inquiring(id, _) = old {
+            self.inquiries.remove(&(net_of(key), id));
         }
     }
 
@@ -190,9 +257,9 @@ impl Engine {
     pub(super) fn remove_flight(&mut self, key: &Key) -> Option<Flight> {
         let flight = self.flights.remove(key)?;
         if let Stage::Inquiring(id, _) = flight.stage {
-            self.inquiries.remove(&id);
+            self.inquiries.remove(&(net_of(key), id));
         }
-        self.flight_count -= 1;
+        self.timers.remove((flight.stage.due(), *key), ONLY);
         Some(flight)
     }
 
@@ -227,9 +294,13 @@ impl Engine {
 
     /// Follows the resolver. What only it can answer fails with `error`.
     pub(super) fn ask_fabric(&mut self, service: &Arc<Service>, key: &Key, error: Error) {
+        let asker = self
+            .flights
+            .get(key)
+            .map_or_else(NetId::initial, Flight::asker);
         let queued = match (key.kind, key.sa_port()) {
-            (Kind::Address, _) => self.unprobed.push(*key),
-            (_, Some(serial)) => match self.station(serial).map(|it| it.enqueue(key)) {
+            (Kind::Address, _) => self.probes.enqueue(asker, key),
+            (_, Some(serial)) => match self.station(serial).map(|it| it.enqueue(asker, key)) {
                 Some(Some(queued)) => queued,
                 Some(None) => return self.call_off(service, key, ENETDOWN),
                 None => return self.call_off(service, key, ENODEV),
@@ -257,26 +328,25 @@ impl Engine {
         }
     }
 
+    pub(super) fn next_flight_due(&self) -> u64 {
+        self.timers.first().map_or(NEVER, |((time, _), _)| time)
+    }
+
     /// Attends to flights whose time has come.
     pub(super) fn review_flights(&mut self, service: &Arc<Service>) {
         let now = now_ms();
-        if !self.flight_alarm.rings(now) {
-            return;
-        }
-        let is_timed =
-            |_: &Key, it: &Flight| matches!(it.stage, Stage::Resting(_) | Stage::Inquiring(..));
-        self.each_flight(is_timed, |this, key| {
-            match this.flights.get(key).map(|it| it.stage) {
-                Some(Stage::Resting(time) | Stage::Inquiring(_, time)) if time > now => {
-                    this.flight_alarm.set(time)
+        // Each leaves its stage for one that is not due yet.
+        while let Some(((_, key), _)) = self.timers.first().filter(|((time, _), _)| *time <= now) {
+            match self.flights.get(&key) {
+                Some(flight) if matches!(flight.stage, Stage::Inquiring(..)) => {
+                    flight.count(stats::RESOLVER_TIMEOUTS);
+                    self.ask_fabric(service, &key, ETIMEDOUT);
                 }
-                Some(Stage::Resting(_)) => this.restart(key),
-                _ => {
-                    stats::RESOLVER_TIMEOUTS.inc();
-                    this.ask_fabric(service, key, ETIMEDOUT);
-                }
+                Some(_) => self.restart(&key),
+                None => _ = self.timers.remove((self.next_flight_due(), key), ONLY),
             }
-        });
+            cond_resched();
+        }
     }
 
     /// Ends a flight whose port cannot carry it. Questions about paths may find another.
@@ -307,8 +377,7 @@ impl Engine {
         }
         trace_flight(service, trace::answer, key, entry.source, entry.error());
         if !is_mishap && !matches!(key.kind, Kind::Verbatim | Kind::Mapping) {
-            let installed = service.with_store(|store| store.install(service, key, entry));
-            self.installed(service, key, &entry, installed);
+            self.installed(service, key, &entry, service.install(key, entry));
         }
         for id in self
             .remove_flight(key)
@@ -328,18 +397,22 @@ impl Engine {
         entry: &Entry,
         how: Result<Installed>,
     ) {
-        self.plan_scan();
+        let view = service.view();
+        let realm = key.scope().and_then(|scope| view.realm(NetId(scope.net)));
+        self.plan_scan(realm.map_or(&service.store, |it| &it.store));
+        let account = &realm.unwrap_or(&service.readable.0.root).account;
         match (entry.finding, entry.source) {
             (Finding::Absent(_) | Finding::Table(_), _) | (_, Source::Cache) => {}
-            (_, Source::Resolver) => stats::PATH_FROM_RESOLVER.inc(),
-            (_, Source::Sa) => stats::PATH_FROM_SA.inc(),
-            (_, Source::Neighbour) => stats::PATH_FROM_NEIGHBOUR.inc(),
-            (_, Source::Route) => stats::PATH_FROM_ROUTE.inc(),
+            (_, Source::Resolver) => account.inc(stats::PATH_FROM_RESOLVER),
+            (_, Source::Sa) => account.inc(stats::PATH_FROM_SA),
+            (_, Source::Neighbour) => account.inc(stats::PATH_FROM_NEIGHBOUR),
+            (_, Source::Route) => account.inc(stats::PATH_FROM_ROUTE),
         }
         if how == Ok(Installed::Changed) {
-            match key.sa_port().filter(|_| key.kind == Kind::Path) {
-                Some(port) => service.spread_news_at(port, key.subject),
-                None => service.spread_news(),
+            match (key.sa_port().filter(|_| key.kind == Kind::Path), realm) {
+                (Some(port), _) => service.spread_news_at(port, key.subject),
+                (None, Some(realm)) => service.spread_news_in(realm, None),
+                (None, None) => service.spread_news(),
             }
             let station = key.sa_port().and_then(|serial| self.station(serial));
             if let Some(station) = station.filter(|_| key.kind == Kind::Path) {

@@ -24,7 +24,7 @@ use crate::{
 use kernel::{prelude::*, sync::Arc};
 
 /// The namespace whose resolver is asked about `key`.
-fn net_of(key: &Key) -> NetId {
+pub(super) fn net_of(key: &Key) -> NetId {
     key.scope()
         .map_or_else(NetId::initial, |scope| NetId(scope.net))
 }
@@ -35,7 +35,7 @@ fn inquiry<'a>(view: &View, key: &Key, flight: &'a Flight) -> Option<Inquiry<'a>
         Kind::Name => (Topic::Names, &settings::RESOLVER_NAME_TIMEOUT_MS),
         Kind::Address | Kind::Mapping => (Topic::Addresses, &settings::RESOLVER_TIMEOUT_MS),
         Kind::Path => (Topic::Paths, &settings::RESOLVER_TIMEOUT_MS),
-        Kind::Table | Kind::Verbatim | Kind::Confirmation => return None,
+        Kind::Table | Kind::Verbatim | Kind::Confirmation | Kind::Sibling => return None,
     };
     let (device, port) = match key.scope() {
         Some(scope) => (view.device(scope.device), scope.port),
@@ -47,7 +47,9 @@ fn inquiry<'a>(view: &View, key: &Key, flight: &'a Flight) -> Option<Inquiry<'a>
                 .then_some((Some(port), port.number))?
         }
     };
-    (!flight.fabric_only && flight.attempts == 0).then(|| Inquiry {
+    // A question cannot name the interface of a link-local address.
+    let has_zone = key.scope().is_some_and(|scope| scope.ifindex != 0);
+    (!flight.fabric_only && flight.attempts == 0 && !has_zone).then(|| Inquiry {
         id: serial(),
         topic,
         name: flight.name.as_deref(),
@@ -120,13 +122,15 @@ impl Engine {
             return false;
         };
         let (id, deadline) = (inquiry.id, now_ms() + u64::from(inquiry.timeout_ms));
-        let noted = self.inquiries.try_create_and_insert(id, *key, GFP_KERNEL);
+        let noted = self
+            .inquiries
+            .try_create_and_insert((realm.net, id), *key, GFP_KERNEL);
         let sent = noted.and_then(|_| realm.inquire(&inquiry));
         if sent.is_ok() {
-            stats::RESOLVER_QUESTIONS.inc();
+            realm.account.inc(stats::RESOLVER_QUESTIONS);
             trace_flight(service, trace::ask, key, Source::Resolver, Ok(()));
         } else {
-            self.inquiries.remove(&id);
+            self.inquiries.remove(&(realm.net, id));
             // A name has nobody else to turn to, so it waits for room.
             if key.kind != Kind::Name {
                 return false;
@@ -141,36 +145,43 @@ impl Engine {
         &mut self,
         service: &Arc<Service>,
         (net, id): (NetId, u64),
-        verdict: Verdict,
+        verdicts: &[Verdict],
         lifetime_ms: Option<u32>,
     ) -> Result {
-        let key = *self
-            .inquiries
-            .get(&id)
-            .filter(|key| net_of(key) == net)
-            .ok_or(ENOENT)?;
+        let key = *self.inquiries.get(&(net, id)).ok_or(ENOENT)?;
+        let (&verdict, others) = verdicts.split_first().ok_or(EINVAL)?;
         let asked = self.flights.get(&key).ok_or(ENOENT)?.asked;
-        let finding = finding(&service.view(), &key, verdict);
-        match (finding, verdict) {
-            (Ok(Some(finding)), _) => {
-                self.land(
-                    service,
-                    &key,
-                    Entry::new(finding, Source::Resolver, asked).lasting(lifetime_ms),
-                );
+        let view = service.view();
+        let first = finding(&view, &key, verdict);
+        match (first, verdict) {
+            (Ok(Some(first)), _) => {
+                let mut entry = Entry::new(first, Source::Resolver, asked).lasting(lifetime_ms);
+                let others = others.iter().filter(|_| key.kind == Kind::Name);
+                for finding in others.filter_map(|&it| finding(&view, &key, it).ok()?) {
+                    entry.others += 1;
+                    // A walk passes over an address that is missing.
+                    let _ = service.install(&key.nth(entry.others), Entry { finding, ..entry });
+                }
+                self.land(service, &key, entry);
             }
             (_, Verdict::Declined(error)) if error == ETIMEDOUT => {
                 self.ask_fabric(service, &key, error)
             }
             _ => self.ask_fabric(service, &key, ENOENT),
         }
-        finding.map(drop)
+        first.map(drop)
     }
 
     /// The questions that the resolver of `net` has will not be answered.
     pub(in crate::path) fn recall_inquiries(&mut self, net: NetId) {
-        let is_meant =
-            |key: &Key, it: &Flight| matches!(it.stage, Stage::Inquiring(..)) && net_of(key) == net;
-        self.each_flight(is_meant, Self::restart);
+        let first = |this: &Self| {
+            this.inquiries
+                .cursor_lower_bound(&(net, 0))
+                .map(|it| (*it.current().0, *it.current().1))
+        };
+        while let Some((inquiry, key)) = first(self).filter(|((asked_in, _), _)| *asked_in == net) {
+            self.inquiries.remove(&inquiry);
+            self.restart(&key);
+        }
     }
 }

@@ -2,20 +2,21 @@
 
 //! The engine's side of a port: its MAD agents, and its standing with the SA.
 
-use super::{confirmer::Confirmer, Alarm, NEVER, RETRY_MS};
+use super::{
+    confirmer::Confirmer, overdue::Overdue, subscription::Subscriptions, Alarm, NEVER, RETRY_MS,
+};
 use crate::{
-    os::{fifo::Fifo, random, time::now_ms, wait},
-    path::{
-        port::{Notices, Trait},
-        Event, EventKind, PortView, Service, Subscription,
-    },
+    os::{fair_queue::FairQueue, fifo::Fifo, net::NetId, random, time::now_ms},
+    path::{port::Trait, Event, EventKind, PortView, Service},
     proto::path::{
         key::{Key, Kind},
+        life,
+        notices::{self, TRAPS},
         pace::{self, Budget, Silence},
         sa::{self, Mad, Status},
     },
     rdma::{
-        mad::{Reply, ReportAgent, RequestAgent},
+        mad::{Reply, RequestAgent},
         Wire,
     },
     settings, stats,
@@ -25,29 +26,22 @@ use kernel::{
     sync::{atomic::Relaxed, Arc},
 };
 
-/// After an SM change, nodes spread their first requests over this long.
-const SPREAD_MS: u32 = 4000;
-/// How often to look whether another agent has given Reports up.
-const TAKEN_RETRY_MS: u64 = 10_000;
-
-/// A request that the station makes for itself.
-#[derive(Clone, Copy)]
-enum Chore {
-    ClassPortInfo,
-    Subscription,
-}
+/// The requests that the station makes for itself: one for each trap, and then the ClassPortInfo.
+const CHORES: usize = TRAPS.len() + 1;
+const CLASS_PORT_INFO: usize = TRAPS.len();
 
 #[derive(Clone, Copy)]
 enum Token {
     Flight(Key),
-    Chore(Chore),
-    Farewell,
+    Chore(usize),
+    /// The end of the subscription to a trap.
+    Farewell(usize),
 }
 
 #[derive(Clone, Copy)]
 struct Schedule {
-    /// [`NEVER`] while the request is out.
     due: u64,
+    is_out: bool,
     attempts: u32,
 }
 
@@ -57,7 +51,7 @@ struct Dialogue {
     confirmer: Confirmer,
     /// Requests for flights.
     in_flight: u32,
-    chores: [Schedule; 2],
+    chores: [Schedule; CHORES],
     silence: Silence,
     /// A request has timed out, so the SA may have restarted unannounced.
     interrupted: bool,
@@ -68,13 +62,15 @@ pub(super) struct Station {
     /// How many of the port's subnet changes the dialogue has taken in.
     pub(super) subnet_changes: u32,
     dialogue: Option<Dialogue>,
-    reports: Option<ReportAgent<Notices>>,
-    /// It has talked to an SA before.
-    is_known: bool,
-    leaving: bool,
-    queue: Fifo<Key>,
+    subscriptions: Subscriptions,
+    /// The time over which nodes spread their first requests to a new SA. 0 before the first.
+    spread_ms: u32,
+    /// The module is being unloaded.
+    pub(super) is_leaving: bool,
+    queue: FairQueue<Key>,
     /// Flights that wait for room in the confirmer.
     unconfirmed: Fifo<Key>,
+    /// For every request that nobody waits for.
     pub(super) budget: Budget,
     /// The latest path that a stock ULP has asked for again, and that the budget has yet to pay for.
     pub(super) recheck: Option<Key>,
@@ -82,6 +78,11 @@ pub(super) struct Station {
     pub(super) renewals: KVec<Key>,
     /// When they may next be renewed by a table.
     pub(super) next_table: u64,
+    pub(super) overdue: Overdue,
+    /// What the budget last paid for.
+    pub(super) last_was_hot: bool,
+    /// The paths in each table that has been fetched.
+    table_sizes: KVec<(Key, u32)>,
 }
 
 impl Station {
@@ -90,15 +91,18 @@ impl Station {
             port,
             subnet_changes: 0,
             dialogue: None,
-            reports: None,
-            is_known: false,
-            leaving: false,
-            queue: Fifo::default(),
+            subscriptions: Subscriptions::default(),
+            spread_ms: 0,
+            is_leaving: false,
+            queue: FairQueue::default(),
             unconfirmed: Fifo::default(),
             budget: Budget::default(),
             recheck: None,
             renewals: KVec::new(),
             next_table: 0,
+            overdue: Overdue::default(),
+            last_was_hot: false,
+            table_sizes: KVec::new(),
         }
     }
 
@@ -107,11 +111,42 @@ impl Station {
     }
 
     /// `None` if there is no SA.
-    pub(super) fn enqueue(&mut self, key: &Key) -> Option<Result> {
+    pub(super) fn enqueue(&mut self, asker: NetId, key: &Key) -> Option<Result> {
         self.has_sa().then(|| match key.kind {
             Kind::Confirmation => self.unconfirmed.push(*key),
-            _ => self.queue.push(*key),
+            _ => self.queue.push(asker, *key),
         })
+    }
+
+    /// The SA has given a path to this LID.
+    pub(super) fn see_lid(&mut self, lid: u16) {
+        let highest = &mut self.subscriptions.highest_lid;
+        *highest = (lid >> self.port.state.lmc.min(7)).max(*highest);
+        if self.dialogue.is_some() {
+            self.spread_ms = self.spread_ms.max(notices::spread_ms(*highest));
+        }
+    }
+
+    pub(super) fn size_of(&self, table: &Key) -> Option<u32> {
+        self.table_sizes
+            .iter()
+            .find(|(known, _)| known == table)
+            .map(|&(_, size)| size)
+    }
+
+    /// A table has come. Unless it `was_awaited`, the budget pays for the rest of its cost.
+    pub(super) fn see_table(&mut self, table: &Key, size: u32, was_awaited: bool) {
+        self.table_sizes.retain(|(known, _)| known != table);
+        // Without its size, a table only seems dearer.
+        let _ = self.table_sizes.push((*table, size), GFP_KERNEL);
+        if !was_awaited {
+            self.overdraw(life::table_cost(Some(size)) - 1);
+        }
+    }
+
+    fn overdraw(&mut self, requests: u32) {
+        self.budget
+            .overdraw(requests, settings::PATH_REFRESH_PER_MINUTE.get(), now_ms());
     }
 
     /// Cancels every request, and forgets the queues.
@@ -119,12 +154,8 @@ impl Station {
         (self.dialogue, self.queue, self.unconfirmed) = Default::default();
         self.port.learn(Trait::Heard, false);
         self.set_silent(service, false);
-        self.set_subscription(service, Subscription::None);
-    }
-
-    fn set_subscription(&self, service: &Service, subscription: Subscription) {
-        self.port.set_subscription(subscription);
-        wait::wake(service);
+        self.subscriptions.start_afresh();
+        self.subscriptions.publish(service, &self.port, false);
     }
 
     fn set_silent(&self, service: &Arc<Service>, silent: bool) {
@@ -141,53 +172,68 @@ impl Station {
     }
 
     fn open_dialogue(&mut self, service: &Arc<Service>) -> Result {
-        let limit = settings::SA_MAX_IN_FLIGHT.maximum as usize + 3;
+        let limit = settings::SA_MAX_IN_FLIGHT.maximum as usize + CHORES;
         let device = self.port.device.registered().ok_or(ENODEV)?;
         let address = self.port.state.sa;
         let agent = RequestAgent::new(&device, self.port.number, true, limit, service.clone())?;
         let confirmer = Confirmer::new(&device, self.port.number, service.clone())?;
+        drop(device);
         self.port.sm_lid.store(address.lid.into(), Relaxed);
         let mut due = now_ms();
-        if core::mem::replace(&mut self.is_known, true) {
+        if self.spread_ms != 0 {
             self.budget
                 .exhaust(settings::PATH_REFRESH_PER_MINUTE.get(), due);
-            due += u64::from(random::u32() % SPREAD_MS);
+            due += u64::from(random::u32() % self.spread_ms);
         }
         self.dialogue = Some(Dialogue {
             agent,
             confirmer,
             in_flight: 0,
-            chores: [Schedule { due, attempts: 0 }; 2],
+            chores: [Schedule {
+                due,
+                is_out: false,
+                attempts: 0,
+            }; CHORES],
             silence: Silence::default(),
             interrupted: false,
         });
+        self.see_lid(self.port.state.lid.max(address.lid));
+        self.subscriptions.review(service, false);
         Ok(())
     }
 
     /// Keeps the dialogue going.
     pub(super) fn attend(&mut self, service: &Arc<Service>, alarm: &mut Alarm) {
         let now = now_ms();
-        if self.leaving || !self.has_sa() {
+        if !self.has_sa() || (self.is_leaving && self.dialogue.is_none()) {
             return;
         }
         if self.dialogue.is_none() && self.open_dialogue(service).is_err() {
             return alarm.set(now + RETRY_MS);
         }
-        for chore in [Chore::ClassPortInfo, Chore::Subscription] {
-            let is_due = |it: &Dialogue| it.chores[chore as usize].due <= now;
-            let outcome = self
+        let changed = self.subscriptions.review(service, self.is_leaving);
+        for chore in 0..CHORES {
+            let Some(mut schedule) = self
                 .dialogue
                 .as_ref()
-                .is_some_and(is_due)
-                .then(|| self.do_chore(service, chore));
+                .map(|it| it.chores[chore])
+                .filter(|it| !it.is_out)
+            else {
+                continue;
+            };
+            if schedule.due <= now || changed & (1 << chore) != 0 {
+                (schedule.is_out, schedule.due) =
+                    match self.do_chore(service, chore, schedule.attempts) {
+                        Ok(is_out) => (is_out, NEVER),
+                        Err(pause) => (false, now + pause),
+                    };
+            }
+            alarm.set(schedule.due);
             if let Some(dialogue) = &mut self.dialogue {
-                let schedule = &mut dialogue.chores[chore as usize];
-                schedule.due = outcome.map_or(schedule.due, |outcome| {
-                    outcome.err().map_or(NEVER, |ms| now + ms)
-                });
-                alarm.set(schedule.due);
+                dialogue.chores[chore] = schedule;
             }
         }
+        self.subscriptions.publish(service, &self.port, true);
     }
 
     /// Notices that the SA has stopped answering, and has it asked whether it is back.
@@ -204,8 +250,7 @@ impl Station {
         let is_silent = has_come(dialogue.silence.starts());
         let is_away = has_come(dialogue.silence.absence_starts());
         if is_silent && !self.port.is_silent() {
-            let probe = &mut dialogue.chores[Chore::ClassPortInfo as usize];
-            probe.due = if probe.due == NEVER { NEVER } else { 0 };
+            dialogue.chores[CLASS_PORT_INFO].due = 0;
             self.set_silent(service, true);
         }
         if is_away && self.port.learn(Trait::Away, true) {
@@ -213,60 +258,28 @@ impl Station {
         }
     }
 
-    /// On failure, tells how long to wait.
-    fn do_chore(&mut self, service: &Arc<Service>, chore: Chore) -> Result<(), u64> {
+    /// Returns whether there was anything to send. On failure, tells how long to wait.
+    fn do_chore(
+        &mut self,
+        service: &Arc<Service>,
+        chore: usize,
+        attempts: u32,
+    ) -> Result<bool, u64> {
         let request = match chore {
-            Chore::ClassPortInfo => sa::class_port_info_request(),
-            Chore::Subscription => {
-                self.claim_reports(service)?;
-                sa::subscription_request(true)
-            }
+            CLASS_PORT_INFO => (!self.is_leaving).then(sa::class_port_info_request),
+            _ => self.subscriptions.request(service, &self.port, chore)?,
         };
-        let attempts = self
-            .dialogue
-            .as_ref()
-            .map_or(0, |it| it.chores[chore as usize].attempts);
-        self.send(Token::Chore(chore), request, attempts)
-            .map_err(|_| RETRY_MS)
-    }
-
-    fn claim_reports(&mut self, service: &Arc<Service>) -> Result<(), u64> {
-        if self.reports.is_none() {
-            let notices = Notices {
-                service: service.clone(),
-                port: self.port.port.clone(),
-            };
-            let device = self.port.device.registered().ok_or(RETRY_MS)?;
-            match ReportAgent::new(&device, self.port.number, notices) {
-                Ok(agent) => self.reports = Some(agent),
-                Err(error) if error == EINVAL => {
-                    if self.port.subscription() != Subscription::Taken {
-                        let (name, port) = (device.name(), self.port.number);
-                        pr_notice!("{}/{port}: another agent owns the SA's Reports, so paths only expire\n", name.as_cstr());
-                    }
-                    self.set_subscription(service, Subscription::Taken);
-                    return Err(TAKEN_RETRY_MS);
-                }
-                Err(_) => return Err(RETRY_MS),
-            }
-        }
-        if self.port.subscription() != Subscription::Active {
-            self.set_subscription(service, Subscription::Pending);
-        }
-        Ok(())
-    }
-
-    /// Ends the subscription, and makes no more requests of its own.
-    pub(super) fn leave(&mut self, service: &Service) {
-        self.leaving = true;
-        let is_subscribed = self.port.subscription().may_be_known_to_sa();
-        if is_subscribed
-            && self
-                .send(Token::Farewell, sa::subscription_request(false), 0)
-                .is_err()
-        {
-            self.set_subscription(service, Subscription::None);
-        }
+        let Some(request) = request else {
+            return Ok(false);
+        };
+        let token = match chore == CLASS_PORT_INFO || self.subscriptions.wants(chore) {
+            true => Token::Chore(chore),
+            false => Token::Farewell(chore),
+        };
+        self.send(token, request, attempts).map_err(|_| RETRY_MS)?;
+        // Repeats have a pace of their own, and must not run up a debt while the SA is away.
+        self.overdraw((attempts == 0).into());
+        Ok(true)
     }
 
     fn send(&mut self, token: Token, request: Mad, attempts: u32) -> Result {
@@ -316,7 +329,7 @@ impl Station {
             let (token, reply) = dialogue.agent.poll()?;
             dialogue.in_flight -= u32::from(matches!(token, Token::Flight(_)));
             if reply.is_some() {
-                dialogue.heard();
+                dialogue.heard(self.spread_ms);
                 self.port.learn(Trait::Heard, true);
                 self.set_silent(service, false);
             } else {
@@ -328,15 +341,19 @@ impl Station {
                 Token::Chore(chore) => {
                     self.chore_done(service, chore, reply.as_ref().map(Reply::first))
                 }
-                Token::Farewell => self.set_subscription(service, Subscription::None),
+                Token::Farewell(chore) => {
+                    self.subscriptions.end(chore);
+                    // The trap may be wanted again by now.
+                    self.reschedule(chore, 0, true);
+                }
             }
         }
     }
 
-    fn chore_done(&mut self, service: &Arc<Service>, chore: Chore, reply: Option<&Mad>) {
+    fn chore_done(&mut self, service: &Arc<Service>, chore: usize, reply: Option<&Mad>) {
         let status = reply.map(Status::of);
         match (chore, reply.filter(|_| status == Some(Status::Success))) {
-            (Chore::ClassPortInfo, Some(reply)) => {
+            (CLASS_PORT_INFO, Some(reply)) => {
                 let qos = sa::has_qos(reply);
                 // A policy that has come or gone may have changed every path.
                 if self.port.qos() == Some(!qos) {
@@ -346,16 +363,15 @@ impl Station {
                 self.port.learn(Trait::QosOff, !qos);
                 self.port.learn(Trait::QosOn, qos);
             }
-            (Chore::Subscription, Some(_)) if !self.leaving => {
-                self.set_subscription(service, Subscription::Active);
-            }
+            (_, Some(_)) => self.subscriptions.accept(chore),
             _ => {}
         }
-        let Some(dialogue) = &mut self.dialogue else {
-            return;
-        };
-        let schedule = &mut dialogue.chores[chore as usize];
+        let attempts = self
+            .dialogue
+            .as_ref()
+            .map_or(0, |it| it.chores[chore].attempts);
         let pause = match status {
+            _ if chore != CLASS_PORT_INFO && !self.subscriptions.wants(chore) => 0,
             // The timeout was the pause.
             None => 0,
             // An SA that restarts with no event has forgotten the subscription.
@@ -365,25 +381,33 @@ impl Station {
                 0,
                 random::u32(),
             ),
-            Some(_) => pace::backoff(1000, schedule.attempts, 9, random::u32()),
+            Some(_) => pace::backoff(1000, attempts, 9, random::u32()),
         };
-        *schedule = Schedule {
-            due: now_ms() + pause,
-            attempts: if status == Some(Status::Success) {
+        self.reschedule(chore, pause, status == Some(Status::Success));
+    }
+
+    fn reschedule(&mut self, chore: usize, pause: u64, has_succeeded: bool) {
+        if let Some(schedule) = self.dialogue.as_mut().map(|it| &mut it.chores[chore]) {
+            let attempts = if has_succeeded {
                 0
             } else {
                 schedule.attempts.saturating_add(1)
-            },
-        };
+            };
+            *schedule = Schedule {
+                due: now_ms() + pause,
+                is_out: false,
+                attempts,
+            };
+        }
     }
 }
 
 impl Dialogue {
-    fn heard(&mut self) {
+    fn heard(&mut self, spread_ms: u32) {
         self.silence.answered();
         if core::mem::take(&mut self.interrupted) {
-            let soon = now_ms() + u64::from(random::u32() % SPREAD_MS);
-            for chore in self.chores.iter_mut().filter(|chore| chore.due != NEVER) {
+            let soon = now_ms() + u64::from(random::u32().checked_rem(spread_ms).unwrap_or(0));
+            for chore in &mut self.chores {
                 chore.due = chore.due.min(soon);
             }
         }

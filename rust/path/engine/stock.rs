@@ -115,7 +115,11 @@ impl Engine {
             if self.flights.get(&key.confirmation()).is_none() {
                 let mut flight = Flight::new(&key, true);
                 flight.details = Some(path.details);
-                let _ = self.launch(&key.confirmation(), flight);
+                let _ = self.launch(
+                    &key.confirmation(),
+                    flight,
+                    &service.readable.0.root.account,
+                );
             }
             return Some(key);
         }
@@ -138,7 +142,12 @@ impl Engine {
             return Some(());
         }
         if self.flights.get(key).is_none() {
-            self.launch(key, Flight::new(key, true)).ok()?;
+            self.launch(
+                key,
+                Flight::new(key, true),
+                &service.readable.0.root.account,
+            )
+            .ok()?;
             stats::PATH_REFRESHED.inc();
         }
         // Half of the caller's time is left for the confirmation.

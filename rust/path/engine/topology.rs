@@ -9,9 +9,9 @@ use super::{
 };
 use crate::{
     os::net::NetId,
-    path::{port::Port, realm::Realm, view::View, PortView, Service},
+    path::{news::NewsSubject, port::Port, realm::Realm, view::View, PortView, Service},
     proto::path::key::Key,
-    rdma::{port::PortState, Wire},
+    rdma::{port::PortState, Gid, Wire},
 };
 use kernel::{
     prelude::*,
@@ -27,8 +27,11 @@ impl Engine {
         let ports = self.stations.iter().map(|station| &station.port);
         let view = View::of(ports, Iterator::chain(old.realms(), new_realm))?;
         service.readable.0.view.replace(view);
-        if core::mem::take(&mut self.view_is_old) {
-            service.spread_news();
+        self.view_is_old = false;
+        match core::mem::take(&mut self.ports_have_news) {
+            true => service.spread_news(),
+            // A new address can only help those that have failed, who walk on any news.
+            false => service.spread_news_of(NewsSubject::destination(Gid::ZERO)),
         }
         Ok(())
     }
@@ -49,7 +52,7 @@ impl Engine {
             self.stations
                 .insert_within_capacity(position, Station::new(port))?;
         }
-        self.view_is_old = true;
+        (self.view_is_old, self.ports_have_news) = (true, true);
         Ok(())
     }
 
@@ -57,32 +60,16 @@ impl Engine {
         ports
             .iter()
             .for_each(|port| port.removed.store(true, Release));
-        service.readable.0.ports_changed.raise(service.stamp());
+        service.ports_changed(Wire::InfiniBand);
         self.stations
             .retain(|station| !station.port.removed.load(Relaxed));
-        self.view_is_old = true;
+        (self.view_is_old, self.ports_have_news) = (true, true);
         self.follow_ports(service);
         for port in ports {
             self.recall_flights(port.serial);
             self.recall_probes(port.serial);
         }
         service.invalidated();
-    }
-
-    /// Ends the probes on a port, and has their flights start again.
-    ///
-    /// A probe's id holds an entry of the GID table. Waiting for rdma_cm's own notice of the
-    /// removal would be too late: `rdma_destroy_id()` lets the removal go on before it puts that
-    /// entry, by when the table may have been freed.
-    fn recall_probes(&mut self, serial: u32) {
-        for index in (0..self.probes.len()).rev() {
-            let (key, probe) = &self.probes[index];
-            if probe.port == serial {
-                let key = *key;
-                drop(self.probes.remove(index));
-                self.restart(&key);
-            }
-        }
     }
 
     /// Has the flights that a station has lost start again.
@@ -131,15 +118,20 @@ impl Engine {
         if port.wire == Wire::Roce {
             for gid in old.gids.iter().filter(|gid| !state.gids.contains(gid)) {
                 port.ledger.change_at(gid, service.stamp());
+                service.address_lost(*gid);
             }
         }
+        self.ports_have_news |= port.wire == Wire::InfiniBand
+            || (old.active, old.interface) != (state.active, state.interface);
         // A probe may have judged by the old state since the event.
         if (old.active, &old.gids, &old.pkeys) != (state.active, &state.gids, &state.pkeys) {
-            service.readable.0.ports_changed.raise(service.stamp());
+            service.ports_changed(port.wire);
         }
         let is_new_subnet =
             core::mem::replace(&mut station.subnet_changes, subnet_changes) != subnet_changes;
-        if is_new_subnet || (old.active, old.sa) != (state.active, state.sa) {
+        if port.wire == Wire::InfiniBand
+            && (is_new_subnet || (old.active, old.sa) != (state.active, state.sa))
+        {
             station.hang_up(service);
             self.recall_flights(port.serial);
         }
@@ -155,21 +147,21 @@ impl Engine {
         if let Some(realm) = service.view().realm(NetId(net)) {
             return Ok(realm.clone());
         }
-        let realm = Realm::new(NetId(net))?;
+        let realm = Realm::new(NetId(net), &service.readable.0.cache)?;
         self.publish_view(service, Some(&realm))?;
         Ok(realm)
     }
 
-    pub(in crate::path) fn remove_realm(&mut self, service: &Arc<Service>, realm: &Realm) {
+    /// No question can be waiting in it, since each holds its namespace.
+    pub(in crate::path) fn remove_realm(&mut self, realm: &Realm) {
         realm.removed.store(true, Release);
         self.view_is_old = true;
-        service.invalidated();
     }
 
     /// Precedes the unloading of the module.
-    pub(in crate::path) fn unsubscribe(&mut self, service: &Service) {
+    pub(in crate::path) fn unsubscribe(&mut self) {
         self.stations
             .iter_mut()
-            .for_each(|station| station.leave(service));
+            .for_each(|station| station.is_leaving = true);
     }
 }

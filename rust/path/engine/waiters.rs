@@ -7,24 +7,25 @@ use super::{
     Engine, NEVER,
 };
 use crate::{
-    os::{index::Slot, random, task::cond_resched, time::now_ms, wait},
+    os::{cpu, index::Slot, net::NetId, random, task::cond_resched, time::now_ms},
     path::{
         entry::{Entry, Finding},
-        news::NewsSubject,
-        ticket::{Quota, Ticket, DEFAULT_TIMEOUT_MS},
-        walk::{Hearsay, Stop, Walk},
-        Answer, Errand, Path, Query, Question, Service,
+        news::{News, NewsSubject},
+        ticket::{Seat, Ticket, DEFAULT_TIMEOUT_MS},
+        walk::{Hearsay, OldKeys, Stop, Walk},
+        Answer, Errand, Freshness, Path, Query, Question, Service,
     },
     proto::path::{key::Key, ledger::Hop, pace},
-    rdma::Waker,
-    settings,
+    rdma::{Waker, Wire},
+    settings, stats,
 };
+use core::ops::RangeInclusive;
 use kernel::{
     alloc::Flags,
     prelude::*,
     rbtree::RBTreeNode,
     sync::{
-        atomic::{Acquire, Release},
+        atomic::{Acquire, Full, Release},
         rcu, Arc,
     },
 };
@@ -39,20 +40,24 @@ pub(super) enum Trigger {
     Due(u64),
     News(NewsSubject),
     /// News of any subject, since a walk that has failed does not say what it depends on.
-    AnyNews,
+    AnyNews(NetId),
+    /// News of all that is in a namespace.
+    Namespace(NetId),
     /// Fills the place of a next hop that the waiter does not have.
     Nothing,
 }
 
-/// A waiter is filed under its time, its destination and its next hop, in this order.
-const FIRST_TRIGGERS: [Trigger; 3] = [Trigger::Due(NEVER), Trigger::AnyNews, Trigger::Nothing];
+/// A waiter is filed under its time, its destination, its next hop and its namespace.
+type Triggers = [Trigger; 4];
 
 pub(in crate::path) struct Waiter {
     id: u64,
-    quota: Quota,
+    pub(super) seat: Seat,
+    /// By the clock of the histogram.
+    asked_ns: u64,
     /// What the engine has filed it under, and until then the memory for that.
-    triggers: [Trigger; 3],
-    slots: Option<[Slot<Trigger>; 3]>,
+    triggers: Triggers,
+    slots: Option<[Slot<Trigger>; 4]>,
     /// The next hop of a follower's latest walk.
     hop: Option<Hop>,
     pub(super) errand: Errand,
@@ -74,17 +79,29 @@ impl Waiter {
     pub(in crate::path) fn new(
         id: u64,
         errand: Errand,
-        quota: Quota,
+        seat: Seat,
         ticket: Arc<Ticket>,
         waker: Option<Waker>,
         deadline: u64,
         gfp: Flags,
     ) -> Result<Self> {
+        let net = errand.net();
         Ok(Self {
             id,
-            quota,
-            triggers: FIRST_TRIGGERS,
-            slots: Some([Slot::new(gfp)?, Slot::new(gfp)?, Slot::new(gfp)?]),
+            seat,
+            asked_ns: cpu::clock_ns(),
+            triggers: [
+                Trigger::Due(NEVER),
+                Trigger::AnyNews(net),
+                Trigger::Nothing,
+                Trigger::Namespace(net),
+            ],
+            slots: Some([
+                Slot::new(gfp)?,
+                Slot::new(gfp)?,
+                Slot::new(gfp)?,
+                Slot::new(gfp)?,
+            ]),
             hop: None,
             errand,
             ticket,
@@ -99,17 +116,19 @@ impl Waiter {
         })
     }
 
-    fn wanted_triggers(&self) -> [Trigger; 3] {
+    fn wanted_triggers(&self) -> Triggers {
+        let net = self.errand.net();
         let answered = self.last.and_then(Result::ok).map(|path| path.record.dgid);
         let destination = self.waits_for.map(|key| key.subject).or(answered);
         [
             Trigger::Due(self.deadline.min(self.next_walk)),
-            destination.map_or(Trigger::AnyNews, |it| {
+            destination.map_or(Trigger::AnyNews(net), |it| {
                 Trigger::News(NewsSubject::destination(it))
             }),
             self.hop.map_or(Trigger::Nothing, |it| {
-                Trigger::News(NewsSubject::neighbour(&it))
+                Trigger::News(NewsSubject::neighbour(net, &it))
             }),
+            Trigger::Namespace(net),
         ]
     }
 
@@ -124,6 +143,14 @@ impl Waiter {
         }
     }
 
+    /// Whether nobody waits for its next answer. That is so for a follower that has had one.
+    pub(super) fn is_in_background(&self) -> bool {
+        self.last.is_some()
+            || self
+                .question()
+                .is_some_and(|it| it.query.freshness == Freshness::Background)
+    }
+
     fn remember(&mut self, key: &Key, entry: &Entry) -> Result {
         self.memo.retain(|(known, _)| known != key);
         Ok(self.memo.push((*key, *entry), GFP_KERNEL)?)
@@ -131,15 +158,27 @@ impl Waiter {
 
     /// Gives the path, and for a stock ULP what has to be vetted first.
     #[inline(never)]
-    fn walk(&mut self, service: &Arc<Service>) -> Result<(Path, Option<Hearsay>), Stop> {
-        let query = match &self.errand {
-            Errand::Path(question) | Errand::Follow(question) => &question.query,
-            Errand::Verbatim(port, _) => return Err(Stop::Needs(Key::verbatim(*port, self.id))),
-            Errand::Flight(key) => return Err(Stop::Needs(*key)),
-        };
+    fn walk(
+        &mut self,
+        service: &Arc<Service>,
+        old_keys: &OldKeys,
+    ) -> Result<(Path, Option<Hearsay>), Stop> {
         let guard = rcu::read_lock();
         let mut walk = Walk::new(service, &guard);
         (walk.memo, walk.following) = (&self.memo, self.follows());
+        let is_in_background = self.is_in_background();
+        let question = match &mut self.errand {
+            Errand::Path(question) | Errand::Follow(question) => question,
+            Errand::Verbatim(port, _) => return Err(Stop::Needs(Key::verbatim(*port, self.id))),
+            Errand::Flight(key) => return Err(Stop::Needs(*key)),
+        };
+        if let Some(position) = question.choice {
+            (question.query, question.choice) = (walk.choose(&question.query, position)?, None);
+        }
+        if is_in_background {
+            (question.query.freshness, walk.old_keys) = (Freshness::Background, old_keys);
+        }
+        let query = &question.query;
         // A follower stays with a port that still works.
         let same_port = self.last.and_then(Result::ok).map(|last| Query {
             device: Some(last.device),
@@ -160,11 +199,7 @@ impl Waiter {
     }
 
     fn tell(&self, answer: Result<Answer>) {
-        *self.ticket.answer.lock() = Some(answer);
-        match &self.waker {
-            Some(waker) => waker.as_arc_borrow().wake(),
-            None => wait::wake(&*self.ticket),
-        }
+        self.ticket.tell(self.waker.as_ref(), answer);
     }
 
     /// Tells a follower, if the answer is news to it, and plans its next walk.
@@ -184,10 +219,11 @@ impl Waiter {
             Ok(path) => {
                 // Walking keeps the entry hot, so that it is renewed ahead of its expiry.
                 let keep_hot = now + u64::from(settings::PATH_TTL_MS.get() / 8);
-                let lapses = if path.expires > now {
-                    path.expires
-                } else {
-                    now + PAUSE_MS
+                let lapses = match path.expires > now {
+                    true => path.expires,
+                    // The budget decides when it is renewed, and a change is news.
+                    false if path.wire == Wire::InfiniBand => keep_hot,
+                    false => now + PAUSE_MS,
                 };
                 (self.next_walk, self.failures) = (self.next_walk.min(keep_hot).min(lapses), 0);
             }
@@ -204,8 +240,14 @@ impl Waiter {
 impl Engine {
     fn enrol(&mut self, id: u64, waiter: RBTreeNode<u64, Waiter>) {
         self.waiters.insert(waiter);
-        let slots = self.waiters.get_mut(&id).and_then(|it| it.slots.take());
-        for (trigger, slot) in FIRST_TRIGGERS.into_iter().zip(slots.into_iter().flatten()) {
+        let Some(waiter) = self.waiters.get_mut(&id) else {
+            return;
+        };
+        for (trigger, slot) in waiter
+            .triggers
+            .into_iter()
+            .zip(waiter.slots.take().into_iter().flatten())
+        {
             self.triggers.insert(trigger, id, slot);
         }
     }
@@ -226,7 +268,7 @@ impl Engine {
         }
     }
 
-    fn remove_waiter(&mut self, id: u64) {
+    fn dismiss(&mut self, id: u64) {
         let triggers = self.waiters.get(&id).map(|it| it.triggers);
         for trigger in triggers.into_iter().flatten() {
             self.triggers.remove(trigger, id);
@@ -259,7 +301,7 @@ impl Engine {
         }
         while let Some((&id, waiter)) = self.waiters.iter().next() {
             waiter.tell(Err(ENODEV));
-            self.dismiss(service, id);
+            self.dismiss(id);
         }
     }
 
@@ -269,9 +311,14 @@ impl Engine {
             return;
         };
         if waiter.ticket.ended.load(Acquire) {
-            return self.dismiss(service, id);
+            return self.dismiss(id);
         }
-        let walked = waiter.walk(service).and_then(|(path, hearsay)| {
+        let old_keys = OldKeys::default();
+        let walked = waiter.walk(service, &old_keys);
+        for key in old_keys.iter().map_while(|it| it.get()) {
+            self.note_overdue(service, &key);
+        }
+        let walked = walked.and_then(|(path, hearsay)| {
             let needed = hearsay.and_then(|hearsay| self.vet(service, id, &hearsay));
             needed.map_or(Ok(path), |key| Err(Stop::Needs(key)))
         });
@@ -296,10 +343,10 @@ impl Engine {
                 }
             }
         };
-        self.answer(service, id, answer.map(Answer::Path));
+        self.answer(id, answer.map(Answer::Path));
     }
 
-    pub(super) fn answer(&mut self, service: &Arc<Service>, id: u64, answer: Result<Answer>) {
+    pub(super) fn answer(&mut self, id: u64, answer: Result<Answer>) {
         let Some(waiter) = self.waiters.get_mut(&id) else {
             return;
         };
@@ -309,17 +356,14 @@ impl Engine {
             return self.refile(id);
         }
         waiter.ticket.ended.store(true, Release);
+        waiter.seat.account.observe(
+            &stats::PATH_MISS_LATENCY,
+            cpu::clock_ns().saturating_sub(waiter.asked_ns),
+        );
+        let (ticket, waker) = (waiter.ticket.clone(), waiter.waker.take());
         // Whoever hears of the answer should find its place free.
-        service.inbox.lock().release(waiter.quota);
-        waiter.tell(answer);
-        self.remove_waiter(id);
-    }
-
-    fn dismiss(&mut self, service: &Service, id: u64) {
-        if let Some(waiter) = self.waiters.get(&id) {
-            service.inbox.lock().release(waiter.quota);
-            self.remove_waiter(id);
-        }
+        self.dismiss(id);
+        ticket.tell(waker.as_ref(), answer);
     }
 
     /// The flight for `key` has ended, with `entry` unless it was called off.
@@ -346,7 +390,7 @@ impl Engine {
                 _ => entry.error().and(Err(EIO)),
             }),
         };
-        self.answer(service, id, answer);
+        self.answer(id, answer);
     }
 
     /// Attends to waiters that have withdrawn, have news or are due. `all_have_news` spares none.
@@ -356,7 +400,7 @@ impl Engine {
             .take(ADMIT_MAX)
             .enumerate()
         {
-            self.dismiss(service, id);
+            self.dismiss(id);
             if count + 1 == ADMIT_MAX {
                 self.alarm.set(0);
             }
@@ -376,34 +420,49 @@ impl Engine {
 
     #[inline(never)]
     fn follow_news(&mut self, service: &Arc<Service>, all_have_news: bool) {
-        let mut news = core::mem::take(&mut service.inbox.lock().news);
-        if all_have_news {
-            let mut next = 0;
-            while let Some(id) = self
-                .waiters
-                .cursor_lower_bound(&next)
-                .map(|it| *it.current().0)
-            {
-                next = id + 1;
-                self.advance(service, id);
-                cond_resched();
+        let news = core::mem::take(&mut service.inbox.lock().news);
+        let every_net =
+            |trigger: fn(NetId) -> Trigger| trigger(NetId(0))..=trigger(NetId(u64::MAX));
+        if all_have_news || news.is_general {
+            self.advance_all(service, every_net(Trigger::Namespace));
+        } else {
+            self.follow_subjects(service, &news, every_net(Trigger::AnyNews));
+        }
+        if service.realm_news.xchg(false, Full) {
+            for realm in service.view().realms() {
+                let news = core::mem::take(&mut *realm.news.lock());
+                let only = |trigger: fn(NetId) -> Trigger| trigger(realm.net)..=trigger(realm.net);
+                match news.is_general {
+                    true => self.advance_all(service, only(Trigger::Namespace)),
+                    false => self.follow_subjects(service, &news, only(Trigger::AnyNews)),
+                }
             }
-            return;
-        }
-        let mut has_news = false;
-        while let Some(subject) = news.pop() {
-            has_news = true;
-            self.advance_all(service, Trigger::News(subject));
-        }
-        if has_news {
-            self.advance_all(service, Trigger::AnyNews);
         }
     }
 
-    fn advance_all(&mut self, service: &Arc<Service>, trigger: Trigger) {
-        let mut last = 0;
-        while let Some(id) = self.triggers.next(trigger, last) {
-            last = id;
+    /// Has those walk whom the subjects concern, and with any subject those that have `failed`.
+    fn follow_subjects(
+        &mut self,
+        service: &Arc<Service>,
+        news: &News,
+        failed: RangeInclusive<Trigger>,
+    ) {
+        for subject in news.subjects() {
+            self.advance_all(service, Trigger::News(subject)..=Trigger::News(subject));
+        }
+        if news.subjects().next().is_some() {
+            self.advance_all(service, failed);
+        }
+    }
+
+    fn advance_all(&mut self, service: &Arc<Service>, triggers: RangeInclusive<Trigger>) {
+        let mut from = (*triggers.start(), 0);
+        while let Some((trigger, id)) = self
+            .triggers
+            .first_from(from.0, from.1)
+            .filter(|it| triggers.contains(&it.0))
+        {
+            from = (trigger, id + 1);
             self.advance(service, id);
             cond_resched();
         }
@@ -426,7 +485,7 @@ impl Engine {
             self.advance(service, id);
         }
         match is_late {
-            true => self.answer(service, id, Err(ETIMEDOUT)),
+            true => self.answer(id, Err(ETIMEDOUT)),
             false => self.refile(id),
         }
     }

@@ -5,6 +5,8 @@
 use super::Time;
 
 const FIRST_MS: Time = 20;
+/// A peer or a port that is back soon is found at full speed.
+const EAGER_TRIES: u8 = 3;
 
 /// A jittered delay that grows with each failure.
 #[derive(Clone, Copy)]
@@ -12,6 +14,7 @@ pub(super) struct Backoff {
     pub(super) due: Time,
     delay_ms: u32,
     random: u32,
+    tries: u8,
 }
 
 impl Backoff {
@@ -20,12 +23,18 @@ impl Backoff {
             due,
             delay_ms: 0,
             random: seed | 1,
+            tries: 0,
         }
     }
 
     /// A lane has lasted, so its successor need not be held back.
     pub(super) fn forgive(&mut self) {
-        self.delay_ms = 0;
+        (self.delay_ms, self.tries) = (0, 0);
+    }
+
+    /// Whether so many dials have failed that the next is likely to.
+    pub(super) fn is_weary(&self) -> bool {
+        self.tries >= EAGER_TRIES
     }
 
     /// Puts the next dial off, from this time on.
@@ -34,6 +43,7 @@ impl Backoff {
         self.random ^= self.random << 13;
         self.random ^= self.random >> 17;
         self.random ^= self.random << 5;
+        self.tries = self.tries.saturating_add(1);
         let delay_ms = Time::from(self.delay_ms).min(longest_ms);
         let half = delay_ms / 2;
         self.due = from + half + Time::from(self.random) % (half + 1);

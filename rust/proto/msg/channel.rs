@@ -215,6 +215,8 @@ pub struct Status {
     pub sent: u64,
     /// Those that the client has taken.
     pub received: u64,
+    /// The index of the lane on which it sends.
+    pub lane: Option<usize>,
 }
 
 /// Chunks that are to be sent.
@@ -292,6 +294,8 @@ pub struct Channel<H: Host> {
     upkeep: route::Upkeep,
 
     open_deadline: Time,
+    /// With which it ends if that passes.
+    open_error: Error,
     /// No deadline is earlier than this.
     next_deadline: Time,
     wakes: Wakes,
@@ -352,6 +356,7 @@ impl<H: Host> Channel<H> {
             peer_is_open: opener,
             upkeep: route::Upkeep::default(),
             open_deadline: NEVER,
+            open_error: Error::TimedOut,
             next_deadline: NEVER,
             wakes: Wakes::default(),
             is_calm: false,
@@ -431,6 +436,7 @@ impl<H: Host> Channel<H> {
             regions: self.bulk.regions.iter().flatten().count() as u32,
             sent: self.sent,
             received: self.received,
+            lane: self.route.home.first().map(|queue| queue / 2),
         }
     }
 

@@ -153,7 +153,7 @@ wire! {
         address: [u8; 16],
         /// See [`super::ports::Medium`].
         medium: u8,
-        /// [`ACTIVE`] or 0.
+        /// [`ACTIVE`] and [`STANDBY`].
         flags: u8,
         /// The same for all addresses of one physical port, or 0.
         physical: u8,
@@ -276,6 +276,8 @@ pub const PROBE: u8 = 1;
 pub const WATCHING: u8 = 1;
 /// The port's link is up.
 pub const ACTIVE: u8 = 1;
+/// The port's lanes are to carry traffic only while no other works.
+pub const STANDBY: u8 = 2;
 /// The sender waits for the receiver to say the same of the lane.
 pub const ASK: u32 = 1;
 /// The sender's node goes on, and only has no more use for the session.

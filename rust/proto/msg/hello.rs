@@ -15,6 +15,8 @@ pub const QUEUES: u64 = 2;
 pub const KEYS: u64 = 4;
 /// The feature of SEND with invalidate. It depends on the device, so each queue has its own say.
 pub const INVALIDATES: u64 = 8;
+/// The feature of dialling again with the MTU that a refusal names. It is the host's to offer.
+pub const FITS_MTU: u64 = 16;
 /// Optional parts of the protocol that this implementation has on any device.
 pub const FEATURES: u64 = CHECKS_ADDRESS | QUEUES | KEYS;
 /// Smallest receive buffer: room for any chunk, and for data worth a frame.
@@ -42,7 +44,9 @@ struct Encoded {
     pkey: U16,
     traffic_class: u8,
     queue: u8,
-    reserved: [u8; 2],
+    /// In a refusal for [`Error::Mtu`], the code of the largest that the sender takes.
+    mtu: u8,
+    reserved: u8,
 }
 
 /// One run of one node.
@@ -117,7 +121,7 @@ pub struct Terms {
 impl Hello {
     /// The private data of a request or of its acceptance.
     pub fn encode(&self) -> [u8; HELLO_SIZE] {
-        self.encode_with(0)
+        self.encode_with(0, 0)
     }
 
     /// The private data of a rejection, which gives nothing away about the node.
@@ -126,10 +130,21 @@ impl Hello {
             versions,
             ..Self::default()
         };
-        nobody.encode_with(why.code())
+        nobody.encode_with(why.code(), 0)
     }
 
-    fn encode_with(&self, status: u16) -> [u8; HELLO_SIZE] {
+    /// The same for a request whose MTU is above the one with this code.
+    pub fn mtu_refusal(mtu: u8) -> [u8; HELLO_SIZE] {
+        Self::default().encode_with(Error::Mtu.code(), mtu)
+    }
+
+    /// The MTU that such a refusal names.
+    pub fn mtu_in(refusal: &[u8]) -> Option<u8> {
+        let said: Encoded = zerocopy::transmute!(*refusal.first_chunk::<HELLO_SIZE>()?);
+        Some(said.mtu).filter(|&it| it != 0)
+    }
+
+    fn encode_with(&self, status: u16, mtu: u8) -> [u8; HELLO_SIZE] {
         let encoded = Encoded {
             magic: MAGIC,
             version_min: self.versions.min,
@@ -145,7 +160,8 @@ impl Hello {
             pkey: self.class.pkey.into(),
             traffic_class: self.class.traffic_class,
             queue: self.queue,
-            reserved: [0; 2],
+            mtu,
+            reserved: 0,
         };
         let mut bytes = [0; HELLO_SIZE];
         bytes.copy_from_slice(encoded.as_bytes());

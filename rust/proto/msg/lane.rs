@@ -139,6 +139,8 @@ pub(crate) struct Lane<Q: QueueHandle> {
     pub(crate) trusted_at: Time,
     /// It has been heard, and has served any probation.
     pub(crate) trusted: bool,
+    /// An admin at either end keeps it in reserve.
+    pub(crate) is_standby: bool,
     /// Ticks since the peer was asked to take it down, for the admin.
     pub(crate) draining: Option<u8>,
     pub(crate) stop: Option<Stop>,
@@ -174,6 +176,7 @@ impl<Q: QueueHandle> Lane<Q> {
             is_heard: false,
             trusted_at,
             trusted: false,
+            is_standby: false,
             draining: None,
             stop: None,
             is_fine: true,

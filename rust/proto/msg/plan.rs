@@ -7,7 +7,7 @@
 //! admin's draining.
 
 use super::backoff::Backoff;
-use super::ports::{Announcement, Pair, PortAddress, PORTS_MAX};
+use super::ports::{Announcement, Medium, Pair, PortAddress, PORTS_MAX};
 use super::set::LANES_MAX;
 use super::{Error, Host, Time, NEVER};
 use core::cell::Cell;
@@ -89,12 +89,17 @@ impl Prospect {
     }
 
     fn put_off(&mut self, now: Time) {
+        self.put_off_within(now, 0);
+    }
+
+    /// The wait may grow to `idle_ms`, if that is longer than usual.
+    fn put_off_within(&mut self, now: Time, idle_ms: Time) {
         let longest = match self.reached {
             true => RETRY_MS,
             false => RETRY_UNREACHED_MS,
         };
         let courtesy = if self.leads { 0 } else { COURTESY_MS };
-        self.backoff.put_off(now + courtesy, longest);
+        self.backoff.put_off(now + courtesy, longest.max(idle_ms));
     }
 
     fn start_afresh(&mut self, now: Time) {
@@ -287,8 +292,14 @@ impl<H: Host> Plan<H> {
                     .clone()
                     .any(|it| it.is_sibling(prospect) && holds_up(it));
                 let loads = [OWN, PEER].map(|end| load(prospect, end));
+                // Two InfiniBand subnets are most likely two rails, with no router between them.
+                let is_needless = prospect.pair.own.medium == Medium::INFINIBAND
+                    && !prospect.on_link
+                    && !prospect.reached
+                    && !loads.contains(&0);
                 let needed = if loads.contains(&0) { 0 } else { kept };
-                (!has_sibling && room > needed).then_some((prospect, loads[OWN] + loads[PEER]))
+                (!has_sibling && room > needed && !is_needless)
+                    .then_some((prospect, loads[OWN] + loads[PEER]))
             })
     }
 
@@ -319,11 +330,32 @@ impl<H: Host> Plan<H> {
             .is_some_and(|it| !self.has_settled_sibling(it))
     }
 
-    pub(super) fn dial_ended(&mut self, pair: &Pair, now: Time, error: Option<Error>) {
+    pub(super) fn is_weary(&self, pair: &Pair) -> bool {
+        self.get(pair).is_some_and(|it| it.backoff.is_weary())
+    }
+
+    pub(super) fn number_of(&self, pair: &Pair) -> Option<u32> {
+        self.get(pair).map(|it| it.number)
+    }
+
+    /// The peer is back after an absence, in which the waits may have grown long.
+    pub(super) fn hurry(&mut self, now: Time) {
+        self.all_mut()
+            .filter(|it| it.reached && it.backoff.is_weary())
+            .for_each(|it| it.start_afresh(now));
+    }
+
+    /// `idle_ms` is the longest wait for a peer that nobody waits for.
+    pub(super) fn dial_ended(
+        &mut self,
+        pair: &Pair,
+        (now, idle_ms): (Time, Time),
+        error: Option<Error>,
+    ) {
         if let Some(prospect) = self.get_mut(pair) {
             prospect.dialling = false;
             prospect.error = error.filter(|_| prospect.lanes == 0).or(prospect.error);
-            prospect.put_off(now);
+            prospect.put_off_within(now, idle_ms);
         }
     }
 

@@ -6,7 +6,7 @@ mod choice;
 
 pub use choice::Grounds;
 
-use super::frame::{Port, Ports, Writer, ACTIVE, WATCHING};
+use super::frame::{Port, Ports, Writer, ACTIVE, STANDBY, WATCHING};
 use super::{require, Violation};
 use crate::proto::gid::Gid;
 use zerocopy::{FromBytes as _, IntoBytes as _};
@@ -37,9 +37,16 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// Whether its address is an IP address that needs an interface.
+    pub fn is_scoped(&self) -> bool {
+        self.medium != Medium::INFINIBAND && self.address.is_link_local()
+    }
+
     pub(super) fn may_reach(&self, other: &Self) -> bool {
         let is_ipv4 = |it: &Self| it.address.to_ip().is_ipv4();
-        self.medium == other.medium && is_ipv4(self) == is_ipv4(other)
+        self.medium == other.medium
+            && is_ipv4(self) == is_ipv4(other)
+            && self.is_scoped() == other.is_scoped()
     }
 
     pub(super) fn encode(&self, flags: u8, physical: u8) -> Port {
@@ -76,6 +83,8 @@ pub struct PortAddress {
     pub endpoint: Endpoint,
     /// The port's link is up.
     pub active: bool,
+    /// Its lanes are to carry traffic only while no other works.
+    pub standby: bool,
     /// Numbers the node's physical ports from 1. With 0, the address counts as a port of its own.
     pub physical: u8,
     /// The length of its subnet's prefix, out of 128. The peer is not told.
@@ -134,7 +143,7 @@ impl Announcement {
         };
         let room = frame.put_with(0, &head, self.ports().len() * size_of::<Port>())?;
         for (to, address) in room.chunks_exact_mut(size_of::<Port>()).zip(self.ports()) {
-            let flags = u8::from(address.active) * ACTIVE;
+            let flags = (u8::from(address.active) * ACTIVE) | (u8::from(address.standby) * STANDBY);
             let port = address.endpoint.encode(flags, address.physical);
             to.copy_from_slice(port.as_bytes());
         }
@@ -154,6 +163,7 @@ impl Announcement {
             this.push(PortAddress {
                 endpoint: Endpoint::decode(&port),
                 active: port.flags & ACTIVE != 0,
+                standby: port.flags & STANDBY != 0,
                 physical: port.physical,
                 prefix_bits: 0,
             });

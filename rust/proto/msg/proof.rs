@@ -18,6 +18,22 @@ pub const KEYS_MAX: usize = 2;
 /// A key, a digest or a point.
 pub type Block = [u8; 32];
 
+/// A machine's name, padded with NULs. It follows a [`Proof`], which does not vouch for it.
+pub type HostName = [u8; 64];
+
+/// The name after the proof in `message`. Anything but visible ASCII becomes `?`.
+pub fn host_name_in(message: &[u8]) -> HostName {
+    let mut name = [0; size_of::<HostName>()];
+    let said = message
+        .iter()
+        .skip(size_of::<Proof>())
+        .take_while(|&&byte| byte != 0);
+    for (to, &from) in name.iter_mut().zip(said) {
+        *to = if from.is_ascii_graphic() { from } else { b'?' };
+    }
+    name
+}
+
 /// The cryptography that the host provides.
 pub trait Crypto {
     /// SHA-256.

@@ -48,6 +48,10 @@ pub struct Status {
     pub lanes_up: u32,
     /// The lanes that it has had.
     pub lanes_started: u64,
+    /// The most that have worked at once, but for those that have since been taken out for good.
+    pub lanes_peak: u32,
+    /// Why the latest dial has failed, unless a lane works.
+    pub error: Option<Error>,
     /// The port number on which the peer has announced that it listens, or 0.
     pub peer_port: u16,
     /// What it knows of its peer.
@@ -78,6 +82,7 @@ pub struct Session<Q: QueueHandle> {
     clock: clock::Clock,
     epoch: u32,
     lanes_started: u64,
+    lanes_peak: u32,
 }
 
 impl<Q: QueueHandle> Session<Q> {
@@ -96,6 +101,7 @@ impl<Q: QueueHandle> Session<Q> {
             clock: clock::Clock::new(now),
             epoch: 0,
             lanes_started: 0,
+            lanes_peak: 0,
         })
     }
 
@@ -106,6 +112,8 @@ impl<Q: QueueHandle> Session<Q> {
             watches: self.contact.watches,
             lanes_up: self.running.len(),
             lanes_started: self.lanes_started,
+            lanes_peak: self.lanes_peak,
+            error: self.contact.error.filter(|_| self.running.is_empty()),
             peer_port: self.contact.peer.listens_on,
             presence: self.contact.presence,
         }
@@ -210,6 +218,11 @@ impl<Q: QueueHandle> Session<Q> {
     pub fn attach(&mut self, channel: &Q::Channel) -> Result<(), Error> {
         self.check_room()?;
         let place = self.table.add(channel)?;
+        // Only a watch has been dialling, perhaps slowly.
+        if self.table.len() == 1 && self.contact.backoff.is_weary() {
+            self.contact.backoff.forgive();
+            self.contact.backoff.due = 0;
+        }
         self.install(place, None);
         Ok(())
     }

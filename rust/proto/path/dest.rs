@@ -8,6 +8,9 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 /// Bytes in the longest name.
 pub const NAME_MAX: usize = 255;
 
+/// The most addresses and GIDs that a name stands for.
+pub const ADDRESSES_MAX: usize = 8;
+
 /// A name for the resolver, in lower case.
 #[derive(Clone, PartialEq, Eq)]
 pub struct HostName {
@@ -48,11 +51,49 @@ pub enum Dest {
     Gid(Gid),
     /// An address on RoCE, iWARP or IPoIB, or one that the resolver knows.
     Ip(IpAddr),
+    /// A link-local IPv6 address, and the index of the interface on whose link it is.
+    LinkLocal(Gid, u32),
     /// A name that the resolver knows.
     Name(HostName),
 }
 
+/// Takes `fe80::1%eth0` apart. Only the module knows the interface, so that travels as a name.
+pub fn split_zone(text: &[u8]) -> Option<(Gid, &[u8])> {
+    let (address, zone) = text.split_at(text.iter().position(|&it| it == b'%')?);
+    let address = Gid(core::str::from_utf8(address)
+        .ok()?
+        .parse::<Ipv6Addr>()
+        .ok()?
+        .octets());
+    address.is_link_local().then_some((address, zone.get(1..)?))
+}
+
 impl Dest {
+    /// An IP address in the form of a GID, which is on the link of `ifindex` if it is link-local.
+    pub fn ip(address: Gid, ifindex: u32) -> Self {
+        match address.is_link_local() && ifindex != 0 {
+            true => Self::LinkLocal(address, ifindex),
+            false => Self::Ip(address.to_ip()),
+        }
+    }
+
+    /// The GID or IP address that it states, unless it is a name.
+    pub fn address(&self) -> Option<Gid> {
+        match self {
+            Self::Gid(gid) | Self::LinkLocal(gid, _) => Some(*gid),
+            Self::Ip(ip) => Some(Gid::from(*ip)),
+            Self::Name(_) => None,
+        }
+    }
+
+    /// The interface that it names, or 0.
+    pub fn zone(&self) -> u32 {
+        match self {
+            Self::LinkLocal(_, ifindex) => *ifindex,
+            _ => 0,
+        }
+    }
+
     /// Reads an IPv4 address, a GID or a name.
     pub fn parse(text: &[u8]) -> Option<Self> {
         let as_str = core::str::from_utf8(text).unwrap_or_default();

@@ -42,6 +42,8 @@ pub enum Kind {
     Mapping,
     /// Whether a path still leads to its destination, which is asked. It is never cached.
     Confirmation,
+    /// The next port of the peer that was last found at an address. Nobody is asked for it.
+    Sibling,
 }
 
 /// Where a question about a name or an address was asked, and how it was narrowed.
@@ -55,6 +57,8 @@ pub struct Scope {
     pub port: u32,
     /// The P_Key, or 0.
     pub pkey: u16,
+    /// The interface of a link-local address, or 0.
+    pub ifindex: u32,
 }
 
 const HAS_SERVICE_ID: u8 = 1;
@@ -73,13 +77,15 @@ pub struct Key {
     /// The service ID, the namespace, or the number of a verbatim question.
     wide: u64,
     device: u32,
-    /// The port's serial number in a question to the SA, and otherwise its number.
+    /// The port's serial number in a question to the SA, and otherwise the interface.
     port: u32,
     /// The P_Key, or 0 for any.
     pub pkey: u16,
+    /// The QoS class in a question to the SA, and otherwise the port's number.
     qos_class: u16,
     /// What it stands for.
     pub kind: Kind,
+    /// For a name, the position among its addresses instead.
     traffic_class: u8,
     flags: u8,
 }
@@ -125,7 +131,16 @@ impl Key {
             kind,
             wide: scope.net,
             device: scope.device,
-            ..Self::path(scope.port, source, subject, scope.pkey)
+            qos_class: scope.port.try_into().unwrap_or(u16::MAX),
+            ..Self::path(scope.ifindex, source, subject, scope.pkey)
+        }
+    }
+
+    /// The same name's address at this position. The name's own key is that of its first.
+    pub fn nth(self, position: u8) -> Self {
+        Self {
+            traffic_class: position,
+            ..self
         }
     }
 
@@ -199,8 +214,9 @@ impl Key {
         self.sa_port().is_none().then_some(Scope {
             net: self.wide,
             device: self.device,
-            port: self.port,
+            port: self.qos_class.into(),
             pkey: self.pkey,
+            ifindex: self.port,
         })
     }
 }

@@ -270,8 +270,7 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
     }
 
     fn route(&self, section: Section, address: &Gid, bits: u8) -> &Mark<W> {
-        let mask = !u128::MAX.checked_shr(bits.into()).unwrap_or(0);
-        let prefix = Gid((u128::from_be_bytes(address.0) & mask).to_be_bytes());
+        let (prefix, _) = address.range(bits);
         self.slot(section, index(hash(&prefix, bits.into()), SECTION))
     }
 
@@ -295,6 +294,16 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
         let level = levels.into_iter().find(|&level| level <= bits);
         let mark = self.route(section, prefix, level.unwrap_or(levels[4]));
         mark.0.update(|mark| mark.max(stamp.0) | UNSETTLED);
+    }
+
+    /// Any route may have changed, and that is visible.
+    pub fn change_all_routes(&self, stamp: Stamp) {
+        for (section, bits) in [(Section::RoutesV4, 96), (Section::RoutesV6, 0)] {
+            let any = Gid::from(core::net::IpAddr::from([0; 4]));
+            self.route(section, &any, bits)
+                .0
+                .update(|mark| mark.max(stamp.0) | (mark & UNSETTLED));
+        }
     }
 
     /// Every route change that was announced before `announced` was visible by `stamp`.
@@ -338,9 +347,14 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
             && (self.withdrawn.is_after(asked) || self.subject(subject).is_after(asked))
     }
 
+    /// Whether the admin has voided everything since `asked`.
+    pub fn is_flushed(&self, asked: Stamp) -> bool {
+        self.void.is_after(asked)
+    }
+
     /// Whether an answer about a name or an address is void, whoever gave it.
     pub fn is_void(&self, subject: &Gid, asked: Stamp) -> bool {
-        self.void.is_after(asked) || self.is_withdrawn(subject, asked)
+        self.is_flushed(asked) || self.is_withdrawn(subject, asked)
     }
 
     /// Whether the way to `address` may no longer be `hop`.

@@ -52,12 +52,26 @@ pub fn scan_interval(ttl: u64) -> u64 {
     (ttl / 16).max(25)
 }
 
-/// Whether one table of `size` paths, if that is known, costs the SA less than `due` requests.
-pub fn table_is_cheaper(due: u32, size: Option<u32>) -> bool {
+/// When to ask again for a path that the SA has denied at `asked`, and so many times before.
+pub fn retry_time(asked: u64, denials: u8, ttl: u64) -> u64 {
+    const FIRST_MS: u64 = 2000;
+    asked + (FIRST_MS << denials.min(20)).min(ttl / 2)
+}
+
+/// What a table of `size` paths costs the SA, in requests for one path. A subnet whose size is not
+/// known may have a port on every unicast LID.
+pub fn table_cost(size: Option<u32>) -> u32 {
     const RECORDS_PER_REQUEST: u32 = 64;
+    const UNICAST_LIDS: u32 = 0xbfff;
+    size.unwrap_or(UNICAST_LIDS)
+        .div_ceil(RECORDS_PER_REQUEST)
+        .max(1)
+}
+
+/// Whether one such table costs the SA less than `due` requests.
+pub fn table_is_cheaper(due: u32, size: Option<u32>) -> bool {
     const FEWEST: u32 = 8;
-    const ASSUMED_SIZE: u32 = 4096;
-    due >= (size.unwrap_or(ASSUMED_SIZE) / RECORDS_PER_REQUEST).max(FEWEST)
+    due >= table_cost(size).max(FEWEST)
 }
 
 #[cfg(test)]
@@ -71,6 +85,19 @@ mod tests {
         assert_eq!([99, 100, 149, 150].map(at), expected);
         assert_eq!(Age::of(Standing::Doubted, 100, || 50, 0), Age::Doubted);
         assert_eq!(Age::of(Standing::Void, 100, || 50, 120), Age::Void);
+    }
+
+    #[test]
+    fn a_table_of_unknown_size_counts_as_the_largest() {
+        assert!(!table_is_cheaper(64, None) && !table_is_cheaper(767, None));
+        assert!(table_is_cheaper(768, None) && table_is_cheaper(64, Some(4096)));
+        assert_eq!(table_cost(Some(40_000)), 625);
+    }
+
+    #[test]
+    fn denials_are_retried_ever_more_slowly() {
+        let waits = [0, 1, 7, 8, 255].map(|denials| retry_time(0, denials, 900_000));
+        assert_eq!(waits, [2000, 4000, 256_000, 450_000, 450_000]);
     }
 
     #[test]

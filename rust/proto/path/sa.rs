@@ -129,8 +129,8 @@ pub fn has_qos(reply: &Mad) -> bool {
     u16_at(reply, HEADER_LEN + 6) & QOS_SUPPORTED != 0
 }
 
-/// Starts or ends the subscription to the SM's own traps, such as 64 to 67.
-pub fn subscription_request(subscribe: bool) -> Mad {
+/// Starts or ends the subscription to one of the SM's own traps.
+pub fn subscription_request(trap: u16, subscribe: bool) -> Mad {
     const ALL: [u8; 2] = [0xff; 2];
     /// Reports go to queue pair 1, and are answered within about two seconds.
     const QPN_AND_TIME: u32 = (1 << 8) | 19;
@@ -139,7 +139,7 @@ pub fn subscription_request(subscribe: bool) -> Mad {
     put(&mut info, 16, &ALL);
     put(&mut info, 22, &[1, subscribe.into()]);
     put(&mut info, 24, &ALL);
-    put(&mut info, 26, &ALL);
+    put(&mut info, 26, &trap.to_be_bytes());
     put(&mut info, 28, &QPN_AND_TIME.to_be_bytes());
     put(&mut info, 32, &CLASS_MANAGER.to_be_bytes());
     request(SET, INFORM_INFO, 0, &info)

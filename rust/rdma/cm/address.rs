@@ -43,9 +43,7 @@ impl Address {
     /// An IP address in the form of a GID. `ifindex` is its scope, if it is link-local.
     pub(crate) fn from_gid(gid: Gid, port: u16, ifindex: u32) -> Self {
         Self::Ip(match gid.to_ip() {
-            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-                SocketAddrV6::new(ip, port, 0, ifindex).into()
-            }
+            IpAddr::V6(ip) if gid.is_link_local() => SocketAddrV6::new(ip, port, 0, ifindex).into(),
             ip => (ip, port).into(),
         })
     }

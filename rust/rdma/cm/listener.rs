@@ -48,10 +48,10 @@ pub(crate) struct Listener {
 
 impl Listener {
     /// Starts to listen. Requests beyond `backlog` that the owner has not taken are refused, with
-    /// `busy` as the private data.
+    /// `busy` as the private data. With `spares_iwarp`, a wildcard leaves iWARP devices out.
     pub(crate) fn new(
         net: &Net,
-        address: &Address,
+        (address, spares_iwarp): (&Address, bool),
         backlog: u16,
         busy: &[u8],
         waker: Waker,
@@ -76,8 +76,7 @@ impl Listener {
         let id = this.id.as_ptr();
         // SAFETY: The id is live.
         to_result(unsafe { bindings::rdma_set_afonly(id, 1) })?;
-        // siw would open its socket in the caller's namespace, and take the port number there.
-        if !net.is_initial() && address.is_wildcard() {
+        if spares_iwarp && address.is_wildcard() {
             this.id.restrict(Wire::Roce)?;
         }
         // rdma_cm reports a clash with a wildcard as if the address did not exist.

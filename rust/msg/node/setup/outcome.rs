@@ -2,7 +2,7 @@
 
 //! The end of a setup: its connection joins a session, or its owner learns why not.
 
-use super::{Purpose, Setup, Stage};
+use super::{retry::UNFREED_DIALS_MAX, search::Search, Purpose, Setup, Stage};
 use crate::{
     msg::{
         error::failure,
@@ -23,9 +23,6 @@ use kernel::{
     sync::{atomic::Relaxed, Arc},
 };
 
-/// See [`Node::unfreed_dials`](crate::msg::Node::unfreed_dials).
-const UNFREED_DIALS_MAX: u32 = 64;
-
 impl Setup {
     /// The session of whoever has turned out to be at the other end.
     fn session_of(
@@ -42,7 +39,9 @@ impl Setup {
             _ if self.number != 0 => peers.find(key).ok_or(Failure::NoNode),
             Some((_, Dial::Between(pair, _))) if pair != handshake.pair => Err(Failure::NoNode),
             Some((it, dial)) => {
-                let found = peers.answered(node, &it.session, dial, &it.target, ends, key);
+                let former = self.search.as_ref().and_then(Search::former_place);
+                let found =
+                    peers.answered(node, &it.session, dial, (&it.target, former), ends, key);
                 found.map_err(failure)
             }
             None => peers.for_peer(node, key).map_err(failure),
@@ -64,7 +63,9 @@ impl Setup {
             version: handshake.terms.version,
             has_key: policy.has_cluster_key(&greeting.pass),
             addr: ends.peer_addr(),
-            device: ends.name,
+            device: ends.device,
+            features: handshake.terms.peer.features,
+            host_name: greeting.host_name,
             port: ends.port,
             wire: ends.wire,
         });
@@ -101,7 +102,10 @@ impl Setup {
 
     fn let_go(&self, connector: &Waker, why: Option<Failure>) {
         match &self.purpose {
-            Some(it) => it.session.dial_ended(connector, (it.dial, &it.target), why),
+            Some(it) => {
+                it.session
+                    .dial_ended(connector, (it.dial, &it.target, !it.is_speculative), why)
+            }
             None => self.node.end_accept(connector),
         }
     }
@@ -119,9 +123,11 @@ impl Setup {
         if let Some(ends) = self.connection.as_ref().map(|it| &it.ends) {
             let peer = ends.pair.peer.address.to_ip();
             match why {
-                Failure::TimedOut if self.purpose.is_some() && self.number == 0 => {
-                    self.node.path_failed(ends)
-                }
+                Failure::TimedOut => self.report_timeout(why),
+                Failure::Mtu => warn_limited!(
+                    "large packets to {:?} are lost: check the MTUs on the way\n",
+                    peer
+                ),
                 Failure::NotAdmitted if self.node.shared.policy.lock().is_closed() => {
                     warn_limited!(
                         "{:?} is refused: only this machine is admitted until 'ferry key load' \
@@ -146,7 +152,9 @@ impl Setup {
             0 => stats::LANES_NOT_CONNECTED,
             _ => stats::QUEUES_NOT_CONNECTED,
         };
-        counter.add((why != Failure::Cancelled).into());
+        self.node
+            .account
+            .add(counter, (why != Failure::Cancelled).into());
 
         let is_urgent = |it: &Purpose| it.dial == Dial::Anywhere || self.connection.is_none();
         let unfreed = &self.node.unfreed_dials;

@@ -23,7 +23,7 @@ impl<H: Host> Channel<H> {
         if now >= self.next_deadline {
             self.next_deadline = NEVER;
             if self.phase == Phase::Opening && now >= self.open_deadline {
-                self.lose(Error::TimedOut);
+                self.lose(self.open_error);
             } else if self.phase == Phase::Opening {
                 self.wake_at(self.open_deadline);
             }
@@ -38,6 +38,11 @@ impl<H: Host> Channel<H> {
             self.advance();
         }
         self.wakes.timer = self.next_deadline != NEVER;
+    }
+
+    /// Names what keeps it from opening, which it reports in place of a timeout.
+    pub(crate) fn blame(&mut self, error: Error) {
+        self.open_error = error;
     }
 
     /// Gives an operation its result, and starts to get its memory back.

@@ -123,6 +123,7 @@ mod tests {
                 address: ip.into(),
             },
             active: true,
+            standby: false,
             physical,
             prefix_bits: 96 + 24,
         }

@@ -119,6 +119,7 @@ impl<Q: QueueHandle> Session<Q> {
         if core::mem::take(&mut self.contact.changed) && !self.contact.is_self {
             let ends = [&self.contact.own, &self.contact.peer];
             self.plan.pair_up(ends, self.contact.leads, now);
+            self.review_standby();
         }
         self.trust(now);
         self.pulse(now, timing);
@@ -165,9 +166,14 @@ impl<Q: QueueHandle> Session<Q> {
         }
         if self.running.is_empty() && now.saturating_sub(self.contact.down_since) >= timing.peer_ms
         {
+            let why = self
+                .contact
+                .error
+                .filter(|&it| it == Error::Mtu)
+                .unwrap_or(Error::TimedOut);
             self.each(|channel| {
                 if !channel.is_opening() {
-                    channel.lose(Error::TimedOut);
+                    channel.lose(why);
                 }
             });
         }

@@ -5,7 +5,7 @@
 //! Either end may dial at any time. Each lane gets a [`Rank`] from the end that accepts it, and of
 //! those between one pair of ports, both ends keep the highest.
 
-use super::Session;
+use super::{Presence, Session};
 use crate::proto::msg::channel::ChannelHandle as _;
 use crate::proto::msg::frame::{Down, ASK, LANE};
 use crate::proto::msg::handshake::Handshake;
@@ -23,6 +23,10 @@ use core::cmp::Ordering;
 pub struct LaneStatus {
     /// Its record.
     pub prospect: Prospect,
+    /// The index of its lane, if it has one.
+    pub lane: Option<usize>,
+    /// An admin at either end keeps that lane in reserve.
+    pub is_standby: bool,
     /// What its lane has carried, if it has one.
     pub traffic: Option<Traffic>,
     /// The channels whose streams this end sends on it.
@@ -166,6 +170,9 @@ impl<Q: QueueHandle> Session<Q> {
         let index = index.ok_or(Stop::Replaced)?;
         // The acceptor would take it for a failure, until it has heard the new lane.
         self.stop_lanes(rivals.when(!handshake.dialled), Stop::Replaced);
+        if self.contact.presence != Presence::Alive {
+            self.plan.hurry(now);
+        }
         let trusted_at = self.plan.lane_up(&pair, now, handshake.dialled);
         self.lanes[index] = Some(Lane::new(
             queue.clone(),
@@ -250,6 +257,8 @@ impl<Q: QueueHandle> Session<Q> {
             lane.is_heard = true;
         }
         self.stop_lanes(self.rivals(lane, Ordering::Less), Stop::Replaced);
+        let heard = self.lanes_where(self.running, |it| it.is_heard).len();
+        (self.lanes_peak, self.contact.error) = (self.lanes_peak.max(heard), None);
         self.clock.hurried = true;
     }
 
@@ -342,6 +351,11 @@ impl<Q: QueueHandle> Session<Q> {
         if lane.is_heard {
             self.contact.down_since = now;
         }
+        // This end still shows a lane that its own admin has drained, but no other that was meant to go.
+        if lane.stop == Some(Stop::Disabled) && lane.is_heard && !self.plan.is_disabled(&lane.pair)
+        {
+            self.lanes_peak = self.lanes_peak.saturating_sub(1);
+        }
         let asked = lane.stop == Some(Stop::Asked);
         self.plan
             .lane_down(&lane.pair, now, lane.stop.and_then(Stop::error), asked);
@@ -427,6 +441,8 @@ impl<Q: QueueHandle> Session<Q> {
         let homes = channels.filter_map(|channel| channel.with(|it| it.home().first()));
         Some(LaneStatus {
             prospect,
+            lane: index,
+            is_standby: lane.is_some_and(|it| it.is_standby),
             traffic: lane.map(Lane::traffic),
             channels: index.map_or(0, |index| {
                 homes.filter(|home| home / 2 == index).count() as u32
@@ -452,11 +468,21 @@ impl<Q: QueueHandle> Session<Q> {
     pub fn set_disabled(&mut self, pair: &Pair, disabled: bool, now: Time) {
         self.plan.set_disabled(pair, disabled, now);
         for lane in self.lanes_where(self.running.when(disabled), |it| it.pair == *pair) {
-            if let Some(lane) = self.lane_mut(lane) {
-                lane.draining.get_or_insert(0);
-            }
-            self.with_queue(QueueId::new(lane, 0), |queue| queue.say_goodbye(LANE));
+            self.drain(lane);
         }
         self.clock.hurried = true;
+    }
+
+    /// Ends the lane with this index in a way that neither end takes for a failure.
+    pub fn drain(&mut self, index: usize) {
+        if let Some(lane) = self.lane_mut(index).filter(|it| it.draining.is_none()) {
+            lane.draining = Some(0);
+            self.with_queue(QueueId::new(index, 0), |queue| queue.say_goodbye(LANE));
+        }
+    }
+
+    /// The [`Prospect::number`] of the lane with this index.
+    pub fn pair_number(&self, index: usize) -> Option<u32> {
+        self.plan.number_of(&self.lane(index)?.pair)
     }
 }

@@ -7,6 +7,7 @@ use super::clock::SILENT_TICKS_MIN;
 use super::Session;
 use crate::proto::gid::Gid;
 use crate::proto::msg::backoff::Backoff;
+use crate::proto::msg::channel::ChannelHandle as _;
 use crate::proto::msg::frame::{Goodbye, IDLE, LANE, QUEUE};
 use crate::proto::msg::handshake::Handshake;
 use crate::proto::msg::hello::CHECKS_ADDRESS;
@@ -19,6 +20,9 @@ use crate::proto::msg::{Error, Time, NEVER};
 
 /// The longest between dials of the destination that a client gave.
 const RETRY_MS: Time = 1000;
+/// While no channel waits, that grows to this part of the time for which the peer has been away.
+const ABSENCE_PART: Time = 8;
+const RETRY_IDLE_MS: Time = 30_000;
 /// How long that dial waits for one that is more likely to be made.
 const COURTESY_MS: Time = 1000;
 /// Refusals with no reason mean that nobody listens once they have gone on for this long.
@@ -84,6 +88,8 @@ pub(super) struct Contact {
     pub(super) doubted: bool,
     /// The peer has been asked for a frame, which will be news.
     queried: bool,
+    /// Why the latest dial has failed, unless a lane has been heard since.
+    pub(super) error: Option<Error>,
     /// When the latest run of [`Error::Unexplained`] began.
     refused_since: Option<Time>,
     pub(super) down_since: Time,
@@ -111,6 +117,7 @@ impl Contact {
             doubted: false,
             queried: false,
             refused_since: None,
+            error: None,
             down_since: now,
             backoff: Backoff::new(now, seed),
             dialling: false,
@@ -360,11 +367,33 @@ impl<Q: QueueHandle> Session<Q> {
             }
     }
 
+    /// Whether a dial is a repeated one that no channel waits for, and so must cost others little.
+    pub fn is_speculative(&self, dial: Dial) -> bool {
+        match dial {
+            Dial::Anywhere => self.table.len() == 0 && self.contact.backoff.is_weary(),
+            Dial::Between(pair, _) => {
+                (self.table.len() == 0 || !self.running.is_empty()) && self.plan.is_weary(&pair)
+            }
+            Dial::Queue(..) => false,
+        }
+    }
+
+    /// The longest wait between dials to a peer that is only watched, or else 0.
+    fn idle_ms(&self, now: Time) -> Time {
+        let is_idle = self.table.len() == 0 && self.standing.is_empty();
+        let absence = now.saturating_sub(self.contact.down_since) * Time::from(is_idle);
+        (absence / ABSENCE_PART).min(RETRY_IDLE_MS)
+    }
+
     /// A dial has failed, or has been offered to this session or another.
     pub fn dial_ended(&mut self, dial: Dial, now: Time, error: Option<Error>) {
         self.clock.hurried = true;
+        let idle_ms = self.idle_ms(now);
+        if self.running.is_empty() {
+            self.contact.error = error.or(self.contact.error);
+        }
         if let Dial::Between(pair, _) = dial {
-            return self.plan.dial_ended(&pair, now, error);
+            return self.plan.dial_ended(&pair, (now, idle_ms), error);
         }
         if let Dial::Queue(id, name, _) = dial {
             if let Some(lane) = self.lane_to_join(id, name) {
@@ -377,9 +406,16 @@ impl<Q: QueueHandle> Session<Q> {
         }
         let contact = &mut self.contact;
         contact.dialling = false;
-        contact.backoff.put_off(now, RETRY_MS);
+        contact.backoff.put_off(now, idle_ms.max(RETRY_MS));
         let since = contact.refused_since.unwrap_or(now);
         contact.refused_since = (error == Some(Error::Unexplained)).then_some(since);
+    }
+
+    /// Says with which error the channels that wait for a destination end, should they time out.
+    pub fn blame(&self, error: Error, is_meant: impl Fn(&Q::Channel) -> bool) {
+        for channel in self.opening().filter(|it| is_meant(it)) {
+            channel.with(|it| it.blame(error));
+        }
     }
 
     /// A destination cannot be reached, which fails the channels that wait for it.

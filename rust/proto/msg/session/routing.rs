@@ -55,11 +55,11 @@ impl<Q: QueueHandle> Session<Q> {
     /// Follows a change in which lanes work or are trusted.
     pub(super) fn lanes_changed(&mut self) {
         let trusted = self.lanes_where(self.running, |it| it.trusted);
-        self.usable = if trusted.is_empty() {
-            self.running
-        } else {
-            trusted
-        };
+        let preferred = self.lanes_where(trusted, |it| !it.is_standby);
+        self.usable = [preferred, trusted]
+            .into_iter()
+            .find(|it| !it.is_empty())
+            .unwrap_or(self.running);
         self.weigh();
         self.watch_traffic();
         for place in self.table.places() {
@@ -67,6 +67,19 @@ impl<Q: QueueHandle> Session<Q> {
             self.ask_about_fence(place);
         }
         self.balance();
+    }
+
+    /// Follows a change in what either node says of its ports.
+    pub(super) fn review_standby(&mut self) {
+        let (own, peer, mut has_changed) = (&self.contact.own, &self.contact.peer, false);
+        for lane in self.lanes.iter_mut().flatten() {
+            let ports = [own.find(&lane.pair.own), peer.find(&lane.pair.peer)];
+            let is_standby = ports.into_iter().flatten().any(|it| it.standby);
+            has_changed |= core::mem::replace(&mut lane.is_standby, is_standby) != is_standby;
+        }
+        if has_changed {
+            self.lanes_changed();
+        }
     }
 
     /// Gives each lane the weight that its speed earns. Returns whether any has changed.

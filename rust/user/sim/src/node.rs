@@ -109,6 +109,7 @@ impl World {
             own.push(PortAddress {
                 endpoint: endpoint(node, adapter),
                 active: true,
+                standby: false,
                 physical: adapter as u8 + 1,
                 prefix_bits: 64,
             });

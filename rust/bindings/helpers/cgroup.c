@@ -1,0 +1,41 @@
+// SPDX-License-Identifier: GPL-2.0
+
+/*
+ * The memory cgroup of the oldest process in a namespace that is not in the root cgroup, with a
+ * reference; or NULL.
+ */
+void *ferry_helper_memcg_of_net(const struct net *net)
+{
+#ifdef CONFIG_MEMCG
+	struct task_struct *task;
+
+	if (mem_cgroup_disabled())
+		return NULL;
+	guard(rcu)();
+	for_each_process(task) {
+		struct mem_cgroup *memcg = mem_cgroup_from_task(task);
+
+		guard(task_lock)(task);
+		if (task->nsproxy && task->nsproxy->net_ns == net && !mem_cgroup_is_root(memcg) &&
+		    mem_cgroup_tryget(memcg))
+			return memcg;
+	}
+#endif
+	return NULL;
+}
+
+void ferry_helper_memcg_put(void *memcg)
+{
+	mem_cgroup_put(memcg);
+}
+
+/* NULL charges nobody, where for set_active_memcg() it would charge the current task. */
+void *ferry_helper_memcg_enter(void *memcg)
+{
+	return set_active_memcg(memcg ?: root_mem_cgroup);
+}
+
+void ferry_helper_memcg_leave(void *previous)
+{
+	set_active_memcg(previous);
+}

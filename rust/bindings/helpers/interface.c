@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: GPL-2.0
+
+/* Returns 0 if there is none. */
+int ferry_helper_netdev_index(struct net *net, const char *name)
+{
+	struct net_device *dev;
+
+	guard(rcu)();
+	dev = dev_get_by_name_rcu(net, name);
+	return dev ? dev->ifindex : 0;
+}
+
+/* A rename can only garble the copy, and its event follows. */
+bool ferry_helper_netdev_name_of(struct net *net, int ifindex, char name[IFNAMSIZ])
+{
+	struct net_device *dev;
+
+	guard(rcu)();
+	dev = dev_get_by_index_rcu(net, ifindex);
+	if (dev)
+		strscpy_pad(name, dev->name, IFNAMSIZ);
+	return dev;
+}
+
+/* InfiniBand's code for the largest MTU that fits, or 0. */
+int ferry_helper_netdev_roce_mtu(struct net *net, int ifindex)
+{
+	struct net_device *dev;
+
+	guard(rcu)();
+	dev = dev_get_by_index_rcu(net, ifindex);
+	return dev ? iboe_get_mtu(READ_ONCE(dev->mtu)) : 0;
+}
+
+bool ferry_helper_netdev_is_above(struct net *net, int upper_ifindex, int lower_ifindex)
+{
+	struct net_device *upper, *lower;
+
+	guard(rcu)();
+	upper = dev_get_by_index_rcu(net, upper_ifindex);
+	lower = dev_get_by_index_rcu(net, lower_ifindex);
+	return upper && lower && netdev_has_upper_dev_all_rcu(lower, upper);
+}
+
+bool ferry_helper_netdev_has_address(struct net *net, int ifindex, const struct in6_addr *address)
+{
+	const struct in_ifaddr *own;
+	struct in_device *in_dev;
+	struct net_device *dev;
+
+	guard(rcu)();
+	dev = dev_get_by_index_rcu(net, ifindex);
+	if (!dev)
+		return false;
+	if (!ipv6_addr_v4mapped(address))
+		return ipv6_chk_addr(net, address, dev, 1);
+	in_dev = __in_dev_get_rcu(dev);
+	if (!in_dev)
+		return false;
+	in_dev_for_each_ifa_rcu(own, in_dev)
+		if (own->ifa_local == address->s6_addr32[3])
+			return true;
+	return false;
+}
+
+/* Whether its carrier decides which routes are used. No message tells of such a change. */
+bool ferry_helper_netdev_steers_routes(struct net_device *dev)
+{
+	struct in_device *in_dev;
+
+	guard(rcu)();
+	in_dev = __in_dev_get_rcu(dev);
+	return (in_dev && IN_DEV_IGNORE_ROUTES_WITH_LINKDOWN(in_dev)) || ip6_ignore_linkdown(dev);
+}

@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Starting a dial over: with a smaller MTU, or at another address of its destination.
+
+use super::{Setup, Stage, ROUTE_MS};
+use crate::{
+    msg::{
+        node::Node,
+        transport::{self, Connection},
+    },
+    os::{time::now_ms, work::Disposal},
+    proto::msg::Error as Failure,
+    rdma::Wire,
+};
+use kernel::sync::{atomic::Relaxed, Arc};
+
+/// See [`Node::unfreed_dials`].
+pub(super) const UNFREED_DIALS_MAX: u32 = 64;
+/// InfiniBand's code for 1,024 bytes, which fit in any Ethernet frame.
+const ETHERNET_MTU: u8 = 3;
+/// Less than an adapter needs to give a packet up. A quicker failure has another cause.
+const RETRIES_MS: u64 = 400;
+
+/// An attempt that has been given up. Dropping it may wait for the CM of a sick port.
+struct Abandoned {
+    parts: (Option<transport::Dial>, Option<Connection>),
+    node: Arc<Node>,
+}
+
+impl Drop for Abandoned {
+    fn drop(&mut self) {
+        self.parts = (None, None);
+        self.node.unfreed_dials.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Setup {
+    /// Follows a failure of the connection. If the small challenges have passed and a proof has then
+    /// run out of retries, that was too large for something on the way.
+    pub(super) fn blame_mtu(&mut self, why: Failure) -> Failure {
+        let ends = self
+            .connection
+            .as_ref()
+            .map(|it| &it.ends)
+            .filter(|it| it.wire == Wire::Roce);
+        let is_late = self
+            .proved_at
+            .is_some_and(|time| now_ms() >= time + RETRIES_MS);
+        if ends.is_none() || !is_late || self.number != 0 {
+            return why;
+        }
+        self.smaller_mtu = Some(ETHERNET_MTU);
+        Failure::Mtu
+    }
+
+    /// Follows an attempt that has failed, or with no reason has taken too long for a search. Fails
+    /// unless there is another to make.
+    pub(super) fn retry(&mut self, why: Option<Failure>) -> Result<(), Failure> {
+        let (now, last) = (now_ms(), why.unwrap_or(Failure::TimedOut));
+        let in_use = self.connection.as_ref().map_or(0, |it| it.ends.mtu);
+        match (
+            self.smaller_mtu.take().filter(|&it| it < in_use),
+            &mut self.search,
+        ) {
+            _ if last == Failure::Cancelled => return Err(last),
+            (Some(mtu), _) => self.mtu = mtu,
+            (None, Some(search)) => {
+                search.next(why, now)?;
+                self.mtu = u8::MAX;
+            }
+            (None, None) => return Err(last),
+        }
+        self.report_timeout(last);
+        let disposal =
+            Disposal::new(&self.node.shared.queues.teardown).map_err(|_| Failure::NoMemory)?;
+        // Only a connection has said anything to the CM, and can be stuck there.
+        if self.connection.is_some() && self.node.unfreed_dials.load(Relaxed) >= UNFREED_DIALS_MAX {
+            self.connection = None;
+        }
+        self.node.unfreed_dials.add(1, Relaxed);
+        disposal.take(Abandoned {
+            parts: (self.route.take(), self.connection.take()),
+            node: self.node.clone(),
+        });
+        (self.greeting, self.prod, self.proved_at) = (None, None, None);
+        (self.stage, self.deadline) = (Stage::Routing, now + ROUTE_MS);
+        Ok(())
+    }
+
+    /// Has the path service ask again for the path of a dial that has had no answer. A dial that
+    /// nobody waits for would only do so for ever.
+    pub(super) fn report_timeout(&self, why: Failure) {
+        let is_awaited = self.purpose.as_ref().is_some_and(|it| !it.is_speculative);
+        if let Some(connection) = self
+            .connection
+            .as_ref()
+            .filter(|_| why == Failure::TimedOut && is_awaited && self.number == 0)
+        {
+            self.node.path_failed(&connection.ends);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A namespace's network interfaces, by their indexes. Everything here suits any context.
+
+use super::{net::Net, route::to_in6};
+use crate::{bindings, proto::gid::Gid};
+
+/// An interface's name, padded with NULs.
+pub(crate) type Name = [u8; bindings::IFNAMSIZ as usize];
+
+pub(crate) fn name(net: &Net, index: u32) -> Option<Name> {
+    let mut name = Name::default();
+    // SAFETY: The namespace is alive, and the helper writes the size of a name.
+    unsafe { bindings::netdev_name_of(net.as_ptr(), index as i32, name.as_mut_ptr()) }
+        .then_some(name)
+}
+
+/// The interface that has this name, or else this number.
+pub(crate) fn find(net: &Net, text: &[u8]) -> Option<u32> {
+    let mut padded = Name::default();
+    padded
+        .split_last_mut()?
+        .1
+        .get_mut(..text.len())?
+        .copy_from_slice(text);
+    // SAFETY: The namespace is alive, and the last byte of the name is still a NUL.
+    match unsafe { bindings::netdev_index(net.as_ptr(), padded.as_ptr()) } {
+        0 => core::str::from_utf8(text)
+            .ok()?
+            .parse()
+            .ok()
+            .filter(|&it| name(net, it).is_some()),
+        index => Some(index as u32),
+    }
+}
+
+pub(crate) fn has_address(net: &Net, index: u32, address: Gid) -> bool {
+    // SAFETY: The namespace is alive, and the helper reads the address only during the call.
+    unsafe { bindings::netdev_has_address(net.as_ptr(), index as i32, &to_in6(address)) }
+}
+
+/// Whether `upper` is `lower`, or a VLAN, bond or the like at any height above it.
+pub(crate) fn is_on(net: &Net, upper: u32, lower: u32) -> bool {
+    // SAFETY: The namespace is alive.
+    upper == lower || unsafe { bindings::netdev_is_above(net.as_ptr(), upper as i32, lower as i32) }
+}
+
+/// InfiniBand's code for the largest RoCE packet that fits.
+pub(crate) fn roce_mtu(net: &Net, index: u32) -> Option<u8> {
+    // SAFETY: The namespace is alive.
+    Some(unsafe { bindings::netdev_roce_mtu(net.as_ptr(), index as i32) } as u8)
+        .filter(|&it| it != 0)
+}
