@@ -6,6 +6,8 @@
 . "${BASH_SOURCE[0]%/*}/lib-ktap.sh"
 # shellcheck source=selftests/lib-kernel.sh
 . "$SELFTESTS/lib-kernel.sh"
+# shellcheck source=selftests/lib-table.sh
+. "$SELFTESTS/lib-table.sh"
 
 module_loaded() { [ -e "/sys/module/${1//-/_}/initstate" ]; }
 

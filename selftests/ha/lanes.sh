@@ -20,7 +20,7 @@ every_pair() {
 		done
 	done
 	prints 8 queue_pairs
-	matches "$(ferry_at a peer list)" 'version 2 presence alive channels 1 lanes-up 4 lanes-started'
+	matches "$(rows ferry_at a peer list)" 'presence alive .* version 2 channels 1 lanes-up 4 '
 	ferry_at a --json lane list | jq -e 'map(select(.node == "a")) | length == 4 and
 		all(.state == "up" and .transport == "infiniband" and .error == null and
 			.queues >= 1 and has("speed"))'
@@ -65,15 +65,15 @@ new_cable() {
 	until_healed remove_rdma left rxe_l2
 	until_healed remove_rdma '' rxe_r2
 	rxe_cable 2
-	await is_listed ': up .* dev rxe_l2/1 from 10.0.2.1 to 10.0.2.2 '
+	await is_listed 'state up .* dev rxe_l2/1 from 10.0.2.1 to 10.0.2.2 '
 	flows c
 	heal
-	await not is_listed ': up .* to 10.0.2.2 '
+	await not is_listed 'state up .* to 10.0.2.2 '
 	flows c
 	settle c
 }
 
-is_listed() { matches "$(ferry_at a lane list | tr '\n' '|')" "${1//.\*/[^|]*}"; }
+is_listed() { matches "$(rows ferry_at a lane list | tr '\n' '|')" "${1//.\*/[^|]*}"; }
 
 # plugged_in RAIL NODE: that port is missing at the start, comes, and goes again.
 plugged_in() {

@@ -8,15 +8,15 @@ load_bulk=0,5000,0
 # ferry_at NODE ARGUMENT...
 ferry_at() { in_netns "${netns[$1]}" ferry "${@:2}"; }
 
-# lanes NODE [FIELD=PATTERN...]: sets `lanes` to its lines in `ferry lane list` that
-# match. The first two words are the fields id and state.
+# lanes NODE [FIELD=PATTERN...]: sets `lanes` to its rows in `ferry lane list` that
+# match. A field is a heading, in lower case.
 lanes() {
 	local listing line filter
 
 	lanes=()
-	listing=$(ferry_at "$1" lane list) || return
+	listing=$(rows ferry_at "$1" lane list) || return
 	while read -r line; do
-		line=" id ${line/: / state } "
+		line=" $line "
 		for filter in "node=$1" "${@:2}"; do
 			[[ $line = *\ ${filter/=/ }\ * ]] || continue 2
 		done

@@ -39,11 +39,11 @@ joins_and_leaves() {
 	watch_b w
 	shown joined w
 	id=${end[peer_id]} incarnation=${end[peer_incarnation]}
-	matches "$(ferry_at a peer list)" 'presence alive watches 1 channels 0 '
+	matches "$(rows ferry_at a peer list --node a)" 'presence alive .* watches 1 channels 0 '
 	ulp destroy b
 	AWAIT_SECONDS=10 ulp_wait w left=1
 	shown left w
-	matches "$(ferry_at a peer list)" 'presence left watches 1 '
+	matches "$(rows ferry_at a peer list --node a)" 'presence left .* watches 1 '
 
 	b_up
 	ulp_wait w events=3
@@ -68,7 +68,7 @@ dies_and_returns() {
 	ulp_wait w died=1
 	shown died w
 	holds "${end[event_ms]} - ${cut_at/./}0 <= 5000"
-	matches "$(ferry_at a peer list)" 'presence dead watches 1 channels 0 lanes-up 0 '
+	matches "$(rows ferry_at a peer list --node a)" 'presence dead .* watches 1 channels 0 lanes-up 0 '
 	heal
 	ulp_wait w returned=1
 	end_is w events=3 "peer_incarnation=$incarnation"

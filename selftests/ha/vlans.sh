@@ -20,8 +20,8 @@ vlans() {
 lanes_go() {
 	local listing
 
-	listing=$(in_netns "$1" ferry lane list |
-		awk '$2 == "up" { for (i = 3; i < NF; i++) f[$i] = $(i + 1); print f["dev"], f["to"] }' | sort)
+	listing=$(rows in_netns "$1" ferry lane list --state up |
+		awk '{ for (i = 1; i < NF; i += 2) f[$i] = $(i + 1); print f["dev"], f["to"] }' | sort)
 	matches "${listing//$'\n'/, }" "^$2\$"
 }
 
@@ -53,7 +53,7 @@ drained_port_stays_idle() {
 	local id
 
 	second_cable_has_lane 10.0.1.2
-	id=$(ferry_at a lane list | awk '/rxe_l0/ { print $1 + 0 }')
+	id=$(ferry_at a -H lane list --dev rxe_l0 | awk '{ print $1 }')
 	ferry_at a lane disable "$id"
 	await lanes_go left 'rxe_l1/1 10.0.1.2'
 	# The other lane is dialled again after any that the first cable could have.
@@ -72,7 +72,7 @@ iwarp_vlan_is_announced() {
 	await iwarp_lane_to 172.30.5.2
 }
 
-iwarp_lane_to() { ferry lane list | grep -qE " up .* to $1 "; }
+iwarp_lane_to() { matches "$(rows ferry lane list --state up)" " to $1 "; }
 
 must rxe_pair
 must rxe_link 1

@@ -9,7 +9,7 @@
 log_burst=10 log_interval=5
 
 # The sessions that have a lane, and how many they have had.
-lanes() { ferry peer list | awk '$2 == "connected" { print $1, $NF }'; }
+lanes() { rows ferry peer list --state connected | awk '{ print $2, $NF }'; }
 
 log_lines() { kernel_log | wc -l; }
 

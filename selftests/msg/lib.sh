@@ -204,7 +204,7 @@ queue_pairs() { rdma resource show qp | awk '/ type RC / { n++ } END { print n +
 
 # The nodes have one lane, to which busy channels may have added queues, and no other queue pair.
 has_one_lane() {
-	in_netns "${netns[$a]}" ferry lane list | grep ": up .*node $a " | prints 1 wc -l &&
+	in_netns "${netns[$a]}" ferry -H lane list --state up --node "$a" | prints 1 wc -l &&
 		prints "$(ferry stats | awk '$1 == "queues" { print $2 }')" queue_pairs
 }
 

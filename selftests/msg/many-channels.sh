@@ -46,7 +46,7 @@ acceptor_refuses() {
 	converse c
 }
 
-session_has() { matches "$(ferry peer list)" " node $a .* channels $1\b"; }
+session_has() { matches "$(rows ferry peer list --node "$a")" " channels $1\b"; }
 
 count=600
 [ -z "${FERRY_THOROUGH:-}" ] || count=16384

@@ -104,15 +104,15 @@ traces() {
 	not traced 0 'ferry_frame: session=[0-9]+ received len=[1-9]'
 }
 
-# listed peer|channel EXTENDED-REGEX: exactly one line is so. Its groups are in BASH_REMATCH.
+# listed peer|channel EXTENDED-REGEX: exactly one of its `rows` is so. Its groups are in BASH_REMATCH.
 listed() {
 	local lines
 
-	lines=$(ferry "$1" list | grep -E "^$2\$") && [[ $lines != *$'\n'* && $lines =~ ^$2$ ]] ||
+	lines=$(rows ferry "$1" list | grep -E "^$2\$") && [[ $lines != *$'\n'* && $lines =~ ^$2$ ]] ||
 		! { echo "not listed once: $2" && ferry "$1" list; } >&2
 }
 
-count_listed() { ferry "$1" list | wc -l; }
+count_listed() { ferry -H "$1" list | wc -l; }
 
 lists_peers() {
 	local id
@@ -122,50 +122,52 @@ lists_peers() {
 	channel d
 	end_read c
 	printf -v id %016x "${end[peer_id]}"
-	local usual="[0-9]+: connected node $a peer $id at ${address[$b]} dev ${device[$a]}/1"
+	local usual="session [0-9]+ state connected presence alive node $a host $HOSTNAME id $id"
 
-	await listed peer "$usual version 2 presence alive channels 2 lanes-up 1 lanes-started 1"
-	listed peer "[0-9]+: connected node $b .* at ${address[$a]} dev ${device[$b]}/1 .*"
+	usual+=" address ${address[$b]} dialled ${address[$b]} port-number 7470 dev ${device[$a]}/1"
+	await listed peer "$usual version 2 channels 2 lanes-up 1 lanes-peak 1 lanes-started 1"
+	listed peer ".* connected .* node $b .* address ${address[$a]} dev ${device[$b]}/1 .*"
 	matches "$(ferry --json peer list)" "\"incarnation\": *\"$(printf %016x "${end[peer_incarnation]}")\""
 	prints 2 count_listed peer
 
 	ulp "close d; reconnect c"
-	await listed peer "$usual version 2 presence alive channels 1 lanes-up 1 lanes-started 2"
+	await listed peer "$usual version 2 channels 1 lanes-up 1 lanes-peak 1 lanes-started 2"
 	ulp "connect e service=c client=$a to=${address[$b]} pkey=0xffff traffic_class=32"
 	ulp_wait e connected=1
-	await listed peer "$usual pkey 0xffff tclass 32 version 2 presence alive channels 1 lanes-up 1 lanes-started 1"
+	await listed peer "$usual pkey 0xffff tclass 32 version 2 channels 1 lanes-up 1 lanes-peak 1 lanes-started 1"
 
 	wire_cut
 	ulp "connect f service=c client=$a to=${address[$b]} traffic_class=64"
-	listed peer "[0-9]+: connecting node $a tclass 64 presence (unknown|dead) channels 1 lanes-up 0 lanes-started 0"
-	listed channel "[0-9]+: opening $a uses c .*"
+	listed peer ".* connecting presence (unknown|dead) node $a dialled ${address[$b]} .*tclass 64 channels 1 lanes-up 0 .*"
+	listed channel ".* opening node $a client $a end uses service c .*"
 	wire_heal
 	ulp reset
 	await prints "" ferry peer list
 }
 
 lists_channels() {
-	local session
+	local session lane
 
 	prints "" ferry channel list
 	channel c window=16384
-	listed peer "([0-9]+): connected node $a .*"
-	session=${BASH_REMATCH[1]}
-	local mine="$a uses c node $a session $session window 16384"
-	local theirs="$b serves c node $b session [0-9]+ window 16384"
+	listed lane "id ([0-9]+) state up node $a session ([0-9]+) .* pkey 0xffff mtu 2048 .*"
+	lane=${BASH_REMATCH[1]} session=${BASH_REMATCH[2]}
+	local mine="node $a client $a end uses service c session $session peer $HOSTNAME lane $lane"
+	local theirs="node $b client $b end serves service c session [0-9]+ .* window 16384"
 
+	mine+=" dev ${device[$a]}/1 window 16384"
 	end_run c len=8 count=5
 	ulp "export c.0; export c.0; set c.0 on=recv do=stall; start c kind=sg len=1000 count=3"
 	# A message takes a header of 8 bytes.
-	await listed channel "[0-9]+: stalled $theirs unacknowledged 0 waiting 3024 operations 0 regions 2 sent 0 received 5"
-	listed channel "[0-9]+: open $mine unacknowledged 3024 waiting 0 operations 3 regions 0 sent 8 received 0"
+	await listed channel "id [0-9]+ state stalled $theirs unacknowledged 0 waiting 3024 operations 0 regions 2 sent 0 received 5"
+	listed channel "id [0-9]+ state open $mine unacknowledged 3024 waiting 0 operations 3 regions 0 sent 8 received 0"
 	ulp set c.0 on=nothing
 	audit_whole c
-	listed channel "[0-9]+: open $theirs unacknowledged 0 waiting 0 operations 0 regions 2 sent 0 received 8"
+	listed channel "id [0-9]+ state open $theirs unacknowledged 0 waiting 0 operations 0 regions 2 sent 0 received 8"
 
 	ulp close c
 	end_fails c.0 ESHUTDOWN
-	listed channel "[0-9]+: gone $b serves c .* regions 0 .*"
+	listed channel "id [0-9]+ state gone node $b .* service c .* regions 0 .*"
 	prints 1 count_listed channel
 }
 
@@ -176,7 +178,7 @@ lists_many() {
 	ulp listen s "client=$b" window=8192 depth=1
 	for i in {1..120}; do ulp connect "c$i" service=s "client=$a" "to=${address[$b]}" window=8192 depth=1; done
 	ulp_wait c120 connected=1
-	ferry channel list | cut -d: -f1 >"$TMP/ids"
+	ferry -H channel list | cut -d' ' -f1 >"$TMP/ids"
 	sort -cnu "$TMP/ids"
 	equal "$(wc -l <"$TMP/ids")" 240
 	prints "" unshare --net ferry channel list

@@ -50,7 +50,7 @@ lapsed() { prints '' ferry path list; }
 only_hot_entries_are_renewed() {
 	setting path_ttl_ms 4000 && setting path_refresh_per_minute 6000 && path 1 3 && path 1 2 &&
 		tell watch dev=softib1 "to=${gids[2]}" && sa_reset && await softib_is 1 sa_path_gets -ge 2 &&
-		not matches "$(ferry path list)" "^${gids[3]}" && counter_is path_refreshed -ge 1 &&
+		prints '' ferry path list --to "${gids[3]}" && counter_is path_refreshed -ge 1 &&
 		logged_times 1 dlid=
 }
 

@@ -24,7 +24,7 @@ agrees() {
 }
 
 # A RoCE GID appears some time after its address.
-port_has() { matches "$(in_netns left ferry port list)" "address $1( |$|"$'\n'")"; }
+port_has() { matches "$(in_netns left ferry port list)" "[ ,]$1(,|$|"$'\n'")"; }
 
 add_address() { link_up "$@" && defer ip -n "$1" address delete "$3" dev "$2"; }
 

@@ -137,7 +137,7 @@ latest() {
 	log=$(<$asker/log) && has "${log##*$'\n'}" "$@"
 }
 
-port_shows() { matches "$(ferry port list --dev "$1")" "$2"; }
+port_shows() { matches "$(rows ferry port list --dev "$1")" "$2"; }
 
 paused() { sm_pause "$1" && defer sm_resume "$1"; }
 

@@ -58,5 +58,5 @@ check "warming costs one request an adapter" costs 15 says $((15 * 16)) warm
 check "and gives the same records" costs 0 all_match $from_cache via=lookup
 check "also to stock ULPs with any service ID" costs 0 \
 	finds "dlid=$(softib_lid 9)" 3 9 via=ib_sa service=0x1060050 qos=3 pkey=0xffff reversible=1
-check "the list has them all" prints $((15 * 16)) grep -c 'source sa' <(ferry path list)
+check "the list has them all" prints $((15 * 16)) grep -c '' <(ferry -H path list --given-by sa)
 scenario "many paths in use are renewed by one table" renewed_by_table

@@ -13,7 +13,7 @@ gid1=$(softib_gid 1) gid2=$(softib_gid 2)
 
 check "without ferryd a user cannot resolve" \
 	asks_sa 0 refuses 'needs CAP_NET_ADMIN or ferryd' as_user 1000 ferry resolve "$gid1"
-check "but sees the ports" says 'softib0/1 infiniband active' as_user 1000 ferry port list
+check "but sees the ports" says 'softib0/1 +infiniband +active' as_user 1000 ferry port list
 check "and the counters" says path_hits as_user 1000 ferry stats
 for command in 'path list' 'path flush' 'path warm' 'set path_ttl_ms 100'; do
 	# shellcheck disable=SC2086 # It is several words.

@@ -17,12 +17,14 @@ must sm_start 0
 must await_subnet 0
 gid1=$(softib_gid 1) gid2=$(softib_gid 2)
 check "no resolver" refuses 'warning +resolver.*names need a resolver' ferry doctor alpha
-check "and nothing wrong with a GID" says "ok +destination $gid1 " ferry doctor "$gid1"
+check "and nothing wrong with a GID" says "ok +destination $gid1 " ferry doctor --path-only "$gid1"
+check "but that nothing listens there" refuses 'error +listener +nothing listens' ferry doctor "$gid1"
 
 check "port list" json_has "length == 3 and (.[1] | .device == \"softib1\" and .gid == \"$gid1\" and
 	.state == \"active\" and .lid == $(softib_lid 1) and .pkeys == [65535])" ferry -j port list
-check "one port, as text" says "^softib2/1 infiniband active gid $gid2 [^"$'\n'"]*$" \
-	ferry port list --dev softib2/1
+check "one port, as text" says "^dev softib2/1 transport infiniband state active lid $(softib_lid 2) \
+[^"$'\n'"]* addresses $gid2$" rows ferry port list --dev softib2/1
+check "ports by state and transport" prints '' ferry port --state down --transport infiniband
 check "an unknown device" refuses 'no RDMA device mlx5_9' ferry resolve --dev mlx5_9 "$gid1"
 
 declare -A sa
@@ -44,6 +46,9 @@ check "path warm takes one request" asks_sa 1 prints '{"paths":4}' ferry -j path
 must ferry path flush "$gid1"
 check "path flush drops one destination" \
 	json_has "length == 3 and all(.dgid != \"$gid1\")" ferry -j path list
+check "path list has filters" says "^to $gid2 dev softib0/1 [^"$'\n'"]* source sa state valid$" \
+	rows ferry path --to "$gid2" --pkey 0x7fff --given-by sa --state valid
+check "which leave out the rest" prints '' ferry path --given-by resolver
 
 check "set and get" prints '{"sa_timeout_ms":500}' ferry -j set sa_timeout_ms 500
 check "a setting's details" says '^sa_timeout_ms 500 .10 to 60000, default 1000' \
@@ -85,6 +90,7 @@ must rdma dev set softib1 name $'a\e[2Jb'
 check "control characters in a device's name are printed as text" \
 	is_plain "$(ferry port list)" 'a\\u\{1b\}\[2Jb/1'
 check "in JSON too" is_plain "$(ferry -j port list)" 'a\\u001b\[2Jb'
+check "monitor shows the new name" await has_line 'port-renamed dev a\\u\{1b\}\[2Jb/1' "$TMP/events"
 must rdma dev set $'a\e[2Jb' name softib1
 check "and in an error" is_plain "$(ferry resolve $'x\e]0;y\a' 2>&1)" 'x\\u\{1b\}'
 
@@ -103,3 +109,6 @@ check "monitor ends with the module" not wait "$monitor"
 check "and says why" has_line 'ferry: the rdma_ferry module was unloaded' "$TMP/events"
 must modprobe rdma_ferry responder=0
 check "with the responder off, ibacm is no fault" says 'ok +ibacm .* serves stock ULPs' ferry doctor
+must ferry set sa_notices off
+check "a port that does without notices says so" await says 'notices unwanted' rows ferry port --dev softib0
+check "and is no fault" says 'ok +port +softib0/1 is active'$'\n' ferry doctor

@@ -42,7 +42,7 @@ example_runs() {
 	show in_netns right modprobe ferry_echo_server &&
 		show in_netns left modprobe ferry_echo_client dest=10.0.0.2 text=ahoy &&
 		prints 3 grep -c ahoy <(show example_log) &&
-		matches "$(show in_netns left ferry path list)" '10.0.0.2 dev rxe_l0'
+		matches "$(show in_netns left ferry path list)" '10.0.0.2 +rxe_l0/1'
 }
 
 example_log() { kernel_log | grep ferry_echo_client:; }

@@ -44,7 +44,7 @@ is_paused() {
 	flows c d
 	settle c d
 	end_is w joined=1 restarted=0 left=0 "peer_incarnation=$incarnation"
-	for guest in a b; do matches "$(ferry_at "$guest" peer list)" $'^[^\n]* presence alive [^\n]*$'; done
+	for guest in a b; do matches "$(rows ferry_at "$guest" peer list)" $'^[^\n]* presence alive [^\n]*$'; done
 }
 
 # refuse_each_other ERRNO: whichever of them calls.
@@ -102,10 +102,10 @@ talks() {
 	channel "$1"
 	load "$1"
 	flows "$1"
-	await matches_peer 'version 2 presence alive .*lanes-up 2 '
+	await matches_peer 'presence alive .* version 2 .*lanes-up 2 '
 }
 
-matches_peer() { matches "$(ferry_at a peer list)" "$1"; }
+matches_peer() { matches "$(rows ferry_at a peer list)" "$1"; }
 
 # Today's tool refuses the value, so the kernel's own netlink client sets it.
 # shellcheck disable=SC2016 # FERRY_LINUX is the guest's.
@@ -126,6 +126,7 @@ rolling_upgrade() {
 	admit b --any
 	hold_to_version_1 a
 	refuse_each_other EPROTONOSUPPORT
+	fails_saying 'error +version +the versions differ: .*upgrade the older node' ferry_at b doctor 10.0.0.1
 	on a ferry set protocol_version_max default
 
 	talks c

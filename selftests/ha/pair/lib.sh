@@ -7,6 +7,8 @@
 . "${BASH_SOURCE[0]%/*}/../../lib-ktap.sh"
 # shellcheck source=selftests/lib-kernel.sh
 . "$SELFTESTS/lib-kernel.sh"
+# shellcheck source=selftests/lib-table.sh
+. "$SELFTESTS/lib-table.sh"
 # shellcheck source=selftests/msg/lib.sh
 . "$SELFTESTS/msg/lib.sh"
 # shellcheck source=selftests/ha/lib-lanes.sh

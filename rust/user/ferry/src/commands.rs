@@ -10,6 +10,7 @@ mod doctor;
 mod key;
 mod lane;
 mod monitor;
+mod node;
 mod path;
 mod peer;
 mod ping;
@@ -17,6 +18,9 @@ mod port;
 mod resolve;
 mod settings;
 mod stats;
+
+use clap::{error::ErrorKind, CommandFactory};
+use ferry_netlink::{Errno, Error};
 
 use crate::output::Output;
 
@@ -26,18 +30,20 @@ pub enum Command {
     Resolve(resolve::Arguments),
     /// List, flush or warm the path cache
     Path(path::Arguments),
-    /// List the RDMA ports
+    /// List the RDMA ports, or show and set the rules for them
     Port(port::Arguments),
     /// Send messages to a node that has run `ferry set echo on`
     Ping(ping::Arguments),
     /// Measure the round trip, message rate and throughput to such a node
     Bench(bench::Arguments),
-    /// List the sessions with other nodes
-    Peer(OnlyList),
+    /// Show this node: its ID, ports, clients and services
+    Node(node::Arguments),
+    /// List or end the sessions with other nodes
+    Peer(peer::Arguments),
     /// List, disable or enable the lanes of sessions
     Lane(lane::Arguments),
     /// List the channels of kernel clients
-    Channel(OnlyList),
+    Channel(channel::Arguments),
     /// Show or limit the addresses and partitions that peers may have
     Admit(admit::Arguments),
     /// Make, load or clear the cluster keys that peers must prove
@@ -50,24 +56,10 @@ pub enum Command {
     Get(settings::Get),
     /// Change a setting until the module is unloaded
     Set(settings::Set),
-    /// Say what keeps this node, or one destination, from resolving
+    /// Say what is wrong with this node, or on the way to a peer and its services
     Doctor(doctor::Arguments),
     /// Print the completion script for a shell
     Completions(completions::Arguments),
-}
-
-// The arguments of a command that can do nothing but list.
-#[derive(clap::Args)]
-pub struct OnlyList {
-    #[command(subcommand)]
-    _action: Option<List>,
-}
-
-#[derive(clap::Subcommand)]
-enum List {
-    /// List those in this network namespace (the default)
-    #[command(alias = "show")]
-    List,
 }
 
 impl Command {
@@ -78,9 +70,10 @@ impl Command {
             Self::Port(arguments) => port::run(arguments, output),
             Self::Ping(arguments) => ping::run(arguments, output),
             Self::Bench(arguments) => bench::run(arguments, output),
-            Self::Peer(_) => peer::list(output),
+            Self::Node(arguments) => node::run(arguments, output),
+            Self::Peer(arguments) => peer::run(arguments, output),
             Self::Lane(arguments) => lane::run(arguments, output),
-            Self::Channel(_) => channel::list(output),
+            Self::Channel(arguments) => channel::run(arguments, output),
             Self::Admit(arguments) => admit::run(arguments, output),
             Self::Key(arguments) => key::run(arguments, output),
             Self::Monitor(arguments) => monitor::run(arguments, output),
@@ -91,4 +84,43 @@ impl Command {
             Self::Completions(arguments) => completions::run(arguments),
         }
     }
+}
+
+/// The action that was given, or else `list` with the options that stand in its place.
+///
+/// clap's own check for options before an action would also refuse `ferry peer --json list`.
+fn action_or_list<A, L: Default + PartialEq>(action: Option<A>, options: L, list: fn(L) -> A) -> A {
+    match action {
+        None => list(options),
+        Some(action) if options == L::default() => action,
+        Some(_) => wrong_usage("give the options after the action"),
+    }
+}
+
+fn wrong_usage(cause: &str) -> ! {
+    crate::Arguments::command()
+        .error(ErrorKind::ArgumentConflict, cause)
+        .exit()
+}
+
+/// `None` for what only an admin may see, and for what the loaded module is too old to tell.
+fn if_available<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
+    match answer {
+        Err(error) if [Errno::EPERM, Errno::EOPNOTSUPP].contains(&error.errno()) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// A parser that takes the names of one of the spec's enums, and some `more`.
+fn one_of(
+    labels: &[(u32, &'static str)],
+    more: &[&'static str],
+) -> clap::builder::PossibleValuesParser {
+    let labels = labels.iter().map(|(_, label)| label);
+    labels.chain(more).copied().collect::<Vec<_>>().into()
+}
+
+/// Whether a filter that takes several values lets `value` pass. With none, all pass.
+fn is_among(wanted: &[String], value: &str) -> bool {
+    wanted.is_empty() || wanted.iter().any(|it| it == value)
 }

@@ -3,9 +3,15 @@
 //! `ferry`: inspect and control the `rdma_ferry` module.
 
 mod commands;
+mod interfaces;
 mod key_file;
+mod netns;
 mod output;
+mod port_rules;
 mod query;
+mod sessions;
+mod source;
+mod table;
 
 use std::{io, process::ExitCode};
 
@@ -21,15 +27,32 @@ struct Arguments {
     #[arg(short, long, global = true)]
     json: bool,
 
+    /// Print lists with no header, and with every column
+    #[arg(short = 'H', long, global = true)]
+    no_header: bool,
+
+    /// Act on this network namespace: a name of `ip netns`, or a path
+    #[arg(short, long, global = true)]
+    netns: Option<String>,
+
     #[command(subcommand)]
     command: Command,
 }
 
+impl Arguments {
+    fn run(self) -> anyhow::Result<()> {
+        if let Some(name) = &self.netns {
+            netns::enter(name)?;
+        }
+        self.command.run(Output {
+            json: self.json,
+            header: !self.no_header,
+        })
+    }
+}
+
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
-    match arguments.command.run(Output {
-        json: arguments.json,
-    }) {
+    match Arguments::parse().run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if reader_left(&error) => ExitCode::SUCCESS,
         Err(error) => {
@@ -44,4 +67,30 @@ fn reader_left(error: &anyhow::Error) -> bool {
     error
         .downcast_ref::<io::Error>()
         .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn no_two_options_clash() {
+        Arguments::command().debug_assert();
+    }
+
+    #[test]
+    fn global_options_go_anywhere_and_list_may_be_left_out() {
+        for line in [
+            "peer --json list",
+            "port -j show --dev mlx5_0",
+            "lane -n blue list --all",
+            "-H channel --service nfs",
+            "path --dev mlx5_0/1",
+        ] {
+            let words = ["ferry"].into_iter().chain(line.split(' '));
+            assert!(Arguments::try_parse_from(words).is_ok(), "{line}");
+        }
+    }
 }

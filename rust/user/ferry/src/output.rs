@@ -10,9 +10,13 @@ use std::{
 use ferry_netlink::text::printable;
 use serde::Serialize;
 
+use crate::table::{self, Column};
+
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
+    /// Tables have a header.
+    pub header: bool,
 }
 
 impl Output {
@@ -34,9 +38,13 @@ impl Output {
         self.print(item, [item])
     }
 
-    /// Prints a JSON array, or a line for each item.
-    pub fn list(self, items: &[impl Serialize + Display]) -> anyhow::Result<()> {
-        self.print(&items, items)
+    /// Prints a JSON array, or a table.
+    pub fn list<T: Serialize>(self, items: &[T], columns: &[Column<'_, T>]) -> anyhow::Result<()> {
+        let lines = match self.json {
+            true => Vec::new(),
+            false => table::lines(items, columns, self.header)?,
+        };
+        self.print(&items, lines)
     }
 
     /// Ends a command that has nothing to tell: with JSON, an empty object.
@@ -77,7 +85,7 @@ pub fn field(
     value.map_or(Ok(()), |value| write!(out, " {label} {value}"))
 }
 
-/// For a [`field`] that is left out when it is 0.
+/// For a [`field`] or a cell that is left out when it is 0.
 pub fn nonzero<T: Default + PartialEq>(value: T) -> Option<T> {
     (value != T::default()).then_some(value)
 }
@@ -93,10 +101,14 @@ pub fn json_key(name: &str) -> String {
     name.replace('-', "_")
 }
 
+pub fn pkey_text(pkey: u16) -> String {
+    format!("{pkey:#06x}")
+}
+
 pub fn pkey_list(pkeys: &[u16]) -> String {
     pkeys
         .iter()
-        .map(|pkey| format!("{pkey:#06x}"))
+        .map(|&pkey| pkey_text(pkey))
         .collect::<Vec<_>>()
         .join(",")
 }

@@ -4,7 +4,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use anyhow::{anyhow, bail, Context};
+use anyhow::{anyhow, bail, ensure, Context};
 use ferry_netlink::{
     daemon,
     path::{Destination, Hints, Query, Resolution, Selection},
@@ -13,10 +13,12 @@ use ferry_netlink::{
     Client, Errno, Error, Gid,
 };
 
-#[derive(clap::Args, Default)]
+use crate::source;
+
+#[derive(clap::Args, Default, PartialEq)]
 pub struct PortArguments {
     /// Only this RDMA device; DEV/PORT also gives the port
-    #[arg(long)]
+    #[arg(long, alias = "device")]
     dev: Option<String>,
 
     /// Only this port number
@@ -91,6 +93,10 @@ pub struct QueryArguments {
     #[arg(long, value_name = "ADDRESS", conflicts_with = "sgid")]
     src: Option<IpAddr>,
 
+    /// Start from this IP address, GID, interface or DEV[/PORT]
+    #[arg(short = 'I', long, conflicts_with_all = ["sgid", "src"])]
+    source: Option<String>,
+
     /// Use this partition
     #[arg(long, value_parser = number::<u16>)]
     pkey: Option<u16>,
@@ -115,9 +121,14 @@ pub struct QueryArguments {
 impl QueryArguments {
     pub fn query(&self, client: &mut Client, destination: &str) -> anyhow::Result<Query> {
         let (from, ports) = self.ports.select(client)?;
+        let destination = parse_destination(destination, self.kind, &ports)?;
+        let sgid = match &self.source {
+            Some(text) => Some(source::find(client, text, &destination)?),
+            None => self.sgid.or(self.src.map(Gid::from)),
+        };
         Ok(Query {
             from,
-            sgid: self.sgid.or(self.src.map(Gid::from)),
+            sgid,
             hints: Hints {
                 pkey: self.pkey,
                 service_id: self.service_id,
@@ -125,7 +136,7 @@ impl QueryArguments {
                 traffic_class: self.tclass,
             },
             timeout_ms: self.timeout,
-            ..Query::new(parse_destination(destination, self.kind, &ports)?)
+            ..Query::new(destination)
         })
     }
 }
@@ -135,6 +146,10 @@ pub fn parse_destination(
     kind: Option<Kind>,
     ports: &[Port],
 ) -> anyhow::Result<Destination> {
+    // It can mean nothing else, whatever the kind.
+    if let Some(link_local) = parse_link_local(text)? {
+        return Ok(link_local);
+    }
     Ok(match kind.unwrap_or_else(|| guess_kind(text, ports)) {
         Kind::Gid => Destination::Gid(
             text.parse()
@@ -151,6 +166,30 @@ pub fn parse_destination(
         Kind::Name if text.is_empty() => bail!("the destination is empty"),
         Kind::Name => Destination::Name(text.into()),
     })
+}
+
+/// Reads `ADDRESS%INTERFACE`, which the module takes in the place of a name.
+fn parse_link_local(text: &str) -> anyhow::Result<Option<Destination>> {
+    let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let Some((address, interface)) = bare.unwrap_or(text).split_once('%') else {
+        return Ok(None);
+    };
+    match address.parse() {
+        Ok(IpAddr::V6(address)) if address.is_unicast_link_local() => {
+            ensure!(!interface.is_empty(), "{text} lacks an interface after %");
+            Ok(Some(Destination::Name(format!("{address}%{interface}"))))
+        }
+        Ok(_) => bail!("{address} is not a link-local IPv6 address, so it takes no %{interface}"),
+        Err(_) if address.contains(':') => bail!("{address} is not an IP address"),
+        Err(_) => Ok(None),
+    }
+}
+
+/// Reads an IP address or a GID, and ignores any `%INTERFACE`.
+pub fn parse_address(text: &str) -> Option<Gid> {
+    let bare = text.split_once('%').map_or(text, |(address, _)| address);
+    let address = bare.parse::<IpAddr>().ok();
+    address.map(Gid::from).or_else(|| bare.parse().ok())
 }
 
 /// IPv6 notation is a GID if it has the prefix of an InfiniBand port's subnet.
@@ -229,6 +268,25 @@ mod tests {
             parse("2001:db8::1", Wire::Infiniband),
             address("2001:db8::1")
         );
+    }
+
+    #[test]
+    fn a_link_local_address_keeps_its_interface_under_every_kind() {
+        use Kind::*;
+
+        for kind in [None, Some(Gid), Some(Ip), Some(Name), Some(Lid)] {
+            let destination = parse_destination("[FE80:0::1%Eth0.7]", kind, &[]).unwrap();
+            assert_eq!(destination, Destination::Name("fe80::1%Eth0.7".into()));
+            assert!(!destination.is_host_name());
+        }
+        for (text, cause) in [
+            ("fe80::1%", "lacks an interface"),
+            ("2001:db8::1%eth0", "not a link-local"),
+            ("10.0.0.1%eth0", "not a link-local"),
+            ("fe80:::1%eth0", "not an IP address"),
+        ] {
+            assert!(parse(text, Wire::Roce).unwrap_err().contains(cause));
+        }
     }
 
     #[test]

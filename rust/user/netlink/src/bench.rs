@@ -40,7 +40,7 @@ impl Client {
             .to_attributes()?
             .put(FERRY_A_PEER_TEST, &(test as u32))
             .put(FERRY_A_PEER_DURATION_MS, &duration_ms);
-        let reply = self.call_and_wait(FERRY_CMD_PEER_BENCH, &request)?;
+        let reply = self.dial(FERRY_CMD_PEER_BENCH, ping, &request)?;
         let time = |kind| Result::Ok(Duration::from_nanos(reply.get(kind)?.unwrap_or(0)));
         Ok(Round {
             peer: Peer::decode(&reply)?,

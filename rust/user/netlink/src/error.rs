@@ -34,6 +34,13 @@ impl Error {
         )
     }
 
+    pub fn no_resolver() -> Self {
+        Self::new(
+            Errno::ESRCH,
+            "names need a resolver, and ferryd is not running",
+        )
+    }
+
     pub fn malformed(what: impl fmt::Display) -> Self {
         Self::new(Errno::EBADMSG, format!("malformed netlink message: {what}"))
     }

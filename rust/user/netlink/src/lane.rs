@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// A pair of ports of a session, and the connection between them.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Lane {
     pub id: u64,
     pub session: u64,
@@ -45,6 +45,15 @@ pub struct Lane {
     pub probation_ms: u32,
     /// Why it last went down or failed to connect.
     pub error: Option<String>,
+    /// Its partition, while it is connected on InfiniBand.
+    pub pkey: Option<u16>,
+    /// Bytes of payload in a packet, while it is connected on InfiniBand or RoCE.
+    pub mtu: Option<u32>,
+    /// Packets of the size that this end's interface allows do not get through.
+    pub mtu_lowered: bool,
+    /// The rules for ports at one of its ends keep it in reserve.
+    pub standby: bool,
+    pub ifindex: Option<u32>,
 }
 
 impl Lane {
@@ -73,12 +82,36 @@ impl Lane {
             failures: lane.get_or_default(FERRY_A_LANE_FAILURES)?,
             probation_ms: lane.get_or_default(FERRY_A_LANE_PROBATION_MS)?,
             error: errno_name(lane.get_or_default(FERRY_A_LANE_ERROR)?),
+            pkey: lane.get(FERRY_A_LANE_PKEY)?,
+            mtu: lane.get(FERRY_A_LANE_MTU)?,
+            mtu_lowered: lane.flag(FERRY_A_LANE_MTU_LOWERED),
+            standby: lane.flag(FERRY_A_LANE_STANDBY),
+            ifindex: lane.get(FERRY_A_LANE_IFINDEX)?,
         })
     }
 
     /// Whether its state is this one of `FERRY_LANE_STATE_*`.
     pub fn is(&self, state: u32) -> bool {
         self.state == uapi::label(FERRY_LANE_STATE_LABELS, state)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.is(FERRY_LANE_STATE_UP) || self.is(FERRY_LANE_STATE_PROBATION)
+    }
+
+    /// Whether the admin of either end keeps it down. The other end's refusal is EBUSY.
+    pub fn is_drained(&self) -> bool {
+        self.is(FERRY_LANE_STATE_DISABLED)
+            || (!self.is_connected() && self.failed_with(Errno::EBUSY))
+    }
+
+    /// Whether it has worked, and is down against the admins' will.
+    pub fn is_lost(&self) -> bool {
+        self.is(FERRY_LANE_STATE_DOWN) && !self.is_drained()
+    }
+
+    pub fn failed_with(&self, errno: Errno) -> bool {
+        self.error == errno_name(errno as u32)
     }
 }
 

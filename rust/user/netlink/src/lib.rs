@@ -12,6 +12,7 @@ mod error;
 pub mod event;
 mod gid;
 pub mod lane;
+pub mod node;
 pub mod path;
 pub mod peer;
 pub mod port;

@@ -2,8 +2,12 @@
 
 //! Resolving, listing, flushing and warming paths.
 
-use std::{fmt, net::IpAddr};
+use std::{
+    fmt,
+    net::{IpAddr, Ipv6Addr},
+};
 
+use nix::net::if_::{if_indextoname, if_nametoindex};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -16,10 +20,60 @@ use crate::{
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Destination {
+    /// A host name, or a [link-local address](Self::link_local) with its interface.
     Name(String),
     Address(IpAddr),
     Gid(Gid),
     Lid(u16),
+}
+
+impl Destination {
+    /// The two parts of `ADDRESS%INTERFACE`.
+    pub fn link_local(&self) -> Option<(Ipv6Addr, &str)> {
+        let Self::Name(name) = self else {
+            return None;
+        };
+        let (address, interface) = name.split_once('%')?;
+        Some((address.parse().ok()?, interface))
+    }
+
+    /// Whether only a resolver can tell where it is.
+    pub fn is_host_name(&self) -> bool {
+        matches!(self, Self::Name(_)) && self.link_local().is_none()
+    }
+
+    /// Its GID, or its IP address in that form.
+    pub fn gid(&self) -> Option<Gid> {
+        match self {
+            Self::Gid(gid) => Some(*gid),
+            Self::Address(address) => Some((*address).into()),
+            _ => self.link_local().map(|(address, _)| Gid(address.octets())),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self {
+            Self::Name(name) if name.len() > FERRY_NAME_MAX || name.contains('\0') => {
+                let limit = format!("a name has at most {FERRY_NAME_MAX} bytes, and no NUL");
+                Err(Error::new(Errno::EINVAL, limit))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// ENODEV stands both for a missing interface and for a missing RDMA port.
+    pub(crate) fn blame_interface(&self, error: Error) -> Error {
+        let exists = |interface: &str| {
+            let is_index = |index| if_indextoname(index).is_ok_and(|name| !name.is_empty());
+            if_nametoindex(interface).is_ok() || interface.parse().is_ok_and(is_index)
+        };
+        match self.link_local() {
+            Some((_, interface)) if error.errno() == Errno::ENODEV && !exists(interface) => {
+                Error::new(Errno::ENODEV, format!("there is no interface {interface}"))
+            }
+            _ => error,
+        }
+    }
 }
 
 impl fmt::Display for Destination {
@@ -110,12 +164,9 @@ impl Query {
     }
 
     fn encode(&self) -> Result<Attributes> {
+        self.destination.check()?;
         let request = self.from.encode();
         let request = match &self.destination {
-            Destination::Name(name) if name.len() > FERRY_NAME_MAX || name.contains('\0') => {
-                let limit = format!("a name has at most {FERRY_NAME_MAX} bytes, and no NUL");
-                return Err(Error::new(Errno::EINVAL, limit));
-            }
             Destination::Name(name) => request.put(FERRY_A_PATH_NAME, name),
             Destination::Address(address) => request.put(FERRY_A_PATH_ADDRESS, address),
             Destination::Gid(gid) => request.put(FERRY_A_PATH_DGID, gid),
@@ -274,7 +325,8 @@ impl Client {
             Freshness::CacheOnly => self.call(FERRY_CMD_PATH_RESOLVE, &query.encode()?),
             _ => self.call_and_wait(FERRY_CMD_PATH_RESOLVE, &query.encode()?),
         };
-        let reply = reply.map_err(|error| error.or_explain(explain))?;
+        let reply =
+            reply.map_err(|error| query.destination.blame_interface(error.or_explain(explain)))?;
         if reply.flag(FERRY_A_PATH_ERROR) {
             Ok(Resolution::OffFabric(reply.require(FERRY_A_PATH_ADDRESS)?))
         } else {

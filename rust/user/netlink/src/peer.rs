@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::{
     attributes::Attributes,
+    error::errno_name,
     path::Destination,
     port::Wire,
     uapi::{self, *},
@@ -20,7 +21,7 @@ pub(crate) fn identifier(value: u64) -> String {
 }
 
 /// A session. What only a lane can tell is missing until the peer has answered.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Peer {
     pub session: u64,
     /// The local node, unless it is the default one.
@@ -42,6 +43,18 @@ pub struct Peer {
     pub lanes_up: u32,
     /// How many it has had.
     pub lanes_started: u64,
+    /// The most pairs of ports that have had a lane at once.
+    pub lanes_peak: u32,
+    /// As the peer states it, so it may be any text.
+    pub host_name: Option<String>,
+    /// The destination that a client of this node has given.
+    pub dialled: Option<String>,
+    /// The one on which the peer listens.
+    pub port_number: Option<u16>,
+    /// The peer's feature bits of the protocol.
+    pub features: Option<u64>,
+    /// Why the latest dial failed, while no lane is up.
+    pub error: Option<String>,
 }
 
 impl Peer {
@@ -71,7 +84,24 @@ impl Peer {
             channels: peer.require(FERRY_A_PEER_CHANNELS)?,
             lanes_up: peer.get_or_default(FERRY_A_PEER_LANES_UP)?,
             lanes_started: peer.require(FERRY_A_PEER_LANES)?,
+            lanes_peak: peer.get_or_default(FERRY_A_PEER_LANES_PEAK)?,
+            host_name: peer.get(FERRY_A_PEER_HOST_NAME)?,
+            dialled: peer.get(FERRY_A_PEER_DIALLED)?,
+            port_number: peer.get(FERRY_A_PEER_PORT_NUMBER)?,
+            features: peer.get(FERRY_A_PEER_FEATURES)?,
+            error: errno_name(peer.get_or_default(FERRY_A_PEER_ERROR)?),
         })
+    }
+
+    /// Whether its presence is this one of `FERRY_PRESENCE_*`.
+    pub fn is(&self, presence: u32) -> bool {
+        self.presence == uapi::label(FERRY_PRESENCE_LABELS, presence)
+    }
+
+    /// What an admin knows it by: its host name, or else where it was dialled or found.
+    pub fn name(&self) -> Option<String> {
+        let stated = self.host_name.clone().or_else(|| self.dialled.clone());
+        stated.or_else(|| self.place())
     }
 
     /// Its GID or IP address.
@@ -81,7 +111,7 @@ impl Peer {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Channel {
     pub id: u64,
     pub session: Option<u64>,
@@ -98,6 +128,8 @@ pub struct Channel {
     pub regions: u32,
     pub sent: u64,
     pub received: u64,
+    /// The lane on which it sends.
+    pub lane: Option<u64>,
 }
 
 impl Channel {
@@ -118,12 +150,21 @@ impl Channel {
             regions: channel.require(FERRY_A_CHANNEL_REGIONS)?,
             sent: channel.require(FERRY_A_CHANNEL_SENT)?,
             received: channel.require(FERRY_A_CHANNEL_RECEIVED)?,
+            lane: channel.get(FERRY_A_CHANNEL_LANE)?,
         })
+    }
+
+    /// Whether its phase is this one of `FERRY_PHASE_*`.
+    pub fn is(&self, phase: u32) -> bool {
+        self.phase == uapi::label(FERRY_PHASE_LABELS, phase)
     }
 }
 
+#[derive(Clone, Debug)]
 pub struct Ping {
     pub destination: Destination,
+    /// The local GID or IP address to dial from.
+    pub source: Option<Gid>,
     pub port_number: Option<u16>,
     pub pkey: Option<u16>,
     pub traffic_class: Option<u8>,
@@ -134,6 +175,7 @@ pub struct Ping {
 impl Ping {
     /// All but the size.
     pub(crate) fn to_attributes(&self) -> Result<Attributes> {
+        self.destination.check()?;
         let request = match &self.destination {
             Destination::Name(name) => Attributes::new().put(FERRY_A_PEER_NAME, name),
             Destination::Address(address) => Attributes::new().put(FERRY_A_PEER_ADDRESS, address),
@@ -141,6 +183,7 @@ impl Ping {
             Destination::Lid(_) => return Err(Error::new(Errno::EINVAL, "a LID cannot be pinged")),
         };
         Ok(request
+            .put_some(FERRY_A_PEER_SOURCE, &self.source)
             .put_some(FERRY_A_PEER_PORT_NUMBER, &self.port_number)
             .put_some(FERRY_A_PEER_PKEY, &self.pkey)
             .put_some(FERRY_A_PEER_TRAFFIC_CLASS, &self.traffic_class)
@@ -160,8 +203,53 @@ impl Client {
     /// One round trip, as the kernel has timed it.
     pub fn ping(&mut self, ping: &Ping) -> Result<(Peer, Duration)> {
         let request = ping.to_attributes()?.put(FERRY_A_PEER_SIZE, &ping.size);
-        let reply = self.call_and_wait(FERRY_CMD_PEER_PING, &request)?;
+        let reply = self.dial(FERRY_CMD_PEER_PING, ping, &request)?;
         let nanoseconds = reply.require(FERRY_A_PEER_ROUND_TRIP_NS)?;
         Ok((Peer::decode(&reply)?, Duration::from_nanos(nanoseconds)))
+    }
+
+    /// As [`Self::ping`], but a node with no echo service answers too, with no round trip. The
+    /// session lasts until this socket is closed or pings another destination.
+    pub fn probe(&mut self, ping: &Ping) -> Result<(Peer, Option<Duration>)> {
+        let request = ping
+            .to_attributes()?
+            .put(FERRY_A_PEER_SIZE, &ping.size)
+            .put_flag(FERRY_A_PEER_PROBE, true);
+        let reply = self.dial(FERRY_CMD_PEER_PING, ping, &request)?;
+        let nanoseconds = reply.get(FERRY_A_PEER_ROUND_TRIP_NS)?;
+        Ok((Peer::decode(&reply)?, nanoseconds.map(Duration::from_nanos)))
+    }
+
+    /// Sends a request that connects to the destination of `ping`.
+    pub(crate) fn dial(
+        &mut self,
+        command: u8,
+        ping: &Ping,
+        request: &Attributes,
+    ) -> Result<Attributes> {
+        // The kernel would wait for a resolver until the timeout.
+        if ping.destination.is_host_name() && !self.has_resolver()? {
+            return Err(Error::no_resolver());
+        }
+        let reply = self.call_and_wait(command, request);
+        reply.map_err(
+            |error| match (error.errno(), ping.destination.link_local()) {
+                // The address travels as a name, so the kernel's text may doubt the name.
+                (Errno::ENOENT, Some(_)) => Error::new(
+                    Errno::ENOENT,
+                    "the node has no echo service: run 'ferry set echo on' on it",
+                ),
+                _ => ping.destination.blame_interface(error),
+            },
+        )
+    }
+
+    /// Ends a session and its channels.
+    pub fn end_session(&mut self, session: u64) -> Result<()> {
+        let request = Attributes::new().put(FERRY_A_PEER_SESSION, &session);
+        let outcome = self.call(FERRY_CMD_PEER_END, &request);
+        outcome.map(drop).map_err(|error| {
+            error.or_explain(|errno| (errno == Errno::ENOENT).then_some("there is no such session"))
+        })
     }
 }

@@ -36,6 +36,16 @@ impl Wire {
     }
 }
 
+impl fmt::Display for Wire {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Infiniband => "infiniband",
+            Self::Roce => "roce",
+            Self::Iwarp => "iwarp",
+        })
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Port {
     pub device: String,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's counters and settings, which describe themselves.
+//! The module's counters, histograms and settings, which describe themselves.
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,18 @@ pub struct Counter {
     pub help: String,
     /// It is a level, which can fall.
     pub gauge: bool,
+}
+
+/// How often something has taken how long.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Histogram {
+    pub name: String,
+    pub help: String,
+    pub sum_ns: u64,
+    /// The upper bound of each bucket but the last.
+    pub bounds_ns: Vec<u64>,
+    /// How many times fell into each bucket, and into no lower one.
+    pub buckets: Vec<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +80,18 @@ impl Client {
                 value: counter.require(FERRY_A_VALUE_VALUE)?,
                 help: counter.get_or_default(FERRY_A_VALUE_HELP)?,
                 gauge: counter.flag(FERRY_A_VALUE_GAUGE),
+            })
+        })
+    }
+
+    pub fn histograms(&mut self) -> Result<Vec<Histogram>> {
+        self.dump(FERRY_CMD_HISTOGRAM_GET, &Attributes::new(), |histogram| {
+            Ok(Histogram {
+                name: histogram.require(FERRY_A_VALUE_NAME)?,
+                help: histogram.get_or_default(FERRY_A_VALUE_HELP)?,
+                sum_ns: histogram.require(FERRY_A_VALUE_VALUE)?,
+                bounds_ns: histogram.all(FERRY_A_VALUE_BOUND_NS)?,
+                buckets: histogram.all(FERRY_A_VALUE_BUCKET)?,
             })
         })
     }

@@ -1,35 +1,49 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry doctor`: checks each thing that resolving and connecting depend on, from the bottom up.
+//! `ferry doctor`: checks each thing that a message depends on, from the bottom up.
 
-mod peers;
+mod adapters;
+mod connect;
+mod node;
+mod paths;
+mod stalls;
+mod traffic;
 
-use std::{fmt, fs, os::unix::net::UnixStream};
+use std::{fmt, time::Duration};
 
 use anyhow::bail;
-use ferry_netlink::{
-    daemon,
-    path::{Destination, Query, Resolution},
-    port::{Port, FULL_MEMBER},
-    uapi, Client, Errno, Error,
-};
+use ferry_netlink::{text::number, Client, Error};
 use serde::Serialize;
 use serde_json::json;
 
-use super::path::PathView;
 use crate::{
-    output::{pkey_list, Output},
+    output::Output,
     query::{resolve, QueryArguments},
 };
 
+const OPEN_IT: &str = "'ferry key load FILE', 'ferry admit set --subnet CIDR' or \
+                       'ferry admit set --any'";
+
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Also try this GID, IP address or name
+    /// Also resolve this GID, IP address or name, and connect to the node there
     #[arg(value_name = "DEST")]
     destination: Option<String>,
 
     #[command(flatten)]
     query: QueryArguments,
+
+    /// The port number on which that node listens, if not this one's
+    #[arg(long, value_name = "NUMBER", value_parser = number::<u16>, requires = "destination")]
+    port_number: Option<u16>,
+
+    /// Stop at the path, for a destination that need not run Ferry
+    #[arg(long, requires = "destination", conflicts_with = "port_number")]
+    path_only: bool,
+
+    /// How long a missing lane has to connect, and a channel to move
+    #[arg(long, value_name = "MS", default_value_t = 5000, value_parser = number::<u32>)]
+    wait: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -89,209 +103,33 @@ impl Report {
 
     fn examine(&mut self, client: &mut Client, arguments: &Arguments) -> anyhow::Result<()> {
         self.add(Level::Ok, "module", "rdma_ferry is loaded");
-        let (_, ports) = arguments.query.ports.select(client)?;
+        let has_resolver = client.has_resolver()?;
         // The attempt comes first: it is what shows whether the SA is silent.
-        let attempt = match &arguments.destination {
-            Some(destination) => {
-                let query = arguments.query.query(client, destination)?;
-                Some((resolve(client, &query), query))
-            }
-            None => None,
-        };
-        let ports = if attempt.is_some() {
-            arguments.query.ports.select(client)?.1
-        } else {
-            ports
-        };
+        let mut attempt = None;
+        if let Some(destination) = &arguments.destination {
+            let query = arguments.query.query(client, destination)?;
+            let answer = match query.destination.is_host_name() && !has_resolver {
+                true => Err(Error::no_resolver()),
+                false => resolve(client, &query),
+            };
+            attempt = Some((answer, query));
+        }
+        let (_, ports) = arguments.query.ports.select(client)?;
 
         self.check_ports(&ports);
-        self.check_ibacm(has_responder(client)?);
-        self.check_resolver(client.has_resolver()?);
+        self.check_ibacm(paths::has_responder(client)?);
+        self.check_resolver(has_resolver);
         self.check_admission(client, &ports)?;
-        self.check_lanes(client)?;
+        self.check_rules(client)?;
         self.check_counters(&client.counters()?);
-        match attempt {
-            Some((Ok(Resolution::Path(path)), query)) => {
-                let level = if path.stale {
-                    Level::Warning
-                } else {
-                    Level::Ok
-                };
-                self.add(level, "destination", PathView::from(&path));
-                self.check_admitted_by(client, &query)?;
-            }
-            Some((Ok(Resolution::OffFabric(address)), query)) => {
-                let name = query.destination;
-                let cause = format!("{name} is {address}, which no RDMA port reaches");
-                self.add(Level::Error, "destination", cause);
-            }
-            Some((Err(error), query)) => {
-                self.add(
-                    Level::Error,
-                    "destination",
-                    diagnose(&error, &query, &ports),
-                );
-            }
-            None => {}
-        }
-        Ok(())
-    }
-
-    fn check_ports(&mut self, ports: &[Port]) {
-        if ports.is_empty() {
-            self.add(
-                Level::Error,
-                "port",
-                "this network namespace has no RDMA device",
-            );
-        }
-        // A spare port that is down keeps nothing from resolving.
-        let any_works = ports.iter().any(|port| port_fault(port).is_none());
-        for port in ports {
-            match port_fault(port) {
-                Some(fault) if any_works => self.add(Level::Warning, "port", fault),
-                Some(fault) => self.add(Level::Error, "port", fault),
-                None if port.subscription == uapi::FERRY_SUBSCRIPTION_TAKEN => {
-                    let taken = "another program takes the SA's notices, so paths only expire";
-                    self.add(
-                        Level::Warning,
-                        "port",
-                        format!("{port} is active, but {taken}"),
-                    );
-                }
-                None => self.add(Level::Ok, "port", format!("{port} is active")),
+        let mut peer = None;
+        if let Some((answer, query)) = attempt {
+            let path = self.check_path(answer, &query, &ports);
+            if let Some(path) = path.filter(|_| !arguments.path_only) {
+                peer = self.check_connection(client, &query, &path, arguments.port_number)?;
             }
         }
-    }
-
-    fn check_ibacm(&mut self, has_responder: bool) {
-        let remedy = "systemctl disable --now ibacm.socket ibacm.service";
-        let socket = daemon::socket_dir().join("ibacm-unix.sock");
-        if let Some(pid) = find_process("ibacm") {
-            if !has_responder {
-                let kept = format!("ibacm (pid {pid}) serves stock ULPs, as the responder is off");
-                self.add(Level::Ok, "ibacm", kept);
-            } else {
-                self.add(
-                    Level::Error,
-                    "ibacm",
-                    format!("ibacm (pid {pid}) competes with Ferry: {remedy}"),
-                );
-            }
-        } else if UnixStream::connect(&socket).is_ok() && daemon::status().is_err() {
-            let holder = format!("a program other than ferryd holds {}", socket.display());
-            self.add(Level::Warning, "ibacm", format!("{holder}: {remedy}"));
-        } else {
-            self.add(Level::Ok, "ibacm", "ibacm is not running");
-        }
-    }
-
-    fn check_resolver(&mut self, attached: bool) {
-        if !attached {
-            return self.add(
-                Level::Warning,
-                "resolver",
-                "ferryd is not attached, so names do not resolve",
-            );
-        }
-        self.add(Level::Ok, "resolver", "a resolver is attached");
-        match daemon::status() {
-            Ok(status) => {
-                if let Some(error) = status.reload_error {
-                    self.add(
-                        Level::Warning,
-                        "resolver",
-                        format!("ferryd's last reload failed: {error}"),
-                    );
-                }
-                for error in status.provider_errors {
-                    self.add(Level::Warning, "resolver", error);
-                }
-            }
-            Err(error) => self.add(Level::Warning, "resolver", error),
-        }
-    }
-}
-
-/// Any user may run the doctor, and is not told what only an admin may see.
-fn if_permitted<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
-    match answer {
-        Err(error) if error.errno() == Errno::EPERM => Ok(None),
-        other => other.map(Some),
-    }
-}
-
-fn port_fault(port: &Port) -> Option<String> {
-    if port.active {
-        let sm = port.sm_lid;
-        return port.sa_silent.then(|| {
-            format!("the SA at LID {sm} does not answer {port}: is the subnet manager running?")
-        });
-    }
-    let file = format!(
-        "/sys/class/infiniband/{}/ports/{}/phys_state",
-        port.device, port.number
-    );
-    let has_link = fs::read_to_string(file).is_ok_and(|state| state.contains("LinkUp"));
-    Some(match (port.is_infiniband(), has_link) {
-        (true, true) => format!("{port} has a link, but no subnet manager has configured it"),
-        (true, false) => format!("{port} has no link: check the cable and the switch port"),
-        (false, _) => format!("{port} is down: check its network interface"),
-    })
-}
-
-fn find_process(name: &str) -> Option<u32> {
-    let pids = fs::read_dir("/proc").ok()?.flatten();
-    let mut pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.find(|pid| {
-        fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|comm| comm.trim_end() == name)
-    })
-}
-
-fn has_responder(client: &mut Client) -> Result<bool, Error> {
-    let counters = client.counters()?;
-    Ok(counters
-        .iter()
-        .any(|it| it.name == "stock_responder" && it.value != 0))
-}
-
-fn diagnose(error: &Error, query: &Query, ports: &[Port]) -> String {
-    let destination = &query.destination;
-    let subnet_ports: Vec<_> = ports
-        .iter()
-        .filter(|port| port.active && port.is_infiniband())
-        .collect();
-    let memberships = || {
-        let each = subnet_ports
-            .iter()
-            .map(|port| format!("{port} has {}", pkey_list(&port.pkeys)));
-        each.collect::<Vec<_>>().join("; ")
-    };
-    let is_address = matches!(destination, Destination::Address(_));
-
-    match (error.errno(), query.hints.pkey) {
-        (Errno::EADDRNOTAVAIL, Some(pkey))
-            if ports.iter().all(|port| port.membership(pkey).is_none()) =>
-        {
-            format!(
-                "no shared partition: no port here is in {pkey:#06x} ({})",
-                memberships()
-            )
-        }
-        // The SA hides a port in another partition just as one that does not exist.
-        (Errno::EHOSTUNREACH, _) if !subnet_ports.is_empty() && !is_address => {
-            let mut pkeys = subnet_ports.iter().flat_map(|port| &port.pkeys);
-            let limited = match pkeys.any(|pkey| pkey & FULL_MEMBER == 0) {
-                true => "; two limited members, with P_Keys below 0x8000, cannot reach each other",
-                false => "",
-            };
-            format!(
-                "the SA has no path to {destination}: there is no shared partition, or it is down \
-                 ({}{limited})",
-                memberships()
-            )
-        }
-        (Errno::ENOENT, _) => format!("none of ferryd's providers knows the name {destination}"),
-        _ => format!("cannot resolve {destination}: {error}"),
+        let wait = Duration::from_millis(arguments.wait.into());
+        Ok(self.check_traffic(client, peer.as_ref(), &ports, wait)?)
     }
 }

@@ -2,18 +2,25 @@
 
 //! `ferry lane`.
 
-use std::fmt;
-
 use anyhow::ensure;
-use ferry_netlink::{lane::Lane, text::number, uapi::FERRY_LANE_STATE_UNREACHED, Client, Errno};
+use ferry_netlink::{
+    lane::Lane,
+    text::number,
+    uapi::{FERRY_LANE_STATE_LABELS, FERRY_LANE_STATE_UNREACHED},
+    Client, Errno,
+};
+use serde::Serialize;
 
+use super::{action_or_list, is_among, one_of};
 use crate::{
-    output::{field, nonzero, port_name, Output},
+    interfaces,
+    output::{nonzero, pkey_text, port_name, Output},
     query::PortArguments,
+    sessions::{self, is_on, SessionFilter},
+    table::{cell, maybe},
 };
 
 #[derive(clap::Args)]
-#[command(args_conflicts_with_subcommands = true)]
 pub struct Arguments {
     #[command(subcommand)]
     action: Option<Action>,
@@ -40,11 +47,18 @@ enum Action {
     Enable(Choice),
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default, PartialEq)]
 struct List {
     /// Also the pairs of ports that have never been connected
     #[arg(short, long)]
     all: bool,
+
+    #[command(flatten)]
+    filter: SessionFilter,
+
+    /// Only in one of these states
+    #[arg(long, value_delimiter = ',', value_parser = one_of(FERRY_LANE_STATE_LABELS, &[]))]
+    state: Vec<String>,
 }
 
 #[derive(clap::Args)]
@@ -64,25 +78,19 @@ impl Choice {
         let Some(device) = self.device else {
             return Ok(self.ids);
         };
-        let (_, ports) = PortArguments::of_device(&device).select(client)?;
+        let (ports, _) = PortArguments::of_device(&device).select(client)?;
         let mut lanes = client.lanes()?;
-        lanes.retain(|lane| {
-            let mut ports = ports.iter();
-            ports.any(|it| lane.device.as_ref() == Some(&it.device) && lane.port == Some(it.number))
-        });
+        lanes.retain(|lane| is_on(lane, &ports));
         ensure!(!lanes.is_empty(), "{device} has no lane");
         Ok(lanes.iter().map(|lane| lane.id).collect())
     }
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    let action = action_or_list(arguments.action, arguments.list, Action::List);
     let mut client = Client::open()?;
-    match arguments.action.unwrap_or(Action::List(arguments.list)) {
-        Action::List(List { all }) => {
-            let mut lanes = client.lanes()?;
-            lanes.retain(|lane| all || !lane.is(FERRY_LANE_STATE_UNREACHED));
-            return output.print(&lanes, lanes.iter().map(Line));
-        }
+    match action {
+        Action::List(options) => return list(&mut client, &options, output),
         Action::Disable { lanes, force } => change("disable", lanes.ids(&mut client)?, |id| {
             client.disable_lane(id, force)
         })?,
@@ -112,66 +120,64 @@ fn change(
     Ok(())
 }
 
-struct Line<'a>(&'a Lane);
-
-impl fmt::Display for Line<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lane = self.0;
-        write!(out, "{}: {}", lane.id, lane.state)?;
-        field(out, "node", lane.node.as_ref())?;
-        field(out, "session", Some(lane.session))?;
-        field(out, "peer", lane.node_id.as_ref())?;
-        field(out, "dev", port_name(&lane.device, lane.port))?;
-        field(out, "from", lane.local)?;
-        field(out, "to", lane.remote)?;
-        write!(
-            out,
-            " channels {} sent {} received {} bulk-bytes {} failures {}",
-            lane.channels, lane.frames_sent, lane.frames_received, lane.bulk_bytes, lane.failures
-        )?;
-        field(out, "queues", lane.queues)?;
-        field(out, "speed", lane.speed)?;
-        field(out, "probation-ms", nonzero(lane.probation_ms))?;
-        field(out, "error", lane.error.as_ref())
-    }
+#[derive(Serialize)]
+struct LaneView<'a> {
+    #[serde(flatten)]
+    lane: &'a Lane,
+    /// The peer's.
+    host_name: &'a Option<String>,
+    #[serde(skip)]
+    peer: Option<String>,
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn lane(speed: Option<u64>) -> Lane {
-        Lane {
-            id: 100,
-            session: 1,
-            node: None,
-            node_id: None,
-            state: "up",
-            transport: None,
-            device: None,
-            port: None,
-            local: None,
-            remote: None,
-            channels: 2,
-            queues: Some(3),
-            speed,
-            frames_sent: 4,
-            frames_received: 5,
-            bulk_bytes: 6,
-            failures: 0,
-            probation_ms: 0,
-            error: None,
-        }
-    }
-
-    #[test]
-    fn a_line_has_a_speed_only_once_it_is_measured() {
-        let line =
-            "100: up session 1 channels 2 sent 4 received 5 bulk-bytes 6 failures 0 queues 3";
-        assert_eq!(Line(&lane(None)).to_string(), line);
-        assert_eq!(
-            Line(&lane(Some(12_500_000_000))).to_string(),
-            format!("{line} speed 12500000000")
-        );
-    }
+fn list(client: &mut Client, options: &List, output: Output) -> anyhow::Result<()> {
+    let List { all, filter, state } = options;
+    let ports = filter.ports(client)?;
+    let is_wanted = |lane: &&Lane| {
+        (*all || !state.is_empty() || !lane.is(FERRY_LANE_STATE_UNREACHED))
+            && is_among(state, lane.state)
+            && ports.as_ref().is_none_or(|ports| is_on(lane, ports))
+    };
+    let sessions = sessions::read(client)?;
+    let views: Vec<_> = sessions
+        .values()
+        .filter(|session| filter.admits(&session.peer.node, Some(session)))
+        .flat_map(|session| {
+            session.lanes.iter().filter(is_wanted).map(|lane| LaneView {
+                lane,
+                host_name: &session.peer.host_name,
+                peer: session.peer.name(),
+            })
+        })
+        .collect();
+    output.list(
+        &views,
+        &[
+            ("ID", &|it| cell(it.lane.id)),
+            ("STATE", &|it| cell(it.lane.state)),
+            ("ROLE", &|it| maybe(it.lane.standby.then_some("standby"))),
+            ("NODE", &|it| it.lane.node.clone()),
+            ("SESSION", &|it| cell(it.lane.session)),
+            ("PEER", &|it| it.peer.clone()),
+            ("DEV", &|it| port_name(&it.lane.device, it.lane.port)),
+            ("FROM", &|it| maybe(it.lane.local)),
+            ("TO", &|it| {
+                Some(interfaces::scoped(it.lane.remote?, it.lane.ifindex))
+            }),
+            ("PKEY", &|it| it.lane.pkey.map(pkey_text)),
+            ("MTU", &|it| {
+                let lowered = if it.lane.mtu_lowered { "(lowered)" } else { "" };
+                Some(format!("{}{lowered}", it.lane.mtu?))
+            }),
+            ("QUEUES", &|it| maybe(it.lane.queues)),
+            ("CHANNELS", &|it| cell(it.lane.channels)),
+            ("SENT", &|it| cell(it.lane.frames_sent)),
+            ("RECEIVED", &|it| cell(it.lane.frames_received)),
+            ("BULK-BYTES", &|it| cell(it.lane.bulk_bytes)),
+            ("SPEED", &|it| maybe(it.lane.speed)),
+            ("FAILURES", &|it| cell(it.lane.failures)),
+            ("PROBATION-MS", &|it| maybe(nonzero(it.lane.probation_ms))),
+            ("ERROR", &|it| it.lane.error.clone()),
+        ],
+    )
 }

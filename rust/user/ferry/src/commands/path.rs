@@ -7,29 +7,60 @@ use std::{fmt, net::IpAddr};
 use anyhow::{bail, Context};
 use ferry_netlink::{
     path::{Destination, Freshness, Path, Query, Resolution},
-    port::Wire,
+    port::{partition, Wire},
     text::number,
+    uapi::FERRY_SOURCE_LABELS,
     Client, Errno, Gid,
 };
 use serde::Serialize;
 use serde_json::json;
 
+use super::{action_or_list, is_among, one_of};
 use crate::{
-    output::{field, Output},
-    query::{parse_destination, PortArguments},
+    interfaces,
+    output::{field, nonzero, pkey_text, port_name, Output},
+    query::{parse_address, parse_destination, PortArguments},
+    table::{cell, maybe},
 };
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(subcommand)]
     action: Option<Action>,
+
+    #[command(flatten)]
+    list: List,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+struct List {
+    #[command(flatten)]
+    ports: PortArguments,
+
+    /// Only to this GID or IP address
+    #[arg(long, value_name = "ADDRESS",
+          value_parser = |text: &str| parse_address(text).ok_or("not a GID or an IP address"))]
+    to: Option<Gid>,
+
+    /// Only in this partition
+    #[arg(long, value_parser = number::<u16>)]
+    pkey: Option<u16>,
+
+    /// Only those that one of these gave
+    #[arg(long, value_name = "SOURCE", value_delimiter = ',',
+          value_parser = one_of(FERRY_SOURCE_LABELS, &[]))]
+    given_by: Vec<String>,
+
+    /// Only in this state
+    #[arg(long, value_delimiter = ',', value_parser = ["valid", "stale"])]
+    state: Vec<String>,
 }
 
 #[derive(clap::Subcommand)]
 enum Action {
     /// List the cached paths (the default)
     #[command(alias = "show")]
-    List(PortArguments),
+    List(List),
     /// Drop cached paths: all of them, or those to one destination
     Flush {
         #[command(flatten)]
@@ -55,24 +86,10 @@ enum Action {
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    let action = action_or_list(arguments.action, arguments.list, Action::List);
     let mut client = Client::open()?;
-    match arguments
-        .action
-        .unwrap_or(Action::List(PortArguments::default()))
-    {
-        Action::List(ports) => {
-            let (from, _) = ports.select(&mut client)?;
-            let mut paths = client.paths(&from).context("cannot list the paths")?;
-            paths.sort_by_cached_key(|path| {
-                (
-                    path.device.clone(),
-                    path.port,
-                    path.record.dgid,
-                    path.record.pkey,
-                )
-            });
-            output.list(&paths.iter().map(PathView::from).collect::<Vec<_>>())
-        }
+    match action {
+        Action::List(options) => list(&mut client, &options, output),
         Action::Flush { ports, destination } => {
             flush(&mut client, &ports, destination.as_deref()).context("cannot flush")?;
             output.done()
@@ -91,6 +108,53 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     }
 }
 
+fn state(stale: bool) -> &'static str {
+    match stale {
+        true => "stale",
+        false => "valid",
+    }
+}
+
+fn list(client: &mut Client, options: &List, output: Output) -> anyhow::Result<()> {
+    let (from, _) = options.ports.select(client)?;
+    let mut paths = client.paths(&from).context("cannot list the paths")?;
+    paths.retain(|path| {
+        let is_partition = |pkey| partition(pkey) == partition(path.record.pkey);
+        options.to.is_none_or(|to| to == path.record.dgid)
+            && options.pkey.is_none_or(is_partition)
+            && is_among(&options.given_by, path.source_name())
+            && is_among(&options.state, state(path.stale))
+    });
+    paths.sort_by_cached_key(|path| {
+        let record = &path.record;
+        (path.device.clone(), path.port, record.dgid, record.pkey)
+    });
+    output.list(
+        &paths.iter().map(PathView::from).collect::<Vec<_>>(),
+        &[
+            ("TO", &PathView::destination),
+            ("DEV", &|it| port_name(&it.device, it.port)),
+            ("FROM", &|it| maybe(it.sgid.map(Gid::address))),
+            ("SLID", &|it| maybe(it.slid.and_then(nonzero))),
+            ("DLID", &|it| maybe(it.dlid.and_then(nonzero))),
+            ("PKEY", &|it| {
+                it.pkey
+                    .filter(|_| it.is_on(Wire::Infiniband))
+                    .map(pkey_text)
+            }),
+            ("DMAC", &|it| it.dmac.clone()),
+            ("SL", &|it| maybe(it.sl.filter(|_| !it.is_on(Wire::Iwarp)))),
+            ("MTU", &|it| maybe(it.mtu.and_then(mtu_bytes))),
+            ("RATE", &|it| it.rate.and_then(rate_text)),
+            ("SERVICE-ID", &|it| maybe(it.service())),
+            ("TCLASS", &|it| maybe(it.traffic_class.and_then(nonzero))),
+            ("QOS-CLASS", &|it| maybe(it.qos_class.and_then(nonzero))),
+            ("SOURCE", &|it| maybe(it.source)),
+            ("STATE", &|it| cell(state(it.stale))),
+        ],
+    )
+}
+
 fn flush(client: &mut Client, ports: &PortArguments, text: Option<&str>) -> anyhow::Result<()> {
     let (from, ports) = ports.select(client)?;
     let Some(text) = text else {
@@ -107,9 +171,14 @@ fn flush(client: &mut Client, ports: &PortArguments, text: Option<&str>) -> anyh
         freshness: Freshness::CacheOnly,
         ..Query::new(destination)
     };
-    let dgid = match (client.resolve(&query), query.destination) {
+    let dgid = match (client.resolve(&query), query.destination.gid()) {
         (Ok(Resolution::Path(path)), _) => path.record.dgid,
-        (_, Destination::Address(address)) => Gid::from(address),
+        (Err(error), _)
+            if error.errno() == Errno::ENODEV && query.destination.link_local().is_some() =>
+        {
+            return Err(error.into())
+        }
+        (_, Some(address)) => address,
         (Err(error), _) if error.errno() != Errno::EAGAIN => return Err(error.into()),
         _ => bail!("the cache has no path for the name {text}; give its GID"),
     };
@@ -217,31 +286,46 @@ fn rate_text(code: u8) -> Option<String> {
     ))
 }
 
+impl PathView {
+    fn is_on(&self, transport: Wire) -> bool {
+        self.transport == Some(transport)
+    }
+
+    fn destination(&self) -> Option<String> {
+        Some(match self.is_on(Wire::Infiniband) {
+            true => self.dgid?.to_string(),
+            false => interfaces::scoped(self.dgid?.address(), self.ifindex),
+        })
+    }
+
+    fn service(&self) -> Option<&String> {
+        self.service_id.as_ref().filter(|id| number(id) != Ok(0u64))
+    }
+}
+
 impl fmt::Display for PathView {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Some(dgid), Some(device), Some(port)) = (self.dgid, &self.device, self.port) else {
+        let (Some(to), Some(dev)) = (self.destination(), port_name(&self.device, self.port)) else {
             self.address
                 .map_or(Ok(()), |address| write!(out, "{address} "))?;
             return write!(out, "is off the fabric");
         };
-        if self.transport == Some(Wire::Infiniband) {
-            write!(out, "{dgid} dev {device}/{port}")?;
+        write!(out, "{to} dev {dev}")?;
+        if self.is_on(Wire::Infiniband) {
             field(out, "sgid", self.sgid)?;
             field(out, "slid", self.slid)?;
             field(out, "dlid", self.dlid)?;
-            field(out, "pkey", self.pkey.map(|pkey| format!("{pkey:#06x}")))?;
+            field(out, "pkey", self.pkey.map(pkey_text))?;
         } else {
-            write!(out, "{} dev {device}/{port}", dgid.address())?;
             field(out, "src", self.sgid.map(Gid::address))?;
             field(out, "dmac", self.dmac.as_ref())?;
         }
-        if self.transport != Some(Wire::Iwarp) {
+        if !self.is_on(Wire::Iwarp) {
             field(out, "sl", self.sl)?;
             field(out, "mtu", self.mtu.and_then(mtu_bytes))?;
             field(out, "rate", self.rate.and_then(rate_text))?;
         }
-        let service_id = self.service_id.as_ref().filter(|id| number(id) != Ok(0u64));
-        field(out, "service-id", service_id)?;
+        field(out, "service-id", self.service())?;
         field(
             out,
             "tclass",

@@ -2,42 +2,133 @@
 
 //! `ferry peer`.
 
-use std::fmt;
+use anyhow::ensure;
+use ferry_netlink::{
+    peer::Peer,
+    text::number,
+    uapi::{FERRY_LANE_STATE_UNREACHED, FERRY_PRESENCE_LABELS},
+    Client, Errno,
+};
+use serde_json::json;
 
-use ferry_netlink::{peer::Peer, Client};
+use super::{action_or_list, is_among, one_of, wrong_usage};
+use crate::{
+    output::{nonzero, pkey_text, port_name, Output},
+    sessions::{self, is_on, Session, SessionFilter},
+    table::{cell, maybe},
+};
 
-use crate::output::{field, nonzero, port_name, Output};
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Option<Action>,
 
-pub fn list(output: Output) -> anyhow::Result<()> {
-    let peers = Client::open()?.peers()?;
-    output.print(&peers, peers.iter().map(Line))
+    #[command(flatten)]
+    list: Filter,
 }
 
-struct Line<'a>(&'a Peer);
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List the sessions in this network namespace (the default)
+    #[command(alias = "show")]
+    List(Filter),
+    /// End sessions and their channels: those given, or all that the options choose
+    End {
+        /// As `ferry peer list` prints them
+        #[arg(value_name = "SESSION", value_parser = number::<u64>)]
+        numbers: Vec<u64>,
 
-impl fmt::Display for Line<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let peer = self.0;
-        let state = if peer.connected {
-            "connected"
-        } else {
-            "connecting"
+        #[command(flatten)]
+        filter: Filter,
+    },
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+struct Filter {
+    #[command(flatten)]
+    sessions: SessionFilter,
+
+    /// Only with one of these as their state or presence
+    #[arg(long, value_delimiter = ',',
+          value_parser = one_of(FERRY_PRESENCE_LABELS, &["connected", "connecting"]))]
+    state: Vec<String>,
+}
+
+impl Filter {
+    fn peers(&self, client: &mut Client) -> anyhow::Result<Vec<Peer>> {
+        let ports = self.sessions.ports(client)?;
+        let is_wanted = |session: &Session| {
+            let (peer, mut lanes) = (&session.peer, session.lanes.iter());
+            self.sessions.admits(&peer.node, Some(session))
+                && (is_among(&self.state, state(peer)) || is_among(&self.state, peer.presence))
+                && ports.as_ref().is_none_or(|ports| {
+                    lanes.any(|lane| is_on(lane, ports) && !lane.is(FERRY_LANE_STATE_UNREACHED))
+                })
         };
-        write!(out, "{}: {state}", peer.session)?;
-        field(out, "node", peer.node.as_ref())?;
-        field(out, "peer", peer.node_id.as_ref())?;
-        field(out, "at", peer.place())?;
-        field(out, "dev", port_name(&peer.device, peer.port))?;
-        let pkey = nonzero(peer.pkey).map(|pkey| format!("{pkey:#06x}"));
-        field(out, "pkey", pkey)?;
-        field(out, "tclass", nonzero(peer.traffic_class))?;
-        field(out, "version", peer.version)?;
-        field(out, "presence", Some(peer.presence))?;
-        field(out, "watches", nonzero(peer.watches))?;
-        write!(
-            out,
-            " channels {} lanes-up {} lanes-started {}",
-            peer.channels, peer.lanes_up, peer.lanes_started
-        )
+        let sessions = sessions::read(client)?.into_values().filter(is_wanted);
+        Ok(sessions.map(|session| session.peer).collect())
     }
+}
+
+fn state(peer: &Peer) -> &'static str {
+    match peer.connected {
+        true => "connected",
+        false => "connecting",
+    }
+}
+
+pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
+    match action_or_list(arguments.action, arguments.list, Action::List) {
+        Action::List(filter) => list(&filter.peers(&mut Client::open()?)?, output),
+        Action::End { numbers, filter } => end(numbers, &filter, output),
+    }
+}
+
+fn list(peers: &[Peer], output: Output) -> anyhow::Result<()> {
+    output.list(
+        peers,
+        &[
+            ("SESSION", &|it| cell(it.session)),
+            ("STATE", &|it| cell(state(it))),
+            ("PRESENCE", &|it| cell(it.presence)),
+            ("NODE", &|it| it.node.clone()),
+            ("HOST", &|it| it.host_name.clone()),
+            ("ID", &|it| it.node_id.clone()),
+            ("ADDRESS", &Peer::place),
+            ("DIALLED", &|it| it.dialled.clone()),
+            ("PORT-NUMBER", &|it| maybe(it.port_number.and_then(nonzero))),
+            ("DEV", &|it| port_name(&it.device, it.port)),
+            ("PKEY", &|it| nonzero(it.pkey).map(pkey_text)),
+            ("TCLASS", &|it| maybe(nonzero(it.traffic_class))),
+            ("VERSION", &|it| maybe(it.version)),
+            ("WATCHES", &|it| maybe(nonzero(it.watches))),
+            ("CHANNELS", &|it| cell(it.channels)),
+            ("LANES-UP", &|it| cell(it.lanes_up)),
+            ("LANES-PEAK", &|it| cell(it.lanes_peak)),
+            ("LANES-STARTED", &|it| cell(it.lanes_started)),
+            ("ERROR", &|it| it.error.clone()),
+        ],
+    )
+}
+
+/// Goes on after a failure, so that one session does not shield the others.
+fn end(mut numbers: Vec<u64>, filter: &Filter, output: Output) -> anyhow::Result<()> {
+    let is_filtered = *filter != Filter::default();
+    if numbers.is_empty() != is_filtered {
+        wrong_usage("give either sessions, or options that choose them");
+    }
+    let mut client = Client::open()?;
+    if is_filtered {
+        numbers.extend(filter.peers(&mut client)?.iter().map(|peer| peer.session));
+        ensure!(!numbers.is_empty(), "no session matches");
+    }
+    let failure = |&number: &u64| match client.end_session(number).err()? {
+        // Ending one session can end another: that of the other end, if it is in this namespace.
+        error if is_filtered && error.errno() == Errno::ENOENT => None,
+        error => Some(format!("cannot end session {number}: {error}")),
+    };
+    let failures: Vec<_> = numbers.iter().filter_map(failure).collect();
+    ensure!(failures.is_empty(), failures.join("; "));
+    let lines = numbers.iter().map(|it| format!("session {it} is ended"));
+    output.print(&json!({ "ended": numbers }), lines)
 }

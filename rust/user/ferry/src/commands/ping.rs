@@ -15,6 +15,7 @@ use serde::Serialize;
 use crate::{
     output::Output,
     query::{parse_destination, Kind},
+    source,
 };
 
 // How to reach a node's echo service. clap would show a doc comment as the command's.
@@ -27,6 +28,10 @@ pub struct Target {
     /// Read DEST as this, rather than by its looks
     #[arg(long = "as", value_name = "KIND")]
     kind: Option<Kind>,
+
+    /// Dial from this IP address, GID, interface or DEV[/PORT]
+    #[arg(short = 'I', long)]
+    source: Option<String>,
 
     /// Give up after this many milliseconds
     #[arg(long, value_name = "MS", default_value_t = 10_000, value_parser = number::<u32>)]
@@ -47,8 +52,11 @@ pub struct Target {
 
 impl Target {
     pub fn to_ping(&self, client: &mut Client, size: u32) -> anyhow::Result<Ping> {
+        let destination = parse_destination(&self.destination, self.kind, &client.ports()?)?;
+        let find = |text| source::find(client, text, &destination);
         Ok(Ping {
-            destination: parse_destination(&self.destination, self.kind, &client.ports()?)?,
+            source: self.source.as_deref().map(find).transpose()?,
+            destination,
             port_number: self.port_number,
             pkey: self.pkey,
             traffic_class: self.tclass,
@@ -107,7 +115,11 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             .with_context(|| format!("cannot ping {name}"))?;
         let time = time.as_nanos() as f64 / 1000.0;
         if !output.json {
-            let (size, place) = (ping.size, peer.place().unwrap_or_default());
+            let place = match ping.destination.link_local() {
+                Some(_) => ping.destination.to_string(),
+                None => peer.place().unwrap_or_default(),
+            };
+            let size = ping.size;
             output.print(
                 &(),
                 [format!(

@@ -2,7 +2,7 @@
 
 //! `ferry port`.
 
-use std::fmt;
+mod rules;
 
 use ferry_netlink::{
     port::{Port, Wire},
@@ -10,30 +10,77 @@ use ferry_netlink::{
 };
 use serde::Serialize;
 
+use super::{action_or_list, is_among, one_of};
 use crate::{
-    output::{field, pkey_list, Output},
+    interfaces,
+    output::{pkey_list, Output},
     query::PortArguments,
+    table::{cell, maybe, Cell},
 };
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(subcommand)]
     action: Option<Action>,
+
+    #[command(flatten)]
+    list: List,
 }
 
 #[derive(clap::Subcommand)]
 enum Action {
     /// List the ports that are visible in this network namespace (the default)
     #[command(alias = "show")]
-    List(PortArguments),
+    List(List),
+    /// Show or set which ports lanes use, keep in reserve or leave alone
+    Rules(rules::Arguments),
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+struct List {
+    #[command(flatten)]
+    ports: PortArguments,
+
+    /// Only in this state
+    #[arg(long, value_delimiter = ',', value_parser = ["active", "down"])]
+    state: Vec<String>,
+
+    /// Only of one of these transports
+    #[arg(long, value_delimiter = ',', value_parser = one_of(uapi::FERRY_WIRE_LABELS, &[]))]
+    transport: Vec<String>,
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    let Action::List(ports) = arguments
-        .action
-        .unwrap_or(Action::List(PortArguments::default()));
-    let (_, ports) = ports.select(&mut Client::open()?)?;
-    output.list(&ports.iter().map(PortView::from).collect::<Vec<_>>())
+    match action_or_list(arguments.action, arguments.list, Action::List) {
+        Action::List(options) => list(&options, output),
+        Action::Rules(arguments) => rules::run(arguments, output),
+    }
+}
+
+fn list(options: &List, output: Output) -> anyhow::Result<()> {
+    let (_, ports) = options.ports.select(&mut Client::open()?)?;
+    let mut views: Vec<_> = ports.iter().map(PortView::from).collect();
+    views.retain(|it| {
+        is_among(&options.state, it.state)
+            && is_among(&options.transport, &it.transport.to_string())
+    });
+    output.list(
+        &views,
+        &[
+            ("DEV", &|it| cell(format!("{}/{}", it.device, it.port))),
+            ("TRANSPORT", &|it| cell(it.transport)),
+            ("STATE", &|it| cell(it.state)),
+            ("INTERFACE", &|it| it.interface.clone()),
+            ("LID", &|it| it.on_infiniband(it.lid)),
+            ("LMC", &|it| it.on_infiniband(it.lmc)),
+            ("SM-LID", &|it| it.on_infiniband(it.sm_lid)),
+            ("PKEYS", &|it| it.on_infiniband(pkey_list(it.pkeys))),
+            ("NOTICES", &|it| it.on_infiniband(it.subscription)),
+            ("QOS", &|it| cell(if it.qos? { "on" } else { "off" })),
+            ("SA", &|it| maybe(it.sa_silent.then_some("silent"))),
+            ("ADDRESSES", &PortView::addresses),
+        ],
+    )
 }
 
 #[derive(Serialize)]
@@ -50,6 +97,7 @@ struct PortView<'a> {
     sm_lid: u32,
     subnet_timeout: u8,
     ifindex: Option<u32>,
+    interface: Option<String>,
     subscription: &'static str,
     qos: Option<bool>,
     sa_silent: bool,
@@ -70,6 +118,7 @@ impl<'a> From<&'a Port> for PortView<'a> {
             sm_lid: port.sm_lid,
             subnet_timeout: port.subnet_timeout,
             ifindex: port.ifindex,
+            interface: interfaces::name(port.ifindex),
             subscription: uapi::label(uapi::FERRY_SUBSCRIPTION_LABELS, port.subscription),
             qos: port.qos,
             sa_silent: port.sa_silent,
@@ -77,38 +126,16 @@ impl<'a> From<&'a Port> for PortView<'a> {
     }
 }
 
-impl fmt::Display for PortView<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let transport = format!("{:?}", self.transport).to_lowercase();
-        write!(
-            out,
-            "{}/{} {transport} {}",
-            self.device, self.port, self.state
-        )?;
-        if self.transport != Wire::Infiniband {
-            field(out, "ifindex", self.ifindex)?;
-            return self
-                .gids
-                .iter()
-                .try_for_each(|gid| write!(out, " address {}", gid.address()));
+impl PortView<'_> {
+    fn on_infiniband(&self, value: impl std::fmt::Display) -> Cell {
+        maybe((self.transport == Wire::Infiniband).then_some(value))
+    }
+
+    fn addresses(&self) -> Cell {
+        if self.transport == Wire::Infiniband {
+            return maybe(self.gid);
         }
-        field(out, "gid", self.gid)?;
-        write!(
-            out,
-            " lid {} lmc {} sm-lid {}",
-            self.lid, self.lmc, self.sm_lid
-        )?;
-        write!(
-            out,
-            " pkeys {} notices {}",
-            pkey_list(self.pkeys),
-            self.subscription
-        )?;
-        field(
-            out,
-            "qos",
-            self.qos.map(|qos| if qos { "on" } else { "off" }),
-        )?;
-        field(out, "sa", self.sa_silent.then_some("silent"))
+        let each = self.gids.iter().map(|gid| gid.address().to_string());
+        cell(each.collect::<Vec<_>>().join(","))
     }
 }

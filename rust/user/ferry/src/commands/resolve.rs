@@ -91,6 +91,7 @@ fn same_path_afresh(query: &Query, path: &Path) -> Query {
     let record = &path.record;
     let (destination, pkey) = match path.wire {
         Wire::Infiniband => (Destination::Gid(record.dgid), Some(record.pkey)),
+        _ if query.destination.link_local().is_some() => (query.destination.clone(), None),
         Wire::Roce | Wire::Iwarp => (Destination::Address(record.dgid.address()), None),
     };
     Query {

@@ -1,0 +1,318 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Finding the adapters, at either end, that ought to have a lane to the destination and have none.
+//!
+//! Pairs that do not connect are normal: on separate rails, half of all pairs never do. So the
+//! question is asked of each port, and not of each pair.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use ferry_netlink::{
+    lane::Lane,
+    node::Address,
+    peer::Peer,
+    port::{partition, Port, Wire},
+    Client, Errno, Error,
+};
+use ferry_proto::proto::msg::set::LANES_MAX;
+
+use super::{Level, Report};
+use crate::{commands::if_available, interfaces::Subnets, output::port_name, sessions::Session};
+
+const DEFAULT_PARTITION: u16 = 0x7fff;
+
+/// What this node has to offer one peer.
+pub(super) struct Adapters {
+    /// Those that the rules and the session's class allow, of active ports and of others.
+    addresses: Vec<Address>,
+    subnets: Subnets,
+    /// The rules or the command line leave ports out, so some of the peer's may need no lane.
+    is_partial: bool,
+}
+
+/// A lane that an admin has drained is no fault of its ports.
+fn serves(lane: &Lane) -> bool {
+    lane.is_connected() || lane.is_drained()
+}
+
+fn starts_at(lane: &Lane, own: &Address) -> bool {
+    lane.device.as_ref() == Some(&own.device) && lane.port == Some(own.port)
+}
+
+impl Adapters {
+    /// `None` if there is nothing to compare: a node that talks to itself has one lane.
+    pub(super) fn towards(
+        client: &mut Client,
+        peer: &Peer,
+        ports: &[Port],
+    ) -> Result<Option<Self>, Error> {
+        let Some(nodes) = if_available(client.nodes())? else {
+            return Ok(None);
+        };
+        if nodes
+            .iter()
+            .any(|it| it.node == peer.node && it.node_id == peer.node_id)
+        {
+            return Ok(None);
+        }
+        let is_in_class = |port: &Port| {
+            [0, DEFAULT_PARTITION].contains(&partition(peer.pkey))
+                || (port.is_infiniband() && port.membership(peer.pkey).is_some())
+        };
+        let mut addresses = client.addresses()?;
+        addresses.retain(|it| it.node == peer.node);
+        let is_partial =
+            !addresses.iter().all(Address::is_allowed) || ports.len() < client.ports()?.len();
+        addresses.retain(|it| {
+            let is_its = |port: &&Port| port.matches(Some(&it.device), Some(it.port));
+            it.is_allowed() && ports.iter().find(is_its).is_some_and(is_in_class)
+        });
+        Ok(Some(Self {
+            addresses,
+            subnets: Subnets::read()?,
+            is_partial,
+        }))
+    }
+
+    pub(super) fn check(&self, session: &Session, report: &mut Report) {
+        if session.lanes.iter().filter(|it| it.is_connected()).count() >= LANES_MAX {
+            return;
+        }
+        for transport in [Wire::Infiniband, Wire::Roce, Wire::Iwarp] {
+            let lanes = session
+                .lanes
+                .iter()
+                .filter(|it| it.transport == Some(transport));
+            self.check_transport(transport, &lanes.collect::<Vec<_>>(), report);
+        }
+    }
+
+    /// `pairs` is empty if the peer has no port of this transport.
+    fn check_transport(&self, transport: Wire, pairs: &[&Lane], report: &mut Report) {
+        let mut own: Vec<_> = (self.addresses.iter())
+            .filter(|it| it.transport == transport && it.active && !pairs.is_empty())
+            .collect();
+        own.sort_by_key(|it| (&it.device, it.port));
+        own.dedup_by_key(|it| (&it.device, it.port));
+
+        let unserved = self.unserved_remotes(pairs);
+        let served = pairs
+            .iter()
+            .filter(|it| serves(it))
+            .filter_map(|it| it.remote);
+        // With one port at the other end, a port here may well be on a rail that it lacks.
+        let peer_has_several = served.collect::<BTreeSet<_>>().len() + unserved.len().min(1) > 1;
+        let has_none = !pairs.iter().any(|it| serves(it));
+
+        for port in &own {
+            let its: Vec<_> = pairs
+                .iter()
+                .copied()
+                .filter(|it| starts_at(it, port))
+                .collect();
+            if its.iter().any(|it| serves(it)) {
+                continue;
+            }
+            let (name, tried) = (format!("{}/{}", port.device, port.port), attempts(&its));
+            if peer_has_several || has_none || its.iter().any(|it| self.ought_to_connect(it)) {
+                let cause = format!(
+                    "a second adapter has no lane: {name} reaches no port of the peer ({tried}): \
+                     check its cable, address, route and partition, and 'ferry admit' on both; to \
+                     leave it out, give it the rule never:device={name} in 'ferry port rules'"
+                );
+                report.add(Level::Error, "adapter", cause);
+            } else {
+                let state =
+                    format!("{name} has no lane, as the peer has only one {transport} port");
+                report.add(Level::Ok, "adapter", state);
+            }
+        }
+
+        let leads_there = |it: &&Lane| it.remote.is_some_and(|to| unserved.contains(&to));
+        let theirs: Vec<_> = pairs.iter().copied().filter(leads_there).collect();
+        let is_expected = (own.len() > 1 && !self.is_partial)
+            || theirs.iter().any(|it| self.ought_to_connect(it));
+        if theirs.is_empty() || !is_expected {
+            return;
+        }
+        // A port whose link is down is announced but never dialled, as an uncabled spare is.
+        let has_failed = |it: &&Lane| it.error.is_some() || self.ought_to_connect(it);
+        let (level, what) = match theirs.iter().any(has_failed) {
+            true => (Level::Error, "a second adapter has no lane"),
+            false => (Level::Warning, "a port of the peer may be down"),
+        };
+        let addresses: Vec<_> = unserved.iter().map(IpAddr::to_string).collect();
+        let cause = format!(
+            "{what}: no port here reaches the peer's {} ({}): run 'ferry doctor' there, and check \
+             that port's cable, address and route",
+            addresses.join(", "),
+            attempts(&theirs)
+        );
+        report.add(level, "adapter", cause);
+    }
+
+    /// The peer's addresses whose ports have no lane.
+    ///
+    /// The module does not say which addresses share a port. But once two ports have a lane, it
+    /// lists no other pair of their addresses. So an address is on another port than a lane's far
+    /// end exactly if it is still listed with that lane's near end.
+    fn unserved_remotes(&self, pairs: &[&Lane]) -> BTreeSet<IpAddr> {
+        let is_unserved = |&remote: &IpAddr| {
+            pairs.iter().filter(|it| serves(it)).all(|lane| {
+                let mut from_there =
+                    (pairs.iter()).filter(|it| it.device == lane.device && it.port == lane.port);
+                from_there.any(|it| it.remote == Some(remote) && !serves(it))
+            })
+        };
+        let remotes = pairs.iter().filter_map(|it| it.remote);
+        remotes.filter(is_unserved).collect()
+    }
+
+    /// Whether a pair's two ports are known to be on one rail.
+    fn ought_to_connect(&self, pair: &Lane) -> bool {
+        let no_path = [
+            Errno::EHOSTUNREACH,
+            Errno::ENETUNREACH,
+            Errno::EADDRNOTAVAIL,
+        ];
+        pair.is_lost()
+            || match (pair.transport, pair.local.zip(pair.remote)) {
+                (Some(Wire::Infiniband), _) => {
+                    pair.error.is_some() && !no_path.iter().any(|&it| pair.failed_with(it))
+                }
+                (_, ends) => ends.is_some_and(|(local, remote)| self.subnets.joins(local, remote)),
+            }
+    }
+}
+
+/// How the dials of some pairs have ended.
+fn attempts(pairs: &[&Lane]) -> String {
+    const SHOWN_MAX: usize = 4;
+    if pairs.is_empty() {
+        return "the peer has no address of its IP version".into();
+    }
+    let attempt = |pair: &&Lane| {
+        let from = port_name(&pair.device, pair.port).unwrap_or("a port that is gone".into());
+        let to = pair.remote.map_or("the peer".into(), |it| it.to_string());
+        format!(
+            "{from} to {to}: {}",
+            pair.error.as_deref().unwrap_or("no answer yet")
+        )
+    };
+    let mut shown: Vec<_> = pairs.iter().take(SHOWN_MAX).map(attempt).collect();
+    if pairs.len() > SHOWN_MAX {
+        shown.push("'ferry lane --all' has the rest".into());
+    }
+    shown.join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// This node's port N is `rxeN`, at 10.0.N.1/24. A pair is "N REMOTE STATE [ERROR]". Returns
+    /// the findings that are not `Ok`, each up to its parenthesis.
+    fn faults(ports: u8, pairs: &[&'static str]) -> Vec<(Level, String)> {
+        let local = |port: u8| IpAddr::from([10, 0, port, 1]);
+        let address = |port| Address {
+            node: None,
+            device: format!("rxe{port}"),
+            port: 1,
+            transport: Wire::Roce,
+            address: local(port),
+            ifindex: None,
+            active: true,
+            role: "use",
+        };
+        let lane = |text: &&'static str| {
+            let words: Vec<_> = text.split(' ').collect();
+            Lane {
+                transport: Some(Wire::Roce),
+                device: Some(format!("rxe{}", words[0])),
+                port: Some(1),
+                local: Some(local(words[0].parse().unwrap())),
+                remote: words[1].parse().ok(),
+                state: words[2],
+                error: words.get(3).map(|&it| it.into()),
+                ..Lane::default()
+            }
+        };
+        let adapters = Adapters {
+            addresses: (0..ports).map(address).collect(),
+            subnets: Subnets((0..ports).map(|port| (local(port), 120)).collect()),
+            is_partial: false,
+        };
+        let session = Session {
+            peer: Peer::default(),
+            lanes: pairs.iter().map(lane).collect(),
+        };
+        let mut report = Report::default();
+        adapters.check(&session, &mut report);
+        let faults = report.0.iter().filter(|it| it.level != Level::Ok);
+        faults
+            .map(|it| (it.level, it.message.split(" (").next().unwrap().into()))
+            .collect()
+    }
+
+    const FIRST: &str = "0 10.0.0.2 up";
+    const CROSS: [&str; 2] = [
+        "0 10.0.1.2 unreached ETIMEDOUT",
+        "1 10.0.0.2 unreached ETIMEDOUT",
+    ];
+
+    #[test]
+    fn separate_rails_are_whole_whatever_other_addresses_their_ports_have() {
+        let others = ["0 fe80::21 unreached ETIMEDOUT", "1 fe80::20 unreached"];
+        for second in [
+            "1 10.0.1.2 up",
+            "1 10.0.1.2 disabled",
+            "1 10.0.1.2 down EBUSY",
+        ] {
+            assert_eq!(faults(2, &[[FIRST, second], CROSS, others].concat()), []);
+        }
+    }
+
+    #[test]
+    fn a_rail_that_one_end_lacks_is_no_fault() {
+        assert_eq!(faults(2, &[FIRST, CROSS[1], "1 fe80::20 unreached"]), []);
+        assert_eq!(faults(1, &[FIRST, CROSS[0]]), []);
+    }
+
+    #[test]
+    fn a_rail_without_a_lane_is_named_at_both_ends() {
+        let found = faults(2, &[[FIRST, "1 10.0.1.2 unreached"], CROSS].concat());
+        let causes = [
+            "rxe1/1 reaches no port of the peer",
+            "no port here reaches the peer's 10.0.1.2",
+        ];
+        let error = |cause| {
+            (
+                Level::Error,
+                format!("a second adapter has no lane: {cause}"),
+            )
+        };
+        assert_eq!(found, causes.map(error));
+    }
+
+    #[test]
+    fn a_port_on_the_same_rail_needs_a_lane_even_if_the_other_end_has_only_one() {
+        assert_eq!(
+            faults(1, &[FIRST, "0 10.0.0.3 unreached"])[0].0,
+            Level::Error
+        );
+        assert_eq!(
+            faults(2, &[FIRST, "1 10.0.0.2 down ETIMEDOUT"])[0].0,
+            Level::Error
+        );
+    }
+
+    #[test]
+    fn a_spare_port_of_the_peer_that_was_never_dialled_is_a_warning() {
+        let spare = ["0 10.0.9.2 unreached", "1 10.0.9.2 unreached"];
+        let found = faults(2, &[[FIRST, "1 10.0.1.2 up"], CROSS, spare].concat());
+        assert_eq!(
+            found.iter().map(|it| it.0).collect::<Vec<_>>(),
+            [Level::Warning]
+        );
+    }
+}

@@ -1,0 +1,250 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The doctor's attempt to connect to the destination, and what each failure means.
+
+use std::time::Duration;
+
+use ferry_netlink::{
+    admission::Admission,
+    path::{Destination, Path, Query, Selection},
+    peer::{Peer, Ping},
+    value::Setting,
+    Client, Errno, Error,
+};
+
+use super::{Level, Report, OPEN_IT};
+use crate::{
+    commands::{admit::is_closed, if_available},
+    sessions,
+};
+
+/// Long enough for the module to try each smaller MTU.
+const CONNECT_MS: u32 = 20_000;
+/// A port number that is only a guess gets less patience.
+const GUESS_MS: u32 = 3000;
+const SMALL_BYTES: u32 = 8;
+/// The most that a ping can have. It fills a packet at every MTU.
+const LARGE_BYTES: u32 = 4096;
+
+impl Report {
+    /// Returns the session, which `client` then keeps.
+    pub(super) fn check_connection(
+        &mut self,
+        client: &mut Client,
+        query: &Query,
+        path: &Path,
+        port_number: Option<u16>,
+    ) -> Result<Option<Peer>, Error> {
+        // A ping that this user may not send fails with the same errno as one that is refused.
+        let Some(admission) = if_available(client.admission())? else {
+            let cause = "only the path is checked: connecting needs CAP_NET_ADMIN";
+            self.add(Level::Warning, "connection", cause);
+            return Ok(None);
+        };
+        let is_pinned = query.sgid.is_some() || query.from != Selection::default();
+        let ping = Ping {
+            destination: match &query.destination {
+                Destination::Lid(_) => Destination::Gid(path.record.dgid),
+                other => other.clone(),
+            },
+            source: is_pinned.then_some(path.record.sgid),
+            port_number,
+            pkey: query.hints.pkey,
+            traffic_class: query.hints.traffic_class,
+            size: SMALL_BYTES,
+            timeout_ms: query.timeout_ms.unwrap_or(CONNECT_MS),
+        };
+        // The earlier release knows no probe, and so keeps no session without an echo service.
+        let answer = match if_available(client.port_rules())? {
+            Some(_) => client.probe(&ping),
+            None => match client.ping(&Ping {
+                source: None,
+                ..ping.clone()
+            }) {
+                Err(error) if error.errno() == Errno::ENOENT => return Ok(None),
+                other => other.map(|(peer, _)| (peer, None)),
+            },
+        };
+        match answer {
+            Ok((peer, round_trip)) => {
+                self.add(Level::Ok, "connection", describe(&ping, &peer, round_trip));
+                if round_trip.is_some() {
+                    self.check_large_echo(client, &ping);
+                }
+                Ok(Some(peer))
+            }
+            Err(error) if error.errno() == Errno::ECONNREFUSED => {
+                let cause = why_refused(client, &ping, path)?;
+                self.add(Level::Error, "listener", cause);
+                Ok(None)
+            }
+            Err(error) => {
+                let (check, cause) = diagnose(client, &error, &ping.destination, &admission)?;
+                self.add(Level::Error, check, cause);
+                Ok(None)
+            }
+        }
+    }
+
+    /// A lane proves its MTU as it connects, but the way may have narrowed since.
+    fn check_large_echo(&mut self, client: &mut Client, small: &Ping) {
+        let large = Ping {
+            size: LARGE_BYTES,
+            ..small.clone()
+        };
+        if let Err(error) = client.probe(&large) {
+            let peer = &small.destination;
+            let cause = format!(
+                "{peer} echoes {SMALL_BYTES} bytes but not {LARGE_BYTES} ({error}), so large \
+                 packets are lost: {}",
+                super::traffic::ALIGN_MTUS
+            );
+            self.add(Level::Error, "mtu", cause);
+        }
+    }
+}
+
+fn describe(ping: &Ping, peer: &Peer, round_trip: Option<Duration>) -> String {
+    let known = [
+        peer.host_name.as_ref().map(|it| format!("host {it}")),
+        peer.node_id.as_ref().map(|it| format!("ID {it}")),
+        peer.version.map(|it| format!("protocol version {it}")),
+        round_trip.map(|it| format!("round trip {:.1} us", it.as_secs_f64() * 1e6)),
+    ];
+    let known: Vec<_> = known.into_iter().flatten().collect();
+    format!("{} answers: {}", ping.destination, known.join(", "))
+}
+
+/// A refusal does not tell on which port number the peer listens. So this tries the numbers that
+/// there is a reason to believe in: those of its sessions, this node's own, and the default.
+fn why_refused(client: &mut Client, ping: &Ping, path: &Path) -> Result<String, Error> {
+    let peer = &ping.destination;
+    let settings = client.settings()?;
+    let setting = Setting::find(&settings, "port")?;
+    let [own, default] = [setting.value, setting.initial].map(|it| it.try_into().unwrap_or(0));
+    let tried = ping.port_number.filter(|&it| it != 0).unwrap_or(own);
+
+    let sessions = sessions::read(client)?.into_values();
+    let stated = sessions
+        .filter(|it| it.has_address(path.record.dgid) || it.is_called(&peer.to_string()))
+        .filter_map(|it| it.peer.port_number);
+    let mut others = vec![0, tried];
+    for number in stated.chain([own, default]) {
+        if others.contains(&number) {
+            continue;
+        }
+        others.push(number);
+        if listens_on(client, ping, number) {
+            let remedy = match number == own {
+                true => "leave --port-number out".into(),
+                false => {
+                    format!("run 'ferry set port {number}' here, or 'ferry set port {own}' there")
+                }
+            };
+            return Ok(format!(
+                "the port number differs: {peer} listens on {number}, not on {tried}: {remedy}"
+            ));
+        }
+    }
+    Ok(format!(
+        "nothing listens on port number {tried} at {peer}: load rdma_ferry there, and start a \
+         service or run 'ferry set echo on'; if it has one, the port number differs: compare \
+         'ferry get port' on both"
+    ))
+}
+
+fn listens_on(client: &mut Client, ping: &Ping, number: u16) -> bool {
+    let guess = Ping {
+        port_number: Some(number),
+        timeout_ms: ping.timeout_ms.min(GUESS_MS),
+        ..ping.clone()
+    };
+    // Only a node that listens can give one of these reasons.
+    let reasons = [Errno::EPERM, Errno::EKEYREJECTED, Errno::EPROTONOSUPPORT];
+    client
+        .probe(&guess)
+        .map_or_else(|error| reasons.contains(&error.errno()), |_| true)
+}
+
+/// The check that has failed, and the cause with its remedy.
+fn diagnose(
+    client: &mut Client,
+    error: &Error,
+    peer: &Destination,
+    admission: &Admission,
+) -> Result<(&'static str, String), Error> {
+    Ok(match error.errno() {
+        Errno::EPERM if is_closed(admission) => (
+            "admission",
+            format!("this machine admits no other: run {OPEN_IT}, here and on {peer}"),
+        ),
+        Errno::EPERM => (
+            "admission",
+            format!(
+                "{peer} does not admit this machine, or the rules here refuse it: \
+                 compare 'ferry admit' on both, and run {OPEN_IT}"
+            ),
+        ),
+        Errno::EKEYREJECTED => (
+            "admission",
+            format!("no cluster key is shared with {peer}: run 'ferry key load FILE' on both"),
+        ),
+        Errno::EPROTONOSUPPORT => {
+            let settings = client.settings()?;
+            let lowest = Setting::find(&settings, "protocol_version_min")?.value;
+            let highest = Setting::find(&settings, "protocol_version_max")?.value;
+            let cause = format!(
+                "the versions differ: {peer} speaks none of the protocol's versions {lowest} to \
+                 {highest}: upgrade the older node, or compare protocol_version_min and \
+                 protocol_version_max in 'ferry get' on both"
+            );
+            ("version", cause)
+        }
+        Errno::EMSGSIZE => (
+            "mtu",
+            format!(
+                "large packets to {peer} are lost at every MTU: {}",
+                super::traffic::ALIGN_MTUS
+            ),
+        ),
+        Errno::ENONET => (
+            "rules",
+            format!(
+                "the rules for ports at one end exclude the port that leads to {peer}: compare \
+                 'ferry port rules' on both, or give an address of a port that they allow"
+            ),
+        ),
+        Errno::ETIMEDOUT => (
+            "connection",
+            format!(
+                "{peer} has a path, but does not answer: check that it runs, that its RDMA device \
+                 is up, and that no firewall drops RoCE's UDP port 4791 or iWARP's TCP port"
+            ),
+        ),
+        Errno::EBUSY => (
+            "lane",
+            format!(
+                "the lane to {peer} is drained: run 'ferry lane enable' at the end that did it"
+            ),
+        ),
+        Errno::EUSERS => (
+            "limit",
+            format!(
+                "this node or {peer} has no room for another peer: raise node_max_peers, or \
+                 compare 'rdma resource' with the device's limits"
+            ),
+        ),
+        Errno::EMFILE => (
+            "limit",
+            format!(
+                "{peer} takes no more channels: raise node_max_accepted there, or \
+                 session_max_channels on both"
+            ),
+        ),
+        Errno::ESRCH => (
+            "resolver",
+            format!("cannot connect to {peer}: {}", Error::no_resolver()),
+        ),
+        _ => ("connection", format!("cannot connect to {peer}: {error}")),
+    })
+}

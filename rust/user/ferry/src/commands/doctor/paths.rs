@@ -1,0 +1,200 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The doctor's checks of what resolving depends on: ports, the SA, ibacm and the resolver.
+
+use std::{fs, os::unix::net::UnixStream};
+
+use ferry_netlink::{
+    daemon,
+    path::{Destination, Path, Query, Resolution},
+    port::{Port, FULL_MEMBER},
+    uapi, Client, Errno, Error,
+};
+
+use super::{Level, Report};
+use crate::{commands::path::PathView, interfaces::is_link_local, output::pkey_list};
+
+impl Report {
+    /// Returns the path, if there is one.
+    pub(super) fn check_path(
+        &mut self,
+        answer: Result<Resolution, Error>,
+        query: &Query,
+        ports: &[Port],
+    ) -> Option<Path> {
+        let cause = match answer {
+            Ok(Resolution::Path(path)) => {
+                let level = match path.stale {
+                    true => Level::Warning,
+                    false => Level::Ok,
+                };
+                self.add(level, "destination", PathView::from(&path));
+                return Some(path);
+            }
+            Ok(Resolution::OffFabric(address)) => {
+                let name = &query.destination;
+                format!("{name} is {address}, which no RDMA port reaches")
+            }
+            Err(error) => diagnose(&error, query, ports),
+        };
+        self.add(Level::Error, "destination", cause);
+        None
+    }
+
+    pub(super) fn check_ports(&mut self, ports: &[Port]) {
+        if ports.is_empty() {
+            self.add(
+                Level::Error,
+                "port",
+                "this network namespace has no RDMA device",
+            );
+        }
+        // A spare port that is down keeps nothing from resolving.
+        let any_works = ports.iter().any(|port| port_fault(port).is_none());
+        for port in ports {
+            match port_fault(port) {
+                Some(fault) if any_works => self.add(Level::Warning, "port", fault),
+                Some(fault) => self.add(Level::Error, "port", fault),
+                None if port.subscription == uapi::FERRY_SUBSCRIPTION_TAKEN => {
+                    let taken = "another program takes the SA's notices, so paths only expire";
+                    self.add(
+                        Level::Warning,
+                        "port",
+                        format!("{port} is active, but {taken}"),
+                    );
+                }
+                None => self.add(Level::Ok, "port", format!("{port} is active")),
+            }
+        }
+    }
+
+    pub(super) fn check_ibacm(&mut self, has_responder: bool) {
+        let remedy = "systemctl disable --now ibacm.socket ibacm.service";
+        let socket = daemon::socket_dir().join("ibacm-unix.sock");
+        if let Some(pid) = find_process("ibacm") {
+            if !has_responder {
+                let kept = format!("ibacm (pid {pid}) serves stock ULPs, as the responder is off");
+                self.add(Level::Ok, "ibacm", kept);
+            } else {
+                self.add(
+                    Level::Error,
+                    "ibacm",
+                    format!("ibacm (pid {pid}) competes with Ferry: {remedy}"),
+                );
+            }
+        } else if UnixStream::connect(&socket).is_ok() && daemon::status().is_err() {
+            let holder = format!("a program other than ferryd holds {}", socket.display());
+            self.add(Level::Warning, "ibacm", format!("{holder}: {remedy}"));
+        } else {
+            self.add(Level::Ok, "ibacm", "ibacm is not running");
+        }
+    }
+
+    pub(super) fn check_resolver(&mut self, attached: bool) {
+        if !attached {
+            return self.add(
+                Level::Warning,
+                "resolver",
+                "ferryd is not attached, so names do not resolve",
+            );
+        }
+        self.add(Level::Ok, "resolver", "a resolver is attached");
+        match daemon::status() {
+            Ok(status) => {
+                if let Some(error) = status.reload_error {
+                    self.add(
+                        Level::Warning,
+                        "resolver",
+                        format!("ferryd's last reload failed: {error}"),
+                    );
+                }
+                for error in status.provider_errors {
+                    self.add(Level::Warning, "resolver", error);
+                }
+            }
+            Err(error) => self.add(Level::Warning, "resolver", error),
+        }
+    }
+}
+
+fn port_fault(port: &Port) -> Option<String> {
+    if port.active {
+        let sm = port.sm_lid;
+        return port.sa_silent.then(|| {
+            format!("the SA at LID {sm} does not answer {port}: is the subnet manager running?")
+        });
+    }
+    let file = format!(
+        "/sys/class/infiniband/{}/ports/{}/phys_state",
+        port.device, port.number
+    );
+    let has_link = fs::read_to_string(file).is_ok_and(|state| state.contains("LinkUp"));
+    Some(match (port.is_infiniband(), has_link) {
+        (true, true) => format!("{port} has a link, but no subnet manager has configured it"),
+        (true, false) => format!("{port} has no link: check the cable and the switch port"),
+        (false, _) => format!("{port} is down: check its network interface"),
+    })
+}
+
+fn find_process(name: &str) -> Option<u32> {
+    let pids = fs::read_dir("/proc").ok()?.flatten();
+    let mut pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.find(|pid| {
+        fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|comm| comm.trim_end() == name)
+    })
+}
+
+pub(super) fn has_responder(client: &mut Client) -> Result<bool, Error> {
+    let counters = client.counters()?;
+    Ok(counters
+        .iter()
+        .any(|it| it.name == "stock_responder" && it.value != 0))
+}
+
+fn diagnose(error: &Error, query: &Query, ports: &[Port]) -> String {
+    let destination = &query.destination;
+    let subnet_ports: Vec<_> = ports
+        .iter()
+        .filter(|port| port.active && port.is_infiniband())
+        .collect();
+    let memberships = || {
+        let each = subnet_ports
+            .iter()
+            .map(|port| format!("{port} has {}", pkey_list(&port.pkeys)));
+        each.collect::<Vec<_>>().join("; ")
+    };
+    let is_address =
+        matches!(destination, Destination::Address(_)) || destination.link_local().is_some();
+    let lacks_interface = matches!(destination, Destination::Address(it) if is_link_local(*it));
+
+    match (error.errno(), query.hints.pkey) {
+        (Errno::EADDRNOTAVAIL, Some(pkey))
+            if ports.iter().all(|port| port.membership(pkey).is_none()) =>
+        {
+            format!(
+                "no shared partition: no port here is in {pkey:#06x} ({})",
+                memberships()
+            )
+        }
+        // The SA hides a port in another partition just as one that does not exist.
+        (Errno::EHOSTUNREACH, _) if !subnet_ports.is_empty() && !is_address => {
+            let mut pkeys = subnet_ports.iter().flat_map(|port| &port.pkeys);
+            let limited = match pkeys.any(|pkey| pkey & FULL_MEMBER == 0) {
+                true => "; two limited members, with P_Keys below 0x8000, cannot reach each other",
+                false => "",
+            };
+            format!(
+                "the SA has no path to {destination}: there is no shared partition, or it is down \
+                 ({}{limited})",
+                memberships()
+            )
+        }
+        (Errno::ENOENT, _) if destination.is_host_name() => {
+            format!("none of ferryd's providers knows the name {destination}")
+        }
+        _ if lacks_interface => format!(
+            "cannot resolve {destination}: {error}; name its link, as in {destination}%INTERFACE"
+        ),
+        _ => format!("cannot resolve {destination}: {error}"),
+    }
+}

@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `--source`: the local address to start from.
+
+use std::net::IpAddr;
+
+use anyhow::Context;
+use ferry_netlink::{node::Address, path::Destination, Client, Gid};
+
+use crate::{
+    interfaces::{self, common_bits, is_link_local},
+    query::parse_address,
+};
+
+/// Reads an IP address or a GID, or finds an address of an interface or of `DEV[/PORT]`.
+pub fn find(client: &mut Client, text: &str, destination: &Destination) -> anyhow::Result<Gid> {
+    if let Some(gid) = parse_address(text) {
+        return Ok(gid);
+    }
+    let mut addresses = client
+        .addresses()
+        .with_context(|| format!("cannot find the addresses of {text}"))?;
+    addresses.retain(|it| {
+        let is_named = it.device == text
+            || format!("{}/{}", it.device, it.port) == text
+            || interfaces::name(it.ifindex).is_some_and(|name| name == text);
+        it.node.is_none() && is_named
+    });
+    anyhow::ensure!(
+        !addresses.is_empty(),
+        "the source {text} is no IP address or GID, and no interface or RDMA port that has one"
+    );
+    best(&addresses, destination.gid().map(Gid::address))
+        .map(Gid::from)
+        .with_context(|| format!("{text} has no address of the IP version of {destination}"))
+}
+
+/// The address that is closest to the destination. For a name, which may stand for anything, that
+/// is the first of the widest scope.
+fn best(addresses: &[Address], destination: Option<IpAddr>) -> Option<IpAddr> {
+    let fitting = addresses
+        .iter()
+        .filter(|it| destination.is_none_or(|to| to.is_ipv4() == it.address.is_ipv4()));
+    let chosen = fitting.rev().max_by_key(|it| {
+        let closeness = destination.map(|to| common_bits(to, it.address));
+        let scope = (!is_link_local(it.address), it.address.is_ipv4());
+        (it.active, closeness, scope)
+    });
+    chosen.map(|it| it.address)
+}
+
+#[cfg(test)]
+mod tests {
+    use ferry_netlink::port::Wire;
+
+    use super::*;
+
+    fn best_of(addresses: &[&str], destination: Option<&str>) -> Option<String> {
+        let address = |text: &&str| Address {
+            node: None,
+            device: "rxe0".into(),
+            port: 1,
+            transport: Wire::Roce,
+            address: text.parse().unwrap(),
+            ifindex: None,
+            active: true,
+            role: "use",
+        };
+        let addresses: Vec<_> = addresses.iter().map(address).collect();
+        best(&addresses, destination.map(|it| it.parse().unwrap())).map(|it| it.to_string())
+    }
+
+    #[test]
+    fn a_port_starts_from_the_address_that_is_closest_to_the_destination() {
+        let all = ["fe80::1", "2001:db8::1", "10.0.0.1", "10.0.7.1"];
+        assert_eq!(best_of(&all, Some("10.0.7.2")).unwrap(), "10.0.7.1");
+        assert_eq!(best_of(&all, Some("2001:db8::2")).unwrap(), "2001:db8::1");
+        assert_eq!(best_of(&all, Some("fe80::2")).unwrap(), "fe80::1");
+        assert_eq!(best_of(&all, None).unwrap(), "10.0.0.1");
+        assert_eq!(best_of(&all[..2], Some("10.0.0.2")), None);
+    }
+}
