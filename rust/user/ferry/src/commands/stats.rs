@@ -2,16 +2,20 @@
 
 //! `ferry stats`.
 
+mod exposition;
+mod metrics;
+
 use std::collections::BTreeMap;
 
 use anyhow::ensure;
 use ferry_netlink::{daemon, value::Counter, Client};
 
+use self::exposition::Exposition;
 use crate::output::{json_key, Output};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Print in Prometheus's text format
+    /// Print in Prometheus's text format, with latencies, ports, peers and services
     #[arg(long)]
     prometheus: bool,
 
@@ -25,38 +29,22 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         !(arguments.prometheus && output.json),
         "choose --json or --prometheus, not both"
     );
-    let (prefix, counters) = match arguments.daemon {
-        true => ("ferryd", daemon::status()?.counters),
-        false => ("ferry", Client::open()?.counters()?),
+    if arguments.prometheus {
+        let mut exposition = Exposition::default();
+        match arguments.daemon {
+            true => metrics::of_counters(&mut exposition, "ferryd", &daemon::status()?.counters),
+            false => metrics::of_module(&mut exposition, &mut Client::open()?)?,
+        }
+        return output.print(&(), exposition.lines());
+    }
+    let counters = match arguments.daemon {
+        true => daemon::status()?.counters,
+        false => Client::open()?.counters()?,
     };
     let values: BTreeMap<_, _> = counters
         .iter()
         .map(|counter| (json_key(&counter.name), counter.value))
         .collect();
-    if arguments.prometheus {
-        output.print(
-            &values,
-            counters.iter().flat_map(|counter| metric(prefix, counter)),
-        )
-    } else {
-        let line = |counter: &Counter| format!("{} {}", counter.name, counter.value);
-        output.print(&values, counters.iter().map(line))
-    }
-}
-
-fn metric(prefix: &str, counter: &Counter) -> [String; 3] {
-    let (kind, suffix) = if counter.gauge {
-        ("gauge", "")
-    } else {
-        ("counter", "_total")
-    };
-    let name = counter
-        .name
-        .replace(|character: char| !character.is_ascii_alphanumeric(), "_");
-    let name = format!("{prefix}_{name}{suffix}");
-    [
-        format!("# HELP {name} {}", counter.help.replace('\\', r"\\")),
-        format!("# TYPE {name} {kind}"),
-        format!("{name} {}", counter.value),
-    ]
+    let line = |counter: &Counter| format!("{} {}", counter.name, counter.value);
+    output.print(&values, counters.iter().map(line))
 }

@@ -1,0 +1,297 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The metrics that Prometheus gets. Documentation/monitoring.rst lists them.
+
+use std::collections::BTreeMap;
+
+use ferry_netlink::{
+    lane::Lane,
+    node::Service,
+    peer::Peer,
+    port::Port,
+    uapi::{
+        FERRY_LANE_STATE_UNREACHED, FERRY_PRESENCE_ALIVE, FERRY_PRESENCE_DEAD, FERRY_PRESENCE_LEFT,
+    },
+    value::Counter,
+    Client,
+};
+
+use super::exposition::{sample, Exposition, Labels, Sample};
+use crate::{
+    commands::if_available,
+    output::port_name,
+    sessions::{self, Session, Sessions},
+};
+
+pub fn of_counters(out: &mut Exposition, prefix: &str, counters: &[Counter]) {
+    for counter in counters {
+        let name = format!("{prefix}_{}", counter.name);
+        let samples = [sample(&[], counter.value)];
+        match counter.gauge {
+            true => out.gauge(&name, &counter.help, samples),
+            false => out.counter(&name, &counter.help, samples),
+        }
+    }
+}
+
+pub fn of_module(out: &mut Exposition, client: &mut Client) -> ferry_netlink::Result<()> {
+    of_counters(out, "ferry", &client.counters()?);
+    for histogram in if_available(client.histograms())?.unwrap_or_default() {
+        out.histogram("ferry", &histogram);
+    }
+    of_ports(out, &client.ports()?);
+    let sessions = if_available(sessions::read(client))?;
+    // Without this, a collector that lacks the privilege would look like a node with no trouble.
+    out.gauge(
+        "ferry_collector_privileged",
+        "1 if the collector may see peers, lanes and services",
+        [sample(&[], sessions.is_some())],
+    );
+    if let Some(sessions) = &sessions {
+        of_peers(out, sessions);
+        of_lanes(out, sessions);
+    }
+    of_services(out, &if_available(client.services())?.unwrap_or_default());
+    Ok(())
+}
+
+fn of_ports(out: &mut Exposition, ports: &[Port]) {
+    let of = |port: &Port, value: bool| {
+        let (name, transport) = (port.to_string(), port.wire.to_string());
+        sample(&[("port", &name), ("transport", &transport)], value)
+    };
+    out.gauge(
+        "ferry_port_active",
+        "1 if the port is active",
+        ports.iter().map(|port| of(port, port.active)),
+    );
+    let with_sa = ports.iter().filter(|port| port.is_infiniband());
+    out.gauge(
+        "ferry_port_sa_silent",
+        "1 if the SA has stopped answering the port",
+        with_sa.map(|port| of(port, port.sa_silent)),
+    );
+}
+
+/// The labels of a peer. It may have several sessions: one for each class and incarnation.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct PeerLabels {
+    node: String,
+    name: String,
+    id: String,
+}
+
+impl PeerLabels {
+    fn of(peer: &Peer) -> Self {
+        Self {
+            node: peer.node.clone().unwrap_or_default(),
+            name: peer.name().unwrap_or_default(),
+            id: peer.node_id.clone().unwrap_or_default(),
+        }
+    }
+
+    fn sample(&self, more: &Labels<'_>, value: u64) -> Sample {
+        let own: &Labels<'_> = &[
+            ("node", &self.node),
+            ("peer", &self.name),
+            ("peer_id", &self.id),
+        ];
+        sample(&[own, more].concat(), value)
+    }
+}
+
+/// A peer that has said goodbye is owed no lane.
+fn lanes_peak(peer: &Peer) -> u64 {
+    match peer.is(FERRY_PRESENCE_LEFT) {
+        true => peer.lanes_up.into(),
+        false => peer.lanes_peak.max(peer.lanes_up).into(),
+    }
+}
+
+/// How much of the shortfall from the peak is the admins' doing. Draining a device also disables
+/// its pairs that never had a lane, and those must not excuse a lane that is lost.
+fn lanes_drained(Session { peer, lanes }: &Session) -> u64 {
+    let count = |is: fn(&Lane) -> bool| lanes.iter().filter(|lane| is(lane)).count() as u64;
+    let shortfall = lanes_peak(peer) - u64::from(peer.lanes_up);
+    count(Lane::is_drained).min(shortfall.saturating_sub(count(Lane::is_lost)))
+}
+
+/// A dead session beside a live one is an earlier incarnation's, or one class's.
+fn is_dead(sessions: &[&Session]) -> bool {
+    let any_is = |presence| sessions.iter().any(|it| it.peer.is(presence));
+    any_is(FERRY_PRESENCE_DEAD) && !any_is(FERRY_PRESENCE_ALIVE)
+}
+
+fn of_peers(out: &mut Exposition, sessions: &Sessions) {
+    let mut peers = BTreeMap::<_, Vec<_>>::new();
+    for session in sessions.values() {
+        let labels = PeerLabels::of(&session.peer);
+        peers.entry(labels).or_default().push(session);
+    }
+    out.gauge(
+        "ferry_peer_dead",
+        "1 if the peer has been silent for too long in all its sessions",
+        (peers.iter()).map(|(peer, sessions)| peer.sample(&[], is_dead(sessions).into())),
+    );
+    let mut sum = |name, help, value: fn(&Session) -> u64| {
+        let samples = peers
+            .iter()
+            .map(|(peer, sessions)| peer.sample(&[], sessions.iter().map(|it| value(it)).sum()));
+        out.gauge(&format!("ferry_peer_{name}"), help, samples);
+    };
+    sum("sessions", "Sessions with the peer", |_| 1);
+    sum("channels", "Channels with the peer", |it| {
+        it.peer.channels.into()
+    });
+    sum("lanes_up", "Lanes to the peer that are connected", |it| {
+        it.peer.lanes_up.into()
+    });
+    sum(
+        "lanes_peak",
+        "The most lanes that the sessions with the peer have had",
+        |it| lanes_peak(&it.peer),
+    );
+    sum(
+        "lanes_drained",
+        "Lanes short of that peak because an admin has drained them",
+        lanes_drained,
+    );
+    sum(
+        "lanes_mtu_lowered",
+        "Lanes to the peer on which large packets do not get through",
+        |it| it.lanes.iter().filter(|lane| lane.mtu_lowered).count() as u64,
+    );
+}
+
+fn of_lanes(out: &mut Exposition, sessions: &Sessions) {
+    let lanes: Vec<_> = sessions
+        .values()
+        .flat_map(|session| session.lanes.iter().map(|lane| (&session.peer, lane)))
+        .filter(|(_, lane)| !lane.is(FERRY_LANE_STATE_UNREACHED))
+        .map(|(peer, lane)| {
+            let port = port_name(&lane.device, lane.port).unwrap_or_default();
+            (PeerLabels::of(peer), port, lane)
+        })
+        .collect();
+    out.gauge(
+        "ferry_port_lanes",
+        "Lanes of the port, by their state",
+        (lanes.iter()).map(|(_, port, lane)| sample(&[("port", port), ("state", lane.state)], 1u8)),
+    );
+    // These start again with each connection, so a sum over lanes would not be a counter.
+    let mut each = |name, help, value: fn(&Lane) -> u64| {
+        let samples = lanes.iter().map(|(peer, port, lane)| {
+            peer.sample(
+                &[("port", port), ("lane", &lane.id.to_string())],
+                value(lane),
+            )
+        });
+        out.counter(&format!("ferry_lane_{name}"), help, samples);
+    };
+    each("frames_sent", "Frames sent on the lane", |it| {
+        it.frames_sent
+    });
+    each("frames_received", "Frames received on the lane", |it| {
+        it.frames_received
+    });
+    each(
+        "bulk_bytes",
+        "Bytes that this end read or wrote by RDMA on the lane",
+        |it| it.bulk_bytes,
+    );
+    each("failures", "Times that the lane was lost", |it| {
+        it.failures.into()
+    });
+}
+
+fn of_services(out: &mut Exposition, services: &[Service]) {
+    let each = |value: fn(&Service) -> u64| {
+        services.iter().map(move |it| {
+            let node = it.node.as_deref().unwrap_or_default();
+            let labels = [
+                ("node", node),
+                ("client", &it.client),
+                ("service", &it.service),
+            ];
+            sample(&labels, value(it))
+        })
+    };
+    out.gauge(
+        "ferry_service_listening",
+        "1 if the client offers the service",
+        each(|it| it.listening.into()),
+    );
+    out.gauge(
+        "ferry_service_channels",
+        "Channels of the service",
+        each(|it| it.channels.into()),
+    );
+    out.gauge(
+        "ferry_service_channels_stalled",
+        "Channels of the service whose client has refused a message for now",
+        each(|it| it.stalled.into()),
+    );
+    out.counter(
+        "ferry_service_messages_sent",
+        "Messages sent on channels of the service",
+        each(|it| it.sent),
+    );
+    out.counter(
+        "ferry_service_messages_received",
+        "Messages taken from channels of the service",
+        each(|it| it.received),
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A lane is its state, and then its error.
+    fn session(presence: &'static str, lanes_peak: u32, lanes: &[&'static str]) -> Session {
+        let lane = |text: &&'static str| {
+            let mut words = text.split(' ');
+            Lane {
+                state: words.next().unwrap(),
+                error: words.next().map(Into::into),
+                ..Lane::default()
+            }
+        };
+        let lanes: Vec<_> = lanes.iter().map(lane).collect();
+        let peer = Peer {
+            presence,
+            lanes_peak,
+            lanes_up: lanes.iter().filter(|it| it.is_connected()).count() as u32,
+            ..Peer::default()
+        };
+        Session { peer, lanes }
+    }
+
+    fn lanes_missing(presence: &'static str, peak: u32, lanes: &[&'static str]) -> u64 {
+        let session = session(presence, peak, lanes);
+        lanes_peak(&session.peer) - u64::from(session.peer.lanes_up) - lanes_drained(&session)
+    }
+
+    #[test]
+    fn only_a_lane_that_nobody_meant_to_lose_is_missing() {
+        assert_eq!(lanes_missing("alive", 2, &["up", "down ETIMEDOUT"]), 1);
+        assert_eq!(lanes_missing("alive", 2, &["up"]), 1);
+        assert_eq!(
+            lanes_missing("alive", 2, &["up", "disabled", "disabled"]),
+            0
+        );
+        assert_eq!(lanes_missing("alive", 2, &["up", "down EBUSY"]), 0);
+        assert_eq!(
+            lanes_missing("alive", 3, &["up", "down", "disabled", "disabled"]),
+            1
+        );
+        assert_eq!(lanes_missing("left", 2, &["down", "down"]), 0);
+    }
+
+    #[test]
+    fn a_peer_with_a_live_session_is_not_dead() {
+        let [dead, alive, left] = ["dead", "alive", "left"].map(|it| session(it, 1, &[]));
+        assert!(is_dead(&[&dead, &left]));
+        assert!(!is_dead(&[&dead, &alive]) && !is_dead(&[&left]));
+    }
+}
