@@ -1,0 +1,101 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# The doctor names each fault on the way to a service, and none where there is none.
+# kernels: stock
+
+# shellcheck source=selftests/admin/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+# finds REGEX [ARGUMENT...]: that error.
+finds() { ends_with 1 "error +$1" left doctor "${@:2}" 10.0.0.2; }
+
+# is_content REGEX [ARGUMENT...]: and warns of nothing but the lack of ferryd. The doctor returns
+# as soon as all is well, so a long wait costs nothing.
+is_content() {
+	ends_with 0 "$1" left doctor --wait 60000 "${@:2}" 10.0.0.2 &&
+		not matches "${output/warning resolver/}" 'warning|error' 2>/dev/null
+}
+
+no_listener() {
+	finds "listener +nothing listens on port number 7470 at 10.0.0.2: .*'ferry set echo on'"
+}
+
+other_port_number() {
+	clients
+	ulp listen c client=b
+	finds 'listener +the port number differs: 10.0.0.2 listens on 7470, not on 7500' --port-number 7500
+	ulp "node far addrs=10.0.1.2 port=7600 netns=${netns_fd[b]}; client far node=far; unregister b"
+	ulp "listen d client=far; connect d client=a to=10.0.1.2 port=7600"
+	channel_wait d
+	ends_with 1 "listens on 7600, not on 7470: run 'ferry set port 7600' here" left doctor 10.0.1.2
+}
+
+healthy() {
+	clients
+	ulp listen c client=b
+	is_content "ok +connection +10.0.0.2 answers: host $HOSTNAME.*rxe_l0/1 to 10.0.0.2, is up"
+	matches "$output" 'ok +lane .* from rxe_l1/1 to 10.0.1.2, is up at MTU 1024'
+	ulp "connect c client=a to=10.0.0.2"
+	channel_wait c
+	ulp start c len=1000 count=0 burst=8 gap_us=20000
+	ferry port rules set standby:device=rxe_r1 >/dev/null
+	await is_content 'rxe_l1/1 to 10.0.1.2, stands by'
+}
+
+one_port_there() {
+	ulp "client a netns=${netns_fd[a]}"
+	node_up b
+	ulp listen c client=b
+	is_content 'ok +adapter +rxe_l1/1 has no lane, as the peer has only one roce port'
+}
+
+stalled_service() {
+	clients
+	channel c on=recv do=stall
+	ulp start c len=1000 count=3
+	ulp_wait c.0 actions=1
+	finds "service +the service c is stalled on $HOSTNAME .10.0.0.2.: .* none of 3024 bytes" --wait 300
+	ends_with 1 'error +service +the service c is stalled here: .* its client b has' right doctor --wait 300
+}
+
+dead_second_rail() {
+	clients
+	ulp listen c client=b
+	netem_set left veth_l1 loss 100%
+	finds 'adapter +a second adapter has no lane: rxe_l1/1 .*never:device=rxe_l1/1' --wait 300
+	matches "$output" "no port here reaches the peer's 10.0.1.2"
+	ferry port rules set never:interface=veth_l1 >/dev/null
+	is_content 'rxe_l0/1 to 10.0.0.2, is up'
+}
+
+rules_in_the_way() {
+	clients
+	ulp listen c client=b
+	ferry port rules set never:device=rxe_r0 use:device=mlx5_9 >/dev/null
+	finds "rules +the rules for ports at one end exclude the port .*'ferry port rules'"
+	matches "$output" 'warning +rules +the rule use:device=mlx5_9 matches no port'
+}
+
+smaller_mtu_there() {
+	clients
+	ulp listen c client=b
+	ip -n left link set veth_l0 mtu 9000
+	finds 'mtu +lane [0-9]+, from rxe_l0/1 to 10.0.0.2, works only at MTU 1024: large packets .* same MTU'
+}
+
+# visit TITLE FUNCTION: a scenario, after which the rails and the rules are as before.
+visit() {
+	scenario "$@"
+	must ferry port rules clear
+	must netem_set left veth_l1
+}
+
+must two_rails
+visit "nothing listens" no_listener
+visit "the port number differs" other_port_number
+visit "two separate rails are healthy: idle, under traffic, and with one on standby" healthy
+visit "so is a peer that has one port" one_port_there
+visit "a stalled service is found from both ends" stalled_service
+visit "a second adapter has no lane, until a rule leaves it out" dead_second_rail
+visit "a rule excludes the port, and another matches none" rules_in_the_way
+visit "large packets do not get through" smaller_mtu_there
