@@ -13,17 +13,17 @@ pub mod routes;
 use std::{
     fmt,
     fs::File,
-    io::{self, BufRead, BufReader, Cursor, Read},
+    io::{self, BufRead, BufReader, Read},
     path::{Path, PathBuf},
 };
 
+use encoding_rs_io::DecodeReaderBytes;
 use ferry_netlink::{text::printable, Error};
 
 pub const LINE_BYTES_MAX: usize = 4096;
 /// The limit of the files that hold settings rather than data.
 pub const SETTINGS_BYTES_MAX: u64 = 1 << 20;
-/// A UTF-16 file is converted in memory.
-const UTF16_BYTES_MAX: u64 = 256 << 20;
+const BUFFER_BYTES: usize = 64 << 10;
 /// After this many, the file is plainly not what it should be.
 const PROBLEMS_MAX: usize = 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
@@ -100,7 +100,7 @@ fn quoted(word: &str) -> String {
 /// Text to be parsed, and the name under which its problems are reported.
 pub struct Input<'a> {
     name: PathBuf,
-    reader: Box<dyn BufRead + 'a>,
+    reader: Box<dyn Read + 'a>,
     /// Known beforehand, except for a pipe.
     length: u64,
 }
@@ -110,10 +110,9 @@ impl<'a> Input<'a> {
         let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
         let (length, file) =
             opened.map_err(|error| Place::file(path).problem(Error::from(error)))?;
-        let reader = Box::new(BufReader::with_capacity(64 << 10, file));
         Ok(Self {
             name: path.into(),
-            reader,
+            reader: Box::new(file),
             length,
         })
     }
@@ -160,28 +159,24 @@ impl<'a> Input<'a> {
     }
 
     fn raw_lines(
-        mut self,
+        self,
         bytes_max: u64,
         mut parse: impl FnMut(u64, &str) -> Result<(), String>,
     ) -> Result<(), Problems> {
-        let name = self.name.clone();
+        let name = self.name;
         let unreadable = |error| Place::file(&name).problem(Error::from(error));
         if self.length > bytes_max {
             return Err(unreadable(too_large(bytes_max)));
         }
-        self.convert_utf16(bytes_max.min(UTF16_BYTES_MAX))
-            .map_err(unreadable)?;
+        // A pipe shows its length only as it is read.
+        let mut bytes = self.reader.take(bytes_max.saturating_add(1));
+        let mut text = BufReader::with_capacity(BUFFER_BYTES, DecodeReaderBytes::new(&mut bytes));
 
         let mut problems = Problems::default();
         let mut line = Vec::new();
-        let mut total = 0;
         for number in 1.. {
-            match self.next_line(&mut line).map_err(unreadable)? {
-                0 => break,
-                length => total += length as u64,
-            }
-            if total > bytes_max {
-                return Err(unreadable(too_large(bytes_max)));
+            if !next_line(&mut text, &mut line).map_err(unreadable)? {
+                break;
             }
             let too_long = line.len() > LINE_BYTES_MAX;
             let outcome = match too_long {
@@ -202,63 +197,56 @@ impl<'a> Input<'a> {
                 break;
             }
         }
+        if bytes.limit() == 0 {
+            return Err(unreadable(too_large(bytes_max)));
+        }
         problems.into_result()
     }
+}
 
-    fn convert_utf16(&mut self, bytes_max: u64) -> io::Result<()> {
-        let unit = match self.reader.fill_buf()? {
-            [0xff, 0xfe, ..] => u16::from_le_bytes,
-            [0xfe, 0xff, ..] => u16::from_be_bytes,
-            _ => return Ok(()),
+/// Reads up to LF, CRLF or CR, or until the line is too long. Returns false at the end.
+fn next_line(text: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
+    line.clear();
+    while line.len() <= LINE_BYTES_MAX {
+        let buffer = text.fill_buf()?;
+        let Some(end) = buffer
+            .iter()
+            .position(|&byte| byte == b'\n' || byte == b'\r')
+        else {
+            if buffer.is_empty() {
+                break;
+            }
+            line.extend_from_slice(buffer);
+            let length = buffer.len();
+            text.consume(length);
+            continue;
         };
-        let mut bytes = Vec::new();
-        if self
-            .reader
-            .by_ref()
-            .take(bytes_max + 1)
-            .read_to_end(&mut bytes)? as u64
-            > bytes_max
-        {
-            return Err(too_large(bytes_max));
-        }
-        // Half a unit becomes U+FFFD, so that a cut file does not read as a shorter value.
-        let units = bytes
-            .chunks(2)
-            .map(|pair| pair.try_into().map_or(0xfffd, unit));
-        let text = String::from_utf16_lossy(&units.collect::<Vec<_>>());
-        self.reader = Box::new(Cursor::new(text.into_bytes()));
-        Ok(())
+        line.extend_from_slice(&buffer[..end]);
+        let is_return = buffer[end] == b'\r';
+        text.consume(end + 1);
+        let is_pair = is_return && text.fill_buf()?.starts_with(b"\n");
+        text.consume(is_pair.into());
+        return Ok(true);
     }
-
-    /// Reads up to LF, CRLF or CR, or until the line is too long. Returns the
-    /// number of bytes consumed, which is 0 only at the end.
-    fn next_line(&mut self, line: &mut Vec<u8>) -> io::Result<usize> {
-        line.clear();
-        while line.len() <= LINE_BYTES_MAX {
-            let buffer = self.reader.fill_buf()?;
-            let Some(end) = buffer
-                .iter()
-                .position(|&byte| byte == b'\n' || byte == b'\r')
-            else {
-                if buffer.is_empty() {
-                    break;
-                }
-                line.extend_from_slice(buffer);
-                let length = buffer.len();
-                self.reader.consume(length);
-                continue;
-            };
-            line.extend_from_slice(&buffer[..end]);
-            let is_return = buffer[end] == b'\r';
-            self.reader.consume(end + 1);
-            let is_pair = is_return && self.reader.fill_buf()?.starts_with(b"\n");
-            self.reader.consume(is_pair.into());
-            return Ok(line.len() + 1 + usize::from(is_pair));
-        }
-        Ok(line.len())
-    }
+    Ok(!line.is_empty())
 }
 
 fn too_large(bytes_max: u64) -> io::Error {
     io::Error::other(format!("the file is larger than {} MiB", bytes_max >> 20))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endless_pipe_is_refused_at_the_limit() {
+        let pipe = Input {
+            name: "pipe".into(),
+            reader: Box::new(io::repeat(b'\n')),
+            length: 0,
+        };
+        let refusal = pipe.text(1 << 20).unwrap_err().to_string();
+        assert_eq!(refusal, "pipe: the file is larger than 1 MiB");
+    }
 }

@@ -299,3 +299,37 @@ fn the_example_configuration_is_valid() {
     let output = check(&directory, &["--config", "ferryd.toml"]);
     assert!(output.status.success(), "{output:?}");
 }
+
+/// `ferryd --check` with that much memory for its data.
+fn check_within(mebibytes: u32, directory: &Path, arguments: &str) -> Output {
+    let script = format!(
+        "ulimit -d {} && exec \"$0\" --check {arguments}",
+        mebibytes << 10
+    );
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &script, env!("CARGO_BIN_EXE_ferryd")]);
+    shell.current_dir(directory).output().unwrap()
+}
+
+fn utf16(text: &str) -> Vec<u8> {
+    text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
+#[test]
+fn utf16_is_read_in_less_memory_than_the_file_has() {
+    let directory = directory("utf16");
+    let comments = utf16(&format!("#{}\r\n", "-".repeat(1021))).repeat(5 << 10);
+    let file = [utf16("\u{feff}"), comments, utf16("last fe80::1")].concat();
+    fs::write(directory.join("f"), file).unwrap();
+    let output = check_within(8, &directory, "--hosts f");
+    assert_eq!(output.stdout, b"last fe80::1\n", "{output:?}");
+    fs::remove_dir_all(directory).unwrap();
+}
+
+#[test]
+fn utf16_that_is_cut_short_is_not_another_gid() {
+    let directory = directory("cut");
+    let whole = utf16("\u{feff}a fe80::12");
+    fs::write(directory.join("f"), &whole[..whole.len() - 1]).unwrap();
+    assert_refused(check(&directory, &["--hosts", "f"]), "is not a GID");
+}
