@@ -18,7 +18,7 @@ use std::{
 };
 
 use encoding_rs_io::DecodeReaderBytes;
-use ferry_netlink::{text::printable, Error};
+use ferry_netlink::{port::partition, text::printable, Error};
 
 pub const LINE_BYTES_MAX: usize = 4096;
 /// The limit of the files that hold settings rather than data.
@@ -95,6 +95,15 @@ fn quoted(word: &str) -> String {
         Some((end, _)) => format!("'{}...'", &word[..end]),
         None => format!("'{word}'"),
     }
+}
+
+/// ibacm's and ibssa's files have P_Keys in hexadecimal, with or without `0x`.
+fn parse_pkey(word: &str) -> Result<u16, String> {
+    let hex = word.to_ascii_lowercase();
+    u16::from_str_radix(hex.strip_prefix("0x").unwrap_or(&hex), 16)
+        .ok()
+        .filter(|&pkey| partition(pkey) != 0)
+        .ok_or_else(|| format!("{} is not a P_Key in hexadecimal", quoted(word)))
 }
 
 /// Text to be parsed, and the name under which its problems are reported.

@@ -5,7 +5,7 @@
 use std::{net::Ipv6Addr, path::Path, time::Duration};
 
 use fastrand::Rng;
-use ferry_netlink::Gid;
+use ferry_netlink::{port::Port, Gid};
 use ferryd::{
     config::Config,
     formats::{
@@ -254,4 +254,37 @@ fn node_records_in_any_order() {
             .map(|name| nodes.claims(name).first().map(|claim| claim.port_guid));
         assert_eq!(found, [Some(2), Some(2), None, None]);
     });
+}
+
+#[test]
+fn the_last_line_of_an_option_counts() {
+    let text = "route_preload nonsense\naddr_timeout 5\naddr_preload acm_hosts\nlog_level 0\n\
+                addr_data_file /a\nroute_preload full_opensm_v1\naddr_timeout -1\n\
+                ADDR_PRELOAD none\nlog_level 2 for now\naddr_data_file /site files/b";
+    let options = Options::read(Input::from_bytes("opts", text.as_bytes())).unwrap();
+    assert!(options.preload_routes);
+    assert_eq!(options.preload_hosts, Some(false));
+    assert_eq!(options.address_lifetime, None);
+    assert_eq!(options.log_level, Some(log::LevelFilter::Debug));
+    assert_eq!(options.hosts_file("/".as_ref()), Path::new("/site files/b"));
+
+    let wrong = Options::read(Input::from_bytes("opts", b"log_level 1\nlog_level x"));
+    let cause = "opts:2: log_level is 'x', not 0, 1 or 2";
+    assert_eq!(wrong.unwrap_err().to_string(), cause);
+}
+
+#[test]
+fn a_name_in_the_address_file_may_have_two_ports() {
+    let text = b"me a 1 default\nme b 1 default\nme a 1 default\nyou c 1 default";
+    let endpoints = Endpoint::read_all(Input::from_bytes("addr", text)).unwrap();
+    let ports = [("a", false), ("b", true), ("c", true)].map(|(device, active)| Port {
+        device: device.into(),
+        number: 1,
+        pkeys: vec![0xffff],
+        active,
+        ..Port::default()
+    });
+    let named = Endpoint::named(&endpoints, "me", &ports);
+    let devices: Vec<_> = named.iter().map(|(_, port)| &port.device).collect();
+    assert_eq!(devices, ["b", "a"]);
 }

@@ -104,7 +104,7 @@ pub fn ibacm_addresses(data: &[u8]) -> bool {
     };
     for (index, endpoint) in endpoints.iter().enumerate() {
         assert!(endpoint.port != 0 && endpoint.pkey.map(partition) != Some(0));
-        assert!(endpoints[..index].iter().all(|it| it.name != endpoint.name));
+        assert!(endpoints[..index].iter().all(|it| it != endpoint));
     }
     true
 }

@@ -9,7 +9,10 @@ use ferry_netlink::{
 
 use super::wire::{Address, EndpointReply};
 use crate::{
-    formats::hosts::{canonical_address, canonical_name},
+    formats::{
+        hosts::{canonical_address, canonical_name},
+        ibacm::Endpoint,
+    },
     interfaces::{self, Location},
     setup::Setup,
 };
@@ -61,17 +64,11 @@ pub fn locate<'a>(setup: &Setup, ports: &'a [Port], address: &Address) -> Option
         Address::Ip(ip) => (canonical_address(*ip), interfaces::locate(*ip, ports)),
     };
     on_interface.or_else(|| {
-        let endpoint = setup
-            .endpoints
-            .iter()
-            .find(|endpoint| endpoint.name == name)?;
-        let (port, pkey) = ports
-            .iter()
-            .find_map(|port| Some((port, endpoint.pkey_on(port)?)))?;
+        let &(endpoint, port) = Endpoint::named(&setup.endpoints, &name, ports).first()?;
         Some(Location {
             port,
             sgid: port.gid()?,
-            pkey: Some(pkey),
+            pkey: endpoint.pkey_on(port),
             ipoib: None,
         })
     })

@@ -3,18 +3,18 @@
 //! ibacm's own files: `ibacm_opts.cfg` and `ibacm_addr.cfg`.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use ferry_netlink::{
-    port::{partition, Port},
+    port::Port,
     text::{number, switch},
 };
 use log::LevelFilter;
 
-use super::{hosts::Host, quoted, Input, Place, Problems, SETTINGS_BYTES_MAX};
+use super::{hosts::Host, parse_pkey, quoted, Input, Place, Problems, SETTINGS_BYTES_MAX};
 
 pub const OPTIONS_FILE: &str = "ibacm_opts.cfg";
 pub const ADDRESSES_FILE: &str = "ibacm_addr.cfg";
@@ -38,44 +38,46 @@ pub struct Options {
 }
 
 impl Options {
+    /// As in ibacm, an option's last line counts, whatever the earlier ones say.
     pub fn read(input: Input) -> Result<Self, Problems> {
-        let mut options = Self::default();
-        let mut seen: HashMap<String, (String, u64)> = HashMap::new();
         let file = input.name().to_owned();
+        let mut last_lines = HashMap::new();
         input.lines(SETTINGS_BYTES_MAX, |line, text| {
             let (key, value) = text
                 .split_once(char::is_whitespace)
                 .ok_or_else(|| format!("{} has no value", quoted(text)))?;
-            let (key, value) = (key.to_ascii_lowercase(), value.trim());
-            if let Some(reason) = options.apply(&key, value)? {
-                let place = Place::line(&file, line);
+            last_lines.insert(key.to_ascii_lowercase(), (line, value.trim().to_owned()));
+            Ok(())
+        })?;
+        let mut last_lines: Vec<_> = last_lines.into_iter().collect();
+        last_lines.sort_by_key(|(_, (line, _))| *line);
+
+        let (mut options, mut problems) = (Self::default(), Problems::default());
+        for (key, (line, value)) in last_lines {
+            let place = Place::line(&file, line);
+            let applied = options.apply(&key, &value);
+            if let Some(Some(reason)) = problems.absorb(applied.map_err(|it| place.problem(it))) {
                 options
                     .ignored
                     .push(format!("{place}: ignoring {key}: {reason}"));
-                return Ok(());
             }
-            match seen.entry(key.clone()).or_insert((value.into(), line)) {
-                (first, _) if first.eq_ignore_ascii_case(value) => Ok(()),
-                (first, line) => Err(format!(
-                    "{key} conflicts with {} at line {line}",
-                    quoted(first)
-                )),
-            }
-        })?;
-        Ok(options)
+        }
+        problems.into_result().map(|()| options)
     }
 
     /// Returns why an option is ignored, if it is.
-    fn apply(&mut self, key: &str, value: &str) -> Result<Option<&'static str>, String> {
+    fn apply(&mut self, key: &str, rest: &str) -> Result<Option<&'static str>, String> {
+        // ibacm reads one word, so sites have remarks after it. A file's name may have spaces.
+        let value = rest.split_whitespace().next().unwrap_or_default();
         let wrong = |expected: &str| format!("{key} is {}, not {expected}", quoted(value));
         let flag = || {
             let numeric = number::<u32>(value).ok().map(|value| value != 0);
             switch(value).or(numeric).ok_or_else(|| wrong("yes or no"))
         };
-        let preload = |format: &str| match value.to_ascii_lowercase().as_str() {
+        let preload = |formats: &[&str]| match value.to_ascii_lowercase().as_str() {
             "none" => Ok(false),
-            other if other == format => Ok(true),
-            _ => Err(wrong(&format!("none or {format}"))),
+            format if formats.contains(&format) => Ok(true),
+            _ => Err(wrong(&format!("none or {}", formats.join(" or ")))),
         };
         let minutes = || number::<u32>(value).map_err(|_| wrong("minutes or -1"));
         let lifetime = || minutes().map(|minutes| Duration::from_secs(u64::from(minutes) * 60));
@@ -91,10 +93,13 @@ impl Options {
             }
             "acme_plus_kernel_only" => self.serve_librdmacm = Some(!flag()?),
             "support_ips_in_addr_cfg" => self.addresses_in_endpoints = flag()?,
-            "addr_preload" => self.preload_hosts = Some(preload("acm_hosts")?),
-            "route_preload" => self.preload_routes = preload("opensm_full_v1")?,
-            "addr_data_file" => self.hosts_file = Some(value.into()),
-            "route_data_file" => self.routes_file = Some(value.into()),
+            "addr_preload" => self.preload_hosts = Some(preload(&["acm_hosts"])?),
+            // ibacm's code has the first spelling, and its manual the second.
+            "route_preload" => {
+                self.preload_routes = preload(&["opensm_full_v1", "full_opensm_v1"])?
+            }
+            "addr_data_file" => self.hosts_file = Some(rest.into()),
+            "route_data_file" => self.routes_file = Some(rest.into()),
             "addr_timeout" | "route_timeout" if value == "-1" || minutes() == Ok(0) => {
                 return Ok(Some(
                     "entries are cached, and expire as the module's settings say",
@@ -135,7 +140,8 @@ fn reason_to_ignore(key: &str) -> &'static str {
 }
 
 /// A line of `ibacm_addr.cfg`: a name for a local port and partition.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Several lines may have one name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     /// A name or an address, in canonical form.
     pub name: String,
@@ -148,21 +154,11 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn read_all(input: Input) -> Result<Vec<Self>, Problems> {
-        let mut endpoints: Vec<Self> = Vec::new();
-        let mut seen = HashMap::new();
-        input.lines(SETTINGS_BYTES_MAX, |line, text| {
+        let (mut endpoints, mut seen) = (Vec::new(), HashSet::new());
+        input.lines(SETTINGS_BYTES_MAX, |_, text| {
             let endpoint = Self::parse(text)?;
-            let next = (endpoints.len(), line);
-            let (index, first_line) = *seen.entry(endpoint.name.clone()).or_insert(next);
-            match endpoints.get(index) {
-                None => endpoints.push(endpoint),
-                Some(first) if *first == endpoint => {}
-                Some(_) => {
-                    return Err(format!(
-                        "{} conflicts with line {first_line}",
-                        endpoint.name
-                    ))
-                }
+            if seen.insert(endpoint.clone()) {
+                endpoints.push(endpoint);
             }
             Ok(())
         })?;
@@ -183,12 +179,7 @@ impl Endpoint {
             .ok_or_else(|| format!("{} is not a port number", quoted(port)))?;
         let pkey = match pkey.to_ascii_lowercase().as_str() {
             "default" => None,
-            hex => Some(
-                u16::from_str_radix(hex.strip_prefix("0x").unwrap_or(hex), 16)
-                    .ok()
-                    .filter(|&pkey| partition(pkey) != 0)
-                    .ok_or_else(|| format!("{} is not a P_Key in hexadecimal", quoted(pkey)))?,
-            ),
+            _ => Some(parse_pkey(pkey)?),
         };
         Ok(Self {
             name,
@@ -197,6 +188,22 @@ impl Endpoint {
             port: port.into(),
             pkey,
         })
+    }
+
+    /// The ports that have this name, each with its line: those that are up, then the others.
+    pub fn named<'a, 'b>(
+        endpoints: &'a [Self],
+        name: &str,
+        ports: &'b [Port],
+    ) -> Vec<(&'a Self, &'b Port)> {
+        let with_port = |endpoint: &'a Self| {
+            let port = ports.iter().find(|port| endpoint.pkey_on(port).is_some())?;
+            Some((endpoint, port))
+        };
+        let named = endpoints.iter().filter(|endpoint| endpoint.name == name);
+        let mut found: Vec<_> = named.filter_map(with_port).collect();
+        found.sort_by_key(|(_, port)| !port.active);
+        found
     }
 
     /// The P_Key with which `port` is this endpoint, if it is.

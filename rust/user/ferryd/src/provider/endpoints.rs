@@ -14,14 +14,8 @@ pub struct LocalEndpoints {
 impl LocalEndpoints {
     fn find(&self, request: &Request) -> Option<Answer> {
         let key = key(&request.query.destination)?;
-        let endpoint = self
-            .endpoints
-            .iter()
-            .find(|endpoint| endpoint.name == key)?;
-        let port = request
-            .all_ports
-            .iter()
-            .find(|port| endpoint.pkey_on(port).is_some())?;
+        let &(endpoint, port) =
+            Endpoint::named(&self.endpoints, &key, request.all_ports).first()?;
         Some(Answer {
             pkey: endpoint.pkey,
             ..Target::Gid(port.gid()?).into()
