@@ -145,8 +145,6 @@ fn check_files(sources: &Sources) -> anyhow::Result<()> {
     problems.into_result()?;
 
     let mut stdout = BufWriter::new(io::stdout().lock());
-    hosts
-        .iter()
-        .try_for_each(|(name, gid)| writeln!(stdout, "{name} {gid}"))?;
+    write!(stdout, "{hosts}")?;
     Ok(stdout.flush()?)
 }

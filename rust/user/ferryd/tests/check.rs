@@ -140,10 +140,12 @@ fn wrong_hosts_are_reported_with_line_and_cause() {
         "--hosts",
         &[
             ("a fe80::1\r\n\r\nb\r\n", "f:3: 'b' is alone"),
-            (
-                "a fe80::1\nA fe80::2",
-                "f:2: a is fe80::2 here, which conflicts with fe80::1 at f:1",
-            ),
+            ("[pkey = 8000]", "f:1: '8000' is not a P_Key"),
+            ("[pkey = 1", "f:1: '[pkey = 1' is not '[pkey = X]'"),
+            ("[rack 1]", "f:1: '[rack 1]' is not '[pkey = X]'"),
+            ("a fe80::1 0x1000000", "f:1: unexpected '0x1000000'"),
+            ("a fe80::1 1 0x100", "f:1: unexpected '0x100'"),
+            ("a fe80::1 1 0 0", "f:1: unexpected '0'"),
             (
                 "a 0x0002c90300000001",
                 "f:1: '0x0002c90300000001' is not a GID: it is a GUID",
@@ -332,4 +334,51 @@ fn utf16_that_is_cut_short_is_not_another_gid() {
     let whole = utf16("\u{feff}a fe80::12");
     fs::write(directory.join("f"), &whole[..whole.len() - 1]).unwrap();
     assert_refused(check(&directory, &["--hosts", "f"]), "is not a GID");
+}
+
+#[test]
+fn ibssas_columns_and_sections_are_read() {
+    let directory = directory("ibssa");
+    let text = "a fe80::1 0xabcdef\n[pkey = 6FFF]\na fe80::2 72 0x80\n[]\nb fe80::3\n\
+                [ PKEY=0x8002 ] # storage\n192.0.2.1 0xfe80000000000000 : 0x4 1 0xC0";
+    fs::write(directory.join("f"), text).unwrap();
+    fs::write(directory.join("g"), "c fe80::5").unwrap();
+    let output = check(&directory, &["--hosts", "f", "--hosts", "g"]);
+    assert_eq!(
+        String::from_utf8(output.stdout).unwrap(),
+        "a fe80::1\n[pkey = 0xefff]\na fe80::2\n[]\nb fe80::3\n\
+         [pkey = 0x8002]\n192.0.2.1 fe80::4\n[]\nc fe80::5\n"
+    );
+}
+
+#[test]
+fn a_name_collects_gids_and_an_address_keeps_its_last() {
+    let directory = directory("repeats");
+    let text = "a fe80::1\n192.0.2.1 fe80::1\nA fe80::2\na fe80::1\n192.0.2.1 fe80::2";
+    fs::write(directory.join("f"), text).unwrap();
+    let output = check(&directory, &["--hosts", "f"]);
+    assert_eq!(output.stdout, b"a fe80::1\n192.0.2.1 fe80::2\na fe80::2\n");
+    assert_eq!(
+        String::from_utf8(output.stderr).unwrap(),
+        "ferryd: warning: f:5: 192.0.2.1 is now fe80::2, and not fe80::1\n"
+    );
+
+    let crowd: Vec<_> = (1..1000).map(|it| format!("a fe80::{it}")).collect();
+    fs::write(directory.join("f"), crowd.join("\n")).unwrap();
+    let output = check(&directory, &["--hosts", "f"]);
+    let lines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
+    assert_eq!((lines(&output.stdout), lines(&output.stderr)), (256, 20));
+}
+
+#[test]
+fn more_hosts_than_the_memory_holds_are_an_error() {
+    let directory = directory("memory");
+    let name = "n".repeat(240);
+    let lines: Vec<_> = (0..30_000)
+        .map(|it| format!("{name}{it} fe80::1"))
+        .collect();
+    fs::write(directory.join("f"), lines.join("\n")).unwrap();
+    let output = check_within(6, &directory, "--hosts f");
+    assert_refused(output, "not enough memory for so many hosts");
+    fs::remove_dir_all(directory).unwrap();
 }

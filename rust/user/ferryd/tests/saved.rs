@@ -103,7 +103,10 @@ fn hosts() {
         hosts
             .read(Input::from_bytes("hosts", &save(rng, &lines)))
             .unwrap();
-        let read: Vec<_> = hosts.iter().map(|(name, gid)| (name.into(), gid)).collect();
+        let read: Vec<_> = hosts
+            .iter()
+            .map(|(name, it)| (name.into(), it.gid))
+            .collect();
         assert_eq!(read, entries);
     });
 }

@@ -2,8 +2,6 @@
 
 //! The text that `ferryd` reads.
 
-use std::fmt::Write;
-
 use ferry_netlink::{port::partition, Gid};
 use ferryd::{
     config::Config,
@@ -29,7 +27,8 @@ users = [1000]
 rate = 5
 "#;
 
-pub const HOSTS: &str = "# Hosts\nNode1 fe80::2:c903:0:1\n10.0.0.1 0xfe80000000000000:0x2\n";
+pub const HOSTS: &str = "# Hosts\nNode1 fe80::2:c903:0:1\n10.0.0.1 0xfe80000000000000:0x2
+[pkey = 8001]\nnode1 fe80::3 0x48 0x80\n[]\n10.0.0.1 fe80::4\n";
 
 pub const NODE_RECORDS: &str = "NodeRecord dump:
 \t\tnode_type...............Channel Adapter
@@ -87,12 +86,11 @@ pub fn hosts(data: &[u8]) -> bool {
     let Some(hosts) = read(data, parse) else {
         return false;
     };
-    let mut printed = String::new();
-    for (name, gid) in hosts.iter() {
-        assert_eq!(hosts.get(name), Some(gid));
-        assert!(gid.specified().is_some() && !gid.is_multicast());
-        writeln!(printed, "{name} {gid}").unwrap();
+    for (name, listing) in hosts.iter() {
+        assert_eq!(hosts.get(name).filter(|it| *it == listing).count(), 1);
+        assert!(listing.gid.specified().is_some() && !listing.gid.is_multicast());
     }
+    let printed = hosts.to_string();
     let again = read(printed.as_bytes(), parse).expect(&printed);
     assert!(hosts.iter().eq(again.iter()), "{printed}");
     true

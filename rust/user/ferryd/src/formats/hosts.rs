@@ -1,19 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! `ibacm_hosts.data`: on each line a name or an IP address, then a GID.
+//!
+//! ibssa's form of the file adds IPoIB's QP number and flags to a line, and divides the
+//! lines among partitions:
+//!
+//! ```text
+//! node1      fe80::2:c903:0:1
+//! [pkey = 8002]
+//! 192.0.2.7  fe80::2:c903:0:1  0x48  0x80
+//! []
+//! ```
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    net::IpAddr,
-    path::PathBuf,
-};
+mod table;
 
-use ferry_netlink::{uapi::FERRY_NAME_MAX, Gid};
-use hashbrown::{hash_table::Entry as Slot, HashTable};
+use std::{net::IpAddr, path::PathBuf};
 
-use super::{quoted, Input, Place, Problems};
+use ferry_netlink::{port::partition, text::number, uapi::FERRY_NAME_MAX, Gid};
+
+use self::table::Insertion;
+pub use self::table::{Hosts, Listing};
+use super::{parse_pkey, quoted, Input, Place, Problems, PROBLEMS_MAX};
 
 pub const BYTES_MAX: u64 = 256 << 20;
+const QPN_MAX: u32 = 0xff_ffff;
 
 /// As distributions have them in `/etc/hosts`.
 const LOCALHOSTS: [&str; 5] = [
@@ -89,37 +99,8 @@ impl Host {
     }
 }
 
-struct Entry {
-    gid: Gid,
-    /// The key is at `start..start + length` in [`Hosts::keys`].
-    start: usize,
-    length: u8,
-    /// An index into [`Hosts::files`].
-    file: u32,
-    line: u32,
-}
-
-impl Entry {
-    fn key<'a>(&self, keys: &'a str) -> &'a str {
-        &keys[self.start..][..self.length.into()]
-    }
-}
-
-/// The entries of one or more files. Its keys share one allocation, so that a
-/// large fabric costs some tens of bytes for each host.
-#[derive(Default)]
-pub struct Hosts {
-    keys: String,
-    entries: Vec<Entry>,
-    /// Indices into `entries`, by the hash of their keys.
-    index: HashTable<usize>,
-    hasher: RandomState,
-    files: Vec<PathBuf>,
-    has_addresses: bool,
-}
-
 impl Hosts {
-    /// Reads files that must not contradict each other.
+    /// Reads the files as one, except that a section ends with its file.
     pub fn load(files: &[PathBuf]) -> Result<Self, Problems> {
         let mut hosts = Self::default();
         let mut problems = Problems::default();
@@ -130,88 +111,84 @@ impl Hosts {
     }
 
     pub fn read(&mut self, input: Input) -> Result<(), Problems> {
-        let file = self.files.len() as u32;
-        self.files.push(input.name().into());
+        let file = input.name().to_owned();
+        let mut warnings = 0;
+        let mut warn = |line, warning: String| {
+            warnings += 1;
+            match warnings {
+                ..=PROBLEMS_MAX => log::warn!("{}: {warning}", Place::line(&file, line)),
+                _ => log::debug!("{}: {warning}", Place::line(&file, line)),
+            }
+        };
+        let mut section = None;
         input.lines(BYTES_MAX, |line, text| {
-            let (host, gid) = parse_line(text)?;
-            // A file that a script has made from the fabric has one for each host without a name.
-            if host.is_localhost() {
-                let place = Place::line(&self.files[file as usize], line);
-                log::warn!("{place}: ignoring {}: every machine is that", host.key);
+            if text.starts_with('[') {
+                section = parse_section(text)?;
                 return Ok(());
             }
-            // BYTES_MAX keeps the line's number within 32 bits.
-            self.insert(host, gid, file, line as u32)
+            let (host, gid) = parse_line(text)?;
+            let key = &host.key;
+            // A file that a script has made from the fabric has one for each host without a name.
+            if host.is_localhost() {
+                warn(line, format!("ignoring {key}: every machine is that"));
+                return Ok(());
+            }
+            let listing = Listing {
+                gid,
+                partition: section,
+            };
+            match self.insert(&host, listing)? {
+                Insertion::Made => {}
+                Insertion::Replaced(old) => {
+                    warn(line, format!("{key} is now {gid}, and not {old}"))
+                }
+                Insertion::Crowded => {
+                    warn(line, format!("ignoring {gid}: {key} has too many GIDs"))
+                }
+            }
+            Ok(())
         })
     }
+}
 
-    fn insert(&mut self, host: Host, gid: Gid, file: u32, line: u32) -> Result<(), String> {
-        let Self {
-            keys,
-            entries,
-            index,
-            hasher,
-            files,
-            has_addresses,
-        } = self;
-        let key = host.key.as_str();
-        let slot = index.entry(
-            hasher.hash_one(key),
-            |&other| entries[other].key(keys) == key,
-            |&other| hasher.hash_one(entries[other].key(keys)),
-        );
-        match slot {
-            Slot::Occupied(slot) => match &entries[*slot.get()] {
-                first if first.gid == gid => Ok(()),
-                first => {
-                    let place = Place::line(&files[first.file as usize], first.line.into());
-                    Err(format!(
-                        "{key} is {gid} here, which conflicts with {} at {place}",
-                        first.gid
-                    ))
-                }
-            },
-            Slot::Vacant(slot) => {
-                slot.insert(entries.len());
-                entries.push(Entry {
-                    gid,
-                    start: keys.len(),
-                    length: key.len() as u8,
-                    file,
-                    line,
-                });
-                keys.push_str(key);
-                *has_addresses |= host.is_address;
-                Ok(())
-            }
-        }
+/// The partition of `[pkey = X]`; `None` for `[]`.
+fn parse_section(text: &str) -> Result<Option<u16>, String> {
+    let wrong = || format!("{} is not '[pkey = X]' or '[]'", quoted(text));
+    let inside = text.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let words = inside
+        .ok_or_else(wrong)?
+        .split(|it: char| it == '=' || it.is_whitespace());
+    match words.filter(|word| !word.is_empty()).collect::<Vec<_>>()[..] {
+        [] => Ok(None),
+        [key, pkey] if key.eq_ignore_ascii_case("pkey") => Ok(Some(partition(parse_pkey(pkey)?))),
+        _ => Err(wrong()),
     }
+}
 
-    /// Looks up a key in canonical form.
-    pub fn get(&self, key: &str) -> Option<Gid> {
-        let is_match = |&index: &usize| self.entries[index].key(&self.keys) == key;
-        self.index
-            .find(self.hasher.hash_one(key), is_match)
-            .map(|&index| self.entries[index].gid)
-    }
-
-    /// The entries in the order of the files, without repeats.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Gid)> {
-        self.entries
-            .iter()
-            .map(|entry| (entry.key(&self.keys), entry.gid))
-    }
-
-    pub fn has_addresses(&self) -> bool {
-        self.has_addresses
+/// A path has no use for ibssa's columns. They are checked so that a second GID, or a line that
+/// has lost its ending, does not pass unseen.
+fn check_ipoib_columns(columns: &[&str]) -> Result<(), String> {
+    let is_expected = |index, word| match index {
+        0 => number::<u32>(word).is_ok_and(|qpn| qpn <= QPN_MAX),
+        1 => number::<u8>(word).is_ok(),
+        _ => false,
+    };
+    let mut columns = columns.iter().enumerate();
+    match columns.find(|&(index, word)| !is_expected(index, word)) {
+        None => Ok(()),
+        Some((_, word)) => Err(format!(
+            "unexpected {}: a line has one name and one GID, then at most a QP number and flags",
+            quoted(word)
+        )),
     }
 }
 
 fn parse_line(text: &str) -> Result<(Host, Gid), String> {
-    let (name, gid) = match text.split_whitespace().take(5).collect::<Vec<_>>()[..] {
-        [name, gid] => (name, gid.to_owned()),
+    let words: Vec<_> = text.split_whitespace().collect();
+    let (name, gid, columns) = match words[..] {
         // OpenSM logs a GID with spaces around the colon between its halves.
-        [name, prefix, ":", guid] => (name, format!("{prefix}:{guid}")),
+        [name, prefix, ":", guid, ref rest @ ..] => (name, format!("{prefix}:{guid}"), rest),
+        [name, gid, ref rest @ ..] => (name, gid.to_owned(), rest),
         [word] if word.contains([',', ';']) => {
             return Err("separate the name and the GID with a space or a tab".into());
         }
@@ -221,15 +198,10 @@ fn parse_line(text: &str) -> Result<(Host, Gid), String> {
                 quoted(word)
             ))
         }
-        [_, _, extra, ..] => {
-            let extra = quoted(extra);
-            return Err(format!(
-                "unexpected {extra}: a line has one name, then one GID"
-            ));
-        }
         [] => return Err("the line is empty".into()),
     };
 
+    check_ipoib_columns(columns)?;
     let host = Host::parse(name)?;
     match gid.parse::<Gid>() {
         Err(_) if name.contains(':') && Host::parse(&gid).is_ok_and(|it| !it.is_address) => {

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 
 use ferry_netlink::{
     path::Destination,
-    resolver::{Target, Topic},
+    port::{partition, FULL_MEMBER},
+    resolver::{Answer, Target, Topic},
 };
 use serde::Deserialize;
 
 use super::{ready, Context, Lookup, Provider, Request};
 use crate::formats::{
-    hosts::{canonical_address, canonical_name, Hosts},
+    hosts::{canonical_address, canonical_name, Hosts, Listing},
     Problems,
 };
 
@@ -32,6 +33,31 @@ impl HostsFiles {
             files,
             ..Self::default()
         }
+    }
+
+    fn find(&self, request: &Request) -> Option<Answer> {
+        let listings: Vec<_> = self.hosts.get(&key(&request.query.destination)?).collect();
+        let is_reachable = |listing: &&Listing| {
+            let is_member = |wanted| {
+                request
+                    .ports
+                    .iter()
+                    .any(|it| it.membership(wanted).is_some())
+            };
+            listing.partition.is_none_or(is_member)
+        };
+        // An answer has one P_Key, so one section gives it.
+        let first = match request.query.hints.pkey.map(partition) {
+            None => listings.iter().find(is_reachable),
+            wanted => {
+                let in_section = |section| listings.iter().find(|it| it.partition == section);
+                in_section(wanted).or(in_section(None))
+            }
+        }?;
+        Some(Answer {
+            pkey: first.partition.map(|it| it | FULL_MEMBER),
+            ..Target::Gid(first.gid).into()
+        })
     }
 }
 
@@ -67,8 +93,7 @@ impl Provider for HostsFiles {
     }
 
     fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
-        let gid = key(&request.query.destination).and_then(|key| self.hosts.get(&key));
-        ready(gid.map(|gid| Target::Gid(gid).into()))
+        ready(self.find(request))
     }
 }
 
