@@ -2,26 +2,13 @@
 
 //! Who may resolve, who may force an SA query, and at what rate.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
-
-use ferry_netlink::{Errno, Error, Result};
 use nix::unistd::{Group, User};
 use serde::Deserialize;
-use tokio::sync::Semaphore;
 
-use crate::peer::Peer;
+use crate::{fair::Rate, peer::Peer};
 
 const DEFAULT_RATE: u32 = 200;
 const DEFAULT_TOTAL_RATE: u32 = 1000;
-/// Unless a rule says otherwise, an idle user saves up this many seconds of its rate.
-const BURST_SECONDS: u32 = 10;
-
-/// What one user can hold of the daemon, so that some is left for the others.
-const CONNECTIONS_PER_USER: usize = 1024;
-const WAITS_PER_USER: usize = 64;
-const PREFETCHES_PER_USER: usize = 4096;
-/// Idle accounts are dropped when there are more than this.
-const ACCOUNTS_KEPT: usize = 1024;
 
 /// An `[[access]]` table.
 #[derive(Deserialize)]
@@ -43,28 +30,12 @@ enum Identity {
     Name(String),
 }
 
-/// Requests a second, and how many can be saved up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Rate {
-    per_second: u32,
-    burst: u32,
-}
-
-impl Rate {
-    fn new(per_second: u32, burst: Option<u32>) -> Self {
-        Self {
-            per_second,
-            burst: burst.unwrap_or(per_second.saturating_mul(BURST_SECONDS)),
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
     pub resolve: bool,
     pub query_sa: bool,
     /// Of the requests that the cache cannot answer. Root has none.
-    rate: Option<Rate>,
+    pub rate: Option<Rate>,
 }
 
 #[derive(Debug)]
@@ -76,7 +47,7 @@ pub struct Rule {
 
 impl Rule {
     /// Looks the names up, which may block.
-    pub fn new(text: RuleText) -> std::result::Result<Self, String> {
+    pub fn new(text: RuleText) -> Result<Self, String> {
         let RuleText {
             users,
             groups,
@@ -117,7 +88,7 @@ fn ids(
     kind: &str,
     identities: Option<Vec<Identity>>,
     find: impl Fn(&str) -> nix::Result<Option<u32>>,
-) -> std::result::Result<Vec<u32>, String> {
+) -> Result<Vec<u32>, String> {
     let id = |identity| match identity {
         Identity::Number(id) => Ok(id),
         Identity::Name(name) => match find(&name) {
@@ -137,7 +108,7 @@ fn ids(
 pub struct Policy {
     rules: Vec<Rule>,
     /// For all users together, since one person can hold many user IDs.
-    total: Rate,
+    pub total: Rate,
 }
 
 impl Policy {
@@ -160,6 +131,11 @@ impl Policy {
         }
     }
 
+    pub fn names_group(&self, group: u32) -> bool {
+        let mut members = self.rules.iter().filter_map(|rule| rule.members.as_ref());
+        members.any(|(_, groups)| groups.contains(&group))
+    }
+
     /// Root may do anything. For others the first rule that names them counts.
     pub fn grant(&self, peer: &Peer) -> Grant {
         let is_root = peer.uid == 0;
@@ -175,98 +151,5 @@ impl Policy {
             },
             |rule| rule.grant,
         )
-    }
-}
-
-/// A token bucket, which counts what was spent so that a new rate applies at once.
-#[derive(Default)]
-struct Bucket {
-    spent: f64,
-    updated: Option<(Instant, Rate)>,
-}
-
-impl Bucket {
-    fn spent_at(&self, now: Instant) -> f64 {
-        let refill = |(then, rate): (Instant, Rate)| {
-            now.duration_since(then).as_secs_f64() * f64::from(rate.per_second)
-        };
-        (self.spent - self.updated.map_or(0.0, refill)).max(0.0)
-    }
-
-    fn has_room(&mut self, rate: Rate, now: Instant) -> bool {
-        self.spent = self.spent_at(now);
-        self.updated = Some((now, rate));
-        self.spent + 1.0 <= f64::from(rate.burst)
-    }
-}
-
-/// One user's share of the daemon.
-pub struct Share {
-    pub connections: Semaphore,
-    /// Requests that wait in the kernel, each on a thread.
-    pub waits: Semaphore,
-    /// No-delay requests that were answered, and go on in the background.
-    pub prefetches: Arc<Semaphore>,
-}
-
-struct Account {
-    bucket: Bucket,
-    share: Arc<Share>,
-}
-
-/// What each user has used. It outlives reloads and connections.
-#[derive(Default)]
-pub struct Accounts {
-    users: HashMap<u32, Account>,
-    total: Bucket,
-}
-
-impl Accounts {
-    pub fn share(&mut self, uid: u32) -> Arc<Share> {
-        self.account(uid).share.clone()
-    }
-
-    fn account(&mut self, uid: u32) -> &mut Account {
-        if self.users.len() >= ACCOUNTS_KEPT && !self.users.contains_key(&uid) {
-            let now = Instant::now();
-            self.users
-                .retain(|_, it| Arc::strong_count(&it.share) > 1 || it.bucket.spent_at(now) > 0.0);
-        }
-        let connections = if uid == 0 {
-            Semaphore::MAX_PERMITS
-        } else {
-            CONNECTIONS_PER_USER
-        };
-        self.users.entry(uid).or_insert_with(|| Account {
-            bucket: Bucket::default(),
-            share: Arc::new(Share {
-                connections: Semaphore::new(connections),
-                waits: Semaphore::new(WAITS_PER_USER),
-                prefetches: Arc::new(Semaphore::new(PREFETCHES_PER_USER)),
-            }),
-        })
-    }
-
-    /// Counts a request that the cache cannot answer, or refuses it with EDQUOT.
-    pub fn charge(&mut self, policy: &Policy, peer: &Peer, now: Instant) -> Result<()> {
-        let Some(rate) = policy.grant(peer).rate else {
-            return Ok(());
-        };
-        let refuse = |who: &str, rate: Rate| {
-            let limit = format!(
-                "ferryd allows {who} {} uncached requests a second",
-                rate.per_second
-            );
-            Err(Error::new(Errno::EDQUOT, limit))
-        };
-        if !self.account(peer.uid).bucket.has_room(rate, now) {
-            return refuse("this user", rate);
-        }
-        if !self.total.has_room(policy.total, now) {
-            return refuse("all users together", policy.total);
-        }
-        self.account(peer.uid).bucket.spent += 1.0;
-        self.total.spent += 1.0;
-        Ok(())
     }
 }

@@ -2,16 +2,30 @@
 
 //! Resolving on behalf of a client, under the access rules.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use ferry_netlink::{
     daemon::RESOLVE_TIME_MAX,
     path::{Destination, Freshness, Query, Resolution},
+    resolver::Answer,
     Errno, Error, Result,
 };
 use tokio::time::timeout;
 
-use crate::{access::Share, daemon::Daemon, lock, peer::Peer, stats::Stat, steering};
+use crate::{
+    daemon::Daemon,
+    fair::{Account, Sponsor},
+    peer::Peer,
+    stats::Stat,
+    steering,
+};
+
+/// A request stays in the kernel at least this long, even if its client will not wait. If it left
+/// before its question came, that would pass for the kernel's own, and draw on the reserve.
+const WAIT_MS_MIN: u32 = 1000;
 
 /// What to do if the cache does not have the answer.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,20 +44,11 @@ pub struct Served {
 #[derive(Clone)]
 pub struct Caller {
     pub daemon: Arc<Daemon>,
-    pub peer: Peer,
-    pub share: Arc<Share>,
+    pub peer: Arc<Peer>,
+    pub account: Account,
 }
 
 impl Caller {
-    pub fn new(daemon: Arc<Daemon>, peer: Peer) -> Self {
-        let share = lock(&daemon.accounts).share(peer.uid);
-        Self {
-            daemon,
-            peer,
-            share,
-        }
-    }
-
     /// Fails with EACCES unless the caller may resolve, and force an SA query if it does.
     pub fn check(&self, forces_query: bool) -> Result<()> {
         let (uid, grant) = (self.peer.uid, self.daemon.setup().policy.grant(&self.peer));
@@ -63,14 +68,23 @@ impl Caller {
     /// Counts work that the cache did not spare against the caller's rate.
     pub fn charge(&self) -> Result<()> {
         let setup = self.daemon.setup();
-        let charged = lock(&self.daemon.accounts).charge(&setup.policy, &self.peer, Instant::now());
+        let Some(rate) = setup.policy.grant(&self.peer).rate else {
+            return Ok(());
+        };
+        let charged = self.daemon.shares.rates.charge(
+            (self.peer.uid, self.account),
+            (rate, setup.policy.total),
+            Instant::now(),
+        );
         charged.inspect_err(|_| self.daemon.stats.count(Stat::RateLimited))
     }
 
     pub async fn resolve(&self, mut query: Query, patience: Patience) -> Result<Served> {
         self.check(query.freshness == Freshness::Fresh)?;
         let longest = RESOLVE_TIME_MAX.as_millis() as u32;
-        query.timeout_ms = query.timeout_ms.map(|wanted| wanted.min(longest));
+        // To the kernel, 0 is its default.
+        let wanted = query.timeout_ms.filter(|&wanted| wanted != 0);
+        query.timeout_ms = wanted.map(|wanted| wanted.min(longest));
         let is_cacheable = !matches!(query.destination, Destination::Lid(_));
         let cached = match query.freshness {
             Freshness::Fresh => None,
@@ -98,10 +112,8 @@ impl Caller {
                 at_once: false,
             });
         }
-        if let (true, Ok(permit)) = (
-            is_cacheable,
-            self.share.prefetches.clone().try_acquire_owned(),
-        ) {
+        let prefetches = &self.daemon.shares.prefetches;
+        if let (true, Some(permit)) = (is_cacheable, prefetches.try_acquire(self.account)) {
             let caller = self.clone();
             tokio::spawn(async move { (caller.wait(query).await, permit) });
         }
@@ -113,18 +125,49 @@ impl Caller {
         if error.errno() != Errno::ENOTUNIQ || self.charge().is_err() {
             return error;
         }
-        let (setup, ports) = (self.daemon.setup(), self.daemon.kernel.ports());
-        match steering::answer(&setup.providers, &ports, query).await {
+        match self.ask_providers(query).await {
             Err(listed) if listed.errno() == Errno::ENOTUNIQ => listed,
             _ => error,
         }
     }
 
-    async fn wait(&self, query: Query) -> Result<Resolution> {
+    /// Goes past the kernel, and so its cache. The caller has been charged.
+    pub async fn ask_providers(&self, query: &Query) -> Result<Answer> {
+        let sponsor = self.sponsor().await?;
+        let (setup, ports) = (self.daemon.setup(), self.daemon.kernel.ports());
+        steering::answer(&setup.providers, &ports, query, Some(&sponsor)).await
+    }
+
+    async fn sponsor(&self) -> Result<Sponsor> {
         let busy = |_| Error::new(Errno::EBUSY, "too many of this user's requests are waiting");
-        let _turn = timeout(RESOLVE_TIME_MAX, self.share.waits.acquire())
+        let wait = self.daemon.shares.waits.acquire(self.account);
+        Ok(Sponsor::new(
+            timeout(RESOLVE_TIME_MAX, wait).await.map_err(busy)?,
+        ))
+    }
+
+    async fn wait(&self, mut query: Query) -> Result<Resolution> {
+        let sponsor = self.sponsor().await?;
+        let daemon = self.daemon.clone();
+        let sponsor = daemon.shares.sponsors.register(&query.destination, sponsor);
+        let hurry = query.timeout_ms.filter(|&wanted| wanted < WAIT_MS_MIN);
+        query.timeout_ms = query.timeout_ms.map(|wanted| wanted.max(WAIT_MS_MIN));
+        let waiting = async move {
+            let _sponsor = sponsor;
+            daemon.kernel.resolve(query).await
+        };
+        let Some(hurry) = hurry else {
+            return waiting.await;
+        };
+        let late = |_| {
+            Error::new(
+                Errno::ETIMEDOUT,
+                "the SA or the resolver did not answer in time",
+            )
+        };
+        timeout(Duration::from_millis(hurry.into()), tokio::spawn(waiting))
             .await
-            .map_err(busy)?;
-        self.daemon.kernel.resolve(query).await
+            .map_err(late)?
+            .map_err(|error| Error::new(Errno::EIO, error.to_string()))?
     }
 }

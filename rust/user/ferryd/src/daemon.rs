@@ -14,27 +14,27 @@ use tokio::{
 };
 
 use crate::{
-    access::Accounts,
     acm::counters::Counters,
-    kernel::{self, Kernel},
+    fair::{self, Shares},
+    kernel::Kernel,
     link,
     listeners::{self, SocketFiles},
     lock, logging,
     provider::dns,
-    server::Server,
+    server::{self, Server},
     setup::{Setup, Sources},
     stats::{Stat, Stats},
     systemd,
 };
 
 /// Enough that those which wait in the kernel or for DNS leave some for files.
-const THREADS_MAX: usize = kernel::WAITS_MAX + dns::LOOKUPS_MAX + 32;
+const THREADS_MAX: usize = 2 * fair::WAITS.total() + dns::RESERVED_LOOKUPS + 32;
 
 /// Shared by all tasks, which run on one thread: between two awaits nothing changes.
 pub struct Daemon {
     pub setups: watch::Sender<Arc<Setup>>,
     pub kernel: Kernel,
-    pub accounts: Mutex<Accounts>,
+    pub shares: Shares,
     pub acm_counters: Mutex<Counters>,
     pub stats: Stats,
     pub reload_error: Mutex<Option<String>>,
@@ -79,12 +79,12 @@ async fn serve(sources: Sources) -> anyhow::Result<()> {
     let daemon = Arc::new(Daemon {
         setups: watch::Sender::new(Arc::new(setup)),
         kernel,
-        accounts: Mutex::default(),
+        shares: Shares::new(server::claim_descriptors()?),
         acm_counters: Mutex::default(),
         stats: Stats::default(),
         reload_error: Mutex::default(),
     });
-    let mut server = Server::new(daemon.clone())?;
+    let mut server = Server::new(daemon.clone());
     inherited
         .clients
         .into_iter()

@@ -9,6 +9,7 @@ pub mod hosts;
 pub mod ibacm;
 pub mod node_records;
 pub mod routes;
+pub mod subuid;
 
 use std::{
     fmt,

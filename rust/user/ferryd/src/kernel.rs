@@ -10,18 +10,14 @@ use ferry_netlink::{
     settings::Setting,
     Client, Errno, Error, Result,
 };
-use tokio::sync::Semaphore;
 
 use crate::{config::Settings, lock};
 
-/// A request that misses blocks its thread, and the kernel may meanwhile
-/// put the same question to this daemon. So it gets a thread of its own.
-pub const WAITS_MAX: usize = 256;
 const IDLE_SOCKETS_MAX: usize = 8;
 
+#[derive(Default)]
 pub struct Kernel {
     sockets: Arc<Sockets>,
-    waits: Semaphore,
     ports: Mutex<Arc<[Port]>>,
     /// The settings that the configuration has changed.
     applied: Mutex<Vec<&'static Setting>>,
@@ -52,18 +48,6 @@ impl Sockets {
                 idle.push(client);
             }
             return outcome;
-        }
-    }
-}
-
-impl Default for Kernel {
-    fn default() -> Self {
-        Self {
-            sockets: Arc::default(),
-            waits: Semaphore::new(WAITS_MAX),
-            ports: Mutex::default(),
-            applied: Mutex::default(),
-            refusals: Mutex::default(),
         }
     }
 }
@@ -100,8 +84,9 @@ impl Kernel {
         self.sockets.with(|client| client.resolve(&query))
     }
 
+    /// A request that misses blocks its thread, and the kernel may meanwhile put the same question
+    /// to this daemon. So it gets a thread of its own, for which the caller holds a wait.
     pub async fn resolve(&self, query: Query) -> Result<Resolution> {
-        let _turn = self.waits.acquire().await;
         let sockets = self.sockets.clone();
         let waiting = tokio::task::spawn_blocking(move || sockets.with(|it| it.resolve(&query)));
         waiting

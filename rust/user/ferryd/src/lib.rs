@@ -11,6 +11,7 @@ pub mod acm;
 mod caller;
 pub mod config;
 pub mod daemon;
+pub mod fair;
 pub mod formats;
 mod interfaces;
 mod kernel;

@@ -19,13 +19,22 @@ use ferry_netlink::{
     uapi::*,
     Client, Errno, Error, Result,
 };
+use log::Level;
 use tokio::{
     io::unix::AsyncFd,
     sync::Notify,
     task::{self, JoinSet},
 };
 
-use crate::{daemon::Daemon, lock, setup::Setup, stats::Stat, steering, systemd};
+use crate::{
+    daemon::Daemon,
+    fair::{Account, Sponsor},
+    lock,
+    logging::{self, Throttle},
+    setup::Setup,
+    stats::Stat,
+    steering, systemd,
+};
 
 /// The notices that a port has joined or left the fabric.
 const PORT_TRAPS: [u32; 2] = [64, 65];
@@ -251,23 +260,37 @@ impl Link {
 }
 
 async fn answer(daemon: Arc<Daemon>, channel: Arc<Channel>, Question { id, query }: Question) {
+    static REFUSALS: Throttle = Throttle::new(10);
+    let sponsor = daemon.shares.sponsors.find(&query.destination);
+    let account = sponsor.as_ref().map_or(Account::ROOT, Sponsor::account);
     let answer = loop {
         let setup = daemon.setup();
-        let answer = steering::answer(&setup.providers, &daemon.kernel.ports(), &query).await;
+        let answer = steering::answer(
+            &setup.providers,
+            &daemon.kernel.ports(),
+            &query,
+            sponsor.as_ref(),
+        )
+        .await;
         // An answer from before a reload would outlive the reload's withdrawal.
         if Arc::ptr_eq(&setup, &daemon.setup()) {
             break answer;
         }
     };
-    log::debug!("{}: {answer:?}", query.destination);
+    logging::debug_for(account, format_args!("{}: {answer:?}", query.destination));
+    let targets = answer.iter().map(|answer| &answer.target);
+    daemon.shares.sponsors.pass_on(&query.destination, targets);
     let answer = answer.map_err(|error| error.errno());
     daemon.stats.add(Stat::Answers, answer.is_ok().into());
     match channel.call(|client| client.answer(id, &answer)) {
         Err(error) if error.errno() == Errno::ENOENT => daemon.stats.count(Stat::Late),
         Err(error) if error.errno() == Errno::EINVAL => {
-            log::warn!(
-                "the kernel refused the answer for {}: {error}",
-                query.destination
+            REFUSALS.log(
+                Level::Warn,
+                format_args!(
+                    "the kernel refused the answer for {}: {error}",
+                    query.destination
+                ),
             );
             // Spares the asker the wait for the deadline, if the question still stands.
             channel

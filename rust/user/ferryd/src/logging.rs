@@ -2,12 +2,19 @@
 
 //! The log, on standard error.
 
-use std::{env, io::Write};
+use std::{
+    env, fmt,
+    io::Write,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
 use ferry_netlink::text::printable;
 use log::{Level, LevelFilter};
 
-use crate::formats::Problems;
+use crate::{fair::Account, formats::Problems, lock};
+
+const THROTTLE_PERIOD: Duration = Duration::from_secs(5);
 
 /// `log::set_max_level` changes the level later.
 pub fn start(level: LevelFilter) {
@@ -36,5 +43,70 @@ pub fn report(error: &anyhow::Error) {
     match error.downcast_ref() {
         Some(Problems(problems)) => problems.iter().for_each(|problem| log::error!("{problem}")),
         None => log::error!("{error:#}"),
+    }
+}
+
+/// Logs a line about a request. Those of users must not make the journal drop the others.
+pub fn debug_for(account: Account, line: fmt::Arguments) {
+    static USERS: Throttle = Throttle::new(500);
+    match account {
+        Account::ROOT => log::debug!("{line}"),
+        _ => USERS.log(Level::Debug, line),
+    }
+}
+
+/// Limits one kind of line that clients can cause.
+pub struct Throttle {
+    lines_per_period: u64,
+    /// When the period began, and how many lines have come in it.
+    period: Mutex<Option<(Instant, u64)>>,
+}
+
+impl Throttle {
+    pub const fn new(lines_per_period: u64) -> Self {
+        Self {
+            lines_per_period,
+            period: Mutex::new(None),
+        }
+    }
+
+    pub fn log(&self, level: Level, line: fmt::Arguments) {
+        if level > log::max_level() {
+            return;
+        }
+        match self.admit(Instant::now()) {
+            None => {}
+            Some(0) => log::log!(level, "{line}"),
+            Some(left_out) => log::log!(level, "{line} ({left_out} such lines were left out)"),
+        }
+    }
+
+    /// How many lines were left out just before this one, unless it is left out too.
+    fn admit(&self, now: Instant) -> Option<u64> {
+        let mut period = lock(&self.period);
+        let (start, lines) = period.get_or_insert((now, 0));
+        let mut left_out = 0;
+        if now.duration_since(*start) >= THROTTLE_PERIOD {
+            left_out = lines.saturating_sub(self.lines_per_period);
+            (*start, *lines) = (now, 0);
+        }
+        *lines += 1;
+        (*lines <= self.lines_per_period).then_some(left_out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_throttle_tells_how_many_lines_it_left_out() {
+        let (throttle, start) = (Throttle::new(2), Instant::now());
+        let admitted =
+            [0, 1, 2, 4, 5, 6, 7].map(|it| throttle.admit(start + Duration::from_secs(it)));
+        assert_eq!(
+            admitted,
+            [Some(0), Some(0), None, None, Some(2), Some(0), None]
+        );
     }
 }

@@ -10,6 +10,10 @@ use nix::{
 };
 use tokio::net::UnixStream;
 
+/// A process may have 65,536 groups, and each of its connections would keep a copy. Beyond this
+/// many only those are kept that the rules name, so a later reload may miss one.
+const UNNAMED_GROUPS_MAX: usize = 128;
+
 #[derive(Clone, Copy)]
 struct NetnsCookie;
 
@@ -31,7 +35,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn of(stream: &UnixStream) -> io::Result<Self> {
+    pub fn of(stream: &UnixStream, is_named: impl Fn(u32) -> bool) -> io::Result<Self> {
         let credentials = stream.peer_cred()?;
         let uid = credentials.uid();
         let mut groups = vec![credentials.gid()];
@@ -40,7 +44,8 @@ impl Peer {
                 .pid()
                 .map(|pid| fs::read(format!("/proc/{pid}/status")));
             let status = status.and_then(Result::ok).unwrap_or_default();
-            groups.extend(supplementary_groups(&String::from_utf8_lossy(&status), uid));
+            let all = supplementary_groups(&String::from_utf8_lossy(&status), uid);
+            groups.extend(worth_keeping(&all, is_named));
         }
         // An accepted unix socket belongs to the namespace of its client.
         let own = getsockopt(&UnixDatagram::unbound()?, NetnsCookie)?;
@@ -50,6 +55,15 @@ impl Peer {
             is_foreign: getsockopt(stream, NetnsCookie)? != own,
         })
     }
+}
+
+fn worth_keeping(groups: &[u32], is_named: impl Fn(u32) -> bool) -> Vec<u32> {
+    let (first, further) = groups.split_at(groups.len().min(UNNAMED_GROUPS_MAX));
+    let mut kept = first.to_vec();
+    kept.extend(further.iter().filter(|&&group| is_named(group)));
+    // The kernel sorts the groups, but lets them repeat.
+    kept.dedup();
+    kept
 }
 
 /// The process ID may have been reused since the connection was made, so the
@@ -73,7 +87,14 @@ fn supplementary_groups(status: &str, uid: u32) -> Vec<u32> {
 
 #[cfg(test)]
 mod tests {
-    use super::supplementary_groups;
+    use super::*;
+
+    #[test]
+    fn of_very_many_groups_those_stay_that_a_rule_names() {
+        let groups: Vec<_> = (0..60_000).chain([60_000; 5000]).collect();
+        let kept = worth_keeping(&groups, |group| group == 60_000);
+        assert_eq!(kept[UNNAMED_GROUPS_MAX..], [60_000]);
+    }
 
     #[test]
     fn groups_count_only_while_the_process_is_the_users() {

@@ -30,7 +30,10 @@ use ferry_netlink::{
 use serde::de::DeserializeOwned;
 use toml::de::ValueDeserializer;
 
-use crate::formats::{Place, Problems};
+use crate::{
+    fair::Sponsor,
+    formats::{Place, Problems},
+};
 
 /// A value of `type` in the configuration.
 pub struct Kind {
@@ -131,6 +134,9 @@ pub struct Request<'a> {
     pub ports: Vec<&'a Port>,
     /// Every local port, for a provider that knows names for them.
     pub all_ports: &'a [Port],
+    /// The client that waits for the answer; `None` if the kernel asks for somebody else. A
+    /// provider that needs a thread or a connection takes a [`crate::fair::Slot`] with it.
+    pub sponsor: Option<&'a Sponsor>,
 }
 
 pub struct Preload {

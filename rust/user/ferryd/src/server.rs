@@ -2,17 +2,21 @@
 
 //! Clients' connections. Each is a task, so that none waits for another.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{future::poll_fn, io, sync::Arc, task::Poll, time::Duration};
 
 use ferry_netlink::{
     daemon::{Request, Status},
     Errno, Error,
 };
-use nix::sys::resource::{getrlimit, setrlimit, Resource};
+use log::Level;
+use nix::sys::{
+    resource::{getrlimit, setrlimit, Resource},
+    socket::{setsockopt, sockopt},
+};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
-    sync::{mpsc, watch},
+    sync::watch,
     task::{self, JoinSet},
     time::{sleep, timeout},
 };
@@ -21,8 +25,10 @@ use crate::{
     acm::{service, wire::Message},
     caller::{Caller, Patience},
     daemon::Daemon,
+    fair::{self, Account, Permit},
     listeners::Door,
     lock,
+    logging::{self, Throttle},
     peer::Peer,
     stats::Stat,
 };
@@ -33,62 +39,74 @@ const TRANSFER_TIME_MAX: Duration = Duration::from_secs(10);
 const STOP_TIME_MAX: Duration = Duration::from_secs(3);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const JSON_BYTES_MAX: u64 = 4096;
-const CONNECTIONS_MAX: u64 = 65536;
-/// Kept from clients, for netlink sockets, providers and files.
-const RESERVED_DESCRIPTORS: u64 = 512;
+/// Kept from clients: each wait has a netlink socket and may have a lookup with two more, and
+/// the rest is for the providers' reserves and for files.
+const RESERVED_DESCRIPTORS: u64 = 2048;
+/// Holds any of ibacm's replies. By default, a client that never reads would pin 200 KiB.
+const SEND_BUFFER_BYTES: usize = 2048;
+
+static ACCEPT_FAILURES: Throttle = Throttle::new(1);
+static REFUSALS: Throttle = Throttle::new(1);
+
+/// Raises the limit on descriptors, and returns how many connections it allows.
+pub fn claim_descriptors() -> nix::Result<usize> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let limit = hard.min(fair::CONNECTIONS_MAX as u64 + RESERVED_DESCRIPTORS);
+    setrlimit(Resource::RLIMIT_NOFILE, limit, hard)?;
+    Ok((limit - RESERVED_DESCRIPTORS.min(limit / 2)) as usize)
+}
 
 pub struct Server {
     daemon: Arc<Daemon>,
     /// Each ends with its connection, if the daemon stopped between two requests.
     connections: JoinSet<Option<UnixStream>>,
-    capacity: usize,
     stopping: watch::Sender<bool>,
 }
 
 impl Server {
-    pub fn new(daemon: Arc<Daemon>) -> nix::Result<Self> {
-        let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        let limit = hard.min(CONNECTIONS_MAX + RESERVED_DESCRIPTORS);
-        setrlimit(Resource::RLIMIT_NOFILE, limit, hard)?;
-        let capacity = (limit - RESERVED_DESCRIPTORS.min(limit / 2)) as usize;
-        Ok(Self {
+    pub fn new(daemon: Arc<Daemon>) -> Self {
+        Self {
             daemon,
             connections: JoinSet::new(),
-            capacity,
             stopping: watch::Sender::new(false),
-        })
+        }
     }
 
     /// Accepts clients until it is dropped.
-    pub async fn run(&mut self, listeners: Vec<UnixListener>) {
-        let (sender, mut accepted) = mpsc::channel(1);
-        let mut acceptors = JoinSet::new();
-        for listener in listeners {
-            acceptors.spawn(accept(listener, sender.clone()));
-        }
+    pub async fn run(&mut self, mut listeners: Vec<UnixListener>) {
         loop {
             tokio::select! {
-                Some(stream) = accepted.recv() => self.admit(stream),
+                accepted = accept(&mut listeners) => match accepted {
+                    Ok(stream) => self.admit(stream),
+                    Err(error) => {
+                        let line = format!("cannot accept a client: {error}");
+                        ACCEPT_FAILURES.log(Level::Warn, format_args!("{line}"));
+                        sleep(ACCEPT_RETRY).await;
+                    }
+                },
                 Some(_) = self.connections.join_next() => {}
             }
         }
     }
 
+    /// It does as little as it can, since all users share a listener's backlog.
     pub fn admit(&mut self, stream: UnixStream) {
-        self.daemon.stats.count(Stat::Connections);
-        let door = stream
-            .local_addr()
-            .ok()
-            .and_then(|address| Door::at(address.as_pathname()?));
-        match Peer::of(&stream) {
-            Ok(peer) if self.connections.len() < self.capacity => {
-                let caller = Caller::new(self.daemon.clone(), peer);
-                let door = door.unwrap_or(Door::IbAcme);
-                self.connections
-                    .spawn(serve(caller, door, stream, self.stopping.subscribe()));
-            }
-            _ => self.daemon.stats.count(Stat::Refused),
-        }
+        let daemon = &self.daemon;
+        daemon.stats.count(Stat::Connections);
+        let Ok(uid) = stream.peer_cred().map(|credentials| credentials.uid()) else {
+            return daemon.stats.count(Stat::Refused);
+        };
+        let account = daemon.setup().account(uid);
+        let Some(permit) = daemon.shares.connections.try_acquire(account) else {
+            REFUSALS.log(
+                Level::Warn,
+                format_args!("user {uid} is refused: it has its share of connections"),
+            );
+            return daemon.stats.count(Stat::Refused);
+        };
+        let stopping = self.stopping.subscribe();
+        self.connections
+            .spawn(serve(daemon.clone(), permit, stream, stopping));
     }
 
     /// Lets requests in progress finish, and returns the connections that are left.
@@ -105,33 +123,60 @@ impl Server {
     }
 }
 
-async fn accept(listener: UnixListener, server: mpsc::Sender<UnixStream>) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(server.send(stream).await),
-            Err(error) => {
-                log::warn!("cannot accept a client: {error}");
-                sleep(ACCEPT_RETRY).await;
+/// Takes the listeners in turn, so that a flood at one does not shut the others.
+async fn accept(listeners: &mut [UnixListener]) -> io::Result<UnixStream> {
+    poll_fn(|context| {
+        for _ in 0..listeners.len() {
+            listeners.rotate_left(1);
+            if let Poll::Ready(accepted) = listeners[0].poll_accept(context) {
+                return Poll::Ready(accepted.map(|(stream, _)| stream));
             }
         }
-    }
+        Poll::Pending
+    })
+    .await
+}
+
+/// Returns when the account may have the thread for one step. The permit is held while the
+/// scheduler goes round, which is when it sees to the kernel and to all other sockets.
+async fn await_turn(daemon: &Daemon, account: Account) {
+    let _turn = daemon.shares.turns.acquire(account).await;
+    task::yield_now().await;
 }
 
 async fn serve(
-    caller: Caller,
-    door: Door,
+    daemon: Arc<Daemon>,
+    connection: Permit,
     mut stream: UnixStream,
     stopping: watch::Receiver<bool>,
 ) -> Option<UnixStream> {
-    let Ok(_counted) = caller.share.connections.try_acquire() else {
-        caller.daemon.stats.count(Stat::Refused);
+    let account = connection.account();
+    await_turn(&daemon, account).await;
+    let peer = Peer::of(&stream, |group| daemon.setup().policy.names_group(group));
+    let (Ok(peer), Ok(())) = (
+        peer,
+        setsockopt(&stream, sockopt::SndBuf, &SEND_BUFFER_BYTES),
+    ) else {
+        daemon.stats.count(Stat::Refused);
         return None;
     };
-    let outcome = match door {
-        Door::Ferry => serve_ferry(&caller, &mut stream).await.map(|()| false),
-        Door::IbAcme | Door::Librdmacm => serve_acm(&caller, door, &mut stream, stopping).await,
+    let caller = Caller {
+        daemon,
+        peer: Arc::new(peer),
+        account,
     };
-    let outcome = outcome.inspect_err(|error| log::debug!("user {}: {error}", caller.peer.uid));
+    let address = stream.local_addr().ok();
+    let door = address.and_then(|address| Door::at(address.as_pathname()?));
+    // Requests are boxed, so that an idle connection does not hold the memory for one.
+    let outcome = match door.unwrap_or(Door::IbAcme) {
+        Door::Ferry => Box::pin(serve_ferry(&caller, &mut stream))
+            .await
+            .map(|()| false),
+        door => serve_acm(&caller, door, &mut stream, stopping).await,
+    };
+    let uid = caller.peer.uid;
+    let outcome = outcome
+        .inspect_err(|error| logging::debug_for(account, format_args!("user {uid}: {error}")));
     outcome.unwrap_or(false).then_some(stream)
 }
 
@@ -152,21 +197,30 @@ async fn serve_acm(
         if length == 0 {
             return Ok(false);
         }
-        let mut whole = first.as_slice().chain(&mut *stream);
-        let message = timeout(TRANSFER_TIME_MAX, Message::read(&mut whole)).await??;
-        caller.daemon.stats.count(Stat::Requests);
-        // One write, since a client takes its reply in one read.
-        let reply = service::reply(caller, door, &message).await.encode();
-        timeout(TRANSFER_TIME_MAX, stream.write_all(&reply)).await??;
-        // A client that sends without a pause gets one request in each round.
-        task::yield_now().await;
+        Box::pin(serve_acm_request(caller, door, stream, first)).await?;
     }
+}
+
+async fn serve_acm_request(
+    caller: &Caller,
+    door: Door,
+    stream: &mut UnixStream,
+    first: [u8; 1],
+) -> io::Result<()> {
+    let mut whole = first.as_slice().chain(&mut *stream);
+    let message = timeout(TRANSFER_TIME_MAX, Message::read(&mut whole)).await??;
+    await_turn(&caller.daemon, caller.account).await;
+    caller.daemon.stats.count(Stat::Requests);
+    // One write, since a client takes its reply in one read.
+    let reply = service::reply(caller, door, &message).await.encode();
+    timeout(TRANSFER_TIME_MAX, stream.write_all(&reply)).await?
 }
 
 async fn serve_ferry(caller: &Caller, stream: &mut UnixStream) -> io::Result<()> {
     let mut line = Vec::new();
-    let mut reader = BufReader::new((&mut *stream).take(JSON_BYTES_MAX));
+    let mut reader = BufReader::with_capacity(512, (&mut *stream).take(JSON_BYTES_MAX));
     timeout(TRANSFER_TIME_MAX, reader.read_until(b'\n', &mut line)).await??;
+    await_turn(&caller.daemon, caller.account).await;
     caller.daemon.stats.count(Stat::Requests);
     let mut reply = match serde_json::from_slice(&line) {
         Ok(Request::Resolve(query)) => {

@@ -10,8 +10,10 @@ use log::LevelFilter;
 use crate::{
     access::Policy,
     config::{Config, Settings},
+    fair::Account,
     formats::{
         ibacm::{self, Endpoint, Options},
+        subuid::{self, SubordinateIds},
         Input, Problems,
     },
     provider::{
@@ -52,6 +54,7 @@ pub struct Setup {
     /// In the order in which they are asked.
     pub providers: Vec<Assignment>,
     pub policy: Policy,
+    subordinate_ids: SubordinateIds,
     pub settings: Settings,
     pub endpoints: Vec<Endpoint>,
     pub serve_librdmacm: bool,
@@ -97,6 +100,7 @@ impl Setup {
         Ok(Self {
             providers,
             policy: Policy::new(config.rules, config.total_rate),
+            subordinate_ids: read_subordinate_ids(),
             settings: config.settings,
             endpoints,
             serve_librdmacm: config
@@ -105,6 +109,10 @@ impl Setup {
                 .unwrap_or(true),
             log_level: log_level.unwrap_or(LevelFilter::Info),
         })
+    }
+
+    pub fn account(&self, uid: u32) -> Account {
+        Account::new(self.subordinate_ids.representative(uid))
     }
 
     /// What the kernel is to ask about. A name always gets an answer, if only "unknown".
@@ -131,6 +139,13 @@ fn read_if_present<T: Default>(
         Ok(false) => Ok(T::default()),
         _ => read(Input::open(file)?),
     }
+}
+
+/// The file is not ferryd's, and the shares hold without it, if more coarsely.
+fn read_subordinate_ids() -> SubordinateIds {
+    read_if_present(subuid::FILE.as_ref(), SubordinateIds::read)
+        .inspect_err(|problems| log::warn!("{problems}; each user ID gets a share of its own"))
+        .unwrap_or_default()
 }
 
 fn read_endpoints(file: &Path, options: &Options) -> Result<Vec<Endpoint>, Problems> {

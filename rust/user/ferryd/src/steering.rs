@@ -12,11 +12,14 @@ use ferry_netlink::{
     resolver::{Answer, Target, Topic},
     Errno, Error,
 };
+use log::Level;
 use tokio::time::{timeout, Instant};
 
 use crate::{
+    fair::Sponsor,
     formats::Place,
     lock,
+    logging::Throttle,
     provider::{Ambiguous, Provider, Request},
 };
 
@@ -40,7 +43,12 @@ impl Scope {
     }
 
     /// The request for a provider with this scope; `None` if the query is outside it.
-    fn narrow<'a>(&self, query: &Query, all_ports: &'a [Port]) -> Option<Request<'a>> {
+    fn narrow<'a>(
+        &self,
+        query: &Query,
+        all_ports: &'a [Port],
+        sponsor: Option<&'a Sponsor>,
+    ) -> Option<Request<'a>> {
         if query
             .hints
             .pkey
@@ -57,6 +65,7 @@ impl Scope {
             query,
             ports,
             all_ports,
+            sponsor,
         })
     }
 
@@ -89,6 +98,7 @@ pub struct Assignment {
     pub lifetime: Option<Duration>,
     pub place: Place,
     last_error: Mutex<Option<String>>,
+    log: Throttle,
 }
 
 impl Assignment {
@@ -100,6 +110,7 @@ impl Assignment {
             lifetime: None,
             place: Place::default(),
             last_error: Mutex::default(),
+            log: Throttle::new(10),
         }
     }
 
@@ -124,8 +135,11 @@ impl Assignment {
             .map(|error| format!("the {} provider: {error:#}", self.kind));
         let before = std::mem::replace(&mut *lock(&self.last_error), error.clone());
         match (before, error) {
-            (None, Some(error)) => log::warn!("{error}"),
-            (Some(_), None) => log::info!("the {} provider works again", self.kind),
+            (None, Some(error)) => self.log.log(Level::Warn, format_args!("{error}")),
+            (Some(_), None) => self.log.log(
+                Level::Info,
+                format_args!("the {} provider works again", self.kind),
+            ),
             _ => {}
         }
         outcome
@@ -139,6 +153,7 @@ pub async fn answer(
     providers: &[Assignment],
     ports: &[Port],
     query: &Query,
+    sponsor: Option<&Sponsor>,
 ) -> Result<Answer, Error> {
     // A provider's GID cannot be reached from an address of IPoIB's, but the neighbour can.
     let is_ports = |sgid| ports.iter().any(|port| port.gids.contains(&sgid));
@@ -153,7 +168,9 @@ pub async fn answer(
     let mut candidates = providers
         .iter()
         .filter(|assignment| assignment.provider.topics().contains(&topic))
-        .filter_map(|assignment| Some((assignment, assignment.scope.narrow(query, ports)?)))
+        .filter_map(|assignment| {
+            Some((assignment, assignment.scope.narrow(query, ports, sponsor)?))
+        })
         .collect::<Vec<_>>()
         .into_iter();
 

@@ -22,7 +22,7 @@ use crate::{
     caller::{Caller, Patience},
     interfaces::{self, Location},
     listeners::Door,
-    lock, steering,
+    lock, logging,
 };
 
 impl From<Error> for Status {
@@ -79,7 +79,11 @@ async fn resolve_and_count(
     request: &Resolve,
 ) -> Result<(PathRecord, Option<IpAddr>), Status> {
     let outcome = resolve(caller, door, request).await;
-    log::debug!("user {}: {request:?}: {outcome:?}", caller.peer.uid);
+    let uid = caller.peer.uid;
+    logging::debug_for(
+        caller.account,
+        format_args!("user {uid}: {request:?}: {outcome:?}"),
+    );
 
     let mut counters = vec![Counter::Resolve];
     match &outcome {
@@ -211,10 +215,7 @@ async fn locate_source<'a>(
             (None, _) => {
                 caller.charge()?;
                 let query = Query::new(destination(source));
-                match steering::answer(&setup.providers, ports, &query)
-                    .await
-                    .map(|it| it.target)
-                {
+                match caller.ask_providers(&query).await.map(|it| it.target) {
                     Ok(Target::Gid(gid)) => endpoints::locate_gid(ports, gid),
                     Ok(Target::Address(address)) => interfaces::locate(address, ports),
                     _ => None,

@@ -4,6 +4,7 @@
 
 use std::{
     net::{IpAddr, ToSocketAddrs},
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
@@ -16,14 +17,19 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 use super::{Lookup, Provider, Request};
-use crate::interfaces;
+use crate::{
+    fair::{Account, Slot, Sponsor},
+    interfaces, logging,
+};
 
 /// `getaddrinfo` does not tell the record's own lifetime.
 const LIFETIME: Duration = Duration::from_secs(60);
 
-/// Each lookup holds a thread, and a dead name server holds it for long.
-pub const LOOKUPS_MAX: usize = 64;
-static LOOKUPS: Semaphore = Semaphore::const_new(LOOKUPS_MAX);
+/// For the questions that no client sponsors. Each lookup holds a thread, and a dead name server
+/// holds it for long, even past a reload.
+pub const RESERVED_LOOKUPS: usize = 64;
+static RESERVE: LazyLock<Arc<Semaphore>> =
+    LazyLock::new(|| Semaphore::new(RESERVED_LOOKUPS).into());
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -40,10 +46,11 @@ impl Provider for Dns {
                 return Ok(None);
             };
             let ports: Vec<Port> = request.ports.iter().copied().cloned().collect();
-            let permit = LOOKUPS.acquire().await?;
+            let slot = Slot::take(request.sponsor, &RESERVE).await?;
+            let account = request.sponsor.map_or(Account::ROOT, Sponsor::account);
             let address = tokio::task::spawn_blocking(move || {
-                let _permit = permit;
-                best_address(&name, &ports)
+                let _slot = slot;
+                best_address(&name, &ports, account)
             });
             let answer = |address| Answer {
                 lifetime: Some(LIFETIME),
@@ -59,10 +66,10 @@ impl Provider for Dns {
 }
 
 /// A host often has an address on the fabric and another on a management network.
-fn best_address(name: &str, ports: &[Port]) -> Option<IpAddr> {
+fn best_address(name: &str, ports: &[Port], account: Account) -> Option<IpAddr> {
     let found = (name, 0)
         .to_socket_addrs()
-        .inspect_err(|error| log::debug!("{name}: {error}"));
+        .inspect_err(|error| logging::debug_for(account, format_args!("{name}: {error}")));
     let addresses: Vec<_> = found.ok()?.map(|address| address.ip()).collect();
     let is_on_fabric = |address: &&IpAddr| {
         let source = interfaces::source_for(**address);

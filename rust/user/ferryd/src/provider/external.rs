@@ -4,7 +4,10 @@
 
 use std::{
     fs,
+    io::{self, ErrorKind},
     path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{bail, Context as _};
@@ -14,17 +17,20 @@ use ferry_netlink::{
     PathRecord,
 };
 use serde::Deserialize;
-use tokio::{io::AsyncWriteExt, net::UnixStream, sync::Semaphore};
+use tokio::{io::AsyncWriteExt, net::UnixStream, sync::Semaphore, time::sleep};
 
 use super::{Context, Lookup, Provider, Request};
 use crate::{
     acm::wire::{self, Address, Message, Resolve, Status},
+    fair::{Slot, Sponsor},
     formats::Problems,
     listeners::Door,
 };
 
-/// A program that has stopped answering must not use up the daemon's descriptors.
-const CONNECTIONS_MAX: usize = 32;
+/// For the questions that no client sponsors. A program that has stopped answering must not use
+/// up the daemon's descriptors.
+const RESERVED_CONNECTIONS: usize = 32;
+const CONNECT_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,24 +38,39 @@ pub struct External {
     socket: PathBuf,
     #[serde(default = "all_topics")]
     topics: Vec<Topic>,
-    #[serde(skip, default = "connections")]
-    connections: Semaphore,
+    #[serde(skip, default = "reserve")]
+    reserve: Arc<Semaphore>,
 }
 
 fn all_topics() -> Vec<Topic> {
     Topic::ALL.into()
 }
 
-fn connections() -> Semaphore {
-    Semaphore::new(CONNECTIONS_MAX)
+fn reserve() -> Arc<Semaphore> {
+    Semaphore::new(RESERVED_CONNECTIONS).into()
 }
 
 impl External {
+    /// A full backlog is other clients' doing, and no reason to fail. The socket cannot be polled
+    /// for room in it.
+    async fn connect(&self) -> io::Result<UnixStream> {
+        loop {
+            match UnixStream::connect(&self.socket).await {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => sleep(CONNECT_RETRY).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// Each question has its own connection: the protocol's clients do not match
     /// replies to requests, so its servers need not keep them in order.
-    async fn ask(&self, question: &Resolve) -> anyhow::Result<Option<PathRecord>> {
-        let _permit = self.connections.acquire().await?;
-        let mut stream = UnixStream::connect(&self.socket).await?;
+    async fn ask(
+        &self,
+        question: &Resolve,
+        sponsor: Option<&Sponsor>,
+    ) -> anyhow::Result<Option<PathRecord>> {
+        let _slot = Slot::take(sponsor, &self.reserve).await?;
+        let mut stream = self.connect().await?;
         stream.write_all(&question.to_message().encode()).await?;
         let reply = Message::read(&mut stream).await?;
         match reply.path() {
@@ -89,7 +110,7 @@ impl Provider for External {
                 return Ok(None);
             };
             let record = self
-                .ask(&question)
+                .ask(&question, request.sponsor)
                 .await
                 .with_context(|| self.socket.display().to_string())?;
             Ok(record.map(|record| answer(request, record)))
