@@ -15,7 +15,7 @@ use anyhow::Context;
 use ferry_netlink::{
     event::Event,
     port::Port,
-    resolver::{Question, Topic, PUSH_RECORDS_MAX},
+    resolver::{Answer, Question, Topic, PUSH_RECORDS_MAX},
     uapi::*,
     Client, Errno, Error, Result,
 };
@@ -278,7 +278,7 @@ async fn answer(daemon: Arc<Daemon>, channel: Arc<Channel>, Question { id, query
         }
     };
     logging::debug_for(account, format_args!("{}: {answer:?}", query.destination));
-    let targets = answer.iter().map(|answer| &answer.target);
+    let targets = answer.iter().flat_map(Answer::targets);
     daemon.shares.sponsors.pass_on(&query.destination, targets);
     let answer = answer.map_err(|error| error.errno());
     daemon.stats.add(Stat::Answers, answer.is_ok().into());

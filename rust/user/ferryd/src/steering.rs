@@ -186,6 +186,10 @@ pub async fn answer(
         match assignment.ask(&request, share).await {
             Ok(Some(mut answer)) => {
                 assignment.scope.confine(&mut answer, &request);
+                // An address has one owner.
+                if topic != Topic::Names {
+                    answer.others.clear();
+                }
                 let doubt = failed.then_some(DOUBTFUL_LIFETIME);
                 answer.lifetime = doubt.or(assignment.lifetime).or(answer.lifetime);
                 return Ok(answer);

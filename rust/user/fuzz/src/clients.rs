@@ -21,9 +21,9 @@ pub fn acm(data: &[u8]) -> bool {
     };
     assert!(data.starts_with(&received.encode()));
     let refusal = message(&received.error_reply(Status::NoData).encode()).unwrap();
-    assert_eq!(refusal.path(), Err(Status::NoData));
-    if let Ok(record) = received.path() {
-        assert_eq!(received.path_reply(&record, None).path(), Ok(record));
+    assert_eq!(refusal.paths(), Err(Status::NoData));
+    for record in received.paths().unwrap_or_default() {
+        assert_eq!(received.path_reply(&record, None).paths(), Ok(vec![record]));
     }
 
     let request = received.request();

@@ -68,9 +68,22 @@ pub enum Target {
     Record(PathRecord),
 }
 
+impl Target {
+    /// The destination, with an address in the form of a GID.
+    pub fn gid(&self) -> Gid {
+        match *self {
+            Self::Gid(gid) => gid,
+            Self::Address(address) => address.into(),
+            Self::Record(record) => record.dgid,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
     pub target: Target,
+    /// A name's further GIDs or addresses, in order of preference and of the kind of `target`.
+    pub others: Vec<Target>,
     /// Where a GID is to be reached, unless the asker has chosen.
     pub from: Selection,
     pub pkey: Option<u16>,
@@ -82,10 +95,52 @@ impl From<Target> for Answer {
     fn from(target: Target) -> Self {
         Self {
             target,
+            others: Vec::new(),
             from: Selection::default(),
             pkey: None,
             lifetime: None,
         }
+    }
+}
+
+impl Answer {
+    /// The first of `targets` that the kernel has room for, without repeats; `None` for none.
+    pub fn of(targets: impl IntoIterator<Item = Target>) -> Option<Self> {
+        let mut targets = targets.into_iter();
+        let mut answer = Self::from(targets.next()?);
+        for target in targets {
+            if answer.others.len() + 1 == FERRY_ADDRESSES_MAX {
+                break;
+            }
+            if !answer.targets().any(|it| *it == target) {
+                answer.others.push(target);
+            }
+        }
+        Some(answer)
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = &Target> {
+        [&self.target].into_iter().chain(&self.others)
+    }
+
+    fn encode(&self) -> Attributes {
+        let request = self
+            .from
+            .encode()
+            .put_some(FERRY_A_PATH_PKEY, &self.pkey)
+            .put_some(FERRY_A_PATH_EXPIRES_MS, &self.lifetime.map(milliseconds));
+        let request = match &self.target {
+            Target::Gid(gid) => request.put(FERRY_A_PATH_DGID, gid),
+            Target::Address(address) => request.put(FERRY_A_PATH_ADDRESS, address),
+            Target::Record(record) => request.put(FERRY_A_PATH_RECORD, record),
+        };
+        self.others
+            .iter()
+            .fold(request, |request, other| match other {
+                Target::Gid(gid) => request.put(FERRY_A_PATH_OTHER_DGID, gid),
+                Target::Address(address) => request.put(FERRY_A_PATH_OTHER_ADDRESS, address),
+                Target::Record(record) => request.put(FERRY_A_PATH_OTHER_DGID, &record.dgid),
+            })
     }
 }
 
@@ -107,18 +162,7 @@ impl Client {
     /// Answers a question, or declines it with an errno.
     pub fn answer(&mut self, id: u64, answer: &std::result::Result<Answer, Errno>) -> Result<()> {
         let request = match answer {
-            Ok(answer) => {
-                let request = answer
-                    .from
-                    .encode()
-                    .put_some(FERRY_A_PATH_PKEY, &answer.pkey)
-                    .put_some(FERRY_A_PATH_EXPIRES_MS, &answer.lifetime.map(milliseconds));
-                match &answer.target {
-                    Target::Gid(gid) => request.put(FERRY_A_PATH_DGID, gid),
-                    Target::Address(address) => request.put(FERRY_A_PATH_ADDRESS, address),
-                    Target::Record(record) => request.put(FERRY_A_PATH_RECORD, record),
-                }
-            }
+            Ok(answer) => answer.encode(),
             Err(errno) => Attributes::new().put(FERRY_A_PATH_ERROR, &(*errno as u32)),
         };
         self.call(
@@ -164,5 +208,30 @@ impl Client {
         Ok(self
             .call(FERRY_CMD_RESOLVER_GET, &Attributes::new())?
             .flag(FERRY_A_PATH_ID))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn further_gids_follow_in_order_without_repeats_up_to_the_limit() {
+        let gid = |guid| Gid::new(0xfe80 << 48, guid);
+        let guids = [9, 9, 3, 9, 1, 2, 3, 4, 5, 6, 7, 8];
+        let answer = Answer::of(guids.map(|it| Target::Gid(gid(it)))).unwrap();
+        let request = answer.encode();
+        assert_eq!(request.require(FERRY_A_PATH_DGID), Ok(gid(9)));
+        let others = [3, 1, 2, 4, 5, 6, 7].map(gid);
+        assert_eq!(request.all(FERRY_A_PATH_OTHER_DGID), Ok(others.into()));
+    }
+
+    #[test]
+    fn further_addresses_may_be_of_either_family() {
+        let addresses = ["192.0.2.1", "2001:db8::1", "192.0.2.2"].map(|it| it.parse().unwrap());
+        let request = Answer::of(addresses.map(Target::Address)).unwrap().encode();
+        assert_eq!(request.require(FERRY_A_PATH_ADDRESS), Ok(addresses[0]));
+        let others = request.all(FERRY_A_PATH_OTHER_ADDRESS);
+        assert_eq!(others, Ok(addresses[1..].to_vec()));
     }
 }

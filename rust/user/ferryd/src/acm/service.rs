@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use ferry_netlink::{
     path::{Destination, Freshness, Hints, Path, Query, Resolution},
     port::{Port, Wire},
-    resolver::Target,
+    resolver::{Answer, Target},
     uapi::FERRY_SOURCE_CACHE,
     Errno, Error, Gid, PathRecord,
 };
@@ -215,11 +215,13 @@ async fn locate_source<'a>(
             (None, _) => {
                 caller.charge()?;
                 let query = Query::new(destination(source));
-                match caller.ask_providers(&query).await.map(|it| it.target) {
-                    Ok(Target::Gid(gid)) => endpoints::locate_gid(ports, gid),
-                    Ok(Target::Address(address)) => interfaces::locate(address, ports),
-                    _ => None,
-                }
+                let answer = caller.ask_providers(&query).await.ok();
+                let mut targets = answer.iter().flat_map(Answer::targets);
+                targets.find_map(|target| match *target {
+                    Target::Gid(gid) => endpoints::locate_gid(ports, gid),
+                    Target::Address(address) => interfaces::locate(address, ports),
+                    Target::Record(_) => None,
+                })
             }
         },
     };

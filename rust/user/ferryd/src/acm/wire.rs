@@ -34,6 +34,8 @@ const FLAG_SOURCE: u32 = 1 << 0;
 const FLAG_DESTINATION: u32 = 1 << 1;
 const FLAG_NO_DELAY: u32 = 1 << 30;
 const FLAG_QUERY_SA: u32 = 1 << 31;
+const PATH_OUTBOUND: u32 = 1 << 3;
+const PATH_INBOUND: u32 = 1 << 4;
 /// GMP, primary and both ways. The kernel takes nothing else from librdmacm.
 const PATH_FLAGS: u32 = 0x2b;
 
@@ -268,19 +270,23 @@ impl Message {
         }
     }
 
-    /// Reads the reply to a [`Resolve`].
-    pub fn path(&self) -> Result<PathRecord, Status> {
+    /// Reads the reply to a [`Resolve`]: its paths to the destination, of which there is at least one.
+    pub fn paths(&self) -> Result<Vec<PathRecord>, Status> {
         if self.status != 0 {
             return Err(Status::from_code(self.status));
         }
-        let entry = self
+        let is_way_back = |it: &Entry| it.flags & (PATH_INBOUND | PATH_OUTBOUND) == PATH_INBOUND;
+        let records: Vec<_> = self
             .entries()?
             .into_iter()
-            .find(|entry| entry.kind == TYPE_PATH);
-        let record = entry.map(|entry| PathRecord::from_wire(entry.body));
-        record
+            .filter(|entry| entry.kind == TYPE_PATH && !is_way_back(entry))
+            .map(|entry| PathRecord::from_wire(entry.body))
             .filter(|record| record.dgid.specified().is_some())
-            .ok_or(Status::NoData)
+            .collect();
+        match records.is_empty() {
+            true => Err(Status::NoData),
+            false => Ok(records),
+        }
     }
 
     fn reply(&self) -> Self {

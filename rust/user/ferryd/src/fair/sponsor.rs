@@ -94,12 +94,8 @@ impl Sponsors {
         let Some(sponsor) = self.waiting_for(destination).pop() else {
             return;
         };
-        let next = targets.filter_map(|target| match *target {
-            Target::Gid(gid) => Some(gid),
-            Target::Address(address) => Some(address.into()),
-            Target::Record(_) => None,
-        });
-        lock(&self.0).extend(next.map(|gid| (Destination::Gid(gid), Arc::downgrade(&sponsor))));
+        lock(&self.0)
+            .extend(targets.map(|it| (Destination::Gid(it.gid()), Arc::downgrade(&sponsor))));
     }
 
     fn waiting_for(&self, destination: &Destination) -> Vec<Arc<Sponsor>> {

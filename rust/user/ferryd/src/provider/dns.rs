@@ -48,15 +48,11 @@ impl Provider for Dns {
             let ports: Vec<Port> = request.ports.iter().copied().cloned().collect();
             let slot = Slot::take(request.sponsor, &RESERVE).await?;
             let account = request.sponsor.map_or(Account::ROOT, Sponsor::account);
-            let address = tokio::task::spawn_blocking(move || {
+            let lookup = tokio::task::spawn_blocking(move || {
                 let _slot = slot;
-                best_address(&name, &ports, account)
+                answer(addresses_of(&name, account), |it| is_on_fabric(it, &ports))
             });
-            let answer = |address| Answer {
-                lifetime: Some(LIFETIME),
-                ..Target::Address(address).into()
-            };
-            Ok(address.await?.map(answer))
+            Ok(lookup.await?)
         })
     }
 
@@ -65,21 +61,40 @@ impl Provider for Dns {
     }
 }
 
-/// A host often has an address on the fabric and another on a management network.
-fn best_address(name: &str, ports: &[Port], account: Account) -> Option<IpAddr> {
+fn addresses_of(name: &str, account: Account) -> Vec<IpAddr> {
     let found = (name, 0)
         .to_socket_addrs()
         .inspect_err(|error| logging::debug_for(account, format_args!("{name}: {error}")));
-    let addresses: Vec<_> = found.ok()?.map(|address| address.ip()).collect();
-    let is_on_fabric = |address: &&IpAddr| {
-        let source = interfaces::source_for(**address);
-        source
-            .and_then(|source| interfaces::locate(source, ports))
-            .is_some()
-    };
-    addresses
-        .iter()
-        .find(is_on_fabric)
-        .or(addresses.first())
-        .copied()
+    found.into_iter().flatten().map(|it| it.ip()).collect()
+}
+
+fn is_on_fabric(address: IpAddr, ports: &[Port]) -> bool {
+    interfaces::source_for(address)
+        .and_then(|source| interfaces::locate(source, ports))
+        .is_some()
+}
+
+/// A host often has addresses on the fabric and others on a management network, which must not
+/// crowd those out. Otherwise the system's order stands.
+fn answer(mut addresses: Vec<IpAddr>, is_on_fabric: impl Fn(IpAddr) -> bool) -> Option<Answer> {
+    addresses.sort_by_cached_key(|&address| !is_on_fabric(address));
+    Some(Answer {
+        lifetime: Some(LIFETIME),
+        ..Answer::of(addresses.into_iter().map(Target::Address))?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_on_the_fabric_come_first() {
+        let address = |last| IpAddr::from([192, 0, 2, last]);
+        let fabric = [address(20), address(15)];
+        let found = (1..=20).rev().map(address).collect();
+        let answer = answer(found, |it| fabric.contains(&it)).unwrap();
+        let expected = [20, 15, 19, 18, 17, 16, 14, 13].map(|it| Target::Address(address(it)));
+        assert!(answer.targets().eq(&expected), "{answer:?}");
+    }
 }

@@ -2,7 +2,10 @@
 
 //! This node's own names, from `ibacm_addr.cfg`.
 
-use ferry_netlink::resolver::{Answer, Target, Topic};
+use ferry_netlink::{
+    port::{partition, Port},
+    resolver::{Answer, Target, Topic},
+};
 
 use super::{hosts::key, ready, Lookup, Provider, Request};
 use crate::formats::ibacm::Endpoint;
@@ -14,11 +17,18 @@ pub struct LocalEndpoints {
 impl LocalEndpoints {
     fn find(&self, request: &Request) -> Option<Answer> {
         let key = key(&request.query.destination)?;
-        let &(endpoint, port) =
-            Endpoint::named(&self.endpoints, &key, request.all_ports).first()?;
+        let mut named = Endpoint::named(&self.endpoints, &key, request.all_ports);
+        let partition_of =
+            |(endpoint, port): &(&Endpoint, &Port)| endpoint.pkey_on(port).map(partition);
+        // An answer has one P_Key: the asker's if a line has it, and else the first line's.
+        let wanted = request.query.hints.pkey.map(partition);
+        let first = named.iter().find(|it| partition_of(it) == wanted);
+        let first = *first.or(named.first())?;
+        named.retain(|it| partition_of(it) == partition_of(&first));
+        let gids = named.iter().filter_map(|(_, port)| port.gid());
         Some(Answer {
-            pkey: endpoint.pkey,
-            ..Target::Gid(port.gid()?).into()
+            pkey: first.0.pkey,
+            ..Answer::of(gids.map(Target::Gid))?
         })
     }
 }

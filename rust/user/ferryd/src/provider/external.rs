@@ -13,6 +13,7 @@ use std::{
 use anyhow::{bail, Context as _};
 use ferry_netlink::{
     path::{Destination, Hints, Query, Selection},
+    port::{partition, Port},
     resolver::{Answer, Target, Topic},
     PathRecord,
 };
@@ -68,17 +69,17 @@ impl External {
         &self,
         question: &Resolve,
         sponsor: Option<&Sponsor>,
-    ) -> anyhow::Result<Option<PathRecord>> {
+    ) -> anyhow::Result<Vec<PathRecord>> {
         let _slot = Slot::take(sponsor, &self.reserve).await?;
         let mut stream = self.connect().await?;
         stream.write_all(&question.to_message().encode()).await?;
         let reply = Message::read(&mut stream).await?;
-        match reply.path() {
-            Ok(record) => Ok(Some(record)),
+        match reply.paths() {
+            Ok(records) => Ok(records),
             Err(status @ (Status::NoMemory | Status::NotConnected | Status::TimedOut)) => {
                 bail!("it answered {status:?}")
             }
-            Err(_) => Ok(None),
+            Err(_) => Ok(Vec::new()),
         }
     }
 }
@@ -109,11 +110,11 @@ impl Provider for External {
             let Some(question) = question(&request.query) else {
                 return Ok(None);
             };
-            let record = self
+            let records = self
                 .ask(&question, request.sponsor)
                 .await
                 .with_context(|| self.socket.display().to_string())?;
-            Ok(record.map(|record| answer(request, record)))
+            Ok(answer(request, records))
         })
     }
 }
@@ -156,17 +157,20 @@ fn question(query: &Query) -> Option<Resolve> {
     })
 }
 
-fn answer(request: &Request, record: PathRecord) -> Answer {
-    if let Destination::Gid(_) = request.query.destination {
-        return Target::Record(record).into();
+fn answer(request: &Request, mut records: Vec<PathRecord>) -> Option<Answer> {
+    let first = *records.first()?;
+    match request.query.destination {
+        Destination::Gid(_) => return Some(Target::Record(first).into()),
+        // An answer has one P_Key.
+        Destination::Name(_) => records.retain(|it| partition(it.pkey) == partition(first.pkey)),
+        _ => records.truncate(1),
     }
-    let port = request
-        .ports
-        .iter()
-        .find(|port| port.gids.contains(&record.sgid));
-    Answer {
+    // It has one port too, so if the records have several the kernel chooses.
+    let has_all = |port: &&&Port| records.iter().all(|it| port.gids.contains(&it.sgid));
+    let port = request.ports.iter().find(has_all);
+    Some(Answer {
         from: port.map_or_else(Selection::default, |&port| port.into()),
-        pkey: Some(record.pkey).filter(|&pkey| pkey != 0),
-        ..Target::Gid(record.dgid).into()
-    }
+        pkey: Some(first.pkey).filter(|&pkey| pkey != 0),
+        ..Answer::of(records.iter().map(|it| Target::Gid(it.dgid)))?
+    })
 }

@@ -54,9 +54,10 @@ impl HostsFiles {
                 in_section(wanted).or(in_section(None))
             }
         }?;
+        let section = listings.iter().filter(|it| it.partition == first.partition);
         Some(Answer {
             pkey: first.partition.map(|it| it | FULL_MEMBER),
-            ..Target::Gid(first.gid).into()
+            ..Answer::of(section.map(|it| Target::Gid(it.gid)))?
         })
     }
 }

@@ -106,7 +106,8 @@ impl NodeDescriptions {
     async fn find(&self, name: &str, request: &Request<'_>) -> anyhow::Result<Option<Answer>> {
         let name = canonical_name(name);
         let survey = self.survey(&name, &request.ports).await?;
-        let Some(gid) = self.choose(name, &survey, request)? else {
+        let gids = self.choose(name, &survey, request)?;
+        let Some(answer) = Answer::of(gids.into_iter().map(Target::Gid)) else {
             return survey.failure.map_or(Ok(None), Err);
         };
         let lifetime = match survey.failure {
@@ -118,7 +119,7 @@ impl NodeDescriptions {
         };
         Ok(Some(Answer {
             lifetime: Some(lifetime),
-            ..Target::Gid(gid).into()
+            ..answer
         }))
     }
 
@@ -177,7 +178,7 @@ impl NodeDescriptions {
         name: String,
         survey: &Survey,
         request: &Request,
-    ) -> Result<Option<Gid>, Ambiguous> {
+    ) -> Result<Vec<Gid>, Ambiguous> {
         let mut by_name = lock(&self.claimants);
         let mut claimants = by_name.remove(&name).unwrap_or_default();
         claimants.update(&survey.sightings, |guid| {

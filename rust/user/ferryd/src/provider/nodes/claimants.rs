@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Which port a name stands for, given all that have claimed it.
+//! Which ports a name stands for, given all that have claimed it.
 //!
 //! A claimant that has left the fabric still counts. Otherwise a name that two machines share
 //! would be the one's while the other reboots, and then the other's.
@@ -29,6 +29,14 @@ impl Sighting {
     }
 }
 
+/// Each subnet's first, then each one's second, so that a short list still has every subnet.
+fn by_preference(present: &[Sighting]) -> Vec<Gid> {
+    let subnets = present.chunk_by(|a, b| a.through == b.through);
+    let mut ranked: Vec<_> = subnets.flat_map(|it| it.iter().enumerate()).collect();
+    ranked.sort_by_key(|&(rank, _)| rank);
+    ranked.into_iter().map(|(_, it)| it.gid()).collect()
+}
+
 /// The ports that have claimed one name, by their GUIDs.
 #[derive(Default)]
 pub struct Claimants(BTreeMap<u64, Sighting>);
@@ -50,18 +58,18 @@ impl Claimants {
         self.0.is_empty()
     }
 
-    /// The first of `present`, unless two of the claimants that `count` are different machines.
+    /// The ports of `present`, unless two of the claimants that `count` are different machines.
     pub fn choose(
         &self,
         present: &[Sighting],
         counts: impl Fn(&Sighting) -> bool,
-    ) -> Result<Option<Gid>, Ambiguous> {
+    ) -> Result<Vec<Gid>, Ambiguous> {
         let mut all: Vec<_> = self.0.values().filter(|it| counts(it)).collect();
         all.sort_unstable();
         // Rivals differ in the host or agree in the device, and this order puts some side by side.
         let are_rivals = |two: &[&Sighting]| two[0].claim.is_rival_of(&two[1].claim);
         if !all.windows(2).any(are_rivals) {
-            return Ok(present.first().map(Sighting::gid));
+            return Ok(by_preference(present));
         }
 
         let is_gone = |sighting: &Sighting| !present.iter().any(|it| it.claim == sighting.claim);
@@ -110,7 +118,7 @@ mod tests {
         let present: Vec<_> = nodes.claims(name).iter().map(sighting).collect();
         claimants.update(&present, |guid| nodes.has_port(guid));
         let chosen = claimants.choose(&present, |_| true).map_err(|it| it.0)?;
-        chosen.map(Gid::guid).ok_or("unknown".into())
+        chosen.first().map(|it| it.guid()).ok_or("unknown".into())
     }
 
     fn once(name: &str, ports: &[(u64, &str)]) -> Result<u64, String> {
@@ -174,6 +182,24 @@ mod tests {
         let guids = (100..).step_by(10);
         let ports: Vec<_> = guids.zip(functions.iter().map(String::as_str)).collect();
         assert_eq!(once("a", &ports), Ok(100));
+    }
+
+    #[test]
+    fn all_ports_are_given_and_the_subnets_alternate() {
+        let present = [(1, 10), (1, 11), (1, 12), (2, 20), (2, 21)].map(|(local, guid)| Sighting {
+            claim: Claim {
+                host: "a".into(),
+                device: format!("mlx5_{guid}"),
+                port_guid: guid,
+                node_guid: guid,
+                system_guid: guid,
+            },
+            through: Gid::new(PREFIX, local),
+        });
+        let mut claimants = Claimants::default();
+        claimants.update(&present, |_| true);
+        let expected = [10, 20, 11, 21, 12].map(|guid| Gid::new(PREFIX, guid));
+        assert_eq!(claimants.choose(&present, |_| true).unwrap(), expected);
     }
 
     #[test]
