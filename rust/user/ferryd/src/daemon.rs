@@ -9,7 +9,7 @@ use ferry_netlink::Error;
 use tokio::{
     runtime,
     signal::unix::{signal, Signal, SignalKind},
-    sync::watch,
+    sync::{watch, Notify},
     task,
 };
 
@@ -17,7 +17,7 @@ use crate::{
     acm::counters::Counters,
     fair::{self, Shares},
     kernel::Kernel,
-    link,
+    late_files, link,
     listeners::{self, SocketFiles},
     lock, logging,
     provider::dns,
@@ -33,6 +33,8 @@ const THREADS_MAX: usize = 2 * fair::WAITS.total() + dns::RESERVED_LOOKUPS + 32;
 /// Shared by all tasks, which run on one thread: between two awaits nothing changes.
 pub struct Daemon {
     pub setups: watch::Sender<Arc<Setup>>,
+    /// A provider has read a file that had been missing.
+    pub file_read: Notify,
     pub kernel: Kernel,
     pub shares: Shares,
     pub acm_counters: Mutex<Counters>,
@@ -78,6 +80,7 @@ async fn serve(sources: Sources) -> anyhow::Result<()> {
 
     let daemon = Arc::new(Daemon {
         setups: watch::Sender::new(Arc::new(setup)),
+        file_read: Notify::new(),
         kernel,
         shares: Shares::new(server::claim_descriptors()?),
         acm_counters: Mutex::default(),
@@ -95,6 +98,7 @@ async fn serve(sources: Sources) -> anyhow::Result<()> {
         error = &mut link => Err(error?),
         () = server.run(listeners) => Ok(()),
         () = reload_on(hangups, &daemon, &sources) => Ok(()),
+        () = late_files::run(&daemon) => Ok(()),
         _ = terminations.recv() => Ok(()),
         _ = interrupts.recv() => Ok(()),
     };

@@ -35,6 +35,14 @@ const PREFETCHES: Limits = Limits {
     parts: 3,
 };
 
+/// Names and addresses that the kernel has been given, and that an event may take back.
+pub const REMEMBERED_ANSWERS: Limits = Limits {
+    root: 65536,
+    users: 65536,
+    user: 24576,
+    parts: 2,
+};
+
 /// Requests in one round of the scheduler. Their number, and not that of the busy connections,
 /// is how long a question from the kernel waits for the thread.
 const TURNS: Limits = Limits {

@@ -15,16 +15,20 @@ pub mod fair;
 pub mod formats;
 mod interfaces;
 mod kernel;
+mod late_files;
 mod link;
 mod listeners;
 pub mod logging;
 pub mod peer;
+mod port_id;
 pub mod provider;
 mod server;
 pub mod setup;
 mod stats;
 pub mod steering;
 mod systemd;
+#[cfg(test)]
+mod testing;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

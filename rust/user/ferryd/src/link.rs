@@ -1,43 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Being the kernel's resolver: attaching, answering, preloading, and starting
-//! over when the files, the ports or the module change, or a message is lost.
+//! Being the kernel's resolver: attaching, following the ports, and starting over
+//! when the configuration or the module changes, or a message is lost.
+
+mod answers;
+mod channel;
+mod events;
+mod given;
+mod preload;
 
 use std::{
     os::fd::{AsFd, OwnedFd},
-    sync::{
-        atomic::{AtomicBool, Ordering},
-        Arc, Mutex,
-    },
+    sync::Arc,
 };
 
 use anyhow::Context;
-use ferry_netlink::{
-    event::Event,
-    port::Port,
-    resolver::{Answer, Question, Topic, PUSH_RECORDS_MAX},
-    uapi::*,
-    Client, Errno, Error, Result,
-};
-use log::Level;
-use tokio::{
-    io::unix::AsyncFd,
-    sync::Notify,
-    task::{self, JoinSet},
-};
+use ferry_netlink::{event::Event, resolver::Topic, Client, Errno, Error, Result};
+use tokio::{io::unix::AsyncFd, task::JoinSet};
 
-use crate::{
-    daemon::Daemon,
-    fair::{Account, Sponsor},
-    lock,
-    logging::{self, Throttle},
-    setup::Setup,
-    stats::Stat,
-    steering, systemd,
-};
-
-/// The notices that a port has joined or left the fabric.
-const PORT_TRAPS: [u32; 2] = [64, 65];
+use self::{answers::Answers, channel::Channel, events::Impact, preload::Preloads};
+use crate::{daemon::Daemon, stats::Stat, systemd};
 
 /// Serves each load of the module in turn. Returns only if it cannot.
 pub async fn run(daemon: Arc<Daemon>) -> anyhow::Error {
@@ -83,32 +65,16 @@ async fn await_module(daemon: &Daemon) -> Result<()> {
     Ok(())
 }
 
-/// The attached socket, shared by the tasks that answer and preload.
-struct Channel {
-    client: Mutex<Client>,
-    /// A request sets aside the questions that came before its reply.
-    has_work: Notify,
-    overrun: AtomicBool,
-}
-
-impl Channel {
-    fn call<T>(&self, request: impl FnOnce(&mut Client) -> Result<T>) -> Result<T> {
-        self.has_work.notify_one();
-        request(&mut lock(&self.client)).inspect_err(|error| {
-            self.overrun
-                .fetch_or(error.errno() == Errno::ENOBUFS, Ordering::Relaxed);
-        })
-    }
-}
-
 struct Link {
     daemon: Arc<Daemon>,
     channel: Arc<Channel>,
     /// What the socket is attached for; empty if it has to attach again.
     topics: Vec<Topic>,
+    answers: Arc<Answers>,
     answering: JoinSet<()>,
     /// At most one task, which dropping the set ends.
-    preloading: JoinSet<()>,
+    reviewing: JoinSet<()>,
+    preloads: Preloads,
     /// What to log once the kernel is up to date.
     news: Vec<&'static str>,
 }
@@ -123,16 +89,15 @@ async fn serve_module(daemon: &Arc<Daemon>) -> anyhow::Result<std::convert::Infa
     let questions_ready = readiness(&client)?;
     let mut setups = daemon.setups.subscribe();
 
+    let channel = Arc::new(Channel::new(client));
     let mut link = Link {
         daemon: daemon.clone(),
-        channel: Arc::new(Channel {
-            client: client.into(),
-            has_work: Notify::new(),
-            overrun: false.into(),
-        }),
+        answers: Arc::new(Answers::new(daemon.clone(), channel.clone())),
+        channel,
         topics: Vec::new(),
         answering: JoinSet::new(),
-        preloading: JoinSet::new(),
+        reviewing: JoinSet::new(),
+        preloads: Preloads::default(),
         news: vec!["ready"],
     };
     daemon.kernel.refresh_ports()?;
@@ -148,15 +113,20 @@ async fn serve_module(daemon: &Arc<Daemon>) -> anyhow::Result<std::convert::Infa
                 link.news.push("reloaded");
                 link.synchronise()?;
             }
-            Some(_) = link.answering.join_next() => continue,
-            Some(_) = link.preloading.join_next() => {
-                link.news.drain(..).for_each(|news| log::info!("{news}"));
-                systemd::ready("Resolving");
+            () = daemon.file_read.notified() => {
+                link.review_answers();
+                link.update_preloads(&Impact::default());
             }
+            Some(_) = link.answering.join_next() => continue,
+            Some(()) = link.preloads.join_next() => {}
         }
         // Events first: a question may be about a port that one announces.
         link.read_events(&mut events)?;
         link.read_questions()?;
+        if link.preloads.is_idle() && !link.news.is_empty() {
+            link.news.drain(..).for_each(|news| log::info!("{news}"));
+            systemd::ready("Resolving");
+        }
     }
 }
 
@@ -165,7 +135,8 @@ impl Link {
     fn synchronise(&mut self) -> anyhow::Result<()> {
         let setup = self.daemon.setup();
         let topics = setup.topics();
-        self.preloading = JoinSet::new();
+        self.preloads = Preloads::default();
+        self.answers.forget();
         let outcome = match self.topics == topics {
             true => self.channel.call(Client::withdraw_all),
             false => self.channel.call(|client| client.attach(&topics)),
@@ -179,77 +150,65 @@ impl Link {
             other => other.context("cannot attach to the module")?,
         }
         self.topics = topics;
-        self.preloading
-            .spawn(preload(self.daemon.clone(), self.channel.clone(), setup));
+        self.update_preloads(&Impact::default());
         Ok(())
     }
 
-    fn read_events(&mut self, events: &mut Client) -> anyhow::Result<()> {
-        let (mut here, mut elsewhere) = (false, false);
+    fn update_preloads(&mut self, impact: &Impact) {
+        self.preloads.update(&self.daemon, &self.channel, impact);
+    }
+
+    fn review_answers(&mut self) {
+        self.reviewing = JoinSet::new();
+        self.reviewing.spawn(self.answers.clone().review());
+    }
+
+    fn read_events(&mut self, socket: &mut Client) -> anyhow::Result<()> {
+        let mut events = Vec::new();
         loop {
-            let message = match events.try_notification() {
+            match socket.try_notification() {
                 Ok(None) => break,
                 Ok(Some(message)) if message.is_module_change() => {
                     return Err(Error::no_module().into())
                 }
-                Ok(Some(message)) => message,
+                Ok(Some(message)) => events.extend(Event::decode(&message)?),
                 Err(error) if error.errno() == Errno::ENOBUFS => {
                     // The lost message may have told that the module is gone.
                     self.channel.call(Client::has_resolver)?;
-                    here = true;
-                    continue;
+                    events.push(events::unknown());
                 }
                 Err(error) => return Err(error.into()),
-            };
-            let Some(event) = Event::decode(&message)? else {
-                continue;
-            };
-            match event.kind {
-                FERRY_EVENT_PORT_ADDED..=FERRY_EVENT_REREGISTER => here = true,
-                FERRY_EVENT_NOTICE => {
-                    elsewhere |= event.trap.is_some_and(|it| PORT_TRAPS.contains(&it))
-                }
-                _ => {}
             }
         }
+        Ok(self.handle_events(&events)?)
+    }
 
-        if here || elsewhere {
-            self.daemon
-                .setup()
-                .providers
-                .iter()
-                .for_each(|it| it.provider.fabric_changed());
-        }
-        if here && self.daemon.kernel.refresh_ports()? {
+    fn handle_events(&mut self, events: &[Event]) -> Result<()> {
+        let before = self.daemon.kernel.ports();
+        let is_local = events.iter().any(events::is_local);
+        if is_local && self.daemon.kernel.refresh_ports()? {
             log::debug!("the ports have changed");
-            self.synchronise()?;
+            self.review_answers();
+        }
+        let (setup, ports) = (self.daemon.setup(), self.daemon.kernel.ports());
+        let impact = Impact::of(events, &before, &ports);
+        for port in impact.subnets.iter().filter_map(|id| id.find(&ports)) {
+            let providers = setup.providers.iter();
+            providers.for_each(|it| it.provider.subnet_changed(port));
+        }
+        if is_local {
+            self.update_preloads(&impact);
         }
         Ok(())
     }
 
     fn read_questions(&mut self) -> anyhow::Result<()> {
-        loop {
-            let message = lock(&self.channel.client).try_notification();
-            match message {
-                Ok(None) => break,
-                Ok(Some(message)) => {
-                    if let Some(question) = Question::decode(&message)? {
-                        self.daemon.stats.count(Stat::Questions);
-                        self.answering.spawn(answer(
-                            self.daemon.clone(),
-                            self.channel.clone(),
-                            question,
-                        ));
-                    }
-                }
-                Err(error) if error.errno() == Errno::ENOBUFS => {
-                    self.channel.overrun.store(true, Ordering::Relaxed);
-                }
-                Err(error) => return Err(error.into()),
-            }
+        while let Some(question) = self.channel.next_question()? {
+            self.daemon.stats.count(Stat::Questions);
+            self.answering.spawn(self.answers.clone().answer(question));
         }
         // Only now: until it has been emptied, a socket that overran drops replies too.
-        if self.channel.overrun.swap(false, Ordering::Relaxed) {
+        if self.channel.take_overrun() {
             log::warn!("messages from the kernel were lost; attaching again");
             self.daemon.stats.count(Stat::Overruns);
             self.topics.clear();
@@ -257,99 +216,4 @@ impl Link {
         }
         Ok(())
     }
-}
-
-async fn answer(daemon: Arc<Daemon>, channel: Arc<Channel>, Question { id, query }: Question) {
-    static REFUSALS: Throttle = Throttle::new(10);
-    let sponsor = daemon.shares.sponsors.find(&query.destination);
-    let account = sponsor.as_ref().map_or(Account::ROOT, Sponsor::account);
-    let answer = loop {
-        let setup = daemon.setup();
-        let answer = steering::answer(
-            &setup.providers,
-            &daemon.kernel.ports(),
-            &query,
-            sponsor.as_ref(),
-        )
-        .await;
-        // An answer from before a reload would outlive the reload's withdrawal.
-        if Arc::ptr_eq(&setup, &daemon.setup()) {
-            break answer;
-        }
-    };
-    logging::debug_for(account, format_args!("{}: {answer:?}", query.destination));
-    let targets = answer.iter().flat_map(Answer::targets);
-    daemon.shares.sponsors.pass_on(&query.destination, targets);
-    let answer = answer.map_err(|error| error.errno());
-    daemon.stats.add(Stat::Answers, answer.is_ok().into());
-    match channel.call(|client| client.answer(id, &answer)) {
-        Err(error) if error.errno() == Errno::ENOENT => daemon.stats.count(Stat::Late),
-        Err(error) if error.errno() == Errno::EINVAL => {
-            REFUSALS.log(
-                Level::Warn,
-                format_args!(
-                    "the kernel refused the answer for {}: {error}",
-                    query.destination
-                ),
-            );
-            // Spares the asker the wait for the deadline, if the question still stands.
-            channel
-                .call(|client| client.answer(id, &Err(Errno::EINVAL)))
-                .ok();
-        }
-        Err(error) => log::debug!("cannot answer for {}: {error}", query.destination),
-        Ok(()) => {}
-    }
-}
-
-async fn preload(daemon: Arc<Daemon>, channel: Arc<Channel>, setup: Arc<Setup>) {
-    let ports = daemon.kernel.ports();
-    // A push replaces earlier ones, so the first provider goes last.
-    for (index, assignment) in setup.providers.iter().enumerate().rev() {
-        let suits =
-            |port: &&Port| port.active && port.is_infiniband() && assignment.scope.covers(port);
-        for port in ports.iter().filter(suits) {
-            if let Err(error) = preload_port(&daemon, &channel, &setup, index, port).await {
-                log::warn!("cannot preload {port}: {error:#}");
-            }
-        }
-    }
-}
-
-async fn preload_port(
-    daemon: &Daemon,
-    channel: &Channel,
-    setup: &Arc<Setup>,
-    provider: usize,
-    port: &Port,
-) -> anyhow::Result<()> {
-    let (shared, copy) = (setup.clone(), port.clone());
-    let reading = task::spawn_blocking(move || {
-        let assignment = &shared.providers[provider];
-        assignment.provider.preload(&copy, assignment.scope.pkey)
-    });
-    let Some(preload) = reading.await?? else {
-        return Ok(());
-    };
-
-    let lifetime = setup.providers[provider].lifetime;
-    let mut taken = 0;
-    for records in preload.records.chunks(PUSH_RECORDS_MAX) {
-        let age = preload.written.elapsed().unwrap_or_default();
-        match channel.call(|client| client.push(port, records, age, lifetime)) {
-            Err(error) if error.errno() == Errno::ESTALE => {
-                anyhow::bail!(
-                    "the fabric has changed since the paths were written, so the SA will be asked"
-                )
-            }
-            count => taken += u64::from(count?),
-        }
-        task::yield_now().await;
-    }
-    daemon.stats.add(Stat::Preloaded, taken);
-    log::info!(
-        "preloaded {taken} of {} paths from {port}",
-        preload.records.len()
-    );
-    Ok(())
 }

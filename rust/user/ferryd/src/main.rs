@@ -134,7 +134,7 @@ fn check_files(sources: &Sources) -> anyhow::Result<()> {
             ..sources.clone()
         };
         let setup = Setup::load(&configuration, &[]);
-        problems.absorb(setup.and_then(|it| it.settings.refusals.into_result()));
+        problems.absorb(setup.and_then(Setup::check));
     }
     for file in &sources.routes {
         problems.absorb(Input::open(file).and_then(|input| Dump::read(input, &[])));

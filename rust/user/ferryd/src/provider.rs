@@ -14,6 +14,7 @@ pub mod nodes;
 pub mod routes;
 
 use std::{
+    collections::BTreeSet,
     fmt,
     future::{self, Future},
     path::{Path, PathBuf},
@@ -83,6 +84,16 @@ pub trait Provider: Send + Sync {
         Ok(())
     }
 
+    /// The files that [`Self::load`] did not find, and that the provider goes without for now.
+    fn missing_files(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
+    /// Reads those of [`Self::missing_files`] that have come. It may block.
+    fn load_missing(&self, _ports: &[Port]) -> Result<(), Problems> {
+        Ok(())
+    }
+
     /// What the provider is to be asked about. Called after [`Self::load`].
     fn topics(&self) -> &[Topic] {
         &[]
@@ -93,8 +104,19 @@ pub trait Provider: Send + Sync {
         ready(None)
     }
 
+    /// What [`Self::lookup`] would give, as far as that can be told without asking anybody. When
+    /// this changes, the kernel's copy of the answer is withdrawn.
+    fn forecast(&self, _request: &Request) -> Forecast {
+        Forecast::DependsOn(BTreeSet::new())
+    }
+
     /// Whether it is asked only after all the others, wherever it is in the file.
     fn is_last_resort(&self) -> bool {
+        false
+    }
+
+    /// Whether [`Self::preload`] is worth a call. Must not block.
+    fn has_paths(&self) -> bool {
         false
     }
 
@@ -104,8 +126,19 @@ pub trait Provider: Send + Sync {
         Ok(None)
     }
 
-    /// A port, here or elsewhere on the fabric, has come, gone or changed.
-    fn fabric_changed(&self) {}
+    /// This InfiniBand port has changed, or another has joined or left its subnet.
+    fn subnet_changed(&self, _port: &Port) {}
+}
+
+pub enum Forecast {
+    Certain(Option<Answer>),
+    /// The subnet prefixes and partitions in which the provider would look.
+    DependsOn(BTreeSet<(u64, u16)>),
+}
+
+/// Whether the file is not there, as opposed to there and unreadable.
+fn is_missing(file: &Path) -> bool {
+    matches!(file.try_exists(), Ok(false))
 }
 
 pub struct Context<'a> {

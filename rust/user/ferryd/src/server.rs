@@ -247,7 +247,7 @@ fn status(daemon: &Daemon) -> Status {
             .setup()
             .providers
             .iter()
-            .filter_map(|it| it.last_error())
+            .flat_map(|it| it.troubles())
             .chain(daemon.kernel.refusals())
             .collect(),
         counters: daemon.stats.counters(),

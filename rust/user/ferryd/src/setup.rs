@@ -49,7 +49,7 @@ impl Sources {
     }
 }
 
-/// It never changes: a reload that works replaces it whole.
+/// A reload that works replaces it whole. Otherwise only files that were missing join it.
 pub struct Setup {
     /// In the order in which they are asked.
     pub providers: Vec<Assignment>,
@@ -95,6 +95,12 @@ impl Setup {
             }));
         }
         problems.into_result()?;
+        for file in providers.iter().flat_map(|it| it.provider.missing_files()) {
+            log::warn!(
+                "{} is not there yet, and will be read when it is",
+                file.display()
+            );
+        }
 
         let log_level = sources.log_level.or(config.log_level).or(options.log_level);
         Ok(Self {
@@ -109,6 +115,18 @@ impl Setup {
                 .unwrap_or(true),
             log_level: log_level.unwrap_or(LevelFilter::Info),
         })
+    }
+
+    /// Fails for what the daemon runs with, but is likely a mistake in `ferryd.toml`: settings
+    /// that are left out, and missing files. ibacm's files may name one that is yet to be written.
+    pub fn check(self) -> Result<(), Problems> {
+        let mut problems = self.settings.refusals;
+        for assignment in self.providers.iter().filter(|it| it.place.line.is_some()) {
+            for file in assignment.provider.missing_files() {
+                problems.absorb(Input::open(&file));
+            }
+        }
+        problems.into_result()
     }
 
     pub fn account(&self, uid: u32) -> Account {

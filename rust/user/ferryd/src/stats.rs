@@ -22,6 +22,7 @@ stats! {
     Answers: "answers", "Questions that a provider answered.";
     Late: "late_answers", "Answers for which the kernel had stopped waiting.";
     Preloaded: "preloaded_paths", "Paths that the kernel took from a dump.";
+    Withdrawn: "withdrawn_answers", "Names and addresses taken back, because a port had changed or a file had come.";
     Overruns: "overruns", "Times that questions were lost and the daemon attached again.";
     Connections: "connections", "Connections from clients.";
     Refused: "refused_connections", "Connections closed at once, because there were too many.";

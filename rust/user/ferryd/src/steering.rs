@@ -3,7 +3,14 @@
 //! Takes each of the kernel's questions to the providers that are assigned to
 //! its port and partition, in order, until one answers.
 
-use std::{sync::Mutex, time::Duration};
+#[cfg(test)]
+mod tests;
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Mutex,
+    time::Duration,
+};
 
 use anyhow::anyhow;
 use ferry_netlink::{
@@ -20,7 +27,7 @@ use crate::{
     formats::Place,
     lock,
     logging::Throttle,
-    provider::{Ambiguous, Provider, Request},
+    provider::{Ambiguous, Forecast, Provider, Request},
 };
 
 /// For a question that does not say how long the kernel waits.
@@ -97,6 +104,8 @@ pub struct Assignment {
     /// How long the kernel keeps what the provider says.
     pub lifetime: Option<Duration>,
     pub place: Place,
+    /// Why a file that came late could not be read.
+    pub late_error: Mutex<Option<String>>,
     last_error: Mutex<Option<String>>,
     log: Throttle,
 }
@@ -109,14 +118,23 @@ impl Assignment {
             scope: Scope::default(),
             lifetime: None,
             place: Place::default(),
+            late_error: Mutex::default(),
             last_error: Mutex::default(),
             log: Throttle::new(10),
         }
     }
 
-    /// Why the provider failed, if it did the last time that it was asked.
-    pub fn last_error(&self) -> Option<String> {
-        lock(&self.last_error).clone()
+    /// The files that the provider lacks, and why it failed if it did when it was last asked.
+    pub fn troubles(&self) -> Vec<String> {
+        let (kind, late_error) = (self.kind, lock(&self.late_error).clone());
+        let missing = self.provider.missing_files().into_iter();
+        let missing =
+            missing.map(|file| format!("the {kind} provider waits for {}", file.display()));
+        let late_error = late_error.map(|error| format!("the {kind} provider: {error}"));
+        missing
+            .chain(late_error)
+            .chain(lock(&self.last_error).clone())
+            .collect()
     }
 
     async fn ask(
@@ -146,6 +164,41 @@ impl Assignment {
     }
 }
 
+/// The providers to ask, each with its index and its request.
+fn candidates<'a>(
+    providers: &'a [Assignment],
+    ports: &'a [Port],
+    query: &'a Query,
+    sponsor: Option<&'a Sponsor>,
+) -> impl Iterator<Item = (usize, &'a Assignment, Request<'a>)> {
+    let topic = Topic::of(&query.destination);
+    providers
+        .iter()
+        .enumerate()
+        .filter(move |(_, it)| it.provider.topics().contains(&topic))
+        .filter_map(move |(index, it)| Some((index, it, it.scope.narrow(query, ports, sponsor)?)))
+}
+
+/// A digest of all on this node that [`answer`] depends on. While it stays the same, no event at a
+/// port and no file that came late has made the answer wrong.
+pub fn grounds(providers: &[Assignment], ports: &[Port], query: &Query) -> u64 {
+    let mut digest = DefaultHasher::new();
+    for (index, assignment, request) in candidates(providers, ports, query, None) {
+        match assignment.provider.forecast(&request) {
+            Forecast::DependsOn(partitions) => (index, partitions).hash(&mut digest),
+            Forecast::Certain(None) => {}
+            Forecast::Certain(Some(mut answer)) => {
+                assignment.scope.confine(&mut answer, &request);
+                let gids: Vec<_> = answer.targets().map(Target::gid).collect();
+                let Selection { device, port } = answer.from;
+                (index, gids, answer.pkey, device, port).hash(&mut digest);
+                break;
+            }
+        }
+    }
+    digest.finish()
+}
+
 /// Fails with ENOENT if no provider has an answer, and with ETIMEDOUT if one
 /// that might have had it failed: the kernel remembers only the former.
 /// ENOTUNIQ, whose message lists the claimants, is for an ambiguous name.
@@ -165,17 +218,12 @@ pub async fn answer(
         .map_or(DEFAULT_PATIENCE, |ms| Duration::from_millis(ms.into()));
     let deadline = Instant::now() + patience;
     let topic = Topic::of(&query.destination);
-    let mut candidates = providers
-        .iter()
-        .filter(|assignment| assignment.provider.topics().contains(&topic))
-        .filter_map(|assignment| {
-            Some((assignment, assignment.scope.narrow(query, ports, sponsor)?))
-        })
+    let mut candidates = candidates(providers, ports, query, sponsor)
         .collect::<Vec<_>>()
         .into_iter();
 
     let mut failed = false;
-    while let Some((assignment, request)) = candidates.next() {
+    while let Some((_, assignment, request)) = candidates.next() {
         // One that hangs leaves time for those after it.
         let left = deadline.saturating_duration_since(Instant::now());
         let share = if candidates.len() == 0 {

@@ -382,3 +382,20 @@ fn more_hosts_than_the_memory_holds_are_an_error() {
     assert_refused(output, "not enough memory for so many hosts");
     fs::remove_dir_all(directory).unwrap();
 }
+
+#[test]
+fn ibacms_preload_files_need_not_be_there_yet() {
+    let directory = directory("not-yet");
+    let options = "addr_preload acm_hosts\nroute_preload full_opensm_v1";
+    fs::write(directory.join("ibacm_opts.cfg"), options).unwrap();
+    fs::write(directory.join("f"), "ibacm-dir = '.'").unwrap();
+    let output = check(&directory, &["--config", "f"]);
+    assert!(output.status.success(), "{output:?}");
+    let warnings = String::from_utf8(output.stderr).unwrap();
+    for file in ["ibacm_hosts.data", "ibacm_route.data"] {
+        assert!(
+            warnings.contains(&format!("{file} is not there yet")),
+            "{warnings}"
+        );
+    }
+}

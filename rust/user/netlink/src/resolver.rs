@@ -198,6 +198,18 @@ impl Client {
             .require(FERRY_A_PATH_COUNT)
     }
 
+    /// Drops what the resolver has said about one destination.
+    pub fn withdraw(&mut self, destination: &Destination) -> Result<()> {
+        let request = match destination {
+            Destination::Name(name) => Attributes::new().put(FERRY_A_PATH_NAME, name),
+            Destination::Address(address) => Attributes::new().put(FERRY_A_PATH_ADDRESS, address),
+            Destination::Gid(gid) => Attributes::new().put(FERRY_A_PATH_DGID, gid),
+            // A resolver is never asked about one.
+            Destination::Lid(_) => return Ok(()),
+        };
+        self.call(FERRY_CMD_RESOLVER_WITHDRAW, &request).map(drop)
+    }
+
     /// Drops everything that the resolver has said.
     pub fn withdraw_all(&mut self) -> Result<()> {
         self.call(FERRY_CMD_RESOLVER_WITHDRAW, &Attributes::new())

@@ -102,8 +102,12 @@ async fn resolve_and_count(
         Err(Status::NoData) => counters.push(Counter::NoData),
         Err(_) => counters.push(Counter::Error),
     }
-    let path = outcome.as_ref().ok().map(|found| &found.path);
-    lock(&caller.daemon.acm_counters).count(&counters, path);
+    let ports = caller.daemon.kernel.ports();
+    let endpoint = outcome.as_ref().ok().and_then(|Found { path, .. }| {
+        let port = ports.iter().find(|port| path.is_from(port))?;
+        Some((port, path.record.pkey))
+    });
+    lock(&caller.daemon.acm_counters).count(&counters, endpoint);
     outcome.map(|found| (found.path.record, found.chosen_source))
 }
 

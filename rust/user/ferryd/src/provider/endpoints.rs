@@ -7,7 +7,7 @@ use ferry_netlink::{
     resolver::{Answer, Target, Topic},
 };
 
-use super::{hosts::key, ready, Lookup, Provider, Request};
+use super::{hosts::key, ready, Forecast, Lookup, Provider, Request};
 use crate::formats::ibacm::Endpoint;
 
 pub struct LocalEndpoints {
@@ -43,5 +43,9 @@ impl Provider for LocalEndpoints {
 
     fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
         ready(self.find(request))
+    }
+
+    fn forecast(&self, request: &Request) -> Forecast {
+        Forecast::Certain(self.find(request))
     }
 }

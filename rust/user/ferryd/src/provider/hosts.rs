@@ -2,19 +2,22 @@
 
 //! Names and addresses from hosts files.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Mutex};
 
 use ferry_netlink::{
     path::Destination,
-    port::{partition, FULL_MEMBER},
+    port::{partition, Port, FULL_MEMBER},
     resolver::{Answer, Target, Topic},
 };
 use serde::Deserialize;
 
-use super::{ready, Context, Lookup, Provider, Request};
-use crate::formats::{
-    hosts::{canonical_address, canonical_name, Hosts, Listing},
-    Problems,
+use super::{is_missing, ready, Context, Forecast, Lookup, Provider, Request};
+use crate::{
+    formats::{
+        hosts::{canonical_address, canonical_name, Hosts, Listing},
+        Problems,
+    },
+    lock,
 };
 
 #[derive(Default, Deserialize)]
@@ -24,7 +27,13 @@ pub struct HostsFiles {
     #[serde(default)]
     files: Vec<PathBuf>,
     #[serde(skip)]
+    loaded: Mutex<Loaded>,
+}
+
+#[derive(Default)]
+struct Loaded {
     hosts: Hosts,
+    missing: Vec<PathBuf>,
 }
 
 impl HostsFiles {
@@ -35,8 +44,26 @@ impl HostsFiles {
         }
     }
 
+    /// Reads all the files that there are, since their order counts.
+    fn read(&self) -> Result<(), Problems> {
+        let (missing, present): (Vec<_>, Vec<_>) =
+            self.files.iter().cloned().partition(|it| is_missing(it));
+        let hosts = Hosts::load(&present)?;
+        if !present.is_empty() {
+            let names: Vec<_> = present.iter().map(|file| file.to_string_lossy()).collect();
+            log::info!(
+                "read {} hosts from {}",
+                hosts.iter().len(),
+                names.join(", ")
+            );
+        }
+        *lock(&self.loaded) = Loaded { hosts, missing };
+        Ok(())
+    }
+
     fn find(&self, request: &Request) -> Option<Answer> {
-        let listings: Vec<_> = self.hosts.get(&key(&request.query.destination)?).collect();
+        let key = key(&request.query.destination)?;
+        let listings: Vec<_> = lock(&self.loaded).hosts.get(&key).collect();
         let is_reachable = |listing: &&Listing| {
             let is_member = |wanted| {
                 request
@@ -64,30 +91,29 @@ impl HostsFiles {
 
 impl Provider for HostsFiles {
     fn load(&mut self, context: &Context) -> Result<(), Problems> {
-        let files: Vec<_> = self
-            .file
-            .iter()
-            .chain(&self.files)
-            .map(|it| context.path(it))
-            .collect();
-        if files.is_empty() {
+        let files = self.file.iter().chain(&self.files);
+        self.files = files.map(|it| context.path(it)).collect();
+        if self.files.is_empty() {
             return Err(context
                 .place
                 .problem("a hosts provider needs 'file' or 'files'"));
         }
-        self.hosts = Hosts::load(&files)?;
-        let names: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
-        log::info!(
-            "read {} hosts from {}",
-            self.hosts.iter().len(),
-            names.join(", ")
-        );
-        Ok(())
+        self.read()
+    }
+
+    fn missing_files(&self) -> Vec<PathBuf> {
+        lock(&self.loaded).missing.clone()
+    }
+
+    fn load_missing(&self, _ports: &[Port]) -> Result<(), Problems> {
+        self.read()
     }
 
     fn topics(&self) -> &[Topic] {
-        // Spares each miss for an address a trip through the daemon.
-        match self.hosts.has_addresses() {
+        // Spares each miss for an address a trip through the daemon. A file that is yet to come
+        // may have some, and to attach again then would drop all preloaded paths.
+        let loaded = lock(&self.loaded);
+        match loaded.hosts.has_addresses() || !loaded.missing.is_empty() {
             true => &[Topic::Names, Topic::Addresses],
             false => &[Topic::Names],
         }
@@ -95,6 +121,10 @@ impl Provider for HostsFiles {
 
     fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
         ready(self.find(request))
+    }
+
+    fn forecast(&self, request: &Request) -> Forecast {
+        Forecast::Certain(self.find(request))
     }
 }
 

@@ -11,17 +11,14 @@ use std::{
     collections::HashMap,
     path::{Path, PathBuf},
     process::Stdio,
-    sync::{
-        atomic::{AtomicU64, Ordering},
-        Arc, Mutex,
-    },
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use anyhow::{anyhow, bail, Context as _};
 use ferry_netlink::{
     path::Destination,
-    port::Port,
+    port::{partition, Port},
     resolver::{Answer, Target, Topic},
     Gid,
 };
@@ -32,7 +29,7 @@ use tokio::{
 };
 
 use self::claimants::{Claimants, Sighting};
-use super::{Ambiguous, Lookup, Provider, Request};
+use super::{Ambiguous, Forecast, Lookup, Provider, Request};
 use crate::{
     formats::{hosts::canonical_name, node_records::Nodes},
     lock,
@@ -62,9 +59,9 @@ pub struct NodeDescriptions {
     /// Of the names that have been asked for.
     #[serde(skip)]
     claimants: Mutex<HashMap<String, Claimants>>,
-    /// Counts the changes of the fabric.
+    /// Counts the changes of each local port's subnet.
     #[serde(skip)]
-    epoch: AtomicU64,
+    epochs: Mutex<HashMap<Gid, u64>>,
 }
 
 impl Default for NodeDescriptions {
@@ -75,7 +72,7 @@ impl Default for NodeDescriptions {
             tables: Mutex::default(),
             last_used: Mutex::default(),
             claimants: Mutex::default(),
-            epoch: 0.into(),
+            epochs: Mutex::default(),
         }
     }
 }
@@ -91,6 +88,8 @@ struct Fetch {
     ended: Instant,
     took: Duration,
     epoch: u64,
+    /// The name that saquery was given.
+    device: String,
     error: Option<String>,
 }
 
@@ -202,8 +201,8 @@ impl NodeDescriptions {
     async fn table(&self, port: &Port, gid: Gid) -> anyhow::Result<(Arc<Nodes>, Option<String>)> {
         let table = lock(&self.tables).entry(gid).or_default().clone();
         let mut table = table.lock_owned().await;
-        let epoch = self.epoch.load(Ordering::Relaxed);
-        let Some(start) = self.next_fetch(table.last_fetch.as_ref(), epoch) else {
+        let epoch = lock(&self.epochs).get(&gid).copied().unwrap_or(0);
+        let Some(start) = self.next_fetch(table.last_fetch.as_ref(), epoch, port) else {
             return Ok(table.view());
         };
 
@@ -219,6 +218,7 @@ impl NodeDescriptions {
                 ended: Instant::now(),
                 took: began.elapsed(),
                 epoch,
+                device: port.device,
                 error,
             });
             table.view()
@@ -227,10 +227,12 @@ impl NodeDescriptions {
     }
 
     /// When to fetch for a lookup that comes now; `None` to use what there is.
-    fn next_fetch(&self, last: Option<&Fetch>, epoch: u64) -> Option<Instant> {
+    fn next_fetch(&self, last: Option<&Fetch>, epoch: u64, port: &Port) -> Option<Instant> {
         let now = Instant::now();
         let Some(last) = last else { return Some(now) };
         let believed = match last.error {
+            // The device may have been renamed under saquery.
+            Some(_) if last.device != port.device => Duration::ZERO,
             Some(_) => FAILURE_PAUSE,
             None => Duration::from_secs(self.refresh_s.into()),
         };
@@ -299,7 +301,21 @@ impl Provider for NodeDescriptions {
         })
     }
 
-    fn fabric_changed(&self) {
-        self.epoch.fetch_add(1, Ordering::Relaxed);
+    /// A second port on a subnet, or the loss of one of two, changes no name.
+    fn forecast(&self, request: &Request) -> Forecast {
+        let ports = request.ports.iter().filter(|port| port.is_infiniband());
+        let partitions = ports.flat_map(|port| {
+            let prefix = port.gid().map_or(0, Gid::prefix);
+            port.pkeys
+                .iter()
+                .map(move |&pkey| (prefix, partition(pkey)))
+        });
+        Forecast::DependsOn(partitions.collect())
+    }
+
+    fn subnet_changed(&self, port: &Port) {
+        if let Some(gid) = port.gid() {
+            *lock(&self.epochs).entry(gid).or_default() += 1;
+        }
     }
 }

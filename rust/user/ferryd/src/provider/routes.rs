@@ -2,7 +2,15 @@
 
 //! Paths from OpenSM's dump, preloaded into the kernel.
 
-use std::{fs, path::PathBuf, sync::Mutex, time::SystemTime};
+use std::{
+    fs,
+    path::PathBuf,
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        Mutex,
+    },
+    time::SystemTime,
+};
 
 use anyhow::{ensure, Context as _};
 use ferry_netlink::{
@@ -11,7 +19,7 @@ use ferry_netlink::{
 };
 use serde::Deserialize;
 
-use super::{Context, Preload, Provider};
+use super::{is_missing, Context, Preload, Provider};
 use crate::{
     formats::{routes::Dump, Input, Place, Problems},
     lock,
@@ -23,6 +31,9 @@ pub struct RouteDump {
     file: PathBuf,
     #[serde(skip)]
     loaded: Mutex<Loaded>,
+    /// Apart from `loaded`, whose lock is held for as long as a dump takes to read.
+    #[serde(skip)]
+    is_loaded: AtomicBool,
 }
 
 struct Loaded {
@@ -47,6 +58,7 @@ impl RouteDump {
         Self {
             file,
             loaded: Mutex::default(),
+            is_loaded: AtomicBool::new(false),
         }
     }
 
@@ -66,8 +78,18 @@ impl RouteDump {
 impl Provider for RouteDump {
     fn load(&mut self, context: &Context) -> Result<(), Problems> {
         self.file = context.path(&self.file);
-        let gids = context
-            .ports
+        self.load_missing(context.ports)
+    }
+
+    fn missing_files(&self) -> Vec<PathBuf> {
+        Vec::from_iter((!self.has_paths()).then(|| self.file.clone()))
+    }
+
+    fn load_missing(&self, ports: &[Port]) -> Result<(), Problems> {
+        if is_missing(&self.file) {
+            return Ok(());
+        }
+        let gids = ports
             .iter()
             .filter(|port| port.is_infiniband())
             .filter_map(Port::gid);
@@ -77,8 +99,13 @@ impl Provider for RouteDump {
             loaded.dump.guids.len(),
             self.file.display()
         );
-        self.loaded = Mutex::new(loaded);
+        *lock(&self.loaded) = loaded;
+        self.is_loaded.store(true, Ordering::Release);
         Ok(())
+    }
+
+    fn has_paths(&self) -> bool {
+        self.is_loaded.load(Ordering::Acquire)
     }
 
     fn preload(&self, port: &Port, pkey: Option<u16>) -> anyhow::Result<Option<Preload>> {

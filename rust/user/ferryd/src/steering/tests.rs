@@ -1,0 +1,184 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the providers answer, asked as the kernel asks them.
+
+use std::{fs, os::unix::fs::PermissionsExt, sync::Arc};
+
+use ferry_netlink::PathRecord;
+use tokio::{io::AsyncWriteExt, net::UnixListener, sync::mpsc};
+
+use super::*;
+use crate::{
+    acm::wire::{Address, Message, Request, HEADER_BYTES},
+    fair::{Account, Pool, WAITS},
+    testing::{gid, gids_of, infiniband, name, Site},
+};
+
+fn member_of(pkeys: &[u16], port: Port) -> Port {
+    Port {
+        pkeys: pkeys.into(),
+        ..port
+    }
+}
+
+/// The GUIDs and the P_Key of the answer for a name in a partition.
+async fn ask(
+    providers: &[Assignment],
+    ports: &[Port],
+    text: &str,
+    pkey: Option<u16>,
+) -> Option<(Vec<u64>, Option<u16>)> {
+    let mut query = name(text);
+    query.hints.pkey = pkey;
+    let answer = answer(providers, ports, &query, None).await.ok()?;
+    Some((
+        answer.targets().map(|it| it.gid().guid()).collect(),
+        answer.pkey,
+    ))
+}
+
+#[tokio::test]
+async fn a_hosts_file_gives_the_gids_of_one_section() {
+    let hosts = "[pkey=9]\na fe80::9\nb fe80::9\n[pkey=2]\na fe80::2\n[]\na fe80::1\n\
+                 [pkey=8002]\na fe80::3\nc fe80::3";
+    let site = Site::new("sections", &[("hosts", hosts)]);
+    let setup = site.setup("[[provider]]\ntype = 'hosts'\nfile = 'hosts'");
+    let ports = [member_of(&[0xffff, 0x0002], infiniband("ib", 1))];
+    let ask = |text, pkey| ask(&setup.providers, &ports, text, pkey);
+    assert_eq!(ask("a", None).await, Some((vec![2, 3], Some(0x8002))));
+    assert_eq!(ask("a", Some(2)).await, Some((vec![2, 3], Some(0x8002))));
+    assert_eq!(ask("a", Some(0xffff)).await, Some((vec![1], None)));
+    assert_eq!(ask("b", None).await, None);
+    assert_eq!(ask("c", Some(0xffff)).await, None);
+}
+
+#[tokio::test]
+async fn an_endpoints_name_gives_its_ports_in_one_partition() {
+    let lines = "me a 1 default\nme b 1 8002\nme c 1 ffff\nme absent 1 default";
+    let site = Site::new("endpoints", &[("ibacm_addr.cfg", lines)]);
+    let setup = site.setup("");
+    let ports = [("a", 1), ("b", 2), ("c", 3)]
+        .map(|(device, guid)| member_of(&[0xffff, 0x8002], infiniband(device, guid)));
+    let ask = |pkey| ask(&setup.providers, &ports, "me", pkey);
+    assert_eq!(ask(None).await, Some((vec![1, 3], None)));
+    assert_eq!(ask(Some(2)).await, Some((vec![2], Some(0x8002))));
+}
+
+#[tokio::test]
+async fn node_records_are_fetched_under_the_current_name_and_only_for_the_subnet_that_changed() {
+    let saquery = r#"#!/bin/sh
+echo $2 >>$0.log
+[ $2 != old ] || exit 1
+for guid in 10 11; do
+    printf 'NodeRecord dump:\nnode_type.Channel Adapter\nport_guid.%s\n' $guid
+    echo "NodeDescription.node mlx5_$guid"
+done"#;
+    let site = Site::new("nodes", &[("saquery", saquery)]);
+    let program = site.0.join("saquery");
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    let setup = site.setup(&format!(
+        "[[provider]]\ntype = 'nodes'\nsaquery = {program:?}"
+    ));
+    let fetches = || fs::read_to_string(site.0.join("saquery.log")).unwrap();
+
+    assert_eq!(
+        gids_of("node", &setup, &[infiniband("old", 1)]).await,
+        [0; 0]
+    );
+    let ports = [infiniband("new", 1), infiniband("other", 2)];
+    assert_eq!(gids_of("node", &setup, &ports).await, [10, 11]);
+    assert_eq!(fetches(), "old\nnew\nother\n");
+    setup.providers[0].provider.subnet_changed(&ports[1]);
+    // A slow fetch puts the next one off, and a name that is known does not wait for that.
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while fetches().lines().count() < 4 && Instant::now() < deadline {
+        assert_eq!(gids_of("node", &setup, &ports).await, [10, 11]);
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(fetches(), "old\nnew\nother\nother\n");
+}
+
+/// Gives `records` for every question but the name `silent`, of which it tells the receiver.
+fn serve_external(site: &Site, records: Vec<PathRecord>) -> mpsc::UnboundedReceiver<()> {
+    let listener = UnixListener::bind(site.0.join("socket")).unwrap();
+    let (sender, receiver) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        let mut unanswered = Vec::new();
+        loop {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            let message = Message::read(&mut stream).await.unwrap();
+            let silent = Some(Address::Name("silent".into()));
+            if matches!(message.request(), Ok(Request::Resolve(it)) if it.destination == silent) {
+                unanswered.push(stream);
+                sender.send(()).ok();
+                continue;
+            }
+            let replies = records
+                .iter()
+                .map(|it| message.path_reply(it, None).encode());
+            let replies: Vec<_> = replies.collect();
+            let entries = replies.iter().flat_map(|it| &it[HEADER_BYTES..]).copied();
+            let reply = Message::new(replies[0].first_chunk().unwrap(), entries.collect());
+            stream.write_all(&reply.encode()).await.unwrap();
+        }
+    });
+    receiver
+}
+
+const EXTERNAL: &str = "[[provider]]\ntype = 'external'\nsocket = 'socket'";
+
+fn record(source: u64, destination: u64, pkey: u16) -> PathRecord {
+    PathRecord {
+        sgid: gid(source),
+        dgid: gid(destination),
+        pkey,
+        ..PathRecord::default()
+    }
+}
+
+#[tokio::test]
+async fn an_external_provider_gives_all_records_for_a_name_and_one_for_an_address() {
+    let site = Site::new("external", &[]);
+    serve_external(
+        &site,
+        vec![
+            record(1, 10, 0xffff),
+            record(1, 11, 0x8002),
+            record(2, 12, 0xffff),
+        ],
+    );
+    let (setup, ports) = (
+        site.setup(EXTERNAL),
+        [infiniband("a", 1), infiniband("b", 2)],
+    );
+    let named = answer(&setup.providers, &ports, &name("n"), None)
+        .await
+        .unwrap();
+    assert!(named.targets().map(Target::gid).eq([gid(10), gid(12)]));
+    assert_eq!(named.from, Selection::default());
+
+    let address = Query::new(Destination::Address([192, 0, 2, 1].into()));
+    let owner = answer(&setup.providers, &ports, &address, None)
+        .await
+        .unwrap();
+    assert!(owner.targets().map(Target::gid).eq([gid(10)]));
+    assert_eq!(owner.from, Selection::from(&ports[0]));
+}
+
+#[tokio::test]
+async fn a_users_slow_names_leave_the_external_provider_to_the_kernel() {
+    let site = Site::new("slow", &[]);
+    let mut asked = serve_external(&site, vec![record(1, 10, 0xffff)]);
+    let (setup, waits) = (Arc::new(site.setup(EXTERNAL)), Pool::new(WAITS));
+    while let Some(wait) = waits.try_acquire(Account::new(1000)) {
+        let (setup, sponsor) = (setup.clone(), Sponsor::new(wait));
+        let query = Query {
+            timeout_ms: Some(600_000),
+            ..name("silent")
+        };
+        tokio::spawn(async move { answer(&setup.providers, &[], &query, Some(&sponsor)).await });
+        let arrival = timeout(Duration::from_secs(30), asked.recv()).await;
+        arrival.expect("a sponsored question waits for the reserve");
+    }
+    assert_eq!(gids_of("n", &setup, &[]).await, [10]);
+}

@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Ports, events and configurations for the unit tests.
+
+use std::{env, fs, net::IpAddr, path::PathBuf, process};
+
+use ferry_netlink::{
+    event::Event,
+    path::{Destination, Query},
+    port::{Port, Wire},
+    Gid,
+};
+
+use crate::{
+    setup::{Setup, Sources},
+    steering,
+};
+
+pub fn gid(guid: u64) -> Gid {
+    Gid::new(0xfe80 << 48, guid)
+}
+
+/// An active port whose GUID and LID are `guid`.
+pub fn infiniband(device: &str, guid: u16) -> Port {
+    Port {
+        device: device.into(),
+        number: 1,
+        active: true,
+        gids: vec![gid(guid.into())],
+        pkeys: vec![0xffff],
+        lid: guid.into(),
+        ..Port::default()
+    }
+}
+
+/// An active port with so many addresses.
+pub fn roce(device: &str, addresses: u8) -> Port {
+    let address = |last| Gid::from(IpAddr::from([192, 0, 2, last]));
+    Port {
+        wire: Wire::Roce,
+        gids: (1..=addresses).map(address).collect(),
+        ifindex: Some(2),
+        ..infiniband(device, 0)
+    }
+}
+
+pub fn event(kind: u32, device: &str) -> Event {
+    Event {
+        kind,
+        device: Some(device.into()),
+        port: Some(1),
+        ..Event::default()
+    }
+}
+
+pub fn name(text: &str) -> Query {
+    Query::new(Destination::Name(text.into()))
+}
+
+/// The GUIDs that a name stands for.
+pub async fn gids_of(text: &str, setup: &Setup, ports: &[Port]) -> Vec<u64> {
+    let answer = steering::answer(&setup.providers, ports, &name(text), None).await;
+    let targets = answer.iter().flat_map(|answer| answer.targets());
+    targets.map(|target| target.gid().guid()).collect()
+}
+
+/// A directory of files, which dropping it removes.
+pub struct Site(pub PathBuf);
+
+impl Site {
+    pub fn new(test: &str, files: &[(&str, &str)]) -> Self {
+        let site = Self(env::temp_dir().join(format!("ferryd-{}-{test}", process::id())));
+        fs::create_dir(&site.0).unwrap();
+        files.iter().for_each(|(file, text)| site.write(file, text));
+        site
+    }
+
+    pub fn write(&self, file: &str, text: &str) {
+        fs::write(self.0.join(file), text).unwrap();
+    }
+
+    pub fn setup(&self, config: &str) -> Setup {
+        self.write("ferryd.toml", &format!("ibacm-dir = '.'\n{config}"));
+        let sources = Sources {
+            config: Some(self.0.join("ferryd.toml")),
+            ..Sources::default()
+        };
+        Setup::load(&sources, &[]).unwrap()
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        fs::remove_dir_all(&self.0).ok();
+    }
+}
