@@ -98,3 +98,13 @@ must await counter_is questions -gt "$questions" --daemon
 check "a client is served during a flood" says "dgid: $gid1" ib_acme -f n -d alpha
 must wait "$flooder"
 check "and each of the flood's requests is answered" equal "$(<"$TMP/flood")" 'status 3 times 480'
+
+# So few descriptors that 64 user IDs could take them all.
+ferryd_stop
+ferryd_wrapper=(prlimit --nofile=256)
+configure "${hosts[@]}"
+must ferryd_start
+must start_python "$TMP/crowd.log" acm.py crowd 64 unknown
+check "many user IDs get only a share of the connections" await logged 'has its share of connections'
+check "root connects beside them" says "dgid: $gid1" ib_acme -f n -d alpha
+check "and so does another user" says "^$gid1 " as_user 1000 ferry resolve alpha

@@ -4,10 +4,13 @@
 acm.py provider SOCKET   an external provider
 acm.py idle              clients that stop in the middle, or never read
 acm.py flood COUNT       asks for that many unknown names, over 16 connections
+acm.py crowd USERS NAME  so many user IDs each ask for NAME-N four times, and stay connected
 acm.py malformed         sends what is no request
 acm.py across NAME FIFO  asks for a name, waits for the FIFO, and asks again
 """
 
+import contextlib
+import os
 import signal
 import socket
 import struct
@@ -121,6 +124,19 @@ def flood(count):
         print("status", status, "times", times)
 
 
+def crowd(users, name):
+    clients = []
+    for uid in range(100000, 100000 + int(users)):
+        os.seteuid(uid)
+        clients += [connect() for _ in range(4)]
+        os.seteuid(0)
+    for index, client in enumerate(clients):
+        with contextlib.suppress(BrokenPipeError):
+            client.send(question(f"{name}-{index}"))
+    print("ready", flush=True)
+    signal.pause()
+
+
 def malformed():
     cases = {
         "an unknown version": (message(version=2), None),
@@ -152,5 +168,5 @@ def across(name, fifo):
 
 
 if __name__ == "__main__":
-    modes = (provider, idle, flood, malformed, across)
+    modes = (provider, idle, flood, crowd, malformed, across)
     {mode.__name__: mode for mode in modes}[sys.argv[1]](*sys.argv[2:])

@@ -100,12 +100,19 @@ check "a second ferryd stops" refuses "another ferryd .pid $ferryd_pid" \
 check "and leaves the first its sockets" acme_reaches 0 1 -f n -d alpha
 
 dump_routes 5 >"$TMP/ibacm_route.data"
-printf '%s\n' 'route_preload opensm_full_v1' 'acme_plus_kernel_only yes' >"$TMP/ibacm_opts.cfg"
+printf '%s\n' 'route_preload none' 'route_preload full_opensm_v1' \
+	'acme_plus_kernel_only yes' >"$TMP/ibacm_opts.cfg"
 echo "alpha $(softib_gid 1)" >"$TMP/ibacm_hosts.data"
+configure 'log-level = "debug"'
 must ferry path flush
 must ferryd_reload
 check "route_preload is honoured" asks_sa 0 says 'sl: 5' ib_acme -f n -d alpha
-check "so is acme_plus_kernel_only" \
+must ip address add 10.5.5.5/32 dev veth_a
+must await logged 'the ports have changed'
+check "a new address on RoCE leaves the paths on InfiniBand" \
+	asks_sa 0 says 'sl: 5' ib_acme -f n -d alpha
+check "which are not preloaded again" preloaded 4
+check "acme_plus_kernel_only is honoured" \
 	prints '192.0.2.4 has no path' python3 -BS "$scripts/getaddrinfo.py" 192.0.2.4
 check "IPoIB addresses resolve while no file has any address" acme_reaches 0 3 -f i -d 192.0.2.4
 ferryd_stop

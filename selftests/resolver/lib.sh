@@ -53,6 +53,9 @@ ferryd_reload() {
 
 logged() { matches "$(<"$ferryd_log")" "$1"; }
 
+# preloaded COUNT: so many ports have been, according to the log.
+preloaded() { equal "$(grep -c preloaded "$ferryd_log")" "$1"; }
+
 # says REGEX COMMAND...: it succeeds, and its output matches.
 says() {
 	local output

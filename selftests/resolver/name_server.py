@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""name_server.py ADDRESS NAME=IPV4[,IPV4]...: a DNS server for those names."""
+"""name_server.py ADDRESS NAME=IPV4[,IPV4]...: a DNS server for those names, silent on slow-*."""
 
 import socket
 import struct
@@ -15,6 +15,8 @@ while True:
     while query[at]:
         labels.append(query[at + 1 : at + 1 + query[at]].decode())
         at += 1 + query[at]
+    if labels[0].startswith("slow-"):
+        continue
     known = records.get(".".join(labels))
     addresses = known.split(",") if known and query[at + 1 : at + 3] == b"\0\1" else []
     reply = query[:2] + struct.pack(">5H", 0x8180 if known else 0x8183, 1, len(addresses), 0, 0)

@@ -18,7 +18,8 @@ must sm_start 3 -P "$TMP/partitions" -Q -Y "$TMP/qos"
 must await_subnet 3
 must load_module rdma_ferry
 
-printf '%s\n' "friend $(softib_gid 1)" "stranger $(softib_gid 2)" >"$TMP/hosts"
+printf '%s\n' "friend $(softib_gid 1)" "stranger $(softib_gid 2)" \
+	'[pkey = 8002]' "section $(softib_gid 1) 0x48 0x80" >"$TMP/hosts"
 echo "redfriend $(softib_gid 1)" >"$TMP/red"
 configure '[[provider]]' 'type = "hosts"' 'file = "hosts"' \
 	'[[provider]]' 'type = "hosts"' 'file = "red"' 'pkey = 0x8002' \
@@ -37,6 +38,7 @@ check "a service ID is honoured" \
 check "and another gets its own SL" says ' sl 0 ' ferry resolve --service-id 0x1235 friend
 check "a provider's names are reached in its partition" says ' pkey 0x8002 ' ferry resolve redfriend
 check "and are unknown in another" refuses 'does not know' ferry resolve --pkey 0x8001 redfriend
+check "a hosts file's section gives the partition" says ' pkey 0x8002 ' ferry resolve section
 
 check "the doctor finds that no partition is shared" \
 	refuses 'no shared partition.*limited members' ferry doctor --dev softib0 stranger

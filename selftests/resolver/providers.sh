@@ -16,11 +16,12 @@ must describe_node 6 'localhost HCA-1'
 must describe_node 7 'node1.other mlx5_0'
 must sm_start 0
 must start_python "$TMP/dns.log" name_server.py 127.0.53.1 \
-	far.example=203.0.113.9 node2=203.0.113.2 listed.example=192.0.2.4 node1=203.0.113.1
+	far.example=203.0.113.9 node2=203.0.113.2 listed.example=192.0.2.4 node1=203.0.113.1 \
+	prompt.example=203.0.113.5 several.example=203.0.113.7,192.0.2.4
 must await_subnet 0
 must load_module rdma_ferry
 
-echo 'nameserver 127.0.53.1' >"$TMP/resolv.conf"
+printf '%s\n' 'nameserver 127.0.53.1' 'options timeout:30' >"$TMP/resolv.conf"
 # shellcheck disable=SC2016 # The variables are the wrapper's.
 ferryd_wrapper=(unshare --mount bash -c 'mount --bind "$0" /etc/resolv.conf && exec "$@"'
 	"$TMP/resolv.conf")
@@ -54,13 +55,20 @@ describe_node 7 'node7 mlx5_0'
 softib_plug 7 1
 check "but when the other has taken a new name" await reaches 1 node1
 
+questions=$(counter questions --daemon)
+must start_python "$TMP/crowd.log" acm.py crowd 20 slow
+must await counter_is questions -ge $((questions + 80)) --daemon
+check "users' names that DNS is slow about leave it to root" \
+	says 203.0.113.5 ferry resolve prompt.example
+# It would wait for the users' requests.
+ferryd_kill
+
 # The first table comes, and no other.
 printf '%s\n' '#!/bin/sh' "[ ! -e $TMP/fetched ] || exec sleep 1000" ": >$TMP/fetched" \
 	'exec saquery "$@"' >"$TMP/saquery"
 chmod +x "$TMP/saquery"
 configure '[[provider]]' 'type = "nodes"' "saquery = '$TMP/saquery'" 'refresh-s = 0' \
 	'[[provider]]' 'type = "dns"'
-ferryd_stop
 must ferryd_start
 must reaches 1 node1.example
 check "while a new table is awaited a name stays with its machine, and does not go on to DNS" \
@@ -72,6 +80,8 @@ node1 $(softib_gid 3)
 192.0.2.4 $(softib_gid 3)
 2001:db8::4 $(softib_gid 3)
 gone fe80::dead
+twice fe80::dead
+twice $(softib_gid 2) 0x48 0x80
 EOF
 echo "second $(softib_gid 2)" >"$TMP/second"
 configure '[[provider]]' 'type = "dns"' \
@@ -87,6 +97,15 @@ check "an address from DNS goes on to the hosts file" reaches 3 listed.example
 check "a name whose GID is not on the fabric has no path" refuses 'no path' ferry resolve gone
 check "a provider's names are reached from its port" says ' dev softib1/1 ' ferry resolve second
 check "and are unknown at another" refuses 'does not know' ferry resolve --dev softib0 second
+check "a name is reached at its second GID if the first has no path" reaches 2 twice
+check "and at its second address from DNS" reaches 3 several.example
+
+must rdma dev set softib1 name ibp1s0
+check "a provider lets go of a device that is renamed" \
+	await refuses 'does not know' ferry resolve second
+check "whose node records are fetched under the new name" reaches 2 --dev ibp1s0 node2
+must rdma dev set ibp1s0 name softib1
+check "a provider takes up the device that gets its name" await says ' dev softib1/1 ' ferry resolve second
 
 must start_python "$TMP/provider.log" acm.py provider "$TMP/provider.sock"
 provider=$!
@@ -114,8 +133,10 @@ check "and the doctor names it" says 'warning.*external provider: .*provider.soc
 
 configure '[[provider]]' 'type = "routes"' 'file = "routes"' '[[provider]]' 'type = "nodes"'
 must ferry path flush
-dump_routes 0 >"$TMP/routes"
-check "a dump is preloaded, with no request to the SA" asks_sa 0 ferryd_reload
+check "ferryd runs without a dump that is not there yet" ferryd_reload
+check "and the doctor says so" says 'warning.*routes provider waits for .*/routes' ferry doctor
+dump_comes() { dump_routes 0 >"$TMP/new" && mv "$TMP/new" "$TMP/routes" && await preloaded 4; }
+check "the dump is preloaded when it comes, with no request to the SA" asks_sa 0 dump_comes
 check "each port has its block" counter_is path_entries = 16
 check "a preloaded path is a hit" asks_sa 0 says 'source cache' ferry resolve "$(softib_gid 1)"
 check "it equals the SA's, P_Key and lifetime included" \
@@ -128,13 +149,16 @@ check "--verify tells of a wrong entry" \
 	refuses 'sl is 5, but the SA says 0' ferry resolve --verify "$(softib_gid 2)"
 
 must reaches 1 node1
+: >"$ferryd_log"
 softib_plug 1 0
 describe_node 1 'renamed HCA-1'
 must await not sa_path 0 1
 softib_plug 1 1
 check "a dump from before a port's event is not believed" \
 	await logged 'cannot preload softib1/1: the fabric has changed since'
-check "so the SA is asked" says 'source sa' ferry resolve --dev softib1 "$(softib_gid 3)"
+check "the other ports are not preloaded again" preloaded 0
+check "and keep their paths" says ' sl 5 ' ferry resolve --cached --dev softib0 "$(softib_gid 3)"
+check "at that port the SA is asked" says 'source sa' ferry resolve --dev softib1 "$(softib_gid 3)"
 check "a node that joins is found by its name" await reaches 1 renamed
 softib_present 2 0
 must await not sa_path 0 2

@@ -4,7 +4,7 @@
 //!
 //! The kernel holds the only cache. `link` takes the kernel's questions through
 //! [`steering`] to the [`provider`]s; `server` takes clients' requests through
-//! `caller` to the kernel.
+//! `caller` to the kernel. [`fair`] divides the daemon among those clients.
 
 pub mod access;
 pub mod acm;
