@@ -4,26 +4,31 @@
 //!
 //! The kernel holds the only cache. `link` takes the kernel's questions through
 //! [`steering`] to the [`provider`]s; `server` takes clients' requests through
-//! `caller` to the kernel.
+//! `caller` to the kernel. [`fair`] divides the daemon among those clients.
 
 pub mod access;
 pub mod acm;
 mod caller;
 pub mod config;
 pub mod daemon;
+pub mod fair;
 pub mod formats;
 mod interfaces;
 mod kernel;
+mod late_files;
 mod link;
 mod listeners;
 pub mod logging;
 pub mod peer;
+mod port_id;
 pub mod provider;
 mod server;
 pub mod setup;
 mod stats;
 pub mod steering;
 mod systemd;
+#[cfg(test)]
+mod testing;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -134,7 +134,7 @@ fn check_files(sources: &Sources) -> anyhow::Result<()> {
             ..sources.clone()
         };
         let setup = Setup::load(&configuration, &[]);
-        problems.absorb(setup.and_then(|it| it.settings.refusals.into_result()));
+        problems.absorb(setup.and_then(Setup::check));
     }
     for file in &sources.routes {
         problems.absorb(Input::open(file).and_then(|input| Dump::read(input, &[])));
@@ -145,8 +145,6 @@ fn check_files(sources: &Sources) -> anyhow::Result<()> {
     problems.into_result()?;
 
     let mut stdout = BufWriter::new(io::stdout().lock());
-    hosts
-        .iter()
-        .try_for_each(|(name, gid)| writeln!(stdout, "{name} {gid}"))?;
+    write!(stdout, "{hosts}")?;
     Ok(stdout.flush()?)
 }

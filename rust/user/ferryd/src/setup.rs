@@ -10,8 +10,10 @@ use log::LevelFilter;
 use crate::{
     access::Policy,
     config::{Config, Settings},
+    fair::Account,
     formats::{
         ibacm::{self, Endpoint, Options},
+        subuid::{self, SubordinateIds},
         Input, Problems,
     },
     provider::{
@@ -47,11 +49,12 @@ impl Sources {
     }
 }
 
-/// It never changes: a reload that works replaces it whole.
+/// A reload that works replaces it whole. Otherwise only files that were missing join it.
 pub struct Setup {
     /// In the order in which they are asked.
     pub providers: Vec<Assignment>,
     pub policy: Policy,
+    subordinate_ids: SubordinateIds,
     pub settings: Settings,
     pub endpoints: Vec<Endpoint>,
     pub serve_librdmacm: bool,
@@ -92,11 +95,18 @@ impl Setup {
             }));
         }
         problems.into_result()?;
+        for file in providers.iter().flat_map(|it| it.provider.missing_files()) {
+            log::warn!(
+                "{} is not there yet, and will be read when it is",
+                file.display()
+            );
+        }
 
         let log_level = sources.log_level.or(config.log_level).or(options.log_level);
         Ok(Self {
             providers,
             policy: Policy::new(config.rules, config.total_rate),
+            subordinate_ids: read_subordinate_ids(),
             settings: config.settings,
             endpoints,
             serve_librdmacm: config
@@ -105,6 +115,22 @@ impl Setup {
                 .unwrap_or(true),
             log_level: log_level.unwrap_or(LevelFilter::Info),
         })
+    }
+
+    /// Fails for what the daemon runs with, but is likely a mistake in `ferryd.toml`: settings
+    /// that are left out, and missing files. ibacm's files may name one that is yet to be written.
+    pub fn check(self) -> Result<(), Problems> {
+        let mut problems = self.settings.refusals;
+        for assignment in self.providers.iter().filter(|it| it.place.line.is_some()) {
+            for file in assignment.provider.missing_files() {
+                problems.absorb(Input::open(&file));
+            }
+        }
+        problems.into_result()
+    }
+
+    pub fn account(&self, uid: u32) -> Account {
+        Account::new(self.subordinate_ids.representative(uid))
     }
 
     /// What the kernel is to ask about. A name always gets an answer, if only "unknown".
@@ -131,6 +157,13 @@ fn read_if_present<T: Default>(
         Ok(false) => Ok(T::default()),
         _ => read(Input::open(file)?),
     }
+}
+
+/// The file is not ferryd's, and the shares hold without it, if more coarsely.
+fn read_subordinate_ids() -> SubordinateIds {
+    read_if_present(subuid::FILE.as_ref(), SubordinateIds::read)
+        .inspect_err(|problems| log::warn!("{problems}; each user ID gets a share of its own"))
+        .unwrap_or_default()
 }
 
 fn read_endpoints(file: &Path, options: &Options) -> Result<Vec<Endpoint>, Problems> {

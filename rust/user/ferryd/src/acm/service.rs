@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use ferry_netlink::{
     path::{Destination, Freshness, Hints, Path, Query, Resolution},
     port::{Port, Wire},
-    resolver::Target,
+    resolver::{Answer, Target},
     uapi::FERRY_SOURCE_CACHE,
     Errno, Error, Gid, PathRecord,
 };
@@ -22,7 +22,7 @@ use crate::{
     caller::{Caller, Patience},
     interfaces::{self, Location},
     listeners::Door,
-    lock, steering,
+    lock, logging,
 };
 
 impl From<Error> for Status {
@@ -79,7 +79,11 @@ async fn resolve_and_count(
     request: &Resolve,
 ) -> Result<(PathRecord, Option<IpAddr>), Status> {
     let outcome = resolve(caller, door, request).await;
-    log::debug!("user {}: {request:?}: {outcome:?}", caller.peer.uid);
+    let uid = caller.peer.uid;
+    logging::debug_for(
+        caller.account,
+        format_args!("user {uid}: {request:?}: {outcome:?}"),
+    );
 
     let mut counters = vec![Counter::Resolve];
     match &outcome {
@@ -98,8 +102,12 @@ async fn resolve_and_count(
         Err(Status::NoData) => counters.push(Counter::NoData),
         Err(_) => counters.push(Counter::Error),
     }
-    let path = outcome.as_ref().ok().map(|found| &found.path);
-    lock(&caller.daemon.acm_counters).count(&counters, path);
+    let ports = caller.daemon.kernel.ports();
+    let endpoint = outcome.as_ref().ok().and_then(|Found { path, .. }| {
+        let port = ports.iter().find(|port| path.is_from(port))?;
+        Some((port, path.record.pkey))
+    });
+    lock(&caller.daemon.acm_counters).count(&counters, endpoint);
     outcome.map(|found| (found.path.record, found.chosen_source))
 }
 
@@ -211,14 +219,13 @@ async fn locate_source<'a>(
             (None, _) => {
                 caller.charge()?;
                 let query = Query::new(destination(source));
-                match steering::answer(&setup.providers, ports, &query)
-                    .await
-                    .map(|it| it.target)
-                {
-                    Ok(Target::Gid(gid)) => endpoints::locate_gid(ports, gid),
-                    Ok(Target::Address(address)) => interfaces::locate(address, ports),
-                    _ => None,
-                }
+                let answer = caller.ask_providers(&query).await.ok();
+                let mut targets = answer.iter().flat_map(Answer::targets);
+                targets.find_map(|target| match *target {
+                    Target::Gid(gid) => endpoints::locate_gid(ports, gid),
+                    Target::Address(address) => interfaces::locate(address, ports),
+                    Target::Record(_) => None,
+                })
             }
         },
     };

@@ -4,6 +4,7 @@
 
 use std::{
     net::{IpAddr, ToSocketAddrs},
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
@@ -16,14 +17,19 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 use super::{Lookup, Provider, Request};
-use crate::interfaces;
+use crate::{
+    fair::{Account, Slot, Sponsor},
+    interfaces, logging,
+};
 
 /// `getaddrinfo` does not tell the record's own lifetime.
 const LIFETIME: Duration = Duration::from_secs(60);
 
-/// Each lookup holds a thread, and a dead name server holds it for long.
-pub const LOOKUPS_MAX: usize = 64;
-static LOOKUPS: Semaphore = Semaphore::const_new(LOOKUPS_MAX);
+/// For the questions that no client sponsors. Each lookup holds a thread, and a dead name server
+/// holds it for long, even past a reload.
+pub const RESERVED_LOOKUPS: usize = 64;
+static RESERVE: LazyLock<Arc<Semaphore>> =
+    LazyLock::new(|| Semaphore::new(RESERVED_LOOKUPS).into());
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -40,16 +46,13 @@ impl Provider for Dns {
                 return Ok(None);
             };
             let ports: Vec<Port> = request.ports.iter().copied().cloned().collect();
-            let permit = LOOKUPS.acquire().await?;
-            let address = tokio::task::spawn_blocking(move || {
-                let _permit = permit;
-                best_address(&name, &ports)
+            let slot = Slot::take(request.sponsor, &RESERVE).await?;
+            let account = request.sponsor.map_or(Account::ROOT, Sponsor::account);
+            let lookup = tokio::task::spawn_blocking(move || {
+                let _slot = slot;
+                answer(addresses_of(&name, account), |it| is_on_fabric(it, &ports))
             });
-            let answer = |address| Answer {
-                lifetime: Some(LIFETIME),
-                ..Target::Address(address).into()
-            };
-            Ok(address.await?.map(answer))
+            Ok(lookup.await?)
         })
     }
 
@@ -58,21 +61,40 @@ impl Provider for Dns {
     }
 }
 
-/// A host often has an address on the fabric and another on a management network.
-fn best_address(name: &str, ports: &[Port]) -> Option<IpAddr> {
+fn addresses_of(name: &str, account: Account) -> Vec<IpAddr> {
     let found = (name, 0)
         .to_socket_addrs()
-        .inspect_err(|error| log::debug!("{name}: {error}"));
-    let addresses: Vec<_> = found.ok()?.map(|address| address.ip()).collect();
-    let is_on_fabric = |address: &&IpAddr| {
-        let source = interfaces::source_for(**address);
-        source
-            .and_then(|source| interfaces::locate(source, ports))
-            .is_some()
-    };
-    addresses
-        .iter()
-        .find(is_on_fabric)
-        .or(addresses.first())
-        .copied()
+        .inspect_err(|error| logging::debug_for(account, format_args!("{name}: {error}")));
+    found.into_iter().flatten().map(|it| it.ip()).collect()
+}
+
+fn is_on_fabric(address: IpAddr, ports: &[Port]) -> bool {
+    interfaces::source_for(address)
+        .and_then(|source| interfaces::locate(source, ports))
+        .is_some()
+}
+
+/// A host often has addresses on the fabric and others on a management network, which must not
+/// crowd those out. Otherwise the system's order stands.
+fn answer(mut addresses: Vec<IpAddr>, is_on_fabric: impl Fn(IpAddr) -> bool) -> Option<Answer> {
+    addresses.sort_by_cached_key(|&address| !is_on_fabric(address));
+    Some(Answer {
+        lifetime: Some(LIFETIME),
+        ..Answer::of(addresses.into_iter().map(Target::Address))?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_on_the_fabric_come_first() {
+        let address = |last| IpAddr::from([192, 0, 2, last]);
+        let fabric = [address(20), address(15)];
+        let found = (1..=20).rev().map(address).collect();
+        let answer = answer(found, |it| fabric.contains(&it)).unwrap();
+        let expected = [20, 15, 19, 18, 17, 16, 14, 13].map(|it| Target::Address(address(it)));
+        assert!(answer.targets().eq(&expected), "{answer:?}");
+    }
 }

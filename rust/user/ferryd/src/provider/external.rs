@@ -4,27 +4,34 @@
 
 use std::{
     fs,
+    io::{self, ErrorKind},
     path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{bail, Context as _};
 use ferry_netlink::{
     path::{Destination, Hints, Query, Selection},
+    port::{partition, Port},
     resolver::{Answer, Target, Topic},
     PathRecord,
 };
 use serde::Deserialize;
-use tokio::{io::AsyncWriteExt, net::UnixStream, sync::Semaphore};
+use tokio::{io::AsyncWriteExt, net::UnixStream, sync::Semaphore, time::sleep};
 
 use super::{Context, Lookup, Provider, Request};
 use crate::{
     acm::wire::{self, Address, Message, Resolve, Status},
+    fair::{Slot, Sponsor},
     formats::Problems,
     listeners::Door,
 };
 
-/// A program that has stopped answering must not use up the daemon's descriptors.
-const CONNECTIONS_MAX: usize = 32;
+/// For the questions that no client sponsors. A program that has stopped answering must not use
+/// up the daemon's descriptors.
+const RESERVED_CONNECTIONS: usize = 32;
+const CONNECT_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,32 +39,47 @@ pub struct External {
     socket: PathBuf,
     #[serde(default = "all_topics")]
     topics: Vec<Topic>,
-    #[serde(skip, default = "connections")]
-    connections: Semaphore,
+    #[serde(skip, default = "reserve")]
+    reserve: Arc<Semaphore>,
 }
 
 fn all_topics() -> Vec<Topic> {
     Topic::ALL.into()
 }
 
-fn connections() -> Semaphore {
-    Semaphore::new(CONNECTIONS_MAX)
+fn reserve() -> Arc<Semaphore> {
+    Semaphore::new(RESERVED_CONNECTIONS).into()
 }
 
 impl External {
+    /// A full backlog is other clients' doing, and no reason to fail. The socket cannot be polled
+    /// for room in it.
+    async fn connect(&self) -> io::Result<UnixStream> {
+        loop {
+            match UnixStream::connect(&self.socket).await {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => sleep(CONNECT_RETRY).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// Each question has its own connection: the protocol's clients do not match
     /// replies to requests, so its servers need not keep them in order.
-    async fn ask(&self, question: &Resolve) -> anyhow::Result<Option<PathRecord>> {
-        let _permit = self.connections.acquire().await?;
-        let mut stream = UnixStream::connect(&self.socket).await?;
+    async fn ask(
+        &self,
+        question: &Resolve,
+        sponsor: Option<&Sponsor>,
+    ) -> anyhow::Result<Vec<PathRecord>> {
+        let _slot = Slot::take(sponsor, &self.reserve).await?;
+        let mut stream = self.connect().await?;
         stream.write_all(&question.to_message().encode()).await?;
         let reply = Message::read(&mut stream).await?;
-        match reply.path() {
-            Ok(record) => Ok(Some(record)),
+        match reply.paths() {
+            Ok(records) => Ok(records),
             Err(status @ (Status::NoMemory | Status::NotConnected | Status::TimedOut)) => {
                 bail!("it answered {status:?}")
             }
-            Err(_) => Ok(None),
+            Err(_) => Ok(Vec::new()),
         }
     }
 }
@@ -88,11 +110,11 @@ impl Provider for External {
             let Some(question) = question(&request.query) else {
                 return Ok(None);
             };
-            let record = self
-                .ask(&question)
+            let records = self
+                .ask(&question, request.sponsor)
                 .await
                 .with_context(|| self.socket.display().to_string())?;
-            Ok(record.map(|record| answer(request, record)))
+            Ok(answer(request, records))
         })
     }
 }
@@ -135,17 +157,20 @@ fn question(query: &Query) -> Option<Resolve> {
     })
 }
 
-fn answer(request: &Request, record: PathRecord) -> Answer {
-    if let Destination::Gid(_) = request.query.destination {
-        return Target::Record(record).into();
+fn answer(request: &Request, mut records: Vec<PathRecord>) -> Option<Answer> {
+    let first = *records.first()?;
+    match request.query.destination {
+        Destination::Gid(_) => return Some(Target::Record(first).into()),
+        // An answer has one P_Key.
+        Destination::Name(_) => records.retain(|it| partition(it.pkey) == partition(first.pkey)),
+        _ => records.truncate(1),
     }
-    let port = request
-        .ports
-        .iter()
-        .find(|port| port.gids.contains(&record.sgid));
-    Answer {
+    // It has one port too, so if the records have several the kernel chooses.
+    let has_all = |port: &&&Port| records.iter().all(|it| port.gids.contains(&it.sgid));
+    let port = request.ports.iter().find(has_all);
+    Some(Answer {
         from: port.map_or_else(Selection::default, |&port| port.into()),
-        pkey: Some(record.pkey).filter(|&pkey| pkey != 0),
-        ..Target::Gid(record.dgid).into()
-    }
+        pkey: Some(first.pkey).filter(|&pkey| pkey != 0),
+        ..Answer::of(records.iter().map(|it| Target::Gid(it.dgid)))?
+    })
 }
