@@ -6,10 +6,11 @@
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"
 
+# To the two traps about ports.
 subscribed_once() {
 	local ca
 
-	for ca in 0 1 2 3; do prints 1 sa_count $ca subscribes || return; done
+	for ca in 0 1 2 3; do prints 2 sa_count $ca subscribes || return; done
 }
 
 notices_invalidate() {
@@ -17,7 +18,7 @@ notices_invalidate() {
 
 	ferry monitor >"$monitor" &
 	defer stop_process $!
-	await monitor_listens && tell subscribe && tell subscribe &&
+	await monitor_listens && subscribe && tell subscribe &&
 		tell watch dev=softib1 "to=${gids[2]}" && await latest "dlid=$(softib_lid 2)" &&
 		path 1 3 && sa_reset && softib_plug 2 0 || return
 	await logged_times 2 "notice softib1 65 ${gids[2]}" && await logged '^-EHOSTUNREACH' &&
@@ -112,7 +113,7 @@ stale_after_failover() {
 }
 
 unsubscribes_at_unload() {
-	sa_reset && ferry_down && prints 4 sa_count '*' unsubscribes
+	sa_reset && ferry_down && prints 8 sa_count '*' unsubscribes
 }
 
 reports_may_be_taken() {
@@ -129,7 +130,7 @@ reports_may_be_taken() {
 must softib_up 4 -p 5
 must ferry_up
 
-check "each port has subscribed once" subscribed_once
+check "each port has subscribed once to each trap" subscribed_once
 scenario "after an invalidation the SA outranks preloaded data" sa_outranks_preloaded_data
 scenario "notices reach watches, subscribers and monitors, and spare other paths" notices_invalidate
 scenario "a port's paths go with its link" own_link_returns

@@ -139,6 +139,15 @@ latest() {
 
 port_shows() { matches "$(rows ferry port list --dev "$1")" "$2"; }
 
+# subscribe: the ULP does, which makes each port ask for the traps about groups too.
+subscribe() {
+	local ca
+
+	await sa_has_met_all && sa_reset && tell subscribe || return
+	for ((ca = 0; ca < softib_cas; ca++)); do await softib_is $ca sa_subscribes -ge 2 || return; done
+	await sa_has_met_all
+}
+
 paused() { sm_pause "$1" && defer sm_resume "$1"; }
 
 # path_replies CONTROL VALUE: a fault in the SA's replies about paths, to adapter 1.

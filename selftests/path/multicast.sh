@@ -12,10 +12,24 @@ joined="group $group member=${gids[1]} mlid=0xc"
 sa_has_member() { [[ $(saquery -C softib3 -t 5000 --smkey 1 MCMR --mgid $group) = *"${gids[1]}"* ]]; }
 
 shared() {
-	sa_reset && tell subscribe && tell join dev=softib1 to=$group && tell join dev=softib1 to=$group &&
+	subscribe && sa_reset && tell join dev=softib1 to=$group && tell join dev=softib1 to=$group &&
 		await logged_times 2 "$joined" && prints 1 sa_count 1 joins && sa_has_member &&
 		await logged "notice softib2 66 $group" && tell stop && sa_has_member && tell stop &&
 		await logged "notice softib2 67 $group" && prints 1 sa_count 1 leaves
+}
+
+groups_are_news_only_to_ulps() {
+	await sa_has_met_all && sa_reset && tell join dev=softib1 to=$group && await logged "$joined" &&
+		softib_plug 3 0 && await softib_is 2 sa_reports -ge 1 && prints 1 sa_count 2 reports &&
+		softib_plug 3 1 && await softib_active 3
+}
+
+# The port on adapter 2 hears of the high LID only in a path.
+large_fabric() {
+	sm_stop 3 && sm_start 0 && await_subnet 0 && sm_move_lid 0 3 2000 &&
+		await port_shows softib3 'notices unwanted' && port_shows softib2 'notices (active|pending)' &&
+		await finds dlid=2000 2 3 && await port_shows softib2 'notices unwanted' &&
+		setting sa_notices 2 && await port_shows softib2 'notices active'
 }
 
 refused() {
@@ -43,8 +57,10 @@ device_goes() {
 must softib_up 4
 must ferry_up
 
+scenario "with no ULP that listens, the SA reports no group" groups_are_news_only_to_ulps
 scenario "two ULPs share one membership, and hear of the group's life" shared
 scenario "what is no group, or what the SA refuses, is reported" refused
 scenario "the port joins again when its link returns" link_returns
 scenario "and under a new SM" new_sm
+scenario "on a large fabric the ports do without notices, unless told otherwise" large_fabric
 scenario "removing the device ends the membership" device_goes

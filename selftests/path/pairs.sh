@@ -45,10 +45,24 @@ renewed_by_table() {
 		await softib_is 1 sa_path_tables -ge 1 && prints 0 sa_count 1 path_gets
 }
 
+# Fifteen paths could be few of a table of any size.
+unknown_table_is_left_alone() {
+	setting path_ttl_ms 6000 && setting path_refresh_per_minute 6000 && all_from 1 && sa_reset &&
+		hit_all && await softib_is 1 sa_path_gets -ge 15 && prints 0 sa_count 1 path_tables
+}
+
+all_from() {
+	local to
+
+	for to in {0..14}; do path "$1" "$to" || return; done
+}
+
 must softib_up 15
 must ferry_up
 for ca in {0..14}; do consult "$ca"; done
 
+scenario "a table is not fetched to renew paths while its size is unknown" unknown_table_is_left_alone
+must forget_paths
 check "each pair costs one request" costs 225 all_match $from_sa
 check "and then none" costs 0 all_match $from_cache via=lookup
 check "ib_sa gets the same from the cache" costs 0 all_match 0 via=ib_sa

@@ -239,6 +239,14 @@ def a_name_and_its_path_come_from_the_resolver():
 
 
 @case
+def a_name_has_the_path_of_its_first_address_that_has_one():
+    waiting, question = asked(name="rails")
+    absent = {"address": "10.77.0.1", "other_address": ["10.0.0.2"]}
+    do("resolver-answer", resolver, id=question["id"], **absent)
+    has(waiting.result(), wire="roce", dmac="02:00:00:00:00:02")
+
+
+@case
 def an_ambiguous_name_has_an_errno_of_its_own():
     with another_socket() as asker:
         ask_for_name(asker, 1, b"twin")
@@ -354,7 +362,7 @@ def random_requests_all_get_an_answer():
     words = [b"softib0\0", b"rxe_a\0", b"\0", b"\xff\xfe\0", record(1)]
     words += [bytes([10, 0, 0, 2]), bytes(16), b"\xff" * 16, record(1)[8:24]]
     # They would change what the other requests do, or wait for a peer.
-    left_out = ("setting-set", "resolver-attach", "peer-ping", "peer-bench")
+    left_out = ("setting-set", "port-rules-set", "resolver-attach", "peer-ping", "peer-bench")
     operations = [op for name, op in ferry.ops.items() if name not in left_out]
     do("setting-set", name="resolver_name_timeout_ms", value=1)
     outcomes = set()
@@ -393,6 +401,33 @@ def a_ping_has_a_session_and_channels():
 
 
 @case
+def nodes_are_listed_and_sessions_ended():
+    has(dump("node-get")[0], host_name=socket.gethostname(), port_number=7470, listening=True)
+    assert ("rxe_a", "use") in [(it["device"], it["role"]) for it in dump("address-get")]
+    clients = {it["client"] for it in dump("client-get")}
+    assert {it["client"] for it in dump("service-get") if it.get("listening")} & clients
+    session = do("peer-ping", gid=GIDS[1], timeout_ms=1000 * PATIENCE)["session"]
+    do("peer-end", session=session)
+    eventually(lambda: session not in [peer["session"] for peer in dump("peer-get")])
+    refused(errno.ENOENT, "peer-end", session=session)
+
+
+@case
+def rules_for_ports_are_replaced_whole():
+    do("port-rules-set", rules="standby:device=rxe*")
+    refused(errno.EINVAL, "port-rules-set", rules="use:all,seldom:all")
+    has(do("port-rules-get"), rules="standby:device=rxe*")
+    do("port-rules-set", rules="")
+
+
+@case
+def a_histogram_has_a_bucket_more_than_bounds():
+    histograms = dump("histogram-get")
+    same([len(it["bucket"]) - len(it["bound-ns"]) for it in histograms], [1, 1])
+    assert all(sum(it["bucket"]) > 0 and it["value"] > 0 for it in histograms)
+
+
+@case
 def one_socket_has_several_pings_out():
     with another_socket() as pinger:
         gids = [socket.inet_pton(socket.AF_INET6, gid) for gid in GIDS[1:] * 2]
@@ -404,6 +439,7 @@ def one_socket_has_several_pings_out():
 @case
 def a_user_may_only_look():
     open_to_all = {"port-get", "stats-get", "setting-get", "resolver-get"}
+    open_to_all |= {"port-rules-get", "histogram-get"}
     os.seteuid(65534)
     try:
         for name, operation in ferry.ops.items():

@@ -288,9 +288,9 @@ int command_connect(struct check_args *args)
 {
 	struct object *client = object_find(&clients, arg_text(args, "client"));
 	const struct ferry_channel_ops ops = arg_ops(args);
-	const char *to = arg_text(args, "to");
+	const char *to = arg_text(args, "to"), *from = arg_text(args, "source");
 	struct ferry_channel *channel;
-	struct ferry_dest dest;
+	struct ferry_dest dest, source;
 	struct ferry_connect_attr attr = {
 		.size = sizeof(attr),
 		.dest = &dest,
@@ -304,6 +304,7 @@ int command_connect(struct check_args *args)
 		.pkey = arg_number(args, "pkey", 0),
 		.traffic_class = arg_number(args, "traffic_class", 0),
 		.cpu = arg_number(args, "cpu", 0),
+		.source = from ? &source : NULL,
 	};
 	struct check_habits habits = arg_habits(args, attr.flags, attr.depth);
 	struct check_end *end;
@@ -312,7 +313,8 @@ int command_connect(struct check_args *args)
 		attr.flags |= FERRY_CHANNEL_CPU;
 		habits.cpu = attr.cpu;
 	}
-	if (!client || !to || args_bad(args) || ferry_dest_parse(to, &dest))
+	if (!client || !to || args_bad(args) || ferry_dest_parse(to, &dest) ||
+	    (from && ferry_dest_parse(from, &source)))
 		return CHECK_BAD_COMMAND;
 	end = end_create(args->name, client->client, attr.service, true, &habits);
 	if (!end)

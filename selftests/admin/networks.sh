@@ -1,0 +1,238 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Peers are reached on untidy networks: with a dead rail, uneven MTUs, odd routes and new names.
+# kernels: stock
+
+# shellcheck source=selftests/admin/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+ipl() { ip -n left "$@"; }
+
+ipr() { ip -n right "$@"; }
+
+# reaches CHANNEL DEST [ARGUMENT...]: with frames of full size.
+reaches() {
+	ulp "listen $1 client=b; connect $1 client=a to=$2 ${*:3}"
+	channel_wait "$1"
+	end_run "$1" len=4096 count=3
+	audit_whole "$1"
+}
+
+# lane_has REGEX: one of left's lanes that are up.
+lane_has() { matches "$(rows left lane --state up)" "$1"; }
+
+cut_second_rail() { netem_set left veth_l1 loss 100%; }
+
+end_sessions() {
+	left peer end --node '' && await counts 0 left peer
+}
+
+name_with_a_dead_address() {
+	clients
+	cut_second_rail
+	ulp "listen c client=b; connect c client=a to=store timeout_ms=100000"
+	printf '10.0.1.2 store\n10.0.0.2 store\n' >"$TMP/hosts"
+	printf '[[provider]]\ntype = "dns"\n' >"$TMP/ferryd.toml"
+	# shellcheck disable=SC2016 # The inner shell expands these.
+	nsenter --net=/run/netns/left unshare --mount sh -c \
+		'mount --bind "$0/hosts" /etc/hosts && exec ferryd --config "$0/ferryd.toml"' "$TMP" &
+	# shellcheck disable=SC2064 # The ID is the one of now.
+	trap "stop_process $!" EXIT
+	channel_wait c
+	lane_has 'dev rxe_l0/1'
+}
+
+other_port_is_remembered() {
+	clients
+	reaches c 10.0.1.2
+	two_lanes
+	end_sessions
+	cut_second_rail
+	reaches d 10.0.1.2
+	lane_has 'dev rxe_l0/1'
+}
+
+# Another node answers on the remembered port, and does not have the address.
+remembered_port_has_a_new_owner() {
+	clients
+	reaches c 10.0.1.2
+	two_lanes
+	ulp "unregister b"
+	await counts 0 left peer
+	cut_second_rail
+	node_up b
+	ulp "listen d client=b; connect d client=a to=10.0.1.2 timeout_ms=5000"
+	ulp_wait d disconnected=1
+	end_is d connected=0
+}
+
+source_is_named() {
+	clients
+	ulp listen c client=b
+	connect_fails EADDRNOTAVAIL d service=c source=10.0.0.77
+	reaches e 10.0.1.2 source=10.0.1.1
+}
+
+# Only packets from 10.0.1.1 have a route to the address.
+route_by_source() {
+	ipr address add 10.9.0.2/32 dev veth_r1
+	ipl route add 10.9.0.0/24 via 10.0.1.2 table 7
+	ipl rule add from 10.0.1.1 table 7
+	clients
+	await ends_with 0 'dev rxe_l1/1' left resolve -I 10.0.1.1 10.9.0.2
+	reaches c 10.9.0.2 source=10.0.1.1
+	ipl rule delete from 10.0.1.1 table 7
+	ends_with 1 '' left resolve -I 10.0.1.1 10.9.0.2
+	ipr address delete 10.9.0.2/32 dev veth_r1
+}
+
+one_address_on_both_ports() {
+	local n
+
+	for n in 0 1; do
+		ipl address add 192.0.2.1/32 dev veth_l$n
+		ipr address add 192.0.2.$((n + 2))/32 dev veth_r$n
+		ipl route add 192.0.2.$((n + 2)) dev veth_l$n src 192.0.2.1
+		ipr route add 192.0.2.1 dev veth_r$n metric $n
+	done
+	clients
+	await ends_with 0 'dev rxe_l0/1 src 192.0.2.1' left resolve 192.0.2.2
+	await ends_with 0 'dev rxe_l1/1 src 192.0.2.1' left resolve 192.0.2.3
+	ipr route delete 192.0.2.1 dev veth_r0
+	reaches c 192.0.2.3
+	for n in 0 1; do
+		ipl address delete 192.0.2.1/32 dev veth_l$n
+		ipr address delete 192.0.2.$((n + 2))/32 dev veth_r$n
+	done
+}
+
+# has_mtu MTU: the first rail's lane, at both ends.
+has_mtu() {
+	await lane_has "dev rxe_l0/1 [^"$'\n'"]*mtu $1"
+	matches "$(rows right lane --dev rxe_r0)" "mtu $1"
+}
+
+# mtus LEFT RIGHT EXPECTED
+mtus() {
+	ipl link set veth_l0 mtu "$1"
+	ipr link set veth_r0 mtu "$2"
+	clients
+	reaches c 10.0.0.2
+	has_mtu "$3"
+}
+
+# lose_packets_with BITS: in their length, as a switch with a small MTU would.
+lose_packets_with() {
+	tc -n right filter add dev veth_r0 ingress protocol ip u32 match u16 "$1" "$1" at 2 action drop
+}
+
+switch_has_no_jumbo_frames() {
+	lose_packets_with 0x1000
+	mtus 9000 9000 1024
+}
+
+no_full_frame_passes() {
+	lose_packets_with 0x0400
+	ulp "client a netns=${netns_fd[a]}"
+	node_up b
+	ulp listen c client=b
+	connect_fails EMSGSIZE c timeout_ms=12000
+}
+
+standby_port() {
+	ferry port rules set standby:interface=veth_r0
+	clients
+	reaches c 10.0.0.2
+	reaches d 10.0.0.2
+	two_lanes
+	await lane_has "dev rxe_l1/1 [^"$'\n'"]*channels 2"
+	busy c
+	cut_second_rail
+	await lane_has "dev rxe_l0/1 [^"$'\n'"]*channels 2"
+	end_advances c.0
+	netem_set left veth_l1
+	await lane_has "dev rxe_l1/1 [^"$'\n'"]*channels 2"
+	ulp "stop c; stop c.0"
+	audit_whole c
+}
+
+excluded_port() {
+	clients
+	reaches c 10.0.1.2
+	two_lanes
+	ferry port rules set never:subnet=10.0.1.2/32
+	await counts 1 left lane --state up
+	converse c
+	ferry port rules set never:device='rxe_l*'
+	await counts 0 left lane --state up
+	ferry port rules clear
+	two_lanes
+	end_is c disconnected=0
+}
+
+renamed() {
+	ferry port rules set standby:device=rocep1
+	clients
+	reaches c 10.0.0.2
+	two_lanes
+	rdma dev set rxe_l1 name rocep1
+	ipl link set veth_l1 name eth9
+	await counts 1 left lane --dev rocep1
+	await lane_has 'role standby'
+	ferry port rules set never:interface=eth9
+	await counts 1 left lane --state up
+	ipl link set eth9 name veth_l1
+	rdma dev set rocep1 name rxe_l1
+	two_lanes
+	converse c
+}
+
+bond_up() {
+	local side host=1
+
+	add_veth left veth_l2 10.0.2.1/24 right veth_r2 10.0.2.2/24 && modprobe bonding max_bonds=0 || return
+	for side in left right; do
+		ip -n $side -batch - <<-EOF || return
+			address flush dev veth_${side::1}2
+			link set veth_${side::1}2 down
+			link add bond0 type bond mode active-backup
+			link set veth_${side::1}2 master bond0
+		EOF
+		link_up $side bond0 10.0.2.$((host++))/24 && add_rdma $side rxe rxe_${side::1}2 bond0 || return
+	done
+}
+
+bonded() {
+	clients
+	reaches c 10.0.2.2
+	await counts 3 left lane --state up
+}
+
+# visit TITLE FUNCTION [ARGUMENT...]: a scenario, after which the rails and the rules are as before.
+visit() {
+	scenario "$@"
+	must ferry port rules clear >/dev/null
+	must netem_set left veth_l1
+	must tc -n right filter delete dev veth_r0 ingress
+	must ipl link set veth_l0 mtu 1500
+	must ipr link set veth_r0 mtu 1500
+}
+
+must two_rails
+must tc -n right qdisc add dev veth_r0 clsact
+visit "a name's first address is dead, and the resolver starts late" name_with_a_dead_address
+visit "a peer's other port is remembered" other_port_is_remembered
+visit "but does not lead to another node" remembered_port_has_a_new_owner
+visit "a client names its source" source_is_named
+visit "a route holds for one source" route_by_source
+visit "one address is on both ports" one_address_on_both_ports
+visit "the dialling end has the larger MTU" mtus 9000 1500 1024
+visit "the other end has" mtus 1500 9000 1024
+visit "both have jumbo frames" mtus 9000 9000 4096
+visit "but the switch has not" switch_has_no_jumbo_frames
+visit "a channel ends if no full frame passes" no_full_frame_passes
+visit "a port stands by until the other fails" standby_port
+visit "a port that is excluded loses its lanes at once" excluded_port
+visit "rules and filters follow a device and an interface that are renamed" renamed
+must bond_up
+visit "a bond is a port like any other" bonded
