@@ -254,7 +254,10 @@ struct ferry_peer_info {
  *	-EMFILE beyond %FERRY_CHANNELS_MAX or the peer's node_max_accepted setting;
  *	-EUSERS beyond either node's node_max_peers setting, or its part of a
  *	device's queue pairs;
- *	-EMSGSIZE if one end takes no bulk data;
+ *	-EMSGSIZE if one end takes no bulk data, or in place of -ETIMEDOUT if the
+ *	network loses large packets;
+ *	-ENONET if the rules for ports exclude the port at either end;
+ *	-ESRCH in place of -ETIMEDOUT if no resolver has come to look a name up;
  *	-EIO, at both ends, if bulk data needs an MR on a device that has none, or
  *	its memory cannot be mapped;
  *	-ECONNABORTED if a callback at either end returned an error;

@@ -61,8 +61,11 @@ struct ferry_watch;
  *	first, which is what a RoCE GID is.
  * @FERRY_DEST_IPV4: An address on RoCE, iWARP or IPoIB, or one that the
  *	resolver knows.
- * @FERRY_DEST_IPV6: Likewise. A link-local one needs a source.
- * @FERRY_DEST_NAME: A name that the resolver knows. Letter case is ignored.
+ * @FERRY_DEST_IPV6: Likewise. A link-local one needs a source, or is given
+ *	as a name.
+ * @FERRY_DEST_NAME: A name that the resolver knows. Letter case is ignored. If
+ *	it has several addresses, the path is that of the first which has one.
+ *	ADDRESS%INTERFACE is a link-local IPv6 address, and needs no resolver.
  */
 enum ferry_dest_type {
 	FERRY_DEST_GID = 1,
@@ -288,7 +291,8 @@ void ferry_path_failed(struct ib_device *device, u32 port,
  * ferry_path_watch() - follow a path
  * @query: The question.
  * @changed: Called with the first answer, and whenever the path changes, dies
- *	or comes back. Calls do not overlap, and quick changes may merge.
+ *	or comes back. Calls do not overlap, and quick changes may merge. A change
+ *	that no event reports is found within the path_refresh_per_minute setting.
  * @context: Passed to @changed.
  *
  * Context: Process.
@@ -351,7 +355,9 @@ struct ferry_notice {
  * @notify: Called for each, in order, once the cache has taken note of it.
  * @context: Passed to @notify.
  *
- * Costs the SA nothing.
+ * While there is a subscriber, each port has the SA send it every notice, which
+ * on a large fabric is costly. That starts shortly after this call. No notices
+ * come if the sa_notices setting is off.
  *
  * Context: Process.
  * Return: The subscriber, or an ERR_PTR(): -EINVAL or -ENOMEM.

@@ -120,7 +120,7 @@ wire_use siw
 scenario "a node may have ports on two wires" two_addresses
 
 wire_use softib
-between_nodes "a name needs a resolver" connect_fails ESRCH c to=storage
+between_nodes "a name needs a resolver" connect_fails ESRCH c to=storage timeout_ms=1000
 echo "storage $(softib_gid 2)" >"$TMP/hosts"
 echo "198.51.100.7 $(softib_gid 2)" >>"$TMP/hosts"
 must ferryd_up

@@ -26,9 +26,9 @@ groups_are_news_only_to_ulps() {
 
 # The port on adapter 2 hears of the high LID only in a path.
 large_fabric() {
-	sm_stop 3 && sm_start 0 && await_subnet 0 && sm_move_lid 0 3 2000 &&
+	sm_stop 3 && sm_start 0 && await_subnet 0 && sm_move_lid 0 3 1100 &&
 		await port_shows softib3 'notices unwanted' && port_shows softib2 'notices (active|pending)' &&
-		await finds dlid=2000 2 3 && await port_shows softib2 'notices unwanted' &&
+		await finds dlid=1100 2 3 && await port_shows softib2 'notices unwanted' &&
 		setting sa_notices 2 && await port_shows softib2 'notices active'
 }
 

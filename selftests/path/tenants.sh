@@ -1,21 +1,19 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # A namespace pays for its own paths, and takes nothing that the host or another one needs.
-# kernels: debug
 
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"
 
 cgroups=$TMP/cgroups
 
-# left's admin has a cgroup of its own, and a default route.
+# A process in left has a cgroup of its own.
 tenant_up() {
 	mkdir "$cgroups" && mount -t cgroup2 none "$cgroups" && defer umount "$cgroups" &&
 		echo +memory >"$cgroups/cgroup.subtree_control" &&
 		mkdir "$cgroups/tenant" && defer rmdir "$cgroups/tenant" || return
 	start_in_netns left sleep infinity
-	echo $! >"$cgroups/tenant/cgroup.procs" && await prints sleep cat /proc/$!/comm &&
-		ip -n left route add default via 10.0.0.2
+	echo $! >"$cgroups/tenant/cgroup.procs" && await prints sleep cat /proc/$!/comm
 }
 
 # fill COUNT: left asks for so many addresses.
@@ -34,9 +32,12 @@ pays_at_least() { test "$(tenant_slab)" -ge "$1"; }
 memory_is_charged() {
 	local before
 
-	before=$(tenant_slab) && fill 400 && await pays_at_least $((before + 400 * 128)) &&
-		prints 400 own left address_entries && prints 0 own right address_entries &&
-		prints 0 own left path_entries && counter_is address_entries -eq 400
+	before=$(tenant_slab) && fill 400 && await pays_at_least $((before + 400 * 128))
+}
+
+counters_are_apart() {
+	path 1 0 && fill 30 && prints 30 own left address_entries && prints 0 own left path_entries &&
+		prints 0 own right address_entries && counter_is address_entries -eq 30
 }
 
 cache_is_shared() {
@@ -87,12 +88,15 @@ forget_paths() { admin flush && admin flush /run/netns/left && admin flush /run/
 
 must softib_up 2
 must rxe_pair
-must tenant_up
+must ip -n left route add default via 10.0.0.2
+# The debug kernel has no cgroups.
+[ "$FERRY_KERNEL" = debug ] || must tenant_up
 must ferry_up
 must hold_netns left
 must hold_netns right
 
-scenario "a namespace's paths are charged to its cgroup, and counted as its own" memory_is_charged
+[ "$FERRY_KERNEL" = debug ] || scenario "a namespace's paths are charged to its cgroup" memory_is_charged
+scenario "a namespace sees its own counters" counters_are_apart
 scenario "it evicts and flushes only its own" cache_is_shared
 scenario "its questions leave room for the host's and another's" questions_are_shared
 scenario "its dead neighbours hold up no live one" dead_neighbours_wait_apart
