@@ -17,7 +17,7 @@ use crate::{
 };
 use kernel::{
     alloc::{
-        flags::{GFP_KERNEL_ACCOUNT, GFP_NOWAIT, __GFP_NOWARN},
+        flags::{GFP_ATOMIC, GFP_KERNEL_ACCOUNT, __GFP_NOWARN},
         Flags,
     },
     prelude::*,
@@ -45,6 +45,17 @@ pub(crate) enum Resource {
     Requests,
     /// Events that have yet to be sent to the listeners.
     Events,
+}
+
+impl Resource {
+    /// What a namespace may hold when others, which need not give back, have drained the pool.
+    fn floor(self) -> u32 {
+        match self {
+            // The ring that holds them has the pool's size.
+            Self::Events => 0,
+            _ => 8,
+        }
+    }
 }
 
 const RESOURCES: usize = Resource::Events as usize + 1;
@@ -130,10 +141,10 @@ impl Account {
     }
 
     /// Flags for use with [`Self::pay`] under a lock that all namespaces need. Waiting for a full
-    /// cgroup to make room would hold them all up.
+    /// cgroup to make room would hold them all up, so the charge is forced, and its own tasks reclaim.
     pub(crate) fn flags_under_shared_lock(&self) -> Flags {
         match self.cgroup.is_known() {
-            true => GFP_NOWAIT | __GFP_NOWARN | (GFP_KERNEL_ACCOUNT & !GFP_KERNEL),
+            true => GFP_ATOMIC | __GFP_NOWARN | (GFP_KERNEL_ACCOUNT & !GFP_KERNEL),
             false => GFP_KERNEL,
         }
     }
@@ -149,7 +160,8 @@ impl Account {
             false => share::allowance(
                 limit.saturating_mul(2),
                 POOLED[resource as usize].load(Relaxed),
-            ),
+            )
+            .max(resource.floor().min(limit)),
         }
     }
 

@@ -147,6 +147,23 @@ impl Peers {
         by_target.or_else(|| source_of(self.table.any_seen_at(target, address)?))
     }
 
+    /// Whether a session has found its peer at `place`, in the way that `target` asks for.
+    pub(super) fn has_seen(&self, target: &Target, place: &Place) -> bool {
+        let mut candidates = self.table.seen_at(target, place.address);
+        candidates.any(|entry| entry.places_for(target).any(|it| it == *place))
+    }
+
+    /// The interface on which a session has found its peer at a link-local address.
+    pub(super) fn zone_of(&self, session: &Session, address: Gid) -> Option<u32> {
+        let mut sightings = self.table.get(session.serial)?.sightings.iter();
+        Some(
+            sightings
+                .rfind(|it| it.place.address == address)?
+                .place
+                .zone,
+        )
+    }
+
     /// Finds or makes the session for a destination.
     ///
     /// If the caller `can_ask` the peer whether it still has an address, it is told which.
@@ -220,6 +237,10 @@ impl Peers {
 
     /// Finds or makes the session for a peer that has said who it is.
     pub(super) fn for_peer(&mut self, node: &impl Owner, key: Key) -> Result<Arc<Session>> {
+        self.for_key(node, key, Claimant::Peer)
+    }
+
+    fn for_key(&mut self, node: &impl Owner, key: Key, claimant: Claimant) -> Result<Arc<Session>> {
         let session = match self.find(key) {
             Some(session) => session,
             None => {
@@ -230,7 +251,7 @@ impl Peers {
                         pkey,
                         traffic_class,
                     },
-                    Claimant::Peer,
+                    claimant,
                 )?;
                 self.table.set_key(session.serial, key)?;
                 session
@@ -267,15 +288,14 @@ impl Peers {
         ends: &Ends,
         key: Key,
     ) -> Result<Arc<Session>> {
-        let (address, to_check) = (
-            ends.place.address,
-            former.filter(|it| it.is_ip).map(|it| it.address),
-        );
+        let (address, to_check) = (ends.place.address, former.map(|it| it.address));
         if to_check.is_some() {
             session.expect_address(target, to_check);
         }
-        let is_searching = self.table.get(session.serial).ok_or(ENOENT)?.key.is_none();
-        if is_searching && self.table.with_key(key).is_none() {
+        let entry = self.table.get(session.serial).ok_or(ENOENT)?;
+        // Only a channel asks the peer whether it still has the address, so watches stay behind.
+        let keeps_watches = former.is_some() && entry.watches > 0;
+        if entry.key.is_none() && !keeps_watches && self.table.with_key(key).is_none() {
             self.table.set_key(session.serial, key)?;
         }
         let entry = self.table.get(session.serial).ok_or(ENOENT)?;
@@ -292,7 +312,12 @@ impl Peers {
         let is_replaced = !is_stranger
             || (entry.targets.iter().all(|it| it == target)
                 && !session.with(|machine| machine.peer_announces_other(&address)));
-        let found = self.for_peer(node, key)?;
+        let claimant = if session.has_opening() {
+            Claimant::Channel
+        } else {
+            Claimant::Peer
+        };
+        let found = self.for_key(node, key, claimant)?;
         self.add_target(&found, target, dial == Dial::Anywhere)?;
         if let Some(place) = former {
             // Without the sighting, the next channel only has to dial again.
@@ -305,7 +330,9 @@ impl Peers {
         }
         if !Arc::ptr_eq(&found, session) {
             session.move_opening_to(&found, Some((target, to_check)));
-            if is_replaced && session.status().lanes_up == 0 {
+            if keeps_watches {
+                // The session goes on dialling for them.
+            } else if is_replaced && session.status().lanes_up == 0 {
                 self.hand_over(session, &found);
                 session.end();
             } else {

@@ -262,6 +262,11 @@ impl Session {
             .for_each(|it| it.expect_address(address));
     }
 
+    /// Whether a channel waits to open.
+    pub(super) fn has_opening(&self) -> bool {
+        self.state.lock().machine.opening().next().is_some()
+    }
+
     /// The number of the pair of ports of the lane with this index.
     pub(crate) fn pair_number(&self, lane: usize) -> Option<u32> {
         self.state.lock().machine.pair_number(lane)

@@ -70,13 +70,25 @@ impl RouteWatch {
         Ok(this)
     }
 
-    /// Ends the congestion that follows a loss. That may cost one more message.
+    /// Ends the congestion that follows a loss, which takes an empty queue. That may cost more messages.
     pub(super) fn resume(&self) {
+        /// The error, and a message from each CPU that is sending just now.
+        const TRIES: usize = 8192;
         let (mut byte, mut sender) = (0u8, 0);
-        // SAFETY: It is a valid netlink socket, and at most one byte is written.
-        unsafe {
-            bindings::netlink_receive(self.socket.as_ptr(), (&raw mut byte).cast(), 1, &mut sender)
-        };
+        for _ in 0..TRIES {
+            // SAFETY: It is a valid netlink socket, and at most one byte is written.
+            let received = unsafe {
+                bindings::netlink_receive(
+                    self.socket.as_ptr(),
+                    (&raw mut byte).cast(),
+                    1,
+                    &mut sender,
+                )
+            };
+            if received == EAGAIN.to_errno() {
+                return;
+            }
+        }
     }
 
     /// # Safety

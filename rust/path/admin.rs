@@ -257,6 +257,13 @@ impl Service {
         }
     }
 
+    /// The cached path to the address at one position of the name in `query`.
+    pub(crate) fn path_to_member(&self, query: &Query, position: u8) -> Option<Path> {
+        let guard = rcu::read_lock();
+        let walk = Walk::new(self, &guard);
+        walk.path(&walk.choose(query, position).ok()?).ok()
+    }
+
     /// The first address of the name in `query`, and how many it has, if that is cached.
     pub(crate) fn addresses_of_name(&self, query: &Query) -> Option<(Dest, u8)> {
         let guard = rcu::read_lock();

@@ -156,10 +156,9 @@ impl Service {
         let view = self.view();
         if let Some(realm) = view.realm(net) {
             if let Some(Subject::Gid(dgid)) = subject {
-                for port in view.ports() {
-                    realm
-                        .ledger
-                        .withdraw(Some(&port.own_form_of(dgid)), self.stamp());
+                let forms = view.ports().map(|port| port.own_form_of(dgid));
+                for form in forms.chain([dgid]) {
+                    realm.ledger.withdraw_paths(&form, self.stamp());
                 }
             }
             realm

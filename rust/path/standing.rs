@@ -34,7 +34,10 @@ impl Readable {
 
     pub(super) fn path_standing(&self, port: &Port, key: &Key, entry: &Entry) -> Standing {
         if entry.source == Source::Resolver
-            && self.root.ledger.is_withdrawn(&key.subject, entry.asked)
+            && self
+                .root
+                .ledger
+                .is_path_withdrawn(&key.subject, entry.asked)
         {
             return Standing::Void;
         }
@@ -64,6 +67,10 @@ impl Readable {
                     .all(|end| ledger.standing(Some(end), asked) != Standing::Void)
             }
             Finding::Address(_) => true,
+            // No new address of a RoCE port, perhaps a container's, brings a neighbour to life.
+            Finding::Absent(_) if entry.source == Source::Neighbour => {
+                !self.subnets_changed.is_after(asked)
+            }
             Finding::Gid(alias) if alias.device == 0 && alias.pkey == 0 => true,
             // These depend on which ports there are.
             Finding::Gid(_) => !self.subnets_changed.is_after(asked),

@@ -75,19 +75,19 @@ impl Budget {
         [(device, None), (device, Some(self.account.net))]
     }
 
-    /// Whether one more of what `count` gives is within `most`, and within the namespace's share of it.
+    /// Whether the namespace may have one more of what `count` gives, of which the device has `most`.
     fn has_room(
         &self,
         (usages, device): (&Usages, DeviceId),
         most: u32,
         count: impl Fn(&Usage) -> u32,
     ) -> bool {
-        let [used, own] = self
-            .keys(device)
-            .map(|key| usages.get(&key).map_or(0, &count));
+        let [used, hosts, own] = [None, Some(NetId::initial()), Some(self.account.net)]
+            .map(|net| usages.get(&(device, net)).map_or(0, &count));
+        let (pool, pooled) = (most.div_ceil(2), used.saturating_sub(hosts));
         match self.account.is_host() {
-            true => used < most,
-            false => own < share::allowance(most, used),
+            true => own + pooled.min(most / 2) < most,
+            false => used < most && own < share::allowance(pool, pooled),
         }
     }
 

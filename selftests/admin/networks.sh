@@ -40,6 +40,9 @@ name_with_a_dead_address() {
 	trap "stop_process $!" EXIT
 	channel_wait c
 	lane_has 'dev rxe_l0/1'
+	ulp "connect d service=c client=a to=store"
+	ulp_wait d connected=1
+	matches "$(rows left peer)" 'lanes-started 1( |$)'
 }
 
 other_port_is_remembered() {
@@ -48,8 +51,10 @@ other_port_is_remembered() {
 	two_lanes
 	end_sessions
 	cut_second_rail
+	ulp watch w client=a to=10.0.1.2
 	reaches d 10.0.1.2
 	lane_has 'dev rxe_l0/1'
+	end_is w joined=0
 }
 
 # Another node answers on the remembered port, and does not have the address.
@@ -190,7 +195,7 @@ renamed() {
 bond_up() {
 	local side host=1
 
-	add_veth left veth_l2 10.0.2.1/24 right veth_r2 10.0.2.2/24 && modprobe bonding max_bonds=0 || return
+	add_veth left veth_l2 10.0.2.1/24 right veth_r2 10.0.2.2/24 && load_module bonding max_bonds=0 || return
 	for side in left right; do
 		ip -n $side -batch - <<-EOF || return
 			address flush dev veth_${side::1}2
@@ -198,6 +203,7 @@ bond_up() {
 			link add bond0 type bond mode active-backup
 			link set veth_${side::1}2 master bond0
 		EOF
+		defer remove_link $side bond0
 		link_up $side bond0 10.0.2.$((host++))/24 && add_rdma $side rxe rxe_${side::1}2 bond0 || return
 	done
 }
@@ -221,7 +227,7 @@ visit() {
 must two_rails
 must tc -n right qdisc add dev veth_r0 clsact
 visit "a name's first address is dead, and the resolver starts late" name_with_a_dead_address
-visit "a peer's other port is remembered" other_port_is_remembered
+visit "a peer's other port is remembered, for channels" other_port_is_remembered
 visit "but does not lead to another node" remembered_port_has_a_new_owner
 visit "a client names its source" source_is_named
 visit "a route holds for one source" route_by_source

@@ -55,6 +55,18 @@ stripe_is_cut() {
 	settle c
 }
 
+# The session has ended, and with it all that its lanes knew.
+starts_on_a_dead_rail() {
+	nodes_on ib0 ib1
+	channel c
+	await lanes_are 4 a state=up
+	ferry_at a peer end --node a
+	await prints '' ferry_at a peer --node a
+	link_down ib0
+	channel d
+	converse d
+}
+
 all_lanes_die() {
 	nodes_on rxe0 ib0
 	two_busy_lanes
@@ -77,6 +89,7 @@ trial "RoCE: a link goes down" fails_over link_down rxe0 rxe1
 trial "InfiniBand: a lane loses everything, and reports its path" reports_its_path
 trial "InfiniBand: a lane loses its acknowledgements" fails_over one_way ib0 rxe0
 trial "InfiniBand: a cable is pulled" fails_over link_down ib0 rxe0
+trial "InfiniBand: a connect tries the other port that its peer had" starts_on_a_dead_rail
 trial "writes that the old lane held up do not land" late_packets
 trial "the lane that came back takes over from the other" there_and_back
 trial "loss on one lane and delay on the other harm nothing" bad_wires

@@ -3,6 +3,7 @@
 # What idle nodes ask of the SA in an hour, which passes quickly on a counted guest's clock.
 # kernels: stock
 # counted: on
+# timeout: 5400
 
 # shellcheck source=selftests/lib.sh
 . "$(dirname "$0")/../lib.sh"

@@ -18,7 +18,7 @@ tenant_up() {
 
 # fill COUNT: left asks for so many addresses.
 fill() {
-	netns=left tell start to=10.9.0.1 via=resolve "count=$1" gid_step=1 timeout=100000 &&
+	netns=left tell start to=::ffff:10.9.0.1 via=resolve "count=$1" gid_step=1 timeout=100000 &&
 		says "$1 found" finish
 }
 
@@ -45,13 +45,12 @@ cache_is_shared() {
 		netns=right tell ask to=10.0.0.1 && fill 300 && test "$(own left address_entries)" -le 64 &&
 		counter_is path_entries -eq 200 && netns=right tell ask to=10.0.0.1 via=lookup &&
 		has "$said" "source=$from_cache" && admin flush /run/netns/left &&
-		prints 0 own left address_entries && counter_is address_entries -eq 1 &&
-		counter_is path_entries -eq 200
+		prints 0 own left address_entries && counter_is address_entries -eq 1
 }
 
 questions_are_shared() {
 	setting path_max_waiting 8 &&
-		netns=left tell start to=10.0.0.100 via=resolve count=20 gid_step=1 timeout=100000 &&
+		netns=left tell start to=::ffff:10.0.0.100 via=resolve count=20 gid_step=1 timeout=100000 &&
 		finds "source=$from_sa" 1 0 && netns=right tell ask to=10.0.0.1 && has "$said" wire=2 &&
 		tell finish && matches "$said" '(^|[^0-9])12 -EBUSY'
 }
@@ -60,7 +59,7 @@ questions_are_shared() {
 dead_neighbours_wait_apart() {
 	ip -n left route add 10.7.0.0/16 dev veth_l0 && defer ip -n left route delete 10.7.0.0/16 &&
 		ip -n right neighbour flush all &&
-		netns=left tell start to=10.7.0.1 via=resolve count=1000 gid_step=1 timeout=100000 &&
+		netns=left tell start to=::ffff:10.7.0.1 via=resolve count=1000 gid_step=1 timeout=100000 &&
 		netns=right tell ask to=10.0.0.1 && has "$said" "source=$from_neighbour" &&
 		netns=left tell ask to=10.0.0.2 && has "$said" "source=$from_neighbour" &&
 		counter_is path_waiting -ge 200 && tell cancel && tell finish

@@ -70,5 +70,6 @@ bool ferry_helper_netdev_steers_routes(struct net_device *dev)
 
 	guard(rcu)();
 	in_dev = __in_dev_get_rcu(dev);
-	return (in_dev && IN_DEV_IGNORE_ROUTES_WITH_LINKDOWN(in_dev)) || ip6_ignore_linkdown(dev);
+	return (in_dev && IN_DEV_IGNORE_ROUTES_WITH_LINKDOWN(in_dev)) ||
+	       (__in6_dev_get(dev) && ip6_ignore_linkdown(dev));
 }

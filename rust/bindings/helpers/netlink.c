@@ -70,8 +70,16 @@ int ferry_helper_genl_multicast(const struct genl_family *family, struct net *ne
 int ferry_helper_netlink_prepare(struct socket *socket, void (*ready)(struct sock *),
 				 void *context, int queue_bytes)
 {
-	struct sockaddr_nl kernel = { .nl_family = AF_NETLINK };
+	struct sockaddr_nl own = { .nl_family = AF_NETLINK }, kernel = own;
+	int err;
 
+	/* The port ID would otherwise be this thread's PID, which a container's process may have. */
+	do {
+		own.nl_pid = get_random_u32() | BIT(31);
+		err = kernel_bind(socket, (struct sockaddr_unsized *)&own, sizeof(own));
+	} while (err == -EADDRINUSE);
+	if (err)
+		return err;
 	socket->sk->sk_user_data = context;
 	socket->sk->sk_data_ready = ready;
 	socket->sk->sk_rcvbuf = queue_bytes;

@@ -74,10 +74,11 @@ void ferry_helper_cond_resched(void)
 	cond_resched();
 }
 
+/* The limit on items at once is split among the NUMA nodes. */
 struct workqueue_struct *ferry_helper_alloc_workqueue(const char *name,
 						      unsigned int flags)
 {
-	return alloc_workqueue("%s", flags, 0, name);
+	return alloc_workqueue("%s", flags, WQ_MAX_ACTIVE, name);
 }
 
 void ferry_helper_init_work(struct work_struct *work, work_func_t run,

@@ -79,7 +79,14 @@ impl Chores {
             Dial::Between(Pair { own, peer }, port) => {
                 let dest = match peer.medium {
                     Medium::INFINIBAND => Dest::Gid(peer.address),
-                    _ => Dest::ip(peer.address, node.port(&own).map_or(0, |it| it.ifindex)),
+                    _ => {
+                        // A VLAN has the link-local address of its parent.
+                        let zone = node.peers.lock().zone_of(session, peer.address);
+                        Dest::ip(
+                            peer.address,
+                            zone.or_else(|| Some(node.port(&own)?.ifindex)).unwrap_or(0),
+                        )
+                    }
                 };
                 Target::new(dest, port, session.class)
             }

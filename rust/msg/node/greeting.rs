@@ -3,6 +3,7 @@
 //! What the ends of a new connection say and prove before it becomes a queue.
 
 use super::Node;
+use crate::proto::msg::hello::FITS_MTU;
 use crate::{
     msg::{credentials::Crypto, error::failure, policy::Pass, transport::Ends},
     os::{crypto::Secret, host, random},
@@ -118,11 +119,15 @@ impl Greeting {
             return say(qp, &[proof.as_bytes()], size_of_val(&proof));
         }
         // A whole frame shows that packets of the full size get through, before any channel needs that.
-        let (name, len) = (host::name(), own.frame_size.min(terms.peer.frame_size));
+        // But a dialler that cannot lower its MTU would then get no lane at all.
+        let len = match dialled || terms.peer.features & FITS_MTU != 0 {
+            true => own.frame_size.min(terms.peer.frame_size).into(),
+            false => size_of_val(&proof) + size_of::<HostName>(),
+        };
         say(
             qp,
-            &[proof.as_bytes(), &name[..size_of::<HostName>()]],
-            len.into(),
+            &[proof.as_bytes(), &host::name()[..size_of::<HostName>()]],
+            len,
         )
     }
 

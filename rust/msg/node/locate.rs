@@ -24,6 +24,7 @@ use crate::{
         work::{new_work, Kick, Task, Work},
     },
     path::{Asked, Dest, Errand, Path, Place, Question},
+    proto::msg::ports::{Endpoint, Medium},
     rdma::Gid,
 };
 use kernel::{
@@ -148,8 +149,13 @@ impl Node {
         question: &Question,
         path: Option<Path>,
     ) -> Option<Whereabouts> {
-        let of_name = || self.shared.paths.address_of_name(&question.query);
-        match path {
+        let (paths, query) = (&self.shared.paths, &question.query);
+        let of_name = || paths.address_of_name(query);
+        // A search may have passed over a name's first addresses, although they have paths.
+        let count = paths.addresses_of_name(query).map_or(0, |(_, count)| count);
+        let mut members = (0..count).filter_map(|position| paths.path_to_member(query, position));
+        let is_sighted = |it: &Path| self.peers.lock().has_seen(target, &Place::of_path(it));
+        match members.find(is_sighted).or(path) {
             Some(path) => Some(Whereabouts::At(Place::of_path(&path))),
             None => target
                 .dest
@@ -195,8 +201,12 @@ impl Node {
         }
     }
 
-    /// Whether an IP address is one of this node's namespace.
+    /// Whether an IP address is one of this node's namespace, or a GID that of one of its ports.
     pub(in crate::msg) fn has_address(&self, address: Gid) -> bool {
-        route::is_local(&self.net, address)
+        let as_gid = Endpoint {
+            medium: Medium::INFINIBAND,
+            address,
+        };
+        route::is_local(&self.net, address) || self.port(&as_gid).is_some()
     }
 }

@@ -99,6 +99,8 @@ pub(super) struct Setup {
     /// The code of the largest MTU to dial with, and of one that is worth another attempt.
     mtu: u8,
     smaller_mtu: Option<u8>,
+    /// A proof has been lost once, which may have been chance.
+    has_lost_proof: bool,
     /// When a dialler sent its proof.
     proved_at: Option<u64>,
     /// It has failed, and counts among [`Node::unfreed_dials`].
@@ -122,6 +124,7 @@ impl Setup {
             search: None,
             mtu: u8::MAX,
             smaller_mtu: None,
+            has_lost_proof: false,
             proved_at: None,
             is_reported: false,
         }
@@ -149,9 +152,7 @@ impl Setup {
         // A channel that has come since is better served by a dial that is not in the background.
         let is_wanted = |it: &Purpose| {
             it.session.with(|machine| {
-                let is_outrun = it.is_speculative
-                    && it.dial == Dial::Anywhere
-                    && !machine.is_speculative(it.dial);
+                let is_outrun = it.is_speculative && !machine.is_speculative(it.dial);
                 machine.wants_dial(it.dial) && !(is_outrun && self.stage == Stage::Routing)
             })
         };
@@ -264,7 +265,9 @@ impl Setup {
                 .map(|_| (dest.clone(), 1))
                 .or_else(|| route.addresses());
             // A session that has met its peer knows that peer's ports by itself.
-            let recalls = purpose.session.peer().is_none() && source.is_zero();
+            let recalls = purpose.session.peer().is_none()
+                && purpose.session.has_opening()
+                && source.is_zero();
             addresses
                 .into_iter()
                 .for_each(|it| search.learn(node, it, recalls, now_ms()));

@@ -6,6 +6,7 @@ use super::{
     flights::{trace_flight, Flight, Stage},
     Engine,
 };
+use crate::path::ticket::DEFAULT_TIMEOUT_MS;
 use crate::{
     os::{net::NetId, time::now_ms, trace_path as trace},
     path::{
@@ -159,8 +160,17 @@ impl Engine {
                 let others = others.iter().filter(|_| key.kind == Kind::Name);
                 for finding in others.filter_map(|&it| finding(&view, &key, it).ok()?) {
                     entry.others += 1;
+                    // A walk needs it only once the addresses before it have failed.
+                    let expires = entry.expires + u64::from(DEFAULT_TIMEOUT_MS);
                     // A walk passes over an address that is missing.
-                    let _ = service.install(&key.nth(entry.others), Entry { finding, ..entry });
+                    let _ = service.install(
+                        &key.nth(entry.others),
+                        Entry {
+                            finding,
+                            expires,
+                            ..entry
+                        },
+                    );
                 }
                 self.land(service, &key, entry);
             }

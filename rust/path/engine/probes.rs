@@ -29,6 +29,9 @@ const QUICK_MAX: usize = 256;
 /// neighbour table, whose default size is 1,024.
 const SOLICITS_PER_SECOND: u32 = 64;
 
+/// Of one round of a [`Line`].
+const TURNS: u8 = 7;
+
 struct Running {
     key: Key,
     probe: Probe,
@@ -49,7 +52,7 @@ impl Line {
     /// Every other turn goes to the newest, so that a live neighbour need not wait for all the dead
     /// ones that were asked for before it. The background keeps one turn in seven.
     fn pop(&mut self) -> Option<Key> {
-        self.turns = (self.turns + 1) % 7;
+        self.turns = (self.turns + 1) % TURNS;
         match self.turns {
             0 => self.background.pop().or_else(|| self.awaited.pop()),
             turn if turn % 2 == 0 => self.awaited.pop().or_else(|| self.background.pop()),
@@ -120,7 +123,10 @@ impl Engine {
             }
             let key = line.pop();
             if !key.is_some_and(|key| self.probe(service, &key, Some(index))) {
-                self.probes.lines[index].budget.refund();
+                // The turn comes again, so all flights that have been abandoned go before one is paid for.
+                let line = &mut self.probes.lines[index];
+                line.budget.refund();
+                line.turns += TURNS - 1;
             }
         }
         self.alarm.set(0);

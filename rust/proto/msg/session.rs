@@ -219,9 +219,12 @@ impl<Q: QueueHandle> Session<Q> {
         self.check_room()?;
         let place = self.table.add(channel)?;
         // Only a watch has been dialling, perhaps slowly.
-        if self.table.len() == 1 && self.contact.backoff.is_weary() {
-            self.contact.backoff.forgive();
-            self.contact.backoff.due = 0;
+        if self.table.len() == 1 && self.standing.is_empty() {
+            self.plan.hurry(0);
+            if self.contact.backoff.is_weary() {
+                self.contact.backoff.forgive();
+                self.contact.backoff.due = 0;
+            }
         }
         self.install(place, None);
         Ok(())

@@ -226,6 +226,8 @@ enum Section {
     RoutesV6,
     Interfaces,
     Subjects,
+    /// The far ends of InfiniBand paths, of which a name must not take any by its hash.
+    Paths,
     Neighbours,
     Fingerprints,
 }
@@ -269,6 +271,10 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
         self.slot(Section::Subjects, index(hash(subject, 0), SECTION))
     }
 
+    fn paths(&self, dgid: &Gid) -> &Mark<W> {
+        self.slot(Section::Paths, index(hash(dgid, 0), SECTION))
+    }
+
     fn route(&self, section: Section, address: &Gid, bits: u8) -> &Mark<W> {
         let (prefix, _) = address.range(bits);
         self.slot(section, index(hash(&prefix, bits.into()), SECTION))
@@ -284,6 +290,12 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
         subject
             .map_or(&self.withdrawn, |it| self.subject(it))
             .raise(stamp);
+        self.withdrawal.raise(stamp);
+    }
+
+    /// The resolver takes back its paths to `dgid`.
+    pub fn withdraw_paths(&self, dgid: &Gid, stamp: Stamp) {
+        self.paths(dgid).raise(stamp);
         self.withdrawal.raise(stamp);
     }
 
@@ -340,11 +352,11 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
         !self.withdrawal.is_after(asked)
     }
 
-    /// Whether the resolver has taken back its word, or its silence, on `subject`.
+    /// Whether the resolver has taken back its paths to `dgid`.
     #[inline]
-    pub fn is_withdrawn(&self, subject: &Gid, asked: Stamp) -> bool {
+    pub fn is_path_withdrawn(&self, dgid: &Gid, asked: Stamp) -> bool {
         !self.has_no_withdrawal_since(asked)
-            && (self.withdrawn.is_after(asked) || self.subject(subject).is_after(asked))
+            && (self.withdrawn.is_after(asked) || self.paths(dgid).is_after(asked))
     }
 
     /// Whether the admin has voided everything since `asked`.
@@ -354,7 +366,9 @@ impl<W: Word, S: Deref<Target = [Mark<W>]>> NetLedger<W, S> {
 
     /// Whether an answer about a name or an address is void, whoever gave it.
     pub fn is_void(&self, subject: &Gid, asked: Stamp) -> bool {
-        self.is_flushed(asked) || self.is_withdrawn(subject, asked)
+        self.is_flushed(asked)
+            || self.withdrawn.is_after(asked)
+            || self.subject(subject).is_after(asked)
     }
 
     /// Whether the way to `address` may no longer be `hop`.

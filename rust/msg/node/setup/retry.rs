@@ -36,7 +36,7 @@ impl Drop for Abandoned {
 
 impl Setup {
     /// Follows a failure of the connection. If the small challenges have passed and a proof has then
-    /// run out of retries, that was too large for something on the way.
+    /// run out of retries twice, that was too large for something on the way.
     pub(super) fn blame_mtu(&mut self, why: Failure) -> Failure {
         let ends = self
             .connection
@@ -58,15 +58,19 @@ impl Setup {
     pub(super) fn retry(&mut self, why: Option<Failure>) -> Result<(), Failure> {
         let (now, last) = (now_ms(), why.unwrap_or(Failure::TimedOut));
         let in_use = self.connection.as_ref().map_or(0, |it| it.ends.mtu);
-        match (
-            self.smaller_mtu.take().filter(|&it| it < in_use),
-            &mut self.search,
-        ) {
+        let is_chance = last == Failure::Mtu
+            && self.proved_at.is_some()
+            && !core::mem::replace(&mut self.has_lost_proof, true);
+        let smaller = self.smaller_mtu.take().filter(|&it| it < in_use);
+        match (is_chance.then_some(self.mtu).or(smaller), &mut self.search) {
             _ if last == Failure::Cancelled => return Err(last),
-            (Some(mtu), _) => self.mtu = mtu,
+            (Some(mtu), search) => {
+                self.mtu = mtu;
+                search.iter_mut().for_each(|it| it.stay(now));
+            }
             (None, Some(search)) => {
                 search.next(why, now)?;
-                self.mtu = u8::MAX;
+                (self.mtu, self.has_lost_proof) = (u8::MAX, false);
             }
             (None, None) => return Err(last),
         }

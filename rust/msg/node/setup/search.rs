@@ -108,9 +108,13 @@ impl Search {
     /// still has the destination's address.
     pub(super) fn accepts(&self, peer: &Hello) -> bool {
         self.other_port().is_none_or(|(it, _)| {
-            it.node == peer.identity.node
-                && (!it.place.is_ip || peer.features & CHECKS_ADDRESS != 0)
+            it.node == peer.identity.node && peer.features & CHECKS_ADDRESS != 0
         })
+    }
+
+    /// The address is dialled once more.
+    pub(super) fn stay(&mut self, now: u64) {
+        self.since = now;
     }
 
     /// When to go on to the next address, if this one has not answered.

@@ -147,3 +147,13 @@ fn events_spare_what_they_do_not_affect() {
     assert!(!net.is_rerouted(&address, &hop, asked) && !net.is_void(&address, asked));
     assert!(net.is_void(&gid(1), asked));
 }
+
+#[test]
+fn withdrawn_names_take_no_path() {
+    let (net, clock) = (NetLedger::new(marks(NET_MARKS)), Clock::<Plain>::default());
+    let asked = clock.next(1);
+    (0..=255).for_each(|it| net.withdraw(Some(&gid(it)), clock.next(1)));
+    assert!(!net.is_path_withdrawn(&gid(1), asked));
+    net.withdraw_paths(&gid(1), clock.next(1));
+    assert!(net.is_path_withdrawn(&gid(1), asked));
+}

@@ -3,6 +3,7 @@
 //! The protocol on the wire, byte for byte as the manual shows it. These bytes must never change.
 
 mod channels;
+mod dials;
 mod direct;
 mod end;
 mod features;
