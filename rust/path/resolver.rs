@@ -157,7 +157,7 @@ impl Service {
         if let Some(realm) = view.realm(net) {
             if let Some(Subject::Gid(dgid)) = subject {
                 let forms = view.ports().map(|port| port.own_form_of(dgid));
-                for form in forms.chain([dgid]) {
+                for form in Iterator::chain(forms, [dgid]) {
                     realm.ledger.withdraw_paths(&form, self.stamp());
                 }
             }
