@@ -71,7 +71,7 @@ dead_second_rail() {
 rules_in_the_way() {
 	clients
 	ulp listen c client=b
-	ferry port rules set never:device=rxe_r0 use:device=mlx5_9 >/dev/null
+	ferry port rules set 'never:device=rxe_l*' use:device=mlx5_9 >/dev/null
 	finds "rules +the rules for ports at one end exclude the port .*'ferry port rules'"
 	matches "$output" 'warning +rules +the rule use:device=mlx5_9 matches no port'
 }
@@ -81,6 +81,19 @@ smaller_mtu_there() {
 	ulp listen c client=b
 	ip -n left link set veth_l0 mtu 9000
 	finds 'mtu +lane [0-9]+, from rxe_l0/1 to 10.0.0.2, works only at MTU 1024: large packets .* same MTU'
+}
+
+# The second cable carries no IP packet of 512 bytes or more.
+large_packets_lost() {
+	ip -n left link set veth_l0 mtu 1500
+	tc -n right -batch - <<-EOF
+		qdisc add dev veth_r1 clsact
+		filter add dev veth_r1 ingress prio 1 protocol ip u32 match u16 0 0xfe00 at 2 action pass
+		filter add dev veth_r1 ingress prio 2 protocol ip u32 match u32 0 0 action drop
+	EOF
+	clients
+	channel c
+	await finds 'mtu +lane [0-9]+, from rxe_l1/1 to 10.0.1.2, loses large packets at every MTU' --wait 0
 }
 
 # visit TITLE FUNCTION: a scenario, after which the rails and the rules are as before.
@@ -98,4 +111,5 @@ visit "so is a peer that has one port" one_port_there
 visit "a stalled service is found from both ends" stalled_service
 visit "a second adapter has no lane, until a rule leaves it out" dead_second_rail
 visit "a rule excludes the port, and another matches none" rules_in_the_way
-visit "large packets do not get through" smaller_mtu_there
+visit "the peer's MTU is smaller" smaller_mtu_there
+visit "large packets are lost on the way" large_packets_lost

@@ -91,8 +91,8 @@ pub fn find_ports(client: &mut Client, rules: &mut [Rule]) -> ferry_netlink::Res
             .iter()
             .filter(|it| port.matches(Some(&it.device), Some(it.port)));
         let own: Vec<_> = own.map(Some).map(candidate).collect();
-        // A RoCE or iWARP port with no interface here is another namespace's.
-        if own.is_empty() && (port.is_infiniband() || port.ifindex.is_some()) {
+        // The rules are the whole machine's, so another namespace's port counts too, by its device.
+        if own.is_empty() {
             candidates.push(candidate(None));
         }
         candidates.extend(own);

@@ -14,7 +14,7 @@ use ferry_netlink::{
     peer::Peer,
     port::Port,
     uapi::{FERRY_PRESENCE_DEAD, FERRY_PRESENCE_LEFT},
-    Client, Error,
+    Client, Errno, Error,
 };
 
 use super::{adapters::Adapters, stalls::Stalls, Level, Report};
@@ -107,10 +107,17 @@ impl Report {
             );
             self.add(Level::Warning, "peer", cause);
         }
+        let level = match is_destination {
+            true => Level::Error,
+            false => Level::Warning,
+        };
         for lane in &session.lanes {
             let name = lane_name(lane);
             let mtu = lane.mtu.map_or(String::new(), |it| format!(" at MTU {it}"));
-            if lane.is_lost() {
+            if !lane.is_connected() && !lane.is_drained() && lane.failed_with(Errno::EMSGSIZE) {
+                let cause = format!("{name} loses large packets at every MTU: {ALIGN_MTUS}");
+                self.add(level, "mtu", cause);
+            } else if lane.is_lost() {
                 let cause = lane
                     .error
                     .as_ref()
@@ -124,11 +131,6 @@ impl Report {
                     format!("{name} is drained: {remedy}"),
                 );
             } else if lane.mtu_lowered {
-                let level = if is_destination {
-                    Level::Error
-                } else {
-                    Level::Warning
-                };
                 let cause = format!(
                     "{name} works only{mtu}: large packets are lost on the way, or the other \
                      end's MTU is smaller: {ALIGN_MTUS}"

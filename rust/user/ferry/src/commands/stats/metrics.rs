@@ -10,7 +10,8 @@ use ferry_netlink::{
     peer::Peer,
     port::Port,
     uapi::{
-        FERRY_LANE_STATE_UNREACHED, FERRY_PRESENCE_ALIVE, FERRY_PRESENCE_DEAD, FERRY_PRESENCE_LEFT,
+        FERRY_LANE_STATE_DISABLED, FERRY_LANE_STATE_UNREACHED, FERRY_PRESENCE_ALIVE,
+        FERRY_PRESENCE_DEAD, FERRY_PRESENCE_LEFT,
     },
     value::Counter,
     Client,
@@ -108,12 +109,14 @@ fn lanes_peak(peer: &Peer) -> u64 {
     }
 }
 
-/// How much of the shortfall from the peak is the admins' doing. Draining a device also disables
-/// its pairs that never had a lane, and those must not excuse a lane that is lost.
+/// How much of the shortfall from the peak is this admin's doing; a lane that the peer drains lowers the
+/// peak instead. Draining a device also disables its pairs that never had a lane, and those
+/// must not excuse a lane that is lost.
 fn lanes_drained(Session { peer, lanes }: &Session) -> u64 {
     let count = |is: fn(&Lane) -> bool| lanes.iter().filter(|lane| is(lane)).count() as u64;
     let shortfall = lanes_peak(peer) - u64::from(peer.lanes_up);
-    count(Lane::is_drained).min(shortfall.saturating_sub(count(Lane::is_lost)))
+    let disabled = count(|lane| lane.is(FERRY_LANE_STATE_DISABLED));
+    disabled.min(shortfall.saturating_sub(count(Lane::is_lost)))
 }
 
 /// A dead session beside a live one is an earlier incarnation's, or one class's.
@@ -153,7 +156,7 @@ fn of_peers(out: &mut Exposition, sessions: &Sessions) {
     );
     sum(
         "lanes_drained",
-        "Lanes short of that peak because an admin has drained them",
+        "Lanes short of that peak because the admin has drained them",
         lanes_drained,
     );
     sum(
@@ -280,7 +283,7 @@ mod tests {
             lanes_missing("alive", 2, &["up", "disabled", "disabled"]),
             0
         );
-        assert_eq!(lanes_missing("alive", 2, &["up", "down EBUSY"]), 0);
+        assert_eq!(lanes_missing("alive", 1, &["up", "down EBUSY"]), 0);
         assert_eq!(
             lanes_missing("alive", 3, &["up", "down", "disabled", "disabled"]),
             1
