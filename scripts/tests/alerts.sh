@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The alerting rules for Prometheus. selftests/admin/inspect.sh checks the metrics that they use.
+# The alerting rules for Prometheus. selftests/admin/two-rails.sh checks the metrics that they use.
 # kernels: none
 
 # shellcheck source=scripts/tests/lib.sh

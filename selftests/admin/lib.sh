@@ -38,3 +38,10 @@ counts() {
 }
 
 two_lanes() { await counts 2 left lane --state up; }
+
+# afterwards COMMAND...: undoes a change once the scenario's subshell has ended.
+afterwards() { echo "${*@Q}" >>"$TMP/afterwards"; }
+
+set_rules() { afterwards ferry port rules clear && ferry port rules set "$@" >/dev/null; }
+
+cut_second_rail() { afterwards netem_set left veth_l1 && netem_set left veth_l1 loss 100%; }

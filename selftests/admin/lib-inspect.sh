@@ -1,12 +1,7 @@
-#!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Nodes, filtered lists, sources, rules for ports and metrics, on two rails.
-# kernels: stock
+# shellcheck shell=bash disable=SC2154
+# Scenarios: nodes, filtered lists, sources, rules for ports and metrics.
 
-# shellcheck source=selftests/admin/lib.sh
-. "$(dirname "$0")/lib.sh"
-
-require promtool
 # A name that would break a table, a terminal and a label, if it were printed as it is.
 hostile=$'st"o\\re 1\e'
 
@@ -47,25 +42,26 @@ filters_lists() {
 }
 
 ends_a_session() {
-	two_services
+	clients
+	channel c
 	ends_with 2 'give either sessions' left peer end
 	ends_with 1 'cannot end session 99999: there is no such session' left peer end 99999
 	ends_with 1 'no session matches' left peer end --state dead
 	end_is c disconnected=0
 	ends_with 0 '^session [0-9]+ is ended$' left peer end --peer 10.0.0.2
 	ulp_wait c disconnected=1
-	ulp_wait d disconnected=1
 }
 
 dials_from_a_source() {
 	clients
+	afterwards right set echo off
 	right set echo on
-	ends_with 0 '"device":"rxe_l1"' left -j ping -c 1 -I veth_l1 10.0.1.2
+	ends_with 0 '1 received' left ping -c 1 -I veth_l1 10.0.1.2
+	ends_with 0 ' src 10.0.1.1 ' left resolve -I rxe_l1/1 10.0.1.2
 	ends_with 1 'cannot ping' left ping -c 1 --source 10.0.0.77 10.0.0.2
 	ends_with 1 'cannot measure' left bench -I 10.0.0.77 10.0.0.2
 	ends_with 1 'error +destination' left doctor -I 10.0.0.77 10.0.0.2
 	ends_with 1 'the source eth9 is no IP address' left ping -I eth9 10.0.0.2
-	right set echo off
 }
 
 reaches_link_local() {
@@ -97,7 +93,7 @@ alerts_can_tell() {
 	await lanes_are 1 1
 	left lane enable --device rxe_l1
 	await lanes_are 2 0
-	netem_set left veth_l1 loss 100%
+	cut_second_rail
 	ulp "start c len=8 count=0 burst=1 gap_us=50000; start d len=8 count=0 burst=1 gap_us=50000"
 	await lanes_are 1 0
 	has_metric peer_dead '' 0
@@ -105,6 +101,7 @@ alerts_can_tell() {
 
 # shellcheck disable=SC2016 # The dollars are awk's.
 metrics_are_valid() {
+	afterwards hostname "$HOSTNAME"
 	printf %s "$hostile" >/proc/sys/kernel/hostname
 	two_services
 	ulp "connect e service=c client=a to=10.0.0.2 traffic_class=32"
@@ -143,17 +140,3 @@ keeps_rules() {
 	counts 0 ferry port rules
 	prints '' ls -A /etc/modprobe.d
 }
-
-must two_rails
-scenario "ferry node shows the ID, ports, clients and services" shows_the_node
-scenario "lists take filters, and a namespace by name or path" filters_lists
-scenario "an admin ends a session" ends_a_session
-scenario "ping, bench and doctor take a source" dials_from_a_source
-scenario "a link-local address is no host name" reaches_link_local
-defer hostname "$HOSTNAME"
-scenario "promtool accepts the metrics, whatever a peer is called" metrics_are_valid
-scenario "the metrics tell a lost lane from a drained one" alerts_can_tell
-must mkdir -p /etc/modprobe.d
-must mount -t tmpfs tmpfs /etc/modprobe.d
-defer umount /etc/modprobe.d
-scenario "rules for ports are checked, set, and saved for the next load" keeps_rules

@@ -1,10 +1,6 @@
-#!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The doctor names each fault on the way to a service, and none where there is none.
-# kernels: stock
-
-# shellcheck source=selftests/admin/lib.sh
-. "$(dirname "$0")/lib.sh"
+# shellcheck shell=bash disable=SC2154
+# Scenarios: the doctor names each fault on the way to a service, and none where there is none.
 
 # finds REGEX [ARGUMENT...]: that error.
 finds() { ends_with 1 "error +$1" left doctor "${@:2}" 10.0.0.2; }
@@ -38,7 +34,7 @@ healthy() {
 	ulp "connect c client=a to=10.0.0.2"
 	channel_wait c
 	ulp start c len=1000 count=0 burst=8 gap_us=20000
-	ferry port rules set standby:device=rxe_r1 >/dev/null
+	set_rules standby:device=rxe_r1
 	await is_content 'rxe_l1/1 to 10.0.1.2, stands by'
 }
 
@@ -61,17 +57,17 @@ stalled_service() {
 dead_second_rail() {
 	clients
 	ulp listen c client=b
-	netem_set left veth_l1 loss 100%
+	cut_second_rail
 	finds 'adapter +a second adapter has no lane: rxe_l1/1 .*never:device=rxe_l1/1' --wait 300
 	matches "$output" "no port here reaches the peer's 10.0.1.2"
-	ferry port rules set never:interface=veth_l1 >/dev/null
+	set_rules never:interface=veth_l1
 	is_content 'rxe_l0/1 to 10.0.0.2, is up'
 }
 
 rules_in_the_way() {
 	clients
 	ulp listen c client=b
-	ferry port rules set 'never:device=rxe_l*' use:device=mlx5_9 >/dev/null
+	set_rules 'never:device=rxe_l*' use:device=mlx5_9
 	finds "rules +the rules for ports at one end exclude the port .*'ferry port rules'"
 	matches "$output" 'warning +rules +the rule use:device=mlx5_9 matches no port'
 }
@@ -79,13 +75,13 @@ rules_in_the_way() {
 smaller_mtu_there() {
 	clients
 	ulp listen c client=b
+	afterwards ip -n left link set veth_l0 mtu 1500
 	ip -n left link set veth_l0 mtu 9000
 	finds 'mtu +lane [0-9]+, from rxe_l0/1 to 10.0.0.2, works only at MTU 1024: large packets .* same MTU'
 }
 
 # The second cable carries no IP packet of 512 bytes or more.
 large_packets_lost() {
-	ip -n left link set veth_l0 mtu 1500
 	tc -n right -batch - <<-EOF
 		qdisc add dev veth_r1 clsact
 		filter add dev veth_r1 ingress prio 1 protocol ip u32 match u16 0 0xfe00 at 2 action pass
@@ -95,21 +91,3 @@ large_packets_lost() {
 	channel c
 	await finds 'mtu +lane [0-9]+, from rxe_l1/1 to 10.0.1.2, loses large packets at every MTU' --wait 0
 }
-
-# visit TITLE FUNCTION: a scenario, after which the rails and the rules are as before.
-visit() {
-	scenario "$@"
-	must ferry port rules clear
-	must netem_set left veth_l1
-}
-
-must two_rails
-visit "nothing listens" no_listener
-visit "the port number differs" other_port_number
-visit "two separate rails are healthy: idle, under traffic, and with one on standby" healthy
-visit "so is a peer that has one port" one_port_there
-visit "a stalled service is found from both ends" stalled_service
-visit "a second adapter has no lane, until a rule leaves it out" dead_second_rail
-visit "a rule excludes the port, and another matches none" rules_in_the_way
-visit "the peer's MTU is smaller" smaller_mtu_there
-visit "large packets are lost on the way" large_packets_lost
