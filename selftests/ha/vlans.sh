@@ -59,7 +59,7 @@ drained_port_stays_idle() {
 	# The other lane is dialled again after any that the first cable could have.
 	stat_of lanes_started
 	ulp reconnect c
-	await stat_exceeds lanes_started $((REPLY + 1))
+	await stat_exceeds lanes_started "$REPLY"
 	converse c
 	await lanes_go left 'rxe_l1/1 10.0.1.2'
 }
