@@ -43,8 +43,7 @@ make_clone() { in_root make -C "$work/clone" KDIR="$headers" "$@"; }
 
 installs_with_cargo() {
 	# Cargo takes what it has built from one commit of a repository as fresh for the next.
-	rm -rf "$work"/release/.fingerprint/ferry*
-	with_crates "$work" &&
+	with_crates "$work" && rm -rf "$work"/release/.fingerprint/ferry* &&
 		in_root cargo install --locked --git "file://$work/origin" --root "$work/cargo" \
 			--target-dir "$work" ferry ferryd
 }

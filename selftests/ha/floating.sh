@@ -129,9 +129,9 @@ left_on_ipoib() {
 	opens old 192.0.2.100 b.0
 	ip -n ib1 neighbour change 192.0.2.100 dev ib1 nud permanent
 	ip -n ib2 address delete 192.0.2.100/32 dev ib2
-	stat_of lanes_refused
+	a=ib2 stat_of lanes_refused
 	ulp connect new service=s client=a to=192.0.2.100
-	await stat_exceeds lanes_refused "$REPLY"
+	a=ib2 await stat_exceeds lanes_refused "$REPLY"
 	ulp_fails ETIME wait b.1 seconds=0
 }
 

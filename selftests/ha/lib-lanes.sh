@@ -39,7 +39,7 @@ lane_field() { [[ ${lanes[$1]} =~ \ $2\ ([^ ]+) ]] && REPLY=${BASH_REMATCH[1]}; 
 # spread COUNT: a sends on so many lanes.
 spread() { await lanes_are "$1" "$a" 'channels=[1-9]*([0-9])'; }
 
-# stat_of NAME: sets REPLY to that counter of a's machine.
+# stat_of NAME: sets REPLY to that counter in a's namespace.
 stat_of() { [[ $'\n'$(ferry_at "$a" stats) =~ $'\n'$1\ ([0-9]+) ]] && REPLY=${BASH_REMATCH[1]}; }
 
 # stat_exceeds NAME VALUE
