@@ -70,7 +70,7 @@ other_routes_change() {
 
 	fill 20 || return
 	for n in {0..199}; do echo "route add 64.0.$n.0/24 via 10.0.0.2"; done >"$TMP/routes"
-	echo 'route add 10.9.0.0/29 via 10.0.0.2' >>"$TMP/routes"
+	echo 'route add 10.9.0.7/32 via 10.0.0.2' >>"$TMP/routes"
 	ip -n left -batch "$TMP/routes" && netns=left says -EAGAIN ask to=10.9.0.7 via=lookup &&
 		netns=left tell ask to=10.9.0.8 via=lookup && has "$said" "source=$from_cache"
 }
