@@ -11,14 +11,18 @@ served_from_the_cache() {
 		counter_is stock_answered -ge 1
 }
 
-# However slow the guest is, a request that is handed back is no second miss.
+# However slow the guest is, a request that is handed back is no second miss. But a confirmation that
+# comes too late costs one more request.
 mixed_users_share_a_request() {
-	local requests back
+	local requests back late own
 
-	requests=$(counter sa_requests) && back=$(counter stock_handed_back) && sa_reset &&
+	setting path_recheck_ms 600000 && requests=$(counter sa_requests) &&
+		back=$(counter stock_handed_back) && late=$(counter path_unconfirmed) && sa_reset &&
 		tell start dev=softib1 "to=${gids[2]}" via=mix count=999 && says "999 found" finish &&
-		counter_is sa_requests -le $((requests + 2)) &&
-		equal "$(sa_count '*')" $((1 + $(counter stock_handed_back) - back))
+		late=$(($(counter path_unconfirmed) - late)) &&
+		counter_is sa_requests -le $((requests + 2 + late)) &&
+		own=$(($(sa_count '*') - $(counter stock_handed_back) + back)) &&
+		test "$own" -ge 1 && test "$own" -le $((1 + late))
 }
 
 burst_succeeds() {

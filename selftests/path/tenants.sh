@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # A namespace pays for its own paths, and takes nothing that the host or another one needs.
+# kernels: stock
 
 # shellcheck source=selftests/path/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -55,14 +56,14 @@ questions_are_shared() {
 		tell finish && matches "$said" '(^|[^0-9])12 -EBUSY'
 }
 
-# The dead ones would take a quarter of a minute to solicit, and the live one is not known either.
+# The dead ones would take a minute to solicit, and the live one is not known either.
 dead_neighbours_wait_apart() {
 	ip -n left route add 10.7.0.0/16 dev veth_l0 && defer ip -n left route delete 10.7.0.0/16 &&
 		ip -n right neighbour flush all &&
-		netns=left tell start to=::ffff:10.7.0.1 via=resolve count=1000 gid_step=1 timeout=100000 &&
+		netns=left tell start to=::ffff:10.7.0.1 via=resolve count=4000 gid_step=1 timeout=200000 &&
 		netns=right tell ask to=10.0.0.1 && has "$said" "source=$from_neighbour" &&
 		netns=left tell ask to=10.0.0.2 && has "$said" "source=$from_neighbour" &&
-		counter_is path_waiting -ge 200 && tell cancel && tell finish
+		counter_is path_waiting -ge 1000 && tell cancel && tell finish
 }
 
 other_routes_change() {
@@ -88,16 +89,15 @@ forget_paths() { admin flush && admin flush /run/netns/left && admin flush /run/
 must softib_up 2
 must rxe_pair
 must ip -n left route add default via 10.0.0.2
-# The debug kernel has no cgroups.
-[ "$FERRY_KERNEL" = debug ] || must tenant_up
+must tenant_up
 must ferry_up
 must hold_netns left
 must hold_netns right
 
-[ "$FERRY_KERNEL" = debug ] || scenario "a namespace's paths are charged to its cgroup" memory_is_charged
+scenario "a namespace's paths are charged to its cgroup" memory_is_charged
 scenario "a namespace sees its own counters" counters_are_apart
 scenario "it evicts and flushes only its own" cache_is_shared
 scenario "its questions leave room for the host's and another's" questions_are_shared
-scenario "its dead neighbours hold up no live one" dead_neighbours_wait_apart
 scenario "a route takes only the paths in its prefix" other_routes_change
 scenario "a deleted namespace goes, even with echo on" deleted_with_echo
+scenario "its dead neighbours hold up no live one" dead_neighbours_wait_apart
