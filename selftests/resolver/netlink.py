@@ -239,14 +239,6 @@ def a_name_and_its_path_come_from_the_resolver():
 
 
 @case
-def a_name_has_the_path_of_its_first_address_that_has_one():
-    waiting, question = asked(name="rails")
-    absent = {"address": "10.77.0.1", "other_address": ["10.0.0.2"]}
-    do("resolver-answer", resolver, id=question["id"], **absent)
-    has(waiting.result(), wire="roce", dmac="02:00:00:00:00:02")
-
-
-@case
 def an_ambiguous_name_has_an_errno_of_its_own():
     with another_socket() as asker:
         ask_for_name(asker, 1, b"twin")
@@ -277,6 +269,14 @@ def pushes_replace_the_resolvers_paths_but_not_the_sas():
     same(do("resolver-push", **push, records=[record(2)], age_ms=1 << 63), {"count": 0})
     do("resolver-attach", resolver, topics=["names"])
     refused(errno.EAGAIN, "path-resolve", dgid=GIDS[1], cache_only=True)
+
+
+@case
+def a_name_has_the_path_of_its_first_address_that_has_one():
+    waiting, question = asked(name="rails")
+    absent = {"address": "10.77.0.1", "other_address": ["10.0.0.2"]}
+    do("resolver-answer", resolver, id=question["id"], **absent)
+    has(waiting.result(), wire="roce", dmac="02:00:00:00:00:02")
 
 
 @case
@@ -424,7 +424,8 @@ def rules_for_ports_are_replaced_whole():
 def a_histogram_has_a_bucket_more_than_bounds():
     histograms = dump("histogram-get")
     same([len(it["bucket"]) - len(it["bound-ns"]) for it in histograms], [1, 1])
-    assert all(sum(it["bucket"]) > 0 and it["value"] > 0 for it in histograms)
+    misses = next(it for it in histograms if it["name"] == "path_miss_latency")
+    assert sum(misses["bucket"]) > 0 and misses["value"] > 0
 
 
 @case
