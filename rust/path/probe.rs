@@ -209,7 +209,16 @@ impl Probe {
                 return Ok(Progress::MustSolicit);
             }
             let dest = Address::from_gid(key.subject, 0, ifindex);
-            let id = CmId::resolve(port.wire, on, &source, &dest, TIMEOUT_MS, service.clone());
+            let resolve =
+                || CmId::resolve(port.wire, on, &source, &dest, TIMEOUT_MS, service.clone());
+            let mut id = resolve();
+            // The RDMA core solicits before it listens, and would sit out its timeout after a quick reply.
+            let has_replied = || {
+                Route::find(&net, key.subject, route.source, ifindex).is_ok_and(|it| it.is_resolved)
+            };
+            if !route.is_resolved && has_replied() {
+                id = resolve();
+            }
             return match unless_out_of_memory(id)? {
                 Some(id) => Ok(Progress::Running(Self {
                     id,
