@@ -218,7 +218,7 @@ bonded() {
 visit() {
 	scenario "$@"
 	must ferry port rules clear >/dev/null
-	must netem_set left veth_l1
+	must heal_second_rail
 	must tc -n right filter delete dev veth_r0 ingress
 	must ipl link set veth_l0 mtu 1500
 	must ipr link set veth_r0 mtu 1500
