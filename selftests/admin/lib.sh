@@ -44,7 +44,7 @@ afterwards() { echo "${*@Q}" >>"$TMP/afterwards"; }
 
 set_rules() { afterwards ferry port rules clear && ferry port rules set "$@" >/dev/null; }
 
-cut_second_rail() { afterwards netem_set left veth_l1 && netem_set left veth_l1 loss 100%; }
+cut_second_rail() { afterwards heal_second_rail && netem_set left veth_l1 loss 100%; }
 
 # For a moment, the cache may still say that the neighbour does not answer.
 heal_second_rail() { netem_set left veth_l1 && await left resolve 10.0.1.2 >/dev/null; }

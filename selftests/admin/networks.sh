@@ -21,8 +21,6 @@ reaches() {
 # lane_has REGEX: one of left's lanes that are up.
 lane_has() { matches "$(rows left lane --state up)" "$1"; }
 
-cut_second_rail() { netem_set left veth_l1 loss 100%; }
-
 end_sessions() {
 	left peer end --node '' && await counts 0 left peer
 }
