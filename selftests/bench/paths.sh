@@ -1,9 +1,9 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The path cache against a bare rhashtable, and against a resolver in user space.
+# The path cache against a resolver in user space, and its memory.
 # kernels: stock
 # figures: path_hit_speedup_vs_user_responder path_stock_speedup_vs_user_responder
-# figures: path_hit_cost_vs_rhashtable path_hit_cost_vs_rhashtable_400k path_bytes_per_entry
+# figures: path_bytes_per_entry
 # timeout: 900
 
 # shellcheck source=selftests/lib.sh
@@ -35,11 +35,10 @@ ferry_with() { load_module rdma_ferry "${@:2}" && load_module ferry_bench_paths 
 
 preload() { prints "$1" path_preload softib1 "$(softib_gid 1)" "$(softib_lid 1)" fe80::1:0:0 9 "$1" 0; }
 
-# hits ENTRIES
 hits() {
-	ferry_with "$1" && sample warm-up table "$1" 1000000 && sample warm-up ferry "$1" 1000000 || return
+	ferry_with 40000 && sample warm-up ferry 40000 1000000 || return
 	for _ in {1..15}; do
-		sample "rhashtable_$1" table "$1" 300000 && sample "lookup_$1" ferry "$1" 300000 || return
+		sample lookup ferry 40000 300000 || return
 	done
 }
 
@@ -85,17 +84,14 @@ must softib_up 3
 must sm_move_lid 0 2 9
 must taskset -pc 1 $$ >/dev/null
 must scoped memory
-must scoped hits 40000
-must scoped hits 400000
+must scoped hits
 for _ in {1..7}; do
 	must scoped user_responder
 	must scoped ferry_responder
 done
 
-summarise {lookup,rhashtable}_{40000,400000} user_responder_cpu{0,1} ferry_responder
+summarise lookup user_responder_cpu{0,1} ferry_responder
 user=$((medians[user_responder_cpu0] < medians[user_responder_cpu1] ?
 	medians[user_responder_cpu0] : medians[user_responder_cpu1]))
-figure path_hit_speedup_vs_user_responder "$(ratio $user "${medians[lookup_40000]}")"
-figure path_hit_cost_vs_rhashtable "$(ratio "${medians[lookup_40000]}" "${medians[rhashtable_40000]}")"
-figure path_hit_cost_vs_rhashtable_400k "$(ratio "${medians[lookup_400000]}" "${medians[rhashtable_400000]}")"
+figure path_hit_speedup_vs_user_responder "$(ratio $user "${medians[lookup]}")"
 figure path_stock_speedup_vs_user_responder "$(ratio $user "${medians[ferry_responder]}")"
