@@ -16,24 +16,32 @@
 /**
  * DOC: Conventions of the message service
  *
- * A structure that starts with @size must have it set to the size of the
- * structure, and its unused members zeroed. A call fails with -EINVAL if @size
- * is too small, and with -E2BIG if the structure is newer than the module and
- * uses a member that the module does not know. Attributes and callback tables
- * are copied. The name of a node, client or service is 1 to 31 visible ASCII
- * characters, with no space.
+ * If a structure starts with @size, set @size to the size of the structure and
+ * zero the unused members. A call fails with -EINVAL if @size is too small, and
+ * with -E2BIG if the structure is newer than the module and uses a member that
+ * the module does not know. Ferry copies attributes and callback tables, so the
+ * caller need not keep them. The name of a node, client or service is 1 to 31
+ * visible ASCII characters, with no space.
  *
- * Callbacks run in process context, one at a time for each channel, with no
- * lock held. They may sleep, which holds up their own channel and no other.
- * %FERRY_CHANNEL_ATOMIC trades that for speed.
- * They may call anything here but ferry_client_unregister(), ferry_unlisten()
- * and ferry_node_destroy(). Their workqueue has WQ_MEM_RECLAIM, so they must not
- * flush work on one that lacks it; and while no memory can be had for another
- * worker, one that sleeps holds up the rest.
+ * A message has an inline part, which Ferry copies, and may have bulk data, which
+ * stays in the client's memory until the send completes. An operation is a call
+ * that takes a &struct ferry_op. Each channel has two limits: its window, on the
+ * inline bytes that are sent and not yet delivered, and its depth, on the
+ * operations that are outstanding.
+ *
+ * A channel's callbacks run one at a time, in process context, with no lock held.
+ * They may sleep, which delays only their own channel. %FERRY_CHANNEL_ATOMIC
+ * makes the data-path callbacks faster, and forbids them to sleep.
+ *
+ * A callback may call any function in this header except
+ * ferry_client_unregister(), ferry_unlisten() and ferry_node_destroy(). Callbacks
+ * run on a WQ_MEM_RECLAIM workqueue, so they must not flush work on a workqueue
+ * without that flag. While there is no memory for another worker thread, a
+ * callback that sleeps delays the other callbacks on its workqueue.
  *
  * "Any context" includes interrupt handlers and interrupts off, but not NMI.
- * Such calls neither sleep nor wait for memory. The others must not be made
- * under the RTNL.
+ * Calls for any context neither sleep nor wait for memory. Calls for process
+ * context must not be made under the RTNL.
  */
 
 struct net;
@@ -45,7 +53,7 @@ struct ferry_peer_watch;
 
 /* Longest name of a node, client or service, with its NUL. */
 #define FERRY_SERVICE_MAX	32
-/* Most bytes that are copied: of a message, or beside its bulk data. */
+/* Most bytes in the inline part of a message, request or reply. */
 #define FERRY_INLINE_MAX	4096
 /* Most bulk bytes of a message, request, reply, read or write. */
 #define FERRY_BULK_MAX		0x1000000
@@ -53,29 +61,31 @@ struct ferry_peer_watch;
 #define FERRY_WINDOW_MIN	0x2000
 #define FERRY_WINDOW_DEFAULT	0x10000
 #define FERRY_WINDOW_MAX	0x100000
-/* Operations that one end of a channel has outstanding. */
+/* A channel's depth: the operations that one end may have outstanding. */
 #define FERRY_DEPTH_DEFAULT	32
 #define FERRY_DEPTH_MAX		1024
-/* Regions that one end of a channel exports. */
+/* Most regions that one end of a channel may export at a time. */
 #define FERRY_REGIONS_MAX	64
 /*
- * Channels between two nodes in one class, whichever of them connected. Either
- * node's session_max_channels may be lower, and an older peer takes only 256.
+ * Most channels in a session, whichever node opened them. Either node's
+ * session_max_channels may be lower, and an older peer allows only 256.
  */
 #define FERRY_CHANNELS_MAX	16384
-/* Sessions of a node: one for each peer and class. node_max_peers may be lower. */
+/* Most sessions of a node: one for each peer and class. node_max_peers may be lower. */
 #define FERRY_PEERS_MAX		16384
-/* Addresses of a node that ferry_node_create() makes. */
+/* Most addresses that can be given to ferry_node_create(). */
 #define FERRY_NODE_ADDRS_MAX	8
 
 /**
  * enum ferry_outcome - what became of a message or an operation
- * @FERRY_DELIVERED: The peer's client took it. For a read or write: all of the
- *	data is in place. For a reply: it reached the requester's channel, which
- *	drops it if the request has ended.
- * @FERRY_NOT_DELIVERED: The peer's client has not taken it and never will.
- * @FERRY_UNKNOWN: It left, and then the peer was lost or the operation was
- *	given up. A read or write may have been done in part.
+ * @FERRY_DELIVERED: The peer's client accepted the message. For a read or write:
+ *	all of the data was transferred. For a reply: the reply reached the
+ *	requester's channel, which drops it if the request has already ended.
+ * @FERRY_NOT_DELIVERED: The peer's client has not accepted the message and never
+ *	will.
+ * @FERRY_UNKNOWN: The message was sent, and then the peer was lost, or the
+ *	operation timed out or was cancelled. A read or write may have been done
+ *	in part.
  */
 enum ferry_outcome {
 	FERRY_DELIVERED,
@@ -98,8 +108,8 @@ struct ferry_sg {
 };
 
 /**
- * enum ferry_vec_type - what lists the memory of a &struct ferry_vec
- * @FERRY_VEC_NONE: Nothing; the &struct ferry_sg beside it counts.
+ * enum ferry_vec_type - the kind of list in a &struct ferry_vec
+ * @FERRY_VEC_NONE: No list. Ferry uses the corresponding &struct ferry_sg instead.
  * @FERRY_VEC_SG: A scatterlist.
  * @FERRY_VEC_BVEC: An array of &struct bio_vec.
  * @FERRY_VEC_KVEC: An array of &struct kvec, from kmalloc() or vmalloc().
@@ -116,8 +126,8 @@ enum ferry_vec_type {
  * @entries: The list. As with &struct ferry_sg, Ferry only reads it.
  * @type: An &enum ferry_vec_type.
  * @nents: Entries in the list.
- * @offset: Bytes of the list to pass over.
- * @len: Bytes to use from there.
+ * @offset: Bytes to skip at the start of the list.
+ * @len: Bytes to use from @offset on.
  */
 struct ferry_vec {
 	const void *entries;
@@ -130,11 +140,11 @@ struct ferry_vec {
 /**
  * ferry_vec_sg() - describe part of a scatterlist
  * @sgl: The list.
- * @nents: Its entries.
- * @offset: Bytes to pass over.
+ * @nents: The number of entries.
+ * @offset: Bytes to skip at the start.
  * @len: Bytes to use.
  *
- * Return: The description.
+ * Return: A &struct ferry_vec for that memory.
  */
 static inline struct ferry_vec ferry_vec_sg(struct scatterlist *sgl, u32 nents,
 					    u32 offset, u32 len)
@@ -145,11 +155,11 @@ static inline struct ferry_vec ferry_vec_sg(struct scatterlist *sgl, u32 nents,
 /**
  * ferry_vec_bvec() - describe part of an array of &struct bio_vec
  * @bvec: The array.
- * @nents: Its entries.
- * @offset: Bytes to pass over.
+ * @nents: The number of entries.
+ * @offset: Bytes to skip at the start.
  * @len: Bytes to use.
  *
- * Return: The description.
+ * Return: A &struct ferry_vec for that memory.
  */
 static inline struct ferry_vec ferry_vec_bvec(const struct bio_vec *bvec, u32 nents,
 					      u32 offset, u32 len)
@@ -160,11 +170,11 @@ static inline struct ferry_vec ferry_vec_bvec(const struct bio_vec *bvec, u32 ne
 /**
  * ferry_vec_kvec() - describe part of an array of &struct kvec
  * @kvec: The array.
- * @nents: Its entries.
- * @offset: Bytes to pass over.
+ * @nents: The number of entries.
+ * @offset: Bytes to skip at the start.
  * @len: Bytes to use.
  *
- * Return: The description.
+ * Return: A &struct ferry_vec for that memory.
  */
 static inline struct ferry_vec ferry_vec_kvec(const struct kvec *kvec, u32 nents,
 					      u32 offset, u32 len)
@@ -175,15 +185,17 @@ static inline struct ferry_vec ferry_vec_kvec(const struct kvec *kvec, u32 nents
 /**
  * struct ferry_msg - a message or request that has arrived
  * @size: Size of this structure in the running module.
- * @data: The copied part, aligned to 8 bytes. It belongs to Ferry and is valid
+ * @data: The inline part, aligned to 8 bytes. It belongs to Ferry and is valid
  *	until the callback returns.
  * @len: Bytes at @data.
  * @reply_room: For a request, the most bulk bytes that its reply may carry.
- * @request: 0 for a message. For a request, the value for ferry_reply().
- * @bulk: @bulk.len is the length of the bulk data. The rest is what
- *	&ferry_channel_ops.get_buffer gave.
- * @bulk_context: What &ferry_channel_ops.get_buffer left here.
- * @bulk_vec: What &ferry_channel_ops.get_buffer gave in place of @bulk.
+ * @request: 0 for a message. For a request, the ID to pass to ferry_reply().
+ * @bulk: Ferry sets @bulk.len to the length of the bulk data.
+ *	&ferry_channel_ops.get_buffer sets the other members to a buffer for it.
+ * @bulk_context: For the client's use. &ferry_channel_ops.get_buffer may set it,
+ *	and Ferry passes it back with the buffer.
+ * @bulk_vec: &ferry_channel_ops.get_buffer may give the buffer here instead of in
+ *	@bulk.
  */
 struct ferry_msg {
 	size_t size;
@@ -205,7 +217,7 @@ struct ferry_msg {
  * @node_id: The peer's ID, as the peer states it.
  * @incarnation: Changes each time that the peer starts. No other node can claim
  *	the same ID and incarnation.
- * @addr: The GID or IP address of the peer's end of the latest lane.
+ * @addr: The peer's GID or IP address on the session's newest lane.
  * @flags: %FERRY_PEER_KEY_PROVED or 0.
  */
 struct ferry_peer_info {
@@ -219,58 +231,62 @@ struct ferry_peer_info {
 /**
  * struct ferry_channel_ops - a channel's callbacks
  * @size: Size of this structure.
- * @connected: The channel can send. The first callback at both ends, unless
- *	connecting fails. Optional.
+ * @connected: The channel can send. This is the first callback at both ends,
+ *	unless connecting fails. Optional.
  * @recv: A message or request has arrived, with all of its bulk data. Return 0
- *	to take it; its bulk buffer is then the client's again. Return -EAGAIN to
- *	stall the channel: the same message is offered again after
- *	ferry_resume(), and whenever the channel becomes writable. Completions
- *	and signals go on meanwhile, but replies wait their turn. Any other error
- *	leaves the message undelivered and disconnects the channel, as does any
- *	message without this callback. Replies do not need it.
- * @get_buffer: A message with bulk data is next. Set @msg->bulk.sgl and .nents
- *	to room for @msg->bulk.len bytes, or else @msg->bulk_vec, and return 0.
- *	Ferry owns that memory until @recv takes the message or @put_buffer is
- *	called. Errors are as for @recv. Without this callback, bulk data
- *	disconnects the channel with -EMSGSIZE.
- * @put_buffer: The message for which @get_buffer gave memory will not be
+ *	to accept it; the bulk buffer then belongs to the client again.
+ *	Return -EAGAIN to stall the channel: Ferry offers the same message again
+ *	after ferry_resume(), and whenever the channel becomes writable. A stalled
+ *	channel still gets completions and signals, but not replies that the peer
+ *	sent after the stalled message. Any other error leaves the message
+ *	undelivered and disconnects the channel. If @recv is NULL, any message or
+ *	request disconnects the channel; replies do not use @recv.
+ * @get_buffer: Ferry needs a buffer for a message's bulk data, of @msg->bulk.len
+ *	bytes. Set @msg->bulk.sgl and .nents, or else @msg->bulk_vec, and return 0.
+ *	Ferry owns the buffer until @recv accepts the message or @put_buffer is
+ *	called. Errors are as for @recv. If @get_buffer is NULL, a message with
+ *	bulk data disconnects the channel with -EMSGSIZE.
+ * @put_buffer: Returns a buffer from @get_buffer whose message will not be
  *	delivered. @msg->data is NULL. Required with @get_buffer.
- * @sent: The next @count messages of ferry_send(), in the order in which they
- *	were accepted, had this outcome. Each is counted once. Optional.
- * @writable: A call failed with -EAGAIN, and is worth making again. This may run
+ * @sent: The oldest @count messages of ferry_send() that were not yet reported
+ *	have had @outcome. Each message is reported once. Optional.
+ * @writable: A call that failed with -EAGAIN is worth retrying. @writable may run
  *	before that call has returned. Optional.
- * @signal: The peer has raised @bits since the last call. Optional.
+ * @signal: The peer has raised @bits with ferry_signal() since the last call of
+ *	@signal. Optional.
  * @disconnected: The channel could not be opened or has ended, other than by
  *	ferry_close() at this end. Every operation has completed and every region
  *	is revoked. The client must still call ferry_close(), and may do so here.
  *	Required. @error is
  *	-ESHUTDOWN if the peer closed the channel;
- *	-ECONNRESET if the peer stopped, restarted or gave the session up;
+ *	-ECONNRESET if the peer stopped, restarted or ended the session;
  *	-ETIMEDOUT if connecting took too long, or the session has had no lane for
  *	the peer_timeout_ms setting;
  *	-ECONNREFUSED if no node listens there;
  *	-ENOENT if the node has no such service;
  *	-EACCES if the service refused;
  *	-EMFILE beyond %FERRY_CHANNELS_MAX or the peer's node_max_accepted setting;
- *	-EUSERS beyond either node's node_max_peers setting, or its part of a
- *	device's queue pairs;
- *	-EMSGSIZE if one end takes no bulk data, or in place of -ETIMEDOUT if the
- *	network loses large packets;
- *	-ENONET if the rules for ports exclude the port at either end;
- *	-ESRCH in place of -ETIMEDOUT if no resolver has come to look a name up;
+ *	-EUSERS beyond either node's node_max_peers setting, or beyond Ferry's
+ *	budget of queue pairs on a device;
+ *	-EMSGSIZE if bulk data was sent to an end without @get_buffer, or instead
+ *	of -ETIMEDOUT if the network loses large packets;
+ *	-ENONET if the admin's port rules exclude the port at either end;
+ *	-ESRCH instead of -ETIMEDOUT if the peer is given by name and no resolver
+ *	attached in time;
  *	-EIO, at both ends, if bulk data needs an MR on a device that has none, or
  *	its memory cannot be mapped;
  *	-ECONNABORTED if a callback at either end returned an error;
  *	-EPROTONOSUPPORT if the nodes share no version of the protocol;
- *	-EPERM if either machine does not admit the other, as none does until it
- *	has had "ferry key load" or "ferry admit set";
- *	-EKEYREJECTED if they share no cluster key, or one did not prove who it is;
+ *	-EPERM if either machine does not admit the other (a machine admits no
+ *	other until its admin runs "ferry key load" or "ferry admit set");
+ *	-EKEYREJECTED if the machines share no cluster key, or a node failed to
+ *	prove its identity;
  *	-EPROTO if the peer broke the protocol; -ENOMEM; or an error of the path
  *	service, whose -ENOENT means that the peer's name is unknown.
  * @closed: The last callback, after ferry_close() or ferry_client_unregister().
- *	The handle is invalid once it returns. Until then other threads may make
- *	the calls that suit any context, so this is the place to wait for them.
- *	Optional.
+ *	The channel pointer is invalid once @closed returns. Until then, other
+ *	threads may still make any-context calls on the channel, so wait for those
+ *	threads here. Optional.
  */
 struct ferry_channel_ops {
 	size_t size;
@@ -294,9 +310,9 @@ struct ferry_channel_ops {
  * enum ferry_poll_mode - how queues wait for completions
  * @FERRY_POLL_DEFAULT: For a node, as the poll_mode setting says. For a client,
  *	the same as %FERRY_POLL_ADAPTIVE.
- * @FERRY_POLL_INTERRUPT: They sleep until an interrupt.
- * @FERRY_POLL_BUSY: They poll whenever their CPU has nothing else to do.
- * @FERRY_POLL_ADAPTIVE: They poll while completions come densely.
+ * @FERRY_POLL_INTERRUPT: Queues never poll, and wait for an interrupt.
+ * @FERRY_POLL_BUSY: Queues poll whenever their CPU is otherwise idle.
+ * @FERRY_POLL_ADAPTIVE: Queues poll while the gaps between completions are short.
  */
 enum ferry_poll_mode {
 	FERRY_POLL_DEFAULT,
@@ -308,15 +324,17 @@ enum ferry_poll_mode {
 /**
  * struct ferry_node_attr - an extra node
  * @size: Size of this structure.
- * @name: Unique in @net. The node's ID is derived from it, @net and the host's
- *	name.
- * @net: Its network namespace, to which it holds a reference; NULL for the
- *	initial one.
- * @addrs: The local GIDs (InfiniBand) and IP addresses (RoCE, iWARP) of its
- *	ports. It listens on all that have a device, and has lanes from all.
+ * @name: Unique in @net. The node's ID is derived from @name, @net and the
+ *	host's name.
+ * @net: The network namespace; NULL for the initial one. The node holds a
+ *	reference to it.
+ * @addrs: The local GIDs (InfiniBand) and IP addresses (RoCE, iWARP) of the
+ *	node's ports. The node listens on each address that an RDMA device has,
+ *	and makes lanes from all of them.
  * @num_addrs: 1 to %FERRY_NODE_ADDRS_MAX.
- * @port: The port number on which it listens; 0 for the module's. While the
- *	namespace's default node listens, it has that number on every address.
+ * @port: The port number on which the node listens; 0 for the module's port
+ *	setting. While the namespace's default node listens, it occupies the
+ *	module's port number on every address.
  * @poll_mode: An &enum ferry_poll_mode.
  * @reserved: Must be 0.
  */
@@ -333,7 +351,7 @@ struct ferry_node_attr {
 
 /**
  * ferry_node_create() - start a node beside the namespace's default one
- * @attr: Its name and ports.
+ * @attr: The node's name and ports.
  *
  * Context: Process.
  * Return: The node, or an ERR_PTR(): -EINVAL, -EEXIST or -ENOMEM.
@@ -352,12 +370,13 @@ void ferry_node_destroy(struct ferry_node *node);
  * struct ferry_client_attr - a user of the message service
  * @size: Size of this structure.
  * @name: Shown to the admin.
- * @node: Its node; NULL for the default node of @net.
- * @net: Used without @node; NULL for the initial namespace. The client holds a
- *	reference to it, so the namespace cannot exit while it is registered.
- * @poll_hint: An &enum ferry_poll_mode, which counts if the node's is adaptive.
- *	A session then polls as much as the keenest of this node's clients with a
- *	channel in it.
+ * @node: The client's node; NULL for the default node of @net.
+ * @net: Used if @node is NULL; NULL for the initial namespace. The client holds
+ *	a reference to the namespace, which cannot exit until the client is
+ *	unregistered.
+ * @poll_hint: An &enum ferry_poll_mode, used only if the node's mode is adaptive.
+ *	Of the hints of this node's clients that have a channel in a session, the
+ *	session uses the one that polls most.
  * @reserved: Must be 0.
  */
 struct ferry_client_attr {
@@ -382,39 +401,40 @@ struct ferry_client *ferry_client_register(const struct ferry_client_attr *attr)
  * ferry_client_unregister() - stop using the message service
  * @client: The client.
  *
- * Ends its listeners, closes its channels, and then ends its watches. On return
- * no callback is running or will run, and no device touches the client's memory.
+ * Ends the client's listeners, closes its channels, and then ends its watches. On
+ * return no callback is running or will run, and no device touches the client's
+ * memory.
  *
  * Context: Process, not a callback.
  */
 void ferry_client_unregister(struct ferry_client *client);
 
 /*
- * Set aside, at both ends and before the channel is connected, all that bulk
- * data needs. Its operations then make progress with no memory to be had,
- * except on hns, where taking a key back replaces its MR.
+ * Preallocate all that bulk data needs, at both ends, before the channel is
+ * connected. The channel's operations then make progress without allocating,
+ * except on hns, where Ferry has to replace an MR in order to invalidate it.
  */
 #define FERRY_CHANNEL_RESERVE	0x1
 /*
- * This end's recv, get_buffer, put_buffer, sent, writable and signal callbacks,
- * and the done of its operations, do not sleep and make only the calls that suit
- * any context. They are then called from the completion, in a softirq or with
- * softirqs off. The other callbacks may still sleep.
+ * The client promises that this end's data-path callbacks do not sleep, and make
+ * only any-context calls. These callbacks are recv, get_buffer, put_buffer, sent,
+ * writable, signal and each operation's done. Ferry calls them from its completion
+ * handler, in a softirq or with softirqs off. The other callbacks may still sleep.
  */
 #define FERRY_CHANNEL_ATOMIC	0x2
 /*
- * This end's buffers grow with its traffic and shrink when it is idle. Any call
- * that hands Ferry something may then fail with -EAGAIN while they grow, and
- * writable follows. Not with FERRY_CHANNEL_RESERVE, which overrides it if the
- * other end asks for that.
+ * This end's buffers grow with its traffic and shrink when it is idle. While they
+ * grow, any call that submits a message, operation or region may fail with
+ * -EAGAIN, and writable is called later. Cannot be combined with
+ * FERRY_CHANNEL_RESERVE, and is ignored if the other end sets that flag.
  */
 #define FERRY_CHANNEL_ELASTIC	0x4
 /*
- * This end's get_buffer may be called for a message before recv has taken the
- * ones ahead of it, for as many as the depth. Their bulk data then moves at the
- * same time. Both callbacks still see the messages in order. After -EAGAIN from
- * such an early get_buffer, the messages ahead are still delivered. A reply may
- * also complete before earlier replies whose bulk data is still moving.
+ * Ferry may call this end's get_buffer for a message before recv has accepted the
+ * earlier messages, for up to the channel's depth, so that their bulk data moves
+ * concurrently. Both callbacks still see the messages in order. If such an early
+ * get_buffer returns -EAGAIN, the earlier messages are still delivered. A reply
+ * may also complete before earlier replies whose bulk data is still moving.
  */
 #define FERRY_CHANNEL_PIPELINE	0x8
 /* &ferry_connect_attr.cpu is set. */
@@ -423,13 +443,14 @@ void ferry_client_unregister(struct ferry_client *client);
 /**
  * struct ferry_listen_attr - a service
  * @size: Size of this structure.
- * @service: Its name, unique on the node.
- * @ops: Callbacks of its channels.
- * @context: The context of its channels, unless @accept changes it.
- * @accept: A peer is connecting. Return 0 to own @channel, which can send from
- *	&ferry_channel_ops.connected on. Return an error to refuse: no other
- *	callback follows, and @channel must not be used. NULL accepts everyone.
- * @window: The most that a channel's window may be; 0 for the default.
+ * @service: The service's name, unique on the node.
+ * @ops: The callbacks of the service's channels.
+ * @context: The context of those channels, unless @accept changes it.
+ * @accept: A peer is connecting. Return 0 to accept and own @channel, which can
+ *	send once &ferry_channel_ops.connected is called. Return an error to
+ *	refuse: there are no further callbacks, and @channel must not be used. If
+ *	@accept is NULL, every peer is accepted.
+ * @window: The largest window that a channel may have; 0 for the default.
  * @depth: As in &struct ferry_connect_attr, for this end.
  * @flags: Any of %FERRY_CHANNEL_RESERVE, %FERRY_CHANNEL_ATOMIC,
  *	%FERRY_CHANNEL_ELASTIC and %FERRY_CHANNEL_PIPELINE.
@@ -451,13 +472,13 @@ struct ferry_listen_attr {
  * @client: The client.
  * @attr: The service.
  *
- * A node listens on the fabric from its first service on.
+ * A node starts to listen on the fabric when it gets its first service.
  *
  * Context: Process.
  * Return: The listener, or an ERR_PTR(): -EINVAL, -ENOMEM, -EEXIST if the node
- * has that service, -EADDRINUSE if its port number is taken, -EADDRNOTAVAIL or
- * -ENODEV if no RDMA device has any of its addresses, or -ESHUTDOWN if the
- * client is being unregistered.
+ * already has that service, -EADDRINUSE if the node's port number is taken,
+ * -EADDRNOTAVAIL or -ENODEV if no RDMA device has any of the node's addresses, or
+ * -ESHUTDOWN if the client is being unregistered.
  */
 struct ferry_listener *ferry_listen(struct ferry_client *client,
 				    const struct ferry_listen_attr *attr);
@@ -466,8 +487,8 @@ struct ferry_listener *ferry_listen(struct ferry_client *client,
  * ferry_unlisten() - withdraw a service
  * @listener: The listener.
  *
- * Its channels stay open. On return &ferry_listen_attr.accept is not running
- * and will not run.
+ * The service's channels stay open. On return &ferry_listen_attr.accept is not
+ * running and will not run.
  *
  * Context: Process, not a callback.
  */
@@ -479,27 +500,30 @@ void ferry_unlisten(struct ferry_listener *listener);
  * @dest: The peer's GID, IP address or name.
  * @service: The service's name.
  * @ops: The channel's callbacks.
- * @context: Passed to them.
- * @window: Bytes that may be sent and not yet taken, each way; 0 for the
- *	default. A message takes its copied bytes, rounded up to 8, and at most 24
- *	more. The channel gets the smaller of this and the service's.
- * @depth: Operations that this end may have outstanding; it may have as many
- *	replies besides. All are reserved with the channel. 0 for the default.
+ * @context: Passed to the callbacks.
+ * @window: Bytes that may be sent and not yet delivered, each way; 0 for the
+ *	default. A message uses its inline bytes, rounded up to 8, and at most 24
+ *	more. The channel gets the smaller of @window and the service's window.
+ * @depth: Operations that this end may have outstanding; 0 for the default.
+ *	This end may have as many replies outstanding in addition. Ferry allocates
+ *	room for all of them with the channel, unless the channel is elastic.
  * @flags: As in &struct ferry_listen_attr, and %FERRY_CHANNEL_CPU.
- * @timeout_ms: For connecting; 0 for 30 seconds.
- * @port: The peer's port number; 0 for the module's.
- * @pkey: With @traffic_class, the channel's class. 0 lets Ferry choose.
+ * @timeout_ms: The time allowed for connecting; 0 for 30 seconds.
+ * @port: The port number on which the peer listens; 0 for the module's port
+ *	setting.
+ * @pkey: The partition; 0 lets Ferry choose. @pkey and @traffic_class are the
+ *	channel's class. Channels to one peer in one class share a session.
  * @traffic_class: The traffic class on InfiniBand, the ToS elsewhere.
  * @reserved: Must be 0.
  * @cpu: With %FERRY_CHANNEL_CPU, the CPU that the channel belongs to. The channel
  *	gets that CPU's queue and completion vector at both ends, and callbacks that
- *	may sleep run there while it is online. Otherwise a channel gets the queue
- *	of the CPU on which it becomes busy.
+ *	may sleep run on that CPU while it is online. Without the flag, a channel
+ *	gets the queue of the CPU on which it becomes busy.
  * @reserved2: Must be 0.
- * @source: The local GID or IP address from which @dest is dialled, or NULL to
- *	leave that to the route. One that the node does not have ends the channel
- *	with -EADDRNOTAVAIL. The session still gets lanes on the node's other
- *	ports, and the channel may use any of them.
+ * @source: The local GID or IP address from which to connect to @dest, or NULL
+ *	to let the route decide. If the node does not have this address, the
+ *	channel is disconnected with -EADDRNOTAVAIL. The session still gets lanes
+ *	on the node's other ports, and the channel may use any lane.
  */
 struct ferry_connect_attr {
 	size_t size;
@@ -525,8 +549,8 @@ struct ferry_connect_attr {
  * @client: The client.
  * @attr: The peer, the service and the callbacks.
  *
- * Returns at once. &ferry_channel_ops.connected or
- * &ferry_channel_ops.disconnected follows, perhaps before this call returns.
+ * Returns at once. Ferry then calls &ferry_channel_ops.connected or
+ * &ferry_channel_ops.disconnected, perhaps before this call has returned.
  *
  * Context: Process.
  * Return: The channel, or an ERR_PTR(): -EINVAL, -ENOMEM, or -ESHUTDOWN if the
@@ -539,14 +563,15 @@ struct ferry_channel *ferry_connect(struct ferry_client *client,
  * ferry_close() - close a channel
  * @channel: The channel.
  *
- * Stops delivery both ways, revokes the channel's regions and completes what is
- * outstanding. What the peer has not yet taken is not delivered, so wait for
- * the completion of anything that matters. A peer that does not confirm the
- * close within a few seconds leaves outcomes unknown.
+ * Stops delivery both ways, revokes the channel's regions and completes all
+ * outstanding messages and operations. Messages that the peer's client has not yet
+ * accepted are not delivered, so first wait for the completion of any that matter.
+ * If the peer does not confirm the close within a few seconds, the outcome of
+ * messages that were sent is %FERRY_UNKNOWN.
  *
- * Outside a callback this waits: on return &ferry_channel_ops.closed has run,
+ * Outside a callback this call waits: on return &ferry_channel_ops.closed has run,
  * and no device touches the channel's memory. From a callback of any channel or
- * watch of peers it returns at once, and the same holds when
+ * peer watch, the call returns at once, and devices may touch the memory until
  * &ferry_channel_ops.closed is called. Until then, closing again is harmless.
  *
  * Context: Process.
@@ -579,14 +604,14 @@ void ferry_reconnect(struct ferry_channel *channel);
  * ferry_send() - send a small message
  * @channel: The channel.
  * @data: Copied before the call returns.
- * @len: 0 to %FERRY_INLINE_MAX.
+ * @len: Bytes at @data: 0 to %FERRY_INLINE_MAX.
  *
  * &ferry_channel_ops.sent reports the outcome.
  *
  * Context: Any.
- * Return: 0; -EAGAIN if the window is full, and &ferry_channel_ops.writable
- * will be called; -EMSGSIZE; -ENOTCONN before the channel is connected; or
- * -EPIPE once it is closing or disconnected.
+ * Return: 0; -EAGAIN if the window is full, in which case
+ * &ferry_channel_ops.writable is called later; -EMSGSIZE; -ENOTCONN before the
+ * channel is connected; or -EPIPE once it is closing or disconnected.
  */
 int ferry_send(struct ferry_channel *channel, const void *data, size_t len);
 
@@ -594,7 +619,8 @@ int ferry_send(struct ferry_channel *channel, const void *data, size_t len);
  * ferry_resume() - offer a stalled channel's message again
  * @channel: The channel.
  *
- * A call made while the callback that stalls is still running is not lost.
+ * The call takes effect even if the callback that stalls the channel has not yet
+ * returned its -EAGAIN.
  *
  * Context: Any.
  */
@@ -603,28 +629,29 @@ void ferry_resume(struct ferry_channel *channel);
 /**
  * struct ferry_op - an operation that completes later
  * @size: Size of this structure.
- * @done: Called once, as a callback of the channel, if the operation was
- *	accepted; perhaps before the call that started it returns. Until then the
- *	structure and all that it points to belong to Ferry, and it counts
- *	against the depth. Required.
- * @data: The copied part of a message, request or reply.
+ * @done: Called once, as a callback of the channel, if the call that submitted
+ *	the operation returns 0. @done may run before that call has returned. Until
+ *	@done is called, this structure and all that it points to belong to Ferry,
+ *	and the operation counts against the channel's depth. Required.
+ * @data: The inline part of a message, request or reply.
  * @len: Bytes at @data, up to %FERRY_INLINE_MAX.
  * @timeout_ms: Give up after this long. 0 is never.
- * @bulk: Bulk data to send or write, or room for what is read; up to
+ * @bulk: The bulk data to send or write, or the buffer to read into; up to
  *	%FERRY_BULK_MAX bytes.
- * @reply: For a request, room for the copied part of the reply.
+ * @reply: For a request, the buffer for the inline part of the reply.
  * @reply_size: Bytes at @reply.
- * @reply_len: Result: bytes in the copied part of the reply.
- * @reply_bulk: For a request, room for the reply's bulk data.
+ * @reply_len: Result: bytes in the inline part of the reply.
+ * @reply_bulk: For a request, the buffer for the reply's bulk data.
  * @reply_bulk_len: Result: bulk bytes in the reply.
  * @status: Result: 0; -ETIMEDOUT; -ECANCELED; -EPIPE if the channel ended;
- *	-EOVERFLOW if the reply was cut to @reply_size; -ENOKEY if the region or
- *	request is unknown or revoked; -EACCES against the region's direction;
- *	-ERANGE outside it; or -EIO if a device refused the access.
+ *	-EOVERFLOW if the reply was truncated to @reply_size; -ENOKEY if the region
+ *	or request is unknown or revoked; -EACCES if the region does not allow this
+ *	direction; -ERANGE if the access is outside the region; or -EIO if a device
+ *	refused the access.
  * @outcome: Result: an &enum ferry_outcome.
  * @reserved: Must be 0.
- * @bulk_vec: Takes the place of @bulk, unless its type is %FERRY_VEC_NONE.
- * @reply_vec: Takes the place of @reply_bulk in the same way.
+ * @bulk_vec: Used instead of @bulk, unless its type is %FERRY_VEC_NONE.
+ * @reply_vec: Used instead of @reply_bulk, unless its type is %FERRY_VEC_NONE.
  */
 struct ferry_op {
 	size_t size;
@@ -650,19 +677,22 @@ struct ferry_op {
  * @channel: The channel.
  * @op: Uses @op->data, @op->bulk and @op->timeout_ms; any may be empty.
  *
- * The message is in order with those of ferry_send() and ferry_request(), and
- * completes when the peer's client has taken it.
+ * The message is delivered in order with those of ferry_send() and
+ * ferry_request(). The operation completes when the peer's client has accepted
+ * the message.
  *
  * Context: Any.
- * Return: As ferry_send(), with -EAGAIN also at the channel's depth and
- * -EMSGSIZE also beyond %FERRY_BULK_MAX; or -EINVAL.
+ * Return: As ferry_send(). Also -EAGAIN if the channel's depth is used up,
+ * -EMSGSIZE beyond %FERRY_BULK_MAX bulk bytes, or -EINVAL.
  */
 int ferry_send_sg(struct ferry_channel *channel, struct ferry_op *op);
 
 /**
- * ferry_request() - send a message and wait for its reply
+ * ferry_request() - send a message that expects a reply
  * @channel: The channel.
  * @op: As for ferry_send_sg(), with @op->reply and @op->reply_bulk.
+ *
+ * Returns at once. The operation completes when the reply has arrived.
  *
  * Context: Any.
  * Return: As ferry_send_sg().
@@ -671,29 +701,31 @@ int ferry_request(struct ferry_channel *channel, struct ferry_op *op);
 
 /**
  * ferry_reply() - answer a request, from &ferry_channel_ops.recv or later
- * @channel: The channel on which it arrived.
+ * @channel: The channel on which the request arrived.
  * @request: &ferry_msg.request.
  * @op: Uses @op->data, @op->bulk and @op->timeout_ms.
  *
- * A reply waits for room in the window by itself. A request that is never
- * answered costs this end nothing.
+ * If the window is full, Ferry queues the reply until there is room. A request
+ * that is never answered holds no resources at this end.
  *
  * Context: Any.
- * Return: As ferry_send_sg(), but -EAGAIN only at the channel's depth, and
- * -EMSGSIZE also beyond &ferry_msg.reply_room.
+ * Return: As ferry_send_sg(), except that a full window does not cause -EAGAIN.
+ * Also -EMSGSIZE if the bulk data exceeds &ferry_msg.reply_room.
  */
 int ferry_reply(struct ferry_channel *channel, u64 request, struct ferry_op *op);
 
 /**
- * ferry_cancel() - give up an operation
+ * ferry_cancel() - cancel an operation
  * @channel: The channel.
- * @op: The operation. It is only compared, so it may have completed.
+ * @op: The operation. Ferry only compares the pointer, so the operation may
+ *	already have completed.
  *
- * It completes with -ECANCELED as soon as no device can touch its memory and, if
- * it is a write, no more of it can land. That takes a few seconds at most.
+ * The operation completes with -ECANCELED as soon as no device can touch its
+ * memory and, for a write, no more of its data can reach the peer's region. That
+ * takes a few seconds at most.
  *
  * Context: Any.
- * Return: 0, or -ENOENT if its result was already settled.
+ * Return: 0, or -ENOENT if the operation's result was already decided.
  */
 int ferry_cancel(struct ferry_channel *channel, struct ferry_op *op);
 
@@ -704,18 +736,19 @@ int ferry_cancel(struct ferry_channel *channel, struct ferry_op *op);
 /**
  * ferry_region_export() - let the other end of a channel read or write memory
  * @channel: The channel.
- * @memory: Not empty. The list and its pages must stay until the region is
- *	revoked, or the channel is disconnected or closed. They stay mapped while
- *	the owner uses them.
+ * @memory: Not empty. The list and its pages must stay valid until the region is
+ *	revoked, or the channel is disconnected or closed. The owner may use the
+ *	pages meanwhile, although they stay mapped for DMA.
  * @access: %FERRY_REGION_READ, %FERRY_REGION_WRITE or both.
- * @key: Set to the region's key, for the client to pass to its peer. It is good
- *	on this channel only, and is never used again.
+ * @key: Set to the region's key, for the client to pass to its peer. The key is
+ *	valid only on this channel, and is never reused.
  *
  * Context: Any.
  * Return: 0, -EINVAL, -EMSGSIZE beyond %FERRY_BULK_MAX bytes, -ENOSPC beyond
- * %FERRY_REGIONS_MAX, -ENOTCONN, -EPIPE, or -EOPNOTSUPP if the session has had a
- * lane whose DMA is bounced or not coherent. If such a lane comes later, the
- * peer's reads and writes over it fail with -EIO.
+ * %FERRY_REGIONS_MAX, -EAGAIN while an elastic channel grows, -ENOTCONN, -EPIPE,
+ * or -EOPNOTSUPP if the session has had a lane whose DMA is bounced or not
+ * coherent. If the session gets such a lane later, the peer's reads and writes
+ * over that lane fail with -EIO.
  */
 int ferry_region_export(struct ferry_channel *channel,
 			const struct ferry_sg *memory, u32 access, u64 *key);
@@ -724,8 +757,8 @@ int ferry_region_export(struct ferry_channel *channel,
  * ferry_region_export_vec() - ferry_region_export() for memory in any form
  * @channel: The channel.
  * @memory: As for ferry_region_export().
- * @access: Likewise.
- * @key: Likewise.
+ * @access: As for ferry_region_export().
+ * @key: As for ferry_region_export().
  *
  * Context: Any.
  * Return: As ferry_region_export().
@@ -734,12 +767,12 @@ int ferry_region_export_vec(struct ferry_channel *channel,
 			    const struct ferry_vec *memory, u32 access, u64 *key);
 
 /**
- * ferry_region_revoke() - take a region back
+ * ferry_region_revoke() - end the peer's access to a region
  * @channel: The channel.
  * @key: The region's key.
  *
- * On return the peer cannot touch the memory. A peer that does not give the
- * region up within a few seconds loses its lane.
+ * On return the peer cannot touch the memory. If the peer does not release the
+ * region within a few seconds, Ferry disconnects the lane.
  *
  * Context: Process.
  * Return: 0, or -ENOKEY if there is no such region, as after a disconnect.
@@ -754,11 +787,11 @@ int ferry_region_revoke(struct ferry_channel *channel, u64 key);
  * @op: Uses @op->bulk, which must not be empty, and @op->timeout_ms.
  *
  * A channel's reads and writes are done in the order in which they were
- * accepted. They are not ordered with its messages.
+ * submitted. They are not ordered with the channel's messages.
  *
  * Context: Any.
- * Return: As ferry_send_sg(), but -EAGAIN only at the channel's depth. A wrong
- * key, range or direction is reported in @op->status.
+ * Return: As ferry_send_sg(), except that a full window does not cause -EAGAIN. A
+ * wrong key, range or direction is reported in @op->status.
  */
 int ferry_read(struct ferry_channel *channel, u64 key, u64 offset,
 	       struct ferry_op *op);
@@ -777,12 +810,13 @@ int ferry_write(struct ferry_channel *channel, u64 key, u64 offset,
 		struct ferry_op *op);
 
 /**
- * ferry_signal() - interrupt the client at the other end
+ * ferry_signal() - raise signal bits at the other end of a channel
  * @channel: The channel.
- * @bits: Not 0. Signals that pile up are merged by OR.
+ * @bits: Not 0. Signals that are not yet delivered are merged by OR.
  *
  * The signal arrives after every earlier ferry_write() on the channel has
- * landed or failed. It needs no window, and reaches a stalled channel.
+ * reached the region or failed. A signal is delivered even if the window is full
+ * or the channel is stalled.
  *
  * Context: Any.
  * Return: 0, -EINVAL, -ENOTCONN or -EPIPE.
@@ -791,14 +825,15 @@ int ferry_signal(struct ferry_channel *channel, u64 bits);
 
 /**
  * enum ferry_peer_event - what has become of a peer
- * @FERRY_PEER_JOINED: It is alive, and is new to the watch or has had no session
- *	for a while.
- * @FERRY_PEER_LEFT: It has stopped, and said so.
- * @FERRY_PEER_DIED: It has been silent on every lane for the peer_silence_ms
- *	setting. Its channels last until peer_timeout_ms, in case it returns.
- * @FERRY_PEER_RESTARTED: It is alive in a new incarnation, and has none of the
- *	earlier one's channels.
- * @FERRY_PEER_RETURNED: It was taken for dead, but is alive in the same
+ * @FERRY_PEER_JOINED: The peer is alive, and is new to the watch or has had no
+ *	session for a while.
+ * @FERRY_PEER_LEFT: The peer has announced that it is stopping.
+ * @FERRY_PEER_DIED: The peer has been silent on every lane for the
+ *	peer_silence_ms setting. Its channels last until peer_timeout_ms, in case it
+ *	returns.
+ * @FERRY_PEER_RESTARTED: The peer is alive in a new incarnation, which has none
+ *	of the earlier incarnation's channels.
+ * @FERRY_PEER_RETURNED: The peer was reported dead, but is alive in the same
  *	incarnation.
  */
 enum ferry_peer_event {
@@ -812,19 +847,21 @@ enum ferry_peer_event {
 /**
  * struct ferry_peer_watch_attr - peers to watch
  * @size: Size of this structure.
- * @dest: A peer, with which Ferry keeps a session and which it dials for as
- *	long as it is away. If it has never answered, it dies with an ID and
- *	incarnation of 0. NULL watches every peer of the client's node, for as
- *	long as each has a session for another reason.
- * @event: Called in process context, one at a time for each watch, and perhaps
- *	before ferry_peer_watch() returns. It may sleep, and may call what a
- *	channel's callback may. Peers that are alive at the start join. Of the
- *	events that one peer has while a call is running, only the last is told.
- *	Ignore events that you do not know. Required.
- * @context: Passed to it.
+ * @dest: The peer to watch. Ferry keeps a session with this peer, and keeps
+ *	trying to connect while the peer is down. A peer that has never answered is
+ *	reported as %FERRY_PEER_DIED with an ID and incarnation of 0. NULL watches
+ *	every peer that has a session with the client's node, and keeps no session
+ *	open.
+ * @event: Called in process context, one call at a time for each watch, and
+ *	perhaps before ferry_peer_watch() returns. It may sleep, and may make the
+ *	same calls as a channel's callback. Peers that are alive when the watch
+ *	starts are reported as %FERRY_PEER_JOINED. If a peer has several events
+ *	while @event is running, only the last is reported. Ignore unknown events.
+ *	Required.
+ * @context: Passed to @event.
  * @port: As in &struct ferry_connect_attr.
- * @pkey: Likewise.
- * @traffic_class: Likewise.
+ * @pkey: As in &struct ferry_connect_attr.
+ * @traffic_class: As in &struct ferry_connect_attr.
  * @reserved: Must be 0.
  * @source: As in &struct ferry_connect_attr.
  */
@@ -842,8 +879,8 @@ struct ferry_peer_watch_attr {
 };
 
 /**
- * ferry_peer_watch() - follow peers as they join, leave, die and restart
- * @client: The client. It needs no channel to them.
+ * ferry_peer_watch() - be told when peers join, leave, die and restart
+ * @client: The client. It needs no channel to the peers.
  * @attr: The peers and the callback.
  *
  * Context: Process.
@@ -857,8 +894,8 @@ struct ferry_peer_watch *ferry_peer_watch(struct ferry_client *client,
  * ferry_peer_unwatch() - end a watch
  * @watch: The watch.
  *
- * On return its callback will not be called again, and is not running unless it
- * is the caller.
+ * On return the watch's callback will not be called again, and is not running
+ * unless it made this call.
  *
  * Context: Process, but not the callback of another watch.
  */

@@ -14,23 +14,27 @@
 /**
  * DOC: Conventions of the path service
  *
- * A structure that starts with @size must have it set to the size of the
- * structure, and its unused members zeroed. A call fails with -EINVAL if @size
- * is too small, and with -E2BIG if the structure is newer than the module and
- * uses a member that the module does not know. Queries are copied.
+ * If a structure starts with @size, set @size to the size of the structure and
+ * zero the unused members. A call fails with -EINVAL if @size is too small, and
+ * with -E2BIG if the structure is newer than the module and uses a member that
+ * the module does not know. Ferry copies each query, so the caller need not keep
+ * it.
  *
- * Callbacks run in process context with no lock held, never from inside the
- * call that set them up, but perhaps before it returns. They may sleep, and may
- * call anything here, but ending another callback waits for it, so two must not
- * end each other. Their workqueue has WQ_MEM_RECLAIM, so they must not flush work
- * on one that lacks it. What they are passed is valid until they return.
+ * Callbacks run in process context with no lock held. A callback never runs from
+ * inside the call that set it up, but may run before that call returns. Its
+ * arguments are valid until it returns.
  *
- * A question, a watch and a membership on RoCE each hold a reference to their
- * network namespace, which therefore cannot exit before they end.
+ * A callback may sleep, and may call any function in this header. Cancelling,
+ * unwatching, unsubscribing and leaving wait for the callback that they end, so
+ * two callbacks must not end each other. Callbacks run on a WQ_MEM_RECLAIM
+ * workqueue, so they must not flush work on a workqueue without that flag.
+ *
+ * A pending query, a watch and a multicast membership on RoCE each hold a
+ * reference to their network namespace, which cannot exit until they end.
  *
  * "Any context" includes interrupt handlers and interrupts off, but not NMI.
  *
- * A path that cannot be had is reported as:
+ * The errors of the path service are:
  *
  * ============== ============================================================
  * -EHOSTUNREACH  The SA knows no such path, or the neighbour does not answer.
@@ -38,9 +42,9 @@
  * -ENOENT        The resolver does not know that name.
  * -ENOTUNIQ      Several machines claim that name.
  * -ESRCH         The destination is a name, and no resolver is attached.
- * -ENETDOWN      No port that suits is active.
+ * -ENETDOWN      No port that matches the query is active.
  * -ENODEV        There is no such device or port, or it was removed.
- * -EADDRNOTAVAIL No port that suits has that source address or P_Key.
+ * -EADDRNOTAVAIL No matching port has that source address or P_Key.
  * -ETIMEDOUT     The SA or the resolver did not answer in time.
  * -EIO           The SA refused the query.
  * -EBUSY         Too many queries are waiting.
@@ -56,16 +60,17 @@ struct ferry_watch;
 
 /**
  * enum ferry_dest_type - how a destination is named
- * @FERRY_DEST_GID: On a local InfiniBand subnet, or with an InfiniBand port as
- *	the source, it is asked of the SA. Any other is tried as an IP address
- *	first, which is what a RoCE GID is.
- * @FERRY_DEST_IPV4: An address on RoCE, iWARP or IPoIB, or one that the
- *	resolver knows.
- * @FERRY_DEST_IPV6: Likewise. A link-local one needs a source, or is given
- *	as a name.
+ * @FERRY_DEST_GID: A GID. Ferry asks the SA if the GID is on a local InfiniBand
+ *	subnet, or if the query's source is an InfiniBand port. Otherwise Ferry
+ *	first tries the GID as an IP address, which is what a RoCE GID is.
+ * @FERRY_DEST_IPV4: An IPv4 address on RoCE, iWARP or IPoIB, or an address that
+ *	the resolver (usually ferryd) knows.
+ * @FERRY_DEST_IPV6: An IPv6 address, resolved as an IPv4 address is. For a
+ *	link-local address, give a source or use %FERRY_DEST_NAME.
  * @FERRY_DEST_NAME: A name that the resolver knows. Letter case is ignored. If
- *	it has several addresses, the path is that of the first which has one.
- *	ADDRESS%INTERFACE is a link-local IPv6 address, and needs no resolver.
+ *	the name has several addresses, the first that has a path is used. A name
+ *	of the form ADDRESS%INTERFACE is a link-local IPv6 address, and needs no
+ *	resolver.
  */
 enum ferry_dest_type {
 	FERRY_DEST_GID = 1,
@@ -94,9 +99,9 @@ struct ferry_dest {
 };
 
 /**
- * ferry_dest_parse() - read a destination as an admin writes it
+ * ferry_dest_parse() - parse a destination from text
  * @text: An IPv4 address, a GID or IPv6 address, or a name.
- * @dest: Filled in. A name points into @text.
+ * @dest: Filled in. For a name, @dest->name points into @text.
  *
  * Context: Any.
  * Return: 0 or -EINVAL.
@@ -107,14 +112,14 @@ int ferry_dest_parse(const char *text, struct ferry_dest *dest);
 #define FERRY_QUERY_REVERSIBLE	0x1
 
 /**
- * struct ferry_path_query - a question for the path service
+ * struct ferry_path_query - a query for the path service
  * @size: Size of this structure.
- * @dest: Where to. All that follows is optional, and 0 leaves it to Ferry.
+ * @dest: The destination. All later members are optional; 0 lets Ferry choose.
  * @net: The network namespace; NULL for the initial one.
- * @device: Leave from this device.
- * @port: Leave from this port of @device.
+ * @device: The source device.
+ * @port: The source port on @device.
  * @flags: %FERRY_QUERY_REVERSIBLE or 0.
- * @sgid: Leave from this GID, or this IP address as rdma_ip2gid() gives it.
+ * @sgid: The source GID, or the source IP address as rdma_ip2gid() gives it.
  * @service_id: For the SA's QoS policy, in host order.
  * @pkey: The partition, in host order.
  * @qos_class: For the SA's QoS policy; 12 bits.
@@ -136,7 +141,7 @@ struct ferry_path_query {
 	u8 reserved[3];
 };
 
-/* The path is past its expiry, or an SM change has put it in doubt. */
+/* The path has expired or predates an SM change, and has not been refreshed yet. */
 #define FERRY_PATH_STALE	0x1
 
 /**
@@ -145,13 +150,15 @@ struct ferry_path_query {
  * @rec: The record. On iWARP only @rec.sgid and @rec.dgid are set, to the IP
  *	addresses. On RoCE the flow label, lifetime, SL and traffic class, which
  *	belong to a connection, are 0.
- * @device: The device to leave from. It carries no reference: it stays
- *	registered during a callback, and otherwise is good for as long as the
- *	caller's own &struct ib_client has it.
- * @port: Its port.
+ * @device: The source device. Ferry takes no reference for the caller. The
+ *	device stays registered during a callback. Otherwise the pointer is valid
+ *	until the caller's own &struct ib_client is told of the device's removal.
+ * @port: The source port on @device.
  * @ifindex: The network interface on RoCE and iWARP, otherwise 0.
- * @wire: %FERRY_WIRE_INFINIBAND, %FERRY_WIRE_ROCE or %FERRY_WIRE_IWARP.
- * @source: %FERRY_SOURCE_CACHE, or who was asked for this answer.
+ * @wire: The transport: %FERRY_WIRE_INFINIBAND, %FERRY_WIRE_ROCE or
+ *	%FERRY_WIRE_IWARP.
+ * @source: Where the answer came from: %FERRY_SOURCE_CACHE for a hit, or else
+ *	the FERRY_SOURCE_* value of the source that Ferry asked.
  * @flags: %FERRY_PATH_STALE or 0.
  * @reserved: Set to 0.
  */
@@ -169,14 +176,14 @@ struct ferry_path {
 
 /**
  * ferry_path_lookup() - find a path in the cache
- * @query: The question.
+ * @query: The query.
  * @path: Filled in. Set @path->size first.
  *
- * Takes no lock, allocates nothing and starts no query.
+ * Takes no lock, allocates nothing, and does not fetch a missing path.
  *
  * Context: Any.
- * Return: 0; -EWOULDBLOCK if the cache does not have the answer; or the error
- * that resolving would give at once.
+ * Return: 0; -EWOULDBLOCK if the cache does not have the answer; or an error of
+ * the path service that is known without asking the fabric or the resolver.
  */
 int ferry_path_lookup(const struct ferry_path_query *query,
 		      struct ferry_path *path);
@@ -185,22 +192,23 @@ int ferry_path_lookup(const struct ferry_path_query *query,
  * typedef ferry_path_fn - receives an answer of the path service
  * @status: 0 or an error.
  * @path: The path, or NULL with an error.
- * @context: The caller's.
+ * @context: The context that was given with the callback.
  */
 typedef void (*ferry_path_fn)(int status, const struct ferry_path *path,
 			      void *context);
 
 /**
- * ferry_path_resolve() - find a path, asking for it if need be
- * @query: The question.
+ * ferry_path_resolve() - find a path, and fetch it if it is not cached
+ * @query: The query.
  * @timeout_ms: Give up after this long; 0 for 10 seconds.
- * @gfp: Whether this call may sleep.
- * @done: Called exactly once if this returns 0, unless cancelled.
+ * @gfp: Allocation flags, which decide whether this call may sleep.
+ * @done: Called exactly once if this call returns 0, unless the query is
+ *	cancelled.
  * @context: Passed to @done.
- * @id: Set, before @done can run, to the value for ferry_path_cancel(), which
- *	is never 0 and never used again. May be NULL.
+ * @id: Receives the ID for ferry_path_cancel(), before @done can run. An ID is
+ *	never 0 and is never reused. May be NULL.
  *
- * Context: Any that @gfp suits.
+ * Context: Any that @gfp allows.
  * Return: 0, -EINVAL, -EBUSY or -ENOMEM.
  */
 int ferry_path_resolve(const struct ferry_path_query *query,
@@ -208,11 +216,11 @@ int ferry_path_resolve(const struct ferry_path_query *query,
 		       void *context, u64 *id);
 
 /**
- * ferry_path_cancel() - withdraw a question
- * @id: From ferry_path_resolve(). It may have been answered long ago.
+ * ferry_path_cancel() - cancel a query
+ * @id: From ferry_path_resolve(). The query may already have completed.
  *
- * On return the callback is not running, unless it is the caller, and will not
- * run. Call this before unloading the callback's code.
+ * On return the callback will not be called, and is not running unless it made
+ * this call. Cancel pending queries before unloading the callback's code.
  *
  * Context: Process.
  * Return: true if the callback was prevented, false if it has been called.
@@ -221,12 +229,12 @@ bool ferry_path_cancel(u64 id);
 
 /**
  * ferry_path_resolve_sync() - find a path and wait for it
- * @query: The question.
+ * @query: The query.
  * @timeout_ms: Give up after this long; 0 for 10 seconds.
  * @path: Filled in. Set @path->size first.
  *
- * Context: Process. Under the RTNL, a namespace's first question about an IP
- * address can only time out.
+ * Context: Process. Under the RTNL, a namespace's first query for an IP address
+ * always times out.
  * Return: 0, an error of the path service, or -EINTR on a fatal signal.
  */
 int ferry_path_resolve_sync(const struct ferry_path_query *query,
@@ -237,22 +245,23 @@ int ferry_path_resolve_sync(const struct ferry_path_query *query,
  * @client: Registered with ib_sa, whose ib_sa_unregister_client() waits for
  *	the callback.
  * @device: An InfiniBand device.
- * @port_num: Its port.
+ * @port_num: The source port on @device.
  * @rec: The components to match.
- * @comp_mask: Which they are. The cache needs a unicast DGID and an SGID of the
- *	port, and allows a P_Key of the port, a service ID, the classes, reversible
+ * @comp_mask: Which components of @rec are set. A query uses the cache if it has
+ *	a unicast DGID and an SGID of the port, and no other components than a
+ *	P_Key of the port, the service ID, the QoS and traffic classes, reversible
  *	and the number of paths. Any other query goes to the SA each time.
  * @timeout_ms: Give up after this long. 0 counts as 1. Even a cached path takes
  *	a round trip, in which the destination confirms it.
- * @gfp_mask: Whether this call may sleep.
- * @callback: Called exactly once if this succeeds. As with ib_sa, the status is
- *	-EINTR after a cancel, and -EINVAL if the SA has no such path.
+ * @gfp_mask: Allocation flags, which decide whether this call may sleep.
+ * @callback: Called exactly once if this call succeeds. As with ib_sa, the status
+ *	is -EINTR after a cancel, and -EINVAL if the SA has no such path.
  * @context: Passed to @callback.
  * @query: Set to a cookie for ferry_path_rec_cancel(), not a real pointer.
  *
- * Context: Any that @gfp_mask suits.
+ * Context: Any that @gfp_mask allows.
  * Return: An ID, which is not negative; or -EINVAL, -EBUSY, -ENOMEM, -ENODEV if
- * there is no such InfiniBand port, or -EAGAIN if it is not active.
+ * there is no such InfiniBand port, or -EAGAIN if the port is not active.
  */
 int ferry_path_rec_get(struct ib_sa_client *client, struct ib_device *device,
 		       u32 port_num, struct sa_path_rec *rec,
@@ -264,8 +273,8 @@ int ferry_path_rec_get(struct ib_sa_client *client, struct ib_device *device,
 
 /**
  * ferry_path_rec_cancel() - ib_sa_cancel_query() for ferry_path_rec_get()
- * @id: The ID.
- * @query: The cookie.
+ * @id: The ID that ferry_path_rec_get() returned.
+ * @query: The cookie that ferry_path_rec_get() set.
  *
  * Does not wait. A query that is still unanswered completes with -EINTR.
  *
@@ -275,12 +284,12 @@ void ferry_path_rec_cancel(int id, struct ib_sa_query *query);
 
 /**
  * ferry_path_failed() - report that a path does not work
- * @device: The device that it leaves from.
- * @port: Its port.
- * @rec: The record.
+ * @device: The path's source device.
+ * @port: The source port on @device.
+ * @rec: The path's record.
  *
- * From now on no cached path from that port to @rec->dgid is served, and those
- * that are watched are asked for again.
+ * Invalidates every cached path from that port to @rec->dgid. Ferry fetches the
+ * watched ones again.
  *
  * Context: Any.
  */
@@ -288,11 +297,12 @@ void ferry_path_failed(struct ib_device *device, u32 port,
 		       const struct sa_path_rec *rec);
 
 /**
- * ferry_path_watch() - follow a path
- * @query: The question.
- * @changed: Called with the first answer, and whenever the path changes, dies
- *	or comes back. Calls do not overlap, and quick changes may merge. A change
- *	that no event reports is found within the path_refresh_per_minute setting.
+ * ferry_path_watch() - get a path, and be told when it changes
+ * @query: The query.
+ * @changed: Called with the first answer, and whenever the path changes, fails
+ *	or comes back. Calls do not overlap, and changes in quick succession may
+ *	be reported as one. A change that causes no event is found when the path
+ *	is next refreshed, at the rate that path_refresh_per_minute allows.
  * @context: Passed to @changed.
  *
  * Context: Process.
@@ -302,11 +312,11 @@ struct ferry_watch *ferry_path_watch(const struct ferry_path_query *query,
 				     ferry_path_fn changed, void *context);
 
 /**
- * ferry_path_unwatch() - stop following a path
+ * ferry_path_unwatch() - end a watch on a path
  * @watch: The watch.
  *
- * On return its callback is not running, unless it is the caller, and will not
- * run.
+ * On return the watch's callback will not be called again, and is not running
+ * unless it made this call.
  *
  * Context: Process.
  */
@@ -315,8 +325,8 @@ void ferry_path_unwatch(struct ferry_watch *watch);
 /**
  * ferry_path_warm() - fill the cache with every path from a port
  * @device: An InfiniBand device, or NULL for all.
- * @port: Its port, or 0 for all.
- * @pkey: A partition, or 0 for each that the port is in.
+ * @port: A port of @device, or 0 for all.
+ * @pkey: A partition, or 0 for every partition that the port is in.
  * @timeout_ms: Give up after this long; 0 for 10 seconds.
  *
  * Costs the SA one request for each port and partition.
@@ -327,7 +337,7 @@ void ferry_path_unwatch(struct ferry_watch *watch);
 int ferry_path_warm(struct ib_device *device, u32 port, u16 pkey,
 		    unsigned int timeout_ms);
 
-/* Not the SA's: notices were lost here, so assume that anything has changed. */
+/* Not an SA trap: this subscriber has missed notices, so anything may have changed. */
 #define FERRY_TRAP_LOST			0
 #define FERRY_TRAP_GID_IN_SERVICE	64
 #define FERRY_TRAP_GID_OUT_OF_SERVICE	65
@@ -337,10 +347,10 @@ int ferry_path_warm(struct ib_device *device, u32 port, u16 pkey,
 /**
  * struct ferry_notice - something that the SA has reported
  * @size: Size of this structure in the running module.
- * @device: The device that received it; NULL with %FERRY_TRAP_LOST.
- * @port: Its port.
- * @trap: One of the FERRY_TRAP_* numbers. Ignore others.
- * @gid: The port or multicast group that it is about.
+ * @device: The device that received the notice; NULL with %FERRY_TRAP_LOST.
+ * @port: The port that received the notice.
+ * @trap: One of the FERRY_TRAP_* numbers. Ignore any other value.
+ * @gid: The port or multicast group that the notice is about.
  */
 struct ferry_notice {
 	size_t size;
@@ -352,12 +362,13 @@ struct ferry_notice {
 
 /**
  * ferry_notice_subscribe() - receive the SA's notices, from every port
- * @notify: Called for each, in order, once the cache has taken note of it.
+ * @notify: Called for each notice, in order, after Ferry has applied the notice
+ *	to the cache.
  * @context: Passed to @notify.
  *
- * While there is a subscriber, each port has the SA send it every notice, which
- * on a large fabric is costly. That starts shortly after this call. No notices
- * come if the sa_notices setting is off.
+ * While there is a subscriber, every port subscribes to traps 64 to 67, which is
+ * costly for the SA on a large fabric. The ports subscribe shortly after this
+ * call. No notices come if the sa_notices setting is off.
  *
  * Context: Process.
  * Return: The subscriber, or an ERR_PTR(): -EINVAL or -ENOMEM.
@@ -371,8 +382,8 @@ ferry_notice_subscribe(void (*notify)(const struct ferry_notice *notice,
  * ferry_notice_unsubscribe() - stop receiving notices
  * @subscriber: The subscriber.
  *
- * On return its callback is not running, unless it is the caller, and will not
- * run.
+ * On return the subscriber's callback will not be called again, and is not
+ * running unless it made this call.
  *
  * Context: Process.
  */
@@ -382,18 +393,19 @@ void ferry_notice_unsubscribe(struct ferry_subscriber *subscriber);
  * struct ferry_mcast_attr - a multicast group to join
  * @size: Size of this structure.
  * @device: An InfiniBand or RoCE device.
- * @port: Its port.
+ * @port: The port of @device that joins.
  * @reserved: Must be 0.
- * @rec: As for ib_sa_join_multicast(); a @rec.port_gid of 0 is the port's
- *	first. On RoCE, @rec.mgid is an IP group as rdma_ip2gid() gives it, and
+ * @rec: As for ib_sa_join_multicast(). A @rec.port_gid of 0 means the port's
+ *	first GID. On RoCE, @rec.mgid is an IP group as rdma_ip2gid() gives it, and
  *	@rec.port_gid chooses the network interface.
- * @comp_mask: The components of @rec that count, beside the two GIDs and the
- *	join state.
+ * @comp_mask: Which components of @rec are set. The MGID, the port GID and the
+ *	join state are always used.
  * @changed: Called with 0 and the group's record each time that the port has
  *	joined: at first, and again after an SM change or a loss of the link.
- *	Called with an error and NULL when it is not a member: -ENETRESET if it
- *	was, or why joining failed. Ferry tries again until -ENODEV. Calls do not
- *	overlap, and quick changes may merge.
+ *	Called with -ENETRESET and NULL when the port loses its membership, and
+ *	with another error and NULL when joining fails. Ferry keeps trying, unless
+ *	the error is -ENODEV. Calls do not overlap, and changes in quick succession
+ *	may be reported as one.
  * @context: Passed to @changed.
  */
 struct ferry_mcast_attr {
@@ -413,7 +425,7 @@ struct ferry_mcast_attr {
  * @attr: The port and the group.
  *
  * The port's membership is shared with every other user of the group on this
- * node. Attaching queue pairs is the caller's business.
+ * machine. The caller attaches its own queue pairs to the group.
  *
  * Context: Process; on RoCE, not under the RTNL.
  * Return: The membership, or an ERR_PTR(): -EINVAL, -ENODEV, -ENOMEM, or
@@ -422,11 +434,11 @@ struct ferry_mcast_attr {
 struct ferry_mcast *ferry_mcast_join(const struct ferry_mcast_attr *attr);
 
 /**
- * ferry_mcast_leave() - give a membership up
+ * ferry_mcast_leave() - leave a multicast group
  * @mcast: The membership.
  *
- * On return its callback is not running, unless it is the caller, and will not
- * run.
+ * On return the membership's callback will not be called again, and is not
+ * running unless it made this call.
  *
  * Context: Process; on RoCE, not under the RTNL.
  */
