@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * What the remote disk's client and server say to each other. A queue is one
- * channel, and a command is one request. The data of a write is the request's
- * bulk data, and that of a read is the reply's.
+ * The protocol between the remote disk's client and server. Each block queue uses
+ * one Ferry channel, and each command is one Ferry request. A write's data is the
+ * request's bulk data, and a read's data is the reply's bulk data.
  */
 #ifndef _FERRY_DISK_H
 #define _FERRY_DISK_H
@@ -12,9 +12,9 @@
 #include <linux/uuid.h>
 
 #define DISK_SERVICE	"disk2"
-/* Commands that a queue has outstanding. */
+/* Most commands that a queue may have outstanding. */
 #define DISK_DEPTH	64
-/* Bytes of one read or write. */
+/* Most bytes in one read or write. */
 #define DISK_IO_MAX	SZ_1M
 
 enum disk_opcode {
@@ -29,7 +29,7 @@ enum disk_opcode {
 enum disk_status {
 	DISK_OK,
 	DISK_FAILED,
-	/* The client's earlier queues may still write. Log in again later. */
+	/* Writes from the client's old queues may still be running. Log in again later. */
 	DISK_BUSY,
 };
 
@@ -42,12 +42,12 @@ struct disk_command {
 /* The first command of each queue. */
 struct disk_login {
 	__le32 opcode;
-	/* Rises each time that the client opens its queues. */
+	/* Incremented each time that the client opens its queues. */
 	__le32 generation;
 	__le64 client_id;
 };
 
-/* What has to stay the same for as long as a client uses the disk. */
+/* Identifies the disk. If any of this changes, the client fails all I/O. */
 struct disk_identity {
 	char serial[40];	/* all zero if the admin gave none */
 	__le64 sectors;
@@ -55,7 +55,10 @@ struct disk_identity {
 	__le32 has_write_cache;
 };
 
-/* While this stays the same, so does the device, and its cache has had power. */
+/*
+ * Changes when the server reboots or the device is attached again. While it is
+ * unchanged, the device is the same and its write cache has not lost power.
+ */
 struct disk_attachment {
 	char boot_id[UUID_STRING_LEN];
 	__le32 reserved;

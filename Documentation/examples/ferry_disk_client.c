@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Makes what ferry_disk_server serves into /dev/ferrydisk, as nvme-rdma or
- * ib_srp would. Each CPU has a hardware queue, and each of those a channel.
+ * Presents the disk of ferry_disk_server as /dev/ferrydisk, as nvme-rdma or ib_srp
+ * would. Each CPU has a hardware queue, and each hardware queue has a channel.
  *
  * Ferry hides the loss of a lane, so a channel ends only if the server is lost.
- * I/O then waits in the block layer while recover() opens all the queues anew.
+ * I/O then waits in the block layer while recover() reopens all the queues.
  */
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
@@ -30,12 +30,12 @@ static ushort reconnect_s = 600;
 module_param(reconnect_s, ushort, 0644);
 MODULE_PARM_DESC(reconnect_s, "Seconds for which I/O waits for a lost server (600)");
 
-/* The block layer allocates one with each request, so I/O allocates nothing. */
+/* The block layer allocates a disk_io with each request, so I/O allocates nothing. */
 struct disk_io {
 	struct ferry_op op;
 	struct disk_command command;
 	__le32 status;
-	/* For a flush: count_writes() when it was sent. */
+	/* For a flush: the value of count_writes() when the flush was sent. */
 	long covers;
 	struct scatterlist sgl[SEGMENTS_MAX];
 };
@@ -43,7 +43,7 @@ struct disk_io {
 struct disk_queue {
 	/* Changes only while the block layer's queue is quiesced. */
 	struct ferry_channel *channel;
-	/* Completed writes that need a flush. Only the channel's callbacks add to it. */
+	/* Counts all completed writes without FUA. Only the channel's callbacks change it. */
 	long writes;
 	struct ferry_op login_op;
 	struct disk_login_reply login_reply;
@@ -55,14 +55,14 @@ static struct blk_mq_tag_set tag_set;
 static struct disk_queue *queues;
 static struct gendisk *disk;
 
-/* What the server said when the queues were last opened. */
+/* The server's login reply from when the queues were last opened. */
 static struct disk_login_reply server;
-/* How many of count_writes() a flush has made durable. */
+/* How many of the writes that count_writes() counts a flush has made durable. */
 static atomic_long_t flushed;
 
 static struct disk_login login;
 static atomic_t logins_pending;
-/* The first failure of a queue since they were opened. */
+/* The first error of any queue since the queues were last opened. */
 static int queue_error;
 static DECLARE_WAIT_QUEUE_HEAD(state_changed);
 static bool is_stopping, is_dead;
@@ -79,7 +79,7 @@ static long count_writes(void)
 	return sum;
 }
 
-/* Flushes of different queues complete in any order. */
+/* Only ever raises @flushed, because flushes of different queues complete in any order. */
 static void note_flushed(long covers)
 {
 	long known = atomic_long_read(&flushed);
@@ -88,14 +88,14 @@ static void note_flushed(long covers)
 		;
 }
 
-/* Called from the completion, on the queue's own CPU. */
+/* Runs in Ferry's completion handler, and must not sleep: the channel is atomic. */
 static void io_done(struct ferry_channel *channel, struct ferry_op *op)
 {
 	struct disk_io *io = container_of(op, struct disk_io, op);
 	struct request *rq = blk_mq_rq_from_pdu(io);
 	struct disk_queue *queue = rq->mq_hctx->driver_data;
 
-	/* The server may have done it, but doing it again is harmless. */
+	/* The channel has ended. The server may have run the command, but a repeat is harmless. */
 	if (op->status == -EPIPE && !READ_ONCE(is_dead)) {
 		blk_mq_requeue_request(rq, false);
 		return;
@@ -113,7 +113,7 @@ static void io_done(struct ferry_channel *channel, struct ferry_op *op)
 	blk_mq_end_request(rq, BLK_STS_OK);
 }
 
-/* Lends the request's own pages to Ferry. */
+/* Describes the request's own pages to Ferry, as bulk data or as the reply's buffer. */
 static void io_map(struct disk_io *io, struct request *rq, struct ferry_sg *bulk)
 {
 	bulk->nents = blk_rq_map_sg(rq, io->sgl);
@@ -165,7 +165,7 @@ static blk_status_t disk_queue_rq(struct blk_mq_hw_ctx *hctx,
 	}
 }
 
-/* Once for each tag: all that does not change from one I/O to the next. */
+/* Called once for each tag, to set the members that are the same for every I/O. */
 static int disk_init_request(struct blk_mq_tag_set *set, struct request *rq,
 			     unsigned int hctx_index, int numa_node)
 {
@@ -235,7 +235,7 @@ static void disk_connected(struct ferry_channel *channel, void *context)
 		queue_failed(error);
 }
 
-/* The channel is not closed yet, so that disk_queue_rq() can still use it. */
+/* Leaves closing to recover(), because disk_queue_rq() may still use the channel. */
 static void disk_disconnected(struct ferry_channel *channel, void *context,
 			      int error)
 {
@@ -257,7 +257,7 @@ static int queue_connect(u32 index)
 		.ops = &disk_ops,
 		.context = &queues[index],
 		.depth = DISK_DEPTH,
-		/* Writing pages out must not need more of them, and io_done() never sleeps. */
+		/* Writeback must not allocate memory, and io_done() never sleeps. */
 		.flags = FERRY_CHANNEL_RESERVE | FERRY_CHANNEL_ATOMIC,
 	};
 	struct ferry_channel *channel;
@@ -278,7 +278,7 @@ static int queue_connect(u32 index)
 	return 0;
 }
 
-/* Connects every queue and logs it in. queues_close() has to follow, even after a failure. */
+/* Connects and logs in every queue. The caller must close the channels, even on failure. */
 static int queues_open(long timeout)
 {
 	int error = 0;
@@ -315,7 +315,7 @@ static void queues_close(void)
 	}
 }
 
-/* Returns why I/O must not go on with the server that has answered, or NULL. */
+/* Returns why I/O must not resume with the server that sent the login reply @now, or NULL. */
 static const char *objection_to(const struct disk_login_reply *now)
 {
 	if (memcmp(&now->identity, &server.identity, sizeof(server.identity)))
@@ -324,13 +324,13 @@ static const char *objection_to(const struct disk_login_reply *now)
 		return NULL;
 	if (!server.identity.serial[0])
 		return "the server may have another disk, and gives no serial";
-	/* Their data is gone from here, and the next flush would vouch for them. */
+	/* Unflushed writes cannot be resent, and the next flush would report them durable. */
 	if (server.identity.has_write_cache && count_writes() != atomic_long_read(&flushed))
 		return "the server may have lost writes that were not flushed";
 	return NULL;
 }
 
-/* Returns why the disk has to fail, or NULL. */
+/* Returns NULL once the queues are open again, or else the reason to fail the disk. */
 static const char *reconnect(void)
 {
 	unsigned long began = jiffies;
@@ -352,7 +352,7 @@ static void recover(struct work_struct *work)
 	const char *failure;
 	unsigned int flags;
 
-	/* Each failed attempt of the last recovery has queued this work too. */
+	/* Failed attempts during the last recovery also queue this work, with nothing to do. */
 	if (!READ_ONCE(queue_error) || is_dead)
 		return;
 
@@ -407,7 +407,7 @@ static int disk_add(void)
 	disk->fops = &disk_fops;
 	set_capacity(disk, le64_to_cpu(server.identity.sectors));
 
-	/* A queue may have failed already, and add_disk() may read. */
+	/* add_disk() may read the disk, so recovery must run if a queue has already failed. */
 	enable_and_queue_work(recovery_wq, &recovery);
 	error = add_disk(disk);
 	if (error) {

@@ -24,11 +24,11 @@ struct disk_buffer {
 	struct scatterlist *sgl;
 	u32 nents;
 	u32 order;
-	/* Room for a bio to list the same pages. */
+	/* The bio_vec array for a bio over the pages of @sgl. */
 	struct bio_vec bvecs[];
 };
 
-/* In as few pieces as can be had, since each costs Ferry and the device work. */
+/* Tries the highest page order first, since each segment costs Ferry and the device work. */
 static inline struct disk_buffer *buffer_alloc(u32 size)
 {
 	for (int order = get_order(size); order >= 0; order--) {
@@ -77,7 +77,7 @@ static inline void pool_put(struct disk_buffer *buffer)
 	spin_unlock(&pool->lock);
 }
 
-/* @pool is zeroed. pool_free() has to follow, even after a failure. */
+/* @pool must be zeroed. The caller must call pool_free() later, even after a failure. */
 static inline int pool_fill(struct disk_pool *pool, u32 buffer_size, u32 count)
 {
 	spin_lock_init(&pool->lock);
@@ -93,7 +93,7 @@ static inline int pool_fill(struct disk_pool *pool, u32 buffer_size, u32 count)
 	return 0;
 }
 
-/* Every buffer has been put back. */
+/* Every buffer must have been returned to the pool. */
 static inline void pool_free(struct disk_pool *pool)
 {
 	while (pool->idle) {

@@ -46,20 +46,21 @@ struct disk_task {
 	struct bio bio;
 };
 
-/* One channel. Its callbacks never overlap, so what only they use needs no lock. */
+/* One for each channel. Its callbacks never overlap, so members that only they use need no lock. */
 struct disk_queue {
 	struct ferry_channel *channel;
 	struct disk_task *idle;
 	bool is_stalled;
 	struct disk_pool small;
 	/*
-	 * A buffer of the largest size for READ and one for WRITE, so that no
-	 * queue waits for another. With only one, a write could take it early,
-	 * and then wait for ever behind a read that needs it.
+	 * One buffer of the largest size for READ and one for WRITE, so that a queue
+	 * makes progress when other queues hold all the shared buffers. If reads and
+	 * writes shared one spare, an early get_buffer could give it to a write,
+	 * which would then wait for ever behind a read that needs the spare.
 	 */
 	struct disk_pool spare[2];
 
-	/* One for each bio in flight, and one until the channel is closed. */
+	/* One reference for each bio in flight, and one until the channel is closed. */
 	refcount_t users;
 	struct completion drained;
 
@@ -86,7 +87,10 @@ static struct disk_buffer *queue_get_buffer(struct disk_queue *queue, u32 len, i
 	       pool_get(&shared_large, len) ?: pool_get(&queue->spare[direction], len);
 }
 
-/* What is lacking belongs to one of this queue's commands, whose end resumes the channel. */
+/*
+ * Stalls the channel for lack of a task or buffer. Another command of this queue
+ * holds what is lacking, and resumes the channel when it ends.
+ */
 static int queue_stall(struct disk_queue *queue)
 {
 	queue->is_stalled = true;
@@ -121,8 +125,8 @@ static void task_reply(struct disk_task *task, enum disk_status status)
 	if (status != DISK_OK)
 		task->reply.bulk.len = 0;
 	/*
-	 * The channel's depth has room for every task. So this fails only once
-	 * the channel has ended, and then queue_free() takes the buffer back.
+	 * The channel's depth has room for every task, so ferry_reply() fails only
+	 * once the channel has ended. queue_free() then takes the buffer back.
 	 */
 	ferry_reply(task->queue->channel, task->request, &task->reply);
 }
@@ -212,9 +216,9 @@ static bool is_valid_command(const struct ferry_msg *msg)
 }
 
 /*
- * A client sends again what it had sent on queues that it has given up. A write
- * that is still under way there could land on top of newer data, so the login
- * fails until those queues have drained.
+ * After reconnecting, a client resends the commands that were in flight on its old
+ * queues. A write still running on an old queue could overwrite newer data, so this
+ * closes the old queues, and answers DISK_BUSY until they have drained.
  */
 static int queue_login(struct disk_queue *queue, const struct ferry_msg *msg)
 {
@@ -231,7 +235,7 @@ static int queue_login(struct disk_queue *queue, const struct ferry_msg *msg)
 	list_for_each_entry(other, &queues, link) {
 		if (other->generation && other->client_id == le64_to_cpu(login->client_id) &&
 		    other->generation < le32_to_cpu(login->generation)) {
-			/* From a callback, this does not wait. */
+			/* From a callback, ferry_close() does not wait. */
 			ferry_close(other->channel);
 			is_busy = true;
 		}
@@ -249,7 +253,7 @@ static int queue_login(struct disk_queue *queue, const struct ferry_msg *msg)
 	return 0;
 }
 
-/* A write's data goes straight into the buffer that its bio will have. */
+/* A write's data goes straight into the buffer that its bio will use. */
 static int disk_get_buffer(struct ferry_channel *channel, void *context,
 			   struct ferry_msg *msg)
 {
@@ -288,7 +292,7 @@ static int disk_recv(struct ferry_channel *channel, void *context,
 	BUILD_BUG_ON(sizeof(struct disk_login) != sizeof(struct disk_command));
 	if (!msg->request || msg->len != sizeof(struct disk_command))
 		return -EPROTO;
-	/* A command can overtake the completion of the reply before it. */
+	/* A command can arrive before task_replied() has freed the previous command's task. */
 	if (!task)
 		return queue_stall(queue);
 	if (!queue->generation)
@@ -382,7 +386,7 @@ static void disk_closed(struct ferry_channel *channel, void *context)
 {
 	struct disk_queue *queue = context;
 
-	/* The bios' completions use the channel, which is valid until this returns. */
+	/* Wait for the bios: they reply on the channel, which is valid only until this returns. */
 	queue_put(queue);
 	wait_for_completion(&queue->drained);
 
@@ -465,7 +469,7 @@ static int __init disk_init(void)
 		.ops = &disk_ops,
 		.accept = disk_accept,
 		.depth = DISK_DEPTH,
-		/* The data of all of a queue's writes moves at the same time. */
+		/* Fetch the data of a queue's writes concurrently. */
 		.flags = FERRY_CHANNEL_PIPELINE,
 	};
 	int error;

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Sends a text to the echo server, and loads only if it comes back each time.
+ * Sends a text to the echo server several times. Loading the module fails unless
+ * the server returns the text each time.
  */
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
@@ -100,7 +101,7 @@ static int __init echo_init(void)
 	else
 		wait_for_completion_killable(&echo.done);
 
-	/* No callback runs after this, so their context can be on the stack. */
+	/* No callback runs after this call, so the callbacks' context can be on the stack. */
 	ferry_client_unregister(client);
 	return echo.error;
 }

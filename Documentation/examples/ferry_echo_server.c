@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Sends every message of the service "example" back to where it came from.
+ * Offers the service "example", which returns every message to its sender.
  */
 #include <linux/module.h>
 #include <linux/nsproxy.h>
@@ -11,7 +11,7 @@ static struct ferry_client *client;
 static int echo_recv(struct ferry_channel *channel, void *context,
 		     const struct ferry_msg *msg)
 {
-	/* After -EAGAIN, Ferry offers the message again when there is room. */
+	/* If this returns -EAGAIN, Ferry offers the message again when there is room to send. */
 	return ferry_send(channel, msg->data, msg->len);
 }
 

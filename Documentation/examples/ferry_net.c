@@ -2,10 +2,10 @@
 /*
  * A point-to-point network device that sends each IP packet as one message,
  * from its transmit path. Writing the other end's address to
- * /sys/kernel/ferry_net/add makes one in the writer's network namespace.
+ * /sys/kernel/ferry_net/add creates a device in the writer's network namespace.
  *
- * The two ends are alike. Each sends on the channel that it opens, and receives
- * on those that it accepts.
+ * Both ends run this module. Each sends on the channel that it opens, and receives
+ * on the channels that it accepts.
  */
 #include <linux/if_arp.h>
 #include <linux/ip.h>
@@ -28,9 +28,9 @@ struct net_link {
 	struct ferry_dest peer;
 	struct delayed_work dial;
 
-	/* These are under the device's transmit lock. */
+	/* The device's transmit lock guards @channel and @held. */
 	struct ferry_channel *channel;
-	/* It did not fit the window. The queue is stopped while there is one. */
+	/* A packet that did not fit the window. The transmit queue is stopped meanwhile. */
 	struct sk_buff *held;
 };
 
@@ -38,7 +38,7 @@ static LIST_HEAD(links);
 static DEFINE_MUTEX(links_lock);
 static struct kobject *directory;
 
-/* Takes the packet. Returns false if it had to be held. */
+/* Consumes @skb, or keeps it in link->held and returns false if the window is full. */
 static bool net_send(struct net_link *link, struct sk_buff *skb)
 {
 	int error = -ENOTCONN;
@@ -69,7 +69,10 @@ static netdev_tx_t net_start_xmit(struct sk_buff *skb, struct net_device *dev)
 	return NETDEV_TX_OK;
 }
 
-/* The lock keeps this from coming between a send and the stop after it. */
+/*
+ * The transmit lock keeps this callback from running between a failed send and
+ * netif_stop_queue(), which would lose the wake-up.
+ */
 static void net_writable(struct ferry_channel *channel, void *context)
 {
 	struct net_link *link = context;
@@ -131,7 +134,7 @@ static void net_disconnected(struct ferry_channel *channel, void *context,
 	ferry_close(channel);
 }
 
-/* The peer is lost or not there yet. The loss of a lane never gets this far. */
+/* The peer is lost or not up yet. Losing a lane does not close a channel: Ferry fails over. */
 static void net_closed(struct ferry_channel *channel, void *context)
 {
 	struct net_link *link = context;
@@ -189,7 +192,7 @@ static void net_setup(struct net_device *dev)
 	dev->max_mtu = FERRY_INLINE_MAX;
 }
 
-/* The callbacks use the device, so they start after it and stop before it. */
+/* The callbacks use the net device, so it must be registered for as long as the client is. */
 static int link_start(struct net_link *link, struct net *net)
 {
 	struct ferry_client_attr client_attr = {
@@ -223,7 +226,7 @@ static int link_start(struct net_link *link, struct net *net)
 
 static void link_remove(struct net_link *link)
 {
-	/* Disabled and not just cancelled, as net_closed() will queue it. */
+	/* Cancelling is not enough, because net_closed() will queue the work again. */
 	disable_delayed_work_sync(&link->dial);
 	ferry_client_unregister(link->client);
 	unregister_netdev(link->dev);
@@ -293,7 +296,7 @@ static void __exit net_exit(void)
 {
 	struct net_link *link, *next;
 
-	/* This waits for writers, so the list needs no lock afterwards. */
+	/* This waits for add_store() to return, so the list needs no lock afterwards. */
 	sysfs_remove_file(directory, &add_attribute.attr);
 	kobject_put(directory);
 	list_for_each_entry_safe(link, next, &links, entry)
