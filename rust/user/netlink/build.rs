@@ -16,20 +16,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     while let Some(line) = lines.next() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["#define", name, value] => {
-                let kind = if value.starts_with('"') {
-                    "&str"
-                } else {
-                    "usize"
-                };
+                let is_text = value.starts_with('"');
+                let kind = if is_text { "&str" } else { "usize" };
                 writeln!(rust, "pub const {name}: {kind} = {value};")?;
             }
             ["enum", "{"] => {
                 for (name, value) in enumerators(&mut lines)? {
-                    let kind = if name.starts_with("FERRY_CMD_") {
-                        "u8"
-                    } else {
-                        "u16"
-                    };
+                    let is_command = name.starts_with("FERRY_CMD_");
+                    let kind = if is_command { "u8" } else { "u16" };
                     writeln!(rust, "pub const {name}: {kind} = {value};")?;
                 }
             }
@@ -49,10 +43,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             _ => {}
         }
     }
-    Ok(fs::write(
-        Path::new(&env::var("OUT_DIR")?).join("uapi.rs"),
-        rust,
-    )?)
+    let output = Path::new(&env::var("OUT_DIR")?).join("uapi.rs");
+    Ok(fs::write(output, rust)?)
 }
 
 /// Reads to the end of an enum, leaving out the generator's `_MAX` markers.

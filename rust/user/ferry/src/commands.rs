@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The subcommands, each in a file of its own.
+//! The subcommands. Each has a file with its clap `Arguments` and a `run` function, and a variant
+//! in [`Command`].
+//!
+//! clap takes the help text from the doc comments of its types and fields, so a remark for
+//! maintainers on one of those is a plain comment.
 
 mod admit;
 mod bench;
@@ -86,9 +90,10 @@ impl Command {
     }
 }
 
-/// The action that was given, or else `list` with the options that stand in its place.
+/// The action that was given, or else `list` with the options that were given without an action.
 ///
-/// clap's own check for options before an action would also refuse `ferry peer --json list`.
+/// Options before an action are refused here, since clap's own check for that would also refuse
+/// `ferry peer --json list`.
 fn action_or_list<A, L: Default + PartialEq>(action: Option<A>, options: L, list: fn(L) -> A) -> A {
     match action {
         None => list(options),
@@ -103,7 +108,8 @@ fn wrong_usage(cause: &str) -> ! {
         .exit()
 }
 
-/// `None` for what only an admin may see, and for what the loaded module is too old to tell.
+/// Turns two errors into `None`: that only an admin may ask, and that the loaded module is too old
+/// to know the command.
 fn if_available<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
     match answer {
         Err(error) if [Errno::EPERM, Errno::EOPNOTSUPP].contains(&error.errno()) => Ok(None),
@@ -111,7 +117,8 @@ fn if_available<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
     }
 }
 
-/// A parser that takes the names of one of the spec's enums, and some `more`.
+/// A value parser that accepts the labels of one of the netlink spec's enums, and the words in
+/// `more`.
 fn one_of(
     labels: &[(u32, &'static str)],
     more: &[&'static str],
@@ -120,7 +127,7 @@ fn one_of(
     labels.chain(more).copied().collect::<Vec<_>>().into()
 }
 
-/// Whether a filter that takes several values lets `value` pass. With none, all pass.
+/// Whether `value` passes a filter of several values. An empty filter passes everything.
 fn is_among(wanted: &[String], value: &str) -> bool {
-    wanted.is_empty() || wanted.iter().any(|it| it == value)
+    wanted.is_empty() || wanted.iter().any(|word| word == value)
 }

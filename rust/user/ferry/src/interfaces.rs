@@ -2,27 +2,23 @@
 
 //! The network interfaces of this namespace.
 
-use std::{fs, net::IpAddr};
+use std::net::IpAddr;
 
-use ferry_netlink::Gid;
-use nix::{ifaddrs::getifaddrs, net::if_::if_indextoname, sys::socket::SockaddrStorage};
+use ferry_netlink::{
+    interfaces::{addresses, ip, ipoib_link_address, is_link_local},
+    Gid,
+};
+use nix::{ifaddrs::getifaddrs, net::if_::if_indextoname};
 
-/// `None` once the interface is gone.
+/// The interface's name; `None` once the interface is gone.
 pub fn name(ifindex: Option<u32>) -> Option<String> {
     let name = if_indextoname(ifindex?).ok()?;
     Some(name.to_string_lossy().into_owned()).filter(|name| !name.is_empty())
 }
 
-pub fn is_link_local(address: IpAddr) -> bool {
-    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
-}
-
 /// An address as a command would take it: with its interface if it is link-local.
 pub fn scoped(address: IpAddr, ifindex: Option<u32>) -> String {
-    match ifindex
-        .filter(|_| is_link_local(address))
-        .and_then(|it| name(Some(it)))
-    {
+    match name(ifindex.filter(|_| is_link_local(address))) {
         Some(interface) => format!("{address}%{interface}"),
         None => address.to_string(),
     }
@@ -37,27 +33,18 @@ fn bits(address: IpAddr) -> u128 {
     u128::from_be_bytes(Gid::from(address).0)
 }
 
-fn ip(socket: SockaddrStorage) -> Option<IpAddr> {
-    let v4 = socket.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
-    v4.or(socket.as_sockaddr_in6().map(|it| it.ip().into()))
-}
-
 /// An IP address of an IPoIB interface.
 pub struct Ipoib {
-    /// That of the InfiniBand port beneath.
+    /// The GUID of the InfiniBand port under the interface.
     pub guid: u64,
     pub interface: String,
     pub address: IpAddr,
 }
 
+/// The addresses of all IPoIB interfaces.
 pub fn ipoib() -> nix::Result<Vec<Ipoib>> {
-    let found = getifaddrs()?.filter_map(|entry| {
-        let address = ip(entry.address?)?;
-        // An address may have a label, as in ib0:1.
-        let interface = entry.interface_name.split(':').next()?.to_owned();
-        // A link address of IPoIB has 4 bytes of flags and queue pair, and then the port's GID.
-        let link = fs::read_to_string(format!("/sys/class/net/{interface}/address")).ok()?;
-        let gid: Gid = link.trim_end().splitn(5, ':').last()?.parse().ok()?;
+    let found = addresses()?.filter_map(|(interface, address)| {
+        let gid = Gid(*ipoib_link_address(&interface, "address")?.last_chunk()?);
         Some(Ipoib {
             guid: gid.guid(),
             interface,
@@ -81,8 +68,8 @@ impl Subnets {
         Ok(Self(subnets.collect()))
     }
 
-    /// Whether `remote` is in the subnet of `local`. Every link has the link-local prefix, so that
-    /// one proves nothing.
+    /// Whether `remote` is in the subnet of `local`. Every link has the link-local prefix, so
+    /// sharing that prefix does not count.
     pub fn joins(&self, local: IpAddr, remote: IpAddr) -> bool {
         let has_both =
             |&(own, length): &(IpAddr, u32)| own == local && common_bits(local, remote) >= length;

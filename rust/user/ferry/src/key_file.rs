@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Files of cluster keys. No error quotes one, since any line may hold a key.
+//! Files of cluster keys. No error quotes a line of a file, since any line may hold a key.
 
 use std::{
     fs::{self, File},
@@ -37,7 +37,7 @@ pub fn generate(path: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The keys of a file that is root's alone.
+/// Reads the keys from a file, which only root may own, read or write.
 pub fn read(path: &Path) -> anyhow::Result<Vec<Key>> {
     let file = File::open(path)?;
     let metadata = file.metadata()?;
@@ -89,8 +89,8 @@ fn parse_key(text: &str) -> anyhow::Result<Key> {
     let digits: Option<Vec<_>> = text.chars().map(|digit| digit.to_digit(16)).collect();
     let digits = digits.ok_or_else(|| wrong("other characters".into()))?;
     ensure!(digits.len() == DIGITS, wrong(digits.len().to_string()));
-    Ok(std::array::from_fn(|at| {
-        (digits[2 * at] * 16 + digits[2 * at + 1]) as u8
+    Ok(std::array::from_fn(|index| {
+        (digits[2 * index] * 16 + digits[2 * index + 1]) as u8
     }))
 }
 
@@ -102,7 +102,7 @@ mod tests {
 
     #[test]
     fn keys_are_read_however_the_file_was_saved() {
-        let key: Key = std::array::from_fn(|at| at as u8);
+        let key: Key = std::array::from_fn(|index| index as u8);
         let other = "Fe".repeat(32);
         for text in [
             format!("{KEY}\n{other}"),

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! `ferry`: inspect and control the `rdma_ferry` module.
+//!
+//! The program has one thread, and runs one subcommand of [`commands`]. That opens a netlink
+//! `Client`, and prints through [`Output`]. The other modules hold what several subcommands share.
 
 mod commands;
 mod interfaces;
@@ -54,7 +57,7 @@ impl Arguments {
 fn main() -> ExitCode {
     match Arguments::parse().run() {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if reader_left(&error) => ExitCode::SUCCESS,
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("ferry: {}", printable(&format!("{error:#}")));
             ExitCode::FAILURE
@@ -62,8 +65,8 @@ fn main() -> ExitCode {
     }
 }
 
-/// As in `ferry path list | head`.
-fn reader_left(error: &anyhow::Error) -> bool {
+/// Whether the reader of standard output has closed it, as in `ferry path list | head`.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error
         .downcast_ref::<io::Error>()
         .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)

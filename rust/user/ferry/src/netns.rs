@@ -11,13 +11,14 @@ use nix::{
     sched::{setns, unshare, CloneFlags},
 };
 
-const NAMED: &str = "/run/netns";
+const NETNS_DIR: &str = "/run/netns";
 
-/// `name` is one of `ip netns`, or with a slash the path of a namespace's file.
+/// Enters the namespace that `ip netns` calls `name`, or whose file is `name` if that has a slash.
 pub fn enter(name: &str) -> anyhow::Result<()> {
-    let path = match name.contains('/') {
-        true => name.into(),
-        false => Path::new(NAMED).join(name),
+    let path = if name.contains('/') {
+        name.into()
+    } else {
+        Path::new(NETNS_DIR).join(name)
     };
     let failure = || format!("cannot enter the network namespace {}", path.display());
     let file = File::open(&path).with_context(failure)?;
@@ -28,13 +29,14 @@ pub fn enter(name: &str) -> anyhow::Result<()> {
             _ => anyhow!(errno.desc()),
         })
         .with_context(failure)?;
-    // sysfs only tells why a port is down, and which interfaces are IPoIB's. A container that
-    // forbids mounts should not lose every command for that.
+    // Ignore a failure. sysfs is only needed to tell why a port is down and which interfaces are
+    // IPoIB's, and a container that forbids mounts should not lose every command for that.
     let _ = mount_own_sysfs();
     Ok(())
 }
 
-/// sysfs shows the devices of the namespace in which it was mounted.
+/// Mounts a new sysfs in a private mount namespace, since sysfs shows the devices of the network
+/// namespace in which it was mounted.
 fn mount_own_sysfs() -> nix::Result<()> {
     const NONE: Option<&str> = None;
     unshare(CloneFlags::CLONE_NEWNS)?;

@@ -12,6 +12,8 @@ use serde::Serialize;
 
 use crate::table::{self, Column};
 
+/// The output format that the global options have chosen. Results are printed through it, and it
+/// escapes whatever a terminal would act on.
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
@@ -40,9 +42,10 @@ impl Output {
 
     /// Prints a JSON array, or a table.
     pub fn list<T: Serialize>(self, items: &[T], columns: &[Column<'_, T>]) -> anyhow::Result<()> {
-        let lines = match self.json {
-            true => Vec::new(),
-            false => table::lines(items, columns, self.header)?,
+        let lines = if self.json {
+            Vec::new()
+        } else {
+            table::lines(items, columns, self.header)?
         };
         self.print(&items, lines)
     }
@@ -85,11 +88,6 @@ pub fn field(
     value.map_or(Ok(()), |value| write!(out, " {label} {value}"))
 }
 
-/// For a [`field`] or a cell that is left out when it is 0.
-pub fn nonzero<T: Default + PartialEq>(value: T) -> Option<T> {
-    (value != T::default()).then_some(value)
-}
-
 /// `DEV/PORT`, or as much of it as is known.
 pub fn port_name(device: &Option<String>, port: Option<u32>) -> Option<String> {
     let device = device.as_ref()?;
@@ -106,11 +104,8 @@ pub fn pkey_text(pkey: u16) -> String {
 }
 
 pub fn pkey_list(pkeys: &[u16]) -> String {
-    pkeys
-        .iter()
-        .map(|&pkey| pkey_text(pkey))
-        .collect::<Vec<_>>()
-        .join(",")
+    let texts: Vec<_> = pkeys.iter().copied().map(pkey_text).collect();
+    texts.join(",")
 }
 
 #[cfg(test)]

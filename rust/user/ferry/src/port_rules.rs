@@ -10,19 +10,21 @@ use serde::Serialize;
 
 use crate::interfaces::{self, Ipoib};
 
+/// One rule for ports, with the ports that it decides for.
 #[derive(Serialize)]
 pub struct Rule {
     pub role: String,
     pub selector: String,
     /// The ports with an address for which this is the first rule that matches.
     pub ports: Vec<String>,
-    /// It matches a port, even if an earlier rule decides for that.
+    /// The rule matches some port, even if an earlier rule decides for that port.
     #[serde(skip)]
     pub has_match: bool,
 }
 
 impl Rule {
-    /// A selector that only a newer module knows selects nothing.
+    /// Whether `is_meant` holds for the rule's selector. A selector that only a newer module knows
+    /// selects nothing.
     fn selects(&self, is_meant: impl Fn(Selector<'_>) -> bool) -> bool {
         let text = format!("{}:{}", self.role, self.selector);
         let mut parsed = roles::rules(&text).flatten();
@@ -30,7 +32,7 @@ impl Rule {
     }
 
     pub fn is_for_all(&self) -> bool {
-        self.selects(|it| it == Selector::All)
+        self.selects(|selector| selector == Selector::All)
     }
 }
 
@@ -38,13 +40,13 @@ impl Rule {
 struct Candidate {
     device: String,
     port: u32,
-    /// The address's interface, the port's own beneath it, and those of IPoIB.
+    /// The interfaces of the address and of the port, and the port's IPoIB interfaces.
     interfaces: Vec<String>,
-    /// The address, and on InfiniBand those of IPoIB.
+    /// The address, and on InfiniBand the port's IPoIB addresses.
     addresses: Vec<IpAddr>,
 }
 
-/// Valid rules without the spaces and empty rules that the module ignores.
+/// Removes the spaces and empty rules, which the module ignores, from valid rules.
 pub fn compact(text: &str) -> String {
     let rules = text
         .split(',')
@@ -53,7 +55,7 @@ pub fn compact(text: &str) -> String {
     rules.join(",")
 }
 
-/// The rules of the module parameter's text, with no ports.
+/// Splits the text of the module parameter into rules, whose `ports` are still empty.
 pub fn split(text: &str) -> Vec<Rule> {
     let text = compact(text);
     let parts = text.split(',').filter_map(|rule| rule.split_once(':'));
@@ -66,32 +68,33 @@ pub fn split(text: &str) -> Vec<Rule> {
     parts.map(rule).collect()
 }
 
-/// Fills in the ports. That takes their addresses, which only an admin may list.
+/// Fills in each rule's ports. It needs the ports' addresses, which only an admin may list.
 pub fn find_ports(client: &mut Client, rules: &mut [Rule]) -> ferry_netlink::Result<()> {
     let (addresses, ipoib) = (client.addresses()?, interfaces::ipoib()?);
     let mut candidates = Vec::new();
     for port in client.ports()? {
-        let is_above = |it: &&Ipoib| {
-            port.is_infiniband() && port.gid().is_some_and(|gid| gid.guid() == it.guid)
+        let is_on_port = |ipoib: &&Ipoib| {
+            port.is_infiniband() && port.gid().is_some_and(|gid| gid.guid() == ipoib.guid)
         };
-        let above = ipoib.iter().filter(is_above);
+        let port_ipoib = ipoib.iter().filter(is_on_port);
         let candidate = |address: Option<&Address>| Candidate {
             device: port.device.clone(),
             port: port.number,
-            interfaces: [address.and_then(|it| it.ifindex), port.ifindex]
+            interfaces: [address.and_then(|address| address.ifindex), port.ifindex]
                 .into_iter()
                 .filter_map(interfaces::name)
-                .chain(above.clone().map(|it| it.interface.clone()))
+                .chain(port_ipoib.clone().map(|ipoib| ipoib.interface.clone()))
                 .collect(),
-            addresses: (above.clone().map(|it| it.address))
-                .chain(address.map(|it| it.address))
+            addresses: (port_ipoib.clone().map(|ipoib| ipoib.address))
+                .chain(address.map(|address| address.address))
                 .collect(),
         };
         let own = addresses
             .iter()
-            .filter(|it| port.matches(Some(&it.device), Some(it.port)));
+            .filter(|address| port.matches(Some(&address.device), Some(address.port)));
         let own: Vec<_> = own.map(Some).map(candidate).collect();
-        // The rules are the whole machine's, so another namespace's port counts too, by its device.
+        // A port with no address in this namespace can still match by its device, since the rules
+        // apply to the whole machine.
         if own.is_empty() {
             candidates.push(candidate(None));
         }
@@ -101,12 +104,13 @@ pub fn find_ports(client: &mut Client, rules: &mut [Rule]) -> ferry_netlink::Res
     Ok(())
 }
 
+/// Gives each candidate's port to the first rule that matches it.
 fn assign(rules: &mut [Rule], candidates: &[Candidate]) {
     for candidate in candidates {
         let name = format!("{}/{}", candidate.device, candidate.port);
         let matching = rules
             .iter_mut()
-            .filter(|it| it.selects(|selector| candidate.matches(selector)));
+            .filter(|rule| rule.selects(|selector| candidate.matches(selector)));
         for (rank, rule) in matching.enumerate() {
             rule.has_match = true;
             if rank == 0 && !rule.ports.contains(&name) {
@@ -121,15 +125,16 @@ impl Candidate {
         match selector {
             Selector::All => true,
             Selector::Device(name, port) => {
-                name.matches(self.device.as_bytes()) && port.is_none_or(|it| it == self.port)
+                name.matches(self.device.as_bytes()) && port.is_none_or(|port| port == self.port)
             }
-            Selector::Interface(name) => {
-                self.interfaces.iter().any(|it| name.matches(it.as_bytes()))
-            }
+            Selector::Interface(name) => self
+                .interfaces
+                .iter()
+                .any(|interface| name.matches(interface.as_bytes())),
             Selector::Subnet(first, last) => self
                 .addresses
                 .iter()
-                .any(|&it| (first..=last).contains(&it.into())),
+                .any(|&address| (first..=last).contains(&address.into())),
         }
     }
 }
@@ -154,9 +159,12 @@ mod tests {
         ];
         let mut rules = split(text);
         assign(&mut rules, &candidates);
-        let ports = |rule: &Rule| match rule.has_match {
-            true => rule.ports.join(" "),
-            false => "!".into(),
+        let ports = |rule: &Rule| {
+            if rule.has_match {
+                rule.ports.join(" ")
+            } else {
+                "!".into()
+            }
         };
         rules.iter().map(ports).collect()
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The arguments that say where a path starts and ends, and asking for it.
+//! The options that say where a path starts and ends, and the query that is made from them.
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -9,7 +9,7 @@ use ferry_netlink::{
     daemon,
     path::{Destination, Hints, Query, Resolution, Selection},
     port::Port,
-    text::number,
+    text::{is_dotted_number, number},
     Client, Errno, Error, Gid,
 };
 
@@ -51,10 +51,8 @@ impl PortArguments {
     }
 
     fn selection(&self) -> anyhow::Result<Selection> {
-        match (
-            self.dev.as_deref().and_then(|dev| dev.split_once('/')),
-            self.port,
-        ) {
+        let parts = self.dev.as_deref().and_then(|dev| dev.split_once('/'));
+        match (parts, self.port) {
             (Some(_), Some(_)) => bail!("give the port in --dev or in --port, not in both"),
             (Some((device, port)), None) => Ok(Selection {
                 device: Some(device.into()),
@@ -69,7 +67,7 @@ impl PortArguments {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Kind {
+pub enum DestinationKind {
     Gid,
     Ip,
     Name,
@@ -80,7 +78,7 @@ pub enum Kind {
 pub struct QueryArguments {
     /// Read DEST as this, rather than by its looks
     #[arg(long = "as", value_name = "KIND")]
-    kind: Option<Kind>,
+    kind: Option<DestinationKind>,
 
     #[command(flatten)]
     pub ports: PortArguments,
@@ -141,36 +139,39 @@ impl QueryArguments {
     }
 }
 
+/// Reads `DEST` as `kind`, or as the kind that it looks like.
 pub fn parse_destination(
     text: &str,
-    kind: Option<Kind>,
+    kind: Option<DestinationKind>,
     ports: &[Port],
 ) -> anyhow::Result<Destination> {
-    // It can mean nothing else, whatever the kind.
+    // `ADDRESS%INTERFACE` can mean nothing else, whatever the kind.
     if let Some(link_local) = parse_link_local(text)? {
         return Ok(link_local);
     }
     Ok(match kind.unwrap_or_else(|| guess_kind(text, ports)) {
-        Kind::Gid => Destination::Gid(
+        DestinationKind::Gid => Destination::Gid(
             text.parse()
                 .map_err(|cause| anyhow!("{text} is not a GID: {cause}"))?,
         ),
-        Kind::Ip => Destination::Address(
+        DestinationKind::Ip => Destination::Address(
             text.parse()
                 .ok()
                 .with_context(|| format!("{text} is not an IP address"))?,
         ),
-        Kind::Lid => {
+        DestinationKind::Lid => {
             Destination::Lid(number(text).map_err(|cause| anyhow!("{text} is not a LID: {cause}"))?)
         }
-        Kind::Name if text.is_empty() => bail!("the destination is empty"),
-        Kind::Name => Destination::Name(text.into()),
+        DestinationKind::Name if text.is_empty() => bail!("the destination is empty"),
+        DestinationKind::Name => Destination::Name(text.into()),
     })
 }
 
-/// Reads `ADDRESS%INTERFACE`, which the module takes in the place of a name.
+/// Reads `ADDRESS%INTERFACE`, which the module takes as a name.
 fn parse_link_local(text: &str) -> anyhow::Result<Option<Destination>> {
-    let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let bare = text
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'));
     let Some((address, interface)) = bare.unwrap_or(text).split_once('%') else {
         return Ok(None);
     };
@@ -193,35 +194,31 @@ pub fn parse_address(text: &str) -> Option<Gid> {
 }
 
 /// IPv6 notation is a GID if it has the prefix of an InfiniBand port's subnet.
-fn guess_kind(text: &str, ports: &[Port]) -> Kind {
+fn guess_kind(text: &str, ports: &[Port]) -> DestinationKind {
     if let Ok(address) = text.parse::<Ipv6Addr>() {
         let prefix = Gid(address.octets()).prefix();
-        let subnets = ports
-            .iter()
-            .filter(|port| port.is_infiniband())
-            .filter_map(Port::gid);
-        return match subnets.map(Gid::prefix).any(|subnet| subnet == prefix) {
-            true => Kind::Gid,
-            false => Kind::Ip,
+        let infiniband = ports.iter().filter(|port| port.is_infiniband());
+        let subnets = infiniband.filter_map(Port::gid);
+        let is_gid = subnets.map(Gid::prefix).any(|subnet| subnet == prefix);
+        return if is_gid {
+            DestinationKind::Gid
+        } else {
+            DestinationKind::Ip
         };
     }
-    if text.contains('.')
-        && text
-            .bytes()
-            .all(|byte| byte == b'.' || byte.is_ascii_digit())
-    {
-        Kind::Ip
+    if is_dotted_number(text) {
+        DestinationKind::Ip
     } else if text.contains(':') || text.starts_with("0x") || text.parse::<Gid>().is_ok() {
-        Kind::Gid
+        DestinationKind::Gid
     } else {
-        Kind::Name
+        DestinationKind::Name
     }
 }
 
 /// Asks the kernel. If it refuses this user, asks `ferryd`, which has rules for users.
 pub fn resolve(client: &mut Client, query: &Query) -> ferry_netlink::Result<Resolution> {
     match client.resolve(query) {
-        Err(refusal) if refusal.errno() == Errno::EPERM => {
+        Err(refusal) if refusal.is(Errno::EPERM) => {
             daemon::resolve(query).map_err(|error| match error.errno() {
                 Errno::ENOTCONN => Error::new(
                     Errno::EPERM,
@@ -230,9 +227,9 @@ pub fn resolve(client: &mut Client, query: &Query) -> ferry_netlink::Result<Reso
                 _ => error,
             })
         }
-        // Only ferryd knows the claimants.
-        Err(bare) if bare.errno() == Errno::ENOTUNIQ => match daemon::resolve(query) {
-            Err(listed) if listed.errno() == Errno::ENOTUNIQ => Err(listed),
+        // The name is ambiguous, and only ferryd can list the machines that claim it.
+        Err(bare) if bare.is(Errno::ENOTUNIQ) => match daemon::resolve(query) {
+            Err(listed) if listed.is(Errno::ENOTUNIQ) => Err(listed),
             _ => Err(bare),
         },
         other => other,
@@ -241,15 +238,15 @@ pub fn resolve(client: &mut Client, query: &Query) -> ferry_netlink::Result<Reso
 
 #[cfg(test)]
 mod tests {
-    use ferry_netlink::port::Wire;
+    use ferry_netlink::port::Transport;
 
     use super::*;
 
     const GID: &str = "fe80::2:c903:0:1";
 
-    fn parse(text: &str, wire: Wire) -> Result<Destination, String> {
+    fn parse(text: &str, transport: Transport) -> Result<Destination, String> {
         let port = Port {
-            wire,
+            transport,
             gids: vec!["fe80::1".parse().unwrap()],
             ..Port::default()
         };
@@ -260,19 +257,19 @@ mod tests {
     fn ipv6_notation_is_a_gid_only_in_an_infiniband_subnet() {
         let address = |text: &str| Ok(Destination::Address(text.parse().unwrap()));
         assert_eq!(
-            parse(GID, Wire::Infiniband),
+            parse(GID, Transport::Infiniband),
             Ok(Destination::Gid(GID.parse().unwrap()))
         );
-        assert_eq!(parse(GID, Wire::Roce), address(GID));
+        assert_eq!(parse(GID, Transport::Roce), address(GID));
         assert_eq!(
-            parse("2001:db8::1", Wire::Infiniband),
+            parse("2001:db8::1", Transport::Infiniband),
             address("2001:db8::1")
         );
     }
 
     #[test]
     fn a_link_local_address_keeps_its_interface_under_every_kind() {
-        use Kind::*;
+        use DestinationKind::*;
 
         for kind in [None, Some(Gid), Some(Ip), Some(Name), Some(Lid)] {
             let destination = parse_destination("[FE80:0::1%Eth0.7]", kind, &[]).unwrap();
@@ -285,24 +282,24 @@ mod tests {
             ("10.0.0.1%eth0", "not a link-local"),
             ("fe80:::1%eth0", "not an IP address"),
         ] {
-            assert!(parse(text, Wire::Roce).unwrap_err().contains(cause));
+            assert!(parse(text, Transport::Roce).unwrap_err().contains(cause));
         }
     }
 
     #[test]
     fn a_mistyped_address_or_gid_is_not_taken_for_a_name() {
         assert_eq!(
-            parse("node1.ib", Wire::Roce),
+            parse("node1.ib", Transport::Roce),
             Ok(Destination::Name("node1.ib".into()))
         );
         assert_eq!(
-            parse("10.0.0.256", Wire::Roce),
+            parse("10.0.0.256", Transport::Roce),
             Err("10.0.0.256 is not an IP address".into())
         );
-        assert!(parse("fe80:::1", Wire::Roce)
+        assert!(parse("fe80:::1", Transport::Roce)
             .unwrap_err()
             .contains("not a GID"));
-        assert!(parse("0x0002c90300000001", Wire::Roce)
+        assert!(parse("0x0002c90300000001", Transport::Roce)
             .unwrap_err()
             .contains("GUID"));
     }

@@ -8,16 +8,18 @@ use ferry_netlink::{lane::Lane, path::Selection, peer::Peer, text::number, Clien
 
 use crate::query::{parse_address, PortArguments};
 
+/// A snapshot of a session, joined with its lanes.
 pub struct Session {
     pub peer: Peer,
-    /// With the pairs of ports that have never been connected.
+    /// The lanes, including the pairs of ports that have never been connected.
     pub lanes: Vec<Lane>,
 }
 
-/// By their numbers.
+/// The sessions of this network namespace, by their numbers.
 pub type Sessions = BTreeMap<u64, Session>;
 
-/// The lanes of a session that began between the two dumps are left out.
+/// Dumps the sessions, then the lanes. The lanes of a session that began between the two dumps are
+/// left out.
 pub fn read(client: &mut Client) -> ferry_netlink::Result<Sessions> {
     let entry = |peer: Peer| {
         let lanes = Vec::new();
@@ -46,7 +48,8 @@ impl Session {
         let host = peer.host_name.as_deref();
         let short_host = host.and_then(|name| name.split('.').next());
         let id = text.strip_prefix("0x").unwrap_or(text);
-        let is = |name: Option<&str>, text| name.is_some_and(|it| it.eq_ignore_ascii_case(text));
+        let is =
+            |name: Option<&str>, text| name.is_some_and(|name| name.eq_ignore_ascii_case(text));
         is(host, text)
             || is(short_host, text)
             || is(peer.dialled.as_deref(), text)
@@ -55,7 +58,8 @@ impl Session {
     }
 }
 
-// What `peer`, `lane` and `channel` have in common. clap would show a doc comment as theirs.
+// The options that `peer`, `lane` and `channel` share. This is no doc comment, since clap would
+// show that as the commands' help.
 #[derive(clap::Args, Default, PartialEq)]
 pub struct SessionFilter {
     /// Only with the peer that has this host name, ID or address, or was dialled as this
@@ -82,10 +86,11 @@ impl SessionFilter {
         self.dev.as_deref().map(select).transpose()
     }
 
-    /// Whether something of that local node and session passes, leaving its device aside.
+    /// Whether an item of this local node and session passes the filter. The caller checks `--dev`,
+    /// with [`Self::ports`].
     pub fn admits(&self, node: &Option<String>, session: Option<&Session>) -> bool {
-        let is_peer = |text: &String| session.is_some_and(|it| it.is_called(text));
-        let is_session = |number| session.is_some_and(|it| it.peer.session == number);
+        let is_peer = |text: &String| session.is_some_and(|session| session.is_called(text));
+        let is_session = |number| session.is_some_and(|session| session.peer.session == number);
         is_node(&self.node, node)
             && self.peer.as_ref().is_none_or(is_peer)
             && self.session.is_none_or(is_session)
@@ -97,6 +102,7 @@ pub fn is_node(wanted: &Option<String>, node: &Option<String>) -> bool {
     (wanted.as_deref()).is_none_or(|wanted| wanted == node.as_deref().unwrap_or_default())
 }
 
+/// Whether the lane starts at one of `ports`, which has to name a device.
 pub fn is_on(lane: &Lane, ports: &Selection) -> bool {
     lane.device == ports.device && ports.port.is_none_or(|port| lane.port == Some(port))
 }

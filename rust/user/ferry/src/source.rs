@@ -5,10 +5,10 @@
 use std::net::IpAddr;
 
 use anyhow::Context;
-use ferry_netlink::{node::Address, path::Destination, Client, Gid};
+use ferry_netlink::{interfaces::is_link_local, node::Address, path::Destination, Client, Gid};
 
 use crate::{
-    interfaces::{self, common_bits, is_link_local},
+    interfaces::{self, common_bits},
     query::parse_address,
 };
 
@@ -20,11 +20,11 @@ pub fn find(client: &mut Client, text: &str, destination: &Destination) -> anyho
     let mut addresses = client
         .addresses()
         .with_context(|| format!("cannot find the addresses of {text}"))?;
-    addresses.retain(|it| {
-        let is_named = it.device == text
-            || format!("{}/{}", it.device, it.port) == text
-            || interfaces::name(it.ifindex).is_some_and(|name| name == text);
-        it.node.is_none() && is_named
+    addresses.retain(|local| {
+        let is_named = local.device == text
+            || format!("{}/{}", local.device, local.port) == text
+            || interfaces::name(local.ifindex).is_some_and(|name| name == text);
+        local.node.is_none() && is_named
     });
     anyhow::ensure!(
         !addresses.is_empty(),
@@ -35,23 +35,23 @@ pub fn find(client: &mut Client, text: &str, destination: &Destination) -> anyho
         .with_context(|| format!("{text} has no address of the IP version of {destination}"))
 }
 
-/// The address that is closest to the destination. For a name, which may stand for anything, that
-/// is the first of the widest scope.
+/// The address that shares the longest prefix with the destination, preferring active ports. For a
+/// name, whose address is not known yet, it is the first address of the widest scope.
 fn best(addresses: &[Address], destination: Option<IpAddr>) -> Option<IpAddr> {
     let fitting = addresses
         .iter()
-        .filter(|it| destination.is_none_or(|to| to.is_ipv4() == it.address.is_ipv4()));
-    let chosen = fitting.rev().max_by_key(|it| {
-        let closeness = destination.map(|to| common_bits(to, it.address));
-        let scope = (!is_link_local(it.address), it.address.is_ipv4());
-        (it.active, closeness, scope)
+        .filter(|local| destination.is_none_or(|to| to.is_ipv4() == local.address.is_ipv4()));
+    let chosen = fitting.rev().max_by_key(|local| {
+        let closeness = destination.map(|to| common_bits(to, local.address));
+        let scope = (!is_link_local(local.address), local.address.is_ipv4());
+        (local.active, closeness, scope)
     });
-    chosen.map(|it| it.address)
+    chosen.map(|local| local.address)
 }
 
 #[cfg(test)]
 mod tests {
-    use ferry_netlink::port::Wire;
+    use ferry_netlink::port::Transport;
 
     use super::*;
 
@@ -60,14 +60,15 @@ mod tests {
             node: None,
             device: "rxe0".into(),
             port: 1,
-            transport: Wire::Roce,
+            transport: Transport::Roce,
             address: text.parse().unwrap(),
             ifindex: None,
             active: true,
             role: "use",
         };
         let addresses: Vec<_> = addresses.iter().map(address).collect();
-        best(&addresses, destination.map(|it| it.parse().unwrap())).map(|it| it.to_string())
+        let chosen = best(&addresses, destination.map(|text| text.parse().unwrap()));
+        chosen.map(|address| address.to_string())
     }
 
     #[test]

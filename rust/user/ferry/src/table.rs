@@ -17,14 +17,15 @@ pub fn cell(value: impl Display) -> Cell {
     Some(value.to_string())
 }
 
+/// A cell that is empty if there is no value.
 pub fn maybe(value: Option<impl Display>) -> Cell {
     value.and_then(cell)
 }
 
-/// A line for each item, and nothing at all for no item.
+/// Formats a table, with a line for each item. With no item there is no header either.
 ///
-/// With a header, a column that is empty in every row is left out. Without one, a script finds the
-/// cells by their place, so every column stays.
+/// With a header, a column that is empty in every row is left out. Without a header, a script finds
+/// the cells by their position, so every column stays.
 pub fn lines<T>(
     items: &[T],
     columns: &[Column<'_, T>],
@@ -43,7 +44,10 @@ pub fn lines<T>(
         writeln!(aligned, "{}", headings.join("\t"))?;
     }
     for item in items {
-        let words: Vec<_> = shown.iter().map(|(_, it)| word(it(item))).collect();
+        let words: Vec<_> = shown
+            .iter()
+            .map(|(_, cell_of)| word(cell_of(item)))
+            .collect();
         writeln!(aligned, "{}", words.join("\t"))?;
     }
     let text = String::from_utf8(aligned.into_inner()?)?;

@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who may resolve, who may force an SA query, and at what rate.
+//! The access rules: who may resolve, who may force an SA query, and at what rate.
 
 use nix::unistd::{Group, User};
 use serde::Deserialize;
 
-use crate::{fair::Rate, peer::Peer};
+use crate::{credentials::Credentials, shares::Rate};
 
 const DEFAULT_RATE: u32 = 200;
 const DEFAULT_TOTAL_RATE: u32 = 1000;
 
-/// An `[[access]]` table.
+/// An `[[access]]` table of `ferryd.toml`, before its names are looked up.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct RuleText {
@@ -23,6 +23,7 @@ pub struct RuleText {
     burst: Option<u32>,
 }
 
+/// A user or a group.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a name or a numeric ID")]
 enum Identity {
@@ -30,14 +31,16 @@ enum Identity {
     Name(String),
 }
 
+/// What a client may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
     pub resolve: bool,
     pub query_sa: bool,
-    /// Of the requests that the cache cannot answer. Root has none.
+    /// The limit on queries that miss the cache. Root has no limit.
     pub rate: Option<Rate>,
 }
 
+/// An `[[access]]` table, with its names turned into IDs.
 #[derive(Debug)]
 pub struct Rule {
     /// The user and group IDs; `None` for everybody.
@@ -46,44 +49,40 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// Looks the names up, which may block.
+    /// Looks the user and group names up in NSS, which may block.
     pub fn new(text: RuleText) -> Result<Self, String> {
-        let RuleText {
-            users,
-            groups,
-            resolve,
-            query_sa,
-            rate,
-            burst,
-        } = text;
-        if resolve == Some(false) && query_sa {
+        if text.resolve == Some(false) && text.query_sa {
             return Err("query-sa needs resolve".into());
         }
-        let is_for_everybody = users.is_none() && groups.is_none();
-        let users = ids("user", users, |name| {
-            Ok(User::from_name(name)?.map(|it| it.uid.into()))
+        let is_for_everybody = text.users.is_none() && text.groups.is_none();
+        let users = ids("user", text.users, |name| {
+            Ok(User::from_name(name)?.map(|user| user.uid.into()))
         })?;
-        let groups = ids("group", groups, |name| {
-            Ok(Group::from_name(name)?.map(|it| it.gid.into()))
+        let groups = ids("group", text.groups, |name| {
+            Ok(Group::from_name(name)?.map(|group| group.gid.into()))
         })?;
-        let rate = Some(Rate::new(rate.unwrap_or(DEFAULT_RATE), burst));
+        let rate = Rate::new(text.rate.unwrap_or(DEFAULT_RATE), text.burst);
         Ok(Self {
             members: (!is_for_everybody).then_some((users, groups)),
             grant: Grant {
-                resolve: resolve.unwrap_or(true),
-                query_sa,
-                rate,
+                resolve: text.resolve.unwrap_or(true),
+                query_sa: text.query_sa,
+                rate: Some(rate),
             },
         })
     }
 
-    fn applies_to(&self, peer: &Peer) -> bool {
+    fn applies_to(&self, credentials: &Credentials) -> bool {
         self.members.as_ref().is_none_or(|(users, groups)| {
-            users.contains(&peer.uid) || groups.iter().any(|group| peer.groups.contains(group))
+            users.contains(&credentials.uid)
+                || groups
+                    .iter()
+                    .any(|group| credentials.groups.contains(group))
         })
     }
 }
 
+/// Turns users or groups into IDs. A name that `find` does not know may be a quoted number.
 fn ids(
     kind: &str,
     identities: Option<Vec<Identity>>,
@@ -104,10 +103,11 @@ fn ids(
     identities.into_iter().flatten().map(id).collect()
 }
 
+/// All the access rules. Each `Setup` owns one policy, which never changes.
 #[derive(Debug)]
 pub struct Policy {
     rules: Vec<Rule>,
-    /// For all users together, since one person can hold many user IDs.
+    /// The limit for all users together, since one person can hold many user IDs.
     pub total: Rate,
 }
 
@@ -131,25 +131,24 @@ impl Policy {
         }
     }
 
+    /// Whether any rule lists this group.
     pub fn names_group(&self, group: u32) -> bool {
         let mut members = self.rules.iter().filter_map(|rule| rule.members.as_ref());
         members.any(|(_, groups)| groups.contains(&group))
     }
 
-    /// Root may do anything. For others the first rule that names them counts.
-    pub fn grant(&self, peer: &Peer) -> Grant {
-        let is_root = peer.uid == 0;
-        let rule = self
-            .rules
-            .iter()
-            .find(|rule| !is_root && rule.applies_to(peer));
-        rule.map_or(
-            Grant {
+    /// Root may do anything. Any other user gets the grant of the first rule that applies, and is
+    /// refused if no rule does.
+    pub fn grant(&self, credentials: &Credentials) -> Grant {
+        let is_root = credentials.uid == 0;
+        let applies = |rule: &&Rule| !is_root && rule.applies_to(credentials);
+        match self.rules.iter().find(applies) {
+            Some(rule) => rule.grant,
+            None => Grant {
                 resolve: is_root,
                 query_sa: is_root,
                 rate: None,
             },
-            |rule| rule.grant,
-        )
+        }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Resolving on behalf of a client, under the access rules.
+//! Resolving on behalf of a client, under the access rules and within the client's shares.
 
 use std::{
     sync::Arc,
@@ -16,43 +16,48 @@ use ferry_netlink::{
 use tokio::time::timeout;
 
 use crate::{
+    credentials::Credentials,
     daemon::Daemon,
-    fair::{Account, Sponsor},
-    peer::Peer,
+    dispatch,
+    shares::{Account, Waiter},
     stats::Stat,
-    steering,
 };
 
-/// A request stays in the kernel at least this long, even if its client will not wait. If it left
-/// before its question came, that would pass for the kernel's own, and draw on the reserve.
+/// A query stays in the kernel at least this long, even if its client has a shorter timeout. If the
+/// query ended before the kernel's question about it arrived, the question would find no
+/// [`Waiter`], and would draw on the reserve that is meant for the kernel's own users.
 const WAIT_MS_MIN: u32 = 1000;
 
 /// What to do if the cache does not have the answer.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Patience {
+pub enum OnMiss {
     Wait,
     /// Fail with EAGAIN, and fill the cache for the next time.
     Prefetch,
 }
 
+/// The result of a client's query.
 pub struct Served {
     pub resolution: Resolution,
-    /// The cache had all of it.
-    pub at_once: bool,
+    /// The kernel's cache had the whole answer.
+    pub cache_hit: bool,
 }
 
+/// A connected client, with what is needed to resolve for it. The task of each connection owns one,
+/// and a prefetch takes a clone.
 #[derive(Clone)]
 pub struct Caller {
     pub daemon: Arc<Daemon>,
-    pub peer: Arc<Peer>,
+    pub credentials: Arc<Credentials>,
     pub account: Account,
 }
 
 impl Caller {
-    /// Fails with EACCES unless the caller may resolve, and force an SA query if it does.
+    /// Fails with EACCES unless the client may resolve and, if `forces_query`, force an SA query.
     pub fn check(&self, forces_query: bool) -> Result<()> {
-        let (uid, grant) = (self.peer.uid, self.daemon.setup().policy.grant(&self.peer));
-        let refusal = if self.peer.is_foreign {
+        let uid = self.credentials.uid;
+        let grant = self.daemon.setup().policy.grant(&self.credentials);
+        let refusal = if self.credentials.in_other_netns {
             "ferryd serves another network namespace".into()
         } else if !grant.resolve {
             format!("ferryd does not allow user {uid} to resolve")
@@ -65,24 +70,24 @@ impl Caller {
         Err(Error::new(Errno::EACCES, refusal))
     }
 
-    /// Counts work that the cache did not spare against the caller's rate.
+    /// Counts one cache miss against the client's rate. Fails with EDQUOT beyond that rate.
     pub fn charge(&self) -> Result<()> {
         let setup = self.daemon.setup();
-        let Some(rate) = setup.policy.grant(&self.peer).rate else {
+        let Some(rate) = setup.policy.grant(&self.credentials).rate else {
             return Ok(());
         };
-        let charged = self.daemon.shares.rates.charge(
-            (self.peer.uid, self.account),
-            (rate, setup.policy.total),
-            Instant::now(),
-        );
+        let (uid, total) = (self.credentials.uid, setup.policy.total);
+        let rates = &self.daemon.shares.rates;
+        let charged = rates.charge(uid, self.account, rate, total, Instant::now());
         charged.inspect_err(|_| self.daemon.stats.count(Stat::RateLimited))
     }
 
-    pub async fn resolve(&self, mut query: Query, patience: Patience) -> Result<Served> {
+    /// Asks the kernel's cache, which is free. On a miss, charges the client and has the kernel
+    /// resolve the query.
+    pub async fn resolve(&self, mut query: Query, on_miss: OnMiss) -> Result<Served> {
         self.check(query.freshness == Freshness::Fresh)?;
         let longest = RESOLVE_TIME_MAX.as_millis() as u32;
-        // To the kernel, 0 is its default.
+        // To the kernel, a timeout of 0 means its default.
         let wanted = query.timeout_ms.filter(|&wanted| wanted != 0);
         query.timeout_ms = wanted.map(|wanted| wanted.min(longest));
         let is_cacheable = !matches!(query.destination, Destination::Lid(_));
@@ -91,7 +96,7 @@ impl Caller {
             Freshness::CacheOnly => Some(self.daemon.kernel.look_up(&query)),
             Freshness::Any | Freshness::Confirmed => is_cacheable
                 .then(|| self.daemon.kernel.look_up(&query))
-                .filter(|it| !matches!(it, Err(miss) if miss.errno() == Errno::EAGAIN)),
+                .filter(|cached| !matches!(cached, Err(miss) if miss.is(Errno::EAGAIN))),
         };
         if let Some(cached) = cached {
             let mut resolution = cached?;
@@ -101,15 +106,15 @@ impl Caller {
             }
             return Ok(Served {
                 resolution,
-                at_once: true,
+                cache_hit: true,
             });
         }
 
         self.charge()?;
-        if patience == Patience::Wait || query.freshness == Freshness::Fresh {
+        if on_miss == OnMiss::Wait || query.freshness == Freshness::Fresh {
             return Ok(Served {
                 resolution: self.wait(query).await?,
-                at_once: false,
+                cache_hit: false,
             });
         }
         let prefetches = &self.daemon.shares.prefetches;
@@ -120,54 +125,54 @@ impl Caller {
         Err(Error::new(Errno::EAGAIN, "not in the cache"))
     }
 
-    /// Adds the claimants to the error for an ambiguous name, since the kernel has only the errno.
+    /// Adds the list of machines to the error for an ambiguous name. The kernel returns only the
+    /// errno, so the providers are asked again.
     pub async fn explain(&self, query: &Query, error: Error) -> Error {
-        if error.errno() != Errno::ENOTUNIQ || self.charge().is_err() {
+        if !error.is(Errno::ENOTUNIQ) || self.charge().is_err() {
             return error;
         }
         match self.ask_providers(query).await {
-            Err(listed) if listed.errno() == Errno::ENOTUNIQ => listed,
+            Err(listed) if listed.is(Errno::ENOTUNIQ) => listed,
             _ => error,
         }
     }
 
-    /// Goes past the kernel, and so its cache. The caller has been charged.
+    /// Asks the providers directly, bypassing the kernel and its cache. Call [`Self::charge`]
+    /// first.
     pub async fn ask_providers(&self, query: &Query) -> Result<Answer> {
-        let sponsor = self.sponsor().await?;
+        let waiter = self.waiter().await?;
         let (setup, ports) = (self.daemon.setup(), self.daemon.kernel.ports());
-        steering::answer(&setup.providers, &ports, query, Some(&sponsor)).await
+        dispatch::answer(&setup.providers, &ports, query, Some(&waiter)).await
     }
 
-    async fn sponsor(&self) -> Result<Sponsor> {
+    /// Waits until the client's share allows one more waiting query.
+    async fn waiter(&self) -> Result<Waiter> {
         let busy = |_| Error::new(Errno::EBUSY, "too many of this user's requests are waiting");
         let wait = self.daemon.shares.waits.acquire(self.account);
-        Ok(Sponsor::new(
-            timeout(RESOLVE_TIME_MAX, wait).await.map_err(busy)?,
-        ))
+        let permit = timeout(RESOLVE_TIME_MAX, wait).await.map_err(busy)?;
+        Ok(Waiter::new(permit))
     }
 
+    /// Has the kernel resolve the query, with a [`Waiter`] registered for as long as that takes.
     async fn wait(&self, mut query: Query) -> Result<Resolution> {
-        let sponsor = self.sponsor().await?;
+        let waiter = self.waiter().await?;
         let daemon = self.daemon.clone();
-        let sponsor = daemon.shares.sponsors.register(&query.destination, sponsor);
-        let hurry = query.timeout_ms.filter(|&wanted| wanted < WAIT_MS_MIN);
+        let waiter = daemon.shares.waiters.register(&query.destination, waiter);
+        let short_timeout_ms = query.timeout_ms.filter(|&wanted| wanted < WAIT_MS_MIN);
         query.timeout_ms = query.timeout_ms.map(|wanted| wanted.max(WAIT_MS_MIN));
         let waiting = async move {
-            let _sponsor = sponsor;
+            let _waiter = waiter;
             daemon.kernel.resolve(query).await
         };
-        let Some(hurry) = hurry else {
+        let Some(short_timeout_ms) = short_timeout_ms else {
             return waiting.await;
         };
-        let late = |_| {
-            Error::new(
-                Errno::ETIMEDOUT,
-                "the SA or the resolver did not answer in time",
-            )
-        };
-        timeout(Duration::from_millis(hurry.into()), tokio::spawn(waiting))
+        let cause = "the SA or the resolver did not answer in time";
+        let limit = Duration::from_millis(short_timeout_ms.into());
+        // The query runs in a task of its own, so that it outlasts the client's timeout.
+        timeout(limit, tokio::spawn(waiting))
             .await
-            .map_err(late)?
+            .map_err(|_| Error::new(Errno::ETIMEDOUT, cause))?
             .map_err(|error| Error::new(Errno::EIO, error.to_string()))?
     }
 }

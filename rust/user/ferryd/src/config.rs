@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferryd.toml`.
+//! The parser of `ferryd.toml`.
 
 mod settings;
 
@@ -21,14 +21,15 @@ use toml::{
 pub use self::settings::{Settings, WantedSetting};
 use crate::{
     access::{self, Rule},
-    formats::{Input, Place, Problems, SETTINGS_BYTES_MAX},
+    dispatch::{ConfiguredProvider, Scope},
+    formats::{FilePosition, Input, Problems, SETTINGS_BYTES_MAX},
     provider,
-    steering::{Assignment, Scope},
 };
 
-/// The keys that every `[[provider]]` has. The others belong to its type.
-const ASSIGNMENT_KEYS: [&str; 5] = ["type", "device", "port", "pkey", "lifetime-s"];
+/// The keys that every `[[provider]]` table may have. Its other keys belong to its type.
+const COMMON_KEYS: [&str; 5] = ["type", "device", "port", "pkey", "lifetime-s"];
 
+/// The contents of `ferryd.toml`. `Setup::load` merges them with the other sources.
 #[derive(Default)]
 pub struct Config {
     pub log_level: Option<LevelFilter>,
@@ -37,9 +38,10 @@ pub struct Config {
     pub total_rate: Option<u32>,
     pub settings: Settings,
     pub rules: Vec<Rule>,
-    pub providers: Vec<Assignment>,
+    pub providers: Vec<ConfiguredProvider>,
 }
 
+/// The top level of the file, as serde reads it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 struct Top {
@@ -48,17 +50,19 @@ struct Top {
     ibacm_dir: Option<PathBuf>,
     total_rate: Option<u32>,
     #[serde(default)]
-    settings: settings::Table,
+    settings: settings::SettingsTable,
     #[serde(default)]
     access: Vec<Spanned<access::RuleText>>,
-    /// Taken out beforehand, and named here for the message about unknown keys.
+    /// [`Config::read`] removes the providers before serde runs. The field is here so that the
+    /// message about an unknown key lists `provider` among the known keys.
     #[serde(default, rename = "provider")]
     _providers: de::IgnoredAny,
 }
 
+/// The [`COMMON_KEYS`] of a `[[provider]]` table.
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct AssignmentText {
+struct CommonKeys {
     r#type: Spanned<String>,
     device: Option<String>,
     port: Option<std::num::NonZeroU8>,
@@ -82,28 +86,27 @@ impl<'de> Deserialize<'de> for Number {
     }
 }
 
-/// The file, for turning offsets into lines.
-struct Source<'a> {
+/// Turns the byte offsets that the TOML parser reports into lines of the file.
+struct LineIndex<'a> {
     file: &'a Path,
     /// The offset of each newline.
     newlines: Vec<usize>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> LineIndex<'a> {
     fn new(file: &'a Path, text: &str) -> Self {
         let newlines = text.match_indices('\n').map(|(offset, _)| offset).collect();
         Self { file, newlines }
     }
 
-    fn place(&self, span: Range<usize>) -> Place {
-        Place::line(
-            self.file,
-            self.newlines.partition_point(|&end| end < span.start) as u64 + 1,
-        )
+    fn position(&self, span: Range<usize>) -> FilePosition {
+        let lines_before = self.newlines.partition_point(|&end| end < span.start);
+        FilePosition::line(self.file, lines_before as u64 + 1)
     }
 
+    /// `otherwise` is the span to report if the error has none.
     fn problem(&self, error: &toml::de::Error, otherwise: Range<usize>) -> Problems {
-        self.place(error.span().unwrap_or(otherwise))
+        self.position(error.span().unwrap_or(otherwise))
             .problem(error.message())
     }
 }
@@ -113,8 +116,8 @@ impl Config {
     pub fn read(input: Input) -> Result<Self, Problems> {
         let file = input.name().to_owned();
         let text = input.text(SETTINGS_BYTES_MAX)?;
-        let source = Source::new(&file, &text);
-        let problem = |error| source.problem(&error, 0..0);
+        let line_index = LineIndex::new(&file, &text);
+        let problem = |error| line_index.problem(&error, 0..0);
 
         let mut root = DeTable::parse(&text).map_err(problem)?;
         let providers = root.get_mut().remove("provider");
@@ -124,24 +127,24 @@ impl Config {
         let log_level = top.log_level.and_then(|level| {
             let unknown = "the log level is error, warn, info or debug";
             let parsed = level.get_ref().parse();
-            problems.absorb(parsed.map_err(|_| source.place(level.span()).problem(unknown)))
+            problems.record(parsed.map_err(|_| line_index.position(level.span()).problem(unknown)))
         });
         let mut rules = Vec::new();
         for rule in top.access {
-            let place = source.place(rule.span());
-            let rule = Rule::new(rule.into_inner()).map_err(|cause| place.problem(cause));
-            rules.extend(problems.absorb(rule));
+            let position = line_index.position(rule.span());
+            let rule = Rule::new(rule.into_inner()).map_err(|cause| position.problem(cause));
+            rules.extend(problems.record(rule));
         }
         let settings = problems
-            .absorb(Settings::new(top.settings, &source))
+            .record(Settings::new(top.settings, &line_index))
             .unwrap_or_default();
         let providers = match providers.map(|list| (list.span(), list.into_inner())) {
             None => Vec::new(),
             Some((_, DeValue::Array(list))) => list
                 .into_iter()
-                .filter_map(|it| problems.absorb(assignment(it, &source)))
+                .filter_map(|table| problems.record(parse_provider(table, &line_index)))
                 .collect(),
-            Some((span, _)) => return Err(source.place(span).problem("write [[provider]]")),
+            Some((span, _)) => return Err(line_index.position(span).problem("write [[provider]]")),
         };
         problems.into_result()?;
 
@@ -158,26 +161,30 @@ impl Config {
     }
 }
 
-fn assignment(entry: Spanned<DeValue>, source: &Source) -> Result<Assignment, Problems> {
+/// Parses one `[[provider]]` table. The provider is not loaded yet.
+fn parse_provider(
+    entry: Spanned<DeValue>,
+    line_index: &LineIndex,
+) -> Result<ConfiguredProvider, Problems> {
     let span = entry.span();
-    let place = source.place(span.clone());
+    let position = line_index.position(span.clone());
     let DeValue::Table(mut options) = entry.into_inner() else {
-        return Err(place.problem("write [[provider]]"));
+        return Err(position.problem("write [[provider]]"));
     };
-    let common = ASSIGNMENT_KEYS
+    let common = COMMON_KEYS
         .iter()
         .filter_map(|&key| options.remove_entry(key))
         .collect();
     let reader = |table| ValueDeserializer::from(Spanned::new(span.clone(), DeValue::Table(table)));
-    let problem = |error| source.problem(&error, span.clone());
+    let problem = |error| line_index.problem(&error, span.clone());
 
-    let text = AssignmentText::deserialize(reader(common)).map_err(problem)?;
+    let text = CommonKeys::deserialize(reader(common)).map_err(problem)?;
     let pkey = text.pkey.map(|pkey| {
         let valid = u16::try_from(pkey.get_ref().0)
             .ok()
             .filter(|&pkey| partition(pkey) != 0);
         let range = "a P_Key is from 0x0001 to 0xffff, but not 0x8000";
-        valid.ok_or_else(|| source.place(pkey.span()).problem(range))
+        valid.ok_or_else(|| line_index.position(pkey.span()).problem(range))
     });
     let scope = Scope {
         device: text.device,
@@ -186,23 +193,19 @@ fn assignment(entry: Spanned<DeValue>, source: &Source) -> Result<Assignment, Pr
     };
 
     let name = text.r#type.get_ref();
-    let Some(kind) = provider::KINDS
-        .iter()
-        .find(|kind| kind.name.eq_ignore_ascii_case(name))
-    else {
+    let is_named = |kind: &&provider::ProviderKind| kind.name.eq_ignore_ascii_case(name);
+    let Some(kind) = provider::KINDS.iter().find(is_named) else {
         let known: Vec<_> = provider::KINDS.iter().map(|kind| kind.name).collect();
-        let cause = format!(
-            "there is no provider type '{name}': there are {}",
-            known.join(", ")
-        );
-        return Err(source.place(text.r#type.span()).problem(cause));
+        let known = known.join(", ");
+        let cause = format!("there is no provider type '{name}': there are {known}");
+        return Err(line_index.position(text.r#type.span()).problem(cause));
     };
-    let mut assignment =
-        Assignment::new(kind.name, (kind.parse)(reader(options)).map_err(problem)?);
-    assignment.scope = scope;
-    assignment.lifetime = text
+    let mut configured =
+        ConfiguredProvider::new(kind.name, (kind.parse)(reader(options)).map_err(problem)?);
+    configured.scope = scope;
+    configured.lifetime = text
         .lifetime_s
         .map(|seconds| Duration::from_secs(seconds.get().into()));
-    assignment.place = place;
-    Ok(assignment)
+    configured.position = position;
+    Ok(configured)
 }

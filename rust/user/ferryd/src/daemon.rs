@@ -14,31 +14,37 @@ use tokio::{
 };
 
 use crate::{
-    acm::counters::Counters,
-    fair::{self, Shares},
+    acm::counters::AcmCounters,
     kernel::Kernel,
-    late_files, link,
     listeners::{self, SocketFiles},
-    lock, logging,
+    lock, logging, missing_files,
     provider::dns,
+    resolver,
     server::{self, Server},
-    setup::{Setup, Sources},
+    setup::{CommandLine, Setup},
+    shares::{self, Shares},
     stats::{Stat, Stats},
     systemd,
 };
 
-/// Enough that those which wait in the kernel or for DNS leave some for files.
-const THREADS_MAX: usize = 2 * fair::WAITS.total() + dns::RESERVED_LOOKUPS + 32;
+/// The size of the blocking pool. Each waiting query may hold two threads, one in the kernel and
+/// one in DNS. The last 32 are left for reading files.
+const THREADS_MAX: usize = 2 * shares::WAITS.total() + dns::RESERVED_LOOKUPS + 32;
 
-/// Shared by all tasks, which run on one thread: between two awaits nothing changes.
+/// The state that all tasks share. There is one instance.
+///
+/// Only the main thread uses it, so nothing in it changes between two awaits of a task. The mutexes
+/// are there because `tokio::spawn` needs `Send`, and are never held across an await.
 pub struct Daemon {
+    /// The configuration in force. A reload sends a new one, which wakes the subscribers.
     pub setups: watch::Sender<Arc<Setup>>,
-    /// A provider has read a file that had been missing.
+    /// Notified when a provider has read a file that had been missing.
     pub file_read: Notify,
     pub kernel: Kernel,
     pub shares: Shares,
-    pub acm_counters: Mutex<Counters>,
+    pub acm_counters: Mutex<AcmCounters>,
     pub stats: Stats,
+    /// The first line of the last reload's error, for `ferry doctor`.
     pub reload_error: Mutex<Option<String>>,
 }
 
@@ -49,33 +55,35 @@ impl Daemon {
 }
 
 /// Runs until SIGTERM or SIGINT.
-pub fn run(sources: Sources) -> anyhow::Result<()> {
+pub fn run(command_line: CommandLine) -> anyhow::Result<()> {
     let runtime = runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(THREADS_MAX)
         .build()?;
-    let outcome = runtime.block_on(serve(sources));
+    let outcome = runtime.block_on(serve(command_line));
     // Threads may still wait in the kernel or for a name server.
     runtime.shutdown_background();
     outcome
 }
 
-async fn serve(sources: Sources) -> anyhow::Result<()> {
+async fn serve(command_line: CommandLine) -> anyhow::Result<()> {
     let inherited = systemd::inherit().context("cannot use the sockets from systemd")?;
-    // Caught from here on, since a SIGHUP during a long start must not kill.
+    // Catch SIGHUP before loading the files, so that a reload during a long start does not kill the
+    // daemon.
     let hangups = signal(SignalKind::hangup())?;
 
     let kernel = Kernel::default();
     kernel.refresh_ports()?;
-    let setup = Setup::load(&sources, &kernel.ports())?;
+    let setup = Setup::load(&command_line, &kernel.ports())?;
     log::set_max_level(setup.log_level);
 
     let mut terminations = signal(SignalKind::terminate())?;
     let mut interrupts = signal(SignalKind::interrupt())?;
-    listeners::ensure_no_tcp_ibacm(&sources.socket_dir)?;
-    let (listeners, _files) = match inherited.listeners.is_empty() {
-        true => listeners::bind(&sources.socket_dir, setup.serve_librdmacm).await?,
-        false => (inherited.listeners, SocketFiles::default()),
+    listeners::ensure_no_tcp_ibacm(&command_line.socket_dir)?;
+    let (listeners, _files) = if inherited.listeners.is_empty() {
+        listeners::bind(&command_line.socket_dir, setup.serve_librdmacm).await?
+    } else {
+        (inherited.listeners, SocketFiles::default())
     };
 
     let daemon = Arc::new(Daemon {
@@ -88,17 +96,17 @@ async fn serve(sources: Sources) -> anyhow::Result<()> {
         reload_error: Mutex::default(),
     });
     let mut server = Server::new(daemon.clone());
-    inherited
-        .clients
-        .into_iter()
-        .for_each(|client| server.admit(client));
-    // A task of its own, since clients' last requests still need the resolver.
-    let mut link = tokio::spawn(link::run(daemon.clone()));
+    for client in inherited.clients {
+        server.admit(client);
+    }
+    // The resolver has a task of its own, since the clients' last requests still need it after the
+    // `select!` has ended.
+    let mut resolver = tokio::spawn(resolver::run(daemon.clone()));
     let outcome = tokio::select! {
-        error = &mut link => Err(error?),
+        error = &mut resolver => Err(error?),
         () = server.run(listeners) => Ok(()),
-        () = reload_on(hangups, &daemon, &sources) => Ok(()),
-        () = late_files::run(&daemon) => Ok(()),
+        () = reload_on(hangups, &daemon, &command_line) => Ok(()),
+        () = missing_files::run(&daemon) => Ok(()),
         _ = terminations.recv() => Ok(()),
         _ = interrupts.recv() => Ok(()),
     };
@@ -108,10 +116,10 @@ async fn serve(sources: Sources) -> anyhow::Result<()> {
     outcome
 }
 
-async fn reload_on(mut hangups: Signal, daemon: &Daemon, sources: &Sources) {
+async fn reload_on(mut hangups: Signal, daemon: &Daemon, command_line: &CommandLine) {
     while hangups.recv().await.is_some() {
         systemd::reloading();
-        let outcome = reload(daemon, sources.clone()).await;
+        let outcome = reload(daemon, command_line.clone()).await;
         *lock(&daemon.reload_error) = outcome
             .as_ref()
             .err()
@@ -128,12 +136,13 @@ async fn reload_on(mut hangups: Signal, daemon: &Daemon, sources: &Sources) {
     }
 }
 
-async fn reload(daemon: &Daemon, sources: Sources) -> anyhow::Result<()> {
+/// Reads all files again. On any failure the old `Setup` stays in force.
+async fn reload(daemon: &Daemon, command_line: CommandLine) -> anyhow::Result<()> {
     let ports = daemon.kernel.ports();
-    let setup = task::spawn_blocking(move || Setup::load(&sources, &ports)).await??;
+    let setup = task::spawn_blocking(move || Setup::load(&command_line, &ports)).await??;
     match daemon.kernel.apply(&setup.settings) {
-        // They are applied when the module is loaded.
-        Err(error) if error.errno() == Error::NO_MODULE => {}
+        // The resolver applies the settings when the module is loaded.
+        Err(error) if error.is(Error::NO_MODULE) => {}
         other => other?,
     }
     log::set_max_level(setup.log_level);

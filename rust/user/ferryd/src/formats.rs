@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The text files that `ferryd` reads, and the one reader under all of them.
+//! The parsers of the text files that `ferryd` reads, and [`Input`], the line reader that they
+//! share.
 //!
-//! The reader absorbs how a file was saved: UTF-8 or UTF-16, a byte order mark,
-//! any line ending or none, comments, blank lines and any kind of space.
+//! The reader hides how a file was saved: UTF-8 or UTF-16, a byte order mark, any line ending or
+//! none, comments, blank lines and any kind of space.
 
 pub mod hosts;
 pub mod ibacm;
@@ -22,21 +23,21 @@ use encoding_rs_io::DecodeReaderBytes;
 use ferry_netlink::{port::partition, text::printable, Error};
 
 pub const LINE_BYTES_MAX: usize = 4096;
-/// The limit of the files that hold settings rather than data.
+/// The size limit of the files that hold settings rather than data.
 pub const SETTINGS_BYTES_MAX: u64 = 1 << 20;
 const BUFFER_BYTES: usize = 64 << 10;
-/// After this many, the file is plainly not what it should be.
+/// The reader gives up on a file after this many wrong lines.
 const PROBLEMS_MAX: usize = 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
-/// Where something was read.
+/// A file and, if known, a line in it. It prints as `file:line`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Place {
+pub struct FilePosition {
     pub file: PathBuf,
     pub line: Option<u64>,
 }
 
-impl Place {
+impl FilePosition {
     pub fn file(file: &Path) -> Self {
         Self {
             file: file.into(),
@@ -51,25 +52,27 @@ impl Place {
         }
     }
 
+    /// An error at this position.
     pub fn problem(&self, cause: impl fmt::Display) -> Problems {
         Problems(vec![printable(&format!("{self}: {cause}"))])
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for FilePosition {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}", self.file.display())?;
         self.line.map_or(Ok(()), |line| write!(out, ":{line}"))
     }
 }
 
-/// What is wrong with some files, each as a printable `file:line: cause`.
+/// A list of errors in files, each as a printable `file:line: cause`.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Problems(pub Vec<String>);
 
 impl Problems {
-    /// Keeps the problems of `result`, so that one run reports those of every file.
-    pub fn absorb<T>(&mut self, result: Result<T, Self>) -> Option<T> {
+    /// Adds the problems of `result` to the list, so that one run can report them all. Returns the
+    /// value if `result` has one.
+    pub fn record<T>(&mut self, result: Result<T, Self>) -> Option<T> {
         result.map_err(|problems| self.0.extend(problems.0)).ok()
     }
 
@@ -111,7 +114,7 @@ fn parse_pkey(word: &str) -> Result<u16, String> {
 pub struct Input<'a> {
     name: PathBuf,
     reader: Box<dyn Read + 'a>,
-    /// Known beforehand, except for a pipe.
+    /// The size in bytes; 0 for a pipe.
     length: u64,
 }
 
@@ -119,7 +122,7 @@ impl<'a> Input<'a> {
     pub fn open(path: &Path) -> Result<Self, Problems> {
         let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
         let (length, file) =
-            opened.map_err(|error| Place::file(path).problem(Error::from(error)))?;
+            opened.map_err(|error| FilePosition::file(path).problem(Error::from(error)))?;
         Ok(Self {
             name: path.into(),
             reader: Box::new(file),
@@ -149,19 +152,16 @@ impl<'a> Input<'a> {
         Ok(text)
     }
 
-    /// Calls `parse` with the number and the trimmed text of each line that
-    /// holds more than a comment. It returns the cause if the line is wrong.
+    /// Calls `parse` with the number and the trimmed text of each line that holds more than a
+    /// comment. If the line is wrong, `parse` returns the cause.
     pub fn lines(
         self,
         bytes_max: u64,
         mut parse: impl FnMut(u64, &str) -> Result<(), String>,
     ) -> Result<(), Problems> {
         self.raw_lines(bytes_max, |number, line| {
-            match line
-                .split_once('#')
-                .map_or(line, |(content, _)| content)
-                .trim()
-            {
+            let content = line.split_once('#').map_or(line, |(content, _)| content);
+            match content.trim() {
                 "" => Ok(()),
                 content => parse(number, content),
             }
@@ -174,7 +174,7 @@ impl<'a> Input<'a> {
         mut parse: impl FnMut(u64, &str) -> Result<(), String>,
     ) -> Result<(), Problems> {
         let name = self.name;
-        let unreadable = |error| Place::file(&name).problem(Error::from(error));
+        let unreadable = |error| FilePosition::file(&name).problem(Error::from(error));
         if self.length > bytes_max {
             return Err(unreadable(too_large(bytes_max)));
         }
@@ -189,19 +189,23 @@ impl<'a> Input<'a> {
                 break;
             }
             let too_long = line.len() > LINE_BYTES_MAX;
-            let outcome = match too_long {
-                true => Err(format!("the line is longer than {LINE_BYTES_MAX} bytes")),
-                // Joining files leaves their marks at the start of lines.
-                false => parse(
+            let outcome = if too_long {
+                Err(format!("the line is longer than {LINE_BYTES_MAX} bytes"))
+            } else {
+                // Files that were concatenated have byte order marks at the start of lines.
+                parse(
                     number,
                     String::from_utf8_lossy(&line).trim_start_matches(BYTE_ORDER_MARK),
-                ),
+                )
             };
-            problems.absorb(outcome.map_err(|cause| Place::line(&name, number).problem(cause)));
+            problems
+                .record(outcome.map_err(|cause| FilePosition::line(&name, number).problem(cause)));
             if problems.0.len() == PROBLEMS_MAX {
-                problems
-                    .0
-                    .extend(Place::file(&name).problem("too many errors to go on").0);
+                problems.0.extend(
+                    FilePosition::file(&name)
+                        .problem("too many errors to go on")
+                        .0,
+                );
                 break;
             } else if too_long {
                 break;
@@ -219,10 +223,8 @@ fn next_line(text: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
     line.clear();
     while line.len() <= LINE_BYTES_MAX {
         let buffer = text.fill_buf()?;
-        let Some(end) = buffer
-            .iter()
-            .position(|&byte| byte == b'\n' || byte == b'\r')
-        else {
+        let is_ending = |&byte: &u8| byte == b'\n' || byte == b'\r';
+        let Some(end) = buffer.iter().position(is_ending) else {
             if buffer.is_empty() {
                 break;
             }

@@ -2,37 +2,84 @@
 
 //! `ferryd`, the resolver of the `rdma_ferry` module and a replacement for ibacm.
 //!
-//! The kernel holds the only cache. `link` takes the kernel's questions through
-//! [`steering`] to the [`provider`]s; `server` takes clients' requests through
-//! `caller` to the kernel. [`fair`] divides the daemon among those clients.
+//! The kernel holds the only cache of paths. The daemon has two sides, which meet in the kernel:
+//! `resolver` answers the kernel's *questions* from the *providers*, and `server` turns the
+//! *requests* of local clients into *queries* to the kernel.
+//!
+//! # Threads
+//!
+//! The main thread runs a single-threaded tokio runtime, which [`daemon`] starts. Its tasks share
+//! one [`daemon::Daemon`], and none of them may block:
+//!
+//! - the main task accepts clients, handles signals and polls for missing files;
+//! - each client's connection has a task;
+//! - the resolver has a task, and spawns one for each question and for each port's preload.
+//!
+//! Whatever blocks runs in tokio's blocking pool: a query that waits in the kernel, a DNS lookup,
+//! and the reading of files. All that comes from files is in one [`setup::Setup`], which a reload
+//! replaces whole.
+//!
+//! # A question from the kernel
+//!
+//! 1. A query misses the kernel's cache, and the module sends a question to the socket in
+//!    `resolver/socket.rs`. `resolver.rs` reads the question and spawns a task for it.
+//! 2. `resolver/answerer.rs` finds the client that waits for the destination, if there is one
+//!    (`shares/waiters.rs`), so that the lookup counts against that client's share.
+//! 3. [`dispatch::answer`] asks the providers that cover the port and partition, in order.
+//! 4. The answer goes back on the same socket. `resolver/answer_table.rs` remembers the answers for
+//!    names and addresses, so that they can be withdrawn if an event makes them wrong.
+//!
+//! # A request from librdmacm
+//!
+//! 1. `server.rs` accepts the connection. The socket tells the kind of client (`listeners.rs`),
+//!    and `credentials.rs` tells the user.
+//! 2. `acm/message.rs` parses a request, and `acm/service.rs` turns it into a query.
+//! 3. `caller.rs` checks the [`access`] rules, and looks in the kernel's cache through `kernel.rs`.
+//! 4. On a miss, `caller.rs` charges the user's [`shares`], registers a waiter, and lets the query
+//!    wait in the kernel. The kernel may now send a question, as above, or ask the fabric.
+//! 5. `acm/service.rs` turns the path into the reply.
+//!
+//! `ib_acme` goes the same way. `ferry` sends its query as JSON, and joins at step 3.
+//!
+//! # Adding a provider
+//!
+//! 1. Add a file to `provider/`, and its `mod` line to `provider.rs`. `provider/dns.rs` is a short
+//!    example.
+//! 2. Define a struct that derives `Deserialize` with `deny_unknown_fields`. Its fields are the
+//!    provider's own keys in a `[[provider]]` table.
+//! 3. Implement [`provider::Provider`], whose methods all have defaults. To answer questions,
+//!    implement `topics` and `lookup`, and `predict` if the answer depends on the local ports. To
+//!    preload paths, implement `has_paths` and `preload`. To read files, implement `load`.
+//! 4. Add a line to [`provider::KINDS`], which gives the provider its `type` in `ferryd.toml`.
+//! 5. Describe it in `Documentation/resolver.rst`, and test it in `dispatch/tests.rs`.
 
 pub mod access;
 pub mod acm;
 mod caller;
 pub mod config;
+pub mod credentials;
 pub mod daemon;
-pub mod fair;
+pub mod dispatch;
 pub mod formats;
 mod interfaces;
 mod kernel;
-mod late_files;
-mod link;
 mod listeners;
 pub mod logging;
-pub mod peer;
+mod missing_files;
 mod port_id;
 pub mod provider;
+mod resolver;
 mod server;
 pub mod setup;
+pub mod shares;
 mod stats;
-pub mod steering;
 mod systemd;
 #[cfg(test)]
 mod testing;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// A task that panicked takes only its own request with it.
+/// Locks a mutex, ignoring poison, so that a task that panics fails only its own request.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -14,18 +14,18 @@ use tokio::net::{UnixListener, UnixStream};
 
 const IBACM_REMEDY: &str = "stop it with 'systemctl disable --now ibacm.socket ibacm.service'";
 
-/// Which socket a client came through.
+/// The kind of a client, as told by the socket that it connected to.
 ///
-/// ibacm has one socket under two names. Here they are two, which tells a
-/// program that is about to connect from a tool that only asks.
+/// ibacm has one socket under two names. `ferryd` has a socket for each name, so it can tell
+/// librdmacm, which is about to connect, from `ib_acme`, which only asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Door {
+pub enum ClientKind {
     IbAcme,
     Librdmacm,
     Ferry,
 }
 
-impl Door {
+impl ClientKind {
     const ALL: [Self; 3] = [Self::IbAcme, Self::Librdmacm, Self::Ferry];
 
     fn file_name(self) -> &'static str {
@@ -36,14 +36,15 @@ impl Door {
         }
     }
 
-    pub fn at(path: &Path) -> Option<Self> {
+    /// The kind of client that connects to `path`; `None` if no socket of `ferryd` has that name.
+    pub fn of_socket(path: &Path) -> Option<Self> {
         Self::ALL
             .into_iter()
-            .find(|door| path.file_name() == Some(door.file_name().as_ref()))
+            .find(|client_kind| path.file_name() == Some(client_kind.file_name().as_ref()))
     }
 }
 
-/// The sockets that this process bound. Dropping it removes them.
+/// The files of the sockets that this process bound. Dropping the value removes them.
 #[derive(Default)]
 pub struct SocketFiles(Vec<PathBuf>);
 
@@ -58,17 +59,18 @@ pub async fn bind(
     directory: &Path,
     serve_librdmacm: bool,
 ) -> anyhow::Result<(Vec<UnixListener>, SocketFiles)> {
-    let paths = Door::ALL.map(|door| (door, directory.join(door.file_name())));
+    let paths =
+        ClientKind::ALL.map(|client_kind| (client_kind, directory.join(client_kind.file_name())));
     for (_, path) in &paths {
         ensure_nobody_serves(path).await?;
     }
 
     let mut files = SocketFiles::default();
     let mut listeners = Vec::new();
-    for (door, path) in paths {
+    for (client_kind, path) in paths {
         let failure = || format!("cannot listen on {}", path.display());
         remove_leftover(&path).with_context(failure)?;
-        if door != Door::Librdmacm || serve_librdmacm {
+        if client_kind != ClientKind::Librdmacm || serve_librdmacm {
             listeners.push(UnixListener::bind(&path).with_context(failure)?);
             files.0.push(path.clone());
             // The access rules decide, and not the file's mode.
@@ -80,11 +82,8 @@ pub async fn bind(
 
 async fn ensure_nobody_serves(path: &Path) -> anyhow::Result<()> {
     let pid = match UnixStream::connect(path).await {
-        Ok(stream) => stream
-            .peer_cred()
-            .ok()
-            .and_then(|credentials| credentials.pid()),
-        // ibacm listens with no backlog, so a busy one refuses to wait.
+        Ok(stream) => stream.peer_cred().ok().and_then(|server| server.pid()),
+        // ibacm listens with no backlog, so connecting to a busy ibacm fails with EAGAIN.
         Err(error) if error.kind() == ErrorKind::WouldBlock => None,
         Err(_) => return Ok(()),
     };
@@ -100,11 +99,12 @@ async fn ensure_nobody_serves(path: &Path) -> anyhow::Result<()> {
     }
 }
 
-/// In its TCP modes ibacm has no unix socket, and points librdmacm to its port in a file.
+/// Fails if ibacm runs in one of its TCP modes, in which it has no unix socket. It then points
+/// librdmacm to its TCP port with the file `ibacm.port`, so a leftover file is removed.
 pub fn ensure_no_tcp_ibacm(directory: &Path) -> anyhow::Result<()> {
     let pid = fs::read_to_string(directory.join("ibacm.pid"))
         .ok()
-        .and_then(|it| it.trim().parse().ok());
+        .and_then(|text| text.trim().parse().ok());
     if let Some(pid) = pid.filter(|&pid| program_name(pid).as_deref() == Some("ibacm")) {
         bail!("ibacm is running (pid {pid}); {IBACM_REMEDY}");
     }
@@ -119,15 +119,11 @@ pub fn ensure_no_tcp_ibacm(directory: &Path) -> anyhow::Result<()> {
 }
 
 fn program_name(pid: i32) -> Option<String> {
-    Some(
-        fs::read_to_string(format!("/proc/{pid}/comm"))
-            .ok()?
-            .trim_end()
-            .to_owned(),
-    )
+    let name = fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
+    Some(name.trim_end().to_owned())
 }
 
-/// Removes a dead daemon's socket or link, and nothing else.
+/// Removes a socket or symbolic link that a dead daemon has left. Any other file is an error.
 fn remove_leftover(path: &Path) -> anyhow::Result<()> {
     let Ok(metadata) = fs::symlink_metadata(path) else {
         return Ok(());

@@ -12,11 +12,11 @@ use std::{
 use ferry_netlink::text::printable;
 use log::{Level, LevelFilter};
 
-use crate::{fair::Account, formats::Problems, lock};
+use crate::{formats::Problems, lock, shares::Account};
 
 const THROTTLE_PERIOD: Duration = Duration::from_secs(5);
 
-/// `log::set_max_level` changes the level later.
+/// Installs the logger. `log::set_max_level` changes the level later.
 pub fn start(level: LevelFilter) {
     let is_journal =
         env::var_os("JOURNAL_STREAM").is_some() && env::var_os("NOTIFY_SOCKET").is_some();
@@ -46,7 +46,8 @@ pub fn report(error: &anyhow::Error) {
     }
 }
 
-/// Logs a line about a request. Those of users must not make the journal drop the others.
+/// Logs a debug line about a request. The lines of users other than root are throttled, so that
+/// they cannot make the journal drop other lines.
 pub fn debug_for(account: Account, line: fmt::Arguments) {
     static USERS: Throttle = Throttle::new(500);
     match account {
@@ -55,7 +56,7 @@ pub fn debug_for(account: Account, line: fmt::Arguments) {
     }
 }
 
-/// Limits one kind of line that clients can cause.
+/// A rate limit for one kind of log line that clients can cause. Any thread may use it.
 pub struct Throttle {
     lines_per_period: u64,
     /// When the period began, and how many lines have come in it.
@@ -81,14 +82,16 @@ impl Throttle {
         }
     }
 
-    /// How many lines were left out just before this one, unless it is left out too.
+    /// Counts a line. Returns `None` if the line is to be left out, and otherwise the number of
+    /// lines that were left out just before it.
     fn admit(&self, now: Instant) -> Option<u64> {
         let mut period = lock(&self.period);
         let (start, lines) = period.get_or_insert((now, 0));
         let mut left_out = 0;
         if now.duration_since(*start) >= THROTTLE_PERIOD {
             left_out = lines.saturating_sub(self.lines_per_period);
-            (*start, *lines) = (now, 0);
+            *start = now;
+            *lines = 0;
         }
         *lines += 1;
         (*lines <= self.lines_per_period).then_some(left_out)
@@ -102,8 +105,8 @@ mod tests {
     #[test]
     fn a_throttle_tells_how_many_lines_it_left_out() {
         let (throttle, start) = (Throttle::new(2), Instant::now());
-        let admitted =
-            [0, 1, 2, 4, 5, 6, 7].map(|it| throttle.admit(start + Duration::from_secs(it)));
+        let admitted = [0, 1, 2, 4, 5, 6, 7]
+            .map(|seconds| throttle.admit(start + Duration::from_secs(seconds)));
         assert_eq!(
             admitted,
             [Some(0), Some(0), None, None, Some(2), Some(0), None]

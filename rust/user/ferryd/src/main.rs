@@ -15,7 +15,7 @@ use ferryd::{
     daemon,
     formats::{hosts::Hosts, routes::Dump, Input, Problems},
     logging,
-    setup::{Setup, Sources},
+    setup::{CommandLine, Setup},
 };
 use log::LevelFilter;
 
@@ -61,44 +61,27 @@ fn log_level(text: &str) -> Result<LevelFilter, &'static str> {
 }
 
 fn main() -> ExitCode {
-    let Arguments {
-        config,
-        hosts,
-        routes,
-        socket_dir: dir,
-        log_level,
-        check,
-        module_parameters,
-        completions,
-    } = Arguments::parse();
-    let sources = Sources {
-        config,
-        hosts,
-        routes,
-        socket_dir: dir.unwrap_or_else(socket_dir),
-        log_level,
+    let arguments = Arguments::parse();
+    let command_line = CommandLine {
+        config: arguments.config,
+        hosts: arguments.hosts,
+        routes: arguments.routes,
+        socket_dir: arguments.socket_dir.unwrap_or_else(socket_dir),
+        log_level: arguments.log_level,
     };
-    logging::start(
-        log_level
-            .unwrap_or(LevelFilter::Info)
-            .max(LevelFilter::Error),
-    );
+    let log_level = arguments.log_level.unwrap_or(LevelFilter::Info);
+    logging::start(log_level.max(LevelFilter::Error));
 
-    let outcome = match completions {
+    let outcome = match arguments.completions {
         Some(shell) => print_completions(shell),
-        None if check => check_files(&sources),
-        None if module_parameters => print_parameters(&sources),
-        None => daemon::run(sources),
+        None if arguments.check => check_files(&command_line),
+        None if arguments.module_parameters => print_parameters(&command_line),
+        None => daemon::run(command_line),
     };
+    let is_broken_pipe = |error: &io::Error| error.kind() == ErrorKind::BrokenPipe;
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|it: &io::Error| it.kind() == ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
+        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
         Err(error) => {
             logging::report(&error);
             ExitCode::FAILURE
@@ -113,34 +96,36 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
 }
 
 /// Prints only names from the module's table and numbers, so a shell can take the output as it is.
-fn print_parameters(sources: &Sources) -> anyhow::Result<()> {
-    let settings = sources.read_config(Settings::read)?;
+fn print_parameters(command_line: &CommandLine) -> anyhow::Result<()> {
+    let settings = command_line.read_config(Settings::read)?;
     let parameters: Vec<_> = settings
         .wanted
         .iter()
-        .map(|it| format!("{}={}", it.setting.name, it.value))
+        .map(|line| format!("{}={}", line.setting.name, line.value))
         .collect();
     writeln!(io::stdout(), "{}", parameters.join(" "))?;
     Ok(settings.refusals.into_result()?)
 }
 
 /// Checks the files that are named or, if none is, those that the daemon would read.
-fn check_files(sources: &Sources) -> anyhow::Result<()> {
+fn check_files(command_line: &CommandLine) -> anyhow::Result<()> {
     let mut problems = Problems::default();
-    if sources.config.is_some() || sources.hosts.is_empty() && sources.routes.is_empty() {
-        let configuration = Sources {
+    if command_line.config.is_some()
+        || command_line.hosts.is_empty() && command_line.routes.is_empty()
+    {
+        let configuration = CommandLine {
             hosts: Vec::new(),
             routes: Vec::new(),
-            ..sources.clone()
+            ..command_line.clone()
         };
         let setup = Setup::load(&configuration, &[]);
-        problems.absorb(setup.and_then(Setup::check));
+        problems.record(setup.and_then(Setup::check));
     }
-    for file in &sources.routes {
-        problems.absorb(Input::open(file).and_then(|input| Dump::read(input, &[])));
+    for file in &command_line.routes {
+        problems.record(Input::open(file).and_then(|input| Dump::read(input, &[])));
     }
     let hosts = problems
-        .absorb(Hosts::load(&sources.hosts))
+        .record(Hosts::load(&command_line.hosts))
         .unwrap_or_default();
     problems.into_result()?;
 

@@ -1,16 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Telling a local port by something other than its device's name, which udev may change.
+//! Identifying a local port without its device's name, which udev may change.
 
 use ferry_netlink::{port::Port, Gid};
 
-/// Virtual functions may all have the node GUID 0, so that alone is not enough.
+/// The identity of a local port. Virtual functions may all have the node GUID 0, so the node GUID
+/// and the port number are not enough.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortId {
     node_guid: u64,
     number: u32,
-    /// On InfiniBand. On Ethernet the GIDs come and go with the addresses.
+    /// Set on InfiniBand only. On Ethernet the GIDs come and go with the addresses.
     port_guid: Option<u64>,
+    /// Set on Ethernet only.
     ifindex: Option<u32>,
 }
 

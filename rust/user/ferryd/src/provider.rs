@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Providers: the places where `ferryd` looks for answers.
+//! Providers: the sources from which `ferryd` answers the kernel's questions.
 //!
-//! A provider is one file in `provider/`. It has a struct that deserialises
-//! from its `[[provider]]` table and implements [`Provider`], and a line in
-//! [`KINDS`].
+//! A provider is one file in `provider/`. It has a struct that deserialises from its `[[provider]]`
+//! table and implements [`Provider`], and a line in [`KINDS`]. The crate's documentation lists the
+//! steps.
 
 pub mod dns;
 pub mod endpoints;
@@ -32,17 +32,19 @@ use serde::de::DeserializeOwned;
 use toml::de::ValueDeserializer;
 
 use crate::{
-    fair::Sponsor,
-    formats::{Place, Problems},
+    formats::{FilePosition, Problems},
+    shares::Waiter,
 };
 
-/// A value of `type` in the configuration.
-pub struct Kind {
+/// A value of `type` in a `[[provider]]` table, and the parser of that type's own keys.
+pub struct ProviderKind {
     pub name: &'static str,
     pub parse: fn(ValueDeserializer) -> Result<Box<dyn Provider>, toml::de::Error>,
 }
 
-pub const KINDS: &[Kind] = &[
+/// The provider types that `ferryd.toml` can name. The endpoints provider is not among them, since
+/// `Setup::load` adds it for `ibacm_addr.cfg`.
+pub const KINDS: &[ProviderKind] = &[
     kind::<hosts::HostsFiles>("hosts"),
     kind::<routes::RouteDump>("routes"),
     kind::<nodes::NodeDescriptions>("nodes"),
@@ -50,18 +52,19 @@ pub const KINDS: &[Kind] = &[
     kind::<dns::Dns>("dns"),
 ];
 
-const fn kind<P: Provider + DeserializeOwned + 'static>(name: &'static str) -> Kind {
-    Kind {
+const fn kind<P: Provider + DeserializeOwned + 'static>(name: &'static str) -> ProviderKind {
+    ProviderKind {
         name,
         parse: |options| Ok(Box::new(P::deserialize(options)?)),
     }
 }
 
-/// An answer; `None` if the provider has none; or why it could not tell.
-pub type Lookup<'a> = Pin<Box<dyn Future<Output = anyhow::Result<Option<Answer>>> + Send + 'a>>;
+/// Yields an answer, `None` if the provider has no answer, or an error if it could not find out.
+pub type LookupFuture<'a> =
+    Pin<Box<dyn Future<Output = anyhow::Result<Option<Answer>>> + Send + 'a>>;
 
-/// The error of a [`Lookup`] that has found several machines, and the message that lists them.
-/// No later provider is asked.
+/// The error of a lookup that has found several machines for a name, with the message that lists
+/// them. No later provider is asked.
 #[derive(Debug)]
 pub struct Ambiguous(pub String);
 
@@ -73,14 +76,21 @@ impl fmt::Display for Ambiguous {
 
 impl std::error::Error for Ambiguous {}
 
-/// A lookup that did not have to wait.
-pub fn ready(answer: Option<Answer>) -> Lookup<'static> {
+/// The future of a lookup that does not have to wait.
+pub fn ready(answer: Option<Answer>) -> LookupFuture<'static> {
     Box::pin(future::ready(Ok(answer)))
 }
 
+/// A source of answers, of paths to preload, or of both.
+///
+/// A `ConfiguredProvider` in the `Setup` owns each instance, and a reload makes new instances. The
+/// methods that "may block" run in the blocking pool, or before the daemon serves anything. The
+/// main thread may call the other methods at the same time, so a provider keeps whatever changes
+/// under its own locks.
 pub trait Provider: Send + Sync {
-    /// Reads the provider's files, once. It may block. A reload makes a new provider.
-    fn load(&mut self, _context: &Context) -> Result<(), Problems> {
+    /// Reads the provider's files. It is called once, before any method but
+    /// [`Self::is_last_resort`], and may block.
+    fn load(&mut self, _context: &LoadContext) -> Result<(), Problems> {
         Ok(())
     }
 
@@ -89,50 +99,55 @@ pub trait Provider: Send + Sync {
         Vec::new()
     }
 
-    /// Reads those of [`Self::missing_files`] that have come. It may block.
+    /// Reads those of [`Self::missing_files`] that have appeared. It may block.
     fn load_missing(&self, _ports: &[Port]) -> Result<(), Problems> {
         Ok(())
     }
 
-    /// What the provider is to be asked about. Called after [`Self::load`].
+    /// The kinds of destination that the provider is to be asked about.
     fn topics(&self) -> &[Topic] {
         &[]
     }
 
-    /// Must not block: all clients share the thread. It is dropped if it takes too long.
-    fn lookup<'a>(&'a self, _request: &'a Request) -> Lookup<'a> {
+    /// Answers one question. Neither the call nor the future may block, since all clients share the
+    /// main thread. The future is dropped if it takes too long.
+    fn lookup<'a>(&'a self, _request: &'a LookupRequest) -> LookupFuture<'a> {
         ready(None)
     }
 
-    /// What [`Self::lookup`] would give, as far as that can be told without asking anybody. When
-    /// this changes, the kernel's copy of the answer is withdrawn.
-    fn forecast(&self, _request: &Request) -> Forecast {
-        Forecast::DependsOn(BTreeSet::new())
+    /// What [`Self::lookup`] would give, as far as that is known without any I/O. It is called
+    /// again when a port changes or a missing file appears. If the prediction then differs, the
+    /// kernel's copy of the answer is withdrawn. The default never differs.
+    fn predict(&self, _request: &LookupRequest) -> Prediction {
+        Prediction::DependsOn(BTreeSet::new())
     }
 
-    /// Whether it is asked only after all the others, wherever it is in the file.
+    /// Whether the provider is asked only after all others, wherever it is in `ferryd.toml`.
     fn is_last_resort(&self) -> bool {
         false
     }
 
-    /// Whether [`Self::preload`] is worth a call. Must not block.
+    /// Whether [`Self::preload`] is worth calling. It must not block.
     fn has_paths(&self) -> bool {
         false
     }
 
-    /// The paths to put in the kernel's cache for an active InfiniBand port, in
-    /// the partition that the provider is assigned to, if any. It may block.
+    /// The paths to put in the kernel's cache for an active InfiniBand port. `pkey` is the
+    /// partition that the provider is configured for, if any. It may block.
     fn preload(&self, _port: &Port, _pkey: Option<u16>) -> anyhow::Result<Option<Preload>> {
         Ok(None)
     }
 
-    /// This InfiniBand port has changed, or another has joined or left its subnet.
+    /// Called when this InfiniBand port has changed, or another port has joined or left its subnet.
     fn subnet_changed(&self, _port: &Port) {}
 }
 
-pub enum Forecast {
+/// The result of [`Provider::predict`].
+pub enum Prediction {
+    /// The lookup would give exactly this.
     Certain(Option<Answer>),
-    /// The subnet prefixes and partitions in which the provider would look.
+    /// The answer is not known, but holds while the provider would look in these subnets: pairs of
+    /// a subnet prefix and a partition.
     DependsOn(BTreeSet<(u64, u16)>),
 }
 
@@ -141,39 +156,43 @@ fn is_missing(file: &Path) -> bool {
     matches!(file.try_exists(), Ok(false))
 }
 
-pub struct Context<'a> {
+/// What [`Provider::load`] may need to know.
+pub struct LoadContext<'a> {
     /// Where the provider is configured.
-    pub place: &'a Place,
+    pub position: &'a FilePosition,
     /// The local ports; none if the module is not loaded.
     pub ports: &'a [Port],
     /// Where `ferryd` has its own sockets.
     pub socket_dir: &'a Path,
 }
 
-impl Context<'_> {
-    /// A relative path starts from the file that names it.
+impl LoadContext<'_> {
+    /// Resolves a relative path from the directory of the file that configures the provider.
     pub fn path(&self, path: &Path) -> PathBuf {
-        self.place
+        self.position
             .file
             .parent()
             .map_or_else(|| path.into(), |directory| directory.join(path))
     }
 }
 
-pub struct Request<'a> {
+/// A question from the kernel, narrowed to one provider's scope.
+pub struct LookupRequest<'a> {
     /// The kernel's question, with the P_Key of the provider's partition if it had none.
     pub query: Query,
-    /// The active ports that the question allows and the provider is assigned to.
+    /// The active ports that the question allows and the provider's scope covers.
     pub ports: Vec<&'a Port>,
     /// Every local port, for a provider that knows names for them.
     pub all_ports: &'a [Port],
-    /// The client that waits for the answer; `None` if the kernel asks for somebody else. A
-    /// provider that needs a thread or a connection takes a [`crate::fair::Slot`] with it.
-    pub sponsor: Option<&'a Sponsor>,
+    /// The client's query that waits for the answer; `None` if the kernel asks for another user,
+    /// such as a ULP. A provider that needs a thread or a connection first takes a
+    /// [`crate::shares::LookupPermit`] with it.
+    pub waiter: Option<&'a Waiter>,
 }
 
+/// The result of [`Provider::preload`].
 pub struct Preload {
     pub records: Vec<PathRecord>,
-    /// When the records were true.
+    /// When the records were written. The kernel refuses them if the fabric has changed since.
     pub written: SystemTime,
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Clients' connections. Each is a task, so that none waits for another.
+//! Accepting and serving clients. Each connection has a task, so that no client waits for another.
 
 use std::{future::poll_fn, io, sync::Arc, task::Poll, time::Duration};
 
@@ -22,14 +22,14 @@ use tokio::{
 };
 
 use crate::{
-    acm::{service, wire::Message},
-    caller::{Caller, Patience},
+    acm::{message::AcmMessage, service},
+    caller::{Caller, OnMiss},
+    credentials::Credentials,
     daemon::Daemon,
-    fair::{self, Account, Permit},
-    listeners::Door,
+    listeners::ClientKind,
     lock,
     logging::{self, Throttle},
-    peer::Peer,
+    shares::{self, Account, Permit},
     stats::Stat,
 };
 
@@ -39,10 +39,10 @@ const TRANSFER_TIME_MAX: Duration = Duration::from_secs(10);
 const STOP_TIME_MAX: Duration = Duration::from_secs(3);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const JSON_BYTES_MAX: u64 = 4096;
-/// Kept from clients: each wait has a netlink socket and may have a lookup with two more, and
-/// the rest is for the providers' reserves and for files.
+/// The descriptors that connections may not use. Each waiting query has a netlink socket, and may
+/// have a lookup with two more descriptors. The rest are for the providers' reserves and for files.
 const RESERVED_DESCRIPTORS: u64 = 2048;
-/// Holds any of ibacm's replies. By default, a client that never reads would pin 200 KiB.
+/// Enough for any ACM reply. With the default size, a client that never reads would pin 200 KiB.
 const SEND_BUFFER_BYTES: usize = 2048;
 
 static ACCEPT_FAILURES: Throttle = Throttle::new(1);
@@ -51,14 +51,16 @@ static REFUSALS: Throttle = Throttle::new(1);
 /// Raises the limit on descriptors, and returns how many connections it allows.
 pub fn claim_descriptors() -> nix::Result<usize> {
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let limit = hard.min(fair::CONNECTIONS_MAX as u64 + RESERVED_DESCRIPTORS);
+    let limit = hard.min(shares::CONNECTIONS_MAX as u64 + RESERVED_DESCRIPTORS);
     setrlimit(Resource::RLIMIT_NOFILE, limit, hard)?;
     Ok((limit - RESERVED_DESCRIPTORS.min(limit / 2)) as usize)
 }
 
+/// The clients' connections. The main task owns the only instance.
 pub struct Server {
     daemon: Arc<Daemon>,
-    /// Each ends with its connection, if the daemon stopped between two requests.
+    /// The task of each connection. It returns its stream if the daemon stops between two requests,
+    /// so that systemd can keep the stream for the next daemon.
     connections: JoinSet<Option<UnixStream>>,
     stopping: watch::Sender<bool>,
 }
@@ -72,7 +74,7 @@ impl Server {
         }
     }
 
-    /// Accepts clients until it is dropped.
+    /// Accepts clients until the future is dropped.
     pub async fn run(&mut self, mut listeners: Vec<UnixListener>) {
         loop {
             tokio::select! {
@@ -89,7 +91,8 @@ impl Server {
         }
     }
 
-    /// It does as little as it can, since all users share a listener's backlog.
+    /// Starts a task for a connection, or closes it if the user has too many. It does as little as
+    /// it can, since all users share a listener's backlog.
     pub fn admit(&mut self, stream: UnixStream) {
         let daemon = &self.daemon;
         daemon.stats.count(Stat::Connections);
@@ -109,7 +112,7 @@ impl Server {
             .spawn(serve(daemon.clone(), permit, stream, stopping));
     }
 
-    /// Lets requests in progress finish, and returns the connections that are left.
+    /// Lets requests in progress finish, and returns the connections that are still open.
     pub async fn stop(mut self) -> Vec<UnixStream> {
         self.stopping.send_replace(true);
         let mut idle = Vec::new();
@@ -123,7 +126,7 @@ impl Server {
     }
 }
 
-/// Takes the listeners in turn, so that a flood at one does not shut the others.
+/// Polls the listeners round robin, so that a flood at one does not starve the others.
 async fn accept(listeners: &mut [UnixListener]) -> io::Result<UnixStream> {
     poll_fn(|context| {
         for _ in 0..listeners.len() {
@@ -137,13 +140,14 @@ async fn accept(listeners: &mut [UnixListener]) -> io::Result<UnixStream> {
     .await
 }
 
-/// Returns when the account may have the thread for one step. The permit is held while the
-/// scheduler goes round, which is when it sees to the kernel and to all other sockets.
+/// Waits until the account may use the main thread for one request. The permit is held over one
+/// round of the scheduler, in which the kernel's questions and all other sockets are served.
 async fn await_turn(daemon: &Daemon, account: Account) {
     let _turn = daemon.shares.turns.acquire(account).await;
     task::yield_now().await;
 }
 
+/// The task of one connection. Returns the stream if it is to be handed to the next daemon.
 async fn serve(
     daemon: Arc<Daemon>,
     connection: Permit,
@@ -152,9 +156,9 @@ async fn serve(
 ) -> Option<UnixStream> {
     let account = connection.account();
     await_turn(&daemon, account).await;
-    let peer = Peer::of(&stream, |group| daemon.setup().policy.names_group(group));
-    let (Ok(peer), Ok(())) = (
-        peer,
+    let credentials = Credentials::of(&stream, |group| daemon.setup().policy.names_group(group));
+    let (Ok(credentials), Ok(())) = (
+        credentials,
         setsockopt(&stream, sockopt::SndBuf, &SEND_BUFFER_BYTES),
     ) else {
         daemon.stats.count(Stat::Refused);
@@ -162,32 +166,33 @@ async fn serve(
     };
     let caller = Caller {
         daemon,
-        peer: Arc::new(peer),
+        credentials: Arc::new(credentials),
         account,
     };
     let address = stream.local_addr().ok();
-    let door = address.and_then(|address| Door::at(address.as_pathname()?));
-    // Requests are boxed, so that an idle connection does not hold the memory for one.
-    let outcome = match door.unwrap_or(Door::IbAcme) {
-        Door::Ferry => Box::pin(serve_ferry(&caller, &mut stream))
+    let client_kind = address.and_then(|address| ClientKind::of_socket(address.as_pathname()?));
+    // The futures of requests are boxed, so that an idle connection does not hold their memory.
+    let outcome = match client_kind.unwrap_or(ClientKind::IbAcme) {
+        ClientKind::Ferry => Box::pin(serve_ferry(&caller, &mut stream))
             .await
             .map(|()| false),
-        door => serve_acm(&caller, door, &mut stream, stopping).await,
+        client_kind => serve_acm(&caller, client_kind, &mut stream, stopping).await,
     };
-    let uid = caller.peer.uid;
+    let uid = caller.credentials.uid;
     let outcome = outcome
         .inspect_err(|error| logging::debug_for(account, format_args!("user {uid}: {error}")));
     outcome.unwrap_or(false).then_some(stream)
 }
 
-/// Returns whether the client is still there, which means that the daemon is stopping.
+/// Serves ACM requests until the client closes (false) or the daemon stops (true).
 async fn serve_acm(
     caller: &Caller,
-    door: Door,
+    client_kind: ClientKind,
     stream: &mut UnixStream,
     mut stopping: watch::Receiver<bool>,
 ) -> io::Result<bool> {
     loop {
+        // Wait for one byte with no timeout. The rest of the message then has a deadline.
         let mut first = [0];
         let length = tokio::select! {
             biased;
@@ -197,25 +202,26 @@ async fn serve_acm(
         if length == 0 {
             return Ok(false);
         }
-        Box::pin(serve_acm_request(caller, door, stream, first)).await?;
+        Box::pin(serve_acm_request(caller, client_kind, stream, first)).await?;
     }
 }
 
 async fn serve_acm_request(
     caller: &Caller,
-    door: Door,
+    client_kind: ClientKind,
     stream: &mut UnixStream,
     first: [u8; 1],
 ) -> io::Result<()> {
     let mut whole = first.as_slice().chain(&mut *stream);
-    let message = timeout(TRANSFER_TIME_MAX, Message::read(&mut whole)).await??;
+    let message = timeout(TRANSFER_TIME_MAX, AcmMessage::read(&mut whole)).await??;
     await_turn(&caller.daemon, caller.account).await;
     caller.daemon.stats.count(Stat::Requests);
     // One write, since a client takes its reply in one read.
-    let reply = service::reply(caller, door, &message).await.encode();
+    let reply = service::reply(caller, client_kind, &message).await.encode();
     timeout(TRANSFER_TIME_MAX, stream.write_all(&reply)).await?
 }
 
+/// Serves the one JSON request of a `ferry` command.
 async fn serve_ferry(caller: &Caller, stream: &mut UnixStream) -> io::Result<()> {
     let mut line = Vec::new();
     let mut reader = BufReader::with_capacity(512, (&mut *stream).take(JSON_BYTES_MAX));
@@ -224,7 +230,7 @@ async fn serve_ferry(caller: &Caller, stream: &mut UnixStream) -> io::Result<()>
     caller.daemon.stats.count(Stat::Requests);
     let mut reply = match serde_json::from_slice(&line) {
         Ok(Request::Resolve(query)) => {
-            let resolution = match caller.resolve(query.clone(), Patience::Wait).await {
+            let resolution = match caller.resolve(query.clone(), OnMiss::Wait).await {
                 Ok(served) => Ok(served.resolution),
                 Err(error) => Err(caller.explain(&query, error).await),
             };
@@ -247,7 +253,7 @@ fn status(daemon: &Daemon) -> Status {
             .setup()
             .providers
             .iter()
-            .flat_map(|it| it.troubles())
+            .flat_map(|configured| configured.errors())
             .chain(daemon.kernel.refusals())
             .collect(),
         counters: daemon.stats.counters(),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Everything that is read from files, at the start and on each reload.
+//! Loading everything that comes from files, at the start and on each reload.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use log::LevelFilter;
 use crate::{
     access::Policy,
     config::{Config, Settings},
-    fair::Account,
+    dispatch::ConfiguredProvider,
     formats::{
         ibacm::{self, Endpoint, Options},
         subuid::{self, SubordinateIds},
@@ -18,17 +18,17 @@ use crate::{
     },
     provider::{
         dns::Dns, endpoints::LocalEndpoints, hosts::HostsFiles, nodes::NodeDescriptions,
-        routes::RouteDump, Context,
+        routes::RouteDump, LoadContext,
     },
-    steering::Assignment,
+    shares::Account,
 };
 
 const CONFIG_FILE: &str = "/etc/rdma/ferryd.toml";
 const IBACM_DIR: &str = "/etc/rdma";
 
-/// What the command line says. It outranks `ferryd.toml`, which outranks ibacm's files.
+/// The command line's options. They outrank `ferryd.toml`, which outranks ibacm's files.
 #[derive(Clone, Debug, Default)]
-pub struct Sources {
+pub struct CommandLine {
     pub config: Option<PathBuf>,
     pub hosts: Vec<PathBuf>,
     pub routes: Vec<PathBuf>,
@@ -36,7 +36,7 @@ pub struct Sources {
     pub log_level: Option<LevelFilter>,
 }
 
-impl Sources {
+impl CommandLine {
     /// Reads `ferryd.toml`, which has to exist only if it was named.
     pub fn read_config<T: Default>(
         &self,
@@ -49,13 +49,17 @@ impl Sources {
     }
 }
 
-/// A reload that works replaces it whole. Otherwise only files that were missing join it.
+/// The configuration in force, with its providers loaded.
+///
+/// The `Daemon` holds the current setup in an `Arc`, and a task keeps a clone while it works. A
+/// reload replaces the setup whole. Until then, only the providers' own state changes.
 pub struct Setup {
-    /// In the order in which they are asked.
-    pub providers: Vec<Assignment>,
+    /// The providers, in the order in which they are asked.
+    pub providers: Vec<ConfiguredProvider>,
     pub policy: Policy,
     subordinate_ids: SubordinateIds,
     pub settings: Settings,
+    /// The lines of `ibacm_addr.cfg`.
     pub endpoints: Vec<Endpoint>,
     pub serve_librdmacm: bool,
     pub log_level: LevelFilter,
@@ -63,46 +67,46 @@ pub struct Setup {
 
 impl Setup {
     /// Blocks for as long as the files take to read.
-    pub fn load(sources: &Sources, ports: &[Port]) -> Result<Self, Problems> {
-        let config = sources.read_config(Config::read)?;
+    pub fn load(command_line: &CommandLine, ports: &[Port]) -> Result<Self, Problems> {
+        let config = command_line.read_config(Config::read)?;
         let ibacm_dir = config.ibacm_dir.unwrap_or(IBACM_DIR.into());
         let options = read_if_present(&ibacm_dir.join(ibacm::OPTIONS_FILE), Options::read)?;
         options.ignored.iter().for_each(|line| log::info!("{line}"));
         let endpoints = read_endpoints(&ibacm_dir.join(ibacm::ADDRESSES_FILE), &options)?;
 
-        let mut providers = command_line_providers(sources);
+        let mut providers = command_line_providers(command_line);
         if !endpoints.is_empty() {
             let local = LocalEndpoints {
                 endpoints: endpoints.clone(),
             };
-            providers.push(Assignment::new("endpoints", Box::new(local)));
+            providers.push(ConfiguredProvider::new("endpoints", Box::new(local)));
         }
         match config.providers {
             none if none.is_empty() => providers.extend(default_providers(&options, &ibacm_dir)),
             configured => providers.extend(configured),
         }
-        providers.sort_by_key(|assignment| assignment.provider.is_last_resort());
+        providers.sort_by_key(|configured| configured.provider.is_last_resort());
 
         let mut problems = Problems::default();
-        for Assignment {
-            provider, place, ..
-        } in &mut providers
-        {
-            problems.absorb(provider.load(&Context {
-                place,
+        for configured in &mut providers {
+            problems.record(configured.provider.load(&LoadContext {
+                position: &configured.position,
                 ports,
-                socket_dir: &sources.socket_dir,
+                socket_dir: &command_line.socket_dir,
             }));
         }
         problems.into_result()?;
-        for file in providers.iter().flat_map(|it| it.provider.missing_files()) {
-            log::warn!(
-                "{} is not there yet, and will be read when it is",
-                file.display()
-            );
+        for configured in &providers {
+            for file in configured.provider.missing_files() {
+                let file = file.display();
+                log::warn!("{file} is not there yet, and will be read when it is");
+            }
         }
 
-        let log_level = sources.log_level.or(config.log_level).or(options.log_level);
+        let log_level = command_line
+            .log_level
+            .or(config.log_level)
+            .or(options.log_level);
         Ok(Self {
             providers,
             policy: Policy::new(config.rules, config.total_rate),
@@ -117,13 +121,18 @@ impl Setup {
         })
     }
 
-    /// Fails for what the daemon runs with, but is likely a mistake in `ferryd.toml`: settings
-    /// that are left out, and missing files. ibacm's files may name one that is yet to be written.
+    /// For `--check`: fails on what the daemon tolerates, but is probably a mistake in
+    /// `ferryd.toml`. That is a setting that is left out, or a missing file. ibacm's options may
+    /// name a file that is yet to be written, so only providers with a line in `ferryd.toml` count.
     pub fn check(self) -> Result<(), Problems> {
         let mut problems = self.settings.refusals;
-        for assignment in self.providers.iter().filter(|it| it.place.line.is_some()) {
-            for file in assignment.provider.missing_files() {
-                problems.absorb(Input::open(&file));
+        for configured in self
+            .providers
+            .iter()
+            .filter(|configured| configured.position.line.is_some())
+        {
+            for file in configured.provider.missing_files() {
+                problems.record(Input::open(&file));
             }
         }
         problems.into_result()
@@ -133,18 +142,15 @@ impl Setup {
         Account::new(self.subordinate_ids.representative(uid))
     }
 
-    /// What the kernel is to ask about. A name always gets an answer, if only "unknown".
+    /// What the kernel is to ask about. Names are always included, so that a name gets "unknown"
+    /// even if no provider knows names.
     pub fn topics(&self) -> Vec<Topic> {
-        let is_provided = |topic| {
-            self.providers
-                .iter()
-                .any(|it| it.provider.topics().contains(topic))
+        let is_asked = |topic: &Topic| {
+            let mut providers = self.providers.iter();
+            *topic == Topic::Names
+                || providers.any(|configured| configured.provider.topics().contains(topic))
         };
-        Topic::ALL
-            .iter()
-            .filter(|&it| *it == Topic::Names || is_provided(it))
-            .copied()
-            .collect()
+        Topic::ALL.into_iter().filter(is_asked).collect()
     }
 }
 
@@ -159,7 +165,8 @@ fn read_if_present<T: Default>(
     }
 }
 
-/// The file is not ferryd's, and the shares hold without it, if more coarsely.
+/// A bad `/etc/subuid` is only a warning: the file is not ferryd's, and the shares work without it,
+/// if more coarsely.
 fn read_subordinate_ids() -> SubordinateIds {
     read_if_present(subuid::FILE.as_ref(), SubordinateIds::read)
         .inspect_err(|problems| log::warn!("{problems}; each user ID gets a share of its own"))
@@ -168,54 +175,52 @@ fn read_subordinate_ids() -> SubordinateIds {
 
 fn read_endpoints(file: &Path, options: &Options) -> Result<Vec<Endpoint>, Problems> {
     let mut endpoints = read_if_present(file, Endpoint::read_all)?;
-    endpoints.retain(
-        |Endpoint {
-             name, is_address, ..
-         }| {
-            let ignored = *is_address && !options.addresses_in_endpoints;
-            if ignored {
-                log::info!(
-                    "{}: ignoring {name}: support_ips_in_addr_cfg is off",
-                    file.display()
-                );
-            }
-            !ignored
-        },
-    );
+    endpoints.retain(|endpoint| {
+        let ignored = endpoint.is_address && !options.addresses_in_endpoints;
+        if ignored {
+            let (file, name) = (file.display(), &endpoint.name);
+            log::info!("{file}: ignoring {name}: support_ips_in_addr_cfg is off");
+        }
+        !ignored
+    });
     Ok(endpoints)
 }
 
-fn hosts(files: Vec<PathBuf>) -> Assignment {
-    Assignment::new("hosts", Box::new(HostsFiles::new(files)))
+fn hosts(files: Vec<PathBuf>) -> ConfiguredProvider {
+    ConfiguredProvider::new("hosts", Box::new(HostsFiles::new(files)))
 }
 
-fn routes(file: PathBuf) -> Assignment {
-    Assignment::new("routes", Box::new(RouteDump::new(file)))
+fn routes(file: PathBuf) -> ConfiguredProvider {
+    ConfiguredProvider::new("routes", Box::new(RouteDump::new(file)))
 }
 
-fn command_line_providers(sources: &Sources) -> Vec<Assignment> {
-    let hosts = (!sources.hosts.is_empty()).then(|| hosts(sources.hosts.clone()));
+fn command_line_providers(command_line: &CommandLine) -> Vec<ConfiguredProvider> {
+    let hosts = (!command_line.hosts.is_empty()).then(|| hosts(command_line.hosts.clone()));
     hosts
         .into_iter()
-        .chain(sources.routes.iter().cloned().map(routes))
+        .chain(command_line.routes.iter().cloned().map(routes))
         .collect()
 }
 
-/// What ibacm would have read, then the fabric's names, then the system's.
-fn default_providers(options: &Options, ibacm_dir: &Path) -> Vec<Assignment> {
+/// The providers for a `ferryd.toml` that names none: the files that ibacm would have read, then
+/// the fabric's node descriptions, then the system's resolver.
+fn default_providers(options: &Options, ibacm_dir: &Path) -> Vec<ConfiguredProvider> {
     let mut providers = Vec::new();
     let hosts_file = options.hosts_file(ibacm_dir);
     if options.preload_hosts.unwrap_or_else(|| hosts_file.exists()) {
-        let mut assignment = hosts(vec![hosts_file]);
-        assignment.lifetime = options.address_lifetime;
-        providers.push(assignment);
+        let mut configured = hosts(vec![hosts_file]);
+        configured.lifetime = options.address_lifetime;
+        providers.push(configured);
     }
     if options.preload_routes {
-        let mut assignment = routes(options.routes_file(ibacm_dir));
-        assignment.lifetime = options.route_lifetime;
-        providers.push(assignment);
+        let mut configured = routes(options.routes_file(ibacm_dir));
+        configured.lifetime = options.route_lifetime;
+        providers.push(configured);
     }
-    providers.push(Assignment::new("nodes", Box::<NodeDescriptions>::default()));
-    providers.push(Assignment::new("dns", Box::new(Dns {})));
+    providers.push(ConfiguredProvider::new(
+        "nodes",
+        Box::<NodeDescriptions>::default(),
+    ));
+    providers.push(ConfiguredProvider::new("dns", Box::new(Dns {})));
     providers
 }

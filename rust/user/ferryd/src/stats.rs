@@ -33,6 +33,7 @@ stats! {
     FailedReloads: "failed_reloads", "Reloads that left the old data in force.";
 }
 
+/// The value of each [`Stat`]. The `Daemon` owns the only instance.
 #[derive(Default)]
 pub struct Stats([AtomicU64; DESCRIPTIONS.len()]);
 

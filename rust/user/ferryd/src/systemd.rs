@@ -25,7 +25,8 @@ pub struct Inherited {
     pub clients: Vec<UnixStream>,
 }
 
-/// Changes the environment, so it has to be called before there are other threads.
+/// Takes the sockets from systemd. It changes the environment, so it has to be called before there
+/// are other threads.
 pub fn inherit() -> io::Result<Inherited> {
     let mut passed = ListenFd::from_env();
     let mut inherited = Inherited::default();

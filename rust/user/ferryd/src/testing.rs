@@ -7,13 +7,13 @@ use std::{env, fs, net::IpAddr, path::PathBuf, process};
 use ferry_netlink::{
     event::Event,
     path::{Destination, Query},
-    port::{Port, Wire},
+    port::{Port, Transport},
     Gid,
 };
 
 use crate::{
-    setup::{Setup, Sources},
-    steering,
+    dispatch,
+    setup::{CommandLine, Setup},
 };
 
 pub fn gid(guid: u64) -> Gid {
@@ -33,11 +33,11 @@ pub fn infiniband(device: &str, guid: u16) -> Port {
     }
 }
 
-/// An active port with so many addresses.
+/// An active RoCE port with this many addresses.
 pub fn roce(device: &str, addresses: u8) -> Port {
     let address = |last| Gid::from(IpAddr::from([192, 0, 2, last]));
     Port {
-        wire: Wire::Roce,
+        transport: Transport::Roce,
         gids: (1..=addresses).map(address).collect(),
         ifindex: Some(2),
         ..infiniband(device, 0)
@@ -59,20 +59,20 @@ pub fn name(text: &str) -> Query {
 
 /// The GUIDs that a name stands for.
 pub async fn gids_of(text: &str, setup: &Setup, ports: &[Port]) -> Vec<u64> {
-    let answer = steering::answer(&setup.providers, ports, &name(text), None).await;
+    let answer = dispatch::answer(&setup.providers, ports, &name(text), None).await;
     let targets = answer.iter().flat_map(|answer| answer.targets());
     targets.map(|target| target.gid().guid()).collect()
 }
 
-/// A directory of files, which dropping it removes.
-pub struct Site(pub PathBuf);
+/// A temporary directory of configuration files. Dropping the value removes the directory.
+pub struct ConfigDir(pub PathBuf);
 
-impl Site {
+impl ConfigDir {
     pub fn new(test: &str, files: &[(&str, &str)]) -> Self {
-        let site = Self(env::temp_dir().join(format!("ferryd-{}-{test}", process::id())));
-        fs::create_dir(&site.0).unwrap();
-        files.iter().for_each(|(file, text)| site.write(file, text));
-        site
+        let dir = Self(env::temp_dir().join(format!("ferryd-{}-{test}", process::id())));
+        fs::create_dir(&dir.0).unwrap();
+        files.iter().for_each(|(file, text)| dir.write(file, text));
+        dir
     }
 
     pub fn write(&self, file: &str, text: &str) {
@@ -81,15 +81,15 @@ impl Site {
 
     pub fn setup(&self, config: &str) -> Setup {
         self.write("ferryd.toml", &format!("ibacm-dir = '.'\n{config}"));
-        let sources = Sources {
+        let command_line = CommandLine {
             config: Some(self.0.join("ferryd.toml")),
-            ..Sources::default()
+            ..CommandLine::default()
         };
-        Setup::load(&sources, &[]).unwrap()
+        Setup::load(&command_line, &[]).unwrap()
     }
 }
 
-impl Drop for Site {
+impl Drop for ConfigDir {
     fn drop(&mut self) {
         fs::remove_dir_all(&self.0).ok();
     }

@@ -302,7 +302,7 @@ fn the_example_configuration_is_valid() {
     assert!(output.status.success(), "{output:?}");
 }
 
-/// `ferryd --check` with that much memory for its data.
+/// `ferryd --check` with a limit on the memory for its data.
 fn check_within(mebibytes: u32, directory: &Path, arguments: &str) -> Output {
     let script = format!(
         "ulimit -d {} && exec \"$0\" --check {arguments}",
@@ -363,7 +363,7 @@ fn a_name_collects_gids_and_an_address_keeps_its_last() {
         "ferryd: warning: f:5: 192.0.2.1 is now fe80::2, and not fe80::1\n"
     );
 
-    let crowd: Vec<_> = (1..1000).map(|it| format!("a fe80::{it}")).collect();
+    let crowd: Vec<_> = (1..1000).map(|guid| format!("a fe80::{guid}")).collect();
     fs::write(directory.join("f"), crowd.join("\n")).unwrap();
     let output = check(&directory, &["--hosts", "f"]);
     let lines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
@@ -375,7 +375,7 @@ fn more_hosts_than_the_memory_holds_are_an_error() {
     let directory = directory("memory");
     let name = "n".repeat(240);
     let lines: Vec<_> = (0..30_000)
-        .map(|it| format!("{name}{it} fe80::1"))
+        .map(|index| format!("{name}{index} fe80::1"))
         .collect();
     fs::write(directory.join("f"), lines.join("\n")).unwrap();
     let output = check_within(6, &directory, "--hosts f");

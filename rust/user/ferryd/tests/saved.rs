@@ -29,11 +29,11 @@ fn pick<'a>(rng: &mut Rng, choices: &[&'a str]) -> &'a str {
 }
 
 fn any_case(rng: &mut Rng, text: &str) -> String {
-    let recase = |it: char| {
+    let recase = |letter: char| {
         if rng.bool() {
-            it.to_ascii_uppercase()
+            letter.to_ascii_uppercase()
         } else {
-            it
+            letter
         }
     };
     text.chars().map(recase).collect()
@@ -67,9 +67,9 @@ fn spell(rng: &mut Rng, gid: Gid) -> String {
     let spelling = match rng.u8(..9) {
         0 => gid.to_string(),
         1 => format!("[{gid}]"),
-        2 => segments.map(|it| format!("{it:04x}")).join(":"),
-        3 => segments.map(|it| format!("{it:x}")).join(":"),
-        4 => gid.0.map(|it| format!("{it:02x}")).join(":"),
+        2 => segments.map(|segment| format!("{segment:04x}")).join(":"),
+        3 => segments.map(|segment| format!("{segment:x}")).join(":"),
+        4 => gid.0.map(|byte| format!("{byte:02x}")).join(":"),
         5 => format!("{prefix:016x}{guid:016x}"),
         6 => format!("0x{prefix:016x}{guid:016x}"),
         7 => format!("{prefix:#x}:{guid:#x}"),
@@ -105,7 +105,7 @@ fn hosts() {
             .unwrap();
         let read: Vec<_> = hosts
             .iter()
-            .map(|(name, it)| (name.into(), it.gid))
+            .map(|(name, listing)| (name.into(), listing.gid))
             .collect();
         assert_eq!(read, entries);
     });
@@ -227,7 +227,7 @@ fn configuration() {
         ];
         let config = Config::read(Input::from_bytes("toml", &save(rng, &lines))).unwrap();
         let wanted = config.settings.wanted.iter();
-        let settings: Vec<_> = wanted.map(|it| (it.setting.name, it.value)).collect();
+        let settings: Vec<_> = wanted.map(|line| (line.setting.name, line.value)).collect();
         assert_eq!(settings, [("path_ttl_ms", value), ("poll_mode", 2)]);
         let [provider] = &config.providers[..] else {
             panic!("not one provider")

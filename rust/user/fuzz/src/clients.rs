@@ -1,35 +1,41 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What clients and external providers send to `ferryd`.
+//! Fuzz checks of what clients and external providers send to `ferryd`.
 
 use ferry_netlink::{
     daemon,
     path::{Destination, Query},
     PathRecord,
 };
-use ferryd::acm::wire::{Address, Message, Request, Resolve, Status, HEADER_BYTES, NAME_BYTES_MAX};
+use ferryd::acm::message::{
+    AcmAddress, AcmMessage, AcmRequest, AcmStatus, Resolve, HEADER_BYTES, NAME_BYTES_MAX,
+};
 
-fn message(data: &[u8]) -> Option<Message> {
+fn message(data: &[u8]) -> Option<AcmMessage> {
     let header = data.first_chunk()?;
-    let payload = data.get(HEADER_BYTES..Message::length(header)?)?;
-    Some(Message::new(header, payload.into()))
+    let payload = data.get(HEADER_BYTES..AcmMessage::length(header)?)?;
+    Some(AcmMessage::new(header, payload.into()))
 }
 
+/// An ACM message encodes back to its bytes, and its paths and request survive a round trip.
 pub fn acm(data: &[u8]) -> bool {
     let Some(received) = message(data) else {
         return false;
     };
     assert!(data.starts_with(&received.encode()));
-    let refusal = message(&received.error_reply(Status::NoData).encode()).unwrap();
-    assert_eq!(refusal.paths(), Err(Status::NoData));
+    let refusal = message(&received.error_reply(AcmStatus::NoData).encode()).unwrap();
+    assert_eq!(refusal.paths(), Err(AcmStatus::NoData));
     for record in received.paths().unwrap_or_default() {
         assert_eq!(received.path_reply(&record, None).paths(), Ok(vec![record]));
     }
 
     let request = received.request();
-    if let Ok(Request::Resolve(resolve)) = &request {
-        // A name may fill its field, but is sent with a NUL.
-        let is_cut = |it: &_| matches!(it, Some(Address::Name(it)) if it.len() > NAME_BYTES_MAX);
+    if let Ok(AcmRequest::Resolve(resolve)) = &request {
+        // A name that is received may fill its field, but one that is sent is cut to end in a NUL.
+        let is_cut = |address: &_| match address {
+            Some(AcmAddress::Name(name)) => name.len() > NAME_BYTES_MAX,
+            _ => false,
+        };
         if !is_cut(&resolve.source) && !is_cut(&resolve.destination) {
             assert_eq!(resolve.to_message().request(), request);
         }
@@ -39,15 +45,16 @@ pub fn acm(data: &[u8]) -> bool {
 
 pub fn acm_sample() -> Vec<u8> {
     let resolve = Resolve {
-        source: Some(Address::Ip([10, 0, 0, 1].into())),
-        destination: Some(Address::Name("node1".into())),
-        path: Some(PathRecord::from_wire(&[1; PathRecord::LENGTH])),
+        source: Some(AcmAddress::Ip([10, 0, 0, 1].into())),
+        destination: Some(AcmAddress::Name("node1".into())),
+        path: Some(PathRecord::from_bytes(&[1; PathRecord::LENGTH])),
         no_delay: true,
         query_sa: false,
     };
     resolve.to_message().encode()
 }
 
+/// A JSON request from `ferry` survives a round trip, as one line.
 pub fn request(data: &[u8]) -> bool {
     let Ok(request) = serde_json::from_slice::<daemon::Request>(data) else {
         return false;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The text that `ferryd` reads.
+//! Fuzz checks of the text that `ferryd` reads, and a valid sample of each longer format.
 
 use ferry_netlink::{port::partition, Gid};
 use ferryd::{
@@ -43,7 +43,7 @@ Switch 0x0000000000000002, base LID 3, \"switch\", port 0
 0x0002 : 1 : 5 : 7
 ";
 
-/// A refusal names the file, and is safe to print.
+/// Parses `data`, and checks that each error names the file and is safe to print.
 fn read<T>(data: &[u8], parse: impl FnOnce(Input) -> Result<T, Problems>) -> Option<T> {
     let check = |Problems(problems): &Problems| {
         assert!(!problems.is_empty());
@@ -61,10 +61,10 @@ pub fn config(data: &[u8]) -> bool {
     let Some(config) = read(data, Config::read) else {
         return false;
     };
-    for assignment in &config.providers {
-        assert_ne!(assignment.scope.pkey.map(partition), Some(0));
-        assert_ne!(assignment.scope.port, Some(0));
-        assert!(assignment.place.line.is_some());
+    for configured in &config.providers {
+        assert_ne!(configured.scope.pkey.map(partition), Some(0));
+        assert_ne!(configured.scope.port, Some(0));
+        assert!(configured.position.line.is_some());
     }
     true
 }
@@ -87,7 +87,7 @@ pub fn hosts(data: &[u8]) -> bool {
         return false;
     };
     for (name, listing) in hosts.iter() {
-        assert_eq!(hosts.get(name).filter(|it| *it == listing).count(), 1);
+        assert_eq!(hosts.get(name).filter(|other| *other == listing).count(), 1);
         assert!(listing.gid.specified().is_some() && !listing.gid.is_multicast());
     }
     let printed = hosts.to_string();
@@ -102,7 +102,7 @@ pub fn ibacm_addresses(data: &[u8]) -> bool {
     };
     for (index, endpoint) in endpoints.iter().enumerate() {
         assert!(endpoint.port != 0 && endpoint.pkey.map(partition) != Some(0));
-        assert!(endpoints[..index].iter().all(|it| it != endpoint));
+        assert!(endpoints[..index].iter().all(|earlier| earlier != endpoint));
     }
     true
 }
@@ -111,9 +111,12 @@ pub fn ibacm_options(data: &[u8]) -> bool {
     let Some(options) = read(data, Options::read) else {
         return false;
     };
-    assert!(options.ignored.iter().all(|it| it.starts_with("input:")));
+    assert!(options
+        .ignored
+        .iter()
+        .all(|line| line.starts_with("input:")));
     for lifetime in [options.address_lifetime, options.route_lifetime] {
-        assert!(lifetime.is_none_or(|it| !it.is_zero()));
+        assert!(lifetime.is_none_or(|lifetime| !lifetime.is_zero()));
     }
     true
 }
@@ -122,7 +125,7 @@ pub fn node_records(data: &[u8]) -> bool {
     let nodes = Nodes::parse(data);
     assert_eq!([nodes.claims(""), nodes.claims("localhost")], [[], []]);
     let text = String::from_utf8_lossy(data);
-    let words = text.split(|it: char| it == '.' || it.is_whitespace());
+    let words = text.split(|character: char| character == '.' || character.is_whitespace());
     let guids: Vec<_> = words
         .flat_map(|word| nodes.claims(word))
         .map(|claim| claim.port_guid)
@@ -140,7 +143,9 @@ pub fn routes(data: &[u8]) -> bool {
         for (index, route) in block.routes.iter().enumerate() {
             assert!((1..0xc000).contains(&route.dlid));
             assert!(route.sl < 16 && (1..=5).contains(&route.mtu) && route.rate < 64);
-            assert!(block.routes[..index].iter().all(|it| it.dlid != route.dlid));
+            assert!(block.routes[..index]
+                .iter()
+                .all(|earlier| earlier.dlid != route.dlid));
         }
     }
     true

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who may have a lane with the nodes of this machine.
+//! Admission: the rules and keys that decide which peers may have a lane with this machine.
 
 use serde::Serialize;
 
@@ -9,18 +9,19 @@ use crate::{attributes::Attributes, uapi::*, Client, Prefix, Result};
 /// A cluster key.
 pub type Key = [u8; FERRY_KEY_SIZE];
 
-/// A list that is empty limits nothing.
+/// The addresses and partitions that peers may have. An empty list limits nothing.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Rules {
     pub prefixes: Vec<Prefix>,
     pub pkeys: Vec<u16>,
 }
 
+/// The machine's admission policy, as the module reports it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Admission {
     #[serde(flatten)]
     pub rules: Rules,
-    /// How many are loaded.
+    /// How many cluster keys are loaded.
     pub keys: u32,
     pub key_required: bool,
 }

@@ -90,11 +90,11 @@ impl Payload for Gid {
 
 impl Payload for PathRecord {
     fn encode(&self) -> Vec<u8> {
-        self.to_wire().into()
+        self.to_bytes().into()
     }
 
     fn decode(bytes: &[u8]) -> Option<Self> {
-        bytes.try_into().ok().map(Self::from_wire)
+        bytes.try_into().ok().map(Self::from_bytes)
     }
 }
 
@@ -118,6 +118,7 @@ impl Attributes {
         self
     }
 
+    /// Adds the attribute if there is a value.
     pub fn put_some(self, kind: u16, value: &Option<impl Payload>) -> Self {
         match value {
             Some(value) => self.put(kind, value),
@@ -125,7 +126,7 @@ impl Attributes {
         }
     }
 
-    /// Every value of a `multi-attr` attribute.
+    /// Adds a `multi-attr` attribute, once for each value.
     pub fn put_all(self, kind: u16, values: &[impl Payload]) -> Self {
         values.iter().fold(self, |all, value| all.put(kind, value))
     }
@@ -143,6 +144,7 @@ impl Attributes {
             .map(DefaultNla::value)
     }
 
+    /// The first attribute of this kind, if there is one.
     pub fn get<T: Payload>(&self, kind: u16) -> Result<Option<T>> {
         self.values(kind)
             .next()
@@ -159,12 +161,12 @@ impl Attributes {
             .ok_or_else(|| Error::malformed(format_args!("attribute {kind} is missing")))
     }
 
-    /// Every value of a `multi-attr` attribute.
+    /// All values of a `multi-attr` attribute.
     pub fn all<T: Payload>(&self, kind: u16) -> Result<Vec<T>> {
         self.values(kind).map(|bytes| decode(kind, bytes)).collect()
     }
 
-    /// Every nest of that kind.
+    /// The contents of each nested attribute of this kind.
     pub fn nests(&self, kind: u16) -> Result<Vec<Self>> {
         self.values(kind).map(Self::parse).collect()
     }

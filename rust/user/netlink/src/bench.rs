@@ -21,19 +21,20 @@ pub enum Test {
     Throughput = FERRY_BENCH_TEST_THROUGHPUT,
 }
 
+/// The result of one round of a test.
 pub struct Round {
     pub peer: Peer,
     /// Bytes in each message.
     pub size: u32,
     pub messages: u64,
     pub elapsed: Duration,
-    /// Zero, like the next, except in [`Test::RoundTrip`].
+    /// The median round trip. It and `p99` are zero except in [`Test::RoundTrip`].
     pub median: Duration,
     pub p99: Duration,
 }
 
 impl Client {
-    /// One round against the node that `ping` reaches. Its size is ignored.
+    /// Runs one round against the destination of `ping`. The test sets the size, and not `ping`.
     pub fn bench(&mut self, ping: &Ping, test: Test, duration: Duration) -> Result<Round> {
         let duration_ms = u32::try_from(duration.as_millis()).unwrap_or(u32::MAX);
         let request = ping

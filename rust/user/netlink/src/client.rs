@@ -21,12 +21,13 @@ use nix::{
 use crate::{attributes::Attributes, uapi, Errno, Error, Result};
 
 const CONTROL: u16 = libc::GENL_ID_CTRL as u16;
+const FAMILY_NAME: u16 = libc::CTRL_ATTR_FAMILY_NAME as u16;
 const GENL_HEADER_LENGTH: usize = 4;
 /// Twice the largest datagram that the kernel makes for a dump.
 const DATAGRAM_MAX: usize = 64 << 10;
-/// For a reply that is there by the time that sending returns. If a socket full
-/// of notifications has dropped it, to wait would be to wait for ever.
-const AT_ONCE: libc::c_int = libc::MSG_DONTWAIT;
+/// The `recv` flag for a reply that the kernel has queued by the time that `send` returns. A socket
+/// that is full of notifications may have dropped the reply, and would then wait for ever.
+const NO_WAIT: libc::c_int = libc::MSG_DONTWAIT;
 
 /// A generic netlink message from the kernel.
 #[derive(Debug)]
@@ -51,36 +52,39 @@ impl Message {
 
     /// Whether this announces that the `ferry` family has come or gone.
     pub fn is_module_change(&self) -> bool {
-        let name = self
-            .attributes
-            .get::<String>(libc::CTRL_ATTR_FAMILY_NAME as u16);
+        let name = self.attributes.get::<String>(FAMILY_NAME);
         self.family == CONTROL
             && [libc::CTRL_CMD_NEWFAMILY, libc::CTRL_CMD_DELFAMILY].contains(&self.command.into())
             && name.is_ok_and(|name| name.as_deref() == Some(uapi::FERRY_FAMILY_NAME))
     }
 
+    /// Whether this is the `ferry` family's `command`.
     pub(crate) fn is(&self, command: u8) -> bool {
         self.family != CONTROL && self.command == command
     }
 }
 
-/// A socket that talks to one load of the module. Requests block.
+/// A generic netlink socket that talks to one load of the module.
+///
+/// It runs one netlink request at a time, which blocks the calling thread. `ferry` opens one client
+/// for a command. `ferryd` has one each for questions and events, and a pool for queries. This
+/// crate's other modules add a method for each netlink command.
 pub struct Client {
     socket: Socket,
+    /// The family's ID, which changes each time that the module is loaded.
     family: u16,
     sequence: u32,
     datagram: Vec<u8>,
-    /// Read from the socket, and not looked at yet.
+    /// Messages of the last datagram that have not been handled yet.
     unread: VecDeque<NetlinkMessage<DefaultMessage>>,
     /// Notifications that came while a request waited for its reply.
-    set_aside: VecDeque<Message>,
+    notifications: VecDeque<Message>,
 }
 
 impl Client {
     pub fn open() -> Result<Self> {
         let mut client = Self::open_control()?;
-        let family = client.describe(uapi::FERRY_FAMILY_NAME)?;
-        client.family = family.require(libc::CTRL_ATTR_FAMILY_ID as u16)?;
+        client.family = client.family_id()?;
         Ok(client)
     }
 
@@ -91,6 +95,7 @@ impl Client {
         Ok(client)
     }
 
+    /// Opens a socket that talks only to the generic netlink controller.
     fn open_control() -> Result<Self> {
         let mut socket = Socket::new(NETLINK_GENERIC)?;
         socket.bind_auto()?;
@@ -104,24 +109,29 @@ impl Client {
             sequence: 0,
             datagram: Vec::with_capacity(DATAGRAM_MAX),
             unread: VecDeque::new(),
-            set_aside: VecDeque::new(),
+            notifications: VecDeque::new(),
         })
     }
 
+    /// Asks the controller for a family's ID and multicast groups.
     fn describe(&mut self, family: &str) -> Result<Attributes> {
-        let request = Attributes::new().put(libc::CTRL_ATTR_FAMILY_NAME as u16, &family.to_owned());
-        self.call_family(CONTROL, libc::CTRL_CMD_GETFAMILY as u8, &request, AT_ONCE)
+        let request = Attributes::new().put(FAMILY_NAME, &family.to_owned());
+        self.call_family(CONTROL, libc::CTRL_CMD_GETFAMILY as u8, &request, NO_WAIT)
             .map_err(|error| match error.errno() {
                 Errno::ENOENT => Error::no_module(),
                 _ => error,
             })
     }
 
+    fn family_id(&mut self) -> Result<u16> {
+        let family = self.describe(uapi::FERRY_FAMILY_NAME)?;
+        family.require(libc::CTRL_ATTR_FAMILY_ID as u16)
+    }
+
+    /// Joins a multicast group.
     pub(crate) fn join(&mut self, family: &str, group: &str) -> Result<()> {
-        for groups in self
-            .describe(family)?
-            .nests(libc::CTRL_ATTR_MCAST_GROUPS as u16)?
-        {
+        let description = self.describe(family)?;
+        for groups in description.nests(libc::CTRL_ATTR_MCAST_GROUPS as u16)? {
             for known in groups.members()? {
                 if known.require::<String>(libc::CTRL_ATTR_MCAST_GRP_NAME as u16)? == group {
                     let id = known.require(libc::CTRL_ATTR_MCAST_GRP_ID as u16)?;
@@ -129,9 +139,7 @@ impl Client {
                 }
             }
         }
-        Err(Error::malformed(format_args!(
-            "{family} has no group {group}"
-        )))
+        Err(Error::malformed(format!("{family} has no group {group}")))
     }
 
     /// Adds [module changes](Message::is_module_change) to the notifications.
@@ -139,8 +147,9 @@ impl Client {
         self.join("nlctrl", "notify")
     }
 
-    /// Makes room for a burst of notifications, as far as the caller may.
-    pub(crate) fn enlarge_queue(&self, bytes: usize) -> Result<()> {
+    /// Enlarges the receive buffer for bursts of notifications. Without `CAP_NET_ADMIN` the kernel
+    /// caps the size.
+    pub(crate) fn enlarge_buffer(&self, bytes: usize) -> Result<()> {
         setsockopt(&self.socket, sockopt::RcvBufForce, &bytes)
             .or_else(|_| setsockopt(&self.socket, sockopt::RcvBuf, &bytes))
             .map_err(Error::from)
@@ -148,19 +157,19 @@ impl Client {
 
     /// Sends a request. The result is empty for a command that has no reply.
     pub fn call(&mut self, command: u8, request: &Attributes) -> Result<Attributes> {
-        self.call_family(self.family, command, request, AT_ONCE)
-            .map_err(|error| self.blame_unload(error))
+        self.call_family(self.family, command, request, NO_WAIT)
+            .map_err(|error| self.detect_unload(error))
     }
 
-    /// As [`Self::call`], for a command that the kernel answers later. It is not
-    /// for a socket that gets notifications, which could crowd the answer out.
+    /// Like [`Self::call`], for a command that the kernel answers later. Do not use it on a socket
+    /// that gets notifications, which could fill the buffer and make the kernel drop the reply.
     pub(crate) fn call_and_wait(
         &mut self,
         command: u8,
         request: &Attributes,
     ) -> Result<Attributes> {
         self.call_family(self.family, command, request, 0)
-            .map_err(|error| self.blame_unload(error))
+            .map_err(|error| self.detect_unload(error))
     }
 
     fn call_family(
@@ -189,21 +198,22 @@ impl Client {
         self.send(self.family, command, NLM_F_DUMP, request)?;
         while let Some(entry) = self
             .next_reply(0)
-            .map_err(|error| self.blame_unload(error))?
+            .map_err(|error| self.detect_unload(error))?
         {
             entries.push(decode(&entry));
         }
-        // An error comes out only here, since a socket runs one dump at a time.
+        // Report a decoding error only after the whole dump has been read, since a socket runs one
+        // dump at a time.
         entries.into_iter().collect()
     }
 
-    /// A family that is gone gives a bare ENOENT, as do some of its commands.
-    fn blame_unload(&mut self, error: Error) -> Error {
+    /// Turns a bare ENOENT into [`Error::no_module`] if the module has been unloaded. A family that
+    /// is gone gives that errno, but so do some of its commands.
+    fn detect_unload(&mut self, error: Error) -> Error {
         if error != Errno::ENOENT.into() {
             return error;
         }
-        let family = self.describe(uapi::FERRY_FAMILY_NAME);
-        match family.and_then(|family| family.require::<u16>(libc::CTRL_ATTR_FAMILY_ID as u16)) {
+        match self.family_id() {
             Ok(id) if id == self.family => error,
             Ok(_) => Error::no_module(),
             Err(other) => other,
@@ -230,13 +240,14 @@ impl Client {
     fn next_reply(&mut self, flags: libc::c_int) -> Result<Option<Attributes>> {
         loop {
             let message = self.receive(flags).map_err(|error| match error.errno() {
+                // The reply should have been there, so a full buffer has dropped it.
                 Errno::EAGAIN => Errno::ENOBUFS.into(),
                 _ => error,
             })?;
             let (header, payload) = message.into_parts();
             match payload {
                 NetlinkPayload::InnerMessage(message) if is_notification(&header) => {
-                    self.set_aside.push_back(Message::parse(&message)?);
+                    self.notifications.push_back(Message::parse(&message)?);
                 }
                 _ if header.sequence_number != self.sequence => {}
                 NetlinkPayload::InnerMessage(message) => {
@@ -259,13 +270,13 @@ impl Client {
     /// As [`Self::notification`], but returns `None` rather than wait.
     pub fn try_notification(&mut self) -> Result<Option<Message>> {
         match self.next_notification(libc::MSG_DONTWAIT) {
-            Err(error) if error.errno() == Errno::EAGAIN => Ok(None),
+            Err(error) if error.is(Errno::EAGAIN) => Ok(None),
             other => other.map(Some),
         }
     }
 
     fn next_notification(&mut self, flags: libc::c_int) -> Result<Message> {
-        if let Some(message) = self.set_aside.pop_front() {
+        if let Some(message) = self.notifications.pop_front() {
             return Ok(message);
         }
         loop {
@@ -303,6 +314,7 @@ fn is_notification(header: &NetlinkHeader) -> bool {
     header.sequence_number == 0
 }
 
+/// The end of a reply: `None` for success, or the error with the kernel's extended ACK text.
 fn outcome(code: i32, details: Vec<ExtendedAckAttribute>) -> Result<Option<Attributes>> {
     if code >= 0 {
         return Ok(None);

@@ -21,9 +21,9 @@ use crate::{
     Errno, Error, Result,
 };
 
-/// Where `ferryd` and ibacm have their sockets.
+/// The directory in which `ferryd` and ibacm have their sockets.
 pub const SOCKET_DIR: &str = "/run";
-/// The variable that moves them, for both programs.
+/// The environment variable that names another directory, for both `ferry` and `ferryd`.
 pub const SOCKET_DIR_VARIABLE: &str = "FERRYD_SOCKET_DIR";
 pub const SOCKET: &str = "ferryd.sock";
 
@@ -31,6 +31,7 @@ pub const SOCKET: &str = "ferryd.sock";
 pub const RESOLVE_TIME_MAX: Duration = Duration::from_secs(30);
 const STATUS_TIME_MAX: Duration = Duration::from_secs(5);
 
+/// A request to `ferryd`. The reply is a `Result` of a [`Resolution`] or of a [`Status`].
 #[derive(Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Request {
@@ -38,12 +39,13 @@ pub enum Request {
     Status,
 }
 
+/// The state of `ferryd`, for `ferry doctor` and `ferry stats --daemon`.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Status {
     /// Why the last reload failed, if it did.
     pub reload_error: Option<String>,
-    /// The providers whose last lookup failed and the settings that are not applied, each with
-    /// the cause.
+    /// A line for each missing file, each provider whose last lookup failed, and each setting that
+    /// is not applied.
     pub provider_errors: Vec<String>,
     pub counters: Vec<Counter>,
 }
@@ -54,17 +56,15 @@ pub fn socket_dir() -> PathBuf {
 
 /// Resolves under the daemon's access rules. ENOTCONN if it is not running.
 pub fn resolve(query: &Query) -> Result<Resolution> {
-    ask(
-        &Request::Resolve(query.clone()),
-        RESOLVE_TIME_MAX + STATUS_TIME_MAX,
-    )
+    let timeout = RESOLVE_TIME_MAX + STATUS_TIME_MAX;
+    ask(&Request::Resolve(query.clone()), timeout)
 }
 
 pub fn status() -> Result<Status> {
     ask(&Request::Status, STATUS_TIME_MAX)
 }
 
-fn ask<T: DeserializeOwned>(request: &Request, patience: Duration) -> Result<T> {
+fn ask<T: DeserializeOwned>(request: &Request, timeout: Duration) -> Result<T> {
     let socket = socket_dir().join(SOCKET);
     let stream = UnixStream::connect(&socket).map_err(|error| {
         let cause = Error::from(error);
@@ -74,7 +74,7 @@ fn ask<T: DeserializeOwned>(request: &Request, patience: Duration) -> Result<T> 
         )
     })?;
     let exchange = || -> io::Result<Result<T>> {
-        stream.set_read_timeout(Some(patience))?;
+        stream.set_read_timeout(Some(timeout))?;
         (&stream).write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
         let mut reply = String::new();
         BufReader::new(&stream).read_line(&mut reply)?;

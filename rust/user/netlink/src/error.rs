@@ -49,7 +49,11 @@ impl Error {
         Errno::from_raw(self.errno)
     }
 
-    /// Gives a cause to an error that came as a bare errno.
+    pub fn is(&self, errno: Errno) -> bool {
+        self.errno() == errno
+    }
+
+    /// Adds the cause that `explain` gives, unless the kernel has sent a cause of its own.
     pub(crate) fn or_explain(self, explain: impl Fn(Errno) -> Option<&'static str>) -> Self {
         match explain(self.errno()) {
             Some(cause) if self == self.errno().into() => Self::new(self.errno(), cause),

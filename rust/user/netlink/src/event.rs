@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the module tells its listeners.
+//! The events that the module multicasts: changes of ports, the SA, peers and lanes.
 
 use serde::Serialize;
 
@@ -11,8 +11,9 @@ use crate::{
     Client, Gid, Message, Result,
 };
 
-const QUEUE_BYTES: usize = 1 << 20;
+const BUFFER_BYTES: usize = 1 << 20;
 
+/// One event. Which fields are set depends on its kind.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Event {
     /// One of `FERRY_EVENT_*`.
@@ -21,13 +22,14 @@ pub struct Event {
     pub device: Option<String>,
     pub port: Option<u32>,
     pub gid: Option<Gid>,
+    /// The trap number, in a notice from the SA.
     pub trap: Option<u32>,
     /// The local node, unless it is the default one.
     pub node: Option<String>,
-    /// The peer's, in an event of a peer or a lane.
+    /// The peer's node ID, in an event of a peer or a lane.
     pub node_id: Option<String>,
     pub incarnation: Option<String>,
-    /// Why a lane went down, unless it was meant to.
+    /// Why a lane went down, if a fault caused that.
     pub error: Option<String>,
 }
 
@@ -59,7 +61,7 @@ impl Event {
 impl Client {
     /// Adds [`Event`]s to this socket's notifications.
     pub fn subscribe(&mut self) -> Result<()> {
-        self.enlarge_queue(QUEUE_BYTES)?;
+        self.enlarge_buffer(BUFFER_BYTES)?;
         self.join(FERRY_FAMILY_NAME, FERRY_MCGRP_MONITOR)
     }
 }

@@ -62,7 +62,7 @@ fn hex_digits(text: &str) -> Option<&str> {
         .then_some(digits)
 }
 
-/// Reads `bits` of hex digits, whole or in groups of one length between colons.
+/// Reads `bits` bits of hex digits, either in one piece or in equally long groups between colons.
 fn grouped_hex(text: &str, bits: usize) -> Option<u128> {
     let groups: Vec<&str> = text.split(':').map(hex_digits).collect::<Option<_>>()?;
     let digits = groups.concat();
@@ -72,7 +72,7 @@ fn grouped_hex(text: &str, bits: usize) -> Option<u128> {
     even.then(|| u128::from_str_radix(&digits, 16).ok())?
 }
 
-/// OpenSM's `0xPREFIX:0xGUID`, whose halves may lack their leading zeros.
+/// Reads OpenSM's `0xPREFIX:0xGUID`, whose halves may lack their leading zeros.
 fn halves(text: &str) -> Option<Gid> {
     let half = |text: &str| {
         let digits = hex_digits(text).filter(|digits| digits.len() < text.len())?;

@@ -10,31 +10,32 @@ use crate::{
     attributes::Attributes,
     error::errno_name,
     peer::identifier,
-    port::Wire,
+    port::Transport,
     uapi::{self, *},
     Client, Errno, Gid, Result,
 };
 
-/// A pair of ports of a session, and the connection between them.
+/// A snapshot of a lane: a pair of ports in a session, connected or not. It serialises as the JSON
+/// of `ferry lane`.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Lane {
     pub id: u64,
     pub session: u64,
     /// The local node, unless it is the default one.
     pub node: Option<String>,
-    /// The peer's.
+    /// The peer's node ID.
     pub node_id: Option<String>,
     pub state: &'static str,
-    pub transport: Option<Wire>,
-    /// Missing, with the port, if the local port is gone.
+    pub transport: Option<Transport>,
+    /// The local device. It and `port` are missing if the local port is gone.
     pub device: Option<String>,
     pub port: Option<u32>,
-    /// An IP address, or a GID in the same notation.
+    /// The local end's IP address, or its GID in the same notation. `remote` has the same form.
     pub local: Option<IpAddr>,
     pub remote: Option<IpAddr>,
-    /// Those whose messages this end sends on it.
+    /// The number of channels whose messages this end sends on the lane.
     pub channels: u32,
-    /// Its queue pairs that carry traffic. Missing if the module is too old to say.
+    /// The number of queues that carry traffic. Missing if the module is too old to say.
     pub queues: Option<u32>,
     /// Bytes a second, if that has been measured.
     pub speed: Option<u64>,
@@ -43,15 +44,15 @@ pub struct Lane {
     pub bulk_bytes: u64,
     pub failures: u32,
     pub probation_ms: u32,
-    /// Why it last went down or failed to connect.
+    /// Why the lane last went down or failed to connect.
     pub error: Option<String>,
-    /// Its partition, while it is connected on InfiniBand.
+    /// The lane's P_Key, while it is connected on InfiniBand.
     pub pkey: Option<u16>,
-    /// Bytes of payload in a packet, while it is connected on InfiniBand or RoCE.
+    /// Bytes of payload in a packet, while the lane is connected on InfiniBand or RoCE.
     pub mtu: Option<u32>,
     /// Packets of the size that this end's interface allows do not get through.
     pub mtu_lowered: bool,
-    /// The rules for ports at one of its ends keep it in reserve.
+    /// The rules for ports at one of the lane's ends keep it in reserve.
     pub standby: bool,
     pub ifindex: Option<u32>,
 }
@@ -67,7 +68,7 @@ impl Lane {
             state: uapi::label(FERRY_LANE_STATE_LABELS, lane.require(FERRY_A_LANE_STATE)?),
             transport: lane
                 .get(FERRY_A_LANE_WIRE)?
-                .map(Wire::from_code)
+                .map(Transport::from_code)
                 .transpose()?,
             device: lane.get(FERRY_A_LANE_DEVICE)?,
             port: lane.get(FERRY_A_LANE_PORT)?,
@@ -90,7 +91,7 @@ impl Lane {
         })
     }
 
-    /// Whether its state is this one of `FERRY_LANE_STATE_*`.
+    /// Whether the lane is in `state`, one of `FERRY_LANE_STATE_*`.
     pub fn is(&self, state: u32) -> bool {
         self.state == uapi::label(FERRY_LANE_STATE_LABELS, state)
     }
@@ -99,13 +100,14 @@ impl Lane {
         self.is(FERRY_LANE_STATE_UP) || self.is(FERRY_LANE_STATE_PROBATION)
     }
 
-    /// Whether the admin of either end keeps it down. The other end's refusal is EBUSY.
+    /// Whether an admin at either end keeps the lane down. If that is the remote end, it refuses
+    /// connections with EBUSY.
     pub fn is_drained(&self) -> bool {
         self.is(FERRY_LANE_STATE_DISABLED)
             || (!self.is_connected() && self.failed_with(Errno::EBUSY))
     }
 
-    /// Whether it has worked, and is down against the admins' will.
+    /// Whether the lane has worked before, and is down although no admin has drained it.
     pub fn is_lost(&self) -> bool {
         self.is(FERRY_LANE_STATE_DOWN) && !self.is_drained()
     }

@@ -1,7 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Client of the `ferry` generic netlink family, and the types that `ferry`
-//! and `ferryd` share.
+//! Client of the `ferry` generic netlink family, and the types that `ferry` and `ferryd` share.
+//!
+//! [`Client`] is the socket. Each group of netlink commands has a module, which adds methods to
+//! `Client` and defines the values that they return. Those values are plain snapshots, owned by the
+//! caller. The family is specified in `Documentation/netlink/specs/ferry.yaml`.
 
 pub mod admission;
 pub mod attributes;
@@ -11,6 +14,7 @@ pub mod daemon;
 mod error;
 pub mod event;
 mod gid;
+pub mod interfaces;
 pub mod lane;
 pub mod node;
 pub mod path;
@@ -29,6 +33,11 @@ pub use error::{Errno, Error, Result};
 pub use gid::Gid;
 pub use prefix::Prefix;
 pub use record::PathRecord;
+
+/// `None` for 0, which many fields use for "not set".
+pub fn nonzero<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
 
 /// The constants of `include/uapi/rdma/ferry_netlink.h`.
 pub mod uapi {

@@ -9,20 +9,21 @@ use serde::Serialize;
 use crate::{
     attributes::Attributes,
     peer::identifier,
-    port::Wire,
+    port::Transport,
     uapi::{self, *},
     Client, Gid, Result,
 };
 
+/// A snapshot of a local node.
 #[derive(Clone, Debug, Serialize)]
 pub struct Node {
-    /// Missing for the default node.
+    /// The node's name. Missing for the default node.
     pub node: Option<String>,
     pub node_id: Option<String>,
     /// Missing for a default node that has no client, and so does not run.
     pub incarnation: Option<String>,
     pub host_name: Option<String>,
-    /// The one on which it listens, or would.
+    /// The port number on which the node listens, or would listen.
     pub port_number: u16,
     pub listening: bool,
     pub sessions: u32,
@@ -35,7 +36,7 @@ pub struct Address {
     pub node: Option<String>,
     pub device: String,
     pub port: u32,
-    pub transport: Wire,
+    pub transport: Transport,
     /// An IP address, or a GID in the same notation.
     pub address: IpAddr,
     pub ifindex: Option<u32>,
@@ -44,7 +45,7 @@ pub struct Address {
 }
 
 impl Address {
-    /// Whether the rules for ports let it have lanes.
+    /// Whether the rules for ports let this address have lanes.
     pub fn is_allowed(&self) -> bool {
         self.role != uapi::label(FERRY_ROLE_LABELS, FERRY_ROLE_NEVER)
     }
@@ -71,13 +72,13 @@ pub struct Service {
     pub channels: u32,
     /// Channels whose client has refused a message for now.
     pub stalled: u32,
-    /// Messages, of closed channels too.
+    /// Messages sent, including those of channels that have closed. `received` counts likewise.
     pub sent: u64,
     pub received: u64,
 }
 
 impl Client {
-    /// The default node comes first.
+    /// The nodes of this network namespace. The default node comes first.
     pub fn nodes(&mut self) -> Result<Vec<Node>> {
         self.dump(FERRY_CMD_NODE_GET, &Attributes::new(), |node| {
             Ok(Node {
@@ -99,7 +100,7 @@ impl Client {
                 node: address.get(FERRY_A_NODE_NODE)?,
                 device: address.require(FERRY_A_NODE_DEVICE)?,
                 port: address.require(FERRY_A_NODE_PORT)?,
-                transport: Wire::from_code(address.require(FERRY_A_NODE_WIRE)?)?,
+                transport: Transport::from_code(address.require(FERRY_A_NODE_WIRE)?)?,
                 address: address.require::<Gid>(FERRY_A_NODE_ADDRESS)?.address(),
                 ifindex: address.get(FERRY_A_NODE_IFINDEX)?,
                 active: address.flag(FERRY_A_NODE_ACTIVE),

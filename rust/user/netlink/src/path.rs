@@ -12,11 +12,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     attributes::Attributes,
-    port::{Port, Wire},
+    port::{Port, Transport},
     uapi::{self, *},
     Client, Errno, Error, Gid, PathRecord, Result,
 };
 
+/// Where a path is to end.
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Destination {
@@ -37,12 +38,12 @@ impl Destination {
         Some((address.parse().ok()?, interface))
     }
 
-    /// Whether only a resolver can tell where it is.
+    /// Whether this is a name that only a resolver can resolve.
     pub fn is_host_name(&self) -> bool {
         matches!(self, Self::Name(_)) && self.link_local().is_none()
     }
 
-    /// Its GID, or its IP address in that form.
+    /// The destination's GID, or its IP address in the form of a GID.
     pub fn gid(&self) -> Option<Gid> {
         match self {
             Self::Gid(gid) => Some(*gid),
@@ -51,6 +52,7 @@ impl Destination {
         }
     }
 
+    /// Fails for a name that netlink cannot carry.
     pub(crate) fn check(&self) -> Result<()> {
         match self {
             Self::Name(name) if name.len() > FERRY_NAME_MAX || name.contains('\0') => {
@@ -61,14 +63,25 @@ impl Destination {
         }
     }
 
-    /// ENODEV stands both for a missing interface and for a missing RDMA port.
-    pub(crate) fn blame_interface(&self, error: Error) -> Error {
+    /// Adds the destination to a netlink request, as the `path` attribute for its kind.
+    pub(crate) fn encode(&self, request: Attributes) -> Attributes {
+        match self {
+            Self::Name(name) => request.put(FERRY_A_PATH_NAME, name),
+            Self::Address(address) => request.put(FERRY_A_PATH_ADDRESS, address),
+            Self::Gid(gid) => request.put(FERRY_A_PATH_DGID, gid),
+            Self::Lid(lid) => request.put(FERRY_A_PATH_DLID, &u32::from(*lid)),
+        }
+    }
+
+    /// The kernel gives ENODEV both for a missing interface and for a missing RDMA port. If the
+    /// interface of a link-local destination is missing, this says so in the error.
+    pub(crate) fn explain_missing_interface(&self, error: Error) -> Error {
         let exists = |interface: &str| {
             let is_index = |index| if_indextoname(index).is_ok_and(|name| !name.is_empty());
             if_nametoindex(interface).is_ok() || interface.parse().is_ok_and(is_index)
         };
         match self.link_local() {
-            Some((_, interface)) if error.errno() == Errno::ENODEV && !exists(interface) => {
+            Some((_, interface)) if error.is(Errno::ENODEV) && !exists(interface) => {
                 Error::new(Errno::ENODEV, format!("there is no interface {interface}"))
             }
             _ => error,
@@ -124,13 +137,14 @@ pub struct Hints {
     pub traffic_class: Option<u8>,
 }
 
+/// Where the answer to a query may come from.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Freshness {
-    /// From the cache, or else from whoever knows.
+    /// From the cache, or else from the resolver or the fabric.
     #[default]
     Any,
-    /// The same, but the destination has to confirm a cached path.
+    /// As `Any`, but the destination has to confirm a cached path.
     Confirmed,
     /// From the cache, or else EAGAIN.
     CacheOnly,
@@ -138,6 +152,7 @@ pub enum Freshness {
     Fresh,
 }
 
+/// A query to the path service. It is also the content of the kernel's question to a resolver.
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct Query {
     pub destination: Destination,
@@ -165,13 +180,8 @@ impl Query {
 
     fn encode(&self) -> Result<Attributes> {
         self.destination.check()?;
-        let request = self.from.encode();
-        let request = match &self.destination {
-            Destination::Name(name) => request.put(FERRY_A_PATH_NAME, name),
-            Destination::Address(address) => request.put(FERRY_A_PATH_ADDRESS, address),
-            Destination::Gid(gid) => request.put(FERRY_A_PATH_DGID, gid),
-            Destination::Lid(lid) => request.put(FERRY_A_PATH_DLID, &u32::from(*lid)),
-        };
+        let is = |freshness| self.freshness == freshness;
+        let request = self.destination.encode(self.from.encode());
         Ok(request
             .put_some(FERRY_A_PATH_SGID, &self.sgid)
             .put_some(FERRY_A_PATH_PKEY, &self.hints.pkey)
@@ -179,19 +189,13 @@ impl Query {
             .put_some(FERRY_A_PATH_QOS_CLASS, &self.hints.qos_class)
             .put_some(FERRY_A_PATH_TRAFFIC_CLASS, &self.hints.traffic_class)
             .put_flag(FERRY_A_PATH_REVERSIBLE, self.reversible)
-            .put_flag(
-                FERRY_A_PATH_CACHE_ONLY,
-                self.freshness == Freshness::CacheOnly,
-            )
-            .put_flag(
-                FERRY_A_PATH_CONFIRMED,
-                self.freshness == Freshness::Confirmed,
-            )
-            .put_flag(FERRY_A_PATH_FRESH, self.freshness == Freshness::Fresh)
+            .put_flag(FERRY_A_PATH_CACHE_ONLY, is(Freshness::CacheOnly))
+            .put_flag(FERRY_A_PATH_CONFIRMED, is(Freshness::Confirmed))
+            .put_flag(FERRY_A_PATH_FRESH, is(Freshness::Fresh))
             .put_some(FERRY_A_PATH_TIMEOUT_MS, &self.timeout_ms))
     }
 
-    /// Reads what a question to the resolver has in common with a query.
+    /// Decodes the query in a question from the kernel.
     pub(crate) fn decode(question: &Attributes) -> Result<Self> {
         let destination = if let Some(name) = question.get(FERRY_A_PATH_NAME)? {
             Destination::Name(name)
@@ -219,22 +223,23 @@ impl Query {
 
     /// Whether a path from this port could answer the query.
     pub fn allows(&self, port: &Port) -> bool {
+        let is_member = |pkey| port.membership(pkey).is_some();
         self.from.includes(port)
             && self.sgid.is_none_or(|sgid| port.gids.contains(&sgid))
-            && self
-                .hints
-                .pkey
-                .is_none_or(|pkey| port.membership(pkey).is_some())
+            && self.hints.pkey.is_none_or(is_member)
     }
 }
 
+/// A path, as the module reports it.
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct Path {
     pub device: String,
     pub port: u32,
-    pub wire: Wire,
+    /// The transport, under its netlink name, which the JSON between `ferry` and `ferryd` also has.
+    pub wire: Transport,
     /// One of `FERRY_SOURCE_*`.
     pub source: u32,
+    /// The path may be out of date.
     pub stale: bool,
     pub record: PathRecord,
     /// The address that the destination's name stands for.
@@ -249,7 +254,7 @@ impl Path {
         Ok(Self {
             device: path.require(FERRY_A_PATH_DEVICE)?,
             port: path.require(FERRY_A_PATH_PORT)?,
-            wire: Wire::from_code(path.require(FERRY_A_PATH_WIRE)?)?,
+            wire: Transport::from_code(path.require(FERRY_A_PATH_WIRE)?)?,
             source: path.require(FERRY_A_PATH_SOURCE)?,
             stale: path.flag(FERRY_A_PATH_STALE),
             record: match path.get(FERRY_A_PATH_RECORD)? {
@@ -272,7 +277,7 @@ impl Path {
     }
 }
 
-/// Off InfiniBand a path has only some of a record's fields.
+/// Builds a record from single attributes. RoCE and iWARP paths have only some of the fields.
 fn record_from_fields(path: &Attributes) -> Result<PathRecord> {
     Ok(PathRecord {
         service_id: path.get_or_default(FERRY_A_PATH_SERVICE_ID)?,
@@ -292,6 +297,7 @@ fn record_from_fields(path: &Attributes) -> Result<PathRecord> {
     })
 }
 
+/// The result of a query that has not failed.
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Resolution {
@@ -300,6 +306,7 @@ pub enum Resolution {
     OffFabric(IpAddr),
 }
 
+/// What an errno means in the reply to a query.
 fn explain(errno: Errno) -> Option<&'static str> {
     Some(match errno {
         Errno::EAGAIN => "not in the cache",
@@ -325,8 +332,11 @@ impl Client {
             Freshness::CacheOnly => self.call(FERRY_CMD_PATH_RESOLVE, &query.encode()?),
             _ => self.call_and_wait(FERRY_CMD_PATH_RESOLVE, &query.encode()?),
         };
-        let reply =
-            reply.map_err(|error| query.destination.blame_interface(error.or_explain(explain)))?;
+        let reply = reply.map_err(|error| {
+            query
+                .destination
+                .explain_missing_interface(error.or_explain(explain))
+        })?;
         if reply.flag(FERRY_A_PATH_ERROR) {
             Ok(Resolution::OffFabric(reply.require(FERRY_A_PATH_ADDRESS)?))
         } else {

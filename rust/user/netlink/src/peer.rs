@@ -10,17 +10,18 @@ use crate::{
     attributes::Attributes,
     error::errno_name,
     path::Destination,
-    port::Wire,
+    port::Transport,
     uapi::{self, *},
     Client, Errno, Error, Gid, Result,
 };
 
-/// A node's ID or incarnation in hexadecimal, as JSON readers round numbers of this size.
+/// A node's ID or incarnation as hexadecimal text, since JSON readers round 64-bit numbers.
 pub(crate) fn identifier(value: u64) -> String {
     format!("{value:016x}")
 }
 
-/// A session. What only a lane can tell is missing until the peer has answered.
+/// A snapshot of a session, which the netlink family and `ferry` list under the name "peer". The
+/// fields that come from the handshake are missing until the peer has answered.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Peer {
     pub session: u64,
@@ -35,21 +36,22 @@ pub struct Peer {
     pub traffic_class: u8,
     pub device: Option<String>,
     pub port: Option<u32>,
-    pub transport: Option<Wire>,
+    pub transport: Option<Transport>,
     pub connected: bool,
+    /// The label of one of `FERRY_PRESENCE_*`.
     pub presence: &'static str,
     pub watches: u32,
     pub channels: u32,
     pub lanes_up: u32,
-    /// How many it has had.
+    /// How many lanes the session has started in all.
     pub lanes_started: u64,
     /// The most pairs of ports that have had a lane at once.
     pub lanes_peak: u32,
-    /// As the peer states it, so it may be any text.
+    /// The host name that the peer states, so it may be any text.
     pub host_name: Option<String>,
     /// The destination that a client of this node has given.
     pub dialled: Option<String>,
-    /// The one on which the peer listens.
+    /// The port number on which the peer listens.
     pub port_number: Option<u16>,
     /// The peer's feature bits of the protocol.
     pub features: Option<u64>,
@@ -73,7 +75,7 @@ impl Peer {
             port: peer.get(FERRY_A_PEER_PORT)?,
             transport: peer
                 .get(FERRY_A_PEER_WIRE)?
-                .map(Wire::from_code)
+                .map(Transport::from_code)
                 .transpose()?,
             connected: peer.flag(FERRY_A_PEER_CONNECTED),
             presence: uapi::label(
@@ -93,24 +95,25 @@ impl Peer {
         })
     }
 
-    /// Whether its presence is this one of `FERRY_PRESENCE_*`.
+    /// Whether the peer has `presence`, one of `FERRY_PRESENCE_*`.
     pub fn is(&self, presence: u32) -> bool {
         self.presence == uapi::label(FERRY_PRESENCE_LABELS, presence)
     }
 
-    /// What an admin knows it by: its host name, or else where it was dialled or found.
+    /// The name to show an admin: the peer's host name, or else what was dialled, or its address.
     pub fn name(&self) -> Option<String> {
         let stated = self.host_name.clone().or_else(|| self.dialled.clone());
-        stated.or_else(|| self.place())
+        stated.or_else(|| self.address_text())
     }
 
-    /// Its GID or IP address.
-    pub fn place(&self) -> Option<String> {
+    /// The peer's GID or IP address.
+    pub fn address_text(&self) -> Option<String> {
         let gid = self.gid.map(|gid| gid.to_string());
         gid.or(self.address.map(|address| address.to_string()))
     }
 }
 
+/// A snapshot of a channel. It serialises as the JSON of `ferry channel`.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Channel {
     pub id: u64,
@@ -119,16 +122,20 @@ pub struct Channel {
     pub client: String,
     pub service: String,
     pub phase: &'static str,
+    /// This end has opened the channel, and the other end has the service.
     pub opener: bool,
+    /// This end's client has refused a message for now.
     pub stalled: bool,
     pub window: u32,
+    /// Bytes that the peer's client has not taken.
     pub unacknowledged: u32,
+    /// Bytes that this end's client has not taken.
     pub waiting: u32,
     pub operations: u32,
     pub regions: u32,
     pub sent: u64,
     pub received: u64,
-    /// The lane on which it sends.
+    /// The lane on which the channel sends.
     pub lane: Option<u64>,
 }
 
@@ -154,12 +161,13 @@ impl Channel {
         })
     }
 
-    /// Whether its phase is this one of `FERRY_PHASE_*`.
+    /// Whether the channel is in `phase`, one of `FERRY_PHASE_*`.
     pub fn is(&self, phase: u32) -> bool {
         self.phase == uapi::label(FERRY_PHASE_LABELS, phase)
     }
 }
 
+/// The parameters of a ping, a probe or a benchmark.
 #[derive(Clone, Debug)]
 pub struct Ping {
     pub destination: Destination,
@@ -173,7 +181,7 @@ pub struct Ping {
 }
 
 impl Ping {
-    /// All but the size.
+    /// Encodes every field but `size`.
     pub(crate) fn to_attributes(&self) -> Result<Attributes> {
         self.destination.check()?;
         let request = match &self.destination {
@@ -234,12 +242,13 @@ impl Client {
         let reply = self.call_and_wait(command, request);
         reply.map_err(
             |error| match (error.errno(), ping.destination.link_local()) {
-                // The address travels as a name, so the kernel's text may doubt the name.
+                // A link-local address travels as a name, so the kernel's text for ENOENT may say
+                // that the name is unknown. Only the echo service can be missing.
                 (Errno::ENOENT, Some(_)) => Error::new(
                     Errno::ENOENT,
                     "the node has no echo service: run 'ferry set echo on' on it",
                 ),
-                _ => ping.destination.blame_interface(error),
+                _ => ping.destination.explain_missing_interface(error),
             },
         )
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The RDMA ports that the module follows.
+//! The local RDMA ports, as the module sees them.
 
 use std::fmt;
 
@@ -16,16 +16,17 @@ pub fn partition(pkey: u16) -> u16 {
     pkey & !FULL_MEMBER
 }
 
+/// The kind of RDMA network that a port is on. The netlink family calls it `wire`.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Wire {
+pub enum Transport {
     #[default]
     Infiniband,
     Roce,
     Iwarp,
 }
 
-impl Wire {
+impl Transport {
     pub(crate) fn from_code(code: u32) -> Result<Self> {
         match code {
             FERRY_WIRE_INFINIBAND => Ok(Self::Infiniband),
@@ -36,7 +37,7 @@ impl Wire {
     }
 }
 
-impl fmt::Display for Wire {
+impl fmt::Display for Transport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Infiniband => "infiniband",
@@ -46,6 +47,7 @@ impl fmt::Display for Wire {
     }
 }
 
+/// A snapshot of a local port. The LIDs and the SA's fields mean something only on InfiniBand.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Port {
     pub device: String,
@@ -53,7 +55,7 @@ pub struct Port {
     pub node_guid: u64,
     /// How many ports the device has.
     pub port_count: u32,
-    pub wire: Wire,
+    pub transport: Transport,
     pub active: bool,
     pub gids: Vec<Gid>,
     /// The valid entries of the P_Key table, in its order.
@@ -63,9 +65,11 @@ pub struct Port {
     pub sm_lid: u32,
     pub subnet_timeout: u8,
     pub ifindex: Option<u32>,
-    /// One of `FERRY_SUBSCRIPTION_*`.
+    /// The state of the port's subscription to the SA's notices: one of `FERRY_SUBSCRIPTION_*`.
     pub subscription: u32,
+    /// Whether the SA has a QoS policy, if that is known.
     pub qos: Option<bool>,
+    /// The SA has stopped answering this port.
     pub sa_silent: bool,
 }
 
@@ -78,7 +82,7 @@ impl Port {
             number: port.require(FERRY_A_PORT_PORT)?,
             node_guid: port.get_or_default(FERRY_A_PORT_NODE_GUID)?,
             port_count: port.get_or_default(FERRY_A_PORT_PORT_COUNT)?,
-            wire: Wire::from_code(port.require(FERRY_A_PORT_WIRE)?)?,
+            transport: Transport::from_code(port.require(FERRY_A_PORT_WIRE)?)?,
             active: port.flag(FERRY_A_PORT_ACTIVE),
             gids: port.all(FERRY_A_PORT_GID)?,
             pkeys,
@@ -94,7 +98,7 @@ impl Port {
     }
 
     pub fn is_infiniband(&self) -> bool {
-        self.wire == Wire::Infiniband
+        self.transport == Transport::Infiniband
     }
 
     /// The first GID. On InfiniBand it holds the subnet prefix and the port's GUID.
@@ -102,13 +106,19 @@ impl Port {
         self.gids.first().copied()
     }
 
-    /// The port's best P_Key in the partition of `pkey`.
+    /// The port's P_Key in the partition of `pkey`: as a full member if it is one, or else as a
+    /// limited member. `None` if the port is not in the partition.
     pub fn membership(&self, pkey: u16) -> Option<u16> {
         self.pkeys
             .iter()
             .copied()
             .filter(|&own| partition(own) == partition(pkey))
             .max()
+    }
+
+    /// Like [`Self::membership`], where `None` stands for the port's first partition.
+    pub fn membership_or_first(&self, pkey: Option<u16>) -> Option<u16> {
+        self.membership(pkey.or(self.pkeys.first().copied())?)
     }
 
     /// Whether the port is among those that a device and number, each optional, select.
@@ -125,7 +135,7 @@ impl fmt::Display for Port {
 }
 
 impl Client {
-    /// The ports, by device name and number.
+    /// The ports, sorted by device name and number.
     pub fn ports(&mut self) -> Result<Vec<Port>> {
         let mut ports = self.dump(FERRY_CMD_PORT_GET, &Attributes::new(), Port::decode)?;
         ports.sort_by(|a, b| (&a.device, a.number).cmp(&(&b.device, b.number)));

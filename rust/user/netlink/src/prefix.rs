@@ -38,7 +38,7 @@ impl Prefix {
         Self::new(gid.parse()?, bits, GID_BITS)
     }
 
-    /// `length` counts within the last `width` bits of `start`.
+    /// `length` is the text after the slash. It counts within the last `width` bits of `start`.
     fn new(start: Gid, length: Option<&str>, width: u8) -> Result<Self, String> {
         let length = length.map_or(Some(width), |text| text.parse().ok());
         let spare = length
@@ -49,7 +49,7 @@ impl Prefix {
             start: Gid((u128::from_be_bytes(start.0) & mask).to_be_bytes()),
             bits: GID_BITS - spare,
         };
-        // To guess would be to admit a whole subnet where one node may be meant.
+        // Clearing the extra bits could admit a whole subnet where one node was meant.
         if prefix.start != start {
             return Err(format!(
                 "bits are set beyond the length: write {prefix} for the range, \

@@ -12,8 +12,8 @@ use crate::{
     Client, Errno, Gid, Message, PathRecord, Result,
 };
 
-/// Holds some ten thousand questions, more than the module lets wait.
-const QUEUE_BYTES: usize = 8 << 20;
+/// A receive buffer for some ten thousand questions, more than the module ever has pending.
+const BUFFER_BYTES: usize = 8 << 20;
 
 /// The most records that one push should carry.
 pub const PUSH_RECORDS_MAX: usize = 512;
@@ -40,8 +40,10 @@ impl Topic {
     }
 }
 
+/// A query that the kernel passes to the resolver after a cache miss.
 #[derive(Clone, Debug)]
 pub struct Question {
+    /// The ID that the answer has to repeat.
     pub id: u64,
     pub query: Query,
 }
@@ -60,7 +62,7 @@ impl Question {
     }
 }
 
-/// What a destination turned out to be.
+/// What a resolver says that a destination stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
     Gid(Gid),
@@ -79,12 +81,13 @@ impl Target {
     }
 }
 
+/// A resolver's answer to a [`Question`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
     pub target: Target,
     /// A name's further GIDs or addresses, in order of preference and of the kind of `target`.
     pub others: Vec<Target>,
-    /// Where a GID is to be reached, unless the asker has chosen.
+    /// The port from which to reach a GID, unless the query has chosen one.
     pub from: Selection,
     pub pkey: Option<u16>,
     /// How long the kernel may keep the answer, if not for its usual time.
@@ -104,7 +107,8 @@ impl From<Target> for Answer {
 }
 
 impl Answer {
-    /// The first of `targets` that the kernel has room for, without repeats; `None` for none.
+    /// An answer with as many of `targets` as the kernel has room for, in order and without
+    /// repeats. `None` if there is no target.
     pub fn of(targets: impl IntoIterator<Item = Target>) -> Option<Self> {
         let mut targets = targets.into_iter();
         let mut answer = Self::from(targets.next()?);
@@ -112,7 +116,7 @@ impl Answer {
             if answer.others.len() + 1 == FERRY_ADDRESSES_MAX {
                 break;
             }
-            if !answer.targets().any(|it| *it == target) {
+            if !answer.targets().any(|known| *known == target) {
                 answer.others.push(target);
             }
         }
@@ -151,7 +155,7 @@ fn milliseconds(time: Duration) -> u32 {
 impl Client {
     /// Makes this socket the resolver, and drops what any resolver said before.
     pub fn attach(&mut self, topics: &[Topic]) -> Result<()> {
-        self.enlarge_queue(QUEUE_BYTES)?;
+        self.enlarge_buffer(BUFFER_BYTES)?;
         let topics = topics
             .iter()
             .fold(0u32, |bits, &topic| bits | (1 << topic as u32));
@@ -165,11 +169,8 @@ impl Client {
             Ok(answer) => answer.encode(),
             Err(errno) => Attributes::new().put(FERRY_A_PATH_ERROR, &(*errno as u32)),
         };
-        self.call(
-            FERRY_CMD_RESOLVER_ANSWER,
-            &request.put(FERRY_A_PATH_ID, &id),
-        )
-        .map(drop)
+        let request = request.put(FERRY_A_PATH_ID, &id);
+        self.call(FERRY_CMD_RESOLVER_ANSWER, &request).map(drop)
     }
 
     /// Preloads paths that were true `age` ago. Returns how many the kernel took.
@@ -180,19 +181,12 @@ impl Client {
         age: Duration,
         lifetime: Option<Duration>,
     ) -> Result<u32> {
+        let records: Vec<_> = records.iter().flat_map(PathRecord::to_bytes).collect();
+        let age_ms = u64::try_from(age.as_millis()).unwrap_or(u64::MAX);
         let request = Selection::from(port)
             .encode()
-            .put(
-                FERRY_A_PATH_RECORDS,
-                &records
-                    .iter()
-                    .flat_map(PathRecord::to_wire)
-                    .collect::<Vec<_>>(),
-            )
-            .put(
-                FERRY_A_PATH_AGE_MS,
-                &u64::try_from(age.as_millis()).unwrap_or(u64::MAX),
-            )
+            .put(FERRY_A_PATH_RECORDS, &records)
+            .put(FERRY_A_PATH_AGE_MS, &age_ms)
             .put_some(FERRY_A_PATH_EXPIRES_MS, &lifetime.map(milliseconds));
         self.call(FERRY_CMD_RESOLVER_PUSH, &request)?
             .require(FERRY_A_PATH_COUNT)
@@ -200,13 +194,11 @@ impl Client {
 
     /// Drops what the resolver has said about one destination.
     pub fn withdraw(&mut self, destination: &Destination) -> Result<()> {
-        let request = match destination {
-            Destination::Name(name) => Attributes::new().put(FERRY_A_PATH_NAME, name),
-            Destination::Address(address) => Attributes::new().put(FERRY_A_PATH_ADDRESS, address),
-            Destination::Gid(gid) => Attributes::new().put(FERRY_A_PATH_DGID, gid),
-            // A resolver is never asked about one.
-            Destination::Lid(_) => return Ok(()),
-        };
+        // A resolver is never asked about a LID.
+        if matches!(destination, Destination::Lid(_)) {
+            return Ok(());
+        }
+        let request = destination.encode(Attributes::new());
         self.call(FERRY_CMD_RESOLVER_WITHDRAW, &request).map(drop)
     }
 
@@ -217,9 +209,8 @@ impl Client {
     }
 
     pub fn has_resolver(&mut self) -> Result<bool> {
-        Ok(self
-            .call(FERRY_CMD_RESOLVER_GET, &Attributes::new())?
-            .flag(FERRY_A_PATH_ID))
+        let reply = self.call(FERRY_CMD_RESOLVER_GET, &Attributes::new())?;
+        Ok(reply.flag(FERRY_A_PATH_ID))
     }
 }
 
@@ -231,7 +222,7 @@ mod tests {
     fn further_gids_follow_in_order_without_repeats_up_to_the_limit() {
         let gid = |guid| Gid::new(0xfe80 << 48, guid);
         let guids = [9, 9, 3, 9, 1, 2, 3, 4, 5, 6, 7, 8];
-        let answer = Answer::of(guids.map(|it| Target::Gid(gid(it)))).unwrap();
+        let answer = Answer::of(guids.map(|guid| Target::Gid(gid(guid)))).unwrap();
         let request = answer.encode();
         assert_eq!(request.require(FERRY_A_PATH_DGID), Ok(gid(9)));
         let others = [3, 1, 2, 4, 5, 6, 7].map(gid);
@@ -240,7 +231,7 @@ mod tests {
 
     #[test]
     fn further_addresses_may_be_of_either_family() {
-        let addresses = ["192.0.2.1", "2001:db8::1", "192.0.2.2"].map(|it| it.parse().unwrap());
+        let addresses = ["192.0.2.1", "2001:db8::1", "192.0.2.2"].map(|text| text.parse().unwrap());
         let request = Answer::of(addresses.map(Target::Address)).unwrap().encode();
         assert_eq!(request.require(FERRY_A_PATH_ADDRESS), Ok(addresses[0]));
         let others = request.all(FERRY_A_PATH_OTHER_ADDRESS);

@@ -11,6 +11,12 @@ pub fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     T::try_from(value).map_err(|_| format!("more than {} bits", size_of::<T>() * 8))
 }
 
+/// Whether the text is only digits and dots, and so is meant as an IPv4 address and not a name.
+pub fn is_dotted_number(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte == b'.' || byte.is_ascii_digit();
+    text.contains('.') && text.bytes().all(is_allowed)
+}
+
 /// Escapes whatever a terminal would act on or hide. Any node can choose its
 /// own description, so text from outside passes through here.
 pub fn printable(text: &str) -> String {

@@ -13,11 +13,11 @@ pub struct Counter {
     pub name: String,
     pub value: u64,
     pub help: String,
-    /// It is a level, which can fall.
+    /// The value is a level, which can fall, and not a total.
     pub gauge: bool,
 }
 
-/// How often something has taken how long.
+/// A distribution of latencies.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Histogram {
     pub name: String,
@@ -25,33 +25,31 @@ pub struct Histogram {
     pub sum_ns: u64,
     /// The upper bound of each bucket but the last.
     pub bounds_ns: Vec<u64>,
-    /// How many times fell into each bucket, and into no lower one.
+    /// The number of samples in each bucket. The counts are not cumulative.
     pub buckets: Vec<u64>,
 }
 
+/// A setting as the loaded module reports it. [`settings::Setting`] is its compiled-in definition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Setting {
+pub struct SettingValue {
     pub name: String,
     pub value: u64,
     pub help: String,
     pub minimum: u64,
     pub maximum: u64,
+    /// The default.
     pub initial: u64,
 }
 
-impl Setting {
+impl SettingValue {
     /// Finds a setting by its name, in which `-` and `_` are the same.
     pub fn find<'a>(settings: &'a [Self], name: &str) -> Result<&'a Self> {
         let plain = |name: &str| name.replace('_', "-").to_ascii_lowercase();
-        settings
-            .iter()
-            .find(|setting| plain(&setting.name) == plain(name))
-            .ok_or_else(|| {
-                Error::new(
-                    Errno::ENOENT,
-                    format!("there is no setting {name} ('ferry get' lists them)"),
-                )
-            })
+        let is_named = |setting: &&Self| plain(&setting.name) == plain(name);
+        settings.iter().find(is_named).ok_or_else(|| {
+            let cause = format!("there is no setting {name} ('ferry get' lists them)");
+            Error::new(Errno::ENOENT, cause)
+        })
     }
 
     pub fn is_switch(&self) -> bool {
@@ -64,7 +62,7 @@ impl Setting {
             Some(known) => known
                 .parse(text)
                 .map(u64::from)
-                .map_err(|it| it.to_string()),
+                .map_err(|refusal| refusal.to_string()),
             // The module is newer than this program, and is left to check the limits.
             None => number(text),
         };
@@ -96,9 +94,9 @@ impl Client {
         })
     }
 
-    pub fn settings(&mut self) -> Result<Vec<Setting>> {
+    pub fn settings(&mut self) -> Result<Vec<SettingValue>> {
         self.dump(FERRY_CMD_SETTING_GET, &Attributes::new(), |setting| {
-            Ok(Setting {
+            Ok(SettingValue {
                 name: setting.require(FERRY_A_VALUE_NAME)?,
                 value: setting.require(FERRY_A_VALUE_VALUE)?,
                 help: setting.get_or_default(FERRY_A_VALUE_HELP)?,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry admit`.
+//! `ferry admit`: shows and sets the addresses and partitions that peers may have.
 
 use anyhow::{ensure, Context};
 use ferry_netlink::{
@@ -69,17 +69,13 @@ fn parse_partition(text: &str) -> Result<u16, String> {
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let rules = match arguments.action.unwrap_or(Action::Show) {
         Action::Show => return show(output),
-        Action::Set(Set {
-            any: true, pkey, ..
-        }) => Rules {
-            prefixes: vec![Prefix::parse_gid(EVERY_ADDRESS).map_err(anyhow::Error::msg)?],
-            pkeys: pkey,
-        },
-        Action::Set(Set {
-            subnet, gid, pkey, ..
-        }) => Rules {
-            prefixes: [subnet, gid].concat(),
-            pkeys: pkey,
+        Action::Set(set) => Rules {
+            prefixes: if set.any {
+                vec![Prefix::parse_gid(EVERY_ADDRESS).map_err(anyhow::Error::msg)?]
+            } else {
+                [set.subnet, set.gid].concat()
+            },
+            pkeys: set.pkey,
         },
         Action::Clear => Rules::default(),
     };
@@ -103,9 +99,10 @@ fn show(output: Output) -> anyhow::Result<()> {
         list if list == EVERY_ADDRESS => "any".into(),
         list => or_any(list),
     };
-    let required = match admission.key_required {
-        true => " required",
-        false => "",
+    let required = if admission.key_required {
+        " required"
+    } else {
+        ""
     };
     let lines = [
         format!("addresses {addresses}"),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry bench`.
+//! `ferry bench`: runs rounds of the module's benchmark against a peer, and prints the medians.
 
 use std::time::Duration;
 
@@ -12,13 +12,13 @@ use ferry_netlink::{
 };
 use serde::Serialize;
 
-use super::ping::Target;
+use super::ping::EchoTarget;
 use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    target: Target,
+    target: EchoTarget,
 
     /// Rounds of each test
     #[arg(short, long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -30,7 +30,7 @@ pub struct Arguments {
     duration: u64,
 }
 
-/// What the rounds of a test have in common.
+/// The message size of a test, and the number of messages in all its rounds.
 #[derive(Serialize)]
 struct Load {
     size: u32,
@@ -45,6 +45,7 @@ struct RoundTrip {
     p99_us: f64,
 }
 
+/// The result of the rate test or the throughput test.
 #[derive(Serialize)]
 struct Stream {
     #[serde(flatten)]
@@ -53,6 +54,7 @@ struct Stream {
     bytes_per_second: f64,
 }
 
+/// The command's JSON.
 #[derive(Serialize)]
 struct Summary<'a> {
     destination: &'a str,
@@ -62,7 +64,7 @@ struct Summary<'a> {
     throughput: Stream,
 }
 
-/// There is at least one round.
+/// The median of `figure` over the rounds, of which there has to be at least one.
 fn median(rounds: &[Round], figure: impl Fn(&Round) -> f64) -> f64 {
     let mut figures: Vec<_> = rounds.iter().map(figure).collect();
     figures.sort_by(f64::total_cmp);
@@ -86,7 +88,9 @@ fn round_trip(rounds: &[Round]) -> RoundTrip {
 
 fn stream(rounds: &[Round]) -> Stream {
     let load = load(rounds);
-    let rate = median(rounds, |it| it.messages as f64 / it.elapsed.as_secs_f64());
+    let rate = median(rounds, |round| {
+        round.messages as f64 / round.elapsed.as_secs_f64()
+    });
     Stream {
         messages_per_second: rate,
         bytes_per_second: rate * f64::from(load.size),

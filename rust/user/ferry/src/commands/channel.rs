@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry channel`.
+//! `ferry channel`: lists the channels of kernel clients.
 
 use ferry_netlink::{peer::Channel, uapi::FERRY_PHASE_LABELS, Client};
 use serde::Serialize;
@@ -46,11 +46,12 @@ struct List {
     client: Vec<String>,
 }
 
+/// A row of the list: a channel, with what its session and lane say about it.
 #[derive(Serialize)]
 struct ChannelView<'a> {
     #[serde(flatten)]
     channel: &'a Channel,
-    /// The peer's.
+    /// The peer's host name.
     host_name: Option<&'a str>,
     #[serde(skip)]
     peer: Option<String>,
@@ -59,9 +60,10 @@ struct ChannelView<'a> {
 }
 
 fn state(channel: &Channel) -> &'static str {
-    match channel.stalled {
-        true => "stalled",
-        false => channel.phase,
+    if channel.stalled {
+        "stalled"
+    } else {
+        channel.phase
     }
 }
 
@@ -73,41 +75,42 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let view = |channel| {
         let &Channel { session, lane, .. } = channel;
         let session = session.and_then(|number| sessions.get(&number));
-        let lane = session.and_then(|it| it.lanes.iter().find(|it| Some(it.id) == lane));
+        let lane =
+            session.and_then(|session| session.lanes.iter().find(|known| Some(known.id) == lane));
         let is_wanted = options.filter.admits(&channel.node, session)
             && is_among(&options.state, state(channel))
             && is_among(&options.service, &channel.service)
             && is_among(&options.client, &channel.client)
-            && (ports.as_ref()).is_none_or(|ports| lane.is_some_and(|it| is_on(it, ports)));
+            && (ports.as_ref()).is_none_or(|ports| lane.is_some_and(|lane| is_on(lane, ports)));
         is_wanted.then(|| ChannelView {
             channel,
-            host_name: session.and_then(|it| it.peer.host_name.as_deref()),
-            peer: session.and_then(|it| it.peer.name()),
-            port: lane.and_then(|it| port_name(&it.device, it.port)),
+            host_name: session.and_then(|session| session.peer.host_name.as_deref()),
+            peer: session.and_then(|session| session.peer.name()),
+            port: lane.and_then(|lane| port_name(&lane.device, lane.port)),
         })
     };
     output.list(
         &channels.iter().filter_map(view).collect::<Vec<_>>(),
         &[
-            ("ID", &|it| cell(it.channel.id)),
-            ("STATE", &|it| cell(state(it.channel))),
-            ("NODE", &|it| it.channel.node.clone()),
-            ("CLIENT", &|it| cell(&it.channel.client)),
-            ("END", &|it| {
-                cell(if it.channel.opener { "uses" } else { "serves" })
+            ("ID", &|row| cell(row.channel.id)),
+            ("STATE", &|row| cell(state(row.channel))),
+            ("NODE", &|row| row.channel.node.clone()),
+            ("CLIENT", &|row| cell(&row.channel.client)),
+            ("END", &|row| {
+                cell(if row.channel.opener { "uses" } else { "serves" })
             }),
-            ("SERVICE", &|it| cell(&it.channel.service)),
-            ("SESSION", &|it| maybe(it.channel.session)),
-            ("PEER", &|it| it.peer.clone()),
-            ("LANE", &|it| maybe(it.channel.lane)),
-            ("DEV", &|it| it.port.clone()),
-            ("WINDOW", &|it| cell(it.channel.window)),
-            ("UNACKNOWLEDGED", &|it| cell(it.channel.unacknowledged)),
-            ("WAITING", &|it| cell(it.channel.waiting)),
-            ("OPERATIONS", &|it| cell(it.channel.operations)),
-            ("REGIONS", &|it| cell(it.channel.regions)),
-            ("SENT", &|it| cell(it.channel.sent)),
-            ("RECEIVED", &|it| cell(it.channel.received)),
+            ("SERVICE", &|row| cell(&row.channel.service)),
+            ("SESSION", &|row| maybe(row.channel.session)),
+            ("PEER", &|row| row.peer.clone()),
+            ("LANE", &|row| maybe(row.channel.lane)),
+            ("DEV", &|row| row.port.clone()),
+            ("WINDOW", &|row| cell(row.channel.window)),
+            ("UNACKNOWLEDGED", &|row| cell(row.channel.unacknowledged)),
+            ("WAITING", &|row| cell(row.channel.waiting)),
+            ("OPERATIONS", &|row| cell(row.channel.operations)),
+            ("REGIONS", &|row| cell(row.channel.regions)),
+            ("SENT", &|row| cell(row.channel.sent)),
+            ("RECEIVED", &|row| cell(row.channel.received)),
         ],
     )
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry completions`.
+//! `ferry completions`: prints the completion script for a shell.
 
 use std::io::{self, Write};
 
@@ -15,11 +15,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     // The generator panics if a write fails, so it writes to memory.
     let mut script = Vec::new();
-    clap_complete::generate(
-        arguments.shell,
-        &mut crate::Arguments::command(),
-        "ferry",
-        &mut script,
-    );
+    let mut command = crate::Arguments::command();
+    clap_complete::generate(arguments.shell, &mut command, "ferry", &mut script);
     Ok(io::stdout().write_all(&script)?)
 }

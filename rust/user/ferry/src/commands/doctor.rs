@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! `ferry doctor`: checks each thing that a message depends on, from the bottom up.
+//!
+//! [`Report::examine`] has the order of the checks. Each submodule adds its `check_*` methods to
+//! [`Report`].
 
 mod adapters;
 mod connect;
@@ -21,7 +24,8 @@ use crate::{
     query::{resolve, QueryArguments},
 };
 
-const OPEN_IT: &str = "'ferry key load FILE', 'ferry admit set --subnet CIDR' or \
+/// The commands that make a machine admit others, for use in remedies.
+const ADMIT_COMMANDS: &str = "'ferry key load FILE', 'ferry admit set --subnet CIDR' or \
                        'ferry admit set --any'";
 
 #[derive(clap::Args)]
@@ -54,9 +58,11 @@ enum Level {
     Error,
 }
 
+/// One line of the report.
 #[derive(Serialize)]
 struct Finding {
     level: Level,
+    /// What was checked, such as `port` or `resolver`.
     check: &'static str,
     message: String,
 }
@@ -68,6 +74,7 @@ impl fmt::Display for Finding {
     }
 }
 
+/// The findings of one run, in the order in which they are printed.
 #[derive(Default)]
 struct Report(Vec<Finding>);
 
@@ -75,17 +82,14 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let mut report = Report::default();
     match Client::open() {
         Ok(mut client) => report.examine(&mut client, &arguments)?,
-        Err(error) => report.add(Level::Error, "module", error),
+        Err(error) => report.error("module", error),
     }
 
-    let first_error = report
-        .0
-        .iter()
-        .find(|finding| finding.level == Level::Error);
-    output.print(
-        &json!({ "ok": first_error.is_none(), "findings": report.0 }),
-        &report.0,
-    )?;
+    let findings = &report.0;
+    let is_error = |finding: &&Finding| finding.level == Level::Error;
+    let first_error = findings.iter().find(is_error);
+    let summary = json!({ "ok": first_error.is_none(), "findings": findings });
+    output.print(&summary, findings)?;
     match first_error {
         Some(finding) => bail!("{}", finding.message),
         None => Ok(()),
@@ -101,16 +105,29 @@ impl Report {
         });
     }
 
+    fn ok(&mut self, check: &'static str, message: impl ToString) {
+        self.add(Level::Ok, check, message);
+    }
+
+    fn warn(&mut self, check: &'static str, message: impl ToString) {
+        self.add(Level::Warning, check, message);
+    }
+
+    fn error(&mut self, check: &'static str, message: impl ToString) {
+        self.add(Level::Error, check, message);
+    }
+
     fn examine(&mut self, client: &mut Client, arguments: &Arguments) -> anyhow::Result<()> {
-        self.add(Level::Ok, "module", "rdma_ferry is loaded");
+        self.ok("module", "rdma_ferry is loaded");
         let has_resolver = client.has_resolver()?;
-        // The attempt comes first: it is what shows whether the SA is silent.
+        // Resolve before reading the ports: only a query shows whether the SA is silent.
         let mut attempt = None;
         if let Some(destination) = &arguments.destination {
             let query = arguments.query.query(client, destination)?;
-            let answer = match query.destination.is_host_name() && !has_resolver {
-                true => Err(Error::no_resolver()),
-                false => resolve(client, &query),
+            let answer = if query.destination.is_host_name() && !has_resolver {
+                Err(Error::no_resolver())
+            } else {
+                resolve(client, &query)
             };
             attempt = Some((answer, query));
         }

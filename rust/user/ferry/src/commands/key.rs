@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry key`.
+//! `ferry key`: generates, loads and clears the cluster keys.
 
 use std::path::{Path, PathBuf};
 
@@ -42,7 +42,8 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     }
 }
 
-/// Keeps a key that was typed in a file's place out of errors.
+/// The file's name, for error messages. Fails if a key was typed in place of a file name, so that
+/// no message quotes the key.
 fn name_of(file: &Path) -> anyhow::Result<String> {
     let name = file.display().to_string();
     ensure!(

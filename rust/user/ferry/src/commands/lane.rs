@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry lane`.
+//! `ferry lane`: lists, disables and enables lanes.
 
 use anyhow::ensure;
 use ferry_netlink::{
     lane::Lane,
+    nonzero,
     text::number,
     uapi::{FERRY_LANE_STATE_LABELS, FERRY_LANE_STATE_UNREACHED},
     Client, Errno,
@@ -14,7 +15,7 @@ use serde::Serialize;
 use super::{action_or_list, is_among, one_of};
 use crate::{
     interfaces,
-    output::{nonzero, pkey_text, port_name, Output},
+    output::{pkey_text, port_name, Output},
     query::PortArguments,
     sessions::{self, is_on, SessionFilter},
     table::{cell, maybe},
@@ -101,7 +102,8 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     output.done()
 }
 
-/// Goes on after a failure, so that one session does not keep a device from being drained.
+/// Applies a change to each lane. It goes on after a failure, so that one session does not keep a
+/// device from being drained.
 fn change(
     verb: &str,
     ids: Vec<u64>,
@@ -120,11 +122,12 @@ fn change(
     Ok(())
 }
 
+/// A row of the list: a lane, with the name of its peer.
 #[derive(Serialize)]
 struct LaneView<'a> {
     #[serde(flatten)]
     lane: &'a Lane,
-    /// The peer's.
+    /// The peer's host name.
     host_name: &'a Option<String>,
     #[serde(skip)]
     peer: Option<String>,
@@ -153,31 +156,35 @@ fn list(client: &mut Client, options: &List, output: Output) -> anyhow::Result<(
     output.list(
         &views,
         &[
-            ("ID", &|it| cell(it.lane.id)),
-            ("STATE", &|it| cell(it.lane.state)),
-            ("ROLE", &|it| maybe(it.lane.standby.then_some("standby"))),
-            ("NODE", &|it| it.lane.node.clone()),
-            ("SESSION", &|it| cell(it.lane.session)),
-            ("PEER", &|it| it.peer.clone()),
-            ("DEV", &|it| port_name(&it.lane.device, it.lane.port)),
-            ("FROM", &|it| maybe(it.lane.local)),
-            ("TO", &|it| {
-                Some(interfaces::scoped(it.lane.remote?, it.lane.ifindex))
+            ("ID", &|row| cell(row.lane.id)),
+            ("STATE", &|row| cell(row.lane.state)),
+            ("ROLE", &|row| maybe(row.lane.standby.then_some("standby"))),
+            ("NODE", &|row| row.lane.node.clone()),
+            ("SESSION", &|row| cell(row.lane.session)),
+            ("PEER", &|row| row.peer.clone()),
+            ("DEV", &|row| port_name(&row.lane.device, row.lane.port)),
+            ("FROM", &|row| maybe(row.lane.local)),
+            ("TO", &|row| {
+                Some(interfaces::scoped(row.lane.remote?, row.lane.ifindex))
             }),
-            ("PKEY", &|it| it.lane.pkey.map(pkey_text)),
-            ("MTU", &|it| {
-                let lowered = if it.lane.mtu_lowered { "(lowered)" } else { "" };
-                Some(format!("{}{lowered}", it.lane.mtu?))
+            ("PKEY", &|row| row.lane.pkey.map(pkey_text)),
+            ("MTU", &|row| {
+                let lowered = if row.lane.mtu_lowered {
+                    "(lowered)"
+                } else {
+                    ""
+                };
+                Some(format!("{}{lowered}", row.lane.mtu?))
             }),
-            ("QUEUES", &|it| maybe(it.lane.queues)),
-            ("CHANNELS", &|it| cell(it.lane.channels)),
-            ("SENT", &|it| cell(it.lane.frames_sent)),
-            ("RECEIVED", &|it| cell(it.lane.frames_received)),
-            ("BULK-BYTES", &|it| cell(it.lane.bulk_bytes)),
-            ("SPEED", &|it| maybe(it.lane.speed)),
-            ("FAILURES", &|it| cell(it.lane.failures)),
-            ("PROBATION-MS", &|it| maybe(nonzero(it.lane.probation_ms))),
-            ("ERROR", &|it| it.lane.error.clone()),
+            ("QUEUES", &|row| maybe(row.lane.queues)),
+            ("CHANNELS", &|row| cell(row.lane.channels)),
+            ("SENT", &|row| cell(row.lane.frames_sent)),
+            ("RECEIVED", &|row| cell(row.lane.frames_received)),
+            ("BULK-BYTES", &|row| cell(row.lane.bulk_bytes)),
+            ("SPEED", &|row| maybe(row.lane.speed)),
+            ("FAILURES", &|row| cell(row.lane.failures)),
+            ("PROBATION-MS", &|row| maybe(nonzero(row.lane.probation_ms))),
+            ("ERROR", &|row| row.lane.error.clone()),
         ],
     )
 }

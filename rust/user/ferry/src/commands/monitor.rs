@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry monitor`.
+//! `ferry monitor`: prints the module's events as they happen.
 
 use std::{fmt, time::SystemTime};
 
@@ -21,6 +21,7 @@ pub struct Arguments {
     timestamp: bool,
 }
 
+/// An event, with its name and the time at which it was read.
 #[derive(Default, Serialize)]
 struct EventView {
     time: f64,
@@ -46,10 +47,11 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Waits for an event. An overrun of the socket becomes the event `events-lost`.
 fn next_event(client: &mut Client) -> anyhow::Result<EventView> {
     loop {
         let message = match client.notification() {
-            Err(error) if error.errno() == Errno::ENOBUFS => {
+            Err(error) if error.is(Errno::ENOBUFS) => {
                 return Ok(EventView {
                     event: "events-lost",
                     ..EventView::default()

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry node`.
+//! `ferry node`: shows the local nodes with their ports, clients and services.
 
 use anyhow::ensure;
 use ferry_netlink::{
@@ -40,6 +40,7 @@ struct Show {
     node: Option<String>,
 }
 
+/// A node, with all that belongs to it.
 #[derive(Serialize)]
 struct NodeView<'a> {
     #[serde(flatten)]
@@ -60,7 +61,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let Action::Show(wanted) = action_or_list(arguments.action, arguments.show, Action::Show);
     let mut client = Client::open()?;
     let mut nodes = client.nodes()?;
-    nodes.retain(|it| is_node(&wanted.node, &it.node));
+    nodes.retain(|node| is_node(&wanted.node, &node.node));
     if let Some(name) = &wanted.node {
         ensure!(!nodes.is_empty(), "there is no node {name}");
     }
@@ -70,7 +71,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let mut views = Vec::new();
     let mut lines = Vec::new();
     for node in &nodes {
-        let own = addresses.iter().filter(|it| it.node == node.node);
+        let own = addresses.iter().filter(|address| address.node == node.node);
         let ports = own.map(|address| AddressView {
             address,
             interface: interfaces::name(address.ifindex),
@@ -78,8 +79,8 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         let view = NodeView {
             node,
             ports: ports.collect(),
-            clients: clients.iter().filter(|it| it.node == node.node).collect(),
-            services: services.iter().filter(|it| it.node == node.node).collect(),
+            clients: Vec::from_iter(clients.iter().filter(|client| client.node == node.node)),
+            services: Vec::from_iter(services.iter().filter(|service| service.node == node.node)),
         };
         if !lines.is_empty() {
             lines.push(String::new());
@@ -98,9 +99,10 @@ impl NodeView<'_> {
     fn summary(&self) -> [String; 6] {
         let node = self.node;
         let or = |value: &Option<String>, missing: &str| value.clone().unwrap_or(missing.into());
-        let listening = match node.listening {
-            true => "listening",
-            false => "not listening",
+        let listening = if node.listening {
+            "listening"
+        } else {
+            "not listening"
         };
         [
             format!("node {}", or(&node.node, "(default)")),
@@ -119,40 +121,40 @@ impl NodeView<'_> {
         let ports = table::lines(
             &self.ports,
             &[
-                ("DEV", &|it| {
-                    cell(format!("{}/{}", it.address.device, it.address.port))
+                ("DEV", &|row| {
+                    cell(format!("{}/{}", row.address.device, row.address.port))
                 }),
-                ("TRANSPORT", &|it| cell(it.address.transport)),
-                ("STATE", &|it| {
-                    cell(if it.address.active { "active" } else { "down" })
+                ("TRANSPORT", &|row| cell(row.address.transport)),
+                ("STATE", &|row| {
+                    cell(if row.address.active { "active" } else { "down" })
                 }),
-                ("ROLE", &|it| cell(it.address.role)),
-                ("INTERFACE", &|it| it.interface.clone()),
-                ("ADDRESS", &|it| cell(it.address.address)),
+                ("ROLE", &|row| cell(row.address.role)),
+                ("INTERFACE", &|row| row.interface.clone()),
+                ("ADDRESS", &|row| cell(row.address.address)),
             ],
             header,
         )?;
         let clients = table::lines(
             &self.clients,
             &[
-                ("CLIENT", &|it| cell(&it.client)),
-                ("CHANNELS", &|it| cell(it.channels)),
-                ("WATCHES", &|it| cell(it.watches)),
+                ("CLIENT", &|client| cell(&client.client)),
+                ("CHANNELS", &|client| cell(client.channels)),
+                ("WATCHES", &|client| cell(client.watches)),
             ],
             header,
         )?;
         let services = table::lines(
             &self.services,
             &[
-                ("SERVICE", &|it| cell(&it.service)),
-                ("CLIENT", &|it| cell(&it.client)),
-                ("LISTENING", &|it| {
-                    cell(if it.listening { "yes" } else { "no" })
+                ("SERVICE", &|service| cell(&service.service)),
+                ("CLIENT", &|service| cell(&service.client)),
+                ("LISTENING", &|service| {
+                    cell(if service.listening { "yes" } else { "no" })
                 }),
-                ("CHANNELS", &|it| cell(it.channels)),
-                ("STALLED", &|it| cell(it.stalled)),
-                ("SENT", &|it| cell(it.sent)),
-                ("RECEIVED", &|it| cell(it.received)),
+                ("CHANNELS", &|service| cell(service.channels)),
+                ("STALLED", &|service| cell(service.stalled)),
+                ("SENT", &|service| cell(service.sent)),
+                ("RECEIVED", &|service| cell(service.received)),
             ],
             header,
         )?;

@@ -1,13 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry path`, and how a path is shown.
+//! `ferry path`: lists, flushes and warms the path cache. [`PathView`] is how every command shows a
+//! path.
 
 use std::{fmt, net::IpAddr};
 
 use anyhow::{bail, Context};
 use ferry_netlink::{
+    nonzero,
     path::{Destination, Freshness, Path, Query, Resolution},
-    port::{partition, Wire},
+    port::{partition, Transport},
     text::number,
     uapi::FERRY_SOURCE_LABELS,
     Client, Errno, Gid,
@@ -18,7 +20,7 @@ use serde_json::json;
 use super::{action_or_list, is_among, one_of};
 use crate::{
     interfaces,
-    output::{field, nonzero, pkey_text, port_name, Output},
+    output::{field, pkey_text, port_name, Output},
     query::{parse_address, parse_destination, PortArguments},
     table::{cell, maybe},
 };
@@ -109,9 +111,10 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
 }
 
 fn state(stale: bool) -> &'static str {
-    match stale {
-        true => "stale",
-        false => "valid",
+    if stale {
+        "stale"
+    } else {
+        "valid"
     }
 }
 
@@ -133,24 +136,28 @@ fn list(client: &mut Client, options: &List, output: Output) -> anyhow::Result<(
         &paths.iter().map(PathView::from).collect::<Vec<_>>(),
         &[
             ("TO", &PathView::destination),
-            ("DEV", &|it| port_name(&it.device, it.port)),
-            ("FROM", &|it| maybe(it.sgid.map(Gid::address))),
-            ("SLID", &|it| maybe(it.slid.and_then(nonzero))),
-            ("DLID", &|it| maybe(it.dlid.and_then(nonzero))),
-            ("PKEY", &|it| {
-                it.pkey
-                    .filter(|_| it.is_on(Wire::Infiniband))
+            ("DEV", &|path| port_name(&path.device, path.port)),
+            ("FROM", &|path| maybe(path.sgid.map(Gid::address))),
+            ("SLID", &|path| maybe(path.slid.and_then(nonzero))),
+            ("DLID", &|path| maybe(path.dlid.and_then(nonzero))),
+            ("PKEY", &|path| {
+                path.pkey
+                    .filter(|_| path.is_on(Transport::Infiniband))
                     .map(pkey_text)
             }),
-            ("DMAC", &|it| it.dmac.clone()),
-            ("SL", &|it| maybe(it.sl.filter(|_| !it.is_on(Wire::Iwarp)))),
-            ("MTU", &|it| maybe(it.mtu.and_then(mtu_bytes))),
-            ("RATE", &|it| it.rate.and_then(rate_text)),
-            ("SERVICE-ID", &|it| maybe(it.service())),
-            ("TCLASS", &|it| maybe(it.traffic_class.and_then(nonzero))),
-            ("QOS-CLASS", &|it| maybe(it.qos_class.and_then(nonzero))),
-            ("SOURCE", &|it| maybe(it.source)),
-            ("STATE", &|it| cell(state(it.stale))),
+            ("DMAC", &|path| path.dmac.clone()),
+            ("SL", &|path| {
+                maybe(path.sl.filter(|_| !path.is_on(Transport::Iwarp)))
+            }),
+            ("MTU", &|path| maybe(path.mtu.and_then(mtu_bytes))),
+            ("RATE", &|path| path.rate.and_then(rate_text)),
+            ("SERVICE-ID", &|path| maybe(path.service())),
+            ("TCLASS", &|path| {
+                maybe(path.traffic_class.and_then(nonzero))
+            }),
+            ("QOS-CLASS", &|path| maybe(path.qos_class.and_then(nonzero))),
+            ("SOURCE", &|path| maybe(path.source)),
+            ("STATE", &|path| cell(state(path.stale))),
         ],
     )
 }
@@ -165,7 +172,8 @@ fn flush(client: &mut Client, ports: &PortArguments, text: Option<&str>) -> anyh
         return Ok(client.flush(&from, Some(gid))?);
     }
 
-    // The cache is flushed by GID. Asking only the cache for it costs the fabric nothing.
+    // The module flushes by GID, so look the destination's GID up. Asking only the cache costs the
+    // fabric nothing.
     let query = Query {
         from: from.clone(),
         freshness: Freshness::CacheOnly,
@@ -173,24 +181,22 @@ fn flush(client: &mut Client, ports: &PortArguments, text: Option<&str>) -> anyh
     };
     let dgid = match (client.resolve(&query), query.destination.gid()) {
         (Ok(Resolution::Path(path)), _) => path.record.dgid,
-        (Err(error), _)
-            if error.errno() == Errno::ENODEV && query.destination.link_local().is_some() =>
-        {
+        (Err(error), _) if error.is(Errno::ENODEV) && query.destination.link_local().is_some() => {
             return Err(error.into())
         }
         (_, Some(address)) => address,
-        (Err(error), _) if error.errno() != Errno::EAGAIN => return Err(error.into()),
+        (Err(error), _) if !error.is(Errno::EAGAIN) => return Err(error.into()),
         _ => bail!("the cache has no path for the name {text}; give its GID"),
     };
     Ok(client.flush(&from, Some(dgid))?)
 }
 
-/// The JSON form of a path. A name that is off the fabric has only `address`.
+/// A path as `ferry` prints it, in text or JSON. A name that is off the fabric has only `address`.
 #[derive(Default, Serialize)]
 pub struct PathView {
     device: Option<String>,
     port: Option<u32>,
-    transport: Option<Wire>,
+    transport: Option<Transport>,
     sgid: Option<Gid>,
     dgid: Option<Gid>,
     slid: Option<u16>,
@@ -221,7 +227,10 @@ pub struct PathView {
 impl From<&Path> for PathView {
     fn from(path: &Path) -> Self {
         let record = &path.record;
-        let octets = |mac: &Vec<u8>| mac.iter().map(|octet| format!("{octet:02x}")).collect();
+        let mac_text = |mac: &Vec<u8>| {
+            let octets: Vec<_> = mac.iter().map(|octet| format!("{octet:02x}")).collect();
+            octets.join(":")
+        };
         Self {
             device: Some(path.device.clone()),
             port: Some(path.port),
@@ -234,11 +243,7 @@ impl From<&Path> for PathView {
             sl: Some(record.sl),
             mtu: Some(record.mtu),
             rate: Some(record.rate),
-            dmac: path
-                .dmac
-                .as_ref()
-                .map(octets)
-                .map(|octets: Vec<_>| octets.join(":")),
+            dmac: path.dmac.as_ref().map(mac_text),
             source: Some(path.source_name()),
             packet_life: Some(record.packet_life),
             hop_limit: Some(record.hop_limit),
@@ -287,14 +292,15 @@ fn rate_text(code: u8) -> Option<String> {
 }
 
 impl PathView {
-    fn is_on(&self, transport: Wire) -> bool {
+    fn is_on(&self, transport: Transport) -> bool {
         self.transport == Some(transport)
     }
 
     fn destination(&self) -> Option<String> {
-        Some(match self.is_on(Wire::Infiniband) {
-            true => self.dgid?.to_string(),
-            false => interfaces::scoped(self.dgid?.address(), self.ifindex),
+        Some(if self.is_on(Transport::Infiniband) {
+            self.dgid?.to_string()
+        } else {
+            interfaces::scoped(self.dgid?.address(), self.ifindex)
         })
     }
 
@@ -311,7 +317,7 @@ impl fmt::Display for PathView {
             return write!(out, "is off the fabric");
         };
         write!(out, "{to} dev {dev}")?;
-        if self.is_on(Wire::Infiniband) {
+        if self.is_on(Transport::Infiniband) {
             field(out, "sgid", self.sgid)?;
             field(out, "slid", self.slid)?;
             field(out, "dlid", self.dlid)?;
@@ -320,18 +326,14 @@ impl fmt::Display for PathView {
             field(out, "src", self.sgid.map(Gid::address))?;
             field(out, "dmac", self.dmac.as_ref())?;
         }
-        if !self.is_on(Wire::Iwarp) {
+        if !self.is_on(Transport::Iwarp) {
             field(out, "sl", self.sl)?;
             field(out, "mtu", self.mtu.and_then(mtu_bytes))?;
             field(out, "rate", self.rate.and_then(rate_text))?;
         }
         field(out, "service-id", self.service())?;
-        field(
-            out,
-            "tclass",
-            self.traffic_class.filter(|&class| class != 0),
-        )?;
-        field(out, "qos-class", self.qos_class.filter(|&class| class != 0))?;
+        field(out, "tclass", self.traffic_class.and_then(nonzero))?;
+        field(out, "qos-class", self.qos_class.and_then(nonzero))?;
         field(out, "source", self.source)?;
         if self.stale {
             write!(out, " stale")?;

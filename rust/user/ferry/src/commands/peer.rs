@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry peer`.
+//! `ferry peer`: lists and ends sessions.
 
 use anyhow::ensure;
 use ferry_netlink::{
+    nonzero,
     peer::Peer,
     text::number,
     uapi::{FERRY_LANE_STATE_UNREACHED, FERRY_PRESENCE_LABELS},
@@ -13,7 +14,7 @@ use serde_json::json;
 
 use super::{action_or_list, is_among, one_of, wrong_usage};
 use crate::{
-    output::{nonzero, pkey_text, port_name, Output},
+    output::{pkey_text, port_name, Output},
     sessions::{self, is_on, Session, SessionFilter},
     table::{cell, maybe},
 };
@@ -71,9 +72,10 @@ impl Filter {
 }
 
 fn state(peer: &Peer) -> &'static str {
-    match peer.connected {
-        true => "connected",
-        false => "connecting",
+    if peer.connected {
+        "connected"
+    } else {
+        "connecting"
     }
 }
 
@@ -88,30 +90,32 @@ fn list(peers: &[Peer], output: Output) -> anyhow::Result<()> {
     output.list(
         peers,
         &[
-            ("SESSION", &|it| cell(it.session)),
-            ("STATE", &|it| cell(state(it))),
-            ("PRESENCE", &|it| cell(it.presence)),
-            ("NODE", &|it| it.node.clone()),
-            ("HOST", &|it| it.host_name.clone()),
-            ("ID", &|it| it.node_id.clone()),
-            ("ADDRESS", &Peer::place),
-            ("DIALLED", &|it| it.dialled.clone()),
-            ("PORT-NUMBER", &|it| maybe(it.port_number.and_then(nonzero))),
-            ("DEV", &|it| port_name(&it.device, it.port)),
-            ("PKEY", &|it| nonzero(it.pkey).map(pkey_text)),
-            ("TCLASS", &|it| maybe(nonzero(it.traffic_class))),
-            ("VERSION", &|it| maybe(it.version)),
-            ("WATCHES", &|it| maybe(nonzero(it.watches))),
-            ("CHANNELS", &|it| cell(it.channels)),
-            ("LANES-UP", &|it| cell(it.lanes_up)),
-            ("LANES-PEAK", &|it| cell(it.lanes_peak)),
-            ("LANES-STARTED", &|it| cell(it.lanes_started)),
-            ("ERROR", &|it| it.error.clone()),
+            ("SESSION", &|peer| cell(peer.session)),
+            ("STATE", &|peer| cell(state(peer))),
+            ("PRESENCE", &|peer| cell(peer.presence)),
+            ("NODE", &|peer| peer.node.clone()),
+            ("HOST", &|peer| peer.host_name.clone()),
+            ("ID", &|peer| peer.node_id.clone()),
+            ("ADDRESS", &Peer::address_text),
+            ("DIALLED", &|peer| peer.dialled.clone()),
+            ("PORT-NUMBER", &|peer| {
+                maybe(peer.port_number.and_then(nonzero))
+            }),
+            ("DEV", &|peer| port_name(&peer.device, peer.port)),
+            ("PKEY", &|peer| nonzero(peer.pkey).map(pkey_text)),
+            ("TCLASS", &|peer| maybe(nonzero(peer.traffic_class))),
+            ("VERSION", &|peer| maybe(peer.version)),
+            ("WATCHES", &|peer| maybe(nonzero(peer.watches))),
+            ("CHANNELS", &|peer| cell(peer.channels)),
+            ("LANES-UP", &|peer| cell(peer.lanes_up)),
+            ("LANES-PEAK", &|peer| cell(peer.lanes_peak)),
+            ("LANES-STARTED", &|peer| cell(peer.lanes_started)),
+            ("ERROR", &|peer| peer.error.clone()),
         ],
     )
 }
 
-/// Goes on after a failure, so that one session does not shield the others.
+/// Ends the sessions. It goes on after a failure, so that the other sessions are still ended.
 fn end(mut numbers: Vec<u64>, filter: &Filter, output: Output) -> anyhow::Result<()> {
     let is_filtered = *filter != Filter::default();
     if numbers.is_empty() != is_filtered {
@@ -124,11 +128,13 @@ fn end(mut numbers: Vec<u64>, filter: &Filter, output: Output) -> anyhow::Result
     }
     let failure = |&number: &u64| match client.end_session(number).err()? {
         // Ending one session can end another: that of the other end, if it is in this namespace.
-        error if is_filtered && error.errno() == Errno::ENOENT => None,
+        error if is_filtered && error.is(Errno::ENOENT) => None,
         error => Some(format!("cannot end session {number}: {error}")),
     };
     let failures: Vec<_> = numbers.iter().filter_map(failure).collect();
     ensure!(failures.is_empty(), failures.join("; "));
-    let lines = numbers.iter().map(|it| format!("session {it} is ended"));
+    let lines = numbers
+        .iter()
+        .map(|number| format!("session {number} is ended"));
     output.print(&json!({ "ended": numbers }), lines)
 }

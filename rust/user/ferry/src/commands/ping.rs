@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry ping`.
+//! `ferry ping`: has the module time round trips to a peer's echo service.
 
 use std::{thread, time::Duration};
 
@@ -14,20 +14,21 @@ use serde::Serialize;
 
 use crate::{
     output::Output,
-    query::{parse_destination, Kind},
+    query::{parse_destination, DestinationKind},
     source,
 };
 
-// How to reach a node's echo service. clap would show a doc comment as the command's.
+// How to reach a node's echo service; `ferry bench` shares it. This is no doc comment, since clap
+// would show that as the command's help.
 #[derive(clap::Args)]
-pub struct Target {
+pub struct EchoTarget {
     /// The node's GID, IP address or name
     #[arg(value_name = "DEST")]
     pub destination: String,
 
     /// Read DEST as this, rather than by its looks
     #[arg(long = "as", value_name = "KIND")]
-    kind: Option<Kind>,
+    kind: Option<DestinationKind>,
 
     /// Dial from this IP address, GID, interface or DEV[/PORT]
     #[arg(short = 'I', long)]
@@ -50,7 +51,7 @@ pub struct Target {
     tclass: Option<u8>,
 }
 
-impl Target {
+impl EchoTarget {
     pub fn to_ping(&self, client: &mut Client, size: u32) -> anyhow::Result<Ping> {
         let destination = parse_destination(&self.destination, self.kind, &client.ports()?)?;
         let find = |text| source::find(client, text, &destination);
@@ -69,7 +70,7 @@ impl Target {
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    target: Target,
+    target: EchoTarget,
 
     /// How many messages to send
     #[arg(short, long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
@@ -88,6 +89,7 @@ fn seconds(text: &str) -> anyhow::Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
+/// The command's JSON.
 #[derive(Serialize)]
 struct Summary<'a> {
     destination: &'a str,
@@ -115,17 +117,13 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             .with_context(|| format!("cannot ping {name}"))?;
         let time = time.as_nanos() as f64 / 1000.0;
         if !output.json {
-            let place = match ping.destination.link_local() {
+            let address = match ping.destination.link_local() {
                 Some(_) => ping.destination.to_string(),
-                None => peer.place().unwrap_or_default(),
+                None => peer.address_text().unwrap_or_default(),
             };
             let size = ping.size;
-            output.print(
-                &(),
-                [format!(
-                    "{size} bytes from {place}: seq={sequence} time={time:.1} us"
-                )],
-            )?;
+            let line = format!("{size} bytes from {address}: seq={sequence} time={time:.1} us");
+            output.print(&(), [line])?;
         }
         times.push(time);
         last = Some(peer);

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry port`.
+//! `ferry port`: lists the RDMA ports.
 
 mod rules;
 
 use ferry_netlink::{
-    port::{Port, Wire},
+    port::{Port, Transport},
     uapi, Client, Gid,
 };
 use serde::Serialize;
@@ -60,34 +60,35 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
 fn list(options: &List, output: Output) -> anyhow::Result<()> {
     let (_, ports) = options.ports.select(&mut Client::open()?)?;
     let mut views: Vec<_> = ports.iter().map(PortView::from).collect();
-    views.retain(|it| {
-        is_among(&options.state, it.state)
-            && is_among(&options.transport, &it.transport.to_string())
+    views.retain(|row| {
+        is_among(&options.state, row.state)
+            && is_among(&options.transport, &row.transport.to_string())
     });
     output.list(
         &views,
         &[
-            ("DEV", &|it| cell(format!("{}/{}", it.device, it.port))),
-            ("TRANSPORT", &|it| cell(it.transport)),
-            ("STATE", &|it| cell(it.state)),
-            ("INTERFACE", &|it| it.interface.clone()),
-            ("LID", &|it| it.on_infiniband(it.lid)),
-            ("LMC", &|it| it.on_infiniband(it.lmc)),
-            ("SM-LID", &|it| it.on_infiniband(it.sm_lid)),
-            ("PKEYS", &|it| it.on_infiniband(pkey_list(it.pkeys))),
-            ("NOTICES", &|it| it.on_infiniband(it.subscription)),
-            ("QOS", &|it| cell(if it.qos? { "on" } else { "off" })),
-            ("SA", &|it| maybe(it.sa_silent.then_some("silent"))),
+            ("DEV", &|row| cell(format!("{}/{}", row.device, row.port))),
+            ("TRANSPORT", &|row| cell(row.transport)),
+            ("STATE", &|row| cell(row.state)),
+            ("INTERFACE", &|row| row.interface.clone()),
+            ("LID", &|row| row.on_infiniband(row.lid)),
+            ("LMC", &|row| row.on_infiniband(row.lmc)),
+            ("SM-LID", &|row| row.on_infiniband(row.sm_lid)),
+            ("PKEYS", &|row| row.on_infiniband(pkey_list(row.pkeys))),
+            ("NOTICES", &|row| row.on_infiniband(row.subscription)),
+            ("QOS", &|row| cell(if row.qos? { "on" } else { "off" })),
+            ("SA", &|row| maybe(row.sa_silent.then_some("silent"))),
             ("ADDRESSES", &PortView::addresses),
         ],
     )
 }
 
+/// A row of the list, and its JSON.
 #[derive(Serialize)]
 struct PortView<'a> {
     device: &'a str,
     port: u32,
-    transport: Wire,
+    transport: Transport,
     state: &'static str,
     gid: Option<Gid>,
     gids: &'a [Gid],
@@ -108,7 +109,7 @@ impl<'a> From<&'a Port> for PortView<'a> {
         Self {
             device: &port.device,
             port: port.number,
-            transport: port.wire,
+            transport: port.transport,
             state: if port.active { "active" } else { "down" },
             gid: port.gid(),
             gids: &port.gids,
@@ -127,12 +128,13 @@ impl<'a> From<&'a Port> for PortView<'a> {
 }
 
 impl PortView<'_> {
+    /// A cell that is empty on other transports.
     fn on_infiniband(&self, value: impl std::fmt::Display) -> Cell {
-        maybe((self.transport == Wire::Infiniband).then_some(value))
+        maybe((self.transport == Transport::Infiniband).then_some(value))
     }
 
     fn addresses(&self) -> Cell {
-        if self.transport == Wire::Infiniband {
+        if self.transport == Transport::Infiniband {
             return maybe(self.gid);
         }
         let each = self.gids.iter().map(|gid| gid.address().to_string());

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry resolve`.
+//! `ferry resolve`: finds the path to one destination.
 
 use anyhow::{bail, Context};
 use ferry_netlink::{
     path::{Destination, Freshness, Hints, Path, Query, Resolution, Selection},
-    port::Wire,
+    port::Transport,
     Client,
 };
 use serde_json::Value;
@@ -59,17 +59,18 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     output.one(&view)
 }
 
+/// Resolves the path again from the fabric, and fails if the result differs.
 fn verify(client: &mut Client, query: &Query, resolution: &Resolution) -> anyhow::Result<()> {
     let Resolution::Path(path) = resolution else {
         bail!("it is off the fabric")
     };
-    let fresh = resolve(client, &same_path_afresh(query, path))?;
+    let fresh = resolve(client, &fresh_query_for(query, path))?;
     let fields = |resolution| serde_json::to_value(PathView::from(resolution));
     let (Value::Object(ours), theirs) = (fields(resolution)?, fields(&fresh)?) else {
         bail!("a path has no fields");
     };
 
-    let authority = if path.wire == Wire::Infiniband {
+    let authority = if path.wire == Transport::Infiniband {
         "the SA"
     } else {
         "the network"
@@ -86,13 +87,14 @@ fn verify(client: &mut Client, query: &Query, resolution: &Resolution) -> anyhow
     Ok(())
 }
 
-/// Pins down whatever the first answer chose, so that the two are comparable.
-fn same_path_afresh(query: &Query, path: &Path) -> Query {
+/// A query that bypasses the cache, with every choice fixed as `path` has made it, so that the two
+/// results are comparable.
+fn fresh_query_for(query: &Query, path: &Path) -> Query {
     let record = &path.record;
     let (destination, pkey) = match path.wire {
-        Wire::Infiniband => (Destination::Gid(record.dgid), Some(record.pkey)),
+        Transport::Infiniband => (Destination::Gid(record.dgid), Some(record.pkey)),
         _ if query.destination.link_local().is_some() => (query.destination.clone(), None),
-        Wire::Roce | Wire::Iwarp => (Destination::Address(record.dgid.address()), None),
+        Transport::Roce | Transport::Iwarp => (Destination::Address(record.dgid.address()), None),
     };
     Query {
         destination,

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry get` and `ferry set`.
+//! `ferry get` and `ferry set`: show and change the module's settings.
 
 use std::collections::BTreeMap;
 
 use anyhow::Context;
-use ferry_netlink::{value::Setting, Client};
+use ferry_netlink::{value::SettingValue, Client};
 use serde_json::{json, Value};
 
 use crate::output::{json_key, Output};
@@ -32,30 +32,23 @@ pub struct Set {
 pub fn get(arguments: Get, output: Output) -> anyhow::Result<()> {
     let mut settings = Client::open()?.settings()?;
     if let Some(name) = &arguments.name {
-        settings = vec![Setting::find(&settings, name)?.clone()];
+        settings = vec![SettingValue::find(&settings, name)?.clone()];
     }
 
     let describe = if arguments.details {
         details
     } else {
-        |it: &Setting| as_json(it, it.value)
+        |setting: &SettingValue| as_json(setting, setting.value)
     };
     let values: BTreeMap<_, _> = settings
         .iter()
         .map(|setting| (json_key(&setting.name), describe(setting)))
         .collect();
-    let line = |setting: &Setting| {
-        let Setting {
-            name,
-            help,
-            minimum,
-            maximum,
-            ..
-        } = setting;
-        let (value, default) = (
-            as_text(setting, setting.value),
-            as_text(setting, setting.initial),
-        );
+    let line = |setting: &SettingValue| {
+        let (name, help) = (&setting.name, &setting.help);
+        let (minimum, maximum) = (setting.minimum, setting.maximum);
+        let value = as_text(setting, setting.value);
+        let default = as_text(setting, setting.initial);
         match (arguments.details, &arguments.name) {
             (true, _) if setting.is_switch() => {
                 format!("{name} {value} (default {default}): {help}")
@@ -73,18 +66,16 @@ pub fn get(arguments: Get, output: Output) -> anyhow::Result<()> {
 pub fn set(Set { name, value }: Set, output: Output) -> anyhow::Result<()> {
     let mut client = Client::open()?;
     let settings = client.settings()?;
-    let setting = Setting::find(&settings, &name)?;
+    let setting = SettingValue::find(&settings, &name)?;
     let value = setting.parse(&value)?;
     client
         .set(&setting.name, value)
         .with_context(|| format!("cannot set {name}"))?;
-    output.print(
-        &json!({ json_key(&setting.name): as_json(setting, value) }),
-        None::<&str>,
-    )
+    let changed = json!({ json_key(&setting.name): as_json(setting, value) });
+    output.print(&changed, None::<&str>)
 }
 
-fn details(setting: &Setting) -> Value {
+fn details(setting: &SettingValue) -> Value {
     json!({
         "value": as_json(setting, setting.value),
         "default": as_json(setting, setting.initial),
@@ -94,7 +85,7 @@ fn details(setting: &Setting) -> Value {
     })
 }
 
-fn as_json(setting: &Setting, value: u64) -> Value {
+fn as_json(setting: &SettingValue, value: u64) -> Value {
     if setting.is_switch() {
         (value != 0).into()
     } else {
@@ -102,7 +93,7 @@ fn as_json(setting: &Setting, value: u64) -> Value {
     }
 }
 
-fn as_text(setting: &Setting, value: u64) -> String {
+fn as_text(setting: &SettingValue, value: u64) -> String {
     match (setting.is_switch(), value) {
         (true, 0) => "off".into(),
         (true, _) => "on".into(),

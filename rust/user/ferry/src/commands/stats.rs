@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry stats`.
+//! `ferry stats`: prints the counters of the module or of `ferryd`.
 
 mod exposition;
 mod metrics;
@@ -31,15 +31,17 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     );
     if arguments.prometheus {
         let mut exposition = Exposition::default();
-        match arguments.daemon {
-            true => metrics::of_counters(&mut exposition, "ferryd", &daemon::status()?.counters),
-            false => metrics::of_module(&mut exposition, &mut Client::open()?)?,
+        if arguments.daemon {
+            metrics::of_counters(&mut exposition, "ferryd", &daemon::status()?.counters)
+        } else {
+            metrics::of_module(&mut exposition, &mut Client::open()?)?
         }
         return output.print(&(), exposition.lines());
     }
-    let counters = match arguments.daemon {
-        true => daemon::status()?.counters,
-        false => Client::open()?.counters()?,
+    let counters = if arguments.daemon {
+        daemon::status()?.counters
+    } else {
+        Client::open()?.counters()?
     };
     let values: BTreeMap<_, _> = counters
         .iter()

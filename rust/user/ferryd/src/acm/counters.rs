@@ -8,9 +8,9 @@ use ferry_netlink::port::{partition, Port};
 
 use crate::port_id::PortId;
 
-/// In the order in which the protocol has them.
+/// A counter. The variants are in the protocol's order.
 #[derive(Clone, Copy)]
-pub enum Counter {
+pub enum AcmCounter {
     Error,
     Resolve,
     NoData,
@@ -20,18 +20,21 @@ pub enum Counter {
     RouteCache,
 }
 
-pub type Row = [u64; Counter::RouteCache as usize + 1];
+/// The values of all counters, indexed by [`AcmCounter`].
+pub type CounterValues = [u64; AcmCounter::RouteCache as usize + 1];
 
+/// What `ib_acme -P` prints. The `Daemon` owns the only instance, under a mutex.
 #[derive(Default)]
-pub struct Counters {
-    pub total: Row,
-    /// By port and partition.
-    endpoints: HashMap<(PortId, u16), Row>,
+pub struct AcmCounters {
+    pub total: CounterValues,
+    /// The counters of each endpoint, by port and partition.
+    endpoints: HashMap<(PortId, u16), CounterValues>,
 }
 
-impl Counters {
-    /// `endpoint` is the port and the P_Key of the path. A request that fails has none.
-    pub fn count(&mut self, counters: &[Counter], endpoint: Option<(&Port, u16)>) {
+impl AcmCounters {
+    /// Adds 1 to each of `counters`, in the total and for `endpoint`: the port and the P_Key of the
+    /// path that was found. A request that fails has no endpoint.
+    pub fn count(&mut self, counters: &[AcmCounter], endpoint: Option<(&Port, u16)>) {
         let endpoint = endpoint.map(|(port, pkey)| {
             let key = (PortId::of(port), partition(pkey));
             self.endpoints.entry(key).or_default()
@@ -43,7 +46,7 @@ impl Counters {
         }
     }
 
-    pub fn of(&self, port: &Port, pkey: u16) -> Row {
+    pub fn of(&self, port: &Port, pkey: u16) -> CounterValues {
         let key = (PortId::of(port), partition(pkey));
         self.endpoints.get(&key).copied().unwrap_or_default()
     }
@@ -56,9 +59,9 @@ mod tests {
 
     #[test]
     fn counts_stay_with_a_port_when_its_name_passes_to_another() {
-        let mut counters = Counters::default();
-        counters.count(&[Counter::Resolve], Some((&infiniband("a", 1), 0xffff)));
-        let resolves = |port| counters.of(&port, 0xffff)[Counter::Resolve as usize];
+        let mut counters = AcmCounters::default();
+        counters.count(&[AcmCounter::Resolve], Some((&infiniband("a", 1), 0xffff)));
+        let resolves = |port| counters.of(&port, 0xffff)[AcmCounter::Resolve as usize];
         assert_eq!(
             [infiniband("b", 1), infiniband("a", 2)].map(resolves),
             [1, 0]

@@ -3,11 +3,11 @@
 //! Endpoints, which is what ibacm calls a port in one of its partitions.
 
 use ferry_netlink::{
-    port::{Port, Wire},
+    port::{Port, Transport},
     Gid,
 };
 
-use super::wire::{Address, EndpointReply};
+use super::message::{AcmAddress, EndpointReply};
 use crate::{
     formats::{
         hosts::{canonical_address, canonical_name},
@@ -17,13 +17,15 @@ use crate::{
     setup::Setup,
 };
 
-/// The endpoint that a request counts to, from 1, on ports with that number or on all.
+/// The endpoint with this `index`, as its port and P_Key. Indices start at 1, and run over the
+/// ports that have `port_number`, or over all ports if that is 0.
 pub fn nth(ports: &[Port], index: u8, port_number: u8) -> Option<(&Port, u16)> {
     let ports = ports
         .iter()
-        .filter(|port| port.active && port.wire != Wire::Iwarp);
+        .filter(|port| port.active && port.transport != Transport::Iwarp);
     let ports = ports.filter(|port| port_number == 0 || port.number == u32::from(port_number));
     let mut endpoints = ports.flat_map(|port| {
+        // A port that is both a full and a limited member of a partition is one endpoint.
         let best = port
             .pkeys
             .iter()
@@ -33,15 +35,19 @@ pub fn nth(ports: &[Port], index: u8, port_number: u8) -> Option<(&Port, u16)> {
     endpoints.nth(usize::from(index).checked_sub(1)?)
 }
 
+/// What `ib_acme -e` shows of an endpoint, with its names and addresses.
 pub fn describe(setup: &Setup, ports: &[Port], port: &Port, pkey: u16) -> EndpointReply {
     let configured = setup
         .endpoints
         .iter()
-        .filter(|it| it.pkey_on(port) == Some(pkey));
+        .filter(|endpoint| endpoint.pkey_on(port) == Some(pkey));
     let mut names: Vec<_> = configured.map(|endpoint| endpoint.name.clone()).collect();
     if port.is_infiniband() {
-        let here = |(_, at): &(_, Location)| at.port == port && at.pkey == Some(pkey);
-        let addresses = interfaces::ipoib_addresses(ports).into_iter().filter(here);
+        let is_on_endpoint =
+            |(_, location): &(_, Location)| location.port == port && location.pkey == Some(pkey);
+        let addresses = interfaces::ipoib_addresses(ports)
+            .into_iter()
+            .filter(is_on_endpoint);
         names.extend(addresses.map(|(address, _)| address.to_string()));
     } else {
         names.extend(port.gids.iter().map(|gid| gid.address().to_string()));
@@ -58,42 +64,31 @@ pub fn describe(setup: &Setup, ports: &[Port], port: &Port, pkey: u16) -> Endpoi
 }
 
 /// The endpoint that has this address on an interface, or this name in `ibacm_addr.cfg`.
-pub fn locate<'a>(setup: &Setup, ports: &'a [Port], address: &Address) -> Option<Location<'a>> {
+pub fn locate<'a>(setup: &Setup, ports: &'a [Port], address: &AcmAddress) -> Option<Location<'a>> {
     let (name, on_interface) = match address {
-        Address::Name(name) => (canonical_name(name), None),
-        Address::Ip(ip) => (canonical_address(*ip), interfaces::locate(*ip, ports)),
+        AcmAddress::Name(name) => (canonical_name(name), None),
+        AcmAddress::Ip(ip) => (canonical_address(*ip), interfaces::locate(*ip, ports)),
     };
     on_interface.or_else(|| {
         let &(endpoint, port) = Endpoint::named(&setup.endpoints, &name, ports).first()?;
         Some(Location {
-            port,
-            sgid: port.gid()?,
             pkey: endpoint.pkey_on(port),
-            ipoib: None,
+            ..Location::new(port, port.gid()?)
         })
     })
 }
 
 pub fn locate_gid(ports: &[Port], sgid: Gid) -> Option<Location<'_>> {
     let port = ports.iter().find(|port| port.gids.contains(&sgid))?;
-    Some(Location {
-        port,
-        sgid,
-        pkey: None,
-        ipoib: None,
-    })
+    Some(Location::new(port, sgid))
 }
 
+/// Finds the InfiniBand port that has `slid` among its 2^LMC LIDs.
 pub fn locate_lid(ports: &[Port], slid: u16) -> Option<Location<'_>> {
     let has_lid =
         |port: &&Port| port.is_infiniband() && port.lid >> port.lmc == u32::from(slid) >> port.lmc;
     let port = ports.iter().find(has_lid)?;
-    Some(Location {
-        port,
-        sgid: port.gid()?,
-        pkey: None,
-        ipoib: None,
-    })
+    Some(Location::new(port, port.gid()?))
 }
 
 /// Whether a name is this node's, with or without its domain.

@@ -1,31 +1,35 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Answers ibacm's clients, by asking the kernel like any other user.
+//! Answers the requests of ibacm's clients.
+//!
+//! A resolve request becomes a query to the kernel, through the client's [`Caller`]. This code runs
+//! in the task of the client's connection.
 
 use std::net::IpAddr;
 
 use ferry_netlink::{
+    nonzero,
     path::{Destination, Freshness, Hints, Path, Query, Resolution},
-    port::{Port, Wire},
+    port::{Port, Transport},
     resolver::{Answer, Target},
     uapi::FERRY_SOURCE_CACHE,
     Errno, Error, Gid, PathRecord,
 };
 
 use super::{
-    counters::{Counter, Row},
+    counters::{AcmCounter, CounterValues},
     endpoints,
+    message::{AcmAddress, AcmMessage, AcmRequest, AcmStatus, Resolve},
     source::resolve_from,
-    wire::{Address, Message, Request, Resolve, Status},
 };
 use crate::{
-    caller::{Caller, Patience},
+    caller::{Caller, OnMiss},
     interfaces::{self, Location},
-    listeners::Door,
+    listeners::ClientKind,
     lock, logging,
 };
 
-impl From<Error> for Status {
+impl From<Error> for AcmStatus {
     fn from(error: Error) -> Self {
         match error.errno() {
             Errno::EINVAL => Self::Invalid,
@@ -38,69 +42,79 @@ impl From<Error> for Status {
     }
 }
 
-pub async fn reply(caller: &Caller, door: Door, message: &Message) -> Message {
+/// Serves one request. A failure becomes a reply with an error status.
+pub async fn reply(caller: &Caller, client_kind: ClientKind, message: &AcmMessage) -> AcmMessage {
     let reply = match message.request() {
-        Ok(Request::Resolve(request)) => resolve_and_count(caller, door, &request)
+        Ok(AcmRequest::Resolve(request)) => resolve_and_count(caller, client_kind, &request)
             .await
             .map(|(record, source)| message.path_reply(&record, source)),
-        Ok(Request::Counters { source, index }) => {
+        Ok(AcmRequest::Counters { source, index }) => {
             counters(caller, source, index).map(|row| message.counters_reply(&row))
         }
-        Ok(Request::Endpoint { index, port }) => {
+        Ok(AcmRequest::Endpoint { index, port }) => {
             let (setup, ports) = (caller.daemon.setup(), caller.daemon.kernel.ports());
-            let endpoint = endpoints::nth(&ports, index, port).ok_or(Status::Invalid);
+            let endpoint = endpoints::nth(&ports, index, port).ok_or(AcmStatus::Invalid);
             let endpoint =
                 endpoint.map(|(port, pkey)| endpoints::describe(&setup, &ports, port, pkey));
             endpoint.map(|endpoint| message.endpoint_reply(&endpoint))
         }
         Err(status) => {
-            lock(&caller.daemon.acm_counters).count(&[Counter::Error], None);
+            lock(&caller.daemon.acm_counters).count(&[AcmCounter::Error], None);
             Err(status)
         }
     };
     reply.unwrap_or_else(|status| message.error_reply(status))
 }
 
-fn counters(caller: &Caller, source: Option<Address>, index: u8) -> Result<Row, Status> {
+/// The counters of the endpoint with this address or index; with neither, the totals.
+fn counters(
+    caller: &Caller,
+    source: Option<AcmAddress>,
+    index: u8,
+) -> Result<CounterValues, AcmStatus> {
     let (setup, ports) = (caller.daemon.setup(), caller.daemon.kernel.ports());
     let (port, pkey) = match (source, index) {
         (None, 0) => return Ok(lock(&caller.daemon.acm_counters).total),
         (None, index) => endpoints::nth(&ports, index, 0),
-        (Some(source), _) => endpoints::locate(&setup, &ports, &source)
-            .and_then(|at| Some((at.port, at.pkey.or(at.port.pkeys.first().copied())?))),
+        (Some(source), _) => endpoints::locate(&setup, &ports, &source).and_then(|location| {
+            Some((
+                location.port,
+                location.pkey.or(location.port.pkeys.first().copied())?,
+            ))
+        }),
     }
-    .ok_or(Status::SourceAddress)?;
+    .ok_or(AcmStatus::SourceAddress)?;
     Ok(lock(&caller.daemon.acm_counters).of(port, pkey))
 }
 
 async fn resolve_and_count(
     caller: &Caller,
-    door: Door,
+    client_kind: ClientKind,
     request: &Resolve,
-) -> Result<(PathRecord, Option<IpAddr>), Status> {
-    let outcome = resolve(caller, door, request).await;
-    let uid = caller.peer.uid;
+) -> Result<(PathRecord, Option<IpAddr>), AcmStatus> {
+    let outcome = resolve(caller, client_kind, request).await;
+    let uid = caller.credentials.uid;
     logging::debug_for(
         caller.account,
         format_args!("user {uid}: {request:?}: {outcome:?}"),
     );
 
-    let mut counters = vec![Counter::Resolve];
+    let mut counters = vec![AcmCounter::Resolve];
     match &outcome {
         Ok(Found { path, at_once, .. }) => {
             let address = if *at_once {
-                Counter::AddressCache
+                AcmCounter::AddressCache
             } else {
-                Counter::AddressQuery
+                AcmCounter::AddressQuery
             };
             counters.extend(request.destination.as_ref().map(|_| address));
             counters.push(match path.source {
-                FERRY_SOURCE_CACHE => Counter::RouteCache,
-                _ => Counter::RouteQuery,
+                FERRY_SOURCE_CACHE => AcmCounter::RouteCache,
+                _ => AcmCounter::RouteQuery,
             });
         }
-        Err(Status::NoData) => counters.push(Counter::NoData),
-        Err(_) => counters.push(Counter::Error),
+        Err(AcmStatus::NoData) => counters.push(AcmCounter::NoData),
+        Err(_) => counters.push(AcmCounter::Error),
     }
     let ports = caller.daemon.kernel.ports();
     let endpoint = outcome.as_ref().ok().and_then(|Found { path, .. }| {
@@ -111,84 +125,86 @@ async fn resolve_and_count(
     outcome.map(|found| (found.path.record, found.chosen_source))
 }
 
+/// The result of a resolve request. The debug log prints it.
 #[derive(Debug)]
 struct Found {
     path: Path,
+    /// The kernel's cache had the whole answer.
     at_once: bool,
+    /// The source address that the routing table chose, if the request gave none.
     chosen_source: Option<IpAddr>,
 }
 
-async fn resolve(caller: &Caller, door: Door, request: &Resolve) -> Result<Found, Status> {
+async fn resolve(
+    caller: &Caller,
+    client_kind: ClientKind,
+    request: &Resolve,
+) -> Result<Found, AcmStatus> {
     caller.check(request.query_sa)?;
     let ports = caller.daemon.kernel.ports();
     let wanted = request.path.unwrap_or_default();
 
     // As ibacm does, let the routing table choose the source for an address.
-    let routed = match (
-        &request.source,
-        &request.destination,
-        wanted.sgid.specified(),
-    ) {
-        (None, Some(Address::Ip(destination)), None) => interfaces::source_for(*destination)
+    let sgid = wanted.sgid.specified();
+    let routed = match (&request.source, &request.destination, sgid) {
+        (None, Some(AcmAddress::Ip(destination)), None) => interfaces::source_for(*destination)
             .and_then(|source| Some((source, interfaces::locate(source, &ports)?))),
         _ => None,
     };
     let source = match routed {
         Some((_, location)) => Some(location),
-        None => locate_source(caller, door, request, &ports).await?,
+        None => locate_source(caller, client_kind, request, &ports).await?,
     };
     let chosen_source = routed.map(|(address, _)| address);
 
-    if door == Door::Librdmacm {
-        // On RoCE rdma_cm makes a better record than the protocol can carry: it
-        // has the connection's ToS and flow label, and follows the neighbour.
+    if client_kind == ClientKind::Librdmacm {
+        // On RoCE, rdma_cm makes a better record than the protocol can carry: its record has the
+        // connection's ToS and flow label, and tracks changes of the neighbour.
         let is_roce = source.is_some_and(|source| !source.port.is_infiniband());
         // Given a path to an address but no source address, librdmacm crashes.
         let lacks_source =
             request.destination.is_some() && request.source.is_none() && routed.is_none();
         if is_roce || lacks_source || !caller.daemon.setup().serve_librdmacm {
-            return Err(Status::NoData);
+            return Err(AcmStatus::NoData);
         }
     }
 
-    let patience = if request.no_delay {
-        Patience::Prefetch
+    let on_miss = if request.no_delay {
+        OnMiss::Prefetch
     } else {
-        Patience::Wait
+        OnMiss::Wait
     };
-    let query = query(request, door, source)?;
+    let query = query(request, client_kind, source)?;
     let served = match source.filter(|source| source.port.is_infiniband()) {
-        Some(source) => resolve_from(caller, (source, &ports), query, patience).await?,
-        None => caller.resolve(query, patience).await?,
+        Some(source) => resolve_from(caller, source, &ports, query, on_miss).await?,
+        None => caller.resolve(query, on_miss).await?,
     };
     match served.resolution {
         Resolution::Path(path)
-            if suits(&path, door) && (!request.query_sa || fits(&path.record, &wanted)) =>
+            if suits(&path, client_kind) && (!request.query_sa || fits(&path.record, &wanted)) =>
         {
             Ok(Found {
                 path,
-                at_once: served.at_once,
+                at_once: served.cache_hit,
                 chosen_source,
             })
         }
-        _ => Err(Status::NoData),
+        _ => Err(AcmStatus::NoData),
     }
 }
 
-fn suits(path: &Path, door: Door) -> bool {
-    path.wire == Wire::Infiniband || path.wire == Wire::Roce && door != Door::Librdmacm
+/// Whether this kind of client can use a path on that transport.
+fn suits(path: &Path, client_kind: ClientKind) -> bool {
+    path.wire == Transport::Infiniband
+        || path.wire == Transport::Roce && client_kind != ClientKind::Librdmacm
 }
 
-/// `ib_acme -v` sends back a whole record, which the SA would match field by field.
+/// Whether `found` has each field that `wanted` sets. `ib_acme -v` sends back a whole record, which
+/// the SA would match field by field.
 fn fits(found: &PathRecord, wanted: &PathRecord) -> bool {
-    let fields = |it: &PathRecord| {
-        [
-            it.dlid,
-            it.slid,
-            it.sl.into(),
-            it.mtu.into(),
-            it.rate.into(),
-        ]
+    let fields = |record: &PathRecord| {
+        let [sl, mtu, rate] = [record.sl, record.mtu, record.rate].map(u16::from);
+        [record.dlid, record.slid, sl, mtu, rate]
     };
     fields(wanted)
         .into_iter()
@@ -196,13 +212,14 @@ fn fits(found: &PathRecord, wanted: &PathRecord) -> bool {
         .all(|(wanted, found)| wanted == 0 || wanted == found)
 }
 
-/// `None` leaves the choice to the kernel.
+/// Finds the local port that the request names as its source. `None` leaves the choice to the
+/// kernel.
 async fn locate_source<'a>(
     caller: &Caller,
-    door: Door,
+    client_kind: ClientKind,
     request: &Resolve,
     ports: &'a [Port],
-) -> Result<Option<Location<'a>>, Status> {
+) -> Result<Option<Location<'a>>, AcmStatus> {
     let setup = caller.daemon.setup();
     let wanted = request.path.unwrap_or_default();
     let location = match (&request.source, wanted.sgid.specified()) {
@@ -213,9 +230,10 @@ async fn locate_source<'a>(
         }
         (Some(source), _) => match (endpoints::locate(&setup, ports, source), source) {
             (Some(location), _) => Some(location),
-            (None, Address::Name(name)) if endpoints::is_hostname(name) => return Ok(None),
-            // librdmacm's sources are on interfaces, so this one is not on RDMA.
-            (None, _) if door == Door::Librdmacm => None,
+            (None, AcmAddress::Name(name)) if endpoints::is_hostname(name) => return Ok(None),
+            // librdmacm only sends addresses of interfaces, so this interface is on no RDMA port.
+            (None, _) if client_kind == ClientKind::Librdmacm => None,
+            // A provider may know the name or address as that of a local port.
             (None, _) => {
                 caller.charge()?;
                 let query = Query::new(destination(source));
@@ -229,21 +247,22 @@ async fn locate_source<'a>(
             }
         },
     };
-    location.map(Some).ok_or(Status::SourceAddress)
+    location.map(Some).ok_or(AcmStatus::SourceAddress)
 }
 
-fn destination(address: &Address) -> Destination {
+fn destination(address: &AcmAddress) -> Destination {
     match address {
-        Address::Name(name) => Destination::Name(name.clone()),
-        Address::Ip(address) => Destination::Address(*address),
+        AcmAddress::Name(name) => Destination::Name(name.clone()),
+        AcmAddress::Ip(address) => Destination::Address(*address),
     }
 }
 
-fn query(request: &Resolve, door: Door, source: Option<Location>) -> Result<Query, Status> {
-    fn given<T: Default + PartialEq>(value: T) -> Option<T> {
-        (value != T::default()).then_some(value)
-    }
-
+/// Turns a resolve request into a query for the kernel. In a request, a zero field means "any".
+fn query(
+    request: &Resolve,
+    client_kind: ClientKind,
+    source: Option<Location>,
+) -> Result<Query, AcmStatus> {
     let wanted = request.path.unwrap_or_default();
     let is_ethernet = match source {
         Some(source) => !source.port.is_infiniband(),
@@ -255,32 +274,29 @@ fn query(request: &Resolve, door: Door, source: Option<Location>) -> Result<Quer
         let is_from_ipoib = source.is_some_and(|source| source.ipoib.is_some());
         is_ethernet || dgid.address().is_ipv4() || is_from_ipoib && subnet != Some(dgid.prefix())
     };
-    let destination = match (
-        &request.destination,
-        wanted.dgid.specified(),
-        given(wanted.dlid),
-    ) {
+    let (dgid, dlid) = (wanted.dgid.specified(), nonzero(wanted.dlid));
+    let destination = match (&request.destination, dgid, dlid) {
         (Some(address), ..) => destination(address),
         (None, Some(dgid), _) if is_address(dgid) => Destination::Address(dgid.address()),
         (None, Some(dgid), _) => Destination::Gid(dgid),
         (None, None, Some(dlid)) => Destination::Lid(dlid),
-        (None, None, None) => return Err(Status::DestinationAddress),
+        (None, None, None) => return Err(AcmStatus::DestinationAddress),
     };
     Ok(Query {
         from: source.map(|source| source.port.into()).unwrap_or_default(),
         sgid: source.map(|source| source.sgid),
         hints: Hints {
-            pkey: given(wanted.pkey)
-                .or(source.and_then(|it| it.pkey))
+            pkey: nonzero(wanted.pkey)
+                .or(source.and_then(|source| source.pkey))
                 .filter(|_| !is_ethernet),
-            service_id: given(wanted.service_id),
-            qos_class: given(wanted.qos_class),
-            traffic_class: given(wanted.traffic_class),
+            service_id: nonzero(wanted.service_id),
+            qos_class: nonzero(wanted.qos_class),
+            traffic_class: nonzero(wanted.traffic_class),
         },
-        freshness: match door {
+        freshness: match client_kind {
             _ if request.query_sa => Freshness::Fresh,
-            // It is about to connect, and will not report a path that fails.
-            Door::Librdmacm => Freshness::Confirmed,
+            // librdmacm is about to connect, and will not report a path that fails.
+            ClientKind::Librdmacm => Freshness::Confirmed,
             _ => Freshness::Any,
         },
         ..Query::new(destination)

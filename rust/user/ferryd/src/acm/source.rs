@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Resolving from an InfiniBand port to what may be an IP address.
+//! Resolving from an InfiniBand port to a destination that may be an IP address.
 //!
 //! For ibacm's clients a source is a port, whether they name it by an address, a GID, a LID or a
-//! name. The kernel needs the port's GID for an address that a provider knows, and an address of
-//! the port's for one that it has to ask the neighbour about.
+//! name. The kernel needs one of two forms of that source: the port's GID if a provider knows the
+//! destination address, and an IPoIB address of the port if the neighbour table has to be asked.
 
 use std::net::IpAddr;
 
 use ferry_netlink::{
+    interfaces::is_link_local,
     path::{Destination, Query, Resolution},
     port::{partition, Port},
     resolver::Topic,
@@ -16,24 +17,26 @@ use ferry_netlink::{
 };
 
 use crate::{
-    caller::{Caller, Patience, Served},
+    caller::{Caller, OnMiss, Served},
     interfaces::{self, Location},
 };
 
-/// `query` has the GID of `source`, which is on InfiniBand.
+/// Resolves `query`, whose SGID is that of `source`, trying each form of the source in turn.
 pub async fn resolve_from(
     caller: &Caller,
-    (source, ports): (Location<'_>, &[Port]),
+    source: Location<'_>,
+    ports: &[Port],
     mut query: Query,
-    patience: Patience,
+    on_miss: OnMiss,
 ) -> Result<Served> {
     if matches!(query.destination, Destination::Name(_)) && query.sgid == source.port.gid() {
-        // The port implies its first GID, and leaves the kernel free to follow a name's address.
+        // The port implies its first GID. With no SGID, the kernel can go on to resolve an IP
+        // address that the name stands for.
         let from_port = Query {
             sgid: None,
             ..query.clone()
         };
-        let served = caller.resolve(from_port, patience).await?;
+        let served = caller.resolve(from_port, on_miss).await?;
         match served.resolution {
             // The routing table may only have preferred another port.
             Resolution::OffFabric(address) => query.destination = Destination::Address(address),
@@ -45,21 +48,22 @@ pub async fn resolve_from(
         _ => None,
     };
     let Some(own) = own else {
-        return caller.resolve(query, patience).await;
+        return caller.resolve(query, on_miss).await;
     };
 
     if caller.daemon.setup().topics().contains(&Topic::Addresses) {
-        match caller.resolve(query.clone(), patience).await {
+        match caller.resolve(query.clone(), on_miss).await {
             // No provider knows the address, or none has been asked yet.
             Err(error) if [Errno::EADDRNOTAVAIL, Errno::EAGAIN].contains(&error.errno()) => {}
             outcome => return outcome,
         }
     }
     query.sgid = Some(Gid::from(own));
-    caller.resolve(query, patience).await
+    caller.resolve(query, on_miss).await
 }
 
-/// The client's own choice, or else the routing table's, or else any that the port has.
+/// The IPoIB address from which to reach `destination`: the client's own choice, or else the
+/// routing table's, or else any of the right kind that the port has.
 fn address_for(
     destination: IpAddr,
     source: Location,
@@ -71,10 +75,10 @@ fn address_for(
     source.ipoib.filter(is_same_kind).or_else(|| {
         let wanted = query.hints.pkey.map(partition);
         let mut addresses = interfaces::ipoib_addresses(ports);
-        addresses.retain(|(own, at)| {
+        addresses.retain(|(own, location)| {
             is_same_kind(own)
-                && at.sgid == source.sgid
-                && wanted.is_none_or(|wanted| at.pkey.map(partition) == Some(wanted))
+                && location.sgid == source.sgid
+                && wanted.is_none_or(|wanted| location.pkey.map(partition) == Some(wanted))
         });
         let routed = interfaces::source_for(destination);
         let preferred = addresses.iter().find(|(own, _)| Some(*own) == routed);
@@ -82,17 +86,18 @@ fn address_for(
     })
 }
 
+/// A source address can only reach a destination of the same kind.
 #[derive(PartialEq)]
-enum Kind {
+enum AddressKind {
     V4,
     V6,
     LinkLocal,
 }
 
-fn kind(address: IpAddr) -> Kind {
+fn kind(address: IpAddr) -> AddressKind {
     match address {
-        IpAddr::V4(_) => Kind::V4,
-        IpAddr::V6(address) if address.is_unicast_link_local() => Kind::LinkLocal,
-        IpAddr::V6(_) => Kind::V6,
+        IpAddr::V4(_) => AddressKind::V4,
+        IpAddr::V6(_) if is_link_local(address) => AddressKind::LinkLocal,
+        IpAddr::V6(_) => AddressKind::V6,
     }
 }

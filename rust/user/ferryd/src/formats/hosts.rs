@@ -16,16 +16,21 @@ mod table;
 
 use std::{net::IpAddr, path::PathBuf};
 
-use ferry_netlink::{port::partition, text::number, uapi::FERRY_NAME_MAX, Gid};
+use ferry_netlink::{
+    port::partition,
+    text::{is_dotted_number, number},
+    uapi::FERRY_NAME_MAX,
+    Gid,
+};
 
 use self::table::Insertion;
 pub use self::table::{Hosts, Listing};
-use super::{parse_pkey, quoted, Input, Place, Problems, PROBLEMS_MAX};
+use super::{parse_pkey, quoted, FilePosition, Input, Problems, PROBLEMS_MAX};
 
 pub const BYTES_MAX: u64 = 256 << 20;
 const QPN_MAX: u32 = 0xff_ffff;
 
-/// As distributions have them in `/etc/hosts`.
+/// The names of the loopback address, as distributions have them in `/etc/hosts`.
 const LOCALHOSTS: [&str; 5] = [
     "localhost",
     "localhost4",
@@ -39,7 +44,7 @@ pub fn canonical_name(name: &str) -> String {
     name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase()
 }
 
-/// The same for an address.
+/// The form in which an address is stored and compared.
 pub fn canonical_address(address: IpAddr) -> String {
     address.to_canonical().to_string()
 }
@@ -59,37 +64,28 @@ impl Host {
             });
         }
         let key = canonical_name(word);
-        let is_name_character = |it: &char| it.is_ascii_alphanumeric() || "-_.".contains(*it);
-        let is_dotted_number = word.contains('.')
-            && word
-                .bytes()
-                .all(|byte| byte == b'.' || byte.is_ascii_digit());
-        if is_dotted_number || word.contains(':') {
-            Err(format!("{} is not an IP address", quoted(word)))
-        } else if let Some(character) = key.chars().find(|it| !is_name_character(it)) {
-            Err(format!(
-                "{} is not a name: it has {character:?}",
-                quoted(word)
-            ))
+        let is_name_character =
+            |character: &char| character.is_ascii_alphanumeric() || "-_.".contains(*character);
+        let problem = if is_dotted_number(word) || word.contains(':') {
+            format!("{} is not an IP address", quoted(word))
+        } else if let Some(character) = key.chars().find(|found| !is_name_character(found)) {
+            format!("{} is not a name: it has {character:?}", quoted(word))
         } else if key.split('.').any(str::is_empty) {
-            Err(format!(
-                "{} is not a name: it has a stray dot",
-                quoted(word)
-            ))
+            format!("{} is not a name: it has a stray dot", quoted(word))
         } else if key.len() > FERRY_NAME_MAX {
-            Err(format!(
-                "the name {} is longer than {FERRY_NAME_MAX} bytes",
-                quoted(word)
-            ))
+            let name = quoted(word);
+            format!("the name {name} is longer than {FERRY_NAME_MAX} bytes")
         } else {
-            Ok(Self {
+            return Ok(Self {
                 key,
                 is_address: false,
-            })
-        }
+            });
+        };
+        Err(problem)
     }
 
-    /// Whether this is what every machine calls itself, and so is no name for a port of another.
+    /// Whether every machine calls itself by this name or address, so that it cannot stand for a
+    /// remote port.
     pub fn is_localhost(&self) -> bool {
         if let Ok(address) = self.key.parse::<IpAddr>() {
             return address.is_loopback();
@@ -100,24 +96,25 @@ impl Host {
 }
 
 impl Hosts {
-    /// Reads the files as one, except that a section ends with its file.
+    /// Reads the files into one table. A `[pkey = X]` section ends with its file.
     pub fn load(files: &[PathBuf]) -> Result<Self, Problems> {
         let mut hosts = Self::default();
         let mut problems = Problems::default();
         for file in files {
-            problems.absorb(Input::open(file).and_then(|input| hosts.read(input)));
+            problems.record(Input::open(file).and_then(|input| hosts.read(input)));
         }
         problems.into_result().map(|()| hosts)
     }
 
+    /// Adds the lines of one file to the table.
     pub fn read(&mut self, input: Input) -> Result<(), Problems> {
         let file = input.name().to_owned();
         let mut warnings = 0;
         let mut warn = |line, warning: String| {
             warnings += 1;
             match warnings {
-                ..=PROBLEMS_MAX => log::warn!("{}: {warning}", Place::line(&file, line)),
-                _ => log::debug!("{}: {warning}", Place::line(&file, line)),
+                ..=PROBLEMS_MAX => log::warn!("{}: {warning}", FilePosition::line(&file, line)),
+                _ => log::debug!("{}: {warning}", FilePosition::line(&file, line)),
             }
         };
         let mut section = None;
@@ -128,7 +125,7 @@ impl Hosts {
             }
             let (host, gid) = parse_line(text)?;
             let key = &host.key;
-            // A file that a script has made from the fabric has one for each host without a name.
+            // A file that a script has made from the fabric has such a line for each unnamed host.
             if host.is_localhost() {
                 warn(line, format!("ignoring {key}: every machine is that"));
                 return Ok(());
@@ -138,11 +135,11 @@ impl Hosts {
                 partition: section,
             };
             match self.insert(&host, listing)? {
-                Insertion::Made => {}
+                Insertion::Added => {}
                 Insertion::Replaced(old) => {
                     warn(line, format!("{key} is now {gid}, and not {old}"))
                 }
-                Insertion::Crowded => {
+                Insertion::TooMany => {
                     warn(line, format!("ignoring {gid}: {key} has too many GIDs"))
                 }
             }
@@ -154,10 +151,12 @@ impl Hosts {
 /// The partition of `[pkey = X]`; `None` for `[]`.
 fn parse_section(text: &str) -> Result<Option<u16>, String> {
     let wrong = || format!("{} is not '[pkey = X]' or '[]'", quoted(text));
-    let inside = text.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let inside = text
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'));
     let words = inside
         .ok_or_else(wrong)?
-        .split(|it: char| it == '=' || it.is_whitespace());
+        .split(|character: char| character == '=' || character.is_whitespace());
     match words.filter(|word| !word.is_empty()).collect::<Vec<_>>()[..] {
         [] => Ok(None),
         [key, pkey] if key.eq_ignore_ascii_case("pkey") => Ok(Some(partition(parse_pkey(pkey)?))),
@@ -204,7 +203,7 @@ fn parse_line(text: &str) -> Result<(Host, Gid), String> {
     check_ipoib_columns(columns)?;
     let host = Host::parse(name)?;
     match gid.parse::<Gid>() {
-        Err(_) if name.contains(':') && Host::parse(&gid).is_ok_and(|it| !it.is_address) => {
+        Err(_) if name.contains(':') && Host::parse(&gid).is_ok_and(|host| !host.is_address) => {
             Err(format!(
                 "{} is not a GID: the name comes first, then the GID",
                 quoted(&gid)

@@ -14,18 +14,20 @@ use ferry_netlink::{
 };
 use log::LevelFilter;
 
-use super::{hosts::Host, parse_pkey, quoted, Input, Place, Problems, SETTINGS_BYTES_MAX};
+use super::{hosts::Host, parse_pkey, quoted, FilePosition, Input, Problems, SETTINGS_BYTES_MAX};
 
 pub const OPTIONS_FILE: &str = "ibacm_opts.cfg";
 pub const ADDRESSES_FILE: &str = "ibacm_addr.cfg";
 pub const HOSTS_FILE: &str = "ibacm_hosts.data";
 const ROUTES_FILE: &str = "ibacm_route.data";
 
-/// The options that still mean something. `None` is for one that is not given.
+/// The options of `ibacm_opts.cfg` that mean something to `ferryd`. `None` stands for an option
+/// that is not given.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Options {
     pub log_level: Option<LevelFilter>,
     pub serve_librdmacm: Option<bool>,
+    /// `support_ips_in_addr_cfg`: IP addresses in `ibacm_addr.cfg` count.
     pub addresses_in_endpoints: bool,
     pub preload_hosts: Option<bool>,
     pub preload_routes: bool,
@@ -33,7 +35,7 @@ pub struct Options {
     routes_file: Option<PathBuf>,
     pub address_lifetime: Option<Duration>,
     pub route_lifetime: Option<Duration>,
-    /// A line for the log about each of the others.
+    /// A line for the log about each option that is ignored.
     pub ignored: Vec<String>,
 }
 
@@ -54,18 +56,20 @@ impl Options {
 
         let (mut options, mut problems) = (Self::default(), Problems::default());
         for (key, (line, value)) in last_lines {
-            let place = Place::line(&file, line);
+            let position = FilePosition::line(&file, line);
             let applied = options.apply(&key, &value);
-            if let Some(Some(reason)) = problems.absorb(applied.map_err(|it| place.problem(it))) {
+            if let Some(Some(reason)) =
+                problems.record(applied.map_err(|cause| position.problem(cause)))
+            {
                 options
                     .ignored
-                    .push(format!("{place}: ignoring {key}: {reason}"));
+                    .push(format!("{position}: ignoring {key}: {reason}"));
             }
         }
         problems.into_result().map(|()| options)
     }
 
-    /// Returns why an option is ignored, if it is.
+    /// Stores one option. Returns why the option is ignored, if it is.
     fn apply(&mut self, key: &str, rest: &str) -> Result<Option<&'static str>, String> {
         // ibacm reads one word, so sites have remarks after it. A file's name may have spaces.
         let value = rest.split_whitespace().next().unwrap_or_default();
@@ -84,12 +88,11 @@ impl Options {
 
         match key {
             "log_level" => {
-                self.log_level = Some(
-                    match number::<u32>(value).map_err(|_| wrong("0, 1 or 2"))? {
-                        0 => LevelFilter::Info,
-                        _ => LevelFilter::Debug,
-                    },
-                );
+                let level = number::<u32>(value).map_err(|_| wrong("0, 1 or 2"))?;
+                self.log_level = Some(match level {
+                    0 => LevelFilter::Info,
+                    _ => LevelFilter::Debug,
+                });
             }
             "acme_plus_kernel_only" => self.serve_librdmacm = Some(!flag()?),
             "support_ips_in_addr_cfg" => self.addresses_in_endpoints = flag()?,
@@ -169,10 +172,7 @@ impl Endpoint {
         let [name, device, port, pkey] = text.split_whitespace().collect::<Vec<_>>()[..] else {
             return Err("a line has a name, a device, a port and a P_Key or 'default'".into());
         };
-        let Host {
-            key: name,
-            is_address,
-        } = Host::parse(name)?;
+        let host = Host::parse(name)?;
         let port = number::<u8>(port)
             .ok()
             .filter(|&port| port != 0)
@@ -182,15 +182,15 @@ impl Endpoint {
             _ => Some(parse_pkey(pkey)?),
         };
         Ok(Self {
-            name,
-            is_address,
+            name: host.key,
+            is_address: host.is_address,
             device: device.into(),
             port: port.into(),
             pkey,
         })
     }
 
-    /// The ports that have this name, each with its line: those that are up, then the others.
+    /// The ports that have this name, each with its line of the file. Active ports come first.
     pub fn named<'a, 'b>(
         endpoints: &'a [Self],
         name: &str,
@@ -206,9 +206,9 @@ impl Endpoint {
         found
     }
 
-    /// The P_Key with which `port` is this endpoint, if it is.
+    /// If this endpoint is on `port`, the P_Key that the port has in the endpoint's partition.
     pub fn pkey_on(&self, port: &Port) -> Option<u16> {
-        let pkey = port.membership(self.pkey.or(port.pkeys.first().copied())?);
+        let pkey = port.membership_or_first(self.pkey);
         pkey.filter(|_| port.matches(Some(&self.device), Some(self.port)))
     }
 }

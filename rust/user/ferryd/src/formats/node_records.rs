@@ -8,7 +8,7 @@ use ferry_netlink::text::number;
 
 use super::hosts::{canonical_name, Host};
 
-/// How the words begin that name a maker or a product in a description from the factory.
+/// Makers and products that occur in the descriptions that adapters have from the factory.
 const PRODUCTS: [&str; 10] = [
     "bluefield",
     "connect-ib",
@@ -22,15 +22,15 @@ const PRODUCTS: [&str; 10] = [
     "qlogic",
 ];
 
-/// With a number after them: the names of InfiniBand devices, and Mellanox's part numbers.
+/// Prefixes that, before a number, name an InfiniBand device or a Mellanox part.
 const DEVICES: [&str; 7] = ["hca-", "hfi1_", "mlx4_", "mlx5_", "mthca", "qib", "mt"];
 
-/// An adapter's port whose description names a host.
+/// An adapter port whose node description holds a host name: the port *claims* that name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Claim {
     /// The description's first word, in canonical form.
     pub host: String,
-    /// The second word, or nothing.
+    /// The description's second word, in lower case; empty if there is none.
     pub device: String,
     pub port_guid: u64,
     pub node_guid: u64,
@@ -39,36 +39,40 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Whether two claims to a name cannot be those of one machine, or may well not be.
+    /// Whether two claims to one name certainly or probably come from different machines.
     ///
-    /// The fabric does not say which adapters share a machine. But a machine has one host name,
-    /// and each of its devices another name. One tool describes all of them, too.
-    pub fn is_rival_of(&self, other: &Self) -> bool {
+    /// The fabric does not say which adapters share a machine. But a machine has one host name, its
+    /// devices have different names, and one tool writes all their descriptions in one style.
+    pub fn conflicts_with(&self, other: &Self) -> bool {
         let is_same = |a: u64, b: u64| a != 0 && a == b;
         if self.port_guid == other.port_guid || is_same(self.node_guid, other.node_guid) {
             return false;
         }
-        // Virtual machines share a card too, so it counts only if no device is named twice.
+        // Virtual machines can share a card, so being on one card does not excuse two claims that
+        // name the same device.
         let is_one_card = is_same(self.system_guid, other.system_guid);
         let is_numbered = |claim: &Self| claim.device.starts_with("hca-");
         self.host != other.host
             || (is_numbered(self) != is_numbered(other) && !is_one_card)
-            || match self.device.is_empty() || other.device.is_empty() {
-                true => !is_one_card,
-                false => self.device == other.device,
+            || if self.device.is_empty() || other.device.is_empty() {
+                !is_one_card
+            } else {
+                self.device == other.device
             }
     }
 }
 
-/// The adapter ports of a subnet, by the names in their descriptions.
+/// The adapter ports of a subnet, by the host names in their descriptions. The nodes provider keeps
+/// one table for each local port, and never changes it after parsing.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Nodes {
     claims: HashMap<String, Vec<Claim>>,
+    /// The GUIDs of all adapter ports, with or without a host name.
     guids: HashSet<u64>,
 }
 
 impl Nodes {
-    /// Skips what it does not understand: later versions may print more.
+    /// Parses saquery's output. Unknown lines are skipped, since later versions may print more.
     pub fn parse(output: &[u8]) -> Self {
         #[derive(Default)]
         struct Record {
@@ -107,7 +111,10 @@ impl Nodes {
                 _ => {}
             }
         }
-        nodes.claims.values_mut().for_each(|it| it.sort_unstable());
+        nodes
+            .claims
+            .values_mut()
+            .for_each(|claims| claims.sort_unstable());
         nodes
     }
 
@@ -122,7 +129,9 @@ impl Nodes {
 
     /// The ports that claim a name, in an order that does not depend on the SA's.
     pub fn claims(&self, name: &str) -> &[Claim] {
-        self.claims.get(&canonical_name(name)).map_or(&[], |it| it)
+        self.claims
+            .get(&canonical_name(name))
+            .map_or(&[], |claims| claims)
     }
 
     pub fn has_port(&self, guid: u64) -> bool {
@@ -130,14 +139,15 @@ impl Nodes {
     }
 }
 
-/// Reads a description that a host has written: its name, alone or before that of the device, as
-/// in `node1 mlx5_0` and `node1 HCA-1`. A maker's is a phrase, as in `QLogic Infiniband HCA`.
+/// Splits a description that a host has written: its name, alone or before that of the device, as
+/// in `node1 mlx5_0` and `node1 HCA-1`. Returns `None` for a maker's description, which is a phrase
+/// such as `QLogic Infiniband HCA`.
 fn host_and_device(description: &str) -> Option<(String, String)> {
     let mut words = description.split_whitespace();
     let host = Host::parse(words.next()?).ok()?;
     let device = words.next().unwrap_or_default();
     let is_name = match device {
-        // A host without a name leaves only the device's.
+        // A host that has no name writes only the device's name.
         "" => !is_product(&host.key) && !is_numbered_device(&host.key),
         _ => is_device(device),
     };
@@ -145,19 +155,25 @@ fn host_and_device(description: &str) -> Option<(String, String)> {
         .then(|| (host.key, device.to_ascii_lowercase()))
 }
 
-/// The kernel and udev name devices in lower case, and scripts number them in either.
+/// Whether the word can be a device's name. The kernel and udev name devices in lower case; a name
+/// from a script may be in either case, but ends in a number.
 fn is_device(word: &str) -> bool {
-    let is_numbered = word.ends_with(|it: char| it.is_ascii_digit());
+    let is_numbered = word.ends_with(|character: char| character.is_ascii_digit());
     let lower = word.to_ascii_lowercase();
-    word.starts_with(|it: char| it.is_ascii_alphabetic())
+    word.starts_with(|character: char| character.is_ascii_alphabetic())
         && (is_numbered || lower == word)
         && !is_product(&lower)
 }
 
-/// `connectx-7` is one, and `mellanox-lab3` is a host.
+/// Whether the word names a maker or a product: `connectx-7` does, but `mellanox-lab3` is a host.
 fn is_product(word: &str) -> bool {
-    let is_model = |rest: &str| rest.bytes().all(|it| it == b'-' || it.is_ascii_digit());
-    let mut rests = PRODUCTS.iter().filter_map(|it| word.strip_prefix(it));
+    let is_model = |rest: &str| {
+        rest.bytes()
+            .all(|byte| byte == b'-' || byte.is_ascii_digit())
+    };
+    let mut rests = PRODUCTS
+        .iter()
+        .filter_map(|product| word.strip_prefix(product));
     rests.any(is_model)
 }
 
@@ -165,7 +181,8 @@ fn is_numbered_device(word: &str) -> bool {
     DEVICES.iter().any(|&stem| {
         // Part numbers have four digits or five, and `mt1` may be a host.
         let fewest = if stem == "mt" { 4 } else { 1 };
-        word.strip_prefix(stem)
-            .is_some_and(|it| it.len() >= fewest && it.bytes().all(|it| it.is_ascii_digit()))
+        word.strip_prefix(stem).is_some_and(|rest| {
+            rest.len() >= fewest && rest.bytes().all(|byte| byte.is_ascii_digit())
+        })
     })
 }

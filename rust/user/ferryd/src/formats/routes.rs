@@ -22,6 +22,7 @@ pub const BYTES_MAX: u64 = 64 << 30;
 const UNICAST_LIDS: RangeInclusive<u16> = 1..=0xbfff;
 const NODE_TYPES: [&str; 3] = ["channel", "switch", "router"];
 
+/// One row of a block: the path to a LID. The MTU and the rate are InfiniBand's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     pub dlid: u16,
@@ -37,6 +38,7 @@ pub struct Block {
     pub routes: Vec<Route>,
 }
 
+/// What is kept of a dump. Each routes provider owns one.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Dump {
     /// Every port's GUID, by its base LID.
@@ -45,7 +47,7 @@ pub struct Dump {
     pub blocks: HashMap<u64, Block>,
 }
 
-/// The last row for some DLID.
+/// The latest row for a DLID, kept to find rows of one block that contradict each other.
 #[derive(Clone, Copy, Default)]
 struct Seen {
     line: u64,
@@ -59,6 +61,7 @@ struct Parser<'a> {
     headers: HashMap<u64, u64>,
     /// The line of the current block's header, and its GUID if it is wanted.
     block: Option<(u64, Option<u64>)>,
+    /// The latest row for each DLID, indexed by the DLID.
     rows: Vec<Seen>,
 }
 
@@ -103,13 +106,7 @@ impl Parser<'_> {
             ));
         }
         if self.wanted.contains(&guid) {
-            self.dump.blocks.insert(
-                guid,
-                Block {
-                    lid,
-                    routes: Vec::new(),
-                },
-            );
+            self.dump.blocks.entry(guid).or_default().lid = lid;
             self.block = Some((line, Some(guid)));
         }
         Ok(())
@@ -123,13 +120,13 @@ impl Parser<'_> {
         }
         let seen = &mut self.rows[usize::from(dlid)];
         if seen.line > header_line {
-            return match seen.route == route {
-                true => Ok(()),
-                false => Err(format!(
-                    "the path to LID {dlid:#06x} conflicts with line {}",
-                    seen.line
-                )),
-            };
+            if seen.route == route {
+                return Ok(());
+            }
+            let first = seen.line;
+            return Err(format!(
+                "the path to LID {dlid:#06x} conflicts with line {first}"
+            ));
         }
         *seen = Seen { line, route };
         if let Some(block) = wanted.and_then(|guid| self.dump.blocks.get_mut(&guid)) {
@@ -168,36 +165,24 @@ fn parse_row(text: &str) -> Result<(u16, Option<Route>), String> {
     match [fields.next(), fields.next(), fields.next(), fields.next()] {
         [Some(word), None, ..] if word.eq_ignore_ascii_case("unreachable") => Ok((dlid, None)),
         [Some(sl), Some(mtu), Some(rate), None] => {
-            let sl = within("the SL", sl, 0..=15)?;
-            let mtu = within("the MTU code", mtu, 1..=5)?;
-            let rate = within("the rate code", rate, 2..=63)?;
-            Ok((
+            let route = Route {
                 dlid,
-                Some(Route {
-                    dlid,
-                    sl,
-                    mtu,
-                    rate,
-                }),
-            ))
+                sl: within("the SL", sl, 0..=15)?,
+                mtu: within("the MTU code", mtu, 1..=5)?,
+                rate: within("the rate code", rate, 2..=63)?,
+            };
+            Ok((dlid, Some(route)))
         }
         _ => Err("a path is 'LID : SL : MTU : RATE' or 'LID : UNREACHABLE'".into()),
     }
 }
 
+/// Parses a number that has to be in `range`. `what` names it in the error.
 fn within<T>(what: &str, text: &str, range: RangeInclusive<T>) -> Result<T, String>
 where
     T: TryFrom<u64> + PartialOrd + std::fmt::Display,
 {
-    number(text)
-        .ok()
-        .filter(|value| range.contains(value))
-        .ok_or_else(|| {
-            format!(
-                "{what} is {}, not from {} to {}",
-                quoted(text),
-                range.start(),
-                range.end()
-            )
-        })
+    let (first, last) = (range.start(), range.end());
+    let valid = number(text).ok().filter(|value| range.contains(value));
+    valid.ok_or_else(|| format!("{what} is {}, not from {first} to {last}", quoted(text)))
 }

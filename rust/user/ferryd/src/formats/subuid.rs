@@ -9,12 +9,13 @@ use super::{Input, Problems};
 pub const FILE: &str = "/etc/subuid";
 const BYTES_MAX: u64 = 64 << 20;
 
-/// The ranges by their first IDs, each with its last ID and the first of its owner's first range.
+/// Maps the first ID of each range to the range's last ID and its owner's representative: the first
+/// ID of that owner's first range. Each `Setup` owns one map.
 #[derive(Debug, Default)]
 pub struct SubordinateIds(BTreeMap<u32, (u32, u32)>);
 
 impl SubordinateIds {
-    /// Skips wrong lines, as the programs do whose file this is.
+    /// Skips wrong lines, as the programs that own the file do.
     pub fn read(input: Input) -> Result<Self, Problems> {
         let (mut ranges, mut owners) = (BTreeMap::new(), HashMap::new());
         input.lines(BYTES_MAX, |_, text| {
@@ -27,7 +28,8 @@ impl SubordinateIds {
         Ok(Self(ranges))
     }
 
-    /// One ID for all those that are subordinate to the same owner. Any other stands for itself.
+    /// The ID that stands for all subordinate IDs of the same owner. An ID that is not subordinate
+    /// stands for itself.
     pub fn representative(&self, uid: u32) -> u32 {
         match self.0.range(..=uid).next_back() {
             Some((_, &(last, representative))) if uid <= last => representative,

@@ -16,21 +16,22 @@ use ferry_netlink::{
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 
-use super::{Lookup, Provider, Request};
+use super::{LookupFuture, LookupRequest, Provider};
 use crate::{
-    fair::{Account, Slot, Sponsor},
     interfaces, logging,
+    shares::{Account, LookupPermit, Waiter},
 };
 
-/// `getaddrinfo` does not tell the record's own lifetime.
+/// How long an answer lives. `getaddrinfo` does not tell the DNS record's own TTL.
 const LIFETIME: Duration = Duration::from_secs(60);
 
-/// For the questions that no client sponsors. Each lookup holds a thread, and a dead name server
-/// holds it for long, even past a reload.
+/// How many lookups may run for questions that have no waiter. Each lookup holds a thread, and a
+/// dead name server can hold it past a reload, so the semaphore is static.
 pub const RESERVED_LOOKUPS: usize = 64;
 static RESERVE: LazyLock<Arc<Semaphore>> =
     LazyLock::new(|| Semaphore::new(RESERVED_LOOKUPS).into());
 
+/// The `dns` provider. It has no keys and no state.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Dns {}
@@ -40,17 +41,19 @@ impl Provider for Dns {
         &[Topic::Names]
     }
 
-    fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
+    fn lookup<'a>(&'a self, request: &'a LookupRequest) -> LookupFuture<'a> {
         Box::pin(async move {
             let Destination::Name(name) = request.query.destination.clone() else {
                 return Ok(None);
             };
             let ports: Vec<Port> = request.ports.iter().copied().cloned().collect();
-            let slot = Slot::take(request.sponsor, &RESERVE).await?;
-            let account = request.sponsor.map_or(Account::ROOT, Sponsor::account);
+            let permit = LookupPermit::take(request.waiter, &RESERVE).await?;
+            let account = request.waiter.map_or(Account::ROOT, Waiter::account);
             let lookup = tokio::task::spawn_blocking(move || {
-                let _slot = slot;
-                answer(addresses_of(&name, account), |it| is_on_fabric(it, &ports))
+                let _permit = permit;
+                answer(addresses_of(&name, account), |address| {
+                    is_on_fabric(address, &ports)
+                })
             });
             Ok(lookup.await?)
         })
@@ -65,17 +68,22 @@ fn addresses_of(name: &str, account: Account) -> Vec<IpAddr> {
     let found = (name, 0)
         .to_socket_addrs()
         .inspect_err(|error| logging::debug_for(account, format_args!("{name}: {error}")));
-    found.into_iter().flatten().map(|it| it.ip()).collect()
+    found
+        .into_iter()
+        .flatten()
+        .map(|socket| socket.ip())
+        .collect()
 }
 
+/// Whether the routing table sends to `address` through one of `ports`.
 fn is_on_fabric(address: IpAddr, ports: &[Port]) -> bool {
     interfaces::source_for(address)
         .and_then(|source| interfaces::locate(source, ports))
         .is_some()
 }
 
-/// A host often has addresses on the fabric and others on a management network, which must not
-/// crowd those out. Otherwise the system's order stands.
+/// Puts the addresses on the fabric first, and otherwise keeps the system's order. An answer has
+/// room for only a few, and a host's addresses on a management network must not displace those.
 fn answer(mut addresses: Vec<IpAddr>, is_on_fabric: impl Fn(IpAddr) -> bool) -> Option<Answer> {
     addresses.sort_by_cached_key(|&address| !is_on_fabric(address));
     Some(Answer {
@@ -93,8 +101,8 @@ mod tests {
         let address = |last| IpAddr::from([192, 0, 2, last]);
         let fabric = [address(20), address(15)];
         let found = (1..=20).rev().map(address).collect();
-        let answer = answer(found, |it| fabric.contains(&it)).unwrap();
-        let expected = [20, 15, 19, 18, 17, 16, 14, 13].map(|it| Target::Address(address(it)));
+        let answer = answer(found, |address| fabric.contains(&address)).unwrap();
+        let expected = [20, 15, 19, 18, 17, 16, 14, 13].map(|last| Target::Address(address(last)));
         assert!(answer.targets().eq(&expected), "{answer:?}");
     }
 }

@@ -7,24 +7,25 @@ use ferry_netlink::{
     resolver::{Answer, Target, Topic},
 };
 
-use super::{hosts::key, ready, Forecast, Lookup, Provider, Request};
+use super::{hosts::key, ready, LookupFuture, LookupRequest, Prediction, Provider};
 use crate::formats::ibacm::Endpoint;
 
+/// The provider for the names of local ports. A `Setup` has one if `ibacm_addr.cfg` has any line.
 pub struct LocalEndpoints {
     pub endpoints: Vec<Endpoint>,
 }
 
 impl LocalEndpoints {
-    fn find(&self, request: &Request) -> Option<Answer> {
+    fn find(&self, request: &LookupRequest) -> Option<Answer> {
         let key = key(&request.query.destination)?;
         let mut named = Endpoint::named(&self.endpoints, &key, request.all_ports);
         let partition_of =
             |(endpoint, port): &(&Endpoint, &Port)| endpoint.pkey_on(port).map(partition);
-        // An answer has one P_Key: the asker's if a line has it, and else the first line's.
+        // An answer has one P_Key: the question's if a line has it, or else the first line's.
         let wanted = request.query.hints.pkey.map(partition);
-        let first = named.iter().find(|it| partition_of(it) == wanted);
+        let first = named.iter().find(|line| partition_of(line) == wanted);
         let first = *first.or(named.first())?;
-        named.retain(|it| partition_of(it) == partition_of(&first));
+        named.retain(|line| partition_of(line) == partition_of(&first));
         let gids = named.iter().filter_map(|(_, port)| port.gid());
         Some(Answer {
             pkey: first.0.pkey,
@@ -35,17 +36,18 @@ impl LocalEndpoints {
 
 impl Provider for LocalEndpoints {
     fn topics(&self) -> &[Topic] {
-        match self.endpoints.iter().any(|endpoint| endpoint.is_address) {
-            true => &[Topic::Names, Topic::Addresses],
-            false => &[Topic::Names],
+        if self.endpoints.iter().any(|endpoint| endpoint.is_address) {
+            &[Topic::Names, Topic::Addresses]
+        } else {
+            &[Topic::Names]
         }
     }
 
-    fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
+    fn lookup<'a>(&'a self, request: &'a LookupRequest) -> LookupFuture<'a> {
         ready(self.find(request))
     }
 
-    fn forecast(&self, request: &Request) -> Forecast {
-        Forecast::Certain(self.find(request))
+    fn predict(&self, request: &LookupRequest) -> Prediction {
+        Prediction::Certain(self.find(request))
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Another program, which speaks ibacm's client protocol on a unix socket.
+//! The provider that asks another program, which speaks ibacm's client protocol on a unix socket.
 
 use std::{
     fs,
@@ -12,7 +12,8 @@ use std::{
 
 use anyhow::{bail, Context as _};
 use ferry_netlink::{
-    path::{Destination, Hints, Query, Selection},
+    nonzero,
+    path::{Destination, Query, Selection},
     port::{partition, Port},
     resolver::{Answer, Target, Topic},
     PathRecord,
@@ -20,19 +21,20 @@ use ferry_netlink::{
 use serde::Deserialize;
 use tokio::{io::AsyncWriteExt, net::UnixStream, sync::Semaphore, time::sleep};
 
-use super::{Context, Lookup, Provider, Request};
+use super::{LoadContext, LookupFuture, LookupRequest, Provider};
 use crate::{
-    acm::wire::{self, Address, Message, Resolve, Status},
-    fair::{Slot, Sponsor},
+    acm::message::{self, AcmAddress, AcmMessage, AcmStatus, Resolve},
     formats::Problems,
-    listeners::Door,
+    listeners::ClientKind,
+    shares::{LookupPermit, Waiter},
 };
 
-/// For the questions that no client sponsors. A program that has stopped answering must not use
-/// up the daemon's descriptors.
+/// How many connections may be open for questions that have no waiter. A program that has stopped
+/// answering must not use up the daemon's descriptors.
 const RESERVED_CONNECTIONS: usize = 32;
 const CONNECT_RETRY: Duration = Duration::from_millis(10);
 
+/// An `external` provider. It keeps no connection between questions.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct External {
@@ -52,8 +54,8 @@ fn reserve() -> Arc<Semaphore> {
 }
 
 impl External {
-    /// A full backlog is other clients' doing, and no reason to fail. The socket cannot be polled
-    /// for room in it.
+    /// Connects, and retries while the listener's backlog is full: other clients may have filled
+    /// it. There is no way to poll for room in a backlog.
     async fn connect(&self) -> io::Result<UnixStream> {
         loop {
             match UnixStream::connect(&self.socket).await {
@@ -68,15 +70,15 @@ impl External {
     async fn ask(
         &self,
         question: &Resolve,
-        sponsor: Option<&Sponsor>,
+        waiter: Option<&Waiter>,
     ) -> anyhow::Result<Vec<PathRecord>> {
-        let _slot = Slot::take(sponsor, &self.reserve).await?;
+        let _permit = LookupPermit::take(waiter, &self.reserve).await?;
         let mut stream = self.connect().await?;
         stream.write_all(&question.to_message().encode()).await?;
-        let reply = Message::read(&mut stream).await?;
+        let reply = AcmMessage::read(&mut stream).await?;
         match reply.paths() {
             Ok(records) => Ok(records),
-            Err(status @ (Status::NoMemory | Status::NotConnected | Status::TimedOut)) => {
+            Err(status @ (AcmStatus::NoMemory | AcmStatus::NotConnected | AcmStatus::TimedOut)) => {
                 bail!("it answered {status:?}")
             }
             Err(_) => Ok(Vec::new()),
@@ -85,18 +87,16 @@ impl External {
 }
 
 impl Provider for External {
-    fn load(&mut self, context: &Context) -> Result<(), Problems> {
+    fn load(&mut self, context: &LoadContext) -> Result<(), Problems> {
         self.socket = context.path(&self.socket);
         let real = |directory: &Path| fs::canonicalize(Path::new(".").join(directory)).ok();
         let directory = self.socket.parent().and_then(real);
-        if Door::at(&self.socket).is_some()
+        if ClientKind::of_socket(&self.socket).is_some()
             && directory.is_some()
             && directory == real(context.socket_dir)
         {
-            let socket = self.socket.display();
-            return Err(context
-                .place
-                .problem(format!("{socket} is ferryd's own socket")));
+            let cause = format!("{} is ferryd's own socket", self.socket.display());
+            return Err(context.position.problem(cause));
         }
         Ok(())
     }
@@ -105,13 +105,13 @@ impl Provider for External {
         &self.topics
     }
 
-    fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
+    fn lookup<'a>(&'a self, request: &'a LookupRequest) -> LookupFuture<'a> {
         Box::pin(async move {
             let Some(question) = question(&request.query) else {
                 return Ok(None);
             };
             let records = self
-                .ask(&question, request.sponsor)
+                .ask(&question, request.waiter)
                 .await
                 .with_context(|| self.socket.display().to_string())?;
             Ok(answer(request, records))
@@ -119,58 +119,56 @@ impl Provider for External {
     }
 }
 
-/// `None` for what the protocol cannot carry.
+/// The ACM request for a query; `None` if the protocol cannot carry the query.
 fn question(query: &Query) -> Option<Resolve> {
-    let Hints {
-        pkey,
-        service_id,
-        qos_class,
-        traffic_class,
-    } = query.hints;
+    let hints = query.hints;
     let mut path = PathRecord {
         sgid: query.sgid.unwrap_or_default(),
-        pkey: pkey.unwrap_or(0),
-        service_id: service_id.unwrap_or(0),
-        qos_class: qos_class.unwrap_or(0),
-        traffic_class: traffic_class.unwrap_or(0),
+        pkey: hints.pkey.unwrap_or(0),
+        service_id: hints.service_id.unwrap_or(0),
+        qos_class: hints.qos_class.unwrap_or(0),
+        traffic_class: hints.traffic_class.unwrap_or(0),
         ..PathRecord::default()
     };
     let destination = match &query.destination {
-        Destination::Name(name) if name.len() > wire::NAME_BYTES_MAX => return None,
-        Destination::Name(name) => Some(Address::Name(name.clone())),
-        Destination::Address(address) => Some(Address::Ip(*address)),
+        Destination::Name(name) if name.len() > message::NAME_BYTES_MAX => return None,
+        Destination::Name(name) => Some(AcmAddress::Name(name.clone())),
+        Destination::Address(address) => Some(AcmAddress::Ip(*address)),
         Destination::Gid(dgid) => {
-            path = PathRecord {
-                dgid: *dgid,
-                reversible: true,
-                ..path
-            };
+            path.dgid = *dgid;
+            path.reversible = true;
             None
         }
         Destination::Lid(_) => return None,
     };
-    let path = (path != PathRecord::default()).then_some(path);
     Some(Resolve {
         destination,
-        path,
+        path: nonzero(path),
         ..Resolve::default()
     })
 }
 
-fn answer(request: &Request, mut records: Vec<PathRecord>) -> Option<Answer> {
+/// Turns the records of a reply into an answer for the kernel.
+fn answer(request: &LookupRequest, mut records: Vec<PathRecord>) -> Option<Answer> {
     let first = *records.first()?;
     match request.query.destination {
         Destination::Gid(_) => return Some(Target::Record(first).into()),
         // An answer has one P_Key.
-        Destination::Name(_) => records.retain(|it| partition(it.pkey) == partition(first.pkey)),
+        Destination::Name(_) => {
+            records.retain(|record| partition(record.pkey) == partition(first.pkey))
+        }
         _ => records.truncate(1),
     }
-    // It has one port too, so if the records have several the kernel chooses.
-    let has_all = |port: &&&Port| records.iter().all(|it| port.gids.contains(&it.sgid));
+    // An answer also has only one port. If the records start at several, the kernel chooses.
+    let has_all = |port: &&&Port| {
+        records
+            .iter()
+            .all(|record| port.gids.contains(&record.sgid))
+    };
     let port = request.ports.iter().find(has_all);
     Some(Answer {
         from: port.map_or_else(Selection::default, |&port| port.into()),
         pkey: Some(first.pkey).filter(|&pkey| pkey != 0),
-        ..Answer::of(records.iter().map(|it| Target::Gid(it.dgid)))?
+        ..Answer::of(records.iter().map(|record| Target::Gid(record.dgid)))?
     })
 }

@@ -11,7 +11,7 @@ use ferry_netlink::{
 };
 use serde::Deserialize;
 
-use super::{is_missing, ready, Context, Forecast, Lookup, Provider, Request};
+use super::{is_missing, ready, LoadContext, LookupFuture, LookupRequest, Prediction, Provider};
 use crate::{
     formats::{
         hosts::{canonical_address, canonical_name, Hosts, Listing},
@@ -20,18 +20,20 @@ use crate::{
     lock,
 };
 
+/// A `hosts` provider: one table, read from one or more files.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct HostsFiles {
     file: Option<PathBuf>,
     #[serde(default)]
     files: Vec<PathBuf>,
+    /// Replaced from the blocking pool when a missing file appears.
     #[serde(skip)]
-    loaded: Mutex<Loaded>,
+    loaded: Mutex<LoadedHosts>,
 }
 
 #[derive(Default)]
-struct Loaded {
+struct LoadedHosts {
     hosts: Hosts,
     missing: Vec<PathBuf>,
 }
@@ -44,59 +46,56 @@ impl HostsFiles {
         }
     }
 
-    /// Reads all the files that there are, since their order counts.
+    /// Reads all the files that exist, even those read before, since the order of their lines
+    /// counts.
     fn read(&self) -> Result<(), Problems> {
-        let (missing, present): (Vec<_>, Vec<_>) =
-            self.files.iter().cloned().partition(|it| is_missing(it));
+        let (missing, present): (Vec<_>, Vec<_>) = self
+            .files
+            .iter()
+            .cloned()
+            .partition(|file| is_missing(file));
         let hosts = Hosts::load(&present)?;
         if !present.is_empty() {
             let names: Vec<_> = present.iter().map(|file| file.to_string_lossy()).collect();
-            log::info!(
-                "read {} hosts from {}",
-                hosts.iter().len(),
-                names.join(", ")
-            );
+            let count = hosts.iter().len();
+            log::info!("read {count} hosts from {}", names.join(", "));
         }
-        *lock(&self.loaded) = Loaded { hosts, missing };
+        *lock(&self.loaded) = LoadedHosts { hosts, missing };
         Ok(())
     }
 
-    fn find(&self, request: &Request) -> Option<Answer> {
+    fn find(&self, request: &LookupRequest) -> Option<Answer> {
         let key = key(&request.query.destination)?;
         let listings: Vec<_> = lock(&self.loaded).hosts.get(&key).collect();
-        let is_reachable = |listing: &&Listing| {
-            let is_member = |wanted| {
-                request
-                    .ports
-                    .iter()
-                    .any(|it| it.membership(wanted).is_some())
-            };
-            listing.partition.is_none_or(is_member)
-        };
-        // An answer has one P_Key, so one section gives it.
+        let ports = &request.ports;
+        let is_member = |pkey| ports.iter().any(|port| port.membership(pkey).is_some());
+        let is_reachable = |listing: &&Listing| listing.partition.is_none_or(is_member);
+        // An answer has one P_Key, so all its GIDs come from one section.
         let first = match request.query.hints.pkey.map(partition) {
             None => listings.iter().find(is_reachable),
             wanted => {
-                let in_section = |section| listings.iter().find(|it| it.partition == section);
+                let in_section =
+                    |section| listings.iter().find(|listing| listing.partition == section);
                 in_section(wanted).or(in_section(None))
             }
         }?;
-        let section = listings.iter().filter(|it| it.partition == first.partition);
+        let section = listings
+            .iter()
+            .filter(|listing| listing.partition == first.partition);
         Some(Answer {
-            pkey: first.partition.map(|it| it | FULL_MEMBER),
-            ..Answer::of(section.map(|it| Target::Gid(it.gid)))?
+            pkey: first.partition.map(|partition| partition | FULL_MEMBER),
+            ..Answer::of(section.map(|listing| Target::Gid(listing.gid)))?
         })
     }
 }
 
 impl Provider for HostsFiles {
-    fn load(&mut self, context: &Context) -> Result<(), Problems> {
+    fn load(&mut self, context: &LoadContext) -> Result<(), Problems> {
         let files = self.file.iter().chain(&self.files);
-        self.files = files.map(|it| context.path(it)).collect();
+        self.files = files.map(|file| context.path(file)).collect();
         if self.files.is_empty() {
-            return Err(context
-                .place
-                .problem("a hosts provider needs 'file' or 'files'"));
+            let cause = "a hosts provider needs 'file' or 'files'";
+            return Err(context.position.problem(cause));
         }
         self.read()
     }
@@ -110,25 +109,27 @@ impl Provider for HostsFiles {
     }
 
     fn topics(&self) -> &[Topic] {
-        // Spares each miss for an address a trip through the daemon. A file that is yet to come
-        // may have some, and to attach again then would drop all preloaded paths.
+        // Without addresses in the files, the kernel is spared a question for each address that it
+        // misses. But a missing file may turn out to have addresses, and attaching again for the
+        // new topic would drop all preloaded paths.
         let loaded = lock(&self.loaded);
-        match loaded.hosts.has_addresses() || !loaded.missing.is_empty() {
-            true => &[Topic::Names, Topic::Addresses],
-            false => &[Topic::Names],
+        if loaded.hosts.has_addresses() || !loaded.missing.is_empty() {
+            &[Topic::Names, Topic::Addresses]
+        } else {
+            &[Topic::Names]
         }
     }
 
-    fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
+    fn lookup<'a>(&'a self, request: &'a LookupRequest) -> LookupFuture<'a> {
         ready(self.find(request))
     }
 
-    fn forecast(&self, request: &Request) -> Forecast {
-        Forecast::Certain(self.find(request))
+    fn predict(&self, request: &LookupRequest) -> Prediction {
+        Prediction::Certain(self.find(request))
     }
 }
 
-/// The form in which files hold a name or an address.
+/// The key of a name or an address in a table of hosts; `None` for a GID or a LID.
 pub fn key(destination: &Destination) -> Option<String> {
     match destination {
         Destination::Name(name) => Some(

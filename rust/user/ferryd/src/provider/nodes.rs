@@ -5,7 +5,7 @@
 //! The SA cannot search for part of a description, so the whole table is
 //! fetched: only when a name is asked for, and seldom.
 
-mod claimants;
+mod name_claims;
 
 use std::{
     collections::HashMap,
@@ -28,8 +28,8 @@ use tokio::{
     time::{sleep_until, timeout, timeout_at, Instant},
 };
 
-use self::claimants::{Claimants, Sighting};
-use super::{Ambiguous, Forecast, Lookup, Provider, Request};
+use self::name_claims::{NameClaims, SeenClaim};
+use super::{Ambiguous, LookupFuture, LookupRequest, Prediction, Provider};
 use crate::{
     formats::{hosts::canonical_name, node_records::Nodes},
     lock,
@@ -38,28 +38,34 @@ use crate::{
 /// The least time between two fetches through one port, whatever happens.
 const FETCH_INTERVAL_MIN: Duration = Duration::from_secs(1);
 /// How long a failed fetch is remembered.
-const FAILURE_PAUSE: Duration = Duration::from_secs(5);
-/// How long a name that some table has waits for other or newer tables, whose SA may be down.
-const KNOWN_NAME_PATIENCE: Duration = Duration::from_secs(2);
+const FAILURE_BACKOFF: Duration = Duration::from_secs(5);
+/// How long the lookup of a name that some table already has waits for other or newer tables, whose
+/// SA may be down.
+const KNOWN_NAME_TIMEOUT: Duration = Duration::from_secs(2);
 const SA_TIMEOUT_MS: &str = "4000";
 const FETCH_TIME_MAX: Duration = Duration::from_secs(60);
 
+/// A `nodes` provider. It runs saquery through each local InfiniBand port, and keeps the tables.
+///
+/// Only the main thread uses it. A table's asynchronous mutex is held for a whole fetch, so
+/// concurrent lookups share the fetch. The other mutexes are never held across an await.
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct NodeDescriptions {
     saquery: PathBuf,
-    /// How long a table is believed, if no event says that it has changed.
+    /// How long a table is used, if no event says that it has changed.
     refresh_s: u32,
-    /// By the GID of the port through which they were fetched.
+    /// The table of each local port, by the port's GID.
     #[serde(skip)]
-    tables: Mutex<HashMap<Gid, Arc<tokio::sync::Mutex<Table>>>>,
-    /// The same tables, within reach while a fetch holds their locks.
+    tables: Mutex<HashMap<Gid, Arc<tokio::sync::Mutex<NodeTable>>>>,
+    /// The latest contents of `tables`, readable while a fetch holds a table's lock.
     #[serde(skip)]
     last_used: Mutex<HashMap<Gid, Arc<Nodes>>>,
-    /// Of the names that have been asked for.
+    /// The claims to each name that has been asked for.
     #[serde(skip)]
-    claimants: Mutex<HashMap<String, Claimants>>,
-    /// Counts the changes of each local port's subnet.
+    claims: Mutex<HashMap<String, NameClaims>>,
+    /// The number of changes in each local port's subnet. A table from an earlier epoch is out of
+    /// date.
     #[serde(skip)]
     epochs: Mutex<HashMap<Gid, u64>>,
 }
@@ -71,47 +77,53 @@ impl Default for NodeDescriptions {
             refresh_s: 300,
             tables: Mutex::default(),
             last_used: Mutex::default(),
-            claimants: Mutex::default(),
+            claims: Mutex::default(),
             epochs: Mutex::default(),
         }
     }
 }
 
+/// The node records as one local port sees them.
 #[derive(Default)]
-struct Table {
-    /// From the last fetch that worked: while the SA is away, names still resolve.
+struct NodeTable {
+    /// The result of the last fetch that worked, so that names still resolve while the SA is down.
     nodes: Arc<Nodes>,
     last_fetch: Option<Fetch>,
 }
 
+/// A run of saquery that has ended.
 struct Fetch {
     ended: Instant,
     took: Duration,
     epoch: u64,
-    /// The name that saquery was given.
+    /// The device name that saquery was given.
     device: String,
     error: Option<String>,
 }
 
-/// What the subnets say of a name.
-struct Survey {
+/// What the tables of all subnets say about one name.
+struct SearchResult {
     tables: Vec<Arc<Nodes>>,
-    sightings: Vec<Sighting>,
-    /// Why a table is missing or old.
+    seen_claims: Vec<SeenClaim>,
+    /// Why a table is missing or out of date.
     failure: Option<anyhow::Error>,
 }
 
 impl NodeDescriptions {
-    async fn find(&self, name: &str, request: &Request<'_>) -> anyhow::Result<Option<Answer>> {
+    async fn find(
+        &self,
+        name: &str,
+        request: &LookupRequest<'_>,
+    ) -> anyhow::Result<Option<Answer>> {
         let name = canonical_name(name);
-        let survey = self.survey(&name, &request.ports).await?;
-        let gids = self.choose(name, &survey, request)?;
+        let search = self.search(&name, &request.ports).await?;
+        let gids = self.choose(name, &search, request)?;
         let Some(answer) = Answer::of(gids.into_iter().map(Target::Gid)) else {
-            return survey.failure.map_or(Ok(None), Err);
+            return search.failure.map_or(Ok(None), Err);
         };
-        let lifetime = match survey.failure {
-            // The missing table may hold a rival.
-            Some(_) => FAILURE_PAUSE,
+        let lifetime = match search.failure {
+            // The missing table may hold a conflicting claim.
+            Some(_) => FAILURE_BACKOFF,
             None => Duration::from_secs(self.refresh_s.into())
                 .saturating_sub(self.age_of_tables(&request.ports))
                 .max(FETCH_INTERVAL_MIN),
@@ -122,7 +134,8 @@ impl NodeDescriptions {
         }))
     }
 
-    /// An answer must not outlive the table that it came from.
+    /// The age of the newest table of `ports`. It shortens the lifetime of an answer, which must
+    /// not outlive the table that it came from.
     fn age_of_tables(&self, ports: &[&Port]) -> Duration {
         let tables = lock(&self.tables);
         let age = |port: &&Port| {
@@ -132,67 +145,73 @@ impl NodeDescriptions {
         ports.iter().filter_map(age).min().unwrap_or_default()
     }
 
-    /// Looks through every port, since a name's rival may be on another subnet.
-    async fn survey(&self, name: &str, ports: &[&Port]) -> anyhow::Result<Survey> {
+    /// Searches the table of every port, since a conflicting claim may be on another subnet.
+    async fn search(&self, name: &str, ports: &[&Port]) -> anyhow::Result<SearchResult> {
         let mut searched: Vec<(&Port, Arc<Nodes>)> = Vec::new();
-        let (mut sightings, mut failure) = (Vec::new(), None);
+        let (mut seen_claims, mut failure) = (Vec::new(), None);
         let mut deadline = None;
         for &port in ports.iter().filter(|port| port.is_infiniband()) {
             let Some(gid) = port.gid() else { continue };
-            // The SA shows a port the nodes with which it shares a partition.
+            // The SA shows a port the nodes with which it shares a partition. So skip a port if one
+            // that was searched is on the same subnet, and has all its P_Keys.
             let sees_no_more = |(other, nodes): &(&Port, Arc<Nodes>)| {
-                nodes.has_port(gid.guid()) && port.pkeys.iter().all(|it| other.pkeys.contains(it))
+                nodes.has_port(gid.guid())
+                    && port.pkeys.iter().all(|pkey| other.pkeys.contains(pkey))
             };
             if searched.iter().any(sees_no_more) {
                 continue;
             }
-            // A name that is known must not time out here, and go on to the next provider.
+            // If the name is already known, wait only briefly for this table. Otherwise the lookup
+            // could time out, and the name would go to the next provider.
             let old = lock(&self.last_used).get(&gid).cloned().unwrap_or_default();
-            if !sightings.is_empty() || !old.claims(name).is_empty() {
-                deadline.get_or_insert(Instant::now() + KNOWN_NAME_PATIENCE);
+            if !seen_claims.is_empty() || !old.claims(name).is_empty() {
+                deadline.get_or_insert(Instant::now() + KNOWN_NAME_TIMEOUT);
             }
             let table = self.table(port, gid);
-            let late = |_| Ok((old, Some("no answer in time".into())));
+            let timed_out = |_| Ok((old, Some("no answer in time".into())));
             let (nodes, error) = match deadline {
-                Some(deadline) => timeout_at(deadline, table).await.unwrap_or_else(late)?,
+                Some(deadline) => timeout_at(deadline, table)
+                    .await
+                    .unwrap_or_else(timed_out)?,
                 None => table.await?,
             };
             lock(&self.last_used).insert(gid, nodes.clone());
-            sightings.extend(nodes.claims(name).iter().map(|claim| Sighting {
+            seen_claims.extend(nodes.claims(name).iter().map(|claim| SeenClaim {
                 claim: claim.clone(),
-                through: gid,
+                local_gid: gid,
             }));
             failure = failure.or(error.map(|error| anyhow!("through {port}: {error}")));
             searched.push((port, nodes));
         }
-        Ok(Survey {
+        Ok(SearchResult {
             tables: searched.into_iter().map(|(_, nodes)| nodes).collect(),
-            sightings,
+            seen_claims,
             failure,
         })
     }
 
+    /// Updates the claims to `name`, and returns its GIDs unless the claims conflict.
     fn choose(
         &self,
         name: String,
-        survey: &Survey,
-        request: &Request,
+        search: &SearchResult,
+        request: &LookupRequest,
     ) -> Result<Vec<Gid>, Ambiguous> {
-        let mut by_name = lock(&self.claimants);
-        let mut claimants = by_name.remove(&name).unwrap_or_default();
-        claimants.update(&survey.sightings, |guid| {
-            survey.tables.iter().any(|nodes| nodes.has_port(guid))
+        let mut by_name = lock(&self.claims);
+        let mut claims = by_name.remove(&name).unwrap_or_default();
+        claims.update(&search.seen_claims, |guid| {
+            search.tables.iter().any(|nodes| nodes.has_port(guid))
         });
-        // An asker who chooses a port chooses a subnet. A port that is down has not been chosen
-        // against, so what it has seen still counts.
-        let counts = |sighting: &Sighting| {
+        // A question that selects a port selects a subnet, so claims seen through other ports do
+        // not count. Claims seen through a port that is merely down still do.
+        let counts = |seen: &SeenClaim| {
             let mut ports = request.all_ports.iter();
-            let through = ports.find(|port| port.gids.contains(&sighting.through));
-            through.is_none_or(|port| request.query.allows(port))
+            let local_port = ports.find(|port| port.gids.contains(&seen.local_gid));
+            local_port.is_none_or(|port| request.query.allows(port))
         };
-        let chosen = claimants.choose(&survey.sightings, counts);
-        if !claimants.is_empty() {
-            by_name.insert(name, claimants);
+        let chosen = claims.choose(&search.seen_claims, counts);
+        if !claims.is_empty() {
+            by_name.insert(name, claims);
         }
         chosen
     }
@@ -226,49 +245,40 @@ impl NodeDescriptions {
         Ok(fetching.await?)
     }
 
-    /// When to fetch for a lookup that comes now; `None` to use what there is.
+    /// When to start a fetch for a lookup that comes now; `None` to use the table as it is.
     fn next_fetch(&self, last: Option<&Fetch>, epoch: u64, port: &Port) -> Option<Instant> {
         let now = Instant::now();
         let Some(last) = last else { return Some(now) };
-        let believed = match last.error {
-            // The device may have been renamed under saquery.
+        let valid_for = match last.error {
+            // saquery may have failed because the device was renamed while it ran.
             Some(_) if last.device != port.device => Duration::ZERO,
-            Some(_) => FAILURE_PAUSE,
+            Some(_) => FAILURE_BACKOFF,
             None => Duration::from_secs(self.refresh_s.into()),
         };
-        if last.epoch == epoch && now < last.ended + believed {
+        if last.epoch == epoch && now < last.ended + valid_for {
             return None;
         }
-        // While a large fabric boots, the table changes all the time and is slow
-        // to get. The old one has to do, or every node would keep the SA busy.
-        let earliest = last.ended + FETCH_INTERVAL_MIN.max(last.took.min(FAILURE_PAUSE) * 2);
+        // While a large fabric boots, the table changes all the time and is slow to fetch. Back off
+        // and use the old table, or every node would keep the SA busy.
+        let earliest = last.ended + FETCH_INTERVAL_MIN.max(last.took.min(FAILURE_BACKOFF) * 2);
         (earliest <= now + FETCH_INTERVAL_MIN).then_some(earliest)
     }
 }
 
-impl Table {
+impl NodeTable {
+    /// The nodes, and why the last fetch failed if it did.
     fn view(&self) -> (Arc<Nodes>, Option<String>) {
-        (
-            self.nodes.clone(),
-            self.last_fetch
-                .as_ref()
-                .and_then(|fetch| fetch.error.clone()),
-        )
+        let fetch = self.last_fetch.as_ref();
+        let error = fetch.and_then(|fetch| fetch.error.clone());
+        (self.nodes.clone(), error)
     }
 }
 
 async fn fetch(saquery: &Path, port: &Port) -> anyhow::Result<Nodes> {
     let name = saquery.display();
     let output = Command::new(saquery)
-        .args([
-            "-C",
-            &port.device,
-            "-P",
-            &port.number.to_string(),
-            "-t",
-            SA_TIMEOUT_MS,
-            "NodeRecord",
-        ])
+        .args(["-C", &port.device, "-P", &port.number.to_string()])
+        .args(["-t", SA_TIMEOUT_MS, "NodeRecord"])
         .stdin(Stdio::null())
         .kill_on_drop(true)
         .output();
@@ -278,10 +288,8 @@ async fn fetch(saquery: &Path, port: &Port) -> anyhow::Result<Nodes> {
         .with_context(|| format!("cannot run {name}, which comes with infiniband-diags"))?;
     if !output.status.success() {
         let errors = String::from_utf8_lossy(&output.stderr);
-        bail!(
-            "{name} failed: {}",
-            errors.lines().next().unwrap_or("it gave no cause")
-        );
+        let cause = errors.lines().next().unwrap_or("it gave no cause");
+        bail!("{name} failed: {cause}");
     }
     log::debug!("fetched the node descriptions through {port}");
     Ok(tokio::task::spawn_blocking(move || Nodes::parse(&output.stdout)).await?)
@@ -292,7 +300,7 @@ impl Provider for NodeDescriptions {
         &[Topic::Names]
     }
 
-    fn lookup<'a>(&'a self, request: &'a Request) -> Lookup<'a> {
+    fn lookup<'a>(&'a self, request: &'a LookupRequest) -> LookupFuture<'a> {
         Box::pin(async move {
             match &request.query.destination {
                 Destination::Name(name) => self.find(name, request).await,
@@ -301,8 +309,9 @@ impl Provider for NodeDescriptions {
         })
     }
 
-    /// A second port on a subnet, or the loss of one of two, changes no name.
-    fn forecast(&self, request: &Request) -> Forecast {
+    /// Names depend only on the subnets and partitions that are visible. So a second port on a
+    /// subnet, or the loss of one of two, withdraws no answer.
+    fn predict(&self, request: &LookupRequest) -> Prediction {
         let ports = request.ports.iter().filter(|port| port.is_infiniband());
         let partitions = ports.flat_map(|port| {
             let prefix = port.gid().map_or(0, Gid::prefix);
@@ -310,7 +319,7 @@ impl Provider for NodeDescriptions {
                 .iter()
                 .map(move |&pkey| (prefix, partition(pkey)))
         });
-        Forecast::DependsOn(partitions.collect())
+        Prediction::DependsOn(partitions.collect())
     }
 
     fn subnet_changed(&self, port: &Port) {

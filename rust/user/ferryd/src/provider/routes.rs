@@ -19,55 +19,49 @@ use ferry_netlink::{
 };
 use serde::Deserialize;
 
-use super::{is_missing, Context, Preload, Provider};
+use super::{is_missing, LoadContext, Preload, Provider};
 use crate::{
-    formats::{routes::Dump, Input, Place, Problems},
+    formats::{routes::Dump, FilePosition, Input, Problems},
     lock,
 };
 
-#[derive(Deserialize)]
+/// A `routes` provider. It answers no question, and only preloads.
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RouteDump {
     file: PathBuf,
+    /// `None` while the file is missing. Only the methods that may block take this lock.
     #[serde(skip)]
-    loaded: Mutex<Loaded>,
-    /// Apart from `loaded`, whose lock is held for as long as a dump takes to read.
+    loaded: Mutex<Option<LoadedDump>>,
+    /// Kept outside `loaded`, whose lock is held for as long as a dump takes to read, so that the
+    /// main thread can read it.
     #[serde(skip)]
     is_loaded: AtomicBool,
 }
 
-struct Loaded {
+struct LoadedDump {
     /// The ports whose blocks were kept.
     guids: Vec<u64>,
     dump: Dump,
+    /// The file's modification time.
     written: SystemTime,
-}
-
-impl Default for Loaded {
-    fn default() -> Self {
-        Self {
-            guids: Vec::new(),
-            dump: Dump::default(),
-            written: SystemTime::UNIX_EPOCH,
-        }
-    }
 }
 
 impl RouteDump {
     pub fn new(file: PathBuf) -> Self {
         Self {
             file,
-            loaded: Mutex::default(),
-            is_loaded: AtomicBool::new(false),
+            ..Self::default()
         }
     }
 
-    fn read(&self, guids: Vec<u64>) -> Result<Loaded, Problems> {
-        // Taken first, so that a file replaced meanwhile seems older and not newer.
+    /// Reads the file, keeping the blocks of the ports with these GUIDs.
+    fn read(&self, guids: Vec<u64>) -> Result<LoadedDump, Problems> {
+        // Take the time first, so that a file that is replaced meanwhile seems older and not newer.
         let written = fs::metadata(&self.file).and_then(|metadata| metadata.modified());
         let dump = Dump::read(Input::open(&self.file)?, &guids)?;
-        let written = written.map_err(|error| Place::file(&self.file).problem(error))?;
-        Ok(Loaded {
+        let written = written.map_err(|error| FilePosition::file(&self.file).problem(error))?;
+        Ok(LoadedDump {
             guids,
             dump,
             written,
@@ -76,7 +70,7 @@ impl RouteDump {
 }
 
 impl Provider for RouteDump {
-    fn load(&mut self, context: &Context) -> Result<(), Problems> {
+    fn load(&mut self, context: &LoadContext) -> Result<(), Problems> {
         self.file = context.path(&self.file);
         self.load_missing(context.ports)
     }
@@ -89,17 +83,11 @@ impl Provider for RouteDump {
         if is_missing(&self.file) {
             return Ok(());
         }
-        let gids = ports
-            .iter()
-            .filter(|port| port.is_infiniband())
-            .filter_map(Port::gid);
-        let loaded = self.read(gids.map(Gid::guid).collect())?;
-        log::info!(
-            "read {} ports from {}",
-            loaded.dump.guids.len(),
-            self.file.display()
-        );
-        *lock(&self.loaded) = loaded;
+        let infiniband = ports.iter().filter(|port| port.is_infiniband());
+        let loaded = self.read(infiniband.filter_map(Port::gid).map(Gid::guid).collect())?;
+        let count = loaded.dump.guids.len();
+        log::info!("read {count} ports from {}", self.file.display());
+        *lock(&self.loaded) = Some(loaded);
         self.is_loaded.store(true, Ordering::Release);
         Ok(())
     }
@@ -111,6 +99,10 @@ impl Provider for RouteDump {
     fn preload(&self, port: &Port, pkey: Option<u16>) -> anyhow::Result<Option<Preload>> {
         let sgid = port.gid().context("the port has no GID")?;
         let mut loaded = lock(&self.loaded);
+        let Some(loaded) = &mut *loaded else {
+            return Ok(None);
+        };
+        // The port was not there when the file was read, so its block was not kept.
         if !loaded.guids.contains(&sgid.guid()) {
             *loaded = self.read([&loaded.guids[..], &[sgid.guid()]].concat())?;
         }
@@ -126,7 +118,7 @@ impl Provider for RouteDump {
         );
 
         let pkey = partition_of_dump(port, pkey)?;
-        // A row without a header of its own is one of a port's further LIDs.
+        // A DLID without a block of its own is one of a port's further LIDs, and is skipped.
         let records = block.routes.iter().filter_map(|route| {
             let dgid = Gid::new(sgid.prefix(), *loaded.dump.guids.get(&route.dlid)?);
             Some(PathRecord {
@@ -151,12 +143,12 @@ impl Provider for RouteDump {
     }
 }
 
-/// The dump says nothing of partitions. A limited member reaches only some of
-/// the ports in it, so for one the admin has to vouch by naming the partition.
+/// The P_Key to give the dump's paths. The dump says nothing of partitions, and a limited member
+/// reaches only some of the ports in it. So a limited membership is used only if the admin has
+/// `assigned` the partition.
 fn partition_of_dump(port: &Port, assigned: Option<u16>) -> anyhow::Result<u16> {
-    let wanted = assigned.or(port.pkeys.first().copied());
-    let pkey = wanted
-        .and_then(|pkey| port.membership(pkey))
+    let pkey = port
+        .membership_or_first(assigned)
         .context("the port has no P_Key")?;
     ensure!(
         assigned.is_some() || pkey & FULL_MEMBER != 0,

@@ -2,8 +2,9 @@
 
 //! Finding the adapters, at either end, that ought to have a lane to the destination and have none.
 //!
-//! Pairs that do not connect are normal: on separate rails, half of all pairs never do. So the
-//! question is asked of each port, and not of each pair.
+//! A *pair* is an entry in a session's list of lanes, whether or not it has ever connected. Pairs
+//! that do not connect are normal: on separate rails, half of all pairs never do. So each port is
+//! checked for a lane, and not each pair.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -11,7 +12,7 @@ use ferry_netlink::{
     lane::Lane,
     node::Address,
     peer::Peer,
-    port::{partition, Port, Wire},
+    port::{partition, Port, Transport},
     Client, Errno, Error,
 };
 use ferry_proto::proto::msg::set::LANES_MAX;
@@ -21,17 +22,20 @@ use crate::{commands::if_available, interfaces::Subnets, output::port_name, sess
 
 const DEFAULT_PARTITION: u16 = 0x7fff;
 
-/// What this node has to offer one peer.
+/// The local ports that could have a lane to one peer.
 pub(super) struct Adapters {
-    /// Those that the rules and the session's class allow, of active ports and of others.
+    /// The addresses that the rules for ports and the session's class allow, whether or not their
+    /// ports are active.
     addresses: Vec<Address>,
     subnets: Subnets,
-    /// The rules or the command line leave ports out, so some of the peer's may need no lane.
+    /// The rules or the command line leave local ports out, so some ports of the peer may need no
+    /// lane.
     is_partial: bool,
 }
 
-/// A lane that an admin has drained is no fault of its ports.
-fn serves(lane: &Lane) -> bool {
+/// Whether the pair gives its ports a lane. A lane that an admin has drained counts, since it is no
+/// fault of the ports.
+fn has_lane(lane: &Lane) -> bool {
     lane.is_connected() || lane.is_drained()
 }
 
@@ -51,7 +55,7 @@ impl Adapters {
         };
         if nodes
             .iter()
-            .any(|it| it.node == peer.node && it.node_id == peer.node_id)
+            .any(|node| node.node == peer.node && node.node_id == peer.node_id)
         {
             return Ok(None);
         }
@@ -60,12 +64,13 @@ impl Adapters {
                 || (port.is_infiniband() && port.membership(peer.pkey).is_some())
         };
         let mut addresses = client.addresses()?;
-        addresses.retain(|it| it.node == peer.node);
+        addresses.retain(|address| address.node == peer.node);
         let is_partial =
             !addresses.iter().all(Address::is_allowed) || ports.len() < client.ports()?.len();
-        addresses.retain(|it| {
-            let is_its = |port: &&Port| port.matches(Some(&it.device), Some(it.port));
-            it.is_allowed() && ports.iter().find(is_its).is_some_and(is_in_class)
+        addresses.retain(|address| {
+            let is_its_port =
+                |port: &&Port| port.matches(Some(&address.device), Some(address.port));
+            address.is_allowed() && ports.iter().find(is_its_port).is_some_and(is_in_class)
         });
         Ok(Some(Self {
             addresses,
@@ -75,78 +80,78 @@ impl Adapters {
     }
 
     pub(super) fn check(&self, session: &Session, report: &mut Report) {
-        if session.lanes.iter().filter(|it| it.is_connected()).count() >= LANES_MAX {
+        let connected = session.lanes.iter().filter(|lane| lane.is_connected());
+        if connected.count() >= LANES_MAX {
             return;
         }
-        for transport in [Wire::Infiniband, Wire::Roce, Wire::Iwarp] {
-            let lanes = session
-                .lanes
-                .iter()
-                .filter(|it| it.transport == Some(transport));
-            self.check_transport(transport, &lanes.collect::<Vec<_>>(), report);
+        for transport in [Transport::Infiniband, Transport::Roce, Transport::Iwarp] {
+            let is_on_transport = |pair: &&Lane| pair.transport == Some(transport);
+            let pairs: Vec<_> = session.lanes.iter().filter(is_on_transport).collect();
+            self.check_transport(transport, &pairs, report);
         }
     }
 
     /// `pairs` is empty if the peer has no port of this transport.
-    fn check_transport(&self, transport: Wire, pairs: &[&Lane], report: &mut Report) {
+    fn check_transport(&self, transport: Transport, pairs: &[&Lane], report: &mut Report) {
         let mut own: Vec<_> = (self.addresses.iter())
-            .filter(|it| it.transport == transport && it.active && !pairs.is_empty())
+            .filter(|address| address.transport == transport && address.active && !pairs.is_empty())
             .collect();
-        own.sort_by_key(|it| (&it.device, it.port));
-        own.dedup_by_key(|it| (&it.device, it.port));
+        own.sort_by_key(|address| (&address.device, address.port));
+        own.dedup_by_key(|address| (&address.device, address.port));
 
         let unserved = self.unserved_remotes(pairs);
         let served = pairs
             .iter()
-            .filter(|it| serves(it))
-            .filter_map(|it| it.remote);
-        // With one port at the other end, a port here may well be on a rail that it lacks.
+            .filter(|pair| has_lane(pair))
+            .filter_map(|pair| pair.remote);
+        // If the peer has only one port, a local port may well be on a rail that the peer lacks.
         let peer_has_several = served.collect::<BTreeSet<_>>().len() + unserved.len().min(1) > 1;
-        let has_none = !pairs.iter().any(|it| serves(it));
+        let has_none = !pairs.iter().any(|pair| has_lane(pair));
 
         for port in &own {
-            let its: Vec<_> = pairs
-                .iter()
-                .copied()
-                .filter(|it| starts_at(it, port))
-                .collect();
-            if its.iter().any(|it| serves(it)) {
+            let mut from_port = pairs.to_vec();
+            from_port.retain(|pair| starts_at(pair, port));
+            if from_port.iter().any(|pair| has_lane(pair)) {
                 continue;
             }
-            let (name, tried) = (format!("{}/{}", port.device, port.port), attempts(&its));
-            if peer_has_several || has_none || its.iter().any(|it| self.ought_to_connect(it)) {
+            let name = format!("{}/{}", port.device, port.port);
+            let is_on_rail = from_port.iter().any(|pair| self.ought_to_connect(pair));
+            if peer_has_several || has_none || is_on_rail {
+                let tried = attempts(&from_port);
                 let cause = format!(
                     "a second adapter has no lane: {name} reaches no port of the peer ({tried}): \
                      check its cable, address, route and partition, and 'ferry admit' on both; to \
                      leave it out, give it the rule never:device={name} in 'ferry port rules'"
                 );
-                report.add(Level::Error, "adapter", cause);
+                report.error("adapter", cause);
             } else {
                 let state =
                     format!("{name} has no lane, as the peer has only one {transport} port");
-                report.add(Level::Ok, "adapter", state);
+                report.ok("adapter", state);
             }
         }
 
-        let leads_there = |it: &&Lane| it.remote.is_some_and(|to| unserved.contains(&to));
-        let theirs: Vec<_> = pairs.iter().copied().filter(leads_there).collect();
+        let ends_at_unserved = |pair: &&Lane| pair.remote.is_some_and(|to| unserved.contains(&to));
+        let to_unserved: Vec<_> = pairs.iter().copied().filter(ends_at_unserved).collect();
         let is_expected = (own.len() > 1 && !self.is_partial)
-            || theirs.iter().any(|it| self.ought_to_connect(it));
-        if theirs.is_empty() || !is_expected {
+            || to_unserved.iter().any(|pair| self.ought_to_connect(pair));
+        if to_unserved.is_empty() || !is_expected {
             return;
         }
-        // A port whose link is down is announced but never dialled, as an uncabled spare is.
-        let has_failed = |it: &&Lane| it.error.is_some() || self.ought_to_connect(it);
-        let (level, what) = match theirs.iter().any(has_failed) {
-            true => (Level::Error, "a second adapter has no lane"),
-            false => (Level::Warning, "a port of the peer may be down"),
+        // The peer announces a port whose link is down, such as a spare with no cable, but that
+        // port is never dialled. So a pair with no error is only a warning.
+        let has_failed = |pair: &&Lane| pair.error.is_some() || self.ought_to_connect(pair);
+        let (level, what) = if to_unserved.iter().any(has_failed) {
+            (Level::Error, "a second adapter has no lane")
+        } else {
+            (Level::Warning, "a port of the peer may be down")
         };
         let addresses: Vec<_> = unserved.iter().map(IpAddr::to_string).collect();
         let cause = format!(
             "{what}: no port here reaches the peer's {} ({}): run 'ferry doctor' there, and check \
              that port's cable, address and route",
             addresses.join(", "),
-            attempts(&theirs)
+            attempts(&to_unserved)
         );
         report.add(level, "adapter", cause);
     }
@@ -154,21 +159,22 @@ impl Adapters {
     /// The peer's addresses whose ports have no lane.
     ///
     /// The module does not say which addresses share a port. But once two ports have a lane, it
-    /// lists no other pair of their addresses. So an address is on another port than a lane's far
-    /// end exactly if it is still listed with that lane's near end.
+    /// lists no other pair of their addresses. So a remote address is on a port other than a lane's
+    /// remote port exactly if it is still listed in a pair with that lane's local port.
     fn unserved_remotes(&self, pairs: &[&Lane]) -> BTreeSet<IpAddr> {
         let is_unserved = |&remote: &IpAddr| {
-            pairs.iter().filter(|it| serves(it)).all(|lane| {
-                let mut from_there =
-                    (pairs.iter()).filter(|it| it.device == lane.device && it.port == lane.port);
-                from_there.any(|it| it.remote == Some(remote) && !serves(it))
+            pairs.iter().filter(|pair| has_lane(pair)).all(|lane| {
+                let mut from_there = (pairs.iter())
+                    .filter(|pair| pair.device == lane.device && pair.port == lane.port);
+                from_there.any(|pair| pair.remote == Some(remote) && !has_lane(pair))
             })
         };
-        let remotes = pairs.iter().filter_map(|it| it.remote);
+        let remotes = pairs.iter().filter_map(|pair| pair.remote);
         remotes.filter(is_unserved).collect()
     }
 
-    /// Whether a pair's two ports are known to be on one rail.
+    /// Whether a pair's two ports are known to be on one rail: the pair has worked before, the SA
+    /// has a path for it, or its addresses are in one IP subnet.
     fn ought_to_connect(&self, pair: &Lane) -> bool {
         let no_path = [
             Errno::EHOSTUNREACH,
@@ -177,15 +183,15 @@ impl Adapters {
         ];
         pair.is_lost()
             || match (pair.transport, pair.local.zip(pair.remote)) {
-                (Some(Wire::Infiniband), _) => {
-                    pair.error.is_some() && !no_path.iter().any(|&it| pair.failed_with(it))
+                (Some(Transport::Infiniband), _) => {
+                    pair.error.is_some() && !no_path.iter().any(|&errno| pair.failed_with(errno))
                 }
                 (_, ends) => ends.is_some_and(|(local, remote)| self.subnets.joins(local, remote)),
             }
     }
 }
 
-/// How the dials of some pairs have ended.
+/// Describes how the dials of these pairs have ended.
 fn attempts(pairs: &[&Lane]) -> String {
     const SHOWN_MAX: usize = 4;
     if pairs.is_empty() {
@@ -193,11 +199,11 @@ fn attempts(pairs: &[&Lane]) -> String {
     }
     let attempt = |pair: &&Lane| {
         let from = port_name(&pair.device, pair.port).unwrap_or("a port that is gone".into());
-        let to = pair.remote.map_or("the peer".into(), |it| it.to_string());
-        format!(
-            "{from} to {to}: {}",
-            pair.error.as_deref().unwrap_or("no answer yet")
-        )
+        let to = pair
+            .remote
+            .map_or("the peer".into(), |remote| remote.to_string());
+        let outcome = pair.error.as_deref().unwrap_or("no answer yet");
+        format!("{from} to {to}: {outcome}")
     };
     let mut shown: Vec<_> = pairs.iter().take(SHOWN_MAX).map(attempt).collect();
     if pairs.len() > SHOWN_MAX {
@@ -215,25 +221,25 @@ mod tests {
     fn faults(ports: u8, pairs: &[&'static str]) -> Vec<(Level, String)> {
         let local = |port: u8| IpAddr::from([10, 0, port, 1]);
         let address = |port| Address {
-            node: None,
             device: format!("rxe{port}"),
             port: 1,
-            transport: Wire::Roce,
+            transport: Transport::Roce,
             address: local(port),
             ifindex: None,
             active: true,
             role: "use",
+            node: None,
         };
         let lane = |text: &&'static str| {
             let words: Vec<_> = text.split(' ').collect();
             Lane {
-                transport: Some(Wire::Roce),
+                transport: Some(Transport::Roce),
                 device: Some(format!("rxe{}", words[0])),
                 port: Some(1),
                 local: Some(local(words[0].parse().unwrap())),
                 remote: words[1].parse().ok(),
                 state: words[2],
-                error: words.get(3).map(|&it| it.into()),
+                error: words.get(3).map(|&error| error.into()),
                 ..Lane::default()
             }
         };
@@ -248,9 +254,10 @@ mod tests {
         };
         let mut report = Report::default();
         adapters.check(&session, &mut report);
-        let faults = report.0.iter().filter(|it| it.level != Level::Ok);
+        let faults = report.0.iter().filter(|finding| finding.level != Level::Ok);
+        let cause = |message: &str| message.split(" (").next().unwrap().into();
         faults
-            .map(|it| (it.level, it.message.split(" (").next().unwrap().into()))
+            .map(|finding| (finding.level, cause(&finding.message)))
             .collect()
     }
 
@@ -285,13 +292,8 @@ mod tests {
             "rxe1/1 reaches no port of the peer",
             "no port here reaches the peer's 10.0.1.2",
         ];
-        let error = |cause| {
-            (
-                Level::Error,
-                format!("a second adapter has no lane: {cause}"),
-            )
-        };
-        assert_eq!(found, causes.map(error));
+        let causes = causes.map(|cause| format!("a second adapter has no lane: {cause}"));
+        assert_eq!(found, causes.map(|cause| (Level::Error, cause)));
     }
 
     #[test]
@@ -311,7 +313,7 @@ mod tests {
         let spare = ["0 10.0.9.2 unreached", "1 10.0.9.2 unreached"];
         let found = faults(2, &[[FIRST, "1 10.0.1.2 up"], CROSS, spare].concat());
         assert_eq!(
-            found.iter().map(|it| it.0).collect::<Vec<_>>(),
+            found.iter().map(|finding| finding.0).collect::<Vec<_>>(),
             [Level::Warning]
         );
     }

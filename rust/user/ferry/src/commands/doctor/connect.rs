@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use ferry_netlink::{
     admission::Admission,
+    nonzero,
     path::{Destination, Path, Query, Selection},
     peer::{Peer, Ping},
-    value::Setting,
+    value::SettingValue,
     Client, Errno, Error,
 };
 
-use super::{Level, Report, OPEN_IT};
+use super::{Report, ADMIT_COMMANDS};
 use crate::{
     commands::{admit::is_closed, if_available},
     sessions,
@@ -20,14 +21,14 @@ use crate::{
 
 /// Long enough for the module to try each smaller MTU.
 const CONNECT_MS: u32 = 20_000;
-/// A port number that is only a guess gets less patience.
+/// The timeout of a probe whose port number is only a guess.
 const GUESS_MS: u32 = 3000;
 const SMALL_BYTES: u32 = 8;
-/// The most that a ping can have. It fills a packet at every MTU.
+/// The size of the largest ping. It fills a packet at every MTU.
 const LARGE_BYTES: u32 = 4096;
 
 impl Report {
-    /// Returns the session, which `client` then keeps.
+    /// Connects to the destination. Returns the session, which lasts as long as `client` does.
     pub(super) fn check_connection(
         &mut self,
         client: &mut Client,
@@ -35,10 +36,11 @@ impl Report {
         path: &Path,
         port_number: Option<u16>,
     ) -> Result<Option<Peer>, Error> {
-        // A ping that this user may not send fails with the same errno as one that is refused.
+        // Test the privilege first: a ping that this user may not send fails with EPERM, as does a
+        // ping that the peer does not admit.
         let Some(admission) = if_available(client.admission())? else {
             let cause = "only the path is checked: connecting needs CAP_NET_ADMIN";
-            self.add(Level::Warning, "connection", cause);
+            self.warn("connection", cause);
             return Ok(None);
         };
         let is_pinned = query.sgid.is_some() || query.from != Selection::default();
@@ -54,39 +56,41 @@ impl Report {
             size: SMALL_BYTES,
             timeout_ms: query.timeout_ms.unwrap_or(CONNECT_MS),
         };
-        // The earlier release knows no probe, and so keeps no session without an echo service.
+        // A module that knows no rules for ports knows no probe either. With such a module only a
+        // ping can connect, and it keeps no session if the peer has no echo service.
         let answer = match if_available(client.port_rules())? {
             Some(_) => client.probe(&ping),
             None => match client.ping(&Ping {
                 source: None,
                 ..ping.clone()
             }) {
-                Err(error) if error.errno() == Errno::ENOENT => return Ok(None),
+                Err(error) if error.is(Errno::ENOENT) => return Ok(None),
                 other => other.map(|(peer, _)| (peer, None)),
             },
         };
         match answer {
             Ok((peer, round_trip)) => {
-                self.add(Level::Ok, "connection", describe(&ping, &peer, round_trip));
+                self.ok("connection", describe(&ping, &peer, round_trip));
                 if round_trip.is_some() {
                     self.check_large_echo(client, &ping);
                 }
                 Ok(Some(peer))
             }
-            Err(error) if error.errno() == Errno::ECONNREFUSED => {
+            Err(error) if error.is(Errno::ECONNREFUSED) => {
                 let cause = why_refused(client, &ping, path)?;
-                self.add(Level::Error, "listener", cause);
+                self.error("listener", cause);
                 Ok(None)
             }
             Err(error) => {
                 let (check, cause) = diagnose(client, &error, &ping.destination, &admission)?;
-                self.add(Level::Error, check, cause);
+                self.error(check, cause);
                 Ok(None)
             }
         }
     }
 
-    /// A lane proves its MTU as it connects, but the way may have narrowed since.
+    /// Checks that a large ping gets through. A lane tests its MTU as it connects, but the
+    /// network's MTU may have fallen since.
     fn check_large_echo(&mut self, client: &mut Client, small: &Ping) {
         let large = Ping {
             size: LARGE_BYTES,
@@ -99,47 +103,50 @@ impl Report {
                  packets are lost: {}",
                 super::traffic::ALIGN_MTUS
             );
-            self.add(Level::Error, "mtu", cause);
+            self.error("mtu", cause);
         }
     }
 }
 
 fn describe(ping: &Ping, peer: &Peer, round_trip: Option<Duration>) -> String {
     let known = [
-        peer.host_name.as_ref().map(|it| format!("host {it}")),
-        peer.node_id.as_ref().map(|it| format!("ID {it}")),
-        peer.version.map(|it| format!("protocol version {it}")),
-        round_trip.map(|it| format!("round trip {:.1} us", it.as_secs_f64() * 1e6)),
+        peer.host_name.as_ref().map(|name| format!("host {name}")),
+        peer.node_id.as_ref().map(|id| format!("ID {id}")),
+        peer.version
+            .map(|version| format!("protocol version {version}")),
+        round_trip.map(|time| format!("round trip {:.1} us", time.as_secs_f64() * 1e6)),
     ];
     let known: Vec<_> = known.into_iter().flatten().collect();
     format!("{} answers: {}", ping.destination, known.join(", "))
 }
 
-/// A refusal does not tell on which port number the peer listens. So this tries the numbers that
-/// there is a reason to believe in: those of its sessions, this node's own, and the default.
+/// Explains ECONNREFUSED. The refusal does not tell on which port number the peer listens, so this
+/// probes the likely numbers: those of the peer's sessions, this node's own, and the default.
 fn why_refused(client: &mut Client, ping: &Ping, path: &Path) -> Result<String, Error> {
     let peer = &ping.destination;
     let settings = client.settings()?;
-    let setting = Setting::find(&settings, "port")?;
-    let [own, default] = [setting.value, setting.initial].map(|it| it.try_into().unwrap_or(0));
-    let tried = ping.port_number.filter(|&it| it != 0).unwrap_or(own);
+    let setting = SettingValue::find(&settings, "port")?;
+    let [own, default] =
+        [setting.value, setting.initial].map(|value| value.try_into().unwrap_or(0));
+    let tried = ping.port_number.and_then(nonzero).unwrap_or(own);
 
     let sessions = sessions::read(client)?.into_values();
     let stated = sessions
-        .filter(|it| it.has_address(path.record.dgid) || it.is_called(&peer.to_string()))
-        .filter_map(|it| it.peer.port_number);
-    let mut others = vec![0, tried];
+        .filter(|session| {
+            session.has_address(path.record.dgid) || session.is_called(&peer.to_string())
+        })
+        .filter_map(|session| session.peer.port_number);
+    let mut skipped = vec![0, tried];
     for number in stated.chain([own, default]) {
-        if others.contains(&number) {
+        if skipped.contains(&number) {
             continue;
         }
-        others.push(number);
+        skipped.push(number);
         if listens_on(client, ping, number) {
-            let remedy = match number == own {
-                true => "leave --port-number out".into(),
-                false => {
-                    format!("run 'ferry set port {number}' here, or 'ferry set port {own}' there")
-                }
+            let remedy = if number == own {
+                "leave --port-number out".into()
+            } else {
+                format!("run 'ferry set port {number}' here, or 'ferry set port {own}' there")
             };
             return Ok(format!(
                 "the port number differs: {peer} listens on {number}, not on {tried}: {remedy}"
@@ -159,14 +166,14 @@ fn listens_on(client: &mut Client, ping: &Ping, number: u16) -> bool {
         timeout_ms: ping.timeout_ms.min(GUESS_MS),
         ..ping.clone()
     };
-    // Only a node that listens can give one of these reasons.
+    // Only a node that listens can refuse with one of these errors.
     let reasons = [Errno::EPERM, Errno::EKEYREJECTED, Errno::EPROTONOSUPPORT];
     client
         .probe(&guess)
         .map_or_else(|error| reasons.contains(&error.errno()), |_| true)
 }
 
-/// The check that has failed, and the cause with its remedy.
+/// Explains a failed connection. Returns the name of the check, and the cause with its remedy.
 fn diagnose(
     client: &mut Client,
     error: &Error,
@@ -176,13 +183,13 @@ fn diagnose(
     Ok(match error.errno() {
         Errno::EPERM if is_closed(admission) => (
             "admission",
-            format!("this machine admits no other: run {OPEN_IT}, here and on {peer}"),
+            format!("this machine admits no other: run {ADMIT_COMMANDS}, here and on {peer}"),
         ),
         Errno::EPERM => (
             "admission",
             format!(
                 "{peer} does not admit this machine, or the rules here refuse it: \
-                 compare 'ferry admit' on both, and run {OPEN_IT}"
+                 compare 'ferry admit' on both, and run {ADMIT_COMMANDS}"
             ),
         ),
         Errno::EKEYREJECTED => (
@@ -191,8 +198,8 @@ fn diagnose(
         ),
         Errno::EPROTONOSUPPORT => {
             let settings = client.settings()?;
-            let lowest = Setting::find(&settings, "protocol_version_min")?.value;
-            let highest = Setting::find(&settings, "protocol_version_max")?.value;
+            let lowest = SettingValue::find(&settings, "protocol_version_min")?.value;
+            let highest = SettingValue::find(&settings, "protocol_version_max")?.value;
             let cause = format!(
                 "the versions differ: {peer} speaks none of the protocol's versions {lowest} to \
                  {highest}: upgrade the older node, or compare protocol_version_min and \

@@ -4,7 +4,7 @@
 
 use ferry_netlink::{port::Port, value::Counter, Client, Error};
 
-use super::{Level, Report, OPEN_IT};
+use super::{Report, ADMIT_COMMANDS};
 use crate::{
     commands::{admit::is_closed, if_available},
     port_rules,
@@ -22,14 +22,15 @@ impl Report {
         let has_ethernet = ports.iter().any(|port| !port.is_infiniband());
         if admission.key_required && admission.keys == 0 {
             let cause = "a key is required and none is loaded, so no peer is admitted";
-            self.add(Level::Warning, "lane", cause);
+            self.warn("lane", cause);
         } else if is_closed(&admission) {
-            // That is right for a node that only uses paths.
-            let state = format!("only this machine is admitted; to admit others, run {OPEN_IT}");
-            self.add(Level::Ok, "admission", state);
+            // This is no fault on a node that only uses the path service.
+            let state =
+                format!("only this machine is admitted; to admit others, run {ADMIT_COMMANDS}");
+            self.ok("admission", state);
         } else if admission.keys == 0 && admission.rules.prefixes.is_empty() && has_ethernet {
             let cause = "the rules name only partitions, so RoCE and iWARP admit everyone";
-            self.add(Level::Warning, "admission", cause);
+            self.warn("admission", cause);
         }
         Ok(())
     }
@@ -37,47 +38,46 @@ impl Report {
     pub(super) fn check_rules(&mut self, client: &mut Client) -> Result<(), Error> {
         let Some(text) = if_available(client.port_rules())? else {
             let cause = "the loaded module is older than this program: load it again";
-            self.add(Level::Warning, "module", cause);
+            self.warn("module", cause);
             return Ok(());
         };
         let mut rules = port_rules::split(&text);
         if rules.is_empty() || if_available(port_rules::find_ports(client, &mut rules))?.is_none() {
             return Ok(());
         }
-        // A last `all` is there for the ports that may come later.
-        for rule in rules
-            .iter()
-            .filter(|it| it.ports.is_empty() && !it.is_for_all())
-        {
-            let cause = match rule.has_match {
-                true => "decides for no port, as earlier rules match them first: reorder them",
-                false => "matches no port of this network namespace: compare it with 'ferry node'",
+        // A rule for `all` may match nothing yet: it is there for the ports that come later.
+        rules.retain(|rule| rule.ports.is_empty() && !rule.is_for_all());
+        for rule in &rules {
+            let cause = if rule.has_match {
+                "decides for no port, as earlier rules match them first: reorder them"
+            } else {
+                "matches no port of this network namespace: compare it with 'ferry node'"
             };
             let (role, selector) = (&rule.role, &rule.selector);
-            self.add(
-                Level::Warning,
-                "rules",
-                format!("the rule {role}:{selector} {cause}"),
-            );
+            self.warn("rules", format!("the rule {role}:{selector} {cause}"));
         }
         Ok(())
     }
 
     /// Explains the counters that stay at 0 on a healthy node.
     pub(super) fn check_counters(&mut self, counters: &[Counter]) {
-        let has_counted = |name| counters.iter().any(|it| it.name == name && it.value != 0);
-        if has_counted("node_id_clashes") {
+        if is_nonzero(counters, "node_id_clashes") {
             let cause = "a peer has had the same ID as another node: give each host a name of \
                          its own; dmesg has the address";
-            self.add(Level::Warning, "node", cause);
+            self.warn("node", cause);
         }
-        if has_counted("lanes_without_mrs") {
+        if is_nonzero(counters, "lanes_without_mrs") {
             let cause = "a lane has run on a device that cannot register memory, where large bulk \
                          data or a region ends its channel with EIO: use another device; dmesg \
                          has the name";
-            self.add(Level::Warning, "device", cause);
+            self.warn("device", cause);
         }
     }
+}
+
+pub(super) fn is_nonzero(counters: &[Counter], name: &str) -> bool {
+    let mut named = counters.iter().filter(|counter| counter.name == name);
+    named.any(|counter| counter.value != 0)
 }
 
 #[cfg(test)]

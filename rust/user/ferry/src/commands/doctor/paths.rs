@@ -6,16 +6,17 @@ use std::{fs, os::unix::net::UnixStream};
 
 use ferry_netlink::{
     daemon,
+    interfaces::is_link_local,
     path::{Destination, Path, Query, Resolution},
     port::{Port, FULL_MEMBER},
     uapi, Client, Errno, Error,
 };
 
 use super::{Level, Report};
-use crate::{commands::path::PathView, interfaces::is_link_local, output::pkey_list};
+use crate::{commands::path::PathView, output::pkey_list};
 
 impl Report {
-    /// Returns the path, if there is one.
+    /// Reports the outcome of resolving the destination. Returns the path, if there is one.
     pub(super) fn check_path(
         &mut self,
         answer: Result<Resolution, Error>,
@@ -24,9 +25,10 @@ impl Report {
     ) -> Option<Path> {
         let cause = match answer {
             Ok(Resolution::Path(path)) => {
-                let level = match path.stale {
-                    true => Level::Warning,
-                    false => Level::Ok,
+                let level = if path.stale {
+                    Level::Warning
+                } else {
+                    Level::Ok
                 };
                 self.add(level, "destination", PathView::from(&path));
                 return Some(path);
@@ -37,33 +39,25 @@ impl Report {
             }
             Err(error) => diagnose(&error, query, ports),
         };
-        self.add(Level::Error, "destination", cause);
+        self.error("destination", cause);
         None
     }
 
     pub(super) fn check_ports(&mut self, ports: &[Port]) {
         if ports.is_empty() {
-            self.add(
-                Level::Error,
-                "port",
-                "this network namespace has no RDMA device",
-            );
+            self.error("port", "this network namespace has no RDMA device");
         }
         // A spare port that is down keeps nothing from resolving.
         let any_works = ports.iter().any(|port| port_fault(port).is_none());
         for port in ports {
             match port_fault(port) {
-                Some(fault) if any_works => self.add(Level::Warning, "port", fault),
-                Some(fault) => self.add(Level::Error, "port", fault),
+                Some(fault) if any_works => self.warn("port", fault),
+                Some(fault) => self.error("port", fault),
                 None if port.subscription == uapi::FERRY_SUBSCRIPTION_TAKEN => {
                     let taken = "another program takes the SA's notices, so paths only expire";
-                    self.add(
-                        Level::Warning,
-                        "port",
-                        format!("{port} is active, but {taken}"),
-                    );
+                    self.warn("port", format!("{port} is active, but {taken}"));
                 }
-                None => self.add(Level::Ok, "port", format!("{port} is active")),
+                None => self.ok("port", format!("{port} is active")),
             }
         }
     }
@@ -72,51 +66,44 @@ impl Report {
         let remedy = "systemctl disable --now ibacm.socket ibacm.service";
         let socket = daemon::socket_dir().join("ibacm-unix.sock");
         if let Some(pid) = find_process("ibacm") {
-            if !has_responder {
-                let kept = format!("ibacm (pid {pid}) serves stock ULPs, as the responder is off");
-                self.add(Level::Ok, "ibacm", kept);
+            let ibacm = format!("ibacm (pid {pid})");
+            if has_responder {
+                self.error("ibacm", format!("{ibacm} competes with Ferry: {remedy}"));
             } else {
-                self.add(
-                    Level::Error,
-                    "ibacm",
-                    format!("ibacm (pid {pid}) competes with Ferry: {remedy}"),
-                );
+                let kept = format!("{ibacm} serves stock ULPs, as the responder is off");
+                self.ok("ibacm", kept);
             }
         } else if UnixStream::connect(&socket).is_ok() && daemon::status().is_err() {
             let holder = format!("a program other than ferryd holds {}", socket.display());
-            self.add(Level::Warning, "ibacm", format!("{holder}: {remedy}"));
+            self.warn("ibacm", format!("{holder}: {remedy}"));
         } else {
-            self.add(Level::Ok, "ibacm", "ibacm is not running");
+            self.ok("ibacm", "ibacm is not running");
         }
     }
 
     pub(super) fn check_resolver(&mut self, attached: bool) {
         if !attached {
-            return self.add(
-                Level::Warning,
+            return self.warn(
                 "resolver",
                 "ferryd is not attached, so names do not resolve",
             );
         }
-        self.add(Level::Ok, "resolver", "a resolver is attached");
+        self.ok("resolver", "a resolver is attached");
         match daemon::status() {
             Ok(status) => {
                 if let Some(error) = status.reload_error {
-                    self.add(
-                        Level::Warning,
-                        "resolver",
-                        format!("ferryd's last reload failed: {error}"),
-                    );
+                    self.warn("resolver", format!("ferryd's last reload failed: {error}"));
                 }
                 for error in status.provider_errors {
-                    self.add(Level::Warning, "resolver", error);
+                    self.warn("resolver", error);
                 }
             }
-            Err(error) => self.add(Level::Warning, "resolver", error),
+            Err(error) => self.warn("resolver", error),
         }
     }
 }
 
+/// Why the port cannot resolve, if it cannot.
 fn port_fault(port: &Port) -> Option<String> {
     if port.active {
         let sm = port.sm_lid;
@@ -144,19 +131,17 @@ fn find_process(name: &str) -> Option<u32> {
     })
 }
 
+/// Whether the module answers the path queries of stock ULPs.
 pub(super) fn has_responder(client: &mut Client) -> Result<bool, Error> {
     let counters = client.counters()?;
-    Ok(counters
-        .iter()
-        .any(|it| it.name == "stock_responder" && it.value != 0))
+    Ok(super::node::is_nonzero(&counters, "stock_responder"))
 }
 
+/// Explains why a query has failed.
 fn diagnose(error: &Error, query: &Query, ports: &[Port]) -> String {
     let destination = &query.destination;
-    let subnet_ports: Vec<_> = ports
-        .iter()
-        .filter(|port| port.active && port.is_infiniband())
-        .collect();
+    let is_on_subnet = |port: &&Port| port.active && port.is_infiniband();
+    let subnet_ports: Vec<_> = ports.iter().filter(is_on_subnet).collect();
     let memberships = || {
         let each = subnet_ports
             .iter()
@@ -165,7 +150,8 @@ fn diagnose(error: &Error, query: &Query, ports: &[Port]) -> String {
     };
     let is_address =
         matches!(destination, Destination::Address(_)) || destination.link_local().is_some();
-    let lacks_interface = matches!(destination, Destination::Address(it) if is_link_local(*it));
+    let lacks_interface =
+        matches!(destination, Destination::Address(address) if is_link_local(*address));
 
     match (error.errno(), query.hints.pkey) {
         (Errno::EADDRNOTAVAIL, Some(pkey))
@@ -176,12 +162,14 @@ fn diagnose(error: &Error, query: &Query, ports: &[Port]) -> String {
                 memberships()
             )
         }
-        // The SA hides a port in another partition just as one that does not exist.
+        // The SA gives the same answer for a port in another partition as for a port that does not
+        // exist.
         (Errno::EHOSTUNREACH, _) if !subnet_ports.is_empty() && !is_address => {
             let mut pkeys = subnet_ports.iter().flat_map(|port| &port.pkeys);
-            let limited = match pkeys.any(|pkey| pkey & FULL_MEMBER == 0) {
-                true => "; two limited members, with P_Keys below 0x8000, cannot reach each other",
-                false => "",
+            let limited = if pkeys.any(|pkey| pkey & FULL_MEMBER == 0) {
+                "; two limited members, with P_Keys below 0x8000, cannot reach each other"
+            } else {
+                ""
             };
             format!(
                 "the SA has no path to {destination}: there is no shared partition, or it is down \

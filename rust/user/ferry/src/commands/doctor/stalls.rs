@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Finding the channels whose bytes do not move. One sample cannot tell those from busy ones.
+//! Finding the channels whose bytes do not move. One sample cannot tell a stalled channel from a
+//! busy one, so several are compared.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -12,56 +13,64 @@ use ferry_netlink::{
 use super::traffic::name_of;
 use crate::sessions::Sessions;
 
-/// The end whose client does not take its messages.
+/// The end of a channel whose client does not take its messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum End {
-    Here,
-    There,
+    Local,
+    Remote,
 }
 
 impl End {
     /// The bytes that this end's client has not taken.
     fn backlog(self, channel: &Channel) -> u32 {
         match self {
-            Self::Here => channel.waiting,
-            Self::There => channel.unacknowledged,
+            Self::Local => channel.waiting,
+            Self::Remote => channel.unacknowledged,
         }
     }
 
+    /// Whether this end's client has anything to take.
     fn is_behind(self, channel: &Channel) -> bool {
         (channel.is(FERRY_PHASE_OPEN) || channel.is(FERRY_PHASE_CLOSING))
-            && (self.backlog(channel) > 0 || (self == Self::Here && channel.stalled))
+            && (self.backlog(channel) > 0 || (self == Self::Local && channel.stalled))
     }
 
+    /// Whether this end's client has taken anything between two samples.
     fn has_moved(self, before: &Channel, now: &Channel) -> bool {
         let (backlog_before, backlog) = (self.backlog(before), self.backlog(now));
         backlog < backlog_before
             || match self {
-                Self::Here => now.received != before.received,
-                // New messages that left the backlog as it was have taken the place of others.
-                Self::There => now.sent != before.sent && backlog == backlog_before,
+                Self::Local => now.received != before.received,
+                // If messages were sent and the backlog has not grown, others were acknowledged.
+                Self::Remote => now.sent != before.sent && backlog == backlog_before,
             }
     }
 }
 
-/// The channels that have been behind in every sample, each as it was in the latest.
+/// The channels that have been behind, and have not moved, in every sample so far. Each is kept as
+/// it was in the latest sample.
 pub(super) struct Stalls(Vec<(End, Channel)>);
 
 impl Stalls {
-    pub(super) fn among(channels: Vec<Channel>) -> Self {
-        let ends = channels
-            .iter()
-            .flat_map(|it| [(End::Here, it), (End::There, it)]);
-        let behind = ends.filter(|(end, channel)| end.is_behind(channel));
-        Self(behind.map(|(end, it)| (end, it.clone())).collect())
+    /// Starts from the first sample.
+    pub(super) fn new(channels: Vec<Channel>) -> Self {
+        let mut behind = Vec::new();
+        for channel in &channels {
+            let ends = [End::Local, End::Remote]
+                .into_iter()
+                .filter(|end| end.is_behind(channel));
+            behind.extend(ends.map(|end| (end, channel.clone())));
+        }
+        Self(behind)
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(super) fn drop_those_that_moved(&mut self, sample: Vec<Channel>) {
-        let sample: BTreeMap<_, _> = sample.into_iter().map(|it| (it.id, it)).collect();
+    pub(super) fn retain_stalled(&mut self, sample: Vec<Channel>) {
+        let by_id = |channel: Channel| (channel.id, channel);
+        let sample: BTreeMap<_, _> = sample.into_iter().map(by_id).collect();
         self.0
             .retain_mut(|(end, before)| match sample.get(&before.id) {
                 Some(now) if end.is_behind(now) && !end.has_moved(before, now) => {
@@ -72,35 +81,37 @@ impl Stalls {
             });
     }
 
-    /// One for each session, service and end, however many channels that has.
+    /// A message for each group of stalled channels with the same session, client, service and end.
+    /// `watched` is how long the samples have been taken.
     pub(super) fn causes<'a>(
         &self,
         sessions: &'a Sessions,
         watched: Duration,
     ) -> Vec<(&'a Peer, String)> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for (end, it) in &self.0 {
-            let key = (*end, it.session, &it.client, &it.service);
-            groups.entry(key).or_default().push(it);
+        for (end, channel) in &self.0 {
+            let key = (*end, channel.session, &channel.client, &channel.service);
+            groups.entry(key).or_default().push(channel);
         }
         let cause = |((end, session, client, service), channels): (_, Vec<&Channel>)| {
             let (end, session): (End, Option<u64>) = (end, session);
             let peer = &sessions.get(&session?)?.peer;
             let (name, seconds) = (name_of(peer), watched.as_secs_f64());
-            let bytes: u64 = channels.iter().map(|it| u64::from(end.backlog(it))).sum();
+            let backlogs = channels.iter().map(|channel| end.backlog(channel));
+            let bytes: u64 = backlogs.map(u64::from).sum();
             let which = match &channels[..] {
                 [only] => format!("channel {}", only.id),
                 _ => format!("{} channels", channels.len()),
             };
             let cause = match end {
-                End::Here => format!(
+                End::Local => format!(
                     "the service {service} is stalled here: for {seconds:.1} s its client \
                      {client} has taken none of {bytes} bytes from {name} on {which}: see dmesg, \
                      and restart that client"
                 ),
                 // With no lane, no acknowledgement could arrive.
-                End::There if !peer.connected => return None,
-                End::There => format!(
+                End::Remote if !peer.connected => return None,
+                End::Remote => format!(
                     "the service {service} is stalled on {name}: for {seconds:.1} s it has taken \
                      none of {bytes} bytes on {which}: run 'ferry doctor' there, and restart the \
                      client that it names"
@@ -130,8 +141,8 @@ mod tests {
                     ..Channel::default()
                 }]
             });
-        let mut stalls = Stalls::among(samples.next().unwrap());
-        samples.for_each(|sample| stalls.drop_those_that_moved(sample));
+        let mut stalls = Stalls::new(samples.next().unwrap());
+        samples.for_each(|sample| stalls.retain_stalled(sample));
         stalls.0.iter().map(|(end, _)| *end).collect()
     }
 
@@ -139,9 +150,9 @@ mod tests {
     fn a_backlog_that_only_grows_is_a_stall() {
         assert_eq!(
             stalled_ends(&[[8, 1, 0, 0], [16, 2, 0, 5], [16, 2, 0, 9]]),
-            [End::There]
+            [End::Remote]
         );
-        assert_eq!(stalled_ends(&[[0, 1, 8, 3], [0, 7, 16, 3]]), [End::Here]);
+        assert_eq!(stalled_ends(&[[0, 1, 8, 3], [0, 7, 16, 3]]), [End::Local]);
     }
 
     #[test]

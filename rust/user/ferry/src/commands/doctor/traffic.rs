@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The doctor's checks of sessions, lanes and channels, which it watches until they settle.
+//! The doctor's checks of sessions, lanes and channels, which it samples until they look healthy or
+//! `--wait` has passed.
 //!
 //! With a destination, a fault of another peer is only a warning.
 
@@ -41,60 +42,58 @@ impl Report {
         let Some(channels) = if_available(client.channels())? else {
             return Ok(());
         };
-        let mut stalls = Stalls::among(channels);
+        let mut stalls = Stalls::new(channels);
         let adapters = match destination {
             Some(peer) => Adapters::towards(client, peer, ports)?,
             None => None,
         };
         let began = Instant::now();
         // A healthy node is done after one interval, in which the peer tells of its other ports.
-        let (sessions, of_adapters) = loop {
+        let (sessions, adapter_report) = loop {
             thread::sleep(SAMPLE_INTERVAL);
             let sessions = sessions::read(client)?;
-            stalls.drop_those_that_moved(client.channels()?);
-            let mut of_adapters = Report::default();
+            stalls.retain_stalled(client.channels()?);
+            let mut adapter_report = Report::default();
             let session = destination.and_then(|peer| sessions.get(&peer.session));
             if let (Some(adapters), Some(session)) = (&adapters, session) {
-                adapters.check(session, &mut of_adapters);
+                adapters.check(session, &mut adapter_report);
             }
-            let is_whole = of_adapters.0.iter().all(|it| it.level == Level::Ok);
-            if (is_whole && stalls.is_empty()) || began.elapsed() >= wait {
-                break (sessions, of_adapters);
+            let mut findings = adapter_report.0.iter();
+            let has_all_lanes = findings.all(|finding| finding.level == Level::Ok);
+            if (has_all_lanes && stalls.is_empty()) || began.elapsed() >= wait {
+                break (sessions, adapter_report);
             }
         };
 
-        let is_destination = |it: &Peer| destination.is_some_and(|to| to.node_id == it.node_id);
+        let is_destination = |peer: &Peer| destination.is_some_and(|to| to.node_id == peer.node_id);
         self.check_destination_stayed(destination, &sessions);
         for session in sessions.values() {
-            let is_probed = destination.is_some_and(|it| it.session == session.peer.session);
+            let is_probed = destination.is_some_and(|peer| peer.session == session.peer.session);
             self.check_session(session, is_destination(&session.peer), is_probed);
         }
-        self.0.extend(of_adapters.0);
+        self.0.extend(adapter_report.0);
         for (peer, cause) in stalls.causes(&sessions, began.elapsed()) {
-            let level = match destination.is_none() || is_destination(peer) {
-                true => Level::Error,
-                false => Level::Warning,
-            };
+            let level = fault_level(destination.is_none() || is_destination(peer));
             self.add(level, "service", cause);
         }
         Ok(())
     }
 
+    /// Reports a destination that has lost its connection since it answered the probe.
     fn check_destination_stayed(&mut self, destination: Option<&Peer>, sessions: &Sessions) {
-        let is_connected = |it: &&Peer| {
-            sessions
-                .get(&it.session)
-                .is_some_and(|it| it.peer.connected)
-        };
-        if let Some(peer) = destination.filter(|it| !is_connected(it)) {
+        let Some(peer) = destination else { return };
+        let session = sessions.get(&peer.session);
+        if !session.is_some_and(|session| session.peer.connected) {
             let cause = format!(
                 "{} answered, but has lost every lane since: see 'ferry monitor' and dmesg on both",
                 name_of(peer)
             );
-            self.add(Level::Error, "connection", cause);
+            self.error("connection", cause);
         }
     }
 
+    /// `is_destination` holds for every session with the destination, and `is_probed` only for the
+    /// session that the probe used.
     fn check_session(&mut self, session: &Session, is_destination: bool, is_probed: bool) {
         let peer = &session.peer;
         if peer.is(FERRY_PRESENCE_LEFT) {
@@ -105,31 +104,24 @@ impl Report {
             let cause = format!(
                 "{name} is silent, and taken for dead: run 'ferry doctor' with its address"
             );
-            self.add(Level::Warning, "peer", cause);
+            self.warn("peer", cause);
         }
-        let level = match is_destination {
-            true => Level::Error,
-            false => Level::Warning,
-        };
+        let level = fault_level(is_destination);
         for lane in &session.lanes {
             let name = lane_name(lane);
-            let mtu = lane.mtu.map_or(String::new(), |it| format!(" at MTU {it}"));
+            let mtu = lane
+                .mtu
+                .map_or(String::new(), |mtu| format!(" at MTU {mtu}"));
             if !lane.is_connected() && !lane.is_drained() && lane.failed_with(Errno::EMSGSIZE) {
                 let cause = format!("{name} loses large packets at every MTU: {ALIGN_MTUS}");
                 self.add(level, "mtu", cause);
             } else if lane.is_lost() {
-                let cause = lane
-                    .error
-                    .as_ref()
-                    .map_or(String::new(), |it| format!(" ({it})"));
-                self.add(Level::Warning, "lane", format!("{name} is down{cause}"));
+                let cause = lane.error.as_ref().map(|error| format!(" ({error})"));
+                let cause = cause.unwrap_or_default();
+                self.warn("lane", format!("{name} is down{cause}"));
             } else if lane.is_drained() {
                 let remedy = "run 'ferry lane enable' at the end that did it";
-                self.add(
-                    Level::Warning,
-                    "lane",
-                    format!("{name} is drained: {remedy}"),
-                );
+                self.warn("lane", format!("{name} is drained: {remedy}"));
             } else if lane.mtu_lowered {
                 let cause = format!(
                     "{name} works only{mtu}: large packets are lost on the way, or the other \
@@ -138,15 +130,26 @@ impl Report {
                 self.add(level, "mtu", cause);
             } else if is_probed && lane.is_connected() {
                 let state = if lane.standby { "stands by" } else { "is up" };
-                self.add(Level::Ok, "lane", format!("{name} {state}{mtu}"));
+                self.ok("lane", format!("{name} {state}{mtu}"));
             }
         }
     }
 }
 
+/// A fault is an error if it concerns what the doctor was asked about, and otherwise a warning.
+fn fault_level(is_relevant: bool) -> Level {
+    if is_relevant {
+        Level::Error
+    } else {
+        Level::Warning
+    }
+}
+
+/// The peer's name for a message, with its address if that differs.
 pub(super) fn name_of(peer: &Peer) -> String {
-    match (&peer.host_name, peer.dialled.clone().or(peer.place())) {
-        (Some(host), Some(place)) if *host != place => format!("{host} ({place})"),
+    let address = peer.dialled.clone().or(peer.address_text());
+    match (&peer.host_name, address) {
+        (Some(host), Some(address)) if *host != address => format!("{host} ({address})"),
         _ => peer
             .name()
             .unwrap_or(format!("the peer of session {}", peer.session)),
@@ -157,6 +160,6 @@ fn lane_name(lane: &Lane) -> String {
     let from = port_name(&lane.device, lane.port).unwrap_or("a port that is gone".into());
     let to = lane
         .remote
-        .map_or("its peer".into(), |it| scoped(it, lane.ifindex));
+        .map_or("its peer".into(), |remote| scoped(remote, lane.ifindex));
     format!("lane {}, from {from} to {to},", lane.id)
 }

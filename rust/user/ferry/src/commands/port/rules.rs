@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry port rules`.
+//! `ferry port rules`: shows, sets and saves the rules for ports.
 
 use std::{
     fs::{self, Permissions},
@@ -72,10 +72,10 @@ fn show(output: Output) -> anyhow::Result<()> {
     output.list(
         &rules,
         &[
-            ("ROLE", &|it| cell(&it.role)),
-            ("SELECTOR", &|it| cell(&it.selector)),
-            ("PORTS", &|it| {
-                maybe((!it.ports.is_empty()).then(|| it.ports.join(",")))
+            ("ROLE", &|rule| cell(&rule.role)),
+            ("SELECTOR", &|rule| cell(&rule.selector)),
+            ("PORTS", &|rule| {
+                maybe((!rule.ports.is_empty()).then(|| rule.ports.join(",")))
             }),
         ],
     )
@@ -90,7 +90,8 @@ fn set(rules: &str, save: bool, output: Output) -> anyhow::Result<()> {
         "there is no rule; to have none, run 'ferry port rules clear'"
     );
     let mut client = Client::open()?;
-    // The file is written first and named last, so a failure of either step changes nothing.
+    // The file is written under a temporary name before the rules are set, and renamed afterwards.
+    // So if it cannot be written or the module refuses the rules, nothing changes.
     let staged = save.then(|| stage(rules)).transpose();
     let staged = staged.with_context(|| format!("cannot write {SAVED}"))?;
     client
@@ -127,7 +128,7 @@ fn clear(save: bool, output: Output) -> anyhow::Result<()> {
     output.print(&json!({ "saved": save }), note)
 }
 
-/// The new file, under a name that modprobe ignores.
+/// Writes the new file under a temporary name, which modprobe ignores.
 fn stage(rules: &str) -> anyhow::Result<NamedTempFile> {
     let text = options_file(rules)?;
     fs::create_dir_all(SAVED_DIR)?;
@@ -140,11 +141,12 @@ fn stage(rules: &str) -> anyhow::Result<NamedTempFile> {
     Ok(file)
 }
 
-/// modprobe pastes a module's options into its `install` command, which root's shell runs. So only
-/// what neither of them acts on is saved.
+/// The text of the file for modprobe. modprobe pastes a module's options into its `install`
+/// command, which root's shell runs. So a character that either of them acts on is refused.
 fn options_file(rules: &str) -> anyhow::Result<String> {
-    let is_plain = |it: &char| it.is_ascii_alphanumeric() || ":=,/._-+@*".contains(*it);
-    if let Some(character) = rules.chars().find(|it| !is_plain(it)) {
+    let is_plain =
+        |character: &char| character.is_ascii_alphanumeric() || ":=,/._-+@*".contains(*character);
+    if let Some(character) = rules.chars().find(|found| !is_plain(found)) {
         bail!("modprobe cannot pass {character:?} on; use a name that ends in * before it");
     }
     Ok(format!(

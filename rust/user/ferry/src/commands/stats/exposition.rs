@@ -9,7 +9,7 @@ use ferry_netlink::{text::printable, value::Histogram};
 /// Names and values. A label with an empty value is left out, which means the same to Prometheus.
 pub type Labels<'a> = [(&'static str, &'a str)];
 
-/// Metrics in the order in which they were added.
+/// The lines of one scrape. Metrics keep the order in which they were added.
 #[derive(Default)]
 pub struct Exposition(Vec<String>);
 
@@ -22,12 +22,12 @@ impl Exposition {
         self.family(&metric_name(name), "gauge", help, samples);
     }
 
-    /// Its name gets `_total`.
+    /// Adds a counter, with `_total` after its name.
     pub fn counter(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = Sample>) {
         self.family(&(metric_name(name) + "_total"), "counter", help, samples);
     }
 
-    /// Its name gets `_seconds`.
+    /// Adds a histogram, with `_seconds` after its name.
     pub fn histogram(&mut self, prefix: &str, histogram: &Histogram) {
         let stem = metric_name(&format!("{prefix}_{}", histogram.name));
         let name = format!("{}_seconds", stem.trim_end_matches("_ns"));
@@ -51,7 +51,8 @@ impl Exposition {
         ]);
     }
 
-    /// Samples with equal labels are added up, since one repeated series spoils a whole scrape.
+    /// Adds a metric's samples. Samples with equal labels are summed, since Prometheus rejects a
+    /// whole scrape that repeats a series.
     fn family(
         &mut self,
         name: &str,
@@ -80,8 +81,9 @@ impl Exposition {
     }
 }
 
+/// One value of a metric, with its labels.
 pub struct Sample {
-    /// As they are printed.
+    /// The labels as they are printed.
     labels: String,
     value: u64,
 }
@@ -93,7 +95,8 @@ pub fn sample(labels: &Labels<'_>, value: impl Into<u64>) -> Sample {
     }
 }
 
-/// Prometheus has no escape for most control characters, so they become text first, as in a list.
+/// Formats the labels. Prometheus has no escape for most control characters, so [`printable`] first
+/// turns them into text.
 fn label_text(labels: &Labels<'_>) -> String {
     let pair = |(name, value): &(&str, &str)| {
         let value = printable(value).replace('\\', r"\\").replace('"', "\\\"");
@@ -122,7 +125,7 @@ mod tests {
     fn labels_are_escaped_and_no_series_is_repeated() {
         let mut exposition = Exposition::default();
         // Two names that differ, and print alike.
-        let samples = ["a\"\n", "a\"\\n"].map(|it| sample(&[("node", ""), ("peer", it)], 2u32));
+        let samples = ["a\"\n", "a\"\\n"].map(|name| sample(&[("node", ""), ("peer", name)], 2u32));
         exposition.gauge("x", "Help", samples);
         exposition.gauge("y", "No samples", []);
         assert_eq!(

@@ -28,9 +28,10 @@ pub fn of_counters(out: &mut Exposition, prefix: &str, counters: &[Counter]) {
     for counter in counters {
         let name = format!("{prefix}_{}", counter.name);
         let samples = [sample(&[], counter.value)];
-        match counter.gauge {
-            true => out.gauge(&name, &counter.help, samples),
-            false => out.counter(&name, &counter.help, samples),
+        if counter.gauge {
+            out.gauge(&name, &counter.help, samples)
+        } else {
+            out.counter(&name, &counter.help, samples)
         }
     }
 }
@@ -58,7 +59,7 @@ pub fn of_module(out: &mut Exposition, client: &mut Client) -> ferry_netlink::Re
 
 fn of_ports(out: &mut Exposition, ports: &[Port]) {
     let of = |port: &Port, value: bool| {
-        let (name, transport) = (port.to_string(), port.wire.to_string());
+        let (name, transport) = (port.to_string(), port.transport.to_string());
         sample(&[("port", &name), ("transport", &transport)], value)
     };
     out.gauge(
@@ -74,7 +75,7 @@ fn of_ports(out: &mut Exposition, ports: &[Port]) {
     );
 }
 
-/// The labels of a peer. It may have several sessions: one for each class and incarnation.
+/// The labels of a peer. A peer may have several sessions: one for each class and incarnation.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct PeerLabels {
     node: String,
@@ -101,17 +102,21 @@ impl PeerLabels {
     }
 }
 
-/// A peer that has said goodbye is owed no lane.
+/// How many lanes the session should have: the most that it has had. A peer that has left in good
+/// order is not expected to have more than are up.
 fn lanes_peak(peer: &Peer) -> u64 {
-    match peer.is(FERRY_PRESENCE_LEFT) {
-        true => peer.lanes_up.into(),
-        false => peer.lanes_peak.max(peer.lanes_up).into(),
+    if peer.is(FERRY_PRESENCE_LEFT) {
+        peer.lanes_up.into()
+    } else {
+        peer.lanes_peak.max(peer.lanes_up).into()
     }
 }
 
-/// How much of the shortfall from the peak is this admin's doing; a lane that the peer drains lowers the
-/// peak instead. Draining a device also disables its pairs that never had a lane, and those
-/// must not excuse a lane that is lost.
+/// How many of the lanes missing from the peak the local admin has drained. A lane that the peer
+/// drains lowers the peak instead.
+///
+/// Draining a device also disables its pairs that never had a lane. The count is capped, so that
+/// those pairs cannot hide a lane that is lost.
 fn lanes_drained(Session { peer, lanes }: &Session) -> u64 {
     let count = |is: fn(&Lane) -> bool| lanes.iter().filter(|lane| is(lane)).count() as u64;
     let shortfall = lanes_peak(peer) - u64::from(peer.lanes_up);
@@ -119,9 +124,10 @@ fn lanes_drained(Session { peer, lanes }: &Session) -> u64 {
     disabled.min(shortfall.saturating_sub(count(Lane::is_lost)))
 }
 
-/// A dead session beside a live one is an earlier incarnation's, or one class's.
+/// Whether a peer with these sessions is dead. A dead session beside a live one belongs to an
+/// earlier incarnation, or means that only one class has failed.
 fn is_dead(sessions: &[&Session]) -> bool {
-    let any_is = |presence| sessions.iter().any(|it| it.peer.is(presence));
+    let any_is = |presence| sessions.iter().any(|session| session.peer.is(presence));
     any_is(FERRY_PRESENCE_DEAD) && !any_is(FERRY_PRESENCE_ALIVE)
 }
 
@@ -137,22 +143,24 @@ fn of_peers(out: &mut Exposition, sessions: &Sessions) {
         (peers.iter()).map(|(peer, sessions)| peer.sample(&[], is_dead(sessions).into())),
     );
     let mut sum = |name, help, value: fn(&Session) -> u64| {
-        let samples = peers
-            .iter()
-            .map(|(peer, sessions)| peer.sample(&[], sessions.iter().map(|it| value(it)).sum()));
+        let samples = peers.iter().map(|(peer, sessions)| {
+            peer.sample(&[], sessions.iter().map(|session| value(session)).sum())
+        });
         out.gauge(&format!("ferry_peer_{name}"), help, samples);
     };
     sum("sessions", "Sessions with the peer", |_| 1);
-    sum("channels", "Channels with the peer", |it| {
-        it.peer.channels.into()
+    sum("channels", "Channels with the peer", |session| {
+        session.peer.channels.into()
     });
-    sum("lanes_up", "Lanes to the peer that are connected", |it| {
-        it.peer.lanes_up.into()
-    });
+    sum(
+        "lanes_up",
+        "Lanes to the peer that are connected",
+        |session| session.peer.lanes_up.into(),
+    );
     sum(
         "lanes_peak",
         "The most lanes that the sessions with the peer have had",
-        |it| lanes_peak(&it.peer),
+        |session| lanes_peak(&session.peer),
     );
     sum(
         "lanes_drained",
@@ -162,7 +170,7 @@ fn of_peers(out: &mut Exposition, sessions: &Sessions) {
     sum(
         "lanes_mtu_lowered",
         "Lanes to the peer on which large packets do not get through",
-        |it| it.lanes.iter().filter(|lane| lane.mtu_lowered).count() as u64,
+        |session| session.lanes.iter().filter(|lane| lane.mtu_lowered).count() as u64,
     );
 }
 
@@ -181,7 +189,7 @@ fn of_lanes(out: &mut Exposition, sessions: &Sessions) {
         "Lanes of the port, by their state",
         (lanes.iter()).map(|(_, port, lane)| sample(&[("port", port), ("state", lane.state)], 1u8)),
     );
-    // These start again with each connection, so a sum over lanes would not be a counter.
+    // A lane's counters restart with each connection, so a sum over lanes would not be a counter.
     let mut each = |name, help, value: fn(&Lane) -> u64| {
         let samples = lanes.iter().map(|(peer, port, lane)| {
             peer.sample(
@@ -191,58 +199,58 @@ fn of_lanes(out: &mut Exposition, sessions: &Sessions) {
         });
         out.counter(&format!("ferry_lane_{name}"), help, samples);
     };
-    each("frames_sent", "Frames sent on the lane", |it| {
-        it.frames_sent
+    each("frames_sent", "Frames sent on the lane", |lane| {
+        lane.frames_sent
     });
-    each("frames_received", "Frames received on the lane", |it| {
-        it.frames_received
+    each("frames_received", "Frames received on the lane", |lane| {
+        lane.frames_received
     });
     each(
         "bulk_bytes",
         "Bytes that this end read or wrote by RDMA on the lane",
-        |it| it.bulk_bytes,
+        |lane| lane.bulk_bytes,
     );
-    each("failures", "Times that the lane was lost", |it| {
-        it.failures.into()
+    each("failures", "Times that the lane was lost", |lane| {
+        lane.failures.into()
     });
 }
 
 fn of_services(out: &mut Exposition, services: &[Service]) {
     let each = |value: fn(&Service) -> u64| {
-        services.iter().map(move |it| {
-            let node = it.node.as_deref().unwrap_or_default();
+        services.iter().map(move |service| {
+            let node = service.node.as_deref().unwrap_or_default();
             let labels = [
                 ("node", node),
-                ("client", &it.client),
-                ("service", &it.service),
+                ("client", &service.client),
+                ("service", &service.service),
             ];
-            sample(&labels, value(it))
+            sample(&labels, value(service))
         })
     };
     out.gauge(
         "ferry_service_listening",
         "1 if the client offers the service",
-        each(|it| it.listening.into()),
+        each(|service| service.listening.into()),
     );
     out.gauge(
         "ferry_service_channels",
         "Channels of the service",
-        each(|it| it.channels.into()),
+        each(|service| service.channels.into()),
     );
     out.gauge(
         "ferry_service_channels_stalled",
         "Channels of the service whose client has refused a message for now",
-        each(|it| it.stalled.into()),
+        each(|service| service.stalled.into()),
     );
     out.counter(
         "ferry_service_messages_sent",
         "Messages sent on channels of the service",
-        each(|it| it.sent),
+        each(|service| service.sent),
     );
     out.counter(
         "ferry_service_messages_received",
         "Messages taken from channels of the service",
-        each(|it| it.received),
+        each(|service| service.received),
     );
 }
 
@@ -250,7 +258,7 @@ fn of_services(out: &mut Exposition, services: &[Service]) {
 mod tests {
     use super::*;
 
-    /// A lane is its state, and then its error.
+    /// Each of `lanes` is "STATE [ERROR]".
     fn session(presence: &'static str, lanes_peak: u32, lanes: &[&'static str]) -> Session {
         let lane = |text: &&'static str| {
             let mut words = text.split(' ');
@@ -264,7 +272,7 @@ mod tests {
         let peer = Peer {
             presence,
             lanes_peak,
-            lanes_up: lanes.iter().filter(|it| it.is_connected()).count() as u32,
+            lanes_up: lanes.iter().filter(|lane| lane.is_connected()).count() as u32,
             ..Peer::default()
         };
         Session { peer, lanes }
@@ -293,7 +301,8 @@ mod tests {
 
     #[test]
     fn a_peer_with_a_live_session_is_not_dead() {
-        let [dead, alive, left] = ["dead", "alive", "left"].map(|it| session(it, 1, &[]));
+        let [dead, alive, left] =
+            ["dead", "alive", "left"].map(|presence| session(presence, 1, &[]));
         assert!(is_dead(&[&dead, &left]));
         assert!(!is_dead(&[&dead, &alive]) && !is_dead(&[&left]));
     }

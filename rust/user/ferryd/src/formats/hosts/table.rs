@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The entries of hosts files in memory, at some tens of bytes for each.
+//! The entries of hosts files in memory. A file may have millions, so each takes only some tens of
+//! bytes.
 
 use std::{
     fmt,
@@ -21,20 +22,22 @@ const LISTINGS_PER_KEY_MAX: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listing {
     pub gid: Gid,
-    /// That of the line's section. Outside any, the line holds in every partition.
+    /// The partition of the line's section. A line outside any section holds in every partition.
     pub partition: Option<u16>,
 }
 
+/// The outcome of [`Hosts::insert`].
 pub(super) enum Insertion {
-    /// Or the same listing was there already.
-    Made,
+    /// The listing has been added, or was there already.
+    Added,
     /// The address had this other GID in that partition.
     Replaced(Gid),
     /// The key has too many listings, and this one is left out.
-    Crowded,
+    TooMany,
 }
 
-struct Entry {
+/// A [`Listing`] in compact form. The entries of one key form a linked list.
+struct HostEntry {
     gid: Gid,
     partition: Option<NonZeroU16>,
     /// The key is at `start..start + length` in [`Hosts::keys`].
@@ -44,7 +47,7 @@ struct Entry {
     next: Option<NonZeroU32>,
 }
 
-impl Entry {
+impl HostEntry {
     fn key<'a>(&self, keys: &'a str) -> &'a str {
         &keys[self.start as usize..][..self.length.into()]
     }
@@ -57,12 +60,14 @@ impl Entry {
     }
 }
 
-/// The entries of one or more files. It prints as a hosts file in canonical form.
+/// A table from names and addresses, the keys, to their listings. Each hosts provider owns one. It
+/// prints as a hosts file in canonical form.
 #[derive(Default)]
 pub struct Hosts {
+    /// All keys, concatenated.
     keys: String,
-    entries: Vec<Entry>,
-    /// The index in `entries` of each key's first, by the hash of the key.
+    entries: Vec<HostEntry>,
+    /// The index in `entries` of each key's first entry, by the hash of the key.
     index: HashTable<u32>,
     hasher: RandomState,
     has_addresses: bool,
@@ -73,13 +78,14 @@ fn too_many<E>(_: E) -> String {
 }
 
 impl Hosts {
-    /// A name collects GIDs. An address is on one port, so its last line counts, as in ibacm.
+    /// Adds a line. A name may have many GIDs. An address is on one port, so in each partition its
+    /// last line counts, as in ibacm.
     pub(super) fn insert(&mut self, host: &Host, listing: Listing) -> Result<Insertion, String> {
         let others: Vec<_> = self.indices(&host.key).collect();
         for &other in &others {
             let entry = &mut self.entries[other];
             if entry.listing() == listing {
-                return Ok(Insertion::Made);
+                return Ok(Insertion::Added);
             }
             if host.is_address && entry.listing().partition == listing.partition {
                 let old = std::mem::replace(&mut entry.gid, listing.gid);
@@ -87,10 +93,10 @@ impl Hosts {
             }
         }
         if others.len() >= LISTINGS_PER_KEY_MAX {
-            return Ok(Insertion::Crowded);
+            return Ok(Insertion::TooMany);
         }
 
-        // A file that is too much for the memory must fail its reload, and not abort the daemon.
+        // A file that does not fit in memory must fail its reload, and not abort the daemon.
         self.entries.try_reserve(1).map_err(too_many)?;
         let index = u32::try_from(self.entries.len()).map_err(too_many)?;
         let length = host.key.len().try_into().map_err(too_many)?;
@@ -101,7 +107,7 @@ impl Hosts {
             }
             None => self.add_key(&host.key, index)?,
         };
-        self.entries.push(Entry {
+        self.entries.push(HostEntry {
             gid: listing.gid,
             partition: listing.partition.and_then(NonZeroU16::new),
             start,
@@ -109,10 +115,10 @@ impl Hosts {
             next: None,
         });
         self.has_addresses |= host.is_address;
-        Ok(Insertion::Made)
+        Ok(Insertion::Added)
     }
 
-    /// Returns where the key starts.
+    /// Stores and indexes a new key. Returns its offset in `keys`.
     fn add_key(&mut self, key: &str, first_entry: u32) -> Result<u32, String> {
         let start = self.keys.len().try_into().map_err(too_many)?;
         self.keys.try_reserve(key.len()).map_err(too_many)?;
@@ -132,7 +138,7 @@ impl Hosts {
         iter::successors(first.map(|&index| index as usize), next)
     }
 
-    /// The listings of a key in canonical form, in the order of the files.
+    /// The listings of `key`, which has to be in canonical form, in the order of the files.
     pub fn get(&self, key: &str) -> impl Iterator<Item = Listing> + '_ {
         self.indices(key).map(|index| self.entries[index].listing())
     }

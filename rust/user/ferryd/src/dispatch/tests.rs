@@ -9,9 +9,9 @@ use tokio::{io::AsyncWriteExt, net::UnixListener, sync::mpsc};
 
 use super::*;
 use crate::{
-    acm::wire::{Address, Message, Request, HEADER_BYTES},
-    fair::{Account, Pool, WAITS},
-    testing::{gid, gids_of, infiniband, name, Site},
+    acm::message::{AcmAddress, AcmMessage, AcmRequest, HEADER_BYTES},
+    shares::{Account, Pool, WAITS},
+    testing::{gid, gids_of, infiniband, name, ConfigDir},
 };
 
 fn member_of(pkeys: &[u16], port: Port) -> Port {
@@ -23,7 +23,7 @@ fn member_of(pkeys: &[u16], port: Port) -> Port {
 
 /// The GUIDs and the P_Key of the answer for a name in a partition.
 async fn ask(
-    providers: &[Assignment],
+    providers: &[ConfiguredProvider],
     ports: &[Port],
     text: &str,
     pkey: Option<u16>,
@@ -32,7 +32,7 @@ async fn ask(
     query.hints.pkey = pkey;
     let answer = answer(providers, ports, &query, None).await.ok()?;
     Some((
-        answer.targets().map(|it| it.gid().guid()).collect(),
+        answer.targets().map(|target| target.gid().guid()).collect(),
         answer.pkey,
     ))
 }
@@ -41,8 +41,8 @@ async fn ask(
 async fn a_hosts_file_gives_the_gids_of_one_section() {
     let hosts = "[pkey=9]\na fe80::9\nb fe80::9\n[pkey=2]\na fe80::2\n[]\na fe80::1\n\
                  [pkey=8002]\na fe80::3\nc fe80::3";
-    let site = Site::new("sections", &[("hosts", hosts)]);
-    let setup = site.setup("[[provider]]\ntype = 'hosts'\nfile = 'hosts'");
+    let dir = ConfigDir::new("sections", &[("hosts", hosts)]);
+    let setup = dir.setup("[[provider]]\ntype = 'hosts'\nfile = 'hosts'");
     let ports = [member_of(&[0xffff, 0x0002], infiniband("ib", 1))];
     let ask = |text, pkey| ask(&setup.providers, &ports, text, pkey);
     assert_eq!(ask("a", None).await, Some((vec![2, 3], Some(0x8002))));
@@ -55,8 +55,8 @@ async fn a_hosts_file_gives_the_gids_of_one_section() {
 #[tokio::test]
 async fn an_endpoints_name_gives_its_ports_in_one_partition() {
     let lines = "me a 1 default\nme b 1 8002\nme c 1 ffff\nme absent 1 default";
-    let site = Site::new("endpoints", &[("ibacm_addr.cfg", lines)]);
-    let setup = site.setup("");
+    let dir = ConfigDir::new("endpoints", &[("ibacm_addr.cfg", lines)]);
+    let setup = dir.setup("");
     let ports = [("a", 1), ("b", 2), ("c", 3)]
         .map(|(device, guid)| member_of(&[0xffff, 0x8002], infiniband(device, guid)));
     let ask = |pkey| ask(&setup.providers, &ports, "me", pkey);
@@ -73,13 +73,13 @@ for guid in 10 11; do
     printf 'NodeRecord dump:\nnode_type.Channel Adapter\nport_guid.%s\n' $guid
     echo "NodeDescription.node mlx5_$guid"
 done"#;
-    let site = Site::new("nodes", &[("saquery", saquery)]);
-    let program = site.0.join("saquery");
+    let dir = ConfigDir::new("nodes", &[("saquery", saquery)]);
+    let program = dir.0.join("saquery");
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
-    let setup = site.setup(&format!(
+    let setup = dir.setup(&format!(
         "[[provider]]\ntype = 'nodes'\nsaquery = {program:?}"
     ));
-    let fetches = || fs::read_to_string(site.0.join("saquery.log")).unwrap();
+    let fetches = || fs::read_to_string(dir.0.join("saquery.log")).unwrap();
 
     assert_eq!(
         gids_of("node", &setup, &[infiniband("old", 1)]).await,
@@ -98,27 +98,32 @@ done"#;
     assert_eq!(fetches(), "old\nnew\nother\nother\n");
 }
 
-/// Gives `records` for every question but the name `silent`, of which it tells the receiver.
-fn serve_external(site: &Site, records: Vec<PathRecord>) -> mpsc::UnboundedReceiver<()> {
-    let listener = UnixListener::bind(site.0.join("socket")).unwrap();
+/// Runs a mock external provider, which replies with `records`. It never replies for the name
+/// `silent`, and reports each such question to the receiver.
+fn serve_external(dir: &ConfigDir, records: Vec<PathRecord>) -> mpsc::UnboundedReceiver<()> {
+    let listener = UnixListener::bind(dir.0.join("socket")).unwrap();
     let (sender, receiver) = mpsc::unbounded_channel();
     tokio::spawn(async move {
         let mut unanswered = Vec::new();
         loop {
             let (mut stream, _) = listener.accept().await.unwrap();
-            let message = Message::read(&mut stream).await.unwrap();
-            let silent = Some(Address::Name("silent".into()));
-            if matches!(message.request(), Ok(Request::Resolve(it)) if it.destination == silent) {
+            let message = AcmMessage::read(&mut stream).await.unwrap();
+            let silent = Some(AcmAddress::Name("silent".into()));
+            let request = message.request();
+            if matches!(request, Ok(AcmRequest::Resolve(asked)) if asked.destination == silent) {
                 unanswered.push(stream);
                 sender.send(()).ok();
                 continue;
             }
             let replies = records
                 .iter()
-                .map(|it| message.path_reply(it, None).encode());
+                .map(|record| message.path_reply(record, None).encode());
             let replies: Vec<_> = replies.collect();
-            let entries = replies.iter().flat_map(|it| &it[HEADER_BYTES..]).copied();
-            let reply = Message::new(replies[0].first_chunk().unwrap(), entries.collect());
+            let entries = replies
+                .iter()
+                .flat_map(|reply| &reply[HEADER_BYTES..])
+                .copied();
+            let reply = AcmMessage::new(replies[0].first_chunk().unwrap(), entries.collect());
             stream.write_all(&reply.encode()).await.unwrap();
         }
     });
@@ -138,9 +143,9 @@ fn record(source: u64, destination: u64, pkey: u16) -> PathRecord {
 
 #[tokio::test]
 async fn an_external_provider_gives_all_records_for_a_name_and_one_for_an_address() {
-    let site = Site::new("external", &[]);
+    let dir = ConfigDir::new("external", &[]);
     serve_external(
-        &site,
+        &dir,
         vec![
             record(1, 10, 0xffff),
             record(1, 11, 0x8002),
@@ -148,7 +153,7 @@ async fn an_external_provider_gives_all_records_for_a_name_and_one_for_an_addres
         ],
     );
     let (setup, ports) = (
-        site.setup(EXTERNAL),
+        dir.setup(EXTERNAL),
         [infiniband("a", 1), infiniband("b", 2)],
     );
     let named = answer(&setup.providers, &ports, &name("n"), None)
@@ -167,18 +172,18 @@ async fn an_external_provider_gives_all_records_for_a_name_and_one_for_an_addres
 
 #[tokio::test]
 async fn a_users_slow_names_leave_the_external_provider_to_the_kernel() {
-    let site = Site::new("slow", &[]);
-    let mut asked = serve_external(&site, vec![record(1, 10, 0xffff)]);
-    let (setup, waits) = (Arc::new(site.setup(EXTERNAL)), Pool::new(WAITS));
+    let dir = ConfigDir::new("slow", &[]);
+    let mut asked = serve_external(&dir, vec![record(1, 10, 0xffff)]);
+    let (setup, waits) = (Arc::new(dir.setup(EXTERNAL)), Pool::new(WAITS));
     while let Some(wait) = waits.try_acquire(Account::new(1000)) {
-        let (setup, sponsor) = (setup.clone(), Sponsor::new(wait));
+        let (setup, waiter) = (setup.clone(), Waiter::new(wait));
         let query = Query {
             timeout_ms: Some(600_000),
             ..name("silent")
         };
-        tokio::spawn(async move { answer(&setup.providers, &[], &query, Some(&sponsor)).await });
+        tokio::spawn(async move { answer(&setup.providers, &[], &query, Some(&waiter)).await });
         let arrival = timeout(Duration::from_secs(30), asked.recv()).await;
-        arrival.expect("a sponsored question waits for the reserve");
+        arrival.expect("a question with a waiter waits for the reserve");
     }
     assert_eq!(gids_of("n", &setup, &[]).await, [10]);
 }

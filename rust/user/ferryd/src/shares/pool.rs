@@ -2,8 +2,8 @@
 
 //! A semaphore with a reserve for root, and a share for each user.
 //!
-//! A share is a fraction of what the others have left. So it is large while the daemon is quiet,
-//! and nothing has to be taken away from a client to make room for another.
+//! A share is a fraction of what the other users have left. So it is large while the daemon is
+//! quiet, and nothing has to be taken away from a client to make room for another.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -15,16 +15,18 @@ use tokio::sync::oneshot;
 use super::Account;
 use crate::lock;
 
+/// The size of a [`Pool`], in permits.
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// For root alone.
+    /// The permits that are reserved for root.
     pub root: usize,
-    /// For all the others. A block of IDs may have three quarters of what the other blocks leave.
+    /// The permits for all other users. A block of IDs may hold three quarters of what the other
+    /// blocks leave.
     pub users: usize,
-    /// For one user, who also may have only one of so many `parts` of what the block's other users
-    /// leave.
+    /// The most that one user may hold.
     pub user: usize,
-    pub parts: usize,
+    /// A user may also hold only 1/`divisor` of what the block's other users leave.
+    pub divisor: usize,
 }
 
 impl Limits {
@@ -33,10 +35,12 @@ impl Limits {
     }
 }
 
+/// A handle to the permits of one resource. Each [`Permit`] holds a clone, and may be dropped on
+/// any thread, so the state is under a mutex.
 #[derive(Clone)]
 pub struct Pool(Arc<Mutex<State>>);
 
-/// One unit of a pool, which dropping it gives back.
+/// One unit of a pool. Dropping the permit gives the unit back.
 pub struct Permit {
     pool: Pool,
     account: Account,
@@ -44,36 +48,39 @@ pub struct Permit {
 
 struct State {
     limits: Limits,
-    /// By all but root.
+    /// The permits that all users but root hold.
     held: usize,
-    /// Those that hold or await something, by [`Account::block`].
-    blocks: HashMap<Option<u32>, Block>,
-    /// Counts the permits, to tell which block had one longest ago.
+    /// The blocks that hold or await a permit, by [`Account::block`].
+    blocks: HashMap<Option<u32>, UidBlock>,
+    /// The number of permits granted so far: the clock for `UidBlock::last_grant`.
     grants: u64,
 }
 
+/// What the accounts of one block of user IDs hold and await. Root is a block of its own.
 #[derive(Default)]
-struct Block {
+struct UidBlock {
     held: usize,
     last_grant: u64,
+    /// The number of permits that each account holds.
     holders: HashMap<Account, usize>,
-    /// No queue is empty.
-    queues: HashMap<Account, VecDeque<oneshot::Sender<Permit>>>,
-    /// The keys of `queues`, in the order of their turns.
+    /// The pending [`Pool::acquire`] calls of each account. No list is empty.
+    pending: HashMap<Account, VecDeque<oneshot::Sender<Permit>>>,
+    /// The keys of `pending`, in round-robin order.
     rotation: VecDeque<Account>,
 }
 
 impl State {
-    /// How many the block may hold now.
-    fn allowance(&self, key: Option<u32>, block: &Block) -> usize {
+    /// How many permits the block may hold now.
+    fn allowance(&self, key: Option<u32>, block: &UidBlock) -> usize {
         match key {
             None => self.limits.root,
             Some(_) => ((self.limits.users + block.held - self.held) * 3).div_ceil(4),
         }
     }
 
+    /// Whether the account may take one more permit now.
     fn admits(&self, account: Account) -> bool {
-        let empty = Block::default();
+        let empty = UidBlock::default();
         let block = self.blocks.get(&account.block()).unwrap_or(&empty);
         let own = block.holders.get(&account).copied().unwrap_or(0);
         let left = self
@@ -81,7 +88,7 @@ impl State {
             .saturating_sub(block.held - own);
         match account {
             Account::ROOT => own < left,
-            _ => own < left.div_ceil(self.limits.parts).min(self.limits.user),
+            _ => own < left.div_ceil(self.limits.divisor).min(self.limits.user),
         }
     }
 
@@ -103,33 +110,35 @@ impl State {
         }
     }
 
-    /// Takes a unit for the waiter whose turn it is, in the block that holds least.
-    fn next_waiter(&mut self) -> Option<(Account, oneshot::Sender<Permit>)> {
+    /// Takes a unit for the pending call that is next, in the block that holds the fewest permits.
+    /// Among equal blocks, the one that has gone longest without a grant comes first.
+    fn grant_next(&mut self) -> Option<(Account, oneshot::Sender<Permit>)> {
         loop {
             self.blocks
                 .retain(|_, block| block.held > 0 || !block.rotation.is_empty());
             let blocks = self.blocks.iter();
-            // In a block with room only holders are passed over, so the search is short.
+            // In a block with room, only accounts that hold permits are skipped, so the search is
+            // short.
             let (_, turn, account) = blocks
                 .filter(|(&key, block)| block.held < self.allowance(key, block))
                 .filter_map(|(_, block)| {
                     let mut rotation = block.rotation.iter().enumerate();
-                    let (turn, &account) = rotation.find(|(_, &it)| self.admits(it))?;
+                    let (turn, &account) = rotation.find(|(_, &account)| self.admits(account))?;
                     Some(((block.held, block.last_grant), turn, account))
                 })
                 .min_by_key(|&(rank, ..)| rank)?;
 
             let block = self.blocks.get_mut(&account.block())?;
             block.rotation.remove(turn);
-            let mut queue = block.queues.remove(&account)?;
-            let waiter = queue.pop_front()?;
-            if !queue.is_empty() {
-                block.queues.insert(account, queue);
+            let mut senders = block.pending.remove(&account)?;
+            let sender = senders.pop_front()?;
+            if !senders.is_empty() {
+                block.pending.insert(account, senders);
                 block.rotation.push_back(account);
             }
-            if !waiter.is_closed() {
+            if !sender.is_closed() {
                 self.take(account);
-                return Some((account, waiter));
+                return Some((account, sender));
             }
         }
     }
@@ -145,12 +154,12 @@ impl Pool {
         })))
     }
 
-    /// `None` if the account has its share.
+    /// `None` if the account already holds its whole share.
     pub fn try_acquire(&self, account: Account) -> Option<Permit> {
         self.acquire_from(&mut lock(&self.0), account)
     }
 
-    /// Waits in the account's own queue.
+    /// Waits for a permit, behind the same account's earlier calls.
     pub async fn acquire(&self, account: Account) -> Permit {
         loop {
             let (sender, receiver) = oneshot::channel();
@@ -160,11 +169,11 @@ impl Pool {
                     return permit;
                 }
                 let block = state.blocks.entry(account.block()).or_default();
-                let queue = block.queues.entry(account).or_default();
-                if queue.is_empty() {
+                let senders = block.pending.entry(account).or_default();
+                if senders.is_empty() {
                     block.rotation.push_back(account);
                 }
-                queue.push_back(sender);
+                senders.push_back(sender);
             }
             if let Ok(permit) = receiver.await {
                 return permit;
@@ -194,13 +203,13 @@ impl Drop for Permit {
         let granted: Vec<_> = {
             let mut state = lock(&self.pool.0);
             state.give_back(self.account);
-            // One unit may raise the shares of several.
-            std::iter::from_fn(|| state.next_waiter()).collect()
+            // One freed unit may raise the shares of several accounts.
+            std::iter::from_fn(|| state.grant_next()).collect()
         };
-        // Outside the lock, since a permit that finds its waiter gone comes back here.
-        for (account, waiter) in granted {
+        // Send outside the lock: a permit whose receiver is gone is dropped, which locks again.
+        for (account, sender) in granted {
             let pool = self.pool.clone();
-            waiter.send(Permit { pool, account }).ok();
+            sender.send(Permit { pool, account }).ok();
         }
     }
 }
@@ -219,12 +228,12 @@ mod tests {
         root: 2,
         users: 8,
         user: 2,
-        parts: 2,
+        divisor: 2,
     };
 
-    struct Waiter(u32, Pin<Box<dyn Future<Output = Permit>>>);
+    struct Acquirer(u32, Pin<Box<dyn Future<Output = Permit>>>);
 
-    impl Waiter {
+    impl Acquirer {
         fn new(pool: &Pool, uid: u32) -> Self {
             let pool = pool.clone();
             Self(
@@ -248,7 +257,10 @@ mod tests {
     /// Who gets the permits, in order, if the oldest is given back each time.
     fn order(limits: Limits, uids: impl IntoIterator<Item = u32>) -> Vec<u32> {
         let pool = Pool::new(limits);
-        let mut waiters: Vec<_> = uids.into_iter().map(|it| Waiter::new(&pool, it)).collect();
+        let mut waiters: Vec<_> = uids
+            .into_iter()
+            .map(|uid| Acquirer::new(&pool, uid))
+            .collect();
         let (mut held, mut order) = (VecDeque::new(), Vec::new());
         while !waiters.is_empty() {
             waiters.retain_mut(|waiter| {
@@ -291,7 +303,7 @@ mod tests {
     fn a_waiter_that_gives_up_loses_no_permit() {
         let pool = Pool::new(Limits { user: 1, ..LIMITS });
         let held = pool.try_acquire(Account(1));
-        let [mut early, mut late, mut patient] = [1; 3].map(|uid| Waiter::new(&pool, uid));
+        let [mut early, mut late, mut patient] = [1; 3].map(|uid| Acquirer::new(&pool, uid));
         assert!(early.poll().or(late.poll()).or(patient.poll()).is_none());
         drop((early, held));
         assert!(patient.poll().is_none());

@@ -36,11 +36,13 @@ const FLAG_NO_DELAY: u32 = 1 << 30;
 const FLAG_QUERY_SA: u32 = 1 << 31;
 const PATH_OUTBOUND: u32 = 1 << 3;
 const PATH_INBOUND: u32 = 1 << 4;
-/// GMP, primary and both ways. The kernel takes nothing else from librdmacm.
+/// The flags of a path in a reply: GMP, primary and bidirectional. The kernel accepts a path from
+/// librdmacm only with exactly these.
 const PATH_FLAGS: u32 = 0x2b;
 
+/// Why a request failed. The values are the protocol's; success is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
+pub enum AcmStatus {
     NoMemory = 1,
     Invalid = 2,
     NoData = 3,
@@ -52,9 +54,9 @@ pub enum Status {
     DestinationType = 10,
 }
 
-impl Status {
+impl AcmStatus {
     fn from_code(code: u8) -> Self {
-        use Status::*;
+        use AcmStatus::*;
 
         [
             NoMemory,
@@ -72,31 +74,37 @@ impl Status {
     }
 }
 
+/// A source or a destination, as a client gives it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Address {
+pub enum AcmAddress {
     Name(String),
     Ip(IpAddr),
 }
 
+/// A request for a path.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Resolve {
-    pub source: Option<Address>,
-    pub destination: Option<Address>,
-    /// Without a destination, the question itself; with one, hints. Zero is "any".
+    pub source: Option<AcmAddress>,
+    pub destination: Option<AcmAddress>,
+    /// Without `destination`, this record says where the path ends; with it, the record only holds
+    /// hints. A zero field means "any".
     pub path: Option<PathRecord>,
+    /// On a cache miss, fail at once and resolve in the background.
     pub no_delay: bool,
+    /// Ask the SA, whatever is cached.
     pub query_sa: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Request {
+pub enum AcmRequest {
     Resolve(Resolve),
-    /// The counters of the endpoint with this address, or this index; 0 is all.
+    /// The counters of the endpoint with this address or index. Index 0 asks for the totals.
     Counters {
-        source: Option<Address>,
+        source: Option<AcmAddress>,
         index: u8,
     },
-    /// An endpoint, counting from 1 among those on ports with this number; 0 is any.
+    /// The endpoint with this index, from 1, among those on ports with this number. Port 0 means
+    /// any port.
     Endpoint {
         index: u8,
         port: u8,
@@ -114,31 +122,36 @@ pub struct EndpointReply {
     pub names: Vec<String>,
 }
 
+/// A request or a reply, with its payload not yet parsed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Message {
+pub struct AcmMessage {
     opcode: u8,
     status: u8,
+    /// Three bytes whose meaning depends on the operation.
     data: [u8; 3],
+    /// The client's ID for the request, which the reply repeats.
     transaction: [u8; 8],
     payload: Vec<u8>,
 }
 
-struct Entry<'a> {
+/// One entry of a payload: a name, an IP address or a PathRecord, as `kind` says.
+struct AcmEntry<'a> {
     flags: u32,
     kind: u16,
     body: &'a [u8; BODY_BYTES],
 }
 
-impl Entry<'_> {
-    fn address(&self, bad_type: Status, bad_address: Status) -> Result<Address, Status> {
-        let ip = |length| IpAddr::decode(&self.body[..length]).map(Address::Ip);
+impl AcmEntry<'_> {
+    fn address(
+        &self,
+        bad_type: AcmStatus,
+        bad_address: AcmStatus,
+    ) -> Result<AcmAddress, AcmStatus> {
+        let ip = |length| IpAddr::decode(&self.body[..length]).map(AcmAddress::Ip);
         let name = || {
-            let name = self
-                .body
-                .split(|&byte| byte == 0)
-                .next()
-                .filter(|name| !name.is_empty())?;
-            String::from_utf8(name.into()).ok().map(Address::Name)
+            let name = self.body.split(|&byte| byte == 0).next()?;
+            let name = String::from_utf8(name.into()).ok()?;
+            (!name.is_empty()).then_some(AcmAddress::Name(name))
         };
         match self.kind {
             TYPE_NAME => name(),
@@ -149,8 +162,8 @@ impl Entry<'_> {
         .ok_or(bad_address)
     }
 
-    fn source(&self) -> Result<Address, Status> {
-        self.address(Status::SourceType, Status::SourceAddress)
+    fn source(&self) -> Result<AcmAddress, AcmStatus> {
+        self.address(AcmStatus::SourceType, AcmStatus::SourceAddress)
     }
 }
 
@@ -161,8 +174,8 @@ fn name_field(name: &str) -> Vec<u8> {
     field
 }
 
-impl Message {
-    /// The length of the message that has this header, unless it is not one of ours.
+impl AcmMessage {
+    /// The length of the message that has this header; `None` if the version or length is wrong.
     pub fn length(header: &[u8; HEADER_BYTES]) -> Option<usize> {
         let field = [header[6], header[7]];
         // The byte order of the length depends on the operation.
@@ -191,12 +204,9 @@ impl Message {
     pub async fn read(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
         let mut header = [0; HEADER_BYTES];
         stream.read_exact(&mut header).await?;
-        let length = Self::length(&header).ok_or_else(|| {
-            io::Error::new(
-                io::ErrorKind::InvalidData,
-                "a message has a wrong version or length",
-            )
-        })?;
+        let cause = "a message has a wrong version or length";
+        let invalid = || io::Error::new(io::ErrorKind::InvalidData, cause);
+        let length = Self::length(&header).ok_or_else(invalid)?;
         let mut payload = vec![0; length - HEADER_BYTES];
         stream.read_exact(&mut payload).await?;
         Ok(Self::new(&header, payload))
@@ -219,17 +229,17 @@ impl Message {
         .concat()
     }
 
-    fn entries(&self) -> Result<Vec<Entry<'_>>, Status> {
+    fn entries(&self) -> Result<Vec<AcmEntry<'_>>, AcmStatus> {
         let entries = self.payload.chunks(ENTRY_BYTES).map(|entry| {
             let (&[a, b, c, d, e, f, _, _], body) = entry.split_first_chunk()?;
             let (flags, kind) = (u32::from_ne_bytes([a, b, c, d]), u16::from_ne_bytes([e, f]));
-            Some(Entry {
+            Some(AcmEntry {
                 flags,
                 kind,
                 body: body.try_into().ok()?,
             })
         });
-        entries.collect::<Option<_>>().ok_or(Status::Invalid)
+        entries.collect::<Option<_>>().ok_or(AcmStatus::Invalid)
     }
 
     fn push_entry(&mut self, flags: u32, kind: u16, body: &[u8]) {
@@ -239,53 +249,53 @@ impl Message {
         self.payload.resize(end, 0);
     }
 
-    fn push_address(&mut self, flags: u32, address: &Address) {
+    fn push_address(&mut self, flags: u32, address: &AcmAddress) {
         match address {
-            Address::Name(name) => self.push_entry(flags, TYPE_NAME, &name_field(name)),
-            Address::Ip(ip) if ip.is_ipv4() => self.push_entry(flags, TYPE_IPV4, &ip.encode()),
-            Address::Ip(ip) => self.push_entry(flags, TYPE_IPV6, &ip.encode()),
+            AcmAddress::Name(name) => self.push_entry(flags, TYPE_NAME, &name_field(name)),
+            AcmAddress::Ip(ip) if ip.is_ipv4() => self.push_entry(flags, TYPE_IPV4, &ip.encode()),
+            AcmAddress::Ip(ip) => self.push_entry(flags, TYPE_IPV6, &ip.encode()),
         }
     }
 
-    pub fn request(&self) -> Result<Request, Status> {
+    pub fn request(&self) -> Result<AcmRequest, AcmStatus> {
         let [first, second, _] = self.data;
         match self.opcode & OP_MASK {
-            OP_RESOLVE => Resolve::parse(&self.entries()?).map(Request::Resolve),
+            OP_RESOLVE => Resolve::parse(&self.entries()?).map(AcmRequest::Resolve),
             OP_COUNTERS => {
-                let source = self
-                    .entries()?
-                    .into_iter()
-                    .find(|it| it.flags & FLAG_SOURCE != 0);
+                let mut entries = self.entries()?.into_iter();
+                let source = entries.find(|entry| entry.flags & FLAG_SOURCE != 0);
                 let source = source.map(|entry| entry.source()).transpose()?;
-                Ok(Request::Counters {
+                Ok(AcmRequest::Counters {
                     source,
                     index: second,
                 })
             }
-            OP_ENDPOINT => Ok(Request::Endpoint {
+            OP_ENDPOINT => Ok(AcmRequest::Endpoint {
                 index: first,
                 port: second,
             }),
-            _ => Err(Status::Invalid),
+            _ => Err(AcmStatus::Invalid),
         }
     }
 
-    /// Reads the reply to a [`Resolve`]: its paths to the destination, of which there is at least one.
-    pub fn paths(&self) -> Result<Vec<PathRecord>, Status> {
+    /// Parses the reply to a [`Resolve`], and returns its paths to the destination: at least one.
+    pub fn paths(&self) -> Result<Vec<PathRecord>, AcmStatus> {
         if self.status != 0 {
-            return Err(Status::from_code(self.status));
+            return Err(AcmStatus::from_code(self.status));
         }
-        let is_way_back = |it: &Entry| it.flags & (PATH_INBOUND | PATH_OUTBOUND) == PATH_INBOUND;
+        let is_inbound_only =
+            |entry: &AcmEntry| entry.flags & (PATH_INBOUND | PATH_OUTBOUND) == PATH_INBOUND;
         let records: Vec<_> = self
             .entries()?
             .into_iter()
-            .filter(|entry| entry.kind == TYPE_PATH && !is_way_back(entry))
-            .map(|entry| PathRecord::from_wire(entry.body))
+            .filter(|entry| entry.kind == TYPE_PATH && !is_inbound_only(entry))
+            .map(|entry| PathRecord::from_bytes(entry.body))
             .filter(|record| record.dgid.specified().is_some())
             .collect();
-        match records.is_empty() {
-            true => Err(Status::NoData),
-            false => Ok(records),
+        if records.is_empty() {
+            Err(AcmStatus::NoData)
+        } else {
+            Ok(records)
         }
     }
 
@@ -297,7 +307,7 @@ impl Message {
         }
     }
 
-    pub fn error_reply(&self, status: Status) -> Self {
+    pub fn error_reply(&self, status: AcmStatus) -> Self {
         Self {
             status: status as u8,
             ..self.reply()
@@ -307,21 +317,18 @@ impl Message {
     /// `source` is the address that the daemon chose, if the request gave none.
     pub fn path_reply(&self, record: &PathRecord, source: Option<IpAddr>) -> Self {
         let mut reply = self.reply();
-        reply.push_entry(PATH_FLAGS, TYPE_PATH, &record.to_wire());
+        reply.push_entry(PATH_FLAGS, TYPE_PATH, &record.to_bytes());
         if let Some(source) = source {
-            reply.push_address(FLAG_SOURCE, &Address::Ip(source));
+            reply.push_address(FLAG_SOURCE, &AcmAddress::Ip(source));
         }
         reply
     }
 
     pub fn counters_reply(&self, counters: &[u64]) -> Self {
-        let payload = counters
-            .iter()
-            .flat_map(|counter| counter.to_be_bytes())
-            .collect();
+        let bytes = counters.iter().flat_map(|counter| counter.to_be_bytes());
         Self {
             data: [counters.len() as u8, 0, 0],
-            payload,
+            payload: bytes.collect(),
             ..self.reply()
         }
     }
@@ -342,43 +349,38 @@ impl Message {
 }
 
 impl Resolve {
-    fn parse(entries: &[Entry]) -> Result<Self, Status> {
+    fn parse(entries: &[AcmEntry]) -> Result<Self, AcmStatus> {
         let mut resolve = Self::default();
         for entry in entries {
             resolve.no_delay |= entry.flags & FLAG_NO_DELAY != 0;
             resolve.query_sa |= entry.flags & FLAG_QUERY_SA != 0;
             if entry.kind == TYPE_PATH {
-                once(
-                    &mut resolve.path,
-                    PathRecord::from_wire(entry.body),
-                    Status::Invalid,
-                )?;
+                let record = PathRecord::from_bytes(entry.body);
+                once(&mut resolve.path, record, AcmStatus::Invalid)?;
                 continue;
             }
             if entry.flags & FLAG_SOURCE != 0 {
-                once(&mut resolve.source, entry.source()?, Status::SourceAddress)?;
+                let source = entry.source()?;
+                once(&mut resolve.source, source, AcmStatus::SourceAddress)?;
             }
             if entry.flags & FLAG_DESTINATION != 0 {
-                let address = entry.address(Status::DestinationType, Status::DestinationAddress)?;
-                once(
-                    &mut resolve.destination,
-                    address,
-                    Status::DestinationAddress,
-                )?;
+                let bad_address = AcmStatus::DestinationAddress;
+                let address = entry.address(AcmStatus::DestinationType, bad_address)?;
+                once(&mut resolve.destination, address, bad_address)?;
             }
         }
         match (&resolve.destination, &resolve.path) {
-            (None, None) => Err(Status::DestinationType),
+            (None, None) => Err(AcmStatus::DestinationType),
             _ => Ok(resolve),
         }
     }
 
-    pub fn to_message(&self) -> Message {
+    pub fn to_message(&self) -> AcmMessage {
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         let flags = flag(self.no_delay, FLAG_NO_DELAY) | flag(self.query_sa, FLAG_QUERY_SA);
-        let mut message = Message {
+        let mut message = AcmMessage {
             opcode: OP_RESOLVE,
-            ..Message::default()
+            ..AcmMessage::default()
         };
         if let Some(source) = &self.source {
             message.push_address(FLAG_SOURCE, source);
@@ -387,17 +389,19 @@ impl Resolve {
             message.push_address(FLAG_DESTINATION | flags, destination);
         }
         if let Some(path) = &self.path {
-            let mut wire = path.to_wire();
-            // A selector beside a zero code would ask for exactly that.
+            let mut bytes = path.to_bytes();
+            // Clear the selector of each MTU, rate or lifetime that is not set. With the selector
+            // "exactly", the request would ask for the code 0.
             for (offset, code) in [(54, path.mtu), (55, path.rate), (56, path.packet_life)] {
-                wire[offset] *= u8::from(code != 0);
+                bytes[offset] *= u8::from(code != 0);
             }
-            message.push_entry(flags, TYPE_PATH, &wire);
+            message.push_entry(flags, TYPE_PATH, &bytes);
         }
         message
     }
 }
 
-fn once<T>(slot: &mut Option<T>, value: T, repeated: Status) -> Result<(), Status> {
+/// Fills `slot`, or fails with `repeated` if an earlier entry has filled it.
+fn once<T>(slot: &mut Option<T>, value: T, repeated: AcmStatus) -> Result<(), AcmStatus> {
     slot.replace(value).map_or(Ok(()), |_| Err(repeated))
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who is at the other end of a client's connection.
+//! The credentials of the process at the other end of a client's connection.
 
 use std::{fs, io, os::unix::net::UnixDatagram};
 
@@ -11,7 +11,8 @@ use nix::{
 use tokio::net::UnixStream;
 
 /// A process may have 65,536 groups, and each of its connections would keep a copy. Beyond this
-/// many only those are kept that the rules name, so a later reload may miss one.
+/// many, only the groups that the access rules name are kept, so rules from a later reload may miss
+/// a group.
 const UNNAMED_GROUPS_MAX: usize = 128;
 
 #[derive(Clone, Copy)]
@@ -25,16 +26,18 @@ getsockopt_impl!(
     GetStruct<u64>
 );
 
+/// What the access rules know of a client. It is read once, when the connection is first served.
 #[derive(Clone, Debug, Default)]
-pub struct Peer {
+pub struct Credentials {
     pub uid: u32,
     /// The effective group, and the supplementary ones.
     pub groups: Vec<u32>,
-    /// It is in another network namespace, where addresses mean something else.
-    pub is_foreign: bool,
+    /// The client is in another network namespace, where addresses mean something else.
+    pub in_other_netns: bool,
 }
 
-impl Peer {
+impl Credentials {
+    /// `is_named` tells whether an access rule names a group.
     pub fn of(stream: &UnixStream, is_named: impl Fn(u32) -> bool) -> io::Result<Self> {
         let credentials = stream.peer_cred()?;
         let uid = credentials.uid();
@@ -52,7 +55,7 @@ impl Peer {
         Ok(Self {
             uid,
             groups,
-            is_foreign: getsockopt(stream, NetnsCookie)? != own,
+            in_other_netns: getsockopt(stream, NetnsCookie)? != own,
         })
     }
 }
@@ -66,17 +69,13 @@ fn worth_keeping(groups: &[u32], is_named: impl Fn(u32) -> bool) -> Vec<u32> {
     kept
 }
 
-/// The process ID may have been reused since the connection was made, so the
-/// groups count only if every ID of the process is still that user's.
+/// Parses the groups from `/proc/PID/status`. The process ID may have been reused since the
+/// connection was made, so the groups count only if all four user IDs of the process are `uid`.
 fn supplementary_groups(status: &str, uid: u32) -> Vec<u32> {
     let numbers = |field: &str| -> Vec<u32> {
-        let line = status
-            .lines()
-            .find_map(|line| line.strip_prefix(field))
-            .unwrap_or_default();
-        line.split_whitespace()
-            .filter_map(|id| id.parse().ok())
-            .collect()
+        let line = status.lines().find_map(|line| line.strip_prefix(field));
+        let ids = line.unwrap_or_default().split_whitespace();
+        ids.filter_map(|id| id.parse().ok()).collect()
     };
     if numbers("Uid:") == [uid; 4] {
         numbers("Groups:")

@@ -8,10 +8,10 @@ use ferry_netlink::{event::Event, port::Port, uapi::*};
 
 use crate::port_id::PortId;
 
-/// The notices that a port has joined or left the fabric.
+/// The SA's traps that say that a port has joined (64) or left (65) the fabric.
 const PORT_TRAPS: [u32; 2] = [64, 65];
 
-/// Whether the ports have to be read again.
+/// Whether the event is about a local port, so that the ports have to be read again.
 pub fn is_local(event: &Event) -> bool {
     matches!(
         event.kind,
@@ -19,7 +19,7 @@ pub fn is_local(event: &Event) -> bool {
     )
 }
 
-/// Stands for events that were lost: anything may have happened to any port.
+/// An event that stands for lost events. It names no port, so it affects all of them.
 pub fn unknown() -> Event {
     Event {
         kind: FERRY_EVENT_PORT_ADDED,
@@ -27,41 +27,41 @@ pub fn unknown() -> Event {
     }
 }
 
-/// The ports of some events.
+/// The local ports that a batch of events affects.
 #[derive(Default)]
-pub struct Impact {
-    /// Those that had any event of their own.
+pub struct AffectedPorts {
+    /// The ports that had any event of their own.
     pub touched: HashSet<PortId>,
-    /// Those that have come, gone, or gone up or down. They have lost their paths, even if they
-    /// look as they did.
+    /// The ports that were added or removed, or went up or down. They have lost their paths, even
+    /// if they look as they did before.
     pub restarted: HashSet<PortId>,
-    /// Those on InfiniBand to which the SA may now show other nodes.
+    /// The InfiniBand ports to which the SA may now show other nodes.
     pub subnets: HashSet<PortId>,
 }
 
-impl Impact {
-    /// An event has the name that its device had then, so it is sought among the ports both as
-    /// they were `before` and as they are `after` the events.
+impl AffectedPorts {
+    /// An event has the name that its device had at the time, and the device may have been renamed.
+    /// So the name is sought among the ports both `before` and `after` the events.
     pub fn of(events: &[Event], before: &[Port], after: &[Port]) -> Self {
-        let mut impact = Self::default();
+        let mut affected = Self::default();
         for event in events {
             let is_restart = matches!(event.kind, FERRY_EVENT_PORT_ADDED..=FERRY_EVENT_PORT_DOWN);
             let changes_subnet = match event.kind {
-                FERRY_EVENT_NOTICE => event.trap.is_some_and(|it| PORT_TRAPS.contains(&it)),
+                FERRY_EVENT_NOTICE => event.trap.is_some_and(|trap| PORT_TRAPS.contains(&trap)),
                 FERRY_EVENT_LID_CHANGED | FERRY_EVENT_PORT_RENAMED => false,
                 _ => is_local(event),
             };
             let ports = before.iter().chain(after);
-            for port in ports.filter(|it| it.matches(event.device.as_deref(), event.port)) {
+            for port in ports.filter(|port| port.matches(event.device.as_deref(), event.port)) {
                 let id = PortId::of(port);
-                impact.touched.extend(is_local(event).then_some(id));
-                impact.restarted.extend(is_restart.then_some(id));
-                impact
+                affected.touched.extend(is_local(event).then_some(id));
+                affected.restarted.extend(is_restart.then_some(id));
+                affected
                     .subnets
                     .extend((changes_subnet && port.is_infiniband()).then_some(id));
             }
         }
-        impact
+        affected
     }
 }
 
@@ -71,9 +71,9 @@ mod tests {
     use crate::testing::{event, infiniband, roce};
 
     #[test]
-    fn only_news_of_a_subnet_makes_its_node_table_old() {
+    fn only_an_event_of_a_subnet_makes_its_node_table_old() {
         let ports = [infiniband("a", 1), infiniband("b", 2), roce("r", 1)];
-        let subnets = |event| Vec::from_iter(Impact::of(&[event], &ports, &ports).subnets);
+        let subnets = |event| Vec::from_iter(AffectedPorts::of(&[event], &ports, &ports).subnets);
         let notice = |trap| Event {
             trap: Some(trap),
             ..event(FERRY_EVENT_NOTICE, "b")

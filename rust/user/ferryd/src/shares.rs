@@ -1,84 +1,86 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How the daemon is divided among its clients.
+//! How the daemon's resources are divided among its clients.
 //!
-//! Root has a reserve of everything. The others share the rest in two steps: among blocks of
-//! 65,536 user IDs, and within a block among its users. So whoever holds many IDs competes
-//! mostly with itself, even if `/etc/subuid` does not tell whose they are.
+//! Root has a reserve of everything. The other users share the rest in two steps: among blocks of
+//! 65,536 user IDs, and within a block among its users. So a person who holds many IDs competes
+//! mostly with those IDs, even if `/etc/subuid` does not tell whose they are.
 
 mod pool;
 mod rate;
-mod sponsor;
+mod waiters;
 
 pub use self::{
     pool::{Limits, Permit, Pool},
     rate::{Rate, Rates},
-    sponsor::{Slot, Sponsor, Sponsors},
+    waiters::{LookupPermit, Waiter, Waiters},
 };
 
-/// Connections, if the limit on descriptors allows so many.
+/// The most client connections, if the limit on file descriptors allows that many.
 pub const CONNECTIONS_MAX: usize = 65536;
 
-/// Requests that wait in the kernel. Each has a thread, and may have another that waits for DNS.
+/// Queries that wait in the kernel. Each holds a thread, and may hold a second that waits for DNS.
 pub const WAITS: Limits = Limits {
     root: 64,
     users: 256,
     user: 64,
-    parts: 3,
+    divisor: 3,
 };
 
-/// No-delay requests that were answered, and go on in the background.
+/// No-delay requests that have had their reply, and are being resolved in the background.
 const PREFETCHES: Limits = Limits {
     root: 4096,
     users: 16384,
     user: 4096,
-    parts: 3,
+    divisor: 3,
 };
 
-/// Names and addresses that the kernel has been given, and that an event may take back.
+/// Entries in the table of answers that the kernel has from this daemon.
 pub const REMEMBERED_ANSWERS: Limits = Limits {
     root: 65536,
     users: 65536,
     user: 24576,
-    parts: 2,
+    divisor: 2,
 };
 
-/// Requests in one round of the scheduler. Their number, and not that of the busy connections,
-/// is how long a question from the kernel waits for the thread.
+/// Requests served in one round of the scheduler. This limit, and not the number of busy
+/// connections, bounds how long a question from the kernel waits for the main thread.
 const TURNS: Limits = Limits {
     root: 16,
     users: 16,
     user: 4,
-    parts: 3,
+    divisor: 3,
 };
 
-/// Whose share something is taken from.
+/// The user whose share a resource is taken from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Account(u32);
 
 impl Account {
-    /// Also that of the kernel's own questions.
+    /// Root's account, which also pays for the questions that no client waits for.
     pub const ROOT: Self = Self(0);
 
-    /// `uid` is a user's own, or the one that stands for a person's subordinate IDs.
+    /// `uid` is a user's own ID, or the representative of a person's subordinate IDs.
     pub fn new(uid: u32) -> Self {
         Self(uid)
     }
 
-    /// `None` for root. Subordinate IDs are handed out 65,536 at a time.
+    /// The number of the account's block of user IDs; `None` for root. Subordinate IDs are handed
+    /// out 65,536 at a time.
     fn block(self) -> Option<u32> {
         (self != Self::ROOT).then_some(self.0 >> 16)
     }
 }
 
-/// What clients compete for. It outlives reloads.
+/// The resources that clients compete for. The `Daemon` owns the only instance, which outlives
+/// reloads.
 pub struct Shares {
     pub connections: Pool,
     pub waits: Pool,
     pub prefetches: Pool,
     pub turns: Pool,
     pub rates: Rates,
-    pub sponsors: Sponsors,
+    pub waiters: Waiters,
 }
 
 impl Shares {
@@ -89,14 +91,14 @@ impl Shares {
                 root,
                 users: connections - root,
                 user: 1024,
-                // They are held for ever, so much has to be left for those who come later.
-                parts: 16,
+                // A connection may be held for ever, so much has to be left for later users.
+                divisor: 16,
             }),
             waits: Pool::new(WAITS),
             prefetches: Pool::new(PREFETCHES),
             turns: Pool::new(TURNS),
             rates: Rates::default(),
-            sponsors: Sponsors::default(),
+            waiters: Waiters::default(),
         }
     }
 }

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Which ports a name stands for, given all that have claimed it.
+//! Which ports a name stands for, given all the ports that have claimed it.
 //!
-//! A claimant that has left the fabric still counts. Otherwise a name that two machines share
-//! would be the one's while the other reboots, and then the other's.
+//! The claim of a port that has left the fabric still counts. Otherwise a name that two machines
+//! share would pass from one to the other whenever either reboots.
 
 use std::collections::BTreeMap;
 
@@ -11,46 +11,51 @@ use ferry_netlink::Gid;
 
 use crate::{formats::node_records::Claim, provider::Ambiguous};
 
-/// Enough to find the fault by, when a thousand nodes have booted from one image.
+/// The most claims that an error lists. A thousand nodes may have booted from one image.
 const LISTED_MAX: usize = 8;
-/// Keeps a name that ever new machines claim from using ever more memory.
+/// The most claims of absent ports that are kept for a name. It bounds the memory if new machines
+/// keep claiming the name.
 const ABSENT_MAX: usize = 256;
 
-/// A claim, and the local port through which the SA has shown it.
+/// A claim, and the GID of the local port through which the SA has shown it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Sighting {
+pub struct SeenClaim {
     pub claim: Claim,
-    pub through: Gid,
+    pub local_gid: Gid,
 }
 
-impl Sighting {
+impl SeenClaim {
+    /// The GID of the claiming port, which is in the local port's subnet.
     fn gid(&self) -> Gid {
-        Gid::new(self.through.prefix(), self.claim.port_guid)
+        Gid::new(self.local_gid.prefix(), self.claim.port_guid)
     }
 }
 
-/// Each subnet's first, then each one's second, so that a short list still has every subnet.
-fn by_preference(present: &[Sighting]) -> Vec<Gid> {
-    let subnets = present.chunk_by(|a, b| a.through == b.through);
-    let mut ranked: Vec<_> = subnets.flat_map(|it| it.iter().enumerate()).collect();
+/// Orders the GIDs: the first of each subnet, then the second of each, and so on. A list that is
+/// cut short then still has every subnet.
+fn by_preference(present: &[SeenClaim]) -> Vec<Gid> {
+    let subnets = present.chunk_by(|a, b| a.local_gid == b.local_gid);
+    let mut ranked: Vec<_> = subnets
+        .flat_map(|subnet| subnet.iter().enumerate())
+        .collect();
     ranked.sort_by_key(|&(rank, _)| rank);
-    ranked.into_iter().map(|(_, it)| it.gid()).collect()
+    ranked.into_iter().map(|(_, seen)| seen.gid()).collect()
 }
 
-/// The ports that have claimed one name, by their GUIDs.
+/// The claims to one name, by port GUID. The nodes provider owns them, under its `claims` mutex.
 #[derive(Default)]
-pub struct Claimants(BTreeMap<u64, Sighting>);
+pub struct NameClaims(BTreeMap<u64, SeenClaim>);
 
-impl Claimants {
-    /// Takes the claims that the fabric shows now. A port that `is_on_fabric` and is not among
-    /// them has another description, and so has given the name up.
-    pub fn update(&mut self, present: &[Sighting], is_on_fabric: impl Fn(u64) -> bool) {
+impl NameClaims {
+    /// Stores the claims that the fabric shows now. A port that `is_on_fabric` but is not in
+    /// `present` has changed its description, and so has given the name up.
+    pub fn update(&mut self, present: &[SeenClaim], is_on_fabric: impl Fn(u64) -> bool) {
         self.0.retain(|&guid, _| !is_on_fabric(guid));
         while self.0.len() > ABSENT_MAX {
             self.0.pop_last();
         }
-        // The first sighting of a port stands.
-        let by_guid = |it: &Sighting| (it.claim.port_guid, it.clone());
+        // Insert in reverse, so that the first claim of a port that is seen twice wins.
+        let by_guid = |seen: &SeenClaim| (seen.claim.port_guid, seen.clone());
         self.0.extend(present.iter().rev().map(by_guid));
     }
 
@@ -58,26 +63,27 @@ impl Claimants {
         self.0.is_empty()
     }
 
-    /// The ports of `present`, unless two of the claimants that `count` are different machines.
+    /// The GIDs of `present`, unless two of the claims for which `counts` is true conflict.
     pub fn choose(
         &self,
-        present: &[Sighting],
-        counts: impl Fn(&Sighting) -> bool,
+        present: &[SeenClaim],
+        counts: impl Fn(&SeenClaim) -> bool,
     ) -> Result<Vec<Gid>, Ambiguous> {
-        let mut all: Vec<_> = self.0.values().filter(|it| counts(it)).collect();
+        let mut all: Vec<_> = self.0.values().filter(|seen| counts(seen)).collect();
         all.sort_unstable();
-        // Rivals differ in the host or agree in the device, and this order puts some side by side.
-        let are_rivals = |two: &[&Sighting]| two[0].claim.is_rival_of(&two[1].claim);
-        if !all.windows(2).any(are_rivals) {
+        // Conflicting claims differ in the host or agree in the device. Sorting by host and device
+        // makes such claims neighbours, so only neighbours are compared.
+        let conflict = |two: &[&SeenClaim]| two[0].claim.conflicts_with(&two[1].claim);
+        if !all.windows(2).any(conflict) {
             return Ok(by_preference(present));
         }
 
-        let is_gone = |sighting: &Sighting| !present.iter().any(|it| it.claim == sighting.claim);
-        let describe = |sighting: &&Sighting| {
-            let Claim { host, device, .. } = &sighting.claim;
+        let is_gone = |seen: &SeenClaim| !present.iter().any(|other| other.claim == seen.claim);
+        let describe = |seen: &&SeenClaim| {
+            let Claim { host, device, .. } = &seen.claim;
             let description = format!("{host} {device}");
-            let gone = if is_gone(sighting) { ", gone" } else { "" };
-            format!("{} ({}{gone})", sighting.gid(), description.trim_end())
+            let gone = if is_gone(seen) { ", gone" } else { "" };
+            format!("{} ({}{gone})", seen.gid(), description.trim_end())
         };
         let listed = &all[..all.len().min(LISTED_MAX)];
         let list: Vec<_> = listed.iter().map(describe).collect();
@@ -85,7 +91,7 @@ impl Claimants {
         if all.len() > listed.len() {
             cause += &format!(" and {} more", all.len() - listed.len());
         }
-        if listed.iter().any(|it| is_gone(it)) {
+        if listed.iter().any(|seen| is_gone(seen)) {
             cause += "; if an adapter has been replaced, reload ferryd";
         }
         Err(Ambiguous(cause))
@@ -100,7 +106,7 @@ mod tests {
     const PREFIX: u64 = 0xfe80 << 48;
 
     /// Ports as GUID and description. The tens of a GUID are its node, and the hundreds its card.
-    fn ask(claimants: &mut Claimants, name: &str, ports: &[(u64, &str)]) -> Result<u64, String> {
+    fn ask(claims: &mut NameClaims, name: &str, ports: &[(u64, &str)]) -> Result<u64, String> {
         let record = |(guid, text): &(u64, &str)| {
             format!(
                 "NodeRecord dump:\nnode_type..Channel Adapter\nsys_guid..{}\nnode_guid..{}\n\
@@ -111,18 +117,18 @@ mod tests {
         };
         let records: Vec<_> = ports.iter().map(record).collect();
         let nodes = Nodes::parse(records.concat().as_bytes());
-        let sighting = |claim: &Claim| Sighting {
+        let seen = |claim: &Claim| SeenClaim {
             claim: claim.clone(),
-            through: Gid::new(PREFIX, 1),
+            local_gid: Gid::new(PREFIX, 1),
         };
-        let present: Vec<_> = nodes.claims(name).iter().map(sighting).collect();
-        claimants.update(&present, |guid| nodes.has_port(guid));
-        let chosen = claimants.choose(&present, |_| true).map_err(|it| it.0)?;
-        chosen.first().map(|it| it.guid()).ok_or("unknown".into())
+        let present: Vec<_> = nodes.claims(name).iter().map(seen).collect();
+        claims.update(&present, |guid| nodes.has_port(guid));
+        let chosen = claims.choose(&present, |_| true).map_err(|error| error.0)?;
+        chosen.first().map(|gid| gid.guid()).ok_or("unknown".into())
     }
 
     fn once(name: &str, ports: &[(u64, &str)]) -> Result<u64, String> {
-        ask(&mut Claimants::default(), name, ports)
+        ask(&mut NameClaims::default(), name, ports)
     }
 
     #[test]
@@ -178,7 +184,7 @@ mod tests {
         assert_eq!(once("a", &[(100, "a mlx5_1"), (200, "a mlx5_0")]), Ok(200));
         assert_eq!(once("a", &[(102, "a mlx4_0"), (101, "a mlx4_0")]), Ok(101));
         assert_eq!(once("a", &[(100, "a"), (110, "a")]), Ok(100));
-        let functions: Vec<_> = (0..64).map(|it| format!("a mlx5_{it}")).collect();
+        let functions: Vec<_> = (0..64).map(|index| format!("a mlx5_{index}")).collect();
         let guids = (100..).step_by(10);
         let ports: Vec<_> = guids.zip(functions.iter().map(String::as_str)).collect();
         assert_eq!(once("a", &ports), Ok(100));
@@ -186,20 +192,21 @@ mod tests {
 
     #[test]
     fn all_ports_are_given_and_the_subnets_alternate() {
-        let present = [(1, 10), (1, 11), (1, 12), (2, 20), (2, 21)].map(|(local, guid)| Sighting {
-            claim: Claim {
-                host: "a".into(),
-                device: format!("mlx5_{guid}"),
-                port_guid: guid,
-                node_guid: guid,
-                system_guid: guid,
-            },
-            through: Gid::new(PREFIX, local),
-        });
-        let mut claimants = Claimants::default();
-        claimants.update(&present, |_| true);
+        let present =
+            [(1, 10), (1, 11), (1, 12), (2, 20), (2, 21)].map(|(local, guid)| SeenClaim {
+                claim: Claim {
+                    host: "a".into(),
+                    device: format!("mlx5_{guid}"),
+                    port_guid: guid,
+                    node_guid: guid,
+                    system_guid: guid,
+                },
+                local_gid: Gid::new(PREFIX, local),
+            });
+        let mut claims = NameClaims::default();
+        claims.update(&present, |_| true);
         let expected = [10, 20, 11, 21, 12].map(|guid| Gid::new(PREFIX, guid));
-        assert_eq!(claimants.choose(&present, |_| true).unwrap(), expected);
+        assert_eq!(claims.choose(&present, |_| true).unwrap(), expected);
     }
 
     #[test]
@@ -218,14 +225,14 @@ mod tests {
         ] {
             assert!(once("a", ports).unwrap_err().starts_with("several"));
         }
-        let clones: Vec<_> = (1..=1000).map(|it| (it * 100, "a mlx5_0")).collect();
+        let clones: Vec<_> = (1..=1000).map(|index| (index * 100, "a mlx5_0")).collect();
         assert!(once("a", &clones).unwrap_err().ends_with(" and 992 more"));
     }
 
     #[test]
     fn a_name_moves_only_when_its_owner_has_given_it_up() {
-        let mut claimants = Claimants::default();
-        let mut ask = |ports: &[(u64, &str)]| ask(&mut claimants, "a", ports);
+        let mut claims = NameClaims::default();
+        let mut ask = |ports: &[(u64, &str)]| ask(&mut claims, "a", ports);
         assert_eq!(ask(&[(0x100, "a mlx5_0")]), Ok(0x100));
         assert_eq!(ask(&[]), Err("unknown".into()));
         assert_eq!(ask(&[(0x300, "a mlx5_1")]), Ok(0x300));

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The rates of requests that the cache cannot answer: each user's, and that of all together.
+//! Rate limits on the queries that miss the cache: one for each user, and one for all users.
 
 use std::{collections::HashMap, sync::Mutex, time::Instant};
 
@@ -14,7 +14,7 @@ const BURST_SECONDS: u32 = 10;
 /// The tables are not swept while they are smaller than this.
 const ENTRIES_KEPT: usize = 1024;
 
-/// Requests a second, and how many can be saved up.
+/// A limit: the queries allowed each second, and how many unused ones can be saved up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
     per_second: u32,
@@ -34,6 +34,7 @@ impl Rate {
 #[derive(Default)]
 struct Bucket {
     spent: f64,
+    /// When `spent` was last brought up to date, and the rate at which the bucket refills.
     updated: Option<(Instant, Rate)>,
 }
 
@@ -45,7 +46,7 @@ impl Bucket {
         (self.spent - self.updated.map_or(0.0, refill)).max(0.0)
     }
 
-    /// Whether one more request stays within that fraction of the burst.
+    /// Whether one more query stays within `fraction` of the burst.
     fn has_room(&mut self, rate: Rate, fraction: f64, now: Instant) -> bool {
         self.spent = self.spent_at(now);
         self.updated = Some((now, rate));
@@ -53,11 +54,11 @@ impl Bucket {
     }
 }
 
-/// A count of requests in which each fades with its age.
+/// A count of queries that decays exponentially with time, and when it was last updated.
 #[derive(Default)]
-struct Recent(Option<(f64, Instant)>);
+struct DecayingCount(Option<(f64, Instant)>);
 
-impl Recent {
+impl DecayingCount {
     fn at(&self, now: Instant) -> f64 {
         self.0.map_or(0.0, |(count, then)| {
             count * (-now.duration_since(then).as_secs_f64() / f64::from(BURST_SECONDS)).exp()
@@ -69,51 +70,61 @@ impl Recent {
     }
 }
 
+/// What the users have spent: buckets to enforce the limits, and recent counts to decide who is
+/// refused first when the total runs low.
 #[derive(Default)]
-struct Spending {
-    /// By user ID, since the rules give rates to those.
+struct Usage {
+    /// Each user's bucket. The key is the user ID and not the account, as in the access rules.
     buckets: HashMap<u32, Bucket>,
     total: Bucket,
-    recent: Recent,
-    recent_by_block: HashMap<Option<u32>, Recent>,
-    recent_by_account: HashMap<Account, Recent>,
-    /// The entries that the last sweep left.
+    recent: DecayingCount,
+    recent_by_block: HashMap<Option<u32>, DecayingCount>,
+    recent_by_account: HashMap<Account, DecayingCount>,
+    /// The number of entries that the last sweep left.
     swept: usize,
 }
 
-impl Spending {
-    /// The fraction of the common burst that an account may draw on. It is lower for those who
-    /// have had more of late, so they run dry while something is left for everybody else. Alone,
-    /// they still get the whole rate.
-    fn reach(&self, account: Account, now: Instant) -> f64 {
+impl Usage {
+    /// The fraction of the total burst that an account may use, from 1/2 to 1. It is lower for an
+    /// account or block that has had more lately, so heavy users are refused while something is
+    /// left for the others. A user who is alone still gets the whole rate.
+    fn usable_fraction(&self, account: Account, now: Instant) -> f64 {
         let block = self.recent_by_block.get(&account.block());
         let own = self.recent_by_account.get(&account);
-        let used: f64 = block.into_iter().chain(own).map(|it| it.at(now)).sum();
+        let used: f64 = block
+            .into_iter()
+            .chain(own)
+            .map(|count| count.at(now))
+            .sum();
         1.0 - used / self.recent.at(now).max(1.0) / 4.0
     }
 
-    /// Only when the tables have doubled, so that ever new user IDs do not each cost a sweep.
+    /// Drops the entries of idle users. It runs only when the tables have doubled, so that a stream
+    /// of new user IDs does not cost a sweep for each.
     fn sweep(&mut self, now: Instant) {
-        let entries = |it: &Self| it.buckets.len() + it.recent_by_account.len();
+        let entries = |usage: &Self| usage.buckets.len() + usage.recent_by_account.len();
         if entries(self) >= ENTRIES_KEPT.max(self.swept * 2) {
-            self.buckets.retain(|_, it| it.spent_at(now) > 0.0);
-            self.recent_by_block.retain(|_, it| it.at(now) > 0.1);
-            self.recent_by_account.retain(|_, it| it.at(now) > 0.1);
+            self.buckets.retain(|_, bucket| bucket.spent_at(now) > 0.0);
+            self.recent_by_block.retain(|_, count| count.at(now) > 0.1);
+            self.recent_by_account
+                .retain(|_, count| count.at(now) > 0.1);
             self.swept = entries(self);
         }
     }
 }
 
-/// What each user has spent. It outlives reloads and connections.
+/// The rate limiter. `Shares` owns the only instance, which outlives reloads and connections.
 #[derive(Default)]
-pub struct Rates(Mutex<Spending>);
+pub struct Rates(Mutex<Usage>);
 
 impl Rates {
-    /// Counts a request against the user's rate and the total one, or refuses it with EDQUOT.
+    /// Counts a query against the user's `own` rate and the `total` one, or refuses it with EDQUOT.
     pub fn charge(
         &self,
-        (uid, account): (u32, Account),
-        (own, total): (Rate, Rate),
+        uid: u32,
+        account: Account,
+        own: Rate,
+        total: Rate,
         now: Instant,
     ) -> Result<()> {
         let refuse = |who: &str, rate: Rate| {
@@ -123,22 +134,22 @@ impl Rates {
             );
             Err(Error::new(Errno::EDQUOT, limit))
         };
-        let spending = &mut *lock(&self.0);
-        spending.sweep(now);
-        let reach = spending.reach(account, now);
-        let bucket = spending.buckets.entry(uid).or_default();
+        let usage = &mut *lock(&self.0);
+        usage.sweep(now);
+        let usable_fraction = usage.usable_fraction(account, now);
+        let bucket = usage.buckets.entry(uid).or_default();
         if !bucket.has_room(own, 1.0, now) {
             return refuse("this user", own);
         }
-        if !spending.total.has_room(total, reach, now) {
+        if !usage.total.has_room(total, usable_fraction, now) {
             return refuse("all users together", total);
         }
         bucket.spent += 1.0;
-        spending.total.spent += 1.0;
-        spending.recent.count(now);
-        let block = spending.recent_by_block.entry(account.block());
+        usage.total.spent += 1.0;
+        usage.recent.count(now);
+        let block = usage.recent_by_block.entry(account.block());
         block.or_default().count(now);
-        let own = spending.recent_by_account.entry(account);
+        let own = usage.recent_by_account.entry(account);
         own.or_default().count(now);
         Ok(())
     }
@@ -151,8 +162,8 @@ mod tests {
     use super::*;
 
     fn charge(rates: &Rates, uid: u32, now: Instant) -> bool {
-        let limits = (Rate::new(200, None), Rate::new(1000, None));
-        rates.charge((uid, Account(uid)), limits, now).is_ok()
+        let (own, total) = (Rate::new(200, None), Rate::new(1000, None));
+        rates.charge(uid, Account(uid), own, total, now).is_ok()
     }
 
     #[test]

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The names and addresses that the kernel has from this daemon.
+//! The answers for names and addresses that the kernel has from this daemon.
 //!
-//! The kernel can be told to drop one destination or everything, preloaded paths included. So to
-//! take back just the answers that an event has made wrong, the daemon has to remember them.
+//! The kernel can be told to drop one destination, or everything including the preloaded paths. So
+//! to withdraw just the answers that an event has made wrong, the daemon has to remember them.
 
 use std::{
     collections::HashMap,
@@ -17,9 +17,9 @@ use ferry_netlink::{
 };
 
 use crate::{
-    fair::{self, Account, Permit, Pool},
+    dispatch::{self, ConfiguredProvider},
     port_id::PortId,
-    steering::{self, Assignment},
+    shares::{self, Account, Permit, Pool},
 };
 
 /// The longest that an answer lives if there is no room to remember it.
@@ -28,44 +28,51 @@ const UNRECORDED_LIFETIME: Duration = Duration::from_secs(60);
 const LIFETIME_MAX: Duration = Duration::from_secs(7 * 24 * 3600);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Stands for a question in [`Given`].
-pub type Key = u64;
+/// The hash of a question's destination, source and P_Key.
+pub type AnswerKey = u64;
 
-struct Record {
+/// A question that has been answered.
+struct AnswerEntry {
     query: Query,
-    /// A port of the device that the question named. The kernel's entry stays with that device.
+    /// A port of the device that the question named. The kernel's cache entry stays with that
+    /// device if the device is renamed.
     device: Option<PortId>,
-    /// From [`steering::grounds`].
-    grounds: u64,
+    /// The [`dispatch::fingerprint`] at the time of the answer.
+    fingerprint: u64,
     expires: Instant,
-    _room: Permit,
+    _permit: Permit,
 }
 
-pub struct Given {
-    records: HashMap<Key, Record>,
+/// The answers that may still be in the kernel's cache. The `Answerer` owns the only table, under a
+/// mutex. It is not a cache: no question is answered from it.
+pub struct AnswerTable {
+    records: HashMap<AnswerKey, AnswerEntry>,
     hasher: RandomState,
-    room: Pool,
+    /// Divides the entries among the users.
+    quota: Pool,
     swept: Instant,
 }
 
-impl Default for Given {
+impl Default for AnswerTable {
     fn default() -> Self {
         Self {
             records: HashMap::new(),
             hasher: RandomState::new(),
-            room: Pool::new(fair::REMEMBERED_ANSWERS),
+            quota: Pool::new(shares::REMEMBERED_ANSWERS),
             swept: Instant::now(),
         }
     }
 }
 
-impl Given {
-    /// Remembers an answer that is to have `lifetime`, and returns the lifetime that it may have.
+impl AnswerTable {
+    /// Remembers an answer that is to have `lifetime`. Returns the lifetime to give the kernel,
+    /// which is short if the account has no room to remember the answer.
     pub fn record(
         &mut self,
         account: Account,
-        (query, ports): (&Query, &[Port]),
-        grounds: u64,
+        query: &Query,
+        ports: &[Port],
+        fingerprint: u64,
         lifetime: Option<Duration>,
     ) -> Option<Duration> {
         let now = Instant::now();
@@ -81,36 +88,36 @@ impl Given {
         ));
         self.records.remove(&key);
         let longest = lifetime.unwrap_or(LIFETIME_MAX).min(LIFETIME_MAX);
-        let Some(room) = self.room.try_acquire(account) else {
+        let Some(permit) = self.quota.try_acquire(account) else {
             return Some(longest.min(UNRECORDED_LIFETIME));
         };
-        let record = Record {
+        let record = AnswerEntry {
             query: query.clone(),
             device,
-            grounds,
+            fingerprint,
             expires: now + longest,
-            _room: room,
+            _permit: permit,
         };
         self.records.insert(key, record);
         lifetime
     }
 
-    pub fn keys(&self) -> Vec<Key> {
+    pub fn keys(&self) -> Vec<AnswerKey> {
         self.records.keys().copied().collect()
     }
 
-    /// If the answer may be wrong by now, forgets it and returns what has to be withdrawn.
-    pub fn review(
+    /// If the answer may have become wrong, forgets it and returns the destination to withdraw.
+    pub fn revalidate(
         &mut self,
-        key: Key,
-        providers: &[Assignment],
+        key: AnswerKey,
+        providers: &[ConfiguredProvider],
         ports: &[Port],
     ) -> Option<Destination> {
         let record = self.records.get_mut(&key)?;
         if let Some(port) = record.device.and_then(|device| device.find(ports)) {
             record.query.from.device = Some(port.device.clone());
         }
-        if steering::grounds(providers, ports, &record.query) == record.grounds {
+        if dispatch::fingerprint(providers, ports, &record.query) == record.fingerprint {
             return None;
         }
         let record = self.records.remove(&key)?;
@@ -122,11 +129,11 @@ impl Given {
 mod tests {
     use super::*;
     use crate::{
-        fair::Limits,
-        testing::{infiniband, name, roce, Site},
+        shares::Limits,
+        testing::{infiniband, name, roce, ConfigDir},
     };
 
-    /// The names that are withdrawn if the ports change so, after the kernel has asked for each.
+    /// The names that are withdrawn after `change`, if the kernel has asked for each before it.
     fn withdrawn(test: &str, change: impl Fn(&mut [Port])) -> Vec<String> {
         let files = [
             ("scoped", "scoped fe80::1"),
@@ -136,7 +143,7 @@ mod tests {
                 "shadowed fe80::3\nplain fe80::4\n[pkey=2]\nred fe80::5\n[]\nred fe80::6",
             ),
         ];
-        let setup = Site::new(test, &files).setup(
+        let setup = ConfigDir::new(test, &files).setup(
             "[[provider]]\ntype = 'hosts'\nfile = 'scoped'\ndevice = 'a'\n\
              [[provider]]\ntype = 'hosts'\nfile = 'dormant'\ndevice = 'c'\n\
              [[provider]]\ntype = 'hosts'\nfile = 'all'\n\
@@ -145,18 +152,18 @@ mod tests {
         let mut ports = [infiniband("a", 1), infiniband("b", 2), roce("r", 1)];
         let mut queries = ["scoped", "shadowed", "plain", "red", "node", "node-at-b"].map(name);
         queries[5].from.device = Some("b".into());
-        let mut given = Given::default();
+        let mut table = AnswerTable::default();
         for query in &queries {
-            let grounds = steering::grounds(&setup.providers, &ports, query);
+            let fingerprint = dispatch::fingerprint(&setup.providers, &ports, query);
             assert_eq!(
-                given.record(Account::ROOT, (query, &ports), grounds, None),
+                table.record(Account::ROOT, query, &ports, fingerprint, None),
                 None
             );
         }
         change(&mut ports);
-        let keys = given.keys().into_iter();
-        let wrong = keys.filter_map(|key| given.review(key, &setup.providers, &ports));
-        let mut names: Vec<_> = wrong.map(|it| it.to_string()).collect();
+        let keys = table.keys().into_iter();
+        let wrong = keys.filter_map(|key| table.revalidate(key, &setup.providers, &ports));
+        let mut names: Vec<_> = wrong.map(|name| name.to_string()).collect();
         names.sort();
         names
     }
@@ -164,36 +171,42 @@ mod tests {
     #[test]
     fn a_rename_withdraws_the_names_of_the_providers_that_it_concerns() {
         assert_eq!(
-            withdrawn("to", |it| it[1].device = "c".into()),
+            withdrawn("to", |ports| ports[1].device = "c".into()),
             ["shadowed"]
         );
         assert_eq!(
-            withdrawn("from", |it| it[0].device = "z".into()),
+            withdrawn("from", |ports| ports[0].device = "z".into()),
             ["scoped"]
         );
     }
 
     #[test]
     fn an_event_withdraws_only_what_it_has_changed() {
-        assert_eq!(withdrawn("address", |it| it[2] = roce("r", 2)), [""; 0]);
-        assert_eq!(withdrawn("lid", |it| it[0].lid = 9), [""; 0]);
-        assert_eq!(withdrawn("down", |it| it[0].active = false), ["scoped"]);
         assert_eq!(
-            withdrawn("pkey", |it| it[0].pkeys.push(0x8002)),
+            withdrawn("address", |ports| ports[2] = roce("r", 2)),
+            [""; 0]
+        );
+        assert_eq!(withdrawn("lid", |ports| ports[0].lid = 9), [""; 0]);
+        assert_eq!(
+            withdrawn("down", |ports| ports[0].active = false),
+            ["scoped"]
+        );
+        assert_eq!(
+            withdrawn("pkey", |ports| ports[0].pkeys.push(0x8002)),
             ["node", "red"]
         );
     }
 
     #[test]
     fn a_user_who_has_filled_its_share_shortens_only_its_own_answers() {
-        let mut given = Given {
-            room: Pool::new(Limits {
+        let mut table = AnswerTable {
+            quota: Pool::new(Limits {
                 user: 1,
-                ..fair::REMEMBERED_ANSWERS
+                ..shares::REMEMBERED_ANSWERS
             }),
-            ..Given::default()
+            ..AnswerTable::default()
         };
-        let mut record = |uid, text| given.record(Account::new(uid), (&name(text), &[]), 0, None);
+        let mut record = |uid, text| table.record(Account::new(uid), &name(text), &[], 0, None);
         assert_eq!([record(7, "a"), record(7, "a")], [None, None]);
         assert_eq!(record(7, "b"), Some(UNRECORDED_LIFETIME));
         assert_eq!([record(8, "b"), record(0, "c")], [None, None]);

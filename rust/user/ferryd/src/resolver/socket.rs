@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The attached socket, shared by the tasks that answer, withdraw and preload.
+//! The netlink socket that is attached to the module as its resolver.
 
 use std::sync::{
     atomic::{AtomicBool, Ordering},
@@ -12,14 +12,18 @@ use tokio::sync::Notify;
 
 use crate::lock;
 
-pub struct Channel {
+/// The socket on which questions arrive, and answers, withdrawals and preloaded paths leave. There
+/// is one for each load of the module. The resolver's tasks share it, on the main thread.
+pub struct ResolverSocket {
     client: Mutex<Client>,
-    /// A request sets aside the questions that came before its reply.
+    /// Wakes the resolver's task after each netlink request. A request buffers the questions that
+    /// arrive before its reply, and the descriptor does not become readable for those.
     pub has_work: Notify,
+    /// The kernel has dropped a message because the receive buffer was full.
     overrun: AtomicBool,
 }
 
-impl Channel {
+impl ResolverSocket {
     pub fn new(client: Client) -> Self {
         Self {
             client: client.into(),
@@ -28,11 +32,12 @@ impl Channel {
         }
     }
 
+    /// Makes a netlink request whose reply comes at once.
     pub fn call<T>(&self, request: impl FnOnce(&mut Client) -> Result<T>) -> Result<T> {
         self.has_work.notify_one();
         request(&mut lock(&self.client)).inspect_err(|error| {
             self.overrun
-                .fetch_or(error.errno() == Errno::ENOBUFS, Ordering::Relaxed);
+                .fetch_or(error.is(Errno::ENOBUFS), Ordering::Relaxed);
         })
     }
 
@@ -46,7 +51,7 @@ impl Channel {
                         return Ok(Some(question));
                     }
                 }
-                Err(error) if error.errno() == Errno::ENOBUFS => {
+                Err(error) if error.is(Errno::ENOBUFS) => {
                     self.overrun.store(true, Ordering::Relaxed);
                 }
                 Err(error) => return Err(error),

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Putting the providers' paths into the kernel, port by port.
+//! Preloading the providers' paths into the kernel's cache, port by port.
 //!
 //! Nothing is withdrawn here: the kernel drops a port's paths itself when an event makes them
-//! doubtful. So an event only raises the question whether a port has paths to gain.
+//! doubtful. So after an event this module only decides which ports to preload again.
 
 use std::{
     collections::hash_map::{Entry, HashMap},
@@ -14,10 +14,11 @@ use std::{
 use ferry_netlink::{port::Port, resolver::PUSH_RECORDS_MAX, Errno, Gid};
 use tokio::task::{self, AbortHandle, JoinSet};
 
-use super::{channel::Channel, events::Impact};
+use super::{events::AffectedPorts, socket::ResolverSocket};
 use crate::{daemon::Daemon, port_id::PortId, setup::Setup, stats::Stat};
 
-/// All that decides which records a port gets.
+/// Everything that decides which records a port gets. A port is preloaded again if its plan
+/// changes.
 #[derive(Clone, PartialEq)]
 struct Plan {
     gid: Option<Gid>,
@@ -28,16 +29,16 @@ struct Plan {
 }
 
 impl Plan {
+    /// `None` if the port is to get no paths.
     fn for_port(setup: &Setup, port: &Port) -> Option<Self> {
         let providers: Vec<_> = setup
             .providers
             .iter()
             .enumerate()
-            .filter(|(_, it)| it.provider.has_paths() && it.scope.covers(port))
-            .map(|(index, it)| {
-                let pkey = it.scope.pkey.or(port.pkeys.first().copied());
-                (index, pkey.and_then(|pkey| port.membership(pkey)))
+            .filter(|(_, configured)| {
+                configured.provider.has_paths() && configured.scope.covers(port)
             })
+            .map(|(index, configured)| (index, port.membership_or_first(configured.scope.pkey)))
             .collect();
         (port.active && port.is_infiniband() && !providers.is_empty()).then_some(Self {
             gid: port.gid(),
@@ -48,59 +49,61 @@ impl Plan {
     }
 }
 
+/// A preload of one port, running or ended.
 struct Job {
     plan: Plan,
     task: AbortHandle,
     has_succeeded: bool,
 }
 
-/// The last preload of each port. Dropping it ends those that are running.
+/// The latest preload of each port. The `Resolver` owns it, on the main thread. Dropping it aborts
+/// the preloads that are running.
 #[derive(Default)]
 pub struct Preloads {
     jobs: HashMap<PortId, Job>,
-    /// Each tells whether it succeeded.
+    /// Each task returns whether its preload succeeded.
     tasks: JoinSet<bool>,
 }
 
 impl Preloads {
-    /// Preloads the ports that lack the paths which they should have now.
-    pub fn update(&mut self, daemon: &Arc<Daemon>, channel: &Arc<Channel>, impact: &Impact) {
+    /// Starts a preload for each port that lacks the paths which it should have now.
+    pub fn update(
+        &mut self,
+        daemon: &Arc<Daemon>,
+        socket: &Arc<ResolverSocket>,
+        affected: &AffectedPorts,
+    ) {
         let (setup, ports) = (daemon.setup(), daemon.kernel.ports());
-        self.start_due(&setup, &ports, impact, |port, plan| {
-            preload(
-                daemon.clone(),
-                channel.clone(),
-                setup.clone(),
-                port.clone(),
-                plan.clone(),
-            )
+        self.start_due(&setup, &ports, affected, |port, plan| {
+            let (daemon, socket, setup) = (daemon.clone(), socket.clone(), setup.clone());
+            preload(daemon, socket, setup, port.clone(), plan.clone())
         });
     }
 
+    /// The logic of [`Self::update`], with `start` as a parameter for the tests.
     fn start_due<F: Future<Output = bool> + Send + 'static>(
         &mut self,
         setup: &Setup,
         ports: &[Port],
-        impact: &Impact,
+        affected: &AffectedPorts,
         mut start: impl FnMut(&Port, &Plan) -> F,
     ) {
         self.jobs.retain(|id, job| {
             let plan = id.find(ports).and_then(|port| Plan::for_port(setup, port));
-            // The kernel refuses a push under an old name, or while the port is changing.
-            let deserves_retry = !job.has_succeeded && impact.touched.contains(id);
-            let stands = plan.as_ref() == Some(&job.plan)
-                && !impact.restarted.contains(id)
+            // The kernel refuses a push under a device's old name, or while the port is changing.
+            // So a failed preload is tried again at the port's next event.
+            let deserves_retry = !job.has_succeeded && affected.touched.contains(id);
+            let is_current = plan.as_ref() == Some(&job.plan)
+                && !affected.restarted.contains(id)
                 && !deserves_retry;
-            if !stands {
+            if !is_current {
                 job.task.abort();
             }
-            stands
+            is_current
         });
         for port in ports {
-            if let (Entry::Vacant(entry), Some(plan)) = (
-                self.jobs.entry(PortId::of(port)),
-                Plan::for_port(setup, port),
-            ) {
+            let entry = self.jobs.entry(PortId::of(port));
+            if let (Entry::Vacant(entry), Some(plan)) = (entry, Plan::for_port(setup, port)) {
                 entry.insert(Job {
                     task: self.tasks.spawn(start(port, &plan)),
                     plan,
@@ -124,17 +127,18 @@ impl Preloads {
     }
 }
 
+/// The task that preloads one port. Returns whether every provider succeeded.
 async fn preload(
     daemon: Arc<Daemon>,
-    channel: Arc<Channel>,
+    socket: Arc<ResolverSocket>,
     setup: Arc<Setup>,
     port: Port,
     plan: Plan,
 ) -> bool {
     let mut has_succeeded = true;
-    // A push replaces earlier ones, so the first provider goes last.
+    // A push replaces earlier paths, so the provider with the highest priority goes last.
     for &(provider, _) in plan.providers.iter().rev() {
-        if let Err(error) = push(&daemon, &channel, &setup, provider, &port).await {
+        if let Err(error) = push(&daemon, &socket, &setup, provider, &port).await {
             log::warn!("cannot preload {port}: {error:#}");
             has_succeeded = false;
         }
@@ -142,17 +146,18 @@ async fn preload(
     has_succeeded
 }
 
+/// Sends the kernel the paths that one provider has for `port`, yielding between batches.
 async fn push(
     daemon: &Daemon,
-    channel: &Channel,
+    socket: &ResolverSocket,
     setup: &Arc<Setup>,
     provider: usize,
     port: &Port,
 ) -> anyhow::Result<()> {
     let (shared, copy) = (setup.clone(), port.clone());
     let reading = task::spawn_blocking(move || {
-        let assignment = &shared.providers[provider];
-        assignment.provider.preload(&copy, assignment.scope.pkey)
+        let configured = &shared.providers[provider];
+        configured.provider.preload(&copy, configured.scope.pkey)
     });
     let Some(preload) = reading.await?? else {
         return Ok(());
@@ -162,8 +167,8 @@ async fn push(
     let mut taken = 0;
     for records in preload.records.chunks(PUSH_RECORDS_MAX) {
         let age = preload.written.elapsed().unwrap_or_default();
-        match channel.call(|client| client.push(port, records, age, lifetime)) {
-            Err(error) if error.errno() == Errno::ESTALE => {
+        match socket.call(|client| client.push(port, records, age, lifetime)) {
+            Err(error) if error.is(Errno::ESTALE) => {
                 anyhow::bail!(
                     "the fabric has changed since the paths were written, so the SA will be asked"
                 )
@@ -173,10 +178,8 @@ async fn push(
         task::yield_now().await;
     }
     daemon.stats.add(Stat::Preloaded, taken);
-    log::info!(
-        "preloaded {taken} of {} paths from {port}",
-        preload.records.len()
-    );
+    let total = preload.records.len();
+    log::info!("preloaded {taken} of {total} paths from {port}");
     Ok(())
 }
 
@@ -187,7 +190,7 @@ mod tests {
     use ferry_netlink::{event::Event, uapi::*};
 
     use super::*;
-    use crate::testing::{event, infiniband, roce, Site};
+    use crate::testing::{event, infiniband, roce, ConfigDir};
 
     struct Node {
         setup: Setup,
@@ -197,9 +200,9 @@ mod tests {
     }
 
     impl Node {
-        fn new(site: &Site, scope: &str) -> Self {
+        fn new(dir: &ConfigDir, scope: &str) -> Self {
             Self {
-                setup: site.setup(&format!(
+                setup: dir.setup(&format!(
                     "[[provider]]\ntype = 'routes'\nfile = 'dump'\n{scope}"
                 )),
                 ports: vec![infiniband("a", 1), infiniband("b", 2), roce("r", 1)],
@@ -212,9 +215,10 @@ mod tests {
         async fn after(&mut self, change: impl Fn(&mut [Port]), events: &[Event]) -> Vec<String> {
             let before = self.ports.clone();
             change(&mut self.ports);
-            let (impact, mut started) = (Impact::of(events, &before, &self.ports), Vec::new());
+            let (affected, mut started) =
+                (AffectedPorts::of(events, &before, &self.ports), Vec::new());
             self.preloads
-                .start_due(&self.setup, &self.ports, &impact, |port, _| {
+                .start_due(&self.setup, &self.ports, &affected, |port, _| {
                     started.push(port.device.clone());
                     ready(self.succeeds)
                 });
@@ -227,60 +231,67 @@ mod tests {
 
     #[tokio::test]
     async fn an_event_preloads_only_the_port_whose_paths_it_changes() {
-        let site = Site::new("preload-events", &[("dump", "")]);
-        let mut node = Node::new(&site, "");
+        let dir = ConfigDir::new("preload-events", &[("dump", "")]);
+        let mut node = Node::new(&dir, "");
         assert_eq!(node.after(|_| {}, &[]).await, ["a", "b"]);
 
         let address = [event(FERRY_EVENT_GID_CHANGED, "r")];
-        assert_eq!(node.after(|it| it[2] = roce("r", 2), &address).await, NONE);
+        assert_eq!(
+            node.after(|ports| ports[2] = roce("r", 2), &address).await,
+            NONE
+        );
         let alias = [event(FERRY_EVENT_GID_CHANGED, "a")];
         assert_eq!(
-            node.after(|it| it[0].gids.push(Gid::new(1, 9)), &alias)
+            node.after(|ports| ports[0].gids.push(Gid::new(1, 9)), &alias)
                 .await,
             NONE
         );
         let renamed = [event(FERRY_EVENT_PORT_RENAMED, "c")];
         assert_eq!(
-            node.after(|it| it[0].device = "c".into(), &renamed).await,
+            node.after(|ports| ports[0].device = "c".into(), &renamed)
+                .await,
             NONE
         );
         let moved = [event(FERRY_EVENT_LID_CHANGED, "b")];
-        assert_eq!(node.after(|it| it[1].lid = 9, &moved).await, ["b"]);
-        let replaced = [FERRY_EVENT_PORT_REMOVED, FERRY_EVENT_PORT_ADDED].map(|it| event(it, "c"));
+        assert_eq!(node.after(|ports| ports[1].lid = 9, &moved).await, ["b"]);
+        let replaced =
+            [FERRY_EVENT_PORT_REMOVED, FERRY_EVENT_PORT_ADDED].map(|kind| event(kind, "c"));
         assert_eq!(node.after(|_| {}, &replaced).await, ["c"]);
     }
 
     #[tokio::test]
     async fn a_device_is_preloaded_when_it_gets_the_providers_name() {
-        let site = Site::new("preload-rename", &[("dump", "")]);
-        let mut node = Node::new(&site, "device = 'c'");
+        let dir = ConfigDir::new("preload-rename", &[("dump", "")]);
+        let mut node = Node::new(&dir, "device = 'c'");
         assert_eq!(node.after(|_| {}, &[]).await, NONE);
         let renamed = [event(FERRY_EVENT_PORT_RENAMED, "c")];
         assert_eq!(
-            node.after(|it| it[1].device = "c".into(), &renamed).await,
+            node.after(|ports| ports[1].device = "c".into(), &renamed)
+                .await,
             ["c"]
         );
     }
 
     #[tokio::test]
     async fn a_failure_is_retried_at_the_ports_next_event() {
-        let site = Site::new("preload-retry", &[("dump", "")]);
-        let mut node = Node::new(&site, "");
+        let dir = ConfigDir::new("preload-retry", &[("dump", "")]);
+        let mut node = Node::new(&dir, "");
         node.succeeds = false;
         assert_eq!(node.after(|_| {}, &[]).await, ["a", "b"]);
         let renamed = [event(FERRY_EVENT_PORT_RENAMED, "c")];
         assert_eq!(
-            node.after(|it| it[0].device = "c".into(), &renamed).await,
+            node.after(|ports| ports[0].device = "c".into(), &renamed)
+                .await,
             ["c"]
         );
     }
 
     #[tokio::test]
     async fn a_dump_that_comes_late_is_preloaded() {
-        let site = Site::new("preload-late", &[]);
-        let mut node = Node::new(&site, "");
+        let dir = ConfigDir::new("preload-late", &[]);
+        let mut node = Node::new(&dir, "");
         assert_eq!(node.after(|_| {}, &[]).await, NONE);
-        site.write("dump", "");
+        dir.write("dump", "");
         node.setup.providers[0]
             .provider
             .load_missing(&node.ports)
