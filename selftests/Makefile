@@ -8,8 +8,8 @@ build := $(abspath ../build)
 export FERRY_LINUX
 export PATH := $(build)/programs:$(PATH)
 
-scripts := $(filter-out bench/%,$(wildcard */*.sh))
-TEST_PROGS := $(foreach script,$(scripts),$(if $(filter lib%,$(notdir $(script))),,$(script)))
+# Deeper directories hold scenarios that tests source, and the test that needs two guests.
+TEST_PROGS := $(filter-out bench/% lib/%,$(wildcard */*.sh))
 
 sources := $(shell find . -name '*.user.c')
 programs := $(patsubst %.user.c,$(build)/programs/%,$(notdir $(sources)))

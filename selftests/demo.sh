@@ -1,11 +1,10 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# What `make demo` runs in a guest.
+# `make demo` runs this script in a guest. It runs the scenarios of spine/main-job.sh, and shows
+# each command that a user would type together with its output.
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/lib.sh"
-# shellcheck source=selftests/spine/lib-job.sh
-. "$SELFTESTS/spine/lib-job.sh"
+. "$(dirname "$0")/lib/system.sh"
+. "$SELFTESTS/spine/scenarios/main-job.sh"
 
 show() {
 	local output status

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
-# Paths, messages and progress for the scripts that run on the host.
+# Messages and progress reports for the scripts that run on the host. This file sets `top` to the
+# top of the checkout and `cache` to the cache's directory, and reads scripts/config/settings.
 
 top=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd -P)
 cache=${FERRY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/ferry}

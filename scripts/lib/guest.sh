@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2034,SC2154
-# What scripts/vm makes a guest of: an initramfs, modules, shares, links and QEMU.
+# The parts from which scripts/vm assembles a guest: its initramfs, modules, shared directories,
+# links and QEMU's command line. The plan_* functions read scripts/vm's options from its variables,
+# and append to the arrays `qemu` and `sandbox`, which hold the arguments of QEMU and of bubblewrap.
 
 build_initramfs_in_root() {
 	local kernel_dir=$1 init=$2 modules=("$1"/lib/modules/*) file
@@ -18,7 +20,7 @@ build_initramfs_in_root() {
 	rm -r tree
 }
 
-# Leaves the file's name in $initramfs.
+# need_initramfs: builds the initramfs unless it is cached, and sets `initramfs` to its path.
 need_initramfs() {
 	local init=$top/scripts/guest/early-init dir
 	dir=$cache/initramfs-$({ echo "$root $kernel_dir"; cat "$init"
@@ -41,8 +43,8 @@ build_module_tree_in_root() {
 	depmod -b . "$release"
 }
 
-# need_module_tree KERNEL: links to its modules and ours, under $module_tree.
-# depmod is slow, so it runs again only when a name or a dependency changes.
+# need_module_tree KERNEL: sets module_tree to a directory of links to the kernel's modules and
+# Ferry's. depmod is slow, so it runs again only when a name or a dependency changes.
 need_module_tree() {
 	local out=$top/build/$1 ours=() dir
 	mkdir -p "$out"/{module,selftests}
@@ -54,7 +56,7 @@ need_module_tree() {
 	module_tree=$dir/lib/modules
 }
 
-# is_below PATH DIR...
+# is_below PATH DIR...: the path is one of the directories, or is inside one.
 is_below() {
 	local dir
 	for dir in "${@:2}"; do
@@ -63,7 +65,8 @@ is_below() {
 	return 1
 }
 
-# share TAG DIR ro|rw: QEMU sees it under a name that needs no quoting.
+# share TAG DIR ro|rw: exports the directory to the guest over 9p. QEMU sees it as /share/TAG, which
+# needs no quoting.
 share() {
 	local bind=--bind access=''
 	[ "$3" = rw ] || bind=--ro-bind access=,readonly=on
@@ -71,7 +74,7 @@ share() {
 	qemu+=(-virtfs "local,path=/share/$1,mount_tag=$1,security_model=none,multidevs=remap$access")
 }
 
-# share_in_place DIR ro|rw
+# share_in_place DIR ro|rw: shares the directory, and has the guest mount it at the same path.
 share_in_place() {
 	local tag=host${#qemu[@]}
 	share "$tag" "$1" "$2"
@@ -162,7 +165,7 @@ relay_output_in_root() {
 	return "$status"
 }
 
-# The guest times the script itself. This limit is for a kernel that is stuck.
+# The guest enforces the script's time limit itself. The longer limit here catches a stuck kernel.
 boot_to_script() {
 	plan_machine
 	in_root "${sandbox[@]}" -- bash -c "$(declare -f relay_output_in_root); \"\$@\"" bash \

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
-# The first thing that a script on the host reads.
+# Every script that runs on the host sources this file first. It sets the shell's options, and
+# brings in common.sh, cache.sh, root.sh and kernels.sh.
 
 set -euo pipefail
 shopt -s extglob

@@ -39,7 +39,8 @@ unpack_linux_in_root() {
 	rm ./*.deb debian/usr/src/linux-source-*.tar.xz
 }
 
-# call_in_root DIR FUNCTION ARGUMENT...
+# call_in_root DIR FUNCTION ARGUMENT...: runs a shell function inside the root, in that directory.
+# The function can use no other function or variable of this shell.
 call_in_root() {
 	local dir=$1
 	shift
@@ -119,7 +120,8 @@ compiler_versions() {
 		"$root/var/lib/dpkg/status"
 }
 
-# need_kernel stock|debug: leaves its directory in $kernel_dir.
+# need_kernel stock|debug: builds the kernel unless it is cached, and sets kernel_dir to its
+# directory.
 need_kernel() {
 	local fragment=$top/scripts/config/debug.config inputs
 	[[ $1 = @(stock|debug) ]] || die "no kernel is called '$1'; choose stock or debug"

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2154
-# The Debian root in which everything is built, and which guests boot from.
+# The root: a Debian file system in the cache, in which everything is built and from which guests
+# boot. This file sets `root` to its path. A function named *_in_root, here or elsewhere, runs
+# inside it.
 
 root_packages=$(without_comments "$top/scripts/config/packages" | xargs)
 root=$cache/root-$(digest <<<"$DEBIAN_SUITE $root_packages")
@@ -51,8 +53,8 @@ need_root() {
 	cached "$root" "Making a Debian $DEBIAN_SUITE root (about 2 minutes)" build_root
 }
 
-# in_root [BWRAP-OPTION...] -- COMMAND...: the checkout and the cache keep their
-# paths and can be written; the root itself cannot.
+# in_root [BWRAP-OPTION...] -- COMMAND...: runs the command inside the root, which is read-only. The
+# checkout and the cache keep their paths, and can be written.
 in_root() {
 	local options=() bwrap=(bwrap) drop=() file variable
 	while [ "$1" != -- ]; do
@@ -90,7 +92,8 @@ in_root() {
 		"${options[@]}" "${drop[@]}" "$@"
 }
 
-# Whether showing a directory of the host at its own path would hide the root's.
+# is_system_dir DIR: sharing this directory of the host at its own path would hide one of the
+# root's.
 is_system_dir() {
 	[[ $1/ = @(//|/@(usr|etc|var|bin|sbin|lib|lib64|dev|proc|sys|run)/*) ]]
 }

@@ -17,7 +17,7 @@ shopt -s nullglob
 trap 'stop_children; exit 130' INT TERM
 build=1 verbose='' vm_options=() parallel_default=off
 
-# open_results DIR
+# open_results DIR: locks and empties the directory, and sets `results`.
 open_results() {
 	mkdir -p "${1%/*}"
 	exec {results_lock}>"$1.lock"
@@ -28,27 +28,30 @@ open_results() {
 	touch "$results/.results"
 }
 
-# find_tests FILE|DIR...
+# find_tests FILE|DIR...: prints the tests. Directories called lib or scenarios, and files called
+# lib.sh, hold code that tests source.
 find_tests() {
 	local path
 	for path; do
 		[ -e "$path" ] || die "$path: no such test"
 		if [ -d "$path" ]; then
-			find "$(realpath "$path")" -name '*.sh' ! -name 'lib*.sh' | sort
+			find "$(realpath "$path")" \( -name lib -o -name scenarios \) -prune -o \
+				-name '*.sh' ! -name lib.sh -print | sort
 		else
 			realpath "$path"
 		fi
 	done
 }
 
-# header TEST KEY DEFAULT: the value in the comment at the top of a test.
+# header TEST KEY DEFAULT: prints the value of "# KEY: VALUE" in the comment at the top of a test.
 header() {
 	local value
 	value=$(sed -nE "/^#/!q; s/^# $2: *//p" "$1")
 	echo "${value:-$3}"
 }
 
-# add_job BATCH TEST: a test that needs a special guest goes into a batch for those.
+# add_job BATCH TEST: queues the test. If it needs options for its guest, it goes into a special
+# batch, BATCH-DIGEST, with the other tests that need the same options.
 add_job() {
 	local name=${2#"$top"/} job limit parameters memory cpus options=()
 	parameters=$(header "$2" append '')
@@ -90,7 +93,7 @@ count_results() {
 	     END { print passed + 0, failed + 0, skipped + 0, plan + 0 }' "$1"
 }
 
-# report JOB: judges a job that has its verdict.
+# report JOB: decides whether a finished job has passed, writes its tally, and prints the result.
 report() {
 	local job=$1 status seconds fault passed failed skipped plan word=ok text guest
 	read -r status seconds fault <"$job/verdict"
@@ -138,8 +141,10 @@ fail_job() {
 	report "$1"
 }
 
+# claim JOB: takes the job, and fails if another worker has taken it.
 claim() { mkdir "$1/claim" 2>/dev/null; }
 
+# has_work BATCH: the batch has a job that nobody has claimed.
 has_work() {
 	local plan
 	for plan in "$results/$1"/*/plan; do
@@ -148,7 +153,7 @@ has_work() {
 	return 1
 }
 
-# abandon BATCH FAULT
+# abandon BATCH FAULT: fails all unclaimed jobs of the batch, for that reason.
 abandon() {
 	local plan
 	for plan in "$results/$1"/*/plan; do
@@ -156,8 +161,8 @@ abandon() {
 	done
 }
 
-# prepare KERNEL: builds for it, once in a run. One build at a time, since they
-# share the tools.
+# prepare KERNEL: builds for that kernel, once in a run. Only one build runs at a time, since the
+# kernels share the build of the tools.
 prepare() {
 	local state=$results/$1.prepared
 	(
@@ -171,17 +176,18 @@ prepare() {
 	) 9>"$results/$1.lock" >&2 && [ "$(<"$state")" = ready ]
 }
 
-# patience BATCH: the seconds of silence after which its guest counts as stuck.
-patience() {
+# silence_limit BATCH: prints the seconds without a finished job after which its guest counts as
+# stuck.
+silence_limit() {
 	awk 'FNR == 2 && $1 > most { most = $1 } END { print most * 3 + 600 }' "$results/$1"/*/plan
 }
 
-# boot BATCH: one guest, which takes jobs until none is left or one spoils it.
+# boot BATCH: boots one guest, which runs jobs until none is left or one of them fails.
 boot() {
 	local batch=$results/$1 began=$SECONDS status=0 options=() blamed=''
 	local guest limit ended vm job claims
 	guest=$(mktemp "$results/$1.XXXX")
-	limit=$(patience "$1")
+	limit=$(silence_limit "$1")
 	[ ! -e "$batch/.options" ] || mapfile -t options <"$batch/.options"
 	[[ $1 = debug-leaks* ]] || options+=(--no-kmemleak)
 	exec {ended}< <(exec "$top/scripts/vm" --kernel "${1%%-*}" --no-build --share "$results" \
@@ -211,7 +217,7 @@ boot() {
 	((${#claims[@]} > 0)) || abandon "$1" "no guest would run it"
 }
 
-# run_on_host BATCH
+# run_on_host BATCH: runs the batch's unclaimed jobs without a guest.
 run_on_host() {
 	local queue job test limit began status
 	mapfile -t queue <"$results/$1/.queue"
@@ -226,8 +232,8 @@ run_on_host() {
 	done
 }
 
-# work_through BATCH...: a batch is called host, KERNEL-host, or KERNEL[-leaks].
-# It includes those of its tests that need a special guest.
+# work_through BATCH...: runs the batches in turn, each after its special batches. A batch is called
+# host, KERNEL-host, KERNEL or KERNEL-leaks.
 work_through() {
 	local batch batches=()
 	for batch; do batches+=("$results/$batch"-+([0-9a-f])/ "$batch"); done
@@ -247,7 +253,7 @@ work_through() {
 	done
 }
 
-# Prints the totals, and fails unless all is well.
+# Prints the totals. Fails if any check has failed, or if there was none.
 sum_up() {
 	local job passed=0 failed=0 skipped=0 p f s
 	for job in "$results"/*/*/; do
@@ -260,7 +266,8 @@ sum_up() {
 	((failed == 0 && passed + skipped > 0))
 }
 
-# stop_children [PID]: ends the whole tree. Background jobs ignore an interrupt.
+# stop_children [PID]: ends all descendants of the process, since background jobs ignore an
+# interrupt.
 stop_children() {
 	local child
 	for child in $(ps -o pid= --ppid "${1:-$$}"); do

@@ -1,6 +1,9 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The alerting rules for Prometheus. selftests/admin/two-rails.sh checks the metrics that they use.
+# Proves that the example alerting rules for Prometheus are valid, and that each fires for its own
+# fault and for no other. selftests/admin/two-rails.sh checks the metrics that the rules use.
+# Set-up: promtool on the host, with the series in alerts.yml.
+#
 # kernels: none
 
 # shellcheck source=scripts/tests/lib.sh

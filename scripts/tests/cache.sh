@@ -1,6 +1,9 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# A cache entry counts only once it is complete, and is made only once.
+# Proves that an entry in the scripts' cache is used only once it is complete, so that an
+# interrupted or failed step runs again, and that two concurrent runs make an entry only once.
+# Set-up: a temporary cache on the host.
+#
 # kernels: none
 
 # shellcheck source=scripts/tests/lib.sh

@@ -1,6 +1,8 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The unit tests of the tools, and the simulators of the protocol logic.
+# Runs the Rust tests of rust/user on the host: those of the tools, and the simulators of the
+# protocol logic. Each of them says what it proves.
+#
 # kernels: none
 # timeout: 600
 

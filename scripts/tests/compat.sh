@@ -1,6 +1,9 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# scripts/compat allows additions and records them, and names each change that breaks a user.
+# Proves that scripts/compat allows and records additions to Ferry's interfaces, and that it names
+# each kind of change that would break a user and then records nothing.
+# Set-up: an edited copy of the headers, the netlink spec, the settings and the wire format.
+#
 # kernels: stock
 
 # shellcheck source=scripts/tests/lib.sh
@@ -11,10 +14,11 @@ spec=Documentation/netlink/specs/ferry.yaml
 wire=Documentation/protocol-v2.txt
 expected=()
 
-# edit FILE SED-SCRIPT: which has to change it.
+# edit FILE SED-SCRIPT: edits the file, and ends the test if nothing changes.
 edit() { must cp "$1" "$TMP/before" && must sed -Ei "$2" "$1" && must not cmp -s "$1" "$TMP/before"; }
 
-# breaks TITLE FILE SED-SCRIPT REGEX: they are all judged by one run.
+# breaks TITLE FILE SED-SCRIPT REGEX: makes a breaking edit, and records the message to expect. One
+# run of scripts/compat then has to report all of them.
 breaks() { edit "$2" "$3" && expected+=("$1" "$4"); }
 
 mkdir "$TMP/tree" && cd "$TMP/tree" || exit

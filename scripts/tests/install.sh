@@ -1,8 +1,11 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# A fresh clone builds against Debian's headers, which lack the Rust metadata, and
-# installs in each of three ways. What is slow to compile is compiled outside the guest,
-# and kept in build/install for as long as the means of building stay the same.
+# Proves that a fresh clone builds against Debian's headers, which lack the Rust metadata, and that
+# it installs by `make install`, as Debian packages and by `cargo install`. The tutorial then works,
+# and uninstalling leaves nothing behind.
+# Set-up: the host compiles, and install-in-guest installs in a stock guest. build/install keeps
+# what was compiled for as long as the makefiles and the kernel stay the same.
+#
 # kernels: stock
 # timeout: 2400
 
@@ -17,7 +20,7 @@ headers=${linux%/*}/debian/usr/src/linux-headers-$(<"$kdir/include/config/kernel
 work=$top/build/install
 usr=$work/root/usr
 
-# Leaves only what was compiled, and that only if it was for these makefiles and this kernel.
+# Removes all but the compiled files, and those too if the makefiles or the kernel have changed.
 clear_work() {
 	local means
 
@@ -27,7 +30,8 @@ clear_work() {
 		echo "$means" >"$work/means"
 }
 
-# Of the files as they are, committed or not. The same files give the same commit.
+# Commits the working tree to a new repository, and clones that. The same files give the same
+# commit.
 # shellcheck disable=SC2016 # The argument is the inner shell's.
 clone() {
 	tar -C "$top" -c --exclude=./{build,.git} --exclude=target . | tar -C "$work/origin" -x &&
@@ -36,7 +40,8 @@ clone() {
 			cd ../clone; git init -q; git fetch -q ../origin; git reset -q --hard FETCH_HEAD' "$work/origin"
 }
 
-# with_crates TARGET-DIR: so that they are not compiled again.
+# with_crates TARGET-DIR: copies the checkout's compiled crates there, so that they are not compiled
+# again.
 with_crates() { [ -d "$1/release" ] || { mkdir -p "$1" && cp -a "$top/build/cargo/release" "$1/"; }; }
 
 make_clone() { in_root make -C "$work/clone" KDIR="$headers" "$@"; }
@@ -59,7 +64,7 @@ documents() {
 	done <<<"$options"
 }
 
-# Makes the guest's results this test's own.
+# Prints the guest's results as this test's own.
 relay() {
 	local line
 

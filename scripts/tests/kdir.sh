@@ -1,6 +1,10 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# `make KDIR=...` says what an unsuitable tree lacks. install.sh builds against a good one.
+# Proves that `make KDIR=...` says what an unsuitable kernel tree lacks, and that plain `make`
+# builds for a guest on a host whose kernel is unsuitable. install.sh builds against a suitable
+# tree.
+# Set-up: a fake kernel tree on the host, which gains one requirement after another.
+#
 # kernels: stock
 
 # shellcheck source=scripts/tests/lib.sh
@@ -8,17 +12,18 @@
 
 good=$("$top/scripts/kdir" stock)
 tree=$TMP/linux
-# It leaves the checkout's own build/ alone.
+# make runs in a copy, so that it leaves the checkout's own build/ alone.
 mkdir "$TMP/copy"
 cp -r "$top"/{Makefile,scripts} "$TMP/copy/"
 
-# refused REGEX [VARIABLE=VALUE]
+# refused REGEX [VARIABLE=VALUE]: make refuses the fake tree, for a reason that matches.
 refused() {
 	run env -C "$TMP" "$top/scripts/in-root" make -s -C copy KDIR="$tree" "${@:2}"
 	ended_with 2 "Cannot build against $tree: .*$1"
 }
 
-# plans_for RELEASE REGEX: what plain make would do on a kernel that has no Rust or headers.
+# plans_for RELEASE REGEX: on a kernel of that release without Rust or headers, the output of
+# `make -n` matches.
 plans_for() {
 	printf '#!/bin/sh\necho %s\n' "$1" >"$TMP/uname" && chmod +x "$TMP/uname" &&
 		matches "$(PATH=$TMP:$PATH MAKEFLAGS='' KERNEL='' KDIR='' make -nC "$TMP/copy")" "$2"

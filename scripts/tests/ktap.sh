@@ -1,14 +1,18 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The library of the selftests lets no failure pass.
+# Proves that selftests/lib/ktap.sh prints valid KTAP and lets no failure pass: not a failed step,
+# an early exit, a misspelt command or a test that checks nothing. Deferred commands run in reverse
+# order.
+# Set-up: small test scripts on the host.
+#
 # kernels: none
 
 # shellcheck source=scripts/tests/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-# gives BODY STATUS REGEX
+# gives BODY STATUS REGEX: a test with that body ends with the status, and its output matches.
 gives() {
-	run bash -c ". \"\$1\"; $1" test "$top/selftests/lib-ktap.sh"
+	run bash -c ". \"\$1\"; $1" test "$top/selftests/lib/ktap.sh"
 	ended_with "$2" "$3"
 }
 

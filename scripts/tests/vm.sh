@@ -1,6 +1,10 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# scripts/vm passes on what a script does, and fails a run that went wrong.
+# Proves that scripts/vm passes on a script's arguments, output and status, keeps the guest from the
+# host's files and network, and fails a run that hangs or gives no verdict. With
+# --count-instructions, the same work takes the same time.
+# Set-up: stock guests.
+#
 # kernels: stock
 
 # shellcheck source=scripts/tests/lib.sh

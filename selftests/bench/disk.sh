@@ -1,15 +1,17 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# fio on the example disk and on NVMe over RDMA, each backed by a RAM disk, on one softib port.
+# Measures the IOPS of the example disk as a share of those of NVMe over RDMA, under fio, with and
+# without a delay on the link.
+# Set-up: each disk is backed by a RAM disk, and both use one softib port. The clock counts
+# instructions.
+#
 # kernels: stock
 # figures: disk_4k_vs_nvme disk_worst_vs_nvme disk_delayed_vs_nvme
 # counted: on
 # timeout: 1800
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/bench/lib.sh
-. "$SELFTESTS/bench/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 address=192.0.2.1
 nvmet=/sys/kernel/config/nvmet
@@ -25,7 +27,7 @@ port_up() {
 		await has_carrier
 }
 
-# They are written once, so that no timed write has to allocate a page.
+# The RAM disks are written once, so that no timed write has to allocate a page.
 ram_disks_up() {
 	local ram
 
@@ -56,7 +58,7 @@ nvme_up() {
 
 ferry_up() { load_module ferry_disk_server path=/dev/ram1 && load_module ferry_disk_client dest=$address; }
 
-# A disk with one queue may get a scheduler by default, which a fast one is better without.
+# A disk with one queue may get an I/O scheduler by default, which would slow it down.
 no_schedulers() {
 	local file
 
@@ -65,7 +67,8 @@ no_schedulers() {
 	done
 }
 
-# ios_in DELAY-MS BYTES DEPTH: enough for fio's milliseconds to give 1%.
+# ios_in DELAY-MS BYTES DEPTH: prints a number of I/Os that takes long enough for fio, which counts
+# milliseconds, to be accurate to 1%.
 ios_in() {
 	if (($1 > 0)); then
 		echo $(($3 == 1 ? 20 : 160))
@@ -80,7 +83,8 @@ job() {
 		"io_size=$(($4 * $6))"
 }
 
-# compare PREFIX DELAY-MS CASE...: each is PATTERN.BYTES.DEPTH. Sets `shares`.
+# compare PREFIX DELAY-MS CASE...: runs each case, which is PATTERN.BYTES.DEPTH, on both disks, and
+# sets `shares`.
 compare() {
 	local case pattern bytes depth disk name thousandths
 	local -A iops=()
@@ -132,9 +136,9 @@ if selected disk_4k_vs_nvme; then
 fi
 if selected disk_worst_vs_nvme; then
 	must scoped compare disk 0 "${cases[@]}"
-	worst disk_worst_vs_nvme "${shares[@]}"
+	figure_worst disk_worst_vs_nvme "${shares[@]}"
 fi
 if selected disk_delayed_vs_nvme; then
 	must scoped compare disk.delayed 5 "${cases[@]}"
-	worst disk_delayed_vs_nvme "${shares[@]}"
+	figure_worst disk_delayed_vs_nvme "${shares[@]}"
 fi

@@ -1,16 +1,18 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The longest gap in delivery when one of two rxe lanes falls silent under load.
+# Measures the longest gap in delivery when one of two lanes starts to drop all packets under load,
+# for Ferry and for RTRS.
+# Set-up: two rxe cables.
+#
 # kernels: stock
 # figures: failover_ms failover_ms_rtrs
 # timeout: 900
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/bench/lib.sh
-. "$SELFTESTS/bench/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
-# lose CABLE SHARE [DELAY]: at both its ends, in the namespaces `left` and `right`.
+# lose CABLE PERCENT [DELAY]: after the delay, sets the packet loss at both ends of the cable. The
+# caller sets `left` and `right` to the namespaces of the ends.
 lose() {
 	local first rule="root ${netem_base[*]} loss $2"
 
@@ -28,16 +30,16 @@ prepare_cables() {
 	done
 }
 
-# black_hole CABLE: until the scope ends it loses everything, and nobody is told.
-# The delay lets both tc start before either acts. While a cable is cut only one
-# way, the end that notices first can tell the other.
+# black_hole CABLE: silently drops all packets until the scope ends. The delay lets both tc
+# processes start before either acts, because while a cable is cut in only one direction, the end
+# that notices first can tell the other.
 black_hole() { lose "$1" 100% 2 && defer lose "$1" 0%; }
 
-# is_loaded CABLE: in half a second it carries far more than heartbeats.
+# is_loaded CABLE: in half a second the cable carries far more than keepalives.
 is_loaded() {
 	local before
 
-	before=$(carried "$1") && pause .5 && (($(carried "$1") - before > 20000))
+	before=$(cable_bytes "$1") && pause .5 && (($(cable_bytes "$1") - before > 20000))
 }
 
 has_lost_lanes() { (($(counter lanes_lost) > $1)); }
@@ -46,12 +48,12 @@ has_lost_lanes() { (($(counter lanes_lost) > $1)); }
 ferry_fails_over() {
 	local lost
 
-	start_load $((256 << 10)) && lost=$(counter lanes_lost) &&
+	start_streams $((256 << 10)) && lost=$(counter lanes_lost) &&
 		await is_loaded 0 && await is_loaded 1 && prints "$lost" counter lanes_lost &&
 		black_hole "$1" || return
 	# Asking at once would take CPU time from the failover.
 	pause 1.5
-	await has_lost_lanes "$lost" && stop_load && gaps+=("$longest_gap_ms")
+	await has_lost_lanes "$lost" && stop_streams && gaps+=("$longest_gap_ms")
 }
 
 ferry_failover() {
@@ -64,8 +66,9 @@ ferry_failover() {
 	figure failover_ms "$most"
 }
 
-# It takes half a minute, so there is one cut. Larger writes would register memory,
-# which rxe does again whenever it retransmits, and so loses healthy paths too.
+# RTRS takes half a minute to fail over, so it gets only one cut. The writes are small, because
+# larger ones need a registration, which rxe repeats whenever it retransmits. That would break the
+# healthy path too.
 rtrs_failover() {
 	local from=10.2.0.1,10.2.1.1 to=10.2.0.2,10.2.1.2 left='' right=''
 	local paths=/sys/class/rtrs-client/rtrs/paths

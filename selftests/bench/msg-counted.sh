@@ -1,14 +1,15 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The instructions of a 64-byte round trip on softib, against raw verbs.
+# Measures the instructions of a 64-byte round trip through Ferry, as a multiple of those through
+# raw verbs.
+# Set-up: softib, in a guest whose clock counts instructions.
+#
 # kernels: stock
 # figures: insn_rtt_vs_raw insn_rtt_atomic_vs_raw
 # counted: on
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/bench/lib.sh
-. "$SELFTESTS/bench/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 rounds=${FERRY_BENCH_ROUNDS:-3}
 names=(ferry ferry_atomic send_softirq send_workqueue)
@@ -18,7 +19,7 @@ must load_module ferry_bench
 must open_streams 64 1 "${names[@]}"
 must take_turns 20 "${names[@]}"
 
-# A nanosecond is an instruction.
+# On this guest's clock, a nanosecond is one instruction.
 declare -A instructions=()
 for name in "${names[@]}"; do
 	# shellcheck disable=SC2086 # Lists.

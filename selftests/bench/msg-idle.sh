@@ -1,17 +1,16 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The CPU time of an idle session of two rxe lanes, and of 1,000 idle peers on softib.
-# Both ends are in this guest.
+# Measures the CPU time that idle sessions add to that of an idle guest.
+# Set-up: one session of two rxe lanes, and then 1,000 peers on softib. Both ends of every session
+# are in this guest.
+#
 # kernels: stock
 # figures: idle_cpu_percent idle_cpu_percent_1000_peers
 # timeout: 900
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/bench/lib.sh
-. "$SELFTESTS/bench/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
-tracing=/sys/kernel/tracing
 spells=${FERRY_BENCH_ROUNDS:-3}
 declare -A shares=()
 
@@ -33,11 +32,12 @@ interrupt_ns() {
 	     END { printf "%d\n", sum * 1e9 }' "$tracing/trace"
 }
 
-# watch_guest SERIES: adds the millionths of one CPU that all of the guest uses.
+# watch_guest SERIES: measures the whole guest's load for 4 seconds, in millionths of one CPU, and
+# adds it to that series.
 watch_guest() {
 	local before began elapsed_us
 
-	# For what the last step left to be done.
+	# Let the work that the previous step has left behind finish.
 	pause 1
 	: >"$tracing/trace"
 	echo 1 >"$tracing/tracing_on"
@@ -93,7 +93,7 @@ many_peers() {
 	figure "idle_cpu_percent_${peers}_peers" "$(ratio $extra 10000)"
 }
 
-[ -d "$tracing/events" ] || must mount -t tracefs tracefs "$tracing"
+must mount_tracefs
 defer eval ": >$tracing/set_event; echo 1 >$tracing/tracing_on"
 defer eval "echo $(awk '{ print $1 }' "$tracing/buffer_size_kb") >$tracing/buffer_size_kb"
 echo 8192 >"$tracing/buffer_size_kb"

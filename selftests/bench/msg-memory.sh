@@ -1,23 +1,22 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The kernel memory that one end of a channel, and of a session with its lane, takes.
+# Measures the kernel memory of one end of a channel, and of one end of a session with its lane, by
+# tracing allocations.
+# Set-up: nodes on softib.
+#
 # kernels: stock
 # figures: msg_kib_per_idle_peer msg_kib_per_peer_with_channel msg_kib_per_elastic_channel
 # figures: msg.memory
 # timeout: 900
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
-# shellcheck source=selftests/bench/lib.sh
-. "$SELFTESTS/bench/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 count=25
-tracing=/sys/kernel/tracing
 all_events=(kmem:{kmalloc,kfree,kmem_cache_{alloc,free},mm_page_{alloc,free}})
 
-# traced EVENTS COMMAND...: adds to the trace.
+# traced EVENTS COMMAND...: runs the command while those events are added to the trace.
 traced() {
 	echo "$1" >"$tracing/set_event"
 	must "${@:2}"
@@ -25,8 +24,9 @@ traced() {
 	must not grep '^overrun: [1-9]' "$tracing"/per_cpu/*/stats
 }
 
-# held [REGEX]: prints the bytes allocated and not freed since the trace began, but
-# for lines that match. Compound pages are slabs, whose objects count instead.
+# held [REGEX]: prints the bytes that were allocated and not freed since the trace began, leaving
+# out the allocations whose lines match. Compound pages are slabs, whose objects are counted
+# instead.
 held() {
 	awk -v except="${1:-^$}" '
 		function field(name) {
@@ -49,7 +49,8 @@ repeat() {
 	for ((i = 1; i <= count; i++)); do "$1" "$i" || return; done
 }
 
-# measure KEY FUNCTION: which is called `count` times, and makes two ends each time.
+# measure KEY FUNCTION: calls the function `count` times, and reports the memory for each end. Each
+# call has to create two ends.
 measure() {
 	: >"$tracing/trace"
 	traced 'kmem:kmalloc kmem:kfree' repeat "$2"
@@ -61,7 +62,7 @@ plain() { connect "plain$1"; }
 reserved() { connect "reserved$1" reserve=1 traffic_class=1; }
 in_own_session() { connect "alone$1" "traffic_class=$(($1 + 1))"; }
 
-# Ferry's own allocations, part by part.
+# Measures Ferry's own allocations for each kind of object.
 parts() {
 	must load_module ferry_check
 	must nodes_up
@@ -74,7 +75,8 @@ parts() {
 	must ulp reset
 }
 
-# idle_peers channels|watches KEY: all that the kernel takes, the device's queues included.
+# idle_peers channels|watches KEY: measures all that the kernel allocates for a peer, including the
+# device's queues.
 idle_peers() {
 	local peers suffix=([10]=_at_10 [100]='')
 
@@ -87,7 +89,8 @@ idle_peers() {
 	done
 }
 
-# Each is the first channel of its session, so it also pays for what a session adds for that.
+# Each channel is the first of its session, so the figure includes what a session allocates for its
+# first channel.
 elastic_channels() {
 	must load_peers 100
 	must set_peers watches 100
@@ -96,9 +99,9 @@ elastic_channels() {
 	figure msg_kib_per_elastic_channel "$(ratio "$(held)" $((2 * 100 * 1024)))"
 }
 
-must wire_up softib
+must transport_up softib
 from=${address[$a]} to=${address[$b]}
-[ -d "$tracing/events" ] || must mount -t tracefs tracefs "$tracing"
+must mount_tracefs
 defer eval "echo $(awk '{ print $1 }' "$tracing/buffer_size_kb") >$tracing/buffer_size_kb"
 echo 32768 >"$tracing/buffer_size_kb"
 ! selected msg_kib_per_idle_peer || scoped idle_peers watches msg_kib_per_idle_peer

@@ -1,22 +1,22 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# How the time for peers to connect to one node grows with their number, on softib.
+# Measures how the time for peers to connect to one node grows from 1,000 peers to 10,000.
+# Set-up: nodes on softib.
+#
 # kernels: stock
 # figures: msg_connect_cost_10k_vs_1k
 # memory: 6144
 # timeout: 3600
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/bench/lib.sh
-. "$SELFTESTS/bench/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 rounds=${FERRY_BENCH_ROUNDS:-3}
 many=${FERRY_BENCH_PEERS:-10000}
 few=$((many / 10))
 times=()
 
-# connect COUNT: new nodes. Adds the microseconds to `times`.
+# connect COUNT: connects that many new nodes, and appends the microseconds to `times`.
 connect() {
 	local began
 

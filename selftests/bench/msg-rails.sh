@@ -1,34 +1,37 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Throughput on rxe with a second rail a tenth as fast, over that of the fast one alone.
+# Measures the throughput of a session with a fast rail and a rail a tenth as fast, as a share of
+# the throughput of the fast rail alone. It fails if the slow rail costs a lane.
+# Set-up: two rxe cables, each of which is the slow one in turn.
+#
 # kernels: stock
 # figures: msg_unequal_rails_vs_fast_alone
 # timeout: 900
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/bench/lib.sh
-. "$SELFTESTS/bench/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 rounds=${FERRY_BENCH_ROUNDS:-25}
 # For each size and slow rail: the ratio in thousandths.
 shares=()
 
-# shape CABLE [PARAMETER...]: both ways.
+# shape CABLE [PARAMETER...]: applies netem to both directions.
 shape() { netem_set a "veth_a$1" "${@:2}" && netem_set b "veth_b$1" "${@:2}"; }
 
-# open_alone CABLE SIZE WINDOW: between two nodes that have no other rail.
+# open_alone CABLE SIZE DEPTH: opens the stream `alone`, between two nodes that have no other rail.
 open_alone() {
 	local from=10.2.$1.1@${from#*@} to=10.2.$1.2@${to#*@}
 
 	open_stream alone ferry_pipeline "$2" "$3"
 }
 
-# with_slow_rail CABLE SIZE: a session always starts on cable 0.
+# with_slow_rail CABLE SIZE: measures with that cable slowed down. The choice matters, because a
+# session always starts on cable 0.
 with_slow_rail() {
-	local window=$(($2 < 256 << 10 ? 16 : 4)) lost bits
+	local depth=$(($2 < 256 << 10 ? 16 : 4)) lost bits
 
-	lost=$(counter lanes_lost) && open_alone $((1 - $1)) "$2" $window && take_turns 100 alone || return
+	lost=$(counter lanes_lost) && open_alone $((1 - $1)) "$2" $depth && take_turns 100 alone ||
+		return
 	# shellcheck disable=SC2086 # A list.
 	ranked ${rates[alone]}
 	bits=$((median * $2 * 8 / 1000 / 10)) rates[alone]=''
@@ -36,7 +39,7 @@ with_slow_rail() {
 	shape "$1" rate "${bits}bit" && defer shape "$1" || return
 
 	# The first second, in which Ferry learns the lanes' speeds, is not timed.
-	open_two_lanes both ferry_pipeline "$2" $window && bench run both $window 1000 &&
+	open_two_lanes both ferry_pipeline "$2" $depth && bench run both $depth 1000 &&
 		take_turns 300 alone both || return
 	report_rates "msg.rails.$2.slow$1" alone both
 	shares+=($((1000 * rate[both] / rate[alone])))
@@ -54,4 +57,4 @@ choose_sizes $((64 << 10)) $((1 << 20))
 for size in "${sizes[@]}"; do
 	for cable in 0 1; do must scoped with_slow_rail $cable "$size"; done
 done
-worst msg_unequal_rails_vs_fast_alone "${shares[@]}"
+figure_worst msg_unequal_rails_vs_fast_alone "${shares[@]}"

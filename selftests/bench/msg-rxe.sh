@@ -1,15 +1,16 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Ferry against raw verbs, RTRS and RDS, on rxe.
+# Measures Ferry's round trip, message rate and bulk throughput against raw verbs, RTRS and RDS. It
+# also measures a small message's round trip beside bulk data, and the cost of fragmented memory.
+# Set-up: one rxe cable.
+#
 # kernels: stock
 # figures: msg_rtt_vs_raw_verbs msg_rtt_vs_best_peer msg_rate_vs_best_peer
 # figures: msg_bulk_vs_raw_write msg_rtt_beside_bulk_vs_bulk_time msg_fragments_vs_pages
 # timeout: 900
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/bench/lib.sh
-. "$SELFTESTS/bench/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 sends=(send_softirq send_workqueue) writes=(write_softirq write_workqueue)
 
@@ -30,7 +31,7 @@ small_round_trip() {
 	fi
 }
 
-# The window is RTRS's default, and fits in Ferry's.
+# The depth is RTRS's default, and that many messages fit in Ferry's window.
 small_rate() {
 	local names=(ferry "${sends[@]}" rtrs rds)
 
@@ -40,7 +41,7 @@ small_rate() {
 	figure msg_rate_vs_best_peer "$(ratio "${rate[ferry]}" "$most")"
 }
 
-# A round has few messages, so it takes more rounds to be steady.
+# A round has few of these large messages, so a steady result takes more rounds.
 bulk() {
 	local rounds=$((3 * rounds))
 

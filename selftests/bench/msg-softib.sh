@@ -1,14 +1,15 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Ferry's polling, its own cost and its gain from a second CPU, on softib, which costs little itself.
+# Measures what Ferry gains from polling, its own cost for each message, and its gain from a second
+# CPU compared with that of raw verbs.
+# Set-up: softib, whose own cost is small enough for Ferry's to show.
+#
 # kernels: stock
 # figures: poll_rtt_vs_own_interrupt msg_cost_ns msg_two_cpu_scaling_vs_raw
 # timeout: 900
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/bench/lib.sh
-. "$SELFTESTS/bench/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 sends=(send_softirq send_workqueue)
 
@@ -22,19 +23,20 @@ polling() {
 	figure msg_added_latency_ns $(((round_trip[ferry] - least) / 2))
 }
 
-# Of a send call and a callback together, in a stream.
+# Measures the time of one send call and one callback together, in a stream of messages.
 cost() {
 	open_streams 64 512 ferry "${sends[@]}" && take_turns 100 ferry "${sends[@]}" || return
 	report_rates msg.rate.softib ferry "${sends[@]}"
 	figure msg_cost_ns $((1000000000000 / rate[ferry]))
 }
 
-# on_cpus CONTENDER: a round of each of its two streams alone, and then one of both.
+# on_cpus CONTENDER: runs a round of each of its two streams alone, and then a round of both
+# together.
 on_cpus() {
 	sample "$1_0" 100 && sample "$1_1" 100 && bench pair "$1_0" "$1_1" 200 && record "$1_both"
 }
 
-# gain CONTENDER: in thousandths, over the mean of its streams alone.
+# gain CONTENDER: prints the rate of both streams together, in thousandths of their mean rate alone.
 gain() { echo $((2000 * rate[$1_both] / (rate[$1_0] + rate[$1_1]))); }
 
 two_cpus() {

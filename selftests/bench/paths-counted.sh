@@ -1,20 +1,22 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The instructions of a hit in the path cache, against those of a bare rhashtable.
+# Measures the instructions of a hit in the path cache, as a multiple of those of a lookup in a bare
+# rhashtable.
+# Set-up: 40,000 preloaded paths on softib, in a guest whose clock counts instructions.
+#
 # kernels: stock
 # figures: insn_path_hit_vs_rhashtable
 # counted: on
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/softib/lib.sh
-. "$SELFTESTS/softib/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 bench=/sys/kernel/debug/ferry_bench_paths
 entries=40000
 declare -A picoseconds=()
 
-# count CONTENDER: a nanosecond is an instruction. The first run warms the cache's entries.
+# count CONTENDER: a first run warms the entries, and a second is timed. A nanosecond is one
+# instruction.
 count() {
 	echo "$1 $entries 400000" >$bench/run && echo "$1 $entries 300000" >$bench/run &&
 		picoseconds[$1]=$(<$bench/picoseconds) &&
@@ -28,5 +30,4 @@ must load_module ferry_bench_paths
 must prints $entries path_preload softib1 "$(softib_gid 1)" "$(softib_lid 1)" fe80::1:0:0 9 $entries 0
 must count table
 must count ferry
-figure insn_path_hit_vs_rhashtable \
-	"$(awk -v a="${picoseconds[ferry]}" -v b="${picoseconds[table]}" 'BEGIN { printf "%.2f", a / b }')"
+figure insn_path_hit_vs_rhashtable "$(ratio "${picoseconds[ferry]}" "${picoseconds[table]}")"

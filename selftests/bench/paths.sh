@@ -1,34 +1,35 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The path cache against a resolver in user space, and its memory.
+# Measures how much faster a cache hit is than asking a responder in user space, both through
+# Ferry's API and through ib_sa. It also measures the memory of a cache entry.
+# Set-up: preloaded paths on softib, with the caller pinned to one CPU.
+#
 # kernels: stock
 # figures: path_hit_speedup_vs_user_responder path_stock_speedup_vs_user_responder
 # figures: path_bytes_per_entry
 # timeout: 900
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/softib/lib.sh
-. "$SELFTESTS/softib/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 bench=/sys/kernel/debug/ferry_bench_paths
 declare -A samples=() medians=()
 
-# sample SERIES CONTENDER ENTRIES CALLS
-sample() { echo "${*:2}" >$bench/run && samples[$1]+="$(<$bench/picoseconds) "; }
+# time_calls SERIES CONTENDER ENTRIES CALLS: times one run, and adds the picoseconds per call to the
+# series.
+time_calls() { echo "${*:2}" >$bench/run && samples[$1]+="$(<$bench/picoseconds) "; }
 
-# summarise SERIES...
+# summarise SERIES...: sets the median of each series in `medians`.
 summarise() {
-	local series sorted
+	local series
 
 	for series; do
-		mapfile -t sorted < <(tr ' ' '\n' <<<"${samples[$series]% }" | sort -n)
-		medians[$series]=${sorted[${#sorted[@]} / 2]}
-		note "$series: $((medians[$series] / 1000)) ns a call ($((sorted[0] / 1000)) to $((sorted[-1] / 1000)), ${#sorted[@]} runs)"
+		# shellcheck disable=SC2086 # A list.
+		ranked ${samples[$series]}
+		medians[$series]=$median
+		note "$series: $((median / 1000)) ns a call ($((least / 1000)) to $((most / 1000)))"
 	done
 }
-
-ratio() { awk -v a="$1" -v b="$2" 'BEGIN { printf "%.2f", a / b }'; }
 
 # ferry_with ENTRIES [PARAMETER...]
 ferry_with() { load_module rdma_ferry "${@:2}" && load_module ferry_bench_paths && preload "$1"; }
@@ -36,13 +37,13 @@ ferry_with() { load_module rdma_ferry "${@:2}" && load_module ferry_bench_paths 
 preload() { prints "$1" path_preload softib1 "$(softib_gid 1)" "$(softib_lid 1)" fe80::1:0:0 9 "$1" 0; }
 
 hits() {
-	ferry_with 40000 && sample warm-up ferry 40000 1000000 || return
+	ferry_with 40000 && time_calls warm-up ferry 40000 1000000 || return
 	for _ in {1..15}; do
-		sample lookup ferry 40000 300000 || return
+		time_calls lookup ferry 40000 300000 || return
 	done
 }
 
-# The responder gets each CPU in turn, and its better one counts.
+# The responder runs on each CPU in turn, and its better result counts.
 user_responder() {
 	local cpu
 
@@ -50,18 +51,18 @@ user_responder() {
 	for cpu in 0 1; do
 		: >"$TMP/responder"
 		taskset -c $cpu ls_responder >"$TMP/responder" &
-		await test -s "$TMP/responder" && sample warm-up ib_sa 40000 500 &&
-			sample "user_responder_cpu$cpu" ib_sa 40000 3000 || return
+		await test -s "$TMP/responder" && time_calls warm-up ib_sa 40000 500 &&
+			time_calls "user_responder_cpu$cpu" ib_sa 40000 3000 || return
 		stop_process $!
 	done
 }
 
 ferry_responder() {
-	ferry_with 40000 && sample warm-up ib_sa 40000 500 && sa_reset &&
-		sample ferry_responder ib_sa 40000 3000 && prints 0 sa_count
+	ferry_with 40000 && time_calls warm-up ib_sa 40000 500 && sa_reset &&
+		time_calls ferry_responder ib_sa 40000 3000 && prints 0 sa_count
 }
 
-# All that the kernel has taken from free memory, in KiB, once deferred frees are done.
+# Prints the KiB of slab and vmalloc memory in use, once deferred frees have stopped changing it.
 kernel_memory() {
 	local now before=-1
 

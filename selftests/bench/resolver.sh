@@ -1,17 +1,22 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# What preloading costs as a dump grows, and ferryd's memory for each host.
+# Measures how the time to preload a dump grows from 40,000 paths to 400,000, and ferryd's memory
+# for each host in a hosts file.
+# Set-up: ten softib adapters under OpenSM, and generated files.
+#
 # figures: preload_cost_400k_vs_40k resolver_bytes_per_host
 # timeout: 900
 
-# shellcheck source=selftests/resolver/lib.sh
-. "$(dirname "$0")/../resolver/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/resolver.sh"
+. "$SELFTESTS/lib/bench.sh"
 
 # A subnet has fewer than 49,152 LIDs, so 400,000 paths take ten local ports.
 ports=10
+times=()
 must softib_up "$ports"
 
-# write_dump PATHS: that many in all, from the local ports to a tenth as many others.
+# write_dump PATHS: writes a dump of that many paths, with an equal share from each local port.
 write_dump() {
 	local ca
 
@@ -26,7 +31,7 @@ write_dump() {
 		}' >"$TMP/routes.$1"
 }
 
-# time_preload PATHS: adds the microseconds from ferryd's start to its "ready" to $TMP/times.PATHS.
+# time_preload PATHS: adds the microseconds from ferryd's start to its "ready" to times[PATHS].
 time_preload() {
 	local began line log
 
@@ -35,22 +40,20 @@ time_preload() {
 	exec {log}< <(exec ferryd --config "$ferryd_config" --routes "$TMP/routes.$1" 2>&1)
 	defer stop_process $!
 	while read -r -u "$log" line && [ "$line" != 'ferryd: ready' ]; do :; done
-	echo $((${EPOCHREALTIME/./} - began)) >>"$TMP/times.$1"
+	times[$1]+=" $((${EPOCHREALTIME/./} - began))"
 	exec {log}<&-
 	prints "$1" counter path_entries
 }
 
-median() { sort -n "$1" | awk '{ values[NR] = $1 } END { print values[(NR + 1) / 2] }'; }
-ratio() { awk -v a="$1" -v b="$2" 'BEGIN { printf "%.2f", a / b }'; }
-
-configure '[[provider]]' 'type = "dns"'
+ferryd_configure '[[provider]]' 'type = "dns"'
 write_dump 40000
 write_dump 400000
 for _ in 1 2 3; do
 	must scoped time_preload 40000
 	must scoped time_preload 400000
 done
-small=$(median "$TMP/times.40000") large=$(median "$TMP/times.400000")
+# shellcheck disable=SC2086 # Lists.
+ranked ${times[40000]} && small=$median && ranked ${times[400000]} && large=$median
 figure preload_40k_ms $((small / 1000))
 figure preload_400k_ms $((large / 1000))
 figure preload_cost_400k_vs_40k "$(ratio "$large" "$small")"
@@ -63,8 +66,8 @@ awk -v hosts=$((hosts - 1)) 'BEGIN {
 echo "last.cluster.example $(softib_gid 1)" >>"$TMP/hosts"
 must load_module rdma_ferry
 AWAIT_SECONDS=300 must ferryd_start --hosts "$TMP/hosts"
-must logged "read $hosts hosts"
-must reaches 1 last.cluster.example
+must ferryd_logged "read $hosts hosts"
+must resolves_to 1 last.cluster.example
 resident() { awk '$1 == "VmRSS:" { print $2 * 1024 }' "/proc/$ferryd_pid/status"; }
 figure resolver_bytes_per_host "$(ratio "$(resident)" "$hosts")"
 for _ in 1 2 3; do AWAIT_SECONDS=300 must ferryd_reload; done

@@ -1,10 +1,15 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Rules and keys decide who may connect. pair/cluster.sh has machines whose keys differ.
+# Proves that rules and keys decide who may connect. Rules for subnets, GIDs and partitions admit
+# only what they name, and end the lanes that they no longer admit. Key files must be private, no
+# output reveals a key, and require_key admits nobody without one.
+# Set-up: two nodes on the rails of lib/ha.sh. They share their keys, so pair/cluster.sh tests nodes
+# whose keys differ.
+#
 # kernels: stock
 
-# shellcheck source=selftests/ha/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/ha.sh"
 
 admit() { until_healed ferry admit clear && ferry admit set "$@"; }
 
@@ -27,12 +32,12 @@ shows_rules() {
 		pkeys: [1, 2], keys: 0, key_required: false }'
 }
 
-# admits_only RAIL OTHER-RAIL OPTION...
+# admits_only RAIL OTHER-RAIL RULE...: under the rules, RAIL gets a lane and OTHER-RAIL is refused.
 admits_only() {
 	nodes_on "$1" "$2"
 	admit "${@:3}"
 	channel c
-	converse c
+	exchange_messages c
 	lanes_are 1 a state=up
 	ulp reset
 	nodes_on "$2"
@@ -40,7 +45,7 @@ admits_only() {
 	connect_fails EPERM c
 }
 
-# a may dial b, so only b's end can refuse.
+# The rule lets a dial b, so the refusal has to come from b.
 refuses_a_caller() {
 	nodes_on rxe0
 	admit --subnet 10.0.0.2
@@ -50,33 +55,35 @@ refuses_a_caller() {
 	fails_saying 'cannot ping 10.0.0.2: .*admi(t|ssion)' ferry_at a ping 10.0.0.2
 }
 
+# Only admitted partitions connect. Given no P_Key, Ferry chooses a partition that is admitted.
 partitions() {
 	nodes_on ib0
 	admit --pkey 0x8001
 	ulp "listen c client=b; connect c client=a to=${address[b]} pkey=0x8001"
 	channel_wait c
-	converse c
+	exchange_messages c
 	connect_fails EPERM d service=c pkey=0xffff
-	# Left to itself, the SA chooses 0x0001. No port here is in 0x0009.
+	# Without a hint the SA would choose 0x0001. No port here is in 0x0009.
 	admit --pkey 9,2
 	channel e
-	converse e
+	exchange_messages e
 	admit --pkey 9
 	connect_fails EPERM f service=c traffic_class=32
 }
 
-ends_standing_lanes() {
+ends_existing_lanes() {
 	nodes_on rxe0 rxe1
 	two_busy_lanes
 	admit --subnet 10.0.1.0/24
 	await lanes_are 1 a state=up channels=2 to=10.0.1.2
 	await lanes_are 1 b 'state=@(up|probation)'
-	flows c d
+	await_load c d
 	heal
 	lanes_up 2
-	settle c d
+	stop_load c d
 }
 
+# `ferry key` creates private files, and loads no file that another user owns or can access.
 key_files() {
 	local key
 
@@ -103,7 +110,7 @@ keys_stay_secret() {
 	load_keys "$TMP/both"
 	nodes_on rxe0
 	channel c
-	converse c
+	exchange_messages c
 	matches "$(ferry admit show)" 'keys 2$'
 	{
 		not ferry key load "$TMP/typo"
@@ -117,18 +124,19 @@ keys_stay_secret() {
 	not grep -i "${key:8:16}" "$TMP/said"
 }
 
-# The nodes prove the machine's own key first, then a cluster key, and then the machine's again.
+# The nodes authenticate with the machine's own key, then with a cluster key, and then with the
+# machine's key again. Only the cluster key sets peer_flags.
 shows_the_key() {
 	nodes_on rxe0
 	channel c
 	end_is c.0 peer_flags=0
 	load_keys "$TMP/old"
-	converse c
+	exchange_messages c
 	channel d
 	end_is d peer_flags=1
 	end_is d.0 peer_flags=1
 	ferry key clear
-	converse d
+	exchange_messages d
 	channel e
 	end_is e.0 peer_flags=0
 }
@@ -144,25 +152,25 @@ key_is_required() {
 	connect_fails EKEYREJECTED early service=c
 	load_keys "$TMP/old"
 	channel d
-	converse d
+	exchange_messages d
 }
 
 printf '%s\n' "Default=0x7fff,ipoib: ALL=full;" p{1=0x0001,2=0x0002}": ALL=full;" >"$TMP/partitions"
 must rails_up -P "$TMP/partitions"
 must load_module ferry_check
-must patience 10000
+must relax_timeouts 10000
 must ferry key generate "$TMP/old"
 must ferry key generate "$TMP/new"
 must install -m 600 <(cat "$TMP/old" "$TMP/new") "$TMP/both"
 
-trial "ferry admit shows the rules that were set" shows_rules
-trial "a subnet is admitted, and no other" admits_only rxe0 rxe1 --subnet 10.0.0.0/24
-trial "GIDs are admitted, and no others" admits_only ib0 ib1 \
+scenario "ferry admit shows the rules that were set" shows_rules
+scenario "a subnet is admitted, and no other" admits_only rxe0 rxe1 --subnet 10.0.0.0/24
+scenario "GIDs are admitted, and no others" admits_only ib0 ib1 \
 	--gid "${rail_address[a ib0]}" --gid fe80::200:0:0:400/120
-trial "a node refuses a caller that it does not admit" refuses_a_caller
-trial "a partition is admitted, and no other, and Ferry chooses one that is" partitions
-trial "new rules end the lanes that they refuse, and the traffic moves" ends_standing_lanes
-trial "a key file must be root's alone" key_files
-trial "nothing shows a key" keys_stay_secret
-trial "accept sees whether its peer has proved a cluster key" shows_the_key
-trial "require_key admits nobody until a key is loaded" key_is_required
+scenario "a node refuses a caller that it does not admit" refuses_a_caller
+scenario "a partition is admitted, and no other, and Ferry chooses one that is" partitions
+scenario "new rules end the lanes that they refuse, and the traffic moves" ends_existing_lanes
+scenario "a key file must be root's alone" key_files
+scenario "nothing shows a key" keys_stay_secret
+scenario "accept sees whether its peer has proved a cluster key" shows_the_key
+scenario "require_key admits nobody until a key is loaded" key_is_required

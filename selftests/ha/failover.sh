@@ -1,15 +1,17 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# When a lane dies its traffic moves, with nothing lost, repeated or reordered.
+# Proves that when a lane dies, its traffic moves to another lane with nothing lost, repeated or
+# reordered. Lanes die by dropping all packets in one or both directions, or by losing their link.
+# Writes that the old lane has delayed never land, and traffic survives the loss of every lane.
+# Set-up: two nodes under load, on the RoCE and InfiniBand rails of lib/ha.sh.
+#
 # kernels: debug
 # timeout: 900
 
-# shellcheck source=selftests/ha/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/ha.sh"
 
-# shellcheck source=selftests/ha/lib-failover.sh
-. "$SELFTESTS/ha/lib-failover.sh"
-
+# A failover on InfiniBand reports the lane's path to the path service as failed.
 reports_its_path() {
 	events_forget
 	fails_over blackhole ib0 rxe0
@@ -17,7 +19,8 @@ reports_its_path() {
 	await event_shown a "lane-down node a .*dev softib1/1 at ${rail_address[b ib0]} error E[A-Z]+"
 }
 
-there_and_back() {
+# A lane that has failed and come back can take over when the other lane fails.
+fails_back() {
 	nodes_on rxe0 rxe1
 	two_busy_lanes
 	blackhole rxe0
@@ -26,21 +29,21 @@ there_and_back() {
 	await lanes_are 1 a 'state=@(up|probation)' to=10.0.0.2
 	blackhole rxe1
 	await lanes_are 1 a channels=2 to=10.0.0.2
-	flows c d
-	settle c d
+	await_load c d
+	stop_load c d
 }
 
-bad_wires() {
+lossy_and_slow_rails() {
 	nodes_on rxe0 rxe1
 	two_busy_lanes
 	netem rxe0 loss 3%
 	netem rxe1 delay 5ms 2ms
-	flows c d
-	flows c d
-	settle c d
+	await_load c d
+	await_load c d
+	stop_load c d
 }
 
-# The channel's own lane stays, or takes over: either way, part of each message is cut off.
+# The lane that dies carries no channel, but does carry a stripe of each large message.
 stripe_is_cut() {
 	nodes_on rxe0 rxe1
 	channel c
@@ -52,10 +55,11 @@ stripe_is_cut() {
 	blackhole "rxe${REPLY:5:1}"
 	end_read c
 	ulp_wait c "succeeded=$((end[succeeded] + 3))"
-	settle c
+	stop_load c
 }
 
-# The session has ended, and with it all that its lanes knew.
+# The first session is ended, so the second can know of b's other port only if the node has
+# remembered that port.
 starts_on_a_dead_rail() {
 	nodes_on ib0 ib1
 	channel c
@@ -64,7 +68,7 @@ starts_on_a_dead_rail() {
 	await prints '' ferry_at a peer --node a
 	link_down ib0
 	channel d
-	converse d
+	exchange_messages d
 }
 
 all_lanes_die() {
@@ -74,24 +78,44 @@ all_lanes_die() {
 	link_down ib0
 	await lanes_are 0 a state=up
 	heal
-	flows c d
-	settle c d
+	await_load c d
+	stop_load c d
 }
+
+# The old lane's packets are delayed until their operations have been repeated on the other lane,
+# and the regions hold newer patterns. A late write would then fail the audit.
+late_packets() {
+	local before
+
+	nodes_on rxe0 ib0
+	two_busy_lanes
+	delay rxe0 $((2500 * FERRY_SLOWDOWN))
+	before=$(bytes_passed)
+	await lanes_are 1 a state=up channels=2 dev=softib1/1
+	await_load c d
+	await has_passed $((before + 1000))
+	await_load c d
+	stop_load c d
+}
+
+bytes_passed() { tc -n left -s -j qdisc show dev veth_l0 | jq '.[0].bytes'; }
+
+has_passed() { holds "$(bytes_passed) >= $1"; }
 
 must rails_up
 must load_module ferry_check
-must patience 1000
+must relax_timeouts 1000
 must monitors_start
 
-trial "RoCE: a lane loses everything" fails_over blackhole rxe0 rxe1
-trial "RoCE: a lane loses everything one way" fails_over one_way rxe1 rxe0
-trial "RoCE: a link goes down" fails_over link_down rxe0 rxe1
-trial "InfiniBand: a lane loses everything, and reports its path" reports_its_path
-trial "InfiniBand: a lane loses its acknowledgements" fails_over one_way ib0 rxe0
-trial "InfiniBand: a cable is pulled" fails_over link_down ib0 rxe0
-trial "InfiniBand: a connect tries the other port that its peer had" starts_on_a_dead_rail
-trial "writes that the old lane held up do not land" late_packets
-trial "the lane that came back takes over from the other" there_and_back
-trial "loss on one lane and delay on the other harm nothing" bad_wires
-trial "a lane dies under striped bulk data" stripe_is_cut
-trial "traffic outlasts the loss of all lanes" all_lanes_die
+scenario "RoCE: a lane loses everything" fails_over blackhole rxe0 rxe1
+scenario "RoCE: a lane loses everything one way" fails_over one_way rxe1 rxe0
+scenario "RoCE: a link goes down" fails_over link_down rxe0 rxe1
+scenario "InfiniBand: a lane loses everything, and reports its path" reports_its_path
+scenario "InfiniBand: a lane loses its acknowledgements" fails_over one_way ib0 rxe0
+scenario "InfiniBand: a cable is pulled" fails_over link_down ib0 rxe0
+scenario "InfiniBand: a connect tries the other port that its peer had" starts_on_a_dead_rail
+scenario "writes that the old lane held up do not land" late_packets
+scenario "the lane that came back takes over from the other" fails_back
+scenario "loss on one lane and delay on the other harm nothing" lossy_and_slow_rails
+scenario "a lane dies under striped bulk data" stripe_is_cut
+scenario "traffic outlasts the loss of all lanes" all_lanes_die

@@ -1,28 +1,35 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# A new channel goes to whoever has its address now, and open channels stay with their peer.
+# Proves that a new channel goes to the node that has the address or name at that moment, while open
+# channels stay with their peer. Addresses move on the link and behind a router, also when the old
+# owner keeps the address or has just died.
+# Set-up: three namespaces with rxe devices on a bridge. The last scenario uses IPoIB on softib.
+#
 # kernels: stock
 
-# shellcheck source=selftests/ha/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/ha.sh"
 
-# One is on the nodes' own link. The other is behind a router, so its link address never changes.
+# The addresses that move. `near` is on the nodes' own link. `routed` is behind a router, so the MAC
+# address by which a reaches it never changes.
 near=10.0.0.100 routed=10.0.9.100
 
-# host_up NODE NUMBER: a namespace on the bridge, whose own interface is the router.
+# host_up NODE NUMBER: creates a namespace on the bridge, with the address 10.0.0.NUMBER. The
+# bridge's own interface is the router.
 host_up() {
 	add_netns "$1" && ip link add "v$1" netns "$1" type veth peer name "p$1" &&
 		defer remove_link '' "p$1" && ip link set "p$1" master br0 up &&
 		link_up "$1" "v$1" "10.0.0.$2/24" && netem_add "$1" "v$1" &&
 		ip -n "$1" route add 10.0.9.0/24 via 10.0.0.254 &&
-		add_rdma "$1" rxe "rxe_$1" "v$1" && wire_end "$1" "10.0.0.$2" "rxe_$1" "$1"
+		add_rdma "$1" rxe "rxe_$1" "v$1" && define_node "$1" "10.0.0.$2" "rxe_$1" "$1"
 }
 
 has_gid() { grep -qs "$(printf ':%02x%02x:%02x%02x$' "${@:2}")" "/sys/class/infiniband/rxe_$1/ports/1/gids/"*; }
 
+# take NODE ADDRESS: removes the address from the node.
 take() { ip -n "$1" address delete "$2/32" dev "v$1" 2>/dev/null || :; }
 
-# give NODE ADDRESS
+# give NODE ADDRESS: adds the address to the node, and directs a's packets for it there.
 # shellcheck disable=SC2086
 give() {
 	ip -n "$1" address add "$2/32" dev "v$1"
@@ -34,14 +41,15 @@ give() {
 	esac
 }
 
-# opens CHANNEL DEST END: the new channel is accepted as that end.
+# opens CHANNEL DEST END: a opens a channel to DEST, and the service's end of it is END.
 opens() {
 	ulp connect "$1" service=s client=a "to=$2" "timeout_ms=$((60000 * FERRY_SLOWDOWN))"
 	ulp_wait "$1" connected=1
 	ulp_wait "$3" connected=1
 }
 
-# start_at DEST: a has a channel to b's own address, and one to DEST.
+# start_at DEST: starts the three nodes, and opens the channel `own` to b's fixed address and the
+# channel `old` to DEST.
 start_at() {
 	ulp "client a netns=${netns_fd[a]}; client b netns=${netns_fd[b]}; client c netns=${netns_fd[c]}"
 	ulp "listen b client=b service=s; listen c client=c service=s"
@@ -49,21 +57,24 @@ start_at() {
 	opens old "$1" b.1
 }
 
+# The channel `old` still works, and still leads to b.
 still_with_b() {
 	ulp "start old kind=request len=8; start b.1 kind=request len=8"
 	audit_whole old b.1
 }
 
+# While the address stays with b, a new channel to it starts no new lane.
 stays() {
 	give b "$routed"
 	start_at "$routed"
-	stat_of lanes_started
+	read_node_counter lanes_started
 	local before=$REPLY
 	opens again "$routed" b.2
-	stat_of lanes_started
+	read_node_counter lanes_started
 	equal "$REPLY" "$before"
 }
 
+# moves ADDRESS: the address moves from b to c and back, and each new channel goes to its owner.
 moves() {
 	give b "$1"
 	start_at "$1"
@@ -76,7 +87,7 @@ moves() {
 	opens back "$1" b.2
 }
 
-# As after a split brain: b does not know that it has lost the address.
+# This is a split brain: b does not know that c has taken over the address.
 is_taken_over() {
 	give b "$near"
 	start_at "$near"
@@ -85,7 +96,8 @@ is_taken_over() {
 	still_with_b
 }
 
-# b's lanes are not given up for 20 seconds, and its channels not for ten minutes.
+# The new channel has to reach c long before a gives up on b, which takes 20 seconds for b's lanes
+# and ten minutes for its channels.
 owner_dies() {
 	give b "$routed"
 	start_at "$routed"
@@ -108,7 +120,7 @@ has_no_owner() {
 	ulp_fails ETIME wait b.2 seconds=0
 }
 
-# The session has only ever known b by the address that moves, and the lane to it is lost.
+# The session has known b only by the address that moves, and its lane to that address is lost.
 moves_with_only_lane() {
 	give b "$near"
 	ulp "client a netns=${netns_fd[a]}; client b netns=${netns_fd[b]}; client c netns=${netns_fd[c]}"
@@ -122,16 +134,17 @@ moves_with_only_lane() {
 	audit_whole old b.0
 }
 
-# rdma_cm gives a request over IPoIB to whoever has its GID, whatever its IP address.
+# A node refuses a connection to an address that it has given up. Over IPoIB, rdma_cm delivers a
+# connection request by its GID, whatever its IP address is.
 left_on_ipoib() {
 	ip -n ib2 address add 192.0.2.100/32 dev ib2
 	ulp "client a netns=${netns_fd[ib1]}; client b netns=${netns_fd[ib2]}; listen b client=b service=s"
 	opens old 192.0.2.100 b.0
 	ip -n ib1 neighbour change 192.0.2.100 dev ib1 nud permanent
 	ip -n ib2 address delete 192.0.2.100/32 dev ib2
-	a=ib2 stat_of lanes_refused
+	a=ib2 read_node_counter lanes_refused
 	ulp connect new service=s client=a to=192.0.2.100
-	a=ib2 await stat_exceeds lanes_refused "$REPLY"
+	a=ib2 await node_counter_exceeds lanes_refused "$REPLY"
 	ulp_fails ETIME wait b.1 seconds=0
 }
 
@@ -155,22 +168,23 @@ must host_up b 2
 must host_up c 3
 for node in a b c; do must in_netns $node sysctl -qw net.ipv4.conf.{all,v$node}.accept_redirects=0; done
 must load_module ferry_check
-must patience 10000
+must relax_timeouts 10000
 
-trial "while an address stays, a new channel needs no handshake" stays
-trial "an address moves on the link, and back" moves "$near"
-trial "an address moves behind a router, and back" moves "$routed"
-trial "a neighbour takes over an address that its old owner keeps" is_taken_over
-trial "an address moves from a node that has just died" owner_dies
-trial "an address moves with the only lane, and an open channel follows its peer" moves_with_only_lane
-trial "an address that nobody has reaches nobody" has_no_owner
+scenario "while an address stays, a new channel needs no handshake" stays
+scenario "an address moves on the link, and back" moves "$near"
+scenario "an address moves behind a router, and back" moves "$routed"
+scenario "a neighbour takes over an address that its old owner keeps" is_taken_over
+scenario "an address moves from a node that has just died" owner_dies
+scenario "an address moves with the only lane, and an open channel follows its peer" \
+	moves_with_only_lane
+scenario "an address that nobody has reaches nobody" has_no_owner
 
 echo "storage ::ffff:10.0.0.2" >"$TMP/hosts"
 start_in_netns a ferryd --socket-dir "$TMP" --hosts "$TMP/hosts" 2>"$TMP/ferryd.log"
 ferryd=$!
 must await grep -q 'ready$' "$TMP/ferryd.log"
-trial "a name is given to another host" name_moves
+scenario "a name is given to another host" name_moves
 
 must softib_up 3
-for ca in 1 2; do must ipoib_up $ca && must wire_end ib$ca '' '' ib$ca; done
-trial "on IPoIB, a node does not answer for an address that it has given up" left_on_ipoib
+for ca in 1 2; do must ipoib_up $ca && must define_node ib$ca '' '' ib$ca; done
+scenario "on IPoIB, a node does not answer for an address that it has given up" left_on_ipoib

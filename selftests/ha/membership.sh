@@ -1,20 +1,24 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Watches and the monitor tell of peers that join, leave, die, return and restart.
+# Proves that watches and `ferry monitor` report peers that join, leave, die, return and restart. A
+# peer that leaves is reported at once, and one that dies within 5 seconds. Losing one lane of two
+# is no event, and no callback runs after its watch has ended.
+# Set-up: two nodes on a RoCE rail and an InfiniBand rail of lib/ha.sh.
+#
 # kernels: stock
 
-# shellcheck source=selftests/ha/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/ha.sh"
 
-# b_up: a node answers only while it has a service.
+# b_up: starts b with a service, since a node listens only while it has one.
 b_up() {
 	node_up b
 	ulp listen idle client=b
 }
 
 start() {
-	ports a rxe0 ib0
-	ports b rxe0 ib0
+	choose_ports a rxe0 ib0
+	choose_ports b rxe0 ib0
 	events_forget
 	node_up a
 	b_up
@@ -22,7 +26,7 @@ start() {
 
 cut_off() { blackhole rxe0 && blackhole ib0; }
 
-# shown EVENT WATCH: the monitor names the peer of the watch's last event.
+# shown EVENT WATCH: the monitor has printed that event for the peer of the watch's last event.
 shown() {
 	local peer
 
@@ -31,7 +35,7 @@ shown() {
 	await event_shown a "peer-$1 node a $peer( .*)?"
 }
 
-# Silence would take far longer than this waits.
+# The wait for `left` is much shorter than peer_silence_ms, so only b's Goodbye can end it.
 joins_and_leaves() {
 	local id incarnation
 
@@ -57,7 +61,7 @@ dies_and_returns() {
 
 	ferry set lane_timeout_ms 4000
 	ferry set peer_silence_ms default
-	until_healed patience 10000
+	until_healed relax_timeouts 10000
 	start
 	watch_b w
 	lanes_up 2
@@ -75,7 +79,7 @@ dies_and_returns() {
 	shown returned w
 }
 
-# Its goodbye is lost.
+# b restarts while it is cut off, so its Goodbye is lost.
 restarts_unheard() {
 	start
 	watch_b w
@@ -89,14 +93,15 @@ restarts_unheard() {
 	end_is w joined=1 left=0 returned=0
 	end_fails c ECONNRESET
 	channel d
-	converse d
+	exchange_messages d
 }
 
+# A peer that has never answered is reported as dead, and joins when it starts.
 comes_late() {
-	setting lane_timeout_ms 1500
-	setting peer_silence_ms 1500
-	ports a rxe0
-	ports b rxe0
+	set_until_healed lane_timeout_ms 1500
+	set_until_healed peer_silence_ms 1500
+	choose_ports a rxe0
+	choose_ports b rxe0
 	node_up a
 	ulp "watch w client=a to=${address[b]}"
 	ulp_wait w died=1
@@ -106,6 +111,7 @@ comes_late() {
 	ulp_wait w joined=1
 }
 
+# A watch with no destination reports each peer of its node, including one that has already joined.
 watches_all() {
 	start
 	ulp watch early client=b
@@ -124,8 +130,8 @@ watches_all() {
 }
 
 one_lane_is_enough() {
-	setting lane_timeout_ms 4000
-	setting peer_silence_ms 4000
+	set_until_healed lane_timeout_ms 4000
+	set_until_healed peer_silence_ms 4000
 	start
 	watch_b w
 	lanes_up 2
@@ -135,7 +141,7 @@ one_lane_is_enough() {
 	end_is w events=1
 }
 
-# The ULP finds it a violation if a callback runs once its watch has ended.
+# The ULP counts a violation if a callback runs after its watch has ended.
 watches_end() {
 	start
 	watch_b slow sleep_ms=500
@@ -152,13 +158,13 @@ watches_end() {
 
 must rails_up
 must load_module ferry_check
-must patience 10000
+must relax_timeouts 10000
 must monitors_start
 
-trial "a peer with no channel joins, leaves at once, and restarts" joins_and_leaves
-trial "an idle peer dies within 5 s, and returns as the same" dies_and_returns
-trial "a peer that restarts unheard is found" restarts_unheard
-trial "a peer that has never answered is dead, and joins when it starts" comes_late
-trial "a watch with no destination follows the peers of its node" watches_all
-trial "an idle lane that dies is found, and its peer lives" one_lane_is_enough
-trial "a watch ends by a call, from its callback, or with its client" watches_end
+scenario "a peer with no channel joins, leaves at once, and restarts" joins_and_leaves
+scenario "an idle peer dies within 5 s, and returns as the same" dies_and_returns
+scenario "a peer that restarts unheard is found" restarts_unheard
+scenario "a peer that has never answered is dead, and joins when it starts" comes_late
+scenario "a watch with no destination reports the peers of its node" watches_all
+scenario "an idle lane that dies is found, and its peer lives" one_lane_is_enough
+scenario "a watch ends by a call, from its callback, or with its client" watches_end

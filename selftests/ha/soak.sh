@@ -1,29 +1,34 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# A random schedule of faults under audited traffic. scripts/soak runs it for longer.
+# Proves that no message is lost, repeated or reordered, and that traffic never stalls, under a
+# random schedule of faults. FERRY_SOAK_SEED fixes the schedule, and FERRY_SOAK_SECONDS its length;
+# scripts/soak sets both.
+# Set-up: two nodes under load, on two RoCE rails and one InfiniBand rail, with ferryd and a key.
+#
 # kernels: debug
 # timeout: 600
 
-# shellcheck source=selftests/ha/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/ha.sh"
 
 : "${FERRY_SOAK_SEED:=1}" "${FERRY_SOAK_SECONDS:=45}"
 
-# A round starts two nodes and their traffic, injects some faults, and ends in one of the
-# endings. Its steps are subshells, so every choice is made here and passed to them.
+# A round starts two nodes and their traffic, injects some faults, and finishes with one of the
+# endings. Its steps are subshells, so every random choice is made in this shell and passed to them.
 rails=(rxe0 rxe1 ib0)
 faults=(blackhole link_down one_way loss delay unplug flap disable reconnect rules key_rotation
 	double_fault partition sm_restart ferryd_restart)
 endings=(node_restart node_crash module_reload)
 faults_per_round=5
-# The last is large enough to be striped.
+# The last size is large enough to be striped.
 load_bulk=0-10,5000-5010,270000
 # shellcheck disable=SC2034 # draw() takes their names.
 fault_deck=() ending_deck=()
 declare -A injected=()
 errors=0
 
-# draw DECK CARD...: sets REPLY. No card comes again before all others have.
+# draw DECK CHOICE...: sets REPLY to a random choice. The array named DECK holds the choices that
+# are left, so that none is repeated before all have been drawn.
 draw() {
 	local -n deck=$1
 	local at
@@ -34,8 +39,9 @@ draw() {
 	deck=("${deck[@]:0:at}" "${deck[@]:at+1}")
 }
 
-# step FUNCTION [ARGUMENT...]: sets `failed` if one of its commands fails. Bash would
-# ignore `set -e` if this were called as a condition.
+# step FUNCTION [ARGUMENT...]: runs the function under `set -e`, unless the round has failed
+# already, and sets `failed` if it fails. Do not call `step` as a condition, which would disable
+# `set -e`.
 step() {
 	local status
 
@@ -61,7 +67,7 @@ ferryd_up() {
 
 ferryd_down() { stop_process "$ferryd_pid"; }
 
-configure() { patience 700 && ferry key load "$TMP/key0"; }
+configure() { relax_timeouts 700 && ferry key load "$TMP/key0"; }
 
 begin() {
 	nodes_up
@@ -69,20 +75,20 @@ begin() {
 	lanes_up ${#rails[@]}
 	channel d
 	watch_b w
-	load c d
-	flows c d
+	start_load c d
+	await_load c d
 }
 
-# A channel that is opened in the midst of it all, to a name that only ferryd knows.
-newcomer() {
+# open_by_name CHANNEL: opens, uses and closes a channel to a name that only ferryd knows.
+open_by_name() {
 	ulp "listen $1 client=b; connect $1 client=a to=storage timeout_ms=180000"
 	channel_wait "$1"
-	converse "$1"
+	exchange_messages "$1"
 	tally "$1"
 	ulp close "$1"
 }
 
-# tally CHANNEL: counts what its ends have checked.
+# tally CHANNEL: adds the messages and operations that its ends have audited to the totals.
 tally() {
 	local name
 
@@ -92,7 +98,7 @@ tally() {
 	done
 }
 
-# The faults take a rail and a random number.
+# Each fault takes a rail and a random number. lib/ha.sh defines the faults that are not here.
 
 loss() { netem "${1/ib/rxe}" loss "$((1 + $2 % 10))%"; }
 
@@ -115,6 +121,7 @@ disable() {
 
 reconnect() { ulp "reconnect c; reconnect d.0"; }
 
+# The admission rules stop admitting the rail.
 rules() {
 	local -A rule=([rxe0]=--subnet=10.0.0.0/24 [rxe1]=--subnet=10.0.1.0/24 [ib0]=--gid=fe80::/64)
 
@@ -129,7 +136,7 @@ key_rotation() {
 	until_healed ferry key load "$TMP/key0"
 }
 
-# Only that rail is left.
+# Every rail fails except the one that is named.
 double_fault() {
 	local rail
 
@@ -140,68 +147,72 @@ double_fault() {
 
 cut_off() { for rail in "${rails[@]}"; do blackhole "$rail"; done; }
 
+# Every rail fails until a takes b for dead, and then all come back.
 partition() {
 	local died
 
 	end_read w
 	died=${end[died]}
-	setting peer_silence_ms 4000
+	set_until_healed peer_silence_ms 4000
 	cut_off
 	ulp_wait w "died=$((died + 1))"
 	heal
 }
 
-# endure FAULT RAIL NUMBER: some faults are over before the nodes can have noticed.
-endure() {
+# run_fault FAULT RAIL NUMBER: causes the fault, and heals it. One time in four it does not wait for
+# traffic in between, so that some faults are over before the nodes can have noticed them.
+run_fault() {
 	case $1 in
 	delay) delay "$2" $((1 + $3 % 50)) ;;
 	unplug) if (($3 % 2)); then unplug "$2" a; else unplug "$2" b; fi ;;
 	*) "$@" ;;
 	esac
 	pause "$(($3 % 3)).$(($3 % 10))"
-	(($3 / 30 % 4 == 0)) || flows c d
+	(($3 / 30 % 4 == 0)) || await_load c d
 	heal
-	flows c d
+	await_load c d
 }
 
-# The daemons are children of this shell.
+# inject FAULT RAIL NUMBER: the daemons are children of this shell, so they are restarted outside
+# `step`.
 inject() {
 	case $1 in
 	sm_restart)
 		sm_stop 0
-		step endure link_down rxe0 "$3"
+		step run_fault link_down rxe0 "$3"
 		sm_start 0
 		step await_subnet 0
-		step newcomer "n$3"
+		step open_by_name "n$3"
 		;;
 	ferryd_restart)
 		kill -KILL "$ferryd_pid"
 		wait "$ferryd_pid" 2>/dev/null
-		step endure reconnect "$2" "$3"
+		step run_fault reconnect "$2" "$3"
 		must ferryd_up
-		step newcomer "n$3"
+		step open_by_name "n$3"
 		;;
-	*) step endure "$@" ;;
+	*) step run_fault "$@" ;;
 	esac
 }
 
 # None of the faults may have cost a message.
 audit_round() {
-	settle c d
+	stop_load c d
 	tally c
 	tally d
 	end_is w joined=1 left=0 restarted=0
 }
 
-# The endings take a random number, and strike a channel under load.
+# Each ending takes a random number, and hits the channel e while it is under load.
 
 under_load() {
 	channel e
-	load e
-	flows e
+	start_load e
+	await_load e
 }
 
-# come_back NODE: and the other node is told.
+# come_back NODE: starts the node again. The other node has to notice the restart, and new channels
+# have to work.
 come_back() {
 	local survivor=e
 
@@ -215,7 +226,7 @@ come_back() {
 	tally e
 	[ "$1" = a ] || ulp_wait w restarted=1
 	channel f
-	converse f
+	exchange_messages f
 	tally f
 }
 
@@ -228,7 +239,7 @@ node_restart() {
 	come_back "$node"
 }
 
-# Its goodbye is lost.
+# b ends while it is cut off, so its Goodbye is lost.
 node_crash() {
 	under_load
 	cut_off
@@ -236,7 +247,7 @@ node_crash() {
 	come_back b
 }
 
-# The ULP warns, as it goes, of any promise that was broken.
+# When the ULP is unloaded, it warns of any contract that Ferry has broken.
 module_reload() {
 	under_load
 	rmmod ferry_check rdma_ferry
@@ -288,7 +299,7 @@ summary() {
 
 note "seed $FERRY_SOAK_SEED"
 must rails_up
-for node in a b; do ports "$node" "${rails[@]}"; done
+for node in a b; do choose_ports "$node" "${rails[@]}"; done
 must load_module ferry_check
 for n in 0 1; do must ferry key generate "$TMP/key$n"; done
 must install -m 600 <(cat "$TMP"/key[01]) "$TMP/keys"

@@ -1,10 +1,13 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# A node that is busy does not pass for one that does not listen.
+# Proves that 100 nodes that connect to one node at the same moment all get through. The listener's
+# backlog of 64 overflows, which must not look like a node that does not listen.
+# Set-up: softib holds back the connection requests, and then releases them in one burst.
+#
 # kernels: stock
 
-# shellcheck source=selftests/ha/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/ha.sh"
 
 requests_are_held() { holds "$(</sys/kernel/debug/softib/softib1/stalled_mads) >= $1"; }
 
@@ -12,14 +15,14 @@ requests_are_held() { holds "$(</sys/kernel/debug/softib/softib1/stalled_mads) >
 storm() {
 	local n held count=100
 
-	ports b ib0
+	choose_ports b ib0
 	node_up b
 	ulp listen s client=b window=8192 depth=1
 	read -r held </sys/kernel/debug/softib/softib1/stalled_mads
 	for ((n = 0; n < count; n++)); do
 		ulp "node n$n addrs=${rail_address[a ib0]}; client n$n node=n$n"
 	done
-	stall stall_cm a ib0
+	stall_adapter stall_cm a ib0
 	for ((n = 0; n < count; n++)); do
 		ulp connect "c$n" service=s "client=n$n" "to=${address[b]}" window=8192 depth=1 timeout_ms=600000
 	done
@@ -30,6 +33,6 @@ storm() {
 
 must rails_up
 must load_module ferry_check
-must patience 10000
+must relax_timeouts 10000
 
-trial "100 nodes that connect at once all get through" storm
+scenario "100 nodes that connect at once all get through" storm

@@ -1,23 +1,23 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Sessions of several lanes fail over and end, and leave nothing behind.
+# Proves that sessions with several lanes leave no RDMA resource or memory behind after a failover,
+# after the removal of an adapter, or when the module is unloaded in the middle of a failover.
+# Set-up: two nodes under load, on a RoCE rail and an InfiniBand rail of lib/ha.sh.
+#
 # kernels: debug
 # kmemleak: on
 
-# shellcheck source=selftests/ha/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/ha.sh"
 
-# shellcheck source=selftests/ha/lib-failover.sh
-. "$SELFTESTS/ha/lib-failover.sh"
-
-# One lane is mute, and neither node knows yet.
+# One lane has just died, and neither node has noticed yet.
 unloads_in_failover() {
 	nodes_on rxe0 ib0
 	two_busy_lanes
 	watch_b w
 	blackhole rxe0
 	rmmod ferry_check rdma_ferry
-	await prints "$unused" resources
+	await prints "$unused" rdma_resources
 }
 
 unwatches_in_closed() {
@@ -30,12 +30,12 @@ unwatches_in_closed() {
 }
 
 must rails_up
-unused=$(resources)
+unused=$(rdma_resources)
 must load_module ferry_check
-must patience 500
+must relax_timeouts 500
 
-trial "a lane loses everything" fails_over blackhole rxe0 ib0
-trial "a channel ends a watch while their client is unregistered" unwatches_in_closed
-trial "an adapter is removed" fails_over unplug ib0 rxe0
-check "nothing is left in rdma res" await prints "$unused" resources
-trial "the module is unloaded during a failover" unloads_in_failover
+scenario "a lane loses everything" fails_over blackhole rxe0 ib0
+scenario "a channel ends a watch while their client is unregistered" unwatches_in_closed
+scenario "an adapter is removed" fails_over unplug ib0 rxe0
+check "nothing is left in rdma res" await prints "$unused" rdma_resources
+scenario "the module is unloaded during a failover" unloads_in_failover

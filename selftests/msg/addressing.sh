@@ -1,19 +1,19 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# A peer is reached by IP address, GID or name, and all of them lead to one session.
+# Proves that a peer can be reached by IPv4 or IPv6 address, by GID and by name, and that all of
+# these lead to one session. A default node listens only while it has a service, uses the configured
+# port number, and is separate from the nodes of other namespaces.
+# Set-up: rxe, siw, and softib with and without IPoIB.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
-
-# The clients `a` and `b` use the default nodes of their namespaces.
-defaults_up() { ulp "client $a netns=${netns_fd[$a]}; client $b netns=${netns_fd[$b]}"; }
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
 listeners() { rdma resource show cm_id | awk '/ state LISTEN / { n++ } END { print n + 0 }'; }
 
-# reaches DEST...: by each of them, and over one session with `lanes` lanes, or one.
+# reaches DEST...: a channel to each destination reaches the same peer, over one session. That
+# session has $lanes lanes, or one if the variable is unset.
 reaches() {
 	local dest name id=
 
@@ -21,19 +21,19 @@ reaches() {
 		name=c$((++channels))
 		ulp "listen $name client=$b; connect $name client=$a to=$dest"
 		channel_wait "$name"
-		converse "$name"
+		exchange_messages "$name"
 		end_is "$name" "peer_id=${id:=${end[peer_id]}}"
 	done
 	await prints $((2 * ${lanes:-1})) queue_pairs
 }
 
 defaults_reach() {
-	defaults_up
+	default_nodes_up
 	reaches "$@"
 }
 
 listens_on_demand() {
-	defaults_up
+	default_nodes_up
 	connect_fails ECONNREFUSED early
 	prints 0 listeners
 	channel c
@@ -43,35 +43,37 @@ listens_on_demand() {
 }
 
 default_talks_to_itself() {
-	defaults_up
+	default_nodes_up
 	ulp "listen c client=$a; connect c client=$a to=${address[$a]}"
 	channel_wait c
-	converse c
+	exchange_messages c
 }
 
 namespaces_are_apart() {
-	defaults_up
+	default_nodes_up
 	ulp "listen s client=$a; listen other client=$b"
 	connect_fails ENOENT s
 	ulp client outsider
 	connect_fails ENETUNREACH other client=outsider
 }
 
+# Nodes with a port on siw and a port on softib have one session of two lanes.
 two_addresses() {
 	ulp "node $a addrs=$(softib_gid 0),${address[$a]}; client $a node=$a"
 	ulp "node $b addrs=${address[$b]},$(softib_gid 2); client $b node=$b"
 	lanes=2 reaches "${address[$b]}" "$(softib_gid 2)"
 }
 
+# port_setting OLD-PORT: default nodes listen on the configured port number, and not on the old one.
 port_setting() {
-	defaults_up
+	default_nodes_up
 	channel c
 	connect_fails ECONNREFUSED old service=c "port=$1"
 	ulp "listen d client=$b; connect d client=$a to=${address[$b]} port=4321"
 	channel_wait d
 }
 
-# The modules of Documentation/examples. The client loads only if it is answered.
+# Runs the echo modules of Documentation/examples. The client loads only if it gets its replies.
 example() {
 	not in_netns left modprobe ferry_echo_client dest=10.0.0.2 || return
 	in_netns right modprobe ferry_echo_server && defer rmmod ferry_echo_server || return
@@ -85,24 +87,25 @@ ferryd_up() {
 	await grep -q 'ready$' "$TMP/ferryd.log"
 }
 
-# 15 stands for 134 ms. rxe does not show a queue pair's timeout, so a probe reads it as it is set.
+# The encoded timeout 15 means 134 ms. rxe does not report a queue pair's timeout, so a kprobe reads
+# the value as it is set.
 ack_timeout_is_short() {
-	local tracing=$TMP/tracing
+	local tracefs=$TMP/tracing
 
-	mkdir "$tracing"
-	mount -t tracefs tracefs "$tracing"
-	defer umount "$tracing"
-	echo 'p:ferry_test/modify rxe_modify_qp state=attr->qp_state timeout=attr->timeout:u8' >>"$tracing/kprobe_events"
-	defer eval "echo 0 >$tracing/events/ferry_test/enable; echo -:ferry_test/modify >>$tracing/kprobe_events"
-	echo 1 >"$tracing/events/ferry_test/enable"
+	mkdir "$tracefs"
+	mount -t tracefs tracefs "$tracefs"
+	defer umount "$tracefs"
+	echo 'p:ferry_test/modify rxe_modify_qp state=attr->qp_state timeout=attr->timeout:u8' >>"$tracefs/kprobe_events"
+	defer eval "echo 0 >$tracefs/events/ferry_test/enable; echo -:ferry_test/modify >>$tracefs/kprobe_events"
+	echo 1 >"$tracefs/events/ferry_test/enable"
 	nodes_up
 	channel c
 	# State 3 is "ready to send", which each end enters once.
-	equal "$(sed -nE 's/.* state=(0x)?3 timeout=//p' "$tracing/trace" | xargs)" "15 15"
+	equal "$(sed -nE 's/.* state=(0x)?3 timeout=//p' "$tracefs/trace" | xargs)" "15 15"
 }
 
 channels=0
-for name in siw softib rxe; do must wire_up "$name"; done
+for name in siw softib rxe; do must transport_up "$name"; done
 must link_up left veth_l0 fd00::1/64
 must link_up right veth_r0 fd00::2/64
 must load_module ferry_check
@@ -116,10 +119,10 @@ with_setting port 4321 scenario "the port number can be set" port_setting "$(fer
 scenario "on RoCE both ends retransmit well within lane_timeout_ms" scoped ack_timeout_is_short
 check "the manual's example echoes" scoped example
 
-wire_use siw
-scenario "a node may have ports on two wires" two_addresses
+transport_use siw
+scenario "a node may have ports on two transports" two_addresses
 
-wire_use softib
+transport_use softib
 between_nodes "a name needs a resolver" connect_fails ESRCH c to=storage timeout_ms=1000
 echo "storage $(softib_gid 2)" >"$TMP/hosts"
 echo "198.51.100.7 $(softib_gid 2)" >>"$TMP/hosts"
@@ -129,8 +132,8 @@ between_nodes "on InfiniBand: by name, GID and an address that the resolver know
 
 must ipoib_up 1
 must ipoib_up 2
-wire_use ipoib
-must wire_end "$a" 192.0.2.2 softib1 ib1
-must wire_end "$b" 192.0.2.3 softib2 ib2
+transport_use ipoib
+must define_node "$a" 192.0.2.2 softib1 ib1
+must define_node "$b" 192.0.2.3 softib2 ib2
 scenario "by IPoIB address, between namespaces" defaults_reach 192.0.2.3
 between_nodes "and between nodes that have only an IPoIB address" reaches 192.0.2.3

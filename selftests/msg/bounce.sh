@@ -1,23 +1,22 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# With bounce buffers, as in a confidential guest, messages and bulk data work, and a region is
-# refused and never stale. The pool has 4 MiB. The receive buffers of MADs take 2.5 MiB, which
-# leaves too little for both ends of a 1 MiB transfer.
+# Proves that messages and bulk data work with DMA bounce buffers, as in a confidential guest, and
+# that a region is refused instead of being served with stale data.
+# Set-up: softib and rxe under swiotlb=force. The pool has 4 MiB, of which the receive buffers for
+# MADs take 2.5 MiB. That leaves too little for both ends of a 1 MiB transfer.
+#
 # kernels: stock
 # append: swiotlb=2048,1,force ib_core.recv_queue_size=128
 
-# shellcheck source=selftests/ha/lib.sh
-. "$(dirname "$0")/../ha/lib.sh"
-
-# shellcheck disable=SC2034 # ulp_fails reads it.
-ulp_constants[EOPNOTSUPP]=95
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/ha.sh"
 
 export_is_refused() {
 	nodes_on ib0
 	channel c
 	ulp_fails EOPNOTSUPP export c.0 size=65536
 	ulp_fails EOPNOTSUPP export c size=65536 access=read
-	converse c
+	exchange_messages c
 }
 
 # carries_bulk_data LAYOUT SIZES
@@ -29,13 +28,14 @@ carries_bulk_data() {
 	softib_is 1 rc/access_errors = 0
 }
 
-# rxe copies with the CPU, so it needs no bounce buffers. The session gets its second lane late.
+# rxe copies with the CPU and needs no bounce buffers, so the region can be exported while the
+# session has only its rxe lane. The softib lane comes later, and has to refuse that region.
 later_lane_refuses() {
 	softib_set 1 blackhole 1
 	until_healed softib_set 1 blackhole 0
 	nodes_on rxe0 ib0
 	channel c
-	region c.0 size=8192 seed=1
+	export_region c.0 size=8192 seed=1
 	end_run c kind=write "key=$key" seed=2 bulk=8192
 	ulp verify c.0 seed=2
 
@@ -52,9 +52,9 @@ later_lane_refuses() {
 grep -qw 'swiotlb=[0-9,]*force' /proc/cmdline || skip_all "the kernel was not booted with swiotlb=force"
 must rails_up
 must load_module ferry_check
-must patience 2000
+must relax_timeouts 2000
 
-trial "an export is refused, and messages go on" export_is_refused
-trial "bulk data in ragged entries arrives" carries_bulk_data ragged 0,1,5000,70000
-trial "so does more than the pool holds" carries_bulk_data pages 0,2100000
-trial "a lane that bounces refuses a region that is older than it" later_lane_refuses
+scenario "an export is refused, and messages go on" export_is_refused
+scenario "bulk data in ragged entries arrives" carries_bulk_data ragged 0,1,5000,70000
+scenario "so does more than the pool holds" carries_bulk_data pages 0,2100000
+scenario "a lane that bounces refuses a region that is older than it" later_lane_refuses

@@ -1,25 +1,25 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# What only InfiniBand has: GIDs with no IP, the SA, partitions and LIDs.
+# Proves what is particular to InfiniBand. Nodes connect by GID with no IP stack, for one SA request
+# or none. Each partition has its own lane. Traffic survives lost acknowledgements, a pulled cable
+# and a change of LID, and a change of SL replaces the lane.
+# Set-up: two nodes on softib, under an OpenSM with partitions and later with a QoS policy.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
-# shellcheck source=selftests/ha/lib-lanes.sh
-. "$SELFTESTS/ha/lib-lanes.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
 connects_by_gid() {
 	not module_loaded ib_ipoib
 	sa_reset
 	nodes_up
 	channel c
-	converse c
+	exchange_messages c
 	equal "$(sa_count)" 1
 }
 
-# Neither a new lane nor new nodes need the SA, so it may as well be away.
+# The SA's answers about paths are held back, and neither new nodes nor a new lane may need one.
 warm_path() {
 	nodes_up
 	channel c
@@ -31,12 +31,12 @@ warm_path() {
 	nodes_up
 	channel c
 	ulp reconnect c
-	converse c
+	exchange_messages c
 	softib_is 1 faults/requests/matched = 0
 	equal "$(sa_count 2)" 0
 }
 
-# It listens on every GID, so the other node needs a port number of its own.
+# The default node listens on every GID, so the other node needs a port number of its own.
 default_node() {
 	ulp "node $a addrs=${address[$a]} port=1234; client $a node=$a"
 	ulp "client default; listen c client=default; listen back client=$a"
@@ -44,17 +44,18 @@ default_node() {
 	ulp "connect back client=default to=${address[$a]} port=1234"
 	channel_wait c
 	channel_wait back
-	converse c
-	converse back
+	exchange_messages c
+	exchange_messages back
 }
 
 unknown_gid() { connect_fails EHOSTUNREACH c "to=$(softib_gid 9)"; }
 
+# A channel in another partition gets a lane of its own, and one in an absent partition fails.
 partitions() {
 	channel c
 	ulp "listen d client=$b; connect d client=$a to=${address[$b]} pkey=0x8001"
 	channel_wait d
-	converse d
+	exchange_messages d
 	prints 4 queue_pairs
 	connect_fails EADDRNOTAVAIL e service=d pkey=0x8002
 }
@@ -73,12 +74,13 @@ acknowledgements_are_lost() {
 	end_is c.0 received=20
 }
 
-# disturbed_by COMMAND...: traffic goes on afterwards, with nothing lost.
+# disturbed_by COMMAND...: traffic that runs during the command goes on afterwards, with nothing
+# lost.
 disturbed_by() {
 	channel c
 	softib_set 1 rc/timeout_ms 50
 	softib_set 2 rc/timeout_ms 50
-	busy c
+	start_traffic c
 	end_advances c.0
 	"$@"
 	end_advances c.0 200
@@ -111,7 +113,7 @@ lid_has_moved() {
 
 before_lid_moves() {
 	nodes_up && channel c && softib_set 1 rc/timeout_ms 50 && softib_set 2 rc/timeout_ms 50 &&
-		busy c && end_advances c.0
+		start_traffic c && end_advances c.0
 }
 
 # qos_policy SL PACKET-LIFE
@@ -122,7 +124,7 @@ qos_policy() {
 
 sa_says() { (($(sa_path_field "$1" 1 2) % 64 == $2)); }
 
-# path_becomes SL PACKET-LIFE: and Ferry has fetched it.
+# path_becomes SL PACKET-LIFE: changes the SA's policy, and makes Ferry fetch the new path.
 path_becomes() {
 	qos_policy "$@"
 	sm_sweep 0
@@ -132,23 +134,24 @@ path_becomes() {
 	ferry resolve "${address[$b]}" --sgid "${address[$a]}"
 }
 
-has_new_lane() { (($(lanes_started) > $1)); }
+has_new_lane() { (($(counter lanes_started) > $1)); }
 
+# A new packet lifetime leaves the lane alone, and a new SL replaces it.
 path_changes() {
 	local before
 
 	channel c
-	before=$(lanes_started)
+	before=$(counter lanes_started)
 	path_becomes 0 17
-	converse c
-	equal "$(lanes_started)" "$before"
+	exchange_messages c
+	equal "$(counter lanes_started)" "$before"
 	path_becomes 1 17
 	await has_new_lane "$before"
-	converse c
+	exchange_messages c
 }
 
 printf '%s\n' "Default=0x7fff,ipoib: ALL=full;" "p1=0x0001: ALL=full;" >"$TMP/partitions"
-must wire_up softib -P "$TMP/partitions"
+must transport_up softib -P "$TMP/partitions"
 must load_module ferry_check
 
 scenario "nodes connect by GID with no IP stack, and one SA query" connects_by_gid

@@ -1,20 +1,21 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# No CM ID of Ferry's puts its GID entry after the device has gone, however late its thread runs.
-# With the argument "control" it shows that rdma_cm lets that happen, with no Ferry loaded:
-# the kernel crashes in free_gid_work().
+# Proves that no CM ID of Ferry's drops its reference to a GID entry after the device has gone,
+# however late its thread runs. With the argument "control", the script instead shows that rdma_cm
+# allows this without Ferry, and the kernel crashes in free_gid_work().
+# Set-up: two nodes on siw, and the module ferry_late_gid, which delays dropping the reference.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
 counts=/sys/module/ferry_late_gid/parameters
 
 has_no_ids() { [[ $(rdma resource show cm_id) != *"$1"* ]]; }
 
-# bind_id ADDRESS: through rdma_ucm alone. librdmacm would open the device, and so delay its removal.
+# bind_id ADDRESS: binds a CM ID through rdma_ucm directly. librdmacm would open the device, and so
+# delay its removal.
 bind_id() {
 	exec python3 - "$1" <<-'EOF'
 		import ctypes, os, signal, socket, struct, sys
@@ -27,13 +28,13 @@ bind_id() {
 	EOF
 }
 
-# Removes b's device, while the hook is in place.
+# Removes b's device while ferry_late_gid is loaded.
 remove_late() {
 	load_module ferry_late_gid && remove_rdma '' siw_b0 &&
 		await not prints 0 cat $counts/delayed && echo 0 >$counts/delay_ms
 }
 
-must wire_up siw
+must transport_up siw
 if [ "${1:-}" = control ]; then
 	must modprobe rdma_ucm
 	bind_id "${address[$b]}" &

@@ -1,18 +1,21 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Each limit of the message service holds, and has its errno.
+# Proves that wrong calls get the errno that the header documents; that the limits on a region's
+# size, on channels and on sessions hold, each with its errno; and that 1,100 sleeping callbacks
+# block no other callback.
+# Set-up: nodes on softib.
+#
 # kernels: stock
 # timeout: 900
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
+# The ULP's `misuse` command makes wrong calls and checks their errnos. The channel has to survive.
 misuse() {
 	channel c
 	ulp misuse c
-	converse c
+	exchange_messages c
 }
 
 no_such_address() {
@@ -20,6 +23,7 @@ no_such_address() {
 	ulp_fails EADDRNOTAVAIL listen s client=n || ulp_fails ENODEV listen s client=n
 }
 
+# Channels that either end has opened count towards the session's limit.
 channel_limit() {
 	local i small="window=8192 depth=1"
 
@@ -33,20 +37,20 @@ channel_limit() {
 	for i in {1..128}; do ulp start "b$i" kind=request len=8 bulk=100; done
 	for i in {1..128}; do ulp_wait "b$i" succeeded=1; done
 
-	# A place is free again once both ends have finished closing.
+	# A channel stops counting towards the limit once both ends have finished closing it.
 	ulp close a1
 	await reopens to-b
 	prints 2 queue_pairs
 }
 
-# reopens SERVICE
+# reopens SERVICE: one more channel to the service connects.
 reopens() {
 	local name=again$((++tries))
 
 	ulp connect "$name" "service=$1" "client=$a" "to=${address[$b]}" && ulp_wait "$name" connected=1
 }
 
-# Two peers share the limit, and the node's own channels do not count.
+# Channels accepted from two peers count towards one limit. Those that the node opens do not count.
 node_limit() {
 	ulp "node other addrs=$(softib_gid 0); client other node=other"
 	channel c
@@ -54,7 +58,7 @@ node_limit() {
 	ulp connect d service=c client=other "to=${address[$b]}"
 	ulp "wait back connected=1; wait d connected=1"
 	connect_fails EMFILE third service=c
-	converse c
+	exchange_messages c
 	ulp "close d; wait c.1 disconnected=1; close c.1"
 	await reopens c
 }
@@ -81,7 +85,7 @@ peer_limit() {
 	end_is c1-0 succeeded=1
 }
 
-# sleeping_watches FIRST LAST
+# sleeping_watches FIRST LAST: starts those watches, and waits until the callback of each sleeps.
 sleeping_watches() {
 	local i watches='' waits=''
 
@@ -102,7 +106,7 @@ many_sleepers() {
 	for ((first = 0; first < 1100 && status == 0; first += 50)); do
 		sleeping_watches "$first" $((first + 49)) || status=1
 	done
-	((status)) || converse c
+	((status)) || exchange_messages c
 	ulp wake all
 	equal "$status" 0
 }
@@ -110,13 +114,13 @@ many_sleepers() {
 largest_region() {
 	channel c
 	ulp_fails EMSGSIZE export c.0 size=16777217 layout=large
-	region c.0 size=16777216 layout=large seed=1
+	export_region c.0 size=16777216 layout=large seed=1
 	end_run c kind=read "key=$key" seed=1 offset=16777215 bulk=1
 	audit_whole c
 }
 
 tries=0
-must wire_up softib
+must transport_up softib
 must load_module ferry_check
 
 between_nodes "wrong calls get the errno that the header names" misuse

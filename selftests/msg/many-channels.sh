@@ -1,14 +1,17 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# A session has as many channels as session_max_channels allows, and no more.
+# Proves that a session carries as many channels as session_max_channels allows, also across a
+# reconnection, and that either end refuses one more with EMFILE. It opens 600 channels, or 16,384
+# with FERRY_THOROUGH=1.
+# Set-up: two nodes on softib.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
-# for_channels COUNT COMMAND: with each number below that in place of the # in the command.
+# for_channels COUNT COMMAND: runs the ULP's command for each number below COUNT, with the number in
+# place of each #.
 for_channels() {
 	local i batch=''
 
@@ -18,7 +21,7 @@ for_channels() {
 	done
 }
 
-# many COUNT
+# many COUNT: that many channels open and work, and no further one opens.
 many() {
 	ulp listen s "client=$b" elastic=1
 	for_channels "$1" "connect c# service=s client=$a to=${address[$b]} elastic=1 timeout_ms=600000"
@@ -33,7 +36,8 @@ many() {
 	for_channels "$1" "wait c# succeeded=2 answer_bytes=608"
 }
 
-# Both nodes have the machine's setting, so it falls while the request is on its way.
+# Both nodes share the machine's setting. To make only the acceptor refuse, the limit is lowered
+# while the request to open the channel is held back.
 acceptor_refuses() {
 	channel c
 	softib_set 1 rc/hold 1
@@ -43,14 +47,14 @@ acceptor_refuses() {
 	end_is beyond disconnected=0
 	softib_set 1 rc/hold 0
 	end_fails beyond EMFILE
-	converse c
+	exchange_messages c
 }
 
 session_has() { matches "$(rows ferry peer list --node "$a")" " channels $1\b"; }
 
 count=600
 [ -z "${FERRY_THOROUGH:-}" ] || count=16384
-must wire_up softib
+must transport_up softib
 must load_module ferry_check
 must ferry set node_max_accepted 20000
 must ferry set peer_silence_ms 60000

@@ -1,13 +1,15 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Allocations fail. Nothing is lost or leaked, and reserved channels do not notice.
+# Proves that failed allocations in the message service lose no message and leak no memory. Each
+# call either works or returns ENOMEM, a lane returns when memory does, and a channel with a reserve
+# keeps working while every allocation fails.
+# Set-up: two nodes on each transport, with failslab and fail_page_alloc aimed at rdma_ferry.
+#
 # kernels: debug
 # kmemleak: on
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
 injectors=(/sys/kernel/debug/{failslab,fail_page_alloc})
 plenty=1000000000
@@ -19,7 +21,8 @@ injectors_set() {
 	for injector in "${injectors[@]}"; do echo "$2" >"$injector/$1" || return; done
 }
 
-# injectors_filter require|reject MODULE: by whether its code is in the call stack.
+# injectors_filter require|reject MODULE: an allocation may fail only if the module's code is, or is
+# not, in its call stack.
 injectors_filter() {
 	local text
 
@@ -40,14 +43,14 @@ injectors_aim() {
 # fail_allocations PERCENT
 fail_allocations() { injectors_set times $plenty && injectors_set probability "$1"; }
 
-# Prints how many have failed since fail_allocations.
+# Prints how many allocations have failed since fail_allocations was called.
 failures() { echo $((2 * plenty - $(<"${injectors[0]}/times") - $(<"${injectors[1]}/times"))); }
 
 some_failed() { (($(failures) > 0)); }
 
 block_io() { ulp start "$1" kind=request len=64 bulk=0,70000 reply_room=70000,0 count=8; }
 
-# The channel without a reserve shows that the pressure is real.
+# The channel without a reserve gets stuck, which shows that allocations do fail.
 reserve_suffices() {
 	channel reserved reserve=1
 	channel plain
@@ -67,7 +70,7 @@ reserve_suffices() {
 
 reconnects_when_memory_returns() {
 	channel c
-	busy c
+	start_traffic c
 	end_advances c.0 5
 	fail_allocations 100
 	ulp reconnect c
@@ -79,19 +82,20 @@ reconnects_when_memory_returns() {
 	audit_whole c
 }
 
-# TCP, on which siw listens, calls a port taken if it has no memory to record it.
+# The last command failed with ENOMEM. On siw it may fail with EADDRINUSE, which TCP returns if it
+# has no memory to record a listening port.
 lacked_memory() {
 	local error
 
 	error=$(<"$ulp_dir/control")
-	[[ $wire = siw && $error = "${ulp_constants[EADDRINUSE]}" ]] ||
+	[[ $transport = siw && $error = "${ulp_constants[EADDRINUSE]}" ]] ||
 		equal "$error" "${ulp_constants[ENOMEM]}"
 }
 
-# A command either works or lacks memory, and then works when it is tried again.
+# persist COMMAND...: repeats the ULP's command until it works. It may fail only for lack of memory.
 persist() { until ulp "$@"; do lacked_memory; done; }
 
-# persist_connect NAME: sets `opened` to the end that got through.
+# persist_connect NAME: repeats connecting, and sets `opened` to the name of the channel that opens.
 persist_connect() {
 	local try
 
@@ -106,7 +110,8 @@ persist_connect() {
 	done
 }
 
-# life_with_failures PERCENT: from the first call to the last.
+# life_with_failures PERCENT: starts nodes, uses a channel and ends them, while that share of
+# allocations fails.
 life_with_failures() {
 	local node opened
 
@@ -117,7 +122,7 @@ life_with_failures() {
 	done
 	persist_connect c
 	channel_wait "$opened"
-	converse "$opened"
+	exchange_messages "$opened"
 	ulp reset
 }
 
@@ -131,8 +136,9 @@ lives_with_failures() {
 	holds "$failed > 0"
 }
 
-# call_fails SETUP COMMAND: each of its allocations fails in turn, and it says so.
-# It may well survive some, such as those of kmemleak.
+# call_fails SETUP COMMAND: fails each allocation of the ULP's command in turn, and the command has
+# to report the lack of memory. It may survive some failures, such as those of kmemleak's
+# allocations.
 call_fails() {
 	local nth left=0 refusals=0 worked
 
@@ -168,22 +174,22 @@ listening_fails() {
 }
 
 [ -d "${injectors[0]}" ] || skip_all "the kernel cannot inject allocation failures"
-for name in rxe siw softib; do must wire_up "$name"; done
+for name in rxe siw softib; do must transport_up "$name"; done
 must load_module ferry_check
 must injectors_aim
 
 scenario "each allocation of each call fails" each_call_fails
-wire_use siw
+transport_use siw
 scenario "siw: so does each one for a listening socket" listening_fails
 # siw does not survive its own failures: siw_alloc_mr() leaks its page list, and siw_connect()
 # hangs up so early that the other side frees its listener, which is still in use.
 must injectors_filter reject siw
-for name in "${wires[@]}"; do
-	wire_use "$name"
-	between_nodes "$wire: reserved requests need no memory" reserve_suffices
+for name in "${transports[@]}"; do
+	transport_use "$name"
+	between_nodes "$transport: reserved requests need no memory" reserve_suffices
 	injectors_set probability 0
-	between_nodes "$wire: a lane comes back when memory does" reconnects_when_memory_returns
+	between_nodes "$transport: a lane comes back when memory does" reconnects_when_memory_returns
 	injectors_set probability 0
-	scenario "$wire: channels open, work and close while allocations fail" lives_with_failures
+	scenario "$transport: channels open, work and close while allocations fail" lives_with_failures
 	injectors_set probability 0
 done

@@ -1,14 +1,14 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Counters, tracepoints and lists tell the admin what the message service did.
+# Proves that the counters, the tracepoints, `ferry peer list` and `ferry channel list` report what
+# the message service has done, and that another namespace sees none of the lists.
+# Set-up: two nodes on softib.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
-tracing=/sys/kernel/tracing
 declare -A before=() now=()
 
 # stats_read ARRAY
@@ -20,7 +20,8 @@ stats_read() {
 	while read -r name value; do values[$name]=$value; done < <(ferry stats)
 }
 
-# grew COUNTER=AMOUNT...: since `before` was read. An amount of + is any.
+# grew COUNTER=AMOUNT...: each counter has grown by that amount since `before` was read. The amount
+# + means any growth.
 grew() {
 	local pair name
 
@@ -40,7 +41,7 @@ counts_traffic() {
 	channel c window=8192
 	grew sessions=2 channels=2 lanes_started=2 messages_sent=0
 	end_run c len=100 count=10 burst=1
-	# Too large to be copied through frames.
+	# This bulk data is too large to be copied through frames.
 	end_run c kind=request len=8 bulk=20000 reply_room=28000 count=3
 	audit_whole c
 	grew messages_sent=16 messages_received=13 bulk_bytes=144000 sends_blocked=0 frames_sent=+ \
@@ -50,6 +51,7 @@ counts_traffic() {
 	await grew sessions=0 channels=0
 }
 
+# The counters show a full window, a replay, undelivered messages and a failed connection.
 counts_trouble() {
 	channel c window=8192 on=recv do=stall
 	stats_read before
@@ -65,7 +67,7 @@ counts_trouble() {
 	grew lanes_not_connected=+
 }
 
-# On its own, softib completes a send inside the post, so its queue is busy only by chance.
+# softib completes a send within the call that posts it, so its queue is busy only if it is held.
 packs_small_messages() {
 	channel c
 	stats_read before
@@ -78,9 +80,10 @@ packs_small_messages() {
 	holds "${now[frames_sent]} - ${before[frames_sent]} < 200 / 4"
 }
 
-# traced COUNT EXTENDED-REGEX
+# traced COUNT REGEX: exactly COUNT lines of the trace match.
 traced() { equal "$(grep -cE "$2" "$TMP/trace")" "$1"; }
 
+# The tracepoints record each step in the life of a channel.
 traces() {
 	: >"$tracing/trace"
 	echo 1 >"$tracing/events/ferry/enable"
@@ -104,7 +107,7 @@ traces() {
 	not traced 0 'ferry_frame: session=[0-9]+ received len=[1-9]'
 }
 
-# listed peer|channel EXTENDED-REGEX: exactly one of its `rows` is so. Its groups are in BASH_REMATCH.
+# listed peer|channel|lane REGEX: exactly one row of that list matches. BASH_REMATCH has its groups.
 listed() {
 	local lines
 
@@ -136,11 +139,11 @@ lists_peers() {
 	ulp_wait e connected=1
 	await listed peer "$usual pkey 0xffff tclass 32 version 2 channels 1 lanes-up 1 lanes-peak 1 lanes-started 1"
 
-	wire_cut
+	transport_cut
 	ulp "connect f service=c client=$a to=${address[$b]} traffic_class=64"
 	listed peer ".* connecting presence (unknown|dead) node $a dialled ${address[$b]} .*tclass 64 channels 1 lanes-up 0 .*"
 	listed channel ".* opening node $a client $a end uses service c .*"
-	wire_heal
+	transport_heal
 	ulp reset
 	await prints "" ferry peer list
 }
@@ -171,7 +174,7 @@ lists_channels() {
 	prints 1 count_listed channel
 }
 
-# More than one netlink message holds, from two clients whose channels alternate.
+# The list needs more than one netlink message, and the channels of its two clients alternate.
 lists_many() {
 	local i
 
@@ -185,9 +188,9 @@ lists_many() {
 	prints "" unshare --net ferry peer list
 }
 
-must wire_up softib
+must transport_up softib
 must load_module ferry_check
-[ -d "$tracing/events" ] || must mount -t tracefs tracefs "$tracing"
+must mount_tracefs
 
 scenario "the counters count traffic, sessions and channels" counts_traffic
 between_nodes "and full windows, replays, lost messages and failed lanes" counts_trouble

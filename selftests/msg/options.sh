@@ -1,18 +1,29 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The contracts hold with each flag of a channel and each form of memory, and a request with
-# bulk data in its reply takes one round trip. The debug kernel runs only what depends on locks
-# and lifetimes, since it is several times slower.
+# Proves that the contracts of channels hold with each flag (atomic, elastic, pipeline, a CPU) and
+# each form of memory, and that a request with bulk data in its reply takes one round trip. The
+# debug kernel is several times slower, so it runs only the scenarios that depend on locks and
+# lifetimes.
+# Set-up: two nodes on softib, and at the end on rxe and siw.
+#
 # kernels: stock debug
 # kmemleak: on
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
-# shellcheck source=selftests/msg/suite/lib-options.sh
-. "$SELFTESTS/msg/suite/lib-options.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
+# keeps_contracts CHANNEL-ARGUMENTS [MEMORY...]: a channel with those flags at both ends carries
+# messages and bulk data, serves a region, and survives the replacement of its lane.
+keeps_contracts() {
+	# shellcheck disable=SC2086
+	channel c $1 "${@:2}"
+	ulp start c.0 from=hardirq len=4-40,4096
+	transfer_bulk c "$small_edges,70000" "${@:2}"
+	access_region c "${@:2}"
+	reconnect_during_bulk c "${@:2}"
+}
+
+# An atomic channel is called in softirq context, and can still refuse messages, stall and close.
 # The ULP checks the context of every callback.
 atomic() {
 	keeps_contracts atomic=1
@@ -60,7 +71,7 @@ reserve_overrides_elastic() {
 	end_is c full=0
 }
 
-# Without the flag, the ULP takes a second buffer for a violation.
+# Without pipeline=1, the ULP would count a second outstanding buffer as a violation.
 pipeline_fills_and_closes() {
 	channel c pipeline=1 depth=6
 	# The receiver's reads wait, so no message is whole yet.
@@ -88,51 +99,55 @@ pipeline_stalls() {
 # The ULP checks the CPU of every callback that may sleep.
 pinned_has_a_queue() {
 	channel plain
-	prints 2 counted queues
-	pinned c 1
-	await prints 4 counted queues
-	carries c "$small_edges,70000"
-	holds "$(counted mrs) > 0"
-	outlives_lane c
-	await prints 4 counted queues
+	prints 2 counter queues
+	pinned_channel c 1
+	await prints 4 counter queues
+	transfer_bulk c "$small_edges,70000"
+	holds "$(counter mrs) > 0"
+	reconnect_during_bulk c
+	await prints 4 counter queues
 	ulp "destroy $a; destroy $b"
-	await prints 0 counted queues
-	await prints 0 counted mrs
+	await prints 0 counter queues
+	await prints 0 counter mrs
 }
 
+# Memory in pieces too small to register is copied through bounce buffers, and keeps the contracts.
 fragments() {
 	local bounced
 
-	bounced=$(counted bytes_bounced)
+	bounced=$(counter bytes_bounced)
 	keeps_contracts '' layout=fragments list=bvec skip=700
-	holds "$(counted bytes_bounced) > $bounced"
+	holds "$(counter bytes_bounced) > $bounced"
 }
 
+# Whole pages are never copied through bounce buffers, even at the limit of one MR.
 around_a_mebibyte() {
 	local bounced
 
-	bounced=$(counted bytes_bounced)
+	bounced=$(counter bytes_bounced)
 	channel c pipeline=1 list=bvec
-	carries c 1048575-1048577 list=vmalloc
+	transfer_bulk c 1048575-1048577 list=vmalloc
 	ulp "set c.0 on=get_buffer do=reconnect; start c kind=request bulk=1048577 reply_room=1048577"
 	audit_whole c
-	prints "$bounced" counted bytes_bounced
+	prints "$bounced" counter bytes_bounced
 }
 
+# Ferry accepts a struct ferry_op of the size that the first release had.
 first_sizes() {
 	channel c
-	carries c 100,20000 first_size=1
+	transfer_bulk c 100,20000 first_size=1
 }
 
 work_requests() { echo "$(softib_get "$1" rc/reads) reads, $(softib_get "$1" rc/writes) writes"; }
 
-# The replier's send queue stands still, so all that it needs has to come with the requests.
+# The replier's send queue is held, so it cannot ask for anything. All that it needs for the replies
+# has to come with the requests.
 one_round_trip() {
 	local depth=8 ca
 
-	pinned c 0 depth=$depth
-	await prints 4 counted queues
-	carries c 65536 count=$depth parallel=$depth
+	pinned_channel c 0 depth=$depth
+	await prints 4 counter queues
+	transfer_bulk c 65536 count=$depth parallel=$depth
 	for ca in 1 2; do softib_set $ca rc/reads 0 && softib_set $ca rc/writes 0; done
 	softib_set 2 rc/hold 1
 	ulp start c kind=request len=8 reply_room=65536 count=$depth parallel=$depth
@@ -147,13 +162,13 @@ one_round_trip() {
 	prints "0 reads, $depth writes" work_requests 2
 }
 
-# holding TITLE FUNCTION: a scenario that stops send queues, which is not to pass for a dead peer.
+# holding TITLE FUNCTION: a scenario that holds send queues, which must not look like a dead peer.
 holding() {
 	with_setting peer_silence_ms 600000 between_nodes "$@"
 	softib_faults_clear
 }
 
-must wire_up softib
+must transport_up softib
 must load_module ferry_check
 
 between_nodes "an atomic channel is called from the completion" atomic
@@ -180,9 +195,9 @@ for ca in 1 2; do
 	done
 done
 
-for wire in rxe siw; do
-	must wire_up $wire
-	between_nodes "$wire: all flags go together, with bio_vecs of 512 bytes" \
+for transport in rxe siw; do
+	must transport_up $transport
+	between_nodes "$transport: all flags go together, with bio_vecs of 512 bytes" \
 		keeps_contracts "atomic=1 elastic=1 pipeline=1" list=bvec layout=fragments skip=700
-	between_nodes "$wire: a channel of a CPU has a queue of its own" pinned_has_a_queue
+	between_nodes "$transport: a channel of a CPU has a queue of its own" pinned_has_a_queue
 done

@@ -1,16 +1,16 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Lanes poll as their node and its clients ask, and starve nobody.
+# Proves that a lane polls exactly when the settings of the module, its node and its clients say so,
+# and that polling starves no other thread, even when its CPU goes offline.
+# Set-up: two nodes on softib, and on rxe for the scenarios with one CPU.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
-poll_hits() { ferry stats | awk '$1 == "poll_hits" { print $2 }'; }
-
-# start_with NODE-ARGUMENT CLIENT-ARGUMENT: both nodes, and a channel between them.
+# start_with NODE-ARGUMENT CLIENT-ARGUMENT: starts both nodes and their clients, and opens the
+# channel c.
 start_with() {
 	local node
 
@@ -23,40 +23,42 @@ start_with() {
 
 ping_pong() { ulp start c kind=request len=8 parallel=1 "count=$1" && ulp_wait c idle=1; }
 
-# has_polled_since HITS
-has_polled_since() { ping_pong 100 && (($(poll_hits) > $1)); }
+# has_polled_since HITS: after some traffic, the counter poll_hits is above HITS.
+has_polled_since() { ping_pong 100 && (($(counter poll_hits) > $1)); }
 
 # polls NODE-ARGUMENT CLIENT-ARGUMENT
 polls() {
 	start_with "$@"
-	await has_polled_since "$(poll_hits)"
+	await has_polled_since "$(counter poll_hits)"
 	audit_whole c
 }
 
-# never_polls NODE-ARGUMENT CLIENT-ARGUMENT: a hint takes effect soon after its channel opens.
+# never_polls NODE-ARGUMENT CLIENT-ARGUMENT: a client's hint takes effect only soon after its
+# channel opens, so the first traffic is not counted.
 never_polls() {
 	start_with "$@"
 	ping_pong 200
-	not has_polled_since "$(poll_hits)"
+	not has_polled_since "$(counter poll_hits)"
 	audit_whole c
 }
 
 set_second_cpu() { echo "$1" >/sys/devices/system/cpu/cpu1/online; }
 
-# rxe's own threads make the completions, on the CPU that the lanes poll on.
+# on_one_cpu NODE-ARGUMENT: rxe's own threads produce the completions, and need the one CPU on which
+# the lanes poll.
 on_one_cpu() {
 	start_with "$1" ''
 	ping_pong 50
 	set_second_cpu 0
 	trap 'set_second_cpu 1' EXIT
 	ping_pong 200
-	converse c
+	exchange_messages c
 }
 
-must wire_up rxe
-must wire_up softib
+must transport_up rxe
+must transport_up softib
 must load_module ferry_check
-# However slow this machine is, completions count as dense.
+# With so long a polling time, completions count as dense however slow this machine is.
 must ferry set poll_us 100000
 
 scenario "dense completions are polled for" polls '' ''
@@ -68,6 +70,6 @@ with_setting poll_mode 1 scenario "a node's own mode comes before the module's" 
 with_setting poll_us 1 scenario "sparse completions are not polled for" never_polls '' ''
 with_setting poll_us 1 scenario "unless a client asks for busy polling" polls '' poll=busy
 
-wire_use rxe
+transport_use rxe
 scenario "adaptive polling goes on when its CPU goes offline, and starves nobody" on_one_cpu ''
 scenario "nor does busy polling" on_one_cpu poll=busy

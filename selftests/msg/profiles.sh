@@ -1,19 +1,19 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The message service works within the limits and refusals of real adapters' drivers.
+# Proves that the message service works within the limits of each real driver that softib imitates.
+# When an adapter has no MRs, few MRs or PDs, slow MRs or failing mappings, only the affected
+# operation or channel fails, and no lane is lost.
+# Set-up: two nodes on softib adapters that are replaced for each driver.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
-# shellcheck source=selftests/msg/suite/lib-options.sh
-. "$SELFTESTS/msg/suite/lib-options.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
 # both_count CONTROL: prints the sum of the two adapters.
 both_count() { echo $(($(softib_get 1 "$1") + $(softib_get 2 "$1"))); }
 
-# adapters DRIVER [LIMIT=VALUE...]
+# adapters DRIVER [LIMIT=VALUE...]: gives both nodes such adapters, with their error counters at 0.
 adapters() {
 	local ca counter
 
@@ -25,27 +25,27 @@ adapters() {
 	done
 }
 
-# On a first queue and on a further one.
+# The contracts hold on a lane's first queue and on an additional queue.
 contracts() {
 	local lanes name counter
 
 	channel first layout=ragged
-	pinned further 1 pipeline=1
-	await prints 4 counted queues
-	lanes=$(counted lanes_started)
+	pinned_channel further 1 pipeline=1
+	await prints 4 counter queues
+	lanes=$(counter lanes_started)
 	for name in first further; do
 		ulp start $name.0 len=0,64-112,200,248-264 burst=1
-		carries $name 1,16385,300000 layout=shifted
-		lends $name
+		transfer_bulk $name 1,16385,300000 layout=shifted
+		access_region $name
 	done
-	prints "$lanes" counted lanes_started
-	outlives_lane further
+	prints "$lanes" counter lanes_started
+	reconnect_during_bulk further
 	for counter in overflows rc/{rnr_naks,access_errors}; do
 		prints 0 both_count "$counter"
 	done
 }
 
-# device_refuses NAME: its large bulk data ends that channel, and says why at both ends.
+# device_refuses NAME: large bulk data ends the new channel NAME, with EIO at both ends.
 device_refuses() {
 	channel "$1"
 	end_run "$1" kind=sg len=8 bulk=70000
@@ -55,26 +55,28 @@ device_refuses() {
 	audit "$1"
 }
 
+# On an adapter without MRs, data that fits in frames works, and larger data fails with EIO.
 no_mrs() {
 	local before lanes
 
-	before=$(counted lanes_without_mrs)
+	before=$(counter lanes_without_mrs)
 	channel c
-	lanes=$(counted lanes_started)
-	prints $((before + 2)) counted lanes_without_mrs
+	lanes=$(counter lanes_started)
+	prints $((before + 2)) counter lanes_without_mrs
 	matches "$(kernel_log)" 'softib[12].* cannot register memory'
-	carries c 1,16384
-	region c.0 size=70000
+	transfer_bulk c 1,16384
+	export_region c.0 size=70000
 	end_run c kind=read "key=$key" bulk=70000
 	end_is c status=EIO
 	end_run c kind=request len=8
 	end_is c status=0 disconnected=0
 	device_refuses large
-	prints "$lanes" counted lanes_started
+	prints "$lanes" counter lanes_started
 	audit c
 }
 
-# Each class is a session. The adapter of $1 has 8 PDs, of which its MAD layer takes one.
+# few_pds CA: that adapter has 8 PDs, of which its MAD layer takes one. Each traffic class makes a
+# session, which needs another.
 few_pds() {
 	local class
 
@@ -85,7 +87,7 @@ few_pds() {
 	done
 	connect_fails EUSERS beyond service=s traffic_class=7
 	await softib_is "$1" pds = 7
-	# A further queue is beyond the budget too, and its channel does without.
+	# An additional queue would exceed the budget too, so this channel has to work without one.
 	ulp connect pinned service=s "client=$a" "to=${address[$b]}" traffic_class=1 cpu=1
 	ulp_wait pinned connected=1
 	end_run pinned kind=request len=8 bulk=20000 reply_room=20000
@@ -93,32 +95,34 @@ few_pds() {
 	await softib_is "$1" pds = 7
 }
 
-# hns takes memory back by freeing its MR. Here a further queue can then make no other, since the
-# reserves of the first have taken the device beyond that queue's part.
+# On hns, Ferry revokes access to memory by freeing the MR. Here an additional queue cannot allocate
+# a replacement, because the reserves on the first queue have raised the device's use of MRs above
+# what an additional queue may use.
 few_mrs() {
 	local i lanes
 
-	pinned c 1
-	await prints 4 counted queues
+	pinned_channel c 1
+	await prints 4 counter queues
 	for i in {1..4}; do
-		region c size=70000
+		export_region c size=70000
 		end_run c.0 kind=write "key=$key" bulk=70000
 		end_is c.0 status=0
 	done
 	for i in {1..6}; do channel "r$i" reserve=1 window=8192 depth=2; done
 	await softib_is 1 mrs -gt 72
-	lanes=$(counted lanes_started)
-	prints 4 counted queues
+	lanes=$(counter lanes_started)
+	prints 4 counter queues
 	ulp close c
-	prints 4 counted queues
-	prints "$lanes" counted lanes_started
+	prints 4 counter queues
+	prints "$lanes" counter lanes_started
 }
 
+# A mapping that fails with ENOMEM (12) is retried, and another errno (121) ends the channel.
 cannot_map() {
 	local lanes
 
 	channel c
-	lanes=$(counted lanes_started)
+	lanes=$(counter lanes_started)
 	# A shortage may pass, so the message waits.
 	softib_set 1 fail_map_sg 12
 	ulp start c kind=sg len=8 bulk=70000
@@ -127,25 +131,25 @@ cannot_map() {
 	audit_whole c
 	softib_set 1 fail_map_sg 121
 	device_refuses d
-	prints "$lanes" counted lanes_started
+	prints "$lanes" counter lanes_started
 }
 
-# Making the MRs of a new lane takes longer than a peer may be silent.
+# Allocating a new lane's MRs takes longer than peer_silence_ms, and must not cost that lane.
 slow_mrs() {
 	local i lanes allocs ms=40
 
 	for i in {1..10}; do channel "c$i" reserve=1 window=8192 depth=2; done
-	lanes=$(counted lanes_started) allocs=$(softib_get 2 mr_allocs)
+	lanes=$(counter lanes_started) allocs=$(softib_get 2 mr_allocs)
 	softib_set 2 alloc_mr_ms $ms
 	ulp reconnect c1
 	for i in {1..10}; do ulp start "c$i" kind=request len=8 bulk=20000 reply_room=20000; done
 	for i in {1..10}; do ulp_wait "c$i" succeeded=1; done
 	await softib_is 2 mr_allocs -gt $((allocs + $(ferry get peer_silence_ms) / ms))
 	audit_whole c10
-	prints $((lanes + 2)) counted lanes_started
+	prints $((lanes + 2)) counter lanes_started
 }
 
-# The pages are allocated one by one, so a list of them would have up to 256 elements.
+# The pages are allocated one by one, so without an MR a read would need up to 256 elements.
 reads_into_an_mr() {
 	channel c
 	softib_set 2 rc/reads 0
@@ -156,7 +160,7 @@ reads_into_an_mr() {
 	softib_is 2 rc/wide_reads = 0
 }
 
-must wire_up softib
+must transport_up softib
 must load_module ferry_check
 
 for driver in "${softib_drivers[@]}"; do

@@ -1,35 +1,35 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Channels of different CPUs share no lock for a message, as lockdep's tracepoint shows.
+# Proves that channels on different CPUs share no lock when they send a message. It traces lockdep's
+# lock_acquire while four CPUs send requests, and fails if two CPUs each take the same lock for half
+# of their requests. As a control, four channels on one queue have to share that queue's lock.
+# Set-up: two nodes on softib.
+#
 # kernels: debug
 # cpus: 4
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
-# shellcheck source=selftests/msg/suite/lib-options.sh
-. "$SELFTESTS/msg/suite/lib-options.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
 cpus=(0 1 2 3)
 requests=60
-tracing=/sys/kernel/tracing/instances/ferry-locks
+instance=/sys/kernel/tracing/instances/ferry-locks
 
-# Rust names a lock after the line that makes it. The others are softib's.
+# Traces only Ferry's and softib's locks. Rust names a lock after the source line that creates it.
 trace_up() {
 	local filter='name ~ "*.rs:*" || name ~ "*softib*"' name
 
 	for name in cq mr 'qp->handle'; do filter+=" || name == \"&$name->lock\""; done
-	if [ ! -d "${tracing%/*}" ]; then
+	if [ ! -d "${instance%/*}" ]; then
 		mount -t tracefs none /sys/kernel/tracing && defer umount /sys/kernel/tracing
 	fi
-	mkdir "$tracing" && defer rmdir "$tracing" && echo 0 >"$tracing/tracing_on" &&
-		echo 0 >"$tracing/options/context-info" &&
-		echo "$filter" >"$tracing/events/lock/lock_acquire/filter"
+	mkdir "$instance" && defer rmdir "$instance" && echo 0 >"$instance/tracing_on" &&
+		echo 0 >"$instance/options/context-info" &&
+		echo "$filter" >"$instance/events/lock/lock_acquire/filter"
 }
 
-# exchange COUNT: each CPU sends requests on its channel, one at a time. They have bulk data in
-# frames and by key in turn.
+# exchange COUNT: each CPU sends COUNT requests on its channel, one at a time. Their bulk data
+# travels alternately in frames and by RDMA.
 exchange() {
 	local cpu starts='' waits=''
 
@@ -41,33 +41,35 @@ exchange() {
 	ulp "$starts; $waits"
 }
 
-# Prints each lock that some CPU took for at least every other request, after the number of such
-# CPUs. The session's clock takes each queue's lock too, but only twice a second.
+# Finds the locks that some CPU took for at least half of its requests, and prints lines of
+# "NUMBER-OF-LOCKS NUMBER-OF-SUCH-CPUS NAME". The session's timer takes each queue's lock too, but
+# only twice a second.
 busy_locks() {
 	local cpu
 
 	for cpu in "${cpus[@]}"; do
-		grep -qx 'overrun: 0' "$tracing/per_cpu/cpu$cpu/stats" || return
-		grep -v "^#" "$tracing/per_cpu/cpu$cpu/trace" >"$TMP/locks.$cpu"
+		grep -qx 'overrun: 0' "$instance/per_cpu/cpu$cpu/stats" || return
+		grep -v "^#" "$instance/per_cpu/cpu$cpu/trace" >"$TMP/locks.$cpu"
 	done
 	awk -v least=$((requests / 2)) '{ sub(/.*lock_acquire: /, "") }
 		++taken[FILENAME, $1] == least { takers[$1]++; name[$1] = $NF }
 		END { for (lock in takers) print takers[lock], name[lock] }' "$TMP"/locks.? | sort | uniq -c
 }
 
-# traced QUEUES [ARGUMENT...]: sets `locks`, for channels on that many further queues.
+# traced QUEUES [ARGUMENT...]: traces four channels on that many additional queues, and sets `locks`
+# to the output of busy_locks.
 traced() {
 	local cpu
 
-	for cpu in "${cpus[@]}"; do pinned "c$cpu" $((cpu % $1)) "${@:2}"; done
-	await prints $((2 + 2 * $1)) counted queues
+	for cpu in "${cpus[@]}"; do pinned_channel "c$cpu" $((cpu % $1)) "${@:2}"; done
+	await prints $((2 + 2 * $1)) counter queues
 	exchange 4
-	: >"$tracing/trace"
-	echo 1 >"$tracing/events/lock/lock_acquire/enable"
-	echo 1 >"$tracing/tracing_on"
+	: >"$instance/trace"
+	echo 1 >"$instance/events/lock/lock_acquire/enable"
+	echo 1 >"$instance/tracing_on"
 	exchange $requests
-	echo 0 >"$tracing/tracing_on"
-	echo 0 >"$tracing/events/lock/lock_acquire/enable"
+	echo 0 >"$instance/tracing_on"
+	echo 0 >"$instance/events/lock/lock_acquire/enable"
 	locks=$(busy_locks)
 	echo "$locks"
 	for cpu in "${cpus[@]}"; do audit_whole "c$cpu"; done
@@ -89,7 +91,7 @@ share_a_queue() {
 
 (($(nproc) >= ${#cpus[@]})) || skip_all "it needs ${#cpus[@]} CPUs"
 [ -e /proc/lockdep ] || skip_all "it needs lockdep"
-must wire_up softib
+must transport_up softib
 must load_module ferry_check
 must trace_up
 

@@ -1,22 +1,22 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Devices of every transport are removed again and again under traffic, of which nothing is lost.
-# scripts/soak sets FERRY_REMOVALS, the number for each transport, to many more.
+# Proves that no request is lost while devices are removed and added again and again under traffic.
+# FERRY_REMOVALS is the number of removals for each transport; scripts/soak raises it.
+# Set-up: a pair of nodes on each of rxe, siw and softib, all at once.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
 : "${FERRY_REMOVALS:=6}"
 
-# replug NODE
+# replug NODE: removes the node's device, and adds it again.
 replug() {
 	local lock status=0
 
-	if [ "$wire" = softib ]; then
-		# OpenSM stops heeding a switch that sends many traps.
+	if [ "$transport" = softib ]; then
+		# OpenSM ignores a switch that sends many traps, so it is told to sweep.
 		device_present "$1" 0 && softib_present "${device[$1]#softib}" 1 && sm_sweep 0 &&
 			await rdma_active "${device[$1]}"
 		return
@@ -28,17 +28,18 @@ replug() {
 	return "$status"
 }
 
-# One removal in three hits a lane that carries traffic. The others hit any step of a new one.
+# removes TRANSPORT: one removal in three hits a lane that carries traffic. The others hit a random
+# step of setting up a new lane.
 removes() {
 	local round node
 
-	wire_use "$1"
+	transport_use "$1"
 	for ((round = 0; round < FERRY_REMOVALS; round++)); do
 		node=$a
 		((round % 2)) || node=$b
-		replug "$node" || ! echo "$wire does not come back in round $round" || return
+		replug "$node" || ! echo "$transport does not come back in round $round" || return
 		if ((round % 3 == 2)); then
-			end_advances "$wire.0" 2 || ! echo "$wire stalls in round $round" || return
+			end_advances "$transport.0" 2 || ! echo "$transport stalls in round $round" || return
 		else
 			pause "0.0$((RANDOM % 100))"
 		fi
@@ -48,23 +49,23 @@ removes() {
 all_at_once() {
 	local name pid pids=()
 
-	for name in "${wires[@]}"; do
-		wire_use "$name"
+	for name in "${transports[@]}"; do
+		transport_use "$name"
 		nodes_up
 		channel "$name"
 		ulp start "$name" kind=request len=8 bulk=0,5000 reply_room=5000,0 count=0 burst=2 gap_us=30000
 	done
-	for name in "${wires[@]}"; do
+	for name in "${transports[@]}"; do
 		removes "$name" &
 		pids+=($!)
 	done
 	for pid in "${pids[@]}"; do wait "$pid"; done
-	for name in "${wires[@]}"; do
+	for name in "${transports[@]}"; do
 		ulp stop "$name"
 		audit_whole "$name"
 	done
 }
 
-for name in rxe siw softib; do must wire_up "$name"; done
+for name in rxe siw softib; do must transport_up "$name"; done
 must load_module ferry_check
 scenario "a device of each transport is removed $FERRY_REMOVALS times" all_at_once

@@ -1,17 +1,17 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# On RoCE and iWARP, a peer that breaks the protocol loses its lane and harms no other.
+# Proves that on RoCE and iWARP a peer that breaks the protocol loses its lane, harms no other peer,
+# and cannot flood the kernel's log. The cases are in rogue/.
+# Set-up: the module ferry_rogue against a Ferry node, first on rxe and then on siw.
+#
 # kernels: stock
 # timeout: 600
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/lib-net.sh
-. "$SELFTESTS/lib-net.sh"
-# shellcheck source=selftests/msg/lib-rogue.sh
-. "$SELFTESTS/msg/lib-rogue.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/msg/scenarios/rogue.sh"
 
-# The rogue lives in the initial namespace, so all three nodes share one device.
+# ferry_rogue runs in the initial namespace, so the rogue, its target and the bystander share one
+# device.
 on_rxe() {
 	must add_veth '' veth_rogue 10.2.0.1/24 '' veth_unused 10.2.1.1/24
 	must add_rdma '' rxe rxe_rogue veth_rogue

@@ -1,18 +1,18 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The message service keeps its contracts on InfiniBand.
+# Proves that the message service keeps its contracts on InfiniBand, and never overflows a queue,
+# sends without a credit or uses a wrong key. scenarios/contracts.sh lists the contracts.
+# Set-up: two nodes on softib, which refuses the mistakes that rxe and siw forgive.
+#
 # timeout: 900
 # kmemleak: on
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
-must wire_up softib
+must transport_up softib
 must load_module ferry_check
-# shellcheck source=selftests/msg/lib-suite.sh
-. "$SELFTESTS/msg/lib-suite.sh"
+. "$SELFTESTS/msg/scenarios/contracts.sh"
 
 for ca in 1 2; do
 	for counter in overflows rc/rnr_naks rc/access_errors; do

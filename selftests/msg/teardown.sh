@@ -1,23 +1,17 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Removing a device, or unloading, ends in every state and leaves nothing behind.
+# Proves that removing a device or unloading the module completes, and leaves no RDMA resource or
+# memory behind, whether a channel is idle, connecting or busy. Neither waits for a dead peer.
+# Set-up: two nodes on each of rxe, siw and softib.
+#
 # kernels: debug
 # kmemleak: on
 # timeout: 1200
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/msg/lib.sh
-. "$SELFTESTS/msg/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/msg.sh"
 
-# Prints how many of each RDMA resource there are, over all devices.
-resources() {
-	rdma resource show | awk '{ for (i = 3; i < NF; i += 2) sum[$i] += $(i + 1) }
-		END { print "pd", sum["pd"], "cq", sum["cq"], "qp", sum["qp"], "mr", sum["mr"],
-			"cm_id", sum["cm_id"] }'
-}
-
-# enter idle|connecting|busy ROUND
+# enter idle|connecting|busy ROUND: starts the nodes, and brings the channel c into that state.
 enter() {
 	nodes_up
 	case $1 in
@@ -33,13 +27,14 @@ enter() {
 		;;
 	busy)
 		channel c
-		busy c
+		start_traffic c
 		end_advances c.0 5
 		;;
 	esac
 }
 
-# A channel that was open loses nothing, and goes on when the device is back.
+# remove_device STATE ROUND: a channel that was open loses nothing, and goes on when the device is
+# back.
 remove_device() {
 	local node=$a
 
@@ -54,31 +49,32 @@ remove_device() {
 		audit_whole c
 	fi
 	ulp reset
-	await prints "$unused" resources
+	await prints "$unused" rdma_resources
 }
 
 unload() {
 	enter "$@"
 	rmmod ferry_check rdma_ferry
-	await prints "$unused" resources
+	await prints "$unused" rdma_resources
 	modprobe ferry_check
 }
 
-# rounds FUNCTION STATE: takes the wires in turn.
+# rounds FUNCTION STATE: repeats the function, on each transport in turn.
 rounds() {
 	local round
 
 	for ((round = 0; round < rounds_per_state; round++)); do
-		wire_use "${wires[round % ${#wires[@]}]}"
-		echo "round $round, on $wire"
+		transport_use "${transports[round % ${#transports[@]}]}"
+		echo "round $round, on $transport"
 		"$1" "$2" "$round"
 	done
 }
 
-# Neither the old lane nor the attempts at a new one get an answer.
+# without_peer COMMAND...: the command ends promptly, although neither the old lane nor the attempts
+# at a new lane get an answer.
 without_peer() {
 	enter busy
-	wire_cut
+	transport_cut
 	ulp "reconnect c; connect d service=c client=$a to=${address[$b]} traffic_class=32"
 	pause 0.3
 	SECONDS=0
@@ -93,18 +89,18 @@ unload_without_peer() {
 
 remove_device_without_peer() {
 	without_peer device_present "$a" 0
-	wire_heal
+	transport_heal
 	device_present "$a" 1
 }
 
-for name in rxe siw softib; do must wire_up "$name"; done
+for name in rxe siw softib; do must transport_up "$name"; done
 # siw connects with a blocking call, which only TCP can end: by default after two minutes.
 syn_retries=/proc/sys/net/ipv4/tcp_syn_retries
 defer eval "echo $(<$syn_retries) >$syn_retries"
 echo 1 >$syn_retries
-unused=$(resources)
+unused=$(rdma_resources)
 must load_module ferry_check
-# One for each wire, or over 100 in all.
+# By default each transport gets one round. The long form has over 100 rounds in all.
 rounds_per_state=3
 [ -z "${FERRY_THOROUGH:-}" ] || rounds_per_state=17
 
@@ -112,9 +108,10 @@ for state in idle connecting busy; do
 	scenario "a device is removed $rounds_per_state times while $state" rounds remove_device "$state"
 	scenario "the module is unloaded $rounds_per_state times while $state" rounds unload "$state"
 done
-for name in "${wires[@]}"; do
-	wire_use "$name"
-	scenario "$wire: removing a device does not wait for a dead peer" remove_device_without_peer
-	scenario "$wire: unloading does not wait for a dead peer" unload_without_peer
+for name in "${transports[@]}"; do
+	transport_use "$name"
+	scenario "$transport: removing a device does not wait for a dead peer" \
+		remove_device_without_peer
+	scenario "$transport: unloading does not wait for a dead peer" unload_without_peer
 done
-check "nothing is left in rdma res" await prints "$unused" resources
+check "nothing is left in rdma res" await prints "$unused" rdma_resources

@@ -1,20 +1,25 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Each allocation fails in turn. Every question still ends, and nothing leaks.
+# Proves that when any one allocation in the path service fails, every query still ends with the
+# right path or with ENOMEM, a stock ULP's query still succeeds, and nothing leaks. Loading the
+# module fails cleanly too.
+# Set-up: three softib adapters and an rxe device, with failslab failing each allocation in turn.
+#
 # kernels: debug
 # kmemleak: on
 
-# shellcheck source=selftests/path/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/path.sh"
 
 failslab=/sys/kernel/debug/failslab
-# Bounds for failslab's filter on the call stack.
+# The first and last addresses of code, for failslab's filter on the call stack.
 ferry_text=() opening_text=() kmemleak_text=()
 module_text=(0xffffffffa0000000 0xffffffffff000000)
 
 failslab_set() { echo "$2" >"$failslab/$1"; }
 
-# The kernel's own symbols are listed in order, and a module's are not.
+# Sets those bounds. /proc/kallsyms lists the kernel's own symbols in order of address, but not a
+# module's.
 find_text() {
 	local bounds
 
@@ -33,7 +38,7 @@ find_text() {
 	[ ${#bounds[@]} = 6 ]
 }
 
-# aim START END: only allocations with such an address in their call stack count.
+# aim START END: only allocations that have an address in that range in their call stack may fail.
 aim() { failslab_set require-start "$1" && failslab_set require-end "$2"; }
 
 prepare_failslab() {
@@ -68,7 +73,8 @@ has_failed() {
 	read -r times <$failslab/times && ((times == 0))
 }
 
-# each_fails START END ATTEMPT...: until an attempt needs fewer allocations than may succeed.
+# each_fails START END COMMAND...: repeats the command, failing its first allocation in that range,
+# then its second, and so on, until the command makes too few allocations for one to fail.
 each_fails() {
 	local nth
 
@@ -81,39 +87,40 @@ each_fails() {
 	((nth > 2))
 }
 
-# An allocation that is tried again, or that only the cache needed, goes unnoticed.
-right_or_no_memory() { [[ $said = -ENOMEM ]] || has "$said" "$@"; }
+# A failure need not show: Ferry may retry the allocation, or may have needed it only for the cache.
+right_or_no_memory() { [[ $said = -ENOMEM ]] || has_fields "$said" "$@"; }
 
 on_infiniband() {
-	! cached 1 2 2>/dev/null || tell failed dev=softib1 "to=${gids[2]}" || return
-	path 1 2 "$@" && right_or_no_memory "dlid=$lid"
+	! cached 1 2 2>/dev/null || asker failed dev=softib1 "to=${gids[2]}" || return
+	query 1 2 "$@" && right_or_no_memory "dlid=$lid"
 }
 
 on_roce() {
-	ip link set veth_a mtu $((mtu = 2900 - mtu)) && tell ask to=10.0.0.2 && right_or_no_memory dev=rxe_a
+	ip link set veth_a mtu $((mtu = 2900 - mtu)) && asker ask to=10.0.0.2 &&
+		right_or_no_memory dev=rxe_a
 }
 
-warming() { tell warm dev=softib1 && matches "$said" '^([34]|-ENOMEM)$'; }
+warming() { asker warm dev=softib1 && matches "$said" '^([34]|-ENOMEM)$'; }
 
-stock_query() { on_infiniband via=ib_sa && has "$said" "dlid=$lid"; }
+stock_query() { on_infiniband via=ib_sa && has_fields "$said" "dlid=$lid"; }
 
-confirmed_query() { finds "dlid=$lid" 1 2 via=ib_sa; }
+confirmed_query() { query_finds "dlid=$lid" 1 2 via=ib_sa; }
 
 watching() {
-	! cached 1 2 2>/dev/null || tell failed dev=softib1 "to=${gids[2]}" || return
-	tell clear && tell watch dev=softib1 "to=${gids[2]}" || return
-	[[ $said = -ENOMEM ]] || { await latest "dlid=$lid" && tell stop; }
+	! cached 1 2 2>/dev/null || asker failed dev=softib1 "to=${gids[2]}" || return
+	asker clear && asker watch dev=softib1 "to=${gids[2]}" || return
+	[[ $said = -ENOMEM ]] || { await last_logged "dlid=$lid" && asker stop; }
 }
 
 joining() {
-	tell clear && tell subscribe && tell join dev=softib1 to=ff15::9 || return
-	[[ $said = -ENOMEM ]] || await logged "member=${gids[1]}" || return
-	tell stop count=2
+	asker clear && asker subscribe && asker join dev=softib1 to=ff15::9 || return
+	[[ $said = -ENOMEM ]] || await asker_logged "member=${gids[1]}" || return
+	asker stop count=2
 }
 
 loading() { ! modprobe rdma_ferry 2>/dev/null || rmmod rdma_ferry; }
 
-# A load takes seconds on this kernel, so only some of its allocations get a turn.
+# Loading takes seconds on this kernel, so only every 23rd allocation is failed.
 in_any_module() { stride=23 each_fails "${module_text[@]}" loading; }
 in_ferry() { each_fails "${ferry_text[@]}" "$@"; }
 
@@ -128,15 +135,15 @@ must find_text
 must prepare_failslab
 lid=$(softib_lid 2) mtu=1500
 
-check "a question with a callback" scoped in_ferry on_infiniband via=resolve
-check "one from an interrupt" scoped in_ferry on_infiniband via=rec_get context=hardirq
+check "a query with a callback" scoped in_ferry on_infiniband via=resolve
+check "a query from an interrupt" scoped in_ferry on_infiniband via=rec_get context=hardirq
 check "a stock ULP's query, which always succeeds" scoped in_ferry stock_query
 check "and one that the destination confirms" scoped in_ferry confirmed_query
 check "a watch" scoped in_ferry watching
 check "warming" scoped in_ferry warming
 check "a path on RoCE" scoped in_ferry on_roce
 check "a subscriber and a group" scoped in_ferry joining
-check "afterwards nothing waits" await counter_is path_waiting -eq 0
+check "afterwards nothing waits" await path_counter_is path_waiting -eq 0
 must ferry_down
 must softib_unload
 must remove_rdma '' rxe_a

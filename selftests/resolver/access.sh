@@ -1,10 +1,22 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Who may resolve through ferryd, that netlink is no way round it, and that clients are kept apart.
+# Proves that ferryd's access rules and rate limits decide which users may resolve or force an SA
+# query, that an unprivileged user or the admin of a user namespace cannot bypass them through
+# netlink, and that slow, flooding or numerous clients do not lock out others.
+# Set-up: three softib adapters under OpenSM, and ferryd with a hosts file.
+#
 # kernels: stock
 
-# shellcheck source=selftests/resolver/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/resolver.sh"
+
+# as_user UID[:GROUP,...] PROGRAM [ARGUMENT...]: runs the program as that user.
+as_user() {
+	local uid=${1%:*} groups=--clear-groups
+
+	[[ $1 != *:* ]] || groups=--groups=${1#*:}
+	setpriv --reuid "$uid" --regid "$uid" "$groups" "${@:2}"
+}
 
 must share_programs
 must softib_up 3
@@ -29,7 +41,8 @@ check "nor attach a resolver" refuses 'no RDMA port' as_user 1000 "${own_namespa
 
 has_own_namespace() { [ ! "/proc/$1/ns/net" -ef /proc/self/ns/net ]; }
 
-# A worker of the kernel answers the request, and has every capability itself.
+# A kernel worker with every capability answers the netlink request, so Ferry has to check the
+# sender's rights and not the worker's.
 tenant_gets_only_its_own_paths() {
 	local tenant enter
 
@@ -48,13 +61,13 @@ check "with a RoCE port, that admin gets its paths and none on InfiniBand" \
 
 echo "alpha $gid1" >"$TMP/hosts"
 hosts=('[[provider]]' 'type = "hosts"' 'file = "hosts"')
-configure "${hosts[@]}"
+ferryd_configure "${hosts[@]}"
 must ferryd_start
 check "with no rules every user resolves" says "^$gid1 " as_user 1000 ferry resolve alpha
 check "but cannot force a query" \
 	asks_sa 0 refuses 'force an SA query' as_user 1000 ferry resolve --fresh alpha
 
-configure "${hosts[@]}" \
+ferryd_configure "${hosts[@]}" \
 	'[[access]]' 'users = ["nobody"]' 'resolve = false' \
 	'[[access]]' 'groups = [500]' 'query-sa = true' \
 	'[[access]]' 'users = [1001, 1002]' 'rate = 0' 'burst = 4' \
@@ -84,10 +97,10 @@ check "another user has an allowance of its own" says "^$gid2 " as_user 1002 fer
 must refuses 'does not know' as_user 1003 ferry resolve first
 check "an allowance fills again" await refuses 'does not know' as_user 1003 ferry resolve second
 
-configure 'total-rate = 0' "${hosts[@]}"
+ferryd_configure 'total-rate = 0' "${hosts[@]}"
 must ferryd_reload
 check "all users together have a rate" refuses 'all users together' as_user 1004 ferry resolve third
-check "root has none" reaches 1 alpha
+check "root has none" resolves_to 1 alpha
 
 must start_python "$TMP/idle.log" acm.py idle
 check "slow, silent and deaf clients delay no other" says "dgid: $gid1" timeout 8 ib_acme -f n -d alpha
@@ -99,12 +112,13 @@ check "a client is served during a flood" says "dgid: $gid1" ib_acme -f n -d alp
 must wait "$flooder"
 check "and each of the flood's requests is answered" equal "$(<"$TMP/flood")" 'status 3 times 480'
 
-# So few descriptors that 64 user IDs could take them all.
+# ferryd gets so few descriptors that 64 user IDs could take them all.
 ferryd_stop
 ferryd_wrapper=(prlimit --nofile=256)
-configure "${hosts[@]}"
+ferryd_configure "${hosts[@]}"
 must ferryd_start
 must start_python "$TMP/crowd.log" acm.py crowd 64 unknown
-check "many user IDs get only a share of the connections" await logged 'has its share of connections'
+check "many user IDs get only a share of the connections" \
+	await ferryd_logged 'has its share of connections'
 check "root connects beside them" says "dgid: $gid1" ib_acme -f n -d alpha
 check "and so does another user" says "^$gid1 " as_user 1000 ferry resolve alpha

@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0
-"""ibacm's client protocol, for what the stock tools will not do.
+"""Speaks ibacm's protocol in ways that the stock tools do not, for the tests of ferryd.
 
-acm.py provider SOCKET   an external provider
-acm.py idle              clients that stop in the middle, or never read
-acm.py flood COUNT       asks for that many unknown names, over 16 connections
-acm.py crowd USERS NAME  so many user IDs each ask for NAME-N four times, and stay connected
-acm.py malformed         sends what is no request
-acm.py across NAME FIFO  asks for a name, waits for the FIFO, and asks again
+acm.py provider SOCKET   serves as an external provider on that socket
+acm.py idle              opens clients that send nothing, send half a request, or never read
+acm.py flood COUNT       asks for COUNT unknown names over 16 connections, and counts the statuses
+acm.py crowd USERS NAME  asks for four names NAME-N as each of USERS user IDs, and stays connected
+acm.py malformed         proves that each malformed request gets an error or ends its connection
+acm.py across NAME FIFO  asks for a name, waits for the FIFO, and asks again on the same connection
 """
 
 import contextlib
@@ -57,7 +57,7 @@ def gid(adapter):
 
 
 def provide(kind, body):
-    """A record, or None. Paths to adapter 3 get SL 9, and those to 2 a wrong destination."""
+    """Returns a path record or None. Adapter 3 gets SL 9, and adapter 2 a wrong destination."""
     if (kind, body.rstrip(b"\0")) in [(NAME, b"outside"), (IPV4, bytes([198, 51, 100, 7]))]:
         return struct.pack(">8x16s40x", gid(2))
     if kind == PATH and body[8:24] in (gid(2), gid(3)):

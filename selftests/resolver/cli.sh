@@ -1,10 +1,14 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The ferry command.
+# Proves that the `ferry` commands for ports, paths, settings, counters and events print correct
+# text and JSON, and escape control characters. `ferry doctor` names each fault on the way to a
+# path, from a missing module to a stopped SM.
+# Set-up: three softib adapters, at first without OpenSM. ferryd does not run.
+#
 # kernels: stock
 
-# shellcheck source=selftests/resolver/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/resolver.sh"
 
 check "without the module a command says so" refuses 'rdma_ferry.* not loaded' ferry port list
 doctor_finds() { jq -e ".ok == false and any(.findings[]; .level == \"error\" and .check == \"$1\")"; }
@@ -36,8 +40,8 @@ check "resolve gives the SA's record" json_has ".device == \"softib1\" and .dgid
 check "then the cache's" asks_sa 0 says 'source cache$' ferry resolve --sgid "$gid1" "$gid2"
 check "--fresh asks the SA" asks_sa 1 says 'source sa$' ferry resolve --fresh "$gid1"
 check "--cached asks nobody" asks_sa 0 refuses 'not in the cache' ferry resolve --cached fe80::99
-check "a LID" reaches 2 --as lid "$(softib_lid 2)"
-check "a GID as OpenSM logs it" reaches 1 "0xfe80000000000000:$(softib_guid 1)"
+check "a LID" resolves_to 2 --as lid "$(softib_lid 2)"
+check "a GID as OpenSM logs it" resolves_to 1 "0xfe80000000000000:$(softib_guid 1)"
 
 must json_has '. == {}' ferry --json path flush >/dev/null
 check "path flush empties the cache" prints '[]' ferry --json path list
@@ -94,6 +98,7 @@ check "monitor shows the new name" await has_line 'port-renamed dev a\\u\{1b\}\[
 must rdma dev set $'a\e[2Jb' name softib1
 check "and in an error" is_plain "$(ferry resolve $'x\e]0;y\a' 2>&1)" 'x\\u\{1b\}'
 
+# completes EXPECTED WORD...: bash completes the last of the words to EXPECTED.
 completes() {
 	local COMP_WORDS=("${@:2}") COMP_CWORD=$(($# - 2)) COMPREPLY=()
 

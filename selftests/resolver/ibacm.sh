@@ -1,14 +1,19 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# ferryd in ibacm's place: its files, ib_acme and librdmacm, and a live ibacm.
+# Proves that ferryd can replace ibacm. It reads ibacm's files and honours its options, answers
+# ib_acme and librdmacm for every form of source and destination, refuses malformed requests, and
+# does not start beside a running ibacm or another ferryd.
+# Set-up: four softib adapters under OpenSM, three of them with IPoIB addresses.
+#
 # kernels: stock
 
-# shellcheck source=selftests/resolver/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/resolver.sh"
 
 must softib_up 4
 must load_module rdma_ferry
-# The peer on IPoIB is 192.0.2.4. Of two interfaces here, IPv4's routes prefer adapter 0's.
+# The peer on IPoIB is 192.0.2.4. The initial namespace has interfaces on adapters 0 and 2, and its
+# IPv4 routes prefer adapter 0.
 must ipoib_up 3
 must ip -n ib3 -batch - <<<$'address add 2001:db8::4/64 dev ib3 nodad\naddress add 2001:db8:2::4/64 dev ib3 nodad'
 for ca in 0 2; do
@@ -31,20 +36,20 @@ sed -i 's/^addr_preload.*/addr_preload acm_hosts/' "$TMP/ibacm_opts.cfg"
 printf '%s\n' "alpha $(softib_gid 1)" "beta $(softib_gid 2)" "gamma $(softib_gid 3)" \
 	"192.0.2.2 $(softib_gid 1)" >"$TMP/ibacm_hosts.data"
 printf '%s\n' 'me softib0 1 default' 'me-too softib2 1 ffff' >"$TMP/ibacm_addr.cfg"
-configure 'log-level = "info"'
+ferryd_configure 'log-level = "info"'
 must ferryd_start
 
-# acme_reaches FROM TO ARGUMENT...
+# acme_reaches FROM-CA TO-CA ARGUMENT...: ib_acme prints the path between those adapters.
 acme_reaches() {
 	local sgid slid
 
-	learn "$1" && sgid=$gid slid=$lid && learn "$2" &&
+	read_address "$1" && sgid=$gid slid=$lid && read_address "$2" &&
 		says "dgid: $gid.*sgid: $sgid.*dlid: $lid.*slid: $slid" ib_acme "${@:3}"
 }
 acme_fails() { matches "$(ib_acme "${@:2}" 2>&1)" "failed: $1"; }
 
 check "the options that ib_acme writes are read, and the dead ones logged" \
-	logged 'ibacm_opts.cfg:[0-9]+: ignoring sa_depth: '
+	ferryd_logged 'ibacm_opts.cfg:[0-9]+: ignoring sa_depth: '
 check "a name, with no source" acme_reaches 0 1 -f n -d alpha
 check "a name, from an endpoint of ibacm_addr.cfg" acme_reaches 2 1 -f n -s me-too -d alpha
 check "an endpoint's own name" acme_reaches 0 2 -f n -s me -d me-too
@@ -68,11 +73,12 @@ check "an unknown source" acme_fails 'Cannot assign' -f n -s nobody.invalid -d a
 check "repeats are answered from the cache" asks_sa 0 acme_reaches 0 1 -f n -d alpha -C 20
 check "-v asks the SA" asks_sa 1 says 'SA verification: success' ib_acme -f n -d alpha -v
 check "-c does not wait for a miss" acme_fails 'No data' -f n -d gamma -c
-check "which is resolved in the background" await reaches 3 --cached gamma
+check "which is resolved in the background" await resolves_to 3 --cached gamma
 check "and is there the next time" acme_reaches 0 3 -f n -d gamma -c
 
 check "endpoints have their names and addresses" \
 	says '0x0200000000000100,1,0xffff,1,ferry,me,192.0.2.1' ib_acme -e
+# resolves [ENDPOINT]: prints ferryd's count of requests to resolve, as `ib_acme -P` shows it.
 resolves() { [[ $(ib_acme -P "$@") =~ ,[0-9]+,([0-9]+), ]] && echo "${BASH_REMATCH[1]}"; }
 counts_requests() {
 	local all second
@@ -103,12 +109,12 @@ dump_routes 5 >"$TMP/ibacm_route.data"
 printf '%s\n' 'route_preload none' 'route_preload full_opensm_v1' \
 	'acme_plus_kernel_only yes' >"$TMP/ibacm_opts.cfg"
 echo "alpha $(softib_gid 1)" >"$TMP/ibacm_hosts.data"
-configure 'log-level = "debug"'
+ferryd_configure 'log-level = "debug"'
 must ferry path flush
 must ferryd_reload
 check "route_preload is honoured" asks_sa 0 says 'sl: 5' ib_acme -f n -d alpha
 must ip address add 10.5.5.5/32 dev veth_a
-must await logged 'the ports have changed'
+must await ferryd_logged 'the ports have changed'
 check "a new address on RoCE leaves the paths on InfiniBand" \
 	asks_sa 0 says 'sl: 5' ib_acme -f n -d alpha
 check "which are not preloaded again" preloaded 4
@@ -117,7 +123,8 @@ check "acme_plus_kernel_only is honoured" \
 check "IPoIB addresses resolve while no file has any address" acme_reaches 0 3 -f i -d 192.0.2.4
 ferryd_stop
 
-# ibacm itself exits without user verbs on InfiniBand. This is what ibacm.socket does.
+# The real ibacm exits if InfiniBand has no user verbs. So this holds its socket, as ibacm.socket
+# does.
 systemd-socket-activate -l /run/ibacm-unix.sock sleep infinity 2>/dev/null &
 holder=$!
 defer stop_process "$holder"
@@ -129,7 +136,7 @@ stop_process "$holder"
 check "a dead daemon's socket is taken over" ferryd_start
 ferryd_stop
 
-# In its TCP modes it has no unix socket, but it has its lock file.
+# In its TCP modes ibacm has no unix socket, so ferryd has to find it by its PID file.
 cp "$(command -v sleep)" "$TMP/ibacm"
 "$TMP/ibacm" infinity &
 defer stop_process $!

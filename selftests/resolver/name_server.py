@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
-"""name_server.py ADDRESS NAME=IPV4[,IPV4]...: a DNS server for those names, silent on slow-*."""
+"""name_server.py ADDRESS NAME=IPV4[,IPV4]...: a DNS server for the tests of ferryd.
+
+It knows only the given names, and never answers a query for a name that starts with "slow-".
+"""
 
 import socket
 import struct

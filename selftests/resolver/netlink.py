@@ -1,8 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0
-"""netlink.py SPEC: the family, as the kernel's YNL client sees it through the spec.
+"""netlink.py SPEC: the cases of netlink.sh.
 
-It needs three softib adapters under an SM, and rxe_a at 10.0.0.1 with a neighbour at 10.0.0.2.
-For each case it prints a title, a tab, and "ok" or what went wrong.
+They prove that the kernel's YNL client, given only the spec, can use the netlink family; that
+replies hold only the attributes that the spec lists; that only the attached socket acts as the
+resolver; and that malformed, random and unprivileged requests are refused. Each case's name says
+what it proves. The cases run in order, and later ones use the state that earlier ones leave.
+
+The script needs three softib adapters under an SM, and rxe_a at 10.0.0.1 with a neighbour at
+10.0.0.2. For each case it prints a title, a tab, and "ok" or what went wrong.
 """
 
 import contextlib
@@ -23,7 +28,7 @@ from pathlib import Path
 
 from pyynl.lib import Netlink, NlError, YnlFamily
 
-PATIENCE = 60 * int(os.environ.get("FERRY_SLOWDOWN", "1"))
+TIMEOUT_S = 60 * int(os.environ.get("FERRY_SLOWDOWN", "1"))
 WAITING_MAX = 512
 SO_RCVBUFFORCE = 33
 GIDS = [f"fe80::200:0:0:{adapter}01" for adapter in (1, 2, 3)]
@@ -64,7 +69,7 @@ def has(message, **expected):
 
 
 def declared(operation, mode, message):
-    """A message holds only what the spec lists for it."""
+    """Asserts that the message holds only attributes that the spec lists, and returns it."""
     listed = ferry.msgs[operation].yaml[mode]
     same(set(message) - set(listed.get("reply", listed)["attributes"]), set())
     return message
@@ -89,7 +94,7 @@ def refused(code, operation, family=ferry, **values):
 
 
 def notification(family, name):
-    message = next(family.poll_ntf(PATIENCE))
+    message = next(family.poll_ntf(TIMEOUT_S))
     same(message["name"], name)
     return declared(name, "event", message["msg"])
 
@@ -117,7 +122,7 @@ def send(family, command, payload, flags=0, sequence=1):
 
 
 def next_end(family):
-    """The sequence number and the errno of the next request to end."""
+    """Returns the sequence number and the errno of the next request that ends."""
     while True:
         datagram = family.sock.recv(1 << 17)
         while datagram:
@@ -128,7 +133,7 @@ def next_end(family):
 
 
 def raw(command, payload, flags=0, family=ferry):
-    """Sends what the client would not, and returns the errno of the answer."""
+    """Sends a payload that the YNL client would refuse, and returns the errno of the reply."""
     send(family, command, payload, flags)
     return next_end(family)[1]
 
@@ -151,9 +156,9 @@ def deny(question):
 
 
 def eventually(holds):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_S
     while not holds():
-        assert time.monotonic() < deadline, "it never came about"
+        assert time.monotonic() < deadline, "the condition never became true"
         time.sleep(0.05)
 
 
@@ -166,8 +171,8 @@ def is_any_request_waiting():
     return False
 
 
-def waiting_questions():
-    return next(it["value"] for it in dump("stats-get") if it["name"] == "path_waiting")
+def waiting_queries():
+    return next(row["value"] for row in dump("stats-get") if row["name"] == "path_waiting")
 
 
 @case
@@ -195,7 +200,7 @@ def paths_are_resolved_listed_flushed_and_warmed():
 
 
 @case
-def counters_and_settings():
+def counters_are_listed_and_settings_are_checked():
     counters = {counter["name"]: counter for counter in dump("stats-get")}
     assert counters["path_hits"]["value"] > 0 and counters["path_entries"]["gauge"]
     do("setting-set", name="resolver_timeout_ms", value=60000)
@@ -287,20 +292,20 @@ def a_request_that_waits_holds_up_neither_its_socket_nor_other_families():
         question = notification(resolver, "resolver-question")
         start(asker, 2, "resolver-get")
         same(next_end(asker), (2, 0))
-        # Loading it registers a family.
+        # Loading this module registers a family, which a blocked request must not delay.
         subprocess.run(["modprobe", "--first-time", "wireguard"], check=True)
         deny(question)
         same(next_end(asker), (1, errno.ENOENT))
 
 
 @case
-def only_so_many_requests_wait():
+def waiting_requests_are_bounded():
     with another_socket() as asker:
         asker.sock.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 22)
         for sequence in range(1, WAITING_MAX + 2):
             ask_for_name(asker, sequence, b"crowd")
         same(next_end(asker), (WAITING_MAX + 1, errno.EBUSY))
-        eventually(lambda: waiting_questions() == WAITING_MAX)
+        eventually(lambda: waiting_queries() == WAITING_MAX)
         deny(notification(resolver, "resolver-question"))
         ends = sorted(next_end(asker) for _ in range(WAITING_MAX))
         same(ends, [(sequence + 1, errno.ENOENT) for sequence in range(WAITING_MAX)])
@@ -314,14 +319,14 @@ def an_answer_does_not_go_to_the_next_owner_of_a_port_id():
         # Sending has bound it.
         address = asker.sock.getsockname()
         question = notification(resolver, "resolver-question")
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, Netlink.NETLINK_GENERIC) as heir:
-        heir.bind(address)
-        same(heir.getsockname(), address)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, Netlink.NETLINK_GENERIC) as next_owner:
+        next_owner.bind(address)
+        same(next_owner.getsockname(), address)
         has(question, name="orphan")
         assert is_any_request_waiting()
         deny(question)
         eventually(lambda: not is_any_request_waiting())
-        same(select.select([heir], [], [], 0)[0], [])
+        same(select.select([next_owner], [], [], 0)[0], [])
 
 
 @case
@@ -361,7 +366,7 @@ def random_requests_all_get_an_answer():
     sizes = {"flag": 0, "u8": 1, "u16": 2, "u32": 4, "u64": 8, "uint": 8}
     words = [b"softib0\0", b"rxe_a\0", b"\0", b"\xff\xfe\0", record(1)]
     words += [bytes([10, 0, 0, 2]), bytes(16), b"\xff" * 16, record(1)[8:24]]
-    # They would change what the other requests do, or wait for a peer.
+    # These would change what the other requests do, or wait for a peer.
     left_out = ("setting-set", "port-rules-set", "resolver-attach", "peer-ping", "peer-bench")
     operations = [op for name, op in ferry.ops.items() if name not in left_out]
     do("setting-set", name="resolver_name_timeout_ms", value=1)
@@ -394,7 +399,7 @@ def closing_the_socket_detaches():
 @case
 def a_ping_has_a_session_and_channels():
     do("setting-set", name="echo", value=1)
-    pong = do("peer-ping", gid=GIDS[1], size=64, timeout_ms=1000 * PATIENCE)
+    pong = do("peer-ping", gid=GIDS[1], size=64, timeout_ms=1000 * TIMEOUT_S)
     assert pong["round-trip-ns"] > 0
     assert pong["session"] in [peer["session"] for peer in dump("peer-get")]
     assert "open" in [channel["phase"] for channel in dump("channel-get")]
@@ -403,10 +408,10 @@ def a_ping_has_a_session_and_channels():
 @case
 def nodes_are_listed_and_sessions_ended():
     has(dump("node-get")[0], host_name=socket.gethostname(), port_number=7470, listening=True)
-    assert ("rxe_a", "use") in [(it["device"], it["role"]) for it in dump("address-get")]
-    clients = {it["client"] for it in dump("client-get")}
-    assert {it["client"] for it in dump("service-get") if it.get("listening")} & clients
-    session = do("peer-ping", gid=GIDS[1], timeout_ms=1000 * PATIENCE)["session"]
+    assert ("rxe_a", "use") in [(row["device"], row["role"]) for row in dump("address-get")]
+    clients = {row["client"] for row in dump("client-get")}
+    assert {row["client"] for row in dump("service-get") if row.get("listening")} & clients
+    session = do("peer-ping", gid=GIDS[1], timeout_ms=1000 * TIMEOUT_S)["session"]
     do("peer-end", session=session)
     eventually(lambda: session not in [peer["session"] for peer in dump("peer-get")])
     refused(errno.ENOENT, "peer-end", session=session)
@@ -423,8 +428,8 @@ def rules_for_ports_are_replaced_whole():
 @case
 def a_histogram_has_a_bucket_more_than_bounds():
     histograms = dump("histogram-get")
-    same([len(it["bucket"]) - len(it["bound-ns"]) for it in histograms], [1, 1])
-    misses = next(it for it in histograms if it["name"] == "path_miss_latency")
+    same([len(row["bucket"]) - len(row["bound-ns"]) for row in histograms], [1, 1])
+    misses = next(row for row in histograms if row["name"] == "path_miss_latency")
     assert sum(misses["bucket"]) > 0 and misses["value"] > 0
 
 

@@ -1,10 +1,13 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The netlink family agrees with its spec, and refuses malformed requests.
+# Proves that the netlink family behaves as its YAML spec says, enforces its permissions, and
+# refuses malformed and random requests. The cases are in netlink.py.
+# Set-up: three softib adapters under OpenSM, an rxe device, and the kernel's YNL client.
+#
 # kernels: debug
 
-# shellcheck source=selftests/resolver/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/resolver.sh"
 
 ynl=${FERRY_LINUX:-}/tools/net/ynl
 [ -d "$ynl/pyynl" ] || skip_all "FERRY_LINUX does not name the kernel's source"

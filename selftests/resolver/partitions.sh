@@ -1,10 +1,14 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Names and hints on a subnet whose nodes share only non-default partitions.
+# Proves that names resolve to paths in a partition that both ends share, that the P_Key and service
+# ID of a query or a provider are honoured, and that `ferry doctor` explains a missing partition.
+# Set-up: four softib adapters under an OpenSM with a QoS policy. Only the SM's adapter is a full
+# member of the default partition.
+#
 # kernels: stock
 
-# shellcheck source=selftests/resolver/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/resolver.sh"
 
 # The SM is on the last adapter, so that the first, where paths start, is a limited member.
 cat >"$TMP/partitions" <<EOF
@@ -21,7 +25,7 @@ must load_module rdma_ferry
 printf '%s\n' "friend $(softib_gid 1)" "stranger $(softib_gid 2)" \
 	'[pkey = 8002]' "section $(softib_gid 1) 0x48 0x80" >"$TMP/hosts"
 echo "redfriend $(softib_gid 1)" >"$TMP/red"
-configure '[[provider]]' 'type = "hosts"' 'file = "hosts"' \
+ferryd_configure '[[provider]]' 'type = "hosts"' 'file = "hosts"' \
 	'[[provider]]' 'type = "hosts"' 'file = "red"' 'pkey = 0x8002' \
 	'[[provider]]' 'type = "nodes"'
 must ferryd_start
@@ -51,9 +55,9 @@ check "a new partition is followed" await says ' pkey 0x8003 ' ferry resolve --d
 
 must await softib_has_pkey 2 0x8003
 dump_routes 5 >"$TMP/routes"
-configure '[[provider]]' 'type = "routes"' 'file = "routes"' 'device = "softib0"'
+ferryd_configure '[[provider]]' 'type = "routes"' 'file = "routes"' 'device = "softib0"'
 must ferryd_reload
-check "a limited member's dump is not preloaded unasked" logged 'give the provider a pkey'
+check "a limited member's dump is not preloaded unasked" ferryd_logged 'give the provider a pkey'
 echo 'pkey = 0x8002' >>"$ferryd_config"
 must ferry path flush
 touch "$TMP/routes"

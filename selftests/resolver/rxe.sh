@@ -1,10 +1,13 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Stock programs on RoCE work with ferryd as they do without it.
+# Proves that stock librdmacm programs on RoCE, which consult ferryd, still work, and that ferryd
+# resolves names to RoCE paths for its own network namespace only.
+# Set-up: the namespaces left and right, joined by rxe, with ferryd in left.
+#
 # kernels: stock
 
-# shellcheck source=selftests/resolver/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/resolver.sh"
 
 must rxe_pair
 must modprobe rdma_ucm
@@ -12,7 +15,7 @@ must load_module rdma_ferry
 
 printf '%s\n' '192.0.2.2 both' '10.0.0.2 both' >"$TMP/etc-hosts"
 echo 'roce ::ffff:10.0.0.2' >"$TMP/hosts"
-configure '[[provider]]' 'type = "hosts"' 'file = "hosts"' '[[provider]]' 'type = "dns"'
+ferryd_configure '[[provider]]' 'type = "hosts"' 'file = "hosts"' '[[provider]]' 'type = "dns"'
 # shellcheck disable=SC2016 # The variables are the wrapper's.
 ferryd_wrapper=(nsenter --net=/run/netns/left env RESOLV_MULTI=on
 	unshare --mount bash -c 'mount --bind "$0" /etc/hosts && exec "$@"' "$TMP/etc-hosts")
@@ -20,7 +23,8 @@ must ferryd_start
 
 listens() { says LISTEN in_netns "$1" rdma resource show cm_id; }
 
-# pair NETNS 'SERVER' 'CLIENT': the server runs there, and the client in the other namespace.
+# pair NETNS 'SERVER' 'CLIENT': runs the server in that namespace and the client in the other. Both
+# have to succeed, and to have asked ferryd.
 pair() {
 	local server client requests status
 

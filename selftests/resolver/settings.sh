@@ -1,14 +1,18 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Settings as parameters of the module, through ferry set, and from ferryd.toml.
+# Proves that a setting has the same values and limits as a module parameter, through `ferry set`
+# and in ferryd.toml; that wrong or contradictory values are refused with a reason; and that the
+# installed modprobe rule applies ferryd.toml before any ULP starts.
+# Set-up: one softib adapter, without OpenSM.
+#
 # kernels: stock
 
-# shellcheck source=selftests/resolver/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/resolver.sh"
 
 parameters=/sys/module/rdma_ferry/parameters
 
-# shows NAME=VALUE...: in sysfs.
+# shows NAME=VALUE...: the module's parameters have those values in sysfs.
 shows() {
 	local pair value
 
@@ -17,7 +21,8 @@ shows() {
 	done
 }
 
-# load_fails REGEX PARAMETER...: and the kernel's log says why.
+# load_fails REGEX PARAMETER...: the module does not load with those parameters, and the kernel's
+# log matches.
 load_fails() {
 	not modprobe rdma_ferry "${@:2}" && not module_loaded rdma_ferry &&
 		matches "$(dmesg | tail -n 20)" "$1"
@@ -59,7 +64,7 @@ check "version 1 cannot be the highest" refuses 'no longer speaks' ferry set pro
 check "another namespace's echo is not the parameter" shows echo=off
 must remove_module rdma_ferry
 
-# The installed rule, with the test's configuration and no rules of admission.
+# This sets up the packaged modprobe rule, with the test's ferryd.toml and no rules for admission.
 mkdir -p "$TMP"/{sbin,libexec/ferry}
 printf '%s\n' '#!/bin/sh' "exec $(command -v ferryd) --config $ferryd_config \"\$@\"" >"$TMP/sbin/ferryd"
 chmod +x "$TMP/sbin/ferryd"
@@ -67,7 +72,7 @@ ln -s /bin/true "$TMP/libexec/ferry/load-admission"
 rule=$(<"$SELFTESTS/../scripts/package/modprobe.conf")
 printf '%s\n' "${rule//@PREFIX@/$TMP}" 'options rdma_ferry responder=0 port=7400 poll_us=9' \
 	>"$TMP/modprobe.conf"
-configure '[settings]' 'protocol_version_min = 1' 'protocol_version_max = 1' 'port = 7600' \
+ferryd_configure '[settings]' 'protocol_version_min = 1' 'protocol_version_max = 1' 'port = 7600' \
 	'poll_mode = "busy"'
 
 defer remove_module ferry_echo_server
@@ -84,14 +89,17 @@ check "and applies the rest" shows poll_mode=2
 check "the doctor tells of the refused line" \
 	matches "$(ferry doctor 2>&1)" 'ferryd.toml:4: protocol_version_max is not applied'
 
-# reloads_with LINE...: in [settings].
-reloads_with() { configure '[settings]' 'port = 7600' "$@" && ferryd_reload 'ferryd: reloaded'; }
+# reloads_with LINE...: reloads ferryd with those lines in [settings].
+reloads_with() {
+	ferryd_configure '[settings]' 'port = 7600' "$@" && ferryd_reload 'ferryd: reloaded'
+}
 
 must reloads_with 'lane_timeout_ms = 8000' 'peer_silence_ms = 9000'
 check "a reload raises a pair past its old values" shows lane_timeout_ms=8000 peer_silence_ms=9000
 must reloads_with 'lane_timeout_ms = 3000' 'peer_silence_ms = 2000' 'poll_us = 77'
 check "a contradictory pair has the effect that it had in the last release" \
 	shows lane_timeout_ms=2000 peer_silence_ms=2000 poll_us=77
-check "and logs why" logged "ferryd.toml:4: lane_timeout_ms is lowered to 2000: $contradiction"
+check "and logs why" \
+	ferryd_logged "ferryd.toml:4: lane_timeout_ms is lowered to 2000: $contradiction"
 must reloads_with 'peer_silence_ms = 1500'
 check "it lowers a pair, and one that is taken out" shows lane_timeout_ms=360 peer_silence_ms=1500

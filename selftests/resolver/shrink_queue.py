@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
-"""shrink_queue.py PID: makes that ferryd's queue of questions so short that a few overrun it."""
+"""shrink_queue.py PID: shrinks the receive buffer of that ferryd's netlink socket.
+
+A few messages from the kernel then overrun the buffer, which lifecycle.sh needs.
+"""
 
 import ctypes
 import os

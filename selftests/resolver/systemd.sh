@@ -1,10 +1,15 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# The shipped units, under a systemd that runs in namespaces of its own.
+# Proves that the shipped systemd units work. A client starts ferryd through its socket, ferryd runs
+# unprivileged with only CAP_NET_ADMIN and under seccomp, and reloads and restarts keep clients
+# connected.
+# Set-up: two softib adapters under OpenSM, and a systemd in mount, PID and cgroup namespaces of its
+# own.
+#
 # kernels: stock
 
-# shellcheck source=selftests/resolver/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/resolver.sh"
 
 dist=$SELFTESTS/../rust/user/ferryd/dist
 require /usr/lib/systemd/systemd
@@ -25,7 +30,8 @@ defer umount "$TMP/cgroup"
 must mkdir "$TMP/cgroup/ferry-test"
 defer await find "$TMP/cgroup/ferry-test" -depth -type d -delete
 
-# What an installation and udev would have done, in mounts that only this systemd sees.
+# Does what an installation and udev would have done, in mounts that only this systemd sees, and
+# then starts systemd.
 boot() {
 	mount -t overlay -o "lowerdir=/etc,upperdir=$TMP/etc,workdir=$TMP/work" overlay /etc &&
 		mount -t tmpfs tmpfs /run && mount -t cgroup2 none /sys/fs/cgroup &&
@@ -63,7 +69,7 @@ check "it has applied the settings" prints 8 ferry get sa_max_in_flight
 check "it sees a client's groups" \
 	says "^$(softib_gid 1) " inside setpriv --reuid 1000 --regid 1000 --groups 500 ferry resolve softib1
 check "systemctl reload waits for the reload" inside systemctl reload ferryd
-check "which has happened" logged reloaded
+check "which has happened" ferryd_logged reloaded
 
 mkfifo "$TMP/go"
 inside python3 -BS "$TMP/bin/acm.py" across softib1 "$TMP/go" >"$TMP/client" 2>&1 &

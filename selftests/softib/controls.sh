@@ -1,22 +1,21 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# softib's adapters stall, run short, check GIDs, change their speed and imitate real drivers.
+# Proves that softib's controls work, since other tests rely on them. An adapter can stall its CM or
+# its deregistrations, fail to create or map resources, drop datagrams for a wrong GID, change its
+# speed and page size, and imitate the limits of each real driver.
+# Set-up: three adapters under OpenSM, and the module softib_check. Ferry is not loaded.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/lib-cases.sh
-. "$SELFTESTS/lib-cases.sh"
-# shellcheck source=selftests/softib/lib.sh
-. "$SELFTESTS/softib/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
 
-# run CASE: from adapter 1 to adapter 2.
+# run CASE: runs a case of softib_check, from adapter 1 to adapter 2.
 run() { run_case softib_check "$1"; }
 
 drops_a_wrong_gid() { run a_get_for_another_gid_is_dropped && await softib_is 2 wrong_gids = 1; }
 
-# The SA's answer shows that the fabric has run since the stall began.
-# stalls CONTROL COUNTER CASE
+# stalls CONTROL COUNTER CASE: the case blocks while the control is set, and then passes. The SA's
+# answer shows that the fabric has kept running during the stall.
 stalls() {
 	local case
 
@@ -39,7 +38,8 @@ takes_another_page_size() {
 
 in_use() { cat "$softib_controls"/softib1/{pds,mrs,qps,cqs}; }
 
-# imitates DRIVER: with so few resources that a case can use them up.
+# imitates DRIVER: the adapter behaves as that driver, with limits so low that a case can reach
+# them.
 imitates() {
 	local before
 
@@ -61,7 +61,7 @@ refuses_profiles() {
 	done
 }
 
-# The case's own mapping fails, and its errno is that of the write which runs it.
+# The case's own mapping fails, and the write that runs the case returns that errno.
 fails_to_map() {
 	softib_set 1 fail_map_sg 121 && [[ $(run a_send_arrives 2>&1) = *"Remote I/O error"* ]] &&
 		sa_path 1 2 && softib_set 1 fail_map_sg 0 && run a_send_arrives

@@ -1,33 +1,31 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# softib's reliable connections work, and refuse what an adapter would refuse.
+# Proves that softib's reliable connections carry sends, reads and writes, refuse what a real
+# adapter refuses, and obey partitions; and that each fault and counter for such connections works.
+# Set-up: three adapters under OpenSM, and the module softib_check. Ferry is not loaded.
+#
 # kmemleak: on
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/lib-cases.sh
-. "$SELFTESTS/lib-cases.sh"
-# shellcheck source=selftests/softib/lib.sh
-. "$SELFTESTS/softib/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
 
 partition=/sys/module/softib_check/parameters/pkey
 
-# run CASE: from adapter 1 to adapter 2.
+# run CASE: runs a case of softib_check, from adapter 1 to adapter 2.
 run() { run_case softib_check "$1"; }
 
-# run_with CA CONTROL VALUE CASE
+# run_with CA CONTROL VALUE CASE: runs the case with the control set.
 run_with() {
 	defer softib_set "$1" "$2" "$(softib_get "$1" "$2")"
 	softib_set "$1" "$2" "$3" && run "$4"
 }
 
-# run_in PKEY CASE
+# run_in PKEY CASE: runs the case in that partition.
 run_in() {
 	defer eval "echo 0xffff >$partition"
 	echo "$1" >$partition && run "$2"
 }
 
-# counts CA COUNTER NUMBER CASE
+# counts CA COUNTER NUMBER CASE: the case raises the counter by exactly that number.
 counts() { softib_set "$1" "$2" 0 && run "$4" && prints "$3" softib_get "$1" "$2"; }
 
 holds_sends() {
@@ -36,7 +34,7 @@ holds_sends() {
 	softib_set 1 rc/sends 0 && softib_set 1 rc/hold 1 || return
 	run a_send_arrives &
 	sender=$!
-	# Many times as long as the send's retries would last.
+	# This is many times as long as the send's retries would last.
 	pause 1
 	softib_is 1 rc/sends = 0 && softib_set 1 rc/hold 0 && wait $sender
 }

@@ -1,12 +1,12 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# softib counts, drops, holds and delays the MADs of a real OpenSM's SA.
+# Proves that softib counts, drops, holds, delays and alters the MADs between an adapter and the SA,
+# and passes on the SA's Reports. The tests of the path service rely on these controls.
+# Set-up: three adapters under OpenSM, with saquery as the client. Ferry is not loaded.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/softib/lib.sh
-. "$SELFTESTS/softib/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
 
 path_attribute=0x35
 
@@ -22,7 +22,7 @@ counts_by_kind() {
 		softib_is 1 sa_mcmember_requests = 1 && softib_is 2 sa_path_requests = 0
 }
 
-# with_fault STREAM COMMAND...: with the stream's faults narrowed to PathRecords.
+# with_fault STREAM COMMAND...: runs the command with the stream's faults limited to PathRecords.
 with_fault() {
 	defer sa_faults_clear
 	sa_reset
@@ -41,8 +41,9 @@ drops_replies() {
 		await softib_is 1 faults/replies/matched -ge 1 && softib_is 1 sa_path_requests -ge 1
 }
 
-# holds STREAM REQUESTS-COUNTED-MEANWHILE
-holds() {
+# holds_mads STREAM COUNT: a held MAD blocks its query until it is released. Meanwhile COUNT
+# requests are counted.
+holds_mads() {
 	local asker
 
 	sa_fault 1 "$1" hold 1
@@ -79,6 +80,7 @@ waits_for_a_paused_sm() {
 	sm_resume 0 && wait $asker
 }
 
+# heard TRAP GID: the subscriber has printed that line.
 heard() { grep -qx "$*" "$TMP/reports"; }
 
 subscribes() {
@@ -106,8 +108,9 @@ check "a path leads to the adapter's LID" equal "$(sa_path_field dlid 1 2)" "$(s
 check "requests are counted by adapter and kind" counts_by_kind
 check "only the chosen requests are dropped" scoped with_fault requests drops_requests
 check "replies are dropped" scoped with_fault replies drops_replies
-check "a held request is not counted until released" scoped with_fault requests holds requests 0
-check "a held reply arrives when released" scoped with_fault replies holds replies 1
+check "a held request is not counted until released" \
+	scoped with_fault requests holds_mads requests 0
+check "a held reply arrives when released" scoped with_fault replies holds_mads replies 1
 check "requests are delayed" scoped with_fault requests delays_requests
 check "the status of a reply is altered" scoped with_fault replies alters_status
 check "a black hole loses MADs on an active port" scoped loses_all_in_a_black_hole

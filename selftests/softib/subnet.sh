@@ -1,12 +1,12 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# OpenSM partitions a softib subnet, moves LIDs and fails over; adapters come and go.
+# Proves that a stock OpenSM can manage a softib subnet: it applies partitions, notices adapters
+# that go and return, moves a LID and fails over to a standby. IPoIB works throughout.
+# Set-up: four adapters under OpenSM. Ferry is not loaded.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/softib/lib.sh
-. "$SELFTESTS/softib/lib.sh"
+. "$(dirname "$0")/../lib/system.sh"
 
 # partitions MEMBERSHIP-OF-ADAPTER-3
 partitions() {
@@ -40,7 +40,7 @@ carries_ipoib() {
 
 broadcast_members() { saquery -C softib0 -t 5000 --smkey 1 MCMR --mlid 0xc000 | grep -c PortGid; }
 
-# IPoIB would join its groups again on any event of its own port.
+# IPoIB leaves and rejoins its groups after any event on its port, so no leave means no event.
 moves_a_lid() {
 	local lid
 

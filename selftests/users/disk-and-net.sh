@@ -1,14 +1,14 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# ext4 on the example disk and TCP on the example network device share a session,
-# and notice nothing while each of its lanes is black-holed and restored.
+# Proves that two real ULPs can share a session and survive the loss of each of its lanes. ext4 on
+# the example disk sees no I/O error and passes fsck, and TCP on the example network device sees no
+# reset, while each lane in turn drops all packets and is restored.
+# Set-up: two namespaces joined by two rxe cables, under fio and iperf3.
+#
 # kernels: stock
 # timeout: 900
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/lib-net.sh
-. "$SELFTESTS/lib-net.sh"
+. "$(dirname "$0")/../lib/system.sh"
 
 disk=/dev/ferrydisk
 
@@ -76,7 +76,7 @@ moved() {
 # shellcheck disable=SC2016 # The fields are awk's.
 received() { in_netns "$1" awk '$1 == "ferry0:" { print $2 }' /proc/self/net/dev; }
 
-# By a MiB each, which is more than a window holds.
+# Each of the four counts has grown by more than 1 MiB, which is more than a window holds.
 has_moved_since() {
 	local now i
 
@@ -90,17 +90,17 @@ loads_advance() {
 	read -ra before < <(moved) && AWAIT_SECONDS=180 await has_moved_since "${before[@]}"
 }
 
-# lanes FILTER: of the left node.
-lanes() { in_netns left ferry --json peer list | jq -e "length == 1 and (.[0] | $1)"; }
+# session_has FILTER: the left node has one session, for which the jq filter is true.
+session_has() { in_netns left ferry --json peer list | jq -e "length == 1 and (.[0] | $1)"; }
 
 failovers() { ferry --json stats | jq -e .failovers; }
 
-# lose N SHARE
+# lose CABLE PERCENT: sets the packet loss in both directions.
 lose() { netem_set left "veth_l$1" loss "$2" && netem_set right "veth_r$1" loss "$2"; }
 
 survives_losing() {
-	lose "$1" 100% && await lanes '.lanes_up == 1' && loads_advance &&
-		lose "$1" 0% && await lanes '.lanes_up == 2'
+	lose "$1" 100% && await session_has '.lanes_up == 1' && loads_advance &&
+		lose "$1" 0% && await session_has '.lanes_up == 2'
 }
 
 no_tcp_reset() {
@@ -115,7 +115,7 @@ no_tcp_reset() {
 
 no_io_error() { { fio_ends || ! cat "$TMP/fio"; } && not grep -E 'I/O error|EXT4-fs error' <(kernel_log); }
 
-# It reads the server's file, so a fault of the client cannot hide itself.
+# fsck reads the server's file directly, so that a fault in the client cannot hide itself.
 fsck_is_clean() { umount "$TMP/mnt" && e2fsck -fn "$TMP/image" && [ -s "$TMP/fio" ]; }
 
 fails_without_the_server() {
@@ -133,7 +133,8 @@ check "the disk has the size of the server's file" disk_appears
 must mounts_ext4
 must start_loads
 check "fio and iperf3 run at once" loads_advance
-check "over one session with two lanes" await lanes ".channels == $(nproc) + 2 and .lanes_up == 2"
+check "over one session with two lanes" \
+	await session_has ".channels == $(nproc) + 2 and .lanes_up == 2"
 at_first=$(failovers)
 check "both go on while the first lane is black-holed" survives_losing 0
 check "and while the second one is" survives_losing 1

@@ -1,29 +1,32 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# I/O on the example disk waits out a restart of its server, unless data could be wrong.
+# Proves that I/O on the example disk waits for its server to restart and then completes with the
+# right data, and that the disk fails all I/O instead if the server may have another disk or may
+# have lost writes.
+# Set-up: two namespaces joined by rxe, with a loop device as the server's disk.
+#
 # kernels: stock
 
-# shellcheck source=selftests/lib.sh
-. "$(dirname "$0")/../lib.sh"
-# shellcheck source=selftests/lib-net.sh
-. "$SELFTESTS/lib-net.sh"
+. "$(dirname "$0")/../lib/system.sh"
 
 disk=/dev/ferrydisk loop=''
 
 attach() { loop=$(losetup --find --show "$TMP/image"); }
 detach() { losetup --detach "$loop"; }
 
-# With no shared buffers, large I/O has to wait for its queue's spare ones.
+# serve [PARAMETER...]: starts the server without a shared pool of buffers, so that large I/O has to
+# wait for its queue's spare buffers.
 serve() { in_netns right modprobe ferry_disk_server "path=$loop" pool_mib=0 "$@"; }
 
 new_client() { remove_module ferry_disk_client && in_netns left modprobe ferry_disk_client dest=10.0.0.2; }
 
-# reattach [PARAMETER...]: to a client, this is as a reboot of the server.
+# reattach [PARAMETER...]: restarts the server on a new loop device, which looks like a reboot to
+# the client.
 reattach() { remove_module ferry_disk_server && detach && attach && serve "$@"; }
 
 read_block() { dd if=$disk of=/dev/null bs=4k count=1 iflag=direct status=none; }
 
-# write_block [OPERAND...]. The disk is flushed only on request.
+# write_block [DD-OPERAND...]: writes one block, which is flushed only if an operand says so.
 write_block() { dd if=/dev/zero of=$disk bs=4k count=1 oflag=direct status=none "$@"; }
 
 logged() { kernel_log | grep -F "ferry_disk_client: $1"; }
@@ -36,10 +39,10 @@ has_io_in_flight() {
 	read -r reads writes </sys/block/ferrydisk/inflight && ((reads > 0 && writes > 0))
 }
 
-# hold LOSS: of all that the client sends.
+# hold PERCENT: sets the loss of the packets that the client sends.
 hold() { netem_set left veth_l0 loss "$1"; }
 
-# Two writers and a reader, whose requests are under way when the server stops.
+# Two writes and a read are in flight when the server stops.
 survives_restart() {
 	local copiers=() copier stopper
 

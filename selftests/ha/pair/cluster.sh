@@ -1,17 +1,149 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Two machines: one is admitted, paused, upgraded, given other keys, impersonated and killed.
+# Proves what needs two separate machines. By default they refuse each other, and a rule or a shared
+# key admits them. Wrong keys are refused, and keys rotate under load. A session survives a cut
+# link, a paused machine and a node that claims its peer's ID. A killed machine is reported dead and
+# then restarted. The previous release talks to this one during a rolling upgrade.
+# Set-up: this script runs on the host. It boots the guests a and b, which two Ethernet links with
+# rxe devices join. Each guest runs ./agent and the node of its own name.
+#
 # guests: 2
 # kernels: stock
 # timeout: 600
 
-# shellcheck source=selftests/ha/pair/lib.sh
-. "$(dirname "$0")/lib.sh"
+. "$(dirname "$0")/../../lib/ktap.sh"
+. "$SELFTESTS/lib/kernel-faults.sh"
+. "$SELFTESTS/lib/msg.sh"
+
+[ "${FERRY_KERNEL:=stock}" != debug ] || FERRY_SLOWDOWN=3
+a=a b=b
+address=([a]=10.0.0.1 [b]=10.0.0.2)
+addresses=([a]="10.0.0.1,10.0.1.1" [b]="10.0.0.2,10.0.1.2")
+declare -A to_guest=() from_guest=()
+
+for guest in a b; do
+	mkfifo "$TMP/$guest".{in,out}
+	exec {fd}<>"$TMP/$guest.in" && to_guest[$guest]=$fd
+	exec {fd}<>"$TMP/$guest.out" && from_guest[$guest]=$fd
+	defer guest_discard "$guest"
+done
+
+# guest_start GUEST: boots the guest; guest_answer then waits until it is up. The guest's state is
+# kept in files, since a scenario is a subshell.
+guest_start() {
+	local role=--listen host=1
+
+	[ "$1" = a ] || role=--connect host=2
+	rm -f "$TMP/$1.status"
+	(
+		set +e
+		trap - ERR
+		"$SELFTESTS/../scripts/vm" --no-build --no-kmemleak --kernel "$FERRY_KERNEL" --memory 1024 \
+			--hostname "$1" "$role" "$TMP/link0" "$role" "$TMP/link1" --serial "$TMP/$1" \
+			--console "$TMP/$1.console" "$SELFTESTS/ha/pair/agent" "$host"
+		echo $? >"$TMP/$1.status"
+	) >"$TMP/$1.log" 2>&1 </dev/null &
+	echo $! >"$TMP/$1.pid"
+}
+
+guest_ended() { [ -s "$TMP/$1.status" ]; }
+
+# guest_answer GUEST: waits for the guest's current command, prints its output and returns its
+# status.
+guest_answer() {
+	local line='' part deadline=$((SECONDS + 300 * FERRY_SLOWDOWN))
+
+	until guest_ended "$1" || ((SECONDS > deadline)); do
+		IFS= read -r -t 1 -u "${from_guest[$1]}" part || { line+=$part && continue; }
+		line+=$part
+		case $line in
+		"status "*) return "${line#status }" ;;
+		"> "*) echo "${line#> }" ;;
+		esac
+		line=''
+	done
+	note "guest $1 does not answer:"$'\n'"$(tail -n 100 "$TMP/$1.log")"
+	return 1
+}
+
+# on GUEST COMMAND...: runs a program, or a function that ./agent knows, in the guest.
+on() {
+	local words=("${@:2}")
+
+	echo "${words[*]@Q}" >&"${to_guest[$1]}" && guest_answer "$1"
+}
+
+# qemu_below PID: prints the process ID of the QEMU among that process's descendants.
+qemu_below() {
+	local pid name
+
+	while read -r pid name; do
+		if [[ $name = qemu-system* ]]; then echo "$pid"; else qemu_below "$pid"; fi
+	done < <(ps -o pid=,comm= --ppid "$1" || :)
+}
+
+# guest_signal GUEST STOP|CONT|KILL: sends the signal to the guest's QEMU.
+guest_signal() { kill "-$2" "$(qemu_below "$(<"$TMP/$1.pid")")"; }
+
+# guest_kill GUEST: ends the guest as a power failure would. Fails if its kernel has reported a
+# fault.
+guest_kill() {
+	guest_signal "$1" KILL && await guest_ended "$1" && not kernel_faults <"$TMP/$1.console"
+}
+
+# guest_stop GUEST: shuts the guest down, and fails unless it ends cleanly.
+guest_stop() {
+	echo end >&"${to_guest[$1]}"
+	await guest_ended "$1" && prints 0 cat "$TMP/$1.status" || ! cat "$TMP/$1.log"
+}
+
+# The kill is repeated, because the guest's QEMU may not have started yet.
+guest_discard() { [ ! -e "$TMP/$1.pid" ] || await guest_is_gone "$1"; }
+
+guest_is_gone() { guest_ended "$1" || { guest_signal "$1" KILL && false; }; }
+
+# The next four functions replace those of lib/msg.sh and lib/ulp.sh that assume one machine, so
+# that the rest of both libraries works across the two guests.
+
+ferry_at() { on "$1" ferry "${@:2}"; }
+
+# A command goes to b if it names b as its node or client, or an end that b has accepted.
+ulp() {
+	local commands command guest
+
+	IFS=';' read -ra commands <<<"$*"
+	for command in "${commands[@]}"; do
+		guest=a
+		[[ ! "$command " =~ ^\ *[a-z]+\ (b|[a-z_0-9]+\.[0-9]+)\ |\ (client|node)=b\  ]] || guest=b
+		on "$guest" ulp "$command" >&2 || return
+	done
+}
+
+end_fetch() {
+	local guest=a
+
+	[[ $1 != *.* ]] || guest=b
+	on "$guest" end_fetch "$1" >&2 && REPLY=$(on "$guest" eval "echo \"\$(<$ulp_dir/ends/$1)\"")
+}
+
+scenario_end() {
+	local status=$1 guest
+
+	[ "$status" = 0 ] || cat "$TMP/scenario"
+	for guest in a b; do
+		guest_signal "$guest" CONT
+		[ "$status" = 0 ] || on "$guest" eval 'ends_show; ferry lane list --all; kernel_log | tail -n 6'
+	done
+	for guest in a b; do on "$guest" ulp reset || status=1; done
+	return "$status"
+}
+
+# The scenarios and their steps.
 
 both() { on a "$@" && on b "$@"; }
 
-# patient GUEST: it loses no lane or peer just because the host is busy.
-patient() {
+# relax_guest_timeouts GUEST: keeps a busy host from costing the guest a lane or a peer.
+relax_guest_timeouts() {
 	on "$1" eval 'ferry set peer_silence_ms 20000 && ferry set lane_timeout_ms 2000 &&
 		ferry set peer_timeout_ms 600000'
 }
@@ -22,11 +154,13 @@ link_is_cut() {
 	two_busy_lanes
 	on b tc qdisc change dev eth0 root netem loss 100%
 	await lanes_are 1 a state=up channels=2 to=10.0.1.2
-	flows c d
+	await_load c d
 	on b tc qdisc change dev eth0 root netem
-	settle c d
+	stop_load c d
 }
 
+# A machine that is paused is reported as dead. It returns as the same incarnation, with nothing
+# lost.
 is_paused() {
 	local incarnation
 
@@ -38,16 +172,16 @@ is_paused() {
 	incarnation=${end[peer_incarnation]}
 	guest_signal b STOP
 	ulp_wait w died=1
-	patient a
+	relax_guest_timeouts a
 	guest_signal b CONT
 	ulp_wait w returned=1
-	flows c d
-	settle c d
+	await_load c d
+	stop_load c d
 	end_is w joined=1 restarted=0 left=0 "peer_incarnation=$incarnation"
 	for guest in a b; do matches "$(rows ferry_at "$guest" peer list)" $'^[^\n]* presence alive [^\n]*$'; done
 }
 
-# refuse_each_other ERRNO: whichever of them calls.
+# refuse_each_other ERRNO: a channel fails with that errno, whichever node opens it.
 refuse_each_other() {
 	ulp "listen forth client=b; listen back client=a"
 	connect_fails "$1" forth
@@ -69,6 +203,7 @@ closed_by_default() {
 	done
 }
 
+# Both machines have to admit each other, so opening only a is not enough.
 one_is_open() {
 	on a ferry admit set --any
 	nodes_up
@@ -79,35 +214,37 @@ one_is_open() {
 
 admit() { on "$1" ferry admit set "${@:2}"; }
 
-# opened_by FUNCTION ARGUMENT...: it gets each guest in turn, when that is closed.
+# opened_by FUNCTION ARGUMENT...: both guests start closed, the function is applied to each, and
+# then they can talk.
 opened_by() {
 	both eval 'ferry admit clear && ferry key clear'
 	"$1" a "${@:2}"
 	"$1" b "${@:2}"
 	nodes_up
 	channel c
-	converse c
+	exchange_messages c
 }
 
-# reload GUEST MODULE ULP: each is `old` for the previous release's, or `new` for this tree's.
+# reload GUEST FERRY ULP: replaces both modules. Each is `old` for the previous release's, or `new`
+# for this tree's.
 reload() {
 	local -A from=([old]=$release [new]='')
 
 	on "$1" eval "modules_remove && modules_load ${from[$2]@Q} ${from[$3]@Q}"
-	patient "$1"
+	relax_guest_timeouts "$1"
 }
 
-# talks CHANNEL: opens it, and leaves it under load.
+# talks CHANNEL: opens the channel, and leaves it under load on a session of two lanes.
 talks() {
 	channel "$1"
-	load "$1"
-	flows "$1"
+	start_load "$1"
+	await_load "$1"
 	await matches_peer 'presence alive .* version 2 .*lanes-up 2 '
 }
 
 matches_peer() { matches "$(rows ferry_at a peer list)" "$1"; }
 
-# Today's tool refuses the value, so the kernel's own netlink client sets it.
+# This tree's `ferry set` refuses the value, so the kernel's YNL client sets it.
 # shellcheck disable=SC2016 # FERRY_LINUX is the guest's.
 hold_to_version_1() {
 	on "$1" eval 'python3 -B "$FERRY_LINUX/tools/net/ynl/pyynl/cli.py" --no-schema --do setting-set' \
@@ -115,7 +252,8 @@ hold_to_version_1() {
 		--json \''{"name": "protocol_version_max", "value": 1}'\'
 }
 
-# b has been upgraded, but for its ULP. a follows while it is busy.
+# At first a has the previous release, and b has this tree's Ferry under the old ULP. Then a is
+# upgraded under load.
 rolling_upgrade() {
 	reload a old old
 	reload b new old
@@ -134,11 +272,11 @@ rolling_upgrade() {
 	keys b 1
 	# The end that asks for a new lane dials it.
 	ulp reconnect c.0
-	flows c
-	settle c
+	await_load c
+	stop_load c
 
-	load c
-	flows c
+	start_load c
+	await_load c
 	on b ulp watch w client=b "to=${address[a]}"
 	on b ulp_wait w joined=1
 	reload a new new
@@ -148,10 +286,10 @@ rolling_upgrade() {
 	talks d
 	on b ulp_wait w restarted=1
 	on b end_is w died=0
-	settle d
+	stop_load d
 }
 
-# keys GUEST [DIGIT...]: each key is one digit, repeated.
+# keys GUEST [DIGIT...]: loads cluster keys, each of which is one digit repeated.
 keys() {
 	local digit lines=()
 
@@ -159,7 +297,8 @@ keys() {
 	on "$1" eval "printf '%s\n' ${lines[*]} | ferry key load /dev/stdin"
 }
 
-# keys_differ DIGIT-OF-A DIGIT-OF-B: either may be empty, for no key.
+# keys_differ DIGIT-OF-A DIGIT-OF-B: with those keys, a's channel is refused. An empty digit means
+# no key.
 keys_differ() {
 	both ferry key clear
 	[ -z "$1" ] || keys a "$1"
@@ -182,20 +321,20 @@ keys_rotate() {
 		# shellcheck disable=SC2086
 		keys $step
 		ulp reconnect c
-		flows c d
+		await_load c d
 	done
 
 	# A peer that has only a key that was withdrawn is shut out.
 	keys b 3
 	await lanes_are 0 b 'state=@(up|probation)'
 	keys a 3
-	flows c d
-	settle c d
+	await_load c d
+	stop_load c d
 }
 
 doctor_says() { matches "$(ferry_at "$1" doctor)" "$2"; }
 
-# A node in b's guest gets the ID of a, by having its host name and its node's name.
+# A second node in b's guest gets a's ID, by starting with a's host name and node name.
 id_is_claimed() {
 	nodes_up
 	two_busy_lanes
@@ -212,12 +351,14 @@ id_is_claimed() {
 	not equal "${end[peer_incarnation]}" "$incarnation"
 	await doctor_says b 'warning +node .* the same ID as another'
 	matches "$(on b kernel_log)" "the node at 10.0.1.2 has the same ID as another"
-	flows c d
+	await_load c d
 	on b ulp destroy a
-	flows c d
-	settle c d
+	await_load c d
+	stop_load c d
 }
 
+# After b is killed, every operation of a's completes with an outcome. b then boots again, and is
+# reported as restarted.
 is_killed() {
 	local id
 
@@ -226,7 +367,7 @@ is_killed() {
 	nodes_up
 	two_busy_lanes
 	watch_b w
-	# A message that has arrived and was not taken is sure to be in doubt.
+	# A message that has arrived but is not yet taken is sure to have the outcome UNKNOWN.
 	ulp set c.0 on=recv do=stall
 	ulp_wait c.0 actions=1
 	guest_kill b
@@ -243,22 +384,22 @@ is_killed() {
 	end_read c
 	holds "${end[unknown]} > 0"
 
-	patient a
+	relax_guest_timeouts a
 	guest_answer b
-	patient b
+	relax_guest_timeouts b
 	admit b --any
 	node_up b
 	channel e
 	ulp_wait w restarted=1
 	end_is w joined=1 returned=0 left=0 "peer_id=$id"
 	lanes_up 2
-	converse e
+	exchange_messages e
 }
 
 release=$("$SELFTESTS/ha/pair/build-release" "$FERRY_KERNEL")
 must matches $? '^[04]$'
 for guest in a b; do guest_start "$guest"; done
-for guest in a b; do must guest_answer "$guest" && must patient "$guest"; done
+for guest in a b; do must guest_answer "$guest" && must relax_guest_timeouts "$guest"; done
 
 scenario "by default each refuses the other, and names the remedy" closed_by_default
 scenario "opening one of them is not enough" one_is_open

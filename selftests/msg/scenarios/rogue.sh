@@ -1,19 +1,18 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
-# Sets the peer in rogue/ on a Ferry node. Source this after selftests/lib.sh.
+# The scenarios that msg/rogue.sh and msg/rogue-ip.sh share. The module ferry_rogue starts a Ferry
+# node (the target) and a well-behaved peer (the bystander), and then breaks the protocol as a third
+# node.
 
-# shellcheck source=selftests/lib-cases.sh
-. "$SELFTESTS/lib-cases.sh"
-
-# What the kernel's default rate limit lets through.
+# The kernel's default rate limit allows this many lines in this many seconds.
 log_burst=10 log_interval=5
 
-# The sessions that have a lane, and how many they have had.
-lanes() { rows ferry peer list --state connected | awk '{ print $2, $NF }'; }
+# Prints the ID of each session that has a lane, and how many lanes it has had.
+connected_sessions() { rows ferry peer list --state connected | awk '{ print $2, $NF }'; }
 
 log_lines() { kernel_log | wc -l; }
 
-# Many times as many lanes are lost as lines may be logged.
+# The rogue loses many more lanes than the rate limit allows lines in the log.
 logs_little() {
 	local before began=$SECONDS lines
 
@@ -21,21 +20,20 @@ logs_little() {
 	run_case ferry_rogue a_peer_that_keeps_coming_back_loses_each_lane || return
 	lines=$(($(log_lines) - before))
 	kernel_log | tail -n "$lines"
-	# Each interval may also say how much it has suppressed.
+	# Each interval may add a line that says how many lines were suppressed.
 	((lines <= (log_burst + 1) * ((SECONDS - began) / log_interval + 2) && lines < 50))
 }
-
-protocol_errors() { ferry stats | awk '$1 == "protocol_errors" { print $2 }'; }
 
 # Version 2 has 15 kinds of chunk.
 truncates_every_chunk() {
 	local before
 
-	before=$(protocol_errors) && run_case ferry_rogue every_truncated_chunk_costs_the_lane &&
-		prints $((before + 15)) protocol_errors
+	before=$(counter protocol_errors) &&
+		run_case ferry_rogue every_truncated_chunk_costs_the_lane &&
+		prints $((before + 15)) counter protocol_errors
 }
 
-# These wait for one of the target's timeouts, so they run beside the others.
+# These cases wait for one of the target's timeouts, so they run in the background.
 waiting_cases=(
 	a_peer_that_behaves_outlasts_one_that_falls_silent
 	a_peer_that_never_speaks_is_disconnected
@@ -46,21 +44,23 @@ waiting_cases=(
 	bulk_data_is_out_of_reach_once_its_send_completes
 )
 
-# case_passed NAME PID
+# case_passed NAME PID: waits for a case that runs in the background, and shows its output if it
+# fails.
 case_passed() { wait "$2" || ! cat "$TMP/$1"; }
 
-# rogue_suite WIRE TARGET-ADDRESS ROGUE-ADDRESS SEED [TITLE FUNCTION]: random frames take seven
-# seeds from that one on. The function is a further check.
+# rogue_suite TRANSPORT TARGET-ADDRESS ROGUE-ADDRESS SEED [TITLE FUNCTION]: runs all cases. The
+# cases with random frames use seven seeds, starting at SEED. TITLE and FUNCTION add one more check.
 rogue_suite() {
 	local bystander name
 	local -A pids
 
 	must load_module rdma_ferry
-	# A case attends to one lane at a time, and under KASAN eight handshakes at once take seconds.
+	# A case serves one lane at a time, and under KASAN eight simultaneous handshakes take
+	# seconds.
 	must ferry set peer_silence_ms 12000
 	must ferry set lane_timeout_ms 12000
 	must load_module ferry_rogue "target=$2" "rogue=$3" "seed=$4" rounds=7
-	bystander=$(lanes)
+	bystander=$(connected_sessions)
 	must matches "$bystander" $'^[^\n]+\n[^\n]+$'
 
 	check "$1: a peer that proves no key is not admitted by default" \
@@ -77,5 +77,5 @@ rogue_suite() {
 	for name in "${waiting_cases[@]}"; do
 		check "$1: ${name//_/ }" case_passed "$name" "${pids[$name]}"
 	done
-	check "$1: only the bystander's first lane is left" await prints "$bystander" lanes
+	check "$1: only the bystander's first lane is left" await prints "$bystander" connected_sessions
 }

@@ -1,20 +1,22 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2154
-# Remote memory and signals.
+# Reads and writes of a region are correct and ordered. An access outside a region's bounds or
+# rights, or after its revocation, fails and harms nothing. A signal arrives after the writes before
+# it.
 
-# access_fails END ERRNO ARGUMENT...
+# access_fails END ERRNO ARGUMENT...: that read or write fails with the errno, and is not delivered.
 access_fails() {
 	end_run "$1" "${@:3}"
 	end_is "$1" "status=$2" outcome=NOT_DELIVERED
 }
 
-# read_and_write OWNER'S-LAYOUT USER'S-LAYOUT: the region needs two registrations.
+# read_and_write OWNER-LAYOUT USER-LAYOUT: the region is too large for one MR.
 read_and_write() {
 	local size=1100000
 
 	[ "$1" != ragged ] || size=110000
 	channel c
-	region c.0 size=$size seed=1 "layout=$1"
+	export_region c.0 size=$size seed=1 "layout=$1"
 	end_run c kind=read "key=$key" seed=1 bulk=1,7,4095-4097,$((size / 16)) offset=3 \
 		stride=$((size * 3 / 16 - 251)) "layout=$2"
 	end_run c kind=read "key=$key" seed=1 bulk=$size "layout=$2"
@@ -25,9 +27,10 @@ read_and_write() {
 	audit_whole c
 }
 
+# A region can be read and written while its owner sleeps in a callback.
 owner_sleeps() {
 	channel c
-	region c.0 size=50000 seed=1
+	export_region c.0 size=50000 seed=1
 	ulp "set c.0 on=recv do=sleep; start c from=softirq len=8"
 	ulp_wait c.0 actions=1
 	ulp start c kind=exchange "key=$key" seed=2 bulk=50000 count=2
@@ -39,26 +42,27 @@ owner_sleeps() {
 
 # accesses_keep_order CONTEXT
 accesses_keep_order() {
-	by_speed 120 24
+	full_or_brief 120 24
 	channel c
-	region c size=9000
+	export_region c size=9000
 	end_run c.0 "from=$1" kind=exchange "key=$key" bulk=9000 "count=$REPLY" parallel=16
 	ulp verify c "seed=$((REPLY / 2 - 1))"
 	audit_whole c
 }
 
-# Replay would hide a lane that the traffic itself has killed.
+# If the traffic itself broke a lane, replay would hide that from the audit. So the lanes are
+# counted.
 traffic_keeps_its_lane() {
 	local lanes
 
-	by_speed 300 60
+	full_or_brief 300 60
 	channel c
-	lanes=$(lanes_started)
-	busy c
+	lanes=$(counter lanes_started)
+	start_traffic c
 	end_advances c.0 "$REPLY"
 	ulp "stop c; stop c.0"
 	audit_whole c
-	prints "$lanes" lanes_started
+	prints "$lanes" counter lanes_started
 }
 
 # Every refusal leaves the memory, the channel, its neighbour and the lane as they were.
@@ -68,10 +72,10 @@ accesses_are_refused() {
 	channel c
 	channel other
 	ulp start other kind=request len=64 bulk=0,2000 count=0 burst=1 gap_us=20000
-	lanes=$(lanes_started)
-	region c.0 size=10000 seed=1 access=read
+	lanes=$(counter lanes_started)
+	export_region c.0 size=10000 seed=1 access=read
 	readable=$key
-	region c.0 size=10000 seed=1 access=write
+	export_region c.0 size=10000 seed=1 access=write
 	writable=$key
 	end_run c kind=read "key=$readable" seed=1 bulk=10000
 	end_run c kind=write "key=$writable" seed=1 bulk=1 offset=9999
@@ -90,7 +94,7 @@ accesses_are_refused() {
 
 	ulp "revoke c.0 key=$readable; revoke c.0 key=$writable"
 	ulp_fails ENOKEY revoke c.0 "key=$writable"
-	region c.0 size=10000 seed=3
+	export_region c.0 size=10000 seed=3
 	access_fails c ENOKEY kind=read "key=$readable" bulk=100
 	access_fails c ENOKEY kind=write "key=$writable" bulk=100
 	end_run c kind=read "key=$key" seed=3 bulk=10000
@@ -99,27 +103,27 @@ accesses_are_refused() {
 	end_advances other.0 3
 	ulp stop other
 	audit_whole other
-	prints "$lanes" lanes_started
+	prints "$lanes" counter lanes_started
 }
 
 key_of_another_channel() {
 	channel c
 	channel other
-	region c.0 seed=1
+	export_region c.0 seed=1
 	access_fails other ENOKEY kind=write "key=$key" bulk=1
 	access_fails c.0 ENOKEY kind=write "key=$key" bulk=1
 	ulp verify c.0 seed=1
 }
 
-# The ULP seals the memory as soon as the call returns, and so sees a late write.
+# The ULP checks that the memory does not change once the revocation has returned.
 revoke_under_fire() {
 	local round rounds
 
-	by_speed 8 2
+	full_or_brief 8 2
 	rounds=$REPLY
 	channel c
 	for ((round = 0; round < rounds; round++)); do
-		region c.0 size=60000
+		export_region c.0 size=60000
 		end_read c
 		ulp start c kind=write "key=$key" bulk=60000,100 count=0
 		ulp_wait c "succeeded=$((end[succeeded] + round + 1))"
@@ -133,7 +137,7 @@ revoke_under_fire() {
 
 revoke_in_callback() {
 	channel c
-	region c.0
+	export_region c.0
 	ulp set c.0 on=signal do=revoke
 	end_run c kind=write "key=$key" bulk=100 signal=1
 	ulp_wait c.0 actions=1
@@ -147,7 +151,7 @@ region_limit() {
 
 	channel c
 	for i in {0..63}; do
-		region c.0 size=100 "seed=$i"
+		export_region c.0 size=100 "seed=$i"
 		keys+=("$key")
 	done
 	ulp_fails ENOSPC export c.0
@@ -158,7 +162,7 @@ region_limit() {
 
 signals_follow_writes() {
 	channel c
-	region c.0 size=$((64 * 6000)) seed=1 slice=6000 signal_seed=2
+	export_region c.0 size=$((64 * 6000)) seed=1 slice=6000 signal_seed=2
 	end_run c kind=write "key=$key" seed=2 bulk=6000 stride=6000 count=64 parallel=16 signal=1
 	ulp_wait c.0 bits=0xffffffffffffffff
 	audit_whole c

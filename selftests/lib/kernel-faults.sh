@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
-# What the kernel's checkers have found. Both the tests and scripts/vm ask.
+# Finds what the kernel and its checkers have reported. It needs no other library and sets no
+# globals, so that scripts/vm and the guest's init can use it too.
 
-# Reads a kernel log. Succeeds, and prints the first report, if it holds one.
+# kernel_faults <LOG: if the kernel's log reports a fault, prints the first report and succeeds.
 kernel_faults() {
 	local signs='WARNING:|BUG:|BUG at|^(\[[^]]*\] *)?BUG |Oops|Kernel panic|UBSAN:|ODEBUG:'
 
@@ -13,12 +14,12 @@ kernel_faults() {
 	grep -aE -m 1 -B 2 -A 90 "$signs"
 }
 
-# Succeeds, and prints them, if kmemleak finds objects that nothing points to.
+# kernel_leaks: if kmemleak finds leaked objects or cannot scan, prints the report and succeeds.
 kernel_leaks() {
 	local control=/sys/kernel/debug/kmemleak report
 
-	# It passes over objects younger than 5 seconds, and over those that
-	# changed since the scan before.
+	# kmemleak ignores objects that are younger than 5 seconds, and objects that have changed
+	# since the previous scan. So wait, and scan twice.
 	sleep 5
 	if ! echo scan >"$control" || ! echo scan >"$control"; then
 		echo "kmemleak cannot scan"

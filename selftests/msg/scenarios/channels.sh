@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2154
-# Opening and closing channels.
+# Channels open in either direction over one lane, each refusal has its errno, and closing completes
+# every operation, from either end, in any state and from any callback.
 
 ends_know_each_other() {
 	local id
@@ -10,22 +11,22 @@ ends_know_each_other() {
 	id=${end[peer_id]}
 	end_is c.0 "peer=${address[$a]}"
 	holds "$id != ${end[peer_id]}"
-	converse c
+	exchange_messages c
 }
 
 both_directions() {
 	channel c
 	ulp "listen back client=$a; connect back client=$b to=${address[$a]}"
 	channel_wait back
-	converse c
-	converse back
+	exchange_messages c
+	exchange_messages back
 	await prints 2 queue_pairs
 }
 
 talks_to_itself() {
 	ulp "listen c client=$a; connect c client=$a to=${address[$a]}"
 	channel_wait c
-	converse c
+	exchange_messages c
 	ulp "export c.0 size=9000; start c len=8-200 count=0"
 	end_advances c.0
 	ulp reconnect c
@@ -40,7 +41,7 @@ talks_to_itself() {
 simultaneous_connect() {
 	local round rounds
 
-	by_speed 6 2
+	full_or_brief 6 2
 	rounds=$REPLY
 	for ((round = 0; round < rounds; round++)); do
 		nodes_up
@@ -48,13 +49,14 @@ simultaneous_connect() {
 		ulp "connect x client=$b to=${address[$a]}; connect y client=$a to=${address[$b]}"
 		channel_wait x
 		channel_wait y
-		converse x
-		converse y
+		exchange_messages x
+		exchange_messages y
 		await prints 2 queue_pairs
 		ulp reset
 	done
 }
 
+# Each reason for refusing a channel or a service has its own errno.
 refusals() {
 	connect_fails ECONNREFUSED nobody
 	ulp listen picky "client=$b" refuse=1
@@ -65,9 +67,10 @@ refusals() {
 	channel c
 	ulp unlisten c
 	connect_fails ENOENT late service=c
-	converse c
+	exchange_messages c
 }
 
+# Nodes may share an address, but not a name or a port number.
 other_port() {
 	local net=${netns_fd[$b]:+netns=${netns_fd[$b]}}
 
@@ -78,17 +81,18 @@ other_port() {
 	ulp "node third addrs=${address[$b]} port=1234 $net; client third node=third"
 	ulp "listen d client=third; connect d client=$a to=${address[$b]} port=1234"
 	channel_wait d
-	converse d
+	exchange_messages d
 	end_read c
 	not end_is d "peer_id=${end[peer_id]}"
 }
 
+# A channel in another traffic class gets a lane of its own.
 two_classes() {
 	channel c
 	ulp "listen d client=$b; connect d client=$a to=${address[$b]} traffic_class=32"
 	channel_wait d
-	converse c
-	converse d
+	exchange_messages c
+	exchange_messages d
 	prints 4 queue_pairs
 }
 
@@ -112,7 +116,8 @@ callback_fails() {
 	end_is c delivered=2 unknown=0
 }
 
-# close_full END OTHER-END: with both windows full, and every kind of operation waiting.
+# close_full END OTHER-END: END closes while both windows are full and operations of every kind
+# wait.
 close_full() {
 	local name
 
@@ -133,7 +138,7 @@ close_full() {
 	end_is "$2" refusal=EPIPE
 	ulp_fails EPIPE export "$2"
 	ulp_fails ENOKEY revoke "$2"
-	converse other
+	exchange_messages other
 }
 
 close_in_callback() {
@@ -141,7 +146,7 @@ close_in_callback() {
 
 	for event in recv get_buffer sent "done" writable signal; do
 		channel "$event" window=8192
-		busy "$event"
+		start_traffic "$event"
 		ulp "start $event.0 from=softirq len=4096 count=0; set $event.0 on=$event do=close every=3"
 		ulp_wait "$event.0" closed=1
 		end_fails "$event" ESHUTDOWN
@@ -150,6 +155,8 @@ close_in_callback() {
 	done
 }
 
+# A channel may be closed while it connects, from `connected` or `disconnected`, and by both ends at
+# once.
 close_at_either_end_of_life() {
 	ulp "listen c client=$b on=connected do=close"
 	ulp "connect c client=$a to=${address[$b]} on=disconnected do=close"
@@ -159,7 +166,7 @@ close_at_either_end_of_life() {
 	end_fails d.0 ESHUTDOWN
 	ulp "connect e service=d client=$a to=${address[$b]}; close e"
 	channel f
-	busy f
+	start_traffic f
 	ulp "set f on=recv do=close every=5; set f.0 on=recv do=close every=5"
 	ulp_wait f idle=1
 	ulp_wait f.0 idle=1
@@ -171,13 +178,13 @@ unregister_busy() {
 	ulp "listen c client=leaver; connect c client=$a to=${address[$b]}"
 	channel_wait c
 	channel other
-	busy c
+	start_traffic c
 	end_advances c.0
 	ulp unregister leaver
 	end_fails c ESHUTDOWN
 	audit c
 	connect_fails ENOENT again service=c
-	converse other
+	exchange_messages other
 }
 
 between_nodes "each end knows who the other is" ends_know_each_other

@@ -1,12 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
-# shellcheck shell=bash
-# Ferry's main job, for the demo and for its test. Source this after lib.sh, and
-# define `show COMMAND...`, which runs what a user would type.
-
-# shellcheck source=selftests/lib-net.sh
-. "$SELFTESTS/lib-net.sh"
-# shellcheck source=selftests/softib/lib.sh
-. "$SELFTESTS/softib/lib.sh"
+# shellcheck shell=bash disable=SC2154
+# The scenarios of Ferry's main job, which spine/main-job.sh and demo.sh share. The script that
+# sources this file defines `show COMMAND...`, which runs a command that a user would type.
 
 # resolves FILTER DEST: the answer satisfies the jq filter.
 resolves() { show ferry resolve --json --dev softib1 "$2" >"$TMP/path" && jq -e "$1" "$TMP/path"; }

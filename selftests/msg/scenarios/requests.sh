@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2154
-# Requests and replies, timeouts and cancelling.
+# Requests and replies carry bulk data, replies that do not fit are reported, and a request that
+# times out or is cancelled completes exactly once and leaves the channel usable.
 
 # request_bulk BULK REPLY-ROOM
 request_bulk() {
@@ -18,6 +19,7 @@ short_reply() {
 	end_is c answer_bytes=110
 }
 
+# A reply that is longer than its buffer is truncated, and the request ends with EOVERFLOW.
 long_reply() {
 	channel c reply_len=101
 	end_run c kind=request len=8 reply_size=100
@@ -53,6 +55,7 @@ request_times_out() {
 	end_is c timed_out=1 succeeded=1 answer_bytes=116
 }
 
+# Requests that time out unanswered do not use up the channel's depth.
 never_answered() {
 	channel c reply=never depth=4
 	end_run c kind=request len=8 count=12 timeout_ms=100
@@ -74,7 +77,8 @@ cancel_request() {
 	end_is c cancels=3 cancelled=3 not_delivered=0 answer_bytes=0
 }
 
-# give_up_stalled recv|get_buffer cancel|timeout: later messages get past those given up.
+# give_up_stalled recv|get_buffer cancel|timeout: messages are given up while the receiver stalls in
+# that callback, and later messages still arrive.
 give_up_stalled() {
 	channel c
 	ulp set c.0 "on=$1" do=stall
@@ -98,7 +102,7 @@ give_up_stalled() {
 cancel_races() {
 	local span
 
-	by_speed 40 8
+	full_or_brief 40 8
 	channel c
 	for span in 100 3000 30000; do
 		end_run c kind=request len=8 bulk=0,40000 reply_room=40000,0,100 "count=$REPLY" \

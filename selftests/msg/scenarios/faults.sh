@@ -1,29 +1,31 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2154
-# Lost lanes and lost peers.
+# Losing a lane loses and repeats nothing. When a peer is lost or restarts, each sender learns which
+# of its messages were delivered, and no call waits for the peer.
 
-# cut_in_callback EVENT KIND: in recv the message has arrived and is not acknowledged.
+# cut_in_callback EVENT KIND: the receiver replaces the lane from that callback. In `recv`, the
+# message has arrived but is not yet acknowledged.
 cut_in_callback() {
 	local lanes
 
-	by_speed 6 2
+	full_or_brief 6 2
 	channel c
-	lanes=$(lanes_started)
+	lanes=$(counter lanes_started)
 	ulp "set c.0 on=$1 do=reconnect every=7"
 	ulp start c "kind=$2" len=8-200 bulk=30000 reply_room=0,30000 "count=$((7 * REPLY))" burst=7
 	audit_whole c
 	end_is c.0 "actions=$REPLY" "received=$((7 * REPLY))"
-	holds "$(lanes_started) >= $lanes + 2 * ($REPLY - 1)"
+	holds "$(counter lanes_started) >= $lanes + 2 * ($REPLY - 1)"
 }
 
 cuts_under_load() {
 	local round rounds name=c other=c.0 swap
 
-	by_speed 8 2
+	full_or_brief 8 2
 	rounds=$REPLY
 	channel c
 	channel d window=8192
-	busy c
+	start_traffic c
 	ulp start d len=0-300 count=0
 	for ((round = 0; round < rounds; round++)); do
 		ulp reconnect "$name"
@@ -41,10 +43,10 @@ cuts_under_load() {
 cuts_during_accesses() {
 	local round rounds
 
-	by_speed 6 2
+	full_or_brief 6 2
 	rounds=$REPLY
 	channel c
-	region c.0 size=40000
+	export_region c.0 size=40000
 	ulp start c kind=exchange "key=$key" bulk=40000 count=0 parallel=8
 	for ((round = 0; round < rounds; round++)); do
 		end_read c
@@ -55,27 +57,29 @@ cuts_during_accesses() {
 	audit_whole c
 }
 
+# Traffic resumes with nothing lost after the network has dropped all packets for a while.
 silence_heals() {
 	channel c
-	busy c
+	start_traffic c
 	end_advances c.0
-	wire_cut
+	transport_cut
 	ulp reconnect c
 	pause 0.5
-	wire_heal
+	transport_heal
 	end_advances c.0 200
 	ulp "stop c; stop c.0"
 	audit_whole c
 }
 
-# peer_restarts NODE END-AT-THE-OTHER-NODE
+# peer_restarts NODE SURVIVING-END: the node restarts under load. The old channel ends with correct
+# outcomes, and a new channel sees the same ID with a new incarnation.
 peer_restarts() {
 	local id incarnation
 
 	channel c
 	end_read "$2"
 	id=${end[peer_id]} incarnation=${end[peer_incarnation]}
-	busy c
+	start_traffic c
 	end_advances c.0
 	ulp destroy "$1"
 	node_up "$1"
@@ -85,19 +89,19 @@ peer_restarts() {
 	channel d
 	end_is "d${2#c}" "peer_id=$id"
 	not equal "${end[peer_incarnation]}" "$incarnation"
-	converse d
+	exchange_messages d
 }
 
-# Its goodbye is lost, so the new incarnation is the first that is heard of it.
+# b's Goodbye is lost, so a learns of the restart only from the new incarnation's handshake.
 peer_restarts_unheard() {
 	channel c
 	ulp "set c.0 on=recv do=stall; start c len=100 count=10"
 	ulp_wait c.0 actions=1
-	wire_cut
+	transport_cut
 	ulp destroy "$b"
 	node_up "$b"
 	ulp listen new "client=$b" service=c
-	wire_heal
+	transport_heal
 	ulp reconnect c
 	ulp_wait c disconnected=1
 	audit c
@@ -106,26 +110,26 @@ peer_restarts_unheard() {
 	# Nothing of the old channel may reach the service's new incarnation.
 	ulp connect new "client=$a" "to=${address[$b]}" service=c
 	channel_wait new
-	converse new
+	exchange_messages new
 	end_is new.0 received=16
 	ulp_fails ETIME wait new.1 seconds=0
 }
 
 connect_times_out() {
 	ulp listen c "client=$b"
-	wire_cut
+	transport_cut
 	ulp "connect c client=$a to=${address[$b]} timeout_ms=1000; start c len=8"
 	ulp_fails ENOTCONN export c
 	end_fails c ETIMEDOUT
 	end_is c connected=0 refusal=ENOTCONN
 }
 
-# Each of these calls needs the peer, and has to return without it.
+# Each of these calls would normally involve the peer, and has to return without its help.
 peer_is_silent() {
 	channel c
-	region c.0 size=9000
+	export_region c.0 size=9000
 	end_run c kind=write "key=$key" bulk=9000
-	wire_cut
+	transport_cut
 	ulp start c len=8 count=5
 	ulp start c from=irqs_off kind=request len=8 bulk=9000 timeout_ms=200
 	ulp revoke c.0
@@ -140,7 +144,7 @@ peer_is_silent() {
 peer_is_lost() {
 	channel c
 	end_run c len=8
-	wire_cut
+	transport_cut
 	ulp start c len=8 count=1
 	ulp_wait c accepted=2
 	ulp reconnect c
@@ -148,11 +152,11 @@ peer_is_lost() {
 	end_fails c ETIMEDOUT
 	end_is c delivered=1
 	holds "${end[not_delivered]} >= 3"
-	wire_heal
+	transport_heal
 	ulp_wait c.0 disconnected=1
 	audit c
 	channel d
-	converse d
+	exchange_messages d
 }
 
 between_nodes "a cut between receipt and acknowledgement repeats nothing" cut_in_callback recv send
@@ -160,7 +164,7 @@ between_nodes "nor does it repeat a request" cut_in_callback recv request
 between_nodes "a cut before bulk data moves loses nothing" cut_in_callback get_buffer sg
 between_nodes "lanes are cut from both ends under load" cuts_under_load
 between_nodes "reads and writes keep their order across cuts" cuts_during_accesses
-between_nodes "traffic goes on after the wire was silent" silence_heals
+between_nodes "traffic goes on after the network was silent" silence_heals
 between_nodes "the service's node restarts under load" peer_restarts "$b" c
 between_nodes "the client's node restarts under load" peer_restarts "$a" c.0
 between_nodes "nothing is replayed to a peer that restarted unheard" peer_restarts_unheard

@@ -1,37 +1,38 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2154
-# Messages: sizes, contexts, windows and isolation.
+# Messages of every size and layout arrive whole and in order, from any context. A full window gives
+# EAGAIN and then `writable`, and a stalled client holds up no other client.
 
-# Around nothing, the inline limits of the devices, an MTU and a frame.
+# Sizes around 0, the devices' limits for inline data, an MTU and a frame.
 edges=0-96,448-520,976-1032,4024-4096
 
 every_copied_size() {
-	by_speed 0-4096 "$edges"
+	full_or_brief 0-4096 "$edges"
 	channel c
 	ulp "start c len=$REPLY; start c.0 len=$edges"
 	audit_whole c
 }
 
-# A message that travels alone is not packed, so its size is that of the frame.
+# A message that travels alone is not packed with others, so its size decides the frame's size.
 lone_messages() {
-	by_speed "$edges" 0-9,511-513,4088-4096
+	full_or_brief "$edges" 0-9,511-513,4088-4096
 	channel c
 	ulp start c "len=$REPLY" burst=1
 	audit_whole c
 }
 
-# bulk_sizes SENDER'S-LAYOUT RECEIVER'S-LAYOUT: one registration holds 256 pages, or
-# one ragged entry. Its key repeats after 256 uses.
+# bulk_sizes SENDER-LAYOUT RECEIVER-LAYOUT: the sizes cross the limits of an MR, which holds 256
+# pages or one ragged entry, and whose key repeats after 256 uses.
 bulk_sizes() {
-	by_speed 65535-65537,1048575-1048577 1048577
-	[[ $* != *ragged* ]] || by_speed 65535-65537,1048577 65537
+	full_or_brief 65535-65537,1048575-1048577 1048577
+	[[ $* != *ragged* ]] || full_or_brief 65535-65537,1048577 65537
 	channel c "layout=$2"
 	ulp start c kind=sg "layout=$1" len=0,3,4,4095,4096 "bulk=0,1,7-9,4095-4097,$REPLY" parallel=2
 	audit_whole c
 }
 
 largest_message() {
-	by_speed 16777215-16777216 16777216
+	full_or_brief 16777215-16777216 16777216
 	channel c layout=large
 	ulp start c kind=sg layout=large len=4096 "bulk=$REPLY" parallel=1
 	audit_whole c
@@ -40,17 +41,18 @@ largest_message() {
 }
 
 kinds_keep_order() {
-	by_speed 600 100
+	full_or_brief 600 100
 	channel c
 	ulp "start c kind=mixed len=0-300 bulk=0,0,1,9000,0 reply_room=0,5000,0 count=$REPLY parallel=16"
 	ulp "start c.0 kind=mixed len=2000-2100 bulk=0,70000,0,0,0,0,0 count=$((REPLY / 4))"
 	audit_whole c
 }
 
+# A task, code with interrupts off, a softirq and a hard interrupt send on one channel at once.
 all_contexts() {
 	local from
 
-	by_speed 400 50
+	full_or_brief 400 50
 	channel c window=8192
 	for from in task irqs_off softirq hardirq; do
 		ulp start c "from=$from" kind=mixed len=4-200 bulk=0,0,0,600 "count=$REPLY"
@@ -59,7 +61,8 @@ all_contexts() {
 	end_is c.0 "received=$((4 * REPLY))"
 }
 
-# A message of 1000 bytes takes 1000 to 1024 of the smaller window.
+# window_fills SERVICE-WINDOW CLIENT-WINDOW: the smaller window counts. A message of 1000 bytes
+# takes 1000 to 1024 bytes of it, so 16 messages fill it.
 window_fills() {
 	ulp "listen c client=$b window=$1 on=recv do=stall"
 	ulp "connect c client=$a to=${address[$b]} window=$2"
@@ -84,11 +87,11 @@ depth_fills() {
 	end_is c succeeded=20
 }
 
-# Replies have to wait for the depth of the end that answers.
+# The replier's depth is 1, so most of its replies have to wait.
 replies_exceed_depth() {
 	ulp "listen c client=$b depth=1 reply=hold; connect c client=$a to=${address[$b]} depth=1024"
 	channel_wait c
-	by_speed 1024 64
+	full_or_brief 1024 64
 	ulp start c kind=request len=8 "count=$REPLY" "parallel=$REPLY"
 	ulp_wait c.0 "requests=$REPLY"
 	ulp set c.0 reply=now
@@ -96,8 +99,9 @@ replies_exceed_depth() {
 	ulp_wait c.0 full=1
 }
 
+# Both ends flood a channel that has the smallest window, and neither deadlocks.
 smallest_window() {
-	by_speed 600 80
+	full_or_brief 600 80
 	channel c window=8192 depth=2
 	ulp "start c len=4096,0,4095,1,2000 count=$REPLY; start c.0 len=4096 count=$REPLY"
 	audit_whole c
@@ -108,11 +112,12 @@ smallest_window() {
 	ulp_wait c.0 full=1
 }
 
-# Each burst starts only when the last has completed, at any point of going to sleep.
+# Each burst starts only when the previous one has completed, and so meets the receiver at some
+# point on its way to sleep.
 bursts_and_silence() {
 	local burst
 
-	by_speed 100 12
+	full_or_brief 100 12
 	channel c
 	for burst in 1 3 70; do
 		ulp start c len=8-200 "burst=$burst" gap_us=3000 "count=$((burst * REPLY))"
@@ -136,11 +141,11 @@ stall_resumes() {
 	end_is c.0 received=8 buffers_given=8 buffers_put=0
 }
 
-# eight_clients stall|sleep: the first stops taking messages, and the second floods.
+# eight_clients stall|sleep: the first client stops taking messages, and the second floods the lane.
 eight_clients() {
 	local i count
 
-	by_speed 150 20
+	full_or_brief 150 20
 	count=$REPLY
 	for i in {1..8}; do
 		ulp "client a$i node=$a; client b$i node=$b; listen c$i client=b$i"
