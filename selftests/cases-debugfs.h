@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The files through which lib-cases.sh runs a module's cases, in a directory of
- * the module's name: "cases" lists them, and writing a name to "run" runs one.
- * One file of the module includes this, and defines what is declared here.
+ * The debugfs files through which check_cases and run_case, in lib/system.sh, drive a module. In a
+ * directory of the module's name, "cases" lists the cases, and writing a name to "run" runs that
+ * case in the writer's task. One file of the module includes this header, and defines run_case().
  */
 #ifndef SELFTESTS_CASES_DEBUGFS_H
 #define SELFTESTS_CASES_DEBUGFS_H
@@ -15,8 +15,10 @@
 /* Returns 0 if the case passes. */
 static int run_case(const struct test_case *test);
 
-/* A SIGCHLD for the shell would cut short whatever waits interruptibly, such as siw's connect. */
-static int run_undisturbed(const struct test_case *test)
+/*
+ * Blocks signals: the shell's SIGCHLD would cut short an interruptible wait, as in siw's connect.
+ */
+static int run_with_signals_blocked(const struct test_case *test)
 {
 	sigset_t blocked, before;
 	int error;
@@ -40,7 +42,7 @@ static ssize_t run_write(struct file *file, const char __user *text, size_t size
 	for (; *group; group++)
 		for (test = *group; test->name; test++)
 			if (sysfs_streq(name, test->name))
-				return run_undisturbed(test) ?: size;
+				return run_with_signals_blocked(test) ?: size;
 	return -ENOENT;
 }
 
@@ -63,7 +65,7 @@ static int cases_show(struct seq_file *file, void *unused)
 }
 DEFINE_SHOW_ATTRIBUTE(cases);
 
-/* @groups ends with NULL. Pass the result to debugfs_remove(). */
+/* Creates the files. @groups ends with NULL. Pass the result to debugfs_remove(). */
 static struct dentry *cases_publish(const struct test_case **groups)
 {
 	struct dentry *dir = debugfs_create_dir(KBUILD_MODNAME, NULL);

@@ -1,8 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/*
- * Test cases in a module, which a script runs one by one after it has set the
- * scene. Define CASE_FIXTURE as the type that the cases work on.
- */
+/* Test cases in a module. Define CASE_FIXTURE first, as the type that the cases work on. */
 #ifndef SELFTESTS_CASES_H
 #define SELFTESTS_CASES_H
 
@@ -18,7 +15,7 @@ struct test_case {
 
 /* The function's name is the case's title. An array of cases ends with {}. */
 #define CASE(function)		{ #function, function }
-/* A case that the script names itself, since it needs something of the script. */
+/* A case that "cases" omits: a script runs it by name, with set-up or checks of its own. */
 #define UNLISTED_CASE(function)	{ #function, function, true }
 
 static inline bool expect_equal(long found, long wanted, const char *what,

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Commits one fault as it loads, to show that the test harness notices. */
+/*
+ * Commits the fault that the parameter "kind" names, as the module loads. checkers.sh and runner.sh
+ * in scripts/tests/ use it to show that the test harness notices.
+ */
 
 #include <linux/module.h>
 #include <linux/mutex.h>
@@ -39,8 +42,7 @@ static void invert_lock_order(void)
 	lock_both(&b, &a);
 }
 
-/* Several, since a stale pointer on a stack can hide one from kmemleak. */
-/* SLUB's sheaves keep stale pointers to the latest objects, which hide a small leak. */
+/* Leaks many objects: stale pointers on stacks and in SLUB's sheaves hide a few from kmemleak. */
 static noinline void leak(void)
 {
 	for (int i = 0; i < 2048; i++) {

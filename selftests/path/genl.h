@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Requests to Ferry's netlink family, one at a time, for the tests' programs. */
+/* Sends netlink requests to Ferry's family, one at a time, for path_admin and path_preload. */
 #ifndef GENL_H
 #define GENL_H
 
@@ -38,7 +38,7 @@ static inline void put(int type, const void *data, size_t len)
 	message.header.nlmsg_len += NLA_ALIGN(attribute->nla_len);
 }
 
-/* Returns the length of what came, or a negative errno. */
+/* Returns the length of the reply, or a negative errno. */
 static inline ssize_t receive(int fd)
 {
 	ssize_t len = recv(fd, &message, sizeof(message), 0);

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Does what the tests of the path service need most often of the ferry command,
- * which an emulated guest takes up to a second to start. It reads lines:
+ * A coprocess of lib/path.sh. It stands in for the ferry command, which an emulated guest takes up
+ * to a second to start. It reads these commands, one on each line:
  *
  *   stat NAME, get NAME, set NAME VALUE
  *   flush [NETNS-FILE]

@@ -11,7 +11,7 @@
 
 #include "genl.h"
 
-#define RECORDS_A_PUSH 512
+#define RECORDS_PER_PUSH 512
 
 struct record {
 	uint8_t service_id[8];
@@ -22,7 +22,7 @@ struct record {
 	uint8_t mtu, rate, life, reserved[7];
 };
 
-static void insist(ssize_t result)
+static void or_exit(ssize_t result)
 {
 	if (result < 0)
 		errx(1, "refused: %s", strerror(-result));
@@ -32,7 +32,7 @@ int main(int argc, char **argv)
 {
 	struct record next = { .reversible = 0x80, .pkey = 0xffff, .mtu = 0x84, .rate = 0x83 };
 	int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_GENERIC), family, i;
-	static struct record records[RECORDS_A_PUSH];
+	static struct record records[RECORDS_PER_PUSH];
 	uint32_t taken = 0, topics = 0, left;
 	uint64_t age_ms;
 
@@ -45,14 +45,14 @@ int main(int argc, char **argv)
 	age_ms = atoll(argv[7]);
 
 	family = find_family(fd);
-	insist(family);
+	or_exit(family);
 
 	begin(family, FERRY_CMD_RESOLVER_ATTACH, NLM_F_ACK);
 	put(FERRY_A_PATH_TOPICS, &topics, sizeof(topics));
-	insist(call(fd));
+	or_exit(call(fd));
 
 	while (left) {
-		for (i = 0; i < RECORDS_A_PUSH && left; i++, left--) {
+		for (i = 0; i < RECORDS_PER_PUSH && left; i++, left--) {
 			records[i] = next;
 			next.dgid.s6_addr32[3] = htonl(ntohl(next.dgid.s6_addr32[3]) + 1);
 		}
@@ -60,7 +60,7 @@ int main(int argc, char **argv)
 		put(FERRY_A_PATH_DEVICE, argv[1], strlen(argv[1]) + 1);
 		put(FERRY_A_PATH_AGE_MS, &age_ms, sizeof(age_ms));
 		put(FERRY_A_PATH_RECORDS, records, i * sizeof(*records));
-		insist(call(fd));
+		or_exit(call(fd));
 		taken += number(&message.header, FERRY_A_PATH_COUNT);
 	}
 	printf("%u\n", taken);

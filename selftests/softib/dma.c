@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The device that an adapter maps memory for, and the failure of its mappings. */
+/* Gives each adapter a device for DMA mappings, and implements the control fail_map_sg. */
 #include <linux/dma-map-ops.h>
 #include <linux/platform_device.h>
 #include <linux/swiotlb.h>
@@ -44,7 +44,7 @@ static int softib_map_sg(struct device *dev, struct scatterlist *sg, int nents,
 	return -READ_ONCE(ca->map_sg_errno);
 }
 
-/* A direct mapping has no state, so it may begin under these and end without them. */
+/* A direct mapping has no state, so it may be made with these operations and undone without. */
 static const struct dma_map_ops softib_failing_ops = {
 	.map_phys = softib_map_phys,
 	.map_sg = softib_map_sg,
@@ -55,7 +55,7 @@ int softib_dma_errno(struct softib_ca *ca)
 	return get_dma_ops(&ca->dma->dev) == &softib_failing_ops ? ca->map_sg_errno : 0;
 }
 
-/* Makes each mapping of a scatterlist fail with @errno, or with 0 work again. */
+/* Makes each mapping of a scatterlist fail with @errno. 0 makes mappings work again. */
 int softib_dma_fail(struct softib_ca *ca, u64 errno)
 {
 	struct device *dev = &ca->dma->dev;
@@ -64,7 +64,7 @@ int softib_dma_fail(struct softib_ca *ca, u64 errno)
 		set_dma_ops(dev, NULL);
 		return 0;
 	}
-	/* The DMA API warns of any other. */
+	/* The DMA API warns of any other errno. */
 	if (errno != EINVAL && errno != ENOMEM && errno != EIO && errno != EREMOTEIO)
 		return -EINVAL;
 	if (!IS_ENABLED(CONFIG_ARCH_HAS_DMA_OPS) || is_swiotlb_force_bounce(dev))

@@ -7,7 +7,7 @@
 
 #include "softib.h"
 
-/* Beyond this, a queue loses MADs. */
+/* A fault drops the MADs that it would have to hold beyond this number. */
 #define SOFTIB_MAX_HELD	8192
 
 static void softib_fault_unlink(struct softib_fault *fault, struct softib_packet *pkt)
@@ -118,7 +118,7 @@ void softib_fault_init(struct softib_fault *fault)
 	INIT_DELAYED_WORK(&fault->release, softib_fault_release);
 }
 
-/* Call without the lock, once nothing can send any more. */
+/* Call without softib_lock, once nothing can send any more. */
 void softib_fault_stop(struct softib_fault *fault)
 {
 	struct softib_packet *pkt, *next;

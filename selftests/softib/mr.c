@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Protection domains, memory regions, and all access to memory through a key.
- * The adapters sit behind no IOMMU, so a DMA address is a physical address.
+ * Protection domains, MRs, and all access to memory through a key. The adapters have no IOMMU, so a
+ * DMA address is a physical address.
  */
 #include <linux/delay.h>
 #include <linux/io.h>
@@ -9,7 +9,7 @@
 
 #include "verbs.h"
 
-/* A key is the region's index above a byte that its owner chooses. */
+/* A key is the MR's index, above a byte that the MR's owner chooses. */
 #define SOFTIB_KEY_SHIFT	8
 #define SOFTIB_MAX_INDEX	0xffffff
 #define SOFTIB_HIP08_PAGES	512
@@ -24,11 +24,11 @@ struct softib_mr {
 	const struct ib_pd *pd;
 	u32 index;
 	struct rcu_head rcu;
-	/* Guards the rest. A region of all memory never changes, and needs no lock. */
+	/* Guards the rest. A DMA MR, which covers all memory, never changes and needs no lock. */
 	spinlock_t lock;
 	bool valid;
 	struct softib_registration reg;
-	u32 max_pages;			/* 0 for a region of all memory */
+	u32 max_pages;			/* 0 for a DMA MR */
 	u32 num_staged;
 	u64 *staged;			/* by ib_map_mr_sg(), for the next registration */
 	u64 pages[];
@@ -37,10 +37,10 @@ struct softib_mr {
 #define to_mr(p)	container_of(p, struct softib_mr, ibmr)
 
 /* One table for all CAs, so that no key is good on another adapter by luck. */
-static DEFINE_XARRAY_FLAGS(regions, XA_FLAGS_ALLOC1 | XA_FLAGS_LOCK_IRQ);
+static DEFINE_XARRAY_FLAGS(mrs, XA_FLAGS_ALLOC1 | XA_FLAGS_LOCK_IRQ);
 static u32 next_index;
 
-/* Call with interrupts off: RCU keeps the region. */
+/* Call with interrupts off, which makes the caller an RCU reader and so keeps the MR. */
 static struct softib_mr *softib_mr_find(const struct ib_pd *pd, u32 key)
 {
 	struct softib_mr *mr;
@@ -48,7 +48,7 @@ static struct softib_mr *softib_mr_find(const struct ib_pd *pd, u32 key)
 	if (key == pd->local_dma_lkey)
 		return to_mr(pd->__internal_mr);
 
-	mr = xa_load(&regions, key >> SOFTIB_KEY_SHIFT);
+	mr = xa_load(&mrs, key >> SOFTIB_KEY_SHIFT);
 	return mr && mr->pd == pd ? mr : NULL;
 }
 
@@ -70,7 +70,7 @@ bool softib_mr_register(const struct ib_pd *pd, const struct softib_registration
 	if (mr->valid)
 		return false;
 
-	/* An adapter may instead walk the list in steps of another size, in silence. */
+	/* A real adapter might not refuse this, but silently use another page size. */
 	if (!is_power_of_2(reg->page_size) || !(reg->page_size & pd->device->attrs.page_size_cap))
 		return false;
 
@@ -87,7 +87,7 @@ bool softib_mr_register(const struct ib_pd *pd, const struct softib_registration
 	return true;
 }
 
-/* As the specification allows, the region may be invalid already. */
+/* As the specification allows, the MR may be invalid already. */
 bool softib_mr_invalidate(const struct ib_pd *pd, u32 key, bool remote)
 {
 	struct softib_mr *mr = softib_mr_find(pd, key);
@@ -134,8 +134,8 @@ bool softib_buffer_allows(const struct softib_buffer *buffer, int access)
 	return true;
 }
 
-/* A place in a buffer: at @flat, or else @offset bytes into @sge of @mr. */
-struct softib_place {
+/* A position in a buffer: at @flat, or else @offset bytes into @sge of @mr. */
+struct softib_cursor {
 	void *flat;
 	struct softib_mr *mr;
 	const struct ib_sge *sge;
@@ -143,14 +143,14 @@ struct softib_place {
 };
 
 /* Finds the byte at @offset, and cuts @length to the end of its element. */
-static __always_inline bool softib_seek(struct softib_place *place,
+static __always_inline bool softib_seek(struct softib_cursor *cursor,
 					const struct softib_buffer *buffer, u32 offset, u32 *length)
 {
 	const struct ib_sge *sge = buffer->sge;
 	struct softib_mr *mr;
 
 	if (buffer->flat) {
-		*place = (struct softib_place){ .flat = buffer->flat + offset };
+		*cursor = (struct softib_cursor){ .flat = buffer->flat + offset };
 		return true;
 	}
 
@@ -162,31 +162,31 @@ static __always_inline bool softib_seek(struct softib_place *place,
 	if (!mr)
 		return false;
 	if (mr->max_pages)
-		*place = (struct softib_place){ .mr = mr, .sge = sge, .offset = offset };
+		*cursor = (struct softib_cursor){ .mr = mr, .sge = sge, .offset = offset };
 	else
-		*place = (struct softib_place){ .flat = phys_to_virt(sge->addr + offset) };
+		*cursor = (struct softib_cursor){ .flat = phys_to_virt(sge->addr + offset) };
 	return true;
 }
 
-/* The byte that is @skip beyond @place. Cuts @length to what is contiguous there. */
-static void *softib_place_at(const struct softib_place *place, u32 skip, u32 *length)
+/* The address @skip bytes beyond @cursor. Cuts @length to what is contiguous there. */
+static void *softib_cursor_at(const struct softib_cursor *cursor, u32 skip, u32 *length)
 {
-	const struct softib_mr *mr = place->mr;
+	const struct softib_mr *mr = cursor->mr;
 	u32 size, within;
 	u64 at;
 
 	if (!mr)
-		return place->flat + skip;
+		return cursor->flat + skip;
 
 	size = mr->reg.page_size;
-	at = place->sge->addr + place->offset + skip - round_down(mr->reg.iova, size);
+	at = cursor->sge->addr + cursor->offset + skip - round_down(mr->reg.iova, size);
 	within = at & (size - 1);
 	*length = min(*length, size - within);
 	return phys_to_virt(mr->pages[at >> ilog2(size)]) + within;
 }
 
-/* Holds the regions' locks, so that no byte moves after an invalidation has ended. */
-static bool softib_copy_pages(const struct softib_place *to, const struct softib_place *from,
+/* Holds the MRs' locks, so that no byte moves after an invalidation has completed. */
+static bool softib_copy_pages(const struct softib_cursor *to, const struct softib_cursor *from,
 			      u32 length)
 {
 	struct softib_mr *first = min(to->mr, from->mr), *last = max(to->mr, from->mr);
@@ -202,8 +202,8 @@ static bool softib_copy_pages(const struct softib_place *to, const struct softib
 		void *source, *target;
 
 		step = length - done;
-		source = softib_place_at(from, done, &step);
-		target = softib_place_at(to, done, &step);
+		source = softib_cursor_at(from, done, &step);
+		target = softib_cursor_at(to, done, &step);
 		memcpy(target, source, step);
 	}
 	spin_unlock(&last->lock);
@@ -222,7 +222,7 @@ bool softib_copy(const struct softib_buffer *to, u32 to_offset,
 	u32 done, step;
 
 	for (done = 0; done < length; done += step) {
-		struct softib_place source, target;
+		struct softib_cursor source, target;
 
 		step = length - done;
 		if (!softib_seek(&source, from, from_offset + done, &step) ||
@@ -249,8 +249,8 @@ static struct ib_mr *softib_mr_new(struct ib_pd *pd, u32 max_pages, int access)
 	if (!mr)
 		return ERR_PTR(-ENOMEM);
 
-	/* The index is only reserved here: a lookup must find a whole region. */
-	err = xa_alloc_cyclic_irq(&regions, &mr->index, NULL, XA_LIMIT(1, SOFTIB_MAX_INDEX),
+	/* The index is only reserved here, so that no lookup finds a half-initialised MR. */
+	err = xa_alloc_cyclic_irq(&mrs, &mr->index, NULL, XA_LIMIT(1, SOFTIB_MAX_INDEX),
 				  &next_index, GFP_KERNEL);
 	if (err < 0) {
 		kvfree(mr);
@@ -267,7 +267,7 @@ static struct ib_mr *softib_mr_new(struct ib_pd *pd, u32 max_pages, int access)
 	mr->ibmr.lkey = mr->reg.key;
 	mr->ibmr.rkey = mr->reg.key;
 
-	xa_store_irq(&regions, mr->index, mr, GFP_NOWAIT);
+	xa_store_irq(&mrs, mr->index, mr, GFP_NOWAIT);
 	return &mr->ibmr;
 }
 
@@ -300,7 +300,7 @@ static struct ib_mr *softib_alloc_mr(struct ib_pd *pd, enum ib_mr_type type, u32
 
 	if (type != IB_MR_TYPE_MEM_REG)
 		return ERR_PTR(-EOPNOTSUPP);
-	/* HIP08 has no limit to report, and makes regions that it will not register. */
+	/* HIP08 reports a limit of 0, yet allocates MRs, which it then refuses to register. */
 	if (!max_pages || max_pages > (limit ?: SOFTIB_HIP08_PAGES))
 		return ERR_PTR(-EINVAL);
 
@@ -330,8 +330,8 @@ static int softib_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
 		ca->stalled_deregs += ca->stall_dereg;
 	wait_event(ca->dereg_wait, !READ_ONCE(ca->stall_dereg));
 
-	xa_erase_irq(&regions, mr->index);
-	/* Waits for a copy, and leaves nothing to register for one who found the region. */
+	xa_erase_irq(&mrs, mr->index);
+	/* Waits for a copy in progress. A CPU that has found the MR can no longer register it. */
 	scoped_guard(spinlock_irqsave, &mr->lock) {
 		mr->valid = false;
 		mr->num_staged = 0;

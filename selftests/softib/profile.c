@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The drivers' profiles, and the parameters that choose one. Each sets what its
- * driver's source fixes or bounds, under drivers/infiniband/hw/. What only the
- * firmware knows stays as in softib's own profile, unless it is marked a guess.
+ * The drivers' profiles, and the parameters that choose a profile. Each profile sets the values
+ * that its driver's source, under drivers/infiniband/hw/, fixes or bounds. A value that only the
+ * firmware knows stays as in softib's own profile, unless it is marked as a guess.
  */
 #include <linux/module.h>
 #include <linux/sizes.h>
@@ -10,7 +10,7 @@
 #include "profile.h"
 
 #define SOFTIB_SPEC_MAX		256
-/* Keeps the sizes that follow from a limit far from overflow. */
+/* Keeps the sizes that are computed from a limit far from overflow. */
 #define SOFTIB_LIMIT_MAX	SZ_16M
 
 #define BNXT_RE_WQE_HEADER	32
@@ -125,7 +125,7 @@ static void profile_bnxt_re(struct softib_profile *p)
 	p->grant_inline = grant_bnxt_re;
 }
 
-/* Too much is cut down, and not refused. */
+/* hns caps an inline size that is too large, and does not refuse it. */
 static int grant_hns(const struct softib_profile *p, struct ib_qp_cap *cap)
 {
 	if (cap->max_inline_data)

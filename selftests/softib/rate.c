@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The rate limit of a CA's reliable connections. A request books its time on
- * the links at both ends, and is carried out when that time has passed.
+ * The rate limit of a CA's reliable connections. A request reserves its transmission time on the
+ * links at both ends, and is carried out when that time has passed.
  */
 #include "verbs.h"
 
-/* A busy queue makes up for so much lateness of its timer. */
+/* A send queue with a backlog makes up for a timer that is late by at most this. */
 #define SOFTIB_CATCH_UP_NS	(10 * NSEC_PER_MSEC)
 
 /* Returns when the link will have carried @length more bytes, or 0 with no limit. */
-static s64 softib_rate_book(atomic64_t *busy_until, u64 rate, s64 earliest, u32 length)
+static s64 softib_rate_reserve(atomic64_t *busy_until, u64 rate, s64 earliest, u32 length)
 {
 	s64 old = atomic64_read(busy_until), end;
 
@@ -21,7 +21,7 @@ static s64 softib_rate_book(atomic64_t *busy_until, u64 rate, s64 earliest, u32 
 	return end;
 }
 
-/* Returns true if it has stopped the send queue, which then tries @req again. */
+/* Returns true if @req must wait. The send queue then stops until rate_timer tries @req again. */
 bool softib_rate_delays(struct softib_qp *qp, struct softib_ca *peer,
 			const struct softib_request *req)
 {
@@ -29,27 +29,27 @@ bool softib_rate_delays(struct softib_qp *qp, struct softib_ca *peer,
 	struct softib_rc *from = read ? &peer->rc : &qp->ca->rc;
 	struct softib_rc *to = read ? &qp->ca->rc : &peer->rc;
 
-	if (!qp->booked) {
+	if (!qp->reserved) {
 		s64 now = ktime_get_ns(), earliest = qp->backlog ? now - SOFTIB_CATCH_UP_NS : now;
-		s64 sent = softib_rate_book(&from->sending_until, READ_ONCE(from->rate), earliest,
-					    req->length);
-		s64 received = softib_rate_book(&to->receiving_until, READ_ONCE(to->rate), earliest,
-						req->length);
+		s64 sent = softib_rate_reserve(&from->sending_until, READ_ONCE(from->rate), earliest,
+					       req->length);
+		s64 received = softib_rate_reserve(&to->receiving_until, READ_ONCE(to->rate), earliest,
+						   req->length);
 
 		if (max(sent, received) > now) {
-			qp->booked = true;
+			qp->reserved = true;
 			qp->waiting = true;
 			hrtimer_start(&qp->rate_timer, max(sent, received), HRTIMER_MODE_ABS_SOFT);
 			return true;
 		}
 	}
-	qp->booked = false;
+	qp->reserved = false;
 	qp->backlog = req->offset + req->length < req->wqe->length ||
 		      qp->sq.posted - qp->sq.done > 1;
 	return false;
 }
 
-/* Requests that wait already keep their times. */
+/* Requests that are already waiting keep their reserved times. */
 void softib_rate_set(struct softib_ca *ca, u64 rate)
 {
 	WRITE_ONCE(ca->rc.rate, rate);

@@ -65,7 +65,8 @@ static bool softib_rc_accepts(const struct softib_qp *to, const struct softib_qp
 	       softib_pkeys_match(softib_qp_pkey(from), softib_qp_pkey(to));
 }
 
-static bool softib_rc_hears(const struct softib_qp *qp, const struct softib_qp *peer)
+/* Whether an acknowledgement from @peer would reach @qp. */
+static bool softib_rc_gets_answer(const struct softib_qp *qp, const struct softib_qp *peer)
 {
 	return softib_rc_reach(peer) == qp->ca && peer->attr.dest_qp_num == qp->ibqp.qp_num &&
 	       softib_rc_accepts(qp, peer);
@@ -125,18 +126,18 @@ static void softib_rc_transmit(struct softib_qp *qp, struct softib_qp *peer,
 			       const struct softib_request *req)
 {
 	bool accepted = peer && softib_rc_accepts(peer, qp);
-	bool heard = accepted && softib_rc_hears(qp, peer);
-	enum softib_answer answer = SOFTIB_SILENCE;
+	bool answered = accepted && softib_rc_gets_answer(qp, peer);
+	enum softib_answer answer = SOFTIB_NO_ANSWER;
 
 	/* The data of a read is in the answer, so none arrives without it. */
-	if (heard || (accepted && req->wqe->opcode != IB_WR_RDMA_READ))
+	if (answered || (accepted && req->wqe->opcode != IB_WR_RDMA_READ))
 		answer = softib_rc_respond(peer, req);
 	/* A QP that is connected to itself may just have been flushed. */
 	if (qp->attr.qp_state != IB_QPS_RTS)
 		return;
 
-	switch (heard ? answer : SOFTIB_SILENCE) {
-	case SOFTIB_SILENCE:
+	switch (answered ? answer : SOFTIB_NO_ANSWER) {
+	case SOFTIB_NO_ANSWER:
 		softib_rc_await_timeout(qp);
 		break;
 	case SOFTIB_KEY_CHANGED:
@@ -178,8 +179,8 @@ static enum ib_wc_status softib_rc_check(struct softib_qp *qp, const struct soft
 }
 
 /*
- * Takes the oldest send a step on: it ends, advances, or makes the queue wait.
- * @peer is the locked QP that it reaches, or NULL. Returns the most that it may have copied.
+ * Sends one request of the oldest work request, which completes, advances or has to wait. @peer is
+ * the locked QP that @qp reaches, or NULL. Returns an upper bound of the bytes copied.
  */
 u32 softib_rc_step(struct softib_qp *qp, struct softib_qp *peer, struct softib_wqe *wqe)
 {

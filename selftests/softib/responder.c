@@ -10,7 +10,7 @@ static bool softib_is_last(const struct softib_request *req)
 	return req->offset + req->length == req->wqe->length;
 }
 
-/* With no receive to blame, the QP's owner learns of the error by an event. */
+/* No receive completes with this error, so the QP's owner learns of it by an event. */
 static enum softib_answer softib_refuse(struct softib_qp *qp, enum softib_answer nak)
 {
 	softib_count(qp->ca, SOFTIB_ACCESS_ERRORS, 1);
@@ -119,7 +119,7 @@ enum softib_answer softib_rc_respond(struct softib_qp *qp, const struct softib_r
 	if (qp->established && next_psn == qp->attr.rq_psn && req->wqe->opcode != IB_WR_RDMA_READ)
 		return SOFTIB_ACK;
 	if (req->psn != qp->attr.rq_psn)
-		return SOFTIB_SILENCE;
+		return SOFTIB_NO_ANSWER;
 
 	if (!qp->established && qp->attr.qp_state == IB_QPS_RTR)
 		softib_qp_raise(qp, IB_EVENT_COMM_EST);

@@ -7,7 +7,7 @@
 /* The offset of the Subscribe field in InformInfo. */
 #define SOFTIB_INFORM_SUBSCRIBE	23
 
-/* The packet as an SA MAD, unless it only steers an RMPP transfer. */
+/* The packet as an SA MAD. NULL for any other packet, and for RMPP's ACK, STOP and ABORT. */
 static const struct ib_sa_mad *softib_sa_mad(const struct softib_packet *pkt)
 {
 	const struct ib_sa_mad *mad = (const void *)pkt->data;
@@ -21,9 +21,8 @@ static const struct ib_sa_mad *softib_sa_mad(const struct softib_packet *pkt)
 	return mad;
 }
 
-/* A stream belongs to the SA's client, whichever way the MAD travels. */
-struct softib_fault *softib_sa_stream(struct softib_ca *target,
-				      const struct softib_packet *pkt)
+/* The faults for @pkt. They belong to the SA's client, whichever way the MAD travels. */
+struct softib_fault *softib_sa_stream(struct softib_ca *target, const struct softib_packet *pkt)
 {
 	const struct ib_sa_mad *mad = softib_sa_mad(pkt);
 
@@ -36,8 +35,7 @@ struct softib_fault *softib_sa_stream(struct softib_ca *target,
 	return &node_to_ca(pkt->source)->faults[SOFTIB_REQUESTS];
 }
 
-static void softib_sa_count_request(struct softib_sa_counters *sa,
-				    const struct ib_sa_mad *mad)
+static void softib_sa_count_request(struct softib_sa_counters *sa, const struct ib_sa_mad *mad)
 {
 	u8 method = mad->mad_hdr.method;
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The send queue. The poster carries out the first burst of work itself, since
- * an adapter needs no thread to be scheduled. A work item does the rest.
+ * The send queue. The poster carries out the first SOFTIB_BURST bytes itself, since a real adapter
+ * does not wait for a thread to be scheduled. A work item does the rest.
  */
 #include "verbs.h"
 
@@ -22,7 +22,7 @@ static enum ib_wc_opcode softib_wc_opcode(enum ib_wr_opcode opcode)
 	}
 }
 
-/* Ends the oldest send. Only a failure completes without being signalled. */
+/* Ends the oldest send. An unsignalled send gets a completion only if it fails. */
 void softib_send_finish(struct softib_qp *qp, enum ib_wc_status status)
 {
 	const struct softib_wqe *wqe = softib_queue_next(&qp->sq);
@@ -45,7 +45,7 @@ void softib_send_finish(struct softib_qp *qp, enum ib_wc_status status)
 void softib_send_wait(struct softib_qp *qp, unsigned long delay)
 {
 	qp->waiting = true;
-	/* The pools of an unbound workqueue would be a lock that CPUs share. */
+	/* Per CPU, since the CPUs would share the pool lock of an unbound workqueue. */
 	queue_delayed_work(system_bh_wq, &qp->send_work, delay);
 }
 

@@ -2,7 +2,7 @@
 /*
  * Usage: softib_subscriber UMAD-DEVICE SM-LID
  * Subscribes to all of the SA's notices, and prints "subscribed". Then answers
- * each Report and prints its trap number and GID.
+ * each Report and prints its trap number and GID. softib/sa.sh and path/fresh.sh use it.
  */
 #include <arpa/inet.h>
 #include <err.h>

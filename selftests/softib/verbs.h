@@ -72,8 +72,8 @@ struct softib_queue {
 };
 
 /*
- * What a QP number leads to. ib_core frees a QP as soon as it is destroyed, so
- * the lock lives here, where a requester that found it under RCU can take it.
+ * What a QP number maps to. ib_core frees a QP as soon as it is destroyed, so the QP's lock lives
+ * here, where a requester that has found the handle under RCU can still take it.
  */
 struct softib_qp_handle {
 	spinlock_t lock;
@@ -97,10 +97,10 @@ struct softib_qp {
 	u32 sent;
 	u8 retries;
 	u8 rnr_retries;
-	bool timed_out;			/* set while it waits for a lost answer */
-	bool waiting;			/* only send_work or rate_timer may go on with it */
-	bool booked;			/* it has had its time under the rate limit */
-	bool backlog;			/* it was posted before the last one ended */
+	bool timed_out;			/* it is waiting out the ack timeout */
+	bool waiting;			/* only send_work or rate_timer may resume it */
+	bool reserved;			/* rate.c has reserved time for its request */
+	bool backlog;			/* more was queued when the last request went */
 	struct delayed_work send_work;
 	struct hrtimer rate_timer;
 };
@@ -123,7 +123,7 @@ struct softib_request {
 };
 
 enum softib_answer {
-	SOFTIB_SILENCE,
+	SOFTIB_NO_ANSWER,
 	SOFTIB_KEY_CHANGED,		/* during the copy, so the checks must be repeated */
 	SOFTIB_ACK,
 	SOFTIB_NAK_NOT_READY,
@@ -137,8 +137,7 @@ enum softib_answer {
 #define to_ah(p)	container_of(p, struct softib_ah, ibah)
 #define to_qp(p)	container_of(p, struct softib_qp, ibqp)
 
-static inline struct softib_wqe *softib_queue_slot(struct softib_queue *queue,
-						   u32 counter)
+static inline struct softib_wqe *softib_queue_slot(struct softib_queue *queue, u32 counter)
 {
 	return queue->ring + (counter & queue->mask) * queue->stride;
 }
@@ -151,8 +150,7 @@ static inline struct softib_wqe *softib_queue_next(struct softib_queue *queue)
 	return softib_queue_slot(queue, queue->done);
 }
 
-static inline struct softib_buffer softib_wqe_buffer(struct softib_qp *qp,
-						     struct softib_wqe *wqe)
+static inline struct softib_buffer softib_wqe_buffer(struct softib_qp *qp, struct softib_wqe *wqe)
 {
 	if (wqe->flags & IB_SEND_INLINE)
 		return (struct softib_buffer){ .flat = wqe->sge };
@@ -172,8 +170,7 @@ static inline bool softib_qp_receives(const struct softib_qp *qp)
 	return qp->attr.qp_state == IB_QPS_RTR || qp->attr.qp_state == IB_QPS_RTS;
 }
 
-static inline u16 softib_source_lid(const struct softib_node *node,
-				    const struct rdma_ah_attr *ah)
+static inline u16 softib_source_lid(const struct softib_node *node, const struct rdma_ah_attr *ah)
 {
 	return softib_lid(node) | (softib_lmc_mask(node) & rdma_ah_get_path_bits(ah));
 }
@@ -206,8 +203,7 @@ int softib_wqe_set_sges(struct softib_wqe *wqe, const struct softib_queue *queue
 			const struct ib_sge *sge, int num_sge);
 void softib_qp_raise(struct softib_qp *qp, enum ib_event_type event);
 void softib_qp_flush(struct softib_qp *qp);
-void softib_qp_fail(struct softib_qp *qp, struct softib_queue *queue,
-		    enum ib_wc_status status);
+void softib_qp_fail(struct softib_qp *qp, struct softib_queue *queue, enum ib_wc_status status);
 
 /* send.c */
 extern const struct ib_device_ops softib_send_ops;

@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Times streams of messages. The debugfs file "control" takes these commands:
+ * Creates streams and runs their rounds. The debugfs file "control" takes these commands:
  *
- *   open NAME CONTENDER SIZE WINDOW FROM TO [CPU]
+ *   open NAME CONTENDER SIZE DEPTH FROM TO [CPU]
  *   close NAME
- *   warm NAME WINDOW MS	a round that checks every byte
- *   run NAME WINDOW MS		a round
+ *   warm NAME DEPTH MS		a round that checks every byte
+ *   run NAME DEPTH MS		a timed round
  *   pair NAME NAME MS		a round of two streams at once, each with a CPU
- *   start NAME WINDOW		a round that lasts until:
+ *   start NAME DEPTH		a round that lasts until "stop"
  *   stop NAME
  *
  * FROM and TO are ADDRESS[,ADDRESS][@FD], where the writer has the network
@@ -27,7 +27,7 @@
 #include "bench.h"
 
 static const struct contender *contenders[] = {
-	NULL, /* the extra one */
+	NULL, /* for bench_set_extra_contender() */
 	&ferry_contender, &ferry_request_contender, &rds_contender,
 	&ferry_atomic_contender, &ferry_pipeline_contender, &ferry_pieces_contender,
 	&send_softirq_contender, &send_workqueue_contender,
@@ -47,9 +47,9 @@ void bench_set_extra_contender(const struct contender *contender)
 }
 EXPORT_SYMBOL_GPL(bench_set_extra_contender);
 
-void place_to_sockaddr(const struct place *place, u32 path, u16 port, struct sockaddr_storage *out)
+void endpoint_to_sockaddr(const struct endpoint *endpoint, u32 path, u16 port, struct sockaddr_storage *out)
 {
-	const struct ferry_dest *addr = &place->addrs[path];
+	const struct ferry_dest *addr = &endpoint->addrs[path];
 	struct sockaddr_in *ip = (void *)out;
 	struct sockaddr_ib *ib = (void *)out;
 
@@ -66,26 +66,26 @@ void place_to_sockaddr(const struct place *place, u32 path, u16 port, struct soc
 		memcpy(&ib->sib_addr, &addr->gid, sizeof(addr->gid));
 	}
 }
-EXPORT_SYMBOL_GPL(place_to_sockaddr);
+EXPORT_SYMBOL_GPL(endpoint_to_sockaddr);
 
-static int place_parse(struct place *place, char *text)
+static int endpoint_parse(struct endpoint *endpoint, char *text)
 {
 	struct net *net;
 	char *addrs;
 	int fd;
 
-	strscpy(place->text, text);
-	for (addrs = strsep(&text, "@"); addrs; place->paths++)
-		if (place->paths == PATHS_MAX ||
-		    ferry_dest_parse(strsep(&addrs, ","), &place->addrs[place->paths]) ||
-		    place->addrs[place->paths].type == FERRY_DEST_NAME)
+	strscpy(endpoint->text, text);
+	for (addrs = strsep(&text, "@"); addrs; endpoint->paths++)
+		if (endpoint->paths == PATHS_MAX ||
+		    ferry_dest_parse(strsep(&addrs, ","), &endpoint->addrs[endpoint->paths]) ||
+		    endpoint->addrs[endpoint->paths].type == FERRY_DEST_NAME)
 			return -EINVAL;
 	if (text && kstrtoint(text, 10, &fd))
 		return -EINVAL;
 	net = text ? get_net_ns_by_fd(fd) : get_net(&init_net);
 	if (IS_ERR(net))
 		return PTR_ERR(net);
-	place->net = net;
+	endpoint->net = net;
 	return 0;
 }
 
@@ -113,10 +113,10 @@ static const struct contender *get_contender(const char *name)
 	u32 i;
 
 	for (i = 0; i < ARRAY_SIZE(contenders); i++) {
-		const struct contender *it = contenders[i];
+		const struct contender *found = contenders[i];
 
-		if (it && !strcmp(it->name, name))
-			return it->owner == THIS_MODULE || try_module_get(it->owner) ? it : NULL;
+		if (found && !strcmp(found->name, name))
+			return found->owner == THIS_MODULE || try_module_get(found->owner) ? found : NULL;
 	}
 	return NULL;
 }
@@ -125,12 +125,12 @@ static int stream_connect(struct stream *stream, char **words)
 {
 	stream->contender = get_contender(words[0]);
 	if (!stream->contender || kstrtou32(words[1], 0, &stream->size) ||
-	    kstrtou32(words[2], 0, &stream->slots) || place_parse(&stream->from, words[3]) ||
-	    place_parse(&stream->to, words[4]) || stream->from.paths != stream->to.paths)
+	    kstrtou32(words[2], 0, &stream->slots) || endpoint_parse(&stream->from, words[3]) ||
+	    endpoint_parse(&stream->to, words[4]) || stream->from.paths != stream->to.paths)
 		return -EINVAL;
 	if (stream->size < HEAD_SIZE || stream->size > FERRY_BULK_MAX ||
 	    stream->size % sizeof(u64) || !is_power_of_2(stream->slots) ||
-	    stream->slots > WINDOW_MAX)
+	    stream->slots > DEPTH_MAX)
 		return -ERANGE;
 	if (words[5] && (kstrtoint(words[5], 0, &stream->cpu) || stream->cpu < 0 ||
 			 stream->cpu >= nr_cpu_ids || !cpu_online(stream->cpu)))
@@ -215,7 +215,7 @@ static int run_pair(struct stream *one, struct stream *other, const char *length
 static int execute(int count, char **words)
 {
 	struct stream *stream = count > 1 ? stream_find(words[1]) : NULL;
-	u32 window, ms = 0;
+	u32 depth, ms = 0;
 
 	if ((count == 7 || count == 8) && !strcmp(words[0], "open"))
 		return stream ? -EEXIST : stream_create(words[1], words + 2);
@@ -232,19 +232,19 @@ static int execute(int count, char **words)
 	if (count == 4 && !strcmp(words[0], "pair"))
 		return run_pair(stream, stream_find(words[2]), words[3]);
 
-	if (count < 3 || kstrtou32(words[2], 0, &window) || !is_power_of_2(window) ||
-	    window > stream->slots)
+	if (count < 3 || kstrtou32(words[2], 0, &depth) || !is_power_of_2(depth) ||
+	    depth > stream->slots)
 		return -EINVAL;
 	if (!stream->is_over)
 		return -EBUSY;
 	if (count == 3 && !strcmp(words[0], "start")) {
-		stream_start(stream, window, 0, false);
+		stream_start(stream, depth, 0, false);
 		return 0;
 	}
 	if (count != 4 || kstrtou32(words[3], 0, &ms) || !ms ||
 	    (strcmp(words[0], "run") && strcmp(words[0], "warm")))
 		return -EINVAL;
-	stream_start(stream, window, ms, !strcmp(words[0], "warm"));
+	stream_start(stream, depth, ms, !strcmp(words[0], "warm"));
 	return stream_finish(stream);
 }
 

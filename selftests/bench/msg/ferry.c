@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Ferry. Each stream has its own clients and channel, and those between the same
- * places share their nodes, and so a session. Small messages go by ferry_send()
- * and are answered; large ones by ferry_send_sg(), whose completion confirms
- * them. As "ferry_request", every message is a request and gets a reply.
- * The other variants differ in their channel's flags, or in their buffers.
+ * Ferry as a contender. Each stream has its own clients and channel. Streams between the same
+ * endpoints share their nodes, and so a session. Small messages go by ferry_send() and are
+ * answered. Large messages go by ferry_send_sg(), whose completion confirms them. In
+ * "ferry_request", every message is a request and gets a reply. The other variants differ in their
+ * channel's flags, or in their buffers.
  */
 #include <linux/module.h>
 
@@ -15,9 +15,9 @@
 
 struct shared_node {
 	struct list_head link;
-	char place[sizeof_field(struct place, text)];
+	char endpoint[sizeof_field(struct endpoint, text)];
 	struct ferry_node *node;
-	/* Its own, since two places may have an address in common. */
+	/* Each node has its own port number, since two endpoints may share an address. */
 	u16 port;
 	u32 users;
 };
@@ -39,7 +39,7 @@ struct ferry_state {
 	struct ferry_channel *channel;
 	bool is_connected;
 	struct operation *sends;
-	/* The receiver's. */
+	/* The rest belongs to the receiving end. @sinks are its buffers for bulk data. */
 	struct buffer *sinks;
 	u32 sinks_given;
 	struct operation *replies;
@@ -54,7 +54,7 @@ static bool is_bulk(const struct stream *stream)
 	return stream->size > FERRY_INLINE_MAX;
 }
 
-static bool asks(const struct stream *stream)
+static bool uses_requests(const struct stream *stream)
 {
 	return stream->contender == &ferry_request_contender;
 }
@@ -71,7 +71,7 @@ static void on_sent(struct ferry_channel *channel, struct ferry_op *op)
 
 	if (op->status || send->seq != stream->confirmed)
 		stream_fail(stream, op->status ?: -EILSEQ);
-	else if (asks(stream))
+	else if (uses_requests(stream))
 		stream_take_answer(stream, op->reply, op->reply_len);
 	else
 		stream_confirm(stream, send->seq);
@@ -96,7 +96,7 @@ static int ferry_stream_send(struct stream *stream, u32 seq, struct buffer *buff
 		send->op.data = buffer->data;
 		send->op.len = stream->size;
 	}
-	if (!asks(stream))
+	if (!uses_requests(stream))
 		return ferry_send_sg(state->channel, &send->op);
 	send->op.reply = send->head;
 	send->op.reply_size = HEAD_SIZE;
@@ -212,23 +212,23 @@ static const struct ferry_channel_ops receiver_ops = {
 	.disconnected = on_disconnected,
 };
 
-static struct shared_node *node_get(const struct place *place)
+static struct shared_node *node_get(const struct endpoint *endpoint)
 {
 	static u32 serial;
 	char name[FERRY_SERVICE_MAX];
 	struct ferry_node_attr attr = {
 		.size = sizeof(attr),
 		.name = name,
-		.net = place->net,
-		.addrs = place->addrs,
-		.num_addrs = place->paths,
+		.net = endpoint->net,
+		.addrs = endpoint->addrs,
+		.num_addrs = endpoint->paths,
 		.port = FIRST_PORT + serial % PORTS,
 	};
 	struct ferry_node *made;
 	struct shared_node *node;
 
 	list_for_each_entry(node, &nodes, link) {
-		if (!strcmp(node->place, place->text)) {
+		if (!strcmp(node->endpoint, endpoint->text)) {
 			node->users++;
 			return node;
 		}
@@ -240,7 +240,7 @@ static struct shared_node *node_get(const struct place *place)
 		kfree(node);
 		return ERR_CAST(made);
 	}
-	strscpy(node->place, place->text);
+	strscpy(node->endpoint, endpoint->text);
 	node->node = made;
 	node->port = attr.port;
 	node->users = 1;
@@ -248,11 +248,11 @@ static struct shared_node *node_get(const struct place *place)
 	return node;
 }
 
-static int end_open(struct end *end, const struct place *place, const char *name)
+static int end_open(struct end *end, const struct endpoint *endpoint, const char *name)
 {
 	struct ferry_client_attr attr = { .size = sizeof(attr), .name = name };
 
-	end->node = node_get(place);
+	end->node = node_get(endpoint);
 	if (IS_ERR(end->node))
 		return PTR_ERR(end->node);
 	attr.node = end->node->node;
@@ -275,7 +275,7 @@ static int allocate(struct stream *stream)
 {
 	struct ferry_state *state = stream->state;
 
-	if (!is_bulk(stream) && !asks(stream))
+	if (!is_bulk(stream) && !uses_requests(stream))
 		return 0;
 	state->sends = kvzalloc_objs(*state->sends, stream->slots);
 	state->replies = kvzalloc_objs(*state->replies, stream->slots);
@@ -294,7 +294,7 @@ static int ferry_stream_open(struct stream *stream)
 		.ops = &receiver_ops,
 		.context = stream,
 		.window = clamp(needed, FERRY_WINDOW_DEFAULT, FERRY_WINDOW_MAX),
-		.depth = is_bulk(stream) || asks(stream) ? stream->slots : 0,
+		.depth = is_bulk(stream) || uses_requests(stream) ? stream->slots : 0,
 		.flags = stream->contender->channel_flags,
 	};
 	struct ferry_connect_attr connect = {

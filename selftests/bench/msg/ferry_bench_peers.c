@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A hub node with many idle peers. All the nodes and their services are made at
- * the start, so that only what connects them is weighed or timed. Writing N to
- * one of these debugfs files returns once each of the first N peers has:
+ * A hub node with many idle peers, which load_peers and set_peers in lib/bench.sh drive. All nodes
+ * and services are created on loading, so that a benchmark measures only their connections. Writes
+ * must not overlap. Writing N to one of these debugfs files returns once the first N peers have:
  *
  *   watches	a watch by the hub
  *   channels	a channel of the default size from the hub
@@ -18,7 +18,7 @@
 #define FIRST_PORT	18000
 #define PEERS_MAX	14000
 #define HUB_PORT	(FIRST_PORT - 1)
-/* Callers that are connecting at any time. */
+/* The most peers that connect to the hub at once. */
 #define CALLS_AT_ONCE	64
 
 static char *from = "", *to = "";
@@ -28,7 +28,7 @@ module_param(to, charp, 0);
 MODULE_PARM_DESC(to, "The address of its peers, each of which has its own port number");
 static uint peer_count = 100;
 module_param_named(peers, peer_count, uint, 0);
-MODULE_PARM_DESC(peers, "How many there are (100)");
+MODULE_PARM_DESC(peers, "The number of peers (100)");
 
 struct member {
 	struct ferry_node *node;
@@ -36,28 +36,28 @@ struct member {
 	struct work_struct stop;
 };
 
-/* What one of the files makes. */
-struct tie {
+/* One of the debugfs files. @make creates a peer's watch or channel; @count peers have one. */
+struct control {
 	const char *name;
 	int (*make)(u32 peer);
-	/* The callbacks that tell of each one. */
-	int reports;
+	/* The callbacks that report success: one for a watch, and one at each end of a channel. */
+	int callbacks;
 	int at_once;
 	u32 count;
 };
 
 static struct member hub, *peers;
 static struct ferry_dest hub_addr, peer_addr;
-static atomic_t reports_due;
-static DECLARE_WAIT_QUEUE_HEAD(reported);
+static atomic_t callbacks_due;
+static DECLARE_WAIT_QUEUE_HEAD(callback_wait);
 static int failure;
 static struct workqueue_struct *stop_wq;
 static struct dentry *directory;
 
 static void on_connected(struct ferry_channel *channel, void *context)
 {
-	atomic_dec(&reports_due);
-	wake_up(&reported);
+	atomic_dec(&callbacks_due);
+	wake_up(&callback_wait);
 }
 
 static int on_recv(struct ferry_channel *channel, void *context, const struct ferry_msg *msg)
@@ -68,7 +68,7 @@ static int on_recv(struct ferry_channel *channel, void *context, const struct fe
 static void on_disconnected(struct ferry_channel *channel, void *context, int error)
 {
 	cmpxchg(&failure, 0, error);
-	wake_up(&reported);
+	wake_up(&callback_wait);
 }
 
 static const struct ferry_channel_ops ops = {
@@ -133,30 +133,30 @@ static int make_watch(u32 peer)
 	return PTR_ERR_OR_ZERO(ferry_peer_watch(hub.client, &attr));
 }
 
-static struct tie ties[] = {
-	{ "watches", make_watch, .reports = 1, .at_once = 1 },
-	{ "channels", make_channel, .reports = 2, .at_once = 1 },
-	{ "elastic", make_elastic, .reports = 2, .at_once = 1 },
-	{ "callers", make_caller, .reports = 2, .at_once = CALLS_AT_ONCE },
+static struct control controls[] = {
+	{ "watches", make_watch, .callbacks = 1, .at_once = 1 },
+	{ "channels", make_channel, .callbacks = 2, .at_once = 1 },
+	{ "elastic", make_elastic, .callbacks = 2, .at_once = 1 },
+	{ "callers", make_caller, .callbacks = 2, .at_once = CALLS_AT_ONCE },
 };
 
-/* Waits until at most that many reports are due. */
-static int settle(int due)
+/* Waits until at most @due callbacks are outstanding. */
+static int await_callbacks(int due)
 {
-	return wait_event_killable(reported, atomic_read(&reports_due) <= due || READ_ONCE(failure)) ?:
+	return wait_event_killable(callback_wait, atomic_read(&callbacks_due) <= due || READ_ONCE(failure)) ?:
 	       READ_ONCE(failure);
 }
 
 static int set_count(void *data, u64 count)
 {
-	struct tie *tie = data;
+	struct control *control = data;
 	int err = count > peer_count ? -ERANGE : READ_ONCE(failure);
 
-	for (; tie->count < count && !err; tie->count++) {
-		atomic_add(tie->reports, &reports_due);
-		err = tie->make(tie->count) ?: settle((tie->at_once - 1) * tie->reports);
+	for (; control->count < count && !err; control->count++) {
+		atomic_add(control->callbacks, &callbacks_due);
+		err = control->make(control->count) ?: await_callbacks((control->at_once - 1) * control->callbacks);
 	}
-	return err ?: settle(0);
+	return err ?: await_callbacks(0);
 }
 DEFINE_DEBUGFS_ATTRIBUTE(count_fops, NULL, set_count, "%llu\n");
 
@@ -244,8 +244,8 @@ static int __init peers_init(void)
 		return err;
 	}
 	directory = debugfs_create_dir(KBUILD_MODNAME, NULL);
-	for (i = 0; i < ARRAY_SIZE(ties); i++)
-		debugfs_create_file_unsafe(ties[i].name, 0200, directory, &ties[i], &count_fops);
+	for (i = 0; i < ARRAY_SIZE(controls); i++)
+		debugfs_create_file_unsafe(controls[i].name, 0200, directory, &controls[i], &count_fops);
 	return 0;
 }
 module_init(peers_init);

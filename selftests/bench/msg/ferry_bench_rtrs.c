@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * RTRS, for ferry_bench. A message is a write request, in the user header if it
- * fits, since that needs no registration. RTRS confirms it with an answer that
- * has no payload, which is the quickest round trip that it has. A kernel has one
- * RTRS server, so there is one stream at a time.
+ * RTRS as a contender of ferry_bench; load_rtrs in lib/bench.sh loads it. A message is a write
+ * request. It goes in the user header if it fits, since that needs no registration. RTRS confirms
+ * it with an answer that has no payload, which is RTRS's quickest round trip. A kernel has one RTRS
+ * server, so there is one stream at a time.
  */
 #include <linux/module.h>
 
@@ -12,7 +12,7 @@
 
 /* What fits in a page beside RTRS's own header. */
 #define HEADER_MAX		(PAGE_SIZE - 64)
-/* As rnbd has them. */
+/* The values that rnbd uses. */
 #define RECONNECT_SECONDS	30
 #define RECONNECT_FOR_EVER	(-1)
 
@@ -43,7 +43,7 @@ static int on_request(void *priv, struct rtrs_srv_op *op, void *data, size_t dat
 	u32 seq = message_seq(message);
 	struct request *request = &state->requests[slot_of(stream, seq)];
 
-	/* The answer gives the buffer back, so it cannot go first. A failover repeats requests. */
+	/* Check first, since the answer frees the buffer. A failover repeats requests. */
 	if (stream_check(stream, seq, message, data_len ?: header_len) &&
 	    seq == READ_ONCE(request->seq) && !xchg(&request->has_arrived, true))
 		stream_count_received(stream);
@@ -99,7 +99,7 @@ static int rtrs_send(struct stream *stream, u32 seq, struct buffer *buffer)
 	request->permit = rtrs_clt_get_permit(state->client, RTRS_IO_CON, RTRS_PERMIT_NOWAIT);
 	if (!request->permit)
 		return -EAGAIN;
-	/* The choice of a path uses data of this CPU. */
+	/* RTRS chooses the path with per-CPU data. */
 	local_bh_disable();
 	err = rtrs_clt_request(WRITE, &ops, state->client, request->permit, &header, 1,
 			       in_header ? 0 : stream->size, buffer->table.sgl,
@@ -132,8 +132,8 @@ static int rtrs_open(struct stream *stream)
 		return PTR_ERR(state->server);
 
 	for (i = 0; i < stream->to.paths; i++) {
-		place_to_sockaddr(&stream->from, i, 0, &from[i]);
-		place_to_sockaddr(&stream->to, i, stream->port, &to[i]);
+		endpoint_to_sockaddr(&stream->from, i, 0, &from[i]);
+		endpoint_to_sockaddr(&stream->to, i, stream->port, &to[i]);
 		paths[i] = (struct rtrs_addr){ .src = &from[i], .dst = &to[i] };
 	}
 	state->client = rtrs_clt_open(&client_ops, stream->name, paths, i, stream->port, 0,

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Percentiles of any number of times. A bucket is a small floating-point number. */
+/* Percentiles of times. A bucket's index is a floating-point number: an exponent and a mantissa. */
 #include "bench.h"
 
 void histogram_add(struct histogram *histogram, u64 ns)

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * RDS over RDMA. Its sockets are the kernel's own, so it pays for no system
- * call. Each has a thread, and buffers so large that only the window limits it.
+ * RDS over RDMA as a contender. It uses kernel sockets, so it pays for no system call. Each socket
+ * has a receiving thread, and buffers so large that only the depth limits the stream.
  */
 #include <linux/kthread.h>
 #include <linux/module.h>
@@ -14,7 +14,7 @@ struct end {
 	struct socket *socket;
 	struct sockaddr_storage peer;
 	struct task_struct *thread;
-	void *inbox;
+	void *rx;
 };
 
 struct rds_state {
@@ -34,7 +34,7 @@ static int end_receive(struct end *end, size_t room)
 {
 	struct msghdr header = {};
 
-	return kernel_recvmsg(end->socket, &header, &(struct kvec){ end->inbox, room }, 1, room,
+	return kernel_recvmsg(end->socket, &header, &(struct kvec){ end->rx, room }, 1, room,
 			      MSG_TRUNC);
 }
 
@@ -45,7 +45,7 @@ static int take_answers(void *context)
 	int len;
 
 	while ((len = end_receive(end, HEAD_SIZE)) >= 0) {
-		stream_take_answer(stream, end->inbox, len);
+		stream_take_answer(stream, end->rx, len);
 		stream_pump(stream);
 	}
 	stream_fail(stream, len);
@@ -59,26 +59,26 @@ static int take_messages(void *context)
 	int len, err = 0;
 
 	while (!err && (len = end_receive(end, stream->size)) >= 0) {
-		if (stream_wants_answer(stream, message_seq(end->inbox)))
-			err = end_send(end, end->inbox, HEAD_SIZE);
-		stream_receive(stream, end->inbox, len);
+		if (stream_wants_answer(stream, message_seq(end->rx)))
+			err = end_send(end, end->rx, HEAD_SIZE);
+		stream_receive(stream, end->rx, len);
 	}
 	stream_fail(stream, err ?: len);
 	return 0;
 }
 
-static int end_open(struct stream *stream, struct end *end, const struct place *own,
-		    const struct place *peer, int (*run)(void *stream))
+static int end_open(struct stream *stream, struct end *end, const struct endpoint *own,
+		    const struct endpoint *peer, int (*run)(void *stream))
 {
 	int transport = RDS_TRANS_IB, err;
 	struct sockaddr_storage address;
 	struct task_struct *thread;
 
-	end->inbox = kvzalloc(stream->size, GFP_KERNEL);
-	if (!end->inbox)
+	end->rx = kvzalloc(stream->size, GFP_KERNEL);
+	if (!end->rx)
 		return -ENOMEM;
-	place_to_sockaddr(own, 0, stream->port, &address);
-	place_to_sockaddr(peer, 0, stream->port, &end->peer);
+	endpoint_to_sockaddr(own, 0, stream->port, &address);
+	endpoint_to_sockaddr(peer, 0, stream->port, &end->peer);
 	err = sock_create_kern(own->net, AF_RDS, SOCK_SEQPACKET, 0, &end->socket) ?:
 	      end->socket->ops->setsockopt(end->socket, SOL_RDS, SO_RDS_TRANSPORT,
 					   KERNEL_SOCKPTR(&transport), sizeof(transport)) ?:
@@ -91,7 +91,7 @@ static int end_open(struct stream *stream, struct end *end, const struct place *
 	thread = kthread_create(run, stream, "bench_rds");
 	if (IS_ERR(thread))
 		return PTR_ERR(thread);
-	/* As urgent as the workqueues in which the others take completions. */
+	/* The priority of the workqueues in which the other contenders take completions. */
 	set_user_nice(thread, MIN_NICE);
 	end->thread = get_task_struct(thread);
 	wake_up_process(thread);
@@ -104,7 +104,7 @@ static void end_close(struct end *end)
 		kthread_stop_put(end->thread);
 	if (end->socket)
 		sock_release(end->socket);
-	kvfree(end->inbox);
+	kvfree(end->rx);
 }
 
 static int rds_open(struct stream *stream)

@@ -5,14 +5,15 @@
 
 #include "bench.h"
 
+/* The 8 bytes at offset @at of message @seq. */
 static u64 word(u32 seq, size_t at)
 {
 	return (u64)at << 32 | seq;
 }
 
 /*
- * So that the checks do not outweigh the transport, a timed round uses only the
- * head of a message, one word of each page, and the last.
+ * Returns the offset of the next word to fill or check. So that the checks do not outweigh the
+ * transport, a timed round uses only a message's head, one word of each page, and the last word.
  */
 static size_t next_word(const struct stream *stream, size_t at, size_t len)
 {
@@ -23,7 +24,7 @@ static size_t next_word(const struct stream *stream, size_t at, size_t len)
 	return min(round_up(next, SZ_4K), len - sizeof(u64));
 }
 
-/* Where in its buffer that byte of a message is. The head is always at the start. */
+/* The offset in the buffer of a message's byte @at. The head is always at the start. */
 static size_t position(const struct stream *stream, size_t at)
 {
 	return stream->contender->in_pieces ? at + round_down(at, PIECE_SIZE) : at;
@@ -58,7 +59,7 @@ void stream_fail(struct stream *stream, int error)
 }
 EXPORT_SYMBOL_GPL(stream_fail);
 
-/* Fails the stream unless this is the whole of that message. */
+/* Fails the stream unless @data is the whole of message @seq. */
 bool stream_check(struct stream *stream, u32 seq, const void *data, size_t len)
 {
 	if (len == stream->size && is_intact(stream, seq, data, len))
@@ -68,7 +69,7 @@ bool stream_check(struct stream *stream, u32 seq, const void *data, size_t len)
 }
 EXPORT_SYMBOL_GPL(stream_check);
 
-/* Its answer may have ended the round already. */
+/* The message's answer may have ended the round already; then stream_wait() needs waking. */
 void stream_count_received(struct stream *stream)
 {
 	atomic_inc_return(&stream->received);
@@ -77,7 +78,7 @@ void stream_count_received(struct stream *stream)
 }
 EXPORT_SYMBOL_GPL(stream_count_received);
 
-/* The next message has arrived. */
+/* Checks and counts the next message, for a contender that receives in order. */
 void stream_receive(struct stream *stream, const void *data, size_t len)
 {
 	stream_check(stream, atomic_read(&stream->received), data, len);
@@ -91,13 +92,13 @@ static bool has_sent_all(const struct stream *stream)
 	       stream_wants_answer(stream, stream->sent - 1);
 }
 
-static void fill_window(struct stream *stream)
+static void send_more(struct stream *stream)
 {
 	/* Pairs with stream_confirm(), which is done with the slots that it frees. */
 	u32 confirmed = smp_load_acquire(&stream->confirmed);
 	int err = 0;
 
-	while (!err && stream->sent - confirmed < stream->window && !has_sent_all(stream)) {
+	while (!err && stream->sent - confirmed < stream->depth && !has_sent_all(stream)) {
 		u32 seq = stream->sent, slot = slot_of(stream, seq);
 
 		fill(stream, seq, stream->sources[slot].data);
@@ -114,7 +115,10 @@ static void fill_window(struct stream *stream)
 	}
 }
 
-/* Sends what the window allows. Some contenders sleep, so callers take turns with no lock. */
+/*
+ * Sends what the depth allows. Some contenders sleep, so no lock is taken: if a call is in
+ * progress, a second caller makes that call go round again, and returns.
+ */
 void stream_pump(struct stream *stream)
 {
 	int calls = 1;
@@ -124,18 +128,21 @@ void stream_pump(struct stream *stream)
 	do {
 		/* Pairs with stream_start(). */
 		if (!smp_load_acquire(&stream->is_over) && !READ_ONCE(stream->error))
-			fill_window(stream);
+			send_more(stream);
 		calls = atomic_sub_return(calls, &stream->pump_calls);
 	} while (calls);
 }
 EXPORT_SYMBOL_GPL(stream_pump);
 
-/* The sender knows that all up to @seq have arrived. Calls must not overlap. A pump has to follow. */
+/*
+ * Records that all messages up to @seq have arrived. Calls must not overlap, and the caller must
+ * then call stream_pump().
+ */
 void stream_confirm(struct stream *stream, u32 seq)
 {
 	u64 now = ktime_get_ns();
 
-	if (seq - stream->confirmed >= stream->window) {
+	if (seq - stream->confirmed >= stream->depth) {
 		stream_fail(stream, -EILSEQ);
 		return;
 	}
@@ -147,7 +154,7 @@ void stream_confirm(struct stream *stream, u32 seq)
 	}
 	stream->longest_gap_ns = max(stream->longest_gap_ns, now - stream->confirmed_ns);
 	WRITE_ONCE(stream->confirmed_ns, now);
-	/* Pairs with fill_window(). */
+	/* Pairs with send_more(). */
 	smp_store_release(&stream->confirmed, seq + 1);
 }
 EXPORT_SYMBOL_GPL(stream_confirm);
@@ -164,7 +171,7 @@ static void pump_first(struct work_struct *work)
 {
 	struct stream *stream = container_of(work, struct stream, first_pump);
 
-	/* If a confirmation interrupted this thread's pump, the thread would go on sending. */
+	/* A confirmation that interrupted the pump would leave its sending to this thread. */
 	if (!stream->contender->sleeps)
 		local_bh_disable();
 	stream_pump(stream);
@@ -181,10 +188,10 @@ void stream_init(struct stream *stream)
 }
 
 /* For a stream that has a CPU, this does not sleep. */
-void stream_start(struct stream *stream, u32 window, u32 ms, bool warms_up)
+void stream_start(struct stream *stream, u32 depth, u32 ms, bool warms_up)
 {
-	stream->window = window;
-	stream->stride = max(window / 4, 1);
+	stream->depth = depth;
+	stream->stride = max(depth / 4, 1);
 	stream->first = stream->sent;
 	stream->warms_up = warms_up;
 	stream->is_timed = ms && !warms_up;
@@ -193,7 +200,7 @@ void stream_start(struct stream *stream, u32 window, u32 ms, bool warms_up)
 	stream->began_ns = ktime_get_ns();
 	stream->confirmed_ns = stream->began_ns;
 	stream->until_ns = ms ? stream->began_ns + (u64)ms * NSEC_PER_MSEC : U64_MAX;
-	/* A late pump of the round before may see this at once. */
+	/* Publishes the round: a late stream_pump() of the previous round may see it at once. */
 	smp_store_release(&stream->is_over, false);
 	if (stream->cpu < 0)
 		pump_first(&stream->first_pump);
@@ -206,7 +213,7 @@ void stream_stop(struct stream *stream)
 	WRITE_ONCE(stream->until_ns, ktime_get_ns());
 }
 
-/* Until the round is over, and every message of it has been checked. */
+/* Waits until the round is over, and all of its messages have been checked. */
 int stream_wait(struct stream *stream)
 {
 	return stream_await(stream, READ_ONCE(stream->is_over) &&

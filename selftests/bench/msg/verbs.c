@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Raw verbs, with one work request for each message and no protocol of their own:
- * the limit. Memory is mapped and registered once, small messages go inline, few
- * sends are signalled, and a handler answers before it does anything else.
+ * Raw verbs as a contender. With one work request for each message and no protocol, they are the
+ * upper bound. Memory is mapped and registered once, small messages go inline, few sends are
+ * signalled, and the receiver answers before it does anything else.
  *
- * As "send", messages go to posted receives. As "write" they go by RDMA WRITE,
- * whose completion confirms them, and the other end is not even told.
+ * In "send_*", messages go to posted receives. In "write_*" they go by RDMA WRITE, whose completion
+ * confirms them, and the other end is not told.
  */
 #include <linux/module.h>
 #include <rdma/rdma_cm.h>
@@ -21,7 +21,7 @@ struct slot {
 	void *data;
 	struct ib_sge sge;
 	enum dma_data_direction direction;
-	/* For a write: of the source, its message; of the target, its region. */
+	/* For writes: a source slot has its message's number, and a target slot has an MR. */
 	u32 seq;
 	struct ib_mr *mr;
 };
@@ -36,8 +36,8 @@ struct end {
 	u32 sends;
 	/* Where the other end's messages or answers land. */
 	struct buffer *buffers;
-	struct slot *inbox;
-	u32 inbox_count;
+	struct slot *rx;
+	u32 rx_count;
 };
 
 struct verbs_state {
@@ -60,7 +60,7 @@ static bool polls_in_softirq(const struct stream *stream)
 	       stream->contender == &write_softirq_contender;
 }
 
-/* Returns the end of a completion, unless it has failed. */
+/* Returns the end that owns the CQ. After an error, fails the stream and returns NULL. */
 static struct end *end_of(struct ib_cq *cq, const struct ib_wc *wc)
 {
 	struct end *end = cq->cq_context;
@@ -148,7 +148,7 @@ static int verbs_write(struct stream *stream, u32 seq, struct buffer *buffer)
 {
 	struct verbs_state *state = stream->state;
 	struct slot *source = &state->sources[slot_of(stream, seq)];
-	struct ib_mr *target = state->to.inbox[slot_of(stream, seq)].mr;
+	struct ib_mr *target = state->to.rx[slot_of(stream, seq)].mr;
 	struct ib_rdma_wr wr = {
 		.wr.wr_cqe = &source->cqe,
 		.wr.opcode = IB_WR_RDMA_WRITE,
@@ -173,7 +173,7 @@ static void on_written(struct ib_cq *cq, struct ib_wc *wc)
 	stream = end->stream;
 	state = stream->state;
 	for (seq = stream->confirmed; seq != last + 1; seq++) {
-		struct slot *target = &state->to.inbox[slot_of(stream, seq)];
+		struct slot *target = &state->to.rx[slot_of(stream, seq)];
 
 		ib_dma_sync_single_for_cpu(state->to.id->device, target->sge.addr, stream->size,
 					   DMA_FROM_DEVICE);
@@ -204,7 +204,7 @@ static int on_cm_event(struct rdma_cm_id *id, struct rdma_cm_event *event)
 	return 0;
 }
 
-static int end_hears(struct end *end, enum rdma_cm_event_type event)
+static int end_await(struct end *end, enum rdma_cm_event_type event)
 {
 	return stream_await(end->stream, test_bit(event, &end->events));
 }
@@ -261,7 +261,7 @@ static struct ib_cq *end_alloc_cq(struct end *end, u32 entries)
 	return ib_alloc_cq(device, end, entries, cpu, context);
 }
 
-/* Makes its queues, and posts an inbox of @count buffers. */
+/* Creates the end's PD, CQ and QP, and @count receive buffers. */
 static int end_prepare(struct end *end, u32 count, u32 size)
 {
 	/* An answer may overtake the completions of the sends before it. */
@@ -281,18 +281,18 @@ static int end_prepare(struct end *end, u32 count, u32 size)
 	end->cq = end_alloc_cq(end, depth + count + 1);
 	if (IS_ERR(end->cq))
 		return PTR_ERR(end->cq);
-	end->inbox_count = count;
+	end->rx_count = count;
 	end->buffers = buffers_alloc(count, size, false);
 	if (end->buffers)
-		end->inbox = slots_map(end, end->buffers, count, size, DMA_FROM_DEVICE);
-	if (!end->inbox)
+		end->rx = slots_map(end, end->buffers, count, size, DMA_FROM_DEVICE);
+	if (!end->rx)
 		return -ENOMEM;
 
 	attr.send_cq = end->cq;
 	attr.recv_cq = end->cq;
 	err = rdma_create_qp(end->id, end->pd, &attr);
 	for (i = 0; i < count && !err && !writes(end->stream); i++)
-		err = post_receive(end, &end->inbox[i]);
+		err = post_receive(end, &end->rx[i]);
 	return err;
 }
 
@@ -354,8 +354,8 @@ static int verbs_open(struct stream *stream)
 		return -EMSGSIZE;
 	from->stream = stream;
 	to->stream = stream;
-	place_to_sockaddr(&stream->from, 0, 0, &source);
-	place_to_sockaddr(&stream->to, 0, stream->port, &target);
+	endpoint_to_sockaddr(&stream->from, 0, 0, &source);
+	endpoint_to_sockaddr(&stream->to, 0, stream->port, &target);
 	state->listener = rdma_create_id(stream->to.net, on_cm_event, to, RDMA_PS_TCP, IB_QPT_RC);
 	from->id = rdma_create_id(stream->from.net, on_cm_event, from, RDMA_PS_TCP, IB_QPT_RC);
 
@@ -365,18 +365,18 @@ static int verbs_open(struct stream *stream)
 	      rdma_listen(state->listener, 1) ?:
 	      rdma_resolve_addr(from->id, (struct sockaddr *)&source, (struct sockaddr *)&target,
 				CM_TIMEOUT_MS) ?:
-	      end_hears(from, RDMA_CM_EVENT_ADDR_RESOLVED) ?:
+	      end_await(from, RDMA_CM_EVENT_ADDR_RESOLVED) ?:
 	      rdma_resolve_route(from->id, CM_TIMEOUT_MS) ?:
-	      end_hears(from, RDMA_CM_EVENT_ROUTE_RESOLVED) ?:
+	      end_await(from, RDMA_CM_EVENT_ROUTE_RESOLVED) ?:
 	      end_prepare(from, ANSWERS_MAX, HEAD_SIZE) ?:
 	      rdma_connect(from->id, &param) ?:
-	      end_hears(to, RDMA_CM_EVENT_CONNECT_REQUEST) ?:
+	      end_await(to, RDMA_CM_EVENT_CONNECT_REQUEST) ?:
 	      end_prepare(to, stream->slots + 1, stream->size) ?:
 	      end_accept(to, &param) ?:
-	      end_hears(from, RDMA_CM_EVENT_ESTABLISHED) ?:
-	      end_hears(to, RDMA_CM_EVENT_ESTABLISHED);
+	      end_await(from, RDMA_CM_EVENT_ESTABLISHED) ?:
+	      end_await(to, RDMA_CM_EVENT_ESTABLISHED);
 	for (i = 0; i < stream->slots && !err && writes(stream); i++)
-		err = register_target(stream, &to->inbox[i]);
+		err = register_target(stream, &to->rx[i]);
 	if (err)
 		return err;
 	state->sources = slots_map(from, stream->sources, stream->slots, stream->size,
@@ -395,8 +395,8 @@ static void end_stop(struct end *end)
 
 static void end_free(struct end *end)
 {
-	slots_unmap(end, end->inbox, end->inbox_count);
-	buffers_free(end->buffers, end->inbox_count);
+	slots_unmap(end, end->rx, end->rx_count);
+	buffers_free(end->buffers, end->rx_count);
 	if (!IS_ERR_OR_NULL(end->cq))
 		ib_free_cq(end->cq);
 	if (!IS_ERR_OR_NULL(end->pd))

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Times ways of getting a path, in the caller's context. Write "CONTENDER ENTRIES
- * CALLS" to the debugfs file "run"; "picoseconds" then has the time of one call.
- * Entry i is the path from softib1 to fe80::1:0:i, whose DLID is 9.
+ * Times ways of getting a path, for bench/paths.sh and paths-counted.sh. Write "CONTENDER ENTRIES
+ * CALLS" to the debugfs file "run"; "picoseconds" then has the time of one call. CONTENDER is
+ * "ferry", "ib_sa", or any other word for a bare rhashtable. Entry i is the path from softib1 to
+ * fe80::1:0:i, whose DLID is 9. The calls run in the writer's task, and writes must not overlap.
  */
 #include <linux/debugfs.h>
 #include <linux/module.h>
@@ -14,7 +15,7 @@
 
 #define DLID 9
 
-/* As large as Ferry's. */
+/* As large as the key of Ferry's cache. */
 struct path_key {
 	union ib_gid dgid, sgid;
 	u64 service_id;

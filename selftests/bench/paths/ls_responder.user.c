@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The least that a user-space resolver can do for ib_sa: one receive and one send,
- * of a record that it does not even look up. It prints a line once it listens.
+ * The fastest possible user-space resolver, as a baseline for bench/paths.sh. It answers each of
+ * ib_sa's RDMA_NL_LS requests with a fixed record, and prints a line once it listens.
  */
 #include <err.h>
 #include <linux/netlink.h>

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The arguments of a command. A handler takes those that it knows, and then
- * asks args_bad() whether any was malformed or is left over.
+ * Parses the arguments of a command. A handler takes the arguments that it knows, and then asks
+ * args_bad() whether any was malformed or is left over.
  */
 
 #include <linux/kstrtox.h>
@@ -28,7 +28,7 @@ int args_parse(struct check_args *args, char *words)
 	return strlen(args->name) < CHECK_NAME_MAX ? 0 : CHECK_BAD_COMMAND;
 }
 
-/* Of several values the last counts, so that a caller can override a default. */
+/* If a key is repeated, its last value counts, so that a script can override a default. */
 char *arg_text(struct check_args *args, const char *key)
 {
 	char *value = NULL;

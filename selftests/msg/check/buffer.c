@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Bulk memory that shows when it is written out of bounds or out of turn. */
+/*
+ * Bulk memory that detects stray accesses. Margins surround each entry of its list, canaries
+ * precede and follow its data, and poison fills it while Ferry must not touch it.
+ */
 
 #include <linux/hash.h>
 #include <linux/mm.h>
@@ -10,9 +13,9 @@
 /* Fills the bytes of a buffer's pages that are not in its scatterlist. */
 #define MARGIN_BYTE	0x6d
 /* Bytes of the scatterlist that follow the data, and must stay as they are. */
-#define FENCE_LEN	64
-#define FENCE_KEY	0x66656e6365ULL
-#define SEAL_KEY	0x7365616cULL
+#define CANARY_LEN	64
+#define CANARY_KEY	0x66656e6365ULL
+#define POISON_KEY	0x7365616cULL
 #define FRAGMENT_LEN	512
 
 static const char *const layout_names[] = {
@@ -64,7 +67,7 @@ static u32 entry_len(enum check_layout layout, u32 index)
 	return (PAGE_SIZE << layout_order(layout)) - entry_offset(layout, index);
 }
 
-/* The pattern's byte at @position belongs at @offset of the list. */
+/* Fills or compares @len bytes at @offset of the list, with the pattern from @position on. */
 static bool buffer_walk(struct check_buffer *buffer, u32 offset, u32 len, u64 key, u64 position,
 			bool fill)
 {
@@ -152,7 +155,7 @@ static bool lists_alloc(struct check_buffer *buffer, u32 entries, gfp_t gfp)
 	return list == LIST_SG || buffer->bvecs || buffer->kvecs;
 }
 
-/* Entries that meet in vmalloc's addresses become one, whose pages lie anywhere. */
+/* Merges entries that are adjacent in the vmalloc area, so that a kvec spans scattered pages. */
 static void kvec_append(struct check_buffer *buffer, struct scatterlist *entry, u32 index)
 {
 	struct kvec *next = &buffer->kvecs[buffer->num_kvecs];
@@ -180,7 +183,7 @@ struct check_buffer *buffer_alloc(u32 size, struct check_form form, gfp_t gfp)
 		return NULL;
 	buffer->size = size;
 	buffer->form = form;
-	for (u32 len = 0; len < form.skip + size + FENCE_LEN; entries++)
+	for (u32 len = 0; len < form.skip + size + CANARY_LEN; entries++)
 		len += entry_len(form.layout, entries);
 	if (!lists_alloc(buffer, entries, gfp))
 		goto release;
@@ -198,7 +201,7 @@ struct check_buffer *buffer_alloc(u32 size, struct check_form form, gfp_t gfp)
 		if (buffer->kvecs)
 			kvec_append(buffer, entry, i);
 	}
-	buffer_walk(buffer, 0, form.skip, FENCE_KEY, 0, true);
+	buffer_walk(buffer, 0, form.skip, CANARY_KEY, 0, true);
 	return buffer;
 
 release:
@@ -228,12 +231,12 @@ void buffer_free(struct check_end *end, struct check_buffer *buffer)
 
 	if (!buffer)
 		return;
-	buffer_unseal(end, buffer);
+	buffer_unpoison(end, buffer);
 	for_each_sgtable_sg(&buffer->table, entry, i) {
 		if (!entry_intact(buffer, entry, i))
 			violation(end, "scatterlist entry %d, or the memory around it, changed", i);
 	}
-	if (!buffer_walk(buffer, 0, buffer->form.skip, FENCE_KEY, 0, false))
+	if (!buffer_walk(buffer, 0, buffer->form.skip, CANARY_KEY, 0, false))
 		violation(end, "memory before the offset was written");
 	buffer_release(buffer);
 }
@@ -271,37 +274,37 @@ bool buffer_holds(struct check_buffer *buffer, u32 offset, u32 len, u64 key, u64
 	return buffer_walk(buffer, buffer->form.skip + offset, len, key, position, false);
 }
 
-/* Prepares to receive @len bytes. */
-void buffer_fence(struct check_buffer *buffer, u32 len)
+/* Puts a canary after the first @len bytes, which are about to be received. */
+void buffer_set_canary(struct check_buffer *buffer, u32 len)
 {
-	buffer_fill(buffer, len, FENCE_LEN, FENCE_KEY, 0);
+	buffer_fill(buffer, len, CANARY_LEN, CANARY_KEY, 0);
 }
 
-bool buffer_fenced(struct check_buffer *buffer, u32 len)
+bool buffer_has_canary(struct check_buffer *buffer, u32 len)
 {
-	return buffer_holds(buffer, len, FENCE_LEN, FENCE_KEY, 0);
+	return buffer_holds(buffer, len, CANARY_LEN, CANARY_KEY, 0);
 }
 
-/* After buffer_fence(): whether those bytes arrived, and no more. */
+/* After buffer_set_canary(): whether @len bytes of the pattern arrived, and no more. */
 bool buffer_received(struct check_buffer *buffer, u32 len, u64 key, u64 position)
 {
-	return buffer_holds(buffer, 0, len, key, position) && buffer_fenced(buffer, len);
+	return buffer_holds(buffer, 0, len, key, position) && buffer_has_canary(buffer, len);
 }
 
-/* Ferry has given the memory back. A late read now shows at the other end. */
-void buffer_seal(struct check_buffer *buffer)
+/* For memory that Ferry has given back. A late read then shows as corruption at the other end. */
+void buffer_poison(struct check_buffer *buffer)
 {
-	if (!buffer || buffer->sealed)
+	if (!buffer || buffer->poisoned)
 		return;
-	buffer_fill(buffer, 0, buffer->size, SEAL_KEY, 0);
-	buffer->sealed = true;
+	buffer_fill(buffer, 0, buffer->size, POISON_KEY, 0);
+	buffer->poisoned = true;
 }
 
-void buffer_unseal(struct check_end *end, struct check_buffer *buffer)
+void buffer_unpoison(struct check_end *end, struct check_buffer *buffer)
 {
-	if (!buffer || !buffer->sealed)
+	if (!buffer || !buffer->poisoned)
 		return;
-	if (!buffer_holds(buffer, 0, buffer->size, SEAL_KEY, 0))
+	if (!buffer_holds(buffer, 0, buffer->size, POISON_KEY, 0))
 		violation(end, "memory was written after Ferry had given it back");
-	buffer->sealed = false;
+	buffer->poisoned = false;
 }

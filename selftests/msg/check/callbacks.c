@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The rules that every callback must keep, and those that carry no message. */
+/*
+ * Checks the context and order of every channel callback, and handles those that carry no message.
+ */
 
 #include <linux/delay.h>
 #include <linux/preempt.h>
@@ -8,9 +10,9 @@
 
 static void check_context(struct check_end *end, enum check_event event)
 {
-	const int cpu = end->habits.cpu;
+	const int cpu = end->policy.cpu;
 
-	if (end->habits.atomic && event_is_traffic(event)) {
+	if (end->policy.atomic && event_is_data_path(event)) {
 		if (!in_softirq() || in_hardirq() || irqs_disabled())
 			violation(end, "atomic callback %d is not in a softirq's context", event);
 		if (in_serving_softirq())
@@ -47,17 +49,17 @@ void callback_leave(struct check_end *end)
 	atomic_set_release(&end->in_callback, 0);
 }
 
-/* Does what the test asked for at this event. Returns the callback's error. */
+/* Carries out the policy's action for this callback, if any. Returns the callback's error. */
 int callback_act(struct check_end *end, enum check_event event)
 {
 	enum check_action action;
 
-	if (READ_ONCE(end->habits.event) != event)
+	if (READ_ONCE(end->policy.event) != event)
 		return 0;
 	scoped_guard(end, end) {
-		if (end->habits.event != event || ++end->events % end->habits.every)
+		if (end->policy.event != event || ++end->events % end->policy.every)
 			return 0;
-		action = end->habits.action;
+		action = end->policy.action;
 	}
 	counter_add(end, C_ACTIONS, 1);
 
@@ -70,7 +72,7 @@ int callback_act(struct check_end *end, enum check_event event)
 	case DO_FAIL:
 		return -EIO;
 	case DO_SLEEP:
-		while (READ_ONCE(end->habits.event) == event)
+		while (READ_ONCE(end->policy.event) == event)
 			msleep(20);
 		break;
 	case DO_CLOSE:
@@ -118,7 +120,7 @@ static void check_sent(struct ferry_channel *channel, void *context, u32 count,
 	struct check_end *end = context;
 
 	callback_enter(end, channel, ON_SENT);
-	/* In a stream with no gaps, no message gets further than the one before. */
+	/* Outcomes only get worse along the stream: delivered, unknown, not delivered. */
 	if (!count || (outcome != end->last_sent &&
 		       (outcome == FERRY_DELIVERED || end->last_sent == FERRY_NOT_DELIVERED)))
 		violation(end, "%u messages with outcome %d follow outcome %d", count, outcome,
@@ -157,7 +159,7 @@ static void check_signal(struct ferry_channel *channel, void *context, u64 bits)
 	callback_leave(end);
 }
 
-/* The channel has ended, so all that Ferry had must be back. */
+/* The channel has ended, so Ferry must have given back every operation and buffer. */
 static void check_ended(struct check_end *end)
 {
 	if (ferry_send(end->channel, "", 0) != -EPIPE || ferry_signal(end->channel, 1) != -EPIPE)
@@ -168,7 +170,7 @@ static void check_ended(struct check_end *end)
 			  counter(end, C_COMPLETED));
 	if (!list_empty(&end->lent_buffers))
 		violation(end, "%zu buffers did not come back", list_count_nodes(&end->lent_buffers));
-	regions_seal(end);
+	regions_poison(end);
 }
 
 static void check_disconnected(struct ferry_channel *channel, void *context, int error)
@@ -197,8 +199,8 @@ static void check_closed(struct ferry_channel *channel, void *context)
 		check_ended(end);
 	}
 	replies_send(end);
-	if (READ_ONCE(end->follower))
-		watch_end_from_callback(end->follower);
+	if (READ_ONCE(end->linked_watch))
+		watch_end_from_callback(end->linked_watch);
 	callback_leave(end);
 	counter_add(end, C_CLOSED, 1);
 }

@@ -1,7 +1,14 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * A user of the message service that checks all that <rdma/ferry_msg.h>
- * promises. Documentation/checking-ulp.rst describes its commands.
+ * ferry_check, the checking ULP: a client of the message service that checks all that
+ * <rdma/ferry_msg.h> promises. The scripts in msg/, ha/ and admin/ write commands to its debugfs
+ * file "control", through lib/ulp.sh. Documentation/checking-ulp.rst describes the commands.
+ *
+ * The locks, in the order in which they nest:
+ *   1. command_lock (main.c) serialises the commands.
+ *   2. ends_lock (end.c) guards the table of ends, to which the accept callback also adds.
+ *   3. An end's handle_lock keeps its channel or watch valid.
+ *   4. An end's lock, or on an atomic end its atomic_lock, which guard(end) takes.
  */
 #ifndef FERRY_CHECK_H
 #define FERRY_CHECK_H
@@ -15,7 +22,7 @@
 #include <linux/workqueue.h>
 #include <rdma/ferry.h>
 
-/* Injected allocation failures are meant for Ferry, and pass over these. */
+/* Injected allocation failures are meant for Ferry, and skip allocations with these flags. */
 #define CHECK_GFP	(GFP_KERNEL | __GFP_NOFAIL)
 
 /* Ferry never returns these, so a test cannot mistake them for its answer. */
@@ -71,9 +78,9 @@ struct check_form {
 	u32 skip;
 };
 
-/* Bulk memory. While it is sealed it holds a pattern that nothing may change. */
+/* Bulk memory. While it is poisoned, it holds a pattern that nothing may change. */
 struct check_buffer {
-	/* The checks go by this, whichever list Ferry gets. */
+	/* The checks use this table, whichever kind of list Ferry gets. */
 	struct sg_table table;
 	struct bio_vec *bvecs;
 	struct kvec *kvecs;
@@ -82,9 +89,9 @@ struct check_buffer {
 	struct list_head link;
 	struct check_form form;
 	u32 size;
-	/* Of the message that get_buffer gave it for. */
+	/* The tag of the message for which get_buffer supplied the buffer. */
 	u32 tag;
-	bool sealed;
+	bool poisoned;
 };
 
 enum check_counter {
@@ -169,11 +176,12 @@ enum check_reply {
 	REPLY_NEVER,
 };
 
-#define CHECK_AS_ASKED	U32_MAX
+/* As reply_len or reply_bulk: the request's own length, or its room for bulk data. */
+#define CHECK_AS_REQUEST	U32_MAX
 #define CHECK_ANY_CPU	(-1)
 
-/* How an end behaves in its callbacks. */
-struct check_habits {
+/* How an end behaves in its callbacks: it takes @action in every @every-th call of @event. */
+struct check_policy {
 	enum check_event event;
 	enum check_action action;
 	u32 every;
@@ -182,7 +190,7 @@ struct check_habits {
 	u32 reply_bulk;
 	struct check_form form;
 
-	/* These follow from the channel's attributes, and never change. */
+	/* These come from the channel's attributes, and never change. */
 	bool atomic;
 	u32 buffers_max;
 	int cpu;
@@ -200,7 +208,7 @@ enum check_kind {
 	KIND_REPLY,
 };
 
-/* Each context numbers its own messages, so that all can send at once. */
+/* The context of a job. Each numbers its own messages, so that all can send at once. */
 enum check_context {
 	FROM_TASK,
 	FROM_IRQS_OFF,
@@ -209,13 +217,14 @@ enum check_context {
 	CHECK_CONTEXTS
 };
 
+/* An operation and its memory. It belongs to a job, or to an end as a reply. */
 struct check_op {
 	struct ferry_op op;
 	struct check_end *end;
 	struct list_head link;
 	enum check_kind kind;
 	atomic_t busy;
-	/* The pattern of its data, and the request or offset that it refers to. */
+	/* The key of its data's pattern; the request that it answers, or its offset in a region. */
 	u64 key;
 	u64 target;
 	void *data;
@@ -224,7 +233,7 @@ struct check_op {
 	struct check_buffer *reply_bulk;
 };
 
-/* What a job is to do. */
+/* What a job is to do: the arguments of the "start" command. */
 struct check_plan {
 	enum check_kind kind;
 	u64 count;
@@ -258,7 +267,7 @@ struct check_job {
 	void *data;
 	u64 step;
 	u32 number;
-	/* C_WRITABLE before the call that failed with -EAGAIN, or -1. */
+	/* The value of C_WRITABLE before the last call that failed with -EAGAIN, or -1. */
 	s64 full_at;
 	bool running;
 	bool stopping;
@@ -281,8 +290,8 @@ struct check_end {
 	struct ferry_client *client;
 	struct ferry_channel *channel;
 	struct check_watch watch;
-	/* A watch that the closed callback ends. */
-	struct check_end *follower;
+	/* A watch that this end's closed callback ends, as set by "until". */
+	struct check_end *linked_watch;
 	struct ferry_dest peer;
 	u64 send_seed;
 	u64 receive_seed;
@@ -293,16 +302,16 @@ struct check_end {
 	struct mutex handle_lock;
 	atomic_t closing;
 
-	/* guard(end) takes one of these, for the habits, the replies and the regions. */
+	/* guard(end) takes one of these two, for the policy, the replies and the regions. */
 	struct mutex lock;
-	spinlock_t atomic_lock; /* if the habits are atomic */
-	struct check_habits habits;
+	spinlock_t atomic_lock; /* if policy.atomic */
+	struct check_policy policy;
 	u32 events;
 	struct list_head queued_replies;
 	struct list_head spare_replies;
 	struct list_head regions;
 
-	/* The rest belongs to the callbacks. */
+	/* Only the callbacks use the rest. @expected is the next message number of each context. */
 	atomic_t in_callback;
 	u32 expected[CHECK_CONTEXTS];
 	enum ferry_outcome last_sent;
@@ -312,7 +321,7 @@ struct check_end {
 
 static inline void end_lock(struct check_end *end)
 {
-	if (end->habits.atomic)
+	if (end->policy.atomic)
 		spin_lock_bh(&end->atomic_lock);
 	else
 		mutex_lock(&end->lock);
@@ -320,7 +329,7 @@ static inline void end_lock(struct check_end *end)
 
 static inline void end_unlock(struct check_end *end)
 {
-	if (end->habits.atomic)
+	if (end->policy.atomic)
 		spin_unlock_bh(&end->atomic_lock);
 	else
 		mutex_unlock(&end->lock);
@@ -328,13 +337,13 @@ static inline void end_unlock(struct check_end *end)
 
 DEFINE_GUARD(end, struct check_end *, end_lock(_T), end_unlock(_T))
 
-/* For what the callbacks of traffic allocate. */
+/* The flags for allocations in data-path callbacks. */
 static inline gfp_t end_gfp(struct check_end *end)
 {
-	return end->habits.atomic ? GFP_ATOMIC : CHECK_GFP;
+	return end->policy.atomic ? GFP_ATOMIC : CHECK_GFP;
 }
 
-static inline bool event_is_traffic(enum check_event event)
+static inline bool event_is_data_path(enum check_event event)
 {
 	return event >= ON_RECV && event <= ON_SIGNAL;
 }
@@ -366,12 +375,12 @@ static inline s64 counter_add(struct check_end *end, enum check_counter which, s
 	return atomic64_add_return(value, &end->counters[which]);
 }
 
-/* Makes one of the calls that are good in any context in the harshest of them. */
+/* Makes a call with interrupts off, to check that it is allowed in any context. */
 #define with_irqs_off(call)	({ guard(irqsave)(); (call); })
 
 /* main.c */
 extern struct dentry *check_ends_dir;
-extern struct workqueue_struct *check_queue, *check_cpu_queue;
+extern struct workqueue_struct *check_wq, *check_cpu_wq;
 __printf(2, 3) void violation(struct check_end *end, const char *format, ...);
 
 /* args.c */
@@ -398,11 +407,11 @@ void buffer_describe(struct check_buffer *buffer, u32 len, struct ferry_sg *sg,
 		     struct ferry_vec *vec);
 void buffer_fill(struct check_buffer *buffer, u32 offset, u32 len, u64 key, u64 position);
 bool buffer_holds(struct check_buffer *buffer, u32 offset, u32 len, u64 key, u64 position);
-void buffer_fence(struct check_buffer *buffer, u32 len);
-bool buffer_fenced(struct check_buffer *buffer, u32 len);
+void buffer_set_canary(struct check_buffer *buffer, u32 len);
+bool buffer_has_canary(struct check_buffer *buffer, u32 len);
 bool buffer_received(struct check_buffer *buffer, u32 len, u64 key, u64 position);
-void buffer_seal(struct check_buffer *buffer);
-void buffer_unseal(struct check_end *end, struct check_buffer *buffer);
+void buffer_poison(struct check_buffer *buffer);
+void buffer_unpoison(struct check_end *end, struct check_buffer *buffer);
 
 /* The parts of a message and of its reply each have a pattern of their own. */
 enum check_part {
@@ -411,7 +420,7 @@ enum check_part {
 	PART_REPLY_BULK,
 };
 
-/* A message that has room for it starts with its number and its context. */
+/* A message that is long enough starts with a tag: its number and its job's context. */
 #define CHECK_TAG_LEN	4
 
 static inline u32 message_tag(enum check_context context, u32 number)
@@ -419,7 +428,7 @@ static inline u32 message_tag(enum check_context context, u32 number)
 	return number * CHECK_CONTEXTS + context;
 }
 
-/* The checksum of all that describes a message, from which its bytes follow. */
+/* The key of a message's pattern: a hash of its seed, tag and lengths. */
 static inline u64 message_key(u64 seed, u32 tag, u32 len, u32 bulk_len)
 {
 	return pattern_key(pattern_key(seed, tag), (u64)len << 32 | bulk_len);
@@ -437,10 +446,10 @@ int command_watch(struct check_args *args);
 void clients_remove_all(void);
 
 /* end.c */
-extern const struct check_habits check_default_habits;
-void habits_parse(struct check_args *args, struct check_habits *habits);
+extern const struct check_policy check_default_policy;
+void policy_parse(struct check_args *args, struct check_policy *policy);
 struct check_end *end_create(const char *name, struct ferry_client *client, const char *service,
-			     bool connects, const struct check_habits *habits);
+			     bool connects, const struct check_policy *policy);
 struct check_end *end_find(const char *name);
 void ends_prepare_close(struct ferry_client *client);
 void ends_expect_closed(struct ferry_client *client);
@@ -485,7 +494,7 @@ int command_cancel(struct check_end *end, struct check_args *args);
 /* region.c */
 int region_revoke(struct check_end *end, u64 key);
 void regions_signalled(struct check_end *end, u64 bits);
-void regions_seal(struct check_end *end);
+void regions_poison(struct check_end *end);
 void regions_free(struct check_end *end);
 int command_export(struct check_end *end, struct check_args *args);
 int command_revoke(struct check_end *end, struct check_args *args);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Nodes, clients and services, and the opening of channels. */
+/* The commands that create and remove nodes, clients and services, and that open channels. */
 
 #include <linux/err.h>
 #include <net/net_namespace.h>
@@ -11,6 +11,7 @@ static LIST_HEAD(nodes);
 static LIST_HEAD(clients);
 static LIST_HEAD(services);
 
+/* A node, a client or a service. */
 struct object {
 	struct list_head link;
 	char name[CHECK_NAME_MAX];
@@ -24,7 +25,7 @@ struct object {
 
 	/* For a service. */
 	char service[CHECK_NAME_MAX];
-	struct check_habits habits;
+	struct check_policy policy;
 	atomic_t accepted;
 	bool refuse;
 };
@@ -66,7 +67,7 @@ static void object_free(struct object *object)
 	kfree(object);
 }
 
-/* The namespace that the writer has open as "netns", or NULL. */
+/* The namespace whose file descriptor is the argument "netns", or NULL. */
 static struct net *arg_net(struct check_args *args)
 {
 	int fd = arg_number(args, "netns", -1);
@@ -78,13 +79,7 @@ static struct net *arg_net(struct check_args *args)
 	return NULL;
 }
 
-static void put_any_net(struct net *net)
-{
-	if (net)
-		put_net(net);
-}
-
-DEFINE_FREE(put_net, struct net *, put_any_net(_T))
+DEFINE_FREE(put_net, struct net *, if (_T) put_net(_T))
 
 static u32 arg_poll_mode(struct check_args *args)
 {
@@ -224,15 +219,15 @@ static u64 arg_flags(struct check_args *args)
 	       (arg_number(args, "pipeline", 0) ? FERRY_CHANNEL_PIPELINE : 0);
 }
 
-static struct check_habits arg_habits(struct check_args *args, u64 flags, u32 depth)
+static struct check_policy arg_policy(struct check_args *args, u64 flags, u32 depth)
 {
-	struct check_habits habits = check_default_habits;
+	struct check_policy policy = check_default_policy;
 
-	habits.atomic = flags & FERRY_CHANNEL_ATOMIC;
+	policy.atomic = flags & FERRY_CHANNEL_ATOMIC;
 	if (flags & FERRY_CHANNEL_PIPELINE)
-		habits.buffers_max = depth ?: FERRY_DEPTH_DEFAULT;
-	habits_parse(args, &habits);
-	return habits;
+		policy.buffers_max = depth ?: FERRY_DEPTH_DEFAULT;
+	policy_parse(args, &policy);
+	return policy;
 }
 
 static int service_accept(struct ferry_channel *channel, void **context,
@@ -245,7 +240,7 @@ static int service_accept(struct ferry_channel *channel, void **context,
 	if (service->refuse)
 		return -EPERM;
 	snprintf(name, sizeof(name), "%s.%d", service->name, atomic_fetch_inc(&service->accepted));
-	end = end_create(name, service->parent->client, service->service, false, &service->habits);
+	end = end_create(name, service->parent->client, service->service, false, &service->policy);
 	if (!end)
 		return -EEXIST;
 	end->channel = channel;
@@ -271,13 +266,13 @@ int command_listen(struct check_args *args)
 		.depth = arg_number(args, "depth", 0),
 		.flags = arg_flags(args),
 	};
-	const struct check_habits habits = arg_habits(args, attr.flags, attr.depth);
+	const struct check_policy policy = arg_policy(args, attr.flags, attr.depth);
 
 	if (!client || args_bad(args))
 		return CHECK_BAD_COMMAND;
 	service = object_alloc(args->name, client);
 	strscpy(service->service, attr.service);
-	service->habits = habits;
+	service->policy = policy;
 	service->refuse = refuse;
 	attr.context = service;
 	service->listener = ferry_listen(client->client, &attr);
@@ -306,23 +301,23 @@ int command_connect(struct check_args *args)
 		.cpu = arg_number(args, "cpu", 0),
 		.source = from ? &source : NULL,
 	};
-	struct check_habits habits = arg_habits(args, attr.flags, attr.depth);
+	struct check_policy policy = arg_policy(args, attr.flags, attr.depth);
 	struct check_end *end;
 
 	if (arg_text(args, "cpu")) {
 		attr.flags |= FERRY_CHANNEL_CPU;
-		habits.cpu = attr.cpu;
+		policy.cpu = attr.cpu;
 	}
 	if (!client || !to || args_bad(args) || ferry_dest_parse(to, &dest) ||
 	    (from && ferry_dest_parse(from, &source)))
 		return CHECK_BAD_COMMAND;
-	end = end_create(args->name, client->client, attr.service, true, &habits);
+	end = end_create(args->name, client->client, attr.service, true, &policy);
 	if (!end)
 		return CHECK_BAD_COMMAND;
 	attr.context = end;
 	channel = ferry_connect(client->client, &attr);
 	if (IS_ERR(channel)) {
-		/* There is no channel, so any callback is one too many. */
+		/* There is no channel, so any callback is a violation. */
 		atomic_set(&end->closing, 1);
 		counter_set(end, C_CLOSED, 1);
 		return PTR_ERR(channel);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The ends of channels: their lives, their habits and their counters. */
+/* Creates, finds and frees ends, parses their policies, and shows and awaits their counters. */
 
 #include <linux/debugfs.h>
 #include <linux/delay.h>
@@ -98,35 +98,35 @@ static const char *const reply_names[] = {
 	NULL
 };
 
-const struct check_habits check_default_habits = {
+const struct check_policy check_default_policy = {
 	.every = 1,
-	.reply_len = CHECK_AS_ASKED,
-	.reply_bulk = CHECK_AS_ASKED,
+	.reply_len = CHECK_AS_REQUEST,
+	.reply_bulk = CHECK_AS_REQUEST,
 	.buffers_max = 1,
 	.cpu = CHECK_ANY_CPU,
 };
 
-/* Whether the callbacks of traffic would have to sleep. */
-static bool habits_sleep(const struct check_habits *habits)
+/* Whether the policy would make a data-path callback sleep. */
+static bool policy_sleeps(const struct check_policy *policy)
 {
-	const enum check_action action = habits->action;
+	const enum check_action action = policy->action;
 
-	return habits->form.list == LIST_VMALLOC ||
-	       (event_is_traffic(habits->event) &&
+	return policy->form.list == LIST_VMALLOC ||
+	       (event_is_data_path(policy->event) &&
 		(action == DO_SLEEP || action == DO_CLOSE || action == DO_REVOKE));
 }
 
-void habits_parse(struct check_args *args, struct check_habits *habits)
+void policy_parse(struct check_args *args, struct check_policy *policy)
 {
-	habits->event = arg_choice(args, "on", event_names, habits->event);
-	habits->action = arg_choice(args, "do", action_names, habits->action);
-	habits->every = arg_number(args, "every", habits->every);
-	habits->reply = arg_choice(args, "reply", reply_names, habits->reply);
-	habits->reply_len = arg_number(args, "reply_len", habits->reply_len);
-	habits->reply_bulk = arg_number(args, "reply_bulk", habits->reply_bulk);
-	form_parse(args, &habits->form);
-	if (!habits->every || (habits->atomic && habits_sleep(habits)) ||
-	    (habits->reply_len != CHECK_AS_ASKED && habits->reply_len > FERRY_INLINE_MAX))
+	policy->event = arg_choice(args, "on", event_names, policy->event);
+	policy->action = arg_choice(args, "do", action_names, policy->action);
+	policy->every = arg_number(args, "every", policy->every);
+	policy->reply = arg_choice(args, "reply", reply_names, policy->reply);
+	policy->reply_len = arg_number(args, "reply_len", policy->reply_len);
+	policy->reply_bulk = arg_number(args, "reply_bulk", policy->reply_bulk);
+	form_parse(args, &policy->form);
+	if (!policy->every || (policy->atomic && policy_sleeps(policy)) ||
+	    (policy->reply_len != CHECK_AS_REQUEST && policy->reply_len > FERRY_INLINE_MAX))
 		args->bad = true;
 }
 
@@ -177,7 +177,7 @@ struct check_end *end_find(const char *name)
 
 /* Returns NULL if the name is taken. */
 struct check_end *end_create(const char *name, struct ferry_client *client, const char *service,
-			     bool connects, const struct check_habits *habits)
+			     bool connects, const struct check_policy *policy)
 {
 	struct check_end *end;
 
@@ -187,8 +187,8 @@ struct check_end *end_create(const char *name, struct ferry_client *client, cons
 	end = kzalloc_obj(*end, CHECK_GFP);
 	strscpy(end->name, name);
 	end->client = client;
-	end->habits = *habits;
-	/* So a message shows if it strays to another service, or comes back. */
+	end->policy = *policy;
+	/* A message that reaches another service, or returns to its sender, fails its check. */
 	end->send_seed = jhash(service, strlen(service), connects);
 	end->receive_seed = jhash(service, strlen(service), !connects);
 	mutex_init(&end->handle_lock);
@@ -206,8 +206,8 @@ struct check_end *end_create(const char *name, struct ferry_client *client, cons
 }
 
 /*
- * A command makes the file. In the accept callback its allocations would meet
- * the failures that are injected for Ferry.
+ * A command creates the end's file, because in the accept callback debugfs would meet the
+ * allocation failures that are injected for Ferry.
  */
 static void end_publish(struct check_end *end)
 {
@@ -215,12 +215,12 @@ static void end_publish(struct check_end *end)
 		end->file = debugfs_create_file(end->name, 0400, check_ends_dir, end, &end_fops);
 }
 
-/* Closing waits for a callback that sleeps. */
+/* Ends the sleep of a callback, since closing would wait for that callback. */
 static void end_wake(struct check_end *end)
 {
 	guard(end)(end);
-	if (end->habits.action == DO_SLEEP)
-		WRITE_ONCE(end->habits.event, ON_NOTHING);
+	if (end->policy.action == DO_SLEEP)
+		WRITE_ONCE(end->policy.event, ON_NOTHING);
 }
 
 static void end_expect_closed(struct check_end *end)
@@ -294,7 +294,7 @@ int command_wait(struct check_args *args)
 		struct check_end *end = end_find(args->name);
 
 		if (end) {
-			/* Its counters are final once it is seen to have ended. */
+			/* The counters are final once the channel and the jobs have ended. */
 			const bool ended = counter(end, C_DISCONNECTED) && !jobs_running(end);
 
 			end_publish(end);
@@ -324,13 +324,13 @@ int command_close(struct check_args *args)
 
 int command_set(struct check_end *end, struct check_args *args)
 {
-	struct check_habits habits = end->habits;
+	struct check_policy policy = end->policy;
 
-	habits_parse(args, &habits);
+	policy_parse(args, &policy);
 	if (args_bad(args))
 		return CHECK_BAD_COMMAND;
 	scoped_guard(end, end) {
-		end->habits = habits;
+		end->policy = policy;
 		end->events = 0;
 	}
 	replies_send(end);

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Jobs make calls from one context until their plan is done. After -EAGAIN only
- * the writable callback starts a job again, so a lost wake-up stops it for good.
+ * Jobs make calls from one context until their plan is done. After -EAGAIN, a job makes no further
+ * call until the writable callback has run, so a lost wake-up stops the job for good.
  */
 
 #include <linux/delay.h>
@@ -11,10 +11,10 @@
 
 #include "check.h"
 
-/* Calls in one go, and the rest that a timer then gives its CPU. */
+/* The most calls in one run of a work item or a timer, and the pause between a timer's runs. */
 #define TASK_BUDGET	64
 #define TIMER_BUDGET	8
-#define TIMER_REST_US	500
+#define TIMER_DELAY_US	500
 
 static const char *const kind_names[] = {
 	[KIND_SEND] = "send",
@@ -48,7 +48,7 @@ static void job_set_running(struct check_job *job, bool running)
 	smp_store_release(&job->running, running);
 }
 
-/* HRTIMER_MODE_HARD would stay in the interrupt on PREEMPT_RT too, and may take no spinlock_t. */
+/* Not HRTIMER_MODE_HARD: on PREEMPT_RT, such a timer may take no spinlock_t. */
 static enum hrtimer_mode job_timer_mode(struct check_job *job)
 {
 	return job->context == FROM_SOFTIRQ ? HRTIMER_MODE_REL_SOFT : HRTIMER_MODE_REL;
@@ -57,11 +57,11 @@ static enum hrtimer_mode job_timer_mode(struct check_job *job)
 static void job_kick(struct check_job *job)
 {
 	if (job->plan.cpu != CHECK_ANY_CPU)
-		queue_work_on(job->plan.cpu, check_cpu_queue, &job->work);
+		queue_work_on(job->plan.cpu, check_cpu_wq, &job->work);
 	else if (job->context == FROM_TASK || job->context == FROM_IRQS_OFF)
-		queue_work(check_queue, &job->work);
+		queue_work(check_wq, &job->work);
 	else if (!hrtimer_is_queued(&job->timer))
-		hrtimer_start(&job->timer, us_to_ktime(TIMER_REST_US), job_timer_mode(job));
+		hrtimer_start(&job->timer, us_to_ktime(TIMER_DELAY_US), job_timer_mode(job));
 }
 
 /* Writes the job's next message, and returns its key. */
@@ -89,7 +89,7 @@ static int call_send(struct check_job *job)
 	const u64 key = message_fill(job, job->data, len, 0);
 	const int error = ferry_send(job->end->channel, job->data, len);
 
-	/* It has been copied, or else the receiver will tell. */
+	/* Spoils the message, so that the receiver notices if Ferry has not copied it. */
 	memset(job->data, 0, min(len, 16));
 	if (error == -EAGAIN)
 		counter_add(job->end, C_FULL, 1);
@@ -116,7 +116,7 @@ static int call_message(struct check_job *job, struct check_op *op)
 		op->op.reply_size = plan->reply_size;
 		buffer_describe(op->reply_bulk, room, &op->op.reply_bulk, &op->op.reply_vec);
 		if (room)
-			buffer_fence(op->reply_bulk, room);
+			buffer_set_canary(op->reply_bulk, room);
 	}
 	error = op_submit(op, 0);
 	if (!error)
@@ -144,7 +144,7 @@ static int call_access(struct check_job *job, struct check_op *op)
 	if (op->kind == KIND_WRITE)
 		buffer_fill(op->bulk, 0, len, op->key, op->target);
 	else if (len)
-		buffer_fence(op->bulk, len);
+		buffer_set_canary(op->bulk, len);
 	error = op_submit(op, plan->key);
 	return error || !plan->signal ? error : call_signal(job);
 }
@@ -411,7 +411,7 @@ int command_stop(struct check_end *end, struct check_args *args)
 	return 0;
 }
 
-/* Operations that have completed are cancelled too, which must do nothing. */
+/* Also cancels the operations that have completed, which must have no effect. */
 int command_cancel(struct check_end *end, struct check_args *args)
 {
 	if (args_bad(args))

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The module, and the file that takes its commands. */
+/* Loads the module, and dispatches the commands that are written to the file "control". */
 
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
@@ -10,14 +10,14 @@
 #include "check.h"
 
 struct dentry *check_ends_dir;
-struct workqueue_struct *check_queue, *check_cpu_queue;
+struct workqueue_struct *check_wq, *check_cpu_wq;
 
 static struct dentry *check_dir;
 static DEFINE_MUTEX(command_lock);
 static int last_errno;
 static atomic_t violations;
 
-/* Ferry has broken a promise. */
+/* Logs and counts a broken promise of Ferry's, which makes the next "reset" fail. */
 void violation(struct check_end *end, const char *format, ...)
 {
 	struct va_format text = { .fmt = format };
@@ -46,7 +46,7 @@ static int command_reset(struct check_args *args)
 static const struct command {
 	const char *verb;
 	int (*run)(struct check_args *args);
-	/* Instead of @run, for an end whose channel must not be closed yet. */
+	/* Instead of @run, for a command that needs the end's channel to stay open. */
 	int (*run_on)(struct check_end *end, struct check_args *args);
 } commands[] = {
 	{ "node", command_node },
@@ -137,13 +137,13 @@ static const struct file_operations control_fops = {
 
 static int __init check_init(void)
 {
-	/* Ferry's callbacks wait for this queue, and may be reclaiming memory. */
-	check_queue = alloc_workqueue(KBUILD_MODNAME, WQ_UNBOUND | WQ_MEM_RECLAIM, 0);
-	if (!check_queue)
+	/* Ferry's callbacks wait for these workqueues, and may run during memory reclaim. */
+	check_wq = alloc_workqueue(KBUILD_MODNAME, WQ_UNBOUND | WQ_MEM_RECLAIM, 0);
+	if (!check_wq)
 		return -ENOMEM;
-	check_cpu_queue = alloc_workqueue(KBUILD_MODNAME "_cpu", WQ_PERCPU | WQ_MEM_RECLAIM, 0);
-	if (!check_cpu_queue) {
-		destroy_workqueue(check_queue);
+	check_cpu_wq = alloc_workqueue(KBUILD_MODNAME "_cpu", WQ_PERCPU | WQ_MEM_RECLAIM, 0);
+	if (!check_cpu_wq) {
+		destroy_workqueue(check_wq);
 		return -ENOMEM;
 	}
 	check_dir = debugfs_create_dir(KBUILD_MODNAME, NULL);
@@ -154,11 +154,11 @@ static int __init check_init(void)
 
 static void __exit check_exit(void)
 {
-	/* Nobody is left to ask, so the kernel's log has to fail the test. */
+	/* No script can read the result any more, so a warning has to fail the test. */
 	WARN(reset(), "Ferry broke a promise\n");
 	debugfs_remove(check_dir);
-	destroy_workqueue(check_cpu_queue);
-	destroy_workqueue(check_queue);
+	destroy_workqueue(check_cpu_wq);
+	destroy_workqueue(check_wq);
 }
 
 module_init(check_init);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Calls that are wrong, or just within a limit, and the errno of each. */
+/* Proves that each invalid call fails with its errno, and that a call just within a limit works. */
 
 #include <linux/err.h>
 #include <linux/mm.h>
@@ -18,42 +18,42 @@ static void expect_errno(struct check_end *end, int line, long result, int expec
 
 #define EXPECT(end, call, expected)	expect_errno(end, __LINE__, call, expected)
 
-/* A good structure in which the designated members are changed. */
+/* Each is a valid structure, in which the arguments override some members. */
 #define NODE(...)	(&(struct ferry_node_attr){ .size = sizeof(struct ferry_node_attr), \
 	.name = "misuse", .addrs = addrs, .num_addrs = 1, __VA_ARGS__ })
 #define CLIENT(...)	(&(struct ferry_client_attr){ .size = sizeof(struct ferry_client_attr), \
 	.name = "misuse", __VA_ARGS__ })
 #define LISTEN(...)	(&(struct ferry_listen_attr){ .size = sizeof(struct ferry_listen_attr), \
-	.service = "misuse", .ops = &quiet_ops, __VA_ARGS__ })
+	.service = "misuse", .ops = &noop_ops, __VA_ARGS__ })
 #define CONNECT(...)	(&(struct ferry_connect_attr){ .size = sizeof(struct ferry_connect_attr), \
-	.dest = &end->peer, .service = "misuse", .ops = &quiet_ops, __VA_ARGS__ })
+	.dest = &end->peer, .service = "misuse", .ops = &noop_ops, __VA_ARGS__ })
 #define WATCH(...)	(&(struct ferry_peer_watch_attr){ .size = sizeof(struct ferry_peer_watch_attr), \
-	.dest = &end->peer, .event = quiet_event, __VA_ARGS__ })
+	.dest = &end->peer, .event = noop_event, __VA_ARGS__ })
 #define OP(...)		(&(struct ferry_op){ .size = sizeof(struct ferry_op), \
 	.done = never_done, __VA_ARGS__ })
 
 __diag_push();
 __diag_ignore_all("-Woverride-init", "each call overrides a member of a good structure");
 
-static int quiet_recv(struct ferry_channel *channel, void *context, const struct ferry_msg *msg)
+static int noop_recv(struct ferry_channel *channel, void *context, const struct ferry_msg *msg)
 {
 	return 0;
 }
 
-static void quiet_disconnected(struct ferry_channel *channel, void *context, int error)
+static void noop_disconnected(struct ferry_channel *channel, void *context, int error)
 {
 }
 
-static void quiet_event(void *context, enum ferry_peer_event event,
-			const struct ferry_peer_info *peer)
+static void noop_event(void *context, enum ferry_peer_event event,
+		       const struct ferry_peer_info *peer)
 {
 }
 
-/* Only what is required. */
-static const struct ferry_channel_ops quiet_ops = {
-	.size = sizeof(quiet_ops),
-	.recv = quiet_recv,
-	.disconnected = quiet_disconnected,
+/* Only the callbacks that are required. */
+static const struct ferry_channel_ops noop_ops = {
+	.size = sizeof(noop_ops),
+	.recv = noop_recv,
+	.disconnected = noop_disconnected,
 };
 
 static void never_done(struct ferry_channel *channel, struct ferry_op *op)
@@ -155,15 +155,15 @@ static noinline_for_stack void misuse_listen(struct check_end *end)
 
 static noinline_for_stack void misuse_callbacks(struct check_end *end)
 {
-	struct ferry_channel_ops ops = quiet_ops;
+	struct ferry_channel_ops ops = noop_ops;
 
 	EXPECT(end, try_listen(end, LISTEN(.ops = NULL)), -EINVAL);
 	ops.disconnected = NULL;
 	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), -EINVAL);
-	ops = quiet_ops;
+	ops = noop_ops;
 	ops.get_buffer = check_get_buffer;
 	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), -EINVAL);
-	ops = quiet_ops;
+	ops = noop_ops;
 	ops.size = 8;
 	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), -EINVAL);
 }
@@ -253,7 +253,7 @@ static noinline_for_stack void misuse_memory(struct check_end *end, struct check
 	EXPECT(end, ferry_read(channel, 1, 0, OP()), -EINVAL);
 }
 
-/* Every call that takes memory refuses it. */
+/* Every call that takes a vector must refuse @vec. */
 static noinline_for_stack void expect_bad_vec(struct check_end *end, int line, struct ferry_vec vec)
 {
 	struct ferry_channel *channel = end->channel;
@@ -286,7 +286,7 @@ static noinline_for_stack void misuse_vecs(struct check_end *end, struct check_b
 	EXPECT(end, ferry_send_sg(end->channel, OP(.size = first_size - 1)), -EINVAL);
 }
 
-/* A vmalloc area ends with an address range that has no page. */
+/* A vmalloc area is followed by a guard page, which maps no memory. */
 static noinline_for_stack void misuse_vmalloc(struct check_end *end)
 {
 	void *area = __vmalloc(PAGE_SIZE, CHECK_GFP);

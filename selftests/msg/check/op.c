@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Operations: each must complete once, with a result that fits what happened. */
+/*
+ * Submits operations, and checks that each completes once, with a result that fits what happened.
+ */
 
 #include "check.h"
 
+/* A canary after the room for a reply. */
 #define UNTOUCHED_BYTE	0x75
 
 struct check_op *op_alloc(struct check_end *end, gfp_t gfp)
@@ -132,8 +135,8 @@ static void op_done(struct ferry_channel *channel, struct ferry_op *done)
 	check_result(op);
 	count_result(op);
 	if (op->op.status) {
-		buffer_seal(op->bulk);
-		buffer_seal(op->reply_bulk);
+		buffer_poison(op->bulk);
+		buffer_poison(op->reply_bulk);
 	}
 	atomic_set_release(&op->busy, 0);
 	if (reply)
@@ -146,8 +149,8 @@ static void op_done(struct ferry_channel *channel, struct ferry_op *done)
 
 void op_reset(struct check_op *op, enum check_kind kind)
 {
-	buffer_unseal(op->end, op->bulk);
-	buffer_unseal(op->end, op->reply_bulk);
+	buffer_unpoison(op->end, op->bulk);
+	buffer_unpoison(op->end, op->reply_bulk);
 	op->kind = kind;
 	op->op = (struct ferry_op){ .size = sizeof(op->op), .done = op_done, .data = op->data };
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Data in which every byte follows from a key and its position. */
+/* Test data in which every byte is computed from a key and the byte's position. */
 
 #include <linux/hash.h>
 #include <linux/siphash.h>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Checks the number and every byte of what arrives, and answers requests. */
+/* Checks the number and every byte of each message that arrives, and replies to requests. */
 
 #include <linux/unaligned.h>
 
@@ -8,7 +8,7 @@
 static struct check_form end_form(struct check_end *end)
 {
 	guard(end)(end);
-	return end->habits.form;
+	return end->policy.form;
 }
 
 static struct check_buffer *buffer_take(struct check_end *end, u32 len)
@@ -20,7 +20,7 @@ static struct check_buffer *buffer_take(struct check_end *end, u32 len)
 	if (buffer) {
 		list_del(&buffer->link);
 		if (buffer_suits(buffer, len, form)) {
-			buffer_unseal(end, buffer);
+			buffer_unpoison(end, buffer);
 			return buffer;
 		}
 		buffer_free(end, buffer);
@@ -60,12 +60,12 @@ static int give_buffer(struct check_end *end, struct ferry_msg *msg)
 		violation(end, "asked for a buffer of %u bytes", msg->bulk.len);
 		return -EINVAL;
 	}
-	if (lent > end->habits.buffers_max)
+	if (lent > end->policy.buffers_max)
 		violation(end, "asked for %u buffers at once", lent);
 	buffer = buffer_take(end, msg->bulk.len);
 	if (!buffer)
 		return -ENOMEM;
-	buffer_fence(buffer, msg->bulk.len);
+	buffer_set_canary(buffer, msg->bulk.len);
 	buffer_describe(buffer, msg->bulk.len, &msg->bulk, &msg->bulk_vec);
 	msg->bulk_context = buffer;
 	buffer->tag = stated_tag(msg);
@@ -94,7 +94,7 @@ void check_put_buffer(struct ferry_channel *channel, void *context, const struct
 	callback_enter(end, channel, ON_PUT_BUFFER);
 	if (msg->data)
 		violation(end, "a message that is not delivered has data");
-	buffer_seal(msg->bulk_context);
+	buffer_poison(msg->bulk_context);
 	buffer_return(end, msg);
 	counter_add(end, C_BUFFERS_PUT, 1);
 	callback_act(end, ON_PUT_BUFFER);
@@ -107,7 +107,7 @@ void replies_send(struct check_end *end)
 	struct check_op *op, *next;
 
 	guard(end)(end);
-	if (end->habits.reply == REPLY_HOLD)
+	if (end->policy.reply == REPLY_HOLD)
 		return;
 	list_for_each_entry_safe(op, next, &end->queued_replies, link) {
 		const u32 bytes = op->op.len + op_bulk_len(op);
@@ -115,7 +115,7 @@ void replies_send(struct check_end *end)
 
 		if (error == -EAGAIN)
 			return;
-		/* Its completion needs the lock to touch the link. */
+		/* The reply may have completed, but reply_recycle() waits for the lock. */
 		list_del(&op->link);
 		if (error)
 			list_add(&op->link, &end->spare_replies);
@@ -133,12 +133,12 @@ void reply_recycle(struct check_op *op)
 /* Unless told otherwise, a reply is as long as its request and fills its room. */
 static void reply_queue(struct check_end *end, const struct ferry_msg *msg, u64 key)
 {
-	const struct check_habits *habits = &end->habits;
+	const struct check_policy *policy = &end->policy;
 	struct check_op *op;
 	u32 bulk;
 
 	guard(end)(end);
-	if (habits->reply == REPLY_NEVER)
+	if (policy->reply == REPLY_NEVER)
 		return;
 	op = list_first_entry_or_null(&end->spare_replies, struct check_op, link);
 	if (op)
@@ -147,15 +147,15 @@ static void reply_queue(struct check_end *end, const struct ferry_msg *msg, u64 
 		op = op_alloc(end, end_gfp(end));
 	if (!op)
 		return;
-	bulk = habits->reply_bulk == CHECK_AS_ASKED ? msg->reply_room : habits->reply_bulk;
-	if (op_reserve(op, bulk, 0, habits->form, end_gfp(end))) {
+	bulk = policy->reply_bulk == CHECK_AS_REQUEST ? msg->reply_room : policy->reply_bulk;
+	if (op_reserve(op, bulk, 0, policy->form, end_gfp(end))) {
 		op_free(op);
 		return;
 	}
 
 	op_reset(op, KIND_REPLY);
 	op->target = msg->request;
-	op->op.len = habits->reply_len == CHECK_AS_ASKED ? msg->len : habits->reply_len;
+	op->op.len = policy->reply_len == CHECK_AS_REQUEST ? msg->len : policy->reply_len;
 	buffer_describe(op->bulk, bulk, &op->op.bulk, &op->op.bulk_vec);
 	pattern_fill(op->data, op->op.len, pattern_key(key, PART_REPLY), 0);
 	buffer_fill(op->bulk, 0, bulk, pattern_key(key, PART_REPLY_BULK), 0);
@@ -163,8 +163,8 @@ static void reply_queue(struct check_end *end, const struct ferry_msg *msg, u64 
 }
 
 /*
- * Returns the message's tag. A gap is not wrong in itself, as the sender may
- * have given a message up: the audit compares the two ends.
+ * Returns the message's tag. A gap is no violation in itself, since the sender may have cancelled a
+ * message or timed out. The script's audit compares the gaps with the sender's counters.
  */
 static u32 check_number(struct check_end *end, const struct ferry_msg *msg)
 {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Exported memory. It stays, sealed, after it has been revoked. */
+/* Exports, revokes and verifies regions. Revoked memory is kept, poisoned, until "reset". */
 
 #include <linux/delay.h>
 
@@ -11,7 +11,7 @@ struct check_region {
 	struct list_head link;
 	struct check_buffer *memory;
 	u64 key;
-	/* Bit N of a signal says that slice N holds the pattern of this seed. */
+	/* Bit N of a signal says that the Nth @slice bytes hold the pattern of this seed. */
 	u64 signal_seed;
 	u32 slice;
 };
@@ -42,7 +42,7 @@ static bool region_holds(struct check_region *region, u32 offset, u32 len, u64 s
 
 static void region_free(struct check_end *end, struct check_region *region)
 {
-	if (!buffer_fenced(region->memory, region->memory->size))
+	if (!buffer_has_canary(region->memory, region->memory->size))
 		violation(end, "memory beyond a region was written");
 	buffer_free(end, region->memory);
 	kfree(region);
@@ -110,7 +110,7 @@ int command_export(struct check_end *end, struct check_args *args)
 	if (!memory)
 		return -ENOMEM;
 	buffer_fill(memory, 0, size, pattern_key(seed, PART_BULK), 0);
-	buffer_fence(memory, size);
+	buffer_set_canary(memory, size);
 	region = kzalloc_obj(*region, CHECK_GFP);
 	region->memory = memory;
 	region->signal_seed = signal_seed;
@@ -129,7 +129,7 @@ int region_revoke(struct check_end *end, u64 key)
 	guard(end)(end);
 	region = region_find(end, key);
 	if (region)
-		buffer_seal(region->memory);
+		buffer_poison(region->memory);
 	return error;
 }
 
@@ -167,7 +167,7 @@ void regions_signalled(struct check_end *end, u64 bits)
 
 	guard(end)(end);
 	list_for_each_entry(region, &end->regions, link) {
-		if (!region->slice || region->memory->sealed)
+		if (!region->slice || region->memory->poisoned)
 			continue;
 		for (u32 bit = 0; bit < 64; bit++) {
 			if (bits & BIT_ULL(bit) &&
@@ -178,13 +178,13 @@ void regions_signalled(struct check_end *end, u64 bits)
 	}
 }
 
-void regions_seal(struct check_end *end)
+void regions_poison(struct check_end *end)
 {
 	struct check_region *region;
 
 	guard(end)(end);
 	list_for_each_entry(region, &end->regions, link)
-		buffer_seal(region->memory);
+		buffer_poison(region->memory);
 }
 
 void regions_free(struct check_end *end)

@@ -15,7 +15,7 @@ static const enum check_counter event_counters[] = {
 	[FERRY_PEER_RETURNED] = C_RETURNED,
 };
 
-/* Only the first caller gets the handle. The lock keeps it waiting until there is one. */
+/* Only the first caller gets the handle. The lock makes it wait until watch_start() has one. */
 static struct ferry_peer_watch *watch_take(struct check_end *end)
 {
 	struct ferry_peer_watch *handle;
@@ -87,7 +87,7 @@ int watch_start(struct ferry_client *client, struct check_args *args)
 	const u32 sleep_ms = arg_number(args, "sleep_ms", 0);
 	const bool once = arg_number(args, "once", 0);
 	const char *to = arg_text(args, "to"), *until = arg_text(args, "until");
-	struct check_end *leader = until ? end_find(until) : NULL;
+	struct check_end *until_end = until ? end_find(until) : NULL;
 	struct ferry_peer_watch *handle;
 	struct ferry_dest dest;
 	struct ferry_peer_watch_attr attr = {
@@ -100,12 +100,12 @@ int watch_start(struct ferry_client *client, struct check_args *args)
 	};
 	struct check_end *end;
 
-	if (args_bad(args) || (until && !leader) || (to && ferry_dest_parse(to, &dest)))
+	if (args_bad(args) || (until && !until_end) || (to && ferry_dest_parse(to, &dest)))
 		return CHECK_BAD_COMMAND;
-	end = end_create(args->name, client, "", true, &check_default_habits);
+	end = end_create(args->name, client, "", true, &check_default_policy);
 	if (!end)
 		return CHECK_BAD_COMMAND;
-	/* This keeps the commands for channels away from it. */
+	/* Makes the commands that need a channel refuse this end. */
 	atomic_set(&end->closing, 1);
 	end->watch = (struct check_watch){ .used = true, .once = once, .sleep_ms = sleep_ms };
 	attr.context = end;
@@ -117,12 +117,12 @@ int watch_start(struct ferry_client *client, struct check_args *args)
 		return PTR_ERR(handle);
 	}
 	end->watch.handle = handle;
-	if (leader)
-		WRITE_ONCE(leader->follower, end);
+	if (until_end)
+		WRITE_ONCE(until_end->linked_watch, end);
 	return 0;
 }
 
-/* Ferry has ended the watch, for a caller other than its callback. */
+/* Records that the watch has been ended from outside its callback, which must not be running. */
 void watch_ended(struct check_end *end)
 {
 	if (atomic_read(&end->in_callback))

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Holds a thread at the point where rdma_destroy_id() has let a device's
- * removal go on, but has not yet put its GID entry, as preemption can.
+ * Delays a thread in rdma_destroy_id(), as preemption can, after it has let a device's removal go
+ * on and before it puts its GID entry. If the device is unregistered by then, ib_core frees the
+ * entry into a table that may be gone.
  *
- * If the device is unregistered by then, ib_core goes on to free the entry
- * into a table that may be gone. This module counts that, in case the kernel
- * survives it.
+ * msg/late-gid.sh loads the module, which redirects that call of rdma_put_gid_attr() by ftrace. The
+ * script reads the counts from the module's parameters, if the kernel survives.
  */
 #include <linux/delay.h>
 #include <linux/ftrace.h>
@@ -40,7 +40,7 @@ static void notrace on_call(unsigned long ip, unsigned long caller, struct ftrac
 {
 	char name[KSYM_SYMBOL_LEN];
 
-	/* The compiler may have inlined the first into the second. */
+	/* The compiler may have inlined cma_release_dev() into _destroy_id(). */
 	sprint_symbol_no_offset(name, caller);
 	if (str_has_prefix(name, "cma_release_dev") || str_has_prefix(name, "_destroy_id"))
 		ftrace_regs_set_instruction_pointer(regs, (unsigned long)put_late);

@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
-/* A well-behaved peer of the target, which has numbers echoed while a case runs. */
+/*
+ * A well-behaved peer of the target. While any case runs, it sends numbers and checks the echoes.
+ */
 #include "rogue.h"
 
 #define BYSTANDER_PORT	7482
-#define BYSTANDER_PACE	(HZ / 20)
+#define SEND_INTERVAL	(HZ / 20)
 
 static struct ferry_node *node;
 static struct ferry_client *client;
@@ -27,7 +29,7 @@ static s64 bystander_send(void)
 	int err;
 
 	guard(mutex)(&send_lock);
-	/* Numbers start at 1, since the target stalls at 0. */
+	/* Numbers start at 1, since 0 is STALL_WORD. */
 	number = cpu_to_le64(++sent);
 	err = ferry_send(channel, &number, sizeof(number));
 	if (err)
@@ -38,31 +40,31 @@ static s64 bystander_send(void)
 static void bystander_tick(struct work_struct *work)
 {
 	bystander_send();
-	queue_delayed_work(system_dfl_wq, to_delayed_work(work), BYSTANDER_PACE);
+	queue_delayed_work(system_dfl_wq, to_delayed_work(work), SEND_INTERVAL);
 }
 
-static DECLARE_DELAYED_WORK(ticker, bystander_tick);
+static DECLARE_DELAYED_WORK(send_work, bystander_tick);
 
-/* A case starts or ends. The bystander sends for as long as any runs. */
+/* Called as each case starts and ends. The bystander sends for as long as any case runs. */
 void bystander_run(bool running)
 {
 	static DEFINE_MUTEX(cases_lock);
-	static int under_way;
+	static int num_running;
 
 	guard(mutex)(&cases_lock);
-	under_way += running ? 1 : -1;
-	if (under_way)
-		queue_delayed_work(system_dfl_wq, &ticker, 0);
+	num_running += running ? 1 : -1;
+	if (num_running)
+		queue_delayed_work(system_dfl_wq, &send_work, 0);
 	else
-		cancel_delayed_work_sync(&ticker);
+		cancel_delayed_work_sync(&send_work);
 }
 
 /* Whether every number so far, and one more, has come back once and in order. */
-bool bystander_goes_on(void)
+bool bystander_is_served(void)
 {
 	s64 last = bystander_send();
 
-	wait_event_timeout(progress, atomic64_read(&echoed) >= last || READ_ONCE(failure), PATIENCE);
+	wait_event_timeout(progress, atomic64_read(&echoed) >= last || READ_ONCE(failure), WAIT_TIMEOUT);
 	return EQUAL(failure, 0) && TRUE(atomic64_read(&echoed) >= last);
 }
 
@@ -106,7 +108,7 @@ static int bystander_connect(void)
 	channel = ferry_connect(client, &attr);
 	if (IS_ERR(channel))
 		return PTR_ERR(channel);
-	if (!wait_event_timeout(progress, READ_ONCE(connected) || READ_ONCE(failure), PATIENCE))
+	if (!wait_event_timeout(progress, READ_ONCE(connected) || READ_ONCE(failure), WAIT_TIMEOUT))
 		return -ETIMEDOUT;
 	return READ_ONCE(failure);
 }
@@ -115,7 +117,7 @@ int bystander_start(void)
 {
 	int err;
 
-	client = party_start("bystander", &rogue_address, BYSTANDER_PORT, &node);
+	client = node_start("bystander", &rogue_address, BYSTANDER_PORT, &node);
 	if (IS_ERR(client))
 		return PTR_ERR(client);
 

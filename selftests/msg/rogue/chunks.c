@@ -1,15 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Well-formed frames whose chunks break the rules of a channel. */
+/*
+ * Proves that a chunk that breaks the rules of a channel ends the lane, and that chunks for unknown
+ * channels and too many Opens do no harm. The frames around the chunks are well formed.
+ */
 #include "rogue.h"
 
 #define LE16(x)	cpu_to_le16(x)
 #define LE32(x)	cpu_to_le32(x)
 #define LE64(x)	cpu_to_le64(x)
 
-/* Where the stream stands after talk_open(). */
+/* The offset of the stream after open_channel(), which sends one message. */
 #define NEXT	LE64(WIRE_WORD_SIZE)
 
-/* The least that each kind has in its body. */
+/* The shortest valid body of each kind of chunk. */
 static const u16 chunk_sizes[WIRE_KINDS] = {
 	[WIRE_OPEN] = sizeof(struct wire_open),
 	[WIRE_ACCEPT] = sizeof(struct wire_accept),
@@ -28,19 +31,19 @@ static const u16 chunk_sizes[WIRE_KINDS] = {
 	[WIRE_GOODBYE] = sizeof(struct wire_goodbye),
 };
 
-/* An ID that the target has not given out, since it has only ROGUE_CHANNEL's. */
+/* A channel ID that the target has not given out, since it has only ROGUE_CHANNEL. */
 static u32 unknown_channel(const struct lane *lane)
 {
-	return ~lane->heard.channel;
+	return ~lane->rx.channel;
 }
 
 /*
- * It is for no channel, so its length is all that can be held against it. The
- * script also counts the violations, since a whole Goodbye ends the lane too.
+ * Each chunk is for an unknown channel, so that only its length is wrong. The script also counts
+ * the violations, since a valid Goodbye ends the lane too.
  */
-static bool every_truncated_chunk_costs_the_lane(struct scene *scene)
+static bool every_truncated_chunk_costs_the_lane(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane;
+	struct lane *lane = &lanes->lane;
 	int kind;
 
 	for (kind = WIRE_OPEN; kind < WIRE_KINDS; kind++) {
@@ -50,7 +53,7 @@ static bool every_truncated_chunk_costs_the_lane(struct scene *scene)
 		frame_start(lane);
 		frame_add(lane, kind, unknown_channel(lane), NULL, chunk_sizes[kind] - WIRE_ALIGN);
 		frame_send(lane);
-		if (!talk_loses_lane(lane)) {
+		if (!loses_lane(lane)) {
 			pr_err(KBUILD_MODNAME ": with kind %d\n", kind);
 			return false;
 		}
@@ -58,14 +61,17 @@ static bool every_truncated_chunk_costs_the_lane(struct scene *scene)
 	return true;
 }
 
-/* Each is longer than its members, as a later version's may be. Only a Reset draws no Reset. */
-static bool every_chunk_for_an_unknown_channel_is_harmless(struct scene *scene)
+/*
+ * Each chunk is too long, as a later version's may be. The target answers all but a Reset with a
+ * Reset.
+ */
+static bool every_chunk_for_an_unknown_channel_is_harmless(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane;
+	struct lane *lane = &lanes->lane;
 	unsigned int resets = 0;
 	int kind;
 
-	if (!talk_open(lane))
+	if (!open_channel(lane))
 		return false;
 	for (kind = WIRE_ACCEPT; kind <= WIRE_RETURN; kind++) {
 		u16 len = chunk_sizes[kind] + WIRE_ALIGN;
@@ -74,35 +80,35 @@ static bool every_chunk_for_an_unknown_channel_is_harmless(struct scene *scene)
 			return false;
 		memset(frame_add(lane, kind, unknown_channel(lane), NULL, len), U8_MAX, len);
 		resets += kind != WIRE_RESET;
-		if (!TRUE(frame_send(lane)) || !talk_echo(lane) || !EQUAL(lane->heard.resets, resets))
+		if (!TRUE(frame_send(lane)) || !echo_works(lane) || !EQUAL(lane->rx.resets, resets))
 			return false;
 	}
 	return true;
 }
 
-static bool data_after_a_reset_is_not_delivered(struct scene *scene)
+static bool data_after_a_reset_is_not_delivered(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane;
+	struct lane *lane = &lanes->lane;
 	struct wire_word data;
 
-	if (!talk_open(lane) || !TRUE(frame_begin(lane)))
+	if (!open_channel(lane) || !TRUE(frame_begin(lane)))
 		return false;
-	data = talk_word(lane, 1);
+	data = next_word(lane, 1);
 	frame_add(lane, WIRE_RESET, ROGUE_CHANNEL, NULL, sizeof(struct wire_number));
-	frame_add(lane, WIRE_DATA, lane->heard.channel, &data, sizeof(data));
-	return TRUE(frame_send(lane)) && TALK_UNTIL(lane, READ_ONCE(lane->target->error)) &&
+	frame_add(lane, WIRE_DATA, lane->rx.channel, &data, sizeof(data));
+	return TRUE(frame_send(lane)) && POLL_UNTIL(lane, READ_ONCE(lane->target->error)) &&
 	       EQUAL(lane->target->error, -ECONNRESET) && EQUAL(lane->target->received, 1);
 }
 
 /* Defines a case whose chunk must cost the lane, and end its channel with -EPROTO. */
 #define FATAL_CHUNK(name, kind, type, ...)					\
-static bool name(struct scene *scene)						\
+static bool name(struct lanes *lanes)						\
 {										\
 	const struct type body = { __VA_ARGS__ };				\
 										\
-	return talk_open(&scene->lane) &&					\
-	       talk_chunk(&scene->lane, kind, &body, sizeof(body)) &&		\
-	       talk_ends_with_eproto(&scene->lane);				\
+	return open_channel(&lanes->lane) &&					\
+	       send_chunk(&lanes->lane, kind, &body, sizeof(body)) &&		\
+	       ends_with_eproto(&lanes->lane);					\
 }
 
 FATAL_CHUNK(an_oversized_message_ends_the_channel, WIRE_DATA, wire_word,
@@ -131,67 +137,67 @@ FATAL_CHUNK(recalling_no_slot_ends_the_channel, WIRE_RECALL, wire_slot, LE32(U32
 FATAL_CHUNK(returning_no_loan_ends_the_channel, WIRE_RETURN, wire_slot, LE32(1))
 
 /* The target's client stalls at the first of these messages, so its window fills. */
-static bool data_beyond_the_window_ends_the_channel(struct scene *scene)
+static bool data_beyond_the_window_ends_the_channel(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane;
+	struct lane *lane = &lanes->lane;
 	u64 limit = WIRE_WORD_SIZE + FERRY_WINDOW_MIN;
 	int i;
 
-	if (!talk_open(lane))
+	if (!open_channel(lane))
 		return false;
 	while (lane->offset <= limit) {
 		if (!TRUE(frame_begin(lane)))
 			return false;
 		for (i = 0; i < 100 && lane->offset <= limit; i++) {
-			struct wire_word data = talk_word(lane, STALL_WORD);
+			struct wire_word data = next_word(lane, STALL_WORD);
 
-			frame_add(lane, WIRE_DATA, lane->heard.channel, &data, sizeof(data));
+			frame_add(lane, WIRE_DATA, lane->rx.channel, &data, sizeof(data));
 		}
 		frame_send(lane);
 	}
-	return talk_ends_with_eproto(lane);
+	return ends_with_eproto(lane);
 }
 
 static bool open_is_fatal(struct lane *lane, u32 channel, const struct wire_open *open)
 {
-	if (!talk_open(lane) || !TRUE(frame_begin(lane)))
+	if (!open_channel(lane) || !TRUE(frame_begin(lane)))
 		return false;
 	frame_add(lane, WIRE_OPEN, channel, open, sizeof(*open));
 	frame_send(lane);
-	return talk_loses_lane(lane) && EQUAL(lane->heard.accepts, 1);
+	return loses_lane(lane) && EQUAL(lane->rx.accepts, 1);
 }
 
-static bool a_huge_window_costs_the_lane(struct scene *scene)
+static bool a_huge_window_costs_the_lane(struct lanes *lanes)
 {
 	const struct wire_open open = { LE32(U32_MAX), .service = TARGET_SERVICE };
 
-	return open_is_fatal(&scene->lane, ROGUE_CHANNEL + 1, &open);
+	return open_is_fatal(&lanes->lane, ROGUE_CHANNEL + 1, &open);
 }
 
-static bool a_channel_without_an_id_costs_the_lane(struct scene *scene)
+static bool a_channel_without_an_id_costs_the_lane(struct lanes *lanes)
 {
 	const struct wire_open open = { LE32(FERRY_WINDOW_MIN), .service = TARGET_SERVICE };
 
-	return open_is_fatal(&scene->lane, 0, &open);
+	return open_is_fatal(&lanes->lane, 0, &open);
 }
 
-static bool an_unterminated_service_name_costs_the_lane(struct scene *scene)
+static bool an_unterminated_service_name_costs_the_lane(struct lanes *lanes)
 {
 	struct wire_open open = { LE32(FERRY_WINDOW_MIN) };
 
 	memset(open.service, 'x', sizeof(open.service));
-	return open_is_fatal(&scene->lane, ROGUE_CHANNEL + 1, &open);
+	return open_is_fatal(&lanes->lane, ROGUE_CHANNEL + 1, &open);
 }
 
-static bool channels_beyond_the_limit_are_refused(struct scene *scene)
+static bool channels_beyond_the_limit_are_refused(struct lanes *lanes)
 {
 	const unsigned int per_frame = 20, total = 1 + 15 * per_frame;
-	struct lane *lane = &scene->lane;
-	struct heard *heard = &lane->heard;
+	struct lane *lane = &lanes->lane;
+	struct rx *rx = &lane->rx;
 	u32 last = ROGUE_CHANNEL;
 	int i;
 
-	if (!talk_open(lane))
+	if (!open_channel(lane))
 		return false;
 	while (last < total) {
 		if (!TRUE(frame_begin(lane)))
@@ -200,27 +206,27 @@ static bool channels_beyond_the_limit_are_refused(struct scene *scene)
 			frame_add_open(lane, ++last);
 		frame_send(lane);
 	}
-	return TALK_UNTIL(lane, heard->accepts + heard->refusals == total) &&
-	       EQUAL(heard->accepts, WIRE_FEW_CHANNELS) &&
-	       EQUAL(heard->refusal, WIRE_TOO_MANY_CHANNELS) && talk_echo(lane);
+	return POLL_UNTIL(lane, rx->accepts + rx->refusals == total) &&
+	       EQUAL(rx->accepts, WIRE_FEW_CHANNELS) &&
+	       EQUAL(rx->refusal, WIRE_TOO_MANY_CHANNELS) && echo_works(lane);
 }
 
 /* IDs belong to a session, so naming another peer's channel reaches nothing. */
-static bool a_peer_cannot_name_the_channel_of_another(struct scene *scene)
+static bool a_peer_cannot_name_the_channel_of_another(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane, *other = &scene->other;
+	struct lane *lane = &lanes->lane, *other = &lanes->other;
 	struct wire_word data;
 
-	if (!talk_open(other) || !lane_connect(lane) || !TRUE(frame_begin(lane)))
+	if (!open_channel(other) || !lane_connect(lane) || !TRUE(frame_begin(lane)))
 		return false;
 	lane->offset = other->offset;
-	data = talk_word(lane, 1);
-	frame_add(lane, WIRE_DATA, other->heard.channel, &data, sizeof(data));
+	data = next_word(lane, 1);
+	frame_add(lane, WIRE_DATA, other->rx.channel, &data, sizeof(data));
 	frame_add(lane, WIRE_RESET, ROGUE_CHANNEL, NULL, sizeof(struct wire_number));
-	/* The answer to this shows that the target has read the rest. */
+	/* The Accept for this Open shows that the target has read the chunks before it. */
 	frame_add_open(lane, ROGUE_CHANNEL + 1);
-	return TRUE(frame_send(lane)) && TALK_UNTIL(lane, lane->heard.accepts) &&
-	       talk_echo(other) && EQUAL(other->target->received, 2);
+	return TRUE(frame_send(lane)) && POLL_UNTIL(lane, lane->rx.accepts) &&
+	       echo_works(other) && EQUAL(other->target->received, 2);
 }
 
 const struct test_case chunk_cases[] = {

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Frames that are truncated, oversized, replayed, or sent without a credit. */
+/*
+ * Proves that a frame that is malformed, out of sequence, replayed or sent without a credit ends
+ * the lane and delivers nothing.
+ */
 #include <linux/delay.h>
 
 #include "rogue.h"
@@ -9,11 +12,11 @@ static bool prepare(struct lane *lane)
 {
 	struct wire_word data;
 
-	if (!talk_open(lane) || !TRUE(frame_begin(lane)))
+	if (!open_channel(lane) || !TRUE(frame_begin(lane)))
 		return false;
-	data = talk_word(lane, 1);
-	frame_add(lane, WIRE_DATA, lane->heard.channel, &data, sizeof(data));
-	frame_seal(lane);
+	data = next_word(lane, 1);
+	frame_add(lane, WIRE_DATA, lane->rx.channel, &data, sizeof(data));
+	frame_finish(lane);
 	return true;
 }
 
@@ -31,14 +34,14 @@ static struct wire_chunk *chunk_of(struct lane *lane)
 static bool is_fatal(struct lane *lane)
 {
 	frame_post(lane);
-	return talk_loses_lane(lane) && EQUAL(READ_ONCE(lane->target->received), 1);
+	return loses_lane(lane) && EQUAL(READ_ONCE(lane->target->received), 1);
 }
 
 /* Defines a case in which @statement spoils the prepared frame of "lane". */
 #define FATAL_FRAME(name, statement)		\
-static bool name(struct scene *scene)		\
+static bool name(struct lanes *lanes)		\
 {						\
-	struct lane *lane = &scene->lane;	\
+	struct lane *lane = &lanes->lane;	\
 	bool prepared = prepare(lane);		\
 						\
 	if (prepared)				\
@@ -46,7 +49,7 @@ static bool name(struct scene *scene)		\
 	return prepared && is_fatal(lane);	\
 }
 
-/* Changes the frame's length, and has its header agree. */
+/* Changes the frame's length, in its header too. */
 static void resize(struct lane *lane, u32 len)
 {
 	lane->len = len;
@@ -76,28 +79,28 @@ FATAL_FRAME(an_unknown_chunk_costs_the_lane, chunk_of(lane)->kind = WIRE_KINDS)
 FATAL_FRAME(a_frame_beyond_the_buffer_costs_the_lane, resize(lane, buffer_size(lane) + WIRE_ALIGN))
 FATAL_FRAME(a_huge_frame_costs_the_lane, lane->len = LANE_SCRATCH)
 FATAL_FRAME(a_frame_of_another_version_costs_the_lane, header_of(lane)->version--)
-FATAL_FRAME(a_skipped_frame_costs_the_lane, frame_seal(lane))
+FATAL_FRAME(a_skipped_frame_costs_the_lane, frame_finish(lane))
 FATAL_FRAME(credits_for_no_buffer_cost_the_lane,
 	    header_of(lane)->credits = cpu_to_le16(LANE_BUFFERS + 1))
 
-static bool a_replayed_frame_costs_the_lane_and_delivers_nothing(struct scene *scene)
+static bool a_replayed_frame_costs_the_lane_and_delivers_nothing(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane;
+	struct lane *lane = &lanes->lane;
 
-	/* A heartbeat would overwrite the frame. */
+	/* A keepalive would overwrite the frame. */
 	lane->silent = true;
-	if (!prepare(lane) || !TRUE(frame_post(lane)) || !TALK_UNTIL(lane, lane->heard.word == 1))
+	if (!prepare(lane) || !TRUE(frame_post(lane)) || !POLL_UNTIL(lane, lane->rx.word == 1))
 		return false;
 	header_of(lane)->credits = 0;
 	frame_post(lane);
 	lane->silent = false;
-	return talk_loses_lane(lane) && EQUAL(READ_ONCE(lane->target->received), 2);
+	return loses_lane(lane) && EQUAL(READ_ONCE(lane->target->received), 2);
 }
 
-/* Repeating the stream is what a peer does after it has lost a lane. */
-static bool a_message_repeated_on_a_new_lane_is_delivered_once(struct scene *scene)
+/* A peer retransmits its stream like this after it has lost a lane. */
+static bool a_message_repeated_on_a_new_lane_is_delivered_once(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane, *again = &scene->other;
+	struct lane *lane = &lanes->lane, *again = &lanes->other;
 	struct wire_word data;
 
 	if (!prepare(lane))
@@ -106,27 +109,27 @@ static bool a_message_repeated_on_a_new_lane_is_delivered_once(struct scene *sce
 	if (!is_fatal(lane))
 		return false;
 
-	if (!talk_resume(again, lane))
+	if (!resume_channel(again, lane))
 		return false;
 	again->offset = 0;
-	data = talk_word(again, 1);
-	return talk_chunk(again, WIRE_DATA, &data, sizeof(data)) && talk_echo(again) &&
+	data = next_word(again, 1);
+	return send_chunk(again, WIRE_DATA, &data, sizeof(data)) && echo_works(again) &&
 	       EQUAL(READ_ONCE(lane->target->received), 2);
 }
 
 /*
- * The target hands credits back as fast as they are spent, so the rogue first
- * leaves it none of its own to do that with.
+ * Sends more frames than the target has granted credits. The target returns credits in frames of
+ * its own, so the rogue keeps the target's credits until the target can send no more.
  */
-static bool oversteps(struct lane *lane, unsigned int pause_us)
+static bool exceeds_credits(struct lane *lane, unsigned int pause_us)
 {
 	unsigned int frames;
 
 	lane->hello.credits = cpu_to_le16(4);
-	if (!talk_open(lane))
+	if (!open_channel(lane))
 		return false;
 
-	lane->stingy = true;
+	lane->keeps_credits = true;
 	for (frames = 10 * le16_to_cpu(lane->answer.credits); frames; frames--) {
 		frame_start(lane);
 		if (!frame_send(lane))
@@ -134,24 +137,24 @@ static bool oversteps(struct lane *lane, unsigned int pause_us)
 		if (pause_us)
 			fsleep(pause_us);
 	}
-	/* Had the target taken all those frames, it was not counting. */
-	return TRUE(frames) && talk_loses_lane(lane);
+	/* If the target took all those frames, it does not count credits. */
+	return TRUE(frames) && loses_lane(lane);
 }
 
-static bool frames_without_credits_cost_the_lane(struct scene *scene)
+static bool frames_without_credits_cost_the_lane(struct lanes *lanes)
 {
-	return oversteps(&scene->lane, 1000);
+	return exceeds_credits(&lanes->lane, 1000);
 }
 
-static bool a_burst_without_credits_costs_the_lane(struct scene *scene)
+static bool a_burst_without_credits_costs_the_lane(struct lanes *lanes)
 {
-	return oversteps(&scene->lane, 0);
+	return exceeds_credits(&lanes->lane, 0);
 }
 
 /* The script counts the lines that all these lanes leave in the log. */
-static bool a_peer_that_keeps_coming_back_loses_each_lane(struct scene *scene)
+static bool a_peer_that_keeps_coming_back_loses_each_lane(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane;
+	struct lane *lane = &lanes->lane;
 	int i;
 
 	for (i = 0; i < 50; i++) {
@@ -159,9 +162,9 @@ static bool a_peer_that_keeps_coming_back_loses_each_lane(struct scene *scene)
 		if (!lane_connect(lane))
 			return false;
 		frame_start(lane);
-		frame_seal(lane)->version++;
+		frame_finish(lane)->version++;
 		frame_post(lane);
-		if (!talk_loses_lane(lane))
+		if (!loses_lane(lane))
 			return false;
 	}
 	return true;

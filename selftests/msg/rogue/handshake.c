@@ -1,21 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Bad requests to connect, and peers that connect and do not talk. */
+/*
+ * Proves that the target refuses a bad Hello, accepts a Hello that offers more than it needs, and
+ * disconnects a silent peer.
+ */
 #include "rogue.h"
 
 /* Without this case, the others could pass because every lane is lost anyway. */
-static bool a_peer_that_behaves_outlasts_one_that_falls_silent(struct scene *scene)
+static bool a_peer_that_behaves_outlasts_one_that_falls_silent(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane, *other = &scene->other;
+	struct lane *lane = &lanes->lane, *other = &lanes->other;
 	unsigned long began = jiffies, opened, until;
 
-	/* In this order, the lane that has to last is never left alone. */
-	if (!talk_open(other) || !talk_open(lane))
+	/* "lane" opens last, since it sends no keepalives while "other" is opening. */
+	if (!open_channel(other) || !open_channel(lane))
 		return false;
 	opened = jiffies;
-	if (!TALK_UNTIL(lane, lane_is_lost(other)))
+	if (!POLL_UNTIL(lane, lane_is_lost(other)))
 		return false;
 	until = opened + (jiffies - began);
-	return TALK_UNTIL(lane, time_after(jiffies, until)) && talk_echo(lane) &&
+	return POLL_UNTIL(lane, time_after(jiffies, until)) && echo_works(lane) &&
 	       EQUAL(lane->target->received, 2);
 }
 
@@ -25,16 +28,16 @@ static bool is_refused(struct lane *lane)
 	       EQUAL(le64_to_cpu(lane->answer.node), 0);
 }
 
-static bool a_hello_of_another_protocol_is_refused(struct scene *scene)
+static bool a_hello_of_another_protocol_is_refused(struct lanes *lanes)
 {
-	scene->lane.hello.magic[0]++;
-	return is_refused(&scene->lane);
+	lanes->lane.hello.magic[0]++;
+	return is_refused(&lanes->lane);
 }
 
-static bool a_truncated_hello_is_refused(struct scene *scene)
+static bool a_truncated_hello_is_refused(struct lanes *lanes)
 {
-	scene->lane.hello_len = offsetof(struct wire_hello, features);
-	return is_refused(&scene->lane);
+	lanes->lane.hello_len = offsetof(struct wire_hello, features);
+	return is_refused(&lanes->lane);
 }
 
 static bool is_refused_with(struct lane *lane, enum wire_status status)
@@ -42,58 +45,58 @@ static bool is_refused_with(struct lane *lane, enum wire_status status)
 	return lane_is_refused_with(lane, status) && EQUAL(le64_to_cpu(lane->answer.node), 0);
 }
 
-static bool a_hello_of_a_later_version_is_refused(struct scene *scene)
+static bool a_hello_of_a_later_version_is_refused(struct lanes *lanes)
 {
-	scene->lane.hello.version_min = U8_MAX;
-	scene->lane.hello.version_max = U8_MAX;
-	return is_refused_with(&scene->lane, WIRE_NO_VERSION);
+	lanes->lane.hello.version_min = U8_MAX;
+	lanes->lane.hello.version_max = U8_MAX;
+	return is_refused_with(&lanes->lane, WIRE_NO_VERSION);
 }
 
-static bool a_hello_of_version_1_is_refused(struct scene *scene)
+static bool a_hello_of_version_1_is_refused(struct lanes *lanes)
 {
-	scene->lane.hello.version_min = 1;
-	scene->lane.hello.version_max = 1;
-	return is_refused_with(&scene->lane, WIRE_NO_VERSION);
+	lanes->lane.hello.version_min = 1;
+	lanes->lane.hello.version_max = 1;
+	return is_refused_with(&lanes->lane, WIRE_NO_VERSION);
 }
 
-static bool a_hello_with_tiny_frames_is_refused(struct scene *scene)
+static bool a_hello_with_tiny_frames_is_refused(struct lanes *lanes)
 {
-	scene->lane.hello.frame_size = cpu_to_le16(sizeof(struct wire_frame));
-	return is_refused_with(&scene->lane, WIRE_PROTOCOL);
+	lanes->lane.hello.frame_size = cpu_to_le16(sizeof(struct wire_frame));
+	return is_refused_with(&lanes->lane, WIRE_PROTOCOL);
 }
 
-static bool a_hello_with_no_credits_is_refused(struct scene *scene)
+static bool a_hello_with_no_credits_is_refused(struct lanes *lanes)
 {
-	scene->lane.hello.credits = 0;
-	return is_refused_with(&scene->lane, WIRE_PROTOCOL);
+	lanes->lane.hello.credits = 0;
+	return is_refused_with(&lanes->lane, WIRE_PROTOCOL);
 }
 
-static bool a_hello_that_offers_every_version_is_met_in_version_2(struct scene *scene)
+static bool a_hello_that_offers_every_version_is_met_in_version_2(struct lanes *lanes)
 {
-	struct lane *lane = &scene->lane;
+	struct lane *lane = &lanes->lane;
 
 	lane->hello.version_min = 1;
 	lane->hello.version_max = U8_MAX;
-	return talk_open(lane) && EQUAL(lane->answer.version_max, WIRE_VERSION);
+	return open_channel(lane) && EQUAL(lane->answer.version_max, WIRE_VERSION);
 }
 
-static bool a_hello_that_offers_more_is_accepted(struct scene *scene)
+static bool a_hello_that_offers_more_is_accepted(struct lanes *lanes)
 {
-	struct wire_hello *hello = &scene->lane.hello;
+	struct wire_hello *hello = &lanes->lane.hello;
 
 	hello->features = cpu_to_le64(U64_MAX);
 	hello->epoch = cpu_to_le32(U32_MAX);
 	hello->frame_size = cpu_to_le16(U16_MAX);
 	hello->credits = cpu_to_le16(U16_MAX);
-	return talk_open(&scene->lane);
+	return open_channel(&lanes->lane);
 }
 
-/* One stops before its challenge, and one before its first frame. */
-static bool a_peer_that_never_speaks_is_disconnected(struct scene *scene)
+/* "lane" stops before its Challenge, and "other" before its first frame. */
+static bool a_peer_that_never_speaks_is_disconnected(struct lanes *lanes)
 {
-	scene->other.silent = true;
-	return lane_is_accepted(&scene->lane) && lane_connect(&scene->other) &&
-	       talk_loses_lane(&scene->lane) && talk_loses_lane(&scene->other);
+	lanes->other.silent = true;
+	return lane_is_accepted(&lanes->lane) && lane_connect(&lanes->other) &&
+	       loses_lane(&lanes->lane) && loses_lane(&lanes->other);
 }
 
 const struct test_case handshake_cases[] = {

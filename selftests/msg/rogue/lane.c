@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The rogue's connection: rdma_cm and verbs, with one send outstanding. */
+/* The rogue's connection: rdma_cm and verbs, with one send outstanding at a time. */
 #include <rdma/ib.h>
 #include <rdma/ib_mad.h>
 
@@ -32,8 +32,8 @@ void lane_init(struct lane *lane, u64 node)
 	proof_make_identity(lane);
 }
 
-/* Frees the connection, and keeps who the lane claims to be. */
-static void lane_hang_up(struct lane *lane)
+/* Frees the connection, and keeps the lane's identity. */
+static void lane_disconnect(struct lane *lane)
 {
 	if (!IS_ERR_OR_NULL(lane->id) && lane->id->qp) {
 		rdma_disconnect(lane->id);
@@ -53,12 +53,12 @@ static void lane_hang_up(struct lane *lane)
 
 void lane_destroy(struct lane *lane)
 {
-	lane_hang_up(lane);
+	lane_disconnect(lane);
 	if (lane->target)
 		target_release(lane->target);
 }
 
-/* Makes it the unconnected lane of the same node's next incarnation. */
+/* Disconnects the lane, and gives it a new incarnation of the same node. */
 void lane_renew(struct lane *lane)
 {
 	u64 node = le64_to_cpu(lane->hello.node);
@@ -91,10 +91,10 @@ static bool lane_saw(const struct lane *lane, enum rdma_cm_event_type event)
 
 static bool lane_awaits(struct lane *lane, enum rdma_cm_event_type event)
 {
-	return TRUE(wait_event_timeout(progress, lane_saw(lane, event), PATIENCE));
+	return TRUE(wait_event_timeout(progress, lane_saw(lane, event), WAIT_TIMEOUT));
 }
 
-/* Whether the target has ended the connection. Until its CM has seen the RTU, it rejects. */
+/* Whether the target has ended the connection. Before its CM has seen the RTU, that is a reject. */
 bool lane_is_lost(const struct lane *lane)
 {
 	return lane_saw(lane, RDMA_CM_EVENT_DISCONNECTED) || lane_saw(lane, RDMA_CM_EVENT_REJECTED);
@@ -115,7 +115,7 @@ static int lane_post_buffer(struct lane *lane, unsigned int index)
 	return ib_post_recv(lane->id->qp, &wr, NULL);
 }
 
-static int lane_equip(struct lane *lane)
+static int lane_create_qp(struct lane *lane)
 {
 	struct ib_device *device = lane->id->device;
 	struct ib_qp_init_attr init = {
@@ -188,9 +188,9 @@ bool lane_dial(struct lane *lane)
 	       lane_awaits(lane, RDMA_CM_EVENT_ADDR_RESOLVED) &&
 	       EQUAL(rdma_resolve_route(lane->id, RESOLVE_MS), 0) &&
 	       lane_awaits(lane, RDMA_CM_EVENT_ROUTE_RESOLVED) &&
-	       EQUAL(lane_equip(lane), 0) && EQUAL(rdma_connect(lane->id, &param), 0) &&
+	       EQUAL(lane_create_qp(lane), 0) && EQUAL(rdma_connect(lane->id, &param), 0) &&
 	       TRUE(wait_event_timeout(progress, lane_saw(lane, RDMA_CM_EVENT_ESTABLISHED) ||
-					lane_saw(lane, RDMA_CM_EVENT_REJECTED), PATIENCE));
+					lane_saw(lane, RDMA_CM_EVENT_REJECTED), WAIT_TIMEOUT));
 }
 
 /*
@@ -199,23 +199,23 @@ bool lane_dial(struct lane *lane)
  */
 bool lane_is_refused_with(struct lane *lane, enum wire_status status)
 {
-	unsigned long deadline = jiffies + PATIENCE;
+	unsigned long deadline = jiffies + WAIT_TIMEOUT;
 
 	do {
-		lane_hang_up(lane);
+		lane_disconnect(lane);
 		if (!lane_dial(lane) || !TRUE(lane_saw(lane, RDMA_CM_EVENT_REJECTED)))
 			return false;
 	} while (lane->reset && time_before(jiffies, deadline));
 	return EQUAL(le16_to_cpu(lane->answer.status), status);
 }
 
-/* Connects, and leaves the proofs to the caller. */
+/* Connects, and leaves the Challenge and the Proof to the caller. */
 bool lane_is_accepted(struct lane *lane)
 {
 	return lane_dial(lane) && TRUE(lane_saw(lane, RDMA_CM_EVENT_ESTABLISHED));
 }
 
-/* Connects, and goes as far as the first frame. */
+/* Connects and completes the handshake, but sends no frame. */
 bool lane_connect(struct lane *lane)
 {
 	if (!proof_exchange(lane))
@@ -241,22 +241,22 @@ void lane_poll(struct lane *lane)
 				void *buffer = lane->scratch + LANE_SCRATCH + wc.wr_id * LANE_FRAME;
 
 				if (lane->proved)
-					talk_hear(lane, buffer, wc.byte_len);
+					frame_receive(lane, buffer, wc.byte_len);
 				else
-					proof_hear(lane, buffer, wc.byte_len);
+					proof_receive(lane, buffer, wc.byte_len);
 				lane->broken |= !!lane_post_buffer(lane, wc.wr_id);
 			}
 		}
 	} while (ib_req_notify_cq(lane->cq, IB_CQ_NEXT_COMP | IB_CQ_REPORT_MISSED_EVENTS) > 0);
 }
 
-static bool lane_is_settled(struct lane *lane)
+static bool lane_post_ended(struct lane *lane)
 {
 	lane_poll(lane);
 	return !lane->posted || lane_is_lost(lane);
 }
 
-/* Sends, writes or reads the start of the scratch area. Returns whether that went well. */
+/* Sends, writes or reads the start of the scratch area, and waits. Returns true on success. */
 bool lane_post(struct lane *lane, enum ib_wr_opcode opcode, u32 len, u64 addr, u32 rkey)
 {
 	struct ib_sge sge = { lane->dma, len, lane->pd->local_dma_lkey };
@@ -271,6 +271,6 @@ bool lane_post(struct lane *lane, enum ib_wr_opcode opcode, u32 len, u64 addr, u
 		return false;
 
 	lane->posted = true;
-	wait_event_timeout(progress, lane_is_settled(lane), PATIENCE);
+	wait_event_timeout(progress, lane_post_ended(lane), WAIT_TIMEOUT);
 	return !lane->posted && !lane->broken;
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Sets the scene for each case, and judges the bystander after it. */
+/* Loads the module, gives each case its two lanes, and checks the bystander after each case. */
 #include <linux/idr.h>
 
 #include "rogue.h"
@@ -23,12 +23,12 @@ static const struct test_case *groups[] = {
 	memory_cases, feature_cases, NULL
 };
 
-static DEFINE_IDA(places);
+static DEFINE_IDA(slots);
 static struct dentry *root;
 
 /* Makes a node and its one client, or neither. */
-struct ferry_client *party_start(const char *name, const struct ferry_dest *address, u16 port,
-				 struct ferry_node **node)
+struct ferry_client *node_start(const char *name, const struct ferry_dest *address, u16 port,
+				struct ferry_node **node)
 {
 	struct ferry_node_attr node_attr = {
 		.size = sizeof(node_attr), .name = name, .addrs = address, .num_addrs = 1,
@@ -49,26 +49,26 @@ struct ferry_client *party_start(const char *name, const struct ferry_dest *addr
 }
 
 /*
- * Cases that run at once have different nodes. A later case is a new incarnation
- * of the same nodes, which ends the sessions before.
+ * Cases that run at once have different slots, and so different node IDs. A later case in the same
+ * slot is a new incarnation of the same nodes, which ends the earlier case's sessions.
  */
 static int run_case(const struct test_case *test)
 {
-	struct scene *scene __free(kfree) = kmalloc_obj(*scene);
-	int place = scene ? ida_alloc(&places, GFP_KERNEL) : -ENOMEM;
+	struct lanes *lanes __free(kfree) = kmalloc_obj(*lanes);
+	int slot = lanes ? ida_alloc(&slots, GFP_KERNEL) : -ENOMEM;
 	bool passed;
 
-	if (place < 0)
-		return place;
+	if (slot < 0)
+		return slot;
 
-	lane_init(&scene->lane, ROGUE_NODE + 2 * place);
-	lane_init(&scene->other, ROGUE_NODE + 2 * place + 1);
+	lane_init(&lanes->lane, ROGUE_NODE + 2 * slot);
+	lane_init(&lanes->other, ROGUE_NODE + 2 * slot + 1);
 	bystander_run(true);
-	passed = test->run(scene) && bystander_goes_on();
+	passed = test->run(lanes) && bystander_is_served();
 	bystander_run(false);
-	lane_destroy(&scene->lane);
-	lane_destroy(&scene->other);
-	ida_free(&places, place);
+	lane_destroy(&lanes->lane);
+	lane_destroy(&lanes->other);
+	ida_free(&slots, slot);
 	return passed ? 0 : -EPROTO;
 }
 
@@ -77,7 +77,7 @@ static bool parse_address(const char *text, struct ferry_dest *address)
 	return text && !ferry_dest_parse(text, address) && address->type != FERRY_DEST_NAME;
 }
 
-/* The rogue only ever dials the target, which cannot start at a foreign address. */
+/* The rogue dials only the target, and the target can start only at a local address. */
 static int __init rogue_init(void)
 {
 	int err;

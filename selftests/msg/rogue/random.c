@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Random frames, from a seed. */
+/* Proves that random and mutated frames end at most their own lane, and write no memory. */
 #include <linux/moduleparam.h>
 #include <linux/prandom.h>
 
@@ -41,7 +41,7 @@ static bool send_noise_with_a_header(struct lane *lane, struct rnd_state *state)
 /* Builds a chunk that is allowed at least in some state of the channel. */
 static void add_likely_chunk(struct lane *lane, struct rnd_state *state)
 {
-	struct heard *heard = &lane->heard;
+	struct rx *rx = &lane->rx;
 	__le32 slot = cpu_to_le32(below(state, WIRE_SLOTS));
 	struct wire_word data;
 
@@ -50,21 +50,21 @@ static void add_likely_chunk(struct lane *lane, struct rnd_state *state)
 		frame_add_open(lane, ROGUE_CHANNEL + below(state, 4));
 		break;
 	case 1:
-		frame_add(lane, WIRE_ACK, heard->channel,
-			  &(struct wire_number){ cpu_to_le64(heard->stream) }, sizeof(__le64));
+		frame_add(lane, WIRE_ACK, rx->channel,
+			  &(struct wire_number){ cpu_to_le64(rx->stream) }, sizeof(__le64));
 		break;
 	case 2:
-		frame_add(lane, WIRE_SIGNAL, heard->channel,
+		frame_add(lane, WIRE_SIGNAL, rx->channel,
 			  &(struct wire_signal){ cpu_to_le64(1), cpu_to_le64(1) },
 			  sizeof(struct wire_signal));
 		break;
 	case 3:
-		frame_add(lane, WIRE_BORROW, heard->channel,
+		frame_add(lane, WIRE_BORROW, rx->channel,
 			  &(struct wire_borrow){ cpu_to_le64(lane->target->key), 0, slot },
 			  sizeof(struct wire_borrow));
 		break;
 	case 4:
-		frame_add(lane, WIRE_RECALL, heard->channel, &(struct wire_slot){ slot },
+		frame_add(lane, WIRE_RECALL, rx->channel, &(struct wire_slot){ slot },
 			  sizeof(struct wire_slot));
 		break;
 	case 5:
@@ -81,12 +81,12 @@ static void add_likely_chunk(struct lane *lane, struct rnd_state *state)
 			  sizeof(struct wire_number));
 		break;
 	default:
-		data = talk_word(lane, 1);
-		frame_add(lane, WIRE_DATA, heard->channel, &data, sizeof(data));
+		data = next_word(lane, 1);
+		frame_add(lane, WIRE_DATA, rx->channel, &data, sizeof(data));
 	}
 }
 
-/* Noise fails the first check. This gets as far as the channels and their memory. */
+/* Noise fails the target's first check. A mutated chunk gets as far as channels and loans. */
 static bool send_mutant(struct lane *lane, struct rnd_state *state)
 {
 	static const u8 edges[] = { 0, 1, 2, 3, 8, 0x7f, 0x80, 0xff };
@@ -99,7 +99,7 @@ static bool send_mutant(struct lane *lane, struct rnd_state *state)
 	return frame_send(lane);
 }
 
-/* The rogue ends in noise, so that it has lost its lane whatever the seed. */
+/* The last frame is noise, so that the lane is lost whatever the seed. */
 static bool round_costs_the_lane(struct lane *lane, u32 round_seed,
 				 bool (*send)(struct lane *lane, struct rnd_state *state))
 {
@@ -107,14 +107,14 @@ static bool round_costs_the_lane(struct lane *lane, u32 round_seed,
 	int i;
 
 	prandom_seed_state(&state, round_seed);
-	if (!talk_open(lane) || !target_export(lane->target, FERRY_REGION_READ))
+	if (!open_channel(lane) || !target_export(lane->target, FERRY_REGION_READ))
 		return false;
 
 	for (i = 0; i < FRAMES_PER_LANE && frame_begin(lane) && send(lane, &state); i++)
 		;
 	if (frame_begin(lane))
 		send_noise(lane, &state);
-	return talk_loses_lane(lane) && target_is_untouched(lane->target);
+	return loses_lane(lane) && target_is_untouched(lane->target);
 }
 
 static bool rounds_cost_their_lanes(struct lane *lane,
@@ -132,19 +132,19 @@ static bool rounds_cost_their_lanes(struct lane *lane,
 	return true;
 }
 
-static bool random_frames_cost_their_lanes(struct scene *scene)
+static bool random_frames_cost_their_lanes(struct lanes *lanes)
 {
-	return rounds_cost_their_lanes(&scene->lane, send_noise);
+	return rounds_cost_their_lanes(&lanes->lane, send_noise);
 }
 
-static bool random_chunks_cost_their_lanes(struct scene *scene)
+static bool random_chunks_cost_their_lanes(struct lanes *lanes)
 {
-	return rounds_cost_their_lanes(&scene->lane, send_noise_with_a_header);
+	return rounds_cost_their_lanes(&lanes->lane, send_noise_with_a_header);
 }
 
-static bool mutated_chunks_do_no_harm(struct scene *scene)
+static bool mutated_chunks_do_no_harm(struct lanes *lanes)
 {
-	return rounds_cost_their_lanes(&scene->lane, send_mutant);
+	return rounds_cost_their_lanes(&lanes->lane, send_mutant);
 }
 
 const struct test_case random_cases[] = {

@@ -1,8 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Three parties in one module. The target is a service on a Ferry node. The
- * rogue speaks to it with raw verbs, and breaks the protocol. The bystander, on
- * a second Ferry node, must not notice.
+ * ferry_rogue proves that a peer that breaks the protocol harms only itself. It has three parties.
+ * The target is a service on a Ferry node. The rogue connects to the target with raw verbs, and
+ * breaks the protocol. The bystander, on a second Ferry node, must not notice.
+ *
+ * msg/scenarios/rogue.sh runs the cases through cases-debugfs.h, several at once. Each case runs in
+ * the writer's task and polls its own lanes, so a lane needs no lock. The target and the bystander
+ * run in Ferry's callbacks, and wake "progress". targets_lock guards the list of targets.
  */
 #ifndef ROGUE_H
 #define ROGUE_H
@@ -14,14 +18,14 @@
 
 #include "wire.h"
 
-#define PATIENCE	(60 * HZ)
+#define WAIT_TIMEOUT	(60 * HZ)
 #define TARGET_PORT	7481
-/* Nothing listens there, for when the target tries to dial back. */
+/* The port number that the rogue announces. Nothing listens there if the target dials back. */
 #define ROGUE_PORT	7483
 #define TARGET_SERVICE	"target"
 /* The rogue's ID for the channel that the target treats as the case's own. */
 #define ROGUE_CHANNEL	1
-/* The target echoes any other word, but stalls at this one. */
+/* A word is a message of 8 bytes. The target echoes every word but this, at which it stalls. */
 #define STALL_WORD	0
 
 #define LANE_BUFFERS	16
@@ -36,13 +40,13 @@
 #define TARGET_BYTE	0x5a
 #define ROGUE_BYTE	0xc3
 
-/* The target's end of a rogue's channel. It lives until the module goes. */
+/* The target's end of a rogue's channel. It lives until the module is unloaded. */
 struct target {
 	struct list_head entry;
 	u64 node;
 	u64 incarnation;
-	struct ferry_channel *channel;	/* pinned until the case ends */
-	bool pinned;
+	struct ferry_channel *channel;	/* not closed while @in_use */
+	bool in_use;			/* by a case */
 	bool connected;
 	int error;			/* of the disconnection */
 	unsigned int received;
@@ -56,18 +60,18 @@ struct target {
 	bool revoked;
 };
 
-/* What the target has said on a lane. */
-struct heard {
-	unsigned int greetings;		/* 1 with its challenge, and 2 with its proof */
+/* What the rogue has received from the target on a lane. */
+struct rx {
+	unsigned int handshake_msgs;	/* 1 after the Challenge, and 2 after the Proof */
 	struct wire_challenge challenge;
 	struct wire_proof proof;
 	unsigned int frames;
-	bool probed;			/* it waits for a frame */
-	u32 channel;			/* its ID for ROGUE_CHANNEL */
+	bool probed;			/* the target waits for a frame */
+	u32 channel;			/* the target's ID for ROGUE_CHANNEL */
 	unsigned int accepts;
 	unsigned int refusals;
-	u16 refusal;			/* the status of the last one */
-	u64 stream;			/* bytes of its stream so far */
+	u16 refusal;			/* the status of the last refusal */
+	u64 stream;			/* bytes of the target's stream so far */
 	u64 word;			/* the last 8 of them */
 	bool lent;
 	struct wire_lend lend;
@@ -75,17 +79,18 @@ struct heard {
 	bool recalled;
 	unsigned int resets;
 	unsigned int key_returns;
-	u64 down;			/* the last lane whose Down it has answered */
+	u64 down;			/* the name in the last answer to a Down */
 };
 
+/* The rogue's end of one connection: a lane, or in features.c a further queue of a lane. */
 struct lane {
 	/* A case may change these before it connects. */
 	struct wire_hello hello;
 	size_t hello_len;
 	u8 secret[CURVE25519_KEY_SIZE];
 	struct wire_challenge challenge;
-	bool stingy;			/* gives no credits back */
-	bool silent;			/* sends no heartbeats */
+	bool keeps_credits;		/* gives no credits back */
+	bool silent;			/* sends no keepalives */
 
 	struct_group(connection,
 		struct rdma_cm_id *id;
@@ -94,32 +99,32 @@ struct lane {
 		struct wire_hello answer;
 		struct ib_pd *pd;
 		struct ib_cq *cq;
-		u8 *scratch;		/* for what is sent, and then the receive buffers */
+		u8 *scratch;		/* the send buffer, and then the receive buffers */
 		u64 dma;
 	);
 	struct wire_transcript transcript;
 	u8 shared[CURVE25519_KEY_SIZE];
 	bool proved;
 	bool broken;			/* a work request has failed */
-	bool posted;
+	bool posted;			/* a send is outstanding */
 
 	int credits;
-	u16 owed;
+	u16 credits_owed;
 	u16 sequence;
 	unsigned long last_sent;
 	u32 len;			/* of the frame in scratch */
 	u64 offset;			/* in the stream of ROGUE_CHANNEL */
-	struct heard heard;
+	struct rx rx;
 	struct target *target;
 };
 
-/* A case has two lanes from different nodes, and may leave either unused. */
-struct scene {
+/* A case gets two unconnected lanes from different nodes, and may leave either unused. */
+struct lanes {
 	struct lane lane;
 	struct lane other;
 };
 
-#define CASE_FIXTURE struct scene
+#define CASE_FIXTURE struct lanes
 #include "../../cases.h"
 
 extern const struct test_case handshake_cases[], frame_cases[], chunk_cases[], random_cases[],
@@ -129,8 +134,8 @@ extern struct ferry_dest target_address, rogue_address;
 extern wait_queue_head_t progress;
 
 /* main.c */
-struct ferry_client *party_start(const char *name, const struct ferry_dest *address, u16 port,
-				 struct ferry_node **node);
+struct ferry_client *node_start(const char *name, const struct ferry_dest *address, u16 port,
+				struct ferry_node **node);
 
 /* lane.c */
 void lane_init(struct lane *lane, u64 node);
@@ -146,45 +151,45 @@ bool lane_post(struct lane *lane, enum ib_wr_opcode opcode, u32 len, u64 addr, u
 
 /* proof.c */
 void proof_make_identity(struct lane *lane);
-void proof_name_incarnation(struct lane *lane);
+void proof_set_incarnation(struct lane *lane);
 void proof_share_identity(struct lane *lane, const struct lane *first);
 struct wire_port proof_port(const struct lane *lane);
-void proof_hear(struct lane *lane, const void *message, u32 len);
-bool proof_say(struct lane *lane, const void *message, u32 len);
+void proof_receive(struct lane *lane, const void *message, u32 len);
+bool proof_send(struct lane *lane, const void *message, u32 len);
 bool proof_challenge(struct lane *lane);
 struct wire_proof proof_make(const struct lane *lane, const char *label);
 bool proof_exchange(struct lane *lane);
 u64 proof_lane_name(const struct lane *lane);
 
-/* talk.c */
-void talk_hear(struct lane *lane, const void *frame, u32 len);
-void talk_idle(struct lane *lane);
+/* protocol.c */
+void frame_receive(struct lane *lane, const void *frame, u32 len);
+void lane_idle(struct lane *lane);
 void frame_start(struct lane *lane);
 bool frame_begin(struct lane *lane);
 void *frame_add(struct lane *lane, u8 kind, u32 channel, const void *body, u16 len);
-struct wire_frame *frame_seal(struct lane *lane);
+struct wire_frame *frame_finish(struct lane *lane);
 bool frame_post(struct lane *lane);
 bool frame_send(struct lane *lane);
-bool talk_chunk(struct lane *lane, u8 kind, const void *body, u16 len);
+bool send_chunk(struct lane *lane, u8 kind, const void *body, u16 len);
 void frame_add_open(struct lane *lane, u32 channel);
-struct wire_word talk_word(struct lane *lane, u64 word);
-bool talk_echo(struct lane *lane);
-bool talk_open(struct lane *lane);
-bool talk_resume(struct lane *lane, const struct lane *first);
-bool talk_loses_lane(struct lane *lane);
-bool talk_ends_with_eproto(struct lane *lane);
+struct wire_word next_word(struct lane *lane, u64 word);
+bool echo_works(struct lane *lane);
+bool open_channel(struct lane *lane);
+bool resume_channel(struct lane *lane, const struct lane *first);
+bool loses_lane(struct lane *lane);
+bool ends_with_eproto(struct lane *lane);
 
-/* Behaves until the condition holds, so that only misbehaviour can cost the lane. */
-#define TALK_UNTIL(lane, condition) ({					\
-	unsigned long __deadline = jiffies + PATIENCE;			\
+/* Waits for the condition. Meanwhile it keeps the lane alive, so that no timeout ends the lane. */
+#define POLL_UNTIL(lane, condition) ({					\
+	unsigned long __deadline = jiffies + WAIT_TIMEOUT;		\
 									\
 	while (!(condition) && time_before(jiffies, __deadline))	\
-		talk_idle(lane);					\
+		lane_idle(lane);					\
 	TRUE(condition);						\
 })
 
 /* target.c */
-/* That is the bystander. */
+/* The first peer that the target has accepted, which is the bystander. */
 extern struct ferry_peer_info target_first_peer;
 int target_start(void);
 void target_stop(void);
@@ -197,7 +202,7 @@ bool target_is_untouched(const struct target *target);
 /* bystander.c */
 int bystander_start(void);
 void bystander_stop(void);
-bool bystander_goes_on(void);
+bool bystander_is_served(void);
 void bystander_run(bool running);
 
 #endif /* ROGUE_H */

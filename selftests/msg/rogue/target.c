@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The service under attack: an ordinary client of Ferry that echoes. A channel
- * that no case expects has no context.
+ * The target: an ordinary service that echoes each message. A channel has a struct target as its
+ * context only if a case has called target_expect() for it.
  */
 #include "rogue.h"
 
@@ -10,7 +10,7 @@ struct ferry_peer_info target_first_peer;
 static struct ferry_node *node;
 static struct ferry_client *client;
 static LIST_HEAD(targets);
-/* Guards the list, and who closes a channel. */
+/* Guards the list, and decides whether the callback or target_release() closes a channel. */
 static DEFINE_MUTEX(targets_lock);
 
 static int target_accept(struct ferry_channel *channel, void **context,
@@ -22,7 +22,7 @@ static int target_accept(struct ferry_channel *channel, void **context,
 	if (!target_first_peer.size)
 		target_first_peer = *peer;
 	list_for_each_entry(target, &targets, entry) {
-		if (target->pinned && !target->channel && target->node == peer->node_id &&
+		if (target->in_use && !target->channel && target->node == peer->node_id &&
 		    target->incarnation == peer->incarnation) {
 			target->channel = channel;
 			*context = target;
@@ -32,10 +32,10 @@ static int target_accept(struct ferry_channel *channel, void **context,
 	return 0;
 }
 
-static void announce(bool *fact, bool value)
+static void set_and_wake(bool *flag, bool value)
 {
-	/* A case that sees the fact also sees what led to it. */
-	smp_store_release(fact, value);
+	/* A case that sees the flag also sees the writes before it. */
+	smp_store_release(flag, value);
 	wake_up(&progress);
 }
 
@@ -44,7 +44,7 @@ static void target_connected(struct ferry_channel *channel, void *context)
 	struct target *target = context;
 
 	if (target)
-		announce(&target->connected, true);
+		set_and_wake(&target->connected, true);
 }
 
 static int target_recv(struct ferry_channel *channel, void *context, const struct ferry_msg *msg)
@@ -75,7 +75,7 @@ static int target_get_buffer(struct ferry_channel *channel, void *context, struc
 
 	msg->bulk.sgl = &target->region;
 	msg->bulk.nents = 1;
-	announce(&target->buffer_out, true);
+	set_and_wake(&target->buffer_out, true);
 	return 0;
 }
 
@@ -84,7 +84,7 @@ static void target_put_buffer(struct ferry_channel *channel, void *context,
 {
 	struct target *target = context;
 
-	announce(&target->buffer_out, false);
+	set_and_wake(&target->buffer_out, false);
 }
 
 static void target_disconnected(struct ferry_channel *channel, void *context, int error)
@@ -95,7 +95,7 @@ static void target_disconnected(struct ferry_channel *channel, void *context, in
 		guard(mutex)(&targets_lock);
 		WRITE_ONCE(target->error, error);
 		wake_up(&progress);
-		if (target->pinned)
+		if (target->in_use)
 			return;
 	}
 	ferry_close(channel);
@@ -110,17 +110,17 @@ static const struct ferry_channel_ops target_ops = {
 	.disconnected = target_disconnected,
 };
 
-/* From the moment that revoking returns, any access to the memory shows. */
+/* Refills the memory as soon as revoking returns, so that any later write shows. */
 static void target_revoke(struct work_struct *work)
 {
 	struct target *target = container_of(work, struct target, revoke);
 
 	ferry_region_revoke(target->channel, target->key);
 	memset(target->memory, TARGET_BYTE, MEMORY_SIZE);
-	announce(&target->revoked, true);
+	set_and_wake(&target->revoked, true);
 }
 
-/* Prepares for the first channel of the node that will say @hello. */
+/* Prepares for the first channel from the node and incarnation in @hello. */
 struct target *target_expect(const struct wire_hello *hello)
 {
 	struct target *target = kzalloc_obj(*target);
@@ -134,7 +134,7 @@ struct target *target_expect(const struct wire_hello *hello)
 
 	target->node = le64_to_cpu(hello->node);
 	target->incarnation = le64_to_cpu(hello->incarnation);
-	target->pinned = true;
+	target->in_use = true;
 	target->memory = memset(memory, TARGET_BYTE, MEMORY_SIZE);
 	sg_init_one(&target->region, memory + REGION_OFFSET, REGION_SIZE);
 	INIT_WORK(&target->revoke, target_revoke);
@@ -144,14 +144,14 @@ struct target *target_expect(const struct wire_hello *hello)
 	return target;
 }
 
-/* A channel that is still open is closed when Ferry gives its peer up. */
+/* Ends a case's use of @target. If the channel is still up, target_disconnected() closes it. */
 void target_release(struct target *target)
 {
 	bool ended;
 
 	flush_work(&target->revoke);
 	scoped_guard(mutex, &targets_lock) {
-		target->pinned = false;
+		target->in_use = false;
 		ended = target->error;
 	}
 	if (ended)
@@ -167,7 +167,7 @@ bool target_export(struct target *target, u32 access)
 
 static void target_op_done(struct ferry_channel *channel, struct ferry_op *op)
 {
-	announce(&container_of(op, struct target, op)->op_done, true);
+	set_and_wake(&container_of(op, struct target, op)->op_done, true);
 }
 
 /* Sends the region as a message's bulk data. */
@@ -194,7 +194,7 @@ int target_start(void)
 	};
 	int err;
 
-	client = party_start("target", &target_address, TARGET_PORT, &node);
+	client = node_start("target", &target_address, TARGET_PORT, &node);
 	if (IS_ERR(client))
 		return PTR_ERR(client);
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Version 2 of the message protocol. It shares no definition with the module. */
+/* The wire format of Documentation/protocol.rst. It shares no definition with Ferry's own code. */
 #ifndef ROGUE_WIRE_H
 #define ROGUE_WIRE_H
 
@@ -48,7 +48,7 @@ struct wire_hello {
 	u8 reserved[2];
 };
 
-enum wire_medium {
+enum wire_transport {
 	WIRE_INFINIBAND = 1,
 	WIRE_ROCE,
 	WIRE_IWARP,
@@ -56,7 +56,7 @@ enum wire_medium {
 
 struct wire_port {
 	u8 address[16];
-	u8 medium;
+	u8 transport;
 	u8 flags;
 	u8 reserved[6];
 };
@@ -68,7 +68,7 @@ struct wire_challenge {
 	struct wire_port port;
 };
 
-/* The second. */
+/* The second message of each end. */
 struct wire_proof {
 	__le16 status;
 	u8 reserved[6];
@@ -191,7 +191,7 @@ struct wire_slot {
 	__le32 reserved;
 };
 
-/* The start of a Ports. */
+/* The start of a Ports chunk. */
 struct wire_ports {
 	__le16 listens_on;
 	u8 count;
@@ -233,7 +233,7 @@ struct wire_release {
 	__le32 reserved;
 };
 
-/* The start of a Bulk. */
+/* The start of a Bulk chunk. */
 struct wire_bulk {
 	__le64 record;
 	__le64 request;

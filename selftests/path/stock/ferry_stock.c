@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A user of ib_sa that knows nothing of Ferry, and so outlasts it. Writing
- * "DEVICE DGID" to its debugfs file "run" has it ask for that path without
- * pause. Writing "stop" ends that, and fails if a query has.
+ * A user of ib_sa that does not depend on Ferry, so path/stock.sh can load and unload Ferry under
+ * it. Writing "DEVICE DGID" to its debugfs file "run" starts a thread that keeps IN_FLIGHT queries
+ * for that path outstanding. Writing "stop" ends the thread, and fails if any query has failed.
+ * There is no lock, so writes must not overlap.
  */
 #include <linux/debugfs.h>
 #include <linux/inet.h>

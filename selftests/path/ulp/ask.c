@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Putting one question, in each of the ways and contexts that there are.
+ * Makes one call for a path, through any of the APIs and from any context. Also has the verbs
+ * "ask", "failed" and "warm".
  */
 #include <linux/interrupt.h>
 #include <linux/irq_work.h>
@@ -11,36 +12,36 @@
 
 #include "asker.h"
 
-static void finish(struct question *question, int status)
+static void finish(struct call *call, int status)
 {
-	question->status = status;
-	atomic_inc(&question->calls);
-	complete_all(&question->done);
+	call->status = status;
+	atomic_inc(&call->completions);
+	complete_all(&call->done);
 }
 
 static void on_path(int status, const struct ferry_path *path, void *context)
 {
-	struct question *question = context;
+	struct call *call = context;
 
 	might_sleep();
 	if (path)
-		question->path = *path;
-	finish(question, status);
+		call->path = *path;
+	finish(call, status);
 }
 
 static void on_record(int status, struct sa_path_rec *rec, unsigned int count, void *context)
 {
-	struct question *question = context;
+	struct call *call = context;
 
 	if (!status)
-		question->path.rec = *rec;
-	finish(question, status);
+		call->path.rec = *rec;
+	finish(call, status);
 }
 
-static int ask_as_ib_sa(struct question *question, gfp_t gfp)
+static int ask_as_ib_sa(struct call *call, gfp_t gfp)
 {
 	ib_sa_comp_mask mask = IB_SA_PATH_REC_DGID | IB_SA_PATH_REC_SGID | IB_SA_PATH_REC_NUMB_PATH;
-	const struct ferry_path_query *query = &question->query;
+	const struct ferry_path_query *query = &call->query;
 	struct sa_path_rec rec = {
 		.dgid = query->dest.gid,
 		.sgid = query->sgid,
@@ -50,7 +51,7 @@ static int ask_as_ib_sa(struct question *question, gfp_t gfp)
 		.numb_path = 1,
 		.pkey = cpu_to_be16(query->pkey),
 		.qos_class = cpu_to_be16(query->qos_class),
-		.sl = max(question->command->sl, 0),
+		.sl = max(call->command->sl, 0),
 	};
 	int id;
 
@@ -63,11 +64,11 @@ static int ask_as_ib_sa(struct question *question, gfp_t gfp)
 	mask |= query->flags ? IB_SA_PATH_REC_REVERSIBLE : 0;
 	mask |= query->pkey ? IB_SA_PATH_REC_PKEY : 0;
 	mask |= query->qos_class ? IB_SA_PATH_REC_QOS_CLASS : 0;
-	mask |= question->command->sl >= 0 ? IB_SA_PATH_REC_SL : 0;
-	id = (question->via == VIA_IB_SA ? ib_sa_path_rec_get : ferry_path_rec_get)(
+	mask |= call->command->sl >= 0 ? IB_SA_PATH_REC_SL : 0;
+	id = (call->via == VIA_IB_SA ? ib_sa_path_rec_get : ferry_path_rec_get)(
 		&asker_sa_client, query->device, query->port, &rec, mask,
-		question->command->timeout_ms, gfp, on_record, question, &question->cookie);
-	question->id = id;
+		call->command->timeout_ms, gfp, on_record, call, &call->cookie);
+	call->id = id;
 	return min(id, 0);
 }
 
@@ -90,12 +91,12 @@ static int cm_step(struct cm_wait *wait, int err)
 	return err ?: wait_for_completion_killable(&wait->done) ?: wait->status;
 }
 
-/* On RoCE, what belongs to one connection is left out. */
-static int ask_rdma_cm(struct question *question)
+/* On RoCE, this zeroes the members that are particular to a connection, so that paths compare. */
+static int ask_rdma_cm(struct call *call)
 {
-	const struct ferry_path_query *query = &question->query;
-	struct sa_path_rec *rec = &question->path.rec;
-	u32 timeout_ms = question->command->timeout_ms;
+	const struct ferry_path_query *query = &call->query;
+	struct sa_path_rec *rec = &call->path.rec;
+	u32 timeout_ms = call->command->timeout_ms;
 	struct sockaddr_storage from = {}, to = {};
 	union ib_gid dgid = query->dest.gid;
 	struct rdma_cm_id *id;
@@ -114,11 +115,11 @@ static int ask_rdma_cm(struct question *question)
 					       (void *)&to, timeout_ms)) ?:
 	      cm_step(&wait, rdma_resolve_route(id, timeout_ms));
 	if (!err) {
-		question->path.device = id->device;
+		call->path.device = id->device;
 		*rec = *id->route.path_rec;
 	}
 	if (!err && sa_path_is_roce(rec)) {
-		question->path.ifindex = id->route.addr.dev_addr.bound_dev_if;
+		call->path.ifindex = id->route.addr.dev_addr.bound_dev_if;
 		rec->flow_label = 0;
 		rec->packet_life_time = 0;
 	}
@@ -126,33 +127,34 @@ static int ask_rdma_cm(struct question *question)
 	return err;
 }
 
-static void start_here(struct question *question)
+static void start_now(struct call *call)
 {
-	gfp_t gfp = question->command->context == CONTEXT_PROCESS ? GFP_KERNEL : GFP_ATOMIC;
-	u32 timeout_ms = question->command->timeout_ms;
+	gfp_t gfp = call->command->context == CONTEXT_PROCESS ? GFP_KERNEL : GFP_ATOMIC;
+	u32 timeout_ms = call->command->timeout_ms;
 	int err;
 
-	switch (question->via) {
+	switch (call->via) {
 	case VIA_LOOKUP:
-		return finish(question, ferry_path_lookup(&question->query, &question->path));
+		return finish(call, ferry_path_lookup(&call->query, &call->path));
 	case VIA_SYNC:
-		return finish(question, ferry_path_resolve_sync(&question->query, timeout_ms,
-								&question->path));
+		return finish(call, ferry_path_resolve_sync(&call->query, timeout_ms,
+							    &call->path));
 	case VIA_RDMA_CM:
-		return finish(question, ask_rdma_cm(question));
+		return finish(call, ask_rdma_cm(call));
 	case VIA_RESOLVE:
-		err = ferry_path_resolve(&question->query, timeout_ms, gfp, on_path, question,
-					 &question->id);
+		err = ferry_path_resolve(&call->query, timeout_ms, gfp, on_path, call,
+					 &call->id);
 		break;
 	default:
-		err = ask_as_ib_sa(question, gfp);
+		err = ask_as_ib_sa(call, gfp);
 	}
 	if (err)
-		finish(question, err);
+		finish(call, err);
 }
 
-struct elsewhere {
-	struct question *question;
+/* Starts a call from a softirq or a hard interrupt. */
+struct deferred {
+	struct call *call;
 	struct work_struct softirq;
 	struct irq_work hardirq;
 };
@@ -160,68 +162,68 @@ struct elsewhere {
 static void start_in_softirq(struct work_struct *work)
 {
 	WARN_ON(!in_serving_softirq());
-	start_here(container_of(work, struct elsewhere, softirq)->question);
+	start_now(container_of(work, struct deferred, softirq)->call);
 }
 
 static void start_in_hardirq(struct irq_work *work)
 {
 	WARN_ON(!irqs_disabled());
-	start_here(container_of(work, struct elsewhere, hardirq)->question);
+	start_now(container_of(work, struct deferred, hardirq)->call);
 }
 
-void question_start(struct question *question)
+void call_start(struct call *call)
 {
-	struct elsewhere elsewhere = {
-		.question = question,
+	struct deferred deferred = {
+		.call = call,
 		.hardirq = IRQ_WORK_INIT(start_in_hardirq),
 	};
 
-	switch (question->command->context) {
+	switch (call->command->context) {
 	case CONTEXT_PROCESS:
-		return start_here(question);
+		return start_now(call);
 	case CONTEXT_RTNL:
 		rtnl_lock();
-		start_here(question);
+		start_now(call);
 		return rtnl_unlock();
 	case CONTEXT_SOFTIRQ:
-		INIT_WORK_ONSTACK(&elsewhere.softirq, start_in_softirq);
-		queue_work(system_bh_wq, &elsewhere.softirq);
-		flush_work(&elsewhere.softirq);
-		return destroy_work_on_stack(&elsewhere.softirq);
+		INIT_WORK_ONSTACK(&deferred.softirq, start_in_softirq);
+		queue_work(system_bh_wq, &deferred.softirq);
+		flush_work(&deferred.softirq);
+		return destroy_work_on_stack(&deferred.softirq);
 	case CONTEXT_HARDIRQ:
-		irq_work_queue(&elsewhere.hardirq);
-		return irq_work_sync(&elsewhere.hardirq);
+		irq_work_queue(&deferred.hardirq);
+		return irq_work_sync(&deferred.hardirq);
 	}
 }
 
-void question_init(struct question *question, const struct command *command)
+void call_init(struct call *call, const struct command *command)
 {
-	*question = (struct question) {
+	*call = (struct call) {
 		.command = command,
 		.query = command->query,
-		.path.size = sizeof(question->path),
+		.path.size = sizeof(call->path),
 		.via = command->via,
 	};
-	init_completion(&question->done);
+	init_completion(&call->done);
 }
 
-/* A question that is cancelled in time ends with -ECANCELED or -EINTR. */
-void question_cancel(struct question *question)
+/* A call that is cancelled in time ends with -ECANCELED or -EINTR. */
+void call_cancel(struct call *call)
 {
-	if (question->via == VIA_RESOLVE && ferry_path_cancel(question->id))
-		finish(question, -ECANCELED);
-	else if (question->via == VIA_REC_GET)
-		ferry_path_rec_cancel(question->id, question->cookie);
+	if (call->via == VIA_RESOLVE && ferry_path_cancel(call->id))
+		finish(call, -ECANCELED);
+	else if (call->via == VIA_REC_GET)
+		ferry_path_rec_cancel(call->id, call->cookie);
 }
 
 int verb_ask(const struct command *command)
 {
-	static struct question question;
+	static struct call call;
 
-	question_init(&question, command);
-	question_start(&question);
-	wait_for_completion(&question.done);
-	asker_print_path(OUTPUT, question.status, &question.path);
+	call_init(&call, command);
+	call_start(&call);
+	wait_for_completion(&call.done);
+	asker_print_path(OUTPUT, call.status, &call.path);
 	return 0;
 }
 

@@ -1,8 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * A ULP that asks for paths on a script's behalf. A line written to its debugfs
- * file "command" is a verb and KEY=VALUE pairs. What that printed is then in
- * "output", and what callbacks have printed is in "log".
+ * ferry_asker, a ULP that queries the path service for a script; lib/path.sh drives it. A line
+ * written to its debugfs file "command" is a verb and KEY=VALUE pairs, which main.c lists. The file
+ * "output" then has what the verb printed, and "log" has what callbacks have printed.
+ *
+ * command_lock serialises the verbs, and guards their static state. print_lock nests inside it, and
+ * guards the text of the two files.
  */
 #ifndef ASKER_H
 #define ASKER_H
@@ -10,7 +13,7 @@
 #include <linux/completion.h>
 #include <rdma/ferry.h>
 
-/* The ways to ask. */
+/* The API through which a call goes. */
 enum via {
 	VIA_LOOKUP,
 	VIA_SYNC,
@@ -18,7 +21,7 @@ enum via {
 	VIA_REC_GET,
 	VIA_IB_SA,
 	VIA_RDMA_CM,
-	/* In a batch, the three with a callback take turns. */
+	/* In a batch, VIA_RESOLVE, VIA_REC_GET and VIA_IB_SA take turns. */
 	VIA_MIX,
 };
 
@@ -35,20 +38,20 @@ struct command {
 	enum context context;
 	u32 timeout_ms;
 	u32 count;
-	/* In a batch, this is added to the end of each next GID, or service ID. */
+	/* In a batch, each call's GID and service ID exceed the previous call's by these. */
 	u32 gid_step;
 	u32 service_step;
-	/* Unless negative, a component that no key has. */
+	/* Unless negative, an SL to ask for. The keys of Ferry's cache have no such component. */
 	int sl;
 };
 
-/* One question, however it was put. */
-struct question {
+/* One call for a path, through any API. It must complete exactly once. */
+struct call {
 	const struct command *command;
 	struct ferry_path_query query;
 	struct ferry_path path;
 	struct completion done;
-	atomic_t calls;
+	atomic_t completions;
 	int status;
 	enum via via;
 	u64 id;
@@ -63,9 +66,9 @@ __printf(2, 3) void asker_print(enum stream stream, const char *format, ...);
 const char *asker_error_name(int error);
 void asker_print_path(enum stream stream, int status, const struct ferry_path *path);
 
-void question_init(struct question *question, const struct command *command);
-void question_start(struct question *question);
-void question_cancel(struct question *question);
+void call_init(struct call *call, const struct command *command);
+void call_start(struct call *call);
+void call_cancel(struct call *call);
 
 int verb_ask(const struct command *command);
 int verb_failed(const struct command *command);

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/*
- * The debugfs files: reading commands, and printing.
- */
+/* Parses and dispatches commands, and prints their results. */
 #include <linux/debugfs.h>
 #include <linux/module.h>
 #include <linux/seq_buf.h>
@@ -51,7 +49,7 @@ const char *asker_error_name(int error)
 	return "-unexpected";
 }
 
-/* The record as saquery prints it, and after a bar what Ferry adds. */
+/* Prints the record with saquery's field names, and after a "|" what Ferry adds. */
 void asker_print_path(enum stream stream, int status, const struct ferry_path *path)
 {
 	const struct sa_path_rec *rec;
@@ -82,7 +80,7 @@ void asker_print_path(enum stream stream, int status, const struct ferry_path *p
 		    path->wire, path->source, path->flags & FERRY_PATH_STALE);
 }
 
-/* The devices that there are, so that a script can name one. */
+/* All RDMA devices, so that a script can name one. */
 static DEFINE_XARRAY(devices);
 
 static int add_device(struct ib_device *device)

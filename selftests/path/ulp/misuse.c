@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/*
- * Arguments that the API has to refuse, or to tolerate. The query is a cached one.
- */
+/* The verb "misuse" proves that the API refuses bad arguments. Its query must be cached. */
 #include "asker.h"
 
 #define EXPECT(wanted, call) do { \
@@ -27,7 +25,7 @@ static int lookup_name(const char *name, struct ferry_path *path)
 	return ferry_path_lookup(&query, path);
 }
 
-/* As a ULP would that was built against a later header. */
+/* Acts as a ULP that was built against a later header. */
 static void try_larger_structures(const struct command *command)
 {
 	struct {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Races a question's timeout, its reply and its cancelling against each other.
- * The script delays the SA's replies by about "timeout".
+ * The verb "race" proves that a query ends exactly once when its timeout, its reply and its
+ * cancellation race. The script delays the SA's replies by about "timeout".
  */
 #include <linux/delay.h>
 #include <linux/random.h>
@@ -30,17 +30,17 @@ static void on_answer(int status, const struct ferry_path *path, void *context)
 	WRITE_ONCE(racer->running, false);
 }
 
-/* Freeing it at once lets KASAN see a callback that comes later. */
+/* Frees the racer straight after cancelling, so that KASAN catches a late callback. */
 static bool end_racer(struct racer *racer, u32 *found, u32 *timed_out, u32 *cancelled)
 {
 	bool prevented = ferry_path_cancel(racer->id);
-	bool is_sound = !READ_ONCE(racer->running) && atomic_read(&racer->calls) == !prevented &&
+	bool is_right = !READ_ONCE(racer->running) && atomic_read(&racer->calls) == !prevented &&
 			!ferry_path_cancel(racer->id) &&
 			(!racer->status || racer->status == -ETIMEDOUT);
 
 	++*(prevented ? cancelled : racer->status ? timed_out : found);
 	kfree(racer);
-	return is_sound;
+	return is_right;
 }
 
 /* Runs "count" rounds, and then as many as it takes to see each outcome. */
@@ -49,7 +49,7 @@ int verb_race(const struct command *command)
 	const struct ferry_path_query *query = &command->query;
 	struct sa_path_rec rec = { .dgid = query->dest.gid };
 	u32 found = 0, timed_out = 0, cancelled = 0, round;
-	bool is_sound = true;
+	bool is_right = true;
 	int i, started;
 
 	for (round = 0; round < command->count || !found || !timed_out || !cancelled; round++) {
@@ -72,9 +72,9 @@ int verb_race(const struct command *command)
 		}
 		for (i = 0; i < started; i++) {
 			fsleep(get_random_u32_below(2 * span_ms * USEC_PER_MSEC / RACERS));
-			is_sound &= end_racer(racers[i], &found, &timed_out, &cancelled);
+			is_right &= end_racer(racers[i], &found, &timed_out, &cancelled);
 		}
-		if (!is_sound || started < RACERS || round > 20 * command->count)
+		if (!is_right || started < RACERS || round > 20 * command->count)
 			return -EPROTO;
 	}
 	asker_print(OUTPUT, "found=%u timed_out=%u cancelled=%u\n", found, timed_out, cancelled);

@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Checks softib's reliable connections with raw verbs, between two adapters. */
+/*
+ * softib_check proves with raw verbs that softib enforces the rules of a real adapter. softib/rc.sh
+ * and controls.sh run its cases through cases-debugfs.h. Each case runs in the writer's task, on a
+ * new rig between softib1 and softib2. devices_lock lets one case run at a time.
+ */
 #ifndef SOFTIB_CHECK_H
 #define SOFTIB_CHECK_H
 
@@ -11,14 +15,15 @@
 #define RIG_DEPTH	4
 #define RIG_SGES	2
 #define RIG_INLINE	64
-#define RIG_PATIENCE	(30 * HZ)
+#define RIG_WAIT	(30 * HZ)
 #define RIG_REMOTE	(IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE)
 
+/* One side of a rig: an adapter with a QP, a CQ, an MR and RIG_BYTES of memory. */
 struct end {
 	struct ib_device *device;
 	/* A case may change these before it calls rig_connect(). */
 	struct ib_qp_attr attr;
-	struct ib_qp_cap cap;		/* then what was granted */
+	struct ib_qp_cap cap;		/* end_create() stores what was granted */
 	unsigned int cqe;
 	unsigned int vector;
 
@@ -37,7 +42,7 @@ struct end {
 	wait_queue_head_t wait;
 };
 
-/* In every case @a asks and @b answers. */
+/* The fixture of a case. As a rule, @a is the requester and @b the responder. */
 struct rig {
 	struct end a;
 	struct end b;
@@ -70,7 +75,7 @@ bool end_export(struct end *end, u32 offset, u32 length, int access);
 int end_poll(struct end *end, struct ib_wc *wc);
 int end_status(struct end *end);
 bool end_is_idle(struct end *end);
-bool end_hears(struct end *end, enum ib_event_type event);
+bool end_sees(struct end *end, enum ib_event_type event);
 int end_state(struct end *end);
 bool rig_exchange(struct rig *rig, u32 length);
 

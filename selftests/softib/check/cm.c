@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* A connection made by rdma_cm, by GID and with no IP address. */
+/* Proves that rdma_cm connects by GID, with no IP address, and that the connection carries data. */
 #include <rdma/ib.h>
 #include <rdma/ib_cache.h>
 #include <rdma/rdma_cm.h>
@@ -30,15 +30,15 @@ static int cm_event(struct rdma_cm_id *id, struct rdma_cm_event *event)
 	return 0;
 }
 
-static bool hears(struct connection *conn, unsigned long *events, enum rdma_cm_event_type event)
+static bool sees(struct connection *conn, unsigned long *events, enum rdma_cm_event_type event)
 {
-	wait_event_timeout(conn->wait, test_bit(event, events), RIG_PATIENCE);
+	wait_event_timeout(conn->wait, test_bit(event, events), RIG_WAIT);
 	return EQUAL(*events & BIT(event), BIT(event));
 }
 
-static bool both_hear(struct connection *conn, enum rdma_cm_event_type event)
+static bool both_see(struct connection *conn, enum rdma_cm_event_type event)
 {
-	return hears(conn, &conn->active_events, event) && hears(conn, &conn->passive_events, event);
+	return sees(conn, &conn->active_events, event) && sees(conn, &conn->passive_events, event);
 }
 
 static bool address_of(const struct end *end, u16 port, struct sockaddr_ib *address)
@@ -82,13 +82,13 @@ static bool connects(struct rig *rig, struct connection *conn)
 	       EQUAL(rdma_listen(conn->listener, 1), 0) &&
 	       EQUAL(rdma_resolve_addr(conn->active, (struct sockaddr *)&from,
 				       (struct sockaddr *)&to, CM_TIMEOUT_MS), 0) &&
-	       hears(conn, &conn->active_events, RDMA_CM_EVENT_ADDR_RESOLVED) &&
+	       sees(conn, &conn->active_events, RDMA_CM_EVENT_ADDR_RESOLVED) &&
 	       EQUAL(rdma_resolve_route(conn->active, CM_TIMEOUT_MS), 0) &&
-	       hears(conn, &conn->active_events, RDMA_CM_EVENT_ROUTE_RESOLVED) &&
+	       sees(conn, &conn->active_events, RDMA_CM_EVENT_ROUTE_RESOLVED) &&
 	       create_qp(conn->active, &rig->a) && EQUAL(rdma_connect(conn->active, &param), 0) &&
-	       hears(conn, &conn->passive_events, RDMA_CM_EVENT_CONNECT_REQUEST) &&
+	       sees(conn, &conn->passive_events, RDMA_CM_EVENT_CONNECT_REQUEST) &&
 	       create_qp(conn->passive, &rig->b) && EQUAL(accept_request(conn->passive, &param), 0) &&
-	       both_hear(conn, RDMA_CM_EVENT_ESTABLISHED);
+	       both_see(conn, RDMA_CM_EVENT_ESTABLISHED);
 }
 
 static bool reads(struct end *a, struct end *b)
@@ -119,8 +119,8 @@ static bool rdma_cm_connects_by_gid(struct rig *rig)
 	ok = TRUE(!IS_ERR(conn.listener) && !IS_ERR(conn.active)) && connects(rig, &conn) &&
 	     rig_exchange(rig, 100) && reads(&rig->a, &rig->b) && reads(&rig->b, &rig->a) &&
 	     EQUAL(rdma_disconnect(conn.active), 0) &&
-	     hears(&conn, &conn.passive_events, RDMA_CM_EVENT_DISCONNECTED) &&
-	     EQUAL(rdma_disconnect(conn.passive), 0) && both_hear(&conn, RDMA_CM_EVENT_DISCONNECTED);
+	     sees(&conn, &conn.passive_events, RDMA_CM_EVENT_DISCONNECTED) &&
+	     EQUAL(rdma_disconnect(conn.passive), 0) && both_see(&conn, RDMA_CM_EVENT_DISCONNECTED);
 
 	destroy_id(conn.listener);
 	destroy_id(conn.active);

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Completion vectors, and one connection that two CPUs use at once. */
+/*
+ * Proves that each completion vector interrupts its own CPU, and that two CPUs can use one
+ * connection, or tear it down, at once.
+ */
 #include <linux/cpu.h>
 
 #include "check.h"
@@ -20,7 +23,7 @@ static bool interrupts(struct end *end, unsigned int poster, unsigned int wanted
 	return EQUAL(ib_req_notify_cq(end->cq, IB_CQ_NEXT_COMP), 0) &&
 	       EQUAL(work_on_cpu(poster, post_empty_write, end), 0) &&
 	       TRUE(wait_event_timeout(end->wait, atomic_read_acquire(&end->interrupts),
-				       RIG_PATIENCE)) &&
+				       RIG_WAIT)) &&
 	       EQUAL(end->interrupted_cpu, wanted) && TRUE(!end->outside_hardirq) &&
 	       EQUAL(ib_poll_cq(end->cq, 1, &wc), 1);
 }

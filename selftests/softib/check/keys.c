@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Keys, protection domains, access rights and bounds. */
+/* Proves that every access is checked against the key, the PD, the access rights and the bounds. */
 #include "check.h"
 
-/* The region starts and ends inside a page, and takes several requests. */
+/* The MR starts and ends inside a page, and is longer than one of softib's 64 KiB bursts. */
 #define OFFSET	1000
 #define LENGTH	(SZ_128K + 500)
 
@@ -52,13 +52,13 @@ static bool refuses(struct rig *rig, enum ib_wr_opcode opcode, struct ib_sge rem
 	memset(rig->a.data, 'a', RIG_BYTES);
 	memset(rig->b.data, 'b', RIG_BYTES);
 	return EQUAL(try_access(rig, opcode, remote), IB_WC_REM_ACCESS_ERR) &&
-	       end_hears(&rig->b, IB_EVENT_QP_ACCESS_ERR) &&
+	       end_sees(&rig->b, IB_EVENT_QP_ACCESS_ERR) &&
 	       EQUAL(end_state(&rig->a), IB_QPS_ERR) && EQUAL(end_state(&rig->b), IB_QPS_ERR) &&
 	       TRUE(!memchr_inv(rig->a.data, 'a', RIG_BYTES)) &&
 	       TRUE(!memchr_inv(rig->b.data, 'b', RIG_BYTES));
 }
 
-/* Like refuses(), for the exported region with something added to its fields. */
+/* Like refuses(), for all of b's MR with @change added to its address, length and rkey. */
 static bool refuses_altered(struct rig *rig, enum ib_wr_opcode opcode, struct ib_sge change)
 {
 	struct ib_sge remote;
@@ -115,7 +115,7 @@ static bool the_local_dma_key_is_no_remote_key(struct rig *rig)
 	return rig_connect(rig) && refuses(rig, IB_WR_RDMA_READ, end_sge(&rig->b, 0, 1));
 }
 
-/* Replaces the end's QP with one in the PD that does not own its MR. */
+/* Connects new QPs, with b's in the PD that does not own b's MR. */
 static bool reconnect_in_other_pd(struct rig *rig)
 {
 	struct end *a = &rig->a, *b = &rig->b;
@@ -264,7 +264,7 @@ static bool a_write_needs_the_qps_permission(struct rig *rig)
 	rig->b.attr.qp_access_flags &= ~IB_ACCESS_REMOTE_WRITE;
 	return connect_and_export(rig, RIG_REMOTE) &&
 	       EQUAL(try_access(rig, IB_WR_RDMA_WRITE, end_region(&rig->b)), IB_WC_REM_INV_REQ_ERR) &&
-	       end_hears(&rig->b, IB_EVENT_QP_REQ_ERR);
+	       end_sees(&rig->b, IB_EVENT_QP_REQ_ERR);
 }
 
 static bool read_fails(struct rig *rig, enum ib_wc_status status)

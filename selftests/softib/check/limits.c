@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The drivers' profiles, and the controls of resources. The script sets up softib1. */
+/*
+ * Proves that an adapter has the limits and errors of its profile. Before each case, controls.sh
+ * gives softib1 the profile or control that the case needs.
+ */
 #include <linux/slab.h>
 
 #include "check.h"
 
 /* More than the small limits that the script sets. */
 #define TOO_MANY	16
-#define CROWD		40000
+#define MANY_SETS	40000
 
 static int try_qp(struct end *end, struct ib_qp_cap cap)
 {
@@ -33,7 +36,7 @@ static int post_inline(struct end *end, u32 length)
 	return end_post_send(end, (struct ib_sge){ (uintptr_t)end->data, length }, IB_SEND_INLINE);
 }
 
-/* Makes one refused QP for each of three limits. */
+/* Exactly three creations of a QP fail here, which the script checks in refused_qps. */
 static bool the_reported_limits_hold(struct rig *rig)
 {
 	const struct ib_device_attr *limits = &rig->a.device->attrs;
@@ -91,7 +94,7 @@ static void sets_destroy(struct set *sets, int count)
 	}
 }
 
-/* Takes all that the adapter has of each kind, and compares the errors beyond that. */
+/* Exhausts each kind of resource, and compares the errno of a further allocation. */
 static bool runs_out(struct end *end, int pd, int mr, int qp, int cq)
 {
 	struct set sets[TOO_MANY] = {}, *last = &sets[TOO_MANY - 1], *set;
@@ -188,7 +191,7 @@ static bool is_like_erdma(struct rig *rig)
 	       runs_out(a, -ENOSPC, -ENOSPC, -ENOMEM, -EBUSY);
 }
 
-/* For an alloc_mr_ms of 100. */
+/* The script sets alloc_mr_ms to 100. */
 static bool an_mr_is_slow_to_allocate(struct rig *rig)
 {
 	ktime_t began = ktime_get();
@@ -200,13 +203,13 @@ static bool an_mr_is_slow_to_allocate(struct rig *rig)
 
 static bool a_connection_works_among_40000_of_everything(struct rig *rig)
 {
-	struct set *sets = kvzalloc_objs(*sets, CROWD), *set;
+	struct set *sets = kvzalloc_objs(*sets, MANY_SETS), *set;
 	struct end *a = &rig->a;
 	bool ok = true;
 
 	if (!TRUE(sets))
 		return false;
-	for (set = sets; ok && set < sets + CROWD; set++) {
+	for (set = sets; ok && set < sets + MANY_SETS; set++) {
 		set->pd = ib_alloc_pd(a->device, 0);
 		set->cq = create_cq(a);
 		ok = EQUAL(PTR_ERR_OR_ZERO(set->pd), 0) && EQUAL(PTR_ERR_OR_ZERO(set->cq), 0) &&
@@ -214,7 +217,7 @@ static bool a_connection_works_among_40000_of_everything(struct rig *rig)
 		cond_resched();
 	}
 	ok = ok && rig_connect(rig) && rig_exchange(rig, 100);
-	sets_destroy(sets, CROWD);
+	sets_destroy(sets, MANY_SETS);
 	kvfree(sets);
 	return ok;
 }

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* A Get with a GRH, of a class that no agent serves. */
+/*
+ * Proves that a port takes a MAD only if its GRH names the port's GID. No agent serves the MAD's
+ * class, so ib_mad itself answers.
+ */
 #include <rdma/ib_cache.h>
 
 #include "check.h"
@@ -87,7 +90,7 @@ static int get(struct rig *rig, const struct end *named, int timeout_ms)
 
 static bool a_get_for_the_ports_gid_is_answered(struct rig *rig)
 {
-	return EQUAL(get(rig, &rig->b, jiffies_to_msecs(RIG_PATIENCE)),
+	return EQUAL(get(rig, &rig->b, jiffies_to_msecs(RIG_WAIT)),
 		     IB_MGMT_MAD_STATUS_UNSUPPORTED_METHOD_ATTRIB);
 }
 

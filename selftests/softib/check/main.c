@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Runs the cases between softib1 and softib2. */
+/* Loads the module, finds softib1 and softib2, and gives each case a rig between them. */
 #include "check.h"
 #include "../../cases-debugfs.h"
 

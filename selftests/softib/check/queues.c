@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The limits of queues, signalling, interrupts and flushing. */
+/* Proves that queues have exact limits, and that signalling, interrupts and flushing are strict. */
 #include <linux/delay.h>
 
 #include "check.h"
@@ -83,15 +83,15 @@ static bool an_overrun_kills_the_cq_and_its_qp(struct rig *rig)
 
 	a->cqe = 1;
 	return rig_connect(rig) && post_many(a, 2, IB_SEND_SIGNALED) &&
-	       end_hears(a, IB_EVENT_CQ_ERR) && end_hears(a, IB_EVENT_QP_FATAL) &&
+	       end_sees(a, IB_EVENT_CQ_ERR) && end_sees(a, IB_EVENT_QP_FATAL) &&
 	       EQUAL(end_state(a), IB_QPS_ERR) && EQUAL(end_status(a), IB_WC_SUCCESS) &&
 	       post_many(a, 1, IB_SEND_SIGNALED) && end_is_idle(a);
 }
 
 static bool interrupts_are(struct end *end, int count)
 {
-	wait_event_timeout(end->wait, atomic_read(&end->interrupts) >= count, RIG_PATIENCE);
-	/* Leaves time for one too many. */
+	wait_event_timeout(end->wait, atomic_read(&end->interrupts) >= count, RIG_WAIT);
+	/* Leaves time for a surplus interrupt to arrive. */
 	msleep(20);
 	return EQUAL(atomic_read(&end->interrupts), count) && TRUE(!end->outside_hardirq);
 }
@@ -197,6 +197,7 @@ static bool the_queues_wrap(struct rig *rig)
 	return ok;
 }
 
+/* The script sets fail_create_qp to 1. */
 static bool the_second_qp_is_made(struct rig *rig)
 {
 	struct ib_qp_init_attr init;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Two queue pairs, connected by hand, and short ways to post and poll. */
+/* The rig: two queue pairs, connected without a CM, and helpers to post and poll. */
 #include <linux/random.h>
 
 #include "check.h"
@@ -247,7 +247,7 @@ static bool end_poll_or_arm(struct end *end, struct ib_wc *wc)
 /* Waits for a completion, and returns its status. */
 int end_poll(struct end *end, struct ib_wc *wc)
 {
-	if (!wait_event_timeout(end->wait, end_poll_or_arm(end, wc), RIG_PATIENCE))
+	if (!wait_event_timeout(end->wait, end_poll_or_arm(end, wc), RIG_WAIT))
 		return -ETIMEDOUT;
 	return wc->status;
 }
@@ -266,9 +266,9 @@ bool end_is_idle(struct end *end)
 	return EQUAL(ib_poll_cq(end->cq, 1, &wc), 0);
 }
 
-bool end_hears(struct end *end, enum ib_event_type event)
+bool end_sees(struct end *end, enum ib_event_type event)
 {
-	return TRUE(wait_event_timeout(end->wait, test_bit(event, &end->events), RIG_PATIENCE));
+	return TRUE(wait_event_timeout(end->wait, test_bit(event, &end->events), RIG_WAIT));
 }
 
 int end_state(struct end *end)

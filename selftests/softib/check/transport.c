@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* What a connection carries, and how it fails when the other end is not there. */
+/* Proves that a connection carries sends, and that retries, timeouts and the rc/ controls work. */
 #include <linux/delay.h>
 
 #include "check.h"
@@ -80,7 +80,7 @@ static bool rnr_retries_run_out(struct rig *rig)
 	return rig_connect(rig) && send_fails(rig, IB_WC_RNR_RETRY_EXC_ERR);
 }
 
-/* The send's payload is gone by then, so it must have been taken at the post. */
+/* The payload is erased before the receive is posted, so the post must have copied it. */
 static bool with_rnr_retry_7_an_inline_send_waits(struct rig *rig)
 {
 	struct end *a = &rig->a, *b = &rig->b;
@@ -143,7 +143,7 @@ static bool an_unacknowledged_send_arrives_once(struct rig *rig)
 	       a_send_times_out(rig) && EQUAL(end_status(b), IB_WC_SUCCESS) && end_is_idle(b);
 }
 
-/* For a delay of 500 ms. */
+/* The script sets rc/delay_ms to 500. */
 static bool a_send_is_late(struct rig *rig)
 {
 	ktime_t began = ktime_get();
@@ -151,7 +151,7 @@ static bool a_send_is_late(struct rig *rig)
 	return a_send_arrives(rig) && TRUE(ktime_ms_delta(ktime_get(), began) >= 490);
 }
 
-/* For a limit of 1 MiB a second at either end: twice 256 KiB, in turn each way. */
+/* The script limits one end to 1 MiB a second, so 256 KiB each way takes 500 ms. */
 static bool a_send_and_a_read_are_slow(struct rig *rig)
 {
 	struct end *a = &rig->a, *b = &rig->b;
@@ -178,7 +178,7 @@ static bool a_qp_in_rtr_receives_but_cannot_send(struct rig *rig)
 
 	return end_create(a) && end_create(b) && end_connect(a, b, IB_QPS_RTS) &&
 	       end_connect(b, a, IB_QPS_RTR) && rig_exchange(rig, 1) &&
-	       end_hears(b, IB_EVENT_COMM_EST) &&
+	       end_sees(b, IB_EVENT_COMM_EST) &&
 	       EQUAL(end_post_send(b, end_sge(b, 0, 1), 0), -EINVAL);
 }
 

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/*
- * Watches, notices and multicast groups. Their callbacks go to the log.
- */
+/* The verbs "watch", "subscribe", "join" and "stop". Their callbacks print to the log. */
 #include "asker.h"
 
 #define HANDLES_MAX 8
@@ -59,7 +57,7 @@ static void on_membership(int status, const struct ib_sa_mcmember_rec *rec, void
 			    &rec->port_gid, be16_to_cpu(rec->mlid), rec->mtu);
 }
 
-/* It has the components that it takes to create a group. */
+/* The component mask is enough to create the group. */
 int verb_join(const struct command *command)
 {
 	const struct ferry_path_query *query = &command->query;
@@ -86,7 +84,7 @@ int verb_join(const struct command *command)
 	return keep(MEMBER, ferry_mcast_join(&attr));
 }
 
-/* Ends the latest "count" of them, or with no command all. */
+/* Ends the latest "count" watches, subscriptions and memberships; all if @command is NULL. */
 int verb_stop(const struct command *command)
 {
 	unsigned int left = command ? count - min(command->count, count) : 0;
