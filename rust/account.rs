@@ -33,12 +33,12 @@ const SEARCH_PAUSE_MS: u64 = 1000;
 /// What namespaces compete for.
 #[derive(Clone, Copy)]
 pub(crate) enum Resource {
-    /// Questions that wait for the path service.
-    Questions,
+    /// Queries that wait for the path service.
+    Queries,
     /// ULPs' watches on paths.
     Watches,
-    /// Misses that are being worked on, whether or not their askers still wait.
-    Misses,
+    /// The path service's fetches, whether or not any query still waits for them.
+    Fetches,
     /// Names and addresses in the cache.
     Entries,
     /// Netlink requests that wait in a thread.
@@ -96,7 +96,6 @@ impl Account {
     }
 
     /// Counts for the machine, and for the namespace.
-    #[inline(always)]
     pub(crate) fn add(&self, counter: Counter, amount: u64) {
         counter.add(amount);
         if let Some(own) = &self.counters {
@@ -104,7 +103,6 @@ impl Account {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn inc(&self, counter: Counter) {
         self.add(counter, 1);
     }

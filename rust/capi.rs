@@ -13,6 +13,7 @@ mod sa;
 use crate::{
     bindings,
     control::{Control, Monitor},
+    events::EventLog,
     os::{
         genetlink::{CloseWatch, Family},
         global::{Global, Installed},
@@ -33,6 +34,8 @@ struct Services {
     control: Arc<Control>,
     msg: Arc<crate::msg::Service>,
     path: Arc<crate::path::Service>,
+    path_callbacks: Arc<crate::path::Callbacks>,
+    groups: Arc<crate::path::Groups>,
     /// After `msg`, whose drop waits for the last queue pair.
     _scratch: [Arc<Scratch>; 2],
 }
@@ -42,7 +45,6 @@ static SERVICES: Global<Services> = Global::new();
 /// # Safety
 ///
 /// The caller must be a module that depends on this one, or a handler of the netlink family.
-#[inline]
 unsafe fn services() -> &'static Services {
     // SAFETY: Those run only while the `EntryPoints` exist.
     unsafe { SERVICES.get() }
@@ -67,24 +69,27 @@ pub(crate) struct EntryPoints {
 
 impl EntryPoints {
     pub(crate) fn open(
-        path: &Arc<crate::path::Service>,
+        paths: &crate::path::Running,
         msg: Arc<crate::msg::Service>,
+        events: &Arc<EventLog>,
     ) -> Result<Self> {
         // SAFETY: It is the static that was generated from the family's spec.
         let family = unsafe { Family::new(&raw mut bindings::ferry_nl_family) };
         // SAFETY: Nothing can use them until the services are installed, which drop them last.
         let scratch = unsafe { [Scratch::new()?, Scratch::new()?] };
         let services = SERVICES.install(Services {
-            control: Control::new(family, path, &msg, scratch.clone())?,
+            control: Control::new(family, paths.service(), &msg, scratch.clone())?,
             msg,
-            path: path.clone(),
+            path: paths.service().clone(),
+            path_callbacks: paths.callbacks.clone(),
+            groups: paths.groups.clone(),
             _scratch: scratch,
         })?;
         services.control.start_echo_if_asked();
         let closes = CloseWatch::new(services.control.clone())?;
         // SAFETY: The handlers need the services, which are dropped after the registration. Those
         // can be installed only once, so nothing else has registered the family.
-        let monitor = Monitor::start(path, || unsafe { family.register() })?;
+        let monitor = Monitor::start(events, || unsafe { family.register() })?;
         Ok(Self {
             _monitor: monitor,
             _closes: closes,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The netlink family of `Documentation/netlink/specs/ferry.yaml`, and the RDMA_NL_LS responder.
+//! The netlink family of `Documentation/netlink/specs/ferry.yaml`.
 
 mod admission;
 mod backlog;
@@ -15,11 +15,10 @@ mod peers;
 mod ping;
 mod ports;
 mod resolver;
-mod responder;
 mod values;
 
+pub(crate) use self::monitor::Monitor;
 use self::{backlog::Backlog, bench::Sink, echo::Echo, ping::Pinger};
-pub(crate) use self::{fields::wire_code, monitor::Monitor, responder::Responder};
 use crate::{
     msg,
     os::{
@@ -98,7 +97,7 @@ impl Control {
 
 impl CloseListener for Control {
     fn socket_closed(&self, net: NetId, port_id: u32) {
-        self.paths.detach(net, port_id);
+        self.paths.detach_resolver(net, port_id);
         self.end_pingers((net, port_id));
     }
 }

@@ -55,7 +55,7 @@ pub(crate) use self::{
     ports::Port,
     roles::PortRules,
     session::Session,
-    transport::{wire_of, Target},
+    transport::{transport_of, Target},
 };
 pub(crate) use crate::proto::msg::{
     channel::{Action, Completion, Config, Incoming},
@@ -63,6 +63,7 @@ pub(crate) use crate::proto::msg::{
 };
 
 use crate::{
+    events::EventLog,
     os::{net::Net, task::NoIo},
     path,
     proto::msg::polling::Mode,
@@ -96,11 +97,12 @@ pub(crate) struct Service {
 impl Service {
     pub(crate) fn new(
         paths: &Arc<path::Service>,
+        events: &Arc<EventLog>,
         requires_key: bool,
         rules: PortRules,
     ) -> Result<Arc<Self>> {
         let room = UniqueArc::new_uninit(GFP_KERNEL)?;
-        let (owners, shared) = Shared::new(paths, Policy::new(requires_key, rules)?)?;
+        let (owners, shared) = Shared::new(paths, events, Policy::new(requires_key, rules)?)?;
         let this = room.pin_init_with(pin_init!(Self {
             nodes <- new_mutex!(KVec::new()),
             clients <- new_mutex!(KVec::new()),
@@ -187,7 +189,7 @@ impl Service {
     pub(crate) fn change_policy(&self, change: impl FnOnce(&mut Policy) -> Result) -> Result {
         let _no_io = NoIo::enter();
         change(&mut self.policy())?;
-        self.shared.paths.review_ports();
+        self.shared.paths.notify_port_listeners();
         for node in self.nodes.lock().iter() {
             node.peers.lock().sessions().for_each(|it| it.alert_lanes());
         }

@@ -6,10 +6,7 @@
 //! The kernel parses parameters before the module's `init`, so they hold before any ULP runs.
 
 use crate::{
-    os::{
-        once::ReadOnce,
-        parameter::{self, Parameter},
-    },
+    os::parameter::{self, Parameter},
     proto::msg::roles,
     settings::{Contradiction, Setting, Values, ALL},
 };
@@ -31,9 +28,8 @@ static VALUES: [Atomic<u32>; ALL.len()] = {
 };
 
 impl Setting {
-    #[inline(always)]
     pub(crate) fn get(&self) -> u32 {
-        VALUES[self.index].read_once()
+        VALUES[self.index].load(Relaxed)
     }
 
     /// Takes a value from [`Self::check`]. The lock keeps two changes from making a contradiction

@@ -24,7 +24,7 @@ mod traits;
 pub(crate) use crate::proto::gid::Gid;
 pub(crate) use budget::{Budget, Budgets, Need};
 pub(crate) use cq::{Poll, Polled, Turn};
-pub(crate) use device::{Device, DeviceId, Name, Registered, Wire};
+pub(crate) use device::{Device, DeviceId, Name, Registered, Transport};
 pub(crate) use memory::{ClientMemory, List};
 pub(crate) use path_record::{PathDetails, PathRecord};
 pub(crate) use scratch::Scratch;

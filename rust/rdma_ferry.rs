@@ -12,6 +12,8 @@ mod capi;
 #[forbid(unsafe_code)]
 mod control;
 #[forbid(unsafe_code)]
+mod events;
+#[forbid(unsafe_code)]
 mod msg;
 mod os;
 #[forbid(unsafe_code)]
@@ -76,7 +78,7 @@ module_parameter!(
 
 /// The parts stop in this order.
 struct Ferry {
-    _responder: Option<control::Responder>,
+    _responder: Option<path::Responder>,
     _entry_points: capi::EntryPoints,
     _paths: path::Running,
 }
@@ -84,15 +86,17 @@ struct Ferry {
 impl kernel::Module for Ferry {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         parameters::check_pairs()?;
-        let paths = path::Running::start()?;
+        let events = events::EventLog::new()?;
+        let paths = path::Running::start(&events)?;
         let rules = msg::PortRules::new(parameters::PORT_RULES.bytes())?;
-        let messages = msg::Service::new(paths.service(), fixed::require_key.value(), rules)?;
+        let messages =
+            msg::Service::new(paths.service(), &events, fixed::require_key.value(), rules)?;
         let responder = fixed::responder.value();
-        let responder = responder.then(|| control::Responder::start(paths.service()));
+        let responder = responder.then(|| path::Responder::start(paths.service()));
         Ok(Self {
             _responder: responder.transpose()?,
             // Last, since a dump that has begun would outlive a module that then failed to load.
-            _entry_points: capi::EntryPoints::open(paths.service(), messages)?,
+            _entry_points: capi::EntryPoints::open(&paths, messages, &events)?,
             _paths: paths,
         })
     }

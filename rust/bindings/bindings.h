@@ -71,10 +71,10 @@ struct ferry_address {
 	struct in6_addr port_gid;
 };
 
-enum ferry_rival {
-	FERRY_RIVAL_NONE,
-	FERRY_RIVAL_WORK,
-	FERRY_RIVAL_TASK,
+enum ferry_contention {
+	FERRY_CONTENTION_NONE,
+	FERRY_CONTENTION_WORK,
+	FERRY_CONTENTION_TASK,
 };
 
 struct ferry_interface {

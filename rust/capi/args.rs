@@ -16,7 +16,6 @@ const SIZE_MAX: usize = 4096;
 /// # Safety
 ///
 /// `raw` must be null, or point to a structure that starts with a `size_t`.
-#[inline]
 pub(super) unsafe fn checked_size<T>(raw: *const T) -> Result<usize> {
     // SAFETY: By the contract.
     match unsafe { raw.cast::<usize>().as_ref() } {
@@ -25,22 +24,33 @@ pub(super) unsafe fn checked_size<T>(raw: *const T) -> Result<usize> {
     }
 }
 
-/// Copies a structure that starts with its size, which a newer caller may have made larger.
+/// Borrows a structure that starts with its size. A newer caller may have made the structure larger,
+/// and must then have left the new fields zero.
 ///
 /// # Safety
 ///
-/// `raw` must be null, or point to such a structure, with as many bytes as it says. `T` must be
-/// plain data.
-#[inline]
-pub(super) unsafe fn read_sized<T>(raw: *const T) -> Result<T> {
-    // SAFETY: By the contract, and each read is within the size.
+/// `raw` must be null, or point to such a structure, with as many bytes as it says, which does not
+/// change during `'a`. `T` must be plain data.
+pub(super) unsafe fn borrow_sized<'a, T>(raw: *const T) -> Result<&'a T> {
+    // SAFETY: The caller passes null or a structure that starts with its size. That size covers a
+    // `T` and `extra` more bytes, so all of those may be read.
     unsafe {
         let extra = checked_size(raw)? - size_of::<T>();
         if extra != 0 {
             check_unused(raw.add(1).cast(), extra)?;
         }
-        Ok(raw.read())
+        Ok(&*raw)
     }
+}
+
+/// As [`borrow_sized`], but returns a copy.
+///
+/// # Safety
+///
+/// As for [`borrow_sized`].
+pub(super) unsafe fn read_sized<T>(raw: *const T) -> Result<T> {
+    // SAFETY: The requirements are the same, and plain data may be copied.
+    unsafe { borrow_sized(raw).map(|value| core::ptr::read(value)) }
 }
 
 /// As [`read_sized`], for a structure that has had only `least` bytes in an earlier release. What
@@ -49,7 +59,6 @@ pub(super) unsafe fn read_sized<T>(raw: *const T) -> Result<T> {
 /// # Safety
 ///
 /// As for [`read_sized`], and all zeros must be a valid `T`.
-#[inline]
 pub(super) unsafe fn read_grown<T>(raw: *const T, least: usize) -> Result<T> {
     // SAFETY: By the contract, and each read is within the size.
     unsafe {

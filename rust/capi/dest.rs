@@ -6,7 +6,7 @@ use super::{check_signatures, status};
 use crate::{
     bindings::{self, ferry_dest},
     os::net::Net,
-    path::{dest_named, Dest},
+    path::{dest_named, CompactDest, Dest},
     proto::path::dest::NAME_MAX,
     rdma::Gid,
 };
@@ -16,7 +16,6 @@ use kernel::prelude::*;
 static_assert!(NAME_MAX == bindings::FERRY_NAME_MAX as usize);
 
 /// The start of the union, as a member of type `T`.
-#[inline]
 fn member<T>(dest: *const ferry_dest) -> *mut T {
     let offset = core::mem::offset_of!(ferry_dest, __bindgen_anon_1);
     dest.wrapping_byte_add(offset).cast_mut().cast()
@@ -67,15 +66,24 @@ pub(super) unsafe fn read_source(source: *const ferry_dest, net: &Net) -> Result
     }
 }
 
-/// `None` if it is of another type.
+/// The destination as a lookup needs it, and the interface if it is a link-local address.
 ///
 /// # Safety
 ///
-/// As for [`read`], and `dest` must not be null.
+/// As for [`read`].
 #[inline(always)]
-pub(super) unsafe fn read_gid(dest: *const ferry_dest) -> Option<Gid> {
-    // SAFETY: By the contract.
-    unsafe { ((*dest).type_ == bindings::FERRY_DEST_GID).then(|| *member(dest)) }
+pub(super) unsafe fn read_compact(
+    dest: &ferry_dest,
+    net: *mut bindings::net,
+) -> Result<(CompactDest, u32)> {
+    // A GID need not go through a `Dest`, which has room for a whole name.
+    if dest.type_ == bindings::FERRY_DEST_GID {
+        // SAFETY: The caller vouches that the union has the member that the type names.
+        return Ok((CompactDest::Gid(unsafe { *member(dest) }), 0));
+    }
+    // SAFETY: This function has the requirements of `read`.
+    let dest = unsafe { read(dest, net) }?;
+    Ok((CompactDest::of(&dest), dest.zone()))
 }
 
 /// `dest` for C. A name becomes a pointer to `name`.

@@ -5,7 +5,7 @@
 use super::{args::read_sized, check_signatures, handle, services};
 use crate::{
     bindings::{self, ferry_mcast, ferry_notice, ferry_subscriber},
-    path::{Lost, Membership, Notice, Subscriber},
+    path::{Membership, Notice, NoticesLost, Subscriber},
     rdma::{multicast::GroupRecord, DeviceId, Gid},
 };
 use core::ptr;
@@ -26,7 +26,7 @@ impl Context {
     }
 }
 
-fn notice_for_c(notice: Result<&Notice, Lost>) -> ferry_notice {
+fn notice_for_c(notice: Result<&Notice, NoticesLost>) -> ferry_notice {
     let mut raw = ferry_notice {
         size: size_of::<ferry_notice>(),
         trap: bindings::FERRY_TRAP_LOST,
@@ -52,12 +52,12 @@ unsafe extern "C" fn ferry_notice_subscribe(
     handle(|| {
         let (notify, context) = (notify.ok_or(EINVAL)?, Context(context));
         // SAFETY: The caller unsubscribes before the callback's code or context goes.
-        let receiver = move |notice: Result<&Notice, Lost>| unsafe {
+        let callback = move |notice: Result<&Notice, NoticesLost>| unsafe {
             notify(&notice_for_c(notice), context.get())
         };
         // SAFETY: The caller holds the module.
         let paths = &unsafe { services() }.path;
-        Subscriber::new(paths, KBox::new(receiver, GFP_KERNEL)?).map(Arc::into_raw)
+        Subscriber::new(paths, KBox::new(callback, GFP_KERNEL)?).map(Arc::into_raw)
     })
 }
 
@@ -80,8 +80,8 @@ unsafe extern "C" fn ferry_mcast_join(attr: *const bindings::ferry_mcast_attr) -
         let (attr, services) = unsafe { (read_sized(attr)?, services()) };
         let changed = attr.changed.filter(|_| attr.reserved == 0).ok_or(EINVAL)?;
         let context = Context(attr.context);
-        let receiver = move |news: Result<&GroupRecord>| {
-            let (status, record) = news.map_or_else(
+        let callback = move |outcome: Result<&GroupRecord>| {
+            let (status, record) = outcome.map_or_else(
                 |error| (error.to_errno(), ptr::null()),
                 |it| (0, it.as_ptr()),
             );
@@ -90,14 +90,14 @@ unsafe extern "C" fn ferry_mcast_join(attr: *const bindings::ferry_mcast_attr) -
         };
         // SAFETY: It is part of our copy.
         let record = unsafe { GroupRecord::from_raw(&attr.rec) };
-        let port = (DeviceId::of(attr.device), attr.port);
         services
-            .path
+            .groups
             .join(
-                port,
+                DeviceId::of(attr.device),
+                attr.port,
                 record,
                 attr.comp_mask,
-                KBox::new(receiver, GFP_KERNEL)?,
+                KBox::new(callback, GFP_KERNEL)?,
             )
             .map(Arc::into_raw)
     })

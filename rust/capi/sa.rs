@@ -5,7 +5,7 @@
 use super::{args::with_gfp, check_signatures, services};
 use crate::{
     bindings::{self, ib_sa_client, ib_sa_query, sa_path_rec},
-    path::{Path, Receiver},
+    path::{Path, PathCallback},
     rdma::{DeviceId, PathRecord},
 };
 use core::ptr;
@@ -27,8 +27,8 @@ unsafe impl Send for Callback {}
 // SAFETY: As above.
 unsafe impl Sync for Callback {}
 
-impl Receiver for Callback {
-    fn receive(&self, answer: Result<&Path>) {
+impl PathCallback for Callback {
+    fn call(&self, answer: Result<&Path>) {
         let mut record = answer.map(|path| path.record);
         let (status, record, count) = match &mut record {
             Ok(record) => (0, ptr::from_mut(record).cast(), 1),
@@ -73,9 +73,10 @@ unsafe extern "C" fn ferry_path_rec_get(
             return Err(EINVAL);
         }
         // SAFETY: The caller passes a valid record, and holds the module.
-        let (record, paths) = unsafe { (PathRecord::from_raw(rec), &services().path) };
-        let errand = paths.sa_errand(
-            (DeviceId::of(device), port_num),
+        let (record, services) = unsafe { (PathRecord::from_raw(rec), services()) };
+        let translated = services.path.query_from_sa_record(
+            DeviceId::of(device),
+            port_num,
             &record,
             u64::from_be(comp_mask),
         )?;
@@ -89,10 +90,16 @@ unsafe extern "C" fn ferry_path_rec_get(
             context,
         };
         // SAFETY: The caller passes room for the cookie.
-        let announce = |id| unsafe { query.write(ptr::without_provenance_mut(id as usize)) };
-        let errand = (errand, timeout_ms.clamp(1, u32::MAX as c_ulong) as u32);
+        let store_id = |id| unsafe { query.write(ptr::without_provenance_mut(id as usize)) };
+        let timeout_ms = timeout_ms.clamp(1, u32::MAX as c_ulong) as u32;
         let id = with_gfp(gfp_mask, |gfp| {
-            paths.call(errand, KBox::new(callback, gfp)?, gfp, announce)
+            services.path_callbacks.submit(
+                translated,
+                timeout_ms,
+                KBox::new(callback, gfp)?,
+                gfp,
+                store_id,
+            )
         })?;
         Ok(id as c_int & c_int::MAX)
     })
@@ -105,7 +112,9 @@ unsafe extern "C" fn ferry_path_rec_get(
 unsafe extern "C" fn ferry_path_rec_cancel(id: c_int, query: *mut ib_sa_query) {
     if query.addr() as c_int & c_int::MAX == id {
         // SAFETY: The caller holds the module.
-        unsafe { services() }.path.abort(query.addr() as u64);
+        unsafe { services() }
+            .path_callbacks
+            .abort(query.addr() as u64);
     }
 }
 

@@ -7,21 +7,12 @@ use crate::{
     account::Account,
     bindings as c,
     os::genetlink::{Message, Request},
-    path::{dest_named, Dest, Selection, View},
-    rdma::{port::roce_gids, DeviceId, Gid, Wire},
+    path::{dest_named, Dest, PortSelection, View},
+    rdma::{port::roce_gids, DeviceId, Gid},
 };
 use core::net::IpAddr;
 use kernel::{prelude::*, sync::Arc};
 use zerocopy::FromBytes;
-
-#[inline]
-pub(crate) fn wire_code(wire: Wire) -> u32 {
-    match wire {
-        Wire::InfiniBand => c::FERRY_WIRE_INFINIBAND,
-        Wire::Roce => c::FERRY_WIRE_ROCE,
-        Wire::Iwarp => c::FERRY_WIRE_IWARP,
-    }
-}
 
 impl Message {
     pub(super) fn put_address(&mut self, kind: u32, address: IpAddr) -> Result {
@@ -167,9 +158,9 @@ impl Control {
     }
 
     /// The ports that a request about paths is for.
-    pub(super) fn selection(&self, request: &Request<'_>) -> Result<Selection> {
+    pub(super) fn selection(&self, request: &Request<'_>) -> Result<PortSelection> {
         self.admit(request)?;
-        Ok(Selection {
+        Ok(PortSelection {
             net: request.net.id(),
             device: request.device(&self.paths.view())?,
             port: request.get(c::FERRY_A_PATH_PORT).unwrap_or(0),

@@ -4,18 +4,18 @@
 
 use super::{
     peers::{put_node, session_from},
-    wire_code, Control,
+    Control,
 };
 use crate::{
     bindings as c,
-    msg::{wire_of, Node, Session},
+    msg::{transport_of, Node, Session},
     os::{
         genetlink::{Dump, Message, Request},
         interface,
         time::now_ms,
     },
     proto::msg::{plan::PAIRS_MAX, session::LaneStatus},
-    rdma::Wire,
+    rdma::Transport,
 };
 use kernel::prelude::*;
 
@@ -55,7 +55,7 @@ fn put_lane(
     message.put(c::FERRY_A_LANE_STATE, &state_code(lane))?;
     message.put_some(
         c::FERRY_A_LANE_WIRE,
-        wire_of(pair.own.medium).map(wire_code),
+        transport_of(pair.own.transport).map(|transport| transport as u32),
     )?;
     // Several ports may have the lane's address.
     let ends = lane.lane.and_then(|index| session.lane_ends(index));
@@ -74,8 +74,9 @@ fn put_lane(
         )?;
         message.put_set(c::FERRY_A_LANE_IFINDEX, ifindex)?;
     }
-    if let Some(ends) = ends.filter(|it| it.wire != Wire::Iwarp) {
-        let own = interface::roce_mtu(&node.net, ends.ifindex).filter(|_| ends.wire == Wire::Roce);
+    if let Some(ends) = ends.filter(|it| it.transport != Transport::Iwarp) {
+        let own = interface::roce_mtu(&node.net, ends.ifindex)
+            .filter(|_| ends.transport == Transport::Roce);
         message.put_some(
             c::FERRY_A_LANE_PKEY,
             ends.origin.infiniband.map(|(_, pkey)| pkey),

@@ -4,12 +4,12 @@
 
 use crate::{
     bindings as c,
+    events::{Audience, Event, EventLog, EventReader},
     os::{
         genetlink::{Message, Registration},
         net::Net,
         work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
     },
-    path::{self, Audience, Event, Outbox},
 };
 use kernel::{
     new_mutex,
@@ -20,16 +20,16 @@ use kernel::{
 #[pin_data]
 struct Sender {
     #[pin]
-    state: Mutex<Option<(Outbox, Registration)>>,
+    state: Mutex<Option<(EventReader, Registration)>>,
     #[pin]
     work: Work<Self>,
 }
 
 fn put_event(message: &mut Message, event: &Event) -> Result {
     message.put(c::FERRY_A_EVENT_EVENT, &(event.kind as u32))?;
-    if let Some(origin) = &event.origin {
-        message.put_name(c::FERRY_A_EVENT_DEVICE, origin.name.as_bytes())?;
-        message.put(c::FERRY_A_EVENT_PORT, &origin.number)?;
+    if let Some(port) = &event.port {
+        message.put_name(c::FERRY_A_EVENT_DEVICE, port.device.as_bytes())?;
+        message.put(c::FERRY_A_EVENT_PORT, &port.number)?;
     }
     if let Some(peer) = &event.peer {
         message.put(c::FERRY_A_EVENT_NODE_ID, &peer.identity.node)?;
@@ -61,10 +61,10 @@ impl Task for Sender {
     }
 
     fn run(this: &Arc<Self>) {
-        let Some((outbox, family)) = &mut *this.state.lock() else {
+        let Some((reader, family)) = &mut *this.state.lock() else {
             return;
         };
-        if let Some(event) = outbox.next() {
+        if let Some(event) = reader.next() {
             // There may well be no listener.
             let _ = send(family, &event);
             this.kick();
@@ -81,7 +81,7 @@ pub(crate) struct Monitor {
 impl Monitor {
     /// Nothing fails after `register`, so no request can have been served if this does.
     pub(crate) fn start(
-        paths: &Arc<path::Service>,
+        events: &Arc<EventLog>,
         register: impl FnOnce() -> Result<Registration>,
     ) -> Result<Self> {
         let (owner, queue) = Workqueue::unbound(c"ferry_monitor")?;
@@ -90,7 +90,7 @@ impl Monitor {
             sender: Arc::pin_init(init, GFP_KERNEL)?,
             _queue: owner,
         };
-        let state = (paths.outbox(this.sender.clone())?, register()?);
+        let state = (events.reader(this.sender.clone()), register()?);
         *this.sender.state.lock() = Some(state);
         this.sender.kick();
         Ok(this)

@@ -2,10 +2,10 @@
 
 //! Listing a namespace's nodes with their addresses, clients and services; and the rules for ports.
 
-use super::{peers::put_node, wire_code, Control};
+use super::{peers::put_node, Control};
 use crate::{
     bindings as c,
-    msg::{node_id, wire_of, Client, Node, Port, PortRules},
+    msg::{node_id, transport_of, Client, Node, Port, PortRules},
     os::{
         genetlink::{Dump, Message, Request},
         host,
@@ -83,7 +83,7 @@ impl Control {
         )?;
         message.put_some(
             c::FERRY_A_NODE_WIRE,
-            wire_of(port.address.endpoint.medium).map(wire_code),
+            transport_of(port.address.endpoint.transport).map(|transport| transport as u32),
         )?;
         message.put(c::FERRY_A_NODE_ADDRESS, &port.address.endpoint.address)?;
         message.put_set(c::FERRY_A_NODE_IFINDEX, port.ifindex)?;

@@ -2,15 +2,15 @@
 
 //! Resolving, listing, flushing and warming paths.
 
-use super::{wire_code, Control};
+use super::Control;
 use crate::{
     bindings as c,
     os::{
         genetlink::{Dump, Message, Request},
         time::now_ms,
     },
-    path::{Freshness, Hints, Path, Query, Question, Selection, Subject, View},
-    rdma::{Gid, Wire},
+    path::{CompactDest, Freshness, Hints, OwnedQuery, Path, PortSelection, Query, View},
+    rdma::{Gid, Transport},
 };
 use kernel::{prelude::*, sync::Arc};
 
@@ -44,7 +44,7 @@ fn put_path(message: &mut Message, view: &View, path: &Path) -> Result {
     );
     message.put_name(c::FERRY_A_PATH_DEVICE, port.device.name().as_bytes())?;
     message.put(c::FERRY_A_PATH_PORT, &path.port)?;
-    message.put(c::FERRY_A_PATH_WIRE, &wire_code(path.wire))?;
+    message.put(c::FERRY_A_PATH_WIRE, &(path.transport as u32))?;
     message.put(c::FERRY_A_PATH_SOURCE, &(path.source as u32))?;
     message.put_flag(c::FERRY_A_PATH_STALE, path.stale)?;
     message.put(c::FERRY_A_PATH_SGID, &record.sgid)?;
@@ -52,7 +52,7 @@ fn put_path(message: &mut Message, view: &View, path: &Path) -> Result {
     message.put_set(c::FERRY_A_PATH_IFINDEX, path.ifindex)?;
     let left = u32::try_from(path.expires.saturating_sub(now_ms())).unwrap_or(u32::MAX);
     message.put(c::FERRY_A_PATH_EXPIRES_MS, &left)?;
-    if path.wire == Wire::Iwarp {
+    if path.transport == Transport::Iwarp {
         return Ok(());
     }
     message.put(c::FERRY_A_PATH_PKEY, &record.pkey())?;
@@ -74,7 +74,11 @@ fn put_path(message: &mut Message, view: &View, path: &Path) -> Result {
     message.put(c::FERRY_A_PATH_RECORD, &record.pack())
 }
 
-fn read_query(request: &Request<'_>, selection: &Selection, subject: Subject) -> Result<Query> {
+fn read_query(
+    request: &Request<'_>,
+    selection: &PortSelection,
+    dest: CompactDest,
+) -> Result<Query> {
     let hints = Hints {
         service_id: request.get(c::FERRY_A_PATH_SERVICE_ID),
         qos_class: request.get(c::FERRY_A_PATH_QOS_CLASS),
@@ -99,7 +103,7 @@ fn read_query(request: &Request<'_>, selection: &Selection, subject: Subject) ->
         hints,
         reversible: request.has(c::FERRY_A_PATH_REVERSIBLE),
         freshness,
-        ..selection.query(subject)
+        ..selection.query(dest)
     })
 }
 
@@ -114,10 +118,10 @@ impl Control {
             request.get::<u32>(c::FERRY_A_PATH_DLID),
         ) {
             (Some(dest), None) => {
-                let mut question = Question::new(dest, request.net.clone());
+                let mut question = OwnedQuery::new(dest, request.net.clone());
                 let query = Query {
                     ifindex: question.query.ifindex,
-                    ..read_query(request, &selection, question.query.subject)?
+                    ..read_query(request, &selection, question.query.dest)?
                 };
                 question.query = query;
                 Ok(match cache_only {
@@ -126,7 +130,7 @@ impl Control {
                 })
             }
             (None, Some(dlid @ 1..0xc000)) => {
-                let query = read_query(request, &selection, Subject::Gid(Gid::ZERO))?;
+                let query = read_query(request, &selection, CompactDest::Gid(Gid::ZERO))?;
                 Ok(match cache_only {
                     true => (query, Err(EAGAIN)),
                     false => (
@@ -149,7 +153,7 @@ impl Control {
 
     fn answer_with_path(&self, request: &Request<'_>) -> Result {
         let (query, path) = self.find_path(request)?;
-        let address = self.paths.address_of_name(&query).map(Gid::to_ip);
+        let address = self.paths.ip_address_of_name(&query).map(Gid::to_ip);
         let is_off_fabric = address.is_some() && path.is_err_and(|error| error == ENETUNREACH);
         if let (Err(error), false) = (path, is_off_fabric) {
             return Err(explain(request, error));

@@ -2,7 +2,7 @@
 
 //! Listing sessions and channels, and ending a session.
 
-use super::{lanes, wire_code, Control};
+use super::{lanes, Control};
 use crate::{
     bindings as c,
     msg::{Channel, Client, Node, Session},
@@ -81,7 +81,7 @@ pub(super) fn put_session(
         [c::FERRY_A_PEER_DEVICE, c::FERRY_A_PEER_PORT],
         (peer.device, peer.port),
     )?;
-    message.put(c::FERRY_A_PEER_WIRE, &wire_code(peer.wire))?;
+    message.put(c::FERRY_A_PEER_WIRE, &(peer.transport as u32))?;
     match &peer.addr {
         Dest::Gid(gid) => message.put(c::FERRY_A_PEER_GID, gid),
         Dest::Ip(address) => message.put_address(c::FERRY_A_PEER_ADDRESS, *address),

@@ -2,7 +2,7 @@
 
 //! Listing ports.
 
-use super::{wire_code, Control};
+use super::Control;
 use crate::{
     bindings as c,
     os::{
@@ -10,7 +10,7 @@ use crate::{
         net::NetId,
     },
     path::PortView,
-    rdma::{port::roce_gids, Gid, Wire},
+    rdma::{port::roce_gids, Gid, Transport},
 };
 use kernel::prelude::*;
 
@@ -22,19 +22,19 @@ fn put_port(message: &mut Message, port: &PortView, net: NetId) -> Result {
     let state = &port.state;
     message.put_name(c::FERRY_A_PORT_DEVICE, port.device.name().as_bytes())?;
     message.put(c::FERRY_A_PORT_PORT, &port.number)?;
-    message.put(c::FERRY_A_PORT_WIRE, &wire_code(port.wire))?;
+    message.put(c::FERRY_A_PORT_WIRE, &(port.transport as u32))?;
     message.put_flag(c::FERRY_A_PORT_ACTIVE, state.active)?;
     message.put(c::FERRY_A_PORT_NODE_GUID, &port.device.node_guid())?;
     message.put(c::FERRY_A_PORT_PORT_COUNT, port.device.ports().end())?;
     // The addresses of other namespaces are not this one's to see.
     let is_shown = |gid: &&Gid| {
-        port.wire == Wire::InfiniBand
+        port.transport == Transport::InfiniBand
             || roce_gids(&port.device, port.number).any(|(it, at)| it == **gid && at.net == net)
     };
     for gid in state.gids.iter().filter(is_shown).take(GIDS_MAX) {
         message.put(c::FERRY_A_PORT_GID, gid)?;
     }
-    if port.wire != Wire::InfiniBand {
+    if port.transport != Transport::InfiniBand {
         let interface = state.interface.filter(|it| it.net == net);
         return message.put_some(c::FERRY_A_PORT_IFINDEX, interface.map(|it| it.index));
     }
@@ -47,7 +47,7 @@ fn put_port(message: &mut Message, port: &PortView, net: NetId) -> Result {
     message.put(c::FERRY_A_PORT_SUBNET_TIMEOUT, &state.subnet_timeout)?;
     message.put(c::FERRY_A_PORT_SUBSCRIPTION, &(port.subscription() as u32))?;
     message.put_some(c::FERRY_A_PORT_QOS, port.qos().map(u8::from))?;
-    message.put_flag(c::FERRY_A_PORT_SA_SILENT, port.is_silent())
+    message.put_flag(c::FERRY_A_PORT_SA_SILENT, port.is_sa_silent())
 }
 
 impl Control {

@@ -9,9 +9,9 @@ use crate::{
         genetlink::{Family, Request},
         net::Net,
     },
-    path::{Dest, Inquiry, Resolver, Subject, Topic, Verdict},
+    path::{CompactDest, Dest, Resolver, ResolverAnswer, ResolverQuery, Topic},
     proto::path::{dest::ADDRESSES_MAX, sa::Record},
-    rdma::{Gid, PathRecord, Wire},
+    rdma::{Gid, PathRecord, Transport},
 };
 use kernel::prelude::*;
 
@@ -28,28 +28,26 @@ struct Socket {
 }
 
 impl Resolver for Socket {
-    fn ask(&self, inquiry: &Inquiry<'_>) -> Result {
+    fn ask(&self, query: &ResolverQuery<'_>) -> Result {
         let command = c::FERRY_CMD_RESOLVER_QUESTION as u8;
         self.family
             .unicast((&self.net, self.port_id), command, |message| {
-                message.put(c::FERRY_A_PATH_ID, &inquiry.id)?;
-                match (inquiry.name, inquiry.topic) {
+                message.put(c::FERRY_A_PATH_ID, &query.id)?;
+                match (query.name, query.topic) {
                     (Some(name), _) => message.put_name(c::FERRY_A_PATH_NAME, name.as_bytes()),
-                    (None, Topic::Paths) => message.put(c::FERRY_A_PATH_DGID, &inquiry.subject),
-                    (None, _) => {
-                        message.put_address(c::FERRY_A_PATH_ADDRESS, inquiry.subject.to_ip())
-                    }
+                    (None, Topic::Paths) => message.put(c::FERRY_A_PATH_DGID, &query.dest),
+                    (None, _) => message.put_address(c::FERRY_A_PATH_ADDRESS, query.dest.to_ip()),
                 }?;
-                if let Some(device) = &inquiry.device {
+                if let Some(device) = &query.device {
                     message.put_name(c::FERRY_A_PATH_DEVICE, device.as_bytes())?;
                 }
-                message.put_set(c::FERRY_A_PATH_PORT, inquiry.port)?;
-                message.put_set(c::FERRY_A_PATH_SGID, inquiry.sgid)?;
-                message.put_set(c::FERRY_A_PATH_PKEY, inquiry.pkey)?;
-                message.put_some(c::FERRY_A_PATH_SERVICE_ID, inquiry.hints.service_id)?;
-                message.put_some(c::FERRY_A_PATH_QOS_CLASS, inquiry.hints.qos_class)?;
-                message.put_some(c::FERRY_A_PATH_TRAFFIC_CLASS, inquiry.hints.traffic_class)?;
-                message.put(c::FERRY_A_PATH_TIMEOUT_MS, &inquiry.timeout_ms)
+                message.put_set(c::FERRY_A_PATH_PORT, query.port)?;
+                message.put_set(c::FERRY_A_PATH_SGID, query.sgid)?;
+                message.put_set(c::FERRY_A_PATH_PKEY, query.pkey)?;
+                message.put_some(c::FERRY_A_PATH_SERVICE_ID, query.hints.service_id)?;
+                message.put_some(c::FERRY_A_PATH_QOS_CLASS, query.hints.qos_class)?;
+                message.put_some(c::FERRY_A_PATH_TRAFFIC_CLASS, query.hints.traffic_class)?;
+                message.put(c::FERRY_A_PATH_TIMEOUT_MS, &query.timeout_ms)
             })
     }
 }
@@ -70,7 +68,7 @@ impl Control {
             port_id: request.port_id(),
         };
         let topics = request.get(c::FERRY_A_PATH_TOPICS).unwrap_or(ALL_TOPICS);
-        match self.paths.attach(
+        match self.paths.attach_resolver(
             &request.net,
             socket.port_id,
             topics,
@@ -91,8 +89,8 @@ impl Control {
         })
     }
 
-    fn verdict_for(&self, request: &Request<'_>, dgid: Gid) -> Verdict {
-        Verdict::Gid {
+    fn gid_answer(&self, request: &Request<'_>, dgid: Gid) -> ResolverAnswer {
+        ResolverAnswer::Gid {
             dgid,
             // It may have gone since the resolver looked.
             device: request.device(&self.paths.view()).unwrap_or_default(),
@@ -102,43 +100,43 @@ impl Control {
     }
 
     /// The answer, and then any further addresses of a name.
-    fn read_verdicts(&self, request: &Request<'_>) -> Result<KVec<Verdict>> {
-        let mut verdicts = KVec::with_capacity(ADDRESSES_MAX, GFP_KERNEL)?;
-        verdicts.push(self.read_verdict(request)?, GFP_KERNEL)?;
+    fn read_answers(&self, request: &Request<'_>) -> Result<KVec<ResolverAnswer>> {
+        let mut answers = KVec::with_capacity(ADDRESSES_MAX, GFP_KERNEL)?;
+        answers.push(self.read_answer(request)?, GFP_KERNEL)?;
         for (kind, bytes) in request.attributes {
-            let verdict = match (u32::from(kind), bytes.try_into().map(Gid)) {
+            let answer = match (u32::from(kind), bytes.try_into().map(Gid)) {
                 (c::FERRY_A_PATH_OTHER_DGID, Ok(dgid)) if dgid != Gid::ZERO => {
-                    self.verdict_for(request, dgid)
+                    self.gid_answer(request, dgid)
                 }
                 (c::FERRY_A_PATH_OTHER_DGID, _) => {
                     return Err(request.refuse(EINVAL, c"a GID is not 0"))
                 }
                 (c::FERRY_A_PATH_OTHER_ADDRESS, _) => {
-                    Verdict::Address(request.parse_address(bytes)?.into())
+                    ResolverAnswer::Address(request.parse_address(bytes)?.into())
                 }
                 _ => continue,
             };
-            if verdicts.len() == ADDRESSES_MAX {
+            if answers.len() == ADDRESSES_MAX {
                 return Err(request.refuse(E2BIG, c"a name has at most 8 addresses"));
             }
-            verdicts.push(verdict, GFP_KERNEL)?;
+            answers.push(answer, GFP_KERNEL)?;
         }
-        Ok(verdicts)
+        Ok(answers)
     }
 
-    fn read_verdict(&self, request: &Request<'_>) -> Result<Verdict> {
+    fn read_answer(&self, request: &Request<'_>) -> Result<ResolverAnswer> {
         let (error, record) = (
             request.get::<u32>(c::FERRY_A_PATH_ERROR),
             request.get(c::FERRY_A_PATH_RECORD),
         );
         Ok(match (error, record, request.path_dest()?) {
             (Some(errno @ 1..4096), None, None) => {
-                Verdict::Declined(Error::from_errno(-(errno as c_int)))
+                ResolverAnswer::Declined(Error::from_errno(-(errno as c_int)))
             }
-            (None, Some(record), None) => Verdict::Record(PathRecord::unpack(&record)),
-            (None, None, Some(Dest::Ip(address))) => Verdict::Address(address.into()),
+            (None, Some(record), None) => ResolverAnswer::Record(PathRecord::unpack(&record)),
+            (None, None, Some(Dest::Ip(address))) => ResolverAnswer::Address(address.into()),
             (None, None, Some(Dest::Gid(dgid))) if dgid != Gid::ZERO => {
-                self.verdict_for(request, dgid)
+                self.gid_answer(request, dgid)
             }
             _ => return Err(request.refuse(EINVAL, c"give one GID, address, record or errno")),
         })
@@ -148,12 +146,12 @@ impl Control {
         self.check_is_resolver(request)?;
         let id = request.get(c::FERRY_A_PATH_ID);
         let id = id.ok_or_else(|| request.refuse(EINVAL, c"give the question's ID"))?;
-        let (verdicts, lifetime_ms) = (
-            self.read_verdicts(request)?,
+        let (answers, lifetime_ms) = (
+            self.read_answers(request)?,
             request.get(c::FERRY_A_PATH_EXPIRES_MS),
         );
         self.paths
-            .take_verdict(request.net.id(), id, &verdicts, lifetime_ms)
+            .handle_resolver_answer(request.net.id(), id, &answers, lifetime_ms)
             .map_err(|error| match error == ENOENT {
                 true => request.refuse(error, c"nothing waits for this answer"),
                 false => request.refuse(error, c"the answer does not fit the question"),
@@ -165,7 +163,7 @@ impl Control {
         let (view, selection) = (self.paths.settled_view(), self.selection(request)?);
         let port = selection
             .ports(&view)
-            .find(|port| port.wire == Wire::InfiniBand)
+            .find(|port| port.transport == Transport::InfiniBand)
             .filter(|_| request.net.is_initial() && selection.device.is_some())
             .ok_or_else(|| {
                 request.refuse(
@@ -183,13 +181,11 @@ impl Control {
                 records.push(PathRecord::unpack(record), GFP_KERNEL)?;
             }
         }
-        let times = (
-            request.get(c::FERRY_A_PATH_AGE_MS).unwrap_or(0),
-            request.get(c::FERRY_A_PATH_EXPIRES_MS),
-        );
+        let age_ms = request.get(c::FERRY_A_PATH_AGE_MS).unwrap_or(0);
+        let lifetime_ms = request.get(c::FERRY_A_PATH_EXPIRES_MS);
         let count = self
             .paths
-            .preload(port, &records, times)
+            .preload(port, &records, age_ms, lifetime_ms)
             .map_err(|error| match error {
                 _ if error == ESTALE => request.refuse(
                     error,
@@ -206,7 +202,7 @@ impl Control {
     pub(crate) fn take_withdrawal(&self, request: &Request<'_>) -> Result {
         self.paths.withdraw(
             request.net.id(),
-            request.path_dest()?.as_ref().map(Subject::of),
+            request.path_dest()?.as_ref().map(CompactDest::of),
         );
         Ok(())
     }

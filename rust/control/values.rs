@@ -105,7 +105,7 @@ impl Control {
             let _ = self.messages.port_changed();
             return Err(request.refuse(error, c"the nodes cannot listen on that port number"));
         }
-        self.paths.reconfigure();
+        self.paths.apply_settings();
         Ok(())
     }
 

@@ -24,7 +24,7 @@ pub(crate) use self::{
     host::{Buffer, Op},
 };
 use super::{
-    info::{serial, Peer},
+    info::Peer,
     transport::Target,
     workers::{Slot, Workers},
 };
@@ -32,7 +32,7 @@ use crate::{
     account::Account,
     os::{
         cpu,
-        once::{ReadOnce, WriteOnce},
+        serial::serial,
         task::cond_resched,
         time::now_ms,
         wait,
@@ -50,7 +50,7 @@ use kernel::{
     new_spinlock_irq,
     prelude::*,
     sync::{
-        atomic::{Atomic, Release},
+        atomic::{Atomic, Relaxed, Release},
         lock::spinlock::SpinLockIrqGuard,
         Arc, ArcBorrow, SpinLockIrq,
     },
@@ -136,7 +136,6 @@ pub(super) struct Pending {
 }
 
 impl Pending {
-    #[inline(always)]
     fn take(channel: ArcBorrow<'_, Channel>, state: &mut State) -> Option<Self> {
         let (queue, request) = state.machine.poll_request()?;
         Some(Self {
@@ -147,7 +146,6 @@ impl Pending {
     }
 
     /// Passes the request on, and any others of its channel.
-    #[inline(always)]
     pub(super) fn send(self) {
         self.queue.as_arc_borrow().request(self.request);
         if let Some(channel) = self.rest {
@@ -155,7 +153,6 @@ impl Pending {
         }
     }
 
-    #[inline(never)]
     fn send_rest(channel: &ChannelRef) {
         loop {
             let next = channel.state.lock().machine.poll_request();
@@ -168,7 +165,6 @@ impl Pending {
 
     /// Returns the request if it is the only one and is for `queue`, which is about to take its own
     /// lock anyway. Otherwise passes it on.
-    #[inline(always)]
     pub(super) fn send_unless_for(self, queue: &impl Transmitter) -> Option<Request> {
         if self.rest.is_none() && core::ptr::addr_eq(&*self.queue, queue) {
             return Some(self.request);
@@ -232,14 +228,12 @@ impl Channel {
         Ok(this)
     }
 
-    #[inline(always)]
     fn wake(self: ArcBorrow<'_, Self>, state: &mut State, wakes: Wakes) {
         if wakes.is_any() {
             self.wake_any(state, wakes);
         }
     }
 
-    #[inline(never)]
     fn wake_any(self: ArcBorrow<'_, Self>, state: &mut State, wakes: Wakes) {
         if wakes.client {
             self.kick();
@@ -251,7 +245,7 @@ impl Channel {
             wait::wake(&self.state);
         }
         if wakes.session {
-            self.last_cpu.write_once(cpu::current());
+            self.last_cpu.store(cpu::current(), Relaxed);
             Inbox::push(self, state);
         }
         if wakes.replayed != 0 {
@@ -263,21 +257,18 @@ impl Channel {
     /// Ends a change that no queue has made.
     ///
     /// Once the lock is dropped, a callback may close the channel and so free it.
-    #[inline(always)]
     fn unlock(self: ArcBorrow<'_, Self>, mut state: Guard<'_>) -> Option<Pending> {
         let wakes = state.machine.poll_wakes();
         self.wake(&mut state, wakes);
         Pending::take(self, &mut state)
     }
 
-    #[inline(never)]
     fn unlock_and_send(self: ArcBorrow<'_, Self>, state: Guard<'_>) {
         if let Some(pending) = self.unlock(state) {
             pending.send();
         }
     }
 
-    #[inline(always)]
     fn update<R>(self: ArcBorrow<'_, Self>, f: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = f(&mut state);
@@ -356,7 +347,6 @@ impl Task for Channel {
 impl ChannelHandle for ChannelRef {
     type Host = Kernel;
 
-    #[inline(always)]
     fn with<R>(&self, f: impl FnOnce(&mut Machine) -> R) -> R {
         let mut state = self.state.lock();
         let result = f(&mut state.machine);
@@ -372,7 +362,7 @@ impl ChannelHandle for ChannelRef {
     }
 
     fn cpu(&self) -> u32 {
-        self.home_cpu.unwrap_or_else(|| self.last_cpu.read_once())
+        self.home_cpu.unwrap_or_else(|| self.last_cpu.load(Relaxed))
     }
 
     fn poll_hint(&self) -> Mode {

@@ -4,7 +4,7 @@
 
 use crate::{
     account::Account,
-    os::once::{ReadOnce, WriteOnce},
+    os::serial::serial,
     path::Dest,
     proto::msg::{hello::Identity, polling::Mode, proof::HostName},
     rdma, settings,
@@ -31,7 +31,7 @@ pub(crate) struct Peer {
     /// The local device and its port.
     pub(crate) device: rdma::DeviceId,
     pub(crate) port: u32,
-    pub(crate) wire: rdma::Wire,
+    pub(crate) transport: rdma::Transport,
 }
 
 /// One for each session. It may be read and dropped in any context, and a message writes none of it.
@@ -64,24 +64,17 @@ impl SessionInfo {
     }
 
     /// The node's mode, or if that is adaptive, what the clients ask for.
-    #[inline]
     pub(super) fn poll_mode(&self) -> Mode {
         let of_module = || Mode::from_code(settings::POLL_MODE.get());
         match self.poll_mode.unwrap_or_else(of_module) {
-            Mode::Adaptive => Mode::from_code(self.poll_hint.read_once()),
+            Mode::Adaptive => Mode::from_code(self.poll_hint.load(Relaxed)),
             mode => mode,
         }
     }
 
     pub(super) fn set_poll_hint(&self, hint: Mode) {
-        if self.poll_hint.read_once() != hint.code() {
-            self.poll_hint.write_once(hint.code());
+        if self.poll_hint.load(Relaxed) != hint.code() {
+            self.poll_hint.store(hint.code(), Relaxed);
         }
     }
-}
-
-/// A number that is never 0 and never given twice: for a session, a channel or a region.
-pub(super) fn serial() -> u64 {
-    static LAST: Atomic<u64> = Atomic::new(0);
-    LAST.fetch_add(1, Relaxed) + 1
 }

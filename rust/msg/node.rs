@@ -25,13 +25,14 @@ use super::{
 };
 use crate::{
     account::Account,
+    events::{Event, EventKind, EventPeer},
     os::{
         net::Net,
         task::NoIo,
         wait,
         work::{new_work, Kick, Task, Work},
     },
-    path::{Dest, Event, EventKind, PeerNote, Place},
+    path::{Dest, PeerLocation},
     proto::msg::{
         channel::Config,
         hello::{Class, Hello, Identity, Versions, FEATURES, FITS_MTU, INVALIDATES},
@@ -157,7 +158,7 @@ impl Node {
 
     /// Starts to follow its ports. [`Self::stop`] must follow.
     pub(super) fn start(self: &Arc<Self>) -> Result {
-        self.ports.lock().changes = Some(self.shared.paths.follow_ports(self.clone())?);
+        self.ports.lock().changes = Some(self.shared.paths.listen_to_ports(self.clone())?);
         self.follow_ports(true);
         Ok(())
     }
@@ -245,7 +246,7 @@ impl Node {
     /// Tells the path service that the far end of a connection has stopped answering.
     pub(super) fn path_failed(&self, ends: &Ends) {
         let paths = &self.shared.paths;
-        paths.failed(ends.device, ends.port, &ends.pair.peer.address);
+        paths.report_failure(ends.device, ends.port, &ends.pair.peer.address);
     }
 
     /// An event about a peer, for the admin.
@@ -258,7 +259,7 @@ impl Node {
     ) -> Event {
         let mut event = Event::in_net(kind, self.net.id());
         event.gid = Some(at);
-        event.peer = Some(PeerNote {
+        event.peer = Some(EventPeer {
             identity: peer,
             seen_by: self.name,
             error,
@@ -267,7 +268,7 @@ impl Node {
     }
 
     pub(super) fn publish(&self, event: Event) {
-        self.shared.paths.publish(event);
+        self.shared.events.publish(event, &self.account);
     }
 
     pub(super) fn is(&self, name: Option<Name>, net: &Net) -> bool {
@@ -369,7 +370,7 @@ impl Owner for Arc<Node> {
         &self.account
     }
 
-    fn remember_ports(&self, node: u64, places: &[Place]) {
+    fn remember_ports(&self, node: u64, places: &[PeerLocation]) {
         self.shared
             .paths
             .remember_ports(self.net.id(), node, places);

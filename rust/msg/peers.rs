@@ -25,7 +25,7 @@ use super::{
 use crate::{
     account::Account,
     os::work::Kick,
-    path::{Dest, Place},
+    path::{Dest, PeerLocation},
     proto::msg::{
         hello::{Class, Identity, Terms},
         session::Dial,
@@ -53,7 +53,7 @@ pub(super) trait Owner {
     fn account(&self) -> &Account;
 
     /// The last of a peer's session is gone, which had found the node with this ID at all these places.
-    fn remember_ports(&self, node: u64, places: &[Place]);
+    fn remember_ports(&self, node: u64, places: &[PeerLocation]);
 
     /// Makes a session that knows the node's ports.
     fn new_session(&self, class: Class) -> Result<Arc<Session>>;
@@ -148,7 +148,7 @@ impl Peers {
     }
 
     /// Whether a session has found its peer at `place`, in the way that `target` asks for.
-    pub(super) fn has_seen(&self, target: &Target, place: &Place) -> bool {
+    pub(super) fn has_seen(&self, target: &Target, place: &PeerLocation) -> bool {
         let mut candidates = self.table.seen_at(target, place.address);
         candidates.any(|entry| entry.places_for(target).any(|it| it == *place))
     }
@@ -284,7 +284,7 @@ impl Peers {
         node: &impl Owner,
         session: &Arc<Session>,
         dial: Dial,
-        (target, former): (&Target, Option<Place>),
+        (target, former): (&Target, Option<PeerLocation>),
         ends: &Ends,
         key: Key,
     ) -> Result<Arc<Session>> {

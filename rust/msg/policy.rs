@@ -6,9 +6,10 @@
 //! machine key, which is made at load and never leaves the module. An address would not do, since
 //! a program on this machine has the same addresses as its nodes.
 
-use super::{info::serial, roles::PortRules};
+use super::roles::PortRules;
 use crate::{
     os::crypto::{self, Secret},
+    os::serial::serial,
     proto::msg::{
         admission::{Origin, Prefix},
         proof::{Block, KEYS_MAX},

@@ -4,7 +4,7 @@
 
 use super::{
     roles::PortRules,
-    transport::{medium_of, Ends},
+    transport::{code_of, Ends},
 };
 use crate::{
     os::{
@@ -12,11 +12,11 @@ use crate::{
         net::Net,
         route::{self, LocalAddress},
     },
-    path::{Dest, PortChanges, PortView, View},
+    path::{Dest, PortListener, PortView, View},
     proto::{
         msg::{
             hello::Class,
-            ports::{Announcement, Endpoint, Grounds, Medium, PortAddress},
+            ports::{Announcement, Endpoint, Grounds, PortAddress, TransportCode},
             roles::Role,
         },
         path::key::PARTITION,
@@ -24,7 +24,7 @@ use crate::{
     rdma::{
         cm::{self, Address},
         port::roce_gids,
-        DeviceId, Gid, Wire,
+        DeviceId, Gid, Transport,
     },
 };
 
@@ -48,7 +48,7 @@ pub(crate) struct Port {
 pub(super) struct Ports {
     list: KVec<Port>,
     /// Absent before the node starts, and once it stops.
-    pub(super) changes: Option<PortChanges>,
+    pub(super) changes: Option<PortListener>,
     /// The list may change with no event to tell of it.
     pub(super) is_incomplete: bool,
     /// The node was given its addresses, so even link-local ones are meant.
@@ -79,7 +79,7 @@ impl Survey<'_> {
             .find(|it| (it.address, it.ifindex) == (address, ifindex));
         let address = PortAddress {
             endpoint: Endpoint {
-                medium: medium_of(port.wire),
+                transport: code_of(port.transport),
                 address,
             },
             active: port.state.active,
@@ -117,13 +117,17 @@ impl Survey<'_> {
     /// Only in the initial namespace can a node listen for a GID, or on every iWARP address.
     fn add_any(&mut self, port: &PortView) -> Result {
         let (net, is_initial) = (self.net.id(), self.net.is_initial());
-        match (port.wire, port.state.interface, port.state.gids.first()) {
-            (Wire::InfiniBand, _, Some(&gid)) if is_initial => self.add(port, gid, 0),
-            (Wire::Iwarp, Some(own), _) if is_initial && own.net == net => {
+        match (
+            port.transport,
+            port.state.interface,
+            port.state.gids.first(),
+        ) {
+            (Transport::InfiniBand, _, Some(&gid)) if is_initial => self.add(port, gid, 0),
+            (Transport::Iwarp, Some(own), _) if is_initial && own.net == net => {
                 let net = self.net;
                 self.add_ip(port, |it| interface::is_on(net, it.ifindex, own.index))
             }
-            (Wire::Roce, ..) => {
+            (Transport::Roce, ..) => {
                 let mut gids = KVec::new();
                 for (gid, on) in roce_gids(&port.device, port.number).filter(|it| it.1.net == net) {
                     gids.push((gid, on.index), GFP_KERNEL)?;
@@ -139,20 +143,20 @@ impl Survey<'_> {
             return Ok(());
         };
         let is_in_zone = |ifindex| [0, ifindex].contains(&addr.zone());
-        let ifindex = match port.wire {
-            Wire::InfiniBand => {
+        let ifindex = match port.transport {
+            Transport::InfiniBand => {
                 (addr.zone() == 0 && port.state.gids.contains(&address)).then_some(0)
             }
-            Wire::Roce if !port.state.gids.contains(&address) => None,
-            Wire::Roce => roce_gids(&port.device, port.number)
+            Transport::Roce if !port.state.gids.contains(&address) => None,
+            Transport::Roce => roce_gids(&port.device, port.number)
                 .find(|(gid, it)| *gid == address && it.net == net.id() && is_in_zone(it.index))
                 .map(|(_, it)| it.index),
-            Wire::Iwarp => {
+            Transport::Iwarp => {
                 let is_on_port = |ifindex: &u32| {
                     let found = cm::local_port(
                         (net, *ifindex),
                         &Address::from_gid(address, 0, *ifindex),
-                        Wire::Iwarp,
+                        Transport::Iwarp,
                     );
                     found.is_ok_and(|(device, number)| {
                         (device.id(), number) == (port.device.id(), port.number)
@@ -196,7 +200,7 @@ pub(super) fn survey(
 impl Ports {
     /// Takes the events that have come. Returns whether it is worth looking at the ports again.
     pub(super) fn have_changed(&mut self) -> bool {
-        self.changes.as_mut().is_some_and(PortChanges::take)
+        self.changes.as_mut().is_some_and(PortListener::take_change)
     }
 
     /// Makes the list anew. Returns whether peers have to be told.
@@ -213,10 +217,10 @@ impl Ports {
         // An iWARP port has no GID table, whose events would tell of a new address.
         let may_gain = list.len() < addrs.len() || (addrs.is_empty() && net.is_initial());
         // Nor does any event tell of an address on IPoIB, which may decide its port's role.
-        let is_in_flux = |port: &PortView| match port.wire {
-            Wire::InfiniBand => !rules.is_empty(),
-            Wire::Roce => false,
-            Wire::Iwarp => may_gain,
+        let is_in_flux = |port: &PortView| match port.transport {
+            Transport::InfiniBand => !rules.is_empty(),
+            Transport::Roce => false,
+            Transport::Iwarp => may_gain,
         };
         (self.is_incomplete, self.is_chosen) = (view.ports().any(is_in_flux), !addrs.is_empty());
         let old = core::mem::replace(&mut self.list, list);
@@ -232,14 +236,16 @@ impl Ports {
     pub(super) fn usable_gids(&self) -> impl Iterator<Item = Gid> + '_ {
         let endpoints = self.usable().map(|it| it.address.endpoint);
         endpoints
-            .filter(|it| it.medium == Medium::INFINIBAND)
+            .filter(|it| it.transport == TransportCode::INFINIBAND)
             .map(|it| it.address)
     }
 
     /// What to tell the peer of a session. Only InfiniBand has partitions.
     pub(super) fn announcement(&self, class: Class, grounds: &Grounds) -> Announcement {
         let is_default = [0, PARTITION].contains(&(class.pkey & PARTITION));
-        let suits = move |it: &&PortAddress| is_default || it.endpoint.medium == Medium::INFINIBAND;
+        let suits = move |it: &&PortAddress| {
+            is_default || it.endpoint.transport == TransportCode::INFINIBAND
+        };
         // Every interface has a link-local address, whether or not it is meant for RDMA.
         let wants_scoped =
             self.is_chosen || grounds.lanes.iter().flatten().any(|it| it.own.is_scoped());

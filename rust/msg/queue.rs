@@ -25,7 +25,6 @@ use crate::{
     account::Account,
     os::{
         cpu,
-        once::{ReadOnce, WriteOnce},
         time::now_ms,
         trace_msg as trace,
         work::{new_work, Disposal, Kick, Task, Work, Workqueue},
@@ -44,7 +43,7 @@ use kernel::{
     new_mutex, new_spinlock, new_spinlock_irq,
     prelude::*,
     sync::{
-        atomic::{Atomic, Full},
+        atomic::{Atomic, Full, Relaxed},
         Arc, ArcBorrow, Mutex, SpinLock, SpinLockIrq,
     },
 };
@@ -154,20 +153,17 @@ impl Queue {
         self.relay.alert();
     }
 
-    #[inline(never)]
     fn call_thread(self: ArcBorrow<'_, Self>) {
-        self.is_called.write_once(true);
+        self.is_called.store(true, Relaxed);
         self.kick();
     }
 
-    #[inline]
     fn take_call(&self) -> bool {
-        self.is_called.read_once() && self.is_called.xchg(false, Full)
+        self.is_called.load(Relaxed) && self.is_called.xchg(false, Full)
     }
 
     /// Posts what there is to post, and asks for whatever else the queue needs. It ends each hold of
     /// the lock.
-    #[inline(never)]
     fn transmit(self: ArcBorrow<'_, Self>, sending: &mut Sending) {
         let (machine, Some(sender)) = (&mut sending.machine, sending.half.as_deref_mut()) else {
             return;
@@ -251,7 +247,7 @@ impl QueueHandle for Arc<Queue> {
     }
 
     fn keep_cpu(&self) {
-        self.keeps_cpu.write_once(true);
+        self.keeps_cpu.store(true, Relaxed);
     }
 }
 
@@ -267,7 +263,7 @@ impl Task for Queue {
             .map(|life| this.as_arc_borrow().serve(life))
         {
             None | Some(Ok(false)) => {}
-            Some(Ok(true)) if this.work.is_astray() => this.kick_in(0),
+            Some(Ok(true)) if this.work.is_on_wrong_cpu() => this.kick_in(0),
             Some(Ok(true)) => this.kick(),
             Some(Err(ending)) => this.end(&mut life, ending),
         }

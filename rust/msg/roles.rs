@@ -10,7 +10,7 @@ use crate::{
     },
     path::{PortView, View},
     proto::msg::roles::{self, Pattern, Role, Selector},
-    rdma::{DeviceId, Gid, Wire},
+    rdma::{DeviceId, Gid, Transport},
 };
 use kernel::{prelude::*, sync::Arc};
 
@@ -60,7 +60,7 @@ impl PortRules {
         };
         let ipoib = || {
             addresses.iter().filter(|it| {
-                port.wire == Wire::InfiniBand && port.state.gids.contains(&it.port_gid)
+                port.transport == Transport::InfiniBand && port.state.gids.contains(&it.port_gid)
             })
         };
         // The port's own interface stands for the VLANs and the bond above it.
@@ -89,7 +89,7 @@ impl PortRules {
 
     pub(super) fn role_of(&self, net: &Net, view: &View, end: &LocalEnd) -> Result<Role> {
         let port = view.port_at(end.device, end.port).ok_or(ENODEV)?;
-        let addresses = match port.wire == Wire::InfiniBand && !self.is_empty() {
+        let addresses = match port.transport == Transport::InfiniBand && !self.is_empty() {
             true => route::local_addresses(net)?,
             false => KVVec::new(),
         };
@@ -98,7 +98,7 @@ impl PortRules {
             .state
             .gids
             .first()
-            .filter(|_| port.wire == Wire::InfiniBand);
+            .filter(|_| port.transport == Transport::InfiniBand);
         Ok(self.role_among(
             (net, &addresses),
             port,

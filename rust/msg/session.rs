@@ -100,7 +100,6 @@ pub(crate) struct Session {
 
 impl Session {
     /// Makes a session that does nothing until [`Self::open`].
-    #[inline(never)]
     pub(super) fn new(
         clock: &Arc<Clock>,
         account: &Arc<Account>,

@@ -4,6 +4,7 @@
 
 use super::{policy::Policy, queue, roles::PortRules, session::Clock, workers};
 use crate::{
+    events::EventLog,
     os::work::{Workqueue, WorkqueueOwner},
     path,
     rdma::Budgets,
@@ -18,6 +19,7 @@ use kernel::{
 #[pin_data]
 pub(super) struct Shared {
     pub(super) paths: Arc<path::Service>,
+    pub(super) events: Arc<EventLog>,
     pub(super) budgets: Arc<Budgets>,
     pub(super) clock: Arc<Clock>,
     pub(super) control: Workqueue,
@@ -35,7 +37,11 @@ pub(super) struct Owners {
 }
 
 impl Shared {
-    pub(super) fn new(paths: &Arc<path::Service>, policy: Policy) -> Result<(Owners, Arc<Self>)> {
+    pub(super) fn new(
+        paths: &Arc<path::Service>,
+        events: &Arc<EventLog>,
+        policy: Policy,
+    ) -> Result<(Owners, Arc<Self>)> {
         // On failure the handles must go before their owners, so those are declared first.
         let mut owners = KVec::with_capacity(6, GFP_KERNEL)?;
         let (pool_owner, callbacks) = workers::Pool::new()?;
@@ -56,6 +62,7 @@ impl Shared {
         let budgets = Budgets::new()?;
         let init = pin_init!(Self {
             paths: paths.clone(),
+            events: events.clone(),
             budgets,
             clock,
             control,

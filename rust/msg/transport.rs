@@ -20,7 +20,7 @@ use kernel::{
 use self::dial::Route;
 pub(crate) use self::{
     dial::{port_or_default, Dial, Target},
-    ends::{medium_of, wire_of, Ends},
+    ends::{code_of, transport_of, Ends},
     listener::{Listener, Request},
     relay::Relay,
 };

@@ -23,7 +23,6 @@ impl Counter {
     }
 
     /// The counter so many places on, if there is one.
-    #[inline]
     pub(crate) fn following(self, places: usize) -> Option<Self> {
         // INVARIANT: The filter checks the index.
         self.0
@@ -33,13 +32,11 @@ impl Counter {
     }
 
     /// Counts one, in any context.
-    #[inline]
     pub(crate) fn inc(self) {
         self.add(1);
     }
 
     /// Counts `amount`, in any context.
-    #[inline]
     pub(crate) fn add(self, amount: u64) {
         // SAFETY: The index is in bounds by the type invariant.
         unsafe { bindings::counter_add(self.0, amount) }
@@ -70,7 +67,6 @@ impl CounterSet {
             .ok_or(ENOMEM)
     }
 
-    #[inline]
     pub(crate) fn add(&self, counter: Counter, amount: u64) {
         // SAFETY: The set is allocated and the index in bounds, by the type invariants.
         unsafe { bindings::counters_add(self.0.get(), counter.0, amount) }

@@ -7,7 +7,7 @@ use kernel::types::NotThreadSafe;
 
 /// Who else wants the CPU.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Rival {
+pub(crate) enum Contention {
     None,
     /// One of the module's work items, which runs when the caller returns.
     Work,
@@ -15,19 +15,17 @@ pub(crate) enum Rival {
     Task,
 }
 
-/// `ticket` is the calling item's [`Work::ticket`](super::work::Work::ticket).
-#[inline]
-pub(crate) fn rival(ticket: u32) -> Rival {
+/// `position` is the calling item's [`Work::position`](super::work::Work::position).
+pub(crate) fn contention(position: u32) -> Contention {
     // SAFETY: It only looks at the current CPU.
-    match unsafe { bindings::cpu_rival(ticket) } {
-        bindings::FERRY_RIVAL_NONE => Rival::None,
-        bindings::FERRY_RIVAL_WORK => Rival::Work,
-        _ => Rival::Task,
+    match unsafe { bindings::cpu_contention(position) } {
+        bindings::FERRY_CONTENTION_NONE => Contention::None,
+        bindings::FERRY_CONTENTION_WORK => Contention::Work,
+        _ => Contention::Task,
     }
 }
 
 /// Nanoseconds, which are cheap to read but may differ a little between CPUs.
-#[inline]
 pub(crate) fn clock_ns() -> u64 {
     // SAFETY: No requirements.
     unsafe { bindings::local_clock() }
@@ -66,7 +64,6 @@ pub(crate) fn exists(cpu: u32) -> bool {
 }
 
 /// Whether a softirq that is raised here runs without a thread being woken for it.
-#[inline]
 pub(crate) fn is_in_interrupt() -> bool {
     // SAFETY: It only reads the current CPU's preemption count.
     unsafe { bindings::in_interrupt() }
@@ -77,7 +74,6 @@ pub(crate) struct NoSoftirq(NotThreadSafe);
 
 impl NoSoftirq {
     /// For process context, with interrupts on both here and at the drop.
-    #[inline]
     pub(crate) fn enter() -> Self {
         // SAFETY: It only raises a count, which the drop lowers on the same CPU.
         unsafe { bindings::local_bh_disable() };
@@ -86,7 +82,6 @@ impl NoSoftirq {
 }
 
 impl Drop for NoSoftirq {
-    #[inline]
     fn drop(&mut self) {
         // SAFETY: This is the task that raised the count, as the type is not `Send`.
         unsafe { bindings::local_bh_enable() };

@@ -21,6 +21,10 @@ impl<T> Default for Fifo<T> {
 }
 
 impl<T> Fifo<T> {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.front.is_empty() && self.back.is_empty()
+    }
+
     pub(crate) fn push(&mut self, item: T) -> Result {
         Ok(self.back.push(item, GFP_KERNEL)?)
     }

@@ -2,7 +2,6 @@
 
 //! The context of C callbacks that are passed none.
 
-use super::once::ReadOnce;
 use core::{marker::PhantomData, ptr};
 use kernel::{
     prelude::*,
@@ -35,10 +34,11 @@ impl<T: Sync> Global<T> {
     /// # Safety
     ///
     /// A value must be installed for as long as the result is used.
-    #[inline]
     pub(crate) unsafe fn get(&self) -> &T {
-        // SAFETY: By the invariant and the contract.
-        unsafe { &*self.0.read_once().cast() }
+        // SAFETY: The pointer is written only when a value is installed or dropped. The caller
+        // vouches that neither happens now, so a plain read cannot race, and by the invariant it
+        // yields the installed value.
+        unsafe { &*self.0.as_ptr().read().cast() }
     }
 }
 

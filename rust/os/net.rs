@@ -11,7 +11,6 @@ pub(crate) struct NetId(pub(crate) u64);
 
 impl NetId {
     /// The initial namespace's.
-    #[inline]
     pub(crate) fn initial() -> Self {
         // SAFETY: Null stands for the initial namespace.
         unsafe { Self::of(core::ptr::null()) }
@@ -20,14 +19,12 @@ impl NetId {
     /// # Safety
     ///
     /// `net` must point to a namespace that has not been freed, or be null for the initial one.
-    #[inline]
     pub(crate) unsafe fn of(net: *const bindings::net) -> Self {
         // SAFETY: The namespace is valid, and its cookie never changes.
         Self(unsafe { (*or_initial(net.cast_mut()).as_ptr()).net_cookie })
     }
 }
 
-#[inline]
 fn or_initial(net: *mut bindings::net) -> NonNull<bindings::net> {
     // SAFETY: The address of a static is not null.
     NonNull::new(net).unwrap_or(unsafe { NonNull::new_unchecked(&raw mut bindings::init_net) })

@@ -2,13 +2,12 @@
 
 //! A value that is read under RCU and seldom replaced.
 
-use super::once::ReadOnce;
 use crate::bindings;
 use core::marker::PhantomData;
 use kernel::{
     prelude::*,
     sync::{
-        atomic::{Atomic, Full},
+        atomic::{Atomic, Full, Relaxed},
         rcu, Arc, ArcBorrow,
     },
 };
@@ -28,18 +27,17 @@ impl<T> RcuCell<T> {
         )
     }
 
-    /// Any context.
-    #[inline]
+    /// Any context. The relaxed load is `rcu_dereference()`: the address dependency orders the reads.
     pub(crate) fn read<'a>(&'a self, _guard: &'a rcu::Guard) -> &'a T {
         // SAFETY: By the invariant, the value outlives both the guard and the borrow of the cell.
-        unsafe { &*self.0.read_once().cast() }
+        unsafe { &*self.0.load(Relaxed).cast() }
     }
 
     /// A reference of the caller's own, which may turn out to be the last.
     pub(crate) fn get(&self) -> Arc<T> {
         let _guard = rcu::read_lock();
         // SAFETY: By the invariant, the cell's reference outlives the guard.
-        unsafe { ArcBorrow::<T>::from_raw(self.0.read_once().cast()) }.into()
+        unsafe { ArcBorrow::<T>::from_raw(self.0.load(Relaxed).cast()) }.into()
     }
 
     /// Waits for the readers of the old value.

@@ -27,7 +27,6 @@ impl<K: Copy + Send + Sync + Immutable + IntoBytes> Key for K {}
 
 type Words = [u64; bindings::FERRY_RCU_KEY_WORDS as usize];
 
-#[inline]
 fn words<K: Key>(key: &K) -> *const u64 {
     const { assert!(size_of::<K>() == size_of::<Words>() && align_of::<K>() == align_of::<Words>()) };
     core::ptr::from_ref(key).cast()
@@ -88,7 +87,6 @@ impl<K: Key, V: Copy> Map<K, V> {
         Ok(map)
     }
 
-    #[inline]
     pub(crate) fn get<'a>(&'a self, key: &K, _guard: &'a rcu::Guard) -> Option<&'a Node<K, V>> {
         // SAFETY: The table is initialised, and the key has the size that it expects. By the
         // invariant, what it finds is a node that outlives the guard.

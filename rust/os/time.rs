@@ -5,7 +5,6 @@
 use crate::bindings;
 
 /// Monotonic milliseconds, in steps of one jiffy. Never 0.
-#[inline]
 pub(crate) fn now_ms() -> u64 {
     // SAFETY: The static is always valid, and on 64 bits a volatile read of it is how C reads it.
     let jiffies = unsafe { (&raw const bindings::jiffies_64).read_volatile() };

@@ -5,11 +5,7 @@
 mod deferred;
 
 pub(crate) use self::deferred::{Deferred, Disposal};
-use super::{
-    once::{ReadOnce, WriteOnce},
-    time::now_ms,
-    wait,
-};
+use super::{time::now_ms, wait};
 use crate::bindings;
 use core::{
     marker::PhantomData,
@@ -189,7 +185,7 @@ pub(crate) struct Work<T> {
     running: Atomic<u32>,
     stopped: Atomic<u32>,
     cpu: Atomic<u32>,
-    ticket: Atomic<u32>,
+    position: Atomic<u32>,
     owner: Atomic<*mut c_void>,
     queue: Workqueue,
     _task: PhantomData<fn(T)>,
@@ -225,7 +221,7 @@ impl<T: Task> Work<T> {
             running: Atomic::new(0),
             stopped: Atomic::new(0),
             cpu: Atomic::new(ANY_CPU),
-            ticket: Atomic::new(0),
+            position: Atomic::new(0),
             owner: Atomic::new(ptr::null_mut()),
             queue,
             _task: PhantomData,
@@ -250,27 +246,24 @@ impl<T: Task> Work<T> {
     }
 
     pub(crate) fn is_stopped(&self) -> bool {
-        self.stopped.read_once() != 0
+        self.stopped.load(Relaxed) != 0
     }
 
     /// Has later runs on a [`Workqueue::urgent`] take place on this CPU, while that is online.
-    #[inline]
     pub(crate) fn prefer(&self, cpu: Option<u32>) {
-        self.cpu.write_once(cpu.unwrap_or(ANY_CPU));
+        self.cpu.store(cpu.unwrap_or(ANY_CPU), Relaxed);
     }
 
     /// Whether it runs on another CPU than it prefers. A [`Kick::kick`] would keep it there, but
     /// not a [`Kick::kick_in`].
-    #[inline]
-    pub(crate) fn is_astray(&self) -> bool {
+    pub(crate) fn is_on_wrong_cpu(&self) -> bool {
         // SAFETY: The helper checks the number.
-        unsafe { bindings::cpu_is_elsewhere(self.cpu.read_once()) }
+        unsafe { bindings::cpu_is_elsewhere(self.cpu.load(Relaxed)) }
     }
 
     /// Its place among the items that have been queued on its CPU.
-    #[inline]
-    pub(crate) fn ticket(&self) -> u32 {
-        self.ticket.read_once()
+    pub(crate) fn position(&self) -> u32 {
+        self.position.load(Relaxed)
     }
 
     /// Tells it from every other work item that exists.
@@ -285,11 +278,10 @@ impl<T: Task> Work<T> {
     }
 
     /// Whether this is the item of `task`. The first task to ask becomes its owner.
-    #[inline(always)]
     fn belongs_to(&self, task: &Arc<T>) -> bool {
         let raw = Arc::as_ptr(task).cast_mut().cast();
         // INVARIANT: A second task that claims this work item is ignored.
-        self.owner.read_once() == raw
+        self.owner.load(Relaxed) == raw
             || self.owner.cmpxchg(ptr::null_mut(), raw, Full).is_ok()
             || self.owner.load(Relaxed) == raw
     }
@@ -298,7 +290,7 @@ impl<T: Task> Work<T> {
     fn bury(task: Pin<UniqueArc<T>>) {
         let task = Arc::from(task);
         let work = task.work();
-        work.stopped.write_once(1);
+        work.stopped.store(1, Relaxed);
         if work.belongs_to(&task) {
             let (queue, now) = (work.queue.as_ptr(), work.now.get());
             // INVARIANT: The item is not pending, or it would have a reference. It gets this one.
@@ -323,9 +315,12 @@ impl<T: Task> Work<T> {
         self.lend(task, || unsafe {
             let (queue, now) = (self.queue.as_ptr(), self.now.get());
             match self.queue.0.is_per_cpu {
-                true => {
-                    bindings::queue_work_on(self.cpu.read_once(), queue, now, self.ticket.as_ptr())
-                }
+                true => bindings::queue_work_on(
+                    self.cpu.load(Relaxed),
+                    queue,
+                    now,
+                    self.position.as_ptr(),
+                ),
                 false => bindings::queue_work(queue, now),
             }
         });
@@ -337,7 +332,7 @@ impl<T: Task> Work<T> {
         let due = now_ms() + ms;
         // A timer that is due may still be waiting for its tick. One that is firing now kicks the
         // task, which then asks again.
-        let is_covered = || ms > 0 && self.due.read_once() <= due;
+        let is_covered = || ms > 0 && self.due.load(Relaxed) <= due;
         if is_covered() {
             return;
         }
@@ -345,7 +340,7 @@ impl<T: Task> Work<T> {
         if self.is_stopped() || is_covered() {
             return;
         }
-        self.due.write_once(due);
+        self.due.store(due, Relaxed);
         // SAFETY: As in `queue_now`. The call returns whether the item was pending already.
         self.lend(task, || unsafe {
             !bindings::mod_delayed_work(self.queue.as_ptr(), self.later.get(), ms as u32)
@@ -357,7 +352,7 @@ impl<T: Task> Work<T> {
     /// The caller must be taking over the reference of an item that was pending.
     unsafe fn take_reference(&self) -> Arc<T> {
         // SAFETY: By the type invariant, `owner` is the task that the reference is to.
-        unsafe { Arc::from_raw(self.owner.read_once().cast_const().cast()) }
+        unsafe { Arc::from_raw(self.owner.load(Relaxed).cast_const().cast()) }
     }
 
     /// # Safety
@@ -387,7 +382,7 @@ impl<T: Task> Work<T> {
             (*container_of!(Opaque::cast_from(later), Self, later)).take_reference()
         };
         let timer = task.work().timer_lock.lock();
-        task.work().due.write_once(u64::MAX);
+        task.work().due.store(u64::MAX, Relaxed);
         drop(timer);
         task.kick();
     }

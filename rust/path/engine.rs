@@ -1,137 +1,121 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The work item that turns misses into entries.
-//!
-//! A [`Waiter`] is a question. It walks, and joins the [`Flight`] for the key that it lacks. A
-//! flight goes to the resolver, and then to a [`Station`]'s SA or to one of the [`Probes`]. A stock
-//! ULP's question also needs a flight to the destination, in [`stock`].
+//! The engine: the one work item that turns misses into entries.
 
-mod confirmer;
-mod fabric;
-mod flights;
-mod inquiries;
-mod overdue;
-mod probes;
-mod station;
-mod stock;
-mod subscription;
-mod topology;
-mod upkeep;
-mod waiters;
-
-pub(super) use self::waiters::Waiter;
-use self::{flights::Flight, probes::Probes, station::Station, waiters::Trigger};
-use super::Service;
-use crate::{
-    os::{fifo::Fifo, index::Index, net::NetId, time::now_ms},
-    proto::path::key::Key,
+use super::{
+    cache::Port,
+    context::Context,
+    invalidation::topology::Topology,
+    pending::{Deadline, Inbox, Pending},
+    resolver::ResolverAnswer,
+    sources::Sources,
 };
-use kernel::{
-    prelude::*,
-    rbtree::RBTree,
-    sync::{atomic::Full, Arc},
-};
+use crate::{os::net::NetId, rdma::Transport};
+use kernel::{prelude::*, sync::Arc};
 
-const NEVER: u64 = u64::MAX;
-/// How long to wait for memory.
-const RETRY_MS: u64 = 50;
-
-/// The earliest of some times.
-#[derive(Clone, Copy)]
-struct Alarm(u64);
-
-impl Alarm {
-    fn set(&mut self, time: u64) {
-        self.0 = self.0.min(time);
-    }
-
-    /// Whether it is due. Its owner then has to set it again.
-    fn rings(&mut self, now: u64) -> bool {
-        let rings = self.0 <= now;
-        if rings {
-            self.0 = NEVER;
-        }
-        rings
-    }
-}
-
+/// The three parts of the engine, and the order in which they work.
+///
+/// The [`Service`](super::Service) has one engine, under a mutex. The service's work item calls
+/// [`Self::run`]. Other tasks take the mutex for single steps, such as adding a port, and then wake
+/// the work item. The engine may sleep for memory, but never waits for the fabric.
+#[derive(Default)]
 pub(super) struct Engine {
-    stations: KVec<Station>,
-    /// The view lags behind the stations, for want of memory.
-    view_is_old: bool,
-    /// The next view may change any answer.
-    ports_have_news: bool,
-    waiters: RBTree<u64, Waiter>,
-    /// The waiters, by what makes each walk again.
-    triggers: Index<Trigger>,
-    flights: RBTree<Key, Flight>,
-    /// The flights, by when each has rested or has waited long enough for the resolver.
-    timers: Index<(u64, Key)>,
-    /// Flights that are to start.
-    starting: Fifo<Key>,
-    /// Flights that wait for the resolver, by the ID of their question.
-    inquiries: RBTree<(NetId, u64), Key>,
-    probes: Probes,
-    /// For the earliest scan of any store.
-    scan_alarm: Alarm,
-    /// For whatever else a run has put off.
-    alarm: Alarm,
+    pub(super) topology: Topology,
+    pub(super) pending: Pending,
+    pub(super) sources: Sources,
 }
 
 impl Engine {
-    pub(super) fn new() -> Self {
-        Self {
-            stations: KVec::new(),
-            view_is_old: false,
-            ports_have_news: false,
-            waiters: RBTree::new(),
-            flights: RBTree::new(),
-            timers: Index::default(),
-            starting: Fifo::default(),
-            inquiries: RBTree::new(),
-            probes: Probes::default(),
-            triggers: Index::default(),
-
-            scan_alarm: Alarm(NEVER),
-
-            alarm: Alarm(NEVER),
+    /// Does all that there is to do, and returns the time at which there will be more.
+    pub(super) fn run(&mut self, cx: &Context, inbox: &Inbox) -> u64 {
+        let mut next_run = Deadline::default();
+        // The flag is taken before the ports are read, so that the walks below see the ports as they
+        // were after the change. A later change sets the flag again, and brings another run.
+        let everything_changed = cx.take_everything_changed();
+        if self.update_ports(cx).is_err() {
+            next_run.retry_soon();
         }
+        let Self {
+            topology,
+            pending,
+            sources,
+        } = self;
+
+        // Answers come first, so that a waiter does not time out while its answer is at hand.
+        sources.sa.handle_completions(cx, pending);
+        sources.routing.handle_completions(cx, pending);
+
+        if pending.handle_inbox(cx, inbox) {
+            next_run.lower_to(0);
+        }
+        pending.handle_changes(cx, everything_changed);
+        pending.handle_timers(cx);
+        sources.handle_timers(cx, topology, pending);
+        pending.refresher.run(cx, &mut pending.fetches);
+
+        // Last, so that whatever the steps above have started goes out in this run.
+        sources.send(cx, topology, pending, &mut next_run);
+        next_run.time().min(pending.next_due())
     }
 
-    /// Drops all that refers to the service.
-    pub(super) fn clear(&mut self) {
-        *self = Self::new();
+    /// Reads the ports that have had events, and publishes a new view. A port that has lost its SA
+    /// or has a new one cancels its requests, and their fetches start again.
+    pub(super) fn update_ports(&mut self, cx: &Context) -> Result {
+        self.topology.update(cx, |port, has_new_sa| {
+            self.sources
+                .sa
+                .update_port(cx, &mut self.pending.fetches, port, has_new_sa);
+        })
     }
 
-    /// Does what there is to do, and tells when there will be more.
-    pub(super) fn run(&mut self, service: &Arc<Service>) -> u64 {
-        self.alarm = Alarm(NEVER);
-        let news = service.news.xchg(false, Full);
-        self.follow_ports(service);
-        self.take_replies(service);
-        self.take_confirmations(service);
-        self.poll_probes(service);
-        self.admit_waiters(service);
-        self.review_waiters(service, news);
-        self.review_flights(service);
-        self.keep_up(service);
-        self.start_flights(service);
-        self.send_requests(service);
-        self.send_confirmations(service);
-        let alarms = [
-            self.alarm,
-            Alarm(self.next_waiter_due()),
-            Alarm(self.next_flight_due()),
-            self.scan_alarm,
-        ];
-        alarms.iter().fold(NEVER, |time, alarm| time.min(alarm.0))
+    /// Adds all of a device's ports, or none.
+    pub(super) fn add_ports(&mut self, cx: &Context, ports: &[Arc<Port>]) -> Result {
+        let added = ports.iter().try_for_each(|port| {
+            let view = self.topology.add_port(port)?;
+            if port.transport == Transport::InfiniBand {
+                self.sources.sa.add_port(view)?;
+                self.pending.refresher.add_port(port.serial)?;
+            }
+            Ok(())
+        });
+        added.inspect_err(|_| self.remove_ports(cx, ports))
     }
 
-    fn retry_soon(&mut self) {
-        self.alarm.set(now_ms() + RETRY_MS);
+    /// On return the engine has no MAD agent or rdma_cm ID on the ports.
+    pub(super) fn remove_ports(&mut self, cx: &Context, ports: &[Arc<Port>]) {
+        self.topology.remove_ports(cx, ports);
+        for port in ports {
+            self.sources
+                .sa
+                .remove_port(&mut self.pending.fetches, port.serial);
+            self.sources
+                .routing
+                .remove_port(&mut self.pending.fetches, port.serial);
+            self.pending.refresher.remove_port(port.serial);
+        }
+        // Without memory for a new view the ports stay hidden in the old, and the next run retries.
+        let _ = self.update_ports(cx);
+        cx.report_all_invalidated();
     }
 
-    fn station(&mut self, serial: u32) -> Option<&mut Station> {
-        self.stations.iter_mut().find(|it| it.port.serial == serial)
+    /// Takes the answers of the resolver of `net` to its query `id`. Fails with `ENOENT` if no fetch
+    /// waits for them any more.
+    pub(super) fn handle_resolver_answer(
+        &mut self,
+        cx: &Context,
+        net: NetId,
+        id: u64,
+        answers: &[ResolverAnswer],
+        lifetime_ms: Option<u32>,
+    ) -> Result {
+        let key = self.pending.fetches.with_resolver(net, id).ok_or(ENOENT)?;
+        self.sources.handle_resolver_answer(
+            cx,
+            &self.topology,
+            &mut self.pending,
+            &key,
+            answers,
+            lifetime_ms,
+        )
     }
 }

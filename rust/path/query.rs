@@ -1,31 +1,41 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Questions and answers.
+//! What the path service is asked, and what it answers.
+//!
+//! A [`Query`] is plain data, and is all that a walk through the cache needs. A query that misses
+//! has to outlive its caller's arguments, and so becomes an [`OwnedQuery`]. [`AsyncQuery`] says what
+//! the engine is to do with it.
 
-use super::{Dest, Hints};
 use crate::{
     bindings,
     os::{
         crypto, interface,
         net::{Net, NetId},
     },
-    proto::path::dest::{split_zone, HostName},
-    rdma::{DeviceId, Gid, PathRecord, Wire},
+    proto::path::{
+        dest::{split_zone, Dest, HostName},
+        key::{Hints, Key},
+        sa::Pattern,
+    },
+    rdma::{DeviceId, Gid, PathRecord, Transport},
 };
 use kernel::prelude::*;
 
-/// A destination, in little space.
+/// How long a query waits for its answer, unless its caller says otherwise.
+pub(super) const DEFAULT_TIMEOUT_MS: u32 = 10_000;
+
+/// A [`Dest`] in the form that cache keys have. A name is replaced by its digest.
 #[derive(Clone, Copy, PartialEq)]
-// A wide tag aligns the GIDs, so that they move as words.
+// A wide tag aligns the GIDs, so that they are copied and compared as words.
 #[repr(u64)]
-pub(crate) enum Subject {
+pub(crate) enum CompactDest {
     Gid(Gid),
     Address(Gid),
-    /// Its SHA-256.
+    /// The name's SHA-256, in two halves.
     Name([Gid; 2]),
 }
 
-impl Subject {
+impl CompactDest {
     pub(crate) fn of(dest: &Dest) -> Self {
         match dest {
             Dest::Gid(gid) => Self::Gid(*gid),
@@ -35,26 +45,29 @@ impl Subject {
         }
     }
 
-    /// What the ledgers know it by.
-    pub(super) fn mark(&self) -> &Gid {
+    /// The 16 bytes that go into [`Key::dest`], and by which events name the destination.
+    pub(super) fn as_gid(&self) -> &Gid {
         let (Self::Gid(gid) | Self::Address(gid) | Self::Name([gid, _])) = self;
         gid
     }
 }
 
-/// Which entries of the cache will do.
+/// Which cached entries may answer a query.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Freshness {
+    /// For a ULP that reports failures. It gets a stale path at once where there is no fresh one.
     Any,
-    /// For a ULP that never reports a failure. It gets a cached path only from the engine, once the
-    /// destination has confirmed it, and a stale one only while the SA is away.
+    /// For a stock ULP, which never reports a failure. It gets a cached path only after the
+    /// destination has confirmed the path, and a stale path only while the SA is away.
     Stock,
-    /// The same, for one connection of a program, which names no service but does not keep the path.
+    /// As `Stock`, for one connection of a program. The program names no service ID, as IPoIB does
+    /// not, but unlike IPoIB it does not keep the path.
     Connection,
-    /// No path that is cached or preloaded, though names may be.
+    /// No cached or preloaded path will do, although a cached name will.
     Fabric,
-    /// For work that nobody waits for. The SA's last word stands until an event voids it, however
-    /// old that is, and is renewed only as the port's budget allows. A neighbour is solicited last.
+    /// For work that nobody waits for. The SA's last answer is used, however old, until an event
+    /// invalidates it, and is refreshed only as the port's budget allows. A neighbour is solicited
+    /// with low priority.
     Background,
 }
 
@@ -64,10 +77,10 @@ impl Freshness {
     }
 }
 
-/// A question. What is 0 or `None` is left to the service.
+/// A question about one path. The service chooses whatever is 0 or `None`.
 #[derive(Clone, Copy)]
 pub(crate) struct Query {
-    pub(crate) subject: Subject,
+    pub(crate) dest: CompactDest,
     pub(crate) net: NetId,
     pub(crate) device: Option<DeviceId>,
     pub(crate) port: u32,
@@ -77,16 +90,15 @@ pub(crate) struct Query {
     pub(crate) pkey: u16,
     pub(crate) hints: Hints,
     pub(crate) reversible: bool,
-    /// Whether the asker may use InfiniBand ports.
+    /// Whether the caller may use InfiniBand ports.
     pub(crate) infiniband: bool,
     pub(crate) freshness: Freshness,
 }
 
 impl Query {
-    #[inline]
-    pub(crate) fn new(subject: Subject, net: NetId) -> Self {
+    pub(crate) fn new(dest: CompactDest, net: NetId) -> Self {
         Self {
-            subject,
+            dest,
             net,
             device: None,
             port: 0,
@@ -100,41 +112,98 @@ impl Query {
         }
     }
 
-    pub(crate) fn to(dest: &Dest, net: NetId) -> Self {
-        Self {
-            ifindex: dest.zone(),
-            ..Self::new(Subject::of(dest), net)
-        }
-    }
-
-    /// Whether a stock ULP may keep the answer for good, as IPoIB does. Those that ask anew for
-    /// each connection, as SRP and rdma_cm do, name its service.
-    pub(super) fn is_kept(&self) -> bool {
+    /// Whether the caller may keep the path for good, as IPoIB does. Stock ULPs that ask anew for
+    /// each connection, as SRP and rdma_cm do, can be told apart because they name a service ID.
+    pub(super) fn caller_keeps_path(&self) -> bool {
         self.freshness == Freshness::Stock && self.hints.service_id.is_none()
     }
 }
 
-/// A query, with what it takes to ask others.
+/// A [`Query`], with what a fetch needs besides: the text of a name, and a hold on the namespace.
 #[derive(Clone)]
-pub(crate) struct Question {
+pub(crate) struct OwnedQuery {
     pub(crate) query: Query,
     pub(super) name: Option<HostName>,
-    /// Asks for the path to the name's address at this position, and then keeps to that address.
-    /// Otherwise any address that has a path will do.
-    pub(crate) choice: Option<u8>,
+    /// For a name, asks for the path to the address with this index, and then keeps to that address.
+    /// With `None`, any of the name's addresses that has a path will do.
+    pub(crate) address_index: Option<u8>,
     pub(super) net: Net,
 }
 
-impl Question {
+impl OwnedQuery {
     pub(crate) fn new(dest: Dest, net: Net) -> Self {
         Self {
-            query: Query::to(&dest, net.id()),
-            choice: None,
+            query: Query {
+                ifindex: dest.zone(),
+                ..Query::new(CompactDest::of(&dest), net.id())
+            },
+            address_index: None,
             name: match dest {
                 Dest::Name(name) => Some(name),
                 _ => None,
             },
             net,
+        }
+    }
+
+    /// For a stock ULP's query about a GID, which needs no name and no namespace's routes.
+    pub(super) fn of_stock_ulp(query: Query) -> Self {
+        Self {
+            query,
+            name: None,
+            address_index: None,
+            net: Net::initial(),
+        }
+    }
+}
+
+/// A query that the engine answers later.
+pub(crate) enum AsyncQuery {
+    /// Asks for one answer.
+    Path(OwnedQuery),
+    /// Asks for the first answer, and for each later one that differs from the last.
+    Watch(OwnedQuery),
+    /// Asks the SA of the port with this serial number for its first record that matches. No cache
+    /// key can express the pattern, so the answer is not cached.
+    Verbatim(u32, Pattern),
+    /// Asks for one key to be fetched, with no walk: a table of paths, or the GID of an address.
+    Key(Key),
+}
+
+impl AsyncQuery {
+    /// The query that is walked through the cache, if any is.
+    pub(super) fn walked(&self) -> Option<&OwnedQuery> {
+        match self {
+            Self::Path(owned) | Self::Watch(owned) => Some(owned),
+            Self::Verbatim(..) | Self::Key(_) => None,
+        }
+    }
+
+    pub(super) fn is_watch(&self) -> bool {
+        matches!(self, Self::Watch(_))
+    }
+
+    /// The namespace that asks.
+    pub(super) fn net(&self) -> NetId {
+        self.walked()
+            .map_or_else(NetId::initial, |owned| owned.query.net)
+    }
+}
+
+/// The answer to an [`AsyncQuery`].
+#[derive(Clone, Copy)]
+pub(crate) enum Answer {
+    Path(Path),
+    /// The number of paths that a table has put into the cache.
+    PathCount(u32),
+    Gid(Gid),
+}
+
+impl Answer {
+    pub(super) fn into_path(self) -> Result<Path> {
+        match self {
+            Self::Path(path) => Ok(path),
+            Self::PathCount(_) | Self::Gid(_) => Err(EINVAL),
         }
     }
 }
@@ -150,6 +219,7 @@ pub(crate) enum Source {
     Route = bindings::FERRY_SOURCE_ROUTE as u8,
 }
 
+/// A path record, and the local port to use it from.
 #[derive(Clone, Copy)]
 pub(crate) struct Path {
     pub(crate) record: PathRecord,
@@ -157,29 +227,31 @@ pub(crate) struct Path {
     pub(crate) port: u32,
     /// 0 on InfiniBand.
     pub(crate) ifindex: u32,
-    /// The destination's IP address and the interface, if IPoIB found it in this partition.
+    /// The destination's IP address and the interface, if IPoIB found the GID in this partition.
     pub(crate) ipoib: Option<(Gid, u32)>,
-    pub(crate) wire: Wire,
+    pub(crate) transport: Transport,
     pub(crate) source: Source,
     pub(crate) stale: bool,
     pub(crate) expires: u64,
 }
 
 impl Path {
-    /// Whether packets would go the same way.
+    fn has_port_of(&self, other: &Self) -> bool {
+        (self.device, self.port, self.ifindex) == (other.device, other.port, other.ifindex)
+    }
+
+    /// Whether packets would go the same way on both paths.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
-        let essence = |path: &Self| (path.device, path.port, path.ifindex, path.record);
-        essence(self) == essence(other)
+        self.has_port_of(other) && self.record == other.record
     }
 
     /// Whether a connection that was made with this path still works now that the path is `new`.
     pub(crate) fn survives(&self, new: &Self) -> bool {
-        let port = |path: &Self| (path.device, path.port, path.ifindex);
-        port(self) == port(new) && self.record.survives(&new.record)
+        self.has_port_of(new) && self.record.survives(&new.record)
     }
 }
 
-/// Reads a name, or a link-local address with its interface in `net`. Any context.
+/// Parses a name, or a link-local address with an interface of `net` after its `%`. Any context.
 pub(crate) fn dest_named(text: &[u8], net: impl FnOnce() -> Net) -> Result<Dest> {
     match split_zone(text) {
         Some((address, zone)) => Ok(Dest::LinkLocal(

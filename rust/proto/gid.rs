@@ -33,13 +33,11 @@ impl Gid {
     pub const ZERO: Self = Self([0; 16]);
 
     /// Whether this is [`Self::ZERO`].
-    #[inline]
     pub fn is_zero(&self) -> bool {
         u128::from_ne_bytes(self.0) == 0
     }
 
     /// The subnet prefix.
-    #[inline]
     pub fn prefix(&self) -> u64 {
         (u128::from_be_bytes(self.0) >> 64) as u64
     }
@@ -73,7 +71,6 @@ impl Gid {
 }
 
 impl From<IpAddr> for Gid {
-    #[inline]
     fn from(address: IpAddr) -> Self {
         Self(match address {
             IpAddr::V4(address) => address.to_ipv6_mapped().octets(),

@@ -13,10 +13,10 @@
 //! order. A message needs only the last two. Imports point the same way.
 
 pub mod admission;
-mod backoff;
 mod blocks;
 pub mod channel;
 pub mod device;
+mod dial_timer;
 pub mod frame;
 pub mod handshake;
 pub mod hello;
@@ -259,7 +259,6 @@ impl Error {
 /// The place in its session's table that a channel's ID stands for.
 ///
 /// That is the ID's low 9 and top 6 bits. Those between count the IDs that have been given out.
-#[inline(always)]
 fn place_of(id: u32) -> usize {
     ((id & 0x1ff) | ((id >> 26) << 9)) as usize
 }

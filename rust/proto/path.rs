@@ -4,11 +4,11 @@
 
 pub mod confirm;
 pub mod dest;
+pub mod expiry;
+pub mod invalidation;
 pub mod key;
-pub mod ledger;
-pub mod life;
 pub mod ls;
 pub mod notices;
-pub mod pace;
 pub mod routes;
 pub mod sa;
+pub mod sa_load;

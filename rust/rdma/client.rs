@@ -31,14 +31,14 @@ pub(crate) enum PortEvent {
     Reregister,
 }
 
-/// A user of devices. It and its [`Tenant`]s are called in process context.
+/// A user of devices. It and its [`DeviceClient`]s are called in process context.
 pub(crate) trait Client: Send + Sync {
     /// A device has come, to the namespace `home`.
-    fn add(self: Arc<Self>, device: &Device, home: NetId) -> Result<KBox<dyn Tenant>>;
+    fn add(self: Arc<Self>, device: &Device, home: NetId) -> Result<KBox<dyn DeviceClient>>;
 }
 
 /// A client's use of one device.
-pub(crate) trait Tenant: Send + Sync {
+pub(crate) trait DeviceClient: Send + Sync {
     /// Events are being delivered from now on.
     fn start(&self);
 
@@ -54,9 +54,9 @@ pub(crate) trait Tenant: Send + Sync {
 
 /// A device's client data.
 #[repr(C)]
-struct Tenancy {
+struct ClientData {
     handler: Opaque<bindings::ib_event_handler>,
-    tenant: KBox<dyn Tenant>,
+    client: KBox<dyn DeviceClient>,
 }
 
 struct Registry {
@@ -112,19 +112,19 @@ unsafe extern "C" fn on_add(raw: *mut bindings::ib_device) -> c_int {
                 NetId::of(bindings::rdma_dev_net(raw)),
             )
         };
-        let room = KBox::<Tenancy>::new_uninit(GFP_KERNEL)?;
+        let room = KBox::<ClientData>::new_uninit(GFP_KERNEL)?;
         let handler = Opaque::new(bindings::ib_event_handler {
             device: raw,
             handler: Some(on_event),
             ..Default::default()
         });
-        let tenant = registry.client.clone().add(&device, home)?;
-        let tenancy = KBox::into_raw(KBox::write(room, Tenancy { handler, tenant }));
-        // SAFETY: The tenancy stays where it is until `on_remove` has unregistered its handler.
+        let client = registry.client.clone().add(&device, home)?;
+        let data = KBox::into_raw(KBox::write(room, ClientData { handler, client }));
+        // SAFETY: The data stays where it is until `on_remove` has unregistered its handler.
         unsafe {
-            bindings::ib_set_client_data(raw, registry.raw.get(), tenancy.cast());
-            bindings::ib_register_event_handler(tenancy.cast());
-            (*tenancy).tenant.start();
+            bindings::ib_set_client_data(raw, registry.raw.get(), data.cast());
+            bindings::ib_register_event_handler(data.cast());
+            (*data).client.start();
         }
         Ok(0)
     })
@@ -136,22 +136,22 @@ unsafe extern "C" fn on_add(raw: *mut bindings::ib_device) -> c_int {
 unsafe extern "C" fn on_remove(_device: *mut bindings::ib_device, data: *mut c_void) {
     // SAFETY: The data is the box that `on_add` made, whose handler is first in it. Unregistering
     // that waits for its calls.
-    let tenancy = unsafe {
+    let data = unsafe {
         bindings::ib_unregister_event_handler(data.cast());
-        KBox::<Tenancy>::from_raw(data.cast())
+        KBox::<ClientData>::from_raw(data.cast())
     };
-    tenancy.tenant.remove();
+    data.client.remove();
 }
 
 /// # Safety
 ///
-/// Only for the RDMA core to call, with the handler of a [`Tenancy`].
+/// Only for the RDMA core to call, with the handler of a [`ClientData`].
 unsafe extern "C" fn on_event(
     handler: *mut bindings::ib_event_handler,
     event: *mut bindings::ib_event,
 ) {
-    // SAFETY: The handler is first in its tenancy, and the event is valid during the call.
-    let (tenancy, event) = unsafe { (&*handler.cast::<Tenancy>(), &*event) };
+    // SAFETY: The handler is first in its data, and the event is valid during the call.
+    let (data, event) = unsafe { (&*handler.cast::<ClientData>(), &*event) };
     let kind = match event.event {
         bindings::IB_EVENT_PORT_ACTIVE => PortEvent::Active,
         bindings::IB_EVENT_PORT_ERR => PortEvent::Down,
@@ -164,7 +164,7 @@ unsafe extern "C" fn on_event(
     };
     // SAFETY: These events name a port.
     let port = unsafe { *event.element.port_num };
-    tenancy.tenant.port_event(port, kind);
+    data.client.port_event(port, kind);
 }
 
 /// # Safety
@@ -173,5 +173,5 @@ unsafe extern "C" fn on_event(
 unsafe extern "C" fn on_rename(_device: *mut bindings::ib_device, data: *mut c_void) {
     // SAFETY: The data is the box that `on_add` made. The core holds the lock of the client data,
     // which a removal takes before it calls `on_remove`.
-    unsafe { &*data.cast::<Tenancy>() }.tenant.renamed();
+    unsafe { &*data.cast::<ClientData>() }.client.renamed();
 }

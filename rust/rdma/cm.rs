@@ -29,7 +29,7 @@ pub(crate) use self::{
     event::{CmEvent, PrivateData},
     listener::{Listener, Request},
 };
-use super::{Device, PathRecord, Waker, Wire};
+use super::{Device, PathRecord, Transport, Waker};
 use crate::{
     bindings,
     os::{interface, net::Net},
@@ -113,10 +113,10 @@ impl RawId {
     }
 
     /// Keeps an unbound id to iWARP devices, or off them. One interface may have both kinds.
-    fn restrict(&self, wire: Wire) -> Result {
-        let node_type = match wire {
-            Wire::InfiniBand | Wire::Roce => bindings::RDMA_NODE_IB_CA,
-            Wire::Iwarp => bindings::RDMA_NODE_RNIC,
+    fn restrict(&self, transport: Transport) -> Result {
+        let node_type = match transport {
+            Transport::InfiniBand | Transport::Roce => bindings::RDMA_NODE_IB_CA,
+            Transport::Iwarp => bindings::RDMA_NODE_RNIC,
         };
         // SAFETY: The id is live.
         to_result(unsafe { bindings::rdma_restrict_node_type(self.as_ptr(), node_type as u8) })
@@ -155,13 +155,17 @@ impl Drop for RawId {
 /// The device and port that have the local address `source`, among iWARP's or among the others.
 ///
 /// `on` is the namespace, and the interface to prefer or 0.
-pub(crate) fn local_port(on: (&Net, u32), source: &Address, wire: Wire) -> Result<(Device, u32)> {
+pub(crate) fn local_port(
+    on: (&Net, u32),
+    source: &Address,
+    transport: Transport,
+) -> Result<(Device, u32)> {
     extern "C" fn ignore(_: *mut bindings::rdma_cm_id, _: *mut bindings::rdma_cm_event) -> c_int {
         0
     }
     // SAFETY: The handler uses no context, and returns 0.
     let id = unsafe { RawId::new(on.0, source, Some(ignore), ptr::null()) }?;
-    id.restrict(wire)?;
+    id.restrict(transport)?;
     id.keep_to(on, source);
     id.bind(*source)?;
     // SAFETY: The id is live and bound, so this member is final.
@@ -240,7 +244,7 @@ impl CmId {
     ///
     /// `on` is as for [`local_port`].
     pub(crate) fn resolve(
-        wire: Wire,
+        transport: Transport,
         on: (&Net, u32),
         source: &Address,
         destination: &Address,
@@ -253,7 +257,7 @@ impl CmId {
         let id = unsafe { RawId::new(on.0, destination, Some(on_event), context) }?;
         // INVARIANT: The id was made with this handler and context.
         let this = Self(Arc::new(Inner { id, state }, GFP_KERNEL)?);
-        this.0.id.restrict(wire)?;
+        this.0.id.restrict(transport)?;
         this.0.id.keep_to(on, source);
 
         // SAFETY: The id is live, and rdma_cm copies the addresses.
@@ -299,7 +303,10 @@ impl CmId {
     /// The timeout is not negotiated, so each end calls this before it connects or accepts. On
     /// InfiniBand it follows from the SA's packet lifetime, and iWARP leaves loss to TCP.
     pub(crate) fn retransmit_within(&self, ms: u32) {
-        if self.binding().is_none_or(|it| it.wire != Wire::Roce) {
+        if self
+            .binding()
+            .is_none_or(|it| it.transport != Transport::Roce)
+        {
             return;
         }
         let units = u64::from(ms) * 1_000_000 / 2 / 4096;
@@ -330,7 +337,7 @@ impl CmId {
         let is_active_roce = state
             .binding
             .as_ref()
-            .is_some_and(|it| it.wire == Wire::Roce && !it.passive);
+            .is_some_and(|it| it.transport == Transport::Roce && !it.passive);
         if is_active_roce && state.routed && !state.claimed {
             // SAFETY: The route is resolved, and rdma_cm reads it next when it connects, which takes a
             // claimed id. The lock keeps `Self::path` away.

@@ -20,10 +20,7 @@ use kernel::{
 };
 
 use super::{pd::Domain, Waker};
-use crate::{
-    bindings,
-    os::{cpu, once::ReadOnce},
-};
+use crate::{bindings, os::cpu};
 
 /// Completions taken from the device in one call.
 const BATCH: usize = 16;
@@ -39,7 +36,6 @@ pub(crate) struct Polled(c_int);
 
 impl Turn<'_> {
     /// Has the softirq run again, once other queues have had their turn.
-    #[inline(always)]
     pub(crate) fn again(self) -> Polled {
         Polled(self.budget)
     }
@@ -49,7 +45,6 @@ impl Turn<'_> {
     ///
     /// Until then interrupts are lost. So the caller has to hold whatever lock keeps a thread from
     /// arming the queue.
-    #[inline(always)]
     pub(crate) fn end(self, arm: impl FnOnce() -> bool) -> Polled {
         let softirq = self.handlers.softirq.get();
         // SAFETY: A turn exists only in the softirq's own function, which then returns less than its
@@ -98,9 +93,8 @@ impl Handlers {
         self.waker.as_arc_borrow().wake();
     }
 
-    #[inline]
     pub(super) fn is_raised(&self) -> bool {
-        self.is_broken.read_once() != 0
+        self.is_broken.load(Relaxed) != 0
     }
 }
 
@@ -173,19 +167,16 @@ impl CompletionQueue {
         self.cq
     }
 
-    #[inline]
     pub(super) fn handlers(&self) -> &Arc<Handlers> {
         &self.handlers
     }
 
     /// Whether completions of the latest batch are left.
-    #[inline]
     fn has_unread(&self) -> bool {
         !self.unread.is_empty()
     }
 
     /// Whether the latest batch was short, and has all been taken.
-    #[inline]
     pub(super) fn seems_drained(&self) -> bool {
         !self.has_unread() && self.unread.end < BATCH
     }
@@ -195,7 +186,6 @@ impl CompletionQueue {
     }
 
     /// Asks the device for a batch, unless some of the last is left. Returns whether there is any.
-    #[inline(always)]
     pub(super) fn fetch(&mut self) -> bool {
         if self.unread.is_empty() {
             // SAFETY: The queue is live, and `batch` has room for this many.
@@ -210,7 +200,6 @@ impl CompletionQueue {
     }
 
     /// Takes the batch's oldest completion.
-    #[inline(always)]
     pub(super) fn next(&mut self) -> Option<WorkCompletion> {
         let wc = self.batch.get(self.unread.next()?)?;
         let invalidates = wc.wc_flags & bindings::IB_WC_WITH_INVALIDATE as c_int != 0;
@@ -226,7 +215,6 @@ impl CompletionQueue {
     }
 
     /// Asks for an interrupt on the next completion. Returns true if some may be waiting already.
-    #[inline]
     pub(super) fn arm(&mut self) -> bool {
         let flags = bindings::IB_CQ_NEXT_COMP | bindings::IB_CQ_REPORT_MISSED_EVENTS;
         // SAFETY: The queue is live.

@@ -6,12 +6,13 @@ use crate::bindings;
 use core::{ops::RangeInclusive, ptr::NonNull};
 use kernel::prelude::*;
 
-/// What a port speaks.
+/// What a port speaks. The values are those of the field `wire` in the C API and in netlink.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Wire {
-    InfiniBand,
-    Roce,
-    Iwarp,
+#[repr(u8)]
+pub(crate) enum Transport {
+    InfiniBand = bindings::FERRY_WIRE_INFINIBAND as u8,
+    Roce = bindings::FERRY_WIRE_ROCE as u8,
+    Iwarp = bindings::FERRY_WIRE_IWARP as u8,
 }
 
 /// Tells devices apart, for as long as a [`Device`] of one of the two exists.
@@ -20,13 +21,11 @@ pub(crate) struct DeviceId(usize);
 
 impl DeviceId {
     /// The pointer need not be valid.
-    #[inline]
     pub(crate) fn of(device: *const bindings::ib_device) -> Self {
         Self(device as usize)
     }
 
     /// The pointer, for a C caller that has its own means of knowing that it is valid.
-    #[inline]
     pub(crate) fn as_ptr(self) -> *mut bindings::ib_device {
         self.0 as *mut bindings::ib_device
     }
@@ -73,12 +72,10 @@ impl Device {
         Self(device)
     }
 
-    #[inline]
     pub(crate) fn as_ptr(&self) -> *mut bindings::ib_device {
         self.0.as_ptr()
     }
 
-    #[inline]
     pub(crate) fn id(&self) -> DeviceId {
         DeviceId::of(self.as_ptr())
     }
@@ -100,7 +97,7 @@ impl Device {
     }
 
     /// `None` if there is no such port, or it speaks something else, such as Omni-Path.
-    pub(crate) fn wire(&self, port: u32) -> Option<Wire> {
+    pub(crate) fn transport(&self, port: u32) -> Option<Transport> {
         // SAFETY: The device is valid by the type invariant, its port data lives as long as it
         // does, and the port is checked first.
         let caps = unsafe {
@@ -109,13 +106,13 @@ impl Device {
         };
         let roce = bindings::RDMA_CORE_CAP_PROT_ROCE | bindings::RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP;
         if caps & roce != 0 {
-            Some(Wire::Roce)
+            Some(Transport::Roce)
         } else if caps & bindings::RDMA_CORE_CAP_PROT_IWARP != 0 {
-            Some(Wire::Iwarp)
+            Some(Transport::Iwarp)
         } else if caps & bindings::RDMA_CORE_CAP_OPA_MAD != 0 {
             None
         } else {
-            (caps & bindings::RDMA_CORE_CAP_IB_SA != 0).then_some(Wire::InfiniBand)
+            (caps & bindings::RDMA_CORE_CAP_IB_SA != 0).then_some(Transport::InfiniBand)
         }
     }
 

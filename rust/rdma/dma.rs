@@ -120,7 +120,6 @@ impl DmaBuffer {
     }
 
     /// Takes the first `len` bytes back from the device.
-    #[inline(always)]
     pub(super) fn sync_for_cpu(&mut self, len: usize) {
         if !self.needs_sync {
             return;
@@ -137,7 +136,6 @@ impl DmaBuffer {
     }
 
     /// Gives the first `len` bytes to the device.
-    #[inline(always)]
     pub(super) fn sync_for_device(&mut self, len: usize) {
         if !self.needs_sync {
             return;

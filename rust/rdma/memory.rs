@@ -37,7 +37,6 @@ impl List {
     /// # Safety
     ///
     /// The entry must be valid.
-    #[inline(always)]
     unsafe fn len(self) -> usize {
         // SAFETY: The caller vouches for the entry.
         unsafe {
@@ -53,7 +52,6 @@ impl List {
     /// # Safety
     ///
     /// The entry must be valid, and not the last of its list.
-    #[inline(always)]
     unsafe fn next(self) -> Self {
         match self {
             // SAFETY: The caller vouches for the entry.
@@ -69,7 +67,6 @@ impl List {
     /// # Safety
     ///
     /// The entry must be valid.
-    #[inline(always)]
     unsafe fn has_pages(self) -> bool {
         // SAFETY: The caller vouches for the entry, and the helper takes any address.
         unsafe {
@@ -119,7 +116,6 @@ impl ClientMemory {
     /// change, and Ferry and its
     /// devices must be free to access its pages, for as long as any copy of the result is used or
     /// any queue pair has it mapped.
-    #[inline]
     pub(crate) unsafe fn new(list: List, nents: u32, offset: u32, len: u32) -> Result<Self> {
         let mut this = Self {
             first: list,
@@ -159,7 +155,6 @@ impl ClientMemory {
     }
 
     /// Walks up to `len` bytes from `offset` on.
-    #[inline(always)]
     pub(super) fn pieces(&self, offset: u32, len: u32) -> Pieces {
         // INVARIANT: The range is cut to this value's.
         Pieces {
@@ -170,7 +165,6 @@ impl ClientMemory {
     }
 
     /// Calls `copy` with the address of each piece of a range, its position there, and its length.
-    #[inline(always)]
     fn each_address(&self, offset: u32, len: usize, mut copy: impl FnMut(*mut u8, usize, usize)) {
         let mut done = 0;
         for piece in self.pieces(offset, len.try_into().unwrap_or(u32::MAX)) {
@@ -183,7 +177,6 @@ impl ClientMemory {
 }
 
 impl Memory for ClientMemory {
-    #[inline(always)]
     fn size(&self) -> u32 {
         self.len
     }
@@ -237,7 +230,6 @@ pub(super) struct Pieces {
 impl Iterator for Pieces {
     type Item = Piece;
 
-    #[inline(always)]
     fn next(&mut self) -> Option<Piece> {
         if self.left == 0 {
             return None;

@@ -101,7 +101,7 @@ impl Join {
         mask: u64,
         waker: Waker,
     ) -> Result<Self> {
-        if device.wire(port) != Some(super::Wire::InfiniBand) {
+        if device.transport(port) != Some(super::Transport::InfiniBand) {
             return Err(EINVAL);
         }
         let shared = pin_init!(Shared {

@@ -84,7 +84,6 @@ impl PathRecord {
         }
     }
 
-    #[inline]
     pub(crate) fn from_parts(dgid: Gid, sgid: Gid, details: PathDetails) -> Self {
         zerocopy::transmute!(Parts {
             gids: [dgid, sgid],

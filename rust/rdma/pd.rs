@@ -60,7 +60,6 @@ impl Domain {
         Ok((Self(Arc::new(inner, GFP_KERNEL)?), binding))
     }
 
-    #[inline]
     pub(super) fn traits(&self) -> &Traits {
         &self.0.traits
     }

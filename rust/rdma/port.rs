@@ -2,7 +2,7 @@
 
 //! The state of a port.
 
-use super::{Device, Gid, Registered, Wire};
+use super::{Device, Gid, Registered, Transport};
 use crate::{bindings, os::net::NetId};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -55,18 +55,20 @@ pub(crate) struct PortState {
 
 impl PortState {
     pub(crate) fn read(device: &Registered<'_>, port: u32) -> Result<Self> {
-        let wire = device.wire(port).ok_or(ENODEV)?;
+        let transport = device.transport(port).ok_or(ENODEV)?;
         let mut this = Self::default();
         // SAFETY: The device is registered and has this port.
         for index in 0..unsafe { bindings::ib_port_gid_count(device.as_ptr(), port) } {
             let gid = gid_at(device, port, index).map(|(gid, _)| gid);
             // A slot to which the SM has given no GUID holds the bare prefix.
-            let gid = gid.filter(|gid| wire != Wire::InfiniBand || gid.0[8..] != [0; 8]);
-            if let Some(gid) = gid.filter(|gid| wire != Wire::Iwarp && !this.gids.contains(gid)) {
+            let gid = gid.filter(|gid| transport != Transport::InfiniBand || gid.0[8..] != [0; 8]);
+            if let Some(gid) =
+                gid.filter(|gid| transport != Transport::Iwarp && !this.gids.contains(gid))
+            {
                 this.gids.push(gid, GFP_KERNEL)?;
             }
         }
-        if wire == Wire::InfiniBand {
+        if transport == Transport::InfiniBand {
             this.read_subnet(device, port)?;
             return Ok(this);
         }
@@ -134,9 +136,9 @@ fn gid_at(device: &Device, port: u32, index: c_int) -> Option<(Gid, Option<Inter
 
 /// The GIDs of a RoCE port, each with the interface that it belongs to.
 pub(crate) fn roce_gids(device: &Device, port: u32) -> impl Iterator<Item = (Gid, Interface)> + '_ {
-    let count = match device.wire(port) {
+    let count = match device.transport(port) {
         // SAFETY: The device is valid, and has this port.
-        Some(Wire::Roce) => unsafe { bindings::ib_port_gid_count(device.as_ptr(), port) },
+        Some(Transport::Roce) => unsafe { bindings::ib_port_gid_count(device.as_ptr(), port) },
         _ => 0,
     };
     (0..count).filter_map(move |index| {

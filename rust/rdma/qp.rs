@@ -52,7 +52,7 @@ use super::{
     cm::{Binding, CmId},
     cq::{CompletionQueue, Handlers, Poll},
     pd::Domain,
-    Waker, Wire,
+    Transport, Waker,
 };
 use crate::{bindings, proto::msg::device::Extent};
 
@@ -98,7 +98,7 @@ impl Inner {
         let id = self.domain.id().as_ptr();
         // The IB CM sends a DREQ as the id is destroyed. One from `rdma_disconnect` would hold the
         // id until the port has sent it, which a sick port never does.
-        if self.binding.wire == Wire::Iwarp {
+        if self.binding.transport == Transport::Iwarp {
             // SAFETY: The domain keeps the id. The call fails harmlessly if that is not connected.
             unsafe { bindings::rdma_disconnect(id) };
         }
@@ -127,7 +127,6 @@ macro_rules! half {
         impl Deref for $half {
             type Target = $target;
 
-            #[inline(always)]
             fn deref(&self) -> &$target {
                 // SAFETY: Only this half reaches the cell, and it is borrowed.
                 unsafe { &*self.0.$field.get() }
@@ -135,7 +134,6 @@ macro_rules! half {
         }
 
         impl DerefMut for $half {
-            #[inline(always)]
             fn deref_mut(&mut self) -> &mut $target {
                 // SAFETY: Only this half reaches the cell, and it is borrowed exclusively.
                 unsafe { &mut *self.0.$field.get() }
@@ -186,7 +184,7 @@ impl QueuePair {
         let entries = u32::from(size.send_depth) + u32::from(size.receive_frames);
         let cq = CompletionQueue::new(&domain, entries, vector, waker)?;
         let chain = Chain::new(cq.handlers().clone(), size.send_depth)?;
-        let fence = (binding.wire == Wire::Iwarp).then(|| Fence::new(&domain));
+        let fence = (binding.transport == Transport::Iwarp).then(|| Fence::new(&domain));
         let bulk = Bulk::new(&domain, chain, size.sges.into(), fence.transpose()?);
         let mut sender = Sender::new(&domain, bulk, &size)?;
         let mut receiver = Receiver::new(cq, &size)?;

@@ -275,7 +275,6 @@ impl Table {
         self.len
     }
 
-    #[inline(always)]
     fn add(&mut self, piece: Piece) {
         if let Some(entry) = self.entries.get_mut(self.used).filter(|_| piece.len > 0) {
             // The DMA API chooses how to unmap by flags that it sets and never clears.

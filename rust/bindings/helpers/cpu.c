@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 /* Counts the module's work items that have been queued on each CPU's own pools. */
-static DEFINE_PER_CPU(atomic_t, tickets);
+static DEFINE_PER_CPU(atomic_t, works_queued);
 
 static bool is_elsewhere(u32 cpu)
 {
@@ -15,26 +15,26 @@ bool ferry_helper_cpu_is_elsewhere(u32 cpu)
 
 /*
  * A CPU that is not online means the caller's, and an item that queues itself
- * stays where it is. The ticket is only a hint.
+ * stays where it is. The position is only a hint.
  */
 bool ferry_helper_queue_work_on(u32 cpu, struct workqueue_struct *queue,
-				struct work_struct *work, u32 *ticket)
+				struct work_struct *work, u32 *position)
 {
 	guard(preempt)();
 	if (!is_elsewhere(cpu) || current_work() == work)
 		cpu = smp_processor_id();
 	if (!work_pending(work))
-		WRITE_ONCE(*ticket, atomic_inc_return(per_cpu_ptr(&tickets, cpu)));
+		WRITE_ONCE(*position, atomic_inc_return(per_cpu_ptr(&works_queued, cpu)));
 	return queue_work_on(cpu, queue, work);
 }
 
-enum ferry_rival ferry_helper_cpu_rival(u32 ticket)
+enum ferry_contention ferry_helper_cpu_contention(u32 position)
 {
 	if (need_resched() || !single_task_running())
-		return FERRY_RIVAL_TASK;
-	if (atomic_read(raw_cpu_ptr(&tickets)) != ticket)
-		return FERRY_RIVAL_WORK;
-	return FERRY_RIVAL_NONE;
+		return FERRY_CONTENTION_TASK;
+	if (atomic_read(raw_cpu_ptr(&works_queued)) != position)
+		return FERRY_CONTENTION_WORK;
+	return FERRY_CONTENTION_NONE;
 }
 
 u32 ferry_helper_cpu_spread(int node, u32 place)

@@ -118,7 +118,6 @@ fn cookie(vec: &ferry_vec, context: *mut c_void) -> [u64; 4] {
     ]
 }
 
-#[inline(always)]
 fn message(message: &Incoming, data: &[u8], buffer: Option<&Buffer>) -> ferry_msg {
     let mut msg = ferry_msg {
         size: size_of::<ferry_msg>(),

@@ -10,7 +10,6 @@ use crate::{
 use kernel::prelude::*;
 
 /// Whichever of the two counts. A `ferry_sg` keeps the type `FERRY_VEC_NONE`.
-#[inline(always)]
 pub(super) fn either(sg: &ferry_sg, vec: &ferry_vec) -> ferry_vec {
     match vec.type_ {
         bindings::FERRY_VEC_NONE => ferry_vec {
@@ -29,7 +28,6 @@ pub(super) fn either(sg: &ferry_sg, vec: &ferry_vec) -> ferry_vec {
 /// # Safety
 ///
 /// The entries must be of the stated type. The rest is as for [`ClientMemory::new`].
-#[inline(always)]
 pub(super) unsafe fn memory(vec: &ferry_vec, len: u32) -> Result<ClientMemory> {
     let list = match vec.type_ {
         bindings::FERRY_VEC_NONE | bindings::FERRY_VEC_SG => {

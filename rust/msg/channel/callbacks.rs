@@ -9,7 +9,7 @@ use super::{gate::FULL_WEIGHT, Buffer, Channel, ChannelRef, Guard, Kernel, Machi
 use crate::{
     account::Account,
     os::{
-        cpu::{self, NoSoftirq, Rival},
+        cpu::{self, Contention, NoSoftirq},
         task::NoIo,
         time::now_ms,
         trace_msg as trace,
@@ -40,7 +40,6 @@ enum Answer {
 }
 
 impl Answer {
-    #[inline(always)]
     fn give(self, machine: &mut Machine) {
         match self {
             Self::Accepted(answer) => machine.accepted(answer),
@@ -51,7 +50,6 @@ impl Answer {
     }
 }
 
-#[inline(always)]
 fn verdict<T>(result: Result<T>) -> Verdict<T> {
     match result {
         Ok(value) => Verdict::Take(value),
@@ -69,13 +67,11 @@ fn count_outcome(account: &Account, outcome: Outcome, count: u32) {
 }
 
 /// The copied part of the current message.
-#[inline(always)]
 fn copied<'a>(scratch: &'a [u8], message: &Incoming) -> &'a [u8] {
     scratch.get(..message.len).unwrap_or_default()
 }
 
 impl Channel {
-    #[inline(always)]
     fn receive(
         self: ArcBorrow<'_, Self>,
         handler: &mut dyn super::Handler,
@@ -91,7 +87,6 @@ impl Channel {
     }
 
     /// Handles an event with no lock held.
-    #[inline(always)]
     fn call(self: ArcBorrow<'_, Self>, callbacks: &mut Callbacks, event: &Event) -> Answer {
         let (handler, scratch) = (&mut *callbacks.handler, &*callbacks.scratch);
         match *event {
@@ -118,7 +113,6 @@ impl Channel {
         }
     }
 
-    #[inline(never)]
     fn call_for_other(
         self: ArcBorrow<'_, Self>,
         callbacks: &mut Callbacks,
@@ -155,7 +149,6 @@ impl Channel {
         Answer::Nothing
     }
 
-    #[inline(never)]
     fn accept(self: ArcBorrow<'_, Self>, handler: &mut dyn super::Handler) -> Result<(), Failure> {
         let (admission, peer) = self
             .admission
@@ -169,7 +162,6 @@ impl Channel {
     }
 
     /// The memory is allocated before the lock is taken, and what it replaces is freed after.
-    #[inline(never)]
     fn resize(self: ArcBorrow<'_, Self>, callbacks: &mut Callbacks, sizes: &Sizes) {
         let (_no_io, _paying) = (NoIo::enter(), self.account.pay());
         let weigh = |sizes: &Sizes| {
@@ -188,7 +180,6 @@ impl Channel {
     /// and the right to make them given back. Returns nothing after the channel's last callback.
     ///
     /// With `holds_softirqs`, those of traffic are made with softirqs off.
-    #[inline(always)]
     fn call_back<'a>(
         self: ArcBorrow<'a, Self>,
         mut state: Guard<'a>,
@@ -229,7 +220,7 @@ impl Channel {
         let Some(state) = self.call_back(state, callbacks, is_atomic) else {
             return self.finish();
         };
-        let may_poll = !is_atomic && cpu::rival(self.work.ticket()) == Rival::None;
+        let may_poll = !is_atomic && cpu::contention(self.work.position()) == Contention::None;
         let queue = may_poll.then(|| state.machine.home_queue().cloned());
         self.unlock_and_send(state);
         if let Some(queue) = queue.flatten() {
@@ -237,7 +228,6 @@ impl Channel {
         }
     }
 
-    #[inline(never)]
     fn call_back_from_queue<'a>(
         self: ArcBorrow<'a, Self>,
         state: Guard<'a>,
@@ -247,7 +237,6 @@ impl Channel {
     }
 
     /// Gives a queue's poller what the channel has asked for. Softirqs are off.
-    #[inline]
     pub(in crate::msg) fn attend(self: ArcBorrow<'_, Self>) -> Option<Pending> {
         let mut state = self.state.lock();
         match state.machine.start_callbacks(true) {
@@ -257,7 +246,6 @@ impl Channel {
     }
 
     /// Delivers a message from its receive buffer. Softirqs are off.
-    #[inline(always)]
     pub(in crate::msg) fn deliver(direct: &mut Direct<'_, ChannelRef>) -> Verdict<()> {
         let message = (&direct.message, direct_data(&direct.message, direct.record));
         direct

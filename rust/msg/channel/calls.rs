@@ -4,7 +4,7 @@
 
 use super::{Channel, Op, Pending};
 use crate::{
-    msg::info::serial,
+    os::serial::serial,
     os::{cpu, time::now_ms, trace_msg as trace, wait},
     proto::msg::{
         channel::{Action, Urgency},
@@ -29,7 +29,6 @@ pub(in crate::msg) fn deadline_in(ms: u32) -> u64 {
 }
 
 impl Channel {
-    #[inline(always)]
     fn count_sent(&self, len: usize, bulk_len: u32) {
         self.account.inc(stats::MESSAGES_SENT);
         trace::message(self.serial, true, len, bulk_len);
@@ -42,7 +41,6 @@ impl Channel {
     }
 
     /// The short way for a small message: if its queue is idle, the caller posts it.
-    #[inline]
     pub(crate) fn send(self: ArcBorrow<'_, Self>, data: &[u8]) -> Result {
         let mut state = self.state.lock();
         if let Err(why) = state.machine.send(data) {
@@ -68,7 +66,6 @@ impl Channel {
     }
 
     /// Starts an operation. A `timeout_ms` of 0 is never.
-    #[inline]
     pub(crate) fn submit(
         self: ArcBorrow<'_, Self>,
         action: Action,

@@ -5,11 +5,11 @@
 use super::Client;
 use crate::{
     msg::{
-        info::serial,
         members::{Member, Progress},
         transport::Target,
         workers::Slot,
     },
+    os::serial::serial,
     os::{
         task::NoIo,
         work::{new_work, Kick, Task, Work},

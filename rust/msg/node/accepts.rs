@@ -17,7 +17,7 @@ use crate::{
         hello::{Terms, Versions, FITS_MTU},
         Error as Failure,
     },
-    rdma::{DeviceId, Waker, Wire},
+    rdma::{DeviceId, Transport, Waker},
     stats,
 };
 use kernel::{prelude::*, rbtree::RBTree, sync::Arc};
@@ -91,7 +91,7 @@ impl Node {
     /// The MTU of a RoCE connection is the dialler's choice, which may not fit this end's interface.
     fn smaller_mtu(&self, ends: &Ends) -> Option<u8> {
         interface::roce_mtu(&self.net, ends.ifindex)
-            .filter(|&own| ends.wire == Wire::Roce && own < ends.mtu)
+            .filter(|&own| ends.transport == Transport::Roce && own < ends.mtu)
     }
 
     fn prepare_for(self: &Arc<Self>, request: &Request) -> Result<(Prepared, Terms), Failure> {

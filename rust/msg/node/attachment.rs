@@ -4,6 +4,7 @@
 
 use super::Node;
 use crate::{
+    events::{EventKind, EventPort},
     msg::{
         policy::Pass,
         queue::{Ending, Owner},
@@ -11,7 +12,6 @@ use crate::{
         transport::Ends,
     },
     os::{log::warn_limited, time::now_ms, trace_msg as trace, work::Kick},
-    path::{EventKind, Origin},
     proto::msg::{
         hello::Identity,
         lane::QueueId,
@@ -85,12 +85,11 @@ impl Attachment {
             .node
             .event(kind, self.peer, ends.pair.peer.address, error);
         let view = self.node.shared.paths.view();
-        event.origin = Some(Origin {
-            name: view
+        event.port = Some(EventPort {
+            device: view
                 .port_at(ends.device, ends.port)
                 .map_or(ends.name, |it| it.device.name()),
             number: ends.port,
-            serial: 0,
         });
         self.node.publish(event);
     }

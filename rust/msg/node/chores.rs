@@ -17,8 +17,8 @@ use crate::{
     path::Dest,
     proto::msg::{
         channel::Offer,
-        ports::Medium,
         ports::Pair,
+        ports::TransportCode,
         session::{Chore, Dial},
         Error as Failure,
     },
@@ -47,7 +47,6 @@ impl Chores {
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    #[inline(never)]
     fn serve(&self, offer: &Offer) {
         let channel = match offer.address {
             Some(address) if !self.node.has_address(address) => Err(Failure::Moved),
@@ -71,14 +70,13 @@ impl Chores {
         }
     }
 
-    #[inline(never)]
     fn dial(&self, dial: Dial) -> Result {
         let (node, session) = (&self.node, &self.session);
         let target = match dial {
             Dial::Anywhere => node.peers.lock().target(session).ok_or(EHOSTUNREACH)?,
             Dial::Between(Pair { own, peer }, port) => {
-                let dest = match peer.medium {
-                    Medium::INFINIBAND => Dest::Gid(peer.address),
+                let dest = match peer.transport {
+                    TransportCode::INFINIBAND => Dest::Gid(peer.address),
                     _ => {
                         // A VLAN has the link-local address of its parent.
                         let zone = node.peers.lock().zone_of(session, peer.address);

@@ -10,7 +10,7 @@ use crate::{
     proto::msg::{
         handshake::Handshake,
         hello::{Hello, Terms},
-        ports::{Endpoint, Medium},
+        ports::{Endpoint, TransportCode},
         proof::{self, HostName, Party, Transcript},
         queue::{Outgoing, Receipt},
         Error as Failure,
@@ -32,7 +32,7 @@ pub(super) struct Greeting {
 /// An address as both ends see it. They may know an InfiniBand subnet by different prefixes.
 fn witnessed(endpoint: &Endpoint) -> Gid {
     let mut address = endpoint.address;
-    if endpoint.medium == Medium::INFINIBAND {
+    if endpoint.transport == TransportCode::INFINIBAND {
         address.0[..8].fill(0);
     }
     address
@@ -81,7 +81,7 @@ impl Greeting {
                 name: 0,
                 pair,
                 physical: [physical, 0],
-                acknowledges: ends.wire != rdma::Wire::Iwarp,
+                acknowledges: ends.transport != rdma::Transport::Iwarp,
             },
             pass: Pass::new(ends.origin),
             host_name: [0; size_of::<HostName>()],

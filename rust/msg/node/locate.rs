@@ -23,8 +23,8 @@ use crate::{
         time::now_ms,
         work::{new_work, Kick, Task, Work},
     },
-    path::{Asked, Dest, Errand, Path, Place, Question},
-    proto::msg::ports::{Endpoint, Medium},
+    path::{AsyncQuery, Dest, OwnedQuery, Path, PeerLocation, QueryHandle},
+    proto::msg::ports::{Endpoint, TransportCode},
     rdma::Gid,
 };
 use kernel::{
@@ -42,10 +42,10 @@ struct Locator {
     node: Arc<Node>,
     channel: Arc<Channel>,
     target: Target,
-    question: Question,
+    question: OwnedQuery,
     deadline: u64,
     #[pin]
-    asked: Mutex<Option<Asked>>,
+    asked: Mutex<Option<QueryHandle>>,
     #[pin]
     work: Work<Self>,
 }
@@ -57,7 +57,7 @@ impl Task for Locator {
 
     fn run(this: &Arc<Self>) {
         let _no_io = NoIo::enter();
-        let answer = this.asked.lock().as_ref().and_then(Asked::take);
+        let answer = this.asked.lock().as_ref().and_then(QueryHandle::take_path);
         let left = this.deadline.saturating_sub(now_ms());
         if answer.is_none() && left > 0 {
             return this.kick_in(left);
@@ -102,7 +102,7 @@ impl Node {
     }
 
     /// The question whose answer can confirm a session for `target`, unless there is no candidate.
-    fn question_about(&self, target: &Target) -> Option<Question> {
+    fn question_about(&self, target: &Target) -> Option<OwnedQuery> {
         let source = self.peers.lock().source_towards(target)?;
         let mut question = target.question(&self.net);
         // A node with addresses of its own does not leave the source to the routing table.
@@ -116,7 +116,7 @@ impl Node {
         self: &Arc<Self>,
         channel: &Arc<Channel>,
         target: &Target,
-        question: Question,
+        question: OwnedQuery,
     ) -> Result {
         let init = pin_init!(Locator {
             node: self.clone(),
@@ -129,12 +129,12 @@ impl Node {
         });
         let locator = Arc::pin_init(init, GFP_KERNEL)?;
         let mut asked = locator.asked.lock();
-        let errand = Errand::Path(locator.question.clone());
+        let query = AsyncQuery::Path(locator.question.clone());
         // If the path service is too busy to ask, the deadline passes as for a silent SA.
         *asked = self
             .shared
             .paths
-            .submit(errand, 0, Some(locator.clone()), GFP_KERNEL)
+            .submit(query, 0, Some(locator.clone()), GFP_KERNEL)
             .ok();
         locator.kick();
         // Its timeout starts to run.
@@ -146,17 +146,22 @@ impl Node {
     fn whereabouts(
         &self,
         target: &Target,
-        question: &Question,
+        question: &OwnedQuery,
         path: Option<Path>,
     ) -> Option<Whereabouts> {
         let (paths, query) = (&self.shared.paths, &question.query);
-        let of_name = || paths.address_of_name(query);
+        let of_name = || paths.ip_address_of_name(query);
         // A search may have passed over a name's first addresses, although they have paths.
         let count = paths.addresses_of_name(query).map_or(0, |(_, count)| count);
-        let mut members = (0..count).filter_map(|position| paths.path_to_member(query, position));
-        let is_sighted = |it: &Path| self.peers.lock().has_seen(target, &Place::of_path(it));
+        let mut members =
+            (0..count).filter_map(|position| paths.path_to_nth_address(query, position));
+        let is_sighted = |it: &Path| {
+            self.peers
+                .lock()
+                .has_seen(target, &PeerLocation::of_path(it))
+        };
         match members.find(is_sighted).or(path) {
-            Some(path) => Some(Whereabouts::At(Place::of_path(&path))),
+            Some(path) => Some(Whereabouts::At(PeerLocation::of_path(&path))),
             None => target
                 .dest
                 .address()
@@ -204,7 +209,7 @@ impl Node {
     /// Whether an IP address is one of this node's namespace, or a GID that of one of its ports.
     pub(in crate::msg) fn has_address(&self, address: Gid) -> bool {
         let as_gid = Endpoint {
-            medium: Medium::INFINIBAND,
+            transport: TransportCode::INFINIBAND,
             address,
         };
         route::is_local(&self.net, address) || self.port(&as_gid).is_some()

@@ -208,7 +208,6 @@ impl Setup {
         }
     }
 
-    #[inline(never)]
     fn start_route(&self, purpose: &Purpose) -> Result<transport::Dial> {
         let node = &self.node;
         let (target, position) = self
@@ -250,7 +249,6 @@ impl Setup {
         Ok(route)
     }
 
-    #[inline(never)]
     fn find_route(&mut self) -> Result<Step, Failure> {
         let (node, purpose) = (&self.node, self.purpose.as_ref().ok_or(Failure::Cancelled)?);
         if self.route.is_none() {
@@ -291,7 +289,6 @@ impl Setup {
         Ok(Step::Next(Stage::Connecting(own)))
     }
 
-    #[inline(never)]
     fn await_answer(&mut self, own: Hello) -> Result<Step, Failure> {
         let connection = self.connection.as_mut().ok_or(Failure::Cancelled)?;
         let terms = match connection.control.event() {
@@ -321,7 +318,7 @@ impl Setup {
             return Err(Failure::Moved);
         }
         let greeting = Greeting::new(&self.node, &connection.ends, own, terms, true)?;
-        let is_iwarp = connection.ends.wire == rdma::Wire::Iwarp;
+        let is_iwarp = connection.ends.transport == rdma::Transport::Iwarp;
         self.prod = is_iwarp.then(|| (now_ms() + PROD_MS, PROD_MS));
         self.greeting
             .insert(greeting)
@@ -350,7 +347,6 @@ impl Setup {
         Ok((Role::First { is_extra, is_only }, epoch))
     }
 
-    #[inline(never)]
     fn answer(&mut self, terms: Terms) -> Result<Step, Failure> {
         let (node, request) = (&self.node, self.request.as_ref().ok_or(Failure::Cancelled)?);
         let (role, epoch) = self.role_of(&terms)?;
@@ -365,7 +361,6 @@ impl Setup {
     }
 
     /// Whether the receiver has a frame in hand. That counts even if the peer has hung up since.
-    #[inline(never)]
     fn has_frame(&mut self) -> Result<bool, Failure> {
         let Connection { qp, control, .. } = self.connection.as_mut().ok_or(Failure::Cancelled)?;
         loop {
@@ -391,7 +386,6 @@ impl Setup {
             .ok_or(Failure::Reset)
     }
 
-    #[inline(never)]
     fn await_proof(&mut self) -> Result<Step, Failure> {
         if !self.has_frame().map_err(|why| self.blame_mtu(why))? {
             return Ok(Step::Wait);

@@ -8,7 +8,7 @@ use crate::{
         session::Session,
         transport::{Ends, Target},
     },
-    path::{Dest, Place},
+    path::{Dest, PeerLocation},
     proto::msg::{
         hello::{Class, Identity},
         session::Presence,
@@ -60,7 +60,7 @@ impl Alias {
 #[derive(Clone, Copy)]
 pub(in crate::msg) enum Whereabouts {
     /// The end of its path.
-    At(Place),
+    At(PeerLocation),
     /// Only its address, since there is no path.
     Named(Gid),
 }
@@ -77,7 +77,7 @@ impl Whereabouts {
 /// The far end of a lane that a session has had.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Sighting {
-    pub(super) place: Place,
+    pub(super) place: PeerLocation,
     /// The port number on which the peer listened, or 0.
     pub(super) port: u16,
     /// The lane's own address.
@@ -87,7 +87,7 @@ pub(super) struct Sighting {
 }
 
 impl Sighting {
-    pub(super) fn new(place: Place, port: u16, ends: &Ends) -> Self {
+    pub(super) fn new(place: PeerLocation, port: u16, ends: &Ends) -> Self {
         Self {
             place,
             port,
@@ -186,7 +186,7 @@ impl Entry {
     }
 
     /// Where the peer has been found at the port number and in the class of `target`, latest first.
-    pub(super) fn places_for(&self, target: &Target) -> impl Iterator<Item = Place> + '_ {
+    pub(super) fn places_for(&self, target: &Target) -> impl Iterator<Item = PeerLocation> + '_ {
         let is_in_class = |key: Key| key.class == class_key(target.class()) && !key.mirror;
         let (suits, port) = (self.key.is_some_and(is_in_class), target.port);
         let announced = self.session.status().peer_port;
@@ -205,8 +205,8 @@ impl Entry {
     }
 
     /// Each address at which the peer has been found, latest first.
-    pub(super) fn places(&self) -> Result<KVec<Place>> {
-        let mut places = KVec::<Place>::new();
+    pub(super) fn places(&self) -> Result<KVec<PeerLocation>> {
+        let mut places = KVec::<PeerLocation>::new();
         for Sighting { place, .. } in self.sightings.iter().rev() {
             if !places
                 .iter()
@@ -224,7 +224,7 @@ impl Entry {
         target: &Target,
         found: Whereabouts,
         can_ask: bool,
-    ) -> Option<Place> {
+    ) -> Option<PeerLocation> {
         let place = self.places_for(target).find(|place| match found {
             Whereabouts::At(now) => *place == now,
             Whereabouts::Named(address) => place.address == address,

@@ -9,7 +9,7 @@ use crate::{
         channel::{Channel, ChannelRef},
         transport::Connection,
     },
-    os::{cpu, once::WriteOnce, trace_msg as trace, work::Kick},
+    os::{cpu, trace_msg as trace, work::Kick},
     proto::msg::{
         device::Done,
         polling::Mode,
@@ -21,6 +21,7 @@ use crate::{
     },
     stats,
 };
+use kernel::sync::atomic::Relaxed;
 use kernel::sync::{lock::spinlock::SpinLockIrqGuard, ArcBorrow};
 
 type Guard<'a> = SpinLockIrqGuard<'a, Sending>;
@@ -71,7 +72,6 @@ pub(super) enum Batch {
 }
 
 impl Sending {
-    #[inline(never)]
     fn complete(&mut self, id: RequestId, account: &Account) {
         let Some(sender) = self.half.as_deref_mut() else {
             return;
@@ -91,7 +91,6 @@ impl Sending {
 
 impl Queue {
     /// Drops the lock for a channel's callbacks, and takes it again with what those have sent.
-    #[inline(never)]
     fn attend<'a>(&'a self, sending: Guard<'a>, channel: &ChannelRef) -> Guard<'a> {
         drop(sending);
         let pending = channel.as_arc_borrow().attend();
@@ -104,7 +103,6 @@ impl Queue {
     }
 
     /// Handles a frame from `cursor` on. Returns whether that is done, or else needs the session.
-    #[inline(always)]
     fn receive<'a>(
         &'a self,
         mut sending: Guard<'a>,
@@ -139,7 +137,6 @@ impl Queue {
     ///
     /// If the queue `is_called`, it does the last two even with no completion. After an error it
     /// sends nothing more.
-    #[inline(never)]
     pub(super) fn take_batch(
         self: ArcBorrow<'_, Self>,
         receiver: &mut Receiver,
@@ -208,7 +205,7 @@ impl Poll for Queue {
     }
 
     fn wake_thread(self: ArcBorrow<'_, Self>) {
-        self.woken_at.write_once(cpu::clock_ns());
+        self.woken_at.store(cpu::clock_ns(), Relaxed);
         self.kick();
     }
 }

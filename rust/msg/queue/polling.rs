@@ -12,8 +12,7 @@ use super::{
 };
 use crate::{
     os::{
-        cpu::{self, NoSoftirq, Rival},
-        once::ReadOnce,
+        cpu::{self, Contention, NoSoftirq},
         work::Kick,
     },
     proto::msg::polling::{Mode, Poller},
@@ -27,7 +26,6 @@ const SLICE_NS: u64 = 200_000;
 /// Batches, and turns of the session, after which other work gets its turn on this CPU.
 const BUDGET: usize = 16;
 
-#[inline]
 fn limit_ns() -> u64 {
     u64::from(settings::POLL_US.get()) * 1000
 }
@@ -55,7 +53,6 @@ impl Pacing {
     }
 
     /// The softirq is running. The clock is read only after an idle spell.
-    #[inline(always)]
     pub(super) fn interrupted(&mut self) {
         if self.poller.is_idle() {
             match self.interrupted_at.take() {
@@ -192,12 +189,12 @@ impl Queue {
             let now = cpu::clock_ns();
             if pacing.polls(mode, now) {
                 self.work.prefer(Some(pacing.cpu));
-                match cpu::rival(self.work.ticket()) {
-                    Rival::None if now < *slice_ends.get_or_insert(now + SLICE_NS) => {
+                match cpu::contention(self.work.position()) {
+                    Contention::None if now < *slice_ends.get_or_insert(now + SLICE_NS) => {
                         return Next::Poll;
                     }
-                    Rival::None | Rival::Work => return Next::Yield,
-                    Rival::Task => pacing.give_way(self.keeps_cpu.read_once()),
+                    Contention::None | Contention::Work => return Next::Yield,
+                    Contention::Task => pacing.give_way(self.keeps_cpu.load(Relaxed)),
                 }
             }
             // The next wake-up should come where the queue can poll, and not beside its rival.

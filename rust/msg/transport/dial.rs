@@ -8,7 +8,7 @@ use super::{error_of, Connection, Relay, Role};
 use crate::{
     msg::{error::excluded, roles::LocalEnd},
     os::{self, net::Net},
-    path::{self, Asked, Dest, Freshness, Path, Question},
+    path::{self, Dest, Freshness, OwnedQuery, Path, QueryHandle},
     proto::{msg::hello::Class, path::key::PARTITION},
     rdma::{
         self,
@@ -52,8 +52,8 @@ impl Target {
     }
 
     /// How to ask for the path there.
-    pub(crate) fn question(&self, net: &Net) -> Question {
-        let mut question = Question::new(self.dest.clone(), net.clone());
+    pub(crate) fn question(&self, net: &Net) -> OwnedQuery {
+        let mut question = OwnedQuery::new(self.dest.clone(), net.clone());
         question.query.pkey = self.pkey;
         question.query.reversible = true;
         question.query.sgid = self.source;
@@ -77,21 +77,21 @@ pub(crate) fn port_or_default(port: u16) -> u16 {
 /// The path that a connection was given, and a watch on it.
 pub(super) struct Route {
     paths: Arc<path::Service>,
-    watch: Asked,
+    watch: QueryHandle,
     path: Path,
 }
 
 impl Route {
     fn report_failure(&self) {
         self.paths
-            .failed(self.path.device, self.path.port, &self.path.record.dgid);
+            .report_failure(self.path.device, self.path.port, &self.path.record.dgid);
     }
 
     /// Fails once the path has gone, or has changed in a way that the connection cannot survive.
     /// A silent SA or resolver says nothing about the path.
     pub(super) fn check(&self) -> Result {
         const GONE: [Error; 5] = [EHOSTUNREACH, ENETUNREACH, ENETDOWN, ENODEV, EADDRNOTAVAIL];
-        match self.watch.take() {
+        match self.watch.take_path() {
             Some(Ok(path)) if !self.path.survives(&path) => Err(ENETRESET),
             Some(Err(error)) if GONE.contains(&error) => Err(error),
             _ => Ok(()),
@@ -100,7 +100,7 @@ impl Route {
 }
 
 enum Step {
-    Asking(Asked),
+    Asking(QueryHandle),
     Resolving(CmId, Route),
     Done,
 }
@@ -109,7 +109,7 @@ enum Step {
 pub(crate) struct Dial {
     paths: Arc<path::Service>,
     net: Net,
-    question: Question,
+    question: OwnedQuery,
     port: u16,
     tos: u8,
     /// The local addresses that have not been tried, last first.
@@ -154,7 +154,7 @@ impl Dial {
 
     /// Keeps to the address at this position, if the target is a name.
     pub(crate) fn choose(&mut self, position: u8) {
-        self.question.choice = Some(position);
+        self.question.address_index = Some(position);
     }
 
     /// Nobody waits for this attempt.
@@ -214,7 +214,7 @@ impl Dial {
     ) -> Result<Option<Connection>> {
         loop {
             self.step = match core::mem::replace(&mut self.step, Step::Done) {
-                Step::Asking(watch) => match watch.take() {
+                Step::Asking(watch) => match watch.take_path() {
                     Some(Ok(path)) if !is_usable(&local_end(&path))? => {
                         self.ask_from_other_port()?
                     }
@@ -246,7 +246,8 @@ impl Dial {
 
     fn is_in_partitions(&self, path: &Path) -> bool {
         let is_same = |it: &u16| (it ^ path.record.pkey()) & PARTITION == 0;
-        let is_limited = path.wire == rdma::Wire::InfiniBand && !self.partitions.is_empty();
+        let is_limited =
+            path.transport == rdma::Transport::InfiniBand && !self.partitions.is_empty();
         !is_limited || self.partitions.iter().any(is_same)
     }
 
@@ -290,7 +291,7 @@ impl Dial {
 
     fn follow(&self) -> Result<Step> {
         self.paths
-            .follow(self.question.clone(), self.relay.clone())
+            .watch_for_connection(self.question.clone(), self.relay.clone())
             .map(Step::Asking)
     }
 
@@ -306,10 +307,10 @@ impl Dial {
         Ok((source, address_on(path, path.record.dgid, self.port)))
     }
 
-    fn resolve(&self, watch: Asked, path: Path) -> Result<Step> {
+    fn resolve(&self, watch: QueryHandle, path: Path) -> Result<Step> {
         let (source, destination) = self.ends(&path)?;
         let id = CmId::resolve(
-            path.wire,
+            path.transport,
             (&self.net, local_end(&path).ifindex),
             &source,
             &destination,
@@ -323,7 +324,7 @@ impl Dial {
     fn is_routed(&self, id: &CmId, route: &Route) -> Result<bool> {
         while let Some(event) = id.next_event() {
             match event {
-                CmEvent::AddressResolved if route.path.wire == rdma::Wire::InfiniBand => {
+                CmEvent::AddressResolved if route.path.transport == rdma::Transport::InfiniBand => {
                     // The record is of no use on another port, should IPoIB have moved.
                     let port = id.binding().map(|it| (it.device.id(), it.port));
                     if port != Some((route.path.device, route.path.port)) {
@@ -352,7 +353,7 @@ impl Dial {
 
 /// The address by which rdma_cm knows `gid`, which is one end of `path`.
 fn address_on(path: &Path, gid: Gid, port: u16) -> Address {
-    if path.wire == rdma::Wire::InfiniBand {
+    if path.transport == rdma::Transport::InfiniBand {
         let pkey = path.record.pkey();
         return Address::Ib { gid, pkey, port };
     }

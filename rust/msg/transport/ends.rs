@@ -4,30 +4,30 @@
 
 use crate::{
     msg::roles::LocalEnd,
-    path::{Dest, Place},
+    path::{Dest, PeerLocation},
     proto::msg::{
         admission::Origin,
         ports::Pair,
-        ports::{Endpoint, Medium},
+        ports::{Endpoint, TransportCode},
     },
     rdma::{
         cm::{Address, CmId},
-        DeviceId, Gid, Name, Wire,
+        DeviceId, Gid, Name, Transport,
     },
 };
 use kernel::prelude::*;
 
-pub(crate) fn medium_of(wire: Wire) -> Medium {
-    match wire {
-        Wire::InfiniBand => Medium::INFINIBAND,
-        Wire::Roce => Medium::ROCE,
-        Wire::Iwarp => Medium::IWARP,
+pub(crate) fn code_of(transport: Transport) -> TransportCode {
+    match transport {
+        Transport::InfiniBand => TransportCode::INFINIBAND,
+        Transport::Roce => TransportCode::ROCE,
+        Transport::Iwarp => TransportCode::IWARP,
     }
 }
 
-pub(crate) fn wire_of(medium: Medium) -> Option<Wire> {
-    let mut wires = [Wire::InfiniBand, Wire::Roce, Wire::Iwarp].into_iter();
-    wires.find(|&wire| medium_of(wire) == medium)
+pub(crate) fn transport_of(code: TransportCode) -> Option<Transport> {
+    let mut transports = [Transport::InfiniBand, Transport::Roce, Transport::Iwarp].into_iter();
+    transports.find(|&transport| code_of(transport) == code)
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ pub(crate) struct Ends {
     pub(crate) device: DeviceId,
     pub(crate) name: Name,
     pub(crate) port: u32,
-    pub(crate) wire: Wire,
+    pub(crate) transport: Transport,
     /// The interface, or 0.
     pub(crate) ifindex: u32,
     /// InfiniBand's code for the MTU, or 0 on iWARP.
@@ -46,7 +46,7 @@ pub(crate) struct Ends {
     /// The local address, of the kind by which the connection was made.
     pub(crate) source: Gid,
     pub(crate) origin: Origin,
-    pub(crate) place: Place,
+    pub(crate) place: PeerLocation,
 }
 
 impl Ends {
@@ -59,14 +59,16 @@ impl Ends {
         };
         // On RoCE the path's GID is where packets go. The IP address in a request is only a claim.
         let gids = id.path().map(|path| (path.sgid, path.dgid));
-        let path = id.path().filter(|_| binding.wire == Wire::InfiniBand);
+        let path = id
+            .path()
+            .filter(|_| binding.transport == Transport::InfiniBand);
         let ips = ip(binding.source).zip(ip(binding.destination));
         let (own, peer) = gids.or(ips).ok_or(ENOTCONN)?;
-        let medium = medium_of(binding.wire);
-        let endpoint = |address| Endpoint { medium, address };
+        let transport = code_of(binding.transport);
+        let endpoint = |address| Endpoint { transport, address };
         let peer_ip = path.map_or(Some(peer), |_| ip(binding.destination));
         Ok(Self {
-            place: Place::new(
+            place: PeerLocation::new(
                 peer_ip.map(|ip| (ip, binding.ifindex)),
                 peer,
                 id.path().as_ref(),
@@ -76,7 +78,7 @@ impl Ends {
             device: binding.device.id(),
             name: binding.device.name(),
             port: binding.port,
-            wire: binding.wire,
+            transport: binding.transport,
             pair: Pair {
                 own: endpoint(own),
                 peer: endpoint(peer),

@@ -16,7 +16,7 @@ use crate::{
     },
     rdma::{
         cm::{self, Address},
-        Gid, Waker, Wire,
+        Gid, Transport, Waker,
     },
     settings,
 };
@@ -42,8 +42,8 @@ impl Request {
     /// The IP address that a request over IPoIB is for. rdma_cm does not check that it is local.
     pub(crate) fn ipoib_address(&self) -> Option<Gid> {
         let binding = self.0.id.binding()?;
-        match (binding.wire, binding.source) {
-            (Wire::InfiniBand, Address::Ip(own)) => Some(own.ip().into()),
+        match (binding.transport, binding.source) {
+            (Transport::InfiniBand, Address::Ip(own)) => Some(own.ip().into()),
             _ => None,
         }
     }

@@ -2,15 +2,12 @@
 
 //! Waking whoever has a connection now: first what sets it up, and then its queue.
 
-use crate::{
-    os::{once::ReadOnce, work::Wake},
-    rdma::Waker,
-};
+use crate::{os::work::Wake, rdma::Waker};
 use kernel::{
     new_spinlock_irq,
     prelude::*,
     sync::{
-        atomic::{Atomic, Full, Release},
+        atomic::{Atomic, Full, Relaxed, Release},
         Arc, ArcBorrow, SpinLockIrq,
     },
 };
@@ -42,9 +39,8 @@ impl Relay {
         }
     }
 
-    #[inline]
     pub(crate) fn take_news(&self) -> bool {
-        self.has_news.read_once() && self.has_news.xchg(false, Full)
+        self.has_news.load(Relaxed) && self.has_news.xchg(false, Full)
     }
 }
 

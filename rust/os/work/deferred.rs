@@ -16,14 +16,12 @@ use kernel::{
 pub(crate) struct Deferred<T: Task>(ManuallyDrop<Arc<T>>);
 
 impl<T: Task> From<ArcBorrow<'_, T>> for Deferred<T> {
-    #[inline(always)]
     fn from(task: ArcBorrow<'_, T>) -> Self {
         Self(ManuallyDrop::new(task.into()))
     }
 }
 
 impl<T: Task> Clone for Deferred<T> {
-    #[inline(always)]
     fn clone(&self) -> Self {
         self.as_arc_borrow().into()
     }
@@ -32,14 +30,12 @@ impl<T: Task> Clone for Deferred<T> {
 impl<T: Task> Deref for Deferred<T> {
     type Target = Arc<T>;
 
-    #[inline(always)]
     fn deref(&self) -> &Arc<T> {
         &self.0
     }
 }
 
 impl<T: Task> Drop for Deferred<T> {
-    #[inline]
     fn drop(&mut self) {
         // SAFETY: The field is not used again.
         let task = unsafe { ManuallyDrop::take(&mut self.0) };

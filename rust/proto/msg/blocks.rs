@@ -25,13 +25,11 @@ impl<H: Host, T: Default> Blocks<H, T> {
     const PER_BLOCK: usize = 1 << (BLOCK_BYTES / size_of::<T>()).ilog2();
 
     /// An entry, if there is memory for it yet.
-    #[inline(always)]
     pub(super) fn get(&self, index: usize) -> Option<&T> {
         let block = self.0.get(index / Self::PER_BLOCK)?;
         block.get(index % Self::PER_BLOCK)
     }
 
-    #[inline(always)]
     pub(super) fn get_mut(&mut self, index: usize) -> Option<&mut T> {
         let block = self.0.get_mut(index / Self::PER_BLOCK)?;
         block.get_mut(index % Self::PER_BLOCK)
@@ -106,7 +104,6 @@ impl<const NUMBER: usize> List<NUMBER> {
         self.last.index()
     }
 
-    #[inline(always)]
     pub(super) fn push<H: Host, T: Linked>(&mut self, table: &mut Blocks<H, T>, index: usize) {
         match table.get_mut(index).map(|entry| entry.link(NUMBER)) {
             Some(link) if *link == Link::NONE => *link = Link::END,
@@ -133,7 +130,6 @@ impl<const NUMBER: usize> List<NUMBER> {
         }
     }
 
-    #[inline(always)]
     pub(super) fn pop<H: Host, T: Linked>(&mut self, table: &mut Blocks<H, T>) -> Option<usize> {
         let index = self.first()?;
         self.first = take(table.get_mut(index)?.link(NUMBER));

@@ -151,8 +151,8 @@ wire! {
     /// One of a node's ports.
     Port {
         address: [u8; 16],
-        /// See [`super::ports::Medium`].
-        medium: u8,
+        /// See [`super::ports::TransportCode`].
+        transport: u8,
         /// [`ACTIVE`] and [`STANDBY`].
         flags: u8,
         /// The same for all addresses of one physical port, or 0.
@@ -302,7 +302,6 @@ macro_rules! chunks {
         $(impl Body for $name { const KIND: u8 = $kind; })*
 
         impl Chunk {
-            #[inline(always)]
             fn parse(kind: u8, body: &[u8]) -> Result<(Self, &[u8]), Violation> {
                 match kind {
                     $($kind => take(body).map(|(fixed, rest)| (Self::$name(fixed), rest)),)*
@@ -339,12 +338,10 @@ chunks! {
 }
 
 /// Whether a chunk of this kind changes the session, and not only one of its open channels.
-#[inline(always)]
 pub(super) fn is_for_session(kind: u8) -> bool {
     matches!(kind, Open::KIND..=Reset::KIND | Ports::KIND..=Speed::KIND)
 }
 
-#[inline(always)]
 fn take<T: zerocopy::FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Violation> {
     T::read_from_prefix(bytes).map_err(|_| Violation("truncated frame or chunk"))
 }
@@ -391,14 +388,12 @@ impl<'a> Reader<'a> {
     }
 
     /// The kind and channel of the next chunk, if there is one.
-    #[inline(always)]
     pub fn peek(&self) -> Option<(u8, u32)> {
         let (header, _) = take::<ChunkHeader>(self.0).ok()?;
         Some((header.kind, header.channel.get()))
     }
 
     /// The next chunk, if it is a `B`: its channel, its fixed part, the rest of it, and what follows.
-    #[inline(always)]
     pub(super) fn next_if<B: Body + zerocopy::FromBytes>(
         &self,
     ) -> Option<(u32, B, &'a [u8], Self)> {
@@ -412,7 +407,6 @@ impl<'a> Reader<'a> {
     }
 
     /// All that is left, if that is one channel's `Data` and perhaps an `Ack` before it.
-    #[inline(always)]
     pub(super) fn lone_data(&self) -> Option<LoneData<'a>> {
         let ack = self.next_if::<Ack>();
         let (channel, data, bytes, rest) = ack.map_or(*self, |it| it.3).next_if::<Data>()?;
@@ -425,7 +419,6 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads the next chunk, if there is one.
-    #[inline(always)]
     pub fn chunk(&mut self) -> Result<Option<Parsed<'a>>, Violation> {
         if self.0.is_empty() {
             return Ok(None);
@@ -460,7 +453,6 @@ pub struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     /// Starts a frame in a buffer that has room for a header.
-    #[inline(always)]
     pub fn new(buffer: &'a mut [u8]) -> Self {
         let size = buffer.len().min(u16::MAX.into()) / ALIGN * ALIGN;
         let (header, room) = buffer[..size].split_first_chunk_mut().unzip();
@@ -474,19 +466,16 @@ impl<'a> Writer<'a> {
     }
 
     /// Bytes so far, with the header.
-    #[inline(always)]
     pub fn len(&self) -> usize {
         self.size.wrapping_sub(self.room.len())
     }
 
     /// Whether there is no chunk yet.
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.len() <= size_of::<Header>()
     }
 
     /// Bytes that could follow the fixed part of a `B`, if that fits.
-    #[inline(always)]
     pub(super) fn room<B: Body>(&self) -> Option<usize> {
         self.room
             .len()
@@ -494,13 +483,11 @@ impl<'a> Writer<'a> {
     }
 
     /// Adds a chunk, unless the frame is full.
-    #[inline(always)]
     pub fn put<B: Body>(&mut self, channel: u32, body: &B) -> Option<()> {
         self.put_with(channel, body, 0).map(drop)
     }
 
     /// Adds a chunk, and returns the `len` bytes after its fixed part to be filled in.
-    #[inline(always)]
     pub fn put_with<B: Body>(&mut self, channel: u32, body: &B, len: usize) -> Option<&mut [u8]> {
         self.room::<B>().filter(|&room| room >= len)?;
         let header = ChunkHeader {
@@ -519,7 +506,6 @@ impl<'a> Writer<'a> {
     }
 
     /// Adds a `Data` chunk of up to `most` bytes, and returns them to be filled in.
-    #[inline(always)]
     pub fn data(&mut self, channel: u32, offset: u64, most: usize) -> Option<&mut [u8]> {
         let len = self.room::<Data>().filter(|&room| room > 0)?.min(most);
         let offset = offset.into();
@@ -527,7 +513,6 @@ impl<'a> Writer<'a> {
     }
 
     /// Writes the header, with the frame's length, and returns that.
-    #[inline(always)]
     pub fn finish(self, mut header: Header) -> usize {
         let len = self.len();
         header.len = U16::new(len as u16);

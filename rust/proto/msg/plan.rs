@@ -6,8 +6,8 @@
 //! ports. Those are *siblings*. Only one of them gets a lane, and they share their probation and the
 //! admin's draining.
 
-use super::backoff::Backoff;
-use super::ports::{Announcement, Medium, Pair, PortAddress, PORTS_MAX};
+use super::dial_timer::DialTimer;
+use super::ports::{Announcement, Pair, PortAddress, TransportCode, PORTS_MAX};
 use super::set::LANES_MAX;
 use super::{Error, Host, Time, NEVER};
 use core::cell::Cell;
@@ -55,7 +55,7 @@ pub struct Prospect {
     dialling: bool,
     /// This end dials first.
     leads: bool,
-    backoff: Backoff,
+    dial_timer: DialTimer,
     probation_ms: u32,
 }
 
@@ -99,11 +99,12 @@ impl Prospect {
             false => RETRY_UNREACHED_MS,
         };
         let courtesy = if self.leads { 0 } else { COURTESY_MS };
-        self.backoff.put_off(now + courtesy, longest.max(idle_ms));
+        self.dial_timer
+            .back_off(now + courtesy, longest.max(idle_ms));
     }
 
     fn start_afresh(&mut self, now: Time) {
-        self.backoff.forgive();
+        self.dial_timer.reset();
         self.put_off(now);
     }
 }
@@ -207,7 +208,7 @@ impl<H: Host> Plan<H> {
             lanes: 0,
             dialling: false,
             leads: false,
-            backoff: Backoff::new(now, self.seed.wrapping_add(number << 8)),
+            dial_timer: DialTimer::new(now, self.seed.wrapping_add(number << 8)),
             probation_ms: 0,
         }))
     }
@@ -293,7 +294,7 @@ impl<H: Host> Plan<H> {
                     .any(|it| it.is_sibling(prospect) && holds_up(it));
                 let loads = [OWN, PEER].map(|end| load(prospect, end));
                 // Two InfiniBand subnets are most likely two rails, with no router between them.
-                let is_needless = prospect.pair.own.medium == Medium::INFINIBAND
+                let is_needless = prospect.pair.own.transport == TransportCode::INFINIBAND
                     && !prospect.on_link
                     && !prospect.reached
                     && !loads.contains(&0);
@@ -306,7 +307,7 @@ impl<H: Host> Plan<H> {
     /// When [`Self::next_dial`] will have a pair.
     pub(super) fn dial_due(&self) -> Time {
         let find = || {
-            let times = self.dialable().map(|(it, _)| it.backoff.due);
+            let times = self.dialable().map(|(it, _)| it.dial_timer.due);
             times.min().unwrap_or(NEVER)
         };
         let due = self.known_due.get().unwrap_or_else(find);
@@ -317,7 +318,7 @@ impl<H: Host> Plan<H> {
 
     /// The pair to dial now. Ports that have no lane yet go first.
     pub(super) fn next_dial(&mut self, now: Time) -> Option<Pair> {
-        let due = self.dialable().filter(|(it, _)| it.backoff.due <= now);
+        let due = self.dialable().filter(|(it, _)| it.dial_timer.due <= now);
         let best = due.min_by_key(|&(it, load)| (load, !it.on_link, !it.reached));
         let pair = best?.0.pair;
         self.get_mut(&pair)?.dialling = true;
@@ -331,7 +332,7 @@ impl<H: Host> Plan<H> {
     }
 
     pub(super) fn is_weary(&self, pair: &Pair) -> bool {
-        self.get(pair).is_some_and(|it| it.backoff.is_weary())
+        self.get(pair).is_some_and(|it| it.dial_timer.is_failing())
     }
 
     pub(super) fn number_of(&self, pair: &Pair) -> Option<u32> {
@@ -341,7 +342,7 @@ impl<H: Host> Plan<H> {
     /// The peer is back after an absence, in which the waits may have grown long.
     pub(super) fn hurry(&mut self, now: Time) {
         self.all_mut()
-            .filter(|it| it.reached && it.backoff.is_weary())
+            .filter(|it| it.reached && it.dial_timer.is_failing())
             .for_each(|it| it.start_afresh(now));
     }
 
@@ -373,7 +374,7 @@ impl<H: Host> Plan<H> {
         // This only shortens later waits.
         let known_due = self.known_due.get();
         if let Some(prospect) = self.get_mut(pair) {
-            prospect.backoff.forgive();
+            prospect.dial_timer.reset();
             if now >= prospect.trusted_at + FORGIVEN_MS {
                 prospect.probation_ms = 0;
             }
@@ -398,7 +399,7 @@ impl<H: Host> Plan<H> {
         let record = *prospect;
         for sibling in self.all_mut().filter(|it| it.is_sibling(&record)) {
             (sibling.leads, sibling.probation_ms) = (record.leads, record.probation_ms);
-            sibling.backoff.due = sibling.backoff.due.max(record.backoff.due);
+            sibling.dial_timer.due = sibling.dial_timer.due.max(record.dial_timer.due);
         }
     }
 

@@ -16,9 +16,9 @@ pub const PORTS_MAX: usize = 8;
 
 /// What a port speaks. Later versions may add codes, which pair with nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Medium(pub u8);
+pub struct TransportCode(pub u8);
 
-impl Medium {
+impl TransportCode {
     /// Its address is a GID.
     pub const INFINIBAND: Self = Self(1);
     /// Its address is an IP address.
@@ -31,7 +31,7 @@ impl Medium {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Endpoint {
     /// What it speaks.
-    pub medium: Medium,
+    pub transport: TransportCode,
     /// Where to dial it.
     pub address: Gid,
 }
@@ -39,12 +39,12 @@ pub struct Endpoint {
 impl Endpoint {
     /// Whether its address is an IP address that needs an interface.
     pub fn is_scoped(&self) -> bool {
-        self.medium != Medium::INFINIBAND && self.address.is_link_local()
+        self.transport != TransportCode::INFINIBAND && self.address.is_link_local()
     }
 
     pub(super) fn may_reach(&self, other: &Self) -> bool {
         let is_ipv4 = |it: &Self| it.address.to_ip().is_ipv4();
-        self.medium == other.medium
+        self.transport == other.transport
             && is_ipv4(self) == is_ipv4(other)
             && self.is_scoped() == other.is_scoped()
     }
@@ -52,7 +52,7 @@ impl Endpoint {
     pub(super) fn encode(&self, flags: u8, physical: u8) -> Port {
         Port {
             address: self.address.0,
-            medium: self.medium.0,
+            transport: self.transport.0,
             flags,
             physical,
             reserved: [0; 5],
@@ -61,7 +61,7 @@ impl Endpoint {
 
     pub(super) fn decode(port: &Port) -> Self {
         Self {
-            medium: Medium(port.medium),
+            transport: TransportCode(port.transport),
             address: Gid(port.address),
         }
     }

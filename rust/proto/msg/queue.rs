@@ -147,7 +147,6 @@ impl<C> Default for Member<C> {
 }
 
 impl<C> Linked for Member<C> {
-    #[inline(always)]
     fn link(&mut self, list: usize) -> &mut Link {
         &mut self.links[list]
     }
@@ -238,14 +237,12 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// The place of the member that has this ID.
-    #[inline(always)]
     fn find(&self, id: u32) -> Option<usize> {
         let member = self.members.get(place_of(id))?;
         (member.id == id && member.channel.is_some()).then_some(place_of(id))
     }
 
     /// Calls `f` on a member, with this queue's index and device, and notes what it then needs.
-    #[inline(always)]
     fn visit<D: Device<MemoryOf<C>>, R>(
         &mut self,
         place: usize,
@@ -277,7 +274,6 @@ impl<C: ChannelHandle> Queue<C> {
         Some((result, needs.urgency, needs.refusal))
     }
 
-    #[inline(always)]
     fn schedule(&mut self, place: usize, urgency: Urgency) {
         if urgency != Urgency::None {
             self.ready.push(&mut self.members, place);
@@ -286,7 +282,6 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Notes what a channel has asked for. That may no longer hold, which its next turn shows.
-    #[inline(always)]
     pub fn request(&mut self, request: Request) {
         if let Some(place) = self.find(request.id) {
             self.schedule(place, request.urgency);
@@ -294,7 +289,6 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// A channel that has callbacks to make, or requests for other queues.
-    #[inline]
     pub fn next_attention(&mut self) -> Option<C> {
         loop {
             let place = self.attention.pop(&mut self.members)?;
@@ -305,7 +299,6 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Whether the host has to poll the queue, or to see its session, from a thread.
-    #[inline]
     pub fn wants_thread(&self) -> bool {
         self.has_news || (!self.is_polling && !self.attention.is_empty())
     }
@@ -337,7 +330,6 @@ impl<C: ChannelHandle> Queue<C> {
         self.has_news |= self.is_running;
     }
 
-    #[inline(always)]
     fn note_traffic(&mut self) {
         self.report.has_traffic = true;
         self.has_news |= self.wants_traffic;

@@ -141,7 +141,6 @@ impl<Q: QueueHandle> Session<Q> {
     }
 
     /// One copy serves all these rare events.
-    #[inline(never)]
     fn at_dyn(&self, place: usize, f: &mut dyn FnMut(&mut Channel<HostOf<Q>>)) {
         if let Some(channel) = self.table.channel(place) {
             channel.update(f);
@@ -221,9 +220,9 @@ impl<Q: QueueHandle> Session<Q> {
         // Only a watch has been dialling, perhaps slowly.
         if self.table.len() == 1 && self.standing.is_empty() {
             self.plan.hurry(0);
-            if self.contact.backoff.is_weary() {
-                self.contact.backoff.forgive();
-                self.contact.backoff.due = 0;
+            if self.contact.dial_timer.is_failing() {
+                self.contact.dial_timer.reset();
+                self.contact.dial_timer.due = 0;
             }
         }
         self.install(place, None);

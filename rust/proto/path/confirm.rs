@@ -7,17 +7,15 @@
 //! needs nothing of Ferry's at the other end: Linux answers any Get that no agent takes, with a
 //! status that says so. Any reply from the destination's GID confirms the path.
 
-use super::{
-    pace,
-    sa::{Mad, MAD_LEN},
-};
+use super::sa::{Mad, MAD_LEN};
+use crate::proto::backoff;
 
 /// Tries after the first. Many short ones outlast a full receive queue at a busy server.
 pub const RETRIES: u8 = 4;
 
 /// How long each try waits, so that all end within 400 to 500 ms.
 pub fn timeout_ms(random: u32) -> u32 {
-    pace::backoff(80, 0, 0, random) as u32
+    backoff::with_jitter(80, random) as u32
 }
 
 /// The request, without its transaction ID.

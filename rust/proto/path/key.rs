@@ -43,7 +43,7 @@ pub enum Kind {
     /// Whether a path still leads to its destination, which is asked. It is never cached.
     Confirmation,
     /// The next port of the peer that was last found at an address. Nobody is asked for it.
-    Sibling,
+    PeerPort,
 }
 
 /// Where a question about a name or an address was asked, and how it was narrowed.
@@ -71,11 +71,11 @@ const REVERSIBLE: u8 = 8;
 #[repr(C)]
 pub struct Key {
     /// The destination, or the first half of a name's digest.
-    pub subject: Gid,
+    pub dest: Gid,
     /// The source, or the second half of a name's digest.
     pub source: Gid,
     /// The service ID, the namespace, or the number of a verbatim question.
-    wide: u64,
+    tag: u64,
     device: u32,
     /// The port's serial number in a question to the SA, and otherwise the interface.
     port: u32,
@@ -92,12 +92,11 @@ pub struct Key {
 
 impl Key {
     /// The path from `sgid`, on the port with the serial number `port`.
-    #[inline]
     pub fn path(port: u32, sgid: Gid, dgid: Gid, pkey: u16) -> Self {
         Self {
-            subject: dgid,
+            dest: dgid,
             source: sgid,
-            wide: 0,
+            tag: 0,
             device: 0,
             port,
             pkey,
@@ -120,19 +119,19 @@ impl Key {
     pub fn verbatim(port: u32, number: u64) -> Self {
         Self {
             kind: Kind::Verbatim,
-            wide: number,
+            tag: number,
             ..Self::path(port, Gid::ZERO, Gid::ZERO, 0)
         }
     }
 
     /// A name, an address or a mapping.
-    pub fn scoped(kind: Kind, subject: Gid, source: Gid, scope: Scope) -> Self {
+    pub fn scoped(kind: Kind, dest: Gid, source: Gid, scope: Scope) -> Self {
         Self {
             kind,
-            wide: scope.net,
+            tag: scope.net,
             device: scope.device,
             qos_class: scope.port.try_into().unwrap_or(u16::MAX),
-            ..Self::path(scope.ifindex, source, subject, scope.pkey)
+            ..Self::path(scope.ifindex, source, dest, scope.pkey)
         }
     }
 
@@ -145,10 +144,9 @@ impl Key {
     }
 
     /// The same path, as a QoS policy would choose it.
-    #[inline]
     pub fn with_hints(self, hints: &Hints) -> Self {
         Self {
-            wide: hints.service_id.unwrap_or(0),
+            tag: hints.service_id.unwrap_or(0),
             qos_class: hints.qos_class.unwrap_or(0),
             traffic_class: hints.traffic_class.unwrap_or(0),
             flags: self.flags
@@ -188,16 +186,17 @@ impl Key {
         self.flags & REVERSIBLE != 0
     }
 
-    /// Whether a table of the SA's has this path.
-    pub fn is_in_table(&self) -> bool {
-        self.kind == Kind::Path && self.flags == 0 && self.pkey != 0
+    /// The key of the table that has this path, if a table can. No table has a path with hints.
+    pub fn containing_table(&self) -> Option<Self> {
+        (self.kind == Kind::Path && self.flags == 0 && self.pkey != 0)
+            .then(|| Self::table(self.port, self.source, self.pkey))
     }
 
     /// The hints that are part of it.
     pub fn hints(&self) -> Hints {
         let has = |flag| self.flags & flag != 0;
         Hints {
-            service_id: has(HAS_SERVICE_ID).then_some(self.wide),
+            service_id: has(HAS_SERVICE_ID).then_some(self.tag),
             qos_class: has(HAS_QOS_CLASS).then_some(self.qos_class),
             traffic_class: has(HAS_TRAFFIC_CLASS).then_some(self.traffic_class),
         }
@@ -212,7 +211,7 @@ impl Key {
     /// The scope of a key from [`Self::scoped`].
     pub fn scope(&self) -> Option<Scope> {
         self.sa_port().is_none().then_some(Scope {
-            net: self.wide,
+            net: self.tag,
             device: self.device,
             port: self.qos_class.into(),
             pkey: self.pkey,

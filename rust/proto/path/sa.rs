@@ -82,7 +82,7 @@ impl Pattern {
             this.add(component::REVERSIBLE, 49, &[0x81]);
         }
         if key.kind == Kind::Path {
-            this.add(component::DGID, 8, &key.subject.0);
+            this.add(component::DGID, 8, &key.dest.0);
         }
         if key.pkey != 0 {
             this.add(component::PKEY, 50, &key.pkey.to_be_bytes());

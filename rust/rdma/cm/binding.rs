@@ -7,7 +7,7 @@ use core::ptr::NonNull;
 use super::Address;
 use crate::{
     bindings,
-    rdma::{Device, Gid, Wire},
+    rdma::{Device, Gid, Transport},
 };
 
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub(crate) struct IpoibEnds {
 pub(crate) struct Binding {
     pub(crate) device: Device,
     pub(crate) port: u32,
-    pub(crate) wire: Wire,
+    pub(crate) transport: Transport,
     pub(crate) source: Address,
     pub(crate) destination: Address,
     /// The GIDs and P_Key that the two addresses stand for, on IPoIB.
@@ -53,7 +53,7 @@ impl Binding {
                 dgid: gid(&links.dst_dev_addr),
                 pkey: u16::from_be_bytes([links.broadcast[8], links.broadcast[9]]),
             },
-            wire: device.wire(port)?,
+            transport: device.transport(port)?,
             device,
             port,
             source: Address::from_sockaddr(&addr.src_addr)?,

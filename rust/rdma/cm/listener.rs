@@ -15,7 +15,7 @@ use super::{on_event, Address, Binding, CmId, Inner, PrivateData, RawId, State, 
 use crate::{
     bindings,
     os::{net::Net, task::NoIo},
-    rdma::{Waker, Wire},
+    rdma::{Transport, Waker},
 };
 
 /// A peer's request to connect. Dropping it refuses.
@@ -77,7 +77,7 @@ impl Listener {
         // SAFETY: The id is live.
         to_result(unsafe { bindings::rdma_set_afonly(id, 1) })?;
         if spares_iwarp && address.is_wildcard() {
-            this.id.restrict(Wire::Roce)?;
+            this.id.restrict(Transport::Roce)?;
         }
         // rdma_cm reports a clash with a wildcard as if the address did not exist.
         this.id.bind(*address).map_err(|error| {
@@ -167,7 +167,7 @@ impl Backlog {
         locked.binding = Some(binding.clone());
         locked.routed = true;
         // iWARP drivers settle the depths between themselves, and may report none.
-        if binding.wire != Wire::Iwarp {
+        if binding.transport != Transport::Iwarp {
             locked.peer_reads = (conn.initiator_depth, conn.responder_resources);
         }
         drop(locked);

@@ -158,7 +158,6 @@ impl Bulk {
     }
 
     /// Invalidates the MRs that wait for that, as far as the send queue has room.
-    #[inline(always)]
     pub(super) fn invalidate_waiting(&mut self) {
         while self.pool.has_waiting() && self.invalidates_locally && self.chain.has_room(2) {
             let Some(index) = self.pool.pop_waiting() else {
@@ -171,14 +170,12 @@ impl Bulk {
         }
     }
 
-    #[inline(always)]
     fn has_room(&self, requests: u16) -> bool {
         self.bounced < BOUNCED_MAX && self.chain.has_room(requests)
     }
 
     /// Ends a spell with interrupts off. Returns whether work may have been refused for its length,
     /// which no completion will tell.
-    #[inline(always)]
     pub(crate) fn take_overrun(&mut self) -> bool {
         core::mem::take(&mut self.bounced) >= BOUNCED_MAX
     }
@@ -188,7 +185,6 @@ impl Bulk {
     }
 
     /// Starts a use of a slot that has been taken, or gives the slot back.
-    #[inline(always)]
     fn settle<T>(&mut self, index: u32, started: Result<(T, Use)>) -> Result<T, Refusal> {
         match (started, self.pool.slot(index)) {
             (Ok((result, state)), Some(slot)) => {

@@ -84,25 +84,21 @@ impl Chain {
         (self.qp, self.depth) = (ptr::null_mut(), 0);
     }
 
-    #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
         self.requests.is_empty()
     }
 
     /// Whether so many requests may be pushed. If not, a completion will follow.
-    #[inline(always)]
     pub(super) fn has_room(&self, count: u16) -> bool {
         self.pushed.wrapping_sub(self.retired).saturating_add(count) <= self.depth
     }
 
     /// A completion stands for all earlier requests too.
-    #[inline(always)]
     pub(super) fn retire(&mut self, id: RequestId) {
         self.retired = id.count();
     }
 
     /// Starts the request that is next in the send queue. Enough are signalled to keep that turning.
-    #[inline(always)]
     fn header(&mut self, tag: Tag, signal: bool) -> bindings::ib_send_wr {
         let mut wr = bindings::ib_send_wr::default();
         self.pushed = self.pushed.wrapping_add(1);
@@ -113,7 +109,6 @@ impl Chain {
         wr
     }
 
-    #[inline(always)]
     fn request(mut wr: bindings::ib_send_wr, verb: Verb) -> Request {
         let rdma = |wr, opcode, remote: Extent| {
             Request::Rdma(bindings::ib_rdma_wr {
@@ -180,7 +175,6 @@ impl Chain {
     }
 
     /// Posts what has been pushed, and then a request with one entry.
-    #[inline(always)]
     pub(super) fn post_with(
         &mut self,
         verb: Verb,
@@ -195,7 +189,6 @@ impl Chain {
     }
 
     /// Posts what has been pushed.
-    #[inline(always)]
     pub(super) fn post(&mut self) {
         if !self.is_empty() {
             self.post_before(ptr::null_mut());
@@ -203,7 +196,6 @@ impl Chain {
     }
 
     /// `first` is null, or a request that lasts for the call.
-    #[inline(always)]
     fn post_before(&mut self, mut first: *mut bindings::ib_send_wr) {
         for request in self.requests.iter_mut().rev() {
             let header = request.header();
@@ -228,7 +220,6 @@ impl Chain {
 }
 
 impl Request {
-    #[inline(always)]
     fn header(&mut self) -> &mut bindings::ib_send_wr {
         match self {
             Self::Plain(wr) => wr,

@@ -88,7 +88,6 @@ pub(crate) struct Pool {
     pub(super) domain: Domain,
 }
 
-#[inline(always)]
 fn slot_in(slots: &mut Storage, index: u32) -> Option<&mut Slot> {
     slots.get_mut(index as usize)?.as_deref_mut()
 }
@@ -112,7 +111,6 @@ impl Pool {
         }
     }
 
-    #[inline(always)]
     pub(super) fn slot(&mut self, index: u32) -> Option<&mut Slot> {
         slot_in(&mut self.slots, index)
     }
@@ -134,7 +132,6 @@ impl Pool {
     }
 
     /// Takes a slot, which [`Self::free`] gives back.
-    #[inline]
     pub(super) fn take(&mut self, claim: Claim) -> Result<(u32, &mut Slot), Refusal> {
         let is_reserved = claim == Claim::Reserved && self.promised > 0;
         if !is_reserved {
@@ -152,7 +149,6 @@ impl Pool {
     }
 
     /// Unmaps a slot. Neither the device nor the peer may be able to reach its memory.
-    #[inline]
     pub(super) fn free(&mut self, index: u32) {
         let Some(slot) = slot_in(&mut self.slots, index) else {
             return;
@@ -175,7 +171,6 @@ impl Pool {
     }
 
     /// Ends a slot's use, after its last work request has succeeded.
-    #[inline]
     pub(super) fn finish(&mut self, index: u32) -> Option<(Token, Done)> {
         let Use::Ending(token, done) = self.slot(index)?.state else {
             return None;
@@ -190,7 +185,6 @@ impl Pool {
         }
     }
 
-    #[inline(always)]
     pub(super) fn has_waiting(&self) -> bool {
         self.waiting.is_some()
     }
@@ -227,13 +221,11 @@ impl Pool {
 
     /// Whether a reclaim waits for an order. A device that cannot invalidate an MR has it freed and
     /// replaced.
-    #[inline(always)]
     pub(crate) fn must_replace(&self) -> bool {
         self.has_waiting() && !self.domain.traits().invalidates_locally
     }
 
     /// Whether [`Self::order`] has anything.
-    #[inline(always)]
     pub(crate) fn has_order(&self) -> bool {
         self.is_short || self.surplus != 0 || self.must_replace() || self.lacking.is_some()
     }

@@ -95,7 +95,6 @@ impl Receiver {
     }
 
     /// Posts a buffer, of which the CPU has seen `len` bytes.
-    #[inline(always)]
     fn post(&mut self, index: u16, len: u32) -> Result {
         let buffer = self.buffers.get_mut(usize::from(index)).ok_or(EINVAL)?;
         buffer.sync_for_device(len as usize);
@@ -114,7 +113,6 @@ impl Receiver {
     }
 
     /// The frame in hand, or no bytes. They are aligned as `kmalloc` aligns them.
-    #[inline(always)]
     pub(crate) fn frame(&self) -> &[u8] {
         let bytes = |held: Held| {
             let buffer = self.buffers.get(usize::from(held.index))?;
@@ -124,7 +122,6 @@ impl Receiver {
     }
 
     /// Gives the frame in hand back to the device. On success the peer may be told to send another.
-    #[inline(always)]
     pub(crate) fn repost(&mut self) -> Result {
         let held = self.held.take().ok_or(EINVAL)?;
         self.post(held.index, held.len)
@@ -132,7 +129,6 @@ impl Receiver {
 
     /// Asks the device for a batch of completions, unless some are left. Returns whether
     /// [`Self::next`] has anything to say.
-    #[inline(always)]
     pub(crate) fn fetch(&mut self) -> bool {
         if self.held.is_some() || self.fault.is_some() {
             return true;
@@ -148,7 +144,6 @@ impl Receiver {
 
     /// Takes the batch's oldest completion. A frame stays the oldest until it is reposted. A fault is
     /// final.
-    #[inline(always)]
     pub(crate) fn next(&mut self) -> Result<Option<Completion>, Fault> {
         if let Some(Held { invalidated, .. }) = self.held {
             return Ok(Some(Completion::Frame { invalidated }));
@@ -167,7 +162,6 @@ impl Receiver {
         self.next()
     }
 
-    #[inline(always)]
     fn take(&mut self, wc: WorkCompletion) -> Completion {
         let (id, len, invalidated) = (RequestId(wc.id), wc.len, wc.invalidated);
         let Tag::Receive(index) = id.tag() else {
@@ -223,13 +217,11 @@ impl Receiver {
     }
 
     /// Whether [`Self::next`] has given all that the device had when it was last asked.
-    #[inline(always)]
     pub(crate) fn seems_drained(&self) -> bool {
         self.cq.seems_drained() && !self.cq.handlers().is_raised()
     }
 
     /// Asks for an interrupt on the next completion. Returns true if the owner must poll again first.
-    #[inline]
     pub(crate) fn arm(&mut self) -> bool {
         self.cq.arm()
     }

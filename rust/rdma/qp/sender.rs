@@ -78,7 +78,6 @@ impl Sender {
     ///
     /// There is none while all are in flight, and then a completion will follow. On iWARP, the end
     /// that accepted must not send until a frame has arrived.
-    #[inline(always)]
     pub(crate) fn next_frame(&mut self) -> Option<(&mut [u8], &mut Bulk)> {
         let in_flight = usize::from(self.taken.wrapping_sub(self.returned));
         if in_flight >= self.ring.len() || !self.bulk.chain.has_room(1) {
@@ -92,7 +91,6 @@ impl Sender {
     }
 
     /// Sends the start of the buffer of [`Self::next_frame`], at the latest on [`Self::flush`].
-    #[inline(always)]
     pub(crate) fn send(&mut self, frame: Outgoing) {
         let (count, receipt) = (self.ring.len(), frame.receipt);
         let Some(buffer) = self.ring.get_mut(self.next).filter(|_| self.is_open) else {
@@ -129,19 +127,16 @@ impl Sender {
     }
 
     /// Whether work requests wait for [`Self::flush`], or the pool has an order.
-    #[inline(always)]
     pub(crate) fn has_work(&self) -> bool {
         !self.bulk.chain.is_empty() || self.bulk.bounced != 0 || self.bulk.pool.has_order()
     }
 
     /// Posts the work requests that have been queued.
-    #[inline(always)]
     pub(crate) fn flush(&mut self) {
         self.bulk.chain.post();
     }
 
     /// Takes a completion of the send queue. [`Self::flush`] must follow.
-    #[inline]
     pub(crate) fn complete(&mut self, id: RequestId) -> Finished {
         self.bulk.chain.retire(id);
         self.bulk.invalidate_waiting();

@@ -23,7 +23,6 @@ pub(super) enum Tag {
 pub(crate) struct RequestId(pub(super) u64);
 
 impl RequestId {
-    #[inline(always)]
     pub(super) fn new(tag: Tag, count: u16) -> Self {
         let (kind, flag, byte, word): (u64, bool, u8, u32) = match tag {
             Tag::Receive(index) => (0, false, 0, index.into()),
@@ -35,12 +34,10 @@ impl RequestId {
         Self(((high | u64::from(count)) << 32) | u64::from(word))
     }
 
-    #[inline(always)]
     pub(super) fn count(self) -> u16 {
         (self.0 >> 32) as u16
     }
 
-    #[inline(always)]
     pub(super) fn tag(self) -> Tag {
         let (flag, byte, word) = ((self.0 >> 56) & 1 != 0, (self.0 >> 48) as u8, self.0 as u32);
         match self.0 >> 57 {

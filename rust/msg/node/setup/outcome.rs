@@ -49,7 +49,6 @@ impl Setup {
     }
 
     /// Makes the connection a queue of its session.
-    #[inline(never)]
     pub(super) fn join(&mut self, connector: &Waker) -> Result<(), Failure> {
         let (Some(connection), Some(greeting)) = (&self.connection, &self.greeting) else {
             return Err(Failure::Cancelled);
@@ -67,7 +66,7 @@ impl Setup {
             features: handshake.terms.peer.features,
             host_name: greeting.host_name,
             port: ends.port,
-            wire: ends.wire,
+            transport: ends.transport,
         });
         drop(policy);
         let room = KBox::new_uninit(GFP_KERNEL).map_err(|_| Failure::NoMemory)?;

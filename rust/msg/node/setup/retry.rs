@@ -10,7 +10,7 @@ use crate::{
     },
     os::{time::now_ms, work::Disposal},
     proto::msg::Error as Failure,
-    rdma::Wire,
+    rdma::Transport,
 };
 use kernel::sync::{atomic::Relaxed, Arc};
 
@@ -42,7 +42,7 @@ impl Setup {
             .connection
             .as_ref()
             .map(|it| &it.ends)
-            .filter(|it| it.wire == Wire::Roce);
+            .filter(|it| it.transport == Transport::Roce);
         let is_late = self
             .proved_at
             .is_some_and(|time| now_ms() >= time + RETRIES_MS);

@@ -8,7 +8,7 @@
 
 use crate::{
     msg::{error::is_passing, node::Node, transport::Target},
-    path::{Dest, OtherPorts, Place},
+    path::{Dest, PeerLocation, RememberedPorts},
     proto::msg::{
         hello::{Hello, CHECKS_ADDRESS},
         Error as Failure,
@@ -23,7 +23,7 @@ const PATIENCE_MS: u64 = 1500;
 pub(super) struct Search {
     /// How many the destination has, once that is known. The remembered ones follow those.
     given: Option<u8>,
-    remembered: Option<OtherPorts>,
+    remembered: Option<RememberedPorts>,
     position: u8,
     since: u64,
     /// The positions that this round has yet to try, and those that the second is to, as masks.
@@ -66,7 +66,7 @@ impl Search {
         now: u64,
     ) {
         self.remembered = recalls
-            .then(|| node.shared.paths.other_ports(node.net.id(), &first))
+            .then(|| node.shared.paths.remembered_ports(node.net.id(), &first))
             .flatten();
         let all = usize::from(count) + self.remembered.as_ref().map_or(0, |it| it.others.len());
         self.untried =
@@ -75,7 +75,7 @@ impl Search {
     }
 
     /// The remembered peer and its port that is being tried, if that is one.
-    fn other_port(&self) -> Option<(&OtherPorts, &Place)> {
+    fn other_port(&self) -> Option<(&RememberedPorts, &PeerLocation)> {
         let remembered = self.remembered.as_ref()?;
         Some((
             remembered,
@@ -100,8 +100,8 @@ impl Search {
     }
 
     /// Where the peer was at the destination itself, if another of its ports is being tried.
-    pub(super) fn former_place(&self) -> Option<Place> {
-        self.other_port().map(|(remembered, _)| remembered.place)
+    pub(super) fn former_place(&self) -> Option<PeerLocation> {
+        self.other_port().map(|(remembered, _)| remembered.location)
     }
 
     /// At another port only the remembered node will do, and it has to be able to say whether it

@@ -111,7 +111,7 @@ impl Announcement {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proto::msg::ports::{Endpoint, Medium};
+    use crate::proto::msg::ports::{Endpoint, TransportCode};
     use core::net::{IpAddr, Ipv4Addr};
 
     /// The address 10.PORT.VLAN.HOST/24.
@@ -119,7 +119,7 @@ mod tests {
         let ip = IpAddr::from(Ipv4Addr::new(10, physical, vlan, host));
         PortAddress {
             endpoint: Endpoint {
-                medium: Medium::ROCE,
+                transport: TransportCode::ROCE,
                 address: ip.into(),
             },
             active: true,

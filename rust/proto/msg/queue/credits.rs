@@ -32,7 +32,6 @@ impl Credits {
         }
     }
 
-    #[inline(always)]
     pub(super) fn receive(&mut self, header: &Header) -> Result<(), Violation> {
         require(self.filled < self.buffers, "frame without a credit")?;
         let spent = self.peer_buffers - self.left;

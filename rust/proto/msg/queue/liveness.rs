@@ -56,12 +56,10 @@ impl Liveness {
     }
 
     /// The far end has shown that the queue works.
-    #[inline(always)]
     pub(super) fn hear(&mut self) {
         (self.heard, self.mute, self.blamed) = (true, 0, 0);
     }
 
-    #[inline(always)]
     pub(super) fn frame_received(&mut self, is_probe: bool) {
         self.hear();
         self.beat_due |= is_probe;
@@ -69,7 +67,6 @@ impl Liveness {
     }
 
     /// Returns whether the frame is to be a probe.
-    #[inline(always)]
     pub(super) fn frame_sent(&mut self, is_confirmed: bool) -> bool {
         (self.beat_due, self.confirm_due, self.spoke) = (false, false, true);
         self.unconfirmed += u16::from(is_confirmed);

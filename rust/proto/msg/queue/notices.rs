@@ -119,7 +119,6 @@ impl<H: Host> Notices<H> {
         (self.goodbye, self.is_any) = (Some(goodbye), true);
     }
 
-    #[inline(never)]
     pub(super) fn transmit(&mut self, frame: &mut Writer<'_>) -> Option<()> {
         while let Some(notice) = self.last() {
             notice.transmit(frame)?;

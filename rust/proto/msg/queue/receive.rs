@@ -49,7 +49,6 @@ pub enum Step<'a, C: ChannelHandle> {
 }
 
 /// Gives a channel the next chunk and any more that follow for it. Returns the last one's bytes too.
-#[inline(always)]
 fn receive_run<'a, H: Host>(
     channel: &mut Channel<H>,
     (index, device): (usize, &mut impl Device<H::Memory>),
@@ -87,7 +86,6 @@ fn receive_run<'a, H: Host>(
     }
 }
 
-#[inline(never)]
 fn receive_other<H: Host>(
     channel: &mut Channel<H>,
     (index, device): (usize, &mut impl Device<H::Memory>),
@@ -99,19 +97,16 @@ fn receive_other<H: Host>(
 
 impl<C: ChannelHandle> Queue<C> {
     /// A poller is at work, and will transmit when it has finished.
-    #[inline(always)]
     pub fn start_polling(&mut self) {
         self.is_polling = true;
     }
 
     /// The poller has finished, and has posted so many receive buffers again.
-    #[inline(always)]
     pub fn end_polling(&mut self, reposted: u16) {
         self.is_polling = false;
         self.credits.reposted(reposted);
     }
 
-    #[inline(always)]
     fn receive_header<'a>(&mut self, frame: &'a [u8]) -> Result<Reader<'a>, Violation> {
         let (header, chunks) = Reader::new(frame)?;
         require(header.version == self.version, "frame of another version")?;
@@ -126,7 +121,6 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Handles a frame from `cursor` on, as far as it can. A violation ends the lane.
-    #[inline(always)]
     pub fn receive<'a, D: Device<MemoryOf<C>>>(
         &mut self,
         frame: &'a [u8],
@@ -148,7 +142,6 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Takes what is left of a frame, if that is one plain message and its channel is calm.
-    #[inline(always)]
     fn receive_short<'a>(&mut self, chunks: &Reader<'a>) -> Option<Step<'a, C>> {
         let data = chunks.lone_data()?;
         let len = Record::plain_len(data.bytes)?;
@@ -177,7 +170,6 @@ impl<C: ChannelHandle> Queue<C> {
 
     /// Answers [`Step::Deliver`]. Returns the channel if it needs attention, as from
     /// [`Self::next_attention`].
-    #[inline(always)]
     pub fn delivered(&mut self, direct: Direct<'_, C>, verdict: Verdict<()>) -> Option<C> {
         let (id, needs) = direct.channel.with(|channel| {
             channel.delivered(verdict, (&direct.message, direct.record), direct.callbacks);
@@ -190,7 +182,6 @@ impl<C: ChannelHandle> Queue<C> {
         needs.attention.then_some(direct.channel)
     }
 
-    #[inline(never)]
     fn receive_chunks<'a, D: Device<MemoryOf<C>>>(
         &mut self,
         mut chunks: Reader<'a>,

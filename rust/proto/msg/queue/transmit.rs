@@ -35,7 +35,6 @@ pub struct Outgoing {
 
 impl<C: ChannelHandle> Queue<C> {
     /// Whether [`Self::transmit`] is worth calling.
-    #[inline(always)]
     pub fn has_frame(&self) -> bool {
         let is_wanted = match self.urgency {
             Urgency::Now => true,
@@ -46,19 +45,16 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Whether the host is sure to find nothing to send, to retry or to wake.
-    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         let has_work = self.may_retry | self.has_news | self.notices.is_any();
         self.urgency == Urgency::None && !has_work && !self.must_send() && self.attention.is_empty()
     }
 
-    #[inline(always)]
     fn must_send(&self) -> bool {
         self.liveness.beat_due || self.credits.are_due()
     }
 
     /// Whether the host is to call [`Self::hurry`] in a few milliseconds.
-    #[inline(always)]
     pub fn has_lazy_frame(&self) -> bool {
         self.urgency == Urgency::Lazy
     }
@@ -76,7 +72,6 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Gives the device what it has refused, if there is a reason to. Precedes [`Self::transmit`].
-    #[inline(always)]
     pub fn retry<D: Device<MemoryOf<C>>>(&mut self, device: &mut D) {
         if self.may_retry && !self.is_polling {
             if self.has_retry() {
@@ -86,7 +81,6 @@ impl<C: ChannelHandle> Queue<C> {
         }
     }
 
-    #[inline(never)]
     fn retry_now<D: Device<MemoryOf<C>>>(&mut self, device: &mut D) {
         for _ in 0..take(&mut self.to_unreserve) {
             device.unreserve();
@@ -117,7 +111,6 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Fills the next frame, unless that would be empty. Channels take turns at going first.
-    #[inline(always)]
     pub fn transmit<D: Device<MemoryOf<C>>>(
         &mut self,
         buffer: &mut [u8],
@@ -138,7 +131,6 @@ impl<C: ChannelHandle> Queue<C> {
         Some(self.finish(frame, urgency, device))
     }
 
-    #[inline(always)]
     fn give_turns<D: Device<MemoryOf<C>>>(&mut self, frame: &mut Writer<'_>, device: &mut D) {
         let (last, urgency) = (self.ready.last(), take(&mut self.urgency));
         while let Some(place) = self.ready.pop(&mut self.members) {
@@ -164,7 +156,6 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Spends a credit on a frame.
-    #[inline(always)]
     fn finish<D: Device<MemoryOf<C>>>(
         &mut self,
         frame: Writer<'_>,

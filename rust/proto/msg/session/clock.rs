@@ -213,7 +213,7 @@ impl<Q: QueueHandle> Session<Q> {
             }
             if lane.is_heard {
                 self.plan.lane_lasts(&lane.pair, now);
-                self.contact.backoff.forgive();
+                self.contact.dial_timer.reset();
             }
             lane.draining = lane.draining.map(|ticks| ticks.saturating_add(1));
             if lane.draining.is_some_and(|ticks| ticks > PARTING_TICKS) {

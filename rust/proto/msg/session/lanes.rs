@@ -90,7 +90,6 @@ impl<Q: QueueHandle> Session<Q> {
     }
 
     /// One copy serves all these rare events.
-    #[inline(never)]
     fn with_queue_dyn(&self, id: QueueId, f: &mut dyn FnMut(&mut Queue<Q::Channel>)) {
         if let Some(entry) = self.entry(id) {
             entry.handle.with(f);

@@ -6,8 +6,8 @@ use super::addresses::Search;
 use super::clock::SILENT_TICKS_MIN;
 use super::Session;
 use crate::proto::gid::Gid;
-use crate::proto::msg::backoff::Backoff;
 use crate::proto::msg::channel::ChannelHandle as _;
+use crate::proto::msg::dial_timer::DialTimer;
 use crate::proto::msg::frame::{Goodbye, IDLE, LANE, QUEUE};
 use crate::proto::msg::handshake::Handshake;
 use crate::proto::msg::hello::CHECKS_ADDRESS;
@@ -93,7 +93,7 @@ pub(super) struct Contact {
     /// When the latest run of [`Error::Unexplained`] began.
     refused_since: Option<Time>,
     pub(super) down_since: Time,
-    pub(super) backoff: Backoff,
+    pub(super) dial_timer: DialTimer,
     dialling: bool,
 }
 
@@ -119,7 +119,7 @@ impl Contact {
             refused_since: None,
             error: None,
             down_since: now,
-            backoff: Backoff::new(now, seed),
+            dial_timer: DialTimer::new(now, seed),
             dialling: false,
         }
     }
@@ -137,7 +137,7 @@ impl Contact {
     /// The last lane is down.
     pub(super) fn lose(&mut self, now: Time, dials_first: bool) {
         let courtesy = if dials_first { 0 } else { COURTESY_MS };
-        self.backoff.put_off(now + courtesy, RETRY_MS);
+        self.dial_timer.back_off(now + courtesy, RETRY_MS);
         self.peer.watching = false;
         if self.parting.take().is_some() {
             self.forget();
@@ -299,7 +299,7 @@ impl<Q: QueueHandle> Session<Q> {
     fn anywhere_due(&self) -> Time {
         let is_in_doubt = || !self.is_responsive() && self.opening().next().is_some();
         match !self.contact.dialling && (self.standing.is_empty() || is_in_doubt()) {
-            true => self.contact.backoff.due,
+            true => self.contact.dial_timer.due,
             false => NEVER,
         }
     }
@@ -370,7 +370,7 @@ impl<Q: QueueHandle> Session<Q> {
     /// Whether a dial is a repeated one that no channel waits for, and so must cost others little.
     pub fn is_speculative(&self, dial: Dial) -> bool {
         match dial {
-            Dial::Anywhere => self.table.len() == 0 && self.contact.backoff.is_weary(),
+            Dial::Anywhere => self.table.len() == 0 && self.contact.dial_timer.is_failing(),
             Dial::Between(pair, _) => {
                 (self.table.len() == 0 || !self.running.is_empty()) && self.plan.is_weary(&pair)
             }
@@ -406,7 +406,7 @@ impl<Q: QueueHandle> Session<Q> {
         }
         let contact = &mut self.contact;
         contact.dialling = false;
-        contact.backoff.put_off(now, idle_ms.max(RETRY_MS));
+        contact.dial_timer.back_off(now, idle_ms.max(RETRY_MS));
         let since = contact.refused_since.unwrap_or(now);
         contact.refused_since = (error == Some(Error::Unexplained)).then_some(since);
     }

@@ -158,7 +158,6 @@ impl<Q: QueueHandle> Session<Q> {
     }
 
     /// As [`Self::reroute`], to this lane if it is to be used.
-    #[inline(never)]
     pub(super) fn route(&mut self, place: usize, wanted: Option<usize>) {
         let Some(channel) = self.table.channel(place).cloned() else {
             return;

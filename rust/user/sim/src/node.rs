@@ -5,7 +5,7 @@
 use fastrand::Rng;
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::hello::{Hello, Identity, FEATURES, INVALIDATES};
-use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium, PortAddress};
+use ferry_proto::proto::msg::ports::{Announcement, Endpoint, TransportCode, PortAddress};
 use ferry_proto::proto::msg::session::{Chore, LaneStatus, Presence, Session, Timing};
 use ferry_proto::proto::msg::{Error, Time, NEVER};
 
@@ -27,7 +27,7 @@ const ADAPTERS_MAX: usize = 3;
 
 pub fn endpoint(node: usize, adapter: usize) -> Endpoint {
     Endpoint {
-        medium: Medium::INFINIBAND,
+        transport: TransportCode::INFINIBAND,
         address: Gid((((node as u128) << 8) | adapter as u128).to_be_bytes()),
     }
 }

@@ -5,7 +5,7 @@
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::{Hello, Identity, Terms};
-use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium, Pair, PortAddress};
+use ferry_proto::proto::msg::ports::{Announcement, Endpoint, TransportCode, Pair, PortAddress};
 use ferry_proto::proto::msg::session::{Dial, Timing};
 use ferry_proto::proto::msg::Error;
 
@@ -45,7 +45,7 @@ fn port(end: u8, rail: u8, prefixes: [u8; 2]) -> Endpoint {
     (address.0[0], address.0[7]) = (0xfe, prefixes[usize::from(rail)]);
     (address.0[14], address.0[15]) = (end, rail);
     Endpoint {
-        medium: Medium::INFINIBAND,
+        transport: TransportCode::INFINIBAND,
         address,
     }
 }

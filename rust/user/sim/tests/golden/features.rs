@@ -4,7 +4,7 @@
 
 use ferry_proto::proto::msg::channel::{Action, ChannelHandle as _, Config};
 use ferry_proto::proto::msg::hello::{Hello, FEATURES, INVALIDATES};
-use ferry_proto::proto::msg::ports::Medium;
+use ferry_proto::proto::msg::ports::TransportCode;
 use ferry_proto::proto::msg::queue::Stop;
 use ferry_proto::proto::msg::session::{Dial, Timing};
 use ferry_proto::proto::msg::{Error, Time, NEVER, TICK_MS};
@@ -66,7 +66,7 @@ fn keys([a, b]: &mut [End; 2], script: &mut Script) {
 fn speed([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script) {
     for (own, end) in [&mut *a, &mut *b].into_iter().enumerate() {
         let mut second = handshake(hellos, own, 2);
-        (second.pair.own.medium, second.pair.peer.medium) = (Medium::ROCE, Medium::ROCE);
+        (second.pair.own.transport, second.pair.peer.transport) = (TransportCode::ROCE, TransportCode::ROCE);
         end.add_queue(&second);
     }
     for _ in 0..3 {

@@ -6,7 +6,7 @@ use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::{Hello, Identity, Terms, Versions};
 use ferry_proto::proto::msg::ports::Pair;
-use ferry_proto::proto::msg::ports::{Announcement, Endpoint, Medium, PortAddress};
+use ferry_proto::proto::msg::ports::{Announcement, Endpoint, TransportCode, PortAddress};
 use ferry_proto::proto::msg::proof::{self, Block, Crypto, Party, Transcript};
 use ferry_proto::proto::msg::queue::Stop;
 use ferry_proto::proto::msg::session::Presence;
@@ -65,7 +65,7 @@ fn hello(end: usize) -> Hello {
 
 fn port(end: usize, link: u8) -> Endpoint {
     Endpoint {
-        medium: Medium::ROCE,
+        transport: TransportCode::ROCE,
         address: IpAddr::from([10, 0, link, end as u8 + 1]).into(),
     }
 }
