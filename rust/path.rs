@@ -8,7 +8,7 @@
 //! *fetch* for each missing entry, however many waiters need the entry, and has the waiters walk
 //! again when the fetch completes.
 //!
-//! Events never wait for the engine. An event records a stamp in the port or namespace that it
+//! Invalidation never waits for the engine. An event records a stamp in the port or namespace that it
 //! affects, and every walk compares what it finds with those stamps: see
 //! [`crate::proto::path::invalidation`].
 //!

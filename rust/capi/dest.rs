@@ -6,7 +6,7 @@ use super::{check_signatures, status};
 use crate::{
     bindings::{self, ferry_dest},
     os::net::Net,
-    path::{dest_named, CompactDest, Dest},
+    path::{dest_named, Dest},
     proto::path::dest::NAME_MAX,
     rdma::Gid,
 };
@@ -66,24 +66,14 @@ pub(super) unsafe fn read_source(source: *const ferry_dest, net: &Net) -> Result
     }
 }
 
-/// The destination as a lookup needs it, and the interface if it is a link-local address.
+/// `None` if the destination is not a GID.
 ///
 /// # Safety
 ///
-/// As for [`read`].
-#[inline(always)]
-pub(super) unsafe fn read_compact(
-    dest: &ferry_dest,
-    net: *mut bindings::net,
-) -> Result<(CompactDest, u32)> {
-    // A GID need not go through a `Dest`, which has room for a whole name.
-    if dest.type_ == bindings::FERRY_DEST_GID {
-        // SAFETY: The caller vouches that the union has the member that the type names.
-        return Ok((CompactDest::Gid(unsafe { *member(dest) }), 0));
-    }
-    // SAFETY: This function has the requirements of `read`.
-    let dest = unsafe { read(dest, net) }?;
-    Ok((CompactDest::of(&dest), dest.zone()))
+/// `dest` must have the member that its type names.
+pub(super) unsafe fn read_gid(dest: &ferry_dest) -> Option<Gid> {
+    // SAFETY: The union is read as a GID only if its type says so, which the caller vouches for.
+    (dest.type_ == bindings::FERRY_DEST_GID).then(|| unsafe { *member(dest) })
 }
 
 /// `dest` for C. A name becomes a pointer to `name`.

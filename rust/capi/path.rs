@@ -9,7 +9,7 @@ use super::{
 use crate::{
     bindings::{self, ferry_path, ferry_path_fn, ferry_path_query, ferry_watch, ib_device},
     os::net::{Net, NetId},
-    path::{AsyncQuery, Hints, OwnedQuery, Path, PathCallback, PortSelection, Query},
+    path::{AsyncQuery, CompactDest, Hints, OwnedQuery, Path, PathCallback, PortSelection, Query},
     rdma::{DeviceId, Gid, PathRecord},
 };
 use core::{mem::MaybeUninit, ptr};
@@ -22,19 +22,28 @@ pub(super) fn device_id(device: *mut ib_device) -> Option<DeviceId> {
 /// # Safety
 ///
 /// `raw` must be null or a valid query, as the header describes it.
-#[inline(always)]
 unsafe fn read_query(raw: *const ferry_path_query) -> Result<Query> {
     // SAFETY: The caller passes null or a query, which starts with its size. Once that has been
     // checked, the whole structure may be read.
     let query = unsafe { borrow_sized(raw) }?;
     // SAFETY: In a valid query, the destination has the member that its type names, and the
     // namespace is null or is held by the caller.
-    let ((dest, ifindex), net) = unsafe {
-        (
-            dest::read_compact(&query.dest, query.net)?,
-            NetId::of(query.net),
-        )
-    };
+    unsafe {
+        let dest = dest::read(&query.dest, query.net)?;
+        Ok(Query {
+            ifindex: dest.zone(),
+            ..convert_query(query, CompactDest::of(&dest))?
+        })
+    }
+}
+
+/// Checks and converts all of a query but its destination.
+///
+/// # Safety
+///
+/// The query's namespace must be null, or be held by the caller.
+#[inline(always)]
+unsafe fn convert_query(query: &ferry_path_query, dest: CompactDest) -> Result<Query> {
     let unknown_flags = query.flags & !bindings::FERRY_QUERY_REVERSIBLE;
     if unknown_flags != 0 || query.reserved != [0; 3] || query.qos_class > Hints::QOS_CLASS_MAX {
         return Err(EINVAL);
@@ -42,7 +51,6 @@ unsafe fn read_query(raw: *const ferry_path_query) -> Result<Query> {
     Ok(Query {
         device: device_id(query.device),
         port: query.port,
-        ifindex,
         // SAFETY: `union ib_gid` is 16 bytes, and any 16 bytes are a valid `Gid`.
         sgid: unsafe { (&raw const query.sgid).cast::<Gid>().read() },
         pkey: query.pkey,
@@ -52,7 +60,8 @@ unsafe fn read_query(raw: *const ferry_path_query) -> Result<Query> {
             traffic_class: Some(query.traffic_class).filter(|&class| class != 0),
         },
         reversible: query.flags != 0,
-        ..Query::new(dest, net)
+        // SAFETY: The caller vouches for the namespace.
+        ..Query::new(dest, unsafe { NetId::of(query.net) })
     })
 }
 
@@ -80,11 +89,21 @@ unsafe fn read_owned_query(raw: *const ferry_path_query) -> Result<OwnedQuery> {
 /// # Safety
 ///
 /// `to` must be valid for writing.
-#[inline(always)]
 unsafe fn write_path(to: *mut ferry_path, path: &Path) {
     // SAFETY: The caller vouches for `to`, and `PathRecord` has the layout of `sa_path_rec`.
     unsafe {
         (&raw mut (*to).rec).cast::<PathRecord>().write(path.record);
+        write_all_but_record(to, path);
+    }
+}
+
+/// # Safety
+///
+/// `to` must be valid for writing.
+#[inline(always)]
+unsafe fn write_all_but_record(to: *mut ferry_path, path: &Path) {
+    // SAFETY: The caller vouches for `to`, and only integers and a pointer are written.
+    unsafe {
         (*to).device = path.device.as_ptr();
         (*to).port = path.port;
         (*to).ifindex = path.ifindex as c_int;
@@ -131,12 +150,39 @@ unsafe extern "C" fn ferry_path_lookup(
     query: *const ferry_path_query,
     path: *mut ferry_path,
 ) -> c_int {
-    // SAFETY: The caller passes a valid query and room for a path, and holds the module.
+    // SAFETY: Both functions have the requirements of this one.
+    unsafe { lookup_first_step(query, path).map_or_else(|| lookup(query, path), |()| 0) }
+}
+
+/// Answers the usual hit on a GID. `None` leaves all else, errors included, to [`lookup`].
+///
+/// # Safety
+///
+/// As for [`ferry_path_lookup`].
+unsafe fn lookup_first_step(query: *const ferry_path_query, path: *mut ferry_path) -> Option<()> {
+    // SAFETY: The caller passes null or a valid query, null or room for a path, and holds the module.
+    // Each pointer is used only after its size has been checked. The two records have one layout.
+    unsafe {
+        checked_size(path).ok()?;
+        let raw = borrow_sized(query).ok()?;
+        let query = convert_query(raw, CompactDest::Gid(dest::read_gid(&raw.dest)?)).ok()?;
+        let record = &mut *(&raw mut (*path).rec).cast();
+        write_all_but_record(path, &services().path.lookup_first_step(&query, record)?);
+        Some(())
+    }
+}
+
+/// # Safety
+///
+/// As for [`ferry_path_lookup`].
+#[inline(never)]
+unsafe fn lookup(query: *const ferry_path_query, path: *mut ferry_path) -> c_int {
+    // SAFETY: The caller passes null or a valid query, null or room for a path, and holds the module.
+    // `path` is written only after its size has been checked.
     status(|| unsafe {
         checked_size(path)?;
-        services()
-            .path
-            .lookup_with(&read_query(query)?, |found| write_path(path, found))
+        write_path(path, &services().path.lookup(&read_query(query)?)?);
+        Ok(())
     })
 }
 

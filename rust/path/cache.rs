@@ -37,17 +37,18 @@ use crate::{
         invalidation::{Stamp, Validity},
         key::{Key, Kind},
     },
-    rdma::Transport,
+    rdma::{PathRecord, Transport},
     stats,
 };
+use core::mem::MaybeUninit;
 use kernel::{
     prelude::*,
     sync::{rcu, Arc},
 };
 
-/// Gives a value that is written often cache lines of its own, away from those that a hit reads.
+/// Gives a value cache lines of its own, to keep what is written often apart from what a hit reads.
 #[repr(align(128))]
-struct CacheAligned<T>(T);
+pub(super) struct CacheAligned<T>(pub(super) T);
 
 /// The machine's one cache, which the path service owns.
 pub(super) struct Cache {
@@ -109,11 +110,7 @@ impl Cache {
     }
 
     /// The account of `net`, or else the host's. Only a ULP can ask in a namespace that has none.
-    #[inline(always)]
     pub(super) fn account<'a>(&'a self, view: &'a View, net: NetId) -> &'a Arc<Account> {
-        if net == self.host.net {
-            return &self.host.account;
-        }
         &view.netns(net).unwrap_or(&self.host).account
     }
 
@@ -124,31 +121,58 @@ impl Cache {
     }
 
     /// Answers a query from the cache and counts the hit, or fails with `EAGAIN`. Any context.
-    ///
-    /// `finish` is given the path by reference, so that a hit need not copy it more than once.
-    #[inline(always)]
-    pub(super) fn lookup<R>(&self, query: &Query, finish: impl FnOnce(&Path) -> R) -> Result<R> {
+    pub(super) fn lookup(&self, query: &Query) -> Result<Path> {
         let guard = rcu::read_lock();
         let walk = Walk::new(self, &guard, None);
-        let account = self.account(walk.view, query.net);
         match walk.path(query) {
             Ok(hit) => {
-                account.inc(stats::PATH_HITS);
-                if hit.is_stale() {
-                    account.inc(stats::PATH_STALE);
-                }
+                let path = hit.path(&query.hints);
+                self.count_hit(walk.view, query.net, &path);
                 // Only the engine can have the destination confirm the path.
                 if query.freshness.needs_confirmation() {
                     return Err(EAGAIN);
                 }
-                Ok(finish(&hit.path(&query.hints)))
+                Ok(path)
             }
             // While the view lags behind an event, a port may be usable although the view denies it.
             Err(WalkError::Failed(error)) if walk.view.is_settled() => Err(error),
             Err(_) => {
-                account.inc(stats::PATH_MISSES);
+                self.account(walk.view, query.net).inc(stats::PATH_MISSES);
                 Err(EAGAIN)
             }
+        }
+    }
+
+    /// Takes only the first step of [`Self::lookup`], and builds the path's record in `record`. Returns
+    /// `None`, and counts nothing, if the walk has to go on. The query must not need a confirmation.
+    ///
+    /// All of this is inlined into `ferry_path_lookup()`, so that the query stays in registers. A hit
+    /// then takes half the instructions that it takes through `lookup`.
+    #[inline(always)]
+    pub(super) fn lookup_first_step(
+        &self,
+        query: &Query,
+        record: &mut MaybeUninit<PathRecord>,
+    ) -> Option<Path> {
+        let guard = rcu::read_lock();
+        let walk = Walk::new(self, &guard, None);
+        let path = walk
+            .first_step(query)?
+            .path_with_record_in(&query.hints, record);
+        self.count_hit(walk.view, query.net, &path);
+        Some(path)
+    }
+
+    #[inline(always)]
+    fn count_hit(&self, view: &View, net: NetId, path: &Path) {
+        // The host's account has no counters of its own, and misses keep dirtying its cache line.
+        if net == NetId::initial() {
+            stats::PATH_HITS.inc();
+        } else {
+            self.account(view, net).inc(stats::PATH_HITS);
+        }
+        if path.stale {
+            self.account(view, net).inc(stats::PATH_STALE);
         }
     }
 

@@ -2,7 +2,7 @@
 
 //! What each event does to the cache.
 //!
-//! Every handler here does the same three things, in this order, and never waits for the engine:
+//! Each event's handler does the same three things, in this order, without the engine's mutex:
 //!
 //! 1. It records a stamp, which at once invalidates the entries and the outstanding fetches that
 //!    were asked for earlier.

@@ -99,6 +99,7 @@ impl Pending {
     }
 
     /// Has those waiters walk again whose answers may have changed.
+    #[inline(never)] // Keeps its large frame out of the engine's deepest calls.
     pub(super) fn handle_changes(&mut self, cx: &Context, everything_changed: bool) {
         let mut changes = cx.take_changes();
         changes.is_everything |= everything_changed;

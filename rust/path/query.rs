@@ -55,7 +55,8 @@ impl CompactDest {
 /// Which cached entries may answer a query.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Freshness {
-    /// For a ULP that reports failures. It gets a stale path at once where there is no fresh one.
+    /// For a ULP that reports failures. It gets a stale path after a change of SM, and an expired
+    /// one while the SA is silent.
     Any,
     /// For a stock ULP, which never reports a failure. It gets a cached path only after the
     /// destination has confirmed the path, and a stale path only while the SA is away.

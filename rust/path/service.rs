@@ -9,7 +9,7 @@ mod sa_compat;
 
 pub(crate) use self::admin::PortSelection;
 use super::{
-    cache::{Cache, PortView, Subscription, View, Walk, WalkLog},
+    cache::{Cache, CacheAligned, PortView, Subscription, View, Walk, WalkLog},
     context::{Context, Shared},
     engine::Engine,
     listeners::PortListener,
@@ -26,8 +26,9 @@ use crate::{
         wait,
         work::{new_work, Kick, Task, Work, Workqueue},
     },
-    rdma::{DeviceId, Gid, Waker},
+    rdma::{DeviceId, Gid, PathRecord, Waker},
 };
+use core::mem::MaybeUninit;
 use kernel::{
     alloc::Flags,
     new_mutex,
@@ -40,7 +41,8 @@ use kernel::{
 /// Methods need process context unless they say otherwise.
 #[pin_data]
 pub(crate) struct Service {
-    pub(super) shared: Arc<Shared>,
+    /// Every hit reads this pointer, and every miss writes the reference count that comes before it.
+    shared: CacheAligned<Arc<Shared>>,
     inbox: Arc<Inbox>,
     #[pin]
     engine: Mutex<Engine>,
@@ -70,7 +72,7 @@ impl Service {
     ) -> Result<Arc<Self>> {
         let (shared, inbox) = (Shared::new(events, for_others)?, Inbox::new()?);
         let init = pin_init!(Self {
-            shared,
+            shared: CacheAligned(shared),
             inbox,
             engine <- new_mutex!(Engine::default()),
             work <- new_work!(for_engine),
@@ -78,14 +80,18 @@ impl Service {
         Arc::pin_init(init, GFP_KERNEL)
     }
 
+    pub(super) fn shared(&self) -> &Shared {
+        &self.shared.0
+    }
+
     pub(super) fn cache(&self) -> &Cache {
-        &self.shared.cache
+        &self.shared().cache
     }
 
     /// Any context.
     pub(super) fn context(self: &Arc<Self>) -> Context {
         Context {
-            shared: self.shared.clone(),
+            shared: self.shared.0.clone(),
             engine: self.clone(),
         }
     }
@@ -125,12 +131,12 @@ impl Service {
 
     /// Has `waker` woken for each event of a port.
     pub(crate) fn listen_to_ports(&self, waker: Waker) -> Result<PortListener> {
-        self.shared.listeners.listen_to_ports(waker)
+        self.shared().listeners.listen_to_ports(waker)
     }
 
     /// Has every [`PortListener`] look at the ports again, although they have had no event. Any context.
     pub(crate) fn notify_port_listeners(&self) {
-        self.shared.listeners.ports_changed();
+        self.shared().listeners.ports_changed();
     }
 
     /// The account of a namespace, which is made on first use and lasts as long as the namespace.
@@ -153,13 +159,17 @@ impl Service {
     /// Answers from the cache. Fails with `EAGAIN` on a miss, and also on a hit if the query needs a
     /// confirmation. Any context.
     pub(crate) fn lookup(&self, query: &Query) -> Result<Path> {
-        self.lookup_with(query, |path| *path)
+        self.cache().lookup(query)
     }
 
-    /// As [`Self::lookup`], for a caller that copies the path to somewhere else.
+    /// See [`Cache::lookup_first_step`].
     #[inline(always)]
-    pub(crate) fn lookup_with<R>(&self, query: &Query, copy: impl FnOnce(&Path) -> R) -> Result<R> {
-        self.cache().lookup(query, copy)
+    pub(crate) fn lookup_first_step(
+        &self,
+        query: &Query,
+        record: &mut MaybeUninit<PathRecord>,
+    ) -> Option<Path> {
+        self.cache().lookup_first_step(query, record)
     }
 
     /// Whether the cache has a path that a stock ULP could get even if the SA turned out to be away.
@@ -264,7 +274,7 @@ impl Service {
 
     /// The second step: ends the ports' subscriptions, and waits a while for the SAs to reply.
     pub(super) fn unsubscribe(self: &Arc<Self>) {
-        /// An SA that is slower than this drops a subscription when its Reports go unanswered.
+        /// If an SA is slower than this, its later Reports to the port merely go unanswered.
         const WAIT_MS: u32 = 2000;
         self.with_engine(|engine, _| engine.sources.sa.unsubscribe());
         let view = self.view();
@@ -274,7 +284,7 @@ impl Service {
                 Subscription::Pending | Subscription::Active
             )
         };
-        wait::at_most(&*self.shared, WAIT_MS, || !view.ports().any(is_subscribed));
+        wait::at_most(self.shared(), WAIT_MS, || !view.ports().any(is_subscribed));
     }
 
     /// The last step, once nothing can give the engine work: stops the engine, and drops all that it

@@ -4,6 +4,7 @@
 
 use super::Gid;
 use crate::bindings;
+use core::mem::MaybeUninit;
 use kernel::prelude::*;
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
 
@@ -91,6 +92,27 @@ impl PathRecord {
             details,
             flags: 0,
         })
+    }
+
+    /// As [`Self::from_parts`], but writes each part straight to `memory`. Returning a record makes
+    /// the compiler assemble it on the stack first.
+    pub(crate) fn from_parts_in<'a>(
+        memory: &'a mut MaybeUninit<Self>,
+        dgid: &Gid,
+        sgid: &Gid,
+        details: &PathDetails,
+    ) -> &'a mut Self {
+        let parts = memory.as_mut_ptr().cast::<Parts>();
+        // SAFETY: `Parts` has the size and the alignment of a record, and no padding. Every field of
+        // it is written, and any bytes are a valid record.
+        unsafe {
+            (*parts).gids[0] = *dgid;
+            (*parts).gids[1] = *sgid;
+            (*parts).service_id = 0;
+            (*parts).details = *details;
+            (*parts).flags = 0;
+            memory.assume_init_mut()
+        }
     }
 
     pub(crate) fn details(&self) -> PathDetails {

@@ -19,8 +19,8 @@ static __always_inline int rcu_map_compare(struct rhashtable_compare_arg *arg,
 {
 	const u64 *a = arg->key, *b = ((const struct ferry_rcu_node *)object)->key;
 
-	return !!((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) |
-		  (a[4] ^ b[4]) | (a[5] ^ b[5]) | (a[6] ^ b[6]));
+	return a[0] != b[0] || a[1] != b[1] || a[2] != b[2] || a[3] != b[3] ||
+	       a[4] != b[4] || a[5] != b[5] || a[6] != b[6];
 }
 
 static const struct rhashtable_params rcu_map_params = {

@@ -53,6 +53,7 @@ impl NodeFlags {
     }
 
     /// Sets or clears a flag. It stores only a change, so that hits do not dirty the cache line.
+    #[inline(always)]
     pub(crate) fn assign(node: &Node, flag: u32, is_set: bool) {
         let flags = Self::of(node);
         if flags.has(flag) != is_set {
@@ -180,6 +181,7 @@ impl Entry {
         }
     }
 
+    #[inline(always)]
     pub(super) fn state(&self, validity: Validity) -> EntryState {
         // Only the SA can fall silent, so only its kind of path is kept past its expiry.
         let grace = || match self.value {

@@ -5,7 +5,7 @@
 use super::port::{Port, SaFlag};
 use crate::{
     path::query::{Path, Query, Source},
-    proto::path::key::{Hints, Key, PARTITION},
+    proto::path::key::{Key, PARTITION},
     rdma::{port::PortState, Gid, PathRecord, Transport},
 };
 use core::ops::Deref;
@@ -136,7 +136,7 @@ impl PortView {
         let pkey = self.own_pkey(query.pkey).ok_or(EADDRNOTAVAIL)?;
         let key = Key::path(self.serial, sgid, with_subnet_prefix(&sgid, dgid), pkey);
         // Without a QoS policy the hints cannot change the path, so all queries share one entry.
-        if query.hints == Hints::default() || self.has(SaFlag::QosOff) {
+        if query.hints.is_empty() || self.has(SaFlag::QosOff) {
             Ok(key)
         } else {
             Ok(key.with_hints(&query.hints))
@@ -154,7 +154,6 @@ impl PortView {
     }
 
     /// A fresh path from this port, with no interface and no lifetime.
-    #[inline(always)]
     pub(in crate::path) fn path(&self, record: PathRecord, source: Source) -> Path {
         Path {
             record,

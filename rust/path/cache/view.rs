@@ -50,6 +50,10 @@ impl View {
         self.ports.iter().filter(|port| !port.removed.load(Relaxed))
     }
 
+    pub(super) fn ports_even_if_removed(&self) -> &[PortView] {
+        &self.ports
+    }
+
     pub(in crate::path) fn port(&self, serial: u32) -> Option<&PortView> {
         self.ports().find(|port| port.serial == serial)
     }

@@ -31,6 +31,7 @@ use crate::{
     },
     rdma::{Gid, PathDetails, PathRecord, Transport},
 };
+use core::mem::MaybeUninit;
 use kernel::{prelude::*, sync::rcu};
 
 /// Why a walk has not ended in a path.
@@ -58,6 +59,12 @@ struct Found<'a> {
     is_own: bool,
 }
 
+impl Found<'_> {
+    fn suits(&self, query: &Query) -> bool {
+        !query.reversible || self.entry.is_reversible()
+    }
+}
+
 /// The end of a successful walk. It points into the cache, and [`Hit::path`] copies the path out.
 #[derive(Clone, Copy)]
 pub(crate) struct Hit<'a> {
@@ -80,27 +87,49 @@ pub(crate) struct CachedPath {
     pub(crate) details: PathDetails,
 }
 
-impl Hit<'_> {
+impl<'a> Hit<'a> {
+    /// `None` if the entry is negative.
+    fn on_infiniband(port: &'a PortView, found: Found<'a>, query: &Query) -> Option<Self> {
+        let Value::InfiniBandPath(details) = &found.entry.value else {
+            return None;
+        };
+        Some(Self {
+            found,
+            port,
+            sgid: &found.key.source,
+            details,
+            pkey: query.pkey,
+            expires: found.entry.expires,
+            ipoib: None,
+        })
+    }
+
     /// The path, with the record that the SA would give to a query with these `hints`.
-    #[inline(always)]
     pub(crate) fn path(&self, hints: &Hints) -> Path {
-        let mut record = PathRecord::from_parts(self.found.key.dest, *self.sgid, *self.details);
+        self.path_with_record_in(hints, &mut MaybeUninit::uninit())
+    }
+
+    /// As [`Self::path`], and builds the record in the caller's memory, which saves that caller a copy.
+    #[inline(always)]
+    pub(super) fn path_with_record_in(
+        &self,
+        hints: &Hints,
+        memory: &mut MaybeUninit<PathRecord>,
+    ) -> Path {
+        let record =
+            PathRecord::from_parts_in(memory, &self.found.key.dest, self.sgid, self.details);
         // The SA answers with the P_Key as it was asked, whichever membership the port has.
         if self.pkey != 0 {
             record.set_pkey(self.pkey);
         }
-        self.port.echo_hints(hints, &mut record);
+        self.port.echo_hints(hints, record);
         Path {
             ifindex: self.found.entry.hop.ifindex,
             ipoib: self.ipoib.map(|(key, entry)| (key.dest, entry.hop.ifindex)),
             stale: self.found.is_stale,
             expires: self.expires,
-            ..self.port.path(record, Source::Cache)
+            ..self.port.path(*record, Source::Cache)
         }
-    }
-
-    pub(super) fn is_stale(&self) -> bool {
-        self.found.is_stale
     }
 
     /// The key of the path's entry.
@@ -164,7 +193,6 @@ impl<'a> Walk<'a> {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn path(&self, query: &Query) -> Result<Hit<'a>, WalkError> {
         match query.dest {
             CompactDest::Gid(dgid) => self
@@ -175,19 +203,32 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Finds the entry for `key` in the hash table, if the caller `accepts` its state, or among the
-    /// waiter's own answers.
+    /// The step at which nearly every walk to a GID ends: the entry for the query's own key, on the
+    /// first port that may reach the GID. What this returns, [`Self::path`] would return too.
     #[inline(always)]
-    fn find(
+    pub(super) fn first_step(&self, query: &Query) -> Option<Hit<'a>> {
+        let CompactDest::Gid(dgid) = query.dest else {
+            return None;
+        };
+        // A port that has been removed has no valid entry, so its flag need not be read.
+        for port in self.view.ports_even_if_removed() {
+            if port.may_reach(query, &dgid, false) {
+                let found = self.find_path(port, &port.key_for(query, dgid).ok()?, query)?;
+                return Hit::on_infiniband(port, found, query).filter(|_| found.suits(query));
+            }
+        }
+        None
+    }
+
+    /// Chooses between an acceptable node of the hash table, and the waiter's own answer for `key` if
+    /// that is still valid and no older.
+    #[inline(always)]
+    fn choose(
         &self,
         key: &Key,
+        cached: Option<(&'a Node, EntryState)>,
         validity: impl Fn(&Entry) -> Validity,
-        accepts: impl Fn(&Entry, EntryState) -> bool,
     ) -> Option<Found<'a>> {
-        let cached = self.cache.map.get(key, self.guard).and_then(|node| {
-            let state = node.value.state(validity(&node.value));
-            accepts(&node.value, state).then_some((node, state))
-        });
         let own = self.log.and_then(|log| {
             log.own_answer(key, |entry| {
                 cached.is_none_or(|(node, _)| node.value.asked <= entry.asked)
@@ -231,7 +272,6 @@ impl<'a> Walk<'a> {
     }
 
     /// Tries each InfiniBand port that may reach `dgid`. Returns `None` if there is no such port.
-    #[inline(always)]
     fn on_infiniband(
         &self,
         query: &Query,
@@ -266,7 +306,6 @@ impl<'a> Walk<'a> {
         }
     }
 
-    #[inline(always)]
     fn through_port(
         &self,
         port: &'a PortView,
@@ -275,41 +314,37 @@ impl<'a> Walk<'a> {
     ) -> Result<Hit<'a>, WalkError> {
         let key = port.key_for(query, dgid)?;
         let found = match self.find_path(port, &key, query) {
-            Some(found) if !query.reversible || found.entry.is_reversible() => found,
+            Some(found) if found.suits(query) => found,
             Some(_) => self.find_reversible_path(port, &key, query)?,
             None => self
                 .find_in_lowest_partition(port, &key, query)
-                .filter(|found| !query.reversible || found.entry.is_reversible())
+                .filter(|found| found.suits(query))
                 .ok_or(WalkError::Miss(key))?,
         };
-        let Value::InfiniBandPath(details) = &found.entry.value else {
-            return Err(found.entry.error().into());
-        };
-        Ok(Hit {
-            found,
-            port,
-            sgid: &found.key.source,
-            details,
-            pkey: query.pkey,
-            expires: found.entry.expires,
-            ipoib: None,
-        })
+        Hit::on_infiniband(port, found, query).ok_or(found.entry.error().into())
     }
 
     #[inline(always)]
     fn find_path(&self, port: &PortView, key: &Key, query: &Query) -> Option<Found<'a>> {
         let is_fabric_only = query.freshness == Freshness::Fabric;
-        let validity = |entry: &Entry| {
-            if is_fabric_only && entry.source == Source::Resolver {
-                return Validity::Invalid;
+        let mut cached = None;
+        if let Some(node) = self
+            .cache
+            .map
+            .get(key, self.guard)
+            .filter(|_| !is_fabric_only)
+        {
+            let state = node
+                .value
+                .state(self.cache.path_validity(port, key, &node.value));
+            if state == EntryState::Fresh || self.accepts_stale(port, query, &node.value, state) {
+                cached = Some((node, state));
             }
-            self.cache.path_validity(port, key, entry)
-        };
-        let accepts = |entry: &Entry, state| {
-            !is_fabric_only
-                && (state == EntryState::Fresh || self.accepts_stale(port, query, entry, state))
-        };
-        let found = self.find(key, validity, accepts)?;
+        }
+        let found = self.choose(key, cached, |own| match own.source {
+            Source::Resolver if is_fabric_only => Validity::Invalid,
+            _ => self.cache.path_validity(port, key, own),
+        })?;
         if let Some(log) = self
             .log
             .filter(|_| query.freshness == Freshness::Background)
@@ -322,6 +357,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Whether the query may use an InfiniBand entry that is not fresh.
+    #[inline(always)]
     fn accepts_stale(
         &self,
         port: &PortView,
@@ -435,9 +471,14 @@ impl<'a> Walk<'a> {
     /// Finds the entry of a name or an address. These are never served stale.
     fn find_in_netns(&self, key: &Key, own_answers_only: bool) -> Option<Found<'a>> {
         let validity = |entry: &Entry| self.cache.validity(self.view, key, entry);
-        self.find(key, validity, |_, state| {
-            state == EntryState::Fresh && !own_answers_only
-        })
+        let node = self
+            .cache
+            .map
+            .get(key, self.guard)
+            .filter(|_| !own_answers_only);
+        let fresh =
+            node.filter(|node| node.value.state(validity(&node.value)) == EntryState::Fresh);
+        self.choose(key, fresh.map(|node| (node, EntryState::Fresh)), validity)
     }
 
     fn path_to_address(&self, query: &Query, address: Gid) -> Result<Hit<'a>, WalkError> {

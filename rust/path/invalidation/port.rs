@@ -14,7 +14,7 @@ use kernel::sync::{
     Arc,
 };
 
-/// Handles a port's event, in the RDMA core's work item.
+/// Handles a port's event, in process context.
 ///
 /// This does not read the port's new state. It counts the event in [`Port::events`], which makes the
 /// view unsettled until the engine has read the port, in [`super::topology`].

@@ -69,9 +69,10 @@ impl Topology {
 
     /// Hides ports from readers at once. It needs no memory, and so cannot fail.
     pub(crate) fn remove_ports(&mut self, cx: &Context, ports: &[Arc<Port>]) {
-        ports
-            .iter()
-            .for_each(|port| port.removed.store(true, Release));
+        for port in ports {
+            port.invalidations.port_removed();
+            port.removed.store(true, Release);
+        }
         // Whatever the ports were, this invalidates all entries that could depend on them.
         cx.cache.invalidate_port_choices(Transport::InfiniBand);
         self.ports.retain(|port| !port.view.removed.load(Relaxed));

@@ -40,8 +40,8 @@ use kernel::{
 
 /// Where a fetch is.
 ///
-/// The sources' queues hold only keys, and are not purged. A source checks the stage when it takes a
-/// key out, and skips a fetch that has moved on meanwhile.
+/// The sources' queues hold only keys, and a key stays queued when its fetch moves on. So a source
+/// checks the stage when it takes a key out.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Stage {
     /// In [`Fetches::starting`].
@@ -166,7 +166,7 @@ pub(super) const NO_SERIAL: u64 = 1;
 #[derive(Default)]
 pub(crate) struct Fetches {
     by_key: RBTree<Key, Fetch>,
-    /// Every fetch, by the time at which its stage ends.
+    /// Every fetch and nothing else, by the time at which its stage ends.
     timers: Index<(u64, Key)>,
     /// The fetches that are with a resolver, by its namespace and the ID of their query.
     by_resolver_query: RBTree<(NetId, u64), Key>,

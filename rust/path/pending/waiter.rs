@@ -135,7 +135,7 @@ pub(super) struct ConfirmationState {
 
 /// The engine's end of an [`AsyncQuery`].
 ///
-/// The caller allocates all that the waiter needs. The engine then owns it, until the waiter has its
+/// The caller allocates the waiter and its index entries. The engine then owns it, until the waiter has its
 /// answer or is cancelled. A watch lasts until it is cancelled.
 pub(super) struct Waiter {
     id: u64,
@@ -268,6 +268,7 @@ impl Waiter {
     /// Walks the cache, and shows the log to `inspect_log` whether or not the walk succeeds.
     ///
     /// Returns the path and, for a stock ULP, whatever has to be confirmed before the ULP gets it.
+    #[inline(never)] // Keeps its large frame out of the engine's deepest calls.
     pub(super) fn walk(
         &mut self,
         cache: &Cache,

@@ -214,7 +214,7 @@ impl Service {
                 )?;
             }
         }
-        // The view holds its devices, which must not wait for the SA.
+        // An old view would pin the memory of removed devices for as long as the SA takes.
         drop(view);
         if tables.is_empty() {
             return Err(EADDRNOTAVAIL);

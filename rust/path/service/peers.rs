@@ -65,7 +65,8 @@ impl Service {
         Some(hit.path(&query.hints))
     }
 
-    /// Remembers for `path_ttl_ms` that one node was at all of `locations`, which must be distinct.
+    /// Remembers that one node was at all of `locations`, which must be distinct. That lasts as long
+    /// as the entry for a table: seven eighths of `path_ttl_ms`.
     pub(crate) fn remember_ports(
         self: &Arc<Self>,
         net: NetId,
@@ -81,8 +82,7 @@ impl Service {
         else {
             return;
         };
-        // The ring is of use only while it is whole, so its entries expire together. They borrow a
-        // table's lifetime, which has no jitter.
+        // The ring is of use only while it is whole, so all its entries are copies of this one.
         let entry = Entry::new(Value::Table(0), Source::Cache, self.cache().stamp());
         for (location, &next) in locations.iter().zip(locations.iter().cycle().skip(1)) {
             let value = Value::PeerPort { node, next };

@@ -60,7 +60,7 @@ impl Service {
             engine.pending.fetches.restart_with_resolver(net.id());
             Ok(())
         })?;
-        self.shared
+        self.shared()
             .publish(Event::in_net(EventKind::ResolverAttached, net.id()));
         Ok(())
     }
@@ -70,7 +70,7 @@ impl Service {
         let netns = self.view().netns(net).cloned();
         if netns.is_some_and(|netns| netns.detach_resolver(id)) {
             self.with_engine(|engine, _| engine.pending.fetches.restart_with_resolver(net));
-            self.shared
+            self.shared()
                 .publish(Event::in_net(EventKind::ResolverDetached, net));
         }
     }

@@ -129,7 +129,7 @@ impl Callbacks {
             table: self.clone(),
             function,
             phase <- new_spinlock_irq!(Phase::Starting),
-            work <- new_work!(&self.service.shared.workqueue),
+            work <- new_work!(&self.service.shared().workqueue),
         });
         let callback = Arc::pin_init(init, gfp)?;
         let node = RBTreeNode::new(id, callback.clone(), gfp)?;

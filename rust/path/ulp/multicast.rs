@@ -116,7 +116,7 @@ impl Groups {
             mask,
             callback,
             state <- new_mutex!(state),
-            work <- new_work!(&self.service.shared.workqueue),
+            work <- new_work!(&self.service.shared().workqueue),
         });
         let membership = Arc::pin_init(init, GFP_KERNEL)?;
         let _no_io = NoIo::enter();

@@ -45,12 +45,12 @@ impl Subscriber {
             service: service.clone(),
             callback,
             listener <- new_mutex!(None),
-            work <- new_work!(&service.shared.workqueue),
+            work <- new_work!(&service.shared().workqueue),
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
         // Under the lock, so that a run for the first notice finds the listener.
         let mut listener = this.listener.lock();
-        *listener = Some(service.shared.listeners.listen_to_notices(this.clone())?);
+        *listener = Some(service.shared().listeners.listen_to_notices(this.clone())?);
         drop(listener);
         // While any ULP listens, the ports subscribe to every trap.
         service.kick();

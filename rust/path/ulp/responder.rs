@@ -117,6 +117,7 @@ impl Server {
     }
 
     /// Submits the query for a path, and returns it with its deadline. `None` hands the request back.
+    #[inline(never)] // Its large frame must be gone before a reply runs the ULP's callback.
     fn submit_path(self: &Arc<Self>, request: &PathQuery<'_>) -> Option<(QueryHandle, u64)> {
         let query = self.query_for(request)?;
         // A stock ULP's lookup never succeeds, but it counts the hit or the miss, and finds any error.
@@ -129,15 +130,18 @@ impl Server {
         } else {
             MISS_TIMEOUT_MS
         };
+        // ib_sa's timer is running already, and submitting may sleep for memory.
+        let deadline = now_ms() + timeout_ms;
         let query = AsyncQuery::Path(OwnedQuery::of_stock_ulp(query));
         let handle = self
             .paths
             .submit(query, 0, Some(self.clone()), GFP_KERNEL)
             .ok()?;
-        Some((handle, now_ms() + timeout_ms))
+        Some((handle, deadline))
     }
 
     /// Asks the initial namespace's resolver, and nobody else, for the GID of an IP address.
+    #[inline(never)] // Its large frame must be gone before a reply runs the ULP's callback.
     fn submit_address(self: &Arc<Self>, address: Gid) -> Option<QueryHandle> {
         let scope = Scope {
             net: NetId::initial().0,

@@ -23,6 +23,7 @@ pub enum EntryState {
 
 impl EntryState {
     /// The state of an entry that `expires` at some time, and then has a `grace` period.
+    #[inline(always)]
     pub fn of(validity: Validity, expires: u64, grace: impl FnOnce() -> u64, now: u64) -> Self {
         match validity {
             Validity::Invalid => Self::Invalid,

@@ -154,6 +154,11 @@ impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> PortInvalidations<A, S> {
         self.flush(stamp);
     }
 
+    /// Invalidates every path for good, even one that is asked for later.
+    pub fn port_removed(&self) {
+        self.port_changed(Stamp(u64::MAX));
+    }
+
     /// Makes every path stale, and outdates all data for preloading that is older than `stamp`.
     pub fn sm_changed(&self, stamp: Stamp) {
         self.fabric.record(stamp);
@@ -161,7 +166,7 @@ impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> PortInvalidations<A, S> {
         self.any.record(stamp);
     }
 
-    /// Invalidates the paths that have `gid` at one end.
+    /// Invalidates the paths to `gid`, and on RoCE also those from `gid`.
     pub fn gid_changed(&self, gid: &Gid, stamp: Stamp) {
         self.of_gid(gid).record(stamp);
         self.any.record(stamp);
@@ -172,7 +177,8 @@ impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> PortInvalidations<A, S> {
         !self.any.is_after(asked)
     }
 
-    /// The validity of a path with `gid` at one end, or with `None` of an entry about the port.
+    /// The validity of a path as far as its end `gid` goes, or with `None` of an entry about the port.
+    #[inline(always)]
     pub fn validity(&self, gid: Option<&Gid>, asked: Stamp) -> Validity {
         if self.is_quiet_since(asked) {
             Validity::Valid
@@ -268,7 +274,7 @@ pub struct NetnsInvalidations<A, S> {
 }
 
 /// The table for routes to `address`, and the prefix lengths by which routes are filed there. A
-/// route is filed under the longest that it covers, so a reader has only five slots to check.
+/// route is filed under the longest that is no longer than its own, so a reader checks five slots.
 fn route_levels(address: &Gid) -> (Table, [u8; 5]) {
     if address.to_ip().is_ipv4() {
         (Table::RoutesV4, [128, 120, 112, 104, 96])
@@ -306,7 +312,8 @@ impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> NetnsInvalidations<A, S> 
         self.flush.record(stamp);
     }
 
-    /// Invalidates what the resolver has said about the name or address `dest`, or everything.
+    /// The resolver has withdrawn the name or address `dest`, or with `None` everything. That
+    /// invalidates the entries for `dest`, whichever source they are from.
     pub fn withdraw(&self, dest: Option<&Gid>, stamp: Stamp) {
         dest.map_or(&self.all_withdrawn, |dest| self.of_gid(Table::Dests, dest))
             .record(stamp);
@@ -370,6 +377,7 @@ impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> NetnsInvalidations<A, S> 
     }
 
     /// Whether the resolver has withdrawn its paths to `dgid` since `asked`.
+    #[inline(always)]
     pub fn is_path_withdrawn(&self, dgid: &Gid, asked: Stamp) -> bool {
         self.any_withdrawn.is_after(asked)
             && (self.all_withdrawn.is_after(asked)

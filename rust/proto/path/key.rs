@@ -22,6 +22,11 @@ pub struct Hints {
 impl Hints {
     /// The highest QoS class.
     pub const QOS_CLASS_MAX: u16 = 0xfff;
+
+    /// Whether no hint is given.
+    pub fn is_empty(&self) -> bool {
+        self.service_id.is_none() && self.qos_class.is_none() && self.traffic_class.is_none()
+    }
 }
 
 /// What a key stands for.

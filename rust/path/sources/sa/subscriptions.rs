@@ -107,8 +107,8 @@ impl Subscriptions {
         self.accepted |= 1 << trap;
     }
 
-    /// The request to unsubscribe has been answered or has timed out. It is not repeated: an SA that
-    /// has missed it drops the subscription when its Reports go unanswered.
+    /// The request to unsubscribe has been answered or has timed out. It is not repeated: if the SA
+    /// has missed it, later Reports to the port merely go unanswered.
     pub(super) fn on_unsubscribed(&mut self, trap: usize) {
         self.requested &= !(1 << trap);
         self.accepted &= !(1 << trap);
