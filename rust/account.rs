@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What each network namespace uses: its part of the shared limits, its memory and its counters.
+//! What each network namespace uses: its share of the limits, its memory and its counters.
 //!
-//! The initial namespace has each limit to itself. All others draw on a second pool, by the rule in
-//! [`share`]. So no container can take what the host needs, or all that another container needs.
+//! The initial namespace, the *host*, has each limit to itself. All other namespaces draw on a
+//! second pool, by the rule in [`share`]. So no container can take what the host needs, or all that
+//! another container needs.
 
 use crate::{
     os::{
@@ -27,8 +28,8 @@ use kernel::{
     },
 };
 
-/// The least time between two searches for a namespace's cgroup.
-const SEARCH_PAUSE_MS: u64 = 1000;
+/// The least time between two searches for a namespace's cgroup, each of which scans all processes.
+const SEARCH_INTERVAL_MS: u64 = 1000;
 
 /// What namespaces compete for.
 #[derive(Clone, Copy)]
@@ -48,10 +49,11 @@ pub(crate) enum Resource {
 }
 
 impl Resource {
-    /// What a namespace may hold when others, which need not give back, have drained the pool.
+    /// What a namespace may hold even if the pool is empty. Nothing forces the namespaces that have
+    /// emptied the pool to give anything back.
     fn floor(self) -> u32 {
         match self {
-            // The ring that holds them has the pool's size.
+            // The ring that holds the events has no room beyond the pool.
             Self::Events => 0,
             _ => 8,
         }
@@ -60,19 +62,24 @@ impl Resource {
 
 const RESOURCES: usize = Resource::Events as usize + 1;
 
-/// What all namespaces but the initial one hold.
+/// How much of each [`Resource`] all namespaces but the initial one hold together.
 static POOLED: [Atomic<u32>; RESOURCES] = [const { Atomic::new(0) }; RESOURCES];
 
-/// One for each namespace that Ferry has served. It does not keep the namespace alive, has no lock,
-/// and may be used and dropped in any context.
+/// The usage of one namespace. There is one account for each namespace that the module has served,
+/// shared by the objects that are charged to it.
+///
+/// An account does not keep its namespace alive, has no lock, and may be used and dropped in any
+/// context.
 pub(crate) struct Account {
     pub(crate) net: NetId,
-    /// The initial namespace has none, since it sees the whole machine's.
+    /// `None` for the initial namespace, which sees the counters of the whole machine.
     counters: Option<CounterSet>,
     cgroup: Cgroup,
+    /// The earliest time, by [`now_ms`], of the next search for the cgroup.
     next_search: Atomic<u64>,
+    /// How much of each [`Resource`] the namespace holds.
     held: [Atomic<u32>; RESOURCES],
-    /// An event has been dropped, which its listeners have yet to hear of.
+    /// An event for this namespace has been dropped, and its listeners have not been told so yet.
     pub(crate) has_lost_event: Atomic<bool>,
 }
 
@@ -91,11 +98,12 @@ impl Account {
         Ok(Arc::new(this, GFP_KERNEL)?)
     }
 
+    /// Whether this is the account of the initial namespace.
     pub(crate) fn is_host(&self) -> bool {
         self.counters.is_none()
     }
 
-    /// Counts for the machine, and for the namespace.
+    /// Adds `amount` to the machine's counter and to the namespace's.
     pub(crate) fn add(&self, counter: Counter, amount: u64) {
         counter.add(amount);
         if let Some(own) = &self.counters {
@@ -124,26 +132,32 @@ impl Account {
         counter.sum(self.counters.as_ref())
     }
 
-    /// Looks for the cgroup of `net`, which is this account's namespace, unless that is known.
+    /// Searches for the cgroup that pays for this account, unless the cgroup is known or the last
+    /// search was recent. `net` must be this account's namespace.
     pub(crate) fn find_cgroup(&self, net: &Net) {
         let now = now_ms();
         if !self.is_host() && !self.cgroup.is_known() && now >= self.next_search.load(Relaxed) {
-            self.next_search.store(now + SEARCH_PAUSE_MS, Relaxed);
-            self.cgroup.adopt(net);
+            self.next_search.store(now + SEARCH_INTERVAL_MS, Relaxed);
+            self.cgroup.find_in(net);
         }
     }
 
-    /// Has the namespace's cgroup, and never the calling task's, pay for `GFP_KERNEL_ACCOUNT`.
+    /// Charges the calling task's `GFP_KERNEL_ACCOUNT` allocations to the namespace's cgroup, until
+    /// the result is dropped. If no cgroup is known, nobody is charged. Process context.
     pub(crate) fn pay(&self) -> Paying<'_> {
         self.cgroup.pay()
     }
 
-    /// Flags for use with [`Self::pay`] under a lock that all namespaces need. Waiting for a full
-    /// cgroup to make room would hold them all up, so the charge is forced, and its own tasks reclaim.
+    /// Allocation flags for use with [`Self::pay`] under a lock that all namespaces need.
+    ///
+    /// Waiting for a full cgroup to make room would hold up every namespace. `GFP_ATOMIC` forces
+    /// the charge through, and leaves the reclaim to the cgroup's own tasks.
     pub(crate) fn flags_under_shared_lock(&self) -> Flags {
-        match self.cgroup.is_known() {
-            true => GFP_ATOMIC | __GFP_NOWARN | (GFP_KERNEL_ACCOUNT & !GFP_KERNEL),
-            false => GFP_KERNEL,
+        if self.cgroup.is_known() {
+            // The last term is `__GFP_ACCOUNT`, which the `kernel` crate does not name.
+            GFP_ATOMIC | __GFP_NOWARN | (GFP_KERNEL_ACCOUNT & !GFP_KERNEL)
+        } else {
+            GFP_KERNEL
         }
     }
 
@@ -151,19 +165,20 @@ impl Account {
         self.held[resource as usize].load(Relaxed)
     }
 
-    /// The most that it may hold just now, where a namespace that is alone may hold `limit`.
+    /// The most of `resource` that the namespace may hold at this moment. `limit` is what the host
+    /// may hold, and also what another namespace may hold if it is the pool's only user.
     pub(crate) fn allowance(&self, resource: Resource, limit: u32) -> u32 {
-        match self.is_host() {
-            true => limit,
-            false => share::allowance(
-                limit.saturating_mul(2),
-                POOLED[resource as usize].load(Relaxed),
-            )
-            .max(resource.floor().min(limit)),
+        if self.is_host() {
+            return limit;
         }
+        // A namespace that is alone gets half of the pool, so the pool is twice the limit.
+        let pool = limit.saturating_mul(2);
+        let used = POOLED[resource as usize].load(Relaxed);
+        share::allowance(pool, used).max(resource.floor().min(limit))
     }
 
-    /// Notes that it holds one more, or one less.
+    /// Records that the namespace holds one more unit of `resource`, or one less. No limit is
+    /// checked.
     pub(crate) fn hold(&self, resource: Resource, is_more: bool) {
         let change = if is_more { 1 } else { u32::MAX };
         self.held[resource as usize].add(change, Relaxed);
@@ -172,7 +187,10 @@ impl Account {
         }
     }
 
-    /// Takes one, if that is within its allowance. The callers for one resource share a lock.
+    /// Takes one unit of `resource`, if that is within the namespace's allowance.
+    ///
+    /// The check and the increment are separate steps, so all callers for one resource must hold
+    /// the same lock.
     pub(crate) fn claim(self: &Arc<Self>, resource: Resource, limit: u32) -> Option<Claim> {
         (self.held(resource) < self.allowance(resource, limit)).then(|| {
             self.hold(resource, true);
@@ -184,7 +202,7 @@ impl Account {
     }
 }
 
-/// One unit of a resource, until it is dropped.
+/// One unit of a resource, which goes back to its account when dropped.
 pub(crate) struct Claim {
     pub(crate) account: Arc<Account>,
     resource: Resource,

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! C's declarations: the kernel crate's, and on top of them those that it lacks.
+//! The C declarations: those of `kernel::bindings`, and those that bindgen generates from
+//! `bindings/helpers.c` for whatever the `kernel` crate lacks.
 //!
-//! Only `os`, `rdma` and `capi` call into these. Other layers take constants from here.
+//! Only `os`, `rdma` and `capi` call these functions. The other layers use only the constants.
 
 #![allow(
     clippy::all,

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the kernel crate lacks. Only the tracepoints know of Ferry, and nothing of RDMA.
+//! Safe wrappers of the kernel's facilities that the `kernel` crate lacks, and a few containers.
+//!
+//! Nothing here calls the RDMA core or the module's services. Where the `kernel` crate has
+//! something similar, the comment at the top of the file says why that is not used.
 
 pub(crate) mod cgroup;
 pub(crate) mod counter;

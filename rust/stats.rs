@@ -1,13 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The counters and histograms that `ferry stats` shows.
+//!
+//! Code counts through a namespace's [`Account`](crate::account::Account), or through the
+//! [`Counter`] itself for what belongs to no namespace.
 
 use crate::os::counter::Counter;
 
-/// Whether a value only ever grows.
+/// How a counter's value behaves.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
+    /// A count of events, which only grows.
     Total,
+    /// A gauge, which goes up and down.
     Level,
 }
 
@@ -20,6 +25,8 @@ pub(crate) struct Stat {
     pub(crate) counter: Counter,
 }
 
+/// Defines a [`Counter`] for each line, and [`ALL`]. `scripts/abi/interfaces.py` reads the lines by
+/// pattern.
 macro_rules! stats {
     ($($kind:ident $name:ident: $help:literal,)*) => {
         #[expect(non_camel_case_types, clippy::upper_case_acronyms)]
@@ -90,31 +97,33 @@ stats! {
     Total PROTOCOL_ERRORS: "Lanes ended because the peer broke the protocol",
 }
 
-/// Buckets that have an upper bound. One more takes all longer times.
-const BOUNDS: usize = 22;
-/// The first bound. Each further one is twice the last, up to about 8 seconds.
+/// The number of buckets that have an upper bound. One more bucket takes all longer times.
+const BOUNDED_BUCKETS: usize = 22;
+/// The upper bound of the first bucket. Each further bound is double, up to about 8 seconds.
 const FIRST_BOUND_NS: u64 = 4000;
 
-/// Times, counted in buckets. Its counters follow those of [`ALL`].
+/// A histogram of durations. It uses consecutive counters, after those of [`ALL`]: one for the sum,
+/// and then one for each bucket.
 pub(crate) struct Histogram {
     pub(crate) name: &'static str,
     pub(crate) help: &'static str,
-    /// Of all times, in nanoseconds. The buckets come next.
+    /// The sum of all durations, in nanoseconds.
     pub(crate) sum: Counter,
 }
 
 impl Histogram {
     pub(crate) fn bounds_ns() -> impl Iterator<Item = u64> {
-        (0..BOUNDS).map(|index| FIRST_BOUND_NS << index)
+        (0..BOUNDED_BUCKETS).map(|index| FIRST_BOUND_NS << index)
     }
 
     pub(crate) fn buckets(&self) -> impl Iterator<Item = Counter> + '_ {
-        (0..=BOUNDS).filter_map(|index| self.sum.following(1 + index))
+        (0..=BOUNDED_BUCKETS).filter_map(|index| self.sum.offset(1 + index))
     }
 
+    /// The first bucket whose bound is at least `ns`, or else the last bucket.
     pub(crate) fn bucket_of(&self, ns: u64) -> Option<Counter> {
         let doublings = u64::BITS - (ns.saturating_sub(1) / FIRST_BOUND_NS).leading_zeros();
-        self.sum.following(1 + BOUNDS.min(doublings as usize))
+        self.sum.offset(1 + BOUNDED_BUCKETS.min(doublings as usize))
     }
 }
 
@@ -127,8 +136,10 @@ pub(crate) const OPERATION_LATENCY: Histogram = Histogram {
 pub(crate) const PATH_MISS_LATENCY: Histogram = Histogram {
     name: "path_miss_latency",
     help: "From a question that the cache could not answer until its answer or failure",
-    sum: Counter::at::<{ ALL.len() + BOUNDS + 2 }>(),
+    sum: Counter::at::<{ ALL.len() + BOUNDED_BUCKETS + 2 }>(),
 };
 
 pub(crate) const HISTOGRAMS: [Histogram; 2] = [OPERATION_LATENCY, PATH_MISS_LATENCY];
-const _LAST_BUCKET: Counter = Counter::at::<{ ALL.len() + 2 * (BOUNDS + 2) - 1 }>();
+
+/// Fails the build if the histograms need more counters than there are.
+const _LAST_BUCKET: Counter = Counter::at::<{ ALL.len() + 2 * (BOUNDED_BUCKETS + 2) - 1 }>();

@@ -42,17 +42,21 @@
 
 #include "netlink_gen.h"
 
-/* What the helpers share with Rust. */
+/* The types that the helpers share with Rust. */
 
 #define FERRY_RCU_KEY_WORDS 7
 
+/* The start of each node of rust/os/rcu_map.rs. */
 struct ferry_rcu_node {
 	struct rhash_head link;
 	u64 key[FERRY_RCU_KEY_WORDS];
 	struct kvfree_rcu_head rcu;
 };
 
-/* IPv4 addresses are mapped into IPv6, and a missing source is all zeros. */
+/*
+ * The arguments and results of a route lookup. IPv4 addresses are mapped into IPv6. A @source or
+ * @ifindex of zero lets the lookup choose.
+ */
 struct ferry_route {
 	struct in6_addr dest;
 	struct in6_addr source;
@@ -63,20 +67,23 @@ struct ferry_route {
 	bool resolved;
 };
 
+/* One address of an interface. An IPv4 address and its prefix are mapped into IPv6. */
 struct ferry_address {
 	struct in6_addr address;
 	u32 prefix_bits;
 	int ifindex;
-	/* Of an IPoIB interface, and else all zeros. */
+	/* The GID of the port under an IPoIB interface, or all zeros. */
 	struct in6_addr port_gid;
 };
 
+/* See Contention in rust/os/cpu.rs. */
 enum ferry_contention {
 	FERRY_CONTENTION_NONE,
 	FERRY_CONTENTION_WORK,
 	FERRY_CONTENTION_TASK,
 };
 
+/* The interface of a port or GID. @net is its namespace's cookie. An @ifindex of 0 means none. */
 struct ferry_interface {
 	u64 net;
 	int ifindex;

@@ -1,7 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/*
- * Tracepoints of the path service. A name shows as the start of its digest.
- */
+/* Tracepoints of the path service. For a name, @gid is the first half of the name's digest. */
 #undef TRACE_SYSTEM
 #define TRACE_SYSTEM ferry
 
@@ -31,13 +29,13 @@ DECLARE_EVENT_CLASS(ferry_path_class,
 		  __entry->gid, __get_str(what), __entry->error)
 );
 
-/* A question has gone to @what: the resolver, the SA or the routing table. */
+/* A fetch has asked @what: the resolver, the SA or the routing table. */
 DEFINE_EVENT(ferry_path_class, ferry_path_ask,
 	TP_PROTO(const char *device, u32 port, const u8 *gid, const char *what, int error),
 	TP_ARGS(device, port, gid, what, error)
 );
 
-/* @what has answered it. */
+/* A fetch has got its answer from @what. */
 DEFINE_EVENT(ferry_path_class, ferry_path_answer,
 	TP_PROTO(const char *device, u32 port, const u8 *gid, const char *what, int error),
 	TP_ARGS(device, port, gid, what, error)

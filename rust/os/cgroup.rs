@@ -11,11 +11,12 @@ use kernel::{
     types::NotThreadSafe,
 };
 
-/// A memory cgroup, or until one has been found nobody. It may be dropped in any context.
+/// A reference to the memory cgroup that pays for a namespace. Until that cgroup has been found,
+/// nobody is charged. It may be dropped in any context.
 ///
 /// # Invariants
 ///
-/// The pointer is null, or owns a reference and never changes again.
+/// The pointer is null, or owns a reference to a `mem_cgroup` and never changes again.
 pub(crate) struct Cgroup(Atomic<*mut c_void>);
 
 impl Cgroup {
@@ -27,20 +28,24 @@ impl Cgroup {
         !self.0.load(Acquire).is_null()
     }
 
-    /// Takes that of the oldest process in `net` that has one. It looks at every process.
-    pub(crate) fn adopt(&self, net: &Net) {
+    /// Takes the cgroup of the oldest process in `net` that is not in the root cgroup, unless a
+    /// cgroup is known already. This scans every process of the machine.
+    pub(crate) fn find_in(&self, net: &Net) {
         // SAFETY: The helper only compares the namespace's address.
         let found = unsafe { bindings::memcg_of_net(net.as_ptr()) };
         // INVARIANT: Only a null pointer is replaced, and the helper has taken the reference.
         if self.0.cmpxchg(ptr::null_mut(), found, Full).is_err() {
-            // SAFETY: The pointer is null, or has a reference that nothing has kept.
+            // SAFETY: `found` is null, which the helper accepts, or has a reference that was not
+            // stored.
             unsafe { bindings::memcg_put(found) };
         }
     }
 
-    /// Pays for the task's accounted allocations until the result is dropped. For process context.
+    /// Charges the current task's `__GFP_ACCOUNT` allocations to this cgroup, until the result is
+    /// dropped. Process context.
     pub(crate) fn pay(&self) -> Paying<'_> {
-        // SAFETY: The result borrows `self`, whose reference keeps the cgroup.
+        // SAFETY: The pointer is null, which the helper accepts, or is kept alive by `self`. The
+        // result borrows `self`, and ends the task's use of the pointer when dropped.
         let previous = unsafe { bindings::memcg_enter(self.0.load(Acquire)) };
         Paying(previous, PhantomData, NotThreadSafe)
     }
@@ -48,17 +53,23 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        // SAFETY: This gives up the reference of the invariant, and the helper takes null.
+        // SAFETY: The pointer is null, which the helper accepts, or owns a reference by the type
+        // invariant.
         unsafe { bindings::memcg_put(*self.0.get_mut()) }
     }
 }
 
-/// See [`Cgroup::pay`]. Keep it in a local variable, so that nested ones end in order.
+/// The scope of [`Cgroup::pay`]. It holds the task's previous active cgroup, which its drop
+/// restores.
+///
+/// Keep it in a local variable and never leak it. Nested scopes must end in reverse order, or the
+/// task is left with a pointer to a cgroup that may be freed.
 pub(crate) struct Paying<'a>(*mut c_void, PhantomData<&'a Cgroup>, NotThreadSafe);
 
 impl Drop for Paying<'_> {
     fn drop(&mut self) {
-        // SAFETY: This is the task that entered, and whoever set the previous cgroup still holds it.
+        // SAFETY: The type is not `Send`, so this is the task that called `pay`. Scopes nest, so
+        // whoever set the previous cgroup still holds a reference to it.
         unsafe { bindings::memcg_leave(self.0) }
     }
 }

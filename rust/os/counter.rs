@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Per-CPU counters, which cost no shared cache line.
+//! Per-CPU counters, which can be updated in any context without sharing a cache line.
+//!
+//! The `kernel` crate has no per-CPU variables, so the memory is in `rust/bindings/helpers/os.c`.
 
 use crate::bindings;
 use core::num::NonZeroUsize;
 use kernel::prelude::*;
 
-/// One of a fixed set of counters, all 0 when the module loads.
+/// The index of a counter. It selects one of the machine's counters, which are all 0 when the
+/// module loads, and one value in each [`CounterSet`].
 ///
 /// # Invariants
 ///
@@ -15,53 +18,58 @@ use kernel::prelude::*;
 pub(crate) struct Counter(usize);
 
 impl Counter {
-    /// The counter with this index. One that does not exist fails the build.
+    /// The counter with this index. An index that is out of range fails the build.
     pub(crate) const fn at<const INDEX: usize>() -> Self {
         const { assert!(INDEX < bindings::FERRY_COUNTERS as usize) };
-        // INVARIANT: Just checked.
+        // INVARIANT: The assertion has checked the index.
         Self(INDEX)
     }
 
-    /// The counter so many places on, if there is one.
-    pub(crate) fn following(self, places: usize) -> Option<Self> {
+    /// The counter whose index is higher by `distance`, if there is such a counter.
+    pub(crate) fn offset(self, distance: usize) -> Option<Self> {
         // INVARIANT: The filter checks the index.
         self.0
-            .checked_add(places)
-            .filter(|&it| it < bindings::FERRY_COUNTERS as usize)
+            .checked_add(distance)
+            .filter(|&index| index < bindings::FERRY_COUNTERS as usize)
             .map(Self)
     }
 
-    /// Counts one, in any context.
+    /// Adds 1 to the machine's counter.
     pub(crate) fn inc(self) {
         self.add(1);
     }
 
-    /// Counts `amount`, in any context.
+    /// Adds `amount` to the machine's counter. The sum wraps, so `u64::MAX` subtracts 1.
     pub(crate) fn add(self, amount: u64) {
         // SAFETY: The index is in bounds by the type invariant.
         unsafe { bindings::counter_add(self.0, amount) }
     }
 
-    /// The total, of the machine or of one set. A level that is read while it changes may seem to be
-    /// below 0, and reads as 0.
+    /// The sum over all CPUs, in `set` or, with `None`, for the machine.
+    ///
+    /// The CPUs are read one after another, so a counter that goes both up and down may seem to be
+    /// negative. Such a sum is returned as 0.
     pub(crate) fn sum(self, set: Option<&CounterSet>) -> u64 {
-        let set = set.map_or(0, |it| it.0.get());
-        // SAFETY: The index is in bounds, and any set is allocated, by the type invariants.
+        let set = set.map_or(0, |set| set.0.get());
+        // SAFETY: By the two type invariants, the index is in bounds, and `set` is an allocated set
+        // or 0, which the helper takes for the machine's counters.
         let sum = unsafe { bindings::counters_sum(set, self.0) };
         (sum as i64).max(0) as u64
     }
 }
 
-/// A further value for each [`Counter`]. It may be dropped in any context.
+/// A second value for each [`Counter`], which a namespace's account uses. It may be dropped in any
+/// context.
 ///
 /// # Invariants
 ///
-/// The number is from `counters_new`, and nothing else frees it.
+/// The number is a per-CPU pointer from `counters_new`, and nothing else frees it.
 pub(crate) struct CounterSet(NonZeroUsize);
 
 impl CounterSet {
     pub(crate) fn new() -> Result<Self> {
-        // SAFETY: The helper only allocates.
+        // SAFETY: The helper takes no argument, and only allocates.
+        // INVARIANT: The result is a new allocation, unless it is 0.
         NonZeroUsize::new(unsafe { bindings::counters_new() })
             .map(Self)
             .ok_or(ENOMEM)
@@ -75,7 +83,8 @@ impl CounterSet {
 
 impl Drop for CounterSet {
     fn drop(&mut self) {
-        // SAFETY: By the invariant, the memory is this set's to free.
+        // SAFETY: By the type invariant, the pointer is from `counters_new` and only this call
+        // frees it.
         unsafe { bindings::counters_free(self.0.get()) }
     }
 }

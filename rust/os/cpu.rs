@@ -1,23 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! CPUs: which there are, who else wants this one, and their clocks.
+//! Choosing CPUs, noticing contention for the current CPU, fine clocks, and disabling softirqs.
 
 use crate::bindings;
-use kernel::types::NotThreadSafe;
+use kernel::{cpu::CpuId, types::NotThreadSafe};
 
-/// Who else wants the CPU.
+/// What else is waiting for the current CPU. Code that polls uses this to decide when to stop.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Contention {
     None,
-    /// One of the module's work items, which runs when the caller returns.
+    /// Another of the module's work items, which can run only when the calling item returns.
     Work,
-    /// A task, which may be the one that is to produce what is polled for.
+    /// Another task, which may be the very task that has to produce what the caller polls for.
     Task,
 }
 
-/// `position` is the calling item's [`Work::position`](super::work::Work::position).
+/// For a work item on a per-CPU workqueue, which passes its own
+/// [`Work::position`](super::work::Work::position). The answer is only a hint.
 pub(crate) fn contention(position: u32) -> Contention {
-    // SAFETY: It only looks at the current CPU.
+    // SAFETY: The helper only compares `position`. It reads per-CPU state with the raw accessors,
+    // so preemption may be enabled.
     match unsafe { bindings::cpu_contention(position) } {
         bindings::FERRY_CONTENTION_NONE => Contention::None,
         bindings::FERRY_CONTENTION_WORK => Contention::Work,
@@ -25,57 +27,59 @@ pub(crate) fn contention(position: u32) -> Contention {
     }
 }
 
-/// Nanoseconds, which are cheap to read but may differ a little between CPUs.
+/// `local_clock()`: nanoseconds that are cheap to read, but may differ a little between CPUs.
 pub(crate) fn clock_ns() -> u64 {
-    // SAFETY: No requirements.
+    // SAFETY: `local_clock()` takes no argument, and may be called in any context.
     unsafe { bindings::local_clock() }
 }
 
-/// The CPU with this place, modulo their number, when they are sorted by distance from a NUMA node.
-/// Isolated ones are passed over.
-pub(crate) fn near(node: i32, place: u32) -> u32 {
-    // SAFETY: No requirements. The helper checks the node.
-    unsafe { bindings::cpu_near(node, place) }
+/// The online CPU at `index`, modulo the number of CPUs, in the order of distance from a NUMA node.
+/// If that CPU is isolated, the next CPU that is not isolated is returned.
+pub(crate) fn near(node: i32, index: u32) -> u32 {
+    // SAFETY: The helper checks `node`, and `cpumask_local_spread()` wraps any index.
+    unsafe { bindings::cpu_near(node, index) }
 }
 
-/// The first of `count` places that has this CPU, by the rule with which drivers spread their
-/// interrupts from a NUMA node.
+/// The first index below `count` for which `cpumask_local_spread()` gives `cpu`. Drivers spread
+/// their interrupts by that function, so this is likely to be the CPU's completion vector.
 pub(crate) fn place_of(cpu: u32, node: i32, count: u32) -> Option<u32> {
-    // SAFETY: The helper checks the node, and takes any place.
-    (0..count).find(|&place| unsafe { bindings::cpu_spread(node, place) } == cpu)
+    // SAFETY: The helper checks `node`, and `cpumask_local_spread()` wraps any index.
+    (0..count).find(|&index| unsafe { bindings::cpu_spread(node, index) } == cpu)
 }
 
-/// Nanoseconds, on which all CPUs agree.
+/// `ktime_get_ns()`: nanoseconds on which all CPUs agree. `kernel::time::Instant` reads the same
+/// clock, but does not give its value as a number.
 pub(crate) fn monotonic_ns() -> u64 {
-    // SAFETY: It suits any context but an NMI.
+    // SAFETY: `ktime_get_ns()` may be called in any context but an NMI, in which the module never
+    // runs.
     unsafe { bindings::ktime_get_ns() }
 }
 
 /// The caller's CPU, which may change at any moment.
 pub(crate) fn current() -> u32 {
-    // SAFETY: The helper does not insist that preemption is off.
-    unsafe { bindings::cpu_current() }
+    CpuId::current().as_u32()
 }
 
-/// Whether a CPU is there, or could come.
+/// Whether `cpu` is a possible CPU: one that is present, or could be plugged in.
 pub(crate) fn exists(cpu: u32) -> bool {
-    // SAFETY: The helper checks the number.
+    // SAFETY: The helper compares the number with `nr_cpu_ids` before it uses it as an index.
     unsafe { bindings::cpu_exists(cpu) }
 }
 
-/// Whether a softirq that is raised here runs without a thread being woken for it.
+/// Whether the caller is in an interrupt or has softirqs disabled. A softirq that is raised there
+/// runs on the way out, with no need to wake `ksoftirqd`.
 pub(crate) fn is_in_interrupt() -> bool {
-    // SAFETY: It only reads the current CPU's preemption count.
+    // SAFETY: `irq_count()` only reads the current context's counts, which is allowed anywhere.
     unsafe { bindings::in_interrupt() }
 }
 
-/// While this lives, no softirq runs on the CPU, and the task must not sleep.
+/// Disables softirqs on the current CPU until dropped. The task must not sleep meanwhile.
 pub(crate) struct NoSoftirq(NotThreadSafe);
 
 impl NoSoftirq {
-    /// For process context, with interrupts on both here and at the drop.
+    /// Process context. Interrupts must be enabled, both here and at the drop.
     pub(crate) fn enter() -> Self {
-        // SAFETY: It only raises a count, which the drop lowers on the same CPU.
+        // SAFETY: `local_bh_disable()` may be nested, and the drop makes the matching call.
         unsafe { bindings::local_bh_disable() };
         Self(NotThreadSafe)
     }
@@ -83,7 +87,8 @@ impl NoSoftirq {
 
 impl Drop for NoSoftirq {
     fn drop(&mut self) {
-        // SAFETY: This is the task that raised the count, as the type is not `Send`.
+        // SAFETY: This matches the `local_bh_disable()` in `enter`. The type is not `Send`, so this
+        // is the same task, which could not leave its CPU meanwhile.
         unsafe { bindings::local_bh_enable() };
     }
 }

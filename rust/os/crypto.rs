@@ -1,15 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The kernel's cryptographic library. All but [`Secret::generate`] suits any context.
+//! SHA-256, HMAC and X25519, from the kernel's `lib/crypto`.
+//!
+//! Whatever makes a [`Secret`] allocates, and needs process context. The rest may be called in any
+//! context.
 
 use crate::bindings;
 use kernel::{error::to_result, prelude::*};
 
+/// A key, a digest or a MAC.
 type Block = [u8; 32];
 
 pub(crate) fn sha256(data: &[u8]) -> Block {
     let mut digest = [0; 32];
-    // SAFETY: It reads the slice and writes 32 bytes.
+    // SAFETY: `data` is readable for its length, and `digest` has the 32 bytes that are written.
     unsafe { bindings::sha256(data.as_ptr(), data.len(), digest.as_mut_ptr()) };
     digest
 }
@@ -17,20 +21,21 @@ pub(crate) fn sha256(data: &[u8]) -> Block {
 pub(crate) fn hmac_sha256(key: &Block, data: &[u8]) -> Block {
     let mut mac = [0; 32];
     let (key_len, out) = (key.len(), mac.as_mut_ptr());
-    // SAFETY: It reads the key and the slice, and writes 32 bytes.
+    // SAFETY: `key` and `data` are readable for their lengths, and `mac` has the 32 bytes that are
+    // written.
     unsafe {
         bindings::hmac_sha256_usingrawkey(key.as_ptr(), key_len, data.as_ptr(), data.len(), out)
     };
     mac
 }
 
-/// Takes the same time wherever the two differ.
+/// Compares in constant time.
 pub(crate) fn equal(a: &Block, b: &Block) -> bool {
-    // SAFETY: It reads so many bytes of each.
+    // SAFETY: `a` and `b` are both readable for `a.len()` bytes.
     !unsafe { bindings::crypto_memneq(a.as_ptr().cast(), b.as_ptr().cast(), a.len()) }
 }
 
-/// A key, which stays in one place and is wiped when it is dropped.
+/// A secret key, which is wiped when dropped. It is boxed, so that moving it leaves no copy behind.
 pub(crate) struct Secret(KBox<Block>);
 
 impl Secret {
@@ -44,22 +49,25 @@ impl Secret {
         Ok(this)
     }
 
-    /// Makes an X25519 key, and returns it with its public half. Early in a boot it may sleep.
+    /// Makes an X25519 private key, and returns it with its public key. Early in a boot, this waits
+    /// until the random number generator has been seeded.
     pub(crate) fn generate() -> Result<(Self, Block)> {
         let (mut this, mut public) = (Self::blank()?, [0; 32]);
-        // SAFETY: It writes 32 bytes to each.
+        // SAFETY: Both buffers have the `CURVE25519_KEY_SIZE` (32) bytes that the helper writes.
         to_result(unsafe { bindings::x25519_generate(this.0.as_mut_ptr(), public.as_mut_ptr()) })?;
         Ok((this, public))
     }
 
-    /// What this X25519 key and another's public half agree on. `EINVAL` if that is a weak point.
+    /// The shared secret of this X25519 private key and a peer's public key. Fails with `EINVAL` if
+    /// the public key is a point of low order, which would make the secret all zeros.
     pub(crate) fn agree(&self, public: &Block) -> Result<Self> {
         let mut shared = Self::blank()?;
-        // SAFETY: It reads 32 bytes of the last two, and writes as many to the first.
-        let is_sound = unsafe {
+        // SAFETY: All three buffers have `CURVE25519_KEY_SIZE` (32) bytes, and only `shared` is
+        // written.
+        let is_valid = unsafe {
             bindings::curve25519(shared.0.as_mut_ptr(), self.0.as_ptr(), public.as_ptr())
         };
-        is_sound.then_some(shared).ok_or(EINVAL)
+        is_valid.then_some(shared).ok_or(EINVAL)
     }
 
     pub(crate) fn expose(&self) -> &Block {
@@ -69,7 +77,7 @@ impl Secret {
 
 impl Drop for Secret {
     fn drop(&mut self) {
-        // SAFETY: It writes so many bytes.
+        // SAFETY: The box is writable for its whole length.
         unsafe { bindings::memzero_explicit(self.0.as_mut_ptr().cast(), self.0.len()) }
     }
 }

@@ -1,14 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue in which network namespaces take turns.
+//! A waiting list that serves network namespaces in round-robin order.
 
 use super::net::NetId;
 use kernel::{prelude::*, rbtree::RBTree};
 
-/// A namespace's items keep their order, and it gets one turn in each round however many it has.
+/// Each namespace gets one turn in each round, however many items it has. The list has no lock of
+/// its own, and adding an item may sleep.
 pub(crate) struct FairQueue<T> {
-    /// By namespace, and then by the order of their arrival.
+    /// The key is the namespace's ID and the item's arrival number.
     items: RBTree<(u64, u64), T>,
+    /// The last arrival number that was given out.
     arrivals: u64,
     /// The namespace that had the last turn.
     served: u64,
@@ -36,7 +38,8 @@ impl<T> FairQueue<T> {
             .map(drop)
     }
 
-    /// Passes the turn on, and returns the place of that namespace's oldest item.
+    /// Gives the turn to the next namespace that has an item, and returns the key of its oldest
+    /// item.
     fn next_turn(&mut self) -> Option<(u64, u64)> {
         let later = self
             .items
@@ -46,13 +49,13 @@ impl<T> FairQueue<T> {
         Some(oldest)
     }
 
-    /// The oldest item of the next namespace.
+    /// Removes the oldest item of the namespace whose turn is next.
     pub(crate) fn pop(&mut self) -> Option<T> {
         let oldest = self.next_turn()?;
         self.items.remove(&oldest)
     }
 
-    /// The newest item of the next namespace.
+    /// Removes the newest item of the namespace whose turn is next.
     pub(crate) fn pop_newest(&mut self) -> Option<T> {
         let (net, _) = self.next_turn()?;
         let newest = match self.items.cursor_lower_bound(&(net, u64::MAX)) {

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue that grows.
+//! A first-in, first-out list. The `kernel` crate has no `VecDeque`.
 
 use kernel::prelude::*;
 
+/// Two stacks, so that each operation takes constant time on average. Process context.
 pub(crate) struct Fifo<T> {
-    /// Oldest last.
+    /// The items to be popped next, with the oldest last.
     front: KVVec<T>,
-    /// Oldest first.
+    /// The items that were pushed since `front` was last filled, with the oldest first.
     back: KVVec<T>,
 }
 

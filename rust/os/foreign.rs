@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Bytes that another module lends for longer than a call.
+//! Buffers that a ULP lends to the module for longer than one call.
+//!
+//! No Rust lifetime can express such a loan. The C API's rules say when it ends, and the caller of
+//! `new` is responsible for dropping the wrapper by then.
 
 use core::{
     ops::{Deref, DerefMut},
@@ -8,14 +11,15 @@ use core::{
 };
 use kernel::prelude::*;
 
-/// Bytes to be read.
+/// A ULP's buffer that the module reads.
 ///
 /// # Invariants
 ///
-/// The slice can be read for as long as this exists.
+/// The slice is valid for reads for as long as this exists, and does not change while it is
+/// borrowed.
 pub(crate) struct Foreign(NonNull<[u8]>);
 
-// SAFETY: The bytes belong to no thread.
+// SAFETY: The buffer is kernel memory, which any thread may read.
 unsafe impl Send for Foreign {}
 
 impl Foreign {
@@ -24,18 +28,19 @@ impl Foreign {
         Self(NonNull::slice_from_raw_parts(NonNull::dangling(), 0))
     }
 
-    /// Fails with `EINVAL` if there are bytes at null.
+    /// Fails with `EINVAL` if `start` is null and `len` is not 0.
     ///
     /// # Safety
     ///
     /// Unless `start` is null, `len` bytes there must stay readable until the result is dropped,
-    /// and must not change while they are borrowed from it.
+    /// and must not change while they are borrowed from the result.
     pub(crate) unsafe fn new(start: *const c_void, len: usize) -> Result<Self> {
         let start = match len {
             0 => NonNull::dangling().as_ptr(),
             _ => start.cast_mut().cast(),
         };
-        // INVARIANT: The caller vouches for it, and an empty slice needs no memory.
+        // INVARIANT: The caller guarantees that the bytes stay readable. An empty slice needs no
+        // memory.
         let slice = NonNull::new(ptr::slice_from_raw_parts_mut(start, len));
         slice.map(Self).ok_or(EINVAL)
     }
@@ -45,16 +50,17 @@ impl Deref for Foreign {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: By the invariant.
+        // SAFETY: By the type invariant, the slice is readable and does not change during the
+        // borrow.
         unsafe { self.0.as_ref() }
     }
 }
 
-/// Bytes to be written.
+/// A ULP's buffer that the module writes.
 ///
 /// # Invariants
 ///
-/// The slice can also be written, and nothing else uses it while it is borrowed from here.
+/// The slice is also valid for writes, and nothing else uses it while it is borrowed.
 pub(crate) struct ForeignMut(Foreign);
 
 impl ForeignMut {
@@ -63,15 +69,16 @@ impl ForeignMut {
         Self(Foreign::empty())
     }
 
-    /// Fails with `EINVAL` if there are bytes at null.
+    /// Fails with `EINVAL` if `start` is null and `len` is not 0.
     ///
     /// # Safety
     ///
-    /// Unless `start` is null, `len` bytes there must stay writable until the result is dropped,
-    /// and nothing else may use them while they are borrowed from it.
+    /// Unless `start` is null, `len` bytes there must stay readable and writable until the result
+    /// is dropped, and nothing else may use them while they are borrowed from the result.
     pub(crate) unsafe fn new(start: *mut c_void, len: usize) -> Result<Self> {
-        // INVARIANT: The caller vouches for it.
-        // SAFETY: Likewise, and the inner value is only reached through this one.
+        // INVARIANT: The caller guarantees that the bytes are writable, and have no other user.
+        // SAFETY: The caller keeps the bytes readable. They change only through `deref_mut`, which
+        // cannot be called while the inner `Foreign` is borrowed.
         unsafe { Foreign::new(start, len) }.map(Self)
     }
 }
@@ -86,7 +93,8 @@ impl Deref for ForeignMut {
 
 impl DerefMut for ForeignMut {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: By the invariant.
+        // SAFETY: By the type invariant, the slice is writable and has no other user. `&mut self`
+        // rules out any other borrow through this wrapper.
         unsafe { self.0 .0.as_mut() }
     }
 }

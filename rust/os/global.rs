@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The context of C callbacks that are passed none.
+//! Statics for the state of C callbacks that are passed no context pointer.
+//!
+//! `kernel::sync::SetOnce` is not used because a static one never drops its value, and the module
+//! has to drop these values as it unloads.
 
 use core::{marker::PhantomData, ptr};
 use kernel::{
@@ -8,11 +11,11 @@ use kernel::{
     sync::atomic::{Atomic, Full, Release},
 };
 
-/// A place for one `T`.
+/// A static that points to a `T` while that `T` is installed.
 ///
 /// # Invariants
 ///
-/// The pointer is null, or to the value of the one [`Installed`] for this place.
+/// The pointer is null, or points to the value of the one [`Installed`] for this static.
 pub(crate) struct Global<T: Sync>(Atomic<*mut c_void>, PhantomData<fn() -> T>);
 
 impl<T: Sync> Global<T> {
@@ -20,11 +23,13 @@ impl<T: Sync> Global<T> {
         Self(Atomic::new(ptr::null_mut()), PhantomData)
     }
 
-    /// Fails with `EBUSY` if the place is taken.
+    /// Installs `value` until the result is dropped. Fails with `EBUSY` if a value is installed
+    /// already.
     pub(crate) fn install(&'static self, value: T) -> Result<Installed<T>> {
         let value = Pin::from(KBox::new(value, GFP_KERNEL)?);
         let raw = ptr::from_ref::<T>(&value).cast_mut().cast();
-        // INVARIANT: The result keeps the value where it is, and clears the pointer.
+        // INVARIANT: The result keeps the value pinned, and clears the pointer before it frees the
+        // value.
         self.0
             .cmpxchg(ptr::null_mut(), raw, Full)
             .map_err(|_| EBUSY)?;
@@ -33,16 +38,17 @@ impl<T: Sync> Global<T> {
 
     /// # Safety
     ///
-    /// A value must be installed for as long as the result is used.
+    /// [`Self::install`] must have completed before this call, and its result must not be dropped
+    /// for as long as the returned reference is used.
     pub(crate) unsafe fn get(&self) -> &T {
         // SAFETY: The pointer is written only when a value is installed or dropped. The caller
-        // vouches that neither happens now, so a plain read cannot race, and by the invariant it
-        // yields the installed value.
+        // guarantees that this call comes between the two, so a plain read cannot race, and by the
+        // type invariant it yields the installed value.
         unsafe { &*self.0.as_ptr().read().cast() }
     }
 }
 
-/// Keeps a value in a [`Global`].
+/// Owns the value of a [`Global`], and uninstalls it when dropped.
 pub(crate) struct Installed<T: Sync + 'static>(&'static Global<T>, Pin<KBox<T>>);
 
 impl<T: Sync> core::ops::Deref for Installed<T> {

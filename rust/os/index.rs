@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! An ordered index from keys to the serial numbers of objects that are kept elsewhere.
+//!
+//! A key may have many serial numbers. The index has no lock of its own.
 
 use kernel::{
     alloc::Flags,
@@ -41,7 +43,7 @@ impl<K: Copy + Ord> Index<K> {
         node.map(RBTreeNode::into_reservation).map(Slot)
     }
 
-    /// Files a serial number under another key, without allocating.
+    /// Moves a serial number from one key to another, without allocating.
     pub(crate) fn rekey(&mut self, serial: u64, from: K, to: K) {
         if let Some(slot) = self.remove(from, serial) {
             self.insert(to, serial, slot);
@@ -52,12 +54,12 @@ impl<K: Copy + Ord> Index<K> {
         self.0.keys().next().copied()
     }
 
-    /// The first pair from this one on.
+    /// The first pair that is not below `(key, serial)`.
     pub(crate) fn first_from(&self, key: K, serial: u64) -> Option<(K, u64)> {
         Some(*self.0.cursor_lower_bound(&(key, serial))?.current().0)
     }
 
-    /// The pairs from the first of `key` on.
+    /// All pairs whose key is not below `key`, in order.
     pub(crate) fn pairs_from(&self, key: K) -> impl Iterator<Item = (K, u64)> + '_ {
         let next = |&(key, serial): &(K, u64)| self.first_from(key, serial + 1);
         core::iter::successors(self.first_from(key, 0), next)

@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Logging of what others can cause at will.
+//! Rate-limited logging, for conditions that a peer or an unprivileged user can cause at will.
+//!
+//! The `kernel` crate has no `pr_warn_ratelimited!`.
 
 /// Whether the module's one rate limit lets another line through.
 pub(crate) fn allowed() -> bool {
-    // SAFETY: No requirements.
+    // SAFETY: The helper uses only its own static state, which `___ratelimit()` locks.
     unsafe { crate::bindings::log_allowed() }
 }
 

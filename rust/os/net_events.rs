@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! News of namespaces, interfaces and neighbours.
+//! Notifications about namespaces, interfaces and neighbours, and the owner of the route watches.
 
 use super::{
     global::{Global, Installed},
@@ -30,43 +30,50 @@ pub(crate) struct Neighbour<'a> {
 }
 
 impl Neighbour<'_> {
-    /// Passes `f` the link address as it is now, which is empty if there is no valid one.
+    /// Calls `f` with a copy of the neighbour's link address, which is empty if the neighbour has
+    /// no valid address.
     pub(crate) fn with_link_address<R>(&self, f: impl FnOnce(&[u8]) -> R) -> R {
         let mut bytes = [0; bindings::MAX_ADDR_LEN as usize];
-        // SAFETY: The neighbour is valid, and there is room for any address.
+        // SAFETY: `raw` borrows a valid neighbour, and `bytes` has the `MAX_ADDR_LEN` bytes that
+        // the helper may write.
         let len = unsafe { bindings::neigh_link_address(self.raw.get(), bytes.as_mut_ptr()) };
         f(bytes.get(..len).unwrap_or_default())
     }
 }
 
+/// What a [`NetWatch`] calls, for the events of all namespaces.
 pub(crate) trait NetListener: Send + Sync {
-    /// It has come, gone, or changed its state, MTU or address. The RTNL is held.
+    /// An interface has gone up or down, is being unregistered, has changed its carrier, MTU or
+    /// link address, or is a bond that has failed over. The RTNL is held.
     fn interface_changed(&self, net: NetId, ifindex: u32);
 
-    /// An interface's carrier may have changed the routes. The RTNL is held.
+    /// An interface whose carrier decides which routes are used has changed. rtnetlink sends no
+    /// message about those routes. The RTNL is held.
     fn carrier_reroutes(&self, net: NetId);
 
-    /// An interface has another name. The RTNL is held.
+    /// An interface has been renamed. The RTNL is held.
     fn interface_renamed(&self);
 
-    /// Something about it may have changed. It must not sleep.
+    /// A neighbour's state or link address may have changed. This method must not sleep.
     fn neighbour_updated(&self, neighbour: &Neighbour<'_>);
 
-    /// The namespace is being dismantled, or the [`NetWatch`] is.
+    /// The namespace is being torn down. When the [`NetWatch`] is dropped, this is called for every
+    /// namespace.
     fn net_exits(&self, net: NetId);
 }
 
-struct Interfaces(Arc<dyn NetListener>);
+struct NetdevChain(Arc<dyn NetListener>);
 
-// SAFETY: The chain is called and changed under the RTNL.
-unsafe impl Chain for Interfaces {
+// SAFETY: The chain is called under the RTNL, which `unregister_netdevice_notifier()` takes to
+// remove the block.
+unsafe impl Chain for NetdevChain {
     unsafe fn register(&self, block: *mut notifier_block) -> c_int {
-        // SAFETY: By the contract.
+        // SAFETY: The caller passes a block that is in no chain, and keeps it valid.
         unsafe { bindings::register_netdevice_notifier(block) }
     }
 
     unsafe fn unregister(&self, block: *mut notifier_block) {
-        // SAFETY: By the contract.
+        // SAFETY: The caller passes a block that `register` has added to this chain.
         unsafe { bindings::unregister_netdevice_notifier(block) };
     }
 
@@ -83,7 +90,8 @@ unsafe impl Chain for Interfaces {
         | bindings::NETDEV_UNREGISTER = action as u32
         {
             let mut net = 0;
-            // SAFETY: The chain passes a `netdev_notifier_info` with a valid interface.
+            // SAFETY: For every event, this chain passes a `netdev_notifier_info` whose interface
+            // is valid during the call. `net` is writable.
             let (ifindex, steers_routes) = unsafe {
                 let interface = bindings::netdev_notifier_info_to_dev(data);
                 (
@@ -99,17 +107,18 @@ unsafe impl Chain for Interfaces {
     }
 }
 
-struct Neighbours(Arc<dyn NetListener>);
+struct NeteventChain(Arc<dyn NetListener>);
 
-// SAFETY: Unregistering from an atomic chain waits for a grace period.
-unsafe impl Chain for Neighbours {
+// SAFETY: This is an atomic chain. It is called under RCU, and unregistering waits for a grace
+// period.
+unsafe impl Chain for NeteventChain {
     unsafe fn register(&self, block: *mut notifier_block) -> c_int {
-        // SAFETY: By the contract.
+        // SAFETY: The caller passes a block that is in no chain, and keeps it valid.
         unsafe { bindings::register_netevent_notifier(block) }
     }
 
     unsafe fn unregister(&self, block: *mut notifier_block) {
-        // SAFETY: By the contract.
+        // SAFETY: The caller passes a block that `register` has added to this chain.
         unsafe { bindings::unregister_netevent_notifier(block) };
     }
 
@@ -118,9 +127,10 @@ unsafe impl Chain for Neighbours {
             return;
         }
         let (mut net, mut address) = Default::default();
-        // SAFETY: This event passes a neighbour, which is valid during the call.
+        // SAFETY: `NETEVENT_NEIGH_UPDATE` passes a neighbour, which is valid during the call.
+        // `Opaque` allows for C changing the neighbour meanwhile.
         let raw = unsafe { &*data.cast::<Opaque<bindings::neighbour>>() };
-        // SAFETY: As above.
+        // SAFETY: `raw` is a valid neighbour, and `net` and `address` are writable.
         let ifindex = unsafe { bindings::neigh_identify(raw.get(), &mut net, &mut address) };
         if ifindex != 0 {
             self.0.neighbour_updated(&Neighbour {
@@ -133,14 +143,13 @@ unsafe impl Chain for Neighbours {
     }
 }
 
-type Watch = (NetId, RouteWatch);
-
-/// The watches on routes, which end with their namespaces.
+/// Owns the [`RouteWatch`] of each namespace, and drops the watch as its namespace exits. The path
+/// service has one. Process context.
 #[pin_data]
 pub(crate) struct Routes {
-    /// `None` unless a [`NetWatch`] is there to end them.
+    /// `None` while there is no [`NetWatch`], since nothing would then drop a watch in time.
     #[pin]
-    watches: Mutex<Option<KVec<Watch>>>,
+    watches: Mutex<Option<KVec<(NetId, RouteWatch)>>>,
 }
 
 impl Routes {
@@ -148,93 +157,106 @@ impl Routes {
         Arc::pin_init(pin_init!(Self { watches <- new_mutex!(None) }), GFP_KERNEL)
     }
 
-    /// Tells `listener` of the routes in `net` from now on.
+    /// Starts to tell `listener` of the route changes in `net`.
     pub(crate) fn watch(&self, net: &Net, listener: Arc<dyn RouteListener>) -> Result {
         let mut watches = self.watches.lock();
         let watches = (*watches).as_mut().ok_or(ESHUTDOWN)?;
-        // SAFETY: The namespace is alive, so `on_net_exit` is yet to run for it and drop the watch.
-        // It runs before the exit of any subsystem that was there before this module.
+        // SAFETY: `net` holds a reference, so `on_net_exit` is yet to run for the namespace, and
+        // will drop the watch. Pernet exits run in the reverse order of their registration, so that
+        // comes before netlink's. If the `NetWatch` goes first, it drops the watch.
         let watch = unsafe { RouteWatch::new(net, listener) }?;
         Ok(watches.push((net.id(), watch), GFP_KERNEL)?)
     }
 
-    /// Follows [`RouteListener::messages_lost`].
+    /// Makes route changes arrive again, after [`RouteListener::messages_lost`] has been called for
+    /// `net`. See [`RouteWatch::resume`].
     pub(crate) fn resume(&self, net: NetId) {
         let watches = self.watches.lock();
-        for (_, watch) in watches.iter().flatten().filter(|it| it.0 == net) {
+        for (_, watch) in watches
+            .iter()
+            .flatten()
+            .filter(|(watched, _)| *watched == net)
+        {
             watch.resume();
         }
     }
 }
 
-struct Exits {
+/// The module's `pernet_operations`, and what their `exit` needs.
+struct Pernet {
     listener: Arc<dyn NetListener>,
     routes: Arc<Routes>,
     operations: Opaque<bindings::pernet_operations>,
 }
 
-// SAFETY: Only the kernel touches `operations`, under its own lock.
-unsafe impl Sync for Exits {}
-// SAFETY: As above.
-unsafe impl Send for Exits {}
+// SAFETY: Only the kernel accesses `operations`, under `pernet_ops_rwsem`. The other fields are
+// `Sync`.
+unsafe impl Sync for Pernet {}
+// SAFETY: `operations` is not tied to a thread, and the other fields are `Send`.
+unsafe impl Send for Pernet {}
 
-static EXITS: Global<Exits> = Global::new();
+static PERNET: Global<Pernet> = Global::new();
 
 /// # Safety
 ///
-/// Only for the kernel to call, through the operations in [`EXITS`].
+/// Only the kernel may call this, as the `exit` of the operations in [`PERNET`].
 unsafe extern "C" fn on_net_exit(net: *mut bindings::net) {
-    // SAFETY: The operations are unregistered before they are uninstalled, and `net` is valid.
-    let (exits, net) = unsafe { (EXITS.get(), NetId::of(net)) };
-    if let Some(watches) = &mut *exits.routes.watches.lock() {
+    // SAFETY: `NetWatch` keeps `PERNET` installed for as long as the operations are registered. The
+    // kernel frees `net` only after all its exits have run.
+    let (pernet, net) = unsafe { (PERNET.get(), NetId::of(net)) };
+    if let Some(watches) = &mut *pernet.routes.watches.lock() {
         watches.retain(|(watched, _)| *watched != net);
     }
-    exits.listener.net_exits(net);
+    pernet.listener.net_exits(net);
 }
 
-/// Follows every namespace. There can be only one.
+/// Tells a [`NetListener`] of the events of every namespace, until dropped. Only one can exist at a
+/// time, because a pernet `exit` has no context and so needs a static.
 ///
 /// # Invariants
 ///
-/// The operations in `exits` are registered.
+/// The operations in `pernet` are registered.
 pub(crate) struct NetWatch {
-    _interfaces: Notifier<Interfaces>,
-    _neighbours: Notifier<Neighbours>,
-    exits: Installed<Exits>,
+    _interfaces: Notifier<NetdevChain>,
+    _neighbours: Notifier<NeteventChain>,
+    pernet: Installed<Pernet>,
 }
 
 impl NetWatch {
     pub(crate) fn new(listener: Arc<dyn NetListener>, routes: Arc<Routes>) -> Result<Self> {
-        let interfaces = Notifier::new(Interfaces(listener.clone()))?;
-        let neighbours = Notifier::new(Neighbours(listener.clone()))?;
+        let interfaces = Notifier::new(NetdevChain(listener.clone()))?;
+        let neighbours = Notifier::new(NeteventChain(listener.clone()))?;
         let operations = Opaque::new(bindings::pernet_operations {
             exit: Some(on_net_exit),
             ..Default::default()
         });
-        let exits = EXITS.install(Exits {
+        let pernet = PERNET.install(Pernet {
             listener,
             routes,
             operations,
         })?;
-        // SAFETY: The operations stay where they are until they have been unregistered.
-        to_result(unsafe { bindings::register_pernet_subsys(exits.operations.get()) })?;
-        *exits.routes.watches.lock() = Some(KVec::new());
-        // INVARIANT: They have just been registered.
+        // SAFETY: The operations are pinned in `pernet`, which the result keeps until its drop has
+        // unregistered them.
+        to_result(unsafe { bindings::register_pernet_subsys(pernet.operations.get()) })?;
+        *pernet.routes.watches.lock() = Some(KVec::new());
+        // INVARIANT: The operations have just been registered.
         Ok(Self {
             _interfaces: interfaces,
             _neighbours: neighbours,
-            exits,
+            pernet,
         })
     }
 }
 
 impl Drop for NetWatch {
     fn drop(&mut self) {
-        let mut watches = self.exits.routes.watches.lock();
-        // Under the lock, which holds back the exit of any namespace that is being watched.
+        let mut watches = self.pernet.routes.watches.lock();
+        // The watches are dropped under the lock, which `on_net_exit` needs too. So no namespace
+        // can finish its exit while its watch is still being closed.
         *watches = None;
         drop(watches);
-        // SAFETY: By the invariant.
-        unsafe { bindings::unregister_pernet_subsys(self.exits.operations.get()) };
+        // SAFETY: The operations are registered by the type invariant, and only this call
+        // unregisters them.
+        unsafe { bindings::unregister_pernet_subsys(self.pernet.operations.get()) };
     }
 }

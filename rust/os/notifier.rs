@@ -1,15 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A place in one of the kernel's notifier chains.
+//! Registration with one of the kernel's notifier chains.
+//!
+//! C header: [`include/linux/notifier.h`](srctree/include/linux/notifier.h)
 
 use crate::bindings::{self, notifier_block};
 use kernel::{error::to_result, prelude::*, types::Opaque};
 
-/// One kind of chain, and who listens to it.
+/// One of the kernel's notifier chains, together with the listener for its events.
 ///
 /// # Safety
 ///
-/// Once `unregister` has returned, the chain must not use the block.
+/// Once `unregister` has returned, the chain must have finished every call through the block, and
+/// must not use the block again.
 pub(super) unsafe trait Chain: Send + Sync {
     /// # Safety
     ///
@@ -23,22 +26,25 @@ pub(super) unsafe trait Chain: Send + Sync {
 
     /// # Safety
     ///
-    /// The arguments must be those of a call from this chain, which is the caller.
+    /// `action` and `data` must be what this chain has passed to the calling notifier function.
     unsafe fn notify(&self, action: c_ulong, data: *mut c_void);
 }
 
+/// `raw` comes first, so that a pointer to `raw` is also a pointer to the block.
 #[repr(C)]
 struct Block<C> {
     raw: Opaque<notifier_block>,
     chain: C,
 }
 
+/// Stays registered with a chain until dropped. Making and dropping it may sleep.
+///
 /// # Invariants
 ///
 /// The block is registered with its chain.
 pub(super) struct Notifier<C: Chain>(Pin<KBox<Block<C>>>);
 
-// SAFETY: Any thread may unregister.
+// SAFETY: Any thread may unregister a `notifier_block`, and a `Chain` is `Send`.
 unsafe impl<C: Chain> Send for Notifier<C> {}
 // SAFETY: A shared reference only gives access to the chain, which is `Sync`.
 unsafe impl<C: Chain> Sync for Notifier<C> {}
@@ -52,7 +58,7 @@ impl<C: Chain> Notifier<C> {
         let block = Pin::from(KBox::new(Block { raw, chain }, GFP_KERNEL)?);
         // SAFETY: The block is new and pinned, and is unregistered before it is freed.
         to_result(unsafe { block.chain.register(Self::as_ptr(&block)) })?;
-        // INVARIANT: It has just been registered.
+        // INVARIANT: The registration has succeeded.
         Ok(Self(block))
     }
 
@@ -62,13 +68,14 @@ impl<C: Chain> Notifier<C> {
 
     /// # Safety
     ///
-    /// Only for the chain to call, with the block of a `Self`.
+    /// Only the chain may call this, with the block of a `Notifier<C>`.
     unsafe extern "C" fn call(
         raw: *mut notifier_block,
         action: c_ulong,
         data: *mut c_void,
     ) -> c_int {
-        // SAFETY: The C structure is first in its `Block`, and the chain is calling.
+        // SAFETY: `raw` is the first field of a `Block<C>`, which is not freed until the chain has
+        // finished its calls. `action` and `data` are the chain's.
         unsafe { (*raw.cast::<Block<C>>()).chain.notify(action, data) };
         bindings::NOTIFY_DONE as c_int
     }
@@ -76,7 +83,7 @@ impl<C: Chain> Notifier<C> {
 
 impl<C: Chain> Drop for Notifier<C> {
     fn drop(&mut self) {
-        // SAFETY: By the invariant.
+        // SAFETY: The block is registered with this chain by the type invariant.
         unsafe { self.0.chain.unregister(Self::as_ptr(&self.0)) }
     }
 }

@@ -2,8 +2,11 @@
 
 //! Module parameters, as `module_param_cb()` declares them.
 //!
-//! Those of `module!` have no parser of their own and no file in sysfs. They also fail the load if
-//! they are given twice, as modprobe gives each `options` line to a module with an `install` rule.
+//! The parameters of `module!` are not used because they take only plain integers and booleans, and
+//! have no file in sysfs. They also fail the load if they are given twice, and modprobe passes each
+//! `options` line twice to a module that has an `install` rule.
+//!
+//! C header: [`include/linux/moduleparam.h`](srctree/include/linux/moduleparam.h)
 
 use crate::bindings::{self, kernel_param, kernel_param_ops};
 use core::{fmt, marker::PhantomData, ptr};
@@ -14,13 +17,15 @@ use kernel::{
 
 /// A value that can be given as the module is loaded, and read in sysfs.
 pub(crate) trait Parameter: Sync + 'static {
-    /// Called before the module's `init`, each time that the parameter is given.
+    /// Parses and keeps a value. Called before the module's `init`, each time that the parameter is
+    /// given.
     fn store(&self, text: &str) -> Result;
 
-    /// Called under the [`Lock`].
+    /// Writes the value for sysfs, without a newline. Called under the [`Lock`].
     fn show(&self, out: &mut dyn fmt::Write) -> fmt::Result;
 }
 
+/// The C callbacks for a parameter of type `T`.
 struct Adapter<T>(PhantomData<T>);
 
 impl<T: Parameter> Adapter<T> {
@@ -35,25 +40,27 @@ impl<T: Parameter> Adapter<T> {
     ///
     /// `param` must be from [`describe`] for a `T`.
     unsafe fn value(param: *const kernel_param) -> &'static T {
-        // SAFETY: By the contract, the argument is a `&'static T`.
+        // SAFETY: The caller passes a parameter from `describe`, which has set `arg` to a `&'static
+        // T`.
         unsafe { &*(*param).__bindgen_anon_1.arg.cast() }
     }
 
     /// # Safety
     ///
-    /// Only for the kernel to call, as the `set` of [`Self::OPS`].
+    /// Only the kernel may call this, as the `set` of [`Self::OPS`].
     unsafe extern "C" fn set(text: *const c_char, param: *const kernel_param) -> c_int {
-        // SAFETY: The kernel passes a string, which is never null since the flags do not allow a
-        // missing value. Only `describe` makes parameters with these operations.
+        // SAFETY: The kernel passes a C string, which is not null because `OPS` lacks
+        // `KERNEL_PARAM_OPS_FL_NOARG`. Only `describe` makes parameters with these operations.
         let (text, value) = unsafe { (CStr::from_char_ptr(text), Self::value(param)) };
         from_result(|| value.store(text.to_str().map_err(|_| EINVAL)?).map(|()| 0))
     }
 
     /// # Safety
     ///
-    /// Only for the kernel to call, as the `get` of [`Self::OPS`].
+    /// Only the kernel may call this, as the `get` of [`Self::OPS`].
     unsafe extern "C" fn get(page: *mut c_char, param: *const kernel_param) -> c_int {
-        // SAFETY: sysfs lends a whole page, which it has zeroed.
+        // SAFETY: `sysfs_kf_seq_show()` passes a zeroed buffer of a whole page, which nothing else
+        // uses during the call.
         let page = unsafe { core::slice::from_raw_parts_mut(page.cast(), PAGE_SIZE) };
         // SAFETY: Only `describe` makes parameters with these operations.
         let value = unsafe { Self::value(param) };
@@ -66,7 +73,7 @@ impl<T: Parameter> Adapter<T> {
     }
 }
 
-/// For [`module_parameter`].
+/// Builds the `kernel_param` for [`module_parameter`]. `name` ends with a NUL.
 pub(crate) const fn describe<T: Parameter>(name: &'static [u8], value: &'static T) -> KernelParam {
     assert!(matches!(name.last(), Some(0)));
     KernelParam::new(kernel_param {
@@ -82,7 +89,7 @@ pub(crate) const fn describe<T: Parameter>(name: &'static [u8], value: &'static 
     })
 }
 
-/// For [`module_parameter`]: the bytes that [`join`] needs.
+/// The length of what [`join`] returns, including the NUL.
 pub(crate) const fn joined_len(parts: &[&str]) -> usize {
     match parts {
         [] => 1,
@@ -90,7 +97,7 @@ pub(crate) const fn joined_len(parts: &[&str]) -> usize {
     }
 }
 
-/// For [`module_parameter`]: a C string. `concat!` takes only literals.
+/// Joins `parts` into a C string, for [`module_parameter`]. `concat!` takes only literals.
 pub(crate) const fn join<const LEN: usize>(mut parts: &[&str]) -> [u8; LEN] {
     let (mut bytes, mut len) = ([0; LEN], 0);
     while let [part, rest @ ..] = parts {
@@ -99,7 +106,8 @@ pub(crate) const fn join<const LEN: usize>(mut parts: &[&str]) -> [u8; LEN] {
             bytes[len + at] = part.as_bytes()[at];
             at += 1;
         }
-        (len, parts) = (len + at, rest);
+        len += at;
+        parts = rest;
     }
     bytes
 }
@@ -125,12 +133,12 @@ macro_rules! module_parameter {
 }
 pub(crate) use module_parameter;
 
-/// Holds the mutex of the module's parameters, which sysfs takes to read one.
+/// Holds the mutex of the module's parameters, which sysfs takes to read a parameter.
 pub(crate) struct Lock(NotThreadSafe);
 
 impl Lock {
     pub(crate) fn take() -> Self {
-        // SAFETY: The module exists while its code runs.
+        // SAFETY: `__this_module` is valid for as long as the module's code can run.
         unsafe { bindings::kernel_param_lock(&raw mut bindings::__this_module) };
         Self(NotThreadSafe)
     }

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A hash map whose readers take no lock and may be in any context.
+//! A hash map on `rhashtable`, whose readers take no lock and may be in any context.
 //!
-//! Each writer has keys of its own.
+//! Readers use the [`Map`]. All changes go through a [`Writer`], which owns the nodes that it has
+//! inserted. One map may have several writers, each under a lock of its own, provided that no two
+//! writers use the same key.
 //!
 //! C header: [`include/linux/rhashtable.h`](srctree/include/linux/rhashtable.h)
 
@@ -20,7 +22,9 @@ use kernel::{
 };
 use zerocopy::{Immutable, IntoBytes};
 
-/// A key is 56 bytes, aligned to 8, that are equal only if the keys are.
+/// A key, which C hashes and compares as seven 64-bit words.
+///
+/// It must have 56 bytes, aligned to 8, which [`words`] checks at build time.
 pub(crate) trait Key: Copy + Send + Sync + Immutable + IntoBytes {}
 
 impl<K: Copy + Send + Sync + Immutable + IntoBytes> Key for K {}
@@ -28,21 +32,22 @@ impl<K: Copy + Send + Sync + Immutable + IntoBytes> Key for K {}
 type Words = [u64; bindings::FERRY_RCU_KEY_WORDS as usize];
 
 fn words<K: Key>(key: &K) -> *const u64 {
-    const { assert!(size_of::<K>() == size_of::<Words>() && align_of::<K>() == align_of::<Words>()) };
+    const { assert!(size_of::<K>() == size_of::<Words>()) };
+    const { assert!(align_of::<K>() == align_of::<Words>()) };
     core::ptr::from_ref(key).cast()
 }
 
-/// A key and its value, which never change.
+/// An entry of a [`Map`]. Its key and value never change: a writer replaces the whole node.
 ///
 /// # Invariants
 ///
-/// The key in `head` is a `K`.
+/// The key in `head` is a valid `K`.
 #[repr(C)]
 pub(crate) struct Node<K, V> {
     head: Opaque<bindings::ferry_rcu_node>,
-    /// For the map's user.
+    /// The map does not interpret these. Readers may change them.
     pub(crate) flags: Atomic<u32>,
-    /// Where it is in [`Writer::nodes`].
+    /// The node's index in [`Writer::nodes`].
     position: Atomic<u32>,
     pub(crate) value: V,
     _key: PhantomData<K>,
@@ -50,15 +55,19 @@ pub(crate) struct Node<K, V> {
 
 impl<K, V> Node<K, V> {
     pub(crate) fn key(&self) -> &K {
-        // SAFETY: By the invariant. C never writes the key.
+        // SAFETY: The key is a valid `K` by the type invariant, and `words` has checked its size
+        // and alignment. C writes only the other fields of `head`.
         unsafe { &*(&raw const (*self.head.get()).key).cast() }
     }
 }
 
+/// The readers' side of the map, shared with each [`Writer`].
+///
 /// # Invariants
 ///
-/// The table is initialised if `ready`. Its objects are `Node<K, V>`s from `KBox`es, which are
-/// freed no sooner than a grace period after they have left it.
+/// - `table` is initialised if `ready` is set, as it is in every map that [`Map::new`] returns.
+/// - The objects in `table` are `Node<K, V>`s from `KBox`es. A node is freed no sooner than an RCU
+///   grace period after it has left the table.
 #[pin_data(PinnedDrop)]
 pub(crate) struct Map<K, V> {
     #[pin]
@@ -67,7 +76,7 @@ pub(crate) struct Map<K, V> {
     _nodes: PhantomData<(K, V)>,
 }
 
-// SAFETY: The table may be destroyed on any thread.
+// SAFETY: An `rhashtable` is not tied to a thread, and the keys and values are `Send`.
 unsafe impl<K: Send, V: Send> Send for Map<K, V> {}
 // SAFETY: rhashtable allows concurrent use, and readers only get shared references.
 unsafe impl<K: Sync, V: Sync> Sync for Map<K, V> {}
@@ -80,16 +89,17 @@ impl<K: Key, V: Copy> Map<K, V> {
             _nodes: PhantomData,
         });
         let map = Arc::pin_init(init, GFP_KERNEL)?;
-        // SAFETY: The table is pinned, and nobody else has it yet.
+        // SAFETY: The table is writable and pinned, and no other thread can reach it yet.
         to_result(unsafe { bindings::rcu_map_init(map.table.get()) })?;
-        // INVARIANT: It has just been initialised.
+        // INVARIANT: `rcu_map_init` has succeeded.
         map.ready.store(true, Relaxed);
         Ok(map)
     }
 
     pub(crate) fn get<'a>(&'a self, key: &K, _guard: &'a rcu::Guard) -> Option<&'a Node<K, V>> {
-        // SAFETY: The table is initialised, and the key has the size that it expects. By the
-        // invariant, what it finds is a node that outlives the guard.
+        // SAFETY: The table is initialised, `words` gives the seven words that C reads, and the
+        // guard holds the RCU read lock. By the type invariant, the result is null or a node that
+        // is not freed before the guard is dropped.
         unsafe {
             bindings::rcu_map_find(self.table.get(), words(key))
                 .cast::<Node<K, V>>()
@@ -102,23 +112,28 @@ impl<K: Key, V: Copy> Map<K, V> {
 impl<K, V> PinnedDrop for Map<K, V> {
     fn drop(self: Pin<&mut Self>) {
         if self.ready.load(Relaxed) {
-            // SAFETY: The table is initialised, and has no other user.
+            // SAFETY: `ready` says that the table is initialised. Readers and writers hold a
+            // reference to the map, so none is left.
             unsafe { bindings::rhashtable_destroy(self.table.get()) }
         }
     }
 }
 
-/// Owns and numbers some nodes of a [`Map`], and removes them when dropped.
+/// Owns some of the nodes of a [`Map`], and removes them when dropped. Process context.
+///
+/// The nodes have the positions from 0 to `len() - 1`, so that the writer's owner can scan them in
+/// batches.
 ///
 /// # Invariants
 ///
-/// `nodes` has every node of the table that this writer has inserted, each at its `position`.
+/// `nodes` holds exactly the nodes that this writer has in the table, each at its `position`.
 pub(crate) struct Writer<K: Key, V: Copy> {
     map: Arc<Map<K, V>>,
     nodes: KVVec<NonNull<Node<K, V>>>,
 }
 
-// SAFETY: The nodes may be changed and freed on any thread.
+// SAFETY: The writer owns its nodes, whose keys and values are `Send` and `Sync`, and `rhashtable`
+// may be changed from any thread.
 unsafe impl<K: Key, V: Copy + Send + Sync> Send for Writer<K, V> {}
 
 impl<K: Key, V: Copy> Writer<K, V> {
@@ -135,10 +150,12 @@ impl<K: Key, V: Copy> Writer<K, V> {
 
     pub(crate) fn at(&self, position: usize) -> Option<&Node<K, V>> {
         let node = self.nodes.get(position)?;
-        // SAFETY: By the invariant. Only a mutable borrow of the writer takes a node out.
+        // SAFETY: The node is in the table by the type invariant, and so has not been freed.
+        // Removing it needs a mutable borrow of the writer, which the result rules out.
         Some(unsafe { node.as_ref() })
     }
 
+    /// The position of the node with this key, unless the node is missing or is another writer's.
     pub(crate) fn position(&self, key: &K) -> Option<usize> {
         let guard = rcu::read_lock();
         let node = self.map.get(key, &guard)?;
@@ -150,7 +167,9 @@ impl<K: Key, V: Copy> Writer<K, V> {
         self.at(self.position(key)?)
     }
 
-    /// Adds a node, or replaces one so that readers see the old or the new.
+    /// Adds a node, or replaces the node with this key. Readers see either the old or the new node.
+    ///
+    /// `gfp` is for the node only. The call may sleep whatever `gfp` says.
     pub(crate) fn insert(&mut self, key: &K, value: V, flags: u32, gfp: Flags) -> Result {
         let old = self.get(key).map(|node| node.position.load(Relaxed));
         let position = match old {
@@ -162,7 +181,8 @@ impl<K: Key, V: Copy> Writer<K, V> {
         };
         // INVARIANT: The key is a copy of a `K`.
         let head = bindings::ferry_rcu_node {
-            // SAFETY: `words` has checked the size and alignment, and a key has no padding.
+            // SAFETY: `words` has checked the size and alignment, and `IntoBytes` rules out
+            // padding.
             key: unsafe { words(key).cast::<Words>().read() },
             ..Default::default()
         };
@@ -176,7 +196,8 @@ impl<K: Key, V: Copy> Writer<K, V> {
         let node = NonNull::from(KBox::leak(KBox::new(node, gfp | __GFP_NOWARN)?));
         let (table, raw) = (self.map.table.get(), node.as_ptr().cast());
         let slot = self.nodes.get_mut(position as usize);
-        // SAFETY: The table is initialised, the new node is not in it, and any old one is.
+        // SAFETY: The table is initialised. A `Node` starts with its `ferry_rcu_node`. The new node
+        // is in no table, and any old node is in this table by the type invariant.
         let linked = to_result(unsafe {
             match &slot {
                 Some(old) => bindings::rcu_map_replace(table, old.as_ptr().cast(), raw),
@@ -190,36 +211,40 @@ impl<K: Key, V: Copy> Writer<K, V> {
             (Ok(()), None) => self.nodes.push_within_capacity(node).ok().and(None),
         };
         if let Some(node) = unlinked {
-            // SAFETY: It is from kmalloc, is not in the table, and needs no dropping.
+            // SAFETY: The node is from a `KBox`, and so from `kmalloc()`. It is not in the table,
+            // and `kfree_rcu()` waits for any reader that found it there. Keys and values are
+            // `Copy`, so they need no drop.
             unsafe { bindings::rcu_map_free(node.as_ptr().cast()) };
         }
         linked
     }
 
-    /// Removes a node. The last one takes its position.
+    /// Removes the node at `position`. The last node moves to that position.
     pub(crate) fn remove_at(&mut self, position: usize) {
         let Some(&node) = self.nodes.get(position) else {
             return;
         };
-        // INVARIANT: The node that moves is told so.
+        // INVARIANT: The last node's `position` is updated as the node moves.
         if let (Some(last), Some(slot)) = (self.nodes.pop(), self.nodes.get_mut(position)) {
-            // SAFETY: It is in the table.
+            // SAFETY: `last` is still in the table, and so has not been freed.
             unsafe { last.as_ref() }
                 .position
                 .store(position as u32, Relaxed);
             *slot = last;
         }
-        // SAFETY: The node was in the table until here, is from kmalloc, and needs no dropping.
+        // SAFETY: The node is in the table by the type invariant, and has just left `nodes`, so it
+        // is freed only once. It is from `kmalloc()` and needs no drop, and `kfree_rcu()` waits for
+        // its readers.
         unsafe {
             bindings::rcu_map_remove(self.map.table.get(), node.as_ptr().cast());
             bindings::rcu_map_free(node.as_ptr().cast());
         }
     }
 
-    /// Gives back the room for nodes that have gone, if it is much.
+    /// Shrinks the array of nodes if less than a quarter of it is in use.
     pub(crate) fn trim(&mut self) {
         if self.nodes.capacity() / 4 > self.nodes.len() {
-            // A failure only keeps the room.
+            // On failure the array keeps its size, which is harmless.
             let _ = self.nodes.shrink_to(0, GFP_KERNEL);
         }
     }

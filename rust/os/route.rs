@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! IP routes and addresses. Addresses are in the form of GIDs.
+//! Looking up IP routes and local addresses.
+//!
+//! Every address is a [`Gid`], in which an IPv4 address is mapped into IPv6.
 
 use super::net::Net;
 use crate::{
@@ -11,22 +13,25 @@ use core::mem::transmute;
 use kernel::{error::to_result, prelude::*, sync::rcu};
 
 pub(super) fn to_in6(gid: Gid) -> in6_addr {
-    // SAFETY: Both are 16 bytes of integers.
+    // SAFETY: Both types are 16 bytes with no padding, and any bytes are a valid `in6_addr`.
     unsafe { transmute(gid) }
 }
 
 pub(super) fn from_in6(address: in6_addr) -> Gid {
-    // SAFETY: Both are 16 bytes of integers.
+    // SAFETY: Each member of the union in `in6_addr` fills its 16 bytes, and any bytes are a valid
+    // `Gid`.
     unsafe { transmute(address) }
 }
 
+/// The result of one lookup in the routing table.
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
     pub(crate) source: Gid,
     pub(crate) ifindex: u32,
-    /// `None` if the destination is this node's own.
+    /// `None` if the destination is an address of this machine.
     pub(crate) next_hop: Option<Gid>,
-    /// The next hop need not be solicited.
+    /// The next hop's link address is known or is not needed, so no ARP or neighbour solicitation
+    /// has to be sent.
     pub(crate) is_resolved: bool,
 }
 
@@ -41,9 +46,10 @@ impl Route {
         };
         // SAFETY: The namespace is alive, and the helpers use `route` only during the call.
         to_result(unsafe {
-            match dest.to_ip().is_ipv4() {
-                true => bindings::route_v4(net.as_ptr(), &mut route),
-                false => bindings::route_v6(net.as_ptr(), &mut route),
+            if dest.to_ip().is_ipv4() {
+                bindings::route_v4(net.as_ptr(), &mut route)
+            } else {
+                bindings::route_v6(net.as_ptr(), &mut route)
             }
         })?;
         Ok(Self {
@@ -67,7 +73,7 @@ pub(crate) struct LocalAddress {
     pub(crate) address: Gid,
     pub(crate) prefix_bits: u8,
     pub(crate) ifindex: u32,
-    /// The GID of the port under an IPoIB interface, and else zero.
+    /// The GID of the port under an IPoIB interface, or zero for any other interface.
     pub(crate) port_gid: Gid,
 }
 
@@ -81,7 +87,7 @@ pub(crate) fn local_addresses(net: &Net) -> Result<KVVec<LocalAddress>> {
             raw.truncate(count);
             break;
         }
-        // With some to spare, for addresses that are being added.
+        // Twice the room, so that addresses which are being added seldom force a third pass.
         while raw.len() < count.saturating_mul(2) {
             raw.push(Default::default(), GFP_KERNEL)?;
         }
@@ -99,13 +105,15 @@ pub(crate) fn local_addresses(net: &Net) -> Result<KVVec<LocalAddress>> {
     Ok(all)
 }
 
-/// Waits until every route change that has been announced is visible. It takes the RTNL.
+/// Waits until every route change that rtnetlink has announced is visible to lookups.
+///
+/// IPv4 announces and makes a change within one hold of the RTNL, so this takes the RTNL once.
 pub(crate) fn synchronize() {
-    // SAFETY: The lock is released by the task that took it.
+    // SAFETY: `rtnl_unlock()` is called by the task that has just taken the lock.
     unsafe {
         bindings::rtnl_lock();
         bindings::rtnl_unlock();
     }
-    // IPv6 changes its routes under a spinlock instead.
+    // IPv6 changes its routes under a spinlock instead, and a grace period outlasts its holder.
     rcu::synchronize_rcu();
 }

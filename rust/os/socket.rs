@@ -1,29 +1,32 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Sockets of the kernel's own.
+//! Kernel sockets, for IP multicast memberships and for netlink. Process context.
 
 use super::{net::Net, route::to_in6, work::Wake};
 use crate::{bindings, proto::gid::Gid};
 use core::ptr::{self, NonNull};
 use kernel::{error::to_result, prelude::*, sync::Arc};
 
+/// A datagram socket from `sock_create_kern()`, which is released when dropped.
+///
 /// # Invariants
 ///
-/// The socket is valid, and so is its namespace, which it does not keep alive by itself.
+/// The socket is valid, and its namespace has not been torn down. A kernel socket does not ensure
+/// the latter by itself, so either `net` does or the caller of [`Self::without_namespace`] does.
 pub(super) struct Socket {
     raw: NonNull<bindings::socket>,
     net: Option<Net>,
 }
 
-// SAFETY: Sockets do their own locking.
+// SAFETY: A socket is not tied to a thread, and any thread may release it.
 unsafe impl Send for Socket {}
-// SAFETY: As above.
+// SAFETY: Socket operations take the socket's own locks, and may run concurrently.
 unsafe impl Sync for Socket {}
 
 impl Socket {
     pub(super) fn new(net: Net, family: u32, protocol: u32) -> Result<Self> {
         let (mut raw, kind) = (ptr::null_mut(), bindings::sock_type_SOCK_DGRAM as c_int);
-        // SAFETY: The namespace is alive, and `raw` can be written.
+        // SAFETY: `net` holds a reference to the namespace, and `raw` is writable.
         to_result(unsafe {
             bindings::sock_create_kern(
                 net.as_ptr(),
@@ -33,18 +36,19 @@ impl Socket {
                 &mut raw,
             )
         })?;
-        // INVARIANT: It has just been made there.
+        // INVARIANT: The socket has just been created in `net`, which is kept.
         Ok(Self {
             raw: NonNull::new(raw).ok_or(ENOMEM)?,
             net: Some(net),
         })
     }
 
-    /// Lets the namespace be deleted.
+    /// Drops the reference to the namespace, so that the socket does not keep the namespace alive.
     ///
     /// # Safety
     ///
-    /// The result must be dropped before the namespace's own subsystems exit.
+    /// The result must be dropped before the namespace's state for the socket's protocol is torn
+    /// down.
     pub(super) unsafe fn without_namespace(mut self) -> Self {
         self.net = None;
         self
@@ -57,21 +61,23 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // SAFETY: By the invariant. The namespace is dropped afterwards.
+        // SAFETY: The socket and its namespace are valid by the type invariant, and only this call
+        // releases the socket. `net` is dropped afterwards.
         unsafe { bindings::sock_release(self.as_ptr()) }
     }
 }
 
-/// Keeps an interface in an IP multicast group, by IGMP or MLD.
+/// Keeps an interface in an IP multicast group, by IGMP or MLD, until dropped.
 pub(crate) struct IpMembership {
     _socket: Socket,
 }
 
 impl IpMembership {
     pub(crate) fn new(net: Net, ifindex: u32, group: Gid) -> Result<Self> {
-        let family = match group.to_ip().is_ipv4() {
-            true => bindings::AF_INET,
-            false => bindings::AF_INET6,
+        let family = if group.to_ip().is_ipv4() {
+            bindings::AF_INET
+        } else {
+            bindings::AF_INET6
         };
         let socket = Socket::new(net, family, 0)?;
         // SAFETY: The socket is valid and of the group's family, and the address is copied.
@@ -82,12 +88,15 @@ impl IpMembership {
     }
 }
 
-/// A netlink socket in the initial namespace that talks to the rest of the kernel.
+/// A netlink socket in the initial namespace, by which the module talks to another part of the
+/// kernel as a process would.
 ///
 /// # Invariants
 ///
-/// The socket's user data is the waker, which is dropped after it. The socket is connected to the
-/// kernel, so only broadcasts reach it, and closing it waits for those.
+/// - The socket's user data points to `_waker`, which is dropped after the socket.
+/// - The socket is connected to the kernel, so it gets only broadcasts, and acknowledgements during
+///   [`Self::send`]. `netlink_release()` waits for the broadcasts in progress, so no callback
+///   outlasts the socket.
 pub(crate) struct NetlinkSocket {
     socket: Socket,
     _waker: Pin<KBox<Arc<dyn Wake>>>,
@@ -99,10 +108,17 @@ impl NetlinkSocket {
         let waker = Pin::from(KBox::new(waker, GFP_KERNEL)?);
         let socket = Socket::new(Net::initial(), bindings::AF_NETLINK, protocol)?;
         let context = ptr::from_ref::<Arc<dyn Wake>>(&waker).cast_mut().cast();
-        // INVARIANT: This sets the user data, and connects.
-        // SAFETY: The socket is not bound yet, so nothing else uses it.
+        // INVARIANT: `netlink_prepare` sets the user data, and connects the socket.
+        // SAFETY: The socket is a new netlink socket, which nothing else uses. `context` stays
+        // valid until the socket has been released, also on failure, when `socket` is dropped
+        // first.
         to_result(unsafe {
-            bindings::netlink_prepare(socket.as_ptr(), Some(Self::ready), context, queue_bytes)
+            bindings::netlink_prepare(
+                socket.as_ptr(),
+                Some(Self::on_data_ready),
+                context,
+                queue_bytes,
+            )
         })?;
         Ok(Self {
             socket,
@@ -112,31 +128,36 @@ impl NetlinkSocket {
 
     /// # Safety
     ///
-    /// Only for the kernel to call, with the socket of a `Self`.
-    unsafe extern "C" fn ready(sk: *mut bindings::sock) {
-        // SAFETY: By the invariant.
+    /// Only netlink may call this, as the `sk_data_ready` of a `NetlinkSocket`.
+    unsafe extern "C" fn on_data_ready(sk: *mut bindings::sock) {
+        // SAFETY: By the type invariant, the user data points to the waker, which outlives every
+        // callback of the socket.
         let waker = unsafe { &*bindings::sock_user_data(sk).cast::<Arc<dyn Wake>>() };
         waker.as_arc_borrow().wake();
     }
 
-    /// Joins the groups in the mask and leaves all others. It waits for broadcasts under way.
+    /// Joins the multicast groups in `mask`, leaves all others, and waits for the broadcasts in
+    /// progress.
     pub(crate) fn set_groups(&self, mask: u32) -> Result {
-        // SAFETY: It is a valid netlink socket.
+        // SAFETY: `self.socket` is a valid socket, and `new` has made it a netlink socket.
         to_result(unsafe { bindings::netlink_set_groups(self.socket.as_ptr(), mask) })
     }
 
-    /// The receiver runs in this call.
+    /// Sends a message to the kernel, whose handler runs inside this call.
     pub(crate) fn send(&self, message: &[u8]) -> Result {
         let (data, len) = (message.as_ptr().cast(), message.len());
-        // SAFETY: It is a valid netlink socket, and the message is copied.
+        // SAFETY: `self.socket` is a valid netlink socket. The helper only reads the `len` bytes of
+        // `message`.
         to_result(unsafe { bindings::netlink_send_to_kernel(self.socket.as_ptr(), data, len) })
     }
 
-    /// The next message, cut to `buffer`, or `None` if there is none. One that is not the kernel's,
-    /// or that was lost, is empty.
+    /// Takes the next message, truncated to fit `buffer`, or returns `None` if none is queued.
+    ///
+    /// An empty slice stands for a message that was lost, or that did not come from the kernel.
     pub(crate) fn receive<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let (data, mut sender) = (buffer.as_mut_ptr().cast(), 0);
-        // SAFETY: It is a valid netlink socket, and at most the buffer's length is written.
+        // SAFETY: `self.socket` is a valid netlink socket. The helper writes at most `buffer.len()`
+        // bytes to `buffer`, and `sender` is writable.
         let len = unsafe {
             bindings::netlink_receive(self.socket.as_ptr(), data, buffer.len(), &mut sender)
         };

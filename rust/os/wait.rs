@@ -1,9 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Waiting for a condition, on the kernel's shared wait queues.
+//! Waiting for a condition with `wait_var_event()`, on the kernel's shared wait queues.
 //!
-//! Waiter and waker agree on an address, which is never dereferenced. The condition is evaluated
-//! with the task about to sleep, so it may take spinlocks but no mutex.
+//! The waiter and the waker agree on an address, which is never dereferenced. The condition is
+//! evaluated when the task is about to sleep, so it may take spinlocks but no mutex.
+//!
+//! `CondVar` is not used because it needs a lock around the condition, and a wait queue in each
+//! object. Many conditions here are atomics.
+//!
+//! C header: [`include/linux/wait_bit.h`](srctree/include/linux/wait_bit.h)
 
 use crate::bindings;
 use kernel::{
@@ -15,7 +20,7 @@ use kernel::{
 ///
 /// `condition` must point to an `F` that nothing else is using.
 unsafe extern "C" fn evaluate<F: FnMut() -> bool>(condition: *mut c_void) -> bool {
-    // SAFETY: By the safety requirement.
+    // SAFETY: The caller guarantees that `condition` points to an `F` that nothing else is using.
     unsafe { (*condition.cast::<F>())() }
 }
 
@@ -29,14 +34,14 @@ pub(crate) fn until<T, F: FnMut() -> bool>(address: *const T, mut done: F) {
     unsafe { bindings::wait_var_event(key(address), Some(evaluate::<F>), (&raw mut done).cast()) }
 }
 
-/// Sleeps until `done` holds or `ms` have passed, and tells whether it holds.
+/// Sleeps until `done` holds or `ms` have passed, and returns whether `done` holds.
 pub(crate) fn at_most<T, F: FnMut() -> bool>(address: *const T, ms: u32, mut done: F) -> bool {
     let data = (&raw mut done).cast();
     // SAFETY: The helper passes `done` to `evaluate` only, and only before it returns.
     unsafe { bindings::wait_var_event_timeout(key(address), Some(evaluate::<F>), data, ms) != 0 }
 }
 
-/// Sleeps until `done` holds or `ms` have passed, or fails with `EINTR` on a fatal signal.
+/// Sleeps until `done` holds or `ms` have passed. Only a fatal signal is an error: `EINTR`.
 pub(crate) fn at_most_until_killed<T, F: FnMut() -> bool>(
     address: *const T,
     ms: u32,
@@ -50,10 +55,11 @@ pub(crate) fn at_most_until_killed<T, F: FnMut() -> bool>(
     (left >= 0).then_some(()).ok_or(EINTR)
 }
 
-/// Makes those who wait on `address` look again. Any context.
+/// Makes the tasks that wait on `address` evaluate their conditions again. Any context.
 pub(crate) fn wake<T>(address: *const T) {
-    // The change has to be visible before the queue is seen to be empty.
+    // `wake_up_var()` checks for waiters without a lock, so the caller's change to the condition
+    // has to be visible first. Pairs with the barrier in `prepare_to_wait_event()`.
     barrier::smp_mb(Full);
-    // SAFETY: The address is only hashed and compared.
+    // SAFETY: `wake_up_var()` only hashes and compares the address, which need not be valid.
     unsafe { bindings::wake_up_var(key(address)) }
 }

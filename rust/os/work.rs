@@ -1,6 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owned workqueues, and work items that can be timed and stopped.
+//! Workqueues that the module owns, and work items that can be timed and stopped.
+//!
+//! `kernel::workqueue` is not used because it cannot create or destroy a workqueue, cancel a work
+//! item, bring a timer forward, or queue an item on a chosen CPU. The module needs workqueues with
+//! `WQ_MEM_RECLAIM`, since I/O may depend on its work, and has to stop all work before it unloads.
+//!
+//! An object that has work to do embeds a [`Work`] and implements [`Task`]. Others make the object
+//! run through [`Kick`] or [`Wake`].
+//!
+//! C header: [`include/linux/workqueue.h`](srctree/include/linux/workqueue.h)
 
 mod deferred;
 
@@ -21,62 +30,73 @@ use kernel::{
     types::Opaque,
 };
 
-const RESCUED: u32 = bindings::wq_flags_WQ_MEM_RECLAIM;
+const MEM_RECLAIM: u32 = bindings::wq_flags_WQ_MEM_RECLAIM;
 
-struct Shared {
+/// What a [`WorkqueueOwner`] and its [`Workqueue`] handles share.
+struct RawWorkqueue {
     raw: NonNull<bindings::workqueue_struct>,
     is_per_cpu: bool,
+    /// The number of [`Workqueue`] handles. Each [`Work`] holds a handle.
     handles: Atomic<usize>,
 }
 
-// SAFETY: A workqueue may be used and destroyed from any thread.
-unsafe impl Send for Shared {}
-// SAFETY: A workqueue does its own locking.
-unsafe impl Sync for Shared {}
+// SAFETY: A `workqueue_struct` is not tied to the thread that allocated it.
+unsafe impl Send for RawWorkqueue {}
+// SAFETY: The functions that queue work take the workqueue's own locks, and may run concurrently.
+unsafe impl Sync for RawWorkqueue {}
 
-/// Destroys a workqueue when dropped, after waiting for every [`Workqueue`] and [`Work`] of it to go.
+/// Owns a workqueue. There is one owner for each workqueue.
 ///
-/// From then on none of the module's code runs on it.
-pub(crate) struct WorkqueueOwner(Arc<Shared>);
+/// Dropping the owner sleeps until every [`Workqueue`] handle and every [`Work`] on the workqueue
+/// has been dropped, and then destroys the workqueue. After that, none of the module's code runs
+/// there.
+pub(crate) struct WorkqueueOwner(Arc<RawWorkqueue>);
 
 impl Drop for WorkqueueOwner {
     fn drop(&mut self) {
         wait::until(&*self.0, || self.0.handles.load(Acquire) == 0);
-        // SAFETY: The workqueue is valid until here, and with no handle nothing can queue on it.
+        // SAFETY: `raw` is from `alloc_workqueue()`, and only this owner destroys it. No handle is
+        // left, so nothing can queue more work.
         unsafe { bindings::destroy_workqueue(self.0.raw.as_ptr()) }
     }
 }
 
-/// A handle to a workqueue. All but an ordinary one make progress under memory pressure.
+/// A handle to a workqueue, which may be cloned and dropped in any context.
+///
+/// Every workqueue but a [`Self::ordinary`] one has `WQ_MEM_RECLAIM`, and so makes progress under
+/// memory pressure.
 ///
 /// # Invariants
 ///
-/// It is counted in `handles`, so the workqueue is valid.
-pub(crate) struct Workqueue(Arc<Shared>);
+/// The handle is counted in `handles`, so the owner has not destroyed the workqueue.
+pub(crate) struct Workqueue(Arc<RawWorkqueue>);
 
 impl Workqueue {
-    /// A queue whose items run on any CPU, so that they may take long.
+    /// Creates a workqueue whose items run on any CPU, and so may take long.
     pub(crate) fn unbound(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
-        Self::new(name, bindings::wq_flags_WQ_UNBOUND | RESCUED)
+        Self::new(name, bindings::wq_flags_WQ_UNBOUND | MEM_RECLAIM)
     }
 
-    /// As [`Self::unbound`], for items that no I/O waits for, and that may wait for anything.
+    /// Creates an unbound workqueue without `WQ_MEM_RECLAIM`. No I/O may depend on its items, which
+    /// in return may wait for anything.
     pub(crate) fn ordinary(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
         Self::new(name, bindings::wq_flags_WQ_UNBOUND)
     }
 
-    /// A queue whose items run ahead of ordinary tasks, by default on the CPU that kicked them.
+    /// Creates a per-CPU workqueue of high priority. An item runs on the CPU that kicked it, unless
+    /// [`Work::prefer`] has chosen another CPU.
     pub(crate) fn urgent(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
         let flags = bindings::wq_flags_WQ_PERCPU | bindings::wq_flags_WQ_HIGHPRI;
-        Self::new(name, flags | RESCUED)
+        Self::new(name, flags | MEM_RECLAIM)
     }
 
     fn new(name: &CStr, flags: u32) -> Result<(WorkqueueOwner, Self)> {
+        // Allocated first, so that no failure can leak the workqueue.
         let shared = UniqueArc::new_uninit(GFP_KERNEL)?;
-        // SAFETY: `name` is a C string, which is copied.
+        // SAFETY: `name` is a C string, which the helper passes as the argument of a `"%s"` format.
         let raw = unsafe { bindings::alloc_workqueue(name.as_char_ptr(), flags) };
         // INVARIANT: The count starts with the handle that is returned.
-        let shared = Arc::from(shared.write(Shared {
+        let shared = Arc::from(shared.write(RawWorkqueue {
             raw: NonNull::new(raw).ok_or(ENOMEM)?,
             is_per_cpu: flags & bindings::wq_flags_WQ_PERCPU != 0,
             handles: Atomic::new(1),
@@ -105,28 +125,29 @@ impl Drop for Workqueue {
     }
 }
 
-/// An object that does its work on a [`Workqueue`], in process context, one run at a time.
+/// An object that does its work on a [`Workqueue`], in process context. Its runs never overlap.
 pub(crate) trait Task: Send + Sync + Sized + 'static {
-    /// The field that holds its work item.
+    /// Returns the field that holds the task's work item.
     fn work(&self) -> &Work<Self>;
 
-    /// Does what there is to do. It may be called with nothing to do.
+    /// Does whatever work is pending. Several kicks may cause one run, and a run may find no work.
     fn run(this: &Arc<Self>);
 }
 
-/// The [`Work::id`] of the work item that is calling, of whichever module, or 0.
+/// The [`Work::id`] of the work item that the current thread is running, whichever module queued
+/// the item. Returns 0 outside a work item.
 pub(crate) fn current_id() -> usize {
-    // SAFETY: It only looks at the current task.
+    // SAFETY: `current_work()` may be called in any context, and the result is not dereferenced.
     unsafe { bindings::current_work() as usize }
 }
 
-/// The ways to make a [`Task`] run. All suit any context.
+/// The ways to make a [`Task`] run. Both may be used in any context.
 pub(crate) trait Kick {
-    /// Has it run soon. If it is running, it runs again.
+    /// Queues the task. A task that is already running runs once more.
     fn kick(&self);
 
-    /// Has it run within `ms`. Only the earliest deadline is kept, so each run has to ask again
-    /// for the next.
+    /// Queues the task in `ms` milliseconds, or sooner. Only the earliest deadline is kept, so each
+    /// run has to set the timer again for any later deadline.
     fn kick_in(&self, ms: u64);
 }
 
@@ -150,7 +171,9 @@ impl<T: Task> Kick for Arc<T> {
     }
 }
 
-/// Something to tell that there is news, from any context.
+/// An object that can be told, from any context, that it has an event to handle.
+///
+/// Every [`Task`] implements this. It lets a lower layer kick a task without knowing its type.
 pub(crate) trait Wake: Send + Sync {
     fn wake(self: ArcBorrow<'_, Self>);
 }
@@ -161,39 +184,50 @@ impl<T: Task> Wake for T {
     }
 }
 
-/// Stands for the CPU of whoever kicks.
+/// The value of `Work::cpu` for no preference: the item runs on the CPU that kicks it.
 const ANY_CPU: u32 = u32::MAX;
 
-/// The work item of a [`Task`]. While it is pending it keeps the task alive, so a task that uses
-/// [`Kick::kick_in`] has to be stopped.
+/// The work item of a [`Task`], with its timer.
+///
+/// A pending item or timer keeps the task alive, so a task that uses [`Kick::kick_in`] has to be
+/// ended with [`Work::stop`].
 ///
 /// # Invariants
 ///
-/// `owner` is set once, to the task whose [`Task::work`] is this. Each time that `now` or `later`
-/// becomes pending, it is given one reference to that task.
+/// - `now` and `later` are initialised, with `on_work` and `on_timer` as their functions.
+/// - `owner` is set once, to the task whose [`Task::work`] returns this item.
+/// - Each time that `now` or `later` becomes pending, it is given one reference to that task.
 #[pin_data]
 pub(crate) struct Work<T> {
+    /// Runs the task.
     #[pin]
     now: Opaque<bindings::work_struct>,
+    /// The timer. It only queues `now`, so that a timed run cannot overlap another run.
     #[pin]
     later: Opaque<bindings::delayed_work>,
+    /// Keeps `due` in step with `later`.
     #[pin]
     timer_lock: SpinLockIrq<()>,
-    /// When the timer fires, or `u64::MAX`. It is written under that lock.
+    /// When the timer fires, by [`now_ms`], or `u64::MAX`. It is written under `timer_lock`.
     due: Atomic<u64>,
-    /// Each is set with a full barrier before the other is read.
+    /// A run sets `running` and then reads `stopped`, and [`Work::stop`] sets `stopped` and then
+    /// reads `running`. Both use a full barrier, so at least one sees the other's flag.
     running: Atomic<u32>,
     stopped: Atomic<u32>,
+    /// The preferred CPU, or [`ANY_CPU`].
     cpu: Atomic<u32>,
+    /// See [`Work::position`]. The C helper that queues the item writes this.
     position: Atomic<u32>,
     owner: Atomic<*mut c_void>,
     queue: Workqueue,
     _task: PhantomData<fn(T)>,
 }
 
-// SAFETY: Work items are not tied to a thread, and `Task` requires `Send` of the owner.
+// SAFETY: The C work items are not tied to a thread. `owner` points to a `Task`, which is `Send`
+// and `Sync`.
 unsafe impl<T> Send for Work<T> {}
-// SAFETY: The workqueue functions do their own locking, and the other fields are `Sync`.
+// SAFETY: The workqueue functions may be called concurrently on one item, and all other fields are
+// `Sync`.
 unsafe impl<T> Sync for Work<T> {}
 
 /// Initialises a [`Work`] on a `&Workqueue`, with a lock class of its own.
@@ -208,11 +242,12 @@ impl<T: Task> Work<T> {
     pub(crate) fn new(queue: &Workqueue, key: Pin<&'static LockClassKey>) -> impl PinInit<Self> {
         let queue = queue.clone();
         pin_init!(Self {
-            // SAFETY: The slot is writable and pinned, and the key is static.
+            // SAFETY: `ffi_init` passes a slot that is writable and pinned. The key is static, as
+            // lockdep requires.
             now <- Opaque::ffi_init(|slot| unsafe {
                 bindings::init_work(slot, Some(Self::on_work), key.as_ptr())
             }),
-            // SAFETY: The slot is writable and pinned.
+            // SAFETY: `ffi_init` passes a slot that is writable and pinned.
             later <- Opaque::ffi_init(|slot| unsafe {
                 bindings::init_delayed_work(slot, Some(Self::on_timer))
             }),
@@ -228,18 +263,20 @@ impl<T: Task> Work<T> {
         })
     }
 
-    /// Ends the task for good, in process context. On return it is not running, unless it is the
-    /// caller, and will not run.
+    /// Stops the task permanently. On return, [`Task::run`] will not be called again, and is not
+    /// running unless it made this call. Process context.
     pub(crate) fn stop(&self) {
         // Under the lock, so that the timer is not set again.
         let timer = self.timer_lock.lock();
         self.stopped.xchg(1, Full);
         drop(timer);
-        // SAFETY: The item is initialised.
+        // SAFETY: `later` is initialised by the type invariant.
         if unsafe { bindings::cancel_delayed_work(self.later.get()) } {
-            // SAFETY: The item was pending and will not run, so its reference is ours.
+            // SAFETY: `later` was pending and `on_timer` will not run for it, so its reference
+            // passes to this call.
             drop(unsafe { self.take_reference() });
         }
+        // A pending `now` is not cancelled. It will see `stopped`, and only drop its reference.
         if !self.is_current() {
             wait::until(self, || self.running.load(Acquire) == 0);
         }
@@ -249,89 +286,98 @@ impl<T: Task> Work<T> {
         self.stopped.load(Relaxed) != 0
     }
 
-    /// Has later runs on a [`Workqueue::urgent`] take place on this CPU, while that is online.
+    /// Chooses the CPU for later runs on a [`Workqueue::urgent`]. With `None`, or while that CPU is
+    /// offline, the task runs on the CPU that kicks it.
     pub(crate) fn prefer(&self, cpu: Option<u32>) {
         self.cpu.store(cpu.unwrap_or(ANY_CPU), Relaxed);
     }
 
-    /// Whether it runs on another CPU than it prefers. A [`Kick::kick`] would keep it there, but
-    /// not a [`Kick::kick_in`].
+    /// Whether the caller is on another CPU than the preferred one.
+    ///
+    /// A running task that calls [`Kick::kick`] stays on its CPU, because a workqueue never runs an
+    /// item on two CPUs at once. To move, the task calls [`Kick::kick_in`], whose timer queues the
+    /// task from outside its run.
     pub(crate) fn is_on_wrong_cpu(&self) -> bool {
-        // SAFETY: The helper checks the number.
+        // SAFETY: The helper compares the number with `nr_cpu_ids` before it uses it as an index.
         unsafe { bindings::cpu_is_elsewhere(self.cpu.load(Relaxed)) }
     }
 
-    /// Its place among the items that have been queued on its CPU.
+    /// How many of the module's items had been queued on this item's CPU when this item was queued.
+    /// [`contention`](super::cpu::contention) uses it to tell whether another item has come since.
     pub(crate) fn position(&self) -> u32 {
         self.position.load(Relaxed)
     }
 
-    /// Tells it from every other work item that exists.
+    /// A number that no other work item has while this item exists.
     pub(crate) fn id(&self) -> usize {
         self.now.get() as usize
     }
 
     /// Whether the caller is this task's [`Task::run`].
     pub(crate) fn is_current(&self) -> bool {
-        // SAFETY: No requirements.
-        self.now.get() == unsafe { bindings::current_work() }
+        self.id() == current_id()
     }
 
-    /// Whether this is the item of `task`. The first task to ask becomes its owner.
-    fn belongs_to(&self, task: &Arc<T>) -> bool {
+    /// Makes `task` the owner if there is none yet, and returns whether `task` is the owner.
+    ///
+    /// The owner cannot be set in [`Work::new`], which runs before the task's `Arc` exists.
+    fn claim_for(&self, task: &Arc<T>) -> bool {
         let raw = Arc::as_ptr(task).cast_mut().cast();
-        // INVARIANT: A second task that claims this work item is ignored.
+        // INVARIANT: Only a null `owner` is replaced.
+        // The last load covers a race with another CPU that has just set the same owner.
         self.owner.load(Relaxed) == raw
             || self.owner.cmpxchg(ptr::null_mut(), raw, Full).is_ok()
             || self.owner.load(Relaxed) == raw
     }
 
-    /// Has the item of a task that nothing else refers to drop the task, without running it.
-    fn bury(task: Pin<UniqueArc<T>>) {
+    /// Hands the last reference to a task to the task's own work item, which drops the task in
+    /// process context without running it.
+    fn drop_on_workqueue(task: Pin<UniqueArc<T>>) {
         let task = Arc::from(task);
         let work = task.work();
         work.stopped.store(1, Relaxed);
-        if work.belongs_to(&task) {
+        if work.claim_for(&task) {
             let (queue, now) = (work.queue.as_ptr(), work.now.get());
-            // INVARIANT: The item is not pending, or it would have a reference. It gets this one.
+            // INVARIANT: The item gets this reference. The item cannot be pending already, because
+            // it would then hold a second reference.
             core::mem::forget(task);
-            // SAFETY: That reference keeps the item and the workqueue until the item has run.
+            // SAFETY: `now` is initialised and pinned. The forgotten reference keeps the task alive
+            // until `on_work` runs, and with it the item and its handle to the workqueue.
             unsafe { bindings::queue_work(queue, now) };
         }
     }
 
-    /// Calls `queue`, which says whether it made an item pending, with a reference for that item.
-    fn lend(&self, task: ArcBorrow<'_, T>, queue: impl FnOnce() -> bool) {
+    /// Takes a reference to `task` and calls `queue`. If `queue` returns `true`, it has made `now`
+    /// or `later` pending, and that item keeps the reference.
+    fn queue_with_reference(&self, task: ArcBorrow<'_, T>, queue: impl FnOnce() -> bool) {
         let task = Arc::from(task);
-        if self.belongs_to(&task) && queue() {
+        if self.claim_for(&task) && queue() {
             // INVARIANT: The pending item keeps the reference.
             core::mem::forget(task);
         }
     }
 
     fn queue_now(&self, task: ArcBorrow<'_, T>) {
-        // SAFETY: The queue is valid, and the item is initialised, pinned and kept alive by the
-        // reference that `lend` gives it.
-        self.lend(task, || unsafe {
+        // SAFETY: The handle keeps the workqueue valid. `now` is initialised and pinned, and gets a
+        // reference that keeps it alive while it is pending. The helper checks the CPU's number,
+        // and writes `position` with `WRITE_ONCE()`.
+        self.queue_with_reference(task, || unsafe {
             let (queue, now) = (self.queue.as_ptr(), self.now.get());
-            match self.queue.0.is_per_cpu {
-                true => bindings::queue_work_on(
-                    self.cpu.load(Relaxed),
-                    queue,
-                    now,
-                    self.position.as_ptr(),
-                ),
-                false => bindings::queue_work(queue, now),
+            if self.queue.0.is_per_cpu {
+                bindings::queue_work_on(self.cpu.load(Relaxed), queue, now, self.position.as_ptr())
+            } else {
+                bindings::queue_work(queue, now)
             }
         });
     }
 
     fn queue_later(&self, task: ArcBorrow<'_, T>, ms: u64) {
-        // Waking early is allowed, and keeps the value within what the helper takes.
+        // A task may be woken early, so the delay can be cut to fit the helper's `unsigned int`.
         let ms = ms.min(1 << 30);
         let due = now_ms() + ms;
-        // A timer that is due may still be waiting for its tick. One that is firing now kicks the
-        // task, which then asks again.
+        // A timer that fires no later than `due` is enough, even if it is firing at this moment: it
+        // kicks the task, which sets the timer again. A delay of 0 is the exception, because a
+        // timer that is already due may still be waiting for the next tick.
         let is_covered = || ms > 0 && self.due.load(Relaxed) <= due;
         if is_covered() {
             return;
@@ -341,25 +387,31 @@ impl<T: Task> Work<T> {
             return;
         }
         self.due.store(due, Relaxed);
-        // SAFETY: As in `queue_now`. The call returns whether the item was pending already.
-        self.lend(task, || unsafe {
+        // SAFETY: The handle keeps the workqueue valid. `later` is initialised and pinned, and gets
+        // a reference unless it was pending already, which is what the call returns.
+        self.queue_with_reference(task, || unsafe {
             !bindings::mod_delayed_work(self.queue.as_ptr(), self.later.get(), ms as u32)
         });
     }
 
+    /// Takes over the reference that a pending item held.
+    ///
     /// # Safety
     ///
-    /// The caller must be taking over the reference of an item that was pending.
+    /// `now` or `later` must have just ceased to be pending, by starting to run or by being
+    /// cancelled. Only one call may be made for each such occasion.
     unsafe fn take_reference(&self) -> Arc<T> {
-        // SAFETY: By the type invariant, `owner` is the task that the reference is to.
+        // SAFETY: By the type invariant, the item held a reference to the task at `owner`. The
+        // caller guarantees that nothing else takes that reference.
         unsafe { Arc::from_raw(self.owner.load(Relaxed).cast_const().cast()) }
     }
 
     /// # Safety
     ///
-    /// Only for the workqueue to call, with the `now` of a `Work<T>`.
+    /// Only the workqueue may call this, to run the `now` of a `Work<T>`.
     unsafe extern "C" fn on_work(now: *mut bindings::work_struct) {
-        // SAFETY: The item is that field, it was pending, and its reference keeps it alive.
+        // SAFETY: `now` is that field of a `Work<T>`, which the item's reference keeps alive. The
+        // item was pending until this run, and the workqueue makes one call for each queueing.
         let task = unsafe { (*container_of!(Opaque::cast_from(now), Self, now)).take_reference() };
         let work = task.work();
         work.running.xchg(1, Full);
@@ -374,9 +426,11 @@ impl<T: Task> Work<T> {
 
     /// # Safety
     ///
-    /// Only for the workqueue to call, with the work item in the `later` of a `Work<T>`.
+    /// Only the workqueue may call this, to run the `later` of a `Work<T>`.
     unsafe extern "C" fn on_timer(item: *mut bindings::work_struct) {
-        // SAFETY: The item is in that field, it was pending, and its reference keeps it alive.
+        // SAFETY: `item` is inside the `later` of a `Work<T>`, which the item's reference keeps
+        // alive. The item was pending until this run, and the workqueue makes one call for each
+        // queueing.
         let task = unsafe {
             let later = container_of!(item, bindings::delayed_work, work);
             (*container_of!(Opaque::cast_from(later), Self, later)).take_reference()

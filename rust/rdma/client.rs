@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Following devices and the events of their ports.
+//! The module's `ib_client`, by which it learns of devices and of the events of their ports.
 //!
 //! C header: [`include/rdma/ib_verbs.h`](srctree/include/rdma/ib_verbs.h)
 
@@ -20,6 +20,7 @@ use kernel::{
     types::Opaque,
 };
 
+/// The values of `enum ib_event_type` that concern a port.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PortEvent {
     Active,
@@ -31,48 +32,60 @@ pub(crate) enum PortEvent {
     Reregister,
 }
 
-/// A user of devices. It and its [`DeviceClient`]s are called in process context.
+/// A user of RDMA devices. Its method and those of its [`DeviceClient`]s run in process context.
 pub(crate) trait Client: Send + Sync {
-    /// A device has come, to the namespace `home`.
-    fn add(self: Arc<Self>, device: &Device, home: NetId) -> Result<KBox<dyn DeviceClient>>;
+    /// A device has been registered in the namespace `net`. After an error, the client hears no
+    /// more of the device.
+    ///
+    /// The RDMA core moves a device to another namespace by removing it and adding it again.
+    fn add(self: Arc<Self>, device: &Device, net: NetId) -> Result<KBox<dyn DeviceClient>>;
 }
 
-/// A client's use of one device.
+/// A client's state for one device, from [`Client::add`] until [`Self::remove`].
 pub(crate) trait DeviceClient: Send + Sync {
-    /// Events are being delivered from now on.
+    /// Called once the event handler is registered, so that no later change of a port can be
+    /// missed.
     fn start(&self);
 
-    /// The RDMA core's caches already show the change.
+    /// A port has had an event. The RDMA core's caches already show the change.
     fn port_event(&self, port: u32, event: PortEvent);
 
-    /// The device has another name.
+    /// The device has been renamed.
     fn renamed(&self);
 
-    /// The last call. On return, whatever was made on the device has to be gone.
+    /// The device or the client is being unregistered. This is the last call. Before it returns,
+    /// the client must destroy everything that it has made on the device, such as MAD agents.
     fn remove(&self);
 }
 
-/// A device's client data.
+/// What `ib_set_client_data()` holds for each device. `handler` comes first, so that a pointer to
+/// `handler` is also a pointer to the whole.
 #[repr(C)]
 struct ClientData {
     handler: Opaque<bindings::ib_event_handler>,
     client: KBox<dyn DeviceClient>,
 }
 
-struct Registry {
+/// The `ib_client` and its Rust side. It is in a static, because `add` is passed no context.
+struct ClientState {
     raw: Opaque<bindings::ib_client>,
     client: Arc<dyn Client>,
 }
 
-// SAFETY: Only the RDMA core touches `raw`, under its own locks.
-unsafe impl Sync for Registry {}
-// SAFETY: As above.
-unsafe impl Send for Registry {}
+// SAFETY: Only the RDMA core accesses `raw`, under its own locks, and a `Client` is `Sync`.
+unsafe impl Sync for ClientState {}
+// SAFETY: An `ib_client` is not tied to a thread, and a `Client` is `Send`.
+unsafe impl Send for ClientState {}
 
-static REGISTRY: Global<Registry> = Global::new();
+static CLIENT: Global<ClientState> = Global::new();
 
-/// Keeps a client registered. There can be only one.
-pub(crate) struct Registration(Installed<Registry>);
+/// Keeps a [`Client`] registered. Only one can exist at a time. Dropping it calls
+/// [`DeviceClient::remove`] for every device.
+///
+/// # Invariants
+///
+/// The `ib_client` is registered.
+pub(crate) struct Registration(Installed<ClientState>);
 
 impl Registration {
     pub(crate) fn new(name: &'static CStr, client: Arc<dyn Client>) -> Result<Self> {
@@ -83,46 +96,48 @@ impl Registration {
             rename: Some(on_rename),
             ..Default::default()
         });
-        let registry = REGISTRY.install(Registry { raw, client })?;
-        // SAFETY: The structure stays where it is until it has been unregistered.
-        to_result(unsafe { bindings::ib_register_client(registry.raw.get()) })?;
-        Ok(Self(registry))
+        let state = CLIENT.install(ClientState { raw, client })?;
+        // SAFETY: The `ib_client` is pinned in `state`, which the result keeps until its drop has
+        // unregistered the client. The name is static.
+        to_result(unsafe { bindings::ib_register_client(state.raw.get()) })?;
+        Ok(Self(state))
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // SAFETY: It was registered when this was made.
+        // SAFETY: The client is registered by the type invariant, and only this call unregisters
+        // it.
         unsafe { bindings::ib_unregister_client(self.0.raw.get()) }
     }
 }
 
 /// # Safety
 ///
-/// Only for the RDMA core to call, through the client in [`REGISTRY`].
+/// Only the RDMA core may call this, as the `add` of the client in [`CLIENT`].
 unsafe extern "C" fn on_add(raw: *mut bindings::ib_device) -> c_int {
     from_result(|| {
-        // SAFETY: The client is unregistered before it is uninstalled. The device is registered,
-        // and does not change its namespace while it has clients.
-        let (registry, device, home) = unsafe {
-            let device = Device::from_raw(NonNull::new(raw).ok_or(ENODEV)?);
-            (
-                REGISTRY.get(),
-                device,
-                NetId::of(bindings::rdma_dev_net(raw)),
-            )
-        };
+        // SAFETY: `Registration` keeps `CLIENT` installed for as long as the client is registered.
+        let state = unsafe { CLIENT.get() };
+        // SAFETY: The RDMA core passes a registered device, and holds it during the call.
+        let device = unsafe { Device::from_raw(NonNull::new(raw).ok_or(ENODEV)?) };
+        // SAFETY: The device is valid. It leaves its namespace, even one that exits, only after its
+        // clients have been removed.
+        let net = unsafe { NetId::of(bindings::rdma_dev_net(raw)) };
+        // Allocated first, because nothing may fail once `add` has succeeded.
         let room = KBox::<ClientData>::new_uninit(GFP_KERNEL)?;
         let handler = Opaque::new(bindings::ib_event_handler {
             device: raw,
             handler: Some(on_event),
             ..Default::default()
         });
-        let client = registry.client.clone().add(&device, home)?;
+        let client = state.client.clone().add(&device, net)?;
         let data = KBox::into_raw(KBox::write(room, ClientData { handler, client }));
-        // SAFETY: The data stays where it is until `on_remove` has unregistered its handler.
+        // SAFETY: The device and the client are valid. `data` starts with an initialised event
+        // handler, and stays allocated until `on_remove`, which cannot run before this call
+        // returns.
         unsafe {
-            bindings::ib_set_client_data(raw, registry.raw.get(), data.cast());
+            bindings::ib_set_client_data(raw, state.raw.get(), data.cast());
             bindings::ib_register_event_handler(data.cast());
             (*data).client.start();
         }
@@ -132,10 +147,11 @@ unsafe extern "C" fn on_add(raw: *mut bindings::ib_device) -> c_int {
 
 /// # Safety
 ///
-/// As for [`on_add`], which must have succeeded for the device.
+/// Only the RDMA core may call this, once, with the client data that [`on_add`] has set.
 unsafe extern "C" fn on_remove(_device: *mut bindings::ib_device, data: *mut c_void) {
-    // SAFETY: The data is the box that `on_add` made, whose handler is first in it. Unregistering
-    // that waits for its calls.
+    // SAFETY: `data` is the box that `on_add` leaked, and starts with a registered event handler.
+    // Unregistering the handler waits for `on_event`, and the core has already waited for
+    // `on_rename`, so nothing else uses the box.
     let data = unsafe {
         bindings::ib_unregister_event_handler(data.cast());
         KBox::<ClientData>::from_raw(data.cast())
@@ -145,12 +161,13 @@ unsafe extern "C" fn on_remove(_device: *mut bindings::ib_device, data: *mut c_v
 
 /// # Safety
 ///
-/// Only for the RDMA core to call, with the handler of a [`ClientData`].
+/// Only the RDMA core may call this, with the registered handler of a [`ClientData`].
 unsafe extern "C" fn on_event(
     handler: *mut bindings::ib_event_handler,
     event: *mut bindings::ib_event,
 ) {
-    // SAFETY: The handler is first in its data, and the event is valid during the call.
+    // SAFETY: The handler is the first field of a `ClientData`, which `on_remove` frees only after
+    // unregistering the handler. The event is valid during the call.
     let (data, event) = unsafe { (&*handler.cast::<ClientData>(), &*event) };
     let kind = match event.event {
         bindings::IB_EVENT_PORT_ACTIVE => PortEvent::Active,
@@ -162,16 +179,16 @@ unsafe extern "C" fn on_event(
         bindings::IB_EVENT_CLIENT_REREGISTER => PortEvent::Reregister,
         _ => return,
     };
-    // SAFETY: These events name a port.
+    // SAFETY: For each of the events above, the member of the union that is set is `port_num`.
     let port = unsafe { *event.element.port_num };
     data.client.port_event(port, kind);
 }
 
 /// # Safety
 ///
-/// As for [`on_remove`].
+/// Only the RDMA core may call this, with the client data that [`on_add`] has set.
 unsafe extern "C" fn on_rename(_device: *mut bindings::ib_device, data: *mut c_void) {
-    // SAFETY: The data is the box that `on_add` made. The core holds the lock of the client data,
-    // which a removal takes before it calls `on_remove`.
+    // SAFETY: `data` is the box that `on_add` leaked. The core holds `client_data_rwsem` for
+    // reading, and a removal takes it for writing before it calls `on_remove`.
     unsafe { &*data.cast::<ClientData>() }.client.renamed();
 }

@@ -1,12 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! RDMA devices.
+//! References to RDMA devices.
+//!
+//! A [`Device`] keeps only the device's memory. Calling the driver takes a [`Registered`] as well.
+//!
+//! C header: [`include/rdma/ib_verbs.h`](srctree/include/rdma/ib_verbs.h)
 
 use crate::bindings;
 use core::{ops::RangeInclusive, ptr::NonNull};
 use kernel::prelude::*;
 
-/// What a port speaks. The values are those of the field `wire` in the C API and in netlink.
+/// A port's transport. The values are those of the field `wire` in the C API and in netlink.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Transport {
@@ -15,7 +19,8 @@ pub(crate) enum Transport {
     Iwarp = bindings::FERRY_WIRE_IWARP as u8,
 }
 
-/// Tells devices apart, for as long as a [`Device`] of one of the two exists.
+/// A device's address, for comparison only. It is unique while a [`Device`] for that device exists;
+/// after that, a new device may get the same address.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct DeviceId(usize);
 
@@ -25,13 +30,14 @@ impl DeviceId {
         Self(device as usize)
     }
 
-    /// The pointer, for a C caller that has its own means of knowing that it is valid.
+    /// The pointer, to hand to a ULP. The ULP's own `ib_client` tells it how long the pointer is
+    /// valid.
     pub(crate) fn as_ptr(self) -> *mut bindings::ib_device {
         self.0 as *mut bindings::ib_device
     }
 }
 
-/// A copy of a device's name, which can change at any time.
+/// A copy of a device's name. The device may be renamed at any time.
 #[derive(Clone, Copy)]
 pub(crate) struct Name([u8; bindings::IB_DEVICE_NAME_MAX as usize]);
 
@@ -45,18 +51,18 @@ impl Name {
     }
 }
 
-/// A reference to the memory of a device, which does not keep it registered.
-///
-/// Dropping it may sleep.
+/// A reference to a device's memory. It does not keep the device registered, and dropping it may
+/// sleep.
 ///
 /// # Invariants
 ///
-/// It owns one count on the `struct device` of an `ib_device` that has been registered.
+/// It owns one reference to the `struct device` of an `ib_device` that has been registered.
 pub(crate) struct Device(NonNull<bindings::ib_device>);
 
-// SAFETY: The count may be given up on any thread.
+// SAFETY: Any thread may call `put_device()`.
 unsafe impl Send for Device {}
-// SAFETY: The RDMA core does its own locking.
+// SAFETY: The methods that take `&self` read fields that are constant after registration, or call C
+// functions that may run concurrently.
 unsafe impl Sync for Device {}
 
 impl Device {
@@ -66,9 +72,9 @@ impl Device {
     ///
     /// `device` must point to a device that has been registered and is not freed during the call.
     pub(crate) unsafe fn from_raw(device: NonNull<bindings::ib_device>) -> Self {
-        // SAFETY: By the safety requirement.
+        // SAFETY: The caller guarantees that the device is not freed, so its refcount is not 0.
         unsafe { bindings::get_device(bindings::ib_device_dev(device.as_ptr())) };
-        // INVARIANT: The count was just taken.
+        // INVARIANT: `get_device()` has just taken the reference.
         Self(device)
     }
 
@@ -81,8 +87,11 @@ impl Device {
     }
 
     pub(crate) fn name(&self) -> Name {
-        // SAFETY: The device is valid by the type invariant. A rename can only garble the copy.
-        Name(unsafe { (&raw const (*self.as_ptr()).name).read_volatile() })
+        let mut name = [0; bindings::IB_DEVICE_NAME_MAX as usize];
+        // SAFETY: The device is valid by the type invariant, and `name` has the
+        // `IB_DEVICE_NAME_MAX` bytes that the helper writes.
+        unsafe { bindings::ib_device_copy_name(self.as_ptr(), name.as_mut_ptr()) };
+        Name(name)
     }
 
     pub(crate) fn node_guid(&self) -> u64 {
@@ -90,13 +99,14 @@ impl Device {
         u64::from_be(unsafe { (*self.as_ptr()).node_guid })
     }
 
-    /// Its ports, not counting port 0 of a switch.
+    /// The numbers of the device's ports, not counting port 0 of a switch.
     pub(crate) fn ports(&self) -> RangeInclusive<u32> {
         // SAFETY: The device is valid by the type invariant, and the number does not change.
         1..=unsafe { (*self.as_ptr()).phys_port_cnt }
     }
 
-    /// `None` if there is no such port, or it speaks something else, such as Omni-Path.
+    /// The transport of a port. `None` if there is no such port, or if the module does not support
+    /// its transport, as with Omni-Path.
     pub(crate) fn transport(&self, port: u32) -> Option<Transport> {
         // SAFETY: The device is valid by the type invariant, its port data lives as long as it
         // does, and the port is checked first.
@@ -116,45 +126,52 @@ impl Device {
         }
     }
 
-    /// Whether the kernel's ULPs can have RC queue pairs. mana has them only for user space.
+    /// Whether kernel ULPs can create RC queue pairs. The mana driver has them only for user space.
     pub(crate) fn has_kernel_rc(&self) -> bool {
         // SAFETY: The device is valid by the type invariant, and its operations do not change.
         unsafe { (*self.as_ptr()).ops.driver_id != bindings::RDMA_DRIVER_MANA }
     }
 
-    /// Whether users in every namespace may use it, and not only those in its own. Any context.
+    /// Whether every namespace may use the device, and not only the device's own. Any context.
     pub(crate) fn is_shared(&self) -> bool {
-        // SAFETY: The device is valid by the type invariant. The namespace is only compared.
+        // Null is no device's namespace, so the call succeeds only in the RDMA core's shared mode.
+        // SAFETY: The device is valid by the type invariant, and the call only compares the
+        // namespace.
         unsafe { bindings::rdma_dev_access_netns(self.as_ptr(), core::ptr::null()) }
     }
 
-    /// Holds the end of its unregistration off, unless that is under way. Any context.
+    /// Keeps the device's unregistration from completing, until the result is dropped. Returns
+    /// `None` if it is too late for that. Any context.
     pub(crate) fn registered(&self) -> Option<Registered<'_>> {
         // SAFETY: The device is valid by the type invariant.
-        // INVARIANT: The guard is made only if the count was taken.
+        // INVARIANT: `then` makes the guard only if `ib_device_try_get()` has taken a reference.
         unsafe { bindings::ib_device_try_get(self.as_ptr()) }.then(|| Registered(self))
     }
 }
 
 impl Clone for Device {
     fn clone(&self) -> Self {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, the device has been registered and `self` keeps its
+        // memory.
         unsafe { Self::from_raw(self.0) }
     }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // SAFETY: This gives up the count of the type invariant.
+        // SAFETY: This drops the reference that `self` owns by the type invariant.
         unsafe { bindings::put_device(bindings::ib_device_dev(self.as_ptr())) }
     }
 }
 
-/// Proof that a device's driver is still there. Removal waits for it, so hold it briefly.
+/// Proof that a device's driver, and its GID and P_Key caches, can still be called. Unregistering
+/// the device waits for this guard, so hold it briefly.
+///
+/// The guard does not delay the removal of the device's `ib_client`s, which comes first.
 ///
 /// # Invariants
 ///
-/// It owns one count from `ib_device_try_get`.
+/// It owns one reference from `ib_device_try_get()`.
 pub(crate) struct Registered<'a>(&'a Device);
 
 impl core::ops::Deref for Registered<'_> {
@@ -167,7 +184,7 @@ impl core::ops::Deref for Registered<'_> {
 
 impl Drop for Registered<'_> {
     fn drop(&mut self) {
-        // SAFETY: This gives up the count of the type invariant.
+        // SAFETY: This drops the reference from `ib_device_try_get()` that the guard owns.
         unsafe { bindings::ib_device_put(self.0.as_ptr()) }
     }
 }

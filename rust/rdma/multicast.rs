@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Joining InfiniBand multicast groups through ib_sa, which shares a port's memberships.
+//! Joining InfiniBand multicast groups through ib_sa.
+//!
+//! The SA knows only one membership for each port and group. ib_sa counts the machine's users of
+//! that membership, so joins must go through ib_sa and not through the module's own MAD agents.
 //!
 //! C header: [`include/rdma/ib_sa.h`](srctree/include/rdma/ib_sa.h)
 
@@ -16,7 +19,8 @@ use kernel::{
 };
 use zerocopy_derive::FromBytes;
 
-/// A `struct ib_sa_mcmember_rec`. Numbers of more than a byte are big-endian.
+/// A `struct ib_sa_mcmember_rec` that safe code can read and compare. Fields of more than one byte
+/// are big-endian.
 #[derive(Clone, Copy, PartialEq, FromBytes)]
 #[repr(C, align(8))]
 pub(crate) struct GroupRecord {
@@ -51,49 +55,58 @@ impl GroupRecord {
     ///
     /// `record` must be valid for reading.
     pub(crate) unsafe fn from_raw(record: *const bindings::ib_sa_mcmember_rec) -> Self {
-        // SAFETY: The layouts are the same, and any integers are a valid `Self`.
+        // SAFETY: The caller passes a readable record. `Self` has the same fields in the same
+        // order, and any values of them are valid.
         unsafe { record.cast::<Self>().read() }
     }
 
-    /// For C to read.
+    /// The record as C's type, for reading only.
     pub(crate) fn as_ptr(&self) -> *const bindings::ib_sa_mcmember_rec {
         ptr::from_ref(self).cast()
     }
 }
 
+/// What a [`Join`] shares with its callback.
 #[pin_data(PinnedDrop)]
-struct Shared {
+struct JoinContext {
     #[pin]
     client: Opaque<bindings::ib_sa_client>,
+    /// The last result that ib_sa has reported, until `Join::poll` takes it.
     #[pin]
-    news: SpinLockIrq<Option<Result<GroupRecord>>>,
+    result: SpinLockIrq<Option<Result<GroupRecord>>>,
     waker: Waker,
 }
 
 #[pinned_drop]
-impl PinnedDrop for Shared {
+impl PinnedDrop for JoinContext {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: It was registered as it was made, and this waits for its one member to be freed.
+        // SAFETY: The initialiser has registered the client. Its only member, if there was one, has
+        // been freed by `Join`'s drop, so the call does not wait for long.
         unsafe { bindings::ib_sa_unregister_client(self.client.get()) }
     }
 }
 
-/// One attempt to join a group, and the membership that may follow. Dropping it leaves, and may
-/// sleep. A device's removal waits for that.
+/// One attempt to join a group, and the membership that results from it.
+///
+/// Dropping it leaves the group, and may sleep. ib_sa holds up the device's removal until then.
 ///
 /// # Invariants
 ///
-/// The member is valid, and its context is `shared`, which is dropped after it has been freed.
+/// `member` is valid. Its context points to `context`, which is dropped after `member` has been
+/// freed.
 pub(crate) struct Join {
     member: NonNull<bindings::ib_sa_multicast>,
-    shared: Pin<KBox<Shared>>,
+    context: Pin<KBox<JoinContext>>,
 }
 
-// SAFETY: ib_sa does its own locking.
+// SAFETY: Any thread may free an `ib_sa_multicast` or unregister an `ib_sa_client`, and the other
+// fields of the context are `Send`.
 unsafe impl Send for Join {}
 
 impl Join {
-    /// `mask` is big-endian, and says which components of `record` count.
+    /// Starts to join. `waker` is woken whenever [`Self::poll`] has a result. Process context.
+    ///
+    /// `mask` is big-endian, and says which components of `record` are set.
     pub(crate) fn new(
         device: &Registered<'_>,
         port: u32,
@@ -104,57 +117,63 @@ impl Join {
         if device.transport(port) != Some(super::Transport::InfiniBand) {
             return Err(EINVAL);
         }
-        let shared = pin_init!(Shared {
-            // SAFETY: The slot is writable and pinned.
+        let context = pin_init!(JoinContext {
+            // SAFETY: `ffi_init` passes a slot that is writable and pinned.
             client <- Opaque::ffi_init(|slot| unsafe { bindings::ib_sa_register_client(slot) }),
-            news <- new_spinlock_irq!(None),
+            result <- new_spinlock_irq!(None),
             waker,
         });
-        let shared = KBox::pin_init(shared, GFP_KERNEL)?;
-        // SAFETY: The device is registered and has this port, the record is copied, and `Self`
-        // keeps the client and the context until the member has been freed.
+        let context = KBox::pin_init(context, GFP_KERNEL)?;
+        // SAFETY: The device is registered, and `transport` has checked the port, which ib_sa does
+        // not. The record is only copied. The result keeps the client and the context until the
+        // member has been freed.
         let member = from_err_ptr(unsafe {
             bindings::ib_sa_join_multicast(
-                shared.client.get(),
+                context.client.get(),
                 device.as_ptr(),
                 port,
                 record.as_ptr().cast_mut(),
                 mask,
                 bindings::GFP_KERNEL,
-                Some(Self::on_news),
-                ptr::from_ref::<Shared>(&shared).cast_mut().cast(),
+                Some(Self::on_result),
+                ptr::from_ref::<JoinContext>(&context).cast_mut().cast(),
             )
         })?;
-        // INVARIANT: It was made with this context.
+        // INVARIANT: The member has just been made with this context.
         let member = NonNull::new(member).ok_or(ENOMEM)?;
-        Ok(Self { member, shared })
+        Ok(Self { member, context })
     }
 
-    /// Takes the latest news. After an error there is no more.
+    /// Takes the latest result: the group's record once the port has joined, or an error if the
+    /// join has failed or the membership was lost. No result comes after an error.
     pub(crate) fn poll(&self) -> Option<Result<GroupRecord>> {
-        self.shared.news.lock().take()
+        self.context.result.lock().take()
     }
 
     /// # Safety
     ///
-    /// Only for ib_sa to call, with the member of a `Self`.
-    unsafe extern "C" fn on_news(status: c_int, member: *mut bindings::ib_sa_multicast) -> c_int {
-        // SAFETY: By the invariant.
-        let (shared, record) = unsafe {
+    /// Only ib_sa may call this, with the member of a `Join`.
+    unsafe extern "C" fn on_result(status: c_int, member: *mut bindings::ib_sa_multicast) -> c_int {
+        // SAFETY: `ib_sa_free_multicast()` waits for this callback, so the member is valid, and by
+        // the type invariant so is its context. ib_sa does not change the record during the
+        // callback.
+        let (context, record) = unsafe {
             (
-                &*(*member).context.cast::<Shared>(),
+                &*(*member).context.cast::<JoinContext>(),
                 GroupRecord::from_raw(&raw const (*member).rec),
             )
         };
-        *shared.news.lock() = Some(to_result(status).map(|()| record));
-        shared.waker.as_arc_borrow().wake();
+        *context.result.lock() = Some(to_result(status).map(|()| record));
+        context.waker.as_arc_borrow().wake();
+        // Any other value would make ib_sa free the member, which `Join` owns.
         0
     }
 }
 
 impl Drop for Join {
     fn drop(&mut self) {
-        // SAFETY: By the invariant. It waits for the callback, which never has ib_sa free it.
+        // SAFETY: The member is valid by the type invariant, since `on_result` never has ib_sa free
+        // it. The call waits for a running callback, so the context can be dropped afterwards.
         unsafe { bindings::ib_sa_free_multicast(self.member.as_ptr()) }
     }
 }

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Path records, as the kernel's users of RDMA hold them.
+//! Path records, in the form that kernel ULPs use.
+//!
+//! C header: [`include/rdma/ib_sa.h`](srctree/include/rdma/ib_sa.h)
 
 use super::Gid;
 use crate::bindings;
@@ -8,9 +10,10 @@ use core::mem::MaybeUninit;
 use kernel::prelude::*;
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
 
-/// A `struct sa_path_rec` with no union or padding, so that safe code can read and compare it.
+/// A `struct sa_path_rec` with no union or implicit padding, so that safe code can read and compare
+/// it.
 ///
-/// The fields that are private are big-endian, or depend on the type.
+/// The private fields are big-endian or depend on `rec_type`, and have accessors.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C, align(8))]
 pub(crate) struct PathRecord {
@@ -32,12 +35,15 @@ pub(crate) struct PathRecord {
     pub(crate) packet_life_time_selector: u8,
     pub(crate) packet_life_time: u8,
     pub(crate) preference: u8,
+    /// C's union: the LIDs on InfiniBand, or the next hop's MAC address on RoCE.
     link: [u8; 16],
     rec_type: u32,
     flags: u32,
     padding: u32,
 }
 
+/// Fails the build unless each field has the offset of C's field of that name, or of the name after
+/// `=`.
 macro_rules! same_offsets {
     ($($ours:ident $(= $theirs:ident)?),*) => { $(same_offsets!(@ $ours $($theirs)? $ours);)* };
     (@ $ours:ident $theirs:ident $($unused:ident)?) => {
@@ -55,11 +61,13 @@ same_offsets! {
     packet_life_time, preference, link = __bindgen_anon_1, rec_type, flags
 }
 
-/// A record without its GIDs and service ID, which a cache has in its key.
+/// The middle of a [`PathRecord`], which is all that a cache entry stores. The GIDs and the service
+/// ID are in the entry's key.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(transparent)]
 pub(crate) struct PathDetails([u64; 5]);
 
+/// Another view of a [`PathRecord`], for splitting and joining it without `unsafe`.
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct Parts {
@@ -77,7 +85,8 @@ impl PathRecord {
     ///
     /// `record` must be valid for reading, with all of its bytes initialised.
     pub(crate) unsafe fn from_raw(record: *const bindings::sa_path_rec) -> Self {
-        // SAFETY: The layouts are the same, and any bytes are a valid `Self`.
+        // SAFETY: The caller passes a readable, initialised record. The assertions above show that
+        // `Self` has its layout, and any bytes are a valid `Self`.
         let record = unsafe { record.cast::<Self>().read() };
         Self {
             padding: 0,
@@ -120,27 +129,31 @@ impl PathRecord {
         parts.details
     }
 
-    /// For C to read.
+    /// The record as C's type, for reading only.
     pub(crate) fn as_ptr(&self) -> *const bindings::sa_path_rec {
         core::ptr::from_ref(self).cast()
     }
 
-    /// An InfiniBand record from its form in a MAD.
+    /// Converts a PathRecord in a MAD's wire format into an InfiniBand record.
     pub(crate) fn unpack(wire: &[u8; WIRE_LEN]) -> Self {
         let mut record = Self::default();
-        // SAFETY: It reads `WIRE_LEN` bytes, and writes integers into a `sa_path_rec`.
+        // SAFETY: `ib_sa_unpack_path()` only reads the `WIRE_LEN` bytes of `wire`, although its
+        // pointer is not `const`. `record` has the layout of `sa_path_rec`, and is valid with any
+        // bytes.
         unsafe {
             bindings::ib_sa_unpack_path(wire.as_ptr().cast_mut().cast(), (&raw mut record).cast())
         };
         record
     }
 
-    /// Its form in a MAD. A record that is not InfiniBand's has no LIDs.
+    /// Converts the record into a MAD's wire format. The LIDs are 0 unless the record is
+    /// InfiniBand's.
     pub(crate) fn pack(&self) -> [u8; WIRE_LEN] {
         let link = if self.is_ib() { self.link } else { [0; 16] };
         let mut record = Self { link, ..*self };
         let mut wire = [0; WIRE_LEN];
-        // SAFETY: It reads a `sa_path_rec`, and changes `WIRE_LEN` bytes.
+        // SAFETY: `record` has the layout of `sa_path_rec`, and `wire` has the `WIRE_LEN` bytes
+        // that `ib_sa_pack_path()` reads and writes.
         unsafe { bindings::ib_sa_pack_path((&raw mut record).cast(), wire.as_mut_ptr().cast()) };
         wire
     }
@@ -157,16 +170,26 @@ impl PathRecord {
         }
     }
 
-    /// Whether packets that are made by this record still arrive where `new` is in force.
+    /// Whether a connection that was set up with this record still works, now that the path is
+    /// `new`.
     ///
     /// The rate and the packet lifetime do not count. The SM derives them from the route, so they
     /// change whenever it routes around a link, and neither is in a packet.
     pub(crate) fn survives(&self, new: &Self) -> bool {
-        let header = |it: &Self| (it.dgid, it.sgid, it.link, it.rec_type, it.pkey, it.sl);
+        let header = |path: &Self| {
+            (
+                path.dgid,
+                path.sgid,
+                path.link,
+                path.rec_type,
+                path.pkey,
+                path.sl,
+            )
+        };
         header(self) == header(new) && self.mtu <= new.mtu
     }
 
-    /// Whether it is an InfiniBand record.
+    /// Whether this is an InfiniBand record.
     pub(crate) fn is_ib(&self) -> bool {
         self.rec_type == bindings::SA_PATH_REC_TYPE_IB
     }
@@ -178,13 +201,13 @@ impl PathRecord {
         )
     }
 
-    /// 0 unless it is an InfiniBand record.
+    /// The destination LID, or 0 unless this is an InfiniBand record.
     pub(crate) fn dlid(&self) -> u16 {
         let [high, low, ..] = self.link;
         u16::from_be_bytes([high, low]) * u16::from(self.is_ib())
     }
 
-    /// 0 unless it is an InfiniBand record.
+    /// The source LID, or 0 unless this is an InfiniBand record.
     pub(crate) fn slid(&self) -> u16 {
         let [_, _, high, low, ..] = self.link;
         u16::from_be_bytes([high, low]) * u16::from(self.is_ib())

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 /*
- * The memory cgroup of the oldest process in a namespace that is not in the root cgroup, with a
- * reference; or NULL.
+ * Finds the oldest process in @net that is not in the root memory cgroup. Returns a reference to
+ * that process's cgroup, or NULL.
  */
 void *ferry_helper_memcg_of_net(const struct net *net)
 {
@@ -29,7 +29,7 @@ void ferry_helper_memcg_put(void *memcg)
 	mem_cgroup_put(memcg);
 }
 
-/* NULL charges nobody, where for set_active_memcg() it would charge the current task. */
+/* A NULL @memcg charges nobody. Passing NULL on would charge the current task's cgroup. */
 void *ferry_helper_memcg_enter(void *memcg)
 {
 	return set_active_memcg(memcg ?: root_mem_cgroup);

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-/* Counts the module's work items that have been queued on each CPU's own pools. */
+/* The number of the module's work items that have been queued on each CPU's per-CPU pools. */
 static DEFINE_PER_CPU(atomic_t, works_queued);
 
+/* Whether @cpu is online and is not the current CPU. */
 static bool is_elsewhere(u32 cpu)
 {
 	return cpu < nr_cpu_ids && cpu != raw_smp_processor_id() && cpu_online(cpu);
@@ -14,8 +15,11 @@ bool ferry_helper_cpu_is_elsewhere(u32 cpu)
 }
 
 /*
- * A CPU that is not online means the caller's, and an item that queues itself
- * stays where it is. The position is only a hint.
+ * Queues @work on @cpu, or on the current CPU if @cpu is not online. An item that queues itself
+ * also stays on the current CPU, where the workqueue would keep it anyway.
+ *
+ * @position receives that CPU's works_queued, for ferry_helper_cpu_contention(). It is only a hint,
+ * so a race with another caller does no harm.
  */
 bool ferry_helper_queue_work_on(u32 cpu, struct workqueue_struct *queue,
 				struct work_struct *work, u32 *position)
@@ -37,17 +41,18 @@ enum ferry_contention ferry_helper_cpu_contention(u32 position)
 	return FERRY_CONTENTION_NONE;
 }
 
-u32 ferry_helper_cpu_spread(int node, u32 place)
+u32 ferry_helper_cpu_spread(int node, u32 index)
 {
-	return cpumask_local_spread(place, node < 0 || node >= nr_node_ids ? NUMA_NO_NODE : node);
+	return cpumask_local_spread(index, node < 0 || node >= nr_node_ids ? NUMA_NO_NODE : node);
 }
 
-u32 ferry_helper_cpu_near(int node, u32 place)
+/* As ferry_helper_cpu_spread(), but skips isolated CPUs unless all are isolated. */
+u32 ferry_helper_cpu_near(int node, u32 index)
 {
 	u32 cpu, tries = num_online_cpus();
 
 	do
-		cpu = ferry_helper_cpu_spread(node, place++);
+		cpu = ferry_helper_cpu_spread(node, index++);
 	while (cpu_is_isolated(cpu) && --tries);
 	return cpu;
 }
@@ -60,11 +65,6 @@ u64 ferry_helper_local_clock(void)
 u64 ferry_helper_ktime_get_ns(void)
 {
 	return ktime_get_ns();
-}
-
-u32 ferry_helper_cpu_current(void)
-{
-	return raw_smp_processor_id();
 }
 
 bool ferry_helper_cpu_exists(u32 cpu)

@@ -5,6 +5,13 @@ struct device *ferry_helper_ib_device_dev(struct ib_device *device)
 	return &device->dev;
 }
 
+/* The lock that a rename holds is private to the RDMA core. A race can only garble the copy. */
+void ferry_helper_ib_device_copy_name(const struct ib_device *device,
+				      char name[IB_DEVICE_NAME_MAX])
+{
+	strscpy_pad(name, device->name, IB_DEVICE_NAME_MAX);
+}
+
 bool ferry_helper_ib_device_try_get(struct ib_device *device)
 {
 	return ib_device_try_get(device);
@@ -36,6 +43,7 @@ static void describe_interface(struct net_device *dev, struct ferry_interface *i
 	interface->mtu = iboe_get_mtu(READ_ONCE(dev->mtu));
 }
 
+/* This and the next function leave @interface unchanged if there is no interface. */
 void ferry_helper_ib_gid_interface(const struct ib_gid_attr *attr,
 				   struct ferry_interface *interface)
 {
@@ -79,7 +87,7 @@ void ferry_helper_rdma_destroy_ah(struct ib_ah *ah)
 	rdma_destroy_ah(ah, 0);
 }
 
-/* ib_sa keeps these two to itself, so they mirror its private header. */
+/* These two copy the inlines in drivers/infiniband/core/sa.h, which modules cannot include. */
 void ferry_helper_ib_sa_client_get(struct ib_sa_client *client)
 {
 	atomic_inc(&client->users);

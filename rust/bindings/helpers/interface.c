@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-/* Returns 0 if there is none. */
+/* Returns the index of the interface with this name, or 0 if there is none. */
 int ferry_helper_netdev_index(struct net *net, const char *name)
 {
 	struct net_device *dev;
@@ -10,7 +10,7 @@ int ferry_helper_netdev_index(struct net *net, const char *name)
 	return dev ? dev->ifindex : 0;
 }
 
-/* A rename can only garble the copy, and its event follows. */
+/* A concurrent rename can garble the copy, but NETDEV_CHANGENAME is sent after the rename. */
 bool ferry_helper_netdev_name_of(struct net *net, int ifindex, char name[IFNAMSIZ])
 {
 	struct net_device *dev;
@@ -22,7 +22,7 @@ bool ferry_helper_netdev_name_of(struct net *net, int ifindex, char name[IFNAMSI
 	return dev;
 }
 
-/* InfiniBand's code for the largest MTU that fits, or 0. */
+/* Returns the largest RoCE MTU that fits the interface, as an enum ib_mtu, or 0. */
 int ferry_helper_netdev_roce_mtu(struct net *net, int ifindex)
 {
 	struct net_device *dev;
@@ -63,7 +63,10 @@ bool ferry_helper_netdev_has_address(struct net *net, int ifindex, const struct 
 	return false;
 }
 
-/* Whether its carrier decides which routes are used. No message tells of such a change. */
+/*
+ * Whether the carrier of @dev decides which routes are used (ignore_routes_with_linkdown).
+ * rtnetlink sends no message about routes that change in that way.
+ */
 bool ferry_helper_netdev_steers_routes(struct net_device *dev)
 {
 	struct in_device *in_dev;

@@ -10,6 +10,7 @@ void ferry_helper_put_net(struct net *net)
 	put_net(net);
 }
 
+/* Returns a new reference, or NULL if the namespace is gone or is being torn down. */
 struct net *ferry_helper_get_net_by_cookie(u64 cookie)
 {
 	struct net *net;
@@ -21,13 +22,13 @@ struct net *ferry_helper_get_net_by_cookie(u64 cookie)
 	return NULL;
 }
 
-/* Whether a process, a descriptor or a mount still leads to it. */
+/* Whether a process, a file descriptor or a mount still refers to @net. */
 bool ferry_helper_net_is_active(struct net *net)
 {
 	return ns_ref_active_read(net);
 }
 
-/* Under RCU. */
+/* Sets the interface of @route, and whether its next hop is resolved. Called under RCU. */
 static void describe_next_hop(struct ferry_route *route, struct net_device *dev)
 {
 	const struct neighbour *neigh;
@@ -83,7 +84,10 @@ int ferry_helper_route_v6(struct net *net, struct ferry_route *route)
 	return 0;
 }
 
-/* Returns the interface, or 0 unless it is an IP neighbour. */
+/*
+ * Stores the cookie of the neighbour's namespace and its IP address, and returns the index of its
+ * interface. Returns 0 for a neighbour that is neither IPv4 nor IPv6.
+ */
 int ferry_helper_neigh_identify(const struct neighbour *neigh, u64 *net,
 				struct in6_addr *address)
 {
@@ -108,6 +112,7 @@ size_t ferry_helper_neigh_link_address(const struct neighbour *neigh,
 	return neigh->dev->addr_len;
 }
 
+/* Stores the cookie of the interface's namespace, and returns the interface's index. */
 int ferry_helper_netdev_identify(const struct net_device *dev, u64 *net)
 {
 	guard(rcu)();
@@ -152,7 +157,7 @@ size_t ferry_helper_net_addresses(struct net *net, struct ferry_address *address
 		struct inet6_dev *in6_dev = __in6_dev_get(dev);
 		struct ferry_address found = { .ifindex = dev->ifindex };
 
-		/* An IPoIB link address is a queue pair's number and a GID. */
+		/* An IPoIB link address is 4 bytes of flags and QPN, and then the port's GID. */
 		if (dev->type == ARPHRD_INFINIBAND)
 			memcpy(&found.port_gid, dev->dev_addr + 4, sizeof(found.port_gid));
 		if (in_dev) {

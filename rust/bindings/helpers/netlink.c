@@ -15,6 +15,7 @@ void ferry_helper_genl_set_reason(const struct genl_info *info, const char *reas
 	info->extack->_msg = reason;
 }
 
+/* Takes references to a request's buffer and to its sender's socket. */
 void ferry_helper_netlink_request_get(struct sk_buff *skb)
 {
 	sock_hold(NETLINK_CB(skb).sk);
@@ -57,6 +58,7 @@ int ferry_helper_genl_unicast(struct net *net, struct sk_buff *skb, u32 portid)
 	return genlmsg_unicast(net, skb, portid);
 }
 
+/* A NULL @net sends to every namespace. */
 int ferry_helper_genl_multicast(const struct genl_family *family, struct net *net,
 				struct sk_buff *skb, unsigned int group)
 {
@@ -66,14 +68,20 @@ int ferry_helper_genl_multicast(const struct genl_family *family, struct net *ne
 	return genlmsg_multicast_allns(family, skb, 0, group);
 }
 
-/* Connecting to the kernel keeps other senders out. */
+/*
+ * Binds a new netlink socket, has @ready called for each message, and connects the socket to the
+ * kernel. Netlink lets no other sender reach a connected socket.
+ */
 int ferry_helper_netlink_prepare(struct socket *socket, void (*ready)(struct sock *),
 				 void *context, int queue_bytes)
 {
 	struct sockaddr_nl own = { .nl_family = AF_NETLINK }, kernel = own;
 	int err;
 
-	/* The port ID would otherwise be this thread's PID, which a container's process may have. */
+	/*
+	 * Autobind would take the caller's PID as the port ID, which a process in a container may
+	 * also have and expect to bind. No PID has bit 31 set.
+	 */
 	do {
 		own.nl_pid = get_random_u32() | BIT(31);
 		err = kernel_bind(socket, (struct sockaddr_unsized *)&own, sizeof(own));
@@ -91,14 +99,14 @@ void ferry_helper_netlink_on_loss(struct socket *socket, void (*lost)(struct soc
 	socket->sk->sk_error_report = lost;
 }
 
-/* Shows @hear each queued message. Unlike kernel_recvmsg(), this suits any context. */
+/* Passes each queued message to @handle. Unlike kernel_recvmsg(), this works in any context. */
 void ferry_helper_netlink_drain(struct sock *sk,
-				void (*hear)(struct sock *, const u8 *data, size_t len))
+				void (*handle)(struct sock *, const u8 *data, size_t len))
 {
 	struct sk_buff *skb;
 
 	while ((skb = skb_dequeue(&sk->sk_receive_queue))) {
-		hear(sk, skb->data, skb_headlen(skb));
+		handle(sk, skb->data, skb_headlen(skb));
 		consume_skb(skb);
 	}
 }
@@ -118,7 +126,10 @@ int ferry_helper_netlink_set_groups(struct socket *socket, u32 groups)
 					   sizeof(address));
 }
 
-/* Without an address, the receiver's permission check would need a file. */
+/*
+ * The explicit address sets NETLINK_SKB_DST. Without that flag the receiver's capability check
+ * would look at the socket's file, and a kernel socket has no file.
+ */
 int ferry_helper_netlink_send_to_kernel(struct socket *socket, const void *data,
 					size_t len)
 {

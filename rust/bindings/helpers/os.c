@@ -4,13 +4,13 @@
 
 static DEFINE_PER_CPU(u64 [FERRY_COUNTERS], counters);
 
-/* Each message counts four times. The type in Rust has checked the index. */
-notrace void ferry_helper_counter_add(size_t index, u64 amount)
+/* Counter in rust/os/counter.rs keeps @index below FERRY_COUNTERS, here and below. */
+void ferry_helper_counter_add(size_t index, u64 amount)
 {
 	this_cpu_add(*(counters + index), amount);
 }
 
-/* Rust has no per-CPU address space, so it keeps a set of counters as a number. */
+/* Rust has no __percpu pointers, so it holds a set of counters as an integer. */
 #define COUNTER_SET(set) ((u64 __percpu __force *)(set))
 
 /* Returns 0 if there is no memory. */
@@ -24,12 +24,12 @@ void ferry_helper_counters_free(unsigned long set)
 	free_percpu(COUNTER_SET(set));
 }
 
-notrace void ferry_helper_counters_add(unsigned long set, size_t index, u64 amount)
+void ferry_helper_counters_add(unsigned long set, size_t index, u64 amount)
 {
 	this_cpu_add(*(COUNTER_SET(set) + index), amount);
 }
 
-/* With no set, of the machine's counters. */
+/* Sums one counter over all CPUs. A @set of 0 means the machine's counters. */
 u64 ferry_helper_counters_sum(unsigned long set, size_t index)
 {
 	u64 __percpu *first = set ? COUNTER_SET(set) : counters;
@@ -74,7 +74,7 @@ void ferry_helper_cond_resched(void)
 	cond_resched();
 }
 
-/* The limit on items at once is split among the NUMA nodes. */
+/* An unbound workqueue splits max_active among the NUMA nodes, so ask for the highest limit. */
 struct workqueue_struct *ferry_helper_alloc_workqueue(const char *name,
 						      unsigned int flags)
 {
@@ -115,6 +115,7 @@ long ferry_helper_wait_var_event_timeout(void *var, bool (*done)(void *),
 	return wait_var_event_timeout(var, done(data), msecs_to_jiffies(ms));
 }
 
+/* <linux/wait_bit.h> has no wait that is both killable and timed. */
 long ferry_helper_wait_var_event_killable_timeout(void *var, bool (*done)(void *),
 						  void *data, unsigned int ms)
 {

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-/* rhashtable is fast only when it is inlined with constant parameters. */
+/*
+ * The C half of rust/os/rcu_map.rs. rhashtable's functions are inlines that are fast only with
+ * constant parameters, so they are instantiated here.
+ */
 
-/* One multiplication a word, where jhash2() takes twenty steps. */
+/* A lookup hashes seven words. One multiplication for each is much cheaper than jhash2(). */
 static __always_inline u32 rcu_map_hash(const void *data, u32 len, u32 seed)
 {
 	const u64 *key = data;

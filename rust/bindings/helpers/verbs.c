@@ -98,8 +98,9 @@ int ferry_helper_ib_dma_map_list(struct ib_device *device, struct scatterlist *s
 	struct sg_table table = { .sgl = sgl, .orig_nents = nents };
 
 	/*
-	 * The DMA API does not know of a confidential guest's untrusted devices,
-	 * and it warns if it is forbidden to bounce a page that is out of reach.
+	 * @coherent forbids bounce buffers. Two cases are refused here: the DMA API does not know
+	 * that a confidential guest bounces for an untrusted device, and it warns if it may not
+	 * bounce a page that the device cannot address.
 	 */
 	if (coherent && !ib_uses_virt_dma(device) &&
 	    (device->cc_dma_bounce || dma_addressing_limited(device->dma_device)))
@@ -162,7 +163,7 @@ bool ferry_helper_phys_is_device(u64 phys)
 	return is_zone_device_page(phys_to_page(phys));
 }
 
-/* Whether one entry of a scatterlist may have the bytes on both sides of @phys. */
+/* Whether one scatterlist entry may span the page boundary at @phys. */
 bool ferry_helper_phys_may_join(u64 phys)
 {
 	return zone_device_pages_have_same_pgmap(phys_to_page(phys - 1), phys_to_page(phys));

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Requests that are answered after their handler has returned.
+//! Netlink requests that are answered after their handler has returned.
 //!
-//! A handler holds generic netlink's lock for reading. If it waited, the next family to come or go
-//! would wait for it, and every request of every family for that one.
+//! A handler runs with generic netlink's `cb_lock` held for reading. If the handler waited for
+//! long, the next family to register or unregister would wait for the lock as a writer, and every
+//! later request of every family would wait behind that writer.
 
 use super::Request;
 use crate::{
@@ -13,34 +14,37 @@ use crate::{
 use core::ptr;
 use kernel::prelude::*;
 
-/// What a handler returns once it has deferred its request. Netlink then sends no acknowledgement.
+/// What a handler returns once it has deferred its request. `netlink_rcv_skb()` sends no
+/// acknowledgement for this error.
 pub(crate) const DEFERRED: Error = EINTR;
 
-/// A request that is yet to be answered.
+/// A netlink request that is yet to be answered.
 ///
 /// # Invariants
 ///
-/// It owns a count on `skb`, which holds the message of `info`, and one on the sender's socket.
-/// Of what `info` points to, only that message, the family and the namespace are valid.
+/// - It owns a reference to `skb`, which holds the message of `info`, and one to the sender's
+///   socket.
+/// - Of the pointers in `info`, only those to the message, the family and the namespace are used.
 pub(crate) struct Deferred {
     info: genl_info,
     skb: *mut sk_buff,
-    /// Only the sender's own task can tell this.
+    /// Checked before the request was deferred, because the check needs the sender's task.
     is_from_host_admin: bool,
-    /// It keeps the kernel's socket, which owns `skb`.
+    /// Keeps the namespace's generic netlink socket alive, to which `skb` is charged.
     _net: Net,
 }
 
-// SAFETY: The counts may be given up on any thread, and the message does not change.
+// SAFETY: The references may be dropped on any thread, and nothing changes the message.
 unsafe impl Send for Deferred {}
 
 impl Request<'_> {
     /// Keeps the request for [`Deferred::answer`].
     pub(crate) fn defer(&self) -> Deferred {
         let skb = self.skb.cast_mut();
-        // SAFETY: The buffer is the request's, and its socket is held while the request exists.
+        // SAFETY: The buffer and the sender's socket are valid by the invariant of `Request`.
         unsafe { bindings::netlink_request_get(skb) };
-        // INVARIANT: The counts were just taken.
+        // INVARIANT: The helper has taken both references. The pointers that die with the handler
+        // are cleared.
         Deferred {
             info: genl_info {
                 attrs: ptr::null_mut(),
@@ -53,15 +57,15 @@ impl Request<'_> {
         }
     }
 
-    /// Whether the sender has closed its socket, so that its port ID may be another's.
+    /// Whether the sender has closed its socket, so that another socket may have its port ID.
     pub(crate) fn is_abandoned(&self) -> bool {
-        // SAFETY: The buffer is the request's, and its socket is held while the request exists.
+        // SAFETY: The buffer and the sender's socket are valid by the invariant of `Request`.
         unsafe { bindings::netlink_sender_is_gone(self.skb) }
     }
 }
 
 impl Deferred {
-    /// Runs `handler`, and acknowledges its result as netlink would have. It may sleep.
+    /// Runs `handler`, and acknowledges its result as netlink would have. Process context.
     pub(crate) fn answer(self, handler: impl FnOnce(&Request<'_>) -> Result) {
         let mut reason = netlink_ext_ack::default();
         let info = genl_info {
@@ -70,15 +74,16 @@ impl Deferred {
         };
         let request = Request {
             is_from_host_admin: Some(self.is_from_host_admin),
-            // SAFETY: By the invariant, the message, the buffer, the sender's socket and the
-            // namespace outlast the request, as does `reason`.
+            // SAFETY: By the type invariant, `self` keeps the message, the buffer, the sender's
+            // socket and the namespace. `self`, `info` and `reason` all outlive `request`.
             ..unsafe { Request::new(self.skb, &info) }
         };
         let code = handler(&request).map_or_else(Error::to_errno, |()| 0);
-        // SAFETY: By the invariant.
+        // SAFETY: `nlhdr` points into `skb`, to which `self` holds a reference.
         let wants_ack = u32::from(unsafe { (*info.nlhdr).nlmsg_flags }) & bindings::NLM_F_ACK != 0;
         if (code != 0 || wants_ack) && !request.is_abandoned() {
-            // SAFETY: By the invariant. It only reads the message and the reason.
+            // SAFETY: `self` holds the buffer, the sender's socket and the namespace, and `extack`
+            // points to `reason`. `netlink_ack()` does not write to the message.
             unsafe { bindings::netlink_ack(self.skb, info.nlhdr.cast_mut(), code, info.extack) };
         }
     }
@@ -86,7 +91,8 @@ impl Deferred {
 
 impl Drop for Deferred {
     fn drop(&mut self) {
-        // SAFETY: This gives up the counts of the invariant, while the namespace is still held.
+        // SAFETY: This drops the two references of the type invariant. `_net` is dropped
+        // afterwards, so the socket to which the buffer is charged still exists.
         unsafe { bindings::netlink_request_put(self.skb) }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Leaving a drop that may sleep to a work item.
+//! Two ways to move a drop that may sleep out of the caller's context and onto a workqueue.
 
 use super::{new_work, Kick, Task, Work, Workqueue};
 use crate::os::task::NoIo;
@@ -11,8 +11,9 @@ use kernel::{
     sync::{Arc, ArcBorrow, Mutex},
 };
 
-/// A reference to a task that may be dropped in any context, and under any lock. If it is the last,
-/// the task's own work item drops the task.
+/// A reference to a task that may be dropped in any context, and under any lock.
+///
+/// If this is the last reference, the task's own work item drops the task.
 pub(crate) struct Deferred<T: Task>(ManuallyDrop<Arc<T>>);
 
 impl<T: Task> From<ArcBorrow<'_, T>> for Deferred<T> {
@@ -37,15 +38,17 @@ impl<T: Task> Deref for Deferred<T> {
 
 impl<T: Task> Drop for Deferred<T> {
     fn drop(&mut self) {
-        // SAFETY: The field is not used again.
+        // SAFETY: This is the destructor, so the field is not used again.
         let task = unsafe { ManuallyDrop::take(&mut self.0) };
         if let Some(last) = Arc::into_unique_or_drop(task) {
-            Work::bury(last);
+            Work::drop_on_workqueue(last);
         }
     }
 }
 
-/// Drops one value on a workqueue. It is made ahead, so that giving something up needs no memory.
+/// Drops one value on a workqueue.
+///
+/// The value's owner allocates this in advance, so that teardown needs no memory and cannot fail.
 #[pin_data]
 pub(crate) struct Disposal<T: Send + Unpin + 'static> {
     #[pin]
@@ -63,7 +66,9 @@ impl<T: Send + Unpin + 'static> Disposal<T> {
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    /// Called at most once.
+    /// Takes `value`, and has the workqueue drop it. Process context.
+    ///
+    /// Call this only once: a second call might drop the first value in the caller's context.
     pub(crate) fn take(self: &Arc<Self>, value: T) {
         *self.value.lock() = Some(value);
         self.kick();

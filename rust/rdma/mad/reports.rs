@@ -1,30 +1,33 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The SA's Reports.
+//! Receiving and answering the SA's Report MADs, which carry its notices.
 
-use super::{post, release, Envelope, Handlers, RawAgent};
+use super::{post, release, RawAgent, SendParams};
 use crate::{bindings, proto::path::sa::Mad, rdma::Registered};
 use core::ptr;
 use kernel::prelude::*;
 
+/// What a [`ReportAgent`] calls, on the MAD layer's workqueue for the port.
 pub(crate) trait ReportHandler: Send + Sync {
-    /// Takes a Report from `lid`, and gives the response to it, if any. It must not wait for
-    /// anything that drops a MAD agent.
+    /// Handles a Report from `lid`, and returns the response to send, if any.
+    ///
+    /// This must not wait for anything that drops a MAD agent, because unregistering an agent
+    /// flushes the workqueue on which this runs.
     fn report(&self, lid: u16, mad: &Mad) -> Option<Mad>;
 }
 
-/// Owns the Reports of one port.
+/// The agent that receives a port's Reports. The MAD layer allows only one on each port.
 ///
 /// # Invariants
 ///
-/// The agent's context is `handler`, which is dropped after it.
+/// The agent's context points to `_handler`, which is dropped after the agent.
 pub(crate) struct ReportAgent<H> {
     _agent: RawAgent,
     _handler: Pin<KBox<H>>,
 }
 
 impl<H: ReportHandler> ReportAgent<H> {
-    /// Fails with `EINVAL` if another agent owns them.
+    /// Fails with `EINVAL` if another agent already receives the port's Reports.
     pub(crate) fn new(device: &Registered<'_>, port: u32, handler: H) -> Result<Self> {
         let handler = Pin::from(KBox::new(handler, GFP_KERNEL)?);
         let context = ptr::from_ref::<H>(&handler).cast();
@@ -34,12 +37,20 @@ impl<H: ReportHandler> ReportAgent<H> {
             ..Default::default()
         };
         methods.method_mask[0] = 1 << bindings::IB_MGMT_METHOD_REPORT;
-        let handlers: Handlers = (Some(Self::on_sent), Some(Self::on_report));
         // INVARIANT: The agent is made with this context.
         Ok(Self {
-            // SAFETY: `Self` drops the context after the agent.
+            // SAFETY: Both handlers expect an `H` as the context. The `H` is pinned, and the order
+            // of the fields drops it after the agent.
             _agent: unsafe {
-                RawAgent::new(device, port, Some(&mut methods), false, handlers, context)
+                RawAgent::new(
+                    device,
+                    port,
+                    Some(&mut methods),
+                    false,
+                    Some(Self::on_sent),
+                    Some(Self::on_report),
+                    context,
+                )
             }?,
             _handler: handler,
         })
@@ -47,13 +58,14 @@ impl<H: ReportHandler> ReportAgent<H> {
 
     /// # Safety
     ///
-    /// Only for the MAD layer to call, for the agent of a `Self`.
+    /// Only the MAD layer may call this, as the receive handler of a `ReportAgent<H>`.
     unsafe extern "C" fn on_report(
         agent: *mut bindings::ib_mad_agent,
         _request: *mut bindings::ib_mad_send_buf,
         completion: *mut bindings::ib_mad_recv_wc,
     ) {
-        // SAFETY: By the invariant. The completion is ours, and its buffer holds at least a MAD.
+        // SAFETY: By the type invariant the context is an `H`, which outlives the agent's handlers.
+        // The receive handler owns `completion`, whose `wc` is valid during the call.
         let (handler, buffer, wc) = unsafe {
             (
                 &*(*agent).context.cast::<H>(),
@@ -61,11 +73,14 @@ impl<H: ReportHandler> ReportAgent<H> {
                 &*(*completion).wc,
             )
         };
-        // SAFETY: As above.
+        // SAFETY: A receive buffer holds at least the 256 bytes of a `Mad`, and is freed only
+        // below.
         let report = unsafe { &*buffer.__bindgen_anon_1.mad.cast() };
         if let Some(response) = handler.report(wc.slid as u16, report) {
-            let envelope = Envelope {
-                // SAFETY: The agent is registered while its handler runs, in process context.
+            let params = SendParams {
+                // SAFETY: The agent, and so its queue pair and protection domain, are valid while
+                // its handler runs. `wc` and the GRH are those of the Report. The handler runs in
+                // process context, as the call needs.
                 handle: unsafe {
                     bindings::ib_create_ah_from_wc(
                         (*(*agent).qp).pd,
@@ -80,9 +95,10 @@ impl<H: ReportHandler> ReportAgent<H> {
                 retries: 0,
                 context: 0,
             };
-            // SAFETY: The agent's send handler is `on_sent`, and the handle is new.
-            // An SA that gets no response sends the Report again.
-            let _ = unsafe { post(agent, envelope, &response) };
+            // A failure is ignored, because an SA that gets no response sends the Report again.
+            // SAFETY: The agent is registered, and its send handler calls `release`. The address
+            // handle was just made in the agent's protection domain.
+            let _ = unsafe { post(agent, params, &response) };
         }
         // SAFETY: A receive handler owns the completion, and nothing borrows it any more.
         unsafe { bindings::ib_free_recv_mad(completion) };
@@ -90,12 +106,13 @@ impl<H: ReportHandler> ReportAgent<H> {
 
     /// # Safety
     ///
-    /// As for [`Self::on_report`].
+    /// Only the MAD layer may call this, as the send handler of a `ReportAgent<H>`.
     unsafe extern "C" fn on_sent(
         _agent: *mut bindings::ib_mad_agent,
         completion: *mut bindings::ib_mad_send_wc,
     ) {
-        // SAFETY: This is the send handler, and the completion is valid during the call.
+        // SAFETY: `completion` is valid during the call. Its buffer is from `post`, and the MAD
+        // layer calls the send handler once, when it has finished with the buffer.
         unsafe { release((*completion).send_buf) };
     }
 }
