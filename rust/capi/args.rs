@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Arguments that all of the C API shares.
+//! Reading the kinds of argument that the whole C API shares: sized structures and GFP flags.
+//!
+//! A sized structure starts with a `size_t` that holds its size. So a ULP that was built with an
+//! older or newer header can call this module.
 
 use crate::{bindings, os::task::NoIo};
 use kernel::{
@@ -8,29 +11,30 @@ use kernel::{
     prelude::*,
 };
 
-/// No structure will grow beyond this, so a larger size is a mistake.
-const SIZE_MAX: usize = 4096;
+/// No structure will ever grow by more than this, so a larger size is the caller's mistake.
+const EXTRA_BYTES_MAX: usize = 4096;
 
-/// Checks the size that starts a structure, and returns it.
+/// Returns the size of a sized structure. Fails with `EINVAL` if `raw` is null, or if the size is
+/// less than that of `T`.
 ///
 /// # Safety
 ///
 /// `raw` must be null, or point to a structure that starts with a `size_t`.
 pub(super) unsafe fn checked_size<T>(raw: *const T) -> Result<usize> {
-    // SAFETY: By the contract.
+    // SAFETY: The caller passes null, which `as_ref` handles, or a pointer to a readable `size_t`.
     match unsafe { raw.cast::<usize>().as_ref() } {
         Some(&size) if size >= size_of::<T>() => Ok(size),
         _ => Err(EINVAL),
     }
 }
 
-/// Borrows a structure that starts with its size. A newer caller may have made the structure larger,
-/// and must then have left the new fields zero.
+/// Borrows a sized structure. A newer caller's structure may be larger than `T`. This fails with
+/// `E2BIG` unless the extra bytes are zero.
 ///
 /// # Safety
 ///
-/// `raw` must be null, or point to such a structure, with as many bytes as it says, which does not
-/// change during `'a`. `T` must be plain data.
+/// `raw` must be null, or point to a sized structure that has as many bytes as it says and does not
+/// change during `'a`. `T` must be a C structure that is valid with any bytes and needs no drop.
 pub(super) unsafe fn borrow_sized<'a, T>(raw: *const T) -> Result<&'a T> {
     // SAFETY: The caller passes null or a structure that starts with its size. That size covers a
     // `T` and `extra` more bytes, so all of those may be read.
@@ -47,20 +51,23 @@ pub(super) unsafe fn borrow_sized<'a, T>(raw: *const T) -> Result<&'a T> {
 ///
 /// # Safety
 ///
-/// As for [`borrow_sized`].
+/// The requirements of [`borrow_sized`] must hold for the duration of the call.
 pub(super) unsafe fn read_sized<T>(raw: *const T) -> Result<T> {
-    // SAFETY: The requirements are the same, and plain data may be copied.
+    // SAFETY: The caller meets the requirements of `borrow_sized`, and the borrow ends in this
+    // call. `T` needs no drop, so a bitwise copy is harmless.
     unsafe { borrow_sized(raw).map(|value| core::ptr::read(value)) }
 }
 
-/// As [`read_sized`], for a structure that has had only `least` bytes in an earlier release. What
-/// such a caller lacks is zero.
+/// As [`read_sized`], for a structure that had only `least` bytes in an earlier release. The
+/// members that an older caller lacks are zero in the result.
 ///
 /// # Safety
 ///
-/// As for [`read_sized`], and all zeros must be a valid `T`.
+/// The requirements of [`borrow_sized`] must hold for the duration of the call.
 pub(super) unsafe fn read_grown<T>(raw: *const T, least: usize) -> Result<T> {
-    // SAFETY: By the contract, and each read is within the size.
+    // SAFETY: `raw` is null or starts with its size. The copy reads only that many bytes, which is
+    // fewer than `value` has. `T` is valid with any bytes, and so with zeros in the rest. The
+    // caller meets the requirements of `read_sized`.
     unsafe {
         match raw.cast::<usize>().as_ref() {
             Some(&size) if (least..size_of::<T>()).contains(&size) => {
@@ -76,22 +83,32 @@ pub(super) unsafe fn read_grown<T>(raw: *const T, least: usize) -> Result<T> {
     }
 }
 
+/// Fails with `E2BIG` unless the `len` bytes at `start` are all zero.
+///
 /// # Safety
 ///
-/// Unless `len` is absurd, so many bytes must be readable at `start`.
+/// If `len` is at most [`EXTRA_BYTES_MAX`], `len` bytes must be readable at `start`.
 #[cold]
 unsafe fn check_unused(start: *const u8, len: usize) -> Result {
-    if len > SIZE_MAX {
+    if len > EXTRA_BYTES_MAX {
         return Err(E2BIG);
     }
-    // SAFETY: By the contract.
+    // SAFETY: `len` is within the limit, so the caller guarantees that the bytes are readable.
     let bytes = unsafe { core::slice::from_raw_parts(start, len) };
-    bytes.iter().all(|&it| it == 0).then_some(()).ok_or(E2BIG)
+    bytes
+        .iter()
+        .all(|&byte| byte == 0)
+        .then_some(())
+        .ok_or(E2BIG)
 }
 
-/// Calls `f` with flags that allow no more than `gfp`, in anything that a ULP passes.
+/// Calls `f` with allocation flags that are safe in the context that a ULP's `gfp` describes.
+///
+/// The `kernel` crate cannot make [`Flags`] from a raw `gfp_t`. So any `gfp` that may block becomes
+/// `GFP_KERNEL` in a [`NoIo`] scope, which suits `GFP_NOFS` and `GFP_NOIO` too, and any other
+/// becomes `GFP_ATOMIC`.
 pub(super) fn with_gfp<R>(gfp: bindings::gfp_t, f: impl FnOnce(Flags) -> R) -> R {
-    // SAFETY: It only tests a bit.
+    // SAFETY: `gfpflags_allow_blocking()` only tests a bit, and takes any value.
     if unsafe { bindings::gfpflags_allow_blocking(gfp) } {
         let _no_io = NoIo::enter();
         f(GFP_KERNEL)

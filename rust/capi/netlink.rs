@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The handlers that the generated tables of the netlink family name.
+//! The `doit` and `dumpit` handlers that the generated `bindings/netlink_gen.c` refers to.
+//!
+//! Each handler wraps its arguments, and calls one method of [`Control`](crate::control::Control).
 
 use super::{check_signatures, services, status};
 use crate::{
@@ -9,16 +11,21 @@ use crate::{
 };
 use kernel::prelude::*;
 
+/// Defines handlers whose second argument points to a `$second`, and is wrapped in a `$wrapper`.
 macro_rules! handlers {
     ($second:ty => $wrapper:ident: $($symbol:ident = $method:ident,)*) => {
         $(
             /// # Safety
             ///
-            /// Only for generic netlink to call.
+            /// Only generic netlink may call this, as a handler of the module's family.
             #[no_mangle]
             unsafe extern "C" fn $symbol(skb: *mut sk_buff, second: *mut $second) -> c_int {
-                // SAFETY: This is a handler of the family, and these are its arguments.
-                let (control, mut wrapper) = unsafe { (&services().control, $wrapper::new(skb, second)) };
+                // SAFETY: This is a handler of the family, which is registered only while the
+                // services are installed.
+                let control = &unsafe { services() }.control;
+                // SAFETY: The arguments are generic netlink's, and the wrapper is dropped before
+                // the handler returns.
+                let mut wrapper = unsafe { $wrapper::new(skb, second) };
                 status(|| control.$method(&mut wrapper))
             }
         )*
@@ -61,14 +68,17 @@ handlers! { netlink_callback => Dump:
     ferry_nl_histogram_get_dumpit = list_histograms,
 }
 
+/// Unlike the other handlers, this wipes its request, which holds cluster keys.
+///
 /// # Safety
 ///
-/// Only for generic netlink to call.
+/// Only generic netlink may call this, as a `doit` handler of the module's family.
 #[no_mangle]
 unsafe extern "C" fn ferry_nl_key_set_doit(skb: *mut sk_buff, info: *mut genl_info) -> c_int {
-    // SAFETY: This is a handler of the family, and these are its arguments.
+    // SAFETY: The family is registered only while the services are installed. The arguments are
+    // generic netlink's, and the request is dropped within this statement.
     let result = status(|| unsafe { services().control.change_keys(&Request::new(skb, info)) });
-    // SAFETY: As above, and the request has been dropped.
+    // SAFETY: `info` is this handler's argument, and the `Request` for it has been dropped.
     unsafe { wipe_request(info) };
     result
 }

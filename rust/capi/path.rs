@@ -19,9 +19,13 @@ pub(super) fn device_id(device: *mut ib_device) -> Option<DeviceId> {
     (!device.is_null()).then(|| DeviceId::of(device))
 }
 
+/// Checks a ULP's query and converts it. The result holds no reference to the namespace.
+///
 /// # Safety
 ///
-/// `raw` must be null or a valid query, as the header describes it.
+/// `raw` must be null or a *valid query*, which does not change during the call. That is, it must
+/// have as many bytes as its `size`, and its `dest` and `net` must meet the requirements of
+/// [`dest::read`].
 unsafe fn read_query(raw: *const ferry_path_query) -> Result<Query> {
     // SAFETY: The caller passes null or a query, which starts with its size. Once that has been
     // checked, the whole structure may be read.
@@ -65,9 +69,12 @@ unsafe fn convert_query(query: &ferry_path_query, dest: CompactDest) -> Result<Q
     })
 }
 
+/// As [`read_query`], for a query that outlives the call. The result holds the whole name and a
+/// reference to the namespace.
+///
 /// # Safety
 ///
-/// As for [`read_query`].
+/// `raw` must be null or a valid query, as [`read_query`] defines it.
 unsafe fn read_owned_query(raw: *const ferry_path_query) -> Result<OwnedQuery> {
     // SAFETY: The caller passes null or a valid query.
     let query = unsafe { read_query(raw) }?;
@@ -84,13 +91,14 @@ unsafe fn read_owned_query(raw: *const ferry_path_query) -> Result<OwnedQuery> {
     Ok(owned)
 }
 
-/// Fills in all but the size.
+/// Fills in every member of `to` but `size`, which is the caller's.
 ///
 /// # Safety
 ///
-/// `to` must be valid for writing.
+/// `to` must be valid for writing a `ferry_path`.
 unsafe fn write_path(to: *mut ferry_path, path: &Path) {
-    // SAFETY: The caller vouches for `to`, and `PathRecord` has the layout of `sa_path_rec`.
+    // SAFETY: The caller guarantees that `to` is writable, and `PathRecord` has the layout of
+    // `sa_path_rec`.
     unsafe {
         (&raw mut (*to).rec).cast::<PathRecord>().write(path.record);
         write_all_but_record(to, path);
@@ -114,29 +122,34 @@ unsafe fn write_all_but_record(to: *mut ferry_path, path: &Path) {
     }
 }
 
+/// A ULP's `ferry_path_fn`, for one query or watch. The path service owns it until that ends.
+///
 /// # Invariants
 ///
-/// The function can be called with the context, for as long as the service calls the receiver.
-struct Callback(
-    unsafe extern "C" fn(c_int, *const ferry_path, *mut c_void),
-    *mut c_void,
-);
+/// `function` can be called with `context` until the query or watch has completed or is cancelled.
+struct UlpCallback {
+    function: unsafe extern "C" fn(c_int, *const ferry_path, *mut c_void),
+    context: *mut c_void,
+}
 
-// SAFETY: The header tells ULPs that callbacks come from any thread.
-unsafe impl Send for Callback {}
-// SAFETY: As above.
-unsafe impl Sync for Callback {}
+// SAFETY: The module never dereferences `context`, and the header tells ULPs that callbacks run on
+// a workqueue.
+unsafe impl Send for UlpCallback {}
+// SAFETY: The fields never change, and a shared reference only allows calling the ULP's function.
+unsafe impl Sync for UlpCallback {}
 
-impl PathCallback for Callback {
+impl PathCallback for UlpCallback {
     fn call(&self, answer: Result<&Path>) {
         let mut room = MaybeUninit::<ferry_path>::zeroed();
         let raw = room.as_mut_ptr();
-        // SAFETY: By the invariant. The path is ours, and outlives the call.
+        // SAFETY: `raw` points to a zeroed local, which outlives the call. The service makes no
+        // call after a completion or a cancel, so by the type invariant `function` can be called
+        // with `context`.
         unsafe {
             (*raw).size = size_of::<ferry_path>();
             match answer.map(|path| write_path(raw, path)) {
-                Ok(()) => self.0(0, raw, self.1),
-                Err(error) => self.0(error.to_errno(), ptr::null(), self.1),
+                Ok(()) => (self.function)(0, raw, self.context),
+                Err(error) => (self.function)(error.to_errno(), ptr::null(), self.context),
             }
         }
     }
@@ -144,7 +157,8 @@ impl PathCallback for Callback {
 
 /// # Safety
 ///
-/// As the header says.
+/// As `<rdma/ferry_path.h>` says: `query` must be null or valid (see [`read_query`]), and `path`
+/// must be null or be writable for as many bytes as its `size`.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_lookup(
     query: *const ferry_path_query,
@@ -188,7 +202,9 @@ unsafe fn lookup(query: *const ferry_path_query, path: *mut ferry_path) -> c_int
 
 /// # Safety
 ///
-/// As the header says.
+/// As `<rdma/ferry_path.h>` says: `query` must be null or valid (see [`read_query`]), and `id` must
+/// be null or writable. `done` must be safe to call with `context` until it has run or the query
+/// has been cancelled. The calling context must suit `gfp`.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_resolve(
     query: *const ferry_path_query,
@@ -199,13 +215,19 @@ unsafe extern "C" fn ferry_path_resolve(
     id: *mut u64,
 ) -> c_int {
     status(|| {
-        // SAFETY: The caller passes a valid query, and holds the module.
+        // SAFETY: The caller passes null or a valid query. It links to this symbol, and so depends
+        // on this module.
         let (owned, services) = unsafe { (read_owned_query(query)?, services()) };
-        // INVARIANT: The caller cancels before the callback's code or context goes.
-        let callback = Callback(done.ok_or(EINVAL)?, context);
+        // INVARIANT: The caller keeps `done` and `context` valid until the query completes or is
+        // cancelled.
+        let callback = UlpCallback {
+            function: done.ok_or(EINVAL)?,
+            context,
+        };
         let store_id = |value| {
             if !id.is_null() {
-                // SAFETY: The caller passes room for the ID.
+                // SAFETY: `id` is not null, so the caller guarantees that it is writable. `submit`
+                // calls this closure before it returns.
                 unsafe { id.write(value) };
             }
         };
@@ -226,26 +248,30 @@ unsafe extern "C" fn ferry_path_resolve(
 
 /// # Safety
 ///
-/// As the header says.
+/// The caller must be a module that depends on this module, in process context. Any `id` is safe.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_cancel(id: u64) -> bool {
-    // SAFETY: The caller holds the module.
+    // SAFETY: The caller links to this symbol, and so depends on this module.
     unsafe { services() }.path_callbacks.cancel(id)
 }
 
 /// # Safety
 ///
-/// As the header says.
+/// As `<rdma/ferry_path.h>` says: `query` must be null or valid (see [`read_query`]), and `path`
+/// must be null or be writable for as many bytes as its `size`. Process context.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_resolve_sync(
     query: *const ferry_path_query,
     timeout_ms: c_uint,
     path: *mut ferry_path,
 ) -> c_int {
-    // SAFETY: The caller passes a valid query and room for a path, and holds the module.
+    // SAFETY: The caller passes null or a valid query, and depends on this module. `path` is
+    // written only after `checked_size` has found that it is not null and has room for a
+    // `ferry_path`.
     status(|| unsafe {
         checked_size(path)?;
         let owned = read_owned_query(query)?;
+        // Only for the scope in which allocations start no I/O.
         let found = with_gfp(bindings::GFP_KERNEL, |_| {
             services().path.resolve(owned, timeout_ms)
         });
@@ -256,7 +282,8 @@ unsafe extern "C" fn ferry_path_resolve_sync(
 
 /// # Safety
 ///
-/// As the header says.
+/// As `<rdma/ferry_path.h>` says: `rec` must be null or readable. `device` is only compared, and
+/// need not be valid.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_failed(
     device: *mut ib_device,
@@ -264,7 +291,8 @@ unsafe extern "C" fn ferry_path_failed(
     rec: *const bindings::sa_path_rec,
 ) {
     if !rec.is_null() {
-        // SAFETY: The caller passes a valid record, and holds the module.
+        // SAFETY: `rec` is not null, so the caller guarantees that it is readable, and its `dgid`
+        // has the 16 bytes of a `Gid`. The caller depends on this module.
         let (dgid, services) =
             unsafe { ((&raw const (*rec).dgid).cast::<Gid>().read(), services()) };
         services
@@ -273,11 +301,12 @@ unsafe extern "C" fn ferry_path_failed(
     }
 }
 
-/// The handle is the ID of the call.
+/// The handle is the watch's ID, and not a real pointer.
 ///
 /// # Safety
 ///
-/// As the header says.
+/// As `<rdma/ferry_path.h>` says: `query` must be null or valid (see [`read_query`]), and `changed`
+/// must be safe to call with `context` until `ferry_path_unwatch()` has returned. Process context.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_watch(
     query: *const ferry_path_query,
@@ -285,10 +314,14 @@ unsafe extern "C" fn ferry_path_watch(
     context: *mut c_void,
 ) -> *mut ferry_watch {
     handle(|| {
-        // SAFETY: The caller passes a valid query, and holds the module.
+        // SAFETY: The caller passes null or a valid query. It links to this symbol, and so depends
+        // on this module.
         let (owned, services) = unsafe { (read_owned_query(query)?, services()) };
-        // INVARIANT: The caller unwatches before the callback's code or context goes.
-        let callback = Callback(changed.ok_or(EINVAL)?, context);
+        // INVARIANT: The caller keeps `changed` and `context` valid until it has ended the watch.
+        let callback = UlpCallback {
+            function: changed.ok_or(EINVAL)?,
+            context,
+        };
         let id = with_gfp(bindings::GFP_KERNEL, |gfp| {
             services.path_callbacks.submit(
                 AsyncQuery::Watch(owned),
@@ -304,10 +337,11 @@ unsafe extern "C" fn ferry_path_watch(
 
 /// # Safety
 ///
-/// As the header says.
+/// The caller must be a module that depends on this module, in process context. `watch` is only an
+/// ID, and is never dereferenced.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_unwatch(watch: *mut ferry_watch) {
-    // SAFETY: The caller holds the module.
+    // SAFETY: The caller links to this symbol, and so depends on this module.
     unsafe { services() }
         .path_callbacks
         .cancel(watch.addr() as u64);
@@ -315,7 +349,8 @@ unsafe extern "C" fn ferry_path_unwatch(watch: *mut ferry_watch) {
 
 /// # Safety
 ///
-/// As the header says.
+/// The caller must be a module that depends on this module, in process context. `device` is only
+/// compared, and need not be valid.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_warm(
     device: *mut ib_device,
@@ -329,7 +364,7 @@ unsafe extern "C" fn ferry_path_warm(
         port,
         infiniband: true,
     };
-    // SAFETY: The caller holds the module.
+    // SAFETY: The caller links to this symbol, and so depends on this module.
     let count = unsafe { services() }
         .path
         .warm(&selection, pkey, timeout_ms);

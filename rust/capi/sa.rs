@@ -11,50 +11,58 @@ use crate::{
 use core::ptr;
 use kernel::{error::from_result, prelude::*};
 
-type Function = unsafe extern "C" fn(c_int, *mut sa_path_rec, c_uint, *mut c_void);
+type SaCallbackFn = unsafe extern "C" fn(c_int, *mut sa_path_rec, c_uint, *mut c_void);
 
+/// A ULP's callback for one `ferry_path_rec_get()`. The path service owns it until the query ends.
+///
 /// # Invariants
 ///
-/// It owns a count on the client, until which the function can be called with the context.
-struct Callback {
+/// It owns a reference to `client`. Until that is dropped, `function` can be called with `context`.
+struct SaCallback {
     client: *mut ib_sa_client,
-    function: Function,
+    function: SaCallbackFn,
     context: *mut c_void,
 }
 
-// SAFETY: As with ib_sa, callbacks come from any thread, and the count is atomic.
-unsafe impl Send for Callback {}
-// SAFETY: As above.
-unsafe impl Sync for Callback {}
+// SAFETY: As with ib_sa, the ULP expects its callback on any thread. The client's refcount is
+// atomic.
+unsafe impl Send for SaCallback {}
+// SAFETY: The fields never change, and a shared reference only allows calling the ULP's function.
+unsafe impl Sync for SaCallback {}
 
-impl PathCallback for Callback {
+impl PathCallback for SaCallback {
     fn call(&self, answer: Result<&Path>) {
         let mut record = answer.map(|path| path.record);
         let (status, record, count) = match &mut record {
             Ok(record) => (0, ptr::from_mut(record).cast(), 1),
-            // ib_sa has one errno for every status of the SA's.
+            // ib_sa reports every bad status from the SA as `EINVAL`.
             Err(error) if [EHOSTUNREACH, EIO, EADDRNOTAVAIL].contains(error) => {
                 (EINVAL.to_errno(), ptr::null_mut(), 0)
             }
             Err(error) => (error.to_errno(), ptr::null_mut(), 0),
         };
-        // SAFETY: By the invariant. Any record has C's layout, and outlives the call.
+        // SAFETY: By the type invariant, `function` can be called with `context`. `record` is null,
+        // or points to a local copy that has the layout of `sa_path_rec` and that the ULP may
+        // change.
         unsafe { (self.function)(status, record, count, self.context) }
     }
 }
 
-impl Drop for Callback {
+impl Drop for SaCallback {
     fn drop(&mut self) {
-        // SAFETY: This gives up the count of the invariant.
+        // SAFETY: This drops the reference that `self` owns by the type invariant. The client is
+        // valid until then, because `ib_sa_unregister_client()` waits for its references.
         unsafe { bindings::ib_sa_client_put(self.client) }
     }
 }
 
-/// The cookie is the ID of the call.
+/// The cookie in `*query` is the query's 64-bit ID, and the return value is its low 31 bits.
 ///
 /// # Safety
 ///
-/// As the header says.
+/// As `<rdma/ferry_path.h>` says: `client` must be registered with ib_sa, `rec` must be readable
+/// and `query` writable, unless they are null. `callback` must be safe to call with `context` until
+/// it has run. The calling context must suit `gfp_mask`.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_rec_get(
     client: *mut ib_sa_client,
@@ -64,7 +72,7 @@ unsafe extern "C" fn ferry_path_rec_get(
     comp_mask: bindings::ib_sa_comp_mask,
     timeout_ms: c_ulong,
     gfp_mask: bindings::gfp_t,
-    callback: Option<Function>,
+    callback: Option<SaCallbackFn>,
     context: *mut c_void,
     query: *mut *mut ib_sa_query,
 ) -> c_int {
@@ -72,7 +80,8 @@ unsafe extern "C" fn ferry_path_rec_get(
         if client.is_null() || rec.is_null() || query.is_null() {
             return Err(EINVAL);
         }
-        // SAFETY: The caller passes a valid record, and holds the module.
+        // SAFETY: `rec` is not null, so the caller guarantees that it is a readable record. The
+        // caller links to this symbol, and so depends on this module.
         let (record, services) = unsafe { (PathRecord::from_raw(rec), services()) };
         let translated = services.path.query_from_sa_record(
             DeviceId::of(device),
@@ -81,15 +90,17 @@ unsafe extern "C" fn ferry_path_rec_get(
             u64::from_be(comp_mask),
         )?;
         let function = callback.ok_or(EINVAL)?;
-        // SAFETY: The client is registered.
+        // SAFETY: `client` is not null, so the caller guarantees that it is registered.
         unsafe { bindings::ib_sa_client_get(client) };
-        // INVARIANT: The count was just taken, and unregistering the client waits for it.
-        let callback = Callback {
+        // INVARIANT: The reference has just been taken. The ULP unregisters its client before its
+        // callback goes away, and that waits for the reference.
+        let callback = SaCallback {
             client,
             function,
             context,
         };
-        // SAFETY: The caller passes room for the cookie.
+        // SAFETY: `query` is not null, so the caller guarantees that it is writable. `submit` calls
+        // this closure before it returns.
         let store_id = |id| unsafe { query.write(ptr::without_provenance_mut(id as usize)) };
         let timeout_ms = timeout_ms.clamp(1, u32::MAX as c_ulong) as u32;
         let id = with_gfp(gfp_mask, |gfp| {
@@ -107,11 +118,12 @@ unsafe extern "C" fn ferry_path_rec_get(
 
 /// # Safety
 ///
-/// As the header says.
+/// The caller must be a module that depends on this module. `query` is only a cookie, and is never
+/// dereferenced.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_rec_cancel(id: c_int, query: *mut ib_sa_query) {
     if query.addr() as c_int & c_int::MAX == id {
-        // SAFETY: The caller holds the module.
+        // SAFETY: The caller links to this symbol, and so depends on this module.
         unsafe { services() }
             .path_callbacks
             .abort(query.addr() as u64);
