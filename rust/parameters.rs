@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The values in force of the [settings](crate::settings) and of the module's other parameters.
+//! The current values of the [settings](crate::settings) and of the module's other parameters.
 //!
-//! A parameter writes the very value that the module reads, and sysfs reads it back from there.
-//! The kernel parses parameters before the module's `init`, so they hold before any ULP runs.
+//! Each setting has one atomic, which its module parameter and netlink both write, and which sysfs
+//! and the rest of the module read in any context. The kernel parses parameters before the module's
+//! `init`, so they are in force before any ULP runs.
 
 use crate::{
     os::parameter::{self, Parameter},
@@ -17,7 +18,8 @@ use kernel::{
     sync::atomic::{Atomic, Relaxed},
 };
 
-/// By [`Setting::index`]. That of `echo` is the initial namespace's.
+/// Indexed by [`Setting::index`]. `echo` is set for each namespace, and its value here is the
+/// initial namespace's.
 static VALUES: [Atomic<u32>; ALL.len()] = {
     let (mut values, mut index) = ([const { Atomic::new(0) }; ALL.len()], 0);
     while index < ALL.len() {
@@ -32,8 +34,10 @@ impl Setting {
         VALUES[self.index].load(Relaxed)
     }
 
-    /// Takes a value from [`Self::check`]. The lock keeps two changes from making a contradiction
-    /// that neither sees.
+    /// Changes the setting, unless that would contradict another setting. `value` must have passed
+    /// [`Self::check`].
+    ///
+    /// The lock keeps two concurrent changes from making a contradiction that neither sees.
     pub(crate) fn set(&self, value: u32, _lock: &parameter::Lock) -> Result<(), Contradiction> {
         Values::new(Self::get).with(self, value).check()?;
         VALUES[self.index].store(value, Relaxed);
@@ -47,15 +51,17 @@ impl Parameter for Setting {
             pr_err!("{}\n", format_args!("{refusal}"));
             EINVAL
         })?;
-        // The other of a pair may be yet to come, so pairs wait for `check_pairs`.
+        // The other setting of a pair may come later on the command line, so `check_pairs` checks
+        // the pairs once all parameters have been parsed.
         VALUES[self.index].store(value, Relaxed);
         Ok(())
     }
 
     fn show(&self, out: &mut dyn fmt::Write) -> fmt::Result {
-        match self.is_switch() {
-            true => show_switch(self.get() != 0, out),
-            false => write!(out, "{}", self.get()),
+        if self.is_switch() {
+            show_switch(self.get() != 0, out)
+        } else {
+            write!(out, "{}", self.get())
         }
     }
 }
@@ -91,12 +97,16 @@ impl Parameter for Switch {
     }
 }
 
-/// In the words of `ferry get`.
+/// Writes a switch as `ferry get` shows it.
 fn show_switch(is_on: bool, out: &mut dyn fmt::Write) -> fmt::Result {
     out.write_str(if is_on { "on" } else { "off" })
 }
 
-/// The parameter `ports`. The message service has a copy, and this is only for sysfs and the load.
+/// The text of the parameter `ports`, padded with NULs.
+///
+/// The message service reads the text once, as the module loads, and keeps rules of its own. After
+/// that the text is kept only for sysfs. It is stored in atomics so that the static needs no
+/// `unsafe`.
 pub(crate) struct PortRulesText([Atomic<u64>; (roles::TEXT_MAX + 1) / 8]);
 
 pub(crate) static PORT_RULES: PortRulesText =
@@ -110,7 +120,8 @@ impl PortRulesText {
             .take_while(|&byte| byte != 0)
     }
 
-    /// Takes text that has passed [`roles::check`]. After the load, the caller has the parameters' lock.
+    /// Replaces the text with one that has passed [`roles::check`]. Once the module has loaded, the
+    /// caller must hold the [`parameter::Lock`], so that sysfs never shows a mix of two texts.
     pub(crate) fn set(&self, text: &str) {
         let mut bytes = text.bytes();
         for word in &self.0 {

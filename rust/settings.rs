@@ -8,7 +8,7 @@
 
 use core::{ffi::CStr, fmt};
 
-/// A number within limits.
+/// The description of one setting, whose value is a number within limits. Each is a constant below.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Setting {
     /// The position in [`ALL`].
@@ -23,7 +23,7 @@ pub struct Setting {
     pub minimum: u32,
     /// The highest value.
     pub maximum: u32,
-    /// Names for the values from 0 on, if they have any.
+    /// Names for the values 0, 1, 2 and so on. Empty if the values are plain numbers.
     words: &'static [&'static str],
 }
 
@@ -34,7 +34,8 @@ impl Setting {
             b'-' => b'_',
             _ => byte.to_ascii_lowercase(),
         });
-        ALL.iter().find(|it| it.name.bytes().eq(plain.clone()))
+        ALL.iter()
+            .find(|setting| setting.name.bytes().eq(plain.clone()))
     }
 
     /// Whether the setting is on or off.
@@ -57,11 +58,12 @@ impl Setting {
             _ if is_text(&"default") => Some(self.initial.into()),
             (_, Some(value)) => Some(value as u64),
             (Some(true), _) if self.is_switch() => Some(1),
-            // As in "no grace", which the limits refuse where 0 makes no sense.
+            // "off" means 0, as in `path_grace_ms=off`. The limits refuse it where 0 makes no
+            // sense.
             (Some(false), _) if self.words.is_empty() => Some(0),
             _ => number(text),
         };
-        value.and_then(|it| self.check(it)).ok_or(BadValue {
+        value.and_then(|value| self.check(value)).ok_or(BadValue {
             setting: self,
             text,
             value,
@@ -79,12 +81,13 @@ pub fn number(text: &str) -> Option<u64> {
 
 /// Reads `on`, `off` and their synonyms.
 pub fn switch(text: &str) -> Option<bool> {
-    let is_any = |words: [&str; 3]| words.iter().any(|it| it.eq_ignore_ascii_case(text));
+    let is_any = |words: [&str; 3]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
     let is_on = is_any(["on", "yes", "true"]);
     (is_on || is_any(["off", "no", "false"])).then_some(is_on)
 }
 
-/// Text that is no value of a setting. It prints as a sentence that says what would be.
+/// Text that is not a valid value of a setting. It prints as a sentence that lists the valid
+/// values.
 #[derive(Debug)]
 pub struct BadValue<'a> {
     setting: &'a Setting,
@@ -93,7 +96,8 @@ pub struct BadValue<'a> {
 }
 
 impl BadValue<'_> {
-    /// Whether the value asks for version 1 of the protocol, which stored files may still do.
+    /// Whether the text sets `protocol_version_max` to 1. A configuration file from an earlier
+    /// release may do so, and `ferryd` then leaves the setting out and does not reject the file.
     pub fn is_obsolete(&self) -> bool {
         *self.setting == PROTOCOL_VERSION_MAX && self.value == Some(1)
     }
@@ -110,7 +114,7 @@ impl fmt::Display for BadValue<'_> {
             _ if setting.is_switch() => out.write_str("is on or off")?,
             Some((last, others)) => {
                 out.write_str("is ")?;
-                others.iter().try_for_each(|it| write!(out, "{it}, "))?;
+                others.iter().try_for_each(|word| write!(out, "{word}, "))?;
                 write!(out, "{last} or from 0 to {}", setting.maximum)?;
             }
             None if setting.minimum == setting.maximum => write!(out, "is {}", setting.minimum)?,
@@ -120,24 +124,25 @@ impl fmt::Display for BadValue<'_> {
     }
 }
 
-/// Two settings of which the first must not be above the second.
+/// A rule between two settings: `low` must not be above `high`.
 #[derive(Debug)]
 pub struct Pair {
-    /// The first.
+    /// The setting that must not have the higher value.
     pub low: &'static Setting,
-    /// The second.
+    /// The setting that limits `low`.
     pub high: &'static Setting,
-    /// The rule and its reason, in a form that netlink can return.
+    /// The rule and its reason, as a C string so that netlink can return it in an extended
+    /// acknowledgement.
     pub rule: &'static CStr,
 }
 
 /// Values that break the rule of a [`Pair`].
 #[derive(Debug)]
 pub struct Contradiction {
-    /// The rule.
+    /// The rule that is broken.
     pub pair: &'static Pair,
     low: u32,
-    /// The value of the second setting, and so the most that the first may have.
+    /// The value of `pair.high`, and so the most that `pair.low` may have.
     pub high: u32,
 }
 
@@ -154,12 +159,12 @@ impl fmt::Display for Contradiction {
 pub struct Values([u32; ALL.len()]);
 
 impl Values {
-    /// Asks `value_of` for each.
+    /// Calls `value_of` for each setting.
     pub fn new(value_of: impl Fn(&Setting) -> u32) -> Self {
         Self(core::array::from_fn(|index| value_of(&ALL[index])))
     }
 
-    /// The same, but for one setting.
+    /// These values, with that of `setting` replaced.
     pub fn with(mut self, setting: &Setting, value: u32) -> Self {
         self.0[setting.index] = value;
         self
@@ -185,6 +190,10 @@ const fn lower_case<const LEN: usize>(text: &str) -> [u8; LEN] {
     bytes
 }
 
+/// Defines a constant for each setting, [`ALL`] and `for_each_setting!`.
+///
+/// Each line has the name, the default, the limits, the help text and any words for the values.
+/// `scripts/abi/interfaces.py` reads the lines by pattern.
 macro_rules! settings {
     ($(
         $name:ident = $initial:literal in $minimum:literal..=$maximum:literal: $help:literal

@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Reading netlink attributes from bytes.
+//! Reading netlink attributes from bytes, with no `unsafe` and no trust in their lengths.
 
 const HEADER_LEN: usize = 4;
-/// Leaves out the flags for nesting and byte order.
+/// `NLA_TYPE_MASK`, which removes the flags for nesting and byte order from a type.
 const TYPE_MASK: u16 = 0x3fff;
 
-/// A run of attributes. As an iterator it gives each one's type and payload, and ends at the first
-/// that is malformed.
+/// A sequence of attributes. As an iterator, it yields the type and the payload of each attribute,
+/// and ends at the first attribute that is malformed.
 #[derive(Clone, Copy)]
 pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
-    /// The payload of the last attribute of this type, which is the one that a policy has checked.
+    /// The payload of the last attribute of this type. The kernel's own parser also keeps the last.
     pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {
         self.all(kind).last()
     }
@@ -22,19 +22,19 @@ impl<'a> Attributes<'a> {
         self.filter_map(move |(found, payload)| (found == kind).then_some(payload))
     }
 
-    /// A payload that starts with a `T`.
+    /// The `T` at the start of the attribute's payload, or `None` if the payload is too short.
     pub fn value<T: zerocopy::FromBytes>(self, kind: u16) -> Option<T> {
         let (value, _) = T::read_from_prefix(self.bytes(kind)?).ok()?;
         Some(value)
     }
 
-    /// An integer of 4 or 8 bytes.
+    /// The value of an `NLA_UINT` attribute, which has 4 or 8 bytes.
     pub fn uint(self, kind: u16) -> Option<u64> {
         let narrow = || self.value::<u32>(kind).map(u64::from);
         self.value(kind).or_else(narrow)
     }
 
-    /// A string, without its NUL.
+    /// The value of a string attribute, without its NUL.
     pub fn text(self, kind: u16) -> Option<&'a [u8]> {
         self.bytes(kind)?.split(|&byte| byte == 0).next()
     }

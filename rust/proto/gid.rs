@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Global identifiers.
+//! Global identifiers (GIDs), which the module also uses to hold IP addresses.
 
 use core::{
     fmt,
@@ -8,7 +8,7 @@ use core::{
 };
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-/// A GID, or an IP address in the form that RoCE gives it.
+/// A GID, or an IP address in the form of a RoCE GID: IPv6 as it is, and IPv4 mapped into IPv6.
 #[derive(
     Clone,
     Copy,
@@ -29,7 +29,7 @@ use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
-    /// Stands for no GID in particular.
+    /// Means that no GID is given, or that any will do.
     pub const ZERO: Self = Self([0; 16]);
 
     /// Whether this is [`Self::ZERO`].
@@ -42,29 +42,27 @@ impl Gid {
         (u128::from_be_bytes(self.0) >> 64) as u64
     }
 
-    /// Whether it names a group, as an MGID or as an IP address.
+    /// Whether this is a multicast group, as an MGID or as an IP address.
     pub fn is_multicast(&self) -> bool {
         self.to_ip().is_multicast()
     }
 
-    /// Whether, as an IP address, it means something only together with an interface.
+    /// Whether this is a link-local IPv6 address, which is ambiguous without an interface.
     pub fn is_link_local(&self) -> bool {
         Ipv6Addr::from(self.0).is_unicast_link_local()
     }
 
-    /// The lowest and the highest address that start with its first `bits`.
+    /// The lowest and the highest address that share their first `bits` bits with this address.
     pub fn range(&self, bits: u8) -> (Self, Self) {
-        let (number, rest) = (
-            u128::from_be_bytes(self.0),
-            u128::MAX.checked_shr(bits.into()).unwrap_or(0),
-        );
+        let number = u128::from_be_bytes(self.0);
+        let host_mask = u128::MAX.checked_shr(bits.into()).unwrap_or(0);
         (
-            Self((number & !rest).to_be_bytes()),
-            Self((number | rest).to_be_bytes()),
+            Self((number & !host_mask).to_be_bytes()),
+            Self((number | host_mask).to_be_bytes()),
         )
     }
 
-    /// The IP address that it is on RoCE.
+    /// The IP address that this GID stands for on RoCE. A mapped address becomes IPv4.
     pub fn to_ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()
     }

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The path service's formats and decisions. Times are monotonic milliseconds.
+//! The path service's message formats and decisions, with no clock, lock or allocator.
+//!
+//! `rust/path/` supplies those. All times here are monotonic milliseconds.
 
 pub mod confirm;
 pub mod dest;

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Sharing a pool among parties whose number is not known.
+//! Sharing a pool among parties, such as namespaces, whose number is not known in advance.
 //!
-//! A party may hold no more than is free. One that is alone so gets half of the pool, and `n` that
-//! want all they can get settle at one part in `n + 1` each, which leaves a part for a newcomer.
+//! A party may take more only while it holds less than what is still free. A party that is alone
+//! therefore gets half of the pool. If `n` parties take all that they can, each settles at one part
+//! in `n + 1`, which leaves one part for a newcomer.
 
 /// The most that one party may hold, while all of them together hold `used`.
 pub fn allowance(pool: u32, used: u32) -> u32 {
@@ -30,7 +31,10 @@ mod tests {
     fn greedy_parties_get_equal_parts_and_leave_one() {
         assert_eq!(settle(1000, 1), [500]);
         let held = settle(1000, 9);
-        assert!(held.iter().all(|it| (95..=105).contains(it)), "{held:?}");
+        assert!(
+            held.iter().all(|part| (95..=105).contains(part)),
+            "{held:?}"
+        );
         assert!(allowance(1000, held.iter().sum()) >= 95);
     }
 }

@@ -25,7 +25,7 @@ impl HostName {
         (1..=NAME_MAX).contains(&text.len()) && text.iter().all(printable)
     }
 
-    /// The name, if [`Self::allows`] it.
+    /// Copies `text` in lower case. `None` unless [`Self::allows`] accepts `text`.
     pub fn new(text: &[u8]) -> Option<Self> {
         let mut name = Self {
             len: Self::allows(text).then_some(text.len() as u8)?,
@@ -37,13 +37,13 @@ impl HostName {
         Some(name)
     }
 
-    /// Without a NUL.
+    /// The name, without a NUL.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..usize::from(self.len)]
     }
 }
 
-/// Where to.
+/// The destination of a query or a connection.
 #[derive(Clone, PartialEq, Eq)]
 #[expect(clippy::large_enum_variant, reason = "there is no allocator")]
 pub enum Dest {
@@ -57,9 +57,12 @@ pub enum Dest {
     Name(HostName),
 }
 
-/// Takes `fe80::1%eth0` apart. Only the module knows the interface, so that travels as a name.
+/// Splits text such as `fe80::1%eth0` into a link-local address and its zone, which names an
+/// interface.
+///
+/// [`Dest::parse`] leaves such text as a name, because only the module can look the interface up.
 pub fn split_zone(text: &[u8]) -> Option<(Gid, &[u8])> {
-    let (address, zone) = text.split_at(text.iter().position(|&it| it == b'%')?);
+    let (address, zone) = text.split_at(text.iter().position(|&byte| byte == b'%')?);
     let address = Gid(core::str::from_utf8(address)
         .ok()?
         .parse::<Ipv6Addr>()
@@ -69,15 +72,17 @@ pub fn split_zone(text: &[u8]) -> Option<(Gid, &[u8])> {
 }
 
 impl Dest {
-    /// An IP address in the form of a GID, which is on the link of `ifindex` if it is link-local.
+    /// The destination for an IP address in the form of a GID. `ifindex` is kept only if the
+    /// address is link-local.
     pub fn ip(address: Gid, ifindex: u32) -> Self {
-        match address.is_link_local() && ifindex != 0 {
-            true => Self::LinkLocal(address, ifindex),
-            false => Self::Ip(address.to_ip()),
+        if address.is_link_local() && ifindex != 0 {
+            Self::LinkLocal(address, ifindex)
+        } else {
+            Self::Ip(address.to_ip())
         }
     }
 
-    /// The GID or IP address that it states, unless it is a name.
+    /// The destination's GID or IP address, or `None` for a name.
     pub fn address(&self) -> Option<Gid> {
         match self {
             Self::Gid(gid) | Self::LinkLocal(gid, _) => Some(*gid),
@@ -86,7 +91,7 @@ impl Dest {
         }
     }
 
-    /// The interface that it names, or 0.
+    /// The interface of a link-local address, or 0 for any other destination.
     pub fn zone(&self) -> u32 {
         match self {
             Self::LinkLocal(_, ifindex) => *ifindex,
@@ -94,7 +99,8 @@ impl Dest {
         }
     }
 
-    /// Reads an IPv4 address, a GID or a name.
+    /// Parses an IPv4 address, a GID or a name. An IPv6 address looks like a GID, and is taken as
+    /// one.
     pub fn parse(text: &[u8]) -> Option<Self> {
         let as_str = core::str::from_utf8(text).unwrap_or_default();
         if let Ok(address) = as_str.parse::<Ipv4Addr>() {

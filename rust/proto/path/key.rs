@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The cache's keys: every input that can change an answer, and no other.
+//! The keys of cache entries and of fetches.
+//!
+//! A key holds every input that can change an answer, and no other. So two queries share an entry
+//! or a fetch exactly when they would get the same answer.
 
 use crate::proto::gid::Gid;
 use zerocopy_derive::{Immutable, IntoBytes};
@@ -8,12 +11,12 @@ use zerocopy_derive::{Immutable, IntoBytes};
 /// The bits of a P_Key that name its partition.
 pub const PARTITION: u16 = 0x7fff;
 
-/// What an SA with a QoS policy may choose a path by.
+/// The parts of a query by which an SA with a QoS policy may choose a path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hints {
-    /// In host order.
+    /// The service ID, in host order.
     pub service_id: Option<u64>,
-    /// 12 bits.
+    /// The QoS class, which has 12 bits.
     pub qos_class: Option<u16>,
     /// The traffic class.
     pub traffic_class: Option<u8>,
@@ -37,30 +40,32 @@ pub enum Kind {
     Path,
     /// Every path from one GID in one partition.
     Table,
-    /// A question to the SA that no key expresses. It is never merged or cached.
+    /// An SA request whose components no key can express. It is never shared or cached.
     Verbatim,
-    /// What a name stands for.
+    /// One of the addresses or GIDs that a name stands for.
     Name,
-    /// The way to an IP address.
+    /// The route or the path to an IP address.
     Address,
     /// The GID that the resolver has for an IP address.
     Mapping,
-    /// Whether a path still leads to its destination, which is asked. It is never cached.
+    /// A check with a path's destination that the path still leads there: see
+    /// [`confirm`](super::confirm). It is never cached.
     Confirmation,
-    /// The next port of the peer that was last found at an address. Nobody is asked for it.
+    /// Another port of the peer that was last found at an address. The message service stores these
+    /// entries, and they are never fetched.
     PeerPort,
 }
 
-/// Where a question about a name or an address was asked, and how it was narrowed.
+/// The namespace of a query for a name or an address, and the source that the query insists on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scope {
-    /// The network namespace.
+    /// The cookie of the network namespace.
     pub net: u64,
-    /// The device's serial number, or 0.
+    /// The device's serial number, or 0 for any.
     pub device: u32,
-    /// The port's number, or 0.
+    /// The port's number on the device, or 0 for any.
     pub port: u32,
-    /// The P_Key, or 0.
+    /// The P_Key, or 0 for any.
     pub pkey: u16,
     /// The interface of a link-local address, or 0.
     pub ifindex: u32,
@@ -71,7 +76,11 @@ const HAS_QOS_CLASS: u8 = 2;
 const HAS_TRAFFIC_CLASS: u8 = 4;
 const REVERSIBLE: u8 = 8;
 
-/// A key. It has no padding, so it can be hashed and compared as words.
+/// The key of a cache entry or a fetch.
+///
+/// It is 56 bytes with no padding, so that it can be hashed and compared as seven words. To fit
+/// that size, the private fields mean different things in a key for the SA (see [`Key::sa_port`])
+/// and in a key with a [`Scope`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Key {
@@ -79,24 +88,26 @@ pub struct Key {
     pub dest: Gid,
     /// The source, or the second half of a name's digest.
     pub source: Gid,
-    /// The service ID, the namespace, or the number of a verbatim question.
+    /// For the SA, the service ID or the number of a verbatim query. Otherwise [`Scope::net`].
     tag: u64,
+    /// For the SA, 0. Otherwise [`Scope::device`].
     device: u32,
-    /// The port's serial number in a question to the SA, and otherwise the interface.
+    /// For the SA, the port's serial number. Otherwise [`Scope::ifindex`].
     port: u32,
     /// The P_Key, or 0 for any.
     pub pkey: u16,
-    /// The QoS class in a question to the SA, and otherwise the port's number.
+    /// For the SA, the QoS class. Otherwise [`Scope::port`].
     qos_class: u16,
-    /// What it stands for.
+    /// What the key stands for.
     pub kind: Kind,
-    /// For a name, the position among its addresses instead.
+    /// For the SA, the traffic class. For a name, the index among the name's addresses.
     traffic_class: u8,
+    /// Which hints are set, and [`REVERSIBLE`].
     flags: u8,
 }
 
 impl Key {
-    /// The path from `sgid`, on the port with the serial number `port`.
+    /// The key of the path from `sgid` to `dgid`, on the port with the serial number `port`.
     pub fn path(port: u32, sgid: Gid, dgid: Gid, pkey: u16) -> Self {
         Self {
             dest: dgid,
@@ -112,7 +123,7 @@ impl Key {
         }
     }
 
-    /// See [`Kind::Table`].
+    /// The key of a [`Kind::Table`].
     pub fn table(port: u32, sgid: Gid, pkey: u16) -> Self {
         Self {
             kind: Kind::Table,
@@ -120,7 +131,7 @@ impl Key {
         }
     }
 
-    /// See [`Kind::Verbatim`].
+    /// The key of a [`Kind::Verbatim`] query. `number` must be unique, so that no fetch is shared.
     pub fn verbatim(port: u32, number: u64) -> Self {
         Self {
             kind: Kind::Verbatim,
@@ -129,7 +140,7 @@ impl Key {
         }
     }
 
-    /// A name, an address or a mapping.
+    /// The key of a name, an address, a mapping or a peer's port.
     pub fn scoped(kind: Kind, dest: Gid, source: Gid, scope: Scope) -> Self {
         Self {
             kind,
@@ -140,7 +151,8 @@ impl Key {
         }
     }
 
-    /// The same name's address at this position. The name's own key is that of its first.
+    /// The key of this name's address at `position`. The name's own key is that of its first
+    /// address.
     pub fn nth(self, position: u8) -> Self {
         Self {
             traffic_class: position,
@@ -148,7 +160,7 @@ impl Key {
         }
     }
 
-    /// The same path, as a QoS policy would choose it.
+    /// This path's key with `hints` added, for an SA that has a QoS policy.
     pub fn with_hints(self, hints: &Hints) -> Self {
         Self {
             tag: hints.service_id.unwrap_or(0),
@@ -162,7 +174,8 @@ impl Key {
         }
     }
 
-    /// The same path, for an SA whose plain answer was not reversible.
+    /// The key that asks explicitly for a reversible path. It is used if the SA's answer for the
+    /// plain key was not reversible.
     pub fn reversible(self) -> Self {
         Self {
             flags: self.flags | REVERSIBLE,
@@ -170,7 +183,7 @@ impl Key {
         }
     }
 
-    /// The confirmation of this path.
+    /// The key of this path's confirmation.
     pub fn confirmation(self) -> Self {
         Self {
             kind: Kind::Confirmation,
@@ -178,7 +191,7 @@ impl Key {
         }
     }
 
-    /// The path that this confirmation is about.
+    /// The key of the path that this confirmation is about.
     pub fn to_confirm(self) -> Self {
         Self {
             kind: Kind::Path,
@@ -186,18 +199,19 @@ impl Key {
         }
     }
 
-    /// Whether it came from [`Self::reversible`].
+    /// Whether the key came from [`Self::reversible`].
     pub fn is_reversible(&self) -> bool {
         self.flags & REVERSIBLE != 0
     }
 
-    /// The key of the table that has this path, if a table can. No table has a path with hints.
+    /// The key of the table that would hold this path. `None` if the key has hints, insists on a
+    /// reversible path or has no P_Key, because no table answers such a query.
     pub fn containing_table(&self) -> Option<Self> {
         (self.kind == Kind::Path && self.flags == 0 && self.pkey != 0)
             .then(|| Self::table(self.port, self.source, self.pkey))
     }
 
-    /// The hints that are part of it.
+    /// The hints that [`Self::with_hints`] has added.
     pub fn hints(&self) -> Hints {
         let has = |flag| self.flags & flag != 0;
         Hints {
@@ -207,7 +221,8 @@ impl Key {
         }
     }
 
-    /// The serial number of the InfiniBand port that it is a question for.
+    /// The serial number of the InfiniBand port whose SA client fetches this key. `None` for a key
+    /// with a [`Scope`].
     pub fn sa_port(&self) -> Option<u32> {
         use Kind::*;
         matches!(self.kind, Path | Table | Verbatim | Confirmation).then_some(self.port)

@@ -1,17 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The messages of RDMA_NL_LS, by which the RDMA core asks a local service before the SA.
+//! The messages of RDMA_NL_LS, by which the RDMA core asks a local service before it asks the SA.
+//!
+//! The constants are those of `<uapi/rdma/rdma_netlink.h>`. They are repeated here because this
+//! file is also built on the host, with no bindings.
 
 use super::{key::Hints, sa::Record};
 use crate::proto::{attributes::Attributes, gid::Gid};
 use core::net::IpAddr;
 
+// The netlink message types, and then the flags.
 const RESOLVE: u16 = 0x1000;
 const IP_RESOLVE: u16 = 0x1002;
 const REQUEST: u16 = 0x0001;
 const ERROR: u16 = 0x0100;
 
+/// The size of `struct nlmsghdr`.
 const HEADER_LEN: usize = 16;
+// `RDMA_NLA_F_MANDATORY`, a flag in an attribute's type, and then the `LS_NLA_TYPE_*` values.
 const MANDATORY: u16 = 0x2000;
 const PATH_RECORD: u16 = 1;
 const SERVICE_ID: u16 = 3;
@@ -23,26 +29,26 @@ const QOS_CLASS: u16 = 8;
 const IPV4: u16 = 9;
 const IPV6: u16 = 10;
 
-/// A query of ib_sa's.
+/// A path query that a stock ULP has made through ib_sa.
 #[derive(Debug, PartialEq, Eq)]
 pub struct PathQuery<'a> {
     /// The device's name.
     pub device: &'a [u8],
-    /// Its port.
+    /// The port's number on the device.
     pub port: u8,
-    /// The source.
+    /// The source GID.
     pub sgid: Gid,
-    /// The destination.
+    /// The destination GID.
     pub dgid: Gid,
-    /// The P_Key, or 0.
+    /// The P_Key, or 0 for any.
     pub pkey: u16,
-    /// For the QoS policy.
+    /// The inputs to the SA's QoS policy.
     pub hints: Hints,
-    /// Whether the path must be.
+    /// Whether the path must be reversible.
     pub reversible: bool,
 }
 
-/// What the RDMA core wants.
+/// A request of the RDMA core's to the local service.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Request<'a> {
     /// A path.
@@ -54,14 +60,16 @@ pub enum Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// A request and its sequence number, or `None` for any other message.
+    /// Parses a netlink message into its sequence number and its request. `None` if the message is
+    /// malformed or is not a request.
     pub fn parse(message: &'a [u8]) -> Option<(u32, Self)> {
-        let word = |at: usize| Some(u32::from_ne_bytes(*message.get(at..)?.first_chunk()?));
-        let half = |at: usize| Some(u16::from_ne_bytes(*message.get(at..)?.first_chunk()?));
-        let body = message.get(HEADER_LEN..word(0)? as usize)?;
-        let request = match (half(4)?, half(6)? & REQUEST) {
+        let u32_at = |at: usize| Some(u32::from_ne_bytes(*message.get(at..)?.first_chunk()?));
+        let u16_at = |at: usize| Some(u16::from_ne_bytes(*message.get(at..)?.first_chunk()?));
+        let body = message.get(HEADER_LEN..u32_at(0)? as usize)?;
+        let request = match (u16_at(4)?, u16_at(6)? & REQUEST) {
             (RESOLVE, REQUEST) => Self::path(body).map_or(Self::Unsupported, Self::Path),
             (IP_RESOLVE, REQUEST) => {
+                // The attributes come after a `struct rdma_ls_ip_resolve_header`.
                 let attributes = Attributes(body.get(4..)?);
                 let v4 = attributes.value::<[u8; 4]>(MANDATORY | IPV4);
                 let v6 = attributes.value::<[u8; 16]>(MANDATORY | IPV6);
@@ -69,9 +77,11 @@ impl<'a> Request<'a> {
             }
             _ => return None,
         };
-        Some((word(8)?, request))
+        Some((u32_at(8)?, request))
     }
 
+    /// Parses a `struct rdma_ls_resolve_header` and its attributes. `None` if the query lacks a
+    /// GID, has a P_Key of 0, or has a mandatory attribute that is not known.
     fn path(body: &'a [u8]) -> Option<PathQuery<'a>> {
         const ALL_DIRECTIONS: u8 = 0;
         let (name, rest) = body.split_first_chunk::<64>()?;
@@ -88,7 +98,7 @@ impl<'a> Request<'a> {
             port,
             sgid: attributes
                 .value(MANDATORY | SGID)
-                .filter(|it| *it != Gid::ZERO)?,
+                .filter(|sgid| *sgid != Gid::ZERO)?,
             dgid: attributes.value(MANDATORY | DGID)?,
             pkey: pkey.unwrap_or(0),
             hints: Hints {
@@ -108,6 +118,8 @@ pub struct Reply {
 }
 
 impl Reply {
+    /// Builds a message with one attribute, whose payload is `parts` joined, or with no attribute
+    /// if `parts` is empty.
     fn new(kind: u16, flags: u16, sequence: u32, attribute: u16, parts: &[&[u8]]) -> Self {
         let mut this = Self {
             len: 0,
@@ -133,20 +145,21 @@ impl Reply {
         self.len += part.len();
     }
 
-    /// Gives ib_sa a path.
+    /// The reply that gives ib_sa a path.
     pub fn path(sequence: u32, record: &Record) -> Self {
-        /// Primary, and good for management and both directions, which suits every query.
-        const USES: u32 = 0x2b;
-        let parts = [&USES.to_ne_bytes(), &[0; 4], &record[..]];
+        /// `IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL`, which satisfies every query.
+        const PATH_FLAGS: u32 = 0x2b;
+        // A `struct ib_path_rec_data`.
+        let parts = [&PATH_FLAGS.to_ne_bytes(), &[0; 4], &record[..]];
         Self::new(RESOLVE, 0, sequence, PATH_RECORD, &parts)
     }
 
-    /// Has ib_sa ask the SA itself, at once.
+    /// The reply that makes ib_sa ask the SA itself, without waiting for its timeout.
     pub fn hand_back(sequence: u32) -> Self {
         Self::new(RESOLVE, ERROR, sequence, 0, &[])
     }
 
-    /// Gives the GID of an address.
+    /// The reply that gives the GID of an address.
     pub fn address(sequence: u32, gid: &Gid) -> Self {
         Self::new(IP_RESOLVE, 0, sequence, DGID, &[&gid.0])
     }

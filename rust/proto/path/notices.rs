@@ -3,32 +3,37 @@
 //! Which of the SA's notices a port subscribes to.
 //!
 //! The SA sends each notice to each subscriber, and has no filter for the ports that a subscriber
-//! cares about. If every port subscribed, its work would grow with the square of the fabric's size.
-//! LIDs are unique, so a limit on them bounds the subscribers with no word between the nodes.
+//! cares about. If every port subscribed, the SA's work would grow with the square of the fabric's
+//! size. So by default a port subscribes only while it has seen no high LID. LIDs are unique, so
+//! this bounds the number of subscribers without any coordination between the nodes.
 
 /// The highest LID of a fabric that counts as small. OpenSM keeps track of 1,000 Reports at once.
 pub const SMALL_FABRIC_LID: u16 = 1024;
 
-/// A port has come or gone, and a multicast group has. A set of them is a mask of their positions.
+/// The traps for a GID in service, a GID out of service, a multicast group created and a multicast
+/// group deleted. A set of traps is a bit mask of indexes into this array.
 pub const TRAPS: [u16; 4] = [64, 65, 66, 67];
-const OF_PORTS: u8 = 0b0011;
-const ALL: u8 = 0b1111;
+const PORT_TRAPS: u8 = 0b0011;
+const ALL_TRAPS: u8 = 0b1111;
 
-/// The traps to subscribe to, by the setting `sa_notices`.
+/// The set of [`TRAPS`] to subscribe to.
 ///
-/// `highest_lid` is the highest that the port has seen, divided by the LIDs that each port has.
+/// `setting` is the value of `sa_notices`, and `has_subscriber` says whether a ULP wants notices.
+/// `highest_lid` is the highest LID that the port has seen, divided by the number of LIDs of each
+/// port.
 pub fn wanted(setting: u32, has_subscriber: bool, highest_lid: u16) -> u8 {
     const AUTO: u32 = 0;
     const OFF: u32 = 1;
     match setting {
         OFF => 0,
-        _ if has_subscriber => ALL,
+        _ if has_subscriber => ALL_TRAPS,
         AUTO if highest_lid > SMALL_FABRIC_LID => 0,
-        _ => OF_PORTS,
+        _ => PORT_TRAPS,
     }
 }
 
-/// Over how many milliseconds the ports spread their first requests to a new SM.
+/// The time over which the ports of a fabric spread their first requests to a new SM, so that the
+/// requests do not all arrive at once.
 pub fn spread_ms(highest_lid: u16) -> u32 {
     const MS_FOR_EACH_PORT: u32 = 4;
     u32::from(highest_lid.max(SMALL_FABRIC_LID)) * MS_FOR_EACH_PORT
@@ -51,10 +56,13 @@ mod tests {
 
     #[test]
     fn groups_are_only_for_ulps_that_listen() {
-        assert_eq!([false, true].map(|ulp| wanted(0, ulp, 5)), [OF_PORTS, ALL]);
+        assert_eq!(
+            [false, true].map(|ulp| wanted(0, ulp, 5)),
+            [PORT_TRAPS, ALL_TRAPS]
+        );
         assert_eq!(
             [0, 1, 2].map(|setting| wanted(setting, false, 40_000)),
-            [0, 0, OF_PORTS]
+            [0, 0, PORT_TRAPS]
         );
         assert_eq!(wanted(1, true, 5), 0);
     }

@@ -1,32 +1,33 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a broadcast of rtnetlink says about the routes.
+//! Parsing rtnetlink's broadcasts, to learn which routes have changed.
 
 use crate::proto::{attributes::Attributes, gid::Gid};
 use core::net::IpAddr;
 
-/// The groups for the routes and the rules of IPv4 and IPv6, and for next hops, as a mask.
+/// The multicast groups to join, as a mask: `RTNLGRP_IPV4_ROUTE`, `RTNLGRP_IPV4_RULE`,
+/// `RTNLGRP_IPV6_ROUTE`, `RTNLGRP_IPV6_RULE` and `RTNLGRP_NEXTHOP`.
 pub const GROUPS: u32 = group(7) | group(8) | group(11) | group(19) | group(32);
 
 const fn group(number: u32) -> u32 {
     1 << (number - 1)
 }
 
-const NEW_ROUTE: u16 = 24;
-const DELETE_ROUTE: u16 = 25;
-const INET: u8 = 2;
-const INET6: u8 = 10;
-const DESTINATION: u16 = 1;
-/// The bytes of `struct nlmsghdr`, and of `struct rtmsg`.
-const HEADER_LEN: usize = 16;
-const ROUTE_LEN: usize = 12;
+const RTM_NEWROUTE: u16 = 24;
+const RTM_DELROUTE: u16 = 25;
+const AF_INET: u8 = 2;
+const AF_INET6: u8 = 10;
+const RTA_DST: u16 = 1;
+const NLMSGHDR_LEN: usize = 16;
+const RTMSG_LEN: usize = 12;
 
-/// Routes within a prefix. Those of IPv4 are mapped into IPv6, and so have at least 96 bits.
+/// The destination prefix of a route. An IPv4 prefix is mapped into IPv6, and so has at least 96
+/// bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Prefix {
-    /// Its first address.
+    /// The first address in the prefix.
     pub start: Gid,
-    /// Its length.
+    /// The length of the prefix.
     pub bits: u8,
 }
 
@@ -47,40 +48,40 @@ impl Prefix {
 /// Which routes a message is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
-    /// These have changed.
+    /// The routes to this prefix have changed.
     Made(Prefix),
-    /// These are about to: IPv4 announces a deletion first. It makes one change at a time.
+    /// The routes to this prefix are about to change: IPv4 announces a deletion before it makes it.
+    /// IPv4 makes one change at a time, so only one such change can be outstanding.
     Announced(Prefix),
-    /// A rule or a next hop may change any.
+    /// Any route may have changed, as it may when a rule or a next hop changes.
     Any,
 }
 
 impl Change {
-    /// What is not understood may be any change.
+    /// Classifies a broadcast. A message that is not about one route, or is malformed, gives
+    /// [`Self::Any`].
     pub fn of(message: &[u8]) -> Self {
         Self::of_route(message).unwrap_or(Self::Any)
     }
 
     fn of_route(message: &[u8]) -> Option<Self> {
-        let (header, body) = message.split_first_chunk::<HEADER_LEN>()?;
-        let (&[family, bits, ..], attributes) = body.split_first_chunk::<ROUTE_LEN>()?;
-        let (kind, attributes) = (
-            u16::from_ne_bytes([header[4], header[5]]),
-            Attributes(attributes),
-        );
+        let (header, body) = message.split_first_chunk::<NLMSGHDR_LEN>()?;
+        let (&[family, bits, ..], attributes) = body.split_first_chunk::<RTMSG_LEN>()?;
+        let kind = u16::from_ne_bytes([header[4], header[5]]);
+        let attributes = Attributes(attributes);
         // A default route has no destination.
         let (start, bits) = match family {
-            INET => (
-                IpAddr::from(attributes.value::<[u8; 4]>(DESTINATION).unwrap_or_default()).into(),
+            AF_INET => (
+                IpAddr::from(attributes.value::<[u8; 4]>(RTA_DST).unwrap_or_default()).into(),
                 bits.checked_add(96)?,
             ),
-            INET6 => (attributes.value(DESTINATION).unwrap_or_default(), bits),
+            AF_INET6 => (attributes.value(RTA_DST).unwrap_or_default(), bits),
             _ => return None,
         };
         let prefix = (bits <= 128).then_some(Prefix { start, bits })?;
         match (kind, family) {
-            (DELETE_ROUTE, INET) => Some(Self::Announced(prefix)),
-            (NEW_ROUTE | DELETE_ROUTE, _) => Some(Self::Made(prefix)),
+            (RTM_DELROUTE, AF_INET) => Some(Self::Announced(prefix)),
+            (RTM_NEWROUTE | RTM_DELROUTE, _) => Some(Self::Made(prefix)),
             _ => None,
         }
     }
@@ -91,12 +92,13 @@ mod tests {
     use super::*;
 
     fn message(kind: u16, family: u8, bits: u8, destination: &[u8]) -> Vec<u8> {
-        let mut bytes = vec![0; HEADER_LEN + ROUTE_LEN];
+        let mut bytes = vec![0; NLMSGHDR_LEN + RTMSG_LEN];
         bytes[4..6].copy_from_slice(&kind.to_ne_bytes());
-        (bytes[HEADER_LEN], bytes[HEADER_LEN + 1]) = (family, bits);
+        bytes[NLMSGHDR_LEN] = family;
+        bytes[NLMSGHDR_LEN + 1] = bits;
         if !destination.is_empty() {
             bytes.extend((4 + destination.len() as u16).to_ne_bytes());
-            bytes.extend(DESTINATION.to_ne_bytes());
+            bytes.extend(RTA_DST.to_ne_bytes());
             bytes.extend(destination);
         }
         bytes
@@ -126,9 +128,9 @@ mod tests {
 
     #[test]
     fn anything_else_may_change_every_route() {
-        const NEW_RULE: u16 = 32;
+        const RTM_NEWRULE: u16 = 32;
         for bytes in [
-            message(NEW_RULE, 2, 8, &[10, 0, 0, 0]),
+            message(RTM_NEWRULE, 2, 8, &[10, 0, 0, 0]),
             message(24, 2, 33, &[]),
             vec![0; 20],
         ] {
