@@ -109,9 +109,13 @@ impl PortState {
             pkey_index: 0,
             prefix: attr.subnet_prefix,
         };
-        // A port that is not in the default partition gets the index 0xffff, which is not valid.
-        // SAFETY: The device is registered and has this port, and the index is writable.
-        unsafe { bindings::ib_find_cached_pkey(raw, port, DEFAULT_PKEY, &mut self.sa.pkey_index) };
+        let mut index = 0;
+        // SAFETY: The device is registered and has this port, and `index` is writable.
+        let found = unsafe { bindings::ib_find_cached_pkey(raw, port, DEFAULT_PKEY, &mut index) };
+        // A port that is not in the default partition keeps the index 0, as it does in ib_sa.
+        if found == 0 {
+            self.sa.pkey_index = index;
+        }
         for index in 0..attr.pkey_tbl_len.into() {
             let mut pkey = 0;
             // On failure `pkey` stays 0, which is not a valid P_Key and is skipped.
