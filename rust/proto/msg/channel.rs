@@ -1,368 +1,237 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One end of a channel.
+//! One end of a channel: an ordered, two-way stream of records between a client and a service.
 //!
-//! | caller | calls | module |
-//! |---|---|---|
-//! | the client | to send, and to export | `submit` |
-//! | whoever has the [`Callbacks`] | [`Channel::next_event`], and the answers to it | `events`, `deliver` |
-//! | a queue | with chunks and completions, and for its frames | `receive`, `transmit`, `short` |
-//! | the session | as queues come and go, and time passes | `route` |
+//! This is the protocol's half of a channel, which has no lock, clock or device. The *host* gives
+//! it those. In the kernel the host's half is `rust/msg/channel.rs`, and the simulator is another
+//! host. `Documentation/protocol.rst` defines the chunks, loans and keys.
 //!
-//! After any call the host serves [`Channel::poll_wakes`]. Unless a queue made the call, the host
-//! then drops the lock and passes on what [`Channel::poll_request`] gave.
+//! A *plain message* is one from [`Channel::send`]: it has only copied bytes, and its outcome is
+//! only counted. Everything from [`Channel::submit`] is an *operation*, and has its own completion.
+//!
+//! # Parts
+//!
+//! A [`Channel`] consists of parts that each own their state, and that never refer to the channel.
+//! A module imports only modules that are listed below it.
+//!
+//! | module | holds |
+//! |---|---|
+//! | `resize` | the growing and shrinking of an elastic channel's memory |
+//! | `delivery` | how far incoming records have been delivered, and stalls |
+//! | `callbacks` | the right to call the client, and what the client has been told |
+//! | `bulk` | regions, loans, keys, and the RDMA transfers that use them |
+//! | `events` | the types that the client sees |
+//! | `operations` | the table of pending operations |
+//! | `stream` | the outbound and the inbound ring of records, and acknowledgements |
+//! | `signals` | bits that are raised outside the stream |
+//! | `lifecycle` | the state machine that opens and closes the channel |
+//! | `bindings` | the channel's queues, and what each has been asked to do |
+//! | `activity` | the channel's load, and its requests to the session |
+//! | `sizes`, `config`, `wakes` | plain data |
+//!
+//! `impl Channel` only coordinates the parts. It is divided by caller into `client_calls`,
+//! `queue_calls` and `session_calls`, and this file has the steps that those share.
+//!
+//! # Locking
+//!
+//! One lock guards the whole channel. In the kernel it is the spinlock `state` in
+//! `rust/msg/channel.rs`, which disables interrupts and nests inside the locks of the channel's
+//! session and queues. So no method sleeps, allocates, or calls a client, a queue or a session.
+//!
+//! # Order of calls
+//!
+//! Each time that the host takes the lock, it makes these calls:
+//!
+//! 1. The inputs: a call of the client, chunks or a completion from a queue, a queue's turn to
+//!    [`transmit`](Channel::transmit), a call of the session, or [`Channel::expire`].
+//! 2. If a queue is the caller, [`Channel::report`], which tells that queue what to do next. Only
+//!    [`Channel::receive_short`] needs no report, since it leaves nothing new to send.
+//! 3. [`Channel::poll_wakes`], whose wake-ups the host performs.
+//! 4. If no queue is the caller, [`Channel::poll_request`]. The host drops the lock and passes the
+//!    request to its queue, which then calls `transmit`.
+//!
+//! Callbacks run with no lock held. The host calls [`Channel::start_callbacks`] and then repeats
+//! [`Channel::next_event`]. For each event it drops the lock, calls the client, takes the lock
+//! again and gives the channel any answer. It ends with [`Channel::end_callbacks`].
+//!
+//! Every `transmit` method, here and in the parts, returns `None` if the frame had no room for all
+//! of its chunks. The rest stay due for the next frame.
+//!
+//! # Retransmission
+//!
+//! A queue is a reliable connection, so a frame is lost only with its whole queue, and there is no
+//! retransmission timer. A record stays in the outbound ring until the peer acknowledges it:
+//!
+//! 1. When a queue dies, the session gives the channel a new home queue by [`Channel::set_route`].
+//! 2. That calls [`Channel::retransmit_from`], and `Outbound::rewind` moves the send position back
+//!    to the last acknowledged offset.
+//! 3. The new queue calls `transmit`, and `Outbound::transmit` sends the record again.
+//! 4. At the peer, `Inbound::store` drops the bytes that had already arrived.
+//!
+//! The peer's `Rewind` chunk also leads to step 2, after an elastic channel has dropped `Data` for
+//! lack of memory. Eager bulk data is never sent again: the peer borrows what it lacks.
+//!
+//! # The fast path
+//!
+//! After most inputs, the channel works out afresh what it needs from its queues and its client.
+//! That costs more than a small message does. So the channel caches `is_stream_only`, and an input
+//! that can neither change that nor cause an event sets `took_fast_path`. `report` and `poll_wakes`
+//! then skip the work. Such an input has to be the only one since the last `poll_wakes`.
 
-mod borrower;
-mod buffers;
-mod deliver;
-mod eager;
+mod activity;
+mod bindings;
+mod bulk;
+mod callbacks;
+mod client_calls;
+mod config;
+mod delivery;
 mod events;
-mod fetch;
-mod keys;
-mod leases;
-mod lender;
-mod ops;
-mod outcomes;
-mod receive;
-mod ring;
-mod route;
-mod short;
-mod signal;
+mod lifecycle;
+mod operations;
+mod queue_calls;
+mod resize;
+mod session_calls;
+mod signals;
+mod sizes;
 mod stream;
-mod submit;
-mod transfer;
-mod transmit;
+mod wakes;
 
-pub(crate) use borrower::Route;
-pub use buffers::{Buffers, Sizes};
-pub use deliver::direct_data;
-pub use events::{Callbacks, Event, Verdict};
-pub use fetch::Incoming;
-pub use ops::Completion;
-pub(crate) use receive::Sequel;
-pub(crate) use short::Arrival;
+pub(crate) use bindings::Route;
+pub use callbacks::Callbacks;
+pub use config::{Config, Offer};
+pub use events::{direct_data, Event, Incoming, Verdict};
+pub use lifecycle::Phase;
+pub use operations::{Action, Completion};
+pub(crate) use queue_calls::{Arrival, Sequel};
+pub use resize::Buffers;
+pub use sizes::Sizes;
 pub(crate) use stream::Record;
-pub use submit::Action;
-pub use transmit::{Request, Urgency};
+pub use wakes::{Request, Urgency, Wakes};
 
-use self::buffers::{Bulk, Resizing};
-use self::eager::Recalls;
-use self::ops::Ops;
-use self::signal::Signals;
+use self::activity::Activity;
+use self::bindings::QueueBindings;
+use self::bulk::{BulkData, LoanKind};
+use self::callbacks::CallbackState;
+use self::delivery::Delivery;
+use self::lifecycle::Lifecycle;
+use self::operations::{OpKind, Operations, Stage};
+use self::resize::Resizer;
+use self::signals::Signals;
+use self::sizes::Capacities;
 use self::stream::{Inbound, Outbound};
-use super::device::Refusal;
+use super::device::Access;
 use super::polling::Mode;
-use super::set::{QueueSet, CHANNEL_QUEUES};
-use super::{Error, Host, Name, Time, DEPTH_MAX, NEVER, WINDOW_MAX, WINDOW_MIN};
-use crate::proto::gid::Gid;
+use super::{Error, Host, Operation as _, Outcome, Time, Violation, NEVER};
 use core::mem::take;
 
-/// A shared reference to a channel, which any lock may be held to drop.
+/// The host's counted reference to a channel and its lock. It may be dropped under any lock.
 pub trait ChannelHandle: Clone {
-    /// The host that it belongs to.
+    /// The host that the channel belongs to.
     type Host: Host;
 
     /// Calls `f` under the channel's lock, and then serves [`Channel::poll_wakes`].
     fn with<R>(&self, f: impl FnOnce(&mut Channel<Self::Host>) -> R) -> R;
 
-    /// The same, and then passes on the channel's requests. The caller holds no queue's lock.
+    /// Does what [`Self::with`] does, and then passes the channel's requests to its queues. The
+    /// caller must hold no queue's lock.
     fn update<R>(&self, f: impl FnOnce(&mut Channel<Self::Host>) -> R) -> R;
 
-    /// The CPU that the channel belongs to, or else the one on which it last woke its session.
+    /// The CPU to which the channel is tied, or else the CPU on which it last woke its session.
     fn cpu(&self) -> u32;
 
-    /// How its client would have queues wait.
+    /// How the channel's client would like queues to wait for completions.
     fn poll_hint(&self) -> Mode {
         Mode::Adaptive
     }
 }
 
-/// How one end wants its channel.
-#[derive(Clone, Copy, Debug)]
-pub struct Config {
-    /// The service.
-    pub service: Name,
-    /// The most that the window may be.
-    pub window: u32,
-    /// Operations that this end may have outstanding.
-    pub depth: u32,
-    /// Whether both ends set aside what bulk data needs.
-    pub reserve: bool,
-    /// Whether the client wants to hear promptly what became of its plain messages.
-    pub confirm: bool,
-    /// Whether the client has buffers for bulk data.
-    pub takes_bulk: bool,
-    /// Whether the callbacks of traffic may be made from a completion.
-    pub atomic: bool,
-    /// Whether this end's memory grows and shrinks.
-    pub elastic: bool,
-    /// Whether the client gives buffers ahead of their turn, and takes replies in any order.
-    pub pipeline: bool,
-    /// The CPU that it belongs to.
-    pub cpu: Option<u32>,
-}
-
-impl Config {
-    /// One with no option.
-    pub fn new(service: Name, window: u32, depth: u32) -> Self {
-        Self {
-            service,
-            window,
-            depth,
-            reserve: false,
-            confirm: false,
-            takes_bulk: false,
-            atomic: false,
-            elastic: false,
-            pipeline: false,
-            cpu: None,
-        }
-    }
-
-    /// Checks the limits.
-    pub fn check(&self) -> Result<(), Error> {
-        let window = (WINDOW_MIN..=WINDOW_MAX).contains(&self.window);
-        let depth = (1..=DEPTH_MAX).contains(&self.depth);
-        let is_sound = window && depth && !(self.reserve && self.elastic);
-        is_sound.then_some(()).ok_or(Error::Invalid)
-    }
-}
-
-/// A peer's request for a channel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Offer {
-    /// The service that it wants.
-    pub service: Name,
-    /// The IP address whose owner it is meant for. Any other node has to refuse it.
-    pub address: Option<Gid>,
-    pub(crate) from: u32,
-    pub(crate) window: u32,
-    pub(crate) reserve: bool,
-    /// Whether the peer would send again what an elastic channel had no room for.
-    pub(crate) rewinds: bool,
-}
-
-impl Offer {
-    /// What a service's configuration comes to for this channel.
-    pub fn settle(&self, mut config: Config) -> Config {
-        config.window = config.window.min(self.window);
-        config.reserve |= self.reserve;
-        config.elastic &= self.rewinds && !config.reserve;
-        config
-    }
-}
-
-/// Where a channel stands with its peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
-    /// This end has asked for it.
-    Opening,
-    /// The peer has asked for it, and the service has not answered.
-    Offered,
-    /// It carries messages.
-    Open,
-    /// The close handshake is under way.
-    Closing,
-    /// Nothing more is expected of the peer but the return of loans.
-    Gone,
-}
-
-/// Whom the host must wake. Each is reported once for each time that it is needed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy_derive::IntoBytes)]
-#[repr(C, align(8))]
-pub struct Wakes {
-    /// Call [`Channel::start_callbacks`], where sleeping is allowed.
-    pub client: bool,
-    /// A loan has ended, so [`Channel::is_lent`] may have changed.
-    pub revokers: bool,
-    /// Call [`Session::visit`](super::session::Session::visit).
-    pub session: bool,
-    /// Call [`Channel::expire`] at [`Channel::deadline`], instead of any later time.
-    pub timer: bool,
-    /// Bytes of the stream that are being sent again.
-    pub replayed: u32,
-}
-
-impl Wakes {
-    /// Whether there is anybody to wake.
-    #[inline(always)]
-    pub fn is_any(self) -> bool {
-        let word: u64 = zerocopy::transmute!(self);
-        word != 0
-    }
-}
-
-/// A channel as the admin sees it.
+/// A snapshot of a channel, for the admin.
 #[derive(Clone, Copy, Debug)]
 pub struct Status {
-    /// Its phase.
+    /// How far the channel has opened or closed.
     pub phase: Phase,
-    /// Whether this end opened it.
+    /// Whether this end opened the channel.
     pub opener: bool,
-    /// Whether its client has stalled it.
+    /// Whether the client has stalled delivery.
     pub stalled: bool,
-    /// Its window.
+    /// The window in bytes.
     pub window: u32,
-    /// Bytes that the peer's client has not taken.
+    /// Bytes that this end has sent or will send, and that the peer has not acknowledged.
     pub unacknowledged: u32,
-    /// Bytes that this end's client has not taken.
+    /// Bytes that have arrived and that this end's client has not taken.
     pub waiting: u32,
-    /// Operations outstanding.
+    /// The number of outstanding operations.
     pub operations: u32,
-    /// Regions exported.
+    /// The number of exported regions.
     pub regions: u32,
-    /// Messages, requests and replies accepted from the client.
+    /// Messages, requests and replies that the client has sent.
     pub sent: u64,
-    /// Those that the client has taken.
+    /// Messages, requests and replies that the client has taken.
     pub received: u64,
-    /// The index of the lane on which it sends.
+    /// The index of the lane on which this end sends its stream.
     pub lane: Option<usize>,
 }
 
-/// Chunks that are to be sent.
-#[derive(Default)]
-struct Due {
-    open: bool,
-    accept: bool,
-    ack: Urgency,
-    rewind: bool,
-    close: bool,
-}
-
-/// How the channel ends.
-#[derive(Default)]
-struct Ending {
-    /// What the peer is told, and what the client is.
-    reason: Option<Error>,
-    error: Option<Error>,
-    peer_closed: bool,
-    /// The peer has sent `Reset`, and needs none.
-    peer_forgot: bool,
-    ticks: u8,
-    /// Every message and operation has its outcome.
-    settled: bool,
-}
-
-/// One end of a channel.
+/// One end of a channel. The host's half owns it, and keeps it under one lock.
 pub struct Channel<H: Host> {
     config: Config,
-    opener: bool,
-    phase: Phase,
-    /// This end's ID while it is in a session, and the peer's once it is known; else 0.
-    local: u32,
-    remote: u32,
-    /// What both nodes have of [`FEATURES`](super::hello::FEATURES).
-    features: u64,
-    /// See [`Offer::address`].
-    address: Option<Gid>,
-    /// The peer has said that it does not have that address.
-    misdirected: bool,
-    due: Due,
-    ending: Ending,
-
+    lifecycle: Lifecycle,
     outbound: Outbound<H>,
-    /// The end of the last record of an operation.
-    operations_end: u64,
     inbound: Inbound<H>,
-    /// What the peer was last told of `inbound.taken()`.
-    told: u64,
     signals: Signals,
-    ops: Ops<H>,
-    /// The serial number of the latest write.
-    last_write: u64,
-    client: events::Client<H>,
-    resizing: Resizing,
+    operations: Operations<H>,
+    bulk: BulkData<H>,
+    delivery: Delivery,
+    client: CallbackState<H>,
+    queues: QueueBindings<H>,
+    activity: Activity,
+    resizer: Resizer,
 
-    bulk: Bulk<H>,
-    recalls: Recalls,
-    /// Bulk bytes that travel in frames and have not been acknowledged.
-    copied: u32,
-
-    route: Route,
-    /// Those of `route.running`, by their index.
-    queues: [Option<H::QueueRef>; CHANNEL_QUEUES],
-    /// What each knows, or is about to be told, of the channel's needs.
-    scheduled: [Urgency; CHANNEL_QUEUES],
-    /// Those that have refused work, and will give the channel another turn. The latest's reason.
-    blocked: QueueSet,
-    refusal: Option<Refusal>,
-    /// Those that have set MRs aside, and whether any ever has.
-    reserved: QueueSet,
-    was_reserved: bool,
-    /// The peer's end is known to be open, so chunks may overtake each other on their way to it.
-    peer_is_open: bool,
-    upkeep: route::Upkeep,
-
-    open_deadline: Time,
-    /// With which it ends if that passes.
-    open_error: Error,
-    /// No deadline is earlier than this.
-    next_deadline: Time,
+    /// The wake-ups for the next [`Self::poll_wakes`].
     wakes: Wakes,
-    /// See the module `short`.
-    is_calm: bool,
-    is_short: bool,
-    sent: u64,
-    received: u64,
+    /// The time to which the host's timer is set. No deadline is earlier.
+    next_deadline: Time,
+    /// Both ends are open, and the channel has nothing for any queue but its stream and its `Ack`.
+    /// [`Self::poll_wakes`] brings this up to date.
+    is_stream_only: bool,
+    /// The latest input has not changed `is_stream_only`, and needs no further wake-up.
+    took_fast_path: bool,
 }
 
+/// What the host itself calls.
 impl<H: Host> Channel<H> {
-    /// Makes the end that asks for a channel, and gives up at `deadline`. [`Self::equip`] follows.
+    /// Makes the end that opens a channel, and that gives up at `deadline`. Call [`Self::equip`]
+    /// next.
     pub fn open(config: Config, deadline: Time) -> Self {
-        let mut channel = Self::new(config, Phase::Opening, 0);
-        channel.open_deadline = deadline;
-        channel.wake_at(deadline);
+        let mut channel = Self::new(config, Lifecycle::new(Phase::Opening, 0, deadline));
+        channel.arm_timer(deadline);
         channel
     }
 
-    /// Makes the end that a peer has asked for. Its first event is [`Event::Accept`].
+    /// Makes the end that a peer has asked for, whose first event is [`Event::Accept`]. Call
+    /// [`Self::equip`] next.
     pub fn offered(config: Config, offer: &Offer) -> Self {
-        Self::new(config, Phase::Offered, offer.from)
+        Self::new(config, Lifecycle::new(Phase::Offered, offer.from, NEVER))
     }
 
-    #[inline(always)]
-    fn new(config: Config, phase: Phase, remote: u32) -> Self {
-        let opener = phase == Phase::Opening;
+    fn new(config: Config, lifecycle: Lifecycle) -> Self {
         Self {
             config,
-            opener,
-            phase,
-            local: 0,
-            remote,
-            features: 0,
-            address: None,
-            misdirected: false,
-            due: Due::default(),
-            ending: Ending::default(),
             outbound: Outbound::new(),
-            operations_end: 0,
             inbound: Inbound::new(),
-            told: 0,
             signals: Signals::default(),
-            ops: Ops::new(config.depth),
-            last_write: 0,
-            client: events::Client::new(opener),
-            resizing: Resizing::default(),
-            bulk: Bulk::default(),
-            recalls: Recalls::default(),
-            copied: 0,
-            route: Route::default(),
-            queues: Default::default(),
-            scheduled: Default::default(),
-            blocked: QueueSet::NONE,
-            refusal: None,
-            reserved: QueueSet::NONE,
-            was_reserved: false,
-            peer_is_open: opener,
-            upkeep: route::Upkeep::default(),
-            open_deadline: NEVER,
-            open_error: Error::TimedOut,
-            next_deadline: NEVER,
+            operations: Operations::new(config.depth),
+            bulk: BulkData::new(),
+            delivery: Delivery::default(),
+            client: CallbackState::new(lifecycle.is_opener()),
+            queues: QueueBindings::new(),
+            activity: Activity::new(),
+            resizer: Resizer::default(),
+            lifecycle,
             wakes: Wakes::default(),
-            is_calm: false,
-            is_short: false,
-            sent: 0,
-            received: 0,
+            next_deadline: NEVER,
+            is_stream_only: false,
+            took_fast_path: false,
         }
     }
 
@@ -370,84 +239,369 @@ impl<H: Host> Channel<H> {
     pub fn equip(&mut self, handler: H::Handler, buffers: &mut Buffers<H>) {
         let scratch = Default::default();
         let mut callbacks = Callbacks { handler, scratch };
-        self.exchange(buffers, &mut callbacks);
-        self.client.callbacks = Some(callbacks);
+        self.swap_buffers(buffers, &mut callbacks);
+        self.client.install(callbacks);
     }
 
-    /// Has the channel open only if the peer of its next session still has this address.
-    pub fn expect_address(&mut self, address: Option<Gid>) {
-        (self.address, self.misdirected) = (address, false);
-    }
-
-    /// The address that the peer turned out not to have. The channel is waiting to be moved.
-    pub fn misdirected(&self) -> Option<Gid> {
-        self.address
-            .filter(|_| self.misdirected && self.is_opening())
-    }
-
-    /// This end's ID in its session, or 0.
+    /// This end's ID for the channel, or 0 while the channel is in no session.
     pub fn id(&self) -> u32 {
-        self.local
+        self.lifecycle.local_id()
     }
 
-    /// How it is set up.
+    /// The channel's present settings.
     pub fn config(&self) -> &Config {
         &self.config
     }
 
-    /// Whether this end waits for the peer's answer.
+    /// Whether this end waits for the answer to its `Open`.
     pub fn is_opening(&self) -> bool {
-        self.phase == Phase::Opening
+        self.lifecycle.phase() == Phase::Opening
     }
 
-    /// Whom to wake.
-    #[inline(always)]
+    /// Returns a snapshot for the admin.
+    pub fn status(&self) -> Status {
+        Status {
+            phase: self.lifecycle.phase(),
+            opener: self.lifecycle.is_opener(),
+            stalled: self.delivery.is_stalled(),
+            window: self.config.window,
+            unacknowledged: self.outbound.unacknowledged() as u32,
+            waiting: self.inbound.backlog() as u32,
+            operations: self.operations.len(),
+            regions: self.bulk.regions.count() as u32,
+            sent: self.activity.sent(),
+            received: self.activity.received(),
+            // A channel has two queue indices for each lane.
+            lane: self.queues.home().first().map(|queue| queue / 2),
+        }
+    }
+
+    /// Returns the wake-ups that the inputs since the last call have made necessary.
     pub fn poll_wakes(&mut self) -> Wakes {
-        if !take(&mut self.is_short) {
-            self.review();
+        if !take(&mut self.took_fast_path) {
+            self.compute_wakes();
         }
         take(&mut self.wakes)
     }
 
-    #[inline(never)]
-    fn review(&mut self) {
-        self.is_calm = self.check_calm();
-        if self.phase == Phase::Gone {
-            self.review_end();
-        }
-        self.wakes.client |= self.wake_client();
-    }
-
-    #[cold]
-    fn review_end(&mut self) {
-        self.wakes.session |= self.local != 0 && self.is_quiet();
-    }
-
-    /// What the admin sees.
-    pub fn status(&self) -> Status {
-        Status {
-            phase: self.phase,
-            opener: self.opener,
-            stalled: self.client.stalled,
-            window: self.config.window,
-            unacknowledged: self.outbound.used() as u32,
-            waiting: self.inbound.waiting() as u32,
-            operations: self.ops.len() as u32,
-            regions: self.bulk.regions.iter().flatten().count() as u32,
-            sent: self.sent,
-            received: self.received,
-            lane: self.route.home.first().map(|queue| queue / 2),
+    fn compute_wakes(&mut self) {
+        self.is_stream_only = self.check_stream_only();
+        self.wakes.session |= self.lifecycle.local_id() != 0 && self.is_finished();
+        let needs_no_wake = self.client.take_wake_deferred() || self.client.is_awake();
+        if !needs_no_wake && self.may_have_event() && self.due_event().is_some() {
+            self.wakes.client |= self.client.wake();
         }
     }
 
-    /// No deadline is earlier than this.
+    /// The time at which the host has to call [`Self::expire`].
     pub fn deadline(&self) -> Time {
         self.next_deadline
     }
 
-    fn wake_at(&mut self, deadline: Time) {
-        if deadline < self.next_deadline {
-            (self.next_deadline, self.wakes.timer) = (deadline, true);
+    /// Fails the open and the operations whose deadlines have passed. It may be called early.
+    pub fn expire(&mut self, now: Time) {
+        if now >= self.next_deadline {
+            self.next_deadline = NEVER;
+            match self.lifecycle.open_deadline() {
+                Some(deadline) if deadline <= now => self.lose(self.lifecycle.open_error()),
+                Some(deadline) => self.arm_timer(deadline),
+                None => {}
+            }
+            for index in self.operations.indices() {
+                match self.operations.get(index) {
+                    Some(op) if op.stage() == Stage::Completed => {}
+                    Some(op) if op.deadline() <= now => self.fail_operation(index, Error::TimedOut),
+                    Some(op) => self.arm_timer(op.deadline()),
+                    None => {}
+                }
+            }
+            self.advance();
         }
+        self.wakes.timer = self.next_deadline != NEVER;
+    }
+
+    /// Ends the channel at once, with no close handshake.
+    pub fn lose(&mut self, error: Error) {
+        self.abort(error);
+        self.lifecycle.set_gone();
+        self.bulk.borrower.stop_awaiting_down();
+        self.finalise_outcomes();
+        self.advance();
+    }
+}
+
+/// Timers, memory and routing.
+impl<H: Host> Channel<H> {
+    fn arm_timer(&mut self, deadline: Time) {
+        if deadline < self.next_deadline {
+            self.next_deadline = deadline;
+            self.wakes.timer = true;
+        }
+    }
+
+    fn request_ticks(&mut self) {
+        self.activity.request_ticks(&mut self.wakes);
+    }
+
+    fn capacities(&self) -> Capacities {
+        Capacities {
+            outbound: self.outbound.capacity(),
+            inbound: self.inbound.capacity(),
+            operations: self.operations.capacity(),
+            has_bulk_tables: self.bulk.has_tables(),
+        }
+    }
+
+    fn swap_buffers(&mut self, buffers: &mut Buffers<H>, callbacks: &mut Callbacks<H>) {
+        let has_new_borrower = buffers.swap_with(
+            &mut self.outbound,
+            &mut self.inbound,
+            &mut callbacks.scratch,
+            &mut self.operations,
+            &mut self.bulk,
+        );
+        if has_new_borrower {
+            self.update_borrower_route();
+        }
+    }
+
+    /// False while a channel that has been made inelastic waits for its full memory.
+    fn has_required_buffers(&self) -> bool {
+        self.config.elastic || !self.resizer.is_pending()
+    }
+
+    /// Whether the channel has the memory and the MRs that it needs before it connects. A channel
+    /// that is no longer open does not wait for them.
+    fn is_provisioned(&self) -> bool {
+        let has_mrs = !self.config.reserve || self.queues.has_ever_reserved();
+        (has_mrs && self.has_required_buffers()) || !self.lifecycle.is_open()
+    }
+
+    fn update_borrower_route(&mut self) {
+        let mut route = self.queues.route();
+        // A `Borrow` on another queue must not overtake the `Accept` on the home queue.
+        route.stripes = route.stripes.when(self.lifecycle.is_peer_open());
+        self.bulk.borrower.set_route(route);
+    }
+}
+
+/// The progress of operations.
+impl<H: Host> Channel<H> {
+    /// Starts whatever a change of state has made possible: replies that have waited for the
+    /// window, the next read or write, and signals that have waited for writes.
+    fn advance(&mut self) {
+        if self.operations.has_any(Stage::AwaitingWindow)
+            || self.operations.has_any(Stage::AwaitingTransfer)
+            || self.signals.has_deferred()
+            || self.bulk.borrower.has_any_transfer()
+        {
+            self.advance_slow();
+        }
+    }
+
+    fn advance_slow(&mut self) {
+        self.append_waiting_replies();
+        self.advance_region_transfers();
+        if self.bulk.borrower.result(LoanKind::Bulk) == Some(Err(Error::Cancelled)) {
+            self.bulk.borrower.remove_transfer(LoanKind::Bulk);
+        }
+        self.borrow_ahead();
+        if self.signals.has_deferred() {
+            // Reads and writes run one at a time, so the running one is the oldest.
+            let running = self.bulk.borrower.region_op();
+            let oldest = running.and_then(|index| self.operations.get(index));
+            self.signals
+                .release_deferred(oldest.map_or(u64::MAX, |op| op.serial()));
+        }
+    }
+
+    fn borrow_ahead(&mut self) {
+        if self.lifecycle.is_open() {
+            self.bulk.borrow_ahead(&self.inbound);
+        }
+    }
+
+    /// Appends the record of an operation in [`Stage::AwaitingEager`] to the outbound stream.
+    fn append_record(&mut self, index: u16) {
+        let Some(op) = self.operations.get_mut(index) else {
+            return;
+        };
+        let offset = self
+            .outbound
+            .push_operation(&op.record(), op.request_id(), op.payload.data());
+        op.set_record_offset(offset);
+        let has_eager_data = self.bulk.plan_eager(op, self.config.window);
+        // `AwaitingAck` has to stay in the order of the stream, so even an operation without eager
+        // data waits behind those that have some.
+        let first = self.operations.first(Stage::AwaitingEager);
+        if !has_eager_data && first.is_some_and(|(first, _)| first == index) {
+            self.operations.set_stage(index, Stage::AwaitingAck);
+        }
+    }
+
+    fn append_waiting_replies(&mut self) {
+        while let Some((index, op)) = self.operations.first(Stage::AwaitingWindow) {
+            let size = op.record().size();
+            if !self.outbound.fits_window(size, self.config.window) {
+                return;
+            }
+            if !self.outbound.fits_ring(size) {
+                let needed = self.outbound.unacknowledged() + size;
+                return self.resizer.grow_outbound(needed, &self.config);
+            }
+            self.operations.set_stage(index, Stage::AwaitingEager);
+            self.append_record(index);
+        }
+    }
+
+    /// Completes the running read or write if it has ended, and starts the next. Running them one
+    /// at a time keeps them in order on any device.
+    fn advance_region_transfers(&mut self) {
+        loop {
+            if let Some(index) = self.bulk.borrower.region_op() {
+                match self.bulk.borrower.result(LoanKind::Region) {
+                    None => return,
+                    Some(Ok(())) => self.complete_operation(index, Completion::SUCCESS),
+                    // The transfer was cancelled because its operation had already completed.
+                    Some(Err(Error::Cancelled)) => {}
+                    Some(Err(error)) => self.fail_operation(index, error),
+                }
+                self.bulk.borrower.remove_transfer(LoanKind::Region);
+            }
+            let Some((index, op)) = self.operations.first(Stage::AwaitingTransfer) else {
+                return;
+            };
+            let (key, offset) = op.region_target();
+            let access = if op.kind() == OpKind::Write {
+                Access::WRITE
+            } else {
+                Access::READ
+            };
+            self.bulk
+                .borrower
+                .start_region_transfer(index, op.payload.bulk(), key, offset, access);
+            self.request_ticks();
+        }
+    }
+
+    /// Handles the peer's statement that its client has taken the records before `taken`.
+    fn handle_ack(&mut self, taken: u64) -> Result<(), Violation> {
+        if self.lifecycle.are_outcomes_final() {
+            return Ok(());
+        }
+        if self.config.confirm {
+            let count = self.outbound.acknowledge_and_count(taken)?;
+            self.client.add_outcomes(Outcome::Delivered, count);
+        } else {
+            self.outbound.acknowledge(taken)?;
+        }
+        while let Some((index, op)) = self.operations.first(Stage::AwaitingAck) {
+            if op.record_offset() >= Some(taken) {
+                break;
+            } else if op.kind() != OpKind::Request {
+                self.complete_operation(index, Completion::SUCCESS);
+            } else if let Some(op) = self.operations.get_mut(index) {
+                self.bulk.on_request_acknowledged(op);
+                self.operations.set_stage(index, Stage::AwaitingReply);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives an operation its result, and starts to get its memory back.
+    fn complete_operation(&mut self, index: u16, result: Completion) {
+        let Some(op) = self.operations.get_mut(index) else {
+            return;
+        };
+        if self.bulk.on_op_completed(index, op) {
+            self.request_ticks();
+        }
+        self.operations.complete(index, result);
+        self.delivery.retry_reply();
+    }
+
+    /// Fails an operation without asking the peer. The outcome depends on how far it had got.
+    fn fail_operation(&mut self, index: u16, error: Error) {
+        let Some(op) = self.operations.get(index) else {
+            return;
+        };
+        let outcome = match (op.stage(), op.record_offset()) {
+            (Stage::AwaitingEager | Stage::AwaitingAck, Some(offset)) => {
+                if self.outbound.cancel_record(offset) {
+                    Outcome::NotDelivered
+                } else {
+                    Outcome::Unknown
+                }
+            }
+            (Stage::AwaitingReply, _) => Outcome::Delivered,
+            _ if self.bulk.borrower.has_started(index) => Outcome::Unknown,
+            _ => Outcome::NotDelivered,
+        };
+        self.complete_operation(index, Completion::failure(error, outcome));
+    }
+
+    fn fail_stage(&mut self, stage: Stage) {
+        while let Some((index, _)) = self.operations.first(stage) {
+            self.fail_operation(index, Error::Ended);
+        }
+    }
+}
+
+/// Closing.
+impl<H: Host> Channel<H> {
+    /// Stops traffic in both directions and starts the close handshake, with `reason` for the peer.
+    /// Records that are in the stream get their outcomes later, from [`Self::finalise_outcomes`].
+    fn start_close(&mut self, reason: Error) {
+        if !self.lifecycle.start_close(reason) {
+            return;
+        }
+        self.fail_stage(Stage::AwaitingWindow);
+        self.fail_stage(Stage::AwaitingTransfer);
+        self.bulk.close(&mut self.operations);
+        self.request_ticks();
+        if self.lifecycle.phase() == Phase::Gone {
+            self.finalise_outcomes();
+        }
+        self.advance();
+    }
+
+    /// Starts to close the channel with an error that both clients are told.
+    fn abort(&mut self, error: Error) {
+        self.lifecycle.set_error(error);
+        self.start_close(error);
+    }
+
+    /// Gives an outcome to every unacknowledged record, once no further `Ack` can arrive.
+    fn finalise_outcomes(&mut self) {
+        if !self.lifecycle.make_outcomes_final() {
+            return;
+        }
+        // The peer's `Close` says exactly what was delivered. Without a `Close`, any record that
+        // was transmitted whole may have been.
+        let unknown_end = if self.lifecycle.has_peer_closed() {
+            self.outbound.acked()
+        } else {
+            self.outbound.sent_records_end()
+        };
+        let unknown = self.outbound.count_plain_messages(unknown_end);
+        let not_delivered = self.outbound.count_plain_messages(u64::MAX) - unknown;
+        self.client.add_outcomes(Outcome::Unknown, unknown);
+        self.client
+            .add_outcomes(Outcome::NotDelivered, not_delivered);
+        self.fail_stage(Stage::AwaitingReply);
+        while let Some((index, op)) = self.operations.first(Stage::AwaitingAck) {
+            let outcome = if op.record_offset() < Some(unknown_end) {
+                Outcome::Unknown
+            } else {
+                Outcome::NotDelivered
+            };
+            self.complete_operation(index, Completion::failure(Error::Ended, outcome));
+        }
+        self.fail_stage(Stage::AwaitingEager);
+    }
+
+    /// Whether the session may forget the channel: it is gone, and no device can access its memory.
+    fn is_finished(&self) -> bool {
+        self.lifecycle.phase() == Phase::Gone && self.bulk.is_quiescent(&self.operations)
     }
 }

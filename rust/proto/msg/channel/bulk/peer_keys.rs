@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The use of the keys that the peer has sent: transfers by them, and their return.
+
+use crate::proto::msg::device::{Access, Claim, Device, Dma, Extent, Job, Refusal, Span};
+use crate::proto::msg::frame::{Key, Release, ReturnKeys, Writer};
+use crate::proto::msg::set::{QueueSet, CHANNEL_QUEUES};
+
+/// Memory that the peer has lent by a `Key` chunk.
+#[derive(Clone, Copy)]
+pub(super) struct PeerKey {
+    extent: Extent,
+    /// The peer's name for the key, which the `Release` repeats.
+    handle: u32,
+    /// The queue that brought the key. The key is valid on no other.
+    queue: u8,
+}
+
+impl PeerKey {
+    pub(super) fn new(queue: usize, key: &Key) -> Self {
+        Self {
+            extent: Extent {
+                addr: key.addr.get(),
+                rkey: key.rkey.get(),
+                len: key.len.get(),
+            },
+            handle: key.handle.get(),
+            queue: queue as u8,
+        }
+    }
+
+    pub(super) fn extent(&self) -> Extent {
+        self.extent
+    }
+
+    pub(super) fn queue(&self) -> usize {
+        self.queue.into()
+    }
+
+    /// Gives the key back, and makes the frame a SEND with invalidate if it can be one.
+    ///
+    /// After a reply's bulk data has been written to the key, `record` is the reply's offset and
+    /// `written` is the number of bytes. After a read, both are 0.
+    pub(super) fn transmit_release(
+        &self,
+        remote_id: u32,
+        record: u64,
+        written: u32,
+        frame: &mut Writer<'_>,
+    ) -> Option<()> {
+        let release = Release {
+            record: record.into(),
+            written: written.into(),
+            rkey: self.extent.rkey.into(),
+            handle: self.handle.into(),
+            reserved: 0.into(),
+        };
+        frame.put(remote_id, &release)?;
+        if frame.may_invalidate {
+            frame.invalidate.get_or_insert(self.extent.rkey);
+        }
+        Some(())
+    }
+}
+
+/// Counts the reads and writes by the peer's keys on each queue, so that the peer's `RecallKeys`
+/// is answered only when none is in flight.
+#[derive(Default)]
+pub(super) struct KeyTransfers {
+    /// Indexed by queue.
+    in_flight: [u16; CHANNEL_QUEUES],
+    /// The queues on which a `RecallKeys` waits for transfers to complete.
+    recalled: QueueSet,
+    /// The queues on which a `ReturnKeys` has to be sent.
+    return_due: QueueSet,
+    /// The queues that have brought a `Key` or a `RecallKeys`.
+    used: QueueSet,
+}
+
+impl KeyTransfers {
+    /// Posts a read or write by key, and returns the number of bytes that it covers.
+    pub(super) fn post<M, D: Device<M>>(
+        &mut self,
+        local: Span<'_, M>,
+        remote: Extent,
+        access: Access,
+        job: Job,
+        dma: &mut Dma<'_, D>,
+    ) -> Result<u32, Refusal> {
+        let in_flight = &mut self.in_flight[dma.queue];
+        // A channel's reserve has only one MR for transfers by key.
+        let claim = if *in_flight == 0 {
+            dma.claim
+        } else {
+            Claim::Needed
+        };
+        let token = dma.token(job);
+        let len = dma.device.transfer(local, remote, access, claim, token)?;
+        *in_flight += 1;
+        Ok(len)
+    }
+
+    pub(super) fn handle_completion(&mut self, queue: usize) {
+        self.in_flight[queue] = self.in_flight[queue].saturating_sub(1);
+        self.answer_recall_if_drained(queue);
+    }
+
+    pub(super) fn is_quiescent(&self) -> bool {
+        self.in_flight == [0; CHANNEL_QUEUES]
+    }
+
+    pub(super) fn mark_used(&mut self, queue: usize) {
+        self.used.set(queue, true);
+    }
+
+    /// The queues on which the peer may have lent keys.
+    pub(super) fn used_queues(&self) -> QueueSet {
+        self.used
+    }
+
+    /// Handles a `RecallKeys`. Returns false if an earlier one on the queue is still unanswered.
+    pub(super) fn handle_recall(&mut self, queue: usize) -> bool {
+        if (self.recalled | self.return_due).has(queue) {
+            return false;
+        }
+        self.used.set(queue, true);
+        self.recalled.set(queue, true);
+        self.answer_recall_if_drained(queue);
+        true
+    }
+
+    fn answer_recall_if_drained(&mut self, queue: usize) {
+        if self.recalled.has(queue) && self.in_flight[queue] == 0 {
+            self.recalled.set(queue, false);
+            self.return_due.set(queue, true);
+        }
+    }
+
+    pub(super) fn handle_queue_down(&mut self, queue: usize) {
+        self.in_flight[queue] = 0;
+        self.recalled.set(queue, false);
+        self.return_due.set(queue, false);
+        self.used.set(queue, false);
+    }
+
+    /// The queues on which a `ReturnKeys` has to be sent.
+    pub(super) fn pending_chunks(&self) -> QueueSet {
+        self.return_due
+    }
+
+    pub(super) fn transmit(
+        &mut self,
+        queue: usize,
+        remote_id: u32,
+        frame: &mut Writer<'_>,
+    ) -> Option<()> {
+        if self.return_due.has(queue) {
+            frame.put(remote_id, &ReturnKeys::default())?;
+            self.return_due.set(queue, false);
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,370 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The state machine that opens and closes a channel.
+//!
+//! ```text
+//! Opening --+
+//!           +--> Open --> Closing --> Gone
+//! Offered --+
+//! ```
+//!
+//! A refusal or an early close skips `Open`, and the loss of the peer leads straight to `Gone`.
+//!
+//! Closing is a handshake. Each end's `Close` states the final offset up to which its client has
+//! taken records, which tells the other end the outcome of every record that it sent. An end is
+//! `Gone` once it has the peer's `Close` and knows that the peer has its own.
+
+use super::config::Config;
+use crate::proto::gid::Gid;
+use crate::proto::msg::frame::{Accept, Close, Open, Writer, RESERVE, SEEN};
+use crate::proto::msg::{require, Error, Time, Violation, HANDSHAKE_TICKS, WINDOW_MIN};
+use core::mem::replace;
+
+/// The state of one end of a channel. It only ever moves to a later variant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    /// This end has asked for the channel, and the peer has not answered.
+    Opening,
+    /// The peer has asked for the channel, and the service has not answered.
+    Offered,
+    /// The channel carries messages.
+    Open,
+    /// The close handshake is under way.
+    Closing,
+    /// Nothing more is expected from the peer, except the return of lent memory.
+    Gone,
+}
+
+/// What a valid `Accept` chunk means.
+pub(super) enum AcceptResult {
+    /// The channel has become open.
+    Opened,
+    /// The chunk is a retransmission.
+    Repeated,
+    /// A late copy of the `Open` has made a second end, so the peer has forgotten the first.
+    PeerForgot,
+}
+
+/// A channel's phase and IDs, and the `Open`, `Accept` and `Close` chunks that it has to send.
+pub(super) struct Lifecycle {
+    phase: Phase,
+    is_opener: bool,
+    /// This end's ID for the channel, or 0 while the channel is in no session.
+    local_id: u32,
+    /// The peer's ID for the channel, or 0 until it is known.
+    remote_id: u32,
+    /// The peer's end is known to be open. An acceptor learns this from the first chunk that
+    /// comes after its `Accept`. Until then, a chunk on another queue could overtake the `Accept`.
+    is_peer_open: bool,
+
+    /// The address that the `Open` names, which the peer has to have.
+    expected_address: Option<Gid>,
+    /// The peer has answered that it does not have `expected_address`.
+    is_misdirected: bool,
+    open_deadline: Time,
+    /// The error with which the channel ends if `open_deadline` passes.
+    open_error: Error,
+
+    open_due: bool,
+    accept_due: bool,
+    close_due: bool,
+
+    /// The status for this end's `Close`.
+    close_reason: Option<Error>,
+    /// The error for this end's client. The first one is kept.
+    error: Option<Error>,
+    has_peer_closed: bool,
+    has_peer_reset: bool,
+    /// Ticks spent in [`Phase::Closing`].
+    closing_ticks: u8,
+    /// Every record that was sent has its final outcome, so acknowledgements are ignored.
+    are_outcomes_final: bool,
+}
+
+impl Lifecycle {
+    /// `phase` is [`Phase::Opening`] for the opener, and [`Phase::Offered`] for the acceptor.
+    pub(super) fn new(phase: Phase, remote_id: u32, open_deadline: Time) -> Self {
+        let is_opener = phase == Phase::Opening;
+        Self {
+            phase,
+            is_opener,
+            local_id: 0,
+            remote_id,
+            is_peer_open: is_opener,
+            expected_address: None,
+            is_misdirected: false,
+            open_deadline,
+            open_error: Error::TimedOut,
+            open_due: false,
+            accept_due: false,
+            close_due: false,
+            close_reason: None,
+            error: None,
+            has_peer_closed: false,
+            has_peer_reset: false,
+            closing_ticks: 0,
+            are_outcomes_final: false,
+        }
+    }
+
+    pub(super) fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.phase == Phase::Open
+    }
+
+    pub(super) fn is_opener(&self) -> bool {
+        self.is_opener
+    }
+
+    pub(super) fn local_id(&self) -> u32 {
+        self.local_id
+    }
+
+    pub(super) fn remote_id(&self) -> u32 {
+        self.remote_id
+    }
+
+    pub(super) fn is_peer_open(&self) -> bool {
+        self.is_peer_open
+    }
+
+    pub(super) fn has_peer_closed(&self) -> bool {
+        self.has_peer_closed
+    }
+
+    pub(super) fn has_peer_reset(&self) -> bool {
+        self.has_peer_reset
+    }
+
+    pub(super) fn are_outcomes_final(&self) -> bool {
+        self.are_outcomes_final
+    }
+
+    pub(super) fn join_session(&mut self, local_id: u32) {
+        self.local_id = local_id;
+        self.open_due = self.phase == Phase::Opening;
+    }
+
+    /// Gives up the local ID. Returns whether the peer has to be sent a `Reset`.
+    pub(super) fn leave_session(&mut self) -> bool {
+        self.local_id = 0;
+        self.phase == Phase::Gone && !self.has_peer_reset
+    }
+
+    pub(super) fn expect_address(&mut self, address: Option<Gid>) {
+        self.expected_address = address;
+        self.is_misdirected = false;
+    }
+
+    /// The expected address, if the peer has refused the `Open` because it does not have it.
+    pub(super) fn misdirected_address(&self) -> Option<Gid> {
+        self.expected_address
+            .filter(|_| self.is_misdirected && self.phase == Phase::Opening)
+    }
+
+    /// The time at which the open fails, while the channel is still opening.
+    pub(super) fn open_deadline(&self) -> Option<Time> {
+        (self.phase == Phase::Opening).then_some(self.open_deadline)
+    }
+
+    pub(super) fn open_error(&self) -> Error {
+        self.open_error
+    }
+
+    pub(super) fn set_open_error(&mut self, error: Error) {
+        self.open_error = error;
+    }
+
+    /// Records that the service has accepted the channel.
+    pub(super) fn accept(&mut self) {
+        // The channel may have started to close during the service's callback.
+        if self.phase == Phase::Offered {
+            self.phase = Phase::Open;
+        }
+        self.accept_due = true;
+    }
+
+    /// Handles the peer's `Accept`. `window` is the window that this end has asked for.
+    pub(super) fn handle_accept(
+        &mut self,
+        accept: &Accept,
+        window: u32,
+    ) -> Result<AcceptResult, Violation> {
+        let from = accept.from.get();
+        require(self.is_opener && from != 0, "acceptance of nothing")?;
+        if self.phase != Phase::Opening {
+            return Ok(if from == self.remote_id {
+                AcceptResult::Repeated
+            } else {
+                AcceptResult::PeerForgot
+            });
+        }
+        let is_in_range = (WINDOW_MIN..=window).contains(&accept.window.get());
+        require(is_in_range, "window out of range")?;
+        self.phase = Phase::Open;
+        self.remote_id = from;
+        self.open_due = false;
+        Ok(AcceptResult::Opened)
+    }
+
+    /// Records that a chunk has arrived. Returns whether it is the first proof that the peer's end
+    /// is open.
+    pub(super) fn confirm_peer_open(&mut self) -> bool {
+        self.is_open() && !replace(&mut self.is_peer_open, true)
+    }
+
+    /// Enters [`Phase::Closing`], with `reason` as the status of the `Close`. Returns false if the
+    /// channel was already closing or gone.
+    pub(super) fn start_close(&mut self, reason: Error) -> bool {
+        if self.phase >= Phase::Closing {
+            return false;
+        }
+        // Until the peer has answered, there is no ID to send a `Close` to.
+        self.phase = if self.phase == Phase::Opening && self.remote_id == 0 {
+            Phase::Gone
+        } else {
+            Phase::Closing
+        };
+        self.close_reason = Some(reason);
+        self.open_due = false;
+        self.close_due = true;
+        true
+    }
+
+    /// Records the error for the client, unless there already is one.
+    pub(super) fn set_error(&mut self, error: Error) {
+        self.error.get_or_insert(error);
+    }
+
+    /// The error with which the client is told that the channel has ended.
+    pub(super) fn error(&self) -> Error {
+        self.error.unwrap_or(Error::Reset)
+    }
+
+    /// Stops waiting for the peer's part of the close handshake.
+    pub(super) fn set_gone(&mut self) {
+        self.phase = Phase::Gone;
+    }
+
+    pub(super) fn handle_reset(&mut self) {
+        self.has_peer_reset = true;
+    }
+
+    /// The first of three steps for the peer's `Close`. Returns whether the chunk ends the channel.
+    pub(super) fn screen_close(&mut self, close: &Close) -> bool {
+        if self.phase != Phase::Opening {
+            // Ignore the refusal of a copy of an `Open` that was accepted on another lane.
+            return !(self.is_opener && close.from == 0 && close.flags.get() & SEEN != 0);
+        }
+        // The host will try the expected address in another session.
+        if self.expected_address.is_some() && close.status.get() == Error::Moved.code() {
+            self.is_misdirected = true;
+            return false;
+        }
+        self.remote_id = close.from.get();
+        true
+    }
+
+    /// The second step, once the `Close`'s final acknowledgement has proved valid.
+    pub(super) fn record_close(&mut self, close: &Close) {
+        self.set_error(Error::from_code(close.status.get()).unwrap_or(Error::Closed));
+        self.has_peer_closed = true;
+    }
+
+    /// The third step, once this end has started to close too.
+    pub(super) fn answer_close(&mut self, close: &Close) {
+        if close.flags.get() & SEEN == 0 {
+            self.close_due = true;
+        } else {
+            self.phase = Phase::Gone;
+        }
+    }
+
+    /// Returns true the first time, when the caller has to give the remaining outcomes.
+    pub(super) fn make_outcomes_final(&mut self) -> bool {
+        !replace(&mut self.are_outcomes_final, true)
+    }
+
+    /// Counts a tick. Returns whether the close handshake has timed out.
+    pub(super) fn tick(&mut self) -> bool {
+        if self.phase != Phase::Closing {
+            return false;
+        }
+        self.closing_ticks += 1;
+        self.closing_ticks > HANDSHAKE_TICKS
+    }
+
+    /// Schedules the `Open` or `Accept` again, since it may have been lost with its queue.
+    /// `is_accepted` says whether the service has accepted the channel.
+    pub(super) fn retransmit_handshake(&mut self, is_accepted: bool) {
+        self.open_due = self.phase == Phase::Opening;
+        self.accept_due = !self.is_opener && is_accepted;
+    }
+
+    /// Schedules the `Close` again, if the channel is closing.
+    pub(super) fn retransmit_close(&mut self) {
+        self.close_due = self.phase == Phase::Closing;
+    }
+
+    pub(super) fn is_open_due(&self) -> bool {
+        self.open_due
+    }
+
+    pub(super) fn is_accept_due(&self) -> bool {
+        self.accept_due
+    }
+
+    pub(super) fn is_close_due(&self) -> bool {
+        self.close_due && self.phase == Phase::Closing
+    }
+
+    pub(super) fn transmit_open(&mut self, config: &Config, frame: &mut Writer<'_>) -> Option<()> {
+        let open = Open {
+            window: config.window.into(),
+            flags: handshake_flags(config).into(),
+            service: config.service.0,
+        };
+        let address = self.expected_address.as_ref().map_or(&[][..], |gid| &gid.0);
+        let room = frame.put_with(self.local_id, &open, address.len())?;
+        room.copy_from_slice(address);
+        self.open_due = false;
+        Some(())
+    }
+
+    pub(super) fn transmit_accept(
+        &mut self,
+        config: &Config,
+        frame: &mut Writer<'_>,
+    ) -> Option<()> {
+        let accept = Accept {
+            from: self.local_id.into(),
+            window: config.window.into(),
+            flags: handshake_flags(config).into(),
+            reserved: 0.into(),
+        };
+        frame.put(self.remote_id, &accept)?;
+        self.accept_due = false;
+        Some(())
+    }
+
+    /// `taken` is the final offset up to which this end's client has taken records.
+    pub(super) fn transmit_close(&mut self, taken: u64, frame: &mut Writer<'_>) -> Option<()> {
+        let close = Close {
+            taken: taken.into(),
+            from: self.local_id.into(),
+            status: self.close_reason.unwrap_or(Error::Closed).code().into(),
+            flags: (u16::from(self.has_peer_closed) * SEEN).into(),
+        };
+        frame.put(self.remote_id, &close)?;
+        self.close_due = false;
+        Some(())
+    }
+}
+
+/// The flags of an `Open` or an `Accept`.
+fn handshake_flags(config: &Config) -> u32 {
+    u32::from(config.reserve) * RESERVE
+}

@@ -1,0 +1,243 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One operation's progress in the eager transfer of bulk data, which the module `bulk` describes.
+
+use crate::proto::msg::device::{Device, Dma, Job, MrId};
+use crate::proto::msg::set::QueueSet;
+use crate::proto::msg::{Memory, HANDSHAKE_TICKS};
+use core::mem::take;
+
+/// Which of an operation's two keys is meant.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum KeyRole {
+    /// The key with which the peer reads the operation's bulk data.
+    Bulk,
+    /// The key with which the peer writes the bulk data of a request's reply.
+    Reply,
+}
+
+/// Names a key that this end has lent. The peer's `Release` and the device's completion repeat it.
+#[derive(Clone, Copy)]
+pub(crate) struct KeyHandle(pub(crate) u16);
+
+impl KeyHandle {
+    pub(crate) fn new(op_index: u16, role: KeyRole) -> Self {
+        Self(2 * op_index + role as u16)
+    }
+
+    pub(crate) fn op_index(self) -> u16 {
+        self.0 / 2
+    }
+
+    pub(crate) fn role(self) -> KeyRole {
+        if self.0 % 2 == 0 {
+            KeyRole::Bulk
+        } else {
+            KeyRole::Reply
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum KeyState {
+    /// The peer may use the key.
+    Lent,
+    /// The peer has given the key back, and the device has yet to be told to invalidate it.
+    Returned,
+    /// The device is invalidating the key.
+    Reclaiming,
+}
+
+/// Memory of an operation that has been lent to the peer by a `Key` chunk.
+#[derive(Clone, Copy)]
+struct LentKey {
+    mr: MrId,
+    rkey: u32,
+    queue: u8,
+    state: KeyState,
+}
+
+impl LentKey {
+    fn is(&self, state: KeyState, queue: usize) -> bool {
+        self.state == state && usize::from(self.queue) == queue
+    }
+}
+
+/// The keys that an operation has lent, and the bulk data that it has sent or received eagerly.
+#[derive(Default)]
+pub(crate) struct EagerState {
+    /// Indexed by [`KeyRole`].
+    keys: [Option<LentKey>; 2],
+    /// The operation's bulk data is sent in `Bulk` chunks.
+    is_copied: bool,
+    /// The bulk bytes that have been put in `Bulk` chunks, or for which a write has been posted.
+    bytes_sent: u32,
+    /// For a reply, the RDMA WRITEs in flight, and the queue that they are on.
+    writes: u16,
+    write_queue: u8,
+    /// Ticks for which the operation has waited to get its memory back.
+    recall_ticks: u8,
+    /// For a request, the offset of its reply's record, and how many of that reply's first bulk
+    /// bytes have arrived.
+    reply_received: Option<(u64, u32)>,
+}
+
+impl EagerState {
+    /// Whether no key and no write lets a device access the operation's memory.
+    pub(crate) fn is_quiescent(&self) -> bool {
+        self.writes == 0 && self.keys.iter().all(Option::is_none)
+    }
+
+    pub(crate) fn is_copied(&self) -> bool {
+        self.is_copied
+    }
+
+    pub(crate) fn set_copied(&mut self, is_copied: bool) {
+        self.is_copied = is_copied;
+    }
+
+    pub(crate) fn take_copied(&mut self) -> bool {
+        take(&mut self.is_copied)
+    }
+
+    pub(crate) fn bytes_sent(&self) -> u32 {
+        self.bytes_sent
+    }
+
+    pub(crate) fn on_bytes_copied(&mut self, len: u32) {
+        self.bytes_sent += len;
+    }
+
+    pub(crate) fn on_write_posted(&mut self, queue: usize, len: u32) {
+        self.bytes_sent += len;
+        self.writes += 1;
+        self.write_queue = queue as u8;
+    }
+
+    pub(crate) fn on_write_completed(&mut self) {
+        self.writes = self.writes.saturating_sub(1);
+    }
+
+    pub(crate) fn has_key(&self, role: KeyRole) -> bool {
+        self.keys[role as usize].is_some()
+    }
+
+    pub(crate) fn on_key_lent(&mut self, role: KeyRole, mr: MrId, rkey: u32, queue: usize) {
+        self.keys[role as usize] = Some(LentKey {
+            mr,
+            rkey,
+            queue: queue as u8,
+            state: KeyState::Lent,
+        });
+    }
+
+    /// The queue on which the peer may use a key. The set is empty if the key is not lent.
+    pub(crate) fn lent_on(&self, role: KeyRole) -> QueueSet {
+        let lent = self.keys[role as usize].filter(|key| key.state == KeyState::Lent);
+        lent.map_or(QueueSet::NONE, |key| QueueSet::of(key.queue.into()))
+    }
+
+    /// Whether a key is lent on this queue under this rkey.
+    pub(crate) fn is_lent(&self, role: KeyRole, queue: usize, rkey: u32) -> bool {
+        self.keys[role as usize]
+            .is_some_and(|key| key.is(KeyState::Lent, queue) && key.rkey == rkey)
+    }
+
+    /// Marks the keys that are lent on a queue as returned. Returns whether there were any.
+    pub(crate) fn mark_returned(&mut self, queue: usize) -> bool {
+        let mut has_returned = false;
+        for key in self.keys.iter_mut().flatten() {
+            if key.is(KeyState::Lent, queue) {
+                key.state = KeyState::Returned;
+                has_returned = true;
+            }
+        }
+        has_returned
+    }
+
+    /// Tells the device to invalidate a key. Unless that is done at once, the key stays until
+    /// [`Self::on_key_reclaimed`].
+    pub(crate) fn reclaim<M, D: Device<M>>(&mut self, handle: KeyHandle, dma: &mut Dma<'_, D>) {
+        let token = dma.token(Job::Key(handle.0));
+        self.keys[handle.role() as usize].take_if(|key| {
+            key.state = KeyState::Reclaiming;
+            dma.device.reclaim(key.mr, token)
+        });
+    }
+
+    /// Reclaims the keys that [`Self::mark_returned`] has marked on the queue of `dma`.
+    pub(crate) fn reclaim_returned<M, D: Device<M>>(
+        &mut self,
+        op_index: u16,
+        dma: &mut Dma<'_, D>,
+    ) {
+        for role in [KeyRole::Bulk, KeyRole::Reply] {
+            if self.keys[role as usize].is_some_and(|key| key.is(KeyState::Returned, dma.queue)) {
+                self.reclaim(KeyHandle::new(op_index, role), dma);
+            }
+        }
+    }
+
+    pub(crate) fn on_key_reclaimed(&mut self, role: KeyRole) {
+        self.keys[role as usize] = None;
+    }
+
+    /// The number of first bulk bytes that have arrived for the reply whose record is at `record`.
+    pub(crate) fn reply_received(&self, record: u64) -> u32 {
+        match self.reply_received {
+            Some((offset, len)) if offset == record => len,
+            _ => 0,
+        }
+    }
+
+    /// Records that the peer has written `len` bytes for the reply whose record is at `record`.
+    pub(crate) fn on_reply_written(&mut self, record: u64, len: u32) {
+        self.reply_received = Some((record, len));
+    }
+
+    /// Copies the bytes of a reply's `Bulk` chunk to `offset` in the request's reply buffer.
+    ///
+    /// The bytes are dropped unless they continue the previous chunk's and the CPU may write to the
+    /// buffer. Whatever is dropped is borrowed later.
+    pub(crate) fn store_reply_bulk<M: Memory>(
+        &mut self,
+        buffer: &M,
+        record: u64,
+        offset: u32,
+        bytes: &[u8],
+    ) {
+        let is_next = self.reply_received.unwrap_or((record, 0)) == (record, offset);
+        let is_small = buffer.size() <= M::COPIED_MAX;
+        if is_next && is_small && !self.has_key(KeyRole::Reply) && buffer.is_copyable() {
+            buffer.write(offset, bytes);
+            let len = buffer.size().min(offset + bytes.len() as u32);
+            self.reply_received = Some((record, len));
+        }
+    }
+
+    /// Forgets the keys and the writes of a queue, whose MRs have been destroyed with it.
+    pub(crate) fn handle_queue_down(&mut self, queue: usize) {
+        for key in &mut self.keys {
+            key.take_if(|key| usize::from(key.queue) == queue);
+        }
+        if usize::from(self.write_queue) == queue {
+            self.writes = 0;
+        }
+    }
+
+    /// The queues on which a key or a write lets a device access the operation's memory.
+    pub(crate) fn queues_in_use(&self) -> QueueSet {
+        let key_queues = self.keys.iter().flatten().map(|key| key.queue);
+        key_queues
+            .chain((self.writes > 0).then_some(self.write_queue))
+            .fold(QueueSet::NONE, |set, queue| {
+                set | QueueSet::of(queue.into())
+            })
+    }
+
+    /// Counts a tick spent waiting for the operation's memory. Returns whether that is overdue.
+    pub(crate) fn tick_recall(&mut self) -> bool {
+        self.recall_ticks = self.recall_ticks.saturating_add(1);
+        self.recall_ticks > HANDSHAKE_TICKS
+    }
+}

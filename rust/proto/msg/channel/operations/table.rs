@@ -1,0 +1,259 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The table that holds a channel's operations.
+
+use super::eager::EagerState;
+use super::pending::{Action, Completion, OpKind, PendingOp, Stage};
+use super::request_id::{new_request_id, operation_index};
+use crate::proto::msg::{Error, Host, Memory as _, Operation as _, Time};
+use core::mem::{replace, swap};
+use core::ops::Range;
+
+const STAGES: usize = Stage::Completed as usize + 1;
+
+/// An element of the table. It is on the list of its operation's stage, or on the free list.
+struct ListNode<O> {
+    op: Option<PendingOp<O>>,
+    previous: Option<u16>,
+    next: Option<u16>,
+}
+
+/// A doubly linked list of table indices.
+#[derive(Clone, Copy, Default)]
+struct StageList {
+    first: Option<u16>,
+    last: Option<u16>,
+}
+
+/// The memory for a table, allocated with no lock held and given to [`Operations::swap_storage`].
+pub(crate) struct OpStorage<H: Host>(H::Array<ListNode<H::Op>>);
+
+impl<H: Host> OpStorage<H> {
+    /// Allocates `len` elements, linked into a free list.
+    pub(crate) fn new(len: usize) -> Result<Self, Error> {
+        let mut successors = 1..len as u16;
+        let nodes = H::array(len, || ListNode {
+            op: None,
+            previous: None,
+            next: successors.next(),
+        });
+        nodes.map(Self)
+    }
+}
+
+/// A channel's operations, each named by its index in this table.
+///
+/// The table is allocated in advance, so submitting an operation allocates nothing. There is one
+/// list for each [`Stage`], in the order in which operations entered the stage.
+///
+/// Replies have a quota apart from the operations that this end initiates. An end whose own
+/// requests have used up its depth can therefore still answer the peer's.
+pub(crate) struct Operations<H: Host> {
+    nodes: H::Array<ListNode<H::Op>>,
+    lists: [StageList; STAGES],
+    /// The head of the free list, which is linked by `next`.
+    free: Option<u16>,
+    /// The number of initiated operations and the number of replies, indexed by `is_reply`.
+    counts: [u32; 2],
+    /// The limit for each of `counts`.
+    depth: u32,
+    /// The serial number of the latest operation, and that of the latest write.
+    last_serial: u64,
+    last_write_serial: u64,
+}
+
+impl<H: Host> Operations<H> {
+    /// Returns a table with no storage.
+    pub(crate) fn new(depth: u32) -> Self {
+        Self {
+            nodes: Default::default(),
+            lists: Default::default(),
+            free: None,
+            counts: [0; 2],
+            depth,
+            last_serial: 0,
+            last_write_serial: 0,
+        }
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Moves to `storage`, and leaves the old storage there. Operations keep their indices, so a
+    /// table that is not empty can only grow, and ignores storage that is not larger.
+    pub(crate) fn swap_storage(&mut self, storage: &mut OpStorage<H>) {
+        let nodes = &mut storage.0;
+        let old_len = self.nodes.len();
+        if self.is_empty() {
+            self.free = (!nodes.is_empty()).then_some(0);
+        } else if old_len < nodes.len() {
+            nodes[..old_len].swap_with_slice(&mut self.nodes);
+            // Put the added elements, which are already linked, at the front of the free list.
+            let last = nodes.len() - 1;
+            nodes[last].next = self.free.replace(old_len as u16);
+        } else {
+            return;
+        }
+        swap(&mut self.nodes, nodes);
+    }
+
+    pub(crate) fn len(&self) -> u32 {
+        self.counts[0] + self.counts[1]
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The number of operations that are not replies.
+    pub(crate) fn initiated(&self) -> u32 {
+        self.counts[0]
+    }
+
+    pub(crate) fn last_write_serial(&self) -> u64 {
+        self.last_write_serial
+    }
+
+    /// Whether the quota allows another reply, or another operation that is not a reply.
+    pub(crate) fn is_within_depth(&self, is_reply: bool) -> bool {
+        self.counts[usize::from(is_reply)] < self.depth
+    }
+
+    /// Whether both the quota and the storage allow another operation.
+    pub(crate) fn has_room(&self, is_reply: bool) -> bool {
+        self.is_within_depth(is_reply) && self.free.is_some()
+    }
+
+    pub(crate) fn has_any(&self, stage: Stage) -> bool {
+        self.lists[stage as usize].first.is_some()
+    }
+
+    pub(crate) fn get(&self, index: u16) -> Option<&PendingOp<H::Op>> {
+        self.nodes.get(usize::from(index))?.op.as_ref()
+    }
+
+    pub(crate) fn get_mut(&mut self, index: u16) -> Option<&mut PendingOp<H::Op>> {
+        self.nodes.get_mut(usize::from(index))?.op.as_mut()
+    }
+
+    /// The oldest operation in a stage, with its index.
+    pub(crate) fn first(&self, stage: Stage) -> Option<(u16, &PendingOp<H::Op>)> {
+        let index = self.lists[stage as usize].first?;
+        Some((index, self.get(index)?))
+    }
+
+    /// The operations in a stage with their indices, oldest first.
+    pub(crate) fn in_stage(&self, stage: Stage) -> impl Iterator<Item = (u16, &PendingOp<H::Op>)> {
+        let first = self.lists[stage as usize].first;
+        core::iter::successors(first, |&index| self.nodes[usize::from(index)].next)
+            .filter_map(|index| Some((index, self.get(index)?)))
+    }
+
+    /// All operations with their indices. This scans the whole table.
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (u16, &mut PendingOp<H::Op>)> {
+        let nodes = (0..).zip(self.nodes.iter_mut());
+        nodes.filter_map(|(index, node)| Some((index, node.op.as_mut()?)))
+    }
+
+    /// All indices of the table, whether or not they are in use.
+    pub(crate) fn indices(&self) -> Range<u16> {
+        0..self.nodes.len() as u16
+    }
+
+    /// The request that has this ID, with its index, if the request still waits for its reply.
+    pub(crate) fn find_request(&self, request: u64) -> Option<(u16, &PendingOp<H::Op>)> {
+        let index = operation_index(request);
+        let op = self.get(index)?;
+        let is_waiting = op.kind == OpKind::Request && op.stage != Stage::Completed;
+        (is_waiting && op.id == request).then_some((index, op))
+    }
+
+    /// Adds an operation in its first stage, and returns its index. The caller has checked
+    /// [`Self::has_room`].
+    pub(crate) fn insert(&mut self, action: Action, payload: H::Op, deadline: Time) -> Option<u16> {
+        let index = self.free?;
+        let kind = OpKind::of(action);
+        let stage = kind.first_stage();
+        self.free = self.node(index).next;
+        self.counts[usize::from(kind == OpKind::Reply)] += 1;
+        self.last_serial += 1;
+        let serial = self.last_serial;
+        if kind == OpKind::Write {
+            self.last_write_serial = serial;
+        }
+        let (id, offset) = match action {
+            Action::Send => (0, None),
+            Action::Request => {
+                let reply_room = payload.reply_bulk().size();
+                (new_request_id(index, serial, reply_room), None)
+            }
+            Action::Reply { request } => (request, None),
+            Action::Read { key, offset } | Action::Write { key, offset } => (key, Some(offset)),
+        };
+        self.link(index, stage);
+        self.node(index).op = Some(PendingOp {
+            payload,
+            eager: EagerState::default(),
+            kind,
+            stage,
+            deadline,
+            serial,
+            id,
+            offset,
+            result: Completion::SUCCESS,
+        });
+        Some(index)
+    }
+
+    /// Moves an operation to the end of a stage's list.
+    pub(crate) fn set_stage(&mut self, index: u16, stage: Stage) {
+        if let Some(op) = self.get_mut(index) {
+            let old_stage = replace(&mut op.stage, stage);
+            self.unlink(index, old_stage);
+            self.link(index, stage);
+        }
+    }
+
+    pub(crate) fn complete(&mut self, index: u16, result: Completion) {
+        if let Some(op) = self.get_mut(index) {
+            op.result = result;
+            self.set_stage(index, Stage::Completed);
+        }
+    }
+
+    pub(crate) fn remove(&mut self, index: u16) -> Option<PendingOp<H::Op>> {
+        let op = self.node(index).op.take()?;
+        self.unlink(index, op.stage);
+        self.counts[usize::from(op.kind == OpKind::Reply)] -= 1;
+        self.node(index).next = self.free.replace(index);
+        Some(op)
+    }
+
+    fn node(&mut self, index: u16) -> &mut ListNode<H::Op> {
+        &mut self.nodes[usize::from(index)]
+    }
+
+    fn link(&mut self, index: u16, stage: Stage) {
+        let last = self.lists[stage as usize].last.replace(index);
+        let node = self.node(index);
+        node.previous = last;
+        node.next = None;
+        match last {
+            Some(last) => self.node(last).next = Some(index),
+            None => self.lists[stage as usize].first = Some(index),
+        }
+    }
+
+    fn unlink(&mut self, index: u16, stage: Stage) {
+        let ListNode { previous, next, .. } = *self.node(index);
+        match previous {
+            Some(previous) => self.node(previous).next = next,
+            None => self.lists[stage as usize].first = next,
+        }
+        match next {
+            Some(next) => self.node(next).previous = previous,
+            None => self.lists[stage as usize].last = previous,
+        }
+    }
+}

@@ -1,0 +1,620 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a channel's queues call: with chunks and completions, and to fill their frames.
+//!
+//! The calling queue holds its own lock and the channel's, and may be in softirq context. `queue`
+//! is always the index that the calling queue has in this channel.
+
+use super::bulk::EagerError;
+use super::callbacks::Callbacks;
+use super::events::{DueEvent, Incoming, Verdict};
+use super::lifecycle::Phase;
+use super::operations::Stage;
+use super::stream::{Record, RecordKind};
+use super::wakes::{Request, Urgency};
+use super::Channel;
+use crate::proto::msg::device::{Claim, Device, Dma, Done, Job, Refusal};
+use crate::proto::msg::frame::{Bulk as BulkChunk, Chunk, Lend, LoneData, Writer};
+use crate::proto::msg::set::QueueSet;
+use crate::proto::msg::{place_of, require, Error, Host, Violation};
+
+/// What a queue has to do after it has given a chunk to a channel.
+pub(crate) enum Sequel<H: Host> {
+    /// Nothing.
+    None,
+    /// Send this refusal of a `Borrow` to the channel that has this ID at the peer. The channel has
+    /// no bulk tables in which to keep the refusal.
+    Answer(u32, Lend),
+    /// Let the host deliver this message from the receive buffer, and then call
+    /// [`Channel::delivered`].
+    Deliver(Callbacks<H>, Incoming),
+}
+
+/// What has become of a message that was received on the fast path.
+pub(crate) enum Arrival<H: Host> {
+    /// The message is in the inbound ring, and the client has been woken or is awake.
+    Stored,
+    /// The host has to deliver the message from the receive buffer, and then to call
+    /// [`Channel::delivered`].
+    Deliver(Callbacks<H>),
+}
+
+/// What a channel needs from the queue that has just called it.
+pub(crate) struct QueueNeeds {
+    pub(crate) urgency: Urgency,
+    /// The device has refused work, and the queue has to call [`Channel::work`] again later.
+    pub(crate) refusal: Option<Refusal>,
+    /// Once the queue's lock is dropped, the host has to make atomic callbacks or to pass a
+    /// [`Request`] to another queue.
+    pub(crate) attention: bool,
+}
+
+/// Input: chunks and completions.
+impl<H: Host> Channel<H> {
+    /// The fast path for a frame that holds one plain message and perhaps an `Ack` before it.
+    ///
+    /// On `None`, the queue gives the same chunks to [`Self::receive`], which also finds any
+    /// violation. Handling the `Ack` twice does no harm.
+    pub(crate) fn receive_short(
+        &mut self,
+        queue: usize,
+        data: &LoneData<'_>,
+    ) -> Option<Arrival<H>> {
+        debug_assert!(!self.is_stream_only || self.check_stream_only());
+        let is_head = data.offset == self.inbound.received() && self.inbound.backlog() == 0;
+        // With no operations and no outcomes to report, an `Ack` only frees room in the window.
+        let is_ack_simple = self.operations.is_empty() && !self.config.confirm && self.is_steady();
+        if !(self.is_stream_only && self.queues.is_home(queue) && is_head && is_ack_simple)
+            || self.delivery.is_stalled()
+        {
+            return None;
+        }
+        if let Some(taken) = data.taken {
+            self.outbound.acknowledge(taken).ok()?;
+        }
+        let arrival = match self.start_callbacks(true) {
+            Some(callbacks) => {
+                self.delivery.start(0);
+                Arrival::Deliver(callbacks)
+            }
+            None => {
+                self.inbound.store_record(data.bytes)?;
+                self.wakes.client |= self.client.wake();
+                Arrival::Stored
+            }
+        };
+        self.took_fast_path = true;
+        Some(arrival)
+    }
+
+    /// Handles a chunk that the session need not see. `rest` is the part of the chunk's body after
+    /// its fixed members. A violation ends the channel.
+    pub(crate) fn receive<D: Device<H::Memory>>(
+        &mut self,
+        queue: usize,
+        device: &mut D,
+        (chunk, rest): (&Chunk, &[u8]),
+    ) -> Result<Sequel<H>, Violation> {
+        let is_usual =
+            self.lifecycle.is_open() && self.lifecycle.is_peer_open() && self.queues.is_home(queue);
+        if !is_usual {
+            self.update_route_from_chunk(queue, chunk);
+            // The peer's `Reset` has overtaken this chunk on another queue.
+            if self.lifecycle.has_peer_reset() {
+                return Ok(Sequel::None);
+            }
+        }
+        let phase = self.lifecycle.phase();
+        let result = match chunk {
+            Chunk::Data(data) if phase == Phase::Open => self.handle_data(data.offset.get(), rest),
+            Chunk::Ack(ack) if phase >= Phase::Open => {
+                self.handle_ack(ack.taken.get()).map(|()| Sequel::None)
+            }
+            Chunk::Bulk(bulk) if phase >= Phase::Open && self.bulk.has_keys() => {
+                self.handle_bulk(bulk, rest).map(|()| Sequel::None)
+            }
+            _ => self.handle_other_chunk(queue, device, chunk),
+        };
+        result.inspect_err(|_| self.lose(Error::Protocol))
+    }
+
+    /// Starts what a run of calls to [`Self::receive`] has made possible.
+    pub(crate) fn received<D: Device<H::Memory>>(&mut self, queue: usize, device: &mut D) {
+        self.advance();
+        self.work(queue, device);
+    }
+
+    /// Lets an acceptor learn from a chunk that the opener's end is open, and which queue carries
+    /// the opener's stream. The acceptor moves its own stream to that queue.
+    fn update_route_from_chunk(&mut self, queue: usize, chunk: &Chunk) {
+        if self.lifecycle.confirm_peer_open() {
+            self.update_borrower_route();
+        }
+        let mut route = self.queues.route();
+        let is_stream = matches!(chunk, Chunk::Data(_) | Chunk::Ack(_));
+        if is_stream && !self.lifecycle.is_opener() && self.ready_among(route.usable).has(queue) {
+            route.home = QueueSet::of(queue);
+            self.set_route(route);
+        }
+    }
+
+    fn handle_data(&mut self, offset: u64, bytes: &[u8]) -> Result<Sequel<H>, Violation> {
+        if self.config.atomic {
+            if let Some((callbacks, message)) = self.start_direct_delivery(offset, bytes) {
+                return Ok(Sequel::Deliver(callbacks, message));
+            }
+        }
+        self.store_data(offset, bytes).map(|()| Sequel::None)
+    }
+
+    fn store_data(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Violation> {
+        if !self.inbound.store(offset, bytes, self.config.window)? {
+            self.resizer.grow_inbound(&self.inbound, &self.config);
+        }
+        Ok(())
+    }
+
+    /// Starts to deliver a record from the receive buffer, with no copy. The `bytes` have to be
+    /// exactly the next message or request, without bulk data, and no other event may be due.
+    fn start_direct_delivery(
+        &mut self,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Option<(Callbacks<H>, Incoming)> {
+        let is_head = offset == self.inbound.taken() && offset == self.inbound.received();
+        let is_client_idle = !self.client.is_awake()
+            && !self.delivery.is_stalled()
+            && self.is_steady()
+            && !self.operations.has_any(Stage::Completed);
+        if !is_head || !is_client_idle {
+            return None;
+        }
+        let (record, request) = Record::parse(bytes)?;
+        let is_for_client = match record.kind {
+            RecordKind::Message => true,
+            RecordKind::Request => request != 0,
+            RecordKind::Reply => false,
+        };
+        if !is_for_client || record.bulk_len > 0 || record.is_void() {
+            return None;
+        }
+        let callbacks = self.start_callbacks(true)?;
+        self.delivery.start(request);
+        Some((callbacks, Incoming::of_record(&record, request)))
+    }
+
+    /// Takes the client's verdict on a message that was delivered from the receive buffer. `bytes`
+    /// is the message's record in that buffer.
+    pub(crate) fn delivered(
+        &mut self,
+        verdict: Verdict<()>,
+        (message, bytes): (&Incoming, &[u8]),
+        callbacks: Callbacks<H>,
+    ) {
+        self.end_callbacks(callbacks);
+        self.delivery.finish();
+        let is_plain = verdict == Verdict::Take(()) && Record::plain_len(bytes).is_some();
+        if !is_plain || self.inbound.backlog() != 0 {
+            return self.finish_direct_delivery(verdict, bytes);
+        }
+        self.activity.count_received();
+        self.consume_head(&Record::plain(message.len));
+        self.took_fast_path = self.is_stream_only && !self.may_have_event();
+    }
+
+    /// The general case of [`Self::delivered`].
+    fn finish_direct_delivery(&mut self, verdict: Verdict<()>, bytes: &[u8]) {
+        match Record::parse(bytes) {
+            Some((record, _)) if verdict == Verdict::Take(()) => {
+                // Another queue may have brought the record again during the callback. If that copy
+                // had another size, the new head would lie inside a record.
+                if self
+                    .inbound
+                    .head()
+                    .is_some_and(|copy| copy.size() != record.size())
+                {
+                    self.lose(Error::Protocol);
+                }
+                self.activity.count_received();
+                self.consume_head(&record);
+            }
+            _ => {
+                // The receive buffer will be reused, so the record has to go into the ring. There
+                // can be no violation, since one valid record always fits the window.
+                let _ = self.store_data(self.inbound.taken(), bytes);
+                self.handle_not_taken(&verdict);
+            }
+        }
+    }
+
+    /// Whether a key or copied bulk data for the record at `record` can still be used. It cannot if
+    /// the record has overtaken it on another queue.
+    fn takes_eager_data(&self, record: u64) -> bool {
+        self.lifecycle.is_open() && record >= self.inbound.received()
+    }
+
+    fn handle_bulk(&mut self, chunk: &BulkChunk, rest: &[u8]) -> Result<(), Violation> {
+        let bytes = rest.get(..chunk.len.get() as usize);
+        let bytes = bytes.ok_or(Violation("truncated bulk data"))?;
+        if self.takes_eager_data(chunk.record.get()) {
+            self.bulk.handle_bulk(chunk, bytes, &mut self.operations);
+        }
+        Ok(())
+    }
+
+    fn handle_other_chunk<D: Device<H::Memory>>(
+        &mut self,
+        queue: usize,
+        device: &mut D,
+        chunk: &Chunk,
+    ) -> Result<Sequel<H>, Violation> {
+        require(self.lifecycle.phase() >= Phase::Open, "channel is not open")?;
+        match chunk {
+            // A closing channel delivers nothing more.
+            Chunk::Data(_) => {}
+            Chunk::Signal(signal) => self.signals.handle_signal(signal)?,
+            Chunk::SignalAck(ack) => self.signals.handle_ack(ack)?,
+            Chunk::Borrow(borrow) => {
+                if let Some(refusal) = self.bulk.lender.handle_borrow(queue, borrow)? {
+                    return Ok(Sequel::Answer(self.lifecycle.remote_id(), refusal));
+                }
+            }
+            Chunk::Return(chunk) => self.bulk.lender.handle_return(queue, chunk.slot.get())?,
+            Chunk::Lend(lend) => self.bulk.borrower.handle_lend(queue, lend)?,
+            Chunk::Recall(recall) => self.bulk.borrower.handle_recall(queue, recall.slot.get())?,
+            // All remaining kinds belong to the feature `KEYS`.
+            _ if !self.bulk.has_keys() => return Err(Violation("unknown kind of chunk")),
+            Chunk::Key(key) => {
+                let is_usable = self.takes_eager_data(key.record.get());
+                self.bulk.handle_key(queue, key, is_usable);
+            }
+            Chunk::Release(release) => {
+                let dma = &mut self.dma(queue, device);
+                self.bulk
+                    .handle_release(release, &mut self.operations, dma)?;
+                self.delivery.retry_reply();
+            }
+            Chunk::RecallKeys(_) => self.bulk.handle_recall_keys(queue),
+            Chunk::ReturnKeys(_) => self.bulk.handle_return_keys(queue, &mut self.operations)?,
+            Chunk::Rewind(rewind) => self.retransmit_from(rewind.offset.get()),
+            _ => {}
+        }
+        Ok(Sequel::None)
+    }
+
+    /// Handles the end of work that the channel has posted to a queue's device.
+    pub(crate) fn completed(&mut self, queue: usize, job: Job, done: Done) {
+        self.bulk
+            .handle_completion(queue, job, done, &mut self.operations);
+        match job {
+            _ if done == Done::Refused => {}
+            Job::Loan(_) => self.wakes.revokers = true,
+            Job::Key(_) => self.delivery.retry_reply(),
+            _ => {}
+        }
+        self.advance();
+    }
+}
+
+/// Output: work requests and chunks.
+impl<H: Host> Channel<H> {
+    fn dma<'a, D>(&self, queue: usize, device: &'a mut D) -> Dma<'a, D> {
+        Dma {
+            device,
+            queue,
+            place: place_of(self.lifecycle.local_id()) as u16,
+            claim: if self.queues.reserved().has(queue) {
+                Claim::Reserved
+            } else {
+                Claim::Needed
+            },
+        }
+    }
+
+    /// Posts whatever work the channel has for a queue's device, or that the device has refused.
+    pub(crate) fn work<D: Device<H::Memory>>(&mut self, queue: usize, device: &mut D) {
+        if (self.pending_work() | self.queues.blocked()).has(queue) {
+            self.post_work(queue, device);
+        }
+    }
+
+    fn post_work<D: Device<H::Memory>>(&mut self, queue: usize, device: &mut D) {
+        self.queues.unblock(queue);
+        let mut reserved = Ok(());
+        if self.pending_reservations().has(queue) {
+            reserved = device.reserve();
+            if reserved.is_ok() {
+                self.queues.mark_reserved(queue);
+                // The session prefers the queues that have the channel's reserve.
+                self.wakes.session = true;
+            }
+        }
+        let dma = &mut self.dma(queue, device);
+        if self.bulk.reclaim_keys(&mut self.operations, dma) {
+            self.delivery.retry_reply();
+        }
+        // The device may invalidate a returned loan at once, with no completion.
+        self.wakes.revokers |= self.bulk.lender.pending_work().has(queue);
+        let posted = self
+            .bulk
+            .post_work(&self.operations, self.lifecycle.is_open(), dma);
+        if let Err(refusal) = reserved.and(posted) {
+            self.queues.block(queue, refusal);
+        }
+        self.advance();
+    }
+
+    /// Adds the channel's chunks for a queue to a frame. Returns `None` if some did not fit.
+    pub(crate) fn transmit<D: Device<H::Memory>>(
+        &mut self,
+        queue: usize,
+        device: &mut D,
+        frame: &mut Writer<'_>,
+    ) -> Option<()> {
+        if !self.is_stream_only
+            || !self.queues.is_home(queue)
+            || self.operations.has_any(Stage::AwaitingEager)
+        {
+            return self.transmit_slow(queue, device, frame);
+        }
+        self.took_fast_path = true;
+        let remote_id = self.lifecycle.remote_id();
+        self.inbound.transmit_ack(remote_id, frame)?;
+        self.outbound
+            .transmit(remote_id, self.outbound.tail(), frame)
+    }
+
+    fn transmit_slow<D: Device<H::Memory>>(
+        &mut self,
+        queue: usize,
+        device: &mut D,
+        frame: &mut Writer<'_>,
+    ) -> Option<()> {
+        if !self.is_stream_only {
+            self.work(queue, device);
+            if !self.transmit_control(queue, frame)? {
+                return Some(());
+            }
+        }
+        if !self.queues.is_home(queue) {
+            return Some(());
+        }
+        let remote_id = self.lifecycle.remote_id();
+        self.inbound.transmit_ack(remote_id, frame)?;
+        self.inbound.transmit_rewind(remote_id, frame)?;
+        self.signals.transmit(remote_id, frame)?;
+
+        // Send the stream up to each record that has eager data, and then that data.
+        while let Some((index, op)) = self.operations.first(Stage::AwaitingEager) {
+            self.outbound
+                .transmit(remote_id, op.record_offset()?, frame)?;
+            let dma = &mut self.dma(queue, device);
+            let op = self.operations.get_mut(index)?;
+            match self.bulk.transmit_eager(index, op, remote_id, dma, frame) {
+                Ok(()) => self.operations.set_stage(index, Stage::AwaitingAck),
+                Err(EagerError::FrameFull) => return None,
+                Err(EagerError::Device(refusal)) => {
+                    self.queues.block(queue, refusal);
+                    return Some(());
+                }
+            }
+        }
+        self.outbound
+            .transmit(remote_id, self.outbound.tail(), frame)
+    }
+
+    /// Sends the chunks that open and close the channel, and those of loans and keys. Returns
+    /// whether the stream may be sent after them, or `None` if the frame is full.
+    fn transmit_control(&mut self, queue: usize, frame: &mut Writer<'_>) -> Option<bool> {
+        let is_home = self.queues.is_home(queue);
+        let remote_id = self.lifecycle.remote_id();
+        if self.is_finished() {
+            return Some(false);
+        }
+        if remote_id == 0 {
+            if is_home && self.may_send_open() {
+                self.lifecycle.transmit_open(&self.config, frame)?;
+            }
+            return Some(false);
+        }
+        // No other chunk of the channel may precede its `Accept`.
+        if self.lifecycle.is_accept_due() {
+            if !is_home || !self.is_provisioned() {
+                return Some(false);
+            }
+            self.lifecycle.transmit_accept(&self.config, frame)?;
+        }
+        self.bulk.transmit(queue, remote_id, frame)?;
+        if is_home && self.may_send_close() {
+            self.lifecycle.transmit_close(self.inbound.taken(), frame)?;
+        }
+        Some(self.lifecycle.is_open())
+    }
+
+    fn may_send_open(&self) -> bool {
+        self.lifecycle.is_open_due() && self.has_required_buffers()
+    }
+
+    /// A `Close` is final, so it waits for a callback that may yet take a message or accept the
+    /// channel.
+    fn may_send_close(&self) -> bool {
+        self.lifecycle.is_close_due()
+            && !self.delivery.is_delivering()
+            && !self.client.is_accepting()
+    }
+}
+
+/// Scheduling: how urgently the channel needs each queue.
+impl<H: Host> Channel<H> {
+    /// Ends a queue's call, and tells the queue what the channel now needs from it.
+    ///
+    /// With `may_call_back`, the queue's poller will make an atomic channel's callbacks, so the
+    /// host's thread is not woken for them.
+    pub(crate) fn report(&mut self, queue: usize, may_call_back: bool) -> QueueNeeds {
+        debug_assert!(!self.took_fast_path || self.check_stream_only());
+        if !self.took_fast_path || !self.queues.is_home(queue) {
+            return self.report_slow(queue, may_call_back);
+        }
+        let urgency = self.stream_urgency(self.outbound.tail());
+        self.queues.set_scheduled(queue, urgency);
+        QueueNeeds {
+            urgency,
+            refusal: None,
+            attention: false,
+        }
+    }
+
+    fn report_slow(&mut self, queue: usize, may_call_back: bool) -> QueueNeeds {
+        let (urgency, has_requests) = if self.check_stream_only() && self.queues.is_home(queue) {
+            (self.stream_urgency(self.outbound.tail()), false)
+        } else {
+            let urgent = self.urgent_queues();
+            let others = (urgent | self.queues.home()) - QueueSet::of(queue);
+            let has_requests = self.first_unscheduled(others, urgent).is_some();
+            (self.urgency_for(queue, urgent), has_requests)
+        };
+        self.queues.set_scheduled(queue, urgency);
+        self.took_fast_path = false;
+        let mut has_callbacks = false;
+        if may_call_back && self.config.atomic {
+            has_callbacks = !self.client.is_awake()
+                && self.may_have_event()
+                && self.due_event().is_some_and(DueEvent::is_traffic);
+            self.client.set_wake_deferred(has_callbacks);
+        }
+        QueueNeeds {
+            urgency,
+            refusal: self.queues.take_refusal(),
+            attention: has_callbacks || has_requests,
+        }
+    }
+
+    /// Returns a request for a queue that the channel needs more urgently than the queue knows.
+    /// Each request is returned once, and the host passes it on after it has dropped the lock.
+    pub fn poll_request(&mut self) -> Option<(H::QueueRef, Request)> {
+        // Atomic callbacks are brief. Waiting for their end lets all that they send share a frame.
+        if self.client.is_in_atomic_context() {
+            return None;
+        }
+        let (queue, urgency, is_last) = if self.is_stream_only {
+            let urgency = self.stream_urgency(self.outbound.tail());
+            (self.queues.home().first()?, urgency, true)
+        } else {
+            let urgent = self.urgent_queues();
+            let candidates = urgent | self.queues.home();
+            let (queue, urgency) = self.first_unscheduled(candidates, urgent)?;
+            let others = candidates - QueueSet::of(queue);
+            (
+                queue,
+                urgency,
+                self.first_unscheduled(others, urgent).is_none(),
+            )
+        };
+        let request = Request {
+            id: self.lifecycle.local_id(),
+            urgency,
+            is_last,
+        };
+        Some((self.queues.raise_scheduled(queue, urgency)?, request))
+    }
+
+    /// Computes the value that `is_stream_only` caches.
+    pub(super) fn check_stream_only(&self) -> bool {
+        let has_control = self.lifecycle.is_accept_due()
+            | self.inbound.is_rewind_due()
+            | self.signals.has_chunks();
+        let other_queues =
+            self.pending_work() | self.bulk.pending_chunks(QueueSet::NONE) | self.queues.blocked();
+        self.lifecycle.is_open()
+            && self.lifecycle.is_peer_open()
+            && !has_control
+            && other_queues.is_empty()
+    }
+
+    /// The queues that have yet to set MRs aside for a channel with [`Config::reserve`].
+    ///
+    /// [`Config::reserve`]: super::Config::reserve
+    fn pending_reservations(&self) -> QueueSet {
+        self.queues
+            .unreserved()
+            .when(self.config.reserve && self.lifecycle.is_open())
+    }
+
+    /// The queues for whose devices the channel has work.
+    fn pending_work(&self) -> QueueSet {
+        self.pending_reservations() | self.bulk.pending_work()
+    }
+
+    /// The queues that the channel needs at once, for its devices' work or for loans and keys.
+    fn urgent_queues(&self) -> QueueSet {
+        // On the home queue, a `Release` waits to share a frame with its record's `Ack` or reply.
+        let chunks = self.bulk.pending_chunks(self.queues.home());
+        let work = self.pending_work() - self.queues.blocked();
+        let needed =
+            (work | chunks.when(!self.lifecycle.is_accept_due())) & self.queues.route().running;
+        needed.when(!needed.is_empty() && !self.is_finished())
+    }
+
+    /// The first of `candidates` that needs a request, with its urgency. `urgent` is the result of
+    /// [`Self::urgent_queues`].
+    fn first_unscheduled(
+        &self,
+        candidates: QueueSet,
+        urgent: QueueSet,
+    ) -> Option<(usize, Urgency)> {
+        candidates.into_iter().find_map(|queue| {
+            let urgency = self.urgency_for(queue, urgent);
+            (urgency > self.queues.scheduled(queue)).then_some((queue, urgency))
+        })
+    }
+
+    fn urgency_for(&self, queue: usize, urgent: QueueSet) -> Urgency {
+        if urgent.has(queue) {
+            Urgency::Now
+        } else if self.queues.is_home(queue) {
+            self.home_urgency()
+        } else {
+            Urgency::None
+        }
+    }
+
+    /// The urgency of the chunks that only the home queue carries.
+    fn home_urgency(&self) -> Urgency {
+        let has_control_chunk = if self.is_finished() {
+            false
+        } else if self.lifecycle.remote_id() == 0 {
+            self.may_send_open()
+        } else if self.lifecycle.is_accept_due() {
+            self.is_provisioned()
+        } else if !self.lifecycle.is_open() {
+            self.may_send_close()
+        } else if self.inbound.is_rewind_due() || self.signals.has_chunks() {
+            true
+        } else {
+            return self.stream_urgency(self.sendable_end());
+        };
+        if has_control_chunk {
+            Urgency::Now
+        } else {
+            Urgency::None
+        }
+    }
+
+    /// The offset up to which the stream can be sent. While the home queue's device refuses work,
+    /// the stream stops before a reply whose bulk data has to be written first.
+    fn sendable_end(&self) -> u64 {
+        let is_home_blocked = !(self.queues.blocked() & self.queues.home()).is_empty();
+        self.operations
+            .first(Stage::AwaitingEager)
+            .filter(|(_, op)| is_home_blocked && self.bulk.writes_by_key(op))
+            .and_then(|(_, op)| op.record_offset())
+            .unwrap_or(self.outbound.tail())
+    }
+
+    /// The urgency of the outbound stream up to `limit`, or else that of the `Ack`.
+    fn stream_urgency(&self, limit: u64) -> Urgency {
+        self.outbound
+            .urgency(limit)
+            .unwrap_or(self.inbound.ack_urgency())
+    }
+}

@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How a channel gets its memory, and how an elastic channel grows and shrinks.
+//!
+//! A channel cannot allocate under its lock. It states the [`Sizes`] that it wants in an
+//! [`Event::Resize`](super::Event::Resize), and the host allocates [`Buffers`] with no lock held.
+//! The channel then swaps in those that still suit it, and the host frees the rest.
+
+use super::bulk::{BulkData, BulkTables};
+use super::config::Config;
+use super::operations::{OpStorage, Operations};
+use super::sizes::{Capacities, Sizes};
+use super::stream::{Inbound, Outbound, Ring};
+use crate::proto::msg::{Error, Host, INLINE_MAX};
+use core::mem::{swap, take};
+
+/// The ticks without traffic after which an elastic channel shrinks.
+const IDLE_TICKS: u8 = 4;
+
+/// Memory on its way to a channel, or on its way back to be freed.
+pub struct Buffers<H: Host> {
+    outbound: Option<Ring<H>>,
+    /// The ring, and a [`scratch`](super::Callbacks::scratch) buffer for the ring's largest record.
+    inbound: Option<(Ring<H>, H::Array<u8>)>,
+    operations: Option<OpStorage<H>>,
+    bulk_tables: Option<BulkTables<H>>,
+}
+
+impl<H: Host> Buffers<H> {
+    /// Checks the settings, and allocates what a channel starts with.
+    pub fn initial(config: &Config) -> Result<Self, Error> {
+        config.check()?;
+        Self::new(&Sizes::smallest(config), config)
+    }
+
+    /// Allocates what a channel has asked for.
+    pub fn new(sizes: &Sizes, config: &Config) -> Result<Self, Error> {
+        let new_inbound = |len: usize| {
+            let ring = Ring::new(len)?;
+            let scratch = H::bytes(ring.len().min(INLINE_MAX))?;
+            Ok((ring, scratch))
+        };
+        let new_bulk_tables = |is_wanted| {
+            if is_wanted {
+                BulkTables::new(config)
+            } else {
+                Ok(BulkTables::unallocated())
+            }
+        };
+        Ok(Self {
+            outbound: sizes.outbound.map(Ring::new).transpose()?,
+            inbound: sizes.inbound.map(new_inbound).transpose()?,
+            operations: sizes.operations.map(OpStorage::new).transpose()?,
+            bulk_tables: sizes.bulk_tables.map(new_bulk_tables).transpose()?,
+        })
+    }
+
+    /// Offers each allocation to its part. A part keeps its old memory if the new memory is too
+    /// small for what the part holds by now. Returns whether the bulk tables were swapped.
+    pub(super) fn swap_with(
+        &mut self,
+        outbound: &mut Outbound<H>,
+        inbound: &mut Inbound<H>,
+        scratch: &mut H::Array<u8>,
+        operations: &mut Operations<H>,
+        bulk: &mut BulkData<H>,
+    ) -> bool {
+        if let Some(ring) = &mut self.outbound {
+            outbound.swap_ring(ring);
+        }
+        if let Some((ring, new_scratch)) = &mut self.inbound {
+            let new_capacity = ring.len();
+            inbound.swap_ring(ring);
+            if inbound.capacity() == new_capacity {
+                swap(scratch, new_scratch);
+            }
+        }
+        if let Some(storage) = &mut self.operations {
+            operations.swap_storage(storage);
+        }
+        let tables = self.bulk_tables.as_mut();
+        tables.is_some_and(|tables| bulk.swap_tables(tables, !operations.is_empty()))
+    }
+}
+
+/// Decides which sizes a channel asks its host for, and when.
+#[derive(Default)]
+pub(super) struct Resizer {
+    wanted: Sizes,
+    /// An [`Event::Resize`](super::Event::Resize) is due.
+    is_due: bool,
+    /// `wanted` holds a size that the host has not supplied yet.
+    is_pending: bool,
+    /// The last allocation failed, so the next attempt waits for a tick.
+    has_failed: bool,
+    /// The channel has more memory than an elastic channel starts with.
+    has_grown: bool,
+    idle_ticks: u8,
+}
+
+impl Resizer {
+    pub(super) fn is_due(&self) -> bool {
+        self.is_due
+    }
+
+    pub(super) fn is_pending(&self) -> bool {
+        self.is_pending
+    }
+
+    #[cold]
+    fn request_resize(&mut self) {
+        self.is_due = !self.has_failed;
+        self.is_pending = true;
+    }
+
+    /// Twice the bytes that are needed, up to the window, so that growth takes few steps.
+    fn ring_size(needed: u64, config: &Config) -> Option<usize> {
+        Some((2 * needed).min(config.window.into()) as usize)
+    }
+
+    pub(super) fn grow_outbound(&mut self, needed: u64, config: &Config) {
+        self.wanted.outbound = self.wanted.outbound.max(Self::ring_size(needed, config));
+        self.request_resize();
+    }
+
+    /// Asks for a larger inbound ring, if the present ring cannot hold the bytes that were dropped.
+    pub(super) fn grow_inbound<H: Host>(&mut self, inbound: &Inbound<H>, config: &Config) {
+        let needed = inbound.needed_capacity();
+        if let Some(needed) = needed.filter(|&needed| needed > inbound.capacity() as u64) {
+            self.wanted.inbound = self.wanted.inbound.max(Self::ring_size(needed, config));
+            self.request_resize();
+        }
+    }
+
+    pub(super) fn grow_operations(&mut self, capacity: usize, config: &Config) {
+        let len = Some(4 * capacity).min(Sizes::largest(config).operations);
+        self.wanted.operations = self.wanted.operations.max(len);
+        self.request_resize();
+    }
+
+    pub(super) fn request_bulk_tables(&mut self) {
+        self.wanted.bulk_tables = Some(true);
+        self.request_resize();
+    }
+
+    /// Makes an elastic channel inelastic, and asks for all the memory that it may need.
+    pub(super) fn make_inelastic(&mut self, config: &mut Config) {
+        if take(&mut config.elastic) {
+            self.wanted = Sizes::largest(config);
+            self.request_resize();
+        }
+    }
+
+    /// Asks for the smallest sizes, unless that would free nothing. The bulk tables stay unless
+    /// `is_bulk_idle`.
+    pub(super) fn shrink(&mut self, capacities: Capacities, is_bulk_idle: bool, config: &Config) {
+        if capacities.exceeds_minimum() || is_bulk_idle {
+            self.wanted = Sizes::smallest(config);
+            self.wanted.bulk_tables.take_if(|_| !is_bulk_idle);
+            self.request_resize();
+        }
+    }
+
+    /// Returns the sizes for the [`Event::Resize`](super::Event::Resize) that is due.
+    pub(super) fn take_due(&mut self) -> Sizes {
+        self.is_due = false;
+        self.wanted
+    }
+
+    pub(super) fn on_allocation_failed(&mut self) {
+        self.has_failed = true;
+        self.is_due = false;
+    }
+
+    /// Records that the host has supplied these sizes. A size that was changed while the host was
+    /// allocating stays wanted.
+    pub(super) fn on_resized(&mut self, supplied: &Sizes, capacities: Capacities) {
+        let wanted = &mut self.wanted;
+        wanted
+            .outbound
+            .take_if(|size| Some(*size) == supplied.outbound);
+        wanted
+            .inbound
+            .take_if(|size| Some(*size) == supplied.inbound);
+        wanted
+            .operations
+            .take_if(|size| Some(*size) == supplied.operations);
+        wanted
+            .bulk_tables
+            .take_if(|is_wanted| Some(*is_wanted) == supplied.bulk_tables);
+        self.is_pending = *wanted != Sizes::default();
+        self.is_due = self.is_pending;
+        self.has_grown = capacities.has_bulk_tables || capacities.exceeds_minimum();
+    }
+
+    /// Counts a tick, and retries a failed allocation. Returns whether the channel should shrink.
+    pub(super) fn tick(&mut self, has_traffic: bool, config: &Config) -> bool {
+        self.is_due |= take(&mut self.has_failed);
+        self.idle_ticks = if has_traffic {
+            0
+        } else {
+            self.idle_ticks.saturating_add(1)
+        };
+        config.elastic && self.has_grown && !self.is_pending && self.idle_ticks >= IDLE_TICKS
+    }
+
+    pub(super) fn needs_ticks(&self, config: &Config) -> bool {
+        self.is_pending || (config.elastic && self.has_grown)
+    }
+}

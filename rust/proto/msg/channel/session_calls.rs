@@ -1,0 +1,295 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a channel's session calls: to assign queues, with the chunks that open and close the
+//! channel, when a queue dies, and at each tick.
+//!
+//! The session calls from a thread, and holds its own lock and the channel's. The few `pub` methods
+//! here are for the host's code that chooses a session for the channel, or polls its queue.
+
+use super::bindings::Route;
+use super::lifecycle::{AcceptResult, Phase};
+use super::Channel;
+use crate::proto::gid::Gid;
+use crate::proto::msg::frame::{Accept, Chunk, Close, RESERVE};
+use crate::proto::msg::hello::KEYS;
+use crate::proto::msg::set::QueueSet;
+use crate::proto::msg::{Error, Host, Violation};
+
+/// What a channel needs from its session, which it has woken.
+pub(crate) struct SessionNeeds {
+    /// The session has to remove the channel.
+    pub(crate) is_finished: bool,
+    pub(crate) wants_ticks: bool,
+    /// The channel has enough load to deserve the queue of its CPU.
+    pub(crate) is_busy: bool,
+    /// The channel prefers queues that have set MRs aside for it. Another queue may just have done
+    /// so, and so the session has to route the channel again.
+    pub(crate) has_reserve: bool,
+    /// The home queue, if the client has asked for that queue's lane to be replaced.
+    pub(crate) distrusted: QueueSet,
+}
+
+/// The result of [`Channel::tick`].
+pub(crate) struct TickResult {
+    /// The queues that have to be destroyed to get memory back from the peer or the device.
+    pub(crate) overdue: QueueSet,
+    pub(crate) wants_another: bool,
+}
+
+/// Membership of a session, and routing.
+impl<H: Host> Channel<H> {
+    /// Records that the channel has joined a session under this ID.
+    pub(crate) fn join(&mut self, id: u32) {
+        self.lifecycle.join_session(id);
+        // Any earlier request for ticks went to no session, or to another.
+        self.wakes.session |= self.activity.wants_ticks();
+    }
+
+    /// Leaves the session. Returns the queues on which the session has to send a `Reset`.
+    pub(crate) fn leave(&mut self) -> QueueSet {
+        // The peer takes a key back only when the `Reset` arrives on the key's own queue.
+        let queues = self.queues.home() | self.bulk.borrowing_queues();
+        self.set_route(Route::default());
+        self.queues.unbind_all();
+        queues.when(self.lifecycle.leave_session())
+    }
+
+    /// The peer's ID for the channel, or 0 if that is not known yet.
+    pub(crate) fn remote(&self) -> u32 {
+        self.lifecycle.remote_id()
+    }
+
+    pub(crate) fn is_opener(&self) -> bool {
+        self.lifecycle.is_opener()
+    }
+
+    /// Makes the channel open only if the peer of its next session has this address.
+    pub fn expect_address(&mut self, address: Option<Gid>) {
+        self.lifecycle.expect_address(address);
+    }
+
+    /// The expected address, if the peer has answered that it does not have it. The channel then
+    /// waits for the host to move it to another session.
+    pub fn misdirected(&self) -> Option<Gid> {
+        self.lifecycle.misdirected_address()
+    }
+
+    /// Sets the error that the client gets, instead of a timeout, if the channel does not open.
+    pub(crate) fn blame(&mut self, error: Error) {
+        self.lifecycle.set_open_error(error);
+    }
+
+    /// The home queue. The set is empty if the channel has none.
+    pub(crate) fn home(&self) -> QueueSet {
+        self.queues.home()
+    }
+
+    /// The host's handle for the home queue, on which the answer to a message is likely to arrive.
+    pub fn home_queue(&self) -> Option<&H::QueueRef> {
+        self.queues.home_handle()
+    }
+
+    /// The queues that have set MRs aside for the channel.
+    pub(crate) fn reserved(&self) -> QueueSet {
+        self.queues.reserved()
+    }
+
+    /// Whether the stream may leave a queue that still works. It may not during a write, because a
+    /// later signal has to use the same queue in order to arrive after the data.
+    pub(crate) fn may_move(&self) -> bool {
+        self.lifecycle.is_open() && !self.bulk.borrower.is_writing()
+    }
+
+    /// Those of the `usable` queues that have set MRs aside for the channel. If none has, returns
+    /// them all, since waiting for MRs on some queue is better than having no queue.
+    pub(crate) fn ready_among(&self, usable: QueueSet) -> QueueSet {
+        let reserved = usable & self.queues.reserved();
+        if reserved.is_empty() {
+            usable
+        } else {
+            reserved
+        }
+    }
+
+    /// Binds the channel to the queue that has this index. `features` are those that both nodes
+    /// have.
+    pub(crate) fn bind(&mut self, index: usize, queue: H::QueueRef, features: u64) {
+        self.queues.bind(index, queue);
+        // This applies in any phase: a channel that was accepted while no lane worked is open
+        // before it has a queue.
+        self.bulk.set_has_keys(features & KEYS != 0);
+        // A peer without `KEYS` does not understand `Rewind`, so no `Data` may ever be dropped.
+        if !self.bulk.has_keys() {
+            self.resizer.make_inelastic(&mut self.config);
+        }
+    }
+
+    /// Sets the queues that the channel may use, all of which it has been bound to.
+    ///
+    /// If the home queue changes, whatever was sent on the old queue may have been lost. This is
+    /// where the channel arranges to retransmit it.
+    pub(crate) fn set_route(&mut self, route: Route) {
+        let has_moved = self.queues.set_route(route);
+        self.update_borrower_route();
+        self.advance();
+        if has_moved {
+            self.lifecycle.retransmit_handshake(self.client.is_owned());
+            self.retransmit_ack_and_close();
+            self.signals.retransmit();
+            self.retransmit_from(0);
+        }
+    }
+
+    /// Makes the outbound stream go back to `offset`, or to the last acknowledged offset if that
+    /// is later.
+    pub(super) fn retransmit_from(&mut self, offset: u64) {
+        let bytes = self.outbound.rewind(offset) as u32;
+        self.wakes.replayed = self.wakes.replayed.saturating_add(bytes);
+    }
+
+    /// Schedules the `Ack`, the `Rewind` and the `Close` again, as far as they apply. A peer that
+    /// has forgotten the channel answers them with a `Reset`, which replaces any that was lost.
+    fn retransmit_ack_and_close(&mut self) {
+        if self.lifecycle.phase() != Phase::Offered {
+            self.inbound.force_ack();
+        }
+        self.inbound.request_rewind();
+        self.lifecycle.retransmit_close();
+    }
+
+    /// Handles the destruction of a queue pair and its MRs. `name` is the queue's name, unless the
+    /// peer is known to have destroyed its end too.
+    pub(crate) fn queue_down(&mut self, queue: usize, name: Option<u64>) {
+        // A lost peer will send no `Down`, so there is no point in waiting for one.
+        let is_peer_lost =
+            self.lifecycle.phase() == Phase::Gone && !self.lifecycle.has_peer_closed();
+        let name = name.filter(|_| !is_peer_lost);
+        self.bulk
+            .handle_queue_down(queue, name, &mut self.operations);
+        self.wakes.revokers = true;
+        self.delivery.retry_reply();
+        self.queues.handle_queue_down(queue);
+        self.retransmit_ack_and_close();
+        self.advance();
+    }
+
+    /// The name of the dead queue whose `Down` has to arrive before a write can be repeated.
+    pub(crate) fn fence(&self) -> Option<u64> {
+        self.bulk.borrower.awaited_down()
+    }
+
+    /// Handles the peer's `Down` for the queue that has this name. `name` is `None` if the session
+    /// reports several `Down`s at once. A `Reset` may have been lost with that queue.
+    pub(crate) fn peer_dropped(&mut self, name: Option<u64>) {
+        if name.is_some() && self.bulk.borrower.awaited_down() == name {
+            self.bulk.borrower.stop_awaiting_down();
+        }
+        self.retransmit_ack_and_close();
+        self.advance();
+    }
+}
+
+/// The chunks that open and close the channel.
+impl<H: Host> Channel<H> {
+    /// Handles an `Accept`, a `Close` or a `Reset`. `queue` holds the queue that brought the chunk,
+    /// and is empty if the channel is not bound to that queue. A violation ends the channel.
+    pub(crate) fn receive_control(
+        &mut self,
+        queue: QueueSet,
+        chunk: &Chunk,
+    ) -> Result<(), Violation> {
+        let result = match chunk {
+            Chunk::Reset(_) => {
+                self.lose(Error::Reset);
+                self.lifecycle.handle_reset();
+                self.bulk.handle_reset(queue, &mut self.operations);
+                Ok(())
+            }
+            _ if self.lifecycle.has_peer_reset() => Ok(()),
+            Chunk::Close(close) => self.handle_close(close),
+            Chunk::Accept(accept) => self.handle_accept(accept),
+            _ => Ok(()),
+        };
+        if result.is_err() {
+            self.lose(Error::Protocol);
+        }
+        self.advance();
+        result
+    }
+
+    fn handle_accept(&mut self, accept: &Accept) -> Result<(), Violation> {
+        match self.lifecycle.handle_accept(accept, self.config.window)? {
+            AcceptResult::Opened => {
+                self.config.window = accept.window.get();
+                if accept.flags.get() & RESERVE != 0 {
+                    self.config.reserve = true;
+                    self.resizer.make_inelastic(&mut self.config);
+                }
+                self.client.on_accepted_by_peer();
+            }
+            AcceptResult::Repeated => {}
+            AcceptResult::PeerForgot => self.lose(Error::Reset),
+        }
+        Ok(())
+    }
+
+    fn handle_close(&mut self, close: &Close) -> Result<(), Violation> {
+        if self.lifecycle.screen_close(close) {
+            self.handle_ack(close.taken.get())?;
+            self.lifecycle.record_close(close);
+            self.start_close(Error::Closed);
+            self.finalise_outcomes();
+            self.lifecycle.answer_close(close);
+        }
+        Ok(())
+    }
+}
+
+/// Wake-ups and ticks.
+impl<H: Host> Channel<H> {
+    /// Answers [`Wakes::session`](super::Wakes::session).
+    pub(crate) fn take_news(&mut self) -> SessionNeeds {
+        SessionNeeds {
+            is_finished: self.is_finished(),
+            wants_ticks: self.activity.wants_ticks(),
+            is_busy: self.activity.take_busy(),
+            has_reserve: self.config.reserve,
+            distrusted: self.queues.home().when(self.activity.take_reconnect()),
+        }
+    }
+
+    /// Counts a tick. A channel gets ticks only for as long as it asks for them.
+    pub(crate) fn tick(&mut self) -> TickResult {
+        if self.lifecycle.tick() {
+            self.lose(Error::TimedOut);
+        }
+        let is_closing = self.lifecycle.phase() > Phase::Open;
+        let (awaits_keys, overdue) = self.bulk.tick(&mut self.operations, is_closing);
+        self.advance();
+        if !is_closing && self.resizer.tick(self.activity.has_load(), &self.config) {
+            self.shrink();
+        }
+        let has_timeouts = is_closing
+            || awaits_keys
+            || self.bulk.loans_need_ticks()
+            || self.resizer.needs_ticks(&self.config);
+        TickResult {
+            overdue,
+            wants_another: self.activity.tick(self.lifecycle.is_opener(), has_timeouts),
+        }
+    }
+
+    /// Frees what an idle elastic channel can do without.
+    fn shrink(&mut self) {
+        // The `Ack` lets the peer shrink too. Neither end can free bulk tables that hold a loan.
+        self.inbound.flush_ack();
+        self.bulk.borrower.return_all();
+        let is_empty = self.operations.is_empty()
+            && self.outbound.unacknowledged() == 0
+            && self.inbound.backlog() == 0;
+        if is_empty {
+            self.resizer
+                .shrink(self.capacities(), self.bulk.is_idle(), &self.config);
+        }
+    }
+}

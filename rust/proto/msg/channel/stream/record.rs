@@ -1,0 +1,151 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The layout of a record in a stream.
+//!
+//! A record is a header, a request ID if it is a request or a reply, and its copied bytes, padded
+//! to a multiple of 8. Its bulk data travels outside the stream.
+
+use super::ring::Ring;
+use crate::proto::msg::frame::{RecordHeader, ALIGN};
+use crate::proto::msg::{require, Host, Violation, BULK_MAX, INLINE_MAX};
+use zerocopy::{FromBytes as _, IntoBytes as _};
+
+const HEADER_SIZE: u64 = size_of::<RecordHeader>() as u64;
+const REQUEST_ID_SIZE: u64 = size_of::<u64>() as u64;
+
+/// Flag: the receiver is to acknowledge the record as soon as its client has taken it.
+pub(crate) const PROMPT: u8 = 0x01;
+/// Flag: the receiver is to skip the record.
+const VOID: u8 = 0x02;
+/// Flag: the record belongs to an operation, and so is not a plain message. Only the sender reads
+/// this flag.
+pub(crate) const OPERATION: u8 = 0x80;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RecordKind {
+    Message = 1,
+    Request = 2,
+    Reply = 3,
+}
+
+/// A record's header, with its kind and lengths known to be valid.
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    pub(crate) kind: RecordKind,
+    pub(crate) flags: u8,
+    /// The number of copied bytes.
+    pub(crate) len: usize,
+    pub(crate) bulk_len: u32,
+}
+
+impl Record {
+    /// The header of a message that has `len` copied bytes, no flags and no bulk data.
+    pub(crate) fn plain(len: usize) -> Self {
+        Self {
+            kind: RecordKind::Message,
+            flags: 0,
+            len,
+            bulk_len: 0,
+        }
+    }
+
+    /// If `bytes` are exactly one record with a [`Self::plain`] header, returns its `len`.
+    pub(crate) fn plain_len(bytes: &[u8]) -> Option<usize> {
+        // Bits 16 to 31 are `len`. One comparison of the other bits checks the rest of the header.
+        let header = u64::from_le_bytes(*bytes.first_chunk()?);
+        let len = usize::from((header >> 16) as u16);
+        let is_plain = header & !0xffff_0000 == RecordKind::Message as u64 && len <= INLINE_MAX;
+        (is_plain && Self::plain(len).size() == bytes.len() as u64).then_some(len)
+    }
+
+    fn from_header(header: &RecordHeader) -> Result<Self, Violation> {
+        let record = Self {
+            kind: match header.kind {
+                1 => RecordKind::Message,
+                2 => RecordKind::Request,
+                3 => RecordKind::Reply,
+                _ => return Err(Violation("unknown kind of record")),
+            },
+            flags: header.flags,
+            len: header.len.get().into(),
+            bulk_len: header.bulk_len.get(),
+        };
+        let fits = record.len <= INLINE_MAX && record.bulk_len <= BULK_MAX;
+        require(fits, "oversized record")?;
+        Ok(record)
+    }
+
+    /// If `bytes` are exactly one record, returns its header and its request ID, which is 0 for a
+    /// message.
+    pub(crate) fn parse(bytes: &[u8]) -> Option<(Self, u64)> {
+        let (header, rest) = RecordHeader::read_from_prefix(bytes).ok()?;
+        let record = Self::from_header(&header).ok()?;
+        let request = match record.kind {
+            RecordKind::Message => 0,
+            RecordKind::Request | RecordKind::Reply => u64::from_le_bytes(*rest.first_chunk()?),
+        };
+        (record.size() == bytes.len() as u64).then_some((record, request))
+    }
+
+    pub(crate) fn is_void(&self) -> bool {
+        self.flags & VOID != 0
+    }
+
+    /// Where the copied bytes start, counted from the start of the record.
+    pub(super) fn data_start(&self) -> u64 {
+        match self.kind {
+            RecordKind::Message => HEADER_SIZE,
+            RecordKind::Request | RecordKind::Reply => HEADER_SIZE + REQUEST_ID_SIZE,
+        }
+    }
+
+    /// The bytes that the record takes in the stream.
+    pub(crate) fn size(&self) -> u64 {
+        self.data_start() + ((u64::from(self.len as u16) + ALIGN as u64 - 1) & !(ALIGN as u64 - 1))
+    }
+
+    /// Reads and checks the header at `offset`.
+    pub(super) fn read<H: Host>(ring: &Ring<H>, offset: u64) -> Result<Self, Violation> {
+        Self::from_header(&zerocopy::transmute!(ring.word(offset)))
+    }
+
+    /// Reads the request ID of this record, which is at `offset`. A message has the ID 0.
+    pub(super) fn read_request_id<H: Host>(&self, ring: &Ring<H>, offset: u64) -> u64 {
+        match self.kind {
+            RecordKind::Message => 0,
+            RecordKind::Request | RecordKind::Reply => {
+                u64::from_le_bytes(ring.word(offset + HEADER_SIZE))
+            }
+        }
+    }
+
+    /// Writes the whole record at `offset`. `data` holds its `len` copied bytes.
+    pub(super) fn write<H: Host>(
+        &self,
+        ring: &mut Ring<H>,
+        offset: u64,
+        request: u64,
+        data: &[u8],
+    ) {
+        let header = RecordHeader {
+            kind: self.kind as u8,
+            flags: self.flags,
+            len: (self.len as u16).into(),
+            bulk_len: self.bulk_len.into(),
+        };
+        // Zero the last word first. What the writes below leave of it is the padding.
+        ring.set_word(offset + self.size() - ALIGN as u64, &[0; ALIGN]);
+        ring.set_word(offset, header.as_bytes());
+        if self.kind != RecordKind::Message {
+            ring.set_word(offset + HEADER_SIZE, &request.to_le_bytes());
+        }
+        ring.write(offset + self.data_start(), data);
+    }
+
+    /// Sets the `VOID` flag of the record at `offset`.
+    pub(super) fn make_void<H: Host>(ring: &mut Ring<H>, offset: u64) {
+        let mut header: RecordHeader = zerocopy::transmute!(ring.word(offset));
+        header.flags |= VOID;
+        ring.set_word(offset, header.as_bytes());
+    }
+}
