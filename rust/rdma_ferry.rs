@@ -12,6 +12,8 @@ mod capi;
 #[forbid(unsafe_code)]
 mod control;
 #[forbid(unsafe_code)]
+mod diag;
+#[forbid(unsafe_code)]
 mod events;
 #[forbid(unsafe_code)]
 mod msg;

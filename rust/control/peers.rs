@@ -101,12 +101,9 @@ fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Res
     };
     message.put(c::FERRY_A_CHANNEL_ID, &channel.serial)?;
     message.put_some(c::FERRY_A_CHANNEL_SESSION, channel.session())?;
-    let session = channel.session().and_then(|serial| {
-        client
-            .node
-            .session_from(serial)
-            .filter(|it| it.serial == serial)
-    });
+    let session = channel
+        .session()
+        .and_then(|serial| client.node.find_session(serial));
     let lane = session
         .zip(status.lane)
         .and_then(|(it, index)| Some(lanes::id_of(&it, it.pair_number(index)?)));

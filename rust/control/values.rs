@@ -14,7 +14,7 @@ use crate::{
     settings::{self, Setting, ECHO, PORT},
     stats::{self, Histogram, Kind},
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::prelude::*;
 
 fn describe(message: &mut Message, name: &str, help: &str, value: u64) -> Result {
     message.put_text(
@@ -58,7 +58,7 @@ impl Control {
     }
 
     pub(crate) fn list_settings(&self, dump: &mut Dump<'_>) -> Result {
-        let echo = self.has_echo(dump.request.net.id()).into();
+        let echo = self.diag.has_echo(dump.request.net.id()).into();
         dump.list(settings::ALL, |message, setting| {
             let value = if setting.index == ECHO.index {
                 echo
@@ -72,7 +72,7 @@ impl Control {
         })
     }
 
-    pub(crate) fn change_setting(self: &Arc<Self>, request: &Request<'_>) -> Result {
+    pub(crate) fn change_setting(&self, request: &Request<'_>) -> Result {
         let (name, value) = request
             .text(c::FERRY_A_VALUE_NAME)
             .zip(request.attributes.uint(c::FERRY_A_VALUE_VALUE as u16))
@@ -85,7 +85,8 @@ impl Control {
 
         let lock = parameter::Lock::take();
         if setting.index == ECHO.index {
-            self.set_echo(&request.net, value != 0)
+            self.diag
+                .set_echo(&request.net, value != 0)
                 .map_err(|error| match error == EADDRINUSE {
                     true => request.refuse(error, c"something else listens on the port number"),
                     false => error,
@@ -112,8 +113,8 @@ impl Control {
     /// Follows the parameter `echo`. The other settings are read where they are needed.
     ///
     /// A port number that is taken must not cost the machine its path service.
-    pub(crate) fn start_echo_if_asked(self: &Arc<Self>) {
-        if let Err(error) = self.set_echo(&Net::initial(), ECHO.get() != 0) {
+    pub(crate) fn start_echo_if_asked(&self) {
+        if let Err(error) = self.diag.set_echo(&Net::initial(), ECHO.get() != 0) {
             let port = PORT.get();
             pr_err!("echo stays off, as it cannot listen on port {port}: {error:?}\n");
             // No rule ties it to another setting.

@@ -297,6 +297,12 @@ impl Node {
         self.peers.lock().session_from(serial)
     }
 
+    /// The session that has exactly this serial number.
+    pub(crate) fn find_session(&self, serial: u64) -> Option<Arc<Session>> {
+        self.session_from(serial)
+            .filter(|session| session.serial == serial)
+    }
+
     /// Adds a service, and starts to listen if it is the first.
     pub(super) fn add_listener(
         self: &Arc<Self>,

@@ -2,9 +2,9 @@
 
 //! The sending end of a round. It runs in its channel's callbacks, as a client in a hurry would.
 
-use super::{sink::ANSWER, DEPTH};
+use super::{sink::ECHO_MARK, DEPTH};
 use crate::{
-    control::ping::Bell,
+    diag::ping::PingStateRef,
     msg::{Action, Buffer, Channel, Completion, Handler, Incoming, Op, Outcome},
     rdma::{ClientMemory, Scratch},
 };
@@ -16,47 +16,47 @@ use kernel::{
 
 const SMALL: usize = 64;
 /// Small messages that are out at once. They fit in the default window.
-const SMALL_WINDOW: u64 = 512;
+const SMALL_IN_FLIGHT: u64 = 512;
 /// Round trips after which a round ends early.
 const TIMES_MAX: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Test {
+pub(crate) enum BenchTest {
     RoundTrip,
     Rate,
     Throughput,
 }
 
-impl Test {
-    pub(super) fn size(self) -> u32 {
+impl BenchTest {
+    pub(crate) fn size(self) -> u32 {
         match self {
             Self::Throughput => Scratch::LEN,
             _ => SMALL as u32,
         }
     }
 
-    fn window(self) -> u64 {
+    fn in_flight_max(self) -> u64 {
         match self {
             Self::RoundTrip => 1,
-            Self::Rate => SMALL_WINDOW,
+            Self::Rate => SMALL_IN_FLIGHT,
             Self::Throughput => DEPTH.into(),
         }
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Figures {
-    pub(super) messages: u64,
+pub(crate) struct BenchResult {
+    pub(crate) messages: u64,
     /// From the first message until the last was known to be delivered.
-    pub(super) elapsed_ns: u64,
+    pub(crate) elapsed_ns: u64,
     /// The median and the 99th percentile.
-    pub(super) round_trip_ns: Option<[u64; 2]>,
+    pub(crate) round_trip_ns: Option<[u64; 2]>,
 }
 
-type Slot = Arc<SpinLock<Option<Result<Figures>>>>;
+type ResultCell = Arc<SpinLock<Option<Result<BenchResult>>>>;
 
-pub(super) struct Round {
-    test: Test,
+pub(super) struct BenchRound {
+    test: BenchTest,
     duration: Delta,
     bulk: ClientMemory,
     began: Instant<Monotonic>,
@@ -65,7 +65,7 @@ pub(super) struct Round {
     delivered: u64,
     times_ns: KVVec<u64>,
     /// Until the round is over.
-    report: Option<(Slot, Bell)>,
+    report: Option<(ResultCell, PingStateRef)>,
 }
 
 fn nanoseconds(time: Delta) -> u64 {
@@ -77,19 +77,19 @@ fn percentile(times: &mut [u64], percent: usize) -> Option<u64> {
     Some(*times.select_nth_unstable(rank).1)
 }
 
-impl Round {
-    /// When it is over, it fills `outcome` and rings `bell`.
+impl BenchRound {
+    /// When it is over, it fills `result_cell` and wakes `waiter`.
     pub(super) fn new(
-        test: Test,
+        test: BenchTest,
         duration_ms: u32,
         zeros: &Scratch,
-        outcome: &Slot,
-        bell: Bell,
+        result_cell: &ResultCell,
+        waiter: PingStateRef,
     ) -> Result<Self> {
         let (bulk, times) = match test {
-            Test::RoundTrip => (ClientMemory::EMPTY, TIMES_MAX),
-            Test::Rate => (ClientMemory::EMPTY, 0),
-            Test::Throughput => (zeros.memory(test.size())?, 0),
+            BenchTest::RoundTrip => (ClientMemory::EMPTY, TIMES_MAX),
+            BenchTest::Rate => (ClientMemory::EMPTY, 0),
+            BenchTest::Throughput => (zeros.memory(test.size())?, 0),
         };
         let now = Instant::now();
         Ok(Self {
@@ -101,31 +101,31 @@ impl Round {
             sent: 0,
             delivered: 0,
             times_ns: KVVec::with_capacity(times, GFP_KERNEL)?,
-            report: Some((outcome.clone(), bell)),
+            report: Some((result_cell.clone(), waiter)),
         })
     }
 
     fn message(&self, number: u64) -> [u8; SMALL] {
         let mut message = [number as u8; SMALL];
-        message[0] = if self.test == Test::RoundTrip {
-            ANSWER
+        message[0] = if self.test == BenchTest::RoundTrip {
+            ECHO_MARK
         } else {
             0
         };
         message
     }
 
-    fn finish(&mut self, result: Result<Figures>) {
-        if let Some((outcome, bell)) = self.report.take() {
-            *outcome.lock() = Some(result);
-            bell.ring();
+    fn finish(&mut self, result: Result<BenchResult>) {
+        if let Some((result_cell, waiter)) = self.report.take() {
+            *result_cell.lock() = Some(result);
+            waiter.wake();
         }
     }
 
-    fn fill_window(&mut self, channel: ArcBorrow<'_, Channel>) -> Result {
-        while self.sent - self.delivered < self.test.window() {
+    fn send_more(&mut self, channel: ArcBorrow<'_, Channel>) -> Result {
+        while self.sent - self.delivered < self.test.in_flight_max() {
             match self.test {
-                Test::Throughput => channel.submit(Action::Send, Op::bulk_only(self.bulk), 0),
+                BenchTest::Throughput => channel.submit(Action::Send, Op::bulk_only(self.bulk), 0),
                 _ => channel.send(&self.message(self.sent)),
             }?;
             self.sent += 1;
@@ -142,7 +142,7 @@ impl Round {
         self.delivered = self.sent.min(self.delivered + count);
         if self.sent == 0 || (now - self.began < self.duration && self.times_ns.len() < TIMES_MAX) {
             self.last_sent = now;
-            match self.fill_window(channel) {
+            match self.send_more(channel) {
                 Err(error) if error != EAGAIN && error != EPIPE => self.finish(Err(error)),
                 // A callback follows either.
                 _ => {}
@@ -150,7 +150,7 @@ impl Round {
         } else if self.delivered == self.sent {
             let times = &mut self.times_ns;
             let round_trip_ns = percentile(times, 50).zip(percentile(times, 99));
-            self.finish(Ok(Figures {
+            self.finish(Ok(BenchResult {
                 messages: self.delivered,
                 elapsed_ns: nanoseconds(now - self.began),
                 round_trip_ns: round_trip_ns.map(Into::into),
@@ -160,7 +160,7 @@ impl Round {
 }
 
 /// After any outcome but `Delivered`, the disconnect that follows tells why.
-impl Handler for Round {
+impl Handler for BenchRound {
     fn connected(&mut self, channel: ArcBorrow<'_, Channel>) {
         self.began = Instant::now();
         self.advance(channel, 0);
@@ -174,7 +174,8 @@ impl Handler for Round {
         _: Option<&Buffer>,
     ) -> Result {
         let time = nanoseconds(self.last_sent.elapsed());
-        let is_expected = self.test == Test::RoundTrip && *data == self.message(self.delivered);
+        let is_expected =
+            self.test == BenchTest::RoundTrip && *data == self.message(self.delivered);
         if is_expected && self.times_ns.push_within_capacity(time).is_ok() {
             self.advance(channel, 1);
         } else {
@@ -184,7 +185,7 @@ impl Handler for Round {
     }
 
     fn sent(&mut self, channel: ArcBorrow<'_, Channel>, count: u32, outcome: Outcome) {
-        if self.test == Test::Rate && outcome == Outcome::Delivered {
+        if self.test == BenchTest::Rate && outcome == Outcome::Delivered {
             self.advance(channel, count.into());
         }
     }

@@ -12,19 +12,19 @@ use kernel::{
 };
 
 /// A message that starts with this byte is sent back.
-pub(super) const ANSWER: u8 = 1;
+pub(super) const ECHO_MARK: u8 = 1;
 
 /// Drops messages. The bulk data of all its channels goes to the same memory, and never leaves it.
 #[derive(Clone)]
-pub(in crate::control) struct Sink(pub(in crate::control) Arc<Scratch>);
+pub(in crate::diag) struct BenchSink(pub(in crate::diag) Arc<Scratch>);
 
-impl Acceptor for Sink {
+impl Acceptor for BenchSink {
     fn handler(&self) -> Result<KBox<dyn Handler>> {
         Ok(KBox::new(self.clone(), GFP_KERNEL)?)
     }
 }
 
-impl Handler for Sink {
+impl Handler for BenchSink {
     fn get_buffer(
         &mut self,
         _: ArcBorrow<'_, Channel>,
@@ -44,7 +44,7 @@ impl Handler for Sink {
         _: Option<&Buffer>,
     ) -> Result {
         match data {
-            [ANSWER, ..] => channel.send(data),
+            [ECHO_MARK, ..] => channel.send(data),
             _ => Ok(()),
         }
     }
