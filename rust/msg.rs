@@ -17,7 +17,7 @@
 //! | | `Refill`, `Disposal` | make its MRs, and free what is left of it | refill, teardown |
 //! | [`channel`] | [`Channel`] | runs the callbacks that may sleep | one of the client's [`workers`] |
 //! | [`transport`], [`workers`], [`policy`], [`credentials`], [`info`], [`error`] | | | |
-//! | [`roles`] | | | |
+//! | [`poll_policy`], [`roles`] | | | |
 //!
 //! Locks nest in this order. Mutexes: the service's, a node's CM listener, a connector's or a queue's
 //! `life`, a node's peers, its ports or the policy, a session's. Spinlocks: a queue's `receiving`, its
@@ -33,6 +33,7 @@ mod members;
 mod node;
 mod peers;
 mod policy;
+mod poll_policy;
 mod ports;
 mod queue;
 mod roles;
@@ -52,6 +53,7 @@ pub(crate) use self::{
     members::{Change, Member},
     node::{Node, NodePlan},
     policy::Policy,
+    poll_policy::PollMode,
     ports::Port,
     roles::PortRules,
     session::Session,
@@ -66,7 +68,6 @@ use crate::{
     events::EventLog,
     os::{net::Net, task::NoIo},
     path,
-    proto::msg::polling::Mode,
 };
 use kernel::{
     new_mutex,
@@ -142,7 +143,12 @@ impl Service {
         }
     }
 
-    pub(crate) fn register(&self, name: Name, home: Home, poll_hint: Mode) -> Result<Arc<Client>> {
+    pub(crate) fn register(
+        &self,
+        name: Name,
+        home: Home,
+        poll_hint: PollMode,
+    ) -> Result<Arc<Client>> {
         let _no_io = NoIo::enter();
         let mut nodes = self.nodes.lock();
         let add_client = |node: Arc<Node>| -> Result<Arc<Client>> {

@@ -17,10 +17,10 @@ use super::{
 };
 use crate::{
     bindings,
-    msg::{Client, Config, Home, Listener, Name, Node, NodePlan, Target},
+    msg::{Client, Config, Home, Listener, Name, Node, NodePlan, PollMode, Target},
     os::{cpu, net::Net, task::NoIo},
     path::Dest,
-    proto::msg::{self as proto, polling::Mode},
+    proto::msg as proto,
 };
 use kernel::{
     prelude::*,
@@ -65,12 +65,12 @@ fn port_number(port: u32) -> Result<u16> {
     port.try_into().map_err(|_| EINVAL)
 }
 
-fn poll_mode(mode: u32, reserved: u32) -> Result<Option<Mode>> {
+fn poll_mode(mode: u32, reserved: u32) -> Result<Option<PollMode>> {
     match (mode, reserved) {
         (bindings::FERRY_POLL_DEFAULT, 0) => Ok(None),
-        (bindings::FERRY_POLL_INTERRUPT, 0) => Ok(Some(Mode::Interrupt)),
-        (bindings::FERRY_POLL_BUSY, 0) => Ok(Some(Mode::Busy)),
-        (bindings::FERRY_POLL_ADAPTIVE, 0) => Ok(Some(Mode::Adaptive)),
+        (bindings::FERRY_POLL_INTERRUPT, 0) => Ok(Some(PollMode::Interrupt)),
+        (bindings::FERRY_POLL_BUSY, 0) => Ok(Some(PollMode::Busy)),
+        (bindings::FERRY_POLL_ADAPTIVE, 0) => Ok(Some(PollMode::Adaptive)),
         _ => Err(EINVAL),
     }
 }

@@ -25,6 +25,7 @@ pub(crate) use self::{
 };
 use super::{
     info::Peer,
+    poll_policy::PollMode,
     transport::Target,
     workers::{Slot, Workers},
 };
@@ -40,7 +41,6 @@ use crate::{
     },
     proto::msg::{
         channel::{self as proto, Buffers, ChannelHandle, Config, Offer, Request, Wakes},
-        polling::Mode,
         Error as Failure, Name,
     },
     rdma::Gid,
@@ -67,7 +67,7 @@ pub(super) trait Owner: Send + Sync {
     fn account(&self) -> &Arc<Account>;
 
     fn workers(&self) -> &Workers;
-    fn poll_hint(&self) -> Mode;
+    fn poll_hint(&self) -> PollMode;
     fn is_stopping(&self) -> bool;
     /// Keeps the channel until [`Self::remove`].
     fn add(&self, channel: &Arc<Channel>) -> Result;
@@ -285,6 +285,11 @@ impl Channel {
         self.state.lock().machine.is_opening()
     }
 
+    /// How the channel's client would like queues to wait for completions.
+    pub(super) fn poll_hint(&self) -> PollMode {
+        self.client.poll_hint()
+    }
+
     pub(super) fn is_for(&self, target: &Target) -> bool {
         self.target.as_deref() == Some(target)
     }
@@ -363,9 +368,5 @@ impl ChannelHandle for ChannelRef {
 
     fn cpu(&self) -> u32 {
         self.home_cpu.unwrap_or_else(|| self.last_cpu.load(Relaxed))
-    }
-
-    fn poll_hint(&self) -> Mode {
-        self.client.poll_hint()
     }
 }

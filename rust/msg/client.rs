@@ -11,13 +11,14 @@ use super::{
     channel::{self, deadline_in, Acceptor, Channel, Handler, Origin},
     listener::Listener,
     node::Node,
+    poll_policy::PollMode,
     transport::Target,
     workers::Workers,
 };
 use crate::{
     account::Account,
     os::{task::NoIo, wait},
-    proto::msg::{channel::Config, polling::Mode, Name},
+    proto::msg::{channel::Config, Name},
     stats,
 };
 use kernel::{
@@ -41,7 +42,7 @@ struct Owned {
 pub(crate) struct Client {
     pub(crate) name: Name,
     pub(crate) node: Arc<Node>,
-    poll_hint: Mode,
+    poll_hint: PollMode,
     workers: Pin<KBox<Workers>>,
     #[pin]
     owned: SpinLock<Owned>,
@@ -51,7 +52,7 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub(super) fn new(name: Name, node: Arc<Node>, poll_hint: Mode) -> Result<Arc<Self>> {
+    pub(super) fn new(name: Name, node: Arc<Node>, poll_hint: PollMode) -> Result<Arc<Self>> {
         let workers = Workers::new(&node.shared.callbacks)?;
         let init = pin_init!(Self {
             name,
@@ -142,7 +143,7 @@ impl channel::Owner for Client {
         &self.workers
     }
 
-    fn poll_hint(&self) -> Mode {
+    fn poll_hint(&self) -> PollMode {
         self.poll_hint
     }
 

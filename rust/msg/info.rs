@@ -2,11 +2,12 @@
 
 //! What a session's queues and channels may know of it without its lock.
 
+use super::poll_policy::PollMode;
 use crate::{
     account::Account,
     os::serial::serial,
     path::Dest,
-    proto::msg::{hello::Identity, polling::Mode, proof::HostName},
+    proto::msg::{hello::Identity, proof::HostName},
     rdma, settings,
 };
 use kernel::{
@@ -45,13 +46,13 @@ pub(super) struct SessionInfo {
     /// None of its lanes has had a device that bounces DMA, or does not snoop the CPU's caches.
     pub(super) is_coherent: Atomic<bool>,
     /// That of its node, or none for the module's.
-    poll_mode: Option<Mode>,
+    poll_mode: Option<PollMode>,
     /// What the clients of its channels ask for, as in the `poll_mode` setting.
     poll_hint: Atomic<u32>,
 }
 
 impl SessionInfo {
-    pub(super) fn new(account: &Arc<Account>, poll_mode: Option<Mode>) -> Result<Arc<Self>> {
+    pub(super) fn new(account: &Arc<Account>, poll_mode: Option<PollMode>) -> Result<Arc<Self>> {
         let init = pin_init!(Self {
             serial: serial(),
             account: account.clone(),
@@ -64,15 +65,15 @@ impl SessionInfo {
     }
 
     /// The node's mode, or if that is adaptive, what the clients ask for.
-    pub(super) fn poll_mode(&self) -> Mode {
-        let of_module = || Mode::from_code(settings::POLL_MODE.get());
+    pub(super) fn poll_mode(&self) -> PollMode {
+        let of_module = || PollMode::from_code(settings::POLL_MODE.get());
         match self.poll_mode.unwrap_or_else(of_module) {
-            Mode::Adaptive => Mode::from_code(self.poll_hint.load(Relaxed)),
+            PollMode::Adaptive => PollMode::from_code(self.poll_hint.load(Relaxed)),
             mode => mode,
         }
     }
 
-    pub(super) fn set_poll_hint(&self, hint: Mode) {
+    pub(super) fn set_poll_hint(&self, hint: PollMode) {
         if self.poll_hint.load(Relaxed) != hint.code() {
             self.poll_hint.store(hint.code(), Relaxed);
         }

@@ -17,6 +17,7 @@ use super::{
     listener::{Listener, Listeners},
     members::{Change, Member},
     peers::{Owner, Peers},
+    poll_policy::PollMode,
     ports::{Port, Ports},
     roles::LocalEnd,
     session::Session,
@@ -36,7 +37,6 @@ use crate::{
     proto::msg::{
         channel::Config,
         hello::{Class, Hello, Identity, Versions, FEATURES, FITS_MTU, INVALIDATES},
-        polling::Mode,
         ports::Endpoint,
         roles::Role,
         Name,
@@ -64,7 +64,7 @@ pub(crate) struct NodePlan {
     pub(crate) net: Net,
     pub(crate) addrs: KVec<Dest>,
     pub(crate) port: u16,
-    pub(crate) poll_mode: Option<Mode>,
+    pub(crate) poll_mode: Option<PollMode>,
 }
 
 impl NodePlan {
@@ -94,7 +94,7 @@ pub(crate) struct Node {
     /// 0 for the module's.
     port: u16,
     /// None for the module's.
-    poll_mode: Option<Mode>,
+    poll_mode: Option<PollMode>,
     /// The port number once it listens, and until then 0.
     listening: Atomic<u32>,
     #[pin]

@@ -13,6 +13,7 @@ use super::{
     channel::{Channel, ChannelRef, Inbox},
     error::is_passing,
     info::{Peer, SessionInfo},
+    poll_policy::{PollHints, PollMode},
     queue::Queue,
     transport::{Ends, Target},
 };
@@ -29,9 +30,8 @@ use crate::{
         handshake::Handshake,
         hello::Class,
         lane::QueueId,
-        polling::Mode,
         queue::Stop,
-        session::{self as proto, Dial, LaneStatus, Timing},
+        session::{self as proto, Chore, Dial, LaneStatus, Timing},
         set::LANES_MAX,
         Error as Failure, NEVER,
     },
@@ -48,7 +48,7 @@ use kernel::{
 /// For each lane, one for itself or for a further queue; and one to where clients found the peer.
 pub(super) const DIALS_MAX: usize = 2 * LANES_MAX + 1;
 
-pub(super) type Machine = proto::Session<Arc<Queue>>;
+type Machine = proto::Session<Arc<Queue>>;
 
 /// What a session has for its chores, beside the machine's own.
 #[derive(Clone, Copy, Default)]
@@ -60,6 +60,9 @@ pub(super) struct Due {
 
 struct State {
     machine: Machine,
+    /// Counts exactly the channels that `machine` has. So only this file calls those methods of
+    /// `machine` that add or remove a channel.
+    poll_hints: PollHints,
     /// What sets up each connection that is being dialled.
     dials: [Option<Waker>; DIALS_MAX],
     /// Absent once the session has been removed.
@@ -104,7 +107,7 @@ impl Session {
         clock: &Arc<Clock>,
         account: &Arc<Account>,
         class: Class,
-        poll_mode: Option<Mode>,
+        poll_mode: Option<PollMode>,
     ) -> Result<Arc<Self>> {
         let info = SessionInfo::new(account, poll_mode)?;
         let (serial, inbox) = (info.serial, Inbox::new(info.clone())?);
@@ -116,6 +119,7 @@ impl Session {
             clock: clock.clone(),
             state <- new_mutex!(State {
                 machine: Machine::new(now_ms(), random::u64())?,
+                poll_hints: PollHints::default(),
                 dials: Default::default(),
                 chores: None,
                 due: Due::default(),
@@ -183,6 +187,29 @@ impl Session {
         self.locked(|state| f(&mut state.machine))
     }
 
+    /// Does what [`Self::with`] does, for a call that may remove a channel and return it.
+    fn take_channel(
+        self: &Arc<Self>,
+        f: impl FnOnce(&mut Machine) -> Option<ChannelRef>,
+    ) -> Option<ChannelRef> {
+        self.locked(|state| {
+            let channel = f(&mut state.machine)?;
+            state.poll_hints.remove(channel.poll_hint());
+            Some(channel)
+        })
+    }
+
+    /// The next task for the session's worker.
+    pub(super) fn poll_host_task(self: &Arc<Self>) -> Option<Chore<ChannelRef>> {
+        self.locked(|state| {
+            let task = state.machine.next_chore()?;
+            if let Chore::Misdirected(channel) = &task {
+                state.poll_hints.remove(channel.poll_hint());
+            }
+            Some(task)
+        })
+    }
+
     fn locked<R>(self: &Arc<Self>, f: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let channels_max = settings::SESSION_MAX_CHANNELS.get();
@@ -216,7 +243,9 @@ impl Session {
             if state.machine.status().channels == 0 {
                 wake_all(&state.dials);
             }
-            state.machine.attach(&channel.as_arc_borrow().into())
+            state.machine.attach(&channel.as_arc_borrow().into())?;
+            state.poll_hints.add(channel.poll_hint());
+            Ok(())
         })
     }
 
@@ -227,7 +256,14 @@ impl Session {
         if let Ok(channel) = answer {
             channel.set_session(&self.inbox);
         }
-        if let (false, Ok(channel)) = (self.with(|it| it.answer(offer, answer)), answer) {
+        let is_taken = self.locked(|state| {
+            let is_taken = state.machine.answer(offer, answer);
+            if let (true, Ok(channel)) = (is_taken, answer) {
+                state.poll_hints.add(channel.poll_hint());
+            }
+            is_taken
+        });
+        if let (false, Ok(channel)) = (is_taken, answer) {
             channel.as_arc_borrow().fail(Failure::Reset);
         }
     }
@@ -242,7 +278,9 @@ impl Session {
     ) {
         let is_meant = |channel: &ChannelRef| only.is_none_or(|(it, _)| channel.is_for(it));
         let mut cursor = 0;
-        while let Some(channel) = self.with(|it| it.detach_opening(&mut cursor, is_meant)) {
+        while let Some(channel) =
+            self.take_channel(|machine| machine.detach_opening(&mut cursor, is_meant))
+        {
             if let Some((_, address)) = only {
                 channel.expect_address(address);
             }
@@ -395,7 +433,7 @@ impl Session {
         if state.is_leaving || !machine.is_wanted() {
             wake_all(&state.dials);
         }
-        self.info.set_poll_hint(machine.poll_hint());
+        self.info.set_poll_hint(state.poll_hints.strongest());
         state.due.review |= machine.take_news();
         state.due.announce |= machine.take_announcement_due();
         state.is_hurried = false;
@@ -424,7 +462,7 @@ impl Task for Session {
 
     fn run(this: &Arc<Self>) {
         this.inbox.drain(|id| {
-            this.with(|machine| machine.visit(id));
+            this.take_channel(|machine| machine.visit(id));
             cond_resched();
         });
         this.keep_time(&mut this.state.lock());

@@ -22,7 +22,6 @@ pub mod handshake;
 pub mod hello;
 pub mod lane;
 pub mod plan;
-pub mod polling;
 pub mod ports;
 pub mod proof;
 pub mod queue;

@@ -6,7 +6,7 @@ use super::{connector::Connector, setup::Purpose, Node};
 use crate::{
     msg::{
         error::failure,
-        session::{Machine, Session, DIALS_MAX},
+        session::{Session, DIALS_MAX},
         transport::Target,
     },
     os::{
@@ -113,7 +113,7 @@ impl Task for Chores {
     fn run(this: &Arc<Self>) {
         let (_no_io, node, session) = (NoIo::enter(), &this.node, &this.session);
         for _ in 0..BUDGET {
-            match session.with(Machine::next_chore) {
+            match session.poll_host_task() {
                 Some(Chore::Offer(offer)) => this.serve(&offer),
                 Some(Chore::Misdirected(channel)) => node.redirect(session, &channel),
                 None => break,

@@ -7,12 +7,12 @@ use crate::{
     account::Account,
     msg::{
         channel::{Channel, ChannelRef},
+        poll_policy::PollMode,
         transport::Connection,
     },
     os::{cpu, trace_msg as trace, work::Kick},
     proto::msg::{
         device::Done,
-        polling::Mode,
         queue::{Cursor, Step},
     },
     rdma::{
@@ -193,7 +193,7 @@ impl Poll for Queue {
         receiving.context = match self.take_batch(receiver, &mut receiving.cursor, false) {
             Ok(Batch::Full) => return turn.again(),
             Ok(Batch::Paused) => Context::Thread,
-            Ok(_) if self.session.poll_mode() == Mode::Busy => Context::Polling,
+            Ok(_) if self.session.poll_mode() == PollMode::Busy => Context::Polling,
             Ok(_) => return turn.end(|| receiver.arm()),
             Err(ending) => {
                 receiving.ending = Some(ending);

@@ -11,11 +11,11 @@ use super::{
     Ending, Owner, Queue,
 };
 use crate::{
+    msg::poll_policy::{PollMode, Poller},
     os::{
         cpu::{self, Contention, NoSoftirq},
         work::Kick,
     },
-    proto::msg::polling::{Mode, Poller},
     settings, stats,
 };
 use core::mem::take;
@@ -58,37 +58,37 @@ impl Pacing {
             match self.interrupted_at.take() {
                 None => self.interrupted_at = Some(cpu::clock_ns()),
                 // The CPU has been busy since, so there is no wake-up to time.
-                Some(at) => _ = self.poller.completed(at, limit_ns()),
+                Some(at) => _ = self.poller.on_completion(at, limit_ns()),
             }
         }
     }
 
     /// The device has woken the work item, `at` that time.
     fn woke(&mut self, at: u64) {
-        self.poller.woke(at, cpu::clock_ns(), limit_ns());
+        self.poller.on_wake_up(at, cpu::clock_ns(), limit_ns());
         self.interrupted_at = self.poller.is_idle().then_some(at);
     }
 
     /// There is nothing to do. Returns whether to poll.
-    fn polls(&mut self, mode: Mode, now: u64) -> bool {
+    fn polls(&mut self, mode: PollMode, now: u64) -> bool {
         let limit = limit_ns();
         if let Some(at) = self.interrupted_at.take() {
-            self.poller.woke(at, now, limit);
-            self.poller.completed(at, limit);
+            self.poller.on_wake_up(at, now, limit);
+            self.poller.on_completion(at, limit);
         }
-        self.poller.polls(mode, now, limit)
+        self.poller.should_poll(mode, now, limit)
     }
 
     /// The work item has found completions.
     fn found(&mut self) {
         if self.poller.is_idle() {
             let at = self.interrupted_at.take().unwrap_or_else(cpu::clock_ns);
-            stats::POLL_HITS.add(self.poller.completed(at, limit_ns()).into());
+            stats::POLL_HITS.add(self.poller.on_completion(at, limit_ns()).into());
         }
     }
 
     fn give_way(&mut self, keeps_cpu: bool) {
-        if self.poller.give_way() && !keeps_cpu {
+        if self.poller.on_contention() && !keeps_cpu {
             self.place = self.place.wrapping_add(1);
             self.cpu = cpu::near(self.numa_node, self.place);
         }
@@ -110,7 +110,7 @@ pub(super) enum Next {
 impl Queue {
     pub(super) fn start_polling_if_dense(self: ArcBorrow<'_, Self>) {
         let mode = self.session.poll_mode();
-        if mode == Mode::Interrupt {
+        if mode == PollMode::Interrupt {
             return;
         }
         let _no_softirq = NoSoftirq::enter();
@@ -185,7 +185,7 @@ impl Queue {
     /// The completion queue seems to be empty.
     fn next(&self, receiving: &mut Receiving, slice_ends: &mut Option<u64>) -> Next {
         let (mode, pacing) = (self.session.poll_mode(), &mut receiving.pacing);
-        if receiving.context == Context::Polling || mode == Mode::Busy {
+        if receiving.context == Context::Polling || mode == PollMode::Busy {
             let now = cpu::clock_ns();
             if pacing.polls(mode, now) {
                 self.work.prefer(Some(pacing.cpu));
@@ -199,7 +199,7 @@ impl Queue {
             }
             // The next wake-up should come where the queue can poll, and not beside its rival.
             let will_poll =
-                mode == Mode::Busy || (mode == Mode::Adaptive && pacing.poller.is_dense());
+                mode == PollMode::Busy || (mode == PollMode::Adaptive && pacing.poller.is_dense());
             self.work.prefer(will_poll.then_some(pacing.cpu));
         }
         if receiving.half.as_mut().is_some_and(|it| it.arm()) {

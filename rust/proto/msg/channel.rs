@@ -120,7 +120,6 @@ use self::signals::Signals;
 use self::sizes::Capacities;
 use self::stream::{Inbound, Outbound};
 use super::device::Access;
-use super::polling::Mode;
 use super::{Error, Host, Operation as _, Outcome, Time, Violation, NEVER};
 use core::mem::take;
 
@@ -138,11 +137,6 @@ pub trait ChannelHandle: Clone {
 
     /// The CPU to which the channel is tied, or else the CPU on which it last woke its session.
     fn cpu(&self) -> u32;
-
-    /// How the channel's client would like queues to wait for completions.
-    fn poll_hint(&self) -> Mode {
-        Mode::Adaptive
-    }
 }
 
 /// A snapshot of a channel, for the admin.

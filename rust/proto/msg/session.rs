@@ -32,7 +32,6 @@ use super::channel::{Channel, ChannelHandle, Offer};
 use super::hello::QUEUES;
 use super::lane::{Lane, QueueId};
 use super::plan::Plan;
-use super::polling::Mode;
 use super::queue::{Notice, QueueHandle, Stop, CHANNELS_FEW};
 use super::set::{LaneSet, LANES_MAX};
 use super::{Error, Host, Time, CHANNELS_MAX};
@@ -153,17 +152,13 @@ impl<Q: QueueHandle> Session<Q> {
         }
     }
 
-    /// The channel with this ID has asked for its session.
-    pub fn visit(&mut self, id: u32) {
-        let Some(place) = self.table.find(id) else {
-            return;
-        };
-        let Some(news) = self.at(place, |channel| channel.take_news()) else {
-            return;
-        };
+    /// The channel with this ID has asked for its session. Returns the channel if it has finished,
+    /// and so has left the session.
+    pub fn visit(&mut self, id: u32) -> Option<Q::Channel> {
+        let place = self.table.find(id)?;
+        let news = self.at(place, |channel| channel.take_news())?;
         if news.is_finished {
-            self.remove(place);
-            return;
+            return self.remove(place);
         }
         if news.wants_ticks {
             self.table.start_ticks(place);
@@ -178,6 +173,7 @@ impl<Q: QueueHandle> Session<Q> {
         if news.has_reserve || (notes.opener && notes.number != 0) {
             self.reroute(place);
         }
+        None
     }
 
     /// Takes a channel out, and tells the peer if it has ended.
@@ -206,11 +202,6 @@ impl<Q: QueueHandle> Session<Q> {
         }
         self.clock.hurried |= self.table.len() == 1;
         self.table.remove(place)
-    }
-
-    /// The most polling that the client of any of its channels asks for.
-    pub fn poll_hint(&self) -> Mode {
-        self.table.poll_hint()
     }
 
     /// Adds a channel that this end opens.

@@ -8,7 +8,6 @@
 use crate::proto::msg::blocks::{Blocks, Link, Linked, List};
 use crate::proto::msg::channel::{ChannelHandle, Offer};
 use crate::proto::msg::lane::QueueId;
-use crate::proto::msg::polling::Mode;
 use crate::proto::msg::set::LANES_MAX;
 use crate::proto::msg::{place_of, Error, Host};
 use core::mem::{replace, take};
@@ -58,7 +57,6 @@ pub(super) struct Notes {
     pub(super) number: u8,
     /// The lane on which this end has put its stream, if this end opened it.
     pub(super) lane: Option<u8>,
-    poll_hint: u8,
     /// The next place, counted from 1, whose `remote` is in the same bucket.
     same_bucket: u16,
 }
@@ -97,8 +95,6 @@ pub(super) struct Table<C: ChannelHandle> {
     /// Channels that are live or offered.
     len: usize,
     count: u32,
-    /// Channels by [`Mode::code`] of their hint.
-    poll_hints: [u32; 3],
 }
 
 impl<C: ChannelHandle> Table<C> {
@@ -112,7 +108,6 @@ impl<C: ChannelHandle> Table<C> {
             buckets: [0; BUCKETS],
             len: 0,
             count: seed,
-            poll_hints: [0; 3],
         }
     }
 
@@ -159,8 +154,6 @@ impl<C: ChannelHandle> Table<C> {
     pub(super) fn install(&mut self, place: usize, channel: &C) {
         if let Some(entry) = self.entries.get_mut(place) {
             entry.occupant = Occupant::Live(channel.clone());
-            entry.notes.poll_hint = channel.poll_hint().code() as u8;
-            self.poll_hints[usize::from(entry.notes.poll_hint)] += 1;
         }
     }
 
@@ -171,23 +164,11 @@ impl<C: ChannelHandle> Table<C> {
         let channel = match replace(&mut entry.occupant, Occupant::Free) {
             Occupant::Free => return None,
             Occupant::Offered(_) => None,
-            Occupant::Live(channel) => {
-                self.poll_hints[usize::from(entry.notes.poll_hint)] -= 1;
-                Some(channel)
-            }
+            Occupant::Live(channel) => Some(channel),
         };
         self.len -= 1;
         self.free.push(&mut self.entries, place);
         channel
-    }
-
-    /// The most polling that the client of any channel asks for.
-    pub(super) fn poll_hint(&self) -> Mode {
-        let asked = (0..).zip(self.poll_hints).filter(|&(_, count)| count > 0);
-        asked
-            .map(|(code, _)| Mode::from_code(code))
-            .max()
-            .unwrap_or_default()
     }
 
     pub(super) fn notes(&self, place: usize) -> Notes {
