@@ -217,7 +217,7 @@ impl Service {
             self.shared.port_rules(),
             node.map_or(&[][..], |it| &it.addrs),
         );
-        ports::survey(&self.shared.paths.settled_view(), (net, addrs), &rules)
+        ports::survey(&self.shared.paths.settled_view(), net, addrs, &rules)
     }
 
     /// The nodes that run, oldest first.

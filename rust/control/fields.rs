@@ -143,7 +143,8 @@ impl Control {
         &self,
         message: &mut Message,
         [device, port]: [u32; 2],
-        (id, number): (DeviceId, u32),
+        id: DeviceId,
+        number: u32,
     ) -> Result {
         let Some(name) = self
             .paths

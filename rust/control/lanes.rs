@@ -70,7 +70,8 @@ fn put_lane(
         control.put_port(
             message,
             [c::FERRY_A_LANE_DEVICE, c::FERRY_A_LANE_PORT],
-            (device, port),
+            device,
+            port,
         )?;
         message.put_set(c::FERRY_A_LANE_IFINDEX, ifindex)?;
     }

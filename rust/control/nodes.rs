@@ -30,8 +30,8 @@ fn put_status(message: &mut Message, net: &Net, node: Option<&Node>) -> Result {
     };
     let (number, is_listening) = node.port_number();
     put_node(message, c::FERRY_A_NODE_NODE, node)?;
-    message.put(c::FERRY_A_NODE_NODE_ID, &node.id())?;
-    message.put(c::FERRY_A_NODE_INCARNATION, &node.incarnation())?;
+    message.put(c::FERRY_A_NODE_NODE_ID, &node.identity().node)?;
+    message.put(c::FERRY_A_NODE_INCARNATION, &node.identity().incarnation)?;
     message.put(c::FERRY_A_NODE_PORT_NUMBER, &number)?;
     message.put_flag(c::FERRY_A_NODE_LISTENING, is_listening)?;
     message.put(c::FERRY_A_NODE_SESSIONS, &(node.session_count() as u32))
@@ -79,7 +79,8 @@ impl Control {
         self.put_port(
             message,
             [c::FERRY_A_NODE_DEVICE, c::FERRY_A_NODE_PORT],
-            (port.device, port.number),
+            port.device,
+            port.number,
         )?;
         message.put_some(
             c::FERRY_A_NODE_WIRE,

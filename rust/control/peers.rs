@@ -79,7 +79,8 @@ pub(super) fn put_session(
     control.put_port(
         message,
         [c::FERRY_A_PEER_DEVICE, c::FERRY_A_PEER_PORT],
-        (peer.device, peer.port),
+        peer.device,
+        peer.port,
     )?;
     message.put(c::FERRY_A_PEER_WIRE, &(peer.transport as u32))?;
     match &peer.addr {

@@ -72,7 +72,7 @@ impl Client {
         acceptor: KBox<dyn Acceptor>,
     ) -> Result<Arc<Listener>> {
         config.check()?;
-        self.node.add_listener(self.clone(), (config, acceptor))
+        self.node.add_listener(self.clone(), config, acceptor)
     }
 
     /// Opens a channel. Whatever goes wrong after this has returned is told to `handler`.

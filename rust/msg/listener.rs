@@ -55,7 +55,8 @@ impl Listeners {
     pub(super) fn add(
         self: &Arc<Self>,
         client: Arc<dyn Owner>,
-        (config, acceptor): (Config, KBox<dyn Acceptor>),
+        config: Config,
+        acceptor: KBox<dyn Acceptor>,
         listen: impl FnOnce() -> Result,
     ) -> Result<Arc<Listener>> {
         let listener = Listener {

@@ -177,7 +177,7 @@ impl Node {
             return;
         }
         let is_settled = self.shared.paths.try_settle();
-        let has_changed = ports.renew(&self.shared.paths.view(), (&self.net, &self.addrs), &rules);
+        let has_changed = ports.renew(&self.shared.paths.view(), &self.net, &self.addrs, &rules);
         ports.is_incomplete |= !is_settled;
         if ports.is_incomplete {
             self.kick_in(REPAIR_MS);
@@ -201,12 +201,8 @@ impl Node {
         Ok(role != Role::Never)
     }
 
-    pub(crate) fn incarnation(&self) -> u64 {
-        self.credentials.identity.incarnation
-    }
-
-    pub(crate) fn id(&self) -> u64 {
-        self.credentials.identity.node
+    pub(crate) fn identity(&self) -> Identity {
+        self.credentials.identity
     }
 
     /// The port number on which it listens or would, and whether it does.
@@ -276,7 +272,7 @@ impl Node {
     }
 
     /// What this node says as a queue is set up. See [`Hello`] for the epoch and the queue's number.
-    fn hello(&self, connection: &Connection, class: Class, (epoch, queue): (u32, u8)) -> Hello {
+    fn hello(&self, connection: &Connection, class: Class, epoch: u32, queue: u8) -> Hello {
         Hello {
             identity: self.credentials.identity,
             versions: Versions::default(),
@@ -307,16 +303,17 @@ impl Node {
     pub(super) fn add_listener(
         self: &Arc<Self>,
         client: Arc<dyn channel::Owner>,
-        service: (Config, KBox<dyn Acceptor>),
+        config: Config,
+        acceptor: KBox<dyn Acceptor>,
     ) -> Result<Arc<Listener>> {
         let _no_io = NoIo::enter();
         let mut cm_listener = self.cm_listener.lock();
-        let listener = self
-            .listeners
-            .add(client, service, || match cm_listener.is_none() {
-                true => self.listen(&mut cm_listener),
-                false => Ok(()),
-            })?;
+        let listener =
+            self.listeners
+                .add(client, config, acceptor, || match cm_listener.is_none() {
+                    true => self.listen(&mut cm_listener),
+                    false => Ok(()),
+                })?;
         self.announce();
         Ok(listener)
     }

@@ -284,7 +284,8 @@ impl Peers {
         node: &impl Owner,
         session: &Arc<Session>,
         dial: Dial,
-        (target, former): (&Target, Option<PeerLocation>),
+        target: &Target,
+        former: Option<PeerLocation>,
         ends: &Ends,
         key: Key,
     ) -> Result<Arc<Session>> {

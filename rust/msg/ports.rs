@@ -68,7 +68,7 @@ impl Survey<'_> {
         let (device, number) = (port.device.id(), port.number);
         let role = self
             .rules
-            .role_among((self.net, self.addresses), port, (address, ifindex));
+            .role_among(self.net, self.addresses, port, address, ifindex);
         let physical = match self.list.last() {
             Some(last) if (last.device, last.number) == (device, number) => last.address.physical,
             last => last.map_or(1, |it| it.address.physical.wrapping_add(1)),
@@ -176,7 +176,8 @@ impl Survey<'_> {
 /// Finds the ports that have `addrs`, or with none all that have an address in `net`.
 pub(super) fn survey(
     view: &View,
-    (net, addrs): (&Net, &[Dest]),
+    net: &Net,
+    addrs: &[Dest],
     rules: &PortRules,
 ) -> Result<KVec<Port>> {
     let addresses = route::local_addresses(net)?;
@@ -207,10 +208,11 @@ impl Ports {
     pub(super) fn renew(
         &mut self,
         view: &View,
-        (net, addrs): (&Net, &[Dest]),
+        net: &Net,
+        addrs: &[Dest],
         rules: &PortRules,
     ) -> bool {
-        let Ok(list) = survey(view, (net, addrs), rules) else {
+        let Ok(list) = survey(view, net, addrs, rules) else {
             self.is_incomplete = true;
             return false;
         };

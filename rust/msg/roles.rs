@@ -46,9 +46,11 @@ impl PortRules {
     /// An InfiniBand port has the interfaces and addresses of IPoIB that are among `addresses`.
     pub(super) fn role_among(
         &self,
-        (net, addresses): (&Net, &[LocalAddress]),
+        net: &Net,
+        addresses: &[LocalAddress],
         port: &PortView,
-        (address, ifindex): (Gid, u32),
+        address: Gid,
+        ifindex: u32,
     ) -> Role {
         if !port.device.has_kernel_rc() {
             return Role::Never;
@@ -99,10 +101,7 @@ impl PortRules {
             .gids
             .first()
             .filter(|_| port.transport == Transport::InfiniBand);
-        Ok(self.role_among(
-            (net, &addresses),
-            port,
-            first.map_or((end.address, end.ifindex), |&gid| (gid, 0)),
-        ))
+        let (address, ifindex) = first.map_or((end.address, end.ifindex), |&gid| (gid, 0));
+        Ok(self.role_among(net, &addresses, port, address, ifindex))
     }
 }

@@ -362,7 +362,9 @@ impl Session {
     pub(super) fn dial_ended(
         self: &Arc<Self>,
         connector: &Waker,
-        (dial, target, is_awaited): (Dial, &Target, bool),
+        dial: Dial,
+        target: &Target,
+        is_awaited: bool,
         why: Option<Failure>,
     ) {
         let of_target =

@@ -8,6 +8,7 @@ mod dial;
 mod ends;
 mod listener;
 mod relay;
+mod target;
 
 use kernel::{
     prelude::*,
@@ -19,10 +20,11 @@ use kernel::{
 
 use self::dial::Route;
 pub(crate) use self::{
-    dial::{port_or_default, Dial, Target},
+    dial::Dial,
     ends::{code_of, transport_of, Ends},
     listener::{Listener, Request},
     relay::Relay,
+    target::{port_or_default, Target},
 };
 use crate::{
     proto::msg::lane::vector_of,
@@ -131,7 +133,7 @@ impl Connection {
                 NEXT_VECTOR.fetch_add(1, Relaxed),
             ),
         };
-        let mut qp = QueuePair::new(id, (budget, need), size, vector, relay.clone())?;
+        let mut qp = QueuePair::new(id, budget, need, size, vector, relay.clone())?;
         if need == Need::Speed {
             // Channels are better off on their lane's first queue than on one with no MRs.
             let pool = &mut qp.sender.bulk.pool;

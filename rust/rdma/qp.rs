@@ -165,7 +165,8 @@ impl QueuePair {
     /// `vector` is taken modulo the device's number of completion vectors.
     pub(crate) fn new(
         id: &CmId,
-        (budget, need): (&Budget, Need),
+        budget: &Budget,
+        need: Need,
         mut size: Size,
         vector: u32,
         waker: Waker,

@@ -91,7 +91,7 @@ impl Greeting {
         let mut this = KBox::new(greeting, GFP_KERNEL).map_err(|_| Failure::NoMemory)?;
         let nonce = zerocopy::transmute!([random::u64(), random::u64()]);
         let (address, public) = (witnessed(&ends.pair.own), node.credentials.public);
-        *this.party(dialled) = Party::own(own.encode(), address, public, nonce, (&port, physical));
+        *this.party(dialled) = Party::own(own.encode(), address, public, nonce, &port, physical);
         Ok(this)
     }
 

@@ -266,9 +266,9 @@ impl Setup {
             let recalls = purpose.session.peer().is_none()
                 && purpose.session.has_opening()
                 && source.is_zero();
-            addresses
-                .into_iter()
-                .for_each(|it| search.learn(node, it, recalls, now_ms()));
+            if let Some((first, count)) = addresses {
+                search.learn(node, first, count, recalls, now_ms());
+            }
         }
         let Some(connection) = polled.map_err(failure)? else {
             return Ok(Step::Wait);
@@ -283,7 +283,7 @@ impl Setup {
             Dial::Queue(_, lane_name, _) => lane_name as u32,
             _ => 0,
         };
-        let own = node.hello(connection, purpose.session.class, (epoch, self.number));
+        let own = node.hello(connection, purpose.session.class, epoch, self.number);
         connection.qp.establish(&own.encode()).map_err(lost)?;
         self.deadline = now_ms() + HANDSHAKE_MS;
         Ok(Step::Next(Stage::Connecting(own)))
@@ -352,7 +352,7 @@ impl Setup {
         let (role, epoch) = self.role_of(&terms)?;
         let connection = Connection::from_request(request, &node.budget, role, &self.relay);
         let connection = self.connection.insert(connection.map_err(failure)?);
-        let own = node.hello(connection, terms.peer.class, (epoch, self.number));
+        let own = node.hello(connection, terms.peer.class, epoch, self.number);
         self.greeting = Some(Greeting::new(node, &connection.ends, own, terms, false)?);
         // After this call the request cannot be refused any more, even if the call fails.
         self.request = None;

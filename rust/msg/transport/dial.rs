@@ -4,12 +4,12 @@
 
 use kernel::{prelude::*, sync::Arc};
 
-use super::{error_of, Connection, Relay, Role};
+use super::{error_of, Connection, Relay, Role, Target};
 use crate::{
     msg::{error::excluded, roles::LocalEnd},
     os::{self, net::Net},
     path::{self, Dest, Freshness, OwnedQuery, Path, QueryHandle},
-    proto::{msg::hello::Class, path::key::PARTITION},
+    proto::path::key::PARTITION,
     rdma::{
         self,
         cm::{Address, CmEvent, CmId},
@@ -20,59 +20,6 @@ use crate::{
 
 /// For each of rdma_cm's two steps. The path service has just warmed the tables that they use.
 const RESOLVE_TIMEOUT_MS: u32 = 2000;
-
-/// Where to connect, and in which class.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Target {
-    pub(crate) dest: Dest,
-    pub(crate) port: u16,
-    /// 0 leaves the choice to the path service.
-    pub(crate) pkey: u16,
-    pub(crate) traffic_class: u8,
-    /// The local GID or IP address to dial from, or zero for any.
-    pub(crate) source: Gid,
-}
-
-impl Target {
-    pub(crate) fn new(dest: Dest, port: u16, class: Class) -> Self {
-        Self {
-            dest,
-            port,
-            pkey: class.pkey,
-            traffic_class: class.traffic_class,
-            source: Gid::ZERO,
-        }
-    }
-
-    pub(crate) fn class(&self) -> Class {
-        Class {
-            pkey: self.pkey,
-            traffic_class: self.traffic_class,
-        }
-    }
-
-    /// How to ask for the path there.
-    pub(crate) fn question(&self, net: &Net) -> OwnedQuery {
-        let mut question = OwnedQuery::new(self.dest.clone(), net.clone());
-        question.query.pkey = self.pkey;
-        question.query.reversible = true;
-        question.query.sgid = self.source;
-        question.query.hints.traffic_class = Some(self.traffic_class).filter(|class| *class != 0);
-        question
-    }
-
-    pub(crate) fn with_default_port(mut self) -> Self {
-        self.port = port_or_default(self.port);
-        self
-    }
-}
-
-pub(crate) fn port_or_default(port: u16) -> u16 {
-    match port {
-        0 => settings::PORT.get() as u16,
-        port => port,
-    }
-}
 
 /// The path that a connection was given, and a watch on it.
 pub(super) struct Route {

@@ -130,7 +130,8 @@ impl Listener {
             let listen = |spares_iwarp| {
                 cm::Listener::new(
                     &net,
-                    (&address, spares_iwarp),
+                    &address,
+                    spares_iwarp,
                     BACKLOG,
                     &busy,
                     self.waker.clone(),

@@ -350,7 +350,8 @@ impl<H: Host> Plan<H> {
     pub(super) fn dial_ended(
         &mut self,
         pair: &Pair,
-        (now, idle_ms): (Time, Time),
+        now: Time,
+        idle_ms: Time,
         error: Option<Error>,
     ) {
         if let Some(prospect) = self.get_mut(pair) {

@@ -68,7 +68,8 @@ impl Party {
         address: Gid,
         public: Block,
         nonce: [u8; 16],
-        (port, physical): (&Endpoint, u8),
+        port: &Endpoint,
+        physical: u8,
     ) -> Self {
         Self {
             hello: zerocopy::transmute!(hello),

@@ -51,7 +51,8 @@ impl Listener {
     /// `busy` as the private data. With `spares_iwarp`, a wildcard leaves iWARP devices out.
     pub(crate) fn new(
         net: &Net,
-        (address, spares_iwarp): (&Address, bool),
+        address: &Address,
+        spares_iwarp: bool,
         backlog: u16,
         busy: &[u8],
         waker: Waker,

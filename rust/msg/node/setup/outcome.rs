@@ -40,8 +40,7 @@ impl Setup {
             Some((_, Dial::Between(pair, _))) if pair != handshake.pair => Err(Failure::NoNode),
             Some((it, dial)) => {
                 let former = self.search.as_ref().and_then(Search::former_place);
-                let found =
-                    peers.answered(node, &it.session, dial, (&it.target, former), ends, key);
+                let found = peers.answered(node, &it.session, dial, &it.target, former, ends, key);
                 found.map_err(failure)
             }
             None => peers.for_peer(node, key).map_err(failure),
@@ -103,7 +102,7 @@ impl Setup {
         match &self.purpose {
             Some(it) => {
                 it.session
-                    .dial_ended(connector, (it.dial, &it.target, !it.is_speculative), why)
+                    .dial_ended(connector, it.dial, &it.target, !it.is_speculative, why)
             }
             None => self.node.end_accept(connector),
         }

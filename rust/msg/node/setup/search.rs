@@ -58,13 +58,7 @@ impl Search {
     }
 
     /// The destination has `count` addresses, and the node's memory of `first` is to be used or not.
-    pub(super) fn learn(
-        &mut self,
-        node: &Node,
-        (first, count): (Dest, u8),
-        recalls: bool,
-        now: u64,
-    ) {
+    pub(super) fn learn(&mut self, node: &Node, first: Dest, count: u8, recalls: bool, now: u64) {
         self.remembered = recalls
             .then(|| node.shared.paths.remembered_ports(node.net.id(), &first))
             .flatten();

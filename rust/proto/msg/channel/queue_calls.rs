@@ -93,7 +93,8 @@ impl<H: Host> Channel<H> {
         &mut self,
         queue: usize,
         device: &mut D,
-        (chunk, rest): (&Chunk, &[u8]),
+        chunk: &Chunk,
+        rest: &[u8],
     ) -> Result<Sequel<H>, Violation> {
         let is_usual =
             self.lifecycle.is_open() && self.lifecycle.is_peer_open() && self.queues.is_home(queue);
@@ -188,7 +189,8 @@ impl<H: Host> Channel<H> {
     pub(crate) fn delivered(
         &mut self,
         verdict: Verdict<()>,
-        (message, bytes): (&Incoming, &[u8]),
+        message: &Incoming,
+        bytes: &[u8],
         callbacks: Callbacks<H>,
     ) {
         self.end_callbacks(callbacks);

@@ -51,7 +51,8 @@ pub enum Step<'a, C: ChannelHandle> {
 /// Gives a channel the next chunk and any more that follow for it. Returns the last one's bytes too.
 fn receive_run<'a, H: Host>(
     channel: &mut Channel<H>,
-    (index, device): (usize, &mut impl Device<H::Memory>),
+    index: usize,
+    device: &mut impl Device<H::Memory>,
     chunks: &mut Reader<'a>,
 ) -> Result<(Sequel<H>, &'a [u8]), Violation> {
     let id = channel.id();
@@ -60,23 +61,23 @@ fn receive_run<'a, H: Host>(
         let (sequel, rest) = if let Some((_, ack, _, next)) = chunks.next_if::<Ack>() {
             *chunks = next;
             (
-                channel.receive(index, device, (&Chunk::Ack(ack), &[]))?,
+                channel.receive(index, device, &Chunk::Ack(ack), &[])?,
                 &[][..],
             )
         } else if let Some((_, data, rest, next)) = chunks.next_if::<Data>() {
             *chunks = next;
             (
-                channel.receive(index, device, (&Chunk::Data(data), rest))?,
+                channel.receive(index, device, &Chunk::Data(data), rest)?,
                 rest,
             )
         } else if let Some((_, bulk, rest, next)) = chunks.next_if::<Bulk>() {
             *chunks = next;
             (
-                channel.receive(index, device, (&Chunk::Bulk(bulk), rest))?,
+                channel.receive(index, device, &Chunk::Bulk(bulk), rest)?,
                 rest,
             )
         } else {
-            (receive_other(channel, (index, device), chunks)?, &[][..])
+            (receive_other(channel, index, device, chunks)?, &[][..])
         };
         let is_next = |(kind, to)| to == id && !is_for_session(kind);
         if !matches!(sequel, Sequel::None) || !chunks.peek().is_some_and(is_next) {
@@ -88,10 +89,11 @@ fn receive_run<'a, H: Host>(
 
 fn receive_other<H: Host>(
     channel: &mut Channel<H>,
-    (index, device): (usize, &mut impl Device<H::Memory>),
+    index: usize,
+    device: &mut impl Device<H::Memory>,
     chunks: &mut Reader<'_>,
 ) -> Result<Sequel<H>, Violation> {
-    let receive = |it: Parsed<'_>| channel.receive(index, device, (&it.chunk, it.rest));
+    let receive = |it: Parsed<'_>| channel.receive(index, device, &it.chunk, it.rest);
     chunks.chunk()?.map_or(Ok(Sequel::None), receive)
 }
 
@@ -172,7 +174,7 @@ impl<C: ChannelHandle> Queue<C> {
     /// [`Self::next_attention`].
     pub fn delivered(&mut self, direct: Direct<'_, C>, verdict: Verdict<()>) -> Option<C> {
         let (id, needs) = direct.channel.with(|channel| {
-            channel.delivered(verdict, (&direct.message, direct.record), direct.callbacks);
+            channel.delivered(verdict, &direct.message, direct.record, direct.callbacks);
             (channel.id(), channel.report(self.index, true))
         });
         // The channel may have left during the callback.
@@ -196,7 +198,7 @@ impl<C: ChannelHandle> Queue<C> {
                 return Ok(Step::Session);
             };
             let visited = self.visit(place, device, |channel, index, device| {
-                receive_run(channel, (index, device), &mut chunks)
+                receive_run(channel, index, device, &mut chunks)
             });
             let Some((result, urgency, _)) = visited else {
                 break;

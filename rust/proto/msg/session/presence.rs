@@ -393,7 +393,7 @@ impl<Q: QueueHandle> Session<Q> {
             self.contact.error = error.or(self.contact.error);
         }
         if let Dial::Between(pair, _) = dial {
-            return self.plan.dial_ended(&pair, (now, idle_ms), error);
+            return self.plan.dial_ended(&pair, now, idle_ms, error);
         }
         if let Dial::Queue(id, name, _) = dial {
             if let Some(lane) = self.lane_to_join(id, name) {
