@@ -32,7 +32,7 @@ use check_signatures;
 
 struct Services {
     control: Arc<Control>,
-    msg: Arc<crate::msg::Service>,
+    msg: Arc<crate::msg::MessageService>,
     path: Arc<crate::path::Service>,
     path_callbacks: Arc<crate::path::Callbacks>,
     groups: Arc<crate::path::Groups>,
@@ -70,7 +70,7 @@ pub(crate) struct EntryPoints {
 impl EntryPoints {
     pub(crate) fn open(
         paths: &crate::path::Running,
-        msg: Arc<crate::msg::Service>,
+        msg: Arc<crate::msg::MessageService>,
         events: &Arc<EventLog>,
     ) -> Result<Self> {
         // SAFETY: It is the static that was generated from the family's spec.

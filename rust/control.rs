@@ -41,7 +41,7 @@ const WAIT_MAX_MS: u32 = 120_000;
 pub(crate) struct Control {
     family: Family,
     paths: Arc<path::Service>,
-    messages: Arc<msg::Service>,
+    messages: Arc<msg::MessageService>,
     /// Declared before `backlog`, as it holds a handle of one of the backlog's workqueues.
     diag: Arc<Diagnostics>,
     /// `None` once the module is being unloaded.
@@ -53,7 +53,7 @@ impl Control {
     pub(crate) fn new(
         family: Family,
         paths: &Arc<path::Service>,
-        messages: &Arc<msg::Service>,
+        messages: &Arc<msg::MessageService>,
         scratch: [Arc<Scratch>; 2],
     ) -> Result<Arc<Self>> {
         let backlog = Backlog::new()?;

@@ -24,7 +24,7 @@ pub(crate) use self::{
 use self::echo::EchoServer;
 use crate::{
     bindings,
-    msg::{self, Config, Home, Name},
+    msg::{self, ChannelConfig, Name, NodeChoice},
     os::{net::Net, work::Workqueue},
     rdma::Scratch,
 };
@@ -47,7 +47,7 @@ struct DiagState {
 /// methods may sleep.
 #[pin_data]
 pub(crate) struct Diagnostics {
-    messages: Arc<msg::Service>,
+    messages: Arc<msg::MessageService>,
     /// The bulk data that a benchmark sends.
     zeros: Arc<Scratch>,
     /// Takes the bulk data of other nodes' benchmarks. It is separate from `zeros`, so that one
@@ -63,7 +63,7 @@ impl Diagnostics {
     /// Keeps a handle of `workqueue` until [`Self::close`] or the drop. One of those has to precede
     /// the drop of the workqueue's owner, which waits for all handles.
     pub(crate) fn new(
-        messages: &Arc<msg::Service>,
+        messages: &Arc<msg::MessageService>,
         scratch: [Arc<Scratch>; 2],
         workqueue: &Workqueue,
     ) -> Result<Arc<Self>> {
@@ -96,15 +96,19 @@ impl Diagnostics {
 /// A client in the default node of a namespace. Dropping it unregisters the client, which waits for
 /// the client's channels to close.
 struct RegisteredClient {
-    messages: Arc<msg::Service>,
+    messages: Arc<msg::MessageService>,
     client: Arc<msg::Client>,
 }
 
 impl RegisteredClient {
-    fn new(messages: &Arc<msg::Service>, name: &[u8], net: &Net) -> Result<Self> {
+    fn new(messages: &Arc<msg::MessageService>, name: &[u8], net: &Net) -> Result<Self> {
         let name = Name::new(name).ok_or(EINVAL)?;
         Ok(Self {
-            client: messages.register(name, Home::Net(net.clone()), Default::default())?,
+            client: messages.register(
+                name,
+                NodeChoice::DefaultOf(net.clone()),
+                Default::default(),
+            )?,
             messages: messages.clone(),
         })
     }
@@ -117,7 +121,11 @@ impl Drop for RegisteredClient {
 }
 
 /// The settings of both ends of a channel to the echo service.
-fn echo_config() -> Result<Config> {
+fn echo_config() -> Result<ChannelConfig> {
     let service = Name::new(b"ferry.echo").ok_or(EINVAL)?;
-    Ok(Config::new(service, bindings::FERRY_WINDOW_DEFAULT, 1))
+    Ok(ChannelConfig::new(
+        service,
+        bindings::FERRY_WINDOW_DEFAULT,
+        1,
+    ))
 }

@@ -6,25 +6,29 @@
 //!
 //! | module | object | its work item | on workqueue |
 //! |---|---|---|---|
-//! | [`client`] | [`Client`], [`Watch`] | runs a watch's callback | one of the client's [`workers`] |
-//! | [`node`] | [`Node`] | takes requests for queues, and follows its ports | control |
-//! | | `Chores` | dials for a session, and makes the channels that its peer asks for | control |
+//! | [`client`] | [`Client`], [`PeerWatch`] | runs a watch's callback | one of the client's [`workqueues`] |
+//! | [`node`] | [`Node`] | takes connection requests, and rescans its ports | control |
+//! | | `SessionWorker` | dials for a session, and makes the channels that its peer asks for | control |
 //! | | `Connector` | sets one queue up | connecting |
-//! | [`shared`], [`peers`], [`members`], [`ports`], [`listener`] | a node's parts | | |
-//! | [`session`] | [`Session`] | visits the channels that ask, and keeps time between ticks | clock |
-//! | | `Clock` | gives all sessions their ticks | clock |
-//! | [`queue`] | `Queue` | polls, fetches the session, and destroys the queue pair | queues |
-//! | | `Refill`, `Disposal` | make its MRs, and free what is left of it | refill, teardown |
-//! | [`channel`] | [`Channel`] | runs the callbacks that may sleep | one of the client's [`workers`] |
-//! | [`transport`], [`workers`], [`policy`], [`credentials`], [`info`], [`error`] | | | |
-//! | [`poll_policy`], [`roles`] | | | |
+//! | | `Locator` | waits for the path that decides a new channel's session | control |
+//! | [`context`], [`peers`], [`members`], [`ports`], [`listener`] | a node's parts | | |
+//! | [`session`] | [`Session`] | serves the channels in its inbox, and runs timers between ticks | clock |
+//! | | `Ticker` | gives all sessions their ticks | clock |
+//! | [`queue`] | `Queue` | polls, calls the session, and destroys the queue pair | queues |
+//! | | `MrRefill`, `Disposal` | make its MRs, and free what is left of it | refill, teardown |
+//! | [`channel`] | [`Channel`] | runs the callbacks that may sleep | one of the client's [`workqueues`] |
+//! | [`connection`], [`workqueues`], [`policy`], [`credentials`], [`info`], [`error`] | | | |
+//! | [`poll_policy`], [`port_rules`] | | | |
 //!
-//! Locks nest in this order. Mutexes: the service's, a node's CM listener, a connector's or a queue's
-//! `life`, a node's peers, its ports or the policy, a session's. Spinlocks: a queue's `receiving`, its
-//! `sending`, a channel's, an inbox's. A message takes only the first three spinlocks.
+//! Locks nest in this order. Mutexes: the service's, a node's CM listener, a connector's or a
+//! queue's `worker`, a node's peers, its ports or the policy, a session's. Spinlocks: a queue's
+//! `receiving`, its `sending`, a channel's, an inbox's. A message takes only the first three
+//! spinlocks.
 
 mod channel;
 mod client;
+mod connection;
+mod context;
 mod credentials;
 mod error;
 mod info;
@@ -34,33 +38,31 @@ mod node;
 mod peers;
 mod policy;
 mod poll_policy;
+mod port_rules;
 mod ports;
 mod queue;
-mod roles;
 mod session;
-mod shared;
-mod transport;
-mod workers;
+mod workqueues;
 
-use self::shared::{Owners, Shared};
+use self::context::{ModuleContext, WorkqueueOwners};
 pub(crate) use self::{
-    channel::{Acceptor, Buffer, Channel, Handler, Op},
-    client::{Client, Observer, Watch},
+    channel::{Buffer, Channel, ChannelHandler, HandlerFactory, Op},
+    client::{Client, PeerWatch, WatchHandler},
+    connection::{transport_of, PeerTarget},
     credentials::node_id,
-    error::excluded,
-    info::Peer,
+    error::excluded_error,
+    info::PeerInfo,
     listener::Listener,
-    members::{Change, Member},
-    node::{Node, NodePlan},
+    members::{Member, PeerEvent},
+    node::{Node, NodeConfig},
     policy::Policy,
     poll_policy::PollMode,
-    ports::Port,
-    roles::PortRules,
+    port_rules::PortRules,
+    ports::LocalPort,
     session::Session,
-    transport::{transport_of, Target},
 };
 pub(crate) use crate::proto::msg::{
-    channel::{Action, Completion, Config, Incoming},
+    channel::{ChannelConfig, IncomingMessage, OpAction, OpResult},
     Name, Outcome,
 };
 
@@ -75,27 +77,30 @@ use kernel::{
     sync::{Arc, Mutex, MutexGuard, UniqueArc},
 };
 
+/// A session, and the node that has it.
+pub(crate) type NodeSession = (Arc<Node>, Arc<Session>);
+
 /// The node that a client uses.
-pub(crate) enum Home {
+pub(crate) enum NodeChoice {
     /// The default node of a namespace, which runs while it has clients.
-    Net(Net),
-    /// One from [`Service::create_node`].
+    DefaultOf(Net),
+    /// One from [`MessageService::create_node`].
     Node(Arc<Node>),
 }
 
 /// The message service. Dropping it waits for the last lane to be destroyed.
 #[pin_data]
-pub(crate) struct Service {
+pub(crate) struct MessageService {
     #[pin]
     nodes: Mutex<KVec<Arc<Node>>>,
     /// Taken under `nodes`.
     #[pin]
     clients: Mutex<KVec<Arc<Client>>>,
-    shared: Arc<Shared>,
-    _owners: Owners,
+    context: Arc<ModuleContext>,
+    _workqueue_owners: WorkqueueOwners,
 }
 
-impl Service {
+impl MessageService {
     pub(crate) fn new(
         paths: &Arc<path::Service>,
         events: &Arc<EventLog>,
@@ -103,25 +108,29 @@ impl Service {
         rules: PortRules,
     ) -> Result<Arc<Self>> {
         let room = UniqueArc::new_uninit(GFP_KERNEL)?;
-        let (owners, shared) = Shared::new(paths, events, Policy::new(requires_key, rules)?)?;
+        let (owners, shared) =
+            ModuleContext::new(paths, events, Policy::new(requires_key, rules)?)?;
         let this = room.pin_init_with(pin_init!(Self {
             nodes <- new_mutex!(KVec::new()),
             clients <- new_mutex!(KVec::new()),
-            shared,
-            _owners: owners,
+            context: shared,
+            _workqueue_owners: owners,
         }))?;
         Ok(this.into())
     }
 
     /// Starts a node beside the default one of its namespace.
-    pub(crate) fn create_node(&self, plan: NodePlan) -> Result<Arc<Node>> {
+    pub(crate) fn create_node(&self, config: NodeConfig) -> Result<Arc<Node>> {
         let _no_io = NoIo::enter();
         let mut nodes = self.nodes.lock();
-        if nodes.iter().any(|node| node.is(plan.name, &plan.net)) {
+        if nodes
+            .iter()
+            .any(|node| node.has_name_in(config.name, &config.net))
+        {
             return Err(EEXIST);
         }
         nodes.reserve(1, GFP_KERNEL)?;
-        let node = Node::new(&self.shared, plan)?;
+        let node = Node::new(&self.context, config)?;
         node.start()?;
         nodes.push(node.clone(), GFP_KERNEL)?;
         Ok(node)
@@ -146,7 +155,7 @@ impl Service {
     pub(crate) fn register(
         &self,
         name: Name,
-        home: Home,
+        home: NodeChoice,
         poll_hint: PollMode,
     ) -> Result<Arc<Client>> {
         let _no_io = NoIo::enter();
@@ -157,14 +166,14 @@ impl Service {
             Ok(client)
         };
         let net = match home {
-            Home::Node(node) => return add_client(node),
-            Home::Net(net) => net,
+            NodeChoice::Node(node) => return add_client(node),
+            NodeChoice::DefaultOf(net) => net,
         };
-        if let Some(node) = nodes.iter().find(|node| node.is(None, &net)) {
+        if let Some(node) = nodes.iter().find(|node| node.has_name_in(None, &net)) {
             return add_client(node.clone());
         }
         nodes.reserve(1, GFP_KERNEL)?;
-        let node = Node::new(&self.shared, NodePlan::default_of(net))?;
+        let node = Node::new(&self.context, NodeConfig::default_of(net))?;
         node.start()?;
         let client = add_client(node.clone()).inspect_err(|_| node.stop())?;
         nodes.push(node, GFP_KERNEL)?;
@@ -188,36 +197,39 @@ impl Service {
     }
 
     pub(crate) fn policy(&self) -> MutexGuard<'_, Policy> {
-        self.shared.policy.lock()
+        self.context.policy.lock()
     }
 
     /// Changes who is admitted or which ports are used, and ends the lanes that no longer may be.
     pub(crate) fn change_policy(&self, change: impl FnOnce(&mut Policy) -> Result) -> Result {
         let _no_io = NoIo::enter();
         change(&mut self.policy())?;
-        self.shared.paths.notify_port_listeners();
+        self.context.paths.notify_port_listeners();
         for node in self.nodes.lock().iter() {
-            node.peers.lock().sessions().for_each(|it| it.alert_lanes());
+            node.peers
+                .lock()
+                .sessions()
+                .for_each(|it| it.recheck_lanes());
         }
         Ok(())
     }
 
     /// Follows a change of the `port` setting. After an error, restore that and call this again.
-    pub(crate) fn port_changed(&self) -> Result {
+    pub(crate) fn on_port_setting_changed(&self) -> Result {
         let _no_io = NoIo::enter();
         self.nodes
             .lock()
             .iter()
-            .try_for_each(Node::follow_port_number)
+            .try_for_each(Node::update_port_number)
     }
 
     /// The addresses that a node has, or with none that the default node of `net` would have.
-    pub(crate) fn ports_of(&self, net: &Net, node: Option<&Node>) -> Result<KVec<Port>> {
+    pub(crate) fn ports_of(&self, net: &Net, node: Option<&Node>) -> Result<KVec<LocalPort>> {
         let (rules, addrs) = (
-            self.shared.port_rules(),
+            self.context.port_rules(),
             node.map_or(&[][..], |it| &it.addrs),
         );
-        ports::survey(&self.shared.paths.settled_view(), net, addrs, &rules)
+        ports::scan_ports(&self.context.paths.settled_view(), net, addrs, &rules)
     }
 
     /// The nodes that run, oldest first.

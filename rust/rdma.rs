@@ -4,6 +4,7 @@
 //! to a device.
 
 mod budget;
+mod caps;
 pub(crate) mod client;
 pub(crate) mod cm;
 mod cq;
@@ -19,13 +20,12 @@ pub(crate) mod port;
 pub(crate) mod qp;
 mod scratch;
 mod sg;
-mod traits;
 
 pub(crate) use crate::proto::gid::Gid;
-pub(crate) use budget::{Budget, Budgets, Need};
-pub(crate) use cq::{Poll, Polled, Turn};
+pub(crate) use budget::{DeviceBudgets, NodeBudget, QpPriority};
+pub(crate) use cq::{CqPoller, SoftirqDone, SoftirqRun};
 pub(crate) use device::{Device, DeviceId, Name, Registered, Transport};
-pub(crate) use memory::{ClientMemory, List};
+pub(crate) use memory::{ClientMemory, MemoryList};
 pub(crate) use path_record::{PathDetails, PathRecord};
 pub(crate) use scratch::Scratch;
 

@@ -92,7 +92,7 @@ impl kernel::Module for Ferry {
         let paths = path::Running::start(&events)?;
         let rules = msg::PortRules::new(parameters::PORT_RULES.bytes())?;
         let messages =
-            msg::Service::new(paths.service(), &events, fixed::require_key.value(), rules)?;
+            msg::MessageService::new(paths.service(), &events, fixed::require_key.value(), rules)?;
         let responder = fixed::responder.value();
         let responder = responder.then(|| path::Responder::start(paths.service()));
         Ok(Self {

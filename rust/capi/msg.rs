@@ -10,14 +10,16 @@ mod channel;
 mod memory;
 mod watch;
 
-use self::callbacks::Callbacks;
+use self::callbacks::ClientOps;
 use super::{
     args::{read_grown, read_sized},
     check_signatures, dest, handle, services,
 };
 use crate::{
     bindings,
-    msg::{Client, Config, Home, Listener, Name, Node, NodePlan, PollMode, Target},
+    msg::{
+        ChannelConfig, Client, Listener, Name, Node, NodeChoice, NodeConfig, PeerTarget, PollMode,
+    },
     os::{cpu, net::Net, task::NoIo},
     path::Dest,
     proto::msg as proto,
@@ -46,7 +48,7 @@ static_assert!(proto::CHANNELS_MAX == bindings::FERRY_CHANNELS_MAX as usize);
 /// # Safety
 ///
 /// `handle` must have been made from a `T`, and be valid.
-unsafe fn shared<T, H>(handle: *mut H) -> Arc<T> {
+unsafe fn arc_from_handle<T, H>(handle: *mut H) -> Arc<T> {
     // SAFETY: A valid handle points to a `T` in an `Arc` that has a reference.
     unsafe { ArcBorrow::<T>::from_raw(handle.cast()) }.into()
 }
@@ -79,17 +81,23 @@ fn or_default(value: u32, default: u32) -> u32 {
     Some(value).filter(|&value| value != 0).unwrap_or(default)
 }
 
-fn config(service: Name, window: u32, depth: u32, flags: u64, ops: &Callbacks) -> Result<Config> {
+fn config(
+    service: Name,
+    window: u32,
+    depth: u32,
+    flags: u64,
+    ops: &ClientOps,
+) -> Result<ChannelConfig> {
     let has = |flag: u32| flags & u64::from(flag) != 0;
     if flags & !u64::from(FLAGS) != 0 {
         return Err(EINVAL);
     }
-    Ok(Config {
+    Ok(ChannelConfig {
         service,
         window: or_default(window, bindings::FERRY_WINDOW_DEFAULT),
         depth: or_default(depth, bindings::FERRY_DEPTH_DEFAULT),
         reserve: has(bindings::FERRY_CHANNEL_RESERVE),
-        confirm: ops.counts_sent(),
+        confirm: ops.has_sent_callback(),
         takes_bulk: ops.takes_bulk(),
         atomic: has(bindings::FERRY_CHANNEL_ATOMIC),
         elastic: has(bindings::FERRY_CHANNEL_ELASTIC),
@@ -122,14 +130,14 @@ unsafe extern "C" fn ferry_node_create(
         // SAFETY: The members of valid attributes are valid, and the caller holds the module.
         let (name, net, services) =
             unsafe { (read_name(attr.name)?, Net::from_raw(attr.net), services()) };
-        let plan = NodePlan {
+        let config = NodeConfig {
             name: Some(name),
             net,
             addrs,
             port: port_number(attr.port)?,
             poll_mode: poll_mode(attr.poll_mode, attr.reserved)?,
         };
-        let node = services.msg.create_node(plan)?;
+        let node = services.msg.create_node(config)?;
         Ok(Arc::into_raw(node))
     })
 }
@@ -156,9 +164,9 @@ unsafe extern "C" fn ferry_client_register(
         let (attr, services) = unsafe { (read_sized(attr)?, services()) };
         let home = match attr.node.is_null() {
             // SAFETY: The caller holds the namespace, if it names one.
-            true => Home::Net(unsafe { Net::from_raw(attr.net) }),
+            true => NodeChoice::DefaultOf(unsafe { Net::from_raw(attr.net) }),
             // SAFETY: It is a node's handle.
-            false => Home::Node(unsafe { shared(attr.node) }),
+            false => NodeChoice::Node(unsafe { arc_from_handle(attr.node) }),
         };
         // SAFETY: It is a member of valid attributes.
         let name = unsafe { read_name(attr.name) }?;
@@ -187,11 +195,11 @@ unsafe extern "C" fn ferry_listen(
 ) -> *mut bindings::ferry_listener {
     handle(|| {
         // SAFETY: The caller passes a client's handle and valid attributes.
-        let (client, attr) = unsafe { (shared::<Client, _>(client), read_sized(attr)?) };
+        let (client, attr) = unsafe { (arc_from_handle::<Client, _>(client), read_sized(attr)?) };
         // SAFETY: They are members of valid attributes, and the callbacks stay until the client
         // has unregistered.
         let (service, callbacks) = unsafe {
-            let callbacks = Callbacks::new(attr.ops, attr.context, attr.accept)?;
+            let callbacks = ClientOps::new(attr.ops, attr.context, attr.accept)?;
             (read_name(attr.service)?, callbacks)
         };
         let config = config(service, attr.window, attr.depth, attr.flags, &callbacks)?;
@@ -206,7 +214,7 @@ unsafe extern "C" fn ferry_listen(
 #[no_mangle]
 unsafe extern "C" fn ferry_unlisten(listener: *mut bindings::ferry_listener) {
     // SAFETY: The caller passes a listener's handle.
-    unsafe { shared::<Listener, _>(listener) }.withdraw();
+    unsafe { arc_from_handle::<Listener, _>(listener) }.withdraw();
 }
 
 /// # Safety
@@ -221,7 +229,12 @@ unsafe extern "C" fn ferry_connect(
         let _no_io = NoIo::enter();
         let least = core::mem::offset_of!(bindings::ferry_connect_attr, cpu);
         // SAFETY: The caller passes a client's handle and valid attributes.
-        let (client, attr) = unsafe { (shared::<Client, _>(client), read_grown(attr, least)?) };
+        let (client, attr) = unsafe {
+            (
+                arc_from_handle::<Client, _>(client),
+                read_grown(attr, least)?,
+            )
+        };
         let cpu_flag = u64::from(bindings::FERRY_CHANNEL_CPU);
         let cpu = (attr.flags & cpu_flag != 0).then_some(attr.cpu);
         let is_reserved_used = attr.reserved.iter().any(|&byte| byte != 0) || attr.reserved2 != 0;
@@ -233,7 +246,7 @@ unsafe extern "C" fn ferry_connect(
         let (service, dest, source, callbacks) = unsafe {
             let (net, callbacks) = (
                 &client.node.net,
-                Callbacks::new(attr.ops, attr.context, None)?,
+                ClientOps::new(attr.ops, attr.context, None)?,
             );
             (
                 read_name(attr.service)?,
@@ -242,7 +255,7 @@ unsafe extern "C" fn ferry_connect(
                 callbacks,
             )
         };
-        let target = Target {
+        let target = PeerTarget {
             dest,
             source,
             port: port_number(attr.port)?,
@@ -256,7 +269,7 @@ unsafe extern "C" fn ferry_connect(
             attr.flags & !cpu_flag,
             &callbacks,
         )?;
-        let config = Config { cpu, ..config };
+        let config = ChannelConfig { cpu, ..config };
         let timeout_ms = or_default(attr.timeout_ms, CONNECT_TIMEOUT_MS);
         let handler = KBox::new(callbacks, GFP_KERNEL)?;
         let channel = client.connect(&target, config, timeout_ms, handler)?;

@@ -7,14 +7,14 @@ use crate::{
     bindings as c,
     os::genetlink::Request,
     proto::msg::{
-        admission::{Prefix, RULES_MAX},
-        proof::Block,
+        admission::{AddressPrefix, RULES_MAX},
+        proof::Bytes32,
     },
 };
 use kernel::prelude::*;
 
 static_assert!(RULES_MAX == c::FERRY_RULES_MAX as usize);
-static_assert!(size_of::<Block>() == c::FERRY_KEY_SIZE as usize);
+static_assert!(size_of::<Bytes32>() == c::FERRY_KEY_SIZE as usize);
 
 fn rules<T>(
     request: &Request<'_>,
@@ -50,7 +50,7 @@ impl Control {
 
     pub(crate) fn change_admission(&self, request: &Request<'_>) -> Result {
         let pkey = |bytes: &[u8]| bytes.first_chunk().copied().map(u16::from_ne_bytes);
-        let prefixes = rules(request, c::FERRY_A_ADMISSION_PREFIX, Prefix::decode)?;
+        let prefixes = rules(request, c::FERRY_A_ADMISSION_PREFIX, AddressPrefix::decode)?;
         let partitions = rules(request, c::FERRY_A_ADMISSION_PKEY, pkey)?;
         self.messages.change_policy(|policy| {
             (policy.prefixes, policy.partitions) = (prefixes, partitions);

@@ -16,7 +16,7 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-type Handler = fn(&Control, &Request<'_>) -> Result;
+type RequestHandler = fn(&Control, &Request<'_>) -> Result;
 
 /// Requests that may wait in a namespace. Each takes a thread.
 const WAITING_MAX: u32 = 512;
@@ -42,16 +42,16 @@ impl Backlog {
 }
 
 #[pin_data]
-struct Job {
+struct DeferredJob {
     control: Arc<Control>,
-    handler: Handler,
+    handler: RequestHandler,
     #[pin]
     request: Mutex<Option<(Deferred, Claim)>>,
     #[pin]
     work: Work<Self>,
 }
 
-impl Task for Job {
+impl Task for DeferredJob {
     fn work(&self) -> &Work<Self> {
         &self.work
     }
@@ -71,8 +71,12 @@ impl Task for Job {
 
 impl Control {
     /// Has `handler` answer the request later. Whoever calls this returns its result to netlink.
-    pub(super) fn defer(self: &Arc<Self>, request: &Request<'_>, handler: Handler) -> Result {
-        let account = self.admit(request)?;
+    pub(super) fn defer(
+        self: &Arc<Self>,
+        request: &Request<'_>,
+        handler: RequestHandler,
+    ) -> Result {
+        let account = self.check_namespace(request)?;
         let backlog = self.backlog.lock();
         let open = (*backlog).as_ref().ok_or(ENODEV)?;
         let queue = if account.is_host() {
@@ -84,7 +88,7 @@ impl Control {
             .claim(Resource::Requests, WAITING_MAX)
             .ok_or_else(|| request.refuse(EBUSY, c"too many requests are waiting"))?;
         let deferred = (request.defer(), claim);
-        let job = pin_init!(Job {
+        let job = pin_init!(DeferredJob {
             control: self.clone(),
             handler,
             request <- new_mutex!(Some(deferred)),

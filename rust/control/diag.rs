@@ -6,7 +6,7 @@ use super::{paths, peers, Control, WAIT_MAX_MS};
 use crate::{
     bindings as c,
     diag::{BenchTest, CallerId, PingOptions, Pinger},
-    msg::{excluded, Target},
+    msg::{excluded_error, NodeSession, PeerTarget},
     os::genetlink::Request,
     proto::msg::INLINE_MAX,
 };
@@ -39,7 +39,7 @@ fn explain(request: &Request<'_>, error: Error, is_named: bool) -> Error {
         ),
         (EKEYREJECTED, c"the nodes share no cluster key"),
 (EMSGSIZE, c"large packets are lost on the way: check the MTUs of the switches"),
-(excluded(), c"the rules for ports at one end exclude the port: see 'ferry port rules' on both"),
+(excluded_error(), c"the rules for ports at one end exclude the port: see 'ferry port rules' on both"),
         (
             EPROTONOSUPPORT,
             c"the nodes share no version of the protocol",
@@ -58,7 +58,7 @@ fn read_options(request: &Request<'_>) -> Result<PingOptions> {
         c::FERRY_A_PEER_ADDRESS,
         c::FERRY_A_PEER_GID,
     ])?;
-    let target = Target {
+    let target = PeerTarget {
         dest: dest.ok_or_else(|| request.refuse(EINVAL, c"give a name, an address or a GID"))?,
         source: request.get(c::FERRY_A_PEER_SOURCE).unwrap_or_default(),
         port: request.get(c::FERRY_A_PEER_PORT_NUMBER).unwrap_or(0),
@@ -83,7 +83,7 @@ impl Control {
         &self,
         request: &Request<'_>,
         work: impl FnOnce(&Pinger) -> Result<T>,
-    ) -> Result<(T, peers::NodeSession)> {
+    ) -> Result<(T, NodeSession)> {
         let caller = CallerId {
             net: request.net.id(),
             number: request.port_id(),

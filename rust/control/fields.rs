@@ -40,7 +40,7 @@ impl Message {
     }
 
     /// Puts a number, unless it is 0.
-    pub(super) fn put_set<T>(&mut self, kind: u32, value: T) -> Result
+    pub(super) fn put_nonzero<T>(&mut self, kind: u32, value: T) -> Result
     where
         T: Default + PartialEq + zerocopy::Immutable + zerocopy::IntoBytes,
     {
@@ -123,7 +123,7 @@ impl Request<'_> {
 impl Control {
     /// Any user can make a namespace and be its admin. One that has not been given an RDMA port has
     /// no business with the cache, which all share.
-    pub(super) fn admit(&self, request: &Request<'_>) -> Result<Arc<Account>> {
+    pub(super) fn check_namespace(&self, request: &Request<'_>) -> Result<Arc<Account>> {
         let (view, net) = (self.paths.view(), request.net.id());
         let mut ports = view.ports();
         let is_admitted = request.net.is_trusted()
@@ -160,7 +160,7 @@ impl Control {
 
     /// The ports that a request about paths is for.
     pub(super) fn selection(&self, request: &Request<'_>) -> Result<PortSelection> {
-        self.admit(request)?;
+        self.check_namespace(request)?;
         Ok(PortSelection {
             net: request.net.id(),
             device: request.device(&self.paths.view())?,

@@ -14,7 +14,7 @@ use crate::{
         interface,
         time::now_ms,
     },
-    proto::msg::{plan::PAIRS_MAX, session::LaneStatus},
+    proto::msg::{pair_table::PAIRS_MAX, session::LaneStatus},
     rdma::Transport,
 };
 use kernel::prelude::*;
@@ -29,10 +29,10 @@ pub(super) fn id_of(session: &Session, pair_number: u32) -> u64 {
 
 fn state_code(lane: &LaneStatus) -> u32 {
     match lane.traffic {
-        _ if lane.prospect.disabled => c::FERRY_LANE_STATE_DISABLED,
-        Some(_) if lane.prospect.trusted_at > now_ms() => c::FERRY_LANE_STATE_PROBATION,
+        _ if lane.pair_state.is_disabled => c::FERRY_LANE_STATE_DISABLED,
+        Some(_) if lane.pair_state.trusted_at > now_ms() => c::FERRY_LANE_STATE_PROBATION,
         Some(_) => c::FERRY_LANE_STATE_UP,
-        None if lane.prospect.reached => c::FERRY_LANE_STATE_DOWN,
+        None if lane.pair_state.has_connected => c::FERRY_LANE_STATE_DOWN,
         None => c::FERRY_LANE_STATE_UNREACHED,
     }
 }
@@ -44,8 +44,8 @@ fn put_lane(
     session: &Session,
     lane: &LaneStatus,
 ) -> Result {
-    let (prospect, pair) = (&lane.prospect, &lane.prospect.pair);
-    message.put(c::FERRY_A_LANE_ID, &id_of(session, prospect.number))?;
+    let (pair_state, pair) = (&lane.pair_state, &lane.pair_state.pair);
+    message.put(c::FERRY_A_LANE_ID, &id_of(session, pair_state.number))?;
     message.put(c::FERRY_A_LANE_SESSION, &session.serial)?;
     put_node(message, c::FERRY_A_LANE_NODE, node)?;
     message.put_some(
@@ -60,7 +60,7 @@ fn put_lane(
     // Several ports may have the lane's address.
     let ends = lane.lane.and_then(|index| session.lane_ends(index));
     let of_pair = || {
-        node.port(&pair.own)
+        node.find_port(&pair.own)
             .map(|it| (it.device, it.number, it.ifindex))
     };
     if let Some((device, port, ifindex)) = ends
@@ -73,14 +73,14 @@ fn put_lane(
             device,
             port,
         )?;
-        message.put_set(c::FERRY_A_LANE_IFINDEX, ifindex)?;
+        message.put_nonzero(c::FERRY_A_LANE_IFINDEX, ifindex)?;
     }
     if let Some(ends) = ends.filter(|it| it.transport != Transport::Iwarp) {
         let own = interface::roce_mtu(&node.net, ends.ifindex)
             .filter(|_| ends.transport == Transport::Roce);
         message.put_some(
             c::FERRY_A_LANE_PKEY,
-            ends.origin.infiniband.map(|(_, pkey)| pkey),
+            ends.remote_end.infiniband.map(|(_, pkey)| pkey),
         )?;
         message.put_some(c::FERRY_A_LANE_MTU, 128u32.checked_shl(ends.mtu.into()))?;
         message.put_flag(
@@ -99,12 +99,12 @@ fn put_lane(
     message.put(c::FERRY_A_LANE_FRAMES_SENT, &traffic.sent)?;
     message.put(c::FERRY_A_LANE_FRAMES_RECEIVED, &traffic.received)?;
     message.put(c::FERRY_A_LANE_BULK_BYTES, &traffic.bulk_bytes)?;
-    message.put(c::FERRY_A_LANE_FAILURES, &prospect.failures)?;
+    message.put(c::FERRY_A_LANE_FAILURES, &pair_state.failures)?;
     let left = lane
         .traffic
-        .map(|_| prospect.trusted_at.saturating_sub(now_ms()));
-    message.put_set(c::FERRY_A_LANE_PROBATION_MS, left.unwrap_or(0) as u32)?;
-    message.put_errno(c::FERRY_A_LANE_ERROR, prospect.error)
+        .map(|_| pair_state.trusted_at.saturating_sub(now_ms()));
+    message.put_nonzero(c::FERRY_A_LANE_PROBATION_MS, left.unwrap_or(0) as u32)?;
+    message.put_errno(c::FERRY_A_LANE_ERROR, pair_state.error)
 }
 
 impl Control {
@@ -117,7 +117,7 @@ impl Control {
             };
             match session.lane_status(if session.serial == serial { number } else { 0 }) {
                 Some(lane) => dump
-                    .numbered_entry(id_of(session, lane.prospect.number), |message| {
+                    .numbered_entry(id_of(session, lane.pair_state.number), |message| {
                         put_lane(self, message, node, session, &lane)
                     })?,
                 None => *dump.cursor = (session.serial + 1) * ID_BASE,

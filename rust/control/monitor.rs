@@ -18,7 +18,7 @@ use kernel::{
 };
 
 #[pin_data]
-struct Sender {
+struct EventSender {
     #[pin]
     state: Mutex<Option<(EventReader, Registration)>>,
     #[pin]
@@ -55,7 +55,7 @@ fn send(family: &Registration, event: &Event) -> Result {
     })
 }
 
-impl Task for Sender {
+impl Task for EventSender {
     fn work(&self) -> &Work<Self> {
         &self.work
     }
@@ -74,7 +74,7 @@ impl Task for Sender {
 
 /// Sends events, and keeps the family registered for that.
 pub(crate) struct Monitor {
-    sender: Arc<Sender>,
+    sender: Arc<EventSender>,
     _queue: WorkqueueOwner,
 }
 
@@ -85,7 +85,7 @@ impl Monitor {
         register: impl FnOnce() -> Result<Registration>,
     ) -> Result<Self> {
         let (owner, queue) = Workqueue::unbound(c"ferry_monitor")?;
-        let init = pin_init!(Sender { state <- new_mutex!(None), work <- new_work!(&queue) });
+        let init = pin_init!(EventSender { state <- new_mutex!(None), work <- new_work!(&queue) });
         let this = Self {
             sender: Arc::pin_init(init, GFP_KERNEL)?,
             _queue: owner,

@@ -5,7 +5,7 @@
 use super::{peers::put_node, Control};
 use crate::{
     bindings as c,
-    msg::{node_id, transport_of, Client, Node, Port, PortRules},
+    msg::{node_id, transport_of, Client, LocalPort, Node, PortRules},
     os::{
         genetlink::{Dump, Message, Request},
         host,
@@ -13,7 +13,7 @@ use crate::{
         parameter,
     },
     parameters::PORT_RULES,
-    proto::msg::roles::{self, Role},
+    proto::msg::roles::{self, PortRole},
     settings,
 };
 use kernel::{prelude::*, sync::Arc};
@@ -69,11 +69,11 @@ impl Control {
         })
     }
 
-    fn put_address(&self, message: &mut Message, node: Option<&Node>, port: &Port) -> Result {
+    fn put_address(&self, message: &mut Message, node: Option<&Node>, port: &LocalPort) -> Result {
         let role = match port.role {
-            Role::Use => c::FERRY_ROLE_USE,
-            Role::Standby => c::FERRY_ROLE_STANDBY,
-            Role::Never => c::FERRY_ROLE_NEVER,
+            PortRole::Use => c::FERRY_ROLE_USE,
+            PortRole::Standby => c::FERRY_ROLE_STANDBY,
+            PortRole::Never => c::FERRY_ROLE_NEVER,
         };
         node.map_or(Ok(()), |it| put_node(message, c::FERRY_A_NODE_NODE, it))?;
         self.put_port(
@@ -87,7 +87,7 @@ impl Control {
             transport_of(port.address.endpoint.transport).map(|transport| transport as u32),
         )?;
         message.put(c::FERRY_A_NODE_ADDRESS, &port.address.endpoint.address)?;
-        message.put_set(c::FERRY_A_NODE_IFINDEX, port.ifindex)?;
+        message.put_nonzero(c::FERRY_A_NODE_IFINDEX, port.ifindex)?;
         message.put_flag(c::FERRY_A_NODE_ACTIVE, port.address.active)?;
         message.put(c::FERRY_A_NODE_ROLE, &role)
     }

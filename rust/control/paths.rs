@@ -49,7 +49,7 @@ fn put_path(message: &mut Message, view: &View, path: &Path) -> Result {
     message.put_flag(c::FERRY_A_PATH_STALE, path.stale)?;
     message.put(c::FERRY_A_PATH_SGID, &record.sgid)?;
     message.put(c::FERRY_A_PATH_DGID, &record.dgid)?;
-    message.put_set(c::FERRY_A_PATH_IFINDEX, path.ifindex)?;
+    message.put_nonzero(c::FERRY_A_PATH_IFINDEX, path.ifindex)?;
     let left = u32::try_from(path.expires.saturating_sub(now_ms())).unwrap_or(u32::MAX);
     message.put(c::FERRY_A_PATH_EXPIRES_MS, &left)?;
     if path.transport == Transport::Iwarp {
@@ -118,15 +118,15 @@ impl Control {
             request.get::<u32>(c::FERRY_A_PATH_DLID),
         ) {
             (Some(dest), None) => {
-                let mut question = OwnedQuery::new(dest, request.net.clone());
+                let mut owned_query = OwnedQuery::new(dest, request.net.clone());
                 let query = Query {
-                    ifindex: question.query.ifindex,
-                    ..read_query(request, &selection, question.query.dest)?
+                    ifindex: owned_query.query.ifindex,
+                    ..read_query(request, &selection, owned_query.query.dest)?
                 };
-                question.query = query;
+                owned_query.query = query;
                 Ok(match cache_only {
                     true => (query, self.paths.lookup(&query)),
-                    false => (query, self.paths.resolve(question, timeout_ms)),
+                    false => (query, self.paths.resolve(owned_query, timeout_ms)),
                 })
             }
             (None, Some(dlid @ 1..0xc000)) => {

@@ -5,20 +5,17 @@
 use super::{lanes, Control};
 use crate::{
     bindings as c,
-    msg::{Channel, Client, Node, Session},
+    msg::{Channel, Client, Node, NodeSession},
     os::{
         genetlink::{Dump, Message, Request},
         interface,
         net::Net,
     },
     path::Dest,
-    proto::msg::{channel::Phase, session::Presence},
+    proto::msg::{channel::ChannelPhase, session::Presence},
 };
 use core::net::Ipv6Addr;
 use kernel::{prelude::*, str::CString, sync::Arc};
-
-/// A session, and the node that has it.
-pub(super) type NodeSession = (Arc<Node>, Arc<Session>);
 
 pub(super) fn put_node(message: &mut Message, kind: u32, node: &Node) -> Result {
     node.name
@@ -57,9 +54,9 @@ pub(super) fn put_session(
     message.put(c::FERRY_A_PEER_LANES_UP, &status.lanes_up)?;
     message.put(c::FERRY_A_PEER_WATCHES, &status.watches)?;
     message.put(c::FERRY_A_PEER_LANES_PEAK, &status.lanes_peak)?;
-    message.put_set(c::FERRY_A_PEER_PORT_NUMBER, status.peer_port)?;
+    message.put_nonzero(c::FERRY_A_PEER_PORT_NUMBER, status.peer_port)?;
     message.put_errno(c::FERRY_A_PEER_ERROR, status.error)?;
-    node.dialled(session)
+    node.last_dest_of(session)
         .map_or(Ok(()), |it| put_dialled(message, &node.net, &it))?;
     let presence = match status.presence {
         Presence::Unknown => c::FERRY_PRESENCE_UNKNOWN,
@@ -94,16 +91,16 @@ pub(super) fn put_session(
 fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Result {
     let status = channel.status();
     let phase = match status.phase {
-        Phase::Opening => c::FERRY_PHASE_OPENING,
-        Phase::Offered => c::FERRY_PHASE_OFFERED,
-        Phase::Open => c::FERRY_PHASE_OPEN,
-        Phase::Closing => c::FERRY_PHASE_CLOSING,
-        Phase::Gone => c::FERRY_PHASE_GONE,
+        ChannelPhase::Opening => c::FERRY_PHASE_OPENING,
+        ChannelPhase::Offered => c::FERRY_PHASE_OFFERED,
+        ChannelPhase::Open => c::FERRY_PHASE_OPEN,
+        ChannelPhase::Closing => c::FERRY_PHASE_CLOSING,
+        ChannelPhase::Gone => c::FERRY_PHASE_GONE,
     };
     message.put(c::FERRY_A_CHANNEL_ID, &channel.serial)?;
-    message.put_some(c::FERRY_A_CHANNEL_SESSION, channel.session())?;
+    message.put_some(c::FERRY_A_CHANNEL_SESSION, channel.session_serial())?;
     let session = channel
-        .session()
+        .session_serial()
         .and_then(|serial| client.node.find_session(serial));
     let lane = session
         .zip(status.lane)
@@ -117,7 +114,7 @@ fn put_channel(message: &mut Message, client: &Client, channel: &Channel) -> Res
     message.put_flag(c::FERRY_A_CHANNEL_STALLED, status.stalled)?;
     message.put(c::FERRY_A_CHANNEL_WINDOW, &status.window)?;
     message.put(c::FERRY_A_CHANNEL_UNACKNOWLEDGED, &status.unacknowledged)?;
-    message.put(c::FERRY_A_CHANNEL_WAITING, &status.waiting)?;
+    message.put(c::FERRY_A_CHANNEL_WAITING, &status.backlog)?;
     message.put(c::FERRY_A_CHANNEL_OPERATIONS, &status.operations)?;
     message.put(c::FERRY_A_CHANNEL_REGIONS, &status.regions)?;
     message.put(c::FERRY_A_CHANNEL_SENT, &status.sent)?;
@@ -155,7 +152,7 @@ impl Control {
         let found = session_from(&self.nodes_in(&request.net)?, serial)
             .filter(|(_, it)| it.serial == serial);
         found
-            .map(|(_, session)| session.end())
+            .map(|(_, session)| session.terminate())
             .ok_or_else(|| request.refuse(ENOENT, c"there is no such session"))
     }
 

@@ -21,13 +21,13 @@ const ALL_TOPICS: u32 =
     1 << Topic::Names as u32 | 1 << Topic::Addresses as u32 | 1 << Topic::Paths as u32;
 
 /// A resolver's socket, which holds its namespace anyway.
-struct Socket {
+struct ResolverSocket {
     family: Family,
     net: Net,
     port_id: u32,
 }
 
-impl Resolver for Socket {
+impl Resolver for ResolverSocket {
     fn ask(&self, query: &ResolverQuery<'_>) -> Result {
         let command = c::FERRY_CMD_RESOLVER_QUESTION as u8;
         self.family
@@ -41,9 +41,9 @@ impl Resolver for Socket {
                 if let Some(device) = &query.device {
                     message.put_name(c::FERRY_A_PATH_DEVICE, device.as_bytes())?;
                 }
-                message.put_set(c::FERRY_A_PATH_PORT, query.port)?;
-                message.put_set(c::FERRY_A_PATH_SGID, query.sgid)?;
-                message.put_set(c::FERRY_A_PATH_PKEY, query.pkey)?;
+                message.put_nonzero(c::FERRY_A_PATH_PORT, query.port)?;
+                message.put_nonzero(c::FERRY_A_PATH_SGID, query.sgid)?;
+                message.put_nonzero(c::FERRY_A_PATH_PKEY, query.pkey)?;
                 message.put_some(c::FERRY_A_PATH_SERVICE_ID, query.hints.service_id)?;
                 message.put_some(c::FERRY_A_PATH_QOS_CLASS, query.hints.qos_class)?;
                 message.put_some(c::FERRY_A_PATH_TRAFFIC_CLASS, query.hints.traffic_class)?;
@@ -61,8 +61,8 @@ impl Control {
     }
 
     pub(crate) fn attach_resolver(&self, request: &Request<'_>) -> Result {
-        self.admit(request)?;
-        let socket = Socket {
+        self.check_namespace(request)?;
+        let socket = ResolverSocket {
             family: self.family,
             net: request.net.clone(),
             port_id: request.port_id(),

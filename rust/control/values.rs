@@ -100,10 +100,12 @@ impl Control {
         setting
             .set(value, &lock)
             .map_err(|contradiction| request.refuse(EINVAL, contradiction.pair.rule))?;
-        if let Some(Err(error)) = (*setting == PORT).then(|| self.messages.port_changed()) {
+        if let Some(Err(error)) =
+            (*setting == PORT).then(|| self.messages.on_port_setting_changed())
+        {
             // Any node that has moved goes back, to a number that was free a moment ago.
             let _ = setting.set(before, &lock);
-            let _ = self.messages.port_changed();
+            let _ = self.messages.on_port_setting_changed();
             return Err(request.refuse(error, c"the nodes cannot listen on that port number"));
         }
         self.paths.apply_settings();

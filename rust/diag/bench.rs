@@ -10,15 +10,15 @@ pub(super) use self::sink::BenchSink;
 
 use self::round::{BenchResult, BenchRound};
 use super::{echo_config, Diagnostics, Pinger};
-use crate::msg::{Config, Name};
+use crate::msg::{ChannelConfig, Name};
 use kernel::{new_spinlock, prelude::*, sync::Arc};
 
 /// The number of large messages that are in flight at once.
 const DEPTH: u32 = 4;
 
 /// The settings of the serving end of a channel to `ferry.bench`.
-pub(super) fn sink_config() -> Result<Config> {
-    Ok(Config {
+pub(super) fn sink_config() -> Result<ChannelConfig> {
+    Ok(ChannelConfig {
         service: Name::new(b"ferry.bench").ok_or(EINVAL)?,
         takes_bulk: true,
         pipeline: true,
@@ -41,7 +41,7 @@ impl Diagnostics {
         let result_cell = Arc::pin_init(new_spinlock!(None), GFP_KERNEL)?;
         let waiter = pinger.state.clone();
         let round = BenchRound::new(test, duration_ms, &self.zeros, &result_cell, waiter)?;
-        let config = Config {
+        let config = ChannelConfig {
             takes_bulk: false,
             confirm: test == BenchTest::Rate,
             ..sink_config()?

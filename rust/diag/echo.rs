@@ -7,7 +7,7 @@ use super::{
     echo_config, Diagnostics, RegisteredClient,
 };
 use crate::{
-    msg::{Acceptor, Buffer, Channel, Handler, Incoming},
+    msg::{Buffer, Channel, ChannelHandler, HandlerFactory, IncomingMessage},
     os::{
         net::{Net, NetId},
         work::{new_work, Kick, Task, Work, Workqueue},
@@ -83,17 +83,17 @@ impl Drop for EchoServer {
 /// The serving end of a channel to `ferry.echo`, which sends each message back.
 struct EchoHandler;
 
-impl Acceptor for EchoHandler {
-    fn handler(&self) -> Result<KBox<dyn Handler>> {
+impl HandlerFactory for EchoHandler {
+    fn new_handler(&self) -> Result<KBox<dyn ChannelHandler>> {
         Ok(KBox::new(Self, GFP_KERNEL)?)
     }
 }
 
-impl Handler for EchoHandler {
+impl ChannelHandler for EchoHandler {
     fn receive(
         &mut self,
         channel: ArcBorrow<'_, Channel>,
-        _: &Incoming,
+        _: &IncomingMessage,
         data: &[u8],
         _: Option<&Buffer>,
     ) -> Result {

@@ -7,7 +7,9 @@
 
 use super::{echo_config, Diagnostics, RegisteredClient};
 use crate::{
-    msg::{Buffer, Channel, Config, Handler, Incoming, Node, Session, Target},
+    msg::{
+        Buffer, Channel, ChannelConfig, ChannelHandler, IncomingMessage, NodeSession, PeerTarget,
+    },
     os::{
         net::{Net, NetId},
         random, wait,
@@ -39,7 +41,7 @@ pub(crate) struct CallerId {
 pub(crate) struct PingOptions {
     /// The namespace whose default node sends the pings.
     pub(crate) net: Net,
-    pub(crate) target: Target,
+    pub(crate) target: PeerTarget,
     /// The time allowed for connecting, and again for each answer.
     pub(crate) timeout_ms: u32,
 }
@@ -79,7 +81,7 @@ impl PingStateRef {
 /// The callbacks of a pinger's channel.
 struct PingHandler(PingStateRef);
 
-impl Handler for PingHandler {
+impl ChannelHandler for PingHandler {
     fn connected(&mut self, _: ArcBorrow<'_, Channel>) {
         self.0.update(|state| state.is_connected = true);
     }
@@ -87,7 +89,7 @@ impl Handler for PingHandler {
     fn receive(
         &mut self,
         _: ArcBorrow<'_, Channel>,
-        _: &Incoming,
+        _: &IncomingMessage,
         data: &[u8],
         _: Option<&Buffer>,
     ) -> Result {
@@ -115,7 +117,7 @@ pub(crate) struct Pinger {
     caller: CallerId,
     /// A thread is using the pinger. Another thread of the same caller gets a pinger of its own.
     is_busy: Atomic<bool>,
-    target: Target,
+    target: PeerTarget,
     timeout_ms: u32,
     channel: Arc<Channel>,
     pub(super) state: PingStateRef,
@@ -147,8 +149,8 @@ impl Pinger {
     /// Opens another channel to the pinger's target.
     pub(super) fn open_channel(
         &self,
-        config: Config,
-        handler: KBox<dyn Handler>,
+        config: ChannelConfig,
+        handler: KBox<dyn ChannelHandler>,
     ) -> Result<Arc<Channel>> {
         let client = &self.registered.client;
         client.connect(&self.target, config, self.timeout_ms, handler)
@@ -188,9 +190,9 @@ impl Pinger {
     }
 
     /// The node and the session that carry the pinger's channel.
-    fn session(&self) -> Option<(Arc<Node>, Arc<Session>)> {
+    fn session(&self) -> Option<NodeSession> {
         let node = &self.registered.client.node;
-        let session = node.find_session(self.channel.session()?)?;
+        let session = node.find_session(self.channel.session_serial()?)?;
         Some((node.clone(), session))
     }
 }
@@ -207,7 +209,7 @@ impl Diagnostics {
         has_caller_gone: impl FnOnce() -> bool,
         options: PingOptions,
         work: impl FnOnce(&Pinger) -> Result<T>,
-    ) -> Result<(T, (Arc<Node>, Arc<Session>))> {
+    ) -> Result<(T, NodeSession)> {
         let pinger = self.reuse_or_new_pinger(caller, options)?;
         pinger.is_busy.store(true, Release);
         (*self.state.lock())

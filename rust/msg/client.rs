@@ -5,20 +5,20 @@
 mod services;
 mod watch;
 
-use self::services::Services;
-pub(crate) use self::watch::{Observer, Watch};
+use self::services::ServiceTotals;
+pub(crate) use self::watch::{PeerWatch, WatchHandler};
 use super::{
-    channel::{self, deadline_in, Acceptor, Channel, Handler, Origin},
+    channel::{self, deadline_in, Channel, ChannelHandler, HandlerFactory, Opener},
+    connection::PeerTarget,
     listener::Listener,
     node::Node,
     poll_policy::PollMode,
-    transport::Target,
-    workers::Workers,
+    workqueues::ClientWorkqueues,
 };
 use crate::{
     account::Account,
     os::{task::NoIo, wait},
-    proto::msg::{channel::Config, Name},
+    proto::msg::{channel::ChannelConfig, Name},
     stats,
 };
 use kernel::{
@@ -30,9 +30,9 @@ use kernel::{
 
 /// What a client owns, by serial number, until the last callback of each has returned.
 #[derive(Default)]
-struct Owned {
+struct OwnedObjects {
     channels: RBTree<u64, Arc<Channel>>,
-    watches: RBTree<u64, Arc<Watch>>,
+    watches: RBTree<u64, Arc<PeerWatch>>,
     channel_count: u32,
     watch_count: u32,
     stopping: bool,
@@ -43,24 +43,24 @@ pub(crate) struct Client {
     pub(crate) name: Name,
     pub(crate) node: Arc<Node>,
     poll_hint: PollMode,
-    workers: Pin<KBox<Workers>>,
+    workqueues: Pin<KBox<ClientWorkqueues>>,
     #[pin]
-    owned: SpinLock<Owned>,
+    owned: SpinLock<OwnedObjects>,
     /// What its closed channels have carried. Taken before `owned`.
     #[pin]
-    closed: Mutex<Services>,
+    closed_totals: Mutex<ServiceTotals>,
 }
 
 impl Client {
     pub(super) fn new(name: Name, node: Arc<Node>, poll_hint: PollMode) -> Result<Arc<Self>> {
-        let workers = Workers::new(&node.shared.callbacks)?;
+        let workers = ClientWorkqueues::new(&node.context.callbacks)?;
         let init = pin_init!(Self {
             name,
             node,
             poll_hint,
-            workers,
-            owned <- new_spinlock!(Owned::default()),
-            closed <- new_mutex!(Services::default()),
+            workqueues: workers,
+            owned <- new_spinlock!(OwnedObjects::default()),
+            closed_totals <- new_mutex!(ServiceTotals::default()),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -68,24 +68,24 @@ impl Client {
     /// Offers the service that `config` names.
     pub(crate) fn listen(
         self: &Arc<Self>,
-        config: Config,
-        acceptor: KBox<dyn Acceptor>,
+        config: ChannelConfig,
+        factory: KBox<dyn HandlerFactory>,
     ) -> Result<Arc<Listener>> {
         config.check()?;
-        self.node.add_listener(self.clone(), config, acceptor)
+        self.node.add_listener(self.clone(), config, factory)
     }
 
     /// Opens a channel. Whatever goes wrong after this has returned is told to `handler`.
     pub(crate) fn connect(
         self: &Arc<Self>,
-        target: &Target,
-        config: Config,
+        target: &PeerTarget,
+        config: ChannelConfig,
         timeout_ms: u32,
-        handler: KBox<dyn Handler>,
+        handler: KBox<dyn ChannelHandler>,
     ) -> Result<Arc<Channel>> {
         let _no_io = NoIo::enter();
         let target = target.clone().with_default_port();
-        let origin = Origin::Client(&target, deadline_in(timeout_ms));
+        let origin = Opener::Local(&target, deadline_in(timeout_ms));
         let channel = Channel::new(self.clone(), config, handler, origin)?;
         self.node.attach(&channel, &target);
         Ok(channel)
@@ -98,7 +98,7 @@ impl Client {
         Some(cursor.current().1.clone())
     }
 
-    fn add_watch(&self, serial: u64, watch: &Arc<Watch>) -> Result {
+    fn add_watch(&self, serial: u64, watch: &Arc<PeerWatch>) -> Result {
         let node = RBTreeNode::new(serial, watch.clone(), GFP_KERNEL)?;
         let mut owned = self.owned.lock();
         if owned.stopping {
@@ -134,13 +134,13 @@ impl Client {
     }
 }
 
-impl channel::Owner for Client {
+impl channel::ChannelOwner for Client {
     fn account(&self) -> &Arc<Account> {
         &self.node.account
     }
 
-    fn workers(&self) -> &Workers {
-        &self.workers
+    fn workqueues(&self) -> &ClientWorkqueues {
+        &self.workqueues
     }
 
     fn poll_hint(&self) -> PollMode {
@@ -151,8 +151,8 @@ impl channel::Owner for Client {
         self.owned.lock().stopping
     }
 
-    fn add(&self, channel: &Arc<Channel>) -> Result {
-        self.closed.lock().prepare(channel.service)?;
+    fn add_channel(&self, channel: &Arc<Channel>) -> Result {
+        self.closed_totals.lock().prepare(channel.service)?;
         let node = RBTreeNode::new(channel.serial, channel.clone(), GFP_KERNEL)?;
         let mut owned = self.owned.lock();
         if owned.stopping {
@@ -164,8 +164,8 @@ impl channel::Owner for Client {
         Ok(())
     }
 
-    fn remove(&self, channel: &Channel) {
-        let mut closed = self.closed.lock();
+    fn remove_channel(&self, channel: &Channel) {
+        let mut closed = self.closed_totals.lock();
         closed.add(channel, false);
         let mut owned = self.owned.lock();
         let _node = owned.channels.remove_node(&channel.serial);

@@ -10,24 +10,24 @@ use crate::{
     },
     proto::msg::{
         hello::Identity,
-        proof::{self, Block},
+        proof::{self, Bytes32},
         Name,
     },
 };
 use kernel::prelude::*;
 
-pub(super) struct Crypto;
+pub(super) struct KernelCrypto;
 
-impl proof::Crypto for Crypto {
-    fn digest(data: &[u8]) -> Block {
+impl proof::Crypto for KernelCrypto {
+    fn digest(data: &[u8]) -> Bytes32 {
         crypto::sha256(data)
     }
 
-    fn mac(key: &Block, data: &[u8]) -> Block {
+    fn mac(key: &Bytes32, data: &[u8]) -> Bytes32 {
         crypto::hmac_sha256(key, data)
     }
 
-    fn equal(a: &Block, b: &Block) -> bool {
+    fn equal(a: &Bytes32, b: &Bytes32) -> bool {
         crypto::equal(a, b)
     }
 }
@@ -35,17 +35,17 @@ impl proof::Crypto for Crypto {
 /// They last for one incarnation.
 pub(super) struct Credentials {
     pub(super) identity: Identity,
-    pub(super) public: Block,
+    pub(super) public_key: Bytes32,
     pub(super) secret: Secret,
 }
 
 impl Credentials {
     pub(super) fn new(net: &Net, name: Option<Name>) -> Result<Self> {
         let (node, (secret, public)) = (node_id(net, name), Secret::generate()?);
-        let incarnation = proof::incarnation::<Crypto>(node, &public);
+        let incarnation = proof::incarnation::<KernelCrypto>(node, &public);
         Ok(Self {
             identity: Identity { node, incarnation },
-            public,
+            public_key: public,
             secret,
         })
     }

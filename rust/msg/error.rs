@@ -2,66 +2,66 @@
 
 //! Between the protocol's errors and errnos.
 
-use crate::proto::msg::Error as Failure;
+use crate::proto::msg::Error as ProtoError;
 use kernel::prelude::*;
 
 /// `ENONET`, which the kernel crate has no name for.
-pub(crate) fn excluded() -> Error {
+pub(crate) fn excluded_error() -> Error {
     Error::from_errno(-(crate::bindings::ENONET as c_int))
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<ProtoError> for Error {
+    fn from(failure: ProtoError) -> Self {
         match failure {
-            Failure::Again => EAGAIN,
-            Failure::TooBig | Failure::Mtu => EMSGSIZE,
-            Failure::Invalid => EINVAL,
-            Failure::NotConnected => ENOTCONN,
-            Failure::Ended => EPIPE,
-            Failure::TooManyRegions => ENOSPC,
-            Failure::TooManyChannels => EMFILE,
-            Failure::TooManyPeers => EUSERS,
-            Failure::NoKey => ENOKEY,
-            Failure::Denied => EACCES,
-            Failure::Range => ERANGE,
-            Failure::Device => EIO,
-            Failure::TimedOut => ETIMEDOUT,
-            Failure::Cancelled => ECANCELED,
-            Failure::Overflow => EOVERFLOW,
-            Failure::Closed => ESHUTDOWN,
-            Failure::Reset => ECONNRESET,
-            Failure::NoNode | Failure::Unexplained => ECONNREFUSED,
-            Failure::NoService => ENOENT,
-            Failure::Aborted => ECONNABORTED,
-            Failure::Version => EPROTONOSUPPORT,
-            Failure::Protocol => EPROTO,
-            Failure::NoMemory => ENOMEM,
-            Failure::NotAdmitted => EPERM,
-            Failure::WrongKey | Failure::Impostor => EKEYREJECTED,
-            Failure::Disabled => EBUSY,
-            Failure::Moved => EHOSTUNREACH,
-            Failure::Excluded => excluded(),
-            Failure::Host(errno) => Error::from_errno(errno),
+            ProtoError::Again => EAGAIN,
+            ProtoError::TooBig | ProtoError::Mtu => EMSGSIZE,
+            ProtoError::Invalid => EINVAL,
+            ProtoError::NotConnected => ENOTCONN,
+            ProtoError::Ended => EPIPE,
+            ProtoError::TooManyRegions => ENOSPC,
+            ProtoError::TooManyChannels => EMFILE,
+            ProtoError::TooManyPeers => EUSERS,
+            ProtoError::NoKey => ENOKEY,
+            ProtoError::Denied => EACCES,
+            ProtoError::Range => ERANGE,
+            ProtoError::Device => EIO,
+            ProtoError::TimedOut => ETIMEDOUT,
+            ProtoError::Cancelled => ECANCELED,
+            ProtoError::Overflow => EOVERFLOW,
+            ProtoError::Closed => ESHUTDOWN,
+            ProtoError::Reset => ECONNRESET,
+            ProtoError::NoNode | ProtoError::RejectedWithoutReason => ECONNREFUSED,
+            ProtoError::NoService => ENOENT,
+            ProtoError::Aborted => ECONNABORTED,
+            ProtoError::Version => EPROTONOSUPPORT,
+            ProtoError::Protocol => EPROTO,
+            ProtoError::NoMemory => ENOMEM,
+            ProtoError::NotAdmitted => EPERM,
+            ProtoError::WrongKey | ProtoError::Impostor => EKEYREJECTED,
+            ProtoError::Disabled => EBUSY,
+            ProtoError::Moved => EHOSTUNREACH,
+            ProtoError::Excluded => excluded_error(),
+            ProtoError::Host(errno) => Error::from_errno(errno),
         }
     }
 }
 
 /// The protocol's name for an error of this node's own.
-pub(super) fn failure(error: Error) -> Failure {
+pub(super) fn to_proto_error(error: Error) -> ProtoError {
     let named = [
-        Failure::NoMemory,
-        Failure::TooManyChannels,
-        Failure::TooManyPeers,
-        Failure::NoService,
-        Failure::TimedOut,
-        Failure::Excluded,
+        ProtoError::NoMemory,
+        ProtoError::TooManyChannels,
+        ProtoError::TooManyPeers,
+        ProtoError::NoService,
+        ProtoError::TimedOut,
+        ProtoError::Excluded,
     ];
     let found = named.into_iter().find(|&it| Error::from(it) == error);
-    found.unwrap_or(Failure::Host(error.to_errno()))
+    found.unwrap_or(ProtoError::Host(error.to_errno()))
 }
 
 /// Whether a dial that has failed so may well succeed at the next attempt.
-pub(super) fn is_passing(why: Failure) -> bool {
+pub(super) fn is_transient(why: ProtoError) -> bool {
     // Either end may be short of something, a resolver may be starting, and a rail that fails in the
     // middle of a handshake looks like one that drops large packets.
     let passing = [

@@ -7,7 +7,7 @@ use crate::{
     account::Account,
     os::serial::serial,
     path::Dest,
-    proto::msg::{hello::Identity, proof::HostName},
+    proto::msg::{hello::Identity, proof::PaddedHostName},
     rdma, settings,
 };
 use kernel::{
@@ -21,11 +21,11 @@ use kernel::{
 
 /// Who is at the other end, and how the latest lane got there.
 #[derive(Clone)]
-pub(crate) struct Peer {
+pub(crate) struct PeerInfo {
     pub(crate) identity: Identity,
     pub(crate) version: u8,
     pub(crate) features: u64,
-    pub(crate) host_name: HostName,
+    pub(crate) host_name: PaddedHostName,
     /// The peer has proved a cluster key.
     pub(crate) has_key: bool,
     pub(crate) addr: Dest,
@@ -42,7 +42,7 @@ pub(super) struct SessionInfo {
     pub(super) account: Arc<Account>,
     /// Nothing until the first lane is connected.
     #[pin]
-    pub(super) peer: SpinLockIrq<Option<Peer>>,
+    pub(super) peer: SpinLockIrq<Option<PeerInfo>>,
     /// None of its lanes has had a device that bounces DMA, or does not snoop the CPU's caches.
     pub(super) is_coherent: Atomic<bool>,
     /// That of its node, or none for the module's.

@@ -2,9 +2,9 @@
 
 //! The services that clients offer.
 
-use super::channel::{Acceptor, Channel, Gate, Origin, Owner};
+use super::channel::{AcceptQuota, Channel, ChannelOwner, HandlerFactory, Opener};
 use crate::proto::msg::{
-    channel::{Config, Offer},
+    channel::{ChannelConfig, Offer},
     Name,
 };
 use kernel::{
@@ -13,40 +13,40 @@ use kernel::{
     sync::{atomic::Atomic, Arc, Mutex},
 };
 
-/// A service. Its node's [`Listeners`] keep it alive until it is withdrawn.
+/// A service. Its node's [`ListenerTable`] keep it alive until it is withdrawn.
 pub(crate) struct Listener {
-    all: Arc<Listeners>,
-    client: Arc<dyn Owner>,
-    config: Config,
-    acceptor: KBox<dyn Acceptor>,
-    gate: Arc<Gate>,
+    table: Arc<ListenerTable>,
+    client: Arc<dyn ChannelOwner>,
+    config: ChannelConfig,
+    factory: KBox<dyn HandlerFactory>,
+    quota: Arc<AcceptQuota>,
 }
 
 impl Listener {
     /// Withdraws the service, and waits for any channel that is being accepted.
     pub(crate) fn withdraw(self: &Arc<Self>) {
-        self.all
+        self.table
             .list
             .lock()
             .retain(|other| !Arc::ptr_eq(other, self));
-        self.gate.close();
+        self.quota.close();
     }
 }
 
 /// The services of one node.
 #[pin_data]
-pub(super) struct Listeners {
+pub(super) struct ListenerTable {
     #[pin]
     list: Mutex<KVec<Arc<Listener>>>,
     /// What the channels that peers have opened weigh.
-    accepted: Arc<Atomic<u32>>,
+    accepted_weight: Arc<Atomic<u32>>,
 }
 
-impl Listeners {
+impl ListenerTable {
     pub(super) fn new() -> Result<Arc<Self>> {
         let accepted = Arc::new(Atomic::new(0), GFP_KERNEL)?;
         Arc::pin_init(
-            pin_init!(Self { list <- new_mutex!(KVec::new()), accepted }),
+            pin_init!(Self { list <- new_mutex!(KVec::new()), accepted_weight: accepted }),
             GFP_KERNEL,
         )
     }
@@ -54,17 +54,17 @@ impl Listeners {
     /// Adds a service, if `listen` succeeds once nothing else can fail.
     pub(super) fn add(
         self: &Arc<Self>,
-        client: Arc<dyn Owner>,
-        config: Config,
-        acceptor: KBox<dyn Acceptor>,
+        client: Arc<dyn ChannelOwner>,
+        config: ChannelConfig,
+        factory: KBox<dyn HandlerFactory>,
         listen: impl FnOnce() -> Result,
     ) -> Result<Arc<Listener>> {
         let listener = Listener {
-            all: self.clone(),
+            table: self.clone(),
             client,
             config,
-            acceptor,
-            gate: Gate::new(self.accepted.clone())?,
+            factory,
+            quota: AcceptQuota::new(self.accepted_weight.clone())?,
         };
         let listener = Arc::new(listener, GFP_KERNEL)?;
         let mut list = self.list.lock();
@@ -85,7 +85,11 @@ impl Listeners {
     }
 
     /// Calls `visit` with the name of each service that `client` offers.
-    pub(super) fn each_of(&self, client: &impl Owner, visit: impl FnMut(Name) -> Result) -> Result {
+    pub(super) fn for_each_of(
+        &self,
+        client: &impl ChannelOwner,
+        visit: impl FnMut(Name) -> Result,
+    ) -> Result {
         let list = self.list.lock();
         list.iter()
             .filter(|it| core::ptr::addr_eq(&*it.client, client))
@@ -93,20 +97,20 @@ impl Listeners {
             .try_for_each(visit)
     }
 
-    pub(super) fn withdraw_all_of(&self, client: &impl Owner) {
+    pub(super) fn withdraw_all_of(&self, client: &impl ChannelOwner) {
         while let Some(listener) = self.find(|it| core::ptr::addr_eq(&*it.client, client)) {
             listener.withdraw();
         }
     }
 
     /// Makes the channel that a peer asks for.
-    pub(super) fn channel_for(&self, offer: &Offer) -> Result<Arc<Channel>> {
+    pub(super) fn new_channel_for(&self, offer: &Offer) -> Result<Arc<Channel>> {
         let listener = self
             .find(|it| it.config.service == offer.service)
             .ok_or(ENOENT)?;
-        let config = offer.settle(listener.config);
-        let origin = Origin::Peer(offer, listener.gate.admit(config.elastic)?);
-        let handler = listener.acceptor.handler()?;
+        let config = offer.negotiate(listener.config);
+        let origin = Opener::Peer(offer, listener.quota.charge(config.elastic)?);
+        let handler = listener.factory.new_handler()?;
         let channel = Channel::new(listener.client.clone(), config, handler, origin);
         channel.map_err(|error| if error == ESHUTDOWN { ENOENT } else { error })
     }

@@ -3,7 +3,7 @@
 //! The peers that a node has met, and what last became of each.
 //!
 //! A watch has no queue that could overflow. Each change has a serial number, and the watch's
-//! [`Progress`] says up to which one it has reported.
+//! [`WatchCursor`] says up to which one it has reported.
 
 use crate::{
     path::Dest,
@@ -22,7 +22,7 @@ const MEMBERS_MAX: usize = 2 * settings::NODE_MAX_PEERS.maximum as usize;
 
 /// `enum ferry_peer_event` says what each one means.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Change {
+pub(crate) enum PeerEvent {
     #[default]
     Joined,
     Left,
@@ -35,7 +35,7 @@ pub(crate) enum Change {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Member {
     pub(crate) identity: Identity,
-    pub(crate) change: Change,
+    pub(crate) event: PeerEvent,
     /// The peer proved a cluster key when it last arrived.
     pub(crate) has_key: bool,
     /// The number of its latest change, among those of all members and from 1.
@@ -45,12 +45,12 @@ pub(crate) struct Member {
     pub(super) address: Gid,
     is_ip: bool,
     /// The far ends of its latest lanes, of which its successor has to have one.
-    seen_at: [Gid; PORTS_MAX],
+    addresses: [Gid; PORTS_MAX],
 }
 
 impl Member {
     pub(super) fn is_alive(&self) -> bool {
-        !self.lapsed && !matches!(self.change, Change::Left | Change::Died)
+        !self.lapsed && !matches!(self.event, PeerEvent::Left | PeerEvent::Died)
     }
 
     pub(crate) fn addr(&self) -> Dest {
@@ -60,22 +60,22 @@ impl Member {
         }
     }
 
-    fn see_at(&mut self, address: Gid) {
-        if !self.seen_at.contains(&address) {
-            self.seen_at.copy_within(..PORTS_MAX - 1, 1);
-            self.seen_at[0] = address;
+    fn add_address(&mut self, address: Gid) {
+        if !self.addresses.contains(&address) {
+            self.addresses.copy_within(..PORTS_MAX - 1, 1);
+            self.addresses[0] = address;
         }
     }
 }
 
 /// The memory of one member. A lane's handshake allocates it, since a handshake can be refused and
 /// repeated, and an arrival cannot.
-pub(super) struct Reservation {
+pub(super) struct MemberMemory {
     member: RBTreeNodeReservation<Identity, Member>,
     change: RBTreeNodeReservation<ChangeKey, Identity>,
 }
 
-impl Reservation {
+impl MemberMemory {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
             member: RBTreeNodeReservation::new(GFP_KERNEL)?,
@@ -89,7 +89,7 @@ impl Reservation {
 type ChangeKey = (bool, u64);
 
 /// A peer that is alive.
-pub(super) struct Arrival<'a> {
+pub(super) struct LivePeer<'a> {
     pub(super) identity: Identity,
     pub(super) has_key: bool,
     /// The far end of its latest lane, and those of all that it has had.
@@ -131,7 +131,7 @@ impl Members {
         self.find(*identity).filter(|_| key.0 == is_alive)
     }
 
-    fn insert(&mut self, member: Member, memory: Reservation) {
+    fn insert(&mut self, member: Member, memory: MemberMemory) {
         let (identity, key) = (member.identity, (member.is_alive(), member.serial));
         self.by_identity
             .insert(memory.member.into_node(identity, member));
@@ -140,9 +140,9 @@ impl Members {
         self.count += 1;
     }
 
-    fn remove(&mut self, identity: Identity) -> Option<Reservation> {
+    fn remove(&mut self, identity: Identity) -> Option<MemberMemory> {
         let key = self.find(identity).map(|it| (it.is_alive(), it.serial))?;
-        let memory = Reservation {
+        let memory = MemberMemory {
             member: self.by_identity.remove_node(&identity)?.into_reservation(),
             change: self.by_change.remove_node(&key)?.into_reservation(),
         };
@@ -150,14 +150,14 @@ impl Members {
         Some(memory)
     }
 
-    fn stamp(&mut self, member: &mut Member, change: Change) {
+    fn record_event(&mut self, member: &mut Member, change: PeerEvent) {
         self.serial += 1;
-        (member.change, member.serial, member.lapsed) = (change, self.serial, false);
+        (member.event, member.serial, member.lapsed) = (change, self.serial, false);
     }
 
     /// Records and reports the departures of the members with one node ID. `presence` is what the
     /// sessions of a member know, if it has any.
-    pub(super) fn review(
+    pub(super) fn update_departed(
         &mut self,
         node: u64,
         presence: impl Fn(Identity) -> Option<Presence>,
@@ -167,8 +167,8 @@ impl Members {
         while let Some(mut member) = self.next_with_id(node, previous.as_ref()) {
             previous = Some(member);
             let change = match presence(member.identity) {
-                Some(Presence::Left) if member.change != Change::Left => Some(Change::Left),
-                Some(Presence::Dead) if member.is_alive() || member.lapsed => Some(Change::Died),
+                Some(Presence::Left) if member.event != PeerEvent::Left => Some(PeerEvent::Left),
+                Some(Presence::Dead) if member.is_alive() || member.lapsed => Some(PeerEvent::Died),
                 None | Some(Presence::Unknown) if member.is_alive() => None,
                 _ => continue,
             };
@@ -177,7 +177,7 @@ impl Members {
             };
             match change {
                 Some(change) => {
-                    self.stamp(&mut member, change);
+                    self.record_event(&mut member, change);
                     report(&member);
                 }
                 None => member.lapsed = true,
@@ -186,26 +186,26 @@ impl Members {
         }
     }
 
-    pub(super) fn seen_at(&mut self, identity: Identity, address: Gid) {
+    pub(super) fn record_address(&mut self, identity: Identity, address: Gid) {
         if let Some(member) = self.by_identity.get_mut(&identity) {
-            member.see_at(address);
+            member.add_address(address);
         }
     }
 
     /// Records an arrival, and returns the member unless it was known to be alive. A peer that
     /// takes no other member's place uses up `reserved`.
-    pub(super) fn arrive(
+    pub(super) fn on_peer_alive(
         &mut self,
-        peer: &Arrival<'_>,
-        reserved: &mut Option<Reservation>,
+        peer: &LivePeer<'_>,
+        reserved: &mut Option<MemberMemory>,
     ) -> Option<Member> {
         let (known, change) = match self.find(peer.identity) {
             Some(member) if member.is_alive() => return None,
-            Some(member) if member.change == Change::Died => (Some(*member), Change::Returned),
-            Some(member) => (Some(*member), Change::Joined),
+            Some(member) if member.event == PeerEvent::Died => (Some(*member), PeerEvent::Returned),
+            Some(member) => (Some(*member), PeerEvent::Joined),
             None => match self.predecessor(peer) {
-                Some(member) => (Some(member), Change::Restarted),
-                None => (None, Change::Joined),
+                Some(member) => (Some(member), PeerEvent::Restarted),
+                None => (None, PeerEvent::Joined),
             },
         };
         let memory = match known {
@@ -214,39 +214,39 @@ impl Members {
             // A session has spent its reservation only if its member has since been displaced.
             None => reserved
                 .take()
-                .or_else(|| Reservation::new().ok())
+                .or_else(|| MemberMemory::new().ok())
                 .or_else(|| self.evict()),
         }?;
         let mut member = known.unwrap_or_default();
         (member.identity, member.has_key) = (peer.identity, peer.has_key);
-        peer.addresses.iter().for_each(|&it| member.see_at(it));
+        peer.addresses.iter().for_each(|&it| member.add_address(it));
         (member.address, member.is_ip) = match peer.addr {
             Dest::Ip(ip) => (Gid::from(*ip), true),
             Dest::LinkLocal(ip, _) => (*ip, true),
             Dest::Gid(gid) => (*gid, false),
             Dest::Name(_) => (Gid::ZERO, false),
         };
-        self.stamp(&mut member, change);
+        self.record_event(&mut member, change);
         self.insert(member, memory);
         Some(member)
     }
 
     /// An incarnation that is gone, and had the peer's node ID and one of its addresses.
-    fn predecessor(&self, peer: &Arrival<'_>) -> Option<Member> {
+    fn predecessor(&self, peer: &LivePeer<'_>) -> Option<Member> {
         let next = |after: Option<&Member>| self.next_with_id(peer.identity.node, after);
-        let was_there = |it: &Member| peer.addresses.iter().any(|at| it.seen_at.contains(at));
+        let was_there = |it: &Member| peer.addresses.iter().any(|at| it.addresses.contains(at));
         core::iter::successors(next(None), |it| next(Some(it)))
             .find(|it| !it.is_alive() && was_there(it))
     }
 
-    fn evict(&mut self) -> Option<Reservation> {
+    fn evict(&mut self) -> Option<MemberMemory> {
         self.remove(self.changed_after(false, 0)?.identity)
     }
 }
 
 /// How much one watch has reported.
 #[derive(Default)]
-pub(super) struct Progress {
+pub(super) struct WatchCursor {
     /// The serial number of the latest change that it has seen.
     reported: u64,
     /// That of the latest change before it started.
@@ -256,7 +256,7 @@ pub(super) struct Progress {
     reported_dead: bool,
 }
 
-impl Progress {
+impl WatchCursor {
     /// The next report of a watch on every peer, which starts with those that are alive.
     pub(super) fn next_of_all(&mut self, members: &Members) -> Option<Member> {
         let start = *self.start.get_or_insert(members.serial());
@@ -268,7 +268,7 @@ impl Progress {
             .min_by_key(|it| it.serial)?;
         self.reported = member.serial;
         if member.serial <= start {
-            member.change = Change::Joined;
+            member.event = PeerEvent::Joined;
         }
         Some(member)
     }
@@ -278,16 +278,16 @@ impl Progress {
         let mut member = Some(*member).filter(|it| it.serial != self.reported && !it.lapsed)?;
         self.reported = member.serial;
         if member.is_alive() && !replace(&mut self.reported_alive, true) {
-            member.change = Change::Joined;
+            member.event = PeerEvent::Joined;
         }
         Some(member)
     }
 
     /// The one report of a watch whose peer has never answered.
-    pub(super) fn never_answered(&mut self) -> Option<Member> {
+    pub(super) fn next_of_unreached(&mut self) -> Option<Member> {
         let is_news = self.reported == 0 && !replace(&mut self.reported_dead, true);
         is_news.then(|| Member {
-            change: Change::Died,
+            event: PeerEvent::Died,
             ..Member::default()
         })
     }

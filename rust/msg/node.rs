@@ -4,25 +4,25 @@
 
 mod accepts;
 mod attachment;
-mod chores;
 mod connector;
-mod greeting;
 mod locate;
+mod proof_exchange;
+mod session_worker;
 mod setup;
 
-use self::chores::Chores;
+use self::session_worker::SessionWorker;
 use super::{
-    channel::{self, Acceptor},
+    channel::{self, HandlerFactory},
+    connection::{self, Connection, ConnectionEnds},
+    context::ModuleContext,
     credentials::Credentials,
-    listener::{Listener, Listeners},
-    members::{Change, Member},
-    peers::{Owner, Peers},
+    listener::{Listener, ListenerTable},
+    members::{Member, PeerEvent},
+    peers::{Peers, PeersOwner},
     poll_policy::PollMode,
-    ports::{Port, Ports},
-    roles::LocalEnd,
+    port_rules::LocalEnd,
+    ports::{LocalPort, LocalPorts},
     session::Session,
-    shared::Shared,
-    transport::{self, Connection, Ends},
 };
 use crate::{
     account::Account,
@@ -35,13 +35,13 @@ use crate::{
     },
     path::{Dest, PeerLocation},
     proto::msg::{
-        channel::Config,
+        channel::ChannelConfig,
         hello::{Class, Hello, Identity, Versions, FEATURES, FITS_MTU, INVALIDATES},
         ports::Endpoint,
-        roles::Role,
+        roles::PortRole,
         Name,
     },
-    rdma::{Budget, Gid},
+    rdma::{Gid, NodeBudget},
     stats,
 };
 use kernel::{
@@ -54,12 +54,12 @@ use kernel::{
 };
 
 /// How often to look again for the device of an address.
-const REPAIR_MS: u64 = 1000;
+const RESCAN_MS: u64 = 1000;
 /// How long a stopping node waits for its sessions to finish their close handshakes.
 const STOP_MS: u32 = 7000;
 
 /// What a node is made from. See the fields of [`Node`].
-pub(crate) struct NodePlan {
+pub(crate) struct NodeConfig {
     pub(crate) name: Option<Name>,
     pub(crate) net: Net,
     pub(crate) addrs: KVec<Dest>,
@@ -67,7 +67,7 @@ pub(crate) struct NodePlan {
     pub(crate) poll_mode: Option<PollMode>,
 }
 
-impl NodePlan {
+impl NodeConfig {
     pub(super) fn default_of(net: Net) -> Self {
         Self {
             name: None,
@@ -85,10 +85,10 @@ pub(crate) struct Node {
     pub(crate) name: Option<Name>,
     pub(crate) net: Net,
     pub(super) credentials: Credentials,
-    pub(super) shared: Arc<Shared>,
+    pub(super) context: Arc<ModuleContext>,
     /// These two are its namespace's.
     pub(super) account: Arc<Account>,
-    budget: Budget,
+    budget: NodeBudget,
     /// Empty for all.
     pub(super) addrs: KVec<Dest>,
     /// 0 for the module's.
@@ -98,13 +98,13 @@ pub(crate) struct Node {
     /// The port number once it listens, and until then 0.
     listening: Atomic<u32>,
     #[pin]
-    cm_listener: Mutex<Option<transport::Listener>>,
+    cm_listener: Mutex<Option<connection::ConnectionListener>>,
     stopping: Atomic<bool>,
     #[pin]
-    pub(super) ports: Mutex<Ports>,
+    pub(super) ports: Mutex<LocalPorts>,
     #[pin]
     accepts: Mutex<accepts::PendingAccepts>,
-    pub(super) listeners: Arc<Listeners>,
+    pub(super) listeners: Arc<ListenerTable>,
     #[pin]
     pub(super) peers: Mutex<Peers>,
     /// The length of `peers`, for those who wait on this node.
@@ -116,18 +116,18 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(shared: &Arc<Shared>, plan: NodePlan) -> Result<Arc<Self>> {
-        let NodePlan {
+    pub(super) fn new(shared: &Arc<ModuleContext>, config: NodeConfig) -> Result<Arc<Self>> {
+        let NodeConfig {
             name,
             net,
             addrs,
             port,
             poll_mode,
-        } = plan;
-        let (credentials, listeners) = (Credentials::new(&net, name)?, Listeners::new()?);
+        } = config;
+        let (credentials, listeners) = (Credentials::new(&net, name)?, ListenerTable::new()?);
         let account = shared.paths.account(&net)?;
-        let budget = Budget {
-            all: shared.budgets.clone(),
+        let budget = NodeBudget {
+            devices: shared.budgets.clone(),
             account: account.clone(),
         };
         Arc::pin_init(
@@ -135,7 +135,7 @@ impl Node {
                 name,
                 net,
                 credentials,
-                shared: shared.clone(),
+                context: shared.clone(),
                 account,
                 budget,
                 addrs,
@@ -144,7 +144,7 @@ impl Node {
                 listening: Atomic::new(0),
                 cm_listener <- new_mutex!(None),
                 stopping: Atomic::new(false),
-                ports <- new_mutex!(Ports::default()),
+                ports <- new_mutex!(LocalPorts::default()),
                 accepts <- new_mutex!(accepts::PendingAccepts::default()),
                 listeners,
                 peers <- new_mutex!(Peers::default()),
@@ -158,8 +158,8 @@ impl Node {
 
     /// Starts to follow its ports. [`Self::stop`] must follow.
     pub(super) fn start(self: &Arc<Self>) -> Result {
-        self.ports.lock().changes = Some(self.shared.paths.listen_to_ports(self.clone())?);
-        self.follow_ports(true);
+        self.ports.lock().listener = Some(self.context.paths.listen_to_ports(self.clone())?);
+        self.update_ports(true);
         Ok(())
     }
 
@@ -168,19 +168,19 @@ impl Node {
     }
 
     /// Looks at its ports if they may have changed, and tells its peers.
-    fn follow_ports(self: &Arc<Self>, is_first: bool) {
+    fn update_ports(self: &Arc<Self>, is_first: bool) {
         // Rules that change after this bring another run, which has to find that they have.
-        let has_news = self.ports.lock().have_changed();
-        let rules = self.shared.port_rules();
+        let has_event = self.ports.lock().take_changed();
+        let rules = self.context.port_rules();
         let mut ports = self.ports.lock();
-        if !(has_news || is_first || ports.is_incomplete) {
+        if !(has_event || is_first || ports.is_incomplete) {
             return;
         }
-        let is_settled = self.shared.paths.try_settle();
-        let has_changed = ports.renew(&self.shared.paths.view(), &self.net, &self.addrs, &rules);
+        let is_settled = self.context.paths.try_settle();
+        let has_changed = ports.rescan(&self.context.paths.view(), &self.net, &self.addrs, &rules);
         ports.is_incomplete |= !is_settled;
         if ports.is_incomplete {
-            self.kick_in(REPAIR_MS);
+            self.kick_in(RESCAN_MS);
         }
         drop(ports);
         if has_changed {
@@ -188,17 +188,20 @@ impl Node {
         }
         // A port may have got a name or an address that the rules exclude.
         if has_changed && !rules.is_empty() {
-            self.peers.lock().sessions().for_each(|it| it.alert_lanes());
+            self.peers
+                .lock()
+                .sessions()
+                .for_each(|it| it.recheck_lanes());
         }
     }
 
     /// Whether the rules let a lane have this end.
-    pub(super) fn may_use(&self, end: &LocalEnd) -> Result<bool> {
+    pub(super) fn may_use_port(&self, end: &LocalEnd) -> Result<bool> {
         let role = self
-            .shared
+            .context
             .port_rules()
-            .role_of(&self.net, &self.shared.paths.view(), end)?;
-        Ok(role != Role::Never)
+            .role_of(&self.net, &self.context.paths.view(), end)?;
+        Ok(role != PortRole::Never)
     }
 
     pub(crate) fn identity(&self) -> Identity {
@@ -208,7 +211,7 @@ impl Node {
     /// The port number on which it listens or would, and whether it does.
     pub(crate) fn port_number(&self) -> (u16, bool) {
         (
-            transport::port_or_default(self.port),
+            connection::port_or_default(self.port),
             self.listening.load(Relaxed) != 0,
         )
     }
@@ -218,8 +221,8 @@ impl Node {
     }
 
     /// The destination by which a client last found a session.
-    pub(crate) fn dialled(&self, session: &Session) -> Option<Dest> {
-        self.peers.lock().dialled(session)
+    pub(crate) fn last_dest_of(&self, session: &Session) -> Option<Dest> {
+        self.peers.lock().last_dest_of(session)
     }
 
     fn announce(&self) {
@@ -230,23 +233,24 @@ impl Node {
     pub(super) fn announce_to(&self, session: &Arc<Session>) {
         // The lock also keeps an older choice from overtaking a newer one.
         let ports = self.ports.lock();
-        let mut own = ports.announcement(session.class, &session.with(|it| it.grounds()));
+        let mut own =
+            ports.announcement(session.class, &session.with(|it| it.announcement_inputs()));
         own.listens_on = self.listening.load(Relaxed) as u16;
-        session.with(|machine| machine.announce(own));
+        session.with(|proto| proto.set_own_ports(own));
     }
 
-    pub(crate) fn port(&self, endpoint: &Endpoint) -> Option<Port> {
+    pub(crate) fn find_port(&self, endpoint: &Endpoint) -> Option<LocalPort> {
         self.ports.lock().find(endpoint)
     }
 
     /// Tells the path service that the far end of a connection has stopped answering.
-    pub(super) fn path_failed(&self, ends: &Ends) {
-        let paths = &self.shared.paths;
+    pub(super) fn report_path_failure(&self, ends: &ConnectionEnds) {
+        let paths = &self.context.paths;
         paths.report_failure(ends.device, ends.port, &ends.pair.peer.address);
     }
 
     /// An event about a peer, for the admin.
-    pub(super) fn event(
+    pub(super) fn new_event(
         &self,
         kind: EventKind,
         peer: Identity,
@@ -264,10 +268,10 @@ impl Node {
     }
 
     pub(super) fn publish(&self, event: Event) {
-        self.shared.events.publish(event, &self.account);
+        self.context.events.publish(event, &self.account);
     }
 
-    pub(super) fn is(&self, name: Option<Name>, net: &Net) -> bool {
+    pub(super) fn has_name_in(&self, name: Option<Name>, net: &Net) -> bool {
         self.name == name && self.net.id() == net.id()
     }
 
@@ -302,15 +306,15 @@ impl Node {
     /// Adds a service, and starts to listen if it is the first.
     pub(super) fn add_listener(
         self: &Arc<Self>,
-        client: Arc<dyn channel::Owner>,
-        config: Config,
-        acceptor: KBox<dyn Acceptor>,
+        client: Arc<dyn channel::ChannelOwner>,
+        config: ChannelConfig,
+        factory: KBox<dyn HandlerFactory>,
     ) -> Result<Arc<Listener>> {
         let _no_io = NoIo::enter();
         let mut cm_listener = self.cm_listener.lock();
         let listener =
             self.listeners
-                .add(client, config, acceptor, || match cm_listener.is_none() {
+                .add(client, config, factory, || match cm_listener.is_none() {
                     true => self.listen(&mut cm_listener),
                     false => Ok(()),
                 })?;
@@ -318,9 +322,12 @@ impl Node {
         Ok(listener)
     }
 
-    fn listen(self: &Arc<Self>, cm_listener: &mut Option<transport::Listener>) -> Result {
-        let port = transport::port_or_default(self.port);
-        *cm_listener = Some(transport::Listener::new(
+    fn listen(
+        self: &Arc<Self>,
+        cm_listener: &mut Option<connection::ConnectionListener>,
+    ) -> Result {
+        let port = connection::port_or_default(self.port);
+        *cm_listener = Some(connection::ConnectionListener::new(
             &self.net,
             &self.addrs,
             port,
@@ -334,9 +341,9 @@ impl Node {
 
     /// Moves to the port number of the module's setting, if the node listens on another. Its lanes
     /// stay. On failure it goes on listening where it was.
-    pub(super) fn follow_port_number(self: &Arc<Self>) -> Result {
+    pub(super) fn update_port_number(self: &Arc<Self>) -> Result {
         let mut cm_listener = self.cm_listener.lock();
-        let wanted = transport::port_or_default(self.port);
+        let wanted = connection::port_or_default(self.port);
         if cm_listener.is_some() && self.listening.load(Relaxed) != u32::from(wanted) {
             self.listen(&mut cm_listener)?;
             self.announce();
@@ -349,7 +356,7 @@ impl Node {
         self.stopping.store(true, Release);
         self.work.stop();
         *self.cm_listener.lock() = None;
-        self.ports.lock().changes = None;
+        self.ports.lock().listener = None;
         for connector in self.accepts.lock().connectors() {
             connector.as_arc_borrow().wake();
         }
@@ -359,12 +366,12 @@ impl Node {
     /// Follows [`Self::stop`]. A lane that takes longer to destroy holds up only the module.
     pub(super) fn wait_for_sessions(&self) {
         if !wait::at_most(self, STOP_MS, || self.session_count.load(Acquire) == 0) {
-            self.peers.lock().sessions().for_each(Session::end);
+            self.peers.lock().sessions().for_each(Session::terminate);
         }
     }
 }
 
-impl Owner for Arc<Node> {
+impl PeersOwner for Arc<Node> {
     fn identity(&self) -> Identity {
         self.credentials.identity
     }
@@ -373,17 +380,17 @@ impl Owner for Arc<Node> {
         &self.account
     }
 
-    fn remember_ports(&self, node: u64, places: &[PeerLocation]) {
-        self.shared
+    fn remember_ports(&self, node: u64, locations: &[PeerLocation]) {
+        self.context
             .paths
-            .remember_ports(self.net.id(), node, places);
+            .remember_ports(self.net.id(), node, locations);
     }
 
     fn new_session(&self, class: Class) -> Result<Arc<Session>> {
         self.account.find_cgroup(&self.net);
         let _paying = self.account.pay();
-        let session = Session::new(&self.shared.clock, &self.account, class, self.poll_mode)?;
-        session.open(Chores::new(self, &session)?)?;
+        let session = Session::new(&self.context.ticker, &self.account, class, self.poll_mode)?;
+        session.open(SessionWorker::new(self, &session)?)?;
         self.announce_to(&session);
         if self.is_stopping() {
             session.leave();
@@ -398,17 +405,17 @@ impl Owner for Arc<Node> {
         }
     }
 
-    fn report(&self, member: &Member) {
-        let kind = match member.change {
-            Change::Joined => EventKind::PeerJoined,
-            Change::Left => EventKind::PeerLeft,
-            Change::Died => EventKind::PeerDied,
-            Change::Restarted => EventKind::PeerRestarted,
-            Change::Returned => EventKind::PeerReturned,
+    fn publish_event(&self, member: &Member) {
+        let kind = match member.event {
+            PeerEvent::Joined => EventKind::PeerJoined,
+            PeerEvent::Left => EventKind::PeerLeft,
+            PeerEvent::Died => EventKind::PeerDied,
+            PeerEvent::Restarted => EventKind::PeerRestarted,
+            PeerEvent::Returned => EventKind::PeerReturned,
         };
         self.account
-            .add(stats::PEERS_DIED, (member.change == Change::Died).into());
-        self.publish(self.event(kind, member.identity, member.address, None));
+            .add(stats::PEERS_DIED, (member.event == PeerEvent::Died).into());
+        self.publish(self.new_event(kind, member.identity, member.address, None));
     }
 }
 
@@ -421,13 +428,13 @@ impl Task for Node {
         let _no_io = NoIo::enter();
         if let Some(cm_listener) = &mut *this.cm_listener.lock() {
             // One at a time, so that a flood of requests cannot keep the lock from `stop`.
-            if let Some(request) = cm_listener.next() {
-                this.admit(request);
+            if let Some(request) = cm_listener.next_request() {
+                this.handle_connection_request(request);
                 this.kick();
-            } else if !cm_listener.repair() {
-                this.kick_in(REPAIR_MS);
+            } else if !cm_listener.retry_unbound() {
+                this.kick_in(RESCAN_MS);
             }
         }
-        this.follow_ports(false);
+        this.update_ports(false);
     }
 }

@@ -11,16 +11,16 @@ mod membership;
 mod table;
 mod watches;
 
-pub(super) use self::entry::{Key, Whereabouts};
+pub(super) use self::entry::{SessionKey, TargetLocation};
 use self::{
-    entry::{class_key, remember, Alias, Entry, Sighting},
-    table::Table,
+    entry::{class_key, push_recent, KnownLocation, LookupKey, SessionEntry},
+    table::SessionTable,
     watches::Watches,
 };
 use super::{
-    members::{Member, Members, Reservation},
+    connection::{ConnectionEnds, PeerTarget},
+    members::{Member, MemberMemory, Members},
     session::Session,
-    transport::{Ends, Target},
 };
 use crate::{
     account::Account,
@@ -28,7 +28,7 @@ use crate::{
     path::{Dest, PeerLocation},
     proto::msg::{
         hello::{Class, Identity, Terms},
-        session::Dial,
+        session::DialKind,
     },
     rdma::Gid,
     settings, stats,
@@ -40,20 +40,20 @@ static_assert!(settings::NODE_MAX_PEERS.maximum == crate::bindings::FERRY_PEERS_
 /// Who wants a new session. Each has to leave so many sixteenths of `node_max_peers` to those before
 /// it, so that neither watches on dead peers nor other machines can lock a client out.
 #[derive(Clone, Copy)]
-enum Claimant {
+enum SessionRequester {
     Channel = 0,
     Peer = 1,
     Watch = 2,
 }
 
 /// What [`Peers`] needs of its node. Each call is made under the lock of the peers.
-pub(super) trait Owner {
+pub(super) trait PeersOwner {
     fn identity(&self) -> Identity;
 
     fn account(&self) -> &Account;
 
     /// The last of a peer's session is gone, which had found the node with this ID at all these places.
-    fn remember_ports(&self, node: u64, places: &[PeerLocation]);
+    fn remember_ports(&self, node: u64, locations: &[PeerLocation]);
 
     /// Makes a session that knows the node's ports.
     fn new_session(&self, class: Class) -> Result<Arc<Session>>;
@@ -61,17 +61,25 @@ pub(super) trait Owner {
     fn set_session_count(&self, count: usize);
 
     /// Tells the admin of a member's latest change.
-    fn report(&self, member: &Member);
+    fn publish_event(&self, member: &Member);
 }
 
-impl Key {
-    pub(super) fn new(node: &impl Owner, terms: &Terms, dialled: bool) -> Self {
+impl SessionKey {
+    pub(super) fn new(node: &impl PeersOwner, terms: &Terms, dialled: bool) -> Self {
         Self {
             identity: terms.peer.identity,
             class: class_key(terms.peer.class),
-            mirror: !dialled && terms.peer.identity == node.identity(),
+            is_loopback_acceptor: !dialled && terms.peer.identity == node.identity(),
         }
     }
+}
+
+/// A dial that a peer has answered.
+pub(super) struct AnsweredDial<'a> {
+    pub(super) kind: DialKind,
+    pub(super) target: &'a PeerTarget,
+    /// Where the peer used to be at `target`, if it has answered at another of its ports instead.
+    pub(super) former: Option<PeerLocation>,
 }
 
 /// The sessions, members and watches of one node, under a mutex of the node.
@@ -79,7 +87,7 @@ impl Key {
 /// A session stays here for as long as the lock that it was found under is held.
 #[derive(Default)]
 pub(super) struct Peers {
-    table: Table,
+    table: SessionTable,
     members: Members,
     watches: Watches,
 }
@@ -95,23 +103,29 @@ impl Peers {
         Some(entry.session.clone())
     }
 
-    fn is_full(&self, claimant: Claimant) -> bool {
+    fn is_full(&self, requester: SessionRequester) -> bool {
         let limit = settings::NODE_MAX_PEERS.get() as usize;
-        self.table.len() >= limit - limit / 16 * claimant as usize
+        self.table.len() >= limit - limit / 16 * requester as usize
     }
 
     /// Whether a peer has a session, or could be given one.
-    pub(super) fn has_room_for(&self, key: Key) -> bool {
-        !self.is_full(Claimant::Peer) || self.table.with_key(key).is_some()
+    pub(super) fn has_room_for(&self, key: SessionKey) -> bool {
+        !self.is_full(SessionRequester::Peer) || self.table.with_key(key).is_some()
     }
 
-    fn add(&mut self, node: &impl Owner, class: Class, claimant: Claimant) -> Result<Arc<Session>> {
-        if self.is_full(claimant) {
+    fn add(
+        &mut self,
+        node: &impl PeersOwner,
+        class: Class,
+        requester: SessionRequester,
+    ) -> Result<Arc<Session>> {
+        if self.is_full(requester) {
             return Err(EUSERS);
         }
         let memory = RBTreeNodeReservation::new(GFP_KERNEL)?;
         let session = node.new_session(class)?;
-        self.table.insert(Entry::new(session.clone()), memory);
+        self.table
+            .insert(SessionEntry::new(session.clone()), memory);
         node.set_session_count(self.table.len());
         node.account().inc(stats::SESSIONS);
         // If it gets neither channel nor lane, it removes itself.
@@ -120,15 +134,23 @@ impl Peers {
     }
 
     /// Removes a session if nothing is left of it.
-    pub(super) fn remove_if_spent(&mut self, node: &impl Owner, session: &Arc<Session>) -> bool {
-        if !session.is_spent() {
+    pub(super) fn remove_if_finished(
+        &mut self,
+        node: &impl PeersOwner,
+        session: &Arc<Session>,
+    ) -> bool {
+        if !session.is_finished() {
             return false;
         }
         let entry = self.table.remove(session.serial);
         if let Some((entry, identity)) = entry.as_ref().and_then(|it| Some((it, it.identity()?))) {
-            self.review_node_id(node, identity.node);
-            if let Some(places) = entry.places().ok().filter(|_| identity != node.identity()) {
-                node.remember_ports(identity.node, &places);
+            self.update_members(node, identity.node);
+            if let Some(locations) = entry
+                .distinct_locations()
+                .ok()
+                .filter(|_| identity != node.identity())
+            {
+                node.remember_ports(identity.node, &locations);
             }
         }
         node.account().dec(stats::SESSIONS);
@@ -136,30 +158,30 @@ impl Peers {
         true
     }
 
-    /// The local address from which a session has reached `target`, or for a name any peer.
-    pub(super) fn source_towards(&self, target: &Target) -> Option<Gid> {
+    /// The local address from which a session has reached `next_target`, or for a name any peer.
+    pub(super) fn source_towards(&self, target: &PeerTarget) -> Option<Gid> {
         let address = target.dest.address();
-        let source_of = |entry: &Entry| {
-            let is_elsewhere = |it: &&Sighting| Some(it.place.address) != address;
-            Some(entry.sightings.iter().min_by_key(is_elsewhere)?.source)
+        let source_of = |entry: &SessionEntry| {
+            let is_elsewhere = |it: &&KnownLocation| Some(it.location.address) != address;
+            Some(entry.locations.iter().min_by_key(is_elsewhere)?.source)
         };
         let by_target = self.table.with_target(target).find_map(source_of);
-        by_target.or_else(|| source_of(self.table.any_seen_at(target, address)?))
+        by_target.or_else(|| source_of(self.table.any_with_address(target, address)?))
     }
 
-    /// Whether a session has found its peer at `place`, in the way that `target` asks for.
-    pub(super) fn has_seen(&self, target: &Target, place: &PeerLocation) -> bool {
-        let mut candidates = self.table.seen_at(target, place.address);
-        candidates.any(|entry| entry.places_for(target).any(|it| it == *place))
+    /// Whether a session has found its peer at `location`, in the way that `next_target` asks for.
+    pub(super) fn has_location(&self, target: &PeerTarget, location: &PeerLocation) -> bool {
+        let mut candidates = self.table.with_address(target, location.address);
+        candidates.any(|entry| entry.locations_for(target).any(|it| it == *location))
     }
 
     /// The interface on which a session has found its peer at a link-local address.
     pub(super) fn zone_of(&self, session: &Session, address: Gid) -> Option<u32> {
-        let mut sightings = self.table.get(session.serial)?.sightings.iter();
+        let mut locations = self.table.get(session.serial)?.locations.iter();
         Some(
-            sightings
-                .rfind(|it| it.place.address == address)?
-                .place
+            locations
+                .rfind(|it| it.location.address == address)?
+                .location
                 .zone,
         )
     }
@@ -167,19 +189,19 @@ impl Peers {
     /// Finds or makes the session for a destination.
     ///
     /// If the caller `can_ask` the peer whether it still has an address, it is told which.
-    pub(super) fn for_target(
+    pub(super) fn session_for_target(
         &mut self,
-        node: &impl Owner,
-        target: &Target,
-        found: Option<Whereabouts>,
+        node: &impl PeersOwner,
+        target: &PeerTarget,
+        found: Option<TargetLocation>,
         can_ask: bool,
     ) -> Result<(Arc<Session>, Option<Gid>)> {
         let known = found.and_then(|found| {
-            let candidates = self.table.seen_at(target, found.address());
-            let (session, place) = candidates
-                .filter_map(|it| Some((&it.session, it.place_for(target, found, can_ask)?)))
+            let candidates = self.table.with_address(target, found.address());
+            let (session, location) = candidates
+                .filter_map(|it| Some((&it.session, it.matching_location(target, found, can_ask)?)))
                 .max_by_key(|(session, _)| session.serial)?;
-            Some((session.clone(), place.is_ip.then_some(place.address)))
+            Some((session.clone(), location.is_ip.then_some(location.address)))
         });
         let dialling = || {
             let entry = self.table.with_target(target).find(|it| it.key.is_none())?;
@@ -192,9 +214,9 @@ impl Peers {
                     node,
                     target.class(),
                     if can_ask {
-                        Claimant::Channel
+                        SessionRequester::Channel
                     } else {
-                        Claimant::Watch
+                        SessionRequester::Watch
                     },
                 )?,
                 None,
@@ -205,42 +227,57 @@ impl Peers {
     }
 
     /// The destination that a client last gave for a session.
-    pub(super) fn dialled(&self, session: &Session) -> Option<Dest> {
+    pub(super) fn last_dest_of(&self, session: &Session) -> Option<Dest> {
         let entry = self.table.get(session.serial)?;
         let target = entry
             .targets
             .iter()
             .rev()
-            .find(|it| Some(Alias::of_target(it)) == entry.dialled)?;
+            .find(|it| Some(LookupKey::of_target(it)) == entry.last_target)?;
         Some(target.dest.clone())
     }
 
-    fn add_target(&mut self, session: &Session, target: &Target, is_clients: bool) -> Result {
-        let add = |entry: &mut Entry| {
+    fn add_target(&mut self, session: &Session, target: &PeerTarget, is_clients: bool) -> Result {
+        let add = |entry: &mut SessionEntry| {
             if is_clients {
-                entry.dialled = Some(Alias::of_target(target));
+                entry.last_target = Some(LookupKey::of_target(target));
             }
-            remember(&mut entry.targets, target.clone())
+            push_recent(&mut entry.targets, target.clone())
         };
         self.table.update(session.serial, add).ok_or(ENOENT)?
     }
 
-    /// The peer of `session` is no longer at `target`, which stood for `address`.
-    pub(super) fn forget(&mut self, session: &Arc<Session>, target: &Target, address: &Gid) {
-        self.table
-            .update(session.serial, |entry| entry.forget(target, address));
+    /// The peer of `session` is no longer at `next_target`, which stood for `address`.
+    pub(super) fn forget_address(
+        &mut self,
+        session: &Arc<Session>,
+        target: &PeerTarget,
+        address: &Gid,
+    ) {
+        self.table.update(session.serial, |entry| {
+            entry.forget_address(target, address)
+        });
     }
 
-    pub(super) fn find(&self, key: Key) -> Option<Arc<Session>> {
+    pub(super) fn find(&self, key: SessionKey) -> Option<Arc<Session>> {
         Some(self.table.with_key(key)?.session.clone())
     }
 
     /// Finds or makes the session for a peer that has said who it is.
-    pub(super) fn for_peer(&mut self, node: &impl Owner, key: Key) -> Result<Arc<Session>> {
-        self.for_key(node, key, Claimant::Peer)
+    pub(super) fn session_for_peer(
+        &mut self,
+        node: &impl PeersOwner,
+        key: SessionKey,
+    ) -> Result<Arc<Session>> {
+        self.session_for_key(node, key, SessionRequester::Peer)
     }
 
-    fn for_key(&mut self, node: &impl Owner, key: Key, claimant: Claimant) -> Result<Arc<Session>> {
+    fn session_for_key(
+        &mut self,
+        node: &impl PeersOwner,
+        key: SessionKey,
+        requester: SessionRequester,
+    ) -> Result<Arc<Session>> {
         let session = match self.find(key) {
             Some(session) => session,
             None => {
@@ -251,7 +288,7 @@ impl Peers {
                         pkey,
                         traffic_class,
                     },
-                    claimant,
+                    requester,
                 )?;
                 self.table.set_key(session.serial, key)?;
                 session
@@ -259,16 +296,16 @@ impl Peers {
         };
         let entry = self.table.get_mut(session.serial).ok_or(ENOENT)?;
         if entry.member_memory.is_none() {
-            entry.member_memory = Some(Reservation::new()?);
+            entry.member_memory = Some(MemberMemory::new()?);
         }
         Ok(session)
     }
 
     /// Where a session is to dial: where a channel waits to go, or else its destinations in turn.
-    pub(super) fn target(&mut self, session: &Arc<Session>) -> Option<Target> {
+    pub(super) fn next_target(&mut self, session: &Arc<Session>) -> Option<PeerTarget> {
         let entry = self.table.get_mut(session.serial)?;
-        let turn = entry.turn;
-        entry.turn = turn.wrapping_add(1);
+        let turn = entry.dial_count;
+        entry.dial_count = turn.wrapping_add(1);
         let known = || {
             let index = turn.checked_rem(entry.targets.len())?;
             entry.targets.iter().rev().nth(index)
@@ -276,20 +313,21 @@ impl Peers {
         session.awaited_target(turn).or_else(|| known().cloned())
     }
 
-    /// A peer has answered the dial of `session` at `target`. Returns the session of that peer.
-    ///
-    /// If it has answered at another of its ports instead, `former` is where it used to be at `target`.
-    pub(super) fn answered(
+    /// A peer has answered a dial of `session`. Returns the session of that peer.
+    pub(super) fn on_dial_answered(
         &mut self,
-        node: &impl Owner,
+        node: &impl PeersOwner,
         session: &Arc<Session>,
-        dial: Dial,
-        target: &Target,
-        former: Option<PeerLocation>,
-        ends: &Ends,
-        key: Key,
+        answered: AnsweredDial<'_>,
+        ends: &ConnectionEnds,
+        key: SessionKey,
     ) -> Result<Arc<Session>> {
-        let (address, to_check) = (ends.place.address, former.map(|it| it.address));
+        let AnsweredDial {
+            kind: dial,
+            target,
+            former,
+        } = answered;
+        let (address, to_check) = (ends.peer_location.address, former.map(|it| it.address));
         if to_check.is_some() {
             session.expect_address(target, to_check);
         }
@@ -302,30 +340,30 @@ impl Peers {
         let entry = self.table.get(session.serial).ok_or(ENOENT)?;
         let is_stranger = entry.key.is_some_and(|it| match dial {
             // What the peer has only announced may be anyone's address, even a namesake's.
-            Dial::Between(pair, _) if !entry.addresses.contains(&pair.peer.address) => it != key,
+            DialKind::Pair(pair, _) if !entry.addresses.contains(&pair.peer.address) => it != key,
             _ => it.identity.node != key.identity.node,
         });
-        if is_stranger && dial != Dial::Anywhere {
-            self.forget(session, target, &address);
+        if is_stranger && dial != DialKind::Destination {
+            self.forget_address(session, target, &address);
             return Err(ECONNRESET);
         }
         // With another address, the session's own peer may yet be found there.
         let is_replaced = !is_stranger
             || (entry.targets.iter().all(|it| it == target)
-                && !session.with(|machine| machine.peer_announces_other(&address)));
-        let claimant = if session.has_opening() {
-            Claimant::Channel
+                && !session.with(|proto| proto.peer_announces_other(&address)));
+        let requester = if session.has_opening() {
+            SessionRequester::Channel
         } else {
-            Claimant::Peer
+            SessionRequester::Peer
         };
-        let found = self.for_key(node, key, claimant)?;
-        self.add_target(&found, target, dial == Dial::Anywhere)?;
-        if let Some(place) = former {
+        let found = self.session_for_key(node, key, requester)?;
+        self.add_target(&found, target, dial == DialKind::Destination)?;
+        if let Some(location) = former {
             // Without the sighting, the next channel only has to dial again.
             self.table.update(found.serial, |entry| {
-                remember(
-                    &mut entry.sightings,
-                    Sighting::new(place, target.port, ends),
+                push_recent(
+                    &mut entry.locations,
+                    KnownLocation::new(location, target.port, ends),
                 )
             });
         }
@@ -335,15 +373,15 @@ impl Peers {
                 // The session goes on dialling for them.
             } else if is_replaced && session.status().lanes_up == 0 {
                 self.hand_over(session, &found);
-                session.end();
+                session.terminate();
             } else {
                 // Whether its peer is still there is for the review of the newcomer to find out.
-                self.forget(session, target, &address);
+                self.forget_address(session, target, &address);
             }
         }
         while let Some(loser) = self.former_owner(target, address, key.identity.node) {
             self.table.update(loser.serial, |entry| {
-                entry.sightings.retain(|it| it.place.address != address);
+                entry.locations.retain(|it| it.location.address != address);
             });
             loser.move_opening_to(&found, Some((target, to_check)));
         }
@@ -351,10 +389,10 @@ impl Peers {
     }
 
     /// A session whose peer was found at an address that the node with the ID `owner` now has.
-    fn former_owner(&self, target: &Target, address: Gid, owner: u64) -> Option<Arc<Session>> {
-        for entry in self.table.seen_at(target, address) {
+    fn former_owner(&self, target: &PeerTarget, address: Gid, owner: u64) -> Option<Arc<Session>> {
+        for entry in self.table.with_address(target, address) {
             if entry.identity().is_some_and(|it| it.node != owner)
-                && entry.places_for(target).any(|it| it.address == address)
+                && entry.locations_for(target).any(|it| it.address == address)
             {
                 return Some(entry.session.clone());
             }
@@ -364,14 +402,14 @@ impl Peers {
 
     /// Gives `successor` what was meant for whoever is at the addresses of `session`.
     fn hand_over(&mut self, session: &Arc<Session>, successor: &Arc<Session>) {
-        let take_targets = |entry: &mut Entry| core::mem::take(&mut entry.targets);
+        let take_targets = |entry: &mut SessionEntry| core::mem::take(&mut entry.targets);
         let targets = self.table.update(session.serial, take_targets);
-        let dialled = self.table.get(session.serial).and_then(|it| it.dialled);
+        let dialled = self.table.get(session.serial).and_then(|it| it.last_target);
         self.table.update(successor.serial, |entry| {
-            entry.dialled = entry.dialled.or(dialled);
+            entry.last_target = entry.last_target.or(dialled);
             for target in targets.into_iter().flatten() {
                 // Without the target, the next client only has to dial.
-                let _ = remember(&mut entry.targets, target);
+                let _ = push_recent(&mut entry.targets, target);
             }
         });
         session.move_opening_to(successor, None);
@@ -379,21 +417,27 @@ impl Peers {
     }
 
     /// A lane of `session` is connected. The peer listens on `port`, unless that is 0.
-    pub(super) fn arrived(&mut self, session: &Arc<Session>, port: u16, ends: &Ends) {
-        let sighting = Sighting::new(ends.place, port, ends);
-        let target = Target::new(ends.peer_addr(), port, session.class);
+    pub(super) fn on_lane_connected(
+        &mut self,
+        session: &Arc<Session>,
+        port: u16,
+        ends: &ConnectionEnds,
+    ) {
+        let known_location = KnownLocation::new(ends.peer_location, port, ends);
+        let target = PeerTarget::new(ends.peer_addr(), port, session.class);
         let identity = self.table.update(session.serial, |entry| {
             // Without these, this end only has to wait for the peer to dial, or to be given up.
-            let _ = remember(&mut entry.addresses, ends.pair.peer.address);
-            let _ = remember(&mut entry.sightings, sighting);
-            let is_mirror = entry.key.is_some_and(|key| key.mirror);
+            let _ = push_recent(&mut entry.addresses, ends.pair.peer.address);
+            let _ = push_recent(&mut entry.locations, known_location);
+            let is_mirror = entry.key.is_some_and(|key| key.is_loopback_acceptor);
             if port != 0 && !is_mirror && !entry.targets.contains(&target) {
-                let _ = remember(&mut entry.targets, target);
+                let _ = push_recent(&mut entry.targets, target);
             }
             entry.identity()
         });
         if let Some(identity) = identity.flatten() {
-            self.members.seen_at(identity, ends.pair.peer.address);
+            self.members
+                .record_address(identity, ends.pair.peer.address);
         }
     }
 }

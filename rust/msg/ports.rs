@@ -3,8 +3,8 @@
 //! The ports of a node, with the addresses by which peers can dial them.
 
 use super::{
-    roles::PortRules,
-    transport::{code_of, Ends},
+    connection::{transport_code, ConnectionEnds},
+    port_rules::PortRules,
 };
 use crate::{
     os::{
@@ -16,8 +16,8 @@ use crate::{
     proto::{
         msg::{
             hello::Class,
-            ports::{Announcement, Endpoint, Grounds, PortAddress, TransportCode},
-            roles::Role,
+            ports::{Announcement, AnnouncementInputs, Endpoint, PortAddress, TransportCode},
+            roles::PortRole,
         },
         path::key::PARTITION,
     },
@@ -35,43 +35,45 @@ const SUBNET_BITS: u8 = 64;
 
 /// One address of a port.
 #[derive(Clone, Copy)]
-pub(crate) struct Port {
+pub(crate) struct LocalPort {
     pub(crate) address: PortAddress,
     pub(crate) device: DeviceId,
     pub(crate) number: u32,
     /// 0 on InfiniBand.
     pub(crate) ifindex: u32,
-    pub(crate) role: Role,
+    pub(crate) role: PortRole,
 }
 
 #[derive(Default)]
-pub(super) struct Ports {
-    list: KVec<Port>,
+pub(super) struct LocalPorts {
+    list: KVec<LocalPort>,
     /// Absent before the node starts, and once it stops.
-    pub(super) changes: Option<PortListener>,
+    pub(super) listener: Option<PortListener>,
     /// The list may change with no event to tell of it.
     pub(super) is_incomplete: bool,
     /// The node was given its addresses, so even link-local ones are meant.
-    is_chosen: bool,
+    has_explicit_addrs: bool,
 }
 
-/// Collects a new list for [`Ports`].
-struct Survey<'a> {
+/// Collects a new list for [`LocalPorts`].
+struct PortScan<'a> {
     net: &'a Net,
     addresses: &'a [LocalAddress],
     rules: &'a PortRules,
-    list: KVec<Port>,
+    list: KVec<LocalPort>,
 }
 
-impl Survey<'_> {
+impl PortScan<'_> {
     fn add(&mut self, port: &PortView, address: Gid, ifindex: u32) -> Result {
         let (device, number) = (port.device.id(), port.number);
         let role = self
             .rules
-            .role_among(self.net, self.addresses, port, address, ifindex);
+            .role_with_addresses(self.net, self.addresses, port, address, ifindex);
         let physical = match self.list.last() {
-            Some(last) if (last.device, last.number) == (device, number) => last.address.physical,
-            last => last.map_or(1, |it| it.address.physical.wrapping_add(1)),
+            Some(last) if (last.device, last.number) == (device, number) => {
+                last.address.physical_port
+            }
+            last => last.map_or(1, |it| it.address.physical_port.wrapping_add(1)),
         };
         let local = self
             .addresses
@@ -79,16 +81,16 @@ impl Survey<'_> {
             .find(|it| (it.address, it.ifindex) == (address, ifindex));
         let address = PortAddress {
             endpoint: Endpoint {
-                transport: code_of(port.transport),
+                transport: transport_code(port.transport),
                 address,
             },
             active: port.state.active,
-            standby: role == Role::Standby,
-            physical,
+            standby: role == PortRole::Standby,
+            physical_port: physical,
             prefix_bits: local.map_or(SUBNET_BITS, |it| it.prefix_bits),
         };
         Ok(self.list.push(
-            Port {
+            LocalPort {
                 address,
                 device,
                 number,
@@ -174,14 +176,14 @@ impl Survey<'_> {
 }
 
 /// Finds the ports that have `addrs`, or with none all that have an address in `net`.
-pub(super) fn survey(
+pub(super) fn scan_ports(
     view: &View,
     net: &Net,
     addrs: &[Dest],
     rules: &PortRules,
-) -> Result<KVec<Port>> {
+) -> Result<KVec<LocalPort>> {
     let addresses = route::local_addresses(net)?;
-    let mut survey = Survey {
+    let mut survey = PortScan {
         net,
         addresses: &addresses,
         rules,
@@ -198,21 +200,23 @@ pub(super) fn survey(
     Ok(survey.list)
 }
 
-impl Ports {
+impl LocalPorts {
     /// Takes the events that have come. Returns whether it is worth looking at the ports again.
-    pub(super) fn have_changed(&mut self) -> bool {
-        self.changes.as_mut().is_some_and(PortListener::take_change)
+    pub(super) fn take_changed(&mut self) -> bool {
+        self.listener
+            .as_mut()
+            .is_some_and(PortListener::take_change)
     }
 
     /// Makes the list anew. Returns whether peers have to be told.
-    pub(super) fn renew(
+    pub(super) fn rescan(
         &mut self,
         view: &View,
         net: &Net,
         addrs: &[Dest],
         rules: &PortRules,
     ) -> bool {
-        let Ok(list) = survey(view, net, addrs, rules) else {
+        let Ok(list) = scan_ports(view, net, addrs, rules) else {
             self.is_incomplete = true;
             return false;
         };
@@ -224,14 +228,15 @@ impl Ports {
             Transport::Roce => false,
             Transport::Iwarp => may_gain,
         };
-        (self.is_incomplete, self.is_chosen) = (view.ports().any(is_in_flux), !addrs.is_empty());
+        (self.is_incomplete, self.has_explicit_addrs) =
+            (view.ports().any(is_in_flux), !addrs.is_empty());
         let old = core::mem::replace(&mut self.list, list);
-        let essence = |it: &Port| (it.address, it.role);
+        let essence = |it: &LocalPort| (it.address, it.role);
         !self.list.iter().map(essence).eq(old.iter().map(essence))
     }
 
-    fn usable(&self) -> impl Iterator<Item = &Port> + Clone {
-        self.list.iter().filter(|it| it.role != Role::Never)
+    fn usable(&self) -> impl Iterator<Item = &LocalPort> + Clone {
+        self.list.iter().filter(|it| it.role != PortRole::Never)
     }
 
     /// The GIDs of the InfiniBand ports that may have lanes.
@@ -243,22 +248,22 @@ impl Ports {
     }
 
     /// What to tell the peer of a session. Only InfiniBand has partitions.
-    pub(super) fn announcement(&self, class: Class, grounds: &Grounds) -> Announcement {
+    pub(super) fn announcement(&self, class: Class, inputs: &AnnouncementInputs) -> Announcement {
         let is_default = [0, PARTITION].contains(&(class.pkey & PARTITION));
         let suits = move |it: &&PortAddress| {
             is_default || it.endpoint.transport == TransportCode::INFINIBAND
         };
         // Every interface has a link-local address, whether or not it is meant for RDMA.
         let wants_scoped =
-            self.is_chosen || grounds.lanes.iter().flatten().any(|it| it.own.is_scoped());
+            self.has_explicit_addrs || inputs.lanes.iter().flatten().any(|it| it.own.is_scoped());
         let addresses = self
             .usable()
             .map(|it| &it.address)
             .filter(move |it| wants_scoped || !it.endpoint.is_scoped());
-        Announcement::choose(addresses.filter(suits), grounds)
+        Announcement::choose(addresses.filter(suits), inputs)
     }
 
-    pub(super) fn find(&self, endpoint: &Endpoint) -> Option<Port> {
+    pub(super) fn find(&self, endpoint: &Endpoint) -> Option<LocalPort> {
         self.list
             .iter()
             .find(|it| it.address.endpoint == *endpoint)
@@ -266,18 +271,18 @@ impl Ports {
     }
 
     /// Whether several physical ports have an address, so that the route has to choose among them.
-    pub(super) fn is_shared(&self, port: &Port) -> bool {
+    pub(super) fn is_shared(&self, port: &LocalPort) -> bool {
         let (own, mut others) = (port.address, self.list.iter().map(|it| it.address));
         !own.endpoint.is_scoped()
-            && others.any(|it| it.endpoint == own.endpoint && it.physical != own.physical)
+            && others.any(|it| it.endpoint == own.endpoint && it.physical_port != own.physical_port)
     }
 
     /// The name of the port at this end of a connection, and its number among the physical ports.
-    pub(super) fn endpoint_of(&self, ends: &Ends) -> (Endpoint, u8) {
-        let is_same = |port: &&Port| (port.device, port.number) == (ends.device, ends.port);
+    pub(super) fn endpoint_of(&self, ends: &ConnectionEnds) -> (Endpoint, u8) {
+        let is_same = |port: &&LocalPort| (port.device, port.number) == (ends.device, ends.port);
         let same = self.list.iter().filter(is_same).map(|port| port.address);
         same.filter(|it| it.endpoint == ends.pair.own || !it.endpoint.is_scoped())
             .min_by_key(|it| it.endpoint != ends.pair.own)
-            .map_or((ends.pair.own, 0), |it| (it.endpoint, it.physical))
+            .map_or((ends.pair.own, 0), |it| (it.endpoint, it.physical_port))
     }
 }

@@ -6,20 +6,20 @@
 //! |---|---|---|---|
 //! | a client, or the session | `sending` | builds and posts frames, unless a poller is at work | this one |
 //! | the poller: a softirq, or the work item | `receiving`, and mostly `sending` | takes completions, makes atomic callbacks, and then posts | `completions` |
-//! | the work item | `life` | polls for a while, fetches the session, and ends the queue | `polling`, `life` |
-//! | [`Refill`] | nothing | makes MRs | `refill` |
+//! | the work item | `worker` | polls for a while, fetches the session, and ends the queue | `polling`, `worker` |
+//! | [`MrRefill`] | nothing | makes MRs | `refill` |
 
 mod completions;
-mod life;
 mod polling;
 mod refill;
+mod worker;
 
-pub(super) use self::life::{Ending, Owner};
-use self::{completions::Receiving, life::Life, refill::Refill};
+pub(super) use self::worker::{EndReason, QueueOwner};
+use self::{completions::ReceiveState, refill::MrRefill, worker::WorkerState};
 use super::{
     channel::{ChannelRef, Transmitter},
+    connection::{Connection, ConnectionEnds, ConnectionWaker},
     info::SessionInfo,
-    transport::{Connection, Ends, Relay},
 };
 use crate::{
     account::Account,
@@ -30,7 +30,7 @@ use crate::{
         work::{new_work, Disposal, Kick, Task, Work, Workqueue},
     },
     proto::msg::{
-        channel::Request,
+        channel::ScheduleRequest,
         handshake::Handshake,
         lane::VECTORS_MAX,
         queue::{self as proto, QueueHandle},
@@ -48,7 +48,7 @@ use kernel::{
     },
 };
 
-type Machine = proto::Queue<ChannelRef>;
+type ProtoQueue = proto::Queue<ChannelRef>;
 
 /// How long an `Ack` waits for a frame that takes it along. The timer rounds this up to a jiffy.
 const LINGER_MS: u64 = 1;
@@ -58,18 +58,18 @@ const EMPTY_MAX: u32 = 4;
 const TRIM_MS: u64 = 10_000;
 
 /// The workqueues of all queues.
-pub(super) struct Workqueues {
+pub(super) struct QueueWorkqueues {
     /// Per CPU, so that a frame goes from polling through a callback to the answer in one thread.
     pub(super) polling: Workqueue,
     pub(super) refill: Workqueue,
     pub(super) teardown: Workqueue,
 }
 
-struct Sending {
-    machine: Machine,
+struct SendState {
+    proto: ProtoQueue,
     /// These two are there from the queue's start to its end.
     half: Option<SendHalf>,
-    refill: Option<Arc<Refill>>,
+    refill: Option<Arc<MrRefill>>,
     is_refilling: bool,
     /// When lazy chunks are to leave, and when to see whether the MRs have been used.
     linger_until: u64,
@@ -80,24 +80,24 @@ struct Sending {
 #[pin_data]
 pub(super) struct Queue {
     #[pin]
-    sending: SpinLockIrq<Sending>,
+    sending: SpinLockIrq<SendState>,
     /// Taken in a softirq, or with softirqs off.
     #[pin]
-    receiving: SpinLock<Receiving>,
+    receiving: SpinLock<ReceiveState>,
     /// Only the work item takes this, once the queue has started.
     #[pin]
-    life: Mutex<Option<Life>>,
+    worker: Mutex<Option<WorkerState>>,
     /// The work item has more to do than to poll.
-    is_called: Atomic<bool>,
+    has_work: Atomic<bool>,
     /// When the device woke the work item in place of the softirq, or 0. It only guides polling.
     woken_at: Atomic<u64>,
     /// It does not look for a less crowded CPU to poll on.
-    keeps_cpu: Atomic<bool>,
-    relay: Arc<Relay>,
+    is_pinned: Atomic<bool>,
+    waker: Arc<ConnectionWaker>,
     session: Arc<SessionInfo>,
     /// The session's, a step nearer.
     account: Arc<Account>,
-    pub(super) ends: Ends,
+    pub(super) ends: ConnectionEnds,
     /// Those of its device.
     numa_node: i32,
     vectors: u32,
@@ -107,34 +107,34 @@ pub(super) struct Queue {
 }
 
 /// A queue that has all its memory, and may be offered to its session.
-pub(super) struct Prepared {
+pub(super) struct PreparedQueue {
     pub(super) queue: Arc<Queue>,
-    refill: Arc<Refill>,
+    refill: Arc<MrRefill>,
 }
 
 impl Queue {
     pub(super) fn prepare(
-        workqueues: &Workqueues,
+        workqueues: &QueueWorkqueues,
         session: &Arc<SessionInfo>,
         connection: &Connection,
         handshake: &Handshake,
-    ) -> Result<Prepared> {
+    ) -> Result<PreparedQueue> {
         let teardown = Disposal::new(&workqueues.teardown)?;
         let init = pin_init!(Self {
-            sending <- new_spinlock_irq!(Sending {
-                machine: Machine::new(handshake),
+            sending <- new_spinlock_irq!(SendState {
+                proto: ProtoQueue::new(handshake),
                 half: None,
                 refill: None,
                 is_refilling: false,
                 linger_until: NEVER,
                 trim_at: 0,
             }),
-            receiving <- new_spinlock!(Receiving::new(connection)),
-            life <- new_mutex!(None),
-            is_called: Atomic::new(false),
+            receiving <- new_spinlock!(ReceiveState::new(connection)),
+            worker <- new_mutex!(None),
+            has_work: Atomic::new(false),
             woken_at: Atomic::new(0),
-            keeps_cpu: Atomic::new(false),
-            relay: connection.relay.clone(),
+            is_pinned: Atomic::new(false),
+            waker: connection.waker.clone(),
             session: session.clone(),
             account: session.account.clone(),
             ends: connection.ends,
@@ -144,38 +144,38 @@ impl Queue {
             work <- new_work!(&workqueues.polling),
         });
         let queue = Arc::pin_init(init, GFP_KERNEL)?;
-        let refill = Refill::new(&queue, &workqueues.refill)?;
-        Ok(Prepared { queue, refill })
+        let refill = MrRefill::new(&queue, &workqueues.refill)?;
+        Ok(PreparedQueue { queue, refill })
     }
 
     /// Has the queue check whether it is still admitted.
-    pub(super) fn alert(&self) {
-        self.relay.alert();
+    pub(super) fn recheck_admission(&self) {
+        self.waker.notify();
     }
 
-    fn call_thread(self: ArcBorrow<'_, Self>) {
-        self.is_called.store(true, Relaxed);
+    fn wake_worker(self: ArcBorrow<'_, Self>) {
+        self.has_work.store(true, Relaxed);
         self.kick();
     }
 
-    fn take_call(&self) -> bool {
-        self.is_called.load(Relaxed) && self.is_called.xchg(false, Full)
+    fn take_work(&self) -> bool {
+        self.has_work.load(Relaxed) && self.has_work.xchg(false, Full)
     }
 
     /// Posts what there is to post, and asks for whatever else the queue needs. It ends each hold of
     /// the lock.
-    fn transmit(self: ArcBorrow<'_, Self>, sending: &mut Sending) {
-        let (machine, Some(sender)) = (&mut sending.machine, sending.half.as_deref_mut()) else {
+    fn transmit(self: ArcBorrow<'_, Self>, sending: &mut SendState) {
+        let (proto, Some(sender)) = (&mut sending.proto, sending.half.as_deref_mut()) else {
             return;
         };
-        machine.retry(&mut sender.bulk);
+        proto.retry_refused(&mut sender.bulk);
         // Credits and send buffers bound the frames, and `EMPTY_MAX` the turns that give none.
         let mut empty = 0;
-        while machine.has_frame() && empty < EMPTY_MAX {
+        while proto.has_frame() && empty < EMPTY_MAX {
             let Some((buffer, device)) = sender.next_frame() else {
                 break;
             };
-            let Some(frame) = machine.transmit(buffer, device) else {
+            let Some(frame) = proto.poll_transmit(buffer, device) else {
                 empty += 1;
                 continue;
             };
@@ -184,33 +184,33 @@ impl Queue {
             sender.send(frame);
         }
         sender.flush();
-        if sender.bulk.take_overrun() || empty == EMPTY_MAX {
-            machine.device_freed();
-            self.call_thread();
+        if sender.bulk.take_bounce_limit_hit() || empty == EMPTY_MAX {
+            proto.on_device_room();
+            self.wake_worker();
         }
-        if sender.bulk.pool.has_order() && !core::mem::replace(&mut sending.is_refilling, true) {
+        if sender.bulk.pool.needs_refill() && !core::mem::replace(&mut sending.is_refilling, true) {
             sending.refill.iter().for_each(Kick::kick);
         }
-        if machine.has_lazy_frame() && sending.linger_until == NEVER {
+        if proto.has_lazy_frame() && sending.linger_until == NEVER {
             sending.linger_until = now_ms() + LINGER_MS;
             self.kick_in(LINGER_MS);
         }
-        if machine.wants_thread() {
-            self.call_thread();
+        if proto.needs_thread() {
+            self.wake_worker();
         }
     }
 }
 
 impl Transmitter for Queue {
-    fn request(self: ArcBorrow<'_, Self>, request: Request) {
+    fn schedule(self: ArcBorrow<'_, Self>, request: ScheduleRequest) {
         let mut sending = self.sending.lock();
-        sending.machine.request(request);
+        sending.proto.handle_schedule_request(request);
         self.transmit(&mut sending);
     }
 
-    fn request_later(self: ArcBorrow<'_, Self>, request: Request) {
-        self.sending.lock().machine.request(request);
-        self.call_thread();
+    fn schedule_later(self: ArcBorrow<'_, Self>, request: ScheduleRequest) {
+        self.sending.lock().proto.handle_schedule_request(request);
+        self.wake_worker();
     }
 
     fn poll_if_dense(self: ArcBorrow<'_, Self>) {
@@ -221,22 +221,22 @@ impl Transmitter for Queue {
 impl QueueHandle for Arc<Queue> {
     type Channel = ChannelRef;
 
-    fn with<R>(&self, f: impl FnOnce(&mut Machine) -> R) -> R {
+    fn with<R>(&self, f: impl FnOnce(&mut ProtoQueue) -> R) -> R {
         let (sending, now) = (&mut *self.sending.lock(), now_ms());
-        let result = f(&mut sending.machine);
+        let result = f(&mut sending.proto);
         // The session's ticks bring an idle queue here.
         if let Some(sender) = sending.half.as_mut().filter(|_| now >= sending.trim_at) {
             sender.bulk.pool.trim();
             sending.trim_at = now + TRIM_MS;
         }
         self.as_arc_borrow().transmit(sending);
-        if sending.machine.stop().is_some() || sending.machine.is_suspect() {
-            self.as_arc_borrow().call_thread();
+        if sending.proto.stop_reason().is_some() || sending.proto.is_suspect() {
+            self.as_arc_borrow().wake_worker();
         }
         result
     }
 
-    fn reference(&self) -> Arc<dyn Transmitter> {
+    fn queue_ref(&self) -> Arc<dyn Transmitter> {
         self.clone()
     }
 
@@ -246,8 +246,8 @@ impl QueueHandle for Arc<Queue> {
             .unwrap_or(0)
     }
 
-    fn keep_cpu(&self) {
-        self.keeps_cpu.store(true, Relaxed);
+    fn pin_to_cpu(&self) {
+        self.is_pinned.store(true, Relaxed);
     }
 }
 
@@ -257,15 +257,15 @@ impl Task for Queue {
     }
 
     fn run(this: &Arc<Self>) {
-        let mut life = this.life.lock();
-        match (*life)
+        let mut worker = this.worker.lock();
+        match (*worker)
             .as_mut()
-            .map(|life| this.as_arc_borrow().serve(life))
+            .map(|worker| this.as_arc_borrow().run_worker(worker))
         {
             None | Some(Ok(false)) => {}
             Some(Ok(true)) if this.work.is_on_wrong_cpu() => this.kick_in(0),
             Some(Ok(true)) => this.kick(),
-            Some(Err(ending)) => this.end(&mut life, ending),
+            Some(Err(end_reason)) => this.end(&mut worker, end_reason),
         }
     }
 }

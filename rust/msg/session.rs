@@ -6,16 +6,16 @@
 //! holds for the session's work item, so timeouts pass however short memory is. All else that a
 //! session needs of a thread is left to its chores, which belong to its node.
 
-mod clock;
+mod ticker;
 
-pub(super) use self::clock::Clock;
+pub(super) use self::ticker::Ticker;
 use super::{
-    channel::{Channel, ChannelRef, Inbox},
-    error::is_passing,
-    info::{Peer, SessionInfo},
+    channel::{Channel, ChannelRef, SessionInbox},
+    connection::{ConnectionEnds, PeerTarget},
+    error::is_transient,
+    info::{PeerInfo, SessionInfo},
     poll_policy::{PollHints, PollMode},
     queue::Queue,
-    transport::{Ends, Target},
 };
 use crate::{
     account::Account,
@@ -30,10 +30,10 @@ use crate::{
         handshake::Handshake,
         hello::Class,
         lane::QueueId,
-        queue::Stop,
-        session::{self as proto, Chore, Dial, LaneStatus, Timing},
+        queue::StopReason,
+        session::{self as proto, DialKind, HostTask, LaneStatus, Timeouts},
         set::LANES_MAX,
-        Error as Failure, NEVER,
+        Error as ProtoError, NEVER,
     },
     rdma::{Gid, Waker},
     settings,
@@ -48,35 +48,37 @@ use kernel::{
 /// For each lane, one for itself or for a further queue; and one to where clients found the peer.
 pub(super) const DIALS_MAX: usize = 2 * LANES_MAX + 1;
 
-type Machine = proto::Session<Arc<Queue>>;
+type ProtoSession = proto::Session<Arc<Queue>>;
 
 /// What a session has for its chores, beside the machine's own.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Due {
+pub(super) struct DueWork {
     /// To pass on news of the peer.
-    pub(super) review: bool,
+    pub(super) presence_changed: bool,
     pub(super) announce: bool,
 }
 
-struct State {
-    machine: Machine,
+struct SessionState {
+    proto: ProtoSession,
     /// Counts exactly the channels that `machine` has. So only this file calls those methods of
     /// `machine` that add or remove a channel.
     poll_hints: PollHints,
     /// What sets up each connection that is being dialled.
     dials: [Option<Waker>; DIALS_MAX],
     /// Absent once the session has been removed.
-    chores: Option<Waker>,
-    due: Due,
+    worker: Option<Waker>,
+    due: DueWork,
     is_leaving: bool,
     /// The work item, and the chores, have been kicked for what the machine wants of them.
-    is_hurried: bool,
-    has_chores: bool,
+    is_kicked: bool,
+    is_worker_kicked: bool,
 }
 
-impl State {
-    fn is_spent(&self) -> bool {
-        self.machine.is_spent() && !self.due.review && self.dials.iter().all(Option::is_none)
+impl SessionState {
+    fn is_finished(&self) -> bool {
+        self.proto.is_finished()
+            && !self.due.presence_changed
+            && self.dials.iter().all(Option::is_none)
     }
 }
 
@@ -92,10 +94,10 @@ pub(crate) struct Session {
     pub(crate) serial: u64,
     pub(crate) class: Class,
     pub(super) info: Arc<SessionInfo>,
-    inbox: Arc<Inbox>,
-    clock: Arc<Clock>,
+    inbox: Arc<SessionInbox>,
+    ticker: Arc<Ticker>,
     #[pin]
-    state: Mutex<State>,
+    state: Mutex<SessionState>,
     /// Visits the channels that ask, and keeps any time that falls between ticks.
     #[pin]
     work: Work<Self>,
@@ -104,61 +106,61 @@ pub(crate) struct Session {
 impl Session {
     /// Makes a session that does nothing until [`Self::open`].
     pub(super) fn new(
-        clock: &Arc<Clock>,
+        ticker: &Arc<Ticker>,
         account: &Arc<Account>,
         class: Class,
         poll_mode: Option<PollMode>,
     ) -> Result<Arc<Self>> {
         let info = SessionInfo::new(account, poll_mode)?;
-        let (serial, inbox) = (info.serial, Inbox::new(info.clone())?);
+        let (serial, inbox) = (info.serial, SessionInbox::new(info.clone())?);
         let init = try_pin_init!(Self {
             serial,
             class,
             info,
             inbox,
-            clock: clock.clone(),
-            state <- new_mutex!(State {
-                machine: Machine::new(now_ms(), random::u64())?,
+            ticker: ticker.clone(),
+            state <- new_mutex!(SessionState {
+                proto: ProtoSession::new(now_ms(), random::u64())?,
                 poll_hints: PollHints::default(),
                 dials: Default::default(),
-                chores: None,
-                due: Due::default(),
+                worker: None,
+                due: DueWork::default(),
                 is_leaving: false,
-                is_hurried: false,
-                has_chores: false,
+                is_kicked: false,
+                is_worker_kicked: false,
             }),
-            work <- new_work!(&clock.workqueue),
+            work <- new_work!(&ticker.workqueue),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    /// Starts the session's time. Its `chores` have to close it once it is spent.
-    pub(super) fn open(self: &Arc<Self>, chores: Waker) -> Result {
-        self.clock.add(self)?;
+    /// Starts the session's time. Its `worker` have to close it once it is spent.
+    pub(super) fn open(self: &Arc<Self>, worker: Waker) -> Result {
+        self.ticker.add(self)?;
         self.inbox.open(self.clone());
-        self.state.lock().chores = Some(chores);
+        self.state.lock().worker = Some(worker);
         Ok(())
     }
 
     pub(super) fn close(&self) {
-        self.clock.remove(self.serial);
+        self.ticker.remove(self.serial);
         self.inbox.close();
         self.work.stop();
-        let _chores = self.state.lock().chores.take();
+        let _worker = self.state.lock().worker.take();
     }
 
     /// Nothing until the first lane is connected.
-    pub(crate) fn peer(&self) -> Option<Peer> {
+    pub(crate) fn peer(&self) -> Option<PeerInfo> {
         self.info.peer.lock().clone()
     }
 
-    pub(crate) fn status(&self) -> proto::Status {
-        self.state.lock().machine.status()
+    pub(crate) fn status(&self) -> proto::SessionStatus {
+        self.state.lock().proto.status()
     }
 
     /// The pair of ports with the lowest number from `number` on.
     pub(crate) fn lane_status(&self, number: u32) -> Option<LaneStatus> {
-        self.state.lock().machine.lane_status(number)
+        self.state.lock().proto.lane_status(number)
     }
 
     /// Drains a pair of ports, or lets it connect again. `EBUSY` for the last lane, unless forced.
@@ -168,103 +170,107 @@ impl Session {
         disabled: bool,
         force: bool,
     ) -> Result {
-        self.with(|machine| {
-            let lane = machine.lane_status(number);
+        self.with(|proto| {
+            let lane = proto.lane_status(number);
             let lane = lane
-                .filter(|it| it.prospect.number == number)
+                .filter(|it| it.pair_state.number == number)
                 .ok_or(ENOENT)?;
-            let is_in_service = lane.traffic.is_some() && !lane.prospect.disabled;
-            if disabled && !force && is_in_service && machine.lanes_in_service() == 1 {
+            let is_in_service = lane.traffic.is_some() && !lane.pair_state.is_disabled;
+            if disabled && !force && is_in_service && proto.lanes_in_service() == 1 {
                 return Err(EBUSY);
             }
-            machine.set_disabled(&lane.prospect.pair, disabled, now_ms());
+            proto.set_disabled(&lane.pair_state.pair, disabled, now_ms());
             Ok(())
         })
     }
 
     /// Changes the session, and wakes whoever that gives work.
-    pub(super) fn with<R>(self: &Arc<Self>, f: impl FnOnce(&mut Machine) -> R) -> R {
-        self.locked(|state| f(&mut state.machine))
+    pub(super) fn with<R>(self: &Arc<Self>, f: impl FnOnce(&mut ProtoSession) -> R) -> R {
+        self.locked(|state| f(&mut state.proto))
     }
 
     /// Does what [`Self::with`] does, for a call that may remove a channel and return it.
     fn take_channel(
         self: &Arc<Self>,
-        f: impl FnOnce(&mut Machine) -> Option<ChannelRef>,
+        f: impl FnOnce(&mut ProtoSession) -> Option<ChannelRef>,
     ) -> Option<ChannelRef> {
         self.locked(|state| {
-            let channel = f(&mut state.machine)?;
+            let channel = f(&mut state.proto)?;
             state.poll_hints.remove(channel.poll_hint());
             Some(channel)
         })
     }
 
     /// The next task for the session's worker.
-    pub(super) fn poll_host_task(self: &Arc<Self>) -> Option<Chore<ChannelRef>> {
+    pub(super) fn poll_host_task(self: &Arc<Self>) -> Option<HostTask<ChannelRef>> {
         self.locked(|state| {
-            let task = state.machine.next_chore()?;
-            if let Chore::Misdirected(channel) = &task {
+            let task = state.proto.poll_host_task()?;
+            if let HostTask::Misdirected(channel) = &task {
                 state.poll_hints.remove(channel.poll_hint());
             }
             Some(task)
         })
     }
 
-    fn locked<R>(self: &Arc<Self>, f: impl FnOnce(&mut State) -> R) -> R {
+    fn locked<R>(self: &Arc<Self>, f: impl FnOnce(&mut SessionState) -> R) -> R {
         let mut state = self.state.lock();
         let channels_max = settings::SESSION_MAX_CHANNELS.get();
-        state.machine.set_channels_max(channels_max as usize);
+        state.proto.set_channels_max(channels_max as usize);
         let result = f(&mut state);
         self.wake(&mut state);
         result
     }
 
-    fn wake(self: &Arc<Self>, state: &mut State) {
-        if state.machine.is_hurried() && !replace(&mut state.is_hurried, true) {
+    fn wake(self: &Arc<Self>, state: &mut SessionState) {
+        if state.proto.is_timeout_due() && !replace(&mut state.is_kicked, true) {
             self.kick();
         }
-        if state.machine.has_chores() && !replace(&mut state.has_chores, true) {
-            wake_all([&state.chores]);
+        if state.proto.has_host_tasks() && !replace(&mut state.is_worker_kicked, true) {
+            wake_all([&state.worker]);
         }
     }
 
     /// For the chores, at the end of a run. They are woken again if the machine has more.
-    pub(super) fn take_due(self: &Arc<Self>) -> Due {
+    pub(super) fn take_due_work(self: &Arc<Self>) -> DueWork {
         self.locked(|state| {
-            state.has_chores = false;
+            state.is_worker_kicked = false;
             take(&mut state.due)
         })
     }
 
-    pub(super) fn attach(self: &Arc<Self>, channel: &Arc<Channel>) -> Result<(), Failure> {
+    pub(super) fn attach(self: &Arc<Self>, channel: &Arc<Channel>) -> Result<(), ProtoError> {
         channel.set_session(&self.inbox);
         self.locked(|state| {
             // A dial that nobody has waited for is to make way for a quicker one.
-            if state.machine.status().channels == 0 {
+            if state.proto.status().channels == 0 {
                 wake_all(&state.dials);
             }
-            state.machine.attach(&channel.as_arc_borrow().into())?;
+            state.proto.attach(&channel.as_arc_borrow().into())?;
             state.poll_hints.add(channel.poll_hint());
             Ok(())
         })
     }
 
     /// Gives a peer the channel that it has asked for, or the reason why not.
-    pub(super) fn answer(self: &Arc<Self>, offer: &Offer, answer: Result<Arc<Channel>, Failure>) {
+    pub(super) fn answer_offer(
+        self: &Arc<Self>,
+        offer: &Offer,
+        answer: Result<Arc<Channel>, ProtoError>,
+    ) {
         let channel = answer.map(|it| ChannelRef::from(it.as_arc_borrow()));
         let answer = channel.as_ref().map_err(|&why| why);
         if let Ok(channel) = answer {
             channel.set_session(&self.inbox);
         }
         let is_taken = self.locked(|state| {
-            let is_taken = state.machine.answer(offer, answer);
+            let is_taken = state.proto.answer_offer(offer, answer);
             if let (true, Ok(channel)) = (is_taken, answer) {
                 state.poll_hints.add(channel.poll_hint());
             }
             is_taken
         });
         if let (false, Ok(channel)) = (is_taken, answer) {
-            channel.as_arc_borrow().fail(Failure::Reset);
+            channel.as_arc_borrow().fail(ProtoError::Reset);
         }
     }
 
@@ -274,12 +280,12 @@ impl Session {
     pub(super) fn move_opening_to(
         self: &Arc<Self>,
         successor: &Arc<Self>,
-        only: Option<(&Target, Option<Gid>)>,
+        only: Option<(&PeerTarget, Option<Gid>)>,
     ) {
         let is_meant = |channel: &ChannelRef| only.is_none_or(|(it, _)| channel.is_for(it));
         let mut cursor = 0;
         while let Some(channel) =
-            self.take_channel(|machine| machine.detach_opening(&mut cursor, is_meant))
+            self.take_channel(|proto| proto.detach_opening(&mut cursor, is_meant))
         {
             if let Some((_, address)) = only {
                 channel.expect_address(address);
@@ -291,29 +297,29 @@ impl Session {
     }
 
     /// Has the peer asked whether it has `address`, by the channels that wait to open at `target`.
-    pub(super) fn expect_address(&self, target: &Target, address: Option<Gid>) {
-        let machine = &self.state.lock().machine;
-        machine
-            .opening()
+    pub(super) fn expect_address(&self, target: &PeerTarget, address: Option<Gid>) {
+        let proto = &self.state.lock().proto;
+        proto
+            .opening_channels()
             .filter(|it| it.is_for(target))
             .for_each(|it| it.expect_address(address));
     }
 
     /// Whether a channel waits to open.
     pub(super) fn has_opening(&self) -> bool {
-        self.state.lock().machine.opening().next().is_some()
+        self.state.lock().proto.opening_channels().next().is_some()
     }
 
     /// The number of the pair of ports of the lane with this index.
     pub(crate) fn pair_number(&self, lane: usize) -> Option<u32> {
-        self.state.lock().machine.pair_number(lane)
+        self.state.lock().proto.pair_number(lane)
     }
 
     /// The destination of one of the channels that wait to open. They take turns.
-    pub(super) fn awaited_target(&self, turn: usize) -> Option<Target> {
-        let machine = &self.state.lock().machine;
-        let index = turn.checked_rem(machine.opening().count())?;
-        let channel = machine.opening().nth(index)?;
+    pub(super) fn awaited_target(&self, turn: usize) -> Option<PeerTarget> {
+        let proto = &self.state.lock().proto;
+        let index = turn.checked_rem(proto.opening_channels().count())?;
+        let channel = proto.opening_channels().nth(index)?;
         channel.target.as_deref().cloned()
     }
 
@@ -324,32 +330,32 @@ impl Session {
     }
 
     /// Ends every channel and lane.
-    pub(crate) fn end(self: &Arc<Self>) {
-        self.with(|machine| machine.end(Failure::Reset));
+    pub(crate) fn terminate(self: &Arc<Self>) {
+        self.with(|proto| proto.terminate(ProtoError::Reset));
         self.kick();
     }
 
     /// Has each lane check whether it is still admitted.
-    pub(super) fn alert_lanes(&self) {
+    pub(super) fn recheck_lanes(&self) {
         let state = self.state.lock();
         state
-            .machine
+            .proto
             .first_queues()
-            .for_each(|(_, queue)| queue.alert());
+            .for_each(|(_, queue)| queue.recheck_admission());
     }
 
     /// The ends of the lane with this index.
-    pub(crate) fn lane_ends(&self, lane: usize) -> Option<Ends> {
+    pub(crate) fn lane_ends(&self, lane: usize) -> Option<ConnectionEnds> {
         let state = self.state.lock();
-        let mut queues = state.machine.first_queues();
+        let mut queues = state.proto.first_queues();
         queues.find_map(|(index, queue)| (index == lane).then_some(queue.ends))
     }
 
-    pub(super) fn is_spent(&self) -> bool {
-        self.state.lock().is_spent()
+    pub(super) fn is_finished(&self) -> bool {
+        self.state.lock().is_finished()
     }
 
-    /// Keeps `connector` until [`Self::dial_ended`], and wakes it if its dial may have lost its point.
+    /// Keeps `connector` until [`Self::handle_dial_ended`], and wakes it if its dial may have lost its point.
     pub(super) fn add_dial(&self, connector: Waker) -> Result {
         let mut state = self.state.lock();
         let free = state.dials.iter_mut().find(|it| it.is_none());
@@ -359,49 +365,50 @@ impl Session {
 
     /// A dial has its queue, in this session or another, or has failed. Only one that `is_awaited` has
     /// gone by the path service's latest word.
-    pub(super) fn dial_ended(
+    pub(super) fn handle_dial_ended(
         self: &Arc<Self>,
         connector: &Waker,
-        dial: Dial,
-        target: &Target,
+        dial: DialKind,
+        target: &PeerTarget,
         is_awaited: bool,
-        why: Option<Failure>,
+        why: Option<ProtoError>,
     ) {
-        let of_target =
-            why.filter(|&why| dial == Dial::Anywhere && is_awaited && why != Failure::Cancelled);
-        let (why, now) = (why.filter(|&why| why != Failure::Cancelled), now_ms());
+        let of_target = why.filter(|&why| {
+            dial == DialKind::Destination && is_awaited && why != ProtoError::Cancelled
+        });
+        let (why, now) = (why.filter(|&why| why != ProtoError::Cancelled), now_ms());
         self.locked(|state| {
             for slot in &mut state.dials {
                 slot.take_if(|other| core::ptr::addr_eq(&**other, &**connector));
             }
-            let (machine, is_meant) = (&mut state.machine, |channel: &ChannelRef| {
+            let (proto, is_meant) = (&mut state.proto, |channel: &ChannelRef| {
                 channel.is_for(target)
             });
-            machine.dial_ended(dial, now, why);
+            proto.handle_dial_ended(dial, now, why);
             match of_target {
-                Some(why) if !is_passing(why) => machine.unreachable(now, why, is_meant),
+                Some(why) if !is_transient(why) => proto.handle_unreachable(now, why, is_meant),
                 Some(why) if [ESRCH, EMSGSIZE].contains(&why.into()) => {
-                    machine.blame(why, is_meant)
+                    proto.set_open_error(why, is_meant)
                 }
-                Some(_) => machine.blame(Failure::TimedOut, is_meant),
+                Some(_) => proto.set_open_error(ProtoError::TimedOut, is_meant),
                 None => {}
             }
             // The resolver has come after all, and only the peer's client can hold a channel up now.
-            if why.is_none() && dial == Dial::Anywhere {
-                machine.blame(Failure::TimedOut, is_meant);
+            if why.is_none() && dial == DialKind::Destination {
+                proto.set_open_error(ProtoError::TimedOut, is_meant);
             }
         });
     }
 
     /// A queue is connected, and its peer is this session's. A lane's first comes with that `peer`.
-    pub(super) fn offer_queue(
+    pub(super) fn add_queue(
         self: &Arc<Self>,
         queue: &Arc<Queue>,
         handshake: &Handshake,
-        peer: Option<Peer>,
-    ) -> Result<QueueId, Stop> {
+        peer: Option<PeerInfo>,
+    ) -> Result<QueueId, StopReason> {
         self.locked(|state| {
-            let id = state.machine.offer_queue(queue, handshake, now_ms())?;
+            let id = state.proto.add_queue(queue, handshake, now_ms())?;
             if peer.is_some() {
                 *self.info.peer.lock() = peer;
                 // One of them may have been for the same ports.
@@ -414,44 +421,48 @@ impl Session {
     /// The clock's call. A session whose lock is taken must not hold up the ticks of the others.
     fn tick(self: &Arc<Self>) {
         match self.state.try_lock() {
-            Some(mut state) => self.keep_time(&mut state),
+            Some(mut state) => self.run_timers(&mut state),
             None => self.kick(),
         }
     }
 
     /// Lets time pass, and sets the timer if something is due before the next tick.
-    fn keep_time(self: &Arc<Self>, state: &mut State) {
-        let timing = Timing {
+    fn run_timers(self: &Arc<Self>, state: &mut SessionState) {
+        let timing = Timeouts {
             lane_ms: settings::LANE_TIMEOUT_MS.get().into(),
             silence_ms: settings::PEER_SILENCE_MS.get().into(),
             peer_ms: settings::PEER_TIMEOUT_MS.get().into(),
         };
-        let (machine, now) = (&mut state.machine, now_ms());
-        let status = state.is_leaving.then(|| machine.status());
+        let (proto, now) = (&mut state.proto, now_ms());
+        let status = state.is_leaving.then(|| proto.status());
         if status.is_some_and(|it| it.channels == 0 || it.lanes_up == 0) {
-            machine.leave();
+            proto.leave();
         }
-        let next_pulse = machine.tick(now, &timing);
-        if state.is_leaving || !machine.is_wanted() {
+        let next_probe_tick = proto.handle_timeout(now, &timing);
+        if state.is_leaving || !proto.is_wanted() {
             wake_all(&state.dials);
         }
         self.info.set_poll_hint(state.poll_hints.strongest());
-        state.due.review |= machine.take_news();
-        state.due.announce |= machine.take_announcement_due();
-        state.is_hurried = false;
+        state.due.presence_changed |= proto.take_presence_changed();
+        state.due.announce |= proto.take_announcement_due();
+        state.is_kicked = false;
 
         let next_dial = if state.is_leaving {
             NEVER
         } else {
-            machine.dial_due()
+            proto.dial_due()
         };
         // The chores kick the session once they have made the dials that are due.
-        let next = next_pulse.min(if next_dial > now { next_dial } else { NEVER });
-        if next <= machine.next_tick() {
+        let next = next_probe_tick.min(if next_dial > now { next_dial } else { NEVER });
+        if next <= proto.next_tick() {
             self.kick_in(next.saturating_sub(now));
         }
-        if state.due.review || state.due.announce || next_dial <= now || state.is_spent() {
-            wake_all([&state.chores]);
+        if state.due.presence_changed
+            || state.due.announce
+            || next_dial <= now
+            || state.is_finished()
+        {
+            wake_all([&state.worker]);
         }
         self.wake(state);
     }
@@ -464,9 +475,9 @@ impl Task for Session {
 
     fn run(this: &Arc<Self>) {
         this.inbox.drain(|id| {
-            this.take_channel(|machine| machine.visit(id));
+            this.take_channel(|proto| proto.handle_channel_wake(id));
             cond_resched();
         });
-        this.keep_time(&mut this.state.lock());
+        this.run_timers(&mut this.state.lock());
     }
 }

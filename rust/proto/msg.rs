@@ -21,7 +21,7 @@ pub mod frame;
 pub mod handshake;
 pub mod hello;
 pub mod lane;
-pub mod plan;
+pub mod pair_table;
 pub mod ports;
 pub mod proof;
 pub mod queue;
@@ -56,7 +56,7 @@ pub const NEVER: Time = Time::MAX;
 /// Handshakes are timed in ticks, so that a pause of this node is not held against its peer.
 pub const TICK_MS: Time = 500;
 /// Ticks that a peer has to confirm a close or to give memory back.
-const HANDSHAKE_TICKS: u8 = 10;
+const PEER_RESPONSE_TICKS: u8 = 10;
 
 /// The types that the host lends to the protocol.
 pub trait Host {
@@ -72,29 +72,29 @@ pub trait Host {
     type Buffer: Buffer<Memory = Self::Memory>;
     /// A client's callbacks for one channel.
     type Handler;
-    /// Where a channel's [`Request`](channel::Request) for a queue goes.
+    /// Where a channel's [`ScheduleRequest`](channel::ScheduleRequest) for a queue goes.
     type QueueRef: Clone;
 
     /// Makes a block without waiting for memory.
-    fn block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Self::Block<T>, Error>;
+    fn alloc_block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Self::Block<T>, Error>;
 
     /// Makes storage, and may wait for memory. No lock is held.
-    fn array<T>(len: usize, fill: impl FnMut() -> T) -> Result<Self::Array<T>, Error>;
+    fn alloc_array<T>(len: usize, fill: impl FnMut() -> T) -> Result<Self::Array<T>, Error>;
 
     /// Makes storage for a stream.
-    fn bytes(len: usize) -> Result<Self::Array<u8>, Error> {
-        Self::array(len, || 0)
+    fn alloc_bytes(len: usize) -> Result<Self::Array<u8>, Error> {
+        Self::alloc_array(len, || 0)
     }
 }
 
 /// A handle to a client's memory.
 pub trait Memory: Clone {
     /// The least of it that repays the round trip of a loan on a further lane.
-    const STRIP_MIN: u32 = 128 << 10;
+    const STRIPE_MIN: u32 = 128 << 10;
     /// The most bulk data that travels in frames, where two copies cost less than a registration.
     const COPIED_MAX: u32 = 16 << 10;
     /// The most that one loan covers. Up to this length, a key is sent before it is asked for.
-    const EXTENT_MAX: u32 = 1 << 20;
+    const LOAN_MAX: u32 = 1 << 20;
 
     /// Its length in bytes, at most [`BULK_MAX`].
     fn size(&self) -> u32;
@@ -120,10 +120,10 @@ pub trait Operation {
     /// The same as [`Host::Memory`].
     type Memory;
     /// What the client gets back.
-    type Receipt;
+    type Cookie;
 
     /// Lets go of the client's memory.
-    fn into_receipt(self) -> Self::Receipt;
+    fn into_cookie(self) -> Self::Cookie;
     /// The copied part.
     fn data(&self) -> &[u8];
     /// Bulk data to send or write, or room for what is read.
@@ -186,7 +186,7 @@ pub enum Error {
     NoNode,
     /// A request for a lane was refused with no reason. The peer's kernel does that if nobody
     /// listens at that address while someone does at another, but also while it cannot take it.
-    Unexplained,
+    RejectedWithoutReason,
     /// The node has no such service.
     NoService,
     /// A callback returned an error.
@@ -258,7 +258,7 @@ impl Error {
 /// The place in its session's table that a channel's ID stands for.
 ///
 /// That is the ID's low 9 and top 6 bits. Those between count the IDs that have been given out.
-fn place_of(id: u32) -> usize {
+fn channel_index_of(id: u32) -> usize {
     ((id & 0x1ff) | ((id >> 26) << 9)) as usize
 }
 

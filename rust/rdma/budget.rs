@@ -4,7 +4,7 @@
 //!
 //! Some devices have few: ionic has 1,024 protection domains for the whole machine. Ferry leaves a
 //! quarter of each kind to others, and keeps half of its own part for reaching further peers.
-//! Any namespace but the initial one gets a [`share`] of that.
+//! Any namespace but the initial one gets a [`charge_qp`] of that.
 
 use kernel::{
     new_spinlock,
@@ -23,9 +23,9 @@ const LARGE_MIN: u64 = 16;
 
 /// How much depends on a queue pair.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Need {
+pub(crate) enum QpPriority {
     /// A peer cannot be reached without it.
-    Reach,
+    Connectivity,
     /// It adds a way to a peer.
     Redundancy,
     /// It adds speed, and is large.
@@ -46,7 +46,7 @@ type Usages = RBTree<(DeviceId, Option<NetId>), Usage>;
 
 /// What Ferry has of each device on which it has anything. There is one for the module.
 #[pin_data]
-pub(crate) struct Budgets {
+pub(crate) struct DeviceBudgets {
     #[pin]
     devices: SpinLock<Usages>,
 }
@@ -56,7 +56,7 @@ fn part_of(limit: u32) -> u32 {
     limit - limit / 4
 }
 
-impl Budgets {
+impl DeviceBudgets {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let init = pin_init!(Self { devices <- new_spinlock!(RBTree::new()) });
         Arc::pin_init(init, GFP_KERNEL)
@@ -65,12 +65,12 @@ impl Budgets {
 
 /// A node's access to the budgets.
 #[derive(Clone)]
-pub(crate) struct Budget {
-    pub(crate) all: Arc<Budgets>,
+pub(crate) struct NodeBudget {
+    pub(crate) devices: Arc<DeviceBudgets>,
     pub(crate) account: Arc<Account>,
 }
 
-impl Budget {
+impl NodeBudget {
     fn keys(&self, device: DeviceId) -> [(DeviceId, Option<NetId>); 2] {
         [(device, None), (device, Some(self.account.net))]
     }
@@ -101,12 +101,12 @@ impl Budget {
     }
 
     /// Counts a queue pair with its CQ and domain, or fails with `EUSERS`.
-    pub(super) fn share(
+    pub(super) fn charge_qp(
         &self,
         device: DeviceId,
         limits: &bindings::ib_device_attr,
-        need: Need,
-    ) -> Result<Share> {
+        need: QpPriority,
+    ) -> Result<QpCharge> {
         let all = part_of(limits.max_pd.min(limits.max_qp).min(limits.max_cq));
         // SAFETY: The helper only reads a counter.
         let memory = unsafe { bindings::totalram_pages() } as u64 * PAGE_SIZE as u64;
@@ -115,10 +115,15 @@ impl Budget {
             RBTreeNodeReservation::new(GFP_KERNEL)?,
             RBTreeNodeReservation::new(GFP_KERNEL)?,
         ];
-        let usages = &mut *self.all.devices.lock();
-        let most = if need == Need::Reach { all } else { all / 2 };
+        let usages = &mut *self.devices.devices.lock();
+        let most = if need == QpPriority::Connectivity {
+            all
+        } else {
+            all / 2
+        };
         let has_room = self.has_room((usages, device), most.max(1), |it| it.queue_pairs)
-            && (need != Need::Speed || self.has_room((usages, device), large_max, |it| it.large));
+            && (need != QpPriority::Speed
+                || self.has_room((usages, device), large_max, |it| it.large));
         if !has_room {
             return Err(EUSERS);
         }
@@ -129,33 +134,33 @@ impl Budget {
         }
         self.change(usages, device, |usage| {
             usage.queue_pairs += 1;
-            usage.large += u32::from(need == Need::Speed);
+            usage.large += u32::from(need == QpPriority::Speed);
         });
-        Ok(Share {
+        Ok(QpCharge {
             budget: self.clone(),
             device,
-            need,
+            priority: need,
             mrs_max: part_of(limits.max_mr),
         })
     }
 }
 
 /// One queue pair's place in its device's budget. Its owner keeps the device.
-pub(super) struct Share {
-    budget: Budget,
+pub(super) struct QpCharge {
+    budget: NodeBudget,
     device: DeviceId,
-    need: Need,
+    priority: QpPriority,
     mrs_max: u32,
 }
 
-impl Share {
+impl QpCharge {
     pub(super) fn account(&self) -> &Account {
         &self.budget.account
     }
 
     fn with<R>(&self, f: impl FnOnce(&mut Usage) -> R) -> Option<R> {
         self.budget
-            .all
+            .devices
             .devices
             .lock()
             .get_mut(&(self.device, None))
@@ -163,12 +168,12 @@ impl Share {
     }
 
     /// Counts an MR. A large queue pair leaves some, since its channels can do without it.
-    pub(super) fn take_mr(&self) -> Result {
-        let most = match self.need {
-            Need::Speed => part_of(self.mrs_max),
-            Need::Reach | Need::Redundancy => self.mrs_max,
+    pub(super) fn charge_mr(&self) -> Result {
+        let most = match self.priority {
+            QpPriority::Speed => part_of(self.mrs_max),
+            QpPriority::Connectivity | QpPriority::Redundancy => self.mrs_max,
         };
-        let usages = &mut *self.budget.all.devices.lock();
+        let usages = &mut *self.budget.devices.devices.lock();
         if !self
             .budget
             .has_room((usages, self.device), most, |it| it.mrs)
@@ -181,11 +186,12 @@ impl Share {
         Ok(())
     }
 
-    pub(super) fn return_mr(&self) {
-        self.budget
-            .change(&mut self.budget.all.devices.lock(), self.device, |usage| {
-                usage.mrs -= 1
-            });
+    pub(super) fn uncharge_mr(&self) {
+        self.budget.change(
+            &mut self.budget.devices.devices.lock(),
+            self.device,
+            |usage| usage.mrs -= 1,
+        );
         self.account().dec(stats::MRS);
     }
 
@@ -199,12 +205,15 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for QpCharge {
     fn drop(&mut self) {
-        self.budget
-            .change(&mut self.budget.all.devices.lock(), self.device, |usage| {
+        self.budget.change(
+            &mut self.budget.devices.devices.lock(),
+            self.device,
+            |usage| {
                 usage.queue_pairs -= 1;
-                usage.large -= u32::from(self.need == Need::Speed);
-            });
+                usage.large -= u32::from(self.priority == QpPriority::Speed);
+            },
+        );
     }
 }

@@ -22,12 +22,12 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-use self::event::Events;
+use self::event::PendingEvents;
 pub(crate) use self::{
     address::Address,
     binding::Binding,
     event::{CmEvent, PrivateData},
-    listener::{Listener, Request},
+    listener::{CmListener, CmRequest},
 };
 use super::{Device, PathRecord, Transport, Waker};
 use crate::{
@@ -174,9 +174,9 @@ pub(crate) fn local_port(
 }
 
 /// What an id's handler shares with its owner.
-struct State {
+struct CmIdState {
     waker: Waker,
-    events: Events,
+    events: PendingEvents,
     binding: Option<Binding>,
     /// The id's `route.path_rec` is final.
     routed: bool,
@@ -186,11 +186,11 @@ struct State {
     claimed: bool,
 }
 
-impl State {
+impl CmIdState {
     fn new(waker: Waker) -> Result<Pin<KBox<Mutex<Self>>>> {
         let state = Self {
             waker,
-            events: Events::default(),
+            events: PendingEvents::default(),
             binding: None,
             routed: false,
             peer_reads: (u8::MAX, u8::MAX),
@@ -203,20 +203,20 @@ impl State {
 /// # Invariants
 ///
 /// The id's handler is [`on_event`] and its context is `state`, which is dropped after it.
-struct Inner {
+struct CmIdInner {
     id: RawId,
-    state: Pin<KBox<Mutex<State>>>,
+    state: Pin<KBox<Mutex<CmIdState>>>,
 }
 
 /// # Safety
 ///
-/// Only rdma_cm may call this, for the id of an [`Inner`].
+/// Only rdma_cm may call this, for the id of an [`CmIdInner`].
 unsafe extern "C" fn on_event(
     id: *mut bindings::rdma_cm_id,
     event: *mut bindings::rdma_cm_event,
 ) -> c_int {
-    // SAFETY: By `Inner`'s invariant, and the event is valid during the call.
-    let (state, event) = unsafe { (&*(*id).context.cast::<Mutex<State>>(), &*event) };
+    // SAFETY: By `CmIdInner`'s invariant, and the event is valid during the call.
+    let (state, event) = unsafe { (&*(*id).context.cast::<Mutex<CmIdState>>(), &*event) };
     let mut state = state.lock();
     match event.event {
         bindings::RDMA_CM_EVENT_ADDR_RESOLVED => {
@@ -236,7 +236,7 @@ unsafe extern "C" fn on_event(
 ///
 /// Once it is bound, it keeps its device from going away.
 #[derive(Clone)]
-pub(crate) struct CmId(Arc<Inner>);
+pub(crate) struct CmId(Arc<CmIdInner>);
 
 impl CmId {
     /// Starts to find the device that reaches `destination`, among iWARP devices or among the
@@ -251,12 +251,12 @@ impl CmId {
         timeout_ms: u32,
         waker: Waker,
     ) -> Result<Self> {
-        let state = State::new(waker)?;
-        let context = ptr::from_ref::<Mutex<State>>(&state).cast();
-        // SAFETY: `Inner` drops `state` after the id, and `on_event` returns 0.
+        let state = CmIdState::new(waker)?;
+        let context = ptr::from_ref::<Mutex<CmIdState>>(&state).cast();
+        // SAFETY: `CmIdInner` drops `state` after the id, and `on_event` returns 0.
         let id = unsafe { RawId::new(on.0, destination, Some(on_event), context) }?;
         // INVARIANT: The id was made with this handler and context.
-        let this = Self(Arc::new(Inner { id, state }, GFP_KERNEL)?);
+        let this = Self(Arc::new(CmIdInner { id, state }, GFP_KERNEL)?);
         this.0.id.restrict(transport)?;
         this.0.id.keep_to(on, source);
 
@@ -302,7 +302,7 @@ impl CmId {
     ///
     /// The timeout is not negotiated, so each end calls this before it connects or accepts. On
     /// InfiniBand it follows from the SA's packet lifetime, and iWARP leaves loss to TCP.
-    pub(crate) fn retransmit_within(&self, ms: u32) {
+    pub(crate) fn set_ack_timeout(&self, ms: u32) {
         if self
             .binding()
             .is_none_or(|it| it.transport != Transport::Roce)
@@ -422,7 +422,7 @@ impl CmId {
                 bindings::rdma_connect(id, &mut param)
             }
         })
-        .map_err(plain_shortage)
+        .map_err(enfile_to_enomem)
     }
 
     /// Refuses the request from which the id came. If that fails, the peer times out.
@@ -448,7 +448,7 @@ unsafe fn reject(id: *mut bindings::rdma_cm_id, data: &[u8]) {
 }
 
 /// siw passes on the `ENFILE` with which the kernel reports that it has no memory for a socket.
-fn plain_shortage(error: Error) -> Error {
+fn enfile_to_enomem(error: Error) -> Error {
     if error == ENFILE {
         ENOMEM
     } else {

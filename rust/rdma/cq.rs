@@ -19,25 +19,25 @@ use kernel::{
     types::Opaque,
 };
 
-use super::{pd::Domain, Waker};
+use super::{pd::ProtectionDomain, Waker};
 use crate::{bindings, os::cpu};
 
 /// Completions taken from the device in one call.
 const BATCH: usize = 16;
 
 /// One run of a completion queue's softirq.
-pub(crate) struct Turn<'a> {
-    handlers: &'a Handlers,
+pub(crate) struct SoftirqRun<'a> {
+    context: &'a CqContext,
     budget: c_int,
 }
 
-/// Proof that a [`Turn`] has been ended in one way or the other.
-pub(crate) struct Polled(c_int);
+/// Proof that a [`SoftirqRun`] has been ended in one way or the other.
+pub(crate) struct SoftirqDone(c_int);
 
-impl Turn<'_> {
+impl SoftirqRun<'_> {
     /// Has the softirq run again, once other queues have had their turn.
-    pub(crate) fn again(self) -> Polled {
-        Polled(self.budget)
+    pub(crate) fn reschedule(self) -> SoftirqDone {
+        SoftirqDone(self.budget)
     }
 
     /// Lets the next interrupt schedule the softirq, and then calls `arm`, which says whether it has
@@ -45,8 +45,8 @@ impl Turn<'_> {
     ///
     /// Until then interrupts are lost. So the caller has to hold whatever lock keeps a thread from
     /// arming the queue.
-    pub(crate) fn end(self, arm: impl FnOnce() -> bool) -> Polled {
-        let softirq = self.handlers.softirq.get();
+    pub(crate) fn complete(self, arm: impl FnOnce() -> bool) -> SoftirqDone {
+        let softirq = self.context.softirq.get();
         // SAFETY: A turn exists only in the softirq's own function, which then returns less than its
         // budget.
         unsafe { bindings::irq_poll_complete(softirq) };
@@ -54,14 +54,14 @@ impl Turn<'_> {
             // SAFETY: The softirq lives as long as the handlers.
             unsafe { bindings::irq_poll_sched(softirq) };
         }
-        Polled(1)
+        SoftirqDone(1)
     }
 }
 
 /// The owner of a queue pair, once it takes completions in a softirq.
-pub(crate) trait Poll: Send + Sync {
+pub(crate) trait CqPoller: Send + Sync {
     /// Takes about one batch.
-    fn poll(self: ArcBorrow<'_, Self>, turn: Turn<'_>) -> Polled;
+    fn poll(self: ArcBorrow<'_, Self>, run: SoftirqRun<'_>) -> SoftirqDone;
 
     /// Has a thread take the completions, and arm the queue after them. The caller may hold the
     /// device's locks.
@@ -70,30 +70,30 @@ pub(crate) trait Poll: Send + Sync {
 
 /// What the device's handlers share with the owner of a queue pair and its completion queue.
 #[pin_data]
-pub(super) struct Handlers {
+pub(super) struct CqContext {
     /// Told of errors, and of completions until there is a `poller`.
     waker: Waker,
-    pub(super) poller: SetOnce<Arc<dyn Poll>>,
+    pub(super) poller: SetOnce<Arc<dyn CqPoller>>,
     is_broken: Atomic<u32>,
     #[pin]
     softirq: Opaque<bindings::irq_poll>,
-    pub(super) domain: Domain,
+    pub(super) domain: ProtectionDomain,
 }
 
 // SAFETY: `irq_poll` belongs to no thread.
-unsafe impl Send for Handlers {}
+unsafe impl Send for CqContext {}
 // SAFETY: `irq_poll` does its own locking, and the other fields are `Sync`.
-unsafe impl Sync for Handlers {}
+unsafe impl Sync for CqContext {}
 
-impl Handlers {
+impl CqContext {
     /// Reports an error that no completion may tell of. Any context.
     #[cold]
-    pub(super) fn raise(&self) {
+    pub(super) fn report_error(&self) {
         self.is_broken.store(1, Relaxed);
         self.waker.as_arc_borrow().wake();
     }
 
-    pub(super) fn is_raised(&self) -> bool {
+    pub(super) fn has_error(&self) -> bool {
         self.is_broken.load(Relaxed) != 0
     }
 }
@@ -110,10 +110,10 @@ pub(super) struct WorkCompletion {
 
 /// # Invariants
 ///
-/// `cq` is a live queue whose context is `handlers`.
+/// `cq` is a live queue whose context is `context`.
 pub(super) struct CompletionQueue {
     cq: *mut bindings::ib_cq,
-    handlers: Arc<Handlers>,
+    context: Arc<CqContext>,
     batch: KBox<[bindings::ib_wc; BATCH]>,
     unread: Range<usize>,
 }
@@ -123,8 +123,13 @@ unsafe impl Send for CompletionQueue {}
 
 impl CompletionQueue {
     /// Makes an armed queue. `vector` is taken modulo the device's number of vectors.
-    pub(super) fn new(domain: &Domain, entries: u32, vector: u32, waker: Waker) -> Result<Self> {
-        let handlers = pin_init!(Handlers {
+    pub(super) fn new(
+        domain: &ProtectionDomain,
+        entries: u32,
+        vector: u32,
+        waker: Waker,
+    ) -> Result<Self> {
+        let handlers = pin_init!(CqContext {
             waker,
             poller: SetOnce::new(),
             is_broken: Atomic::new(0),
@@ -139,10 +144,10 @@ impl CompletionQueue {
         let batch = KBox::init(blank, GFP_KERNEL)?;
         let attr = bindings::ib_cq_init_attr {
             cqe: entries,
-            comp_vector: vector % domain.traits().vectors,
+            comp_vector: vector % domain.caps().vectors,
             flags: 0,
         };
-        // SAFETY: The device is live, and `handlers` is dropped only after the queue is destroyed.
+        // SAFETY: The device is live, and `context` is dropped only after the queue is destroyed.
         let cq = from_err_ptr(unsafe {
             bindings::ib_create_cq(
                 domain.device(),
@@ -155,7 +160,7 @@ impl CompletionQueue {
         // INVARIANT: The queue was made with this context.
         let mut this = Self {
             cq,
-            handlers,
+            context: handlers,
             batch,
             unread: 0..0,
         };
@@ -167,8 +172,8 @@ impl CompletionQueue {
         self.cq
     }
 
-    pub(super) fn handlers(&self) -> &Arc<Handlers> {
-        &self.handlers
+    pub(super) fn context(&self) -> &Arc<CqContext> {
+        &self.context
     }
 
     /// Whether completions of the latest batch are left.
@@ -186,14 +191,14 @@ impl CompletionQueue {
     }
 
     /// Asks the device for a batch, unless some of the last is left. Returns whether there is any.
-    pub(super) fn fetch(&mut self) -> bool {
+    pub(super) fn poll_batch(&mut self) -> bool {
         if self.unread.is_empty() {
             // SAFETY: The queue is live, and `batch` has room for this many.
             let count =
                 unsafe { bindings::ib_poll_cq(self.cq, BATCH as c_int, self.batch.as_mut_ptr()) };
             match usize::try_from(count) {
                 Ok(count) => self.unread = 0..count,
-                Err(_) => self.handlers.raise(),
+                Err(_) => self.context.report_error(),
             }
         }
         self.has_unread()
@@ -220,7 +225,7 @@ impl CompletionQueue {
         // SAFETY: The queue is live.
         let missed = unsafe { bindings::ib_req_notify_cq(self.cq, flags) };
         if missed < 0 {
-            self.handlers.raise();
+            self.context.report_error();
         }
         missed > 0 || self.has_unread()
     }
@@ -229,7 +234,7 @@ impl CompletionQueue {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: The softirq was set up with the handlers. From here on it cannot be scheduled.
-        unsafe { bindings::irq_poll_disable(self.handlers.softirq.get()) };
+        unsafe { bindings::irq_poll_disable(self.context.softirq.get()) };
         // Its last run uses the handlers after it has said that it is complete.
         rcu::synchronize_rcu();
         // SAFETY: The queue is live, and its queue pair has been destroyed. On return no handler
@@ -243,7 +248,7 @@ impl Drop for CompletionQueue {
 /// `context` must be that of a live [`CompletionQueue`].
 unsafe extern "C" fn on_completion(_cq: *mut bindings::ib_cq, context: *mut c_void) {
     // SAFETY: By the queue's invariant.
-    let handlers = unsafe { &*context.cast::<Handlers>() };
+    let handlers = unsafe { &*context.cast::<CqContext>() };
     // rxe and siw call from a task. A softirq would then wake ksoftirqd, which costs as much as the
     // owner's thread, and which that thread would take for a task that wants its CPU.
     match handlers.poller.as_ref().filter(|_| !cpu::is_in_interrupt()) {
@@ -256,15 +261,18 @@ unsafe extern "C" fn on_completion(_cq: *mut bindings::ib_cq, context: *mut c_vo
 
 /// # Safety
 ///
-/// Only `irq_poll` may call this, with the `softirq` of a [`Handlers`].
+/// Only `irq_poll` may call this, with the `softirq` of a [`CqContext`].
 unsafe extern "C" fn on_softirq(softirq: *mut bindings::irq_poll, budget: c_int) -> c_int {
     // SAFETY: The pointer is to that field. The queue's drop keeps the handlers for as
     // long as the softirq is scheduled, and for an RCU grace period more.
-    let handlers = unsafe { &*container_of!(Opaque::cast_from(softirq), Handlers, softirq) };
-    let turn = Turn { handlers, budget };
-    let Polled(work) = match handlers.poller.as_ref() {
-        Some(poller) => poller.as_arc_borrow().poll(turn),
-        None => turn.end(|| {
+    let handlers = unsafe { &*container_of!(Opaque::cast_from(softirq), CqContext, softirq) };
+    let run = SoftirqRun {
+        context: handlers,
+        budget,
+    };
+    let SoftirqDone(work) = match handlers.poller.as_ref() {
+        Some(poller) => poller.as_arc_borrow().poll(run),
+        None => run.complete(|| {
             handlers.waker.as_arc_borrow().wake();
             false
         }),
@@ -277,5 +285,5 @@ unsafe extern "C" fn on_softirq(softirq: *mut bindings::irq_poll, budget: c_int)
 /// `context` must be that of a live [`CompletionQueue`].
 unsafe extern "C" fn on_error(_event: *mut bindings::ib_event, context: *mut c_void) {
     // SAFETY: By the queue's invariant.
-    unsafe { &*context.cast::<Handlers>() }.raise();
+    unsafe { &*context.cast::<CqContext>() }.report_error();
 }

@@ -5,7 +5,7 @@
 use kernel::alloc::flags::GFP_KERNEL_ACCOUNT;
 use kernel::prelude::*;
 
-use super::pd::Domain;
+use super::pd::ProtectionDomain;
 use crate::bindings;
 
 /// Which way data moves.
@@ -40,12 +40,12 @@ pub(super) struct DmaBuffer {
     local_key: u32,
     needs_sync: bool,
     direction: Direction,
-    domain: Domain,
+    domain: ProtectionDomain,
 }
 
 impl DmaBuffer {
     /// Allocates a zeroed buffer, which the device owns.
-    fn new(domain: &Domain, size: u16, direction: Direction) -> Result<Self> {
+    fn new(domain: &ProtectionDomain, size: u16, direction: Direction) -> Result<Self> {
         let mut bytes = KVec::<u8>::zeroed(size.into(), GFP_KERNEL_ACCOUNT)?;
         let (device, data) = (domain.device(), bytes.as_mut_ptr().cast());
         // SAFETY: The domain keeps the device, and the memory is from `kmalloc`.
@@ -67,8 +67,8 @@ impl DmaBuffer {
         })
     }
 
-    pub(super) fn several(
-        domain: &Domain,
+    pub(super) fn new_array(
+        domain: &ProtectionDomain,
         count: usize,
         size: u16,
         direction: Direction,

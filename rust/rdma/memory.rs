@@ -16,7 +16,7 @@ static_assert!(cfg!(not(CONFIG_HIGHMEM)));
 
 /// An entry of a list, from which the rest can be reached.
 #[derive(Clone, Copy)]
-pub(crate) enum List {
+pub(crate) enum MemoryList {
     Sg(*mut bindings::scatterlist),
     Bvec(*const bindings::bio_vec),
     Kvec(*const bindings::kvec),
@@ -24,7 +24,7 @@ pub(crate) enum List {
     Flat(*const u8),
 }
 
-impl List {
+impl MemoryList {
     fn is_null(self) -> bool {
         match self {
             Self::Sg(entry) => entry.is_null(),
@@ -90,7 +90,7 @@ impl List {
 /// whenever this value is used.
 #[derive(Clone, Copy)]
 pub(crate) struct ClientMemory {
-    first: List,
+    first: MemoryList,
     skip: u32,
     len: u32,
 }
@@ -102,7 +102,7 @@ unsafe impl Sync for ClientMemory {}
 
 impl ClientMemory {
     pub(crate) const EMPTY: Self = Self {
-        first: List::Flat(ptr::null()),
+        first: MemoryList::Flat(ptr::null()),
         skip: 0,
         len: 0,
     };
@@ -116,7 +116,7 @@ impl ClientMemory {
     /// change, and Ferry and its
     /// devices must be free to access its pages, for as long as any copy of the result is used or
     /// any queue pair has it mapped.
-    pub(crate) unsafe fn new(list: List, nents: u32, offset: u32, len: u32) -> Result<Self> {
+    pub(crate) unsafe fn new(list: MemoryList, nents: u32, offset: u32, len: u32) -> Result<Self> {
         let mut this = Self {
             first: list,
             skip: offset,
@@ -155,9 +155,9 @@ impl ClientMemory {
     }
 
     /// Walks up to `len` bytes from `offset` on.
-    pub(super) fn pieces(&self, offset: u32, len: u32) -> Pieces {
+    pub(super) fn phys_ranges(&self, offset: u32, len: u32) -> PhysRanges {
         // INVARIANT: The range is cut to this value's.
-        Pieces {
+        PhysRanges {
             entry: self.first,
             skip: self.skip as usize + offset as usize,
             left: len.min(self.len.saturating_sub(offset)),
@@ -167,7 +167,7 @@ impl ClientMemory {
     /// Calls `copy` with the address of each piece of a range, its position there, and its length.
     fn each_address(&self, offset: u32, len: usize, mut copy: impl FnMut(*mut u8, usize, usize)) {
         let mut done = 0;
-        for piece in self.pieces(offset, len.try_into().unwrap_or(u32::MAX)) {
+        for piece in self.phys_ranges(offset, len.try_into().unwrap_or(u32::MAX)) {
             // SAFETY: The helper only computes.
             let address = unsafe { bindings::phys_to_virt(piece.start) };
             copy(address.cast(), done, piece.len as usize);
@@ -182,7 +182,7 @@ impl Memory for ClientMemory {
     }
 
     fn is_copyable(&self) -> bool {
-        self.pieces(0, self.len).all(|piece| piece.is_ram())
+        self.phys_ranges(0, self.len).all(|piece| piece.is_ram())
     }
 
     fn read(&self, offset: u32, to: &mut [u8]) {
@@ -205,12 +205,12 @@ impl Memory for ClientMemory {
 
 /// Physically contiguous bytes, at least one, with pages behind them.
 #[derive(Clone, Copy)]
-pub(super) struct Piece {
+pub(super) struct PhysRange {
     pub(super) start: u64,
     pub(super) len: u32,
 }
 
-impl Piece {
+impl PhysRange {
     /// Whether the piece is the system's memory, and not a device's.
     pub(super) fn is_ram(&self) -> bool {
         // SAFETY: A page stands behind the address.
@@ -221,16 +221,16 @@ impl Piece {
 /// # Invariants
 ///
 /// From `entry` on, a valid list has at least `skip + left` bytes, unless `left` is 0.
-pub(super) struct Pieces {
-    entry: List,
+pub(super) struct PhysRanges {
+    entry: MemoryList,
     skip: usize,
     left: u32,
 }
 
-impl Iterator for Pieces {
-    type Item = Piece;
+impl Iterator for PhysRanges {
+    type Item = PhysRange;
 
-    fn next(&mut self) -> Option<Piece> {
+    fn next(&mut self) -> Option<PhysRange> {
         if self.left == 0 {
             return None;
         }
@@ -241,11 +241,13 @@ impl Iterator for Pieces {
             }
             let (skip, available) = (self.skip, self.entry.len() - self.skip);
             match self.entry {
-                List::Sg(entry) => (bindings::sg_phys(entry) + skip as u64, available),
-                List::Bvec(entry) => (bindings::bvec_phys(entry) + skip as u64, available),
-                List::Flat(start) => (bindings::address_phys(start.add(skip).cast()), available),
+                MemoryList::Sg(entry) => (bindings::sg_phys(entry) + skip as u64, available),
+                MemoryList::Bvec(entry) => (bindings::bvec_phys(entry) + skip as u64, available),
+                MemoryList::Flat(start) => {
+                    (bindings::address_phys(start.add(skip).cast()), available)
+                }
                 // Memory from vmalloc is contiguous only within a page.
-                List::Kvec(entry) => {
+                MemoryList::Kvec(entry) => {
                     let address = (*entry).iov_base.byte_add(skip);
                     let in_page = PAGE_SIZE - address.addr() % PAGE_SIZE;
                     (bindings::address_phys(address), available.min(in_page))
@@ -254,6 +256,6 @@ impl Iterator for Pieces {
         };
         let len = available.min(self.left as usize) as u32;
         (self.skip, self.left) = (self.skip + len as usize, self.left - len);
-        Some(Piece { start, len })
+        Some(PhysRange { start, len })
     }
 }

@@ -6,17 +6,17 @@ use kernel::{error::from_err_ptr, prelude::*};
 
 use super::{
     dma::Direction,
-    pd::Domain,
-    sg::{Purpose, Table},
+    pd::ProtectionDomain,
+    sg::{MappingKind, SgTable},
 };
-use crate::{bindings, proto::msg::device::Extent};
+use crate::{bindings, proto::msg::device::RemoteRange};
 
 /// # Invariants
 ///
 /// `mr` is a live MR in `domain`, and is counted in the domain's share of its device.
 pub(super) struct Mr {
     mr: *mut bindings::ib_mr,
-    domain: Domain,
+    domain: ProtectionDomain,
 }
 
 // SAFETY: Any thread may use or free an MR.
@@ -24,15 +24,15 @@ unsafe impl Send for Mr {}
 
 impl Mr {
     /// Allocates an MR of `pages` pages. May sleep.
-    pub(super) fn new(domain: &Domain, pages: u32) -> Result<Self> {
-        domain.share().take_mr()?;
+    pub(super) fn new(domain: &ProtectionDomain, pages: u32) -> Result<Self> {
+        domain.charge().charge_mr()?;
         // SAFETY: The domain is live, and the clone keeps it so.
         let mr = from_err_ptr(unsafe {
             bindings::ib_alloc_mr(domain.as_ptr(), bindings::IB_MR_TYPE_MEM_REG, pages)
         });
         // INVARIANT: The MR is new, and has been counted.
         Ok(Self {
-            mr: mr.inspect_err(|_| domain.share().return_mr())?,
+            mr: mr.inspect_err(|_| domain.charge().uncharge_mr())?,
             domain: domain.clone(),
         })
     }
@@ -46,13 +46,13 @@ impl Mr {
     /// # Safety
     ///
     /// No work request that is outstanding may name the MR, and no peer may be able to reach it.
-    pub(super) unsafe fn load(
+    pub(super) unsafe fn map(
         &mut self,
-        table: &mut Table,
+        table: &mut SgTable,
         direction: Direction,
-        purpose: Purpose,
-    ) -> Result<Extent> {
-        let page_size = self.domain.traits().page_size;
+        purpose: MappingKind,
+    ) -> Result<RemoteRange> {
+        let page_size = self.domain.caps().page_size;
         let mut len = table.map(direction, purpose)?;
         loop {
             let (list, segments) = table.as_raw();
@@ -72,7 +72,7 @@ impl Mr {
                 // SAFETY: By the contract the device does not use the MR.
                 unsafe { bindings::ib_update_fast_reg_key(self.mr, next) };
                 let rkey = self.remote_key();
-                return Ok(Extent { addr, rkey, len });
+                return Ok(RemoteRange { addr, rkey, len });
             }
             // Bounce buffers and large pages can leave gaps where the CPU's pages had none. No more
             // may stay mapped than is used, since unmapping would copy stale bytes over the rest.
@@ -80,14 +80,14 @@ impl Mr {
         }
     }
 
-    /// The keys of the latest [`Self::load`].
+    /// The keys of the latest [`Self::map`].
     pub(super) fn remote_key(&self) -> u32 {
-        // SAFETY: The MR is live, and only `load` changes its keys.
+        // SAFETY: The MR is live, and only `map` changes its keys.
         unsafe { (*self.mr).rkey }
     }
 
     pub(super) fn local_key(&self) -> u32 {
-        // SAFETY: The MR is live, and only `load` changes its keys.
+        // SAFETY: The MR is live, and only `map` changes its keys.
         unsafe { (*self.mr).lkey }
     }
 }
@@ -96,6 +96,6 @@ impl Drop for Mr {
     fn drop(&mut self) {
         // SAFETY: By the invariant, the MR is live.
         unsafe { bindings::ib_dereg_mr(self.mr) };
-        self.domain.share().return_mr();
+        self.domain.charge().uncharge_mr();
     }
 }

@@ -9,7 +9,7 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-use super::{ClientMemory, List};
+use super::{ClientMemory, MemoryList};
 use crate::bindings;
 
 /// # Invariants
@@ -75,6 +75,6 @@ impl Scratch {
         };
         // SAFETY: By the invariants the list is valid, unchanged and there for as long as any
         // queue pair. It is only read, and nothing depends on what its pages hold.
-        unsafe { ClientMemory::new(List::Sg(list.as_mut_ptr()), list.len() as u32, 0, len) }
+        unsafe { ClientMemory::new(MemoryList::Sg(list.as_mut_ptr()), list.len() as u32, 0, len) }
     }
 }

@@ -16,8 +16,8 @@ use kernel::{
 
 use super::{
     dma::Direction,
-    memory::{ClientMemory, List, Piece},
-    pd::Domain,
+    memory::{ClientMemory, MemoryList, PhysRange},
+    pd::ProtectionDomain,
 };
 use crate::{bindings, proto::msg::Memory as _, stats};
 
@@ -31,13 +31,13 @@ const BOUNCE_MAX: u32 = 128 << 10;
 
 /// A range of a client's memory, which the memory has in full.
 #[derive(Clone, Copy)]
-pub(super) struct Range {
+pub(super) struct ClientRange {
     memory: ClientMemory,
     offset: u32,
     pub(super) len: u32,
 }
 
-impl Range {
+impl ClientRange {
     /// Up to `len` bytes from `offset` on.
     pub(super) fn new(memory: ClientMemory, offset: u32, len: u32) -> Self {
         let len = len.min(memory.len().saturating_sub(offset));
@@ -49,9 +49,9 @@ impl Range {
     }
 }
 
-/// What limits the part of a [`Range`] that is mapped at once.
+/// What limits the part of a [`ClientRange`] that is mapped at once.
 #[derive(Clone, Copy)]
-pub(super) enum Shape {
+pub(super) enum MapLimit {
     /// For work requests that list their memory: at most this many entries.
     Entries(usize),
     /// For an MR: a page for each entry of the table, and no gaps.
@@ -60,7 +60,7 @@ pub(super) enum Shape {
 
 /// What a mapping is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(super) enum MappingKind {
     /// This end's own work requests. The CPU leaves the memory alone until it is unmapped.
     Transfer,
     /// The peer's. The CPU leaves the memory alone until it is unmapped.
@@ -71,16 +71,16 @@ pub(super) enum Purpose {
 }
 
 /// A contiguous copy that stands in for fragmented memory.
-struct Bounce {
+struct BounceBuffer {
     bytes: KVec<u8>,
-    original: Range,
+    original: ClientRange,
 }
 
-impl Bounce {
+impl BounceBuffer {
     /// Copies as much of `range` as there is memory for, if that is more than `covered`.
-    fn new(mut range: Range, covered: u32, is_overwritten: bool) -> Option<Self> {
+    fn new(mut range: ClientRange, covered: u32, is_overwritten: bool) -> Option<Self> {
         range.len = range.len.min(BOUNCE_MAX);
-        let mut pieces = range.memory.pieces(range.offset, range.len);
+        let mut pieces = range.memory.phys_ranges(range.offset, range.len);
         if !pieces.all(|piece| piece.is_ram()) {
             return None;
         }
@@ -108,25 +108,25 @@ impl Bounce {
 /// `entries` was set up by `sg_init_table`, and its first `used` describe the first `len` bytes of
 /// `range`. If there is a `bounce`, `range` is its bytes. If `mapped` is set, those entries are
 /// mapped in that way for the device of `domain`, as `segments` DMA segments.
-pub(super) struct Table {
+pub(super) struct SgTable {
     entries: KVec<bindings::scatterlist>,
     used: usize,
     segments: usize,
-    range: Range,
-    shape: Shape,
+    range: ClientRange,
+    limit: MapLimit,
     /// Each entry has one page at most.
     is_split: bool,
     len: u32,
-    mapped: Option<(Direction, Purpose)>,
-    bounce: Option<Bounce>,
-    domain: Domain,
+    mapped: Option<(Direction, MappingKind)>,
+    bounce: Option<BounceBuffer>,
+    domain: ProtectionDomain,
 }
 
 // SAFETY: The entries only point to pages, which belong to no thread.
-unsafe impl Send for Table {}
+unsafe impl Send for SgTable {}
 
-impl Table {
-    pub(super) fn new(domain: &Domain, size: u32) -> Result<Self> {
+impl SgTable {
+    pub(super) fn new(domain: &ProtectionDomain, size: u32) -> Result<Self> {
         let size = size.max(1);
         let mut entries = KVec::from_elem(Default::default(), size as usize, GFP_KERNEL_ACCOUNT)?;
         // SAFETY: The array has this many entries, and at least one.
@@ -136,8 +136,8 @@ impl Table {
             entries,
             used: 0,
             segments: 0,
-            range: Range::new(ClientMemory::EMPTY, 0, 0),
-            shape: Shape::Pages,
+            range: ClientRange::new(ClientMemory::EMPTY, 0, 0),
+            limit: MapLimit::Pages,
             is_split: false,
             len: 0,
             mapped: None,
@@ -146,19 +146,21 @@ impl Table {
         })
     }
 
-    /// Chooses the start of `range` that has `shape`, for [`Self::map`], and returns its length.
-    pub(super) fn choose(&mut self, range: Range, shape: Shape) -> u32 {
+    /// Chooses the start of `range` that has `limit`, for [`Self::map`], and returns its length.
+    pub(super) fn select(&mut self, range: ClientRange, shape: MapLimit) -> u32 {
         self.release();
-        (self.range, self.shape, self.is_split) = (range, shape, false);
+        (self.range, self.limit, self.is_split) = (range, shape, false);
         self.gather()
     }
 
     /// Maps what was chosen, or another start of its range, and returns the length, which is not 0.
     ///
     /// Fails with `ENOMEM` if a later try may succeed, and otherwise with `EINVAL`.
-    pub(super) fn map(&mut self, direction: Direction, purpose: Purpose) -> Result<u32> {
-        if self.len < self.range.len.min(FRAGMENTED) && purpose != Purpose::Shared {
-            self.start_bouncing((direction, purpose) == (Direction::FromDevice, Purpose::Transfer));
+    pub(super) fn map(&mut self, direction: Direction, purpose: MappingKind) -> Result<u32> {
+        if self.len < self.range.len.min(FRAGMENTED) && purpose != MappingKind::Shared {
+            self.start_bouncing(
+                (direction, purpose) == (Direction::FromDevice, MappingKind::Transfer),
+            );
         }
         self.map_start(direction, purpose)
     }
@@ -174,26 +176,26 @@ impl Table {
 
     #[cold]
     fn start_bouncing(&mut self, is_overwritten: bool) {
-        let Some(bounce) = Bounce::new(self.range, self.len, is_overwritten) else {
+        let Some(bounce) = BounceBuffer::new(self.range, self.len, is_overwritten) else {
             return;
         };
-        let (list, len) = (List::Flat(bounce.bytes.as_ptr()), bounce.original.len);
+        let (list, len) = (MemoryList::Flat(bounce.bytes.as_ptr()), bounce.original.len);
         // SAFETY: The bytes are from `kmalloc`, and stay in `self.bounce` while `self.range` is used.
         if let Ok(memory) = unsafe { ClientMemory::new(list, 1, 0, len) } {
-            (self.range, self.bounce) = (Range::new(memory, 0, len), Some(bounce));
+            (self.range, self.bounce) = (ClientRange::new(memory, 0, len), Some(bounce));
             self.gather();
         }
     }
 
-    fn map_start(&mut self, direction: Direction, purpose: Purpose) -> Result<u32> {
+    fn map_start(&mut self, direction: Direction, purpose: MappingKind) -> Result<u32> {
         let least = match purpose {
-            Purpose::Transfer => PAGE_SIZE as u32,
-            Purpose::Loan | Purpose::Shared => LOAN_MIN,
+            MappingKind::Transfer => PAGE_SIZE as u32,
+            MappingKind::Loan | MappingKind::Shared => LOAN_MIN,
         };
         while let Err(error) = self.map_gathered(direction, purpose) {
             // EIO is how the DMA API says both that bounce buffers are short and that they are
             // needed but forbidden.
-            let may_pass = error == ENOMEM || (error == EIO && purpose != Purpose::Shared);
+            let may_pass = error == ENOMEM || (error == EIO && purpose != MappingKind::Shared);
             if !may_pass || (self.len <= least && self.is_split) {
                 self.release();
                 return Err(if may_pass { ENOMEM } else { EINVAL });
@@ -206,7 +208,7 @@ impl Table {
         Ok(self.len)
     }
 
-    fn map_gathered(&mut self, direction: Direction, purpose: Purpose) -> Result {
+    fn map_gathered(&mut self, direction: Direction, purpose: MappingKind) -> Result {
         let last = self.used.checked_sub(1).filter(|_| self.mapped.is_none());
         let (last, table) = (last.ok_or(EINVAL)?, self.entries.as_mut_ptr());
         // SAFETY: `gather` has filled this many entries with valid pages, and the domain keeps the
@@ -218,7 +220,7 @@ impl Table {
                 table,
                 self.used as c_int,
                 direction.raw(),
-                purpose == Purpose::Shared,
+                purpose == MappingKind::Shared,
             )
         };
         to_result(segments)?;
@@ -230,20 +232,24 @@ impl Table {
 
     /// Fills the table, which is not mapped, and returns the number of bytes that it describes.
     fn gather(&mut self) -> u32 {
-        let traits = self.domain.traits();
+        let caps = self.domain.caps();
         // Gaps between larger pages than the CPU's show only in the DMA addresses.
-        let shift = traits.page_size.min(PAGE_SIZE as u32).trailing_zeros();
+        let shift = caps.page_size.min(PAGE_SIZE as u32).trailing_zeros();
         let mask = (1u64 << shift) - 1;
-        let segment_max = if self.is_split { 0 } else { traits.segment_max };
+        let segment_max = if self.is_split { 0 } else { caps.segment_max };
         let segment_max = (u64::from(segment_max) & !mask).max(mask + 1);
-        let (room, mut pages_left) = match self.shape {
-            Shape::Entries(most) => (most.min(self.entries.len()), u64::from(u32::MAX)),
-            Shape::Pages => (self.entries.len(), self.entries.len() as u64),
+        let (room, mut pages_left) = match self.limit {
+            MapLimit::Entries(most) => (most.min(self.entries.len()), u64::from(u32::MAX)),
+            MapLimit::Pages => (self.entries.len(), self.entries.len() as u64),
         };
-        let mut open = Piece { start: 0, len: 0 };
+        let mut open = PhysRange { start: 0, len: 0 };
 
         (self.used, self.len) = (0, 0);
-        'pieces: for mut piece in self.range.memory.pieces(self.range.offset, self.range.len) {
+        'pieces: for mut piece in self
+            .range
+            .memory
+            .phys_ranges(self.range.offset, self.range.len)
+        {
             while piece.len > 0 {
                 let (end, in_page) = (open.start + u64::from(open.len), piece.start & mask);
                 let open_bytes = (open.start & mask) + u64::from(open.len);
@@ -255,13 +261,13 @@ impl Table {
                 let has_gap = open.len > 0 && (end | in_page) & mask != 0;
                 let fits = joins
                     || (self.used + usize::from(open.len > 0) < room
-                        && !(has_gap && matches!(self.shape, Shape::Pages)));
+                        && !(has_gap && matches!(self.limit, MapLimit::Pages)));
                 if pages == 0 || !fits {
                     break 'pieces;
                 }
                 if !joins {
                     self.add(open);
-                    open = Piece { len: 0, ..piece };
+                    open = PhysRange { len: 0, ..piece };
                 }
                 let segment_left = segment_max - if joins { open_bytes } else { in_page };
                 let most = segment_left.min((pages << shift) - in_page);
@@ -275,7 +281,7 @@ impl Table {
         self.len
     }
 
-    fn add(&mut self, piece: Piece) {
+    fn add(&mut self, piece: PhysRange) {
         if let Some(entry) = self.entries.get_mut(self.used).filter(|_| piece.len > 0) {
             // The DMA API chooses how to unmap by flags that it sets and never clears.
             *entry = Default::default();
@@ -286,7 +292,7 @@ impl Table {
     }
 
     /// The bytes of the copy that stands in for the memory, if there is one.
-    pub(super) fn bounced(&self) -> u32 {
+    pub(super) fn bounced_bytes(&self) -> u32 {
         self.bounce.as_ref().map_or(0, |it| it.original.len)
     }
 
@@ -317,7 +323,7 @@ impl Table {
                 self.entries.as_mut_ptr(),
                 self.used as c_int,
                 direction.raw(),
-                purpose == Purpose::Shared,
+                purpose == MappingKind::Shared,
             );
         }
         Some(direction)
@@ -326,7 +332,7 @@ impl Table {
     /// Gives the memory back to the CPU. The device must have finished with it.
     pub(super) fn release(&mut self) {
         let is_written = self.unmap().is_some_and(|it| it != Direction::ToDevice);
-        if let Some(Bounce { bytes, original }) = self.bounce.take() {
+        if let Some(BounceBuffer { bytes, original }) = self.bounce.take() {
             if let Some(bytes) = bytes.get(..self.len as usize).filter(|_| is_written) {
                 original.memory.write(original.offset, bytes);
             }
@@ -336,7 +342,7 @@ impl Table {
     }
 }
 
-impl Drop for Table {
+impl Drop for SgTable {
     fn drop(&mut self) {
         self.release();
     }

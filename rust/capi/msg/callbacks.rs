@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A C client's callbacks, as a [`Handler`].
+//! A C client's callbacks, as a [`ChannelHandler`].
 
-use super::memory::{either, memory};
+use super::memory::{client_memory, effective_vec};
 use crate::{
     bindings::{
         self, ferry_channel, ferry_channel_ops, ferry_msg, ferry_op, ferry_peer_info, ferry_vec,
     },
     capi::{args::read_sized, dest},
-    msg::{Acceptor, Buffer, Channel, Completion, Handler, Incoming, Outcome, Peer},
+    msg::{
+        Buffer, Channel, ChannelHandler, HandlerFactory, IncomingMessage, OpResult, Outcome,
+        PeerInfo,
+    },
     path::Dest,
     proto::msg::hello::Identity,
     rdma::ClientMemory,
@@ -16,22 +19,22 @@ use crate::{
 use core::ptr;
 use kernel::{prelude::*, sync::ArcBorrow};
 
-type Accept =
+type AcceptFn =
     unsafe extern "C" fn(*mut ferry_channel, *mut *mut c_void, *const ferry_peer_info) -> c_int;
 
 /// # Invariants
 ///
 /// The functions can be called as the header describes, with `context`.
-pub(super) struct Callbacks {
+pub(super) struct ClientOps {
     ops: ferry_channel_ops,
     context: *mut c_void,
-    accept: Option<Accept>,
+    accept: Option<AcceptFn>,
 }
 
 // SAFETY: The header tells clients that callbacks come from any thread.
-unsafe impl Send for Callbacks {}
+unsafe impl Send for ClientOps {}
 // SAFETY: A shared one is only copied.
-unsafe impl Sync for Callbacks {}
+unsafe impl Sync for ClientOps {}
 
 /// Calls an optional callback that takes the channel, the context and perhaps more.
 macro_rules! call {
@@ -74,7 +77,7 @@ pub(super) fn peer_info(identity: Identity, addr: &Dest, has_key: bool) -> ferry
     }
 }
 
-impl Callbacks {
+impl ClientOps {
     /// # Safety
     ///
     /// `ops` must be null or a valid table. Its functions and `accept` must take `context`, and
@@ -82,7 +85,7 @@ impl Callbacks {
     pub(super) unsafe fn new(
         ops: *const ferry_channel_ops,
         context: *mut c_void,
-        accept: Option<Accept>,
+        accept: Option<AcceptFn>,
     ) -> Result<Self> {
         // SAFETY: By the contract.
         let ops = unsafe { read_sized(ops) }?;
@@ -98,7 +101,7 @@ impl Callbacks {
         })
     }
 
-    pub(super) fn counts_sent(&self) -> bool {
+    pub(super) fn has_sent_callback(&self) -> bool {
         self.ops.sent.is_some()
     }
 
@@ -118,7 +121,7 @@ fn cookie(vec: &ferry_vec, context: *mut c_void) -> [u64; 4] {
     ]
 }
 
-fn message(message: &Incoming, data: &[u8], buffer: Option<&Buffer>) -> ferry_msg {
+fn message(message: &IncomingMessage, data: &[u8], buffer: Option<&Buffer>) -> ferry_msg {
     let mut msg = ferry_msg {
         size: size_of::<ferry_msg>(),
         data: data.as_ptr().cast(),
@@ -149,8 +152,8 @@ fn message(message: &Incoming, data: &[u8], buffer: Option<&Buffer>) -> ferry_ms
     msg
 }
 
-impl Acceptor for Callbacks {
-    fn handler(&self) -> Result<KBox<dyn Handler>> {
+impl HandlerFactory for ClientOps {
+    fn new_handler(&self) -> Result<KBox<dyn ChannelHandler>> {
         // INVARIANT: It is a copy.
         let copy = Self {
             ops: ferry_channel_ops { ..self.ops },
@@ -160,8 +163,8 @@ impl Acceptor for Callbacks {
     }
 }
 
-impl Handler for Callbacks {
-    fn accept(&mut self, channel: ArcBorrow<'_, Channel>, peer: &Peer) -> Result {
+impl ChannelHandler for ClientOps {
+    fn accept(&mut self, channel: ArcBorrow<'_, Channel>, peer: &PeerInfo) -> Result {
         self.accept.map_or(Ok(()), |accept| {
             let info = peer_info(peer.identity, &peer.addr, peer.has_key);
             // SAFETY: By the invariant. The arguments outlive the call.
@@ -176,17 +179,17 @@ impl Handler for Callbacks {
     fn get_buffer(
         &mut self,
         channel: ArcBorrow<'_, Channel>,
-        incoming: &Incoming,
+        incoming: &IncomingMessage,
         data: &[u8],
     ) -> Option<Result<Buffer>> {
         let mut msg = message(incoming, data, None);
         let status = call!(self.get_buffer(channel, &raw mut msg))?;
         Some(answer(status).map(|()| {
             msg.bulk.len = incoming.bulk_len;
-            let vec = either(&msg.bulk, &msg.bulk_vec);
+            let vec = effective_vec(&msg.bulk, &msg.bulk_vec);
             // SAFETY: The client lends the list until `recv` takes the message or `put_buffer` is
             // called, and the channel does neither while a device has it.
-            let memory = unsafe { memory(&vec, vec.len.min(incoming.bulk_len)) };
+            let memory = unsafe { client_memory(&vec, vec.len.min(incoming.bulk_len)) };
             Buffer {
                 // Too little memory ends the channel, and is given back.
                 memory: memory.unwrap_or(ClientMemory::EMPTY),
@@ -198,7 +201,7 @@ impl Handler for Callbacks {
     fn put_buffer(
         &mut self,
         channel: ArcBorrow<'_, Channel>,
-        incoming: &Incoming,
+        incoming: &IncomingMessage,
         buffer: &Buffer,
     ) {
         let msg = ferry_msg {
@@ -211,7 +214,7 @@ impl Handler for Callbacks {
     fn receive(
         &mut self,
         channel: ArcBorrow<'_, Channel>,
-        incoming: &Incoming,
+        incoming: &IncomingMessage,
         data: &[u8],
         buffer: Option<&Buffer>,
     ) -> Result {
@@ -224,7 +227,7 @@ impl Handler for Callbacks {
         call!(self.sent(channel, count, outcome));
     }
 
-    fn done(&mut self, channel: ArcBorrow<'_, Channel>, token: usize, result: &Completion) {
+    fn done(&mut self, channel: ArcBorrow<'_, Channel>, token: usize, result: &OpResult) {
         let op = token as *mut ferry_op;
         // SAFETY: A C client's tokens are the addresses of its operations, each of which is Ferry's
         // until its callback is called, and is reported once.

@@ -4,12 +4,12 @@
 
 use super::{
     callbacks::peer_info,
-    memory::{either, memory},
+    memory::{client_memory, effective_vec},
 };
 use crate::{
     bindings::{self, ferry_channel, ferry_op, ferry_peer_info, ferry_sg, ferry_vec},
     capi::{args::read_grown, check_signatures, status},
-    msg::{Action, Channel, Op},
+    msg::{Channel, Op, OpAction},
     os::foreign::{Foreign, ForeignMut},
     proto::msg::{device::Access, INLINE_MAX},
 };
@@ -41,7 +41,7 @@ unsafe fn export(
         let access = Access(access.try_into().map_err(|_| EINVAL)?);
         let vec = vec.filter(|_| !key.is_null()).ok_or(EINVAL)?;
         // SAFETY: By the contract. The channel reports neither end while a device has the memory.
-        unsafe { key.write(channel(handle).export(memory(&vec, vec.len)?, access)?) };
+        unsafe { key.write(channel(handle).export(client_memory(&vec, vec.len)?, access)?) };
         Ok(())
     })
 }
@@ -50,19 +50,19 @@ unsafe fn export(
 ///
 /// `handle` must be a channel's. `raw` must be null or a valid operation, which with all that
 /// `action` uses of it is Ferry's until it is done.
-unsafe fn submit(handle: *mut ferry_channel, action: Action, raw: *mut ferry_op) -> c_int {
+unsafe fn submit(handle: *mut ferry_channel, action: OpAction, raw: *mut ferry_op) -> c_int {
     status(|| {
         // SAFETY: By the contract.
         let mut op = unsafe { read_grown(raw.cast_const(), offset_of!(ferry_op, bulk_vec)) }?;
         if op.done.is_none() || op.reserved != 0 {
             return Err(EINVAL);
         }
-        let (bulk, mut room) = (either(&op.bulk, &op.bulk_vec), ferry_vec::default());
+        let (bulk, mut room) = (effective_vec(&op.bulk, &op.bulk_vec), ferry_vec::default());
         match action {
-            Action::Request => room = either(&op.reply_bulk, &op.reply_vec),
+            OpAction::Request => room = effective_vec(&op.reply_bulk, &op.reply_vec),
             _ => op.reply_size = 0,
         }
-        if let Action::Read { .. } | Action::Write { .. } = action {
+        if let OpAction::Read { .. } | OpAction::Write { .. } = action {
             op.len = 0;
         }
         if op.len as usize > INLINE_MAX {
@@ -76,9 +76,9 @@ unsafe fn submit(handle: *mut ferry_channel, action: Action, raw: *mut ferry_op)
                 token: raw as usize,
                 started_ns: 0,
                 data: Foreign::new(op.data, op.len as usize)?,
-                bulk: memory(&bulk, bulk.len)?,
+                bulk: client_memory(&bulk, bulk.len)?,
                 reply: ForeignMut::new(op.reply, INLINE_MAX.min(op.reply_size as usize))?,
-                reply_bulk: memory(&room, room.len)?,
+                reply_bulk: client_memory(&room, room.len)?,
             }
         };
         // SAFETY: By the contract.
@@ -152,27 +152,27 @@ exports! {
 
     fn ferry_send_sg(handle, op: *mut ferry_op) -> c_int {
         // SAFETY: The caller passes a valid handle, and hands the operation over.
-        unsafe { submit(handle, Action::Send, op) }
+        unsafe { submit(handle, OpAction::Send, op) }
     }
 
     fn ferry_request(handle, op: *mut ferry_op) -> c_int {
         // SAFETY: The caller passes a valid handle, and hands the operation over.
-        unsafe { submit(handle, Action::Request, op) }
+        unsafe { submit(handle, OpAction::Request, op) }
     }
 
     fn ferry_reply(handle, request: u64, op: *mut ferry_op) -> c_int {
         // SAFETY: The caller passes a valid handle, and hands the operation over.
-        unsafe { submit(handle, Action::Reply { request }, op) }
+        unsafe { submit(handle, OpAction::Reply { request }, op) }
     }
 
     fn ferry_read(handle, key: u64, offset: u64, op: *mut ferry_op) -> c_int {
         // SAFETY: The caller passes a valid handle, and hands the operation over.
-        unsafe { submit(handle, Action::Read { key, offset }, op) }
+        unsafe { submit(handle, OpAction::Read { key, offset }, op) }
     }
 
     fn ferry_write(handle, key: u64, offset: u64, op: *mut ferry_op) -> c_int {
         // SAFETY: The caller passes a valid handle, and hands the operation over.
-        unsafe { submit(handle, Action::Write { key, offset }, op) }
+        unsafe { submit(handle, OpAction::Write { key, offset }, op) }
     }
 
     fn ferry_cancel(handle, op: *mut ferry_op) -> c_int {
@@ -182,7 +182,7 @@ exports! {
 
     fn ferry_region_export(handle, sg: *const ferry_sg, access: u32, key: *mut u64) -> c_int {
         // SAFETY: The caller passes a valid handle, a description or null, and room for the key.
-        unsafe { export(handle, sg.as_ref().map(|sg| either(sg, &Default::default())), access, key) }
+        unsafe { export(handle, sg.as_ref().map(|sg| effective_vec(sg, &Default::default())), access, key) }
     }
 
     fn ferry_region_export_vec(handle, vec: *const ferry_vec, access: u32, key: *mut u64) -> c_int {

@@ -5,12 +5,12 @@
 use crate::{
     bindings::{self, ferry_sg, ferry_vec},
     proto::msg::BULK_MAX,
-    rdma::{ClientMemory, List},
+    rdma::{ClientMemory, MemoryList},
 };
 use kernel::prelude::*;
 
 /// Whichever of the two counts. A `ferry_sg` keeps the type `FERRY_VEC_NONE`.
-pub(super) fn either(sg: &ferry_sg, vec: &ferry_vec) -> ferry_vec {
+pub(super) fn effective_vec(sg: &ferry_sg, vec: &ferry_vec) -> ferry_vec {
     match vec.type_ {
         bindings::FERRY_VEC_NONE => ferry_vec {
             entries: sg.sgl.cast_const().cast(),
@@ -23,18 +23,18 @@ pub(super) fn either(sg: &ferry_sg, vec: &ferry_vec) -> ferry_vec {
     }
 }
 
-/// The first `len` bytes of what [`either`] has given.
+/// The first `len` bytes of what [`effective_vec`] has given.
 ///
 /// # Safety
 ///
 /// The entries must be of the stated type. The rest is as for [`ClientMemory::new`].
-pub(super) unsafe fn memory(vec: &ferry_vec, len: u32) -> Result<ClientMemory> {
+pub(super) unsafe fn client_memory(vec: &ferry_vec, len: u32) -> Result<ClientMemory> {
     let list = match vec.type_ {
         bindings::FERRY_VEC_NONE | bindings::FERRY_VEC_SG => {
-            List::Sg(vec.entries.cast_mut().cast())
+            MemoryList::Sg(vec.entries.cast_mut().cast())
         }
-        bindings::FERRY_VEC_BVEC => List::Bvec(vec.entries.cast()),
-        bindings::FERRY_VEC_KVEC => List::Kvec(vec.entries.cast()),
+        bindings::FERRY_VEC_BVEC => MemoryList::Bvec(vec.entries.cast()),
+        bindings::FERRY_VEC_KVEC => MemoryList::Kvec(vec.entries.cast()),
         _ => return Err(EINVAL),
     };
     match len {

@@ -5,7 +5,7 @@
 use super::{sink::ECHO_MARK, DEPTH};
 use crate::{
     diag::ping::PingStateRef,
-    msg::{Action, Buffer, Channel, Completion, Handler, Incoming, Op, Outcome},
+    msg::{Buffer, Channel, ChannelHandler, IncomingMessage, Op, OpAction, OpResult, Outcome},
     rdma::{ClientMemory, Scratch},
 };
 use kernel::{
@@ -125,7 +125,9 @@ impl BenchRound {
     fn send_more(&mut self, channel: ArcBorrow<'_, Channel>) -> Result {
         while self.sent - self.delivered < self.test.in_flight_max() {
             match self.test {
-                BenchTest::Throughput => channel.submit(Action::Send, Op::bulk_only(self.bulk), 0),
+                BenchTest::Throughput => {
+                    channel.submit(OpAction::Send, Op::bulk_only(self.bulk), 0)
+                }
                 _ => channel.send(&self.message(self.sent)),
             }?;
             self.sent += 1;
@@ -160,7 +162,7 @@ impl BenchRound {
 }
 
 /// After any outcome but `Delivered`, the disconnect that follows tells why.
-impl Handler for BenchRound {
+impl ChannelHandler for BenchRound {
     fn connected(&mut self, channel: ArcBorrow<'_, Channel>) {
         self.began = Instant::now();
         self.advance(channel, 0);
@@ -169,7 +171,7 @@ impl Handler for BenchRound {
     fn receive(
         &mut self,
         channel: ArcBorrow<'_, Channel>,
-        _: &Incoming,
+        _: &IncomingMessage,
         data: &[u8],
         _: Option<&Buffer>,
     ) -> Result {
@@ -190,7 +192,7 @@ impl Handler for BenchRound {
         }
     }
 
-    fn done(&mut self, channel: ArcBorrow<'_, Channel>, _: usize, result: &Completion) {
+    fn done(&mut self, channel: ArcBorrow<'_, Channel>, _: usize, result: &OpResult) {
         match result.status.map_err(Error::from) {
             Ok(()) => self.advance(channel, 1),
             Err(error) if error == EPIPE => {}

@@ -3,7 +3,7 @@
 //! The service that answers `ferry bench`.
 
 use crate::{
-    msg::{Acceptor, Buffer, Channel, Handler, Incoming},
+    msg::{Buffer, Channel, ChannelHandler, HandlerFactory, IncomingMessage},
     rdma::Scratch,
 };
 use kernel::{
@@ -18,17 +18,17 @@ pub(super) const ECHO_MARK: u8 = 1;
 #[derive(Clone)]
 pub(in crate::diag) struct BenchSink(pub(in crate::diag) Arc<Scratch>);
 
-impl Acceptor for BenchSink {
-    fn handler(&self) -> Result<KBox<dyn Handler>> {
+impl HandlerFactory for BenchSink {
+    fn new_handler(&self) -> Result<KBox<dyn ChannelHandler>> {
         Ok(KBox::new(self.clone(), GFP_KERNEL)?)
     }
 }
 
-impl Handler for BenchSink {
+impl ChannelHandler for BenchSink {
     fn get_buffer(
         &mut self,
         _: ArcBorrow<'_, Channel>,
-        message: &Incoming,
+        message: &IncomingMessage,
         _: &[u8],
     ) -> Option<Result<Buffer>> {
         let memory = (message.bulk_len <= Scratch::LEN).then(|| self.0.memory(message.bulk_len))?;
@@ -39,7 +39,7 @@ impl Handler for BenchSink {
     fn receive(
         &mut self,
         channel: ArcBorrow<'_, Channel>,
-        _: &Incoming,
+        _: &IncomingMessage,
         data: &[u8],
         _: Option<&Buffer>,
     ) -> Result {

@@ -2,10 +2,13 @@
 
 //! Turning a channel's events into callbacks.
 //!
-//! Whoever has the channel's [`Callbacks`] makes them: its work item, or for an atomic channel also
+//! Whoever has the channel's [`ChannelCallbacks`] makes them: its work item, or for an atomic channel also
 //! the poller of one of its queues.
 
-use super::{gate::FULL_WEIGHT, Buffer, Channel, ChannelRef, Guard, Kernel, Machine, Pending};
+use super::{
+    quota::FULL_CHANNEL_WEIGHT, Buffer, Channel, ChannelGuard, ChannelRef, KernelHost,
+    PendingSchedule, ProtoChannel,
+};
 use crate::{
     account::Account,
     os::{
@@ -15,36 +18,38 @@ use crate::{
         trace_msg as trace,
     },
     proto::msg::{
-        channel::{self as proto, direct_data, Buffers, Incoming, Sizes, Verdict},
-        queue::Direct,
-        Error as Failure, Outcome,
+        channel::{
+            self as proto, direct_data, BufferSizes, ChannelBuffers, IncomingMessage, Verdict,
+        },
+        queue::DirectDelivery,
+        Error as ProtoError, Outcome,
     },
     stats,
 };
 use kernel::{prelude::*, sync::ArcBorrow};
 
-type Callbacks = proto::Callbacks<Kernel>;
-type Event = proto::Event<Kernel>;
+type ChannelCallbacks = proto::ChannelCallbacks<KernelHost>;
+type ChannelEvent = proto::ChannelEvent<KernelHost>;
 
 /// Events after which queues and other channels get their turn on this CPU.
 const BUDGET: usize = 64;
 
 /// What a callback has to tell the channel.
-enum Answer {
+enum CallbackResult {
     Nothing,
-    Accepted(Result<(), Failure>),
+    Accepted(Result<(), ProtoError>),
     Buffer(Verdict<Buffer>),
-    Took(Verdict<()>),
+    Received(Verdict<()>),
     /// It was the last.
     Closed,
 }
 
-impl Answer {
-    fn give(self, machine: &mut Machine) {
+impl CallbackResult {
+    fn apply(self, proto: &mut ProtoChannel) {
         match self {
-            Self::Accepted(answer) => machine.accepted(answer),
-            Self::Buffer(verdict) => machine.got_buffer(verdict),
-            Self::Took(verdict) => machine.took(verdict),
+            Self::Accepted(answer) => proto.answer_accept(answer),
+            Self::Buffer(verdict) => proto.answer_get_buffer(verdict),
+            Self::Received(verdict) => proto.answer_receive(verdict),
             Self::Nothing | Self::Closed => {}
         }
     }
@@ -54,7 +59,7 @@ fn verdict<T>(result: Result<T>) -> Verdict<T> {
     match result {
         Ok(value) => Verdict::Take(value),
         Err(error) if error == EAGAIN => Verdict::Stall,
-        Err(_) => Verdict::Fail(Failure::Aborted),
+        Err(_) => Verdict::Fail(ProtoError::Aborted),
     }
 }
 
@@ -67,15 +72,15 @@ fn count_outcome(account: &Account, outcome: Outcome, count: u32) {
 }
 
 /// The copied part of the current message.
-fn copied<'a>(scratch: &'a [u8], message: &Incoming) -> &'a [u8] {
+fn copied<'a>(scratch: &'a [u8], message: &IncomingMessage) -> &'a [u8] {
     scratch.get(..message.len).unwrap_or_default()
 }
 
 impl Channel {
     fn receive(
         self: ArcBorrow<'_, Self>,
-        handler: &mut dyn super::Handler,
-        (message, data): (&Incoming, &[u8]),
+        handler: &mut dyn super::ChannelHandler,
+        (message, data): (&IncomingMessage, &[u8]),
         buffer: Option<&Buffer>,
     ) -> Verdict<()> {
         trace::message(self.serial, false, message.len, message.bulk_len);
@@ -87,18 +92,22 @@ impl Channel {
     }
 
     /// Handles an event with no lock held.
-    fn call(self: ArcBorrow<'_, Self>, callbacks: &mut Callbacks, event: &Event) -> Answer {
+    fn call(
+        self: ArcBorrow<'_, Self>,
+        callbacks: &mut ChannelCallbacks,
+        event: &ChannelEvent,
+    ) -> CallbackResult {
         let (handler, scratch) = (&mut *callbacks.handler, &*callbacks.scratch);
         match *event {
-            Event::Receive(ref message, ref buffer) => {
+            ChannelEvent::Receive(ref message, ref buffer) => {
                 let message = (message, copied(scratch, message));
-                Answer::Took(self.receive(handler, message, buffer.as_ref()))
+                CallbackResult::Received(self.receive(handler, message, buffer.as_ref()))
             }
-            Event::GetBuffer(ref message) => {
+            ChannelEvent::GetBuffer(ref message) => {
                 let buffer = handler.get_buffer(self, message, copied(scratch, message));
-                Answer::Buffer(buffer.map_or(Verdict::Fail(Failure::TooBig), verdict))
+                CallbackResult::Buffer(buffer.map_or(Verdict::Fail(ProtoError::TooBig), verdict))
             }
-            Event::Done((token, started_ns), ref result) => {
+            ChannelEvent::Done((token, started_ns), ref result) => {
                 self.account.observe(
                     &stats::OPERATION_LATENCY,
                     cpu::clock_ns().saturating_sub(started_ns),
@@ -107,7 +116,7 @@ impl Channel {
                 trace::op_done(self.serial, status, result.outcome as u32);
                 count_outcome(&self.account, result.outcome, 1);
                 handler.done(self, token, result);
-                Answer::Nothing
+                CallbackResult::Nothing
             }
             _ => self.call_for_other(callbacks, event),
         }
@@ -115,65 +124,75 @@ impl Channel {
 
     fn call_for_other(
         self: ArcBorrow<'_, Self>,
-        callbacks: &mut Callbacks,
-        event: &Event,
-    ) -> Answer {
+        callbacks: &mut ChannelCallbacks,
+        event: &ChannelEvent,
+    ) -> CallbackResult {
         let handler = &mut *callbacks.handler;
         match *event {
-            Event::Accept => return Answer::Accepted(self.accept(handler)),
-            Event::Connected => {
+            ChannelEvent::Accept => return CallbackResult::Accepted(self.accept(handler)),
+            ChannelEvent::Connected => {
                 trace::channel(self.serial, c"connected", Ok(()));
                 handler.connected(self);
             }
-            Event::PutBuffer(message, buffer) => handler.put_buffer(self, &message, &buffer),
-            Event::Sent(count, outcome) => {
+            ChannelEvent::PutBuffer(message, buffer) => handler.put_buffer(self, &message, &buffer),
+            ChannelEvent::Sent(count, outcome) => {
                 count_outcome(&self.account, outcome, count);
                 handler.sent(self, count, outcome);
             }
-            Event::Writable => handler.writable(self),
-            Event::Signal(bits) => handler.signal(self, bits),
-            Event::Disconnected(why) => {
+            ChannelEvent::Writable => handler.writable(self),
+            ChannelEvent::Signal(bits) => handler.signal(self, bits),
+            ChannelEvent::Disconnected(why) => {
                 trace::channel(self.serial, c"disconnected", Err(why.into()));
                 handler.disconnected(self, why.into());
             }
-            Event::Closed { owned } => {
+            ChannelEvent::Closed { owned } => {
                 trace::channel(self.serial, c"closed", Ok(()));
                 if owned {
                     handler.closed(self);
                 }
-                return Answer::Closed;
+                return CallbackResult::Closed;
             }
-            Event::Resize(sizes) => self.resize(callbacks, &sizes),
-            Event::Receive(..) | Event::GetBuffer(_) | Event::Done(..) | Event::Progress => {}
+            ChannelEvent::Resize(sizes) => self.resize(callbacks, &sizes),
+            ChannelEvent::Receive(..)
+            | ChannelEvent::GetBuffer(_)
+            | ChannelEvent::Done(..)
+            | ChannelEvent::Progress => {}
         }
-        Answer::Nothing
+        CallbackResult::Nothing
     }
 
-    fn accept(self: ArcBorrow<'_, Self>, handler: &mut dyn super::Handler) -> Result<(), Failure> {
+    fn accept(
+        self: ArcBorrow<'_, Self>,
+        handler: &mut dyn super::ChannelHandler,
+    ) -> Result<(), ProtoError> {
         let (admission, peer) = self
-            .admission
+            .charge
             .as_ref()
             .zip(self.peer())
-            .ok_or(Failure::Reset)?;
+            .ok_or(ProtoError::Reset)?;
         let answer = admission.while_listening(|| handler.accept(self, &peer));
         answer
-            .ok_or(Failure::NoService)?
-            .map_err(|_| Failure::Denied)
+            .ok_or(ProtoError::NoService)?
+            .map_err(|_| ProtoError::Denied)
     }
 
     /// The memory is allocated before the lock is taken, and what it replaces is freed after.
-    fn resize(self: ArcBorrow<'_, Self>, callbacks: &mut Callbacks, sizes: &Sizes) {
+    fn resize(self: ArcBorrow<'_, Self>, callbacks: &mut ChannelCallbacks, sizes: &BufferSizes) {
         let (_no_io, _paying) = (NoIo::enter(), self.account.pay());
-        let weigh = |sizes: &Sizes| {
-            let weight = self.state.lock().machine.weight(sizes, FULL_WEIGHT);
-            self.admission.as_ref().is_none_or(|it| it.weigh(weight))
+        let weigh = |sizes: &BufferSizes| {
+            let weight = self.state.lock().proto.weight(sizes, FULL_CHANNEL_WEIGHT);
+            self.charge.as_ref().is_none_or(|it| it.set_weight(weight))
         };
-        let config = *self.state.lock().machine.config();
+        let config = *self.state.lock().proto.config();
         let mut buffers = weigh(sizes)
-            .then(|| Buffers::new(sizes, &config).ok())
+            .then(|| ChannelBuffers::new(sizes, &config).ok())
             .flatten();
-        self.update(|state| state.machine.resize(sizes, buffers.as_mut(), callbacks));
-        weigh(&Sizes::default());
+        self.update(|state| {
+            state
+                .proto
+                .answer_resize(sizes, buffers.as_mut(), callbacks)
+        });
+        weigh(&BufferSizes::default());
     }
 
     /// Makes callbacks until there are none or the budget is spent, and returns with the lock held
@@ -182,29 +201,29 @@ impl Channel {
     /// With `holds_softirqs`, those of traffic are made with softirqs off.
     fn call_back<'a>(
         self: ArcBorrow<'a, Self>,
-        mut state: Guard<'a>,
-        mut callbacks: Callbacks,
+        mut state: ChannelGuard<'a>,
+        mut callbacks: ChannelCallbacks,
         holds_softirqs: bool,
-    ) -> Option<Guard<'a>> {
+    ) -> Option<ChannelGuard<'a>> {
         let lock = state.lock_ref();
         for _ in 0..BUDGET {
-            let next = state.machine.next_event(&mut callbacks);
+            let next = state.proto.next_event(&mut callbacks);
             let event = match &next {
                 None => break,
-                Some(Event::Progress) => continue,
+                Some(ChannelEvent::Progress) => continue,
                 Some(event) => event,
             };
-            self.unlock_and_send(state);
+            self.unlock_and_dispatch(state);
             let no_softirq = (holds_softirqs && event.is_traffic()).then(NoSoftirq::enter);
             let answer = self.call(&mut callbacks, event);
             drop(no_softirq);
-            if let Answer::Closed = answer {
+            if let CallbackResult::Closed = answer {
                 return None;
             }
             state = lock.lock();
-            answer.give(&mut state.machine);
+            answer.apply(&mut state.proto);
         }
-        state.machine.end_callbacks(callbacks);
+        state.proto.end_callbacks(callbacks);
         Some(state)
     }
 
@@ -212,17 +231,17 @@ impl Channel {
     pub(super) fn call_back_in_thread(self: ArcBorrow<'_, Self>) {
         let mut state = self.state.lock();
         state.has_sent = false;
-        state.machine.expire(now_ms());
-        let is_atomic = state.machine.config().atomic;
-        let Some(callbacks) = state.machine.start_callbacks(false) else {
-            return self.unlock_and_send(state);
+        state.proto.expire(now_ms());
+        let is_atomic = state.proto.config().atomic;
+        let Some(callbacks) = state.proto.start_callbacks(false) else {
+            return self.unlock_and_dispatch(state);
         };
         let Some(state) = self.call_back(state, callbacks, is_atomic) else {
             return self.finish();
         };
         let may_poll = !is_atomic && cpu::contention(self.work.position()) == Contention::None;
-        let queue = may_poll.then(|| state.machine.home_queue().cloned());
-        self.unlock_and_send(state);
+        let queue = may_poll.then(|| state.proto.home_handle().cloned());
+        self.unlock_and_dispatch(state);
         if let Some(queue) = queue.flatten() {
             queue.as_arc_borrow().poll_if_dense();
         }
@@ -230,23 +249,25 @@ impl Channel {
 
     fn call_back_from_queue<'a>(
         self: ArcBorrow<'a, Self>,
-        state: Guard<'a>,
-        callbacks: Callbacks,
-    ) -> Option<Pending> {
+        state: ChannelGuard<'a>,
+        callbacks: ChannelCallbacks,
+    ) -> Option<PendingSchedule> {
         self.unlock(self.call_back(state, callbacks, false)?)
     }
 
     /// Gives a queue's poller what the channel has asked for. Softirqs are off.
-    pub(in crate::msg) fn attend(self: ArcBorrow<'_, Self>) -> Option<Pending> {
+    pub(in crate::msg) fn serve_from_poller(self: ArcBorrow<'_, Self>) -> Option<PendingSchedule> {
         let mut state = self.state.lock();
-        match state.machine.start_callbacks(true) {
+        match state.proto.start_callbacks(true) {
             Some(callbacks) => self.call_back_from_queue(state, callbacks),
             None => self.unlock(state),
         }
     }
 
     /// Delivers a message from its receive buffer. Softirqs are off.
-    pub(in crate::msg) fn deliver(direct: &mut Direct<'_, ChannelRef>) -> Verdict<()> {
+    pub(in crate::msg) fn deliver_direct(
+        direct: &mut DirectDelivery<'_, ChannelRef>,
+    ) -> Verdict<()> {
         let message = (&direct.message, direct_data(&direct.message, direct.record));
         direct
             .channel

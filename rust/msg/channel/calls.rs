@@ -2,14 +2,14 @@
 
 //! The calls that a channel's client makes.
 
-use super::{Channel, Op, Pending};
+use super::{Channel, Op, PendingSchedule};
 use crate::{
     os::serial::serial,
     os::{cpu, time::now_ms, trace_msg as trace, wait},
     proto::msg::{
-        channel::{Action, Urgency},
+        channel::{OpAction, Urgency},
         device::Access,
-        Error as Failure, NEVER,
+        Error as ProtoError, NEVER,
     },
     rdma::ClientMemory,
     stats,
@@ -35,23 +35,23 @@ impl Channel {
     }
 
     #[cold]
-    fn count_refusal(&self, why: Failure) {
+    fn count_refusal(&self, why: ProtoError) {
         self.account
-            .add(stats::SENDS_BLOCKED, (why == Failure::Again).into());
+            .add(stats::SENDS_BLOCKED, (why == ProtoError::Again).into());
     }
 
     /// The short way for a small message: if its queue is idle, the caller posts it.
     pub(crate) fn send(self: ArcBorrow<'_, Self>, data: &[u8]) -> Result {
         let mut state = self.state.lock();
-        if let Err(why) = state.machine.send(data) {
+        if let Err(why) = state.proto.send(data) {
             self.count_refusal(why);
-            self.unlock_and_send(state);
+            self.unlock_and_dispatch(state);
             return Err(why.into());
         }
         self.count_sent(data.len(), 0);
-        let wakes = state.machine.poll_wakes();
+        let wakes = state.proto.poll_wakes();
         self.wake(&mut state, wakes);
-        let Some(pending) = Pending::take(self, &mut state) else {
+        let Some(pending) = PendingSchedule::take(self, &mut state) else {
             return Ok(());
         };
         // Callbacks that have sent twice are likely to go on, and their messages are better packed.
@@ -59,8 +59,11 @@ impl Channel {
         let is_packed = replace(&mut state.has_sent, true) && may_wait && self.work.is_current();
         drop(state);
         match is_packed {
-            true => pending.queue.as_arc_borrow().request_later(pending.request),
-            false => pending.send(),
+            true => pending
+                .queue
+                .as_arc_borrow()
+                .schedule_later(pending.request),
+            false => pending.dispatch(),
         }
         Ok(())
     }
@@ -68,7 +71,7 @@ impl Channel {
     /// Starts an operation. A `timeout_ms` of 0 is never.
     pub(crate) fn submit(
         self: ArcBorrow<'_, Self>,
-        action: Action,
+        action: OpAction,
         mut op: Op,
         timeout_ms: u32,
     ) -> Result {
@@ -79,9 +82,9 @@ impl Channel {
         let (len, bulk_len) = (op.data.len(), op.bulk.len());
         op.started_ns = cpu::clock_ns();
         self.update(|state| {
-            let result = state.machine.submit(action, op, deadline);
+            let result = state.proto.submit(action, op, deadline);
             match action {
-                Action::Read { .. } | Action::Write { .. } => result.map_err(Error::from),
+                OpAction::Read { .. } | OpAction::Write { .. } => result.map_err(Error::from),
                 _ => result
                     .map(|()| self.count_sent(len, bulk_len))
                     .inspect_err(|&why| self.count_refusal(why))
@@ -91,21 +94,21 @@ impl Channel {
     }
 
     pub(crate) fn cancel(self: ArcBorrow<'_, Self>, token: usize) -> Result {
-        let found = self.update(|state| state.machine.cancel(|op| op.token == token));
+        let found = self.update(|state| state.proto.cancel(|op| op.token == token));
         found.then_some(()).ok_or(ENOENT)
     }
 
     pub(crate) fn resume(self: ArcBorrow<'_, Self>) {
-        self.update(|state| state.machine.resume());
+        self.update(|state| state.proto.resume());
     }
 
     /// Has the lane on which it sends replaced.
     pub(crate) fn reconnect(self: ArcBorrow<'_, Self>) {
-        self.update(|state| state.machine.reconnect());
+        self.update(|state| state.proto.reconnect());
     }
 
     pub(crate) fn signal(self: ArcBorrow<'_, Self>, bits: u64) -> Result {
-        Ok(self.update(|state| state.machine.signal(bits))?)
+        Ok(self.update(|state| state.proto.signal(bits))?)
     }
 
     /// Exports a region, and returns its key.
@@ -117,7 +120,7 @@ impl Channel {
         let key = serial();
         self.update(|state| match &state.session {
             Some(inbox) if !inbox.info.is_coherent.load(Relaxed) => Err(EOPNOTSUPP),
-            _ => Ok(state.machine.export(key, memory, access)?),
+            _ => Ok(state.proto.export(key, memory, access)?),
         })?;
         Ok(key)
     }
@@ -125,8 +128,8 @@ impl Channel {
     /// Ends a region, and waits until the peer cannot touch it.
     pub(crate) fn revoke(self: ArcBorrow<'_, Self>, key: u64) -> Result {
         let this = Arc::<Self>::from(self);
-        let result = self.update(|state| state.machine.revoke(key));
-        wait::until(&this.state, || !this.state.lock().machine.is_lent(key));
+        let result = self.update(|state| state.proto.revoke(key));
+        wait::until(&this.state, || !this.state.lock().proto.is_lent(key));
         Ok(result?)
     }
 
@@ -134,12 +137,12 @@ impl Channel {
     pub(crate) fn close(self: ArcBorrow<'_, Self>) {
         let this = Arc::<Self>::from(self);
         self.start_closing();
-        if !this.client.workers().callers().has_current() {
+        if !this.client.workqueues().work_items().contains_current() {
             wait::until(&this.closed, || this.closed.load(Acquire));
         }
     }
 
     pub(in crate::msg) fn start_closing(self: ArcBorrow<'_, Self>) {
-        self.update(|state| state.machine.close());
+        self.update(|state| state.proto.close());
     }
 }

@@ -4,9 +4,9 @@
 
 use super::{Buffer, Channel};
 use crate::{
-    msg::info::Peer,
+    msg::info::PeerInfo,
     proto::msg::{
-        channel::{Completion, Incoming},
+        channel::{IncomingMessage, OpResult},
         Outcome,
     },
 };
@@ -14,9 +14,9 @@ use kernel::{prelude::*, sync::ArcBorrow};
 
 /// The client's side of one channel. Its methods are called one at a time. They may sleep, but for
 /// those of an atomic channel's traffic.
-pub(crate) trait Handler: Send {
+pub(crate) trait ChannelHandler: Send {
     /// A peer wants the channel. After an error nothing else is called.
-    fn accept(&mut self, _channel: ArcBorrow<'_, Channel>, _peer: &Peer) -> Result {
+    fn accept(&mut self, _channel: ArcBorrow<'_, Channel>, _peer: &PeerInfo) -> Result {
         Ok(())
     }
 
@@ -26,19 +26,19 @@ pub(crate) trait Handler: Send {
     fn get_buffer(
         &mut self,
         _channel: ArcBorrow<'_, Channel>,
-        _message: &Incoming,
+        _message: &IncomingMessage,
         _data: &[u8],
     ) -> Option<Result<Buffer>> {
         None
     }
 
-    fn put_buffer(&mut self, _: ArcBorrow<'_, Channel>, _: &Incoming, _: &Buffer) {}
+    fn put_buffer(&mut self, _: ArcBorrow<'_, Channel>, _: &IncomingMessage, _: &Buffer) {}
 
     /// Takes a message. `EAGAIN` stalls the channel, and any other error ends it.
     fn receive(
         &mut self,
         channel: ArcBorrow<'_, Channel>,
-        message: &Incoming,
+        message: &IncomingMessage,
         data: &[u8],
         buffer: Option<&Buffer>,
     ) -> Result;
@@ -46,7 +46,7 @@ pub(crate) trait Handler: Send {
     fn sent(&mut self, _channel: ArcBorrow<'_, Channel>, _count: u32, _outcome: Outcome) {}
 
     /// The operation with this [`Op::token`](super::Op::token) is over.
-    fn done(&mut self, _channel: ArcBorrow<'_, Channel>, _token: usize, _result: &Completion) {}
+    fn done(&mut self, _channel: ArcBorrow<'_, Channel>, _token: usize, _result: &OpResult) {}
 
     fn writable(&mut self, _channel: ArcBorrow<'_, Channel>) {}
 
@@ -59,7 +59,7 @@ pub(crate) trait Handler: Send {
 }
 
 /// The client's side of a service.
-pub(crate) trait Acceptor: Send + Sync {
+pub(crate) trait HandlerFactory: Send + Sync {
     /// Makes the handler of a channel that a peer asks for.
-    fn handler(&self) -> Result<KBox<dyn Handler>>;
+    fn new_handler(&self) -> Result<KBox<dyn ChannelHandler>>;
 }

@@ -2,10 +2,10 @@
 
 //! The kernel's types for the protocol.
 
-use super::{Handler, Transmitter};
+use super::{ChannelHandler, Transmitter};
 use crate::{
     os::foreign::{Foreign, ForeignMut},
-    proto::msg::{self as proto, Error as Failure},
+    proto::msg::{self as proto, Error as ProtoError},
     rdma::ClientMemory,
 };
 use kernel::{
@@ -17,7 +17,7 @@ use kernel::{
     sync::Arc,
 };
 
-/// A client's operation. Its memory is Ferry's until [`Handler::done`].
+/// A client's operation. Its memory is Ferry's until [`ChannelHandler::done`].
 pub(crate) struct Op {
     /// Names it to its client.
     pub(crate) token: usize,
@@ -52,40 +52,40 @@ pub(crate) struct Buffer {
 }
 
 /// Whoever has it make an array first says who pays, by [`Account::pay`](crate::account::Account::pay).
-pub(crate) struct Kernel;
+pub(crate) struct KernelHost;
 
 fn filled<T, A: Allocator>(
     len: usize,
     mut fill: impl FnMut() -> T,
     flags: Flags,
-) -> Result<Vec<T, A>, Failure> {
-    let mut array = Vec::with_capacity(len, flags).map_err(|_| Failure::NoMemory)?;
+) -> Result<Vec<T, A>, ProtoError> {
+    let mut array = Vec::with_capacity(len, flags).map_err(|_| ProtoError::NoMemory)?;
     for _ in 0..len {
         let pushed = array.push_within_capacity(fill());
-        pushed.map_err(|_| Failure::NoMemory)?;
+        pushed.map_err(|_| ProtoError::NoMemory)?;
     }
     Ok(array)
 }
 
-impl proto::Host for Kernel {
+impl proto::Host for KernelHost {
     type Array<T> = KVVec<T>;
     type Block<T> = KVec<T>;
     type Memory = ClientMemory;
     type Op = Op;
     type Buffer = Buffer;
-    type Handler = KBox<dyn Handler>;
+    type Handler = KBox<dyn ChannelHandler>;
     type QueueRef = Arc<dyn Transmitter>;
 
-    fn block<T>(len: usize, fill: impl FnMut() -> T) -> Result<KVec<T>, Failure> {
+    fn alloc_block<T>(len: usize, fill: impl FnMut() -> T) -> Result<KVec<T>, ProtoError> {
         filled(len, fill, GFP_ATOMIC | __GFP_NOWARN)
     }
 
-    fn array<T>(len: usize, fill: impl FnMut() -> T) -> Result<KVVec<T>, Failure> {
+    fn alloc_array<T>(len: usize, fill: impl FnMut() -> T) -> Result<KVVec<T>, ProtoError> {
         filled(len, fill, GFP_KERNEL_ACCOUNT)
     }
 
-    fn bytes(len: usize) -> Result<KVVec<u8>, Failure> {
-        KVVec::zeroed(len, GFP_KERNEL_ACCOUNT).map_err(|_| Failure::NoMemory)
+    fn alloc_bytes(len: usize) -> Result<KVVec<u8>, ProtoError> {
+        KVVec::zeroed(len, GFP_KERNEL_ACCOUNT).map_err(|_| ProtoError::NoMemory)
     }
 }
 
@@ -100,9 +100,9 @@ impl proto::Buffer for Buffer {
 impl proto::Operation for Op {
     type Memory = ClientMemory;
     /// The token, and when it started.
-    type Receipt = (usize, u64);
+    type Cookie = (usize, u64);
 
-    fn into_receipt(self) -> Self::Receipt {
+    fn into_cookie(self) -> Self::Cookie {
         (self.token, self.started_ns)
     }
 

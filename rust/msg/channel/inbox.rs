@@ -4,7 +4,7 @@
 //!
 //! The channels that wait form a stack through their own state, so asking needs no memory.
 
-use super::{Channel, ChannelRef, State};
+use super::{Channel, ChannelRef, ChannelState};
 use crate::{msg::info::SessionInfo, rdma::Waker};
 use core::mem::take;
 use kernel::{
@@ -14,7 +14,7 @@ use kernel::{
 };
 
 #[derive(Default)]
-struct Stack {
+struct InboxStack {
     top: Option<ChannelRef>,
     /// Absent once the session has been removed.
     session: Option<Waker>,
@@ -22,23 +22,23 @@ struct Stack {
 
 /// One for each session. Once it is closed, it may be dropped in any context.
 #[pin_data]
-pub(in crate::msg) struct Inbox {
+pub(in crate::msg) struct SessionInbox {
     pub(in crate::msg) info: Arc<SessionInfo>,
     /// Taken under a channel's lock.
     #[pin]
-    stack: SpinLockIrq<Stack>,
+    stack: SpinLockIrq<InboxStack>,
 }
 
 /// A channel's part in an inbox.
 #[derive(Default)]
-pub(super) struct Listing {
+pub(super) struct InboxLink {
     is_listed: bool,
     below: Option<ChannelRef>,
 }
 
-impl Inbox {
+impl SessionInbox {
     pub(in crate::msg) fn new(info: Arc<SessionInfo>) -> Result<Arc<Self>> {
-        let init = pin_init!(Self { info, stack <- new_spinlock_irq!(Stack::default()) });
+        let init = pin_init!(Self { info, stack <- new_spinlock_irq!(InboxStack::default()) });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
@@ -53,13 +53,17 @@ impl Inbox {
     }
 
     /// Lists a channel in the inbox of its session.
-    pub(super) fn push(channel: ArcBorrow<'_, Channel>, state: &mut State) {
-        let Some(inbox) = state.session.as_ref().filter(|_| !state.listing.is_listed) else {
+    pub(super) fn push(channel: ArcBorrow<'_, Channel>, state: &mut ChannelState) {
+        let Some(inbox) = state
+            .session
+            .as_ref()
+            .filter(|_| !state.inbox_link.is_listed)
+        else {
             return;
         };
         let stack = &mut *inbox.stack.lock();
         if let Some(session) = &stack.session {
-            state.listing = Listing {
+            state.inbox_link = InboxLink {
                 is_listed: true,
                 below: stack.top.replace(channel.into()),
             };
@@ -72,13 +76,13 @@ impl Inbox {
         let mut next = self.stack.lock().top.take();
         while let Some(channel) = next {
             let mut state = channel.state.lock();
-            next = take(&mut state.listing).below;
+            next = take(&mut state.inbox_link).below;
             if state
                 .session
                 .as_ref()
                 .is_some_and(|it| core::ptr::eq(&**it, self))
             {
-                let id = state.machine.id();
+                let id = state.proto.local_id();
                 drop(state);
                 visit(id);
             } else {

@@ -28,9 +28,9 @@ pub(crate) struct ServiceStatus {
 }
 
 #[derive(Default)]
-pub(super) struct Services(KVec<ServiceStatus>);
+pub(super) struct ServiceTotals(KVec<ServiceStatus>);
 
-impl Services {
+impl ServiceTotals {
     fn entry(&mut self, name: Name) -> Result<&mut ServiceStatus> {
         if !self.0.iter().any(|it| it.name == name) {
             let status = ServiceStatus {
@@ -69,9 +69,9 @@ impl Services {
 impl Client {
     /// The services that it offers, or has had a channel for.
     pub(crate) fn services(&self) -> Result<KVec<ServiceStatus>> {
-        let (_no_io, mut all, mut serial) = (NoIo::enter(), Services::default(), 0);
+        let (_no_io, mut all, mut serial) = (NoIo::enter(), ServiceTotals::default(), 0);
         // The lock keeps a channel from counting both as open and as closed.
-        let closed = self.closed.lock();
+        let closed = self.closed_totals.lock();
         all.0.extend_from_slice(&closed.0, GFP_KERNEL)?;
         while let Some(channel) = self.channel_from(serial) {
             all.add(&channel, true);
@@ -79,7 +79,7 @@ impl Client {
             cond_resched();
         }
         drop(closed);
-        self.node.listeners.each_of(self, |name| {
+        self.node.listeners.for_each_of(self, |name| {
             all.entry(name).map(|it| it.is_listening = true)
         })?;
         Ok(all.0)

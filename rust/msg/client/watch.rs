@@ -5,9 +5,9 @@
 use super::Client;
 use crate::{
     msg::{
-        members::{Member, Progress},
-        transport::Target,
-        workers::Slot,
+        connection::PeerTarget,
+        members::{Member, WatchCursor},
+        workqueues::WorkqueueSlot,
     },
     os::serial::serial,
     os::{
@@ -22,45 +22,45 @@ use kernel::{
 };
 
 /// The client's side of a watch. It is called one at a time, and may sleep.
-pub(crate) trait Observer: Send + Sync {
-    fn tell(&self, member: &Member);
+pub(crate) trait WatchHandler: Send + Sync {
+    fn on_event(&self, member: &Member);
 }
 
 /// A watch. Its client keeps it alive until it is stopped.
 #[pin_data]
-pub(crate) struct Watch {
+pub(crate) struct PeerWatch {
     serial: u64,
     client: Arc<Client>,
-    observer: KBox<dyn Observer>,
+    handler: KBox<dyn WatchHandler>,
     #[pin]
-    progress: Mutex<Progress>,
+    cursor: Mutex<WatchCursor>,
     #[pin]
     work: Work<Self>,
-    _slot: Slot,
+    _slot: WorkqueueSlot,
 }
 
-impl Watch {
+impl PeerWatch {
     /// Watches whoever is at `target`, or with none every peer of the client's node.
     pub(crate) fn start(
         client: &Arc<Client>,
-        target: Option<Target>,
-        observer: KBox<dyn Observer>,
+        target: Option<PeerTarget>,
+        observer: KBox<dyn WatchHandler>,
     ) -> Result<Arc<Self>> {
         let (_no_io, node) = (NoIo::enter(), &client.node);
-        let worker = client.workers.slot()?;
-        let queue = worker.queue().clone();
+        let worker = client.workqueues.take_slot()?;
+        let queue = worker.workqueue().clone();
         let init = pin_init!(Self {
             serial: serial(),
             client: client.clone(),
-            observer,
-            progress <- new_mutex!(Progress::default()),
+            handler: observer,
+            cursor <- new_mutex!(WatchCursor::default()),
             work <- new_work!(&queue),
             _slot: worker,
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
-        client.workers.callers().add(this.work.id())?;
-        let target = target.map(Target::with_default_port);
-        let found = target.as_ref().and_then(|it| node.cached_whereabouts(it));
+        client.workqueues.work_items().add(this.work.id())?;
+        let target = target.map(PeerTarget::with_default_port);
+        let found = target.as_ref().and_then(|it| node.cached_location(it));
         // Under the lock, so that a client that stops meanwhile finds all of the watch or none.
         let mut peers = node.peers.lock();
         let added = client.add_watch(this.serial, &this).and_then(|()| {
@@ -83,13 +83,13 @@ impl Watch {
     /// Follows the last callback.
     fn finish(self: &Arc<Self>) {
         let node = &self.client.node;
-        self.client.workers.callers().remove(self.work.id());
+        self.client.workqueues.work_items().remove(self.work.id());
         node.peers.lock().remove_watch(self.serial);
         self.client.remove_watch(self.serial);
     }
 }
 
-impl Task for Watch {
+impl Task for PeerWatch {
     fn work(&self) -> &Work<Self> {
         &self.work
     }
@@ -98,11 +98,11 @@ impl Task for Watch {
         let peers = &this.client.node.peers;
         let Some(member) = peers
             .lock()
-            .news_for(this.serial, &mut this.progress.lock())
+            .next_event_for(this.serial, &mut this.cursor.lock())
         else {
             return;
         };
-        this.observer.tell(&member);
+        this.handler.on_event(&member);
         match this.work.is_stopped() {
             true => this.finish(),
             false => this.kick(),

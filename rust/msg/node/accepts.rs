@@ -3,19 +3,19 @@
 //! Requests for queues, from their arrival until the peer has proved who it is.
 
 use super::{
-    connector::{Connector, Prepared},
+    connector::{Connector, PreparedConnector},
     Node,
 };
 use crate::{
     msg::{
-        error::failure,
-        peers::Key,
-        transport::{Ends, Request},
+        connection::{ConnectionEnds, ConnectionRequest},
+        error::to_proto_error,
+        peers::SessionKey,
     },
     os::interface,
     proto::msg::{
         hello::{Terms, Versions, FITS_MTU},
-        Error as Failure,
+        Error as ProtoError,
     },
     rdma::{DeviceId, Transport, Waker},
     stats,
@@ -41,20 +41,20 @@ impl PendingAccepts {
         self.connectors.values().map(|(connector, _)| connector)
     }
 
-    fn add(&mut self, connector: &Waker, port: PortId) -> Result<(), Failure> {
+    fn add(&mut self, connector: &Waker, port: PortId) -> Result<(), ProtoError> {
         if self.counts.get(&port).is_none() {
             let added = self.counts.try_create_and_insert(port, 0, GFP_KERNEL);
-            added.map_err(failure)?;
+            added.map_err(to_proto_error)?;
         }
         let count = self.counts.get_mut(&port).filter(|it| **it < PENDING_MAX);
-        let count = count.ok_or(Failure::Reset)?;
+        let count = count.ok_or(ProtoError::Reset)?;
         self.connectors
             .try_create_and_insert(
                 Arc::as_ptr(connector).addr(),
                 (connector.clone(), port),
                 GFP_KERNEL,
             )
-            .map_err(failure)?;
+            .map_err(to_proto_error)?;
         *count += 1;
         Ok(())
     }
@@ -74,12 +74,12 @@ impl PendingAccepts {
 
 impl Node {
     /// Starts to answer a request for a queue, or refuses it.
-    pub(super) fn admit(self: &Arc<Self>, request: Request) {
+    pub(super) fn handle_connection_request(self: &Arc<Self>, request: ConnectionRequest) {
         match self.prepare_for(&request) {
             Ok((prepared, terms)) => prepared.accept(request, terms),
-            Err(Failure::Mtu) => {
+            Err(ProtoError::Mtu) => {
                 let mtu = request.ends().ok().and_then(|ends| self.smaller_mtu(&ends));
-                request.ask_for_mtu(mtu.unwrap_or(0));
+                request.reject_for_mtu(mtu.unwrap_or(0));
             }
             Err(why) => {
                 self.account.inc(stats::LANES_REFUSED);
@@ -89,36 +89,45 @@ impl Node {
     }
 
     /// The MTU of a RoCE connection is the dialler's choice, which may not fit this end's interface.
-    fn smaller_mtu(&self, ends: &Ends) -> Option<u8> {
+    fn smaller_mtu(&self, ends: &ConnectionEnds) -> Option<u8> {
         interface::roce_mtu(&self.net, ends.ifindex)
             .filter(|&own| ends.transport == Transport::Roce && own < ends.mtu)
     }
 
-    fn prepare_for(self: &Arc<Self>, request: &Request) -> Result<(Prepared, Terms), Failure> {
-        let ends = request.ends().map_err(|_| Failure::Reset)?;
-        self.shared.policy.lock().check_origin(&ends.origin)?;
+    fn prepare_for(
+        self: &Arc<Self>,
+        request: &ConnectionRequest,
+    ) -> Result<(PreparedConnector, Terms), ProtoError> {
+        let ends = request.ends().map_err(|_| ProtoError::Reset)?;
+        self.context
+            .policy
+            .lock()
+            .check_remote_end(&ends.remote_end)?;
         // The address has moved. The dialler tries again until its neighbour table knows where to.
         if request
             .ipoib_address()
             .is_some_and(|it| !self.has_address(it))
         {
-            return Err(Failure::Reset);
+            return Err(ProtoError::Reset);
         }
-        let terms = Terms::settle(Versions::default(), request.private_data())?;
-        if !self.may_use(&ends.local()).map_err(|_| Failure::Reset)? {
-            return Err(Failure::Excluded);
+        let terms = Terms::negotiate(Versions::default(), request.private_data())?;
+        if !self
+            .may_use_port(&ends.local())
+            .map_err(|_| ProtoError::Reset)?
+        {
+            return Err(ProtoError::Excluded);
         }
         if terms.peer.features & FITS_MTU != 0 && self.smaller_mtu(&ends).is_some() {
-            return Err(Failure::Mtu);
+            return Err(ProtoError::Mtu);
         }
         if !self
             .peers
             .lock()
-            .has_room_for(Key::new(self, &terms, false))
+            .has_room_for(SessionKey::new(self, &terms, false))
         {
-            return Err(Failure::TooManyPeers);
+            return Err(ProtoError::TooManyPeers);
         }
-        let prepared = Connector::prepare(self).map_err(failure)?;
+        let prepared = Connector::prepare(self).map_err(to_proto_error)?;
         let port = (ends.device, ends.port);
         self.accepts.lock().add(&prepared.waker(), port)?;
         Ok((prepared, terms))

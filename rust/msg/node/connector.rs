@@ -7,16 +7,16 @@
 //! cannot stop the queues that are to write that memory out.
 
 use super::{
-    setup::{Purpose, Setup},
+    setup::{DialRequest, QueueSetup},
     Node,
 };
 use crate::{
-    msg::transport::{Relay, Request},
+    msg::connection::{ConnectionRequest, ConnectionWaker},
     os::{
         task::NoIo,
         work::{new_work, Disposal, Kick, Task, Work},
     },
-    proto::msg::{hello::Terms, Error as Failure},
+    proto::msg::{hello::Terms, Error as ProtoError},
     rdma::Waker,
 };
 use kernel::{
@@ -30,20 +30,20 @@ use kernel::{
 pub(super) struct Connector {
     /// Only the work item takes this, once it has started.
     #[pin]
-    setup: Mutex<Option<KBox<Setup>>>,
-    teardown: Arc<Disposal<Failed>>,
+    setup: Mutex<Option<KBox<QueueSetup>>>,
+    teardown: Arc<Disposal<FailedSetup>>,
     #[pin]
     work: Work<Self>,
 }
 
 /// A connection that could not be made. Dropping it may wait for the CM.
-struct Failed {
-    setup: KBox<Setup>,
+struct FailedSetup {
+    setup: KBox<QueueSetup>,
     connector: Waker,
-    why: Failure,
+    why: ProtoError,
 }
 
-impl Drop for Failed {
+impl Drop for FailedSetup {
     fn drop(&mut self) {
         self.setup.free(&self.connector, self.why);
     }
@@ -51,42 +51,45 @@ impl Drop for Failed {
 
 /// Start it without the lock of the node's peers, which a connector takes under its own.
 #[must_use]
-pub(super) struct Prepared {
+pub(super) struct PreparedConnector {
     connector: Arc<Connector>,
-    setup: KBox<Setup>,
+    setup: KBox<QueueSetup>,
 }
 
 impl Connector {
-    pub(super) fn prepare(node: &Arc<Node>) -> Result<Prepared> {
-        let setup = KBox::new(Setup::new(node.clone(), Relay::new()?), GFP_KERNEL)?;
-        let teardown = Disposal::new(&node.shared.queues.teardown)?;
+    pub(super) fn prepare(node: &Arc<Node>) -> Result<PreparedConnector> {
+        let setup = KBox::new(
+            QueueSetup::new(node.clone(), ConnectionWaker::new()?),
+            GFP_KERNEL,
+        )?;
+        let teardown = Disposal::new(&node.context.queues.teardown)?;
         let init = pin_init!(Self {
             setup <- new_mutex!(None),
             teardown,
-            work <- new_work!(&node.shared.connecting),
+            work <- new_work!(&node.context.connecting),
         });
         let connector = Arc::pin_init(init, GFP_KERNEL)?;
-        Ok(Prepared { connector, setup })
+        Ok(PreparedConnector { connector, setup })
     }
 }
 
-impl Prepared {
+impl PreparedConnector {
     pub(super) fn waker(&self) -> Waker {
         self.connector.clone()
     }
 
-    pub(super) fn dial(mut self, purpose: Purpose) {
-        self.setup.dial(purpose);
+    pub(super) fn dial(mut self, dial_request: DialRequest) {
+        self.setup.dial(dial_request);
         self.start();
     }
 
-    pub(super) fn accept(mut self, request: Request, terms: Terms) {
+    pub(super) fn accept(mut self, request: ConnectionRequest, terms: Terms) {
         self.setup.accept(request, terms);
         self.start();
     }
 
     fn start(self) {
-        self.setup.relay.redirect(Some(self.waker()));
+        self.setup.waker.set_owner(Some(self.waker()));
         *self.connector.setup.lock() = Some(self.setup);
         self.connector.kick();
     }
@@ -113,7 +116,7 @@ impl Task for Connector {
             Ok(None) => {}
             Err(why) => {
                 let why = setup.fail(&connector, why);
-                this.teardown.take(Failed {
+                this.teardown.take(FailedSetup {
                     setup,
                     connector,
                     why,

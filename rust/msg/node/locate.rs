@@ -15,7 +15,8 @@
 use super::Node;
 use crate::{
     msg::{
-        channel::Channel, error::failure, peers::Whereabouts, session::Session, transport::Target,
+        channel::Channel, connection::PeerTarget, error::to_proto_error, peers::TargetLocation,
+        session::Session,
     },
     os::{
         route,
@@ -41,11 +42,11 @@ const CHECK_MS: u32 = 1000;
 struct Locator {
     node: Arc<Node>,
     channel: Arc<Channel>,
-    target: Target,
-    question: OwnedQuery,
+    target: PeerTarget,
+    owned_query: OwnedQuery,
     deadline: u64,
     #[pin]
-    asked: Mutex<Option<QueryHandle>>,
+    handle: Mutex<Option<QueryHandle>>,
     #[pin]
     work: Work<Self>,
 }
@@ -57,82 +58,82 @@ impl Task for Locator {
 
     fn run(this: &Arc<Self>) {
         let _no_io = NoIo::enter();
-        let answer = this.asked.lock().as_ref().and_then(QueryHandle::take_path);
+        let answer = this.handle.lock().as_ref().and_then(QueryHandle::take_path);
         let left = this.deadline.saturating_sub(now_ms());
         if answer.is_none() && left > 0 {
             return this.kick_in(left);
         }
         this.work.stop();
-        *this.asked.lock() = None;
+        *this.handle.lock() = None;
         let found =
             this.node
-                .whereabouts(&this.target, &this.question, answer.and_then(Result::ok));
+                .location_of(&this.target, &this.owned_query, answer.and_then(Result::ok));
         this.node.attach_at(&this.channel, &this.target, found);
     }
 }
 
 impl Node {
     /// Puts a channel that this end opens in a session, now or soon, or fails the channel.
-    pub(in crate::msg) fn attach(self: &Arc<Self>, channel: &Arc<Channel>, target: &Target) {
-        let Some(question) = self.question_about(target) else {
+    pub(in crate::msg) fn attach(self: &Arc<Self>, channel: &Arc<Channel>, target: &PeerTarget) {
+        let Some(owned_query) = self.confirming_query(target) else {
             return self.attach_at(channel, target, None);
         };
-        match self.shared.paths.lookup(&question.query) {
+        match self.context.paths.lookup(&owned_query.query) {
             Err(error) if error == EAGAIN => {
-                if let Err(error) = self.locate(channel, target, question) {
-                    channel.as_arc_borrow().fail(failure(error));
+                if let Err(error) = self.locate(channel, target, owned_query) {
+                    channel.as_arc_borrow().fail(to_proto_error(error));
                 }
             }
             path => self.attach_at(
                 channel,
                 target,
-                self.whereabouts(target, &question, path.ok()),
+                self.location_of(target, &owned_query, path.ok()),
             ),
         }
     }
 
     /// Where a destination is, as far as the cache of paths knows.
-    pub(in crate::msg) fn cached_whereabouts(&self, target: &Target) -> Option<Whereabouts> {
-        let question = self.question_about(target)?;
-        self.whereabouts(
+    pub(in crate::msg) fn cached_location(&self, target: &PeerTarget) -> Option<TargetLocation> {
+        let owned_query = self.confirming_query(target)?;
+        self.location_of(
             target,
-            &question,
-            self.shared.paths.lookup(&question.query).ok(),
+            &owned_query,
+            self.context.paths.lookup(&owned_query.query).ok(),
         )
     }
 
     /// The question whose answer can confirm a session for `target`, unless there is no candidate.
-    fn question_about(&self, target: &Target) -> Option<OwnedQuery> {
+    fn confirming_query(&self, target: &PeerTarget) -> Option<OwnedQuery> {
         let source = self.peers.lock().source_towards(target)?;
-        let mut question = target.question(&self.net);
+        let mut owned_query = target.path_query(&self.net);
         // A node with addresses of its own does not leave the source to the routing table.
         if !self.addrs.is_empty() && target.source.is_zero() {
-            question.query.sgid = source;
+            owned_query.query.sgid = source;
         }
-        Some(question)
+        Some(owned_query)
     }
 
     fn locate(
         self: &Arc<Self>,
         channel: &Arc<Channel>,
-        target: &Target,
-        question: OwnedQuery,
+        target: &PeerTarget,
+        owned_query: OwnedQuery,
     ) -> Result {
         let init = pin_init!(Locator {
             node: self.clone(),
             channel: channel.clone(),
             target: target.clone(),
-            question,
+            owned_query,
             deadline: now_ms() + u64::from(CHECK_MS),
-            asked <- new_mutex!(None),
-            work <- new_work!(&self.shared.control),
+            handle <- new_mutex!(None),
+            work <- new_work!(&self.context.control),
         });
         let locator = Arc::pin_init(init, GFP_KERNEL)?;
-        let mut asked = locator.asked.lock();
-        let query = AsyncQuery::Path(locator.question.clone());
+        let mut asked = locator.handle.lock();
+        let query = AsyncQuery::Path(locator.owned_query.clone());
         // If the path service is too busy to ask, the deadline passes as for a silent SA.
         *asked = self
-            .shared
+            .context
             .paths
             .submit(query, 0, Some(locator.clone()), GFP_KERNEL)
             .ok();
@@ -143,45 +144,47 @@ impl Node {
     }
 
     /// With no path, the port towards the destination may be down while other lanes work.
-    fn whereabouts(
+    fn location_of(
         &self,
-        target: &Target,
-        question: &OwnedQuery,
+        target: &PeerTarget,
+        owned_query: &OwnedQuery,
         path: Option<Path>,
-    ) -> Option<Whereabouts> {
-        let (paths, query) = (&self.shared.paths, &question.query);
+    ) -> Option<TargetLocation> {
+        let (paths, query) = (&self.context.paths, &owned_query.query);
         let of_name = || paths.ip_address_of_name(query);
         // A search may have passed over a name's first addresses, although they have paths.
         let count = paths.addresses_of_name(query).map_or(0, |(_, count)| count);
         let mut members =
             (0..count).filter_map(|position| paths.path_to_nth_address(query, position));
-        let is_sighted = |it: &Path| {
+        let is_known = |it: &Path| {
             self.peers
                 .lock()
-                .has_seen(target, &PeerLocation::of_path(it))
+                .has_location(target, &PeerLocation::of_path(it))
         };
-        match members.find(is_sighted).or(path) {
-            Some(path) => Some(Whereabouts::At(PeerLocation::of_path(&path))),
+        match members.find(is_known).or(path) {
+            Some(path) => Some(TargetLocation::PathEnd(PeerLocation::of_path(&path))),
             None => target
                 .dest
                 .address()
                 .or_else(of_name)
-                .map(Whereabouts::Named),
+                .map(TargetLocation::AddressOnly),
         }
     }
 
     fn attach_at(
         self: &Arc<Self>,
         channel: &Arc<Channel>,
-        target: &Target,
-        found: Option<Whereabouts>,
+        target: &PeerTarget,
+        found: Option<TargetLocation>,
     ) {
         let mut peers = self.peers.lock();
         // The client may have given up while the path was awaited, and its node may have stopped.
         if !channel.is_opening() {
             return;
         }
-        let attached = peers.for_target(self, target, found, true).map_err(failure);
+        let attached = peers
+            .session_for_target(self, target, found, true)
+            .map_err(to_proto_error);
         let attached = attached.and_then(|(session, address)| {
             channel.expect_address(address);
             session.attach(channel)
@@ -197,9 +200,11 @@ impl Node {
         session: &Arc<Session>,
         channel: &Arc<Channel>,
     ) {
-        if let Some((address, target)) = channel.misdirected().zip(channel.target.as_deref()) {
-            self.peers.lock().forget(session, target, &address);
-            self.shared
+        if let Some((address, target)) =
+            channel.misdirected_address().zip(channel.target.as_deref())
+        {
+            self.peers.lock().forget_address(session, target, &address);
+            self.context
                 .paths
                 .forget_ports(self.net.id(), &Dest::ip(address, target.dest.zone()));
             self.attach_at(channel, target, None);
@@ -212,6 +217,6 @@ impl Node {
             transport: TransportCode::INFINIBAND,
             address,
         };
-        route::is_local(&self.net, address) || self.port(&as_gid).is_some()
+        route::is_local(&self.net, address) || self.find_port(&as_gid).is_some()
     }
 }

@@ -4,9 +4,9 @@
 
 use crate::{
     msg::{
-        members::Reservation,
+        connection::{ConnectionEnds, PeerTarget},
+        members::MemberMemory,
         session::Session,
-        transport::{Ends, Target},
     },
     path::{Dest, PeerLocation},
     proto::msg::{
@@ -29,24 +29,24 @@ pub(super) fn class_key(class: Class) -> ClassKey {
 
 /// Tells a session from the others of its node, once its peer has said who it is.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::msg) struct Key {
+pub(in crate::msg) struct SessionKey {
     pub(in crate::msg) identity: Identity,
     pub(super) class: ClassKey,
     /// A node that talks to itself has a session at each end of the lane. This is the far one.
-    pub(super) mirror: bool,
+    pub(super) is_loopback_acceptor: bool,
 }
 
 /// A way to find a session without knowing its peer. The entry has the last word on a match.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Alias {
-    /// The class, address and port number of a [`Sighting`].
-    Sighting(ClassKey, Gid, u16),
-    /// The same of a [`Target`]. A name is folded into the size of an address.
+pub(super) enum LookupKey {
+    /// The class, address and port number of a [`KnownLocation`].
+    Location(ClassKey, Gid, u16),
+    /// The same of a [`PeerTarget`]. A name is folded into the size of an address.
     Target(ClassKey, Gid, u16),
 }
 
-impl Alias {
-    pub(super) fn of_target(target: &Target) -> Self {
+impl LookupKey {
+    pub(super) fn of_target(target: &PeerTarget) -> Self {
         let mut address = target.dest.address().unwrap_or_default();
         if let Dest::Name(name) = &target.dest {
             let mix = |hash: u128, &byte: &u8| hash.wrapping_mul(257).wrapping_add(byte.into());
@@ -58,26 +58,26 @@ impl Alias {
 
 /// What is known of where a destination is now.
 #[derive(Clone, Copy)]
-pub(in crate::msg) enum Whereabouts {
+pub(in crate::msg) enum TargetLocation {
     /// The end of its path.
-    At(PeerLocation),
+    PathEnd(PeerLocation),
     /// Only its address, since there is no path.
-    Named(Gid),
+    AddressOnly(Gid),
 }
 
-impl Whereabouts {
+impl TargetLocation {
     pub(super) fn address(self) -> Gid {
         match self {
-            Self::At(place) => place.address,
-            Self::Named(address) => address,
+            Self::PathEnd(location) => location.address,
+            Self::AddressOnly(address) => address,
         }
     }
 }
 
 /// The far end of a lane that a session has had.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Sighting {
-    pub(super) place: PeerLocation,
+pub(super) struct KnownLocation {
+    pub(super) location: PeerLocation,
     /// The port number on which the peer listened, or 0.
     pub(super) port: u16,
     /// The lane's own address.
@@ -86,10 +86,10 @@ pub(super) struct Sighting {
     ip_source: Gid,
 }
 
-impl Sighting {
-    pub(super) fn new(place: PeerLocation, port: u16, ends: &Ends) -> Self {
+impl KnownLocation {
+    pub(super) fn new(location: PeerLocation, port: u16, ends: &ConnectionEnds) -> Self {
         Self {
-            place,
+            location,
             port,
             source: ends.pair.own.address,
             ip_source: ends.source,
@@ -108,7 +108,7 @@ impl Sighting {
 /// How far a session that is alive has got towards making its peer a member.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum JoinState {
-    Out,
+    NotJoined,
     /// Other incarnations are being asked whether they are still there.
     Pending,
     Joined,
@@ -123,40 +123,40 @@ pub(super) enum ClashCheck {
     Done,
 }
 
-pub(super) struct Entry {
+pub(super) struct SessionEntry {
     pub(super) session: Arc<Session>,
-    pub(super) key: Option<Key>,
+    pub(super) key: Option<SessionKey>,
     /// Where to dial the peer, latest last. What it only announces is never among them.
-    pub(super) targets: KVec<Target>,
+    pub(super) targets: KVec<PeerTarget>,
     /// That of the one which a client last gave.
-    pub(super) dialled: Option<Alias>,
+    pub(super) last_target: Option<LookupKey>,
     /// Counts the dials to them.
-    pub(super) turn: usize,
+    pub(super) dial_count: usize,
     /// Where the peer has been found, until it turns out to be there no more.
-    pub(super) sightings: KVec<Sighting>,
+    pub(super) locations: KVec<KnownLocation>,
     /// The far ends of its lanes.
     pub(super) addresses: KVec<Gid>,
     /// The aliases under which the table has filed the session.
-    pub(super) filed_under: KVec<Alias>,
+    pub(super) indexed_keys: KVec<LookupKey>,
     pub(super) watches: u32,
     pub(super) join_state: JoinState,
     pub(super) clash_check: ClashCheck,
-    pub(super) member_memory: Option<Reservation>,
+    pub(super) member_memory: Option<MemberMemory>,
 }
 
-impl Entry {
+impl SessionEntry {
     pub(super) fn new(session: Arc<Session>) -> Self {
         Self {
             session,
             key: None,
             targets: KVec::new(),
-            turn: 0,
-            dialled: None,
-            sightings: KVec::new(),
+            dial_count: 0,
+            last_target: None,
+            locations: KVec::new(),
             addresses: KVec::new(),
-            filed_under: KVec::new(),
+            indexed_keys: KVec::new(),
             watches: 0,
-            join_state: JoinState::Out,
+            join_state: JoinState::NotJoined,
             clash_check: ClashCheck::Due,
             member_memory: None,
         }
@@ -172,80 +172,85 @@ impl Entry {
 
     pub(super) fn set_watches(&mut self, count: u32) {
         self.watches = count;
-        self.session.with(|machine| machine.set_watches(count));
+        self.session.with(|proto| proto.set_watches(count));
     }
 
     /// The aliases that lead to the session now. Some may be equal.
-    pub(super) fn aliases(&self) -> impl Iterator<Item = Alias> + Clone + '_ {
+    pub(super) fn lookup_keys(&self) -> impl Iterator<Item = LookupKey> + Clone + '_ {
         let class = class_key(self.session.class);
         let announced = self.session.status().peer_port;
-        let of_sighting =
-            move |it: &Sighting| Alias::Sighting(class, it.place.address, it.port_now(announced));
-        let targets = self.targets.iter().map(Alias::of_target);
-        Iterator::chain(self.sightings.iter().map(of_sighting), targets)
+        let of_location = move |it: &KnownLocation| {
+            LookupKey::Location(class, it.location.address, it.port_now(announced))
+        };
+        let targets = self.targets.iter().map(LookupKey::of_target);
+        Iterator::chain(self.locations.iter().map(of_location), targets)
     }
 
     /// Where the peer has been found at the port number and in the class of `target`, latest first.
-    pub(super) fn places_for(&self, target: &Target) -> impl Iterator<Item = PeerLocation> + '_ {
-        let is_in_class = |key: Key| key.class == class_key(target.class()) && !key.mirror;
+    pub(super) fn locations_for(
+        &self,
+        target: &PeerTarget,
+    ) -> impl Iterator<Item = PeerLocation> + '_ {
+        let is_in_class =
+            |key: SessionKey| key.class == class_key(target.class()) && !key.is_loopback_acceptor;
         let (suits, port) = (self.key.is_some_and(is_in_class), target.port);
         let announced = self.session.status().peer_port;
-        let (sightings, source, zone) = (
-            self.sightings.iter().rev(),
+        let (locations, source, zone) = (
+            self.locations.iter().rev(),
             target.source,
             target.dest.zone(),
         );
-        sightings
+        locations
             .filter(move |it| suits && it.port_now(announced) == port)
             .filter(move |it| {
                 [Gid::ZERO, it.source, it.ip_source].contains(&source)
-                    && [0, it.place.zone].contains(&zone)
+                    && [0, it.location.zone].contains(&zone)
             })
-            .map(|it| it.place)
+            .map(|it| it.location)
     }
 
     /// Each address at which the peer has been found, latest first.
-    pub(super) fn places(&self) -> Result<KVec<PeerLocation>> {
-        let mut places = KVec::<PeerLocation>::new();
-        for Sighting { place, .. } in self.sightings.iter().rev() {
-            if !places
+    pub(super) fn distinct_locations(&self) -> Result<KVec<PeerLocation>> {
+        let mut locations = KVec::<PeerLocation>::new();
+        for KnownLocation { location, .. } in self.locations.iter().rev() {
+            if !locations
                 .iter()
-                .any(|it| (it.address, it.zone) == (place.address, place.zone))
+                .any(|it| (it.address, it.zone) == (location.address, location.zone))
             {
-                places.push(*place, GFP_KERNEL)?;
+                locations.push(*location, GFP_KERNEL)?;
             }
         }
-        Ok(places)
+        Ok(locations)
     }
 
     /// The place by which the peer may be taken for whoever is at `target`.
-    pub(super) fn place_for(
+    pub(super) fn matching_location(
         &self,
-        target: &Target,
-        found: Whereabouts,
+        target: &PeerTarget,
+        found: TargetLocation,
         can_ask: bool,
     ) -> Option<PeerLocation> {
-        let place = self.places_for(target).find(|place| match found {
-            Whereabouts::At(now) => *place == now,
-            Whereabouts::Named(address) => place.address == address,
+        let location = self.locations_for(target).find(|location| match found {
+            TargetLocation::PathEnd(now) => *location == now,
+            TargetLocation::AddressOnly(address) => location.address == address,
         })?;
         let is_vouched_for = || {
-            self.session.with(|machine| {
-                (can_ask && machine.peer_checks_address()) || machine.peer_announces(&place.address)
+            self.session.with(|proto| {
+                (can_ask && proto.peer_checks_address()) || proto.peer_announces(&location.address)
             })
         };
-        (!place.is_ip || is_vouched_for()).then_some(place)
+        (!location.is_ip || is_vouched_for()).then_some(location)
     }
 
-    pub(super) fn forget(&mut self, target: &Target, address: &Gid) {
+    pub(super) fn forget_address(&mut self, target: &PeerTarget, address: &Gid) {
         self.targets
             .retain(|it| it != target && it.dest.address() != Some(*address));
-        self.sightings.retain(|it| it.place.address != *address);
+        self.locations.retain(|it| it.location.address != *address);
     }
 }
 
 /// Adds an item as the latest, in place of its equal or of the oldest.
-pub(super) fn remember<T: PartialEq>(list: &mut KVec<T>, item: T) -> Result {
+pub(super) fn push_recent<T: PartialEq>(list: &mut KVec<T>, item: T) -> Result {
     list.retain(|known| *known != item);
     if list.len() == TARGETS_MAX {
         list.remove(0)?;

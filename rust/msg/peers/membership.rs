@@ -6,14 +6,14 @@
 //! of the old one's addresses, and the old one does not answer when it is asked.
 
 use super::{
-    entry::{ClashCheck, Entry, JoinState},
-    Owner, Peers, Whereabouts,
+    entry::{ClashCheck, JoinState, SessionEntry},
+    Peers, PeersOwner, TargetLocation,
 };
 use crate::{
     msg::{
-        members::{Arrival, Member, Progress},
+        connection::PeerTarget,
+        members::{LivePeer, Member, WatchCursor},
         session::Session,
-        transport::Target,
     },
     os::log::warn_limited,
     proto::msg::{hello::Identity, session::Presence},
@@ -22,7 +22,7 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-impl Entry {
+impl SessionEntry {
     /// Whether this peer may be a later incarnation of the peer of `other`, which has its node ID.
     fn may_succeed(&self, other: &Self) -> bool {
         self.identity() != other.identity()
@@ -33,15 +33,23 @@ impl Entry {
 
 impl Peers {
     /// Follows news of a session's peer.
-    pub(in crate::msg) fn review(&mut self, node: &impl Owner, session: &Arc<Session>) {
-        if let Some(identity) = self.table.get(session.serial).and_then(Entry::identity) {
-            self.review_node_id(node, identity.node);
+    pub(in crate::msg) fn on_presence_changed(
+        &mut self,
+        node: &impl PeersOwner,
+        session: &Arc<Session>,
+    ) {
+        if let Some(identity) = self
+            .table
+            .get(session.serial)
+            .and_then(SessionEntry::identity)
+        {
+            self.update_members(node, identity.node);
         }
         self.watches.wake(Some(session.serial));
     }
 
     /// Brings the members that have one node ID into line with their sessions.
-    pub(super) fn review_node_id(&mut self, node: &impl Owner, id: u64) {
+    pub(super) fn update_members(&mut self, node: &impl PeersOwner, id: u64) {
         let before = self.members.serial();
         let weight = |presence: &Presence| match presence {
             Presence::Unknown => 0,
@@ -51,9 +59,10 @@ impl Peers {
         };
         let presence = |identity| {
             let sessions = self.table.with_identity(identity);
-            sessions.map(Entry::presence).max_by_key(weight)
+            sessions.map(SessionEntry::presence).max_by_key(weight)
         };
-        self.members.review(id, presence, |it| node.report(it));
+        self.members
+            .update_departed(id, presence, |it| node.publish_event(it));
         let mut serial = 0;
         while let Some(next) = self.table.next_with_node_id(id, serial) {
             serial = next;
@@ -69,11 +78,11 @@ impl Peers {
     }
 
     /// Makes the peer of a session a member, once it is alive and has no predecessor in doubt.
-    fn join(&mut self, node: &impl Owner, id: u64, serial: u64) -> Option<()> {
+    fn join(&mut self, node: &impl PeersOwner, id: u64, serial: u64) -> Option<()> {
         let entry = self.table.get_mut(serial)?;
         let (before, session) = (entry.join_state, entry.session.clone());
         if entry.presence() != Presence::Alive {
-            entry.join_state = JoinState::Out;
+            entry.join_state = JoinState::NotJoined;
             return None;
         }
         // The session may have heard its peer again since the member was taken for dead.
@@ -90,7 +99,9 @@ impl Peers {
             }
             let old = old.session.clone();
             match old.status().presence {
-                Presence::Alive if old.with(|it| it.doubt(before == JoinState::Out)) => {
+                Presence::Alive
+                    if old.with(|it| it.check_alive_urgently(before == JoinState::NotJoined)) =>
+                {
                     state = JoinState::Pending;
                 }
                 Presence::Alive => {}
@@ -98,27 +109,32 @@ impl Peers {
                     if old.class == session.class {
                         self.hand_over(&old, &session);
                     }
-                    old.end();
+                    old.terminate();
                 }
             }
         }
         let entry = self.table.get_mut(serial)?;
         entry.join_state = state;
         let peer = session.peer().filter(|_| state == JoinState::Joined)?;
-        let arrival = Arrival {
+        let arrival = LivePeer {
             identity: entry.identity()?,
             has_key: peer.has_key,
             addr: &peer.addr,
             addresses: &entry.addresses,
         };
-        node.report(&self.members.arrive(&arrival, &mut entry.member_memory)?);
+        node.publish_event(
+            &self
+                .members
+                .on_peer_alive(&arrival, &mut entry.member_memory)?,
+        );
         Some(())
     }
 
     /// Equal IDs confuse no session, but a ULP that goes by them would take two nodes for one.
-    fn check_clash(&mut self, node: &impl Owner, serial: u64) -> Option<()> {
-        let is_due =
-            |it: &&Entry| it.clash_check != ClashCheck::Done && it.join_state == JoinState::Joined;
+    fn check_clash(&mut self, node: &impl PeersOwner, serial: u64) -> Option<()> {
+        let is_due = |it: &&SessionEntry| {
+            it.clash_check != ClashCheck::Done && it.join_state == JoinState::Joined
+        };
         let entry = self.table.get(serial).filter(is_due)?;
         let peer = entry.session.peer()?;
         let clashes = |it: Identity| it.node == peer.identity.node && it != peer.identity;
@@ -128,7 +144,7 @@ impl Peers {
                 && it.presence() == Presence::Alive
         });
         let is_first_look = entry.clash_check == ClashCheck::Due;
-        let is_asking = older.is_some_and(|it| it.session.with(|it| it.query(is_first_look)));
+        let is_asking = older.is_some_and(|it| it.session.with(|it| it.check_alive(is_first_look)));
         if !is_asking && (older.is_some() || clashes(node.identity())) {
             node.account().inc(stats::NODE_ID_CLASHES);
             warn_limited!(
@@ -160,13 +176,13 @@ impl Peers {
     /// Starts the watch with a serial number, on whoever is at `target` or on every peer.
     pub(in crate::msg) fn add_watch(
         &mut self,
-        node: &impl Owner,
+        node: &impl PeersOwner,
         watch: u64,
         waker: Waker,
-        target: Option<&Target>,
-        found: Option<Whereabouts>,
+        target: Option<&PeerTarget>,
+        found: Option<TargetLocation>,
     ) -> Result {
-        let session = target.map(|target| self.for_target(node, target, found, false));
+        let session = target.map(|target| self.session_for_target(node, target, found, false));
         let session = session.transpose()?.map(|(session, _)| session.serial);
         self.watches.add(watch, session, waker)?;
         if let Some(session) = session {
@@ -182,14 +198,18 @@ impl Peers {
     }
 
     /// The next thing that a watch has to report.
-    pub(in crate::msg) fn news_for(&self, watch: u64, progress: &mut Progress) -> Option<Member> {
+    pub(in crate::msg) fn next_event_for(
+        &self,
+        watch: u64,
+        progress: &mut WatchCursor,
+    ) -> Option<Member> {
         let Some(session) = self.watches.subject_of(watch)? else {
             return progress.next_of_all(&self.members);
         };
         let entry = self.table.get(session)?;
         match entry.identity().and_then(|it| self.members.find(it)) {
             Some(member) => progress.next_of(member),
-            None if entry.presence() == Presence::Dead => progress.never_answered(),
+            None if entry.presence() == Presence::Dead => progress.next_of_unreached(),
             None => None,
         }
     }

@@ -12,17 +12,17 @@ use kernel::{
 };
 
 /// The serial number of a session, or none for every peer.
-pub(super) type Subject = Option<u64>;
+pub(super) type WatchSubject = Option<u64>;
 
 /// The watches of one node, by their serial numbers. Each is in both collections.
 #[derive(Default)]
 pub(super) struct Watches {
-    all: RBTree<u64, (Subject, Waker)>,
-    by_subject: Index<Subject>,
+    all: RBTree<u64, (WatchSubject, Waker)>,
+    by_subject: Index<WatchSubject>,
 }
 
 impl Watches {
-    pub(super) fn add(&mut self, watch: u64, subject: Subject, waker: Waker) -> Result {
+    pub(super) fn add(&mut self, watch: u64, subject: WatchSubject, waker: Waker) -> Result {
         let slot = Slot::new(GFP_KERNEL)?;
         self.all
             .insert(RBTreeNode::new(watch, (subject, waker), GFP_KERNEL)?);
@@ -30,17 +30,17 @@ impl Watches {
         Ok(())
     }
 
-    pub(super) fn remove(&mut self, watch: u64) -> Option<Subject> {
+    pub(super) fn remove(&mut self, watch: u64) -> Option<WatchSubject> {
         let (subject, _waker) = self.all.remove(&watch)?;
         self.by_subject.remove(subject, watch);
         Some(subject)
     }
 
-    pub(super) fn subject_of(&self, watch: u64) -> Option<Subject> {
+    pub(super) fn subject_of(&self, watch: u64) -> Option<WatchSubject> {
         self.all.get(&watch).map(|it| it.0)
     }
 
-    pub(super) fn wake(&self, subject: Subject) {
+    pub(super) fn wake(&self, subject: WatchSubject) {
         let watches = self.by_subject.serials(subject);
         for (_, waker) in watches.filter_map(|watch| self.all.get(&watch)) {
             waker.as_arc_borrow().wake();

@@ -2,33 +2,33 @@
 
 //! Taking a queue's completions, with softirqs off.
 
-use super::{polling::Pacing, Ending, Queue, Sending};
+use super::{polling::PollState, EndReason, Queue, SendState};
 use crate::{
     account::Account,
     msg::{
         channel::{Channel, ChannelRef},
+        connection::Connection,
         poll_policy::PollMode,
-        transport::Connection,
     },
     os::{cpu, trace_msg as trace, work::Kick},
     proto::msg::{
-        device::Done,
-        queue::{Cursor, Step},
+        device::WorkResult,
+        queue::{FrameCursor, ReceiveAction},
     },
     rdma::{
-        qp::{Completion, Finished, ReceiveHalf, Receiver, RequestId},
-        Poll, Polled, Turn,
+        qp::{QpCompletion, QpReceiver, ReceiveHalf, SendCompletion, WrId},
+        CqPoller, SoftirqDone, SoftirqRun,
     },
     stats,
 };
 use kernel::sync::atomic::Relaxed;
 use kernel::sync::{lock::spinlock::SpinLockIrqGuard, ArcBorrow};
 
-type Guard<'a> = SpinLockIrqGuard<'a, Sending>;
+type SendGuard<'a> = SpinLockIrqGuard<'a, SendState>;
 
 /// Who takes the completions.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Context {
+pub(super) enum PollContext {
     Softirq,
     /// The work item, until it finds none.
     Thread,
@@ -36,32 +36,32 @@ pub(super) enum Context {
     Polling,
 }
 
-pub(super) struct Receiving {
+pub(super) struct ReceiveState {
     /// Absent before the start and after the end, and while the session reads a frame.
     pub(super) half: Option<ReceiveHalf>,
     /// How far the frame in hand has been handled.
-    pub(super) cursor: Cursor,
-    pub(super) context: Context,
+    pub(super) cursor: FrameCursor,
+    pub(super) context: PollContext,
     /// What a softirq has found, for the work item.
-    pub(super) ending: Option<Ending>,
-    pub(super) pacing: Pacing,
+    pub(super) end_reason: Option<EndReason>,
+    pub(super) poll_state: PollState,
 }
 
-impl Receiving {
+impl ReceiveState {
     pub(super) fn new(connection: &Connection) -> Self {
         Self {
             half: None,
-            cursor: Cursor::default(),
-            context: Context::Thread,
-            ending: None,
-            pacing: Pacing::new(connection.qp.numa_node(), connection.vector),
+            cursor: FrameCursor::default(),
+            context: PollContext::Thread,
+            end_reason: None,
+            poll_state: PollState::new(connection.qp.numa_node(), connection.vector),
         }
     }
 }
 
 /// What one batch of completions has come to.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Batch {
+pub(super) enum BatchResult {
     Empty,
     /// The device had no more.
     Last,
@@ -71,19 +71,21 @@ pub(super) enum Batch {
     Paused,
 }
 
-impl Sending {
-    fn complete(&mut self, id: RequestId, account: &Account) {
+impl SendState {
+    fn handle_completion(&mut self, id: WrId, account: &Account) {
         let Some(sender) = self.half.as_deref_mut() else {
             return;
         };
-        match sender.complete(id) {
-            Finished::Nothing => self.machine.device_freed(),
-            Finished::Frame(receipt) => self.machine.sent(receipt, &sender.bulk),
-            Finished::Bulk(token, done) => {
-                if let Done::Moved(len) = done {
+        match sender.handle_completion(id) {
+            SendCompletion::Nothing => self.proto.on_device_room(),
+            SendCompletion::Frame(receipt) => {
+                self.proto.handle_send_completion(receipt, &sender.bulk)
+            }
+            SendCompletion::Bulk(token, done) => {
+                if let WorkResult::Transferred(len) = done {
                     account.add(stats::BULK_BYTES, len.into());
                 }
-                self.machine.completed(token, done, &mut sender.bulk);
+                self.proto.handle_completion(token, done, &mut sender.bulk);
             }
         }
     }
@@ -91,41 +93,41 @@ impl Sending {
 
 impl Queue {
     /// Drops the lock for a channel's callbacks, and takes it again with what those have sent.
-    fn attend<'a>(&'a self, sending: Guard<'a>, channel: &ChannelRef) -> Guard<'a> {
+    fn serve_channel<'a>(&'a self, sending: SendGuard<'a>, channel: &ChannelRef) -> SendGuard<'a> {
         drop(sending);
-        let pending = channel.as_arc_borrow().attend();
-        let request = pending.and_then(|pending| pending.send_unless_for(self));
+        let pending = channel.as_arc_borrow().serve_from_poller();
+        let request = pending.and_then(|pending| pending.dispatch_unless_for(self));
         let mut sending = self.sending.lock();
         if let Some(request) = request {
-            sending.machine.request(request);
+            sending.proto.handle_schedule_request(request);
         }
         sending
     }
 
     /// Handles a frame from `cursor` on. Returns whether that is done, or else needs the session.
-    fn receive<'a>(
+    fn handle_frame<'a>(
         &'a self,
-        mut sending: Guard<'a>,
+        mut sending: SendGuard<'a>,
         (frame, invalidated): (&[u8], Option<u32>),
-        cursor: &mut Cursor,
-    ) -> Result<(Guard<'a>, bool), Ending> {
+        cursor: &mut FrameCursor,
+    ) -> Result<(SendGuard<'a>, bool), EndReason> {
         while !cursor.is_at_end() {
-            let Sending { machine, half, .. } = &mut *sending;
+            let SendState { proto, half, .. } = &mut *sending;
             let Some(sender) = half.as_deref_mut() else {
                 break;
             };
             sender.bulk.invalidated = invalidated;
-            let step = machine.receive(frame, cursor, &mut sender.bulk);
+            let step = proto.handle_frame(frame, cursor, &mut sender.bulk);
             sender.bulk.invalidated = None;
-            match step.map_err(Ending::Violation)? {
-                Step::Done => break,
-                Step::Session => return Ok((sending, false)),
-                Step::Deliver(mut direct) => {
+            match step.map_err(EndReason::Violation)? {
+                ReceiveAction::Done => break,
+                ReceiveAction::CallSession => return Ok((sending, false)),
+                ReceiveAction::Deliver(mut direct) => {
                     drop(sending);
-                    let verdict = Channel::deliver(&mut direct);
+                    let verdict = Channel::deliver_direct(&mut direct);
                     sending = self.sending.lock();
-                    if let Some(channel) = sending.machine.delivered(direct, verdict) {
-                        sending = self.attend(sending, &channel);
+                    if let Some(channel) = sending.proto.answer_direct(direct, verdict) {
+                        sending = self.serve_channel(sending, &channel);
                     }
                 }
             }
@@ -137,71 +139,73 @@ impl Queue {
     ///
     /// If the queue `is_called`, it does the last two even with no completion. After an error it
     /// sends nothing more.
-    pub(super) fn take_batch(
+    pub(super) fn process_batch(
         self: ArcBorrow<'_, Self>,
-        receiver: &mut Receiver,
-        cursor: &mut Cursor,
+        receiver: &mut QpReceiver,
+        cursor: &mut FrameCursor,
         is_called: bool,
-    ) -> Result<Batch, Ending> {
-        if !receiver.fetch() && !is_called {
-            return Ok(Batch::Empty);
+    ) -> Result<BatchResult, EndReason> {
+        if !receiver.poll_batch() && !is_called {
+            return Ok(BatchResult::Empty);
         }
-        let (mut sending, mut batch, mut reposted) = (self.sending.lock(), Batch::Empty, 0u16);
-        sending.machine.start_polling();
-        while let Some(completion) = receiver.next().map_err(Ending::Fault)? {
-            batch = Batch::Full;
+        let (mut sending, mut batch, mut reposted) =
+            (self.sending.lock(), BatchResult::Empty, 0u16);
+        sending.proto.start_polling();
+        while let Some(completion) = receiver.next_completion().map_err(EndReason::QpError)? {
+            batch = BatchResult::Full;
             match completion {
-                Completion::Sent(id) => sending.complete(id, &self.account),
-                Completion::Frame { invalidated } => {
+                QpCompletion::Sent(id) => sending.handle_completion(id, &self.account),
+                QpCompletion::Frame { invalidated } => {
                     let frame = receiver.frame();
                     let is_done;
-                    (sending, is_done) = self.receive(sending, (frame, invalidated), cursor)?;
+                    (sending, is_done) =
+                        self.handle_frame(sending, (frame, invalidated), cursor)?;
                     if !is_done {
-                        batch = Batch::Paused;
+                        batch = BatchResult::Paused;
                         break;
                     }
                     trace::frame(self.session.serial, false, frame.len());
                     self.account.inc(stats::FRAMES_RECEIVED);
                     receiver.repost()?;
-                    (*cursor, reposted) = (Cursor::default(), reposted.wrapping_add(1));
+                    (*cursor, reposted) = (FrameCursor::default(), reposted.wrapping_add(1));
                 }
             }
         }
-        if batch == Batch::Full && receiver.seems_drained() {
-            batch = Batch::Last;
+        if batch == BatchResult::Full && receiver.seems_drained() {
+            batch = BatchResult::Last;
         }
-        while let Some(channel) = sending.machine.next_attention() {
-            sending = self.attend(sending, &channel);
+        while let Some(channel) = sending.proto.next_needing_host() {
+            sending = self.serve_channel(sending, &channel);
         }
-        sending.machine.end_polling(reposted);
+        sending.proto.end_polling(reposted);
         // Chunks may have given the device work, even if they have given the queue none.
-        if !sending.machine.is_idle() || sending.half.as_ref().is_some_and(|it| it.has_work()) {
+        if !sending.proto.is_idle() || sending.half.as_ref().is_some_and(|it| it.has_work()) {
             self.transmit(&mut sending);
         }
         Ok(batch)
     }
 }
 
-impl Poll for Queue {
-    fn poll(self: ArcBorrow<'_, Self>, turn: Turn<'_>) -> Polled {
+impl CqPoller for Queue {
+    fn poll(self: ArcBorrow<'_, Self>, turn: SoftirqRun<'_>) -> SoftirqDone {
         let receiving = &mut *self.receiving.lock();
-        let is_ours = receiving.context == Context::Softirq;
+        let is_ours = receiving.context == PollContext::Softirq;
         let Some(receiver) = receiving.half.as_deref_mut().filter(|_| is_ours) else {
-            return turn.end(|| false);
+            return turn.complete(|| false);
         };
-        receiving.pacing.interrupted();
-        receiving.context = match self.take_batch(receiver, &mut receiving.cursor, false) {
-            Ok(Batch::Full) => return turn.again(),
-            Ok(Batch::Paused) => Context::Thread,
-            Ok(_) if self.session.poll_mode() == PollMode::Busy => Context::Polling,
-            Ok(_) => return turn.end(|| receiver.arm()),
-            Err(ending) => {
-                receiving.ending = Some(ending);
-                Context::Thread
+        receiving.poll_state.on_interrupt();
+        receiving.context = match self.process_batch(receiver, &mut receiving.cursor, false) {
+            Ok(BatchResult::Full) => return turn.reschedule(),
+            Ok(BatchResult::Paused) => PollContext::Thread,
+            Ok(_) if self.session.poll_mode() == PollMode::Busy => PollContext::Polling,
+            Ok(_) => return turn.complete(|| receiver.arm()),
+            Err(end_reason) => {
+                receiving.end_reason = Some(end_reason);
+                PollContext::Thread
             }
         };
         self.kick();
-        turn.end(|| false)
+        turn.complete(|| false)
     }
 
     fn wake_thread(self: ArcBorrow<'_, Self>) {

@@ -10,12 +10,12 @@ pub const RULES_MAX: usize = 64;
 
 /// The GIDs or IP addresses that start alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Prefix {
+pub struct AddressPrefix {
     start: u128,
     bits: u8,
 }
 
-impl Prefix {
+impl AddressPrefix {
     /// Reads an address and the number of bits that count.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (&address, &[bits @ 0..=128]) = bytes.split_first_chunk()? else {
@@ -43,16 +43,16 @@ impl Prefix {
 
 /// Where the far end of a connection is.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Origin {
+pub struct RemoteEnd {
     /// Its IP address, if it was reached by one.
     pub ip: Option<Gid>,
     /// Its GID and the P_Key, on InfiniBand.
     pub infiniband: Option<(Gid, u16)>,
 }
 
-impl Origin {
+impl RemoteEnd {
     /// Whether it passes both lists. One that is empty lets everyone pass.
-    pub fn is_admitted(&self, prefixes: &[Prefix], partitions: &[u16]) -> bool {
+    pub fn is_admitted(&self, prefixes: &[AddressPrefix], partitions: &[u16]) -> bool {
         let addresses = [self.ip, self.infiniband.map(|(gid, _)| gid)];
         let is_listed = |address: &Gid| prefixes.iter().any(|it| it.contains(address));
         let is_member = |(_, pkey)| {
@@ -74,10 +74,10 @@ mod tests {
         text.parse::<IpAddr>().unwrap().into()
     }
 
-    fn prefix(text: &str, bits: u8) -> Option<Prefix> {
+    fn prefix(text: &str, bits: u8) -> Option<AddressPrefix> {
         let mut bytes = [bits; 17];
         bytes[..16].copy_from_slice(&gid(text).0);
-        Prefix::decode(&bytes)
+        AddressPrefix::decode(&bytes)
     }
 
     #[test]
@@ -88,15 +88,21 @@ mod tests {
             inside.map(|it| subnet.contains(&gid(it))),
             [false, true, true, false]
         );
-        assert_eq!(Prefix::decode(&subnet.encode()), prefix("10.0.2.0", 119));
+        assert_eq!(
+            AddressPrefix::decode(&subnet.encode()),
+            prefix("10.0.2.0", 119)
+        );
         assert!(prefix("::1", 0).unwrap().contains(&gid("fe80::2")));
         assert!(!prefix("::1", 128).unwrap().contains(&gid("::")));
-        assert_eq!((prefix("::", 129), Prefix::decode(&[0; 16])), (None, None));
+        assert_eq!(
+            (prefix("::", 129), AddressPrefix::decode(&[0; 16])),
+            (None, None)
+        );
     }
 
     #[test]
     fn ipoib_passes_by_either_address_and_needs_its_partition() {
-        let origin = Origin {
+        let origin = RemoteEnd {
             ip: Some(gid("10.0.0.1")),
             infiniband: Some((gid("fe80::1"), 0x8001)),
         };

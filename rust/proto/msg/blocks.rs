@@ -13,15 +13,15 @@ const BLOCK_BYTES: usize = 4096;
 const ENTRIES_MIN: usize = 4;
 
 /// An array without end, whose entries start with their default value.
-pub(super) struct Blocks<H: Host, T>(H::Block<H::Block<T>>);
+pub(super) struct BlockArray<H: Host, T>(H::Block<H::Block<T>>);
 
-impl<H: Host, T> Default for Blocks<H, T> {
+impl<H: Host, T> Default for BlockArray<H, T> {
     fn default() -> Self {
         Self(Default::default())
     }
 }
 
-impl<H: Host, T: Default> Blocks<H, T> {
+impl<H: Host, T: Default> BlockArray<H, T> {
     const PER_BLOCK: usize = 1 << (BLOCK_BYTES / size_of::<T>()).ilog2();
 
     /// An entry, if there is memory for it yet.
@@ -36,12 +36,12 @@ impl<H: Host, T: Default> Blocks<H, T> {
     }
 
     /// An entry, whose block is made if need be.
-    pub(super) fn make(&mut self, index: usize) -> Result<&mut T, Error> {
+    pub(super) fn get_or_alloc(&mut self, index: usize) -> Result<&mut T, Error> {
         let number = index / Self::PER_BLOCK;
         if number >= self.0.len() {
             let mut old = self.0.iter_mut();
             let moved = || old.next().map(take).unwrap_or_default();
-            self.0 = H::block((number + 1).next_power_of_two(), moved)?;
+            self.0 = H::alloc_block((number + 1).next_power_of_two(), moved)?;
         }
         let block = &mut self.0[number];
         let within = index % Self::PER_BLOCK;
@@ -51,18 +51,18 @@ impl<H: Host, T: Default> Blocks<H, T> {
                 _ => Self::PER_BLOCK,
             };
             let mut old = block.iter_mut();
-            let grown = H::block(len, move || old.next().map(take).unwrap_or_default())?;
+            let grown = H::alloc_block(len, move || old.next().map(take).unwrap_or_default())?;
             *block = grown;
         }
         Ok(&mut block[within])
     }
 }
 
-/// An entry's part in one [`List`].
+/// An entry's part in one [`IndexList`].
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Link(u16);
+pub(super) struct ListLink(u16);
 
-impl Link {
+impl ListLink {
     /// In an entry, that it is not in the list. In a list, that it is empty.
     const NONE: Self = Self(0);
     const END: Self = Self(u16::MAX);
@@ -79,21 +79,21 @@ impl Link {
 /// An entry that can be in several lists at once.
 pub(super) trait Linked: Default {
     /// Its part in the list with this number.
-    fn link(&mut self, list: usize) -> &mut Link;
+    fn link(&mut self, list: usize) -> &mut ListLink;
 }
 
 /// Entries that wait their turn, each at most once.
 ///
 /// An entry leaves only from the front. So one that has been reused meanwhile gets a needless turn.
 #[derive(Default)]
-pub(super) struct List<const NUMBER: usize> {
-    first: Link,
-    last: Link,
+pub(super) struct IndexList<const NUMBER: usize> {
+    first: ListLink,
+    last: ListLink,
 }
 
-impl<const NUMBER: usize> List<NUMBER> {
+impl<const NUMBER: usize> IndexList<NUMBER> {
     pub(super) fn is_empty(&self) -> bool {
-        self.first == Link::NONE
+        self.first == ListLink::NONE
     }
 
     pub(super) fn first(&self) -> Option<usize> {
@@ -104,12 +104,12 @@ impl<const NUMBER: usize> List<NUMBER> {
         self.last.index()
     }
 
-    pub(super) fn push<H: Host, T: Linked>(&mut self, table: &mut Blocks<H, T>, index: usize) {
+    pub(super) fn push<H: Host, T: Linked>(&mut self, table: &mut BlockArray<H, T>, index: usize) {
         match table.get_mut(index).map(|entry| entry.link(NUMBER)) {
-            Some(link) if *link == Link::NONE => *link = Link::END,
+            Some(link) if *link == ListLink::NONE => *link = ListLink::END,
             _ => return,
         }
-        let before = replace(&mut self.last, Link::to(index)).index();
+        let before = replace(&mut self.last, ListLink::to(index)).index();
         match before.and_then(|before| table.get_mut(before)) {
             Some(before) => *before.link(NUMBER) = self.last,
             None => self.first = self.last,
@@ -118,22 +118,25 @@ impl<const NUMBER: usize> List<NUMBER> {
 
     pub(super) fn push_front<H: Host, T: Linked>(
         &mut self,
-        table: &mut Blocks<H, T>,
+        table: &mut BlockArray<H, T>,
         index: usize,
     ) {
         if self.is_empty() {
             return self.push(table, index);
         }
         let link = table.get_mut(index).map(|entry| entry.link(NUMBER));
-        if let Some(link) = link.filter(|link| **link == Link::NONE) {
-            *link = replace(&mut self.first, Link::to(index));
+        if let Some(link) = link.filter(|link| **link == ListLink::NONE) {
+            *link = replace(&mut self.first, ListLink::to(index));
         }
     }
 
-    pub(super) fn pop<H: Host, T: Linked>(&mut self, table: &mut Blocks<H, T>) -> Option<usize> {
+    pub(super) fn pop<H: Host, T: Linked>(
+        &mut self,
+        table: &mut BlockArray<H, T>,
+    ) -> Option<usize> {
         let index = self.first()?;
         self.first = take(table.get_mut(index)?.link(NUMBER));
-        if self.first == Link::END {
+        if self.first == ListLink::END {
             *self = Self::default();
         }
         Some(index)

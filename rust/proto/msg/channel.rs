@@ -44,10 +44,10 @@
 //!
 //! 1. The inputs: a call of the client, chunks or a completion from a queue, a queue's turn to
 //!    [`transmit`](Channel::transmit), a call of the session, or [`Channel::expire`].
-//! 2. If a queue is the caller, [`Channel::report`], which tells that queue what to do next. Only
-//!    [`Channel::receive_short`] needs no report, since it leaves nothing new to send.
+//! 2. If a queue is the caller, [`Channel::poll_queue_needs`], which tells that queue what to do next. Only
+//!    [`Channel::handle_lone_message`] needs no report, since it leaves nothing new to send.
 //! 3. [`Channel::poll_wakes`], whose wake-ups the host performs.
-//! 4. If no queue is the caller, [`Channel::poll_request`]. The host drops the lock and passes the
+//! 4. If no queue is the caller, [`Channel::poll_schedule_request`]. The host drops the lock and passes the
 //!    request to its queue, which then calls `transmit`.
 //!
 //! Callbacks run with no lock held. The host calls [`Channel::start_callbacks`] and then repeats
@@ -75,7 +75,7 @@
 //!
 //! After most inputs, the channel works out afresh what it needs from its queues and its client.
 //! That costs more than a small message does. So the channel caches `is_stream_only`, and an input
-//! that can neither change that nor cause an event sets `took_fast_path`. `report` and `poll_wakes`
+//! that can neither change that nor cause an event sets `took_fast_path`. `poll_queue_needs` and `poll_wakes`
 //! then skip the work. Such an input has to be the only one since the last `poll_wakes`.
 
 mod activity;
@@ -96,17 +96,17 @@ mod sizes;
 mod stream;
 mod wakes;
 
-pub(crate) use bindings::Route;
-pub use callbacks::Callbacks;
-pub use config::{Config, Offer};
-pub use events::{direct_data, Event, Incoming, Verdict};
-pub use lifecycle::Phase;
-pub use operations::{Action, Completion};
-pub(crate) use queue_calls::{Arrival, Sequel};
-pub use resize::Buffers;
-pub use sizes::Sizes;
+pub(crate) use bindings::QueueAssignment;
+pub use callbacks::ChannelCallbacks;
+pub use config::{ChannelConfig, Offer};
+pub use events::{direct_data, ChannelEvent, IncomingMessage, Verdict};
+pub use lifecycle::ChannelPhase;
+pub use operations::{OpAction, OpResult};
+pub(crate) use queue_calls::{ChunkAction, FastReceive};
+pub use resize::ChannelBuffers;
+pub use sizes::BufferSizes;
 pub(crate) use stream::Record;
-pub use wakes::{Request, Urgency, Wakes};
+pub use wakes::{ScheduleRequest, Urgency, Wakes};
 
 use self::activity::Activity;
 use self::bindings::QueueBindings;
@@ -114,7 +114,7 @@ use self::bulk::{BulkData, LoanKind};
 use self::callbacks::CallbackState;
 use self::delivery::Delivery;
 use self::lifecycle::Lifecycle;
-use self::operations::{OpKind, Operations, Stage};
+use self::operations::{OpKind, OpStage, Operations};
 use self::resize::Resizer;
 use self::signals::Signals;
 use self::sizes::Capacities;
@@ -141,9 +141,9 @@ pub trait ChannelHandle: Clone {
 
 /// A snapshot of a channel, for the admin.
 #[derive(Clone, Copy, Debug)]
-pub struct Status {
+pub struct ChannelStatus {
     /// How far the channel has opened or closed.
-    pub phase: Phase,
+    pub phase: ChannelPhase,
     /// Whether this end opened the channel.
     pub opener: bool,
     /// Whether the client has stalled delivery.
@@ -153,7 +153,7 @@ pub struct Status {
     /// Bytes that this end has sent or will send, and that the peer has not acknowledged.
     pub unacknowledged: u32,
     /// Bytes that have arrived and that this end's client has not taken.
-    pub waiting: u32,
+    pub backlog: u32,
     /// The number of outstanding operations.
     pub operations: u32,
     /// The number of exported regions.
@@ -168,7 +168,7 @@ pub struct Status {
 
 /// One end of a channel. The host's half owns it, and keeps it under one lock.
 pub struct Channel<H: Host> {
-    config: Config,
+    config: ChannelConfig,
     lifecycle: Lifecycle,
     outbound: Outbound<H>,
     inbound: Inbound<H>,
@@ -194,21 +194,24 @@ pub struct Channel<H: Host> {
 
 /// What the host itself calls.
 impl<H: Host> Channel<H> {
-    /// Makes the end that opens a channel, and that gives up at `deadline`. Call [`Self::equip`]
+    /// Makes the end that opens a channel, and that gives up at `deadline`. Call [`Self::init`]
     /// next.
-    pub fn open(config: Config, deadline: Time) -> Self {
-        let mut channel = Self::new(config, Lifecycle::new(Phase::Opening, 0, deadline));
+    pub fn open(config: ChannelConfig, deadline: Time) -> Self {
+        let mut channel = Self::new(config, Lifecycle::new(ChannelPhase::Opening, 0, deadline));
         channel.arm_timer(deadline);
         channel
     }
 
-    /// Makes the end that a peer has asked for, whose first event is [`Event::Accept`]. Call
-    /// [`Self::equip`] next.
-    pub fn offered(config: Config, offer: &Offer) -> Self {
-        Self::new(config, Lifecycle::new(Phase::Offered, offer.from, NEVER))
+    /// Makes the end that a peer has asked for, whose first event is [`ChannelEvent::Accept`]. Call
+    /// [`Self::init`] next.
+    pub fn offered(config: ChannelConfig, offer: &Offer) -> Self {
+        Self::new(
+            config,
+            Lifecycle::new(ChannelPhase::Offered, offer.remote_id, NEVER),
+        )
     }
 
-    fn new(config: Config, lifecycle: Lifecycle) -> Self {
+    fn new(config: ChannelConfig, lifecycle: Lifecycle) -> Self {
         Self {
             config,
             outbound: Outbound::new(),
@@ -229,38 +232,38 @@ impl<H: Host> Channel<H> {
         }
     }
 
-    /// Gives a new channel its handler, and the buffers from [`Buffers::initial`].
-    pub fn equip(&mut self, handler: H::Handler, buffers: &mut Buffers<H>) {
+    /// Gives a new channel its handler, and the buffers from [`ChannelBuffers::initial`].
+    pub fn init(&mut self, handler: H::Handler, buffers: &mut ChannelBuffers<H>) {
         let scratch = Default::default();
-        let mut callbacks = Callbacks { handler, scratch };
+        let mut callbacks = ChannelCallbacks { handler, scratch };
         self.swap_buffers(buffers, &mut callbacks);
         self.client.install(callbacks);
     }
 
     /// This end's ID for the channel, or 0 while the channel is in no session.
-    pub fn id(&self) -> u32 {
+    pub fn local_id(&self) -> u32 {
         self.lifecycle.local_id()
     }
 
     /// The channel's present settings.
-    pub fn config(&self) -> &Config {
+    pub fn config(&self) -> &ChannelConfig {
         &self.config
     }
 
     /// Whether this end waits for the answer to its `Open`.
     pub fn is_opening(&self) -> bool {
-        self.lifecycle.phase() == Phase::Opening
+        self.lifecycle.phase() == ChannelPhase::Opening
     }
 
     /// Returns a snapshot for the admin.
-    pub fn status(&self) -> Status {
-        Status {
+    pub fn status(&self) -> ChannelStatus {
+        ChannelStatus {
             phase: self.lifecycle.phase(),
             opener: self.lifecycle.is_opener(),
             stalled: self.delivery.is_stalled(),
             window: self.config.window,
             unacknowledged: self.outbound.unacknowledged() as u32,
-            waiting: self.inbound.backlog() as u32,
+            backlog: self.inbound.backlog() as u32,
             operations: self.operations.len(),
             regions: self.bulk.regions.count() as u32,
             sent: self.activity.sent(),
@@ -297,13 +300,13 @@ impl<H: Host> Channel<H> {
         if now >= self.next_deadline {
             self.next_deadline = NEVER;
             match self.lifecycle.open_deadline() {
-                Some(deadline) if deadline <= now => self.lose(self.lifecycle.open_error()),
+                Some(deadline) if deadline <= now => self.terminate(self.lifecycle.open_error()),
                 Some(deadline) => self.arm_timer(deadline),
                 None => {}
             }
             for index in self.operations.indices() {
                 match self.operations.get(index) {
-                    Some(op) if op.stage() == Stage::Completed => {}
+                    Some(op) if op.stage() == OpStage::Completed => {}
                     Some(op) if op.deadline() <= now => self.fail_operation(index, Error::TimedOut),
                     Some(op) => self.arm_timer(op.deadline()),
                     None => {}
@@ -315,7 +318,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Ends the channel at once, with no close handshake.
-    pub fn lose(&mut self, error: Error) {
+    pub fn terminate(&mut self, error: Error) {
         self.abort(error);
         self.lifecycle.set_gone();
         self.bulk.borrower.stop_awaiting_down();
@@ -346,7 +349,11 @@ impl<H: Host> Channel<H> {
         }
     }
 
-    fn swap_buffers(&mut self, buffers: &mut Buffers<H>, callbacks: &mut Callbacks<H>) {
+    fn swap_buffers(
+        &mut self,
+        buffers: &mut ChannelBuffers<H>,
+        callbacks: &mut ChannelCallbacks<H>,
+    ) {
         let has_new_borrower = buffers.swap_with(
             &mut self.outbound,
             &mut self.inbound,
@@ -374,7 +381,7 @@ impl<H: Host> Channel<H> {
     fn update_borrower_route(&mut self) {
         let mut route = self.queues.route();
         // A `Borrow` on another queue must not overtake the `Accept` on the home queue.
-        route.stripes = route.stripes.when(self.lifecycle.is_peer_open());
+        route.stripes = route.stripes.only_if(self.lifecycle.is_peer_open());
         self.bulk.borrower.set_route(route);
     }
 }
@@ -384,8 +391,8 @@ impl<H: Host> Channel<H> {
     /// Starts whatever a change of state has made possible: replies that have waited for the
     /// window, the next read or write, and signals that have waited for writes.
     fn advance(&mut self) {
-        if self.operations.has_any(Stage::AwaitingWindow)
-            || self.operations.has_any(Stage::AwaitingTransfer)
+        if self.operations.has_any(OpStage::AwaitingWindow)
+            || self.operations.has_any(OpStage::AwaitingTransfer)
             || self.signals.has_deferred()
             || self.bulk.borrower.has_any_transfer()
         {
@@ -415,7 +422,7 @@ impl<H: Host> Channel<H> {
         }
     }
 
-    /// Appends the record of an operation in [`Stage::AwaitingEager`] to the outbound stream.
+    /// Appends the record of an operation in [`OpStage::AwaitingEager`] to the outbound stream.
     fn append_record(&mut self, index: u16) {
         let Some(op) = self.operations.get_mut(index) else {
             return;
@@ -427,14 +434,14 @@ impl<H: Host> Channel<H> {
         let has_eager_data = self.bulk.plan_eager(op, self.config.window);
         // `AwaitingAck` has to stay in the order of the stream, so even an operation without eager
         // data waits behind those that have some.
-        let first = self.operations.first(Stage::AwaitingEager);
+        let first = self.operations.first(OpStage::AwaitingEager);
         if !has_eager_data && first.is_some_and(|(first, _)| first == index) {
-            self.operations.set_stage(index, Stage::AwaitingAck);
+            self.operations.set_stage(index, OpStage::AwaitingAck);
         }
     }
 
     fn append_waiting_replies(&mut self) {
-        while let Some((index, op)) = self.operations.first(Stage::AwaitingWindow) {
+        while let Some((index, op)) = self.operations.first(OpStage::AwaitingWindow) {
             let size = op.record().size();
             if !self.outbound.fits_window(size, self.config.window) {
                 return;
@@ -443,7 +450,7 @@ impl<H: Host> Channel<H> {
                 let needed = self.outbound.unacknowledged() + size;
                 return self.resizer.grow_outbound(needed, &self.config);
             }
-            self.operations.set_stage(index, Stage::AwaitingEager);
+            self.operations.set_stage(index, OpStage::AwaitingEager);
             self.append_record(index);
         }
     }
@@ -455,14 +462,14 @@ impl<H: Host> Channel<H> {
             if let Some(index) = self.bulk.borrower.region_op() {
                 match self.bulk.borrower.result(LoanKind::Region) {
                     None => return,
-                    Some(Ok(())) => self.complete_operation(index, Completion::SUCCESS),
+                    Some(Ok(())) => self.complete_operation(index, OpResult::SUCCESS),
                     // The transfer was cancelled because its operation had already completed.
                     Some(Err(Error::Cancelled)) => {}
                     Some(Err(error)) => self.fail_operation(index, error),
                 }
                 self.bulk.borrower.remove_transfer(LoanKind::Region);
             }
-            let Some((index, op)) = self.operations.first(Stage::AwaitingTransfer) else {
+            let Some((index, op)) = self.operations.first(OpStage::AwaitingTransfer) else {
                 return;
             };
             let (key, offset) = op.region_target();
@@ -489,21 +496,21 @@ impl<H: Host> Channel<H> {
         } else {
             self.outbound.acknowledge(taken)?;
         }
-        while let Some((index, op)) = self.operations.first(Stage::AwaitingAck) {
+        while let Some((index, op)) = self.operations.first(OpStage::AwaitingAck) {
             if op.record_offset() >= Some(taken) {
                 break;
             } else if op.kind() != OpKind::Request {
-                self.complete_operation(index, Completion::SUCCESS);
+                self.complete_operation(index, OpResult::SUCCESS);
             } else if let Some(op) = self.operations.get_mut(index) {
                 self.bulk.on_request_acknowledged(op);
-                self.operations.set_stage(index, Stage::AwaitingReply);
+                self.operations.set_stage(index, OpStage::AwaitingReply);
             }
         }
         Ok(())
     }
 
     /// Gives an operation its result, and starts to get its memory back.
-    fn complete_operation(&mut self, index: u16, result: Completion) {
+    fn complete_operation(&mut self, index: u16, result: OpResult) {
         let Some(op) = self.operations.get_mut(index) else {
             return;
         };
@@ -520,21 +527,21 @@ impl<H: Host> Channel<H> {
             return;
         };
         let outcome = match (op.stage(), op.record_offset()) {
-            (Stage::AwaitingEager | Stage::AwaitingAck, Some(offset)) => {
+            (OpStage::AwaitingEager | OpStage::AwaitingAck, Some(offset)) => {
                 if self.outbound.cancel_record(offset) {
                     Outcome::NotDelivered
                 } else {
                     Outcome::Unknown
                 }
             }
-            (Stage::AwaitingReply, _) => Outcome::Delivered,
+            (OpStage::AwaitingReply, _) => Outcome::Delivered,
             _ if self.bulk.borrower.has_started(index) => Outcome::Unknown,
             _ => Outcome::NotDelivered,
         };
-        self.complete_operation(index, Completion::failure(error, outcome));
+        self.complete_operation(index, OpResult::failure(error, outcome));
     }
 
-    fn fail_stage(&mut self, stage: Stage) {
+    fn fail_stage(&mut self, stage: OpStage) {
         while let Some((index, _)) = self.operations.first(stage) {
             self.fail_operation(index, Error::Ended);
         }
@@ -549,11 +556,11 @@ impl<H: Host> Channel<H> {
         if !self.lifecycle.start_close(reason) {
             return;
         }
-        self.fail_stage(Stage::AwaitingWindow);
-        self.fail_stage(Stage::AwaitingTransfer);
+        self.fail_stage(OpStage::AwaitingWindow);
+        self.fail_stage(OpStage::AwaitingTransfer);
         self.bulk.close(&mut self.operations);
         self.request_ticks();
-        if self.lifecycle.phase() == Phase::Gone {
+        if self.lifecycle.phase() == ChannelPhase::Gone {
             self.finalise_outcomes();
         }
         self.advance();
@@ -582,20 +589,20 @@ impl<H: Host> Channel<H> {
         self.client.add_outcomes(Outcome::Unknown, unknown);
         self.client
             .add_outcomes(Outcome::NotDelivered, not_delivered);
-        self.fail_stage(Stage::AwaitingReply);
-        while let Some((index, op)) = self.operations.first(Stage::AwaitingAck) {
+        self.fail_stage(OpStage::AwaitingReply);
+        while let Some((index, op)) = self.operations.first(OpStage::AwaitingAck) {
             let outcome = if op.record_offset() < Some(unknown_end) {
                 Outcome::Unknown
             } else {
                 Outcome::NotDelivered
             };
-            self.complete_operation(index, Completion::failure(Error::Ended, outcome));
+            self.complete_operation(index, OpResult::failure(Error::Ended, outcome));
         }
-        self.fail_stage(Stage::AwaitingEager);
+        self.fail_stage(OpStage::AwaitingEager);
     }
 
     /// Whether the session may forget the channel: it is gone, and no device can access its memory.
     fn is_finished(&self) -> bool {
-        self.lifecycle.phase() == Phase::Gone && self.bulk.is_quiescent(&self.operations)
+        self.lifecycle.phase() == ChannelPhase::Gone && self.bulk.is_quiescent(&self.operations)
     }
 }

@@ -288,7 +288,7 @@ pub const LANE: u32 = 2;
 pub const QUEUE: u32 = 4;
 
 /// The fixed part of a chunk.
-pub trait Body: zerocopy::IntoBytes + zerocopy::Immutable {
+pub trait ChunkBody: zerocopy::IntoBytes + zerocopy::Immutable {
     /// Its [`ChunkHeader::kind`].
     const KIND: u8;
 }
@@ -299,7 +299,7 @@ macro_rules! chunks {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Chunk { $($name($name),)* }
 
-        $(impl Body for $name { const KIND: u8 = $kind; })*
+        $(impl ChunkBody for $name { const KIND: u8 = $kind; })*
 
         impl Chunk {
             fn parse(kind: u8, body: &[u8]) -> Result<(Self, &[u8]), Violation> {
@@ -347,7 +347,7 @@ fn take<T: zerocopy::FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Violation> {
 }
 
 /// A chunk as it arrived.
-pub struct Parsed<'a> {
+pub struct ParsedChunk<'a> {
     /// See [`ChunkHeader::channel`].
     pub channel: u32,
     /// Its fixed part.
@@ -356,7 +356,7 @@ pub struct Parsed<'a> {
     pub rest: &'a [u8],
 }
 
-/// See [`Reader::lone_data`].
+/// See [`FrameReader::lone_data`].
 pub(crate) struct LoneData<'a> {
     pub(super) channel: u32,
     pub(super) taken: Option<u64>,
@@ -366,9 +366,9 @@ pub(crate) struct LoneData<'a> {
 
 /// Takes a frame apart.
 #[derive(Clone, Copy)]
-pub struct Reader<'a>(&'a [u8]);
+pub struct FrameReader<'a>(&'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> FrameReader<'a> {
     /// Reads the header.
     pub fn new(frame: &'a [u8]) -> Result<(Header, Self), Violation> {
         let (header, chunks) = take::<Header>(frame)?;
@@ -383,7 +383,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Bytes that have not been read.
-    pub fn left(&self) -> usize {
+    pub fn remaining(&self) -> usize {
         self.0.len()
     }
 
@@ -394,7 +394,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The next chunk, if it is a `B`: its channel, its fixed part, the rest of it, and what follows.
-    pub(super) fn next_if<B: Body + zerocopy::FromBytes>(
+    pub(super) fn next_if<B: ChunkBody + zerocopy::FromBytes>(
         &self,
     ) -> Option<(u32, B, &'a [u8], Self)> {
         let (header, tail) = take::<ChunkHeader>(self.0).ok()?;
@@ -419,7 +419,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads the next chunk, if there is one.
-    pub fn chunk(&mut self) -> Result<Option<Parsed<'a>>, Violation> {
+    pub fn next_chunk(&mut self) -> Result<Option<ParsedChunk<'a>>, Violation> {
         if self.0.is_empty() {
             return Ok(None);
         }
@@ -431,7 +431,7 @@ impl<'a> Reader<'a> {
             .ok_or(Violation("chunk longer than its frame"))?;
         self.0 = tail;
         let (chunk, rest) = Chunk::parse(header.kind, body)?;
-        Ok(Some(Parsed {
+        Ok(Some(ParsedChunk {
             channel: header.channel.get(),
             chunk,
             rest,
@@ -440,7 +440,7 @@ impl<'a> Reader<'a> {
 }
 
 /// Puts a frame together.
-pub struct Writer<'a> {
+pub struct FrameWriter<'a> {
     header: Option<&'a mut [u8; size_of::<Header>()]>,
     /// What is left of the frame's `size` bytes.
     room: &'a mut [u8],
@@ -451,7 +451,7 @@ pub struct Writer<'a> {
     pub(super) invalidate: Option<u32>,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> FrameWriter<'a> {
     /// Starts a frame in a buffer that has room for a header.
     pub fn new(buffer: &'a mut [u8]) -> Self {
         let size = buffer.len().min(u16::MAX.into()) / ALIGN * ALIGN;
@@ -476,19 +476,24 @@ impl<'a> Writer<'a> {
     }
 
     /// Bytes that could follow the fixed part of a `B`, if that fits.
-    pub(super) fn room<B: Body>(&self) -> Option<usize> {
+    pub(super) fn room<B: ChunkBody>(&self) -> Option<usize> {
         self.room
             .len()
             .checked_sub(size_of::<ChunkHeader>() + size_of::<B>())
     }
 
     /// Adds a chunk, unless the frame is full.
-    pub fn put<B: Body>(&mut self, channel: u32, body: &B) -> Option<()> {
+    pub fn put<B: ChunkBody>(&mut self, channel: u32, body: &B) -> Option<()> {
         self.put_with(channel, body, 0).map(drop)
     }
 
     /// Adds a chunk, and returns the `len` bytes after its fixed part to be filled in.
-    pub fn put_with<B: Body>(&mut self, channel: u32, body: &B, len: usize) -> Option<&mut [u8]> {
+    pub fn put_with<B: ChunkBody>(
+        &mut self,
+        channel: u32,
+        body: &B,
+        len: usize,
+    ) -> Option<&mut [u8]> {
         self.room::<B>().filter(|&room| room >= len)?;
         let header = ChunkHeader {
             kind: B::KIND,
@@ -506,7 +511,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Adds a `Data` chunk of up to `most` bytes, and returns them to be filled in.
-    pub fn data(&mut self, channel: u32, offset: u64, most: usize) -> Option<&mut [u8]> {
+    pub fn put_data(&mut self, channel: u32, offset: u64, most: usize) -> Option<&mut [u8]> {
         let len = self.room::<Data>().filter(|&room| room > 0)?.min(most);
         let offset = offset.into();
         self.put_with(channel, &Data { offset }, len)

@@ -3,7 +3,7 @@
 //! What two ends have agreed by the time that their queue can carry frames.
 
 use super::hello::{Hello, Terms};
-use super::ports::Pair;
+use super::ports::PortPair;
 
 /// What was said as a queue was set up.
 #[derive(Clone, Copy, Debug)]
@@ -13,15 +13,15 @@ pub struct Handshake {
     /// By the peer.
     pub terms: Terms,
     /// Whether this end dialled.
-    pub dialled: bool,
+    pub is_dialler: bool,
     /// What both ends call the queue. A lane has the name of its first queue.
-    pub name: u64,
+    pub queue_name: u64,
     /// Its ports.
-    pub pair: Pair,
+    pub pair: PortPair,
     /// The numbers of this end's and the peer's physical port, or 0.
-    pub physical: [u8; 2],
+    pub physical_ports: [u8; 2],
     /// A send completes only when the peer's device has it, as it does not on iWARP.
-    pub acknowledges: bool,
+    pub has_transport_acks: bool,
 }
 
 impl Handshake {
@@ -31,14 +31,14 @@ impl Handshake {
     }
 
     pub(super) fn dialler(&self) -> &Hello {
-        match self.dialled {
+        match self.is_dialler {
             true => &self.own,
             false => &self.terms.peer,
         }
     }
 
     pub(super) fn acceptor(&self) -> &Hello {
-        match self.dialled {
+        match self.is_dialler {
             true => &self.terms.peer,
             false => &self.own,
         }

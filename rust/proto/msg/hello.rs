@@ -25,11 +25,11 @@ const FRAME_MIN: u16 = 512;
 const CREDITS_MIN: u16 = 4;
 
 /// Bytes of an encoded [`Hello`].
-pub const HELLO_SIZE: usize = size_of::<Encoded>();
+pub const HELLO_SIZE: usize = size_of::<EncodedHello>();
 
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
 #[repr(C)]
-struct Encoded {
+struct EncodedHello {
     magic: [u8; 4],
     version_min: u8,
     version_max: u8,
@@ -115,7 +115,7 @@ pub struct Terms {
     /// The highest version that both speak.
     pub version: u8,
     /// The peer's own bytes, which its proof covers.
-    pub said: [u8; HELLO_SIZE],
+    pub peer_bytes: [u8; HELLO_SIZE],
 }
 
 impl Hello {
@@ -125,7 +125,7 @@ impl Hello {
     }
 
     /// The private data of a rejection, which gives nothing away about the node.
-    pub fn refusal(versions: Versions, why: Error) -> [u8; HELLO_SIZE] {
+    pub fn encode_reject(versions: Versions, why: Error) -> [u8; HELLO_SIZE] {
         let nobody = Self {
             versions,
             ..Self::default()
@@ -134,18 +134,18 @@ impl Hello {
     }
 
     /// The same for a request whose MTU is above the one with this code.
-    pub fn mtu_refusal(mtu: u8) -> [u8; HELLO_SIZE] {
+    pub fn encode_mtu_reject(mtu: u8) -> [u8; HELLO_SIZE] {
         Self::default().encode_with(Error::Mtu.code(), mtu)
     }
 
     /// The MTU that such a refusal names.
-    pub fn mtu_in(refusal: &[u8]) -> Option<u8> {
-        let said: Encoded = zerocopy::transmute!(*refusal.first_chunk::<HELLO_SIZE>()?);
+    pub fn mtu_of_reject(refusal: &[u8]) -> Option<u8> {
+        let said: EncodedHello = zerocopy::transmute!(*refusal.first_chunk::<HELLO_SIZE>()?);
         Some(said.mtu).filter(|&it| it != 0)
     }
 
     fn encode_with(&self, status: u16, mtu: u8) -> [u8; HELLO_SIZE] {
-        let encoded = Encoded {
+        let encoded = EncodedHello {
             magic: MAGIC,
             version_min: self.versions.min,
             version_max: self.versions.max,
@@ -171,9 +171,9 @@ impl Hello {
 
 impl Terms {
     /// Reads a peer's private data. A rejection yields its reason.
-    pub fn settle(own: Versions, private: &[u8]) -> Result<Self, Error> {
+    pub fn negotiate(own: Versions, private: &[u8]) -> Result<Self, Error> {
         let bytes: [u8; HELLO_SIZE] = *private.first_chunk().ok_or(Error::NoNode)?;
-        let said: Encoded = zerocopy::transmute!(bytes);
+        let said: EncodedHello = zerocopy::transmute!(bytes);
         if said.magic != MAGIC {
             return Err(Error::NoNode);
         }
@@ -210,7 +210,7 @@ impl Terms {
         Ok(Self {
             peer,
             version,
-            said: bytes,
+            peer_bytes: bytes,
         })
     }
 }

@@ -4,9 +4,9 @@
 
 mod choice;
 
-pub use choice::Grounds;
+pub use choice::AnnouncementInputs;
 
-use super::frame::{Port, Ports, Writer, ACTIVE, STANDBY, WATCHING};
+use super::frame::{FrameWriter, Port, Ports, ACTIVE, STANDBY, WATCHING};
 use super::{require, Violation};
 use crate::proto::gid::Gid;
 use zerocopy::{FromBytes as _, IntoBytes as _};
@@ -69,7 +69,7 @@ impl Endpoint {
 
 /// The two ends of a lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Pair {
+pub struct PortPair {
     /// This node's.
     pub own: Endpoint,
     /// The peer's.
@@ -86,7 +86,7 @@ pub struct PortAddress {
     /// Its lanes are to carry traffic only while no other works.
     pub standby: bool,
     /// Numbers the node's physical ports from 1. With 0, the address counts as a port of its own.
-    pub physical: u8,
+    pub physical_port: u8,
     /// The length of its subnet's prefix, out of 128. The peer is not told.
     pub prefix_bits: u8,
 }
@@ -100,7 +100,8 @@ impl PortAddress {
     }
 
     pub(super) fn shares_port(&self, other: &Self) -> bool {
-        self.endpoint == other.endpoint || (self.physical != 0 && self.physical == other.physical)
+        self.endpoint == other.endpoint
+            || (self.physical_port != 0 && self.physical_port == other.physical_port)
     }
 }
 
@@ -110,7 +111,7 @@ pub struct Announcement {
     /// The port number on which it listens, or 0.
     pub listens_on: u16,
     /// It wants the session kept, even with no channel.
-    pub(super) watching: bool,
+    pub(super) is_watching: bool,
     /// The node has more addresses than these. The peer is not told.
     pub(super) is_partial: bool,
     ports: [PortAddress; PORTS_MAX],
@@ -134,17 +135,17 @@ impl Announcement {
         self.ports().iter().find(|it| it.endpoint == *endpoint)
     }
 
-    pub(super) fn transmit(&self, frame: &mut Writer<'_>) -> Option<()> {
+    pub(super) fn transmit(&self, frame: &mut FrameWriter<'_>) -> Option<()> {
         let head = Ports {
             listens_on: self.listens_on.into(),
             count: self.len,
-            flags: u8::from(self.watching) * WATCHING,
+            flags: u8::from(self.is_watching) * WATCHING,
             reserved: 0.into(),
         };
         let room = frame.put_with(0, &head, self.ports().len() * size_of::<Port>())?;
         for (to, address) in room.chunks_exact_mut(size_of::<Port>()).zip(self.ports()) {
             let flags = (u8::from(address.active) * ACTIVE) | (u8::from(address.standby) * STANDBY);
-            let port = address.endpoint.encode(flags, address.physical);
+            let port = address.endpoint.encode(flags, address.physical_port);
             to.copy_from_slice(port.as_bytes());
         }
         Some(())
@@ -155,7 +156,7 @@ impl Announcement {
         require(count * size_of::<Port>() <= rest.len(), "truncated ports")?;
         let mut this = Self {
             listens_on: head.listens_on.get(),
-            watching: head.flags & WATCHING != 0,
+            is_watching: head.flags & WATCHING != 0,
             ..Self::default()
         };
         let entries = rest.chunks_exact(size_of::<Port>()).take(count);
@@ -164,7 +165,7 @@ impl Announcement {
                 endpoint: Endpoint::decode(&port),
                 active: port.flags & ACTIVE != 0,
                 standby: port.flags & STANDBY != 0,
-                physical: port.physical,
+                physical_port: port.physical,
                 prefix_bits: 0,
             });
         }

@@ -16,14 +16,14 @@ use zerocopy::{FromBytes as _, IntoBytes as _};
 pub const KEYS_MAX: usize = 2;
 
 /// A key, a digest or a point.
-pub type Block = [u8; 32];
+pub type Bytes32 = [u8; 32];
 
 /// A machine's name, padded with NULs. It follows a [`Proof`], which does not vouch for it.
-pub type HostName = [u8; 64];
+pub type PaddedHostName = [u8; 64];
 
 /// The name after the proof in `message`. Anything but visible ASCII becomes `?`.
-pub fn host_name_in(message: &[u8]) -> HostName {
-    let mut name = [0; size_of::<HostName>()];
+pub fn parse_host_name(message: &[u8]) -> PaddedHostName {
+    let mut name = [0; size_of::<PaddedHostName>()];
     let said = message
         .iter()
         .skip(size_of::<Proof>())
@@ -37,15 +37,15 @@ pub fn host_name_in(message: &[u8]) -> HostName {
 /// The cryptography that the host provides.
 pub trait Crypto {
     /// SHA-256.
-    fn digest(data: &[u8]) -> Block;
+    fn digest(data: &[u8]) -> Bytes32;
     /// HMAC-SHA-256.
-    fn mac(key: &Block, data: &[u8]) -> Block;
+    fn mac(key: &Bytes32, data: &[u8]) -> Bytes32;
     /// Compares in constant time.
-    fn equal(a: &Block, b: &Block) -> bool;
+    fn equal(a: &Bytes32, b: &Bytes32) -> bool;
 }
 
 /// The incarnation that only the owner of an X25519 key can prove.
-pub fn incarnation<C: Crypto>(node: u64, public: &Block) -> u64 {
+pub fn incarnation<C: Crypto>(node: u64, public: &Bytes32) -> u64 {
     let mut named = [0; 40];
     named[..8].copy_from_slice(&node.to_le_bytes());
     named[8..].copy_from_slice(public);
@@ -66,7 +66,7 @@ impl Party {
     pub fn own(
         hello: [u8; HELLO_SIZE],
         address: Gid,
-        public: Block,
+        public: Bytes32,
         nonce: [u8; 16],
         port: &Endpoint,
         physical: u8,
@@ -106,7 +106,7 @@ impl Party {
     }
 
     /// Its X25519 key.
-    pub fn public(&self) -> &Block {
+    pub fn public_key(&self) -> &Bytes32 {
         &self.challenge.public
     }
 
@@ -130,13 +130,13 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    fn mac<C: Crypto>(&mut self, key: &Block, by_dialler: bool) -> Block {
+    fn mac<C: Crypto>(&mut self, key: &Bytes32, by_dialler: bool) -> Bytes32 {
         self.label = *if by_dialler { b"FRRYdial" } else { b"FRRYacpt" };
         C::mac(key, self.as_bytes())
     }
 
     /// The lane's name, which is the same at both ends.
-    pub fn name(&self) -> u64 {
+    pub fn queue_name(&self) -> u64 {
         let start = |it: &Party| {
             it.challenge
                 .nonce
@@ -151,8 +151,8 @@ impl Transcript {
     pub fn prove<'a, C: Crypto>(
         &mut self,
         by_dialler: bool,
-        shared: &Block,
-        keys: impl Iterator<Item = &'a Block>,
+        shared: &Bytes32,
+        keys: impl Iterator<Item = &'a Bytes32>,
     ) -> Proof {
         let mut proof = Proof {
             identity: self.mac::<C>(shared, by_dialler),
@@ -168,8 +168,8 @@ impl Transcript {
     pub fn verify<'a, C: Crypto>(
         &mut self,
         by_dialler: bool,
-        shared: &Block,
-        keys: impl Iterator<Item = &'a Block>,
+        shared: &Bytes32,
+        keys: impl Iterator<Item = &'a Bytes32>,
         message: &[u8],
     ) -> Result<[bool; KEYS_MAX], Error> {
         let (proof, _) = Proof::read_from_prefix(message).map_err(|_| Error::Protocol)?;

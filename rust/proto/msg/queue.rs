@@ -5,43 +5,43 @@
 //! A queue has a lock of its own, which with its channels' is all that a message takes. The host
 //! drives it in two ways:
 //!
-//! - A *sender* passes on a channel's [`Request`], and then calls [`Queue::transmit`] for as long as
+//! - A *sender* passes on a channel's [`ScheduleRequest`], and then calls [`Queue::poll_transmit`] for as long as
 //!   [`Queue::has_frame`] holds.
 //! - A *poller* hands it completions between [`Queue::start_polling`] and [`Queue::end_polling`],
 //!   makes the callbacks that do not sleep, and then transmits likewise. Meanwhile senders leave
 //!   their frames to the poller.
 //!
-//! Whatever concerns the session is left to a thread: see [`Step::Session`] and [`Queue::has_news`].
+//! Whatever concerns the session is left to a thread: see [`ReceiveAction::CallSession`] and [`Queue::has_report`].
 
 mod credits;
 mod liveness;
 mod meter;
-mod notices;
 mod receive;
+mod standalone;
 mod transmit;
 
-pub(crate) use liveness::PULSES;
-pub(crate) use meter::Sample;
-pub(crate) use notices::Notice;
-pub use receive::{Cursor, Direct, Step};
-pub use transmit::{Outgoing, Receipt};
+pub(crate) use liveness::PROBE_TICKS;
+pub(crate) use meter::SpeedSample;
+pub use receive::{DirectDelivery, FrameCursor, ReceiveAction};
+pub(crate) use standalone::StandaloneChunk;
+pub use transmit::{OutgoingFrame, SendContext};
 
 use self::credits::Credits;
 use self::liveness::Liveness;
-use self::meter::{Meter, Metered};
-use self::notices::Notices;
-use super::blocks::{Blocks, Link, Linked, List};
-use super::channel::{Channel, ChannelHandle, Request, Urgency};
-use super::device::{Device, Refusal};
+use self::meter::{Meter, MeteredDevice};
+use self::standalone::StandaloneChunks;
+use super::blocks::{BlockArray, IndexList, Linked, ListLink};
+use super::channel::{Channel, ChannelHandle, ScheduleRequest, Urgency};
+use super::device::{DeviceRefusal, QueueDevice};
 use super::frame::{Goodbye, Speed};
 use super::handshake::Handshake;
 use super::hello::{INVALIDATES, QUEUES};
 use super::ports::Announcement;
-use super::{place_of, Error, Host, CHANNELS_MAX};
+use super::{channel_index_of, Error, Host, CHANNELS_MAX};
 use core::mem::take;
 
 /// Most channels of a session with a peer that lacks [`QUEUES`].
-pub(crate) const CHANNELS_FEW: usize = 256;
+pub(crate) const CHANNELS_MAX_WITHOUT_QUEUES: usize = 256;
 
 type MemoryOf<C> = <<C as ChannelHandle>::Host as Host>::Memory;
 
@@ -54,46 +54,46 @@ pub trait QueueHandle: Clone {
     fn with<R>(&self, f: impl FnOnce(&mut Queue<Self::Channel>) -> R) -> R;
 
     /// A reference for a channel to keep.
-    fn reference(&self) -> <<Self::Channel as ChannelHandle>::Host as Host>::QueueRef;
+    fn queue_ref(&self) -> <<Self::Channel as ChannelHandle>::Host as Host>::QueueRef;
 
     /// The completion vector of its device that suits a CPU.
     fn vector_for(&self, cpu: u32) -> u32;
 
     /// A channel has asked for the CPU of this queue's vector, so the queue is to poll on no other.
-    fn keep_cpu(&self) {}
+    fn pin_to_cpu(&self) {}
 }
 
 /// Why a session has no more use for a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
+pub enum StopReason {
     /// A newer lane takes over, or there is no room for another.
     Replaced,
     /// The peer has sent nothing on it for too long.
     Silent,
     /// It has stopped answering, while another lane does.
-    Mute,
+    Unresponsive,
     /// The peer has kept memory for too long.
-    Overdue,
+    MemoryOverdue,
     /// The peer has destroyed its end.
-    Dropped,
+    PeerDown,
     /// One end has said goodbye, or there has been no channel for long.
-    Parted,
+    Goodbye,
     /// The admin has drained it.
     Disabled,
     /// The host asked.
-    Asked,
+    Requested,
     /// The host has seen it fail.
     Failed(Error),
 }
 
-impl Stop {
+impl StopReason {
     /// What went wrong, unless the queue was meant to stop.
     pub fn error(self) -> Option<Error> {
         match self {
-            Self::Silent | Self::Mute | Self::Overdue => Some(Error::TimedOut),
-            Self::Dropped => Some(Error::Reset),
+            Self::Silent | Self::Unresponsive | Self::MemoryOverdue => Some(Error::TimedOut),
+            Self::PeerDown => Some(Error::Reset),
             Self::Failed(error) => Some(error),
-            Self::Replaced | Self::Parted | Self::Disabled | Self::Asked => None,
+            Self::Replaced | Self::Goodbye | Self::Disabled | Self::Requested => None,
         }
     }
 }
@@ -111,32 +111,32 @@ pub struct Traffic {
 
 /// What a queue has seen since its session last asked.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Report {
+pub(crate) struct QueueReport {
     pub(crate) has_frames: bool,
     /// There has been more than heartbeats.
     pub(crate) has_traffic: bool,
     /// It has found that it cannot go on.
-    pub(crate) verdict: Option<Stop>,
+    pub(crate) stop_reason: Option<StopReason>,
     pub(crate) silent_ticks: u32,
     /// It has answered within the last few pulses.
-    pub(crate) is_fine: bool,
-    pub(crate) sample: Sample,
+    pub(crate) is_responsive: bool,
+    pub(crate) sample: SpeedSample,
 }
 
 /// The lists in which members wait: for a frame, for room in the send queue, for an MR, and for the
 /// host's attention.
 const READY: usize = 0;
-const FULL: usize = 1;
-const SHORT: usize = 2;
-const ATTENTION: usize = 3;
+const AWAITING_SEND_QUEUE: usize = 1;
+const AWAITING_RESOURCES: usize = 2;
+const NEEDING_HOST: usize = 3;
 
-struct Member<C> {
+struct BoundChannel<C> {
     channel: Option<C>,
     id: u32,
-    links: [Link; 4],
+    links: [ListLink; 4],
 }
 
-impl<C> Default for Member<C> {
+impl<C> Default for BoundChannel<C> {
     fn default() -> Self {
         Self {
             channel: None,
@@ -146,8 +146,8 @@ impl<C> Default for Member<C> {
     }
 }
 
-impl<C> Linked for Member<C> {
-    fn link(&mut self, list: usize) -> &mut Link {
+impl<C> Linked for BoundChannel<C> {
+    fn link(&mut self, list: usize) -> &mut ListLink {
         &mut self.links[list]
     }
 }
@@ -157,28 +157,28 @@ pub struct Queue<C: ChannelHandle> {
     /// Its index in its channels.
     index: usize,
     is_running: bool,
-    stop: Option<Stop>,
+    stop_reason: Option<StopReason>,
     version: u8,
     frame_size: usize,
     may_invalidate: bool,
     credits: Credits,
     liveness: Liveness,
     meter: Meter,
-    notices: Notices<C::Host>,
+    standalone: StandaloneChunks<C::Host>,
     traffic: Traffic,
 
     /// By their place in the session.
-    members: Blocks<C::Host, Member<C>>,
-    ready: List<READY>,
-    full: List<FULL>,
-    short: List<SHORT>,
-    attention: List<ATTENTION>,
+    channels: BlockArray<C::Host, BoundChannel<C>>,
+    ready: IndexList<READY>,
+    awaiting_send_queue: IndexList<AWAITING_SEND_QUEUE>,
+    awaiting_resources: IndexList<AWAITING_RESOURCES>,
+    needing_host: IndexList<NEEDING_HOST>,
     /// That of the most urgent member in `ready`, or more.
     urgency: Urgency,
     /// Frames of packed messages that have left with no sign of progress.
     burst: u32,
     /// Counts the bytes of the frames that the meter times, up to the last sent and completed.
-    timed: [u32; 2],
+    timed_bytes: [u32; 2],
     is_polling: bool,
     /// The device may now take what it has refused.
     may_retry: bool,
@@ -186,24 +186,24 @@ pub struct Queue<C: ChannelHandle> {
     /// Members have left whose MRs the device still sets aside.
     to_unreserve: u32,
 
-    report: Report,
+    report: QueueReport,
     /// The session is to hear at once of the next frame, and of the next that has a chunk.
-    wants_frame: bool,
-    wants_traffic: bool,
-    has_news: bool,
+    reports_next_frame: bool,
+    reports_next_traffic: bool,
+    has_report: bool,
 }
 
 impl<C: ChannelHandle> Queue<C> {
     /// Makes a queue that does nothing until a session has taken it.
     pub fn new(handshake: &Handshake) -> Self {
         let channels = match handshake.features() & QUEUES {
-            0 => CHANNELS_FEW,
+            0 => CHANNELS_MAX_WITHOUT_QUEUES,
             _ => CHANNELS_MAX,
         };
         Self {
             index: 0,
             is_running: false,
-            stop: None,
+            stop_reason: None,
             version: handshake.terms.version,
             frame_size: handshake
                 .own
@@ -212,127 +212,136 @@ impl<C: ChannelHandle> Queue<C> {
                 .into(),
             may_invalidate: handshake.features() & INVALIDATES != 0,
             credits: Credits::new(handshake),
-            liveness: Liveness::new(handshake.acknowledges),
+            liveness: Liveness::new(handshake.has_transport_acks),
             meter: Meter::default(),
             // Enough for every channel of both ends, and for lanes that come and go.
-            notices: Notices::new(2 * channels + 128),
+            standalone: StandaloneChunks::new(2 * channels + 128),
             traffic: Traffic::default(),
-            members: Blocks::default(),
-            ready: List::default(),
-            full: List::default(),
-            short: List::default(),
-            attention: List::default(),
+            channels: BlockArray::default(),
+            ready: IndexList::default(),
+            awaiting_send_queue: IndexList::default(),
+            awaiting_resources: IndexList::default(),
+            needing_host: IndexList::default(),
             urgency: Urgency::None,
             burst: 0,
-            timed: [0; 2],
+            timed_bytes: [0; 2],
             is_polling: false,
             may_retry: false,
             is_retrying: false,
             to_unreserve: 0,
-            report: Report::default(),
-            wants_frame: true,
-            wants_traffic: false,
-            has_news: false,
+            report: QueueReport::default(),
+            reports_next_frame: true,
+            reports_next_traffic: false,
+            has_report: false,
         }
     }
 
     /// The place of the member that has this ID.
     fn find(&self, id: u32) -> Option<usize> {
-        let member = self.members.get(place_of(id))?;
-        (member.id == id && member.channel.is_some()).then_some(place_of(id))
+        let member = self.channels.get(channel_index_of(id))?;
+        (member.id == id && member.channel.is_some()).then_some(channel_index_of(id))
     }
 
     /// Calls `f` on a member, with this queue's index and device, and notes what it then needs.
-    fn visit<D: Device<MemoryOf<C>>, R>(
+    fn with_channel<D: QueueDevice<MemoryOf<C>>, R>(
         &mut self,
-        place: usize,
+        channel_index: usize,
         device: &mut D,
-        f: impl FnOnce(&mut Channel<C::Host>, usize, &mut Metered<'_, D>) -> R,
-    ) -> Option<(R, Urgency, Option<Refusal>)> {
+        f: impl FnOnce(&mut Channel<C::Host>, usize, &mut MeteredDevice<'_, D>) -> R,
+    ) -> Option<(R, Urgency, Option<DeviceRefusal>)> {
         let (index, is_polling, meter) = (self.index, self.is_polling, &mut self.meter);
-        let must_wait = !self.full.is_empty() && !self.is_retrying;
-        let (result, needs) = self.members.get(place)?.channel.as_ref()?.with(|channel| {
-            let result = f(
-                channel,
-                index,
-                &mut Metered {
-                    device,
-                    meter,
-                    must_wait,
-                },
-            );
-            (result, channel.report(index, is_polling))
-        });
+        let must_wait = !self.awaiting_send_queue.is_empty() && !self.is_retrying;
+        let (result, needs) = self
+            .channels
+            .get(channel_index)?
+            .channel
+            .as_ref()?
+            .with(|channel| {
+                let result = f(
+                    channel,
+                    index,
+                    &mut MeteredDevice {
+                        device,
+                        meter,
+                        must_wait,
+                    },
+                );
+                (result, channel.poll_queue_needs(index, is_polling))
+            });
         match needs.refusal {
             None => {}
-            Some(Refusal::Full) => self.full.push(&mut self.members, place),
-            Some(_) => self.short.push(&mut self.members, place),
+            Some(DeviceRefusal::SendQueueFull) => self
+                .awaiting_send_queue
+                .push(&mut self.channels, channel_index),
+            Some(_) => self
+                .awaiting_resources
+                .push(&mut self.channels, channel_index),
         }
-        if needs.attention {
-            self.attention.push(&mut self.members, place);
+        if needs.needs_host {
+            self.needing_host.push(&mut self.channels, channel_index);
         }
         Some((result, needs.urgency, needs.refusal))
     }
 
-    fn schedule(&mut self, place: usize, urgency: Urgency) {
+    fn schedule(&mut self, channel_index: usize, urgency: Urgency) {
         if urgency != Urgency::None {
-            self.ready.push(&mut self.members, place);
+            self.ready.push(&mut self.channels, channel_index);
             self.urgency = self.urgency.max(urgency);
         }
     }
 
     /// Notes what a channel has asked for. That may no longer hold, which its next turn shows.
-    pub fn request(&mut self, request: Request) {
-        if let Some(place) = self.find(request.id) {
-            self.schedule(place, request.urgency);
+    pub fn handle_schedule_request(&mut self, request: ScheduleRequest) {
+        if let Some(channel_index) = self.find(request.id) {
+            self.schedule(channel_index, request.urgency);
         }
     }
 
     /// A channel that has callbacks to make, or requests for other queues.
-    pub fn next_attention(&mut self) -> Option<C> {
+    pub fn next_needing_host(&mut self) -> Option<C> {
         loop {
-            let place = self.attention.pop(&mut self.members)?;
-            if let Some(channel) = &self.members.get(place)?.channel {
+            let channel_index = self.needing_host.pop(&mut self.channels)?;
+            if let Some(channel) = &self.channels.get(channel_index)?.channel {
                 return Some(channel.clone());
             }
         }
     }
 
     /// Whether the host has to poll the queue, or to see its session, from a thread.
-    pub fn wants_thread(&self) -> bool {
-        self.has_news || (!self.is_polling && !self.attention.is_empty())
+    pub fn needs_thread(&self) -> bool {
+        self.has_report || (!self.is_polling && !self.needing_host.is_empty())
     }
 
-    /// Whether the host is to call [`Session::poll_queue`](super::session::Session::poll_queue).
-    pub fn has_news(&self) -> bool {
-        self.has_news
+    /// Whether the host is to call [`Session::collect_report`](super::session::Session::collect_report).
+    pub fn has_report(&self) -> bool {
+        self.has_report
     }
 
     /// Why the host is to destroy the queue pair, and then tell the session.
-    pub fn stop(&self) -> Option<Stop> {
-        self.stop
+    pub fn stop_reason(&self) -> Option<StopReason> {
+        self.stop_reason
     }
 
-    /// Whether the host has to poll, and then to call [`Self::drained`].
+    /// Whether the host has to poll, and then to call [`Self::on_cq_drained`].
     pub fn is_suspect(&self) -> bool {
-        self.liveness.suspicion().is_some()
+        self.liveness.suspected_failure().is_some()
     }
 
     /// The queue pair has no completion waiting.
-    pub fn drained(&mut self) {
-        if let Some(why) = self.liveness.suspicion() {
+    pub fn on_cq_drained(&mut self) {
+        if let Some(why) = self.liveness.suspected_failure() {
             self.fail(why);
         }
     }
 
-    fn fail(&mut self, why: Stop) {
-        self.report.verdict.get_or_insert(why);
-        self.has_news |= self.is_running;
+    fn fail(&mut self, why: StopReason) {
+        self.report.stop_reason.get_or_insert(why);
+        self.has_report |= self.is_running;
     }
 
     fn note_traffic(&mut self) {
         self.report.has_traffic = true;
-        self.has_news |= self.wants_traffic;
+        self.has_report |= self.reports_next_traffic;
     }
 
     // The rest is for its session.
@@ -342,35 +351,40 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Has the queue send and take no more frames.
-    pub(crate) fn halt(&mut self, why: Stop) {
+    pub(crate) fn stop(&mut self, why: StopReason) {
         self.is_running = false;
-        self.stop.get_or_insert(why);
+        self.stop_reason.get_or_insert(why);
     }
 
     /// Its queue pair has been destroyed.
-    pub(crate) fn clear(&mut self) {
-        self.members = Blocks::default();
-        (self.ready, self.full, self.short, self.attention) = Default::default();
+    pub(crate) fn on_destroyed(&mut self) {
+        self.channels = BlockArray::default();
+        (
+            self.ready,
+            self.awaiting_send_queue,
+            self.awaiting_resources,
+            self.needing_host,
+        ) = Default::default();
     }
 
     /// Returns whether [`Self::bind`] is sure to succeed for a place.
-    pub(crate) fn make_room(&mut self, place: usize) -> bool {
-        self.members.make(place).is_ok()
+    pub(crate) fn prepare_bind(&mut self, channel_index: usize) -> bool {
+        self.channels.get_or_alloc(channel_index).is_ok()
     }
 
     /// Makes a channel a member.
     pub(crate) fn bind(&mut self, id: u32, channel: &C) -> Result<(), Error> {
-        let member = self.members.make(place_of(id))?;
+        let member = self.channels.get_or_alloc(channel_index_of(id))?;
         (member.id, member.channel) = (id, Some(channel.clone()));
         Ok(())
     }
 
-    pub(crate) fn has(&self, id: u32) -> bool {
+    pub(crate) fn is_bound(&self, id: u32) -> bool {
         self.find(id).is_some()
     }
 
     pub(crate) fn unbind(&mut self, id: u32) {
-        if let Some(member) = self.find(id).and_then(|it| self.members.get_mut(it)) {
+        if let Some(member) = self.find(id).and_then(|it| self.channels.get_mut(it)) {
             member.channel = None;
         }
     }
@@ -380,24 +394,24 @@ impl<C: ChannelHandle> Queue<C> {
         (self.to_unreserve, self.may_retry) = (self.to_unreserve + 1, true);
     }
 
-    pub(crate) fn notify(&mut self, notice: Notice) -> Result<(), Error> {
-        let pushed = self.notices.push(notice);
-        pushed.inspect_err(|&error| self.fail(Stop::Failed(error)))
+    pub(crate) fn push_standalone(&mut self, chunk: StandaloneChunk) -> Result<(), Error> {
+        let pushed = self.standalone.push(chunk);
+        pushed.inspect_err(|&error| self.fail(StopReason::Failed(error)))
     }
 
-    pub(crate) fn announce(&mut self, ports: Announcement) {
-        self.notices.set_ports(ports);
+    pub(crate) fn send_ports(&mut self, ports: Announcement) {
+        self.standalone.set_ports(ports);
     }
 
-    pub(crate) fn tell_speed(&mut self, bytes_per_ms: u32) {
-        self.notices.set_speed(Speed {
+    pub(crate) fn send_speed(&mut self, bytes_per_ms: u32) {
+        self.standalone.set_speed(Speed {
             bytes_per_ms: bytes_per_ms.into(),
             reserved: 0.into(),
         });
     }
 
-    pub(crate) fn say_goodbye(&mut self, flags: u32) {
-        self.notices.set_goodbye(Goodbye {
+    pub(crate) fn send_goodbye(&mut self, flags: u32) {
+        self.standalone.set_goodbye(Goodbye {
             flags: flags.into(),
             reserved: 0.into(),
         });
@@ -406,49 +420,49 @@ impl<C: ChannelHandle> Queue<C> {
     /// Asks the peer's node for a frame, which will be news.
     pub(crate) fn probe(&mut self) {
         self.liveness.probe();
-        self.wants_frame = true;
+        self.reports_next_frame = true;
     }
 
     /// Has the next frame be news.
-    pub(crate) fn await_frame(&mut self) {
-        self.wants_frame = true;
+    pub(crate) fn report_next_frame(&mut self) {
+        self.reports_next_frame = true;
     }
 
-    pub(crate) fn stop_pulses(&mut self) {
-        self.liveness.stop_pulses();
+    pub(crate) fn stop_probe_ticks(&mut self) {
+        self.liveness.stop_probe_ticks();
     }
 
     /// Whether the next traffic is news.
-    pub(crate) fn await_traffic(&mut self, is_news: bool) {
-        self.wants_traffic = is_news;
-        self.has_news |= is_news && self.report.has_traffic;
+    pub(crate) fn report_next_traffic(&mut self, is_news: bool) {
+        self.reports_next_traffic = is_news;
+        self.has_report |= is_news && self.report.has_traffic;
     }
 
     /// Times its traffic, and lets so many bytes of transfers be in flight; or with 0 does neither.
-    pub(crate) fn set_limit(&mut self, bytes: u32) {
-        self.may_retry |= bytes != self.meter.limit;
-        self.meter.limit = bytes;
+    pub(crate) fn set_in_flight_limit(&mut self, bytes: u32) {
+        self.may_retry |= bytes != self.meter.in_flight_limit;
+        self.meter.in_flight_limit = bytes;
     }
 
-    pub(crate) fn tick(&mut self, silent_ticks: u32) {
-        self.liveness.tick(silent_ticks);
+    pub(crate) fn on_tick(&mut self, silent_ticks: u32) {
+        self.liveness.on_tick(silent_ticks);
         // Nothing tells when DMA addresses are to be had again.
         self.may_retry = true;
     }
 
-    pub(crate) fn pulse(&mut self, another_is_fine: bool) {
+    pub(crate) fn on_probe_tick(&mut self, another_is_fine: bool) {
         self.liveness
-            .pulse(another_is_fine, self.credits.may_send());
+            .on_probe_tick(another_is_fine, self.credits.may_send());
     }
 
-    pub(crate) fn take_report(&mut self) -> Report {
+    pub(crate) fn take_report(&mut self) -> QueueReport {
         let mut report = take(&mut self.report);
-        (report.silent_ticks, report.is_fine) =
-            (self.liveness.silent_ticks, self.liveness.is_fine());
+        (report.silent_ticks, report.is_responsive) =
+            (self.liveness.silent_ticks, self.liveness.is_responsive());
         report.sample = take(&mut self.meter.sample);
-        self.wants_traffic &= !report.has_traffic;
-        self.wants_frame &= !report.has_frames;
-        self.has_news = false;
+        self.reports_next_traffic &= !report.has_traffic;
+        self.reports_next_frame &= !report.has_frames;
+        self.has_report = false;
         report
     }
 

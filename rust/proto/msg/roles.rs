@@ -12,7 +12,7 @@ pub const TEXT_MAX: usize = 1023;
 
 /// What lanes may do with an address of a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Role {
+pub enum PortRole {
     /// They carry traffic.
     #[default]
     Use,
@@ -24,9 +24,9 @@ pub enum Role {
 
 /// A name, or with a `*` at its end all names that start so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pattern<'a>(&'a str);
+pub struct NamePattern<'a>(&'a str);
 
-impl Pattern<'_> {
+impl NamePattern<'_> {
     /// Whether it stands for `name`.
     pub fn matches(&self, name: &[u8]) -> bool {
         match self.0.strip_suffix('*') {
@@ -42,9 +42,9 @@ pub enum Selector<'a> {
     /// Every one.
     All,
     /// Those of an RDMA device, or only the one with this number.
-    Device(Pattern<'a>, Option<u32>),
+    Device(NamePattern<'a>, Option<u32>),
     /// Those that have a network interface.
-    Interface(Pattern<'a>),
+    Interface(NamePattern<'a>),
     /// Those that have a GID or IP address from the first to the second.
     Subnet(Gid, Gid),
 }
@@ -67,11 +67,11 @@ impl fmt::Display for BadRule<'_> {
     }
 }
 
-fn pattern(text: &str) -> Result<Pattern<'_>, &'static str> {
+fn pattern(text: &str) -> Result<NamePattern<'_>, &'static str> {
     let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"*/:\"'\\".contains(&byte);
     let is_name = !text.is_empty() && text.strip_suffix('*').unwrap_or(text).bytes().all(is_plain);
     is_name
-        .then_some(Pattern(text))
+        .then_some(NamePattern(text))
         .ok_or("give one name, which may end in *, and a comma before the next rule")
 }
 
@@ -88,13 +88,13 @@ fn subnet(text: &str) -> Option<Selector<'_>> {
     Some(Selector::Subnet(first, last))
 }
 
-fn parse(rule: &str) -> Result<(Role, Selector<'_>), &'static str> {
+fn parse(rule: &str) -> Result<(PortRole, Selector<'_>), &'static str> {
     let is = |text: &str, word| text.trim_ascii().eq_ignore_ascii_case(word);
     let (role, selector) = rule.split_once(':').unwrap_or((rule, ""));
     let roles = [
-        ("use", Role::Use),
-        ("standby", Role::Standby),
-        ("never", Role::Never),
+        ("use", PortRole::Use),
+        ("standby", PortRole::Standby),
+        ("never", PortRole::Never),
     ];
     let (_, role) = roles
         .into_iter()
@@ -126,7 +126,7 @@ fn parse(rule: &str) -> Result<(Role, Selector<'_>), &'static str> {
 }
 
 /// Each rule in turn.
-pub fn rules(text: &str) -> impl Iterator<Item = Result<(Role, Selector<'_>), BadRule<'_>>> {
+pub fn rules(text: &str) -> impl Iterator<Item = Result<(PortRole, Selector<'_>), BadRule<'_>>> {
     let rules = text
         .split(',')
         .map(str::trim_ascii)
@@ -151,18 +151,23 @@ pub fn check(text: &str) -> Result<(), BadRule<'_>> {
 }
 
 /// The role that the first rule which `selects` gives.
-pub fn role_by(text: &str, selects: impl Fn(&Selector<'_>) -> bool) -> Role {
+pub fn role_by(text: &str, selects: impl Fn(&Selector<'_>) -> bool) -> PortRole {
     rules(text)
         .flatten()
         .find(|(_, selector)| selects(selector))
-        .map_or(Role::Use, |(role, _)| role)
+        .map_or(PortRole::Use, |(role, _)| role)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn role_of(text: &str, (device, port): (&str, u32), interface: &str, address: &str) -> Role {
+    fn role_of(
+        text: &str,
+        (device, port): (&str, u32),
+        interface: &str,
+        address: &str,
+    ) -> PortRole {
         let address = Gid::from(address.parse::<IpAddr>().unwrap());
         assert_eq!(check(text), Ok(()));
         role_by(text, |selector| match *selector {
@@ -180,21 +185,27 @@ mod tests {
         let text = " Standby : interface = eth1* ,use:subnet=10.0.0.0/8,use:device=mlx5_0/2,use:subnet=fd00::/16,never:all,\r\n";
         assert_eq!(
             role_of(text, ("mlx5_0", 1), "eth1.100", "10.0.0.1"),
-            Role::Standby
+            PortRole::Standby
         );
         assert_eq!(
             role_of(text, ("mlx5_0", 1), "eth0", "10.255.0.1"),
-            Role::Use
+            PortRole::Use
         );
-        assert_eq!(role_of(text, ("mlx5_0", 2), "eth0", "11.0.0.1"), Role::Use);
-        assert_eq!(role_of(text, ("mlx5_0", 1), "eth0", "fd00:1::1"), Role::Use);
+        assert_eq!(
+            role_of(text, ("mlx5_0", 2), "eth0", "11.0.0.1"),
+            PortRole::Use
+        );
+        assert_eq!(
+            role_of(text, ("mlx5_0", 1), "eth0", "fd00:1::1"),
+            PortRole::Use
+        );
         assert_eq!(
             role_of(text, ("mlx5_0", 1), "eth0", "11.0.0.1"),
-            Role::Never
+            PortRole::Never
         );
         assert_eq!(
             role_of("never:device=mlx5_1", ("mlx5_10", 1), "eth0", "::1"),
-            Role::Use
+            PortRole::Use
         );
     }
 

@@ -11,34 +11,34 @@
 //! | `lanes` | lanes and their queues come and go |
 //! | `routing` | which channel uses which queue |
 //! | `receive` | the chunks that a queue leaves to it |
-//! | `presence` | whether the peer is there, and when to dial it |
+//! | `peer` | whether the peer is there, and when to dial it |
 //! | `addresses` | what the host needs in order to choose the addresses that it announces |
-//! | `clock` | what time does to all of these |
+//! | `timers` | what time does to all of these |
 
 mod addresses;
-mod clock;
 mod lanes;
-mod presence;
+mod peer;
 mod receive;
 mod routing;
 mod table;
+mod timers;
 
-pub use clock::Timing;
 pub use lanes::LaneStatus;
-pub use presence::{Dial, Presence};
+pub use peer::{DialKind, Presence};
+pub use timers::Timeouts;
 
-use self::table::Table;
+use self::table::ChannelTable;
 use super::channel::{Channel, ChannelHandle, Offer};
 use super::hello::QUEUES;
 use super::lane::{Lane, QueueId};
-use super::plan::Plan;
-use super::queue::{Notice, QueueHandle, Stop, CHANNELS_FEW};
+use super::pair_table::PairTable;
+use super::queue::{QueueHandle, StandaloneChunk, StopReason, CHANNELS_MAX_WITHOUT_QUEUES};
 use super::set::{LaneSet, LANES_MAX};
 use super::{Error, Host, Time, CHANNELS_MAX};
 
 /// A session as the admin sees it.
 #[derive(Clone, Copy, Debug)]
-pub struct Status {
+pub struct SessionStatus {
     /// Its channels.
     pub channels: u32,
     /// Its watches.
@@ -58,8 +58,8 @@ pub struct Status {
 }
 
 /// Work on a channel that may have to wait for memory, and so is left to the host.
-pub enum Chore<C> {
-    /// The peer asks for a channel. Call [`Session::answer`].
+pub enum HostTask<C> {
+    /// The peer asks for a channel. Call [`Session::answer_offer`].
     Offer(Offer),
     /// The peer has refused this one with [`Error::Moved`]. It has left, to join another session.
     Misdirected(C),
@@ -69,16 +69,16 @@ type HostOf<Q> = <<Q as QueueHandle>::Channel as ChannelHandle>::Host;
 
 /// All traffic with one peer.
 pub struct Session<Q: QueueHandle> {
-    table: Table<Q::Channel>,
+    table: ChannelTable<Q::Channel>,
     channels_max: usize,
     lanes: <HostOf<Q> as Host>::Array<Option<Lane<Q>>>,
     /// The lanes that have a queue, those that have not been stopped, and those that are used.
-    standing: LaneSet,
+    existing: LaneSet,
     running: LaneSet,
     usable: LaneSet,
-    plan: Plan<HostOf<Q>>,
-    contact: presence::Contact,
-    clock: clock::Clock,
+    pairs: PairTable<HostOf<Q>>,
+    peer: peer::PeerState,
+    timers: timers::Timers,
     epoch: u32,
     lanes_started: u64,
     lanes_peak: u32,
@@ -89,15 +89,15 @@ impl<Q: QueueHandle> Session<Q> {
     pub fn new(now: Time, seed: u64) -> Result<Self, Error> {
         let jitter = (seed >> 32) as u32;
         Ok(Self {
-            table: Table::new(seed as u32),
+            table: ChannelTable::new(seed as u32),
             channels_max: CHANNELS_MAX,
-            lanes: HostOf::<Q>::array(LANES_MAX, || None)?,
-            standing: LaneSet::NONE,
+            lanes: HostOf::<Q>::alloc_array(LANES_MAX, || None)?,
+            existing: LaneSet::NONE,
             running: LaneSet::NONE,
             usable: LaneSet::NONE,
-            plan: Plan::new(jitter)?,
-            contact: presence::Contact::new(now, jitter),
-            clock: clock::Clock::new(now),
+            pairs: PairTable::new(jitter)?,
+            peer: peer::PeerState::new(now, jitter),
+            timers: timers::Timers::new(now),
             epoch: 0,
             lanes_started: 0,
             lanes_peak: 0,
@@ -105,16 +105,16 @@ impl<Q: QueueHandle> Session<Q> {
     }
 
     /// What the admin sees.
-    pub fn status(&self) -> Status {
-        Status {
+    pub fn status(&self) -> SessionStatus {
+        SessionStatus {
             channels: self.table.len() as u32,
-            watches: self.contact.watches,
+            watches: self.peer.watches,
             lanes_up: self.running.len(),
             lanes_started: self.lanes_started,
             lanes_peak: self.lanes_peak,
-            error: self.contact.error.filter(|_| self.running.is_empty()),
-            peer_port: self.contact.peer.listens_on,
-            presence: self.contact.presence,
+            error: self.peer.error.filter(|_| self.running.is_empty()),
+            peer_port: self.peer.peer_ports.listens_on,
+            presence: self.peer.presence,
         }
     }
 
@@ -124,8 +124,8 @@ impl<Q: QueueHandle> Session<Q> {
     }
 
     fn check_room(&self) -> Result<(), Error> {
-        let peer_takes = match self.contact.features.map(|it| it & QUEUES) {
-            Some(0) => CHANNELS_FEW,
+        let peer_takes = match self.peer.features.map(|it| it & QUEUES) {
+            Some(0) => CHANNELS_MAX_WITHOUT_QUEUES,
             _ => CHANNELS_MAX,
         };
         let has_room = self.table.len() < self.channels_max.min(peer_takes);
@@ -133,97 +133,104 @@ impl<Q: QueueHandle> Session<Q> {
     }
 
     /// Calls `f` on the channel in a place.
-    fn at<R>(&self, place: usize, f: impl FnOnce(&mut Channel<HostOf<Q>>) -> R) -> Option<R> {
+    fn with_channel<R>(
+        &self,
+        channel_index: usize,
+        f: impl FnOnce(&mut Channel<HostOf<Q>>) -> R,
+    ) -> Option<R> {
         let (mut f, mut result) = (Some(f), None);
-        self.at_dyn(place, &mut |channel| result = f.take().map(|f| f(channel)));
+        self.with_channel_dyn(channel_index, &mut |channel| {
+            result = f.take().map(|f| f(channel))
+        });
         result
     }
 
     /// One copy serves all these rare events.
-    fn at_dyn(&self, place: usize, f: &mut dyn FnMut(&mut Channel<HostOf<Q>>)) {
-        if let Some(channel) = self.table.channel(place) {
+    fn with_channel_dyn(&self, channel_index: usize, f: &mut dyn FnMut(&mut Channel<HostOf<Q>>)) {
+        if let Some(channel) = self.table.channel(channel_index) {
             channel.update(f);
         }
     }
 
-    fn each(&self, mut f: impl FnMut(&mut Channel<HostOf<Q>>)) {
-        for place in self.table.places() {
-            self.at_dyn(place, &mut f);
+    fn for_each_channel(&self, mut f: impl FnMut(&mut Channel<HostOf<Q>>)) {
+        for channel_index in self.table.indices() {
+            self.with_channel_dyn(channel_index, &mut f);
         }
     }
 
     /// The channel with this ID has asked for its session. Returns the channel if it has finished,
     /// and so has left the session.
-    pub fn visit(&mut self, id: u32) -> Option<Q::Channel> {
-        let place = self.table.find(id)?;
-        let news = self.at(place, |channel| channel.take_news())?;
-        if news.is_finished {
-            return self.remove(place);
+    pub fn handle_channel_wake(&mut self, id: u32) -> Option<Q::Channel> {
+        let channel_index = self.table.find(id)?;
+        let needs = self.with_channel(channel_index, |channel| channel.poll_session_needs())?;
+        if needs.is_finished {
+            return self.remove(channel_index);
         }
-        if news.wants_ticks {
-            self.table.start_ticks(place);
+        if needs.wants_ticks {
+            self.table.request_tick(channel_index);
         }
-        if let Some(queue) = news.distrusted.first() {
-            self.stop_lanes(LaneSet::of(queue / 2), Stop::Asked);
+        if let Some(queue) = needs.reconnect.first() {
+            self.stop_lanes(LaneSet::of(queue / 2), StopReason::Requested);
         }
-        if news.is_busy {
-            self.serve_busy(place);
+        if needs.is_busy {
+            self.on_channel_busy(channel_index);
         }
-        let notes = self.table.notes(place);
-        if news.has_reserve || (notes.opener && notes.number != 0) {
-            self.reroute(place);
+        let notes = self.table.info(channel_index);
+        if needs.has_reserve || (notes.is_opener && notes.queue_number != 0) {
+            self.reroute(channel_index);
         }
         None
     }
 
     /// Takes a channel out, and tells the peer if it has ended.
-    fn remove(&mut self, place: usize) -> Option<Q::Channel> {
-        let notes = self.table.notes(place);
-        self.set_lane(place, None);
+    fn remove(&mut self, channel_index: usize) -> Option<Q::Channel> {
+        let notes = self.table.info(channel_index);
+        self.set_lane(channel_index, None);
         let queues = self
-            .standing
+            .existing
             .into_iter()
-            .flat_map(|lane| Self::queues_of(lane, notes.number));
+            .flat_map(|lane| Self::channel_queue_ids(lane, notes.queue_number));
         // No queue may have the channel in hand once it has lost its ID.
         for id in queues.clone() {
             self.with_queue(id, |queue| queue.unbind(notes.id));
         }
-        let (reserved, to_tell) = self.at(place, |it| (it.reserved(), it.leave()))?;
-        for id in queues.filter(|id| (reserved | to_tell).has(id.index())) {
+        let (reserved, to_tell) =
+            self.with_channel(channel_index, |it| (it.reserved(), it.leave()))?;
+        for id in queues.filter(|id| (reserved | to_tell).contains(id.index())) {
             self.with_queue(id, |queue| {
-                if reserved.has(id.index()) {
+                if reserved.contains(id.index()) {
                     queue.unreserve();
                 }
                 // Without a queue, the peer finds out when it next names the channel.
                 to_tell
-                    .has(id.index())
-                    .then(|| queue.notify(Notice::Reset(notes.id)))
+                    .contains(id.index())
+                    .then(|| queue.push_standalone(StandaloneChunk::Reset(notes.id)))
             });
         }
-        self.clock.hurried |= self.table.len() == 1;
-        self.table.remove(place)
+        self.timers.is_due_now |= self.table.len() == 1;
+        self.table.remove(channel_index)
     }
 
     /// Adds a channel that this end opens.
     pub fn attach(&mut self, channel: &Q::Channel) -> Result<(), Error> {
         self.check_room()?;
-        let place = self.table.add(channel)?;
+        let channel_index = self.table.add(channel)?;
         // Only a watch has been dialling, perhaps slowly.
-        if self.table.len() == 1 && self.standing.is_empty() {
-            self.plan.hurry(0);
-            if self.contact.dial_timer.is_failing() {
-                self.contact.dial_timer.reset();
-                self.contact.dial_timer.due = 0;
+        if self.table.len() == 1 && self.existing.is_empty() {
+            self.pairs.reset_back_offs(0);
+            if self.peer.dial_timer.is_failing() {
+                self.peer.dial_timer.reset();
+                self.peer.dial_timer.due = 0;
             }
         }
-        self.install(place, None);
+        self.install(channel_index, None);
         Ok(())
     }
 
     /// Gives a new channel its queues. One that the peer opens answers on the lane of its `Open`.
-    fn install(&mut self, place: usize, lane: Option<usize>) {
-        let id = self.table.notes(place).id;
-        let joined = self.at(place, |channel| {
+    fn install(&mut self, channel_index: usize, lane: Option<usize>) {
+        let id = self.table.info(channel_index).id;
+        let joined = self.with_channel(channel_index, |channel| {
             channel.join(id);
             (
                 channel.is_opener(),
@@ -231,21 +238,22 @@ impl<Q: QueueHandle> Session<Q> {
             )
         });
         let (opener, is_pinned) = joined.unwrap_or_default();
-        self.table
-            .change(place, |it| (it.opener, it.is_pinned) = (opener, is_pinned));
+        self.table.update_info(channel_index, |it| {
+            (it.is_opener, it.is_pinned) = (opener, is_pinned)
+        });
         for lane in self.running {
-            if self.bind(place, QueueId::new(lane, 0)).is_err() {
-                self.at(place, |channel| channel.lose(Error::NoMemory));
+            if self.bind(channel_index, QueueId::new(lane, 0)).is_err() {
+                self.with_channel(channel_index, |channel| channel.terminate(Error::NoMemory));
                 return;
             }
         }
-        self.route(place, lane);
-        (self.clock.idle_ticks, self.clock.hurried) = (0, true);
+        self.route(channel_index, lane);
+        (self.timers.idle_ticks, self.timers.is_due_now) = (0, true);
     }
 
     /// The channels that the peer has not answered.
-    pub fn opening(&self) -> impl Iterator<Item = &Q::Channel> {
-        let channels = self.table.places().filter_map(|at| self.table.channel(at));
+    pub fn opening_channels(&self) -> impl Iterator<Item = &Q::Channel> {
+        let channels = self.table.indices().filter_map(|at| self.table.channel(at));
         channels.filter(|channel| channel.with(|it| it.is_opening()))
     }
 
@@ -256,43 +264,52 @@ impl<Q: QueueHandle> Session<Q> {
         is_meant: impl Fn(&Q::Channel) -> bool,
     ) -> Option<Q::Channel> {
         let leaves = |channel: &Q::Channel| is_meant(channel) && channel.with(|it| it.is_opening());
-        let mut places = *cursor..self.table.places().end;
-        *cursor = places.find(|&at| self.table.channel(at).is_some_and(leaves))?;
+        let mut indices = *cursor..self.table.indices().end;
+        *cursor = indices.find(|&at| self.table.channel(at).is_some_and(leaves))?;
         self.remove(*cursor)
     }
 
     /// The next work that is left to the host.
-    pub fn next_chore(&mut self) -> Option<Chore<Q::Channel>> {
+    pub fn poll_host_task(&mut self) -> Option<HostTask<Q::Channel>> {
         loop {
-            let place = self.table.next_chore()?;
-            if let Some(pending) = self.table.pending(place) {
-                return Some(Chore::Offer(pending.offer));
+            let channel_index = self.table.pop_host_task()?;
+            if let Some(pending) = self.table.pending_offer(channel_index) {
+                return Some(HostTask::Offer(pending.offer));
             }
-            if self.at(place, |it| it.misdirected().is_some()) == Some(true) {
-                return self.remove(place).map(Chore::Misdirected);
+            if self.with_channel(channel_index, |it| it.misdirected_address().is_some())
+                == Some(true)
+            {
+                return self.remove(channel_index).map(HostTask::Misdirected);
             }
         }
     }
 
     /// Gives an offer its channel, or refuses it. Returns whether the offer still stood.
-    pub fn answer(&mut self, offer: &Offer, answer: Result<&Q::Channel, Error>) -> bool {
-        let Some(place) = self.table.find_remote(offer.from) else {
+    pub fn answer_offer(&mut self, offer: &Offer, answer: Result<&Q::Channel, Error>) -> bool {
+        let Some(channel_index) = self.table.find_by_remote_id(offer.remote_id) else {
             return false;
         };
-        let Some(pending) = self.table.pending(place).filter(|it| it.offer == *offer) else {
+        let Some(pending) = self
+            .table
+            .pending_offer(channel_index)
+            .filter(|it| it.offer == *offer)
+        else {
             return false;
         };
-        let mut queues = pending.ids();
+        let mut queues = pending.queue_ids();
         match answer {
             Ok(channel) => {
-                self.table.install(place, channel);
-                self.install(place, queues.next().map(|id| id.lane.into()));
+                self.table.install(channel_index, channel);
+                self.install(channel_index, queues.next().map(|id| id.lane.into()));
             }
             Err(error) => {
-                self.table.remove(place);
+                self.table.remove(channel_index);
                 for id in queues {
                     self.with_queue(id, |it| {
-                        it.notify(Notice::Refusal(offer.from, error.code()))
+                        it.push_standalone(StandaloneChunk::RefuseOpen(
+                            offer.remote_id,
+                            error.code(),
+                        ))
                     });
                 }
             }
@@ -300,25 +317,28 @@ impl<Q: QueueHandle> Session<Q> {
         true
     }
 
-    /// Whether [`Self::tick`] is wanted now.
-    pub fn is_hurried(&self) -> bool {
-        self.clock.hurried
+    /// Whether [`Self::handle_timeout`] is wanted now.
+    pub fn is_timeout_due(&self) -> bool {
+        self.timers.is_due_now
     }
 
-    /// Whether [`Self::next_chore`] may have something.
-    pub fn has_chores(&self) -> bool {
-        self.table.has_chores()
+    /// Whether [`Self::poll_host_task`] may have something.
+    pub fn has_host_tasks(&self) -> bool {
+        self.table.has_host_tasks()
     }
 
     /// Ends every channel and stops the lanes: the peer has restarted, or this node stops.
-    pub fn end(&mut self, error: Error) {
-        self.stop_lanes(self.standing, Stop::Asked);
-        self.contact.forget();
-        self.each(|channel| channel.lose(error));
+    pub fn terminate(&mut self, error: Error) {
+        self.stop_lanes(self.existing, StopReason::Requested);
+        self.peer.reset_presence();
+        self.for_each_channel(|channel| channel.terminate(error));
     }
 
     /// Whether it has no lane, and no reason to get one.
-    pub fn is_spent(&self) -> bool {
-        !self.is_wanted() && self.standing.is_empty() && !self.is_hurried() && !self.has_chores()
+    pub fn is_finished(&self) -> bool {
+        !self.is_wanted()
+            && self.existing.is_empty()
+            && !self.is_timeout_due()
+            && !self.has_host_tasks()
     }
 }

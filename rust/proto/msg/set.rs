@@ -10,15 +10,15 @@ pub const LANES_MAX: usize = 8;
 pub const CHANNEL_QUEUES: usize = 2 * LANES_MAX;
 
 /// Lanes, by their index in the session.
-pub type LaneSet = Set<LANES_MAX>;
+pub type LaneSet = BitSet<LANES_MAX>;
 /// Queues, by their index in a channel: twice that of their lane, plus 1 for a further queue.
-pub type QueueSet = Set<CHANNEL_QUEUES>;
+pub type QueueSet = BitSet<CHANNEL_QUEUES>;
 
 /// Numbers below `N`, which is at most 16.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Set<const N: usize>(u16);
+pub struct BitSet<const N: usize>(u16);
 
-impl<const N: usize> Set<N> {
+impl<const N: usize> BitSet<N> {
     /// The empty set.
     pub const NONE: Self = Self(0);
 
@@ -43,28 +43,28 @@ impl<const N: usize> Set<N> {
     }
 
     /// Whether this one is among them.
-    pub fn has(self, index: usize) -> bool {
+    pub fn contains(self, index: usize) -> bool {
         !(self & Self::of(index)).is_empty()
     }
 
     pub(super) fn set(&mut self, index: usize, member: bool) {
-        *self = (*self - Self::of(index)) | Self::of(index).when(member);
+        *self = (*self - Self::of(index)) | Self::of(index).only_if(member);
     }
 
     /// These if the condition holds, and else none.
-    pub(super) fn when(self, condition: bool) -> Self {
+    pub(super) fn only_if(self, condition: bool) -> Self {
         Self(self.0 * u16::from(condition))
     }
 
     /// Those for which `keep` holds.
-    pub(super) fn that(self, keep: impl Fn(usize) -> bool) -> Self {
+    pub(super) fn filter(self, keep: impl Fn(usize) -> bool) -> Self {
         self.into_iter().fold(Self::NONE, |set, index| {
-            set | Self::of(index).when(keep(index))
+            set | Self::of(index).only_if(keep(index))
         })
     }
 }
 
-impl<const N: usize> BitOr for Set<N> {
+impl<const N: usize> BitOr for BitSet<N> {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
@@ -72,7 +72,7 @@ impl<const N: usize> BitOr for Set<N> {
     }
 }
 
-impl<const N: usize> BitAnd for Set<N> {
+impl<const N: usize> BitAnd for BitSet<N> {
     type Output = Self;
 
     fn bitand(self, other: Self) -> Self {
@@ -80,7 +80,7 @@ impl<const N: usize> BitAnd for Set<N> {
     }
 }
 
-impl<const N: usize> Sub for Set<N> {
+impl<const N: usize> Sub for BitSet<N> {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
@@ -88,11 +88,11 @@ impl<const N: usize> Sub for Set<N> {
     }
 }
 
-/// The members of a [`Set`], lowest first.
+/// The members of a [`BitSet`], lowest first.
 #[derive(Clone)]
-pub struct Members<const N: usize>(u16);
+pub struct BitSetIter<const N: usize>(u16);
 
-impl<const N: usize> Iterator for Members<N> {
+impl<const N: usize> Iterator for BitSetIter<N> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
@@ -102,11 +102,11 @@ impl<const N: usize> Iterator for Members<N> {
     }
 }
 
-impl<const N: usize> IntoIterator for Set<N> {
+impl<const N: usize> IntoIterator for BitSet<N> {
     type Item = usize;
-    type IntoIter = Members<N>;
+    type IntoIter = BitSetIter<N>;
 
-    fn into_iter(self) -> Members<N> {
-        Members(self.0)
+    fn into_iter(self) -> BitSetIter<N> {
+        BitSetIter(self.0)
     }
 }

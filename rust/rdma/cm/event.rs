@@ -71,7 +71,7 @@ pub(crate) enum CmEvent {
 ///
 /// An id goes through each step once, and only its first ending matters, so this cannot overflow.
 #[derive(Default)]
-pub(super) struct Events {
+pub(super) struct PendingEvents {
     address: Option<()>,
     route: Option<()>,
     established: Option<PrivateData>,
@@ -79,7 +79,7 @@ pub(super) struct Events {
     removed: Option<()>,
 }
 
-impl Events {
+impl PendingEvents {
     /// Records `event`.
     ///
     /// # Safety

@@ -11,7 +11,9 @@ use kernel::{
     sync::{Arc, Mutex, UniqueArc},
 };
 
-use super::{on_event, Address, Binding, CmId, Inner, PrivateData, RawId, State, IB_PREFIX};
+use super::{
+    on_event, Address, Binding, CmId, CmIdInner, CmIdState, PrivateData, RawId, IB_PREFIX,
+};
 use crate::{
     bindings,
     os::{net::Net, task::NoIo},
@@ -19,17 +21,17 @@ use crate::{
 };
 
 /// A peer's request to connect. Dropping it refuses.
-pub(crate) struct Request {
+pub(crate) struct CmRequest {
     /// Wakes the listener's owner until it is given a waker of its own.
     pub(crate) id: CmId,
     pub(crate) data: PrivateData,
 }
 
 /// What a listener's handler shares with its owner.
-struct Backlog {
+struct ListenerState {
     waker: Waker,
     /// Never grows beyond its first capacity.
-    requests: KVec<Request>,
+    requests: KVec<CmRequest>,
     /// The private data with which to refuse a request that cannot be kept.
     busy: KVec<u8>,
     lost: bool,
@@ -41,12 +43,12 @@ struct Backlog {
 ///
 /// The id's handler is [`on_listener_event`] and its context is `backlog`, which is dropped after
 /// it.
-pub(crate) struct Listener {
+pub(crate) struct CmListener {
     id: RawId,
-    backlog: Pin<KBox<Mutex<Backlog>>>,
+    backlog: Pin<KBox<Mutex<ListenerState>>>,
 }
 
-impl Listener {
+impl CmListener {
     /// Starts to listen. Requests beyond `backlog` that the owner has not taken are refused, with
     /// `busy` as the private data. With `spares_iwarp`, a wildcard leaves iWARP devices out.
     pub(crate) fn new(
@@ -57,7 +59,7 @@ impl Listener {
         busy: &[u8],
         waker: Waker,
     ) -> Result<Self> {
-        let mut shared = Backlog {
+        let mut shared = ListenerState {
             waker,
             requests: KVec::with_capacity(backlog.into(), GFP_KERNEL)?,
             busy: KVec::new(),
@@ -65,7 +67,7 @@ impl Listener {
         };
         shared.busy.extend_from_slice(busy, GFP_KERNEL)?;
         let shared = KBox::pin_init(new_mutex!(shared), GFP_KERNEL)?;
-        let context = ptr::from_ref::<Mutex<Backlog>>(&shared).cast();
+        let context = ptr::from_ref::<Mutex<ListenerState>>(&shared).cast();
         // INVARIANT: The id is made with this handler and context.
         let this = Self {
             // SAFETY: `Self` drops the context after the id, and the handler gives up only the ids
@@ -89,12 +91,12 @@ impl Listener {
         })?;
         // SAFETY: The id is live.
         to_result(unsafe { bindings::rdma_listen(id, backlog.into()) })
-            .map_err(super::plain_shortage)?;
+            .map_err(super::enfile_to_enomem)?;
         Ok(this)
     }
 
     /// Takes the oldest request.
-    pub(crate) fn next_request(&self) -> Option<Request> {
+    pub(crate) fn next_request(&self) -> Option<CmRequest> {
         self.backlog.lock().requests.remove(0).ok()
     }
 
@@ -107,14 +109,14 @@ impl Listener {
 
 /// # Safety
 ///
-/// Only rdma_cm may call this, for the id of a [`Listener`] or a new id that it has spawned.
+/// Only rdma_cm may call this, for the id of a [`CmListener`] or a new id that it has spawned.
 unsafe extern "C" fn on_listener_event(
     id: *mut bindings::rdma_cm_id,
     event: *mut bindings::rdma_cm_event,
 ) -> c_int {
     // SAFETY: A new id inherits the listener's context, and the listener cannot be destroyed
     // during that id's first event. The event is valid during the call.
-    let (backlog, event) = unsafe { (&*(*id).context.cast::<Mutex<Backlog>>(), &*event) };
+    let (backlog, event) = unsafe { (&*(*id).context.cast::<Mutex<ListenerState>>(), &*event) };
     let _no_io = NoIo::enter();
     let mut backlog = backlog.lock();
     match event.event {
@@ -137,7 +139,7 @@ unsafe extern "C" fn on_listener_event(
     0
 }
 
-impl Backlog {
+impl ListenerState {
     /// Takes ownership of a request's id, or on failure leaves it to rdma_cm to destroy.
     ///
     /// # Safety
@@ -157,7 +159,7 @@ impl Backlog {
             .ok_or(EBUSY)?;
         let raw = NonNull::new(id).ok_or(EINVAL)?;
         let inner = UniqueArc::new_uninit(GFP_KERNEL)?;
-        let state = State::new(self.waker.clone())?;
+        let state = CmIdState::new(self.waker.clone())?;
         // SAFETY: This is the id's handler, and a request's id is bound to a device.
         let mut binding = unsafe { Binding::of(id) }.ok_or(EAFNOSUPPORT)?;
         binding.passive = true;
@@ -179,15 +181,15 @@ impl Backlog {
         };
         // SAFETY: The handler's lock is held, so rdma_cm does not read these members now.
         unsafe {
-            (*id).context = ptr::from_ref::<Mutex<State>>(&state).cast_mut().cast();
+            (*id).context = ptr::from_ref::<Mutex<CmIdState>>(&state).cast_mut().cast();
             (*id).event_handler = Some(on_event);
         }
         // INVARIANT: The handler and context were just set, and the caller returns 0.
-        let inner = inner.write(Inner {
+        let inner = inner.write(CmIdInner {
             id: RawId(raw),
             state,
         });
-        slot.write(Request {
+        slot.write(CmRequest {
             id: CmId(Arc::from(inner)),
             // SAFETY: This is the handler of an RC id.
             data: unsafe { PrivateData::of(event, skip) },

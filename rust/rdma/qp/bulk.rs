@@ -8,19 +8,22 @@
 use kernel::prelude::*;
 
 use super::{
-    chain::{Chain, Verb},
-    fence::Fence,
-    pool::{Pool, Slot, Use},
-    tag::Tag,
+    fence::WriteFence,
+    pool::{MrPool, MrSlot, MrSlotState},
+    send_queue::{SendQueue, Verb},
+    tag::WrTag,
 };
 use crate::{
     bindings,
     os::cpu,
-    proto::msg::device::{Access, Claim, Device, Done, Extent, MrId, Refusal, Span, Token},
+    proto::msg::device::{
+        Access, DeviceRefusal, LocalRange, MrId, MrPriority, QueueDevice, RemoteRange, WorkResult,
+        WorkToken,
+    },
     rdma::{
         dma::Direction,
-        pd::Domain,
-        sg::{Purpose, Range, Shape},
+        pd::ProtectionDomain,
+        sg::{ClientRange, MapLimit, MappingKind},
         ClientMemory,
     },
 };
@@ -45,11 +48,11 @@ pub(super) fn remote_flags(access: Access) -> u32 {
 }
 
 /// A queue pair's send queue and MRs, as the protocol uses them.
-pub(crate) struct Bulk {
-    pub(super) chain: Chain,
-    pub(crate) pool: Pool,
+pub(crate) struct BulkDevice {
+    pub(super) send_queue: SendQueue,
+    pub(crate) pool: MrPool,
     /// Only on iWARP.
-    pub(super) fence: Option<Fence>,
+    pub(super) fence: Option<WriteFence>,
     /// The key that the frame in hand has invalidated.
     pub(crate) invalidated: Option<u32>,
     /// The most entries in a write and in a read.
@@ -57,36 +60,36 @@ pub(crate) struct Bulk {
     read_sges: usize,
     /// The entries beyond which the device reads faster into an MR.
     read_entries: usize,
-    /// Bytes bounced since [`Self::take_overrun`].
-    pub(super) bounced: u32,
+    /// Bytes bounced since [`Self::take_bounce_limit_hit`].
+    pub(super) bounced_bytes: u32,
     has_mrs: bool,
     invalidates_locally: bool,
 }
 
 /// Registers what a slot's table has chosen. The slot has just been taken from the pool.
 fn register(
-    chain: &mut Chain,
-    (index, slot): (u32, &mut Slot),
-    (direction, purpose): (Direction, Purpose),
+    send_queue: &mut SendQueue,
+    (index, slot): (u32, &mut MrSlot),
+    (direction, purpose): (Direction, MappingKind),
     access: u32,
-) -> Result<(Extent, bindings::ib_sge)> {
+) -> Result<(RemoteRange, bindings::ib_sge)> {
     let (mr, tag) = (
         slot.mr.as_mut().ok_or(EINVAL)?,
-        Tag::Slot { index, last: false },
+        WrTag::Slot { index, last: false },
     );
     let old_key = mr.remote_key();
     // SAFETY: By the slot's invariant, as it was free.
-    let extent = unsafe { mr.load(&mut slot.table, direction, purpose) }?;
+    let extent = unsafe { mr.map(&mut slot.sg_table, direction, purpose) }?;
     // Not before: a failure frees the slot, and no work request may name the MR of a free slot.
     if core::mem::take(&mut slot.is_registered) {
-        chain.push(Verb::Invalidate(old_key), &[], tag, false);
+        send_queue.push(Verb::Invalidate(old_key), &[], tag, false);
     }
     let verb = Verb::Register {
         mr: mr.as_ptr(),
         key: extent.rkey,
         access,
     };
-    chain.push(verb, &[], tag, false);
+    send_queue.push(verb, &[], tag, false);
     let sge = bindings::ib_sge {
         addr: extent.addr,
         length: extent.len,
@@ -97,13 +100,16 @@ fn register(
 
 /// Queues work requests of `width` entries for all that a slot has mapped.
 fn push_listed(
-    chain: &mut Chain,
-    (index, slot): (u32, &Slot),
-    (verb, mut remote): (fn(Extent) -> Verb, Extent),
+    send_queue: &mut SendQueue,
+    (index, slot): (u32, &MrSlot),
+    (verb, mut remote): (fn(RemoteRange) -> Verb, RemoteRange),
     width: usize,
     ends_use: bool,
 ) {
-    let (mut sges, mut rest) = (<[bindings::ib_sge; SGE_MAX]>::default(), slot.table.sges());
+    let (mut sges, mut rest) = (
+        <[bindings::ib_sge; SGE_MAX]>::default(),
+        slot.sg_table.sges(),
+    );
     while rest.len() > 0 {
         let (count, mut len) = (rest.len().min(width).min(SGE_MAX), 0);
         for (to, from) in sges[..count].iter_mut().zip(&mut rest) {
@@ -111,73 +117,76 @@ fn push_listed(
             *to = from;
         }
         let last = ends_use && rest.len() == 0;
-        chain.push(
+        send_queue.push(
             verb(remote),
             &sges[..count],
-            Tag::Slot { index, last },
+            WrTag::Slot { index, last },
             last,
         );
         remote.addr = remote.addr.wrapping_add(len);
     }
 }
 
-impl Bulk {
+impl BulkDevice {
     pub(super) fn new(
-        domain: &Domain,
-        mut chain: Chain,
+        domain: &ProtectionDomain,
+        mut send_queue: SendQueue,
         sges: usize,
-        fence: Option<Fence>,
+        fence: Option<WriteFence>,
     ) -> Self {
         if let Some(fence) = &fence {
-            chain.push(fence.register(), &[], Tag::Plain, false);
+            send_queue.push(fence.register_verb(), &[], WrTag::Plain, false);
         }
-        let (limits, traits) = (domain.limits(), domain.traits());
+        let (limits, caps) = (domain.device_attr(), domain.caps());
         let read_sges = (limits.max_sge_rd as usize).clamp(1, sges);
         let read_entries = match limits.max_sgl_rd as usize {
             0 => read_sges * DATA_REQUESTS,
             best => best.min(read_sges),
         };
         Self {
-            chain,
-            pool: Pool::new(domain),
+            send_queue,
+            pool: MrPool::new(domain),
             fence,
             invalidated: None,
             write_sges: sges,
             read_sges,
             read_entries,
-            bounced: 0,
-            has_mrs: traits.mr_pages > 0,
-            invalidates_locally: traits.invalidates_locally,
+            bounced_bytes: 0,
+            has_mrs: caps.mr_pages > 0,
+            invalidates_locally: caps.invalidates_locally,
         }
     }
 
     /// The queue pair has been destroyed.
-    pub(super) fn shut(&mut self) {
-        self.chain.shut();
+    pub(super) fn shut_down(&mut self) {
+        self.send_queue.shut_down();
         self.pool.unmap_all();
     }
 
     /// Invalidates the MRs that wait for that, as far as the send queue has room.
     pub(super) fn invalidate_waiting(&mut self) {
-        while self.pool.has_waiting() && self.invalidates_locally && self.chain.has_room(2) {
-            let Some(index) = self.pool.pop_waiting() else {
+        while self.pool.has_to_invalidate()
+            && self.invalidates_locally
+            && self.send_queue.has_room(2)
+        {
+            let Some(index) = self.pool.pop_to_invalidate() else {
                 return;
             };
             if let Some(key) = self.key_of(index) {
-                let tag = Tag::Slot { index, last: true };
-                self.chain.push(Verb::Invalidate(key), &[], tag, true);
+                let tag = WrTag::Slot { index, last: true };
+                self.send_queue.push(Verb::Invalidate(key), &[], tag, true);
             }
         }
     }
 
     fn has_room(&self, requests: u16) -> bool {
-        self.bounced < BOUNCED_MAX && self.chain.has_room(requests)
+        self.bounced_bytes < BOUNCED_MAX && self.send_queue.has_room(requests)
     }
 
     /// Ends a spell with interrupts off. Returns whether work may have been refused for its length,
     /// which no completion will tell.
-    pub(crate) fn take_overrun(&mut self) -> bool {
-        core::mem::take(&mut self.bounced) >= BOUNCED_MAX
+    pub(crate) fn take_bounce_limit_hit(&mut self) -> bool {
+        core::mem::take(&mut self.bounced_bytes) >= BOUNCED_MAX
     }
 
     fn key_of(&mut self, index: u32) -> Option<u32> {
@@ -185,35 +194,44 @@ impl Bulk {
     }
 
     /// Starts a use of a slot that has been taken, or gives the slot back.
-    fn settle<T>(&mut self, index: u32, started: Result<(T, Use)>) -> Result<T, Refusal> {
+    fn settle<T>(
+        &mut self,
+        index: u32,
+        started: Result<(T, MrSlotState)>,
+    ) -> Result<T, DeviceRefusal> {
         match (started, self.pool.slot(index)) {
             (Ok((result, state)), Some(slot)) => {
                 slot.state = state;
-                self.bounced += slot.table.bounced();
+                self.bounced_bytes += slot.sg_table.bounced_bytes();
                 Ok(result)
             }
             (started, _) => {
                 self.pool.free(index);
                 match started {
-                    Err(error) if error == ENOMEM => Err(Refusal::Short),
-                    _ => Err(Refusal::Permanent),
+                    Err(error) if error == ENOMEM => Err(DeviceRefusal::NoResources),
+                    _ => Err(DeviceRefusal::Permanent),
                 }
             }
         }
     }
 
     /// On iWARP the answer to a read is a write by the peer, to one registered range.
-    fn read_on_iwarp(&mut self, index: u32, range: Range, remote: Extent) -> Result<u32> {
+    fn read_on_iwarp(
+        &mut self,
+        index: u32,
+        range: ClientRange,
+        remote: RemoteRange,
+    ) -> Result<u32> {
         let slot = self.pool.slot(index).ok_or(EINVAL)?;
-        slot.table.choose(range, Shape::Pages);
+        slot.sg_table.select(range, MapLimit::Pages);
         let (mapping, flags) = (
-            (Direction::FromDevice, Purpose::Transfer),
+            (Direction::FromDevice, MappingKind::Transfer),
             remote_flags(Access::WRITE),
         );
-        let (sink, sge) = register(&mut self.chain, (index, slot), mapping, flags)?;
+        let (sink, sge) = register(&mut self.send_queue, (index, slot), mapping, flags)?;
         let verb = Verb::ReadAndInvalidate(remote, sink.rkey);
-        self.chain
-            .push(verb, &[sge], Tag::Slot { index, last: true }, true);
+        self.send_queue
+            .push(verb, &[sge], WrTag::Slot { index, last: true }, true);
         Ok(sink.len)
     }
 
@@ -221,11 +239,11 @@ impl Bulk {
     fn read_or_write(
         &mut self,
         index: u32,
-        range: Range,
-        remote: Extent,
+        range: ClientRange,
+        remote: RemoteRange,
         is_read: bool,
     ) -> Result<u32> {
-        let (verb, direction, width, entries): (fn(Extent) -> Verb, _, _, _) = match is_read {
+        let (verb, direction, width, entries): (fn(RemoteRange) -> Verb, _, _, _) = match is_read {
             true => (
                 Verb::Read,
                 Direction::FromDevice,
@@ -239,39 +257,45 @@ impl Bulk {
                 self.write_sges * DATA_REQUESTS,
             ),
         };
-        let proof = self.fence.as_ref().map(Fence::read).transpose()?;
+        let proof = self.fence.as_ref().map(WriteFence::read_verb).transpose()?;
         let (slot, last) = (self.pool.slot(index).ok_or(EINVAL)?, proof.is_none());
-        let listed = slot.table.choose(range, Shape::Entries(entries));
+        let listed = slot.sg_table.select(range, MapLimit::Entries(entries));
         let may_register = listed < range.len && self.has_mrs && self.invalidates_locally;
-        let len = if may_register && slot.table.choose(range, Shape::Pages) > listed {
+        let len = if may_register && slot.sg_table.select(range, MapLimit::Pages) > listed {
             let flags = u32::from(is_read) * bindings::IB_ACCESS_LOCAL_WRITE;
-            let mapping = (direction, Purpose::Transfer);
-            let (_, sge) = register(&mut self.chain, (index, slot), mapping, flags)?;
+            let mapping = (direction, MappingKind::Transfer);
+            let (_, sge) = register(&mut self.send_queue, (index, slot), mapping, flags)?;
             // Invalidating it now would need a fence, which holds up all later work.
             slot.is_registered = true;
             let len = sge.length;
-            self.chain
-                .push(verb(remote), &[sge], Tag::Slot { index, last }, last);
+            self.send_queue
+                .push(verb(remote), &[sge], WrTag::Slot { index, last }, last);
             len
         } else {
             if listed < range.len {
-                slot.table
-                    .choose(range, Shape::Entries(width * DATA_REQUESTS));
+                slot.sg_table
+                    .select(range, MapLimit::Entries(width * DATA_REQUESTS));
             }
-            let len = slot.table.map(direction, Purpose::Transfer)?;
-            push_listed(&mut self.chain, (index, slot), (verb, remote), width, last);
+            let len = slot.sg_table.map(direction, MappingKind::Transfer)?;
+            push_listed(
+                &mut self.send_queue,
+                (index, slot),
+                (verb, remote),
+                width,
+                last,
+            );
             len
         };
         if let Some((read, sink)) = proof {
-            self.chain
-                .push(read, &[sink], Tag::Slot { index, last: true }, true);
+            self.send_queue
+                .push(read, &[sink], WrTag::Slot { index, last: true }, true);
         }
         Ok(len)
     }
 }
 
-impl Device<ClientMemory> for Bulk {
-    fn reserve(&mut self) -> Result<(), Refusal> {
+impl QueueDevice<ClientMemory> for BulkDevice {
+    fn reserve(&mut self) -> Result<(), DeviceRefusal> {
         self.pool.reserve()
     }
 
@@ -281,16 +305,16 @@ impl Device<ClientMemory> for Bulk {
 
     fn lend(
         &mut self,
-        span: Span<'_, ClientMemory>,
+        span: LocalRange<'_, ClientMemory>,
         access: Access,
         is_shared: bool,
-        claim: Claim,
-    ) -> Result<(MrId, Extent), Refusal> {
+        claim: MrPriority,
+    ) -> Result<(MrId, RemoteRange), DeviceRefusal> {
         if !self.has_mrs {
-            return Err(Refusal::Permanent);
+            return Err(DeviceRefusal::Permanent);
         }
         if !self.has_room(LOAN_ROOM) {
-            return Err(Refusal::Full);
+            return Err(DeviceRefusal::SendQueueFull);
         }
         let direction = match access {
             Access::READ => Direction::ToDevice,
@@ -298,41 +322,45 @@ impl Device<ClientMemory> for Bulk {
             _ => Direction::Both,
         };
         let purpose = if is_shared {
-            Purpose::Shared
+            MappingKind::Shared
         } else {
-            Purpose::Loan
+            MappingKind::Loan
         };
         let (index, slot) = self.pool.take(claim)?;
-        slot.table.choose(
-            Range::new(*span.memory, span.offset, span.len),
-            Shape::Pages,
+        slot.sg_table.select(
+            ClientRange::new(*span.memory, span.offset, span.len),
+            MapLimit::Pages,
         );
         let lent = register(
-            &mut self.chain,
+            &mut self.send_queue,
             (index, slot),
             (direction, purpose),
             remote_flags(access),
         );
         self.settle(
             index,
-            lent.map(|(extent, _)| ((MrId(index), extent), Use::Lent)),
+            lent.map(|(extent, _)| ((MrId(index), extent), MrSlotState::Lent)),
         )
     }
 
-    fn reclaim(&mut self, MrId(index): MrId, token: Token) -> bool {
+    fn reclaim(&mut self, MrId(index): MrId, token: WorkToken) -> bool {
         let invalidated = self
             .invalidated
-            .filter(|_| self.pool.domain.traits().invalidates_remotely);
+            .filter(|_| self.pool.domain.caps().invalidates_remotely);
         let is_invalid = invalidated.is_some() && self.key_of(index) == invalidated;
-        let Some(slot) = self.pool.slot(index).filter(|slot| slot.state == Use::Lent) else {
+        let Some(slot) = self
+            .pool
+            .slot(index)
+            .filter(|slot| slot.state == MrSlotState::Lent)
+        else {
             return false;
         };
         if is_invalid {
             self.invalidated = None;
             self.pool.free(index);
         } else {
-            slot.state = Use::Ending(token, Done::Reclaimed);
-            self.pool.push_waiting(index);
+            slot.state = MrSlotState::Finishing(token, WorkResult::Reclaimed);
+            self.pool.push_to_invalidate(index);
             self.invalidate_waiting();
         }
         is_invalid
@@ -340,16 +368,16 @@ impl Device<ClientMemory> for Bulk {
 
     fn transfer(
         &mut self,
-        span: Span<'_, ClientMemory>,
-        remote: Extent,
+        span: LocalRange<'_, ClientMemory>,
+        remote: RemoteRange,
         access: Access,
-        claim: Claim,
-        token: Token,
-    ) -> Result<u32, Refusal> {
+        claim: MrPriority,
+        token: WorkToken,
+    ) -> Result<u32, DeviceRefusal> {
         if !self.has_room(TRANSFER_ROOM) {
-            return Err(Refusal::Full);
+            return Err(DeviceRefusal::SendQueueFull);
         }
-        let range = Range::new(*span.memory, span.offset, span.len.min(remote.len));
+        let range = ClientRange::new(*span.memory, span.offset, span.len.min(remote.len));
         let (index, _) = self.pool.take(claim)?;
         let moved = match access {
             Access::READ if self.fence.is_some() => self.read_on_iwarp(index, range, remote),
@@ -357,7 +385,12 @@ impl Device<ClientMemory> for Bulk {
         };
         self.settle(
             index,
-            moved.map(|len| (len, Use::Ending(token, Done::Moved(len)))),
+            moved.map(|len| {
+                (
+                    len,
+                    MrSlotState::Finishing(token, WorkResult::Transferred(len)),
+                )
+            }),
         )
     }
 

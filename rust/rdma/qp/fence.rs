@@ -9,44 +9,44 @@
 
 use kernel::prelude::*;
 
-use super::{bulk::remote_flags, chain::Verb};
+use super::{bulk::remote_flags, send_queue::Verb};
 use crate::{
     bindings,
-    proto::msg::device::{Access, Extent},
+    proto::msg::device::{Access, RemoteRange},
     rdma::{
         dma::Direction,
-        memory::{ClientMemory, List},
+        memory::{ClientMemory, MemoryList},
         mr::Mr,
-        pd::Domain,
-        sg::{Purpose, Range, Shape, Table},
+        pd::ProtectionDomain,
+        sg::{ClientRange, MapLimit, MappingKind, SgTable},
     },
 };
 
 const LEN: u32 = 4;
 
 /// The address and the key, in little-endian order.
-pub(super) type Trailer = [u8; 12];
+pub(super) type FenceTrailer = [u8; 12];
 
 /// What the peer reads, and where this end's reads land.
-pub(super) struct Fence {
-    own: Extent,
-    peer: Option<Extent>,
+pub(super) struct WriteFence {
+    own: RemoteRange,
+    peer: Option<RemoteRange>,
     /// These three are dropped in this order. The CPU never touches the bytes.
     mr: Mr,
-    _table: Table,
+    _table: SgTable,
     _bytes: KVec<u8>,
 }
 
-impl Fence {
-    pub(super) fn new(domain: &Domain) -> Result<Self> {
+impl WriteFence {
+    pub(super) fn new(domain: &ProtectionDomain) -> Result<Self> {
         let bytes = KVec::from_elem(0u8, LEN as usize, GFP_KERNEL)?;
-        let mut table = Table::new(domain, 1)?;
+        let mut table = SgTable::new(domain, 1)?;
         let mut mr = Mr::new(domain, 1)?;
         // SAFETY: The bytes are from `kmalloc` and outlive the table. The MR is new.
         let own = unsafe {
-            let memory = ClientMemory::new(List::Flat(bytes.as_ptr()), 1, 0, LEN)?;
-            table.choose(Range::new(memory, 0, LEN), Shape::Pages);
-            mr.load(&mut table, Direction::Both, Purpose::Transfer)?
+            let memory = ClientMemory::new(MemoryList::Flat(bytes.as_ptr()), 1, 0, LEN)?;
+            table.select(ClientRange::new(memory, 0, LEN), MapLimit::Pages);
+            mr.map(&mut table, Direction::Both, MappingKind::Transfer)?
         };
         Ok(Self {
             own,
@@ -58,7 +58,7 @@ impl Fence {
     }
 
     /// The request that has to precede the first frame.
-    pub(super) fn register(&self) -> Verb {
+    pub(super) fn register_verb(&self) -> Verb {
         Verb::Register {
             mr: self.mr.as_ptr(),
             key: self.own.rkey,
@@ -66,17 +66,17 @@ impl Fence {
         }
     }
 
-    pub(super) fn trailer(&self) -> Trailer {
-        let mut trailer = Trailer::default();
+    pub(super) fn trailer(&self) -> FenceTrailer {
+        let mut trailer = FenceTrailer::default();
         trailer[..8].copy_from_slice(&self.own.addr.to_le_bytes());
         trailer[8..].copy_from_slice(&self.own.rkey.to_le_bytes());
         trailer
     }
 
     /// Notes the peer's fence. A peer that names a false one refuses the reads, and loses its lane.
-    pub(super) fn meet(&mut self, private_data: &[u8]) {
+    pub(super) fn handle_private_data(&mut self, private_data: &[u8]) {
         self.peer = private_data.split_last_chunk().and_then(|(rest, rkey)| {
-            Some(Extent {
+            Some(RemoteRange {
                 addr: u64::from_le_bytes(*rest.last_chunk()?),
                 rkey: u32::from_le_bytes(*rkey),
                 len: LEN,
@@ -85,7 +85,7 @@ impl Fence {
     }
 
     /// The read that follows a write.
-    pub(super) fn read(&self) -> Result<(Verb, bindings::ib_sge)> {
+    pub(super) fn read_verb(&self) -> Result<(Verb, bindings::ib_sge)> {
         let sink = bindings::ib_sge {
             addr: self.own.addr,
             length: LEN,

@@ -3,7 +3,7 @@
 //! A queue pair's pool of MRs.
 //!
 //! A slot holds all that one loan or transfer needs, so using it allocates nothing. Making an MR is
-//! a command to the adapter's firmware. So the pool only says what it wants, by an [`Order`], which a
+//! a command to the adapter's firmware. So the pool only says what it wants, by an [`RefillJob`], which a
 //! thread fills with no lock held while frames go on.
 
 use core::mem::{replace, swap, take};
@@ -11,8 +11,8 @@ use core::mem::{replace, swap, take};
 use kernel::prelude::*;
 
 use crate::{
-    proto::msg::device::{Claim, Done, Refusal, Token, RESERVED_MRS},
-    rdma::{mr::Mr, pd::Domain, sg::Table},
+    proto::msg::device::{DeviceRefusal, MrPriority, WorkResult, WorkToken, RESERVED_MRS},
+    rdma::{mr::Mr, pd::ProtectionDomain, sg::SgTable},
 };
 
 /// Slots that keys which nobody asked for leave to work that waits.
@@ -22,24 +22,24 @@ const GROWTH_MIN: usize = 4;
 const GROWTH_MAX: usize = 48;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Use {
+pub(super) enum MrSlotState {
     Free,
     Lent,
     /// The slot is free again after its last work request, and then this is reported.
-    Ending(Token, Done),
+    Finishing(WorkToken, WorkResult),
     /// It has lost its MR, and waits for another.
-    Lacking,
+    AwaitingMr,
 }
 
 /// # Invariants
 ///
 /// While a slot is free, no outstanding work request names its MR or its table's memory, and no peer
 /// can reach the MR.
-pub(super) struct Slot {
+pub(super) struct MrSlot {
     /// Absent if the device has no MRs. Dropped before the table.
     pub(super) mr: Option<Mr>,
-    pub(super) table: Table,
-    pub(super) state: Use,
+    pub(super) sg_table: SgTable,
+    pub(super) state: MrSlotState,
     /// The MR is still registered, for local access only.
     pub(super) is_registered: bool,
     is_reserved: bool,
@@ -47,15 +47,15 @@ pub(super) struct Slot {
     below: Option<u32>,
 }
 
-impl Slot {
-    fn new(domain: &Domain) -> Result<KBox<Self>> {
-        let traits = domain.traits();
-        let mr = (traits.mr_pages > 0).then(|| Mr::new(domain, traits.mr_pages));
+impl MrSlot {
+    fn new(domain: &ProtectionDomain) -> Result<KBox<Self>> {
+        let caps = domain.caps();
+        let mr = (caps.mr_pages > 0).then(|| Mr::new(domain, caps.mr_pages));
         // INVARIANT: A new MR is invalid.
         let slot = Self {
-            table: Table::new(domain, traits.table_size())?,
+            sg_table: SgTable::new(domain, caps.sg_table_size())?,
             mr: mr.transpose()?,
-            state: Use::Free,
+            state: MrSlotState::Free,
             is_registered: false,
             is_reserved: false,
             below: None,
@@ -64,45 +64,45 @@ impl Slot {
     }
 }
 
-type Storage = KVVec<Option<KBox<Slot>>>;
+type SlotStorage = KVVec<Option<KBox<MrSlot>>>;
 
-pub(crate) struct Pool {
+pub(crate) struct MrPool {
     /// A slot that has been given up leaves a hole. There is none before `first_hole`.
-    slots: Storage,
+    slots: SlotStorage,
     first_hole: usize,
     len: usize,
     /// The tops of three stacks: the slots that are free, those whose MRs wait to be invalidated,
     /// and those that lack an MR.
     free: Option<u32>,
-    waiting: Option<u32>,
-    lacking: Option<u32>,
+    to_invalidate: Option<u32>,
+    awaiting_mr: Option<u32>,
     free_count: u32,
     /// Those of the free slots that are set aside.
-    promised: u32,
+    reserved_count: u32,
     is_short: bool,
     /// The fewest slots that have been to spare since [`Self::trim`], and how many it keeps anyway.
     least_spare: u32,
     kept: u32,
     /// Slots that are to be given up.
     surplus: u32,
-    pub(super) domain: Domain,
+    pub(super) domain: ProtectionDomain,
 }
 
-fn slot_in(slots: &mut Storage, index: u32) -> Option<&mut Slot> {
+fn slot_in(slots: &mut SlotStorage, index: u32) -> Option<&mut MrSlot> {
     slots.get_mut(index as usize)?.as_deref_mut()
 }
 
-impl Pool {
-    pub(super) fn new(domain: &Domain) -> Self {
+impl MrPool {
+    pub(super) fn new(domain: &ProtectionDomain) -> Self {
         Self {
             slots: KVVec::new(),
             first_hole: 0,
             len: 0,
             free: None,
-            waiting: None,
-            lacking: None,
+            to_invalidate: None,
+            awaiting_mr: None,
             free_count: 0,
-            promised: 0,
+            reserved_count: 0,
             is_short: false,
             least_spare: 0,
             kept: 0,
@@ -111,39 +111,39 @@ impl Pool {
         }
     }
 
-    pub(super) fn slot(&mut self, index: u32) -> Option<&mut Slot> {
+    pub(super) fn slot(&mut self, index: u32) -> Option<&mut MrSlot> {
         slot_in(&mut self.slots, index)
     }
 
-    fn check_free(&mut self, count: u32) -> Result<(), Refusal> {
-        let has_them = self.free_count >= self.promised.saturating_add(count);
+    fn check_free(&mut self, count: u32) -> Result<(), DeviceRefusal> {
+        let has_them = self.free_count >= self.reserved_count.saturating_add(count);
         self.is_short |= !has_them;
-        has_them.then_some(()).ok_or(Refusal::Short)
+        has_them.then_some(()).ok_or(DeviceRefusal::NoResources)
     }
 
-    pub(super) fn reserve(&mut self) -> Result<(), Refusal> {
+    pub(super) fn reserve(&mut self) -> Result<(), DeviceRefusal> {
         self.check_free(RESERVED_MRS)?;
-        self.promised += RESERVED_MRS;
+        self.reserved_count += RESERVED_MRS;
         Ok(())
     }
 
     pub(super) fn unreserve(&mut self) {
-        self.promised = self.promised.saturating_sub(RESERVED_MRS);
+        self.reserved_count = self.reserved_count.saturating_sub(RESERVED_MRS);
     }
 
     /// Takes a slot, which [`Self::free`] gives back.
-    pub(super) fn take(&mut self, claim: Claim) -> Result<(u32, &mut Slot), Refusal> {
-        let is_reserved = claim == Claim::Reserved && self.promised > 0;
+    pub(super) fn take(&mut self, claim: MrPriority) -> Result<(u32, &mut MrSlot), DeviceRefusal> {
+        let is_reserved = claim == MrPriority::Reserved && self.reserved_count > 0;
         if !is_reserved {
-            self.check_free(1 + MARGIN * u32::from(claim == Claim::Spare))?;
+            self.check_free(1 + MARGIN * u32::from(claim == MrPriority::Optional))?;
         }
-        let index = self.free.ok_or(Refusal::Short)?;
-        let slot = slot_in(&mut self.slots, index).ok_or(Refusal::Short)?;
+        let index = self.free.ok_or(DeviceRefusal::NoResources)?;
+        let slot = slot_in(&mut self.slots, index).ok_or(DeviceRefusal::NoResources)?;
         (self.free, self.free_count) = (slot.below, self.free_count - 1);
-        self.promised -= u32::from(is_reserved);
+        self.reserved_count -= u32::from(is_reserved);
         self.least_spare = self
             .least_spare
-            .min(self.free_count.saturating_sub(self.promised));
+            .min(self.free_count.saturating_sub(self.reserved_count));
         slot.is_reserved = is_reserved;
         Ok((index, slot))
     }
@@ -153,51 +153,51 @@ impl Pool {
         let Some(slot) = slot_in(&mut self.slots, index) else {
             return;
         };
-        slot.table.release();
-        self.promised += u32::from(take(&mut slot.is_reserved));
-        if slot.mr.is_none() && self.domain.traits().mr_pages > 0 {
-            (slot.state, slot.below) = (Use::Lacking, self.lacking.replace(index));
+        slot.sg_table.release();
+        self.reserved_count += u32::from(take(&mut slot.is_reserved));
+        if slot.mr.is_none() && self.domain.caps().mr_pages > 0 {
+            (slot.state, slot.below) = (MrSlotState::AwaitingMr, self.awaiting_mr.replace(index));
             return;
         }
-        (slot.state, slot.below) = (Use::Free, self.free.replace(index));
+        (slot.state, slot.below) = (MrSlotState::Free, self.free.replace(index));
         self.free_count += 1;
     }
 
-    pub(super) fn token(&self, index: u32) -> Option<Token> {
+    pub(super) fn token(&self, index: u32) -> Option<WorkToken> {
         match self.slots.get(index as usize)?.as_ref()?.state {
-            Use::Ending(token, _) => Some(token),
+            MrSlotState::Finishing(token, _) => Some(token),
             _ => None,
         }
     }
 
     /// Ends a slot's use, after its last work request has succeeded.
-    pub(super) fn finish(&mut self, index: u32) -> Option<(Token, Done)> {
-        let Use::Ending(token, done) = self.slot(index)?.state else {
+    pub(super) fn finish(&mut self, index: u32) -> Option<(WorkToken, WorkResult)> {
+        let MrSlotState::Finishing(token, done) = self.slot(index)?.state else {
             return None;
         };
         self.free(index);
         Some((token, done))
     }
 
-    pub(super) fn push_waiting(&mut self, index: u32) {
+    pub(super) fn push_to_invalidate(&mut self, index: u32) {
         if let Some(slot) = slot_in(&mut self.slots, index) {
-            slot.below = self.waiting.replace(index);
+            slot.below = self.to_invalidate.replace(index);
         }
     }
 
-    pub(super) fn has_waiting(&self) -> bool {
-        self.waiting.is_some()
+    pub(super) fn has_to_invalidate(&self) -> bool {
+        self.to_invalidate.is_some()
     }
 
-    pub(super) fn pop_waiting(&mut self) -> Option<u32> {
-        let index = self.waiting?;
-        self.waiting = self.slot(index)?.below;
+    pub(super) fn pop_to_invalidate(&mut self) -> Option<u32> {
+        let index = self.to_invalidate?;
+        self.to_invalidate = self.slot(index)?.below;
         Some(index)
     }
 
-    fn pop_lacking(&mut self) -> Option<u32> {
-        let index = self.lacking?;
-        self.lacking = self.slot(index)?.below;
+    fn pop_awaiting_mr(&mut self) -> Option<u32> {
+        let index = self.awaiting_mr?;
+        self.awaiting_mr = self.slot(index)?.below;
         Some(index)
     }
 
@@ -206,11 +206,11 @@ impl Pool {
         self.slots
             .iter_mut()
             .flatten()
-            .for_each(|slot| slot.table.release());
+            .for_each(|slot| slot.sg_table.release());
     }
 
     fn spare(&self) -> u32 {
-        self.free_count.saturating_sub(self.promised)
+        self.free_count.saturating_sub(self.reserved_count)
     }
 
     /// Has the pool give up the slots that it has not needed since the last call.
@@ -222,17 +222,17 @@ impl Pool {
     /// Whether a reclaim waits for an order. A device that cannot invalidate an MR has it freed and
     /// replaced.
     pub(crate) fn must_replace(&self) -> bool {
-        self.has_waiting() && !self.domain.traits().invalidates_locally
+        self.has_to_invalidate() && !self.domain.caps().invalidates_locally
     }
 
-    /// Whether [`Self::order`] has anything.
-    pub(crate) fn has_order(&self) -> bool {
-        self.is_short || self.surplus != 0 || self.must_replace() || self.lacking.is_some()
+    /// Whether [`Self::start_refill`] has anything.
+    pub(crate) fn needs_refill(&self) -> bool {
+        self.is_short || self.surplus != 0 || self.must_replace() || self.awaiting_mr.is_some()
     }
 
-    fn order_of(&self, count: usize) -> Order {
+    fn new_refill(&self, count: usize) -> RefillJob {
         let needed = self.len + count;
-        Order {
+        RefillJob {
             count,
             capacity: (needed > self.slots.capacity()).then(|| 2 * needed),
             slots: [const { None }; GROWTH_MAX],
@@ -243,27 +243,27 @@ impl Pool {
     }
 
     /// The first order of a pool that is always to have so many slots to spare.
-    pub(crate) fn order_to_keep(&mut self, count: u32) -> Order {
+    pub(crate) fn initial_refill(&mut self, count: u32) -> RefillJob {
         self.kept = count;
-        self.order_of(count as usize)
+        self.new_refill(count as usize)
     }
 
-    /// What the pool wants of a thread. [`Self::deliver`] must follow before the next call.
-    pub(crate) fn order(&mut self) -> Option<Order> {
-        if !self.has_order() {
+    /// What the pool wants of a thread. [`Self::finish_refill`] must follow before the next call.
+    pub(crate) fn start_refill(&mut self) -> Option<RefillJob> {
+        if !self.needs_refill() {
             return None;
         }
         let is_short = take(&mut self.is_short);
         let growth = (self.len / 2).clamp(GROWTH_MIN, GROWTH_MAX);
-        let mut order = self.order_of(growth * usize::from(is_short));
+        let mut order = self.new_refill(growth * usize::from(is_short));
         self.surplus = self.surplus.min(self.spare()) * u32::from(!is_short);
         for place in order.slots.iter_mut().take(self.surplus as usize) {
             *place = self.remove_free();
         }
         // A reclaim goes first: it ends once its MR is freed, whether or not another can be made.
         let replaced = match self.must_replace() {
-            true => self.pop_waiting(),
-            false => self.pop_lacking(),
+            true => self.pop_to_invalidate(),
+            false => self.pop_awaiting_mr(),
         };
         if let Some(index) = replaced {
             order.replacement = self.slot(index).map(|slot| (index, slot.mr.take()));
@@ -271,7 +271,7 @@ impl Pool {
         Some(order)
     }
 
-    fn remove_free(&mut self) -> Option<KBox<Slot>> {
+    fn remove_free(&mut self) -> Option<KBox<MrSlot>> {
         let index = self.free? as usize;
         let slot = self.slots.get_mut(index)?.take()?;
         (self.free, self.first_hole) = (slot.below, self.first_hole.min(index));
@@ -282,7 +282,7 @@ impl Pool {
     }
 
     /// Moves a new slot in, unless there is no room for it.
-    fn add(&mut self, new: &mut Option<KBox<Slot>>) -> Option<()> {
+    fn add(&mut self, new: &mut Option<KBox<MrSlot>>) -> Option<()> {
         let mut rest = self.slots.iter().skip(self.first_hole);
         self.first_hole = match rest.position(Option::is_none) {
             Some(offset) => self.first_hole + offset,
@@ -300,7 +300,10 @@ impl Pool {
 
     /// Takes what an order has brought, and leaves in it what is to be freed. Returns the end of a
     /// reclaim that was waiting for it.
-    pub(crate) fn deliver(&mut self, order: &mut Order) -> Option<(Token, Done)> {
+    pub(crate) fn finish_refill(
+        &mut self,
+        order: &mut RefillJob,
+    ) -> Option<(WorkToken, WorkResult)> {
         if order.storage.capacity() > self.slots.capacity() {
             swap(&mut self.slots, &mut order.storage);
             for slot in order.storage.drain_all() {
@@ -314,41 +317,41 @@ impl Pool {
         let (index, mr) = order.replacement.take()?;
         let slot = self.slot(index)?;
         slot.mr = mr;
-        let state = replace(&mut slot.state, Use::Lacking);
+        let state = replace(&mut slot.state, MrSlotState::AwaitingMr);
         self.free(index);
         match state {
-            Use::Ending(token, done) => Some((token, done)),
+            MrSlotState::Finishing(token, done) => Some((token, done)),
             _ => None,
         }
     }
 }
 
 /// Work for a pool that may sleep, as does dropping it.
-pub(crate) struct Order {
+pub(crate) struct RefillJob {
     count: usize,
     /// That of new storage, if the pool needs any.
     capacity: Option<usize>,
     /// Those that the pool has given up, and then the new ones.
-    slots: [Option<KBox<Slot>>; GROWTH_MAX],
-    storage: Storage,
+    slots: [Option<KBox<MrSlot>>; GROWTH_MAX],
+    storage: SlotStorage,
     /// A slot with its old MR, and then with its new one.
     replacement: Option<(u32, Option<Mr>)>,
-    domain: Domain,
+    domain: ProtectionDomain,
 }
 
-impl Order {
+impl RefillJob {
     /// Does as much as it can. Even after an error, the order has to be delivered.
-    pub(crate) fn fill(&mut self) -> Result {
+    pub(crate) fn run(&mut self) -> Result {
         self.slots.fill_with(|| None);
         if let Some((_, mr)) = &mut self.replacement {
             *mr = None;
-            *mr = Some(Mr::new(&self.domain, self.domain.traits().mr_pages)?);
+            *mr = Some(Mr::new(&self.domain, self.domain.caps().mr_pages)?);
         }
         if let Some(capacity) = self.capacity {
             self.storage.reserve(capacity, GFP_KERNEL)?;
         }
         for place in self.slots.iter_mut().take(self.count) {
-            *place = Some(Slot::new(&self.domain)?);
+            *place = Some(MrSlot::new(&self.domain)?);
         }
         Ok(())
     }

@@ -7,8 +7,8 @@ use core::{mem::ManuallyDrop, ptr};
 use kernel::prelude::*;
 
 use super::{
-    tag::{RequestId, Tag},
-    Size,
+    tag::{WrId, WrTag},
+    QpSize,
 };
 use crate::{
     bindings,
@@ -20,27 +20,27 @@ use crate::{
 
 /// Work that has finished.
 #[derive(Clone, Copy)]
-pub(crate) enum Completion {
-    /// [`Receiver::frame`] has arrived, and has perhaps invalidated a key.
+pub(crate) enum QpCompletion {
+    /// [`QpReceiver::frame`] has arrived, and has perhaps invalidated a key.
     Frame { invalidated: Option<u32> },
-    /// For [`Sender::complete`](super::Sender::complete).
-    Sent(RequestId),
+    /// For [`QpSender::handle_completion`](super::QpSender::handle_completion).
+    Sent(WrId),
 }
 
 /// Why a queue pair has stopped working.
 #[derive(Clone, Copy)]
-pub(crate) struct Fault {
+pub(crate) struct QpError {
     /// `ETIMEDOUT` if the peer's device does not answer, `ENOBUFS` if the peer had no receive
     /// posted, `EMSGSIZE` for too long a frame, `EACCES` for a refused access, `ECONNRESET` if the
     /// connection was taken down, or else `EIO`.
     pub(crate) error: Error,
     /// The work request whose access a device refused.
-    pub(crate) refused: Option<RequestId>,
+    pub(crate) refused: Option<WrId>,
 }
 
 /// A frame that the CPU has in hand.
 #[derive(Clone, Copy)]
-struct Held {
+struct HeldFrame {
     index: u16,
     len: u32,
     invalidated: Option<u32>,
@@ -50,25 +50,25 @@ struct Held {
 ///
 /// `qp` is live whenever a method is called after [`Self::attach`]. The device owns all buffers but
 /// the one that is `held`.
-pub(crate) struct Receiver {
+pub(crate) struct QpReceiver {
     qp: *mut bindings::ib_qp,
     buffers: KVec<DmaBuffer>,
-    held: Option<Held>,
-    fault: Option<Fault>,
+    held: Option<HeldFrame>,
+    error: Option<QpError>,
     cq: CompletionQueue,
 }
 
 // SAFETY: Any thread may post to a queue pair.
-unsafe impl Send for Receiver {}
+unsafe impl Send for QpReceiver {}
 
-impl Receiver {
-    pub(super) fn new(cq: CompletionQueue, size: &Size) -> Result<Self> {
-        let (domain, count) = (&cq.handlers().domain, size.receive_frames.into());
+impl QpReceiver {
+    pub(super) fn new(cq: CompletionQueue, size: &QpSize) -> Result<Self> {
+        let (domain, count) = (&cq.context().domain, size.receive_frames.into());
         Ok(Self {
             qp: ptr::null_mut(),
-            buffers: DmaBuffer::several(domain, count, size.frame_size, Direction::FromDevice)?,
+            buffers: DmaBuffer::new_array(domain, count, size.frame_size, Direction::FromDevice)?,
             held: None,
-            fault: None,
+            error: None,
             cq,
         })
     }
@@ -104,7 +104,7 @@ impl Receiver {
             num_sge: 1,
             ..Default::default()
         };
-        wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(RequestId::new(Tag::Receive(index), 0).0);
+        wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(WrId::new(WrTag::Receive(index), 0).0);
         // SAFETY: By the invariant the queue pair is live, and the buffer outlasts it.
         match unsafe { bindings::ib_post_recv(self.qp, &wr) } {
             0 => Ok(()),
@@ -114,7 +114,7 @@ impl Receiver {
 
     /// The frame in hand, or no bytes. They are aligned as `kmalloc` aligns them.
     pub(crate) fn frame(&self) -> &[u8] {
-        let bytes = |held: Held| {
+        let bytes = |held: HeldFrame| {
             let buffer = self.buffers.get(usize::from(held.index))?;
             buffer.bytes().get(..held.len as usize)
         };
@@ -128,14 +128,14 @@ impl Receiver {
     }
 
     /// Asks the device for a batch of completions, unless some are left. Returns whether
-    /// [`Self::next`] has anything to say.
-    pub(crate) fn fetch(&mut self) -> bool {
-        if self.held.is_some() || self.fault.is_some() {
+    /// [`Self::next_completion`] has anything to say.
+    pub(crate) fn poll_batch(&mut self) -> bool {
+        if self.held.is_some() || self.error.is_some() {
             return true;
         }
         // A completion says more than an event does, so those that came first are taken first.
-        let is_raised = self.cq.handlers().is_raised();
-        let has_any = self.cq.fetch();
+        let is_raised = self.cq.context().has_error();
+        let has_any = self.cq.poll_batch();
         if is_raised && !has_any {
             self.diagnose(None);
         }
@@ -144,39 +144,39 @@ impl Receiver {
 
     /// Takes the batch's oldest completion. A frame stays the oldest until it is reposted. A fault is
     /// final.
-    pub(crate) fn next(&mut self) -> Result<Option<Completion>, Fault> {
-        if let Some(Held { invalidated, .. }) = self.held {
-            return Ok(Some(Completion::Frame { invalidated }));
+    pub(crate) fn next_completion(&mut self) -> Result<Option<QpCompletion>, QpError> {
+        if let Some(HeldFrame { invalidated, .. }) = self.held {
+            return Ok(Some(QpCompletion::Frame { invalidated }));
         }
         match self.cq.next() {
             Some(wc) if wc.status == bindings::IB_WC_SUCCESS => return Ok(Some(self.take(wc))),
             Some(failed) => self.diagnose(Some(failed)),
             None => {}
         }
-        self.fault.map_or(Ok(None), Err)
+        self.error.map_or(Ok(None), Err)
     }
 
     /// Both of those, for a caller that has no use for batches.
-    pub(crate) fn poll(&mut self) -> Result<Option<Completion>, Fault> {
-        self.fetch();
-        self.next()
+    pub(crate) fn poll_one(&mut self) -> Result<Option<QpCompletion>, QpError> {
+        self.poll_batch();
+        self.next_completion()
     }
 
-    fn take(&mut self, wc: WorkCompletion) -> Completion {
-        let (id, len, invalidated) = (RequestId(wc.id), wc.len, wc.invalidated);
-        let Tag::Receive(index) = id.tag() else {
-            return Completion::Sent(id);
+    fn take(&mut self, wc: WorkCompletion) -> QpCompletion {
+        let (id, len, invalidated) = (WrId(wc.id), wc.len, wc.invalidated);
+        let WrTag::Receive(index) = id.tag() else {
+            return QpCompletion::Sent(id);
         };
         if let Some(buffer) = self.buffers.get_mut(usize::from(index)) {
             buffer.sync_for_cpu(len as usize);
         }
         // INVARIANT: The device has finished with the buffer.
-        self.held = Some(Held {
+        self.held = Some(HeldFrame {
             index,
             len,
             invalidated,
         });
-        Completion::Frame { invalidated }
+        QpCompletion::Frame { invalidated }
     }
 
     /// Finds the cause of a failure. The receive queue may be flushed before the request that failed
@@ -186,7 +186,8 @@ impl Receiver {
         let is_cause = |wc: &WorkCompletion| {
             wc.status != bindings::IB_WC_SUCCESS && wc.status != bindings::IB_WC_WR_FLUSH_ERR
         };
-        let mut all = core::iter::successors(first, |_| self.cq.fetch().then(|| self.cq.next())?);
+        let mut all =
+            core::iter::successors(first, |_| self.cq.poll_batch().then(|| self.cq.next())?);
         let cause = all.find(is_cause).or(first);
         let error = match cause.map(|wc| wc.status) {
             Some(bindings::IB_WC_WR_FLUSH_ERR) => ECONNRESET,
@@ -200,25 +201,25 @@ impl Receiver {
             ) => EACCES,
             _ => EIO,
         };
-        let refused = cause.filter(|_| error == EACCES).map(|wc| RequestId(wc.id));
-        self.fault = Some(Fault { error, refused });
+        let refused = cause.filter(|_| error == EACCES).map(|wc| WrId(wc.id));
+        self.error = Some(QpError { error, refused });
         self.cq.discard_batch();
     }
 
     /// Throws away what has completed, and returns the fault if there is one. Nothing is reposted.
     #[cold]
-    pub(crate) fn find_fault(&mut self) -> Option<Fault> {
+    pub(crate) fn drain_for_error(&mut self) -> Option<QpError> {
         loop {
             self.held = None;
-            if let Err(fault) = self.poll().transpose()? {
+            if let Err(fault) = self.poll_one().transpose()? {
                 return Some(fault);
             }
         }
     }
 
-    /// Whether [`Self::next`] has given all that the device had when it was last asked.
+    /// Whether [`Self::next_completion`] has given all that the device had when it was last asked.
     pub(crate) fn seems_drained(&self) -> bool {
-        self.cq.seems_drained() && !self.cq.handlers().is_raised()
+        self.cq.seems_drained() && !self.cq.context().has_error()
     }
 
     /// Asks for an interrupt on the next completion. Returns true if the owner must poll again first.

@@ -5,35 +5,35 @@
 use kernel::prelude::*;
 
 use super::{
-    bulk::Bulk,
-    chain::Verb,
-    tag::{RequestId, Tag},
-    Size,
+    bulk::BulkDevice,
+    send_queue::Verb,
+    tag::{WrId, WrTag},
+    QpSize,
 };
 use crate::{
     bindings,
     proto::msg::{
-        device::{Done, Token},
-        queue::{Outgoing, Receipt},
+        device::{WorkResult, WorkToken},
+        queue::{OutgoingFrame, SendContext},
     },
     rdma::{
         dma::{Direction, DmaBuffer},
-        pd::Domain,
+        pd::ProtectionDomain,
     },
 };
 
 /// What a completion of the send queue has brought, beside room.
-pub(crate) enum Finished {
+pub(crate) enum SendCompletion {
     Nothing,
-    Frame(Receipt),
-    Bulk(Token, Done),
+    Frame(SendContext),
+    Bulk(WorkToken, WorkResult),
 }
 
 /// # Invariants
 ///
 /// The device owns the `taken - returned` buffers before `next` in the ring, and no others.
-pub(crate) struct Sender {
-    pub(crate) bulk: Bulk,
+pub(crate) struct QpSender {
+    pub(crate) bulk: BulkDevice,
     ring: KVec<DmaBuffer>,
     next: usize,
     /// Wrapping counts of buffers: all, up to the latest signalled send, and those that are back.
@@ -45,12 +45,12 @@ pub(crate) struct Sender {
     inline_max: usize,
 }
 
-impl Sender {
-    pub(super) fn new(domain: &Domain, bulk: Bulk, size: &Size) -> Result<Self> {
+impl QpSender {
+    pub(super) fn new(domain: &ProtectionDomain, bulk: BulkDevice, size: &QpSize) -> Result<Self> {
         let count = size.send_frames.into();
         Ok(Self {
             bulk,
-            ring: DmaBuffer::several(domain, count, size.frame_size, Direction::ToDevice)?,
+            ring: DmaBuffer::new_array(domain, count, size.frame_size, Direction::ToDevice)?,
             next: 0,
             taken: 0,
             signalled: 0,
@@ -62,11 +62,11 @@ impl Sender {
 
     /// # Safety
     ///
-    /// `qp` must be live until [`Bulk::shut`], and be destroyed before that and before the drop.
+    /// `qp` must be live until [`BulkDevice::shut_down`], and be destroyed before that and before the drop.
     pub(super) unsafe fn attach(&mut self, qp: *mut bindings::ib_qp, inline_max: u32) {
         self.inline_max = inline_max as usize;
         // SAFETY: By the contract. The ring and the pool keep what their requests name.
-        unsafe { self.bulk.chain.attach(qp) };
+        unsafe { self.bulk.send_queue.attach(qp) };
     }
 
     /// Whether its device can lend memory that the CPU goes on using.
@@ -78,9 +78,9 @@ impl Sender {
     ///
     /// There is none while all are in flight, and then a completion will follow. On iWARP, the end
     /// that accepted must not send until a frame has arrived.
-    pub(crate) fn next_frame(&mut self) -> Option<(&mut [u8], &mut Bulk)> {
+    pub(crate) fn next_frame(&mut self) -> Option<(&mut [u8], &mut BulkDevice)> {
         let in_flight = usize::from(self.taken.wrapping_sub(self.returned));
-        if in_flight >= self.ring.len() || !self.bulk.chain.has_room(1) {
+        if in_flight >= self.ring.len() || !self.bulk.send_queue.has_room(1) {
             return None;
         }
         let buffer = self.ring.get_mut(self.next)?;
@@ -91,8 +91,8 @@ impl Sender {
     }
 
     /// Sends the start of the buffer of [`Self::next_frame`], at the latest on [`Self::flush`].
-    pub(crate) fn send(&mut self, frame: Outgoing) {
-        let (count, receipt) = (self.ring.len(), frame.receipt);
+    pub(crate) fn send(&mut self, frame: OutgoingFrame) {
+        let (count, receipt) = (self.ring.len(), frame.context);
         let Some(buffer) = self.ring.get_mut(self.next).filter(|_| self.is_open) else {
             return;
         };
@@ -103,9 +103,14 @@ impl Sender {
         };
         if is_inline {
             // Only posting copies inline data, and the next frame is built in the same buffer.
-            let (buffers, chain) = (self.taken, &mut self.bulk.chain);
+            let (buffers, send_queue) = (self.taken, &mut self.bulk.send_queue);
             sge.addr = buffer.bytes().as_ptr() as u64;
-            return chain.post_with(verb, sge, Tag::Send { buffers, receipt }, receipt.confirm);
+            return send_queue.post_with(
+                verb,
+                sge,
+                WrTag::Send { buffers, receipt },
+                receipt.needs_completion,
+            );
         }
         // INVARIANT: The buffer passes to the device.
         buffer.sync_for_device(frame.len);
@@ -117,51 +122,53 @@ impl Sender {
             0
         };
         let unsignalled = usize::from(buffers.wrapping_sub(self.signalled));
-        let signal = receipt.confirm || 2 * unsignalled >= count;
+        let signal = receipt.needs_completion || 2 * unsignalled >= count;
         if signal {
             self.signalled = buffers;
         }
         self.bulk
-            .chain
-            .push(verb, &[sge], Tag::Send { buffers, receipt }, signal);
+            .send_queue
+            .push(verb, &[sge], WrTag::Send { buffers, receipt }, signal);
     }
 
     /// Whether work requests wait for [`Self::flush`], or the pool has an order.
     pub(crate) fn has_work(&self) -> bool {
-        !self.bulk.chain.is_empty() || self.bulk.bounced != 0 || self.bulk.pool.has_order()
+        !self.bulk.send_queue.is_empty()
+            || self.bulk.bounced_bytes != 0
+            || self.bulk.pool.needs_refill()
     }
 
     /// Posts the work requests that have been queued.
     pub(crate) fn flush(&mut self) {
-        self.bulk.chain.post();
+        self.bulk.send_queue.post();
     }
 
     /// Takes a completion of the send queue. [`Self::flush`] must follow.
-    pub(crate) fn complete(&mut self, id: RequestId) -> Finished {
-        self.bulk.chain.retire(id);
+    pub(crate) fn handle_completion(&mut self, id: WrId) -> SendCompletion {
+        self.bulk.send_queue.retire(id);
         self.bulk.invalidate_waiting();
         match id.tag() {
-            Tag::Send { buffers, receipt } => {
+            WrTag::Send { buffers, receipt } => {
                 // An inline send may have been signalled for the send queue's sake.
                 if buffers.wrapping_sub(self.returned) > self.signalled.wrapping_sub(self.returned)
                 {
                     self.signalled = buffers;
                 }
                 self.returned = buffers;
-                Finished::Frame(receipt)
+                SendCompletion::Frame(receipt)
             }
-            Tag::Slot { index, last: true } => match self.bulk.pool.finish(index) {
-                Some((token, done)) => Finished::Bulk(token, done),
-                None => Finished::Nothing,
+            WrTag::Slot { index, last: true } => match self.bulk.pool.finish(index) {
+                Some((token, done)) => SendCompletion::Bulk(token, done),
+                None => SendCompletion::Nothing,
             },
-            _ => Finished::Nothing,
+            _ => SendCompletion::Nothing,
         }
     }
 
     /// The token of the work that a request is part of.
-    pub(crate) fn token_of(&self, id: RequestId) -> Option<Token> {
+    pub(crate) fn token_of(&self, id: WrId) -> Option<WorkToken> {
         match id.tag() {
-            Tag::Slot { index, .. } => self.bulk.pool.token(index),
+            WrTag::Slot { index, .. } => self.bulk.pool.token(index),
             _ => None,
         }
     }

@@ -2,33 +2,35 @@
 
 //! What a work request's ID says, since a failed completion has no valid opcode.
 
-use crate::proto::msg::queue::Receipt;
+use crate::proto::msg::queue::SendContext;
 
 /// What a work request is for.
 #[derive(Clone, Copy)]
-pub(super) enum Tag {
+pub(super) enum WrTag {
     /// A receive into the buffer with this index.
     Receive(u16),
     /// A frame, with the wrapping count of send buffers used, up to and including its own.
-    Send { buffers: u8, receipt: Receipt },
+    Send { buffers: u8, receipt: SendContext },
     /// A step in the use of a slot of the pool. The `last` ends the use.
     Slot { index: u32, last: bool },
     /// Anything else in the send queue.
     Plain,
 }
 
-/// The ID of a work request: a [`Tag`], and the wrapping count of the send queue's requests up to
+/// The ID of a work request: a [`WrTag`], and the wrapping count of the send queue's requests up to
 /// and including this one.
 #[derive(Clone, Copy)]
-pub(crate) struct RequestId(pub(super) u64);
+pub(crate) struct WrId(pub(super) u64);
 
-impl RequestId {
-    pub(super) fn new(tag: Tag, count: u16) -> Self {
+impl WrId {
+    pub(super) fn new(tag: WrTag, count: u16) -> Self {
         let (kind, flag, byte, word): (u64, bool, u8, u32) = match tag {
-            Tag::Receive(index) => (0, false, 0, index.into()),
-            Tag::Send { buffers, receipt } => (1, receipt.confirm, buffers, receipt.timed),
-            Tag::Slot { index, last } => (2, last, 0, index),
-            Tag::Plain => (3, false, 0, 0),
+            WrTag::Receive(index) => (0, false, 0, index.into()),
+            WrTag::Send { buffers, receipt } => {
+                (1, receipt.needs_completion, buffers, receipt.timed_bytes)
+            }
+            WrTag::Slot { index, last } => (2, last, 0, index),
+            WrTag::Plain => (3, false, 0, 0),
         };
         let high = (kind << 25) | (u64::from(flag) << 24) | (u64::from(byte) << 16);
         Self(((high | u64::from(count)) << 32) | u64::from(word))
@@ -38,22 +40,22 @@ impl RequestId {
         (self.0 >> 32) as u16
     }
 
-    pub(super) fn tag(self) -> Tag {
+    pub(super) fn tag(self) -> WrTag {
         let (flag, byte, word) = ((self.0 >> 56) & 1 != 0, (self.0 >> 48) as u8, self.0 as u32);
         match self.0 >> 57 {
-            0 => Tag::Receive(word as u16),
-            1 => Tag::Send {
+            0 => WrTag::Receive(word as u16),
+            1 => WrTag::Send {
                 buffers: byte,
-                receipt: Receipt {
-                    confirm: flag,
-                    timed: word,
+                receipt: SendContext {
+                    needs_completion: flag,
+                    timed_bytes: word,
                 },
             },
-            2 => Tag::Slot {
+            2 => WrTag::Slot {
                 index: word,
                 last: flag,
             },
-            _ => Tag::Plain,
+            _ => WrTag::Plain,
         }
     }
 }

@@ -2,14 +2,14 @@
 
 //! Starting a dial over: with a smaller MTU, or at another address of its destination.
 
-use super::{Setup, Stage, ROUTE_MS};
+use super::{QueueSetup, SetupStage, ROUTE_MS};
 use crate::{
     msg::{
+        connection::{self, Connection},
         node::Node,
-        transport::{self, Connection},
     },
     os::{time::now_ms, work::Disposal},
-    proto::msg::Error as Failure,
+    proto::msg::Error as ProtoError,
     rdma::Transport,
 };
 use kernel::sync::{atomic::Relaxed, Arc};
@@ -22,22 +22,22 @@ const ETHERNET_MTU: u8 = 3;
 const RETRIES_MS: u64 = 400;
 
 /// An attempt that has been given up. Dropping it may wait for the CM of a sick port.
-struct Abandoned {
-    parts: (Option<transport::Dial>, Option<Connection>),
+struct AbandonedAttempt {
+    parts: (Option<connection::RouteResolver>, Option<Connection>),
     node: Arc<Node>,
 }
 
-impl Drop for Abandoned {
+impl Drop for AbandonedAttempt {
     fn drop(&mut self) {
         self.parts = (None, None);
         self.node.unfreed_dials.fetch_sub(1, Relaxed);
     }
 }
 
-impl Setup {
+impl QueueSetup {
     /// Follows a failure of the connection. If the small challenges have passed and a proof has then
     /// run out of retries twice, that was too large for something on the way.
-    pub(super) fn blame_mtu(&mut self, why: Failure) -> Failure {
+    pub(super) fn diagnose_mtu(&mut self, why: ProtoError) -> ProtoError {
         let ends = self
             .connection
             .as_ref()
@@ -46,61 +46,64 @@ impl Setup {
         let is_late = self
             .proved_at
             .is_some_and(|time| now_ms() >= time + RETRIES_MS);
-        if ends.is_none() || !is_late || self.number != 0 {
+        if ends.is_none() || !is_late || self.queue_number != 0 {
             return why;
         }
         self.smaller_mtu = Some(ETHERNET_MTU);
-        Failure::Mtu
+        ProtoError::Mtu
     }
 
     /// Follows an attempt that has failed, or with no reason has taken too long for a search. Fails
     /// unless there is another to make.
-    pub(super) fn retry(&mut self, why: Option<Failure>) -> Result<(), Failure> {
-        let (now, last) = (now_ms(), why.unwrap_or(Failure::TimedOut));
+    pub(super) fn retry(&mut self, why: Option<ProtoError>) -> Result<(), ProtoError> {
+        let (now, last) = (now_ms(), why.unwrap_or(ProtoError::TimedOut));
         let in_use = self.connection.as_ref().map_or(0, |it| it.ends.mtu);
-        let is_chance = last == Failure::Mtu
+        let is_chance = last == ProtoError::Mtu
             && self.proved_at.is_some()
             && !core::mem::replace(&mut self.has_lost_proof, true);
         let smaller = self.smaller_mtu.take().filter(|&it| it < in_use);
         match (is_chance.then_some(self.mtu).or(smaller), &mut self.search) {
-            _ if last == Failure::Cancelled => return Err(last),
+            _ if last == ProtoError::Cancelled => return Err(last),
             (Some(mtu), search) => {
                 self.mtu = mtu;
-                search.iter_mut().for_each(|it| it.stay(now));
+                search.iter_mut().for_each(|it| it.restart_timer(now));
             }
             (None, Some(search)) => {
-                search.next(why, now)?;
+                search.advance(why, now)?;
                 (self.mtu, self.has_lost_proof) = (u8::MAX, false);
             }
             (None, None) => return Err(last),
         }
         self.report_timeout(last);
         let disposal =
-            Disposal::new(&self.node.shared.queues.teardown).map_err(|_| Failure::NoMemory)?;
+            Disposal::new(&self.node.context.queues.teardown).map_err(|_| ProtoError::NoMemory)?;
         // Only a connection has said anything to the CM, and can be stuck there.
         if self.connection.is_some() && self.node.unfreed_dials.load(Relaxed) >= UNFREED_DIALS_MAX {
             self.connection = None;
         }
         self.node.unfreed_dials.add(1, Relaxed);
-        disposal.take(Abandoned {
-            parts: (self.route.take(), self.connection.take()),
+        disposal.take(AbandonedAttempt {
+            parts: (self.resolver.take(), self.connection.take()),
             node: self.node.clone(),
         });
-        (self.greeting, self.prod, self.proved_at) = (None, None, None);
-        (self.stage, self.deadline) = (Stage::Routing, now + ROUTE_MS);
+        (self.proof_exchange, self.empty_write_timer, self.proved_at) = (None, None, None);
+        (self.stage, self.deadline) = (SetupStage::Routing, now + ROUTE_MS);
         Ok(())
     }
 
     /// Has the path service ask again for the path of a dial that has had no answer. A dial that
     /// nobody waits for would only do so for ever.
-    pub(super) fn report_timeout(&self, why: Failure) {
-        let is_awaited = self.purpose.as_ref().is_some_and(|it| !it.is_speculative);
+    pub(super) fn report_timeout(&self, why: ProtoError) {
+        let is_awaited = self
+            .dial_request
+            .as_ref()
+            .is_some_and(|it| !it.is_speculative);
         if let Some(connection) = self
             .connection
             .as_ref()
-            .filter(|_| why == Failure::TimedOut && is_awaited && self.number == 0)
+            .filter(|_| why == ProtoError::TimedOut && is_awaited && self.queue_number == 0)
         {
-            self.node.path_failed(&connection.ends);
+            self.node.report_path_failure(&connection.ends);
         }
     }
 }

@@ -7,20 +7,20 @@
 //! last gets only a short time, and a second round gives those that were cut short all of theirs.
 
 use crate::{
-    msg::{error::is_passing, node::Node, transport::Target},
+    msg::{connection::PeerTarget, error::is_transient, node::Node},
     path::{Dest, PeerLocation, RememberedPorts},
     proto::msg::{
         hello::{Hello, CHECKS_ADDRESS},
-        Error as Failure,
+        Error as ProtoError,
     },
 };
 use kernel::prelude::*;
 
 /// For an address to be resolved, and for its node's kernel to answer.
-const PATIENCE_MS: u64 = 1500;
+const FIRST_ROUND_MS: u64 = 1500;
 
 /// Part of the setup of a lane to a client's destination. Addresses go by their positions.
-pub(super) struct Search {
+pub(super) struct AddressSearch {
     /// How many the destination has, once that is known. The remembered ones follow those.
     given: Option<u8>,
     remembered: Option<RememberedPorts>,
@@ -31,15 +31,15 @@ pub(super) struct Search {
     cut_short: u16,
     is_second_round: bool,
     /// The most telling failure at a given address.
-    failure: Option<Failure>,
+    failure: Option<ProtoError>,
 }
 
 /// Whether no machine has answered.
-fn is_unreachable(why: Failure) -> bool {
+fn is_unreachable(why: ProtoError) -> bool {
     [EHOSTUNREACH, ENETUNREACH, ENETDOWN, EADDRNOTAVAIL, ENODEV].contains(&why.into())
 }
 
-impl Search {
+impl AddressSearch {
     pub(super) fn new(now: u64) -> Self {
         Self {
             given: None,
@@ -58,9 +58,16 @@ impl Search {
     }
 
     /// The destination has `count` addresses, and the node's memory of `first` is to be used or not.
-    pub(super) fn learn(&mut self, node: &Node, first: Dest, count: u8, recalls: bool, now: u64) {
+    pub(super) fn set_addresses(
+        &mut self,
+        node: &Node,
+        first: Dest,
+        count: u8,
+        recalls: bool,
+        now: u64,
+    ) {
         self.remembered = recalls
-            .then(|| node.shared.paths.remembered_ports(node.net.id(), &first))
+            .then(|| node.context.paths.remembered_ports(node.net.id(), &first))
             .flatten();
         let all = usize::from(count) + self.remembered.as_ref().map_or(0, |it| it.others.len());
         self.untried =
@@ -80,12 +87,12 @@ impl Search {
     }
 
     /// Where to dial now, and if that is a name, which of its addresses.
-    pub(super) fn current(&self, target: &Target) -> (Target, u8) {
+    pub(super) fn current(&self, target: &PeerTarget) -> (PeerTarget, u8) {
         let dest = self
             .other_port()
-            .map_or_else(|| target.dest.clone(), |(_, place)| place.dest());
+            .map_or_else(|| target.dest.clone(), |(_, location)| location.dest());
         (
-            Target {
+            PeerTarget {
                 dest,
                 ..target.clone()
             },
@@ -94,7 +101,7 @@ impl Search {
     }
 
     /// Where the peer was at the destination itself, if another of its ports is being tried.
-    pub(super) fn former_place(&self) -> Option<PeerLocation> {
+    pub(super) fn former_location(&self) -> Option<PeerLocation> {
         self.other_port().map(|(remembered, _)| remembered.location)
     }
 
@@ -107,7 +114,7 @@ impl Search {
     }
 
     /// The address is dialled once more.
-    pub(super) fn stay(&mut self, now: u64) {
+    pub(super) fn restart_timer(&mut self, now: u64) {
         self.since = now;
     }
 
@@ -115,22 +122,22 @@ impl Search {
     pub(super) fn deadline(&self, now: u64) -> u64 {
         match self.given {
             // Nothing tells when the name has been looked up.
-            None => now + PATIENCE_MS / 4,
+            None => now + FIRST_ROUND_MS / 4,
             Some(_) if self.untried == 0 || self.is_second_round => u64::MAX,
-            Some(_) => self.since + PATIENCE_MS,
+            Some(_) => self.since + FIRST_ROUND_MS,
         }
     }
 
     /// Moves on from an address that has failed, or with no reason has taken too long. Fails with
     /// the result of the whole search if it was the last.
-    pub(super) fn next(&mut self, why: Option<Failure>, now: u64) -> Result<(), Failure> {
+    pub(super) fn advance(&mut self, why: Option<ProtoError>, now: u64) -> Result<(), ProtoError> {
         match why {
             None => self.cut_short |= 1 << self.position,
             Some(_) if self.other_port().is_some() => {}
             Some(why) => {
-                let weight = |&it: &Failure| {
+                let weight = |&it: &ProtoError| {
                     (
-                        is_passing(it),
+                        is_transient(it),
                         !is_unreachable(it),
                         Error::from(it) != ENETUNREACH,
                     )
@@ -141,9 +148,9 @@ impl Search {
                     .max_by_key(weight);
                 // Whoever has the address has answered, so its former owner is of no interest.
                 if self.position == 0
-                    && !is_passing(why)
+                    && !is_transient(why)
                     && !is_unreachable(why)
-                    && why != Failure::Excluded
+                    && why != ProtoError::Excluded
                 {
                     let given = !u16::MAX
                         .checked_shl(self.given.unwrap_or(1).into())
@@ -156,7 +163,7 @@ impl Search {
             (self.untried, self.is_second_round) = (core::mem::take(&mut self.cut_short), true);
         }
         if self.untried == 0 {
-            return Err(self.failure.unwrap_or(Failure::TimedOut));
+            return Err(self.failure.unwrap_or(ProtoError::TimedOut));
         }
         (self.position, self.since) = (self.untried.trailing_zeros() as u8, now);
         self.untried &= self.untried - 1;

@@ -19,14 +19,14 @@ impl Host for Heap {
     type Handler = ();
     type QueueRef = ();
 
-    fn block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
+    fn alloc_block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
         match len {
-            ..=LONGEST => Self::array(len, fill),
+            ..=LONGEST => Self::alloc_array(len, fill),
             _ => Err(Error::NoMemory),
         }
     }
 
-    fn array<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
+    fn alloc_array<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
         Ok(core::iter::repeat_with(fill).take(len).collect())
     }
 }
@@ -58,9 +58,9 @@ impl Buffer for Never {
 
 impl Operation for Never {
     type Memory = Self;
-    type Receipt = ();
+    type Cookie = ();
 
-    fn into_receipt(self) {}
+    fn into_cookie(self) {}
 
     fn data(&self) -> &[u8] {
         match *self {}
@@ -79,41 +79,44 @@ impl Operation for Never {
     }
 }
 
-impl Linked for [Link; 2] {
-    fn link(&mut self, list: usize) -> &mut Link {
+impl Linked for [ListLink; 2] {
+    fn link(&mut self, list: usize) -> &mut ListLink {
         &mut self[list]
     }
 }
 
-type Table = Blocks<Heap, [Link; 2]>;
+type Table = BlockArray<Heap, [ListLink; 2]>;
 
-fn drain<const NUMBER: usize>(list: &mut List<NUMBER>, table: &mut Table) -> Vec<usize> {
+fn drain<const NUMBER: usize>(list: &mut IndexList<NUMBER>, table: &mut Table) -> Vec<usize> {
     core::iter::from_fn(|| list.pop(table)).collect()
 }
 
 #[test]
 fn a_table_has_only_the_blocks_that_were_used() {
-    let mut table = Blocks::<Heap, u64>::default();
-    *table.make(3).unwrap() = 7;
-    *table.make(5000).unwrap() = 9;
+    let mut table = BlockArray::<Heap, u64>::default();
+    *table.get_or_alloc(3).unwrap() = 7;
+    *table.get_or_alloc(5000).unwrap() = 9;
     let found = [3, 2, 4, 5000, usize::MAX].map(|index| table.get(index).copied());
     assert_eq!(found, [Some(7), Some(0), None, Some(9), None]);
 }
 
 #[test]
 fn a_table_that_cannot_grow_keeps_its_entries() {
-    let mut table = Blocks::<Heap, u64>::default();
-    *table.make(3).unwrap() = 7;
-    assert_eq!(table.make(512 * LONGEST), Err(Error::NoMemory));
+    let mut table = BlockArray::<Heap, u64>::default();
+    *table.get_or_alloc(3).unwrap() = 7;
+    assert_eq!(table.get_or_alloc(512 * LONGEST), Err(Error::NoMemory));
     assert_eq!(table.get(3), Some(&7));
 }
 
 #[test]
 fn an_entry_waits_once_in_each_list() {
-    let (mut table, mut one, mut other) =
-        (Table::default(), List::<0>::default(), List::<1>::default());
+    let (mut table, mut one, mut other) = (
+        Table::default(),
+        IndexList::<0>::default(),
+        IndexList::<1>::default(),
+    );
     for index in [16_383, 0, 16_383, 5, 0] {
-        table.make(index).unwrap();
+        table.get_or_alloc(index).unwrap();
         one.push(&mut table, index);
         other.push_front(&mut table, index);
     }

@@ -5,13 +5,13 @@
 //! Within a channel, a queue is named by its index in a [`QueueSet`].
 
 use super::wakes::Urgency;
-use crate::proto::msg::device::Refusal;
+use crate::proto::msg::device::DeviceRefusal;
 use crate::proto::msg::set::{QueueSet, CHANNEL_QUEUES};
 use crate::proto::msg::Host;
 
 /// The session's assignment of queues to a channel.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Route {
+pub(crate) struct QueueAssignment {
     /// The *home queue*, on which this end sends its stream. The set has at most one member.
     pub(crate) home: QueueSet,
     /// The queues that may become the home queue. An acceptor moves to one of them when the
@@ -25,8 +25,8 @@ pub(crate) struct Route {
 
 /// A channel's state for each of its queues.
 pub(super) struct QueueBindings<H: Host> {
-    route: Route,
-    /// Where to send a [`Request`](super::Request) for each bound queue.
+    route: QueueAssignment,
+    /// Where to send a [`ScheduleRequest`](super::ScheduleRequest) for each bound queue.
     handles: [Option<H::QueueRef>; CHANNEL_QUEUES],
     /// The urgency that each queue has been told, or is about to be told. A queue needs a request
     /// only when the channel's urgency rises above this.
@@ -34,7 +34,7 @@ pub(super) struct QueueBindings<H: Host> {
     /// The queues whose device has refused work. Each will call the channel again to retry it.
     blocked: QueueSet,
     /// The reason for the latest refusal, until the queue has been told.
-    refusal: Option<Refusal>,
+    refusal: Option<DeviceRefusal>,
     /// The queues that have set MRs aside for the channel.
     reserved: QueueSet,
     has_ever_reserved: bool,
@@ -43,7 +43,7 @@ pub(super) struct QueueBindings<H: Host> {
 impl<H: Host> QueueBindings<H> {
     pub(super) fn new() -> Self {
         Self {
-            route: Route::default(),
+            route: QueueAssignment::default(),
             handles: Default::default(),
             scheduled: Default::default(),
             blocked: QueueSet::NONE,
@@ -70,12 +70,12 @@ impl<H: Host> QueueBindings<H> {
         self.handles[queue] = None;
     }
 
-    pub(super) fn route(&self) -> Route {
+    pub(super) fn route(&self) -> QueueAssignment {
         self.route
     }
 
     /// Returns whether the stream has moved to a new home queue.
-    pub(super) fn set_route(&mut self, route: Route) -> bool {
+    pub(super) fn set_route(&mut self, route: QueueAssignment) -> bool {
         let has_moved = route.home != self.route.home && !route.home.is_empty();
         self.route = route;
         has_moved
@@ -86,7 +86,7 @@ impl<H: Host> QueueBindings<H> {
     }
 
     pub(super) fn is_home(&self, queue: usize) -> bool {
-        self.route.home.has(queue)
+        self.route.home.contains(queue)
     }
 
     pub(super) fn home_handle(&self) -> Option<&H::QueueRef> {
@@ -120,7 +120,7 @@ impl<H: Host> QueueBindings<H> {
         self.blocked
     }
 
-    pub(super) fn block(&mut self, queue: usize, refusal: Refusal) {
+    pub(super) fn block(&mut self, queue: usize, refusal: DeviceRefusal) {
         self.blocked.set(queue, true);
         self.refusal = Some(refusal);
     }
@@ -129,7 +129,7 @@ impl<H: Host> QueueBindings<H> {
         self.blocked.set(queue, false);
     }
 
-    pub(super) fn take_refusal(&mut self) -> Option<Refusal> {
+    pub(super) fn take_refusal(&mut self) -> Option<DeviceRefusal> {
         self.refusal.take()
     }
 

@@ -6,7 +6,7 @@
 //!
 //! **Eagerly**, if both nodes have the feature `KEYS`. The sender acts without being asked:
 //!
-//! | bulk data of | up to `COPIED_MAX` | up to `EXTENT_MAX` |
+//! | bulk data of | up to `COPIED_MAX` | up to `LOAN_MAX` |
 //! |---|---|---|
 //! | a message or request | is copied into frames | has its key sent, and the peer reads it |
 //! | a reply | is copied into frames | is written to the key that came with the request |
@@ -43,15 +43,17 @@ use self::lender::Lender;
 use self::peer_keys::KeyTransfers;
 use self::reads::BulkReads;
 use self::regions::Regions;
-use super::config::Config;
-use super::events::Incoming;
-use super::operations::{KeyHandle, KeyRole, OpKind, Operations, PendingOp, Stage};
+use super::config::ChannelConfig;
+use super::events::IncomingMessage;
+use super::operations::{KeyHandle, KeyRole, OpKind, OpStage, Operations, PendingOp};
 use super::stream::Inbound;
-use crate::proto::msg::device::{Access, Device, Dma, Done, Job, Refusal};
-use crate::proto::msg::frame::{Bulk as BulkChunk, Key, Release, Writer};
+use crate::proto::msg::device::{
+    Access, DeviceRefusal, DmaContext, MrJob, QueueDevice, WorkResult,
+};
+use crate::proto::msg::frame::{Bulk as BulkChunk, FrameWriter, Key, Release};
 use crate::proto::msg::set::QueueSet;
 use crate::proto::msg::{Buffer as _, Error, Host, Memory, Operation as _};
-use crate::proto::msg::{Violation, HANDSHAKE_TICKS};
+use crate::proto::msg::{Violation, PEER_RESPONSE_TICKS};
 use core::mem::swap;
 
 /// The parts of [`BulkData`] that own allocated memory, on their way to or from a channel.
@@ -67,7 +69,7 @@ pub(super) struct BulkTables<H: Host> {
 }
 
 impl<H: Host> BulkTables<H> {
-    pub(super) fn new(config: &Config) -> Result<Self, Error> {
+    pub(super) fn new(config: &ChannelConfig) -> Result<Self, Error> {
         let copy_capacity = config.takes_bulk.then_some(config.window);
         let buffer_limit = if config.pipeline { config.depth } else { 1 };
         Ok(Self {
@@ -93,7 +95,7 @@ impl<H: Host> BulkTables<H> {
 /// Why what precedes a record could not all be sent.
 pub(super) enum EagerError {
     FrameFull,
-    Device(Refusal),
+    Device(DeviceRefusal),
 }
 
 /// The group of a channel's parts that handle bulk data and regions.
@@ -179,13 +181,13 @@ impl<H: Host> BulkData<H> {
     }
 
     /// Sends what precedes an operation's record. After an error, another call goes on from there.
-    pub(super) fn transmit_eager<D: Device<H::Memory>>(
+    pub(super) fn transmit_eager<D: QueueDevice<H::Memory>>(
         &mut self,
         op_index: u16,
         op: &mut PendingOp<H::Op>,
         remote_id: u32,
-        dma: &mut Dma<'_, D>,
-        frame: &mut Writer<'_>,
+        dma: &mut DmaContext<'_, D>,
+        frame: &mut FrameWriter<'_>,
     ) -> Result<(), EagerError> {
         if op.eager.is_copied() {
             transmit_copy(op, remote_id, frame).ok_or(EagerError::FrameFull)?;
@@ -250,7 +252,7 @@ impl<H: Host> BulkData<H> {
     pub(super) fn add_buffer(
         &mut self,
         record: u64,
-        message: Incoming,
+        message: IncomingMessage,
         buffer: H::Buffer,
         is_open: bool,
     ) {
@@ -295,7 +297,7 @@ impl<H: Host> BulkData<H> {
             return;
         }
         if let Some((record, bulk_len)) = inbound.next_bulk_record() {
-            let expects_key = self.has_keys && bulk_len <= H::Memory::EXTENT_MAX;
+            let expects_key = self.has_keys && bulk_len <= H::Memory::LOAN_MAX;
             if !expects_key {
                 self.borrower.borrow_ahead(record, bulk_len);
             }
@@ -352,11 +354,11 @@ impl<H: Host> BulkData<H> {
         }
     }
 
-    pub(super) fn handle_release<D: Device<H::Memory>>(
+    pub(super) fn handle_release<D: QueueDevice<H::Memory>>(
         &mut self,
         release: &Release,
         operations: &mut Operations<H>,
-        dma: &mut Dma<'_, D>,
+        dma: &mut DmaContext<'_, D>,
     ) -> Result<(), Violation> {
         let handle = KeyHandle(release.handle.get() as u16);
         let op = operations
@@ -401,32 +403,32 @@ impl<H: Host> BulkData<H> {
     pub(super) fn handle_completion(
         &mut self,
         queue: usize,
-        job: Job,
-        done: Done,
+        job: MrJob,
+        done: WorkResult,
         operations: &mut Operations<H>,
     ) {
         match (job, done) {
-            (Job::Transfer(index), _) => self.borrower.handle_completion(queue, index, done),
+            (MrJob::Transfer(index), _) => self.borrower.handle_completion(queue, index, done),
             // The queue is about to die, and `handle_queue_down` will clean up.
-            (_, Done::Refused) => {}
-            (Job::Loan(slot), _) => self.lender.handle_reclaimed(queue, slot),
-            (Job::Key(handle), _) => {
+            (_, WorkResult::AccessError) => {}
+            (MrJob::Loan(slot), _) => self.lender.handle_reclaimed(queue, slot),
+            (MrJob::Key(handle), _) => {
                 let handle = KeyHandle(handle);
                 if let Some(op) = operations.get_mut(handle.op_index()) {
                     op.eager.on_key_reclaimed(handle.role());
                 }
             }
-            (Job::Push(op_index), _) => {
+            (MrJob::ReplyWrite(op_index), _) => {
                 self.key_transfers.handle_completion(queue);
                 if let Some(op) = operations.get_mut(op_index) {
                     op.eager.on_write_completed();
                 }
             }
-            (Job::Fetch(position), Done::Moved(len)) => {
+            (MrJob::BulkRead(position), WorkResult::Transferred(len)) => {
                 self.key_transfers.handle_completion(queue);
                 self.reads.handle_completion(position, len);
             }
-            (Job::Fetch(_), Done::Reclaimed) => {}
+            (MrJob::BulkRead(_), WorkResult::Reclaimed) => {}
         }
     }
 
@@ -441,27 +443,27 @@ impl<H: Host> BulkData<H> {
     }
 
     /// Tells a queue's device to invalidate the returned keys. Returns whether that was due.
-    pub(super) fn reclaim_keys<D: Device<H::Memory>>(
+    pub(super) fn reclaim_keys<D: QueueDevice<H::Memory>>(
         &mut self,
         operations: &mut Operations<H>,
-        dma: &mut Dma<'_, D>,
+        dma: &mut DmaContext<'_, D>,
     ) -> bool {
         self.eager_sender.reclaim_returned(operations, dma)
     }
 
     /// Posts the registrations, invalidations and transfers that are due on a queue. If the device
     /// refuses some, the other parts still try theirs.
-    pub(super) fn post_work<D: Device<H::Memory>>(
+    pub(super) fn post_work<D: QueueDevice<H::Memory>>(
         &mut self,
         operations: &Operations<H>,
         is_open: bool,
-        dma: &mut Dma<'_, D>,
-    ) -> Result<(), Refusal> {
+        dma: &mut DmaContext<'_, D>,
+    ) -> Result<(), DeviceRefusal> {
         let find_memory = |kind, key| match kind {
             _ if !is_open => Err(Error::Ended),
             LoanKind::Region => self.regions.find(key).ok_or(Error::NoKey),
             LoanKind::Bulk => operations
-                .in_stage(Stage::AwaitingAck)
+                .in_stage(OpStage::AwaitingAck)
                 .find(|(_, op)| op.record_offset() == Some(key))
                 .map(|(_, op)| (op.payload.bulk().clone(), Access::READ))
                 .ok_or(Error::NoKey),
@@ -488,7 +490,7 @@ impl<H: Host> BulkData<H> {
         &mut self,
         queue: usize,
         remote_id: u32,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
         self.borrower.transmit(queue, remote_id, frame)?;
         self.lender.transmit(queue, remote_id, frame)?;
@@ -513,7 +515,7 @@ impl<H: Host> BulkData<H> {
     /// Whether no device can access any of the channel's memory. The answer is valid only once all
     /// operations have completed.
     pub(super) fn is_quiescent(&self, operations: &Operations<H>) -> bool {
-        let mut completed = operations.in_stage(Stage::Completed);
+        let mut completed = operations.in_stage(OpStage::Completed);
         self.key_transfers.is_quiescent()
             && completed.all(|(_, op)| op.eager.is_quiescent())
             && self.lender.is_quiescent()
@@ -556,7 +558,7 @@ impl<H: Host> BulkData<H> {
                 | self
                     .reads
                     .in_flight()
-                    .when(self.closing_ticks > HANDSHAKE_TICKS);
+                    .only_if(self.closing_ticks > PEER_RESPONSE_TICKS);
         }
         (awaits_keys, overdue)
     }

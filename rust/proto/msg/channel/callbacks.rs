@@ -2,7 +2,7 @@
 
 //! Who is making a channel's callbacks, and what the client has been told.
 
-use super::events::{DueEvent, Event};
+use super::events::{ChannelEvent, DueEvent};
 use crate::proto::msg::{Error, Host, Outcome};
 use core::mem::{replace, take};
 
@@ -13,7 +13,7 @@ const OUTCOMES: [Outcome; 3] = [Outcome::Delivered, Outcome::Unknown, Outcome::N
 ///
 /// Each channel has exactly one. A caller takes it out of the channel under the lock and keeps it
 /// while the lock is dropped, so the callbacks of a channel never run concurrently.
-pub struct Callbacks<H: Host> {
+pub struct ChannelCallbacks<H: Host> {
     /// The client's functions.
     pub handler: H::Handler,
     /// Holds the current message's copied bytes, so that the client can read them with no lock.
@@ -36,7 +36,7 @@ pub(super) struct Shortage {
 /// The state of a channel's callbacks.
 pub(super) struct CallbackState<H: Host> {
     /// `None` while a caller has taken them, and after the last event.
-    callbacks: Option<Callbacks<H>>,
+    callbacks: Option<ChannelCallbacks<H>>,
     /// The host has been woken, or is already taking events, and so needs no wake-up.
     is_awake: bool,
     /// The queue that is calling the channel will make the callbacks that are due.
@@ -46,7 +46,7 @@ pub(super) struct CallbackState<H: Host> {
 
     /// The client has opened or accepted the channel, and so has to close it.
     is_owned: bool,
-    /// [`Event::Accept`] has been reported and not answered.
+    /// [`ChannelEvent::Accept`] has been reported and not answered.
     is_accepting: bool,
     connected_due: bool,
     is_connected_reported: bool,
@@ -56,7 +56,7 @@ pub(super) struct CallbackState<H: Host> {
 
     /// The number of plain messages with each of [`OUTCOMES`] that have not been reported.
     outcomes: [u64; 3],
-    /// `Some` from a call that failed with `Error::Again` until [`Event::Writable`].
+    /// `Some` from a call that failed with `Error::Again` until [`ChannelEvent::Writable`].
     shortage: Option<Shortage>,
 }
 
@@ -80,7 +80,7 @@ impl<H: Host> CallbackState<H> {
     }
 
     /// Takes the right to make callbacks, unless another caller has it.
-    pub(super) fn acquire(&mut self, is_atomic_context: bool) -> Option<Callbacks<H>> {
+    pub(super) fn acquire(&mut self, is_atomic_context: bool) -> Option<ChannelCallbacks<H>> {
         // A thread that has been woken will make the callbacks.
         if is_atomic_context && self.is_awake {
             return None;
@@ -91,14 +91,14 @@ impl<H: Host> CallbackState<H> {
         Some(callbacks)
     }
 
-    pub(super) fn release(&mut self, callbacks: Callbacks<H>) {
+    pub(super) fn release(&mut self, callbacks: ChannelCallbacks<H>) {
         self.is_awake = false;
         self.is_in_atomic_context = false;
         self.callbacks = Some(callbacks);
     }
 
     /// Stores the callbacks of a new channel.
-    pub(super) fn install(&mut self, callbacks: Callbacks<H>) {
+    pub(super) fn install(&mut self, callbacks: ChannelCallbacks<H>) {
         self.callbacks = Some(callbacks);
     }
 
@@ -135,14 +135,14 @@ impl<H: Host> CallbackState<H> {
         self.is_connected_reported
     }
 
-    /// Whether the client has an event due, or waits for [`Event::Writable`].
+    /// Whether the client has an event due, or waits for [`ChannelEvent::Writable`].
     pub(super) fn has_pending(&self) -> bool {
         self.connected_due | self.has_outcomes() | self.shortage.is_some()
     }
 
-    pub(super) fn report_accept(&mut self) -> Event<H> {
+    pub(super) fn report_accept(&mut self) -> ChannelEvent<H> {
         self.is_accepting = true;
-        Event::Accept
+        ChannelEvent::Accept
     }
 
     pub(super) fn on_accept_answered(&mut self, is_accepted: bool) {
@@ -159,10 +159,10 @@ impl<H: Host> CallbackState<H> {
         self.connected_due && !self.has_client_closed
     }
 
-    pub(super) fn report_connected(&mut self) -> Event<H> {
+    pub(super) fn report_connected(&mut self) -> ChannelEvent<H> {
         self.connected_due = false;
         self.is_connected_reported = true;
-        Event::Connected
+        ChannelEvent::Connected
     }
 
     /// Whether the client is connected as far as it knows, and so may be given signals.
@@ -185,14 +185,14 @@ impl<H: Host> CallbackState<H> {
         }
     }
 
-    pub(super) fn report_disconnected(&mut self, error: Error) -> Event<H> {
+    pub(super) fn report_disconnected(&mut self, error: Error) -> ChannelEvent<H> {
         self.is_disconnected_reported = true;
-        Event::Disconnected(error)
+        ChannelEvent::Disconnected(error)
     }
 
-    pub(super) fn report_closed(&mut self) -> Event<H> {
+    pub(super) fn report_closed(&mut self) -> ChannelEvent<H> {
         self.is_closed_reported = true;
-        Event::Closed {
+        ChannelEvent::Closed {
             owned: self.is_owned,
         }
     }
@@ -208,7 +208,7 @@ impl<H: Host> CallbackState<H> {
         self.outcomes[0] | self.outcomes[1] | self.outcomes[2] != 0
     }
 
-    pub(super) fn report_outcomes(&mut self) -> Event<H> {
+    pub(super) fn report_outcomes(&mut self) -> ChannelEvent<H> {
         let index = self
             .outcomes
             .iter()
@@ -216,7 +216,7 @@ impl<H: Host> CallbackState<H> {
             .unwrap_or(0);
         let count = self.outcomes[index].min(u32::MAX.into());
         self.outcomes[index] -= count;
-        Event::Sent(count as u32, OUTCOMES[index])
+        ChannelEvent::Sent(count as u32, OUTCOMES[index])
     }
 
     pub(super) fn shortage(&self) -> Option<Shortage> {
@@ -240,8 +240,8 @@ impl<H: Host> CallbackState<H> {
         self.shortage.get_or_insert_default().bulk_tables = true;
     }
 
-    pub(super) fn report_writable(&mut self) -> Event<H> {
+    pub(super) fn report_writable(&mut self) -> ChannelEvent<H> {
         self.shortage = None;
-        Event::Writable
+        ChannelEvent::Writable
     }
 }

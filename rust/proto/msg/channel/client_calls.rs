@@ -3,13 +3,13 @@
 //! What a channel's client calls, and the loop that turns the channel's state into its events.
 
 use super::bulk::LoanKind;
-use super::callbacks::Callbacks;
+use super::callbacks::ChannelCallbacks;
 use super::delivery::MatchedReply;
-use super::events::{DueEvent, Event, Incoming, Verdict};
-use super::lifecycle::Phase;
-use super::operations::{reply_room, Action, OpKind, PendingOp, Stage};
-use super::resize::Buffers;
-use super::sizes::Sizes;
+use super::events::{ChannelEvent, DueEvent, IncomingMessage, Verdict};
+use super::lifecycle::ChannelPhase;
+use super::operations::{reply_room, OpAction, OpKind, OpStage, PendingOp};
+use super::resize::ChannelBuffers;
+use super::sizes::BufferSizes;
 use super::stream::{Record, RecordKind, PROMPT};
 use super::Channel;
 use crate::proto::msg::device::Access;
@@ -18,7 +18,7 @@ use core::ops::Range;
 
 /// The client's calls.
 impl<H: Host> Channel<H> {
-    /// Sends a plain message, whose outcome is counted in an [`Event::Sent`].
+    /// Sends a plain message, whose outcome is counted in an [`ChannelEvent::Sent`].
     pub fn send(&mut self, data: &[u8]) -> Result<(), Error> {
         if data.len() > INLINE_MAX {
             return Err(Error::TooBig);
@@ -36,15 +36,15 @@ impl<H: Host> Channel<H> {
         Ok(())
     }
 
-    /// Starts an operation, which an [`Event::Done`] gives back.
-    pub fn submit(&mut self, action: Action, op: H::Op, deadline: Time) -> Result<(), Error> {
+    /// Starts an operation, which an [`ChannelEvent::Done`] gives back.
+    pub fn submit(&mut self, action: OpAction, op: H::Op, deadline: Time) -> Result<(), Error> {
         let kind = OpKind::of(action);
         let record = kind.record(&op);
         match action {
-            Action::Reply { request: 0 } => return Err(Error::Invalid),
+            OpAction::Reply { request: 0 } => return Err(Error::Invalid),
             _ if kind.is_region_access() && record.bulk_len == 0 => return Err(Error::Invalid),
             _ if record.len > INLINE_MAX => return Err(Error::TooBig),
-            Action::Reply { request } if record.bulk_len > reply_room(request) => {
+            OpAction::Reply { request } if record.bulk_len > reply_room(request) => {
                 return Err(Error::TooBig);
             }
             _ => {}
@@ -54,7 +54,7 @@ impl<H: Host> Channel<H> {
             self.check_bulk_tables()?;
         }
         self.check_operation_room(kind == OpKind::Reply)?;
-        let enters_stream = kind.first_stage() == Stage::AwaitingEager;
+        let enters_stream = kind.first_stage() == OpStage::AwaitingEager;
         if enters_stream {
             self.check_stream_room(record.size())?;
         }
@@ -63,7 +63,7 @@ impl<H: Host> Channel<H> {
             .operations
             .insert(action, op, deadline)
             .ok_or(Error::Again)?;
-        if let Action::Reply { request } = action {
+        if let OpAction::Reply { request } = action {
             self.delivery.on_reply_submitted(request);
         }
         if enters_stream {
@@ -82,7 +82,7 @@ impl<H: Host> Channel<H> {
     /// already completed.
     pub fn cancel(&mut self, is_selected: impl Fn(&H::Op) -> bool) -> bool {
         let is_match =
-            |op: &PendingOp<H::Op>| op.stage() != Stage::Completed && is_selected(&op.payload);
+            |op: &PendingOp<H::Op>| op.stage() != OpStage::Completed && is_selected(&op.payload);
         let mut indices = self.operations.indices();
         let found = indices.find(|&index| self.operations.get(index).is_some_and(is_match));
         let Some(index) = found else {
@@ -139,7 +139,7 @@ impl<H: Host> Channel<H> {
         }
     }
 
-    /// Starts to close the channel. The last event will be [`Event::Closed`].
+    /// Starts to close the channel. The last event will be [`ChannelEvent::Closed`].
     pub fn close(&mut self) {
         self.client.on_client_close();
         // The peer is told that there is no such service if the service never saw the channel.
@@ -153,16 +153,18 @@ impl<H: Host> Channel<H> {
 
     fn check_connected(&self) -> Result<(), Error> {
         match self.lifecycle.phase() {
-            Phase::Open if self.client.is_connected_reported() => Ok(()),
-            Phase::Opening | Phase::Offered | Phase::Open => Err(Error::NotConnected),
-            Phase::Closing | Phase::Gone => Err(Error::Ended),
+            ChannelPhase::Open if self.client.is_connected_reported() => Ok(()),
+            ChannelPhase::Opening | ChannelPhase::Offered | ChannelPhase::Open => {
+                Err(Error::NotConnected)
+            }
+            ChannelPhase::Closing | ChannelPhase::Gone => Err(Error::Ended),
         }
     }
 
     /// Whether the window has room for a new record. Replies that wait for room have priority.
     fn has_window_room(&self, size: u64) -> bool {
         self.outbound.fits_window(size, self.config.window)
-            && !self.operations.has_any(Stage::AwaitingWindow)
+            && !self.operations.has_any(OpStage::AwaitingWindow)
     }
 
     fn check_stream_room(&mut self, size: u64) -> Result<(), Error> {
@@ -208,7 +210,7 @@ impl<H: Host> Channel<H> {
 impl<H: Host> Channel<H> {
     /// Takes the right to make callbacks, unless another caller has it. A caller that `is_atomic`
     /// cannot sleep. It gets the right only for an atomic channel, and only events of traffic.
-    pub fn start_callbacks(&mut self, is_atomic: bool) -> Option<Callbacks<H>> {
+    pub fn start_callbacks(&mut self, is_atomic: bool) -> Option<ChannelCallbacks<H>> {
         if is_atomic && !self.config.atomic {
             return None;
         }
@@ -216,13 +218,13 @@ impl<H: Host> Channel<H> {
     }
 
     /// Gives back the right to make callbacks. If an event is left, the host is woken again.
-    pub fn end_callbacks(&mut self, callbacks: Callbacks<H>) {
+    pub fn end_callbacks(&mut self, callbacks: ChannelCallbacks<H>) {
         self.client.release(callbacks);
     }
 
     /// Returns the next event. The caller has handled the previous event, and has answered it if
     /// it needs an answer.
-    pub fn next_event(&mut self, callbacks: &mut Callbacks<H>) -> Option<Event<H>> {
+    pub fn next_event(&mut self, callbacks: &mut ChannelCallbacks<H>) -> Option<ChannelEvent<H>> {
         let due = self.due_event()?;
         if !due.is_traffic() && self.client.is_in_atomic_context() {
             return None;
@@ -230,22 +232,26 @@ impl<H: Host> Channel<H> {
         Some(match due {
             DueEvent::Head => self.advance_head(&mut callbacks.scratch),
             DueEvent::LookAhead => self.look_ahead(&mut callbacks.scratch),
-            DueEvent::Done(index) => self.operations.remove(index).map_or(Event::Progress, |op| {
-                let result = op.result();
-                Event::Done(op.payload.into_receipt(), result)
-            }),
+            DueEvent::Done(index) => {
+                self.operations
+                    .remove(index)
+                    .map_or(ChannelEvent::Progress, |op| {
+                        let result = op.result();
+                        ChannelEvent::Done(op.payload.into_cookie(), result)
+                    })
+            }
             DueEvent::PutBuffer => match self.bulk.reads.pop() {
-                Some((message, buffer)) => Event::PutBuffer(message, buffer),
-                None => Event::Progress,
+                Some((message, buffer)) => ChannelEvent::PutBuffer(message, buffer),
+                None => ChannelEvent::Progress,
             },
             DueEvent::Sent => self.client.report_outcomes(),
-            DueEvent::Signal => Event::Signal(self.signals.take_raised()),
+            DueEvent::Signal => ChannelEvent::Signal(self.signals.take_raised()),
             DueEvent::Writable => {
                 // The client may have stalled because it had no room to send its answer.
                 self.delivery.end_stall();
                 self.client.report_writable()
             }
-            DueEvent::Resize => Event::Resize(self.resizer.take_due()),
+            DueEvent::Resize => ChannelEvent::Resize(self.resizer.take_due()),
             DueEvent::Accept => self.client.report_accept(),
             DueEvent::Connected => self.client.report_connected(),
             DueEvent::Disconnected => self.client.report_disconnected(self.lifecycle.error()),
@@ -262,7 +268,7 @@ impl<H: Host> Channel<H> {
 
     /// A cheap test that is true whenever [`Self::due_event`] has an event.
     pub(super) fn may_have_event(&self) -> bool {
-        !self.is_steady() || self.operations.has_any(Stage::Completed) || self.inbound.has_head()
+        !self.is_steady() || self.operations.has_any(OpStage::Completed) || self.inbound.has_head()
     }
 
     pub(super) fn due_event(&self) -> Option<DueEvent> {
@@ -275,10 +281,10 @@ impl<H: Host> Channel<H> {
     /// The order of the tests is the order in which the client gets events.
     fn due_event_of_any_kind(&self) -> Option<DueEvent> {
         let phase = self.lifecycle.phase();
-        if phase == Phase::Offered {
+        if phase == ChannelPhase::Offered {
             return (self.lifecycle.local_id() != 0).then_some(DueEvent::Accept);
         }
-        if self.resizer.is_due() && phase <= Phase::Open {
+        if self.resizer.is_due() && phase <= ChannelPhase::Open {
             return Some(DueEvent::Resize);
         }
         if self.client.is_connected_due() {
@@ -290,13 +296,13 @@ impl<H: Host> Channel<H> {
         if let Some(done) = self.due_completion() {
             return Some(done);
         }
-        if phase > Phase::Open && self.bulk.has_quiescent_buffer() {
+        if phase > ChannelPhase::Open && self.bulk.has_quiescent_buffer() {
             return Some(DueEvent::PutBuffer);
         }
         if self.signals.has_raised() && self.client.takes_signals() {
             return Some(DueEvent::Signal);
         }
-        if phase == Phase::Open {
+        if phase == ChannelPhase::Open {
             if self.is_writable() {
                 return Some(DueEvent::Writable);
             }
@@ -317,7 +323,7 @@ impl<H: Host> Channel<H> {
 
     /// Finds the first completed operation whose memory no device can access.
     fn due_completion(&self) -> Option<DueEvent> {
-        for (index, op) in self.operations.in_stage(Stage::Completed) {
+        for (index, op) in self.operations.in_stage(OpStage::Completed) {
             if !self.bulk.uses_op(index, op) {
                 return Some(DueEvent::Done(index));
             }
@@ -350,8 +356,8 @@ impl<H: Host> Channel<H> {
             || (shortage.bulk_tables && may_retry)
     }
 
-    /// Answers [`Event::Accept`].
-    pub fn accepted(&mut self, answer: Result<(), Error>) {
+    /// Answers [`ChannelEvent::Accept`].
+    pub fn answer_accept(&mut self, answer: Result<(), Error>) {
         self.client.on_accept_answered(answer.is_ok());
         match answer {
             Ok(()) => self.lifecycle.accept(),
@@ -359,13 +365,13 @@ impl<H: Host> Channel<H> {
         }
     }
 
-    /// Answers [`Event::Resize`], which asked for the sizes `asked`. `buffers` is `None` if the
+    /// Answers [`ChannelEvent::Resize`], which asked for the sizes `asked`. `buffers` is `None` if the
     /// allocation failed. Otherwise it is left holding the memory that the host has to free.
-    pub fn resize(
+    pub fn answer_resize(
         &mut self,
-        asked: &Sizes,
-        buffers: Option<&mut Buffers<H>>,
-        callbacks: &mut Callbacks<H>,
+        asked: &BufferSizes,
+        buffers: Option<&mut ChannelBuffers<H>>,
+        callbacks: &mut ChannelCallbacks<H>,
     ) {
         // Ticks retry a failed allocation, and shrink the channel again once it is idle.
         self.request_ticks();
@@ -383,7 +389,7 @@ impl<H: Host> Channel<H> {
 
     /// The channel's share of the most memory that it may have, on a scale from 1 to `parts`. Each
     /// allocation counts at its present size or at its size in `sizes`, whichever is larger.
-    pub fn weight(&self, sizes: &Sizes, parts: u32) -> u32 {
+    pub fn weight(&self, sizes: &BufferSizes, parts: u32) -> u32 {
         self.capacities()
             .weight(sizes, self.config.window as usize, parts)
     }
@@ -392,9 +398,9 @@ impl<H: Host> Channel<H> {
 /// The delivery of records.
 impl<H: Host> Channel<H> {
     /// Takes the next step for the head of the inbound stream.
-    fn advance_head(&mut self, scratch: &mut [u8]) -> Event<H> {
+    fn advance_head(&mut self, scratch: &mut [u8]) -> ChannelEvent<H> {
         let Some(head) = self.inbound.head() else {
-            return Event::Progress;
+            return ChannelEvent::Progress;
         };
         let request = self.inbound.request_id(self.inbound.taken(), &head);
         match head.kind {
@@ -408,7 +414,7 @@ impl<H: Host> Channel<H> {
                     .deliver(&self.inbound, &head, request, None, scratch)
             }
         }
-        Event::Progress
+        ChannelEvent::Progress
     }
 
     /// Takes the next step for a message or request with bulk data: gets a buffer, borrows what has
@@ -418,7 +424,7 @@ impl<H: Host> Channel<H> {
         head: &Record,
         request: u64,
         scratch: &mut [u8],
-    ) -> Event<H> {
+    ) -> ChannelEvent<H> {
         let offset = self.inbound.taken();
         let Some((buffer, filled)) = self.bulk.finish_reads(offset) else {
             return self.ask_for_buffer(offset, head, scratch);
@@ -436,12 +442,12 @@ impl<H: Host> Channel<H> {
             Some(Err(Error::NoKey)) => {
                 self.bulk.reads.pop();
                 self.consume_head(head);
-                return Event::PutBuffer(Incoming::of_record(head, request), buffer);
+                return ChannelEvent::PutBuffer(IncomingMessage::of_record(head, request), buffer);
             }
             Some(Err(Error::Device)) => self.abort(Error::Device),
             Some(Err(_)) => self.abort(Error::Aborted),
         }
-        Event::Progress
+        ChannelEvent::Progress
     }
 
     /// Takes the next step for a reply: borrows the bulk data that has not arrived eagerly, or
@@ -492,20 +498,25 @@ impl<H: Host> Channel<H> {
         self.request_ticks();
     }
 
-    fn ask_for_buffer(&mut self, offset: u64, record: &Record, scratch: &mut [u8]) -> Event<H> {
+    fn ask_for_buffer(
+        &mut self,
+        offset: u64,
+        record: &Record,
+        scratch: &mut [u8],
+    ) -> ChannelEvent<H> {
         if !self.bulk.has_tables() {
             self.resizer.request_bulk_tables();
             self.delivery.await_bulk_tables();
-            return Event::Progress;
+            return ChannelEvent::Progress;
         }
         self.delivery
             .ask_for_buffer(&self.inbound, offset, record, scratch)
     }
 
     /// Takes a step for one record after the head, while the head waits.
-    fn look_ahead(&mut self, scratch: &mut [u8]) -> Event<H> {
+    fn look_ahead(&mut self, scratch: &mut [u8]) -> ChannelEvent<H> {
         let Some((offset, record)) = self.delivery.next_ahead(&self.inbound, &self.bulk) else {
-            return Event::Progress;
+            return ChannelEvent::Progress;
         };
         let end = offset + record.size();
         match record.kind {
@@ -517,7 +528,7 @@ impl<H: Host> Channel<H> {
             _ if record.bulk_len > 0 => return self.ask_for_buffer(offset, &record, scratch),
             _ => self.delivery.pass_message(end),
         }
-        Event::Progress
+        ChannelEvent::Progress
     }
 
     /// Completes the request for a reply after the head, if the reply has all its bulk data.
@@ -535,8 +546,8 @@ impl<H: Host> Channel<H> {
         }
     }
 
-    /// Answers [`Event::GetBuffer`]. The buffer has to have room for all of the bulk data.
-    pub fn got_buffer(&mut self, verdict: Verdict<H::Buffer>) {
+    /// Answers [`ChannelEvent::GetBuffer`]. The buffer has to have room for all of the bulk data.
+    pub fn answer_get_buffer(&mut self, verdict: Verdict<H::Buffer>) {
         let offset = self.delivery.buffer_record();
         let buffer = match verdict {
             Verdict::Take(buffer) => buffer,
@@ -553,13 +564,13 @@ impl<H: Host> Channel<H> {
             self.abort(Error::Aborted);
         }
         // Even a closing channel keeps the buffer, in order to give it back by `PutBuffer`.
-        let message = Incoming::of_record(&record, self.inbound.request_id(offset, &record));
+        let message = IncomingMessage::of_record(&record, self.inbound.request_id(offset, &record));
         self.bulk
             .add_buffer(offset, message, buffer, self.lifecycle.is_open());
     }
 
-    /// Answers [`Event::Receive`].
-    pub fn took(&mut self, verdict: Verdict<()>) {
+    /// Answers [`ChannelEvent::Receive`].
+    pub fn answer_receive(&mut self, verdict: Verdict<()>) {
         self.delivery.finish();
         match self.inbound.head() {
             Some(head) if verdict == Verdict::Take(()) => {

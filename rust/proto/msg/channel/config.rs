@@ -10,7 +10,7 @@ use crate::proto::msg::{Error, Name, DEPTH_MAX, WINDOW_MAX, WINDOW_MIN};
 /// The client chooses them. The handshake may then lower `window`, set `reserve` and clear
 /// `elastic`.
 #[derive(Clone, Copy, Debug)]
-pub struct Config {
+pub struct ChannelConfig {
     /// The service that the channel connects to.
     pub service: Name,
     /// The most unacknowledged bytes that each direction's stream may hold.
@@ -34,7 +34,7 @@ pub struct Config {
     pub cpu: Option<u32>,
 }
 
-impl Config {
+impl ChannelConfig {
     /// Returns settings with every option off.
     pub fn new(service: Name, window: u32, depth: u32) -> Self {
         Self {
@@ -68,19 +68,19 @@ pub struct Offer {
     /// The address that the peer expects this node to have. A node without it has to refuse.
     pub address: Option<Gid>,
     /// The peer's ID for the channel.
-    pub(crate) from: u32,
+    pub(crate) remote_id: u32,
     pub(crate) window: u32,
     pub(crate) reserve: bool,
     /// Whether the peer understands `Rewind`, without which this end cannot be elastic.
-    pub(crate) rewinds: bool,
+    pub(crate) supports_rewind: bool,
 }
 
 impl Offer {
     /// Combines the service's settings with the peer's, and returns those of the new channel.
-    pub fn settle(&self, mut config: Config) -> Config {
+    pub fn negotiate(&self, mut config: ChannelConfig) -> ChannelConfig {
         config.window = config.window.min(self.window);
         config.reserve |= self.reserve;
-        config.elastic &= self.rewinds && !config.reserve;
+        config.elastic &= self.supports_rewind && !config.reserve;
         config
     }
 }

@@ -3,13 +3,13 @@
 //! The progress of delivering the inbound stream's records to the client.
 //!
 //! Records are delivered in order, so only the head of the stream can be delivered. While the head
-//! waits for its bulk data, a channel with [`Config::pipeline`](super::Config::pipeline) *looks
+//! waits for its bulk data, a channel with [`ChannelConfig::pipeline`](super::ChannelConfig::pipeline) *looks
 //! ahead*: it gets buffers for later messages so that their bulk reads can start, and completes
 //! the requests whose replies have arrived whole.
 
 use super::bulk::BulkData;
-use super::events::{DueEvent, Event, Incoming};
-use super::operations::{Completion, Operations};
+use super::events::{ChannelEvent, DueEvent, IncomingMessage};
+use super::operations::{OpResult, Operations};
 use super::stream::{Inbound, Record, RecordKind};
 use crate::proto::msg::{Error, Host, Memory as _, Operation as _, Outcome};
 use core::mem::{replace, take};
@@ -88,10 +88,10 @@ impl Delivery {
         request: u64,
         buffer: Option<H::Buffer>,
         scratch: &mut [u8],
-    ) -> Event<H> {
+    ) -> ChannelEvent<H> {
         inbound.copy_data(inbound.taken(), head, scratch);
         self.start(request);
-        Event::Receive(Incoming::of_record(head, request), buffer)
+        ChannelEvent::Receive(IncomingMessage::of_record(head, request), buffer)
     }
 
     /// Copies the data of the record at `offset` to `scratch`, and returns the event that asks the
@@ -102,11 +102,11 @@ impl Delivery {
         offset: u64,
         record: &Record,
         scratch: &mut [u8],
-    ) -> Event<H> {
+    ) -> ChannelEvent<H> {
         inbound.copy_data(offset, record, scratch);
         self.buffer_record = offset;
         self.is_resumed = false;
-        Event::GetBuffer(Incoming::of_record(
+        ChannelEvent::GetBuffer(IncomingMessage::of_record(
             record,
             inbound.request_id(offset, record),
         ))
@@ -244,13 +244,13 @@ impl MatchedReply {
         &self,
         inbound: &Inbound<H>,
         operations: &mut Operations<H>,
-    ) -> Completion {
+    ) -> OpResult {
         let buffer = operations
             .get_mut(self.op_index)
             .map(|op| op.payload.reply());
         let len = inbound.copy_data(self.offset, &self.record, buffer.unwrap_or_default());
         let is_whole = len == self.record.len && self.missing.end == self.record.bulk_len;
-        Completion {
+        OpResult {
             status: is_whole.then_some(()).ok_or(Error::Overflow),
             outcome: Outcome::Delivered,
             reply_len: len as u32,

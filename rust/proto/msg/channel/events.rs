@@ -2,25 +2,25 @@
 
 //! The events that a channel reports, and the client's answers to them.
 
-use super::operations::{reply_room, Completion};
-use super::sizes::Sizes;
+use super::operations::{reply_room, OpResult};
+use super::sizes::BufferSizes;
 use super::stream::Record;
 use crate::proto::msg::{Error, Host, Operation, Outcome};
 
 /// Describes a message or request that has arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Incoming {
+pub struct IncomingMessage {
     /// The number of copied bytes.
     pub len: usize,
     /// The number of bulk bytes.
     pub bulk_len: u32,
-    /// A request's ID, for [`Action::Reply`](super::Action::Reply), or 0 for a message.
+    /// A request's ID, for [`OpAction::Reply`](super::OpAction::Reply), or 0 for a message.
     pub request: u64,
     /// The most bulk bytes that the reply may carry.
     pub reply_room: u32,
 }
 
-impl Incoming {
+impl IncomingMessage {
     pub(super) fn of_record(record: &Record, request: u64) -> Self {
         Self {
             len: record.len,
@@ -32,7 +32,7 @@ impl Incoming {
 }
 
 /// The copied bytes of a message that is delivered from its frame. `record` is the whole record.
-pub fn direct_data<'a>(message: &Incoming, record: &'a [u8]) -> &'a [u8] {
+pub fn direct_data<'a>(message: &IncomingMessage, record: &'a [u8]) -> &'a [u8] {
     // The header takes 8 bytes, and a request's ID takes 8 more.
     let data = record.get(if message.request == 0 { 8 } else { 16 }..);
     data.and_then(|data| data.get(..message.len))
@@ -40,24 +40,24 @@ pub fn direct_data<'a>(message: &Incoming, record: &'a [u8]) -> &'a [u8] {
 }
 
 /// Something that the host has to handle with no lock held, usually by calling the client.
-pub enum Event<H: Host> {
-    /// A peer wants to open the channel. Answer with [`accepted`](super::Channel::accepted).
+pub enum ChannelEvent<H: Host> {
+    /// A peer wants to open the channel. Answer with [`answer_accept`](super::Channel::answer_accept).
     Accept,
     /// The channel can send.
     Connected,
     /// A message needs a buffer for its bulk data. Answer with
-    /// [`got_buffer`](super::Channel::got_buffer).
-    GetBuffer(Incoming),
+    /// [`answer_get_buffer`](super::Channel::answer_get_buffer).
+    GetBuffer(IncomingMessage),
     /// A message has arrived, with any bulk data in its buffer. Answer with
-    /// [`took`](super::Channel::took).
-    Receive(Incoming, Option<H::Buffer>),
+    /// [`answer_receive`](super::Channel::answer_receive).
+    Receive(IncomingMessage, Option<H::Buffer>),
     /// The client gets its buffer back, because the message will not be delivered.
-    PutBuffer(Incoming, H::Buffer),
+    PutBuffer(IncomingMessage, H::Buffer),
     /// The next plain messages, of which this is the number, had this outcome.
-    /// [`Outcome::Delivered`] is reported only with [`Config::confirm`](super::Config::confirm).
+    /// [`Outcome::Delivered`] is reported only with [`ChannelConfig::confirm`](super::ChannelConfig::confirm).
     Sent(u32, Outcome),
     /// An operation has completed, and its memory belongs to the client again.
-    Done(<H::Op as Operation>::Receipt, Completion),
+    Done(<H::Op as Operation>::Cookie, OpResult),
     /// A call that failed with [`Error::Again`] is worth making again.
     Writable,
     /// The peer has raised these bits.
@@ -66,17 +66,17 @@ pub enum Event<H: Host> {
     Disconnected(Error),
     /// The last event. Without `owned`, the client never accepted the channel and is not told.
     Closed { owned: bool },
-    /// The channel wants [`Buffers`](super::Buffers) of other sizes. Answer with
-    /// [`resize`](super::Channel::resize).
-    Resize(Sizes),
+    /// The channel wants [`ChannelBuffers`](super::ChannelBuffers) of other sizes. Answer with
+    /// [`answer_resize`](super::Channel::answer_resize).
+    Resize(BufferSizes),
     /// The channel has made a step that needs no callback. Ask for the next event.
     Progress,
 }
 
-impl<H: Host> Event<H> {
+impl<H: Host> ChannelEvent<H> {
     /// Whether the event is *traffic*, which an atomic channel's client handles without sleeping.
     pub fn is_traffic(&self) -> bool {
-        use Event::{Accept, Closed, Connected, Disconnected, Resize};
+        use ChannelEvent::{Accept, Closed, Connected, Disconnected, Resize};
         !matches!(
             self,
             Accept | Connected | Disconnected(_) | Closed { .. } | Resize(_)
@@ -84,7 +84,7 @@ impl<H: Host> Event<H> {
     }
 }
 
-/// Says which event is due, without the change of state that producing the [`Event`] makes.
+/// Says which event is due, without the change of state that producing the [`ChannelEvent`] makes.
 #[derive(Clone, Copy)]
 pub(super) enum DueEvent {
     Sent,
@@ -105,7 +105,7 @@ pub(super) enum DueEvent {
 }
 
 impl DueEvent {
-    /// Agrees with [`Event::is_traffic`].
+    /// Agrees with [`ChannelEvent::is_traffic`].
     pub(super) fn is_traffic(self) -> bool {
         use DueEvent::{Accept, Closed, Connected, Disconnected, Resize};
         !matches!(self, Accept | Connected | Disconnected | Closed | Resize)

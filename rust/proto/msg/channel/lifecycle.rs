@@ -14,15 +14,15 @@
 //! taken records, which tells the other end the outcome of every record that it sent. An end is
 //! `Gone` once it has the peer's `Close` and knows that the peer has its own.
 
-use super::config::Config;
+use super::config::ChannelConfig;
 use crate::proto::gid::Gid;
-use crate::proto::msg::frame::{Accept, Close, Open, Writer, RESERVE, SEEN};
-use crate::proto::msg::{require, Error, Time, Violation, HANDSHAKE_TICKS, WINDOW_MIN};
+use crate::proto::msg::frame::{Accept, Close, FrameWriter, Open, RESERVE, SEEN};
+use crate::proto::msg::{require, Error, Time, Violation, PEER_RESPONSE_TICKS, WINDOW_MIN};
 use core::mem::replace;
 
 /// The state of one end of a channel. It only ever moves to a later variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
+pub enum ChannelPhase {
     /// This end has asked for the channel, and the peer has not answered.
     Opening,
     /// The peer has asked for the channel, and the service has not answered.
@@ -47,7 +47,7 @@ pub(super) enum AcceptResult {
 
 /// A channel's phase and IDs, and the `Open`, `Accept` and `Close` chunks that it has to send.
 pub(super) struct Lifecycle {
-    phase: Phase,
+    phase: ChannelPhase,
     is_opener: bool,
     /// This end's ID for the channel, or 0 while the channel is in no session.
     local_id: u32,
@@ -75,16 +75,16 @@ pub(super) struct Lifecycle {
     error: Option<Error>,
     has_peer_closed: bool,
     has_peer_reset: bool,
-    /// Ticks spent in [`Phase::Closing`].
+    /// Ticks spent in [`ChannelPhase::Closing`].
     closing_ticks: u8,
     /// Every record that was sent has its final outcome, so acknowledgements are ignored.
     are_outcomes_final: bool,
 }
 
 impl Lifecycle {
-    /// `phase` is [`Phase::Opening`] for the opener, and [`Phase::Offered`] for the acceptor.
-    pub(super) fn new(phase: Phase, remote_id: u32, open_deadline: Time) -> Self {
-        let is_opener = phase == Phase::Opening;
+    /// `phase` is [`ChannelPhase::Opening`] for the opener, and [`ChannelPhase::Offered`] for the acceptor.
+    pub(super) fn new(phase: ChannelPhase, remote_id: u32, open_deadline: Time) -> Self {
+        let is_opener = phase == ChannelPhase::Opening;
         Self {
             phase,
             is_opener,
@@ -107,12 +107,12 @@ impl Lifecycle {
         }
     }
 
-    pub(super) fn phase(&self) -> Phase {
+    pub(super) fn phase(&self) -> ChannelPhase {
         self.phase
     }
 
     pub(super) fn is_open(&self) -> bool {
-        self.phase == Phase::Open
+        self.phase == ChannelPhase::Open
     }
 
     pub(super) fn is_opener(&self) -> bool {
@@ -145,13 +145,13 @@ impl Lifecycle {
 
     pub(super) fn join_session(&mut self, local_id: u32) {
         self.local_id = local_id;
-        self.open_due = self.phase == Phase::Opening;
+        self.open_due = self.phase == ChannelPhase::Opening;
     }
 
     /// Gives up the local ID. Returns whether the peer has to be sent a `Reset`.
     pub(super) fn leave_session(&mut self) -> bool {
         self.local_id = 0;
-        self.phase == Phase::Gone && !self.has_peer_reset
+        self.phase == ChannelPhase::Gone && !self.has_peer_reset
     }
 
     pub(super) fn expect_address(&mut self, address: Option<Gid>) {
@@ -162,12 +162,12 @@ impl Lifecycle {
     /// The expected address, if the peer has refused the `Open` because it does not have it.
     pub(super) fn misdirected_address(&self) -> Option<Gid> {
         self.expected_address
-            .filter(|_| self.is_misdirected && self.phase == Phase::Opening)
+            .filter(|_| self.is_misdirected && self.phase == ChannelPhase::Opening)
     }
 
     /// The time at which the open fails, while the channel is still opening.
     pub(super) fn open_deadline(&self) -> Option<Time> {
-        (self.phase == Phase::Opening).then_some(self.open_deadline)
+        (self.phase == ChannelPhase::Opening).then_some(self.open_deadline)
     }
 
     pub(super) fn open_error(&self) -> Error {
@@ -181,8 +181,8 @@ impl Lifecycle {
     /// Records that the service has accepted the channel.
     pub(super) fn accept(&mut self) {
         // The channel may have started to close during the service's callback.
-        if self.phase == Phase::Offered {
-            self.phase = Phase::Open;
+        if self.phase == ChannelPhase::Offered {
+            self.phase = ChannelPhase::Open;
         }
         self.accept_due = true;
     }
@@ -195,7 +195,7 @@ impl Lifecycle {
     ) -> Result<AcceptResult, Violation> {
         let from = accept.from.get();
         require(self.is_opener && from != 0, "acceptance of nothing")?;
-        if self.phase != Phase::Opening {
+        if self.phase != ChannelPhase::Opening {
             return Ok(if from == self.remote_id {
                 AcceptResult::Repeated
             } else {
@@ -204,7 +204,7 @@ impl Lifecycle {
         }
         let is_in_range = (WINDOW_MIN..=window).contains(&accept.window.get());
         require(is_in_range, "window out of range")?;
-        self.phase = Phase::Open;
+        self.phase = ChannelPhase::Open;
         self.remote_id = from;
         self.open_due = false;
         Ok(AcceptResult::Opened)
@@ -216,17 +216,17 @@ impl Lifecycle {
         self.is_open() && !replace(&mut self.is_peer_open, true)
     }
 
-    /// Enters [`Phase::Closing`], with `reason` as the status of the `Close`. Returns false if the
+    /// Enters [`ChannelPhase::Closing`], with `reason` as the status of the `Close`. Returns false if the
     /// channel was already closing or gone.
     pub(super) fn start_close(&mut self, reason: Error) -> bool {
-        if self.phase >= Phase::Closing {
+        if self.phase >= ChannelPhase::Closing {
             return false;
         }
         // Until the peer has answered, there is no ID to send a `Close` to.
-        self.phase = if self.phase == Phase::Opening && self.remote_id == 0 {
-            Phase::Gone
+        self.phase = if self.phase == ChannelPhase::Opening && self.remote_id == 0 {
+            ChannelPhase::Gone
         } else {
-            Phase::Closing
+            ChannelPhase::Closing
         };
         self.close_reason = Some(reason);
         self.open_due = false;
@@ -246,7 +246,7 @@ impl Lifecycle {
 
     /// Stops waiting for the peer's part of the close handshake.
     pub(super) fn set_gone(&mut self) {
-        self.phase = Phase::Gone;
+        self.phase = ChannelPhase::Gone;
     }
 
     pub(super) fn handle_reset(&mut self) {
@@ -255,7 +255,7 @@ impl Lifecycle {
 
     /// The first of three steps for the peer's `Close`. Returns whether the chunk ends the channel.
     pub(super) fn screen_close(&mut self, close: &Close) -> bool {
-        if self.phase != Phase::Opening {
+        if self.phase != ChannelPhase::Opening {
             // Ignore the refusal of a copy of an `Open` that was accepted on another lane.
             return !(self.is_opener && close.from == 0 && close.flags.get() & SEEN != 0);
         }
@@ -279,7 +279,7 @@ impl Lifecycle {
         if close.flags.get() & SEEN == 0 {
             self.close_due = true;
         } else {
-            self.phase = Phase::Gone;
+            self.phase = ChannelPhase::Gone;
         }
     }
 
@@ -290,23 +290,23 @@ impl Lifecycle {
 
     /// Counts a tick. Returns whether the close handshake has timed out.
     pub(super) fn tick(&mut self) -> bool {
-        if self.phase != Phase::Closing {
+        if self.phase != ChannelPhase::Closing {
             return false;
         }
         self.closing_ticks += 1;
-        self.closing_ticks > HANDSHAKE_TICKS
+        self.closing_ticks > PEER_RESPONSE_TICKS
     }
 
     /// Schedules the `Open` or `Accept` again, since it may have been lost with its queue.
     /// `is_accepted` says whether the service has accepted the channel.
     pub(super) fn retransmit_handshake(&mut self, is_accepted: bool) {
-        self.open_due = self.phase == Phase::Opening;
+        self.open_due = self.phase == ChannelPhase::Opening;
         self.accept_due = !self.is_opener && is_accepted;
     }
 
     /// Schedules the `Close` again, if the channel is closing.
     pub(super) fn retransmit_close(&mut self) {
-        self.close_due = self.phase == Phase::Closing;
+        self.close_due = self.phase == ChannelPhase::Closing;
     }
 
     pub(super) fn is_open_due(&self) -> bool {
@@ -318,10 +318,14 @@ impl Lifecycle {
     }
 
     pub(super) fn is_close_due(&self) -> bool {
-        self.close_due && self.phase == Phase::Closing
+        self.close_due && self.phase == ChannelPhase::Closing
     }
 
-    pub(super) fn transmit_open(&mut self, config: &Config, frame: &mut Writer<'_>) -> Option<()> {
+    pub(super) fn transmit_open(
+        &mut self,
+        config: &ChannelConfig,
+        frame: &mut FrameWriter<'_>,
+    ) -> Option<()> {
         let open = Open {
             window: config.window.into(),
             flags: handshake_flags(config).into(),
@@ -336,8 +340,8 @@ impl Lifecycle {
 
     pub(super) fn transmit_accept(
         &mut self,
-        config: &Config,
-        frame: &mut Writer<'_>,
+        config: &ChannelConfig,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
         let accept = Accept {
             from: self.local_id.into(),
@@ -351,7 +355,7 @@ impl Lifecycle {
     }
 
     /// `taken` is the final offset up to which this end's client has taken records.
-    pub(super) fn transmit_close(&mut self, taken: u64, frame: &mut Writer<'_>) -> Option<()> {
+    pub(super) fn transmit_close(&mut self, taken: u64, frame: &mut FrameWriter<'_>) -> Option<()> {
         let close = Close {
             taken: taken.into(),
             from: self.local_id.into(),
@@ -365,6 +369,6 @@ impl Lifecycle {
 }
 
 /// The flags of an `Open` or an `Accept`.
-fn handshake_flags(config: &Config) -> u32 {
+fn handshake_flags(config: &ChannelConfig) -> u32 {
     u32::from(config.reserve) * RESERVE
 }

@@ -10,7 +10,7 @@ mod request_id;
 mod table;
 
 pub(super) use eager::{KeyHandle, KeyRole};
-pub use pending::{Action, Completion};
-pub(super) use pending::{OpKind, PendingOp, Stage};
+pub use pending::{OpAction, OpResult};
+pub(super) use pending::{OpKind, OpStage, PendingOp};
 pub(super) use request_id::{operation_index, reply_room};
 pub(super) use table::{OpStorage, Operations};

@@ -6,60 +6,62 @@
 //! is always the index that the calling queue has in this channel.
 
 use super::bulk::EagerError;
-use super::callbacks::Callbacks;
-use super::events::{DueEvent, Incoming, Verdict};
-use super::lifecycle::Phase;
-use super::operations::Stage;
+use super::callbacks::ChannelCallbacks;
+use super::events::{DueEvent, IncomingMessage, Verdict};
+use super::lifecycle::ChannelPhase;
+use super::operations::OpStage;
 use super::stream::{Record, RecordKind};
-use super::wakes::{Request, Urgency};
+use super::wakes::{ScheduleRequest, Urgency};
 use super::Channel;
-use crate::proto::msg::device::{Claim, Device, Dma, Done, Job, Refusal};
-use crate::proto::msg::frame::{Bulk as BulkChunk, Chunk, Lend, LoneData, Writer};
+use crate::proto::msg::device::{
+    DeviceRefusal, DmaContext, MrJob, MrPriority, QueueDevice, WorkResult,
+};
+use crate::proto::msg::frame::{Bulk as BulkChunk, Chunk, FrameWriter, Lend, LoneData};
 use crate::proto::msg::set::QueueSet;
-use crate::proto::msg::{place_of, require, Error, Host, Violation};
+use crate::proto::msg::{channel_index_of, require, Error, Host, Violation};
 
 /// What a queue has to do after it has given a chunk to a channel.
-pub(crate) enum Sequel<H: Host> {
+pub(crate) enum ChunkAction<H: Host> {
     /// Nothing.
     None,
     /// Send this refusal of a `Borrow` to the channel that has this ID at the peer. The channel has
     /// no bulk tables in which to keep the refusal.
-    Answer(u32, Lend),
+    RefuseBorrow(u32, Lend),
     /// Let the host deliver this message from the receive buffer, and then call
-    /// [`Channel::delivered`].
-    Deliver(Callbacks<H>, Incoming),
+    /// [`Channel::answer_direct`].
+    Deliver(ChannelCallbacks<H>, IncomingMessage),
 }
 
 /// What has become of a message that was received on the fast path.
-pub(crate) enum Arrival<H: Host> {
+pub(crate) enum FastReceive<H: Host> {
     /// The message is in the inbound ring, and the client has been woken or is awake.
     Stored,
     /// The host has to deliver the message from the receive buffer, and then to call
-    /// [`Channel::delivered`].
-    Deliver(Callbacks<H>),
+    /// [`Channel::answer_direct`].
+    Deliver(ChannelCallbacks<H>),
 }
 
 /// What a channel needs from the queue that has just called it.
 pub(crate) struct QueueNeeds {
     pub(crate) urgency: Urgency,
-    /// The device has refused work, and the queue has to call [`Channel::work`] again later.
-    pub(crate) refusal: Option<Refusal>,
+    /// The device has refused work, and the queue has to call [`Channel::post_pending_work`] again later.
+    pub(crate) refusal: Option<DeviceRefusal>,
     /// Once the queue's lock is dropped, the host has to make atomic callbacks or to pass a
-    /// [`Request`] to another queue.
-    pub(crate) attention: bool,
+    /// [`ScheduleRequest`] to another queue.
+    pub(crate) needs_host: bool,
 }
 
 /// Input: chunks and completions.
 impl<H: Host> Channel<H> {
     /// The fast path for a frame that holds one plain message and perhaps an `Ack` before it.
     ///
-    /// On `None`, the queue gives the same chunks to [`Self::receive`], which also finds any
+    /// On `None`, the queue gives the same chunks to [`Self::handle_chunk`], which also finds any
     /// violation. Handling the `Ack` twice does no harm.
-    pub(crate) fn receive_short(
+    pub(crate) fn handle_lone_message(
         &mut self,
         queue: usize,
         data: &LoneData<'_>,
-    ) -> Option<Arrival<H>> {
+    ) -> Option<FastReceive<H>> {
         debug_assert!(!self.is_stream_only || self.check_stream_only());
         let is_head = data.offset == self.inbound.received() && self.inbound.backlog() == 0;
         // With no operations and no outcomes to report, an `Ack` only frees room in the window.
@@ -75,12 +77,12 @@ impl<H: Host> Channel<H> {
         let arrival = match self.start_callbacks(true) {
             Some(callbacks) => {
                 self.delivery.start(0);
-                Arrival::Deliver(callbacks)
+                FastReceive::Deliver(callbacks)
             }
             None => {
                 self.inbound.store_record(data.bytes)?;
                 self.wakes.client |= self.client.wake();
-                Arrival::Stored
+                FastReceive::Stored
             }
         };
         self.took_fast_path = true;
@@ -89,40 +91,46 @@ impl<H: Host> Channel<H> {
 
     /// Handles a chunk that the session need not see. `rest` is the part of the chunk's body after
     /// its fixed members. A violation ends the channel.
-    pub(crate) fn receive<D: Device<H::Memory>>(
+    pub(crate) fn handle_chunk<D: QueueDevice<H::Memory>>(
         &mut self,
         queue: usize,
         device: &mut D,
         chunk: &Chunk,
         rest: &[u8],
-    ) -> Result<Sequel<H>, Violation> {
+    ) -> Result<ChunkAction<H>, Violation> {
         let is_usual =
             self.lifecycle.is_open() && self.lifecycle.is_peer_open() && self.queues.is_home(queue);
         if !is_usual {
             self.update_route_from_chunk(queue, chunk);
             // The peer's `Reset` has overtaken this chunk on another queue.
             if self.lifecycle.has_peer_reset() {
-                return Ok(Sequel::None);
+                return Ok(ChunkAction::None);
             }
         }
         let phase = self.lifecycle.phase();
         let result = match chunk {
-            Chunk::Data(data) if phase == Phase::Open => self.handle_data(data.offset.get(), rest),
-            Chunk::Ack(ack) if phase >= Phase::Open => {
-                self.handle_ack(ack.taken.get()).map(|()| Sequel::None)
+            Chunk::Data(data) if phase == ChannelPhase::Open => {
+                self.handle_data(data.offset.get(), rest)
             }
-            Chunk::Bulk(bulk) if phase >= Phase::Open && self.bulk.has_keys() => {
-                self.handle_bulk(bulk, rest).map(|()| Sequel::None)
+            Chunk::Ack(ack) if phase >= ChannelPhase::Open => {
+                self.handle_ack(ack.taken.get()).map(|()| ChunkAction::None)
+            }
+            Chunk::Bulk(bulk) if phase >= ChannelPhase::Open && self.bulk.has_keys() => {
+                self.handle_bulk(bulk, rest).map(|()| ChunkAction::None)
             }
             _ => self.handle_other_chunk(queue, device, chunk),
         };
-        result.inspect_err(|_| self.lose(Error::Protocol))
+        result.inspect_err(|_| self.terminate(Error::Protocol))
     }
 
-    /// Starts what a run of calls to [`Self::receive`] has made possible.
-    pub(crate) fn received<D: Device<H::Memory>>(&mut self, queue: usize, device: &mut D) {
+    /// Starts what a run of calls to [`Self::handle_chunk`] has made possible.
+    pub(crate) fn finish_chunks<D: QueueDevice<H::Memory>>(
+        &mut self,
+        queue: usize,
+        device: &mut D,
+    ) {
         self.advance();
-        self.work(queue, device);
+        self.post_pending_work(queue, device);
     }
 
     /// Lets an acceptor learn from a chunk that the opener's end is open, and which queue carries
@@ -133,19 +141,22 @@ impl<H: Host> Channel<H> {
         }
         let mut route = self.queues.route();
         let is_stream = matches!(chunk, Chunk::Data(_) | Chunk::Ack(_));
-        if is_stream && !self.lifecycle.is_opener() && self.ready_among(route.usable).has(queue) {
+        if is_stream
+            && !self.lifecycle.is_opener()
+            && self.prefer_reserved(route.usable).contains(queue)
+        {
             route.home = QueueSet::of(queue);
             self.set_route(route);
         }
     }
 
-    fn handle_data(&mut self, offset: u64, bytes: &[u8]) -> Result<Sequel<H>, Violation> {
+    fn handle_data(&mut self, offset: u64, bytes: &[u8]) -> Result<ChunkAction<H>, Violation> {
         if self.config.atomic {
             if let Some((callbacks, message)) = self.start_direct_delivery(offset, bytes) {
-                return Ok(Sequel::Deliver(callbacks, message));
+                return Ok(ChunkAction::Deliver(callbacks, message));
             }
         }
-        self.store_data(offset, bytes).map(|()| Sequel::None)
+        self.store_data(offset, bytes).map(|()| ChunkAction::None)
     }
 
     fn store_data(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Violation> {
@@ -161,12 +172,12 @@ impl<H: Host> Channel<H> {
         &mut self,
         offset: u64,
         bytes: &[u8],
-    ) -> Option<(Callbacks<H>, Incoming)> {
+    ) -> Option<(ChannelCallbacks<H>, IncomingMessage)> {
         let is_head = offset == self.inbound.taken() && offset == self.inbound.received();
         let is_client_idle = !self.client.is_awake()
             && !self.delivery.is_stalled()
             && self.is_steady()
-            && !self.operations.has_any(Stage::Completed);
+            && !self.operations.has_any(OpStage::Completed);
         if !is_head || !is_client_idle {
             return None;
         }
@@ -181,17 +192,17 @@ impl<H: Host> Channel<H> {
         }
         let callbacks = self.start_callbacks(true)?;
         self.delivery.start(request);
-        Some((callbacks, Incoming::of_record(&record, request)))
+        Some((callbacks, IncomingMessage::of_record(&record, request)))
     }
 
     /// Takes the client's verdict on a message that was delivered from the receive buffer. `bytes`
     /// is the message's record in that buffer.
-    pub(crate) fn delivered(
+    pub(crate) fn answer_direct(
         &mut self,
         verdict: Verdict<()>,
-        message: &Incoming,
+        message: &IncomingMessage,
         bytes: &[u8],
-        callbacks: Callbacks<H>,
+        callbacks: ChannelCallbacks<H>,
     ) {
         self.end_callbacks(callbacks);
         self.delivery.finish();
@@ -204,7 +215,7 @@ impl<H: Host> Channel<H> {
         self.took_fast_path = self.is_stream_only && !self.may_have_event();
     }
 
-    /// The general case of [`Self::delivered`].
+    /// The general case of [`Self::answer_direct`].
     fn finish_direct_delivery(&mut self, verdict: Verdict<()>, bytes: &[u8]) {
         match Record::parse(bytes) {
             Some((record, _)) if verdict == Verdict::Take(()) => {
@@ -215,7 +226,7 @@ impl<H: Host> Channel<H> {
                     .head()
                     .is_some_and(|copy| copy.size() != record.size())
                 {
-                    self.lose(Error::Protocol);
+                    self.terminate(Error::Protocol);
                 }
                 self.activity.count_received();
                 self.consume_head(&record);
@@ -244,13 +255,16 @@ impl<H: Host> Channel<H> {
         Ok(())
     }
 
-    fn handle_other_chunk<D: Device<H::Memory>>(
+    fn handle_other_chunk<D: QueueDevice<H::Memory>>(
         &mut self,
         queue: usize,
         device: &mut D,
         chunk: &Chunk,
-    ) -> Result<Sequel<H>, Violation> {
-        require(self.lifecycle.phase() >= Phase::Open, "channel is not open")?;
+    ) -> Result<ChunkAction<H>, Violation> {
+        require(
+            self.lifecycle.phase() >= ChannelPhase::Open,
+            "channel is not open",
+        )?;
         match chunk {
             // A closing channel delivers nothing more.
             Chunk::Data(_) => {}
@@ -258,7 +272,10 @@ impl<H: Host> Channel<H> {
             Chunk::SignalAck(ack) => self.signals.handle_ack(ack)?,
             Chunk::Borrow(borrow) => {
                 if let Some(refusal) = self.bulk.lender.handle_borrow(queue, borrow)? {
-                    return Ok(Sequel::Answer(self.lifecycle.remote_id(), refusal));
+                    return Ok(ChunkAction::RefuseBorrow(
+                        self.lifecycle.remote_id(),
+                        refusal,
+                    ));
                 }
             }
             Chunk::Return(chunk) => self.bulk.lender.handle_return(queue, chunk.slot.get())?,
@@ -281,17 +298,17 @@ impl<H: Host> Channel<H> {
             Chunk::Rewind(rewind) => self.retransmit_from(rewind.offset.get()),
             _ => {}
         }
-        Ok(Sequel::None)
+        Ok(ChunkAction::None)
     }
 
     /// Handles the end of work that the channel has posted to a queue's device.
-    pub(crate) fn completed(&mut self, queue: usize, job: Job, done: Done) {
+    pub(crate) fn handle_completion(&mut self, queue: usize, job: MrJob, done: WorkResult) {
         self.bulk
             .handle_completion(queue, job, done, &mut self.operations);
         match job {
-            _ if done == Done::Refused => {}
-            Job::Loan(_) => self.wakes.revokers = true,
-            Job::Key(_) => self.delivery.retry_reply(),
+            _ if done == WorkResult::AccessError => {}
+            MrJob::Loan(_) => self.wakes.revokers = true,
+            MrJob::Key(_) => self.delivery.retry_reply(),
             _ => {}
         }
         self.advance();
@@ -300,30 +317,34 @@ impl<H: Host> Channel<H> {
 
 /// Output: work requests and chunks.
 impl<H: Host> Channel<H> {
-    fn dma<'a, D>(&self, queue: usize, device: &'a mut D) -> Dma<'a, D> {
-        Dma {
+    fn dma<'a, D>(&self, queue: usize, device: &'a mut D) -> DmaContext<'a, D> {
+        DmaContext {
             device,
             queue,
-            place: place_of(self.lifecycle.local_id()) as u16,
-            claim: if self.queues.reserved().has(queue) {
-                Claim::Reserved
+            channel_index: channel_index_of(self.lifecycle.local_id()) as u16,
+            priority: if self.queues.reserved().contains(queue) {
+                MrPriority::Reserved
             } else {
-                Claim::Needed
+                MrPriority::Needed
             },
         }
     }
 
     /// Posts whatever work the channel has for a queue's device, or that the device has refused.
-    pub(crate) fn work<D: Device<H::Memory>>(&mut self, queue: usize, device: &mut D) {
-        if (self.pending_work() | self.queues.blocked()).has(queue) {
+    pub(crate) fn post_pending_work<D: QueueDevice<H::Memory>>(
+        &mut self,
+        queue: usize,
+        device: &mut D,
+    ) {
+        if (self.pending_work() | self.queues.blocked()).contains(queue) {
             self.post_work(queue, device);
         }
     }
 
-    fn post_work<D: Device<H::Memory>>(&mut self, queue: usize, device: &mut D) {
+    fn post_work<D: QueueDevice<H::Memory>>(&mut self, queue: usize, device: &mut D) {
         self.queues.unblock(queue);
         let mut reserved = Ok(());
-        if self.pending_reservations().has(queue) {
+        if self.pending_reservations().contains(queue) {
             reserved = device.reserve();
             if reserved.is_ok() {
                 self.queues.mark_reserved(queue);
@@ -336,7 +357,7 @@ impl<H: Host> Channel<H> {
             self.delivery.retry_reply();
         }
         // The device may invalidate a returned loan at once, with no completion.
-        self.wakes.revokers |= self.bulk.lender.pending_work().has(queue);
+        self.wakes.revokers |= self.bulk.lender.pending_work().contains(queue);
         let posted = self
             .bulk
             .post_work(&self.operations, self.lifecycle.is_open(), dma);
@@ -347,15 +368,15 @@ impl<H: Host> Channel<H> {
     }
 
     /// Adds the channel's chunks for a queue to a frame. Returns `None` if some did not fit.
-    pub(crate) fn transmit<D: Device<H::Memory>>(
+    pub(crate) fn transmit<D: QueueDevice<H::Memory>>(
         &mut self,
         queue: usize,
         device: &mut D,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
         if !self.is_stream_only
             || !self.queues.is_home(queue)
-            || self.operations.has_any(Stage::AwaitingEager)
+            || self.operations.has_any(OpStage::AwaitingEager)
         {
             return self.transmit_slow(queue, device, frame);
         }
@@ -366,14 +387,14 @@ impl<H: Host> Channel<H> {
             .transmit(remote_id, self.outbound.tail(), frame)
     }
 
-    fn transmit_slow<D: Device<H::Memory>>(
+    fn transmit_slow<D: QueueDevice<H::Memory>>(
         &mut self,
         queue: usize,
         device: &mut D,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
         if !self.is_stream_only {
-            self.work(queue, device);
+            self.post_pending_work(queue, device);
             if !self.transmit_control(queue, frame)? {
                 return Some(());
             }
@@ -387,13 +408,13 @@ impl<H: Host> Channel<H> {
         self.signals.transmit(remote_id, frame)?;
 
         // Send the stream up to each record that has eager data, and then that data.
-        while let Some((index, op)) = self.operations.first(Stage::AwaitingEager) {
+        while let Some((index, op)) = self.operations.first(OpStage::AwaitingEager) {
             self.outbound
                 .transmit(remote_id, op.record_offset()?, frame)?;
             let dma = &mut self.dma(queue, device);
             let op = self.operations.get_mut(index)?;
             match self.bulk.transmit_eager(index, op, remote_id, dma, frame) {
-                Ok(()) => self.operations.set_stage(index, Stage::AwaitingAck),
+                Ok(()) => self.operations.set_stage(index, OpStage::AwaitingAck),
                 Err(EagerError::FrameFull) => return None,
                 Err(EagerError::Device(refusal)) => {
                     self.queues.block(queue, refusal);
@@ -407,7 +428,7 @@ impl<H: Host> Channel<H> {
 
     /// Sends the chunks that open and close the channel, and those of loans and keys. Returns
     /// whether the stream may be sent after them, or `None` if the frame is full.
-    fn transmit_control(&mut self, queue: usize, frame: &mut Writer<'_>) -> Option<bool> {
+    fn transmit_control(&mut self, queue: usize, frame: &mut FrameWriter<'_>) -> Option<bool> {
         let is_home = self.queues.is_home(queue);
         let remote_id = self.lifecycle.remote_id();
         if self.is_finished() {
@@ -452,21 +473,21 @@ impl<H: Host> Channel<H> {
     ///
     /// With `may_call_back`, the queue's poller will make an atomic channel's callbacks, so the
     /// host's thread is not woken for them.
-    pub(crate) fn report(&mut self, queue: usize, may_call_back: bool) -> QueueNeeds {
+    pub(crate) fn poll_queue_needs(&mut self, queue: usize, may_call_back: bool) -> QueueNeeds {
         debug_assert!(!self.took_fast_path || self.check_stream_only());
         if !self.took_fast_path || !self.queues.is_home(queue) {
-            return self.report_slow(queue, may_call_back);
+            return self.poll_queue_needs_slow(queue, may_call_back);
         }
         let urgency = self.stream_urgency(self.outbound.tail());
         self.queues.set_scheduled(queue, urgency);
         QueueNeeds {
             urgency,
             refusal: None,
-            attention: false,
+            needs_host: false,
         }
     }
 
-    fn report_slow(&mut self, queue: usize, may_call_back: bool) -> QueueNeeds {
+    fn poll_queue_needs_slow(&mut self, queue: usize, may_call_back: bool) -> QueueNeeds {
         let (urgency, has_requests) = if self.check_stream_only() && self.queues.is_home(queue) {
             (self.stream_urgency(self.outbound.tail()), false)
         } else {
@@ -487,13 +508,13 @@ impl<H: Host> Channel<H> {
         QueueNeeds {
             urgency,
             refusal: self.queues.take_refusal(),
-            attention: has_callbacks || has_requests,
+            needs_host: has_callbacks || has_requests,
         }
     }
 
     /// Returns a request for a queue that the channel needs more urgently than the queue knows.
     /// Each request is returned once, and the host passes it on after it has dropped the lock.
-    pub fn poll_request(&mut self) -> Option<(H::QueueRef, Request)> {
+    pub fn poll_schedule_request(&mut self) -> Option<(H::QueueRef, ScheduleRequest)> {
         // Atomic callbacks are brief. Waiting for their end lets all that they send share a frame.
         if self.client.is_in_atomic_context() {
             return None;
@@ -512,7 +533,7 @@ impl<H: Host> Channel<H> {
                 self.first_unscheduled(others, urgent).is_none(),
             )
         };
-        let request = Request {
+        let request = ScheduleRequest {
             id: self.lifecycle.local_id(),
             urgency,
             is_last,
@@ -533,13 +554,13 @@ impl<H: Host> Channel<H> {
             && other_queues.is_empty()
     }
 
-    /// The queues that have yet to set MRs aside for a channel with [`Config::reserve`].
+    /// The queues that have yet to set MRs aside for a channel with [`ChannelConfig::reserve`].
     ///
-    /// [`Config::reserve`]: super::Config::reserve
+    /// [`ChannelConfig::reserve`]: super::ChannelConfig::reserve
     fn pending_reservations(&self) -> QueueSet {
         self.queues
             .unreserved()
-            .when(self.config.reserve && self.lifecycle.is_open())
+            .only_if(self.config.reserve && self.lifecycle.is_open())
     }
 
     /// The queues for whose devices the channel has work.
@@ -553,8 +574,8 @@ impl<H: Host> Channel<H> {
         let chunks = self.bulk.pending_chunks(self.queues.home());
         let work = self.pending_work() - self.queues.blocked();
         let needed =
-            (work | chunks.when(!self.lifecycle.is_accept_due())) & self.queues.route().running;
-        needed.when(!needed.is_empty() && !self.is_finished())
+            (work | chunks.only_if(!self.lifecycle.is_accept_due())) & self.queues.route().running;
+        needed.only_if(!needed.is_empty() && !self.is_finished())
     }
 
     /// The first of `candidates` that needs a request, with its urgency. `urgent` is the result of
@@ -571,7 +592,7 @@ impl<H: Host> Channel<H> {
     }
 
     fn urgency_for(&self, queue: usize, urgent: QueueSet) -> Urgency {
-        if urgent.has(queue) {
+        if urgent.contains(queue) {
             Urgency::Now
         } else if self.queues.is_home(queue) {
             self.home_urgency()
@@ -607,7 +628,7 @@ impl<H: Host> Channel<H> {
     fn sendable_end(&self) -> u64 {
         let is_home_blocked = !(self.queues.blocked() & self.queues.home()).is_empty();
         self.operations
-            .first(Stage::AwaitingEager)
+            .first(OpStage::AwaitingEager)
             .filter(|(_, op)| is_home_blocked && self.bulk.writes_by_key(op))
             .and_then(|(_, op)| op.record_offset())
             .unwrap_or(self.outbound.tail())

@@ -2,15 +2,15 @@
 
 //! How a channel gets its memory, and how an elastic channel grows and shrinks.
 //!
-//! A channel cannot allocate under its lock. It states the [`Sizes`] that it wants in an
-//! [`Event::Resize`](super::Event::Resize), and the host allocates [`Buffers`] with no lock held.
+//! A channel cannot allocate under its lock. It states the [`BufferSizes`] that it wants in an
+//! [`ChannelEvent::Resize`](super::ChannelEvent::Resize), and the host allocates [`ChannelBuffers`] with no lock held.
 //! The channel then swaps in those that still suit it, and the host frees the rest.
 
 use super::bulk::{BulkData, BulkTables};
-use super::config::Config;
+use super::config::ChannelConfig;
 use super::operations::{OpStorage, Operations};
-use super::sizes::{Capacities, Sizes};
-use super::stream::{Inbound, Outbound, Ring};
+use super::sizes::{BufferSizes, Capacities};
+use super::stream::{ByteRing, Inbound, Outbound};
 use crate::proto::msg::{Error, Host, INLINE_MAX};
 use core::mem::{swap, take};
 
@@ -18,26 +18,26 @@ use core::mem::{swap, take};
 const IDLE_TICKS: u8 = 4;
 
 /// Memory on its way to a channel, or on its way back to be freed.
-pub struct Buffers<H: Host> {
-    outbound: Option<Ring<H>>,
-    /// The ring, and a [`scratch`](super::Callbacks::scratch) buffer for the ring's largest record.
-    inbound: Option<(Ring<H>, H::Array<u8>)>,
+pub struct ChannelBuffers<H: Host> {
+    outbound: Option<ByteRing<H>>,
+    /// The ring, and a [`scratch`](super::ChannelCallbacks::scratch) buffer for the ring's largest record.
+    inbound: Option<(ByteRing<H>, H::Array<u8>)>,
     operations: Option<OpStorage<H>>,
     bulk_tables: Option<BulkTables<H>>,
 }
 
-impl<H: Host> Buffers<H> {
+impl<H: Host> ChannelBuffers<H> {
     /// Checks the settings, and allocates what a channel starts with.
-    pub fn initial(config: &Config) -> Result<Self, Error> {
+    pub fn initial(config: &ChannelConfig) -> Result<Self, Error> {
         config.check()?;
-        Self::new(&Sizes::smallest(config), config)
+        Self::new(&BufferSizes::smallest(config), config)
     }
 
     /// Allocates what a channel has asked for.
-    pub fn new(sizes: &Sizes, config: &Config) -> Result<Self, Error> {
+    pub fn new(sizes: &BufferSizes, config: &ChannelConfig) -> Result<Self, Error> {
         let new_inbound = |len: usize| {
-            let ring = Ring::new(len)?;
-            let scratch = H::bytes(ring.len().min(INLINE_MAX))?;
+            let ring = ByteRing::new(len)?;
+            let scratch = H::alloc_bytes(ring.len().min(INLINE_MAX))?;
             Ok((ring, scratch))
         };
         let new_bulk_tables = |is_wanted| {
@@ -48,7 +48,7 @@ impl<H: Host> Buffers<H> {
             }
         };
         Ok(Self {
-            outbound: sizes.outbound.map(Ring::new).transpose()?,
+            outbound: sizes.outbound.map(ByteRing::new).transpose()?,
             inbound: sizes.inbound.map(new_inbound).transpose()?,
             operations: sizes.operations.map(OpStorage::new).transpose()?,
             bulk_tables: sizes.bulk_tables.map(new_bulk_tables).transpose()?,
@@ -86,8 +86,8 @@ impl<H: Host> Buffers<H> {
 /// Decides which sizes a channel asks its host for, and when.
 #[derive(Default)]
 pub(super) struct Resizer {
-    wanted: Sizes,
-    /// An [`Event::Resize`](super::Event::Resize) is due.
+    wanted: BufferSizes,
+    /// An [`ChannelEvent::Resize`](super::ChannelEvent::Resize) is due.
     is_due: bool,
     /// `wanted` holds a size that the host has not supplied yet.
     is_pending: bool,
@@ -114,17 +114,17 @@ impl Resizer {
     }
 
     /// Twice the bytes that are needed, up to the window, so that growth takes few steps.
-    fn ring_size(needed: u64, config: &Config) -> Option<usize> {
+    fn ring_size(needed: u64, config: &ChannelConfig) -> Option<usize> {
         Some((2 * needed).min(config.window.into()) as usize)
     }
 
-    pub(super) fn grow_outbound(&mut self, needed: u64, config: &Config) {
+    pub(super) fn grow_outbound(&mut self, needed: u64, config: &ChannelConfig) {
         self.wanted.outbound = self.wanted.outbound.max(Self::ring_size(needed, config));
         self.request_resize();
     }
 
     /// Asks for a larger inbound ring, if the present ring cannot hold the bytes that were dropped.
-    pub(super) fn grow_inbound<H: Host>(&mut self, inbound: &Inbound<H>, config: &Config) {
+    pub(super) fn grow_inbound<H: Host>(&mut self, inbound: &Inbound<H>, config: &ChannelConfig) {
         let needed = inbound.needed_capacity();
         if let Some(needed) = needed.filter(|&needed| needed > inbound.capacity() as u64) {
             self.wanted.inbound = self.wanted.inbound.max(Self::ring_size(needed, config));
@@ -132,8 +132,8 @@ impl Resizer {
         }
     }
 
-    pub(super) fn grow_operations(&mut self, capacity: usize, config: &Config) {
-        let len = Some(4 * capacity).min(Sizes::largest(config).operations);
+    pub(super) fn grow_operations(&mut self, capacity: usize, config: &ChannelConfig) {
+        let len = Some(4 * capacity).min(BufferSizes::largest(config).operations);
         self.wanted.operations = self.wanted.operations.max(len);
         self.request_resize();
     }
@@ -144,25 +144,30 @@ impl Resizer {
     }
 
     /// Makes an elastic channel inelastic, and asks for all the memory that it may need.
-    pub(super) fn make_inelastic(&mut self, config: &mut Config) {
+    pub(super) fn make_inelastic(&mut self, config: &mut ChannelConfig) {
         if take(&mut config.elastic) {
-            self.wanted = Sizes::largest(config);
+            self.wanted = BufferSizes::largest(config);
             self.request_resize();
         }
     }
 
     /// Asks for the smallest sizes, unless that would free nothing. The bulk tables stay unless
     /// `is_bulk_idle`.
-    pub(super) fn shrink(&mut self, capacities: Capacities, is_bulk_idle: bool, config: &Config) {
+    pub(super) fn shrink(
+        &mut self,
+        capacities: Capacities,
+        is_bulk_idle: bool,
+        config: &ChannelConfig,
+    ) {
         if capacities.exceeds_minimum() || is_bulk_idle {
-            self.wanted = Sizes::smallest(config);
+            self.wanted = BufferSizes::smallest(config);
             self.wanted.bulk_tables.take_if(|_| !is_bulk_idle);
             self.request_resize();
         }
     }
 
-    /// Returns the sizes for the [`Event::Resize`](super::Event::Resize) that is due.
-    pub(super) fn take_due(&mut self) -> Sizes {
+    /// Returns the sizes for the [`ChannelEvent::Resize`](super::ChannelEvent::Resize) that is due.
+    pub(super) fn take_due(&mut self) -> BufferSizes {
         self.is_due = false;
         self.wanted
     }
@@ -174,7 +179,7 @@ impl Resizer {
 
     /// Records that the host has supplied these sizes. A size that was changed while the host was
     /// allocating stays wanted.
-    pub(super) fn on_resized(&mut self, supplied: &Sizes, capacities: Capacities) {
+    pub(super) fn on_resized(&mut self, supplied: &BufferSizes, capacities: Capacities) {
         let wanted = &mut self.wanted;
         wanted
             .outbound
@@ -188,13 +193,13 @@ impl Resizer {
         wanted
             .bulk_tables
             .take_if(|is_wanted| Some(*is_wanted) == supplied.bulk_tables);
-        self.is_pending = *wanted != Sizes::default();
+        self.is_pending = *wanted != BufferSizes::default();
         self.is_due = self.is_pending;
         self.has_grown = capacities.has_bulk_tables || capacities.exceeds_minimum();
     }
 
     /// Counts a tick, and retries a failed allocation. Returns whether the channel should shrink.
-    pub(super) fn tick(&mut self, has_traffic: bool, config: &Config) -> bool {
+    pub(super) fn tick(&mut self, has_traffic: bool, config: &ChannelConfig) -> bool {
         self.is_due |= take(&mut self.has_failed);
         self.idle_ticks = if has_traffic {
             0
@@ -204,7 +209,7 @@ impl Resizer {
         config.elastic && self.has_grown && !self.is_pending && self.idle_ticks >= IDLE_TICKS
     }
 
-    pub(super) fn needs_ticks(&self, config: &Config) -> bool {
+    pub(super) fn needs_ticks(&self, config: &ChannelConfig) -> bool {
         self.is_pending || (config.elastic && self.has_grown)
     }
 }

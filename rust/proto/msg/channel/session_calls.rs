@@ -6,8 +6,8 @@
 //! The session calls from a thread, and holds its own lock and the channel's. The few `pub` methods
 //! here are for the host's code that chooses a session for the channel, or polls its queue.
 
-use super::bindings::Route;
-use super::lifecycle::{AcceptResult, Phase};
+use super::bindings::QueueAssignment;
+use super::lifecycle::{AcceptResult, ChannelPhase};
 use super::Channel;
 use crate::proto::gid::Gid;
 use crate::proto::msg::frame::{Accept, Chunk, Close, RESERVE};
@@ -26,7 +26,7 @@ pub(crate) struct SessionNeeds {
     /// so, and so the session has to route the channel again.
     pub(crate) has_reserve: bool,
     /// The home queue, if the client has asked for that queue's lane to be replaced.
-    pub(crate) distrusted: QueueSet,
+    pub(crate) reconnect: QueueSet,
 }
 
 /// The result of [`Channel::tick`].
@@ -49,13 +49,13 @@ impl<H: Host> Channel<H> {
     pub(crate) fn leave(&mut self) -> QueueSet {
         // The peer takes a key back only when the `Reset` arrives on the key's own queue.
         let queues = self.queues.home() | self.bulk.borrowing_queues();
-        self.set_route(Route::default());
+        self.set_route(QueueAssignment::default());
         self.queues.unbind_all();
-        queues.when(self.lifecycle.leave_session())
+        queues.only_if(self.lifecycle.leave_session())
     }
 
     /// The peer's ID for the channel, or 0 if that is not known yet.
-    pub(crate) fn remote(&self) -> u32 {
+    pub(crate) fn remote_id(&self) -> u32 {
         self.lifecycle.remote_id()
     }
 
@@ -70,12 +70,12 @@ impl<H: Host> Channel<H> {
 
     /// The expected address, if the peer has answered that it does not have it. The channel then
     /// waits for the host to move it to another session.
-    pub fn misdirected(&self) -> Option<Gid> {
+    pub fn misdirected_address(&self) -> Option<Gid> {
         self.lifecycle.misdirected_address()
     }
 
     /// Sets the error that the client gets, instead of a timeout, if the channel does not open.
-    pub(crate) fn blame(&mut self, error: Error) {
+    pub(crate) fn set_open_error(&mut self, error: Error) {
         self.lifecycle.set_open_error(error);
     }
 
@@ -85,7 +85,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// The host's handle for the home queue, on which the answer to a message is likely to arrive.
-    pub fn home_queue(&self) -> Option<&H::QueueRef> {
+    pub fn home_handle(&self) -> Option<&H::QueueRef> {
         self.queues.home_handle()
     }
 
@@ -102,7 +102,7 @@ impl<H: Host> Channel<H> {
 
     /// Those of the `usable` queues that have set MRs aside for the channel. If none has, returns
     /// them all, since waiting for MRs on some queue is better than having no queue.
-    pub(crate) fn ready_among(&self, usable: QueueSet) -> QueueSet {
+    pub(crate) fn prefer_reserved(&self, usable: QueueSet) -> QueueSet {
         let reserved = usable & self.queues.reserved();
         if reserved.is_empty() {
             usable
@@ -128,7 +128,7 @@ impl<H: Host> Channel<H> {
     ///
     /// If the home queue changes, whatever was sent on the old queue may have been lost. This is
     /// where the channel arranges to retransmit it.
-    pub(crate) fn set_route(&mut self, route: Route) {
+    pub(crate) fn set_route(&mut self, route: QueueAssignment) {
         let has_moved = self.queues.set_route(route);
         self.update_borrower_route();
         self.advance();
@@ -144,13 +144,13 @@ impl<H: Host> Channel<H> {
     /// is later.
     pub(super) fn retransmit_from(&mut self, offset: u64) {
         let bytes = self.outbound.rewind(offset) as u32;
-        self.wakes.replayed = self.wakes.replayed.saturating_add(bytes);
+        self.wakes.retransmitted = self.wakes.retransmitted.saturating_add(bytes);
     }
 
     /// Schedules the `Ack`, the `Rewind` and the `Close` again, as far as they apply. A peer that
     /// has forgotten the channel answers them with a `Reset`, which replaces any that was lost.
     fn retransmit_ack_and_close(&mut self) {
-        if self.lifecycle.phase() != Phase::Offered {
+        if self.lifecycle.phase() != ChannelPhase::Offered {
             self.inbound.force_ack();
         }
         self.inbound.request_rewind();
@@ -159,10 +159,10 @@ impl<H: Host> Channel<H> {
 
     /// Handles the destruction of a queue pair and its MRs. `name` is the queue's name, unless the
     /// peer is known to have destroyed its end too.
-    pub(crate) fn queue_down(&mut self, queue: usize, name: Option<u64>) {
+    pub(crate) fn handle_queue_down(&mut self, queue: usize, name: Option<u64>) {
         // A lost peer will send no `Down`, so there is no point in waiting for one.
         let is_peer_lost =
-            self.lifecycle.phase() == Phase::Gone && !self.lifecycle.has_peer_closed();
+            self.lifecycle.phase() == ChannelPhase::Gone && !self.lifecycle.has_peer_closed();
         let name = name.filter(|_| !is_peer_lost);
         self.bulk
             .handle_queue_down(queue, name, &mut self.operations);
@@ -174,13 +174,13 @@ impl<H: Host> Channel<H> {
     }
 
     /// The name of the dead queue whose `Down` has to arrive before a write can be repeated.
-    pub(crate) fn fence(&self) -> Option<u64> {
+    pub(crate) fn awaited_down(&self) -> Option<u64> {
         self.bulk.borrower.awaited_down()
     }
 
     /// Handles the peer's `Down` for the queue that has this name. `name` is `None` if the session
     /// reports several `Down`s at once. A `Reset` may have been lost with that queue.
-    pub(crate) fn peer_dropped(&mut self, name: Option<u64>) {
+    pub(crate) fn handle_peer_down(&mut self, name: Option<u64>) {
         if name.is_some() && self.bulk.borrower.awaited_down() == name {
             self.bulk.borrower.stop_awaiting_down();
         }
@@ -193,14 +193,14 @@ impl<H: Host> Channel<H> {
 impl<H: Host> Channel<H> {
     /// Handles an `Accept`, a `Close` or a `Reset`. `queue` holds the queue that brought the chunk,
     /// and is empty if the channel is not bound to that queue. A violation ends the channel.
-    pub(crate) fn receive_control(
+    pub(crate) fn handle_control_chunk(
         &mut self,
         queue: QueueSet,
         chunk: &Chunk,
     ) -> Result<(), Violation> {
         let result = match chunk {
             Chunk::Reset(_) => {
-                self.lose(Error::Reset);
+                self.terminate(Error::Reset);
                 self.lifecycle.handle_reset();
                 self.bulk.handle_reset(queue, &mut self.operations);
                 Ok(())
@@ -211,7 +211,7 @@ impl<H: Host> Channel<H> {
             _ => Ok(()),
         };
         if result.is_err() {
-            self.lose(Error::Protocol);
+            self.terminate(Error::Protocol);
         }
         self.advance();
         result
@@ -228,7 +228,7 @@ impl<H: Host> Channel<H> {
                 self.client.on_accepted_by_peer();
             }
             AcceptResult::Repeated => {}
-            AcceptResult::PeerForgot => self.lose(Error::Reset),
+            AcceptResult::PeerForgot => self.terminate(Error::Reset),
         }
         Ok(())
     }
@@ -248,22 +248,22 @@ impl<H: Host> Channel<H> {
 /// Wake-ups and ticks.
 impl<H: Host> Channel<H> {
     /// Answers [`Wakes::session`](super::Wakes::session).
-    pub(crate) fn take_news(&mut self) -> SessionNeeds {
+    pub(crate) fn poll_session_needs(&mut self) -> SessionNeeds {
         SessionNeeds {
             is_finished: self.is_finished(),
             wants_ticks: self.activity.wants_ticks(),
             is_busy: self.activity.take_busy(),
             has_reserve: self.config.reserve,
-            distrusted: self.queues.home().when(self.activity.take_reconnect()),
+            reconnect: self.queues.home().only_if(self.activity.take_reconnect()),
         }
     }
 
     /// Counts a tick. A channel gets ticks only for as long as it asks for them.
     pub(crate) fn tick(&mut self) -> TickResult {
         if self.lifecycle.tick() {
-            self.lose(Error::TimedOut);
+            self.terminate(Error::TimedOut);
         }
-        let is_closing = self.lifecycle.phase() > Phase::Open;
+        let is_closing = self.lifecycle.phase() > ChannelPhase::Open;
         let (awaits_keys, overdue) = self.bulk.tick(&mut self.operations, is_closing);
         self.advance();
         if !is_closing && self.resizer.tick(self.activity.has_load(), &self.config) {

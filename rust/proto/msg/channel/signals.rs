@@ -6,7 +6,7 @@
 //! into the next. A signal tells the peer that earlier writes to its regions have ended, so bits
 //! are deferred until those writes have completed or failed.
 
-use crate::proto::msg::frame::{Signal, SignalAck, Writer};
+use crate::proto::msg::frame::{FrameWriter, Signal, SignalAck};
 use crate::proto::msg::{require, Violation};
 use core::mem::take;
 
@@ -69,7 +69,7 @@ impl Signals {
         self.ack_due || self.signal_due || (self.in_flight == 0 && self.ready != 0)
     }
 
-    pub(super) fn transmit(&mut self, remote_id: u32, frame: &mut Writer<'_>) -> Option<()> {
+    pub(super) fn transmit(&mut self, remote_id: u32, frame: &mut FrameWriter<'_>) -> Option<()> {
         if self.ack_due {
             let sequence = self.received.into();
             frame.put(remote_id, &SignalAck { sequence })?;

@@ -2,7 +2,7 @@
 
 //! The sizes of a channel's memory.
 
-use super::config::Config;
+use super::config::ChannelConfig;
 
 /// The ring size and the number of operations with which an elastic channel starts. They suffice
 /// for an exchange of a few small messages.
@@ -11,7 +11,7 @@ pub(super) const OPERATIONS_MIN: usize = 2;
 
 /// The sizes that a channel wants for its four allocations. `None` leaves one as it is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sizes {
+pub struct BufferSizes {
     /// The bytes of each stream's ring.
     pub(super) outbound: Option<usize>,
     pub(super) inbound: Option<usize>,
@@ -21,9 +21,9 @@ pub struct Sizes {
     pub(super) bulk_tables: Option<bool>,
 }
 
-impl Sizes {
+impl BufferSizes {
     /// The sizes with which a channel starts, and to which an idle channel returns.
-    pub(super) fn smallest(config: &Config) -> Self {
+    pub(super) fn smallest(config: &ChannelConfig) -> Self {
         if !config.elastic {
             return Self::largest(config);
         }
@@ -36,7 +36,7 @@ impl Sizes {
     }
 
     /// The sizes with which a channel can use its whole window and depth.
-    pub(super) fn largest(config: &Config) -> Self {
+    pub(super) fn largest(config: &ChannelConfig) -> Self {
         Self {
             outbound: Some(config.window as usize),
             inbound: Some(config.window as usize),
@@ -63,7 +63,7 @@ impl Capacities {
     }
 
     /// See [`Channel::weight`](super::Channel::weight). The bulk tables count as one window.
-    pub(super) fn weight(&self, wanted: &Sizes, window: usize, full_weight: u32) -> u32 {
+    pub(super) fn weight(&self, wanted: &BufferSizes, window: usize, full_weight: u32) -> u32 {
         let ring_size = |wanted: Option<usize>| wanted.map_or(0, usize::next_power_of_two);
         let outbound = self.outbound.max(ring_size(wanted.outbound));
         let inbound = self.inbound.max(ring_size(wanted.inbound));

@@ -15,4 +15,4 @@ pub(super) use inbound::Inbound;
 pub(super) use outbound::Outbound;
 pub(crate) use record::Record;
 pub(super) use record::{RecordKind, OPERATION, PROMPT};
-pub(super) use ring::Ring;
+pub(super) use ring::ByteRing;

@@ -20,7 +20,7 @@ pub struct Wakes {
     /// [`expire`](super::Channel::expire) when it fires.
     pub timer: bool,
     /// Bytes of the stream that will be retransmitted, for the host's counter.
-    pub replayed: u32,
+    pub retransmitted: u32,
 }
 
 impl Wakes {
@@ -47,7 +47,7 @@ pub enum Urgency {
 
 /// Asks a queue to schedule a channel more urgently than it already has.
 #[derive(Clone, Copy, Debug)]
-pub struct Request {
+pub struct ScheduleRequest {
     /// This end's ID for the channel.
     pub(crate) id: u32,
     pub(crate) urgency: Urgency,

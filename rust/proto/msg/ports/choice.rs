@@ -7,30 +7,30 @@
 //! compares those with all of its own, so two nodes find a common subnet however many they have.
 
 use super::{Announcement, PortAddress, PORTS_MAX};
-use crate::proto::msg::ports::Pair;
+use crate::proto::msg::ports::PortPair;
 use crate::proto::msg::set::LANES_MAX;
 
 /// What a session knows that bears on the choice.
 #[derive(Clone, Copy, Default)]
-pub struct Grounds {
+pub struct AnnouncementInputs {
     /// What the peer has announced.
-    pub peer: Announcement,
+    pub peer_ports: Announcement,
     /// The addresses of the session's lanes.
-    pub lanes: [Option<Pair>; LANES_MAX],
+    pub lanes: [Option<PortPair>; LANES_MAX],
     /// Counts the times that other spare addresses were wanted.
-    pub turn: u32,
+    pub round: u32,
 }
 
 impl Announcement {
     /// Chooses among `all` of the node's addresses, of which earlier ones are preferred.
     pub fn choose<'a>(
         all: impl Iterator<Item = &'a PortAddress> + Clone,
-        grounds: &Grounds,
+        inputs: &AnnouncementInputs,
     ) -> Self {
-        let (peers, turn) = (grounds.peer.ports(), grounds.turn as usize);
+        let (peers, turn) = (inputs.peer_ports.ports(), inputs.round as usize);
         let mut chosen = Self::default();
         let has_lane = |it: &&PortAddress| {
-            grounds
+            inputs
                 .lanes
                 .iter()
                 .flatten()
@@ -124,7 +124,7 @@ mod tests {
             },
             active: true,
             standby: false,
-            physical,
+            physical_port: physical,
             prefix_bits: 96 + 24,
         }
     }
@@ -133,7 +133,7 @@ mod tests {
     fn every_port_is_announced_however_many_addresses_the_first_has() {
         let all: [_; 103] =
             core::array::from_fn(|n| address((n as u8).saturating_sub(99) + 1, n as u8, 1));
-        let chosen = Announcement::choose(all.iter(), &Grounds::default());
+        let chosen = Announcement::choose(all.iter(), &AnnouncementInputs::default());
         assert!(chosen.is_partial && chosen.is_full());
         assert!(all.iter().all(|it| chosen.has_port(it)));
     }
@@ -141,11 +141,11 @@ mod tests {
     #[test]
     fn a_few_addresses_are_all_announced_in_their_order() {
         let all = [address(1, 1, 1), address(1, 2, 1), address(2, 1, 1)];
-        let grounds = Grounds {
-            turn: 5,
-            ..Grounds::default()
+        let inputs = AnnouncementInputs {
+            round: 5,
+            ..AnnouncementInputs::default()
         };
-        let chosen = Announcement::choose(all.iter(), &grounds);
+        let chosen = Announcement::choose(all.iter(), &inputs);
         assert_eq!((chosen.ports(), chosen.is_partial), (&all[..], false));
     }
 
@@ -162,16 +162,16 @@ mod tests {
         let mut found = [false; 20];
         for (turn, found) in (0..).zip(&mut found) {
             for (own, other) in [(0, 1), (1, 0), (0, 1)] {
-                let mut grounds = Grounds {
-                    peer: told[other],
-                    turn,
-                    ..Grounds::default()
+                let mut inputs = AnnouncementInputs {
+                    peer_ports: told[other],
+                    round: turn,
+                    ..AnnouncementInputs::default()
                 };
-                grounds.lanes[0] = Some(Pair {
+                inputs.lanes[0] = Some(PortPair {
                     own: nodes[own][0].endpoint,
                     peer: nodes[other][0].endpoint,
                 });
-                told[own] = Announcement::choose(nodes[own].iter(), &grounds);
+                told[own] = Announcement::choose(nodes[own].iter(), &inputs);
             }
             *found = (0..2).all(|it| told[it].find(&nodes[it][40].endpoint).is_some());
         }

@@ -32,7 +32,7 @@ impl Credits {
         }
     }
 
-    pub(super) fn receive(&mut self, header: &Header) -> Result<(), Violation> {
+    pub(super) fn handle_header(&mut self, header: &Header) -> Result<(), Violation> {
         require(self.filled < self.buffers, "frame without a credit")?;
         let spent = self.peer_buffers - self.left;
         require(header.credits.get() <= spent, "too many credits")?;
@@ -41,7 +41,7 @@ impl Credits {
         Ok(())
     }
 
-    pub(super) fn reposted(&mut self, count: u16) {
+    pub(super) fn on_reposted(&mut self, count: u16) {
         self.owed = self.owed.saturating_add(count).min(self.filled);
     }
 

@@ -5,12 +5,14 @@
 //! Only a session with several lanes does either. The limit keeps a probe from waiting behind so
 //! much data on a slow lane that the lane is taken for dead.
 
-use crate::proto::msg::device::{Access, Claim, Device, Extent, MrId, Refusal, Span, Token};
+use crate::proto::msg::device::{
+    Access, DeviceRefusal, LocalRange, MrId, MrPriority, QueueDevice, RemoteRange, WorkToken,
+};
 use crate::proto::msg::Memory;
 
 /// What a queue has carried while it was loaded.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Sample {
+pub(crate) struct SpeedSample {
     pub(crate) bytes: u64,
     pub(crate) ns: u64,
 }
@@ -18,19 +20,19 @@ pub(crate) struct Sample {
 #[derive(Default)]
 pub(super) struct Meter {
     /// The most bytes of transfers in flight, or 0 with no limit and no timing.
-    pub(super) limit: u32,
+    pub(super) in_flight_limit: u32,
     in_flight: u32,
     since_ns: u64,
-    pub(super) sample: Sample,
+    pub(super) sample: SpeedSample,
 }
 
 impl Meter {
     /// With less in flight than this, time shows the latency and not the speed.
     fn is_loaded<M: Memory>(&self) -> bool {
-        self.limit != 0 && self.in_flight >= M::STRIP_MIN / 4
+        self.in_flight_limit != 0 && self.in_flight >= M::STRIPE_MIN / 4
     }
 
-    pub(super) fn start<M: Memory>(&mut self, len: u32, device: &impl Device<M>) {
+    pub(super) fn on_posted<M: Memory>(&mut self, len: u32, device: &impl QueueDevice<M>) {
         let was_loaded = self.is_loaded::<M>();
         self.in_flight = self.in_flight.saturating_add(len);
         if !was_loaded && self.is_loaded::<M>() {
@@ -38,7 +40,7 @@ impl Meter {
         }
     }
 
-    pub(super) fn end<M: Memory>(&mut self, len: u32, device: &impl Device<M>) {
+    pub(super) fn on_completed<M: Memory>(&mut self, len: u32, device: &impl QueueDevice<M>) {
         if self.is_loaded::<M>() {
             let now = device.now_ns();
             let since = core::mem::replace(&mut self.since_ns, now);
@@ -56,15 +58,15 @@ impl Meter {
 }
 
 /// A device whose transfers a meter sees.
-pub(super) struct Metered<'a, D> {
+pub(super) struct MeteredDevice<'a, D> {
     pub(super) device: &'a mut D,
     pub(super) meter: &'a mut Meter,
     /// Other channels have been refused, and the room that comes free is theirs.
     pub(super) must_wait: bool,
 }
 
-impl<M: Memory, D: Device<M>> Device<M> for Metered<'_, D> {
-    fn reserve(&mut self) -> Result<(), Refusal> {
+impl<M: Memory, D: QueueDevice<M>> QueueDevice<M> for MeteredDevice<'_, D> {
+    fn reserve(&mut self) -> Result<(), DeviceRefusal> {
         self.device.reserve()
     }
 
@@ -74,37 +76,37 @@ impl<M: Memory, D: Device<M>> Device<M> for Metered<'_, D> {
 
     fn lend(
         &mut self,
-        span: Span<'_, M>,
+        span: LocalRange<'_, M>,
         access: Access,
         is_shared: bool,
-        claim: Claim,
-    ) -> Result<(MrId, Extent), Refusal> {
+        claim: MrPriority,
+    ) -> Result<(MrId, RemoteRange), DeviceRefusal> {
         self.device.lend(span, access, is_shared, claim)
     }
 
-    fn reclaim(&mut self, mr: MrId, token: Token) -> bool {
+    fn reclaim(&mut self, mr: MrId, token: WorkToken) -> bool {
         self.device.reclaim(mr, token)
     }
 
     fn transfer(
         &mut self,
-        mut span: Span<'_, M>,
-        remote: Extent,
+        mut span: LocalRange<'_, M>,
+        remote: RemoteRange,
         access: Access,
-        claim: Claim,
-        token: Token,
-    ) -> Result<u32, Refusal> {
+        claim: MrPriority,
+        token: WorkToken,
+    ) -> Result<u32, DeviceRefusal> {
         if self.must_wait {
-            return Err(Refusal::Full);
+            return Err(DeviceRefusal::SendQueueFull);
         }
-        if self.meter.limit != 0 {
-            if self.meter.in_flight >= self.meter.limit {
-                return Err(Refusal::Full);
+        if self.meter.in_flight_limit != 0 {
+            if self.meter.in_flight >= self.meter.in_flight_limit {
+                return Err(DeviceRefusal::SendQueueFull);
             }
-            span.len = span.len.min(self.meter.limit / 2);
+            span.len = span.len.min(self.meter.in_flight_limit / 2);
         }
         let len = self.device.transfer(span, remote, access, claim, token)?;
-        self.meter.start(len, self.device);
+        self.meter.on_posted(len, self.device);
         Ok(len)
     }
 

@@ -2,86 +2,89 @@
 
 //! A queue's completions: frames, and the end of its device's work.
 
-use super::{MemoryOf, Notice, Queue, Receipt};
+use super::{MemoryOf, Queue, SendContext, StandaloneChunk};
 use crate::proto::msg::channel::{
-    Arrival, Callbacks, Channel, ChannelHandle, Incoming, Record, Sequel, Verdict,
+    Channel, ChannelCallbacks, ChannelHandle, ChunkAction, FastReceive, IncomingMessage, Record,
+    Verdict,
 };
-use crate::proto::msg::device::{Device, Done, Token};
-use crate::proto::msg::frame::{is_for_session, Ack, Bulk, Chunk, Data, Parsed, Reader, PROBE};
-use crate::proto::msg::{place_of, require, Host, Violation};
+use crate::proto::msg::device::{QueueDevice, WorkResult, WorkToken};
+use crate::proto::msg::frame::{
+    is_for_session, Ack, Bulk, Chunk, Data, FrameReader, ParsedChunk, PROBE,
+};
+use crate::proto::msg::{channel_index_of, require, Host, Violation};
 
 /// How far a frame has been handled.
 #[derive(Clone, Copy, Default)]
-pub struct Cursor {
+pub struct FrameCursor {
     /// Its bytes that are left, once its header has been read.
-    pub(crate) left: Option<usize>,
+    pub(crate) remaining: Option<usize>,
 }
 
-impl Cursor {
+impl FrameCursor {
     /// Whether nothing is left of the frame.
     pub fn is_at_end(&self) -> bool {
-        self.left == Some(0)
+        self.remaining == Some(0)
     }
 }
 
 /// A message for an atomic channel, which is delivered from the receive buffer.
 ///
-/// The host calls the client, and answers with [`Queue::delivered`].
-pub struct Direct<'a, C: ChannelHandle> {
+/// The host calls the client, and answers with [`Queue::answer_direct`].
+pub struct DirectDelivery<'a, C: ChannelHandle> {
     /// Whose it is.
     pub channel: C,
     /// The right to call the client.
-    pub callbacks: Callbacks<C::Host>,
+    pub callbacks: ChannelCallbacks<C::Host>,
     /// What it is.
-    pub message: Incoming,
+    pub message: IncomingMessage,
     /// The bytes of its record.
     pub record: &'a [u8],
 }
 
 /// What the host has to do, with no lock held, before it goes on with a frame.
-pub enum Step<'a, C: ChannelHandle> {
+pub enum ReceiveAction<'a, C: ChannelHandle> {
     /// Nothing: the frame's buffer can be posted again.
     Done,
     /// Deliver a message.
-    Deliver(Direct<'a, C>),
-    /// Call [`Session::receive`](crate::proto::msg::session::Session::receive), from a thread.
-    Session,
+    Deliver(DirectDelivery<'a, C>),
+    /// Call [`Session::handle_frame`](crate::proto::msg::session::Session::handle_frame), from a thread.
+    CallSession,
 }
 
 /// Gives a channel the next chunk and any more that follow for it. Returns the last one's bytes too.
 fn receive_run<'a, H: Host>(
     channel: &mut Channel<H>,
     index: usize,
-    device: &mut impl Device<H::Memory>,
-    chunks: &mut Reader<'a>,
-) -> Result<(Sequel<H>, &'a [u8]), Violation> {
-    let id = channel.id();
+    device: &mut impl QueueDevice<H::Memory>,
+    chunks: &mut FrameReader<'a>,
+) -> Result<(ChunkAction<H>, &'a [u8]), Violation> {
+    let id = channel.local_id();
     loop {
         // The common kinds are spared the detour through `Chunk`.
         let (sequel, rest) = if let Some((_, ack, _, next)) = chunks.next_if::<Ack>() {
             *chunks = next;
             (
-                channel.receive(index, device, &Chunk::Ack(ack), &[])?,
+                channel.handle_chunk(index, device, &Chunk::Ack(ack), &[])?,
                 &[][..],
             )
         } else if let Some((_, data, rest, next)) = chunks.next_if::<Data>() {
             *chunks = next;
             (
-                channel.receive(index, device, &Chunk::Data(data), rest)?,
+                channel.handle_chunk(index, device, &Chunk::Data(data), rest)?,
                 rest,
             )
         } else if let Some((_, bulk, rest, next)) = chunks.next_if::<Bulk>() {
             *chunks = next;
             (
-                channel.receive(index, device, &Chunk::Bulk(bulk), rest)?,
+                channel.handle_chunk(index, device, &Chunk::Bulk(bulk), rest)?,
                 rest,
             )
         } else {
             (receive_other(channel, index, device, chunks)?, &[][..])
         };
         let is_next = |(kind, to)| to == id && !is_for_session(kind);
-        if !matches!(sequel, Sequel::None) || !chunks.peek().is_some_and(is_next) {
-            channel.received(index, device);
+        if !matches!(sequel, ChunkAction::None) || !chunks.peek().is_some_and(is_next) {
+            channel.finish_chunks(index, device);
             return Ok((sequel, rest));
         }
     }
@@ -90,11 +93,11 @@ fn receive_run<'a, H: Host>(
 fn receive_other<H: Host>(
     channel: &mut Channel<H>,
     index: usize,
-    device: &mut impl Device<H::Memory>,
-    chunks: &mut Reader<'_>,
-) -> Result<Sequel<H>, Violation> {
-    let receive = |it: Parsed<'_>| channel.receive(index, device, &it.chunk, it.rest);
-    chunks.chunk()?.map_or(Ok(Sequel::None), receive)
+    device: &mut impl QueueDevice<H::Memory>,
+    chunks: &mut FrameReader<'_>,
+) -> Result<ChunkAction<H>, Violation> {
+    let receive = |it: ParsedChunk<'_>| channel.handle_chunk(index, device, &it.chunk, it.rest);
+    chunks.next_chunk()?.map_or(Ok(ChunkAction::None), receive)
 }
 
 impl<C: ChannelHandle> Queue<C> {
@@ -106,58 +109,61 @@ impl<C: ChannelHandle> Queue<C> {
     /// The poller has finished, and has posted so many receive buffers again.
     pub fn end_polling(&mut self, reposted: u16) {
         self.is_polling = false;
-        self.credits.reposted(reposted);
+        self.credits.on_reposted(reposted);
     }
 
-    fn receive_header<'a>(&mut self, frame: &'a [u8]) -> Result<Reader<'a>, Violation> {
-        let (header, chunks) = Reader::new(frame)?;
+    fn handle_header<'a>(&mut self, frame: &'a [u8]) -> Result<FrameReader<'a>, Violation> {
+        let (header, chunks) = FrameReader::new(frame)?;
         require(header.version == self.version, "frame of another version")?;
         let in_sequence = header.sequence == self.traffic.received as u16;
         require(in_sequence, "frame out of sequence")?;
-        self.credits.receive(&header)?;
+        self.credits.handle_header(&header)?;
         self.traffic.received += 1;
-        self.liveness.frame_received(header.flags & PROBE != 0);
+        self.liveness.on_frame_received(header.flags & PROBE != 0);
         (self.burst, self.report.has_frames) = (0, true);
-        self.has_news |= self.wants_frame;
+        self.has_report |= self.reports_next_frame;
         Ok(chunks)
     }
 
     /// Handles a frame from `cursor` on, as far as it can. A violation ends the lane.
-    pub fn receive<'a, D: Device<MemoryOf<C>>>(
+    pub fn handle_frame<'a, D: QueueDevice<MemoryOf<C>>>(
         &mut self,
         frame: &'a [u8],
-        cursor: &mut Cursor,
+        cursor: &mut FrameCursor,
         device: &mut D,
-    ) -> Result<Step<'a, C>, Violation> {
-        let chunks = match cursor.left {
-            _ if !self.is_running => return Ok(Step::Done),
-            None => self.receive_header(frame)?,
-            Some(left) => Reader::resume(frame, left),
+    ) -> Result<ReceiveAction<'a, C>, Violation> {
+        let chunks = match cursor.remaining {
+            _ if !self.is_running => return Ok(ReceiveAction::Done),
+            None => self.handle_header(frame)?,
+            Some(left) => FrameReader::resume(frame, left),
         };
-        match self.receive_short(&chunks) {
+        match self.handle_lone_message(&chunks) {
             Some(step) => {
-                cursor.left = Some(0);
+                cursor.remaining = Some(0);
                 Ok(step)
             }
-            None => self.receive_chunks(chunks, cursor, device),
+            None => self.handle_chunks(chunks, cursor, device),
         }
     }
 
     /// Takes what is left of a frame, if that is one plain message and its channel is calm.
-    fn receive_short<'a>(&mut self, chunks: &Reader<'a>) -> Option<Step<'a, C>> {
+    fn handle_lone_message<'a>(
+        &mut self,
+        chunks: &FrameReader<'a>,
+    ) -> Option<ReceiveAction<'a, C>> {
         let data = chunks.lone_data()?;
         let len = Record::plain_len(data.bytes)?;
-        let member = self.members.get(place_of(data.channel))?;
+        let member = self.channels.get(channel_index_of(data.channel))?;
         let channel = member
             .channel
             .as_ref()
             .filter(|_| member.id == data.channel)?;
-        let step = match channel.with(|it| it.receive_short(self.index, &data))? {
-            Arrival::Stored => Step::Done,
-            Arrival::Deliver(callbacks) => Step::Deliver(Direct {
+        let step = match channel.with(|it| it.handle_lone_message(self.index, &data))? {
+            FastReceive::Stored => ReceiveAction::Done,
+            FastReceive::Deliver(callbacks) => ReceiveAction::Deliver(DirectDelivery {
                 channel: channel.clone(),
                 callbacks,
-                message: Incoming {
+                message: IncomingMessage {
                     len,
                     bulk_len: 0,
                     request: 0,
@@ -170,51 +176,65 @@ impl<C: ChannelHandle> Queue<C> {
         Some(step)
     }
 
-    /// Answers [`Step::Deliver`]. Returns the channel if it needs attention, as from
-    /// [`Self::next_attention`].
-    pub fn delivered(&mut self, direct: Direct<'_, C>, verdict: Verdict<()>) -> Option<C> {
+    /// Answers [`ReceiveAction::Deliver`]. Returns the channel if it needs attention, as from
+    /// [`Self::next_needing_host`].
+    pub fn answer_direct(
+        &mut self,
+        direct: DirectDelivery<'_, C>,
+        verdict: Verdict<()>,
+    ) -> Option<C> {
         let (id, needs) = direct.channel.with(|channel| {
-            channel.delivered(verdict, &direct.message, direct.record, direct.callbacks);
-            (channel.id(), channel.report(self.index, true))
+            channel.answer_direct(verdict, &direct.message, direct.record, direct.callbacks);
+            (
+                channel.local_id(),
+                channel.poll_queue_needs(self.index, true),
+            )
         });
         // The channel may have left during the callback.
-        if let Some(place) = self.find(id) {
-            self.schedule(place, needs.urgency);
+        if let Some(channel_index) = self.find(id) {
+            self.schedule(channel_index, needs.urgency);
         }
-        needs.attention.then_some(direct.channel)
+        needs.needs_host.then_some(direct.channel)
     }
 
-    fn receive_chunks<'a, D: Device<MemoryOf<C>>>(
+    fn handle_chunks<'a, D: QueueDevice<MemoryOf<C>>>(
         &mut self,
-        mut chunks: Reader<'a>,
-        cursor: &mut Cursor,
+        mut chunks: FrameReader<'a>,
+        cursor: &mut FrameCursor,
         device: &mut D,
-    ) -> Result<Step<'a, C>, Violation> {
-        while chunks.left() > 0 {
+    ) -> Result<ReceiveAction<'a, C>, Violation> {
+        while chunks.remaining() > 0 {
             self.note_traffic();
             let next = chunks.peek().filter(|&(kind, _)| !is_for_session(kind));
-            let Some(place) = next.and_then(|(_, id)| self.find(id)) else {
-                cursor.left = Some(chunks.left());
-                return Ok(Step::Session);
+            let Some(channel_index) = next.and_then(|(_, id)| self.find(id)) else {
+                cursor.remaining = Some(chunks.remaining());
+                return Ok(ReceiveAction::CallSession);
             };
-            let visited = self.visit(place, device, |channel, index, device| {
+            let visited = self.with_channel(channel_index, device, |channel, index, device| {
                 receive_run(channel, index, device, &mut chunks)
             });
             let Some((result, urgency, _)) = visited else {
                 break;
             };
-            self.schedule(place, urgency);
+            self.schedule(channel_index, urgency);
             match result? {
-                (Sequel::None, _) => {}
-                (Sequel::Answer(to, lend), _) => {
-                    let noted = self.notify(Notice::NoLoan(to, lend.slot, lend.status.get()));
+                (ChunkAction::None, _) => {}
+                (ChunkAction::RefuseBorrow(to, lend), _) => {
+                    let noted = self.push_standalone(StandaloneChunk::RefuseBorrow(
+                        to,
+                        lend.slot,
+                        lend.status.get(),
+                    ));
                     require(noted.is_ok(), "too many requests for loans")?;
                 }
-                (Sequel::Deliver(callbacks, message), record) => {
-                    cursor.left = Some(chunks.left());
-                    let channel = self.members.get(place).and_then(|it| it.channel.clone());
-                    return Ok(channel.map_or(Step::Done, |channel| {
-                        Step::Deliver(Direct {
+                (ChunkAction::Deliver(callbacks, message), record) => {
+                    cursor.remaining = Some(chunks.remaining());
+                    let channel = self
+                        .channels
+                        .get(channel_index)
+                        .and_then(|it| it.channel.clone());
+                    return Ok(channel.map_or(ReceiveAction::Done, |channel| {
+                        ReceiveAction::Deliver(DirectDelivery {
                             channel,
                             callbacks,
                             message,
@@ -224,42 +244,52 @@ impl<C: ChannelHandle> Queue<C> {
                 }
             }
         }
-        Ok(Step::Done)
+        Ok(ReceiveAction::Done)
     }
 
     /// A send has completed, and with it all before it.
-    pub fn sent<D: Device<MemoryOf<C>>>(&mut self, receipt: Receipt, device: &D) {
-        if self.liveness.send_completed(receipt.confirm) {
+    pub fn handle_send_completion<D: QueueDevice<MemoryOf<C>>>(
+        &mut self,
+        receipt: SendContext,
+        device: &D,
+    ) {
+        if self.liveness.on_send_completed(receipt.needs_completion) {
             self.burst = 0;
         }
-        let before = core::mem::replace(&mut self.timed[1], receipt.timed);
-        if before != receipt.timed {
-            self.meter.end(receipt.timed.wrapping_sub(before), device);
+        let before = core::mem::replace(&mut self.timed_bytes[1], receipt.timed_bytes);
+        if before != receipt.timed_bytes {
+            self.meter
+                .on_completed(receipt.timed_bytes.wrapping_sub(before), device);
         }
         self.may_retry = true;
     }
 
     /// Work that a channel gave the device has ended.
-    pub fn completed<D: Device<MemoryOf<C>>>(&mut self, token: Token, done: Done, device: &mut D) {
-        if let Done::Moved(len) = done {
+    pub fn handle_completion<D: QueueDevice<MemoryOf<C>>>(
+        &mut self,
+        token: WorkToken,
+        done: WorkResult,
+        device: &mut D,
+    ) {
+        if let WorkResult::Transferred(len) = done {
             self.traffic.bulk_bytes += u64::from(len);
-            self.liveness.hear();
-            self.meter.end(len, device);
+            self.liveness.on_peer_activity();
+            self.meter.on_completed(len, device);
             self.note_traffic();
         }
-        let (place, is_running) = (token.place.into(), self.is_running);
-        let visited = self.visit(place, device, |channel, index, device| {
-            channel.completed(index, token.job, done);
+        let (channel_index, is_running) = (token.channel_index.into(), self.is_running);
+        let visited = self.with_channel(channel_index, device, |channel, index, device| {
+            channel.handle_completion(index, token.job, done);
             if is_running {
-                channel.work(index, device);
+                channel.post_pending_work(index, device);
             }
         });
-        self.schedule(place, visited.map(|it| it.1).unwrap_or_default());
+        self.schedule(channel_index, visited.map(|it| it.1).unwrap_or_default());
         self.may_retry = true;
     }
 
     /// The device has more room or more MRs, with no completion that says so.
-    pub fn device_freed(&mut self) {
+    pub fn on_device_room(&mut self) {
         self.may_retry = true;
     }
 }

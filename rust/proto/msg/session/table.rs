@@ -5,31 +5,31 @@
 //! An ID is a place in the table and a count of the IDs given out, so a chunk for a channel that
 //! is gone never reaches its successor.
 
-use crate::proto::msg::blocks::{Blocks, Link, Linked, List};
+use crate::proto::msg::blocks::{BlockArray, IndexList, Linked, ListLink};
 use crate::proto::msg::channel::{ChannelHandle, Offer};
 use crate::proto::msg::lane::QueueId;
 use crate::proto::msg::set::LANES_MAX;
-use crate::proto::msg::{place_of, Error, Host};
+use crate::proto::msg::{channel_index_of, Error, Host};
 use core::mem::{replace, take};
 
-/// The values of an ID's count. See [`place_of`].
+/// The values of an ID's count. See [`channel_index_of`].
 const COUNTS: u32 = (1 << 17) - 1;
 const BUCKETS: usize = 256;
 
 /// The lists of places: those that are free, those that wait for the host, and those that want ticks.
 const FREE: usize = 0;
-const CHORES: usize = 1;
+const HOST_TASKS: usize = 1;
 const TICKING: usize = 2;
 
 /// A peer's request for a channel, which the host has not made yet.
-pub(super) struct Pending {
+pub(super) struct PendingOffer {
     pub(super) offer: Offer,
     /// The queues that have brought it, by their lanes.
     pub(super) queues: [Option<u8>; LANES_MAX],
 }
 
-impl Pending {
-    pub(super) fn ids(&self) -> impl Iterator<Item = QueueId> {
+impl PendingOffer {
+    pub(super) fn queue_ids(&self) -> impl Iterator<Item = QueueId> {
         let lanes = self.queues.into_iter().enumerate();
         lanes.filter_map(|(lane, number)| Some(QueueId::new(lane, number?)))
     }
@@ -38,58 +38,58 @@ impl Pending {
 enum Occupant<C: ChannelHandle> {
     Free,
     /// A block of one, which keeps the other entries small.
-    Offered(<C::Host as Host>::Block<Option<Pending>>),
+    Offered(<C::Host as Host>::Block<Option<PendingOffer>>),
     Live(C),
 }
 
 /// What the session knows of a channel without taking its lock.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Notes {
+pub(super) struct ChannelInfo {
     pub(super) id: u32,
     /// The peer's ID, or 0.
-    remote: u32,
-    pub(super) opener: bool,
+    remote_id: u32,
+    pub(super) is_opener: bool,
     /// It belongs to a CPU, whose queue it keeps open.
     pub(super) is_pinned: bool,
     /// It has been busy since the last few ticks, of which so many are left.
     pub(super) busy_ticks: u8,
     /// The number of its further queue in each lane, or 0. That is chosen once.
-    pub(super) number: u8,
+    pub(super) queue_number: u8,
     /// The lane on which this end has put its stream, if this end opened it.
     pub(super) lane: Option<u8>,
-    /// The next place, counted from 1, whose `remote` is in the same bucket.
+    /// The next place, counted from 1, whose `remote_id` is in the same bucket.
     same_bucket: u16,
 }
 
-struct Entry<C: ChannelHandle> {
+struct ChannelEntry<C: ChannelHandle> {
     occupant: Occupant<C>,
-    notes: Notes,
-    links: [Link; 3],
+    info: ChannelInfo,
+    links: [ListLink; 3],
 }
 
-impl<C: ChannelHandle> Default for Entry<C> {
+impl<C: ChannelHandle> Default for ChannelEntry<C> {
     fn default() -> Self {
         Self {
             occupant: Occupant::Free,
-            notes: Notes::default(),
+            info: ChannelInfo::default(),
             links: Default::default(),
         }
     }
 }
 
-impl<C: ChannelHandle> Linked for Entry<C> {
-    fn link(&mut self, list: usize) -> &mut Link {
+impl<C: ChannelHandle> Linked for ChannelEntry<C> {
+    fn link(&mut self, list: usize) -> &mut ListLink {
         &mut self.links[list]
     }
 }
 
-pub(super) struct Table<C: ChannelHandle> {
-    entries: Blocks<C::Host, Entry<C>>,
+pub(super) struct ChannelTable<C: ChannelHandle> {
+    entries: BlockArray<C::Host, ChannelEntry<C>>,
     /// No place from here on has been used.
     end: usize,
-    free: List<FREE>,
-    chores: List<CHORES>,
-    ticking: List<TICKING>,
+    free: IndexList<FREE>,
+    host_tasks: IndexList<HOST_TASKS>,
+    ticking: IndexList<TICKING>,
     /// The first place, counted from 1, with each value of the low bits of the peer's ID.
     buckets: [u16; BUCKETS],
     /// Channels that are live or offered.
@@ -97,14 +97,14 @@ pub(super) struct Table<C: ChannelHandle> {
     count: u32,
 }
 
-impl<C: ChannelHandle> Table<C> {
+impl<C: ChannelHandle> ChannelTable<C> {
     pub(super) fn new(seed: u32) -> Self {
         Self {
-            entries: Blocks::default(),
+            entries: BlockArray::default(),
             end: 0,
-            free: List::default(),
-            chores: List::default(),
-            ticking: List::default(),
+            free: IndexList::default(),
+            host_tasks: IndexList::default(),
+            ticking: IndexList::default(),
             buckets: [0; BUCKETS],
             len: 0,
             count: seed,
@@ -116,83 +116,87 @@ impl<C: ChannelHandle> Table<C> {
     }
 
     /// All places that may be in use.
-    pub(super) fn places(&self) -> core::ops::Range<usize> {
+    pub(super) fn indices(&self) -> core::ops::Range<usize> {
         0..self.end
     }
 
     /// Gives a free place to `occupant`, under a new ID that is never 0.
-    fn allot(&mut self, occupant: Occupant<C>) -> Result<usize, Error> {
-        let place = self.free.pop(&mut self.entries).unwrap_or(self.end);
-        let entry = self.entries.make(place)?;
+    fn alloc_entry(&mut self, occupant: Occupant<C>) -> Result<usize, Error> {
+        let channel_index = self.free.pop(&mut self.entries).unwrap_or(self.end);
+        let entry = self.entries.get_or_alloc(channel_index)?;
         self.count = self.count % COUNTS + 1;
-        let (low, high) = (place as u32 & 0x1ff, place as u32 >> 9);
-        entry.notes = Notes {
+        let (low, high) = (channel_index as u32 & 0x1ff, channel_index as u32 >> 9);
+        entry.info = ChannelInfo {
             id: (high << 26) | (self.count << 9) | low,
-            ..Notes::default()
+            ..ChannelInfo::default()
         };
         entry.occupant = occupant;
-        (self.end, self.len) = (self.end.max(place + 1), self.len + 1);
-        Ok(place)
+        (self.end, self.len) = (self.end.max(channel_index + 1), self.len + 1);
+        Ok(channel_index)
     }
 
     /// Finds a place for a channel that this end opens.
     pub(super) fn add(&mut self, channel: &C) -> Result<usize, Error> {
-        let place = self.allot(Occupant::Free)?;
-        self.install(place, channel);
-        Ok(place)
+        let channel_index = self.alloc_entry(Occupant::Free)?;
+        self.install(channel_index, channel);
+        Ok(channel_index)
     }
 
     pub(super) fn add_offer(&mut self, offer: Offer) -> Result<usize, Error> {
         let queues = Default::default();
-        let pending = C::Host::block(1, || Some(Pending { offer, queues }))?;
-        let place = self.allot(Occupant::Offered(pending))?;
-        self.set_remote(place, offer.from);
-        self.add_chore(place);
-        Ok(place)
+        let pending = C::Host::alloc_block(1, || Some(PendingOffer { offer, queues }))?;
+        let channel_index = self.alloc_entry(Occupant::Offered(pending))?;
+        self.set_remote_id(channel_index, offer.remote_id);
+        self.push_host_task(channel_index);
+        Ok(channel_index)
     }
 
-    pub(super) fn install(&mut self, place: usize, channel: &C) {
-        if let Some(entry) = self.entries.get_mut(place) {
+    pub(super) fn install(&mut self, channel_index: usize, channel: &C) {
+        if let Some(entry) = self.entries.get_mut(channel_index) {
             entry.occupant = Occupant::Live(channel.clone());
         }
     }
 
     /// Frees a place, and returns the channel if one was there.
-    pub(super) fn remove(&mut self, place: usize) -> Option<C> {
-        self.set_remote(place, 0);
-        let entry = self.entries.get_mut(place)?;
+    pub(super) fn remove(&mut self, channel_index: usize) -> Option<C> {
+        self.set_remote_id(channel_index, 0);
+        let entry = self.entries.get_mut(channel_index)?;
         let channel = match replace(&mut entry.occupant, Occupant::Free) {
             Occupant::Free => return None,
             Occupant::Offered(_) => None,
             Occupant::Live(channel) => Some(channel),
         };
         self.len -= 1;
-        self.free.push(&mut self.entries, place);
+        self.free.push(&mut self.entries, channel_index);
         channel
     }
 
-    pub(super) fn notes(&self, place: usize) -> Notes {
+    pub(super) fn info(&self, channel_index: usize) -> ChannelInfo {
         self.entries
-            .get(place)
-            .map(|it| it.notes)
+            .get(channel_index)
+            .map(|it| it.info)
             .unwrap_or_default()
     }
 
-    pub(super) fn change(&mut self, place: usize, change: impl FnOnce(&mut Notes)) {
-        if let Some(entry) = self.entries.get_mut(place) {
-            change(&mut entry.notes);
+    pub(super) fn update_info(
+        &mut self,
+        channel_index: usize,
+        change: impl FnOnce(&mut ChannelInfo),
+    ) {
+        if let Some(entry) = self.entries.get_mut(channel_index) {
+            change(&mut entry.info);
         }
     }
 
-    pub(super) fn channel(&self, place: usize) -> Option<&C> {
-        match &self.entries.get(place)?.occupant {
+    pub(super) fn channel(&self, channel_index: usize) -> Option<&C> {
+        match &self.entries.get(channel_index)?.occupant {
             Occupant::Live(channel) => Some(channel),
             _ => None,
         }
     }
 
-    pub(super) fn pending(&mut self, place: usize) -> Option<&mut Pending> {
-        match &mut self.entries.get_mut(place)?.occupant {
+    pub(super) fn pending_offer(&mut self, channel_index: usize) -> Option<&mut PendingOffer> {
+        match &mut self.entries.get_mut(channel_index)?.occupant {
             Occupant::Offered(pending) => pending.first_mut()?.as_mut(),
             _ => None,
         }
@@ -200,70 +204,72 @@ impl<C: ChannelHandle> Table<C> {
 
     /// The place of the live channel that has this ID.
     pub(super) fn find(&self, id: u32) -> Option<usize> {
-        let place = place_of(id);
-        self.channel(place)?;
-        (self.notes(place).id == id).then_some(place)
+        let channel_index = channel_index_of(id);
+        self.channel(channel_index)?;
+        (self.info(channel_index).id == id).then_some(channel_index)
     }
 
     /// The places in the bucket of one of the peer's IDs.
     fn bucket(&self, remote: u32) -> impl Iterator<Item = usize> + '_ {
-        let place = |link: u16| usize::from(link).checked_sub(1);
-        let first = place(self.buckets[remote as usize % BUCKETS]);
-        core::iter::successors(first, move |&it| place(self.notes(it).same_bucket))
+        let channel_index = |link: u16| usize::from(link).checked_sub(1);
+        let first = channel_index(self.buckets[remote as usize % BUCKETS]);
+        core::iter::successors(first, move |&it| channel_index(self.info(it).same_bucket))
     }
 
     /// The place of the channel or offer that the peer knows by this ID.
-    pub(super) fn find_remote(&self, remote: u32) -> Option<usize> {
+    pub(super) fn find_by_remote_id(&self, remote: u32) -> Option<usize> {
         self.bucket(remote)
-            .find(|&it| self.notes(it).remote == remote)
+            .find(|&it| self.info(it).remote_id == remote)
     }
 
-    pub(super) fn set_remote(&mut self, place: usize, remote: u32) {
-        let (old, link) = (self.notes(place), place as u16 + 1);
-        if old.remote == remote {
+    pub(super) fn set_remote_id(&mut self, channel_index: usize, remote: u32) {
+        let (old, link) = (self.info(channel_index), channel_index as u16 + 1);
+        if old.remote_id == remote {
             return;
         }
-        if old.remote != 0 {
+        if old.remote_id != 0 {
             let before = self
-                .bucket(old.remote)
-                .find(|&it| self.notes(it).same_bucket == link);
+                .bucket(old.remote_id)
+                .find(|&it| self.info(it).same_bucket == link);
             match before {
-                Some(before) => self.change(before, |it| it.same_bucket = old.same_bucket),
-                None => self.buckets[old.remote as usize % BUCKETS] = old.same_bucket,
+                Some(before) => self.update_info(before, |it| it.same_bucket = old.same_bucket),
+                None => self.buckets[old.remote_id as usize % BUCKETS] = old.same_bucket,
             }
         }
         let next = match remote {
             0 => 0,
             _ => replace(&mut self.buckets[remote as usize % BUCKETS], link),
         };
-        self.change(place, |it| (it.remote, it.same_bucket) = (remote, next));
+        self.update_info(channel_index, |it| {
+            (it.remote_id, it.same_bucket) = (remote, next)
+        });
     }
 
-    pub(super) fn add_chore(&mut self, place: usize) {
-        self.chores.push(&mut self.entries, place);
+    pub(super) fn push_host_task(&mut self, channel_index: usize) {
+        self.host_tasks.push(&mut self.entries, channel_index);
     }
 
-    pub(super) fn has_chores(&self) -> bool {
-        !self.chores.is_empty()
+    pub(super) fn has_host_tasks(&self) -> bool {
+        !self.host_tasks.is_empty()
     }
 
-    pub(super) fn next_chore(&mut self) -> Option<usize> {
-        self.chores.pop(&mut self.entries)
+    pub(super) fn pop_host_task(&mut self) -> Option<usize> {
+        self.host_tasks.pop(&mut self.entries)
     }
 
-    pub(super) fn start_ticks(&mut self, place: usize) {
-        self.ticking.push(&mut self.entries, place);
+    pub(super) fn request_tick(&mut self, channel_index: usize) {
+        self.ticking.push(&mut self.entries, channel_index);
     }
 
     /// The places that want the next tick. Each has to ask again for the one after.
-    pub(super) fn take_ticking(&mut self) -> Ticking {
-        Ticking(take(&mut self.ticking))
+    pub(super) fn take_tick_list(&mut self) -> TickList {
+        TickList(take(&mut self.ticking))
     }
 
-    pub(super) fn next_ticking(&mut self, ticking: &mut Ticking) -> Option<usize> {
+    pub(super) fn pop_tick_list(&mut self, ticking: &mut TickList) -> Option<usize> {
         ticking.0.pop(&mut self.entries)
     }
 }
 
 /// The places that have yet to get the present tick.
-pub(super) struct Ticking(List<TICKING>);
+pub(super) struct TickList(IndexList<TICKING>);

@@ -138,19 +138,21 @@ fn events_spare_what_they_do_not_affect() {
     let is_invalid = |&peer: &usize| port.validity(Some(&gid(peer)), asked) == Validity::Invalid;
     assert!((1..40_000).filter(is_invalid).count() < 20);
     port.flush(clock.next(1));
-    assert!(port.trusts_preload(Some(&gid(1)), Stamp::ANCIENT));
+    assert!(port.trusts_preload(Some(&gid(1)), Stamp::OLDEST));
 
     let net = NetnsInvalidations::new(slots(NETNS_SLOTS));
     let address = Gid::from(IpAddr::from([10, 0, 0, 2]));
     let hop = Hop::neighbour(2, &address, &[7; 6]);
     net.route_announced(&IpAddr::from([10, 0, 1, 0]).into(), 120, clock.next(1));
     net.route_announced(&Gid::ZERO, 0, clock.next(1));
-    net.change_interface(3, clock.next(1));
+    net.interface_changed(3, clock.next(1));
     net.withdraw(Some(&gid(1)), clock.next(1));
     assert!(net.neighbour_updated(&hop, clock.next(1)));
     assert!(!net.neighbour_updated(&hop, clock.next(1)));
-    assert!(!net.is_rerouted(&address, &hop, asked) && !net.is_void(&address, asked));
-    assert!(net.is_void(&gid(1), asked));
+    assert!(
+        !net.is_rerouted(&address, &hop, asked) && !net.is_flushed_or_withdrawn(&address, asked)
+    );
+    assert!(net.is_flushed_or_withdrawn(&gid(1), asked));
 }
 
 #[test]

@@ -6,8 +6,8 @@ use ferry_proto::proto::{
     attributes::Attributes,
     msg::{
         frame::{
-            Ack, Bulk, ChunkHeader, Header, Key, Reader, RecallKeys, Release, ReturnKeys, Rewind,
-            Speed, Writer,
+            Ack, Bulk, ChunkHeader, FrameReader, FrameWriter, Header, Key, RecallKeys, Release,
+            ReturnKeys, Rewind, Speed,
         },
         hello::{Hello, Terms, Versions, FEATURES, QUEUES},
     },
@@ -64,12 +64,12 @@ pub fn dest(data: &[u8]) -> bool {
 
 /// Each chunk lies within the frame, after the one before, and the last ends it.
 pub fn frame(data: &[u8]) -> bool {
-    let Ok((_, mut reader)) = Reader::new(data) else {
+    let Ok((_, mut reader)) = FrameReader::new(data) else {
         return false;
     };
     let mut end = size_of::<Header>();
     loop {
-        match reader.chunk() {
+        match reader.next_chunk() {
             Ok(Some(parsed)) => {
                 let start = parsed.rest.as_ptr() as usize - data.as_ptr() as usize;
                 assert!(start >= end + size_of::<ChunkHeader>());
@@ -86,9 +86,9 @@ pub fn frame(data: &[u8]) -> bool {
 
 pub fn frame_sample() -> Vec<u8> {
     let mut bytes = vec![0; 512];
-    let mut writer = Writer::new(&mut bytes);
+    let mut writer = FrameWriter::new(&mut bytes);
     writer.put(1, &Ack::default()).unwrap();
-    writer.data(2, 64, 16).unwrap().fill(7);
+    writer.put_data(2, 64, 16).unwrap().fill(7);
     writer.put(0, &Speed::default()).unwrap();
     writer.put(1, &Key::default()).unwrap();
     writer.put(1, &Release::default()).unwrap();
@@ -102,12 +102,12 @@ pub fn frame_sample() -> Vec<u8> {
 }
 
 pub fn hello(data: &[u8]) -> bool {
-    let Ok(Terms { peer, .. }) = Terms::settle(Versions::default(), data) else {
+    let Ok(Terms { peer, .. }) = Terms::negotiate(Versions::default(), data) else {
         return false;
     };
     assert!(usize::from(peer.frame_size) > size_of::<Header>() && peer.credits > 0);
     assert!(peer.queue == 0 || peer.features & QUEUES != 0);
-    let again = Terms::settle(Versions::default(), &peer.encode());
+    let again = Terms::negotiate(Versions::default(), &peer.encode());
     assert_eq!(again.map(|it| it.peer), Ok(peer));
     true
 }

@@ -9,25 +9,26 @@ use std::collections::{BTreeSet, VecDeque};
 use std::mem::replace;
 
 use ferry_proto::proto::msg::channel::{
-    direct_data, Buffers, Callbacks, Channel, ChannelHandle as _, Event, Incoming, Sizes, Verdict,
+    direct_data, BufferSizes, Channel, ChannelBuffers, ChannelCallbacks, ChannelEvent,
+    ChannelHandle as _, IncomingMessage, Verdict,
 };
 use ferry_proto::proto::msg::device::Access;
-use ferry_proto::proto::msg::queue::Direct;
+use ferry_proto::proto::msg::queue::DirectDelivery;
 use ferry_proto::proto::msg::{Error, Outcome, Time};
 
-use crate::host::{Buffer, SharedChannel, Simulated, WakeList};
+use crate::host::{Buffer, SharedChannel, SimHost, WakeList};
 use crate::world::{Task, World};
 
 /// A callback that has begun, and whose answer the channel waits for.
-enum Question {
+enum PendingCallback {
     Accept,
-    GetBuffer(Incoming),
-    Receive(Incoming, Option<Buffer>),
-    Resize(Sizes),
+    GetBuffer(IncomingMessage),
+    Receive(IncomingMessage, Option<Buffer>),
+    Resize(BufferSizes),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Life {
+pub enum ClientState {
     Connecting,
     Connected,
     Disconnected,
@@ -52,11 +53,11 @@ pub struct Client {
     /// The other end. An opener's is the latest that was made for it.
     pub partner: Option<usize>,
     pub channel: SharedChannel,
-    pub life: Life,
+    pub state: ClientState,
     pub timer: Time,
     /// It takes nothing until it is told to.
-    pub stubborn: bool,
-    /// It waits for `Event::Writable`.
+    pub is_stalled: bool,
+    /// It waits for `ChannelEvent::Writable`.
     pub blocked: bool,
     /// Whether it is told promptly what became of plain messages.
     pub confirm: bool,
@@ -76,21 +77,21 @@ pub struct Client {
     /// The buffers that it has given and not got back.
     buffers: usize,
     /// Of the callback that sleeps.
-    question: Option<(Question, Callbacks<Simulated>)>,
+    pending_callback: Option<(PendingCallback, ChannelCallbacks<SimHost>)>,
     pub is_visit_due: bool,
 }
 
 impl Client {
-    pub fn new(index: usize, node: usize, channel: Channel<Simulated>, wakes: &WakeList) -> Self {
+    pub fn new(index: usize, node: usize, channel: Channel<SimHost>, wakes: &WakeList) -> Self {
         Self {
             node,
             peer: 0,
             opener: index,
             partner: None,
             channel: SharedChannel::new(index, channel, wakes),
-            life: Life::Connecting,
+            state: ClientState::Connecting,
             timer: Time::MAX,
-            stubborn: false,
+            is_stalled: false,
             blocked: false,
             confirm: false,
             plain: VecDeque::new(),
@@ -102,14 +103,14 @@ impl Client {
             was_connected: false,
             last_taken: None,
             buffers: 0,
-            question: None,
+            pending_callback: None,
             is_visit_due: false,
         }
     }
 
     /// Its node has restarted.
     pub fn vanish(&mut self) {
-        self.life = Life::Closed;
+        self.state = ClientState::Closed;
         self.regions
             .iter_mut()
             .for_each(|region| region.memory = None);
@@ -120,12 +121,12 @@ impl World {
     /// Finishes the callback that is running, or starts the next.
     pub fn call_back(&mut self, index: usize) {
         let client = &mut self.clients[index];
-        if client.life == Life::Closed {
+        if client.state == ClientState::Closed {
             return;
         }
-        let callbacks = match client.question.take() {
-            Some((question, mut callbacks)) => {
-                self.answer(index, question, &mut callbacks);
+        let callbacks = match client.pending_callback.take() {
+            Some((callback, mut callbacks)) => {
+                self.answer(index, callback, &mut callbacks);
                 Some(callbacks)
             }
             None => client.channel.update(|it| it.start_callbacks(false)),
@@ -136,13 +137,13 @@ impl World {
     }
 
     /// Makes the callbacks of an atomic channel from a completion.
-    pub fn call_back_atomically(&mut self, index: usize, callbacks: Callbacks<Simulated>) {
+    pub fn call_back_atomically(&mut self, index: usize, callbacks: ChannelCallbacks<SimHost>) {
         self.tally.count("atomic callbacks");
         self.make_callbacks(index, callbacks, false);
     }
 
     /// Delivers a message from its frame.
-    pub fn deliver(&mut self, direct: &Direct<'_, SharedChannel>) -> Verdict<()> {
+    pub fn deliver(&mut self, direct: &DirectDelivery<'_, SharedChannel>) -> Verdict<()> {
         let index = direct.channel.client;
         let verdict = self.verdict(index, || ());
         if verdict == Verdict::Take(()) {
@@ -160,14 +161,14 @@ impl World {
     fn make_callbacks(
         &mut self,
         index: usize,
-        mut callbacks: Callbacks<Simulated>,
+        mut callbacks: ChannelCallbacks<SimHost>,
         may_sleep: bool,
     ) {
         let channel = self.clients[index].channel.clone();
         while let Some(event) = channel.update(|it| it.next_event(&mut callbacks)) {
             assert_ne!(
-                self.clients[index].life,
-                Life::Closed,
+                self.clients[index].state,
+                ClientState::Closed,
                 "an event after the last"
             );
             assert!(
@@ -175,71 +176,74 @@ impl World {
                 "a completion was made to sleep"
             );
             match self.handle(index, event) {
-                Some(question) if may_sleep && self.mishap(4) => {
-                    self.clients[index].question = Some((question, callbacks));
+                Some(callback) if may_sleep && self.one_in(4) => {
+                    self.clients[index].pending_callback = Some((callback, callbacks));
                     return self.soon(Task::Callback(index));
                 }
-                Some(question) => self.answer(index, question, &mut callbacks),
+                Some(callback) => self.answer(index, callback, &mut callbacks),
                 None => {}
             }
             // The host has a budget, too.
-            if self.mishap(20) {
+            if self.one_in(20) {
                 break;
             }
         }
         channel.update(|it| it.end_callbacks(callbacks));
     }
 
-    fn trace_event(&self, index: usize, event: &Event<Simulated>) {
+    fn trace_event(&self, index: usize, event: &ChannelEvent<SimHost>) {
         let what = match event {
-            Event::Done(op, result) => format!("entry {} {result:?}", op.entry),
-            Event::GetBuffer(message) => format!("get buffer {message:?}"),
-            Event::Receive(message, _) => format!("receive {message:?}"),
-            Event::PutBuffer(message, _) => format!("put buffer {message:?}"),
-            Event::Sent(count, outcome) => format!("sent {count} {outcome:?}"),
-            Event::Disconnected(why) => format!("disconnected {why:?}"),
-            Event::Resize(sizes) => format!("{sizes:?}"),
-            Event::Signal(bits) => format!("signal {bits:#x}"),
-            Event::Accept => "accept".into(),
-            Event::Connected => "connected".into(),
-            Event::Writable => "writable".into(),
-            Event::Closed { .. } => "closed".into(),
-            Event::Progress => return,
+            ChannelEvent::Done(op, result) => format!("entry {} {result:?}", op.entry),
+            ChannelEvent::GetBuffer(message) => format!("get buffer {message:?}"),
+            ChannelEvent::Receive(message, _) => format!("receive {message:?}"),
+            ChannelEvent::PutBuffer(message, _) => format!("put buffer {message:?}"),
+            ChannelEvent::Sent(count, outcome) => format!("sent {count} {outcome:?}"),
+            ChannelEvent::Disconnected(why) => format!("disconnected {why:?}"),
+            ChannelEvent::Resize(sizes) => format!("{sizes:?}"),
+            ChannelEvent::Signal(bits) => format!("signal {bits:#x}"),
+            ChannelEvent::Accept => "accept".into(),
+            ChannelEvent::Connected => "connected".into(),
+            ChannelEvent::Writable => "writable".into(),
+            ChannelEvent::Closed { .. } => "closed".into(),
+            ChannelEvent::Progress => return,
         };
         self.trace(format_args!("client {index}: {what}"));
     }
 
-    fn handle(&mut self, index: usize, event: Event<Simulated>) -> Option<Question> {
+    fn handle(&mut self, index: usize, event: ChannelEvent<SimHost>) -> Option<PendingCallback> {
         if self.is_tracing() {
             self.trace_event(index, &event);
         }
         let client = &mut self.clients[index];
         match event {
-            Event::Accept => return Some(Question::Accept),
-            Event::Connected => {
-                assert_eq!(replace(&mut client.life, Life::Connected), Life::Connecting);
+            ChannelEvent::Accept => return Some(PendingCallback::Accept),
+            ChannelEvent::Connected => {
+                assert_eq!(
+                    replace(&mut client.state, ClientState::Connected),
+                    ClientState::Connecting
+                );
                 client.was_connected = true;
             }
-            Event::GetBuffer(message) => return Some(Question::GetBuffer(message)),
-            Event::Resize(sizes) => return Some(Question::Resize(sizes)),
-            Event::Receive(message, buffer) => {
+            ChannelEvent::GetBuffer(message) => return Some(PendingCallback::GetBuffer(message)),
+            ChannelEvent::Resize(sizes) => return Some(PendingCallback::Resize(sizes)),
+            ChannelEvent::Receive(message, buffer) => {
                 assert_eq!(
-                    client.life,
-                    Life::Connected,
+                    client.state,
+                    ClientState::Connected,
                     "a message on a channel that is not open"
                 );
-                return Some(Question::Receive(message, buffer));
+                return Some(PendingCallback::Receive(message, buffer));
             }
-            Event::PutBuffer(_, buffer) => {
+            ChannelEvent::PutBuffer(_, buffer) => {
                 client.buffers -= 1;
                 buffer.release();
             }
-            Event::Sent(count, outcome) if !client.confirm => {
+            ChannelEvent::Sent(count, outcome) if !client.confirm => {
                 client
                     .last_outcomes
                     .extend(std::iter::repeat_n(outcome, count as usize));
             }
-            Event::Sent(count, outcome) => {
+            ChannelEvent::Sent(count, outcome) => {
                 for _ in 0..count {
                     let entry = self.clients[index]
                         .plain
@@ -248,55 +252,63 @@ impl World {
                     self.settle(index, entry, outcome);
                 }
             }
-            Event::Done(op, completion) => self.done(index, &op, &completion),
-            Event::Writable => {
+            ChannelEvent::Done(op, completion) => self.done(index, &op, &completion),
+            ChannelEvent::Writable => {
                 client.blocked = false;
                 self.send_replies(index);
             }
-            Event::Signal(bits) => self.signalled(index, bits),
-            Event::Disconnected(error) => {
-                assert!(replace(&mut client.life, Life::Disconnected) < Life::Disconnected);
+            ChannelEvent::Signal(bits) => self.signalled(index, bits),
+            ChannelEvent::Disconnected(error) => {
+                assert!(
+                    replace(&mut client.state, ClientState::Disconnected)
+                        < ClientState::Disconnected
+                );
                 self.ended(index);
                 self.disconnected(index, error);
             }
-            Event::Closed { .. } => {
-                client.life = Life::Closed;
+            ChannelEvent::Closed { .. } => {
+                client.state = ClientState::Closed;
                 self.ended(index);
             }
-            Event::Progress => {}
+            ChannelEvent::Progress => {}
         }
         None
     }
 
     fn verdict<T>(&mut self, index: usize, take: impl FnOnce() -> T) -> Verdict<T> {
-        if self.clients[index].stubborn {
+        if self.clients[index].is_stalled {
             Verdict::Stall
-        } else if self.mishap(15) {
+        } else if self.one_in(15) {
             // Without a delay, the resume overtakes the stall.
             match self.rng.u64(..30) {
                 0..10 => self.clients[index].channel.update(|it| it.resume()),
                 delay => self.at(self.now + delay, Task::Resume(index)),
             }
             Verdict::Stall
-        } else if self.mishap(600) {
+        } else if self.one_in(600) {
             Verdict::Fail(Error::Aborted)
         } else {
             Verdict::Take(take())
         }
     }
 
-    fn answer(&mut self, index: usize, question: Question, callbacks: &mut Callbacks<Simulated>) {
+    fn answer(
+        &mut self,
+        index: usize,
+        callback: PendingCallback,
+        callbacks: &mut ChannelCallbacks<SimHost>,
+    ) {
         let channel = self.clients[index].channel.clone();
-        match question {
-            Question::Accept => {
-                let answer = if self.mishap(30) {
+        match callback {
+            PendingCallback::Accept => {
+                let answer = if self.one_in(30) {
                     Err(Error::Denied)
                 } else {
                     Ok(())
                 };
-                channel.update(|it| it.accepted(answer));
+                channel.update(|it| it.answer_accept(answer));
             }
-            Question::GetBuffer(message) => {
+            PendingCallback::GetBuffer(message) => {
                 let len = message.bulk_len as usize;
                 let verdict = self.verdict(index, || Buffer::new(vec![0; len]));
                 if let Verdict::Take(_) = &verdict {
@@ -311,15 +323,15 @@ impl World {
                         self.tally.count("buffers ahead");
                     }
                 }
-                channel.update(|it| it.got_buffer(verdict));
+                channel.update(|it| it.answer_get_buffer(verdict));
             }
-            Question::Resize(sizes) => {
+            PendingCallback::Resize(sizes) => {
                 let config = channel.peek(|it| *it.config());
-                let mut buffers = Buffers::new(&sizes, &config)
+                let mut buffers = ChannelBuffers::new(&sizes, &config)
                     .ok()
-                    .filter(|_| !self.mishap(20));
+                    .filter(|_| !self.one_in(20));
                 let before = callbacks.scratch.len();
-                channel.update(|it| it.resize(&sizes, buffers.as_mut(), callbacks));
+                channel.update(|it| it.answer_resize(&sizes, buffers.as_mut(), callbacks));
                 self.tally
                     .count(match callbacks.scratch.len().cmp(&before) {
                         Ordering::Greater => "rings grown",
@@ -327,12 +339,12 @@ impl World {
                         Ordering::Equal => "other resizes",
                     });
             }
-            Question::Receive(message, buffer) => {
+            PendingCallback::Receive(message, buffer) => {
                 let verdict = self.verdict(index, || ());
                 if verdict == Verdict::Take(()) {
                     self.take_message(index, &message, &callbacks.scratch[..message.len], buffer);
                 }
-                channel.update(|it| it.took(verdict));
+                channel.update(|it| it.answer_receive(verdict));
             }
         }
     }

@@ -6,7 +6,8 @@ use std::cell::RefMut;
 use std::collections::BTreeMap;
 
 use ferry_proto::proto::msg::device::{
-    Access, Claim, Device, Done, Extent, MrId, Refusal, Span, Token, RESERVED_MRS,
+    Access, DeviceRefusal, LocalRange, MrId, MrPriority, QueueDevice, RemoteRange, WorkResult,
+    WorkToken, RESERVED_MRS,
 };
 
 use crate::fabric::{Completion, Packet};
@@ -16,16 +17,16 @@ use crate::world::{Task, World};
 struct Mr {
     memory: Mapping,
     /// If the peer can reach it, where and for what.
-    loan: Option<(Extent, Access)>,
+    loan: Option<(RemoteRange, Access)>,
     rkey: Option<u32>,
     /// For the completion of its transfer or reclaim.
-    token: Option<Token>,
+    token: Option<WorkToken>,
     is_transfer: bool,
-    claim: Claim,
+    claim: MrPriority,
 }
 
 #[derive(Default)]
-pub struct Pool {
+pub struct MrPool {
     /// Those in use.
     mrs: BTreeMap<MrId, Mr>,
     next: u32,
@@ -37,11 +38,11 @@ pub struct Pool {
     pub invalidated: Option<u32>,
 }
 
-impl Pool {
+impl MrPool {
     /// Calls `f` on lent memory, if the device allows the access.
     pub fn access<R>(
         &self,
-        at: Extent,
+        at: RemoteRange,
         wanted: Access,
         f: impl FnOnce(&mut [u8]) -> R,
     ) -> Option<R> {
@@ -64,10 +65,10 @@ impl Pool {
     }
 
     /// Unmaps an MR, and returns the token of its work.
-    pub fn release(&mut self, mr: MrId) -> Option<Token> {
+    pub fn release(&mut self, mr: MrId) -> Option<WorkToken> {
         let mr = self.mrs.remove(&mr).expect("an MR in use");
         self.free += 1;
-        self.promised += u32::from(mr.claim == Claim::Reserved);
+        self.promised += u32::from(mr.claim == MrPriority::Reserved);
         mr.token
     }
 
@@ -83,34 +84,38 @@ pub struct PortDevice<'a> {
 }
 
 impl PortDevice<'_> {
-    fn pool(&mut self) -> &mut Pool {
+    fn pool(&mut self) -> &mut MrPool {
         &mut self.world.ports[self.port].pool
     }
 
-    fn check_free(&mut self, count: u32) -> Result<(), Refusal> {
+    fn check_free(&mut self, count: u32) -> Result<(), DeviceRefusal> {
         if self.pool().free >= self.pool().promised + count {
             return Ok(());
         }
         if !std::mem::replace(&mut self.pool().is_growing, true) {
             self.world.soon(Task::Grow(self.port));
         }
-        Err(Refusal::Short)
+        Err(DeviceRefusal::NoResources)
     }
 
     /// Maps some or all of `span`.
-    fn map(&mut self, span: &Span<'_, Buffer>, claim: Claim) -> Result<(MrId, u32), Refusal> {
-        if self.world.mishap(60) {
+    fn map(
+        &mut self,
+        span: &LocalRange<'_, Buffer>,
+        claim: MrPriority,
+    ) -> Result<(MrId, u32), DeviceRefusal> {
+        if self.world.one_in(60) {
             self.world.tally.count("failed allocations");
-            return Err(Refusal::Short);
+            return Err(DeviceRefusal::NoResources);
         }
         match claim {
-            Claim::Reserved => {
+            MrPriority::Reserved => {
                 let left = self.pool().promised.checked_sub(1);
                 self.pool().promised = left.expect("no more MRs than were reserved");
             }
             _ => self.check_free(1)?,
         }
-        let len = match self.world.mishap(3) {
+        let len = match self.world.one_in(3) {
             true => self.world.rng.u32(span.len.div_ceil(4)..=span.len),
             false => span.len,
         };
@@ -133,8 +138,8 @@ impl PortDevice<'_> {
     }
 }
 
-impl Device<Buffer> for PortDevice<'_> {
-    fn reserve(&mut self) -> Result<(), Refusal> {
+impl QueueDevice<Buffer> for PortDevice<'_> {
+    fn reserve(&mut self) -> Result<(), DeviceRefusal> {
         self.check_free(RESERVED_MRS)?;
         self.pool().promised += RESERVED_MRS;
         Ok(())
@@ -146,19 +151,19 @@ impl Device<Buffer> for PortDevice<'_> {
 
     fn lend(
         &mut self,
-        span: Span<'_, Buffer>,
+        span: LocalRange<'_, Buffer>,
         access: Access,
         _is_shared: bool,
-        claim: Claim,
-    ) -> Result<(MrId, Extent), Refusal> {
+        claim: MrPriority,
+    ) -> Result<(MrId, RemoteRange), DeviceRefusal> {
         let (id, len) = self.map(&span, claim)?;
         let (addr, rkey) = (self.world.rng.u64(..1 << 60), self.world.rng.u32(..));
-        let extent = Extent { addr, rkey, len };
+        let extent = RemoteRange { addr, rkey, len };
         (self.mr(id).loan, self.mr(id).rkey) = (Some((extent, access)), Some(rkey));
         Ok((id, extent))
     }
 
-    fn reclaim(&mut self, id: MrId, token: Token) -> bool {
+    fn reclaim(&mut self, id: MrId, token: WorkToken) -> bool {
         let invalidated = self.pool().invalidated;
         let mr = self.mr(id);
         assert!(
@@ -172,22 +177,22 @@ impl Device<Buffer> for PortDevice<'_> {
             return true;
         }
         self.world
-            .complete(self.port, Completion::Done(id, Done::Reclaimed));
+            .complete(self.port, Completion::Done(id, WorkResult::Reclaimed));
         false
     }
 
     fn transfer(
         &mut self,
-        span: Span<'_, Buffer>,
-        mut remote: Extent,
+        span: LocalRange<'_, Buffer>,
+        mut remote: RemoteRange,
         access: Access,
-        claim: Claim,
-        token: Token,
-    ) -> Result<u32, Refusal> {
+        claim: MrPriority,
+        token: WorkToken,
+    ) -> Result<u32, DeviceRefusal> {
         let in_flight = self.pool().mrs.values().filter(|mr| mr.is_transfer).count();
         if in_flight >= self.world.transfers_max {
             self.world.tally.count("full send queues");
-            return Err(Refusal::Full);
+            return Err(DeviceRefusal::SendQueueFull);
         }
         assert!(span.len <= remote.len, "a transfer beyond its extent");
         let (id, len) = self.map(&span, claim)?;

@@ -7,29 +7,29 @@
 
 use std::collections::VecDeque;
 
-use ferry_proto::proto::msg::device::{Access, Done, Extent, MrId};
+use ferry_proto::proto::msg::device::{Access, MrId, RemoteRange, WorkResult};
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::{Hello, HELLO_SIZE};
 use ferry_proto::proto::msg::lane::QueueId;
-use ferry_proto::proto::msg::queue::{Cursor, Outgoing, Receipt};
-use ferry_proto::proto::msg::session::Dial;
+use ferry_proto::proto::msg::queue::{FrameCursor, OutgoingFrame, SendContext};
+use ferry_proto::proto::msg::session::DialKind;
 use ferry_proto::proto::msg::Time;
 
-use crate::device::Pool;
+use crate::device::MrPool;
 use crate::host::{Buffer, SharedQueue};
-use crate::schedule::Weather;
+use crate::schedule::Faults;
 use crate::world::{Task, World};
 
 pub enum Packet {
     Hello([u8; HELLO_SIZE]),
-    Frame(Vec<u8>, Outgoing),
-    Read(MrId, Extent),
+    Frame(Vec<u8>, OutgoingFrame),
+    Read(MrId, RemoteRange),
     /// With the memory that it came from, and how much of that it completes.
-    Write(MrId, Extent, Vec<u8>, (Buffer, usize)),
+    Write(MrId, RemoteRange, Vec<u8>, (Buffer, usize)),
     /// The answer to a read, or with no bytes to a write.
     Moved(MrId, Vec<u8>),
     Refused(MrId),
-    Confirmed(Receipt),
+    Confirmed(SendContext),
     Disconnect,
 }
 
@@ -60,8 +60,8 @@ pub enum Completion {
     Hello([u8; HELLO_SIZE]),
     /// With the key that it has invalidated.
     Frame(Vec<u8>, Option<u32>),
-    Confirmed(Receipt),
-    Done(MrId, Done),
+    Confirmed(SendContext),
+    Done(MrId, WorkResult),
     Broken,
 }
 
@@ -82,14 +82,14 @@ pub struct Port {
     pub adapter: usize,
     pub peer: Option<usize>,
     /// The session that waits for this connection, and why.
-    pub dial: Option<(usize, Dial)>,
+    pub dial: Option<(usize, DialKind)>,
     /// What this end has said.
     pub hello: Hello,
     pub handshake: Option<Handshake>,
     /// Once a session has taken it.
     pub queue: Option<(QueueId, SharedQueue)>,
     /// A frame that waits for the session.
-    pub paused: Option<(Vec<u8>, Cursor)>,
+    pub paused: Option<(Vec<u8>, FrameCursor)>,
     /// A timer runs for its lazy chunks.
     pub is_lingering: bool,
     pub state: PortState,
@@ -100,7 +100,7 @@ pub struct Port {
     pub neglected_until: Time,
     pub receives_posted: u16,
     pub completions: VecDeque<Completion>,
-    pub pool: Pool,
+    pub pool: MrPool,
     incoming: VecDeque<Packet>,
     last_arrival: Time,
     /// The microsecond until which the wire towards it is taken.
@@ -121,7 +121,7 @@ impl Port {
 impl World {
     /// Sends a packet from a port to its other end.
     pub fn post(&mut self, from: usize, packet: Packet) {
-        let delay = if self.mishap(150) {
+        let delay = if self.one_in(150) {
             self.rng.u64(..150)
         } else {
             self.rng.u64(..=1)
@@ -162,7 +162,7 @@ impl World {
     /// Now and then, arranges for the next write to outlive its sender's end of the connection. It
     /// arrives just before the other end's CPU gets round to that connection.
     pub fn maybe_strand_write(&mut self, from: usize) {
-        if self.weather == Weather::Cuts && self.mishap(20) {
+        if self.faults == Faults::Cuts && self.one_in(20) {
             let to = &mut self.ports[from ^ 1];
             to.last_arrival = to.last_arrival.max(self.now + 200);
             to.neglected_until = to.last_arrival + 1;
@@ -208,8 +208,8 @@ impl World {
                     .access(at, Access::WRITE, |to| to.copy_from_slice(&bytes));
                 // Only a peer that is lost can fail to confirm that the old lane is dead.
                 let is_late = written.is_some() && source.is_late();
-                self.ledger.expect(
-                    !is_late || self.weather == Weather::Outages,
+                self.history.expect(
+                    !is_late || self.faults == Faults::Outages,
                     "a write landed after it had completed",
                 );
                 written.inspect(|()| source.land(end));
@@ -220,10 +220,10 @@ impl World {
                 memory[..bytes.len()].copy_from_slice(&bytes);
                 let len = memory.len() as u32;
                 drop(memory);
-                self.complete(index, Completion::Done(mr, Done::Moved(len)));
+                self.complete(index, Completion::Done(mr, WorkResult::Transferred(len)));
             }
             Packet::Refused(mr) => {
-                self.complete(index, Completion::Done(mr, Done::Refused));
+                self.complete(index, Completion::Done(mr, WorkResult::AccessError));
                 self.break_port(index);
             }
             Packet::Confirmed(receipt) => self.complete(index, Completion::Confirmed(receipt)),
@@ -231,9 +231,10 @@ impl World {
         }
     }
 
-    fn receive_frame(&mut self, index: usize, mut bytes: Vec<u8>, sent: Outgoing) {
+    fn receive_frame(&mut self, index: usize, mut bytes: Vec<u8>, sent: OutgoingFrame) {
         let Some(left) = self.ports[index].receives_posted.checked_sub(1) else {
-            self.ledger.expect(false, "a frame found no receive posted");
+            self.history
+                .expect(false, "a frame found no receive posted");
             return self.break_port(index ^ 1);
         };
         self.ports[index].receives_posted = left;
@@ -248,18 +249,18 @@ impl World {
             .invalidate
             .is_some_and(|rkey| !self.ports[index].pool.invalidate(rkey))
         {
-            self.ledger
+            self.history
                 .expect(false, "a frame invalidated a key that was not lent");
             return self.break_port(index);
         }
         self.complete(index, Completion::Frame(bytes, sent.invalidate));
-        if sent.receipt.confirm {
-            self.post(index, Packet::Confirmed(sent.receipt));
+        if sent.context.needs_completion {
+            self.post(index, Packet::Confirmed(sent.context));
         }
     }
 
     fn answer_access(&mut self, index: usize, mr: MrId, bytes: Option<Vec<u8>>) {
-        self.ledger
+        self.history
             .expect(bytes.is_some(), "a device had to refuse an access");
         match bytes {
             Some(bytes) => self.post(index, Packet::Moved(mr, bytes)),

@@ -5,16 +5,16 @@
 use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 
-use ferry_proto::proto::msg::channel::{Channel, ChannelHandle, Request, Wakes};
+use ferry_proto::proto::msg::channel::{Channel, ChannelHandle, ScheduleRequest, Wakes};
 use ferry_proto::proto::msg::queue::{Queue, QueueHandle};
 use ferry_proto::proto::msg::{self, Error, Host, Memory, Operation};
 
 /// Completion vectors of each device.
 const VECTORS: u32 = 2;
 
-pub struct Simulated;
+pub struct SimHost;
 
-impl Host for Simulated {
+impl Host for SimHost {
     type Array<T> = Vec<T>;
     type Block<T> = Vec<T>;
     type Memory = Buffer;
@@ -24,11 +24,11 @@ impl Host for Simulated {
     /// The index of its port.
     type QueueRef = usize;
 
-    fn block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
-        Self::array(len, fill)
+    fn alloc_block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
+        Self::alloc_array(len, fill)
     }
 
-    fn array<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
+    fn alloc_array<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
         Ok(std::iter::repeat_with(fill).take(len).collect())
     }
 }
@@ -109,9 +109,9 @@ impl Buffer {
 }
 
 impl Memory for Buffer {
-    const STRIP_MIN: u32 = 512;
+    const STRIPE_MIN: u32 = 512;
     const COPIED_MAX: u32 = 700;
-    const EXTENT_MAX: u32 = 8192;
+    const LOAN_MAX: u32 = 8192;
 
     fn size(&self) -> u32 {
         self.0.bytes.borrow().len() as u32
@@ -180,9 +180,9 @@ pub struct Op {
 
 impl Operation for Op {
     type Memory = Buffer;
-    type Receipt = Self;
+    type Cookie = Self;
 
-    fn into_receipt(self) -> Self {
+    fn into_cookie(self) -> Self {
         self
     }
 
@@ -208,7 +208,7 @@ pub enum Wake {
     /// With the client.
     Channel(usize, Wakes),
     /// With the port that it is for.
-    Request(usize, Request),
+    Request(usize, ScheduleRequest),
     Port(usize),
 }
 
@@ -217,14 +217,14 @@ pub type WakeList = Rc<RefCell<Vec<Wake>>>;
 #[derive(Clone)]
 pub struct SharedChannel {
     pub client: usize,
-    channel: Rc<RefCell<Channel<Simulated>>>,
+    channel: Rc<RefCell<Channel<SimHost>>>,
     wakes: WakeList,
 }
 
 impl SharedChannel {
-    pub fn new(client: usize, mut channel: Channel<Simulated>, wakes: &WakeList) -> Self {
-        let buffers = msg::channel::Buffers::initial(channel.config());
-        channel.equip((), &mut buffers.expect("a valid config"));
+    pub fn new(client: usize, mut channel: Channel<SimHost>, wakes: &WakeList) -> Self {
+        let buffers = msg::channel::ChannelBuffers::initial(channel.config());
+        channel.init((), &mut buffers.expect("a valid config"));
         Self {
             client,
             channel: Rc::new(channel.into()),
@@ -233,15 +233,15 @@ impl SharedChannel {
     }
 
     /// Looks at the channel, which wakes nobody.
-    pub fn peek<R>(&self, f: impl FnOnce(&Channel<Simulated>) -> R) -> R {
+    pub fn peek<R>(&self, f: impl FnOnce(&Channel<SimHost>) -> R) -> R {
         f(&self.channel.borrow())
     }
 }
 
 impl ChannelHandle for SharedChannel {
-    type Host = Simulated;
+    type Host = SimHost;
 
-    fn with<R>(&self, f: impl FnOnce(&mut Channel<Simulated>) -> R) -> R {
+    fn with<R>(&self, f: impl FnOnce(&mut Channel<SimHost>) -> R) -> R {
         let mut channel = self.channel.borrow_mut();
         let result = f(&mut channel);
         let wakes = channel.poll_wakes();
@@ -253,9 +253,9 @@ impl ChannelHandle for SharedChannel {
         result
     }
 
-    fn update<R>(&self, f: impl FnOnce(&mut Channel<Simulated>) -> R) -> R {
+    fn update<R>(&self, f: impl FnOnce(&mut Channel<SimHost>) -> R) -> R {
         let result = self.with(f);
-        while let Some((port, request)) = self.channel.borrow_mut().poll_request() {
+        while let Some((port, request)) = self.channel.borrow_mut().poll_schedule_request() {
             self.wakes.borrow_mut().push(Wake::Request(port, request));
             if request.is_last {
                 break;
@@ -293,13 +293,13 @@ impl QueueHandle for SharedQueue {
         let mut queue = self.queue.borrow_mut();
         let result = f(&mut queue);
         let has_work = queue.has_frame() || queue.has_lazy_frame() || queue.has_retry();
-        if has_work || queue.wants_thread() || queue.is_suspect() || queue.stop().is_some() {
+        if has_work || queue.needs_thread() || queue.is_suspect() || queue.stop_reason().is_some() {
             self.wakes.borrow_mut().push(Wake::Port(self.port));
         }
         result
     }
 
-    fn reference(&self) -> usize {
+    fn queue_ref(&self) -> usize {
         self.port
     }
 

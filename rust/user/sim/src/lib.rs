@@ -9,8 +9,8 @@
 mod client;
 mod device;
 mod fabric;
+mod history;
 pub mod host;
-mod ledger;
 mod node;
 mod queue;
 pub mod scenario;
@@ -19,5 +19,5 @@ mod setup;
 mod workload;
 mod world;
 
-pub use schedule::{run, run_forged, Patch, Weather};
+pub use schedule::{run, run_forged, Faults, Patch};
 pub use world::Tally;

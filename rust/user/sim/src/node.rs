@@ -5,23 +5,23 @@
 use fastrand::Rng;
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::hello::{Hello, Identity, FEATURES, INVALIDATES};
-use ferry_proto::proto::msg::ports::{Announcement, Endpoint, TransportCode, PortAddress};
-use ferry_proto::proto::msg::session::{Chore, LaneStatus, Presence, Session, Timing};
+use ferry_proto::proto::msg::ports::{Announcement, Endpoint, PortAddress, TransportCode};
+use ferry_proto::proto::msg::session::{HostTask, LaneStatus, Presence, Session, Timeouts};
 use ferry_proto::proto::msg::{Error, Time, NEVER};
 
 use crate::fabric::{Link, PortState};
 use crate::host::{SharedChannel, SharedQueue};
-use crate::schedule::Weather;
+use crate::schedule::Faults;
 use crate::world::{Task, World};
 
 /// How long a session waits for a new lane.
-pub const PATIENCE_MS: Time = 20_000;
+pub const PEER_TIMEOUT_MS: Time = 20_000;
 
 /// The slowest packets and wake-ups here take 150 ms, which no lane is to be blamed for.
-const TIMING: Timing = Timing {
+const TIMEOUTS: Timeouts = Timeouts {
     lane_ms: 1000,
     silence_ms: 4000,
-    peer_ms: PATIENCE_MS,
+    peer_ms: PEER_TIMEOUT_MS,
 };
 const ADAPTERS_MAX: usize = 3;
 
@@ -110,11 +110,11 @@ impl World {
                 endpoint: endpoint(node, adapter),
                 active: true,
                 standby: false,
-                physical: adapter as u8 + 1,
+                physical_port: adapter as u8 + 1,
                 prefix_bits: 64,
             });
         }
-        session.announce(own);
+        session.set_own_ports(own);
         self.peers.push(Peer {
             node,
             remote,
@@ -123,7 +123,7 @@ impl World {
             due: NEVER,
             session: Some(session),
         });
-        self.soon(Task::Chores(self.peers.len() - 1));
+        self.soon(Task::Session(self.peers.len() - 1));
         self.peers.len() - 1
     }
 
@@ -154,7 +154,7 @@ impl World {
         self.session(peer)
             .attach(channel)
             .expect("fewer channels than the limit");
-        self.do_chores(peer);
+        self.run_session(peer);
     }
 
     /// Ends the sessions with the node's other runs. Channels that they never opened move over.
@@ -172,8 +172,8 @@ impl World {
             while let Some(channel) = self.session(old).detach_opening(&mut cursor, |_| true) {
                 self.join(current, &channel);
             }
-            self.session(old).end(Error::Reset);
-            self.soon(Task::Chores(old));
+            self.session(old).terminate(Error::Reset);
+            self.soon(Task::Session(old));
         }
     }
 
@@ -186,8 +186,8 @@ impl World {
     /// Follows any call of a session but its chores.
     pub fn session_changed(&mut self, peer: usize) {
         let session = self.peers[peer].session.as_ref();
-        if session.is_some_and(|it| it.has_chores() || it.is_hurried()) {
-            self.soon(Task::Chores(peer));
+        if session.is_some_and(|it| it.has_host_tasks() || it.is_timeout_due()) {
+            self.soon(Task::Session(peer));
         }
     }
 
@@ -195,40 +195,40 @@ impl World {
     pub fn visit(&mut self, client: usize) {
         let client = &mut self.clients[client];
         client.is_visit_due = false;
-        let (peer, id) = (client.peer, client.channel.peek(|it| it.id()));
+        let (peer, id) = (client.peer, client.channel.peek(|it| it.local_id()));
         if let Some(session) = &mut self.peers[peer].session {
-            session.visit(id);
+            session.handle_channel_wake(id);
             self.session_changed(peer);
         }
     }
 
     /// Does whatever a session has asked of its host.
-    pub fn do_chores(&mut self, peer: usize) {
+    pub fn run_session(&mut self, peer: usize) {
         if self.peers[peer].session.is_none() {
             return;
         }
-        while let Some(chore) = self.session(peer).next_chore() {
-            let Chore::Offer(offer) = chore else {
+        while let Some(task) = self.session(peer).poll_host_task() {
+            let HostTask::Offer(offer) = task else {
                 panic!("no channel here expects an address");
             };
             let channel = self.serve(peer, &offer);
             assert!(self
                 .session(peer)
-                .answer(&offer, channel.as_ref().map_err(|error| *error)));
+                .answer_offer(&offer, channel.as_ref().map_err(|error| *error)));
         }
         let now = self.now;
-        let mut next = self.session(peer).tick(now, &TIMING);
+        let mut next = self.session(peer).handle_timeout(now, &TIMEOUTS);
         next = next.min(self.session(peer).next_tick());
-        self.take_news(peer);
+        self.check_presence(peer);
         next = loop {
-            match self.session(peer).next_dial(now) {
+            match self.session(peer).poll_dial(now) {
                 Ok(dial) => self.dial(peer, dial),
                 Err(time) => break next.min(time),
             }
         };
-        if self.session(peer).has_chores() || self.session(peer).is_hurried() {
-            self.soon(Task::Chores(peer));
-        } else if self.session(peer).is_spent() && self.ports_of(peer).is_empty() {
+        if self.session(peer).has_host_tasks() || self.session(peer).is_timeout_due() {
+            self.soon(Task::Session(peer));
+        } else if self.session(peer).is_finished() && self.ports_of(peer).is_empty() {
             self.peers[peer].session = None;
         } else if next < self.peers[peer].due {
             self.peers[peer].due = next;
@@ -236,16 +236,16 @@ impl World {
         }
     }
 
-    fn take_news(&mut self, peer: usize) {
+    fn check_presence(&mut self, peer: usize) {
         let status = self.session(peer).status();
         if status.lanes_up > 1 {
             self.tally.count("ticks with several lanes");
         }
-        if self.session(peer).take_news() && status.presence == Presence::Dead {
+        if self.session(peer).take_presence_changed() && status.presence == Presence::Dead {
             self.tally.count("deaths");
             let is_in_use = status.channels > 0 && status.lanes_up > 0;
             assert!(
-                !is_in_use || self.weather != Weather::Calm,
+                !is_in_use || self.faults != Faults::Delays,
                 "a healthy peer died"
             );
         }
@@ -254,7 +254,7 @@ impl World {
     /// Counts the sessions that have found one lane to be at most half as fast as another.
     pub fn note_speeds(&mut self) {
         for session in self.peers.iter().filter_map(|it| it.session.as_ref()) {
-            let next = |it: &LaneStatus| session.lane_status(it.prospect.number + 1);
+            let next = |it: &LaneStatus| session.lane_status(it.pair_state.number + 1);
             let lanes = std::iter::successors(session.lane_status(0), next);
             let speeds: Vec<_> = lanes.filter_map(|it| it.speed).collect();
             if speeds
@@ -277,11 +277,11 @@ impl World {
             number = if drain {
                 u32::MAX
             } else {
-                lane.prospect.number + 1
+                lane.pair_state.number + 1
             };
-            session.set_disabled(&lane.prospect.pair, drain, now);
+            session.set_disabled(&lane.pair_state.pair, drain, now);
         }
-        self.do_chores(peer);
+        self.run_session(peer);
     }
 
     /// Takes a node's memory away, as a crash or a reload does.

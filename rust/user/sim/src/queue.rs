@@ -4,16 +4,16 @@
 
 use std::mem::replace;
 
-use ferry_proto::proto::msg::channel::{ChannelHandle as _, Request};
-use ferry_proto::proto::msg::frame::{Chunk, Reader, QUEUE};
+use ferry_proto::proto::msg::channel::{ChannelHandle as _, ScheduleRequest};
+use ferry_proto::proto::msg::frame::{Chunk, FrameReader, QUEUE};
 use ferry_proto::proto::msg::lane::QueueId;
-use ferry_proto::proto::msg::queue::{Cursor, QueueHandle as _, Step, Stop};
+use ferry_proto::proto::msg::queue::{FrameCursor, QueueHandle as _, ReceiveAction, StopReason};
 use ferry_proto::proto::msg::{Error, Violation};
 
 use crate::device::PortDevice;
 use crate::fabric::{Completion, Packet, PortState};
 use crate::host::{SharedChannel, SharedQueue};
-use crate::schedule::Weather;
+use crate::schedule::Faults;
 use crate::world::{Task, World};
 
 /// How long lazy chunks wait for a frame.
@@ -38,9 +38,9 @@ impl World {
     }
 
     /// A channel's caller brings its request, and transmits by itself.
-    pub fn request(&mut self, port: usize, request: Request) {
+    pub fn request(&mut self, port: usize, request: ScheduleRequest) {
         if let Some((_, queue)) = self.queue(port) {
-            queue.queue.borrow_mut().request(request);
+            queue.queue.borrow_mut().handle_schedule_request(request);
             self.transmit(port, &queue);
         }
     }
@@ -48,14 +48,14 @@ impl World {
     pub fn grow(&mut self, port: usize) {
         if let Some((_, queue)) = self.queue(port) {
             self.ports[port].pool.grow(self.pool_growth);
-            queue.with(|it| it.device_freed());
+            queue.with(|it| it.on_device_room());
         }
     }
 
     pub fn end_lingering(&mut self, port: usize) {
         self.ports[port].is_lingering = false;
         if let Some((_, queue)) = self.queue(port) {
-            queue.with(|it| it.hurry());
+            queue.with(|it| it.flush_lazy());
         }
     }
 
@@ -71,7 +71,7 @@ impl World {
             return;
         };
         let peer = self.ports[port].peer.expect("a queue has a session");
-        let stop = queue.queue.borrow().stop();
+        let stop = queue.queue.borrow().stop_reason();
         if let Some(why) = stop {
             return self.stopped(port, why);
         }
@@ -80,19 +80,19 @@ impl World {
             .and_then(|left| self.poll(port, &queue, left));
         if let Err(why) = polled {
             if let Some(Violation(rule)) = why {
-                self.ledger.expect(false, rule);
+                self.history.expect(false, rule);
                 self.tally.count("violations");
             }
             let why = self
                 .session(peer)
-                .stop_queue(id, Stop::Failed(Error::Reset));
+                .stop_queue(id, StopReason::Failed(Error::Reset));
             if id.number != 0 && why.error().is_some() {
                 self.tally.count("further queues lost");
             }
             return self.destroy(port);
         }
-        if queue.queue.borrow().has_news() {
-            self.session(peer).poll_queue(id);
+        if queue.queue.borrow().has_report() {
+            self.session(peer).collect_report(id);
         }
         self.transmit(port, &queue);
         if !self.ports[port].completions.is_empty() || self.ports[port].paused.is_some() {
@@ -101,15 +101,18 @@ impl World {
         self.session_changed(peer);
     }
 
-    fn stopped(&mut self, port: usize, why: Stop) {
-        let expected = matches!(why, Stop::Replaced | Stop::Parted | Stop::Dropped);
+    fn stopped(&mut self, port: usize, why: StopReason) {
+        let expected = matches!(
+            why,
+            StopReason::Replaced | StopReason::Goodbye | StopReason::PeerDown
+        );
         assert!(
-            expected || self.weather != Weather::Calm,
+            expected || self.faults != Faults::Delays,
             "healthy lane stopped: {why:?}"
         );
         self.tally.count(match why {
-            Stop::Silent => "silent lanes",
-            Stop::Mute => "mute lanes",
+            StopReason::Silent => "silent lanes",
+            StopReason::Unresponsive => "mute lanes",
             _ => "stopped lanes",
         });
         self.destroy(port);
@@ -120,12 +123,12 @@ impl World {
         &mut self,
         port: usize,
         id: QueueId,
-    ) -> Result<Option<(Vec<u8>, Cursor)>, Option<Violation>> {
+    ) -> Result<Option<(Vec<u8>, FrameCursor)>, Option<Violation>> {
         let Some((bytes, mut cursor)) = self.ports[port].paused.take() else {
             return Ok(None);
         };
         let peer = self.ports[port].peer.expect("a queue has a session");
-        self.session(peer).receive(id, &bytes, &mut cursor)?;
+        self.session(peer).handle_frame(id, &bytes, &mut cursor)?;
         Ok(Some((bytes, cursor)))
     }
 
@@ -134,7 +137,7 @@ impl World {
         &mut self,
         port: usize,
         shared: &SharedQueue,
-        left: Option<(Vec<u8>, Cursor)>,
+        left: Option<(Vec<u8>, FrameCursor)>,
     ) -> Result<(), Option<Violation>> {
         let queue = || shared.queue.borrow_mut();
         let before = self.ports[port].receives_posted;
@@ -148,22 +151,24 @@ impl World {
                 Some(Completion::Frame(bytes, invalidated)) => {
                     self.ports[port].pool.invalidated = invalidated;
                     result = self
-                        .receive(port, shared, (bytes, Cursor::default()))
+                        .receive(port, shared, (bytes, FrameCursor::default()))
                         .map_err(Some);
                 }
-                Some(Completion::Confirmed(receipt)) => queue().sent(receipt, &self.device(port)),
+                Some(Completion::Confirmed(receipt)) => {
+                    queue().handle_send_completion(receipt, &self.device(port))
+                }
                 Some(Completion::Done(mr, done)) => {
                     let token = self.ports[port]
                         .pool
                         .release(mr)
                         .expect("work with a token");
-                    queue().completed(token, done, &mut self.device(port));
+                    queue().handle_completion(token, done, &mut self.device(port));
                 }
                 Some(Completion::Hello(_) | Completion::Broken) => result = Err(None),
-                None => queue().drained(),
+                None => queue().on_cq_drained(),
             }
         }
-        for channel in std::iter::from_fn(|| queue().next_attention()) {
+        for channel in std::iter::from_fn(|| queue().next_needing_host()) {
             self.attend(&channel);
         }
         queue().end_polling(self.ports[port].receives_posted - before);
@@ -180,25 +185,25 @@ impl World {
         &mut self,
         port: usize,
         shared: &SharedQueue,
-        frame: (Vec<u8>, Cursor),
+        frame: (Vec<u8>, FrameCursor),
     ) -> Result<(), Violation> {
         let (bytes, mut cursor) = frame;
         while !cursor.is_at_end() {
-            let step =
-                shared
-                    .queue
-                    .borrow_mut()
-                    .receive(&bytes, &mut cursor, &mut self.device(port))?;
+            let step = shared.queue.borrow_mut().handle_frame(
+                &bytes,
+                &mut cursor,
+                &mut self.device(port),
+            )?;
             match step {
-                Step::Done => break,
-                Step::Deliver(direct) => {
+                ReceiveAction::Done => break,
+                ReceiveAction::Deliver(direct) => {
                     let verdict = self.deliver(&direct);
-                    let needy = shared.queue.borrow_mut().delivered(direct, verdict);
+                    let needy = shared.queue.borrow_mut().answer_direct(direct, verdict);
                     if let Some(channel) = needy {
                         self.attend(&channel);
                     }
                 }
-                Step::Session => {
+                ReceiveAction::CallSession => {
                     drop(step);
                     self.ports[port].paused = Some((bytes, cursor));
                     return Ok(());
@@ -211,7 +216,7 @@ impl World {
 
     fn transmit(&mut self, port: usize, shared: &SharedQueue) {
         let mut queue = shared.queue.borrow_mut();
-        queue.retry(&mut self.device(port));
+        queue.retry_refused(&mut self.device(port));
         let mut buffer = [0; 4096];
         for count in 0.. {
             if !queue.has_frame() {
@@ -221,7 +226,7 @@ impl World {
                 count < 10_000,
                 "a queue asks for frames that it does not fill"
             );
-            if let Some(sent) = queue.transmit(&mut buffer, &mut self.device(port)) {
+            if let Some(sent) = queue.poll_transmit(&mut buffer, &mut self.device(port)) {
                 let bytes = buffer[..sent.len].to_vec();
                 self.note_frame(port, &bytes);
                 self.post_if_working(port, Packet::Frame(bytes, sent));
@@ -230,14 +235,14 @@ impl World {
         if queue.has_lazy_frame() && !replace(&mut self.ports[port].is_lingering, true) {
             self.at(self.now + LINGER_MS, Task::Linger(port));
         }
-        if queue.wants_thread() {
+        if queue.needs_thread() {
             self.wake_port(port);
         }
     }
 
     fn note_frame(&mut self, port: usize, bytes: &[u8]) {
-        let (_, mut chunks) = Reader::new(bytes).expect("own frame");
-        while let Some(it) = chunks.chunk().expect("own frame") {
+        let (_, mut chunks) = FrameReader::new(bytes).expect("own frame");
+        while let Some(it) = chunks.next_chunk().expect("own frame") {
             let (node, channel, len) = (self.ports[port].node, it.channel, it.rest.len());
             self.trace(format_args!(
                 "node {node} port {port}: {channel:#x} {:?} +{len}",

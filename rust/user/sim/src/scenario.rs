@@ -2,14 +2,14 @@
 
 //! Runs with no fault, on links of a known latency and speed, which show how well the protocol does.
 
-use ferry_proto::proto::msg::channel::{Channel, Config};
+use ferry_proto::proto::msg::channel::{Channel, ChannelConfig};
 use ferry_proto::proto::msg::hello::{FEATURES, INVALIDATES};
 use ferry_proto::proto::msg::{Error, Name, Time, NEVER, WINDOW_MIN};
 
-use crate::client::Life;
+use crate::client::ClientState;
+use crate::history::{SubmissionKind, INDEX_LEN};
 use crate::host::SharedChannel;
-use crate::ledger::{Purpose, INDEX_LEN};
-use crate::schedule::Weather;
+use crate::schedule::Faults;
 use crate::world::World;
 
 /// Operations that each channel may have outstanding.
@@ -27,18 +27,18 @@ pub enum Release {
     Previous,
 }
 
-fn config() -> Config {
-    Config {
+fn config() -> ChannelConfig {
+    ChannelConfig {
         takes_bulk: true,
         pipeline: true,
-        ..Config::new(Name::new(b"any").expect("a name"), WINDOW_MIN, DEPTH)
+        ..ChannelConfig::new(Name::new(b"any").expect("a name"), WINDOW_MIN, DEPTH)
     }
 }
 
 /// Nodes 0 and 1, with an adapter for each of `speeds`.
 fn two_nodes(acceptor: Release, latency_ms: Time, speeds: &[u64]) -> World {
-    let mut world = World::new(0, Weather::Calm);
-    (world.orderly, world.config) = (true, Some(config()));
+    let mut world = World::new(0, Faults::Delays);
+    (world.is_fault_free, world.config) = (true, Some(config()));
     (world.transfers_max, world.pool_growth) = (64, 64);
     for node in &mut world.nodes {
         (node.hello.frame_size, node.hello.credits) = (4096, 32);
@@ -57,7 +57,7 @@ fn two_nodes(acceptor: Release, latency_ms: Time, speeds: &[u64]) -> World {
 pub fn time_requests(acceptor: Release, bulk_len: usize) -> Time {
     let mut world = two_nodes(acceptor, ROUND_TRIP_MS / 2, &[FAST_BYTES_PER_MS]);
     let client = world.connect(0, 1);
-    let request = Purpose::Request {
+    let request = SubmissionKind::Request {
         reply_len: INDEX_LEN,
         reply_bulk_len: bulk_len,
     };
@@ -98,7 +98,7 @@ pub fn load_unequal_lanes(channels: usize, slow: usize, bulk_len: usize) -> [u64
         }
         for &client in &clients {
             for _ in world.clients[client].ops.len()..DEPTH as usize {
-                world.send_op(client, Purpose::Message, INDEX_LEN, bulk_len);
+                world.send_op(client, SubmissionKind::Message, INDEX_LEN, bulk_len);
             }
         }
         world.run_until(1, |_| false);
@@ -116,7 +116,7 @@ pub fn load_unequal_lanes(channels: usize, slow: usize, bulk_len: usize) -> [u64
 /// Opens channels in one session and has each end deliver a message. Returns the fate of one more.
 pub fn open_one_more_than(acceptor: Release, channels: usize) -> Result<(), Error> {
     let mut world = two_nodes(acceptor, 0, &[FAST_BYTES_PER_MS; 2]);
-    world.config = Some(Config {
+    world.config = Some(ChannelConfig {
         elastic: true,
         ..config()
     });
@@ -125,7 +125,7 @@ pub fn open_one_more_than(acceptor: Release, channels: usize) -> Result<(), Erro
     }
     world.drain();
     for client in 0..2 * channels {
-        assert_eq!(world.clients[client].life, Life::Connected);
+        assert_eq!(world.clients[client].state, ClientState::Connected);
         world.send(client, INDEX_LEN);
     }
     world.drain();

@@ -3,13 +3,13 @@
 //! One run: work and faults, then proof that all has drained, is shared fairly and can be closed.
 
 use ferry_proto::proto::msg::channel::ChannelHandle as _;
-use ferry_proto::proto::msg::queue::Stop;
+use ferry_proto::proto::msg::queue::StopReason;
 use ferry_proto::proto::msg::{Time, INLINE_MAX};
 
-use crate::client::{Client, Life};
+use crate::client::{Client, ClientState};
 use crate::fabric::{Link, Port, PortState};
-use crate::ledger::INDEX_LEN;
-use crate::node::PATIENCE_MS;
+use crate::history::INDEX_LEN;
+use crate::node::PEER_TIMEOUT_MS;
 use crate::world::{Tally, Task, World};
 
 /// Longer than any chain of the protocol's timeouts.
@@ -17,9 +17,9 @@ const SETTLE_MS: Time = 120_000;
 
 /// The faults of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Weather {
+pub enum Faults {
     /// Delays, stalls and failed allocations only. No lane may be lost.
-    Calm,
+    Delays,
     /// Lanes are cut, loudly or in silence. No channel may be lost.
     Cuts,
     /// Also, nodes are paused, cut off and restarted.
@@ -56,9 +56,9 @@ impl Patch {
 }
 
 /// Runs one schedule.
-pub fn run(seed: u64, weather: Weather) -> Tally {
-    let mut world = World::new(seed, weather);
-    if weather == Weather::Forgery {
+pub fn run(seed: u64, faults: Faults) -> Tally {
+    let mut world = World::new(seed, faults);
+    if faults == Faults::Forgery {
         let rng = &mut world.rng;
         let mut patch = || Patch {
             skip: rng.u8(..40),
@@ -72,7 +72,7 @@ pub fn run(seed: u64, weather: Weather) -> Tally {
 
 /// Runs one schedule, in which these patches are applied in turn.
 pub fn run_forged(seed: u64, mut patches: Vec<Patch>) -> Tally {
-    let mut world = World::new(seed, Weather::Forgery);
+    let mut world = World::new(seed, Faults::Forgery);
     patches.reverse();
     world.patches = patches;
     world.play()
@@ -87,16 +87,16 @@ impl World {
             self.step();
         }
         self.note_speeds();
-        self.orderly = true;
-        if self.weather != Weather::Forgery {
+        self.is_fault_free = true;
+        if self.faults != Faults::Forgery {
             // First beside the clients that take nothing, and then with them.
             self.drain();
-            if self.weather == Weather::Calm {
+            if self.faults == Faults::Delays {
                 self.flood_unequal_lanes();
                 self.probe_beside_flood();
             }
             for client in &mut self.clients {
-                client.stubborn = false;
+                client.is_stalled = false;
                 client.channel.update(|it| it.resume());
             }
             self.drain();
@@ -116,15 +116,15 @@ impl World {
     fn step(&mut self) {
         let clients = 0..self.clients.len();
         let mut usable: Vec<_> = clients
-            .filter(|&it| self.clients[it].life == Life::Connected)
+            .filter(|&it| self.clients[it].state == ClientState::Connected)
             .collect();
         usable.retain(|&it| self.nodes[self.clients[it].node].paused_until <= self.now);
         let pause = match (self.rng.u8(..100), self.rng.choice(usable)) {
-            (0..3, _) if matches!(self.weather, Weather::Cuts | Weather::Outages) => self.fault(),
+            (0..3, _) if matches!(self.faults, Faults::Cuts | Faults::Outages) => self.fault(),
             (3..5, _) if self.clients.len() < 24 => {
                 self.connect_at_random();
                 // Now and then, before the peer has answered.
-                if self.mishap(4) {
+                if self.one_in(4) {
                     let (opener, wait) = (self.clients.len() - 1, self.rng.u64(..4));
                     self.run_until(wait, |_| false);
                     self.close(opener);
@@ -132,7 +132,7 @@ impl World {
                 0
             }
             // Long enough for elastic channels to shrink, or for further queues to be closed.
-            (5, _) if self.mishap(3) => [4000, 4000, 4000, 31_000][self.rng.usize(..4)],
+            (5, _) if self.one_in(3) => [4000, 4000, 4000, 31_000][self.rng.usize(..4)],
             (_, Some(client)) => {
                 self.act(client);
                 self.rng.u64(..8).saturating_sub(4)
@@ -145,12 +145,12 @@ impl World {
     /// Does harm, and returns for how long the clients then rest.
     fn fault(&mut self) -> Time {
         let node = self.rng.usize(..self.nodes.len());
-        let length = [50, 3000, 8000, 2 * PATIENCE_MS][self.rng.usize(..4)];
+        let length = [50, 3000, 8000, 2 * PEER_TIMEOUT_MS][self.rng.usize(..4)];
         let ports = 0..self.ports.len();
         let working: Vec<_> = ports
             .filter(|&it| self.ports[it].state == PortState::Working)
             .collect();
-        let kinds = if self.weather == Weather::Outages {
+        let kinds = if self.faults == Faults::Outages {
             10
         } else {
             6
@@ -162,7 +162,7 @@ impl World {
         match (kind, port, port.and_then(|it| id(&self.ports[it]))) {
             (0..3, Some(port), _) => self.cut(port),
             (3, _, Some((peer, id))) => {
-                self.session(peer).stop_queue(id, Stop::Asked);
+                self.session(peer).stop_queue(id, StopReason::Requested);
                 self.session_changed(peer);
             }
             (4, _, Some((peer, _))) => {
@@ -189,15 +189,25 @@ impl World {
             .regions
             .iter()
             .any(|it| it.revoked && it.memory.is_some());
-        match client.life {
-            Life::Connecting | Life::Closing => false,
-            Life::Disconnected | Life::Closed => true,
-            Life::Connected if partner.is_none_or(|it| it.life != Life::Connected) => false,
-            Life::Connected if revoking || client.signals.iter().any(Option::is_some) => false,
+        match client.state {
+            ClientState::Connecting | ClientState::Closing => false,
+            ClientState::Disconnected | ClientState::Closed => true,
+            ClientState::Connected
+                if partner.is_none_or(|it| it.state != ClientState::Connected) =>
+            {
+                false
+            }
+            ClientState::Connected if revoking || client.signals.iter().any(Option::is_some) => {
+                false
+            }
             // Requests need both directions, and so both clients.
-            Life::Connected if client.stubborn || partner.is_some_and(|it| it.stubborn) => true,
-            Life::Connected => {
-                let settled = |&entry: &usize| !client.confirm && self.ledger.entries[entry].taken;
+            ClientState::Connected
+                if client.is_stalled || partner.is_some_and(|it| it.is_stalled) =>
+            {
+                true
+            }
+            ClientState::Connected => {
+                let settled = |&entry: &usize| !client.confirm && self.history.entries[entry].taken;
                 client.ops.is_empty() && !client.blocked && client.plain.iter().all(settled)
             }
         }
@@ -215,7 +225,7 @@ impl World {
             let status = self.clients[stuck].channel.peek(|it| it.status());
             panic!(
                 "client {stuck} is stuck, {:?}: {status:?}",
-                self.clients[stuck].life
+                self.clients[stuck].state
             );
         }
     }
@@ -247,14 +257,16 @@ impl World {
         let mut probes = Vec::new();
         for index in (0..self.clients.len()).filter(|&index| index != flooder) {
             let client = &self.clients[index];
-            let heeded = client.partner.is_some_and(|it| !self.clients[it].stubborn);
-            if client.life == Life::Connected && heeded && !client.stubborn {
+            let heeded = client
+                .partner
+                .is_some_and(|it| !self.clients[it].is_stalled);
+            if client.state == ClientState::Connected && heeded && !client.is_stalled {
                 probes.extend(self.send(index, INDEX_LEN));
             }
         }
-        let arrived = |world: &Self| probes.iter().all(|&it| world.ledger.entries[it].taken);
+        let arrived = |world: &Self| probes.iter().all(|&it| world.history.entries[it].taken);
         assert!(self.run_until(SETTLE_MS, arrived), "a probe was lost");
-        let flood = &self.ledger.entries[last.expect("an empty window takes a message")];
+        let flood = &self.history.entries[last.expect("an empty window takes a message")];
         assert!(!flood.taken, "a flood held its neighbours up");
         self.tally.count("floods");
     }
@@ -267,7 +279,7 @@ impl World {
                 world
                     .clients
                     .iter()
-                    .all(|client| client.life == Life::Closed)
+                    .all(|client| client.state == ClientState::Closed)
                     && world.peers.iter().all(|peer| peer.session.is_none())
             };
             if self.run_until(1000, gone) {
@@ -277,7 +289,7 @@ impl World {
         let open = self
             .clients
             .iter()
-            .position(|client| client.life != Life::Closed);
+            .position(|client| client.state != ClientState::Closed);
         panic!("after closing everything, a session or client {open:?} remains");
     }
 }

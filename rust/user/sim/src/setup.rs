@@ -6,9 +6,9 @@ use std::mem::{replace, take};
 
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::Terms;
-use ferry_proto::proto::msg::ports::Pair;
+use ferry_proto::proto::msg::ports::PortPair;
 use ferry_proto::proto::msg::queue::Queue;
-use ferry_proto::proto::msg::session::Dial;
+use ferry_proto::proto::msg::session::DialKind;
 use ferry_proto::proto::msg::Error;
 
 use crate::fabric::{Completion, Packet, Port, PortState};
@@ -19,14 +19,14 @@ use crate::world::{Task, World};
 const HANDSHAKE_MS: u64 = 2000;
 
 impl World {
-    pub fn dial(&mut self, peer: usize, dial: Dial) {
+    pub fn dial(&mut self, peer: usize, dial: DialKind) {
         let (from, to) = (self.peers[peer].node, self.peers[peer].remote);
         let mut hello = self.nodes[from].hello;
         let adapters = match dial {
-            Dial::Between(pair, _) => [pair.own, pair.peer].map(|it| adapter_of(&it)),
-            Dial::Anywhere => [from, to].map(|it| self.rng.usize(..self.nodes[it].adapters)),
+            DialKind::Pair(pair, _) => [pair.own, pair.peer].map(|it| adapter_of(&it)),
+            DialKind::Destination => [from, to].map(|it| self.rng.usize(..self.nodes[it].adapters)),
             // A connection's name is the index of its acceptor's port.
-            Dial::Queue(id, name, _) => {
+            DialKind::FurtherQueue(id, name, _) => {
                 (hello.queue, hello.epoch) = (id.number, name as u32);
                 let ends = [name as usize, name as usize ^ 1];
                 let own = ends[usize::from(self.ports[ends[0]].node != from)];
@@ -46,9 +46,10 @@ impl World {
         }
     }
 
-    fn greet(&mut self, port: usize, said: &[u8]) {
+    fn handle_hello(&mut self, port: usize, said: &[u8]) {
         let node = self.ports[port].node;
-        let terms = Terms::settle(self.nodes[node].hello.versions, said).expect("a common version");
+        let terms =
+            Terms::negotiate(self.nodes[node].hello.versions, said).expect("a common version");
         let dialled = port % 2 == 0;
         let peer = self.peer_for(node, terms.peer.identity);
         if !dialled {
@@ -58,21 +59,21 @@ impl World {
             self.post(port, Packet::Hello(own.encode()));
         }
         let end = |port: usize| endpoint(self.ports[port].node, self.ports[port].adapter);
-        let pair = Pair {
+        let pair = PortPair {
             own: end(port),
             peer: end(port ^ 1),
         };
         self.ports[port].handshake = Some(Handshake {
             own: self.ports[port].hello,
             terms,
-            dialled,
-            name: port as u64 | 1,
+            is_dialler: dialled,
+            queue_name: port as u64 | 1,
             pair,
-            physical: [0; 2],
-            acknowledges: port % 8 > 1,
+            physical_ports: [0; 2],
+            has_transport_acks: port % 8 > 1,
         });
         if let Some(former) = self.ports[port].peer.replace(peer) {
-            self.soon(Task::Chores(former));
+            self.soon(Task::Session(former));
         }
     }
 
@@ -80,13 +81,13 @@ impl World {
     pub fn establish(&mut self, port: usize) {
         if let Some(&Completion::Hello(said)) = self.ports[port].completions.front() {
             self.ports[port].completions.pop_front();
-            self.greet(port, &said);
+            self.handle_hello(port, &said);
         }
         let own = &self.ports[port];
         let spoken_to = matches!(own.completions.front(), Some(Completion::Frame(..)));
         let ready = own
             .handshake
-            .filter(|it| it.dialled || spoken_to)
+            .filter(|it| it.is_dialler || spoken_to)
             .zip(own.peer);
         let Some((handshake, peer)) = ready else {
             if own.state == PortState::Broken {
@@ -99,7 +100,7 @@ impl World {
             SharedQueue::new(port, Queue::new(&handshake), &self.wakes),
             self.now,
         );
-        let Ok(id) = self.session(peer).offer_queue(&queue, &handshake, now) else {
+        let Ok(id) = self.session(peer).add_queue(&queue, &handshake, now) else {
             return self.destroy(port);
         };
         self.tally.count(if id.number == 0 {
@@ -112,15 +113,15 @@ impl World {
         }
         self.ports[port].queue = Some((id, queue));
         self.end_dial(port, None);
-        self.soon(Task::Chores(peer));
+        self.soon(Task::Session(peer));
     }
 
     fn end_dial(&mut self, port: usize, error: Option<Error>) {
         if let Some((peer, dial)) = self.ports[port].dial.take() {
             if let Some(session) = &mut self.peers[peer].session {
-                session.dial_ended(dial, self.now, error);
+                session.handle_dial_ended(dial, self.now, error);
             }
-            self.soon(Task::Chores(peer));
+            self.soon(Task::Session(peer));
         }
     }
 
@@ -137,8 +138,8 @@ impl World {
         self.end_dial(index, Some(Error::Reset));
         let Some(peer) = peer else { return };
         if let (Some(session), Some((id, _))) = (&mut self.peers[peer].session, queue) {
-            session.queue_down(id, now);
+            session.handle_queue_down(id, now);
         }
-        self.soon(Task::Chores(peer));
+        self.soon(Task::Session(peer));
     }
 }

@@ -2,13 +2,15 @@
 
 //! What clients do of their own accord.
 
-use ferry_proto::proto::msg::channel::{Action, Channel, ChannelHandle as _, Config, Offer};
+use ferry_proto::proto::msg::channel::{
+    Channel, ChannelConfig, ChannelHandle as _, Offer, OpAction,
+};
 use ferry_proto::proto::msg::device::Access;
 use ferry_proto::proto::msg::{Error, Name, INLINE_MAX, NEVER, WINDOW_MIN};
 
-use crate::client::{Client, Life, Region};
+use crate::client::{Client, ClientState, Region};
+use crate::history::{bulk_payload, payload, Submission, SubmissionKind, INDEX_LEN};
 use crate::host::{pattern, Buffer, Op, SharedChannel};
-use crate::ledger::{bulk_payload, payload, Entry, Purpose, INDEX_LEN};
 use crate::world::World;
 
 const CONNECT_MS: u64 = 60_000;
@@ -19,15 +21,15 @@ const REGIONS: usize = 10;
 pub const FLOOD_WINDOW: u32 = 256 << 10;
 
 impl World {
-    fn config(&mut self, service: Name) -> Config {
+    fn config(&mut self, service: Name) -> ChannelConfig {
         if let Some(config) = self.config {
-            return Config { service, ..config };
+            return ChannelConfig { service, ..config };
         }
         let windows = [WINDOW_MIN, WINDOW_MIN + 808, 4 * WINDOW_MIN];
-        let reserve = self.mishap(4);
-        Config {
+        let reserve = self.one_in(4);
+        ChannelConfig {
             service,
-            window: if self.orderly {
+            window: if self.is_fault_free {
                 FLOOD_WINDOW
             } else {
                 windows[self.rng.usize(..3)]
@@ -35,11 +37,11 @@ impl World {
             depth: self.rng.u32(1..=6),
             reserve,
             confirm: self.rng.bool(),
-            takes_bulk: !self.mishap(10),
-            atomic: self.mishap(3),
-            elastic: !reserve && self.mishap(3),
+            takes_bulk: !self.one_in(10),
+            atomic: self.one_in(3),
+            elastic: !reserve && self.one_in(3),
             pipeline: self.rng.bool(),
-            cpu: self.mishap(3).then_some(0),
+            cpu: self.one_in(3).then_some(0),
         }
     }
 
@@ -63,14 +65,14 @@ impl World {
             .ok()
             .filter(|&it: &usize| it < self.clients.len());
         let opener = opener
-            .filter(|_| !self.mishap(30))
+            .filter(|_| !self.one_in(30))
             .ok_or(Error::NoService)?;
         let (index, config) = (self.clients.len(), self.config(offer.service));
-        let channel = Channel::offered(offer.settle(config), offer);
+        let channel = Channel::offered(offer.negotiate(config), offer);
         let mut client = Client::new(index, self.peers[peer].node, channel, &self.wakes);
         (client.peer, client.opener, client.partner) = (peer, opener, Some(opener));
-        (client.confirm, client.stubborn) = (config.confirm, self.mishap(6));
-        if self.clients[opener].life == Life::Connecting {
+        (client.confirm, client.is_stalled) = (config.confirm, self.one_in(6));
+        if self.clients[opener].state == ClientState::Connecting {
             self.clients[opener].partner = Some(index);
         }
         self.clients.push(client);
@@ -80,8 +82,8 @@ impl World {
     pub fn close(&mut self, index: usize) {
         self.trace(format_args!("client {index} closes"));
         let client = &mut self.clients[index];
-        if client.life < Life::Closing {
-            client.life = Life::Closing;
+        if client.state < ClientState::Closing {
+            client.state = ClientState::Closing;
             client.channel.update(|it| it.close());
         }
     }
@@ -96,13 +98,13 @@ impl World {
                     self.send(index, len);
                 }
             }
-            25..40 => self.send_any_op(index, Purpose::Message),
+            25..40 => self.send_any_op(index, SubmissionKind::Message),
             40..55 => {
                 for _ in 0..[1, 1, 1, 4][self.rng.usize(..4)] {
                     let (reply_len, reply_bulk_len) = (self.copied_len(), self.bulk_len());
                     self.send_any_op(
                         index,
-                        Purpose::Request {
+                        SubmissionKind::Request {
                             reply_len,
                             reply_bulk_len,
                         },
@@ -121,9 +123,11 @@ impl World {
     /// Both ends fill their windows at once, so that frames cross until the credits are spent.
     fn flood_both_ways(&mut self, index: usize) {
         // So many small messages make a channel busy.
-        let len = if self.mishap(8) { 24 } else { 1000 };
+        let len = if self.one_in(8) { 24 } else { 1000 };
         for end in self.clients[index].partner.into_iter().chain([index]) {
-            while self.clients[end].life == Life::Connected && self.send(end, len).is_some() {}
+            while self.clients[end].state == ClientState::Connected && self.send(end, len).is_some()
+            {
+            }
         }
     }
 
@@ -141,21 +145,21 @@ impl World {
     }
 
     /// Records an entry if its channel took it, and returns its index.
-    fn note(&mut self, entry: Entry, result: Result<(), Error>) -> Option<usize> {
-        let index = self.ledger.entries.len();
+    fn note(&mut self, entry: Submission, result: Result<(), Error>) -> Option<usize> {
+        let index = self.history.entries.len();
         match result {
             Ok(()) => {
-                let Entry {
+                let Submission {
                     sender,
                     len,
                     bulk_len,
-                    impatient,
+                    may_be_cancelled: impatient,
                     ..
                 } = entry;
                 self.trace(format_args!(
                     "client {sender}: entry {index} {len}+{bulk_len} {impatient}"
                 ));
-                self.ledger.entries.push(entry);
+                self.history.entries.push(entry);
                 return Some(index);
             }
             Err(Error::Again) => {
@@ -163,7 +167,7 @@ impl World {
                 self.tally.count("full windows");
             }
             Err(error) => self
-                .ledger
+                .history
                 .expect(error == Error::Ended, "a valid call was refused"),
         }
         None
@@ -171,76 +175,88 @@ impl World {
 
     /// Sends a plain message, and returns its entry if there was room.
     pub fn send(&mut self, index: usize, len: usize) -> Option<usize> {
-        let data = payload(self.ledger.entries.len(), len);
+        let data = payload(self.history.entries.len(), len);
         let result = self.clients[index].channel.update(|it| it.send(&data));
-        let entry = self.note(Entry::new(index, Purpose::Plain, len, 0), result)?;
+        let entry = self.note(
+            Submission::new(index, SubmissionKind::Plain, len, 0),
+            result,
+        )?;
         self.clients[index].plain.push_back(entry);
         Some(entry)
     }
 
-    fn submit(&mut self, mut entry: Entry, action: Action, mut op: Op) -> Option<&Entry> {
+    fn submit(
+        &mut self,
+        mut entry: Submission,
+        action: OpAction,
+        mut op: Op,
+    ) -> Option<&Submission> {
         let index = entry.sender;
-        entry.impatient = !matches!(entry.purpose, Purpose::Reply) && self.mishap(6);
-        let deadline = if entry.impatient {
+        entry.may_be_cancelled = !matches!(entry.kind, SubmissionKind::Reply) && self.one_in(6);
+        let deadline = if entry.may_be_cancelled {
             self.now + self.rng.u64(1..60)
         } else {
             NEVER
         };
-        op.entry = self.ledger.entries.len();
+        op.entry = self.history.entries.len();
         let result = self.clients[index]
             .channel
             .update(|it| it.submit(action, op, deadline));
         let entry = self.note(entry, result)?;
         self.clients[index].ops.insert(entry);
-        self.ledger.entries.last()
+        self.history.entries.last()
     }
 
-    fn send_any_op(&mut self, index: usize, purpose: Purpose) {
+    fn send_any_op(&mut self, index: usize, purpose: SubmissionKind) {
         let (len, bulk_len) = (self.copied_len(), self.bulk_len());
         self.send_op(index, purpose, len, bulk_len);
     }
 
-    pub fn send_op(&mut self, index: usize, purpose: Purpose, len: usize, bulk_len: usize) {
-        let next = self.ledger.entries.len();
+    pub fn send_op(&mut self, index: usize, purpose: SubmissionKind, len: usize, bulk_len: usize) {
+        let next = self.history.entries.len();
         let mut op = Op {
             data: payload(next, len),
             bulk: Buffer::new(bulk_payload(next, bulk_len)),
             ..Op::default()
         };
-        let mut action = Action::Send;
-        if let Purpose::Request {
+        let mut action = OpAction::Send;
+        if let SubmissionKind::Request {
             reply_len,
             reply_bulk_len,
         } = purpose
         {
             op.reply = vec![
                 0;
-                if self.mishap(10) {
+                if self.one_in(10) {
                     reply_len / 2
                 } else {
                     INLINE_MAX
                 }
             ];
             op.reply_bulk = Buffer::new(vec![0; reply_bulk_len + self.rng.usize(..2)]);
-            action = Action::Request;
+            action = OpAction::Request;
         }
-        self.submit(Entry::new(index, purpose, len, bulk_len), action, op);
+        self.submit(Submission::new(index, purpose, len, bulk_len), action, op);
     }
 
     pub fn send_replies(&mut self, index: usize) {
         while let Some(&(asked, request)) = self.clients[index].replies_due.front() {
-            if let Purpose::Request {
+            if let SubmissionKind::Request {
                 reply_len,
                 reply_bulk_len,
-            } = self.ledger.entries[asked].purpose
+            } = self.history.entries[asked].kind
             {
                 let op = Op {
                     data: pattern(asked, reply_len),
                     bulk: Buffer::new(bulk_payload(asked, reply_bulk_len)),
                     ..Op::default()
                 };
-                let entry = Entry::new(index, Purpose::Reply, reply_len, reply_bulk_len);
-                if self.submit(entry, Action::Reply { request }, op).is_none() {
+                let entry =
+                    Submission::new(index, SubmissionKind::Reply, reply_len, reply_bulk_len);
+                if self
+                    .submit(entry, OpAction::Reply { request }, op)
+                    .is_none()
+                {
                     return;
                 }
             }
@@ -308,26 +324,26 @@ impl World {
         let len = self.rng.usize(1..=shadow.len() - start)
             + usize::from(self.rng.u8(..20) == 0) * BULK_LEN;
         let (key, offset) = (region as u64, start as u64);
-        let bytes = pattern(self.ledger.entries.len(), len);
+        let bytes = pattern(self.history.entries.len(), len);
         let bulk = Buffer::new(bytes.clone());
         let within = shadow.get(start..start + len);
         let (action, purpose) = if self.rng.bool() {
             let allowed = within.filter(|_| access.allows(Access::READ));
-            let read = allowed.map(|it| Purpose::Read {
+            let read = allowed.map(|it| SubmissionKind::Read {
                 region,
                 expected: it.to_vec(),
             });
-            (Action::Read { key, offset }, read)
+            (OpAction::Read { key, offset }, read)
         } else {
             bulk.watch();
             let allowed = within.filter(|_| access.allows(Access::WRITE));
-            let write = allowed.map(|_| Purpose::Write {
+            let write = allowed.map(|_| SubmissionKind::Write {
                 region,
                 source: bulk.clone(),
             });
-            (Action::Write { key, offset }, write)
+            (OpAction::Write { key, offset }, write)
         };
-        let entry = Entry::new(index, purpose.unwrap_or(Purpose::Forbidden), 0, len);
+        let entry = Submission::new(index, purpose.unwrap_or(SubmissionKind::Forbidden), 0, len);
         let submitted = self.submit(
             entry,
             action,
@@ -336,9 +352,9 @@ impl World {
                 ..Op::default()
             },
         );
-        if let Some(&Entry {
-            purpose: Purpose::Write { .. },
-            impatient,
+        if let Some(&Submission {
+            kind: SubmissionKind::Write { .. },
+            may_be_cancelled: impatient,
             ..
         }) = submitted
         {
@@ -352,7 +368,7 @@ impl World {
         let client = &mut self.clients[index];
         let bit = client.signals.len();
         if bit < 64 && client.channel.update(|it| it.signal(1 << bit)).is_ok() {
-            client.signals.push(Some(self.ledger.entries.len()));
+            client.signals.push(Some(self.history.entries.len()));
         }
     }
 
@@ -361,15 +377,16 @@ impl World {
         let Some(&chosen) = self.rng.choice(&client.ops) else {
             return;
         };
-        let entry = &mut self.ledger.entries[chosen];
+        let entry = &mut self.history.entries[chosen];
         // A reply that is given up would leave its requester waiting.
-        if matches!(entry.purpose, Purpose::Reply) {
+        if matches!(entry.kind, SubmissionKind::Reply) {
             return;
         }
-        entry.impatient |= client
+        entry.may_be_cancelled |= client
             .channel
             .update(|it| it.cancel(|op| op.entry == chosen));
-        if let (&Purpose::Write { region, .. }, Some(owner)) = (&entry.purpose, client.partner) {
+        if let (&SubmissionKind::Write { region, .. }, Some(owner)) = (&entry.kind, client.partner)
+        {
             if let Some(region) = self.clients[owner].regions.get_mut(region) {
                 region.in_doubt = true;
             }

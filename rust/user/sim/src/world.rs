@@ -5,15 +5,15 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use ferry_proto::proto::msg::channel::{ChannelHandle as _, Config, Request, Wakes};
+use ferry_proto::proto::msg::channel::{ChannelConfig, ChannelHandle as _, ScheduleRequest, Wakes};
 use ferry_proto::proto::msg::Time;
 
 use crate::client::Client;
 use crate::fabric::Port;
+use crate::history::History;
 use crate::host::{Wake, WakeList};
-use crate::ledger::Ledger;
 use crate::node::{Node, Peer};
-use crate::schedule::{Patch, Weather};
+use crate::schedule::{Faults, Patch};
 
 /// How often things have happened, to show that the schedules reach them.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -40,11 +40,11 @@ pub enum Task {
     /// A port's lazy chunks have waited long enough.
     Linger(usize),
     Tick(usize),
-    Chores(usize),
+    Session(usize),
     /// The admin undoes a drain.
     Enable(usize),
     /// A port hears what one of its channels needs.
-    Request(usize, Request),
+    Request(usize, ScheduleRequest),
     /// A client's session hears what the channel needs.
     Visit(usize),
     Callback(usize),
@@ -55,20 +55,20 @@ pub enum Task {
 pub struct World {
     pub now: Time,
     pub rng: Rng,
-    pub weather: Weather,
+    pub faults: Faults,
     pub nodes: Vec<Node>,
     pub peers: Vec<Peer>,
     /// The two ends of a connection are neighbours, the dialler first.
     pub ports: Vec<Port>,
     pub clients: Vec<Client>,
-    pub ledger: Ledger,
+    pub history: History,
     pub wakes: WakeList,
     /// What is yet to be done to frames, last first.
     pub patches: Vec<Patch>,
     /// Keeps clients and devices from stalling or failing at random.
-    pub orderly: bool,
+    pub is_fault_free: bool,
     /// What every channel is like, if that is not left to chance.
-    pub config: Option<Config>,
+    pub config: Option<ChannelConfig>,
     /// Transfers in flight that fill a send queue, and the MRs that a pool gains at a time.
     pub transfers_max: usize,
     pub pool_growth: u32,
@@ -79,7 +79,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64, weather: Weather) -> Self {
+    pub fn new(seed: u64, faults: Faults) -> Self {
         let mut rng = Rng::with_seed(seed);
         Self {
             now: 0,
@@ -87,14 +87,14 @@ impl World {
                 .map(|id| Node::new(id, &mut rng))
                 .collect(),
             rng,
-            weather,
+            faults,
             peers: Vec::new(),
             ports: Vec::new(),
             clients: Vec::new(),
-            ledger: Ledger::new(weather != Weather::Forgery),
+            history: History::new(faults != Faults::Forgery),
             wakes: WakeList::default(),
             patches: Vec::new(),
-            orderly: false,
+            is_fault_free: false,
             config: None,
             transfers_max: 3,
             pool_growth: 6,
@@ -116,8 +116,8 @@ impl World {
     }
 
     /// True once in `odds`, unless the world is orderly.
-    pub fn mishap(&mut self, odds: u32) -> bool {
-        !self.orderly && self.rng.u32(..odds) == 0
+    pub fn one_in(&mut self, odds: u32) -> bool {
+        !self.is_fault_free && self.rng.u32(..odds) == 0
     }
 
     pub fn at(&mut self, time: Time, task: Task) {
@@ -127,7 +127,7 @@ impl World {
 
     /// Runs a task after the delay of a scheduler, which is now and then long.
     pub fn soon(&mut self, task: Task) {
-        let longest = if self.mishap(40) { 40 } else { 1 };
+        let longest = if self.one_in(40) { 40 } else { 1 };
         let time = self.now + self.rng.u64(..=longest);
         self.at(time, task);
     }
@@ -182,7 +182,7 @@ impl World {
         if wakes.revokers {
             self.finish_revoking(client);
         }
-        if wakes.replayed > 0 {
+        if wakes.retransmitted > 0 {
             self.tally.count("replays");
         }
         let time = self.clients[client].channel.peek(|it| it.deadline());
@@ -201,7 +201,7 @@ impl World {
             | Task::Grow(port)
             | Task::Linger(port)
             | Task::Request(port, _) => Some(self.ports[port].node),
-            Task::Tick(peer) | Task::Chores(peer) | Task::Enable(peer) => {
+            Task::Tick(peer) | Task::Session(peer) | Task::Enable(peer) => {
                 Some(self.peers[peer].node)
             }
             Task::Callback(it) | Task::Expire(it) | Task::Resume(it) | Task::Visit(it) => {
@@ -229,10 +229,10 @@ impl World {
             Task::Tick(peer) if self.peers[peer].due > now => {}
             Task::Tick(peer) => {
                 self.peers[peer].due = Time::MAX;
-                self.do_chores(peer);
+                self.run_session(peer);
             }
             Task::Enable(peer) => self.drain_lanes(peer, false),
-            Task::Chores(peer) => self.do_chores(peer),
+            Task::Session(peer) => self.run_session(peer),
             Task::Request(port, request) => self.request(port, request),
             Task::Visit(client) => self.visit(client),
             Task::Callback(client) => self.call_back(client),

@@ -9,7 +9,7 @@ use std::panic::catch_unwind;
 
 use ferry_proto::proto::msg::Error;
 use ferry_sim::scenario::{self, Release, DEPTH, ROUND_TRIP_MS};
-use ferry_sim::{run, Tally, Weather};
+use ferry_sim::{run, Faults, Tally};
 
 const SEEDS: Range<u64> = 0..1100;
 /// Several failures show more of a cause than the first alone.
@@ -57,12 +57,12 @@ fn chosen_seeds() -> Option<Range<u64>> {
 }
 
 /// Runs the schedules, and checks that they reached all of [`TRAFFIC`] and `also`.
-fn survive(weather: Weather, also: &[&str]) {
+fn survive(faults: Faults, also: &[&str]) {
     let mut total = Tally::default();
     let mut failed = Vec::new();
     for seed in chosen_seeds().unwrap_or(SEEDS) {
-        let Ok(tally) = catch_unwind(|| run(seed, weather)) else {
-            println!("{weather:?}: FERRY_SIM_SEEDS={seed}..{} fails", seed + 1);
+        let Ok(tally) = catch_unwind(|| run(seed, faults)) else {
+            println!("{faults:?}: FERRY_SIM_SEEDS={seed}..{} fails", seed + 1);
             failed.push(seed);
             match failed.len() {
                 FAILURES_MAX => break,
@@ -73,8 +73,8 @@ fn survive(weather: Weather, also: &[&str]) {
             *total.0.entry(what).or_default() += count;
         }
     }
-    println!("{weather:?}: {:?}", total.0);
-    assert!(failed.is_empty(), "{weather:?}: seeds {failed:?} fail");
+    println!("{faults:?}: {:?}", total.0);
+    assert!(failed.is_empty(), "{faults:?}: seeds {failed:?} fail");
     for what in TRAFFIC
         .iter()
         .chain(also)
@@ -90,7 +90,7 @@ fn survive(weather: Weather, also: &[&str]) {
 #[test]
 fn channels_share_healthy_lanes() {
     survive(
-        Weather::Calm,
+        Faults::Delays,
         &[
             "floods",
             "unequal lanes",
@@ -105,7 +105,7 @@ fn channels_share_healthy_lanes() {
 #[test]
 fn channels_outlive_their_lanes() {
     survive(
-        Weather::Cuts,
+        Faults::Cuts,
         &[
             "replays",
             "silent lanes",
@@ -119,7 +119,7 @@ fn channels_outlive_their_lanes() {
 #[test]
 fn clients_are_told_of_lost_peers() {
     survive(
-        Weather::Outages,
+        Faults::Outages,
         &[
             "unknown",
             "resets",
@@ -132,13 +132,13 @@ fn clients_are_told_of_lost_peers() {
 
 #[test]
 fn forged_frames_do_no_harm() {
-    survive(Weather::Forgery, &["violations"]);
+    survive(Faults::Forgery, &["violations"]);
 }
 
 #[test]
 fn a_seed_decides_the_schedule() {
-    assert_eq!(run(7, Weather::Outages), run(7, Weather::Outages));
-    assert_ne!(run(7, Weather::Outages), run(8, Weather::Outages));
+    assert_eq!(run(7, Faults::Outages), run(7, Faults::Outages));
+    assert_ne!(run(7, Faults::Outages), run(8, Faults::Outages));
 }
 
 #[test]

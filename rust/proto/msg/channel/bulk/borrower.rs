@@ -11,9 +11,11 @@
 use super::borrower_slots::BorrowerSlots;
 use super::loan::{LoanAddress, LoanKind};
 use super::transfer::{queues_for_read, stripe_len, Transfer};
-use crate::proto::msg::channel::bindings::Route;
-use crate::proto::msg::device::{Access, Device, Dma, Done, Job, Refusal, SLOTS};
-use crate::proto::msg::frame::{Lend, Writer};
+use crate::proto::msg::channel::bindings::QueueAssignment;
+use crate::proto::msg::device::{
+    Access, DeviceRefusal, DmaContext, MrJob, QueueDevice, WorkResult, LOAN_SLOTS,
+};
+use crate::proto::msg::frame::{FrameWriter, Lend};
 use crate::proto::msg::set::{QueueSet, CHANNEL_QUEUES};
 use crate::proto::msg::{require, Error, Host, Memory as _, Violation};
 use core::ops::Range;
@@ -37,7 +39,7 @@ pub(crate) struct Borrower<H: Host> {
     /// Whether `transfers` holds any transfer, so that the data path need not look.
     has_transfer: bool,
     next_record: Option<NextBulkRecord>,
-    route: Route,
+    route: QueueAssignment,
     /// The queues on which this end has borrowed.
     used: QueueSet,
     pending_chunks: QueueSet,
@@ -54,7 +56,7 @@ impl<H: Host> Default for Borrower<H> {
             transfers: Default::default(),
             has_transfer: false,
             next_record: None,
-            route: Route::default(),
+            route: QueueAssignment::default(),
             used: QueueSet::NONE,
             pending_chunks: QueueSet::NONE,
             pending_work: QueueSet::NONE,
@@ -66,8 +68,8 @@ impl<H: Host> Default for Borrower<H> {
 impl<H: Host> Borrower<H> {
     pub(super) fn new() -> Result<Self, Error> {
         Ok(Self {
-            slots: H::array(CHANNEL_QUEUES, BorrowerSlots::default)?,
-            transfers: H::array(LoanKind::ALL.len(), || None)?,
+            slots: H::alloc_array(CHANNEL_QUEUES, BorrowerSlots::default)?,
+            transfers: H::alloc_array(LoanKind::ALL.len(), || None)?,
             ..Self::default()
         })
     }
@@ -142,7 +144,7 @@ impl<H: Host> Borrower<H> {
         self.used
     }
 
-    pub(crate) fn set_route(&mut self, route: Route) {
+    pub(crate) fn set_route(&mut self, route: QueueAssignment) {
         self.route = route;
         self.plan();
     }
@@ -237,7 +239,7 @@ impl<H: Host> Borrower<H> {
     /// Marks every loan to be returned as soon as no piece uses it.
     pub(crate) fn return_all(&mut self) {
         for queue in self.used {
-            self.slots[queue].mark_recalled(0..SLOTS);
+            self.slots[queue].mark_recalled(0..LOAN_SLOTS);
         }
         self.plan();
     }
@@ -256,16 +258,16 @@ impl<H: Host> Borrower<H> {
 
     pub(crate) fn handle_recall(&mut self, queue: usize, slot: u32) -> Result<(), Violation> {
         let slot = slot as usize;
-        require(slot < SLOTS, "no such slot")?;
-        if self.used.has(queue) {
+        require(slot < LOAN_SLOTS, "no such slot")?;
+        if self.used.contains(queue) {
             self.slots[queue].mark_recalled(slot..slot + 1);
         }
         self.plan();
         Ok(())
     }
 
-    /// Handles the end of a piece. `transfer` is the index that its [`Job::Transfer`] carries.
-    pub(super) fn handle_completion(&mut self, queue: usize, transfer: u8, done: Done) {
+    /// Handles the end of a piece. `transfer` is the index that its [`MrJob::Transfer`] carries.
+    pub(super) fn handle_completion(&mut self, queue: usize, transfer: u8, done: WorkResult) {
         if let Some(Some(transfer)) = self.transfers.get_mut(usize::from(transfer)) {
             transfer.handle_completion(queue, done);
             self.plan();
@@ -275,7 +277,7 @@ impl<H: Host> Borrower<H> {
     /// Forgets the loans of a dead queue. `name` is the queue's name if the peer's end of the queue
     /// may still be alive, and so may still accept a write.
     pub(super) fn handle_queue_down(&mut self, queue: usize, name: Option<u64>) {
-        if !self.used.has(queue) {
+        if !self.used.contains(queue) {
             return;
         }
         self.slots[queue] = BorrowerSlots::default();
@@ -320,7 +322,7 @@ impl<H: Host> Borrower<H> {
             self.plan_returns(kind);
         }
         self.plan_borrow_ahead();
-        self.pending_chunks = self.used.that(|queue| self.slots[queue].has_chunks());
+        self.pending_chunks = self.used.filter(|queue| self.slots[queue].has_chunks());
     }
 
     fn plan_transfer(&mut self, kind: LoanKind) {
@@ -346,7 +348,7 @@ impl<H: Host> Borrower<H> {
         for queue in self.used {
             // On the home queue, the loan of a finished read is kept until its record is taken, so
             // that the `Return` shares a frame with the record's `Ack`.
-            let finished_record = finished_record.filter(|_| self.route.home.has(queue));
+            let finished_record = finished_record.filter(|_| self.route.home.contains(queue));
             let piece = transfer.and_then(|transfer| transfer.current_piece(queue));
             self.slots[queue].return_unneeded(kind, piece, [finished_record, next_record]);
         }
@@ -377,9 +379,9 @@ impl<H: Host> Borrower<H> {
         &mut self,
         queue: usize,
         remote_id: u32,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
-        if self.pending_chunks.has(queue) {
+        if self.pending_chunks.contains(queue) {
             self.slots[queue].transmit(remote_id, frame)?;
             self.pending_chunks.set(queue, false);
         }
@@ -391,17 +393,17 @@ impl<H: Host> Borrower<H> {
         self.pending_work
     }
 
-    pub(super) fn post_work<D: Device<H::Memory>>(
+    pub(super) fn post_work<D: QueueDevice<H::Memory>>(
         &mut self,
-        dma: &mut Dma<'_, D>,
-    ) -> Result<(), Refusal> {
-        if !self.pending_work.has(dma.queue) {
+        dma: &mut DmaContext<'_, D>,
+    ) -> Result<(), DeviceRefusal> {
+        if !self.pending_work.contains(dma.queue) {
             return Ok(());
         }
         let mut result = Ok(());
         for (index, transfer) in (0..).zip(self.transfers.iter_mut()) {
             if let Some(transfer) = transfer {
-                if let Err(refusal) = transfer.post_piece(Job::Transfer(index), dma) {
+                if let Err(refusal) = transfer.post_piece(MrJob::Transfer(index), dma) {
                     result = Err(refusal);
                 }
             }

@@ -3,8 +3,8 @@
 //! The borrower's slots on one queue: which loans it holds there, and which it has asked for.
 
 use super::loan::{LoanAddress, LoanKind};
-use crate::proto::msg::device::{Access, Extent, SLOTS};
-use crate::proto::msg::frame::{Borrow, Lend, Return, Writer};
+use crate::proto::msg::device::{Access, RemoteRange, LOAN_SLOTS};
+use crate::proto::msg::frame::{Borrow, FrameWriter, Lend, Return};
 use crate::proto::msg::{require, Error, Memory, Violation, BULK_MAX};
 use core::ops::Range;
 
@@ -13,7 +13,7 @@ use core::ops::Range;
 pub(super) struct Piece {
     /// The slot of that loan.
     pub(super) slot: u8,
-    pub(super) remote: Extent,
+    pub(super) remote: RemoteRange,
 }
 
 /// Describes the next piece that a transfer wants to move on a queue.
@@ -32,7 +32,7 @@ pub(super) struct WantedPiece {
 #[derive(Clone, Copy)]
 struct Loan {
     start: LoanAddress,
-    extent: Extent,
+    extent: RemoteRange,
     /// The length of the whole region or bulk data, of which the loan may cover only a part.
     size: u32,
     access: Access,
@@ -53,9 +53,9 @@ impl Loan {
     }
 
     /// As much as the loan covers of the `len` bytes at `offset`, if it covers the first.
-    fn covered(&self, offset: u32, len: u32) -> Option<Extent> {
+    fn covered(&self, offset: u32, len: u32) -> Option<RemoteRange> {
         self.extent
-            .part(offset.checked_sub(self.start.offset)?, len)
+            .subrange(offset.checked_sub(self.start.offset)?, len)
     }
 }
 
@@ -73,7 +73,7 @@ enum BorrowerSlot {
 /// The borrower's slots on one queue. The region slots act as a cache of loans.
 #[derive(Default)]
 pub(super) struct BorrowerSlots {
-    slots: [BorrowerSlot; SLOTS],
+    slots: [BorrowerSlot; LOAN_SLOTS],
     /// Counts evictions, in order to choose the region slots in turn.
     evictions: usize,
     /// The record for which [`Self::borrow_ahead`] has last asked. It asks only once for each
@@ -91,7 +91,7 @@ impl BorrowerSlots {
         let LoanAddress { key, offset } = wanted.start;
         let is_bulk = wanted.kind == LoanKind::Bulk;
         // A loan of a region is more likely to serve later transfers if its start is aligned.
-        let aligned = offset - offset % M::EXTENT_MAX;
+        let aligned = offset - offset % M::LOAN_MAX;
         let mut should_align = !is_bulk && wanted.is_first;
         let mut is_borrowing = false;
         let mut available = None;
@@ -193,7 +193,7 @@ impl BorrowerSlots {
         require(size <= BULK_MAX && (1..=left).contains(&len), "bad loan")?;
         self.slots[slot] = BorrowerSlot::Borrowed(Loan {
             start,
-            extent: Extent {
+            extent: RemoteRange {
                 addr: lend.addr.get(),
                 rkey: lend.rkey.get(),
                 len,
@@ -225,7 +225,7 @@ impl BorrowerSlots {
         slots.any(|slot| matches!(slot, BorrowerSlot::BorrowDue(_) | BorrowerSlot::ReturnDue))
     }
 
-    pub(super) fn transmit(&mut self, remote_id: u32, frame: &mut Writer<'_>) -> Option<()> {
+    pub(super) fn transmit(&mut self, remote_id: u32, frame: &mut FrameWriter<'_>) -> Option<()> {
         for (number, slot) in (0u32..).zip(&mut self.slots) {
             match *slot {
                 BorrowerSlot::BorrowDue(address) => {

@@ -5,11 +5,11 @@
 //! These only save a round trip. Whatever finds no room here, arrives late or dies with its queue
 //! is dropped, and the bulk data is then borrowed.
 
-use super::fifo::Fifo;
+use super::fifo::ArrayFifo;
 use super::peer_keys::PeerKey;
 use crate::proto::msg::channel::operations::operation_index;
-use crate::proto::msg::channel::stream::Ring;
-use crate::proto::msg::frame::{Bulk as BulkChunk, Key, Writer};
+use crate::proto::msg::channel::stream::ByteRing;
+use crate::proto::msg::frame::{Bulk as BulkChunk, FrameWriter, Key};
 use crate::proto::msg::set::QueueSet;
 use crate::proto::msg::{Error, Host, Memory as _};
 
@@ -29,9 +29,9 @@ struct EagerData {
 /// Keeps the peer's keys and copied bulk data until there is a use for them.
 pub(super) struct EagerReceiver<H: Host> {
     /// For the messages and requests that have no buffer yet, in the order of the stream.
-    records: Fifo<H, EagerData>,
+    records: ArrayFifo<H, EagerData>,
     /// The bytes of `Bulk` chunks, from `copies_head` to `copies_tail`, in the order of `records`.
-    copies: Ring<H>,
+    copies: ByteRing<H>,
     copies_head: u64,
     copies_tail: u64,
     /// The key to which each request's reply is to be written, with the request's ID. A key
@@ -39,18 +39,18 @@ pub(super) struct EagerReceiver<H: Host> {
     reply_keys: H::Array<Option<(u64, PeerKey)>>,
     /// The keys whose reads have completed, and for which a `Release` has to be sent. An item
     /// becomes `None` if its key is recalled or dies first.
-    releases: Fifo<H, Option<PeerKey>>,
+    releases: ArrayFifo<H, Option<PeerKey>>,
 }
 
 impl<H: Host> Default for EagerReceiver<H> {
     fn default() -> Self {
         Self {
-            records: Fifo::default(),
-            copies: Ring::default(),
+            records: ArrayFifo::default(),
+            copies: ByteRing::default(),
             copies_head: 0,
             copies_tail: 0,
             reply_keys: Default::default(),
-            releases: Fifo::default(),
+            releases: ArrayFifo::default(),
         }
     }
 }
@@ -59,12 +59,12 @@ impl<H: Host> EagerReceiver<H> {
     /// `copy_capacity` is the room for copied bulk data, or `None` if the client takes none.
     pub(super) fn new(depth: u32, copy_capacity: Option<u32>) -> Result<Self, Error> {
         let len = (2 * depth as usize).max(KEYS_MIN).next_power_of_two();
-        let copies = copy_capacity.map(|bytes| Ring::new(bytes as usize));
+        let copies = copy_capacity.map(|bytes| ByteRing::new(bytes as usize));
         Ok(Self {
             copies: copies.transpose()?.unwrap_or_default(),
-            records: Fifo::new(len)?,
-            reply_keys: H::array(len, || None)?,
-            releases: Fifo::new(len)?,
+            records: ArrayFifo::new(len)?,
+            reply_keys: H::alloc_array(len, || None)?,
+            releases: ArrayFifo::new(len)?,
             ..Self::default()
         })
     }
@@ -178,7 +178,7 @@ impl<H: Host> EagerReceiver<H> {
         &mut self,
         queue: usize,
         remote_id: u32,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
         while let Some(&next) = self.releases.front() {
             match next {

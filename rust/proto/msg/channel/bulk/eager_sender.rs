@@ -9,10 +9,12 @@
 
 use super::peer_keys::{KeyTransfers, PeerKey};
 use crate::proto::msg::channel::operations::{
-    reply_room, KeyHandle, KeyRole, OpKind, Operations, PendingOp, Stage,
+    reply_room, KeyHandle, KeyRole, OpKind, OpStage, Operations, PendingOp,
 };
-use crate::proto::msg::device::{Access, Claim, Device, Dma, Job, Refusal, Span};
-use crate::proto::msg::frame::{Bulk as BulkChunk, Key, RecallKeys, Writer, ALIGN};
+use crate::proto::msg::device::{
+    Access, DeviceRefusal, DmaContext, LocalRange, MrJob, MrPriority, QueueDevice,
+};
+use crate::proto::msg::frame::{Bulk as BulkChunk, FrameWriter, Key, RecallKeys, ALIGN};
 use crate::proto::msg::set::QueueSet;
 use crate::proto::msg::{require, Host, Memory, Operation, Violation};
 
@@ -59,7 +61,7 @@ impl EagerSender {
             op.eager.set_copied(true);
             self.copied_bytes += len;
         }
-        (1..=M::EXTENT_MAX).contains(&len) || op.payload.reply_bulk().size() > M::COPIED_MAX
+        (1..=M::LOAN_MAX).contains(&len) || op.payload.reply_bulk().size() > M::COPIED_MAX
     }
 
     /// Stops counting an operation's copied bulk data, because its record has been acknowledged or
@@ -74,20 +76,20 @@ impl EagerSender {
     ///
     /// A key is left out if the device has no MR to spare, or if the queue's keys are being
     /// recalled. The bulk data is then borrowed.
-    pub(super) fn transmit_keys<M: Memory, O: Operation<Memory = M>, D: Device<M>>(
+    pub(super) fn transmit_keys<M: Memory, O: Operation<Memory = M>, D: QueueDevice<M>>(
         &self,
         op_index: u16,
         op: &mut PendingOp<O>,
         remote_id: u32,
-        dma: &mut Dma<'_, D>,
-        frame: &mut Writer<'_>,
+        dma: &mut DmaContext<'_, D>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
-        if self.recalling().has(dma.queue) {
+        if self.recalling().contains(dma.queue) {
             return Some(());
         }
         let bulk = op.payload.bulk();
         let reply_buffer = op.payload.reply_bulk();
-        let lends_bulk = !op.eager.is_copied() && (1..=M::EXTENT_MAX).contains(&bulk.size());
+        let lends_bulk = !op.eager.is_copied() && (1..=M::LOAN_MAX).contains(&bulk.size());
         let lends_reply = reply_buffer.size() > M::COPIED_MAX;
         for role in [KeyRole::Bulk, KeyRole::Reply] {
             // The first key leaves room for the second, so that both go in one frame.
@@ -99,12 +101,13 @@ impl EagerSender {
                 _ => continue,
             };
             frame.room::<Key>().filter(|&room| room >= spare_room)?;
-            let span = Span {
+            let span = LocalRange {
                 memory,
                 offset: 0,
-                len: memory.size().min(M::EXTENT_MAX),
+                len: memory.size().min(M::LOAN_MAX),
             };
-            let Ok((mr, extent)) = dma.device.lend(span, access, false, Claim::Spare) else {
+            let Ok((mr, extent)) = dma.device.lend(span, access, false, MrPriority::Optional)
+            else {
                 continue;
             };
             op.eager.on_key_lent(role, mr, extent.rkey, dma.queue);
@@ -143,7 +146,7 @@ impl EagerSender {
         queue: usize,
         operations: &mut Operations<H>,
     ) -> Result<(), Violation> {
-        let was_recalled = self.recall_sent.has(queue);
+        let was_recalled = self.recall_sent.contains(queue);
         require(was_recalled, "return of keys that were not recalled")?;
         self.mark_returned(queue, operations);
         Ok(())
@@ -166,12 +169,12 @@ impl EagerSender {
     }
 
     /// Tells a queue's device to invalidate the returned keys. Returns whether that was due.
-    pub(super) fn reclaim_returned<H: Host, D: Device<H::Memory>>(
+    pub(super) fn reclaim_returned<H: Host, D: QueueDevice<H::Memory>>(
         &mut self,
         operations: &mut Operations<H>,
-        dma: &mut Dma<'_, D>,
+        dma: &mut DmaContext<'_, D>,
     ) -> bool {
-        if !self.reclaim_due.has(dma.queue) {
+        if !self.reclaim_due.contains(dma.queue) {
             return false;
         }
         self.reclaim_due.set(dma.queue, false);
@@ -199,17 +202,17 @@ impl EagerSender {
     pub(super) fn tick<H: Host>(&self, operations: &mut Operations<H>) -> (bool, QueueSet) {
         let mut is_waiting = false;
         let mut overdue = QueueSet::NONE;
-        if !operations.has_any(Stage::Completed) && self.recalling().is_empty() {
+        if !operations.has_any(OpStage::Completed) && self.recalling().is_empty() {
             return (is_waiting, overdue);
         }
         for (_, op) in operations.iter_mut() {
             let mut awaited = op.eager.queues_in_use();
-            if op.stage() != Stage::Completed {
+            if op.stage() != OpStage::Completed {
                 awaited = awaited & self.recalling();
             }
             if !awaited.is_empty() {
                 is_waiting = true;
-                overdue = overdue | awaited.when(op.eager.tick_recall());
+                overdue = overdue | awaited.only_if(op.eager.tick_recall());
             }
         }
         (is_waiting, overdue)
@@ -224,9 +227,9 @@ impl EagerSender {
         &mut self,
         queue: usize,
         remote_id: u32,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
-        if self.recall_due.has(queue) {
+        if self.recall_due.contains(queue) {
             frame.put(remote_id, &RecallKeys::default())?;
             self.recall_due.set(queue, false);
             self.recall_sent.set(queue, true);
@@ -239,7 +242,7 @@ impl EagerSender {
 pub(super) fn transmit_copy<O: Operation<Memory: Memory>>(
     op: &mut PendingOp<O>,
     remote_id: u32,
-    frame: &mut Writer<'_>,
+    frame: &mut FrameWriter<'_>,
 ) -> Option<()> {
     let memory = op.payload.bulk();
     let offset = op.eager.bytes_sent();
@@ -267,28 +270,34 @@ pub(super) fn transmit_copy<O: Operation<Memory: Memory>>(
 }
 
 /// Posts RDMA WRITEs for as much of a reply's bulk data as the requester's key covers.
-pub(super) fn write_reply<M: Memory, O: Operation<Memory = M>, D: Device<M>>(
+pub(super) fn write_reply<M: Memory, O: Operation<Memory = M>, D: QueueDevice<M>>(
     op_index: u16,
     op: &mut PendingOp<O>,
     key: &PeerKey,
     transfers: &mut KeyTransfers,
-    dma: &mut Dma<'_, D>,
-) -> Result<(), Refusal> {
+    dma: &mut DmaContext<'_, D>,
+) -> Result<(), DeviceRefusal> {
     let memory = op.payload.bulk();
     loop {
         let offset = op.eager.bytes_sent();
-        let Some(remote) = key.extent().part(offset, memory.size() - offset) else {
+        let Some(remote) = key.extent().subrange(offset, memory.size() - offset) else {
             return Ok(());
         };
-        let span = Span {
+        let span = LocalRange {
             memory,
             offset,
             len: remote.len,
         };
-        match transfers.post(span, remote, Access::WRITE, Job::Push(op_index), dma) {
+        match transfers.post(
+            span,
+            remote,
+            Access::WRITE,
+            MrJob::ReplyWrite(op_index),
+            dma,
+        ) {
             Ok(len) => op.eager.on_write_posted(dma.queue, len),
             // The `Release` says how much was written, and the requester borrows the rest.
-            Err(Refusal::Permanent) => return Ok(()),
+            Err(DeviceRefusal::Permanent) => return Ok(()),
             Err(refusal) => return Err(refusal),
         }
     }

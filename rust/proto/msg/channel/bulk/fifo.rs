@@ -8,14 +8,14 @@ use crate::proto::msg::{Error, Host};
 ///
 /// Each item has a *position*: a wrapping count of the items pushed before it. An item keeps its
 /// position while earlier items are popped, so a device's completion can name the item by it.
-pub(super) struct Fifo<H: Host, T> {
+pub(super) struct ArrayFifo<H: Host, T> {
     /// The length is 0 or a power of two.
     items: H::Array<Option<T>>,
     head: u16,
     tail: u16,
 }
 
-impl<H: Host, T> Default for Fifo<H, T> {
+impl<H: Host, T> Default for ArrayFifo<H, T> {
     fn default() -> Self {
         Self {
             items: Default::default(),
@@ -25,11 +25,11 @@ impl<H: Host, T> Default for Fifo<H, T> {
     }
 }
 
-impl<H: Host, T> Fifo<H, T> {
+impl<H: Host, T> ArrayFifo<H, T> {
     /// Allocates room for at least `capacity` items.
     pub(super) fn new(capacity: usize) -> Result<Self, Error> {
         Ok(Self {
-            items: H::array(capacity.next_power_of_two(), || None)?,
+            items: H::alloc_array(capacity.next_power_of_two(), || None)?,
             ..Self::default()
         })
     }

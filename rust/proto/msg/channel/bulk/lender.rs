@@ -6,10 +6,12 @@
 //! back, and never to make room for another loan.
 
 use super::loan::{LoanAddress, LoanKind};
-use crate::proto::msg::device::{Access, Device, Dma, Job, MrId, Refusal, Span, SLOTS};
-use crate::proto::msg::frame::{Borrow, Lend, Recall, Writer};
+use crate::proto::msg::device::{
+    Access, DeviceRefusal, DmaContext, LocalRange, MrId, MrJob, QueueDevice, LOAN_SLOTS,
+};
+use crate::proto::msg::frame::{Borrow, FrameWriter, Lend, Recall};
 use crate::proto::msg::set::{QueueSet, CHANNEL_QUEUES};
-use crate::proto::msg::{require, Error, Host, Memory, Violation, HANDSHAKE_TICKS};
+use crate::proto::msg::{require, Error, Host, Memory, Violation, PEER_RESPONSE_TICKS};
 
 /// The state of the MR behind a slot.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -90,27 +92,27 @@ impl LenderSlot {
 
     /// Registers `memory` from `address` on for this free slot, whose number is `number`, and
     /// returns the answer for the peer. An error means that the device has to be asked again.
-    fn lend<M: Memory, D: Device<M>>(
+    fn lend<M: Memory, D: QueueDevice<M>>(
         &mut self,
         number: usize,
         address: LoanAddress,
         memory: &M,
         access: Access,
-        dma: &mut Dma<'_, D>,
-    ) -> Result<Lend, Refusal> {
+        dma: &mut DmaContext<'_, D>,
+    ) -> Result<Lend, DeviceRefusal> {
         let left = memory.size().saturating_sub(address.offset);
         if left == 0 {
             return Ok(failed_lend(number, Error::Range));
         }
-        let span = Span {
+        let span = LocalRange {
             memory,
             offset: address.offset,
-            len: left.min(M::EXTENT_MAX),
+            len: left.min(M::LOAN_MAX),
         };
         // The client goes on using a region while it is lent, but does not touch bulk data.
         let is_shared = LoanKind::of_slot(number) == LoanKind::Region;
-        let (mr, extent) = match dma.device.lend(span, access, is_shared, dma.claim) {
-            Err(Refusal::Permanent) => return Ok(failed_lend(number, Error::Device)),
+        let (mr, extent) = match dma.device.lend(span, access, is_shared, dma.priority) {
+            Err(DeviceRefusal::Permanent) => return Ok(failed_lend(number, Error::Device)),
             result => result?,
         };
         self.mr = MrState::Lent(mr);
@@ -130,7 +132,7 @@ impl LenderSlot {
 /// The lender's slots on one queue.
 #[derive(Default)]
 struct LenderSlots {
-    slots: [LenderSlot; SLOTS],
+    slots: [LenderSlot; LOAN_SLOTS],
     /// No slot from this number on has ever been used, which shortens most searches.
     used: usize,
 }
@@ -197,12 +199,12 @@ impl LenderSlots {
             .flat_map(|slot| &mut slot.recall_ticks)
         {
             *ticks = ticks.saturating_add(1);
-            is_overdue |= *ticks > HANDSHAKE_TICKS;
+            is_overdue |= *ticks > PEER_RESPONSE_TICKS;
         }
         is_overdue
     }
 
-    fn transmit(&mut self, remote_id: u32, frame: &mut Writer<'_>) -> Option<()> {
+    fn transmit(&mut self, remote_id: u32, frame: &mut FrameWriter<'_>) -> Option<()> {
         for (number, slot) in (0u32..).zip(self.used_mut()) {
             if let Some(lend) = slot.pending_lend {
                 frame.put(remote_id, &lend)?;
@@ -220,16 +222,16 @@ impl LenderSlots {
         Some(())
     }
 
-    fn post_work<M: Memory, D: Device<M>>(
+    fn post_work<M: Memory, D: QueueDevice<M>>(
         &mut self,
-        dma: &mut Dma<'_, D>,
+        dma: &mut DmaContext<'_, D>,
         find: impl Fn(LoanKind, u64) -> Result<(M, Access), Error>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeviceRefusal> {
         let mut result = Ok(());
         for (number, slot) in self.used_mut().iter_mut().enumerate() {
             if let MrState::Returned(mr) = slot.mr {
                 slot.mr = MrState::Reclaiming;
-                if dma.device.reclaim(mr, dma.token(Job::Loan(number as u8))) {
+                if dma.device.reclaim(mr, dma.token(MrJob::Loan(number as u8))) {
                     slot.on_reclaimed();
                 }
             }
@@ -276,7 +278,7 @@ impl<H: Host> Default for Lender<H> {
 impl<H: Host> Lender<H> {
     pub(super) fn new() -> Result<Self, Error> {
         Ok(Self {
-            queues: H::array(CHANNEL_QUEUES, LenderSlots::default)?,
+            queues: H::alloc_array(CHANNEL_QUEUES, LenderSlots::default)?,
             ..Self::default()
         })
     }
@@ -287,7 +289,7 @@ impl<H: Host> Lender<H> {
         let slots = self
             .queues
             .get_mut(queue)
-            .filter(|_| self.used.has(queue))?;
+            .filter(|_| self.used.contains(queue))?;
         let result = change(slots);
         let has_chunks = slots.used().iter().any(LenderSlot::has_chunks);
         let has_work = slots.used().iter().any(LenderSlot::has_work);
@@ -317,7 +319,7 @@ impl<H: Host> Lender<H> {
         borrow: &Borrow,
     ) -> Result<Option<Lend>, Violation> {
         let number = borrow.slot.get() as usize;
-        require(number < SLOTS, "no such slot")?;
+        require(number < LOAN_SLOTS, "no such slot")?;
         self.used.set(queue, !self.queues.is_empty());
         match self.update(queue, |slots| slots.handle_borrow(borrow)) {
             Some(result) => result.map(|()| None),
@@ -400,7 +402,7 @@ impl<H: Host> Lender<H> {
         &mut self,
         queue: usize,
         remote_id: u32,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
         self.update(queue, |slots| slots.transmit(remote_id, frame))
             .unwrap_or(Some(()))
@@ -413,12 +415,12 @@ impl<H: Host> Lender<H> {
 
     /// Reclaims the returned loans of a queue, and serves its `Borrow`s. `find` looks up the memory
     /// that a `Borrow` names.
-    pub(super) fn post_work<D: Device<H::Memory>>(
+    pub(super) fn post_work<D: QueueDevice<H::Memory>>(
         &mut self,
-        dma: &mut Dma<'_, D>,
+        dma: &mut DmaContext<'_, D>,
         find: impl Fn(LoanKind, u64) -> Result<(H::Memory, Access), Error>,
-    ) -> Result<(), Refusal> {
-        if !self.pending_work.has(dma.queue) {
+    ) -> Result<(), DeviceRefusal> {
+        if !self.pending_work.contains(dma.queue) {
             return Ok(());
         }
         self.update(dma.queue, |slots| slots.post_work(dma, find))

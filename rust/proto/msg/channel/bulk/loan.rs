@@ -2,14 +2,14 @@
 
 //! What the lender and the borrower of a loan both know: its kind, its slot and its address.
 //!
-//! On each queue, each end of a channel lends through [`SLOTS`] numbered slots. A slot holds one
+//! On each queue, each end of a channel lends through [`LOAN_SLOTS`] numbered slots. A slot holds one
 //! loan at a time, and the borrower chooses which.
 
-use crate::proto::msg::device::SLOTS;
+use crate::proto::msg::device::LOAN_SLOTS;
 
 /// Two slots, so that the next record's bulk data can be borrowed while the head's is read.
 const BULK_SLOTS: [usize; 2] = [0, 8];
-const REGION_SLOTS: [usize; SLOTS - BULK_SLOTS.len()] = [1, 2, 3, 4, 5, 6, 7];
+const REGION_SLOTS: [usize; LOAN_SLOTS - BULK_SLOTS.len()] = [1, 2, 3, 4, 5, 6, 7];
 
 /// What a loan covers. The number of the loan's slot implies it.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -2,14 +2,16 @@
 
 //! The use of the keys that the peer has sent: transfers by them, and their return.
 
-use crate::proto::msg::device::{Access, Claim, Device, Dma, Extent, Job, Refusal, Span};
-use crate::proto::msg::frame::{Key, Release, ReturnKeys, Writer};
+use crate::proto::msg::device::{
+    Access, DeviceRefusal, DmaContext, LocalRange, MrJob, MrPriority, QueueDevice, RemoteRange,
+};
+use crate::proto::msg::frame::{FrameWriter, Key, Release, ReturnKeys};
 use crate::proto::msg::set::{QueueSet, CHANNEL_QUEUES};
 
 /// Memory that the peer has lent by a `Key` chunk.
 #[derive(Clone, Copy)]
 pub(super) struct PeerKey {
-    extent: Extent,
+    extent: RemoteRange,
     /// The peer's name for the key, which the `Release` repeats.
     handle: u32,
     /// The queue that brought the key. The key is valid on no other.
@@ -19,7 +21,7 @@ pub(super) struct PeerKey {
 impl PeerKey {
     pub(super) fn new(queue: usize, key: &Key) -> Self {
         Self {
-            extent: Extent {
+            extent: RemoteRange {
                 addr: key.addr.get(),
                 rkey: key.rkey.get(),
                 len: key.len.get(),
@@ -29,7 +31,7 @@ impl PeerKey {
         }
     }
 
-    pub(super) fn extent(&self) -> Extent {
+    pub(super) fn extent(&self) -> RemoteRange {
         self.extent
     }
 
@@ -46,7 +48,7 @@ impl PeerKey {
         remote_id: u32,
         record: u64,
         written: u32,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
         let release = Release {
             record: record.into(),
@@ -79,20 +81,20 @@ pub(super) struct KeyTransfers {
 
 impl KeyTransfers {
     /// Posts a read or write by key, and returns the number of bytes that it covers.
-    pub(super) fn post<M, D: Device<M>>(
+    pub(super) fn post<M, D: QueueDevice<M>>(
         &mut self,
-        local: Span<'_, M>,
-        remote: Extent,
+        local: LocalRange<'_, M>,
+        remote: RemoteRange,
         access: Access,
-        job: Job,
-        dma: &mut Dma<'_, D>,
-    ) -> Result<u32, Refusal> {
+        job: MrJob,
+        dma: &mut DmaContext<'_, D>,
+    ) -> Result<u32, DeviceRefusal> {
         let in_flight = &mut self.in_flight[dma.queue];
         // A channel's reserve has only one MR for transfers by key.
         let claim = if *in_flight == 0 {
-            dma.claim
+            dma.priority
         } else {
-            Claim::Needed
+            MrPriority::Needed
         };
         let token = dma.token(job);
         let len = dma.device.transfer(local, remote, access, claim, token)?;
@@ -120,7 +122,7 @@ impl KeyTransfers {
 
     /// Handles a `RecallKeys`. Returns false if an earlier one on the queue is still unanswered.
     pub(super) fn handle_recall(&mut self, queue: usize) -> bool {
-        if (self.recalled | self.return_due).has(queue) {
+        if (self.recalled | self.return_due).contains(queue) {
             return false;
         }
         self.used.set(queue, true);
@@ -130,7 +132,7 @@ impl KeyTransfers {
     }
 
     fn answer_recall_if_drained(&mut self, queue: usize) {
-        if self.recalled.has(queue) && self.in_flight[queue] == 0 {
+        if self.recalled.contains(queue) && self.in_flight[queue] == 0 {
             self.recalled.set(queue, false);
             self.return_due.set(queue, true);
         }
@@ -152,9 +154,9 @@ impl KeyTransfers {
         &mut self,
         queue: usize,
         remote_id: u32,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
-        if self.return_due.has(queue) {
+        if self.return_due.contains(queue) {
             frame.put(remote_id, &ReturnKeys::default())?;
             self.return_due.set(queue, false);
         }

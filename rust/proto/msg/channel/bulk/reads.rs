@@ -6,10 +6,12 @@
 //! Any number of bulk reads may be in flight. What no key covers is left to the borrower, once the
 //! buffer's record is the head of the stream.
 
-use super::fifo::Fifo;
+use super::fifo::ArrayFifo;
 use super::peer_keys::{KeyTransfers, PeerKey};
-use crate::proto::msg::channel::events::Incoming;
-use crate::proto::msg::device::{Access, Device, Dma, Job, Refusal, Span};
+use crate::proto::msg::channel::events::IncomingMessage;
+use crate::proto::msg::device::{
+    Access, DeviceRefusal, DmaContext, LocalRange, MrJob, QueueDevice,
+};
 use crate::proto::msg::set::QueueSet;
 use crate::proto::msg::{Buffer as _, Error, Host};
 
@@ -17,7 +19,7 @@ use crate::proto::msg::{Buffer as _, Error, Host};
 struct BulkBuffer<B> {
     /// The offset of the message's record.
     record: u64,
-    message: Incoming,
+    message: IncomingMessage,
     buffer: B,
     key: Option<PeerKey>,
     /// The number of first bytes that have arrived.
@@ -43,7 +45,7 @@ impl<B> BulkBuffer<B> {
 
 /// The buffers whose messages have not been delivered, in the order of the stream.
 pub(crate) struct BulkReads<H: Host> {
-    buffers: Fifo<H, BulkBuffer<H::Buffer>>,
+    buffers: ArrayFifo<H, BulkBuffer<H::Buffer>>,
     /// The most buffers that the client is asked for at once.
     limit: u16,
     /// The position in `buffers` of the first buffer that has a read to post.
@@ -55,7 +57,7 @@ pub(crate) struct BulkReads<H: Host> {
 impl<H: Host> Default for BulkReads<H> {
     fn default() -> Self {
         Self {
-            buffers: Fifo::default(),
+            buffers: ArrayFifo::default(),
             limit: 0,
             next: 0,
             pending_work: QueueSet::NONE,
@@ -66,7 +68,7 @@ impl<H: Host> Default for BulkReads<H> {
 impl<H: Host> BulkReads<H> {
     pub(super) fn new(limit: u16) -> Result<Self, Error> {
         Ok(Self {
-            buffers: Fifo::new(limit.into())?,
+            buffers: ArrayFifo::new(limit.into())?,
             limit,
             ..Self::default()
         })
@@ -106,7 +108,7 @@ impl<H: Host> BulkReads<H> {
     pub(super) fn push(
         &mut self,
         record: u64,
-        message: Incoming,
+        message: IncomingMessage,
         buffer: H::Buffer,
         filled: u32,
         key: Option<PeerKey>,
@@ -124,7 +126,7 @@ impl<H: Host> BulkReads<H> {
     }
 
     /// Removes the first buffer, and returns it with its message.
-    pub(crate) fn pop(&mut self) -> Option<(Incoming, H::Buffer)> {
+    pub(crate) fn pop(&mut self) -> Option<(IncomingMessage, H::Buffer)> {
         let was_next = self.next == self.buffers.head();
         let first = self.buffers.pop();
         if was_next {
@@ -151,29 +153,29 @@ impl<H: Host> BulkReads<H> {
     }
 
     /// Posts reads in the order of the stream, until the next belongs to another queue.
-    pub(super) fn post_work<D: Device<H::Memory>>(
+    pub(super) fn post_work<D: QueueDevice<H::Memory>>(
         &mut self,
         transfers: &mut KeyTransfers,
-        dma: &mut Dma<'_, D>,
-    ) -> Result<(), Refusal> {
-        while self.pending_work.has(dma.queue) {
+        dma: &mut DmaContext<'_, D>,
+    ) -> Result<(), DeviceRefusal> {
+        while self.pending_work.contains(dma.queue) {
             let Some(target) = self.buffers.get_mut(self.next) else {
                 break;
             };
             let left = target.message.bulk_len - target.posted;
             let remote = target
                 .key
-                .and_then(|key| key.extent().part(target.posted, left));
+                .and_then(|key| key.extent().subrange(target.posted, left));
             let remote = remote.unwrap_or_default();
-            let span = Span {
+            let span = LocalRange {
                 memory: target.buffer.memory(),
                 offset: target.posted,
                 len: remote.len,
             };
-            match transfers.post(span, remote, Access::READ, Job::Fetch(self.next), dma) {
+            match transfers.post(span, remote, Access::READ, MrJob::BulkRead(self.next), dma) {
                 Ok(len) => target.posted += len,
                 // The rest is left to the borrower, which reports the error if it recurs.
-                Err(Refusal::Permanent) => target.key = None,
+                Err(DeviceRefusal::Permanent) => target.key = None,
                 Err(refusal) => return Err(refusal),
             }
             self.find_next_read();

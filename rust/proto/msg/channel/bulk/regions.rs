@@ -23,7 +23,7 @@ impl<H: Host> Default for Regions<H> {
 
 impl<H: Host> Regions<H> {
     pub(super) fn new() -> Result<Self, Error> {
-        H::array(REGIONS_MAX, || None).map(Self)
+        H::alloc_array(REGIONS_MAX, || None).map(Self)
     }
 
     pub(super) fn is_allocated(&self) -> bool {

@@ -8,10 +8,12 @@
 
 use super::borrower_slots::{BorrowerSlots, Piece, WantedPiece};
 use super::loan::{LoanAddress, LoanKind};
-use crate::proto::msg::channel::bindings::Route;
-use crate::proto::msg::device::{Access, Device, Dma, Done, Job, Refusal, Span};
+use crate::proto::msg::channel::bindings::QueueAssignment;
+use crate::proto::msg::device::{
+    Access, DeviceRefusal, DmaContext, LocalRange, MrJob, QueueDevice, WorkResult,
+};
 use crate::proto::msg::set::{QueueSet, CHANNEL_QUEUES};
-use crate::proto::msg::{Error, Memory, HANDSHAKE_TICKS};
+use crate::proto::msg::{Error, Memory, PEER_RESPONSE_TICKS};
 use core::mem::take;
 use core::ops::Range;
 
@@ -26,17 +28,17 @@ struct Stripe {
 }
 
 /// The queues that share a read of `len` bytes.
-pub(super) fn queues_for_read<M: Memory>(route: &Route, len: u32) -> QueueSet {
-    route.home | route.stripes.when(len >= 2 * M::STRIP_MIN)
+pub(super) fn queues_for_read<M: Memory>(route: &QueueAssignment, len: u32) -> QueueSet {
+    route.home | route.stripes.only_if(len >= 2 * M::STRIPE_MIN)
 }
 
 /// The length of a stripe when `queue_count` queues share `len` bytes. It is never 0.
 pub(super) fn stripe_len<M: Memory>(len: u32, queue_count: u32) -> u32 {
     let even_share = match queue_count {
         0 | 1 => len,
-        _ => (len / queue_count).next_multiple_of(M::STRIP_MIN),
+        _ => (len / queue_count).next_multiple_of(M::STRIPE_MIN),
     };
-    even_share.clamp(1, M::EXTENT_MAX)
+    even_share.clamp(1, M::LOAN_MAX)
 }
 
 /// A read or write of a region, or a read of a record's bulk data.
@@ -153,7 +155,7 @@ impl<M: Memory> Transfer<M> {
     ///
     /// A write keeps to one queue at a time. A later signal proves that the data has arrived only
     /// on the same queue, and after a failure there is then only one `Down` to wait for.
-    pub(super) fn assign_stripes(&mut self, route: &Route) {
+    pub(super) fn assign_stripes(&mut self, route: &QueueAssignment) {
         let active = self.in_flight | (self.assigned & route.running);
         if self.result.is_some() || (self.is_write() && !active.is_empty()) {
             return;
@@ -234,17 +236,17 @@ impl<M: Memory> Transfer<M> {
     }
 
     /// Posts the piece that is ready on the queue of `dma`, if there is one.
-    pub(super) fn post_piece<D: Device<M>>(
+    pub(super) fn post_piece<D: QueueDevice<M>>(
         &mut self,
-        job: Job,
-        dma: &mut Dma<'_, D>,
-    ) -> Result<(), Refusal> {
+        job: MrJob,
+        dma: &mut DmaContext<'_, D>,
+    ) -> Result<(), DeviceRefusal> {
         let queue = dma.queue;
         let stripe = self.stripes[queue];
-        let Some(Piece { remote, .. }) = stripe.piece.filter(|_| self.ready.has(queue)) else {
+        let Some(Piece { remote, .. }) = stripe.piece.filter(|_| self.ready.contains(queue)) else {
             return Ok(());
         };
-        let span = Span {
+        let span = LocalRange {
             memory: &self.local,
             offset: stripe.offset,
             len: remote.len,
@@ -252,23 +254,23 @@ impl<M: Memory> Transfer<M> {
         let token = dma.token(job);
         match dma
             .device
-            .transfer(span, remote, self.access, dma.claim, token)
+            .transfer(span, remote, self.access, dma.priority, token)
         {
             Ok(_) => {
                 self.in_flight.set(queue, true);
                 self.has_started = true;
             }
-            Err(Refusal::Permanent) => self.handle_completion(queue, Done::Refused),
+            Err(DeviceRefusal::Permanent) => self.handle_completion(queue, WorkResult::AccessError),
             Err(refusal) => return Err(refusal),
         }
         Ok(())
     }
 
     /// Handles the end of the piece on a queue.
-    pub(super) fn handle_completion(&mut self, queue: usize, done: Done) {
+    pub(super) fn handle_completion(&mut self, queue: usize, done: WorkResult) {
         self.in_flight.set(queue, false);
         match done {
-            Done::Moved(len) => {
+            WorkResult::Transferred(len) => {
                 let stripe = &mut self.stripes[queue];
                 let len = len.min(stripe.len);
                 stripe.offset += len;
@@ -276,8 +278,8 @@ impl<M: Memory> Transfer<M> {
                 self.assigned.set(queue, stripe.len > 0);
                 self.bytes_moved += len;
             }
-            Done::Refused => _ = self.result.get_or_insert(Err(Error::Device)),
-            Done::Reclaimed => {}
+            WorkResult::AccessError => _ = self.result.get_or_insert(Err(Error::Device)),
+            WorkResult::Reclaimed => {}
         }
         if self.bytes_moved == self.len {
             self.result.get_or_insert(Ok(()));
@@ -288,7 +290,7 @@ impl<M: Memory> Transfer<M> {
     /// `Borrow` may instead have been sent for an earlier transfer, or for a later record.
     pub(super) fn handle_refused_loan(&mut self, queue: usize, refused: LoanAddress, error: Error) {
         if self.remote.key == refused.key
-            && self.assigned.has(queue)
+            && self.assigned.contains(queue)
             && self.remote_offset(queue) >= refused.offset
         {
             self.result.get_or_insert(Err(error));
@@ -298,7 +300,7 @@ impl<M: Memory> Transfer<M> {
     /// Handles the death of a queue, whose piece in flight has to be repeated. Returns whether that
     /// piece was a write.
     pub(super) fn handle_queue_down(&mut self, queue: usize) -> bool {
-        let was_in_flight = self.in_flight.has(queue);
+        let was_in_flight = self.in_flight.contains(queue);
         self.in_flight.set(queue, false);
         if was_in_flight {
             self.drain_ticks = 0;
@@ -316,9 +318,9 @@ impl<M: Memory> Transfer<M> {
         if self.result.is_some() && !self.is_quiescent() {
             self.drain_ticks = self.drain_ticks.saturating_add(1);
         }
-        let is_overdue = self.drain_ticks > HANDSHAKE_TICKS;
+        let is_overdue = self.drain_ticks > PEER_RESPONSE_TICKS;
         // No packet lives this long, and the client must not wait for a dead peer's `Down`.
         self.has_stale_write &= !is_overdue;
-        self.in_flight.when(is_overdue)
+        self.in_flight.only_if(is_overdue)
     }
 }

@@ -2,9 +2,9 @@
 
 //! One operation's progress in the eager transfer of bulk data, which the module `bulk` describes.
 
-use crate::proto::msg::device::{Device, Dma, Job, MrId};
+use crate::proto::msg::device::{DmaContext, MrId, MrJob, QueueDevice};
 use crate::proto::msg::set::QueueSet;
-use crate::proto::msg::{Memory, HANDSHAKE_TICKS};
+use crate::proto::msg::{Memory, PEER_RESPONSE_TICKS};
 use core::mem::take;
 
 /// Which of an operation's two keys is meant.
@@ -157,8 +157,12 @@ impl EagerState {
 
     /// Tells the device to invalidate a key. Unless that is done at once, the key stays until
     /// [`Self::on_key_reclaimed`].
-    pub(crate) fn reclaim<M, D: Device<M>>(&mut self, handle: KeyHandle, dma: &mut Dma<'_, D>) {
-        let token = dma.token(Job::Key(handle.0));
+    pub(crate) fn reclaim<M, D: QueueDevice<M>>(
+        &mut self,
+        handle: KeyHandle,
+        dma: &mut DmaContext<'_, D>,
+    ) {
+        let token = dma.token(MrJob::Key(handle.0));
         self.keys[handle.role() as usize].take_if(|key| {
             key.state = KeyState::Reclaiming;
             dma.device.reclaim(key.mr, token)
@@ -166,10 +170,10 @@ impl EagerState {
     }
 
     /// Reclaims the keys that [`Self::mark_returned`] has marked on the queue of `dma`.
-    pub(crate) fn reclaim_returned<M, D: Device<M>>(
+    pub(crate) fn reclaim_returned<M, D: QueueDevice<M>>(
         &mut self,
         op_index: u16,
-        dma: &mut Dma<'_, D>,
+        dma: &mut DmaContext<'_, D>,
     ) {
         for role in [KeyRole::Bulk, KeyRole::Reply] {
             if self.keys[role as usize].is_some_and(|key| key.is(KeyState::Returned, dma.queue)) {
@@ -238,6 +242,6 @@ impl EagerState {
     /// Counts a tick spent waiting for the operation's memory. Returns whether that is overdue.
     pub(crate) fn tick_recall(&mut self) -> bool {
         self.recall_ticks = self.recall_ticks.saturating_add(1);
-        self.recall_ticks > HANDSHAKE_TICKS
+        self.recall_ticks > PEER_RESPONSE_TICKS
     }
 }

@@ -8,7 +8,7 @@ use crate::proto::msg::{Error, Memory, Operation, Outcome, Time, BULK_MAX};
 
 /// What a client asks an operation to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum OpAction {
     /// Sends a message.
     Send,
     /// Sends a request and waits for its reply.
@@ -23,7 +23,7 @@ pub enum Action {
 
 /// The result of an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Completion {
+pub struct OpResult {
     /// Whether the operation did all that was asked.
     pub status: Result<(), Error>,
     /// Whether the operation reached the peer.
@@ -34,7 +34,7 @@ pub struct Completion {
     pub reply_bulk_len: u32,
 }
 
-impl Completion {
+impl OpResult {
     /// The result of a successful operation that has no reply.
     pub(crate) const SUCCESS: Self = Self {
         status: Ok(()),
@@ -52,7 +52,7 @@ impl Completion {
     }
 }
 
-/// An [`Action`] without its arguments.
+/// An [`OpAction`] without its arguments.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum OpKind {
     Message,
@@ -63,13 +63,13 @@ pub(crate) enum OpKind {
 }
 
 impl OpKind {
-    pub(crate) fn of(action: Action) -> Self {
+    pub(crate) fn of(action: OpAction) -> Self {
         match action {
-            Action::Send => Self::Message,
-            Action::Request => Self::Request,
-            Action::Reply { .. } => Self::Reply,
-            Action::Read { .. } => Self::Read,
-            Action::Write { .. } => Self::Write,
+            OpAction::Send => Self::Message,
+            OpAction::Request => Self::Request,
+            OpAction::Reply { .. } => Self::Reply,
+            OpAction::Read { .. } => Self::Read,
+            OpAction::Write { .. } => Self::Write,
         }
     }
 
@@ -78,11 +78,11 @@ impl OpKind {
         matches!(self, Self::Read | Self::Write)
     }
 
-    pub(crate) fn first_stage(self) -> Stage {
+    pub(crate) fn first_stage(self) -> OpStage {
         match self {
-            Self::Message | Self::Request => Stage::AwaitingEager,
-            Self::Reply => Stage::AwaitingWindow,
-            Self::Read | Self::Write => Stage::AwaitingTransfer,
+            Self::Message | Self::Request => OpStage::AwaitingEager,
+            Self::Reply => OpStage::AwaitingWindow,
+            Self::Read | Self::Write => OpStage::AwaitingTransfer,
         }
     }
 
@@ -112,7 +112,7 @@ impl OpKind {
 ///
 /// A failure leads from any stage to `Completed`, and so does a request's reply.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub(crate) enum OpStage {
     /// A reply waits for room in the window. Other records are refused when there is no room.
     AwaitingWindow,
     /// The record is in the stream, but its keys or eager bulk data have to be sent before it.
@@ -133,7 +133,7 @@ pub(crate) struct PendingOp<O> {
     pub(crate) payload: O,
     pub(crate) eager: EagerState,
     pub(super) kind: OpKind,
-    pub(super) stage: Stage,
+    pub(super) stage: OpStage,
     pub(super) deadline: Time,
     /// Numbers the channel's operations from 1, in the order of their submission.
     pub(super) serial: u64,
@@ -141,8 +141,8 @@ pub(crate) struct PendingOp<O> {
     pub(super) id: u64,
     /// The record's offset once it is in the stream, or the region offset of a read or write.
     pub(super) offset: Option<u64>,
-    /// Valid in [`Stage::Completed`].
-    pub(super) result: Completion,
+    /// Valid in [`OpStage::Completed`].
+    pub(super) result: OpResult,
 }
 
 impl<O: Operation<Memory: Memory>> PendingOp<O> {
@@ -150,7 +150,7 @@ impl<O: Operation<Memory: Memory>> PendingOp<O> {
         self.kind
     }
 
-    pub(crate) fn stage(&self) -> Stage {
+    pub(crate) fn stage(&self) -> OpStage {
         self.stage
     }
 
@@ -162,7 +162,7 @@ impl<O: Operation<Memory: Memory>> PendingOp<O> {
         self.serial
     }
 
-    pub(crate) fn result(&self) -> Completion {
+    pub(crate) fn result(&self) -> OpResult {
         self.result
     }
 

@@ -3,13 +3,13 @@
 //! The table that holds a channel's operations.
 
 use super::eager::EagerState;
-use super::pending::{Action, Completion, OpKind, PendingOp, Stage};
+use super::pending::{OpAction, OpKind, OpResult, OpStage, PendingOp};
 use super::request_id::{new_request_id, operation_index};
 use crate::proto::msg::{Error, Host, Memory as _, Operation as _, Time};
 use core::mem::{replace, swap};
 use core::ops::Range;
 
-const STAGES: usize = Stage::Completed as usize + 1;
+const STAGES: usize = OpStage::Completed as usize + 1;
 
 /// An element of the table. It is on the list of its operation's stage, or on the free list.
 struct ListNode<O> {
@@ -32,7 +32,7 @@ impl<H: Host> OpStorage<H> {
     /// Allocates `len` elements, linked into a free list.
     pub(crate) fn new(len: usize) -> Result<Self, Error> {
         let mut successors = 1..len as u16;
-        let nodes = H::array(len, || ListNode {
+        let nodes = H::alloc_array(len, || ListNode {
             op: None,
             previous: None,
             next: successors.next(),
@@ -44,7 +44,7 @@ impl<H: Host> OpStorage<H> {
 /// A channel's operations, each named by its index in this table.
 ///
 /// The table is allocated in advance, so submitting an operation allocates nothing. There is one
-/// list for each [`Stage`], in the order in which operations entered the stage.
+/// list for each [`OpStage`], in the order in which operations entered the stage.
 ///
 /// Replies have a quota apart from the operations that this end initiates. An end whose own
 /// requests have used up its depth can therefore still answer the peer's.
@@ -125,7 +125,7 @@ impl<H: Host> Operations<H> {
         self.is_within_depth(is_reply) && self.free.is_some()
     }
 
-    pub(crate) fn has_any(&self, stage: Stage) -> bool {
+    pub(crate) fn has_any(&self, stage: OpStage) -> bool {
         self.lists[stage as usize].first.is_some()
     }
 
@@ -138,13 +138,16 @@ impl<H: Host> Operations<H> {
     }
 
     /// The oldest operation in a stage, with its index.
-    pub(crate) fn first(&self, stage: Stage) -> Option<(u16, &PendingOp<H::Op>)> {
+    pub(crate) fn first(&self, stage: OpStage) -> Option<(u16, &PendingOp<H::Op>)> {
         let index = self.lists[stage as usize].first?;
         Some((index, self.get(index)?))
     }
 
     /// The operations in a stage with their indices, oldest first.
-    pub(crate) fn in_stage(&self, stage: Stage) -> impl Iterator<Item = (u16, &PendingOp<H::Op>)> {
+    pub(crate) fn in_stage(
+        &self,
+        stage: OpStage,
+    ) -> impl Iterator<Item = (u16, &PendingOp<H::Op>)> {
         let first = self.lists[stage as usize].first;
         core::iter::successors(first, |&index| self.nodes[usize::from(index)].next)
             .filter_map(|index| Some((index, self.get(index)?)))
@@ -165,13 +168,18 @@ impl<H: Host> Operations<H> {
     pub(crate) fn find_request(&self, request: u64) -> Option<(u16, &PendingOp<H::Op>)> {
         let index = operation_index(request);
         let op = self.get(index)?;
-        let is_waiting = op.kind == OpKind::Request && op.stage != Stage::Completed;
+        let is_waiting = op.kind == OpKind::Request && op.stage != OpStage::Completed;
         (is_waiting && op.id == request).then_some((index, op))
     }
 
     /// Adds an operation in its first stage, and returns its index. The caller has checked
     /// [`Self::has_room`].
-    pub(crate) fn insert(&mut self, action: Action, payload: H::Op, deadline: Time) -> Option<u16> {
+    pub(crate) fn insert(
+        &mut self,
+        action: OpAction,
+        payload: H::Op,
+        deadline: Time,
+    ) -> Option<u16> {
         let index = self.free?;
         let kind = OpKind::of(action);
         let stage = kind.first_stage();
@@ -183,13 +191,13 @@ impl<H: Host> Operations<H> {
             self.last_write_serial = serial;
         }
         let (id, offset) = match action {
-            Action::Send => (0, None),
-            Action::Request => {
+            OpAction::Send => (0, None),
+            OpAction::Request => {
                 let reply_room = payload.reply_bulk().size();
                 (new_request_id(index, serial, reply_room), None)
             }
-            Action::Reply { request } => (request, None),
-            Action::Read { key, offset } | Action::Write { key, offset } => (key, Some(offset)),
+            OpAction::Reply { request } => (request, None),
+            OpAction::Read { key, offset } | OpAction::Write { key, offset } => (key, Some(offset)),
         };
         self.link(index, stage);
         self.node(index).op = Some(PendingOp {
@@ -201,13 +209,13 @@ impl<H: Host> Operations<H> {
             serial,
             id,
             offset,
-            result: Completion::SUCCESS,
+            result: OpResult::SUCCESS,
         });
         Some(index)
     }
 
     /// Moves an operation to the end of a stage's list.
-    pub(crate) fn set_stage(&mut self, index: u16, stage: Stage) {
+    pub(crate) fn set_stage(&mut self, index: u16, stage: OpStage) {
         if let Some(op) = self.get_mut(index) {
             let old_stage = replace(&mut op.stage, stage);
             self.unlink(index, old_stage);
@@ -215,10 +223,10 @@ impl<H: Host> Operations<H> {
         }
     }
 
-    pub(crate) fn complete(&mut self, index: u16, result: Completion) {
+    pub(crate) fn complete(&mut self, index: u16, result: OpResult) {
         if let Some(op) = self.get_mut(index) {
             op.result = result;
-            self.set_stage(index, Stage::Completed);
+            self.set_stage(index, OpStage::Completed);
         }
     }
 
@@ -234,7 +242,7 @@ impl<H: Host> Operations<H> {
         &mut self.nodes[usize::from(index)]
     }
 
-    fn link(&mut self, index: u16, stage: Stage) {
+    fn link(&mut self, index: u16, stage: OpStage) {
         let last = self.lists[stage as usize].last.replace(index);
         let node = self.node(index);
         node.previous = last;
@@ -245,7 +253,7 @@ impl<H: Host> Operations<H> {
         }
     }
 
-    fn unlink(&mut self, index: u16, stage: Stage) {
+    fn unlink(&mut self, index: u16, stage: OpStage) {
         let ListNode { previous, next, .. } = *self.node(index);
         match previous {
             Some(previous) => self.node(previous).next = next,

@@ -3,9 +3,9 @@
 //! The stream that this end receives, and its acknowledgements.
 
 use super::record::{Record, PROMPT};
-use super::ring::Ring;
+use super::ring::ByteRing;
 use crate::proto::msg::channel::wakes::Urgency;
-use crate::proto::msg::frame::{Ack, Rewind, Writer, ALIGN};
+use crate::proto::msg::frame::{Ack, FrameWriter, Rewind, ALIGN};
 use crate::proto::msg::{require, Host, Violation};
 
 /// The most records that [`Inbound::next_bulk_record`] reads, which bounds its time under the lock.
@@ -20,7 +20,7 @@ const LOOKAHEAD: usize = 8;
 /// `taken <= checked <= received <= taken + window`, and the records between `taken` and `checked`
 /// are whole and have valid headers.
 pub(crate) struct Inbound<H: Host> {
-    ring: Ring<H>,
+    ring: ByteRing<H>,
     /// The client has taken, or this end has skipped, every record before this offset.
     taken: u64,
     /// The end of the last record that has arrived whole.
@@ -39,7 +39,7 @@ impl<H: Host> Inbound<H> {
     /// Returns a stream with no ring. [`Self::swap_ring`] gives it one.
     pub(crate) fn new() -> Self {
         Self {
-            ring: Ring::default(),
+            ring: ByteRing::default(),
             taken: 0,
             checked: 0,
             received: 0,
@@ -56,7 +56,7 @@ impl<H: Host> Inbound<H> {
     }
 
     /// Moves to `ring` if that can hold the backlog, and leaves the old ring there.
-    pub(crate) fn swap_ring(&mut self, ring: &mut Ring<H>) {
+    pub(crate) fn swap_ring(&mut self, ring: &mut ByteRing<H>) {
         self.ring.swap_keeping(ring, self.taken..self.received);
     }
 
@@ -205,7 +205,11 @@ impl<H: Host> Inbound<H> {
     }
 
     /// Adds an `Ack` to the frame if one is due, or if there is anything new to acknowledge.
-    pub(crate) fn transmit_ack(&mut self, remote_id: u32, frame: &mut Writer<'_>) -> Option<()> {
+    pub(crate) fn transmit_ack(
+        &mut self,
+        remote_id: u32,
+        frame: &mut FrameWriter<'_>,
+    ) -> Option<()> {
         if self.ack_urgency != Urgency::None || self.taken != self.acked {
             let taken = self.taken.into();
             frame.put(remote_id, &Ack { taken })?;
@@ -224,7 +228,11 @@ impl<H: Host> Inbound<H> {
         self.rewind_due
     }
 
-    pub(crate) fn transmit_rewind(&mut self, remote_id: u32, frame: &mut Writer<'_>) -> Option<()> {
+    pub(crate) fn transmit_rewind(
+        &mut self,
+        remote_id: u32,
+        frame: &mut FrameWriter<'_>,
+    ) -> Option<()> {
         if self.rewind_due {
             let offset = self.received.into();
             frame.put(remote_id, &Rewind { offset })?;

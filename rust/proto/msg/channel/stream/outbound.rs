@@ -3,9 +3,9 @@
 //! The stream that this end sends.
 
 use super::record::{Record, OPERATION};
-use super::ring::Ring;
+use super::ring::ByteRing;
 use crate::proto::msg::channel::wakes::Urgency;
-use crate::proto::msg::frame::{Writer, ALIGN};
+use crate::proto::msg::frame::{FrameWriter, ALIGN};
 use crate::proto::msg::{require, Host, Violation};
 
 /// A backlog of this many bytes is worth a frame, however busy the queue is.
@@ -17,7 +17,7 @@ const URGENT_BACKLOG: u64 = 2048;
 ///
 /// `acked <= next <= sent <= tail <= acked + window`, and `acked` and `tail` are record boundaries.
 pub(crate) struct Outbound<H: Host> {
-    ring: Ring<H>,
+    ring: ByteRing<H>,
     /// The peer's client has taken every record before this offset.
     acked: u64,
     /// The next byte to transmit. It is below `sent` during a retransmission.
@@ -34,7 +34,7 @@ impl<H: Host> Outbound<H> {
     /// Returns a stream with no ring. [`Self::swap_ring`] gives it one.
     pub(crate) fn new() -> Self {
         Self {
-            ring: Ring::default(),
+            ring: ByteRing::default(),
             acked: 0,
             next: 0,
             sent: 0,
@@ -49,7 +49,7 @@ impl<H: Host> Outbound<H> {
     }
 
     /// Moves to `ring` if that can hold the unacknowledged bytes, and leaves the old ring there.
-    pub(crate) fn swap_ring(&mut self, ring: &mut Ring<H>) {
+    pub(crate) fn swap_ring(&mut self, ring: &mut ByteRing<H>) {
         self.ring.swap_keeping(ring, self.acked..self.tail);
     }
 
@@ -117,10 +117,10 @@ impl<H: Host> Outbound<H> {
         &mut self,
         remote_id: u32,
         limit: u64,
-        frame: &mut Writer<'_>,
+        frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
         if self.next < limit {
-            let bytes = frame.data(remote_id, self.next, (limit - self.next) as usize)?;
+            let bytes = frame.put_data(remote_id, self.next, (limit - self.next) as usize)?;
             self.ring.read(self.next, bytes);
             self.next += bytes.len() as u64;
             self.sent = self.sent.max(self.next);

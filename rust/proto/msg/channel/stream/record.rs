@@ -5,7 +5,7 @@
 //! A record is a header, a request ID if it is a request or a reply, and its copied bytes, padded
 //! to a multiple of 8. Its bulk data travels outside the stream.
 
-use super::ring::Ring;
+use super::ring::ByteRing;
 use crate::proto::msg::frame::{RecordHeader, ALIGN};
 use crate::proto::msg::{require, Host, Violation, BULK_MAX, INLINE_MAX};
 use zerocopy::{FromBytes as _, IntoBytes as _};
@@ -105,12 +105,12 @@ impl Record {
     }
 
     /// Reads and checks the header at `offset`.
-    pub(super) fn read<H: Host>(ring: &Ring<H>, offset: u64) -> Result<Self, Violation> {
+    pub(super) fn read<H: Host>(ring: &ByteRing<H>, offset: u64) -> Result<Self, Violation> {
         Self::from_header(&zerocopy::transmute!(ring.word(offset)))
     }
 
     /// Reads the request ID of this record, which is at `offset`. A message has the ID 0.
-    pub(super) fn read_request_id<H: Host>(&self, ring: &Ring<H>, offset: u64) -> u64 {
+    pub(super) fn read_request_id<H: Host>(&self, ring: &ByteRing<H>, offset: u64) -> u64 {
         match self.kind {
             RecordKind::Message => 0,
             RecordKind::Request | RecordKind::Reply => {
@@ -122,7 +122,7 @@ impl Record {
     /// Writes the whole record at `offset`. `data` holds its `len` copied bytes.
     pub(super) fn write<H: Host>(
         &self,
-        ring: &mut Ring<H>,
+        ring: &mut ByteRing<H>,
         offset: u64,
         request: u64,
         data: &[u8],
@@ -143,7 +143,7 @@ impl Record {
     }
 
     /// Sets the `VOID` flag of the record at `offset`.
-    pub(super) fn make_void<H: Host>(ring: &mut Ring<H>, offset: u64) {
+    pub(super) fn make_void<H: Host>(ring: &mut ByteRing<H>, offset: u64) {
         let mut header: RecordHeader = zerocopy::transmute!(ring.word(offset));
         header.flags |= VOID;
         ring.set_word(offset, header.as_bytes());

@@ -10,18 +10,18 @@ use core::ops::Range;
 ///
 /// The ring has no head or tail: its owner knows which offsets are valid. Its length is 0 or a
 /// power of two.
-pub(crate) struct Ring<H: Host>(H::Array<u8>);
+pub(crate) struct ByteRing<H: Host>(H::Array<u8>);
 
-impl<H: Host> Default for Ring<H> {
+impl<H: Host> Default for ByteRing<H> {
     fn default() -> Self {
         Self(Default::default())
     }
 }
 
-impl<H: Host> Ring<H> {
+impl<H: Host> ByteRing<H> {
     /// Allocates a ring of at least `len` bytes.
     pub(crate) fn new(len: usize) -> Result<Self, Error> {
-        H::bytes(len.next_power_of_two()).map(Self)
+        H::alloc_bytes(len.next_power_of_two()).map(Self)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -42,7 +42,7 @@ impl<H: Host> Ring<H> {
         [&end[..first], &start[..(len - first).min(start.len())]]
     }
 
-    /// Stores `bytes`, which must not be longer than the ring, at `offset`.
+    /// Stores `alloc_bytes`, which must not be longer than the ring, at `offset`.
     pub(crate) fn write(&mut self, offset: u64, bytes: &[u8]) {
         let index = self.index(offset);
         let rest = self.0.get_mut(index..);

@@ -4,32 +4,32 @@
 
 use std::mem::take;
 
-use ferry_proto::proto::msg::channel::{Completion, Incoming, Phase};
+use ferry_proto::proto::msg::channel::{ChannelPhase, IncomingMessage, OpResult};
 use ferry_proto::proto::msg::{Error, Outcome};
 
-use super::{Client, Life, Region};
+use super::{Client, ClientState, Region};
+use crate::history::{bulk_payload, Submission, SubmissionKind};
 use crate::host::{pattern, Buffer, Op};
-use crate::ledger::{bulk_payload, Entry, Purpose};
-use crate::schedule::Weather;
+use crate::schedule::Faults;
 use crate::world::World;
 
 impl World {
     pub(super) fn take_message(
         &mut self,
         index: usize,
-        message: &Incoming,
+        message: &IncomingMessage,
         data: &[u8],
         buffer: Option<Buffer>,
     ) {
         let client = &mut self.clients[index];
         client.buffers -= usize::from(buffer.is_some());
         let bulk = buffer.map(|it| it.release()).unwrap_or_default();
-        let Some(entry) = self.ledger.take(data, &bulk, client.last_taken) else {
+        let Some(entry) = self.history.take(data, &bulk, client.last_taken) else {
             return;
         };
         client.last_taken = Some(entry);
-        let sender = self.ledger.entries[entry].sender;
-        self.ledger
+        let sender = self.history.entries[entry].sender;
+        self.history
             .expect(client.partner == Some(sender), "a message from a stranger");
         self.tally.count(if bulk.is_empty() {
             "messages"
@@ -43,17 +43,17 @@ impl World {
     }
 
     pub(super) fn settle(&mut self, index: usize, entry: usize, outcome: Outcome) {
-        self.ledger.settle(entry, outcome);
+        self.history.settle(entry, outcome);
         self.tally.count(match outcome {
             Outcome::Delivered => "delivered",
             Outcome::NotDelivered => "not delivered",
             Outcome::Unknown => "unknown",
         });
-        let entry = &self.ledger.entries[entry];
-        let is_message = matches!(entry.purpose, Purpose::Plain | Purpose::Message);
+        let entry = &self.history.entries[entry];
+        let is_message = matches!(entry.kind, SubmissionKind::Plain | SubmissionKind::Message);
         // An opener that gives up before it has an answer leaves without a handshake.
         let answered = self.clients[self.clients[index].opener].was_connected;
-        if self.weather == Weather::Calm && answered && is_message && !entry.impatient {
+        if self.faults == Faults::Delays && answered && is_message && !entry.may_be_cancelled {
             assert_ne!(
                 outcome,
                 Outcome::Unknown,
@@ -62,17 +62,17 @@ impl World {
         }
     }
 
-    pub(super) fn done(&mut self, index: usize, op: &Op, completion: &Completion) {
+    pub(super) fn done(&mut self, index: usize, op: &Op, completion: &OpResult) {
         assert!(
             self.clients[index].ops.remove(&op.entry),
             "a completion of nothing"
         );
         let (bulk, reply_bulk) = (op.bulk.release(), op.reply_bulk.release());
-        self.ledger.check_status(op.entry, completion);
+        self.history.check_status(op.entry, completion);
         self.settle(index, op.entry, completion.outcome);
-        match (&self.ledger.entries[op.entry].purpose, completion.status) {
+        match (&self.history.entries[op.entry].kind, completion.status) {
             (
-                &Purpose::Request {
+                &SubmissionKind::Request {
                     reply_len,
                     reply_bulk_len,
                 },
@@ -83,23 +83,23 @@ impl World {
                 let intact = op.reply[..completion.reply_len as usize] == *expected
                     && reply_bulk[..completion.reply_bulk_len as usize]
                         == bulk_payload(op.entry, reply_bulk_len);
-                self.ledger.expect(intact, "a reply was damaged");
-                self.ledger.expect(
+                self.history.expect(intact, "a reply was damaged");
+                self.history.expect(
                     completion.status.is_ok() == (expected == whole),
                     "a silent cut",
                 );
                 self.tally.count("replies");
                 self.check_turn(index, op.entry);
             }
-            (Purpose::Read { region, expected }, Ok(())) => {
+            (SubmissionKind::Read { region, expected }, Ok(())) => {
                 let sure = self
                     .region_of_partner(index, *region)
                     .is_some_and(|it| !it.in_doubt);
-                self.ledger
+                self.history
                     .expect(!sure || bulk == *expected, "a read missed earlier writes");
                 self.tally.count("reads");
             }
-            (Purpose::Write { .. }, Ok(())) => self.tally.count("writes"),
+            (SubmissionKind::Write { .. }, Ok(())) => self.tally.count("writes"),
             _ => {}
         }
     }
@@ -110,8 +110,10 @@ impl World {
         let mut earlier = client
             .ops
             .range(..entry)
-            .map(|&it| &self.ledger.entries[it]);
-        let waits = |it: &Entry| matches!(it.purpose, Purpose::Request { .. }) && !it.impatient;
+            .map(|&it| &self.history.entries[it]);
+        let waits = |it: &Submission| {
+            matches!(it.kind, SubmissionKind::Request { .. }) && !it.may_be_cancelled
+        };
         if client.channel.peek(|it| it.config().pipeline) && earlier.any(waits) {
             self.tally.count("replies out of turn");
         }
@@ -125,14 +127,14 @@ impl World {
 
     pub(super) fn signalled(&mut self, index: usize, bits: u64) {
         let Some(sender) = self.clients[index].partner else {
-            return self.ledger.expect(false, "a signal from nobody");
+            return self.history.expect(false, "a signal from nobody");
         };
         for bit in (0..64).filter(|bit| (bits >> bit) & 1 == 1) {
             let raised = self.clients[sender].signals.get_mut(bit).and_then(take);
-            self.ledger
+            self.history
                 .expect(raised.is_some(), "a signal was repeated or made up");
-            for entry in &self.ledger.entries[..raised.unwrap_or(0)] {
-                let Purpose::Write { region, source } = &entry.purpose else {
+            for entry in &self.history.entries[..raised.unwrap_or(0)] {
+                let SubmissionKind::Write { region, source } = &entry.kind else {
                     continue;
                 };
                 let sure = entry.sender == sender
@@ -142,7 +144,7 @@ impl World {
                 let open = self.clients[index]
                     .channel
                     .peek(|it| it.status().regions > 0);
-                self.ledger.expect(
+                self.history.expect(
                     !sure || !open || source.has_landed(),
                     "a signal overtook a write",
                 );
@@ -180,14 +182,18 @@ impl World {
     /// Checks that the weather explains the end of a channel.
     pub(super) fn disconnected(&mut self, index: usize, error: Error) {
         let partner = self.clients[index].partner.map(|it| &self.clients[it]);
-        let has_ended = |it: &Client| it.channel.peek(|it| it.status().phase >= Phase::Closing);
-        let partner_left = partner.is_some_and(|it| it.life >= Life::Disconnected || has_ended(it));
+        let has_ended = |it: &Client| {
+            it.channel
+                .peek(|it| it.status().phase >= ChannelPhase::Closing)
+        };
+        let partner_left =
+            partner.is_some_and(|it| it.state >= ClientState::Disconnected || has_ended(it));
         let explained = match error {
             Error::Closed | Error::Aborted | Error::Denied | Error::NoService => true,
-            Error::Reset | Error::TimedOut => partner_left || self.weather >= Weather::Outages,
+            Error::Reset | Error::TimedOut => partner_left || self.faults >= Faults::Outages,
             _ => false,
         };
-        self.ledger.expect(
+        self.history.expect(
             explained,
             &format!("client {index} lost its channel: {error:?}"),
         );

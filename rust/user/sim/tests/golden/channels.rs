@@ -2,12 +2,12 @@
 
 //! Hello, channels and loans.
 
-use ferry_proto::proto::msg::channel::{Action, ChannelHandle as _, Config};
+use ferry_proto::proto::msg::channel::{ChannelConfig, ChannelHandle as _, OpAction};
 use ferry_proto::proto::msg::device::Access;
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::{Class, Hello, Identity, Terms, Versions};
 use ferry_proto::proto::msg::ports::Announcement;
-use ferry_proto::proto::msg::ports::Pair;
+use ferry_proto::proto::msg::ports::PortPair;
 use ferry_proto::proto::msg::{Error, NEVER};
 use ferry_sim::host::Op;
 
@@ -18,12 +18,12 @@ use super::{Script, VERSION_2};
 pub fn handshake(hellos: &[Hello; 2], own: usize, name: u64) -> Handshake {
     Handshake {
         own: hellos[own],
-        terms: Terms::settle(VERSION_2, &hellos[own ^ 1].encode()).unwrap(),
-        dialled: own == 0,
-        name,
-        pair: Pair::default(),
-        physical: [0; 2],
-        acknowledges: true,
+        terms: Terms::negotiate(VERSION_2, &hellos[own ^ 1].encode()).unwrap(),
+        is_dialler: own == 0,
+        queue_name: name,
+        pair: PortPair::default(),
+        physical_ports: [0; 2],
+        has_transport_acks: true,
     }
 }
 
@@ -33,14 +33,14 @@ pub fn two_ends(hellos: &[Hello; 2]) -> [End; 2] {
         let mut end = End::new(own as u64);
         let mut ports = Announcement::default();
         ports.listens_on = hellos[own].port;
-        end.session.announce(ports);
+        end.session.set_own_ports(ports);
         end.add_queue(&handshake(hellos, own, 1));
         end
     })
 }
 
 /// Two ends with an open channel, after the script's first four steps.
-pub fn connect(script: &mut Script, hellos: &[Hello; 2], config: Config) -> [End; 2] {
+pub fn connect(script: &mut Script, hellos: &[Hello; 2], config: ChannelConfig) -> [End; 2] {
     hellos
         .iter()
         .for_each(|hello| script.expect(&hello.encode()));
@@ -88,7 +88,7 @@ fn the_conversation_is_the_manuals() {
             ..Op::default()
         };
         it.send(b"hi").unwrap();
-        it.submit(Action::Request, request, NEVER).unwrap();
+        it.submit(OpAction::Request, request, NEVER).unwrap();
         it.signal(5).unwrap();
     });
     for _ in 0..2 {
@@ -104,7 +104,7 @@ fn the_conversation_is_the_manuals() {
         ..Op::default()
     };
     a.channel()
-        .update(|it| it.submit(Action::Write { key: 9, offset: 0 }, write, NEVER))
+        .update(|it| it.submit(OpAction::Write { key: 9, offset: 0 }, write, NEVER))
         .unwrap();
     a.say(b, &mut script);
     b.say(a, &mut script);
@@ -122,8 +122,8 @@ fn the_conversation_is_the_manuals() {
         versions: Versions { min: 1, max: 1 },
         ..hellos[0]
     };
-    let why = Terms::settle(VERSION_2, &first.encode()).unwrap_err();
-    script.expect(&Hello::refusal(VERSION_2, why));
+    let why = Terms::negotiate(VERSION_2, &first.encode()).unwrap_err();
+    script.expect(&Hello::encode_reject(VERSION_2, why));
     assert_eq!(script.0, []);
 }
 
@@ -166,11 +166,11 @@ fn a_later_node_is_met_at_the_latest_version() {
     let mut said = [hello(1, 2, 0).encode().as_slice(), &[0xff; 8]].concat();
     said[5] = 9;
     said[24..32].fill(0xff);
-    let terms = Terms::settle(Versions::default(), &said).unwrap();
+    let terms = Terms::negotiate(Versions::default(), &said).unwrap();
     assert_eq!(terms.version, 2);
     said[4] = 3;
     assert_eq!(
-        Terms::settle(Versions::default(), &said),
+        Terms::negotiate(Versions::default(), &said),
         Err(Error::Version)
     );
 }

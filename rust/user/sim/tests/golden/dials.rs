@@ -5,27 +5,30 @@
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::{Hello, Identity, Terms};
-use ferry_proto::proto::msg::ports::{Announcement, Endpoint, TransportCode, Pair, PortAddress};
-use ferry_proto::proto::msg::session::{Dial, Timing};
+use ferry_proto::proto::msg::ports::{
+    Announcement, Endpoint, PortAddress, PortPair, TransportCode,
+};
+use ferry_proto::proto::msg::session::{DialKind, Timeouts};
 use ferry_proto::proto::msg::Error;
 
 use super::end::End;
 use super::VERSION_2;
 
-const TIMING: Timing = Timing {
+const TIMING: Timeouts = Timeouts {
     lane_ms: 360,
     silence_ms: 4000,
     peer_ms: 30_000,
 };
 
 /// Fails every dial up to `end_ms`, and tells of each whether it was speculative.
-fn dials(this: &mut End, end_ms: u64) -> Vec<(Dial, bool)> {
+fn dials(this: &mut End, end_ms: u64) -> Vec<(DialKind, bool)> {
     let mut dials = Vec::new();
     for now in (0..end_ms).step_by(100) {
-        this.session.tick(now, &TIMING);
-        while let Ok(dial) = this.session.next_dial(now) {
+        this.session.handle_timeout(now, &TIMING);
+        while let Ok(dial) = this.session.poll_dial(now) {
             dials.push((dial, this.session.is_speculative(dial)));
-            this.session.dial_ended(dial, now, Some(Error::TimedOut));
+            this.session
+                .handle_dial_ended(dial, now, Some(Error::TimedOut));
         }
     }
     dials
@@ -69,25 +72,25 @@ fn on_rails(prefixes: [u8; 2]) -> End {
             own.push(PortAddress {
                 endpoint: port(end, rail, prefixes),
                 active: true,
-                physical: rail + 1,
+                physical_port: rail + 1,
                 prefix_bits: 64,
                 ..PortAddress::default()
             });
         }
-        this.session.announce(own);
+        this.session.set_own_ports(own);
         this.session.set_watches(1);
         for rail in 0..2 {
             this.add_queue(&Handshake {
                 own: hello(end),
-                terms: Terms::settle(VERSION_2, &hello(end ^ 1).encode()).unwrap(),
-                dialled: end == 1,
-                name: u64::from(rail) + 1,
-                pair: Pair {
+                terms: Terms::negotiate(VERSION_2, &hello(end ^ 1).encode()).unwrap(),
+                is_dialler: end == 1,
+                queue_name: u64::from(rail) + 1,
+                pair: PortPair {
                     own: port(end, rail, prefixes),
                     peer: port(end ^ 1, rail, prefixes),
                 },
-                physical: [rail + 1; 2],
-                acknowledges: true,
+                physical_ports: [rail + 1; 2],
+                has_transport_acks: true,
             });
         }
         this
@@ -102,10 +105,10 @@ fn on_rails(prefixes: [u8; 2]) -> End {
 #[test]
 fn rails_with_prefixes_of_their_own_are_not_crossed() {
     let crosses = |prefixes| {
-        let is_across = |pair: Pair| pair.own.address.0[15] != pair.peer.address.0[15];
+        let is_across = |pair: PortPair| pair.own.address.0[15] != pair.peer.address.0[15];
         dials(&mut on_rails(prefixes), 300)
             .iter()
-            .any(|it| matches!(it.0, Dial::Between(pair, _) if is_across(pair)))
+            .any(|it| matches!(it.0, DialKind::Pair(pair, _) if is_across(pair)))
     };
     assert!(crosses([0, 0]));
     assert!(!crosses([0, 1]));

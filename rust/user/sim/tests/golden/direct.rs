@@ -3,8 +3,8 @@
 //! A record that comes again while it is being delivered from its frame. The schedules cannot do
 //! that, since their atomic callbacks take no time.
 
-use ferry_proto::proto::msg::channel::{Config, Phase};
-use ferry_proto::proto::msg::frame::{Header, Writer};
+use ferry_proto::proto::msg::channel::{ChannelConfig, ChannelPhase};
+use ferry_proto::proto::msg::frame::{FrameWriter, Header};
 
 use super::channels::{hello, two_ends};
 use super::end::config;
@@ -12,8 +12,8 @@ use super::end::config;
 /// A frame with a message of `len` bytes at the start of a channel's stream.
 fn frame(sequence: u16, channel: u32, len: u8) -> Vec<u8> {
     let mut bytes = vec![0; 128];
-    let mut writer = Writer::new(&mut bytes);
-    let record = writer.data(channel, 0, 8 + usize::from(len)).unwrap();
+    let mut writer = FrameWriter::new(&mut bytes);
+    let record = writer.put_data(channel, 0, 8 + usize::from(len)).unwrap();
     (record[0], record[2]) = (1, len);
     let len = writer.finish(Header {
         version: 2,
@@ -25,15 +25,15 @@ fn frame(sequence: u16, channel: u32, len: u8) -> Vec<u8> {
 }
 
 /// The channel's phase, and the messages that it has delivered, after a repeat of `len` bytes.
-fn repeat_with(len: u8) -> (Phase, u64) {
+fn repeat_with(len: u8) -> (ChannelPhase, u64) {
     let [a, b] = &mut two_ends(&[hello(1, 1, 0), hello(2, 2, 1)]);
-    a.open(Config {
+    a.open(ChannelConfig {
         atomic: true,
         ..config(8 << 10)
     });
     a.pass(0, b);
     b.pass(0, a);
-    let id = a.channel().peek(|it| it.id());
+    let id = a.channel().peek(|it| it.local_id());
     let first = frame(1, id, 8);
     let direct = a.start_delivery(&first);
     a.receive(0, &frame(2, id, len));
@@ -45,6 +45,6 @@ fn repeat_with(len: u8) -> (Phase, u64) {
 
 #[test]
 fn a_repeat_is_dropped_and_one_of_another_size_ends_the_channel() {
-    assert_eq!(repeat_with(8), (Phase::Open, 1));
-    assert_eq!(repeat_with(24), (Phase::Gone, 1));
+    assert_eq!(repeat_with(8), (ChannelPhase::Open, 1));
+    assert_eq!(repeat_with(24), (ChannelPhase::Gone, 1));
 }

@@ -6,24 +6,25 @@
 use std::cell::Cell;
 
 use ferry_proto::proto::msg::channel::{
-    Action, Buffers, Channel, ChannelHandle as _, Config, Event, Verdict,
+    Channel, ChannelBuffers, ChannelConfig, ChannelEvent, ChannelHandle as _, OpAction, Verdict,
 };
 use ferry_proto::proto::msg::device::{
-    Access, Claim, Device, Done, Extent, MrId, Refusal, Span, Token,
+    Access, DeviceRefusal, LocalRange, MrId, MrPriority, QueueDevice, RemoteRange, WorkResult,
+    WorkToken,
 };
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::lane::QueueId;
-use ferry_proto::proto::msg::queue::{Cursor, Direct, Queue, Step};
-use ferry_proto::proto::msg::session::{Chore, Session};
+use ferry_proto::proto::msg::queue::{DirectDelivery, FrameCursor, Queue, ReceiveAction};
+use ferry_proto::proto::msg::session::{HostTask, Session};
 use ferry_proto::proto::msg::{Name, NEVER};
 use ferry_sim::host::{Buffer, Op, SharedChannel, SharedQueue, Wake, WakeList};
 
 use super::Script;
 
-pub fn config(window: u32) -> Config {
-    Config {
+pub fn config(window: u32) -> ChannelConfig {
+    ChannelConfig {
         takes_bulk: true,
-        ..Config::new(Name::new(b"echo").unwrap(), window, 4)
+        ..ChannelConfig::new(Name::new(b"echo").unwrap(), window, 4)
     }
 }
 
@@ -33,14 +34,14 @@ pub fn buffer(len: usize) -> Buffer {
 
 #[derive(Default)]
 struct Prompt {
-    completions: Vec<(Token, Done)>,
+    completions: Vec<(WorkToken, WorkResult)>,
     /// Each reading is 10 ms after the last.
     clock_ns: Cell<u64>,
     loans: u32,
 }
 
-impl Device<Buffer> for Prompt {
-    fn reserve(&mut self) -> Result<(), Refusal> {
+impl QueueDevice<Buffer> for Prompt {
+    fn reserve(&mut self) -> Result<(), DeviceRefusal> {
         Ok(())
     }
 
@@ -48,29 +49,30 @@ impl Device<Buffer> for Prompt {
 
     fn lend(
         &mut self,
-        span: Span<'_, Buffer>,
+        span: LocalRange<'_, Buffer>,
         _: Access,
         _: bool,
-        _: Claim,
-    ) -> Result<(MrId, Extent), Refusal> {
+        _: MrPriority,
+    ) -> Result<(MrId, RemoteRange), DeviceRefusal> {
         let (addr, rkey, len) = (1 << 28, 0x701 + self.loans, span.len);
         self.loans += 1;
-        Ok((MrId(0), Extent { addr, rkey, len }))
+        Ok((MrId(0), RemoteRange { addr, rkey, len }))
     }
 
-    fn reclaim(&mut self, _: MrId, _: Token) -> bool {
+    fn reclaim(&mut self, _: MrId, _: WorkToken) -> bool {
         true
     }
 
     fn transfer(
         &mut self,
-        span: Span<'_, Buffer>,
-        _: Extent,
+        span: LocalRange<'_, Buffer>,
+        _: RemoteRange,
         _: Access,
-        _: Claim,
-        token: Token,
-    ) -> Result<u32, Refusal> {
-        self.completions.push((token, Done::Moved(span.len)));
+        _: MrPriority,
+        token: WorkToken,
+    ) -> Result<u32, DeviceRefusal> {
+        self.completions
+            .push((token, WorkResult::Transferred(span.len)));
         Ok(span.len)
     }
 
@@ -99,14 +101,14 @@ impl End {
         }
     }
 
-    pub fn open(&mut self, config: Config) {
+    pub fn open(&mut self, config: ChannelConfig) {
         let channel = SharedChannel::new(0, Channel::open(config, NEVER), &self.wakes);
         self.session.attach(self.channel.insert(channel)).unwrap();
     }
 
     pub fn add_queue(&mut self, handshake: &Handshake) {
         let queue = SharedQueue::new(self.queues.len(), Queue::new(handshake), &self.wakes);
-        let id = self.session.offer_queue(&queue, handshake, 0).unwrap();
+        let id = self.session.add_queue(&queue, handshake, 0).unwrap();
         self.queues.push((id, queue));
     }
 
@@ -126,11 +128,11 @@ impl End {
         loop {
             self.work();
             let mut queue = self.queues[index].1.queue.borrow_mut();
-            queue.hurry();
+            queue.flush_lazy();
             if !queue.has_frame() {
                 return None;
             }
-            if let Some(frame) = queue.transmit(&mut buffer, &mut self.device) {
+            if let Some(frame) = queue.poll_transmit(&mut buffer, &mut self.device) {
                 return Some(buffer[..frame.len].to_vec());
             }
         }
@@ -146,18 +148,18 @@ impl End {
     }
 
     /// Takes a frame that holds a message for an atomic channel, whose callback is then running.
-    pub fn start_delivery<'a>(&mut self, frame: &'a [u8]) -> Direct<'a, SharedChannel> {
+    pub fn start_delivery<'a>(&mut self, frame: &'a [u8]) -> DirectDelivery<'a, SharedChannel> {
         let mut queue = self.queues[0].1.queue.borrow_mut();
-        match queue.receive(frame, &mut Cursor::default(), &mut self.device) {
-            Ok(Step::Deliver(direct)) => direct,
+        match queue.handle_frame(frame, &mut FrameCursor::default(), &mut self.device) {
+            Ok(ReceiveAction::Deliver(direct)) => direct,
             _ => panic!("the message was not delivered from its frame"),
         }
     }
 
     /// That callback has taken the message.
-    pub fn end_delivery(&mut self, direct: Direct<'_, SharedChannel>) {
+    pub fn end_delivery(&mut self, direct: DirectDelivery<'_, SharedChannel>) {
         let mut queue = self.queues[0].1.queue.borrow_mut();
-        let needy = queue.delivered(direct, Verdict::Take(()));
+        let needy = queue.answer_direct(direct, Verdict::Take(()));
         drop(queue);
         if let Some(channel) = needy {
             channel.update(|_| ());
@@ -165,14 +167,16 @@ impl End {
     }
 
     pub fn receive(&mut self, index: usize, frame: &[u8]) {
-        let ((id, shared), mut cursor) = (self.queues[index].clone(), Cursor::default());
+        let ((id, shared), mut cursor) = (self.queues[index].clone(), FrameCursor::default());
         let queue = || shared.queue.borrow_mut();
         loop {
             let step = queue()
-                .receive(frame, &mut cursor, &mut self.device)
+                .handle_frame(frame, &mut cursor, &mut self.device)
                 .unwrap();
             match step {
-                Step::Session => self.session.receive(id, frame, &mut cursor).unwrap(),
+                ReceiveAction::CallSession => {
+                    self.session.handle_frame(id, frame, &mut cursor).unwrap()
+                }
                 _ => return queue().end_polling(1),
             }
         }
@@ -184,28 +188,31 @@ impl End {
 
     /// Does all that there is to do, but to send a frame.
     pub fn work(&mut self) {
-        if let Some(Chore::Offer(offer)) = self.session.next_chore() {
-            let channel = Channel::offered(offer.settle(config(8 << 10)), &offer);
+        if let Some(HostTask::Offer(offer)) = self.session.poll_host_task() {
+            let channel = Channel::offered(offer.negotiate(config(8 << 10)), &offer);
             let channel = SharedChannel::new(0, channel, &self.wakes);
             self.session
-                .answer(&offer, Ok(self.channel.insert(channel)));
+                .answer_offer(&offer, Ok(self.channel.insert(channel)));
         }
         while self.channel.is_some() && self.has_work() {
             self.call_back();
             for wake in self.wakes.take() {
                 match wake {
-                    Wake::Request(index, request) => {
-                        self.queues[index].1.queue.borrow_mut().request(request)
-                    }
+                    Wake::Request(index, request) => self.queues[index]
+                        .1
+                        .queue
+                        .borrow_mut()
+                        .handle_schedule_request(request),
                     Wake::Channel(_, wakes) if wakes.session => {
-                        self.session.visit(self.channel().peek(Channel::id))
+                        self.session
+                            .handle_channel_wake(self.channel().peek(Channel::local_id));
                     }
                     _ => {}
                 }
             }
             while let Some((token, done)) = self.device.completions.pop() {
                 let mut queue = self.queues[0].1.queue.borrow_mut();
-                queue.completed(token, done, &mut self.device);
+                queue.handle_completion(token, done, &mut self.device);
             }
         }
     }
@@ -215,23 +222,23 @@ impl End {
             let mut callbacks = it.start_callbacks(false).unwrap();
             while let Some(event) = it.next_event(&mut callbacks) {
                 match event {
-                    Event::Accept => it.accepted(Ok(())),
-                    Event::Resize(sizes) => {
-                        let mut buffers = Buffers::new(&sizes, it.config()).unwrap();
-                        it.resize(&sizes, Some(&mut buffers), &mut callbacks);
+                    ChannelEvent::Accept => it.answer_accept(Ok(())),
+                    ChannelEvent::Resize(sizes) => {
+                        let mut buffers = ChannelBuffers::new(&sizes, it.config()).unwrap();
+                        it.answer_resize(&sizes, Some(&mut buffers), &mut callbacks);
                     }
-                    Event::GetBuffer(message) => {
-                        it.got_buffer(Verdict::Take(buffer(message.bulk_len as usize)));
+                    ChannelEvent::GetBuffer(message) => {
+                        it.answer_get_buffer(Verdict::Take(buffer(message.bulk_len as usize)));
                     }
-                    Event::Receive(message, _) => {
-                        it.took(Verdict::Take(()));
+                    ChannelEvent::Receive(message, _) => {
+                        it.answer_receive(Verdict::Take(()));
                         if let request @ 1.. = message.request {
                             let op = Op {
                                 data: b"pong".into(),
                                 bulk: buffer(message.reply_room as usize / 2),
                                 ..Op::default()
                             };
-                            it.submit(Action::Reply { request }, op, NEVER).unwrap();
+                            it.submit(OpAction::Reply { request }, op, NEVER).unwrap();
                         }
                     }
                     _ => {}

@@ -2,11 +2,11 @@
 
 //! What the feature bits add: keys, bulk data in frames, rewinding, speeds and further queues.
 
-use ferry_proto::proto::msg::channel::{Action, ChannelHandle as _, Config};
+use ferry_proto::proto::msg::channel::{ChannelConfig, ChannelHandle as _, OpAction};
 use ferry_proto::proto::msg::hello::{Hello, FEATURES, INVALIDATES};
 use ferry_proto::proto::msg::ports::TransportCode;
-use ferry_proto::proto::msg::queue::Stop;
-use ferry_proto::proto::msg::session::{Dial, Timing};
+use ferry_proto::proto::msg::queue::StopReason;
+use ferry_proto::proto::msg::session::{DialKind, Timeouts};
 use ferry_proto::proto::msg::{Error, Time, NEVER, TICK_MS};
 use ferry_sim::host::{Buffer, Op};
 
@@ -15,13 +15,13 @@ use super::end::{buffer, config, End};
 use super::Script;
 
 /// Heartbeats are left out of the conversation, so no silence may count.
-const PATIENT: Timing = Timing {
+const PATIENT: Timeouts = Timeouts {
     lane_ms: 1 << 30,
     silence_ms: 1 << 30,
     peer_ms: 1 << 30,
 };
 
-fn submit(end: &End, action: Action, bulk: Buffer, room: usize) -> Result<(), Error> {
+fn submit(end: &End, action: OpAction, bulk: Buffer, room: usize) -> Result<(), Error> {
     let op = Op {
         bulk,
         reply: vec![0; 4],
@@ -33,7 +33,7 @@ fn submit(end: &End, action: Action, bulk: Buffer, room: usize) -> Result<(), Er
 
 fn tick(end: &mut End) -> Time {
     let now = end.session.next_tick();
-    end.session.tick(now, &PATIENT);
+    end.session.handle_timeout(now, &PATIENT);
     now
 }
 
@@ -48,14 +48,14 @@ fn rewind([a, b]: &mut [End; 2], script: &mut Script) {
 
 fn keys([a, b]: &mut [End; 2], script: &mut Script) {
     let small = || Buffer::new(b"small".into());
-    assert_eq!(submit(a, Action::Send, small(), 0), Err(Error::Again));
+    assert_eq!(submit(a, OpAction::Send, small(), 0), Err(Error::Again));
     a.work();
-    submit(a, Action::Send, small(), 0).unwrap();
-    submit(a, Action::Request, buffer(1024), 2048).unwrap();
+    submit(a, OpAction::Send, small(), 0).unwrap();
+    submit(a, OpAction::Request, buffer(1024), 2048).unwrap();
     a.say(b, script);
     (0..3).for_each(|_| b.say(a, script));
 
-    submit(a, Action::Request, buffer(0), 2048).unwrap();
+    submit(a, OpAction::Request, buffer(0), 2048).unwrap();
     a.say(b, script);
     assert!(a.channel().update(|it| it.cancel(|_| true)));
     a.say(b, script);
@@ -66,11 +66,12 @@ fn keys([a, b]: &mut [End; 2], script: &mut Script) {
 fn speed([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script) {
     for (own, end) in [&mut *a, &mut *b].into_iter().enumerate() {
         let mut second = handshake(hellos, own, 2);
-        (second.pair.own.transport, second.pair.peer.transport) = (TransportCode::ROCE, TransportCode::ROCE);
+        (second.pair.own.transport, second.pair.peer.transport) =
+            (TransportCode::ROCE, TransportCode::ROCE);
         end.add_queue(&second);
     }
     for _ in 0..3 {
-        submit(a, Action::Send, buffer(1000), 0).unwrap();
+        submit(a, OpAction::Send, buffer(1000), 0).unwrap();
         a.pass(0, b);
         b.pass(0, a);
         tick(b);
@@ -80,7 +81,7 @@ fn speed([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script) {
 }
 
 fn further_queue([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script) {
-    let Ok(Dial::Queue(id, name, 7470)) = a.session.next_dial(0) else {
+    let Ok(DialKind::FurtherQueue(id, name, 7470)) = a.session.poll_dial(0) else {
         panic!("a channel that belongs to a CPU wants that CPU's queue");
     };
     let (queue, epoch) = (id.number, name as u32);
@@ -90,7 +91,7 @@ fn further_queue([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script
     b.add_queue(&handshake(&hellos, 1, 3));
     a.pass(2, b);
     b.pass(2, a);
-    a.session.poll_queue(id);
+    a.session.collect_report(id);
     script.expect(&a.pass(2, b));
 
     a.channel().update(|it| it.close());
@@ -100,10 +101,16 @@ fn further_queue([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script
     a.session.set_watches(1);
     while tick(a) < 61 * TICK_MS {}
     script.expect(&a.pass(2, b));
-    assert_eq!(b.queues[2].1.queue.borrow().stop(), Some(Stop::Parted));
-    b.session.queue_down(id, 0);
+    assert_eq!(
+        b.queues[2].1.queue.borrow().stop_reason(),
+        Some(StopReason::Goodbye)
+    );
+    b.session.handle_queue_down(id, 0);
     b.say(a, script);
-    assert_eq!(a.queues[2].1.queue.borrow().stop(), Some(Stop::Parted));
+    assert_eq!(
+        a.queues[2].1.queue.borrow().stop_reason(),
+        Some(StopReason::Goodbye)
+    );
     assert_eq!(a.session.status().lanes_up, 2);
 }
 
@@ -114,7 +121,7 @@ fn the_conversation_is_the_manuals() {
     ));
     let features = FEATURES | INVALIDATES;
     let hellos = [hello(0xa, 0xaa, 0), hello(0xb, 0xbb, 1)].map(|it| Hello { features, ..it });
-    let config = Config {
+    let config = ChannelConfig {
         elastic: true,
         cpu: Some(0),
         ..config(8 << 10)

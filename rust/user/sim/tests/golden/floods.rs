@@ -2,8 +2,8 @@
 
 //! A peer that repeats a chunk which costs the session more than it costs the peer.
 
-use ferry_proto::proto::msg::frame::{Down, Header, Writer};
-use ferry_proto::proto::msg::session::Timing;
+use ferry_proto::proto::msg::frame::{Down, FrameWriter, Header};
+use ferry_proto::proto::msg::session::Timeouts;
 use ferry_proto::proto::msg::TICK_MS;
 
 use super::channels::{hello, two_ends};
@@ -12,7 +12,7 @@ use super::end::{config, End};
 /// A frame that says that a lane is down, and returns the credit of the answer to the last.
 fn down(sequence: u16) -> Vec<u8> {
     let mut bytes = vec![0; 128];
-    let mut writer = Writer::new(&mut bytes);
+    let mut writer = FrameWriter::new(&mut bytes);
     let chunk = Down {
         name: 99.into(),
         ..Down::default()
@@ -52,11 +52,11 @@ fn downs_beyond_a_ticks_budget_reach_the_channels_at_the_next_tick() {
     // Each costs 256 for the walk and 1 for the channel, out of 2^19.
     assert_eq!(sequence, 2041);
 
-    let timing = Timing {
+    let timing = Timeouts {
         lane_ms: 500,
         silence_ms: 5000,
         peer_ms: 5000,
     };
-    a.session.tick(TICK_MS, &timing);
+    a.session.handle_timeout(TICK_MS, &timing);
     assert!(sends_a_chunk(a));
 }

@@ -5,10 +5,10 @@
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::{Hello, Identity, Terms, Versions};
-use ferry_proto::proto::msg::ports::Pair;
-use ferry_proto::proto::msg::ports::{Announcement, Endpoint, TransportCode, PortAddress};
-use ferry_proto::proto::msg::proof::{self, Block, Crypto, Party, Transcript};
-use ferry_proto::proto::msg::queue::Stop;
+use ferry_proto::proto::msg::ports::PortPair;
+use ferry_proto::proto::msg::ports::{Announcement, Endpoint, PortAddress, TransportCode};
+use ferry_proto::proto::msg::proof::{self, Bytes32, Crypto, Party, Transcript};
+use ferry_proto::proto::msg::queue::StopReason;
 use ferry_proto::proto::msg::session::Presence;
 use ferry_proto::proto::msg::Error;
 use hmac::{Hmac, Mac as _};
@@ -25,26 +25,26 @@ const PUBLIC: [&str; 2] = [
     "de9edb7d7b7dc1b4d35b61c2ece435373f8343c85b78674dadfc7e146f882b4f",
 ];
 const SHARED: &str = "4a5d9d5ba4ce2de1728e3bf480350f25e07e21c947d19e3376f09b3c1e161742";
-const KEY: Block = [0x4b; 32];
+const KEY: Bytes32 = [0x4b; 32];
 
 struct Real;
 
 impl Crypto for Real {
-    fn digest(data: &[u8]) -> Block {
+    fn digest(data: &[u8]) -> Bytes32 {
         Sha256::digest(data).into()
     }
 
-    fn mac(key: &Block, data: &[u8]) -> Block {
+    fn mac(key: &Bytes32, data: &[u8]) -> Bytes32 {
         let mac = Hmac::<Sha256>::new_from_slice(key).unwrap();
         mac.chain_update(data).finalize().into_bytes().into()
     }
 
-    fn equal(a: &Block, b: &Block) -> bool {
+    fn equal(a: &Bytes32, b: &Bytes32) -> bool {
         a == b
     }
 }
 
-fn block(hex: &str) -> Block {
+fn block(hex: &str) -> Bytes32 {
     std::array::from_fn(|index| u8::from_str_radix(&hex[2 * index..][..2], 16).unwrap())
 }
 
@@ -77,7 +77,8 @@ fn party(end: usize, address: Gid) -> Party {
         address,
         public,
         nonce,
-        (&port(end, 0), 0),
+        &port(end, 0),
+        0,
     )
 }
 
@@ -99,20 +100,20 @@ fn with_two_lanes(end: usize) -> End {
             ..PortAddress::default()
         });
     }
-    this.session.announce(own);
+    this.session.set_own_ports(own);
     this.session.set_watches(u32::from(end == 0));
-    for (link, name) in [(0, transcript().name()), (1, 0x77)] {
+    for (link, name) in [(0, transcript().queue_name()), (1, 0x77)] {
         this.add_queue(&Handshake {
             own: hello(end),
-            terms: Terms::settle(VERSION_2, &hello(end ^ 1).encode()).unwrap(),
-            dialled: end == 0,
-            name,
-            pair: Pair {
+            terms: Terms::negotiate(VERSION_2, &hello(end ^ 1).encode()).unwrap(),
+            is_dialler: end == 0,
+            queue_name: name,
+            pair: PortPair {
                 own: port(end, link),
                 peer: port(end ^ 1, link),
             },
-            physical: [0; 2],
-            acknowledges: true,
+            physical_ports: [0; 2],
+            has_transport_acks: true,
         });
     }
     this
@@ -133,10 +134,13 @@ fn the_conversation_is_the_manuals() {
     let (a, b) = (&mut with_two_lanes(0), &mut with_two_lanes(1));
     a.say(b, script);
     b.say(a, script);
-    a.session.queue_down(a.queues[1].0, 0);
+    a.session.handle_queue_down(a.queues[1].0, 0);
     a.say(b, script);
-    assert_eq!(b.queues[1].1.queue.borrow().stop(), Some(Stop::Dropped));
-    b.session.queue_down(b.queues[1].0, 0);
+    assert_eq!(
+        b.queues[1].1.queue.borrow().stop_reason(),
+        Some(StopReason::PeerDown)
+    );
+    b.session.handle_queue_down(b.queues[1].0, 0);
     b.say(a, script);
     b.session.leave();
     b.say(a, script);
@@ -150,7 +154,7 @@ fn the_conversation_is_the_manuals() {
 fn a_proof_holds_for_one_role_secret_and_connection() {
     let (shared, other) = (block(SHARED), [7; 32]);
     let proof = transcript().prove::<Real>(true, &shared, [&KEY].into_iter());
-    let verify = |mut transcript: Transcript, by_dialler, shared, keys: [&Block; 2]| {
+    let verify = |mut transcript: Transcript, by_dialler, shared, keys: [&Bytes32; 2]| {
         transcript.verify::<Real>(by_dialler, shared, keys.into_iter(), proof.as_bytes())
     };
     let keys = [&other, &KEY];

@@ -2,7 +2,7 @@
 
 //! What every client has sent, what became of it, and whether the two ends' stories agree.
 
-use ferry_proto::proto::msg::channel::Completion;
+use ferry_proto::proto::msg::channel::OpResult;
 use ferry_proto::proto::msg::{Error, Outcome};
 
 use crate::host::{pattern, Buffer};
@@ -11,7 +11,7 @@ use crate::host::{pattern, Buffer};
 pub const INDEX_LEN: usize = size_of::<u32>();
 
 #[derive(Clone, Debug)]
-pub enum Purpose {
+pub enum SubmissionKind {
     Plain,
     Message,
     /// With the sizes of the reply that it is to get.
@@ -34,25 +34,25 @@ pub enum Purpose {
 }
 
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct Submission {
     pub sender: usize,
-    pub purpose: Purpose,
+    pub kind: SubmissionKind,
     pub len: usize,
     pub bulk_len: usize,
     /// It has a deadline, or has been cancelled.
-    pub impatient: bool,
+    pub may_be_cancelled: bool,
     pub taken: bool,
     pub outcome: Option<Outcome>,
 }
 
-impl Entry {
-    pub fn new(sender: usize, purpose: Purpose, len: usize, bulk_len: usize) -> Self {
+impl Submission {
+    pub fn new(sender: usize, purpose: SubmissionKind, len: usize, bulk_len: usize) -> Self {
         Self {
             sender,
-            purpose,
+            kind: purpose,
             len,
             bulk_len,
-            impatient: false,
+            may_be_cancelled: false,
             taken: false,
             outcome: None,
         }
@@ -71,13 +71,13 @@ pub fn bulk_payload(index: usize, len: usize) -> Vec<u8> {
     pattern(!index, len)
 }
 
-pub struct Ledger {
-    pub entries: Vec<Entry>,
+pub struct History {
+    pub entries: Vec<Submission>,
     /// Without this, frames are forged, and only what each node does by itself can be held to.
     honest: bool,
 }
 
-impl Ledger {
+impl History {
     pub fn new(honest: bool) -> Self {
         Self {
             entries: Vec::new(),
@@ -114,10 +114,10 @@ impl Ledger {
         let mut between = self.entries[..index].iter().skip(previous.unwrap_or(0));
         let skipped = between.any(|other| {
             let ordered = matches!(
-                other.purpose,
-                Purpose::Plain | Purpose::Message | Purpose::Request { .. }
+                other.kind,
+                SubmissionKind::Plain | SubmissionKind::Message | SubmissionKind::Request { .. }
             );
-            other.sender == entry.sender && ordered && !other.taken && !other.impatient
+            other.sender == entry.sender && ordered && !other.taken && !other.may_be_cancelled
         });
         self.expect(!skipped, "a message was skipped");
         self.entries[index].taken = true;
@@ -128,14 +128,17 @@ impl Ledger {
     pub fn settle(&mut self, index: usize, outcome: Outcome) {
         let entry = &self.entries[index];
         assert_eq!(entry.outcome, None, "a second completion of {index}");
-        match (&entry.purpose, outcome) {
-            (Purpose::Plain | Purpose::Message | Purpose::Request { .. }, Outcome::Delivered) => {
+        match (&entry.kind, outcome) {
+            (
+                SubmissionKind::Plain | SubmissionKind::Message | SubmissionKind::Request { .. },
+                Outcome::Delivered,
+            ) => {
                 self.expect(entry.taken, "told delivered, but never taken");
             }
-            (Purpose::Write { source, .. }, Outcome::Delivered) => {
+            (SubmissionKind::Write { source, .. }, Outcome::Delivered) => {
                 self.expect(source.has_landed(), "a write completed before it landed");
             }
-            (Purpose::Forbidden, _) => {
+            (SubmissionKind::Forbidden, _) => {
                 self.expect(
                     outcome == Outcome::NotDelivered,
                     "a forbidden access was begun",
@@ -148,12 +151,12 @@ impl Ledger {
     }
 
     /// Checks an operation's status against its outcome and against what its client asked for.
-    pub fn check_status(&self, index: usize, completion: &Completion) {
+    pub fn check_status(&self, index: usize, completion: &OpResult) {
         let entry = &self.entries[index];
         let plausible = match completion.status {
             Ok(()) => completion.outcome == Outcome::Delivered,
-            Err(Error::TimedOut | Error::Cancelled) => entry.impatient,
-            Err(Error::Denied | Error::Range) => matches!(entry.purpose, Purpose::Forbidden),
+            Err(Error::TimedOut | Error::Cancelled) => entry.may_be_cancelled,
+            Err(Error::Denied | Error::Range) => matches!(entry.kind, SubmissionKind::Forbidden),
             Err(Error::Ended | Error::NoKey | Error::Overflow) => true,
             Err(_) => false,
         };

@@ -4,16 +4,16 @@
 
 use kernel::{prelude::*, sync::Arc};
 
-use super::{error_of, Connection, Relay, Role, Target};
+use super::{error_of, Connection, ConnectionWaker, PeerTarget, QueueRole};
 use crate::{
-    msg::{error::excluded, roles::LocalEnd},
+    msg::{error::excluded_error, port_rules::LocalEnd},
     os::{self, net::Net},
     path::{self, Dest, Freshness, OwnedQuery, Path, QueryHandle},
     proto::path::key::PARTITION,
     rdma::{
         self,
         cm::{Address, CmEvent, CmId},
-        Budget, DeviceId, Gid,
+        DeviceId, Gid, NodeBudget,
     },
     settings,
 };
@@ -22,13 +22,13 @@ use crate::{
 const RESOLVE_TIMEOUT_MS: u32 = 2000;
 
 /// The path that a connection was given, and a watch on it.
-pub(super) struct Route {
+pub(super) struct WatchedPath {
     paths: Arc<path::Service>,
     watch: QueryHandle,
     path: Path,
 }
 
-impl Route {
+impl WatchedPath {
     fn report_failure(&self) {
         self.paths
             .report_failure(self.path.device, self.path.port, &self.path.record.dgid);
@@ -46,17 +46,17 @@ impl Route {
     }
 }
 
-enum Step {
+enum ResolveStep {
     Asking(QueryHandle),
-    Resolving(CmId, Route),
+    Resolving(CmId, WatchedPath),
     Done,
 }
 
 /// One attempt to find the way to a peer. It has no deadline: drop it to give up.
-pub(crate) struct Dial {
+pub(crate) struct RouteResolver {
     paths: Arc<path::Service>,
     net: Net,
-    question: OwnedQuery,
+    owned_query: OwnedQuery,
     port: u16,
     tos: u8,
     /// The local addresses that have not been tried, last first.
@@ -70,22 +70,22 @@ pub(crate) struct Dial {
     partitions: KVec<u16>,
     /// How many of them have been tried from the present source.
     partitions_tried: usize,
-    relay: Arc<Relay>,
-    step: Step,
+    waker: Arc<ConnectionWaker>,
+    step: ResolveStep,
 }
 
-impl Dial {
-    /// Prepares an attempt whose progress wakes `relay`.
+impl RouteResolver {
+    /// Prepares an attempt whose progress wakes `waker`.
     pub(crate) fn new(
         paths: &Arc<path::Service>,
         net: &Net,
-        target: &Target,
-        relay: &Arc<Relay>,
+        target: &PeerTarget,
+        waker: &Arc<ConnectionWaker>,
     ) -> Self {
         Self {
             paths: paths.clone(),
             net: net.clone(),
-            question: target.question(net),
+            owned_query: target.path_query(net),
             port: target.port,
             tos: target.traffic_class,
             sources: KVec::new(),
@@ -94,19 +94,19 @@ impl Dial {
             mtu: u8::MAX,
             partitions: KVec::new(),
             partitions_tried: 0,
-            relay: relay.clone(),
-            step: Step::Done,
+            waker: waker.clone(),
+            step: ResolveStep::Done,
         }
     }
 
     /// Keeps to the address at this position, if the target is a name.
-    pub(crate) fn choose(&mut self, position: u8) {
-        self.question.address_index = Some(position);
+    pub(crate) fn set_address_index(&mut self, position: u8) {
+        self.owned_query.address_index = Some(position);
     }
 
     /// Nobody waits for this attempt.
     pub(crate) fn keep_in_background(&mut self) {
-        self.question.query.freshness = Freshness::Background;
+        self.owned_query.query.freshness = Freshness::Background;
     }
 
     pub(crate) fn limit_mtu(&mut self, code: u8) {
@@ -119,12 +119,12 @@ impl Dial {
 
     /// The first address of a target that is a name, and how many it has, once that is known.
     pub(crate) fn addresses(&self) -> Option<(Dest, u8)> {
-        self.paths.addresses_of_name(&self.question.query)
+        self.paths.addresses_of_name(&self.owned_query.query)
     }
 
     /// Keeps a target with no P_Key to these partitions on InfiniBand, unless there are none.
     pub(crate) fn prefer_partitions(&mut self, partitions: &[u16]) -> Result {
-        if self.question.query.pkey == 0 {
+        if self.owned_query.query.pkey == 0 {
             self.partitions.extend_from_slice(partitions, GFP_KERNEL)?;
         }
         Ok(())
@@ -132,7 +132,7 @@ impl Dial {
 
     /// Starts from the first of `sources` that reaches the target, or with none from any port.
     pub(crate) fn start_from_any(&mut self, sources: &[Dest]) -> Result {
-        let wanted = self.question.query.sgid;
+        let wanted = self.owned_query.query.sgid;
         let addresses = sources.iter().rev().filter_map(Dest::address);
         for source in addresses.filter(|&it| wanted.is_zero() || it == wanted) {
             self.sources.push(source, GFP_KERNEL)?;
@@ -148,20 +148,21 @@ impl Dial {
     /// Starts from one address of one port, or with none of the port that the route chooses.
     pub(crate) fn start_from(&mut self, port: Option<(DeviceId, u32)>, source: Gid) -> Result {
         let (device, number) = port.unzip();
-        (self.question.query.device, self.question.query.port) = (device, number.unwrap_or(0));
+        (self.owned_query.query.device, self.owned_query.query.port) =
+            (device, number.unwrap_or(0));
         self.start_from_any(&[Dest::Gid(source)])
     }
 
     /// Moves on as far as it can. An error ends the attempt, as does a connection.
     pub(crate) fn poll(
         &mut self,
-        budget: &Budget,
-        role: Role,
+        budget: &NodeBudget,
+        role: QueueRole,
         is_usable: impl Fn(&LocalEnd) -> Result<bool>,
     ) -> Result<Option<Connection>> {
         loop {
-            self.step = match core::mem::replace(&mut self.step, Step::Done) {
-                Step::Asking(watch) => match watch.take_path() {
+            self.step = match core::mem::replace(&mut self.step, ResolveStep::Done) {
+                ResolveStep::Asking(watch) => match watch.take_path() {
                     Some(Ok(path)) if !is_usable(&local_end(&path))? => {
                         self.ask_from_other_port()?
                     }
@@ -170,23 +171,23 @@ impl Dial {
                     Some(Err(_)) if self.partitions_tried > 0 => self.ask_in_next_partition()?,
                     Some(Err(error)) => self.ask_unless_last(error)?,
                     None => {
-                        self.step = Step::Asking(watch);
+                        self.step = ResolveStep::Asking(watch);
                         return Ok(None);
                     }
                 },
-                Step::Resolving(id, route) => {
+                ResolveStep::Resolving(id, route) => {
                     if self.is_routed(&id, &route)? {
-                        id.retransmit_within(settings::LANE_TIMEOUT_MS.get());
+                        id.set_ack_timeout(settings::LANE_TIMEOUT_MS.get());
                         id.limit_mtu(self.mtu);
-                        let mut connection = Connection::new(&id, budget, role, &self.relay)?;
-                        connection.control.route =
-                            matches!(role, Role::First { .. }).then_some(route);
+                        let mut connection = Connection::new(&id, budget, role, &self.waker)?;
+                        connection.control.path =
+                            matches!(role, QueueRole::First { .. }).then_some(route);
                         return Ok(Some(connection));
                     }
-                    self.step = Step::Resolving(id, route);
+                    self.step = ResolveStep::Resolving(id, route);
                     return Ok(None);
                 }
-                Step::Done => return Err(EALREADY),
+                ResolveStep::Done => return Err(EALREADY),
             };
         }
     }
@@ -199,54 +200,55 @@ impl Dial {
     }
 
     /// The SA has chosen a partition that the rules refuse, or has no path in the last one tried.
-    fn ask_in_next_partition(&mut self) -> Result<Step> {
+    fn ask_in_next_partition(&mut self) -> Result<ResolveStep> {
         let Some(&partition) = self.partitions.get(self.partitions_tried) else {
-            (self.question.query.pkey, self.partitions_tried) = (0, 0);
+            (self.owned_query.query.pkey, self.partitions_tried) = (0, 0);
             return self.ask_unless_last(EPERM);
         };
         // The path's record repeats this P_Key, so it has to be the one that the port has.
         let view = self.paths.view();
         let pkeys = view.ports().flat_map(|port| port.state.pkeys.iter());
         let own = pkeys.filter(|&it| (it ^ partition) & PARTITION == 0).max();
-        self.question.query.pkey = own.copied().unwrap_or(partition);
+        self.owned_query.query.pkey = own.copied().unwrap_or(partition);
         self.partitions_tried += 1;
-        self.follow()
+        self.watch_path()
     }
 
     /// On InfiniBand another port may have a path too. Elsewhere the route decides.
-    fn ask_from_other_port(&mut self) -> Result<Step> {
+    fn ask_from_other_port(&mut self) -> Result<ResolveStep> {
         if self.sources.is_empty() {
             self.sources = core::mem::take(&mut self.spare_sources);
         }
         self.is_excluded = true;
-        self.ask_unless_last(excluded())
+        self.ask_unless_last(excluded_error())
     }
 
-    fn ask_unless_last(&mut self, error: Error) -> Result<Step> {
+    fn ask_unless_last(&mut self, error: Error) -> Result<ResolveStep> {
         match self.sources.is_empty() {
-            true if self.is_excluded => Err(excluded()),
+            true if self.is_excluded => Err(excluded_error()),
             true => Err(error),
             false => self.ask(),
         }
     }
 
     /// Asks from the next source.
-    fn ask(&mut self) -> Result<Step> {
-        self.question.query.sgid = self.sources.pop().unwrap_or(Gid::ZERO);
-        self.follow()
+    fn ask(&mut self) -> Result<ResolveStep> {
+        self.owned_query.query.sgid = self.sources.pop().unwrap_or(Gid::ZERO);
+        self.watch_path()
     }
 
-    fn follow(&self) -> Result<Step> {
+    fn watch_path(&self) -> Result<ResolveStep> {
         self.paths
-            .watch_for_connection(self.question.clone(), self.relay.clone())
-            .map(Step::Asking)
+            .watch_for_connection(self.owned_query.clone(), self.waker.clone())
+            .map(ResolveStep::Asking)
     }
 
     /// The addresses by which rdma_cm knows the two ends of `path`.
     fn ends(&self, path: &Path) -> Result<(Address, Address)> {
         // Only a request that names an IP address reaches a listener on it, or in its namespace.
         if let Some((dest, ifindex)) = path.ipoib {
-            let route = os::route::Route::find(&self.net, dest, self.question.query.sgid, ifindex)?;
+            let route =
+                os::route::Route::find(&self.net, dest, self.owned_query.query.sgid, ifindex)?;
             let source = Address::from_gid(route.source, 0, ifindex);
             return Ok((source, Address::from_gid(dest, self.port, ifindex)));
         }
@@ -254,7 +256,7 @@ impl Dial {
         Ok((source, address_on(path, path.record.dgid, self.port)))
     }
 
-    fn resolve(&self, watch: QueryHandle, path: Path) -> Result<Step> {
+    fn resolve(&self, watch: QueryHandle, path: Path) -> Result<ResolveStep> {
         let (source, destination) = self.ends(&path)?;
         let id = CmId::resolve(
             path.transport,
@@ -262,13 +264,16 @@ impl Dial {
             &source,
             &destination,
             RESOLVE_TIMEOUT_MS,
-            self.relay.clone(),
+            self.waker.clone(),
         )?;
         let paths = self.paths.clone();
-        Ok(Step::Resolving(id, Route { paths, watch, path }))
+        Ok(ResolveStep::Resolving(
+            id,
+            WatchedPath { paths, watch, path },
+        ))
     }
 
-    fn is_routed(&self, id: &CmId, route: &Route) -> Result<bool> {
+    fn is_routed(&self, id: &CmId, route: &WatchedPath) -> Result<bool> {
         while let Some(event) = id.next_event() {
             match event {
                 CmEvent::AddressResolved if route.path.transport == rdma::Transport::InfiniBand => {
@@ -287,7 +292,7 @@ impl Dial {
                 }
                 CmEvent::RouteResolved => return Ok(true),
                 ending => {
-                    if self.question.query.freshness != Freshness::Background {
+                    if self.owned_query.query.freshness != Freshness::Background {
                         route.report_failure();
                     }
                     return Err(error_of(&ending));

@@ -12,7 +12,7 @@ use crate::{
 
 /// Where to connect, and in which class.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Target {
+pub(crate) struct PeerTarget {
     pub(crate) dest: Dest,
     pub(crate) port: u16,
     /// 0 leaves the choice to the path service.
@@ -22,7 +22,7 @@ pub(crate) struct Target {
     pub(crate) source: Gid,
 }
 
-impl Target {
+impl PeerTarget {
     pub(crate) fn new(dest: Dest, port: u16, class: Class) -> Self {
         Self {
             dest,
@@ -41,13 +41,14 @@ impl Target {
     }
 
     /// How to ask for the path there.
-    pub(crate) fn question(&self, net: &Net) -> OwnedQuery {
-        let mut question = OwnedQuery::new(self.dest.clone(), net.clone());
-        question.query.pkey = self.pkey;
-        question.query.reversible = true;
-        question.query.sgid = self.source;
-        question.query.hints.traffic_class = Some(self.traffic_class).filter(|class| *class != 0);
-        question
+    pub(crate) fn path_query(&self, net: &Net) -> OwnedQuery {
+        let mut owned_query = OwnedQuery::new(self.dest.clone(), net.clone());
+        owned_query.query.pkey = self.pkey;
+        owned_query.query.reversible = true;
+        owned_query.query.sgid = self.source;
+        owned_query.query.hints.traffic_class =
+            Some(self.traffic_class).filter(|class| *class != 0);
+        owned_query
     }
 
     pub(crate) fn with_default_port(mut self) -> Self {

@@ -29,20 +29,20 @@ const SLOTS: u32 = bindings::wq_consts_WQ_DFL_ACTIVE / 2 - 12;
 const EXCLUSIVE_MAX: usize = 64;
 
 /// A workqueue of the pool. The counts fall in any context.
-struct Pooled {
-    queue: Workqueue,
+struct PooledWorkqueue {
+    workqueue: Workqueue,
     slots: Atomic<u32>,
-    leases: Atomic<u32>,
+    shares: Atomic<u32>,
 }
 
 /// The work items of all channels and watches, by which a callback is told from other callers.
 #[pin_data]
-pub(super) struct Callers {
+pub(super) struct CallbackWorkItems {
     #[pin]
     ids: SpinLock<RBTree<usize, ()>>,
 }
 
-impl Callers {
+impl CallbackWorkItems {
     pub(super) fn add(&self, work: usize) -> Result {
         let node = RBTreeNode::new(work, (), GFP_KERNEL)?;
         self.ids.lock().insert(node);
@@ -53,101 +53,101 @@ impl Callers {
         self.ids.lock().remove(&work);
     }
 
-    pub(super) fn has_current(&self) -> bool {
+    pub(super) fn contains_current(&self) -> bool {
         self.ids.lock().get(&work::current_id()).is_some()
     }
 }
 
-/// The workqueues that have been needed so far. They last as long as the [`PoolOwner`].
+/// The workqueues that have been needed so far. They last as long as the [`WorkqueuePoolOwner`].
 #[pin_data]
-pub(super) struct Pool {
+pub(super) struct WorkqueuePool {
     /// In this order, since an owner waits for the last handle of its workqueue.
     #[pin]
-    queues: Mutex<KVec<(Arc<Pooled>, WorkqueueOwner)>>,
+    workqueues: Mutex<KVec<(Arc<PooledWorkqueue>, WorkqueueOwner)>>,
     #[pin]
-    callers: Callers,
+    work_items: CallbackWorkItems,
 }
 
-/// Destroys the workqueues when dropped, after waiting for every [`Workers`] and [`Slot`] to go.
+/// Destroys the workqueues when dropped, after waiting for every [`ClientWorkqueues`] and [`WorkqueueSlot`] to go.
 ///
 /// The last reference to the pool cannot do that, since a work item may be the one to drop it.
-pub(super) struct PoolOwner(Arc<Pool>);
+pub(super) struct WorkqueuePoolOwner(Arc<WorkqueuePool>);
 
-impl Drop for PoolOwner {
+impl Drop for WorkqueuePoolOwner {
     fn drop(&mut self) {
-        let _queues = core::mem::take(&mut *self.0.queues.lock());
+        let _queues = core::mem::take(&mut *self.0.workqueues.lock());
     }
 }
 
-impl Pool {
-    pub(super) fn new() -> Result<(PoolOwner, Arc<Self>)> {
+impl WorkqueuePool {
+    pub(super) fn new() -> Result<(WorkqueuePoolOwner, Arc<Self>)> {
         let init = pin_init!(Self {
-            queues <- new_mutex!(KVec::new()),
-            callers <- pin_init!(Callers { ids <- new_spinlock!(RBTree::new()) }),
+            workqueues <- new_mutex!(KVec::new()),
+            work_items <- pin_init!(CallbackWorkItems { ids <- new_spinlock!(RBTree::new()) }),
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
-        Ok((PoolOwner(this.clone()), this))
+        Ok((WorkqueuePoolOwner(this.clone()), this))
     }
 
-    fn lease(&self) -> Result<Lease> {
-        let queues = self.queues.lock();
+    fn take_share(&self) -> Result<WorkqueueShare> {
+        let queues = self.workqueues.lock();
         let all = queues.iter().map(|(pooled, _)| pooled);
         let least_shared = all
             .filter(|it| it.slots.load(Relaxed) < SLOTS)
-            .min_by_key(|it| it.leases.load(Relaxed));
+            .min_by_key(|it| it.shares.load(Relaxed));
         let may_share = queues.len() >= EXCLUSIVE_MAX;
-        if let Some(pooled) = least_shared.filter(|it| may_share || it.leases.load(Relaxed) == 0) {
-            return Ok(Lease::new(pooled));
+        if let Some(pooled) = least_shared.filter(|it| may_share || it.shares.load(Relaxed) == 0) {
+            return Ok(WorkqueueShare::new(pooled));
         }
         // Starting a rescuer may wait for memory, which other clients must not have to do.
         drop(queues);
         let (owner, queue) = Workqueue::urgent(c"ferry_callbacks")?;
-        let pooled = Pooled {
-            queue,
+        let pooled = PooledWorkqueue {
+            workqueue: queue,
             slots: Atomic::new(0),
-            leases: Atomic::new(0),
+            shares: Atomic::new(0),
         };
         let pooled = Arc::new(pooled, GFP_KERNEL)?;
-        let mut queues = self.queues.lock();
+        let mut queues = self.workqueues.lock();
         queues.reserve(1, GFP_KERNEL)?;
-        let lease = Lease::new(&pooled);
+        let lease = WorkqueueShare::new(&pooled);
         queues.push((pooled, owner), GFP_KERNEL)?;
         Ok(lease)
     }
 }
 
 /// A client's claim on a workqueue.
-struct Lease(Arc<Pooled>);
+struct WorkqueueShare(Arc<PooledWorkqueue>);
 
-impl Lease {
-    fn new(pooled: &Arc<Pooled>) -> Self {
-        pooled.leases.add(1, Relaxed);
+impl WorkqueueShare {
+    fn new(pooled: &Arc<PooledWorkqueue>) -> Self {
+        pooled.shares.add(1, Relaxed);
         Self(pooled.clone())
     }
 
-    fn slot(&self) -> Option<Slot> {
+    fn take_slot(&self) -> Option<WorkqueueSlot> {
         let taken = self.0.slots.fetch_add(1, Relaxed);
         // Dropping the slot undoes the addition.
-        Some(Slot(self.0.clone())).filter(|_| taken < SLOTS)
+        Some(WorkqueueSlot(self.0.clone())).filter(|_| taken < SLOTS)
     }
 }
 
-impl Drop for Lease {
+impl Drop for WorkqueueShare {
     fn drop(&mut self) {
-        self.0.leases.fetch_sub(1, Relaxed);
+        self.0.shares.fetch_sub(1, Relaxed);
     }
 }
 
 /// The place of one channel or watch on a workqueue. It may be dropped in any context.
-pub(super) struct Slot(Arc<Pooled>);
+pub(super) struct WorkqueueSlot(Arc<PooledWorkqueue>);
 
-impl Slot {
-    pub(super) fn queue(&self) -> &Workqueue {
-        &self.0.queue
+impl WorkqueueSlot {
+    pub(super) fn workqueue(&self) -> &Workqueue {
+        &self.0.workqueue
     }
 }
 
-impl Drop for Slot {
+impl Drop for WorkqueueSlot {
     fn drop(&mut self) {
         self.0.slots.fetch_sub(1, Relaxed);
     }
@@ -155,34 +155,34 @@ impl Drop for Slot {
 
 /// The workqueues of one client.
 #[pin_data]
-pub(super) struct Workers {
-    pool: Arc<Pool>,
+pub(super) struct ClientWorkqueues {
+    pool: Arc<WorkqueuePool>,
     #[pin]
-    leases: Mutex<KVec<Lease>>,
+    shares: Mutex<KVec<WorkqueueShare>>,
 }
 
-impl Workers {
+impl ClientWorkqueues {
     /// Leases the first workqueue now, so that a client that reconnects in order to free memory
     /// does not need a new thread for that.
-    pub(super) fn new(pool: &Arc<Pool>) -> Result<Pin<KBox<Self>>> {
+    pub(super) fn new(pool: &Arc<WorkqueuePool>) -> Result<Pin<KBox<Self>>> {
         let mut leases = KVec::new();
-        leases.push(pool.lease()?, GFP_KERNEL)?;
-        let init = pin_init!(Self { pool: pool.clone(), leases <- new_mutex!(leases) });
+        leases.push(pool.take_share()?, GFP_KERNEL)?;
+        let init = pin_init!(Self { pool: pool.clone(), shares <- new_mutex!(leases) });
         KBox::pin_init(init, GFP_KERNEL)
     }
 
-    pub(super) fn callers(&self) -> &Callers {
-        &self.pool.callers
+    pub(super) fn work_items(&self) -> &CallbackWorkItems {
+        &self.pool.work_items
     }
 
     /// Gives a new channel or watch its workqueue. Keep the slot with the work item. It may sleep.
-    pub(super) fn slot(&self) -> Result<Slot> {
-        let mut leases = self.leases.lock();
+    pub(super) fn take_slot(&self) -> Result<WorkqueueSlot> {
+        let mut leases = self.shares.lock();
         loop {
-            if let Some(slot) = leases.iter().find_map(Lease::slot) {
+            if let Some(slot) = leases.iter().find_map(WorkqueueShare::take_slot) {
                 return Ok(slot);
             }
-            leases.push(self.pool.lease()?, GFP_KERNEL)?;
+            leases.push(self.pool.take_share()?, GFP_KERNEL)?;
         }
     }
 }

@@ -2,12 +2,12 @@
 
 //! What every node needs of the module.
 
-use super::{policy::Policy, queue, roles::PortRules, session::Clock, workers};
+use super::{policy::Policy, port_rules::PortRules, queue, session::Ticker, workqueues};
 use crate::{
     events::EventLog,
     os::work::{Workqueue, WorkqueueOwner},
     path,
-    rdma::Budgets,
+    rdma::DeviceBudgets,
 };
 use kernel::{
     new_mutex,
@@ -17,54 +17,54 @@ use kernel::{
 
 /// There is one, which each node refers to.
 #[pin_data]
-pub(super) struct Shared {
+pub(super) struct ModuleContext {
     pub(super) paths: Arc<path::Service>,
     pub(super) events: Arc<EventLog>,
-    pub(super) budgets: Arc<Budgets>,
-    pub(super) clock: Arc<Clock>,
+    pub(super) budgets: Arc<DeviceBudgets>,
+    pub(super) ticker: Arc<Ticker>,
     pub(super) control: Workqueue,
     pub(super) connecting: Workqueue,
-    pub(super) queues: queue::Workqueues,
-    pub(super) callbacks: Arc<workers::Pool>,
+    pub(super) queues: queue::QueueWorkqueues,
+    pub(super) callbacks: Arc<workqueues::WorkqueuePool>,
     #[pin]
     pub(super) policy: Mutex<Policy>,
 }
 
-/// Dropping it waits for the last user of each workqueue, so [`Shared`] has to go first.
-pub(super) struct Owners {
+/// Dropping it waits for the last user of each workqueue, so [`ModuleContext`] has to go first.
+pub(super) struct WorkqueueOwners {
     _workqueues: KVec<WorkqueueOwner>,
-    _callbacks: workers::PoolOwner,
+    _callbacks: workqueues::WorkqueuePoolOwner,
 }
 
-impl Shared {
+impl ModuleContext {
     pub(super) fn new(
         paths: &Arc<path::Service>,
         events: &Arc<EventLog>,
         policy: Policy,
-    ) -> Result<(Owners, Arc<Self>)> {
+    ) -> Result<(WorkqueueOwners, Arc<Self>)> {
         // On failure the handles must go before their owners, so those are declared first.
         let mut owners = KVec::with_capacity(6, GFP_KERNEL)?;
-        let (pool_owner, callbacks) = workers::Pool::new()?;
+        let (pool_owner, callbacks) = workqueues::WorkqueuePool::new()?;
         let mut keep = |made: Result<(WorkqueueOwner, Workqueue)>| -> Result<Workqueue> {
             let (owner, workqueue) = made?;
             // There is room for all.
             owners.push(owner, GFP_KERNEL)?;
             Ok(workqueue)
         };
-        let clock = Clock::new(&keep(Workqueue::unbound(c"ferry_clock"))?)?;
+        let ticker = Ticker::new(&keep(Workqueue::unbound(c"ferry_clock"))?)?;
         let control = keep(Workqueue::unbound(c"ferry_control"))?;
         let connecting = keep(Workqueue::unbound(c"ferry_connecting"))?;
-        let queues = queue::Workqueues {
+        let queues = queue::QueueWorkqueues {
             polling: keep(Workqueue::urgent(c"ferry_queues"))?,
             refill: keep(Workqueue::unbound(c"ferry_refill"))?,
             teardown: keep(Workqueue::unbound(c"ferry_teardown"))?,
         };
-        let budgets = Budgets::new()?;
+        let budgets = DeviceBudgets::new()?;
         let init = pin_init!(Self {
             paths: paths.clone(),
             events: events.clone(),
             budgets,
-            clock,
+            ticker,
             control,
             connecting,
             queues,
@@ -72,7 +72,7 @@ impl Shared {
             policy <- new_mutex!(policy),
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
-        let owners = Owners {
+        let owners = WorkqueueOwners {
             _workqueues: owners,
             _callbacks: pool_owner,
         };

@@ -10,7 +10,7 @@ use crate::bindings;
 const MR_PAGES: u32 = 256;
 
 #[derive(Clone, Copy)]
-pub(super) struct Traits {
+pub(super) struct DeviceCaps {
     /// The size of the pages in its MRs: the least that it has, from 4 KiB on. A device may take
     /// another size without an error, and then reach the wrong memory.
     pub(super) page_size: u32,
@@ -32,7 +32,7 @@ pub(super) struct Traits {
     pub(super) numa_node: i32,
 }
 
-impl Traits {
+impl DeviceCaps {
     /// # Safety
     ///
     /// `device` must be registered.
@@ -75,7 +75,7 @@ impl Traits {
     }
 
     /// Entries of the table that goes with an MR, or that stands alone.
-    pub(super) fn table_size(&self) -> u32 {
+    pub(super) fn sg_table_size(&self) -> u32 {
         Some(self.mr_pages).filter(|&it| it > 0).unwrap_or(MR_PAGES)
     }
 }

@@ -6,8 +6,8 @@ use core::{mem::ManuallyDrop, ptr};
 
 use kernel::{prelude::*, sync::Arc};
 
-use super::tag::{RequestId, Tag};
-use crate::{bindings, proto::msg::device::Extent, rdma::cq::Handlers};
+use super::tag::{WrId, WrTag};
+use crate::{bindings, proto::msg::device::RemoteRange, rdma::cq::CqContext};
 
 const REQUESTS: usize = 16;
 const SGES: usize = 48;
@@ -20,10 +20,10 @@ pub(super) enum Verb {
         is_inline: bool,
         invalidate: Option<u32>,
     },
-    Write(Extent),
-    Read(Extent),
+    Write(RemoteRange),
+    Read(RemoteRange),
     /// A read that invalidates the MR into which it reads.
-    ReadAndInvalidate(Extent, u32),
+    ReadAndInvalidate(RemoteRange, u32),
     Register {
         mr: *mut bindings::ib_mr,
         key: u32,
@@ -32,7 +32,7 @@ pub(super) enum Verb {
     Invalidate(u32),
 }
 
-enum Request {
+enum WorkRequest {
     Plain(bindings::ib_send_wr),
     Rdma(bindings::ib_rdma_wr),
     Register(bindings::ib_reg_wr),
@@ -42,23 +42,23 @@ enum Request {
 ///
 /// Neither vector is reallocated, and each request's `sg_list` points into `sges`. `qp` is null or
 /// live, and all that the requests name stays valid until they have completed or `qp` is destroyed.
-pub(super) struct Chain {
+pub(super) struct SendQueue {
     qp: *mut bindings::ib_qp,
-    requests: KVec<Request>,
+    requests: KVec<WorkRequest>,
     sges: KVec<bindings::ib_sge>,
     depth: u16,
     /// Wrapping counts of requests: all, up to the latest signalled one, and those that have left.
     pushed: u16,
     signalled: u16,
     retired: u16,
-    handlers: Arc<Handlers>,
+    context: Arc<CqContext>,
 }
 
 // SAFETY: The pointers are into the chain's own vectors, and to objects that any thread may use.
-unsafe impl Send for Chain {}
+unsafe impl Send for SendQueue {}
 
-impl Chain {
-    pub(super) fn new(handlers: Arc<Handlers>, depth: u16) -> Result<Self> {
+impl SendQueue {
+    pub(super) fn new(handlers: Arc<CqContext>, depth: u16) -> Result<Self> {
         Ok(Self {
             qp: ptr::null_mut(),
             requests: KVec::with_capacity(REQUESTS, GFP_KERNEL)?,
@@ -67,20 +67,20 @@ impl Chain {
             pushed: 0,
             signalled: 0,
             retired: 0,
-            handlers,
+            context: handlers,
         })
     }
 
     /// # Safety
     ///
-    /// `qp` must be live until [`Self::shut`]. Whatever is pushed must name only memory and MRs that
+    /// `qp` must be live until [`Self::shut_down`]. Whatever is pushed must name only memory and MRs that
     /// stay valid until its request has completed or `qp` is destroyed.
     pub(super) unsafe fn attach(&mut self, qp: *mut bindings::ib_qp) {
         self.qp = qp;
     }
 
     /// Posts nothing more, and never has room again.
-    pub(super) fn shut(&mut self) {
+    pub(super) fn shut_down(&mut self) {
         (self.qp, self.depth) = (ptr::null_mut(), 0);
     }
 
@@ -94,24 +94,24 @@ impl Chain {
     }
 
     /// A completion stands for all earlier requests too.
-    pub(super) fn retire(&mut self, id: RequestId) {
+    pub(super) fn retire(&mut self, id: WrId) {
         self.retired = id.count();
     }
 
     /// Starts the request that is next in the send queue. Enough are signalled to keep that turning.
-    fn header(&mut self, tag: Tag, signal: bool) -> bindings::ib_send_wr {
+    fn header(&mut self, tag: WrTag, signal: bool) -> bindings::ib_send_wr {
         let mut wr = bindings::ib_send_wr::default();
         self.pushed = self.pushed.wrapping_add(1);
-        wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(RequestId::new(tag, self.pushed).0);
+        wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(WrId::new(tag, self.pushed).0);
         if signal || self.pushed.wrapping_sub(self.signalled) >= self.depth / 4 {
             (wr.send_flags, self.signalled) = (bindings::IB_SEND_SIGNALED as c_int, self.pushed);
         }
         wr
     }
 
-    fn request(mut wr: bindings::ib_send_wr, verb: Verb) -> Request {
-        let rdma = |wr, opcode, remote: Extent| {
-            Request::Rdma(bindings::ib_rdma_wr {
+    fn request(mut wr: bindings::ib_send_wr, verb: Verb) -> WorkRequest {
+        let rdma = |wr, opcode, remote: RemoteRange| {
+            WorkRequest::Rdma(bindings::ib_rdma_wr {
                 wr: bindings::ib_send_wr { opcode, ..wr },
                 remote_addr: remote.addr,
                 rkey: remote.rkey,
@@ -128,7 +128,7 @@ impl Chain {
                     wr.ex.invalidate_rkey = ManuallyDrop::new(key);
                 }
                 wr.send_flags |= c_int::from(is_inline) * bindings::IB_SEND_INLINE as c_int;
-                Request::Plain(wr)
+                WorkRequest::Plain(wr)
             }
             Verb::Write(remote) => rdma(wr, bindings::IB_WR_RDMA_WRITE, remote),
             Verb::Read(remote) => rdma(wr, bindings::IB_WR_RDMA_READ, remote),
@@ -139,7 +139,7 @@ impl Chain {
             Verb::Register { mr, key, access } => {
                 wr.opcode = bindings::IB_WR_REG_MR;
                 let access = access as c_int;
-                Request::Register(bindings::ib_reg_wr {
+                WorkRequest::Register(bindings::ib_reg_wr {
                     wr,
                     mr,
                     key,
@@ -149,13 +149,13 @@ impl Chain {
             Verb::Invalidate(key) => {
                 wr.opcode = bindings::IB_WR_LOCAL_INV;
                 wr.ex.invalidate_rkey = ManuallyDrop::new(key);
-                Request::Plain(wr)
+                WorkRequest::Plain(wr)
             }
         }
     }
 
     /// Adds a request. One that is not to `signal` may complete only if it fails.
-    pub(super) fn push(&mut self, verb: Verb, sges: &[bindings::ib_sge], tag: Tag, signal: bool) {
+    pub(super) fn push(&mut self, verb: Verb, sges: &[bindings::ib_sge], tag: WrTag, signal: bool) {
         if self.requests.len() == REQUESTS || self.sges.len() + sges.len() > SGES {
             self.post();
         }
@@ -179,7 +179,7 @@ impl Chain {
         &mut self,
         verb: Verb,
         mut sge: bindings::ib_sge,
-        tag: Tag,
+        tag: WrTag,
         signal: bool,
     ) {
         let mut wr = self.header(tag, signal);
@@ -214,12 +214,12 @@ impl Chain {
     /// A request that was lost leaves a hole, and a later completion would be taken to stand for it.
     #[cold]
     fn fail(&mut self) {
-        self.shut();
-        self.handlers.raise();
+        self.shut_down();
+        self.context.report_error();
     }
 }
 
-impl Request {
+impl WorkRequest {
     fn header(&mut self) -> &mut bindings::ib_send_wr {
         match self {
             Self::Plain(wr) => wr,

@@ -9,7 +9,7 @@ use crate::{
         route::{self, LocalAddress},
     },
     path::{PortView, View},
-    proto::msg::roles::{self, Pattern, Role, Selector},
+    proto::msg::roles::{self, NamePattern, PortRole, Selector},
     rdma::{DeviceId, Gid, Transport},
 };
 use kernel::{prelude::*, sync::Arc};
@@ -44,18 +44,18 @@ impl PortRules {
     }
 
     /// An InfiniBand port has the interfaces and addresses of IPoIB that are among `addresses`.
-    pub(super) fn role_among(
+    pub(super) fn role_with_addresses(
         &self,
         net: &Net,
         addresses: &[LocalAddress],
         port: &PortView,
         address: Gid,
         ifindex: u32,
-    ) -> Role {
+    ) -> PortRole {
         if !port.device.has_kernel_rc() {
-            return Role::Never;
+            return PortRole::Never;
         }
-        let is_named = |pattern: &Pattern<'_>, index| {
+        let is_named = |pattern: &NamePattern<'_>, index| {
             interface::name(net, index).is_some_and(|name| {
                 pattern.matches(name.split(|&it| it == 0).next().unwrap_or_default())
             })
@@ -89,7 +89,7 @@ impl PortRules {
         })
     }
 
-    pub(super) fn role_of(&self, net: &Net, view: &View, end: &LocalEnd) -> Result<Role> {
+    pub(super) fn role_of(&self, net: &Net, view: &View, end: &LocalEnd) -> Result<PortRole> {
         let port = view.port_at(end.device, end.port).ok_or(ENODEV)?;
         let addresses = match port.transport == Transport::InfiniBand && !self.is_empty() {
             true => route::local_addresses(net)?,
@@ -102,6 +102,6 @@ impl PortRules {
             .first()
             .filter(|_| port.transport == Transport::InfiniBand);
         let (address, ifindex) = first.map_or((end.address, end.ifindex), |&gid| (gid, 0));
-        Ok(self.role_among(net, &addresses, port, address, ifindex))
+        Ok(self.role_with_addresses(net, &addresses, port, address, ifindex))
     }
 }

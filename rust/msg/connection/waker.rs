@@ -14,38 +14,38 @@ use kernel::{
 
 /// One for each connection. Its last owner has to redirect it to nobody.
 #[pin_data]
-pub(crate) struct Relay {
+pub(crate) struct ConnectionWaker {
     /// There may be news of the connection, its path or the policy, which traffic does not look for.
-    has_news: Atomic<bool>,
+    is_pending: Atomic<bool>,
     #[pin]
     owner: SpinLockIrq<Option<Waker>>,
 }
 
-impl Relay {
+impl ConnectionWaker {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let init =
-            pin_init!(Self { has_news: Atomic::new(false), owner <- new_spinlock_irq!(None) });
+            pin_init!(Self { is_pending: Atomic::new(false), owner <- new_spinlock_irq!(None) });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    pub(crate) fn redirect(&self, owner: Option<Waker>) {
+    pub(crate) fn set_owner(&self, owner: Option<Waker>) {
         let _previous = core::mem::replace(&mut *self.owner.lock(), owner);
     }
 
-    pub(crate) fn alert(&self) {
-        self.has_news.store(true, Release);
+    pub(crate) fn notify(&self) {
+        self.is_pending.store(true, Release);
         if let Some(owner) = &*self.owner.lock() {
             owner.as_arc_borrow().wake();
         }
     }
 
-    pub(crate) fn take_news(&self) -> bool {
-        self.has_news.load(Relaxed) && self.has_news.xchg(false, Full)
+    pub(crate) fn take_pending(&self) -> bool {
+        self.is_pending.load(Relaxed) && self.is_pending.xchg(false, Full)
     }
 }
 
-impl Wake for Relay {
+impl Wake for ConnectionWaker {
     fn wake(self: ArcBorrow<'_, Self>) {
-        self.alert();
+        self.notify();
     }
 }

@@ -3,11 +3,11 @@
 //! The two ends of a connection, as the connection manager has them.
 
 use crate::{
-    msg::roles::LocalEnd,
+    msg::port_rules::LocalEnd,
     path::{Dest, PeerLocation},
     proto::msg::{
-        admission::Origin,
-        ports::Pair,
+        admission::RemoteEnd,
+        ports::PortPair,
         ports::{Endpoint, TransportCode},
     },
     rdma::{
@@ -17,7 +17,7 @@ use crate::{
 };
 use kernel::prelude::*;
 
-pub(crate) fn code_of(transport: Transport) -> TransportCode {
+pub(crate) fn transport_code(transport: Transport) -> TransportCode {
     match transport {
         Transport::InfiniBand => TransportCode::INFINIBAND,
         Transport::Roce => TransportCode::ROCE,
@@ -27,14 +27,14 @@ pub(crate) fn code_of(transport: Transport) -> TransportCode {
 
 pub(crate) fn transport_of(code: TransportCode) -> Option<Transport> {
     let mut transports = [Transport::InfiniBand, Transport::Roce, Transport::Iwarp].into_iter();
-    transports.find(|&transport| code_of(transport) == code)
+    transports.find(|&transport| transport_code(transport) == code)
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Ends {
+pub(crate) struct ConnectionEnds {
     /// The local device, its name when the connection was made, and its port.
     pub(crate) device: DeviceId,
-    pub(crate) name: Name,
+    pub(crate) device_name: Name,
     pub(crate) port: u32,
     pub(crate) transport: Transport,
     /// The interface, or 0.
@@ -42,14 +42,14 @@ pub(crate) struct Ends {
     /// InfiniBand's code for the MTU, or 0 on iWARP.
     pub(crate) mtu: u8,
     /// GIDs on InfiniBand, even if the connection was made by IP address.
-    pub(crate) pair: Pair,
+    pub(crate) pair: PortPair,
     /// The local address, of the kind by which the connection was made.
     pub(crate) source: Gid,
-    pub(crate) origin: Origin,
-    pub(crate) place: PeerLocation,
+    pub(crate) remote_end: RemoteEnd,
+    pub(crate) peer_location: PeerLocation,
 }
 
-impl Ends {
+impl ConnectionEnds {
     /// For an id that has its route.
     pub(super) fn of(id: &CmId) -> Result<Self> {
         let binding = id.binding().ok_or(ENOTCONN)?;
@@ -64,11 +64,11 @@ impl Ends {
             .filter(|_| binding.transport == Transport::InfiniBand);
         let ips = ip(binding.source).zip(ip(binding.destination));
         let (own, peer) = gids.or(ips).ok_or(ENOTCONN)?;
-        let transport = code_of(binding.transport);
+        let transport = transport_code(binding.transport);
         let endpoint = |address| Endpoint { transport, address };
         let peer_ip = path.map_or(Some(peer), |_| ip(binding.destination));
         Ok(Self {
-            place: PeerLocation::new(
+            peer_location: PeerLocation::new(
                 peer_ip.map(|ip| (ip, binding.ifindex)),
                 peer,
                 id.path().as_ref(),
@@ -76,15 +76,15 @@ impl Ends {
             ifindex: binding.ifindex,
             mtu: id.path().map_or(0, |it| it.mtu),
             device: binding.device.id(),
-            name: binding.device.name(),
+            device_name: binding.device.name(),
             port: binding.port,
             transport: binding.transport,
-            pair: Pair {
+            pair: PortPair {
                 own: endpoint(own),
                 peer: endpoint(peer),
             },
             source: path.and(ip(binding.source)).unwrap_or(own),
-            origin: Origin {
+            remote_end: RemoteEnd {
                 ip: peer_ip,
                 infiniband: path.map(|path| (path.dgid, path.pkey())),
             },
@@ -93,7 +93,7 @@ impl Ends {
 
     /// The address by which the peer was dialled, or would be dialled back.
     pub(crate) fn peer_addr(&self) -> Dest {
-        self.place.dest()
+        self.peer_location.dest()
     }
 
     pub(crate) fn local(&self) -> LocalEnd {

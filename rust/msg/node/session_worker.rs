@@ -2,12 +2,12 @@
 
 //! A session's work that may wait for memory or a mutex: making channels, dialling, and leaving.
 
-use super::{connector::Connector, setup::Purpose, Node};
+use super::{connector::Connector, setup::DialRequest, Node};
 use crate::{
     msg::{
-        error::failure,
+        connection::PeerTarget,
+        error::to_proto_error,
         session::{Session, DIALS_MAX},
-        transport::Target,
     },
     os::{
         task::NoIo,
@@ -17,10 +17,10 @@ use crate::{
     path::Dest,
     proto::msg::{
         channel::Offer,
-        ports::Pair,
+        ports::PortPair,
         ports::TransportCode,
-        session::{Chore, Dial},
-        Error as Failure,
+        session::{DialKind, HostTask},
+        Error as ProtoError,
     },
 };
 use kernel::{prelude::*, sync::Arc};
@@ -30,51 +30,55 @@ const BUDGET: usize = 16;
 
 /// The second work item of a session, which holds it until the session is removed.
 #[pin_data]
-pub(super) struct Chores {
+pub(super) struct SessionWorker {
     node: Arc<Node>,
     session: Arc<Session>,
     #[pin]
     work: Work<Self>,
 }
 
-impl Chores {
+impl SessionWorker {
     pub(super) fn new(node: &Arc<Node>, session: &Arc<Session>) -> Result<Arc<Self>> {
         let init = pin_init!(Self {
             node: node.clone(),
             session: session.clone(),
-            work <- new_work!(&node.shared.control),
+            work <- new_work!(&node.context.control),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
     fn serve(&self, offer: &Offer) {
         let channel = match offer.address {
-            Some(address) if !self.node.has_address(address) => Err(Failure::Moved),
-            _ => self.node.listeners.channel_for(offer).map_err(failure),
+            Some(address) if !self.node.has_address(address) => Err(ProtoError::Moved),
+            _ => self
+                .node
+                .listeners
+                .new_channel_for(offer)
+                .map_err(to_proto_error),
         };
-        self.session.answer(offer, channel);
+        self.session.answer_offer(offer, channel);
     }
 
     /// Starts the dials that are due.
     fn dial_all(&self) {
         let (session, now) = (&self.session, now_ms());
         for _ in 0..DIALS_MAX {
-            let Ok(dial) = session.with(|machine| machine.next_dial(now)) else {
+            let Ok(dial) = session.with(|proto| proto.poll_dial(now)) else {
                 return;
             };
             if let Err(error) = self.dial(dial) {
-                session.with(|it| it.dial_ended(dial, now, Some(failure(error))));
+                session.with(|it| it.handle_dial_ended(dial, now, Some(to_proto_error(error))));
             }
             // The next dial may be due before the next tick.
             session.kick();
         }
     }
 
-    fn dial(&self, dial: Dial) -> Result {
+    fn dial(&self, dial: DialKind) -> Result {
         let (node, session) = (&self.node, &self.session);
         let target = match dial {
-            Dial::Anywhere => node.peers.lock().target(session).ok_or(EHOSTUNREACH)?,
-            Dial::Between(Pair { own, peer }, port) => {
+            DialKind::Destination => node.peers.lock().next_target(session).ok_or(EHOSTUNREACH)?,
+            DialKind::Pair(PortPair { own, peer }, port) => {
                 let dest = match peer.transport {
                     TransportCode::INFINIBAND => Dest::Gid(peer.address),
                     _ => {
@@ -82,30 +86,31 @@ impl Chores {
                         let zone = node.peers.lock().zone_of(session, peer.address);
                         Dest::ip(
                             peer.address,
-                            zone.or_else(|| Some(node.port(&own)?.ifindex)).unwrap_or(0),
+                            zone.or_else(|| Some(node.find_port(&own)?.ifindex))
+                                .unwrap_or(0),
                         )
                     }
                 };
-                Target::new(dest, port, session.class)
+                PeerTarget::new(dest, port, session.class)
             }
-            Dial::Queue(id, _, port) => {
+            DialKind::FurtherQueue(id, _, port) => {
                 let ends = session.lane_ends(id.lane.into()).ok_or(ECANCELED)?;
-                Target::new(ends.peer_addr(), port, session.class)
+                PeerTarget::new(ends.peer_addr(), port, session.class)
             }
         };
         let prepared = Connector::prepare(node)?;
         session.add_dial(prepared.waker())?;
-        prepared.dial(Purpose {
+        prepared.dial(DialRequest {
             session: session.clone(),
-            dial,
+            kind: dial,
             target,
-            is_speculative: session.with(|machine| machine.is_speculative(dial)),
+            is_speculative: session.with(|proto| proto.is_speculative(dial)),
         });
         Ok(())
     }
 }
 
-impl Task for Chores {
+impl Task for SessionWorker {
     fn work(&self) -> &Work<Self> {
         &self.work
     }
@@ -114,14 +119,14 @@ impl Task for Chores {
         let (_no_io, node, session) = (NoIo::enter(), &this.node, &this.session);
         for _ in 0..BUDGET {
             match session.poll_host_task() {
-                Some(Chore::Offer(offer)) => this.serve(&offer),
-                Some(Chore::Misdirected(channel)) => node.redirect(session, &channel),
+                Some(HostTask::Offer(offer)) => this.serve(&offer),
+                Some(HostTask::Misdirected(channel)) => node.redirect(session, &channel),
                 None => break,
             }
         }
-        let due = session.take_due();
-        if due.review {
-            node.peers.lock().review(node, session);
+        let due = session.take_due_work();
+        if due.presence_changed {
+            node.peers.lock().on_presence_changed(node, session);
         }
         if due.announce {
             node.announce_to(session);
@@ -129,7 +134,7 @@ impl Task for Chores {
         if !node.is_stopping() {
             this.dial_all();
         }
-        if session.is_spent() && node.peers.lock().remove_if_spent(node, session) {
+        if session.is_finished() && node.peers.lock().remove_if_finished(node, session) {
             this.work.stop();
             session.close();
         }

@@ -2,8 +2,8 @@
 
 //! Chunks that come from no channel, and wait for a queue's frames.
 
-use crate::proto::msg::blocks::Blocks;
-use crate::proto::msg::frame::{Close, Down, Goodbye, Lend, Reset, Speed, Writer, ASK, SEEN};
+use crate::proto::msg::blocks::BlockArray;
+use crate::proto::msg::frame::{Close, Down, FrameWriter, Goodbye, Lend, Reset, Speed, ASK, SEEN};
 use crate::proto::msg::ports::Announcement;
 use crate::proto::msg::{Error, Host};
 
@@ -11,25 +11,25 @@ use crate::proto::msg::{Error, Host};
 const RESIDENT: usize = 16;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Notice {
+pub(crate) enum StandaloneChunk {
     #[default]
     None,
     /// This end has no channel of that ID.
     Reset(u32),
     /// It refuses the peer's channel, with this status.
-    Refusal(u32, u16),
+    RefuseOpen(u32, u16),
     /// It has nothing to lend the peer's channel in this slot, with this status.
-    NoLoan(u32, u8, u16),
+    RefuseBorrow(u32, u8, u16),
     /// It has destroyed its end of a queue.
     Down { name: u64, number: u8, ask: bool },
 }
 
-impl Notice {
-    fn transmit(self, frame: &mut Writer<'_>) -> Option<()> {
+impl StandaloneChunk {
+    fn transmit(self, frame: &mut FrameWriter<'_>) -> Option<()> {
         match self {
             Self::None => Some(()),
             Self::Reset(channel) => frame.put(channel, &Reset::default()),
-            Self::Refusal(channel, status) => {
+            Self::RefuseOpen(channel, status) => {
                 let close = Close {
                     status: status.into(),
                     flags: SEEN.into(),
@@ -37,7 +37,7 @@ impl Notice {
                 };
                 frame.put(channel, &close)
             }
-            Self::NoLoan(channel, slot, status) => {
+            Self::RefuseBorrow(channel, slot, status) => {
                 let lend = Lend {
                     slot,
                     status: status.into(),
@@ -57,74 +57,74 @@ impl Notice {
     }
 }
 
-pub(super) struct Notices<H: Host> {
+pub(super) struct StandaloneChunks<H: Host> {
     /// A stack, which goes on in `overflow`.
-    resident: [Notice; RESIDENT],
-    overflow: Blocks<H, Notice>,
+    resident: [StandaloneChunk; RESIDENT],
+    overflow: BlockArray<H, StandaloneChunk>,
     len: usize,
     limit: usize,
     ports: Option<Announcement>,
     speed: Option<Speed>,
     goodbye: Option<Goodbye>,
-    is_any: bool,
+    has_pending: bool,
 }
 
-impl<H: Host> Notices<H> {
+impl<H: Host> StandaloneChunks<H> {
     pub(super) fn new(limit: usize) -> Self {
         Self {
             resident: Default::default(),
-            overflow: Blocks::default(),
+            overflow: BlockArray::default(),
             len: 0,
             limit,
             ports: None,
             speed: None,
             goodbye: None,
-            is_any: false,
+            has_pending: false,
         }
     }
 
-    pub(super) fn is_any(&self) -> bool {
-        self.is_any
+    pub(super) fn has_pending(&self) -> bool {
+        self.has_pending
     }
 
-    fn last(&self) -> Option<Notice> {
+    fn last(&self) -> Option<StandaloneChunk> {
         let index = self.len.checked_sub(1)?;
         let overflown = || self.overflow.get(index - RESIDENT);
         self.resident.get(index).or_else(overflown).copied()
     }
 
     /// Fails with [`Error::Protocol`] if the peer draws notices faster than it takes them.
-    pub(super) fn push(&mut self, notice: Notice) -> Result<(), Error> {
-        if self.last() == Some(notice) {
+    pub(super) fn push(&mut self, chunk: StandaloneChunk) -> Result<(), Error> {
+        if self.last() == Some(chunk) {
             return Ok(());
         }
         *match self.len.checked_sub(RESIDENT) {
             _ if self.len >= self.limit => return Err(Error::Protocol),
             None => &mut self.resident[self.len],
-            Some(index) => self.overflow.make(index)?,
-        } = notice;
-        (self.len, self.is_any) = (self.len + 1, true);
+            Some(index) => self.overflow.get_or_alloc(index)?,
+        } = chunk;
+        (self.len, self.has_pending) = (self.len + 1, true);
         Ok(())
     }
 
     pub(super) fn set_ports(&mut self, ports: Announcement) {
-        (self.ports, self.is_any) = (Some(ports), true);
+        (self.ports, self.has_pending) = (Some(ports), true);
     }
 
     pub(super) fn set_speed(&mut self, speed: Speed) {
-        (self.speed, self.is_any) = (Some(speed), true);
+        (self.speed, self.has_pending) = (Some(speed), true);
     }
 
     pub(super) fn set_goodbye(&mut self, goodbye: Goodbye) {
-        (self.goodbye, self.is_any) = (Some(goodbye), true);
+        (self.goodbye, self.has_pending) = (Some(goodbye), true);
     }
 
-    pub(super) fn transmit(&mut self, frame: &mut Writer<'_>) -> Option<()> {
-        while let Some(notice) = self.last() {
-            notice.transmit(frame)?;
+    pub(super) fn transmit(&mut self, frame: &mut FrameWriter<'_>) -> Option<()> {
+        while let Some(chunk) = self.last() {
+            chunk.transmit(frame)?;
             self.len -= 1;
         }
-        self.overflow = Blocks::default();
+        self.overflow = BlockArray::default();
         if let Some(ports) = &self.ports {
             ports.transmit(frame)?;
             self.ports = None;
@@ -137,7 +137,7 @@ impl<H: Host> Notices<H> {
             frame.put(0, goodbye)?;
             self.goodbye = None;
         }
-        self.is_any = false;
+        self.has_pending = false;
         Some(())
     }
 }

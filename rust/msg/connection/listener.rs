@@ -6,13 +6,13 @@ use core::net::{Ipv4Addr, Ipv6Addr};
 
 use kernel::prelude::*;
 
-use super::Ends;
+use super::ConnectionEnds;
 use crate::{
     os::net::Net,
     path::Dest,
     proto::msg::{
         hello::{Hello, Versions},
-        Error as Failure,
+        Error as ProtoError,
     },
     rdma::{
         cm::{self, Address},
@@ -28,15 +28,15 @@ const BACKLOG: u16 = 64;
 const DEFAULT_PKEY: u16 = 0xffff;
 
 /// A peer's request to connect. Dropping it refuses with no data.
-pub(crate) struct Request(pub(super) cm::Request);
+pub(crate) struct ConnectionRequest(pub(super) cm::CmRequest);
 
-impl Request {
+impl ConnectionRequest {
     pub(crate) fn private_data(&self) -> &[u8] {
         &self.0.data
     }
 
-    pub(crate) fn ends(&self) -> Result<Ends> {
-        Ends::of(&self.0.id)
+    pub(crate) fn ends(&self) -> Result<ConnectionEnds> {
+        ConnectionEnds::of(&self.0.id)
     }
 
     /// The IP address that a request over IPoIB is for. rdma_cm does not check that it is local.
@@ -49,31 +49,33 @@ impl Request {
     }
 
     /// Has the peer dial again with no larger MTU than this code.
-    pub(crate) fn ask_for_mtu(self, mtu: u8) {
-        self.0.id.reject(&Hello::mtu_refusal(mtu));
+    pub(crate) fn reject_for_mtu(self, mtu: u8) {
+        self.0.id.reject(&Hello::encode_mtu_reject(mtu));
     }
 
-    pub(crate) fn reject(self, why: Failure) {
-        self.0.id.reject(&Hello::refusal(Versions::default(), why));
+    pub(crate) fn reject(self, why: ProtoError) {
+        self.0
+            .id
+            .reject(&Hello::encode_reject(Versions::default(), why));
     }
 }
 
-struct Post {
+struct ListenAddress {
     address: Address,
     /// None while no device has the address.
-    listener: Option<cm::Listener>,
+    listener: Option<cm::CmListener>,
 }
 
 /// Listens on one port number.
-pub(crate) struct Listener {
-    posts: KVec<Post>,
+pub(crate) struct ConnectionListener {
+    addresses: KVec<ListenAddress>,
     /// The post that was served last, so that a busy one cannot starve the rest.
-    turn: usize,
+    last_served: usize,
     net: Net,
     waker: Waker,
 }
 
-impl Listener {
+impl ConnectionListener {
     /// Listens on `addresses`, of which one must have a device, or with none on all of `net`.
     pub(crate) fn new(net: &Net, addresses: &[Dest], port: u16, waker: Waker) -> Result<Self> {
         let ib = |gid| Address::Ib {
@@ -82,8 +84,8 @@ impl Listener {
             port,
         };
         let mut this = Self {
-            posts: KVec::new(),
-            turn: 0,
+            addresses: KVec::new(),
+            last_served: 0,
             net: net.clone(),
             waker,
         };
@@ -110,25 +112,26 @@ impl Listener {
                 Err(error) if error == ENODEV || error == EADDRNOTAVAIL => {
                     absent = error;
                     let listener = None;
-                    this.posts.push(Post { address, listener }, GFP_KERNEL)?;
+                    this.addresses
+                        .push(ListenAddress { address, listener }, GFP_KERNEL)?;
                 }
                 added => added?,
             }
         }
-        let is_open = this.posts.iter().any(|post| post.listener.is_some());
+        let is_open = this.addresses.iter().any(|post| post.listener.is_some());
         is_open.then_some(this).ok_or(absent)
     }
 
-    fn listen(&self, address: &Address) -> Result<cm::Listener> {
+    fn listen(&self, address: &Address) -> Result<cm::CmListener> {
         let on = |address| {
             // rdma_cm looks for the listener of a GID in the initial namespace only.
             let net = match address {
                 Address::Ib { .. } => Net::initial(),
                 Address::Ip(_) => self.net.clone(),
             };
-            let busy = Hello::refusal(Versions::default(), Failure::Reset);
+            let busy = Hello::encode_reject(Versions::default(), ProtoError::Reset);
             let listen = |spares_iwarp| {
-                cm::Listener::new(
+                cm::CmListener::new(
                     &net,
                     &address,
                     spares_iwarp,
@@ -158,32 +161,32 @@ impl Listener {
 
     fn add(&mut self, address: Address) -> Result {
         let listener = Some(self.listen(&address)?);
-        Ok(self.posts.push(Post { address, listener }, GFP_KERNEL)?)
+        Ok(self
+            .addresses
+            .push(ListenAddress { address, listener }, GFP_KERNEL)?)
     }
 
     /// Takes a request, and lets go of devices that are being removed. Call it on every wake-up.
-    pub(crate) fn next(&mut self) -> Option<Request> {
-        for _ in 0..self.posts.len() {
-            self.turn = (self.turn + 1) % self.posts.len();
-            let listener = &mut self.posts.get_mut(self.turn)?.listener;
+    pub(crate) fn next_request(&mut self) -> Option<ConnectionRequest> {
+        for _ in 0..self.addresses.len() {
+            self.last_served = (self.last_served + 1) % self.addresses.len();
+            let listener = &mut self.addresses.get_mut(self.last_served)?.listener;
             listener.take_if(|listener| listener.is_lost());
-            if let Some(request) = listener.as_ref().and_then(cm::Listener::next_request) {
-                request
-                    .id
-                    .retransmit_within(settings::LANE_TIMEOUT_MS.get());
-                return Some(Request(request));
+            if let Some(request) = listener.as_ref().and_then(cm::CmListener::next_request) {
+                request.id.set_ack_timeout(settings::LANE_TIMEOUT_MS.get());
+                return Some(ConnectionRequest(request));
             }
         }
         None
     }
 
     /// Tries to listen where an address has no device. Returns false if that has to be repeated.
-    pub(crate) fn repair(&mut self) -> bool {
-        for index in 0..self.posts.len() {
-            if self.posts[index].listener.is_none() {
-                self.posts[index].listener = self.listen(&self.posts[index].address).ok();
+    pub(crate) fn retry_unbound(&mut self) -> bool {
+        for index in 0..self.addresses.len() {
+            if self.addresses[index].listener.is_none() {
+                self.addresses[index].listener = self.listen(&self.addresses[index].address).ok();
             }
         }
-        self.posts.iter().all(|post| post.listener.is_some())
+        self.addresses.iter().all(|post| post.listener.is_some())
     }
 }

@@ -4,11 +4,11 @@
 //!
 //! Each object here is polled by one work item, which it wakes when there is news.
 
-mod dial;
 mod ends;
 mod listener;
-mod relay;
+mod resolver;
 mod target;
+mod waker;
 
 use kernel::{
     prelude::*,
@@ -18,25 +18,25 @@ use kernel::{
     },
 };
 
-use self::dial::Route;
+use self::resolver::WatchedPath;
 pub(crate) use self::{
-    dial::Dial,
-    ends::{code_of, transport_of, Ends},
-    listener::{Listener, Request},
-    relay::Relay,
-    target::{port_or_default, Target},
+    ends::{transport_code, transport_of, ConnectionEnds},
+    listener::{ConnectionListener, ConnectionRequest},
+    resolver::RouteResolver,
+    target::{port_or_default, PeerTarget},
+    waker::ConnectionWaker,
 };
 use crate::{
     proto::msg::lane::vector_of,
     rdma::{
         cm::{CmEvent, CmId, PrivateData},
-        qp::{QueuePair, Size},
-        Budget, Need,
+        qp::{QpSize, QueuePair},
+        NodeBudget, QpPriority,
     },
 };
 
 /// A lane's first queue is most of an idle peer's memory. Busy channels leave it.
-const FIRST: Size = Size {
+const FIRST_QUEUE: QpSize = QpSize {
     frame_size: 4096,
     receive_frames: 6,
     send_frames: 2,
@@ -45,16 +45,16 @@ const FIRST: Size = Size {
     inline: 128,
 };
 /// The same for a peer that opens no further queues.
-const ONLY: Size = Size {
+const ONLY_QUEUE: QpSize = QpSize {
     receive_frames: 16,
     send_frames: 8,
     send_depth: 64,
     sges: 16,
     inline: 256,
-    ..FIRST
+    ..FIRST_QUEUE
 };
 /// A further queue has a quarter of a MiB of frames in flight: 20 us at 100 Gb/s.
-const FURTHER: Size = Size {
+const FURTHER_QUEUE: QpSize = QpSize {
     frame_size: 8192,
     receive_frames: 48,
     send_frames: 32,
@@ -67,7 +67,7 @@ const FURTHER_MRS: u32 = 20;
 
 /// What a connection is for.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Role {
+pub(crate) enum QueueRole {
     /// To start a lane, in a session that has or has not another, with a peer that may or may not
     /// open further queues.
     First { is_extra: bool, is_only: bool },
@@ -76,7 +76,7 @@ pub(crate) enum Role {
 }
 
 /// News of the connection as a whole.
-pub(crate) enum Event {
+pub(crate) enum ConnectionEvent {
     /// With the peer's private data on the active side.
     Established(PrivateData),
     /// With no data, or only zeros, if the peer gave no reason.
@@ -86,69 +86,74 @@ pub(crate) enum Event {
 }
 
 /// All of a connection but its queue pair.
-pub(crate) struct Control {
+pub(crate) struct ConnectionControl {
     id: CmId,
     /// Only the end that has dialled a lane's first queue follows the path.
-    route: Option<Route>,
+    path: Option<WatchedPath>,
 }
 
-impl Control {
+impl ConnectionControl {
     /// Takes the oldest event.
-    pub(crate) fn event(&mut self) -> Option<Event> {
+    pub(crate) fn poll_event(&mut self) -> Option<ConnectionEvent> {
         while let Some(event) = self.id.next_event() {
             return Some(match event {
                 CmEvent::AddressResolved | CmEvent::RouteResolved => continue,
-                CmEvent::Established(data) => Event::Established(data),
-                CmEvent::Rejected(data) => Event::Rejected(data),
-                ending => Event::Down(error_of(&ending)),
+                CmEvent::Established(data) => ConnectionEvent::Established(data),
+                CmEvent::Rejected(data) => ConnectionEvent::Rejected(data),
+                ending => ConnectionEvent::Down(error_of(&ending)),
             });
         }
-        self.route.as_ref()?.check().err().map(Event::Down)
+        self.path.as_ref()?.check().err().map(ConnectionEvent::Down)
     }
 }
 
 /// Dropping it disconnects without waiting for the peer, but may wait for the CM and the device.
 pub(crate) struct Connection {
     pub(crate) qp: QueuePair,
-    pub(crate) control: Control,
-    pub(crate) ends: Ends,
+    pub(crate) control: ConnectionControl,
+    pub(crate) ends: ConnectionEnds,
     /// Tells of its events, its path and its errors.
-    pub(crate) relay: Arc<Relay>,
+    pub(crate) waker: Arc<ConnectionWaker>,
     pub(crate) frame_size: u16,
     pub(crate) vector: u32,
 }
 
 impl Connection {
-    fn new(id: &CmId, budget: &Budget, role: Role, relay: &Arc<Relay>) -> Result<Self> {
+    fn new(
+        id: &CmId,
+        budget: &NodeBudget,
+        role: QueueRole,
+        waker: &Arc<ConnectionWaker>,
+    ) -> Result<Self> {
         static NEXT_VECTOR: Atomic<u32> = Atomic::new(0);
         let (size, need, vector) = match role {
-            Role::Further(number) => (FURTHER, Need::Speed, vector_of(number)),
-            Role::First { is_extra, is_only } => (
-                if is_only { ONLY } else { FIRST },
+            QueueRole::Further(number) => (FURTHER_QUEUE, QpPriority::Speed, vector_of(number)),
+            QueueRole::First { is_extra, is_only } => (
+                if is_only { ONLY_QUEUE } else { FIRST_QUEUE },
                 if is_extra {
-                    Need::Redundancy
+                    QpPriority::Redundancy
                 } else {
-                    Need::Reach
+                    QpPriority::Connectivity
                 },
                 NEXT_VECTOR.fetch_add(1, Relaxed),
             ),
         };
-        let mut qp = QueuePair::new(id, budget, need, size, vector, relay.clone())?;
-        if need == Need::Speed {
+        let mut qp = QueuePair::new(id, budget, need, size, vector, waker.clone())?;
+        if need == QpPriority::Speed {
             // Channels are better off on their lane's first queue than on one with no MRs.
             let pool = &mut qp.sender.bulk.pool;
-            let mut order = pool.order_to_keep(FURTHER_MRS);
-            order.fill()?;
-            pool.deliver(&mut order);
+            let mut order = pool.initial_refill(FURTHER_MRS);
+            order.run()?;
+            pool.finish_refill(&mut order);
         }
         Ok(Self {
             qp,
-            control: Control {
+            control: ConnectionControl {
                 id: id.clone(),
-                route: None,
+                path: None,
             },
-            ends: Ends::of(id)?,
-            relay: relay.clone(),
+            ends: ConnectionEnds::of(id)?,
+            waker: waker.clone(),
             frame_size: size.frame_size,
             vector,
         })
@@ -156,14 +161,14 @@ impl Connection {
 
     /// Prepares to accept `request`.
     pub(crate) fn from_request(
-        request: &Request,
-        budget: &Budget,
-        role: Role,
-        relay: &Arc<Relay>,
+        request: &ConnectionRequest,
+        budget: &NodeBudget,
+        role: QueueRole,
+        waker: &Arc<ConnectionWaker>,
     ) -> Result<Self> {
-        request.0.id.set_waker(relay.clone());
-        let mut this = Self::new(&request.0.id, budget, role, relay)?;
-        this.qp.meet(request.private_data());
+        request.0.id.set_waker(waker.clone());
+        let mut this = Self::new(&request.0.id, budget, role, waker)?;
+        this.qp.handle_private_data(request.private_data());
         Ok(this)
     }
 }

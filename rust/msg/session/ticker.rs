@@ -23,7 +23,7 @@ const BATCH: usize = 16;
 
 /// There is one for the module. It runs only while there are sessions.
 #[pin_data]
-pub(in crate::msg) struct Clock {
+pub(in crate::msg) struct Ticker {
     /// By their serial numbers.
     #[pin]
     sessions: SpinLock<RBTree<u64, Arc<Session>>>,
@@ -36,7 +36,7 @@ fn until_next_tick() -> u64 {
     TICK_MS - now_ms() % TICK_MS
 }
 
-impl Clock {
+impl Ticker {
     pub(in crate::msg) fn new(workqueue: &Workqueue) -> Result<Arc<Self>> {
         let init = pin_init!(Self {
             sessions <- new_spinlock!(RBTree::new()),
@@ -80,7 +80,7 @@ impl Clock {
     }
 }
 
-impl Task for Clock {
+impl Task for Ticker {
     fn work(&self) -> &Work<Self> {
         &self.work
     }
