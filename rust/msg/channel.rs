@@ -1,9 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One end of a channel: its lock, and whom a change under that lock concerns.
+//! One end of a channel: the protocol's state under a spinlock, and the work item for callbacks.
 //!
-//! A channel knows what is above it only by traits: its client as an [`ChannelOwner`], its queues as
-//! [`Transmitter`]s, and its session as an [`SessionInbox`].
+//! A change under the lock may need other objects to act. The channel wakes its work item and its
+//! session before it unlocks. It calls a queue only after it has unlocked, through a
+//! [`PendingSchedule`], because a queue's lock is taken before a channel's.
+//!
+//! A channel knows its client as a [`ChannelOwner`], its queues as [`Transmitter`]s, and its
+//! session by a [`SessionInbox`].
 
 mod callbacks;
 mod calls;
@@ -62,79 +66,87 @@ use kernel::{
 type ProtoChannel = proto::Channel<KernelHost>;
 type ChannelGuard<'a> = SpinLockIrqGuard<'a, ChannelState>;
 
-/// A reference to a channel for queues and sessions, which drop it under their locks.
+/// The reference to a channel that queues and sessions keep. It may be dropped under their locks.
 pub(super) type ChannelRef = Deferred<Channel>;
 
 /// The client that a channel belongs to.
 pub(super) trait ChannelOwner: Send + Sync {
     fn account(&self) -> &Arc<Account>;
-
     fn workqueues(&self) -> &ClientWorkqueues;
     fn poll_hint(&self) -> PollMode;
     fn is_stopping(&self) -> bool;
-    /// Keeps the channel until [`Self::remove_channel`].
+    /// Keeps the channel alive until [`Self::remove_channel`]. Both may sleep.
     fn add_channel(&self, channel: &Arc<Channel>) -> Result;
     fn remove_channel(&self, channel: &Channel);
 }
 
 /// A queue, as its channels see it. Its last reference may be dropped in any context.
 pub(crate) trait Transmitter: Send + Sync {
-    /// Sends what a channel has, if the queue is not busy. Any context, with no lock of Ferry's held.
+    /// Schedules a channel, and posts its frames unless the queue is busy. Any context, but the
+    /// caller must hold no `Queue::sending` or `Channel::state` lock.
     fn schedule(self: ArcBorrow<'_, Self>, request: ScheduleRequest);
-    /// The same, but leaves that to the queue's work item, which runs when the caller's ends or sleeps.
+    /// Schedules a channel, and leaves posting to the queue's work item. On the caller's CPU, that
+    /// item runs once the caller's own work item returns or sleeps.
     fn schedule_later(self: ArcBorrow<'_, Self>, request: ScheduleRequest);
-    /// A channel's work item has nothing more to do, and nor has its CPU.
+    /// Starts polling if the polling policy advises it. A channel's work item calls this when it
+    /// has finished, and nothing else waits for the CPU.
     fn poll_if_dense(self: ArcBorrow<'_, Self>);
 }
 
-/// Who asks for a channel.
+/// The end that opens a channel.
 pub(super) enum Opener<'a> {
-    /// With the time at which it gives up.
+    /// This end, with the destination and the deadline for opening.
     Local(&'a PeerTarget, u64),
+    /// The peer, with its offer and the channel's charge against the node's limit.
     Peer(&'a Offer, QuotaCharge),
 }
 
 struct ChannelState {
     proto: ProtoChannel,
-    session: Option<Arc<SessionInbox>>,
+    /// The inbox of the channel's session, once the channel has been given a session.
+    inbox: Option<Arc<SessionInbox>>,
     inbox_link: InboxLink,
-    /// A message has been handed to a queue since the work item last started.
+    /// [`Channel::send`] has called a queue since the work item last started.
     has_sent: bool,
 }
 
-/// One end of a channel. Its client keeps it alive until it is closed.
+/// One end of a channel. Its client keeps it alive until its last callback has returned.
 ///
-/// Only [`Self::close`] and [`Self::revoke`] may sleep.
+/// Of the calls that a client makes on a channel, only [`Self::close`] and [`Self::revoke`] may
+/// sleep. The others may be made in any context.
 #[pin_data]
 pub(crate) struct Channel {
     pub(crate) serial: u64,
     pub(crate) service: Name,
-    /// Where its client asked it to go. Only the opener has one.
+    /// The destination that the client gave. Only the opener's end has a target.
     pub(super) target: Option<KBox<PeerTarget>>,
     client: Arc<dyn ChannelOwner>,
-    /// The client's, with no call to get it.
+    /// The client's account, kept here to save a dynamic call for each message.
     account: Arc<Account>,
-    /// Taken under a queue's locks or a session's.
+    /// May be taken under a queue's locks or a session's lock.
     #[pin]
     state: SpinLockIrq<ChannelState>,
-    /// The CPU that its client has named, and the one on which it last asked for its session.
+    /// The CPU that the client has asked for.
     pinned_cpu: Option<u32>,
+    /// The CPU on which the channel last woke its session.
     last_cpu: Atomic<u32>,
     /// The last callback has returned.
     closed: Atomic<bool>,
-    /// Makes the callbacks that may sleep, and keeps the deadlines.
+    /// Makes the callbacks that may sleep, and expires deadlines.
     #[pin]
     work: Work<Self>,
     _slot: WorkqueueSlot,
+    /// Only the acceptor's end has a charge.
     charge: Option<QuotaCharge>,
 }
 
-/// A channel's request, on its way from the channel's lock to a queue's.
+/// A [`ScheduleRequest`] that was taken under the channel's lock, to be passed to its queue after
+/// that lock is released.
 #[must_use]
 pub(super) struct PendingSchedule {
     queue: Arc<dyn Transmitter>,
     request: ScheduleRequest,
-    /// Present if the channel has requests for other queues too.
+    /// The channel, if it has requests for other queues too.
     rest: Option<ChannelRef>,
 }
 
@@ -148,7 +160,7 @@ impl PendingSchedule {
         })
     }
 
-    /// Passes the request on, and any others of its channel.
+    /// Passes this request and the channel's other requests to their queues.
     pub(super) fn dispatch(self) {
         self.queue.as_arc_borrow().schedule(self.request);
         if let Some(channel) = self.rest {
@@ -166,8 +178,8 @@ impl PendingSchedule {
         }
     }
 
-    /// Returns the request if it is the only one and is for `workqueue`, which is about to take its own
-    /// lock anyway. Otherwise passes it on.
+    /// Dispatches the request, unless it is the channel's only request and is for `queue`. In that
+    /// case returns it, so that `queue` can handle it when it next takes its own lock.
     pub(super) fn dispatch_unless_for(self, queue: &impl Transmitter) -> Option<ScheduleRequest> {
         if self.rest.is_none() && core::ptr::addr_eq(&*self.queue, queue) {
             return Some(self.request);
@@ -178,28 +190,22 @@ impl PendingSchedule {
 }
 
 impl Channel {
-    /// Makes a channel of `client`.
+    /// Makes a channel that is in no session yet, and adds it to `client`. May sleep.
     pub(super) fn new(
         client: Arc<dyn ChannelOwner>,
         config: ChannelConfig,
         handler: KBox<dyn ChannelHandler>,
-        origin: Opener<'_>,
+        opener: Opener<'_>,
     ) -> Result<Arc<Self>> {
         let account = client.account().clone();
         let paying = account.pay();
         let mut buffers = KBox::new(ChannelBuffers::initial(&config)?, GFP_KERNEL)?;
         drop(paying);
-        let (target, admission, offer, deadline) = match origin {
-            Opener::Local(target, deadline) => (
-                Some(KBox::new(target.clone(), GFP_KERNEL)?),
-                None,
-                None,
-                deadline,
-            ),
-            Opener::Peer(offer, admission) => (None, Some(admission), Some(offer), 0),
+        let target = match opener {
+            Opener::Local(target, _) => Some(KBox::new(target.clone(), GFP_KERNEL)?),
+            Opener::Peer(..) => None,
         };
-        let worker = client.workqueues().take_slot()?;
-        let queue = worker.workqueue().clone();
+        let workqueue_slot = client.workqueues().take_slot()?;
         let init = pin_init!(Self {
             serial: serial(),
             service: config.service,
@@ -207,39 +213,43 @@ impl Channel {
             client,
             account,
             state <- new_spinlock_irq!(ChannelState {
-                proto: match offer {
-                    Some(offer) => ProtoChannel::offered(config, offer),
-                    None => ProtoChannel::open(config, deadline),
+                proto: match opener {
+                    Opener::Local(_, deadline) => ProtoChannel::open(config, deadline),
+                    Opener::Peer(offer, _) => ProtoChannel::offered(config, offer),
                 },
-                session: None,
+                inbox: None,
                 inbox_link: InboxLink::default(),
                 has_sent: false,
             }),
             pinned_cpu: config.cpu,
             last_cpu: Atomic::new(0),
             closed: Atomic::new(false),
-            work <- new_work!(&queue),
-            _slot: worker,
-            charge: admission,
+            work <- new_work!(workqueue_slot.workqueue()),
+            _slot: workqueue_slot,
+            charge: match opener {
+                Opener::Local(..) => None,
+                Opener::Peer(_, charge) => Some(charge),
+            },
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
         this.work.prefer(config.cpu);
         this.state.lock().proto.init(handler, &mut buffers);
-        let (callers, id) = (this.client.workqueues().work_items(), this.work.id());
-        callers.add(id)?;
-        this.client
-            .add_channel(&this)
-            .inspect_err(|_| callers.remove(id))?;
+        let workqueues = this.client.workqueues();
+        workqueues.add_work(this.work.id())?;
+        let added = this.client.add_channel(&this);
+        added.inspect_err(|_| workqueues.remove_work(this.work.id()))?;
         Ok(this)
     }
 
-    fn wake(self: ArcBorrow<'_, Self>, state: &mut ChannelState, wakes: Wakes) {
+    /// Wakes whatever the latest change of `state` has given work to. Usually that is nothing.
+    fn wake(self: ArcBorrow<'_, Self>, state: &mut ChannelState) {
+        let wakes = state.proto.poll_wakes();
         if wakes.is_any() {
-            self.wake_any(state, wakes);
+            self.wake_slow(state, wakes);
         }
     }
 
-    fn wake_any(self: ArcBorrow<'_, Self>, state: &mut ChannelState, wakes: Wakes) {
+    fn wake_slow(self: ArcBorrow<'_, Self>, state: &mut ChannelState, wakes: Wakes) {
         if wakes.client {
             self.kick();
         }
@@ -259,12 +269,12 @@ impl Channel {
         }
     }
 
-    /// Ends a change that no queue has made.
+    /// Releases the lock after a change, and returns the request that the caller has to dispatch.
     ///
-    /// Once the lock is dropped, a callback may close the channel and so free it.
+    /// Once the lock is released, a callback may close the channel and so free it. The result
+    /// therefore holds its own references.
     fn unlock(self: ArcBorrow<'_, Self>, mut state: ChannelGuard<'_>) -> Option<PendingSchedule> {
-        let wakes = state.proto.poll_wakes();
-        self.wake(&mut state, wakes);
+        self.wake(&mut state);
         PendingSchedule::take(self, &mut state)
     }
 
@@ -274,6 +284,7 @@ impl Channel {
         }
     }
 
+    /// Calls `f` under the lock, and then wakes and schedules whatever the change requires.
     fn update<R>(self: ArcBorrow<'_, Self>, f: impl FnOnce(&mut ChannelState) -> R) -> R {
         let mut state = self.state.lock();
         let result = f(&mut state);
@@ -281,16 +292,16 @@ impl Channel {
         result
     }
 
-    /// Ends a channel that cannot have a place in a session.
-    pub(super) fn fail(self: ArcBorrow<'_, Self>, why: ProtoError) {
-        self.update(|state| state.proto.terminate(why));
+    /// Ends a channel that could not join a session.
+    pub(super) fn fail(self: ArcBorrow<'_, Self>, error: ProtoError) {
+        self.update(|state| state.proto.terminate(error));
     }
 
     pub(super) fn is_opening(&self) -> bool {
         self.state.lock().proto.is_opening()
     }
 
-    /// How the channel's client would like queues to wait for completions.
+    /// The polling mode that the channel's client asks for.
     pub(super) fn poll_hint(&self) -> PollMode {
         self.client.poll_hint()
     }
@@ -309,35 +320,34 @@ impl Channel {
         self.state.lock().proto.misdirected_address()
     }
 
-    /// Precedes the channel's joining the session that has this inbox.
+    /// Call this before the channel joins the session that owns `inbox`.
     pub(super) fn set_session(&self, inbox: &Arc<SessionInbox>) {
-        let _previous = self.state.lock().session.replace(inbox.clone());
+        let _previous = self.state.lock().inbox.replace(inbox.clone());
     }
 
-    /// The serial number of its session.
     pub(crate) fn session_serial(&self) -> Option<u64> {
-        Some(self.state.lock().session.as_ref()?.info.serial)
+        Some(self.state.lock().inbox.as_ref()?.info.serial)
     }
 
     pub(crate) fn status(&self) -> proto::ChannelStatus {
         self.state.lock().proto.status()
     }
 
-    /// Nothing while the channel opens, since it may yet move to another session.
+    /// Returns `None` while the channel is opening, since it may still move to another session.
     pub(crate) fn peer(&self) -> Option<PeerInfo> {
         let state = self.state.lock();
-        let inbox = state
-            .session
-            .as_ref()
-            .filter(|_| !state.proto.is_opening())?;
-        let peer = inbox.info.peer.lock().clone();
-        peer
+        if state.proto.is_opening() {
+            return None;
+        }
+        let peer = state.inbox.as_ref()?.info.peer.lock();
+        peer.clone()
     }
 
-    /// Follows the last callback.
+    /// Removes the channel from its client, and wakes [`Self::close`]. Call after the last
+    /// callback.
     fn finish(&self) {
         self.work.stop();
-        self.client.workqueues().work_items().remove(self.work.id());
+        self.client.workqueues().remove_work(self.work.id());
         self.client.remove_channel(self);
         self.closed.store(true, Release);
         wait::wake(&self.closed);
@@ -350,7 +360,7 @@ impl Task for Channel {
     }
 
     fn run(this: &Arc<Self>) {
-        this.as_arc_borrow().call_back_in_thread();
+        this.as_arc_borrow().run_work();
     }
 }
 
@@ -360,13 +370,12 @@ impl ChannelHandle for ChannelRef {
     fn with<R>(&self, f: impl FnOnce(&mut ProtoChannel) -> R) -> R {
         let mut state = self.state.lock();
         let result = f(&mut state.proto);
-        let wakes = state.proto.poll_wakes();
-        self.as_arc_borrow().wake(&mut state, wakes);
+        self.as_arc_borrow().wake(&mut state);
         result
     }
 
     fn update<R>(&self, f: impl FnOnce(&mut ProtoChannel) -> R) -> R {
-        // Only a session calls this, in a thread, and perhaps for each of thousands of channels.
+        // Only a session calls this, in process context, and perhaps for thousands of channels.
         cond_resched();
         self.as_arc_borrow().update(|state| f(&mut state.proto))
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A user of the message service, which owns listeners, channels and watches.
+//! A client: a ULP's registration with one node, which owns listeners, channels and watches.
 
 mod services;
 mod watch;
@@ -8,7 +8,7 @@ mod watch;
 use self::services::ServiceTotals;
 pub(crate) use self::watch::{PeerWatch, WatchHandler};
 use super::{
-    channel::{self, deadline_in, Channel, ChannelHandler, HandlerFactory, Opener},
+    channel::{deadline_in, Channel, ChannelHandler, ChannelOwner, HandlerFactory, Opener},
     connection::PeerTarget,
     listener::Listener,
     node::Node,
@@ -28,16 +28,20 @@ use kernel::{
     sync::{Arc, Mutex, SpinLock},
 };
 
-/// What a client owns, by serial number, until the last callback of each has returned.
+/// A client's channels and watches, by serial number. Each stays until its last callback has
+/// returned.
 #[derive(Default)]
 struct OwnedObjects {
     channels: RBTree<u64, Arc<Channel>>,
     watches: RBTree<u64, Arc<PeerWatch>>,
     channel_count: u32,
     watch_count: u32,
-    stopping: bool,
+    /// The client is being unregistered, and takes no new listener, channel or watch.
+    is_stopping: bool,
 }
 
+/// A registered client, which [`MessageService`](super::MessageService) keeps until it is
+/// unregistered. Its methods are for process context.
 #[pin_data]
 pub(crate) struct Client {
     pub(crate) name: Name,
@@ -46,19 +50,19 @@ pub(crate) struct Client {
     workqueues: Pin<KBox<ClientWorkqueues>>,
     #[pin]
     owned: SpinLock<OwnedObjects>,
-    /// What its closed channels have carried. Taken before `owned`.
+    /// The message counts of the closed channels. Taken before `owned`.
     #[pin]
     closed_totals: Mutex<ServiceTotals>,
 }
 
 impl Client {
     pub(super) fn new(name: Name, node: Arc<Node>, poll_hint: PollMode) -> Result<Arc<Self>> {
-        let workers = ClientWorkqueues::new(&node.context.callbacks)?;
+        let workqueues = ClientWorkqueues::new(&node.context.callbacks)?;
         let init = pin_init!(Self {
             name,
             node,
             poll_hint,
-            workqueues: workers,
+            workqueues,
             owned <- new_spinlock!(OwnedObjects::default()),
             closed_totals <- new_mutex!(ServiceTotals::default()),
         });
@@ -75,7 +79,7 @@ impl Client {
         self.node.add_listener(self.clone(), config, factory)
     }
 
-    /// Opens a channel. Whatever goes wrong after this has returned is told to `handler`.
+    /// Opens a channel. Any failure after this call has returned is reported to `handler`.
     pub(crate) fn connect(
         self: &Arc<Self>,
         target: &PeerTarget,
@@ -85,8 +89,8 @@ impl Client {
     ) -> Result<Arc<Channel>> {
         let _no_io = NoIo::enter();
         let target = target.clone().with_default_port();
-        let origin = Opener::Local(&target, deadline_in(timeout_ms));
-        let channel = Channel::new(self.clone(), config, handler, origin)?;
+        let opener = Opener::Local(&target, deadline_in(timeout_ms));
+        let channel = Channel::new(self.clone(), config, handler, opener)?;
         self.node.attach(&channel, &target);
         Ok(channel)
     }
@@ -101,7 +105,7 @@ impl Client {
     fn add_watch(&self, serial: u64, watch: &Arc<PeerWatch>) -> Result {
         let node = RBTreeNode::new(serial, watch.clone(), GFP_KERNEL)?;
         let mut owned = self.owned.lock();
-        if owned.stopping {
+        if owned.is_stopping {
             return Err(ESHUTDOWN);
         }
         owned.watches.insert(node);
@@ -116,9 +120,9 @@ impl Client {
         drop(owned);
     }
 
-    /// Ends its listeners, channels and watches, and waits for the last callback.
+    /// Ends the client's listeners, channels and watches, and waits for the last callback.
     pub(super) fn stop(&self) {
-        self.owned.lock().stopping = true;
+        self.owned.lock().is_stopping = true;
         self.node.listeners.withdraw_all_of(self);
         let mut serial = 0;
         while let Some(channel) = self.channel_from(serial) {
@@ -126,7 +130,7 @@ impl Client {
             serial = channel.serial + 1;
         }
         wait::until(self, || self.owned.lock().channels.is_empty());
-        // Only now, since a channel's callback may still use the handle of a watch.
+        // The watches stop last, since a channel's callback may use the handle of a watch.
         let next_watch = || self.owned.lock().watches.values().next().cloned();
         while let Some(watch) = next_watch() {
             watch.stop();
@@ -134,7 +138,7 @@ impl Client {
     }
 }
 
-impl channel::ChannelOwner for Client {
+impl ChannelOwner for Client {
     fn account(&self) -> &Arc<Account> {
         &self.node.account
     }
@@ -148,14 +152,14 @@ impl channel::ChannelOwner for Client {
     }
 
     fn is_stopping(&self) -> bool {
-        self.owned.lock().stopping
+        self.owned.lock().is_stopping
     }
 
     fn add_channel(&self, channel: &Arc<Channel>) -> Result {
-        self.closed_totals.lock().prepare(channel.service)?;
+        self.closed_totals.lock().reserve(channel.service)?;
         let node = RBTreeNode::new(channel.serial, channel.clone(), GFP_KERNEL)?;
         let mut owned = self.owned.lock();
-        if owned.stopping {
+        if owned.is_stopping {
             return Err(ESHUTDOWN);
         }
         owned.channels.insert(node);
@@ -166,7 +170,7 @@ impl channel::ChannelOwner for Client {
 
     fn remove_channel(&self, channel: &Channel) {
         let mut closed = self.closed_totals.lock();
-        closed.add(channel, false);
+        closed.add_messages(channel.service, &channel.status());
         let mut owned = self.owned.lock();
         let _node = owned.channels.remove_node(&channel.serial);
         owned.channel_count -= 1;

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The services that clients offer.
+//! The services that a node's clients offer. All of this is for process context.
+//!
+//! A [`Listener`] is one named service. The node's CM listener, which takes connection requests,
+//! is in [`super::connection`].
 
 use super::channel::{AcceptQuota, Channel, ChannelOwner, HandlerFactory, Opener};
 use crate::proto::msg::{
@@ -13,7 +16,7 @@ use kernel::{
     sync::{atomic::Atomic, Arc, Mutex},
 };
 
-/// A service. Its node's [`ListenerTable`] keep it alive until it is withdrawn.
+/// A service that a client offers. The node's [`ListenerTable`] keeps it until it is withdrawn.
 pub(crate) struct Listener {
     table: Arc<ListenerTable>,
     client: Arc<dyn ChannelOwner>,
@@ -23,13 +26,16 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// Withdraws the service, and waits for any channel that is being accepted.
+    /// Withdraws the service, and waits for any `accept` callback that is running.
     pub(crate) fn withdraw(self: &Arc<Self>) {
-        self.table
-            .list
-            .lock()
-            .retain(|other| !Arc::ptr_eq(other, self));
+        let mut list = self.table.list.lock();
+        list.retain(|other| !Arc::ptr_eq(other, self));
+        drop(list);
         self.quota.close();
+    }
+
+    fn belongs_to(&self, client: &impl ChannelOwner) -> bool {
+        core::ptr::addr_eq(&*self.client, client)
     }
 }
 
@@ -38,20 +44,19 @@ impl Listener {
 pub(super) struct ListenerTable {
     #[pin]
     list: Mutex<KVec<Arc<Listener>>>,
-    /// What the channels that peers have opened weigh.
+    /// The total weight of the channels that peers have opened. See [`AcceptQuota`].
     accepted_weight: Arc<Atomic<u32>>,
 }
 
 impl ListenerTable {
     pub(super) fn new() -> Result<Arc<Self>> {
-        let accepted = Arc::new(Atomic::new(0), GFP_KERNEL)?;
-        Arc::pin_init(
-            pin_init!(Self { list <- new_mutex!(KVec::new()), accepted_weight: accepted }),
-            GFP_KERNEL,
-        )
+        let accepted_weight = Arc::new(Atomic::new(0), GFP_KERNEL)?;
+        let init = pin_init!(Self { list <- new_mutex!(KVec::new()), accepted_weight });
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
-    /// Adds a service, if `listen` succeeds once nothing else can fail.
+    /// Adds a service. `listen` is called as the last step that can fail, so it never has to be
+    /// undone.
     pub(super) fn add(
         self: &Arc<Self>,
         client: Arc<dyn ChannelOwner>,
@@ -71,7 +76,8 @@ impl ListenerTable {
         if listener.client.is_stopping() {
             return Err(ESHUTDOWN);
         }
-        if list.iter().any(|it| it.config.service == config.service) {
+        let service = config.service;
+        if list.iter().any(|other| other.config.service == service) {
             return Err(EEXIST);
         }
         list.reserve(1, GFP_KERNEL)?;
@@ -80,8 +86,9 @@ impl ListenerTable {
         Ok(listener)
     }
 
-    fn find(&self, is_meant: impl Fn(&Listener) -> bool) -> Option<Arc<Listener>> {
-        self.list.lock().iter().find(|it| is_meant(it)).cloned()
+    fn find(&self, matches: impl Fn(&Listener) -> bool) -> Option<Arc<Listener>> {
+        let list = self.list.lock();
+        list.iter().find(|listener| matches(listener)).cloned()
     }
 
     /// Calls `visit` with the name of each service that `client` offers.
@@ -92,26 +99,26 @@ impl ListenerTable {
     ) -> Result {
         let list = self.list.lock();
         list.iter()
-            .filter(|it| core::ptr::addr_eq(&*it.client, client))
-            .map(|it| it.config.service)
+            .filter(|listener| listener.belongs_to(client))
+            .map(|listener| listener.config.service)
             .try_for_each(visit)
     }
 
     pub(super) fn withdraw_all_of(&self, client: &impl ChannelOwner) {
-        while let Some(listener) = self.find(|it| core::ptr::addr_eq(&*it.client, client)) {
+        while let Some(listener) = self.find(|listener| listener.belongs_to(client)) {
             listener.withdraw();
         }
     }
 
-    /// Makes the channel that a peer asks for.
+    /// Makes the channel that a peer opens. Fails with `ENOENT` if no client offers the service.
     pub(super) fn new_channel_for(&self, offer: &Offer) -> Result<Arc<Channel>> {
-        let listener = self
-            .find(|it| it.config.service == offer.service)
-            .ok_or(ENOENT)?;
+        let listener = self.find(|listener| listener.config.service == offer.service);
+        let listener = listener.ok_or(ENOENT)?;
         let config = offer.negotiate(listener.config);
-        let origin = Opener::Peer(offer, listener.quota.charge(config.elastic)?);
+        let opener = Opener::Peer(offer, listener.quota.charge(config.elastic)?);
         let handler = listener.factory.new_handler()?;
-        let channel = Channel::new(listener.client.clone(), config, handler, origin);
+        let channel = Channel::new(listener.client.clone(), config, handler, opener);
+        // To the peer, the service of a client that is stopping is already gone.
         channel.map_err(|error| if error == ESHUTDOWN { ENOENT } else { error })
     }
 }

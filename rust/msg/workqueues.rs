@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The workqueues on which the callbacks of channels and watches run.
+//! The `ferry_callbacks` workqueues, on which the callbacks of channels and watches run.
 //!
-//! A callback that sleeps makes way for others on its CPU, but it still counts against the
-//! `max_active` of its workqueue. So no workqueue is given more channels and watches than could all
-//! sleep at once. And a client has its workqueues to itself, because each has one rescuer, which is
-//! all that runs callbacks while there is no memory for another thread.
+//! A callback that sleeps lets others run on its CPU, but still counts against its workqueue's
+//! `max_active`. Each workqueue therefore has a fixed number of *slots*, so that all its channels
+//! and watches can sleep at once. A client that needs more slots gets another workqueue.
+//!
+//! Clients do not share a workqueue, up to [`EXCLUSIVE_MAX`] workqueues. While there is no memory
+//! for another thread, only a workqueue's one rescuer runs its callbacks, and a client that sleeps
+//! in the rescuer would block the other clients.
 
 use crate::{
     bindings,
@@ -21,61 +24,44 @@ use kernel::{
     },
 };
 
-/// Channels and watches on one workqueue. The work item of each counts twice if it is kicked while
-/// it sleeps. What is left over is for timers, which never sleep.
+/// The most channels and watches on one workqueue. A work item counts twice against `max_active` if
+/// it is kicked while it sleeps. The remainder is for timers, which never sleep.
 const SLOTS: u32 = bindings::wq_consts_WQ_DFL_ACTIVE / 2 - 12;
 
-/// With so many workqueues, and a thread for each, further clients share those that have room.
+/// Once there are this many workqueues, each with a rescuer thread, further clients share those
+/// that have a free slot.
 const EXCLUSIVE_MAX: usize = 64;
 
-/// A workqueue of the pool. The counts fall in any context.
+/// A workqueue of the pool. Its counts may be decremented in any context.
 struct PooledWorkqueue {
     workqueue: Workqueue,
+    /// The number of [`WorkqueueSlot`]s.
     slots: Atomic<u32>,
+    /// The number of [`WorkqueueShare`]s, which is the number of clients that use the workqueue.
     shares: Atomic<u32>,
 }
 
-/// The work items of all channels and watches, by which a callback is told from other callers.
-#[pin_data]
-pub(super) struct CallbackWorkItems {
-    #[pin]
-    ids: SpinLock<RBTree<usize, ()>>,
-}
-
-impl CallbackWorkItems {
-    pub(super) fn add(&self, work: usize) -> Result {
-        let node = RBTreeNode::new(work, (), GFP_KERNEL)?;
-        self.ids.lock().insert(node);
-        Ok(())
-    }
-
-    pub(super) fn remove(&self, work: usize) {
-        self.ids.lock().remove(&work);
-    }
-
-    pub(super) fn contains_current(&self) -> bool {
-        self.ids.lock().get(&work::current_id()).is_some()
-    }
-}
-
-/// The workqueues that have been needed so far. They last as long as the [`WorkqueuePoolOwner`].
+/// The module's one pool of callback workqueues. A workqueue is created on demand, and lasts until
+/// the [`WorkqueuePoolOwner`] is dropped.
 #[pin_data]
 pub(super) struct WorkqueuePool {
-    /// In this order, since an owner waits for the last handle of its workqueue.
+    /// In each pair the handle is dropped first, since the owner's drop waits for the last handle.
     #[pin]
     workqueues: Mutex<KVec<(Arc<PooledWorkqueue>, WorkqueueOwner)>>,
+    /// The IDs of the work items of all channels and watches. Process context.
     #[pin]
-    work_items: CallbackWorkItems,
+    work_ids: SpinLock<RBTree<usize, ()>>,
 }
 
-/// Destroys the workqueues when dropped, after waiting for every [`ClientWorkqueues`] and [`WorkqueueSlot`] to go.
+/// Destroys the pool's workqueues when dropped, after waiting until every [`ClientWorkqueues`] and
+/// [`WorkqueueSlot`] is gone.
 ///
-/// The last reference to the pool cannot do that, since a work item may be the one to drop it.
+/// The pool's own drop cannot do that, since a work item may hold the last reference to the pool.
 pub(super) struct WorkqueuePoolOwner(Arc<WorkqueuePool>);
 
 impl Drop for WorkqueuePoolOwner {
     fn drop(&mut self) {
-        let _queues = core::mem::take(&mut *self.0.workqueues.lock());
+        let _workqueues = core::mem::take(&mut *self.0.workqueues.lock());
     }
 }
 
@@ -83,40 +69,44 @@ impl WorkqueuePool {
     pub(super) fn new() -> Result<(WorkqueuePoolOwner, Arc<Self>)> {
         let init = pin_init!(Self {
             workqueues <- new_mutex!(KVec::new()),
-            work_items <- pin_init!(CallbackWorkItems { ids <- new_spinlock!(RBTree::new()) }),
+            work_ids <- new_spinlock!(RBTree::new()),
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
         Ok((WorkqueuePoolOwner(this.clone()), this))
     }
 
+    /// Finds or creates a workqueue with a free slot for a client. May sleep.
     fn take_share(&self) -> Result<WorkqueueShare> {
-        let queues = self.workqueues.lock();
-        let all = queues.iter().map(|(pooled, _)| pooled);
-        let least_shared = all
-            .filter(|it| it.slots.load(Relaxed) < SLOTS)
-            .min_by_key(|it| it.shares.load(Relaxed));
-        let may_share = queues.len() >= EXCLUSIVE_MAX;
-        if let Some(pooled) = least_shared.filter(|it| may_share || it.shares.load(Relaxed) == 0) {
-            return Ok(WorkqueueShare::new(pooled));
+        let workqueues = self.workqueues.lock();
+        let least_shared = workqueues
+            .iter()
+            .map(|(pooled, _)| pooled)
+            .filter(|pooled| pooled.slots.load(Relaxed) < SLOTS)
+            .min_by_key(|pooled| pooled.shares.load(Relaxed));
+        if let Some(pooled) = least_shared {
+            if workqueues.len() >= EXCLUSIVE_MAX || pooled.shares.load(Relaxed) == 0 {
+                return Ok(WorkqueueShare::new(pooled));
+            }
         }
-        // Starting a rescuer may wait for memory, which other clients must not have to do.
-        drop(queues);
-        let (owner, queue) = Workqueue::urgent(c"ferry_callbacks")?;
+        // Starting a rescuer may wait for memory, which must not hold up other clients.
+        drop(workqueues);
+        let (owner, workqueue) = Workqueue::urgent(c"ferry_callbacks")?;
         let pooled = PooledWorkqueue {
-            workqueue: queue,
+            workqueue,
             slots: Atomic::new(0),
             shares: Atomic::new(0),
         };
         let pooled = Arc::new(pooled, GFP_KERNEL)?;
-        let mut queues = self.workqueues.lock();
-        queues.reserve(1, GFP_KERNEL)?;
-        let lease = WorkqueueShare::new(&pooled);
-        queues.push((pooled, owner), GFP_KERNEL)?;
-        Ok(lease)
+        let mut workqueues = self.workqueues.lock();
+        // A failed push would drop `owner`, which would wait for the handle in `share`.
+        workqueues.reserve(1, GFP_KERNEL)?;
+        let share = WorkqueueShare::new(&pooled);
+        workqueues.push((pooled, owner), GFP_KERNEL)?;
+        Ok(share)
     }
 }
 
-/// A client's claim on a workqueue.
+/// A client's use of one workqueue.
 struct WorkqueueShare(Arc<PooledWorkqueue>);
 
 impl WorkqueueShare {
@@ -127,8 +117,9 @@ impl WorkqueueShare {
 
     fn take_slot(&self) -> Option<WorkqueueSlot> {
         let taken = self.0.slots.fetch_add(1, Relaxed);
-        // Dropping the slot undoes the addition.
-        Some(WorkqueueSlot(self.0.clone())).filter(|_| taken < SLOTS)
+        // If the workqueue is full, dropping the slot undoes the addition.
+        let slot = WorkqueueSlot(self.0.clone());
+        (taken < SLOTS).then_some(slot)
     }
 }
 
@@ -138,7 +129,7 @@ impl Drop for WorkqueueShare {
     }
 }
 
-/// The place of one channel or watch on a workqueue. It may be dropped in any context.
+/// The slot of one channel or watch on a workqueue. It may be dropped in any context.
 pub(super) struct WorkqueueSlot(Arc<PooledWorkqueue>);
 
 impl WorkqueueSlot {
@@ -162,27 +153,40 @@ pub(super) struct ClientWorkqueues {
 }
 
 impl ClientWorkqueues {
-    /// Leases the first workqueue now, so that a client that reconnects in order to free memory
-    /// does not need a new thread for that.
+    /// Takes the first workqueue at once. A client may later reconnect in order to free memory, and
+    /// must not need a new thread then.
     pub(super) fn new(pool: &Arc<WorkqueuePool>) -> Result<Pin<KBox<Self>>> {
-        let mut leases = KVec::new();
-        leases.push(pool.take_share()?, GFP_KERNEL)?;
-        let init = pin_init!(Self { pool: pool.clone(), shares <- new_mutex!(leases) });
+        let mut shares = KVec::new();
+        shares.push(pool.take_share()?, GFP_KERNEL)?;
+        let init = pin_init!(Self { pool: pool.clone(), shares <- new_mutex!(shares) });
         KBox::pin_init(init, GFP_KERNEL)
     }
 
-    pub(super) fn work_items(&self) -> &CallbackWorkItems {
-        &self.pool.work_items
+    /// Registers the work item of a channel or watch for [`Self::is_in_callback`].
+    pub(super) fn add_work(&self, id: usize) -> Result {
+        let node = RBTreeNode::new(id, (), GFP_KERNEL)?;
+        self.pool.work_ids.lock().insert(node);
+        Ok(())
     }
 
-    /// Gives a new channel or watch its workqueue. Keep the slot with the work item. It may sleep.
+    pub(super) fn remove_work(&self, id: usize) {
+        self.pool.work_ids.lock().remove(&id);
+    }
+
+    /// Whether the caller is in a callback of any client, and so must not wait for a callback.
+    pub(super) fn is_in_callback(&self) -> bool {
+        self.pool.work_ids.lock().get(&work::current_id()).is_some()
+    }
+
+    /// Gives a new channel or watch its workqueue. Keep the slot as long as the work item. May
+    /// sleep.
     pub(super) fn take_slot(&self) -> Result<WorkqueueSlot> {
-        let mut leases = self.shares.lock();
+        let mut shares = self.shares.lock();
         loop {
-            if let Some(slot) = leases.iter().find_map(WorkqueueShare::take_slot) {
+            if let Some(slot) = shares.iter().find_map(WorkqueueShare::take_slot) {
                 return Ok(slot);
             }
-            leases.push(self.pool.take_share()?, GFP_KERNEL)?;
+            shares.push(self.pool.take_share()?, GFP_KERNEL)?;
         }
     }
 }

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Turning a channel's events into callbacks.
+//! Turns a channel's events into calls of its [`ChannelHandler`].
 //!
-//! Whoever has the channel's [`ChannelCallbacks`] makes them: its work item, or for an atomic channel also
-//! the poller of one of its queues.
+//! Only the context that has taken the channel's [`ChannelCallbacks`] makes callbacks, so they
+//! never overlap. That context is the channel's work item, or for an atomic channel's traffic also
+//! the poller of one of its queues. The channel's lock is released for each callback.
 
 use super::{
-    quota::FULL_CHANNEL_WEIGHT, Buffer, Channel, ChannelGuard, ChannelRef, KernelHost,
-    PendingSchedule, ProtoChannel,
+    quota::FULL_CHANNEL_WEIGHT, Buffer, Channel, ChannelGuard, ChannelHandler, ChannelRef,
+    KernelHost, PendingSchedule,
 };
 use crate::{
     account::Account,
@@ -31,28 +32,17 @@ use kernel::{prelude::*, sync::ArcBorrow};
 type ChannelCallbacks = proto::ChannelCallbacks<KernelHost>;
 type ChannelEvent = proto::ChannelEvent<KernelHost>;
 
-/// Events after which queues and other channels get their turn on this CPU.
+/// The most events to handle before queues and other channels get their turn on this CPU.
 const BUDGET: usize = 64;
 
-/// What a callback has to tell the channel.
+/// A callback's result, which is given to the protocol once the lock is held again.
 enum CallbackResult {
     Nothing,
     Accepted(Result<(), ProtoError>),
     Buffer(Verdict<Buffer>),
     Received(Verdict<()>),
-    /// It was the last.
+    /// That was the channel's last callback.
     Closed,
-}
-
-impl CallbackResult {
-    fn apply(self, proto: &mut ProtoChannel) {
-        match self {
-            Self::Accepted(answer) => proto.answer_accept(answer),
-            Self::Buffer(verdict) => proto.answer_get_buffer(verdict),
-            Self::Received(verdict) => proto.answer_receive(verdict),
-            Self::Nothing | Self::Closed => {}
-        }
-    }
 }
 
 fn verdict<T>(result: Result<T>) -> Verdict<T> {
@@ -71,64 +61,50 @@ fn count_outcome(account: &Account, outcome: Outcome, count: u32) {
     }
 }
 
-/// The copied part of the current message.
-fn copied<'a>(scratch: &'a [u8], message: &IncomingMessage) -> &'a [u8] {
-    scratch.get(..message.len).unwrap_or_default()
-}
-
 impl Channel {
     fn receive(
         self: ArcBorrow<'_, Self>,
-        handler: &mut dyn super::ChannelHandler,
-        (message, data): (&IncomingMessage, &[u8]),
+        handler: &mut dyn ChannelHandler,
+        message: &IncomingMessage,
+        data: &[u8],
         buffer: Option<&Buffer>,
     ) -> Verdict<()> {
         trace::message(self.serial, false, message.len, message.bulk_len);
-        let taken = handler.receive(self, message, data, buffer);
-        if taken.is_ok() {
+        let result = handler.receive(self, message, data, buffer);
+        if result.is_ok() {
             self.account.inc(stats::MESSAGES_RECEIVED);
         }
-        verdict(taken)
+        verdict(result)
     }
 
-    /// Handles an event with no lock held.
-    fn call(
-        self: ArcBorrow<'_, Self>,
-        callbacks: &mut ChannelCallbacks,
-        event: &ChannelEvent,
-    ) -> CallbackResult {
-        let (handler, scratch) = (&mut *callbacks.handler, &*callbacks.scratch);
-        match *event {
-            ChannelEvent::Receive(ref message, ref buffer) => {
-                let message = (message, copied(scratch, message));
-                CallbackResult::Received(self.receive(handler, message, buffer.as_ref()))
-            }
-            ChannelEvent::GetBuffer(ref message) => {
-                let buffer = handler.get_buffer(self, message, copied(scratch, message));
-                CallbackResult::Buffer(buffer.map_or(Verdict::Fail(ProtoError::TooBig), verdict))
-            }
-            ChannelEvent::Done((token, started_ns), ref result) => {
-                self.account.observe(
-                    &stats::OPERATION_LATENCY,
-                    cpu::clock_ns().saturating_sub(started_ns),
-                );
-                let status = result.status.map_err(Error::from);
-                trace::op_done(self.serial, status, result.outcome as u32);
-                count_outcome(&self.account, result.outcome, 1);
-                handler.done(self, token, result);
-                CallbackResult::Nothing
-            }
-            _ => self.call_for_other(callbacks, event),
-        }
-    }
-
-    fn call_for_other(
+    /// Makes the callback for one event. The channel's lock is not held.
+    fn handle_event(
         self: ArcBorrow<'_, Self>,
         callbacks: &mut ChannelCallbacks,
         event: &ChannelEvent,
     ) -> CallbackResult {
         let handler = &mut *callbacks.handler;
+        // The protocol has copied the message's inline part to the scratch buffer.
+        let inline_part = |len| callbacks.scratch.get(..len).unwrap_or_default();
         match *event {
+            ChannelEvent::Receive(ref message, ref buffer) => {
+                let data = inline_part(message.len);
+                let verdict = self.receive(handler, message, data, buffer.as_ref());
+                return CallbackResult::Received(verdict);
+            }
+            ChannelEvent::GetBuffer(ref message) => {
+                let buffer = handler.get_buffer(self, message, inline_part(message.len));
+                let verdict = buffer.map_or(Verdict::Fail(ProtoError::TooBig), verdict);
+                return CallbackResult::Buffer(verdict);
+            }
+            ChannelEvent::Done((token, started_ns), ref result) => {
+                let latency_ns = cpu::clock_ns().saturating_sub(started_ns);
+                self.account.observe(&stats::OPERATION_LATENCY, latency_ns);
+                let status = result.status.map_err(Error::from);
+                trace::op_done(self.serial, status, result.outcome as u32);
+                count_outcome(&self.account, result.outcome, 1);
+                handler.done(self, token, result);
+            }
             ChannelEvent::Accept => return CallbackResult::Accepted(self.accept(handler)),
             ChannelEvent::Connected => {
                 trace::channel(self.serial, c"connected", Ok(()));
@@ -141,9 +117,9 @@ impl Channel {
             }
             ChannelEvent::Writable => handler.writable(self),
             ChannelEvent::Signal(bits) => handler.signal(self, bits),
-            ChannelEvent::Disconnected(why) => {
-                trace::channel(self.serial, c"disconnected", Err(why.into()));
-                handler.disconnected(self, why.into());
+            ChannelEvent::Disconnected(error) => {
+                trace::channel(self.serial, c"disconnected", Err(error.into()));
+                handler.disconnected(self, error.into());
             }
             ChannelEvent::Closed { owned } => {
                 trace::channel(self.serial, c"closed", Ok(()));
@@ -153,57 +129,53 @@ impl Channel {
                 return CallbackResult::Closed;
             }
             ChannelEvent::Resize(sizes) => self.resize(callbacks, &sizes),
-            ChannelEvent::Receive(..)
-            | ChannelEvent::GetBuffer(_)
-            | ChannelEvent::Done(..)
-            | ChannelEvent::Progress => {}
+            ChannelEvent::Progress => {}
         }
         CallbackResult::Nothing
     }
 
     fn accept(
         self: ArcBorrow<'_, Self>,
-        handler: &mut dyn super::ChannelHandler,
+        handler: &mut dyn ChannelHandler,
     ) -> Result<(), ProtoError> {
-        let (admission, peer) = self
-            .charge
-            .as_ref()
-            .zip(self.peer())
-            .ok_or(ProtoError::Reset)?;
-        let answer = admission.while_listening(|| handler.accept(self, &peer));
-        answer
-            .ok_or(ProtoError::NoService)?
-            .map_err(|_| ProtoError::Denied)
+        let charge = self.charge.as_ref().ok_or(ProtoError::Reset)?;
+        let peer = self.peer().ok_or(ProtoError::Reset)?;
+        let answer = charge.while_listening(|| handler.accept(self, &peer));
+        let answer = answer.ok_or(ProtoError::NoService)?;
+        answer.map_err(|_| ProtoError::Denied)
     }
 
-    /// The memory is allocated before the lock is taken, and what it replaces is freed after.
+    /// Gives an elastic channel buffers of other sizes. The new buffers are allocated before the
+    /// lock is taken, and the old buffers are freed after it is released.
     fn resize(self: ArcBorrow<'_, Self>, callbacks: &mut ChannelCallbacks, sizes: &BufferSizes) {
-        let (_no_io, _paying) = (NoIo::enter(), self.account.pay());
-        let weigh = |sizes: &BufferSizes| {
+        let _no_io = NoIo::enter();
+        let _paying = self.account.pay();
+        let charge_for = |sizes: &BufferSizes| {
             let weight = self.state.lock().proto.weight(sizes, FULL_CHANNEL_WEIGHT);
-            self.charge.as_ref().is_none_or(|it| it.set_weight(weight))
+            let charge = self.charge.as_ref();
+            charge.is_none_or(|charge| charge.set_weight(weight))
         };
         let config = *self.state.lock().proto.config();
-        let mut buffers = weigh(sizes)
-            .then(|| ChannelBuffers::new(sizes, &config).ok())
-            .flatten();
-        self.update(|state| {
-            state
-                .proto
-                .answer_resize(sizes, buffers.as_mut(), callbacks)
-        });
-        weigh(&BufferSizes::default());
+        let mut buffers = None;
+        if charge_for(sizes) {
+            buffers = ChannelBuffers::new(sizes, &config).ok();
+        }
+        let allocated = buffers.as_mut();
+        self.update(|state| state.proto.answer_resize(sizes, allocated, callbacks));
+        // From here on, charge only for the buffers that the channel has.
+        charge_for(&BufferSizes::default());
     }
 
-    /// Makes callbacks until there are none or the budget is spent, and returns with the lock held
-    /// and the right to make them given back. Returns nothing after the channel's last callback.
+    /// Makes callbacks until no event is left or [`BUDGET`] is spent. Then gives `callbacks` back
+    /// to the protocol, and returns with the lock held. Returns `None` after the channel's last
+    /// callback.
     ///
-    /// With `holds_softirqs`, those of traffic are made with softirqs off.
-    fn call_back<'a>(
+    /// With `disable_softirqs`, softirqs are turned off around each callback for traffic.
+    fn run_callbacks<'a>(
         self: ArcBorrow<'a, Self>,
         mut state: ChannelGuard<'a>,
         mut callbacks: ChannelCallbacks,
-        holds_softirqs: bool,
+        disable_softirqs: bool,
     ) -> Option<ChannelGuard<'a>> {
         let lock = state.lock_ref();
         for _ in 0..BUDGET {
@@ -214,21 +186,26 @@ impl Channel {
                 Some(event) => event,
             };
             self.unlock_and_dispatch(state);
-            let no_softirq = (holds_softirqs && event.is_traffic()).then(NoSoftirq::enter);
-            let answer = self.call(&mut callbacks, event);
+            let no_softirq = (disable_softirqs && event.is_traffic()).then(NoSoftirq::enter);
+            let result = self.handle_event(&mut callbacks, event);
             drop(no_softirq);
-            if let CallbackResult::Closed = answer {
+            if let CallbackResult::Closed = result {
                 return None;
             }
             state = lock.lock();
-            answer.apply(&mut state.proto);
+            match result {
+                CallbackResult::Accepted(answer) => state.proto.answer_accept(answer),
+                CallbackResult::Buffer(verdict) => state.proto.answer_get_buffer(verdict),
+                CallbackResult::Received(verdict) => state.proto.answer_receive(verdict),
+                CallbackResult::Nothing | CallbackResult::Closed => {}
+            }
         }
         state.proto.end_callbacks(callbacks);
         Some(state)
     }
 
-    /// The channel's work item.
-    pub(super) fn call_back_in_thread(self: ArcBorrow<'_, Self>) {
+    /// One run of the channel's work item.
+    pub(super) fn run_work(self: ArcBorrow<'_, Self>) {
         let mut state = self.state.lock();
         state.has_sent = false;
         state.proto.expire(now_ms());
@@ -236,9 +213,10 @@ impl Channel {
         let Some(callbacks) = state.proto.start_callbacks(false) else {
             return self.unlock_and_dispatch(state);
         };
-        let Some(state) = self.call_back(state, callbacks, is_atomic) else {
+        let Some(state) = self.run_callbacks(state, callbacks, is_atomic) else {
             return self.finish();
         };
+        // If the CPU would go idle, polling may save waking this work item for the next message.
         let may_poll = !is_atomic && cpu::contention(self.work.position()) == Contention::None;
         let queue = may_poll.then(|| state.proto.home_handle().cloned());
         self.unlock_and_dispatch(state);
@@ -247,31 +225,22 @@ impl Channel {
         }
     }
 
-    fn call_back_from_queue<'a>(
-        self: ArcBorrow<'a, Self>,
-        state: ChannelGuard<'a>,
-        callbacks: ChannelCallbacks,
-    ) -> Option<PendingSchedule> {
-        self.unlock(self.call_back(state, callbacks, false)?)
-    }
-
-    /// Gives a queue's poller what the channel has asked for. Softirqs are off.
+    /// Makes an atomic channel's callbacks in a queue's poller, with softirqs off. For any channel,
+    /// returns the request that the poller has to dispatch.
     pub(in crate::msg) fn serve_from_poller(self: ArcBorrow<'_, Self>) -> Option<PendingSchedule> {
         let mut state = self.state.lock();
-        match state.proto.start_callbacks(true) {
-            Some(callbacks) => self.call_back_from_queue(state, callbacks),
-            None => self.unlock(state),
+        if let Some(callbacks) = state.proto.start_callbacks(true) {
+            state = self.run_callbacks(state, callbacks, false)?;
         }
+        self.unlock(state)
     }
 
-    /// Delivers a message from its receive buffer. Softirqs are off.
+    /// Delivers a message to an atomic channel straight from the receive buffer, with softirqs off.
     pub(in crate::msg) fn deliver_direct(
         direct: &mut DirectDelivery<'_, ChannelRef>,
     ) -> Verdict<()> {
-        let message = (&direct.message, direct_data(&direct.message, direct.record));
-        direct
-            .channel
-            .as_arc_borrow()
-            .receive(&mut *direct.callbacks.handler, message, None)
+        let data = direct_data(&direct.message, direct.record);
+        let channel = direct.channel.as_arc_borrow();
+        channel.receive(&mut *direct.callbacks.handler, &direct.message, data, None)
     }
 }

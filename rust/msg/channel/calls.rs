@@ -4,8 +4,7 @@
 
 use super::{Channel, Op, PendingSchedule};
 use crate::{
-    os::serial::serial,
-    os::{cpu, time::now_ms, trace_msg as trace, wait},
+    os::{cpu, serial::serial, time::now_ms, trace_msg as trace, wait},
     proto::msg::{
         channel::{OpAction, Urgency},
         device::Access,
@@ -23,7 +22,7 @@ use kernel::{
     },
 };
 
-/// A time at least `ms` from now, although the clock may be a jiffy behind.
+/// A deadline at least `ms` from now. A jiffy is added, since the clock may be that far behind.
 pub(in crate::msg) fn deadline_in(ms: u32) -> u64 {
     now_ms() + u64::from(ms) + u64::from(1000u32.div_ceil(crate::bindings::CONFIG_HZ))
 }
@@ -35,40 +34,39 @@ impl Channel {
     }
 
     #[cold]
-    fn count_refusal(&self, why: ProtoError) {
+    fn count_refusal(&self, error: ProtoError) {
         self.account
-            .add(stats::SENDS_BLOCKED, (why == ProtoError::Again).into());
+            .add(stats::SENDS_BLOCKED, (error == ProtoError::Again).into());
     }
 
-    /// The short way for a small message: if its queue is idle, the caller posts it.
+    /// Sends a small message without an [`Op`]. If the queue is idle, the caller posts the frame.
     pub(crate) fn send(self: ArcBorrow<'_, Self>, data: &[u8]) -> Result {
         let mut state = self.state.lock();
-        if let Err(why) = state.proto.send(data) {
-            self.count_refusal(why);
+        if let Err(error) = state.proto.send(data) {
+            self.count_refusal(error);
             self.unlock_and_dispatch(state);
-            return Err(why.into());
+            return Err(error.into());
         }
         self.count_sent(data.len(), 0);
-        let wakes = state.proto.poll_wakes();
-        self.wake(&mut state, wakes);
+        self.wake(&mut state);
         let Some(pending) = PendingSchedule::take(self, &mut state) else {
             return Ok(());
         };
-        // Callbacks that have sent twice are likely to go on, and their messages are better packed.
+        // A run of the work item that sends a second message is likely to send more. Leave those
+        // to the queue's work item, which packs them into fewer frames.
         let may_wait = pending.request.urgency == Urgency::Packed && pending.rest.is_none();
-        let is_packed = replace(&mut state.has_sent, true) && may_wait && self.work.is_current();
+        let defer = replace(&mut state.has_sent, true) && may_wait && self.work.is_current();
         drop(state);
-        match is_packed {
-            true => pending
-                .queue
-                .as_arc_borrow()
-                .schedule_later(pending.request),
-            false => pending.dispatch(),
+        if defer {
+            let queue = pending.queue.as_arc_borrow();
+            queue.schedule_later(pending.request);
+        } else {
+            pending.dispatch();
         }
         Ok(())
     }
 
-    /// Starts an operation. A `timeout_ms` of 0 is never.
+    /// Starts an operation. A `timeout_ms` of 0 means no timeout.
     pub(crate) fn submit(
         self: ArcBorrow<'_, Self>,
         action: OpAction,
@@ -79,30 +77,35 @@ impl Channel {
             0 => NEVER,
             ms => deadline_in(ms),
         };
-        let (len, bulk_len) = (op.data.len(), op.bulk.len());
+        let len = op.data.len();
+        let bulk_len = op.bulk.len();
         op.started_ns = cpu::clock_ns();
         self.update(|state| {
             let result = state.proto.submit(action, op, deadline);
-            match action {
-                OpAction::Read { .. } | OpAction::Write { .. } => result.map_err(Error::from),
-                _ => result
-                    .map(|()| self.count_sent(len, bulk_len))
-                    .inspect_err(|&why| self.count_refusal(why))
-                    .map_err(Error::from),
+            match (action, result) {
+                // A transfer is not counted as a message.
+                (OpAction::Read { .. } | OpAction::Write { .. }, _) => {}
+                (_, Ok(())) => self.count_sent(len, bulk_len),
+                (_, Err(error)) => self.count_refusal(error),
             }
+            Ok(result?)
         })
     }
 
+    /// Cancels the operation with this [`Op::token`].
     pub(crate) fn cancel(self: ArcBorrow<'_, Self>, token: usize) -> Result {
-        let found = self.update(|state| state.proto.cancel(|op| op.token == token));
-        found.then_some(()).ok_or(ENOENT)
+        if !self.update(|state| state.proto.cancel(|op| op.token == token)) {
+            return Err(ENOENT);
+        }
+        Ok(())
     }
 
+    /// Resumes delivery after the client has stalled the channel.
     pub(crate) fn resume(self: ArcBorrow<'_, Self>) {
         self.update(|state| state.proto.resume());
     }
 
-    /// Has the lane on which it sends replaced.
+    /// Asks the session to replace the lane on which the channel sends.
     pub(crate) fn reconnect(self: ArcBorrow<'_, Self>) {
         self.update(|state| state.proto.reconnect());
     }
@@ -118,14 +121,14 @@ impl Channel {
         access: Access,
     ) -> Result<u64> {
         let key = serial();
-        self.update(|state| match &state.session {
+        self.update(|state| match &state.inbox {
             Some(inbox) if !inbox.info.is_coherent.load(Relaxed) => Err(EOPNOTSUPP),
             _ => Ok(state.proto.export(key, memory, access)?),
         })?;
         Ok(key)
     }
 
-    /// Ends a region, and waits until the peer cannot touch it.
+    /// Withdraws a region, and sleeps until the peer can no longer access it.
     pub(crate) fn revoke(self: ArcBorrow<'_, Self>, key: u64) -> Result {
         let this = Arc::<Self>::from(self);
         let result = self.update(|state| state.proto.revoke(key));
@@ -137,11 +140,12 @@ impl Channel {
     pub(crate) fn close(self: ArcBorrow<'_, Self>) {
         let this = Arc::<Self>::from(self);
         self.start_closing();
-        if !this.client.workqueues().work_items().contains_current() {
+        if !this.client.workqueues().is_in_callback() {
             wait::until(&this.closed, || this.closed.load(Acquire));
         }
     }
 
+    /// Closes the channel without waiting.
     pub(in crate::msg) fn start_closing(self: ArcBorrow<'_, Self>) {
         self.update(|state| state.proto.close());
     }

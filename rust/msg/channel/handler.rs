@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A channel's callbacks. `struct ferry_channel_ops` says what each one means.
+//! The traits that a client implements. `struct ferry_channel_ops` in `include/rdma/ferry.h`
+//! documents each callback.
 
 use super::{Buffer, Channel};
 use crate::{
@@ -12,17 +13,18 @@ use crate::{
 };
 use kernel::{prelude::*, sync::ArcBorrow};
 
-/// The client's side of one channel. Its methods are called one at a time. They may sleep, but for
-/// those of an atomic channel's traffic.
+/// The client's callbacks for one channel, which are called one at a time. They may sleep, except
+/// for an atomic channel's callbacks for traffic, which run with softirqs off.
 pub(crate) trait ChannelHandler: Send {
-    /// A peer wants the channel. After an error nothing else is called.
+    /// Decides whether to accept a channel that a peer opens. No callback follows an error.
     fn accept(&mut self, _channel: ArcBorrow<'_, Channel>, _peer: &PeerInfo) -> Result {
         Ok(())
     }
 
     fn connected(&mut self, _channel: ArcBorrow<'_, Channel>) {}
 
-    /// Gives room for bulk data. `EAGAIN` stalls the channel; `None` says that it takes none.
+    /// Supplies a buffer for a message's bulk data. `EAGAIN` stalls the channel. `None` means that
+    /// the client takes no bulk data.
     fn get_buffer(
         &mut self,
         _channel: ArcBorrow<'_, Channel>,
@@ -45,21 +47,22 @@ pub(crate) trait ChannelHandler: Send {
 
     fn sent(&mut self, _channel: ArcBorrow<'_, Channel>, _count: u32, _outcome: Outcome) {}
 
-    /// The operation with this [`Op::token`](super::Op::token) is over.
+    /// The operation with this [`Op::token`](super::Op::token) has ended.
     fn done(&mut self, _channel: ArcBorrow<'_, Channel>, _token: usize, _result: &OpResult) {}
 
     fn writable(&mut self, _channel: ArcBorrow<'_, Channel>) {}
 
     fn signal(&mut self, _channel: ArcBorrow<'_, Channel>, _bits: u64) {}
 
-    /// The channel has ended, and must still be closed.
+    /// The channel has ended. The client still has to close it.
     fn disconnected(&mut self, channel: ArcBorrow<'_, Channel>, error: Error);
 
     fn closed(&mut self, _channel: ArcBorrow<'_, Channel>) {}
 }
 
-/// The client's side of a service.
+/// The client's side of a listener.
 pub(crate) trait HandlerFactory: Send + Sync {
-    /// Makes the handler of a channel that a peer asks for.
+    /// Makes the handler for a channel that a peer opens. The session worker calls this, and it may
+    /// sleep.
     fn new_handler(&self) -> Result<KBox<dyn ChannelHandler>>;
 }

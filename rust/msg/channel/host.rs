@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The kernel's types for the protocol.
+//! The types and allocators with which the kernel instantiates the protocol's generic code.
 
 use super::{ChannelHandler, Transmitter};
 use crate::{
@@ -17,11 +17,11 @@ use kernel::{
     sync::Arc,
 };
 
-/// A client's operation. Its memory is Ferry's until [`ChannelHandler::done`].
+/// A client's operation. Ferry may access its memory until [`ChannelHandler::done`] is called.
 pub(crate) struct Op {
-    /// Names it to its client.
+    /// The client's identifier for the operation.
     pub(crate) token: usize,
-    /// Set as it is submitted.
+    /// When the operation was submitted. `Channel::submit` sets this.
     pub(crate) started_ns: u64,
     pub(crate) data: Foreign,
     pub(crate) bulk: ClientMemory,
@@ -30,7 +30,7 @@ pub(crate) struct Op {
 }
 
 impl Op {
-    /// One with bulk data and nothing else, not even a token.
+    /// An operation that has only bulk data. Its token is 0.
     pub(crate) fn bulk_only(bulk: ClientMemory) -> Self {
         Self {
             token: 0,
@@ -43,18 +43,19 @@ impl Op {
     }
 }
 
-/// What a client gives for a message's bulk data.
+/// The buffer that a client supplies for the bulk data of an incoming message.
 #[derive(Clone, Copy)]
 pub(crate) struct Buffer {
     pub(crate) memory: ClientMemory,
-    /// Means something only to the client, which gets it back with the message.
+    /// Opaque to Ferry. The client gets it back with the message.
     pub(crate) cookie: [u64; 4],
 }
 
-/// Whoever has it make an array first says who pays, by [`Account::pay`](crate::account::Account::pay).
+/// The kernel as the protocol's host. Before a call that allocates an array, choose the cgroup to
+/// charge with [`Account::pay`](crate::account::Account::pay).
 pub(crate) struct KernelHost;
 
-fn filled<T, A: Allocator>(
+fn alloc_filled<T, A: Allocator>(
     len: usize,
     mut fill: impl FnMut() -> T,
     flags: Flags,
@@ -77,11 +78,11 @@ impl proto::Host for KernelHost {
     type QueueRef = Arc<dyn Transmitter>;
 
     fn alloc_block<T>(len: usize, fill: impl FnMut() -> T) -> Result<KVec<T>, ProtoError> {
-        filled(len, fill, GFP_ATOMIC | __GFP_NOWARN)
+        alloc_filled(len, fill, GFP_ATOMIC | __GFP_NOWARN)
     }
 
     fn alloc_array<T>(len: usize, fill: impl FnMut() -> T) -> Result<KVVec<T>, ProtoError> {
-        filled(len, fill, GFP_KERNEL_ACCOUNT)
+        alloc_filled(len, fill, GFP_KERNEL_ACCOUNT)
     }
 
     fn alloc_bytes(len: usize) -> Result<KVVec<u8>, ProtoError> {
@@ -99,7 +100,7 @@ impl proto::Buffer for Buffer {
 
 impl proto::Operation for Op {
     type Memory = ClientMemory;
-    /// The token, and when it started.
+    /// [`Op::token`] and [`Op::started_ns`].
     type Cookie = (usize, u64);
 
     fn into_cookie(self) -> Self::Cookie {

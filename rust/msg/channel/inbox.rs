@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How a channel asks for its session, whose lock it cannot take.
+//! The list of channels that need their session's attention.
 //!
-//! The channels that wait form a stack through their own state, so asking needs no memory.
+//! A channel cannot take its session's mutex, so it adds itself to the session's inbox and wakes
+//! the session. The inbox is a stack that is linked through the channels, so that needs no memory.
 
 use super::{Channel, ChannelRef, ChannelState};
 use crate::{msg::info::SessionInfo, rdma::Waker};
@@ -16,20 +17,21 @@ use kernel::{
 #[derive(Default)]
 struct InboxStack {
     top: Option<ChannelRef>,
-    /// Absent once the session has been removed.
+    /// Wakes the session's work item. `None` before the inbox is opened and after it is closed.
     session: Option<Waker>,
 }
 
-/// One for each session. Once it is closed, it may be dropped in any context.
+/// A session's inbox, which the session and its channels share. Once the inbox is closed, it may be
+/// dropped in any context.
 #[pin_data]
 pub(in crate::msg) struct SessionInbox {
     pub(in crate::msg) info: Arc<SessionInfo>,
-    /// Taken under a channel's lock.
+    /// May be taken under a channel's lock.
     #[pin]
     stack: SpinLockIrq<InboxStack>,
 }
 
-/// A channel's part in an inbox.
+/// A channel's link in an inbox's stack. The channel's lock guards it.
 #[derive(Default)]
 pub(super) struct InboxLink {
     is_listed: bool,
@@ -42,7 +44,7 @@ impl SessionInbox {
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    /// Has `session` woken for each channel that asks. [`Self::close`] must follow.
+    /// Lets channels add themselves and wake `session`. The caller must call [`Self::close`] later.
     pub(in crate::msg) fn open(&self, session: Waker) {
         self.stack.lock().session = Some(session);
     }
@@ -52,14 +54,11 @@ impl SessionInbox {
         self.drain(|_| ());
     }
 
-    /// Lists a channel in the inbox of its session.
+    /// Adds a channel to its session's inbox, unless the channel is in an inbox already.
     pub(super) fn push(channel: ArcBorrow<'_, Channel>, state: &mut ChannelState) {
-        let Some(inbox) = state
-            .session
-            .as_ref()
-            .filter(|_| !state.inbox_link.is_listed)
-        else {
-            return;
+        let inbox = match &state.inbox {
+            Some(inbox) if !state.inbox_link.is_listed => inbox,
+            _ => return,
         };
         let stack = &mut *inbox.stack.lock();
         if let Some(session) = &stack.session {
@@ -71,22 +70,20 @@ impl SessionInbox {
         }
     }
 
-    /// Calls `visit` with the ID of each channel that has asked so far, and with no lock held.
+    /// Empties the inbox, and calls `visit` with each channel's ID. No spinlock is held in `visit`.
     pub(in crate::msg) fn drain(&self, mut visit: impl FnMut(u32)) {
         let mut next = self.stack.lock().top.take();
         while let Some(channel) = next {
             let mut state = channel.state.lock();
             next = take(&mut state.inbox_link).below;
-            if state
-                .session
-                .as_ref()
-                .is_some_and(|it| core::ptr::eq(&**it, self))
-            {
+            let inbox = state.inbox.as_deref();
+            if inbox.is_some_and(|inbox| core::ptr::eq(inbox, self)) {
                 let id = state.proto.local_id();
                 drop(state);
                 visit(id);
             } else {
-                // The channel has moved, and could not ask its new session while it was listed here.
+                // The channel has moved to another session, whose inbox it could not join while it
+                // was listed here.
                 Self::push(channel.as_arc_borrow(), &mut state);
             }
         }

@@ -1,28 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A client's traffic, by service.
+//! A client's statistics for each service.
 //!
-//! A message counts only in its channel. The sums are made when the admin asks, and a channel that
-//! closes leaves its counts here.
+//! A message is counted only in its channel. The sums are computed when the admin asks for them,
+//! and a channel that closes adds its counts to the client's [`ServiceTotals`].
 
 use super::Client;
 use crate::{
-    msg::Channel,
     os::task::{cond_resched, NoIo},
-    proto::msg::Name,
+    proto::msg::{channel::ChannelStatus, Name},
 };
 use kernel::prelude::*;
 
-/// Services whose closed channels are remembered.
+/// The most services for which a client counts channels and messages.
 const SERVICES_MAX: usize = 256;
 
-/// One service, as one client uses or offers it.
+/// The statistics of one service that a client uses or offers.
 #[derive(Clone, Copy)]
 pub(crate) struct ServiceStatus {
     pub(crate) name: Name,
     pub(crate) is_listening: bool,
+    /// The open channels, and how many of them are stalled.
     pub(crate) channels: u32,
     pub(crate) stalled: u32,
+    /// The messages of both open and closed channels.
     pub(crate) sent: u64,
     pub(crate) received: u64,
 }
@@ -31,8 +32,12 @@ pub(crate) struct ServiceStatus {
 pub(super) struct ServiceTotals(KVec<ServiceStatus>);
 
 impl ServiceTotals {
-    fn entry(&mut self, name: Name) -> Result<&mut ServiceStatus> {
-        if !self.0.iter().any(|it| it.name == name) {
+    fn find(&mut self, name: Name) -> Option<&mut ServiceStatus> {
+        self.0.iter_mut().find(|service| service.name == name)
+    }
+
+    fn find_or_add(&mut self, name: Name) -> Result<&mut ServiceStatus> {
+        if self.find(name).is_none() {
             let status = ServiceStatus {
                 name,
                 is_listening: false,
@@ -43,49 +48,54 @@ impl ServiceTotals {
             };
             self.0.push(status, GFP_KERNEL)?;
         }
-        self.0.iter_mut().find(|it| it.name == name).ok_or(ENOENT)
+        self.find(name).ok_or(ENOENT)
     }
 
     /// Makes room for the counts of a new channel, since closing it must not wait for memory.
-    pub(super) fn prepare(&mut self, name: Name) -> Result {
-        match self.0.len() < SERVICES_MAX {
-            true => self.entry(name).map(drop),
-            false => Ok(()),
+    pub(super) fn reserve(&mut self, name: Name) -> Result {
+        if self.0.len() < SERVICES_MAX {
+            self.find_or_add(name)?;
         }
+        Ok(())
     }
 
-    /// Adds a channel's counts, and with `is_open` the channel itself.
-    pub(super) fn add(&mut self, channel: &Channel, is_open: bool) {
-        let status = channel.status();
-        if let Some(service) = self.0.iter_mut().find(|it| it.name == channel.service) {
-            service.sent += status.sent;
-            service.received += status.received;
-            service.channels += u32::from(is_open);
-            service.stalled += u32::from(is_open && status.stalled);
+    /// Adds a channel's message counts to its service, if that service has an entry.
+    pub(super) fn add_messages(&mut self, name: Name, channel: &ChannelStatus) {
+        if let Some(service) = self.find(name) {
+            service.sent += channel.sent;
+            service.received += channel.received;
         }
     }
 }
 
 impl Client {
-    /// The services that it offers, or has had a channel for.
+    /// The services that the client offers, or has had a channel for.
     pub(crate) fn services(&self) -> Result<KVec<ServiceStatus>> {
-        let (_no_io, mut all, mut serial) = (NoIo::enter(), ServiceTotals::default(), 0);
+        let _no_io = NoIo::enter();
+        let mut totals = ServiceTotals::default();
         // The lock keeps a channel from counting both as open and as closed.
         let closed = self.closed_totals.lock();
-        all.0.extend_from_slice(&closed.0, GFP_KERNEL)?;
+        totals.0.extend_from_slice(&closed.0, GFP_KERNEL)?;
+        let mut serial = 0;
         while let Some(channel) = self.channel_from(serial) {
-            all.add(&channel, true);
+            let status = channel.status();
+            totals.add_messages(channel.service, &status);
+            if let Some(service) = totals.find(channel.service) {
+                service.channels += 1;
+                service.stalled += u32::from(status.stalled);
+            }
             serial = channel.serial + 1;
             cond_resched();
         }
         drop(closed);
         self.node.listeners.for_each_of(self, |name| {
-            all.entry(name).map(|it| it.is_listening = true)
+            totals.find_or_add(name)?.is_listening = true;
+            Ok(())
         })?;
-        Ok(all.0)
+        Ok(totals.0)
     }
 
-    /// How many channels and watches it has.
+    /// The number of the client's channels, and the number of its watches.
     pub(crate) fn counts(&self) -> (u32, u32) {
         let owned = self.owned.lock();
         (owned.channel_count, owned.watch_count)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Telling a client what becomes of peers.
+//! Watches, which tell a client when peers join, leave, die, restart or return.
 
 use super::Client;
 use crate::{
@@ -9,8 +9,8 @@ use crate::{
         members::{Member, WatchCursor},
         workqueues::WorkqueueSlot,
     },
-    os::serial::serial,
     os::{
+        serial::serial,
         task::NoIo,
         work::{new_work, Kick, Task, Work},
     },
@@ -21,17 +21,19 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-/// The client's side of a watch. It is called one at a time, and may sleep.
+/// The client's callback for a watch. Calls are made one at a time, and may sleep.
 pub(crate) trait WatchHandler: Send + Sync {
     fn on_event(&self, member: &Member);
 }
 
-/// A watch. Its client keeps it alive until it is stopped.
+/// A watch on one peer or on all peers, with a work item on one of its client's workqueues. The
+/// client keeps the watch alive until it is stopped.
 #[pin_data]
 pub(crate) struct PeerWatch {
     serial: u64,
     client: Arc<Client>,
     handler: KBox<dyn WatchHandler>,
+    /// The events that have been reported. Only the work item takes this lock.
     #[pin]
     cursor: Mutex<WatchCursor>,
     #[pin]
@@ -40,31 +42,34 @@ pub(crate) struct PeerWatch {
 }
 
 impl PeerWatch {
-    /// Watches whoever is at `target`, or with none every peer of the client's node.
+    /// Watches the peer at `target`, or with no target every peer of the client's node.
     pub(crate) fn start(
         client: &Arc<Client>,
         target: Option<PeerTarget>,
-        observer: KBox<dyn WatchHandler>,
+        handler: KBox<dyn WatchHandler>,
     ) -> Result<Arc<Self>> {
-        let (_no_io, node) = (NoIo::enter(), &client.node);
-        let worker = client.workqueues.take_slot()?;
-        let queue = worker.workqueue().clone();
+        let _no_io = NoIo::enter();
+        let node = &client.node;
+        let workqueue_slot = client.workqueues.take_slot()?;
         let init = pin_init!(Self {
             serial: serial(),
             client: client.clone(),
-            handler: observer,
+            handler,
             cursor <- new_mutex!(WatchCursor::default()),
-            work <- new_work!(&queue),
-            _slot: worker,
+            work <- new_work!(workqueue_slot.workqueue()),
+            _slot: workqueue_slot,
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
-        client.workqueues.work_items().add(this.work.id())?;
+        client.workqueues.add_work(this.work.id())?;
         let target = target.map(PeerTarget::with_default_port);
-        let found = target.as_ref().and_then(|it| node.cached_location(it));
-        // Under the lock, so that a client that stops meanwhile finds all of the watch or none.
+        let location = target
+            .as_ref()
+            .and_then(|target| node.cached_location(target));
+        // Both additions are under one lock, so that a client that is stopping cannot remove the
+        // watch between them.
         let mut peers = node.peers.lock();
         let added = client.add_watch(this.serial, &this).and_then(|()| {
-            peers.add_watch(node, this.serial, this.clone(), target.as_ref(), found)
+            peers.add_watch(node, this.serial, this.clone(), target.as_ref(), location)
         });
         drop(peers);
         added.inspect_err(|_| this.finish())?;
@@ -72,7 +77,7 @@ impl PeerWatch {
         Ok(this)
     }
 
-    /// Ends the watch, and waits for its callback unless that is the caller.
+    /// Ends the watch, and waits for its callback unless the caller is that callback.
     pub(crate) fn stop(self: &Arc<Self>) {
         self.work.stop();
         if !self.work.is_current() {
@@ -80,11 +85,10 @@ impl PeerWatch {
         }
     }
 
-    /// Follows the last callback.
+    /// Removes the watch from its node and its client. Call after the last callback.
     fn finish(self: &Arc<Self>) {
-        let node = &self.client.node;
-        self.client.workqueues.work_items().remove(self.work.id());
-        node.peers.lock().remove_watch(self.serial);
+        self.client.workqueues.remove_work(self.work.id());
+        self.client.node.peers.lock().remove_watch(self.serial);
         self.client.remove_watch(self.serial);
     }
 }
@@ -95,17 +99,18 @@ impl Task for PeerWatch {
     }
 
     fn run(this: &Arc<Self>) {
-        let peers = &this.client.node.peers;
-        let Some(member) = peers
-            .lock()
-            .next_event_for(this.serial, &mut this.cursor.lock())
-        else {
+        let peers = this.client.node.peers.lock();
+        let event = peers.next_event_for(this.serial, &mut this.cursor.lock());
+        drop(peers);
+        let Some(member) = event else {
             return;
         };
         this.handler.on_event(&member);
-        match this.work.is_stopped() {
-            true => this.finish(),
-            false => this.kick(),
+        // A callback that has stopped its own watch has left the removal to this run.
+        if this.work.is_stopped() {
+            this.finish();
+        } else {
+            this.kick();
         }
     }
 }
