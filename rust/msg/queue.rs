@@ -1,13 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue: one queue pair of a lane, and the two locks that a message takes beside its channel's.
+//! A queue: one queue pair of a lane, with the protocol's state for it.
 //!
-//! | who | holds | does | module |
+//! The *poller* is the context that takes the queue's completions: the CQ's softirq, or the
+//! queue's work item with softirqs off. These contexts use a queue:
+//!
+//! | context | holds | does | module |
 //! |---|---|---|---|
-//! | a client, or the session | `sending` | builds and posts frames, unless a poller is at work | this one |
-//! | the poller: a softirq, or the work item | `receiving`, and mostly `sending` | takes completions, makes atomic callbacks, and then posts | `completions` |
-//! | the work item | `worker` | polls for a while, fetches the session, and ends the queue | `polling`, `worker` |
-//! | [`MrRefill`] | nothing | makes MRs | `refill` |
+//! | a sender, or the session | `sending` | posts frames, unless the poller is active | this |
+//! | the poller | `receiving`, mostly `sending` | handles completions, then posts | `completions` |
+//! | the work item | `worker` | polls, calls the session, ends the queue | `polling`, `worker` |
+//! | [`MrRefill`] | `sending`, briefly | makes and frees MRs | `refill` |
 
 mod completions;
 mod polling;
@@ -15,7 +18,7 @@ mod refill;
 mod worker;
 
 pub(super) use self::worker::{EndReason, QueueOwner};
-use self::{completions::ReceiveState, refill::MrRefill, worker::WorkerState};
+use self::{completions::ReceiveState, polling::AfterPoll, refill::MrRefill, worker::WorkerState};
 use super::{
     channel::{ChannelRef, Transmitter},
     connection::{Connection, ConnectionEnds, ConnectionWaker},
@@ -50,16 +53,18 @@ use kernel::{
 
 type ProtoQueue = proto::Queue<ChannelRef>;
 
-/// How long an `Ack` waits for a frame that takes it along. The timer rounds this up to a jiffy.
+/// How long a lazy `Ack` waits to share a frame. The timer rounds this up to a jiffy.
 const LINGER_MS: u64 = 1;
-/// Attempts at a frame that find nothing to send, after which the work item takes over.
-const EMPTY_MAX: u32 = 4;
-/// How long a queue keeps MRs that it does not use.
+/// After so many attempts that yield no frame, [`Queue::transmit`] leaves the rest to the work
+/// item.
+const EMPTY_ATTEMPTS_MAX: u32 = 4;
+/// The interval at which a queue frees the MRs that it has not needed.
 const TRIM_MS: u64 = 10_000;
 
-/// The workqueues of all queues.
+/// The workqueues that all queues share.
 pub(super) struct QueueWorkqueues {
-    /// Per CPU, so that a frame goes from polling through a callback to the answer in one thread.
+    /// Runs the queues' own work items. It is per CPU, so that one thread can poll for a frame,
+    /// make the callback and send the answer.
     pub(super) polling: Workqueue,
     pub(super) refill: Workqueue,
     pub(super) teardown: Workqueue,
@@ -67,46 +72,53 @@ pub(super) struct QueueWorkqueues {
 
 struct SendState {
     proto: ProtoQueue,
-    /// These two are there from the queue's start to its end.
+    /// `half` and `refill` are present from the queue's start to its end.
     half: Option<SendHalf>,
     refill: Option<Arc<MrRefill>>,
+    /// `refill` has been kicked or has set its timer, and has not yet found the pool satisfied.
     is_refilling: bool,
-    /// When lazy chunks are to leave, and when to see whether the MRs have been used.
+    /// When to send the lazy `Ack`s, or [`NEVER`].
     linger_until: u64,
+    /// When next to free unused MRs.
     trim_at: u64,
 }
 
-/// Its session keeps it until it has ended. From then on it may be dropped in any context.
+/// One queue of a lane. Its session keeps it until it has ended. From then on it may be dropped in
+/// any context.
 #[pin_data]
 pub(super) struct Queue {
+    /// Taken in any context.
     #[pin]
     sending: SpinLockIrq<SendState>,
     /// Taken in a softirq, or with softirqs off.
     #[pin]
     receiving: SpinLock<ReceiveState>,
-    /// Only the work item takes this, once the queue has started.
+    /// Present from the queue's start to its end. After the start, only the work item takes this
+    /// lock.
     #[pin]
     worker: Mutex<Option<WorkerState>>,
-    /// The work item has more to do than to poll.
+    /// The work item has more to do than to poll: it has to transmit, or to call the session.
     has_work: Atomic<bool>,
-    /// When the device woke the work item in place of the softirq, or 0. It only guides polling.
+    /// When the device woke the work item instead of the softirq, or 0. Only the polling policy
+    /// uses this.
     woken_at: Atomic<u64>,
-    /// It does not look for a less crowded CPU to poll on.
+    /// A channel has asked for this queue's CPU, so contention does not move the polling elsewhere.
     is_pinned: Atomic<bool>,
     waker: Arc<ConnectionWaker>,
     session: Arc<SessionInfo>,
-    /// The session's, a step nearer.
+    /// The session's account, kept here to save a load for each frame.
     account: Arc<Account>,
     pub(super) ends: ConnectionEnds,
-    /// Those of its device.
+    /// The device's NUMA node.
     numa_node: i32,
+    /// The number of the device's completion vectors that Ferry uses.
     vectors: u32,
     teardown: Arc<Disposal<DeadQueuePair>>,
     #[pin]
     work: Work<Self>,
 }
 
-/// A queue that has all its memory, and may be offered to its session.
+/// A queue that has all its memory, so that starting it cannot fail once its session has taken it.
 pub(super) struct PreparedQueue {
     pub(super) queue: Arc<Queue>,
     refill: Arc<MrRefill>,
@@ -148,7 +160,7 @@ impl Queue {
         Ok(PreparedQueue { queue, refill })
     }
 
-    /// Has the queue check whether it is still admitted.
+    /// Makes the work item check that the policy still allows the queue's peer and port.
     pub(super) fn recheck_admission(&self) {
         self.waker.notify();
     }
@@ -158,25 +170,26 @@ impl Queue {
         self.kick();
     }
 
-    fn take_work(&self) -> bool {
+    fn take_has_work(&self) -> bool {
         self.has_work.load(Relaxed) && self.has_work.xchg(false, Full)
     }
 
-    /// Posts what there is to post, and asks for whatever else the queue needs. It ends each hold of
-    /// the lock.
+    /// Posts the frames that are ready, and kicks the work items and the timer as needed. Call this
+    /// after changing `sending`, before releasing the lock.
     fn transmit(self: ArcBorrow<'_, Self>, sending: &mut SendState) {
-        let (proto, Some(sender)) = (&mut sending.proto, sending.half.as_deref_mut()) else {
+        let proto = &mut sending.proto;
+        let Some(sender) = sending.half.as_deref_mut() else {
             return;
         };
         proto.retry_refused(&mut sender.bulk);
-        // Credits and send buffers bound the frames, and `EMPTY_MAX` the turns that give none.
-        let mut empty = 0;
-        while proto.has_frame() && empty < EMPTY_MAX {
+        // The loop is bounded, since each frame uses up a credit and a send buffer.
+        let mut empty_attempts = 0;
+        while proto.has_frame() && empty_attempts < EMPTY_ATTEMPTS_MAX {
             let Some((buffer, device)) = sender.next_frame() else {
                 break;
             };
             let Some(frame) = proto.poll_transmit(buffer, device) else {
-                empty += 1;
+                empty_attempts += 1;
                 continue;
             };
             trace::frame(self.session.serial, true, frame.len);
@@ -184,7 +197,9 @@ impl Queue {
             sender.send(frame);
         }
         sender.flush();
-        if sender.bulk.take_bounce_limit_hit() || empty == EMPTY_MAX {
+        // Both limits keep interrupts from staying off for long. No completion will resume the work
+        // that they cut short, so the work item has to.
+        if sender.bulk.take_bounce_limit_hit() || empty_attempts == EMPTY_ATTEMPTS_MAX {
             proto.on_device_room();
             self.wake_worker();
         }
@@ -222,12 +237,15 @@ impl QueueHandle for Arc<Queue> {
     type Channel = ChannelRef;
 
     fn with<R>(&self, f: impl FnOnce(&mut ProtoQueue) -> R) -> R {
-        let (sending, now) = (&mut *self.sending.lock(), now_ms());
+        let sending = &mut *self.sending.lock();
+        let now = now_ms();
         let result = f(&mut sending.proto);
-        // The session's ticks bring an idle queue here.
-        if let Some(sender) = sending.half.as_mut().filter(|_| now >= sending.trim_at) {
-            sender.bulk.pool.trim();
-            sending.trim_at = now + TRIM_MS;
+        // Trimming needs no timer, because the session's ticks bring even an idle queue here.
+        if now >= sending.trim_at {
+            if let Some(sender) = &mut sending.half {
+                sender.bulk.pool.trim();
+                sending.trim_at = now + TRIM_MS;
+            }
         }
         self.as_arc_borrow().transmit(sending);
         if sending.proto.stop_reason().is_some() || sending.proto.is_suspect() {
@@ -257,15 +275,16 @@ impl Task for Queue {
     }
 
     fn run(this: &Arc<Self>) {
-        let mut worker = this.worker.lock();
-        match (*worker)
-            .as_mut()
-            .map(|worker| this.as_arc_borrow().run_worker(worker))
-        {
-            None | Some(Ok(false)) => {}
-            Some(Ok(true)) if this.work.is_on_wrong_cpu() => this.kick_in(0),
-            Some(Ok(true)) => this.kick(),
-            Some(Err(end_reason)) => this.end(&mut worker, end_reason),
+        let mut guard = this.worker.lock();
+        let Some(worker) = &mut *guard else {
+            return;
+        };
+        match this.as_arc_borrow().run_worker(worker) {
+            Ok(AfterPoll::Sleep) => {}
+            // Only a kick from the timer can move a running work item to another CPU.
+            Ok(_) if this.work.is_on_wrong_cpu() => this.kick_in(0),
+            Ok(_) => this.kick(),
+            Err(end_reason) => this.end(&mut guard, end_reason),
         }
     }
 }

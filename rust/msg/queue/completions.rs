@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Taking a queue's completions, with softirqs off.
+//! Handles a queue's completions in batches. The poller runs this code under `Queue::receiving`,
+//! with softirqs off.
 
 use super::{polling::PollState, EndReason, Queue, SendState};
 use crate::{
@@ -16,33 +17,32 @@ use crate::{
         queue::{FrameCursor, ReceiveAction},
     },
     rdma::{
-        qp::{QpCompletion, QpReceiver, ReceiveHalf, SendCompletion, WrId},
+        qp::{QpCompletion, QpError, QpReceiver, ReceiveHalf, SendCompletion, WrId},
         CqPoller, SoftirqDone, SoftirqRun,
     },
     stats,
 };
-use kernel::sync::atomic::Relaxed;
-use kernel::sync::{lock::spinlock::SpinLockIrqGuard, ArcBorrow};
+use kernel::sync::{atomic::Relaxed, lock::spinlock::SpinLockIrqGuard, ArcBorrow};
 
 type SendGuard<'a> = SpinLockIrqGuard<'a, SendState>;
 
-/// Who takes the completions.
+/// The context that takes a queue's completions.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum PollContext {
     Softirq,
-    /// The work item, until it finds none.
+    /// The work item, until it finds the CQ empty.
     Thread,
-    /// The work item, for as long as polling pays.
+    /// The work item, for as long as the polling policy advises.
     Polling,
 }
 
 pub(super) struct ReceiveState {
-    /// Absent before the start and after the end, and while the session reads a frame.
+    /// `None` before the queue's start, after its end, and while the session reads a frame.
     pub(super) half: Option<ReceiveHalf>,
-    /// How far the frame in hand has been handled.
+    /// How much of the current frame has been handled.
     pub(super) cursor: FrameCursor,
     pub(super) context: PollContext,
-    /// What a softirq has found, for the work item.
+    /// An error that the softirq has found, and on which the work item has to end the queue.
     pub(super) end_reason: Option<EndReason>,
     pub(super) poll_state: PollState,
 }
@@ -59,16 +59,23 @@ impl ReceiveState {
     }
 }
 
-/// What one batch of completions has come to.
+/// How a batch of completions ended.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum BatchResult {
+    /// The batch had no completion.
     Empty,
-    /// The device had no more.
+    /// The batch emptied the CQ.
     Last,
-    /// It may have more.
+    /// The CQ may have more completions.
     Full,
-    /// The frame in hand needs the session.
-    Paused,
+    /// The batch stopped at a chunk that the session has to handle, in process context.
+    NeedsSession,
+}
+
+/// How far [`Queue::handle_frame`] got.
+enum FrameResult {
+    Done,
+    NeedsSession,
 }
 
 impl SendState {
@@ -81,18 +88,20 @@ impl SendState {
             SendCompletion::Frame(receipt) => {
                 self.proto.handle_send_completion(receipt, &sender.bulk)
             }
-            SendCompletion::Bulk(token, done) => {
-                if let WorkResult::Transferred(len) = done {
+            SendCompletion::Bulk(token, result) => {
+                if let WorkResult::Transferred(len) = result {
                     account.add(stats::BULK_BYTES, len.into());
                 }
-                self.proto.handle_completion(token, done, &mut sender.bulk);
+                self.proto
+                    .handle_completion(token, result, &mut sender.bulk);
             }
         }
     }
 }
 
 impl Queue {
-    /// Drops the lock for a channel's callbacks, and takes it again with what those have sent.
+    /// Releases `sending` to make a channel's atomic callbacks. Then takes the lock again, and
+    /// schedules whatever the channel has to send.
     fn serve_channel<'a>(&'a self, sending: SendGuard<'a>, channel: &ChannelRef) -> SendGuard<'a> {
         drop(sending);
         let pending = channel.as_arc_borrow().serve_from_poller();
@@ -104,24 +113,26 @@ impl Queue {
         sending
     }
 
-    /// Handles a frame from `cursor` on. Returns whether that is done, or else needs the session.
+    /// Handles the chunks of a frame from `cursor` on. `invalidated` is the rkey that the frame's
+    /// SEND has invalidated. `sending` is released around each callback.
     fn handle_frame<'a>(
         &'a self,
         mut sending: SendGuard<'a>,
-        (frame, invalidated): (&[u8], Option<u32>),
+        frame: &[u8],
+        invalidated: Option<u32>,
         cursor: &mut FrameCursor,
-    ) -> Result<(SendGuard<'a>, bool), EndReason> {
+    ) -> Result<(SendGuard<'a>, FrameResult), EndReason> {
         while !cursor.is_at_end() {
             let SendState { proto, half, .. } = &mut *sending;
             let Some(sender) = half.as_deref_mut() else {
                 break;
             };
             sender.bulk.invalidated = invalidated;
-            let step = proto.handle_frame(frame, cursor, &mut sender.bulk);
+            let action = proto.handle_frame(frame, cursor, &mut sender.bulk);
             sender.bulk.invalidated = None;
-            match step.map_err(EndReason::Violation)? {
+            match action.map_err(EndReason::Violation)? {
                 ReceiveAction::Done => break,
-                ReceiveAction::CallSession => return Ok((sending, false)),
+                ReceiveAction::CallSession => return Ok((sending, FrameResult::NeedsSession)),
                 ReceiveAction::Deliver(mut direct) => {
                     drop(sending);
                     let verdict = Channel::deliver_direct(&mut direct);
@@ -132,42 +143,45 @@ impl Queue {
                 }
             }
         }
-        Ok((sending, true))
+        Ok((sending, FrameResult::Done))
     }
 
-    /// Takes a batch, makes the atomic callbacks that are due, and sends what has come of both.
+    /// Handles one batch of completions, makes the atomic callbacks that are due, and then
+    /// transmits.
     ///
-    /// If the queue `is_called`, it does the last two even with no completion. After an error it
-    /// sends nothing more.
+    /// With `has_work`, the last two steps are taken even if there is no completion. After an error
+    /// the queue transmits nothing more, because the protocol's polling state is never ended.
     pub(super) fn process_batch(
         self: ArcBorrow<'_, Self>,
         receiver: &mut QpReceiver,
         cursor: &mut FrameCursor,
-        is_called: bool,
+        has_work: bool,
     ) -> Result<BatchResult, EndReason> {
-        if !receiver.poll_batch() && !is_called {
+        if !receiver.poll_batch() && !has_work {
             return Ok(BatchResult::Empty);
         }
-        let (mut sending, mut batch, mut reposted) =
-            (self.sending.lock(), BatchResult::Empty, 0u16);
+        let mut sending = self.sending.lock();
+        let mut batch = BatchResult::Empty;
+        let mut reposted = 0u16;
+        let failed = |fault: QpError| EndReason::Down(fault.error);
         sending.proto.start_polling();
-        while let Some(completion) = receiver.next_completion().map_err(EndReason::QpError)? {
+        while let Some(completion) = receiver.next_completion().map_err(failed)? {
             batch = BatchResult::Full;
             match completion {
                 QpCompletion::Sent(id) => sending.handle_completion(id, &self.account),
                 QpCompletion::Frame { invalidated } => {
                     let frame = receiver.frame();
-                    let is_done;
-                    (sending, is_done) =
-                        self.handle_frame(sending, (frame, invalidated), cursor)?;
-                    if !is_done {
-                        batch = BatchResult::Paused;
+                    let result;
+                    (sending, result) = self.handle_frame(sending, frame, invalidated, cursor)?;
+                    if let FrameResult::NeedsSession = result {
+                        batch = BatchResult::NeedsSession;
                         break;
                     }
                     trace::frame(self.session.serial, false, frame.len());
                     self.account.inc(stats::FRAMES_RECEIVED);
                     receiver.repost()?;
-                    (*cursor, reposted) = (FrameCursor::default(), reposted.wrapping_add(1));
+                    *cursor = FrameCursor::default();
+                    reposted = reposted.wrapping_add(1);
                 }
             }
         }
@@ -178,8 +192,8 @@ impl Queue {
             sending = self.serve_channel(sending, &channel);
         }
         sending.proto.end_polling(reposted);
-        // Chunks may have given the device work, even if they have given the queue none.
-        if !sending.proto.is_idle() || sending.half.as_ref().is_some_and(|it| it.has_work()) {
+        // A chunk may have left work requests to post, even if the protocol has nothing to send.
+        if !sending.proto.is_idle() || sending.half.as_ref().is_some_and(|half| half.has_work()) {
             self.transmit(&mut sending);
         }
         Ok(batch)
@@ -187,25 +201,26 @@ impl Queue {
 }
 
 impl CqPoller for Queue {
-    fn poll(self: ArcBorrow<'_, Self>, turn: SoftirqRun<'_>) -> SoftirqDone {
+    fn poll(self: ArcBorrow<'_, Self>, run: SoftirqRun<'_>) -> SoftirqDone {
         let receiving = &mut *self.receiving.lock();
-        let is_ours = receiving.context == PollContext::Softirq;
-        let Some(receiver) = receiving.half.as_deref_mut().filter(|_| is_ours) else {
-            return turn.complete(|| false);
+        let receiver = match receiving.half.as_deref_mut() {
+            Some(receiver) if receiving.context == PollContext::Softirq => receiver,
+            // The work item is the poller, or the queue has ended. The CQ is left unarmed.
+            _ => return run.complete(|| false),
         };
-        receiving.poll_state.on_interrupt();
+        receiving.poll_state.handle_interrupt();
         receiving.context = match self.process_batch(receiver, &mut receiving.cursor, false) {
-            Ok(BatchResult::Full) => return turn.reschedule(),
-            Ok(BatchResult::Paused) => PollContext::Thread,
+            Ok(BatchResult::Full) => return run.reschedule(),
+            Ok(BatchResult::NeedsSession) => PollContext::Thread,
             Ok(_) if self.session.poll_mode() == PollMode::Busy => PollContext::Polling,
-            Ok(_) => return turn.complete(|| receiver.arm()),
+            Ok(_) => return run.complete(|| receiver.arm()),
             Err(end_reason) => {
                 receiving.end_reason = Some(end_reason);
                 PollContext::Thread
             }
         };
         self.kick();
-        turn.complete(|| false)
+        run.complete(|| false)
     }
 
     fn wake_thread(self: ArcBorrow<'_, Self>) {

@@ -1,17 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! When a queue's work item polls in place of interrupts.
+//! Polling in a queue's work item, and the change between polling and interrupts.
 //!
-//! Polling saves the wake-up of a thread: that of a callback that may sleep, or the work item's own
-//! on a device that has no interrupts. So it starts only after such a wake-up, if the CPU is left
-//! idle and completions come densely, or else if the mode is busy.
+//! [`poll_policy`](crate::msg::poll_policy) explains when a queue polls. This file feeds the policy
+//! with times, and carries out its decisions.
+//!
+//! Polling saves the wake-up of a thread, so in adaptive mode the policy is consulted only after
+//! such a wake-up. There are two kinds:
+//!
+//! - A channel's work item was woken for a callback that may sleep. When that item has finished, it
+//!   calls [`Queue::start_polling_if_dense`].
+//! - The queue's own work item was woken by a device that has no interrupts, such as rxe or siw.
+//!
+//! In busy mode, the softirq always hands over to the work item.
 
 use super::{
     completions::{BatchResult, PollContext, ReceiveState},
     EndReason, Queue, QueueOwner,
 };
 use crate::{
-    msg::poll_policy::{PollMode, Poller},
+    msg::poll_policy::{PollMode, PollPolicy},
     os::{
         cpu::{self, Contention, NoSoftirq},
         work::Kick,
@@ -21,22 +29,24 @@ use crate::{
 use core::mem::take;
 use kernel::sync::{atomic::Relaxed, ArcBorrow};
 
-/// The longest that a queue keeps other modules' work items off its CPU by polling.
+/// The longest time for which a polling queue keeps other modules' work items off its CPU.
 const SLICE_NS: u64 = 200_000;
-/// Batches, and turns of the session, after which other work gets its turn on this CPU.
+/// The most batches to handle before other work items get their turn on this CPU.
 const BUDGET: usize = 16;
 
+/// The `poll_us` setting: the longest that adaptive mode polls for one completion.
 fn limit_ns() -> u64 {
     u64::from(settings::POLL_US.get()) * 1000
 }
 
-/// What a queue has learnt of its completions, and where it polls.
+/// A queue's polling policy, and the CPU on which the queue polls. `Queue::receiving` guards it.
 pub(super) struct PollState {
-    poller: Poller,
-    /// When the interrupt came that has ended the latest idle spell.
+    policy: PollPolicy,
+    /// The time of the interrupt that ended the latest gap, until the policy has been told of it.
     interrupted_at: Option<u64>,
     numa_node: i32,
-    /// The place of `cpu`, counted from the device. It starts as the completion vector.
+    /// The index of `cpu` in the order of distance from the device. It starts as the completion
+    /// vector.
     cpu_index: u32,
     cpu: u32,
 }
@@ -44,7 +54,7 @@ pub(super) struct PollState {
 impl PollState {
     pub(super) fn new(numa_node: i32, vector: u32) -> Self {
         Self {
-            poller: Poller::default(),
+            policy: PollPolicy::default(),
             interrupted_at: None,
             numa_node,
             cpu_index: vector,
@@ -52,43 +62,44 @@ impl PollState {
         }
     }
 
-    /// The softirq is running. The clock is read only after an idle spell.
-    pub(super) fn on_interrupt(&mut self) {
-        if self.poller.is_idle() {
+    /// The softirq is running. To keep it fast, the clock is read only at the end of a gap.
+    pub(super) fn handle_interrupt(&mut self) {
+        if self.policy.is_idle() {
             match self.interrupted_at.take() {
                 None => self.interrupted_at = Some(cpu::clock_ns()),
-                // The CPU has been busy since, so there is no wake-up to time.
-                Some(at) => _ = self.poller.on_completion(at, limit_ns()),
+                // No thread has gone idle since the last interrupt, so there is no wake-up to time.
+                Some(at) => _ = self.policy.handle_completion(at, limit_ns()),
             }
         }
     }
 
-    /// The device has woken the work item, `at` that time.
-    fn on_wake_up(&mut self, at: u64) {
-        self.poller.on_wake_up(at, cpu::clock_ns(), limit_ns());
-        self.interrupted_at = self.poller.is_idle().then_some(at);
+    /// The work item is running, after the device woke it at the time `at`.
+    fn handle_wake_up(&mut self, at: u64) {
+        self.policy.handle_wake_up(at, cpu::clock_ns(), limit_ns());
+        self.interrupted_at = self.policy.is_idle().then_some(at);
     }
 
-    /// There is nothing to do. Returns whether to poll.
+    /// The queue has run out of work. Returns whether to poll.
     fn should_poll(&mut self, mode: PollMode, now: u64) -> bool {
         let limit = limit_ns();
         if let Some(at) = self.interrupted_at.take() {
-            self.poller.on_wake_up(at, now, limit);
-            self.poller.on_completion(at, limit);
+            self.policy.handle_wake_up(at, now, limit);
+            self.policy.handle_completion(at, limit);
         }
-        self.poller.should_poll(mode, now, limit)
+        self.policy.should_poll(mode, now, limit)
     }
 
     /// The work item has found completions.
-    fn on_completions(&mut self) {
-        if self.poller.is_idle() {
+    fn handle_completions(&mut self) {
+        if self.policy.is_idle() {
             let at = self.interrupted_at.take().unwrap_or_else(cpu::clock_ns);
-            stats::POLL_HITS.add(self.poller.on_completion(at, limit_ns()).into());
+            stats::POLL_HITS.add(self.policy.handle_completion(at, limit_ns()).into());
         }
     }
 
-    fn on_contention(&mut self, keeps_cpu: bool) {
-        if self.poller.on_contention() && !keeps_cpu {
+    /// A task wants the CPU. If that keeps happening, the queue moves to the next CPU.
+    fn handle_contention(&mut self, is_pinned: bool) {
+        if self.policy.handle_contention() && !is_pinned {
             self.cpu_index = self.cpu_index.wrapping_add(1);
             self.cpu = cpu::near(self.numa_node, self.cpu_index);
         }
@@ -98,23 +109,26 @@ impl PollState {
 /// What the work item does after a round of polling.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum AfterPoll {
-    /// It returns, and interrupts take over.
+    /// Returns. The CQ is armed, and the softirq takes the next completion.
     Sleep,
+    /// Polls again in the same run.
     Poll,
-    /// It runs again after other work items.
+    /// Requeues itself, so that other work items can run. The CQ was empty.
     Yield,
-    /// The same, with completions left.
+    /// Requeues itself, with completions possibly left in the CQ.
     Continue,
 }
 
 impl Queue {
+    /// Hands the queue from the softirq to the work item, if the policy advises polling. Process
+    /// context.
     pub(super) fn start_polling_if_dense(self: ArcBorrow<'_, Self>) {
         let mode = self.session.poll_mode();
         if mode == PollMode::Interrupt {
             return;
         }
         let _no_softirq = NoSoftirq::enter();
-        // Whoever has the lock is polling already.
+        // If the lock is held, a poller is already active.
         let Some(mut receiving) = self.receiving.try_lock() else {
             return;
         };
@@ -127,21 +141,23 @@ impl Queue {
         }
     }
 
-    /// Takes completions in the work item, and lets the session have the chunks that are its own.
+    /// One round of polling in the work item: takes completions until the CQ is empty or [`BUDGET`]
+    /// is spent. A frame that needs the session is passed to `owner`.
     ///
-    /// `slice_ends` starts as nothing, and is kept from round to round.
+    /// `has_work` is as for [`Self::process_batch`]. `slice_end` starts as `None` in each run of
+    /// the work item, and is kept from round to round.
     pub(super) fn poll_in_thread(
         self: ArcBorrow<'_, Self>,
         owner: &dyn QueueOwner,
-        mut is_called: bool,
-        slice_ends: &mut Option<u64>,
+        mut has_work: bool,
+        slice_end: &mut Option<u64>,
     ) -> Result<AfterPoll, EndReason> {
         for _ in 0..BUDGET {
             let no_softirq = NoSoftirq::enter();
             let mut guard = self.receiving.lock();
             let receiving = &mut *guard;
             if receiving.context == PollContext::Softirq {
-                receiving.context = self.take_over(&mut receiving.poll_state);
+                receiving.context = self.take_over_from_softirq(&mut receiving.poll_state);
             }
             if let Some(end_reason) = receiving.end_reason.take() {
                 return Err(end_reason);
@@ -149,25 +165,28 @@ impl Queue {
             let Some(receiver) = receiving.half.as_deref_mut() else {
                 return Ok(AfterPoll::Sleep);
             };
-            let batch =
-                self.process_batch(receiver, &mut receiving.cursor, take(&mut is_called))?;
+            let batch = self.process_batch(receiver, &mut receiving.cursor, take(&mut has_work))?;
             if batch != BatchResult::Empty {
-                receiving.poll_state.on_completions();
+                receiving.poll_state.handle_completions();
             }
             match batch {
                 BatchResult::Full => {}
                 BatchResult::Empty | BatchResult::Last => {
-                    return Ok(self.on_cq_empty(receiving, slice_ends))
+                    return Ok(self.poll_again_or_arm(receiving, slice_end))
                 }
-                BatchResult::Paused => {
-                    let (half, mut cursor) = (receiving.half.take(), receiving.cursor);
+                BatchResult::NeedsSession => {
+                    // The session takes a mutex, so the frame is read without the spinlock. The
+                    // softirq stays away meanwhile, since `context` is not `Softirq`.
+                    let half = receiving.half.take();
+                    let mut cursor = receiving.cursor;
                     drop(guard);
                     drop(no_softirq);
-                    let frame = half.as_ref().map(|it| it.frame()).unwrap_or_default();
+                    let frame = half.as_ref().map(|half| half.frame()).unwrap_or_default();
                     let result = owner.handle_frame(frame, &mut cursor);
                     let _no_softirq = NoSoftirq::enter();
                     let mut receiving = self.receiving.lock();
-                    (receiving.half, receiving.cursor) = (half, cursor);
+                    receiving.half = half;
+                    receiving.cursor = cursor;
                     result.map_err(EndReason::Violation)?;
                 }
             }
@@ -175,39 +194,45 @@ impl Queue {
         Ok(AfterPoll::Continue)
     }
 
-    /// The work item has found the queue armed. If the device has woken it, polling may save the
-    /// next wake-up.
-    fn take_over(&self, poll_state: &mut PollState) -> PollContext {
+    /// Chooses the context for a work item that has found the CQ armed. If the device woke the work
+    /// item, polling may save the next wake-up.
+    fn take_over_from_softirq(&self, poll_state: &mut PollState) -> PollContext {
         match self.woken_at.xchg(0, Relaxed) {
             0 => PollContext::Thread,
             at => {
-                poll_state.on_wake_up(at);
+                poll_state.handle_wake_up(at);
                 PollContext::Polling
             }
         }
     }
 
-    /// The completion queue seems to be empty.
-    fn on_cq_empty(&self, receiving: &mut ReceiveState, slice_ends: &mut Option<u64>) -> AfterPoll {
-        let (mode, poll_state) = (self.session.poll_mode(), &mut receiving.poll_state);
+    /// The CQ seems to be empty. Either goes on polling, or arms the CQ for the softirq.
+    fn poll_again_or_arm(
+        &self,
+        receiving: &mut ReceiveState,
+        slice_end: &mut Option<u64>,
+    ) -> AfterPoll {
+        let mode = self.session.poll_mode();
+        let poll_state = &mut receiving.poll_state;
         if receiving.context == PollContext::Polling || mode == PollMode::Busy {
             let now = cpu::clock_ns();
             if poll_state.should_poll(mode, now) {
                 self.work.prefer(Some(poll_state.cpu));
                 match cpu::contention(self.work.position()) {
-                    Contention::None if now < *slice_ends.get_or_insert(now + SLICE_NS) => {
+                    Contention::None if now < *slice_end.get_or_insert(now + SLICE_NS) => {
                         return AfterPoll::Poll;
                     }
                     Contention::None | Contention::Work => return AfterPoll::Yield,
-                    Contention::Task => poll_state.on_contention(self.is_pinned.load(Relaxed)),
+                    Contention::Task => poll_state.handle_contention(self.is_pinned.load(Relaxed)),
                 }
             }
-            // The next wake-up should come where the queue can poll, and not beside its rival.
+            // A queue that is likely to poll again wakes on its polling CPU, which contention may
+            // just have changed. Any other queue wakes on the CPU that kicks it.
             let will_poll = mode == PollMode::Busy
-                || (mode == PollMode::Adaptive && poll_state.poller.is_dense());
+                || (mode == PollMode::Adaptive && poll_state.policy.is_dense());
             self.work.prefer(will_poll.then_some(poll_state.cpu));
         }
-        if receiving.half.as_mut().is_some_and(|it| it.arm()) {
+        if receiving.half.as_mut().is_some_and(|half| half.arm()) {
             return AfterPoll::Continue;
         }
         receiving.context = PollContext::Softirq;

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making a queue's MRs, which may wait for memory and for the adapter's firmware.
+//! Makes and frees a queue's MRs. That may wait for memory and for the adapter's firmware, so it
+//! has its own work item, on `ferry_refill`.
 
 use super::Queue;
 use crate::os::{
@@ -9,10 +10,11 @@ use crate::os::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// The wait after a failure. Whatever needs the MRs is tried again on each of the session's ticks.
+/// The delay after a failure to make MRs. Work that lacks an MR is also retried on each tick.
 const RETRY_MS: u64 = 100;
 
-/// The second work item of a queue, which holds it until the queue ends.
+/// A queue's second work item. The queue holds it until the queue ends, which breaks the cycle of
+/// references.
 #[pin_data]
 pub(super) struct MrRefill {
     queue: Arc<Queue>,
@@ -33,36 +35,36 @@ impl Task for MrRefill {
     }
 
     fn run(this: &Arc<Self>) {
-        let (_no_io, queue) = (NoIo::enter(), this.queue.as_arc_borrow());
+        let _no_io = NoIo::enter();
+        let queue = this.queue.as_arc_borrow();
         let mut sending = queue.sending.lock();
-        let order = sending
-            .half
-            .as_mut()
-            .and_then(|it| it.bulk.pool.start_refill());
-        sending.is_refilling = order.is_some();
+        let sender = sending.half.as_mut();
+        let job = sender.and_then(|sender| sender.bulk.pool.start_refill());
+        sending.is_refilling = job.is_some();
         drop(sending);
-        let Some(mut order) = order else {
+        let Some(mut job) = job else {
             return;
         };
         let paying = queue.account.pay();
-        let filled = order.run();
+        let filled = job.run();
         drop(paying);
 
+        // `job` outlives this guard, so the MRs that are left in it are freed without the lock.
         let sending = &mut *queue.sending.lock();
         let Some(sender) = sending.half.as_deref_mut() else {
             return;
         };
-        if let Some((token, done)) = sender.bulk.pool.finish_refill(&mut order) {
-            sending
-                .proto
-                .handle_completion(token, done, &mut sender.bulk);
+        let bulk = &mut sender.bulk;
+        if let Some((token, result)) = bulk.pool.finish_refill(&mut job) {
+            sending.proto.handle_completion(token, result, bulk);
         }
-        let goes_on = filled.is_ok() || sender.bulk.pool.must_replace();
+        let run_again_now = filled.is_ok() || bulk.pool.must_replace();
         sending.proto.on_device_room();
         queue.transmit(sending);
-        match goes_on {
-            true => this.kick(),
-            false => this.kick_in(RETRY_MS),
+        if run_again_now {
+            this.kick();
+        } else {
+            this.kick_in(RETRY_MS);
         }
     }
 }
