@@ -1,29 +1,56 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The message service: it gives [`crate::proto::msg`] its locks, work items, memory and devices.
+//! The message service: runs the protocol of [`crate::proto::msg`] in the kernel, and gives it
+//! locks, work items, memory and devices.
 //!
-//! Each module imports only those below it in this table, and knows the others by traits.
+//! # Modules and work items
 //!
-//! | module | object | its work item | on workqueue |
+//! A module imports nothing from a higher row of this table, which `scripts/layers` checks. Calls
+//! upwards go through traits. [`context`] creates the workqueues, whose names start with `ferry_`.
+//!
+//! | module | work item | workqueue | what the work item does |
 //! |---|---|---|---|
-//! | [`client`] | [`Client`], [`PeerWatch`] | runs a watch's callback | one of the client's [`workqueues`] |
-//! | [`node`] | [`Node`] | takes connection requests, and rescans its ports | control |
-//! | | `SessionWorker` | dials for a session, and makes the channels that its peer asks for | control |
-//! | | `Connector` | sets one queue up | connecting |
-//! | | `Locator` | waits for the path that decides a new channel's session | control |
-//! | [`context`], [`peers`], [`members`], [`ports`], [`listener`] | a node's parts | | |
-//! | [`session`] | [`Session`] | serves the channels in its inbox, and runs timers between ticks | clock |
-//! | | `Ticker` | gives all sessions their ticks | clock |
-//! | [`queue`] | `Queue` | polls, calls the session, and destroys the queue pair | queues |
-//! | | `MrRefill`, `Disposal` | make its MRs, and free what is left of it | refill, teardown |
-//! | [`channel`] | [`Channel`] | runs the callbacks that may sleep | one of the client's [`workqueues`] |
+//! | [`client`] | [`PeerWatch`] | callbacks | runs a watch's callback |
+//! | [`node`] | [`Node`] | control | takes connection requests, and rescans the ports |
+//! | | `SessionWorker` | control | starts a session's dials, and makes the channels it accepts |
+//! | | `Locator` | control | waits for the path that decides a new channel's session |
+//! | | `Connector` | connecting | sets up one connection |
+//! | | `Disposal` | teardown | frees a connection whose setup failed |
+//! | [`context`], [`peers`], [`members`], [`ports`], [`listener`] | | | |
+//! | [`session`] | [`Session`] | clock | serves its inbox, and runs timers between ticks |
+//! | | `Ticker` | clock | gives all sessions their ticks |
+//! | [`queue`] | `Queue` | queues | polls, calls the session, and destroys the queue pair |
+//! | | `MrRefill` | refill | makes and frees a queue's MRs |
+//! | | `Disposal` | teardown | frees what is left of a destroyed queue pair |
+//! | [`channel`] | [`Channel`] | callbacks | runs the callbacks that may sleep, and the timeouts |
 //! | [`connection`], [`workqueues`], [`policy`], [`credentials`], [`info`], [`error`] | | | |
 //! | [`poll_policy`], [`port_rules`] | | | |
 //!
-//! Locks nest in this order. Mutexes: the service's, a node's CM listener, a connector's or a
-//! queue's `worker`, a node's peers, its ports or the policy, a session's. Spinlocks: a queue's
-//! `receiving`, its `sending`, a channel's, an inbox's. A message takes only the first three
-//! spinlocks.
+//! # Lock order
+//!
+//! A thread that holds a lock may take only locks that are later in these lists. Locks in one entry
+//! are never nested, and nor are two instances of one lock. The mutexes come first:
+//!
+//! 1. `MessageService::nodes`
+//! 2. `MessageService::clients`, `Node::cm_listener`, `Client::closed_totals`,
+//!    `ClientWorkqueues::shares`, `Locator::handle`
+//! 3. `ListenerTable::list`, `Connector::setup`, `WorkqueuePool::workqueues`
+//! 4. `Node::peers`, `Node::accepts`, `Queue::worker`
+//! 5. `Node::ports`, `ModuleContext::policy`, `PeerWatch::cursor`
+//! 6. `Session::state`
+//!
+//! The spinlocks follow:
+//!
+//! 7. `Queue::receiving`, with softirqs off
+//! 8. `Queue::sending`, with interrupts off
+//! 9. `Channel::state`, with interrupts off
+//! 10. With interrupts off: `SessionInbox::stack`, `SessionInfo::peer`, `ConnectionWaker::owner`.
+//!     In process context only: `Client::owned`, `AcceptQuota::state`, `WorkqueuePool::work_ids`,
+//!     `Ticker::sessions`.
+//!
+//! Of these locks, sending and receiving a message take only 7 to 9. A client's callback runs with
+//! none held, except that an atomic channel's callback may run under `Queue::worker` and
+//! `Queue::receiving`.
 
 mod channel;
 mod client;
@@ -77,26 +104,30 @@ use kernel::{
     sync::{Arc, Mutex, MutexGuard, UniqueArc},
 };
 
-/// A session, and the node that has it.
+/// A session, with the node that it belongs to.
 pub(crate) type NodeSession = (Arc<Node>, Arc<Session>);
 
 /// The node that a client uses.
 pub(crate) enum NodeChoice {
     /// The default node of a namespace, which runs while it has clients.
     DefaultOf(Net),
-    /// One from [`MessageService::create_node`].
+    /// A node from [`MessageService::create_node`].
     Node(Arc<Node>),
 }
 
-/// The message service. Dropping it waits for the last lane to be destroyed.
+/// The message service. The module has one, whose methods are all for process context.
+///
+/// Dropping the service waits for the last lane to be destroyed.
 #[pin_data]
 pub(crate) struct MessageService {
+    /// The running nodes of all namespaces. A node is started and stopped under this lock.
     #[pin]
     nodes: Mutex<KVec<Arc<Node>>>,
-    /// Taken under `nodes`.
+    /// The clients of all nodes. A change to the list also needs `nodes`.
     #[pin]
     clients: Mutex<KVec<Arc<Client>>>,
     context: Arc<ModuleContext>,
+    /// Declared after `context`, since its drop waits for the workqueue handles in `context`.
     _workqueue_owners: WorkqueueOwners,
 }
 
@@ -107,26 +138,24 @@ impl MessageService {
         requires_key: bool,
         rules: PortRules,
     ) -> Result<Arc<Self>> {
-        let room = UniqueArc::new_uninit(GFP_KERNEL)?;
-        let (owners, shared) =
-            ModuleContext::new(paths, events, Policy::new(requires_key, rules)?)?;
-        let this = room.pin_init_with(pin_init!(Self {
+        let uninit = UniqueArc::new_uninit(GFP_KERNEL)?;
+        let policy = Policy::new(requires_key, rules)?;
+        let (owners, context) = ModuleContext::new(paths, events, policy)?;
+        let this = uninit.pin_init_with(pin_init!(Self {
             nodes <- new_mutex!(KVec::new()),
             clients <- new_mutex!(KVec::new()),
-            context: shared,
+            context,
             _workqueue_owners: owners,
         }))?;
         Ok(this.into())
     }
 
-    /// Starts a node beside the default one of its namespace.
+    /// Starts a named node, which runs beside the default node of its namespace.
     pub(crate) fn create_node(&self, config: NodeConfig) -> Result<Arc<Node>> {
         let _no_io = NoIo::enter();
         let mut nodes = self.nodes.lock();
-        if nodes
-            .iter()
-            .any(|node| node.has_name_in(config.name, &config.net))
-        {
+        let has_same_name = |node: &Arc<Node>| node.has_name_in(config.name, &config.net);
+        if nodes.iter().any(has_same_name) {
             return Err(EEXIST);
         }
         nodes.reserve(1, GFP_KERNEL)?;
@@ -141,21 +170,23 @@ impl MessageService {
         self.stop_if(node, || true);
     }
 
+    /// Stops `node` and waits for its sessions, if `condition` holds under the `nodes` lock.
     fn stop_if(&self, node: &Arc<Node>, condition: impl FnOnce() -> bool) {
         let mut nodes = self.nodes.lock();
         if condition() {
             nodes.retain(|other| !Arc::ptr_eq(other, node));
-            // Under the lock, so that its successor finds the port number free.
+            // Under the lock, so that the next node to start finds the port number free.
             node.stop();
             drop(nodes);
             node.wait_for_sessions();
         }
     }
 
+    /// Registers a client, and starts its node if that is a default node which is not running.
     pub(crate) fn register(
         &self,
         name: Name,
-        home: NodeChoice,
+        choice: NodeChoice,
         poll_hint: PollMode,
     ) -> Result<Arc<Client>> {
         let _no_io = NoIo::enter();
@@ -165,7 +196,7 @@ impl MessageService {
             self.clients.lock().push(client.clone(), GFP_KERNEL)?;
             Ok(client)
         };
-        let net = match home {
+        let net = match choice {
             NodeChoice::Node(node) => return add_client(node),
             NodeChoice::DefaultOf(net) => net,
         };
@@ -180,7 +211,8 @@ impl MessageService {
         Ok(client)
     }
 
-    /// Ends a client's listeners and channels, and waits for their callbacks. Not from a callback.
+    /// Ends a client's listeners, channels and watches, and waits for their callbacks, so a
+    /// callback must not call this. A default node stops with its last client.
     pub(crate) fn unregister(&self, client: &Arc<Client>) {
         client.stop();
         let node = &client.node;
@@ -193,57 +225,51 @@ impl MessageService {
 
     /// The clients of all nodes, oldest first.
     pub(crate) fn clients(&self) -> Result<KVec<Arc<Client>>> {
-        snapshot(self.clients.lock().iter())
+        snapshot(&self.clients.lock())
     }
 
     pub(crate) fn policy(&self) -> MutexGuard<'_, Policy> {
         self.context.policy.lock()
     }
 
-    /// Changes who is admitted or which ports are used, and ends the lanes that no longer may be.
+    /// Changes who is admitted or which ports are used, and ends the lanes that this forbids.
     pub(crate) fn change_policy(&self, change: impl FnOnce(&mut Policy) -> Result) -> Result {
         let _no_io = NoIo::enter();
         change(&mut self.policy())?;
         self.context.paths.notify_port_listeners();
         for node in self.nodes.lock().iter() {
-            node.peers
-                .lock()
-                .sessions()
-                .for_each(|it| it.recheck_lanes());
+            let peers = node.peers.lock();
+            peers.sessions().for_each(|session| session.recheck_lanes());
         }
         Ok(())
     }
 
-    /// Follows a change of the `port` setting. After an error, restore that and call this again.
+    /// Moves the listeners after the `port` setting has changed. If this fails, restore the setting
+    /// and call it again.
     pub(crate) fn on_port_setting_changed(&self) -> Result {
         let _no_io = NoIo::enter();
-        self.nodes
-            .lock()
-            .iter()
-            .try_for_each(Node::update_port_number)
+        let nodes = self.nodes.lock();
+        nodes.iter().try_for_each(Node::update_port_number)
     }
 
-    /// The addresses that a node has, or with none that the default node of `net` would have.
+    /// The ports of `node`. With no node, the ports that the default node of `net` would have.
     pub(crate) fn ports_of(&self, net: &Net, node: Option<&Node>) -> Result<KVec<LocalPort>> {
-        let (rules, addrs) = (
-            self.context.port_rules(),
-            node.map_or(&[][..], |it| &it.addrs),
-        );
+        let rules = self.context.port_rules();
+        let addrs = node.map_or(&[][..], |node| &node.addrs);
         ports::scan_ports(&self.context.paths.settled_view(), net, addrs, &rules)
     }
 
-    /// The nodes that run, oldest first.
+    /// The running nodes, oldest first.
     pub(crate) fn nodes(&self) -> Result<KVec<Arc<Node>>> {
-        snapshot(self.nodes.lock().iter())
+        snapshot(&self.nodes.lock())
     }
 }
 
-/// Copies references from under a mutex that reconnecting may need.
-fn snapshot<'a, T: 'a>(all: impl ExactSizeIterator<Item = &'a Arc<T>>) -> Result<KVec<Arc<T>>> {
+/// Copies a list whose mutex the caller holds. The allocation starts no I/O, because that I/O might
+/// wait for a client which needs the mutex to reconnect.
+fn snapshot<T>(list: &[Arc<T>]) -> Result<KVec<Arc<T>>> {
     let _no_io = NoIo::enter();
-    let mut copy = KVec::with_capacity(all.len(), GFP_KERNEL)?;
-    for one in all {
-        copy.push(one.clone(), GFP_KERNEL)?;
-    }
+    let mut copy = KVec::new();
+    copy.extend_from_slice(list, GFP_KERNEL)?;
     Ok(copy)
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What every node needs of the module.
+//! The services, workqueues and policy that all nodes share.
 
 use super::{policy::Policy, port_rules::PortRules, queue, session::Ticker, workqueues};
 use crate::{
@@ -15,7 +15,8 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-/// There is one, which each node refers to.
+/// The module has one context, to which each node holds a reference. The table in [`super`] says
+/// what runs on each workqueue.
 #[pin_data]
 pub(super) struct ModuleContext {
     pub(super) paths: Arc<path::Service>,
@@ -30,7 +31,8 @@ pub(super) struct ModuleContext {
     pub(super) policy: Mutex<Policy>,
 }
 
-/// Dropping it waits for the last user of each workqueue, so [`ModuleContext`] has to go first.
+/// Owns the context's workqueues. Its drop waits for every handle to them, so drop the
+/// [`ModuleContext`] first.
 pub(super) struct WorkqueueOwners {
     _workqueues: KVec<WorkqueueOwner>,
     _callbacks: workqueues::WorkqueuePoolOwner,
@@ -42,12 +44,12 @@ impl ModuleContext {
         events: &Arc<EventLog>,
         policy: Policy,
     ) -> Result<(WorkqueueOwners, Arc<Self>)> {
-        // On failure the handles must go before their owners, so those are declared first.
+        // The owners are declared first, so that a failure drops them after the handles.
         let mut owners = KVec::with_capacity(6, GFP_KERNEL)?;
         let (pool_owner, callbacks) = workqueues::WorkqueuePool::new()?;
-        let mut keep = |made: Result<(WorkqueueOwner, Workqueue)>| -> Result<Workqueue> {
-            let (owner, workqueue) = made?;
-            // There is room for all.
+        let mut keep = |created: Result<(WorkqueueOwner, Workqueue)>| -> Result<Workqueue> {
+            let (owner, workqueue) = created?;
+            // This cannot fail, since `owners` has the capacity for all six workqueues.
             owners.push(owner, GFP_KERNEL)?;
             Ok(workqueue)
         };

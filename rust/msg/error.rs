@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Between the protocol's errors and errnos.
+//! Conversions between the protocol's errors and errnos.
 
 use crate::proto::msg::Error as ProtoError;
 use kernel::prelude::*;
 
-/// `ENONET`, which the kernel crate has no name for.
+/// `ENONET`, the error for a port that the rules exclude. The kernel crate has no name for it.
 pub(crate) fn excluded_error() -> Error {
     Error::from_errno(-(crate::bindings::ENONET as c_int))
 }
 
 impl From<ProtoError> for Error {
-    fn from(failure: ProtoError) -> Self {
-        match failure {
+    fn from(error: ProtoError) -> Self {
+        match error {
             ProtoError::Again => EAGAIN,
             ProtoError::TooBig | ProtoError::Mtu => EMSGSIZE,
             ProtoError::Invalid => EINVAL,
@@ -46,7 +46,7 @@ impl From<ProtoError> for Error {
     }
 }
 
-/// The protocol's name for an error of this node's own.
+/// Converts an errno that arose on this node.
 pub(super) fn to_proto_error(error: Error) -> ProtoError {
     let named = [
         ProtoError::NoMemory,
@@ -56,16 +56,16 @@ pub(super) fn to_proto_error(error: Error) -> ProtoError {
         ProtoError::TimedOut,
         ProtoError::Excluded,
     ];
-    let found = named.into_iter().find(|&it| Error::from(it) == error);
+    let found = named.into_iter().find(|&name| Error::from(name) == error);
     found.unwrap_or(ProtoError::Host(error.to_errno()))
 }
 
-/// Whether a dial that has failed so may well succeed at the next attempt.
-pub(super) fn is_transient(why: ProtoError) -> bool {
-    // Either end may be short of something, a resolver may be starting, and a rail that fails in the
-    // middle of a handshake looks like one that drops large packets.
-    let passing = [
+/// Whether a dial that has failed with `error` may succeed at the next attempt.
+pub(super) fn is_transient(error: ProtoError) -> bool {
+    // Either end may be short of a resource. `ESRCH`: the resolver may be starting. `EMSGSIZE`: a
+    // link that fails in the middle of a handshake looks like a link that drops large packets.
+    let transient = [
         ENOMEM, ENOSPC, ENOBUFS, EAGAIN, EBUSY, ETIMEDOUT, ECONNRESET, ECANCELED, ESRCH, EMSGSIZE,
     ];
-    passing.contains(&why.into())
+    transient.contains(&error.into())
 }

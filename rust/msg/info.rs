@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a session's queues and channels may know of it without its lock.
+//! The facts about a session that its queues and channels read without the session's lock.
 
 use super::poll_policy::PollMode;
 use crate::{
@@ -19,14 +19,14 @@ use kernel::{
     },
 };
 
-/// Who is at the other end, and how the latest lane got there.
+/// A session's peer, and the path of the lane that was connected last.
 #[derive(Clone)]
 pub(crate) struct PeerInfo {
     pub(crate) identity: Identity,
     pub(crate) version: u8,
     pub(crate) features: u64,
     pub(crate) host_name: PaddedHostName,
-    /// The peer has proved a cluster key.
+    /// The peer has proved that it has a cluster key.
     pub(crate) has_key: bool,
     pub(crate) addr: Dest,
     /// The local device and its port.
@@ -35,19 +35,21 @@ pub(crate) struct PeerInfo {
     pub(crate) transport: rdma::Transport,
 }
 
-/// One for each session. It may be read and dropped in any context, and a message writes none of it.
+/// One for each session, shared with its queues and its inbox. It may be read and dropped in any
+/// context. No message writes to it.
 #[pin_data]
 pub(super) struct SessionInfo {
     pub(super) serial: u64,
     pub(super) account: Arc<Account>,
-    /// Nothing until the first lane is connected.
+    /// `None` until the first lane is connected.
     #[pin]
     pub(super) peer: SpinLockIrq<Option<PeerInfo>>,
-    /// None of its lanes has had a device that bounces DMA, or does not snoop the CPU's caches.
+    /// Cleared once a lane has had a device that bounces DMA or does not snoop the CPU's caches.
+    /// Regions cannot be exported after that.
     pub(super) is_coherent: Atomic<bool>,
-    /// That of its node, or none for the module's.
+    /// The node's mode, or `None` to follow the `poll_mode` setting.
     poll_mode: Option<PollMode>,
-    /// What the clients of its channels ask for, as in the `poll_mode` setting.
+    /// The [`PollMode::code`] of the mode that the clients of the session's channels ask for.
     poll_hint: Atomic<u32>,
 }
 
@@ -66,14 +68,15 @@ impl SessionInfo {
 
     /// The node's mode, or if that is adaptive, what the clients ask for.
     pub(super) fn poll_mode(&self) -> PollMode {
-        let of_module = || PollMode::from_code(settings::POLL_MODE.get());
-        match self.poll_mode.unwrap_or_else(of_module) {
+        let from_setting = || PollMode::from_code(settings::POLL_MODE.get());
+        match self.poll_mode.unwrap_or_else(from_setting) {
             PollMode::Adaptive => PollMode::from_code(self.poll_hint.load(Relaxed)),
             mode => mode,
         }
     }
 
     pub(super) fn set_poll_hint(&self, hint: PollMode) {
+        // A needless store would take the cache line from the queues that read it.
         if self.poll_hint.load(Relaxed) != hint.code() {
             self.poll_hint.store(hint.code(), Relaxed);
         }

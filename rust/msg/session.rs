@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A session: its lock, which guards which lanes, queues and channels there are, and its time.
+//! A session: the protocol's state for one peer under a mutex, and the session's timers.
 //!
-//! No message takes that lock. Nothing under it waits for memory or for another mutex, and the same
-//! holds for the session's work item, so timeouts pass however short memory is. All else that a
-//! session needs of a thread is left to its chores, which belong to its node.
+//! The mutex guards which lanes, queues and channels the session has. No message takes it. Code
+//! that holds it waits neither for memory nor for another mutex, and the session's work item waits
+//! for no other mutex and no memory either, so timeouts fire however short memory is. Work that
+//! may wait is left to the *session worker*, a second work item that the node provides.
 
 mod ticker;
 
@@ -45,32 +46,36 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-/// For each lane, one for itself or for a further queue; and one to where clients found the peer.
+/// The most dials in progress: two for each lane, and one to the destination that a client gave. A
+/// lane's dials are for the lane itself and for a further queue.
 pub(super) const DIALS_MAX: usize = 2 * LANES_MAX + 1;
 
 type ProtoSession = proto::Session<Arc<Queue>>;
 
-/// What a session has for its chores, beside the machine's own.
+/// Work for the session worker, apart from the tasks that the protocol hands out.
 #[derive(Clone, Copy, Default)]
 pub(super) struct DueWork {
-    /// To pass on news of the peer.
+    /// Update the node's members and watches, since the peer's presence has changed.
     pub(super) presence_changed: bool,
+    /// Choose again which of the node's ports to announce to the peer.
     pub(super) announce: bool,
 }
 
 struct SessionState {
     proto: ProtoSession,
-    /// Counts exactly the channels that `machine` has. So only this file calls those methods of
-    /// `machine` that add or remove a channel.
+    /// Counts exactly the channels that `proto` has. For that reason, only this file may call the
+    /// methods of `proto` that add or remove a channel.
     poll_hints: PollHints,
-    /// What sets up each connection that is being dialled.
+    /// Wakes the connector of each dial in progress.
     dials: [Option<Waker>; DIALS_MAX],
-    /// Absent once the session has been removed.
+    /// Wakes the session worker. `None` before the session is opened and after it is closed.
     worker: Option<Waker>,
     due: DueWork,
+    /// The node is stopping. See [`Session::leave`].
     is_leaving: bool,
-    /// The work item, and the chores, have been kicked for what the machine wants of them.
+    /// The work item has been kicked for a timeout that is due.
     is_kicked: bool,
+    /// The session worker has been kicked for the protocol's tasks.
     is_worker_kicked: bool,
 }
 
@@ -88,7 +93,8 @@ fn wake_all<'a>(wakers: impl IntoIterator<Item = &'a Option<Waker>>) {
     }
 }
 
-/// All traffic of one node with one peer, in one class. The node's peers keep it until it is spent.
+/// All traffic of one node with one peer, in one class. The node's `Peers` keeps the session until
+/// it has finished. Its methods are for process context.
 #[pin_data]
 pub(crate) struct Session {
     pub(crate) serial: u64,
@@ -98,7 +104,7 @@ pub(crate) struct Session {
     ticker: Arc<Ticker>,
     #[pin]
     state: Mutex<SessionState>,
-    /// Visits the channels that ask, and keeps any time that falls between ticks.
+    /// Serves the channels in the inbox, and runs the timers that fall between ticks.
     #[pin]
     work: Work<Self>,
 }
@@ -112,9 +118,9 @@ impl Session {
         poll_mode: Option<PollMode>,
     ) -> Result<Arc<Self>> {
         let info = SessionInfo::new(account, poll_mode)?;
-        let (serial, inbox) = (info.serial, SessionInbox::new(info.clone())?);
+        let inbox = SessionInbox::new(info.clone())?;
         let init = try_pin_init!(Self {
-            serial,
+            serial: info.serial,
             class,
             info,
             inbox,
@@ -134,7 +140,8 @@ impl Session {
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    /// Starts the session's time. Its `worker` have to close it once it is spent.
+    /// Starts the session's ticks and opens its inbox. `worker` wakes the session worker, which has
+    /// to call [`Self::close`] once the session has finished.
     pub(super) fn open(self: &Arc<Self>, worker: Waker) -> Result {
         self.ticker.add(self)?;
         self.inbox.open(self.clone());
@@ -149,7 +156,7 @@ impl Session {
         let _worker = self.state.lock().worker.take();
     }
 
-    /// Nothing until the first lane is connected.
+    /// Returns `None` until the first lane is connected.
     pub(crate) fn peer(&self) -> Option<PeerInfo> {
         self.info.peer.lock().clone()
     }
@@ -158,12 +165,13 @@ impl Session {
         self.state.lock().proto.status()
     }
 
-    /// The pair of ports with the lowest number from `number` on.
+    /// The status of the pair of ports that has the lowest number from `number` on.
     pub(crate) fn lane_status(&self, number: u32) -> Option<LaneStatus> {
         self.state.lock().proto.lane_status(number)
     }
 
-    /// Drains a pair of ports, or lets it connect again. `EBUSY` for the last lane, unless forced.
+    /// Drains the pair of ports with this number, or lets it connect again. Draining the last lane
+    /// in service fails with `EBUSY`, unless `force` is set.
     pub(crate) fn set_disabled(
         self: &Arc<Self>,
         number: u32,
@@ -171,10 +179,10 @@ impl Session {
         force: bool,
     ) -> Result {
         self.with(|proto| {
-            let lane = proto.lane_status(number);
-            let lane = lane
-                .filter(|it| it.pair_state.number == number)
-                .ok_or(ENOENT)?;
+            let lane = match proto.lane_status(number) {
+                Some(lane) if lane.pair_state.number == number => lane,
+                _ => return Err(ENOENT),
+            };
             let is_in_service = lane.traffic.is_some() && !lane.pair_state.is_disabled;
             if disabled && !force && is_in_service && proto.lanes_in_service() == 1 {
                 return Err(EBUSY);
@@ -184,26 +192,26 @@ impl Session {
         })
     }
 
-    /// Changes the session, and wakes whoever that gives work.
+    /// Calls `f` under the lock, and then kicks the work item and the session worker as needed.
     pub(super) fn with<R>(self: &Arc<Self>, f: impl FnOnce(&mut ProtoSession) -> R) -> R {
-        self.locked(|state| f(&mut state.proto))
+        self.update(|state| f(&mut state.proto))
     }
 
-    /// Does what [`Self::with`] does, for a call that may remove a channel and return it.
+    /// Like [`Self::with`], for a call that may remove a channel from the session and return it.
     fn take_channel(
         self: &Arc<Self>,
         f: impl FnOnce(&mut ProtoSession) -> Option<ChannelRef>,
     ) -> Option<ChannelRef> {
-        self.locked(|state| {
+        self.update(|state| {
             let channel = f(&mut state.proto)?;
             state.poll_hints.remove(channel.poll_hint());
             Some(channel)
         })
     }
 
-    /// The next task for the session's worker.
+    /// The next task for the session worker.
     pub(super) fn poll_host_task(self: &Arc<Self>) -> Option<HostTask<ChannelRef>> {
-        self.locked(|state| {
+        self.update(|state| {
             let task = state.proto.poll_host_task()?;
             if let HostTask::Misdirected(channel) = &task {
                 state.poll_hints.remove(channel.poll_hint());
@@ -212,16 +220,17 @@ impl Session {
         })
     }
 
-    fn locked<R>(self: &Arc<Self>, f: impl FnOnce(&mut SessionState) -> R) -> R {
+    /// Like [`Self::with`], but gives `f` the whole state.
+    fn update<R>(self: &Arc<Self>, f: impl FnOnce(&mut SessionState) -> R) -> R {
         let mut state = self.state.lock();
         let channels_max = settings::SESSION_MAX_CHANNELS.get();
         state.proto.set_channels_max(channels_max as usize);
         let result = f(&mut state);
-        self.wake(&mut state);
+        self.kick_as_needed(&mut state);
         result
     }
 
-    fn wake(self: &Arc<Self>, state: &mut SessionState) {
+    fn kick_as_needed(self: &Arc<Self>, state: &mut SessionState) {
         if state.proto.is_timeout_due() && !replace(&mut state.is_kicked, true) {
             self.kick();
         }
@@ -230,18 +239,20 @@ impl Session {
         }
     }
 
-    /// For the chores, at the end of a run. They are woken again if the machine has more.
+    /// The session worker calls this after it has polled for tasks. If tasks are left, the worker
+    /// is kicked again.
     pub(super) fn take_due_work(self: &Arc<Self>) -> DueWork {
-        self.locked(|state| {
+        self.update(|state| {
             state.is_worker_kicked = false;
             take(&mut state.due)
         })
     }
 
+    /// Adds a channel that this end opens.
     pub(super) fn attach(self: &Arc<Self>, channel: &Arc<Channel>) -> Result<(), ProtoError> {
         channel.set_session(&self.inbox);
-        self.locked(|state| {
-            // A dial that nobody has waited for is to make way for a quicker one.
+        self.update(|state| {
+            // With no channel, a dial may be speculative. Wake it to make way for a quicker dial.
             if state.proto.status().channels == 0 {
                 wake_all(&state.dials);
             }
@@ -251,71 +262,79 @@ impl Session {
         })
     }
 
-    /// Gives a peer the channel that it has asked for, or the reason why not.
+    /// Answers a peer's offer with a new channel, or with the reason for refusing it.
     pub(super) fn answer_offer(
         self: &Arc<Self>,
         offer: &Offer,
         answer: Result<Arc<Channel>, ProtoError>,
     ) {
-        let channel = answer.map(|it| ChannelRef::from(it.as_arc_borrow()));
-        let answer = channel.as_ref().map_err(|&why| why);
-        if let Ok(channel) = answer {
-            channel.set_session(&self.inbox);
-        }
-        let is_taken = self.locked(|state| {
-            let is_taken = state.proto.answer_offer(offer, answer);
-            if let (true, Ok(channel)) = (is_taken, answer) {
+        let channel = match answer {
+            Ok(channel) => ChannelRef::from(channel.as_arc_borrow()),
+            Err(error) => {
+                self.with(|proto| proto.answer_offer(offer, Err(error)));
+                return;
+            }
+        };
+        channel.set_session(&self.inbox);
+        let is_added = self.update(|state| {
+            let is_added = state.proto.answer_offer(offer, Ok(&channel));
+            if is_added {
                 state.poll_hints.add(channel.poll_hint());
             }
-            is_taken
+            is_added
         });
-        if let (false, Ok(channel)) = (is_taken, answer) {
+        // The offer may have lapsed while the channel was being made.
+        if !is_added {
             channel.as_arc_borrow().fail(ProtoError::Reset);
         }
     }
 
-    /// Moves the channels that the peer has not answered, or only those for one destination.
+    /// Moves the channels whose `Open` has had no answer to `successor`.
     ///
-    /// A dial has then just found the successor there, or else the address to ask it about is given.
+    /// `only` limits the move to the channels for one target. It also gives the address that the
+    /// successor's peer has to confirm, or `None` if a dial has just reached that peer at the
+    /// target.
     pub(super) fn move_opening_to(
         self: &Arc<Self>,
         successor: &Arc<Self>,
         only: Option<(&PeerTarget, Option<Gid>)>,
     ) {
-        let is_meant = |channel: &ChannelRef| only.is_none_or(|(it, _)| channel.is_for(it));
+        let moves = |channel: &ChannelRef| only.is_none_or(|(target, _)| channel.is_for(target));
         let mut cursor = 0;
         while let Some(channel) =
-            self.take_channel(|proto| proto.detach_opening(&mut cursor, is_meant))
+            self.take_channel(|proto| proto.detach_opening(&mut cursor, moves))
         {
             if let Some((_, address)) = only {
                 channel.expect_address(address);
             }
-            if let Err(why) = successor.attach(&channel) {
-                channel.as_arc_borrow().fail(why);
+            if let Err(error) = successor.attach(&channel) {
+                channel.as_arc_borrow().fail(error);
             }
         }
     }
 
-    /// Has the peer asked whether it has `address`, by the channels that wait to open at `target`.
+    /// Makes the channels that are opening to `target` ask the peer whether it has `address`.
     pub(super) fn expect_address(&self, target: &PeerTarget, address: Option<Gid>) {
         let proto = &self.state.lock().proto;
-        proto
-            .opening_channels()
-            .filter(|it| it.is_for(target))
-            .for_each(|it| it.expect_address(address));
+        for channel in proto.opening_channels() {
+            if channel.is_for(target) {
+                channel.expect_address(address);
+            }
+        }
     }
 
-    /// Whether a channel waits to open.
+    /// Whether any channel is waiting to open.
     pub(super) fn has_opening(&self) -> bool {
         self.state.lock().proto.opening_channels().next().is_some()
     }
 
-    /// The number of the pair of ports of the lane with this index.
+    /// The number of the pair of ports that the lane with this index connects.
     pub(crate) fn pair_number(&self, lane: usize) -> Option<u32> {
         self.state.lock().proto.pair_number(lane)
     }
 
-    /// The destination of one of the channels that wait to open. They take turns.
+    /// The target of a channel that is waiting to open. Successive values of `turn` go through
+    /// those channels round-robin.
     pub(super) fn awaited_target(&self, turn: usize) -> Option<PeerTarget> {
         let proto = &self.state.lock().proto;
         let index = turn.checked_rem(proto.opening_channels().count())?;
@@ -323,7 +342,7 @@ impl Session {
         channel.target.as_deref().cloned()
     }
 
-    /// Has the session say goodbye as soon as it has no channel, and dial no more.
+    /// Makes the session stop dialling, and send `Goodbye` as soon as it has no channel.
     pub(super) fn leave(self: &Arc<Self>) {
         self.state.lock().is_leaving = true;
         self.kick();
@@ -335,13 +354,12 @@ impl Session {
         self.kick();
     }
 
-    /// Has each lane check whether it is still admitted.
+    /// Makes each lane check that the policy still allows its peer and its port.
     pub(super) fn recheck_lanes(&self) {
         let state = self.state.lock();
-        state
-            .proto
-            .first_queues()
-            .for_each(|(_, queue)| queue.recheck_admission());
+        for (_, queue) in state.proto.first_queues() {
+            queue.recheck_admission();
+        }
     }
 
     /// The ends of the lane with this index.
@@ -355,70 +373,72 @@ impl Session {
         self.state.lock().is_finished()
     }
 
-    /// Keeps `connector` until [`Self::handle_dial_ended`], and wakes it if its dial may have lost its point.
+    /// Keeps `connector` until [`Self::handle_dial_ended`], and wakes it whenever its dial may no
+    /// longer be needed.
     pub(super) fn add_dial(&self, connector: Waker) -> Result {
         let mut state = self.state.lock();
-        let free = state.dials.iter_mut().find(|it| it.is_none());
+        let free = state.dials.iter_mut().find(|slot| slot.is_none());
         *free.ok_or(EBUSY)? = Some(connector);
         Ok(())
     }
 
-    /// A dial has its queue, in this session or another, or has failed. Only one that `is_awaited` has
-    /// gone by the path service's latest word.
+    /// A dial has failed with `error`, or has added its queue to this session or another.
+    ///
+    /// The failure of a dial to a client's destination reaches the channels for `target` only if
+    /// the dial `is_awaited`. A speculative dial may have used an outdated path.
     pub(super) fn handle_dial_ended(
         self: &Arc<Self>,
         connector: &Waker,
         dial: DialKind,
         target: &PeerTarget,
         is_awaited: bool,
-        why: Option<ProtoError>,
+        error: Option<ProtoError>,
     ) {
-        let of_target = why.filter(|&why| {
-            dial == DialKind::Destination && is_awaited && why != ProtoError::Cancelled
-        });
-        let (why, now) = (why.filter(|&why| why != ProtoError::Cancelled), now_ms());
-        self.locked(|state| {
-            for slot in &mut state.dials {
+        let error = error.filter(|&error| error != ProtoError::Cancelled);
+        let now = now_ms();
+        let for_target = |channel: &ChannelRef| channel.is_for(target);
+        self.update(|SessionState { proto, dials, .. }| {
+            for slot in dials {
                 slot.take_if(|other| core::ptr::addr_eq(&**other, &**connector));
             }
-            let (proto, is_meant) = (&mut state.proto, |channel: &ChannelRef| {
-                channel.is_for(target)
-            });
-            proto.handle_dial_ended(dial, now, why);
-            match of_target {
-                Some(why) if !is_transient(why) => proto.handle_unreachable(now, why, is_meant),
-                Some(why) if [ESRCH, EMSGSIZE].contains(&why.into()) => {
-                    proto.set_open_error(why, is_meant)
+            proto.handle_dial_ended(dial, now, error);
+            match error {
+                _ if dial != DialKind::Destination => {}
+                Some(_) if !is_awaited => {}
+                Some(error) if !is_transient(error) => {
+                    proto.handle_unreachable(now, error, for_target)
                 }
-                Some(_) => proto.set_open_error(ProtoError::TimedOut, is_meant),
-                None => {}
-            }
-            // The resolver has come after all, and only the peer's client can hold a channel up now.
-            if why.is_none() && dial == DialKind::Destination {
-                proto.set_open_error(ProtoError::TimedOut, is_meant);
+                // If the channels time out, a missing resolver or a bad MTU is the better error.
+                Some(error) if [ESRCH, EMSGSIZE].contains(&error.into()) => {
+                    proto.set_open_error(error, for_target)
+                }
+                // This dial has met neither problem, so forget the error of any earlier dial.
+                _ => proto.set_open_error(ProtoError::TimedOut, for_target),
             }
         });
     }
 
-    /// A queue is connected, and its peer is this session's. A lane's first comes with that `peer`.
+    /// Adds a connected queue whose peer is this session's. `peer` is given for a lane's first
+    /// queue.
     pub(super) fn add_queue(
         self: &Arc<Self>,
         queue: &Arc<Queue>,
         handshake: &Handshake,
         peer: Option<PeerInfo>,
     ) -> Result<QueueId, StopReason> {
-        self.locked(|state| {
+        self.update(|state| {
             let id = state.proto.add_queue(queue, handshake, now_ms())?;
             if peer.is_some() {
                 *self.info.peer.lock() = peer;
-                // One of them may have been for the same ports.
+                // A dial in progress may be for the same ports, and so no longer be needed.
                 wake_all(&state.dials);
             }
             Ok(id)
         })
     }
 
-    /// The clock's call. A session whose lock is taken must not hold up the ticks of the others.
+    /// Runs the timers for the [`Ticker`]. If the lock is held, that is left to the work item, so
+    /// that one session cannot delay the ticks of the others.
     fn tick(self: &Arc<Self>) {
         match self.state.try_lock() {
             Some(mut state) => self.run_timers(&mut state),
@@ -426,19 +446,23 @@ impl Session {
         }
     }
 
-    /// Lets time pass, and sets the timer if something is due before the next tick.
+    /// Handles the timeouts that are due, and sets the timer if another is due before the next
+    /// tick.
     fn run_timers(self: &Arc<Self>, state: &mut SessionState) {
-        let timing = Timeouts {
+        let timeouts = Timeouts {
             lane_ms: settings::LANE_TIMEOUT_MS.get().into(),
             silence_ms: settings::PEER_SILENCE_MS.get().into(),
             peer_ms: settings::PEER_TIMEOUT_MS.get().into(),
         };
-        let (proto, now) = (&mut state.proto, now_ms());
-        let status = state.is_leaving.then(|| proto.status());
-        if status.is_some_and(|it| it.channels == 0 || it.lanes_up == 0) {
-            proto.leave();
+        let proto = &mut state.proto;
+        let now = now_ms();
+        if state.is_leaving {
+            let status = proto.status();
+            if status.channels == 0 || status.lanes_up == 0 {
+                proto.leave();
+            }
         }
-        let next_probe_tick = proto.handle_timeout(now, &timing);
+        let next_probe_tick = proto.handle_timeout(now, &timeouts);
         if state.is_leaving || !proto.is_wanted() {
             wake_all(&state.dials);
         }
@@ -452,19 +476,17 @@ impl Session {
         } else {
             proto.dial_due()
         };
-        // The chores kick the session once they have made the dials that are due.
+        // A dial that is already due needs no timer: the session worker starts it, and then kicks
+        // the session.
         let next = next_probe_tick.min(if next_dial > now { next_dial } else { NEVER });
         if next <= proto.next_tick() {
             self.kick_in(next.saturating_sub(now));
         }
-        if state.due.presence_changed
-            || state.due.announce
-            || next_dial <= now
-            || state.is_finished()
-        {
+        let has_due_work = state.due.presence_changed || state.due.announce;
+        if has_due_work || next_dial <= now || state.is_finished() {
             wake_all([&state.worker]);
         }
-        self.wake(state);
+        self.kick_as_needed(state);
     }
 }
 

@@ -18,15 +18,17 @@ use kernel::{
     sync::{Arc, SpinLock},
 };
 
-/// Sessions that get their tick for one search of the tree.
+/// The number of sessions that are taken from the tree under one hold of the lock.
 const BATCH: usize = 16;
 
-/// There is one for the module. It runs only while there are sessions.
+/// Ticks every open session, from a work item on `ferry_clock`. The module has one ticker, whose
+/// timer runs only while there are sessions.
 #[pin_data]
 pub(in crate::msg) struct Ticker {
-    /// By their serial numbers.
+    /// The open sessions, by serial number.
     #[pin]
     sessions: SpinLock<RBTree<u64, Arc<Session>>>,
+    /// The sessions' own work items run here too.
     pub(super) workqueue: Workqueue,
     #[pin]
     work: Work<Self>,
@@ -58,23 +60,24 @@ impl Ticker {
         let mut sessions = self.sessions.lock();
         let _node = sessions.remove_node(&serial);
         if sessions.is_empty() {
-            // A pending timer would hold up the module's removal.
+            // Fire the timer now, since a pending timer would delay the module's removal.
             self.kick_in(0);
         }
         drop(sessions);
     }
 
-    /// The next sessions to get a tick. If that is none, the timer is set for the next round.
+    /// The next sessions to tick, from `serial` on. If none is left, sets the timer for the next
+    /// tick.
     fn batch_from(self: &Arc<Self>, serial: u64) -> [Option<Arc<Session>>; BATCH] {
         let mut sessions = self.sessions.lock();
-        let is_needed = !sessions.is_empty();
+        let has_sessions = !sessions.is_empty();
         let mut cursor = sessions.cursor_lower_bound_mut(&serial);
-        if cursor.is_none() && is_needed {
+        if cursor.is_none() && has_sessions {
             self.kick_in(until_next_tick());
         }
         core::array::from_fn(|_| {
             let session = cursor.as_ref()?.current().1.clone();
-            cursor = cursor.take().and_then(|it| it.move_next());
+            cursor = cursor.take().and_then(|cursor| cursor.move_next());
             Some(session)
         })
     }
