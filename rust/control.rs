@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The netlink family of `Documentation/netlink/specs/ferry.yaml`.
+//! The generic netlink family that `Documentation/netlink/specs/ferry.yaml` specifies.
+//!
+//! Each command is a method of [`Control`], which `capi/netlink.rs` calls. The methods run in
+//! process context and may sleep. They also run concurrently, as the family has `parallel_ops`.
+//! A command that waits for the fabric or a peer continues in a work item; see [`deferred`].
 
 mod admission;
-mod backlog;
+mod attributes;
+mod deferred;
 mod diag;
-mod fields;
 mod lanes;
 mod monitor;
 mod nodes;
@@ -15,7 +19,7 @@ mod ports;
 mod resolver;
 mod values;
 
-use self::backlog::Backlog;
+use self::deferred::RequestWorkqueues;
 pub(crate) use self::monitor::Monitor;
 use crate::{
     diag::{CallerId, Diagnostics},
@@ -33,20 +37,21 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-/// The longest that a request waits, even if its sender has gone.
+/// The longest timeout of a request. It also bounds the wait of a request whose sender has gone.
 const WAIT_MAX_MS: u32 = 120_000;
 
-/// What the family's handlers work on.
+/// The state of the family's handlers. There is one for the module, which
+/// [`EntryPoints`](crate::capi::EntryPoints) owns.
 #[pin_data]
 pub(crate) struct Control {
     family: Family,
     paths: Arc<path::Service>,
     messages: Arc<msg::MessageService>,
-    /// Declared before `backlog`, as it holds a handle of one of the backlog's workqueues.
+    /// Holds a handle of one of `workqueues`, and so has to be dropped first.
     diag: Arc<Diagnostics>,
     /// `None` once the module is being unloaded.
     #[pin]
-    backlog: Mutex<Option<Backlog>>,
+    workqueues: Mutex<Option<RequestWorkqueues>>,
 }
 
 impl Control {
@@ -56,25 +61,25 @@ impl Control {
         messages: &Arc<msg::MessageService>,
         scratch: [Arc<Scratch>; 2],
     ) -> Result<Arc<Self>> {
-        let backlog = Backlog::new()?;
-        let diag = Diagnostics::new(messages, scratch, &backlog.host)?;
+        let workqueues = RequestWorkqueues::new()?;
+        let diag = Diagnostics::new(messages, scratch, &workqueues.initial_net)?;
         let init = pin_init!(Self {
             family,
             paths: paths.clone(),
             messages: messages.clone(),
             diag,
-            backlog <- new_mutex!(Some(backlog)),
+            workqueues <- new_mutex!(Some(workqueues)),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    /// Ends the requests that wait, and has later ones fail.
+    /// Makes the deferred requests fail, and waits for them. Later requests cannot be deferred.
     pub(crate) fn close(&self) {
         self.diag.close();
         self.paths.close();
-        // Not under the lock, which the requests take as they end.
-        let backlog = self.backlog.lock().take();
-        drop(backlog);
+        // The drop waits for the deferred requests, so the lock is released first.
+        let workqueues = self.workqueues.lock().take();
+        drop(workqueues);
     }
 }
 

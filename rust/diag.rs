@@ -60,8 +60,8 @@ pub(crate) struct Diagnostics {
 }
 
 impl Diagnostics {
-    /// Keeps a handle of `workqueue` until [`Self::close`] or the drop. One of those has to precede
-    /// the drop of the workqueue's owner, which waits for all handles.
+    /// Keeps a handle of `workqueue`. Close or drop the result before dropping the workqueue's
+    /// owner, which waits for all handles.
     pub(crate) fn new(
         messages: &Arc<msg::MessageService>,
         scratch: [Arc<Scratch>; 2],
@@ -103,12 +103,9 @@ struct RegisteredClient {
 impl RegisteredClient {
     fn new(messages: &Arc<msg::MessageService>, name: &[u8], net: &Net) -> Result<Self> {
         let name = Name::new(name).ok_or(EINVAL)?;
+        let node = NodeChoice::DefaultOf(net.clone());
         Ok(Self {
-            client: messages.register(
-                name,
-                NodeChoice::DefaultOf(net.clone()),
-                Default::default(),
-            )?,
+            client: messages.register(name, node, Default::default())?,
             messages: messages.clone(),
         })
     }
@@ -123,9 +120,6 @@ impl Drop for RegisteredClient {
 /// The settings of both ends of a channel to the echo service.
 fn echo_config() -> Result<ChannelConfig> {
     let service = Name::new(b"ferry.echo").ok_or(EINVAL)?;
-    Ok(ChannelConfig::new(
-        service,
-        bindings::FERRY_WINDOW_DEFAULT,
-        1,
-    ))
+    let window = bindings::FERRY_WINDOW_DEFAULT;
+    Ok(ChannelConfig::new(service, window, 1))
 }

@@ -18,10 +18,12 @@ use kernel::{
     sync::{atomic::Relaxed, Arc, SpinLockIrq},
 };
 
-/// The initial namespace's events that may wait to be sent. All other namespaces share as many.
+/// The most events of the initial namespace that may wait to be sent. All other namespaces share a
+/// second quota of this size.
 const BACKLOG: usize = 1024;
 const RING_LEN: usize = 2 * BACKLOG;
 
+/// Declares [`EventKind`], with each kind's netlink code and its label in the tracepoint.
 macro_rules! kinds {
     ($($kind:ident = $code:ident $label:literal,)*) => {
         #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +80,7 @@ impl From<PortEvent> for EventKind {
     }
 }
 
-/// The namespaces that may hear of an event.
+/// The namespaces to which an event is sent.
 #[derive(Clone, Copy)]
 pub(crate) enum Audience {
     All,
@@ -96,7 +98,7 @@ pub(crate) struct EventPort {
 #[derive(Clone, Copy)]
 pub(crate) struct EventPeer {
     pub(crate) identity: Identity,
-    /// The local node, unless that is the namespace's default node.
+    /// The name of the local node, or `None` for the namespace's default node.
     pub(crate) seen_by: Option<msg::Name>,
     pub(crate) error: Option<Error>,
 }
@@ -128,13 +130,16 @@ impl Event {
 struct Ring {
     /// Each event holds a claim on its namespace's quota, and the quotas add up to the ring's size.
     events: KVVec<Option<(Event, Claim)>>,
-    /// Counts of the events that have been put in and taken out.
+    /// The number of events that have been put in. It wraps.
     head: usize,
+    /// The number of events that have been taken out. It wraps.
     tail: usize,
+    /// Wakes the reader. While there is no reader, events are only traced.
     reader: Option<Waker>,
 }
 
-/// The events that wait to be sent. The module has one log.
+/// The events that wait to be sent. The module has one log, which the two services and the
+/// [`EventReader`] share. Its lock disables interrupts.
 #[pin_data]
 pub(crate) struct EventLog {
     #[pin]
@@ -151,10 +156,8 @@ impl EventLog {
             tail: 0,
             reader: None,
         };
-        Arc::pin_init(
-            pin_init!(Self { ring <- new_spinlock_irq!(ring) }),
-            GFP_KERNEL,
-        )
+        let init = pin_init!(Self { ring <- new_spinlock_irq!(ring) });
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
     /// Traces an event, and queues it against the quota of `account`. Any context.
@@ -169,6 +172,7 @@ impl EventLog {
             return;
         };
         reader.as_arc_borrow().wake();
+        // The other namespaces draw on one pool, whose size is twice their limit.
         let limit = if account.is_host() {
             BACKLOG
         } else {
@@ -183,7 +187,7 @@ impl EventLog {
         }
     }
 
-    /// Starts to keep events, and has each wake `waker`. There can be only one reader at a time.
+    /// Starts to queue events, each of which wakes `waker`. There can be only one reader at a time.
     pub(crate) fn reader(self: &Arc<Self>, waker: Waker) -> EventReader {
         self.ring.lock().reader = Some(waker);
         EventReader {
@@ -193,10 +197,10 @@ impl EventLog {
     }
 }
 
-/// Takes events out of the log. After `None`, there are more once its waker has been woken.
+/// Takes events out of the log. After `None`, call `next` again once the waker has been woken.
 pub(crate) struct EventReader {
     log: Arc<EventLog>,
-    /// Who is to be told next that events have been dropped.
+    /// If set, the next event is a notice to these namespaces that events have been dropped.
     report_loss_to: Option<Audience>,
 }
 
@@ -216,7 +220,8 @@ impl Iterator for EventReader {
         ring.tail = ring.tail.wrapping_add(1);
         let account = &claim.account;
         if account.has_lost_event.xchg(false, Relaxed) {
-            // The host's quota also pays for the events that every namespace hears of.
+            // Events for all namespaces count against the initial namespace's quota, so any
+            // namespace may have missed the lost event.
             self.report_loss_to = Some(if account.is_host() {
                 Audience::All
             } else {

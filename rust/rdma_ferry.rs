@@ -48,7 +48,7 @@ macro_rules! setting_parameter {
 
 for_each_setting!(setting_parameter);
 
-/// Declares the parameters that are no settings, since they cannot change after the load.
+/// Declares the parameters that cannot change once the module is loaded, and so are not settings.
 macro_rules! fixed_parameters {
     ($($name:ident: bool { default: $default:literal, description: $help:literal, },)*) => {
         #[expect(non_upper_case_globals, reason = "as in `module!`")]
@@ -78,7 +78,9 @@ module_parameter!(
     parameters::PORT_RULES
 );
 
-/// The parts stop in this order.
+/// The loaded module. Unloading drops the fields in this order.
+///
+/// The entry points own the message service, which thus stops before the path service that it uses.
 struct Ferry {
     _responder: Option<path::Responder>,
     _entry_points: capi::EntryPoints,
@@ -93,11 +95,15 @@ impl kernel::Module for Ferry {
         let rules = msg::PortRules::new(parameters::PORT_RULES.bytes())?;
         let messages =
             msg::MessageService::new(paths.service(), &events, fixed::require_key.value(), rules)?;
-        let responder = fixed::responder.value();
-        let responder = responder.then(|| path::Responder::start(paths.service()));
+        let responder = if fixed::responder.value() {
+            Some(path::Responder::start(paths.service())?)
+        } else {
+            None
+        };
         Ok(Self {
-            _responder: responder.transpose()?,
-            // Last, since a dump that has begun would outlive a module that then failed to load.
+            _responder: responder,
+            // Nothing may fail after this step, because a netlink dump that had begun would outlive
+            // a module that failed to load.
             _entry_points: capi::EntryPoints::open(&paths, messages, &events)?,
             _paths: paths,
         })

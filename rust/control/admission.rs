@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The rules of admission, and the cluster keys.
+//! The commands that show and change which peers are admitted, and that load the cluster keys.
 
 use super::Control;
 use crate::{
@@ -16,7 +16,8 @@ use kernel::prelude::*;
 static_assert!(RULES_MAX == c::FERRY_RULES_MAX as usize);
 static_assert!(size_of::<Bytes32>() == c::FERRY_KEY_SIZE as usize);
 
-fn rules<T>(
+/// Parses all attributes of one kind, each of which is a rule.
+fn read_rules<T>(
     request: &Request<'_>,
     kind: u32,
     parse: impl Fn(&[u8]) -> Option<T>,
@@ -26,9 +27,8 @@ fn rules<T>(
         if rules.len() == RULES_MAX {
             return Err(request.refuse(E2BIG, c"there are at most 64 prefixes and 64 partitions"));
         }
-        let rule =
-            parse(bytes).ok_or_else(|| request.refuse(EINVAL, c"a prefix has at most 128 bits"));
-        rules.push(rule?, GFP_KERNEL)?;
+        let malformed = || request.refuse(EINVAL, c"a prefix has at most 128 bits");
+        rules.push(parse(bytes).ok_or_else(malformed)?, GFP_KERNEL)?;
     }
     Ok(rules)
 }
@@ -49,11 +49,12 @@ impl Control {
     }
 
     pub(crate) fn change_admission(&self, request: &Request<'_>) -> Result {
-        let pkey = |bytes: &[u8]| bytes.first_chunk().copied().map(u16::from_ne_bytes);
-        let prefixes = rules(request, c::FERRY_A_ADMISSION_PREFIX, AddressPrefix::decode)?;
-        let partitions = rules(request, c::FERRY_A_ADMISSION_PKEY, pkey)?;
+        let parse_pkey = |bytes: &[u8]| bytes.first_chunk().copied().map(u16::from_ne_bytes);
+        let prefixes = read_rules(request, c::FERRY_A_ADMISSION_PREFIX, AddressPrefix::decode)?;
+        let partitions = read_rules(request, c::FERRY_A_ADMISSION_PKEY, parse_pkey)?;
         self.messages.change_policy(|policy| {
-            (policy.prefixes, policy.partitions) = (prefixes, partitions);
+            policy.prefixes = prefixes;
+            policy.partitions = partitions;
             Ok(())
         })
     }
@@ -62,9 +63,6 @@ impl Control {
         let keys = request.attributes.all(c::FERRY_A_ADMISSION_KEY as u16);
         let keys = keys.filter_map(|bytes| bytes.first_chunk());
         let changed = self.messages.change_policy(|policy| policy.set_keys(keys));
-        changed.map_err(|error| match error == E2BIG {
-            true => request.refuse(error, c"there are at most two keys"),
-            false => error,
-        })
+        changed.map_err(|error| request.explain(error, &[(E2BIG, c"there are at most two keys")]))
     }
 }

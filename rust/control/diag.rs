@@ -2,7 +2,7 @@
 
 //! The netlink commands `peer-ping` and `peer-bench`, which [`crate::diag`] carries out.
 
-use super::{paths, peers, Control, WAIT_MAX_MS};
+use super::{attributes::Reason, paths, Control, WAIT_MAX_MS};
 use crate::{
     bindings as c,
     diag::{BenchTest, CallerId, PingOptions, Pinger},
@@ -16,40 +16,34 @@ const DEFAULT_TIMEOUT_MS: u32 = 10_000;
 const DEFAULT_PING_SIZE: u32 = 64;
 const BENCH_DURATION_MAX_MS: u32 = 1000;
 
-/// Attaches the likely cause of a failed ping or benchmark to the netlink request. `is_named` says
-/// that the destination is a host name.
-fn explain(request: &Request<'_>, error: Error, is_named: bool) -> Error {
-    let no_service = match is_named {
-        true => c"the name is unknown, or the node there has no echo service: run 'ferry set echo on' on it",
-        false => c"the node has no echo service: run 'ferry set echo on' on it",
+/// Attaches the likely cause of a failed ping or benchmark to the netlink request.
+fn explain(request: &Request<'_>, error: Error) -> Error {
+    let no_service = if request.has(c::FERRY_A_PEER_NAME) {
+        c"the name is unknown, or the node there has no echo service: run 'ferry set echo on' on it"
+    } else {
+        c"the node has no echo service: run 'ferry set echo on' on it"
     };
-    let reasons = [
-        (
-            ECONNREFUSED,
-            c"no node listens there: load rdma_ferry and run 'ferry set echo on' on it",
-        ),
+    let no_node = c"no node listens there: load rdma_ferry and run 'ferry set echo on' on it";
+    let not_admitted =
+        c"one machine does not admit the other: use 'ferry key load' or 'ferry admit set' on both";
+    let bad_mtu = c"large packets are lost on the way: check the MTUs of the switches";
+    let excluded =
+        c"the rules for ports at one end exclude the port: see 'ferry port rules' on both";
+    let no_version = c"the nodes share no version of the protocol";
+    let reasons: &[Reason] = &[
+        (ECONNREFUSED, no_node),
         (ENOENT, no_service),
         (ETIMEDOUT, c"there was no answer in time"),
         (EBADMSG, c"the answer differs from the ping"),
         (ESHUTDOWN, c"the node has stopped its echo service"),
         (ECONNRESET, c"the node has stopped or restarted"),
-        (
-            EPERM,
-            c"one machine does not admit the other: use 'ferry key load' or 'ferry admit set' on both",
-        ),
+        (EPERM, not_admitted),
         (EKEYREJECTED, c"the nodes share no cluster key"),
-(EMSGSIZE, c"large packets are lost on the way: check the MTUs of the switches"),
-(excluded_error(), c"the rules for ports at one end exclude the port: see 'ferry port rules' on both"),
-        (
-            EPROTONOSUPPORT,
-            c"the nodes share no version of the protocol",
-        ),
+        (EMSGSIZE, bad_mtu),
+        (excluded_error(), excluded),
+        (EPROTONOSUPPORT, no_version),
     ];
-    let reason = reasons.into_iter().find(|(known, _)| *known == error);
-    reason.map_or_else(
-        || paths::explain(request, error),
-        |(_, reason)| request.refuse(error, reason),
-    )
+    request.explain(error, Iterator::chain(reasons.iter(), paths::REASONS))
 }
 
 fn read_options(request: &Request<'_>) -> Result<PingOptions> {
@@ -88,12 +82,11 @@ impl Control {
             net: request.net.id(),
             number: request.port_id(),
         };
-        let is_named = request.has(c::FERRY_A_PEER_NAME);
         self.diag.with_pinger(
             caller,
             || request.is_abandoned(),
             read_options(request)?,
-            |pinger| work(pinger).map_err(|error| explain(request, error, is_named)),
+            |pinger| work(pinger).map_err(|error| explain(request, error)),
         )
     }
 
@@ -102,13 +95,12 @@ impl Control {
     }
 
     fn answer_ping(&self, request: &Request<'_>) -> Result {
-        let size = request
-            .get(c::FERRY_A_PEER_SIZE)
-            .unwrap_or(DEFAULT_PING_SIZE) as usize;
+        let size = request.get(c::FERRY_A_PEER_SIZE);
+        let size = size.unwrap_or(DEFAULT_PING_SIZE) as usize;
         if size > INLINE_MAX {
             return Err(request.refuse(EMSGSIZE, c"a ping has at most 4096 bytes"));
         }
-        let (round_trip, session) =
+        let (round_trip, (node, session)) =
             self.with_pinger(request, |pinger| match pinger.ping(size) {
                 // A probe only asks whether a node answers, with or without an echo service.
                 Err(_) if request.has(c::FERRY_A_PEER_PROBE) && pinger.lacks_service() => Ok(None),
@@ -116,7 +108,7 @@ impl Control {
             })?;
         request.reply(|message| {
             message.put_some(c::FERRY_A_PEER_ROUND_TRIP_NS, round_trip)?;
-            peers::put_session(self, message, &session)
+            self.put_session(message, &node, &session)
         })
     }
 
@@ -136,7 +128,7 @@ impl Control {
         if !(1..=BENCH_DURATION_MAX_MS).contains(&duration_ms) {
             return Err(request.refuse(ERANGE, c"a round lasts from 1 to 1000 ms"));
         }
-        let (result, session) =
+        let (result, (node, session)) =
             self.with_pinger(request, |pinger| self.diag.bench(pinger, test, duration_ms))?;
         request.reply(|message| {
             message.put(c::FERRY_A_PEER_SIZE, &test.size())?;
@@ -146,7 +138,7 @@ impl Control {
                 message.put(c::FERRY_A_PEER_ROUND_TRIP_NS, &median)?;
                 message.put(c::FERRY_A_PEER_ROUND_TRIP_P99_NS, &p99)?;
             }
-            peers::put_session(self, message, &session)
+            self.put_session(message, &node, &session)
         })
     }
 }

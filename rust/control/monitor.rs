@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Sending events to the family's listeners.
+//! Sends the events of the [`EventLog`] to the family's multicast group, for `ferry monitor`.
 
 use crate::{
     bindings as c,
@@ -17,8 +17,10 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
+/// The work item that sends the events, one in each run. It runs on the workqueue `ferry_monitor`.
 #[pin_data]
 struct EventSender {
+    /// `None` until the family is registered, and again once the [`Monitor`] is dropped.
     #[pin]
     state: Mutex<Option<(EventReader, Registration)>>,
     #[pin]
@@ -37,8 +39,7 @@ fn put_event(message: &mut Message, event: &Event) -> Result {
         if let Some(name) = peer.seen_by {
             message.put_name(c::FERRY_A_EVENT_NODE, name.as_bytes())?;
         }
-        let errno = peer.error.map(|error| error.to_errno().unsigned_abs());
-        message.put_some(c::FERRY_A_EVENT_ERROR, errno)?;
+        message.put_errno(c::FERRY_A_EVENT_ERROR, peer.error)?;
     }
     message.put_some(c::FERRY_A_EVENT_GID, event.gid)?;
     message.put_some(c::FERRY_A_EVENT_TRAP, event.trap.map(u32::from))
@@ -65,33 +66,37 @@ impl Task for EventSender {
             return;
         };
         if let Some(event) = reader.next() {
-            // There may well be no listener.
+            // An error is normal: the group may have no listener.
             let _ = send(family, &event);
             this.kick();
         }
     }
 }
 
-/// Sends events, and keeps the family registered for that.
+/// Owns the [`EventSender`] and, through it, the family's registration. There is one for the
+/// module. Dropping it unregisters the family, which may sleep.
 pub(crate) struct Monitor {
     sender: Arc<EventSender>,
-    _queue: WorkqueueOwner,
+    _workqueue: WorkqueueOwner,
 }
 
 impl Monitor {
-    /// Nothing fails after `register`, so no request can have been served if this does.
+    /// Calls `register` as the last step that can fail. So after an error, the family has served no
+    /// request.
     pub(crate) fn start(
         events: &Arc<EventLog>,
         register: impl FnOnce() -> Result<Registration>,
     ) -> Result<Self> {
-        let (owner, queue) = Workqueue::unbound(c"ferry_monitor")?;
-        let init = pin_init!(EventSender { state <- new_mutex!(None), work <- new_work!(&queue) });
+        let (owner, workqueue) = Workqueue::unbound(c"ferry_monitor")?;
+        let init =
+            pin_init!(EventSender { state <- new_mutex!(None), work <- new_work!(&workqueue) });
         let this = Self {
             sender: Arc::pin_init(init, GFP_KERNEL)?,
-            _queue: owner,
+            _workqueue: owner,
         };
-        let state = (events.reader(this.sender.clone()), register()?);
-        *this.sender.state.lock() = Some(state);
+        let reader = events.reader(this.sender.clone());
+        let registration = register()?;
+        *this.sender.state.lock() = Some((reader, registration));
         this.sender.kick();
         Ok(this)
     }
@@ -99,6 +104,7 @@ impl Monitor {
 
 impl Drop for Monitor {
     fn drop(&mut self) {
+        // The binding keeps the state until the lock has been released.
         let _state = self.sender.state.lock().take();
     }
 }

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Listing a namespace's nodes with their addresses, clients and services; and the rules for ports.
+//! The commands that list a namespace's nodes with their addresses, clients and services, and that
+//! show and change the rules for ports.
 
-use super::{peers::put_node, Control};
+use super::Control;
 use crate::{
     bindings as c,
-    msg::{node_id, transport_of, Client, LocalPort, Node, PortRules},
+    msg::{node_id, Client, LocalPort, Node, PortRules},
     os::{
         genetlink::{Dump, Message, Request},
         host,
@@ -20,7 +21,7 @@ use kernel::{prelude::*, sync::Arc};
 
 static_assert!(roles::TEXT_MAX == c::FERRY_PORT_RULES_MAX as usize);
 
-/// `None` is a default node that does not run.
+/// A `node` of `None` stands for a default node that is not running.
 fn put_status(message: &mut Message, net: &Net, node: Option<&Node>) -> Result {
     message.put_padded(c::FERRY_A_NODE_HOST_NAME, &host::name())?;
     let Some(node) = node else {
@@ -29,7 +30,7 @@ fn put_status(message: &mut Message, net: &Net, node: Option<&Node>) -> Result {
         return message.put(c::FERRY_A_NODE_PORT_NUMBER, &(settings::PORT.get() as u16));
     };
     let (number, is_listening) = node.port_number();
-    put_node(message, c::FERRY_A_NODE_NODE, node)?;
+    message.put_node(c::FERRY_A_NODE_NODE, node)?;
     message.put(c::FERRY_A_NODE_NODE_ID, &node.identity().node)?;
     message.put(c::FERRY_A_NODE_INCARNATION, &node.identity().incarnation)?;
     message.put(c::FERRY_A_NODE_PORT_NUMBER, &number)?;
@@ -38,19 +39,18 @@ fn put_status(message: &mut Message, net: &Net, node: Option<&Node>) -> Result {
 }
 
 fn put_client(message: &mut Message, client: &Client) -> Result {
-    put_node(message, c::FERRY_A_NODE_NODE, &client.node)?;
+    message.put_node(c::FERRY_A_NODE_NODE, &client.node)?;
     message.put_name(c::FERRY_A_NODE_CLIENT, client.name.as_bytes())
 }
 
 impl Control {
-    /// The default node first, which is `None` unless it runs.
+    /// Returns a namespace's nodes. The first is the default node, or `None` if it is not running.
     fn all_nodes_in(&self, net: &Net) -> Result<KVec<Option<Arc<Node>>>> {
-        let (running, mut all) = (self.nodes_in(net)?, KVec::new());
-        all.push(
-            running.iter().find(|it| it.name.is_none()).cloned(),
-            GFP_KERNEL,
-        )?;
-        for node in running.into_iter().filter(|it| it.name.is_some()) {
+        let running = self.nodes_in(net)?;
+        let default = running.iter().find(|node| node.name.is_none());
+        let mut all = KVec::new();
+        all.push(default.cloned(), GFP_KERNEL)?;
+        for node in running.into_iter().filter(|node| node.name.is_some()) {
             all.push(Some(node), GFP_KERNEL)?;
         }
         Ok(all)
@@ -58,7 +58,7 @@ impl Control {
 
     pub(super) fn clients_in(&self, net: &Net) -> Result<KVec<Arc<Client>>> {
         let mut clients = self.messages.clients()?;
-        clients.retain(|it| it.node.net.id() == net.id());
+        clients.retain(|client| client.node.net.id() == net.id());
         Ok(clients)
     }
 
@@ -75,17 +75,12 @@ impl Control {
             PortRole::Standby => c::FERRY_ROLE_STANDBY,
             PortRole::Never => c::FERRY_ROLE_NEVER,
         };
-        node.map_or(Ok(()), |it| put_node(message, c::FERRY_A_NODE_NODE, it))?;
-        self.put_port(
-            message,
-            [c::FERRY_A_NODE_DEVICE, c::FERRY_A_NODE_PORT],
-            port.device,
-            port.number,
-        )?;
-        message.put_some(
-            c::FERRY_A_NODE_WIRE,
-            transport_of(port.address.endpoint.transport).map(|transport| transport as u32),
-        )?;
+        if let Some(node) = node {
+            message.put_node(c::FERRY_A_NODE_NODE, node)?;
+        }
+        let port_kinds = [c::FERRY_A_NODE_DEVICE, c::FERRY_A_NODE_PORT];
+        self.put_port(message, port_kinds, port.device, port.number)?;
+        message.put_transport(c::FERRY_A_NODE_WIRE, port.address.endpoint.transport)?;
         message.put(c::FERRY_A_NODE_ADDRESS, &port.address.endpoint.address)?;
         message.put_nonzero(c::FERRY_A_NODE_IFINDEX, port.ifindex)?;
         message.put_flag(c::FERRY_A_NODE_ACTIVE, port.address.active)?;
@@ -93,7 +88,8 @@ impl Control {
     }
 
     pub(crate) fn list_addresses(&self, dump: &mut Dump<'_>) -> Result {
-        let (net, mut number) = (dump.request.net.clone(), 0);
+        let net = dump.request.net.clone();
+        let mut number = 0;
         for node in self.all_nodes_in(&net)? {
             for port in self.messages.ports_of(&net, node.as_deref())? {
                 dump.numbered_entry(number, |message| {
@@ -116,8 +112,8 @@ impl Control {
     }
 
     pub(crate) fn list_services(&self, dump: &mut Dump<'_>) -> Result {
-        // The cursor has the client's position in its upper half, so that no round sums up again
-        // what an earlier one has listed.
+        // The cursor's upper half is the client's position. A later call thus skips the clients
+        // that have been listed, and does not add up their channels' counters again.
         let clients = (0..).zip(self.clients_in(&dump.request.net)?);
         for (position, client) in clients.skip((*dump.cursor >> 32) as usize) {
             for (number, service) in (position << 32..).zip(client.services()?) {
@@ -136,7 +132,9 @@ impl Control {
     }
 
     pub(crate) fn show_port_rules(&self, request: &Request<'_>) -> Result {
-        let (rules, mut text) = (self.messages.policy().port_rules.clone(), KVec::new());
+        let rules = self.messages.policy().port_rules.clone();
+        // The text can be longer than `put_text` allows.
+        let mut text = KVec::new();
         text.extend_from_slice(rules.text().as_bytes(), GFP_KERNEL)?;
         text.push(0, GFP_KERNEL)?;
         request.reply(|message| message.put(c::FERRY_A_NODE_RULES, &text[..]))
@@ -144,9 +142,11 @@ impl Control {
 
     pub(crate) fn change_port_rules(&self, request: &Request<'_>) -> Result {
         let text = core::str::from_utf8(request.text(c::FERRY_A_NODE_RULES).unwrap_or_default());
-        let text = text.ok().filter(|it| roles::check(it).is_ok());
+        let text = text.ok().filter(|text| roles::check(text).is_ok());
         let text = text.ok_or_else(|| request.refuse(EINVAL, c"a rule for ports is malformed"))?;
-        let (rules, _lock) = (PortRules::new(text.bytes())?, parameter::Lock::take());
+        let rules = PortRules::new(text.bytes())?;
+        // The lock keeps the module parameter and the policy in step.
+        let _lock = parameter::Lock::take();
         PORT_RULES.set(text);
         self.messages.change_policy(|policy| {
             policy.port_rules = rules;

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Resolving, listing, flushing and warming paths.
+//! The commands that resolve, list, flush and warm paths.
 
-use super::Control;
+use super::{attributes::Reason, Control};
 use crate::{
     bindings as c,
     os::{
@@ -14,34 +14,28 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// Gives an error of the path service its reason.
-pub(super) fn explain(request: &Request<'_>, error: Error) -> Error {
-    let reasons = [
-        (EAGAIN, c"not in the cache"),
-        (
-            EHOSTUNREACH,
-            c"there is no path to it: the SA knows none, or the neighbour does not answer",
-        ),
-        (ENETUNREACH, c"no RDMA port has a route to it"),
-        (ENOENT, c"the resolver does not know that name"),
-        (ENOTUNIQ, c"several machines claim that name"),
-        (ESRCH, c"names need a resolver, and ferryd is not running"),
-        (ENETDOWN, c"no port that suits is active"),
-        (ENODEV, c"no RDMA port suits"),
-        (EADDRNOTAVAIL, c"no port has that source address or P_Key"),
-        (ETIMEDOUT, c"the SA or the resolver did not answer in time"),
-        (EIO, c"the SA refused the query"),
-        (EBUSY, c"too many queries are waiting"),
-    ];
-    let reason = reasons.into_iter().find(|(known, _)| *known == error);
-    reason.map_or(error, |(_, reason)| request.refuse(error, reason))
-}
+/// What the errors of the path service mean.
+pub(super) const REASONS: &[Reason] = &[
+    (EAGAIN, c"not in the cache"),
+    (
+        EHOSTUNREACH,
+        c"there is no path to it: the SA knows none, or the neighbour does not answer",
+    ),
+    (ENETUNREACH, c"no RDMA port has a route to it"),
+    (ENOENT, c"the resolver does not know that name"),
+    (ENOTUNIQ, c"several machines claim that name"),
+    (ESRCH, c"names need a resolver, and ferryd is not running"),
+    (ENETDOWN, c"no port that suits is active"),
+    (ENODEV, c"no RDMA port suits"),
+    (EADDRNOTAVAIL, c"no port has that source address or P_Key"),
+    (ETIMEDOUT, c"the SA or the resolver did not answer in time"),
+    (EIO, c"the SA refused the query"),
+    (EBUSY, c"too many queries are waiting"),
+];
 
 fn put_path(message: &mut Message, view: &View, path: &Path) -> Result {
-    let (record, port) = (
-        &path.record,
-        view.port_at(path.device, path.port).ok_or(ENODEV)?,
-    );
+    let record = &path.record;
+    let port = view.port_at(path.device, path.port).ok_or(ENODEV)?;
     message.put_name(c::FERRY_A_PATH_DEVICE, port.device.name().as_bytes())?;
     message.put(c::FERRY_A_PATH_PORT, &path.port)?;
     message.put(c::FERRY_A_PATH_WIRE, &(path.transport as u32))?;
@@ -50,8 +44,8 @@ fn put_path(message: &mut Message, view: &View, path: &Path) -> Result {
     message.put(c::FERRY_A_PATH_SGID, &record.sgid)?;
     message.put(c::FERRY_A_PATH_DGID, &record.dgid)?;
     message.put_nonzero(c::FERRY_A_PATH_IFINDEX, path.ifindex)?;
-    let left = u32::try_from(path.expires.saturating_sub(now_ms())).unwrap_or(u32::MAX);
-    message.put(c::FERRY_A_PATH_EXPIRES_MS, &left)?;
+    let left_ms = u32::try_from(path.expires.saturating_sub(now_ms())).unwrap_or(u32::MAX);
+    message.put(c::FERRY_A_PATH_EXPIRES_MS, &left_ms)?;
     if path.transport == Transport::Iwarp {
         return Ok(());
     }
@@ -61,6 +55,7 @@ fn put_path(message: &mut Message, view: &View, path: &Path) -> Result {
     message.put(c::FERRY_A_PATH_MTU, &record.mtu)?;
     message.put(c::FERRY_A_PATH_RATE, &record.rate)?;
     message.put(c::FERRY_A_PATH_HOP_LIMIT, &record.hop_limit)?;
+    // Only a RoCE path has a MAC address. The remaining attributes are InfiniBand's.
     if let Some(dmac) = record.dmac() {
         return message.put(c::FERRY_A_PATH_DMAC, &dmac);
     }
@@ -87,15 +82,16 @@ fn read_query(
     if hints.qos_class > Some(Hints::QOS_CLASS_MAX) {
         return Err(request.refuse(EINVAL, c"a QoS class has 12 bits"));
     }
-    let (is_fresh, is_confirmed) = (c::FERRY_A_PATH_FRESH, c::FERRY_A_PATH_CONFIRMED);
-    let freshness = match (request.has(is_fresh), request.has(is_confirmed)) {
-        (true, _) => Freshness::Fabric,
-        (false, true) => Freshness::Connection,
-        (false, false) => Freshness::Any,
+    let freshness = if request.has(c::FERRY_A_PATH_FRESH) {
+        Freshness::Fabric
+    } else if request.has(c::FERRY_A_PATH_CONFIRMED) {
+        Freshness::Connection
+    } else {
+        Freshness::Any
     };
     if freshness != Freshness::Any && request.has(c::FERRY_A_PATH_CACHE_ONLY) {
-        let cause = c"a fresh or confirmed path cannot come from the cache alone";
-        return Err(request.refuse(EINVAL, cause));
+        let reason = c"a fresh or confirmed path cannot come from the cache alone";
+        return Err(request.refuse(EINVAL, reason));
     }
     Ok(Query {
         sgid: request.get(c::FERRY_A_PATH_SGID).unwrap_or_default(),
@@ -108,74 +104,75 @@ fn read_query(
 }
 
 impl Control {
-    /// The path, and the query that it answers.
+    /// Returns the request's query, and the path service's answer. The outer error is for a request
+    /// that is refused.
     fn find_path(&self, request: &Request<'_>) -> Result<(Query, Result<Path>)> {
         let selection = self.selection(request)?;
         let timeout_ms = request.timeout_ms(c::FERRY_A_PATH_TIMEOUT_MS);
         let cache_only = request.has(c::FERRY_A_PATH_CACHE_ONLY);
-        match (
-            request.path_dest()?,
-            request.get::<u32>(c::FERRY_A_PATH_DLID),
-        ) {
+        let dlid = request.get::<u32>(c::FERRY_A_PATH_DLID);
+        match (request.path_dest()?, dlid) {
             (Some(dest), None) => {
                 let mut owned_query = OwnedQuery::new(dest, request.net.clone());
                 let query = Query {
                     ifindex: owned_query.query.ifindex,
                     ..read_query(request, &selection, owned_query.query.dest)?
                 };
+                if cache_only {
+                    return Ok((query, self.paths.lookup(&query)));
+                }
                 owned_query.query = query;
-                Ok(match cache_only {
-                    true => (query, self.paths.lookup(&query)),
-                    false => (query, self.paths.resolve(owned_query, timeout_ms)),
-                })
+                Ok((query, self.paths.resolve(owned_query, timeout_ms)))
             }
             (None, Some(dlid @ 1..0xc000)) => {
                 let query = read_query(request, &selection, CompactDest::Gid(Gid::ZERO))?;
-                Ok(match cache_only {
-                    true => (query, Err(EAGAIN)),
-                    false => (
-                        query,
-                        self.paths
-                            .resolve_lid(&selection, &query, dlid as u16, timeout_ms),
-                    ),
-                })
+                if cache_only {
+                    return Ok((query, Err(EAGAIN)));
+                }
+                let lid = dlid as u16;
+                let path = self.paths.resolve_lid(&selection, &query, lid, timeout_ms);
+                Ok((query, path))
             }
             _ => Err(request.refuse(EINVAL, c"give one name, address, GID or unicast LID")),
         }
     }
 
     pub(crate) fn resolve_path(self: &Arc<Self>, request: &Request<'_>) -> Result {
-        match request.has(c::FERRY_A_PATH_CACHE_ONLY) {
-            true => self.answer_with_path(request),
-            false => self.defer(request, Self::answer_with_path),
+        if request.has(c::FERRY_A_PATH_CACHE_ONLY) {
+            self.answer_with_path(request)
+        } else {
+            self.defer(request, Self::answer_with_path)
         }
     }
 
     fn answer_with_path(&self, request: &Request<'_>) -> Result {
         let (query, path) = self.find_path(request)?;
         let address = self.paths.ip_address_of_name(&query).map(Gid::to_ip);
-        let is_off_fabric = address.is_some() && path.is_err_and(|error| error == ENETUNREACH);
-        if let (Err(error), false) = (path, is_off_fabric) {
-            return Err(explain(request, error));
+        match path {
+            // The name has an address that no RDMA port can reach. The reply gives both facts.
+            Err(error) if error == ENETUNREACH && address.is_some() => {}
+            Err(error) => return Err(request.explain(error, REASONS)),
+            Ok(_) => {}
         }
         request.reply(|message| {
-            address.map_or(Ok(()), |it| {
-                message.put_address(c::FERRY_A_PATH_ADDRESS, it)
-            })?;
+            if let Some(address) = address {
+                message.put_address(c::FERRY_A_PATH_ADDRESS, address)?;
+            }
             match &path {
                 Ok(path) => put_path(message, &self.paths.view(), path),
-                Err(error) => message.put(c::FERRY_A_PATH_ERROR, &error.to_errno().unsigned_abs()),
+                Err(error) => message.put_errno(c::FERRY_A_PATH_ERROR, Some(*error)),
             }
         })
     }
 
     pub(crate) fn list_paths(&self, dump: &mut Dump<'_>) -> Result {
-        let (selection, mut cursor) = (self.selection(&dump.request)?, *dump.cursor);
+        let selection = self.selection(&dump.request)?;
+        let mut cursor = *dump.cursor;
         let listed = self.paths.list(&selection, &mut cursor, |view, path| {
             match dump.entry(|message| put_path(message, view, path)) {
-                // Its port has just gone.
+                // Skip a path whose port has just been removed.
                 Err(error) if error == ENODEV => Ok(()),
-                put => put,
+                result => result,
             }
         });
         *dump.cursor = cursor;
@@ -183,8 +180,8 @@ impl Control {
     }
 
     pub(crate) fn flush_paths(&self, request: &Request<'_>) -> Result {
-        self.paths
-            .flush(&self.selection(request)?, request.get(c::FERRY_A_PATH_DGID));
+        let dgid = request.get(c::FERRY_A_PATH_DGID);
+        self.paths.flush(&self.selection(request)?, dgid);
         Ok(())
     }
 
@@ -196,12 +193,13 @@ impl Control {
         let pkey = request.get(c::FERRY_A_PATH_PKEY).unwrap_or(0);
         let timeout_ms = request.timeout_ms(c::FERRY_A_PATH_TIMEOUT_MS);
         let count = self.paths.warm(&self.selection(request)?, pkey, timeout_ms);
-        let count = count.map_err(|error| match error == ENODEV {
-            true => request.refuse(
-                error,
-                c"only InfiniBand ports can be warmed, and none suits",
-            ),
-            false => explain(request, error),
+        let no_port = c"only InfiniBand ports can be warmed, and none suits";
+        let count = count.map_err(|error| {
+            if error == ENODEV {
+                request.refuse(error, no_port)
+            } else {
+                request.explain(error, REASONS)
+            }
         })?;
         request.reply(|message| message.put(c::FERRY_A_PATH_COUNT, &count))
     }

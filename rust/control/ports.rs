@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Listing ports.
+//! The command that lists RDMA ports.
 
 use super::Control;
 use crate::{
@@ -14,7 +14,8 @@ use crate::{
 };
 use kernel::prelude::*;
 
-/// GIDs and P_Keys that are listed for a port, so that it fits the smallest buffer of a dump.
+/// The most GIDs and P_Keys that are listed for a port. A port's entry has to fit the smallest
+/// buffer of a dump.
 const GIDS_MAX: usize = 96;
 const PKEYS_MAX: usize = 128;
 
@@ -26,17 +27,18 @@ fn put_port(message: &mut Message, port: &PortView, net: NetId) -> Result {
     message.put_flag(c::FERRY_A_PORT_ACTIVE, state.active)?;
     message.put(c::FERRY_A_PORT_NODE_GUID, &port.device.node_guid())?;
     message.put(c::FERRY_A_PORT_PORT_COUNT, port.device.ports().end())?;
-    // The addresses of other namespaces are not this one's to see.
+    // A namespace must not see the addresses of other namespaces.
     let is_shown = |gid: &&Gid| {
         port.transport == Transport::InfiniBand
-            || roce_gids(&port.device, port.number).any(|(it, at)| it == **gid && at.net == net)
+            || roce_gids(&port.device, port.number)
+                .any(|(other, netdev)| other == **gid && netdev.net == net)
     };
     for gid in state.gids.iter().filter(is_shown).take(GIDS_MAX) {
         message.put(c::FERRY_A_PORT_GID, gid)?;
     }
     if port.transport != Transport::InfiniBand {
-        let interface = state.interface.filter(|it| it.net == net);
-        return message.put_some(c::FERRY_A_PORT_IFINDEX, interface.map(|it| it.index));
+        let netdev = state.interface.filter(|netdev| netdev.net == net);
+        return message.put_some(c::FERRY_A_PORT_IFINDEX, netdev.map(|netdev| netdev.index));
     }
     for pkey in state.pkeys.iter().take(PKEYS_MAX) {
         message.put(c::FERRY_A_PORT_PKEY, pkey)?;
@@ -52,7 +54,8 @@ fn put_port(message: &mut Message, port: &PortView, net: NetId) -> Result {
 
 impl Control {
     pub(crate) fn list_ports(&self, dump: &mut Dump<'_>) -> Result {
-        let (view, net) = (self.paths.settled_view(), dump.request.net.id());
+        let view = self.paths.settled_view();
+        let net = dump.request.net.id();
         for port in view.ports().filter(|port| port.is_visible_in(net)) {
             dump.numbered_entry(port.serial.into(), |message| put_port(message, port, net))?;
         }

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The resolver's side of the family.
+//! The commands of a resolver, and the queries that are sent to it.
+//!
+//! A resolver is a program such as `ferryd`, which answers the path service's queries about names,
+//! addresses and paths. Each namespace has at most one.
 
 use super::Control;
 use crate::{
@@ -20,9 +23,10 @@ static_assert!(ADDRESSES_MAX == c::FERRY_ADDRESSES_MAX as usize);
 const ALL_TOPICS: u32 =
     1 << Topic::Names as u32 | 1 << Topic::Addresses as u32 | 1 << Topic::Paths as u32;
 
-/// A resolver's socket, which holds its namespace anyway.
+/// The netlink socket of an attached resolver. The path service keeps this until the socket closes.
 struct ResolverSocket {
     family: Family,
+    /// This reference does not prolong the namespace's life, because the socket holds one too.
     net: Net,
     port_id: u32,
 }
@@ -68,17 +72,10 @@ impl Control {
             port_id: request.port_id(),
         };
         let topics = request.get(c::FERRY_A_PATH_TOPICS).unwrap_or(ALL_TOPICS);
-        match self.paths.attach_resolver(
-            &request.net,
-            socket.port_id,
-            topics,
-            KBox::new(socket, GFP_KERNEL)?,
-        ) {
-            Err(error) if error == EBUSY => {
-                Err(request.refuse(error, c"another resolver is attached"))
-            }
-            attached => attached,
-        }
+        let socket = KBox::new(socket, GFP_KERNEL)?;
+        self.paths
+            .attach_resolver(&request.net, request.port_id(), topics, socket)
+            .map_err(|error| request.explain(error, &[(EBUSY, c"another resolver is attached")]))
     }
 
     pub(crate) fn show_resolver(&self, request: &Request<'_>) -> Result {
@@ -92,14 +89,14 @@ impl Control {
     fn gid_answer(&self, request: &Request<'_>, dgid: Gid) -> ResolverAnswer {
         ResolverAnswer::Gid {
             dgid,
-            // It may have gone since the resolver looked.
+            // An unknown device is ignored. It may have been removed since the resolver looked.
             device: request.device(&self.paths.view()).unwrap_or_default(),
             port: request.get(c::FERRY_A_PATH_PORT).unwrap_or(0),
             pkey: request.get(c::FERRY_A_PATH_PKEY).unwrap_or(0),
         }
     }
 
-    /// The answer, and then any further addresses of a name.
+    /// Reads the answer, followed by any further addresses of a name.
     fn read_answers(&self, request: &Request<'_>) -> Result<KVec<ResolverAnswer>> {
         let mut answers = KVec::with_capacity(ADDRESSES_MAX, GFP_KERNEL)?;
         answers.push(self.read_answer(request)?, GFP_KERNEL)?;
@@ -125,10 +122,8 @@ impl Control {
     }
 
     fn read_answer(&self, request: &Request<'_>) -> Result<ResolverAnswer> {
-        let (error, record) = (
-            request.get::<u32>(c::FERRY_A_PATH_ERROR),
-            request.get(c::FERRY_A_PATH_RECORD),
-        );
+        let error = request.get::<u32>(c::FERRY_A_PATH_ERROR);
+        let record = request.get(c::FERRY_A_PATH_RECORD);
         Ok(match (error, record, request.path_dest()?) {
             (Some(errno @ 1..4096), None, None) => {
                 ResolverAnswer::Declined(Error::from_errno(-(errno as c_int)))
@@ -142,35 +137,37 @@ impl Control {
         })
     }
 
+    /// Handles `resolver-answer`: the answer to one of the path service's queries.
     pub(crate) fn take_answer(&self, request: &Request<'_>) -> Result {
         self.check_is_resolver(request)?;
         let id = request.get(c::FERRY_A_PATH_ID);
         let id = id.ok_or_else(|| request.refuse(EINVAL, c"give the question's ID"))?;
-        let (answers, lifetime_ms) = (
-            self.read_answers(request)?,
-            request.get(c::FERRY_A_PATH_EXPIRES_MS),
-        );
+        let answers = self.read_answers(request)?;
+        let lifetime_ms = request.get(c::FERRY_A_PATH_EXPIRES_MS);
         self.paths
             .handle_resolver_answer(request.net.id(), id, &answers, lifetime_ms)
-            .map_err(|error| match error == ENOENT {
-                true => request.refuse(error, c"nothing waits for this answer"),
-                false => request.refuse(error, c"the answer does not fit the question"),
+            .map_err(|error| {
+                if error == ENOENT {
+                    request.refuse(error, c"nothing waits for this answer")
+                } else {
+                    request.refuse(error, c"the answer does not fit the question")
+                }
             })
     }
 
+    /// Handles `resolver-push`: path records that the resolver loads into the cache unasked.
     pub(crate) fn take_push(&self, request: &Request<'_>) -> Result {
         self.check_is_resolver(request)?;
-        let (view, selection) = (self.paths.settled_view(), self.selection(request)?);
-        let port = selection
-            .ports(&view)
-            .find(|port| port.transport == Transport::InfiniBand)
-            .filter(|_| request.net.is_initial() && selection.device.is_some())
-            .ok_or_else(|| {
-                request.refuse(
-                    ENODEV,
-                    c"name an InfiniBand port, from the initial namespace",
-                )
-            })?;
+        let view = self.paths.settled_view();
+        let selection = self.selection(request)?;
+        let mut ports = selection.ports(&view);
+        let port = match ports.find(|port| port.transport == Transport::InfiniBand) {
+            Some(port) if request.net.is_initial() && selection.device.is_some() => port,
+            _ => {
+                let reason = c"name an InfiniBand port, from the initial namespace";
+                return Err(request.refuse(ENODEV, reason));
+            }
+        };
         let mut records = KVVec::new();
         for mut rest in request.attributes.all(c::FERRY_A_PATH_RECORDS as u16) {
             while !rest.is_empty() {
@@ -183,27 +180,18 @@ impl Control {
         }
         let age_ms = request.get(c::FERRY_A_PATH_AGE_MS).unwrap_or(0);
         let lifetime_ms = request.get(c::FERRY_A_PATH_EXPIRES_MS);
-        let count = self
-            .paths
-            .preload(port, &records, age_ms, lifetime_ms)
-            .map_err(|error| match error {
-                _ if error == ESTALE => request.refuse(
-                    error,
-                    c"the port or its SM has changed since the data was made",
-                ),
-                _ if error == EINVAL => {
-                    request.refuse(error, c"a record is not a path from that port")
-                }
-                _ => error,
-            })?;
+        let stale = c"the port or its SM has changed since the data was made";
+        let foreign = c"a record is not a path from that port";
+        let count = self.paths.preload(port, &records, age_ms, lifetime_ms);
+        let count =
+            count.map_err(|error| request.explain(error, &[(ESTALE, stale), (EINVAL, foreign)]))?;
         request.reply(|message| message.put(c::FERRY_A_PATH_COUNT, &count))
     }
 
+    /// Handles `resolver-withdraw`: drops the resolver's answers for one destination, or for all.
     pub(crate) fn take_withdrawal(&self, request: &Request<'_>) -> Result {
-        self.paths.withdraw(
-            request.net.id(),
-            request.path_dest()?.as_ref().map(CompactDest::of),
-        );
+        let dest = request.path_dest()?.as_ref().map(CompactDest::of);
+        self.paths.withdraw(request.net.id(), dest);
         Ok(())
     }
 }

@@ -47,7 +47,7 @@ impl Diagnostics {
             ..sink_config()?
         };
         let channel = pinger.open_channel(config, KBox::new(round, GFP_KERNEL)?)?;
-        let result = pinger.wait_for_result(duration_ms, || *result_cell.lock());
+        let result = pinger.wait_for(duration_ms + pinger.timeout_ms, |_| *result_cell.lock());
         channel.as_arc_borrow().close();
         result?
     }

@@ -21,7 +21,7 @@ use kernel::{
 /// How often to check whether a namespace that has an echo server has been deleted.
 const EXIT_POLL_MS: u64 = 1000;
 
-/// The work item that stops the echo server of a deleted namespace.
+/// The work item that stops the echo server of a deleted namespace. It runs on `ferry_netlink`.
 ///
 /// The server's listener holds a reference to the namespace, which would therefore never be freed.
 /// The kernel has no event for the deletion, so this polls.
@@ -31,17 +31,6 @@ struct NetnsExitPoller {
     net: Net,
     #[pin]
     work: Work<Self>,
-}
-
-impl NetnsExitPoller {
-    fn new(diag: &Arc<Diagnostics>, net: &Net, workqueue: &Workqueue) -> Result<Arc<Self>> {
-        let init = pin_init!(Self {
-            diag: diag.clone(),
-            net: net.clone(),
-            work <- new_work!(workqueue),
-        });
-        Arc::pin_init(init, GFP_KERNEL)
-    }
 }
 
 impl Task for NetnsExitPoller {
@@ -59,7 +48,8 @@ impl Task for NetnsExitPoller {
     }
 }
 
-/// The client that offers the two services in one namespace. Dropping it withdraws them.
+/// The client that offers `ferry.echo` and `ferry.bench` in one namespace. [`Diagnostics`] owns it.
+/// Dropping it withdraws the services.
 pub(super) struct EchoServer {
     registered: RegisteredClient,
     /// `None` in the initial namespace, which is never deleted.
@@ -137,9 +127,16 @@ impl Diagnostics {
     }
 
     fn new_echo_server(self: &Arc<Self>, net: &Net, workqueue: &Workqueue) -> Result<EchoServer> {
-        let exit_poller = (!net.is_initial())
-            .then(|| NetnsExitPoller::new(self, net, workqueue))
-            .transpose()?;
+        let exit_poller = if net.is_initial() {
+            None
+        } else {
+            let init = pin_init!(NetnsExitPoller {
+                diag: self.clone(),
+                net: net.clone(),
+                work <- new_work!(workqueue),
+            });
+            Some(Arc::pin_init(init, GFP_KERNEL)?)
+        };
         let registered = RegisteredClient::new(&self.messages, b"ferry.echo", net)?;
         let client = &registered.client;
         client.listen(echo_config()?, KBox::new(EchoHandler, GFP_KERNEL)?)?;

@@ -37,7 +37,7 @@ pub(crate) struct CallerId {
     pub(crate) number: u32,
 }
 
-/// Whom to ping, and from where.
+/// The target of a pinger, and the namespace from which it pings.
 pub(crate) struct PingOptions {
     /// The namespace whose default node sends the pings.
     pub(crate) net: Net,
@@ -46,9 +46,9 @@ pub(crate) struct PingOptions {
     pub(crate) timeout_ms: u32,
 }
 
-/// What a pinger's thread shares with the callbacks of its channel.
+/// What a pinger's thread shares with the callbacks of its channel, under a spinlock.
 #[derive(Default)]
-struct PingState {
+pub(super) struct PingState {
     is_connected: bool,
     /// Why the pinger can no longer be used.
     failure: Option<Error>,
@@ -118,7 +118,7 @@ pub(crate) struct Pinger {
     /// A thread is using the pinger. Another thread of the same caller gets a pinger of its own.
     is_busy: Atomic<bool>,
     target: PeerTarget,
-    timeout_ms: u32,
+    pub(super) timeout_ms: u32,
     channel: Arc<Channel>,
     pub(super) state: PingStateRef,
     registered: RegisteredClient,
@@ -130,8 +130,13 @@ impl Pinger {
         self.state.update(|state| state.failure = Some(ENODEV));
     }
 
-    /// Waits until `result` returns a value, the pinger fails, or the thread is killed.
-    fn wait_for<T>(&self, timeout_ms: u32, result: impl Fn(&PingState) -> Option<T>) -> Result<T> {
+    /// Waits until `result` returns a value, the pinger fails, or the thread is killed. Whoever
+    /// provides the value has to call [`PingStateRef::wake`].
+    pub(super) fn wait_for<T>(
+        &self,
+        timeout_ms: u32,
+        result: impl Fn(&PingState) -> Option<T>,
+    ) -> Result<T> {
         let check = || {
             let state = self.state.0.lock();
             state.failure.map(Err).or_else(|| result(&state).map(Ok))
@@ -156,16 +161,6 @@ impl Pinger {
         client.connect(&self.target, config, self.timeout_ms, handler)
     }
 
-    /// Waits for the result of other work that takes `duration_ms`, unless the pinger fails first.
-    /// That work has to call [`PingStateRef::wake`] once it has its result.
-    pub(super) fn wait_for_result<T>(
-        &self,
-        duration_ms: u32,
-        result: impl Fn() -> Option<T>,
-    ) -> Result<T> {
-        self.wait_for(duration_ms + self.timeout_ms, |_| result())
-    }
-
     /// Sends a ping of `size` bytes, and returns its round-trip time in nanoseconds.
     pub(crate) fn ping(&self, size: usize) -> Result<u64> {
         let connect_ms = self.timeout_ms + CONNECT_MARGIN_MS;
@@ -176,6 +171,7 @@ impl Pinger {
         for index in 0..size {
             payload.push(first_byte.wrapping_add(index) as u8, GFP_KERNEL)?;
         }
+        // The channel's callback compares the answer with this copy.
         let mut expected = KVec::new();
         expected.extend_from_slice(&payload, GFP_KERNEL)?;
         self.state.update(|state| {
@@ -212,13 +208,11 @@ impl Diagnostics {
     ) -> Result<(T, NodeSession)> {
         let pinger = self.reuse_or_new_pinger(caller, options)?;
         pinger.is_busy.store(true, Release);
-        (*self.state.lock())
-            .as_mut()
+        match &mut *self.state.lock() {
             // Nothing would ever remove the pinger of a caller that has already gone.
-            .filter(|_| !has_caller_gone())
-            .ok_or(ENODEV)?
-            .pingers
-            .push(pinger.clone(), GFP_KERNEL)?;
+            Some(state) if !has_caller_gone() => state.pingers.push(pinger.clone(), GFP_KERNEL)?,
+            _ => return Err(ENODEV),
+        }
 
         let result = work(&pinger).inspect_err(|_| {
             // A late answer to this ping must not be taken for the answer to the next.
@@ -230,7 +224,8 @@ impl Diagnostics {
 
     /// Ends the pingers of a caller that has gone. It has several if it has pinged concurrently.
     pub(crate) fn end_pingers(&self, caller: CallerId) {
-        // All are marked first, since a new caller may get the same ID while one of them closes.
+        // Mark all of the caller's pingers first, because a new caller may get the same ID while
+        // a pinger is closing.
         let state = self.state.lock();
         for pinger in state.iter().flat_map(|state| &state.pingers) {
             if pinger.caller == caller {
@@ -269,24 +264,22 @@ impl Diagnostics {
         // the node running, so that the new pinger can use the same session.
         let _previous = previous.filter(|pinger| pinger.lacks_service());
 
-        let PingOptions {
-            net,
-            target,
-            timeout_ms,
-        } = options;
-        let registered = RegisteredClient::new(&self.messages, b"ferry.ping", &net)?;
-        let state = PingStateRef(Arc::pin_init(
-            new_spinlock!(PingState::default()),
-            GFP_KERNEL,
-        )?);
+        let registered = RegisteredClient::new(&self.messages, b"ferry.ping", &options.net)?;
+        let state = Arc::pin_init(new_spinlock!(PingState::default()), GFP_KERNEL)?;
+        let state = PingStateRef(state);
         let handler = KBox::new(PingHandler(state.clone()), GFP_KERNEL)?;
         let client = &registered.client;
         let pinger = Pinger {
             caller,
             is_busy: Atomic::new(false),
-            channel: client.connect(&target, echo_config()?, timeout_ms, handler)?,
-            target,
-            timeout_ms,
+            channel: client.connect(
+                &options.target,
+                echo_config()?,
+                options.timeout_ms,
+                handler,
+            )?,
+            target: options.target,
+            timeout_ms: options.timeout_ms,
             state,
             registered,
         };

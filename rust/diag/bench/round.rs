@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The sending end of a round. It runs in its channel's callbacks, as a client in a hurry would.
+//! The sending end of a benchmark round. It sends from its channel's callbacks, as a ULP that needs
+//! low latency would.
 
 use super::{sink::ECHO_MARK, DEPTH};
 use crate::{
@@ -14,20 +15,26 @@ use kernel::{
     time::{Delta, Instant, Monotonic},
 };
 
+/// The size of a message in the tests that have no bulk data.
 const SMALL: usize = 64;
-/// Small messages that are out at once. They fit in the default window.
+/// The number of small messages that are in flight at once. They fit in the default window.
 const SMALL_IN_FLIGHT: u64 = 512;
-/// Round trips after which a round ends early.
+/// The number of round trips after which a round ends early.
 const TIMES_MAX: usize = 1 << 16;
 
+/// What a round measures.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum BenchTest {
+    /// The time until a small message has been sent back.
     RoundTrip,
+    /// Small messages delivered per second.
     Rate,
+    /// Bulk data delivered per second.
     Throughput,
 }
 
 impl BenchTest {
+    /// The bytes in each message.
     pub(crate) fn size(self) -> u32 {
         match self {
             Self::Throughput => Scratch::LEN,
@@ -55,6 +62,8 @@ pub(crate) struct BenchResult {
 
 type ResultCell = Arc<SpinLock<Option<Result<BenchResult>>>>;
 
+/// The callbacks of a round's channel. The channel owns them and calls one at a time, so the fields
+/// need no lock.
 pub(super) struct BenchRound {
     test: BenchTest,
     duration: Delta,
@@ -63,8 +72,9 @@ pub(super) struct BenchRound {
     last_sent: Instant<Monotonic>,
     sent: u64,
     delivered: u64,
+    /// The round-trip times so far.
     times_ns: KVVec<u64>,
-    /// Until the round is over.
+    /// Where the result goes, and the thread to wake. `None` once the round is over.
     report: Option<(ResultCell, PingStateRef)>,
 }
 
@@ -78,7 +88,7 @@ fn percentile(times: &mut [u64], percent: usize) -> Option<u64> {
 }
 
 impl BenchRound {
-    /// When it is over, it fills `result_cell` and wakes `waiter`.
+    /// At its end, the round fills `result_cell` and wakes `waiter`.
     pub(super) fn new(
         test: BenchTest,
         duration_ms: u32,
@@ -86,7 +96,7 @@ impl BenchRound {
         result_cell: &ResultCell,
         waiter: PingStateRef,
     ) -> Result<Self> {
-        let (bulk, times) = match test {
+        let (bulk, times_max) = match test {
             BenchTest::RoundTrip => (ClientMemory::EMPTY, TIMES_MAX),
             BenchTest::Rate => (ClientMemory::EMPTY, 0),
             BenchTest::Throughput => (zeros.memory(test.size())?, 0),
@@ -100,7 +110,7 @@ impl BenchRound {
             last_sent: now,
             sent: 0,
             delivered: 0,
-            times_ns: KVVec::with_capacity(times, GFP_KERNEL)?,
+            times_ns: KVVec::with_capacity(times_max, GFP_KERNEL)?,
             report: Some((result_cell.clone(), waiter)),
         })
     }
@@ -135,7 +145,8 @@ impl BenchRound {
         Ok(())
     }
 
-    /// `count` more messages have been delivered.
+    /// Counts `count` more messages as delivered. Then sends more or, once the time is up and all
+    /// messages are delivered, finishes the round.
     fn advance(&mut self, channel: ArcBorrow<'_, Channel>, count: u64) {
         if self.report.is_none() {
             return;
@@ -146,7 +157,7 @@ impl BenchRound {
             self.last_sent = now;
             match self.send_more(channel) {
                 Err(error) if error != EAGAIN && error != EPIPE => self.finish(Err(error)),
-                // A callback follows either.
+                // `writable` follows `EAGAIN`, and `disconnected` follows `EPIPE`.
                 _ => {}
             }
         } else if self.delivered == self.sent {
@@ -161,7 +172,8 @@ impl BenchRound {
     }
 }
 
-/// After any outcome but `Delivered`, the disconnect that follows tells why.
+/// The callbacks ignore a message that failed because the channel ended. `disconnected` follows,
+/// and reports the cause.
 impl ChannelHandler for BenchRound {
     fn connected(&mut self, channel: ArcBorrow<'_, Channel>) {
         self.began = Instant::now();

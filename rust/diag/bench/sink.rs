@@ -14,7 +14,9 @@ use kernel::{
 /// A message that starts with this byte is sent back.
 pub(super) const ECHO_MARK: u8 = 1;
 
-/// Drops messages. The bulk data of all its channels goes to the same memory, and never leaves it.
+/// The serving end of a channel to `ferry.bench`. It discards all but the marked messages.
+///
+/// The bulk data of all such channels goes to the same scratch memory, which is never read.
 #[derive(Clone)]
 pub(in crate::diag) struct BenchSink(pub(in crate::diag) Arc<Scratch>);
 
@@ -31,7 +33,10 @@ impl ChannelHandler for BenchSink {
         message: &IncomingMessage,
         _: &[u8],
     ) -> Option<Result<Buffer>> {
-        let memory = (message.bulk_len <= Scratch::LEN).then(|| self.0.memory(message.bulk_len))?;
+        if message.bulk_len > Scratch::LEN {
+            return None;
+        }
+        let memory = self.0.memory(message.bulk_len);
         let cookie = Default::default();
         Some(memory.map(|memory| Buffer { memory, cookie }))
     }

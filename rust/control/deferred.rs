@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The requests that wait for the fabric or a peer, each in a work item of its own.
+//! Netlink requests that wait for the fabric or a peer.
+//!
+//! Each such request runs in a work item of its own, because a handler that waited would hold up
+//! generic netlink; see [`Deferred`].
 
 use super::Control;
 use crate::{
@@ -18,29 +21,34 @@ use kernel::{
 
 type RequestHandler = fn(&Control, &Request<'_>) -> Result;
 
-/// Requests that may wait in a namespace. Each takes a thread.
+/// The most deferred requests of one namespace. Each request occupies a kernel thread.
 const WAITING_MAX: u32 = 512;
 
-/// A workqueue runs only so many items at once, so the initial namespace has its own.
-pub(super) struct Backlog {
-    pub(super) host: Workqueue,
-    others: Workqueue,
-    /// Dropping them waits for the last request.
+/// The workqueues on which deferred requests run. [`Control`] owns them.
+///
+/// A workqueue runs a limited number of items at once. The initial namespace has a workqueue of its
+/// own, so that other namespaces cannot delay its requests.
+pub(super) struct RequestWorkqueues {
+    pub(super) initial_net: Workqueue,
+    other_nets: Workqueue,
+    /// Dropping the owners waits for the last request.
     _owners: [WorkqueueOwner; 2],
 }
 
-impl Backlog {
+impl RequestWorkqueues {
     pub(super) fn new() -> Result<Self> {
-        let (host_owner, host) = Workqueue::ordinary(c"ferry_netlink")?;
-        let (others_owner, others) = Workqueue::ordinary(c"ferry_netlink_ns")?;
+        let (initial_owner, initial_net) = Workqueue::ordinary(c"ferry_netlink")?;
+        let (other_owner, other_nets) = Workqueue::ordinary(c"ferry_netlink_ns")?;
         Ok(Self {
-            host,
-            others,
-            _owners: [host_owner, others_owner],
+            initial_net,
+            other_nets,
+            _owners: [initial_owner, other_owner],
         })
     }
 }
 
+/// The work item that answers one request. It runs once, and the workqueue holds its only
+/// reference.
 #[pin_data]
 struct DeferredJob {
     control: Arc<Control>,
@@ -62,7 +70,7 @@ impl Task for DeferredJob {
         };
         request.answer(|request| {
             let result = (this.handler)(&this.control, request);
-            // Before the acknowledgement, upon which the sender may ask again.
+            // Release the quota before the acknowledgement, upon which the sender may ask again.
             drop(claim);
             result
         });
@@ -70,19 +78,21 @@ impl Task for DeferredJob {
 }
 
 impl Control {
-    /// Has `handler` answer the request later. Whoever calls this returns its result to netlink.
+    /// Queues the request for `handler` to answer. The caller must return the result to netlink,
+    /// because success is the error [`DEFERRED`].
     pub(super) fn defer(
         self: &Arc<Self>,
         request: &Request<'_>,
         handler: RequestHandler,
     ) -> Result {
         let account = self.check_namespace(request)?;
-        let backlog = self.backlog.lock();
-        let open = (*backlog).as_ref().ok_or(ENODEV)?;
-        let queue = if account.is_host() {
-            &open.host
+        // The lock also serialises the claims below.
+        let guard = self.workqueues.lock();
+        let workqueues = (*guard).as_ref().ok_or(ENODEV)?;
+        let workqueue = if account.is_host() {
+            &workqueues.initial_net
         } else {
-            &open.others
+            &workqueues.other_nets
         };
         let claim = account
             .claim(Resource::Requests, WAITING_MAX)
@@ -92,7 +102,7 @@ impl Control {
             control: self.clone(),
             handler,
             request <- new_mutex!(Some(deferred)),
-            work <- new_work!(queue),
+            work <- new_work!(workqueue),
         });
         Arc::pin_init(job, GFP_KERNEL)?.kick();
 
