@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the module parses, from peers, the SA, the RDMA core and user space.
+//! Fuzz checks of what the module parses, from peers, the SA, the RDMA core and user space.
 
 use ferry_proto::proto::{
     attributes::Attributes,
@@ -25,7 +25,7 @@ fn attribute(kind: u16, payload: &[u8]) -> Vec<u8> {
     bytes
 }
 
-/// The module reads what the tools' netlink library reads.
+/// The module finds the same attributes as the tools' netlink library.
 pub fn attributes(data: &[u8]) -> bool {
     let ours = Attributes(data);
     let taken: usize = ours.map(|(_, payload)| 4 + payload.len()).sum();
@@ -57,12 +57,12 @@ pub fn dest(data: &[u8]) -> bool {
     assert!(dest == Dest::parse(&data.to_ascii_uppercase()));
     if let Some(Dest::Name(name)) = &dest {
         assert_eq!(name.as_bytes(), data.to_ascii_lowercase());
-        assert!(data.len() <= NAME_MAX && data.iter().all(|&it| it > b' ' && it != 0x7f));
+        assert!(data.len() <= NAME_MAX && data.iter().all(|&byte| byte > b' ' && byte != 0x7f));
     }
     dest.is_some()
 }
 
-/// Each chunk lies within the frame, after the one before, and the last ends it.
+/// Each chunk lies within the frame, after the previous chunk. The last chunk ends the frame.
 pub fn frame(data: &[u8]) -> bool {
     let Ok((_, mut reader)) = FrameReader::new(data) else {
         return false;
@@ -108,7 +108,7 @@ pub fn hello(data: &[u8]) -> bool {
     assert!(usize::from(peer.frame_size) > size_of::<Header>() && peer.credits > 0);
     assert!(peer.queue == 0 || peer.features & QUEUES != 0);
     let again = Terms::negotiate(Versions::default(), &peer.encode());
-    assert_eq!(again.map(|it| it.peer), Ok(peer));
+    assert_eq!(again.map(|terms| terms.peer), Ok(peer));
     true
 }
 
@@ -127,7 +127,7 @@ pub fn ls(data: &[u8]) -> bool {
     let Some((sequence, request)) = Request::parse(data) else {
         return false;
     };
-    // The responder hears its own replies, and must not answer them.
+    // The responder receives its own replies, and must not answer them.
     let reply = Reply::hand_back(sequence);
     assert_eq!(reply.as_bytes()[8..12], data[8..12]);
     assert_eq!(Request::parse(reply.as_bytes()), None);

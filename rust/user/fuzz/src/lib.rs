@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A check for each parser. It takes any bytes, panics if the parser breaks a
-//! promise, and tells whether the parser accepted them.
+//! A check for each parser. A check takes any bytes, panics if the parser breaks an invariant, and
+//! returns whether the parser accepted the bytes.
 
 pub mod clients;
 pub mod files;

@@ -46,7 +46,7 @@ fn mutate(rng: &mut Rng, data: &mut Vec<u8>) {
         _ => data[start..]
             .iter_mut()
             .take(1)
-            .for_each(|it| *it ^= 1 << rng.u8(..8)),
+            .for_each(|byte| *byte ^= 1 << rng.u8(..8)),
     }
 }
 
@@ -63,7 +63,7 @@ fn every_parser_keeps_its_promises() {
             let failure = |_| panic!("{name}, seed {seed}: {}", data.escape_ascii());
             accepted += u64::from(verdict.unwrap_or_else(failure));
         }
-        // Or the mutations would try only one side of the parser.
+        // The mutations must exercise both the parser's successes and its errors.
         let both_sides = SEEDS / 100..SEEDS - SEEDS / 100;
         assert!(both_sides.contains(&accepted), "{name} accepts {accepted}");
     }

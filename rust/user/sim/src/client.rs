@@ -1,12 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One end of a channel as its client sees it: the callbacks.
+//! A simulated client, and its callbacks.
 
 mod audit;
 
 use std::cmp::Ordering;
 use std::collections::{BTreeSet, VecDeque};
-use std::mem::replace;
 
 use ferry_proto::proto::msg::channel::{
     direct_data, BufferSizes, Channel, ChannelBuffers, ChannelCallbacks, ChannelEvent,
@@ -27,6 +26,7 @@ enum PendingCallback {
     Resize(BufferSizes),
 }
 
+/// The state of a channel as its client knows it. The state only advances.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ClientState {
     Connecting,
@@ -36,49 +36,59 @@ pub enum ClientState {
     Closed,
 }
 
+/// Memory that a client has exported.
 pub struct Region {
+    /// `None` once the client has the memory back.
     pub memory: Option<Buffer>,
     pub access: Access,
     pub revoked: bool,
-    /// What it holds once the writes so far have landed, unless one may have failed.
+    /// What the memory holds once the writes so far have landed.
     pub shadow: Vec<u8>,
+    /// A write may have failed, so `shadow` cannot be relied on.
     pub in_doubt: bool,
 }
 
+/// The client at one end of one channel.
 pub struct Client {
     pub node: usize,
+    /// The peer whose session has the channel.
     pub peer: usize,
     /// The client that opened the channel.
     pub opener: usize,
-    /// The other end. An opener's is the latest that was made for it.
+    /// The client at the other end. For an opener, that is the latest acceptor.
     pub partner: Option<usize>,
     pub channel: SharedChannel,
     pub state: ClientState,
+    /// When the channel's timer fires.
     pub timer: Time,
-    /// It takes nothing until it is told to.
+    /// The client takes no record until the schedule clears this.
     pub is_stalled: bool,
-    /// It waits for `ChannelEvent::Writable`.
+    /// The client waits for `ChannelEvent::Writable`.
     pub blocked: bool,
-    /// Whether it is told promptly what became of plain messages.
+    /// The channel promptly reports the outcome of each plain message.
     pub confirm: bool,
-    /// Entries of the ledger that have no outcome yet.
+    /// The history's entries for the plain messages that have no outcome yet.
     pub plain: VecDeque<usize>,
+    /// The history's entries for the operations that have not completed.
     pub ops: BTreeSet<usize>,
-    /// The entries and IDs of the requests that it has yet to answer.
+    /// The entry and the ID of each request that the client has yet to answer.
     pub replies_due: VecDeque<(usize, u64)>,
     /// A region's key is its index.
     pub regions: Vec<Region>,
-    /// For each bit that it has raised, the length of the ledger then, until the partner has it.
+    /// For each bit that the client has signalled, the history's length at that time. `None` once
+    /// the partner has received the bit.
     pub signals: Vec<Option<usize>>,
-    /// Without `confirm`, those of its last messages. The ones before were delivered.
+    /// Without `confirm`, the outcomes of the last plain messages. All earlier ones were delivered.
     last_outcomes: Vec<Outcome>,
     was_connected: bool,
+    /// The entry of the message that the client took last.
     last_taken: Option<usize>,
-    /// The buffers that it has given and not got back.
+    /// The number of buffers that the client has given to the channel and not got back.
     buffers: usize,
-    /// Of the callback that sleeps.
+    /// The callback that is sleeping, with the right to make callbacks.
     pending_callback: Option<(PendingCallback, ChannelCallbacks<SimHost>)>,
-    pub is_visit_due: bool,
+    /// A [`Task::ChannelWake`] is waiting to run.
+    pub is_wake_due: bool,
 }
 
 impl Client {
@@ -104,16 +114,16 @@ impl Client {
             last_taken: None,
             buffers: 0,
             pending_callback: None,
-            is_visit_due: false,
+            is_wake_due: false,
         }
     }
 
-    /// Its node has restarted.
-    pub fn vanish(&mut self) {
+    /// Ends the client without any callback, because its node has restarted.
+    pub fn handle_restart(&mut self) {
         self.state = ClientState::Closed;
-        self.regions
-            .iter_mut()
-            .for_each(|region| region.memory = None);
+        for region in &mut self.regions {
+            region.memory = None;
+        }
     }
 }
 
@@ -129,7 +139,9 @@ impl World {
                 self.answer(index, callback, &mut callbacks);
                 Some(callbacks)
             }
-            None => client.channel.update(|it| it.start_callbacks(false)),
+            None => client
+                .channel
+                .update(|channel| channel.start_callbacks(false)),
         };
         if let Some(callbacks) = callbacks {
             self.make_callbacks(index, callbacks, true);
@@ -147,12 +159,8 @@ impl World {
         let index = direct.channel.client;
         let verdict = self.verdict(index, || ());
         if verdict == Verdict::Take(()) {
-            self.take_message(
-                index,
-                &direct.message,
-                direct_data(&direct.message, direct.record),
-                None,
-            );
+            let data = direct_data(&direct.message, direct.record);
+            self.take_message(index, &direct.message, data, None);
             self.tally.count("messages from their frames");
         }
         verdict
@@ -164,18 +172,12 @@ impl World {
         mut callbacks: ChannelCallbacks<SimHost>,
         may_sleep: bool,
     ) {
-        let channel = self.clients[index].channel.clone();
-        while let Some(event) = channel.update(|it| it.next_event(&mut callbacks)) {
-            assert_ne!(
-                self.clients[index].state,
-                ClientState::Closed,
-                "an event after the last"
-            );
-            assert!(
-                may_sleep || event.is_traffic(),
-                "a completion was made to sleep"
-            );
-            match self.handle(index, event) {
+        let channel = self.channel(index).clone();
+        while let Some(event) = channel.update(|channel| channel.next_event(&mut callbacks)) {
+            let state = self.clients[index].state;
+            assert_ne!(state, ClientState::Closed, "an event after the last");
+            assert!(may_sleep || event.is_traffic(), "sleep in a completion");
+            match self.handle_event(index, event) {
                 Some(callback) if may_sleep && self.one_in(4) => {
                     self.clients[index].pending_callback = Some((callback, callbacks));
                     return self.soon(Task::Callback(index));
@@ -183,22 +185,22 @@ impl World {
                 Some(callback) => self.answer(index, callback, &mut callbacks),
                 None => {}
             }
-            // The host has a budget, too.
+            // The module also stops after a budget of callbacks, with events left.
             if self.one_in(20) {
                 break;
             }
         }
-        channel.update(|it| it.end_callbacks(callbacks));
+        channel.update(|channel| channel.end_callbacks(callbacks));
     }
 
     fn trace_event(&self, index: usize, event: &ChannelEvent<SimHost>) {
-        let what = match event {
+        let text = match event {
             ChannelEvent::Done(op, result) => format!("entry {} {result:?}", op.entry),
             ChannelEvent::GetBuffer(message) => format!("get buffer {message:?}"),
             ChannelEvent::Receive(message, _) => format!("receive {message:?}"),
             ChannelEvent::PutBuffer(message, _) => format!("put buffer {message:?}"),
             ChannelEvent::Sent(count, outcome) => format!("sent {count} {outcome:?}"),
-            ChannelEvent::Disconnected(why) => format!("disconnected {why:?}"),
+            ChannelEvent::Disconnected(reason) => format!("disconnected {reason:?}"),
             ChannelEvent::Resize(sizes) => format!("{sizes:?}"),
             ChannelEvent::Signal(bits) => format!("signal {bits:#x}"),
             ChannelEvent::Accept => "accept".into(),
@@ -207,31 +209,30 @@ impl World {
             ChannelEvent::Closed { .. } => "closed".into(),
             ChannelEvent::Progress => return,
         };
-        self.trace(format_args!("client {index}: {what}"));
+        self.trace(format_args!("client {index}: {text}"));
     }
 
-    fn handle(&mut self, index: usize, event: ChannelEvent<SimHost>) -> Option<PendingCallback> {
-        if self.is_tracing() {
+    /// Checks and records an event. Returns the callback if the channel needs an answer.
+    fn handle_event(
+        &mut self,
+        index: usize,
+        event: ChannelEvent<SimHost>,
+    ) -> Option<PendingCallback> {
+        if self.is_tracing {
             self.trace_event(index, &event);
         }
         let client = &mut self.clients[index];
         match event {
             ChannelEvent::Accept => return Some(PendingCallback::Accept),
             ChannelEvent::Connected => {
-                assert_eq!(
-                    replace(&mut client.state, ClientState::Connected),
-                    ClientState::Connecting
-                );
+                assert_eq!(client.state, ClientState::Connecting);
+                client.state = ClientState::Connected;
                 client.was_connected = true;
             }
             ChannelEvent::GetBuffer(message) => return Some(PendingCallback::GetBuffer(message)),
             ChannelEvent::Resize(sizes) => return Some(PendingCallback::Resize(sizes)),
             ChannelEvent::Receive(message, buffer) => {
-                assert_eq!(
-                    client.state,
-                    ClientState::Connected,
-                    "a message on a channel that is not open"
-                );
+                assert_eq!(client.state, ClientState::Connected, "a stray message");
                 return Some(PendingCallback::Receive(message, buffer));
             }
             ChannelEvent::PutBuffer(_, buffer) => {
@@ -239,49 +240,44 @@ impl World {
                 buffer.release();
             }
             ChannelEvent::Sent(count, outcome) if !client.confirm => {
-                client
-                    .last_outcomes
-                    .extend(std::iter::repeat_n(outcome, count as usize));
+                let outcomes = std::iter::repeat_n(outcome, count as usize);
+                client.last_outcomes.extend(outcomes);
             }
             ChannelEvent::Sent(count, outcome) => {
                 for _ in 0..count {
-                    let entry = self.clients[index]
-                        .plain
-                        .pop_front()
-                        .expect("a message to count");
-                    self.settle(index, entry, outcome);
+                    let entry = self.clients[index].plain.pop_front();
+                    self.settle(index, entry.expect("a message to count"), outcome);
                 }
             }
-            ChannelEvent::Done(op, completion) => self.done(index, &op, &completion),
+            ChannelEvent::Done(op, result) => self.check_op_result(index, &op, &result),
             ChannelEvent::Writable => {
                 client.blocked = false;
                 self.send_replies(index);
             }
-            ChannelEvent::Signal(bits) => self.signalled(index, bits),
+            ChannelEvent::Signal(bits) => self.check_signal(index, bits),
             ChannelEvent::Disconnected(error) => {
-                assert!(
-                    replace(&mut client.state, ClientState::Disconnected)
-                        < ClientState::Disconnected
-                );
-                self.ended(index);
-                self.disconnected(index, error);
+                assert!(client.state < ClientState::Disconnected);
+                client.state = ClientState::Disconnected;
+                self.check_ended(index);
+                self.check_disconnect(index, error);
             }
             ChannelEvent::Closed { .. } => {
                 client.state = ClientState::Closed;
-                self.ended(index);
+                self.check_ended(index);
             }
             ChannelEvent::Progress => {}
         }
         None
     }
 
+    /// Chooses the client's answer to a record: mostly to take it, but at times to stall or fail.
     fn verdict<T>(&mut self, index: usize, take: impl FnOnce() -> T) -> Verdict<T> {
         if self.clients[index].is_stalled {
             Verdict::Stall
         } else if self.one_in(15) {
             // Without a delay, the resume overtakes the stall.
             match self.rng.u64(..30) {
-                0..10 => self.clients[index].channel.update(|it| it.resume()),
+                0..10 => self.channel(index).update(Channel::resume),
                 delay => self.at(self.now + delay, Task::Resume(index)),
             }
             Verdict::Stall
@@ -298,7 +294,7 @@ impl World {
         callback: PendingCallback,
         callbacks: &mut ChannelCallbacks<SimHost>,
     ) {
-        let channel = self.clients[index].channel.clone();
+        let channel = self.channel(index).clone();
         match callback {
             PendingCallback::Accept => {
                 let answer = if self.one_in(30) {
@@ -306,45 +302,44 @@ impl World {
                 } else {
                     Ok(())
                 };
-                channel.update(|it| it.answer_accept(answer));
+                channel.update(|channel| channel.answer_accept(answer));
             }
             PendingCallback::GetBuffer(message) => {
                 let len = message.bulk_len as usize;
                 let verdict = self.verdict(index, || Buffer::new(vec![0; len]));
                 if let Verdict::Take(_) = &verdict {
-                    let config = channel.peek(|it| *it.config());
+                    let config = channel.peek(|channel| *channel.config());
                     self.clients[index].buffers += 1;
+                    let buffers = self.clients[index].buffers;
                     let most = if config.pipeline { config.depth } else { 1 };
-                    assert!(
-                        self.clients[index].buffers <= most as usize,
-                        "too many buffers were asked for"
-                    );
-                    if self.clients[index].buffers > 1 {
+                    assert!(buffers <= most as usize, "too many buffers were asked for");
+                    if buffers > 1 {
                         self.tally.count("buffers ahead");
                     }
                 }
-                channel.update(|it| it.answer_get_buffer(verdict));
+                channel.update(|channel| channel.answer_get_buffer(verdict));
             }
             PendingCallback::Resize(sizes) => {
-                let config = channel.peek(|it| *it.config());
-                let mut buffers = ChannelBuffers::new(&sizes, &config)
-                    .ok()
-                    .filter(|_| !self.one_in(20));
+                let config = channel.peek(|channel| *channel.config());
+                let mut buffers = ChannelBuffers::new(&sizes, &config).ok();
+                // Now and then the allocation fails.
+                buffers.take_if(|_| self.one_in(20));
                 let before = callbacks.scratch.len();
-                channel.update(|it| it.answer_resize(&sizes, buffers.as_mut(), callbacks));
-                self.tally
-                    .count(match callbacks.scratch.len().cmp(&before) {
-                        Ordering::Greater => "rings grown",
-                        Ordering::Less => "rings shrunk",
-                        Ordering::Equal => "other resizes",
-                    });
+                channel
+                    .update(|channel| channel.answer_resize(&sizes, buffers.as_mut(), callbacks));
+                let change = callbacks.scratch.len().cmp(&before);
+                self.tally.count(match change {
+                    Ordering::Greater => "rings grown",
+                    Ordering::Less => "rings shrunk",
+                    Ordering::Equal => "other resizes",
+                });
             }
             PendingCallback::Receive(message, buffer) => {
                 let verdict = self.verdict(index, || ());
                 if verdict == Verdict::Take(()) {
                     self.take_message(index, &message, &callbacks.scratch[..message.len], buffer);
                 }
-                channel.update(|it| it.answer_receive(verdict));
+                channel.update(|channel| channel.answer_receive(verdict));
             }
         }
     }

@@ -16,25 +16,27 @@ use crate::world::{Task, World};
 
 struct Mr {
     memory: Mapping,
-    /// If the peer can reach it, where and for what.
+    /// The range and the access that the peer has. `None` once the rkey has been invalidated.
     loan: Option<(RemoteRange, Access)>,
+    /// Set if the MR was ever lent.
     rkey: Option<u32>,
-    /// For the completion of its transfer or reclaim.
+    /// The token for the completion of the MR's transfer or reclaim.
     token: Option<WorkToken>,
     is_transfer: bool,
-    claim: MrPriority,
+    priority: MrPriority,
 }
 
+/// The MRs of one QP. A pool starts empty, and grows some time after it has run short.
 #[derive(Default)]
 pub struct MrPool {
-    /// Those in use.
+    /// The MRs that are in use.
     mrs: BTreeMap<MrId, Mr>,
-    next: u32,
+    last_id: u32,
     free: u32,
-    /// Those of `free` that are set aside.
-    promised: u32,
+    /// How many of the free MRs are set aside.
+    reserved: u32,
     is_growing: bool,
-    /// What the frame in hand has invalidated.
+    /// The rkey that the frame being handled has invalidated.
     pub invalidated: Option<u32>,
 }
 
@@ -47,8 +49,8 @@ impl MrPool {
         f: impl FnOnce(&mut [u8]) -> R,
     ) -> Option<R> {
         let mr = self.mrs.values().find(|mr| mr.rkey == Some(at.rkey))?;
-        let (extent, access) = mr.loan?;
-        let start = usize::try_from(at.addr.checked_sub(extent.addr)?).ok()?;
+        let (remote, access) = mr.loan?;
+        let start = usize::try_from(at.addr.checked_sub(remote.addr)?).ok()?;
         let mut bytes = mr.memory.bytes();
         let range = bytes.get_mut(start..)?.get_mut(..at.len as usize)?;
         access.allows(wanted).then(|| f(range))
@@ -68,69 +70,73 @@ impl MrPool {
     pub fn release(&mut self, mr: MrId) -> Option<WorkToken> {
         let mr = self.mrs.remove(&mr).expect("an MR in use");
         self.free += 1;
-        self.promised += u32::from(mr.claim == MrPriority::Reserved);
+        self.reserved += u32::from(mr.priority == MrPriority::Reserved);
         mr.token
     }
 
     pub fn grow(&mut self, count: u32) {
-        (self.free, self.is_growing) = (self.free + count, false);
+        self.free += count;
+        self.is_growing = false;
     }
 }
 
-/// The device of one port.
-pub struct PortDevice<'a> {
+/// The device, as the queue of one QP uses it.
+pub struct QpDevice<'a> {
     pub world: &'a mut World,
-    pub port: usize,
+    pub qp: usize,
 }
 
-impl PortDevice<'_> {
+impl QpDevice<'_> {
     fn pool(&mut self) -> &mut MrPool {
-        &mut self.world.ports[self.port].pool
+        &mut self.world.qps[self.qp].pool
     }
 
+    /// Fails, and has the pool grow, unless `count` MRs are free and not set aside.
     fn check_free(&mut self, count: u32) -> Result<(), DeviceRefusal> {
-        if self.pool().free >= self.pool().promised + count {
+        if self.pool().free >= self.pool().reserved + count {
             return Ok(());
         }
         if !std::mem::replace(&mut self.pool().is_growing, true) {
-            self.world.soon(Task::Grow(self.port));
+            self.world.soon(Task::GrowPool(self.qp));
         }
         Err(DeviceRefusal::NoResources)
     }
 
-    /// Maps some or all of `span`.
+    /// Maps some or all of `range`.
     fn map(
         &mut self,
-        span: &LocalRange<'_, Buffer>,
-        claim: MrPriority,
+        range: &LocalRange<'_, Buffer>,
+        priority: MrPriority,
     ) -> Result<(MrId, u32), DeviceRefusal> {
         if self.world.one_in(60) {
             self.world.tally.count("failed allocations");
             return Err(DeviceRefusal::NoResources);
         }
-        match claim {
+        match priority {
             MrPriority::Reserved => {
-                let left = self.pool().promised.checked_sub(1);
-                self.pool().promised = left.expect("no more MRs than were reserved");
+                let left = self.pool().reserved.checked_sub(1);
+                self.pool().reserved = left.expect("no more MRs than were reserved");
             }
             _ => self.check_free(1)?,
         }
-        let len = match self.world.one_in(3) {
-            true => self.world.rng.u32(span.len.div_ceil(4)..=span.len),
-            false => span.len,
+        let len = if self.world.one_in(3) {
+            self.world.rng.u32(range.len.div_ceil(4)..=range.len)
+        } else {
+            range.len
         };
         let mr = Mr {
-            memory: span.memory.map(span.offset, len),
+            memory: range.memory.map(range.offset, len),
             loan: None,
             rkey: None,
             token: None,
             is_transfer: false,
-            claim,
+            priority,
         };
         let pool = self.pool();
-        (pool.free, pool.next) = (pool.free - 1, pool.next + 1);
-        pool.mrs.insert(MrId(pool.next), mr);
-        Ok((MrId(pool.next), len))
+        pool.free -= 1;
+        pool.last_id += 1;
+        pool.mrs.insert(MrId(pool.last_id), mr);
+        Ok((MrId(pool.last_id), len))
     }
 
     fn mr(&mut self, id: MrId) -> &mut Mr {
@@ -138,55 +144,55 @@ impl PortDevice<'_> {
     }
 }
 
-impl QueueDevice<Buffer> for PortDevice<'_> {
+impl QueueDevice<Buffer> for QpDevice<'_> {
     fn reserve(&mut self) -> Result<(), DeviceRefusal> {
         self.check_free(RESERVED_MRS)?;
-        self.pool().promised += RESERVED_MRS;
+        self.pool().reserved += RESERVED_MRS;
         Ok(())
     }
 
     fn unreserve(&mut self) {
-        self.pool().promised -= RESERVED_MRS;
+        self.pool().reserved -= RESERVED_MRS;
     }
 
     fn lend(
         &mut self,
-        span: LocalRange<'_, Buffer>,
+        range: LocalRange<'_, Buffer>,
         access: Access,
         _is_shared: bool,
-        claim: MrPriority,
+        priority: MrPriority,
     ) -> Result<(MrId, RemoteRange), DeviceRefusal> {
-        let (id, len) = self.map(&span, claim)?;
-        let (addr, rkey) = (self.world.rng.u64(..1 << 60), self.world.rng.u32(..));
-        let extent = RemoteRange { addr, rkey, len };
-        (self.mr(id).loan, self.mr(id).rkey) = (Some((extent, access)), Some(rkey));
-        Ok((id, extent))
+        let (id, len) = self.map(&range, priority)?;
+        let addr = self.world.rng.u64(..1 << 60);
+        let rkey = self.world.rng.u32(..);
+        let remote = RemoteRange { addr, rkey, len };
+        self.mr(id).loan = Some((remote, access));
+        self.mr(id).rkey = Some(rkey);
+        Ok((id, remote))
     }
 
     fn reclaim(&mut self, id: MrId, token: WorkToken) -> bool {
         let invalidated = self.pool().invalidated;
         let mr = self.mr(id);
-        assert!(
-            mr.rkey.is_some() && mr.token.is_none(),
-            "reclaim of nothing"
-        );
-        (mr.loan, mr.token) = (None, Some(token));
+        assert!(mr.rkey.is_some() && mr.token.is_none(), "a stray reclaim");
+        mr.loan = None;
+        mr.token = Some(token);
         if mr.rkey == invalidated {
             self.world.tally.count("keys invalidated by frames");
             self.pool().release(id);
             return true;
         }
         self.world
-            .complete(self.port, Completion::Done(id, WorkResult::Reclaimed));
+            .complete(self.qp, Completion::Done(id, WorkResult::Reclaimed));
         false
     }
 
     fn transfer(
         &mut self,
-        span: LocalRange<'_, Buffer>,
+        range: LocalRange<'_, Buffer>,
         mut remote: RemoteRange,
         access: Access,
-        claim: MrPriority,
+        priority: MrPriority,
         token: WorkToken,
     ) -> Result<u32, DeviceRefusal> {
         let in_flight = self.pool().mrs.values().filter(|mr| mr.is_transfer).count();
@@ -194,24 +200,24 @@ impl QueueDevice<Buffer> for PortDevice<'_> {
             self.world.tally.count("full send queues");
             return Err(DeviceRefusal::SendQueueFull);
         }
-        assert!(span.len <= remote.len, "a transfer beyond its extent");
-        let (id, len) = self.map(&span, claim)?;
-        (self.mr(id).token, self.mr(id).is_transfer, remote.len) = (Some(token), true, len);
+        assert!(range.len <= remote.len, "a transfer beyond its loan");
+        let (id, len) = self.map(&range, priority)?;
+        self.mr(id).token = Some(token);
+        self.mr(id).is_transfer = true;
+        remote.len = len;
         let packet = if access == Access::READ {
             Packet::Read(id, remote)
         } else {
-            self.world.maybe_strand_write(self.port);
-            let (bytes, end) = (self.pool().bytes(id).to_vec(), (span.offset + len) as usize);
-            Packet::Write(id, remote, bytes, (span.memory.clone(), end))
+            self.world.maybe_strand_write(self.qp);
+            let bytes = self.pool().bytes(id).to_vec();
+            let end = (range.offset + len) as usize;
+            Packet::Write(id, remote, bytes, range.memory.clone(), end)
         };
-        let lane = self.world.ports[self.port]
-            .queue
-            .as_ref()
-            .map_or(0, |it| it.0.lane);
-        if span.offset > 0 && lane > 0 {
+        let queue = self.world.qps[self.qp].queue.as_ref();
+        if range.offset > 0 && queue.is_some_and(|(id, _)| id.lane > 0) {
             self.world.tally.count("later pieces on later lanes");
         }
-        self.world.post_if_working(self.port, packet);
+        self.world.post_if_working(self.qp, packet);
         Ok(len)
     }
 

@@ -3,7 +3,7 @@
 //! Reliable connections, and the devices at their ends.
 //!
 //! A connection keeps order and loses nothing until it is cut, but connections overtake each
-//! other. What has left a port still arrives after that port is destroyed.
+//! other. A packet that has left a QP still arrives after that QP is destroyed.
 
 use std::collections::VecDeque;
 
@@ -20,24 +20,26 @@ use crate::host::{Buffer, SharedQueue};
 use crate::schedule::Faults;
 use crate::world::{Task, World};
 
+/// What travels on a connection. An `MrId` is the MR of the end that started the transfer.
 pub enum Packet {
     Hello([u8; HELLO_SIZE]),
     Frame(Vec<u8>, OutgoingFrame),
     Read(MrId, RemoteRange),
-    /// With the memory that it came from, and how much of that it completes.
-    Write(MrId, RemoteRange, Vec<u8>, (Buffer, usize)),
+    /// The last two fields are the bytes' source, and the offset in it at which they end.
+    Write(MrId, RemoteRange, Vec<u8>, Buffer, usize),
     /// The answer to a read, or with no bytes to a write.
-    Moved(MrId, Vec<u8>),
-    Refused(MrId),
-    Confirmed(SendContext),
+    TransferDone(MrId, Vec<u8>),
+    AccessError(MrId),
+    /// The transport's acknowledgement of a frame whose sender wants a completion.
+    SendDone(SendContext),
     Disconnect,
 }
 
 impl Packet {
-    /// The bytes that it carries.
+    /// The bytes of payload.
     fn size(&self) -> u64 {
         match self {
-            Self::Frame(bytes, _) | Self::Write(_, _, bytes, _) | Self::Moved(_, bytes) => {
+            Self::Frame(bytes, _) | Self::Write(_, _, bytes, ..) | Self::TransferDone(_, bytes) => {
                 bytes.len() as u64
             }
             _ => 0,
@@ -45,28 +47,28 @@ impl Packet {
     }
 }
 
-/// The way out of a node for the connections whose higher adapter has one number.
+/// One of a node's outgoing links. A connection between adapters `a` and `b` uses link `max(a, b)`.
 #[derive(Clone, Copy, Default)]
 pub struct Link {
     pub latency_ms: Time,
-    /// The speed of each connection. Without one, only frames take time: a millisecond each.
+    /// The speed of each connection. With `None`, only frames take time: a millisecond each.
     pub bytes_per_ms: Option<u64>,
     /// Bytes sent so far.
     pub carried: u64,
 }
 
-/// What a device has for its CPU.
+/// An entry of a QP's completion queue, or an event of its connection.
 pub enum Completion {
     Hello([u8; HELLO_SIZE]),
-    /// With the key that it has invalidated.
+    /// A received frame, and the rkey that it has invalidated.
     Frame(Vec<u8>, Option<u32>),
-    Confirmed(SendContext),
+    SendDone(SendContext),
     Done(MrId, WorkResult),
     Broken,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum PortState {
+pub enum QpState {
     #[default]
     Working,
     /// The device does nothing more, and the CPU has yet to notice.
@@ -74,40 +76,44 @@ pub enum PortState {
     Destroyed,
 }
 
-/// One end of a connection.
+/// One end of a connection: a queue pair, and the host's state for it.
 #[derive(Default)]
-pub struct Port {
+pub struct Qp {
     pub node: usize,
-    /// Which of its node's adapters it is on.
+    /// The adapter's index in its node.
     pub adapter: usize,
+    /// The peer whose session the connection is for. An acceptor learns this from the Hello.
     pub peer: Option<usize>,
-    /// The session that waits for this connection, and why.
+    /// The peer whose session asked for this connection, and for what. Cleared as the dial ends.
     pub dial: Option<(usize, DialKind)>,
-    /// What this end has said.
+    /// The Hello that this end has sent.
     pub hello: Hello,
     pub handshake: Option<Handshake>,
-    /// Once a session has taken it.
+    /// Set once a session has taken the connection.
     pub queue: Option<(QueueId, SharedQueue)>,
-    /// A frame that waits for the session.
+    /// A frame whose next chunk is for the session to handle.
     pub paused: Option<(Vec<u8>, FrameCursor)>,
-    /// A timer runs for its lazy chunks.
-    pub is_lingering: bool,
-    pub state: PortState,
-    /// Nothing more arrives.
-    pub deaf: bool,
+    /// A [`Task::FlushLazy`] is waiting to run.
+    pub is_flush_due: bool,
+    pub state: QpState,
+    /// All packets to this end are lost.
+    pub is_cut_off: bool,
+    /// A [`Task::Qp`] is waiting to run.
     pub woken: bool,
-    /// Its CPU is busy with something else until then, although its device works.
+    /// The host does not serve the QP until this time, although the device works.
     pub neglected_until: Time,
     pub receives_posted: u16,
     pub completions: VecDeque<Completion>,
     pub pool: MrPool,
+    /// The packets that are on their way to this end.
     incoming: VecDeque<Packet>,
+    /// When the last of those packets arrives.
     last_arrival: Time,
-    /// The microsecond until which the wire towards it is taken.
-    wire_taken_until: u64,
+    /// The microsecond until which the link towards this end is busy.
+    link_busy_until_us: u64,
 }
 
-impl Port {
+impl Qp {
     pub fn new(node: usize, adapter: usize, receives_posted: u16) -> Self {
         Self {
             node,
@@ -119,22 +125,22 @@ impl Port {
 }
 
 impl World {
-    /// Sends a packet from a port to its other end.
+    /// Sends a packet from a QP to the other end of its connection.
     pub fn post(&mut self, from: usize, packet: Packet) {
         let delay = if self.one_in(150) {
             self.rng.u64(..150)
         } else {
             self.rng.u64(..=1)
         };
-        let adapter = self.ports[from].adapter.max(self.ports[from ^ 1].adapter);
-        let link = &mut self.nodes[self.ports[from].node].links[adapter];
+        let adapter = self.qps[from].adapter.max(self.qps[from ^ 1].adapter);
+        let link = &mut self.nodes[self.qps[from].node].links[adapter];
         link.carried += packet.size();
-        let to = &mut self.ports[from ^ 1];
+        let to = &mut self.qps[from ^ 1];
         let sent = match link.bytes_per_ms {
             Some(speed) => {
-                let start = to.wire_taken_until.max(1000 * self.now);
-                to.wire_taken_until = start + 1000 * packet.size() / speed;
-                to.wire_taken_until / 1000
+                let start = to.link_busy_until_us.max(1000 * self.now);
+                to.link_busy_until_us = start + 1000 * packet.size() / speed;
+                to.link_busy_until_us / 1000
             }
             None => {
                 to.last_arrival += Time::from(matches!(packet, Packet::Frame(..)));
@@ -147,23 +153,24 @@ impl World {
         self.at(time, Task::Arrive(from ^ 1));
     }
 
-    pub fn complete(&mut self, port: usize, completion: Completion) {
-        self.ports[port].completions.push_back(completion);
-        self.wake_port(port);
+    pub fn complete(&mut self, qp: usize, completion: Completion) {
+        self.qps[qp].completions.push_back(completion);
+        self.wake_qp(qp);
     }
 
-    pub fn break_port(&mut self, port: usize) {
-        if self.ports[port].state == PortState::Working {
-            self.ports[port].state = PortState::Broken;
-            self.complete(port, Completion::Broken);
+    /// Puts a QP in the error state.
+    pub fn break_qp(&mut self, qp: usize) {
+        if self.qps[qp].state == QpState::Working {
+            self.qps[qp].state = QpState::Broken;
+            self.complete(qp, Completion::Broken);
         }
     }
 
-    /// Now and then, arranges for the next write to outlive its sender's end of the connection. It
-    /// arrives just before the other end's CPU gets round to that connection.
+    /// Occasionally delays the next write until after its sender's QP has broken. The write arrives
+    /// just before the receiver's host serves that connection again.
     pub fn maybe_strand_write(&mut self, from: usize) {
         if self.faults == Faults::Cuts && self.one_in(20) {
-            let to = &mut self.ports[from ^ 1];
+            let to = &mut self.qps[from ^ 1];
             to.last_arrival = to.last_arrival.max(self.now + 200);
             to.neglected_until = to.last_arrival + 1;
             self.at(self.now + 1, Task::Hangup(from));
@@ -172,10 +179,10 @@ impl World {
     }
 
     /// Cuts one or both directions of a connection. Each end may or may not be told.
-    pub fn cut(&mut self, port: usize) {
-        self.ports[port].deaf = true;
-        self.ports[port ^ 1].deaf |= self.rng.bool();
-        for end in [port, port ^ 1] {
+    pub fn cut(&mut self, qp: usize) {
+        self.qps[qp].is_cut_off = true;
+        self.qps[qp ^ 1].is_cut_off |= self.rng.bool();
+        for end in [qp, qp ^ 1] {
             if self.rng.u8(..4) > 0 {
                 let time = self.now + self.rng.u64(..60);
                 self.at(time, Task::Hangup(end));
@@ -183,90 +190,81 @@ impl World {
         }
     }
 
+    /// Has a QP's device handle the next packet.
     pub fn arrive(&mut self, index: usize) {
-        let isolated = |port: &Port| self.nodes[port.node].isolated_until[port.adapter] > self.now;
-        let lost = isolated(&self.ports[index]) || isolated(&self.ports[index ^ 1]);
-        let port = &mut self.ports[index];
-        let packet = port
-            .incoming
-            .pop_front()
-            .expect("a packet for each arrival");
-        port.deaf |= lost;
-        if port.deaf || port.state != PortState::Working {
+        let isolated = |qp: &Qp| self.nodes[qp.node].isolated_until[qp.adapter] > self.now;
+        let lost = isolated(&self.qps[index]) || isolated(&self.qps[index ^ 1]);
+        let qp = &mut self.qps[index];
+        let packet = qp.incoming.pop_front().expect("a packet");
+        qp.is_cut_off |= lost;
+        if qp.is_cut_off || qp.state != QpState::Working {
             return;
         }
         match packet {
             Packet::Hello(hello) => self.complete(index, Completion::Hello(hello)),
             Packet::Frame(bytes, sent) => self.receive_frame(index, bytes, sent),
             Packet::Read(mr, at) => {
-                let bytes = port.pool.access(at, Access::READ, |bytes| bytes.to_vec());
+                let bytes = qp.pool.access(at, Access::READ, |bytes| bytes.to_vec());
                 self.answer_access(index, mr, bytes);
             }
-            Packet::Write(mr, at, bytes, (source, end)) => {
-                let written = port
-                    .pool
-                    .access(at, Access::WRITE, |to| to.copy_from_slice(&bytes));
-                // Only a peer that is lost can fail to confirm that the old lane is dead.
-                let is_late = written.is_some() && source.is_late();
-                self.history.expect(
-                    !is_late || self.faults == Faults::Outages,
-                    "a write landed after it had completed",
-                );
-                written.inspect(|()| source.land(end));
+            Packet::Write(mr, at, bytes, source, end) => {
+                let copy = |to: &mut [u8]| to.copy_from_slice(&bytes);
+                let written = qp.pool.access(at, Access::WRITE, copy);
+                if written.is_some() {
+                    // Only a peer that is lost can fail to confirm that the old lane is dead.
+                    let is_allowed = !source.is_write_completed() || self.faults == Faults::Outages;
+                    self.history.check(is_allowed, "a write landed late");
+                    source.land(end);
+                }
                 self.answer_access(index, mr, written.map(|()| Vec::new()));
             }
-            Packet::Moved(mr, bytes) => {
-                let mut memory = port.pool.bytes(mr);
+            Packet::TransferDone(mr, bytes) => {
+                let mut memory = qp.pool.bytes(mr);
                 memory[..bytes.len()].copy_from_slice(&bytes);
                 let len = memory.len() as u32;
                 drop(memory);
                 self.complete(index, Completion::Done(mr, WorkResult::Transferred(len)));
             }
-            Packet::Refused(mr) => {
+            Packet::AccessError(mr) => {
                 self.complete(index, Completion::Done(mr, WorkResult::AccessError));
-                self.break_port(index);
+                self.break_qp(index);
             }
-            Packet::Confirmed(receipt) => self.complete(index, Completion::Confirmed(receipt)),
-            Packet::Disconnect => self.break_port(index),
+            Packet::SendDone(context) => self.complete(index, Completion::SendDone(context)),
+            Packet::Disconnect => self.break_qp(index),
         }
     }
 
     fn receive_frame(&mut self, index: usize, mut bytes: Vec<u8>, sent: OutgoingFrame) {
-        let Some(left) = self.ports[index].receives_posted.checked_sub(1) else {
-            self.history
-                .expect(false, "a frame found no receive posted");
-            return self.break_port(index ^ 1);
+        let Some(left) = self.qps[index].receives_posted.checked_sub(1) else {
+            self.history.check(false, "a frame found no receive posted");
+            return self.break_qp(index ^ 1);
         };
-        self.ports[index].receives_posted = left;
-        if self
-            .patches
-            .last_mut()
-            .is_some_and(|patch| patch.apply(&mut bytes))
-        {
+        self.qps[index].receives_posted = left;
+        let next_patch = self.patches.last_mut();
+        if next_patch.is_some_and(|patch| patch.apply(&mut bytes)) {
             self.patches.pop();
         }
-        if sent
-            .invalidate
-            .is_some_and(|rkey| !self.ports[index].pool.invalidate(rkey))
-        {
+        let pool = &mut self.qps[index].pool;
+        if sent.invalidate.is_some_and(|rkey| !pool.invalidate(rkey)) {
             self.history
-                .expect(false, "a frame invalidated a key that was not lent");
-            return self.break_port(index);
+                .check(false, "a frame invalidated a key that was not lent");
+            return self.break_qp(index);
         }
         self.complete(index, Completion::Frame(bytes, sent.invalidate));
         if sent.context.needs_completion {
-            self.post(index, Packet::Confirmed(sent.context));
+            self.post(index, Packet::SendDone(sent.context));
         }
     }
 
+    /// Answers a read or a write. `None` refuses it, which breaks the QP.
     fn answer_access(&mut self, index: usize, mr: MrId, bytes: Option<Vec<u8>>) {
         self.history
-            .expect(bytes.is_some(), "a device had to refuse an access");
+            .check(bytes.is_some(), "a device had to refuse an access");
         match bytes {
-            Some(bytes) => self.post(index, Packet::Moved(mr, bytes)),
+            Some(bytes) => self.post(index, Packet::TransferDone(mr, bytes)),
             None => {
-                self.post(index, Packet::Refused(mr));
-                self.break_port(index);
+                self.post(index, Packet::AccessError(mr));
+                self.break_qp(index);
             }
         }
     }

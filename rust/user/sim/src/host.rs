@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The types that the simulator lends to the protocol.
+//! The simulator's implementations of the traits that the protocol needs from its host.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 
-use ferry_proto::proto::msg::channel::{Channel, ChannelHandle, ScheduleRequest, Wakes};
+use ferry_proto::proto::msg::channel::{Channel, ChannelHandle, OpAction, ScheduleRequest, Wakes};
 use ferry_proto::proto::msg::queue::{Queue, QueueHandle};
-use ferry_proto::proto::msg::{self, Error, Host, Memory, Operation};
+use ferry_proto::proto::msg::{self, Error, Host, Memory, Operation, Time};
 
 /// Completion vectors of each device.
 const VECTORS: u32 = 2;
@@ -21,7 +21,7 @@ impl Host for SimHost {
     type Op = Op;
     type Buffer = Buffer;
     type Handler = ();
-    /// The index of its port.
+    /// The index of the queue's QP.
     type QueueRef = usize;
 
     fn alloc_block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Vec<T>, Error> {
@@ -44,12 +44,15 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
 struct Pages {
     bytes: RefCell<Vec<u8>>,
     mappings: Cell<u32>,
+    /// The memory has been given back to its client.
     released: Cell<bool>,
+    /// The number of bytes that have been written to the peer.
     landed: Cell<usize>,
-    is_watched: Cell<bool>,
+    /// The memory is the source of a write to a region.
+    is_write_source: Cell<bool>,
 }
 
-/// A client's memory, which notices when a device could reach it at the wrong time.
+/// A client's memory. It panics if a device or the protocol can reach it at the wrong time.
 #[derive(Clone, Debug, Default)]
 pub struct Buffer(Rc<Pages>);
 
@@ -63,32 +66,27 @@ impl Buffer {
 
     /// Gives the memory back to its client.
     pub fn release(&self) -> Vec<u8> {
-        assert_eq!(
-            self.0.mappings.get(),
-            0,
-            "memory given back while a device can reach it"
-        );
+        let mappings = self.0.mappings.get();
+        assert_eq!(mappings, 0, "memory given back while it is mapped");
         assert!(!self.0.released.replace(true), "memory given back twice");
         self.0.bytes.borrow().clone()
     }
 
-    /// It is written to a region, and so must not land once it has been given back.
-    pub fn watch(&self) {
-        self.0.is_watched.set(true);
+    /// Marks the memory as the source of a write to a region.
+    pub fn mark_write_source(&self) {
+        self.0.is_write_source.set(true);
     }
 
-    pub fn is_late(&self) -> bool {
-        self.0.is_watched.get() && self.0.released.get()
+    /// Whether the memory's write to a region has completed, and so must not land any more.
+    pub fn is_write_completed(&self) -> bool {
+        self.0.is_write_source.get() && self.0.released.get()
     }
 
     pub fn map(&self, offset: u32, len: u32) -> Mapping {
-        assert!(
-            !self.0.released.get(),
-            "memory mapped after it was given back"
-        );
+        assert!(!self.0.released.get(), "mapping after the release");
         assert!(
             len > 0 && offset + len <= self.size(),
-            "mapping outside the memory"
+            "mapping out of range"
         );
         self.0.mappings.set(self.0.mappings.get() + 1);
         Mapping {
@@ -98,7 +96,7 @@ impl Buffer {
         }
     }
 
-    /// Notes that its bytes up to `end` have been written to the peer.
+    /// Records that the bytes up to `end` have been written to the peer.
     pub fn land(&self, end: usize) {
         self.0.landed.set(self.0.landed.get().max(end));
     }
@@ -117,6 +115,7 @@ impl Memory for Buffer {
         self.0.bytes.borrow().len() as u32
     }
 
+    /// One size in 16 stands for memory that the CPU cannot copy.
     fn is_copyable(&self) -> bool {
         self.size() % 16 != 7
     }
@@ -129,10 +128,8 @@ impl Memory for Buffer {
     fn write(&self, offset: u32, from: &[u8]) {
         // Unmapping a bounce buffer would undo the write.
         let is_free = !self.0.released.get() && self.0.mappings.get() == 0;
-        assert!(
-            from.is_empty() || (is_free && self.is_copyable()),
-            "a stray write"
-        );
+        let is_allowed = is_free && self.is_copyable();
+        assert!(from.is_empty() || is_allowed, "a stray write");
         let mut bytes = self.0.bytes.borrow_mut();
         let room = bytes.iter_mut().skip(offset as usize);
         room.zip(from).for_each(|(to, from)| *to = *from);
@@ -170,7 +167,7 @@ impl Drop for Mapping {
 
 #[derive(Debug, Default)]
 pub struct Op {
-    /// Its entry in the ledger.
+    /// The operation's index in the history.
     pub entry: usize,
     pub data: Vec<u8>,
     pub bulk: Buffer,
@@ -205,15 +202,17 @@ impl Operation for Op {
 
 /// What a channel or a queue has asked of its host.
 pub enum Wake {
-    /// With the client.
+    /// The wake-ups that this client's channel needs.
     Channel(usize, Wakes),
-    /// With the port that it is for.
+    /// A channel asks the queue of this QP to schedule it.
     Request(usize, ScheduleRequest),
-    Port(usize),
+    /// The queue of this QP has work.
+    Qp(usize),
 }
 
 pub type WakeList = Rc<RefCell<Vec<Wake>>>;
 
+/// A reference to a channel. The `RefCell` stands for the channel's lock.
 #[derive(Clone)]
 pub struct SharedChannel {
     pub client: usize,
@@ -232,7 +231,11 @@ impl SharedChannel {
         }
     }
 
-    /// Looks at the channel, which wakes nobody.
+    pub fn submit(&self, action: OpAction, op: Op, deadline: Time) -> Result<(), Error> {
+        self.update(|channel| channel.submit(action, op, deadline))
+    }
+
+    /// Reads the channel without collecting its wake-ups.
     pub fn peek<R>(&self, f: impl FnOnce(&Channel<SimHost>) -> R) -> R {
         f(&self.channel.borrow())
     }
@@ -246,17 +249,16 @@ impl ChannelHandle for SharedChannel {
         let result = f(&mut channel);
         let wakes = channel.poll_wakes();
         if wakes != Wakes::default() {
-            self.wakes
-                .borrow_mut()
-                .push(Wake::Channel(self.client, wakes));
+            let wake = Wake::Channel(self.client, wakes);
+            self.wakes.borrow_mut().push(wake);
         }
         result
     }
 
     fn update<R>(&self, f: impl FnOnce(&mut Channel<SimHost>) -> R) -> R {
         let result = self.with(f);
-        while let Some((port, request)) = self.channel.borrow_mut().poll_schedule_request() {
-            self.wakes.borrow_mut().push(Wake::Request(port, request));
+        while let Some((qp, request)) = self.channel.borrow_mut().poll_schedule_request() {
+            self.wakes.borrow_mut().push(Wake::Request(qp, request));
             if request.is_last {
                 break;
             }
@@ -269,20 +271,26 @@ impl ChannelHandle for SharedChannel {
     }
 }
 
+/// A reference to a queue. The `RefCell` stands for the queue's lock.
 #[derive(Clone)]
 pub struct SharedQueue {
-    port: usize,
-    pub queue: Rc<RefCell<Queue<SharedChannel>>>,
+    qp: usize,
+    queue: Rc<RefCell<Queue<SharedChannel>>>,
     wakes: WakeList,
 }
 
 impl SharedQueue {
-    pub fn new(port: usize, queue: Queue<SharedChannel>, wakes: &WakeList) -> Self {
+    pub fn new(qp: usize, queue: Queue<SharedChannel>, wakes: &WakeList) -> Self {
         Self {
-            port,
+            qp,
             queue: Rc::new(queue.into()),
             wakes: wakes.clone(),
         }
+    }
+
+    /// Borrows the queue. Unlike [`QueueHandle::with`], this does not wake the queue's QP.
+    pub fn lock(&self) -> RefMut<'_, Queue<SharedChannel>> {
+        self.queue.borrow_mut()
     }
 }
 
@@ -294,13 +302,13 @@ impl QueueHandle for SharedQueue {
         let result = f(&mut queue);
         let has_work = queue.has_frame() || queue.has_lazy_frame() || queue.has_retry();
         if has_work || queue.needs_thread() || queue.is_suspect() || queue.stop_reason().is_some() {
-            self.wakes.borrow_mut().push(Wake::Port(self.port));
+            self.wakes.borrow_mut().push(Wake::Qp(self.qp));
         }
         result
     }
 
     fn queue_ref(&self) -> usize {
-        self.port
+        self.qp
     }
 
     fn vector_for(&self, cpu: u32) -> u32 {

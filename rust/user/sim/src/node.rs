@@ -1,15 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Nodes and their sessions.
+//! Simulated nodes, and the host's work for their sessions.
 
 use fastrand::Rng;
 use ferry_proto::proto::gid::Gid;
+use ferry_proto::proto::msg::channel::Channel;
 use ferry_proto::proto::msg::hello::{Hello, Identity, FEATURES, INVALIDATES};
 use ferry_proto::proto::msg::ports::{Announcement, Endpoint, PortAddress, TransportCode};
 use ferry_proto::proto::msg::session::{HostTask, LaneStatus, Presence, Session, Timeouts};
 use ferry_proto::proto::msg::{Error, Time, NEVER};
 
-use crate::fabric::{Link, PortState};
+use crate::fabric::{Link, QpState};
 use crate::host::{SharedChannel, SharedQueue};
 use crate::schedule::Faults;
 use crate::world::{Task, World};
@@ -17,7 +18,7 @@ use crate::world::{Task, World};
 /// How long a session waits for a new lane.
 pub const PEER_TIMEOUT_MS: Time = 20_000;
 
-/// The slowest packets and wake-ups here take 150 ms, which no lane is to be blamed for.
+/// A packet or a wake-up is delayed by up to 150 ms, which must not make a lane time out.
 const TIMEOUTS: Timeouts = Timeouts {
     lane_ms: 1000,
     silence_ms: 4000,
@@ -25,6 +26,7 @@ const TIMEOUTS: Timeouts = Timeouts {
 };
 const ADAPTERS_MAX: usize = 3;
 
+/// The address of a node's adapter. Its last byte is the adapter's index.
 pub fn endpoint(node: usize, adapter: usize) -> Endpoint {
     Endpoint {
         transport: TransportCode::INFINIBAND,
@@ -37,13 +39,16 @@ pub fn adapter_of(endpoint: &Endpoint) -> usize {
     usize::from(endpoint.address.0[15]) % ADAPTERS_MAX
 }
 
+/// A machine with one node. The node's ID is its index in the world.
 pub struct Node {
+    /// The members of the Hello that are the same on all of the node's connections.
     pub hello: Hello,
+    /// The number of adapters, each of which has one port.
     pub adapters: usize,
     pub links: [Link; ADAPTERS_MAX],
-    /// Its CPU does nothing until then.
+    /// The node's CPU does nothing until this time.
     pub paused_until: Time,
-    /// The packets of each adapter are lost until then.
+    /// The packets of each adapter are lost until this time.
     pub isolated_until: [Time; ADAPTERS_MAX],
 }
 
@@ -56,12 +61,12 @@ impl Node {
             },
             frame_size: [512, 4096][rng.usize(..2)],
             credits: [4, 5, 16][rng.usize(..3)],
-            // Without any, it is a node of the previous release.
+            // A node without features stands for the previous release.
             features: [0, FEATURES, FEATURES | INVALIDATES][rng.usize(..8).min(2)],
             ..Hello::default()
         };
         let mut links = [Link::default(); ADAPTERS_MAX];
-        links[1].bytes_per_ms = (rng.bool()).then_some(300);
+        links[1].bytes_per_ms = rng.bool().then_some(300);
         Self {
             hello,
             links,
@@ -72,26 +77,27 @@ impl Node {
     }
 }
 
-/// What a node knows of one incarnation of another.
+/// The session of `node` with one incarnation of the node `remote`.
 pub struct Peer {
     pub node: usize,
     pub remote: usize,
+    /// `None` until the remote node's Hello has arrived.
     incarnation: Option<u64>,
-    /// Another incarnation has been heard since.
+    /// A connection to another incarnation has been established since.
     retired: bool,
-    /// When its chores are next done, if nothing else calls for that.
+    /// When the session's timer fires.
     pub due: Time,
+    /// `None` once the session has finished, or `node` has restarted.
     pub session: Option<Session<SharedQueue>>,
 }
 
 impl World {
     pub fn session(&mut self, peer: usize) -> &mut Session<SharedQueue> {
-        self.peers[peer]
-            .session
-            .as_mut()
-            .expect("a session outlives its ports")
+        let session = self.peers[peer].session.as_mut();
+        session.expect("a session outlives its QPs")
     }
 
+    /// The peers of `node` for `remote` that have a session and are not retired, oldest first.
     fn peers_between(&self, node: usize, remote: usize) -> Vec<usize> {
         let serves = |peer: &Peer| {
             (peer.node, peer.remote) == (node, remote) && peer.session.is_some() && !peer.retired
@@ -127,14 +133,13 @@ impl World {
         self.peers.len() - 1
     }
 
-    /// The session with whoever has stated this identity.
+    /// Finds or adds the peer of `node` for the identity in a Hello.
     pub fn peer_for(&mut self, node: usize, identity: Identity) -> usize {
         let remote = identity.node as usize;
         let mut known = self.peers_between(node, remote);
-        known.retain(|&it| {
-            self.peers[it]
-                .incarnation
-                .is_none_or(|it| it == identity.incarnation)
+        known.retain(|&peer| {
+            let incarnation = self.peers[peer].incarnation;
+            incarnation.is_none_or(|known| known == identity.incarnation)
         });
         let peer = known.pop().unwrap_or_else(|| self.add_peer(node, remote));
         self.peers[peer].incarnation = Some(identity.incarnation);
@@ -146,26 +151,24 @@ impl World {
         let node = self.clients[client].node;
         let known = self.peers_between(node, remote).pop();
         let peer = known.unwrap_or_else(|| self.add_peer(node, remote));
-        self.join(peer, &self.clients[client].channel.clone());
+        self.join(peer, &self.channel(client).clone());
     }
 
     fn join(&mut self, peer: usize, channel: &SharedChannel) {
         self.clients[channel.client].peer = peer;
-        self.session(peer)
-            .attach(channel)
-            .expect("fewer channels than the limit");
+        let attached = self.session(peer).attach(channel);
+        attached.expect("fewer channels than the limit");
         self.run_session(peer);
     }
 
-    /// Ends the sessions with the node's other runs. Channels that they never opened move over.
+    /// Ends the sessions with the remote node's other incarnations. Their channels whose `Open` had
+    /// no answer move to `current`.
     pub fn retire_other_incarnations(&mut self, current: usize) {
         self.peers[current].retired = false;
         let Peer { node, remote, .. } = self.peers[current];
-        for old in self
-            .peers_between(node, remote)
-            .into_iter()
-            .filter(|&it| it != current)
-        {
+        let mut others = self.peers_between(node, remote);
+        others.retain(|&peer| peer != current);
+        for old in others {
             self.tally.count("restarts noticed");
             self.peers[old].retired = true;
             let mut cursor = 0;
@@ -177,32 +180,32 @@ impl World {
         }
     }
 
-    fn ports_of(&self, peer: usize) -> Vec<usize> {
-        let ports = self.ports.iter().enumerate();
-        let own = ports.filter(|(_, it)| it.peer == Some(peer) && it.state != PortState::Destroyed);
-        own.map(|(index, _)| index).collect()
+    fn has_qps(&self, peer: usize) -> bool {
+        let mut qps = self.qps.iter();
+        qps.any(|qp| qp.peer == Some(peer) && qp.state != QpState::Destroyed)
     }
 
-    /// Follows any call of a session but its chores.
+    /// Wakes the session's worker if it has work. Call after using a session outside the worker.
     pub fn session_changed(&mut self, peer: usize) {
         let session = self.peers[peer].session.as_ref();
-        if session.is_some_and(|it| it.has_host_tasks() || it.is_timeout_due()) {
+        if session.is_some_and(|session| session.has_host_tasks() || session.is_timeout_due()) {
             self.soon(Task::Session(peer));
         }
     }
 
-    /// A client's channel has asked for its session.
-    pub fn visit(&mut self, client: usize) {
+    /// Tells a session that this client's channel needs it.
+    pub fn handle_channel_wake(&mut self, client: usize) {
         let client = &mut self.clients[client];
-        client.is_visit_due = false;
-        let (peer, id) = (client.peer, client.channel.peek(|it| it.local_id()));
+        client.is_wake_due = false;
+        let peer = client.peer;
+        let id = client.channel.peek(Channel::local_id);
         if let Some(session) = &mut self.peers[peer].session {
             session.handle_channel_wake(id);
             self.session_changed(peer);
         }
     }
 
-    /// Does whatever a session has asked of its host.
+    /// The session worker: answers offers, runs timeouts, dials, and sets the session's timer.
     pub fn run_session(&mut self, peer: usize) {
         if self.peers[peer].session.is_none() {
             return;
@@ -211,10 +214,9 @@ impl World {
             let HostTask::Offer(offer) = task else {
                 panic!("no channel here expects an address");
             };
-            let channel = self.serve(peer, &offer);
-            assert!(self
-                .session(peer)
-                .answer_offer(&offer, channel.as_ref().map_err(|error| *error)));
+            let channel = self.accept_offer(peer, &offer);
+            let answer = channel.as_ref().map_err(|error| *error);
+            assert!(self.session(peer).answer_offer(&offer, answer));
         }
         let now = self.now;
         let mut next = self.session(peer).handle_timeout(now, &TIMEOUTS);
@@ -228,11 +230,11 @@ impl World {
         };
         if self.session(peer).has_host_tasks() || self.session(peer).is_timeout_due() {
             self.soon(Task::Session(peer));
-        } else if self.session(peer).is_finished() && self.ports_of(peer).is_empty() {
+        } else if self.session(peer).is_finished() && !self.has_qps(peer) {
             self.peers[peer].session = None;
         } else if next < self.peers[peer].due {
             self.peers[peer].due = next;
-            self.at(next, Task::Tick(peer));
+            self.at(next, Task::SessionTimer(peer));
         }
     }
 
@@ -244,23 +246,19 @@ impl World {
         if self.session(peer).take_presence_changed() && status.presence == Presence::Dead {
             self.tally.count("deaths");
             let is_in_use = status.channels > 0 && status.lanes_up > 0;
-            assert!(
-                !is_in_use || self.faults != Faults::Delays,
-                "a healthy peer died"
-            );
+            let is_healthy = is_in_use && self.faults == Faults::Delays;
+            assert!(!is_healthy, "a healthy peer died");
         }
     }
 
     /// Counts the sessions that have found one lane to be at most half as fast as another.
-    pub fn note_speeds(&mut self) {
-        for session in self.peers.iter().filter_map(|it| it.session.as_ref()) {
-            let next = |it: &LaneStatus| session.lane_status(it.pair_state.number + 1);
+    pub fn count_unequal_lanes(&mut self) {
+        for session in self.peers.iter().filter_map(|peer| peer.session.as_ref()) {
+            let next = |lane: &LaneStatus| session.lane_status(lane.pair_state.number + 1);
             let lanes = std::iter::successors(session.lane_status(0), next);
-            let speeds: Vec<_> = lanes.filter_map(|it| it.speed).collect();
-            if speeds
-                .iter()
-                .any(|&slow| speeds.iter().any(|&fast| fast / 2 >= slow))
-            {
+            let speeds: Vec<_> = lanes.filter_map(|lane| lane.speed).collect();
+            let is_slow = |&slow: &u32| speeds.iter().any(|&fast| fast / 2 >= slow);
+            if speeds.iter().any(is_slow) {
                 self.tally.count("unequal lanes");
             }
         }
@@ -268,37 +266,36 @@ impl World {
 
     /// Drains one of a session's pairs of ports, or with `false` lets all connect again.
     pub fn drain_lanes(&mut self, peer: usize, drain: bool) {
-        let (now, first) = (self.now, self.rng.u32(..3) * u32::from(drain));
+        let first = self.rng.u32(..3) * u32::from(drain);
         let Some(session) = &mut self.peers[peer].session else {
             return;
         };
         let mut number = first;
         while let Some(lane) = session.lane_status(number) {
-            number = if drain {
-                u32::MAX
-            } else {
-                lane.pair_state.number + 1
-            };
-            session.set_disabled(&lane.pair_state.pair, drain, now);
+            session.set_disabled(&lane.pair_state.pair, drain, self.now);
+            if drain {
+                break;
+            }
+            number = lane.pair_state.number + 1;
         }
         self.run_session(peer);
     }
 
-    /// Takes a node's memory away, as a crash or a reload does.
+    /// Discards a node's state and gives it a new incarnation, as a crash or a reload does.
     pub fn restart(&mut self, node: usize) {
         self.nodes[node].hello.identity.incarnation = self.rng.u64(..);
         for peer in self.peers.iter_mut().filter(|peer| peer.node == node) {
             peer.session = None;
         }
         for client in self.clients.iter_mut().filter(|client| client.node == node) {
-            client.vanish();
+            client.handle_restart();
         }
         let announced = self.rng.bool();
-        for port in 0..self.ports.len() {
-            // A request that is on its way finds the new incarnation.
-            if self.ports[port].node == node && self.ports[port].peer.is_some() {
-                self.ports[port ^ 1].deaf |= !announced;
-                self.destroy(port);
+        for qp in 0..self.qps.len() {
+            // A connection request that is on its way reaches the new incarnation.
+            if self.qps[qp].node == node && self.qps[qp].peer.is_some() {
+                self.qps[qp ^ 1].is_cut_off |= !announced;
+                self.destroy(qp);
             }
         }
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Runs with no fault, on links of a known latency and speed, which show how well the protocol does.
+//! Runs without faults, on links of a known latency and speed, to measure the protocol.
 
 use ferry_proto::proto::msg::channel::{Channel, ChannelConfig};
 use ferry_proto::proto::msg::hello::{FEATURES, INVALIDATES};
@@ -21,9 +21,9 @@ const FAST_BYTES_PER_MS: u64 = 8000;
 /// Which features the node that accepts the channels has.
 #[derive(Clone, Copy, Debug)]
 pub enum Release {
-    /// All.
+    /// The node has all features.
     Present,
-    /// None.
+    /// The node has no feature.
     Previous,
 }
 
@@ -38,13 +38,18 @@ fn config() -> ChannelConfig {
 /// Nodes 0 and 1, with an adapter for each of `speeds`.
 fn two_nodes(acceptor: Release, latency_ms: Time, speeds: &[u64]) -> World {
     let mut world = World::new(0, Faults::Delays);
-    (world.is_fault_free, world.config) = (true, Some(config()));
-    (world.transfers_max, world.pool_growth) = (64, 64);
+    world.is_fault_free = true;
+    world.config = Some(config());
+    world.transfers_max = 64;
+    world.pool_growth = 64;
     for node in &mut world.nodes {
-        (node.hello.frame_size, node.hello.credits) = (4096, 32);
-        (node.hello.features, node.adapters) = (FEATURES | INVALIDATES, speeds.len());
+        node.hello.frame_size = 4096;
+        node.hello.credits = 32;
+        node.hello.features = FEATURES | INVALIDATES;
+        node.adapters = speeds.len();
         for (link, &speed) in node.links.iter_mut().zip(speeds) {
-            (link.latency_ms, link.bytes_per_ms) = (latency_ms, Some(speed));
+            link.latency_ms = latency_ms;
+            link.bytes_per_ms = Some(speed);
         }
     }
     if let Release::Previous = acceptor {
@@ -67,20 +72,20 @@ pub fn time_requests(acceptor: Release, bulk_len: usize) -> Time {
         let start = world.now;
         (0..DEPTH).for_each(|_| world.send_op(client, request.clone(), INDEX_LEN, 0));
         assert_eq!(world.clients[client].ops.len(), DEPTH as usize);
-        assert!(world.run_until(60_000, |it| it.clients[client].ops.is_empty()));
+        assert!(world.run_until(60_000, |world| world.clients[client].ops.is_empty()));
         world.now - start
     };
-    // The first fills the pools of MRs.
+    // The first round fills the pools of MRs.
     round();
     let time = round();
     assert_eq!(world.tally.0["replies"], 2 * u64::from(DEPTH));
     time
 }
 
-/// Keeps channels busy with messages of `bulk_len`, on four lanes of which some are a tenth as fast:
-/// one if `slow` is 0, and three if it is 1.
+/// Keeps channels busy for four seconds with messages that have `bulk_len` bytes of bulk data.
 ///
-/// Returns the bytes that the fast and the slow lanes carry in the last half second of four.
+/// The session has four lanes, and link `slow` is a tenth as fast as the other link. Link 0 carries
+/// one lane, and link 1 three. Returns the bytes on the fast and the slow link in the last 500 ms.
 pub fn load_unequal_lanes(channels: usize, slow: usize, bulk_len: usize) -> [u64; 2] {
     let mut speeds = [FAST_BYTES_PER_MS; 2];
     speeds[slow] /= 10;
@@ -91,10 +96,9 @@ pub fn load_unequal_lanes(channels: usize, slow: usize, bulk_len: usize) -> [u64
     let before = world.session(peer).status();
     for ms in 0..4000 {
         if ms == 3500 {
-            world.nodes[0]
-                .links
-                .iter_mut()
-                .for_each(|it| it.carried = 0);
+            for link in &mut world.nodes[0].links {
+                link.carried = 0;
+            }
         }
         for &client in &clients {
             for _ in world.clients[client].ops.len()..DEPTH as usize {
@@ -106,14 +110,12 @@ pub fn load_unequal_lanes(channels: usize, slow: usize, bulk_len: usize) -> [u64
     world.drain();
     let after = world.session(peer).status();
     assert_eq!((before.lanes_up, after.lanes_up), (4, 4));
-    assert_eq!(
-        before.lanes_started, after.lanes_started,
-        "a lane was replaced"
-    );
+    assert_eq!(before.lanes_started, after.lanes_started, "a new lane");
     [slow ^ 1, slow].map(|adapter| world.nodes[0].links[adapter].carried)
 }
 
-/// Opens channels in one session and has each end deliver a message. Returns the fate of one more.
+/// Opens channels in one session, and has each end deliver a message. Returns the result of adding
+/// one more channel.
 pub fn open_one_more_than(acceptor: Release, channels: usize) -> Result<(), Error> {
     let mut world = two_nodes(acceptor, 0, &[FAST_BYTES_PER_MS; 2]);
     world.config = Some(ChannelConfig {
@@ -131,7 +133,8 @@ pub fn open_one_more_than(acceptor: Release, channels: usize) -> Result<(), Erro
     world.drain();
     assert_eq!(world.tally.0["messages"], 2 * channels as u64);
 
-    let (peer, index) = (world.clients[0].peer, world.clients.len());
+    let peer = world.clients[0].peer;
+    let index = world.clients.len();
     let channel = SharedChannel::new(index, Channel::open(config(), NEVER), &world.wakes);
     world.session(peer).attach(&channel)
 }

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One run: work and faults, then proof that all has drained, is shared fairly and can be closed.
+//! One random run. It applies traffic and faults, and then checks that all traffic completes, that
+//! channels share a lane fairly, and that everything can be closed.
 
-use ferry_proto::proto::msg::channel::ChannelHandle as _;
+use ferry_proto::proto::msg::channel::{Channel, ChannelHandle as _};
 use ferry_proto::proto::msg::queue::StopReason;
 use ferry_proto::proto::msg::{Time, INLINE_MAX};
 
-use crate::client::{Client, ClientState};
-use crate::fabric::{Link, Port, PortState};
+use crate::client::{Client, ClientState, Region};
+use crate::fabric::{Link, Qp, QpState};
 use crate::history::INDEX_LEN;
 use crate::node::PEER_TIMEOUT_MS;
 use crate::world::{Tally, Task, World};
@@ -20,7 +21,7 @@ const SETTLE_MS: Time = 120_000;
 pub enum Faults {
     /// Delays, stalls and failed allocations only. No lane may be lost.
     Delays,
-    /// Lanes are cut, loudly or in silence. No channel may be lost.
+    /// Lanes are cut, with or without notice to their ends. No channel may be lost.
     Cuts,
     /// Also, nodes are paused, cut off and restarted.
     Outages,
@@ -31,27 +32,25 @@ pub enum Faults {
 /// A change to one frame.
 #[derive(Clone, Debug)]
 pub struct Patch {
-    /// Frames that pass before it.
+    /// The number of frames that pass unchanged first.
     pub skip: u8,
-    /// Where it goes, modulo the frame's length.
+    /// Where the bytes go, modulo the frame's length.
     pub offset: u16,
-    /// What goes there, as far as it fits.
+    /// The new bytes. Those beyond the end of the frame are ignored.
     pub bytes: Vec<u8>,
 }
 
 impl Patch {
-    /// Returns whether this was the frame.
+    /// Changes the frame, unless it is to be skipped. Returns whether the patch has been applied.
     pub(crate) fn apply(&mut self, frame: &mut [u8]) -> bool {
-        let Some(skip) = self.skip.checked_sub(1) else {
-            let start = usize::from(self.offset) % frame.len();
-            frame[start..]
-                .iter_mut()
-                .zip(&self.bytes)
-                .for_each(|(to, from)| *to = *from);
-            return true;
-        };
-        self.skip = skip;
-        false
+        if self.skip > 0 {
+            self.skip -= 1;
+            return false;
+        }
+        let start = usize::from(self.offset) % frame.len();
+        let len = self.bytes.len().min(frame.len() - start);
+        frame[start..][..len].copy_from_slice(&self.bytes[..len]);
+        true
     }
 }
 
@@ -86,10 +85,10 @@ impl World {
         for _ in 0..self.rng.u16(50..400) {
             self.step();
         }
-        self.note_speeds();
+        self.count_unequal_lanes();
         self.is_fault_free = true;
         if self.faults != Faults::Forgery {
-            // First beside the clients that take nothing, and then with them.
+            // The stalled clients stay stalled at first, to show that they hold up no other client.
             self.drain();
             if self.faults == Faults::Delays {
                 self.flood_unequal_lanes();
@@ -97,11 +96,11 @@ impl World {
             }
             for client in &mut self.clients {
                 client.is_stalled = false;
-                client.channel.update(|it| it.resume());
+                client.channel.update(Channel::resume);
             }
             self.drain();
         }
-        self.note_speeds();
+        self.count_unequal_lanes();
         self.close_all();
         self.tally
     }
@@ -113,19 +112,22 @@ impl World {
         self.connect(node, remote);
     }
 
+    /// Does one random thing, and lets some time pass.
     fn step(&mut self) {
-        let clients = 0..self.clients.len();
-        let mut usable: Vec<_> = clients
-            .filter(|&it| self.clients[it].state == ClientState::Connected)
-            .collect();
-        usable.retain(|&it| self.nodes[self.clients[it].node].paused_until <= self.now);
+        let mut usable = Vec::from_iter(0..self.clients.len());
+        usable.retain(|&index| {
+            let client = &self.clients[index];
+            client.state == ClientState::Connected
+                && self.nodes[client.node].paused_until <= self.now
+        });
         let pause = match (self.rng.u8(..100), self.rng.choice(usable)) {
             (0..3, _) if matches!(self.faults, Faults::Cuts | Faults::Outages) => self.fault(),
             (3..5, _) if self.clients.len() < 24 => {
                 self.connect_at_random();
-                // Now and then, before the peer has answered.
+                // Sometimes the opener closes at once, perhaps before the peer has answered.
                 if self.one_in(4) {
-                    let (opener, wait) = (self.clients.len() - 1, self.rng.u64(..4));
+                    let opener = self.clients.len() - 1;
+                    let wait = self.rng.u64(..4);
                     self.run_until(wait, |_| false);
                     self.close(opener);
                 }
@@ -142,25 +144,21 @@ impl World {
         self.run_until(pause, |_| false);
     }
 
-    /// Does harm, and returns for how long the clients then rest.
+    /// Injects a random fault. Returns how long the clients then stay idle.
     fn fault(&mut self) -> Time {
         let node = self.rng.usize(..self.nodes.len());
         let length = [50, 3000, 8000, 2 * PEER_TIMEOUT_MS][self.rng.usize(..4)];
-        let ports = 0..self.ports.len();
-        let working: Vec<_> = ports
-            .filter(|&it| self.ports[it].state == PortState::Working)
-            .collect();
-        let kinds = if self.faults == Faults::Outages {
-            10
-        } else {
-            6
-        };
-        let (kind, now) = (self.rng.u8(..kinds), self.now);
+        let mut working = Vec::from_iter(0..self.qps.len());
+        working.retain(|&qp| self.qps[qp].state == QpState::Working);
+        // The kinds from 6 on are outages.
+        let has_outages = self.faults == Faults::Outages;
+        let kind = self.rng.u8(..if has_outages { 10 } else { 6 });
+        let now = self.now;
         self.trace(format_args!("fault {kind} at node {node} for {length}"));
-        let port = self.rng.choice(working);
-        let id = |port: &Port| Some((port.peer?, port.queue.as_ref()?.0));
-        match (kind, port, port.and_then(|it| id(&self.ports[it]))) {
-            (0..3, Some(port), _) => self.cut(port),
+        let qp = self.rng.choice(working);
+        let id = |qp: &Qp| Some((qp.peer?, qp.queue.as_ref()?.0));
+        match (kind, qp, qp.and_then(|qp| id(&self.qps[qp]))) {
+            (0..3, Some(qp), _) => self.cut(qp),
             (3, _, Some((peer, id))) => {
                 self.session(peer).stop_queue(id, StopReason::Requested);
                 self.session_changed(peer);
@@ -169,7 +167,7 @@ impl World {
                 self.drain_lanes(peer, true);
                 self.at(now + length.min(500), Task::Enable(peer));
             }
-            // The first adapter of each node stays.
+            // The first adapter of each node keeps working, so that the session survives.
             (5, ..) => {
                 let adapter = self.rng.usize(1..self.nodes[node].isolated_until.len());
                 self.nodes[node].isolated_until[adapter] = now + length.min(8000);
@@ -182,57 +180,52 @@ impl World {
         [0, 0, 200, 7000][self.rng.usize(..4)]
     }
 
-    /// Whether a client has all that it can expect.
+    /// Whether a client has nothing left to wait for.
     fn is_drained(&self, client: &Client) -> bool {
-        let partner = client.partner.map(|it| &self.clients[it]);
-        let revoking = client
-            .regions
-            .iter()
-            .any(|it| it.revoked && it.memory.is_some());
-        match client.state {
-            ClientState::Connecting | ClientState::Closing => false,
-            ClientState::Disconnected | ClientState::Closed => true,
-            ClientState::Connected
-                if partner.is_none_or(|it| it.state != ClientState::Connected) =>
-            {
-                false
-            }
-            ClientState::Connected if revoking || client.signals.iter().any(Option::is_some) => {
-                false
-            }
-            // Requests need both directions, and so both clients.
-            ClientState::Connected
-                if client.is_stalled || partner.is_some_and(|it| it.is_stalled) =>
-            {
-                true
-            }
-            ClientState::Connected => {
-                let settled = |&entry: &usize| !client.confirm && self.history.entries[entry].taken;
-                client.ops.is_empty() && !client.blocked && client.plain.iter().all(settled)
-            }
+        if client.state != ClientState::Connected {
+            return matches!(
+                client.state,
+                ClientState::Disconnected | ClientState::Closed
+            );
         }
+        let Some(partner) = client.partner.map(|partner| &self.clients[partner]) else {
+            return false;
+        };
+        let is_revoking = |region: &Region| region.revoked && region.memory.is_some();
+        if partner.state != ClientState::Connected
+            || client.regions.iter().any(is_revoking)
+            || client.signals.iter().any(Option::is_some)
+        {
+            return false;
+        }
+        // Requests need both directions, so a stall at either end holds them up.
+        if client.is_stalled || partner.is_stalled {
+            return true;
+        }
+        let settled = |&entry: &usize| !client.confirm && self.history.entries[entry].taken;
+        client.ops.is_empty() && !client.blocked && client.plain.iter().all(settled)
     }
 
+    /// Runs until no client has anything to wait for. Panics if that takes too long.
     pub(crate) fn drain(&mut self) {
-        if !self.run_until(SETTLE_MS, |world| {
-            world.clients.iter().all(|it| world.is_drained(it))
-        }) {
-            let stuck = self
+        let first_busy = |world: &Self| {
+            world
                 .clients
                 .iter()
-                .position(|it| !self.is_drained(it))
-                .expect("a client");
-            let status = self.clients[stuck].channel.peek(|it| it.status());
-            panic!(
-                "client {stuck} is stuck, {:?}: {status:?}",
-                self.clients[stuck].state
-            );
+                .position(|client| !world.is_drained(client))
+        };
+        if !self.run_until(SETTLE_MS, |world| first_busy(world).is_none()) {
+            let stuck = first_busy(self).expect("a client");
+            let state = self.clients[stuck].state;
+            let status = self.channel(stuck).peek(Channel::status);
+            panic!("client {stuck} is stuck, {state:?}: {status:?}");
         }
     }
 
     /// Gives a session enough load to measure its slow lanes by, and then makes all links equal.
     ///
-    /// The next check is a race, which a flood would win by moving to a faster lane.
+    /// On unequal links, the flood of [`Self::probe_beside_flood`] could overtake the probes by
+    /// moving to a faster lane.
     fn flood_unequal_lanes(&mut self) {
         let is_slow = |link: &Link| link.bytes_per_ms.is_some();
         if self.nodes[0].links.iter().any(is_slow) {
@@ -241,14 +234,14 @@ impl World {
             while self.send(flooder, INLINE_MAX).is_some() {}
             self.drain();
         }
-        self.nodes
-            .iter_mut()
-            .for_each(|it| it.links = Default::default());
-        // What has left on a slow link is still on its way.
+        for node in &mut self.nodes {
+            node.links = Default::default();
+        }
+        // Wait for the packets that are still on a slow link.
         self.run_until(1000, |_| false);
     }
 
-    /// Fills a large window, and checks that the neighbours' messages do not wait behind it.
+    /// Fills a large window, and checks that other channels' messages do not wait behind the flood.
     fn probe_beside_flood(&mut self) {
         let flooder = self.connect(0, 1);
         self.drain();
@@ -257,14 +250,17 @@ impl World {
         let mut probes = Vec::new();
         for index in (0..self.clients.len()).filter(|&index| index != flooder) {
             let client = &self.clients[index];
-            let heeded = client
-                .partner
-                .is_some_and(|it| !self.clients[it].is_stalled);
-            if client.state == ClientState::Connected && heeded && !client.is_stalled {
+            let partner = client.partner.map(|partner| &self.clients[partner]);
+            let is_read = partner.is_some_and(|partner| !partner.is_stalled);
+            if client.state == ClientState::Connected && is_read && !client.is_stalled {
                 probes.extend(self.send(index, INDEX_LEN));
             }
         }
-        let arrived = |world: &Self| probes.iter().all(|&it| world.history.entries[it].taken);
+        let arrived = |world: &Self| {
+            probes
+                .iter()
+                .all(|&probe| world.history.entries[probe].taken)
+        };
         assert!(self.run_until(SETTLE_MS, arrived), "a probe was lost");
         let flood = &self.history.entries[last.expect("an empty window takes a message")];
         assert!(!flood.taken, "a flood held its neighbours up");
@@ -272,24 +268,19 @@ impl World {
     }
 
     fn close_all(&mut self) {
-        // Requests that are still on their way make new clients.
+        let is_closed = |client: &Client| client.state == ClientState::Closed;
+        // Repeat, because an `Open` that is still on its way makes a new client.
         for _ in 0..SETTLE_MS / 1000 {
             (0..self.clients.len()).for_each(|index| self.close(index));
             let gone = |world: &Self| {
-                world
-                    .clients
-                    .iter()
-                    .all(|client| client.state == ClientState::Closed)
+                world.clients.iter().all(is_closed)
                     && world.peers.iter().all(|peer| peer.session.is_none())
             };
             if self.run_until(1000, gone) {
                 return;
             }
         }
-        let open = self
-            .clients
-            .iter()
-            .position(|client| client.state != ClientState::Closed);
+        let open = self.clients.iter().position(|client| !is_closed(client));
         panic!("after closing everything, a session or client {open:?} remains");
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What clients do of their own accord.
+//! The calls that clients make on their channels, most of them chosen at random.
 
 use ferry_proto::proto::msg::channel::{
     Channel, ChannelConfig, ChannelHandle as _, Offer, OpAction,
@@ -57,26 +57,27 @@ impl World {
         index
     }
 
-    /// Makes the end that a peer has asked for.
-    pub fn serve(&mut self, peer: usize, offer: &Offer) -> Result<SharedChannel, Error> {
+    /// Makes the acceptor's client and channel for an `Open`, or occasionally refuses.
+    pub fn accept_offer(&mut self, peer: usize, offer: &Offer) -> Result<SharedChannel, Error> {
         let name = String::from_utf8_lossy(offer.service.as_bytes());
-        let opener = name
-            .parse()
-            .ok()
-            .filter(|&it: &usize| it < self.clients.len());
-        let opener = opener
-            .filter(|_| !self.one_in(30))
-            .ok_or(Error::NoService)?;
-        let (index, config) = (self.clients.len(), self.config(offer.service));
+        let opener = match name.parse::<usize>() {
+            Ok(opener) if opener < self.clients.len() && !self.one_in(30) => opener,
+            _ => return Err(Error::NoService),
+        };
+        let index = self.clients.len();
+        let config = self.config(offer.service);
         let channel = Channel::offered(offer.negotiate(config), offer);
         let mut client = Client::new(index, self.peers[peer].node, channel, &self.wakes);
-        (client.peer, client.opener, client.partner) = (peer, opener, Some(opener));
-        (client.confirm, client.is_stalled) = (config.confirm, self.one_in(6));
+        client.peer = peer;
+        client.opener = opener;
+        client.partner = Some(opener);
+        client.confirm = config.confirm;
+        client.is_stalled = self.one_in(6);
         if self.clients[opener].state == ClientState::Connecting {
             self.clients[opener].partner = Some(index);
         }
         self.clients.push(client);
-        Ok(self.clients[index].channel.clone())
+        Ok(self.channel(index).clone())
     }
 
     pub fn close(&mut self, index: usize) {
@@ -84,31 +85,28 @@ impl World {
         let client = &mut self.clients[index];
         if client.state < ClientState::Closing {
             client.state = ClientState::Closing;
-            client.channel.update(|it| it.close());
+            client.channel.update(Channel::close);
         }
     }
 
-    /// Has a connected client do something.
+    /// Has a connected client make a random call.
     pub fn act(&mut self, index: usize) {
         match self.rng.u8(..100) {
             0..2 => self.flood_both_ways(index),
             2..25 => {
                 for _ in 0..self.rng.u8(1..8) {
-                    let len = self.copied_len();
+                    let len = self.inline_len();
                     self.send(index, len);
                 }
             }
             25..40 => self.send_any_op(index, SubmissionKind::Message),
             40..55 => {
                 for _ in 0..[1, 1, 1, 4][self.rng.usize(..4)] {
-                    let (reply_len, reply_bulk_len) = (self.copied_len(), self.bulk_len());
-                    self.send_any_op(
-                        index,
-                        SubmissionKind::Request {
-                            reply_len,
-                            reply_bulk_len,
-                        },
-                    );
+                    let request = SubmissionKind::Request {
+                        reply_len: self.inline_len(),
+                        reply_bulk_len: self.bulk_len(),
+                    };
+                    self.send_any_op(index, request);
                 }
             }
             55..62 => self.export(index),
@@ -122,7 +120,7 @@ impl World {
 
     /// Both ends fill their windows at once, so that frames cross until the credits are spent.
     fn flood_both_ways(&mut self, index: usize) {
-        // So many small messages make a channel busy.
+        // A window of small messages makes the channel busy enough to get a further queue.
         let len = if self.one_in(8) { 24 } else { 1000 };
         for end in self.clients[index].partner.into_iter().chain([index]) {
             while self.clients[end].state == ClientState::Connected && self.send(end, len).is_some()
@@ -131,7 +129,7 @@ impl World {
         }
     }
 
-    fn copied_len(&mut self) -> usize {
+    fn inline_len(&mut self) -> usize {
         match self.rng.u8(..10) {
             0 => INLINE_MAX,
             1 => self.rng.usize(INDEX_LEN..=INLINE_MAX),
@@ -144,20 +142,14 @@ impl World {
         self.rng.usize(..most)
     }
 
-    /// Records an entry if its channel took it, and returns its index.
-    fn note(&mut self, entry: Submission, result: Result<(), Error>) -> Option<usize> {
+    /// Adds an entry to the history if its channel accepted the call, and returns its index.
+    fn record(&mut self, entry: Submission, result: Result<(), Error>) -> Option<usize> {
         let index = self.history.entries.len();
         match result {
             Ok(()) => {
-                let Submission {
-                    sender,
-                    len,
-                    bulk_len,
-                    may_be_cancelled: impatient,
-                    ..
-                } = entry;
                 self.trace(format_args!(
-                    "client {sender}: entry {index} {len}+{bulk_len} {impatient}"
+                    "client {}: entry {index} {}+{} {}",
+                    entry.sender, entry.len, entry.bulk_len, entry.may_be_cancelled
                 ));
                 self.history.entries.push(entry);
                 return Some(index);
@@ -168,7 +160,7 @@ impl World {
             }
             Err(error) => self
                 .history
-                .expect(error == Error::Ended, "a valid call was refused"),
+                .check(error == Error::Ended, "a valid call was refused"),
         }
         None
     }
@@ -176,15 +168,14 @@ impl World {
     /// Sends a plain message, and returns its entry if there was room.
     pub fn send(&mut self, index: usize, len: usize) -> Option<usize> {
         let data = payload(self.history.entries.len(), len);
-        let result = self.clients[index].channel.update(|it| it.send(&data));
-        let entry = self.note(
-            Submission::new(index, SubmissionKind::Plain, len, 0),
-            result,
-        )?;
+        let result = self.channel(index).update(|channel| channel.send(&data));
+        let entry = Submission::new(index, SubmissionKind::Plain, len, 0);
+        let entry = self.record(entry, result)?;
         self.clients[index].plain.push_back(entry);
         Some(entry)
     }
 
+    /// Submits an operation, at times with a deadline. Returns its entry if the channel took it.
     fn submit(
         &mut self,
         mut entry: Submission,
@@ -199,20 +190,19 @@ impl World {
             NEVER
         };
         op.entry = self.history.entries.len();
-        let result = self.clients[index]
-            .channel
-            .update(|it| it.submit(action, op, deadline));
-        let entry = self.note(entry, result)?;
+        let result = self.channel(index).submit(action, op, deadline);
+        let entry = self.record(entry, result)?;
         self.clients[index].ops.insert(entry);
         self.history.entries.last()
     }
 
-    fn send_any_op(&mut self, index: usize, purpose: SubmissionKind) {
-        let (len, bulk_len) = (self.copied_len(), self.bulk_len());
-        self.send_op(index, purpose, len, bulk_len);
+    fn send_any_op(&mut self, index: usize, kind: SubmissionKind) {
+        let len = self.inline_len();
+        let bulk_len = self.bulk_len();
+        self.send_op(index, kind, len, bulk_len);
     }
 
-    pub fn send_op(&mut self, index: usize, purpose: SubmissionKind, len: usize, bulk_len: usize) {
+    pub fn send_op(&mut self, index: usize, kind: SubmissionKind, len: usize, bulk_len: usize) {
         let next = self.history.entries.len();
         let mut op = Op {
             data: payload(next, len),
@@ -223,22 +213,18 @@ impl World {
         if let SubmissionKind::Request {
             reply_len,
             reply_bulk_len,
-        } = purpose
+        } = kind
         {
-            op.reply = vec![
-                0;
-                if self.one_in(10) {
-                    reply_len / 2
-                } else {
-                    INLINE_MAX
-                }
-            ];
+            // Sometimes the reply does not fit.
+            let is_short = self.one_in(10);
+            op.reply = vec![0; if is_short { reply_len / 2 } else { INLINE_MAX }];
             op.reply_bulk = Buffer::new(vec![0; reply_bulk_len + self.rng.usize(..2)]);
             action = OpAction::Request;
         }
-        self.submit(Submission::new(index, purpose, len, bulk_len), action, op);
+        self.submit(Submission::new(index, kind, len, bulk_len), action, op);
     }
 
+    /// Answers the client's requests in order, until the channel is full.
     pub fn send_replies(&mut self, index: usize) {
         while let Some(&(asked, request)) = self.clients[index].replies_due.front() {
             if let SubmissionKind::Request {
@@ -253,10 +239,8 @@ impl World {
                 };
                 let entry =
                     Submission::new(index, SubmissionKind::Reply, reply_len, reply_bulk_len);
-                if self
-                    .submit(entry, OpAction::Reply { request }, op)
-                    .is_none()
-                {
+                let action = OpAction::Reply { request };
+                if self.submit(entry, action, op).is_none() {
                     return;
                 }
             }
@@ -267,20 +251,13 @@ impl World {
     fn export(&mut self, index: usize) {
         let key = self.clients[index].regions.len();
         let shadow = pattern(key, self.rng.usize(1..BULK_LEN));
-        let (memory, access) = (
-            Buffer::new(shadow.clone()),
-            Access(self.rng.u8(1..=5).min(3)),
-        );
-        let client = &mut self.clients[index];
-        if key < REGIONS
-            && client
-                .channel
-                .update(|it| it.export(key as u64, memory.clone(), access))
-                .is_ok()
-        {
-            let memory = Some(memory);
-            client.regions.push(Region {
-                memory,
+        let memory = Buffer::new(shadow.clone());
+        // Three regions in five allow both reads and writes.
+        let access = Access(self.rng.u8(1..=5).min(3));
+        let export = |channel: &mut Channel<_>| channel.export(key as u64, memory.clone(), access);
+        if key < REGIONS && self.channel(index).update(export).is_ok() {
+            self.clients[index].regions.push(Region {
+                memory: Some(memory),
                 access,
                 shadow,
                 revoked: false,
@@ -292,8 +269,10 @@ impl World {
     fn revoke(&mut self, index: usize) {
         let client = &mut self.clients[index];
         if let Some(key) = self.rng.choice(0..client.regions.len()) {
-            (client.regions[key].revoked, client.regions[key].in_doubt) = (true, true);
-            let _already = client.channel.update(|it| it.revoke(key as u64));
+            client.regions[key].revoked = true;
+            client.regions[key].in_doubt = true;
+            // The region may have been revoked already.
+            let _ = client.channel.update(|channel| channel.revoke(key as u64));
             self.finish_revoking(index);
         }
     }
@@ -302,7 +281,7 @@ impl World {
     pub fn finish_revoking(&mut self, index: usize) {
         let client = &mut self.clients[index];
         for (key, region) in (0..).zip(&mut client.regions) {
-            let free = region.revoked && !client.channel.peek(|it| it.is_lent(key));
+            let free = region.revoked && !client.channel.peek(|channel| channel.is_lent(key));
             if let Some(memory) = region.memory.take_if(|_| free) {
                 memory.release();
                 self.tally.count("revocations");
@@ -310,6 +289,7 @@ impl World {
         }
     }
 
+    /// Reads or writes a random range of one of the partner's regions, at times beyond its end.
     fn access_region(&mut self, index: usize) {
         let Some(owner) = self.clients[index].partner else {
             return;
@@ -323,19 +303,20 @@ impl World {
         let start = self.rng.usize(..shadow.len());
         let len = self.rng.usize(1..=shadow.len() - start)
             + usize::from(self.rng.u8(..20) == 0) * BULK_LEN;
-        let (key, offset) = (region as u64, start as u64);
+        let key = region as u64;
+        let offset = start as u64;
         let bytes = pattern(self.history.entries.len(), len);
         let bulk = Buffer::new(bytes.clone());
         let within = shadow.get(start..start + len);
-        let (action, purpose) = if self.rng.bool() {
+        let (action, kind) = if self.rng.bool() {
             let allowed = within.filter(|_| access.allows(Access::READ));
-            let read = allowed.map(|it| SubmissionKind::Read {
+            let read = allowed.map(|bytes| SubmissionKind::Read {
                 region,
-                expected: it.to_vec(),
+                expected: bytes.to_vec(),
             });
             (OpAction::Read { key, offset }, read)
         } else {
-            bulk.watch();
+            bulk.mark_write_source();
             let allowed = within.filter(|_| access.allows(Access::WRITE));
             let write = allowed.map(|_| SubmissionKind::Write {
                 region,
@@ -343,31 +324,31 @@ impl World {
             });
             (OpAction::Write { key, offset }, write)
         };
-        let entry = Submission::new(index, purpose.unwrap_or(SubmissionKind::Forbidden), 0, len);
-        let submitted = self.submit(
-            entry,
-            action,
-            Op {
-                bulk,
-                ..Op::default()
-            },
-        );
-        if let Some(&Submission {
-            kind: SubmissionKind::Write { .. },
-            may_be_cancelled: impatient,
-            ..
-        }) = submitted
-        {
+        let entry = Submission::new(index, kind.unwrap_or(SubmissionKind::Forbidden), 0, len);
+        let op = Op {
+            bulk,
+            ..Op::default()
+        };
+        let Some(entry) = self.submit(entry, action, op) else {
+            return;
+        };
+        if let SubmissionKind::Write { .. } = entry.kind {
+            let may_be_cancelled = entry.may_be_cancelled;
             let region = &mut self.clients[owner].regions[region];
             region.shadow[start..][..len].copy_from_slice(&bytes);
-            region.in_doubt |= impatient;
+            region.in_doubt |= may_be_cancelled;
         }
     }
 
     fn signal(&mut self, index: usize) {
         let client = &mut self.clients[index];
         let bit = client.signals.len();
-        if bit < 64 && client.channel.update(|it| it.signal(1 << bit)).is_ok() {
+        if bit < 64
+            && client
+                .channel
+                .update(|channel| channel.signal(1 << bit))
+                .is_ok()
+        {
             client.signals.push(Some(self.history.entries.len()));
         }
     }
@@ -378,13 +359,13 @@ impl World {
             return;
         };
         let entry = &mut self.history.entries[chosen];
-        // A reply that is given up would leave its requester waiting.
+        // A cancelled reply would leave its requester waiting.
         if matches!(entry.kind, SubmissionKind::Reply) {
             return;
         }
         entry.may_be_cancelled |= client
             .channel
-            .update(|it| it.cancel(|op| op.entry == chosen));
+            .update(|channel| channel.cancel(|op| op.entry == chosen));
         if let (&SubmissionKind::Write { region, .. }, Some(owner)) = (&entry.kind, client.partner)
         {
             if let Some(region) = self.clients[owner].regions.get_mut(region) {

@@ -1,81 +1,93 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The clock, and what is to happen next.
+//! The state of a simulation, its clock, and the loop that runs its tasks.
 
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use ferry_proto::proto::msg::channel::{ChannelConfig, ChannelHandle as _, ScheduleRequest, Wakes};
+use ferry_proto::proto::msg::channel::{
+    Channel, ChannelConfig, ChannelHandle as _, ScheduleRequest, Wakes,
+};
 use ferry_proto::proto::msg::Time;
 
 use crate::client::Client;
-use crate::fabric::Port;
+use crate::fabric::Qp;
 use crate::history::History;
-use crate::host::{Wake, WakeList};
+use crate::host::{SharedChannel, Wake, WakeList};
 use crate::node::{Node, Peer};
 use crate::schedule::{Faults, Patch};
 
-/// How often things have happened, to show that the schedules reach them.
+/// How often each kind of event has happened. The tests check that the schedules reach every kind.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Tally(pub BTreeMap<&'static str, u64>);
 
 impl Tally {
-    pub(crate) fn count(&mut self, what: &'static str) {
-        *self.0.entry(what).or_default() += 1;
+    pub(crate) fn count(&mut self, event: &'static str) {
+        *self.0.entry(event).or_default() += 1;
     }
 }
 
-/// Something that runs at a time. Each holds an index into one of the world's tables.
+/// A step that runs at a set time. Each holds the index of a QP, a peer or a client.
 #[derive(Clone, Copy, Debug)]
 pub enum Task {
-    /// The next packet reaches a port.
+    /// The next packet reaches a QP.
     Arrive(usize),
-    /// A port learns that its connection is gone.
+    /// A QP's device notices that its connection is gone.
     Hangup(usize),
-    /// A port gives up, unless it has become a lane.
+    /// A QP is destroyed, unless it has become a queue.
     HandshakeDeadline(usize),
-    Port(usize),
-    /// A port's pool gains MRs.
-    Grow(usize),
-    /// A port's lazy chunks have waited long enough.
-    Linger(usize),
-    Tick(usize),
+    /// The host handles a QP's completions, and sends its frames.
+    Qp(usize),
+    /// A QP's pool gains MRs.
+    GrowPool(usize),
+    /// A QP's lazy chunks have waited long enough.
+    FlushLazy(usize),
+    /// The timer of a peer's session fires.
+    SessionTimer(usize),
+    /// The worker of a peer's session runs.
     Session(usize),
-    /// The admin undoes a drain.
+    /// The admin undoes a drain in a peer's session.
     Enable(usize),
-    /// A port hears what one of its channels needs.
+    /// A QP's queue gets a channel's request to be scheduled.
     Request(usize, ScheduleRequest),
-    /// A client's session hears what the channel needs.
-    Visit(usize),
+    /// A client's channel wakes its session.
+    ChannelWake(usize),
+    /// A client's callbacks run, in a context that may sleep.
     Callback(usize),
-    Expire(usize),
+    /// The timer of a client's channel fires.
+    ChannelTimer(usize),
+    /// A client resumes its stalled channel.
     Resume(usize),
 }
 
+/// Everything in one run. Nothing is removed from its tables, so an index stays valid.
 pub struct World {
     pub now: Time,
     pub rng: Rng,
     pub faults: Faults,
     pub nodes: Vec<Node>,
     pub peers: Vec<Peer>,
-    /// The two ends of a connection are neighbours, the dialler first.
-    pub ports: Vec<Port>,
+    /// The dialler's end of a connection has an even index, and the acceptor's end follows it. So
+    /// the other end of `qp` is `qp ^ 1`.
+    pub qps: Vec<Qp>,
     pub clients: Vec<Client>,
     pub history: History,
     pub wakes: WakeList,
-    /// What is yet to be done to frames, last first.
+    /// The patches that have not been applied. The last is applied next.
     pub patches: Vec<Patch>,
     /// Keeps clients and devices from stalling or failing at random.
     pub is_fault_free: bool,
-    /// What every channel is like, if that is not left to chance.
+    /// The settings of every channel. With `None`, each channel gets random settings.
     pub config: Option<ChannelConfig>,
-    /// Transfers in flight that fill a send queue, and the MRs that a pool gains at a time.
+    /// The number of transfers in flight that fills a send queue.
     pub transfers_max: usize,
+    /// The number of MRs that a pool gains at a time.
     pub pool_growth: u32,
     pub tally: Tally,
-    agenda: BTreeMap<(Time, u64), Task>,
-    planned: u64,
-    trace: bool,
+    /// The tasks that are yet to run, by their time and then in the order of their addition.
+    tasks: BTreeMap<(Time, u64), Task>,
+    tasks_added: u64,
+    pub is_tracing: bool,
 }
 
 impl World {
@@ -89,7 +101,7 @@ impl World {
             rng,
             faults,
             peers: Vec::new(),
-            ports: Vec::new(),
+            qps: Vec::new(),
             clients: Vec::new(),
             history: History::new(faults != Faults::Forgery),
             wakes: WakeList::default(),
@@ -99,33 +111,35 @@ impl World {
             transfers_max: 3,
             pool_growth: 6,
             tally: Tally::default(),
-            agenda: BTreeMap::new(),
-            planned: 0,
-            trace: std::env::var_os("FERRY_SIM_TRACE").is_some(),
+            tasks: BTreeMap::new(),
+            tasks_added: 0,
+            is_tracing: std::env::var_os("FERRY_SIM_TRACE").is_some(),
         }
     }
 
-    pub fn is_tracing(&self) -> bool {
-        self.trace
+    pub fn channel(&self, client: usize) -> &SharedChannel {
+        &self.clients[client].channel
     }
 
-    pub fn trace(&self, what: std::fmt::Arguments<'_>) {
-        if self.trace {
-            println!("{:6} {what}", self.now);
+    pub fn trace(&self, line: std::fmt::Arguments<'_>) {
+        if self.is_tracing {
+            println!("{:6} {line}", self.now);
         }
     }
 
-    /// True once in `odds`, unless the world is orderly.
+    /// Returns true with a chance of 1 in `odds`, but never while `is_fault_free` is set.
     pub fn one_in(&mut self, odds: u32) -> bool {
         !self.is_fault_free && self.rng.u32(..odds) == 0
     }
 
+    /// Runs a task at `time`, or at once if that has passed.
     pub fn at(&mut self, time: Time, task: Task) {
-        self.planned += 1;
-        self.agenda.insert((time.max(self.now), self.planned), task);
+        self.tasks_added += 1;
+        let key = (time.max(self.now), self.tasks_added);
+        self.tasks.insert(key, task);
     }
 
-    /// Runs a task after the delay of a scheduler, which is now and then long.
+    /// Runs a task after a scheduler's delay, which is occasionally long.
     pub fn soon(&mut self, task: Task) {
         let longest = if self.one_in(40) { 40 } else { 1 };
         let time = self.now + self.rng.u64(..=longest);
@@ -135,13 +149,10 @@ impl World {
     /// Lets time pass until `done` holds, for at most `ms`. Returns whether it held.
     pub fn run_until(&mut self, ms: Time, done: impl Fn(&Self) -> bool) -> bool {
         let end = self.now + ms;
-        let mut at_this_time = 0;
+        let mut tasks_at_this_time = 0;
         loop {
             self.serve_wakes();
-            let next = self
-                .agenda
-                .first_key_value()
-                .map_or(Time::MAX, |(key, _)| key.0);
+            let next = self.tasks.keys().next().map_or(Time::MAX, |key| key.0);
             if next > self.now {
                 if done(self) {
                     return true;
@@ -150,11 +161,11 @@ impl World {
                 if next > end {
                     return false;
                 }
-                at_this_time = 0;
+                tasks_at_this_time = 0;
             }
-            at_this_time += 1;
-            assert!(at_this_time < 100_000, "livelock");
-            if let Some((_, task)) = self.agenda.pop_first() {
+            tasks_at_this_time += 1;
+            assert!(tasks_at_this_time < 100_000, "livelock");
+            if let Some((_, task)) = self.tasks.pop_first() {
                 self.run(task);
             }
         }
@@ -165,8 +176,8 @@ impl World {
             for wake in self.wakes.take() {
                 match wake {
                     Wake::Channel(client, wakes) => self.wake_for(client, wakes),
-                    Wake::Request(port, request) => self.soon(Task::Request(port, request)),
-                    Wake::Port(port) => self.wake_port(port),
+                    Wake::Request(qp, request) => self.soon(Task::Request(qp, request)),
+                    Wake::Qp(qp) => self.wake_qp(qp),
                 }
             }
         }
@@ -176,72 +187,72 @@ impl World {
         if wakes.client {
             self.soon(Task::Callback(client));
         }
-        if wakes.session && !std::mem::replace(&mut self.clients[client].is_visit_due, true) {
-            self.soon(Task::Visit(client));
+        if wakes.session && !std::mem::replace(&mut self.clients[client].is_wake_due, true) {
+            self.soon(Task::ChannelWake(client));
         }
         if wakes.revokers {
             self.finish_revoking(client);
         }
         if wakes.retransmitted > 0 {
-            self.tally.count("replays");
+            self.tally.count("retransmissions");
         }
-        let time = self.clients[client].channel.peek(|it| it.deadline());
+        let time = self.channel(client).peek(Channel::deadline);
         if wakes.timer && time != self.clients[client].timer {
             self.clients[client].timer = time;
-            self.at(time, Task::Expire(client));
+            self.at(time, Task::ChannelTimer(client));
         }
     }
 
-    /// The node whose CPU a task needs. Its device goes on without.
+    /// The node whose CPU a task needs. A device keeps working while its node is paused.
     fn cpu_for(&self, task: Task) -> Option<usize> {
         match task {
             Task::Arrive(_) | Task::Hangup(_) => None,
-            Task::HandshakeDeadline(port)
-            | Task::Port(port)
-            | Task::Grow(port)
-            | Task::Linger(port)
-            | Task::Request(port, _) => Some(self.ports[port].node),
-            Task::Tick(peer) | Task::Session(peer) | Task::Enable(peer) => {
+            Task::HandshakeDeadline(qp)
+            | Task::Qp(qp)
+            | Task::GrowPool(qp)
+            | Task::FlushLazy(qp)
+            | Task::Request(qp, _) => Some(self.qps[qp].node),
+            Task::SessionTimer(peer) | Task::Session(peer) | Task::Enable(peer) => {
                 Some(self.peers[peer].node)
             }
-            Task::Callback(it) | Task::Expire(it) | Task::Resume(it) | Task::Visit(it) => {
-                Some(self.clients[it].node)
-            }
+            Task::Callback(client)
+            | Task::ChannelTimer(client)
+            | Task::Resume(client)
+            | Task::ChannelWake(client) => Some(self.clients[client].node),
         }
     }
 
     fn run(&mut self, task: Task) {
         let now = self.now;
-        let paused_until = self
-            .cpu_for(task)
-            .map_or(0, |node| self.nodes[node].paused_until);
+        let node = self.cpu_for(task);
+        let paused_until = node.map_or(0, |node| self.nodes[node].paused_until);
         if paused_until > now {
             return self.at(paused_until, task);
         }
         match task {
-            Task::Arrive(port) => self.arrive(port),
-            Task::Hangup(port) => self.break_port(port),
-            Task::HandshakeDeadline(port) if self.ports[port].queue.is_none() => self.destroy(port),
+            Task::Arrive(qp) => self.arrive(qp),
+            Task::Hangup(qp) => self.break_qp(qp),
+            Task::HandshakeDeadline(qp) if self.qps[qp].queue.is_none() => self.destroy(qp),
             Task::HandshakeDeadline(_) => {}
-            Task::Port(port) => self.run_port(port),
-            Task::Grow(port) => self.grow(port),
-            Task::Linger(port) => self.end_lingering(port),
-            Task::Tick(peer) if self.peers[peer].due > now => {}
-            Task::Tick(peer) => {
+            Task::Qp(qp) => self.run_qp(qp),
+            Task::GrowPool(qp) => self.grow_pool(qp),
+            Task::FlushLazy(qp) => self.flush_lazy(qp),
+            Task::SessionTimer(peer) if self.peers[peer].due > now => {}
+            Task::SessionTimer(peer) => {
                 self.peers[peer].due = Time::MAX;
                 self.run_session(peer);
             }
             Task::Enable(peer) => self.drain_lanes(peer, false),
             Task::Session(peer) => self.run_session(peer),
-            Task::Request(port, request) => self.request(port, request),
-            Task::Visit(client) => self.visit(client),
+            Task::Request(qp, request) => self.handle_schedule_request(qp, request),
+            Task::ChannelWake(client) => self.handle_channel_wake(client),
             Task::Callback(client) => self.call_back(client),
-            Task::Expire(client) if self.clients[client].timer <= now => {
+            Task::ChannelTimer(client) if self.clients[client].timer <= now => {
                 self.clients[client].timer = Time::MAX;
-                self.clients[client].channel.update(|it| it.expire(now));
+                self.channel(client).update(|channel| channel.expire(now));
             }
-            Task::Expire(_) => {}
-            Task::Resume(client) => self.clients[client].channel.update(|it| it.resume()),
+            Task::ChannelTimer(_) => {}
+            Task::Resume(client) => self.channel(client).update(Channel::resume),
         }
     }
 }

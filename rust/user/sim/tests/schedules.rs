@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Thousands of schedules in each weather.
+//! Proves that the protocol keeps its guarantees through thousands of random schedules with each
+//! level of [`Faults`], and that it meets its targets for round trips, slow lanes and channels.
 //!
 //! `FERRY_SIM_SEEDS=FIRST..END` chooses other seeds, and `FERRY_SIM_TRACE=1` prints what happens.
 
@@ -15,6 +16,7 @@ const SEEDS: Range<u64> = 0..1100;
 /// Several failures show more of a cause than the first alone.
 const FAILURES_MAX: usize = 8;
 
+/// The events that the schedules must reach with every level of faults.
 const TRAFFIC: &[&str] = &[
     "keys",
     "replies written",
@@ -30,7 +32,7 @@ const TRAFFIC: &[&str] = &[
     "replies in frames",
     "further queues",
     "acceptors on further queues",
-    "idle queues parted",
+    "idle queues closed",
     "lanes without features",
     "atomic callbacks",
     "messages from their frames",
@@ -64,26 +66,22 @@ fn survive(faults: Faults, also: &[&str]) {
         let Ok(tally) = catch_unwind(|| run(seed, faults)) else {
             println!("{faults:?}: FERRY_SIM_SEEDS={seed}..{} fails", seed + 1);
             failed.push(seed);
-            match failed.len() {
-                FAILURES_MAX => break,
-                _ => continue,
+            if failed.len() == FAILURES_MAX {
+                break;
             }
+            continue;
         };
-        for (what, count) in tally.0 {
-            *total.0.entry(what).or_default() += count;
+        for (event, count) in tally.0 {
+            *total.0.entry(event).or_default() += count;
         }
     }
     println!("{faults:?}: {:?}", total.0);
     assert!(failed.is_empty(), "{faults:?}: seeds {failed:?} fail");
-    for what in TRAFFIC
-        .iter()
-        .chain(also)
-        .filter(|_| chosen_seeds().is_none())
-    {
-        assert!(
-            total.0.get(what) >= Some(&100),
-            "the schedules hardly reach {what}"
-        );
+    if chosen_seeds().is_none() {
+        for event in TRAFFIC.iter().chain(also) {
+            let count = total.0.get(event);
+            assert!(count >= Some(&100), "the schedules hardly reach {event}");
+        }
     }
 }
 
@@ -107,9 +105,9 @@ fn channels_outlive_their_lanes() {
     survive(
         Faults::Cuts,
         &[
-            "replays",
+            "retransmissions",
             "silent lanes",
-            "mute lanes",
+            "unresponsive lanes",
             "stranded writes",
             "further queues lost",
         ],
@@ -143,7 +141,7 @@ fn a_seed_decides_the_schedule() {
 
 #[test]
 fn a_full_depth_of_requests_for_bulk_data_takes_one_round_trip() {
-    // The first travels in frames, and the second is written.
+    // The shorter bulk data travels in frames, and the longer is written by an eager key.
     for len in [400, 4000] {
         let round_trips = |acceptor| scenario::time_requests(acceptor, len) / ROUND_TRIP_MS;
         assert_eq!(round_trips(Release::Present), 1, "{len} bytes");
@@ -153,7 +151,7 @@ fn a_full_depth_of_requests_for_bulk_data_takes_one_round_trip() {
 
 #[test]
 fn a_lane_a_tenth_as_fast_takes_no_load_and_is_not_failed() {
-    // The shorter messages come with their keys, and the longer are borrowed in strips.
+    // The shorter messages come with eager keys, and the longer are borrowed in pieces.
     for (channels, len) in [(1, 8000), (4, 8000), (1, 24_000)] {
         for slow in 0..2 {
             let [fast, slow] = scenario::load_unequal_lanes(channels, slow, len);

@@ -4,16 +4,17 @@
 
 use std::mem::take;
 
-use ferry_proto::proto::msg::channel::{ChannelPhase, IncomingMessage, OpResult};
+use ferry_proto::proto::msg::channel::{Channel, ChannelPhase, IncomingMessage, OpResult};
 use ferry_proto::proto::msg::{Error, Outcome};
 
-use super::{Client, ClientState, Region};
-use crate::history::{bulk_payload, Submission, SubmissionKind};
+use super::ClientState;
+use crate::history::{bulk_payload, SubmissionKind};
 use crate::host::{pattern, Buffer, Op};
 use crate::schedule::Faults;
 use crate::world::World;
 
 impl World {
+    /// Checks a message that a client takes, and replies if the message is a request.
     pub(super) fn take_message(
         &mut self,
         index: usize,
@@ -23,14 +24,14 @@ impl World {
     ) {
         let client = &mut self.clients[index];
         client.buffers -= usize::from(buffer.is_some());
-        let bulk = buffer.map(|it| it.release()).unwrap_or_default();
+        let bulk = buffer.as_ref().map(Buffer::release).unwrap_or_default();
         let Some(entry) = self.history.take(data, &bulk, client.last_taken) else {
             return;
         };
         client.last_taken = Some(entry);
         let sender = self.history.entries[entry].sender;
-        self.history
-            .expect(client.partner == Some(sender), "a message from a stranger");
+        let is_partner = client.partner == Some(sender);
+        self.history.check(is_partner, "a message from a stranger");
         self.tally.count(if bulk.is_empty() {
             "messages"
         } else {
@@ -42,6 +43,7 @@ impl World {
         }
     }
 
+    /// Checks and records the outcome that a client is told for one of its entries.
     pub(super) fn settle(&mut self, index: usize, entry: usize, outcome: Outcome) {
         self.history.settle(entry, outcome);
         self.tally.count(match outcome {
@@ -54,23 +56,18 @@ impl World {
         // An opener that gives up before it has an answer leaves without a handshake.
         let answered = self.clients[self.clients[index].opener].was_connected;
         if self.faults == Faults::Delays && answered && is_message && !entry.may_be_cancelled {
-            assert_ne!(
-                outcome,
-                Outcome::Unknown,
-                "client {index} is in doubt with no peer lost"
-            );
+            assert_ne!(outcome, Outcome::Unknown, "client {index} lost no peer");
         }
     }
 
-    pub(super) fn done(&mut self, index: usize, op: &Op, completion: &OpResult) {
-        assert!(
-            self.clients[index].ops.remove(&op.entry),
-            "a completion of nothing"
-        );
-        let (bulk, reply_bulk) = (op.bulk.release(), op.reply_bulk.release());
-        self.history.check_status(op.entry, completion);
-        self.settle(index, op.entry, completion.outcome);
-        match (&self.history.entries[op.entry].kind, completion.status) {
+    pub(super) fn check_op_result(&mut self, index: usize, op: &Op, result: &OpResult) {
+        let was_pending = self.clients[index].ops.remove(&op.entry);
+        assert!(was_pending, "a completion of nothing");
+        let bulk = op.bulk.release();
+        let reply_bulk = op.reply_bulk.release();
+        self.history.check_status(op.entry, result);
+        self.settle(index, op.entry, result.outcome);
+        match (&self.history.entries[op.entry].kind, result.status) {
             (
                 &SubmissionKind::Request {
                     reply_len,
@@ -80,23 +77,19 @@ impl World {
             ) => {
                 let whole = pattern(op.entry, reply_len);
                 let expected = &whole[..reply_len.min(op.reply.len())];
-                let intact = op.reply[..completion.reply_len as usize] == *expected
-                    && reply_bulk[..completion.reply_bulk_len as usize]
+                let intact = op.reply[..result.reply_len as usize] == *expected
+                    && reply_bulk[..result.reply_bulk_len as usize]
                         == bulk_payload(op.entry, reply_bulk_len);
-                self.history.expect(intact, "a reply was damaged");
-                self.history.expect(
-                    completion.status.is_ok() == (expected == whole),
-                    "a silent cut",
-                );
+                self.history.check(intact, "a reply was damaged");
+                let is_reported = result.status.is_ok() == (expected == whole);
+                self.history
+                    .check(is_reported, "a reply's status misstates its truncation");
                 self.tally.count("replies");
-                self.check_turn(index, op.entry);
+                self.count_reply_out_of_turn(index, op.entry);
             }
             (SubmissionKind::Read { region, expected }, Ok(())) => {
-                let sure = self
-                    .region_of_partner(index, *region)
-                    .is_some_and(|it| !it.in_doubt);
-                self.history
-                    .expect(!sure || bulk == *expected, "a read missed earlier writes");
+                let is_right = !self.is_shadow_exact(index, *region) || bulk == *expected;
+                self.history.check(is_right, "a read missed a write");
                 self.tally.count("reads");
             }
             (SubmissionKind::Write { .. }, Ok(())) => self.tally.count("writes"),
@@ -105,98 +98,80 @@ impl World {
     }
 
     /// Counts a reply that has overtaken another. Replies are made in the order of their requests.
-    fn check_turn(&mut self, index: usize, entry: usize) {
+    fn count_reply_out_of_turn(&mut self, index: usize, entry: usize) {
         let client = &self.clients[index];
-        let mut earlier = client
-            .ops
-            .range(..entry)
-            .map(|&it| &self.history.entries[it]);
-        let waits = |it: &Submission| {
-            matches!(it.kind, SubmissionKind::Request { .. }) && !it.may_be_cancelled
+        let is_waiting = |&earlier: &usize| {
+            let earlier = &self.history.entries[earlier];
+            matches!(earlier.kind, SubmissionKind::Request { .. }) && !earlier.may_be_cancelled
         };
-        if client.channel.peek(|it| it.config().pipeline) && earlier.any(waits) {
+        let is_pipelined = client.channel.peek(|channel| channel.config().pipeline);
+        if is_pipelined && client.ops.range(..entry).any(is_waiting) {
             self.tally.count("replies out of turn");
         }
     }
 
-    pub fn region_of_partner(&self, index: usize, region: usize) -> Option<&Region> {
-        self.clients[self.clients[index].partner?]
-            .regions
-            .get(region)
+    /// Whether the client's partner has this region, and no write to the region can have failed.
+    fn is_shadow_exact(&self, index: usize, region: usize) -> bool {
+        let partner = self.clients[index].partner;
+        let region = partner.and_then(|partner| self.clients[partner].regions.get(region));
+        region.is_some_and(|region| !region.in_doubt)
     }
 
-    pub(super) fn signalled(&mut self, index: usize, bits: u64) {
+    /// Checks that each bit was signalled, arrives once, and follows the sender's earlier writes.
+    pub(super) fn check_signal(&mut self, index: usize, bits: u64) {
         let Some(sender) = self.clients[index].partner else {
-            return self.history.expect(false, "a signal from nobody");
+            return self.history.check(false, "a signal from nobody");
         };
         for bit in (0..64).filter(|bit| (bits >> bit) & 1 == 1) {
             let raised = self.clients[sender].signals.get_mut(bit).and_then(take);
             self.history
-                .expect(raised.is_some(), "a signal was repeated or made up");
+                .check(raised.is_some(), "a signal was repeated or made up");
             for entry in &self.history.entries[..raised.unwrap_or(0)] {
                 let SubmissionKind::Write { region, source } = &entry.kind else {
                     continue;
                 };
-                let sure = entry.sender == sender
-                    && self
-                        .region_of_partner(sender, *region)
-                        .is_some_and(|it| !it.in_doubt);
-                let open = self.clients[index]
-                    .channel
-                    .peek(|it| it.status().regions > 0);
-                self.history.expect(
-                    !sure || !open || source.has_landed(),
-                    "a signal overtook a write",
-                );
+                let must_have_landed = entry.sender == sender
+                    && self.is_shadow_exact(sender, *region)
+                    && self.channel(index).peek(Channel::status).regions > 0;
+                let is_in_order = !must_have_landed || source.has_landed();
+                self.history.check(is_in_order, "a signal overtook a write");
             }
             self.tally.count("signals");
         }
     }
 
     /// Checks that a channel that has ended owes its client nothing, and takes its regions back.
-    pub(super) fn ended(&mut self, index: usize) {
+    pub(super) fn check_ended(&mut self, index: usize) {
         while !self.clients[index].confirm && !self.clients[index].plain.is_empty() {
             let client = &mut self.clients[index];
-            let (entry, outcome) = (client.plain.pop_back(), client.last_outcomes.pop());
-            self.settle(
-                index,
-                entry.expect("a message"),
-                outcome.unwrap_or(Outcome::Delivered),
-            );
+            let entry = client.plain.pop_back().expect("a message");
+            let outcome = client.last_outcomes.pop().unwrap_or(Outcome::Delivered);
+            self.settle(index, entry, outcome);
         }
         let client = &mut self.clients[index];
-        assert!(
-            client.plain.is_empty() && client.ops.is_empty(),
-            "ended with work outstanding"
-        );
+        assert!(client.plain.is_empty(), "ended with a message outstanding");
+        assert!(client.ops.is_empty(), "ended with an operation outstanding");
         assert!(client.buffers == 0, "ended with a buffer outstanding");
-        for memory in client
-            .regions
-            .iter_mut()
-            .filter_map(|region| region.memory.take())
-        {
-            memory.release();
+        for region in &mut client.regions {
+            if let Some(memory) = region.memory.take() {
+                memory.release();
+            }
         }
     }
 
-    /// Checks that the weather explains the end of a channel.
-    pub(super) fn disconnected(&mut self, index: usize, error: Error) {
-        let partner = self.clients[index].partner.map(|it| &self.clients[it]);
-        let has_ended = |it: &Client| {
-            it.channel
-                .peek(|it| it.status().phase >= ChannelPhase::Closing)
-        };
-        let partner_left =
-            partner.is_some_and(|it| it.state >= ClientState::Disconnected || has_ended(it));
+    /// Checks that the partner's state or the run's faults explain the end of a channel.
+    pub(super) fn check_disconnect(&mut self, index: usize, error: Error) {
+        let partner_left = self.clients[index].partner.is_some_and(|partner| {
+            self.clients[partner].state >= ClientState::Disconnected
+                || self.channel(partner).peek(Channel::status).phase >= ChannelPhase::Closing
+        });
         let explained = match error {
             Error::Closed | Error::Aborted | Error::Denied | Error::NoService => true,
             Error::Reset | Error::TimedOut => partner_left || self.faults >= Faults::Outages,
             _ => false,
         };
-        self.history.expect(
-            explained,
-            &format!("client {index} lost its channel: {error:?}"),
-        );
+        let failure = format!("client {index} lost its channel: {error:?}");
+        self.history.check(explained, &failure);
         self.tally.count(match error {
             Error::Reset => "resets",
             Error::TimedOut => "peers given up",

@@ -1,20 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Hello, channels and loans.
+//! Proves that Hello, the status codes, and the chunks of channels and loans match the manual.
 
-use ferry_proto::proto::msg::channel::{ChannelConfig, ChannelHandle as _, OpAction};
+use ferry_proto::proto::msg::channel::{Channel, ChannelConfig, ChannelHandle as _, OpAction};
 use ferry_proto::proto::msg::device::Access;
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::{Class, Hello, Identity, Terms, Versions};
-use ferry_proto::proto::msg::ports::Announcement;
-use ferry_proto::proto::msg::ports::PortPair;
+use ferry_proto::proto::msg::ports::{Announcement, PortPair};
 use ferry_proto::proto::msg::{Error, NEVER};
 use ferry_sim::host::Op;
 
 use super::end::{buffer, config, End};
 use super::{Script, VERSION_2};
 
-/// What end `own` has agreed for the queue of this name. End 0 has dialled.
+/// The result of the handshake at end `own`, for the queue with this name. End 0 has dialled.
 pub fn handshake(hellos: &[Hello; 2], own: usize, name: u64) -> Handshake {
     Handshake {
         own: hellos[own],
@@ -41,13 +40,13 @@ pub fn two_ends(hellos: &[Hello; 2]) -> [End; 2] {
 
 /// Two ends with an open channel, after the script's first four steps.
 pub fn connect(script: &mut Script, hellos: &[Hello; 2], config: ChannelConfig) -> [End; 2] {
-    hellos
-        .iter()
-        .for_each(|hello| script.expect(&hello.encode()));
+    for hello in hellos {
+        script.expect(&hello.encode());
+    }
     let [mut a, mut b] = two_ends(hellos);
     a.open(config);
-    a.say(&mut b, script);
-    b.say(&mut a, script);
+    a.pass_expected(&mut b, script);
+    b.pass_expected(&mut a, script);
     [a, b]
 }
 
@@ -79,51 +78,47 @@ fn the_conversation_is_the_manuals() {
     ];
     let [a, b] = &mut connect(&mut script, &hellos, config(64 << 10));
 
-    a.channel().update(|it| {
-        let (bulk, reply_bulk) = (buffer(8 << 10), buffer(1));
+    a.channel().update(|channel| {
         let request = Op {
             data: b"ping".into(),
-            bulk,
-            reply_bulk,
+            bulk: buffer(8 << 10),
+            reply_bulk: buffer(1),
             ..Op::default()
         };
-        it.send(b"hi").unwrap();
-        it.submit(OpAction::Request, request, NEVER).unwrap();
-        it.signal(5).unwrap();
+        channel.send(b"hi").unwrap();
+        channel.submit(OpAction::Request, request, NEVER).unwrap();
+        channel.signal(5).unwrap();
     });
     for _ in 0..2 {
-        a.say(b, &mut script);
-        b.say(a, &mut script);
+        a.pass_expected(b, &mut script);
+        b.pass_expected(a, &mut script);
     }
 
     b.channel()
-        .update(|it| it.export(9, buffer(256), Access::WRITE))
+        .update(|channel| channel.export(9, buffer(256), Access::WRITE))
         .unwrap();
     let write = Op {
         bulk: buffer(8),
         ..Op::default()
     };
-    a.channel()
-        .update(|it| it.submit(OpAction::Write { key: 9, offset: 0 }, write, NEVER))
-        .unwrap();
-    a.say(b, &mut script);
-    b.say(a, &mut script);
+    let action = OpAction::Write { key: 9, offset: 0 };
+    a.channel().submit(action, write, NEVER).unwrap();
+    a.pass_expected(b, &mut script);
+    b.pass_expected(a, &mut script);
 
-    b.channel().update(|it| it.close());
-    b.say(a, &mut script);
-    a.say(b, &mut script);
-    b.say(a, &mut script);
-    assert_eq!(
-        (a.session.status().channels, b.session.status().channels),
-        (0, 0)
-    );
+    b.channel().update(Channel::close);
+    b.pass_expected(a, &mut script);
+    a.pass_expected(b, &mut script);
+    b.pass_expected(a, &mut script);
+    assert_eq!(a.session.status().channels, 0);
+    assert_eq!(b.session.status().channels, 0);
 
     let first = Hello {
         versions: Versions { min: 1, max: 1 },
         ..hellos[0]
     };
-    let why = Terms::negotiate(VERSION_2, &first.encode()).unwrap_err();
-    script.expect(&Hello::encode_reject(VERSION_2, why));
+    let error = Terms::negotiate(VERSION_2, &first.encode()).unwrap_err();
+    script.expect(&Hello::encode_reject(VERSION_2, error));
     assert_eq!(script.0, []);
 }
 
@@ -155,22 +150,20 @@ fn status_codes_are_the_manuals() {
     for (code, error) in (1..).zip(errors) {
         assert_eq!((error.code(), Error::from_code(code)), (code, Some(error)));
     }
-    assert_eq!(
-        (Error::from_code(0), Error::from_code(u16::MAX)),
-        (None, Some(Aborted))
-    );
+    assert_eq!(Error::from_code(0), None);
+    assert_eq!(Error::from_code(u16::MAX), Some(Aborted));
 }
 
 #[test]
 fn a_later_node_is_met_at_the_latest_version() {
-    let mut said = [hello(1, 2, 0).encode().as_slice(), &[0xff; 8]].concat();
-    said[5] = 9;
-    said[24..32].fill(0xff);
-    let terms = Terms::negotiate(Versions::default(), &said).unwrap();
+    let mut bytes = [hello(1, 2, 0).encode().as_slice(), &[0xff; 8]].concat();
+    // Raise `version_max`, and set every feature bit.
+    bytes[5] = 9;
+    bytes[24..32].fill(0xff);
+    let terms = Terms::negotiate(Versions::default(), &bytes).unwrap();
     assert_eq!(terms.version, 2);
-    said[4] = 3;
-    assert_eq!(
-        Terms::negotiate(Versions::default(), &said),
-        Err(Error::Version)
-    );
+    // Raise `version_min` too.
+    bytes[4] = 3;
+    let refused = Terms::negotiate(Versions::default(), &bytes);
+    assert_eq!(refused, Err(Error::Version));
 }

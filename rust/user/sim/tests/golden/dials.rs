@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How often a session dials where nobody answers.
+//! Proves that a session backs off from an absent peer, and does not dial between separate subnets.
 
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::handshake::Handshake;
@@ -14,17 +14,17 @@ use ferry_proto::proto::msg::Error;
 use super::end::End;
 use super::VERSION_2;
 
-const TIMING: Timeouts = Timeouts {
+const TIMEOUTS: Timeouts = Timeouts {
     lane_ms: 360,
     silence_ms: 4000,
     peer_ms: 30_000,
 };
 
-/// Fails every dial up to `end_ms`, and tells of each whether it was speculative.
+/// Fails every dial up to `end_ms`, and returns each with whether it was speculative.
 fn dials(this: &mut End, end_ms: u64) -> Vec<(DialKind, bool)> {
     let mut dials = Vec::new();
     for now in (0..end_ms).step_by(100) {
-        this.session.handle_timeout(now, &TIMING);
+        this.session.handle_timeout(now, &TIMEOUTS);
         while let Ok(dial) = this.session.poll_dial(now) {
             dials.push((dial, this.session.is_speculative(dial)));
             this.session
@@ -40,20 +40,23 @@ fn an_absent_peer_is_dialled_ever_less_often() {
     this.session.set_watches(1);
     let dials = dials(&mut this, 3_600_000);
     assert!((120..300).contains(&dials.len()), "{}", dials.len());
-    assert_eq!(dials.iter().filter(|it| !it.1).count(), 3);
+    let needed = dials.iter().filter(|(_, is_speculative)| !is_speculative);
+    assert_eq!(needed.count(), 3);
 }
 
 fn port(end: u8, rail: u8, prefixes: [u8; 2]) -> Endpoint {
     let mut address = Gid::ZERO;
-    (address.0[0], address.0[7]) = (0xfe, prefixes[usize::from(rail)]);
-    (address.0[14], address.0[15]) = (end, rail);
+    address.0[0] = 0xfe;
+    address.0[7] = prefixes[usize::from(rail)];
+    address.0[14..].copy_from_slice(&[end, rail]);
     Endpoint {
         transport: TransportCode::INFINIBAND,
         address,
     }
 }
 
-/// Two nodes with a lane on each of two rails, which have told each other their ports.
+/// Connects two nodes by a lane on each of two rails, and exchanges their `Ports`. Returns the
+/// dialler.
 fn on_rails(prefixes: [u8; 2]) -> End {
     let hello = |end: u8| Hello {
         identity: Identity {
@@ -66,7 +69,8 @@ fn on_rails(prefixes: [u8; 2]) -> End {
         ..Hello::default()
     };
     let [mut a, mut b] = [1, 0].map(|end| {
-        let (mut this, mut own) = (End::new(0), Announcement::default());
+        let mut this = End::new(0);
+        let mut own = Announcement::default();
         own.listens_on = 7470;
         for rail in 0..2 {
             own.push(PortAddress {
@@ -108,7 +112,7 @@ fn rails_with_prefixes_of_their_own_are_not_crossed() {
         let is_across = |pair: PortPair| pair.own.address.0[15] != pair.peer.address.0[15];
         dials(&mut on_rails(prefixes), 300)
             .iter()
-            .any(|it| matches!(it.0, DialKind::Pair(pair, _) if is_across(pair)))
+            .any(|&(dial, _)| matches!(dial, DialKind::Pair(pair, _) if is_across(pair)))
     };
     assert!(crosses([0, 0]));
     assert!(!crosses([0, 1]));

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A record that comes again while it is being delivered from its frame. The schedules cannot do
-//! that, since their atomic callbacks take no time.
+//! Proves that a record is delivered only once if it arrives again while it is being delivered from
+//! its frame. The schedules cannot reach this case, since their atomic callbacks take no time.
 
-use ferry_proto::proto::msg::channel::{ChannelConfig, ChannelPhase};
+use ferry_proto::proto::msg::channel::{Channel, ChannelConfig, ChannelPhase};
 use ferry_proto::proto::msg::frame::{FrameWriter, Header};
 
 use super::channels::{hello, two_ends};
@@ -14,7 +14,8 @@ fn frame(sequence: u16, channel: u32, len: u8) -> Vec<u8> {
     let mut bytes = vec![0; 128];
     let mut writer = FrameWriter::new(&mut bytes);
     let record = writer.put_data(channel, 0, 8 + usize::from(len)).unwrap();
-    (record[0], record[2]) = (1, len);
+    record[0] = 1; // The kind: a message.
+    record[2] = len;
     let len = writer.finish(Header {
         version: 2,
         sequence: sequence.into(),
@@ -33,14 +34,14 @@ fn repeat_with(len: u8) -> (ChannelPhase, u64) {
     });
     a.pass(0, b);
     b.pass(0, a);
-    let id = a.channel().peek(|it| it.local_id());
+    let id = a.channel().peek(Channel::local_id);
     let first = frame(1, id, 8);
     let direct = a.start_delivery(&first);
     a.receive(0, &frame(2, id, len));
     a.end_delivery(direct);
     a.work();
-    a.channel()
-        .peek(|it| (it.status().phase, it.status().received))
+    let status = a.channel().peek(Channel::status);
+    (status.phase, status.received)
 }
 
 #[test]

@@ -3,7 +3,7 @@
 //! One end of a conversation: a session with at most one channel, a device that does everything at
 //! once, and a client that answers requests.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefMut};
 
 use ferry_proto::proto::msg::channel::{
     Channel, ChannelBuffers, ChannelConfig, ChannelEvent, ChannelHandle as _, OpAction, Verdict,
@@ -32,15 +32,16 @@ pub fn buffer(len: usize) -> Buffer {
     Buffer::new(vec![0; len])
 }
 
+/// A device that never refuses work, and completes it at once.
 #[derive(Default)]
-struct Prompt {
+struct InstantDevice {
     completions: Vec<(WorkToken, WorkResult)>,
     /// Each reading is 10 ms after the last.
     clock_ns: Cell<u64>,
     loans: u32,
 }
 
-impl QueueDevice<Buffer> for Prompt {
+impl QueueDevice<Buffer> for InstantDevice {
     fn reserve(&mut self) -> Result<(), DeviceRefusal> {
         Ok(())
     }
@@ -49,14 +50,18 @@ impl QueueDevice<Buffer> for Prompt {
 
     fn lend(
         &mut self,
-        span: LocalRange<'_, Buffer>,
+        range: LocalRange<'_, Buffer>,
         _: Access,
         _: bool,
         _: MrPriority,
     ) -> Result<(MrId, RemoteRange), DeviceRefusal> {
-        let (addr, rkey, len) = (1 << 28, 0x701 + self.loans, span.len);
+        let remote = RemoteRange {
+            addr: 1 << 28,
+            rkey: 0x701 + self.loans,
+            len: range.len,
+        };
         self.loans += 1;
-        Ok((MrId(0), RemoteRange { addr, rkey, len }))
+        Ok((MrId(0), remote))
     }
 
     fn reclaim(&mut self, _: MrId, _: WorkToken) -> bool {
@@ -65,15 +70,15 @@ impl QueueDevice<Buffer> for Prompt {
 
     fn transfer(
         &mut self,
-        span: LocalRange<'_, Buffer>,
+        range: LocalRange<'_, Buffer>,
         _: RemoteRange,
         _: Access,
         _: MrPriority,
         token: WorkToken,
     ) -> Result<u32, DeviceRefusal> {
         self.completions
-            .push((token, WorkResult::Transferred(span.len)));
-        Ok(span.len)
+            .push((token, WorkResult::Transferred(range.len)));
+        Ok(range.len)
     }
 
     fn now_ns(&self) -> u64 {
@@ -87,7 +92,7 @@ pub struct End {
     pub queues: Vec<(QueueId, SharedQueue)>,
     pub channel: Option<SharedChannel>,
     wakes: WakeList,
-    device: Prompt,
+    device: InstantDevice,
 }
 
 impl End {
@@ -97,7 +102,7 @@ impl End {
             queues: Vec::new(),
             channel: None,
             wakes: WakeList::default(),
-            device: Prompt::default(),
+            device: InstantDevice::default(),
         }
     }
 
@@ -116,18 +121,22 @@ impl End {
         self.channel.as_ref().unwrap()
     }
 
-    /// Passes the next frame of the first queue on.
-    pub fn say(&mut self, to: &mut Self, script: &mut Script) {
+    pub fn queue(&self, index: usize) -> RefMut<'_, Queue<SharedChannel>> {
+        self.queues[index].1.lock()
+    }
+
+    /// Passes the first queue's next frame to `to`, and checks it against the script.
+    pub fn pass_expected(&mut self, to: &mut Self, script: &mut Script) {
         script.expect(&self.pass(0, to));
     }
 
     /// The next frame of a queue, if it has one.
     pub fn next_frame(&mut self, index: usize) -> Option<Vec<u8>> {
         let mut buffer = [0; 4096];
-        // A channel's turn may give only the device work.
+        // Repeat, because a channel's turn may only start a transfer, and yield no frame.
         loop {
             self.work();
-            let mut queue = self.queues[index].1.queue.borrow_mut();
+            let mut queue = self.queues[index].1.lock();
             queue.flush_lazy();
             if !queue.has_frame() {
                 return None;
@@ -138,7 +147,7 @@ impl End {
         }
     }
 
-    /// Passes the next frame of a queue on, and returns it.
+    /// Passes a queue's next frame to `to`, and returns the frame.
     #[track_caller]
     pub fn pass(&mut self, index: usize, to: &mut Self) -> Vec<u8> {
         let frame = self.next_frame(index).unwrap();
@@ -147,37 +156,36 @@ impl End {
         frame
     }
 
-    /// Takes a frame that holds a message for an atomic channel, whose callback is then running.
+    /// Receives a frame with a message for an atomic channel, and starts the message's callback.
     pub fn start_delivery<'a>(&mut self, frame: &'a [u8]) -> DirectDelivery<'a, SharedChannel> {
-        let mut queue = self.queues[0].1.queue.borrow_mut();
+        let mut queue = self.queues[0].1.lock();
         match queue.handle_frame(frame, &mut FrameCursor::default(), &mut self.device) {
             Ok(ReceiveAction::Deliver(direct)) => direct,
             _ => panic!("the message was not delivered from its frame"),
         }
     }
 
-    /// That callback has taken the message.
+    /// Ends the callback that [`Self::start_delivery`] started, and takes the message.
     pub fn end_delivery(&mut self, direct: DirectDelivery<'_, SharedChannel>) {
-        let mut queue = self.queues[0].1.queue.borrow_mut();
-        let needy = queue.answer_direct(direct, Verdict::Take(()));
-        drop(queue);
-        if let Some(channel) = needy {
+        let channel = self.queue(0).answer_direct(direct, Verdict::Take(()));
+        if let Some(channel) = channel {
+            // Collect the channel's wake-ups.
             channel.update(|_| ());
         }
     }
 
     pub fn receive(&mut self, index: usize, frame: &[u8]) {
-        let ((id, shared), mut cursor) = (self.queues[index].clone(), FrameCursor::default());
-        let queue = || shared.queue.borrow_mut();
+        let (id, shared) = &self.queues[index];
+        let mut cursor = FrameCursor::default();
         loop {
-            let step = queue()
-                .handle_frame(frame, &mut cursor, &mut self.device)
-                .unwrap();
-            match step {
+            let step = shared
+                .lock()
+                .handle_frame(frame, &mut cursor, &mut self.device);
+            match step.unwrap() {
                 ReceiveAction::CallSession => {
-                    self.session.handle_frame(id, frame, &mut cursor).unwrap()
+                    self.session.handle_frame(*id, frame, &mut cursor).unwrap()
                 }
-                _ => return queue().end_polling(1),
+                _ => return shared.lock().end_polling(1),
             }
         }
     }
@@ -186,7 +194,7 @@ impl End {
         !self.wakes.borrow().is_empty() || !self.device.completions.is_empty()
     }
 
-    /// Does all that there is to do, but to send a frame.
+    /// Does all pending work, except for sending frames.
     pub fn work(&mut self) {
         if let Some(HostTask::Offer(offer)) = self.session.poll_host_task() {
             let channel = Channel::offered(offer.negotiate(config(8 << 10)), &offer);
@@ -198,11 +206,9 @@ impl End {
             self.call_back();
             for wake in self.wakes.take() {
                 match wake {
-                    Wake::Request(index, request) => self.queues[index]
-                        .1
-                        .queue
-                        .borrow_mut()
-                        .handle_schedule_request(request),
+                    Wake::Request(index, request) => {
+                        self.queue(index).handle_schedule_request(request)
+                    }
                     Wake::Channel(_, wakes) if wakes.session => {
                         self.session
                             .handle_channel_wake(self.channel().peek(Channel::local_id));
@@ -211,40 +217,42 @@ impl End {
                 }
             }
             while let Some((token, done)) = self.device.completions.pop() {
-                let mut queue = self.queues[0].1.queue.borrow_mut();
+                let mut queue = self.queues[0].1.lock();
                 queue.handle_completion(token, done, &mut self.device);
             }
         }
     }
 
     fn call_back(&self) {
-        self.channel().update(|it| {
-            let mut callbacks = it.start_callbacks(false).unwrap();
-            while let Some(event) = it.next_event(&mut callbacks) {
+        self.channel().update(|channel| {
+            let mut callbacks = channel.start_callbacks(false).unwrap();
+            while let Some(event) = channel.next_event(&mut callbacks) {
                 match event {
-                    ChannelEvent::Accept => it.answer_accept(Ok(())),
+                    ChannelEvent::Accept => channel.answer_accept(Ok(())),
                     ChannelEvent::Resize(sizes) => {
-                        let mut buffers = ChannelBuffers::new(&sizes, it.config()).unwrap();
-                        it.answer_resize(&sizes, Some(&mut buffers), &mut callbacks);
+                        let mut buffers = ChannelBuffers::new(&sizes, channel.config()).unwrap();
+                        channel.answer_resize(&sizes, Some(&mut buffers), &mut callbacks);
                     }
                     ChannelEvent::GetBuffer(message) => {
-                        it.answer_get_buffer(Verdict::Take(buffer(message.bulk_len as usize)));
+                        channel.answer_get_buffer(Verdict::Take(buffer(message.bulk_len as usize)));
                     }
                     ChannelEvent::Receive(message, _) => {
-                        it.answer_receive(Verdict::Take(()));
+                        channel.answer_receive(Verdict::Take(()));
                         if let request @ 1.. = message.request {
                             let op = Op {
                                 data: b"pong".into(),
                                 bulk: buffer(message.reply_room as usize / 2),
                                 ..Op::default()
                             };
-                            it.submit(OpAction::Reply { request }, op, NEVER).unwrap();
+                            channel
+                                .submit(OpAction::Reply { request }, op, NEVER)
+                                .unwrap();
                         }
                     }
                     _ => {}
                 }
             }
-            it.end_callbacks(callbacks);
+            channel.end_callbacks(callbacks);
         });
     }
 }

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the feature bits add: keys, bulk data in frames, rewinding, speeds and further queues.
+//! Proves that the optional features match the manual: eager keys, bulk data in frames, rewinding,
+//! speeds and further queues.
 
-use ferry_proto::proto::msg::channel::{ChannelConfig, ChannelHandle as _, OpAction};
+use ferry_proto::proto::msg::channel::{Channel, ChannelConfig, ChannelHandle as _, OpAction};
 use ferry_proto::proto::msg::hello::{Hello, FEATURES, INVALIDATES};
 use ferry_proto::proto::msg::ports::TransportCode;
 use ferry_proto::proto::msg::queue::StopReason;
@@ -14,8 +15,8 @@ use super::channels::{connect, handshake, hello};
 use super::end::{buffer, config, End};
 use super::Script;
 
-/// Heartbeats are left out of the conversation, so no silence may count.
-const PATIENT: Timeouts = Timeouts {
+/// The conversation has no keepalives, so these timeouts never expire.
+const NO_TIMEOUTS: Timeouts = Timeouts {
     lane_ms: 1 << 30,
     silence_ms: 1 << 30,
     peer_ms: 1 << 30,
@@ -28,22 +29,24 @@ fn submit(end: &End, action: OpAction, bulk: Buffer, room: usize) -> Result<(), 
         reply_bulk: buffer(room),
         ..Op::default()
     };
-    end.channel().update(|it| it.submit(action, op, NEVER))
+    end.channel().submit(action, op, NEVER)
 }
 
 fn tick(end: &mut End) -> Time {
     let now = end.session.next_tick();
-    end.session.handle_timeout(now, &PATIENT);
+    end.session.handle_timeout(now, &NO_TIMEOUTS);
     now
 }
 
 fn rewind([a, b]: &mut [End; 2], script: &mut Script) {
-    b.channel().update(|it| it.send(&[0x2e; 512])).unwrap();
+    b.channel()
+        .update(|channel| channel.send(&[0x2e; 512]))
+        .unwrap();
     b.pass(0, a);
-    a.say(b, script);
-    assert_eq!(a.channel().peek(|it| it.status().received), 0);
+    a.pass_expected(b, script);
+    assert_eq!(a.channel().peek(Channel::status).received, 0);
     b.pass(0, a);
-    assert_eq!(a.channel().peek(|it| it.status().received), 1);
+    assert_eq!(a.channel().peek(Channel::status).received, 1);
 }
 
 fn keys([a, b]: &mut [End; 2], script: &mut Script) {
@@ -52,22 +55,22 @@ fn keys([a, b]: &mut [End; 2], script: &mut Script) {
     a.work();
     submit(a, OpAction::Send, small(), 0).unwrap();
     submit(a, OpAction::Request, buffer(1024), 2048).unwrap();
-    a.say(b, script);
-    (0..3).for_each(|_| b.say(a, script));
+    a.pass_expected(b, script);
+    (0..3).for_each(|_| b.pass_expected(a, script));
 
     submit(a, OpAction::Request, buffer(0), 2048).unwrap();
-    a.say(b, script);
-    assert!(a.channel().update(|it| it.cancel(|_| true)));
-    a.say(b, script);
-    b.say(a, script);
-    assert_eq!(a.channel().peek(|it| it.status().operations), 0);
+    a.pass_expected(b, script);
+    assert!(a.channel().update(|channel| channel.cancel(|_| true)));
+    a.pass_expected(b, script);
+    b.pass_expected(a, script);
+    assert_eq!(a.channel().peek(Channel::status).operations, 0);
 }
 
 fn speed([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script) {
     for (own, end) in [&mut *a, &mut *b].into_iter().enumerate() {
         let mut second = handshake(hellos, own, 2);
-        (second.pair.own.transport, second.pair.peer.transport) =
-            (TransportCode::ROCE, TransportCode::ROCE);
+        second.pair.own.transport = TransportCode::ROCE;
+        second.pair.peer.transport = TransportCode::ROCE;
         end.add_queue(&second);
     }
     for _ in 0..3 {
@@ -76,7 +79,7 @@ fn speed([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script) {
         b.pass(0, a);
         tick(b);
     }
-    b.say(a, script);
+    b.pass_expected(a, script);
     assert_eq!(a.session.lane_status(0).unwrap().speed, Some(100));
 }
 
@@ -84,8 +87,13 @@ fn further_queue([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script
     let Ok(DialKind::FurtherQueue(id, name, 7470)) = a.session.poll_dial(0) else {
         panic!("a channel that belongs to a CPU wants that CPU's queue");
     };
-    let (queue, epoch) = (id.number, name as u32);
-    let hellos = hellos.map(|it| Hello { queue, epoch, ..it });
+    let queue = id.number;
+    let epoch = name as u32;
+    let hellos = hellos.map(|hello| Hello {
+        queue,
+        epoch,
+        ..hello
+    });
     script.expect(&hellos[0].encode());
     a.add_queue(&handshake(&hellos, 0, 3));
     b.add_queue(&handshake(&hellos, 1, 3));
@@ -94,23 +102,17 @@ fn further_queue([a, b]: &mut [End; 2], hellos: &[Hello; 2], script: &mut Script
     a.session.collect_report(id);
     script.expect(&a.pass(2, b));
 
-    a.channel().update(|it| it.close());
+    a.channel().update(Channel::close);
     a.pass(2, b);
     b.pass(2, a);
     a.pass(2, b);
     a.session.set_watches(1);
     while tick(a) < 61 * TICK_MS {}
     script.expect(&a.pass(2, b));
-    assert_eq!(
-        b.queues[2].1.queue.borrow().stop_reason(),
-        Some(StopReason::Goodbye)
-    );
+    assert_eq!(b.queue(2).stop_reason(), Some(StopReason::Goodbye));
     b.session.handle_queue_down(id, 0);
-    b.say(a, script);
-    assert_eq!(
-        a.queues[2].1.queue.borrow().stop_reason(),
-        Some(StopReason::Goodbye)
-    );
+    b.pass_expected(a, script);
+    assert_eq!(a.queue(2).stop_reason(), Some(StopReason::Goodbye));
     assert_eq!(a.session.status().lanes_up, 2);
 }
 
@@ -120,7 +122,8 @@ fn the_conversation_is_the_manuals() {
         "../../../../../Documentation/protocol-v2-features.txt"
     ));
     let features = FEATURES | INVALIDATES;
-    let hellos = [hello(0xa, 0xaa, 0), hello(0xb, 0xbb, 1)].map(|it| Hello { features, ..it });
+    let hellos = [hello(0xa, 0xaa, 0), hello(0xb, 0xbb, 1)];
+    let hellos = hellos.map(|hello| Hello { features, ..hello });
     let config = ChannelConfig {
         elastic: true,
         cpu: Some(0),

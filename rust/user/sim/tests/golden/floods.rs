@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A peer that repeats a chunk which costs the session more than it costs the peer.
+//! Proves that a session limits its work in each tick for a peer that floods it with `Down` chunks.
 
 use ferry_proto::proto::msg::frame::{Down, FrameWriter, Header};
 use ferry_proto::proto::msg::session::Timeouts;
@@ -9,7 +9,7 @@ use ferry_proto::proto::msg::TICK_MS;
 use super::channels::{hello, two_ends};
 use super::end::{config, End};
 
-/// A frame that says that a lane is down, and returns the credit of the answer to the last.
+/// A frame with a `Down` chunk. It returns the credit that the answer to the previous frame spent.
 fn down(sequence: u16) -> Vec<u8> {
     let mut bytes = vec![0; 128];
     let mut writer = FrameWriter::new(&mut bytes);
@@ -41,7 +41,7 @@ fn downs_beyond_a_ticks_budget_reach_the_channels_at_the_next_tick() {
     a.pass(0, b);
     b.pass(0, a);
     let mut sequence = 1;
-    // A channel that hears of a `Down` repeats its `Ack`.
+    // A channel that is told of a `Down` repeats its `Ack`.
     while {
         a.receive(0, &down(sequence));
         sends_a_chunk(a)
@@ -49,14 +49,14 @@ fn downs_beyond_a_ticks_budget_reach_the_channels_at_the_next_tick() {
         sequence += 1;
         assert!(sequence <= 3000);
     }
-    // Each costs 256 for the walk and 1 for the channel, out of 2^19.
+    // Of a tick's budget of 2^19, each `Down` costs 256 for the walk and 1 for the channel.
     assert_eq!(sequence, 2041);
 
-    let timing = Timeouts {
+    let timeouts = Timeouts {
         lane_ms: 500,
         silence_ms: 5000,
         peer_ms: 5000,
     };
-    a.session.handle_timeout(TICK_MS, &timing);
+    a.session.handle_timeout(TICK_MS, &timeouts);
     assert!(sends_a_chunk(a));
 }

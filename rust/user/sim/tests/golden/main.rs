@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The protocol on the wire, byte for byte as the manual shows it. These bytes must never change.
+//! Proves that the protocol's bytes are those of `Documentation/protocol-v2*.txt`, which must never
+//! change. Also has the tests that need exact control over each frame.
 
 mod channels;
 mod dials;
@@ -13,10 +14,10 @@ mod sessions;
 use ferry_proto::proto::msg::hello::Versions;
 use std::collections::VecDeque;
 
-/// What both ends speak, whatever later versions the code has.
+/// The version that both ends speak, even if the code has later versions.
 const VERSION_2: Versions = Versions { min: 2, max: 2 };
 
-/// The titles and bytes of one of the manual's conversations.
+/// The remaining steps of one of the manual's conversations: a title and bytes for each.
 struct Script(VecDeque<(&'static str, Vec<u8>)>);
 
 impl Script {
@@ -25,9 +26,8 @@ impl Script {
         for line in text.lines() {
             let line = line.split('#').next().unwrap();
             if line.starts_with(' ') {
-                let bytes = line
-                    .split_whitespace()
-                    .map(|it| u8::from_str_radix(it, 16).unwrap());
+                let parse = |hex| u8::from_str_radix(hex, 16).unwrap();
+                let bytes = line.split_whitespace().map(parse);
                 steps.back_mut().unwrap().1.extend(bytes);
             } else if !line.is_empty() {
                 steps.push_back((line, Vec::new()));
@@ -36,6 +36,7 @@ impl Script {
         Self(steps)
     }
 
+    /// Checks that `bytes` are those of the next step.
     fn expect(&mut self, bytes: &[u8]) {
         let (title, expected) = self.0.pop_front().expect("a further step");
         assert_eq!(

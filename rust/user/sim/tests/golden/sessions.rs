@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Proofs, and the chunks of the session itself.
+//! Proves that the proof exchange and the session's own chunks match the manual, and that a proof
+//! cannot be used for another role, secret, connection or identity.
 
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::hello::{Hello, Identity, Terms, Versions};
-use ferry_proto::proto::msg::ports::PortPair;
-use ferry_proto::proto::msg::ports::{Announcement, Endpoint, PortAddress, TransportCode};
+use ferry_proto::proto::msg::ports::{
+    Announcement, Endpoint, PortAddress, PortPair, TransportCode,
+};
 use ferry_proto::proto::msg::proof::{self, Bytes32, Crypto, Party, Transcript};
 use ferry_proto::proto::msg::queue::StopReason;
 use ferry_proto::proto::msg::session::Presence;
@@ -19,7 +21,7 @@ use zerocopy::IntoBytes as _;
 use super::end::End;
 use super::{Script, VERSION_2};
 
-/// From RFC 7748.
+/// The X25519 public keys and shared secret of RFC 7748's test vector.
 const PUBLIC: [&str; 2] = [
     "8520f0098930a754748b7ddcb43ef75a0dbf3a0d26381af4eba4a98eaa9b4e6a",
     "de9edb7d7b7dc1b4d35b61c2ece435373f8343c85b78674dadfc7e146f882b4f",
@@ -27,9 +29,9 @@ const PUBLIC: [&str; 2] = [
 const SHARED: &str = "4a5d9d5ba4ce2de1728e3bf480350f25e07e21c947d19e3376f09b3c1e161742";
 const KEY: Bytes32 = [0x4b; 32];
 
-struct Real;
+struct RealCrypto;
 
-impl Crypto for Real {
+impl Crypto for RealCrypto {
     fn digest(data: &[u8]) -> Bytes32 {
         Sha256::digest(data).into()
     }
@@ -50,7 +52,7 @@ fn block(hex: &str) -> Bytes32 {
 
 fn hello(end: usize) -> Hello {
     let node = 0xa + end as u64;
-    let incarnation = proof::incarnation::<Real>(node, &block(PUBLIC[end]));
+    let incarnation = proof::incarnation::<RealCrypto>(node, &block(PUBLIC[end]));
     Hello {
         identity: Identity { node, incarnation },
         // A peer may offer earlier versions too, and the proofs cover its offer.
@@ -71,15 +73,9 @@ fn port(end: usize, link: u8) -> Endpoint {
 }
 
 fn party(end: usize, address: Gid) -> Party {
-    let (public, nonce) = (block(PUBLIC[end]), [0xa0 + 0x11 * end as u8; 16]);
-    Party::own(
-        hello(end).encode(),
-        address,
-        public,
-        nonce,
-        &port(end, 0),
-        0,
-    )
+    let hello = hello(end).encode();
+    let nonce = [0xa0 + 0x11 * end as u8; 16];
+    Party::own(hello, address, block(PUBLIC[end]), nonce, &port(end, 0), 0)
 }
 
 fn transcript() -> Transcript {
@@ -127,23 +123,20 @@ fn the_conversation_is_the_manuals() {
     script.expect(transcript.dialler.challenge());
     script.expect(transcript.acceptor.challenge());
     for by_dialler in [true, false] {
-        let proof = transcript.prove::<Real>(by_dialler, &block(SHARED), [&KEY].into_iter());
+        let proof = transcript.prove::<RealCrypto>(by_dialler, &block(SHARED), [&KEY].into_iter());
         script.expect(proof.as_bytes());
     }
 
-    let (a, b) = (&mut with_two_lanes(0), &mut with_two_lanes(1));
-    a.say(b, script);
-    b.say(a, script);
+    let [a, b] = &mut [0, 1].map(with_two_lanes);
+    a.pass_expected(b, script);
+    b.pass_expected(a, script);
     a.session.handle_queue_down(a.queues[1].0, 0);
-    a.say(b, script);
-    assert_eq!(
-        b.queues[1].1.queue.borrow().stop_reason(),
-        Some(StopReason::PeerDown)
-    );
+    a.pass_expected(b, script);
+    assert_eq!(b.queue(1).stop_reason(), Some(StopReason::PeerDown));
     b.session.handle_queue_down(b.queues[1].0, 0);
-    b.say(a, script);
+    b.pass_expected(a, script);
     b.session.leave();
-    b.say(a, script);
+    b.pass_expected(a, script);
     assert_eq!(a.session.status().presence, Presence::Left);
 
     script.expect(proof::refusal(Error::WrongKey).as_bytes());
@@ -152,25 +145,20 @@ fn the_conversation_is_the_manuals() {
 
 #[test]
 fn a_proof_holds_for_one_role_secret_and_connection() {
-    let (shared, other) = (block(SHARED), [7; 32]);
-    let proof = transcript().prove::<Real>(true, &shared, [&KEY].into_iter());
+    let shared = block(SHARED);
+    let other = [7; 32];
+    let proof = transcript().prove::<RealCrypto>(true, &shared, [&KEY].into_iter());
     let verify = |mut transcript: Transcript, by_dialler, shared, keys: [&Bytes32; 2]| {
-        transcript.verify::<Real>(by_dialler, shared, keys.into_iter(), proof.as_bytes())
+        transcript.verify::<RealCrypto>(by_dialler, shared, keys.into_iter(), proof.as_bytes())
     };
     let keys = [&other, &KEY];
     assert_eq!(verify(transcript(), true, &shared, keys), Ok([false, true]));
-    assert_eq!(
-        verify(transcript(), true, &shared, [&other; 2]),
-        Ok([false; 2])
-    );
-    assert_eq!(
-        verify(transcript(), false, &shared, keys),
-        Err(Error::Impostor)
-    );
-    assert_eq!(
-        verify(transcript(), true, &other, keys),
-        Err(Error::Impostor)
-    );
+    let no_key = verify(transcript(), true, &shared, [&other; 2]);
+    assert_eq!(no_key, Ok([false; 2]));
+    let wrong_role = verify(transcript(), false, &shared, keys);
+    assert_eq!(wrong_role, Err(Error::Impostor));
+    let wrong_secret = verify(transcript(), true, &other, keys);
+    assert_eq!(wrong_secret, Err(Error::Impostor));
 
     let mut relayed = transcript();
     relayed.dialler = party(0, port(0, 9).address);
@@ -180,14 +168,10 @@ fn a_proof_holds_for_one_role_secret_and_connection() {
 #[test]
 fn an_identity_needs_its_own_key() {
     let claim = |end: usize| {
-        let (said, challenge) = (hello(0), party(end, Gid::ZERO));
-        Party::peer::<Real>(
-            said.encode(),
-            said.identity,
-            Gid::ZERO,
-            challenge.challenge(),
-        )
-        .err()
+        let hello = hello(0);
+        let owner = party(end, Gid::ZERO);
+        Party::peer::<RealCrypto>(hello.encode(), hello.identity, Gid::ZERO, owner.challenge())
+            .err()
     };
     assert_eq!([claim(0), claim(1)], [None, Some(Error::Impostor)]);
 }
