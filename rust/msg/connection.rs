@@ -1,22 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The connection under a queue, the same on InfiniBand, RoCE and iWARP.
+//! Connections: the CM ID and the queue pair under a queue, alike on InfiniBand, RoCE and iWARP.
 //!
-//! Each object here is polled by one work item, which it wakes when there is news.
+//! The objects here, except for [`ConnectionWaker`], have no lock of their own. One work item polls
+//! each object in process context, and is woken when the object has an event.
 
 mod ends;
 mod listener;
 mod resolver;
 mod target;
 mod waker;
-
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
-};
 
 use self::resolver::WatchedPath;
 pub(crate) use self::{
@@ -34,8 +27,16 @@ use crate::{
         NodeBudget, QpPriority,
     },
 };
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
 
-/// A lane's first queue is most of an idle peer's memory. Busy channels leave it.
+/// A lane's first queue is small, because it is most of an idle peer's memory. Busy channels move
+/// to further queues.
 const FIRST_QUEUE: QpSize = QpSize {
     frame_size: 4096,
     receive_frames: 6,
@@ -44,7 +45,7 @@ const FIRST_QUEUE: QpSize = QpSize {
     sges: 4,
     inline: 128,
 };
-/// The same for a peer that opens no further queues.
+/// The size of a first queue whose peer opens no further queues.
 const ONLY_QUEUE: QpSize = QpSize {
     receive_frames: 16,
     send_frames: 8,
@@ -65,30 +66,35 @@ const FURTHER_QUEUE: QpSize = QpSize {
 /// The MRs that a further queue starts with, and keeps.
 const FURTHER_MRS: u32 = 20;
 
-/// What a connection is for.
+/// What a connection is for, which decides the size and the priority of its queue pair.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum QueueRole {
-    /// To start a lane, in a session that has or has not another, with a peer that may or may not
-    /// open further queues.
-    First { is_extra: bool, is_only: bool },
-    /// To be the further queue with this number.
+    /// A lane's first queue.
+    First {
+        /// The session has a lane already, so this lane only adds redundancy.
+        is_extra: bool,
+        /// The peer opens no further queues.
+        is_only: bool,
+    },
+    /// The further queue with this number.
     Further(u8),
 }
 
-/// News of the connection as a whole.
+/// An event of the CM or of the path, as opposed to a completion.
 pub(crate) enum ConnectionEvent {
-    /// With the peer's private data on the active side.
+    /// The connection is up. The dialler gets the private data of the accept.
     Established(PrivateData),
-    /// With no data, or only zeros, if the peer gave no reason.
+    /// The request was rejected. The private data is empty or all zeros if no reason was given.
     Rejected(PrivateData),
-    /// It could not be made, or has ended. A device's removal may be waiting for the drop.
+    /// The connection could not be made, or has ended. Drop it soon, because a device's removal may
+    /// be waiting for that.
     Down(Error),
 }
 
-/// All of a connection but its queue pair.
+/// The source of a connection's events: its CM ID and its path.
 pub(crate) struct ConnectionControl {
     id: CmId,
-    /// Only the end that has dialled a lane's first queue follows the path.
+    /// Only the dialler of a lane's first queue watches the path.
     path: Option<WatchedPath>,
 }
 
@@ -100,21 +106,24 @@ impl ConnectionControl {
                 CmEvent::AddressResolved | CmEvent::RouteResolved => continue,
                 CmEvent::Established(data) => ConnectionEvent::Established(data),
                 CmEvent::Rejected(data) => ConnectionEvent::Rejected(data),
-                ending => ConnectionEvent::Down(error_of(&ending)),
+                event => ConnectionEvent::Down(error_of(&event)),
             });
         }
         self.path.as_ref()?.check().err().map(ConnectionEvent::Down)
     }
 }
 
+/// A CM ID and its queue pair. A queue's setup owns the connection, and then hands it to the queue.
+///
 /// Dropping it disconnects without waiting for the peer, but may wait for the CM and the device.
 pub(crate) struct Connection {
     pub(crate) qp: QueuePair,
     pub(crate) control: ConnectionControl,
     pub(crate) ends: ConnectionEnds,
-    /// Tells of its events, its path and its errors.
+    /// Is notified of CM events, of changes of the path, and of the queue pair's events.
     pub(crate) waker: Arc<ConnectionWaker>,
     pub(crate) frame_size: u16,
+    /// The completion vector that was asked for.
     pub(crate) vector: u32,
 }
 
@@ -126,25 +135,28 @@ impl Connection {
         waker: &Arc<ConnectionWaker>,
     ) -> Result<Self> {
         static NEXT_VECTOR: Atomic<u32> = Atomic::new(0);
-        let (size, need, vector) = match role {
-            QueueRole::Further(number) => (FURTHER_QUEUE, QpPriority::Speed, vector_of(number)),
-            QueueRole::First { is_extra, is_only } => (
-                if is_only { ONLY_QUEUE } else { FIRST_QUEUE },
+        let (size, priority) = match role {
+            QueueRole::Further(_) => (FURTHER_QUEUE, QpPriority::Speed),
+            QueueRole::First { is_extra, is_only } => {
+                let size = if is_only { ONLY_QUEUE } else { FIRST_QUEUE };
                 if is_extra {
-                    QpPriority::Redundancy
+                    (size, QpPriority::Redundancy)
                 } else {
-                    QpPriority::Connectivity
-                },
-                NEXT_VECTOR.fetch_add(1, Relaxed),
-            ),
+                    (size, QpPriority::Connectivity)
+                }
+            }
         };
-        let mut qp = QueuePair::new(id, budget, need, size, vector, waker.clone())?;
-        if need == QpPriority::Speed {
-            // Channels are better off on their lane's first queue than on one with no MRs.
+        let vector = match role {
+            QueueRole::Further(number) => vector_of(number),
+            QueueRole::First { .. } => NEXT_VECTOR.fetch_add(1, Relaxed),
+        };
+        let mut qp = QueuePair::new(id, budget, priority, size, vector, waker.clone())?;
+        if priority == QpPriority::Speed {
+            // A further queue without MRs would serve channels worse than the first queue does.
             let pool = &mut qp.sender.bulk.pool;
-            let mut order = pool.initial_refill(FURTHER_MRS);
-            order.run()?;
-            pool.finish_refill(&mut order);
+            let mut job = pool.initial_refill(FURTHER_MRS);
+            job.run()?;
+            pool.finish_refill(&mut job);
         }
         Ok(Self {
             qp,
@@ -159,7 +171,7 @@ impl Connection {
         })
     }
 
-    /// Prepares to accept `request`.
+    /// Creates the queue pair with which to accept `request`.
     pub(crate) fn from_request(
         request: &ConnectionRequest,
         budget: &NodeBudget,
@@ -173,9 +185,9 @@ impl Connection {
     }
 }
 
-/// The error for an event that ends a connection, or an attempt at one.
-fn error_of(ending: &CmEvent) -> Error {
-    match ending {
+/// The error for a CM event that ends a connection or an attempt to connect.
+fn error_of(event: &CmEvent) -> Error {
+    match event {
         CmEvent::Failed(error) => *error,
         CmEvent::AddressChanged => ENETRESET,
         CmEvent::DeviceRemoved => ENODEV,

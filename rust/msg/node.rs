@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A node: an identity, its ports, its peers and services, and the port number on which it listens.
+//! A node: one participant in the protocol, with its identity, ports, sessions and services.
+//!
+//! [`setup`] explains how a node makes a queue, and [`locate`] how it finds a new channel's
+//! session.
 
 mod accepts;
 mod attachment;
@@ -13,7 +16,7 @@ mod setup;
 use self::session_worker::SessionWorker;
 use super::{
     channel::{self, HandlerFactory},
-    connection::{self, Connection, ConnectionEnds},
+    connection::{port_or_default, Connection, ConnectionEnds, ConnectionListener},
     context::ModuleContext,
     credentials::Credentials,
     listener::{Listener, ListenerTable},
@@ -53,12 +56,12 @@ use kernel::{
     },
 };
 
-/// How often to look again for the device of an address.
+/// How often to look for changes that no event reports, such as an address getting a device.
 const RESCAN_MS: u64 = 1000;
 /// How long a stopping node waits for its sessions to finish their close handshakes.
 const STOP_MS: u32 = 7000;
 
-/// What a node is made from. See the fields of [`Node`].
+/// The parameters of a new node. [`Node`] describes the fields.
 pub(crate) struct NodeConfig {
     pub(crate) name: Option<Name>,
     pub(crate) net: Net,
@@ -79,26 +82,32 @@ impl NodeConfig {
     }
 }
 
+/// One participant in the protocol.
+///
+/// The message service owns the nodes: a default node for each namespace that has clients, and any
+/// number of named nodes. The methods run in process context, and most take a mutex. The node's
+/// work item runs on the control workqueue, where it takes connection requests and rescans the
+/// ports.
 #[pin_data]
 pub(crate) struct Node {
-    /// The default node has none.
+    /// A namespace's default node has no name.
     pub(crate) name: Option<Name>,
     pub(crate) net: Net,
     pub(super) credentials: Credentials,
     pub(super) context: Arc<ModuleContext>,
-    /// These two are its namespace's.
+    /// The account of the node's namespace.
     pub(super) account: Arc<Account>,
     budget: NodeBudget,
-    /// Empty for all.
+    /// The addresses that the node may use, or none for all those of its namespace.
     pub(super) addrs: KVec<Dest>,
-    /// 0 for the module's.
+    /// The port number to listen on, or 0 to use the `port` setting.
     port: u16,
-    /// None for the module's.
+    /// Overrides the module's polling mode.
     poll_mode: Option<PollMode>,
-    /// The port number once it listens, and until then 0.
-    listening: Atomic<u32>,
+    /// The port number on which the node listens, or 0 until it has had a service.
+    listening_port: Atomic<u32>,
     #[pin]
-    cm_listener: Mutex<Option<connection::ConnectionListener>>,
+    cm_listener: Mutex<Option<ConnectionListener>>,
     stopping: Atomic<bool>,
     #[pin]
     pub(super) ports: Mutex<LocalPorts>,
@@ -107,59 +116,53 @@ pub(crate) struct Node {
     pub(super) listeners: Arc<ListenerTable>,
     #[pin]
     pub(super) peers: Mutex<Peers>,
-    /// The length of `peers`, for those who wait on this node.
+    /// The number of sessions in `peers`, which can be read here without the lock.
     session_count: Atomic<usize>,
-    /// Failed dials that their sessions have been told of, and whose CM IDs are not yet destroyed.
-    pub(super) unfreed_dials: Atomic<u32>,
+    /// The number of failed dials whose CM IDs are still being destroyed, and for which no session
+    /// waits. Destroying a CM ID can take long, so [`setup`] limits this number.
+    unfreed_dials: Atomic<u32>,
     #[pin]
     work: Work<Self>,
 }
 
 impl Node {
-    pub(super) fn new(shared: &Arc<ModuleContext>, config: NodeConfig) -> Result<Arc<Self>> {
-        let NodeConfig {
-            name,
-            net,
-            addrs,
-            port,
-            poll_mode,
-        } = config;
-        let (credentials, listeners) = (Credentials::new(&net, name)?, ListenerTable::new()?);
-        let account = shared.paths.account(&net)?;
+    pub(super) fn new(context: &Arc<ModuleContext>, config: NodeConfig) -> Result<Arc<Self>> {
+        let credentials = Credentials::new(&config.net, config.name)?;
+        let listeners = ListenerTable::new()?;
+        let account = context.paths.account(&config.net)?;
         let budget = NodeBudget {
-            devices: shared.budgets.clone(),
+            devices: context.budgets.clone(),
             account: account.clone(),
         };
-        Arc::pin_init(
-            pin_init!(Self {
-                name,
-                net,
-                credentials,
-                context: shared.clone(),
-                account,
-                budget,
-                addrs,
-                port,
-                poll_mode,
-                listening: Atomic::new(0),
-                cm_listener <- new_mutex!(None),
-                stopping: Atomic::new(false),
-                ports <- new_mutex!(LocalPorts::default()),
-                accepts <- new_mutex!(accepts::PendingAccepts::default()),
-                listeners,
-                peers <- new_mutex!(Peers::default()),
-                session_count: Atomic::new(0),
-                unfreed_dials: Atomic::new(0),
-                work <- new_work!(&shared.control),
-            }),
-            GFP_KERNEL,
-        )
+        let init = pin_init!(Self {
+            name: config.name,
+            net: config.net,
+            credentials,
+            context: context.clone(),
+            account,
+            budget,
+            addrs: config.addrs,
+            port: config.port,
+            poll_mode: config.poll_mode,
+            listening_port: Atomic::new(0),
+            cm_listener <- new_mutex!(None),
+            stopping: Atomic::new(false),
+            ports <- new_mutex!(LocalPorts::default()),
+            accepts <- new_mutex!(accepts::PendingAccepts::default()),
+            listeners,
+            peers <- new_mutex!(Peers::default()),
+            session_count: Atomic::new(0),
+            unfreed_dials: Atomic::new(0),
+            work <- new_work!(&context.control),
+        });
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
-    /// Starts to follow its ports. [`Self::stop`] must follow.
+    /// Scans the ports and subscribes to their events. After success, call [`Self::stop`] later.
     pub(super) fn start(self: &Arc<Self>) -> Result {
         self.ports.lock().listener = Some(self.context.paths.listen_to_ports(self.clone())?);
-        self.update_ports(true);
+        self.ports.lock().needs_rescan = true;
+        self.update_ports();
         Ok(())
     }
 
@@ -167,19 +170,20 @@ impl Node {
         self.stopping.load(Acquire)
     }
 
-    /// Looks at its ports if they may have changed, and tells its peers.
-    fn update_ports(self: &Arc<Self>, is_first: bool) {
-        // Rules that change after this bring another run, which has to find that they have.
+    /// Rescans the ports if they may have changed, and announces any change to the peers.
+    fn update_ports(self: &Arc<Self>) {
+        // Take the event before reading the rules, so that a later change of the rules leaves an
+        // event for the next run.
         let has_event = self.ports.lock().take_changed();
         let rules = self.context.port_rules();
         let mut ports = self.ports.lock();
-        if !(has_event || is_first || ports.is_incomplete) {
+        if !has_event && !ports.needs_rescan {
             return;
         }
         let is_settled = self.context.paths.try_settle();
         let has_changed = ports.rescan(&self.context.paths.view(), &self.net, &self.addrs, &rules);
-        ports.is_incomplete |= !is_settled;
-        if ports.is_incomplete {
+        ports.needs_rescan |= !is_settled;
+        if ports.needs_rescan {
             self.kick_in(RESCAN_MS);
         }
         drop(ports);
@@ -188,19 +192,16 @@ impl Node {
         }
         // A port may have got a name or an address that the rules exclude.
         if has_changed && !rules.is_empty() {
-            self.peers
-                .lock()
-                .sessions()
-                .for_each(|it| it.recheck_lanes());
+            for session in self.peers.lock().sessions() {
+                session.recheck_lanes();
+            }
         }
     }
 
-    /// Whether the rules let a lane have this end.
+    /// Whether the admin's port rules allow a lane with this local end.
     pub(super) fn may_use_port(&self, end: &LocalEnd) -> Result<bool> {
-        let role = self
-            .context
-            .port_rules()
-            .role_of(&self.net, &self.context.paths.view(), end)?;
+        let rules = self.context.port_rules();
+        let role = rules.role_of(&self.net, &self.context.paths.view(), end)?;
         Ok(role != PortRole::Never)
     }
 
@@ -208,12 +209,10 @@ impl Node {
         self.credentials.identity
     }
 
-    /// The port number on which it listens or would, and whether it does.
+    /// The port number on which the node listens or would listen, and whether it is listening.
     pub(crate) fn port_number(&self) -> (u16, bool) {
-        (
-            connection::port_or_default(self.port),
-            self.listening.load(Relaxed) != 0,
-        )
+        let is_listening = self.listening_port.load(Relaxed) != 0;
+        (port_or_default(self.port), is_listening)
     }
 
     pub(crate) fn session_count(&self) -> usize {
@@ -226,17 +225,19 @@ impl Node {
     }
 
     fn announce(&self) {
-        let peers = self.peers.lock();
-        peers.sessions().for_each(|it| self.announce_to(it));
+        for session in self.peers.lock().sessions() {
+            self.announce_to(session);
+        }
     }
 
+    /// Chooses the addresses that `session` announces to its peer.
     pub(super) fn announce_to(&self, session: &Arc<Session>) {
-        // The lock also keeps an older choice from overtaking a newer one.
+        // The lock is held to the end, so that an older choice cannot overwrite a newer choice.
         let ports = self.ports.lock();
-        let mut own =
-            ports.announcement(session.class, &session.with(|it| it.announcement_inputs()));
-        own.listens_on = self.listening.load(Relaxed) as u16;
-        session.with(|proto| proto.set_own_ports(own));
+        let inputs = session.with(|proto| proto.announcement_inputs());
+        let mut announcement = ports.announcement(session.class, &inputs);
+        announcement.listens_on = self.listening_port.load(Relaxed) as u16;
+        session.with(|proto| proto.set_own_ports(announcement));
     }
 
     pub(crate) fn find_port(&self, endpoint: &Endpoint) -> Option<LocalPort> {
@@ -249,16 +250,16 @@ impl Node {
         paths.report_failure(ends.device, ends.port, &ends.pair.peer.address);
     }
 
-    /// An event about a peer, for the admin.
+    /// Makes an event about a peer, for the admin's event log.
     pub(super) fn new_event(
         &self,
         kind: EventKind,
         peer: Identity,
-        at: Gid,
+        address: Gid,
         error: Option<Error>,
     ) -> Event {
         let mut event = Event::in_net(kind, self.net.id());
-        event.gid = Some(at);
+        event.gid = Some(address);
         event.peer = Some(EventPeer {
             identity: peer,
             seen_by: self.name,
@@ -275,16 +276,15 @@ impl Node {
         self.name == name && self.net.id() == net.id()
     }
 
-    /// What this node says as a queue is set up. See [`Hello`] for the epoch and the queue's number.
+    /// This node's Hello for a new queue. [`Hello`] describes `epoch` and `queue`.
     fn hello(&self, connection: &Connection, class: Class, epoch: u32, queue: u8) -> Hello {
+        let invalidates = u64::from(connection.qp.invalidates_remotely()) * INVALIDATES;
         Hello {
             identity: self.credentials.identity,
             versions: Versions::default(),
-            features: FEATURES
-                | FITS_MTU
-                | (u64::from(connection.qp.invalidates_remotely()) * INVALIDATES),
+            features: FEATURES | FITS_MTU | invalidates,
             class,
-            port: self.listening.load(Relaxed) as u16,
+            port: self.listening_port.load(Relaxed) as u16,
             frame_size: connection.frame_size,
             credits: connection.qp.receiver.capacity(),
             epoch,
@@ -303,7 +303,7 @@ impl Node {
             .filter(|session| session.serial == serial)
     }
 
-    /// Adds a service, and starts to listen if it is the first.
+    /// Adds a service. The node starts to listen when it gets its first service.
     pub(super) fn add_listener(
         self: &Arc<Self>,
         client: Arc<dyn channel::ChannelOwner>,
@@ -312,46 +312,40 @@ impl Node {
     ) -> Result<Arc<Listener>> {
         let _no_io = NoIo::enter();
         let mut cm_listener = self.cm_listener.lock();
-        let listener =
-            self.listeners
-                .add(client, config, factory, || match cm_listener.is_none() {
-                    true => self.listen(&mut cm_listener),
-                    false => Ok(()),
-                })?;
+        let listen = || match *cm_listener {
+            Some(_) => Ok(()),
+            None => self.listen(&mut cm_listener),
+        };
+        let listener = self.listeners.add(client, config, factory, listen)?;
         self.announce();
         Ok(listener)
     }
 
-    fn listen(
-        self: &Arc<Self>,
-        cm_listener: &mut Option<connection::ConnectionListener>,
-    ) -> Result {
-        let port = connection::port_or_default(self.port);
-        *cm_listener = Some(connection::ConnectionListener::new(
-            &self.net,
-            &self.addrs,
-            port,
-            self.clone(),
-        )?);
-        self.listening.store(port.into(), Relaxed);
-        // An address may have no device yet.
+    /// Puts a new listener into `slot`, the locked `cm_listener`. A failure keeps the old listener.
+    fn listen(self: &Arc<Self>, slot: &mut Option<ConnectionListener>) -> Result {
+        let port = port_or_default(self.port);
+        let listener = ConnectionListener::new(&self.net, &self.addrs, port, self.clone())?;
+        *slot = Some(listener);
+        self.listening_port.store(port.into(), Relaxed);
+        // The work item retries any address that has no device yet.
         self.kick();
         Ok(())
     }
 
-    /// Moves to the port number of the module's setting, if the node listens on another. Its lanes
-    /// stay. On failure it goes on listening where it was.
+    /// Call after the `port` setting has changed. A node that listens moves to the new port number,
+    /// and keeps its lanes. On failure it goes on listening on the old number.
     pub(super) fn update_port_number(self: &Arc<Self>) -> Result {
         let mut cm_listener = self.cm_listener.lock();
-        let wanted = connection::port_or_default(self.port);
-        if cm_listener.is_some() && self.listening.load(Relaxed) != u32::from(wanted) {
+        let wanted = port_or_default(self.port);
+        if cm_listener.is_some() && self.listening_port.load(Relaxed) != u32::from(wanted) {
             self.listen(&mut cm_listener)?;
             self.announce();
         }
         Ok(())
     }
 
-    /// Stops listening, and has each session say goodbye as soon as it has no channel.
+    /// Stops listening, cancels the pending accepts, and has each session say goodbye as soon as
+    /// the session has no channel.
     pub(super) fn stop(&self) {
         self.stopping.store(true, Release);
         self.work.stop();
@@ -363,7 +357,9 @@ impl Node {
         self.peers.lock().sessions().for_each(Session::leave);
     }
 
-    /// Follows [`Self::stop`]. A lane that takes longer to destroy holds up only the module.
+    /// Call after [`Self::stop`]. Waits up to [`STOP_MS`] for the sessions to end, and then
+    /// terminates the rest without waiting for them. Only the module's removal waits for their
+    /// lanes.
     pub(super) fn wait_for_sessions(&self) {
         if !wait::at_most(self, STOP_MS, || self.session_count.load(Acquire) == 0) {
             self.peers.lock().sessions().for_each(Session::terminate);
@@ -381,9 +377,8 @@ impl PeersOwner for Arc<Node> {
     }
 
     fn remember_ports(&self, node: u64, locations: &[PeerLocation]) {
-        self.context
-            .paths
-            .remember_ports(self.net.id(), node, locations);
+        let paths = &self.context.paths;
+        paths.remember_ports(self.net.id(), node, locations);
     }
 
     fn new_session(&self, class: Class) -> Result<Arc<Session>> {
@@ -413,8 +408,9 @@ impl PeersOwner for Arc<Node> {
             PeerEvent::Restarted => EventKind::PeerRestarted,
             PeerEvent::Returned => EventKind::PeerReturned,
         };
-        self.account
-            .add(stats::PEERS_DIED, (member.event == PeerEvent::Died).into());
+        if member.event == PeerEvent::Died {
+            self.account.inc(stats::PEERS_DIED);
+        }
         self.publish(self.new_event(kind, member.identity, member.address, None));
     }
 }
@@ -427,7 +423,7 @@ impl Task for Node {
     fn run(this: &Arc<Self>) {
         let _no_io = NoIo::enter();
         if let Some(cm_listener) = &mut *this.cm_listener.lock() {
-            // One at a time, so that a flood of requests cannot keep the lock from `stop`.
+            // Each run takes one request, so that a flood cannot keep the lock from `stop`.
             if let Some(request) = cm_listener.next_request() {
                 this.handle_connection_request(request);
                 this.kick();
@@ -435,6 +431,6 @@ impl Task for Node {
                 this.kick_in(RESCAN_MS);
             }
         }
-        this.update_ports(false);
+        this.update_ports();
     }
 }

@@ -1,10 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A node's sessions, by who the peer is and by where it is.
+//! A node's sessions, indexed by the peer's identity and by the peer's addresses.
 //!
-//! A session that starts from a destination has no peer until its first lane is connected. If the
-//! peer then turns out to have a session already, the channels move there. That is how many
-//! addresses of one peer, and two nodes that dial each other at once, end with one session.
+//! # Identities and incarnations
+//!
+//! An identity is a node ID, which survives a restart, and an incarnation, which does not. A peer
+//! proves that it owns its identity, but any node can claim any ID. The rules are:
+//!
+//! 1. A node has one session for each identity and class; see [`SessionKey`].
+//! 2. A session that starts from a destination has no key until a dial is answered. If that peer
+//!    has a session already, the waiting channels move there. So several addresses of one peer, and
+//!    two nodes that dial each other at once, end up with one session.
+//! 3. A key never changes. A new incarnation gets a new session.
+//! 4. A new session *replaces* an old session in two cases. The old session has no lane left, and
+//!    its own dial reaches the new incarnation ([`Peers::on_dial_answered`]). Or the new
+//!    incarnation comes from one of the old incarnation's addresses, and the old incarnation does
+//!    not answer a probe ([`Peers::join`]). The old session is terminated. Its unanswered channels,
+//!    targets and watches move to the new session, if the class is the same.
+//! 5. A dial to a destination may reach a node with another ID. The channels for that destination
+//!    move to that node's session. The old session is replaced only if it has no lane and knows no
+//!    other address for its peer.
+//! 6. Two live incarnations with one ID are separate peers. The clash is logged and counted.
+//!
+//! [`Members`] records what became of each identity, for the watches to report.
 
 mod entry;
 mod membership;
@@ -37,40 +55,48 @@ use kernel::{prelude::*, rbtree::RBTreeNodeReservation, sync::Arc};
 
 static_assert!(settings::NODE_MAX_PEERS.maximum == crate::bindings::FERRY_PEERS_MAX);
 
-/// Who wants a new session. Each has to leave so many sixteenths of `node_max_peers` to those before
-/// it, so that neither watches on dead peers nor other machines can lock a client out.
-#[derive(Clone, Copy)]
-enum SessionRequester {
+/// Who needs a new session. The value is how many sixteenths of `node_max_peers` the requester must
+/// leave free, so that neither watches on dead peers nor other machines can lock a channel out.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum SessionRequester {
     Channel = 0,
     Peer = 1,
     Watch = 2,
 }
 
-/// What [`Peers`] needs of its node. Each call is made under the lock of the peers.
+/// What [`Peers`] needs of its node. [`Peers`] makes each call under its own lock.
 pub(super) trait PeersOwner {
     fn identity(&self) -> Identity;
 
     fn account(&self) -> &Account;
 
-    /// The last of a peer's session is gone, which had found the node with this ID at all these places.
+    /// Remembers the `locations` at which a removed session had found the node with the ID `node`.
     fn remember_ports(&self, node: u64, locations: &[PeerLocation]);
 
-    /// Makes a session that knows the node's ports.
+    /// Makes a session, and gives it the node's ports to announce.
     fn new_session(&self, class: Class) -> Result<Arc<Session>>;
 
     fn set_session_count(&self, count: usize);
 
-    /// Tells the admin of a member's latest change.
+    /// Publishes a member's latest event in the admin's event log.
     fn publish_event(&self, member: &Member);
 }
 
 impl SessionKey {
-    pub(super) fn new(node: &impl PeersOwner, terms: &Terms, dialled: bool) -> Self {
+    /// The key of the dialler's session for a connection with these terms.
+    pub(super) fn for_dial(terms: &Terms) -> Self {
         Self {
             identity: terms.peer.identity,
             class: class_key(terms.peer.class),
-            is_loopback_acceptor: !dialled && terms.peer.identity == node.identity(),
+            is_loopback_acceptor: false,
         }
+    }
+
+    /// The key of the acceptor's session for a connection with these terms.
+    pub(super) fn for_accept(node: &impl PeersOwner, terms: &Terms) -> Self {
+        let mut key = Self::for_dial(terms);
+        key.is_loopback_acceptor = key.identity == node.identity();
+        key
     }
 }
 
@@ -78,13 +104,14 @@ impl SessionKey {
 pub(super) struct AnsweredDial<'a> {
     pub(super) kind: DialKind,
     pub(super) target: &'a PeerTarget,
-    /// Where the peer used to be at `target`, if it has answered at another of its ports instead.
-    pub(super) former: Option<PeerLocation>,
+    /// The peer's last location at `target`, if the dial went to another of its ports instead.
+    pub(super) former_location: Option<PeerLocation>,
 }
 
-/// The sessions, members and watches of one node, under a mutex of the node.
+/// The sessions, members and watches of one node, under the node's `peers` mutex.
 ///
-/// A session stays here for as long as the lock that it was found under is held.
+/// Sessions are removed under that mutex. So a caller that finds a session can attach a channel or
+/// a queue to it before unlocking, and the session cannot be removed in between.
 #[derive(Default)]
 pub(super) struct Peers {
     table: SessionTable,
@@ -99,8 +126,7 @@ impl Peers {
 
     /// The session with the lowest serial number from `serial` on.
     pub(super) fn session_from(&self, serial: u64) -> Option<Arc<Session>> {
-        let entry = self.table.get(self.table.serial_from(serial)?)?;
-        Some(entry.session.clone())
+        Some(self.table.first_from(serial)?.session.clone())
     }
 
     fn is_full(&self, requester: SessionRequester) -> bool {
@@ -128,12 +154,12 @@ impl Peers {
             .insert(SessionEntry::new(session.clone()), memory);
         node.set_session_count(self.table.len());
         node.account().inc(stats::SESSIONS);
-        // If it gets neither channel nor lane, it removes itself.
+        // The session has to run, so that it removes itself if it gets neither channel nor lane.
         session.kick();
         Ok(session)
     }
 
-    /// Removes a session if nothing is left of it.
+    /// Removes `session` if it is finished, and returns whether it was.
     pub(super) fn remove_if_finished(
         &mut self,
         node: &impl PeersOwner,
@@ -143,14 +169,12 @@ impl Peers {
             return false;
         }
         let entry = self.table.remove(session.serial);
-        if let Some((entry, identity)) = entry.as_ref().and_then(|it| Some((it, it.identity()?))) {
-            self.update_members(node, identity.node);
-            if let Some(locations) = entry
-                .distinct_locations()
-                .ok()
-                .filter(|_| identity != node.identity())
-            {
-                node.remember_ports(identity.node, &locations);
+        if let Some(entry @ SessionEntry { key: Some(key), .. }) = &entry {
+            self.update_members(node, key.identity.node);
+            if key.identity != node.identity() {
+                if let Ok(locations) = entry.distinct_locations() {
+                    node.remember_ports(key.identity.node, &locations);
+                }
             }
         }
         node.account().dec(stats::SESSIONS);
@@ -158,88 +182,78 @@ impl Peers {
         true
     }
 
-    /// The local address from which a session has reached `next_target`, or for a name any peer.
+    /// The local address from which a session has reached `target`. For a name that no session has
+    /// dialled, it is the address from which any peer in the class was reached.
     pub(super) fn source_towards(&self, target: &PeerTarget) -> Option<Gid> {
         let address = target.dest.address();
         let source_of = |entry: &SessionEntry| {
-            let is_elsewhere = |it: &&KnownLocation| Some(it.location.address) != address;
+            let is_elsewhere = |known: &&KnownLocation| Some(known.location.address) != address;
             Some(entry.locations.iter().min_by_key(is_elsewhere)?.source)
         };
         let by_target = self.table.with_target(target).find_map(source_of);
         by_target.or_else(|| source_of(self.table.any_with_address(target, address)?))
     }
 
-    /// Whether a session has found its peer at `location`, in the way that `next_target` asks for.
+    /// Whether a session that suits `target` has found its peer at `location`.
     pub(super) fn has_location(&self, target: &PeerTarget, location: &PeerLocation) -> bool {
         let mut candidates = self.table.with_address(target, location.address);
-        candidates.any(|entry| entry.locations_for(target).any(|it| it == *location))
+        candidates.any(|entry| entry.locations_for(target).any(|known| known == *location))
     }
 
     /// The interface on which a session has found its peer at a link-local address.
     pub(super) fn zone_of(&self, session: &Session, address: Gid) -> Option<u32> {
         let mut locations = self.table.get(session.serial)?.locations.iter();
-        Some(
-            locations
-                .rfind(|it| it.location.address == address)?
-                .location
-                .zone,
-        )
+        let known = locations.rfind(|known| known.location.address == address)?;
+        Some(known.location.zone)
     }
 
-    /// Finds or makes the session for a destination.
+    /// Finds or makes the session for a client's `target`, which is now at `location`.
     ///
-    /// If the caller `can_ask` the peer whether it still has an address, it is told which.
+    /// If a session is reused for an IP address, that address is returned too. A channel has to ask
+    /// the peer whether the peer still has the address.
     pub(super) fn session_for_target(
         &mut self,
         node: &impl PeersOwner,
         target: &PeerTarget,
-        found: Option<TargetLocation>,
-        can_ask: bool,
+        location: Option<TargetLocation>,
+        requester: SessionRequester,
     ) -> Result<(Arc<Session>, Option<Gid>)> {
-        let known = found.and_then(|found| {
-            let candidates = self.table.with_address(target, found.address());
-            let (session, location) = candidates
-                .filter_map(|it| Some((&it.session, it.matching_location(target, found, can_ask)?)))
-                .max_by_key(|(session, _)| session.serial)?;
-            Some((session.clone(), location.is_ip.then_some(location.address)))
+        let can_ask = requester == SessionRequester::Channel;
+        let newest_match = location.and_then(|location| {
+            let matched = |entry: &SessionEntry| entry.matching_location(target, location, can_ask);
+            let candidates = self.table.with_address(target, location.address());
+            candidates
+                .filter_map(|entry| Some((&entry.session, matched(entry)?)))
+                .max_by_key(|(session, _)| session.serial)
         });
-        let dialling = || {
-            let entry = self.table.with_target(target).find(|it| it.key.is_none())?;
-            Some((entry.session.clone(), None))
+        // Without a match, share a session that is dialling the target and has had no answer.
+        let unanswered = || {
+            let mut entries = self.table.with_target(target);
+            entries.find(|entry| entry.key.is_none())
         };
-        let (session, address) = match known.or_else(dialling) {
-            Some(existing) => existing,
-            None => (
-                self.add(
-                    node,
-                    target.class(),
-                    if can_ask {
-                        SessionRequester::Channel
-                    } else {
-                        SessionRequester::Watch
-                    },
-                )?,
-                None,
-            ),
+        let (session, address) = if let Some((session, matched)) = newest_match {
+            (session.clone(), matched.is_ip.then_some(matched.address))
+        } else if let Some(entry) = unanswered() {
+            (entry.session.clone(), None)
+        } else {
+            (self.add(node, target.class(), requester)?, None)
         };
-        self.add_target(&session, target, true)?;
+        self.add_target(&session, target, DialKind::Destination)?;
         Ok((session, address))
     }
 
     /// The destination that a client last gave for a session.
     pub(super) fn last_dest_of(&self, session: &Session) -> Option<Dest> {
         let entry = self.table.get(session.serial)?;
-        let target = entry
-            .targets
-            .iter()
-            .rev()
-            .find(|it| Some(LookupKey::of_target(it)) == entry.last_target)?;
-        Some(target.dest.clone())
+        let is_last =
+            |target: &&PeerTarget| Some(LookupKey::of_target(target)) == entry.last_target;
+        Some(entry.targets.iter().rfind(is_last)?.dest.clone())
     }
 
-    fn add_target(&mut self, session: &Session, target: &PeerTarget, is_clients: bool) -> Result {
+    /// Adds a target for `session` to dial. [`DialKind::Destination`] means that a client gave it.
+    fn add_target(&mut self, session: &Session, target: &PeerTarget, kind: DialKind) -> Result {
         let add = |entry: &mut SessionEntry| {
-            if is_clients {
+            if kind == DialKind::Destination {
                 entry.last_target = Some(LookupKey::of_target(target));
             }
             push_recent(&mut entry.targets, target.clone())
@@ -247,15 +261,12 @@ impl Peers {
         self.table.update(session.serial, add).ok_or(ENOENT)?
     }
 
-    /// The peer of `session` is no longer at `next_target`, which stood for `address`.
-    pub(super) fn forget_address(
-        &mut self,
-        session: &Arc<Session>,
-        target: &PeerTarget,
-        address: &Gid,
-    ) {
+    /// Records that the peer of `session` is no longer at `target`, which resolved to `address`.
+    pub(super) fn forget_address(&mut self, session: &Session, target: &PeerTarget, address: &Gid) {
         self.table.update(session.serial, |entry| {
-            entry.forget_address(target, address)
+            let is_stale = |old: &PeerTarget| old == target || old.dest.address() == Some(*address);
+            entry.targets.retain(|old| !is_stale(old));
+            entry.forget_location(address);
         });
     }
 
@@ -263,16 +274,8 @@ impl Peers {
         Some(self.table.with_key(key)?.session.clone())
     }
 
-    /// Finds or makes the session for a peer that has said who it is.
-    pub(super) fn session_for_peer(
-        &mut self,
-        node: &impl PeersOwner,
-        key: SessionKey,
-    ) -> Result<Arc<Session>> {
-        self.session_for_key(node, key, SessionRequester::Peer)
-    }
-
-    fn session_for_key(
+    /// Finds or makes the session for a peer that has proved its identity.
+    pub(super) fn session_for_key(
         &mut self,
         node: &impl PeersOwner,
         key: SessionKey,
@@ -282,14 +285,11 @@ impl Peers {
             Some(session) => session,
             None => {
                 let (pkey, traffic_class) = key.class;
-                let session = self.add(
-                    node,
-                    Class {
-                        pkey,
-                        traffic_class,
-                    },
-                    requester,
-                )?;
+                let class = Class {
+                    pkey,
+                    traffic_class,
+                };
+                let session = self.add(node, class, requester)?;
                 self.table.set_key(session.serial, key)?;
                 session
             }
@@ -301,7 +301,8 @@ impl Peers {
         Ok(session)
     }
 
-    /// Where a session is to dial: where a channel waits to go, or else its destinations in turn.
+    /// The target that `session` dials next. The targets of its waiting channels take turns. If no
+    /// channel waits, the session's own targets do, latest first.
     pub(super) fn next_target(&mut self, session: &Arc<Session>) -> Option<PeerTarget> {
         let entry = self.table.get_mut(session.serial)?;
         let turn = entry.dial_count;
@@ -313,43 +314,44 @@ impl Peers {
         session.awaited_target(turn).or_else(|| known().cloned())
     }
 
-    /// A peer has answered a dial of `session`. Returns the session of that peer.
+    /// Applies rules 2, 4 and 5 after the peer with `key` has answered a dial of `session`. Returns
+    /// that peer's session.
     pub(super) fn on_dial_answered(
         &mut self,
         node: &impl PeersOwner,
         session: &Arc<Session>,
-        answered: AnsweredDial<'_>,
+        dial: AnsweredDial<'_>,
         ends: &ConnectionEnds,
         key: SessionKey,
     ) -> Result<Arc<Session>> {
-        let AnsweredDial {
-            kind: dial,
-            target,
-            former,
-        } = answered;
-        let (address, to_check) = (ends.peer_location.address, former.map(|it| it.address));
+        let target = dial.target;
+        let address = ends.peer_location.address;
+        // A peer that was dialled at another port must confirm that it has the target's address.
+        let to_check = dial.former_location.map(|location| location.address);
         if to_check.is_some() {
             session.expect_address(target, to_check);
         }
         let entry = self.table.get(session.serial).ok_or(ENOENT)?;
-        // Only a channel asks the peer whether it still has the address, so watches stay behind.
-        let keeps_watches = former.is_some() && entry.watches > 0;
+        // Only a channel can ask for that confirmation. Watches stay with this session, which
+        // goes on dialling for them.
+        let keeps_watches = to_check.is_some() && entry.watches > 0;
         if entry.key.is_none() && !keeps_watches && self.table.with_key(key).is_none() {
             self.table.set_key(session.serial, key)?;
         }
         let entry = self.table.get(session.serial).ok_or(ENOENT)?;
-        let is_stranger = entry.key.is_some_and(|it| match dial {
-            // What the peer has only announced may be anyone's address, even a namesake's.
-            DialKind::Pair(pair, _) if !entry.addresses.contains(&pair.peer.address) => it != key,
-            _ => it.identity.node != key.identity.node,
+        let is_other_node = entry.key.is_some_and(|own| match dial.kind {
+            // An address that the peer has only announced may belong to any node, even to a node
+            // with the same ID. Only the very same identity is accepted there.
+            DialKind::Pair(pair, _) if !entry.addresses.contains(&pair.peer.address) => own != key,
+            _ => own.identity.node != key.identity.node,
         });
-        if is_stranger && dial != DialKind::Destination {
+        if is_other_node && dial.kind != DialKind::Destination {
             self.forget_address(session, target, &address);
             return Err(ECONNRESET);
         }
-        // With another address, the session's own peer may yet be found there.
-        let is_replaced = !is_stranger
-            || (entry.targets.iter().all(|it| it == target)
+        // A session that knows another address may still find its own peer there.
+        let is_replaced = !is_other_node
+            || (entry.targets.iter().all(|known| known == target)
                 && !session.with(|proto| proto.peer_announces_other(&address)));
         let requester = if session.has_opening() {
             SessionRequester::Channel
@@ -357,58 +359,54 @@ impl Peers {
             SessionRequester::Peer
         };
         let found = self.session_for_key(node, key, requester)?;
-        self.add_target(&found, target, dial == DialKind::Destination)?;
-        if let Some(location) = former {
-            // Without the sighting, the next channel only has to dial again.
+        self.add_target(&found, target, dial.kind)?;
+        if let Some(location) = dial.former_location {
+            let known = KnownLocation::new(location, target.port, ends);
+            // If there is no memory for the location, the next channel only has to dial again.
             self.table.update(found.serial, |entry| {
-                push_recent(
-                    &mut entry.locations,
-                    KnownLocation::new(location, target.port, ends),
-                )
+                push_recent(&mut entry.locations, known)
             });
         }
         if !Arc::ptr_eq(&found, session) {
             session.move_opening_to(&found, Some((target, to_check)));
             if keeps_watches {
-                // The session goes on dialling for them.
+                // The session keeps its target.
             } else if is_replaced && session.status().lanes_up == 0 {
                 self.hand_over(session, &found);
                 session.terminate();
             } else {
-                // Whether its peer is still there is for the review of the newcomer to find out.
+                // If `found` may be the peer's next incarnation, `join` probes the old peer.
                 self.forget_address(session, target, &address);
             }
         }
-        while let Some(loser) = self.former_owner(target, address, key.identity.node) {
-            self.table.update(loser.serial, |entry| {
-                entry.locations.retain(|it| it.location.address != address);
-            });
-            loser.move_opening_to(&found, Some((target, to_check)));
+        while let Some(former) = self.former_owner(target, address, key.identity.node) {
+            self.table
+                .update(former.serial, |entry| entry.forget_location(&address));
+            former.move_opening_to(&found, Some((target, to_check)));
         }
         Ok(found)
     }
 
-    /// A session whose peer was found at an address that the node with the ID `owner` now has.
+    /// A session whose peer was found at `address`, and is not the node with the ID `owner`.
     fn former_owner(&self, target: &PeerTarget, address: Gid, owner: u64) -> Option<Arc<Session>> {
-        for entry in self.table.with_address(target, address) {
-            if entry.identity().is_some_and(|it| it.node != owner)
-                && entry.locations_for(target).any(|it| it.address == address)
-            {
-                return Some(entry.session.clone());
-            }
-        }
-        None
+        let is_at_address = |known: PeerLocation| known.address == address;
+        let entry = self.table.with_address(target, address).find(|entry| {
+            entry.key.is_some_and(|key| key.identity.node != owner)
+                && entry.locations_for(target).any(is_at_address)
+        })?;
+        Some(entry.session.clone())
     }
 
-    /// Gives `successor` what was meant for whoever is at the addresses of `session`.
+    /// Moves the targets, the unanswered channels and the watches of `session` to `successor`.
     fn hand_over(&mut self, session: &Arc<Session>, successor: &Arc<Session>) {
         let take_targets = |entry: &mut SessionEntry| core::mem::take(&mut entry.targets);
         let targets = self.table.update(session.serial, take_targets);
-        let dialled = self.table.get(session.serial).and_then(|it| it.last_target);
+        let old = self.table.get(session.serial);
+        let last_target = old.and_then(|old| old.last_target);
         self.table.update(successor.serial, |entry| {
-            entry.last_target = entry.last_target.or(dialled);
+            entry.last_target = entry.last_target.or(last_target);
             for target in targets.into_iter().flatten() {
-                // Without the target, the next client only has to dial.
+                // If there is no memory for the target, the next client only has to dial again.
                 let _ = push_recent(&mut entry.targets, target);
             }
         });
@@ -416,28 +414,28 @@ impl Peers {
         self.move_watches(session.serial, successor.serial);
     }
 
-    /// A lane of `session` is connected. The peer listens on `port`, unless that is 0.
+    /// Records the far end of a new lane. The peer listens on `port`, unless that is 0.
     pub(super) fn on_lane_connected(
         &mut self,
         session: &Arc<Session>,
         port: u16,
         ends: &ConnectionEnds,
     ) {
+        let address = ends.pair.peer.address;
         let known_location = KnownLocation::new(ends.peer_location, port, ends);
         let target = PeerTarget::new(ends.peer_addr(), port, session.class);
         let identity = self.table.update(session.serial, |entry| {
-            // Without these, this end only has to wait for the peer to dial, or to be given up.
-            let _ = push_recent(&mut entry.addresses, ends.pair.peer.address);
+            // A lack of memory is tolerable: at worst this end cannot dial the peer again.
+            let _ = push_recent(&mut entry.addresses, address);
             let _ = push_recent(&mut entry.locations, known_location);
-            let is_mirror = entry.key.is_some_and(|key| key.is_loopback_acceptor);
-            if port != 0 && !is_mirror && !entry.targets.contains(&target) {
+            let is_loopback_acceptor = entry.key.is_some_and(|key| key.is_loopback_acceptor);
+            if port != 0 && !is_loopback_acceptor && !entry.targets.contains(&target) {
                 let _ = push_recent(&mut entry.targets, target);
             }
             entry.identity()
         });
         if let Some(identity) = identity.flatten() {
-            self.members
-                .record_address(identity, ends.pair.peer.address);
+            self.members.record_address(identity, address);
         }
     }
 }

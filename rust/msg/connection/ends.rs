@@ -7,8 +7,7 @@ use crate::{
     path::{Dest, PeerLocation},
     proto::msg::{
         admission::RemoteEnd,
-        ports::PortPair,
-        ports::{Endpoint, TransportCode},
+        ports::{Endpoint, PortPair, TransportCode},
     },
     rdma::{
         cm::{Address, CmId},
@@ -30,64 +29,71 @@ pub(crate) fn transport_of(code: TransportCode) -> Option<Transport> {
     transports.find(|&transport| transport_code(transport) == code)
 }
 
+/// A copy of a connection's addresses, taken when the connection is made.
 #[derive(Clone, Copy)]
 pub(crate) struct ConnectionEnds {
-    /// The local device, its name when the connection was made, and its port.
+    /// The local device.
     pub(crate) device: DeviceId,
+    /// The device's name when the connection was made.
     pub(crate) device_name: Name,
     pub(crate) port: u32,
     pub(crate) transport: Transport,
-    /// The interface, or 0.
+    /// The index of the local interface, or 0.
     pub(crate) ifindex: u32,
     /// InfiniBand's code for the MTU, or 0 on iWARP.
     pub(crate) mtu: u8,
-    /// GIDs on InfiniBand, even if the connection was made by IP address.
+    /// The two addresses. On InfiniBand they are GIDs, even if the dial was to an IP address.
     pub(crate) pair: PortPair,
-    /// The local address, of the kind by which the connection was made.
+    /// The local address as rdma_cm has it: an IP address on IPoIB, and otherwise that in `pair`.
     pub(crate) source: Gid,
+    /// The far end, as the admission rules see it.
     pub(crate) remote_end: RemoteEnd,
+    /// The far end, as a later channel compares it with the end of its path.
     pub(crate) peer_location: PeerLocation,
 }
 
 impl ConnectionEnds {
-    /// For an id that has its route.
+    /// Reads the ends from `id`, whose route must be resolved.
     pub(super) fn of(id: &CmId) -> Result<Self> {
         let binding = id.binding().ok_or(ENOTCONN)?;
         let ip = |address| match address {
             Address::Ip(ip) => Some(Gid::from(ip.ip())),
             Address::Ib { .. } => None,
         };
+        let path = id.path();
         // On RoCE the path's GID is where packets go. The IP address in a request is only a claim.
-        let gids = id.path().map(|path| (path.sgid, path.dgid));
-        let path = id
-            .path()
-            .filter(|_| binding.transport == Transport::InfiniBand);
-        let ips = ip(binding.source).zip(ip(binding.destination));
-        let (own, peer) = gids.or(ips).ok_or(ENOTCONN)?;
+        let (own, peer) = match (&path, ip(binding.source), ip(binding.destination)) {
+            (Some(path), ..) => (path.sgid, path.dgid),
+            (None, Some(own), Some(peer)) => (own, peer),
+            _ => return Err(ENOTCONN),
+        };
+        let mut source = own;
+        let mut remote_end = RemoteEnd {
+            ip: Some(peer),
+            infiniband: None,
+        };
+        if let (Some(path), Transport::InfiniBand) = (&path, binding.transport) {
+            source = ip(binding.source).unwrap_or(own);
+            remote_end.ip = ip(binding.destination);
+            remote_end.infiniband = Some((path.dgid, path.pkey()));
+        }
+        let peer_ip = remote_end.ip.map(|ip| (ip, binding.ifindex));
         let transport = transport_code(binding.transport);
         let endpoint = |address| Endpoint { transport, address };
-        let peer_ip = path.map_or(Some(peer), |_| ip(binding.destination));
         Ok(Self {
-            peer_location: PeerLocation::new(
-                peer_ip.map(|ip| (ip, binding.ifindex)),
-                peer,
-                id.path().as_ref(),
-            ),
-            ifindex: binding.ifindex,
-            mtu: id.path().map_or(0, |it| it.mtu),
             device: binding.device.id(),
             device_name: binding.device.name(),
             port: binding.port,
             transport: binding.transport,
+            ifindex: binding.ifindex,
+            mtu: path.map_or(0, |path| path.mtu),
             pair: PortPair {
                 own: endpoint(own),
                 peer: endpoint(peer),
             },
-            source: path.and(ip(binding.source)).unwrap_or(own),
-            remote_end: RemoteEnd {
-                ip: peer_ip,
-                infiniband: path.map(|path| (path.dgid, path.pkey())),
-            },
+            source,
+            remote_end,
+            peer_location: PeerLocation::new(peer_ip, peer, path.as_ref()),
         })
     }
 

@@ -2,10 +2,6 @@
 
 //! Listening on all of a node's addresses.
 
-use core::net::{Ipv4Addr, Ipv6Addr};
-
-use kernel::prelude::*;
-
 use super::ConnectionEnds;
 use crate::{
     os::net::Net,
@@ -20,14 +16,16 @@ use crate::{
     },
     settings,
 };
+use core::net::{Ipv4Addr, Ipv6Addr};
+use kernel::prelude::*;
 
-/// Requests that may wait on one address.
+/// The most connection requests that may wait on one address.
 const BACKLOG: u16 = 64;
 
 /// A listener takes requests from every partition, whatever its own P_Key.
 const DEFAULT_PKEY: u16 = 0xffff;
 
-/// A peer's request to connect. Dropping it refuses with no data.
+/// A peer's connection request. Dropping it unanswered rejects it with no private data.
 pub(crate) struct ConnectionRequest(pub(super) cm::CmRequest);
 
 impl ConnectionRequest {
@@ -48,35 +46,35 @@ impl ConnectionRequest {
         }
     }
 
-    /// Has the peer dial again with no larger MTU than this code.
+    /// Rejects, and asks the peer to dial again with at most the MTU that has the code `mtu`.
     pub(crate) fn reject_for_mtu(self, mtu: u8) {
         self.0.id.reject(&Hello::encode_mtu_reject(mtu));
     }
 
-    pub(crate) fn reject(self, why: ProtoError) {
-        self.0
-            .id
-            .reject(&Hello::encode_reject(Versions::default(), why));
+    pub(crate) fn reject(self, error: ProtoError) {
+        let hello = Hello::encode_reject(Versions::default(), error);
+        self.0.id.reject(&hello);
     }
 }
 
 struct ListenAddress {
     address: Address,
-    /// None while no device has the address.
+    /// `None` while no device has the address.
     listener: Option<cm::CmListener>,
 }
 
-/// Listens on one port number.
+/// The CM listeners of one node, all on one port number, under the node's `cm_listener` mutex.
 pub(crate) struct ConnectionListener {
     addresses: KVec<ListenAddress>,
-    /// The post that was served last, so that a busy one cannot starve the rest.
+    /// The index that was served last, so that a busy address cannot starve the rest.
     last_served: usize,
     net: Net,
     waker: Waker,
 }
 
 impl ConnectionListener {
-    /// Listens on `addresses`, of which one must have a device, or with none on all of `net`.
+    /// Listens on `addresses`, of which at least one must have a device. If there are none, listens
+    /// on all addresses of `net`. `waker` is woken for each request.
     pub(crate) fn new(net: &Net, addresses: &[Dest], port: u16, waker: Waker) -> Result<Self> {
         let ib = |gid| Address::Ib {
             gid,
@@ -95,12 +93,12 @@ impl ConnectionListener {
                 Err(error) if error != EAFNOSUPPORT => return Err(error),
                 _ => {}
             }
-            // The InfiniBand ports are the initial namespace's.
+            // InfiniBand GIDs belong to the initial namespace.
             if net.is_initial() {
                 this.add(ib(Gid::ZERO))?;
             }
         }
-        let mut absent = ENODEV;
+        let mut last_error = ENODEV;
         for dest in addresses {
             let address = match dest {
                 Dest::Ip(ip) => Address::Ip((*ip, port).into()),
@@ -110,63 +108,29 @@ impl ConnectionListener {
             };
             match this.add(address) {
                 Err(error) if error == ENODEV || error == EADDRNOTAVAIL => {
-                    absent = error;
-                    let listener = None;
-                    this.addresses
-                        .push(ListenAddress { address, listener }, GFP_KERNEL)?;
+                    last_error = error;
+                    this.push(address, None)?;
                 }
                 added => added?,
             }
         }
-        let is_open = this.addresses.iter().any(|post| post.listener.is_some());
-        is_open.then_some(this).ok_or(absent)
-    }
-
-    fn listen(&self, address: &Address) -> Result<cm::CmListener> {
-        let on = |address| {
-            // rdma_cm looks for the listener of a GID in the initial namespace only.
-            let net = match address {
-                Address::Ib { .. } => Net::initial(),
-                Address::Ip(_) => self.net.clone(),
-            };
-            let busy = Hello::encode_reject(Versions::default(), ProtoError::Reset);
-            let listen = |spares_iwarp| {
-                cm::CmListener::new(
-                    &net,
-                    &address,
-                    spares_iwarp,
-                    BACKLOG,
-                    &busy,
-                    self.waker.clone(),
-                )
-            };
-            // siw would open its socket in the caller's namespace, and take the port number there.
-            match listen(!net.is_initial()) {
-                // erdma has no IPv6 on iWARP, and that fails the wildcard on every device.
-                Err(error) if error == EAFNOSUPPORT && net.is_initial() => listen(true),
-                result => result,
-            }
-        };
-        match (on(*address), *address) {
-            // What is no InfiniBand port's GID may be that of a RoCE port: an IP address.
-            (Err(error), Address::Ib { gid, port, .. }) if error == ENODEV && !gid.is_zero() => {
-                match gid.is_link_local() {
-                    true => Err(error),
-                    false => on(Address::Ip((gid.to_ip(), port).into())),
-                }
-            }
-            (result, _) => result,
+        if this.addresses.iter().all(|entry| entry.listener.is_none()) {
+            return Err(last_error);
         }
+        Ok(this)
     }
 
     fn add(&mut self, address: Address) -> Result {
-        let listener = Some(self.listen(&address)?);
-        Ok(self
-            .addresses
-            .push(ListenAddress { address, listener }, GFP_KERNEL)?)
+        self.push(address, Some(listen(&self.net, address, &self.waker)?))
     }
 
-    /// Takes a request, and lets go of devices that are being removed. Call it on every wake-up.
+    fn push(&mut self, address: Address, listener: Option<cm::CmListener>) -> Result {
+        let entry = ListenAddress { address, listener };
+        Ok(self.addresses.push(entry, GFP_KERNEL)?)
+    }
+
+    /// Takes the next request, and drops the listeners that have lost their devices. Call it on
+    /// every wake-up, because a device's removal waits for that.
     pub(crate) fn next_request(&mut self) -> Option<ConnectionRequest> {
         for _ in 0..self.addresses.len() {
             self.last_served = (self.last_served + 1) % self.addresses.len();
@@ -180,13 +144,46 @@ impl ConnectionListener {
         None
     }
 
-    /// Tries to listen where an address has no device. Returns false if that has to be repeated.
+    /// Tries again to listen on the addresses that had no device. Returns whether all addresses
+    /// have listeners.
     pub(crate) fn retry_unbound(&mut self) -> bool {
-        for index in 0..self.addresses.len() {
-            if self.addresses[index].listener.is_none() {
-                self.addresses[index].listener = self.listen(&self.addresses[index].address).ok();
+        for entry in &mut self.addresses {
+            if entry.listener.is_none() {
+                entry.listener = listen(&self.net, entry.address, &self.waker).ok();
             }
         }
-        self.addresses.iter().all(|post| post.listener.is_some())
+        self.addresses.iter().all(|entry| entry.listener.is_some())
+    }
+}
+
+/// Listens on one address of a node in `net`.
+fn listen(net: &Net, address: Address, waker: &Waker) -> Result<cm::CmListener> {
+    match (new_cm_listener(net, address, waker), address) {
+        // A GID that no InfiniBand port has may be a RoCE port's GID, which is an IP address.
+        (Err(error), Address::Ib { gid, port, .. })
+            if error == ENODEV && !gid.is_zero() && !gid.is_link_local() =>
+        {
+            new_cm_listener(net, Address::Ip((gid.to_ip(), port).into()), waker)
+        }
+        (result, _) => result,
+    }
+}
+
+fn new_cm_listener(net: &Net, address: Address, waker: &Waker) -> Result<cm::CmListener> {
+    // rdma_cm looks for the listener of a GID in the initial namespace only.
+    let net = match address {
+        Address::Ib { .. } => Net::initial(),
+        Address::Ip(_) => net.clone(),
+    };
+    let busy = Hello::encode_reject(Versions::default(), ProtoError::Reset);
+    let bind = |skips_iwarp| {
+        cm::CmListener::new(&net, &address, skips_iwarp, BACKLOG, &busy, waker.clone())
+    };
+    // Outside the initial namespace, skip iWARP: siw would open its socket in the caller's
+    // namespace, and take the port number there.
+    match bind(!net.is_initial()) {
+        // erdma has no IPv6 on iWARP, which fails the wildcard on every device. So skip iWARP.
+        Err(error) if error == EAFNOSUPPORT && net.is_initial() => bind(true),
+        result => result,
     }
 }

@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! From a destination, through the path service and rdma_cm, to a connection that is ready to be made.
-
-use kernel::{prelude::*, sync::Arc};
+//! Finding a dial's path and route, through the path service and rdma_cm.
 
 use super::{error_of, Connection, ConnectionWaker, PeerTarget, QueueRole};
 use crate::{
@@ -11,31 +9,26 @@ use crate::{
     path::{self, Dest, Freshness, OwnedQuery, Path, QueryHandle},
     proto::path::key::PARTITION,
     rdma::{
-        self,
         cm::{Address, CmEvent, CmId},
-        DeviceId, Gid, NodeBudget,
+        DeviceId, Gid, NodeBudget, Transport,
     },
     settings,
 };
+use kernel::{prelude::*, sync::Arc};
 
-/// For each of rdma_cm's two steps. The path service has just warmed the tables that they use.
+/// The timeout for each of rdma_cm's two steps. It can be short, because the path service has just
+/// filled the tables that they use.
 const RESOLVE_TIMEOUT_MS: u32 = 2000;
 
-/// The path that a connection was given, and a watch on it.
+/// The path that a connection uses, and a watch for its changes.
 pub(super) struct WatchedPath {
-    paths: Arc<path::Service>,
     watch: QueryHandle,
     path: Path,
 }
 
 impl WatchedPath {
-    fn report_failure(&self) {
-        self.paths
-            .report_failure(self.path.device, self.path.port, &self.path.record.dgid);
-    }
-
     /// Fails once the path has gone, or has changed in a way that the connection cannot survive.
-    /// A silent SA or resolver says nothing about the path.
+    /// Other errors, such as a silent SA or resolver, do not show that the path is bad.
     pub(super) fn check(&self) -> Result {
         const GONE: [Error; 5] = [EHOSTUNREACH, ENETUNREACH, ENETDOWN, ENODEV, EADDRNOTAVAIL];
         match self.watch.take_path() {
@@ -47,28 +40,35 @@ impl WatchedPath {
 }
 
 enum ResolveStep {
-    Asking(QueryHandle),
+    /// Waiting for the path service.
+    Querying(QueryHandle),
+    /// Waiting for rdma_cm to resolve the address and the route.
     Resolving(CmId, WatchedPath),
-    Done,
+    /// Not started, or ended.
+    Idle,
 }
 
-/// One attempt to find the way to a peer. It has no deadline: drop it to give up.
+/// One attempt to find the route to a peer, which ends with a [`Connection`] that is ready to
+/// connect. A queue's setup owns it. It has no deadline: drop it to give up.
+///
+/// The public fields may be changed before the attempt is started.
 pub(crate) struct RouteResolver {
     paths: Arc<path::Service>,
     net: Net,
-    owned_query: OwnedQuery,
+    pub(crate) owned_query: OwnedQuery,
     port: u16,
     tos: u8,
-    /// The local addresses that have not been tried, last first.
+    /// The local addresses that have yet to be tried. The next is at the end.
     sources: KVec<Gid>,
-    /// Those to try if the rules exclude the port that the path service chooses.
-    spare_sources: KVec<Gid>,
+    /// The local addresses to try if the rules exclude the port that the path service chooses.
+    pub(crate) spare_sources: KVec<Gid>,
+    /// The port rules have excluded the port of some path.
     is_excluded: bool,
     /// The code of the largest MTU to use on RoCE.
-    mtu: u8,
-    /// The partitions to choose from, if the choice is Ferry's and the rules limit it.
+    pub(crate) mtu: u8,
+    /// The admitted partitions, if the target has no P_Key and the admission rules name partitions.
     partitions: KVec<u16>,
-    /// How many of them have been tried from the present source.
+    /// How many of `partitions` have been tried from the present source.
     partitions_tried: usize,
     waker: Arc<ConnectionWaker>,
     step: ResolveStep,
@@ -95,65 +95,45 @@ impl RouteResolver {
             partitions: KVec::new(),
             partitions_tried: 0,
             waker: waker.clone(),
-            step: ResolveStep::Done,
+            step: ResolveStep::Idle,
         }
     }
 
-    /// Keeps to the address at this position, if the target is a name.
-    pub(crate) fn set_address_index(&mut self, position: u8) {
-        self.owned_query.address_index = Some(position);
-    }
-
-    /// Nobody waits for this attempt.
-    pub(crate) fn keep_in_background(&mut self) {
-        self.owned_query.query.freshness = Freshness::Background;
-    }
-
-    pub(crate) fn limit_mtu(&mut self, code: u8) {
-        self.mtu = code;
-    }
-
-    pub(crate) fn add_spare_source(&mut self, source: Gid) -> Result {
-        Ok(self.spare_sources.push(source, GFP_KERNEL)?)
-    }
-
-    /// The first address of a target that is a name, and how many it has, once that is known.
-    pub(crate) fn addresses(&self) -> Option<(Dest, u8)> {
-        self.paths.addresses_of_name(&self.owned_query.query)
-    }
-
-    /// Keeps a target with no P_Key to these partitions on InfiniBand, unless there are none.
-    pub(crate) fn prefer_partitions(&mut self, partitions: &[u16]) -> Result {
+    /// Limits a target that has no P_Key to `partitions` on InfiniBand, unless the list is empty.
+    pub(crate) fn limit_partitions(&mut self, partitions: &[u16]) -> Result {
         if self.owned_query.query.pkey == 0 {
             self.partitions.extend_from_slice(partitions, GFP_KERNEL)?;
         }
         Ok(())
     }
 
-    /// Starts from the first of `sources` that reaches the target, or with none from any port.
+    /// Starts the attempt, from the first of `sources` that reaches the target. If `sources` is
+    /// empty, any local address will do. A target that names a source is limited to that source.
     pub(crate) fn start_from_any(&mut self, sources: &[Dest]) -> Result {
         let wanted = self.owned_query.query.sgid;
         let addresses = sources.iter().rev().filter_map(Dest::address);
-        for source in addresses.filter(|&it| wanted.is_zero() || it == wanted) {
+        for source in addresses.filter(|&source| wanted.is_zero() || source == wanted) {
             self.sources.push(source, GFP_KERNEL)?;
         }
         if self.sources.is_empty() {
-            sources.is_empty().then_some(()).ok_or(EADDRNOTAVAIL)?;
+            if !sources.is_empty() {
+                return Err(EADDRNOTAVAIL);
+            }
             self.sources.push(wanted, GFP_KERNEL)?;
         }
-        self.step = self.ask()?;
+        self.step = self.query_next_source()?;
         Ok(())
     }
 
-    /// Starts from one address of one port, or with none of the port that the route chooses.
+    /// Starts the attempt from `source` on `port`. With no `port`, the route chooses the port.
     pub(crate) fn start_from(&mut self, port: Option<(DeviceId, u32)>, source: Gid) -> Result {
         let (device, number) = port.unzip();
-        (self.owned_query.query.device, self.owned_query.query.port) =
-            (device, number.unwrap_or(0));
+        self.owned_query.query.device = device;
+        self.owned_query.query.port = number.unwrap_or(0);
         self.start_from_any(&[Dest::Gid(source)])
     }
 
-    /// Moves on as far as it can. An error ends the attempt, as does a connection.
+    /// Takes all the steps that need no waiting. An error or a connection ends the attempt.
     pub(crate) fn poll(
         &mut self,
         budget: &NodeBudget,
@@ -161,78 +141,83 @@ impl RouteResolver {
         is_usable: impl Fn(&LocalEnd) -> Result<bool>,
     ) -> Result<Option<Connection>> {
         loop {
-            self.step = match core::mem::replace(&mut self.step, ResolveStep::Done) {
-                ResolveStep::Asking(watch) => match watch.take_path() {
-                    Some(Ok(path)) if !is_usable(&local_end(&path))? => {
-                        self.ask_from_other_port()?
-                    }
+            self.step = match core::mem::replace(&mut self.step, ResolveStep::Idle) {
+                ResolveStep::Querying(watch) => match watch.take_path() {
+                    Some(Ok(path)) if !is_usable(&local_end(&path))? => self.query_other_port()?,
                     Some(Ok(path)) if self.is_in_partitions(&path) => self.resolve(watch, path)?,
-                    Some(Ok(_)) => self.ask_in_next_partition()?,
-                    Some(Err(_)) if self.partitions_tried > 0 => self.ask_in_next_partition()?,
-                    Some(Err(error)) => self.ask_unless_last(error)?,
+                    Some(Ok(_)) => self.query_next_partition()?,
+                    Some(Err(_)) if self.partitions_tried > 0 => self.query_next_partition()?,
+                    Some(Err(error)) => self.query_next_source_or(error)?,
                     None => {
-                        self.step = ResolveStep::Asking(watch);
+                        self.step = ResolveStep::Querying(watch);
                         return Ok(None);
                     }
                 },
-                ResolveStep::Resolving(id, route) => {
-                    if self.is_routed(&id, &route)? {
-                        id.set_ack_timeout(settings::LANE_TIMEOUT_MS.get());
-                        id.limit_mtu(self.mtu);
-                        let mut connection = Connection::new(&id, budget, role, &self.waker)?;
-                        connection.control.path =
-                            matches!(role, QueueRole::First { .. }).then_some(route);
-                        return Ok(Some(connection));
+                ResolveStep::Resolving(id, watched) => {
+                    if !self.poll_cm(&id, &watched.path)? {
+                        self.step = ResolveStep::Resolving(id, watched);
+                        return Ok(None);
                     }
-                    self.step = ResolveStep::Resolving(id, route);
-                    return Ok(None);
+                    id.set_ack_timeout(settings::LANE_TIMEOUT_MS.get());
+                    id.limit_mtu(self.mtu);
+                    let mut connection = Connection::new(&id, budget, role, &self.waker)?;
+                    if let QueueRole::First { .. } = role {
+                        connection.control.path = Some(watched);
+                    }
+                    return Ok(Some(connection));
                 }
-                ResolveStep::Done => return Err(EALREADY),
+                ResolveStep::Idle => return Err(EALREADY),
             };
         }
     }
 
     fn is_in_partitions(&self, path: &Path) -> bool {
-        let is_same = |it: &u16| (it ^ path.record.pkey()) & PARTITION == 0;
-        let is_limited =
-            path.transport == rdma::Transport::InfiniBand && !self.partitions.is_empty();
+        let is_same = |pkey: &u16| (pkey ^ path.record.pkey()) & PARTITION == 0;
+        let is_limited = path.transport == Transport::InfiniBand && !self.partitions.is_empty();
         !is_limited || self.partitions.iter().any(is_same)
     }
 
-    /// The SA has chosen a partition that the rules refuse, or has no path in the last one tried.
-    fn ask_in_next_partition(&mut self) -> Result<ResolveStep> {
+    /// Call if the SA has chosen a partition that is not admitted, or has no path in the partition
+    /// that was tried last.
+    fn query_next_partition(&mut self) -> Result<ResolveStep> {
         let Some(&partition) = self.partitions.get(self.partitions_tried) else {
-            (self.owned_query.query.pkey, self.partitions_tried) = (0, 0);
-            return self.ask_unless_last(EPERM);
+            self.owned_query.query.pkey = 0;
+            self.partitions_tried = 0;
+            return self.query_next_source_or(EPERM);
         };
-        // The path's record repeats this P_Key, so it has to be the one that the port has.
+        // The path record repeats the query's P_Key, so use a P_Key that a port has. The highest is
+        // that of a full member, if any port is one.
         let view = self.paths.view();
         let pkeys = view.ports().flat_map(|port| port.state.pkeys.iter());
-        let own = pkeys.filter(|&it| (it ^ partition) & PARTITION == 0).max();
-        self.owned_query.query.pkey = own.copied().unwrap_or(partition);
+        let own = pkeys.filter(|&pkey| (pkey ^ partition) & PARTITION == 0);
+        self.owned_query.query.pkey = own.max().copied().unwrap_or(partition);
         self.partitions_tried += 1;
         self.watch_path()
     }
 
-    /// On InfiniBand another port may have a path too. Elsewhere the route decides.
-    fn ask_from_other_port(&mut self) -> Result<ResolveStep> {
+    /// Call if the port rules exclude the path's port. On InfiniBand another port may have a path
+    /// too. On other transports the route decides the port.
+    fn query_other_port(&mut self) -> Result<ResolveStep> {
         if self.sources.is_empty() {
             self.sources = core::mem::take(&mut self.spare_sources);
         }
         self.is_excluded = true;
-        self.ask_unless_last(excluded_error())
+        self.query_next_source_or(excluded_error())
     }
 
-    fn ask_unless_last(&mut self, error: Error) -> Result<ResolveStep> {
-        match self.sources.is_empty() {
-            true if self.is_excluded => Err(excluded_error()),
-            true => Err(error),
-            false => self.ask(),
+    /// Queries from the next source. If none is left, fails with `error`, or with the error for an
+    /// excluded port if any port was excluded.
+    fn query_next_source_or(&mut self, error: Error) -> Result<ResolveStep> {
+        if !self.sources.is_empty() {
+            self.query_next_source()
+        } else if self.is_excluded {
+            Err(excluded_error())
+        } else {
+            Err(error)
         }
     }
 
-    /// Asks from the next source.
-    fn ask(&mut self) -> Result<ResolveStep> {
+    fn query_next_source(&mut self) -> Result<ResolveStep> {
         self.owned_query.query.sgid = self.sources.pop().unwrap_or(Gid::ZERO);
         self.watch_path()
     }
@@ -240,7 +225,7 @@ impl RouteResolver {
     fn watch_path(&self) -> Result<ResolveStep> {
         self.paths
             .watch_for_connection(self.owned_query.clone(), self.waker.clone())
-            .map(ResolveStep::Asking)
+            .map(ResolveStep::Querying)
     }
 
     /// The addresses by which rdma_cm knows the two ends of `path`.
@@ -266,23 +251,20 @@ impl RouteResolver {
             RESOLVE_TIMEOUT_MS,
             self.waker.clone(),
         )?;
-        let paths = self.paths.clone();
-        Ok(ResolveStep::Resolving(
-            id,
-            WatchedPath { paths, watch, path },
-        ))
+        Ok(ResolveStep::Resolving(id, WatchedPath { watch, path }))
     }
 
-    fn is_routed(&self, id: &CmId, route: &WatchedPath) -> Result<bool> {
+    /// Handles the events of `id`, and returns whether its route is resolved.
+    fn poll_cm(&self, id: &CmId, path: &Path) -> Result<bool> {
         while let Some(event) = id.next_event() {
             match event {
-                CmEvent::AddressResolved if route.path.transport == rdma::Transport::InfiniBand => {
-                    // The record is of no use on another port, should IPoIB have moved.
-                    let port = id.binding().map(|it| (it.device.id(), it.port));
-                    if port != Some((route.path.device, route.path.port)) {
+                CmEvent::AddressResolved if path.transport == Transport::InfiniBand => {
+                    // IPoIB may have moved to another port, on which the record is of no use.
+                    let port = id.binding().map(|bound| (bound.device.id(), bound.port));
+                    if port != Some((path.device, path.port)) {
                         return Err(ECONNRESET);
                     }
-                    return id.set_ib_path(&route.path.record).map(|()| true);
+                    return id.set_ib_path(&path.record).map(|()| true);
                 }
                 CmEvent::AddressResolved => {
                     if self.tos != 0 {
@@ -291,11 +273,12 @@ impl RouteResolver {
                     id.resolve_route(RESOLVE_TIMEOUT_MS)?;
                 }
                 CmEvent::RouteResolved => return Ok(true),
-                ending => {
+                event => {
                     if self.owned_query.query.freshness != Freshness::Background {
-                        route.report_failure();
+                        self.paths
+                            .report_failure(path.device, path.port, &path.record.dgid);
                     }
-                    return Err(error_of(&ending));
+                    return Err(error_of(&event));
                 }
             }
         }
@@ -305,7 +288,7 @@ impl RouteResolver {
 
 /// The address by which rdma_cm knows `gid`, which is one end of `path`.
 fn address_on(path: &Path, gid: Gid, port: u16) -> Address {
-    if path.transport == rdma::Transport::InfiniBand {
+    if path.transport == Transport::InfiniBand {
         let pkey = path.record.pkey();
         return Address::Ib { gid, pkey, port };
     }

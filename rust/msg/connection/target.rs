@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Where a client wants a channel or a watch to go.
+//! The target of a channel, a watch or a dial.
 
 use crate::{
     os::net::Net,
@@ -14,8 +14,9 @@ use crate::{
 #[derive(Clone, PartialEq)]
 pub(crate) struct PeerTarget {
     pub(crate) dest: Dest,
+    /// The port number on which the peer listens.
     pub(crate) port: u16,
-    /// 0 leaves the choice to the path service.
+    /// The partition, or 0 to leave the choice to the path service.
     pub(crate) pkey: u16,
     pub(crate) traffic_class: u8,
     /// The local GID or IP address to dial from, or zero for any.
@@ -40,14 +41,14 @@ impl PeerTarget {
         }
     }
 
-    /// How to ask for the path there.
+    /// The query for a path to the target from `net`.
     pub(crate) fn path_query(&self, net: &Net) -> OwnedQuery {
         let mut owned_query = OwnedQuery::new(self.dest.clone(), net.clone());
-        owned_query.query.pkey = self.pkey;
-        owned_query.query.reversible = true;
-        owned_query.query.sgid = self.source;
-        owned_query.query.hints.traffic_class =
-            Some(self.traffic_class).filter(|class| *class != 0);
+        let query = &mut owned_query.query;
+        query.pkey = self.pkey;
+        query.reversible = true;
+        query.sgid = self.source;
+        query.hints.traffic_class = (self.traffic_class != 0).then_some(self.traffic_class);
         owned_query
     }
 
@@ -57,6 +58,7 @@ impl PeerTarget {
     }
 }
 
+/// Replaces a port number of 0 by the `port` setting.
 pub(crate) fn port_or_default(port: u16) -> u16 {
     match port {
         0 => settings::PORT.get() as u16,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Waking whoever has a connection now: first what sets it up, and then its queue.
+//! Waking a connection's present owner: first its connector, and then its queue.
 
 use crate::{os::work::Wake, rdma::Waker};
 use kernel::{
@@ -12,10 +12,15 @@ use kernel::{
     },
 };
 
-/// One for each connection. Its last owner has to redirect it to nobody.
+/// Forwards a connection's wake-ups to its owner. There is one for each connection, and it may be
+/// notified in any context.
+///
+/// The waker and its owner hold each other, so the connection's queue must clear the owner when it
+/// ends.
 #[pin_data]
 pub(crate) struct ConnectionWaker {
-    /// There may be news of the connection, its path or the policy, which traffic does not look for.
+    /// The connection, its path or the policy may have an event. A queue that is busy with
+    /// completions checks for such events only if this is set.
     is_pending: Atomic<bool>,
     #[pin]
     owner: SpinLockIrq<Option<Waker>>,
@@ -29,6 +34,7 @@ impl ConnectionWaker {
     }
 
     pub(crate) fn set_owner(&self, owner: Option<Waker>) {
+        // The previous owner is dropped after the lock is released.
         let _previous = core::mem::replace(&mut *self.owner.lock(), owner);
     }
 
@@ -39,6 +45,7 @@ impl ConnectionWaker {
         }
     }
 
+    /// Returns whether [`Self::notify`] was called since the last call.
     pub(crate) fn take_pending(&self) -> bool {
         self.is_pending.load(Relaxed) && self.is_pending.xchg(false, Full)
     }

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Requests for queues, from their arrival until the peer has proved who it is.
+//! The acceptor's first checks of a connection request, and the limit on pending accepts.
+//!
+//! An accept is pending from the request's arrival until its queue joins a session or is freed.
 
 use super::{
     connector::{Connector, PreparedConnector},
@@ -22,17 +24,18 @@ use crate::{
 };
 use kernel::{prelude::*, rbtree::RBTree, sync::Arc};
 
-/// For each port. One that cannot send keeps its places, and must not use up those of another.
+/// The most pending accepts on one port. A port that cannot send keeps its accepts pending for
+/// long, so a limit for the whole node would let that port lock the others out.
 const PENDING_MAX: usize = 256;
 
 type PortId = (DeviceId, u32);
 
-/// The requests that a node is answering.
+/// The pending accepts of one node, under the node's `accepts` mutex.
 #[derive(Default)]
 pub(super) struct PendingAccepts {
-    /// By the connector's address, with the port at which the request came.
+    /// Each connector and the port at which its request arrived, by the connector's address.
     connectors: RBTree<usize, (Waker, PortId)>,
-    /// No count is 0 unless an allocation has failed.
+    /// The number of connectors on each port. A count is 0 only after a failed allocation.
     counts: RBTree<PortId, usize>,
 }
 
@@ -46,95 +49,84 @@ impl PendingAccepts {
             let added = self.counts.try_create_and_insert(port, 0, GFP_KERNEL);
             added.map_err(to_proto_error)?;
         }
-        let count = self.counts.get_mut(&port).filter(|it| **it < PENDING_MAX);
-        let count = count.ok_or(ProtoError::Reset)?;
+        let count = self.counts.get_mut(&port).ok_or(ProtoError::Reset)?;
+        if *count >= PENDING_MAX {
+            return Err(ProtoError::Reset);
+        }
+        let key = Arc::as_ptr(connector).addr();
         self.connectors
-            .try_create_and_insert(
-                Arc::as_ptr(connector).addr(),
-                (connector.clone(), port),
-                GFP_KERNEL,
-            )
+            .try_create_and_insert(key, (connector.clone(), port), GFP_KERNEL)
             .map_err(to_proto_error)?;
         *count += 1;
         Ok(())
     }
 
-    fn remove(&mut self, connector: &Waker) {
+    pub(super) fn remove(&mut self, connector: &Waker) {
         let Some((_, port)) = self.connectors.remove(&Arc::as_ptr(connector).addr()) else {
             return;
         };
         match self.counts.get_mut(&port) {
             Some(count) if *count > 1 => *count -= 1,
-            _ => {
-                self.counts.remove(&port);
-            }
+            _ => _ = self.counts.remove(&port),
         }
     }
 }
 
 impl Node {
-    /// Starts to answer a request for a queue, or refuses it.
+    /// Starts a connector for a connection request, or rejects the request.
     pub(super) fn handle_connection_request(self: &Arc<Self>, request: ConnectionRequest) {
-        match self.prepare_for(&request) {
-            Ok((prepared, terms)) => prepared.accept(request, terms),
+        match self.prepare_accept(&request) {
+            Ok((mut prepared, terms)) => {
+                prepared.setup.accept(request, terms);
+                prepared.start();
+            }
             Err(ProtoError::Mtu) => {
                 let mtu = request.ends().ok().and_then(|ends| self.smaller_mtu(&ends));
                 request.reject_for_mtu(mtu.unwrap_or(0));
             }
-            Err(why) => {
+            Err(error) => {
                 self.account.inc(stats::LANES_REFUSED);
-                request.reject(why);
+                request.reject(error);
             }
         }
     }
 
-    /// The MTU of a RoCE connection is the dialler's choice, which may not fit this end's interface.
+    /// The MTU code of the local interface, if the dialler of a RoCE connection chose a larger MTU.
     fn smaller_mtu(&self, ends: &ConnectionEnds) -> Option<u8> {
         interface::roce_mtu(&self.net, ends.ifindex)
             .filter(|&own| ends.transport == Transport::Roce && own < ends.mtu)
     }
 
-    fn prepare_for(
+    /// Makes the checks that need no queue pair, and counts the request as a pending accept.
+    fn prepare_accept(
         self: &Arc<Self>,
         request: &ConnectionRequest,
     ) -> Result<(PreparedConnector, Terms), ProtoError> {
         let ends = request.ends().map_err(|_| ProtoError::Reset)?;
-        self.context
-            .policy
-            .lock()
-            .check_remote_end(&ends.remote_end)?;
-        // The address has moved. The dialler tries again until its neighbour table knows where to.
-        if request
-            .ipoib_address()
-            .is_some_and(|it| !self.has_address(it))
-        {
+        let policy = &self.context.policy;
+        policy.lock().check_remote_end(&ends.remote_end)?;
+        // If the address has moved to another host, the dialler retries until its neighbour table
+        // has the new owner.
+        let address = request.ipoib_address();
+        if address.is_some_and(|address| !self.has_address(address)) {
             return Err(ProtoError::Reset);
         }
         let terms = Terms::negotiate(Versions::default(), request.private_data())?;
-        if !self
-            .may_use_port(&ends.local())
-            .map_err(|_| ProtoError::Reset)?
-        {
-            return Err(ProtoError::Excluded);
+        match self.may_use_port(&ends.local()) {
+            Ok(true) => {}
+            Ok(false) => return Err(ProtoError::Excluded),
+            Err(_) => return Err(ProtoError::Reset),
         }
         if terms.peer.features & FITS_MTU != 0 && self.smaller_mtu(&ends).is_some() {
             return Err(ProtoError::Mtu);
         }
-        if !self
-            .peers
-            .lock()
-            .has_room_for(SessionKey::new(self, &terms, false))
-        {
+        let key = SessionKey::for_accept(self, &terms);
+        if !self.peers.lock().has_room_for(key) {
             return Err(ProtoError::TooManyPeers);
         }
         let prepared = Connector::prepare(self).map_err(to_proto_error)?;
         let port = (ends.device, ends.port);
         self.accepts.lock().add(&prepared.waker(), port)?;
         Ok((prepared, terms))
-    }
-
-    /// The connection of a request has joined a session, or has failed.
-    pub(super) fn end_accept(&self, connector: &Waker) {
-        self.accepts.lock().remove(connector);
     }
 }

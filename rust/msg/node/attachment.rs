@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What ties a queue to its session and its node, and who is told of a lane's start and end.
+//! A queue's link to its session and its node, and the reports of a lane's start and end.
 
 use super::Node;
 use crate::{
@@ -22,7 +22,9 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// One for each queue, from its start to its end. A lane's first queue speaks for the lane.
+/// The [`QueueOwner`] of every queue. The queue's worker owns it, and calls it in process context.
+///
+/// Counters, traces and events are about lanes, so only a lane's first queue reports them.
 pub(super) struct QueueAttachment {
     pub(super) node: Arc<Node>,
     pub(super) session: Arc<Session>,
@@ -48,8 +50,8 @@ impl QueueAttachment {
         self.publish(ends, EventKind::LaneUp, None);
     }
 
-    fn report_end(&self, ends: &ConnectionEnds, why: StopReason, has_others: bool) {
-        let event = match why {
+    fn report_end(&self, ends: &ConnectionEnds, reason: StopReason, has_other_lanes: bool) {
+        let event = match reason {
             StopReason::Replaced => c"replaced",
             StopReason::Silent => c"silent",
             StopReason::Unresponsive => c"mute",
@@ -61,38 +63,34 @@ impl QueueAttachment {
             StopReason::Failed(ProtoError::Protocol) => c"protocol error",
             StopReason::Failed(_) => c"down",
         };
-        let error = why.error().map(Error::from);
+        let error = reason.error().map(Error::from);
+        // These reasons may mean that the cached path is wrong.
         if let StopReason::Silent
         | StopReason::Unresponsive
         | StopReason::PeerDown
-        | StopReason::Failed(ProtoError::TimedOut) = why
+        | StopReason::Failed(ProtoError::TimedOut) = reason
         {
             self.node.report_path_failure(ends);
         }
-        self.node
-            .account
-            .add(stats::LANES_LOST, error.is_some().into());
-        self.node
-            .account
-            .add(stats::FAILOVERS, (error.is_some() && has_others).into());
-        trace::lane(
-            self.session.serial,
-            self.peer.node,
-            event,
-            error.map_or(Ok(()), Err),
-        );
+        if error.is_some() {
+            self.node.account.inc(stats::LANES_LOST);
+            self.node
+                .account
+                .add(stats::FAILOVERS, has_other_lanes.into());
+        }
+        let result = error.map_or(Ok(()), Err);
+        trace::lane(self.session.serial, self.peer.node, event, result);
         self.publish(ends, EventKind::LaneDown, error);
     }
 
     fn publish(&self, ends: &ConnectionEnds, kind: EventKind, error: Option<Error>) {
-        let mut event = self
-            .node
-            .new_event(kind, self.peer, ends.pair.peer.address, error);
+        let address = ends.pair.peer.address;
+        let mut event = self.node.new_event(kind, self.peer, address, error);
         let view = self.node.context.paths.view();
+        // The device may have been renamed since the connection was made.
+        let port = view.port_at(ends.device, ends.port);
         event.port = Some(EventPort {
-            device: view
-                .port_at(ends.device, ends.port)
-                .map_or(ends.device_name, |it| it.device.name()),
+            device: port.map_or(ends.device_name, |port| port.device.name()),
             number: ends.port,
         });
         self.node.publish(event);
@@ -110,31 +108,34 @@ impl QueueOwner for QueueAttachment {
     }
 
     fn check_admission(&self, ends: &ConnectionEnds) -> Result<(), EndReason> {
-        if self.id.number == 0 && self.node.may_use_port(&ends.local()) == Ok(false) {
+        // Further queues end with their lane's first queue.
+        if self.id.number != 0 {
+            return Ok(());
+        }
+        if self.node.may_use_port(&ends.local()) == Ok(false) {
             self.session.with(|proto| proto.drain(self.id.lane.into()));
         }
         let policy = self.node.context.policy.lock();
         match policy.check(&self.proofs) {
-            _ if self.id.number != 0 => Ok(()),
             Err(_) if policy.may_prove_again(&self.proofs) => {
                 Err(EndReason::Stopped(StopReason::Requested))
             }
-            checked => checked.map_err(|why| EndReason::Down(why.into())),
+            result => result.map_err(|error| EndReason::Down(error.into())),
         }
     }
 
-    fn on_stopped(&self, why: StopReason, broken_rule: Option<Violation>, ends: &ConnectionEnds) {
-        if let Some(Violation(rule)) = broken_rule {
+    fn on_stopped(&self, reason: StopReason, violation: Option<Violation>, ends: &ConnectionEnds) {
+        if let Some(Violation(rule)) = violation {
             self.node.account.inc(stats::PROTOCOL_ERRORS);
             warn_limited!("peer {:016x} lost its lane: {}\n", self.peer.node, rule);
         }
-        let (why, others) = self.session.with(|proto| {
-            // The frames that came last count, and may have been the queue's first.
+        let (reason, lanes_up) = self.session.with(|proto| {
+            // Collect the last frames first. They decide whether the queue has ever worked.
             proto.collect_report(self.id);
-            (proto.stop_queue(self.id, why), proto.status().lanes_up)
+            (proto.stop_queue(self.id, reason), proto.status().lanes_up)
         });
         if self.id.number == 0 {
-            self.report_end(ends, why, others > 0);
+            self.report_end(ends, reason, lanes_up > 0);
         }
     }
 

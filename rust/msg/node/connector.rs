@@ -1,22 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The work item that sets one connection up.
+//! The work item that drives a [`QueueSetup`].
 //!
-//! It may wait for the CM or for memory, and so may freeing a connection. When memory is short a
-//! workqueue has only its rescuer thread. So each of the two has a workqueue of its own, where it
-//! cannot stop the queues that are to write that memory out.
+//! Setting a connection up may wait for the CM or for memory, and so may freeing it. When memory is
+//! short, a workqueue has only its rescuer thread. So setup runs on the connecting workqueue and
+//! freeing on the teardown workqueue, where neither can stall the queues that write memory out.
 
-use super::{
-    setup::{DialRequest, QueueSetup},
-    Node,
-};
+use super::{setup::QueueSetup, Node};
 use crate::{
-    msg::connection::{ConnectionRequest, ConnectionWaker},
+    msg::connection::ConnectionWaker,
     os::{
         task::NoIo,
         work::{new_work, Disposal, Kick, Task, Work},
     },
-    proto::msg::{hello::Terms, Error as ProtoError},
+    proto::msg::Error as ProtoError,
     rdma::Waker,
 };
 use kernel::{
@@ -25,12 +22,14 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-/// Until it is done, the session that dials or the node that accepts keeps it alive.
+/// There is one for each connection that is being set up. The session that dials, or the node that
+/// accepts, keeps the connector alive until the setup ends.
 #[pin_data]
 pub(super) struct Connector {
-    /// Only the work item takes this, once it has started.
+    /// After the start, only the work item takes this lock.
     #[pin]
     setup: Mutex<Option<KBox<QueueSetup>>>,
+    /// Allocated in advance, so that a failure needs no memory.
     teardown: Arc<Disposal<FailedSetup>>,
     #[pin]
     work: Work<Self>,
@@ -40,28 +39,27 @@ pub(super) struct Connector {
 struct FailedSetup {
     setup: KBox<QueueSetup>,
     connector: Waker,
-    why: ProtoError,
+    error: ProtoError,
 }
 
 impl Drop for FailedSetup {
     fn drop(&mut self) {
-        self.setup.free(&self.connector, self.why);
+        self.setup.free(&self.connector, self.error);
     }
 }
 
-/// Start it without the lock of the node's peers, which a connector takes under its own.
+/// A connector that has not started. Call [`QueueSetup::dial`] or [`QueueSetup::accept`] on its
+/// `setup`, and then [`Self::start`].
 #[must_use]
 pub(super) struct PreparedConnector {
     connector: Arc<Connector>,
-    setup: KBox<QueueSetup>,
+    pub(super) setup: KBox<QueueSetup>,
 }
 
 impl Connector {
     pub(super) fn prepare(node: &Arc<Node>) -> Result<PreparedConnector> {
-        let setup = KBox::new(
-            QueueSetup::new(node.clone(), ConnectionWaker::new()?),
-            GFP_KERNEL,
-        )?;
+        let waker = ConnectionWaker::new()?;
+        let setup = KBox::new(QueueSetup::new(node.clone(), waker), GFP_KERNEL)?;
         let teardown = Disposal::new(&node.context.queues.teardown)?;
         let init = pin_init!(Self {
             setup <- new_mutex!(None),
@@ -78,17 +76,8 @@ impl PreparedConnector {
         self.connector.clone()
     }
 
-    pub(super) fn dial(mut self, dial_request: DialRequest) {
-        self.setup.dial(dial_request);
-        self.start();
-    }
-
-    pub(super) fn accept(mut self, request: ConnectionRequest, terms: Terms) {
-        self.setup.accept(request, terms);
-        self.start();
-    }
-
-    fn start(self) {
+    /// Call without the node's `peers` lock, which nests inside the connector's lock.
+    pub(super) fn start(self) {
         self.setup.waker.set_owner(Some(self.waker()));
         *self.connector.setup.lock() = Some(self.setup);
         self.connector.kick();
@@ -101,12 +90,13 @@ impl Task for Connector {
     }
 
     fn run(this: &Arc<Self>) {
-        let (_no_io, connector): (_, Waker) = (NoIo::enter(), this.clone());
+        let _no_io = NoIo::enter();
+        let connector: Waker = this.clone();
         let mut slot = this.setup.lock();
         let Some(mut setup) = slot.take() else {
             return;
         };
-        let account = setup.account().clone();
+        let account = setup.node.account.clone();
         let _paying = account.pay();
         match setup.advance(&connector) {
             Ok(Some(wait_ms)) => {
@@ -114,12 +104,12 @@ impl Task for Connector {
                 return this.kick_in(wait_ms);
             }
             Ok(None) => {}
-            Err(why) => {
-                let why = setup.fail(&connector, why);
+            Err(error) => {
+                let error = setup.fail(&connector, error);
                 this.teardown.take(FailedSetup {
                     setup,
                     connector,
-                    why,
+                    error,
                 });
             }
         }

@@ -1,21 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Finding the session for a new channel: that of whoever has its destination now.
+//! Finding the session for a new channel: the session with the present owner of its destination.
 //!
 //! A dial always finds the owner, but costs a handshake, and fails while the destination's own port
-//! is down. So a session that has found its peer at the destination before is used again, with three
+//! is down. So a session that has found its peer at the destination before is reused, with three
 //! checks:
 //!
-//! - The path must still end at the same link address. That catches a name that has been given to
+//! - The path must still end at the same link address. This catches a name that has been given to
 //!   another host, and an address that a neighbour has taken over.
-//! - The peer must still have the IP address, which it checks as the channel opens. That catches a
-//!   move behind a router, or one that the neighbour table has yet to learn of.
-//! - The peer must answer. Otherwise its session dials the destination.
+//! - The peer must still have the IP address, which the peer checks as the channel opens. This
+//!   catches a move behind a router, and a move that the neighbour table does not show yet.
+//! - The peer must answer. Otherwise the session dials the destination.
 
 use super::Node;
 use crate::{
     msg::{
-        channel::Channel, connection::PeerTarget, error::to_proto_error, peers::TargetLocation,
+        channel::Channel,
+        connection::PeerTarget,
+        error::to_proto_error,
+        peers::{SessionRequester, TargetLocation},
         session::Session,
     },
     os::{
@@ -34,16 +37,19 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-/// How long a channel waits for a path that only serves to check a session that is there.
+/// How long a channel waits for a path that only serves to check an existing session.
 const CHECK_MS: u32 = 1000;
 
-/// A channel that waits for the path to its destination, and is in no session yet.
+/// Holds a channel that is in no session yet, until the path to its destination is known.
+///
+/// There is one for each such channel. It runs on the control workqueue, and its path query and its
+/// timer keep it alive.
 #[pin_data]
 struct Locator {
     node: Arc<Node>,
     channel: Arc<Channel>,
     target: PeerTarget,
-    owned_query: OwnedQuery,
+    query: OwnedQuery,
     deadline: u64,
     #[pin]
     handle: Mutex<Option<QueryHandle>>,
@@ -59,123 +65,111 @@ impl Task for Locator {
     fn run(this: &Arc<Self>) {
         let _no_io = NoIo::enter();
         let answer = this.handle.lock().as_ref().and_then(QueryHandle::take_path);
-        let left = this.deadline.saturating_sub(now_ms());
-        if answer.is_none() && left > 0 {
-            return this.kick_in(left);
+        let left_ms = this.deadline.saturating_sub(now_ms());
+        if answer.is_none() && left_ms > 0 {
+            return this.kick_in(left_ms);
         }
         this.work.stop();
         *this.handle.lock() = None;
-        let found =
-            this.node
-                .location_of(&this.target, &this.owned_query, answer.and_then(Result::ok));
-        this.node.attach_at(&this.channel, &this.target, found);
+        let path = answer.and_then(Result::ok);
+        let location = this.node.location_of(&this.target, &this.query, path);
+        this.node.attach_at(&this.channel, &this.target, location);
     }
 }
 
 impl Node {
-    /// Puts a channel that this end opens in a session, now or soon, or fails the channel.
+    /// Attaches a channel that this end opens to a session, now or within [`CHECK_MS`]. Any error
+    /// fails the channel.
     pub(in crate::msg) fn attach(self: &Arc<Self>, channel: &Arc<Channel>, target: &PeerTarget) {
-        let Some(owned_query) = self.confirming_query(target) else {
+        let Some(query) = self.confirming_query(target) else {
             return self.attach_at(channel, target, None);
         };
-        match self.context.paths.lookup(&owned_query.query) {
-            Err(error) if error == EAGAIN => {
-                if let Err(error) = self.locate(channel, target, owned_query) {
-                    channel.as_arc_borrow().fail(to_proto_error(error));
-                }
-            }
-            path => self.attach_at(
-                channel,
-                target,
-                self.location_of(target, &owned_query, path.ok()),
-            ),
+        let path = self.context.paths.lookup(&query.query);
+        if !matches!(path, Err(error) if error == EAGAIN) {
+            self.attach_at(channel, target, self.location_of(target, &query, path.ok()));
+        } else if let Err(error) = self.start_locator(channel, target, query) {
+            channel.as_arc_borrow().fail(to_proto_error(error));
         }
     }
 
-    /// Where a destination is, as far as the cache of paths knows.
+    /// Where `target` is according to the path cache, if any session may match it.
     pub(in crate::msg) fn cached_location(&self, target: &PeerTarget) -> Option<TargetLocation> {
-        let owned_query = self.confirming_query(target)?;
-        self.location_of(
-            target,
-            &owned_query,
-            self.context.paths.lookup(&owned_query.query).ok(),
-        )
+        let query = self.confirming_query(target)?;
+        let path = self.context.paths.lookup(&query.query).ok();
+        self.location_of(target, &query, path)
     }
 
-    /// The question whose answer can confirm a session for `target`, unless there is no candidate.
+    /// The path query that can confirm a session for `target`, or `None` if no session may match.
     fn confirming_query(&self, target: &PeerTarget) -> Option<OwnedQuery> {
         let source = self.peers.lock().source_towards(target)?;
-        let mut owned_query = target.path_query(&self.net);
+        let mut query = target.path_query(&self.net);
         // A node with addresses of its own does not leave the source to the routing table.
         if !self.addrs.is_empty() && target.source.is_zero() {
-            owned_query.query.sgid = source;
+            query.query.sgid = source;
         }
-        Some(owned_query)
+        Some(query)
     }
 
-    fn locate(
+    fn start_locator(
         self: &Arc<Self>,
         channel: &Arc<Channel>,
         target: &PeerTarget,
-        owned_query: OwnedQuery,
+        query: OwnedQuery,
     ) -> Result {
         let init = pin_init!(Locator {
             node: self.clone(),
             channel: channel.clone(),
             target: target.clone(),
-            owned_query,
+            query,
             deadline: now_ms() + u64::from(CHECK_MS),
             handle <- new_mutex!(None),
             work <- new_work!(&self.context.control),
         });
         let locator = Arc::pin_init(init, GFP_KERNEL)?;
-        let mut asked = locator.handle.lock();
-        let query = AsyncQuery::Path(locator.owned_query.clone());
-        // If the path service is too busy to ask, the deadline passes as for a silent SA.
-        *asked = self
-            .context
-            .paths
+        // The lock keeps the locator from running before it has the handle.
+        let mut handle = locator.handle.lock();
+        let paths = &self.context.paths;
+        let query = AsyncQuery::Path(locator.query.clone());
+        // If the path service refuses the query, the locator times out as it does for a silent SA.
+        *handle = paths
             .submit(query, 0, Some(locator.clone()), GFP_KERNEL)
             .ok();
         locator.kick();
-        // Its timeout starts to run.
+        // This starts the channel's own timeout.
         channel.kick();
         Ok(())
     }
 
-    /// With no path, the port towards the destination may be down while other lanes work.
+    /// Where `target` is now. Without a path its address is still of use, because the port towards
+    /// the destination may be down while other lanes work.
     fn location_of(
         &self,
         target: &PeerTarget,
         owned_query: &OwnedQuery,
         path: Option<Path>,
     ) -> Option<TargetLocation> {
-        let (paths, query) = (&self.context.paths, &owned_query.query);
-        let of_name = || paths.ip_address_of_name(query);
-        // A search may have passed over a name's first addresses, although they have paths.
+        let query = &owned_query.query;
+        let paths = &self.context.paths;
+        // A dial may have skipped a name's first addresses although they have paths, so prefer an
+        // address at which a session has found its peer.
         let count = paths.addresses_of_name(query).map_or(0, |(_, count)| count);
-        let mut members =
-            (0..count).filter_map(|position| paths.path_to_nth_address(query, position));
-        let is_known = |it: &Path| {
-            self.peers
-                .lock()
-                .has_location(target, &PeerLocation::of_path(it))
-        };
-        match members.find(is_known).or(path) {
-            Some(path) => Some(TargetLocation::PathEnd(PeerLocation::of_path(&path))),
-            None => target
-                .dest
-                .address()
-                .or_else(of_name)
-                .map(TargetLocation::AddressOnly),
+        let known = (0..count)
+            .filter_map(|index| paths.path_to_nth_address(query, index))
+            .map(|path| PeerLocation::of_path(&path))
+            .find(|location| self.peers.lock().has_location(target, location));
+        if let Some(location) = known.or(path.as_ref().map(PeerLocation::of_path)) {
+            return Some(TargetLocation::PathEnd(location));
         }
+        let address = target.dest.address();
+        let address = address.or_else(|| paths.ip_address_of_name(query))?;
+        Some(TargetLocation::AddressOnly(address))
     }
 
     fn attach_at(
         self: &Arc<Self>,
         channel: &Arc<Channel>,
         target: &PeerTarget,
-        found: Option<TargetLocation>,
+        location: Option<TargetLocation>,
     ) {
         let mut peers = self.peers.lock();
         // The client may have given up while the path was awaited, and its node may have stopped.
@@ -183,35 +177,30 @@ impl Node {
             return;
         }
         let attached = peers
-            .session_for_target(self, target, found, true)
-            .map_err(to_proto_error);
-        let attached = attached.and_then(|(session, address)| {
-            channel.expect_address(address);
-            session.attach(channel)
-        });
-        if let Err(why) = attached {
-            channel.as_arc_borrow().fail(why);
+            .session_for_target(self, target, location, SessionRequester::Channel)
+            .map_err(to_proto_error)
+            .and_then(|(session, address)| {
+                channel.expect_address(address);
+                session.attach(channel)
+            });
+        if let Err(error) = attached {
+            channel.as_arc_borrow().fail(error);
         }
     }
 
-    /// The peer of `session` has refused a channel, as it no longer has the channel's address.
-    pub(in crate::msg) fn redirect(
-        self: &Arc<Self>,
-        session: &Arc<Session>,
-        channel: &Arc<Channel>,
-    ) {
-        if let Some((address, target)) =
-            channel.misdirected_address().zip(channel.target.as_deref())
-        {
-            self.peers.lock().forget_address(session, target, &address);
-            self.context
-                .paths
-                .forget_ports(self.net.id(), &Dest::ip(address, target.dest.zone()));
-            self.attach_at(channel, target, None);
-        }
+    /// Finds another session for a channel that the peer of `session` has refused, because the peer
+    /// no longer has the channel's address.
+    pub(super) fn redirect(self: &Arc<Self>, session: &Arc<Session>, channel: &Arc<Channel>) {
+        let (Some(address), Some(target)) = (channel.misdirected_address(), &channel.target) else {
+            return;
+        };
+        self.peers.lock().forget_address(session, target, &address);
+        let dest = Dest::ip(address, target.dest.zone());
+        self.context.paths.forget_ports(self.net.id(), &dest);
+        self.attach_at(channel, target, None);
     }
 
-    /// Whether an IP address is one of this node's namespace, or a GID that of one of its ports.
+    /// Whether `address` is an IP address of the node's namespace, or the GID of one of its ports.
     pub(in crate::msg) fn has_address(&self, address: Gid) -> bool {
         let as_gid = Endpoint {
             transport: TransportCode::INFINIBAND,

@@ -1,9 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the ends of a new connection say and prove before it becomes a queue.
+//! The exchange of Challenges and Proofs, which is step 4 of [`setup`](super::setup).
 
 use super::Node;
-use crate::proto::msg::hello::FITS_MTU;
 use crate::{
     msg::{
         connection::ConnectionEnds, credentials::KernelCrypto, error::to_proto_error,
@@ -12,7 +11,7 @@ use crate::{
     os::{crypto::Secret, host, random},
     proto::msg::{
         handshake::Handshake,
-        hello::{Hello, Terms},
+        hello::{Hello, Terms, FITS_MTU},
         ports::{Endpoint, TransportCode},
         proof::{self, PaddedHostName, Party, Transcript},
         queue::{OutgoingFrame, SendContext},
@@ -22,17 +21,33 @@ use crate::{
 };
 use kernel::prelude::*;
 
+/// The part that this end has in a connection.
+#[derive(PartialEq)]
+pub(super) enum Side {
+    Dialler,
+    Acceptor,
+}
+
+/// The kind of a valid message from the peer.
+#[derive(PartialEq)]
+pub(super) enum PeerMessage {
+    Challenge,
+    Proof,
+}
+
+/// One end's state in the exchange. It is part of a queue's setup, and its methods may sleep.
 pub(super) struct ProofExchange {
     pub(super) handshake: Handshake,
     pub(super) proofs: PeerProofs,
-    /// The peer's, once its proof has come.
+    /// The peer's host name, once its Proof has arrived.
     pub(super) host_name: PaddedHostName,
     transcript: Transcript,
-    /// Once the peer's challenge has come.
+    /// The X25519 secret of the two nodes, once the peer's Challenge has arrived.
     shared_secret: Option<Secret>,
 }
 
-/// An address as both ends see it. They may know an InfiniBand subnet by different prefixes.
+/// An address in the form on which both ends agree. The prefix of an InfiniBand GID is zeroed,
+/// because the ends may know their subnet by different prefixes.
 fn canonical_address(endpoint: &Endpoint) -> Gid {
     let mut address = endpoint.address;
     if endpoint.transport == TransportCode::INFINIBAND {
@@ -41,19 +56,16 @@ fn canonical_address(endpoint: &Endpoint) -> Gid {
     address
 }
 
-/// Sends `parts`, and zeros up to `len`. A failure to post shows as a fault of the receiver.
+/// Sends `parts`, padded with zeros to `len` bytes. A failure to post is reported when the receiver
+/// is next polled.
 fn send_message(qp: &mut QueuePair, parts: &[&[u8]], len: usize) -> Result<(), ProtoError> {
-    let buffer = qp
-        .sender
-        .next_frame()
-        .and_then(|(buffer, _)| buffer.get_mut(..len));
-    let mut rest = buffer.ok_or(ProtoError::Reset)?;
+    let (buffer, _) = qp.sender.next_frame().ok_or(ProtoError::Reset)?;
+    let mut rest = buffer.get_mut(..len).ok_or(ProtoError::Reset)?;
     for part in parts {
-        let room;
-        (room, rest) = rest
-            .split_at_mut_checked(part.len())
-            .ok_or(ProtoError::Reset)?;
-        room.copy_from_slice(part);
+        let split = rest.split_at_mut_checked(part.len());
+        let (head, tail) = split.ok_or(ProtoError::Reset)?;
+        head.copy_from_slice(part);
+        rest = tail;
     }
     rest.fill(0);
     qp.sender.send(OutgoingFrame {
@@ -71,8 +83,9 @@ impl ProofExchange {
         ends: &ConnectionEnds,
         own: Hello,
         terms: Terms,
-        dialled: bool,
+        side: Side,
     ) -> Result<KBox<Self>, ProtoError> {
+        let is_dialler = side == Side::Dialler;
         let (port, physical) = node.ports.lock().endpoint_of(ends);
         let mut pair = ends.pair;
         pair.own = port;
@@ -80,7 +93,7 @@ impl ProofExchange {
             handshake: Handshake {
                 own,
                 terms,
-                is_dialler: dialled,
+                is_dialler,
                 queue_name: 0,
                 pair,
                 physical_ports: [physical, 0],
@@ -93,18 +106,18 @@ impl ProofExchange {
         };
         let mut this = KBox::new(proof_exchange, GFP_KERNEL).map_err(|_| ProtoError::NoMemory)?;
         let nonce = zerocopy::transmute!([random::u64(), random::u64()]);
-        let (address, public) = (
-            canonical_address(&ends.pair.own),
-            node.credentials.public_key,
-        );
-        *this.party(dialled) = Party::own(own.encode(), address, public, nonce, &port, physical);
+        let address = canonical_address(&ends.pair.own);
+        let key = node.credentials.public_key;
+        *this.party(is_dialler) = Party::own(own.encode(), address, key, nonce, &port, physical);
         Ok(this)
     }
 
-    fn party(&mut self, dialler: bool) -> &mut Party {
-        match dialler {
-            true => &mut self.transcript.dialler,
-            false => &mut self.transcript.acceptor,
+    /// The dialler's or the acceptor's part of the transcript.
+    fn party(&mut self, is_dialler: bool) -> &mut Party {
+        if is_dialler {
+            &mut self.transcript.dialler
+        } else {
+            &mut self.transcript.acceptor
         }
     }
 
@@ -114,84 +127,69 @@ impl ProofExchange {
     }
 
     pub(super) fn send_proof(&mut self, node: &Node, qp: &mut QueuePair) -> Result<(), ProtoError> {
-        let shared = self
-            .shared_secret
-            .as_ref()
-            .ok_or(ProtoError::Protocol)?
-            .expose();
-        let (dialled, policy) = (self.handshake.is_dialler, node.context.policy.lock());
-        let proof = self
-            .transcript
-            .prove::<KernelCrypto>(dialled, shared, policy.keys());
-        drop(policy);
         let Handshake { own, terms, .. } = &self.handshake;
+        let is_dialler = self.handshake.is_dialler;
+        let secret = self.shared_secret.as_ref().ok_or(ProtoError::Protocol)?;
+        let policy = node.context.policy.lock();
+        let proof =
+            self.transcript
+                .prove::<KernelCrypto>(is_dialler, secret.expose(), policy.keys());
+        drop(policy);
         if own.queue != 0 {
             return send_message(qp, &[proof.as_bytes()], size_of_val(&proof));
         }
-        // A whole frame shows that packets of the full size get through, before any channel needs that.
-        // But a dialler that cannot lower its MTU would then get no lane at all.
-        let len = match dialled || terms.peer.features & FITS_MTU != 0 {
-            true => own.frame_size.min(terms.peer.frame_size).into(),
-            false => size_of_val(&proof) + size_of::<PaddedHostName>(),
+        // Padding to a whole frame tests that full-size packets get through, before a channel needs
+        // them. A dialler that cannot lower its MTU is spared the test, or it might get no lane.
+        let len = if is_dialler || terms.peer.features & FITS_MTU != 0 {
+            own.frame_size.min(terms.peer.frame_size).into()
+        } else {
+            size_of_val(&proof) + size_of::<PaddedHostName>()
         };
-        send_message(
-            qp,
-            &[
-                proof.as_bytes(),
-                &host::name()[..size_of::<PaddedHostName>()],
-            ],
-            len,
-        )
+        let host_name = &host::name()[..size_of::<PaddedHostName>()];
+        send_message(qp, &[proof.as_bytes(), host_name], len)
     }
 
-    pub(super) fn send_refusal(qp: &mut QueuePair, why: ProtoError) -> Result<(), ProtoError> {
-        let refusal = proof::refusal(why);
+    pub(super) fn send_refusal(qp: &mut QueuePair, error: ProtoError) -> Result<(), ProtoError> {
+        let refusal = proof::refusal(error);
         send_message(qp, &[refusal.as_bytes()], size_of_val(&refusal))
     }
 
-    /// Takes the peer's next message. Returns whether that was its proof, and not its challenge.
+    /// Checks the peer's next message: first its Challenge, and then its Proof. A Proof must also
+    /// satisfy the admission policy.
     pub(super) fn handle_message(
         &mut self,
         node: &Node,
         ends: &ConnectionEnds,
         message: &[u8],
-    ) -> Result<bool, ProtoError> {
-        let Handshake {
-            terms,
-            is_dialler: dialled,
-            ..
-        } = self.handshake;
-        let Some(shared) = &self.shared_secret else {
+    ) -> Result<PeerMessage, ProtoError> {
+        let peer_is_dialler = !self.handshake.is_dialler;
+        let Some(secret) = &self.shared_secret else {
+            let terms = &self.handshake.terms;
+            let identity = terms.peer.identity;
             let address = canonical_address(&ends.pair.peer);
-            let peer = Party::peer::<KernelCrypto>(
-                terms.peer_bytes,
-                terms.peer.identity,
-                address,
-                message,
-            )?;
-            let shared = node.credentials.secret.agree(peer.public_key());
-            self.shared_secret = Some(shared.map_err(|error| match error == EINVAL {
-                true => ProtoError::Impostor,
-                false => to_proto_error(error),
-            })?);
+            let peer = Party::peer::<KernelCrypto>(terms.peer_bytes, identity, address, message)?;
+            self.shared_secret = match node.credentials.secret.agree(peer.public_key()) {
+                Ok(secret) => Some(secret),
+                Err(error) if error == EINVAL => return Err(ProtoError::Impostor),
+                Err(error) => return Err(to_proto_error(error)),
+            };
             let (port, physical) = peer.port();
-            (
-                self.handshake.pair.peer.address,
-                self.handshake.physical_ports[1],
-            ) = (port.address, physical);
-            *self.party(!dialled) = peer;
+            self.handshake.pair.peer.address = port.address;
+            self.handshake.physical_ports[1] = physical;
+            *self.party(peer_is_dialler) = peer;
             self.handshake.queue_name = self.transcript.queue_name();
-            return Ok(false);
+            return Ok(PeerMessage::Challenge);
         };
         let policy = node.context.policy.lock();
         let proved = self.transcript.verify::<KernelCrypto>(
-            !dialled,
-            shared.expose(),
+            peer_is_dialler,
+            secret.expose(),
             policy.keys(),
             message,
         )?;
         self.host_name = proof::parse_host_name(message);
         policy.record_proofs(&mut self.proofs, proved);
-        policy.check(&self.proofs).map(|()| true)
+        policy.check(&self.proofs)?;
+        Ok(PeerMessage::Proof)
     }
 }

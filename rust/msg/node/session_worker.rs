@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A session's work that may wait for memory or a mutex: making channels, dialling, and leaving.
+//! A session's work that may wait for memory or for the node's mutexes: making the channels that
+//! the peer opens, dialling, and removing the finished session.
 
 use super::{connector::Connector, setup::DialRequest, Node};
 use crate::{
@@ -17,18 +18,18 @@ use crate::{
     path::Dest,
     proto::msg::{
         channel::Offer,
-        ports::PortPair,
-        ports::TransportCode,
+        ports::{PortPair, TransportCode},
         session::{DialKind, HostTask},
         Error as ProtoError,
     },
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// Channels that are made in one run, so that a peer cannot keep the rest from being done.
+/// The most tasks in one run, so that a peer that keeps opening channels cannot starve other work.
 const BUDGET: usize = 16;
 
-/// The second work item of a session, which holds it until the session is removed.
+/// A session's second work item, which runs on the control workqueue. The session and its worker
+/// hold each other until the worker removes the session.
 #[pin_data]
 pub(super) struct SessionWorker {
     node: Arc<Node>,
@@ -47,65 +48,61 @@ impl SessionWorker {
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    fn serve(&self, offer: &Offer) {
+    /// Answers the peer's request to open a channel.
+    fn handle_offer(&self, offer: &Offer) {
+        let listeners = &self.node.listeners;
         let channel = match offer.address {
             Some(address) if !self.node.has_address(address) => Err(ProtoError::Moved),
-            _ => self
-                .node
-                .listeners
-                .new_channel_for(offer)
-                .map_err(to_proto_error),
+            _ => listeners.new_channel_for(offer).map_err(to_proto_error),
         };
         self.session.answer_offer(offer, channel);
     }
 
     /// Starts the dials that are due.
-    fn dial_all(&self) {
-        let (session, now) = (&self.session, now_ms());
+    fn start_due_dials(&self) {
+        let session = &self.session;
+        let now = now_ms();
         for _ in 0..DIALS_MAX {
-            let Ok(dial) = session.with(|proto| proto.poll_dial(now)) else {
+            let Ok(kind) = session.with(|proto| proto.poll_dial(now)) else {
                 return;
             };
-            if let Err(error) = self.dial(dial) {
-                session.with(|it| it.handle_dial_ended(dial, now, Some(to_proto_error(error))));
+            if let Err(error) = self.dial(kind).map_err(to_proto_error) {
+                session.with(|proto| proto.handle_dial_ended(kind, now, Some(error)));
             }
-            // The next dial may be due before the next tick.
+            // Have the session set its timer, since the next dial may be due before the next tick.
             session.kick();
         }
     }
 
-    fn dial(&self, dial: DialKind) -> Result {
-        let (node, session) = (&self.node, &self.session);
-        let target = match dial {
+    fn dial(&self, kind: DialKind) -> Result {
+        let Self { node, session, .. } = self;
+        let target = match kind {
             DialKind::Destination => node.peers.lock().next_target(session).ok_or(EHOSTUNREACH)?,
+            DialKind::Pair(pair, port) if pair.peer.transport == TransportCode::INFINIBAND => {
+                PeerTarget::new(Dest::Gid(pair.peer.address), port, session.class)
+            }
             DialKind::Pair(PortPair { own, peer }, port) => {
-                let dest = match peer.transport {
-                    TransportCode::INFINIBAND => Dest::Gid(peer.address),
-                    _ => {
-                        // A VLAN has the link-local address of its parent.
-                        let zone = node.peers.lock().zone_of(session, peer.address);
-                        Dest::ip(
-                            peer.address,
-                            zone.or_else(|| Some(node.find_port(&own)?.ifindex))
-                                .unwrap_or(0),
-                        )
-                    }
-                };
-                PeerTarget::new(dest, port, session.class)
+                // A VLAN has the link-local address of its parent, so the local port does not
+                // determine the interface. Prefer the interface on which the peer was found.
+                let zone = node.peers.lock().zone_of(session, peer.address);
+                let zone =
+                    zone.unwrap_or_else(|| node.find_port(&own).map_or(0, |own| own.ifindex));
+                PeerTarget::new(Dest::ip(peer.address, zone), port, session.class)
             }
             DialKind::FurtherQueue(id, _, port) => {
                 let ends = session.lane_ends(id.lane.into()).ok_or(ECANCELED)?;
                 PeerTarget::new(ends.peer_addr(), port, session.class)
             }
         };
-        let prepared = Connector::prepare(node)?;
+        let mut prepared = Connector::prepare(node)?;
         session.add_dial(prepared.waker())?;
-        prepared.dial(DialRequest {
+        prepared.setup.dial(DialRequest {
             session: session.clone(),
-            kind: dial,
+            kind,
             target,
-            is_speculative: session.with(|proto| proto.is_speculative(dial)),
+            is_speculative: session.with(|proto| proto.is_speculative(kind)),
         });
+        prepared.start();
         Ok(())
     }
 }
@@ -116,10 +113,11 @@ impl Task for SessionWorker {
     }
 
     fn run(this: &Arc<Self>) {
-        let (_no_io, node, session) = (NoIo::enter(), &this.node, &this.session);
+        let _no_io = NoIo::enter();
+        let Self { node, session, .. } = &**this;
         for _ in 0..BUDGET {
             match session.poll_host_task() {
-                Some(HostTask::Offer(offer)) => this.serve(&offer),
+                Some(HostTask::Offer(offer)) => this.handle_offer(&offer),
                 Some(HostTask::Misdirected(channel)) => node.redirect(session, &channel),
                 None => break,
             }
@@ -132,8 +130,9 @@ impl Task for SessionWorker {
             node.announce_to(session);
         }
         if !node.is_stopping() {
-            this.dial_all();
+            this.start_due_dials();
         }
+        // The first test only saves taking the lock. `remove_if_finished` repeats it.
         if session.is_finished() && node.peers.lock().remove_if_finished(node, session) {
             this.work.stop();
             session.close();

@@ -1,29 +1,43 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The steps by which a connection becomes a queue: a lane's first, or a further one.
+//! Setting a queue up: the steps by which a connection becomes a lane's first or further queue.
 //!
-//! One that this end dials belongs to the session that wants it. One that a peer asks for waits in
-//! its node's pending accepts, and changes no session until the peer has proved who it is.
+//! 1. **Path.** The dialler asks the path service for a path, and has rdma_cm resolve the address
+//!    and the route. See [`RouteResolver`].
+//! 2. **Connection.** The dialler creates its queue pair and sends a connection request. The
+//!    acceptor checks the request in [`accepts`](super::accepts), and then creates its own queue
+//!    pair and accepts.
+//! 3. **Hello.** The request and the accept each carry a [`Hello`] as private data. From the two,
+//!    both ends derive the queue's [`Terms`]. The peer's identity is still only a claim.
+//! 4. **Proof.** The ends exchange Challenges and then Proofs, the dialler first, to prove their
+//!    identities and keys. See [`ProofExchange`]. The dialler is done when it has verified the
+//!    acceptor's Proof, and the acceptor when the dialler's first frame arrives.
+//!
+//! The connection then joins the session of the identity that was proved; see [`outcome`]. Until
+//! then a dial belongs to the session that wants it. An accept belongs to its node, and gives no
+//! session a lane. A dial that fails may start again from step 1; see [`retry`] and [`search`].
 
 mod outcome;
 mod retry;
 mod search;
 
 use self::search::AddressSearch;
-
-use super::{proof_exchange::ProofExchange, Node};
+use super::{
+    proof_exchange::{PeerMessage, ProofExchange, Side},
+    Node,
+};
 use crate::{
-    account::Account,
     msg::{
         connection::{
-            self, Connection, ConnectionEvent, ConnectionRequest, ConnectionWaker, PeerTarget,
-            QueueRole,
+            Connection, ConnectionEvent, ConnectionRequest, ConnectionWaker, PeerTarget, QueueRole,
+            RouteResolver,
         },
         error::to_proto_error,
         peers::SessionKey,
         session::Session,
     },
     os::time::now_ms,
+    path::Freshness,
     proto::msg::{
         hello::{Hello, Terms, QUEUES},
         session::DialKind,
@@ -34,39 +48,44 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// For finding a path, which may mean asking a resolver and then the SA.
+/// The time allowed for step 1, which may ask a resolver and then the SA.
 const ROUTE_MS: u64 = 20_000;
-/// For the handshake. rdma_cm by itself would try for over a minute.
+/// The time allowed for steps 2 to 4. rdma_cm by itself would try for over a minute.
 const HANDSHAKE_MS: u64 = 8_000;
-/// For the peer to read why it is refused, and hang up.
+/// The time allowed for a refused peer to read the refusal and disconnect.
 const REFUSAL_MS: u64 = 1_000;
-/// Before the first prod. Each later wait is as long as all before it.
+/// The delay before the first empty write. Each later delay is as long as all before it together.
 const EMPTY_WRITE_MS: u64 = 50;
 
 #[derive(Clone, Copy, PartialEq)]
 enum SetupStage {
+    /// The dialler waits for its path and route.
     Routing,
+    /// The dialler has sent this Hello, and waits for the accept.
     Connecting(Hello),
+    /// The acceptor has a connection request to answer.
     Requested(Terms),
+    /// Either end waits for the peer's Challenge or Proof.
     Proving,
+    /// The acceptor has sent a refusal, and waits for the dialler to disconnect.
     Refusing(ProtoError),
-    /// Waiting for the dialler's first frame.
+    /// The acceptor has sent its Proof, and waits for the dialler's first frame.
     Accepting,
 }
 
-/// What one look at a stage leads to.
+/// The result of polling a stage.
 enum SetupStep {
     Wait,
     Next(SetupStage),
     Done,
 }
 
-/// Why this end dials.
+/// A session's request for a dial.
 pub(super) struct DialRequest {
     pub(super) session: Arc<Session>,
     pub(super) kind: DialKind,
     pub(super) target: PeerTarget,
-    /// No channel waits for it, and it is likely to fail.
+    /// The dial repeats an earlier dial, and no channel waits for it.
     pub(super) is_speculative: bool,
 }
 
@@ -74,39 +93,50 @@ impl DialRequest {
     fn role(&self) -> QueueRole {
         match self.kind {
             DialKind::FurtherQueue(id, ..) => QueueRole::Further(id.number),
-            dial => QueueRole::First {
-                is_extra: dial != DialKind::Destination && self.session.status().lanes_up > 0,
+            kind => QueueRole::First {
+                is_extra: kind != DialKind::Destination && self.session.status().lanes_up > 0,
                 is_only: false,
             },
         }
     }
 }
 
+/// See [`QueueSetup::send_empty_write_if_due`].
+struct EmptyWriteTimer {
+    due: u64,
+    next_delay_ms: u64,
+}
+
+/// The state of one queue's setup, at either end. Its [`Connector`](super::connector::Connector)
+/// owns it, and calls it in process context.
 pub(super) struct QueueSetup {
-    node: Arc<Node>,
+    pub(super) node: Arc<Node>,
     pub(super) waker: Arc<ConnectionWaker>,
+    /// `None` at the acceptor.
     dial_request: Option<DialRequest>,
-    /// The queue's number in its lane.
+    /// The queue's number in its lane: 0 for a first queue.
     queue_number: u8,
     stage: SetupStage,
     deadline: u64,
-    /// Each of these three leads to the last.
+    /// The acceptor's request, for as long as it can still be rejected.
     request: Option<ConnectionRequest>,
-    resolver: Option<connection::RouteResolver>,
+    /// The dialler's resolver, until it has produced `connection`.
+    resolver: Option<RouteResolver>,
     connection: Option<Connection>,
     proof_exchange: Option<KBox<ProofExchange>>,
-    /// While a dialler on iWARP awaits its first answer: when to prod, and how long it has waited.
-    empty_write_timer: Option<(u64, u64)>,
-    /// For a dial to a client's destination.
+    /// Set while a dialler on iWARP waits for the acceptor's Challenge.
+    empty_write_timer: Option<EmptyWriteTimer>,
+    /// Set for a dial to a client's destination.
     search: Option<AddressSearch>,
-    /// The code of the largest MTU to dial with, and of one that is worth another attempt.
+    /// InfiniBand's code for the largest MTU to dial with.
     mtu: u8,
+    /// The code of an MTU with which another attempt may succeed.
     smaller_mtu: Option<u8>,
-    /// A proof has been lost once, which may have been chance.
+    /// A Proof has been lost once at this address, which may have been chance.
     has_lost_proof: bool,
-    /// When a dialler sent its proof.
-    proved_at: Option<u64>,
-    /// It has failed, and counts among [`Node::unfreed_dials`].
+    /// When the dialler sent its Proof.
+    proof_sent_at: Option<u64>,
+    /// The session has been told of the failure, and the dial counts in [`Node::unfreed_dials`].
     is_reported: bool,
 }
 
@@ -128,199 +158,176 @@ impl QueueSetup {
             mtu: u8::MAX,
             smaller_mtu: None,
             has_lost_proof: false,
-            proved_at: None,
+            proof_sent_at: None,
             is_reported: false,
         }
     }
 
-    pub(super) fn account(&self) -> &Arc<Account> {
-        &self.node.account
-    }
-
-    pub(super) fn dial(&mut self, dial_request: DialRequest) {
-        if let DialKind::FurtherQueue(id, ..) = dial_request.kind {
-            self.queue_number = id.number;
+    /// Makes this end the dialler.
+    pub(super) fn dial(&mut self, dial: DialRequest) {
+        match dial.kind {
+            DialKind::Destination => self.search = Some(AddressSearch::new(now_ms())),
+            DialKind::Pair(..) => {}
+            DialKind::FurtherQueue(id, ..) => self.queue_number = id.number,
         }
-        self.search =
-            (dial_request.kind == DialKind::Destination).then(|| AddressSearch::new(now_ms()));
-        self.dial_request = Some(dial_request);
+        self.dial_request = Some(dial);
     }
 
+    /// Makes this end the acceptor.
     pub(super) fn accept(&mut self, request: ConnectionRequest, terms: Terms) {
-        (self.request, self.stage) = (Some(request), SetupStage::Requested(terms));
-        (self.queue_number, self.deadline) = (terms.peer.queue, now_ms() + HANDSHAKE_MS);
+        self.request = Some(request);
+        self.stage = SetupStage::Requested(terms);
+        self.queue_number = terms.peer.queue;
+        self.deadline = now_ms() + HANDSHAKE_MS;
     }
 
-    /// Goes as far as it can. Returns how many milliseconds to wait at most, unless it is done.
+    /// Takes all the steps that need no waiting. Returns the most milliseconds to wait before the
+    /// next call, or `None` once the queue has joined its session.
     pub(super) fn advance(&mut self, connector: &Waker) -> Result<Option<u64>, ProtoError> {
-        // A channel that has come since is better served by a dial that is not in the background.
-        let is_wanted = |it: &DialRequest| {
-            it.session.with(|proto| {
-                let is_outrun = it.is_speculative && !proto.is_speculative(it.kind);
-                proto.wants_dial(it.kind) && !(is_outrun && self.stage == SetupStage::Routing)
+        let is_wanted = |dial: &DialRequest| {
+            dial.session.with(|proto| {
+                // A speculative dial asks for its path in the background. If a channel has
+                // started to wait since, a new dial gets the path sooner.
+                let has_waiter = dial.is_speculative && !proto.is_speculative(dial.kind);
+                proto.wants_dial(dial.kind) && !(has_waiter && self.stage == SetupStage::Routing)
             })
         };
         if self.node.is_stopping() || !self.dial_request.as_ref().is_none_or(is_wanted) {
             return Err(ProtoError::Cancelled);
         }
         loop {
-            let (step, now) = (self.step(), now_ms());
-            let is_unanswered =
-                matches!(self.stage, SetupStage::Routing | SetupStage::Connecting(_));
-            let patience = self
-                .search
-                .as_ref()
-                .filter(|_| is_unanswered)
-                .map_or(NEVER, |it| it.deadline(now));
+            let step = self.poll_stage();
+            let now = now_ms();
+            let search_deadline = match (&self.search, &self.stage) {
+                (Some(search), SetupStage::Routing | SetupStage::Connecting(_)) => {
+                    search.deadline(now)
+                }
+                _ => NEVER,
+            };
             match step {
                 Ok(SetupStep::Next(stage)) => self.stage = stage,
                 Ok(SetupStep::Done) => return self.join_session(connector).map(|()| None),
                 Ok(SetupStep::Wait) if now >= self.deadline => {
                     self.retry(Some(ProtoError::TimedOut))?
                 }
-                Ok(SetupStep::Wait) if now >= patience => self.retry(None)?,
+                Ok(SetupStep::Wait) if now >= search_deadline => self.retry(None)?,
                 Ok(SetupStep::Wait) => {
-                    return Ok(Some(
-                        self.send_empty_write_if_due(now)
-                            .min(self.deadline)
-                            .min(patience)
-                            - now,
-                    ))
+                    let due = self.send_empty_write_if_due(now);
+                    return Ok(Some(due.min(self.deadline).min(search_deadline) - now));
                 }
-                Err(why) => self.retry(Some(why))?,
+                Err(error) => self.retry(Some(error))?,
             }
         }
     }
 
-    /// siw accepts before it listens to its socket, and then overlooks the first message until more
-    /// data comes. Returns when to prod next.
+    /// siw accepts before it starts to read its socket, and then overlooks the first message until
+    /// more data arrives. Empty RDMA WRITEs supply that data. Returns when the next is due.
     fn send_empty_write_if_due(&mut self, now: u64) -> u64 {
-        let (Some((due, waited)), Some(connection)) =
-            (&mut self.empty_write_timer, &mut self.connection)
+        let (Some(timer), Some(connection)) = (&mut self.empty_write_timer, &mut self.connection)
         else {
             return NEVER;
         };
-        if now >= *due {
+        if now >= timer.due {
             connection.qp.send_empty_write();
-            (*due, *waited) = (now + *waited, 2 * *waited);
+            timer.due = now + timer.next_delay_ms;
+            timer.next_delay_ms *= 2;
         }
-        *due
+        timer.due
     }
 
-    fn step(&mut self) -> Result<SetupStep, ProtoError> {
+    fn poll_stage(&mut self) -> Result<SetupStep, ProtoError> {
         match self.stage {
-            SetupStage::Routing => self.find_route(),
-            SetupStage::Connecting(own) => self.await_answer(own),
-            SetupStage::Requested(terms) => self.answer(terms),
-            SetupStage::Proving => self.await_proof(),
-            SetupStage::Refusing(why) => self.await_hang_up().map_err(|_| why),
-            SetupStage::Accepting => Ok(if self.has_frame()? {
-                SetupStep::Done
-            } else {
-                SetupStep::Wait
-            }),
+            SetupStage::Routing => self.poll_route(),
+            SetupStage::Connecting(own) => self.poll_accept(own),
+            SetupStage::Requested(terms) => self.accept_request(terms),
+            SetupStage::Proving => self.poll_proof(),
+            // A refused peer that goes on sending gets no more time.
+            SetupStage::Refusing(error) => match self.poll_frame() {
+                Ok(false) => Ok(SetupStep::Wait),
+                Ok(true) | Err(_) => Err(error),
+            },
+            SetupStage::Accepting => {
+                if self.poll_frame()? {
+                    Ok(SetupStep::Done)
+                } else {
+                    Ok(SetupStep::Wait)
+                }
+            }
         }
     }
 
-    fn start_route(&self, dial_request: &DialRequest) -> Result<connection::RouteResolver> {
+    fn start_resolver(&self, dial: &DialRequest) -> Result<RouteResolver> {
         let node = &self.node;
-        let (target, position) = self
-            .search
-            .as_ref()
-            .map_or((dial_request.target.clone(), 0), |it| {
-                it.current(&dial_request.target)
-            });
-        let mut route =
-            connection::RouteResolver::new(&node.context.paths, &node.net, &target, &self.waker);
-        route.set_address_index(position);
-        route.limit_mtu(self.mtu);
-        if dial_request.is_speculative {
-            route.keep_in_background();
+        let mut target = dial.target.clone();
+        if let Some(dest) = self.search.as_ref().and_then(AddressSearch::other_dest) {
+            target.dest = dest;
         }
-        route.prefer_partitions(&node.context.policy.lock().partitions)?;
-        match dial_request.kind {
+        let mut resolver = RouteResolver::new(&node.context.paths, &node.net, &target, &self.waker);
+        let index = self.search.as_ref().map_or(0, |search| search.index);
+        resolver.owned_query.address_index = Some(index);
+        resolver.mtu = self.mtu;
+        if dial.is_speculative {
+            resolver.owned_query.query.freshness = Freshness::Background;
+        }
+        resolver.limit_partitions(&node.context.policy.lock().partitions)?;
+        match dial.kind {
             DialKind::Destination => {
                 let ports = node.ports.lock();
-                let mut spares = ports
-                    .usable_gids()
-                    .filter(|_| node.addrs.is_empty() && target.source.is_zero());
-                spares.try_for_each(|gid| route.add_spare_source(gid))?;
-                route.start_from_any(&node.addrs)
+                if node.addrs.is_empty() && target.source.is_zero() {
+                    for gid in ports.usable_gids() {
+                        resolver.spare_sources.push(gid, GFP_KERNEL)?;
+                    }
+                }
+                resolver.start_from_any(&node.addrs)?;
             }
             DialKind::Pair(pair, _) => {
                 let ports = node.ports.lock();
                 let port = ports.find(&pair.own).ok_or(ENODEV)?;
-                route.start_from(
-                    (!ports.is_shared(&port)).then_some((port.device, port.number)),
-                    pair.own.address,
-                )
+                let fixed_port = (!ports.is_shared(&port)).then_some((port.device, port.number));
+                resolver.start_from(fixed_port, pair.own.address)?;
             }
             DialKind::FurtherQueue(id, ..) => {
-                let ends = dial_request
-                    .session
-                    .lane_ends(id.lane.into())
-                    .ok_or(ECANCELED)?;
-                route.limit_mtu(self.mtu.min(ends.mtu));
-                route.start_from(Some((ends.device, ends.port)), ends.source)
+                let ends = dial.session.lane_ends(id.lane.into()).ok_or(ECANCELED)?;
+                resolver.mtu = self.mtu.min(ends.mtu);
+                resolver.start_from(Some((ends.device, ends.port)), ends.source)?;
             }
-        }?;
-        Ok(route)
+        }
+        Ok(resolver)
     }
 
-    fn find_route(&mut self) -> Result<SetupStep, ProtoError> {
-        let (node, dial_request) = (
-            &self.node,
-            self.dial_request.as_ref().ok_or(ProtoError::Cancelled)?,
-        );
+    /// Polls the dialler's resolver, and sends the connection request once there is a route.
+    fn poll_route(&mut self) -> Result<SetupStep, ProtoError> {
+        let node = &self.node;
+        let dial = self.dial_request.as_ref().ok_or(ProtoError::Cancelled)?;
         if self.resolver.is_none() {
-            self.resolver = Some(self.start_route(dial_request).map_err(to_proto_error)?);
+            self.resolver = Some(self.start_resolver(dial).map_err(to_proto_error)?);
         }
-        let route = self.resolver.as_mut().ok_or(ProtoError::Cancelled)?;
-        let polled = route.poll(&node.budget, dial_request.role(), |end| {
-            node.may_use_port(end)
-        });
-        if let Some(search) = self.search.as_mut().filter(|it| !it.knows_addresses()) {
-            let PeerTarget { dest, source, .. } = &dial_request.target;
-            let addresses = dest
-                .address()
-                .map(|_| (dest.clone(), 1))
-                .or_else(|| route.addresses());
-            // A session that has met its peer knows that peer's ports by itself.
-            let recalls = dial_request.session.peer().is_none()
-                && dial_request.session.has_opening()
-                && source.is_zero();
-            if let Some((first, count)) = addresses {
-                search.set_addresses(node, first, count, recalls, now_ms());
-            }
+        let resolver = self.resolver.as_mut().ok_or(ProtoError::Cancelled)?;
+        let polled = resolver.poll(&node.budget, dial.role(), |end| node.may_use_port(end));
+        // The search needs the other addresses even if this address has failed.
+        if let Some(search) = &mut self.search {
+            search.learn_addresses(node, dial, &resolver.owned_query.query);
         }
         let Some(connection) = polled.map_err(to_proto_error)? else {
             return Ok(SetupStep::Wait);
         };
         let connection = self.connection.insert(connection);
         self.resolver = None;
-        node.context
-            .policy
-            .lock()
-            .check_remote_end(&connection.ends.remote_end)?;
-        let epoch = match dial_request.kind {
+        let remote_end = &connection.ends.remote_end;
+        node.context.policy.lock().check_remote_end(remote_end)?;
+        // The request for a further queue names its lane in the Hello's `epoch`.
+        let epoch = match dial.kind {
             DialKind::FurtherQueue(_, lane_name, _) => lane_name as u32,
             _ => 0,
         };
-        let own = node.hello(
-            connection,
-            dial_request.session.class,
-            epoch,
-            self.queue_number,
-        );
-        connection
-            .qp
-            .establish(&own.encode())
-            .map_err(connection_error)?;
+        let own = node.hello(connection, dial.session.class, epoch, self.queue_number);
+        establish(connection, &own)?;
         self.deadline = now_ms() + HANDSHAKE_MS;
         Ok(SetupStep::Next(SetupStage::Connecting(own)))
     }
 
-    fn await_answer(&mut self, own: Hello) -> Result<SetupStep, ProtoError> {
+    /// Polls for the answer to the connection request, and after an accept sends the Challenge.
+    fn poll_accept(&mut self, own: Hello) -> Result<SetupStep, ProtoError> {
         let connection = self.connection.as_mut().ok_or(ProtoError::Cancelled)?;
         let terms = match connection.control.poll_event() {
             None => return Ok(SetupStep::Wait),
@@ -333,8 +340,9 @@ impl QueueSetup {
             }
             Some(ConnectionEvent::Rejected(data)) => {
                 let refusal = Terms::negotiate(own.versions, &data).err();
-                self.smaller_mtu =
-                    Hello::mtu_of_reject(&data).filter(|_| refusal == Some(ProtoError::Mtu));
+                if refusal == Some(ProtoError::Mtu) {
+                    self.smaller_mtu = Hello::mtu_of_reject(&data);
+                }
                 return Err(refusal.unwrap_or(ProtoError::Protocol));
             }
             Some(ConnectionEvent::Down(error)) => return Err(connection_error(error)),
@@ -342,78 +350,64 @@ impl QueueSetup {
         if (terms.peer.class, terms.peer.queue) != (own.class, own.queue) {
             return Err(ProtoError::Protocol);
         }
-        if self
-            .search
-            .as_ref()
-            .is_some_and(|it| !it.accepts(&terms.peer))
-        {
+        if matches!(&self.search, Some(search) if !search.accepts(&terms.peer)) {
             return Err(ProtoError::Moved);
         }
-        let proof_exchange = ProofExchange::new(&self.node, &connection.ends, own, terms, true)?;
-        let is_iwarp = connection.ends.transport == rdma::Transport::Iwarp;
-        self.empty_write_timer = is_iwarp.then(|| (now_ms() + EMPTY_WRITE_MS, EMPTY_WRITE_MS));
-        self.proof_exchange
-            .insert(proof_exchange)
-            .send_challenge(&mut connection.qp)?;
+        let exchange = ProofExchange::new(&self.node, &connection.ends, own, terms, Side::Dialler)?;
+        if connection.ends.transport == rdma::Transport::Iwarp {
+            self.empty_write_timer = Some(EmptyWriteTimer {
+                due: now_ms() + EMPTY_WRITE_MS,
+                next_delay_ms: EMPTY_WRITE_MS,
+            });
+        }
+        let exchange = self.proof_exchange.insert(exchange);
+        exchange.send_challenge(&mut connection.qp)?;
         Ok(SetupStep::Next(SetupStage::Proving))
     }
 
-    /// What a peer's request is for, and the epoch with which to answer it.
-    fn role_of(&self, terms: &Terms) -> Result<(QueueRole, u32), ProtoError> {
-        let session = self
-            .node
-            .peers
-            .lock()
-            .find(SessionKey::new(&self.node, terms, false));
+    /// The role of the queue that a peer requests, and the epoch for the acceptor's Hello.
+    fn role_and_epoch(&self, terms: &Terms) -> Result<(QueueRole, u32), ProtoError> {
+        let key = SessionKey::for_accept(&self.node, terms);
+        let session = self.node.peers.lock().find(key);
         if self.queue_number != 0 {
-            // A further queue is large. Only who has seen a lane's handshake knows that lane's name.
-            let lane =
-                session.and_then(|it| it.with(|proto| proto.find_lane_by_name(terms.peer.epoch)));
-            return lane
-                .map(|_| (QueueRole::Further(self.queue_number), 0))
-                .ok_or(ProtoError::Reset);
+            // A further queue is large, so a peer that has proved nothing yet must know the lane's
+            // name. The name can only be learnt from the lane's handshake.
+            let session = session.ok_or(ProtoError::Reset)?;
+            let lane = session.with(|proto| proto.find_lane_by_name(terms.peer.epoch));
+            lane.ok_or(ProtoError::Reset)?;
+            return Ok((QueueRole::Further(self.queue_number), 0));
         }
-        let known = session.map(|it| it.with(|it| (it.status().lanes_up > 0, it.next_epoch())));
-        let (is_extra, epoch) = known.unwrap_or((false, 1));
+        let (is_extra, epoch) = session.map_or((false, 1), |session| {
+            session.with(|proto| (proto.status().lanes_up > 0, proto.next_epoch()))
+        });
         let is_only = terms.peer.features & QUEUES == 0;
         Ok((QueueRole::First { is_extra, is_only }, epoch))
     }
 
-    fn answer(&mut self, terms: Terms) -> Result<SetupStep, ProtoError> {
-        let (node, request) = (
-            &self.node,
-            self.request.as_ref().ok_or(ProtoError::Cancelled)?,
-        );
-        let (role, epoch) = self.role_of(&terms)?;
+    /// Creates the acceptor's queue pair, and accepts the connection request.
+    fn accept_request(&mut self, terms: Terms) -> Result<SetupStep, ProtoError> {
+        let node = &self.node;
+        let request = self.request.as_ref().ok_or(ProtoError::Cancelled)?;
+        let (role, epoch) = self.role_and_epoch(&terms)?;
         let connection = Connection::from_request(request, &node.budget, role, &self.waker);
         let connection = self.connection.insert(connection.map_err(to_proto_error)?);
         let own = node.hello(connection, terms.peer.class, epoch, self.queue_number);
-        self.proof_exchange = Some(ProofExchange::new(
-            node,
-            &connection.ends,
-            own,
-            terms,
-            false,
-        )?);
-        // After this call the request cannot be refused any more, even if the call fails.
+        let exchange = ProofExchange::new(node, &connection.ends, own, terms, Side::Acceptor)?;
+        self.proof_exchange = Some(exchange);
+        // The request cannot be rejected after `establish`, even if that fails.
         self.request = None;
-        connection
-            .qp
-            .establish(&own.encode())
-            .map_err(connection_error)?;
+        establish(connection, &own)?;
         Ok(SetupStep::Next(SetupStage::Proving))
     }
 
-    /// Whether the receiver has a frame in hand. That counts even if the peer has hung up since.
-    fn has_frame(&mut self) -> Result<bool, ProtoError> {
+    /// Polls until the receiver holds a frame, and returns whether it does. A frame counts even if
+    /// the peer has disconnected since.
+    fn poll_frame(&mut self) -> Result<bool, ProtoError> {
         let Connection { qp, control, .. } =
             self.connection.as_mut().ok_or(ProtoError::Cancelled)?;
         loop {
-            match qp
-                .receiver
-                .poll_one()
-                .map_err(|fault| connection_error(fault.error))?
-            {
+            let completion = qp.receiver.poll_one();
+            match completion.map_err(|fault| connection_error(fault.error))? {
                 Some(QpCompletion::Frame { .. }) => return Ok(true),
                 Some(QpCompletion::Sent(id)) => _ = qp.sender.handle_completion(id),
                 None if qp.receiver.arm() => {}
@@ -428,58 +422,56 @@ impl QueueSetup {
         Ok(false)
     }
 
-    /// A peer that goes on sending has not understood, and gets no more time.
-    fn await_hang_up(&mut self) -> Result<SetupStep, ProtoError> {
-        (!self.has_frame()?)
-            .then_some(SetupStep::Wait)
-            .ok_or(ProtoError::Reset)
-    }
-
-    fn await_proof(&mut self) -> Result<SetupStep, ProtoError> {
-        if !self.has_frame().map_err(|why| self.diagnose_mtu(why))? {
+    /// Polls for the peer's Challenge or Proof, and sends this end's next message.
+    fn poll_proof(&mut self) -> Result<SetupStep, ProtoError> {
+        let has_frame = self.poll_frame();
+        if !has_frame.map_err(|error| self.diagnose_mtu(error))? {
             return Ok(SetupStep::Wait);
         }
         self.empty_write_timer = None;
-        let (Some(Connection { qp, ends, .. }), Some(proof_exchange)) =
-            (&mut self.connection, &mut self.proof_exchange)
-        else {
-            return Err(ProtoError::Cancelled);
-        };
-        let (node, proving) = (&self.node, SetupStep::Next(SetupStage::Proving));
-        let heard = proof_exchange.handle_message(node, ends, qp.receiver.frame());
+        let node = &self.node;
+        let Connection { qp, ends, .. } = self.connection.as_mut().ok_or(ProtoError::Cancelled)?;
+        let exchange = self.proof_exchange.as_mut().ok_or(ProtoError::Cancelled)?;
+        let message = exchange.handle_message(node, ends, qp.receiver.frame());
         qp.receiver.repost().map_err(connection_error)?;
-        let handshake = &proof_exchange.handshake;
-        if handshake.is_dialler {
-            return match heard? {
-                true => Ok(SetupStep::Done),
-                false => {
-                    self.proved_at = Some(now_ms());
-                    proof_exchange.send_proof(node, qp).and(Ok(proving))
-                }
-            };
-        }
-        let session = node
-            .peers
-            .lock()
-            .find(SessionKey::new(node, &handshake.terms, false));
-        let is_disabled = |it: Arc<Session>| it.with(|proto| proto.is_disabled(&handshake.pair));
-        let why = match heard {
-            Ok(false) => return proof_exchange.send_challenge(qp).and(Ok(proving)),
-            Ok(true) if session.is_some_and(is_disabled) => ProtoError::Disabled,
-            Ok(true) => {
-                return proof_exchange
-                    .send_proof(node, qp)
-                    .and(Ok(SetupStep::Next(SetupStage::Accepting)))
+        if exchange.handshake.is_dialler {
+            if message? == PeerMessage::Proof {
+                return Ok(SetupStep::Done);
             }
-            Err(why) => why,
+            self.proof_sent_at = Some(now_ms());
+            exchange.send_proof(node, qp)?;
+            return Ok(SetupStep::Next(SetupStage::Proving));
+        }
+        let key = SessionKey::for_accept(node, &exchange.handshake.terms);
+        let session = node.peers.lock().find(key);
+        let pair = &exchange.handshake.pair;
+        let is_disabled = |session: Arc<Session>| session.with(|proto| proto.is_disabled(pair));
+        let error = match message {
+            Ok(PeerMessage::Challenge) => {
+                exchange.send_challenge(qp)?;
+                return Ok(SetupStep::Next(SetupStage::Proving));
+            }
+            Ok(PeerMessage::Proof) if session.is_some_and(is_disabled) => ProtoError::Disabled,
+            Ok(PeerMessage::Proof) => {
+                exchange.send_proof(node, qp)?;
+                return Ok(SetupStep::Next(SetupStage::Accepting));
+            }
+            Err(error) => error,
         };
         node.account.inc(stats::LANES_REFUSED);
         self.deadline = now_ms() + REFUSAL_MS;
-        ProofExchange::send_refusal(qp, why).and(Ok(SetupStep::Next(SetupStage::Refusing(why))))
+        ProofExchange::send_refusal(qp, error)?;
+        Ok(SetupStep::Next(SetupStage::Refusing(error)))
     }
 }
 
-/// The failure of a connection that had a path. Only a refusal says that trying again is no use.
+/// Sends the connection request or the accept, with `hello` as its private data.
+fn establish(connection: &mut Connection, hello: &Hello) -> Result<(), ProtoError> {
+    let data = hello.encode();
+    connection.qp.establish(&data).map_err(connection_error)
+}
+
+/// Classifies the failure of a connection that had a path. Only `ECONNREFUSED` is permanent.
 fn connection_error(error: Error) -> ProtoError {
     match error {
         _ if error == ECONNREFUSED => ProtoError::NoNode,

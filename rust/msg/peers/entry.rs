@@ -17,31 +17,32 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// Destinations and places that a session is remembered by. Another one costs a dial to find it.
-const TARGETS_MAX: usize = 16;
+/// The most items in each of an entry's lists. Finding the session by a dropped item costs a dial.
+const RECENT_MAX: usize = 16;
 
-/// A [`Class`] that has an order.
+/// A [`Class`] as a tuple, which can be ordered.
 pub(super) type ClassKey = (u16, u8);
 
 pub(super) fn class_key(class: Class) -> ClassKey {
     (class.pkey, class.traffic_class)
 }
 
-/// Tells a session from the others of its node, once its peer has said who it is.
+/// Identifies a session within its node, once the peer has proved its identity.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::msg) struct SessionKey {
     pub(in crate::msg) identity: Identity,
     pub(super) class: ClassKey,
-    /// A node that talks to itself has a session at each end of the lane. This is the far one.
+    /// A node that dials itself has a session at each end of the lane. This marks the acceptor's.
     pub(super) is_loopback_acceptor: bool,
 }
 
-/// A way to find a session without knowing its peer. The entry has the last word on a match.
+/// Finds a session without its peer's identity. A match is only a candidate, which the caller
+/// checks against the entry.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum LookupKey {
     /// The class, address and port number of a [`KnownLocation`].
     Location(ClassKey, Gid, u16),
-    /// The same of a [`PeerTarget`]. A name is folded into the size of an address.
+    /// The class, address and port number of a [`PeerTarget`]. A name is hashed into the address.
     Target(ClassKey, Gid, u16),
 }
 
@@ -56,12 +57,12 @@ impl LookupKey {
     }
 }
 
-/// What is known of where a destination is now.
+/// Where a destination is now, as far as the path service knows.
 #[derive(Clone, Copy)]
 pub(in crate::msg) enum TargetLocation {
-    /// The end of its path.
+    /// The far end of the path to the destination.
     PathEnd(PeerLocation),
-    /// Only its address, since there is no path.
+    /// The destination's address, if there is no path.
     AddressOnly(Gid),
 }
 
@@ -80,9 +81,9 @@ pub(super) struct KnownLocation {
     pub(super) location: PeerLocation,
     /// The port number on which the peer listened, or 0.
     pub(super) port: u16,
-    /// The lane's own address.
+    /// The lane's local address, which on InfiniBand is a GID.
     pub(super) source: Gid,
-    /// The same, but an IP address on IPoIB too.
+    /// The same as `source`, except that it is the IP address if the lane was made over IPoIB.
     ip_source: Gid,
 }
 
@@ -96,8 +97,9 @@ impl KnownLocation {
         }
     }
 
-    /// The peer may have begun to listen, or have moved to another number, and `announced` that.
-    fn port_now(&self, announced: u16) -> u16 {
+    /// The port number on which the peer listens now. `announced` is the number in the peer's
+    /// latest announcement, or 0.
+    fn current_port(&self, announced: u16) -> u16 {
         match announced {
             0 => self.port,
             _ => announced,
@@ -105,42 +107,46 @@ impl KnownLocation {
     }
 }
 
-/// How far a session that is alive has got towards making its peer a member.
+/// Whether a session has made its peer a member. See [`Peers::join`](super::Peers::join).
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum JoinState {
     NotJoined,
-    /// Other incarnations are being asked whether they are still there.
+    /// The peer is alive, but an incarnation that it may replace has yet to answer a probe.
     Pending,
     Joined,
 }
 
-/// The check whether a session's peer has the same ID as another node that is alive.
+/// The progress of the check whether a session's peer has the ID of another live node.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ClashCheck {
     Due,
-    /// An older node is being asked. It may only have stopped, and be about to be missed.
-    Asking,
+    /// The peer of an older session is being probed, since it may have stopped unnoticed.
+    Probing,
     Done,
 }
 
+/// A session, and what its node knows about the peer. It is under the node's `peers` mutex.
 pub(super) struct SessionEntry {
     pub(super) session: Arc<Session>,
+    /// `None` until a peer has answered.
     pub(super) key: Option<SessionKey>,
-    /// Where to dial the peer, latest last. What it only announces is never among them.
+    /// Where to dial the peer, latest last. Addresses that it has only announced are not included.
     pub(super) targets: KVec<PeerTarget>,
-    /// That of the one which a client last gave.
+    /// The key of the target that a client gave last.
     pub(super) last_target: Option<LookupKey>,
-    /// Counts the dials to them.
+    /// Counts the dials to targets, so that the targets take turns.
     pub(super) dial_count: usize,
-    /// Where the peer has been found, until it turns out to be there no more.
+    /// Where the peer has been found, latest last. A location is dropped once the peer has left it.
     pub(super) locations: KVec<KnownLocation>,
-    /// The far ends of its lanes.
+    /// The peer's addresses on the session's present and past lanes.
     pub(super) addresses: KVec<Gid>,
-    /// The aliases under which the table has filed the session.
+    /// The keys under which the table has indexed the session.
     pub(super) indexed_keys: KVec<LookupKey>,
+    /// The number of watches on the session.
     pub(super) watches: u32,
     pub(super) join_state: JoinState,
     pub(super) clash_check: ClashCheck,
+    /// Reserved for the peer's member, until the peer joins.
     pub(super) member_memory: Option<MemberMemory>,
 }
 
@@ -170,60 +176,57 @@ impl SessionEntry {
         self.key.map(|key| key.identity)
     }
 
-    pub(super) fn set_watches(&mut self, count: u32) {
-        self.watches = count;
-        self.session.with(|proto| proto.set_watches(count));
-    }
-
-    /// The aliases that lead to the session now. Some may be equal.
+    /// The keys under which the session should be indexed now. A key may occur twice.
     pub(super) fn lookup_keys(&self) -> impl Iterator<Item = LookupKey> + Clone + '_ {
         let class = class_key(self.session.class);
         let announced = self.session.status().peer_port;
-        let of_location = move |it: &KnownLocation| {
-            LookupKey::Location(class, it.location.address, it.port_now(announced))
+        let of_location = move |known: &KnownLocation| {
+            LookupKey::Location(class, known.location.address, known.current_port(announced))
         };
         let targets = self.targets.iter().map(LookupKey::of_target);
         Iterator::chain(self.locations.iter().map(of_location), targets)
     }
 
-    /// Where the peer has been found at the port number and in the class of `target`, latest first.
+    /// The peer's locations that suit the class, port number, source and zone of `target`, latest
+    /// first.
     pub(super) fn locations_for(
         &self,
         target: &PeerTarget,
     ) -> impl Iterator<Item = PeerLocation> + '_ {
-        let is_in_class =
-            |key: SessionKey| key.class == class_key(target.class()) && !key.is_loopback_acceptor;
-        let (suits, port) = (self.key.is_some_and(is_in_class), target.port);
+        let is_in_class = self
+            .key
+            .is_some_and(|key| key.class == class_key(target.class()) && !key.is_loopback_acceptor);
         let announced = self.session.status().peer_port;
-        let (locations, source, zone) = (
-            self.locations.iter().rev(),
-            target.source,
-            target.dest.zone(),
-        );
-        locations
-            .filter(move |it| suits && it.port_now(announced) == port)
-            .filter(move |it| {
-                [Gid::ZERO, it.source, it.ip_source].contains(&source)
-                    && [0, it.location.zone].contains(&zone)
-            })
-            .map(|it| it.location)
+        let PeerTarget { port, source, .. } = *target;
+        let zone = target.dest.zone();
+        let suits = move |known: &&KnownLocation| {
+            is_in_class
+                && known.current_port(announced) == port
+                && [Gid::ZERO, known.source, known.ip_source].contains(&source)
+                && [0, known.location.zone].contains(&zone)
+        };
+        let latest_first = self.locations.iter().rev();
+        latest_first.filter(suits).map(|known| known.location)
     }
 
-    /// Each address at which the peer has been found, latest first.
+    /// One location for each address at which the peer has been found, latest first.
     pub(super) fn distinct_locations(&self) -> Result<KVec<PeerLocation>> {
         let mut locations = KVec::<PeerLocation>::new();
         for KnownLocation { location, .. } in self.locations.iter().rev() {
-            if !locations
-                .iter()
-                .any(|it| (it.address, it.zone) == (location.address, location.zone))
-            {
+            let is_same = |other: &PeerLocation| {
+                other.address == location.address && other.zone == location.zone
+            };
+            if !locations.iter().any(is_same) {
                 locations.push(*location, GFP_KERNEL)?;
             }
         }
         Ok(locations)
     }
 
-    /// The place by which the peer may be taken for whoever is at `target`.
+    /// The location by which this session may be reused for `target`, which is now at `found`.
+    ///
+    /// An IP address may have moved. So the peer must still announce the address, unless the caller
+    /// `can_ask` the peer to check it and the peer is able to.
     pub(super) fn matching_location(
         &self,
         target: &PeerTarget,
@@ -231,28 +234,27 @@ impl SessionEntry {
         can_ask: bool,
     ) -> Option<PeerLocation> {
         let location = self.locations_for(target).find(|location| match found {
-            TargetLocation::PathEnd(now) => *location == now,
+            TargetLocation::PathEnd(end) => *location == end,
             TargetLocation::AddressOnly(address) => location.address == address,
         })?;
-        let is_vouched_for = || {
+        let is_confirmed = || {
             self.session.with(|proto| {
                 (can_ask && proto.peer_checks_address()) || proto.peer_announces(&location.address)
             })
         };
-        (!location.is_ip || is_vouched_for()).then_some(location)
+        (!location.is_ip || is_confirmed()).then_some(location)
     }
 
-    pub(super) fn forget_address(&mut self, target: &PeerTarget, address: &Gid) {
-        self.targets
-            .retain(|it| it != target && it.dest.address() != Some(*address));
-        self.locations.retain(|it| it.location.address != *address);
+    pub(super) fn forget_location(&mut self, address: &Gid) {
+        self.locations
+            .retain(|known| known.location.address != *address);
     }
 }
 
-/// Adds an item as the latest, in place of its equal or of the oldest.
+/// Appends `item`, after removing an equal item or, if the list is full, the oldest item.
 pub(super) fn push_recent<T: PartialEq>(list: &mut KVec<T>, item: T) -> Result {
     list.retain(|known| *known != item);
-    if list.len() == TARGETS_MAX {
+    if list.len() == RECENT_MAX {
         list.remove(0)?;
     }
     Ok(list.push(item, GFP_KERNEL)?)

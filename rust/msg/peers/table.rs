@@ -15,16 +15,16 @@ use kernel::{
     rbtree::{RBTree, RBTreeNodeReservation},
 };
 
-/// Entries are known by the serial numbers of their sessions.
+/// The sessions of one node, by their serial numbers. It is part of [`Peers`](super::Peers).
 #[derive(Default)]
 pub(super) struct SessionTable {
     entries: RBTree<u64, SessionEntry>,
     len: usize,
-    /// These two have exactly the entries that have a key.
+    /// `by_key` and `by_node_id` have exactly the entries that have a key.
     by_key: Index<SessionKey>,
     by_node_id: Index<u64>,
-    /// This one may lack an alias, for want of memory or because the peer has announced another
-    /// port number. That costs a dial, which finds the session by its key and files it again.
+    /// This index may lack a key, because memory was short or the peer has since announced another
+    /// port number. That costs a dial, which finds the session in `by_key` and indexes it again.
     by_lookup_key: Index<LookupKey>,
 }
 
@@ -41,14 +41,14 @@ impl SessionTable {
         self.entries.get(&serial)
     }
 
-    /// For changes to anything but the key, the targets and the sightings.
+    /// The caller must not change the entry's key, targets or locations, which are indexed.
     pub(super) fn get_mut(&mut self, serial: u64) -> Option<&mut SessionEntry> {
         self.entries.get_mut(&serial)
     }
 
-    /// The lowest serial number from `serial` on.
-    pub(super) fn serial_from(&self, serial: u64) -> Option<u64> {
-        Some(*self.entries.cursor_lower_bound(&serial)?.current().0)
+    /// The entry with the lowest serial number from `serial` on.
+    pub(super) fn first_from(&self, serial: u64) -> Option<&SessionEntry> {
+        self.get(*self.entries.cursor_lower_bound(&serial)?.current().0)
     }
 
     pub(super) fn insert(
@@ -68,47 +68,48 @@ impl SessionTable {
             self.by_key.remove(key, serial);
             self.by_node_id.remove(key.identity.node, serial);
         }
-        for &alias in &entry.indexed_keys {
-            self.by_lookup_key.remove(alias, serial);
+        for &key in &entry.indexed_keys {
+            self.by_lookup_key.remove(key, serial);
         }
         Some(entry)
     }
 
-    /// Gives an entry that has no key one that no entry has.
+    /// Sets the key of an entry that has none. No other entry may have `key`.
     pub(super) fn set_key(&mut self, serial: u64, key: SessionKey) -> Result {
-        let slots = (Slot::new(GFP_KERNEL)?, Slot::new(GFP_KERNEL)?);
+        let key_slot = Slot::new(GFP_KERNEL)?;
+        let id_slot = Slot::new(GFP_KERNEL)?;
         self.entries.get_mut(&serial).ok_or(ENOENT)?.key = Some(key);
-        self.by_key.insert(key, serial, slots.0);
-        self.by_node_id.insert(key.identity.node, serial, slots.1);
+        self.by_key.insert(key, serial, key_slot);
+        self.by_node_id.insert(key.identity.node, serial, id_slot);
         Ok(())
     }
 
-    /// Changes the targets or sightings of an entry, and files it under its new aliases.
+    /// Calls `change`, which may alter an entry's targets and locations, and reindexes the entry.
     pub(super) fn update<R>(
         &mut self,
         serial: u64,
-        f: impl FnOnce(&mut SessionEntry) -> R,
+        change: impl FnOnce(&mut SessionEntry) -> R,
     ) -> Option<R> {
         let entry = self.entries.get_mut(&serial)?;
-        let result = f(entry);
-        let mut filed = take(&mut entry.indexed_keys);
-        let aliases = entry.lookup_keys();
-        filed.retain(|alias| {
-            let is_current = aliases.clone().any(|it| it == *alias);
+        let result = change(entry);
+        let mut indexed = take(&mut entry.indexed_keys);
+        let keys = entry.lookup_keys();
+        indexed.retain(|key| {
+            let is_current = keys.clone().any(|current| current == *key);
             if !is_current {
-                self.by_lookup_key.remove(*alias, serial);
+                self.by_lookup_key.remove(*key, serial);
             }
             is_current
         });
-        for alias in aliases {
-            if !filed.contains(&alias)
-                && filed.push(alias, GFP_KERNEL).is_ok()
-                && self.by_lookup_key.try_insert(alias, serial).is_err()
+        for key in keys {
+            if !indexed.contains(&key)
+                && indexed.push(key, GFP_KERNEL).is_ok()
+                && self.by_lookup_key.try_insert(key, serial).is_err()
             {
-                filed.pop();
+                indexed.pop();
             }
         }
-        entry.indexed_keys = filed;
+        entry.indexed_keys = indexed;
         Some(result)
     }
 
@@ -131,10 +132,12 @@ impl SessionTable {
 
     /// The sessions of every incarnation with one node ID, oldest first.
     pub(super) fn with_node_id(&self, id: u64) -> impl Iterator<Item = &SessionEntry> {
-        self.by_node_id.serials(id).filter_map(|it| self.get(it))
+        let serials = self.by_node_id.serials(id);
+        serials.filter_map(|serial| self.get(serial))
     }
 
-    /// A step of [`Self::with_node_id`], for a loop that changes the table.
+    /// The serial number that follows `after` in [`Self::with_node_id`], for a loop that changes
+    /// the table.
     pub(super) fn next_with_node_id(&self, id: u64, after: u64) -> Option<u64> {
         self.by_node_id.next(id, after)
     }
@@ -146,29 +149,27 @@ impl SessionTable {
     ) -> impl Iterator<Item = &'a SessionEntry> {
         let serials = self.by_lookup_key.serials(LookupKey::of_target(target));
         serials
-            .filter_map(|it| self.get(it))
-            .filter(|it| it.targets.contains(target))
+            .filter_map(|serial| self.get(serial))
+            .filter(|entry| entry.targets.contains(target))
     }
 
-    /// The sessions whose peers were found at `address`, and may listen where `target` says.
+    /// The sessions in the class of `target` whose peers were found at `address`, and may listen on
+    /// the port number of `target`.
     pub(super) fn with_address(
         &self,
         target: &PeerTarget,
         address: Gid,
     ) -> impl Iterator<Item = &SessionEntry> {
         let class = class_key(target.class());
-        let at = move |port| {
-            self.by_lookup_key
-                .serials(LookupKey::Location(class, address, port))
-        };
-        // A peer that did not listen when it was filed may do so now.
-        [target.port, 0]
-            .into_iter()
-            .flat_map(at)
-            .filter_map(|it| self.get(it))
+        // A peer that was indexed with port 0 did not listen then, but may listen now.
+        let keys = [target.port, 0].map(|port| LookupKey::Location(class, address, port));
+        keys.into_iter()
+            .flat_map(|key| self.by_lookup_key.serials(key))
+            .filter_map(|serial| self.get(serial))
     }
 
-    /// A session in the class of `target` whose peer was found at `address`, or with none anywhere.
+    /// Any session in the class of `target` whose peer was found at `address`, or with `None` at
+    /// any address.
     pub(super) fn any_with_address(
         &self,
         target: &PeerTarget,
@@ -176,12 +177,13 @@ impl SessionTable {
     ) -> Option<&SessionEntry> {
         let class = class_key(target.class());
         let lowest = LookupKey::Location(class, address.unwrap_or_default(), 0);
-        let (LookupKey::Location(its_class, at, _), serial) =
-            self.by_lookup_key.first_from(lowest, 0)?
-        else {
-            return None;
-        };
-        let suits = its_class == class && address.is_none_or(|it| it == at);
-        self.get(serial).filter(|_| suits)
+        match self.by_lookup_key.first_from(lowest, 0)? {
+            (LookupKey::Location(found_class, found, _), serial)
+                if found_class == class && address.is_none_or(|wanted| wanted == found) =>
+            {
+                self.get(serial)
+            }
+            _ => None,
+        }
     }
 }

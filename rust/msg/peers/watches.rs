@@ -11,10 +11,10 @@ use kernel::{
     rbtree::{RBTree, RBTreeNode},
 };
 
-/// The serial number of a session, or none for every peer.
+/// What a watch is on: the session with this serial number, or with `None` every peer.
 pub(super) type WatchSubject = Option<u64>;
 
-/// The watches of one node, by their serial numbers. Each is in both collections.
+/// The watches of one node, by their serial numbers. Every watch is in both collections.
 #[derive(Default)]
 pub(super) struct Watches {
     all: RBTree<u64, (WatchSubject, Waker)>,
@@ -37,7 +37,7 @@ impl Watches {
     }
 
     pub(super) fn subject_of(&self, watch: u64) -> Option<WatchSubject> {
-        self.all.get(&watch).map(|it| it.0)
+        self.all.get(&watch).map(|(subject, _)| *subject)
     }
 
     pub(super) fn wake(&self, subject: WatchSubject) {
@@ -47,7 +47,7 @@ impl Watches {
         }
     }
 
-    /// Moves the watches of one session to another, and wakes them. It cannot fail.
+    /// Moves the watches of one session to another session, and wakes them. It does not allocate.
     pub(super) fn transfer(&mut self, from: u64, to: u64) {
         let mut watch = 0;
         while let Some(next) = self.by_subject.next(Some(from), watch) {

@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The end of a setup: its connection joins a session, or its owner learns why not.
+//! The end of a setup: the connection joins a session, or the failure is reported and freed.
 
-use super::{retry::UNFREED_DIALS_MAX, search::AddressSearch, DialRequest, QueueSetup, SetupStage};
+use super::{retry::UNFREED_DIALS_MAX, search::AddressSearch, QueueSetup, SetupStage};
 use crate::{
     msg::{
-        connection::ConnectionEnds,
+        connection::{Connection, ConnectionEnds},
         error::to_proto_error,
         info::PeerInfo,
         node::attachment::QueueAttachment,
-        peers::{AnsweredDial, Peers, SessionKey},
+        peers::{AnsweredDial, Peers, SessionKey, SessionRequester},
         queue::Queue,
         session::Session,
     },
@@ -24,80 +24,87 @@ use kernel::{
 };
 
 impl QueueSetup {
-    /// The session of whoever has turned out to be at the other end.
+    /// Finds or makes the session of the peer that has proved its identity.
     fn session_of(
         &self,
         peers: &mut Peers,
         handshake: &Handshake,
         ends: &ConnectionEnds,
     ) -> Result<Arc<Session>, ProtoError> {
-        let (node, dial_request) = (&self.node, self.dial_request.as_ref());
-        let key = SessionKey::new(node, &handshake.terms, handshake.is_dialler);
-        match dial_request.map(|it| (it, it.kind)) {
-            _ if node.is_stopping() => Err(ProtoError::Cancelled),
-            // The session checks that it has the lane, and that the ports are that lane's.
-            _ if self.queue_number != 0 => peers.find(key).ok_or(ProtoError::NoNode),
-            Some((_, DialKind::Pair(pair, _))) if pair != handshake.pair => Err(ProtoError::NoNode),
-            Some((it, dial)) => {
-                let former = self
-                    .search
-                    .as_ref()
-                    .and_then(AddressSearch::former_location);
-                let answered = AnsweredDial {
-                    kind: dial,
-                    target: &it.target,
-                    former,
-                };
-                let found = peers.on_dial_answered(node, &it.session, answered, ends, key);
-                found.map_err(to_proto_error)
-            }
-            None => peers.session_for_peer(node, key).map_err(to_proto_error),
+        let node = &self.node;
+        if node.is_stopping() {
+            return Err(ProtoError::Cancelled);
         }
+        let key = match self.dial_request {
+            Some(_) => SessionKey::for_dial(&handshake.terms),
+            None => SessionKey::for_accept(node, &handshake.terms),
+        };
+        if self.queue_number != 0 {
+            // The session checks that it has the lane, and that the ports are that lane's.
+            return peers.find(key).ok_or(ProtoError::NoNode);
+        }
+        let Some(dial) = &self.dial_request else {
+            let session = peers.session_for_key(node, key, SessionRequester::Peer);
+            return session.map_err(to_proto_error);
+        };
+        if matches!(dial.kind, DialKind::Pair(pair, _) if pair != handshake.pair) {
+            return Err(ProtoError::NoNode);
+        }
+        let search = self.search.as_ref();
+        let answered = AnsweredDial {
+            kind: dial.kind,
+            target: &dial.target,
+            former_location: search.and_then(AddressSearch::former_location),
+        };
+        let session = peers.on_dial_answered(node, &dial.session, answered, ends, key);
+        session.map_err(to_proto_error)
     }
 
     /// Makes the connection a queue of its session.
     pub(super) fn join_session(&mut self, connector: &Waker) -> Result<(), ProtoError> {
-        let (Some(connection), Some(proof_exchange)) = (&self.connection, &self.proof_exchange)
-        else {
-            return Err(ProtoError::Cancelled);
-        };
-        let (node, handshake, ends) = (&self.node, &proof_exchange.handshake, &connection.ends);
-        // The policy may have changed while the peer took its time.
+        let node = &self.node;
+        let connection = self.connection.as_ref().ok_or(ProtoError::Cancelled)?;
+        let exchange = self.proof_exchange.as_ref().ok_or(ProtoError::Cancelled)?;
+        let handshake = &exchange.handshake;
+        let ends = &connection.ends;
+        // The policy may have changed since the peer's Proof was checked.
         let policy = node.context.policy.lock();
-        policy.check(&proof_exchange.proofs)?;
+        policy.check(&exchange.proofs)?;
         let peer = (self.queue_number == 0).then(|| PeerInfo {
             identity: handshake.terms.peer.identity,
             version: handshake.terms.version,
-            has_key: policy.has_cluster_key(&proof_exchange.proofs),
+            has_key: policy.has_cluster_key(&exchange.proofs),
             addr: ends.peer_addr(),
             device: ends.device,
             features: handshake.terms.peer.features,
-            host_name: proof_exchange.host_name,
+            host_name: exchange.host_name,
             port: ends.port,
             transport: ends.transport,
         });
         drop(policy);
-        let room = KBox::new_uninit(GFP_KERNEL).map_err(|_| ProtoError::NoMemory)?;
+        // Allocate first, because nothing may fail once the session has the queue.
+        let memory = KBox::new_uninit(GFP_KERNEL).map_err(|_| ProtoError::NoMemory)?;
         let mut peers = node.peers.lock();
         let session = self.session_of(&mut peers, handshake, ends)?;
         let prepared = Queue::prepare(&node.context.queues, &session.info, connection, handshake);
         let prepared = prepared.map_err(to_proto_error)?;
         let id = session.add_queue(&prepared.queue, handshake, peer);
-        let id = id.map_err(|why| match why {
+        let id = id.map_err(|reason| match reason {
             StopReason::Disabled => ProtoError::Disabled,
             _ => ProtoError::Cancelled,
         })?;
         if self.queue_number == 0 {
-            let dialled = self.dial_request.as_ref().map(|it| it.target.port);
-            peers.on_lane_connected(&session, dialled.unwrap_or(handshake.terms.peer.port), ends);
+            let dialled_port = self.dial_request.as_ref().map(|dial| dial.target.port);
+            let port = dialled_port.unwrap_or(handshake.terms.peer.port);
+            peers.on_lane_connected(&session, port, ends);
         }
         drop(peers);
-        let attachment = room.write(QueueAttachment {
+        let attachment = memory.write(QueueAttachment {
             node: node.clone(),
             session,
             id,
             peer: handshake.terms.peer.identity,
-            proofs: proof_exchange.proofs,
+            proofs: exchange.proofs,
         });
         attachment.report_start(ends, connection.qp.has_mrs());
         self.notify_owner(connector, None);
@@ -107,33 +114,36 @@ impl QueueSetup {
         Ok(())
     }
 
-    fn notify_owner(&self, connector: &Waker, why: Option<ProtoError>) {
-        match &self.dial_request {
-            Some(it) => it.session.handle_dial_ended(
-                connector,
-                it.kind,
-                &it.target,
-                !it.is_speculative,
-                why,
-            ),
-            None => self.node.end_accept(connector),
-        }
+    /// Tells the session that dialled, or the node that accepted, that the setup has ended.
+    fn notify_owner(&self, connector: &Waker, error: Option<ProtoError>) {
+        let Some(dial) = &self.dial_request else {
+            return self.node.accepts.lock().remove(connector);
+        };
+        let is_awaited = !dial.is_speculative;
+        dial.session
+            .handle_dial_ended(connector, dial.kind, &dial.target, is_awaited, error);
     }
 
-    /// Records a failure without waiting for the CM, and returns its true reason.
+    /// Logs and counts a failure without waiting for the CM. Returns the error for [`Self::free`].
     ///
-    /// A dial to a client's destination is reported at once, since the next may take another port.
-    /// Other connections are reported by [`Self::free`]. So a pair of ports is not dialled again
-    /// while its CM is stuck, and dead connections cannot pile up.
-    pub(in crate::msg::node) fn fail(&mut self, connector: &Waker, why: ProtoError) -> ProtoError {
-        let why = match self.stage {
-            SetupStage::Refusing(why) => why,
-            _ => why,
+    /// The owner is told at once of a dial that has no connection to free, and of a dial to a
+    /// client's destination, since the next dial may take another port. Otherwise [`Self::free`]
+    /// tells the owner. So a pair of ports is not dialled again while its CM is stuck, and dead
+    /// connections cannot pile up.
+    pub(in crate::msg::node) fn fail(
+        &mut self,
+        connector: &Waker,
+        error: ProtoError,
+    ) -> ProtoError {
+        // After a refusal, its reason matters more than how the connection then ended.
+        let error = match self.stage {
+            SetupStage::Refusing(refusal) => refusal,
+            _ => error,
         };
-        if let Some(ends) = self.connection.as_ref().map(|it| &it.ends) {
+        if let Some(Connection { ends, .. }) = &self.connection {
             let peer = ends.pair.peer.address.to_ip();
-            match why {
-                ProtoError::TimedOut => self.report_timeout(why),
+            match error {
+                ProtoError::TimedOut => self.report_timeout(),
                 ProtoError::Mtu => warn_limited!(
                     "large packets to {:?} are lost: check the MTUs on the way\n",
                     peer
@@ -156,42 +166,43 @@ impl QueueSetup {
                 _ => {}
             }
         }
-        let session = self.dial_request.as_ref().map_or(0, |it| it.session.serial);
-        trace::lane(session, 0, c"not connected", Err(why.into()));
+        let dial = self.dial_request.as_ref();
+        let serial = dial.map_or(0, |dial| dial.session.serial);
+        trace::lane(serial, 0, c"not connected", Err(error.into()));
         let counter = match self.queue_number {
             0 => stats::LANES_NOT_CONNECTED,
             _ => stats::QUEUES_NOT_CONNECTED,
         };
-        self.node
-            .account
-            .add(counter, (why != ProtoError::Cancelled).into());
+        if error != ProtoError::Cancelled {
+            self.node.account.inc(counter);
+        }
 
-        let is_urgent =
-            |it: &DialRequest| it.kind == DialKind::Destination || self.connection.is_none();
+        let is_urgent = dial
+            .is_some_and(|dial| dial.kind == DialKind::Destination || self.connection.is_none());
         let unfreed = &self.node.unfreed_dials;
-        if self.dial_request.as_ref().is_some_and(is_urgent)
-            && unfreed.load(Relaxed) < UNFREED_DIALS_MAX
-        {
+        if is_urgent && unfreed.load(Relaxed) < UNFREED_DIALS_MAX {
             unfreed.add(1, Relaxed);
             self.is_reported = true;
-            self.notify_owner(connector, Some(why));
+            self.notify_owner(connector, Some(error));
         }
-        why
+        error
     }
 
-    /// Follows [`Self::fail`], and may wait for the CM.
-    pub(in crate::msg::node) fn free(&mut self, connector: &Waker, why: ProtoError) {
+    /// Call after [`Self::fail`], on the teardown workqueue. It may wait for the CM.
+    pub(in crate::msg::node) fn free(&mut self, connector: &Waker, error: ProtoError) {
         if let Some(request) = self.request.take() {
-            // What has failed here is no reason for the peer to stop trying.
-            request.reject(match why {
-                ProtoError::NoMemory | ProtoError::TooManyPeers => why,
+            // A local failure must not make the peer stop trying, so most errors become `Reset`.
+            request.reject(match error {
+                ProtoError::NoMemory | ProtoError::TooManyPeers => error,
                 _ => ProtoError::Reset,
             });
         }
-        (self.resolver, self.connection) = (None, None);
-        match self.is_reported {
-            true => _ = self.node.unfreed_dials.fetch_sub(1, Relaxed),
-            false => self.notify_owner(connector, Some(why)),
+        self.resolver = None;
+        self.connection = None;
+        if self.is_reported {
+            self.node.unfreed_dials.fetch_sub(1, Relaxed);
+        } else {
+            self.notify_owner(connector, Some(error));
         }
     }
 }

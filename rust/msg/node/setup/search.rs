@@ -1,172 +1,167 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Trying each address of a destination in turn.
+//! Dialling each address of a destination in turn.
 //!
-//! Those are the addresses of a name, and then the other ports of the peer that was last found at the
-//! first of them. A dead rail takes many seconds to fail. So in a first round each address but the
-//! last gets only a short time, and a second round gives those that were cut short all of theirs.
+//! The destination's *given* addresses come first: one, or all those of a name. Then come the
+//! *remembered* addresses: the other ports of the peer that was last found at the first address.
+//!
+//! A dial over a dead link takes many seconds to fail. So in a first round each address but the
+//! last gets only a short time. A second round gives the full time to those that were cut short.
 
+use super::DialRequest;
 use crate::{
-    msg::{connection::PeerTarget, error::is_transient, node::Node},
-    path::{Dest, PeerLocation, RememberedPorts},
+    msg::{error::is_transient, node::Node},
+    os::time::now_ms,
+    path::{Dest, PeerLocation, Query, RememberedPorts},
     proto::msg::{
         hello::{Hello, CHECKS_ADDRESS},
-        Error as ProtoError,
+        Error as ProtoError, NEVER,
     },
 };
 use kernel::prelude::*;
 
-/// For an address to be resolved, and for its node's kernel to answer.
+/// The time that the first round allows for resolving an address and for the peer's accept.
 const FIRST_ROUND_MS: u64 = 1500;
 
-/// Part of the setup of a lane to a client's destination. Addresses go by their positions.
+/// The progress of one dial to a client's destination. Addresses are known by their indexes.
+#[derive(Default)]
 pub(super) struct AddressSearch {
-    /// How many the destination has, once that is known. The remembered ones follow those.
-    given: Option<u8>,
+    /// The number of given addresses, once it is known.
+    given_count: Option<u8>,
     remembered: Option<RememberedPorts>,
-    position: u8,
-    since: u64,
-    /// The positions that this round has yet to try, and those that the second is to, as masks.
+    /// The index of the address that is being dialled.
+    pub(super) index: u8,
+    /// When the attempt at that address started.
+    pub(super) started_at: u64,
+    /// A mask of the indexes that this round has yet to try.
     untried: u16,
+    /// A mask of the indexes that are left for the second round.
     cut_short: u16,
     is_second_round: bool,
-    /// The most telling failure at a given address.
-    failure: Option<ProtoError>,
+    /// The error to report if every address fails.
+    error: Option<ProtoError>,
 }
 
-/// Whether no machine has answered.
-fn is_unreachable(why: ProtoError) -> bool {
-    [EHOSTUNREACH, ENETUNREACH, ENETDOWN, EADDRNOTAVAIL, ENODEV].contains(&why.into())
+/// Whether `error` means that no host has answered.
+fn is_unreachable(error: ProtoError) -> bool {
+    [EHOSTUNREACH, ENETUNREACH, ENETDOWN, EADDRNOTAVAIL, ENODEV].contains(&error.into())
 }
 
 impl AddressSearch {
     pub(super) fn new(now: u64) -> Self {
         Self {
-            given: None,
-            remembered: None,
-            position: 0,
-            since: now,
-            untried: 0,
-            cut_short: 0,
-            is_second_round: false,
-            failure: None,
+            started_at: now,
+            ..Self::default()
         }
     }
 
-    pub(super) fn knows_addresses(&self) -> bool {
-        self.given.is_some()
+    /// Lists the addresses to try, unless that is done or `query` has yet to resolve a name.
+    pub(super) fn learn_addresses(&mut self, node: &Node, dial: &DialRequest, query: &Query) {
+        if self.given_count.is_some() {
+            return;
+        }
+        let DialRequest {
+            session, target, ..
+        } = dial;
+        let paths = &node.context.paths;
+        let addresses = match target.dest.address() {
+            Some(_) => Some((target.dest.clone(), 1)),
+            None => paths.addresses_of_name(query),
+        };
+        let Some((first, given_count)) = addresses else {
+            return;
+        };
+        self.started_at = now_ms();
+        self.given_count = Some(given_count);
+        // A session that has met its peer dials the peer's other ports by itself.
+        if session.peer().is_none() && session.has_opening() && target.source.is_zero() {
+            self.remembered = paths.remembered_ports(node.net.id(), &first);
+        }
+        let others = self.remembered.as_ref().map_or(0, |peer| peer.others.len());
+        let count = (usize::from(given_count) + others).min(u16::BITS as usize);
+        // Index 0 is being dialled already.
+        self.untried = (1..count).fold(0, |mask, index| mask | (1 << index));
     }
 
-    /// The destination has `count` addresses, and the node's memory of `first` is to be used or not.
-    pub(super) fn set_addresses(
-        &mut self,
-        node: &Node,
-        first: Dest,
-        count: u8,
-        recalls: bool,
-        now: u64,
-    ) {
-        self.remembered = recalls
-            .then(|| node.context.paths.remembered_ports(node.net.id(), &first))
-            .flatten();
-        let all = usize::from(count) + self.remembered.as_ref().map_or(0, |it| it.others.len());
-        self.untried =
-            (1..all.min(u16::BITS as usize)).fold(0, |mask, position| mask | (1 << position));
-        (self.given, self.since) = (Some(count), now);
-    }
-
-    /// The remembered peer and its port that is being tried, if that is one.
+    /// The remembered peer and its port, if a remembered address is being dialled.
     fn other_port(&self) -> Option<(&RememberedPorts, &PeerLocation)> {
-        let remembered = self.remembered.as_ref()?;
-        Some((
-            remembered,
-            remembered
-                .others
-                .get(usize::from(self.position.checked_sub(self.given?)?))?,
-        ))
+        let peer = self.remembered.as_ref()?;
+        let index = self.index.checked_sub(self.given_count?)?;
+        Some((peer, peer.others.get(usize::from(index))?))
     }
 
-    /// Where to dial now, and if that is a name, which of its addresses.
-    pub(super) fn current(&self, target: &PeerTarget) -> (PeerTarget, u8) {
-        let dest = self
-            .other_port()
-            .map_or_else(|| target.dest.clone(), |(_, location)| location.dest());
-        (
-            PeerTarget {
-                dest,
-                ..target.clone()
-            },
-            self.position,
-        )
+    /// The remembered address that is being dialled in place of the client's destination, if any.
+    pub(super) fn other_dest(&self) -> Option<Dest> {
+        self.other_port().map(|(_, location)| location.dest())
     }
 
-    /// Where the peer was at the destination itself, if another of its ports is being tried.
+    /// The peer's last location at the destination, if a remembered address is being dialled.
     pub(super) fn former_location(&self) -> Option<PeerLocation> {
         self.other_port().map(|(remembered, _)| remembered.location)
     }
 
-    /// At another port only the remembered node will do, and it has to be able to say whether it
-    /// still has the destination's address.
+    /// Whether the node that has answered is acceptable. At a remembered address it must be the
+    /// remembered node, and be able to say whether it still has the destination's address.
     pub(super) fn accepts(&self, peer: &Hello) -> bool {
-        self.other_port().is_none_or(|(it, _)| {
-            it.node == peer.identity.node && peer.features & CHECKS_ADDRESS != 0
+        self.other_port().is_none_or(|(remembered, _)| {
+            remembered.node == peer.identity.node && peer.features & CHECKS_ADDRESS != 0
         })
     }
 
-    /// The address is dialled once more.
-    pub(super) fn restart_timer(&mut self, now: u64) {
-        self.since = now;
-    }
-
-    /// When to go on to the next address, if this one has not answered.
+    /// When to go on to the next address, if the current address has not answered by then.
     pub(super) fn deadline(&self, now: u64) -> u64 {
-        match self.given {
-            // Nothing tells when the name has been looked up.
+        match self.given_count {
+            // No event reports that the name has been resolved, so poll.
             None => now + FIRST_ROUND_MS / 4,
-            Some(_) if self.untried == 0 || self.is_second_round => u64::MAX,
-            Some(_) => self.since + FIRST_ROUND_MS,
+            Some(_) if self.untried == 0 || self.is_second_round => NEVER,
+            Some(_) => self.started_at + FIRST_ROUND_MS,
         }
     }
 
-    /// Moves on from an address that has failed, or with no reason has taken too long. Fails with
-    /// the result of the whole search if it was the last.
-    pub(super) fn advance(&mut self, why: Option<ProtoError>, now: u64) -> Result<(), ProtoError> {
-        match why {
-            None => self.cut_short |= 1 << self.position,
+    /// Moves on from an address that has failed with `error`, or with `None` has been cut short.
+    /// After the last address, fails with the result of the whole search.
+    pub(super) fn advance(
+        &mut self,
+        error: Option<ProtoError>,
+        now: u64,
+    ) -> Result<(), ProtoError> {
+        match error {
+            None => self.cut_short |= 1 << self.index,
+            // The client did not ask for a remembered address, and is not told of its failure.
             Some(_) if self.other_port().is_some() => {}
-            Some(why) => {
-                let weight = |&it: &ProtoError| {
-                    (
-                        is_transient(it),
-                        !is_unreachable(it),
-                        Error::from(it) != ENETUNREACH,
-                    )
-                };
-                self.failure = [self.failure, Some(why)]
-                    .into_iter()
-                    .flatten()
-                    .max_by_key(weight);
-                // Whoever has the address has answered, so its former owner is of no interest.
-                if self.position == 0
-                    && !is_transient(why)
-                    && !is_unreachable(why)
-                    && why != ProtoError::Excluded
-                {
-                    let given = !u16::MAX
-                        .checked_shl(self.given.unwrap_or(1).into())
-                        .unwrap_or(0);
-                    (self.untried, self.cut_short) = (self.untried & given, self.cut_short & given);
-                }
-            }
+            Some(error) => self.record_error(error),
         }
         if self.untried == 0 {
-            (self.untried, self.is_second_round) = (core::mem::take(&mut self.cut_short), true);
+            self.untried = core::mem::take(&mut self.cut_short);
+            self.is_second_round = true;
         }
         if self.untried == 0 {
-            return Err(self.failure.unwrap_or(ProtoError::TimedOut));
+            return Err(self.error.unwrap_or(ProtoError::TimedOut));
         }
-        (self.position, self.since) = (self.untried.trailing_zeros() as u8, now);
+        self.index = self.untried.trailing_zeros() as u8;
+        self.started_at = now;
         self.untried &= self.untried - 1;
         Ok(())
+    }
+
+    /// Records the failure of a given address.
+    fn record_error(&mut self, error: ProtoError) {
+        // A transient error ranks highest, since the session then dials again. Next comes a
+        // host's answer, and last the lack of a route.
+        let rank = |error| {
+            let has_route = Error::from(error) != ENETUNREACH;
+            (is_transient(error), !is_unreachable(error), has_route)
+        };
+        if self.error.is_none_or(|old| rank(error) >= rank(old)) {
+            self.error = Some(error);
+        }
+        // If the first address's present owner has refused, skip the ports of its former owner.
+        let is_refusal = !is_transient(error) && !is_unreachable(error);
+        if self.index == 0 && is_refusal && error != ProtoError::Excluded {
+            let given_count = self.given_count.unwrap_or(1);
+            let remembered = u16::MAX.checked_shl(given_count.into()).unwrap_or(0);
+            self.untried &= !remembered;
+            self.cut_short &= !remembered;
+        }
     }
 }
