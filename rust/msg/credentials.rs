@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who a node is, and the secret by which it proves that.
+//! A node's identity, and the key pair by which the node proves it.
 
 use crate::{
     os::{
@@ -16,6 +16,7 @@ use crate::{
 };
 use kernel::prelude::*;
 
+/// Gives the protocol's proofs the kernel's crypto library.
 pub(super) struct KernelCrypto;
 
 impl proof::Crypto for KernelCrypto {
@@ -32,7 +33,7 @@ impl proof::Crypto for KernelCrypto {
     }
 }
 
-/// They last for one incarnation.
+/// The identity and X25519 key pair of one incarnation. A node makes them once, when it is created.
 pub(super) struct Credentials {
     pub(super) identity: Identity,
     pub(super) public_key: Bytes32,
@@ -41,19 +42,22 @@ pub(super) struct Credentials {
 
 impl Credentials {
     pub(super) fn new(net: &Net, name: Option<Name>) -> Result<Self> {
-        let (node, (secret, public)) = (node_id(net, name), Secret::generate()?);
-        let incarnation = proof::incarnation::<KernelCrypto>(node, &public);
+        let node = node_id(net, name);
+        let (secret, public_key) = Secret::generate()?;
+        let incarnation = proof::incarnation::<KernelCrypto>(node, &public_key);
         Ok(Self {
             identity: Identity { node, incarnation },
-            public_key: public,
+            public_key,
             secret,
         })
     }
 }
 
-/// An ID that is the same at each start: FNV-1a of the host's name, the namespace and the name.
+/// A node's ID, which is the same at each start: the FNV-1a hash of the host name, the namespace's
+/// ID and the node's name.
 pub(crate) fn node_id(net: &Net, name: Option<Name>) -> u64 {
-    let (host, net) = (host::name(), net.id().0.to_le_bytes());
+    let host = host::name();
+    let net = net.id().0.to_le_bytes();
     let name = name.as_ref().map_or(&[][..], Name::as_bytes);
     let bytes = [&host[..], &net, name].into_iter().flatten();
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {

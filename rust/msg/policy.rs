@@ -1,15 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who may have a lane with the nodes of this machine.
+//! The admission policy: which peers may have lanes with the nodes of this machine.
 //!
 //! Until the admin loads a key or sets a rule, the machine is *closed*: a peer has to prove the
-//! machine key, which is made at load and never leaves the module. An address would not do, since
-//! a program on this machine has the same addresses as its nodes.
+//! machine key, which is made at load and never leaves the module. Checking the peer's address
+//! would not do, since a program on this machine has the same addresses as the machine's nodes.
 
 use super::port_rules::PortRules;
 use crate::{
-    os::crypto::{self, Secret},
-    os::serial::serial,
+    os::{
+        crypto::{self, Secret},
+        serial::serial,
+    },
     proto::msg::{
         admission::{AddressPrefix, RemoteEnd},
         proof::{Bytes32, KEYS_MAX},
@@ -19,42 +21,34 @@ use crate::{
 use kernel::prelude::*;
 
 struct SecretKey {
-    /// Names it, for as long as it stays loaded.
+    /// Identifies the key for as long as the key stays loaded. It is never 0.
     serial: u64,
     secret: Secret,
 }
 
-impl SecretKey {
-    fn random() -> Result<Self> {
-        Ok(Self {
-            serial: serial(),
-            secret: Secret::generate()?.0,
-        })
-    }
-}
-
-/// What is known of the far end of a connection, to be checked again when the policy changes.
+/// A peer's address and the keys that it has proved. A queue keeps them, so that they can be
+/// checked again when the policy changes.
 #[derive(Clone, Copy)]
 pub(super) struct PeerProofs {
     remote_end: RemoteEnd,
-    /// The serial numbers of the keys that it has proved, or 0.
+    /// The serial numbers of the proved keys. Unused elements are 0.
     keys: [u64; KEYS_MAX],
 }
 
 impl PeerProofs {
-    pub(super) fn new(origin: RemoteEnd) -> Self {
+    pub(super) fn new(remote_end: RemoteEnd) -> Self {
         let keys = [0; KEYS_MAX];
-        Self {
-            remote_end: origin,
-            keys,
-        }
+        Self { remote_end, keys }
     }
 }
 
+/// The admin's rules and keys. The module has one policy, under a mutex of its context.
 pub(crate) struct Policy {
+    /// The admitted addresses.
     pub(crate) prefixes: KVec<AddressPrefix>,
+    /// The P_Keys of the admitted InfiniBand partitions.
     pub(crate) partitions: KVec<u16>,
-    /// With no key, nobody is admitted.
+    /// If this is set, no peer is admitted while there is no cluster key.
     pub(crate) requires_key: bool,
     pub(crate) port_rules: PortRules,
     /// The cluster keys.
@@ -70,7 +64,10 @@ impl Policy {
             requires_key,
             port_rules,
             keys: KVec::new(),
-            machine_key: SecretKey::random()?,
+            machine_key: SecretKey {
+                serial: serial(),
+                secret: Secret::generate()?.0,
+            },
         })
     }
 
@@ -83,18 +80,19 @@ impl Policy {
         self.keys.len()
     }
 
-    /// Replaces the keys. What has been proved with one that stays still counts.
-    pub(crate) fn set_keys<'a>(&mut self, blocks: impl Iterator<Item = &'a Bytes32>) -> Result {
+    /// Replaces the cluster keys. A key that stays keeps its serial number, so its proofs stay
+    /// valid.
+    pub(crate) fn set_keys<'a>(&mut self, secrets: impl Iterator<Item = &'a Bytes32>) -> Result {
         let mut keys = KVec::with_capacity(KEYS_MAX, GFP_KERNEL)?;
-        for block in blocks {
+        for secret in secrets {
             if keys.len() == KEYS_MAX {
                 return Err(E2BIG);
             }
             let mut old = self.keys.iter();
-            let same = old.find(|key| crypto::equal(key.secret.expose(), block));
+            let same = old.find(|key| crypto::equal(key.secret.expose(), secret));
             let key = SecretKey {
                 serial: same.map_or_else(serial, |key| key.serial),
-                secret: Secret::copy_of(block)?,
+                secret: Secret::copy_of(secret)?,
             };
             keys.push(key, GFP_KERNEL)?;
         }
@@ -102,11 +100,13 @@ impl Policy {
         Ok(())
     }
 
-    /// The keys of a handshake. Nodes that share the machine key share any cluster keys too.
+    /// The keys that a proof exchange uses. The machine key is needed only without cluster keys,
+    /// since the nodes of one machine share those too.
     fn keys_to_prove(&self) -> &[SecretKey] {
-        match self.keys.is_empty() {
-            true => core::slice::from_ref(&self.machine_key),
-            false => &self.keys,
+        if self.keys.is_empty() {
+            core::slice::from_ref(&self.machine_key)
+        } else {
+            &self.keys
         }
     }
 
@@ -114,11 +114,11 @@ impl Policy {
         self.keys_to_prove().iter().map(|key| key.secret.expose())
     }
 
-    /// Notes which of [`Self::keys`] a peer has proved.
+    /// Records which of [`Self::keys`] a peer has proved.
     pub(super) fn record_proofs(&self, proofs: &mut PeerProofs, proved: [bool; KEYS_MAX]) {
-        for ((serial, key), proved) in proofs.keys.iter_mut().zip(self.keys_to_prove()).zip(proved)
-        {
-            *serial = if proved { key.serial } else { 0 };
+        let keys = self.keys_to_prove().iter().zip(proved);
+        for (serial, (key, is_proved)) in proofs.keys.iter_mut().zip(keys) {
+            *serial = if is_proved { key.serial } else { 0 };
         }
     }
 
@@ -128,9 +128,9 @@ impl Policy {
             .any(|key| proofs.keys.contains(&key.serial))
     }
 
-    /// Checks all that can be checked before the peer has proved anything.
-    pub(super) fn check_remote_end(&self, origin: &RemoteEnd) -> Result<(), ProtoError> {
-        if !origin.is_admitted(&self.prefixes, &self.partitions) {
+    /// The part of [`Self::check`] that can be made before the peer has proved anything.
+    pub(super) fn check_remote_end(&self, remote_end: &RemoteEnd) -> Result<(), ProtoError> {
+        if !remote_end.is_admitted(&self.prefixes, &self.partitions) {
             Err(ProtoError::NotAdmitted)
         } else if self.requires_key && self.keys.is_empty() {
             Err(ProtoError::WrongKey)
@@ -139,6 +139,7 @@ impl Policy {
         }
     }
 
+    /// Fails unless the peer is admitted.
     pub(super) fn check(&self, proofs: &PeerProofs) -> Result<(), ProtoError> {
         self.check_remote_end(&proofs.remote_end)?;
         if self.is_closed() && !proofs.keys.contains(&self.machine_key.serial) {

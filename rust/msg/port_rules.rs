@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the admin's rules make of one address of a port.
+//! Applying the admin's port rules, which give each address of a port a [`PortRole`].
 
 use crate::{
     os::{
@@ -19,12 +19,13 @@ use kernel::{prelude::*, sync::Arc};
 pub(crate) struct LocalEnd {
     pub(crate) device: DeviceId,
     pub(crate) port: u32,
-    /// A GID on InfiniBand.
+    /// A GID on InfiniBand, and otherwise an IP address.
     pub(crate) address: Gid,
     pub(crate) ifindex: u32,
 }
 
-/// The text of the rules, which has passed [`roles::check`]. A clone shares it.
+/// The text of the rules, which has passed [`roles::check`]. It never changes and clones share it,
+/// so a clone can be used without the policy's lock.
 #[derive(Clone)]
 pub(crate) struct PortRules(Arc<KVec<u8>>);
 
@@ -43,7 +44,8 @@ impl PortRules {
         self.0.is_empty()
     }
 
-    /// An InfiniBand port has the interfaces and addresses of IPoIB that are among `addresses`.
+    /// The role of `address` on `port`. `addresses` are the namespace's IP addresses. A rule also
+    /// matches an InfiniBand port by the IPoIB interfaces and addresses among them.
     pub(super) fn role_with_addresses(
         &self,
         net: &Net,
@@ -57,51 +59,49 @@ impl PortRules {
         }
         let is_named = |pattern: &NamePattern<'_>, index| {
             interface::name(net, index).is_some_and(|name| {
-                pattern.matches(name.split(|&it| it == 0).next().unwrap_or_default())
+                pattern.matches(name.split(|&byte| byte == 0).next().unwrap_or_default())
             })
         };
-        let ipoib = || {
-            addresses.iter().filter(|it| {
-                port.transport == Transport::InfiniBand && port.state.gids.contains(&it.port_gid)
-            })
+        let is_ipoib = |ip: &&LocalAddress| {
+            port.transport == Transport::InfiniBand && port.state.gids.contains(&ip.port_gid)
         };
-        // The port's own interface stands for the VLANs and the bond above it.
-        let own = port
-            .state
-            .interface
-            .filter(|it| it.net == net.id())
-            .map_or(0, |it| it.index);
+        let ipoib = || addresses.iter().filter(is_ipoib);
+        // A rule for the port's own interface also covers the VLANs and the bond above it.
+        let own_ifindex = match port.state.interface {
+            Some(own) if own.net == net.id() => own.index,
+            _ => 0,
+        };
         roles::role_by(self.text(), |selector| match selector {
             Selector::All => true,
             Selector::Device(name, number) => {
                 name.matches(port.device.name().as_bytes())
-                    && number.is_none_or(|it| it == port.number)
+                    && number.is_none_or(|wanted| wanted == port.number)
             }
             Selector::Interface(name) => {
                 is_named(name, ifindex)
-                    || is_named(name, own)
-                    || ipoib().any(|it| is_named(name, it.ifindex))
+                    || is_named(name, own_ifindex)
+                    || ipoib().any(|ip| is_named(name, ip.ifindex))
             }
             Selector::Subnet(first, last) => {
                 let subnet = *first..=*last;
-                subnet.contains(&address) || ipoib().any(|it| subnet.contains(&it.address))
+                subnet.contains(&address) || ipoib().any(|ip| subnet.contains(&ip.address))
             }
         })
     }
 
+    /// The role of the local end of a path or a lane. It may sleep.
     pub(super) fn role_of(&self, net: &Net, view: &View, end: &LocalEnd) -> Result<PortRole> {
         let port = view.port_at(end.device, end.port).ok_or(ENODEV)?;
-        let addresses = match port.transport == Transport::InfiniBand && !self.is_empty() {
-            true => route::local_addresses(net)?,
-            false => KVVec::new(),
+        let is_infiniband = port.transport == Transport::InfiniBand;
+        let mut addresses = KVVec::new();
+        if is_infiniband && !self.is_empty() {
+            addresses = route::local_addresses(net)?;
+        }
+        // An InfiniBand port has the role of its first GID, which is the GID that it announces.
+        let (address, ifindex) = match port.state.gids.first() {
+            Some(&gid) if is_infiniband => (gid, 0),
+            _ => (end.address, end.ifindex),
         };
-        // The role of an InfiniBand port is that of the GID which it announces.
-        let first = port
-            .state
-            .gids
-            .first()
-            .filter(|_| port.transport == Transport::InfiniBand);
-        let (address, ifindex) = first.map_or((end.address, end.ifindex), |&gid| (gid, 0));
         Ok(self.role_with_addresses(net, &addresses, port, address, ifindex))
     }
 }
