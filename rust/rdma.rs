@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers of the RDMA core. Of Ferry they know only the types in which the protocol speaks
-//! to a device.
+//! Safe wrappers of the RDMA core.
+//!
+//! They implement the traits through which the protocol uses a device and a client's memory, and do
+//! not depend on either service. [`ClientMemory`] says where their safety rests on the protocol.
 
 mod budget;
 mod caps;
@@ -29,6 +31,6 @@ pub(crate) use memory::{ClientMemory, MemoryList};
 pub(crate) use path_record::{PathDetails, PathRecord};
 pub(crate) use scratch::Scratch;
 
-/// Tells the owner of a CM id or a queue pair to poll it. It is called in any context and under
-/// the driver's locks.
+/// Tells the owner of a CM ID, a queue pair or a MAD agent that it has events to take. A waker is
+/// called in any context, and perhaps under the driver's locks.
 pub(crate) type Waker = kernel::sync::Arc<dyn crate::os::work::Wake>;

@@ -1,69 +1,116 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Ferry's part of each device's objects.
+//! Limits on the queue pairs and MRs that Ferry takes from each device.
 //!
-//! Some devices have few: ionic has 1,024 protection domains for the whole machine. Ferry leaves a
-//! quarter of each kind to others, and keeps half of its own part for reaching further peers.
-//! Any namespace but the initial one gets a [`charge_qp`] of that.
+//! Some devices have few objects: ionic has 1,024 protection domains for the whole machine. Ferry
+//! leaves a quarter of each kind to the device's other users. Half of its own queue pairs are kept
+//! for [`QpPriority::Connectivity`]. The namespaces other than the initial one share half of each
+//! limit, by [`share::allowance`].
 
 use kernel::{
     new_spinlock,
     page::PAGE_SIZE,
     prelude::*,
     rbtree::{RBTree, RBTreeNodeReservation},
-    sync::{Arc, SpinLock},
+    sync::{Arc, SpinLock, SpinLockGuard},
 };
 
 use super::DeviceId;
 use crate::{account::Account, bindings, os::net::NetId, proto::share, stats};
 
-/// The machine has a large queue pair on each device for every so many bytes of its memory.
+/// Each device may have one large queue pair for every so many bytes of the machine's memory, and
+/// at least [`LARGE_MIN`].
 const MEMORY_PER_LARGE: u64 = 32 << 20;
 const LARGE_MIN: u64 = 16;
 
-/// How much depends on a queue pair.
+/// What a queue pair is needed for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum QpPriority {
-    /// A peer cannot be reached without it.
+    /// A peer cannot be reached without the queue pair.
     Connectivity,
-    /// It adds a way to a peer.
+    /// The queue pair adds a lane to a peer that has one.
     Redundancy,
-    /// It adds speed, and is large.
+    /// The queue pair is a further queue of a lane. These are the large queue pairs.
     Speed,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Usage {
     queue_pairs: u32,
+    /// How many of the queue pairs are large.
     large: u32,
     mrs: u32,
-    /// The least inline size that the device has been seen to refuse, or 0.
+    /// The smallest inline size that the device has refused, or 0. Only a device's total has this.
     refused_inline: u32,
 }
 
-/// By device, and by namespace or with none in all.
+/// A namespace's usage of a device. The key without a namespace has the device's total. An entry
+/// exists while it counts a queue pair.
 type Usages = RBTree<(DeviceId, Option<NetId>), Usage>;
 
-/// What Ferry has of each device on which it has anything. There is one for the module.
+/// Ferry's usage of all devices. The message service has one, and uses it in process context only.
 #[pin_data]
 pub(crate) struct DeviceBudgets {
     #[pin]
-    devices: SpinLock<Usages>,
-}
-
-/// Three quarters of a limit of a device.
-fn part_of(limit: u32) -> u32 {
-    limit - limit / 4
+    usages: SpinLock<Usages>,
 }
 
 impl DeviceBudgets {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        let init = pin_init!(Self { devices <- new_spinlock!(RBTree::new()) });
+        let init = pin_init!(Self { usages <- new_spinlock!(RBTree::new()) });
         Arc::pin_init(init, GFP_KERNEL)
     }
 }
 
-/// A node's access to the budgets.
+fn three_quarters(limit: u32) -> u32 {
+    limit - limit / 4
+}
+
+/// The locked usages, as one namespace sees them for one device.
+struct LockedUsage<'a> {
+    usages: SpinLockGuard<'a, Usages>,
+    device: DeviceId,
+    account: &'a Account,
+}
+
+impl LockedUsage<'_> {
+    /// The keys of the device's total and of the namespace's usage.
+    fn keys(&self) -> [(DeviceId, Option<NetId>); 2] {
+        [(self.device, None), (self.device, Some(self.account.net))]
+    }
+
+    fn total(&mut self) -> Option<&mut Usage> {
+        self.usages.get_mut(&(self.device, None))
+    }
+
+    /// Whether the namespace may have one more of the objects that `count` counts. `limit` is for
+    /// all namespaces together.
+    fn has_room(&self, limit: u32, count: impl Fn(&Usage) -> u32) -> bool {
+        let used_by = |net| self.usages.get(&(self.device, net)).map_or(0, &count);
+        let total = used_by(None);
+        let own = used_by(Some(self.account.net));
+        let non_initial = total.saturating_sub(used_by(Some(NetId::initial())));
+        if self.account.is_host() {
+            own + non_initial.min(limit / 2) < limit
+        } else {
+            total < limit && own < share::allowance(limit.div_ceil(2), non_initial)
+        }
+    }
+
+    /// Applies `change` to the device's total and to the namespace's usage.
+    fn update(&mut self, change: impl Fn(&mut Usage)) {
+        for key in self.keys() {
+            if let Some(usage) = self.usages.get_mut(&key) {
+                change(usage);
+                if usage.queue_pairs == 0 {
+                    self.usages.remove(&key);
+                }
+            }
+        }
+    }
+}
+
+/// The budgets, with the account of the namespace to which a node's queue pairs are charged.
 #[derive(Clone)]
 pub(crate) struct NodeBudget {
     pub(crate) devices: Arc<DeviceBudgets>,
@@ -71,149 +118,108 @@ pub(crate) struct NodeBudget {
 }
 
 impl NodeBudget {
-    fn keys(&self, device: DeviceId) -> [(DeviceId, Option<NetId>); 2] {
-        [(device, None), (device, Some(self.account.net))]
-    }
-
-    /// Whether the namespace may have one more of what `count` gives, of which the device has `most`.
-    fn has_room(
-        &self,
-        (usages, device): (&Usages, DeviceId),
-        most: u32,
-        count: impl Fn(&Usage) -> u32,
-    ) -> bool {
-        let [used, hosts, own] = [None, Some(NetId::initial()), Some(self.account.net)]
-            .map(|net| usages.get(&(device, net)).map_or(0, &count));
-        let (pool, pooled) = (most.div_ceil(2), used.saturating_sub(hosts));
-        match self.account.is_host() {
-            true => own + pooled.min(most / 2) < most,
-            false => used < most && own < share::allowance(pool, pooled),
+    fn lock(&self, device: DeviceId) -> LockedUsage<'_> {
+        LockedUsage {
+            usages: self.devices.usages.lock(),
+            device,
+            account: &self.account,
         }
     }
 
-    fn change(&self, usages: &mut Usages, device: DeviceId, change: impl Fn(&mut Usage)) {
-        for key in self.keys(device) {
-            usages.get_mut(&key).map(&change);
-            if usages.get(&key).is_some_and(|it| it.queue_pairs == 0) {
-                usages.remove(&key);
-            }
-        }
-    }
-
-    /// Counts a queue pair with its CQ and domain, or fails with `EUSERS`.
+    /// Counts a queue pair with its CQ and protection domain, or fails with `EUSERS`. May sleep.
     pub(super) fn charge_qp(
         &self,
         device: DeviceId,
-        limits: &bindings::ib_device_attr,
-        need: QpPriority,
+        attr: &bindings::ib_device_attr,
+        priority: QpPriority,
     ) -> Result<QpCharge> {
-        let all = part_of(limits.max_pd.min(limits.max_qp).min(limits.max_cq));
-        // SAFETY: The helper only reads a counter.
+        let mut qps_max = three_quarters(attr.max_pd.min(attr.max_qp).min(attr.max_cq));
+        if priority != QpPriority::Connectivity {
+            qps_max /= 2;
+        }
+        // SAFETY: `totalram_pages()` only reads a global counter, and has no precondition.
         let memory = unsafe { bindings::totalram_pages() } as u64 * PAGE_SIZE as u64;
         let large_max = (memory / MEMORY_PER_LARGE).max(LARGE_MIN) as u32;
-        let rooms = [
-            RBTreeNodeReservation::new(GFP_KERNEL)?,
-            RBTreeNodeReservation::new(GFP_KERNEL)?,
-        ];
-        let usages = &mut *self.devices.devices.lock();
-        let most = if need == QpPriority::Connectivity {
-            all
-        } else {
-            all / 2
-        };
-        let has_room = self.has_room((usages, device), most.max(1), |it| it.queue_pairs)
-            && (need != QpPriority::Speed
-                || self.has_room((usages, device), large_max, |it| it.large));
-        if !has_room {
+        let is_large = priority == QpPriority::Speed;
+        let reserve = || RBTreeNodeReservation::new(GFP_KERNEL);
+        let reservations = [reserve()?, reserve()?];
+
+        let mut locked = self.lock(device);
+        if !locked.has_room(qps_max.max(1), |usage| usage.queue_pairs)
+            || (is_large && !locked.has_room(large_max, |usage| usage.large))
+        {
             return Err(EUSERS);
         }
-        for (key, room) in self.keys(device).into_iter().zip(rooms) {
-            if usages.get(&key).is_none() {
-                usages.insert(room.into_node(key, Usage::default()));
+        for (key, node) in locked.keys().into_iter().zip(reservations) {
+            if locked.usages.get(&key).is_none() {
+                locked.usages.insert(node.into_node(key, Usage::default()));
             }
         }
-        self.change(usages, device, |usage| {
+        locked.update(|usage| {
             usage.queue_pairs += 1;
-            usage.large += u32::from(need == QpPriority::Speed);
+            usage.large += u32::from(is_large);
         });
         Ok(QpCharge {
             budget: self.clone(),
             device,
-            priority: need,
-            mrs_max: part_of(limits.max_mr),
+            is_large,
+            mrs_max: three_quarters(attr.max_mr),
         })
     }
 }
 
-/// One queue pair's place in its device's budget. Its owner keeps the device.
+/// Counts one queue pair against its device's budget until it is dropped.
+///
+/// The owner has to hold the device for that long, so that no other device gets its [`DeviceId`].
 pub(super) struct QpCharge {
     budget: NodeBudget,
     device: DeviceId,
-    priority: QpPriority,
+    is_large: bool,
     mrs_max: u32,
 }
 
 impl QpCharge {
-    pub(super) fn account(&self) -> &Account {
-        &self.budget.account
-    }
-
-    fn with<R>(&self, f: impl FnOnce(&mut Usage) -> R) -> Option<R> {
-        self.budget
-            .devices
-            .devices
-            .lock()
-            .get_mut(&(self.device, None))
-            .map(f)
-    }
-
-    /// Counts an MR. A large queue pair leaves some, since its channels can do without it.
+    /// Counts an MR, or fails with `ENOSPC`.
     pub(super) fn charge_mr(&self) -> Result {
-        let most = match self.priority {
-            QpPriority::Speed => part_of(self.mrs_max),
-            QpPriority::Connectivity | QpPriority::Redundancy => self.mrs_max,
-        };
-        let usages = &mut *self.budget.devices.devices.lock();
-        if !self
-            .budget
-            .has_room((usages, self.device), most, |it| it.mrs)
-        {
+        let mut limit = self.mrs_max;
+        // A large queue pair leaves some MRs, because its channels can use the first queue instead.
+        if self.is_large {
+            limit = three_quarters(limit);
+        }
+        let mut locked = self.budget.lock(self.device);
+        if !locked.has_room(limit, |usage| usage.mrs) {
             return Err(ENOSPC);
         }
-        self.budget
-            .change(usages, self.device, |usage| usage.mrs += 1);
-        self.account().inc(stats::MRS);
+        locked.update(|usage| usage.mrs += 1);
+        self.budget.account.inc(stats::MRS);
         Ok(())
     }
 
     pub(super) fn uncharge_mr(&self) {
-        self.budget.change(
-            &mut self.budget.devices.devices.lock(),
-            self.device,
-            |usage| usage.mrs -= 1,
-        );
-        self.account().dec(stats::MRS);
+        self.budget.lock(self.device).update(|usage| usage.mrs -= 1);
+        self.budget.account.dec(stats::MRS);
     }
 
-    /// Whether an inline size is worth asking for. A driver may log each refusal.
+    /// Whether `size` is below every inline size that the device has refused. The refusals are
+    /// remembered because a driver may log each one.
     pub(super) fn may_ask_inline(&self, size: u32) -> bool {
-        self.with(|usage| usage.refused_inline == 0 || size < usage.refused_inline) != Some(false)
+        let mut locked = self.budget.lock(self.device);
+        let refused = locked.total().map_or(0, |total| total.refused_inline);
+        refused == 0 || size < refused
     }
 
     pub(super) fn note_refused_inline(&self, size: u32) {
-        self.with(|usage| usage.refused_inline = size);
+        if let Some(total) = self.budget.lock(self.device).total() {
+            total.refused_inline = size;
+        }
     }
 }
 
 impl Drop for QpCharge {
     fn drop(&mut self) {
-        self.budget.change(
-            &mut self.budget.devices.devices.lock(),
-            self.device,
-            |usage| {
-                usage.queue_pairs -= 1;
-                usage.large -= u32::from(self.priority == QpPriority::Speed);
-            },
-        );
+        self.budget.lock(self.device).update(|usage| {
+            usage.queue_pairs -= 1;
+            usage.large -= u32::from(self.is_large);
+        });
     }
 }

@@ -1,81 +1,77 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a device can do, where its attributes alone do not say so or cost a call to ask.
+//! A device's capabilities, including the quirks of drivers that its attributes do not show.
 
 use kernel::page::PAGE_SIZE;
 
 use crate::bindings;
 
-/// Pages that one MR covers, if the device allows as many.
+/// The pages that one MR covers, if the device allows as many.
 const MR_PAGES: u32 = 256;
 
+/// Each protection domain has a copy, which does not change.
 #[derive(Clone, Copy)]
 pub(super) struct DeviceCaps {
-    /// The size of the pages in its MRs: the least that it has, from 4 KiB on. A device may take
-    /// another size without an error, and then reach the wrong memory.
+    /// The page size of MRs: the smallest that the device supports, from 4 KiB on. A device may
+    /// accept an unsupported size without an error, and then access the wrong memory.
     pub(super) page_size: u32,
-    /// The longest entry that can be mapped for it.
+    /// The longest scatterlist entry that can be mapped for the device.
     pub(super) segment_max: u32,
-    /// Pages of an MR, or 0 if it cannot register memory by a work request.
+    /// The pages of an MR, or 0 if the device cannot register memory by a work request.
     pub(super) mr_pages: u32,
-    /// It takes `IB_WR_LOCAL_INV`. hns does not, and no capability bit says so.
+    /// The device supports `IB_WR_LOCAL_INV`. hns does not, and no capability bit says so.
     pub(super) invalidates_locally: bool,
-    /// A key that a SEND has invalidated is dead. siw lets a read that is under way go on, and does
-    /// not check that the key has been registered yet.
+    /// Once a SEND has invalidated a key, the peer cannot reach the memory. siw does not ensure
+    /// that: it lets a read in progress go on, and does not check that the key is registered yet.
     pub(super) invalidates_remotely: bool,
-    /// The most inline data that is worth asking for. bnxt_re grants more than it then takes.
+    /// The most inline data to ask for. bnxt_re grants more than it then accepts.
     pub(super) inline_max: u32,
-    /// The most entries of a work request that leave room for inline data.
+    /// The most SGEs of a work request that leave room for inline data.
     pub(super) sges_max: u32,
+    /// The number of completion vectors, which is at least 1.
     pub(super) vectors: u32,
-    /// The NUMA node of its adapter, or a negative number.
+    /// The adapter's NUMA node, or a negative number.
     pub(super) numa_node: i32,
 }
 
 impl DeviceCaps {
     /// # Safety
     ///
-    /// `device` must be registered.
+    /// `device` must have been registered, and its removal must not complete during the call.
     pub(super) unsafe fn of(device: *mut bindings::ib_device) -> Self {
-        // SAFETY: By the contract. These members are constant, and a registered device has its parent.
-        let (limits, driver, vectors, segment_max, numa_node) = unsafe {
-            (
-                &(*device).attrs,
-                (*device).ops.driver_id,
-                (*device).num_comp_vectors,
-                bindings::ib_dma_max_seg_size(device),
-                bindings::ibdev_to_node(device),
-            )
+        // SAFETY: The caller keeps the device, and these members are constant after registration.
+        let (attr, ops) = unsafe { (&(*device).attrs, &(*device).ops) };
+        let page_sizes = attr.page_size_cap as u32 & !0xfff;
+        let smallest_page = 1u32.checked_shl(page_sizes.trailing_zeros());
+        let mut mr_pages = attr.max_fast_reg_page_list_len.min(MR_PAGES);
+        if attr.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 == 0 {
+            mr_pages = 0;
+        }
+        let (inline_max, sges_max) = match ops.driver_id {
+            bindings::RDMA_DRIVER_BNXT_RE => (96, attr.max_send_sge.min(12)),
+            _ => (u32::MAX, attr.max_send_sge),
         };
-        let sizes = limits.page_size_cap as u32 & !0xfff;
-        let registers =
-            limits.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
-        let mr_pages = limits
-            .max_fast_reg_page_list_len
-            .min(MR_PAGES * u32::from(registers));
         Self {
-            page_size: 1u32
-                .checked_shl(sizes.trailing_zeros())
-                .unwrap_or(PAGE_SIZE as u32),
-            segment_max,
+            page_size: smallest_page.unwrap_or(PAGE_SIZE as u32),
+            // SAFETY: The caller keeps the device, whose DMA device is valid until its removal.
+            segment_max: unsafe { bindings::ib_dma_max_seg_size(device) },
             mr_pages,
-            invalidates_remotely: mr_pages > 0 && driver != bindings::RDMA_DRIVER_SIW,
-            invalidates_locally: driver != bindings::RDMA_DRIVER_HNS,
-            inline_max: match driver {
-                bindings::RDMA_DRIVER_BNXT_RE => 96,
-                _ => u32::MAX,
-            },
-            sges_max: match driver {
-                bindings::RDMA_DRIVER_BNXT_RE => limits.max_send_sge.min(12),
-                _ => limits.max_send_sge,
-            },
-            vectors: vectors.max(1) as u32,
-            numa_node,
+            invalidates_remotely: mr_pages > 0 && ops.driver_id != bindings::RDMA_DRIVER_SIW,
+            invalidates_locally: ops.driver_id != bindings::RDMA_DRIVER_HNS,
+            inline_max,
+            sges_max,
+            // SAFETY: The caller keeps the device, and this member is constant after registration.
+            vectors: unsafe { (*device).num_comp_vectors }.max(1) as u32,
+            // SAFETY: The caller keeps the device, whose parent is valid until its removal.
+            numa_node: unsafe { bindings::ibdev_to_node(device) },
         }
     }
 
-    /// Entries of the table that goes with an MR, or that stands alone.
+    /// The entries of a pool slot's scatterlist: one for each page of the slot's MR, if it has one.
     pub(super) fn sg_table_size(&self) -> u32 {
-        Some(self.mr_pages).filter(|&it| it > 0).unwrap_or(MR_PAGES)
+        match self.mr_pages {
+            0 => MR_PAGES,
+            pages => pages,
+        }
     }
 }

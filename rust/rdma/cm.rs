@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Connection management.
+//! Connection management by rdma_cm.
 //!
-//! The handlers here only record an event and wake the id's owner, who takes it from its own
-//! context. So rdma_cm's shared workqueue never waits for the owner, and the owner may destroy the
-//! id at any time. Everything here may sleep.
+//! The handlers only record an event and wake the ID's owner, which takes the event in its own
+//! context. So the CM's shared workqueues never wait for the owner, and the owner may drop the ID
+//! at any time. Everything here needs process context.
 //!
 //! C header: [`include/rdma/rdma_cm.h`](srctree/include/rdma/rdma_cm.h)
 
@@ -19,7 +19,10 @@ use kernel::{
     error::{from_err_ptr, to_result},
     new_mutex,
     prelude::*,
-    sync::{Arc, Mutex},
+    sync::{
+        atomic::{atomic_load, Relaxed},
+        Arc, Mutex,
+    },
 };
 
 use self::event::PendingEvents;
@@ -35,17 +38,17 @@ use crate::{
     os::{interface, net::Net},
 };
 
-/// The most private data that every transport carries in a request.
+/// The most private data that every transport carries in a connection request.
 const PRIVATE_DATA_MAX: usize = 56;
 
-/// The most that follows it on iWARP, which carries far more.
+/// The most bytes that Ferry appends to the private data on iWARP, whose limit is much higher.
 const TRAILER_MAX: usize = 12;
 
 /// Zeros before the private data of an `AF_IB` request. rdma_cm reads the start of every request
 /// as its own header, and takes the request for `AF_IB` only if that names no IP version.
 const IB_PREFIX: usize = 4;
 
-/// With 7, rxe would retry for ever.
+/// Retransmissions after an ACK timeout. With the maximum of 7, rxe would retry for ever.
 const RETRY_COUNT: u8 = 6;
 
 /// Limits of the ACK timeout on RoCE, which is 4.096 us times two to this power. At 67 ms the
@@ -53,37 +56,40 @@ const RETRY_COUNT: u8 = 6;
 const ACK_TIMEOUT_MIN: u32 = 14;
 const ACK_TIMEOUT_MAX: u32 = 17;
 
-/// Credits keep a receive posted for every send, but a responder also answers "not ready" when it is
-/// short of something else: rxe does so if it has no memory for the answer to a READ.
+/// Retransmissions after an RNR NAK. Credits keep a receive posted for every send, but a responder
+/// may send that NAK for other shortages: rxe does if it has no memory for the answer to a READ.
 const RNR_RETRY_COUNT: u8 = 6;
 
 /// RDMA READs in flight each way, if both devices allow as many.
 const READ_DEPTH: u32 = 16;
 
-/// An id, destroyed on drop.
+/// Owns an `rdma_cm_id`. Dropping it waits for a running handler, so a handler must not drop it.
 ///
 /// # Invariants
 ///
-/// The pointer is that of a live id of type RC, which nobody else destroys.
+/// The pointer is to a valid ID of type `IB_QPT_RC`, which nothing else destroys.
 struct RawId(NonNull<bindings::rdma_cm_id>);
 
-// SAFETY: Any thread may call rdma_cm, which locks the id itself.
+// SAFETY: An `rdma_cm_id` is not tied to the thread that created it.
 unsafe impl Send for RawId {}
-// SAFETY: As above.
+// SAFETY: rdma_cm's functions check and change an ID's state under the ID's own locks.
 unsafe impl Sync for RawId {}
 
 impl RawId {
+    /// Creates an ID in the port space of the address `family`.
+    ///
     /// # Safety
     ///
-    /// `handler` must be safe to call with `context` until the id is dropped, and must not ask
-    /// rdma_cm to destroy this id.
+    /// `handler` must be safe to call with `context` until the ID is dropped. It must return 0 for
+    /// this ID's events, because any other result makes rdma_cm destroy the ID.
     unsafe fn new(
         net: &Net,
         family: &Address,
         handler: bindings::rdma_cm_event_handler,
         context: *const c_void,
     ) -> Result<Self> {
-        // SAFETY: `net` is live, and the caller vouches for the handler.
+        // SAFETY: `net` holds a reference to the namespace, and the name is a static C string. The
+        // caller guarantees that the handler can be called with `context`.
         let id = from_err_ptr(unsafe {
             bindings::__rdma_create_kernel_id(
                 net.as_ptr(),
@@ -94,7 +100,7 @@ impl RawId {
                 c"rdma_ferry".as_char_ptr(),
             )
         })?;
-        // INVARIANT: The id is new.
+        // INVARIANT: The ID is new, and its handler never has rdma_cm destroy it.
         NonNull::new(id).map(Self).ok_or(ENOMEM)
     }
 
@@ -102,61 +108,64 @@ impl RawId {
         self.0.as_ptr()
     }
 
-    /// The device to which the id is bound, if any.
+    /// The device to which the ID is bound, if any.
     fn device(&self) -> Option<Device> {
-        // SAFETY: The id is live. A bound id keeps its device until its owner destroys it, and
-        // rdma_cm's workqueue, which may be binding it now, stores the pointer as one word.
-        unsafe {
-            let device = (&raw const (*self.as_ptr()).device).read_volatile();
-            Some(Device::from_raw(NonNull::new(device)?))
-        }
+        // SAFETY: The ID is valid by the type invariant. rdma_cm's workqueue may be binding it, but
+        // does so by one store of an aligned pointer, which the kernel treats as atomic.
+        let device = unsafe { atomic_load(&raw mut (*self.as_ptr()).device, Relaxed) };
+        // SAFETY: rdma_cm binds only to registered devices, and a device's removal waits for the
+        // ID. Only a failed bind unbinds an ID, and no caller runs concurrently with a bind call.
+        Some(unsafe { Device::from_raw(NonNull::new(device)?) })
     }
 
-    /// Keeps an unbound id to iWARP devices, or off them. One interface may have both kinds.
+    /// Restricts an unbound ID to iWARP devices, or to all others. An interface may have both.
     fn restrict(&self, transport: Transport) -> Result {
         let node_type = match transport {
             Transport::InfiniBand | Transport::Roce => bindings::RDMA_NODE_IB_CA,
             Transport::Iwarp => bindings::RDMA_NODE_RNIC,
         };
-        // SAFETY: The id is live.
+        // SAFETY: The ID is valid by the type invariant.
         to_result(unsafe { bindings::rdma_restrict_node_type(self.as_ptr(), node_type as u8) })
     }
 
-    /// Keeps an unbound id to the interface `ifindex`, if that has the address `source`. Otherwise
-    /// rdma_cm takes the first interface that has it, whatever the route says.
-    fn keep_to(&self, (net, ifindex): (&Net, u32), source: &Address) {
-        if matches!(source, Address::Ip(ip) if interface::has_address(net, ifindex, ip.ip().into()))
-        {
-            // SAFETY: The id is live, and nothing else uses one that is not bound.
+    /// Restricts the ID to the interface `ifindex`, if that has the address `source`. Otherwise
+    /// rdma_cm takes the first interface with the address, whatever the route says.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may have the ID, and it must not have been given to a bind or resolve call.
+    unsafe fn prefer_interface(&self, net: &Net, ifindex: u32, source: &Address) {
+        let Address::Ip(source) = source else { return };
+        if interface::has_address(net, ifindex, source.ip().into()) {
+            // SAFETY: The ID is valid by the type invariant, and the caller is its only user.
             unsafe { (*self.as_ptr()).route.addr.dev_addr.bound_dev_if = ifindex as c_int };
         }
     }
 
     fn bind(&self, address: Address) -> Result {
-        // SAFETY: The id is live, and rdma_cm copies the address.
-        to_result(unsafe {
-            bindings::rdma_bind_addr(self.as_ptr(), address.to_sockaddr().as_mut_ptr())
-        })
+        let mut address = address.to_sockaddr();
+        // SAFETY: The ID is valid by the type invariant. The address is a whole `sockaddr` of its
+        // family, which rdma_cm copies.
+        to_result(unsafe { bindings::rdma_bind_addr(self.as_ptr(), address.as_mut_ptr()) })
     }
 }
 
 impl Drop for RawId {
     fn drop(&mut self) {
-        // rdma_cm lets a device's removal go on before it puts the id's GID entry. If this thread
+        // rdma_cm lets a device's removal go on before it puts the ID's GID entry. If this thread
         // is preempted between the two, ib_core later frees the entry into a table that is gone.
         // Holding the registration keeps the removal back until the entry has been put.
         let device = self.device();
         let _registered = device.as_ref().and_then(Device::registered);
-        // SAFETY: By the invariant. On return no handler of the id runs or will run.
+        // SAFETY: By the type invariant, the ID is valid and only this call destroys it.
         unsafe { bindings::rdma_destroy_id(self.as_ptr()) };
     }
 }
 
-/// The device and port that have the local address `source`, among iWARP's or among the others.
-///
-/// `on` is the namespace, and the interface to prefer or 0.
+/// Finds the device and port that have the local address `source`, among the iWARP devices or among
+/// the others, as `transport` says. `ifindex` is the interface to prefer, or 0.
 pub(crate) fn local_port(
-    on: (&Net, u32),
+    (net, ifindex): (&Net, u32),
     source: &Address,
     transport: Transport,
 ) -> Result<(Device, u32)> {
@@ -164,26 +173,29 @@ pub(crate) fn local_port(
         0
     }
     // SAFETY: The handler uses no context, and returns 0.
-    let id = unsafe { RawId::new(on.0, source, Some(ignore), ptr::null()) }?;
+    let id = unsafe { RawId::new(net, source, Some(ignore), ptr::null()) }?;
     id.restrict(transport)?;
-    id.keep_to(on, source);
+    // SAFETY: The ID is a local, and is bound only afterwards.
+    unsafe { id.prefer_interface(net, ifindex, source) };
     id.bind(*source)?;
-    // SAFETY: The id is live and bound, so this member is final.
+    // SAFETY: The ID is valid. Only the bind, which has returned, writes this member.
     let port = unsafe { (*id.as_ptr()).port_num };
     Ok((id.device().ok_or(ENODEV)?, port))
 }
 
-/// What an id's handler shares with its owner.
+/// What an ID's handler shares with its owner.
 struct CmIdState {
     waker: Waker,
     events: PendingEvents,
     binding: Option<Binding>,
-    /// The id's `route.path_rec` is final.
-    routed: bool,
-    /// The most READs that the peer answers and issues at once, if it has said so.
-    peer_reads: (u8, u8),
-    /// A queue pair has been made on the id.
-    claimed: bool,
+    /// rdma_cm has finished writing the ID's `route.path_rec`.
+    is_routed: bool,
+    /// The limits that a connection request has set on the READs in flight: those that this end
+    /// issues, and those that it answers.
+    initiator_depth_max: u8,
+    responder_resources_max: u8,
+    /// [`CmId::claim`] has reserved the ID for a queue pair.
+    is_claimed: bool,
 }
 
 impl CmIdState {
@@ -192,9 +204,10 @@ impl CmIdState {
             waker,
             events: PendingEvents::default(),
             binding: None,
-            routed: false,
-            peer_reads: (u8::MAX, u8::MAX),
-            claimed: false,
+            is_routed: false,
+            initiator_depth_max: u8::MAX,
+            responder_resources_max: u8::MAX,
+            is_claimed: false,
         };
         KBox::pin_init(new_mutex!(state), GFP_KERNEL)
     }
@@ -202,7 +215,7 @@ impl CmIdState {
 
 /// # Invariants
 ///
-/// The id's handler is [`on_event`] and its context is `state`, which is dropped after it.
+/// The ID's handler is [`on_event`] and its context is `state`, which is dropped after the ID.
 struct CmIdInner {
     id: RawId,
     state: Pin<KBox<Mutex<CmIdState>>>,
@@ -210,31 +223,32 @@ struct CmIdInner {
 
 /// # Safety
 ///
-/// Only rdma_cm may call this, for the id of an [`CmIdInner`].
+/// Only rdma_cm may call this, for the ID of a [`CmIdInner`].
 unsafe extern "C" fn on_event(
     id: *mut bindings::rdma_cm_id,
     event: *mut bindings::rdma_cm_event,
 ) -> c_int {
-    // SAFETY: By `CmIdInner`'s invariant, and the event is valid during the call.
+    // SAFETY: The invariant of `CmIdInner` makes the context its `state`, which outlives the ID.
+    // rdma_cm keeps the ID and the event valid during the call.
     let (state, event) = unsafe { (&*(*id).context.cast::<Mutex<CmIdState>>(), &*event) };
     let mut state = state.lock();
     match event.event {
         bindings::RDMA_CM_EVENT_ADDR_RESOLVED => {
-            // SAFETY: This is the id's handler, and the id has just been bound to a device.
+            // SAFETY: This is the running handler of `id`.
             state.binding = unsafe { Binding::of(id) };
         }
-        bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => state.routed = true,
+        bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => state.is_routed = true,
         _ => {}
     }
-    // SAFETY: This is the handler of an RC id.
+    // SAFETY: This is the running handler of the event, and a `RawId` is of type RC.
     unsafe { state.events.push(event) };
     state.waker.as_arc_borrow().wake();
     0
 }
 
-/// One end of a connection. The id is destroyed with the last clone.
+/// The CM ID of one end of a connection. Dropping the last clone destroys the ID, and sleeps.
 ///
-/// Once it is bound, it keeps its device from going away.
+/// Once the ID is bound to a device, the device's removal waits until the ID is destroyed.
 #[derive(Clone)]
 pub(crate) struct CmId(Arc<CmIdInner>);
 
@@ -242,10 +256,10 @@ impl CmId {
     /// Starts to find the device that reaches `destination`, among iWARP devices or among the
     /// others. [`CmEvent::AddressResolved`] or [`CmEvent::Failed`] follows.
     ///
-    /// `on` is as for [`local_port`].
+    /// `ifindex` is the interface to prefer, or 0.
     pub(crate) fn resolve(
         transport: Transport,
-        on: (&Net, u32),
+        (net, ifindex): (&Net, u32),
         source: &Address,
         destination: &Address,
         timeout_ms: u32,
@@ -253,25 +267,24 @@ impl CmId {
     ) -> Result<Self> {
         let state = CmIdState::new(waker)?;
         let context = ptr::from_ref::<Mutex<CmIdState>>(&state).cast();
-        // SAFETY: `CmIdInner` drops `state` after the id, and `on_event` returns 0.
-        let id = unsafe { RawId::new(on.0, destination, Some(on_event), context) }?;
-        // INVARIANT: The id was made with this handler and context.
+        // SAFETY: `CmIdInner` drops `state` after the ID, and `on_event` returns 0.
+        let id = unsafe { RawId::new(net, destination, Some(on_event), context) }?;
+        // INVARIANT: The ID was made with this handler and context.
         let this = Self(Arc::new(CmIdInner { id, state }, GFP_KERNEL)?);
         this.0.id.restrict(transport)?;
-        this.0.id.keep_to(on, source);
+        // SAFETY: The ID has no clone yet, and is resolved only afterwards.
+        unsafe { this.0.id.prefer_interface(net, ifindex, source) };
 
-        // SAFETY: The id is live, and rdma_cm copies the addresses.
+        let (mut from, mut to) = (source.to_sockaddr(), destination.to_sockaddr());
+        let (from, to) = (from.as_mut_ptr(), to.as_mut_ptr());
+        // SAFETY: The ID is valid. Each address is a whole `sockaddr`, which rdma_cm copies.
         to_result(unsafe {
-            bindings::rdma_resolve_addr(
-                this.as_ptr(),
-                source.to_sockaddr().as_mut_ptr(),
-                destination.to_sockaddr().as_mut_ptr(),
-                timeout_ms as c_ulong,
-            )
+            bindings::rdma_resolve_addr(this.as_ptr(), from, to, timeout_ms as c_ulong)
         })?;
         Ok(this)
     }
 
+    /// The ID, which by the invariant of `RawId` is valid for as long as `self` exists.
     pub(super) fn as_ptr(&self) -> *mut bindings::rdma_cm_id {
         self.0.id.as_ptr()
     }
@@ -281,66 +294,67 @@ impl CmId {
         self.0.state.lock().events.pop()
     }
 
-    /// Hands the id to a new owner, and wakes it in case events are waiting.
+    /// Hands the ID to a new owner, and wakes that owner in case events are waiting.
     pub(crate) fn set_waker(&self, waker: Waker) {
+        // The old waker is dropped outside the lock.
         let _previous = core::mem::replace(&mut self.0.state.lock().waker, waker.clone());
         waker.as_arc_borrow().wake();
     }
 
-    /// The device and addresses, once the address is resolved or if the id is a request's.
+    /// The device and addresses. A dialler's ID has them once its address is resolved.
     pub(crate) fn binding(&self) -> Option<Binding> {
         self.0.state.lock().binding.clone()
     }
 
     /// Sets the traffic class of the route that is yet to be resolved.
     pub(crate) fn set_tos(&self, tos: u8) {
-        // SAFETY: The id is live.
+        // SAFETY: `self` keeps the ID valid.
         unsafe { bindings::rdma_set_service_type(self.as_ptr(), tos.into()) };
     }
 
-    /// On RoCE, has a lost packet sent again within half of `ms`, as far as the limits allow.
+    /// On RoCE, sets the ACK timeout to at most half of `ms`, within [`ACK_TIMEOUT_MIN`] and
+    /// [`ACK_TIMEOUT_MAX`].
     ///
     /// The timeout is not negotiated, so each end calls this before it connects or accepts. On
-    /// InfiniBand it follows from the SA's packet lifetime, and iWARP leaves loss to TCP.
+    /// InfiniBand it is derived from the SA's packet lifetime, and iWARP leaves loss to TCP.
     pub(crate) fn set_ack_timeout(&self, ms: u32) {
-        if self
-            .binding()
-            .is_none_or(|it| it.transport != Transport::Roce)
-        {
+        if self.binding().map(|binding| binding.transport) != Some(Transport::Roce) {
             return;
         }
         let units = u64::from(ms) * 1_000_000 / 2 / 4096;
-        let power = units
-            .clamp(1 << ACK_TIMEOUT_MIN, 1 << ACK_TIMEOUT_MAX)
-            .ilog2();
-        // SAFETY: The id is live. The call fails only for a type other than RC.
-        unsafe { bindings::rdma_set_ack_timeout(self.as_ptr(), power as u8) };
+        let units = units.clamp(1 << ACK_TIMEOUT_MIN, 1 << ACK_TIMEOUT_MAX);
+        // The call fails only for a type other than RC.
+        // SAFETY: `self` keeps the ID valid.
+        unsafe { bindings::rdma_set_ack_timeout(self.as_ptr(), units.ilog2() as u8) };
     }
 
     /// Starts to resolve the route. [`CmEvent::RouteResolved`] or [`CmEvent::Failed`] follows.
     pub(crate) fn resolve_route(&self, timeout_ms: u32) -> Result {
-        // SAFETY: The id is live, and rdma_cm checks its state.
+        // SAFETY: `self` keeps the ID valid, and rdma_cm checks the ID's state.
         to_result(unsafe { bindings::rdma_resolve_route(self.as_ptr(), timeout_ms as c_ulong) })
     }
 
     /// Uses `path` as the route. No event follows.
     pub(crate) fn set_ib_path(&self, path: &PathRecord) -> Result {
-        // SAFETY: The id is live, and rdma_cm checks its state and copies the record.
+        // SAFETY: `self` keeps the ID valid. rdma_cm checks the ID's state, and only copies the
+        // record.
         to_result(unsafe { bindings::rdma_set_ib_path(self.as_ptr(), path.as_ptr().cast_mut()) })?;
-        self.0.state.lock().routed = true;
+        self.0.state.lock().is_routed = true;
         Ok(())
     }
 
-    /// Has a RoCE connection that is yet to be requested use no larger MTU than this code.
+    /// Lowers the MTU of a dialler's route on RoCE to at most `mtu`, an `enum ib_mtu`. Call after
+    /// the route is resolved, and before the queue pair is created.
     pub(crate) fn limit_mtu(&self, mtu: u8) {
         let state = self.0.state.lock();
-        let is_active_roce = state
-            .binding
-            .as_ref()
-            .is_some_and(|it| it.transport == Transport::Roce && !it.passive);
-        if is_active_roce && state.routed && !state.claimed {
-            // SAFETY: The route is resolved, and rdma_cm reads it next when it connects, which takes a
-            // claimed id. The lock keeps `Self::path` away.
+        let Some(binding) = &state.binding else {
+            return;
+        };
+        let is_roce_dialler = binding.transport == Transport::Roce && !binding.passive;
+        if is_roce_dialler && state.is_routed && !state.is_claimed {
+            // SAFETY: `self` keeps the ID and its record valid. The route is resolved, so rdma_cm
+            // next uses the record for a queue pair, which needs a claimed ID. The lock excludes
+            // `Self::claim` and `Self::path`.
             if let Some(record) = unsafe { (*self.as_ptr()).route.path_rec.as_mut() } {
                 record.mtu = record.mtu.min(mtu);
             }
@@ -350,31 +364,32 @@ impl CmId {
     /// The route's record, once it is known. iWARP has none.
     pub(crate) fn path(&self) -> Option<PathRecord> {
         let state = self.0.state.lock();
-        if !state.routed {
+        if !state.is_routed {
             return None;
         }
-        // SAFETY: From then on the record changes only under the lock, and it is freed with the id.
-        unsafe {
-            let raw = NonNull::new((*self.as_ptr()).route.path_rec)?;
-            Some(PathRecord::from_raw(raw.as_ptr()))
-        }
+        // SAFETY: `self` keeps the ID and its record valid. Once the route is resolved, only
+        // `limit_mtu` writes to the record, under the lock that is held here.
+        let record = unsafe { (*self.as_ptr()).route.path_rec.as_ref() }?;
+        // SAFETY: `record` is a reference, and so is readable.
+        Some(unsafe { PathRecord::from_raw(record) })
     }
 
-    /// Reserves the id for one queue pair.
+    /// Reserves a bound ID for one queue pair. Fails with `EBUSY` if the ID was claimed before.
     pub(super) fn claim(&self) -> Result<Binding> {
         let mut state = self.0.state.lock();
         let binding = state.binding.clone().ok_or(ENOTCONN)?;
-        if core::mem::replace(&mut state.claimed, true) {
+        if core::mem::replace(&mut state.is_claimed, true) {
             return Err(EBUSY);
         }
         Ok(binding)
     }
 
-    /// Sends a request to connect, or accepts the one from which the id came.
+    /// Sends a connection request, or accepts the request from which the ID came. The private data
+    /// is `data` followed by `trailer`.
     ///
     /// # Safety
     ///
-    /// The id must have a queue pair, which is not destroyed during the call.
+    /// The ID must have a queue pair, which is not destroyed during the call.
     pub(super) unsafe fn establish(
         &self,
         binding: &Binding,
@@ -394,24 +409,28 @@ impl CmId {
         bytes[end..][..trailer.len()].copy_from_slice(trailer);
 
         let id = self.as_ptr();
-        // SAFETY: An id with a queue pair is bound to a device, whose attributes are constant.
-        let limits = unsafe { &(*(*id).device).attrs };
-        let (peer_answers, peer_issues) = self.0.state.lock().peer_reads;
+        // SAFETY: The caller guarantees a queue pair, so the ID is bound to a device and holds that
+        // device. The attributes are constant.
+        let attr = unsafe { &(*(*id).device).attrs };
         let depth = |own: u32, peer: u8| (own.min(READ_DEPTH) as u8).min(peer);
+        let state = self.0.state.lock();
         let mut param = bindings::rdma_conn_param {
             private_data: bytes.as_ptr().cast(),
             private_data_len: (end + trailer.len()) as u8,
-            responder_resources: depth(limits.max_qp_rd_atom, peer_issues),
-            initiator_depth: depth(limits.max_qp_init_rd_atom, peer_answers),
+            responder_resources: depth(attr.max_qp_rd_atom, state.responder_resources_max),
+            initiator_depth: depth(attr.max_qp_init_rd_atom, state.initiator_depth_max),
             retry_count: RETRY_COUNT,
             rnr_retry_count: RNR_RETRY_COUNT,
             ..Default::default()
         };
-        // The default is 655 ms, which is longer than a lane may be mute.
-        // SAFETY: The id is live and of type RC.
+        // The handler takes this lock under rdma_cm's handler lock.
+        drop(state);
+        // The default is 655 ms, which is longer than a lane may be silent.
+        // SAFETY: `self` keeps the ID valid, and a `RawId` is of type RC, as the call requires.
         unsafe { bindings::rdma_set_min_rnr_timer(id, bindings::IB_RNR_TIMER_040_96 as u8) };
-        // SAFETY: The id and its queue pair are live, and rdma_cm copies the parameters.
-        // `rdma_accept` needs the handler's lock, and `rdma_connect` takes it itself.
+        // SAFETY: `self` keeps the ID valid, and the caller its queue pair. `bytes` has the private
+        // data's length, and rdma_cm copies it. `rdma_accept()` needs the handler lock to be held,
+        // whereas `rdma_connect()` takes that lock itself.
         to_result(unsafe {
             if binding.passive {
                 bindings::rdma_lock_handler(id);
@@ -425,26 +444,24 @@ impl CmId {
         .map_err(enfile_to_enomem)
     }
 
-    /// Refuses the request from which the id came. If that fails, the peer times out.
+    /// Rejects the connection request from which the ID came. If that fails, the peer times out.
     pub(crate) fn reject(&self, data: &[u8]) {
-        if !self.binding().is_some_and(|binding| binding.passive) {
-            return;
+        if self.binding().is_some_and(|binding| binding.passive) {
+            // SAFETY: `self` keeps the ID valid, and a passive ID came from a connection request.
+            unsafe { reject(self.as_ptr(), data) };
         }
-        // SAFETY: The id is live and came from a request.
-        unsafe { reject(self.as_ptr(), data) };
     }
 }
 
 /// # Safety
 ///
-/// `id` must be live, and have come from a request.
+/// `id` must be valid, and have come from a connection request.
 unsafe fn reject(id: *mut bindings::rdma_cm_id, data: &[u8]) {
-    let (len, reason) = (
-        data.len().min(PRIVATE_DATA_MAX),
-        bindings::IB_CM_REJ_CONSUMER_DEFINED,
-    );
-    // SAFETY: By the contract, and rdma_cm copies the data.
-    unsafe { bindings::rdma_reject(id, data.as_ptr().cast(), len as u8, reason as u8) };
+    let len = data.len().min(PRIVATE_DATA_MAX) as u8;
+    let reason = bindings::IB_CM_REJ_CONSUMER_DEFINED as u8;
+    // SAFETY: The caller passes the valid ID of a request. `data` has at least `len` bytes, which
+    // rdma_cm copies.
+    unsafe { bindings::rdma_reject(id, data.as_ptr().cast(), len, reason) };
 }
 
 /// siw passes on the `ENFILE` with which the kernel reports that it has no memory for a socket.

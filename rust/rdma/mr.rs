@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory regions for fast registration.
+//! Fast-registration MRs, which are allocated once and registered by a work request for each use.
 
-use kernel::{error::from_err_ptr, prelude::*};
+use kernel::{error::from_err_ptr, prelude::*, sync::Arc};
 
 use super::{
     dma::Direction,
@@ -11,28 +11,29 @@ use super::{
 };
 use crate::{bindings, proto::msg::device::RemoteRange};
 
+/// An MR of one connection. Creating or dropping an MR sleeps; the other methods do not.
+///
 /// # Invariants
 ///
-/// `mr` is a live MR in `domain`, and is counted in the domain's share of its device.
+/// `mr` is a valid MR in `domain` that this value owns, and is counted in the domain's charge.
 pub(super) struct Mr {
     mr: *mut bindings::ib_mr,
-    domain: ProtectionDomain,
+    domain: Arc<ProtectionDomain>,
 }
 
-// SAFETY: Any thread may use or free an MR.
+// SAFETY: An `ib_mr` is not tied to the thread that allocated it.
 unsafe impl Send for Mr {}
 
 impl Mr {
-    /// Allocates an MR of `pages` pages. May sleep.
-    pub(super) fn new(domain: &ProtectionDomain, pages: u32) -> Result<Self> {
-        domain.charge().charge_mr()?;
-        // SAFETY: The domain is live, and the clone keeps it so.
+    pub(super) fn new(domain: &Arc<ProtectionDomain>, pages: u32) -> Result<Self> {
+        domain.charge.charge_mr()?;
+        // SAFETY: The domain is valid by its invariant, and the MR keeps a reference to the domain.
         let mr = from_err_ptr(unsafe {
             bindings::ib_alloc_mr(domain.as_ptr(), bindings::IB_MR_TYPE_MEM_REG, pages)
         });
         // INVARIANT: The MR is new, and has been counted.
         Ok(Self {
-            mr: mr.inspect_err(|_| domain.charge().uncharge_mr())?,
+            mr: mr.inspect_err(|_| domain.charge.uncharge_mr())?,
             domain: domain.clone(),
         })
     }
@@ -41,61 +42,66 @@ impl Mr {
         self.mr
     }
 
-    /// Maps as much of what `table` has chosen as the MR can hold, and gives the MR a new key.
+    /// Maps as much of what `table` has selected as the MR can hold, and gives the MR a new key.
+    /// The caller then posts the registration.
     ///
     /// # Safety
     ///
-    /// No work request that is outstanding may name the MR, and no peer may be able to reach it.
+    /// `table` must belong to the MR's domain. The device must have executed every work request
+    /// that names the MR, and the peer must not be able to reach the MR.
     pub(super) unsafe fn map(
         &mut self,
         table: &mut SgTable,
         direction: Direction,
-        purpose: MappingKind,
+        kind: MappingKind,
     ) -> Result<RemoteRange> {
-        let page_size = self.domain.caps().page_size;
-        let mut len = table.map(direction, purpose)?;
+        let page_size = self.domain.caps.page_size;
+        let mut len = table.map(direction, kind)?;
         loop {
             let (list, segments) = table.as_raw();
-            // SAFETY: The list is mapped, and by the contract the device does not use the MR.
-            let (taken, addr, covered) = unsafe {
-                let no_offset = core::ptr::null_mut();
-                let taken = bindings::ib_map_mr_sg(self.mr, list, segments, no_offset, page_size);
-                (taken, (*self.mr).iova, (*self.mr).length)
+            // SAFETY: `table` has just mapped `segments` segments of the list. The caller
+            // guarantees that it did so for the MR's device, and that the MR is not in use.
+            let taken = unsafe {
+                bindings::ib_map_mr_sg(self.mr, list, segments, core::ptr::null_mut(), page_size)
             };
-            // Part of the first segment counts as none taken.
+            // SAFETY: `mr` is valid by the type invariant, and only the call above writes these.
+            let (addr, covered) = unsafe { ((*self.mr).iova, (*self.mr).length) };
+            // `taken` is 0 if the MR covers only a part of the first segment, which is no error.
             if taken < 0 || covered == 0 || covered > u64::from(len) {
                 table.release();
                 return Err(EIO);
             }
             if covered == u64::from(len) {
                 let next = (self.remote_key() as u8).wrapping_add(1);
-                // SAFETY: By the contract the device does not use the MR.
+                // SAFETY: `mr` is valid by the type invariant, and the caller guarantees that its
+                // old key is not in use.
                 unsafe { bindings::ib_update_fast_reg_key(self.mr, next) };
                 let rkey = self.remote_key();
                 return Ok(RemoteRange { addr, rkey, len });
             }
-            // Bounce buffers and large pages can leave gaps where the CPU's pages had none. No more
-            // may stay mapped than is used, since unmapping would copy stale bytes over the rest.
+            // Bounce buffers and large pages can leave gaps where the CPU's pages had none, and an
+            // MR ends at a gap. The rest must not stay mapped, because unmapping a bounce buffer
+            // later would copy stale bytes over the client's memory.
             len = table.shorten(covered as u32)?;
         }
     }
 
-    /// The keys of the latest [`Self::map`].
+    /// The rkey that the latest [`Self::map`] has set.
     pub(super) fn remote_key(&self) -> u32 {
-        // SAFETY: The MR is live, and only `map` changes its keys.
+        // SAFETY: `mr` is valid by the type invariant, and only `map` changes its keys.
         unsafe { (*self.mr).rkey }
     }
 
     pub(super) fn local_key(&self) -> u32 {
-        // SAFETY: The MR is live, and only `map` changes its keys.
+        // SAFETY: `mr` is valid by the type invariant, and only `map` changes its keys.
         unsafe { (*self.mr).lkey }
     }
 }
 
 impl Drop for Mr {
     fn drop(&mut self) {
-        // SAFETY: By the invariant, the MR is live.
+        // SAFETY: By the type invariant, `self` owns the MR, and `domain` is still valid.
         unsafe { bindings::ib_dereg_mr(self.mr) };
-        self.domain.charge().uncharge_mr();
+        self.domain.charge.uncharge_mr();
     }
 }

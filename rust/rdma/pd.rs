@@ -11,84 +11,81 @@ use super::{
 };
 use crate::bindings;
 
+/// The protection domain of one connection, so that its keys are valid on no other connection. It
+/// has no global rkey.
+///
+/// The connection's CQ, queue pair, MRs and mappings each hold a reference. Dropping the last
+/// reference sleeps.
+///
 /// # Invariants
 ///
-/// `pd` is a live domain on the device to which `cm_id` is bound.
-struct PdInner {
+/// - `pd` is a valid domain that this value owns, on the device to which `cm_id` is bound. The
+///   device's removal waits for that ID, so the device and its driver can be used.
+/// - Every object that is made in `pd` is destroyed before this value is dropped.
+pub(super) struct ProtectionDomain {
     pd: *mut bindings::ib_pd,
-    caps: DeviceCaps,
-    /// Dropped while the id still keeps the device.
-    charge: QpCharge,
-    id: CmId,
+    pub(super) caps: DeviceCaps,
+    /// Dropped before `cm_id`, which holds the device.
+    pub(super) charge: QpCharge,
+    pub(super) cm_id: CmId,
 }
 
-// SAFETY: Any thread may use or free a domain.
-unsafe impl Send for PdInner {}
-// SAFETY: Only constant members are read through a shared reference.
-unsafe impl Sync for PdInner {}
-
-impl Drop for PdInner {
-    fn drop(&mut self) {
-        // SAFETY: By the invariant. Whatever was made in the domain held a `ProtectionDomain`.
-        unsafe { bindings::ib_dealloc_pd(self.pd) };
-    }
-}
-
-/// The protection domain of one connection, so that its keys are good on no other.
-///
-/// It has no global remote key. Each clone keeps the id, and with it the device.
-#[derive(Clone)]
-pub(super) struct ProtectionDomain(Arc<PdInner>);
+// SAFETY: An `ib_pd` is not tied to a thread, and the other fields are `Send`.
+unsafe impl Send for ProtectionDomain {}
+// SAFETY: The methods read only constant members of the `ib_pd`, and the verbs that take a domain
+// may run concurrently. The other fields are `Sync`.
+unsafe impl Sync for ProtectionDomain {}
 
 impl ProtectionDomain {
-    /// Makes the domain of `cm_id`, which can have only one.
-    pub(super) fn new(id: &CmId, budget: &NodeBudget, need: QpPriority) -> Result<(Self, Binding)> {
-        let binding = id.claim()?;
+    /// Allocates the domain of `cm_id`. Fails with `EBUSY` if the ID has had one. May sleep.
+    pub(super) fn new(
+        cm_id: &CmId,
+        budget: &NodeBudget,
+        priority: QpPriority,
+    ) -> Result<(Arc<Self>, Binding)> {
+        let binding = cm_id.claim()?;
         let device = binding.device.as_ptr();
-        // SAFETY: An id with a binding keeps its device registered, whose attributes are constant.
-        let (limits, caps) = unsafe { (&(*device).attrs, DeviceCaps::of(device)) };
-        let share = budget.charge_qp(binding.device.id(), limits, need)?;
-        // SAFETY: The id keeps the device.
-        let pd = from_err_ptr(unsafe { bindings::ib_alloc_pd(device) })?;
-        // INVARIANT: The domain is new.
-        let inner = PdInner {
-            pd,
+        // SAFETY: The ID is bound to this registered device, whose removal waits for the ID. The
+        // attributes are constant after registration.
+        let (attr, caps) = unsafe { (&(*device).attrs, DeviceCaps::of(device)) };
+        let charge = budget.charge_qp(binding.device.id(), attr, priority)?;
+        // INVARIANT: The domain is new, and on the ID's device. Whatever makes an object in the
+        // domain keeps a reference to this value.
+        let this = Self {
+            // SAFETY: The device's removal waits for the ID, so its driver can be called.
+            pd: from_err_ptr(unsafe { bindings::ib_alloc_pd(device) })?,
             caps,
-            charge: share,
-            id: id.clone(),
+            charge,
+            cm_id: cm_id.clone(),
         };
-        Ok((Self(Arc::new(inner, GFP_KERNEL)?), binding))
-    }
-
-    pub(super) fn caps(&self) -> &DeviceCaps {
-        &self.0.caps
-    }
-
-    pub(super) fn charge(&self) -> &QpCharge {
-        &self.0.charge
+        Ok((Arc::new(this, GFP_KERNEL)?, binding))
     }
 
     pub(super) fn as_ptr(&self) -> *mut bindings::ib_pd {
-        self.0.pd
+        self.pd
     }
 
-    pub(super) fn cm_id(&self) -> &CmId {
-        &self.0.id
-    }
-
+    /// The device, which can be used for as long as the domain exists.
     pub(super) fn device(&self) -> *mut bindings::ib_device {
-        // SAFETY: The domain is live, and this member is constant.
-        unsafe { (*self.0.pd).device }
+        // SAFETY: `pd` is valid by the type invariant, and this member is constant.
+        unsafe { (*self.pd).device }
     }
 
     pub(super) fn device_attr(&self) -> &bindings::ib_device_attr {
-        // SAFETY: The id keeps the device, whose attributes are constant.
+        // SAFETY: The device is valid by the type invariant, and its attributes are constant.
         unsafe { &(*self.device()).attrs }
     }
 
-    /// The key for local access to mapped memory.
+    /// The lkey for memory that is mapped for DMA but is in no MR.
     pub(super) fn local_key(&self) -> u32 {
-        // SAFETY: The domain is live, and this member is constant.
-        unsafe { (*self.0.pd).local_dma_lkey }
+        // SAFETY: `pd` is valid by the type invariant, and this member is constant.
+        unsafe { (*self.pd).local_dma_lkey }
+    }
+}
+
+impl Drop for ProtectionDomain {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant, `self` owns `pd`, and no object is left in the domain.
+        unsafe { bindings::ib_dealloc_pd(self.pd) };
     }
 }

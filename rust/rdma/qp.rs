@@ -5,15 +5,15 @@
 //! A [`QueuePair`] has a [`QpSender`] and a [`QpReceiver`], which its user may keep under different
 //! locks. Between them they own all that its work requests name:
 //!
-//! | what | the device's from | until |
+//! | memory | the device owns it from | until |
 //! |---|---|---|
-//! | a receive buffer | it is posted | it completes |
-//! | a send buffer | `send`, unless inline | that or a later work request completes |
-//! | a client's memory | `lend` or `transfer` | its token is reported |
+//! | a receive buffer | its posting | its completion |
+//! | a send buffer | `send`, unless that is inline | its completion, or a later one |
+//! | a client's memory | `lend` or `transfer` | `reclaim` returns `true`, or a token completes |
 //!
-//! After an error nothing is given back until the queue pair is destroyed, by [`QueuePair::destroy`]
-//! or the drop. From then on the device touches nothing, so there is no need to drain the queues,
-//! and no completion or peer to wait for.
+//! After an error nothing is given back until the queue pair is destroyed, by
+//! [`QueuePair::destroy`] or by dropping both halves. From then on the device touches nothing, so
+//! there is no need to drain the queues, and no completion or peer to wait for.
 
 mod bulk;
 mod fence;
@@ -26,7 +26,6 @@ mod tag;
 use core::{
     cell::UnsafeCell,
     ops::{Deref, DerefMut},
-    ptr,
 };
 
 use kernel::{
@@ -56,10 +55,11 @@ use super::{
 };
 use crate::{bindings, proto::msg::device::RemoteRange};
 
-/// Sizes of inline data to ask for. Devices do not say what they can do, but refuse too much.
+/// The sizes of inline data to ask for, in turn. A device does not report its limit, but refuses to
+/// create a queue pair that exceeds it.
 const INLINE_SIZES: [u32; 5] = [256, 128, 96, 64, 0];
 
-/// The size of a queue pair.
+/// The sizes to ask for. [`QueuePair::new`] lowers them to the device's limits.
 #[derive(Clone, Copy)]
 pub(crate) struct QpSize {
     pub(crate) frame_size: u16,
@@ -67,27 +67,29 @@ pub(crate) struct QpSize {
     pub(crate) send_frames: u8,
     /// Entries of the send queue. At least 16, so that a transfer and a frame always fit.
     pub(crate) send_depth: u16,
-    /// The most entries in one work request.
+    /// The most SGEs in one work request.
     pub(crate) sges: u8,
     /// The most inline data. Each entry of the send queue has room for it.
     pub(crate) inline: u16,
 }
 
-/// What the two halves share. No reference to a half's cell is made but through that half.
+/// What the two halves of a queue pair share.
 ///
 /// # Invariants
 ///
-/// Unless `is_destroyed`, the id of `domain` has a live queue pair, which the sender and the
-/// receiver post to. It completes to the receiver's CQ, whose handlers are its context.
+/// - Unless `is_destroyed`, the CM ID of `domain` has a valid queue pair, to which the sender and
+///   the receiver are attached. It completes to the receiver's CQ, and has that CQ's context.
+/// - While a half exists, its cell is reached only through that half.
 struct QpInner {
     sender: UnsafeCell<QpSender>,
     receiver: UnsafeCell<QpReceiver>,
     is_destroyed: bool,
     binding: Binding,
-    domain: ProtectionDomain,
+    domain: Arc<ProtectionDomain>,
 }
 
-// SAFETY: Each cell is reached only through its one half, and its contents are `Send`.
+// SAFETY: By the type invariant, each cell is reached only through its one half. The cells'
+// contents are `Send`, and the other fields are `Sync`.
 unsafe impl Sync for QpInner {}
 
 impl QpInner {
@@ -95,14 +97,16 @@ impl QpInner {
         if core::mem::replace(&mut self.is_destroyed, true) {
             return;
         }
-        let id = self.domain.cm_id().as_ptr();
-        // The IB CM sends a DREQ as the id is destroyed. One from `rdma_disconnect` would hold the
-        // id until the port has sent it, which a sick port never does.
+        let id = self.domain.cm_id.as_ptr();
+        // Only iWARP needs the call, because the IB CM sends a DREQ as the ID is destroyed. A DREQ
+        // from `rdma_disconnect()` would hold the ID until it is sent, which on a stuck port is
+        // never.
         if self.binding.transport == Transport::Iwarp {
-            // SAFETY: The domain keeps the id. The call fails harmlessly if that is not connected.
+            // SAFETY: The domain keeps the ID valid. The call only fails if it is not connected.
             unsafe { bindings::rdma_disconnect(id) };
         }
-        // SAFETY: By the invariant the id has a live queue pair, and no half is left to post to it.
+        // SAFETY: `is_destroyed` was not set, so by the type invariant the ID has a queue pair.
+        // `&mut self` shows that no half is left to post to the queue pair.
         unsafe { bindings::rdma_destroy_qp(id) };
         // The MRs are still valid, but their domain has no queue pair through which to reach them.
         self.sender.get_mut().bulk.shut_down();
@@ -121,21 +125,23 @@ macro_rules! half {
         ///
         /// # Invariants
         ///
-        /// A queue pair has one. Dropping the last of its halves may sleep.
+        /// A queue pair has exactly one value of this type.
         pub(crate) struct $half(Arc<QpInner>);
 
         impl Deref for $half {
             type Target = $target;
 
             fn deref(&self) -> &$target {
-                // SAFETY: Only this half reaches the cell, and it is borrowed.
+                // SAFETY: Only this half reaches the cell, by the invariant of `QpInner`. The
+                // result borrows the half, so no mutable reference can be made meanwhile.
                 unsafe { &*self.0.$field.get() }
             }
         }
 
         impl DerefMut for $half {
             fn deref_mut(&mut self) -> &mut $target {
-                // SAFETY: Only this half reaches the cell, and it is borrowed exclusively.
+                // SAFETY: Only this half reaches the cell, by the invariant of `QpInner`. The
+                // result borrows the half exclusively.
                 unsafe { &mut *self.0.$field.get() }
             }
         }
@@ -153,54 +159,55 @@ half!(
 
 /// A queue pair with its own protection domain, completion queue and buffers.
 ///
-/// Its own methods may sleep. Those of its halves suit any context.
+/// Each connection has one. Creating, establishing and destroying it sleep, as does dropping the
+/// last of its halves. The methods of the halves do not sleep.
 pub(crate) struct QueuePair {
     pub(crate) sender: SendHalf,
     pub(crate) receiver: ReceiveHalf,
 }
 
 impl QueuePair {
-    /// Makes the queue pair of a bound id, with all receives posted and the completion queue armed.
+    /// Creates the queue pair of a bound ID, with all receives posted and the CQ armed.
     ///
     /// `vector` is taken modulo the device's number of completion vectors.
     pub(crate) fn new(
         id: &CmId,
         budget: &NodeBudget,
-        need: QpPriority,
+        priority: QpPriority,
         mut size: QpSize,
         vector: u32,
         waker: Waker,
     ) -> Result<Self> {
-        let (domain, binding) = ProtectionDomain::new(id, budget, need)?;
-        let limits = domain.device_attr();
-        let most = u16::try_from(limits.max_qp_wr.min(limits.max_cqe / 2)).unwrap_or(u16::MAX);
-        size.send_depth = size.send_depth.min(most);
-        size.receive_frames = size.receive_frames.min(most);
-        size.sges = domain
-            .caps()
-            .sges_max
-            .min(size.sges.into())
-            .clamp(1, SGE_MAX as u32) as u8;
+        let (domain, binding) = ProtectionDomain::new(id, budget, priority)?;
+        let attr = domain.device_attr();
+        // One CQ takes the completions of both queues.
+        let depth_max = u16::try_from(attr.max_qp_wr.min(attr.max_cqe / 2)).unwrap_or(u16::MAX);
+        size.send_depth = size.send_depth.min(depth_max);
+        size.receive_frames = size.receive_frames.min(depth_max);
+        let sges = domain.caps.sges_max.min(size.sges.into());
+        size.sges = sges.clamp(1, SGE_MAX as u32) as u8;
 
         let entries = u32::from(size.send_depth) + u32::from(size.receive_frames);
         let cq = CompletionQueue::new(&domain, entries, vector, waker)?;
-        let send_queue = SendQueue::new(cq.context().clone(), size.send_depth)?;
+        let send_queue = SendQueue::new(cq.context.clone(), size.send_depth)?;
         let fence = (binding.transport == Transport::Iwarp).then(|| WriteFence::new(&domain));
         let bulk = BulkDevice::new(&domain, send_queue, size.sges.into(), fence.transpose()?);
         let mut sender = QpSender::new(&domain, bulk, &size)?;
         let mut receiver = QpReceiver::new(cq, &size)?;
-        let room = UniqueArc::new_uninit(GFP_KERNEL)?;
+        let inner = UniqueArc::new_uninit(GFP_KERNEL)?;
 
-        // SAFETY: The domain is the id's only one and has no queue pair yet. Nothing fails from here
-        // until `QpInner` owns the queue pair, which it destroys before it drops the CQ.
-        let (qp, inline_max) = unsafe { create(receiver.cq(), &size) }?;
-        // SAFETY: `QpInner` destroys the queue pair only once it has no half, and shuts the sender then.
+        // SAFETY: An ID can have only one domain, and this one is new, so the ID has no queue pair.
+        // Nothing fails until `QpInner` owns the queue pair, and it destroys that before the CQ.
+        let (qp, inline_max) = unsafe { create(&receiver.cq, &size) }?;
+        // SAFETY: The queue pair is in this domain, and completes to the receiver's CQ. `QpInner`
+        // destroys it only once no half is left to call a method, then shuts the sender down, and
+        // only then drops the sender and the receiver.
         unsafe {
             sender.attach(qp, inline_max);
             receiver.attach(qp);
         }
-        // INVARIANT: `create` made the queue pair so.
-        let inner = Arc::from(room.write(QpInner {
+        // INVARIANT: `create` has made the queue pair with this CQ and context.
+        let inner = Arc::from(inner.write(QpInner {
             sender: UnsafeCell::new(sender),
             receiver: UnsafeCell::new(receiver),
             is_destroyed: false,
@@ -220,55 +227,50 @@ impl QueuePair {
         &self.sender.0.domain
     }
 
-    pub(crate) fn cm_id(&self) -> &CmId {
-        self.domain().cm_id()
-    }
-
-    pub(crate) fn binding(&self) -> &Binding {
-        &self.sender.0.binding
-    }
-
-    /// The NUMA node of its adapter, or a negative number.
+    /// The adapter's NUMA node, or a negative number.
     pub(crate) fn numa_node(&self) -> i32 {
-        self.domain().caps().numa_node
+        self.domain().caps.numa_node
     }
 
-    /// The completion vectors of its device.
+    /// The number of the device's completion vectors.
     pub(crate) fn vectors(&self) -> u32 {
-        self.domain().caps().vectors
+        self.domain().caps.vectors
     }
 
-    /// Whether a frame may invalidate a key, at either end.
+    /// Whether the device can be trusted with a SEND that invalidates a key, in either direction.
     pub(crate) fn invalidates_remotely(&self) -> bool {
-        self.domain().caps().invalidates_remotely
+        self.domain().caps.invalidates_remotely
     }
 
-    /// Whether its device has MRs, without which it cannot lend memory.
+    /// Whether the device has fast-registration MRs, without which it cannot lend memory.
     pub(crate) fn has_mrs(&self) -> bool {
-        self.domain().caps().mr_pages > 0
+        self.domain().caps.mr_pages > 0
     }
 
-    /// Has completions call `poller` from now on, in place of the waker. Only the first call counts.
+    /// Makes later completions call `poller` in place of the waker. Only the first call counts.
     pub(crate) fn set_poller(&self, poller: Arc<dyn CqPoller>) {
-        self.receiver.cq().context().poller.populate(poller);
+        self.receiver.cq.context.poller.populate(poller);
     }
 
-    /// Connects, or accepts if the id came from a request, with up to 56 bytes of private data.
+    /// Connects, or accepts if the ID came from a request. `data` is the private data, of at
+    /// most 56 bytes.
     pub(crate) fn establish(&mut self, data: &[u8]) -> Result {
         let trailer = self.sender.bulk.fence.as_ref().map(WriteFence::trailer);
         let trailer = trailer.as_ref().map_or(&[][..], |trailer| trailer);
-        // SAFETY: The halves keep the queue pair.
-        unsafe { self.cm_id().establish(self.binding(), data, trailer) }
+        let inner = &self.sender.0;
+        // SAFETY: `QpInner` has a queue pair by its invariant, and keeps it while a half exists.
+        unsafe { inner.domain.cm_id.establish(&inner.binding, data, trailer) }
     }
 
-    /// Takes what it needs from the private data of the peer's request or acceptance.
+    /// On iWARP, reads the peer's fence from the private data of its connection request or accept.
     pub(crate) fn handle_private_data(&mut self, data: &[u8]) {
         if let Some(fence) = &mut self.sender.bulk.fence {
             fence.handle_private_data(data);
         }
     }
 
-    /// Sends the peer's device a packet that means nothing: an empty RDMA write.
+    /// Posts an empty RDMA WRITE, if that leaves room for a frame. siw can overlook the first
+    /// message of a connection until more data arrives.
     pub(crate) fn send_empty_write(&mut self) {
         let send_queue = &mut self.sender.bulk.send_queue;
         if send_queue.has_room(2) {
@@ -278,6 +280,7 @@ impl QueuePair {
     }
 
     /// Destroys the queue pair and unmaps the clients' memory, without waiting for the IB CM.
+    /// Both halves must be of the same queue pair.
     pub(crate) fn destroy(self) -> DeadQueuePair {
         drop(self.receiver);
         let mut inner = Arc::into_unique_or_drop(self.sender.0);
@@ -288,37 +291,37 @@ impl QueuePair {
     }
 }
 
-/// The MRs, completion queue, domain and CM ID of a queue pair that has been destroyed.
+/// The MRs, CQ, protection domain and CM ID of a queue pair that has been destroyed.
 ///
 /// Dropping them may wait for the CM and the device, for as long as either is stuck.
 pub(crate) struct DeadQueuePair(Option<Pin<UniqueArc<QpInner>>>);
 
 impl DeadQueuePair {
-    /// A device that refuses all work.
+    /// The queue pair's [`BulkDevice`], which refuses all work.
     pub(crate) fn bulk(&mut self) -> Option<&mut BulkDevice> {
         Some(&mut self.0.as_mut()?.sender.get_mut().bulk)
     }
 }
 
-/// Makes a queue pair that completes to `cq`, and returns it with its limit for inline data.
+/// Creates a queue pair that completes to `cq`, and returns it with its limit for inline data.
 ///
 /// # Safety
 ///
-/// The id of the queue's domain must have no queue pair. The caller must destroy the new one
+/// The CM ID of the CQ's domain must have no queue pair. The caller must destroy the new queue pair
 /// before it drops `cq`.
 unsafe fn create(cq: &CompletionQueue, size: &QpSize) -> Result<(*mut bindings::ib_qp, u32)> {
-    let domain = &cq.context().domain;
-    let (id, share) = (domain.cm_id().as_ptr(), domain.charge());
-    let most = domain.caps().inline_max.min(size.inline.into());
-    let may_work = |&it: &u32| it <= most && share.may_ask_inline(it);
-    let (mut error, mut refused) = (EINVAL, None);
+    let domain = &cq.context.domain;
+    let id = domain.cm_id.as_ptr();
+    let inline_max = domain.caps.inline_max.min(size.inline.into());
+    let may_work = |&inline: &u32| inline <= inline_max && domain.charge.may_ask_inline(inline);
+    let mut last_error = EINVAL;
+    let mut refused = None;
     for inline_size in INLINE_SIZES.into_iter().filter(may_work) {
         let mut attr = bindings::ib_qp_init_attr {
             event_handler: Some(on_event),
-            qp_context: Arc::as_ptr(cq.context()).cast_mut().cast(),
+            qp_context: Arc::as_ptr(&cq.context).cast_mut().cast(),
             send_cq: cq.as_ptr(),
             recv_cq: cq.as_ptr(),
-            srq: ptr::null_mut(),
             cap: bindings::ib_qp_cap {
                 max_send_wr: size.send_depth.into(),
                 max_recv_wr: size.receive_frames.into(),
@@ -331,39 +334,43 @@ unsafe fn create(cq: &CompletionQueue, size: &QpSize) -> Result<(*mut bindings::
             qp_type: bindings::IB_QPT_RC,
             ..Default::default()
         };
-        // SAFETY: The id, domain and queue are live and on one device. The caller vouches for the
-        // rest.
-        match to_result(unsafe { bindings::rdma_create_qp(id, domain.as_ptr(), &mut attr) }) {
-            // A lack of memory says nothing of the device's limits.
-            Err(why) => (error, refused) = (why, Some(inline_size).filter(|_| why != ENOMEM)),
-            Ok(()) => {
-                if let Some(size) = refused {
-                    share.note_refused_inline(size);
-                }
-                // SAFETY: The id is live, and only its owner changes this member.
-                let qp = unsafe { (*id).qp };
-                return Ok((qp, attr.cap.max_inline_data.min(inline_size)));
-            }
+        // SAFETY: By their invariants, the ID, the domain and the CQ are valid and on one device.
+        // The caller guarantees that the ID has no queue pair, and that the CQ's context, which
+        // `on_event` uses, outlives the new one.
+        let status = unsafe { bindings::rdma_create_qp(id, domain.as_ptr(), &mut attr) };
+        if let Err(error) = to_result(status) {
+            last_error = error;
+            // A lack of memory says nothing about the device's limits.
+            refused = (error != ENOMEM).then_some(inline_size);
+            continue;
         }
+        // Only this success shows that the inline size was the reason for the refusal.
+        if let Some(size) = refused {
+            domain.charge.note_refused_inline(size);
+        }
+        // SAFETY: The ID is valid, and only creating or destroying its queue pair writes `qp`.
+        let qp = unsafe { (*id).qp };
+        return Ok((qp, attr.cap.max_inline_data.min(inline_size)));
     }
-    Err(error)
+    Err(last_error)
 }
 
 /// # Safety
 ///
-/// Only the RDMA core may call this, with the context of a live [`QueuePair`].
+/// Only the RDMA core may call this, as the event handler of a queue pair from [`create`].
 unsafe extern "C" fn on_event(event: *mut bindings::ib_event, context: *mut c_void) {
-    // SAFETY: By the queue pair's invariant, and the event is valid during the call.
-    let (handlers, event) = unsafe { (&*context.cast::<CqContext>(), (*event).event) };
+    // SAFETY: `create` has set the context to the CQ's `CqContext`, which outlives the queue pair.
+    // The event is valid during the call.
+    let (context, event) = unsafe { (&*context.cast::<CqContext>(), (*event).event) };
     match event {
-        // Data has overtaken the last message of the handshake, which may have been lost.
+        // Data has arrived before the CM's RTU, which may have been lost.
         bindings::IB_EVENT_COMM_EST => {
-            // SAFETY: The domain keeps the id, and this call does not sleep.
-            unsafe { bindings::rdma_notify(handlers.domain.cm_id().as_ptr(), event) };
+            // SAFETY: The domain keeps the ID valid, and `rdma_notify()` does not sleep.
+            unsafe { bindings::rdma_notify(context.domain.cm_id.as_ptr(), event) };
         }
         bindings::IB_EVENT_QP_FATAL
         | bindings::IB_EVENT_QP_REQ_ERR
-        | bindings::IB_EVENT_QP_ACCESS_ERR => handlers.report_error(),
+        | bindings::IB_EVENT_QP_ACCESS_ERR => context.report_error(),
         _ => {}
     }
 }

@@ -2,8 +2,10 @@
 
 //! Mapping a range of a client's memory for a device.
 //!
-//! `rdma_rw_ctx` does not serve here: it allocates for each transfer, and maps the caller's own list,
-//! which one client may have given to several devices.
+//! `rdma_rw_ctx` is not used. It allocates with `GFP_KERNEL` if a transfer needs an MR or several
+//! SGEs, whereas Ferry starts transfers with interrupts off. It stores the DMA addresses in the
+//! caller's scatterlist, which a client may share between operations and devices. And it only reads
+//! and writes, so lending memory to the peer would need this code anyway.
 //!
 //! C header: [`include/linux/scatterlist.h`](srctree/include/linux/scatterlist.h)
 
@@ -12,6 +14,7 @@ use kernel::{
     error::to_result,
     page::PAGE_SIZE,
     prelude::*,
+    sync::Arc,
 };
 
 use super::{
@@ -21,15 +24,17 @@ use super::{
 };
 use crate::{bindings, proto::msg::Memory as _, stats};
 
-/// The least to which a loan is cut while mappings are short. What is left over then serves reads
-/// and writes, without which two nodes that have lent each other all of theirs would both wait.
+/// While DMA mappings are short, a loan is cut to no less than this, and otherwise fails. The
+/// mappings that are left then serve reads and writes. Without those, two nodes that had used all
+/// their mappings for loans to each other would deadlock.
 const LOAN_MIN: u32 = 128 << 10;
-/// Memory of which one mapping covers less than this is cheaper to copy than to move in steps.
-const FRAGMENTED: u32 = 32 << 10;
-/// The most that is copied at once, since interrupts are off meanwhile.
+/// If one mapping covers fewer bytes than this, copying the memory is cheaper than moving it in
+/// several steps.
+const FRAGMENTED_BELOW: u32 = 32 << 10;
+/// The size limit of a [`BounceBuffer`], which is filled and emptied with interrupts off.
 const BOUNCE_MAX: u32 = 128 << 10;
 
-/// A range of a client's memory, which the memory has in full.
+/// A range that lies wholly within a client's memory.
 #[derive(Clone, Copy)]
 pub(super) struct ClientRange {
     memory: ClientMemory,
@@ -52,7 +57,7 @@ impl ClientRange {
 /// What limits the part of a [`ClientRange`] that is mapped at once.
 #[derive(Clone, Copy)]
 pub(super) enum MapLimit {
-    /// For work requests that list their memory: at most this many entries.
+    /// For work requests that list their memory in SGEs: at most this many entries.
     Entries(usize),
     /// For an MR: a page for each entry of the table, and no gaps.
     Pages,
@@ -61,12 +66,12 @@ pub(super) enum MapLimit {
 /// What a mapping is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum MappingKind {
-    /// This end's own work requests. The CPU leaves the memory alone until it is unmapped.
+    /// For this end's reads and writes. The CPU leaves the memory alone until it is unmapped.
     Transfer,
-    /// The peer's. The CPU leaves the memory alone until it is unmapped.
+    /// For the peer's reads and writes. The CPU leaves the memory alone until it is unmapped.
     Loan,
-    /// The peer's, while the CPU uses the memory too. That rules out bounce buffers, which are
-    /// copied only at the start and the end, and caches that the device does not snoop.
+    /// For the peer's reads and writes, while the CPU uses the memory too. That rules out bounce
+    /// buffers, which are copied only at the start and the end, and a device that is not coherent.
     Shared,
 }
 
@@ -77,7 +82,8 @@ struct BounceBuffer {
 }
 
 impl BounceBuffer {
-    /// Copies as much of `range` as there is memory for, if that is more than `covered`.
+    /// Makes a buffer for as much of `range` as can be allocated, if that is more than `covered`.
+    /// The memory is copied in, unless the buffer `is_overwritten` by a read.
     fn new(mut range: ClientRange, covered: u32, is_overwritten: bool) -> Option<Self> {
         range.len = range.len.min(BOUNCE_MAX);
         let mut pieces = range.memory.phys_ranges(range.offset, range.len);
@@ -101,13 +107,17 @@ impl BounceBuffer {
     }
 }
 
-/// A scatterlist of our own, through which a part of a client's memory is mapped.
+/// A scatterlist of Ferry's own, through which a part of a client's memory is mapped. Each slot of
+/// an MR pool has one. Only [`Self::new`] sleeps.
+///
+/// Call [`Self::select`], then [`Self::map`], and [`Self::release`] once the device has finished.
 ///
 /// # Invariants
 ///
-/// `entries` was set up by `sg_init_table`, and its first `used` describe the first `len` bytes of
-/// `range`. If there is a `bounce`, `range` is its bytes. If `mapped` is set, those entries are
-/// mapped in that way for the device of `domain`, as `segments` DMA segments.
+/// - The first `used` of `entries` describe the first `len` bytes of `range`.
+/// - If there is a `bounce`, `range` refers to its bytes.
+/// - If `mapped` is set, those entries are mapped in that way for the device of `domain`, as
+///   `segments` DMA segments. Otherwise `segments` is 0.
 pub(super) struct SgTable {
     entries: KVec<bindings::scatterlist>,
     used: usize,
@@ -119,19 +129,19 @@ pub(super) struct SgTable {
     len: u32,
     mapped: Option<(Direction, MappingKind)>,
     bounce: Option<BounceBuffer>,
-    domain: ProtectionDomain,
+    domain: Arc<ProtectionDomain>,
 }
 
-// SAFETY: The entries only point to pages, which belong to no thread.
+// SAFETY: The entries only point to pages, and neither pages nor mappings are tied to a thread.
 unsafe impl Send for SgTable {}
 
 impl SgTable {
-    pub(super) fn new(domain: &ProtectionDomain, size: u32) -> Result<Self> {
+    pub(super) fn new(domain: &Arc<ProtectionDomain>, size: u32) -> Result<Self> {
         let size = size.max(1);
         let mut entries = KVec::from_elem(Default::default(), size as usize, GFP_KERNEL_ACCOUNT)?;
-        // SAFETY: The array has this many entries, and at least one.
+        // SAFETY: `entries` has `size` elements, and `size` is not 0.
         unsafe { bindings::sg_init_table(entries.as_mut_ptr(), size) };
-        // INVARIANT: The table was just set up, and nothing is mapped.
+        // INVARIANT: No entry is used, and nothing is mapped.
         Ok(Self {
             entries,
             used: 0,
@@ -146,32 +156,34 @@ impl SgTable {
         })
     }
 
-    /// Chooses the start of `range` that has `limit`, for [`Self::map`], and returns its length.
-    pub(super) fn select(&mut self, range: ClientRange, shape: MapLimit) -> u32 {
+    /// Selects as much of the start of `range` as `limit` allows, and returns that length.
+    pub(super) fn select(&mut self, range: ClientRange, limit: MapLimit) -> u32 {
         self.release();
-        (self.range, self.limit, self.is_split) = (range, shape, false);
+        self.range = range;
+        self.limit = limit;
+        self.is_split = false;
         self.gather()
     }
 
-    /// Maps what was chosen, or another start of its range, and returns the length, which is not 0.
+    /// Maps the start of the selected range, and returns the length, which is not 0. That is more
+    /// than was selected if fragmented memory is bounced, and less if DMA mappings are short.
     ///
     /// Fails with `ENOMEM` if a later try may succeed, and otherwise with `EINVAL`.
-    pub(super) fn map(&mut self, direction: Direction, purpose: MappingKind) -> Result<u32> {
-        if self.len < self.range.len.min(FRAGMENTED) && purpose != MappingKind::Shared {
-            self.start_bouncing(
-                (direction, purpose) == (Direction::FromDevice, MappingKind::Transfer),
-            );
+    pub(super) fn map(&mut self, direction: Direction, kind: MappingKind) -> Result<u32> {
+        if self.len < self.range.len.min(FRAGMENTED_BELOW) && kind != MappingKind::Shared {
+            let is_read = direction == Direction::DMA_FROM_DEVICE && kind == MappingKind::Transfer;
+            self.start_bouncing(is_read);
         }
-        self.map_start(direction, purpose)
+        self.map_start(direction, kind)
     }
 
-    /// Maps only the first `len` bytes of what is mapped, or fewer. No device has used the mapping.
+    /// Replaces the mapping by one of at most `len` bytes. Call before the device uses the mapping.
     pub(super) fn shorten(&mut self, len: u32) -> Result<u32> {
-        let (direction, purpose) = self.mapped.ok_or(EINVAL)?;
+        let (direction, kind) = self.mapped.ok_or(EINVAL)?;
         self.unmap();
         self.range.len = self.range.len.min(len);
         self.gather();
-        self.map_start(direction, purpose)
+        self.map_start(direction, kind)
     }
 
     #[cold]
@@ -179,88 +191,94 @@ impl SgTable {
         let Some(bounce) = BounceBuffer::new(self.range, self.len, is_overwritten) else {
             return;
         };
-        let (list, len) = (MemoryList::Flat(bounce.bytes.as_ptr()), bounce.original.len);
-        // SAFETY: The bytes are from `kmalloc`, and stay in `self.bounce` while `self.range` is used.
+        let list = MemoryList::Flat(bounce.bytes.as_ptr());
+        let len = bounce.original.len;
+        // SAFETY: The `len` bytes are one `kmalloc()` allocation. They stay in `self.bounce` until
+        // `release` has unmapped them and emptied `self.range`, the only copy of the result.
         if let Ok(memory) = unsafe { ClientMemory::new(list, 1, 0, len) } {
-            (self.range, self.bounce) = (ClientRange::new(memory, 0, len), Some(bounce));
+            self.range = ClientRange::new(memory, 0, len);
+            self.bounce = Some(bounce);
             self.gather();
         }
     }
 
-    fn map_start(&mut self, direction: Direction, purpose: MappingKind) -> Result<u32> {
-        let least = match purpose {
+    /// Maps the gathered entries. While DMA mappings are short, it tries again with fewer bytes.
+    fn map_start(&mut self, direction: Direction, kind: MappingKind) -> Result<u32> {
+        let len_min = match kind {
             MappingKind::Transfer => PAGE_SIZE as u32,
             MappingKind::Loan | MappingKind::Shared => LOAN_MIN,
         };
-        while let Err(error) = self.map_gathered(direction, purpose) {
-            // EIO is how the DMA API says both that bounce buffers are short and that they are
-            // needed but forbidden.
-            let may_pass = error == ENOMEM || (error == EIO && purpose != MappingKind::Shared);
-            if !may_pass || (self.len <= least && self.is_split) {
+        while let Err(error) = self.map_gathered(direction, kind) {
+            // The DMA API returns `EIO` both if swiotlb is full, which is temporary, and if a
+            // coherent mapping would need swiotlb, which is not.
+            let is_temporary = error == ENOMEM || (error == EIO && kind != MappingKind::Shared);
+            if !is_temporary || (self.len <= len_min && self.is_split) {
                 self.release();
-                return Err(if may_pass { ENOMEM } else { EINVAL });
+                return Err(if is_temporary { ENOMEM } else { EINVAL });
             }
-            // Each entry needs a run of bounce buffers, and others' mappings may have left none long.
-            self.is_split = self.len <= least;
-            self.range.len = self.range.len.min((self.len / 2).max(least));
+            // Each entry needs contiguous room in swiotlb, which may be fragmented. So the last
+            // attempt has one page in each entry.
+            self.is_split = self.len <= len_min;
+            self.range.len = self.range.len.min((self.len / 2).max(len_min));
             self.gather();
         }
         Ok(self.len)
     }
 
-    fn map_gathered(&mut self, direction: Direction, purpose: MappingKind) -> Result {
-        let last = self.used.checked_sub(1).filter(|_| self.mapped.is_none());
-        let (last, table) = (last.ok_or(EINVAL)?, self.entries.as_mut_ptr());
-        // SAFETY: `gather` has filled this many entries with valid pages, and the domain keeps the
-        // device.
+    fn map_gathered(&mut self, direction: Direction, kind: MappingKind) -> Result {
+        if self.used == 0 || self.mapped.is_some() {
+            return Err(EINVAL);
+        }
+        let device = self.domain.device();
+        let list = self.entries.as_mut_ptr();
+        let is_shared = kind == MappingKind::Shared;
+        // SAFETY: By the type invariant, the first `used` entries describe valid pages, and `used`
+        // is not 0. The entries are not mapped yet, and the domain keeps the device valid.
         let segments = unsafe {
-            bindings::sg_mark_end(table.add(last));
-            bindings::ib_dma_map_list(
-                self.domain.device(),
-                table,
-                self.used as c_int,
-                direction.raw(),
-                purpose == MappingKind::Shared,
-            )
+            bindings::sg_mark_end(list.add(self.used - 1));
+            bindings::ib_dma_map_list(device, list, self.used as c_int, direction, is_shared)
         };
         to_result(segments)?;
         // INVARIANT: The mapping succeeded.
         self.segments = segments as usize;
-        self.mapped = Some((direction, purpose));
+        self.mapped = Some((direction, kind));
         Ok(())
     }
 
-    /// Fills the table, which is not mapped, and returns the number of bytes that it describes.
+    /// Fills the table from the start of `range`, joining contiguous pieces into one entry, and
+    /// returns the number of bytes that fit. The table must not be mapped.
     fn gather(&mut self) -> u32 {
-        let caps = self.domain.caps();
-        // Gaps between larger pages than the CPU's show only in the DMA addresses.
+        let caps = &self.domain.caps;
+        // If the MR's pages are larger than the CPU's, only the DMA addresses show the gaps between
+        // them. `Mr::map` deals with those.
         let shift = caps.page_size.min(PAGE_SIZE as u32).trailing_zeros();
         let mask = (1u64 << shift) - 1;
         let segment_max = if self.is_split { 0 } else { caps.segment_max };
         let segment_max = (u64::from(segment_max) & !mask).max(mask + 1);
-        let (room, mut pages_left) = match self.limit {
-            MapLimit::Entries(most) => (most.min(self.entries.len()), u64::from(u32::MAX)),
+        let (entries_max, mut pages_left) = match self.limit {
+            MapLimit::Entries(count) => (count.min(self.entries.len()), u64::from(u32::MAX)),
             MapLimit::Pages => (self.entries.len(), self.entries.len() as u64),
         };
+        // The entry that is being built. It is added once the next piece cannot join it.
         let mut open = PhysRange { start: 0, len: 0 };
 
-        (self.used, self.len) = (0, 0);
-        'pieces: for mut piece in self
-            .range
-            .memory
-            .phys_ranges(self.range.offset, self.range.len)
-        {
+        self.used = 0;
+        self.len = 0;
+        let range = self.range;
+        'pieces: for mut piece in range.memory.phys_ranges(range.offset, range.len) {
             while piece.len > 0 {
-                let (end, in_page) = (open.start + u64::from(open.len), piece.start & mask);
+                let end = open.start + u64::from(open.len);
+                let in_page = piece.start & mask;
                 let open_bytes = (open.start & mask) + u64::from(open.len);
                 let joins = open.len > 0 && end == piece.start && open_bytes < segment_max
-                    // SAFETY: Pages stand behind this address and the one before it.
+                    // SAFETY: The byte at `end` is in `piece` and the byte before it is in `open`,
+                    // so both have pages by the invariant of `PhysRange`.
                     && unsafe { bindings::phys_may_join(end) };
-                // A page that the open entry ends in has been counted.
+                // The page in which the open entry ends has been counted already.
                 let pages = pages_left + u64::from(joins && in_page != 0);
                 let has_gap = open.len > 0 && (end | in_page) & mask != 0;
                 let fits = joins
-                    || (self.used + usize::from(open.len > 0) < room
+                    || (self.used + usize::from(open.len > 0) < entries_max
                         && !(has_gap && matches!(self.limit, MapLimit::Pages)));
                 if pages == 0 || !fits {
                     break 'pieces;
@@ -270,10 +288,11 @@ impl SgTable {
                     open = PhysRange { len: 0, ..piece };
                 }
                 let segment_left = segment_max - if joins { open_bytes } else { in_page };
-                let most = segment_left.min((pages << shift) - in_page);
-                let len = u64::from(piece.len).min(most);
+                let room = segment_left.min((pages << shift) - in_page);
+                let len = u64::from(piece.len).min(room);
                 pages_left = pages - ((in_page + len + mask) >> shift);
-                (piece.start, piece.len) = (piece.start + len, piece.len - len as u32);
+                piece.start += len;
+                piece.len -= len as u32;
                 open.len += len as u32;
             }
         }
@@ -282,18 +301,23 @@ impl SgTable {
     }
 
     fn add(&mut self, piece: PhysRange) {
-        if let Some(entry) = self.entries.get_mut(self.used).filter(|_| piece.len > 0) {
-            // The DMA API chooses how to unmap by flags that it sets and never clears.
+        if piece.len == 0 {
+            return;
+        }
+        if let Some(entry) = self.entries.get_mut(self.used) {
+            // The DMA API chooses how to unmap by flags that it sets and never clears. This also
+            // clears the end marker of an earlier mapping.
             *entry = Default::default();
-            // SAFETY: Pages stand behind the piece, and the entry is one of our table's.
+            // SAFETY: `entry` is initialised, and the piece has pages by its invariant.
             unsafe { bindings::sg_set_phys(entry, piece.start, piece.len) };
-            (self.used, self.len) = (self.used + 1, self.len + piece.len);
+            self.used += 1;
+            self.len += piece.len;
         }
     }
 
-    /// The bytes of the copy that stands in for the memory, if there is one.
+    /// The size of the [`BounceBuffer`], or 0.
     pub(super) fn bounced_bytes(&self) -> u32 {
-        self.bounce.as_ref().map_or(0, |it| it.original.len)
+        self.bounce.as_ref().map_or(0, |bounce| bounce.original.len)
     }
 
     /// The mapped list and its number of DMA segments.
@@ -307,38 +331,39 @@ impl SgTable {
         let segments = self.entries.iter().take(self.segments);
         segments.map(move |entry| bindings::ib_sge {
             addr: entry.dma_address,
-            // SAFETY: By the invariant, the entry is mapped.
+            // SAFETY: The helper only reads a member of the entry, which is borrowed.
             length: unsafe { bindings::sg_dma_len(entry) },
             lkey,
         })
     }
 
+    /// Returns the direction of the mapping, if there was one.
     fn unmap(&mut self) -> Option<Direction> {
-        let (direction, purpose) = self.mapped.take()?;
+        let (direction, kind) = self.mapped.take()?;
         self.segments = 0;
-        // SAFETY: By the invariant, these entries are mapped in this way.
-        unsafe {
-            bindings::ib_dma_unmap_list(
-                self.domain.device(),
-                self.entries.as_mut_ptr(),
-                self.used as c_int,
-                direction.raw(),
-                purpose == MappingKind::Shared,
-            );
-        }
+        let device = self.domain.device();
+        let (list, count) = (self.entries.as_mut_ptr(), self.used as c_int);
+        let is_shared = kind == MappingKind::Shared;
+        // SAFETY: By the type invariant, these are the arguments with which the list was mapped.
+        unsafe { bindings::ib_dma_unmap_list(device, list, count, direction, is_shared) };
         Some(direction)
     }
 
-    /// Gives the memory back to the CPU. The device must have finished with it.
+    /// Gives the memory back to the CPU. Call only after the device has finished with the memory.
     pub(super) fn release(&mut self) {
-        let is_written = self.unmap().is_some_and(|it| it != Direction::ToDevice);
+        let is_written = self
+            .unmap()
+            .is_some_and(|dir| dir != Direction::DMA_TO_DEVICE);
         if let Some(BounceBuffer { bytes, original }) = self.bounce.take() {
-            if let Some(bytes) = bytes.get(..self.len as usize).filter(|_| is_written) {
-                original.memory.write(original.offset, bytes);
+            if is_written {
+                let written = bytes.get(..self.len as usize).unwrap_or_default();
+                original.memory.write(original.offset, written);
             }
         }
-        // INVARIANT: The table describes nothing.
-        (self.used, self.len, self.range.len) = (0, 0, 0);
+        // INVARIANT: The table describes nothing, and `range` has no bytes of the bounce buffer.
+        self.used = 0;
+        self.len = 0;
+        self.range.len = 0;
     }
 }
 

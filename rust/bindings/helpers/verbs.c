@@ -91,7 +91,10 @@ bool ferry_helper_ib_dma_need_sync(struct ib_device *device, u64 addr)
 	return !ib_uses_virt_dma(device) && dma_need_sync(device->dma_device, addr);
 }
 
-/* Returns the number of DMA segments, or the error of dma_map_sgtable(). */
+/*
+ * Returns the number of DMA segments, or a negative errno. Unlike ib_dma_map_sg(), this tells a
+ * lack of resources from a mapping that can never succeed.
+ */
 int ferry_helper_ib_dma_map_list(struct ib_device *device, struct scatterlist *sgl, int nents,
 				 enum dma_data_direction direction, bool coherent)
 {
@@ -117,6 +120,7 @@ void ferry_helper_ib_dma_unmap_list(struct ib_device *device, struct scatterlist
 			      coherent ? DMA_ATTR_REQUIRE_COHERENT : 0);
 }
 
+/* Also applies the limit on the size of one mapping, which swiotlb lowers. */
 unsigned int ferry_helper_ib_dma_max_seg_size(struct ib_device *device)
 {
 	if (ib_uses_virt_dma(device))
@@ -140,12 +144,14 @@ u64 ferry_helper_bvec_phys(const struct bio_vec *bvec)
 	return bvec_phys(bvec);
 }
 
+/* Whether @address is a kernel address with a struct page. Any value may be passed. */
 bool ferry_helper_address_has_page(const void *address)
 {
 	return is_vmalloc_or_module_addr(address) ? !!vmalloc_to_page(address) :
 						    virt_addr_valid(address);
 }
 
+/* @address must have passed ferry_helper_address_has_page(), or be from kmalloc(). */
 u64 ferry_helper_address_phys(const void *address)
 {
 	if (is_vmalloc_or_module_addr(address))
@@ -163,7 +169,7 @@ bool ferry_helper_phys_is_device(u64 phys)
 	return is_zone_device_page(phys_to_page(phys));
 }
 
-/* Whether one scatterlist entry may span the page boundary at @phys. */
+/* Whether one scatterlist entry may hold both the byte at @phys and the byte before it. */
 bool ferry_helper_phys_may_join(u64 phys)
 {
 	return zone_device_pages_have_same_pgmap(phys_to_page(phys - 1), phys_to_page(phys));

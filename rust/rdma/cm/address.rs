@@ -13,7 +13,7 @@ use crate::{bindings, rdma::Gid};
 /// `RDMA_IB_IP_PS_IB`: the service IDs of the `RDMA_PS_IB` port space.
 const IB_SERVICE_BASE: u64 = (bindings::RDMA_PS_IB as u64) << 16;
 
-/// One end of a connection.
+/// The address of one end of a connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Address {
     /// An IP address and port, on any transport.
@@ -40,7 +40,8 @@ impl Sockaddr {
 }
 
 impl Address {
-    /// An IP address in the form of a GID. `ifindex` is its scope, if it is link-local.
+    /// Converts an IP address that is in the form of a GID. `ifindex` is the scope of a link-local
+    /// address.
     pub(crate) fn from_gid(gid: Gid, port: u16, ifindex: u32) -> Self {
         Self::Ip(match gid.to_ip() {
             IpAddr::V6(ip) if gid.is_link_local() => SocketAddrV6::new(ip, port, 0, ifindex).into(),
@@ -63,7 +64,7 @@ impl Address {
         self
     }
 
-    /// The two families have separate port spaces, so that their listeners can share a number.
+    /// IP and `AF_IB` have separate port spaces, so that their listeners can share a port number.
     pub(super) fn port_space(&self) -> bindings::rdma_ucm_port_space {
         match self {
             Self::Ip(_) => bindings::RDMA_PS_TCP,
@@ -107,32 +108,32 @@ impl Address {
 
     pub(super) fn from_sockaddr(storage: &bindings::__kernel_sockaddr_storage) -> Option<Self> {
         let storage = ptr::from_ref(storage);
-        // SAFETY: The storage is as large and as aligned as any socket address, rdma_cm zeroes it
-        // before use, and all three kinds consist of integers.
-        let (v4, v6, ib) = unsafe {
-            (
-                &*storage.cast::<bindings::sockaddr_in>(),
-                &*storage.cast::<bindings::sockaddr_in6>(),
-                &*storage.cast::<bindings::sockaddr_ib>(),
-            )
-        };
+        // SAFETY: The storage is as large and as aligned as any socket address, and rdma_cm zeroes
+        // it before use. A `sockaddr_in` is valid with any bytes.
+        let v4 = unsafe { &*storage.cast::<bindings::sockaddr_in>() };
         Some(match u32::from(v4.sin_family) {
             bindings::AF_INET => {
                 let ip = Ipv4Addr::from_bits(u32::from_be(v4.sin_addr.s_addr));
                 Self::Ip((ip, u16::from_be(v4.sin_port)).into())
             }
             bindings::AF_INET6 => {
+                // SAFETY: The family says that the storage holds a `sockaddr_in6`.
+                let v6 = unsafe { &*storage.cast::<bindings::sockaddr_in6>() };
                 // SAFETY: The union's members are views of the same 16 bytes.
                 let ip = Ipv6Addr::from(unsafe { v6.sin6_addr.in6_u.u6_addr8 });
                 let port = u16::from_be(v6.sin6_port);
                 Self::Ip(SocketAddrV6::new(ip, port, 0, v6.sin6_scope_id).into())
             }
-            bindings::AF_IB => Self::Ib {
-                // SAFETY: The union's members are views of the same 16 bytes.
-                gid: Gid(unsafe { *ib.sib_addr.ib_u.uib_addr8 }),
-                pkey: u16::from_be(ib.sib_pkey),
-                port: u64::from_be(ib.sib_sid) as u16,
-            },
+            bindings::AF_IB => {
+                // SAFETY: The family says that the storage holds a `sockaddr_ib`.
+                let ib = unsafe { &*storage.cast::<bindings::sockaddr_ib>() };
+                Self::Ib {
+                    // SAFETY: The union's members are views of the same 16 bytes.
+                    gid: Gid(unsafe { *ib.sib_addr.ib_u.uib_addr8 }),
+                    pkey: u16::from_be(ib.sib_pkey),
+                    port: u64::from_be(ib.sib_sid) as u16,
+                }
+            }
             _ => return None,
         })
     }

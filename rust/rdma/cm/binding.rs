@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Where an id is bound.
+//! The port and addresses to which a CM ID is bound.
 
 use core::ptr::NonNull;
 
@@ -10,6 +10,7 @@ use crate::{
     rdma::{Device, Gid, Transport},
 };
 
+/// The GIDs and P_Key to which IPoIB has resolved a connection's two IP addresses.
 #[derive(Clone, Copy)]
 pub(crate) struct IpoibEnds {
     pub(crate) sgid: Gid,
@@ -25,26 +26,27 @@ pub(crate) struct Binding {
     pub(crate) transport: Transport,
     pub(crate) source: Address,
     pub(crate) destination: Address,
-    /// The GIDs and P_Key that the two addresses stand for, on IPoIB.
+    /// Meaningful only on IPoIB.
     pub(crate) ipoib: IpoibEnds,
     /// The network interface, or 0 if there is none.
     pub(crate) ifindex: u32,
-    /// The peer asked for the connection.
+    /// This end is the acceptor: the ID came from the peer's connection request.
     pub(crate) passive: bool,
 }
 
 impl Binding {
-    /// Returns `None` if the id is not on a port of a known kind.
+    /// Returns `None` if the ID is not on a port with a supported transport and address family.
     ///
     /// # Safety
     ///
-    /// The caller must be the handler of `id`.
+    /// The caller must be the running handler of `id`.
     pub(super) unsafe fn of(id: *mut bindings::rdma_cm_id) -> Option<Self> {
-        // SAFETY: The id is live, and these members do not change while its handler runs.
+        // SAFETY: While the ID's handler runs, the ID is valid and these members do not change.
         let (device, port, addr) = unsafe { ((*id).device, (*id).port_num, &(*id).route.addr) };
-        // SAFETY: The id keeps its device.
+        // SAFETY: rdma_cm binds only to registered devices, whose removal waits for the ID.
         let device = unsafe { Device::from_raw(NonNull::new(device)?) };
-        // An IPoIB link address is a queue pair's number and a GID.
+        // An IPoIB link address is 4 bytes with a queue pair's number, and then a GID. The
+        // broadcast address has the P_Key in its GID.
         let gid = |link: &[u8; 32]| Gid(core::array::from_fn(|index| link[4 + index]));
         let links = &addr.dev_addr;
         Some(Self {

@@ -8,30 +8,28 @@ use kernel::prelude::*;
 
 use crate::bindings;
 
-/// What the other end sent with a request, an accept or a reject. InfiniBand pads it with zeros.
+/// The private data of a connection request, an accept or a reject. The IB CM pads it with zeros.
 pub(crate) struct PrivateData {
     len: u8,
     bytes: [u8; u8::MAX as usize],
 }
 
 impl PrivateData {
-    const EMPTY: Self = Self {
-        len: 0,
-        bytes: [0; u8::MAX as usize],
-    };
-
     /// Copies an event's data, without its first `skip` bytes.
     ///
     /// # Safety
     ///
-    /// `event` must be that of a running handler, for an id of type RC.
+    /// The caller must be the running handler of `event`, for an ID of type RC.
     pub(super) unsafe fn of(event: &bindings::rdma_cm_event, skip: usize) -> Self {
-        let mut copy = Self::EMPTY;
-        // SAFETY: Events of an RC id use the `conn` member, or leave it zeroed.
+        let mut copy = Self {
+            len: 0,
+            bytes: [0; u8::MAX as usize],
+        };
+        // SAFETY: The ID is of type RC, whose events use the `conn` member or leave it zeroed.
         let conn = unsafe { &event.param.conn };
         if !conn.private_data.is_null() {
             let len = usize::from(conn.private_data_len);
-            // SAFETY: The data has this length, and is valid while the handler runs.
+            // SAFETY: rdma_cm keeps `len` bytes valid there while the caller's handler runs.
             let data = unsafe { core::slice::from_raw_parts(conn.private_data.cast::<u8>(), len) };
             let data = data.get(skip..).unwrap_or_default();
             copy.bytes[..data.len()].copy_from_slice(data);
@@ -53,23 +51,25 @@ impl Deref for PrivateData {
 pub(crate) enum CmEvent {
     AddressResolved,
     RouteResolved,
-    /// The data is the peer's on the active side, and empty on the passive side.
+    /// A dialler gets the private data of the accept. An acceptor gets none.
     Established(PrivateData),
-    /// The peer refused. With no data, or only zeros, that may have been its kernel.
+    /// The peer rejected the connection. With no data, or only zeros, its CM may have done that.
     Rejected(PrivateData),
     /// The address or route did not resolve, or the peer is unreachable. `ECONNREFUSED` means that
-    /// nobody listens, and `ESTALE` that the peer has only now forgotten an earlier connection.
+    /// nobody listens. `ESTALE` means that the peer's CM still had an earlier connection, which it
+    /// ends on this occasion.
     Failed(Error),
     Disconnected,
     /// The local address has moved to another device.
     AddressChanged,
-    /// The device's removal waits until the id has been dropped.
+    /// The device's removal waits until the ID has been dropped.
     DeviceRemoved,
 }
 
-/// The events of one id that its owner has not yet seen.
+/// The events of one ID that its owner has not yet taken. They are returned in the fields' order.
 ///
-/// An id goes through each step once, and only its first ending matters, so this cannot overflow.
+/// An ID goes through each step once, and only the first event that ends it matters. So one field
+/// for each step is enough, and the handler never has to allocate.
 #[derive(Default)]
 pub(super) struct PendingEvents {
     address: Option<()>,
@@ -80,20 +80,16 @@ pub(super) struct PendingEvents {
 }
 
 impl PendingEvents {
-    /// Records `event`.
-    ///
     /// # Safety
     ///
-    /// As for [`PrivateData::of`].
+    /// The caller must be the running handler of `event`, for an ID of type RC.
     pub(super) unsafe fn push(&mut self, event: &bindings::rdma_cm_event) {
-        // SAFETY: By the caller's guarantee.
+        // SAFETY: The caller is the event's running handler, and the ID is of type RC.
         let data = || unsafe { PrivateData::of(event, 0) };
         match event.event {
             bindings::RDMA_CM_EVENT_ADDR_RESOLVED => self.address = Some(()),
             bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => self.route = Some(()),
-            bindings::RDMA_CM_EVENT_ESTABLISHED => {
-                self.established = Some(data());
-            }
+            bindings::RDMA_CM_EVENT_ESTABLISHED => self.established = Some(data()),
             bindings::RDMA_CM_EVENT_DEVICE_REMOVAL => self.removed = Some(()),
             _ if self.ending.is_some() => {}
             bindings::RDMA_CM_EVENT_REJECTED => {
@@ -108,12 +104,8 @@ impl PendingEvents {
                     _ => EHOSTUNREACH,
                 }));
             }
-            bindings::RDMA_CM_EVENT_DISCONNECTED => {
-                self.ending = Some(CmEvent::Disconnected);
-            }
-            bindings::RDMA_CM_EVENT_ADDR_CHANGE => {
-                self.ending = Some(CmEvent::AddressChanged);
-            }
+            bindings::RDMA_CM_EVENT_DISCONNECTED => self.ending = Some(CmEvent::Disconnected),
+            bindings::RDMA_CM_EVENT_ADDR_CHANGE => self.ending = Some(CmEvent::AddressChanged),
             _ => {}
         }
     }
@@ -127,7 +119,7 @@ impl PendingEvents {
     }
 }
 
-/// `status` is an errno on iWARP, and the reason in the CM's message elsewhere.
+/// Interprets a reject. `status` is an errno on iWARP, and elsewhere the reason in the IB CM's REJ.
 fn rejection(status: c_int, data: PrivateData) -> CmEvent {
     match u32::try_from(status) {
         // siw reports a refusal as a reset, but passes its data on.

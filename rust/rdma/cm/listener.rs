@@ -20,9 +20,9 @@ use crate::{
     rdma::{Transport, Waker},
 };
 
-/// A peer's request to connect. Dropping it refuses.
+/// A peer's connection request. Dropping the ID without an answer rejects the request.
 pub(crate) struct CmRequest {
-    /// Wakes the listener's owner until it is given a waker of its own.
+    /// The ID's events wake the listener's owner, until [`CmId::set_waker`] is called.
     pub(crate) id: CmId,
     pub(crate) data: PrivateData,
 }
@@ -30,66 +30,65 @@ pub(crate) struct CmRequest {
 /// What a listener's handler shares with its owner.
 struct ListenerState {
     waker: Waker,
-    /// Never grows beyond its first capacity.
+    /// The requests that the owner has not yet taken. The capacity is the backlog, and is fixed.
     requests: KVec<CmRequest>,
-    /// The private data with which to refuse a request that cannot be kept.
-    busy: KVec<u8>,
-    lost: bool,
+    /// The private data with which to reject a request that cannot be kept.
+    busy_data: KVec<u8>,
+    is_lost: bool,
 }
 
-/// Listens on one address, or on all of one family.
+/// Listens on one address, or on all addresses of one family. Process context.
 ///
 /// # Invariants
 ///
-/// The id's handler is [`on_listener_event`] and its context is `backlog`, which is dropped after
-/// it.
+/// The ID's handler is [`on_listener_event`] and its context is `state`, which is dropped after the
+/// ID.
 pub(crate) struct CmListener {
     id: RawId,
-    backlog: Pin<KBox<Mutex<ListenerState>>>,
+    state: Pin<KBox<Mutex<ListenerState>>>,
 }
 
 impl CmListener {
-    /// Starts to listen. Requests beyond `backlog` that the owner has not taken are refused, with
-    /// `busy` as the private data. With `spares_iwarp`, a wildcard leaves iWARP devices out.
+    /// Starts to listen. While `backlog` requests wait for the owner, further ones are rejected
+    /// with `busy_data`. With `excludes_iwarp`, a wildcard address leaves the iWARP devices out.
     pub(crate) fn new(
         net: &Net,
         address: &Address,
-        spares_iwarp: bool,
+        excludes_iwarp: bool,
         backlog: u16,
-        busy: &[u8],
+        busy_data: &[u8],
         waker: Waker,
     ) -> Result<Self> {
-        let mut shared = ListenerState {
+        let mut state = ListenerState {
             waker,
             requests: KVec::with_capacity(backlog.into(), GFP_KERNEL)?,
-            busy: KVec::new(),
-            lost: false,
+            busy_data: KVec::new(),
+            is_lost: false,
         };
-        shared.busy.extend_from_slice(busy, GFP_KERNEL)?;
-        let shared = KBox::pin_init(new_mutex!(shared), GFP_KERNEL)?;
-        let context = ptr::from_ref::<Mutex<ListenerState>>(&shared).cast();
-        // INVARIANT: The id is made with this handler and context.
-        let this = Self {
-            // SAFETY: `Self` drops the context after the id, and the handler gives up only the ids
-            // of requests.
-            id: unsafe { RawId::new(net, address, Some(on_listener_event), context) }?,
-            backlog: shared,
-        };
+        state.busy_data.extend_from_slice(busy_data, GFP_KERNEL)?;
+        let state = KBox::pin_init(new_mutex!(state), GFP_KERNEL)?;
+        let context = ptr::from_ref::<Mutex<ListenerState>>(&state).cast();
+        // SAFETY: `Self` drops `state` after the ID. The handler returns an error only for the new
+        // ID of a request, never for the listener's.
+        let id = unsafe { RawId::new(net, address, Some(on_listener_event), context) }?;
+        // INVARIANT: The ID was made with this handler and context.
+        let this = Self { id, state };
 
         let id = this.id.as_ptr();
-        // SAFETY: The id is live.
+        // SAFETY: `this` owns the ID, which is valid by the invariant of `RawId`.
         to_result(unsafe { bindings::rdma_set_afonly(id, 1) })?;
-        if spares_iwarp && address.is_wildcard() {
+        if excludes_iwarp && address.is_wildcard() {
             this.id.restrict(Transport::Roce)?;
         }
-        // rdma_cm reports a clash with a wildcard as if the address did not exist.
+        // rdma_cm reports a clash with a wildcard listener as if the address did not exist. Binding
+        // to any free port number tells the two cases apart.
         this.id.bind(*address).map_err(|error| {
             if error == EADDRNOTAVAIL && this.id.bind(address.with_port(0)).is_ok() {
                 return EADDRINUSE;
             }
             error
         })?;
-        // SAFETY: The id is live.
+        // SAFETY: `this` owns the ID, which is valid by the invariant of `RawId`.
         to_result(unsafe { bindings::rdma_listen(id, backlog.into()) })
             .map_err(super::enfile_to_enomem)?;
         Ok(this)
@@ -97,81 +96,80 @@ impl CmListener {
 
     /// Takes the oldest request.
     pub(crate) fn next_request(&self) -> Option<CmRequest> {
-        self.backlog.lock().requests.remove(0).ok()
+        self.state.lock().requests.remove(0).ok()
     }
 
     /// Whether the address has left its device, or the device is going away and waits for the
     /// listener to be dropped. Neither happens to a wildcard.
     pub(crate) fn is_lost(&self) -> bool {
-        self.backlog.lock().lost
+        self.state.lock().is_lost
     }
 }
 
 /// # Safety
 ///
-/// Only rdma_cm may call this, for the id of a [`CmListener`] or a new id that it has spawned.
+/// Only rdma_cm may call this, for the ID of a [`CmListener`] or for the new ID of a request to it.
 unsafe extern "C" fn on_listener_event(
     id: *mut bindings::rdma_cm_id,
     event: *mut bindings::rdma_cm_event,
 ) -> c_int {
-    // SAFETY: A new id inherits the listener's context, and the listener cannot be destroyed
-    // during that id's first event. The event is valid during the call.
-    let (backlog, event) = unsafe { (&*(*id).context.cast::<Mutex<ListenerState>>(), &*event) };
+    // SAFETY: The invariant of `CmListener` makes the context its `state`. A new ID inherits that
+    // context, and rdma_cm holds the listener's handler lock during that ID's first event, which
+    // keeps the listener from being destroyed. The ID and the event are valid during the call.
+    let (state, event) = unsafe { (&*(*id).context.cast::<Mutex<ListenerState>>(), &*event) };
     let _no_io = NoIo::enter();
-    let mut backlog = backlog.lock();
+    let mut state = state.lock();
     match event.event {
         bindings::RDMA_CM_EVENT_CONNECT_REQUEST => {
-            // SAFETY: This is the handler for that event, and it returns an error on failure.
-            if unsafe { backlog.adopt(id, event) }.is_err() {
-                // SAFETY: The id is the request's, and rdma_cm destroys it only after this call.
-                unsafe { super::reject(id, &backlog.busy) };
-                // Should that have failed, this errno alone keeps the IB CM from refusing with no
-                // reason. The peer's CM then sends the request again.
+            // SAFETY: This is the running handler of the request, and returns 0 only on success.
+            if unsafe { state.adopt(id, event) }.is_err() {
+                // SAFETY: The ID is the request's, and rdma_cm destroys it only after this handler.
+                unsafe { super::reject(id, &state.busy_data) };
+                // If that reject has failed, any errno but this one would make the IB CM reject
+                // without private data. With `ENOMEM` it is silent, and the peer's CM retransmits.
                 return ENOMEM.to_errno();
             }
         }
         bindings::RDMA_CM_EVENT_DEVICE_REMOVAL | bindings::RDMA_CM_EVENT_ADDR_CHANGE => {
-            backlog.lost = true
+            state.is_lost = true
         }
         _ => {}
     }
-    backlog.waker.as_arc_borrow().wake();
+    state.waker.as_arc_borrow().wake();
     0
 }
 
 impl ListenerState {
-    /// Takes ownership of a request's id, or on failure leaves it to rdma_cm to destroy.
+    /// Takes ownership of a request's ID, or on failure leaves the ID for rdma_cm to destroy.
     ///
     /// # Safety
     ///
-    /// The caller must be the handler of a connect request, and must return 0 if and only if this
-    /// succeeds.
+    /// The caller must be the running handler of `event`, a connection request with the new RC ID
+    /// `id`. The handler must return 0 if and only if this call succeeds.
     unsafe fn adopt(
         &mut self,
         id: *mut bindings::rdma_cm_id,
         event: &bindings::rdma_cm_event,
     ) -> Result {
-        // Destroying an id from its handler deadlocks, so all that can fail comes first.
-        let slot = self
-            .requests
-            .spare_capacity_mut()
-            .first_mut()
-            .ok_or(EBUSY)?;
+        // Destroying an ID from its handler deadlocks, so all that can fail comes first.
+        let spare = self.requests.spare_capacity_mut();
+        let slot = spare.first_mut().ok_or(EBUSY)?;
         let raw = NonNull::new(id).ok_or(EINVAL)?;
         let inner = UniqueArc::new_uninit(GFP_KERNEL)?;
         let state = CmIdState::new(self.waker.clone())?;
-        // SAFETY: This is the id's handler, and a request's id is bound to a device.
+        // SAFETY: The caller is the running handler of `id`.
         let mut binding = unsafe { Binding::of(id) }.ok_or(EAFNOSUPPORT)?;
         binding.passive = true;
 
-        // SAFETY: Events of an RC id use the `conn` member.
+        // SAFETY: The connection request of an RC ID uses the `conn` member.
         let conn = unsafe { &event.param.conn };
         let mut locked = state.lock();
         locked.binding = Some(binding.clone());
-        locked.routed = true;
-        // iWARP drivers settle the depths between themselves, and may report none.
+        locked.is_routed = true;
+        // iWARP drivers negotiate the READ depths themselves, and may report none.
         if binding.transport != Transport::Iwarp {
-            locked.peer_reads = (conn.initiator_depth, conn.responder_resources);
+            locked.initiator_depth_max = conn.initiator_depth;
+            locked.responder_resources_max = conn.responder_resources;
         }
         drop(locked);
 
@@ -179,19 +177,21 @@ impl ListenerState {
             Address::Ib { .. } => IB_PREFIX,
             Address::Ip(_) => 0,
         };
-        // SAFETY: The handler's lock is held, so rdma_cm does not read these members now.
+        // SAFETY: The caller's handler is running, so the ID is valid. rdma_cm reads these members
+        // only under the handler lock, which it holds for the caller.
         unsafe {
             (*id).context = ptr::from_ref::<Mutex<CmIdState>>(&state).cast_mut().cast();
             (*id).event_handler = Some(on_event);
         }
-        // INVARIANT: The handler and context were just set, and the caller returns 0.
+        // INVARIANT: The handler and context were just set. The caller returns 0, so rdma_cm does
+        // not destroy the ID.
         let inner = inner.write(CmIdInner {
             id: RawId(raw),
             state,
         });
         slot.write(CmRequest {
             id: CmId(Arc::from(inner)),
-            // SAFETY: This is the handler of an RC id.
+            // SAFETY: The caller is the running handler of `event`, for an RC ID.
             data: unsafe { PrivateData::of(event, skip) },
         });
         // SAFETY: The first spare element was just written.

@@ -2,10 +2,11 @@
 
 //! Bulk data: lending memory to the peer, and reading and writing the peer's.
 //!
-//! Each use takes a slot of the pool and covers as much of the memory as fits. The caller goes on
-//! from there. All of it leaves one entry of the send queue for the frame that is to follow.
+//! Each loan or transfer takes a slot of the pool, and covers as much of the memory as fits. The
+//! protocol asks again for the rest. Bulk data always leaves one entry of the send queue free for
+//! the frame that follows it.
 
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 
 use super::{
     fence::WriteFence,
@@ -28,37 +29,40 @@ use crate::{
     },
 };
 
-/// The most entries in one work request.
+/// The most SGEs in one work request.
 pub(super) const SGE_MAX: usize = 16;
 /// The most work requests that carry the data of one read or write.
 const DATA_REQUESTS: usize = 8;
-/// Room for a loan: an invalidation that was put off, a registration, and a frame.
+/// Entries of the send queue for a loan: a deferred invalidation, a registration, and a frame.
 const LOAN_ROOM: u16 = 3;
-/// Room for a transfer: its data, the read that follows a write on iWARP, and a frame.
+/// Entries of the send queue for a transfer: its data, the read of the fence on iWARP, and a frame.
 const TRANSFER_ROOM: u16 = DATA_REQUESTS as u16 + 2;
 
-/// Bytes of fragmented memory that are copied in one spell with interrupts off.
-const BOUNCED_MAX: u32 = 1 << 20;
+/// Once this many bytes have been bounced in one hold of the lock, further work is refused. That
+/// bounds the time for which interrupts are off.
+const BOUNCED_PER_HOLD_MAX: u32 = 1 << 20;
 
-/// The flags of an MR that a peer may access in this way.
+/// The `ib_access_flags` of an MR that the peer may access in this way.
 pub(super) fn remote_flags(access: Access) -> u32 {
     let write = bindings::IB_ACCESS_REMOTE_WRITE | bindings::IB_ACCESS_LOCAL_WRITE;
     (u32::from(access.allows(Access::READ)) * bindings::IB_ACCESS_REMOTE_READ)
         | (u32::from(access.allows(Access::WRITE)) * write)
 }
 
-/// A queue pair's send queue and MRs, as the protocol uses them.
+/// A queue pair's send queue and MRs, as the protocol's [`QueueDevice`].
+///
+/// It is part of the [`QpSender`](super::QpSender) and shares its lock, so no method sleeps.
 pub(crate) struct BulkDevice {
     pub(super) send_queue: SendQueue,
     pub(crate) pool: MrPool,
     /// Only on iWARP.
     pub(super) fence: Option<WriteFence>,
-    /// The key that the frame in hand has invalidated.
+    /// The rkey that the frame being handled has invalidated. The owner sets and clears this.
     pub(crate) invalidated: Option<u32>,
-    /// The most entries in a write and in a read.
+    /// The most SGEs in one work request of a write, and of a read.
     write_sges: usize,
     read_sges: usize,
-    /// The entries beyond which the device reads faster into an MR.
+    /// A read of more segments than this tries to use an MR instead.
     read_entries: usize,
     /// Bytes bounced since [`Self::take_bounce_limit_hit`].
     pub(super) bounced_bytes: u32,
@@ -66,70 +70,76 @@ pub(crate) struct BulkDevice {
     invalidates_locally: bool,
 }
 
-/// Registers what a slot's table has chosen. The slot has just been taken from the pool.
-fn register(
-    send_queue: &mut SendQueue,
-    (index, slot): (u32, &mut MrSlot),
-    (direction, purpose): (Direction, MappingKind),
-    access: u32,
-) -> Result<(RemoteRange, bindings::ib_sge)> {
-    let (mr, tag) = (
-        slot.mr.as_mut().ok_or(EINVAL)?,
-        WrTag::Slot { index, last: false },
-    );
-    let old_key = mr.remote_key();
-    // SAFETY: By the slot's invariant, as it was free.
-    let extent = unsafe { mr.map(&mut slot.sg_table, direction, purpose) }?;
-    // Not before: a failure frees the slot, and no work request may name the MR of a free slot.
-    if core::mem::take(&mut slot.is_registered) {
-        send_queue.push(Verb::Invalidate(old_key), &[], tag, false);
-    }
-    let verb = Verb::Register {
-        mr: mr.as_ptr(),
-        key: extent.rkey,
-        access,
-    };
-    send_queue.push(verb, &[], tag, false);
-    let sge = bindings::ib_sge {
-        addr: extent.addr,
-        length: extent.len,
-        lkey: mr.local_key(),
-    };
-    Ok((extent, sge))
-}
-
-/// Queues work requests of `width` entries for all that a slot has mapped.
-fn push_listed(
-    send_queue: &mut SendQueue,
-    (index, slot): (u32, &MrSlot),
-    (verb, mut remote): (fn(RemoteRange) -> Verb, RemoteRange),
-    width: usize,
-    ends_use: bool,
-) {
-    let (mut sges, mut rest) = (
-        <[bindings::ib_sge; SGE_MAX]>::default(),
-        slot.sg_table.sges(),
-    );
-    while rest.len() > 0 {
-        let (count, mut len) = (rest.len().min(width).min(SGE_MAX), 0);
-        for (to, from) in sges[..count].iter_mut().zip(&mut rest) {
-            len += u64::from(from.length);
-            *to = from;
+impl MrSlot {
+    /// Maps what the table has selected, and pushes the registration of the MR. Returns the range
+    /// as the peer addresses it, and as this end's work requests do.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be the one at `index`, and have had no work request since [`MrPool::get`].
+    unsafe fn register(
+        &mut self,
+        queue: &mut SendQueue,
+        index: u32,
+        direction: Direction,
+        kind: MappingKind,
+        access: u32,
+    ) -> Result<(RemoteRange, bindings::ib_sge)> {
+        let mr = self.mr.as_mut().ok_or(EINVAL)?;
+        let tag = WrTag::Slot { index, last: false };
+        let old_key = mr.remote_key();
+        // SAFETY: The caller has pushed nothing since the slot was free. So by the slot's
+        // invariant, neither the device nor the peer uses the MR, which is of the table's domain.
+        let range = unsafe { mr.map(&mut self.sg_table, direction, kind) }?;
+        // The old key is invalidated only once nothing can fail. A failure frees the slot, and no
+        // work request may be waiting with the MR of a free slot.
+        if core::mem::take(&mut self.is_registered) {
+            queue.push(Verb::Invalidate(old_key), &[], tag, false);
         }
-        let last = ends_use && rest.len() == 0;
-        send_queue.push(
-            verb(remote),
-            &sges[..count],
-            WrTag::Slot { index, last },
-            last,
-        );
-        remote.addr = remote.addr.wrapping_add(len);
+        let verb = Verb::Register {
+            mr: mr.as_ptr(),
+            key: range.rkey,
+            access,
+        };
+        queue.push(verb, &[], tag, false);
+        let sge = bindings::ib_sge {
+            addr: range.addr,
+            length: range.len,
+            lkey: mr.local_key(),
+        };
+        Ok((range, sge))
+    }
+
+    /// Pushes reads or writes of up to `width` SGEs each, for all that the table has mapped. With
+    /// `ends_use`, the last of them is the slot's last work request.
+    fn push_sges(
+        &self,
+        queue: &mut SendQueue,
+        index: u32,
+        verb: fn(RemoteRange) -> Verb,
+        mut remote: RemoteRange,
+        width: usize,
+        ends_use: bool,
+    ) {
+        let mut sges = <[bindings::ib_sge; SGE_MAX]>::default();
+        let mut rest = self.sg_table.sges();
+        while rest.len() > 0 {
+            let sges = &mut sges[..rest.len().min(width).min(SGE_MAX)];
+            let mut len = 0;
+            for (to, from) in sges.iter_mut().zip(&mut rest) {
+                len += u64::from(from.length);
+                *to = from;
+            }
+            let last = ends_use && rest.len() == 0;
+            queue.push(verb(remote), sges, WrTag::Slot { index, last }, last);
+            remote.addr = remote.addr.wrapping_add(len);
+        }
     }
 }
 
 impl BulkDevice {
     pub(super) fn new(
-        domain: &ProtectionDomain,
+        domain: &Arc<ProtectionDomain>,
         mut send_queue: SendQueue,
         sges: usize,
         fence: Option<WriteFence>,
@@ -137,11 +147,12 @@ impl BulkDevice {
         if let Some(fence) = &fence {
             send_queue.push(fence.register_verb(), &[], WrTag::Plain, false);
         }
-        let (limits, caps) = (domain.device_attr(), domain.caps());
-        let read_sges = (limits.max_sge_rd as usize).clamp(1, sges);
-        let read_entries = match limits.max_sgl_rd as usize {
+        let attr = domain.device_attr();
+        let read_sges = (attr.max_sge_rd as usize).clamp(1, sges);
+        // A device sets `max_sgl_rd` if it reads faster into an MR than into more segments.
+        let read_entries = match attr.max_sgl_rd as usize {
             0 => read_sges * DATA_REQUESTS,
-            best => best.min(read_sges),
+            optimal => optimal.min(read_sges),
         };
         Self {
             send_queue,
@@ -152,18 +163,19 @@ impl BulkDevice {
             read_sges,
             read_entries,
             bounced_bytes: 0,
-            has_mrs: caps.mr_pages > 0,
-            invalidates_locally: caps.invalidates_locally,
+            has_mrs: domain.caps.mr_pages > 0,
+            invalidates_locally: domain.caps.invalidates_locally,
         }
     }
 
-    /// The queue pair has been destroyed.
+    /// Refuses all further work, and unmaps the clients' memory. Call after the queue pair has been
+    /// destroyed.
     pub(super) fn shut_down(&mut self) {
         self.send_queue.shut_down();
         self.pool.unmap_all();
     }
 
-    /// Invalidates the MRs that wait for that, as far as the send queue has room.
+    /// Pushes the invalidations of reclaimed MRs, as far as that leaves room for a frame.
     pub(super) fn invalidate_waiting(&mut self) {
         while self.pool.has_to_invalidate()
             && self.invalidates_locally
@@ -180,115 +192,104 @@ impl BulkDevice {
     }
 
     fn has_room(&self, requests: u16) -> bool {
-        self.bounced_bytes < BOUNCED_MAX && self.send_queue.has_room(requests)
+        self.bounced_bytes < BOUNCED_PER_HOLD_MAX && self.send_queue.has_room(requests)
     }
 
-    /// Ends a spell with interrupts off. Returns whether work may have been refused for its length,
-    /// which no completion will tell.
+    /// Restarts the count of bounced bytes; call before releasing the lock. Returns whether the
+    /// count had reached its limit. The caller then has to retry refused work, because no
+    /// completion need follow.
     pub(crate) fn take_bounce_limit_hit(&mut self) -> bool {
-        core::mem::take(&mut self.bounced_bytes) >= BOUNCED_MAX
+        core::mem::take(&mut self.bounced_bytes) >= BOUNCED_PER_HOLD_MAX
     }
 
     fn key_of(&mut self, index: u32) -> Option<u32> {
         Some(self.pool.slot(index)?.mr.as_ref()?.remote_key())
     }
 
-    /// Starts a use of a slot that has been taken, or gives the slot back.
-    fn settle<T>(
-        &mut self,
-        index: u32,
-        started: Result<(T, MrSlotState)>,
-    ) -> Result<T, DeviceRefusal> {
-        match (started, self.pool.slot(index)) {
-            (Ok((result, state)), Some(slot)) => {
-                slot.state = state;
-                self.bounced_bytes += slot.sg_table.bounced_bytes();
-                Ok(result)
-            }
-            (started, _) => {
-                self.pool.free(index);
-                match started {
-                    Err(error) if error == ENOMEM => Err(DeviceRefusal::NoResources),
-                    _ => Err(DeviceRefusal::Permanent),
-                }
-            }
+    /// Records the state of a slot whose work requests have been pushed.
+    fn commit(&mut self, index: u32, state: MrSlotState) {
+        if let Some(slot) = self.pool.slot(index) {
+            slot.state = state;
+            self.bounced_bytes += slot.sg_table.bounced_bytes();
         }
     }
 
-    /// On iWARP the answer to a read is a write by the peer, to one registered range.
-    fn read_on_iwarp(
-        &mut self,
-        index: u32,
-        range: ClientRange,
-        remote: RemoteRange,
-    ) -> Result<u32> {
-        let slot = self.pool.slot(index).ok_or(EINVAL)?;
-        slot.sg_table.select(range, MapLimit::Pages);
-        let (mapping, flags) = (
-            (Direction::FromDevice, MappingKind::Transfer),
-            remote_flags(Access::WRITE),
-        );
-        let (sink, sge) = register(&mut self.send_queue, (index, slot), mapping, flags)?;
-        let verb = Verb::ReadAndInvalidate(remote, sink.rkey);
-        self.send_queue
-            .push(verb, &[sge], WrTag::Slot { index, last: true }, true);
-        Ok(sink.len)
+    /// Frees a slot for which no work request has been pushed, because of `error`.
+    fn abandon(&mut self, index: u32, error: Error) -> DeviceRefusal {
+        self.pool.put(index);
+        if error == ENOMEM {
+            DeviceRefusal::NoResources
+        } else {
+            DeviceRefusal::Permanent
+        }
     }
 
-    /// Reads or writes by a list of entries, or by an MR if that covers more.
-    fn read_or_write(
+    /// Pushes a read or a write of the start of `range`, and returns the length. It uses a list of
+    /// SGEs, or the slot's MR if that covers more. Nothing is pushed on failure.
+    ///
+    /// # Safety
+    ///
+    /// The slot at `index` must have had no work request since [`MrPool::get`].
+    unsafe fn push_transfer(
         &mut self,
         index: u32,
         range: ClientRange,
         remote: RemoteRange,
-        is_read: bool,
+        access: Access,
     ) -> Result<u32> {
-        let (verb, direction, width, entries): (fn(RemoteRange) -> Verb, _, _, _) = match is_read {
-            true => (
-                Verb::Read,
-                Direction::FromDevice,
+        let is_read = access == Access::READ;
+        let verb = if is_read { Verb::Read } else { Verb::Write };
+        let (direction, width, entries) = if is_read {
+            (
+                Direction::DMA_FROM_DEVICE,
                 self.read_sges,
                 self.read_entries,
-            ),
-            false => (
-                Verb::Write,
-                Direction::ToDevice,
-                self.write_sges,
-                self.write_sges * DATA_REQUESTS,
-            ),
+            )
+        } else {
+            let entries = self.write_sges * DATA_REQUESTS;
+            (Direction::DMA_TO_DEVICE, self.write_sges, entries)
         };
-        let proof = self.fence.as_ref().map(WriteFence::read_verb).transpose()?;
-        let (slot, last) = (self.pool.slot(index).ok_or(EINVAL)?, proof.is_none());
+        let kind = MappingKind::Transfer;
+        let queue = &mut self.send_queue;
+        let slot = self.pool.slot(index).ok_or(EINVAL)?;
+        let last_tag = WrTag::Slot { index, last: true };
+
+        // On iWARP the response to a read is a write by the peer, so it needs an MR with remote
+        // access. The read itself invalidates that MR.
+        if is_read && self.fence.is_some() {
+            slot.sg_table.select(range, MapLimit::Pages);
+            let flags = remote_flags(Access::WRITE);
+            // SAFETY: The caller guarantees that the slot has had no work request.
+            let (sink, sge) = unsafe { slot.register(queue, index, direction, kind, flags) }?;
+            let verb = Verb::ReadAndInvalidate(remote, sink.rkey);
+            queue.push(verb, &[sge], last_tag, true);
+            return Ok(sink.len);
+        }
+
+        let fence_read = self.fence.as_ref().map(WriteFence::read_verb).transpose()?;
+        let last = fence_read.is_none();
         let listed = slot.sg_table.select(range, MapLimit::Entries(entries));
         let may_register = listed < range.len && self.has_mrs && self.invalidates_locally;
-        let len = if may_register && slot.sg_table.select(range, MapLimit::Pages) > listed {
+        let len;
+        if may_register && slot.sg_table.select(range, MapLimit::Pages) > listed {
             let flags = u32::from(is_read) * bindings::IB_ACCESS_LOCAL_WRITE;
-            let mapping = (direction, MappingKind::Transfer);
-            let (_, sge) = register(&mut self.send_queue, (index, slot), mapping, flags)?;
-            // Invalidating it now would need a fence, which holds up all later work.
+            // SAFETY: The caller guarantees that the slot has had no work request.
+            let (_, sge) = unsafe { slot.register(queue, index, direction, kind, flags) }?;
+            // Invalidating the MR right behind the transfer would need `IB_SEND_FENCE`, which holds
+            // up all later work requests.
             slot.is_registered = true;
-            let len = sge.length;
-            self.send_queue
-                .push(verb(remote), &[sge], WrTag::Slot { index, last }, last);
-            len
+            len = sge.length;
+            queue.push(verb(remote), &[sge], WrTag::Slot { index, last }, last);
         } else {
             if listed < range.len {
-                slot.sg_table
-                    .select(range, MapLimit::Entries(width * DATA_REQUESTS));
+                let limit = MapLimit::Entries(width * DATA_REQUESTS);
+                slot.sg_table.select(range, limit);
             }
-            let len = slot.sg_table.map(direction, MappingKind::Transfer)?;
-            push_listed(
-                &mut self.send_queue,
-                (index, slot),
-                (verb, remote),
-                width,
-                last,
-            );
-            len
-        };
-        if let Some((read, sink)) = proof {
-            self.send_queue
-                .push(read, &[sink], WrTag::Slot { index, last: true }, true);
+            len = slot.sg_table.map(direction, kind)?;
+            slot.push_sges(queue, index, verb, remote, width, last);
+        }
+        if let Some((read, sink)) = fence_read {
+            queue.push(read, &[sink], last_tag, true);
         }
         Ok(len)
     }
@@ -305,10 +306,10 @@ impl QueueDevice<ClientMemory> for BulkDevice {
 
     fn lend(
         &mut self,
-        span: LocalRange<'_, ClientMemory>,
+        local: LocalRange<'_, ClientMemory>,
         access: Access,
         is_shared: bool,
-        claim: MrPriority,
+        priority: MrPriority,
     ) -> Result<(MrId, RemoteRange), DeviceRefusal> {
         if !self.has_mrs {
             return Err(DeviceRefusal::Permanent);
@@ -317,81 +318,64 @@ impl QueueDevice<ClientMemory> for BulkDevice {
             return Err(DeviceRefusal::SendQueueFull);
         }
         let direction = match access {
-            Access::READ => Direction::ToDevice,
-            Access::WRITE => Direction::FromDevice,
-            _ => Direction::Both,
+            Access::READ => Direction::DMA_TO_DEVICE,
+            Access::WRITE => Direction::DMA_FROM_DEVICE,
+            _ => Direction::DMA_BIDIRECTIONAL,
         };
-        let purpose = if is_shared {
+        let kind = if is_shared {
             MappingKind::Shared
         } else {
             MappingKind::Loan
         };
-        let (index, slot) = self.pool.take(claim)?;
-        slot.sg_table.select(
-            ClientRange::new(*span.memory, span.offset, span.len),
-            MapLimit::Pages,
-        );
-        let lent = register(
-            &mut self.send_queue,
-            (index, slot),
-            (direction, purpose),
-            remote_flags(access),
-        );
-        self.settle(
-            index,
-            lent.map(|(extent, _)| ((MrId(index), extent), MrSlotState::Lent)),
-        )
+        let (index, slot) = self.pool.get(priority)?;
+        let range = ClientRange::new(*local.memory, local.offset, local.len);
+        slot.sg_table.select(range, MapLimit::Pages);
+        let flags = remote_flags(access);
+        // SAFETY: The slot has just been taken from the pool, with this index.
+        let lent = unsafe { slot.register(&mut self.send_queue, index, direction, kind, flags) };
+        let (remote, _) = lent.map_err(|error| self.abandon(index, error))?;
+        self.commit(index, MrSlotState::Lent);
+        Ok((MrId(index), remote))
     }
 
     fn reclaim(&mut self, MrId(index): MrId, token: WorkToken) -> bool {
-        let invalidated = self
-            .invalidated
-            .filter(|_| self.pool.domain.caps().invalidates_remotely);
-        let is_invalid = invalidated.is_some() && self.key_of(index) == invalidated;
-        let Some(slot) = self
-            .pool
-            .slot(index)
-            .filter(|slot| slot.state == MrSlotState::Lent)
-        else {
-            return false;
+        let is_invalidated = self.invalidated.is_some()
+            && self.pool.domain.caps.invalidates_remotely
+            && self.key_of(index) == self.invalidated;
+        let slot = match self.pool.slot(index) {
+            Some(slot) if slot.state == MrSlotState::Lent => slot,
+            _ => return false,
         };
-        if is_invalid {
+        if is_invalidated {
             self.invalidated = None;
-            self.pool.free(index);
+            self.pool.put(index);
         } else {
             slot.state = MrSlotState::Finishing(token, WorkResult::Reclaimed);
             self.pool.push_to_invalidate(index);
             self.invalidate_waiting();
         }
-        is_invalid
+        is_invalidated
     }
 
     fn transfer(
         &mut self,
-        span: LocalRange<'_, ClientMemory>,
+        local: LocalRange<'_, ClientMemory>,
         remote: RemoteRange,
         access: Access,
-        claim: MrPriority,
+        priority: MrPriority,
         token: WorkToken,
     ) -> Result<u32, DeviceRefusal> {
         if !self.has_room(TRANSFER_ROOM) {
             return Err(DeviceRefusal::SendQueueFull);
         }
-        let range = ClientRange::new(*span.memory, span.offset, span.len.min(remote.len));
-        let (index, _) = self.pool.take(claim)?;
-        let moved = match access {
-            Access::READ if self.fence.is_some() => self.read_on_iwarp(index, range, remote),
-            _ => self.read_or_write(index, range, remote, access == Access::READ),
-        };
-        self.settle(
-            index,
-            moved.map(|len| {
-                (
-                    len,
-                    MrSlotState::Finishing(token, WorkResult::Transferred(len)),
-                )
-            }),
-        )
+        let range = ClientRange::new(*local.memory, local.offset, local.len.min(remote.len));
+        let (index, _) = self.pool.get(priority)?;
+        // SAFETY: The slot has just been taken from the pool.
+        let pushed = unsafe { self.push_transfer(index, range, remote, access) };
+        let len = pushed.map_err(|error| self.abandon(index, error))?;
+        let result = WorkResult::Transferred(len);
+        self.commit(index, MrSlotState::Finishing(token, result));
+        Ok(len)
     }
 
     fn now_ns(&self) -> u64 {

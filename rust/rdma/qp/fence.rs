@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Proof that a write on iWARP has landed, where it completes as soon as TCP has the data.
+//! Proof that a write on iWARP has landed. The write itself completes as soon as TCP has the data.
 //!
 //! A read behind the write gives that proof. It cannot read what was written, which may be lent for
-//! writing only, and it cannot be empty: siw answers an empty read that had to queue with the data
-//! of its previous work request. So each end registers a few bytes that mean nothing, and names them
-//! at the end of its private data.
+//! writing only. It cannot be empty either: siw answers an empty read that had to queue with the
+//! data of its previous work request. So each end registers a *fence*, a few bytes whose contents
+//! do not matter, and names the fence at the end of its private data.
 
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 
 use super::{bulk::remote_flags, send_queue::Verb};
 use crate::{
@@ -24,10 +24,8 @@ use crate::{
 
 const LEN: u32 = 4;
 
-/// The address and the key, in little-endian order.
-pub(super) type FenceTrailer = [u8; 12];
-
-/// What the peer reads, and where this end's reads land.
+/// The fence of one queue pair. The peer reads it, and this end's reads of the peer's fence land in
+/// it.
 pub(super) struct WriteFence {
     own: RemoteRange,
     peer: Option<RemoteRange>,
@@ -38,16 +36,22 @@ pub(super) struct WriteFence {
 }
 
 impl WriteFence {
-    pub(super) fn new(domain: &ProtectionDomain) -> Result<Self> {
+    pub(super) fn new(domain: &Arc<ProtectionDomain>) -> Result<Self> {
         let bytes = KVec::from_elem(0u8, LEN as usize, GFP_KERNEL)?;
         let mut table = SgTable::new(domain, 1)?;
         let mut mr = Mr::new(domain, 1)?;
-        // SAFETY: The bytes are from `kmalloc` and outlive the table. The MR is new.
+        // SAFETY: The `LEN` bytes are one `kmalloc()` allocation. They are dropped after the table,
+        // which keeps the only copy of the result.
+        let memory = unsafe { ClientMemory::new(MemoryList::Flat(bytes.as_ptr()), 1, 0, LEN) }?;
+        table.select(ClientRange::new(memory, 0, LEN), MapLimit::Pages);
+        // SAFETY: The table is of the same domain. The MR is new, so nothing names or reaches it.
         let own = unsafe {
-            let memory = ClientMemory::new(MemoryList::Flat(bytes.as_ptr()), 1, 0, LEN)?;
-            table.select(ClientRange::new(memory, 0, LEN), MapLimit::Pages);
-            mr.map(&mut table, Direction::Both, MappingKind::Transfer)?
-        };
+            mr.map(
+                &mut table,
+                Direction::DMA_BIDIRECTIONAL,
+                MappingKind::Transfer,
+            )
+        }?;
         Ok(Self {
             own,
             peer: None,
@@ -57,7 +61,7 @@ impl WriteFence {
         })
     }
 
-    /// The request that has to precede the first frame.
+    /// The work request that registers the fence. Post it before the first frame.
     pub(super) fn register_verb(&self) -> Verb {
         Verb::Register {
             mr: self.mr.as_ptr(),
@@ -66,14 +70,16 @@ impl WriteFence {
         }
     }
 
-    pub(super) fn trailer(&self) -> FenceTrailer {
-        let mut trailer = FenceTrailer::default();
+    /// The end of the private data: the fence's address and rkey, in little-endian order.
+    pub(super) fn trailer(&self) -> [u8; 12] {
+        let mut trailer = [0; 12];
         trailer[..8].copy_from_slice(&self.own.addr.to_le_bytes());
         trailer[8..].copy_from_slice(&self.own.rkey.to_le_bytes());
         trailer
     }
 
-    /// Notes the peer's fence. A peer that names a false one refuses the reads, and loses its lane.
+    /// Records the peer's fence. If that is wrong, the peer's device refuses the first read, which
+    /// ends the lane.
     pub(super) fn handle_private_data(&mut self, private_data: &[u8]) {
         self.peer = private_data.split_last_chunk().and_then(|(rest, rkey)| {
             Some(RemoteRange {
@@ -84,7 +90,7 @@ impl WriteFence {
         });
     }
 
-    /// The read that follows a write.
+    /// The read to post behind a write. Fails with `EINVAL` if the peer has named no fence.
     pub(super) fn read_verb(&self) -> Result<(Verb, bindings::ib_sge)> {
         let sink = bindings::ib_sge {
             addr: self.own.addr,

@@ -18,12 +18,12 @@ use crate::{
     },
 };
 
-/// Work that has finished.
+/// A successful completion.
 #[derive(Clone, Copy)]
 pub(crate) enum QpCompletion {
-    /// [`QpReceiver::frame`] has arrived, and has perhaps invalidated a key.
+    /// A frame has arrived, and has perhaps invalidated an rkey. [`QpReceiver::frame`] returns it.
     Frame { invalidated: Option<u32> },
-    /// For [`QpSender::handle_completion`](super::QpSender::handle_completion).
+    /// Pass this to [`QpSender::handle_completion`](super::QpSender::handle_completion).
     Sent(WrId),
 }
 
@@ -38,7 +38,7 @@ pub(crate) struct QpError {
     pub(crate) refused: Option<WrId>,
 }
 
-/// A frame that the CPU has in hand.
+/// A received frame whose buffer has not been posted again.
 #[derive(Clone, Copy)]
 struct HeldFrame {
     index: u16,
@@ -46,27 +46,39 @@ struct HeldFrame {
     invalidated: Option<u32>,
 }
 
+/// The CQ and the receive buffers of a queue pair.
+///
+/// It is reached through the [`ReceiveHalf`](super::ReceiveHalf), which a running queue polls under
+/// its `receiving` spinlock, with softirqs off.
+///
 /// # Invariants
 ///
-/// `qp` is live whenever a method is called after [`Self::attach`]. The device owns all buffers but
-/// the one that is `held`.
+/// After [`Self::attach`], `qp` is valid whenever a method is called, and is destroyed before the
+/// buffers are dropped. The buffer that is `held` is not posted.
 pub(crate) struct QpReceiver {
     qp: *mut bindings::ib_qp,
     buffers: KVec<DmaBuffer>,
     held: Option<HeldFrame>,
+    /// The first error, which is final.
     error: Option<QpError>,
-    cq: CompletionQueue,
+    pub(super) cq: CompletionQueue,
 }
 
-// SAFETY: Any thread may post to a queue pair.
+// SAFETY: An `ib_qp` is not tied to a thread, and the other fields are `Send`.
 unsafe impl Send for QpReceiver {}
 
 impl QpReceiver {
     pub(super) fn new(cq: CompletionQueue, size: &QpSize) -> Result<Self> {
-        let (domain, count) = (&cq.context().domain, size.receive_frames.into());
+        let domain = &cq.context.domain;
+        let count = size.receive_frames.into();
         Ok(Self {
             qp: ptr::null_mut(),
-            buffers: DmaBuffer::new_array(domain, count, size.frame_size, Direction::FromDevice)?,
+            buffers: DmaBuffer::new_array(
+                domain,
+                count,
+                size.frame_size,
+                Direction::DMA_FROM_DEVICE,
+            )?,
             held: None,
             error: None,
             cq,
@@ -75,26 +87,23 @@ impl QpReceiver {
 
     /// # Safety
     ///
-    /// `qp` must complete to this receiver's CQ. It must be live whenever a method is called, and
+    /// `qp` must complete to this receiver's CQ. It must be valid whenever a method is called, and
     /// be destroyed before the receiver is dropped.
     pub(super) unsafe fn attach(&mut self, qp: *mut bindings::ib_qp) {
         self.qp = qp;
     }
 
-    pub(super) fn cq(&self) -> &CompletionQueue {
-        &self.cq
-    }
-
-    /// The number of its buffers.
+    /// The number of receive buffers.
     pub(crate) fn capacity(&self) -> u16 {
         self.buffers.len() as u16
     }
 
+    /// Call once, after [`Self::attach`].
     pub(super) fn post_all(&mut self) -> Result {
         (0..self.capacity()).try_for_each(|index| self.post(index, 0))
     }
 
-    /// Posts a buffer, of which the CPU has seen `len` bytes.
+    /// Posts a buffer, of which `len` bytes were synced for the CPU.
     fn post(&mut self, index: u16, len: u32) -> Result {
         let buffer = self.buffers.get_mut(usize::from(index)).ok_or(EINVAL)?;
         buffer.sync_for_device(len as usize);
@@ -105,14 +114,15 @@ impl QpReceiver {
             ..Default::default()
         };
         wr.__bindgen_anon_1.wr_id = ManuallyDrop::new(WrId::new(WrTag::Receive(index), 0).0);
-        // SAFETY: By the invariant the queue pair is live, and the buffer outlasts it.
+        // SAFETY: Buffers are posted only after `attach`, so by the type invariant `qp` is valid
+        // and the buffer outlives it. The driver copies `wr` and `sge` during the call.
         match unsafe { bindings::ib_post_recv(self.qp, &wr) } {
             0 => Ok(()),
             errno => Err(Error::from_errno(errno)),
         }
     }
 
-    /// The frame in hand, or no bytes. They are aligned as `kmalloc` aligns them.
+    /// The bytes of the held frame, with `kmalloc()`'s alignment. Empty if no frame is held.
     pub(crate) fn frame(&self) -> &[u8] {
         let bytes = |held: HeldFrame| {
             let buffer = self.buffers.get(usize::from(held.index))?;
@@ -121,49 +131,52 @@ impl QpReceiver {
         self.held.and_then(bytes).unwrap_or_default()
     }
 
-    /// Gives the frame in hand back to the device. On success the peer may be told to send another.
+    /// Posts the held frame's buffer again. On success, a credit may be returned to the peer.
     pub(crate) fn repost(&mut self) -> Result {
         let held = self.held.take().ok_or(EINVAL)?;
         self.post(held.index, held.len)
     }
 
-    /// Asks the device for a batch of completions, unless some are left. Returns whether
-    /// [`Self::next_completion`] has anything to say.
+    /// Polls the device for a batch of completions, unless some are unread. Returns whether
+    /// [`Self::next_completion`] has a completion or an error.
     pub(crate) fn poll_batch(&mut self) -> bool {
         if self.held.is_some() || self.error.is_some() {
             return true;
         }
-        // A completion says more than an event does, so those that came first are taken first.
-        let is_raised = self.cq.context().has_error();
-        let has_any = self.cq.poll_batch();
-        if is_raised && !has_any {
+        // A completion has more detail than an error event. So the event is reported only once the
+        // completions that came before it have been read.
+        let has_error = self.cq.context.has_error();
+        let has_completions = self.cq.poll_batch();
+        if has_error && !has_completions {
             self.diagnose(None);
         }
-        has_any || is_raised
+        has_completions || has_error
     }
 
-    /// Takes the batch's oldest completion. A frame stays the oldest until it is reposted. A fault is
-    /// final.
+    /// Takes the batch's oldest completion. A frame is returned again until [`Self::repost`] is
+    /// called. An error is final.
     pub(crate) fn next_completion(&mut self) -> Result<Option<QpCompletion>, QpError> {
         if let Some(HeldFrame { invalidated, .. }) = self.held {
             return Ok(Some(QpCompletion::Frame { invalidated }));
         }
         match self.cq.next() {
-            Some(wc) if wc.status == bindings::IB_WC_SUCCESS => return Ok(Some(self.take(wc))),
+            Some(wc) if wc.status == bindings::IB_WC_SUCCESS => return Ok(Some(self.decode(wc))),
             Some(failed) => self.diagnose(Some(failed)),
             None => {}
         }
         self.error.map_or(Ok(None), Err)
     }
 
-    /// Both of those, for a caller that has no use for batches.
+    /// Polls the device if necessary, and takes one completion.
     pub(crate) fn poll_one(&mut self) -> Result<Option<QpCompletion>, QpError> {
         self.poll_batch();
         self.next_completion()
     }
 
-    fn take(&mut self, wc: WorkCompletion) -> QpCompletion {
-        let (id, len, invalidated) = (WrId(wc.id), wc.len, wc.invalidated);
+    /// Decodes a successful completion, and holds the frame of a receive.
+    fn decode(&mut self, wc: WorkCompletion) -> QpCompletion {
+        let id = WrId(wc.id);
+        let (len, invalidated) = (wc.len, wc.invalidated);
         let WrTag::Receive(index) = id.tag() else {
             return QpCompletion::Sent(id);
         };
@@ -179,8 +192,9 @@ impl QpReceiver {
         QpCompletion::Frame { invalidated }
     }
 
-    /// Finds the cause of a failure. The receive queue may be flushed before the request that failed
-    /// is reported, so a flush is blamed only if nothing else follows.
+    /// Sets `error` from the `first` failed completion and those behind it. The receive queue may
+    /// be flushed before the work request that failed is reported, so a flush counts as the cause
+    /// only if no other error follows.
     #[cold]
     fn diagnose(&mut self, first: Option<WorkCompletion>) {
         let is_cause = |wc: &WorkCompletion| {
@@ -206,23 +220,23 @@ impl QpReceiver {
         self.cq.discard_batch();
     }
 
-    /// Throws away what has completed, and returns the fault if there is one. Nothing is reposted.
+    /// Discards all completions, and returns the error if there is one. Nothing is posted again.
     #[cold]
     pub(crate) fn drain_for_error(&mut self) -> Option<QpError> {
         loop {
             self.held = None;
-            if let Err(fault) = self.poll_one().transpose()? {
-                return Some(fault);
+            if let Err(error) = self.poll_one().transpose()? {
+                return Some(error);
             }
         }
     }
 
-    /// Whether [`Self::next_completion`] has given all that the device had when it was last asked.
+    /// Whether [`Self::next_completion`] has returned all that the device had at the last poll.
     pub(crate) fn seems_drained(&self) -> bool {
-        self.cq.seems_drained() && !self.cq.context().has_error()
+        self.cq.seems_drained() && !self.cq.context.has_error()
     }
 
-    /// Asks for an interrupt on the next completion. Returns true if the owner must poll again first.
+    /// Asks for an interrupt on the next completion. Returns whether the owner has to poll again.
     pub(crate) fn arm(&mut self) -> bool {
         self.cq.arm()
     }
