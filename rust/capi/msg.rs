@@ -1,9 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The functions of `<rdma/ferry_msg.h>` that make and end things.
+//! The functions of `<rdma/ferry_msg.h>` for nodes, clients and listeners, and `ferry_connect()`.
 //!
-//! A node or client handle owns a reference. A listener, watch or channel handle does not: its
-//! node or client keeps it alive for as long as the header says that the handle is valid.
+//! A handle is the address of an object in an `Arc`. A node or client handle owns a reference. A
+//! listener, watch or channel handle does not: its node or client holds a reference for as long as
+//! the header says that the handle is valid.
+//!
+//! In the `# Safety` sections, *valid attributes* are null, or a structure with as many bytes as
+//! its `size`. Each pointer in the structure is null or points to what the header describes, and
+//! the caller holds a reference to any namespace that it names.
 
 mod callbacks;
 mod channel;
@@ -29,9 +34,10 @@ use kernel::{
     sync::{Arc, ArcBorrow},
 };
 
+/// The default of `ferry_connect_attr.timeout_ms`.
 const CONNECT_TIMEOUT_MS: u32 = 30_000;
-/// The flags that either end may have.
-const FLAGS: u32 = bindings::FERRY_CHANNEL_RESERVE
+/// The flags that both `ferry_listen()` and `ferry_connect()` take.
+const COMMON_FLAGS: u32 = bindings::FERRY_CHANNEL_RESERVE
     | bindings::FERRY_CHANNEL_ATOMIC
     | bindings::FERRY_CHANNEL_ELASTIC
     | bindings::FERRY_CHANNEL_PIPELINE;
@@ -45,11 +51,14 @@ static_assert!(proto::DEPTH_MAX == bindings::FERRY_DEPTH_MAX);
 static_assert!(proto::REGIONS_MAX == bindings::FERRY_REGIONS_MAX as usize);
 static_assert!(proto::CHANNELS_MAX == bindings::FERRY_CHANNELS_MAX as usize);
 
+/// Takes a new reference to a handle's object.
+///
 /// # Safety
 ///
-/// `handle` must have been made from a `T`, and be valid.
+/// `handle` must be the handle of a `T`, and stay valid during the call.
 unsafe fn arc_from_handle<T, H>(handle: *mut H) -> Arc<T> {
-    // SAFETY: A valid handle points to a `T` in an `Arc` that has a reference.
+    // SAFETY: A valid handle points to a `T` in an `Arc`, to which the handle, a node or a client
+    // holds a reference.
     unsafe { ArcBorrow::<T>::from_raw(handle.cast()) }.into()
 }
 
@@ -57,16 +66,18 @@ unsafe fn arc_from_handle<T, H>(handle: *mut H) -> Arc<T> {
 ///
 /// `text` must be null or a C string.
 unsafe fn read_name(text: *const c_char) -> Result<Name> {
-    // SAFETY: By the contract, as it is not null.
-    let text = (!text.is_null()).then(|| unsafe { CStr::from_char_ptr(text) });
-    text.and_then(|text| Name::new(text.to_bytes()))
-        .ok_or(EINVAL)
+    if text.is_null() {
+        return Err(EINVAL);
+    }
+    // SAFETY: `text` is not null, so the caller guarantees a C string. `Name` copies the bytes.
+    Name::new(unsafe { CStr::from_char_ptr(text) }.to_bytes()).ok_or(EINVAL)
 }
 
 fn port_number(port: u32) -> Result<u16> {
     port.try_into().map_err(|_| EINVAL)
 }
 
+/// Converts an `enum ferry_poll_mode`, and checks the reserved member that follows it.
 fn poll_mode(mode: u32, reserved: u32) -> Result<Option<PollMode>> {
     match (mode, reserved) {
         (bindings::FERRY_POLL_DEFAULT, 0) => Ok(None),
@@ -78,18 +89,21 @@ fn poll_mode(mode: u32, reserved: u32) -> Result<Option<PollMode>> {
 }
 
 fn or_default(value: u32, default: u32) -> u32 {
-    Some(value).filter(|&value| value != 0).unwrap_or(default)
+    match value {
+        0 => default,
+        _ => value,
+    }
 }
 
-fn config(
+fn channel_config(
     service: Name,
     window: u32,
     depth: u32,
     flags: u64,
-    ops: &ClientOps,
+    ops: &bindings::ferry_channel_ops,
 ) -> Result<ChannelConfig> {
     let has = |flag: u32| flags & u64::from(flag) != 0;
-    if flags & !u64::from(FLAGS) != 0 {
+    if flags & !u64::from(COMMON_FLAGS) != 0 {
         return Err(EINVAL);
     }
     Ok(ChannelConfig {
@@ -97,8 +111,8 @@ fn config(
         window: or_default(window, bindings::FERRY_WINDOW_DEFAULT),
         depth: or_default(depth, bindings::FERRY_DEPTH_DEFAULT),
         reserve: has(bindings::FERRY_CHANNEL_RESERVE),
-        confirm: ops.has_sent_callback(),
-        takes_bulk: ops.takes_bulk(),
+        confirm: ops.sent.is_some(),
+        takes_bulk: ops.get_buffer.is_some(),
         atomic: has(bindings::FERRY_CHANNEL_ATOMIC),
         elastic: has(bindings::FERRY_CHANNEL_ELASTIC),
         pipeline: has(bindings::FERRY_CHANNEL_PIPELINE),
@@ -108,118 +122,128 @@ fn config(
 
 /// # Safety
 ///
-/// As the header says.
+/// `attr` must be valid attributes, with `num_addrs` destinations at `addrs`. Process context.
 #[no_mangle]
 unsafe extern "C" fn ferry_node_create(
     attr: *const bindings::ferry_node_attr,
 ) -> *mut bindings::ferry_node {
     handle(|| {
-        // SAFETY: The caller passes valid attributes.
+        // SAFETY: The caller passes null or a sized structure, which is valid with any bytes.
         let attr = unsafe { read_sized(attr) }?;
         if attr.addrs.is_null() || !(1..=bindings::FERRY_NODE_ADDRS_MAX).contains(&attr.num_addrs) {
             return Err(EINVAL);
         }
         let mut addrs = KVec::new();
         for index in 0..attr.num_addrs as usize {
-            // SAFETY: There are `num_addrs` destinations, and the caller holds any namespace.
+            // SAFETY: The caller passes `num_addrs` destinations, and holds any namespace it names.
             match unsafe { dest::read(attr.addrs.add(index), attr.net) }? {
                 Dest::Name(_) => return Err(EINVAL),
                 addr => addrs.push(addr, GFP_KERNEL)?,
             }
         }
-        // SAFETY: The members of valid attributes are valid, and the caller holds the module.
-        let (name, net, services) =
-            unsafe { (read_name(attr.name)?, Net::from_raw(attr.net), services()) };
         let config = NodeConfig {
-            name: Some(name),
-            net,
+            // SAFETY: In valid attributes, the name is null or a C string.
+            name: Some(unsafe { read_name(attr.name) }?),
+            // SAFETY: The caller holds the namespace, if it names one.
+            net: unsafe { Net::from_raw(attr.net) },
             addrs,
             port: port_number(attr.port)?,
             poll_mode: poll_mode(attr.poll_mode, attr.reserved)?,
         };
-        let node = services.msg.create_node(config)?;
+        // SAFETY: The caller links to this symbol, and so depends on this module.
+        let node = unsafe { services() }.msg.create_node(config)?;
         Ok(Arc::into_raw(node))
     })
 }
 
 /// # Safety
 ///
-/// As the header says.
+/// `node` must be a handle from `ferry_node_create()`, and must not be used again. Process context.
 #[no_mangle]
 unsafe extern "C" fn ferry_node_destroy(node: *mut bindings::ferry_node) {
-    // SAFETY: The caller gives up the handle with its reference, and holds the module.
-    let (node, services) = unsafe { (Arc::<Node>::from_raw(node.cast()), services()) };
-    services.msg.destroy_node(&node);
+    // SAFETY: The handle is from `Arc::into_raw` for a `Node`, and the caller gives it up.
+    let node = unsafe { Arc::<Node>::from_raw(node.cast()) };
+    // SAFETY: The caller links to this symbol, and so depends on this module.
+    unsafe { services() }.msg.destroy_node(&node);
 }
 
 /// # Safety
 ///
-/// As the header says.
+/// `attr` must be valid attributes, whose `node` is null or a valid handle. Process context.
 #[no_mangle]
 unsafe extern "C" fn ferry_client_register(
     attr: *const bindings::ferry_client_attr,
 ) -> *mut bindings::ferry_client {
     handle(|| {
-        // SAFETY: The caller passes valid attributes, and holds the module.
-        let (attr, services) = unsafe { (read_sized(attr)?, services()) };
-        let home = match attr.node.is_null() {
+        // SAFETY: The caller passes null or a sized structure, which is valid with any bytes.
+        let attr = unsafe { read_sized(attr) }?;
+        let node = if attr.node.is_null() {
             // SAFETY: The caller holds the namespace, if it names one.
-            true => NodeChoice::DefaultOf(unsafe { Net::from_raw(attr.net) }),
-            // SAFETY: It is a node's handle.
-            false => NodeChoice::Node(unsafe { arc_from_handle(attr.node) }),
+            NodeChoice::DefaultOf(unsafe { Net::from_raw(attr.net) })
+        } else {
+            // SAFETY: The member is not null, so the caller guarantees a valid handle of a `Node`.
+            NodeChoice::Node(unsafe { arc_from_handle(attr.node) })
         };
-        // SAFETY: It is a member of valid attributes.
+        // SAFETY: In valid attributes, the name is null or a C string.
         let name = unsafe { read_name(attr.name) }?;
         let hint = poll_mode(attr.poll_hint, attr.reserved)?.unwrap_or_default();
-        services.msg.register(name, home, hint).map(Arc::into_raw)
+        // SAFETY: The caller links to this symbol, and so depends on this module.
+        let client = unsafe { services() }.msg.register(name, node, hint)?;
+        Ok(Arc::into_raw(client))
     })
 }
 
 /// # Safety
 ///
-/// As the header says.
+/// `client` must be a handle from `ferry_client_register()`, and must not be used again. Process
+/// context.
 #[no_mangle]
 unsafe extern "C" fn ferry_client_unregister(client: *mut bindings::ferry_client) {
-    // SAFETY: The caller gives up the handle with its reference, and holds the module.
-    let (client, services) = unsafe { (Arc::<Client>::from_raw(client.cast()), services()) };
-    services.msg.unregister(&client);
+    // SAFETY: The handle is from `Arc::into_raw` for a `Client`, and the caller gives it up.
+    let client = unsafe { Arc::<Client>::from_raw(client.cast()) };
+    // SAFETY: The caller links to this symbol, and so depends on this module.
+    unsafe { services() }.msg.unregister(&client);
 }
 
 /// # Safety
 ///
-/// As the header says.
+/// `client` must be a valid handle, and `attr` valid attributes. The callbacks must stay callable
+/// until the service is withdrawn and its last channel is closed. Process context.
 #[no_mangle]
 unsafe extern "C" fn ferry_listen(
     client: *mut bindings::ferry_client,
     attr: *const bindings::ferry_listen_attr,
 ) -> *mut bindings::ferry_listener {
     handle(|| {
-        // SAFETY: The caller passes a client's handle and valid attributes.
-        let (client, attr) = unsafe { (arc_from_handle::<Client, _>(client), read_sized(attr)?) };
-        // SAFETY: They are members of valid attributes, and the callbacks stay until the client
-        // has unregistered.
-        let (service, callbacks) = unsafe {
-            let callbacks = ClientOps::new(attr.ops, attr.context, attr.accept)?;
-            (read_name(attr.service)?, callbacks)
-        };
-        let config = config(service, attr.window, attr.depth, attr.flags, &callbacks)?;
-        let listener = client.listen(config, KBox::new(callbacks, GFP_KERNEL)?)?;
+        // SAFETY: The caller passes a valid handle of a `Client`.
+        let client = unsafe { arc_from_handle::<Client, _>(client) };
+        // SAFETY: The caller passes null or a sized structure, which is valid with any bytes.
+        let attr = unsafe { read_sized(attr) }?;
+        // SAFETY: In valid attributes, the table is null or a sized structure. The caller keeps the
+        // callbacks callable for as long as the listener or one of its channels can call them.
+        let handler = unsafe { ClientOps::new(attr.ops, attr.context, attr.accept) }?;
+        // SAFETY: In valid attributes, the name is null or a C string.
+        let service = unsafe { read_name(attr.service) }?;
+        let config = channel_config(service, attr.window, attr.depth, attr.flags, &handler.ops)?;
+        let listener = client.listen(config, KBox::new(handler, GFP_KERNEL)?)?;
         Ok(Arc::as_ptr(&listener))
     })
 }
 
 /// # Safety
 ///
-/// As the header says.
+/// `listener` must be a valid handle from `ferry_listen()`, and must not be used again. Process
+/// context.
 #[no_mangle]
 unsafe extern "C" fn ferry_unlisten(listener: *mut bindings::ferry_listener) {
-    // SAFETY: The caller passes a listener's handle.
+    // SAFETY: The caller passes a valid handle of a `Listener`.
     unsafe { arc_from_handle::<Listener, _>(listener) }.withdraw();
 }
 
 /// # Safety
 ///
-/// As the header says.
+/// `client` must be a valid handle, and `attr` valid attributes. The callbacks must stay callable
+/// until the channel is closed. Process context.
 #[no_mangle]
 unsafe extern "C" fn ferry_connect(
     client: *mut bindings::ferry_client,
@@ -227,51 +251,37 @@ unsafe extern "C" fn ferry_connect(
 ) -> *mut bindings::ferry_channel {
     handle(|| {
         let _no_io = NoIo::enter();
-        let least = core::mem::offset_of!(bindings::ferry_connect_attr, cpu);
-        // SAFETY: The caller passes a client's handle and valid attributes.
-        let (client, attr) = unsafe {
-            (
-                arc_from_handle::<Client, _>(client),
-                read_grown(attr, least)?,
-            )
-        };
+        let oldest_size = core::mem::offset_of!(bindings::ferry_connect_attr, cpu);
+        // SAFETY: The caller passes a valid handle of a `Client`.
+        let client = unsafe { arc_from_handle::<Client, _>(client) };
+        // SAFETY: The caller passes null or a sized structure, which is valid with any bytes.
+        let attr = unsafe { read_grown(attr, oldest_size) }?;
         let cpu_flag = u64::from(bindings::FERRY_CHANNEL_CPU);
         let cpu = (attr.flags & cpu_flag != 0).then_some(attr.cpu);
         let is_reserved_used = attr.reserved.iter().any(|&byte| byte != 0) || attr.reserved2 != 0;
         if is_reserved_used || !cpu.is_none_or(cpu::exists) {
             return Err(EINVAL);
         }
-        // SAFETY: They are members of valid attributes, and the callbacks stay until the channel
-        // is closed.
-        let (service, dest, source, callbacks) = unsafe {
-            let (net, callbacks) = (
-                &client.node.net,
-                ClientOps::new(attr.ops, attr.context, None)?,
-            );
-            (
-                read_name(attr.service)?,
-                dest::read(attr.dest, net.as_ptr())?,
-                dest::read_source(attr.source, net)?,
-                callbacks,
-            )
-        };
+        // SAFETY: In valid attributes, the table is null or a sized structure. The caller keeps the
+        // callbacks callable until the channel is closed.
+        let handler = unsafe { ClientOps::new(attr.ops, attr.context, None) }?;
+        // SAFETY: In valid attributes, the name is null or a C string.
+        let service = unsafe { read_name(attr.service) }?;
         let target = PeerTarget {
-            dest,
-            source,
+            // SAFETY: In valid attributes, this is null or a valid destination. The client's node
+            // holds its namespace.
+            dest: unsafe { dest::read(attr.dest, client.node.net.as_ptr()) }?,
+            // SAFETY: In valid attributes, this is null or a valid destination.
+            source: unsafe { dest::read_source(attr.source, &client.node.net) }?,
             port: port_number(attr.port)?,
             pkey: attr.pkey,
             traffic_class: attr.traffic_class,
         };
-        let config = config(
-            service,
-            attr.window,
-            attr.depth,
-            attr.flags & !cpu_flag,
-            &callbacks,
-        )?;
-        let config = ChannelConfig { cpu, ..config };
+        let flags = attr.flags & !cpu_flag;
+        let mut config = channel_config(service, attr.window, attr.depth, flags, &handler.ops)?;
+        config.cpu = cpu;
         let timeout_ms = or_default(attr.timeout_ms, CONNECT_TIMEOUT_MS);
-        let handler = KBox::new(callbacks, GFP_KERNEL)?;
+        let handler = KBox::new(handler, GFP_KERNEL)?;
         let channel = client.connect(&target, config, timeout_ms, handler)?;
         Ok(Arc::as_ptr(&channel))
     })

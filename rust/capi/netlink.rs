@@ -11,21 +11,21 @@ use crate::{
 };
 use kernel::prelude::*;
 
-/// Defines handlers whose second argument points to a `$second`, and is wrapped in a `$wrapper`.
+/// Defines handlers whose second argument points to a `$raw`, and is wrapped in a `$wrapper`.
 macro_rules! handlers {
-    ($second:ty => $wrapper:ident: $($symbol:ident = $method:ident,)*) => {
+    ($raw:ty => $wrapper:ident: $($symbol:ident = $method:ident,)*) => {
         $(
             /// # Safety
             ///
             /// Only generic netlink may call this, as a handler of the module's family.
             #[no_mangle]
-            unsafe extern "C" fn $symbol(skb: *mut sk_buff, second: *mut $second) -> c_int {
+            unsafe extern "C" fn $symbol(skb: *mut sk_buff, raw: *mut $raw) -> c_int {
                 // SAFETY: This is a handler of the family, which is registered only while the
                 // services are installed.
                 let control = &unsafe { services() }.control;
                 // SAFETY: The arguments are generic netlink's, and the wrapper is dropped before
                 // the handler returns.
-                let mut wrapper = unsafe { $wrapper::new(skb, second) };
+                let mut wrapper = unsafe { $wrapper::new(skb, raw) };
                 status(|| control.$method(&mut wrapper))
             }
         )*

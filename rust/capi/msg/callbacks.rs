@@ -7,7 +7,7 @@ use crate::{
     bindings::{
         self, ferry_channel, ferry_channel_ops, ferry_msg, ferry_op, ferry_peer_info, ferry_vec,
     },
-    capi::{args::read_sized, dest},
+    capi::{args::read_sized, dest, status},
     msg::{
         Buffer, Channel, ChannelHandler, HandlerFactory, IncomingMessage, OpResult, Outcome,
         PeerInfo,
@@ -22,25 +22,32 @@ use kernel::{prelude::*, sync::ArcBorrow};
 type AcceptFn =
     unsafe extern "C" fn(*mut ferry_channel, *mut *mut c_void, *const ferry_peer_info) -> c_int;
 
+/// A copy of a client's callbacks, with their context. A listener has one, which it copies for each
+/// channel that it accepts. A channel calls its own copy one callback at a time.
+///
 /// # Invariants
 ///
-/// The functions can be called as the header describes, with `context`.
+/// Whenever a method of [`ChannelHandler`] is called, the functions in `ops` and `accept` can be
+/// called with `context`, as the header describes.
 pub(super) struct ClientOps {
-    ops: ferry_channel_ops,
+    pub(super) ops: ferry_channel_ops,
     context: *mut c_void,
     accept: Option<AcceptFn>,
 }
 
-// SAFETY: The header tells clients that callbacks come from any thread.
+// SAFETY: The module never dereferences `context`, and only passes it to the callbacks, which the
+// header does not tie to a thread.
 unsafe impl Send for ClientOps {}
-// SAFETY: A shared one is only copied.
+// SAFETY: The methods that take `&self` only read the fields. Making a callback takes `&mut self`.
 unsafe impl Sync for ClientOps {}
 
-/// Calls an optional callback that takes the channel, the context and perhaps more.
+/// Calls a callback with the channel, the context and any further arguments. Gives `None` if the
+/// client has no such callback.
 macro_rules! call {
     ($self:ident.$callback:ident($channel:expr $(, $argument:expr)*)) => {
         $self.ops.$callback.map(|callback| {
-            // SAFETY: By the invariant. The channel and the arguments outlive the call.
+            // SAFETY: The invariant of `ClientOps` allows calling the callback with `context`.
+            // The channel is borrowed, and any pointer argument is to a local of the caller.
             unsafe { callback(handle($channel), $self.context $(, $argument)*) }
         })
     };
@@ -50,8 +57,8 @@ fn handle(channel: ArcBorrow<'_, Channel>) -> *mut ferry_channel {
     ptr::from_ref::<Channel>(&channel).cast_mut().cast()
 }
 
-/// A callback's answer. All errors but a stall mean the same.
-fn answer(status: c_int) -> Result {
+/// Converts a callback's return value. `EAGAIN` stalls the channel, and all other errors are alike.
+fn callback_result(status: c_int) -> Result {
     match status {
         0 => Ok(()),
         _ if status == EAGAIN.to_errno() => Err(EAGAIN),
@@ -80,37 +87,29 @@ pub(super) fn peer_info(identity: Identity, addr: &Dest, has_key: bool) -> ferry
 impl ClientOps {
     /// # Safety
     ///
-    /// `ops` must be null or a valid table. Its functions and `accept` must take `context`, and
-    /// stay for as long as the result or a handler made from it is called.
+    /// `ops` must be null or a sized structure. Its functions and `accept` must be callable with
+    /// `context` for as long as the result, or a handler made from it, is called.
     pub(super) unsafe fn new(
         ops: *const ferry_channel_ops,
         context: *mut c_void,
         accept: Option<AcceptFn>,
     ) -> Result<Self> {
-        // SAFETY: By the contract.
+        // SAFETY: The caller passes null or a sized structure, which is valid with any bytes.
         let ops = unsafe { read_sized(ops) }?;
-        let unpaired = ops.get_buffer.is_some() && ops.put_buffer.is_none();
-        if ops.disconnected.is_none() || unpaired {
+        let lacks_put_buffer = ops.get_buffer.is_some() && ops.put_buffer.is_none();
+        if ops.disconnected.is_none() || lacks_put_buffer {
             return Err(EINVAL);
         }
-        // INVARIANT: By the contract.
+        // INVARIANT: The caller keeps the functions callable for as long as the result is called.
         Ok(Self {
             ops,
             context,
             accept,
         })
     }
-
-    pub(super) fn has_sent_callback(&self) -> bool {
-        self.ops.sent.is_some()
-    }
-
-    pub(super) fn takes_bulk(&self) -> bool {
-        self.ops.get_buffer.is_some()
-    }
 }
 
-/// What `get_buffer` has set, for [`message`] to restore.
+/// Packs what the client has set in `get_buffer`, so that [`message_for_c`] can restore it.
 fn cookie(vec: &ferry_vec, context: *mut c_void) -> [u64; 4] {
     let join = |high: u32, low: u32| (u64::from(high) << 32) | u64::from(low);
     [
@@ -121,7 +120,8 @@ fn cookie(vec: &ferry_vec, context: *mut c_void) -> [u64; 4] {
     ]
 }
 
-fn message(message: &IncomingMessage, data: &[u8], buffer: Option<&Buffer>) -> ferry_msg {
+/// Builds a `ferry_msg`. With a `buffer`, the bulk members are as `get_buffer` set them.
+fn message_for_c(message: &IncomingMessage, data: &[u8], buffer: Option<&Buffer>) -> ferry_msg {
     let mut msg = ferry_msg {
         size: size_of::<ferry_msg>(),
         data: data.as_ptr().cast(),
@@ -131,12 +131,12 @@ fn message(message: &IncomingMessage, data: &[u8], buffer: Option<&Buffer>) -> f
         ..Default::default()
     };
     msg.bulk.len = message.bulk_len;
-    if let Some([entries, context, list, range]) = buffer.map(|it| it.cookie) {
+    if let Some([entries, context, list, range]) = buffer.map(|buffer| buffer.cookie) {
         msg.bulk_context = context as *mut c_void;
         match (list >> 32) as u32 {
             bindings::FERRY_VEC_NONE => {
-                (msg.bulk.sgl, msg.bulk.nents) =
-                    (entries as *mut bindings::scatterlist, list as u32)
+                msg.bulk.sgl = entries as *mut bindings::scatterlist;
+                msg.bulk.nents = list as u32;
             }
             type_ => {
                 msg.bulk_vec = ferry_vec {
@@ -154,7 +154,7 @@ fn message(message: &IncomingMessage, data: &[u8], buffer: Option<&Buffer>) -> f
 
 impl HandlerFactory for ClientOps {
     fn new_handler(&self) -> Result<KBox<dyn ChannelHandler>> {
-        // INVARIANT: It is a copy.
+        // INVARIANT: The caller of `ClientOps::new` keeps the functions callable for copies too.
         let copy = Self {
             ops: ferry_channel_ops { ..self.ops },
             ..*self
@@ -167,8 +167,9 @@ impl ChannelHandler for ClientOps {
     fn accept(&mut self, channel: ArcBorrow<'_, Channel>, peer: &PeerInfo) -> Result {
         self.accept.map_or(Ok(()), |accept| {
             let info = peer_info(peer.identity, &peer.addr, peer.has_key);
-            // SAFETY: By the invariant. The arguments outlive the call.
-            answer(unsafe { accept(handle(channel), &mut self.context, &info) })
+            // SAFETY: By the type invariant, `accept` can be called with `context`. The channel is
+            // borrowed, and the other two pointers are valid during the call.
+            callback_result(unsafe { accept(handle(channel), &mut self.context, &info) })
         })
     }
 
@@ -182,16 +183,19 @@ impl ChannelHandler for ClientOps {
         incoming: &IncomingMessage,
         data: &[u8],
     ) -> Option<Result<Buffer>> {
-        let mut msg = message(incoming, data, None);
+        let mut msg = message_for_c(incoming, data, None);
         let status = call!(self.get_buffer(channel, &raw mut msg))?;
-        Some(answer(status).map(|()| {
+        Some(callback_result(status).map(|()| {
+            // The length is Ferry's to set, but the callback could have changed it.
             msg.bulk.len = incoming.bulk_len;
             let vec = effective_vec(&msg.bulk, &msg.bulk_vec);
-            // SAFETY: The client lends the list until `recv` takes the message or `put_buffer` is
-            // called, and the channel does neither while a device has it.
+            // SAFETY: The header makes the client lend a list of the stated type until `recv`
+            // accepts the message or `put_buffer` is called. The protocol does neither while it
+            // still uses the memory; see `ClientMemory`.
             let memory = unsafe { client_memory(&vec, vec.len.min(incoming.bulk_len)) };
             Buffer {
-                // Too little memory ends the channel, and is given back.
+                // An invalid buffer counts as too short. The protocol then ends the channel, and
+                // returns the buffer by `put_buffer`.
                 memory: memory.unwrap_or(ClientMemory::EMPTY),
                 cookie: cookie(&vec, msg.bulk_context),
             }
@@ -204,10 +208,8 @@ impl ChannelHandler for ClientOps {
         incoming: &IncomingMessage,
         buffer: &Buffer,
     ) {
-        let msg = ferry_msg {
-            data: ptr::null(),
-            ..message(incoming, &[], Some(buffer))
-        };
+        let mut msg = message_for_c(incoming, &[], Some(buffer));
+        msg.data = ptr::null();
         call!(self.put_buffer(channel, &raw const msg));
     }
 
@@ -218,8 +220,8 @@ impl ChannelHandler for ClientOps {
         data: &[u8],
         buffer: Option<&Buffer>,
     ) -> Result {
-        let msg = message(incoming, data, buffer);
-        answer(call!(self.recv(channel, &raw const msg)).ok_or(EINVAL)?)
+        let msg = message_for_c(incoming, data, buffer);
+        callback_result(call!(self.recv(channel, &raw const msg)).ok_or(EINVAL)?)
     }
 
     fn sent(&mut self, channel: ArcBorrow<'_, Channel>, count: u32, outcome: Outcome) {
@@ -229,12 +231,12 @@ impl ChannelHandler for ClientOps {
 
     fn done(&mut self, channel: ArcBorrow<'_, Channel>, token: usize, result: &OpResult) {
         let op = token as *mut ferry_op;
-        // SAFETY: A C client's tokens are the addresses of its operations, each of which is Ferry's
-        // until its callback is called, and is reported once.
+        let status = status(|| Ok(result.status?));
+        // SAFETY: `submit` makes each token from the address of a `ferry_op`, which is Ferry's
+        // until its `done` is called. Each operation is reported once, and even the oldest
+        // `ferry_op` has these members. The channel is borrowed for the call.
         unsafe {
-            (*op).status = result
-                .status
-                .map_or_else(|why| Error::from(why).to_errno(), |()| 0);
+            (*op).status = status;
             (*op).outcome = outcome_code(result.outcome);
             (*op).reply_len = result.reply_len;
             (*op).reply_bulk_len = result.reply_bulk_len;

@@ -21,45 +21,52 @@ static_assert!(Access::WRITE.0 as u32 == bindings::FERRY_REGION_WRITE);
 
 /// # Safety
 ///
-/// `handle` must be a channel's, and valid.
+/// `handle` must be a channel's handle that stays valid while the result is used.
 unsafe fn channel<'a>(handle: *mut ferry_channel) -> ArcBorrow<'a, Channel> {
-    // SAFETY: Until the handle is invalid, the channel's client has a reference.
+    // SAFETY: The handle points to a `Channel` in an `Arc`. The channel's client holds a reference
+    // for as long as the handle is valid.
     unsafe { ArcBorrow::from_raw(handle.cast()) }
 }
 
 /// # Safety
 ///
-/// `handle` must be a channel's, and `key` null or writable. The caller lends the memory until the
-/// region is revoked or the channel has ended.
+/// `key` must be null or writable. `vec` must describe a list that stays valid, with its pages,
+/// until the region is revoked or the channel has ended.
 unsafe fn export(
-    handle: *mut ferry_channel,
-    vec: Option<ferry_vec>,
+    channel: ArcBorrow<'_, Channel>,
+    vec: &ferry_vec,
     access: u32,
     key: *mut u64,
-) -> c_int {
-    status(|| {
-        let access = Access(access.try_into().map_err(|_| EINVAL)?);
-        let vec = vec.filter(|_| !key.is_null()).ok_or(EINVAL)?;
-        // SAFETY: By the contract. The channel reports neither end while a device has the memory.
-        unsafe { key.write(channel(handle).export(client_memory(&vec, vec.len)?, access)?) };
-        Ok(())
-    })
+) -> Result {
+    let access = Access(access.try_into().map_err(|_| EINVAL)?);
+    if key.is_null() {
+        return Err(EINVAL);
+    }
+    // SAFETY: The caller keeps the list valid until the region is revoked or the channel has ended.
+    // The protocol reports neither while it still uses the memory; see `ClientMemory`.
+    let memory = unsafe { client_memory(vec, vec.len) }?;
+    // SAFETY: `key` is not null, so the caller guarantees that it is writable.
+    unsafe { key.write(channel.export(memory, access)?) };
+    Ok(())
 }
 
 /// # Safety
 ///
-/// `handle` must be a channel's. `raw` must be null or a valid operation, which with all that
-/// `action` uses of it is Ferry's until it is done.
+/// `handle` must be a valid channel handle, and `raw` null or a sized structure. If this returns 0,
+/// the structure, and the buffers and lists in it that `action` uses, must stay valid and be left
+/// to Ferry until the operation's `done` is called.
 unsafe fn submit(handle: *mut ferry_channel, action: OpAction, raw: *mut ferry_op) -> c_int {
     status(|| {
-        // SAFETY: By the contract.
+        // SAFETY: The caller passes null or a sized structure, which is valid with any bytes.
         let mut op = unsafe { read_grown(raw.cast_const(), offset_of!(ferry_op, bulk_vec)) }?;
         if op.done.is_none() || op.reserved != 0 {
             return Err(EINVAL);
         }
-        let (bulk, mut room) = (effective_vec(&op.bulk, &op.bulk_vec), ferry_vec::default());
+        // The members that `action` does not use are ignored.
+        let bulk = effective_vec(&op.bulk, &op.bulk_vec);
+        let mut reply_bulk = ferry_vec::default();
         match action {
-            OpAction::Request => room = effective_vec(&op.reply_bulk, &op.reply_vec),
+            OpAction::Request => reply_bulk = effective_vec(&op.reply_bulk, &op.reply_vec),
             _ => op.reply_size = 0,
         }
         if let OpAction::Read { .. } | OpAction::Write { .. } = action {
@@ -68,9 +75,9 @@ unsafe fn submit(handle: *mut ferry_channel, action: OpAction, raw: *mut ferry_o
         if op.len as usize > INLINE_MAX {
             return Err(EMSGSIZE);
         }
-        // SAFETY: By the contract. The channel drops these, and gets its devices to let go of the
-        // lists, before it reports the operation. It has copied the data by the time that it
-        // writes the reply, so the two may be one buffer.
+        // SAFETY: The caller leaves these buffers and lists to Ferry until `done` is called, and
+        // the protocol stops using them before that; see `ClientMemory`. `data` and `reply` may be
+        // one buffer, because the protocol has copied the data before it writes the reply.
         let lent = unsafe {
             Op {
                 token: raw as usize,
@@ -78,24 +85,27 @@ unsafe fn submit(handle: *mut ferry_channel, action: OpAction, raw: *mut ferry_o
                 data: Foreign::new(op.data, op.len as usize)?,
                 bulk: client_memory(&bulk, bulk.len)?,
                 reply: ForeignMut::new(op.reply, INLINE_MAX.min(op.reply_size as usize))?,
-                reply_bulk: client_memory(&room, room.len)?,
+                reply_bulk: client_memory(&reply_bulk, reply_bulk.len)?,
             }
         };
-        // SAFETY: By the contract.
+        // SAFETY: The caller passes a valid handle.
         unsafe { channel(handle) }.submit(action, lent, op.timeout_ms)
     })
 }
 
-/// Exports functions whose callers keep to the header, and which take a channel's handle first.
+/// Exports functions whose first argument is a channel's handle.
 macro_rules! exports {
-    ($(fn $name:ident($handle:ident $(, $arg:ident: $type:ty)*) $(-> $result:ty)? $body:block)*) => {
+    ($(fn $name:ident($handle:ident $(, $arg:ident: $type:ty)*) $(-> $ret:ty)? $body:block)*) => {
         $(
             /// # Safety
             ///
-            /// As the header says.
+            /// The handle must stay valid during the call, unless the call closes it. Every other
+            /// pointer must be null or valid as `<rdma/ferry_msg.h>` describes it. An operation and
+            /// its buffers must be left to Ferry until its `done` is called, and exported memory
+            /// must stay valid until the region is revoked or the channel has ended.
             #[no_mangle]
             unsafe extern "C" fn $name($handle: *mut ferry_channel $(, $arg: $type)*)
-                $(-> $result)? $body
+                $(-> $ret)? $body
         )*
         check_signatures!($($name),*);
     };
@@ -103,7 +113,8 @@ macro_rules! exports {
 
 exports! {
     fn ferry_close(handle) {
-        // SAFETY: The caller passes a valid handle.
+        // SAFETY: The caller passes a valid handle. `close` takes a reference of its own before it
+        // does what makes the handle invalid.
         unsafe { channel(handle) }.close();
     }
 
@@ -112,7 +123,7 @@ exports! {
             if info.is_null() {
                 return Err(EINVAL);
             }
-            // SAFETY: The caller has set the size.
+            // SAFETY: `info` is not null, so it points to a structure whose size has been set.
             let size = unsafe { (*info).size };
             if size < offset_of!(ferry_peer_info, flags) {
                 return Err(EINVAL);
@@ -124,7 +135,8 @@ exports! {
                 ..peer_info(peer.identity, &peer.addr, peer.has_key)
             };
             let len = size.min(size_of_val(&filled));
-            // SAFETY: Both structures have `len` bytes, and `filled` is a local.
+            // SAFETY: `len` exceeds neither the caller's `size` nor the size of `filled`, which is
+            // a local and so does not overlap `info`.
             unsafe { info.cast::<u8>().copy_from_nonoverlapping((&raw const filled).cast(), len) };
             Ok(())
         })
@@ -140,7 +152,8 @@ exports! {
             if len > INLINE_MAX {
                 return Err(EMSGSIZE);
             }
-            // SAFETY: The caller passes a valid handle, and data that lasts for the call.
+            // SAFETY: The caller passes a valid handle, and null or `len` bytes that are readable
+            // during the call. The `Foreign` is dropped within the call.
             unsafe { channel(handle).send(&Foreign::new(data, len)?) }
         })
     }
@@ -151,27 +164,27 @@ exports! {
     }
 
     fn ferry_send_sg(handle, op: *mut ferry_op) -> c_int {
-        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        // SAFETY: The caller passes a valid handle, and leaves `op` to Ferry until its `done`.
         unsafe { submit(handle, OpAction::Send, op) }
     }
 
     fn ferry_request(handle, op: *mut ferry_op) -> c_int {
-        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        // SAFETY: The caller passes a valid handle, and leaves `op` to Ferry until its `done`.
         unsafe { submit(handle, OpAction::Request, op) }
     }
 
     fn ferry_reply(handle, request: u64, op: *mut ferry_op) -> c_int {
-        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        // SAFETY: The caller passes a valid handle, and leaves `op` to Ferry until its `done`.
         unsafe { submit(handle, OpAction::Reply { request }, op) }
     }
 
     fn ferry_read(handle, key: u64, offset: u64, op: *mut ferry_op) -> c_int {
-        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        // SAFETY: The caller passes a valid handle, and leaves `op` to Ferry until its `done`.
         unsafe { submit(handle, OpAction::Read { key, offset }, op) }
     }
 
     fn ferry_write(handle, key: u64, offset: u64, op: *mut ferry_op) -> c_int {
-        // SAFETY: The caller passes a valid handle, and hands the operation over.
+        // SAFETY: The caller passes a valid handle, and leaves `op` to Ferry until its `done`.
         unsafe { submit(handle, OpAction::Write { key, offset }, op) }
     }
 
@@ -181,15 +194,25 @@ exports! {
     }
 
     fn ferry_region_export(handle, sg: *const ferry_sg, access: u32, key: *mut u64) -> c_int {
-        // SAFETY: The caller passes a valid handle, a description or null, and room for the key.
-        unsafe { export(handle, sg.as_ref().map(|sg| effective_vec(sg, &Default::default())), access, key) }
+        status(|| {
+            // SAFETY: The caller passes null or a readable `ferry_sg`.
+            let vec = effective_vec(unsafe { sg.as_ref() }.ok_or(EINVAL)?, &ferry_vec::default());
+            // SAFETY: The caller passes a valid handle and a null or writable `key`. It keeps the
+            // memory valid for as long as the region exists.
+            unsafe { export(channel(handle), &vec, access, key) }
+        })
     }
 
     fn ferry_region_export_vec(handle, vec: *const ferry_vec, access: u32, key: *mut u64) -> c_int {
-        // SAFETY: The caller passes a description or null.
-        let vec = unsafe { vec.as_ref() }.filter(|it| it.type_ != bindings::FERRY_VEC_NONE);
-        // SAFETY: The caller passes a valid handle, and room for the key.
-        unsafe { export(handle, vec.map(|it| ferry_vec { ..*it }), access, key) }
+        // SAFETY: The caller passes null or a readable `ferry_vec`.
+        match unsafe { vec.as_ref() } {
+            Some(vec) if vec.type_ != bindings::FERRY_VEC_NONE => {
+                // SAFETY: The caller passes a valid handle and a null or writable `key`. It keeps
+                // the memory valid for as long as the region exists.
+                status(|| unsafe { export(channel(handle), vec, access, key) })
+            }
+            _ => EINVAL.to_errno(),
+        }
     }
 
     fn ferry_region_revoke(handle, key: u64) -> c_int {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The two ways in which a C client describes memory for bulk data.
+//! Converts a C client's `ferry_sg` or `ferry_vec` to a [`ClientMemory`].
 
 use crate::{
     bindings::{self, ferry_sg, ferry_vec},
@@ -9,7 +9,8 @@ use crate::{
 };
 use kernel::prelude::*;
 
-/// Whichever of the two counts. A `ferry_sg` keeps the type `FERRY_VEC_NONE`.
+/// Returns `vec` if it is set, and otherwise `sg` as a `ferry_vec`. In that case the type stays
+/// `FERRY_VEC_NONE`, which records that the client used a `ferry_sg`.
 pub(super) fn effective_vec(sg: &ferry_sg, vec: &ferry_vec) -> ferry_vec {
     match vec.type_ {
         bindings::FERRY_VEC_NONE => ferry_vec {
@@ -23,11 +24,12 @@ pub(super) fn effective_vec(sg: &ferry_sg, vec: &ferry_vec) -> ferry_vec {
     }
 }
 
-/// The first `len` bytes of what [`effective_vec`] has given.
+/// Converts the first `len` bytes of a result of [`effective_vec`].
 ///
 /// # Safety
 ///
-/// The entries must be of the stated type. The rest is as for [`ClientMemory::new`].
+/// `vec.entries` must be null, or a list of `vec.nents` entries of the type that `vec` states. The
+/// list and its pages must stay valid for as long as [`ClientMemory::new`] requires.
 pub(super) unsafe fn client_memory(vec: &ferry_vec, len: u32) -> Result<ClientMemory> {
     let list = match vec.type_ {
         bindings::FERRY_VEC_NONE | bindings::FERRY_VEC_SG => {
@@ -40,7 +42,8 @@ pub(super) unsafe fn client_memory(vec: &ferry_vec, len: u32) -> Result<ClientMe
     match len {
         0 => Ok(ClientMemory::EMPTY),
         _ if len > BULK_MAX => Err(EMSGSIZE),
-        // SAFETY: By the contract.
+        // SAFETY: `list` has the type that `vec` states, and the caller guarantees the number of
+        // its entries and their lifetime.
         _ => unsafe { ClientMemory::new(list, vec.nents, vec.offset, len) },
     }
 }

@@ -13,15 +13,17 @@ use kernel::{prelude::*, sync::Arc};
 
 /// # Invariants
 ///
-/// The function can be called as the header describes, with `context`.
+/// Until the watch has ended, `event` can be called with `context`, as the header describes.
 struct WatchCallback {
     event: unsafe extern "C" fn(*mut c_void, ferry_peer_event, *const ferry_peer_info),
     context: *mut c_void,
 }
 
-// SAFETY: The header tells clients that callbacks come from any thread.
+// SAFETY: The module never dereferences `context`, and only passes it to the callback, which the
+// header does not tie to a thread.
 unsafe impl Send for WatchCallback {}
-// SAFETY: A watch makes one call at a time.
+// SAFETY: A shared reference only allows `on_event`. Only the watch's work item calls that, and its
+// runs never overlap.
 unsafe impl Sync for WatchCallback {}
 
 impl WatchHandler for WatchCallback {
@@ -34,14 +36,16 @@ impl WatchHandler for WatchCallback {
             PeerEvent::Returned => bindings::FERRY_PEER_RETURNED,
         };
         let info = peer_info(member.identity, &member.addr(), member.has_key);
-        // SAFETY: By the invariant. The description outlives the call.
+        // SAFETY: A watch calls its handler only until it has ended, so by the type invariant the
+        // function can be called with `context`. `info` outlives the call.
         unsafe { (self.event)(self.context, event, &info) }
     }
 }
 
 /// # Safety
 ///
-/// As the header says.
+/// `client` must be a valid handle, and `attr` [valid attributes](super). The callback must stay
+/// callable until the watch has ended. Process context.
 #[no_mangle]
 unsafe extern "C" fn ferry_peer_watch(
     client: *mut bindings::ferry_client,
@@ -49,20 +53,20 @@ unsafe extern "C" fn ferry_peer_watch(
 ) -> *mut bindings::ferry_peer_watch {
     handle(|| {
         let _no_io = NoIo::enter();
-        let least = core::mem::offset_of!(bindings::ferry_peer_watch_attr, source);
-        // SAFETY: The caller passes a client's handle and valid attributes.
-        let (client, attr) = unsafe {
-            (
-                arc_from_handle::<Client, _>(client),
-                read_grown(attr, least)?,
-            )
+        let oldest_size = core::mem::offset_of!(bindings::ferry_peer_watch_attr, source);
+        // SAFETY: The caller passes a valid handle of a `Client`.
+        let client = unsafe { arc_from_handle::<Client, _>(client) };
+        // SAFETY: The caller passes null or a sized structure, which is valid with any bytes.
+        let attr = unsafe { read_grown(attr, oldest_size) }?;
+        let (Some(event), 0) = (attr.event, attr.reserved) else {
+            return Err(EINVAL);
         };
-        let event = attr.event.filter(|_| attr.reserved == 0).ok_or(EINVAL)?;
         let port = port_number(attr.port)?;
         let net = &client.node.net;
-        // SAFETY: It is a member of valid attributes.
+        // SAFETY: In valid attributes, this is null or a valid destination.
         let source = unsafe { dest::read_source(attr.source, net) }?;
-        // SAFETY: It is a member of valid attributes, and the node holds its namespace.
+        // SAFETY: In valid attributes, this is a valid destination unless it is null. The client's
+        // node holds its namespace.
         let dest = (!attr.dest.is_null()).then(|| unsafe { dest::read(attr.dest, net.as_ptr()) });
         let target = dest.transpose()?.map(|dest| PeerTarget {
             dest,
@@ -71,8 +75,8 @@ unsafe extern "C" fn ferry_peer_watch(
             pkey: attr.pkey,
             traffic_class: attr.traffic_class,
         });
-        // INVARIANT: The callback stays until the watch has ended.
         let context = attr.context;
+        // INVARIANT: The caller keeps the callback callable until the watch has ended.
         let callback = KBox::new(WatchCallback { event, context }, GFP_KERNEL)?;
         Ok(Arc::as_ptr(&PeerWatch::start(&client, target, callback)?))
     })
@@ -80,10 +84,11 @@ unsafe extern "C" fn ferry_peer_watch(
 
 /// # Safety
 ///
-/// As the header says.
+/// `watch` must be a valid handle from `ferry_peer_watch()`, and must not be used again. Process
+/// context.
 #[no_mangle]
 unsafe extern "C" fn ferry_peer_unwatch(watch: *mut bindings::ferry_peer_watch) {
-    // SAFETY: The caller passes a watch's handle.
+    // SAFETY: The caller passes a valid handle of a `PeerWatch`.
     unsafe { arc_from_handle::<PeerWatch, _>(watch) }.stop();
 }
 
