@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Transport formats and state machines, with no clock, lock or allocator.
+//! Wire formats and state machines, with no clock, lock or allocator.
 //!
 //! The host compiles these files too, as the crate `ferry-proto`, to test and fuzz them.
 

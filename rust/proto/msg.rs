@@ -1,16 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The message protocol, without I/O.
+//! The message protocol, without I/O. Documentation/protocol.rst specifies it.
 //!
-//! A [`Channel`](channel::Channel) is a stream of records each way, kept by the sender until the
-//! peer's client has taken them. A [`Queue`](queue::Queue) cuts the streams of its channels into
-//! frames for one queue pair. A lane is the queues between one pair of ports, and a
-//! [`Session`](session::Session) is the lanes and channels to one peer. A stream keeps to one queue
-//! at a time, but can move at any moment, since its receiver drops what it has seen. A loan of
+//! A [`Channel`](channel::Channel) is a stream of records each way. The sender keeps each record
+//! until the peer's client has taken it. A [`Queue`](queue::Queue) packs the streams of its
+//! channels into frames for one queue pair. A lane is the queues between one pair of ports, and a
+//! [`Session`](session::Session) is the lanes and channels to one peer. A stream uses one queue at
+//! a time, but can move at any moment, since its receiver drops what it already has. A loan of
 //! memory belongs to one queue, and ends with that queue.
 //!
-//! The host keeps each session, queue and channel under a lock of its own, and takes them in that
-//! order. A message needs only the last two. Imports point the same way.
+//! The *host* is the code that runs the protocol: the module's `msg`, or the simulator. It supplies
+//! time, memory, locks and devices, through [`Host`] and the traits of the handles.
+//!
+//! The host keeps each session, queue and channel under a lock of its own, and takes the locks in
+//! that order. A message needs only the last two. Imports follow the same order: a session knows
+//! its queues and channels, and a queue knows its channels.
 
 pub mod admission;
 mod blocks;
@@ -31,21 +35,21 @@ pub mod set;
 
 use core::ops::DerefMut;
 
-/// Longest service name, with its NUL.
+/// The longest service name, with its NUL.
 pub const SERVICE_MAX: usize = 32;
-/// Most copied bytes of a message.
+/// The most bytes in the inline part of a message.
 pub const INLINE_MAX: usize = 4096;
-/// Most bulk bytes of an operation or a region.
+/// The most bytes of an operation's bulk data, or of a region.
 pub const BULK_MAX: u32 = 16 << 20;
-/// Smallest window: room for the largest record, whatever is not yet acknowledged lazily.
+/// The smallest window. The largest record fits beside the bytes whose `Ack` is being delayed.
 pub const WINDOW_MIN: u32 = 8 << 10;
-/// Largest window.
+/// The largest window.
 pub const WINDOW_MAX: u32 = 1 << 20;
-/// Most operations that one end of a channel has outstanding, replies aside.
+/// The most operations that one end of a channel has outstanding, replies aside.
 pub const DEPTH_MAX: u32 = 1024;
-/// Most regions that one end of a channel exports.
+/// The most regions that one end of a channel exports.
 pub const REGIONS_MAX: usize = 64;
-/// Most channels of a session.
+/// The most channels of a session.
 pub const CHANNELS_MAX: usize = 16384;
 
 /// Milliseconds on the host's monotonic clock.
@@ -53,16 +57,17 @@ pub type Time = u64;
 /// A time that never comes.
 pub const NEVER: Time = Time::MAX;
 
-/// Handshakes are timed in ticks, so that a pause of this node is not held against its peer.
+/// The length of a tick. Timeouts count ticks, so that a pause of this node is not taken for the
+/// peer's silence.
 pub const TICK_MS: Time = 500;
 /// Ticks that a peer has to confirm a close or to give memory back.
 const PEER_RESPONSE_TICKS: u8 = 10;
 
-/// The types that the host lends to the protocol.
+/// The types and the allocator that the host provides.
 pub trait Host {
-    /// Storage of a fixed length.
+    /// An array of a fixed length.
     type Array<T>: DerefMut<Target = [T]> + Default;
-    /// The same, of a page or two, which can be made and dropped under any lock.
+    /// An array of at most a page or two, which can be allocated and dropped under any lock.
     type Block<T>: DerefMut<Target = [T]> + Default;
     /// A client's memory for bulk data.
     type Memory: Memory;
@@ -75,13 +80,13 @@ pub trait Host {
     /// Where a channel's [`ScheduleRequest`](channel::ScheduleRequest) for a queue goes.
     type QueueRef: Clone;
 
-    /// Makes a block without waiting for memory.
+    /// Allocates a block without waiting for memory.
     fn alloc_block<T>(len: usize, fill: impl FnMut() -> T) -> Result<Self::Block<T>, Error>;
 
-    /// Makes storage, and may wait for memory. No lock is held.
+    /// Allocates an array, and may wait for memory. The caller holds no spinlock.
     fn alloc_array<T>(len: usize, fill: impl FnMut() -> T) -> Result<Self::Array<T>, Error>;
 
-    /// Makes storage for a stream.
+    /// Allocates the buffer of a stream, as [`Self::alloc_array`] does.
     fn alloc_bytes(len: usize) -> Result<Self::Array<u8>, Error> {
         Self::alloc_array(len, || 0)
     }
@@ -89,20 +94,20 @@ pub trait Host {
 
 /// A handle to a client's memory.
 pub trait Memory: Clone {
-    /// The least of it that repays the round trip of a loan on a further lane.
+    /// The smallest stripe, which is just worth the round trip of a loan on another lane.
     const STRIPE_MIN: u32 = 128 << 10;
     /// The most bulk data that travels in frames, where two copies cost less than a registration.
     const COPIED_MAX: u32 = 16 << 10;
-    /// The most that one loan covers. Up to this length, a key is sent before it is asked for.
+    /// The most bytes that one loan covers. Bulk data up to this length gets an eager key.
     const LOAN_MAX: u32 = 1 << 20;
 
-    /// Its length in bytes, at most [`BULK_MAX`].
+    /// The length in bytes, at most [`BULK_MAX`].
     fn size(&self) -> u32;
-    /// Whether the CPU may read and write it, which is not so for another device's memory.
+    /// Whether the CPU may read and write the memory. It may not if the memory is a device's.
     fn is_copyable(&self) -> bool;
-    /// Copies out the bytes from `offset` on, as far as it has them.
+    /// Copies out the bytes from `offset` on, and stops at the end of the memory.
     fn read(&self, offset: u32, to: &mut [u8]);
-    /// Copies bytes in from `offset` on, as far as it has room.
+    /// Copies bytes in from `offset` on, and stops at the end of the memory.
     fn write(&self, offset: u32, from: &[u8]);
 }
 
@@ -122,26 +127,26 @@ pub trait Operation {
     /// What the client gets back.
     type Cookie;
 
-    /// Lets go of the client's memory.
+    /// Ends the operation's use of the client's memory.
     fn into_cookie(self) -> Self::Cookie;
-    /// The copied part.
+    /// The inline part.
     fn data(&self) -> &[u8];
-    /// Bulk data to send or write, or room for what is read.
+    /// Bulk data to send or write, or the buffer to read into.
     fn bulk(&self) -> &Self::Memory;
-    /// Room for the copied part of a reply.
+    /// The buffer for the inline part of a reply.
     fn reply(&mut self) -> &mut [u8];
-    /// Room for the bulk data of a reply.
+    /// The buffer for the bulk data of a reply.
     fn reply_bulk(&self) -> &Self::Memory;
 }
 
 /// What became of a message or an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// The peer's client took it.
+    /// The peer's client has taken the record.
     Delivered,
-    /// The peer's client has not taken it and never will.
+    /// The peer's client has not taken the record, and never will.
     NotDelivered,
-    /// It left, and then the peer was lost or the operation was given up.
+    /// The record was sent, and then the peer was lost or the operation was given up.
     Unknown,
 }
 
@@ -150,7 +155,7 @@ pub enum Outcome {
 pub enum Error {
     /// The window or the depth is used up.
     Again,
-    /// Too long, or bulk data for an end that takes none.
+    /// The data is too long, or is bulk data for an end that takes none.
     TooBig,
     /// An argument is out of range.
     Invalid,
@@ -158,25 +163,25 @@ pub enum Error {
     NotConnected,
     /// The channel is closing or has ended.
     Ended,
-    /// Beyond [`REGIONS_MAX`].
+    /// The channel already exports [`REGIONS_MAX`] regions.
     TooManyRegions,
-    /// The session has all the channels that it takes.
+    /// The session or the node is at its limit of channels.
     TooManyChannels,
-    /// The node has all the sessions that it takes.
+    /// The node is at its limit of sessions.
     TooManyPeers,
-    /// No such region.
+    /// No region or bulk data has that key.
     NoKey,
-    /// The region's direction or the service forbids it.
+    /// The region forbids that access, or the service has refused the channel.
     Denied,
-    /// Outside the region.
+    /// The range is outside the region.
     Range,
     /// A device refused the access.
     Device,
-    /// No answer in time.
+    /// No answer came in time.
     TimedOut,
     /// The client gave the operation up.
     Cancelled,
-    /// The reply was cut.
+    /// The reply was longer than its buffer, and was truncated.
     Overflow,
     /// The peer closed the channel.
     Closed,
@@ -184,8 +189,8 @@ pub enum Error {
     Reset,
     /// No node listens there.
     NoNode,
-    /// A request for a lane was refused with no reason. The peer's kernel does that if nobody
-    /// listens at that address while someone does at another, but also while it cannot take it.
+    /// A connection request was rejected with no reason. The peer's CM does that if a node listens
+    /// only at other addresses, but also while the CM is short of memory.
     RejectedWithoutReason,
     /// The node has no such service.
     NoService,
@@ -197,21 +202,21 @@ pub enum Error {
     Protocol,
     /// Out of memory.
     NoMemory,
-    /// A node's rules of admission refuse the other.
+    /// A node's admission rules refuse the other node.
     NotAdmitted,
     /// The nodes share no cluster key.
     WrongKey,
-    /// A node could not prove that it is who it says.
+    /// A node could not prove its identity.
     Impostor,
     /// An admin has drained the lane.
     Disabled,
-    /// The node does not have the address at which the channel was to find it.
+    /// The node does not have the address that the channel's `Open` named.
     Moved,
-    /// Small packets pass between two ports, but full ones do not.
+    /// Small packets pass between two ports, but full-size packets do not.
     Mtu,
     /// An admin's rules keep a port from having lanes.
     Excluded,
-    /// One of the host's own, which is never sent.
+    /// An error code of the host, which the peer sees as [`Self::Aborted`].
     Host(i32),
 }
 
@@ -255,9 +260,9 @@ impl Error {
     }
 }
 
-/// The place in its session's table that a channel's ID stands for.
+/// The index in its session's table of the channel that has this ID.
 ///
-/// That is the ID's low 9 and top 6 bits. Those between count the IDs that have been given out.
+/// The index is the ID's low 9 bits and top 6 bits. The 17 bits between are a serial number.
 fn channel_index_of(id: u32) -> usize {
     ((id & 0x1ff) | ((id >> 26) << 9)) as usize
 }
@@ -267,8 +272,11 @@ fn channel_index_of(id: u32) -> usize {
 pub struct Violation(pub &'static str);
 
 /// Fails with a [`Violation`] unless a condition on a peer's input holds.
-fn require(holds: bool, otherwise: &'static str) -> Result<(), Violation> {
-    holds.then_some(()).ok_or(Violation(otherwise))
+fn require(holds: bool, rule: &'static str) -> Result<(), Violation> {
+    if !holds {
+        return Err(Violation(rule));
+    }
+    Ok(())
 }
 
 /// The name of a node, client or service, padded with NULs.
@@ -276,7 +284,7 @@ fn require(holds: bool, otherwise: &'static str) -> Result<(), Violation> {
 pub struct Name([u8; SERVICE_MAX]);
 
 impl Name {
-    /// Takes 1 to 31 visible ASCII characters.
+    /// Returns `None` unless `text` is 1 to 31 visible ASCII characters.
     pub fn new(text: &[u8]) -> Option<Self> {
         if !(1..SERVICE_MAX).contains(&text.len()) || !text.iter().all(u8::is_ascii_graphic) {
             return None;

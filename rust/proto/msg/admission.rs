@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The rules by which an admin limits who may have a lane.
+//! The admission rules: the addresses and partitions from which peers may have lanes.
 
 use crate::proto::gid::Gid;
 use crate::proto::path::key::PARTITION;
 
-/// Most prefixes, and most partitions.
+/// The most prefixes that an admin may list, and the most partitions.
 pub const RULES_MAX: usize = 64;
 
-/// The GIDs or IP addresses that start alike.
+/// A prefix of GIDs or IP addresses, with IPv4 mapped into IPv6.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AddressPrefix {
     start: u128,
@@ -16,7 +16,7 @@ pub struct AddressPrefix {
 }
 
 impl AddressPrefix {
-    /// Reads an address and the number of bits that count.
+    /// Reads 16 bytes of address, and one byte with the prefix's length in bits.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (&address, &[bits @ 0..=128]) = bytes.split_first_chunk()? else {
             return None;
@@ -25,7 +25,7 @@ impl AddressPrefix {
         Some(Self { start, bits })
     }
 
-    /// What [`Self::decode`] reads.
+    /// The inverse of [`Self::decode`].
     pub fn encode(&self) -> [u8; 17] {
         let mut bytes = [self.bits; 17];
         bytes[..16].copy_from_slice(&self.start.to_be_bytes());
@@ -41,27 +41,24 @@ impl AddressPrefix {
     }
 }
 
-/// Where the far end of a connection is.
+/// The addresses of a connection's far end.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RemoteEnd {
-    /// Its IP address, if it was reached by one.
+    /// The IP address, if the connection was made by one.
     pub ip: Option<Gid>,
-    /// Its GID and the P_Key, on InfiniBand.
+    /// The GID and the P_Key, on InfiniBand.
     pub infiniband: Option<(Gid, u16)>,
 }
 
 impl RemoteEnd {
-    /// Whether it passes both lists. One that is empty lets everyone pass.
+    /// Whether either address has a listed prefix, and on InfiniBand the partition is listed too.
+    /// An empty list admits everyone.
     pub fn is_admitted(&self, prefixes: &[AddressPrefix], partitions: &[u16]) -> bool {
         let addresses = [self.ip, self.infiniband.map(|(gid, _)| gid)];
-        let is_listed = |address: &Gid| prefixes.iter().any(|it| it.contains(address));
-        let is_member = |(_, pkey)| {
-            partitions
-                .iter()
-                .any(|it: &u16| (it ^ pkey) & PARTITION == 0u16)
-        };
-        (prefixes.is_empty() || addresses.iter().flatten().any(is_listed))
-            && (partitions.is_empty() || self.infiniband.is_none_or(is_member))
+        let has_prefix = |address: &Gid| prefixes.iter().any(|prefix| prefix.contains(address));
+        let is_listed = |pkey: u16| partitions.iter().any(|key| (key ^ pkey) & PARTITION == 0);
+        (prefixes.is_empty() || addresses.iter().flatten().any(has_prefix))
+            && (partitions.is_empty() || self.infiniband.is_none_or(|(_, pkey)| is_listed(pkey)))
     }
 }
 
@@ -85,7 +82,7 @@ mod tests {
         let subnet = prefix("10.0.3.9", 96 + 23).unwrap();
         let inside = ["10.0.1.255", "10.0.2.0", "10.0.3.255", "10.0.4.0"];
         assert_eq!(
-            inside.map(|it| subnet.contains(&gid(it))),
+            inside.map(|address| subnet.contains(&gid(address))),
             [false, true, true, false]
         );
         assert_eq!(

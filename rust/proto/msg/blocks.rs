@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tables that grow under a lock, and lists through their entries.
+//! Arrays that can grow under a spinlock, and FIFO lists that are linked through their entries.
 //!
-//! Most sessions have a few channels and some have thousands. A table therefore has only the
-//! blocks that it has used, each small enough to be had without waiting for memory.
+//! Most sessions have a few channels, and some have thousands. An array therefore has only the
+//! blocks that it has used, each small enough to be allocated without waiting for memory.
 
 use super::{Error, Host};
 use core::mem::{replace, take};
 
 const BLOCK_BYTES: usize = 4096;
-/// The first block starts with so many entries, and doubles.
+/// The first block starts with this many entries, and doubles until it has its full size.
 const ENTRIES_MIN: usize = 4;
 
-/// An array without end, whose entries start with their default value.
+/// A sparse array of unlimited length, whose entries start with their default value.
 pub(super) struct BlockArray<H: Host, T>(H::Block<H::Block<T>>);
 
 impl<H: Host, T> Default for BlockArray<H, T> {
@@ -24,7 +24,7 @@ impl<H: Host, T> Default for BlockArray<H, T> {
 impl<H: Host, T: Default> BlockArray<H, T> {
     const PER_BLOCK: usize = 1 << (BLOCK_BYTES / size_of::<T>()).ilog2();
 
-    /// An entry, if there is memory for it yet.
+    /// Returns an entry, or `None` if it has not been allocated.
     pub(super) fn get(&self, index: usize) -> Option<&T> {
         let block = self.0.get(index / Self::PER_BLOCK)?;
         block.get(index % Self::PER_BLOCK)
@@ -35,7 +35,7 @@ impl<H: Host, T: Default> BlockArray<H, T> {
         block.get_mut(index % Self::PER_BLOCK)
     }
 
-    /// An entry, whose block is made if need be.
+    /// Returns an entry, and allocates it if necessary. A failure leaves all entries as they were.
     pub(super) fn get_or_alloc(&mut self, index: usize) -> Result<&mut T, Error> {
         let number = index / Self::PER_BLOCK;
         if number >= self.0.len() {
@@ -58,13 +58,14 @@ impl<H: Host, T: Default> BlockArray<H, T> {
     }
 }
 
-/// An entry's part in one [`IndexList`].
+/// An entry's link in one [`IndexList`]: the index of the next entry, plus 1.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct ListLink(u16);
 
 impl ListLink {
-    /// In an entry, that it is not in the list. In a list, that it is empty.
+    /// In an entry, means that the entry is not in the list. In a list, means that it is empty.
     const NONE: Self = Self(0);
+    /// The link of the last entry.
     const END: Self = Self(u16::MAX);
 
     fn to(index: usize) -> Self {
@@ -78,13 +79,14 @@ impl ListLink {
 
 /// An entry that can be in several lists at once.
 pub(super) trait Linked: Default {
-    /// Its part in the list with this number.
+    /// The entry's link for the list with this number.
     fn link(&mut self, list: usize) -> &mut ListLink;
 }
 
-/// Entries that wait their turn, each at most once.
+/// A FIFO of entries of a [`BlockArray`], which uses each entry's link number `NUMBER`.
 ///
-/// An entry leaves only from the front. So one that has been reused meanwhile gets a needless turn.
+/// Pushing an entry that is already listed, or is not allocated, does nothing. An entry leaves only
+/// from the front, so `pop` may return an entry that has been freed or reused since its push.
 #[derive(Default)]
 pub(super) struct IndexList<const NUMBER: usize> {
     first: ListLink,

@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the protocol asks of a queue's device, beyond frames.
+//! What the protocol needs from a queue's device, apart from sending frames.
 //!
-//! Each loan and each transfer takes an MR from the queue's pool. No call sleeps. Whatever is
-//! outstanding when the queue dies ends with the queue, and has no completion.
+//! Each loan and each transfer takes an MR from the queue's pool. All calls are made under the
+//! queue's lock, and must not sleep. Work that is outstanding when the queue dies ends with the
+//! queue, and has no completion.
 
-/// Loans that the peer can ask one end of a channel for, on one queue.
+/// The number of loans that the peer can ask one end of a channel for, on one queue.
 pub(super) const LOAN_SLOTS: usize = 9;
-/// MRs that a channel with a reserve has on each queue: one for each slot, one each for a transfer
-/// of borrowed bulk data and of a region, and one for a transfer by key.
+/// The MRs that a channel with a reserve has on each queue: one for each slot, one each for a
+/// transfer of borrowed bulk data and of a region, and one for a transfer by an eager key.
 pub const RESERVED_MRS: u32 = LOAN_SLOTS as u32 + 3;
 
 /// What a peer may do to memory.
@@ -16,11 +17,11 @@ pub const RESERVED_MRS: u32 = LOAN_SLOTS as u32 + 3;
 pub struct Access(pub u8);
 
 impl Access {
-    /// It may read.
+    /// The peer may read.
     pub const READ: Self = Self(1);
-    /// It may write.
+    /// The peer may write.
     pub const WRITE: Self = Self(2);
-    /// It may do both.
+    /// The peer may read and write.
     pub const BOTH: Self = Self(3);
 
     /// Whether this includes `wanted`.
@@ -32,16 +33,16 @@ impl Access {
 /// Registered memory, as the peer of its owner addresses it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RemoteRange {
-    /// The address of its first byte.
+    /// The address of the first byte.
     pub addr: u64,
-    /// Its remote key.
+    /// The remote key.
     pub rkey: u32,
-    /// Its length.
+    /// The length in bytes.
     pub len: u32,
 }
 
 impl RemoteRange {
-    /// Up to `len` bytes after the first `skip`, unless that leaves none.
+    /// Up to `len` bytes after the first `skip`, or `None` if that range is empty.
     pub(super) fn subrange(&self, skip: u32, len: u32) -> Option<Self> {
         let len = self.len.checked_sub(skip)?.min(len);
         (len > 0).then_some(Self {
@@ -56,9 +57,9 @@ impl RemoteRange {
 pub struct LocalRange<'a, M> {
     /// The memory.
     pub memory: &'a M,
-    /// Where in it the range starts.
+    /// The offset of the range in the memory.
     pub offset: u32,
-    /// The most bytes that it has.
+    /// The most bytes in the range. The memory may end sooner.
     pub len: u32,
 }
 
@@ -69,11 +70,11 @@ pub struct MrId(pub u32);
 /// How badly an MR is needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MrPriority {
-    /// For a key that was not asked for, which must leave some for those that are.
+    /// The MR is for an eager key, which must leave some MRs for the loans that the peer asks for.
     Optional,
-    /// Work waits for it.
+    /// Work waits for the MR.
     Needed,
-    /// It is one of those that [`QueueDevice::reserve`] set aside.
+    /// The MR is one of those that [`QueueDevice::reserve`] has set aside.
     Reserved,
 }
 
@@ -82,9 +83,9 @@ pub enum MrPriority {
 pub enum DeviceRefusal {
     /// The send queue is full, so a completion will follow.
     SendQueueFull,
-    /// MRs or DMA addresses are short. The host gets more if it can.
+    /// MRs or DMA addresses are short. The host gets more MRs if it can.
     NoResources,
-    /// It never will.
+    /// The device can never do this work.
     Permanent,
 }
 
@@ -95,7 +96,7 @@ pub(crate) enum MrJob {
     Loan(u8),
     /// A piece of the transfer on this track.
     Transfer(u8),
-    /// The key with this handle.
+    /// The eager key with this handle.
     Key(u16),
     /// A write of the bulk data of the reply with this index.
     ReplyWrite(u16),
@@ -103,10 +104,10 @@ pub(crate) enum MrJob {
     BulkRead(u16),
 }
 
-/// Names outstanding work in its completion.
+/// Identifies outstanding work. The device gives it back with the work's completion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WorkToken {
-    /// The channel's place in its session, which is not reused while work is outstanding.
+    /// The channel's index in its session, which is not reused while work is outstanding.
     pub(super) channel_index: u16,
     pub(super) job: MrJob,
 }
@@ -114,15 +115,16 @@ pub struct WorkToken {
 /// How outstanding work has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkResult {
-    /// The peer cannot touch the memory.
+    /// The peer can no longer access the lent memory.
     Reclaimed,
-    /// So many bytes are in place.
+    /// This many bytes have been read or written.
     Transferred(u32),
     /// A device refused a transfer, which has ended the queue.
     AccessError,
 }
 
-/// One queue pair and its MRs. A call may cover less than is asked, but at least one byte.
+/// One queue pair and its MRs. A loan or transfer may cover fewer bytes than were asked for, but
+/// covers at least one.
 pub trait QueueDevice<M> {
     /// Sets [`RESERVED_MRS`] aside.
     fn reserve(&mut self) -> Result<(), DeviceRefusal>;
@@ -130,31 +132,30 @@ pub trait QueueDevice<M> {
     /// Undoes one [`Self::reserve`], none of whose MRs is in use.
     fn unreserve(&mut self);
 
-    /// Lets the peer at the start of `span`, by the time that the next frame arrives.
-    ///
-    /// If it `is_shared`, the CPU goes on using the memory.
+    /// Registers memory from the start of `local`. The peer can access it by the time that the next
+    /// frame arrives. With `is_shared`, this node's CPU goes on using the memory meanwhile.
     fn lend(
         &mut self,
-        span: LocalRange<'_, M>,
+        local: LocalRange<'_, M>,
         access: Access,
         is_shared: bool,
-        claim: MrPriority,
+        priority: MrPriority,
     ) -> Result<(MrId, RemoteRange), DeviceRefusal>;
 
-    /// Takes lent memory back. Returns whether that is done, or else completes with `token`.
+    /// Takes lent memory back. Returns `true` if that is done, and else completes with `token`.
     fn reclaim(&mut self, mr: MrId, token: WorkToken) -> bool;
 
-    /// Starts to read `remote` into `span`, or to write it from there, and returns the length.
+    /// Starts to read `remote` into `local`, or to write `local` to `remote`. Returns the length.
     fn transfer(
         &mut self,
-        span: LocalRange<'_, M>,
+        local: LocalRange<'_, M>,
         remote: RemoteRange,
         access: Access,
-        claim: MrPriority,
+        priority: MrPriority,
         token: WorkToken,
     ) -> Result<u32, DeviceRefusal>;
 
-    /// Nanoseconds, for timing transfers.
+    /// The time in nanoseconds, for timing transfers.
     fn now_ns(&self) -> u64;
 }
 
@@ -169,6 +170,7 @@ pub(super) struct DmaContext<'a, D> {
 }
 
 impl<D> DmaContext<'_, D> {
+    /// Makes the token for work of this channel.
     pub(super) fn token(&self, job: MrJob) -> WorkToken {
         let channel_index = self.channel_index;
         WorkToken { channel_index, job }

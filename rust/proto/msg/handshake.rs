@@ -1,26 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What two ends have agreed by the time that their queue can carry frames.
+//! What the two ends of a queue have agreed by the time that it can carry frames.
 
 use super::hello::{Hello, Terms};
 use super::ports::PortPair;
 
-/// What was said as a queue was set up.
+/// The result of a queue's Hellos and proof exchange, which the host gives to the session.
 #[derive(Clone, Copy, Debug)]
 pub struct Handshake {
-    /// By this end.
+    /// This end's Hello.
     pub own: Hello,
-    /// By the peer.
+    /// The peer's Hello, and the version in use.
     pub terms: Terms,
     /// Whether this end dialled.
     pub is_dialler: bool,
-    /// What both ends call the queue. A lane has the name of its first queue.
+    /// The name that both ends have for the queue. A lane has the name of its first queue.
     pub queue_name: u64,
-    /// Its ports.
+    /// The ports at the two ends, as the Challenges gave them.
     pub pair: PortPair,
-    /// The numbers of this end's and the peer's physical port, or 0.
+    /// The numbers of this end's and the peer's physical port, each 0 if it is not known.
     pub physical_ports: [u8; 2],
-    /// A send completes only when the peer's device has it, as it does not on iWARP.
+    /// A send completes only when the peer's device has acknowledged it. This is false on iWARP.
     pub has_transport_acks: bool,
 }
 
@@ -31,16 +31,18 @@ impl Handshake {
     }
 
     pub(super) fn dialler(&self) -> &Hello {
-        match self.is_dialler {
-            true => &self.own,
-            false => &self.terms.peer,
+        if self.is_dialler {
+            &self.own
+        } else {
+            &self.terms.peer
         }
     }
 
     pub(super) fn acceptor(&self) -> &Hello {
-        match self.is_dialler {
-            true => &self.terms.peer,
-            false => &self.own,
+        if self.is_dialler {
+            &self.terms.peer
+        } else {
+            &self.own
         }
     }
 }

@@ -1,10 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The handshake, which fits in the connection manager's private data.
+//! The Hello, which each end of a queue sends in the connection manager's private data.
 
 use super::Error;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::IntoBytes as _;
 
 const MAGIC: [u8; 4] = *b"FRRY";
 /// The feature of refusing an `Open` that names an address which the node does not have.
@@ -13,15 +12,15 @@ pub const CHECKS_ADDRESS: u64 = 1;
 pub const QUEUES: u64 = 2;
 /// The feature of the chunks from `Key` to `Rewind`.
 pub const KEYS: u64 = 4;
-/// The feature of SEND with invalidate. It depends on the device, so each queue has its own say.
+/// The feature of SEND with invalidate. It depends on the device, so it may differ between queues.
 pub const INVALIDATES: u64 = 8;
-/// The feature of dialling again with the MTU that a refusal names. It is the host's to offer.
+/// The feature of dialling again with the MTU that a reject names. The host implements it.
 pub const FITS_MTU: u64 = 16;
-/// Optional parts of the protocol that this implementation has on any device.
+/// The features that this code has with any host and device.
 pub const FEATURES: u64 = CHECKS_ADDRESS | QUEUES | KEYS;
-/// Smallest receive buffer: room for any chunk, and for data worth a frame.
+/// The smallest receive buffer. It has room for any chunk, and for a useful amount of data.
 const FRAME_MIN: u16 = 512;
-/// Fewest receive buffers with which credits flow.
+/// The fewest receive buffers with which the rules for credits work.
 const CREDITS_MIN: u16 = 4;
 
 /// Bytes of an encoded [`Hello`].
@@ -44,24 +43,24 @@ struct EncodedHello {
     pkey: U16,
     traffic_class: u8,
     queue: u8,
-    /// In a refusal for [`Error::Mtu`], the code of the largest that the sender takes.
+    /// In a reject for [`Error::Mtu`], InfiniBand's code for the largest MTU that the sender takes.
     mtu: u8,
     reserved: u8,
 }
 
-/// One run of one node.
+/// One run of one node. Identities are ordered by `node` first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Identity {
-    /// Stays the same from start to start.
+    /// The node's ID, which stays the same when the node restarts.
     pub node: u64,
-    /// Changes at each start.
+    /// A number that changes whenever the node starts.
     pub incarnation: u64,
 }
 
-/// Traffic that must not share a lane with other traffic.
+/// A class of traffic. Each class has its own session with a peer, and so its own lanes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Class {
-    /// The partition; 0 for whichever reaches the peer.
+    /// The P_Key, or 0 for any partition that reaches the peer.
     pub pkey: u16,
     /// The traffic class or ToS.
     pub traffic_class: u8,
@@ -83,65 +82,65 @@ impl Default for Versions {
     }
 }
 
-/// What one end says as a queue is connected or accepted.
+/// What one end sends as it dials or accepts a queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hello {
-    /// Who speaks.
+    /// The sender's identity.
     pub identity: Identity,
-    /// What it speaks.
+    /// The sender's versions.
     pub versions: Versions,
-    /// The optional parts of the protocol that it has.
+    /// The sender's features.
     pub features: u64,
-    /// The lane's class.
+    /// The session's class.
     pub class: Class,
-    /// The port number on which the speaker would listen.
+    /// The port number on which the sender listens, or 0.
     pub port: u16,
-    /// Bytes in each of its receive buffers.
+    /// Bytes in each of the sender's receive buffers.
     pub frame_size: u16,
-    /// Receive buffers that it has posted.
+    /// The number of receive buffers that the sender has posted.
     pub credits: u16,
-    /// In an answer for a first queue, the lane's age in its session: higher is newer. For a
-    /// further queue, the low half of its lane's name.
+    /// In the accept of a first queue, the lane's epoch: higher is newer. In the connection request
+    /// of a further queue, the low half of the lane's name.
     pub epoch: u32,
-    /// The queue's number in its lane. The first is 0, and starts the lane.
+    /// The queue's number in its lane. The first queue has 0, and starts the lane.
     pub queue: u8,
 }
 
 /// A peer's [`Hello`], and what the two ends have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
-    /// What the peer said.
+    /// The peer's Hello.
     pub peer: Hello,
-    /// The highest version that both speak.
+    /// The highest version that both ends speak.
     pub version: u8,
-    /// The peer's own bytes, which its proof covers.
+    /// The peer's Hello as it arrived, since the proofs cover these bytes.
     pub peer_bytes: [u8; HELLO_SIZE],
 }
 
 impl Hello {
-    /// The private data of a request or of its acceptance.
+    /// The private data of a connection request or an accept.
     pub fn encode(&self) -> [u8; HELLO_SIZE] {
         self.encode_with(0, 0)
     }
 
-    /// The private data of a rejection, which gives nothing away about the node.
-    pub fn encode_reject(versions: Versions, why: Error) -> [u8; HELLO_SIZE] {
-        let nobody = Self {
+    /// The private data of a reject. It reveals nothing about the node but its versions.
+    pub fn encode_reject(versions: Versions, error: Error) -> [u8; HELLO_SIZE] {
+        let anonymous = Self {
             versions,
             ..Self::default()
         };
-        nobody.encode_with(why.code(), 0)
+        anonymous.encode_with(error.code(), 0)
     }
 
-    /// The same for a request whose MTU is above the one with this code.
+    /// The private data of a reject for [`Error::Mtu`]. `mtu` is the code of the largest MTU.
     pub fn encode_mtu_reject(mtu: u8) -> [u8; HELLO_SIZE] {
         Self::default().encode_with(Error::Mtu.code(), mtu)
     }
 
-    /// The MTU that such a refusal names.
-    pub fn mtu_of_reject(refusal: &[u8]) -> Option<u8> {
-        let said: EncodedHello = zerocopy::transmute!(*refusal.first_chunk::<HELLO_SIZE>()?);
-        Some(said.mtu).filter(|&it| it != 0)
+    /// The code of the MTU that a reject names, if it names one.
+    pub fn mtu_of_reject(private: &[u8]) -> Option<u8> {
+        let encoded: EncodedHello = zerocopy::transmute!(*private.first_chunk::<HELLO_SIZE>()?);
+        (encoded.mtu != 0).then_some(encoded.mtu)
     }
 
     fn encode_with(&self, status: u16, mtu: u8) -> [u8; HELLO_SIZE] {
@@ -163,46 +162,46 @@ impl Hello {
             mtu,
             reserved: 0,
         };
-        let mut bytes = [0; HELLO_SIZE];
-        bytes.copy_from_slice(encoded.as_bytes());
-        bytes
+        zerocopy::transmute!(encoded)
     }
 }
 
 impl Terms {
-    /// Reads a peer's private data. A rejection yields its reason.
+    /// Reads a peer's private data. For a reject, fails with the reject's reason.
     pub fn negotiate(own: Versions, private: &[u8]) -> Result<Self, Error> {
         let bytes: [u8; HELLO_SIZE] = *private.first_chunk().ok_or(Error::NoNode)?;
-        let said: EncodedHello = zerocopy::transmute!(bytes);
-        if said.magic != MAGIC {
+        let encoded: EncodedHello = zerocopy::transmute!(bytes);
+        if encoded.magic != MAGIC {
             return Err(Error::NoNode);
         }
-        if let Some(error) = Error::from_code(said.status.get()) {
+        if let Some(error) = Error::from_code(encoded.status.get()) {
             return Err(error);
         }
-        let version = said.version_max.min(own.max);
-        if version < said.version_min.max(own.min) {
+        let version = encoded.version_max.min(own.max);
+        if version < encoded.version_min.max(own.min) {
             return Err(Error::Version);
         }
+        let has_queues = encoded.features.get() & QUEUES != 0;
         let peer = Hello {
             identity: Identity {
-                node: said.node.get(),
-                incarnation: said.incarnation.get(),
+                node: encoded.node.get(),
+                incarnation: encoded.incarnation.get(),
             },
             versions: Versions {
-                min: said.version_min,
-                max: said.version_max,
+                min: encoded.version_min,
+                max: encoded.version_max,
             },
-            features: said.features.get(),
+            features: encoded.features.get(),
             class: Class {
-                pkey: said.pkey.get(),
-                traffic_class: said.traffic_class,
+                pkey: encoded.pkey.get(),
+                traffic_class: encoded.traffic_class,
             },
-            port: said.port.get(),
-            frame_size: said.frame_size.get(),
-            credits: said.credits.get(),
-            epoch: said.epoch.get(),
-            queue: said.queue * u8::from(said.features.get() & QUEUES != 0),
+            port: encoded.port.get(),
+            frame_size: encoded.frame_size.get(),
+            credits: encoded.credits.get(),
+            epoch: encoded.epoch.get(),
+            // Without `QUEUES` this byte is reserved, and so is ignored.
+            queue: if has_queues { encoded.queue } else { 0 },
         };
         if peer.frame_size < FRAME_MIN || peer.credits < CREDITS_MIN {
             return Err(Error::Protocol);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A node's ports, as it tells its peers of them.
+//! The addresses of a node's ports, and the `Ports` chunk that announces them to a peer.
 
 mod choice;
 
@@ -11,39 +11,40 @@ use super::{require, Violation};
 use crate::proto::gid::Gid;
 use zerocopy::{FromBytes as _, IntoBytes as _};
 
-/// Most addresses that a node announces.
+/// The most addresses that a node announces.
 pub const PORTS_MAX: usize = 8;
 
-/// What a port speaks. Later versions may add codes, which pair with nothing.
+/// A transport's code on the wire. Later versions may add codes, which pair with nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TransportCode(pub u8);
 
 impl TransportCode {
-    /// Its address is a GID.
+    /// InfiniBand, whose addresses are GIDs.
     pub const INFINIBAND: Self = Self(1);
-    /// Its address is an IP address.
+    /// RoCE, whose addresses are IP addresses.
     pub const ROCE: Self = Self(2);
-    /// Likewise.
+    /// iWARP, whose addresses are IP addresses.
     pub const IWARP: Self = Self(3);
 }
 
-/// Names a port of a node.
+/// One end of a lane: a port, named by one of its addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Endpoint {
-    /// What it speaks.
+    /// The port's transport.
     pub transport: TransportCode,
-    /// Where to dial it.
+    /// A GID, or an IP address with IPv4 mapped into IPv6.
     pub address: Gid,
 }
 
 impl Endpoint {
-    /// Whether its address is an IP address that needs an interface.
+    /// Whether the address is a link-local IP address, which is valid only with an interface.
     pub fn is_scoped(&self) -> bool {
         self.transport != TransportCode::INFINIBAND && self.address.is_link_local()
     }
 
+    /// Whether two endpoints have the same transport, IP version and scope, as a lane requires.
     pub(super) fn may_reach(&self, other: &Self) -> bool {
-        let is_ipv4 = |it: &Self| it.address.to_ip().is_ipv4();
+        let is_ipv4 = |endpoint: &Self| endpoint.address.to_ip().is_ipv4();
         self.transport == other.transport
             && is_ipv4(self) == is_ipv4(other)
             && self.is_scoped() == other.is_scoped()
@@ -70,60 +71,64 @@ impl Endpoint {
 /// The two ends of a lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PortPair {
-    /// This node's.
+    /// This node's end.
     pub own: Endpoint,
-    /// The peer's.
+    /// The peer's end.
     pub peer: Endpoint,
 }
 
-/// One address of a port.
+/// One address of a port, with the port's state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PortAddress {
-    /// Where to dial it.
+    /// The transport and the address.
     pub endpoint: Endpoint,
     /// The port's link is up.
     pub active: bool,
-    /// Its lanes are to carry traffic only while no other works.
+    /// The port's lanes carry traffic only while no other lane works.
     pub standby: bool,
-    /// Numbers the node's physical ports from 1. With 0, the address counts as a port of its own.
+    /// The number of the physical port, from 1. With 0, the address counts as a port of its own.
     pub physical_port: u8,
-    /// The length of its subnet's prefix, out of 128. The peer is not told.
+    /// The length of the subnet's prefix, out of 128. It is not sent, and so is 0 for the peer.
     pub prefix_bits: u8,
 }
 
 impl PortAddress {
-    /// Whether one of the peer's addresses is in the subnet of this one, which is this node's.
+    /// Whether one of the peer's addresses is in the subnet of this address of this node.
     pub(super) fn is_on_link(&self, peer: &Endpoint) -> bool {
-        let number = |it: &Endpoint| u128::from_be_bytes(it.address.0);
-        let common = (number(&self.endpoint) ^ number(peer)).leading_zeros();
-        self.endpoint.may_reach(peer) && common >= self.prefix_bits.into()
+        let bits = |endpoint: &Endpoint| u128::from_be_bytes(endpoint.address.0);
+        let common_bits = (bits(&self.endpoint) ^ bits(peer)).leading_zeros();
+        self.endpoint.may_reach(peer) && common_bits >= self.prefix_bits.into()
     }
 
+    /// Whether two addresses of one node belong to the same physical port.
     pub(super) fn shares_port(&self, other: &Self) -> bool {
         self.endpoint == other.endpoint
             || (self.physical_port != 0 && self.physical_port == other.physical_port)
     }
 }
 
-/// What a node tells a peer of itself.
+/// The contents of a `Ports` chunk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Announcement {
-    /// The port number on which it listens, or 0.
+    /// The port number on which the node listens, or 0.
     pub listens_on: u16,
-    /// It wants the session kept, even with no channel.
+    /// The node watches its peer, and so wants the session kept even with no channel.
     pub(super) is_watching: bool,
-    /// The node has more addresses than these. The peer is not told.
+    /// The node has more addresses than these. This is not sent.
     pub(super) is_partial: bool,
     ports: [PortAddress; PORTS_MAX],
     len: u8,
 }
 
 impl Announcement {
-    /// Adds an address, unless it is there or there is no room.
+    /// Adds an address, unless it is already there or the announcement is full.
     pub fn push(&mut self, address: PortAddress) {
-        let is_new = self.find(&address.endpoint).is_none();
-        if let Some(free) = self.ports.get_mut(usize::from(self.len)).filter(|_| is_new) {
-            (*free, self.len) = (address, self.len + 1);
+        if self.find(&address.endpoint).is_some() {
+            return;
+        }
+        if let Some(free) = self.ports.get_mut(usize::from(self.len)) {
+            *free = address;
+            self.len += 1;
         }
     }
 
@@ -132,9 +137,10 @@ impl Announcement {
     }
 
     pub(super) fn find(&self, endpoint: &Endpoint) -> Option<&PortAddress> {
-        self.ports().iter().find(|it| it.endpoint == *endpoint)
+        self.ports().iter().find(|port| port.endpoint == *endpoint)
     }
 
+    /// Adds the `Ports` chunk to a frame. Returns `None` if the frame is full.
     pub(super) fn transmit(&self, frame: &mut FrameWriter<'_>) -> Option<()> {
         let head = Ports {
             listens_on: self.listens_on.into(),
@@ -151,6 +157,7 @@ impl Announcement {
         Some(())
     }
 
+    /// Reads a `Ports` chunk. Addresses beyond [`PORTS_MAX`] are ignored.
     pub(super) fn parse(head: &Ports, rest: &[u8]) -> Result<Self, Violation> {
         let count = usize::from(head.count);
         require(count * size_of::<Port>() <= rest.len(), "truncated ports")?;

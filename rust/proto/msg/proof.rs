@@ -1,9 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The four messages by which the ends of a new lane prove who they are.
+//! The proof exchange: four messages by which the ends of a new queue prove who they are.
 //!
-//! Each end proves that it has the secret behind its incarnation, and that it has its cluster keys.
-//! The dialler proves first, so that a stranger who connects learns nothing that depends on a key.
+//! Each end sends a [`Challenge`], and then a [`Proof`]. The proof shows that the end has the
+//! X25519 private key from which its incarnation is derived, and that it has its cluster keys. The
+//! dialler proves first, so that a stranger who connects learns nothing that depends on a key.
+//!
+//! This module builds and checks the messages. The host sends them, and provides the cryptography.
 
 use super::frame::{Challenge, Proof};
 use super::hello::{Identity, HELLO_SIZE};
@@ -12,23 +15,20 @@ use super::Error;
 use crate::proto::gid::Gid;
 use zerocopy::{FromBytes as _, IntoBytes as _};
 
-/// Cluster keys at once.
+/// The most cluster keys that a node has at once.
 pub const KEYS_MAX: usize = 2;
 
-/// A key, a digest or a point.
+/// A key, a digest or an X25519 point.
 pub type Bytes32 = [u8; 32];
 
-/// A machine's name, padded with NULs. It follows a [`Proof`], which does not vouch for it.
+/// A host name, padded with NULs. It is sent after a [`Proof`], whose MACs do not cover it.
 pub type PaddedHostName = [u8; 64];
 
-/// The name after the proof in `message`. Anything but visible ASCII becomes `?`.
+/// Reads the host name after the proof in `message`. Anything but visible ASCII becomes `?`.
 pub fn parse_host_name(message: &[u8]) -> PaddedHostName {
     let mut name = [0; size_of::<PaddedHostName>()];
-    let said = message
-        .iter()
-        .skip(size_of::<Proof>())
-        .take_while(|&&byte| byte != 0);
-    for (to, &from) in name.iter_mut().zip(said) {
+    let padded = message.iter().skip(size_of::<Proof>());
+    for (to, &from) in name.iter_mut().zip(padded.take_while(|&&byte| byte != 0)) {
         *to = if from.is_ascii_graphic() { from } else { b'?' };
     }
     name
@@ -44,25 +44,32 @@ pub trait Crypto {
     fn equal(a: &Bytes32, b: &Bytes32) -> bool;
 }
 
-/// The incarnation that only the owner of an X25519 key can prove.
+/// Derives a node's incarnation from its ID and its X25519 public key, so that only the owner of
+/// the private key can prove the incarnation.
 pub fn incarnation<C: Crypto>(node: u64, public: &Bytes32) -> u64 {
-    let mut named = [0; 40];
-    named[..8].copy_from_slice(&node.to_le_bytes());
-    named[8..].copy_from_slice(public);
-    u64::from_le_bytes(C::digest(&named).first_chunk().copied().unwrap_or_default())
+    let mut input = [0; 40];
+    input[..8].copy_from_slice(&node.to_le_bytes());
+    input[8..].copy_from_slice(public);
+    first_u64(&C::digest(&input))
 }
 
-/// What an end says of itself, and where its peer sees it.
+fn first_u64(bytes: &[u8]) -> u64 {
+    u64::from_le_bytes(bytes.first_chunk().copied().unwrap_or_default())
+}
+
+/// One end's part of the [`Transcript`]: its Hello, its address on the connection, and its
+/// Challenge.
 #[derive(Clone, Copy, Default, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
 #[repr(C)]
 pub struct Party {
+    /// In two halves, because `Default` exists only for arrays of up to 32 elements.
     hello: [[u8; HELLO_SIZE / 2]; 2],
     address: Gid,
     challenge: Challenge,
 }
 
 impl Party {
-    /// This end.
+    /// Makes this end's part.
     pub fn own(
         hello: [u8; HELLO_SIZE],
         address: Gid,
@@ -82,7 +89,7 @@ impl Party {
         }
     }
 
-    /// The peer, from its first message. Its key has to be that of the identity in its Hello.
+    /// Makes the peer's part from its Challenge, whose key must match the identity in its Hello.
     pub fn peer<C: Crypto>(
         hello: [u8; HELLO_SIZE],
         identity: Identity,
@@ -100,32 +107,32 @@ impl Party {
         })
     }
 
-    /// Its first message.
+    /// The bytes of the Challenge.
     pub fn challenge(&self) -> &[u8] {
         self.challenge.as_bytes()
     }
 
-    /// Its X25519 key.
+    /// The X25519 public key in the Challenge.
     pub fn public_key(&self) -> &Bytes32 {
         &self.challenge.public
     }
 
-    /// The port by which it knows its end of the lane, and the number of the physical port.
+    /// The port in the Challenge, and the number of its physical port.
     pub fn port(&self) -> (Endpoint, u8) {
         let port = &self.challenge.port;
         (Endpoint::decode(port), port.physical)
     }
 }
 
-/// All that a proof vouches for.
+/// The bytes that the MACs of a proof cover.
 #[derive(Clone, Copy, Default, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
 #[repr(C)]
 pub struct Transcript {
-    /// Who proves, so that a proof cannot be sent back.
+    /// Says which end proves, so that a proof cannot be reflected to its sender.
     label: [u8; 8],
-    /// The end that dialled.
+    /// The dialler's part.
     pub dialler: Party,
-    /// The other.
+    /// The acceptor's part.
     pub acceptor: Party,
 }
 
@@ -135,19 +142,12 @@ impl Transcript {
         C::mac(key, self.as_bytes())
     }
 
-    /// The lane's name, which is the same at both ends.
+    /// The queue's name, which is the same at both ends.
     pub fn queue_name(&self) -> u64 {
-        let start = |it: &Party| {
-            it.challenge
-                .nonce
-                .first_chunk()
-                .copied()
-                .unwrap_or_default()
-        };
-        u64::from_le_bytes(start(&self.dialler)) ^ u64::from_le_bytes(start(&self.acceptor))
+        first_u64(&self.dialler.challenge.nonce) ^ first_u64(&self.acceptor.challenge.nonce)
     }
 
-    /// An end's second message. `shared` is what the two X25519 keys agree on.
+    /// Makes this end's Proof. `shared` is the X25519 secret, and `keys` are the cluster keys.
     pub fn prove<'a, C: Crypto>(
         &mut self,
         by_dialler: bool,
@@ -164,7 +164,7 @@ impl Transcript {
         proof
     }
 
-    /// Checks the peer's second message. Returns which of `keys` it has proved.
+    /// Checks the peer's Proof. Returns, for each of `keys`, whether the peer has proved that key.
     pub fn verify<'a, C: Crypto>(
         &mut self,
         by_dialler: bool,
@@ -188,10 +188,10 @@ impl Transcript {
     }
 }
 
-/// The acceptor's second message, if it will not have the lane.
-pub fn refusal(why: Error) -> Proof {
+/// The Proof by which an acceptor refuses the queue.
+pub fn refusal(error: Error) -> Proof {
     Proof {
-        status: why.code().into(),
+        status: error.code().into(),
         ..Proof::default()
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tables and their lists, on a host that has only storage.
+//! Tests of arrays and their lists, on a host that has only storage.
 
 use super::*;
 use crate::proto::msg::{Buffer, Memory, Operation};
@@ -110,17 +110,15 @@ fn a_table_that_cannot_grow_keeps_its_entries() {
 
 #[test]
 fn an_entry_waits_once_in_each_list() {
-    let (mut table, mut one, mut other) = (
-        Table::default(),
-        IndexList::<0>::default(),
-        IndexList::<1>::default(),
-    );
+    let mut table = Table::default();
+    let mut one = IndexList::<0>::default();
+    let mut other = IndexList::<1>::default();
     for index in [16_383, 0, 16_383, 5, 0] {
         table.get_or_alloc(index).unwrap();
         one.push(&mut table, index);
         other.push_front(&mut table, index);
     }
-    // Its block does not exist.
+    // The block of this entry does not exist.
     one.push(&mut table, 2000);
     assert_eq!((one.first(), one.last()), (Some(16_383), Some(5)));
     assert_eq!(drain(&mut one, &mut table), [16_383, 0, 5]);

@@ -3,108 +3,105 @@
 //! Which of a node's addresses to announce to one peer, when there is no room for all.
 //!
 //! Every physical port comes before any port's second address, and an address in one of the peer's
-//! subnets before others. The places that are left show the remaining addresses in turn. The peer
-//! compares those with all of its own, so two nodes find a common subnet however many they have.
+//! subnets comes before others. The entries that are left rotate through the remaining addresses.
+//! The peer compares those with all of its own, so two nodes find a common subnet however many
+//! addresses they have.
 
-use super::{Announcement, PortAddress, PORTS_MAX};
-use crate::proto::msg::ports::PortPair;
+use super::{Announcement, PortAddress, PortPair, PORTS_MAX};
 use crate::proto::msg::set::LANES_MAX;
 
-/// What a session knows that bears on the choice.
+/// The part of a session's state on which the choice depends.
 #[derive(Clone, Copy, Default)]
 pub struct AnnouncementInputs {
     /// What the peer has announced.
     pub peer_ports: Announcement,
     /// The addresses of the session's lanes.
     pub lanes: [Option<PortPair>; LANES_MAX],
-    /// Counts the times that other spare addresses were wanted.
+    /// The round of the rotation. Each round announces other spare addresses.
     pub round: u32,
 }
 
 impl Announcement {
-    /// Chooses among `all` of the node's addresses, of which earlier ones are preferred.
+    /// Chooses among `all` of the node's addresses, and prefers those that come earlier.
     pub fn choose<'a>(
         all: impl Iterator<Item = &'a PortAddress> + Clone,
         inputs: &AnnouncementInputs,
     ) -> Self {
-        let (peers, turn) = (inputs.peer_ports.ports(), inputs.round as usize);
+        let peers = inputs.peer_ports.ports();
+        let round = inputs.round as usize;
         let mut chosen = Self::default();
-        let has_lane = |it: &&PortAddress| {
-            inputs
-                .lanes
-                .iter()
-                .flatten()
-                .any(|lane| lane.own == it.endpoint)
-        };
-        all.clone().filter(has_lane).for_each(|it| chosen.push(*it));
+
+        // First, the addresses that lanes use.
+        for own in all.clone() {
+            let mut lanes = inputs.lanes.iter().flatten();
+            if lanes.any(|lane| lane.own == own.endpoint) {
+                chosen.push(*own);
+            }
+        }
         let in_use = chosen;
 
+        // Second, one address of each other physical port, active ports first. It is an address in
+        // one of the peer's subnets, or else each of the port's addresses in turn.
+        let is_near = |own: &&PortAddress| peers.iter().any(|peer| own.is_on_link(&peer.endpoint));
         for active in [true, false] {
-            for first in all.clone().filter(|it| it.active == active) {
+            for first in all.clone().filter(|own| own.active == active) {
                 if chosen.is_full() || chosen.has_port(first) {
                     continue;
                 }
-                let mut addresses = all.clone().filter(|it| it.shares_port(first));
-                let is_near =
-                    |it: &&PortAddress| peers.iter().any(|peer| it.is_on_link(&peer.endpoint));
+                let mut addresses = all.clone().filter(|own| own.shares_port(first));
                 let count = addresses.clone().count();
-                let best = addresses
-                    .clone()
-                    .find(is_near)
-                    .or_else(|| addresses.nth(turn.checked_rem(count)?));
+                let near = addresses.clone().find(is_near);
+                let best = near.or_else(|| addresses.nth(round.checked_rem(count)?));
                 chosen.push(*best.unwrap_or(first));
             }
         }
 
-        // One port may need several addresses to reach all the ports of the peer.
+        // Third, the further addresses that a port needs to reach all the ports of the peer.
         for peer in peers {
-            let reaches = |own: &PortAddress| {
-                peers
-                    .iter()
-                    .any(|it| it.shares_port(peer) && own.is_on_link(&it.endpoint))
+            let reaches_port = |own: &PortAddress| {
+                let mut addresses = peers.iter().filter(|other| other.shares_port(peer));
+                addresses.any(|other| own.is_on_link(&other.endpoint))
             };
-            for own in all.clone().filter(|it| it.is_on_link(&peer.endpoint)) {
-                if !chosen
-                    .ports()
-                    .iter()
-                    .any(|it| it.shares_port(own) && reaches(it))
-                {
+            for own in all.clone().filter(|own| own.is_on_link(&peer.endpoint)) {
+                let mut so_far = chosen.ports().iter();
+                if !so_far.any(|other| other.shares_port(own) && reaches_port(other)) {
                     chosen.push(*own);
                 }
             }
         }
 
-        for is_served in [false, true] {
+        // Last, this round's spare addresses. Those of ports that have no lane come first.
+        for has_lane in [false, true] {
             let so_far = chosen;
-            let spare = all.clone().filter(|it| {
-                so_far.find(&it.endpoint).is_none() && in_use.has_port(it) == is_served
+            let spare = all.clone().filter(|own| {
+                so_far.find(&own.endpoint).is_none() && in_use.has_port(own) == has_lane
             });
-            let (count, room) = (spare.clone().count(), PORTS_MAX - so_far.ports().len());
-            let start = turn.wrapping_mul(room).checked_rem(count).unwrap_or(0);
-            spare
-                .cycle()
-                .skip(start)
-                .take(room.min(count))
-                .for_each(|it| chosen.push(*it));
-        }
-
-        // In the node's own order, so that the same choice makes the same announcement.
-        let mut this = Self::default();
-        for address in all {
-            match chosen.find(&address.endpoint) {
-                Some(_) => this.push(*address),
-                None => this.is_partial = true,
+            let count = spare.clone().count();
+            let room = PORTS_MAX - so_far.ports().len();
+            let start = round.wrapping_mul(room).checked_rem(count).unwrap_or(0);
+            for own in spare.cycle().skip(start).take(room.min(count)) {
+                chosen.push(*own);
             }
         }
-        this
+
+        // Restore the node's own order, so that the same choice makes an equal announcement.
+        let mut ordered = Self::default();
+        for own in all {
+            match chosen.find(&own.endpoint) {
+                Some(_) => ordered.push(*own),
+                None => ordered.is_partial = true,
+            }
+        }
+        ordered
     }
 
     fn is_full(&self) -> bool {
         self.ports().len() == PORTS_MAX
     }
 
+    /// Whether any address of the same physical port is announced.
     fn has_port(&self, address: &PortAddress) -> bool {
-        self.ports().iter().any(|it| it.shares_port(address))
+        self.ports().iter().any(|port| port.shares_port(address))
     }
 }
 
@@ -135,7 +132,7 @@ mod tests {
             core::array::from_fn(|n| address((n as u8).saturating_sub(99) + 1, n as u8, 1));
         let chosen = Announcement::choose(all.iter(), &AnnouncementInputs::default());
         assert!(chosen.is_partial && chosen.is_full());
-        assert!(all.iter().all(|it| chosen.has_port(it)));
+        assert!(all.iter().all(|address| chosen.has_port(address)));
     }
 
     #[test]
@@ -158,13 +155,14 @@ mod tests {
                 _ => address(2, 100 * (host - 1) + n as u8, host),
             })
         };
-        let (nodes, mut told) = ([node(1), node(2)], [Announcement::default(); 2]);
+        let nodes = [node(1), node(2)];
+        let mut told = [Announcement::default(); 2];
         let mut found = [false; 20];
-        for (turn, found) in (0..).zip(&mut found) {
+        for (round, found) in (0..).zip(&mut found) {
             for (own, other) in [(0, 1), (1, 0), (0, 1)] {
                 let mut inputs = AnnouncementInputs {
                     peer_ports: told[other],
-                    round: turn,
+                    round,
                     ..AnnouncementInputs::default()
                 };
                 inputs.lanes[0] = Some(PortPair {
@@ -173,7 +171,7 @@ mod tests {
                 });
                 told[own] = Announcement::choose(nodes[own].iter(), &inputs);
             }
-            *found = (0..2).all(|it| told[it].find(&nodes[it][40].endpoint).is_some());
+            *found = (0..2).all(|end| told[end].find(&nodes[end][40].endpoint).is_some());
         }
         assert_eq!((found[0], &found[8..]), (false, &[true; 12][..]));
     }
