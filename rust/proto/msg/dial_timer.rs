@@ -13,7 +13,8 @@ const FAILING_AFTER: u8 = 3;
 /// The time of the next dial, which backs off with each failure.
 ///
 /// A session has one for its peer, and one for each pair of ports, all under the session's lock.
-#[derive(Clone, Copy)]
+/// Make it with [`Self::new`]: the default value is only a placeholder, and has no jitter.
+#[derive(Clone, Copy, Default)]
 pub(super) struct DialTimer {
     pub(super) due: Time,
     /// The last delay. The limit differs from call to call, so the next grows from this one.

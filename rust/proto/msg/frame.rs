@@ -1,14 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Frames: a header, then chunks, each for one channel or for the session.
+//! The wire format of frames: a header, then chunks, each for one channel or for the session.
 //!
 //! Everything is little-endian and a multiple of 8 bytes long. Reserved fields are sent as 0 and
-//! ignored.
+//! ignored. Documentation/protocol.rst has the rules for each chunk. In this file, "the sender" is
+//! the end that sends the structure.
 
 use super::{require, Violation, SERVICE_MAX};
 use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::FromBytes;
 
-/// Every structure is a multiple of this.
+/// The length of every structure is a multiple of this.
 pub(super) const ALIGN: usize = 8;
 
 /// Declares wire structures.
@@ -48,7 +50,7 @@ wire! {
         channel: U32,
     }
 
-    /// Asks for a channel. The IP address whose owner it is meant for may follow.
+    /// Asks for a channel. An address that the receiver must have may follow.
     Open {
         window: U32,
         /// [`RESERVE`] or 0.
@@ -58,7 +60,7 @@ wire! {
 
     /// Grants a channel.
     Accept {
-        /// The sender's ID for it.
+        /// The sender's ID for the channel.
         from: U32,
         window: U32,
         /// [`RESERVE`] or 0.
@@ -77,12 +79,13 @@ wire! {
         flags: U16,
     }
 
-    /// Says that the sender has no channel of that ID, and touches none of its memory.
+    /// Says that the sender has no channel with that ID, and no longer accesses the memory that was
+    /// lent on the channel.
     Reset {
         reserved: U64,
     }
 
-    /// Precedes a piece of the channel's stream.
+    /// Carries the bytes of the channel's stream from `offset` on. The bytes follow.
     Data {
         offset: U64,
     }
@@ -105,15 +108,15 @@ wire! {
         sequence: U64,
     }
 
-    /// Asks for access to memory, and gives back what the slot held.
+    /// Asks for a loan, and returns the slot's previous loan.
     Borrow {
-        /// In slot 0 the offset of a record with bulk data; in the others a region's key.
+        /// In slots 0 and 8, the offset of a record with bulk data. In the others, a region's key.
         key: U64,
         offset: U32,
         slot: U32,
     }
 
-    /// Answers a `Borrow` with an extent that starts at its offset.
+    /// Answers a `Borrow` with a range that starts at the `Borrow`'s offset, or refuses it.
     Lend {
         addr: U64,
         rkey: U32,
@@ -140,7 +143,7 @@ wire! {
 
     /// Announces the sender's ports, which follow.
     Ports {
-        /// The port number on which it listens, or 0.
+        /// The port number on which the sender listens, or 0.
         listens_on: U16,
         count: u8,
         /// [`WATCHING`] or 0.
@@ -148,7 +151,7 @@ wire! {
         reserved: U32,
     }
 
-    /// One of a node's ports.
+    /// One address of one of a node's ports.
     Port {
         address: [u8; 16],
         /// See [`super::ports::TransportCode`].
@@ -177,18 +180,18 @@ wire! {
         reserved: U32,
     }
 
-    /// Tells how fast the sender has found the lane that brings it.
+    /// Gives the speed that the sender has measured on the lane that carries this chunk.
     Speed {
         /// 0 if the sender no longer knows.
         bytes_per_ms: U32,
         reserved: U32,
     }
 
-    /// Precedes a record, and lends its bulk data or the room for its reply.
+    /// Lends a record's bulk data, or the buffer for its reply. It is sent ahead of the record.
     Key {
         /// The record's offset.
         record: U64,
-        /// The record's request ID if this is room for the reply, and else 0.
+        /// The record's request ID if this is the buffer for the reply, and else 0.
         request: U64,
         addr: U64,
         rkey: U32,
@@ -209,7 +212,7 @@ wire! {
         reserved: U32,
     }
 
-    /// Asks for all the keys that this queue has brought.
+    /// Asks for the return of all the channel's eager keys on this queue.
     RecallKeys {
         reserved: U64,
     }
@@ -219,7 +222,7 @@ wire! {
         reserved: U64,
     }
 
-    /// Precedes a record, and is followed by a copy of some of that record's bulk data.
+    /// Carries a copy of some of a record's bulk data, ahead of the record. The bytes follow.
     Bulk {
         /// The record's offset.
         record: U64,
@@ -227,32 +230,32 @@ wire! {
         request: U64,
         /// Where in the bulk data the bytes belong.
         offset: U32,
-        /// Their number, without padding.
+        /// The number of bytes, without padding.
         len: U32,
     }
 
-    /// Asks for the stream again, since the sender had no room for it.
+    /// Asks for the stream again from `offset`, since the sender had no room for it.
     Rewind {
         offset: U64,
     }
 
-    /// An end's first message on a queue.
+    /// An end's first message in the proof exchange.
     Challenge {
-        /// Its node's X25519 key.
+        /// The X25519 public key of the sender's node.
         public: [u8; 32],
         nonce: [u8; 16],
-        /// The port by which it knows its end.
+        /// The port at the sender's end of the queue.
         port: Port,
     }
 
-    /// Its second.
+    /// An end's second message in the proof exchange.
     Proof {
         /// 0, or why the acceptor refuses.
         status: U16,
         reserved: [u8; 6],
-        /// By what the two nodes' keys agree on.
+        /// The MAC that is keyed with the two nodes' shared X25519 secret.
         identity: [u8; 32],
-        /// By each cluster key.
+        /// The MACs that are keyed with the sender's cluster keys, or zeros.
         keys: [[u8; 32]; 2],
     }
 
@@ -260,39 +263,40 @@ wire! {
     RecordHeader {
         kind: u8,
         flags: u8,
-        /// Copied bytes.
+        /// Bytes in the inline part.
         len: U16,
         bulk_len: U32,
     }
 }
 
-/// Both ends set aside what bulk data needs.
+/// In `Open` and `Accept`: both ends set aside the memory and MRs that bulk data needs.
 pub const RESERVE: u32 = 1;
-/// The sender has the receiver's `Close`, or needs none.
+/// In `Close`: the sender has received the receiver's `Close`, or needs none.
 pub const SEEN: u16 = 1;
-/// The receiver is to send a frame at once.
+/// In a frame's header: the receiver has to send a frame at once.
 pub const PROBE: u8 = 1;
-/// The sender wants the session kept, even with no channel.
+/// In `Ports`: the sender wants the session kept, even with no channel.
 pub const WATCHING: u8 = 1;
-/// The port's link is up.
+/// In `Port`: the port's link is up.
 pub const ACTIVE: u8 = 1;
-/// The port's lanes are to carry traffic only while no other works.
+/// In `Port`: the port's lanes carry traffic only while no other lane works.
 pub const STANDBY: u8 = 2;
-/// The sender waits for the receiver to say the same of the lane.
+/// In `Down`: the receiver has to answer with a `Down` for the same queue.
 pub const ASK: u32 = 1;
-/// The sender's node goes on, and only has no more use for the session.
+/// In `Goodbye`: the session is unused, and the sender's node keeps running.
 pub const IDLE: u32 = 1;
-/// Only the lane that brings it is to end, and not because it has failed.
+/// In `Goodbye`: only the lane that carries the chunk ends, because it is being drained.
 pub const LANE: u32 = 2;
-/// Only the queue that brings it is to end, since it is idle.
+/// In `Goodbye`: only the queue that carries the chunk ends, because it is idle.
 pub const QUEUE: u32 = 4;
 
 /// The fixed part of a chunk.
 pub trait ChunkBody: zerocopy::IntoBytes + zerocopy::Immutable {
-    /// Its [`ChunkHeader::kind`].
+    /// The value of [`ChunkHeader::kind`].
     const KIND: u8;
 }
 
+/// Gives each chunk its kind, and declares [`Chunk`].
 macro_rules! chunks {
     ($($kind:literal => $name:ident,)*) => {
         /// The fixed part of any chunk.
@@ -337,39 +341,37 @@ chunks! {
     22 => Rewind,
 }
 
-/// Whether a chunk of this kind changes the session, and not only one of its open channels.
-pub(super) fn is_for_session(kind: u8) -> bool {
-    matches!(kind, Open::KIND..=Reset::KIND | Ports::KIND..=Speed::KIND)
-}
-
-fn take<T: zerocopy::FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Violation> {
+/// Splits a structure off the start of `bytes`.
+fn take<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Violation> {
     T::read_from_prefix(bytes).map_err(|_| Violation("truncated frame or chunk"))
 }
 
-/// A chunk as it arrived.
-pub struct ParsedChunk<'a> {
+/// A received chunk, of any kind or of the kind `B`.
+pub struct ParsedChunk<'a, B = Chunk> {
     /// See [`ChunkHeader::channel`].
     pub channel: u32,
-    /// Its fixed part.
-    pub chunk: Chunk,
-    /// What follows: bytes after `Data` and `Bulk`, ports after `Ports`, or room for later versions.
+    /// The fixed part.
+    pub chunk: B,
+    /// The rest of the body: the payload of `Data` and `Bulk`, the ports of `Ports`, the address of
+    /// `Open`, or fields of a later version.
     pub rest: &'a [u8],
 }
 
-/// See [`FrameReader::lone_data`].
+/// A `Data` chunk that ends its frame; see [`FrameReader::lone_data`].
 pub(crate) struct LoneData<'a> {
     pub(super) channel: u32,
+    /// The value of the `Ack` before the `Data`, if there is one.
     pub(super) taken: Option<u64>,
     pub(super) offset: u64,
     pub(super) bytes: &'a [u8],
 }
 
-/// Takes a frame apart.
+/// Reads the chunks of a frame. It holds the bytes that have not been read.
 #[derive(Clone, Copy)]
 pub struct FrameReader<'a>(&'a [u8]);
 
 impl<'a> FrameReader<'a> {
-    /// Reads the header.
+    /// Reads a frame's header, and returns it with a reader for the chunks.
     pub fn new(frame: &'a [u8]) -> Result<(Header, Self), Violation> {
         let (header, chunks) = take::<Header>(frame)?;
         let whole = usize::from(header.len.get()) == frame.len();
@@ -377,44 +379,53 @@ impl<'a> FrameReader<'a> {
         Ok((header, Self(chunks)))
     }
 
-    /// Goes on with a frame whose header has been read, where so many bytes were left.
-    pub fn resume(frame: &'a [u8], left: usize) -> Self {
-        Self(&frame[frame.len().saturating_sub(left)..])
+    /// Continues with the last `remaining` bytes of a frame.
+    pub fn resume(frame: &'a [u8], remaining: usize) -> Self {
+        Self(&frame[frame.len().saturating_sub(remaining)..])
     }
 
-    /// Bytes that have not been read.
+    /// The number of bytes that have not been read.
     pub fn remaining(&self) -> usize {
         self.0.len()
     }
 
-    /// The kind and channel of the next chunk, if there is one.
-    pub fn peek(&self) -> Option<(u8, u32)> {
+    /// The channel of the next chunk, if a queue may pass that chunk straight to its channel. The
+    /// session's own chunks, and those that open and end channels, give `None`.
+    pub(super) fn peek_channel(&self) -> Option<u32> {
         let (header, _) = take::<ChunkHeader>(self.0).ok()?;
-        Some((header.kind, header.channel.get()))
+        match header.kind {
+            Open::KIND..=Reset::KIND | Ports::KIND..=Speed::KIND => None,
+            _ => Some(header.channel.get()),
+        }
     }
 
-    /// The next chunk, if it is a `B`: its channel, its fixed part, the rest of it, and what follows.
-    pub(super) fn next_if<B: ChunkBody + zerocopy::FromBytes>(
-        &self,
-    ) -> Option<(u32, B, &'a [u8], Self)> {
+    /// Reads the next chunk if it is a well-formed `B`, and else reads nothing.
+    pub(super) fn next_if<B: ChunkBody + FromBytes>(&mut self) -> Option<ParsedChunk<'a, B>> {
         let (header, tail) = take::<ChunkHeader>(self.0).ok()?;
         let len = usize::from(header.len.get());
-        let (body, tail) = tail
-            .split_at_checked(len)
-            .filter(|_| header.kind == B::KIND && len % ALIGN == 0)?;
-        let (fixed, rest) = take(body).ok()?;
-        Some((header.channel.get(), fixed, rest, Self(tail)))
+        let (body, tail) = tail.split_at_checked(len)?;
+        if header.kind != B::KIND || len % ALIGN != 0 {
+            return None;
+        }
+        let (chunk, rest) = take(body).ok()?;
+        self.0 = tail;
+        Some(ParsedChunk {
+            channel: header.channel.get(),
+            chunk,
+            rest,
+        })
     }
 
-    /// All that is left, if that is one channel's `Data` and perhaps an `Ack` before it.
-    pub(super) fn lone_data(&self) -> Option<LoneData<'a>> {
+    /// The rest of the frame, if that is one `Data`, perhaps after an `Ack` for the same channel.
+    pub(super) fn lone_data(mut self) -> Option<LoneData<'a>> {
         let ack = self.next_if::<Ack>();
-        let (channel, data, bytes, rest) = ack.map_or(*self, |it| it.3).next_if::<Data>()?;
-        (rest.0.is_empty() && ack.is_none_or(|it| it.0 == channel)).then_some(LoneData {
-            channel,
-            taken: ack.map(|it| it.1.taken.get()),
-            offset: data.offset.get(),
-            bytes,
+        let data = self.next_if::<Data>()?;
+        let is_one_channel = ack.as_ref().is_none_or(|ack| ack.channel == data.channel);
+        (self.0.is_empty() && is_one_channel).then_some(LoneData {
+            channel: data.channel,
+            taken: ack.map(|ack| ack.chunk.taken.get()),
+            offset: data.chunk.offset.get(),
+            bytes: data.rest,
         })
     }
 
@@ -439,15 +450,16 @@ impl<'a> FrameReader<'a> {
     }
 }
 
-/// Puts a frame together.
+/// Builds a frame in a send buffer.
 pub struct FrameWriter<'a> {
+    /// `None` if the buffer is too short even for a header.
     header: Option<&'a mut [u8; size_of::<Header>()]>,
-    /// What is left of the frame's `size` bytes.
+    /// The unused end of the frame's `size` bytes.
     room: &'a mut [u8],
     size: usize,
-    /// The peer's device can invalidate a key as the frame arrives.
+    /// The peer's device can invalidate an rkey as the frame arrives.
     pub(super) may_invalidate: bool,
-    /// That key.
+    /// The rkey that the frame invalidates.
     pub(super) invalidate: Option<u32>,
 }
 
@@ -465,7 +477,7 @@ impl<'a> FrameWriter<'a> {
         }
     }
 
-    /// Bytes so far, with the header.
+    /// The frame's length so far, including the header.
     pub fn len(&self) -> usize {
         self.size.wrapping_sub(self.room.len())
     }
@@ -475,14 +487,14 @@ impl<'a> FrameWriter<'a> {
         self.len() <= size_of::<Header>()
     }
 
-    /// Bytes that could follow the fixed part of a `B`, if that fits.
+    /// The number of bytes that could follow the fixed part of a `B`, if that part fits.
     pub(super) fn room<B: ChunkBody>(&self) -> Option<usize> {
         self.room
             .len()
             .checked_sub(size_of::<ChunkHeader>() + size_of::<B>())
     }
 
-    /// Adds a chunk, unless the frame is full.
+    /// Adds a chunk. Returns `None` if it does not fit.
     pub fn put<B: ChunkBody>(&mut self, channel: u32, body: &B) -> Option<()> {
         self.put_with(channel, body, 0).map(drop)
     }
@@ -510,14 +522,14 @@ impl<'a> FrameWriter<'a> {
         Some(bytes)
     }
 
-    /// Adds a `Data` chunk of up to `most` bytes, and returns them to be filled in.
-    pub fn put_data(&mut self, channel: u32, offset: u64, most: usize) -> Option<&mut [u8]> {
-        let len = self.room::<Data>().filter(|&room| room > 0)?.min(most);
+    /// Adds a `Data` chunk of up to `max_len` bytes, and returns those bytes to be filled in.
+    pub fn put_data(&mut self, channel: u32, offset: u64, max_len: usize) -> Option<&mut [u8]> {
+        let len = self.room::<Data>().filter(|&room| room > 0)?.min(max_len);
         let offset = offset.into();
         self.put_with(channel, &Data { offset }, len)
     }
 
-    /// Writes the header, with the frame's length, and returns that.
+    /// Writes the header with the frame's length filled in, and returns that length.
     pub fn finish(self, mut header: Header) -> usize {
         let len = self.len();
         header.len = U16::new(len as u16);

@@ -2,9 +2,12 @@
 
 //! A lane: the queues between one pair of ports, which fail over together.
 //!
-//! Its first queue, number 0, starts it and lasts as long as it does. Further ones are opened for
-//! busy channels, and closed when they have been idle. The end with the greater identity gives
-//! those odd numbers and the other even ones, so the two never open the same.
+//! The *first queue*, number 0, starts the lane and lasts as long as the lane does. *Further
+//! queues* are dialled for busy or pinned channels, and closed when they have been idle. The end
+//! with the greater identity gives its further queues odd numbers and the other end even numbers,
+//! so the two ends never dial the same number.
+//!
+//! This module only holds a lane's state. The session makes the decisions, under its lock.
 
 mod speed;
 
@@ -21,7 +24,8 @@ use super::{Error, Time};
 /// Most completion vectors that the queues of one end use.
 pub const VECTORS_MAX: u32 = 127;
 
-/// The number of the further queue that one end opens for a completion vector.
+/// The number of the further queue that this end dials for a completion vector. `is_greater` says
+/// whether this end has the greater identity.
 pub(crate) fn queue_number_for(vector: u32, is_greater: bool) -> u8 {
     (2 * (vector % VECTORS_MAX) + 2 - u32::from(is_greater)) as u8
 }
@@ -35,9 +39,9 @@ pub fn vector_of(number: u8) -> u32 {
 /// [`Session::handle_queue_down`](super::session::Session::handle_queue_down).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueueId {
-    /// Its lane's index in the session.
+    /// The index of the queue's lane in the session.
     pub lane: u8,
-    /// Its number in the lane.
+    /// The queue's number in its lane.
     pub number: u8,
 }
 
@@ -47,18 +51,21 @@ impl QueueId {
         Self { lane, number }
     }
 
-    /// Its index in a channel that uses it.
+    /// The index by which a channel knows the queue; see [`QueueSet`](super::set::QueueSet).
     pub fn index(self) -> usize {
         2 * usize::from(self.lane) + usize::from(self.number != 0)
     }
 }
 
-/// The order of lanes that compete. Both ends come to the same one.
+/// Decides between lanes that connect the same ports: the higher rank wins. Fields are compared in
+/// order. All come from the handshake, so both ends keep the same lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct LaneRank {
+    /// The acceptor's choice, which is higher for a newer lane.
     pub(crate) epoch: u32,
-    /// Decides between two lanes that were dialled at once.
+    /// Decides between two lanes that the two ends dialled at the same time.
     acceptor_is_greater: bool,
+    /// The name of the lane's first queue.
     pub(crate) name: u64,
 }
 
@@ -73,20 +80,21 @@ impl LaneRank {
     }
 }
 
-/// A queue, and what its session knows of it without taking its lock.
+/// A queue, and what its session knows of it without taking the queue's lock.
 pub(crate) struct LaneQueue<Q> {
     pub(crate) handle: Q,
     pub(crate) name: u64,
     pub(crate) is_dialler: bool,
     pub(crate) stop_reason: Option<StopReason>,
-    /// It has had a frame.
+    /// A frame has arrived on the queue.
     pub(crate) has_received: bool,
+    /// Ticks since the last frame, as of the queue's latest report.
     pub(crate) silent_ticks: u32,
-    /// Ticks since it had more than heartbeats.
+    /// Ticks since the queue carried more than keepalives. Only a further queue's dialler counts.
     pub(crate) idle_ticks: u32,
-    /// Ticks since the peer was asked to take it down, for being idle.
+    /// Ticks since this end sent `Goodbye` for the queue, if it has.
     pub(crate) goodbye_ticks: Option<u8>,
-    /// The peer has said that its end is destroyed.
+    /// The peer's `Down` for the queue has arrived.
     pub(crate) is_peer_down: bool,
 }
 
@@ -104,12 +112,15 @@ impl<Q> LaneQueue<Q> {
             is_peer_down: false,
         }
     }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.stop_reason.is_none()
+    }
 }
 
-/// Where the opening of a further queue stands.
-#[derive(Clone, Copy, Default, PartialEq)]
+/// Whether this end is dialling a further queue.
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum DialState {
-    #[default]
     Idle,
     Wanted,
     Dialling,
@@ -129,41 +140,47 @@ impl<Q> Default for FurtherQueue<Q> {
     }
 }
 
+/// One of a session's lanes, from its first queue's start until its last queue is destroyed.
 pub(crate) struct Lane<Q: QueueHandle> {
     pub(crate) pair: PortPair,
-    physical_ports: [u8; 2],
+    /// See [`Handshake::physical_ports`].
+    pub(crate) physical_ports: [u8; 2],
     pub(crate) rank: LaneRank,
+    /// This end has dialled the first queue.
     pub(crate) is_dialler: bool,
-    /// Its first queue has had a frame.
+    /// A frame has arrived on the first queue.
     pub(crate) has_received: bool,
+    /// When the lane's probation ends.
     pub(crate) trusted_at: Time,
-    /// It has been heard, and has served any probation.
+    /// The lane has received a frame, and its probation has ended.
     pub(crate) is_trusted: bool,
-    /// An admin at either end keeps it in reserve.
+    /// The lane has a standby port at either end.
     pub(crate) is_standby: bool,
-    /// Ticks since the peer was asked to take it down, for the admin.
+    /// Ticks since this end sent `Goodbye` to drain the lane, if it has.
     pub(crate) drain_ticks: Option<u8>,
     pub(crate) stop_reason: Option<StopReason>,
-    /// Every queue, and any queue, has answered within the last few pulses.
+    /// Every queue has responded within the last few probe ticks.
     pub(crate) all_responsive: bool,
+    /// At least one queue has responded within the last few probe ticks.
     pub(crate) any_responsive: bool,
     pub(crate) speed: SpeedEstimator,
-    /// The bytes of transfers that each of its queues may have in flight, beside other lanes.
+    /// The bytes that each queue may have in flight while the session has several lanes.
     pub(crate) in_flight_limit: u32,
-    /// Its share of the load, up to [`FULL_WEIGHT`].
+    /// The lane's share of the channels, up to [`FULL_WEIGHT`].
     pub(crate) weight: u32,
-    /// Ticks until a busy channel may be moved here again to measure it.
+    /// Ticks until a busy channel may again be moved here to measure the lane.
     pub(crate) trial_ticks: u8,
-    /// The channels that this end has opened and put here.
+    /// The number of channels that this end has opened, and whose home is in the lane.
     pub(crate) channel_count: u32,
-    /// No further queue is dialled before this, since the last could not be had.
-    pub(crate) next_queue_dial: Time,
-    /// What its queues that are gone have carried.
+    /// The earliest time for the dial of a further queue. A failed dial postpones it.
+    pub(crate) queue_dial_due: Time,
+    /// What the lane's destroyed queues have carried.
     past_traffic: Traffic,
     first: Option<LaneQueue<Q>>,
+    /// Indexed by the queue's number.
     further: BlockArray<<Q::Channel as ChannelHandle>::Host, FurtherQueue<Q>>,
-    /// No further queue has had this number or a higher one.
-    end: u16,
+    /// No queue has had this number or a higher one.
+    pub(crate) numbers_end: u16,
 }
 
 impl<Q: QueueHandle> Lane<Q> {
@@ -186,27 +203,32 @@ impl<Q: QueueHandle> Lane<Q> {
             weight: FULL_WEIGHT,
             trial_ticks: 0,
             channel_count: 0,
-            next_queue_dial: 0,
+            queue_dial_due: 0,
             past_traffic: Traffic::default(),
             first: Some(LaneQueue::new(first, handshake)),
             further: BlockArray::default(),
-            end: 1,
+            numbers_end: 1,
         }
     }
 
-    /// Both ends have to agree on this, so it goes only by what they said in their Challenges.
+    /// Whether the lane is running between these addresses, or between these physical ports.
+    ///
+    /// Both ends have to agree on this, so it depends only on what their Challenges said.
     pub(crate) fn connects_ports(&self, pair: &PortPair, physical: [u8; 2]) -> bool {
         let is_same_physical = self.physical_ports == physical && !physical.contains(&0);
         self.stop_reason.is_none() && (self.pair == *pair || is_same_physical)
     }
 
-    pub(crate) fn competes_with(&self, other: &Self) -> bool {
-        self.connects_ports(&other.pair, other.physical_ports)
+    pub(crate) fn is_draining(&self) -> bool {
+        self.drain_ticks.is_some()
     }
 
-    /// The numbers that its queues may have.
-    pub(crate) fn queue_numbers(&self) -> impl Iterator<Item = u8> {
-        (0..self.end).map(|number| number as u8)
+    fn queue_numbers(&self) -> impl Iterator<Item = u8> {
+        (0..self.numbers_end).map(|number| number as u8)
+    }
+
+    fn queues(&self) -> impl Iterator<Item = &LaneQueue<Q>> {
+        self.queue_numbers().filter_map(|number| self.queue(number))
     }
 
     pub(crate) fn queue(&self, number: u8) -> Option<&LaneQueue<Q>> {
@@ -223,25 +245,20 @@ impl<Q: QueueHandle> Lane<Q> {
         }
     }
 
-    /// A queue that has not been told to stop.
-    pub(crate) fn running_queue(&self, number: u8) -> Option<&LaneQueue<Q>> {
-        self.queue(number).filter(|it| it.stop_reason.is_none())
-    }
-
     pub(crate) fn running_queues(&self) -> impl Iterator<Item = &LaneQueue<Q>> {
-        self.queue_numbers()
-            .filter_map(|number| self.running_queue(number))
+        self.queues().filter(|entry| entry.is_running())
     }
 
     fn further_or_alloc(&mut self, number: u8) -> Result<&mut FurtherQueue<Q>, Error> {
         let further = self.further.get_or_alloc(number.into())?;
-        self.end = self.end.max(u16::from(number) + 1);
+        self.numbers_end = self.numbers_end.max(u16::from(number) + 1);
         Ok(further)
     }
 
+    /// Adds a further queue.
     pub(crate) fn add_queue(&mut self, number: u8, entry: LaneQueue<Q>) -> Result<(), Error> {
-        self.further_or_alloc(number)
-            .map(|it| it.queue = Some(entry))
+        self.further_or_alloc(number)?.queue = Some(entry);
+        Ok(())
     }
 
     pub(crate) fn remove_queue(&mut self, number: u8) -> Option<LaneQueue<Q>> {
@@ -249,56 +266,50 @@ impl<Q: QueueHandle> Lane<Q> {
             0 => self.first.take()?,
             _ => self.further.get_mut(number.into())?.queue.take()?,
         };
-        add(
-            &mut self.past_traffic,
-            entry.handle.with(|queue| queue.traffic()),
-        );
+        self.past_traffic = add_traffic(self.past_traffic, &entry);
         Some(entry)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.queue_numbers()
-            .all(|number| self.queue(number).is_none())
+        self.queues().next().is_none()
     }
 
-    /// Asks for a further queue, unless it is there or on its way. Returns whether that is news.
+    /// Marks a further queue as wanted. Returns `false` if the queue exists, is already wanted or
+    /// being dialled, or if memory is short.
     pub(crate) fn request_queue(&mut self, number: u8) -> bool {
-        let is_lacking =
-            |it: &&mut FurtherQueue<Q>| it.queue.is_none() && it.dial_state == DialState::Idle;
-        let lacking = self.further_or_alloc(number).ok().filter(is_lacking);
-        lacking
-            .map(|it| it.dial_state = DialState::Wanted)
-            .is_some()
+        match self.further_or_alloc(number) {
+            Ok(further) if further.queue.is_none() && further.dial_state == DialState::Idle => {
+                further.dial_state = DialState::Wanted;
+                true
+            }
+            _ => false,
+        }
     }
 
-    /// The lowest number in this state.
-    pub(crate) fn first_in_dial_state(&self, demand: DialState) -> Option<u8> {
-        let has_it = |&number: &u8| {
-            self.further
-                .get(number.into())
-                .is_some_and(|it| it.dial_state == demand)
-        };
-        self.queue_numbers().find(has_it)
+    /// The lowest number of a wanted queue, unless another queue is being dialled.
+    pub(crate) fn next_queue_to_dial(&self) -> Option<u8> {
+        let state_of = |number: u8| Some(self.further.get(number.into())?.dial_state);
+        let find = |state| self.queue_numbers().find(|&n| state_of(n) == Some(state));
+        let wanted = find(DialState::Wanted)?;
+        find(DialState::Dialling).is_none().then_some(wanted)
     }
 
-    pub(crate) fn set_dial_state(&mut self, number: u8, demand: DialState) {
+    pub(crate) fn set_dial_state(&mut self, number: u8, state: DialState) {
         if let Some(further) = self.further.get_mut(number.into()) {
-            further.dial_state = demand;
+            further.dial_state = state;
         }
     }
 
-    /// What all its queues have carried.
+    /// What all the lane's queues have carried, including those that are gone.
     pub(crate) fn traffic(&self) -> Traffic {
-        let mut sum = self.past_traffic;
-        for entry in self.queue_numbers().filter_map(|number| self.queue(number)) {
-            add(&mut sum, entry.handle.with(|queue| queue.traffic()));
-        }
-        sum
+        self.queues().fold(self.past_traffic, add_traffic)
     }
 }
 
-fn add(sum: &mut Traffic, more: Traffic) {
-    sum.sent += more.sent;
-    sum.received += more.received;
-    sum.bulk_bytes += more.bulk_bytes;
+fn add_traffic<Q: QueueHandle>(mut sum: Traffic, entry: &LaneQueue<Q>) -> Traffic {
+    let traffic = entry.handle.with(|queue| queue.traffic);
+    sum.sent += traffic.sent;
+    sum.received += traffic.received;
+    sum.bulk_bytes += traffic.bulk_bytes;
+    sum
 }

@@ -1,10 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The pairs of ports between two nodes: which to dial and when, and how far to trust each.
+//! The pair table: the pairs of ports between two nodes, which of them to dial and when, and when
+//! to trust each one's lane.
 //!
-//! A port may have many addresses, so several pairs of addresses can stand for one pair of physical
-//! ports. Those are *siblings*. Only one of them gets a lane, and they share their probation and the
-//! admin's draining.
+//! Every announced address of this node is paired with every address of the peer that it may
+//! reach. A port may have many addresses, so several pairs can stand for the same two physical
+//! ports. Such pairs are *siblings*. Only one of them gets a lane, and they share their probation
+//! and the admin's draining.
+//!
+//! Both nodes have such a table, and either may dial. To avoid crossing dials, one end *dials
+//! first*, and the other waits for `DIAL_DEFER_MS`. Normally the end that dialled the pair's last
+//! lane dials first.
+//!
+//! After a lane has failed, the pair's next lane starts on *probation*: it gets channels only if
+//! no other lane can take them. This keeps channels off a link that flaps.
 
 use super::dial_timer::DialTimer;
 use super::ports::{Announcement, PortAddress, PortPair, TransportCode, PORTS_MAX};
@@ -12,60 +21,64 @@ use super::set::LANES_MAX;
 use super::{Error, Host, Time, NEVER};
 use core::cell::Cell;
 
-/// Every pair of announced ports, and those of lanes that came by other addresses.
+/// Room for every pair of announced addresses, and for lanes between other addresses.
 pub const PAIRS_MAX: usize = PORTS_MAX * PORTS_MAX + LANES_MAX;
 /// Room for two nodes with two ports each, which is all that most sessions ever need.
 const PAIRS_INITIAL: usize = 5;
-/// The longest between dials of a pair that has worked, and of one that may have no path.
+/// The longest delay between dials of a pair that has had a lane.
 const RETRY_MS: Time = 2_000;
+/// The longest delay for a pair that has never had a lane, and so may have no path.
 const RETRY_UNREACHED_MS: Time = 30_000;
 /// How long one end lets the other dial first.
 const DIAL_DEFER_MS: Time = 3_000;
-/// Probation after a first failure. Each further one doubles it, up to the longest.
+/// The probation after a first failure. Each further failure doubles it, up to the maximum.
 const PROBATION_MS: u32 = 1_000;
 const PROBATION_MAX_MS: u32 = 64_000;
-/// A pair that has been trusted for this long starts afresh.
+/// Once a lane has been trusted for this long, its pair's next probation is short again.
 const PROBATION_RESET_MS: Time = 60_000;
 
-/// What is known of a pair.
-#[derive(Clone, Copy)]
+/// A pair's entry in the table. It outlives the pair's lanes.
+#[derive(Clone, Copy, Default)]
 pub struct PairState {
-    /// Names it for as long as its session remembers it. From 1 to [`PAIRS_MAX`].
+    /// The number by which the admin knows the pair: its index plus 1, up to [`PAIRS_MAX`].
     pub number: u32,
-    /// Its ports.
+    /// The two addresses.
     pub pair: PortPair,
-    /// It has had a lane.
+    /// The pair has had a lane.
     pub has_connected: bool,
-    /// The admin has drained it.
+    /// The admin has drained the pair.
     pub is_disabled: bool,
-    /// Lanes that it has lost.
+    /// The number of the pair's lanes that have failed.
     pub failures: u32,
-    /// Why it lost the latest, or could not get another.
+    /// Why the latest lane or dial failed.
     pub error: Option<Error>,
-    /// When its lane is trusted.
+    /// When the probation of the latest lane ends.
     pub trusted_at: Time,
-    /// Both nodes announce its ports, and both ports are active.
+    /// Both addresses are announced.
     is_announced: bool,
+    /// Both addresses are announced as active, and the peer listens.
     is_active: bool,
-    /// The numbers of this node's and the peer's physical port, or 0.
+    /// The numbers of this node's and the peer's physical port, each 0 if it is not known.
     physical_ports: [u8; 2],
-    /// No router lies between its addresses.
+    /// The two addresses are in the same subnet.
     is_on_link: bool,
+    /// The number of existing lanes. There are several while one replaces another.
     lanes: u8,
     is_dialling: bool,
-    /// This end dials first.
     dials_first: bool,
     dial_timer: DialTimer,
+    /// The probation of the next lane.
     probation_ms: u32,
 }
 
-/// Indexes [`PairState::physical_ports`].
+/// The two ends of a pair, as indices into [`PairState::physical_ports`].
 const OWN: usize = 0;
 const PEER: usize = 1;
 
 impl PairState {
+    /// Whether two pairs use the same physical port at one end.
     fn shares_port(&self, other: &Self, end: usize) -> bool {
-        let endpoint = |it: &Self| [it.pair.own, it.pair.peer][end];
+        let endpoint = |state: &Self| [state.pair.own, state.pair.peer][end];
         let physical = self.physical_ports[end];
         (physical != 0 && physical == other.physical_ports[end])
             || endpoint(self) == endpoint(other)
@@ -76,7 +89,7 @@ impl PairState {
         self.shares_port(other, OWN) && self.shares_port(other, PEER)
     }
 
-    /// Whether its physical ports need no other lane.
+    /// Whether the pair *covers* its siblings, which then need no lane.
     fn has_lane_or_is_disabled(&self) -> bool {
         self.lanes > 0 || self.is_disabled
     }
@@ -85,38 +98,45 @@ impl PairState {
         self.lanes > 0 || self.is_dialling
     }
 
+    /// Whether several dials in a row have failed.
+    pub(super) fn is_failing(&self) -> bool {
+        self.dial_timer.is_failing()
+    }
+
     fn is_dialable(&self) -> bool {
         self.is_active && !self.is_disabled && !self.has_lane_or_dial()
     }
 
-    fn back_off(&mut self, now: Time) {
-        self.back_off_up_to(now, 0);
-    }
-
-    /// The wait may grow to `idle_ms`, if that is longer than usual.
-    fn back_off_up_to(&mut self, now: Time, idle_ms: Time) {
-        let longest = match self.has_connected {
-            true => RETRY_MS,
-            false => RETRY_UNREACHED_MS,
+    /// Sets the time of the next dial. The delay may grow to `idle_ms`, if that exceeds the usual
+    /// limit.
+    fn back_off(&mut self, now: Time, idle_ms: Time) {
+        let longest_ms = if self.has_connected {
+            RETRY_MS
+        } else {
+            RETRY_UNREACHED_MS
         };
         let defer_ms = if self.dials_first { 0 } else { DIAL_DEFER_MS };
         self.dial_timer
-            .back_off(now + defer_ms, longest.max(idle_ms));
+            .back_off(now + defer_ms, longest_ms.max(idle_ms));
     }
 
+    /// Makes the next dial due as soon as it is this end's turn.
     fn reset_back_off(&mut self, now: Time) {
         self.dial_timer.reset();
-        self.back_off(now);
+        self.back_off(now, 0);
     }
 }
 
+/// The pairs of one session, under the session's lock.
 pub(super) struct PairTable<H: Host> {
-    /// Filled from the start.
+    /// Filled from the start, with no gaps. An entry may be replaced, but is never removed.
     pairs: H::Block<Option<PairState>>,
-    /// A pair has been left out for want of memory.
+    /// The table could not grow for lack of memory, so a pair may be missing.
     pub(super) is_incomplete: bool,
+    /// The seed for the jitter of dials.
     seed: u32,
-    /// [`Self::dial_due`], which every tick asks for, until a pair changes.
+    /// The result of [`Self::dial_due`], which is dear and is needed at every tick. Any change to a
+    /// pair clears it.
     cached_dial_due: Cell<Option<Time>>,
 }
 
@@ -139,35 +159,38 @@ impl<H: Host> PairTable<H> {
         self.pairs.iter_mut().map_while(Option::as_mut)
     }
 
-    /// Those that the admin is to see.
+    /// The pairs that the admin sees. A sibling of a pair that has a lane or is drained is hidden.
     pub(super) fn visible(&self) -> impl Iterator<Item = &PairState> {
-        self.all()
-            .filter(|it| it.has_lane_or_is_disabled() || (it.is_announced && !self.is_covered(it)))
+        self.all().filter(|state| {
+            state.has_lane_or_is_disabled() || (state.is_announced && !self.is_covered(state))
+        })
     }
 
+    /// Whether a pair or one of its siblings has a lane or is drained.
     fn is_covered(&self, state: &PairState) -> bool {
         self.all()
-            .any(|it| it.has_lane_or_is_disabled() && it.is_sibling(state))
+            .any(|other| other.has_lane_or_is_disabled() && other.is_sibling(state))
     }
 
-    /// Whether the admin has drained a pair's physical ports.
+    /// Whether the admin has drained a pair or one of its siblings.
     pub(super) fn is_disabled(&self, pair: &PortPair) -> bool {
-        let is_drained = |own| self.all().any(|it| it.is_disabled && it.is_sibling(own));
-        self.get(pair).is_some_and(is_drained)
+        let mut disabled = self.all().filter(|other| other.is_disabled);
+        self.get(pair)
+            .is_some_and(|state| disabled.any(|other| other.is_sibling(state)))
     }
 
-    /// Whether one of this node's ports has a lane, or has been drained.
+    /// Whether one of this node's physical ports is in a pair that has a lane or is drained.
     pub(super) fn covers_port(&self, own: &PortAddress) -> bool {
-        self.all()
-            .any(|it| it.has_lane_or_is_disabled() && it.physical_ports[OWN] == own.physical_port)
+        let mut covering = self.all().filter(|state| state.has_lane_or_is_disabled());
+        covering.any(|state| state.physical_ports[OWN] == own.physical_port)
     }
 
-    fn get(&self, pair: &PortPair) -> Option<&PairState> {
-        self.all().find(|it| it.pair == *pair)
+    pub(super) fn get(&self, pair: &PortPair) -> Option<&PairState> {
+        self.all().find(|state| state.pair == *pair)
     }
 
     fn get_mut(&mut self, pair: &PortPair) -> Option<&mut PairState> {
-        self.all_mut().find(|it| it.pair == *pair)
+        self.all_mut().find(|state| state.pair == *pair)
     }
 
     fn grow(&mut self) {
@@ -181,7 +204,8 @@ impl<H: Host> PairTable<H> {
         }
     }
 
-    /// Finds or adds a pair. One whose port is gone is remembered for as long as there is room.
+    /// Finds or adds a pair. A table that cannot grow replaces an unused pair that is no longer
+    /// announced. Returns `None` if it has no such pair.
     fn find_or_insert(&mut self, pair: &PortPair, now: Time) -> Option<&mut PairState> {
         if self.get(pair).is_some() {
             return self.get_mut(pair);
@@ -189,7 +213,7 @@ impl<H: Host> PairTable<H> {
         if self.all().count() == self.pairs.len() {
             self.grow();
         }
-        let is_spare = |it: &PairState| !it.is_announced && !it.has_lane_or_dial();
+        let is_spare = |state: &PairState| !state.is_announced && !state.has_lane_or_dial();
         let free = self.pairs.iter().position(Option::is_none);
         let index = free.or_else(|| self.all().position(is_spare))?;
         let number = index as u32 + 1;
@@ -197,41 +221,34 @@ impl<H: Host> PairTable<H> {
         Some(self.pairs[index].insert(PairState {
             number,
             pair: *pair,
-            has_connected: false,
-            is_disabled: false,
-            failures: 0,
-            error: None,
             trusted_at: now,
-            is_announced: false,
-            is_active: false,
-            physical_ports: [0; 2],
-            is_on_link: false,
-            lanes: 0,
-            is_dialling: false,
-            dials_first: false,
             dial_timer: DialTimer::new(now, self.seed.wrapping_add(number << 8)),
-            probation_ms: 0,
+            ..PairState::default()
         }))
     }
 
-    /// Pairs the ports of the two nodes anew. If it `dials_first`, this end dials new pairs first.
-    pub(super) fn update_from_ports(&mut self, ends: [&Announcement; 2], leads: bool, now: Time) {
+    /// Updates the pairs from the two nodes' announcements. `dials_first` applies to the pairs that
+    /// become active.
+    pub(super) fn update_from_ports(
+        &mut self,
+        own_ports: &Announcement,
+        peer_ports: &Announcement,
+        dials_first: bool,
+        now: Time,
+    ) {
+        let peer_listens = peer_ports.listens_on != 0;
+        // First clear the flags that no longer hold.
         for state in self.all_mut() {
-            let found = [
-                ends[0].find(&state.pair.own),
-                ends[1].find(&state.pair.peer),
-            ];
-            state.physical_ports = found.map(|it| it.map_or(0, |it| it.physical_port));
-            state.is_announced &= found.iter().all(Option::is_some);
-            state.is_active &=
-                found.iter().all(|it| it.is_some_and(|it| it.active)) && ends[1].listens_on != 0;
+            let own = own_ports.find(&state.pair.own);
+            let ends = [own, peer_ports.find(&state.pair.peer)];
+            state.physical_ports = ends.map(|end| end.map_or(0, |port| port.physical_port));
+            state.is_announced &= ends.iter().all(Option::is_some);
+            state.is_active &= ends.iter().all(|end| end.is_some_and(|port| port.active));
+            state.is_active &= peer_listens;
         }
-        for own in ends[0].ports() {
-            for peer in ends[1]
-                .ports()
-                .iter()
-                .filter(|it| own.endpoint.may_reach(&it.endpoint))
-            {
+        for own in own_ports.ports() {
+            let peers = peer_ports.ports().iter();
+            for peer in peers.filter(|peer| own.endpoint.may_reach(&peer.endpoint)) {
                 let pair = PortPair {
                     own: own.endpoint,
                     peer: peer.endpoint,
@@ -239,81 +256,87 @@ impl<H: Host> PairTable<H> {
                 let Some(state) = self.find_or_insert(&pair, now) else {
                     continue;
                 };
-                (state.is_announced, state.physical_ports) =
-                    (true, [own.physical_port, peer.physical_port]);
+                state.is_announced = true;
+                state.physical_ports = [own.physical_port, peer.physical_port];
                 state.is_on_link = own.is_on_link(&peer.endpoint);
-                if own.active && peer.active && ends[1].listens_on != 0 && !state.is_active {
-                    (state.is_active, state.dials_first) = (true, leads || ends[0].listens_on == 0);
+                if own.active && peer.active && peer_listens && !state.is_active {
+                    state.is_active = true;
+                    // The peer cannot dial a node that does not listen.
+                    state.dials_first = dials_first || own_ports.listens_on == 0;
                     state.reset_back_off(now);
                 }
             }
         }
     }
 
-    /// Whether a pair that has worked is about to be dialled.
+    /// Whether a pair that has had a lane may be dialled again.
     pub(super) fn has_pair_to_redial(&self) -> bool {
         self.all()
-            .any(|it| it.has_connected && it.is_active && !it.is_disabled)
+            .any(|state| state.has_connected && state.is_active && !state.is_disabled)
     }
 
-    /// The pairs that have a lane, are being dialled or are drained. The others cannot crowd them.
+    /// The pairs that have a lane, are being dialled or are drained. Only these can keep another
+    /// pair from being dialled. They are found once, because [`Self::dialable`] walks them often.
     fn busy(&self) -> impl Iterator<Item = &PairState> + Clone {
         let mut indices = [0u8; PAIRS_MAX];
-        let found = (0..)
-            .zip(self.all())
-            .filter(|(_, it)| it.has_lane_or_dial() || it.is_disabled);
-        let count = indices
-            .iter_mut()
-            .zip(found)
-            .map(|(to, (index, _))| *to = index)
-            .count();
+        let mut count = 0;
+        for (index, state) in self.all().enumerate() {
+            if state.has_lane_or_dial() || state.is_disabled {
+                indices[count] = index as u8;
+                count += 1;
+            }
+        }
         let indices = indices.into_iter().take(count);
         indices.filter_map(|index| self.pairs[usize::from(index)].as_ref())
     }
 
-    /// The pairs that may be dialled once they are due, each with the number of lanes and dials that
-    /// use either of its ports.
+    /// The pairs that may be dialled once they are due, each with its *load*: the number of lanes
+    /// and dials on its own port plus the number on the peer's.
     fn dialable(&self) -> impl Iterator<Item = (&PairState, usize)> {
         let busy = self.busy();
-        let engaged = busy.clone().filter(|it| it.has_lane_or_dial());
-        let load =
-            move |of: &PairState, end| engaged.clone().filter(|it| it.shares_port(of, end)).count();
-        let room =
-            LANES_MAX.saturating_sub(busy.clone().filter(|it| it.has_lane_or_dial()).count());
-        // A port that has no lane keeps a place, even while it is down.
-        let unserved = |end: usize| {
-            let ports = self
-                .all()
-                .filter(|it| it.is_announced && load(it, end) == 0);
-            ports
-                .fold(0u64, |set, it| set | (1 << (it.physical_ports[end] % 64)))
-                .count_ones() as usize
+        let in_use = busy.clone().filter(|state| state.has_lane_or_dial());
+        let free_lanes = LANES_MAX.saturating_sub(in_use.clone().count());
+        let load = move |state: &PairState, end| {
+            let others = in_use.clone();
+            others.filter(|other| other.shares_port(state, end)).count()
         };
-        let kept = unserved(OWN).max(unserved(PEER));
-        self.all()
-            .filter(|it| it.is_dialable())
-            .filter_map(move |state| {
-                // A dial by way of a router may take seconds to fail, so it holds up no direct one.
-                let holds_up = |it: &PairState| {
-                    it.has_lane_or_is_disabled() || it.is_on_link || !state.is_on_link
-                };
-                let has_sibling = busy.clone().any(|it| it.is_sibling(state) && holds_up(it));
-                let loads = [OWN, PEER].map(|end| load(state, end));
-                // Two InfiniBand subnets are most likely two rails, with no router between them.
-                let is_needless = state.pair.own.transport == TransportCode::INFINIBAND
-                    && !state.is_on_link
-                    && !state.has_connected
-                    && !loads.contains(&0);
-                let needed = if loads.contains(&0) { 0 } else { kept };
-                (!has_sibling && room > needed && !is_needless)
-                    .then_some((state, loads[OWN] + loads[PEER]))
-            })
+        // One lane is reserved for each physical port that has none, even while the port is down.
+        let count_unused_ports = |end: usize| {
+            let mut ports = 0u64;
+            for state in self.all() {
+                if state.is_announced && load(state, end) == 0 {
+                    ports |= 1 << (state.physical_ports[end] % 64);
+                }
+            }
+            ports.count_ones() as usize
+        };
+        let reserved_lanes = count_unused_ports(OWN).max(count_unused_ports(PEER));
+        let candidates = self.all().filter(|state| state.is_dialable());
+        candidates.filter_map(move |state| {
+            // A dial through a router may take seconds to fail, so it blocks no direct dial.
+            let is_blocked = busy.clone().any(|other| {
+                other.is_sibling(state)
+                    && (other.has_lane_or_is_disabled() || other.is_on_link || !state.is_on_link)
+            });
+            let loads = [OWN, PEER].map(|end| load(state, end));
+            let has_unused_port = loads.contains(&0);
+            // Two InfiniBand subnets are most likely two rails, with no router between them.
+            let crosses_rails = state.pair.own.transport == TransportCode::INFINIBAND
+                && !state.is_on_link
+                && !state.has_connected;
+            let is_worth_a_lane = if has_unused_port {
+                free_lanes > 0
+            } else {
+                free_lanes > reserved_lanes && !crosses_rails
+            };
+            (!is_blocked && is_worth_a_lane).then_some((state, loads[OWN] + loads[PEER]))
+        })
     }
 
-    /// When [`Self::poll_dial`] will have a pair.
+    /// When [`Self::poll_dial`] will next return a pair.
     pub(super) fn dial_due(&self) -> Time {
         let find = || {
-            let times = self.dialable().map(|(it, _)| it.dial_timer.due);
+            let times = self.dialable().map(|(state, _)| state.dial_timer.due);
             times.min().unwrap_or(NEVER)
         };
         let due = self.cached_dial_due.get().unwrap_or_else(find);
@@ -322,37 +345,33 @@ impl<H: Host> PairTable<H> {
         due
     }
 
-    /// The pair to dial now. Ports that have no lane yet go first.
+    /// Takes the pair to dial now. It prefers the lowest load, then a pair within one subnet, and
+    /// then a pair that has had a lane.
     pub(super) fn poll_dial(&mut self, now: Time) -> Option<PortPair> {
-        let due = self.dialable().filter(|(it, _)| it.dial_timer.due <= now);
-        let best = due.min_by_key(|&(it, load)| (load, !it.is_on_link, !it.has_connected));
-        let pair = best?.0.pair;
+        let (best, _) = self
+            .dialable()
+            .filter(|(state, _)| state.dial_timer.due <= now)
+            .min_by_key(|&(state, load)| (load, !state.is_on_link, !state.has_connected))?;
+        let pair = best.pair;
         self.get_mut(&pair)?.is_dialling = true;
         Some(pair)
     }
 
-    /// Whether a pair's ports still lack a lane, and may have one.
+    /// Whether a pair's physical ports have no lane, and are not drained.
     pub(super) fn needs_lane(&self, pair: &PortPair) -> bool {
-        self.get(pair).is_some_and(|it| !self.is_covered(it))
+        self.get(pair).is_some_and(|state| !self.is_covered(state))
     }
 
-    pub(super) fn is_failing(&self, pair: &PortPair) -> bool {
-        self.get(pair).is_some_and(|it| it.dial_timer.is_failing())
-    }
-
-    pub(super) fn number_of(&self, pair: &PortPair) -> Option<u32> {
-        self.get(pair).map(|it| it.number)
-    }
-
-    /// The peer is back after an absence, in which the waits may have grown long.
+    /// Shortens the delays of the pairs that once worked. Call when the peer is back or a channel
+    /// waits for it, since the delays may have grown long in its absence.
     pub(super) fn reset_back_offs(&mut self, now: Time) {
         self.all_mut()
-            .filter(|it| it.has_connected && it.dial_timer.is_failing())
-            .for_each(|it| it.reset_back_off(now));
+            .filter(|state| state.has_connected && state.is_failing())
+            .for_each(|state| state.reset_back_off(now));
     }
 
-    /// `idle_ms` is the longest wait for a peer that nobody waits for.
-    pub(super) fn on_dial_ended(
+    /// Ends a pair's dial. See [`PairState::back_off`] for `idle_ms`.
+    pub(super) fn handle_dial_ended(
         &mut self,
         pair: &PortPair,
         now: Time,
@@ -361,63 +380,77 @@ impl<H: Host> PairTable<H> {
     ) {
         if let Some(state) = self.get_mut(pair) {
             state.is_dialling = false;
-            state.error = error.filter(|_| state.lanes == 0).or(state.error);
-            state.back_off_up_to(now, idle_ms);
+            if state.lanes == 0 {
+                state.error = error.or(state.error);
+            }
+            state.back_off(now, idle_ms);
         }
     }
 
-    /// A lane stands. Returns when it may be trusted.
-    pub(super) fn on_lane_up(&mut self, pair: &PortPair, now: Time, dialled: bool) -> Option<Time> {
+    /// Counts a new lane. Returns when its probation ends, or `None` if the table has no room.
+    pub(super) fn handle_lane_up(
+        &mut self,
+        pair: &PortPair,
+        now: Time,
+        dialled: bool,
+    ) -> Option<Time> {
         let state = self.find_or_insert(pair, now)?;
         state.lanes += 1;
-        (state.has_connected, state.dials_first) = (true, dialled);
+        state.has_connected = true;
+        state.dials_first = dialled;
         state.trusted_at = now + Time::from(state.probation_ms);
         Some(state.trusted_at)
     }
 
-    /// A lane has lasted until a tick.
-    pub(super) fn on_lane_survived_tick(&mut self, pair: &PortPair, now: Time) {
-        // This only shortens later waits.
-        let known_due = self.cached_dial_due.get();
+    /// Resets the back-off of a pair whose lane works at a tick, and after a while its probation.
+    pub(super) fn handle_lane_survived_tick(&mut self, pair: &PortPair, now: Time) {
+        // Neither change affects a dial that is already timed, so the cache stays valid.
+        let cached = self.cached_dial_due.get();
         if let Some(state) = self.get_mut(pair) {
             state.dial_timer.reset();
             if now >= state.trusted_at + PROBATION_RESET_MS {
                 state.probation_ms = 0;
             }
         }
-        self.cached_dial_due.set(known_due);
+        self.cached_dial_due.set(cached);
     }
 
-    /// A lane is down, with an `error` if it failed. If it was `asked` for, this end dials first.
-    pub(super) fn on_lane_down(
+    /// Records the end of a lane, with an `error` if it failed. If this end has requested the end,
+    /// it dials first.
+    pub(super) fn handle_lane_down(
         &mut self,
         pair: &PortPair,
         now: Time,
         error: Option<Error>,
-        asked: bool,
+        is_requested: bool,
     ) {
         let Some(state) = self.get_mut(pair) else {
             return;
         };
         state.lanes = state.lanes.saturating_sub(1);
-        state.dials_first |= asked;
-        state.back_off(now);
+        state.dials_first |= is_requested;
+        state.back_off(now, 0);
         if error.is_some() && state.lanes == 0 {
             state.error = error;
             state.failures = state.failures.saturating_add(1);
             state.probation_ms = (2 * state.probation_ms).clamp(PROBATION_MS, PROBATION_MAX_MS);
         }
-        let record = *state;
-        for sibling in self.all_mut().filter(|it| it.is_sibling(&record)) {
-            (sibling.dials_first, sibling.probation_ms) = (record.dials_first, record.probation_ms);
-            sibling.dial_timer.due = sibling.dial_timer.due.max(record.dial_timer.due);
+        // Other addresses of the same ports must not evade the delay or the probation.
+        let state = *state;
+        for sibling in self.all_mut().filter(|other| other.is_sibling(&state)) {
+            sibling.dials_first = state.dials_first;
+            sibling.probation_ms = state.probation_ms;
+            sibling.dial_timer.due = sibling.dial_timer.due.max(state.dial_timer.due);
         }
     }
 
-    /// Drains a pair, or lets it connect again with a clean record.
+    /// Drains a pair, or lets it be dialled again at once and without probation.
     pub(super) fn set_disabled(&mut self, pair: &PortPair, disabled: bool, now: Time) {
-        if let Some(state) = self.get_mut(pair).filter(|it| it.is_disabled != disabled) {
-            (state.is_disabled, state.dials_first, state.probation_ms) = (disabled, true, 0);
+        let state = self.get_mut(pair);
+        if let Some(state) = state.filter(|state| state.is_disabled != disabled) {
+            state.is_disabled = disabled;
+            state.dials_first = true;
+            state.probation_ms = 0;
             state.reset_back_off(now);
         }
     }

@@ -1,21 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! All traffic with one incarnation of one peer, in one class.
+//! A session: all traffic with one incarnation of one peer, in one class.
 //!
-//! A session decides which lanes and queues there are, and which channel uses which. It sees no
-//! message, and its lock may be one that sleeps.
+//! A session decides which lanes and queues exist, and which channel uses which queue. It never
+//! sees a message. The host feeds it events (`handle_*`), and then asks it for dials and other
+//! tasks (`poll_*`). Queues do not call their session: each keeps a report of what it has seen,
+//! which the session collects.
+//!
+//! A failover passes through three of these modules:
+//!
+//! 1. A queue fails, or finds the peer silent at a tick from `timers`. `lanes` stops all queues of
+//!    that lane.
+//! 2. `routing` moves the lane's channels to other lanes at once, and the channels retransmit.
+//! 3. The host destroys the queue pairs. `lanes` then ends their loans, sends `Down` to the peer,
+//!    and sets the time at which the lane's ports are dialled again.
 //!
 //! | module | job |
 //! |---|---|
-//! | this one | channels come and go |
-//! | `lanes` | lanes and their queues come and go |
-//! | `routing` | which channel uses which queue |
-//! | `receive` | the chunks that a queue leaves to it |
-//! | `peer` | whether the peer is there, and when to dial it |
-//! | `addresses` | what the host needs in order to choose the addresses that it announces |
-//! | `timers` | what time does to all of these |
+//! | `session` | adds and removes channels |
+//! | `table` | stores the channels, and gives them their IDs |
+//! | `lanes` | adds, stops and removes lanes and queues |
+//! | `routing` | assigns channels to queues, and balances the lanes |
+//! | `receive` | handles the chunks that a queue cannot handle alone |
+//! | `peer` | tracks the peer's presence and ports, and sends and handles `Goodbye` |
+//! | `dial` | decides what to dial, and when |
+//! | `addresses` | decides when the host chooses the addresses to announce |
+//! | `timers` | runs ticks and probe ticks |
 
 mod addresses;
+mod dial;
 mod lanes;
 mod peer;
 mod receive;
@@ -23,8 +36,9 @@ mod routing;
 mod table;
 mod timers;
 
+pub use dial::DialKind;
 pub use lanes::LaneStatus;
-pub use peer::{DialKind, Presence};
+pub use peer::Presence;
 pub use timers::Timeouts;
 
 use self::table::ChannelTable;
@@ -33,59 +47,66 @@ use super::hello::QUEUES;
 use super::lane::{Lane, QueueId};
 use super::pair_table::PairTable;
 use super::queue::{QueueHandle, StandaloneChunk, StopReason, CHANNELS_MAX_WITHOUT_QUEUES};
-use super::set::{LaneSet, LANES_MAX};
+use super::set::{lane_of, LaneSet, LANES_MAX};
 use super::{Error, Host, Time, CHANNELS_MAX};
 
-/// A session as the admin sees it.
+/// A snapshot of a session, for the admin.
 #[derive(Clone, Copy, Debug)]
 pub struct SessionStatus {
-    /// Its channels.
+    /// The number of channels, including those that the peer has only offered.
     pub channels: u32,
-    /// Its watches.
+    /// The number of watches on the peer.
     pub watches: u32,
-    /// The lanes that work.
+    /// The number of running lanes.
     pub lanes_up: u32,
-    /// The lanes that it has had.
+    /// The number of lanes that the session has ever had.
     pub lanes_started: u64,
-    /// The most that have worked at once, but for those that have since been taken out for good.
+    /// The most lanes that have worked at once, less those that a port rule or the peer drained.
     pub lanes_peak: u32,
-    /// Why the latest dial has failed, unless a lane works.
+    /// Why the latest dial failed. `None` while a lane is running.
     pub error: Option<Error>,
     /// The port number on which the peer has announced that it listens, or 0.
     pub peer_port: u16,
-    /// What it knows of its peer.
+    /// Whether the peer is alive.
     pub presence: Presence,
 }
 
-/// Work on a channel that may have to wait for memory, and so is left to the host.
+/// Work that may have to wait for memory, and so cannot be done under the session's lock.
 pub enum HostTask<C> {
     /// The peer asks for a channel. Call [`Session::answer_offer`].
     Offer(Offer),
-    /// The peer has refused this one with [`Error::Moved`]. It has left, to join another session.
+    /// The peer has refused this channel with [`Error::Moved`]. The channel has left the session,
+    /// and the host has to find it another.
     Misdirected(C),
 }
 
 type HostOf<Q> = <<Q as QueueHandle>::Channel as ChannelHandle>::Host;
 
-/// All traffic with one peer.
+/// The protocol's half of a session. A node has one for each peer and class.
+///
+/// The host keeps it under the session's mutex, and so calls it only in process context. Its
+/// methods take the locks of queues and channels, but never wait for memory, except [`Self::new`].
 pub struct Session<Q: QueueHandle> {
     table: ChannelTable<Q::Channel>,
     channels_max: usize,
     lanes: <HostOf<Q> as Host>::Array<Option<Lane<Q>>>,
-    /// The lanes that have a queue, those that have not been stopped, and those that are used.
+    /// The lanes that still have a queue pair, even if they have been stopped.
     existing: LaneSet,
+    /// The existing lanes that have not been stopped.
     running: LaneSet,
+    /// The running lanes on which channels may be put; see [`Self::update_usable_lanes`].
     usable: LaneSet,
     pairs: PairTable<HostOf<Q>>,
     peer: peer::PeerState,
     timers: timers::Timers,
+    /// The highest epoch that this end has given or seen.
     epoch: u32,
     lanes_started: u64,
     lanes_peak: u32,
 }
 
 impl<Q: QueueHandle> Session<Q> {
-    /// Makes a session with no channel and no lane.
+    /// Makes a session with no channel and no lane. `seed` seeds channel IDs and dial jitter.
     pub fn new(now: Time, seed: u64) -> Result<Self, Error> {
         let jitter = (seed >> 32) as u32;
         Ok(Self {
@@ -104,7 +125,7 @@ impl<Q: QueueHandle> Session<Q> {
         })
     }
 
-    /// What the admin sees.
+    /// Takes a snapshot for the admin.
     pub fn status(&self) -> SessionStatus {
         SessionStatus {
             channels: self.table.len() as u32,
@@ -118,21 +139,24 @@ impl<Q: QueueHandle> Session<Q> {
         }
     }
 
-    /// Refuses new channels while it has this many.
+    /// Sets the number of channels at which new channels are refused.
     pub fn set_channels_max(&mut self, count: usize) {
         self.channels_max = count.min(CHANNELS_MAX);
     }
 
     fn check_room(&self) -> Result<(), Error> {
-        let peer_takes = match self.peer.features.map(|it| it & QUEUES) {
-            Some(0) => CHANNELS_MAX_WITHOUT_QUEUES,
-            _ => CHANNELS_MAX,
+        let peer_max = if self.peer.features.is_none() || self.peer.has_feature(QUEUES) {
+            CHANNELS_MAX
+        } else {
+            CHANNELS_MAX_WITHOUT_QUEUES
         };
-        let has_room = self.table.len() < self.channels_max.min(peer_takes);
-        has_room.then_some(()).ok_or(Error::TooManyChannels)
+        if self.table.len() >= self.channels_max.min(peer_max) {
+            return Err(Error::TooManyChannels);
+        }
+        Ok(())
     }
 
-    /// Calls `f` on the channel in a place.
+    /// Calls `f` under a channel's lock. Returns `None` if the entry is free or holds an offer.
     fn with_channel<R>(
         &self,
         channel_index: usize,
@@ -145,7 +169,7 @@ impl<Q: QueueHandle> Session<Q> {
         result
     }
 
-    /// One copy serves all these rare events.
+    /// Takes `dyn`, so that the locking code is not compiled again for each of the many callers.
     fn with_channel_dyn(&self, channel_index: usize, f: &mut dyn FnMut(&mut Channel<HostOf<Q>>)) {
         if let Some(channel) = self.table.channel(channel_index) {
             channel.update(f);
@@ -158,11 +182,11 @@ impl<Q: QueueHandle> Session<Q> {
         }
     }
 
-    /// The channel with this ID has asked for its session. Returns the channel if it has finished,
-    /// and so has left the session.
+    /// Serves the channel with this ID, which has woken its session. Returns the channel if it has
+    /// finished, and so has left the session.
     pub fn handle_channel_wake(&mut self, id: u32) -> Option<Q::Channel> {
         let channel_index = self.table.find(id)?;
-        let needs = self.with_channel(channel_index, |channel| channel.poll_session_needs())?;
+        let needs = self.with_channel(channel_index, Channel::poll_session_needs)?;
         if needs.is_finished {
             return self.remove(channel_index);
         }
@@ -170,43 +194,43 @@ impl<Q: QueueHandle> Session<Q> {
             self.table.request_tick(channel_index);
         }
         if let Some(queue) = needs.reconnect.first() {
-            self.stop_lanes(LaneSet::of(queue / 2), StopReason::Requested);
+            self.stop_lanes(LaneSet::of(lane_of(queue)), StopReason::Requested);
         }
         if needs.is_busy {
-            self.on_channel_busy(channel_index);
+            self.handle_channel_busy(channel_index);
         }
-        let notes = self.table.info(channel_index);
-        if needs.has_reserve || (notes.is_opener && notes.queue_number != 0) {
+        let info = self.table.info(channel_index);
+        if needs.has_reserve || (info.is_opener && info.queue_number != 0) {
             self.reroute(channel_index);
         }
         None
     }
 
-    /// Takes a channel out, and tells the peer if it has ended.
+    /// Removes a channel, and sends the peer a `Reset` if the channel needs one.
     fn remove(&mut self, channel_index: usize) -> Option<Q::Channel> {
-        let notes = self.table.info(channel_index);
+        let info = self.table.info(channel_index);
         self.set_lane(channel_index, None);
-        let queues = self
-            .existing
-            .into_iter()
-            .flat_map(|lane| Self::channel_queue_ids(lane, notes.queue_number));
-        // No queue may have the channel in hand once it has lost its ID.
+        let lanes = self.existing.into_iter();
+        let queues = lanes.flat_map(|lane| info.queue_ids(lane));
+        // Unbind first, so that no queue calls the channel after the channel has lost its ID.
         for id in queues.clone() {
-            self.with_queue(id, |queue| queue.unbind(notes.id));
+            self.with_queue(id, |queue| queue.unbind(info.id));
         }
-        let (reserved, to_tell) =
-            self.with_channel(channel_index, |it| (it.reserved(), it.leave()))?;
-        for id in queues.filter(|id| (reserved | to_tell).contains(id.index())) {
+        let (reserved, to_reset) = self.with_channel(channel_index, |channel| {
+            (channel.reserved(), channel.leave())
+        })?;
+        for id in queues.filter(|id| (reserved | to_reset).contains(id.index())) {
             self.with_queue(id, |queue| {
                 if reserved.contains(id.index()) {
                     queue.unreserve();
                 }
-                // Without a queue, the peer finds out when it next names the channel.
-                to_tell
-                    .contains(id.index())
-                    .then(|| queue.push_standalone(StandaloneChunk::Reset(notes.id)))
+                // If this `Reset` is lost, the peer's next chunk for the channel draws another.
+                if to_reset.contains(id.index()) {
+                    _ = queue.push_standalone(StandaloneChunk::Reset(info.id));
+                }
             });
         }
+        // Without its last channel the session may be finished, which the host checks at a timeout.
         self.timers.is_due_now |= self.table.len() == 1;
         self.table.remove(channel_index)
     }
@@ -215,7 +239,7 @@ impl<Q: QueueHandle> Session<Q> {
     pub fn attach(&mut self, channel: &Q::Channel) -> Result<(), Error> {
         self.check_room()?;
         let channel_index = self.table.add(channel)?;
-        // Only a watch has been dialling, perhaps slowly.
+        // Without channels, the dials may have backed off far. The first channel must not wait.
         if self.table.len() == 1 && self.existing.is_empty() {
             self.pairs.reset_back_offs(0);
             if self.peer.dial_timer.is_failing() {
@@ -227,20 +251,16 @@ impl<Q: QueueHandle> Session<Q> {
         Ok(())
     }
 
-    /// Gives a new channel its queues. One that the peer opens answers on the lane of its `Open`.
+    /// Binds a new channel to the first queue of each lane, and routes it. For a channel that the
+    /// peer opens, `lane` is the lane that brought the `Open`.
     fn install(&mut self, channel_index: usize, lane: Option<usize>) {
-        let id = self.table.info(channel_index).id;
-        let joined = self.with_channel(channel_index, |channel| {
-            channel.join(id);
-            (
-                channel.is_opener(),
-                channel.is_opener() && channel.config().cpu.is_some(),
-            )
+        let mut info = self.table.info(channel_index);
+        self.with_channel(channel_index, |channel| {
+            channel.join(info.id);
+            info.is_opener = channel.is_opener();
+            info.is_pinned = info.is_opener && channel.config().cpu.is_some();
         });
-        let (opener, is_pinned) = joined.unwrap_or_default();
-        self.table.update_info(channel_index, |it| {
-            (it.is_opener, it.is_pinned) = (opener, is_pinned)
-        });
+        self.table.update_info(channel_index, |old| *old = info);
         for lane in self.running {
             if self.bind(channel_index, QueueId::new(lane, 0)).is_err() {
                 self.with_channel(channel_index, |channel| channel.terminate(Error::NoMemory));
@@ -248,52 +268,53 @@ impl<Q: QueueHandle> Session<Q> {
             }
         }
         self.route(channel_index, lane);
-        (self.timers.idle_ticks, self.timers.is_due_now) = (0, true);
+        self.timers.idle_ticks = 0;
+        self.timers.is_due_now = true;
     }
 
-    /// The channels that the peer has not answered.
+    /// The channels whose `Open` the peer has not answered.
     pub fn opening_channels(&self) -> impl Iterator<Item = &Q::Channel> {
-        let channels = self.table.indices().filter_map(|at| self.table.channel(at));
-        channels.filter(|channel| channel.with(|it| it.is_opening()))
+        let channels = self.table.channels();
+        channels.filter(|channel| channel.with(|channel| channel.is_opening()))
     }
 
-    /// Takes out such a channel, so that it can join another session. `cursor` starts at 0.
+    /// Removes the next opening channel that `selects` accepts, so that it can join another
+    /// session. `cursor` starts at 0.
     pub fn detach_opening(
         &mut self,
         cursor: &mut usize,
-        is_meant: impl Fn(&Q::Channel) -> bool,
+        selects: impl Fn(&Q::Channel) -> bool,
     ) -> Option<Q::Channel> {
-        let leaves = |channel: &Q::Channel| is_meant(channel) && channel.with(|it| it.is_opening());
+        let leaves =
+            |channel: &Q::Channel| selects(channel) && channel.with(|channel| channel.is_opening());
         let mut indices = *cursor..self.table.indices().end;
-        *cursor = indices.find(|&at| self.table.channel(at).is_some_and(leaves))?;
+        *cursor = indices.find(|&index| self.table.channel(index).is_some_and(leaves))?;
         self.remove(*cursor)
     }
 
-    /// The next work that is left to the host.
+    /// Takes the next task for the host's session worker.
     pub fn poll_host_task(&mut self) -> Option<HostTask<Q::Channel>> {
         loop {
             let channel_index = self.table.pop_host_task()?;
             if let Some(pending) = self.table.pending_offer(channel_index) {
                 return Some(HostTask::Offer(pending.offer));
             }
-            if self.with_channel(channel_index, |it| it.misdirected_address().is_some())
-                == Some(true)
-            {
+            // The entry may have been reused since it was listed.
+            let address = self.with_channel(channel_index, |channel| channel.misdirected_address());
+            if address.flatten().is_some() {
                 return self.remove(channel_index).map(HostTask::Misdirected);
             }
         }
     }
 
-    /// Gives an offer its channel, or refuses it. Returns whether the offer still stood.
+    /// Gives an offer its channel, or refuses it. Returns `false` if the offer no longer exists,
+    /// because the peer has withdrawn it or its queues are gone.
     pub fn answer_offer(&mut self, offer: &Offer, answer: Result<&Q::Channel, Error>) -> bool {
         let Some(channel_index) = self.table.find_by_remote_id(offer.remote_id) else {
             return false;
         };
-        let Some(pending) = self
-            .table
-            .pending_offer(channel_index)
-            .filter(|it| it.offer == *offer)
-        else {
+        let pending = self.table.pending_offer(channel_index);
+        let Some(pending) = pending.filter(|pending| pending.offer == *offer) else {
             return false;
         };
         let mut queues = pending.queue_ids();
@@ -304,37 +325,33 @@ impl<Q: QueueHandle> Session<Q> {
             }
             Err(error) => {
                 self.table.remove(channel_index);
+                let refusal = StandaloneChunk::RefuseOpen(offer.remote_id, error.code());
                 for id in queues {
-                    self.with_queue(id, |it| {
-                        it.push_standalone(StandaloneChunk::RefuseOpen(
-                            offer.remote_id,
-                            error.code(),
-                        ))
-                    });
+                    self.with_queue(id, |queue| queue.push_standalone(refusal));
                 }
             }
         }
         true
     }
 
-    /// Whether [`Self::handle_timeout`] is wanted now.
+    /// Whether the host has to call [`Self::handle_timeout`] without waiting for a timer.
     pub fn is_timeout_due(&self) -> bool {
         self.timers.is_due_now
     }
 
-    /// Whether [`Self::poll_host_task`] may have something.
+    /// Whether [`Self::poll_host_task`] may return a task.
     pub fn has_host_tasks(&self) -> bool {
         self.table.has_host_tasks()
     }
 
-    /// Ends every channel and stops the lanes: the peer has restarted, or this node stops.
+    /// Ends every channel and stops every lane, as when the peer restarts or this node stops.
     pub fn terminate(&mut self, error: Error) {
         self.stop_lanes(self.existing, StopReason::Requested);
         self.peer.reset_presence();
         self.for_each_channel(|channel| channel.terminate(error));
     }
 
-    /// Whether it has no lane, and no reason to get one.
+    /// Whether the host may free the session: it has no lane, needs none, and has no work left.
     pub fn is_finished(&self) -> bool {
         !self.is_wanted()
             && self.existing.is_empty()

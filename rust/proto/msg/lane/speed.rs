@@ -1,102 +1,115 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How fast a lane is, as both its ends have measured.
+//! The speed of a lane, as its two ends have measured it.
 //!
-//! A sample can only fall short of a lane's speed, since a busy CPU or a pause adds to its time. So
-//! the best of the latest few counts.
+//! A sample can only fall short of the true speed, since a busy CPU or a pause adds to its time.
+//! An end therefore takes the best of its latest samples. It sends that figure to the peer in a
+//! `Speed` chunk, and both ends rate the lane by the lower of their two figures.
 
 use crate::proto::msg::queue::SpeedSample;
 use crate::proto::msg::Time;
 
+/// The number of samples that are kept.
 const SAMPLES: usize = 8;
-/// A single sample may have met a pause.
+/// The fewest samples for an estimate, since a single sample may include a pause.
 const SAMPLES_MIN: usize = 3;
-/// A sample has at least this much time.
+/// A sample is complete once it covers this much time.
 const SAMPLE_NS: u64 = 10_000_000;
-/// Or at least this many bytes, on a lane that is seldom loaded for long.
+/// A sample is also complete at this many bytes, for a lane that is seldom loaded for long.
 const SAMPLE_BYTES: u64 = 1 << 20;
-/// The weight of the fastest lanes. A lane of under a quarter of their speed has none.
+/// The weight of the fastest lanes. A lane with under a quarter of their speed has weight 0.
 pub(crate) const FULL_WEIGHT: u32 = 3;
-/// The least and the first limit on the bytes of transfers in flight.
+/// The lowest limit on a queue's bytes in flight.
 const LIMIT_MIN: u32 = 64 << 10;
+/// That limit until the lane has a sample.
 pub(super) const LIMIT_INITIAL: u32 = 256 << 10;
 
-/// Speeds are in bytes a millisecond.
+/// One lane's samples. All speeds are in bytes a millisecond, and 0 means unknown.
 #[derive(Default)]
 pub(crate) struct SpeedEstimator {
-    gathered: SpeedSample,
+    /// The sample that is not complete yet.
+    partial: SpeedSample,
+    /// A ring, into which `count` samples have been put.
     samples: [u32; SAMPLES],
     count: usize,
-    /// What the peer has said, and has been told; 0 for nothing.
+    /// The speed in the peer's latest `Speed` chunk.
     pub(crate) peer_speed: u32,
+    /// The speed in this end's latest `Speed` chunk.
     last_sent: u32,
-    /// Ticks since either end's latest sample.
+    /// Ticks that the lane has spent below full weight since either end's latest measurement.
     pub(crate) age_ticks: u32,
 }
 
 impl SpeedEstimator {
-    /// Adds what the lane's queues have carried side by side.
+    /// Adds what the lane's queues have carried together.
     pub(crate) fn add_sample(&mut self, sample: SpeedSample) {
-        let gathered = &mut self.gathered;
-        (gathered.bytes, gathered.ns) = (gathered.bytes + sample.bytes, gathered.ns + sample.ns);
-        if gathered.ns >= SAMPLE_NS || (gathered.ns > 0 && gathered.bytes >= SAMPLE_BYTES) {
-            let speed = gathered.bytes.saturating_mul(1_000_000) / gathered.ns;
+        self.partial.bytes += sample.bytes;
+        self.partial.ns += sample.ns;
+        let SpeedSample { bytes, ns } = self.partial;
+        if ns >= SAMPLE_NS || (ns > 0 && bytes >= SAMPLE_BYTES) {
+            let speed = bytes.saturating_mul(1_000_000) / ns;
             self.samples[self.count % SAMPLES] = u32::try_from(speed).unwrap_or(u32::MAX).max(1);
-            (self.count, self.age_ticks, self.gathered) =
-                (self.count.wrapping_add(1), 0, SpeedSample::default());
+            self.count = self.count.wrapping_add(1);
+            self.age_ticks = 0;
+            self.partial = SpeedSample::default();
         }
     }
 
-    fn best(&self) -> Option<u32> {
-        self.samples.into_iter().max().filter(|&it| it > 0)
+    fn best_sample(&self) -> u32 {
+        self.samples.into_iter().max().unwrap_or(0)
     }
 
-    fn own(&self) -> Option<u32> {
-        self.best().filter(|_| self.count >= SAMPLES_MIN)
+    fn own_speed(&self) -> u32 {
+        if self.count < SAMPLES_MIN {
+            return 0;
+        }
+        self.best_sample()
     }
 
-    /// The slower of the two directions, as far as they are known.
+    /// The speed of the slower direction, among those that are known.
     pub(crate) fn estimate(&self) -> Option<u32> {
-        let peer = Some(self.peer_speed).filter(|&it| it > 0);
-        self.own().into_iter().chain(peer).min()
+        let speeds = [self.own_speed(), self.peer_speed];
+        speeds.into_iter().filter(|&speed| speed > 0).min()
     }
 
-    /// What to tell the peer, if that is a quarter off what it was told.
+    /// The speed to send to the peer, if it differs by over a quarter from the last that was sent.
     pub(crate) fn take_update(&mut self) -> Option<u32> {
-        let own = self.own().unwrap_or(0);
-        let is_news = own.abs_diff(self.last_sent) > self.last_sent / 4;
-        is_news.then(|| {
-            self.last_sent = own;
-            own
-        })
+        let speed = self.own_speed();
+        if speed.abs_diff(self.last_sent) <= self.last_sent / 4 {
+            return None;
+        }
+        self.last_sent = speed;
+        Some(speed)
     }
 
+    /// Forgets all measurements. The next [`Self::take_update`] withdraws this end's figure.
     pub(crate) fn reset(&mut self) {
-        let told = self.last_sent;
         *self = Self {
-            last_sent: told,
+            last_sent: self.last_sent,
             ..Self::default()
         };
     }
 
-    /// Its share of the load beside a lane of the `best` speed. Until it is measured, a full one.
-    pub(crate) fn weight(&self, best: u32) -> u32 {
-        let quarters = |own| 4 * u64::from(own) / u64::from(best.max(1));
-        self.estimate().map_or(FULL_WEIGHT, |own| {
-            quarters(own).min(FULL_WEIGHT.into()) as u32
+    /// The lane's speed in whole quarters of the `fastest`, up to [`FULL_WEIGHT`]. A lane that has
+    /// not been measured has the full weight.
+    pub(crate) fn weight(&self, fastest: u32) -> u32 {
+        self.estimate().map_or(FULL_WEIGHT, |speed| {
+            let quarters = 4 * u64::from(speed) / u64::from(fastest.max(1));
+            quarters.min(FULL_WEIGHT.into()) as u32
         })
     }
 
-    /// The bytes that it moves in `ms` for each of its queues. The first is small, and not counted.
+    /// Each queue's share of the bytes that the lane moves in `ms`. Beside further queues the first
+    /// queue carries little, and so is not counted.
     pub(crate) fn in_flight_limit(&self, ms: Time, queues: usize) -> u32 {
+        let speed = self.best_sample();
+        if speed == 0 {
+            return LIMIT_INITIAL;
+        }
         let sharers = queues.saturating_sub(1).max(1) as u64;
-        let bytes = |speed| {
-            (u64::from(speed) * ms)
-                .checked_div(sharers)
-                .and_then(|it| it.try_into().ok())
-                .unwrap_or(u32::MAX)
-        };
-        self.best().map_or(LIMIT_INITIAL, bytes).max(LIMIT_MIN)
+        let bytes = (u64::from(speed) * ms).checked_div(sharers);
+        let limit = bytes.and_then(|bytes| u32::try_from(bytes).ok());
+        limit.unwrap_or(u32::MAX).max(LIMIT_MIN)
     }
 }
 
@@ -104,7 +117,7 @@ impl SpeedEstimator {
 mod tests {
     use super::*;
 
-    /// One that has had a sample at each of these speeds.
+    /// An estimator that has had a sample at each of these speeds.
     fn measured(speeds: &[u64]) -> SpeedEstimator {
         let mut speed = SpeedEstimator::default();
         for bytes_per_ms in speeds {
@@ -150,10 +163,10 @@ mod tests {
             [speed.take_update(), speed.take_update()],
             [Some(1000), None]
         );
-        for (bytes, news) in [(12_500, None), (12_510, Some(1251))] {
+        for (bytes, update) in [(12_500, None), (12_510, Some(1251))] {
             let ns = SAMPLE_NS;
             speed.add_sample(SpeedSample { bytes, ns });
-            assert_eq!(speed.take_update(), news);
+            assert_eq!(speed.take_update(), update);
         }
         speed.reset();
         assert_eq!([speed.take_update(), speed.take_update()], [Some(0), None]);

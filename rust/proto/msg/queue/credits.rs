@@ -2,22 +2,24 @@
 
 //! A queue's credits.
 //!
-//! A credit is a receive buffer that the peer has posted. The last one is only spent on a frame
-//! that returns credits, so the two ends can never both be without. Credits get a frame of their
-//! own only once half are owed, so such frames do not beget each other.
+//! A credit is a receive buffer that the peer has posted. The last credit is spent only on a frame
+//! that returns credits, so the two ends are never both out of credits. Credits get a frame of
+//! their own only once half of them are owed, so such frames do not cause each other without end.
 
 use crate::proto::msg::frame::Header;
 use crate::proto::msg::handshake::Handshake;
 use crate::proto::msg::{require, Violation};
 
 pub(super) struct Credits {
-    /// Receive buffers at the peer, and how many of them this end may fill.
+    /// The number of receive buffers at the peer.
     peer_buffers: u16,
+    /// The credits that this end has left.
     left: u16,
-    /// Receive buffers at this end, and how many of them the peer has filled and not got back.
+    /// The number of receive buffers at this end.
     buffers: u16,
+    /// The credits that the peer has spent, and has not got back.
     filled: u16,
-    /// Those of them that are posted again.
+    /// Those of `filled` whose buffers have been posted again. The next frame returns them.
     owed: u16,
 }
 
@@ -32,6 +34,7 @@ impl Credits {
         }
     }
 
+    /// Counts a received frame, and takes the credits that it returns.
     pub(super) fn handle_header(&mut self, header: &Header) -> Result<(), Violation> {
         require(self.filled < self.buffers, "frame without a credit")?;
         let spent = self.peer_buffers - self.left;
@@ -41,11 +44,11 @@ impl Credits {
         Ok(())
     }
 
-    pub(super) fn on_reposted(&mut self, count: u16) {
+    pub(super) fn handle_reposted(&mut self, count: u16) {
         self.owed = self.owed.saturating_add(count).min(self.filled);
     }
 
-    /// Whether a frame must go even if it is empty.
+    /// Whether so many credits are owed that a frame must be sent, even an empty one.
     pub(super) fn are_due(&self) -> bool {
         self.owed >= self.buffers / 2
     }
@@ -54,7 +57,7 @@ impl Credits {
         self.left > 1 || (self.left == 1 && self.owed > 0)
     }
 
-    /// Spends one on a frame, and returns the number that the frame gives back.
+    /// Spends a credit on a frame, and returns the credits that the frame gives back.
     pub(super) fn spend(&mut self) -> u16 {
         self.left -= 1;
         self.filled -= self.owed;

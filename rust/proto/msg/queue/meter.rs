@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Timing a queue's traffic, and keeping what it has in flight in proportion to its speed.
+//! Timing a queue's traffic, and limiting the bytes that it has in flight.
 //!
-//! Only a session with several lanes does either. The limit keeps a probe from waiting behind so
-//! much data on a slow lane that the lane is taken for dead.
+//! Only a session with several lanes does either. The timing gives the lane's speed. The limit
+//! keeps a probe from waiting behind so much data on a slow lane that the lane is taken for dead.
 
 use crate::proto::msg::device::{
     Access, DeviceRefusal, LocalRange, MrId, MrPriority, QueueDevice, RemoteRange, WorkToken,
 };
 use crate::proto::msg::Memory;
 
-/// What a queue has carried while it was loaded.
+/// The bytes that a queue has carried while it was loaded, and the time that they took.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SpeedSample {
     pub(crate) bytes: u64,
@@ -19,20 +19,22 @@ pub(crate) struct SpeedSample {
 
 #[derive(Default)]
 pub(super) struct Meter {
-    /// The most bytes of transfers in flight, or 0 with no limit and no timing.
+    /// The most bytes in flight, or 0 for no limit and no timing.
     pub(super) in_flight_limit: u32,
+    /// The bytes of transfers and timed frames that have been posted, and have not completed.
     in_flight: u32,
+    /// The start of the time that is not in `sample` yet, or 0 while the queue is not loaded.
     since_ns: u64,
     pub(super) sample: SpeedSample,
 }
 
 impl Meter {
-    /// With less in flight than this, time shows the latency and not the speed.
+    /// Whether so much is in flight that the time shows the lane's speed, and not its latency.
     fn is_loaded<M: Memory>(&self) -> bool {
         self.in_flight_limit != 0 && self.in_flight >= M::STRIPE_MIN / 4
     }
 
-    pub(super) fn on_posted<M: Memory>(&mut self, len: u32, device: &impl QueueDevice<M>) {
+    pub(super) fn handle_posted<M: Memory>(&mut self, len: u32, device: &impl QueueDevice<M>) {
         let was_loaded = self.is_loaded::<M>();
         self.in_flight = self.in_flight.saturating_add(len);
         if !was_loaded && self.is_loaded::<M>() {
@@ -40,11 +42,11 @@ impl Meter {
         }
     }
 
-    pub(super) fn on_completed<M: Memory>(&mut self, len: u32, device: &impl QueueDevice<M>) {
+    pub(super) fn handle_completed<M: Memory>(&mut self, len: u32, device: &impl QueueDevice<M>) {
         if self.is_loaded::<M>() {
             let now = device.now_ns();
             let since = core::mem::replace(&mut self.since_ns, now);
-            // A limit may have been set since the traffic started.
+            // The start is not known if timing was turned on while the queue was loaded.
             if since != 0 {
                 self.sample.ns += now.saturating_sub(since);
                 self.sample.bytes += u64::from(len);
@@ -57,11 +59,11 @@ impl Meter {
     }
 }
 
-/// A device whose transfers a meter sees.
+/// A queue's device, wrapped so that transfers are timed and kept within the meter's limit.
 pub(super) struct MeteredDevice<'a, D> {
     pub(super) device: &'a mut D,
     pub(super) meter: &'a mut Meter,
-    /// Other channels have been refused, and the room that comes free is theirs.
+    /// Other channels wait for room in the send queue, and must not be overtaken.
     pub(super) must_wait: bool,
 }
 
@@ -76,12 +78,12 @@ impl<M: Memory, D: QueueDevice<M>> QueueDevice<M> for MeteredDevice<'_, D> {
 
     fn lend(
         &mut self,
-        span: LocalRange<'_, M>,
+        local: LocalRange<'_, M>,
         access: Access,
         is_shared: bool,
-        claim: MrPriority,
+        priority: MrPriority,
     ) -> Result<(MrId, RemoteRange), DeviceRefusal> {
-        self.device.lend(span, access, is_shared, claim)
+        self.device.lend(local, access, is_shared, priority)
     }
 
     fn reclaim(&mut self, mr: MrId, token: WorkToken) -> bool {
@@ -90,23 +92,24 @@ impl<M: Memory, D: QueueDevice<M>> QueueDevice<M> for MeteredDevice<'_, D> {
 
     fn transfer(
         &mut self,
-        mut span: LocalRange<'_, M>,
+        mut local: LocalRange<'_, M>,
         remote: RemoteRange,
         access: Access,
-        claim: MrPriority,
+        priority: MrPriority,
         token: WorkToken,
     ) -> Result<u32, DeviceRefusal> {
-        if self.must_wait {
+        let limit = self.meter.in_flight_limit;
+        if self.must_wait || (limit != 0 && self.meter.in_flight >= limit) {
             return Err(DeviceRefusal::SendQueueFull);
         }
-        if self.meter.in_flight_limit != 0 {
-            if self.meter.in_flight >= self.meter.in_flight_limit {
-                return Err(DeviceRefusal::SendQueueFull);
-            }
-            span.len = span.len.min(self.meter.in_flight_limit / 2);
+        if limit != 0 {
+            // At least two transfers fit, so the queue stays loaded when one of them completes.
+            local.len = local.len.min(limit / 2);
         }
-        let len = self.device.transfer(span, remote, access, claim, token)?;
-        self.meter.on_posted(len, self.device);
+        let len = self
+            .device
+            .transfer(local, remote, access, priority, token)?;
+        self.meter.handle_posted(len, self.device);
         Ok(len)
     }
 

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue's completions: frames, and the end of its device's work.
+//! A queue's completions: of received frames, of sends, and of its channels' work on the device.
+//!
+//! The queue may have to stop in the middle of a frame, so that the host can drop the queue's lock
+//! and call a client or the session. A [`FrameCursor`] records where to continue.
 
 use super::{MemoryOf, Queue, SendContext, StandaloneChunk};
 use crate::proto::msg::channel::{
@@ -8,15 +11,13 @@ use crate::proto::msg::channel::{
     Verdict,
 };
 use crate::proto::msg::device::{QueueDevice, WorkResult, WorkToken};
-use crate::proto::msg::frame::{
-    is_for_session, Ack, Bulk, Chunk, Data, FrameReader, ParsedChunk, PROBE,
-};
+use crate::proto::msg::frame::{Chunk, FrameReader, PROBE};
 use crate::proto::msg::{channel_index_of, require, Host, Violation};
 
 /// How far a frame has been handled.
 #[derive(Clone, Copy, Default)]
 pub struct FrameCursor {
-    /// Its bytes that are left, once its header has been read.
+    /// The number of bytes that are left, or `None` until the header has been read.
     pub(crate) remaining: Option<usize>,
 }
 
@@ -31,27 +32,30 @@ impl FrameCursor {
 ///
 /// The host calls the client, and answers with [`Queue::answer_direct`].
 pub struct DirectDelivery<'a, C: ChannelHandle> {
-    /// Whose it is.
+    /// The channel that the message is for.
     pub channel: C,
     /// The right to call the client.
     pub callbacks: ChannelCallbacks<C::Host>,
-    /// What it is.
+    /// The message's lengths and request ID.
     pub message: IncomingMessage,
-    /// The bytes of its record.
+    /// The bytes of the message's record.
     pub record: &'a [u8],
 }
 
-/// What the host has to do, with no lock held, before it goes on with a frame.
+/// What the host has to do, without the queue's lock, before it continues with a frame.
 pub enum ReceiveAction<'a, C: ChannelHandle> {
     /// Nothing: the frame's buffer can be posted again.
     Done,
     /// Deliver a message.
     Deliver(DirectDelivery<'a, C>),
-    /// Call [`Session::handle_frame`](crate::proto::msg::session::Session::handle_frame), from a thread.
+    /// Call [`Session::handle_frame`] from a thread.
+    ///
+    /// [`Session::handle_frame`]: crate::proto::msg::session::Session::handle_frame
     CallSession,
 }
 
-/// Gives a channel the next chunk and any more that follow for it. Returns the last one's bytes too.
+/// Gives a channel its consecutive chunks in one hold of its lock, until a chunk needs an action.
+/// Returns that action, and the payload of the last chunk.
 fn receive_run<'a, H: Host>(
     channel: &mut Channel<H>,
     index: usize,
@@ -60,56 +64,49 @@ fn receive_run<'a, H: Host>(
 ) -> Result<(ChunkAction<H>, &'a [u8]), Violation> {
     let id = channel.local_id();
     loop {
-        // The common kinds are spared the detour through `Chunk`.
-        let (sequel, rest) = if let Some((_, ack, _, next)) = chunks.next_if::<Ack>() {
-            *chunks = next;
-            (
-                channel.handle_chunk(index, device, &Chunk::Ack(ack), &[])?,
-                &[][..],
-            )
-        } else if let Some((_, data, rest, next)) = chunks.next_if::<Data>() {
-            *chunks = next;
-            (
-                channel.handle_chunk(index, device, &Chunk::Data(data), rest)?,
-                rest,
-            )
-        } else if let Some((_, bulk, rest, next)) = chunks.next_if::<Bulk>() {
-            *chunks = next;
-            (
-                channel.handle_chunk(index, device, &Chunk::Bulk(bulk), rest)?,
-                rest,
-            )
+        let mut payload: &[u8] = &[];
+        // The common kinds bypass the general parser.
+        let action = if let Some(ack) = chunks.next_if() {
+            channel.handle_chunk(index, device, &Chunk::Ack(ack.chunk), &[])?
+        } else if let Some(data) = chunks.next_if() {
+            payload = data.rest;
+            channel.handle_chunk(index, device, &Chunk::Data(data.chunk), payload)?
+        } else if let Some(bulk) = chunks.next_if() {
+            payload = bulk.rest;
+            channel.handle_chunk(index, device, &Chunk::Bulk(bulk.chunk), payload)?
         } else {
-            (receive_other(channel, index, device, chunks)?, &[][..])
+            receive_other(channel, index, device, chunks)?
         };
-        let is_next = |(kind, to)| to == id && !is_for_session(kind);
-        if !matches!(sequel, ChunkAction::None) || !chunks.peek().is_some_and(is_next) {
+        if !matches!(action, ChunkAction::None) || chunks.peek_channel() != Some(id) {
             channel.finish_chunks(index, device);
-            return Ok((sequel, rest));
+            return Ok((action, payload));
         }
     }
 }
 
+/// Gives a channel one chunk of any kind.
 fn receive_other<H: Host>(
     channel: &mut Channel<H>,
     index: usize,
     device: &mut impl QueueDevice<H::Memory>,
     chunks: &mut FrameReader<'_>,
 ) -> Result<ChunkAction<H>, Violation> {
-    let receive = |it: ParsedChunk<'_>| channel.handle_chunk(index, device, &it.chunk, it.rest);
-    chunks.next_chunk()?.map_or(Ok(ChunkAction::None), receive)
+    match chunks.next_chunk()? {
+        Some(parsed) => channel.handle_chunk(index, device, &parsed.chunk, parsed.rest),
+        None => Ok(ChunkAction::None),
+    }
 }
 
 impl<C: ChannelHandle> Queue<C> {
-    /// A poller is at work, and will transmit when it has finished.
+    /// Holds frames back until [`Self::end_polling`], after which the poller transmits them.
     pub fn start_polling(&mut self) {
         self.is_polling = true;
     }
 
-    /// The poller has finished, and has posted so many receive buffers again.
+    /// Ends polling. The poller has posted `reposted` receive buffers again.
     pub fn end_polling(&mut self, reposted: u16) {
         self.is_polling = false;
-        self.credits.on_reposted(reposted);
+        self.credits.handle_reposted(reposted);
     }
 
     fn handle_header<'a>(&mut self, frame: &'a [u8]) -> Result<FrameReader<'a>, Violation> {
@@ -119,46 +116,51 @@ impl<C: ChannelHandle> Queue<C> {
         require(in_sequence, "frame out of sequence")?;
         self.credits.handle_header(&header)?;
         self.traffic.received += 1;
-        self.liveness.on_frame_received(header.flags & PROBE != 0);
-        (self.burst, self.report.has_frames) = (0, true);
+        self.liveness
+            .handle_frame_received(header.flags & PROBE != 0);
+        self.burst = 0;
+        self.report.has_frames = true;
         self.has_report |= self.reports_next_frame;
         Ok(chunks)
     }
 
-    /// Handles a frame from `cursor` on, as far as it can. A violation ends the lane.
+    /// Handles a frame from `cursor` on, until it ends or the host has to act. After a violation,
+    /// the host ends the lane.
     pub fn handle_frame<'a, D: QueueDevice<MemoryOf<C>>>(
         &mut self,
         frame: &'a [u8],
         cursor: &mut FrameCursor,
         device: &mut D,
     ) -> Result<ReceiveAction<'a, C>, Violation> {
-        let chunks = match cursor.remaining {
-            _ if !self.is_running => return Ok(ReceiveAction::Done),
-            None => self.handle_header(frame)?,
-            Some(left) => FrameReader::resume(frame, left),
-        };
-        match self.handle_lone_message(&chunks) {
-            Some(step) => {
-                cursor.remaining = Some(0);
-                Ok(step)
-            }
-            None => self.handle_chunks(chunks, cursor, device),
+        if !self.is_running {
+            return Ok(ReceiveAction::Done);
         }
+        let chunks = match cursor.remaining {
+            None => self.handle_header(frame)?,
+            Some(remaining) => FrameReader::resume(frame, remaining),
+        };
+        if let Some(action) = self.handle_lone_message(&chunks) {
+            cursor.remaining = Some(0);
+            return Ok(action);
+        }
+        self.handle_chunks(chunks, cursor, device)
     }
 
-    /// Takes what is left of a frame, if that is one plain message and its channel is calm.
+    /// The fast path, for when the rest of a frame is one plain message and perhaps an `Ack`.
+    /// Returns `None` if the chunks have to take the general path.
     fn handle_lone_message<'a>(
         &mut self,
         chunks: &FrameReader<'a>,
     ) -> Option<ReceiveAction<'a, C>> {
         let data = chunks.lone_data()?;
         let len = Record::plain_len(data.bytes)?;
-        let member = self.channels.get(channel_index_of(data.channel))?;
-        let channel = member
-            .channel
-            .as_ref()
-            .filter(|_| member.id == data.channel)?;
-        let step = match channel.with(|it| it.handle_lone_message(self.index, &data))? {
+        let bound = self.channels.get(channel_index_of(data.channel))?;
+        let channel = bound.channel.as_ref()?;
+        if bound.id != data.channel {
+            return None;
+        }
+        let received = channel.with(|channel| channel.handle_lone_message(self.index, &data))?;
+        let action = match received {
             FastReceive::Stored => ReceiveAction::Done,
             FastReceive::Deliver(callbacks) => ReceiveAction::Deliver(DirectDelivery {
                 channel: channel.clone(),
@@ -173,11 +175,11 @@ impl<C: ChannelHandle> Queue<C> {
             }),
         };
         self.note_traffic();
-        Some(step)
+        Some(action)
     }
 
-    /// Answers [`ReceiveAction::Deliver`]. Returns the channel if it needs attention, as from
-    /// [`Self::next_needing_host`].
+    /// Answers [`ReceiveAction::Deliver`] with the client's verdict. Returns the channel if the
+    /// host has to serve it, like a channel from [`Self::next_needing_host`].
     pub fn answer_direct(
         &mut self,
         direct: DirectDelivery<'_, C>,
@@ -185,10 +187,8 @@ impl<C: ChannelHandle> Queue<C> {
     ) -> Option<C> {
         let (id, needs) = direct.channel.with(|channel| {
             channel.answer_direct(verdict, &direct.message, direct.record, direct.callbacks);
-            (
-                channel.local_id(),
-                channel.poll_queue_needs(self.index, true),
-            )
+            let id = channel.local_id();
+            (id, channel.poll_queue_needs(self.index, true))
         });
         // The channel may have left during the callback.
         if let Some(channel_index) = self.find(id) {
@@ -205,8 +205,7 @@ impl<C: ChannelHandle> Queue<C> {
     ) -> Result<ReceiveAction<'a, C>, Violation> {
         while chunks.remaining() > 0 {
             self.note_traffic();
-            let next = chunks.peek().filter(|&(kind, _)| !is_for_session(kind));
-            let Some(channel_index) = next.and_then(|(_, id)| self.find(id)) else {
+            let Some(channel_index) = chunks.peek_channel().and_then(|id| self.find(id)) else {
                 cursor.remaining = Some(chunks.remaining());
                 return Ok(ReceiveAction::CallSession);
             };
@@ -219,27 +218,23 @@ impl<C: ChannelHandle> Queue<C> {
             self.schedule(channel_index, urgency);
             match result? {
                 (ChunkAction::None, _) => {}
-                (ChunkAction::RefuseBorrow(to, lend), _) => {
-                    let noted = self.push_standalone(StandaloneChunk::RefuseBorrow(
-                        to,
-                        lend.slot,
-                        lend.status.get(),
-                    ));
-                    require(noted.is_ok(), "too many requests for loans")?;
+                (ChunkAction::RefuseBorrow(remote_id, lend), _) => {
+                    let status = lend.status.get();
+                    let refusal = StandaloneChunk::RefuseBorrow(remote_id, lend.slot, status);
+                    let pushed = self.push_standalone(refusal);
+                    require(pushed.is_ok(), "too many requests for loans")?;
                 }
                 (ChunkAction::Deliver(callbacks, message), record) => {
                     cursor.remaining = Some(chunks.remaining());
-                    let channel = self
-                        .channels
-                        .get(channel_index)
-                        .and_then(|it| it.channel.clone());
-                    return Ok(channel.map_or(ReceiveAction::Done, |channel| {
-                        ReceiveAction::Deliver(DirectDelivery {
-                            channel,
-                            callbacks,
-                            message,
-                            record,
-                        })
+                    let bound = self.channels.get(channel_index);
+                    let Some(channel) = bound.and_then(|bound| bound.channel.clone()) else {
+                        break;
+                    };
+                    return Ok(ReceiveAction::Deliver(DirectDelivery {
+                        channel,
+                        callbacks,
+                        message,
+                        record,
                     }));
                 }
             }
@@ -247,48 +242,54 @@ impl<C: ChannelHandle> Queue<C> {
         Ok(ReceiveAction::Done)
     }
 
-    /// A send has completed, and with it all before it.
+    /// Handles the completion of a send, which implies that of all earlier sends.
     pub fn handle_send_completion<D: QueueDevice<MemoryOf<C>>>(
         &mut self,
-        receipt: SendContext,
+        context: SendContext,
         device: &D,
     ) {
-        if self.liveness.on_send_completed(receipt.needs_completion) {
+        if self
+            .liveness
+            .handle_send_completed(context.needs_completion)
+        {
             self.burst = 0;
         }
-        let before = core::mem::replace(&mut self.timed_bytes[1], receipt.timed_bytes);
-        if before != receipt.timed_bytes {
-            self.meter
-                .on_completed(receipt.timed_bytes.wrapping_sub(before), device);
+        let timed_bytes = context.timed_bytes.wrapping_sub(self.timed_bytes_completed);
+        self.timed_bytes_completed = context.timed_bytes;
+        if timed_bytes != 0 {
+            self.meter.handle_completed(timed_bytes, device);
         }
         self.may_retry = true;
     }
 
-    /// Work that a channel gave the device has ended.
+    /// Handles the end of work that a channel gave the device.
     pub fn handle_completion<D: QueueDevice<MemoryOf<C>>>(
         &mut self,
         token: WorkToken,
-        done: WorkResult,
+        result: WorkResult,
         device: &mut D,
     ) {
-        if let WorkResult::Transferred(len) = done {
+        if let WorkResult::Transferred(len) = result {
             self.traffic.bulk_bytes += u64::from(len);
-            self.liveness.on_peer_activity();
-            self.meter.on_completed(len, device);
+            self.liveness.handle_response();
+            self.meter.handle_completed(len, device);
             self.note_traffic();
         }
-        let (channel_index, is_running) = (token.channel_index.into(), self.is_running);
+        let channel_index = token.channel_index.into();
+        let is_running = self.is_running;
         let visited = self.with_channel(channel_index, device, |channel, index, device| {
-            channel.handle_completion(index, token.job, done);
+            channel.handle_completion(index, token.job, result);
             if is_running {
                 channel.post_pending_work(index, device);
             }
         });
-        self.schedule(channel_index, visited.map(|it| it.1).unwrap_or_default());
+        if let Some(((), urgency, _)) = visited {
+            self.schedule(channel_index, urgency);
+        }
         self.may_retry = true;
     }
 
-    /// The device has more room or more MRs, with no completion that says so.
+    /// Has refused work retried. Call when the device has gained room or MRs without a completion.
     pub fn on_device_room(&mut self) {
         self.may_retry = true;
     }

@@ -1,30 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Chunks that come from no channel, and wait for a queue's frames.
+//! Chunks that no channel sends: the session's own, and answers for channels or loans that do not
+//! exist. Each queue keeps them until a frame has room, and sends them before its channels' chunks.
 
 use crate::proto::msg::blocks::BlockArray;
 use crate::proto::msg::frame::{Close, Down, FrameWriter, Goodbye, Lend, Reset, Speed, ASK, SEEN};
 use crate::proto::msg::ports::Announcement;
 use crate::proto::msg::{Error, Host};
 
-/// Notices that need no allocation, so that closing a channel does not when memory is out.
+/// The chunks that are kept without an allocation, so that channels can close when memory is out.
 const RESIDENT: usize = 16;
 
+/// A chunk of which a queue may have many waiting.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum StandaloneChunk {
+    /// An unused entry.
     #[default]
     None,
-    /// This end has no channel of that ID.
+    /// A `Reset`: this end has no channel with this ID.
     Reset(u32),
-    /// It refuses the peer's channel, with this status.
+    /// A `Close` that refuses an `Open`: the peer's ID for the channel, and the status.
     RefuseOpen(u32, u16),
-    /// It has nothing to lend the peer's channel in this slot, with this status.
+    /// A `Lend` that refuses a `Borrow`: the peer's ID for the channel, the slot, and the status.
     RefuseBorrow(u32, u8, u16),
-    /// It has destroyed its end of a queue.
+    /// A `Down`: this end has destroyed its end of a queue.
     Down { name: u64, number: u8, ask: bool },
 }
 
 impl StandaloneChunk {
+    /// Adds the chunk to a frame. Returns `None` if the frame is full.
     fn transmit(self, frame: &mut FrameWriter<'_>) -> Option<()> {
         match self {
             Self::None => Some(()),
@@ -48,7 +52,7 @@ impl StandaloneChunk {
             Self::Down { name, number, ask } => {
                 let down = Down {
                     name: name.into(),
-                    flags: (u32::from(ask) * ASK).into(),
+                    flags: if ask { ASK } else { 0 }.into(),
                     number: u32::from(number).into(),
                 };
                 frame.put(0, &down)
@@ -57,16 +61,19 @@ impl StandaloneChunk {
     }
 }
 
-pub(super) struct StandaloneChunks<H: Host> {
-    /// A stack, which goes on in `overflow`.
+/// The standalone chunks that wait in one queue.
+pub(crate) struct StandaloneChunks<H: Host> {
+    /// The bottom of a stack of `len` chunks, which continues in `overflow`.
     resident: [StandaloneChunk; RESIDENT],
     overflow: BlockArray<H, StandaloneChunk>,
     len: usize,
     limit: usize,
+    /// Of these three kinds, only the latest chunk is sent.
     ports: Option<Announcement>,
     speed: Option<Speed>,
     goodbye: Option<Goodbye>,
-    has_pending: bool,
+    /// Some chunk waits. This saves each frame from testing all the fields.
+    pub(super) has_pending: bool,
 }
 
 impl<H: Host> StandaloneChunks<H> {
@@ -83,42 +90,46 @@ impl<H: Host> StandaloneChunks<H> {
         }
     }
 
-    pub(super) fn has_pending(&self) -> bool {
-        self.has_pending
-    }
-
     fn last(&self) -> Option<StandaloneChunk> {
         let index = self.len.checked_sub(1)?;
-        let overflown = || self.overflow.get(index - RESIDENT);
-        self.resident.get(index).or_else(overflown).copied()
+        let in_overflow = || self.overflow.get(index - RESIDENT);
+        self.resident.get(index).or_else(in_overflow).copied()
     }
 
-    /// Fails with [`Error::Protocol`] if the peer draws notices faster than it takes them.
+    /// Adds a chunk, unless it repeats the last. Fails with [`Error::Protocol`] at the limit, which
+    /// a peer reaches only if it provokes answers faster than it receives them.
     pub(super) fn push(&mut self, chunk: StandaloneChunk) -> Result<(), Error> {
         if self.last() == Some(chunk) {
             return Ok(());
         }
-        *match self.len.checked_sub(RESIDENT) {
-            _ if self.len >= self.limit => return Err(Error::Protocol),
-            None => &mut self.resident[self.len],
-            Some(index) => self.overflow.get_or_alloc(index)?,
-        } = chunk;
-        (self.len, self.has_pending) = (self.len + 1, true);
+        if self.len >= self.limit {
+            return Err(Error::Protocol);
+        }
+        match self.len.checked_sub(RESIDENT) {
+            None => self.resident[self.len] = chunk,
+            Some(index) => *self.overflow.get_or_alloc(index)? = chunk,
+        }
+        self.len += 1;
+        self.has_pending = true;
         Ok(())
     }
 
-    pub(super) fn set_ports(&mut self, ports: Announcement) {
-        (self.ports, self.has_pending) = (Some(ports), true);
+    pub(crate) fn send_ports(&mut self, ports: Announcement) {
+        self.ports = Some(ports);
+        self.has_pending = true;
     }
 
-    pub(super) fn set_speed(&mut self, speed: Speed) {
-        (self.speed, self.has_pending) = (Some(speed), true);
+    pub(crate) fn send_speed(&mut self, bytes_per_ms: u32) {
+        self.speed.insert(Speed::default()).bytes_per_ms = bytes_per_ms.into();
+        self.has_pending = true;
     }
 
-    pub(super) fn set_goodbye(&mut self, goodbye: Goodbye) {
-        (self.goodbye, self.has_pending) = (Some(goodbye), true);
+    pub(crate) fn send_goodbye(&mut self, flags: u32) {
+        self.goodbye.insert(Goodbye::default()).flags = flags.into();
+        self.has_pending = true;
     }
 
+    /// Adds the waiting chunks to a frame. Returns `None` if some did not fit.
     pub(super) fn transmit(&mut self, frame: &mut FrameWriter<'_>) -> Option<()> {
         while let Some(chunk) = self.last() {
             chunk.transmit(frame)?;

@@ -1,67 +1,65 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! When the host chooses again which addresses to announce, and on what grounds.
+//! When the host chooses again which of its addresses to announce.
 //!
-//! Choosing is paced by the tick, since each node's choice follows the other's.
+//! A node may have more addresses than an announcement holds. While one of its ports has no lane,
+//! it announces its spare addresses in *rounds*, until the peer finds one in a common subnet.
+//!
+//! Each node's choice depends on the other's, so the session asks for a choice only at a tick.
 
 use super::Session;
 use crate::proto::msg::ports::AnnouncementInputs;
 use crate::proto::msg::queue::QueueHandle;
+use core::mem::take;
 
-/// Ticks for which spare addresses are shown, so that the peer can answer with one that suits.
+/// The length of a round, in which the peer can answer with an address in the same subnet.
 const ROUND_TICKS: u32 = 4;
-/// After so many turns there is likely no common subnet, and turns become this much longer.
+/// After so many rounds there is probably no common subnet, and rounds become slow.
 const QUICK_ROUNDS: u32 = 64;
-const SLOWER: u32 = 15;
+const SLOW_ROUND_TICKS: u32 = 60;
 
-/// Progress through the addresses that did not fit in the announcement.
+/// Progress through the addresses that do not fit in the announcement.
 #[derive(Default)]
 pub(super) struct AddressRotation {
     round: u32,
+    /// Ticks since the round began.
     ticks: u32,
+    /// See [`Session::take_announcement_due`].
     is_due: bool,
 }
 
 impl<Q: QueueHandle> Session<Q> {
-    pub(super) fn tick_ports(&mut self) {
-        let peer_state = &mut self.peer;
-        peer_state.are_pairs_stale |= core::mem::take(&mut self.pairs.is_incomplete);
-        let search = &mut peer_state.rotation;
-        search.is_due |= core::mem::take(&mut peer_state.is_announcement_stale);
-        let mut active = peer_state.own_ports.ports().iter().filter(|it| it.active);
-        let is_lacking =
-            peer_state.own_ports.is_partial && active.any(|it| !self.pairs.covers_port(it));
-        if !is_lacking || self.running.is_empty() || peer_state.is_self {
+    pub(super) fn tick_addresses(&mut self) {
+        let peer = &mut self.peer;
+        // Try again to add the pairs for which there was no memory.
+        peer.are_pairs_stale |= take(&mut self.pairs.is_incomplete);
+        let rotation = &mut peer.rotation;
+        rotation.is_due |= take(&mut peer.is_announcement_stale);
+        let mut ports = peer.own_ports.ports().iter();
+        let needs_rounds = peer.own_ports.is_partial
+            && ports.any(|port| port.active && !self.pairs.covers_port(port));
+        if !needs_rounds || self.running.is_empty() || peer.is_self {
             return;
         }
-        search.ticks += 1;
-        if search.ticks
-            >= ROUND_TICKS
-                * if search.round < QUICK_ROUNDS {
-                    1
-                } else {
-                    SLOWER
-                }
-        {
-            (search.round, search.ticks) = (search.round.wrapping_add(1), 0);
-            search.is_due = true;
+        rotation.ticks += 1;
+        let is_quick = rotation.round < QUICK_ROUNDS;
+        if rotation.ticks >= SLOW_ROUND_TICKS || (is_quick && rotation.ticks >= ROUND_TICKS) {
+            rotation.round = rotation.round.wrapping_add(1);
+            rotation.ticks = 0;
+            rotation.is_due = true;
         }
     }
 
-    /// Whether the host is to call [`Self::set_own_ports`] again, since the last call.
+    /// Returns, once, that the host has to choose its addresses and call [`Self::set_own_ports`].
     pub fn take_announcement_due(&mut self) -> bool {
-        core::mem::take(&mut self.peer.rotation.is_due)
+        take(&mut self.peer.rotation.is_due)
     }
 
-    /// What [`Announcement::choose`](crate::proto::msg::ports::Announcement::choose) goes by.
+    /// The inputs for [`Announcement::choose`](crate::proto::msg::ports::Announcement::choose).
     pub fn announcement_inputs(&self) -> AnnouncementInputs {
-        let mut in_use = self
-            .lanes
-            .iter()
-            .map(|it| it.as_ref().map(|lane| lane.pair));
         AnnouncementInputs {
             peer_ports: self.peer.peer_ports,
-            lanes: core::array::from_fn(|_| in_use.next().flatten()),
+            lanes: core::array::from_fn(|index| self.lane(index).map(|lane| lane.pair)),
             round: self.peer.rotation.round,
         }
     }

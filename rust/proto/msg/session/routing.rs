@@ -2,137 +2,148 @@
 
 //! Which channel uses which queue.
 //!
-//! The end that opened a channel chooses its queue, and the other follows, so that answers carry
-//! the credits and acknowledgements. Nothing depends on the two agreeing.
+//! A channel is *bound* to the first queue of every lane, and to the further queues that have its
+//! queue number. It accepts chunks from all of them, and sends its stream on one, its *home*.
+//! *Routing* a channel chooses its home. A failover is no special case: the failed lane stops being
+//! usable, and every channel is routed again.
 //!
-//! Lanes take channels in proportion to their weights, which follow their speeds. Within its lane a
-//! channel uses the first queue until it is busy, and from then on the queue of its CPU.
+//! The opener chooses the home. The acceptor moves to the queue on which the opener sends, so that
+//! its answers carry the credits and acknowledgements. Nothing depends on the two ends agreeing.
+//!
+//! Lanes take channels in proportion to their weights, which depend on their speeds. Within its
+//! lane a channel uses the first queue. Once it is busy, or if it is pinned to a CPU, it asks for
+//! the further queue of its CPU, and moves there when that queue has received a frame.
 
 use super::Session;
 use crate::proto::msg::channel::{ChannelHandle as _, QueueAssignment};
 use crate::proto::msg::hello::QUEUES;
 use crate::proto::msg::lane::{queue_number_for, Lane, QueueId, FULL_WEIGHT};
 use crate::proto::msg::queue::{QueueHandle, StopReason};
-use crate::proto::msg::set::{LaneSet, QueueSet};
+use crate::proto::msg::set::{lane_of, queues_of, LaneSet, QueueSet};
 use crate::proto::msg::Error;
+use core::mem::replace;
 
-/// The least weight with which an equal strip of a read takes no longer than two on the fastest lane.
+/// The least weight of a lane over which reads are striped. Such a lane has half the speed of the
+/// fastest, so its stripe takes no longer than two stripes would on the fastest.
 const STRIPE_WEIGHT: u32 = 2;
-/// Ticks for which a channel counts as busy, and for which it tries a lane that is not measured.
+/// A multiple of every weight, which keeps [`Session::weighted_load`] a whole number.
+const WEIGHT_MULTIPLE: u32 = 6;
+/// Ticks for which a channel counts as busy after it has said so.
 const BUSY_TICKS: u8 = 4;
+/// Ticks between two trials of a lane whose speed is not known.
 const TRIAL_TICKS: u8 = 120;
 
 impl<Q: QueueHandle> Session<Q> {
-    /// Makes the channel in a place a member of a queue. [`Self::reroute`] must follow.
+    /// Binds a channel to a queue, if both exist. Call [`Self::reroute`] afterwards.
     pub(super) fn bind(&self, channel_index: usize, id: QueueId) -> Result<(), Error> {
         let (Some(channel), Some(entry)) = (self.table.channel(channel_index), self.lane_queue(id))
         else {
             return Ok(());
         };
-        if id.number != 0 && self.table.info(channel_index).is_pinned {
+        let info = self.table.info(channel_index);
+        if id.number != 0 && info.is_pinned {
             entry.handle.pin_to_cpu();
         }
         let features = self.peer.features.unwrap_or(0);
-        channel.with(|it| it.bind(id.index(), entry.handle.queue_ref(), features));
-        let bound = self.with_queue(id, |queue| {
-            queue.bind(self.table.info(channel_index).id, channel)
-        });
+        channel.with(|channel| channel.bind(id.index(), entry.handle.queue_ref(), features));
+        let bound = self.with_queue(id, |queue| queue.bind(info.id, channel));
         bound.unwrap_or(Ok(()))
     }
 
-    /// Gives a channel the number of its further queues, and binds it to those that there are.
+    /// Sets the number of a channel's further queues, and binds the channel to those that exist.
     pub(super) fn set_queue_number(&mut self, channel_index: usize, number: u8) {
         self.table
-            .update_info(channel_index, |it| it.queue_number = number);
-        for id in self
-            .running
-            .into_iter()
-            .map(|lane| QueueId::new(lane, number))
-        {
+            .update_info(channel_index, |info| info.queue_number = number);
+        for lane in self.running {
+            let id = QueueId::new(lane, number);
             if self.is_running(id) && self.bind(channel_index, id).is_err() {
-                // Its members go back to the first queue, which needs no memory.
-                self.stop_further(id, StopReason::Failed(Error::NoMemory));
+                // The queue's channels go back to the first queue, to which they are already bound.
+                self.stop_further_queue(id, StopReason::Failed(Error::NoMemory));
             }
         }
     }
 
-    /// Follows a change in which lanes work or are trusted.
-    pub(super) fn on_lanes_changed(&mut self) {
-        let trusted = self.lanes_where(self.running, |it| it.is_trusted);
-        let preferred = self.lanes_where(trusted, |it| !it.is_standby);
-        self.usable = [preferred, trusted]
-            .into_iter()
-            .find(|it| !it.is_empty())
-            .unwrap_or(self.running);
+    /// Chooses the usable lanes, and routes every channel again. Call after a lane has started or
+    /// stopped, ended its probation, or changed its standby state.
+    ///
+    /// Standby lanes are used only if no other lane is trusted, and lanes that are not trusted yet
+    /// only as a last resort.
+    pub(super) fn update_usable_lanes(&mut self) {
+        let trusted = self.lanes_where(self.running, |lane| lane.is_trusted);
+        let preferred = self.lanes_where(trusted, |lane| !lane.is_standby);
+        let best = [preferred, trusted].into_iter().find(|set| !set.is_empty());
+        self.usable = best.unwrap_or(self.running);
         self.update_weights();
-        self.arm_traffic_reports();
+        self.configure_queues();
         for channel_index in self.table.indices() {
             self.reroute(channel_index);
+            // An earlier request may have been lost with a lane, or have found no lane to go on.
             self.request_awaited_down(channel_index);
         }
         self.balance();
     }
 
-    /// Follows a change in what either node says of its ports.
+    /// Marks the lanes that have a standby port. Call after either node's ports have changed.
     pub(super) fn update_standby(&mut self) {
-        let (own, peer, mut has_changed) = (&self.peer.own_ports, &self.peer.peer_ports, false);
+        let mut has_changed = false;
         for lane in self.lanes.iter_mut().flatten() {
-            let ports = [own.find(&lane.pair.own), peer.find(&lane.pair.peer)];
-            let is_standby = ports.into_iter().flatten().any(|it| it.standby);
-            has_changed |= core::mem::replace(&mut lane.is_standby, is_standby) != is_standby;
+            let own = self.peer.own_ports.find(&lane.pair.own);
+            let peer = self.peer.peer_ports.find(&lane.pair.peer);
+            let is_standby = own.into_iter().chain(peer).any(|port| port.standby);
+            has_changed |= replace(&mut lane.is_standby, is_standby) != is_standby;
         }
         if has_changed {
-            self.on_lanes_changed();
+            self.update_usable_lanes();
         }
     }
 
-    /// Gives each lane the weight that its speed earns. Returns whether any has changed.
+    /// Weighs each lane against the fastest usable lane. Returns whether any weight has changed.
     pub(super) fn update_weights(&mut self) -> bool {
-        let speeds = self
-            .usable
-            .into_iter()
-            .filter_map(|it| self.lane(it)?.speed.estimate());
-        let (best, mut has_changed) = (speeds.max().unwrap_or(0), false);
+        let speed_of = |index| self.lane(index)?.speed.estimate();
+        let fastest = self.usable.into_iter().filter_map(speed_of).max();
+        let mut has_changed = false;
         for lane in self.lanes.iter_mut().flatten() {
-            let weight = lane.speed.weight(best);
-            has_changed |= core::mem::replace(&mut lane.weight, weight) != weight;
+            let weight = lane.speed.weight(fastest.unwrap_or(0));
+            has_changed |= replace(&mut lane.weight, weight) != weight;
         }
         has_changed
     }
 
-    /// What a lane's share would be with `more` channels, as a multiple of any weight's.
-    fn weighted_load(&self, lane: usize, more: u32) -> u32 {
-        let burden = |it: &Lane<Q>| (6 * (it.channel_count + more)).checked_div(it.weight);
-        self.lane(lane).and_then(burden).unwrap_or(u32::MAX)
+    /// A lane's channels for each unit of its weight, if it had `extra` more channels. A lane of
+    /// weight 0 has the highest possible load.
+    fn weighted_load(&self, index: usize, extra: u32) -> u32 {
+        let load = |lane: &Lane<Q>| {
+            (WEIGHT_MULTIPLE * (lane.channel_count + extra)).checked_div(lane.weight)
+        };
+        self.lane(index).and_then(load).unwrap_or(u32::MAX)
     }
 
-    fn lightest(&self) -> Option<usize> {
-        self.usable
-            .into_iter()
-            .min_by_key(|&lane| self.weighted_load(lane, 1))
+    /// The usable lane that is the best for one more channel.
+    fn least_loaded_lane(&self) -> Option<usize> {
+        let lanes = self.usable.into_iter();
+        lanes.min_by_key(|&lane| self.weighted_load(lane, 1))
     }
 
-    pub(super) fn set_lane(&mut self, channel_index: usize, lane: Option<usize>) {
-        if let Some(old) = self
-            .table
-            .info(channel_index)
-            .lane
-            .and_then(|it| self.lane_mut(it.into()))
-        {
+    /// Counts a channel in the load of the lane with this index, in place of its previous lane.
+    pub(super) fn set_lane(&mut self, channel_index: usize, index: Option<usize>) {
+        let old_index = self.table.info(channel_index).lane;
+        if let Some(old) = old_index.and_then(|index| self.lane_mut(index.into())) {
             old.channel_count = old.channel_count.saturating_sub(1);
         }
-        if let Some(new) = lane.and_then(|it| self.lane_mut(it)) {
+        if let Some(new) = index.and_then(|index| self.lane_mut(index)) {
             new.channel_count += 1;
         }
+        let lane = index.map(|index| index as u8);
         self.table
-            .update_info(channel_index, |it| it.lane = lane.map(|it| it as u8));
+            .update_info(channel_index, |info| info.lane = lane);
     }
 
-    /// Tells a channel of its queues, and finds it another lane if its own is not to be used.
+    /// Tells a channel which queues it may use, and moves it if its lane is no longer usable.
     pub(super) fn reroute(&mut self, channel_index: usize) {
         self.route(channel_index, None);
     }
 
+    /// Reroutes the channels whose further queues have this number.
     pub(super) fn reroute_for_queue_number(&mut self, number: u8) {
         for channel_index in self.table.indices() {
             if self.table.info(channel_index).queue_number == number {
@@ -141,19 +152,25 @@ impl<Q: QueueHandle> Session<Q> {
         }
     }
 
-    /// All that a channel with this number may use, but for its home.
-    fn queues_for(&self, number: u8) -> QueueAssignment {
+    /// The queues for a channel that has this queue number. The home is left empty.
+    fn assignment_for(&self, number: u8) -> QueueAssignment {
         let mut route = QueueAssignment::default();
         for index in self.running {
             let Some(lane) = self.lane(index) else {
                 continue;
             };
-            let further = lane.running_queue(number).filter(|_| number != 0);
-            let is_ready = further.is_some_and(|it| it.has_received && it.goodbye_ticks.is_none());
-            let [first, second] = [2 * index, 2 * index + 1].map(QueueSet::of);
-            route.running = route.running | first | second.only_if(further.is_some());
+            let [first, further] = queues_of(index).map(QueueSet::of);
+            let mut best = first;
+            let entry = lane.queue(number);
+            if let Some(entry) = entry.filter(|entry| number != 0 && entry.is_running()) {
+                route.running = route.running | further;
+                // Until a frame has arrived, the peer may not have added the queue.
+                if entry.has_received && entry.goodbye_ticks.is_none() {
+                    best = further;
+                }
+            }
+            route.running = route.running | first;
             if self.usable.contains(index) {
-                let best = if is_ready { second } else { first };
                 route.usable = route.usable | first | best;
                 route.stripes = route.stripes | best.only_if(lane.weight >= STRIPE_WEIGHT);
             }
@@ -161,120 +178,120 @@ impl<Q: QueueHandle> Session<Q> {
         route
     }
 
-    /// As [`Self::reroute`], to this lane if it is to be used.
-    pub(super) fn route(&mut self, channel_index: usize, wanted: Option<usize>) {
+    /// Chooses a channel's home, and tells the channel which queues it may use.
+    ///
+    /// The channel goes to the `preferred` lane, or without one stays in its lane. If that lane is
+    /// not usable, the channel goes to the least loaded lane.
+    pub(super) fn route(&mut self, channel_index: usize, preferred: Option<usize>) {
         let Some(channel) = self.table.channel(channel_index).cloned() else {
             return;
         };
-        let notes = self.table.info(channel_index);
-        let kept = || channel.with(|it| it.home().first()).map(|home| home / 2);
-        let lane = wanted.or_else(kept).filter(|&it| self.usable.contains(it));
-        let lane = lane.or_else(|| self.lightest());
-        if let Some(lane) = lane.filter(|_| notes.is_pinned || notes.busy_ticks > 0) {
-            self.want_queue(channel_index, lane);
+        let info = self.table.info(channel_index);
+        let lane = preferred
+            .or_else(|| channel.with(|channel| channel.home().first()).map(lane_of))
+            .filter(|&lane| self.usable.contains(lane))
+            .or_else(|| self.least_loaded_lane());
+        if info.is_pinned || info.busy_ticks > 0 {
+            if let Some(lane) = lane {
+                self.request_further_queue(channel_index, lane);
+            }
         }
-        let mut route = self.queues_for(self.table.info(channel_index).queue_number);
-        let home = self.with_channel(channel_index, |channel| {
-            let (first, old) = (lane.map(|lane| 2 * lane), channel.home());
-            let ready = channel.prefer_reserved(route.usable);
-            // An acceptor follows its opener, and a stream waits for its writes while its queue works.
-            let may_choose = notes.is_opener && channel.may_move();
-            let further = first.map(|it| it + 1).filter(|_| may_choose);
-            let wished = further
-                .into_iter()
-                .chain(first)
-                .find(|&it| ready.contains(it));
-            let stays = !(old & route.usable).is_empty() && (!may_choose || wished.is_none());
-            let chosen = wished
-                .or(ready.first())
-                .map_or(QueueSet::NONE, QueueSet::of);
-            (route.home, route.stripes) = (if stays { old } else { chosen }, route.stripes & ready);
+        // That request may just have set the queue number.
+        let mut route = self.assignment_for(self.table.info(channel_index).queue_number);
+        self.with_channel(channel_index, |channel| {
+            let candidates = channel.prefer_reserved(route.usable);
+            // Only an opener leaves a usable queue, and not while one of its writes is in flight.
+            let may_choose = info.is_opener && channel.may_move();
+            let wanted = match lane.map(queues_of) {
+                Some([_, further]) if may_choose && candidates.contains(further) => Some(further),
+                Some([first, _]) if candidates.contains(first) => Some(first),
+                _ => None,
+            };
+            route.home = channel.home();
+            if (route.home & route.usable).is_empty() || (may_choose && wanted.is_some()) {
+                let home = wanted.or(candidates.first());
+                route.home = home.map_or(QueueSet::NONE, QueueSet::of);
+            }
+            route.stripes = route.stripes & candidates;
             channel.set_route(route);
-            route.home.first()
         });
-        if notes.is_opener {
-            self.set_lane(channel_index, home.flatten().map(|home| home / 2));
+        if info.is_opener {
+            self.set_lane(channel_index, route.home.first().map(lane_of));
         }
     }
 
-    /// Has the queue of a channel's CPU opened in a lane.
-    fn want_queue(&mut self, channel_index: usize, lane: usize) {
-        let has_queues = self.peer.features.is_some_and(|it| it & QUEUES != 0);
-        let first = self
-            .lane_queue(QueueId::new(lane, 0))
-            .filter(|_| has_queues);
+    /// Has a lane dial the further queue of a channel. Chooses the channel's queue number from its
+    /// CPU, if it has none yet.
+    fn request_further_queue(&mut self, channel_index: usize, index: usize) {
+        let first = self.lane_queue(QueueId::new(index, 0));
         let (Some(channel), Some(first)) = (self.table.channel(channel_index), first) else {
             return;
         };
+        if !self.peer.has_feature(QUEUES) {
+            return;
+        }
         if self.table.info(channel_index).queue_number == 0 {
             let vector = first.handle.vector_for(channel.cpu());
             let number = queue_number_for(vector, self.peer.is_greater);
-            let mut ids = self.running.into_iter().map(|it| QueueId::new(it, number));
-            if ids.any(|id| {
-                self.with_queue(id, |queue| queue.prepare_bind(channel_index)) == Some(false)
-            }) {
-                return;
+            // A failed bind would stop a queue that other channels use, so allocate beforehand.
+            for lane in self.running {
+                let id = QueueId::new(lane, number);
+                if self.with_queue(id, |queue| queue.prepare_bind(channel_index)) == Some(false) {
+                    return;
+                }
             }
             self.set_queue_number(channel_index, number);
         }
         let number = self.table.info(channel_index).queue_number;
-        self.timers.is_due_now |= self
-            .lane_mut(lane)
-            .is_some_and(|it| it.request_queue(number));
+        if let Some(lane) = self.lane_mut(index) {
+            self.timers.is_due_now |= lane.request_queue(number);
+        }
     }
 
-    /// A channel that this end has opened is busy.
-    pub(super) fn on_channel_busy(&mut self, channel_index: usize) {
+    /// Marks a channel that this end has opened as busy, so that it gets a further queue.
+    ///
+    /// Only load shows a lane's speed. So once the speed of its own lane is known, the channel
+    /// moves to a lane that has not been measured. This is that lane's *trial*.
+    pub(super) fn handle_channel_busy(&mut self, channel_index: usize) {
         self.table
-            .update_info(channel_index, |it| it.busy_ticks = BUSY_TICKS);
-        // Only load shows a lane's speed. Once its own is known, the channel measures another.
-        let own = self
-            .table
-            .info(channel_index)
-            .lane
-            .and_then(|it| self.lane(it.into()));
-        let is_measured = own.is_some_and(|it| it.speed.estimate().is_some());
-        let is_untried = |it: &Lane<Q>| it.speed.estimate().is_none() && it.trial_ticks == 0;
-        let untried = self
-            .lanes_where(self.usable.only_if(is_measured), is_untried)
-            .first();
-        if let Some(lane) = untried.and_then(|it| self.lane_mut(it)) {
+            .update_info(channel_index, |info| info.busy_ticks = BUSY_TICKS);
+        let is_measured = |lane: &Lane<Q>| lane.speed.estimate().is_some();
+        let own = self.table.info(channel_index).lane;
+        let mut trial = None;
+        if own.is_some_and(|index| self.lane(index.into()).is_some_and(is_measured)) {
+            let needs_trial = |lane: &Lane<Q>| !is_measured(lane) && lane.trial_ticks == 0;
+            trial = self.lanes_where(self.usable, needs_trial).first();
+        }
+        if let Some(lane) = trial.and_then(|index| self.lane_mut(index)) {
             lane.trial_ticks = TRIAL_TICKS;
         }
-        self.route(channel_index, untried);
+        self.route(channel_index, trial);
     }
 
-    /// Follows a change of weights.
-    pub(super) fn on_weights_changed(&mut self) {
-        for channel_index in self.table.indices() {
-            self.reroute(channel_index);
-        }
-        self.balance();
-    }
-
-    /// The lanes that have more than their share, and the one that has least.
+    /// The lanes that have more than their share of channels, and the lane to move a channel to.
     fn imbalance(&self) -> Option<(LaneSet, usize)> {
-        let to = self.lightest()?;
-        let has_load = self.lanes_where(self.usable, |it| it.channel_count > 0);
-        let from = has_load.filter(|lane| self.weighted_load(lane, 0) > self.weighted_load(to, 1));
+        let to = self.least_loaded_lane()?;
+        let loaded = self.lanes_where(self.usable, |lane| lane.channel_count > 0);
+        let from = loaded.filter(|lane| self.weighted_load(lane, 0) > self.weighted_load(to, 1));
         (!from.is_empty()).then_some((from, to))
     }
 
-    /// Evens out the channels that this end has opened.
+    /// Spreads the channels that this end has opened over the usable lanes, by weight.
     ///
-    /// Idle ones go first, which leaves a busy one to its trial. From a slower lane busy ones do.
+    /// The first pass moves busy channels off slow lanes, but only idle channels off lanes of full
+    /// weight, so that a trial goes on. The second pass moves any channel.
     pub(super) fn balance(&mut self) {
-        for is_last_pass in [false, true] {
+        for moves_any in [false, true] {
             for channel_index in self.table.indices() {
                 let Some((from, to)) = self.imbalance() else {
                     return;
                 };
-                let notes = self.table.info(channel_index);
-                let lane = notes.lane.map(usize::from).filter(|&it| from.contains(it));
-                let Some(lane) = lane.and_then(|it| self.lane(it)) else {
+                let info = self.table.info(channel_index);
+                let index = info.lane.filter(|&index| from.contains(index.into()));
+                let Some(lane) = index.and_then(|index| self.lane(index.into())) else {
                     continue;
                 };
-                if is_last_pass || (notes.busy_ticks > 0) == (lane.weight < FULL_WEIGHT) {
+                if moves_any || (info.busy_ticks > 0) == (lane.weight < FULL_WEIGHT) {
                     self.route(channel_index, Some(to));
                 }
             }
