@@ -6,7 +6,7 @@
 //! it those. In the kernel the host's half is `rust/msg/channel.rs`, and the simulator is another
 //! host. `Documentation/protocol.rst` defines the chunks, loans and keys.
 //!
-//! A *plain message* is one from [`Channel::send`]: it has only copied bytes, and its outcome is
+//! A *plain message* is one from [`Channel::send`]: it has no bulk data, and its outcome is
 //! only counted. Everything from [`Channel::submit`] is an *operation*, and has its own completion.
 //!
 //! # Parts
@@ -27,7 +27,10 @@
 //! | `lifecycle` | the state machine that opens and closes the channel |
 //! | `bindings` | the channel's queues, and what each has been asked to do |
 //! | `activity` | the channel's load, and its requests to the session |
-//! | `sizes`, `config`, `wakes` | plain data |
+//! | `context`, `sizes`, `config`, `wakes` | plain data |
+//!
+//! No part uses another part's fields. `impl Channel` directly uses the fields that are plain data,
+//! such as an ID, a flag or a counter.
 //!
 //! `impl Channel` only coordinates the parts. It is divided by caller into `client_calls`,
 //! `queue_calls` and `session_calls`, and this file has the steps that those share.
@@ -37,6 +40,7 @@
 //! One lock guards the whole channel. In the kernel it is the spinlock `state` in
 //! `rust/msg/channel.rs`, which disables interrupts and nests inside the locks of the channel's
 //! session and queues. So no method sleeps, allocates, or calls a client, a queue or a session.
+//! Callers may be in any context; callbacks that may sleep come from the channel's work item.
 //!
 //! # Order of calls
 //!
@@ -44,11 +48,12 @@
 //!
 //! 1. The inputs: a call of the client, chunks or a completion from a queue, a queue's turn to
 //!    [`transmit`](Channel::transmit), a call of the session, or [`Channel::expire`].
-//! 2. If a queue is the caller, [`Channel::poll_queue_needs`], which tells that queue what to do next. Only
-//!    [`Channel::handle_lone_message`] needs no report, since it leaves nothing new to send.
+//! 2. If a queue is the caller, [`Channel::poll_queue_needs`], which tells that queue what to do
+//!    next. Only [`Channel::handle_lone_message`] needs no such call, since it leaves nothing new
+//!    to send.
 //! 3. [`Channel::poll_wakes`], whose wake-ups the host performs.
-//! 4. If no queue is the caller, [`Channel::poll_schedule_request`]. The host drops the lock and passes the
-//!    request to its queue, which then calls `transmit`.
+//! 4. If no queue is the caller, [`Channel::poll_schedule_request`]. The host drops the lock and
+//!    passes the request to its queue, which then calls `transmit`.
 //!
 //! Callbacks run with no lock held. The host calls [`Channel::start_callbacks`] and then repeats
 //! [`Channel::next_event`]. For each event it drops the lock, calls the client, takes the lock
@@ -75,8 +80,21 @@
 //!
 //! After most inputs, the channel works out afresh what it needs from its queues and its client.
 //! That costs more than a small message does. So the channel caches `is_stream_only`, and an input
-//! that can neither change that nor cause an event sets `took_fast_path`. `poll_queue_needs` and `poll_wakes`
-//! then skip the work. Such an input has to be the only one since the last `poll_wakes`.
+//! that can neither change that nor cause an event sets `took_fast_path`. `poll_queue_needs` and
+//! `poll_wakes` then skip the work. Such an input has to be the only input since the last
+//! `poll_wakes`.
+
+/// Implements `Default` for a struct from the defaults of its fields. `#[derive(Default)]` would
+/// require `H: Default` too, which does not hold for a [`Host`].
+macro_rules! impl_default {
+    ($name:ident<H $(, $parameter:ident)?>: $($field:tt),*) => {
+        impl<H: Host $(, $parameter)?> Default for $name<H $(, $parameter)?> {
+            fn default() -> Self {
+                Self { $($field: Default::default()),* }
+            }
+        }
+    };
+}
 
 mod activity;
 mod bindings;
@@ -84,6 +102,7 @@ mod bulk;
 mod callbacks;
 mod client_calls;
 mod config;
+mod context;
 mod delivery;
 mod events;
 mod lifecycle;
@@ -111,17 +130,18 @@ pub use wakes::{ScheduleRequest, Urgency, Wakes};
 use self::activity::Activity;
 use self::bindings::QueueBindings;
 use self::bulk::{BulkData, LoanKind};
-use self::callbacks::CallbackState;
+use self::callbacks::{CallbackState, ClientState};
+use self::context::{ChunkWriter, Device, PostResult};
 use self::delivery::Delivery;
 use self::lifecycle::Lifecycle;
 use self::operations::{OpKind, OpStage, Operations};
 use self::resize::Resizer;
 use self::signals::Signals;
-use self::sizes::Capacities;
+use self::sizes::{OPERATIONS_MIN, RING_MIN};
 use self::stream::{Inbound, Outbound};
-use super::device::Access;
+use self::wakes::TickResult;
 use super::{Error, Host, Operation as _, Outcome, Time, Violation, NEVER};
-use core::mem::take;
+use core::mem::{replace, swap, take};
 
 /// The host's counted reference to a channel and its lock. It may be dropped under any lock.
 pub trait ChannelHandle: Clone {
@@ -176,7 +196,8 @@ pub struct Channel<H: Host> {
     operations: Operations<H>,
     bulk: BulkData<H>,
     delivery: Delivery,
-    client: CallbackState<H>,
+    callbacks: CallbackState<H>,
+    client: ClientState,
     queues: QueueBindings<H>,
     activity: Activity,
     resizer: Resizer,
@@ -190,6 +211,10 @@ pub struct Channel<H: Host> {
     is_stream_only: bool,
     /// The latest input has not changed `is_stream_only`, and needs no further wake-up.
     took_fast_path: bool,
+    /// The queue that is calling the channel will make the callbacks that are due.
+    is_wake_deferred: bool,
+    /// Every record that was sent has its final outcome, so acknowledgements are ignored.
+    are_outcomes_final: bool,
 }
 
 /// What the host itself calls.
@@ -197,7 +222,8 @@ impl<H: Host> Channel<H> {
     /// Makes the end that opens a channel, and that gives up at `deadline`. Call [`Self::init`]
     /// next.
     pub fn open(config: ChannelConfig, deadline: Time) -> Self {
-        let mut channel = Self::new(config, Lifecycle::new(ChannelPhase::Opening, 0, deadline));
+        let mut channel = Self::new(config, Lifecycle::opener(deadline));
+        channel.client.is_owned = true;
         channel.arm_timer(deadline);
         channel
     }
@@ -205,23 +231,21 @@ impl<H: Host> Channel<H> {
     /// Makes the end that a peer has asked for, whose first event is [`ChannelEvent::Accept`]. Call
     /// [`Self::init`] next.
     pub fn offered(config: ChannelConfig, offer: &Offer) -> Self {
-        Self::new(
-            config,
-            Lifecycle::new(ChannelPhase::Offered, offer.remote_id, NEVER),
-        )
+        Self::new(config, Lifecycle::acceptor(offer.remote_id))
     }
 
     fn new(config: ChannelConfig, lifecycle: Lifecycle) -> Self {
         Self {
             config,
-            outbound: Outbound::new(),
-            inbound: Inbound::new(),
+            outbound: Outbound::default(),
+            inbound: Inbound::default(),
             signals: Signals::default(),
-            operations: Operations::new(config.depth),
-            bulk: BulkData::new(),
+            operations: Operations::default(),
+            bulk: BulkData::default(),
             delivery: Delivery::default(),
-            client: CallbackState::new(lifecycle.is_opener()),
-            queues: QueueBindings::new(),
+            callbacks: CallbackState::default(),
+            client: ClientState::default(),
+            queues: QueueBindings::default(),
             activity: Activity::new(),
             resizer: Resizer::default(),
             lifecycle,
@@ -229,6 +253,8 @@ impl<H: Host> Channel<H> {
             next_deadline: NEVER,
             is_stream_only: false,
             took_fast_path: false,
+            is_wake_deferred: false,
+            are_outcomes_final: false,
         }
     }
 
@@ -236,13 +262,13 @@ impl<H: Host> Channel<H> {
     pub fn init(&mut self, handler: H::Handler, buffers: &mut ChannelBuffers<H>) {
         let scratch = Default::default();
         let mut callbacks = ChannelCallbacks { handler, scratch };
-        self.swap_buffers(buffers, &mut callbacks);
-        self.client.install(callbacks);
+        self.swap_buffers(buffers, &mut callbacks.scratch);
+        self.callbacks.release(callbacks);
     }
 
     /// This end's ID for the channel, or 0 while the channel is in no session.
     pub fn local_id(&self) -> u32 {
-        self.lifecycle.local_id()
+        self.lifecycle.local_id
     }
 
     /// The channel's present settings.
@@ -259,17 +285,17 @@ impl<H: Host> Channel<H> {
     pub fn status(&self) -> ChannelStatus {
         ChannelStatus {
             phase: self.lifecycle.phase(),
-            opener: self.lifecycle.is_opener(),
+            opener: self.lifecycle.is_opener,
             stalled: self.delivery.is_stalled(),
             window: self.config.window,
             unacknowledged: self.outbound.unacknowledged() as u32,
             backlog: self.inbound.backlog() as u32,
             operations: self.operations.len(),
             regions: self.bulk.regions.count() as u32,
-            sent: self.activity.sent(),
-            received: self.activity.received(),
+            sent: self.activity.sent,
+            received: self.activity.received,
             // A channel has two queue indices for each lane.
-            lane: self.queues.home().first().map(|queue| queue / 2),
+            lane: self.home().first().map(|queue| queue / 2),
         }
     }
 
@@ -283,10 +309,10 @@ impl<H: Host> Channel<H> {
 
     fn compute_wakes(&mut self) {
         self.is_stream_only = self.check_stream_only();
-        self.wakes.session |= self.lifecycle.local_id() != 0 && self.is_finished();
-        let needs_no_wake = self.client.take_wake_deferred() || self.client.is_awake();
+        self.wakes.session |= self.lifecycle.local_id != 0 && self.is_finished();
+        let needs_no_wake = take(&mut self.is_wake_deferred) || self.callbacks.is_awake();
         if !needs_no_wake && self.may_have_event() && self.due_event().is_some() {
-            self.wakes.client |= self.client.wake();
+            self.wakes.client |= self.callbacks.wake();
         }
     }
 
@@ -299,16 +325,16 @@ impl<H: Host> Channel<H> {
     pub fn expire(&mut self, now: Time) {
         if now >= self.next_deadline {
             self.next_deadline = NEVER;
-            match self.lifecycle.open_deadline() {
-                Some(deadline) if deadline <= now => self.terminate(self.lifecycle.open_error()),
-                Some(deadline) => self.arm_timer(deadline),
-                None => {}
+            if self.is_opening() && self.lifecycle.open_deadline <= now {
+                self.terminate(self.lifecycle.open_error.unwrap_or(Error::TimedOut));
+            } else if self.is_opening() {
+                self.arm_timer(self.lifecycle.open_deadline);
             }
-            for index in self.operations.indices() {
+            for index in 0..self.operations.capacity() as u16 {
                 match self.operations.get(index) {
                     Some(op) if op.stage() == OpStage::Completed => {}
-                    Some(op) if op.deadline() <= now => self.fail_operation(index, Error::TimedOut),
-                    Some(op) => self.arm_timer(op.deadline()),
+                    Some(op) if op.deadline <= now => self.fail_operation(index, Error::TimedOut),
+                    Some(op) => self.arm_timer(op.deadline),
                     None => {}
                 }
             }
@@ -340,29 +366,32 @@ impl<H: Host> Channel<H> {
         self.activity.request_ticks(&mut self.wakes);
     }
 
-    fn capacities(&self) -> Capacities {
-        Capacities {
-            outbound: self.outbound.capacity(),
-            inbound: self.inbound.capacity(),
-            operations: self.operations.capacity(),
-            has_bulk_tables: self.bulk.has_tables(),
-        }
+    /// Whether a ring or the table of operations is larger than an elastic channel starts with.
+    fn exceeds_minimum_size(&self) -> bool {
+        let ring_size = self.outbound.capacity().max(self.inbound.capacity());
+        ring_size > RING_MIN || self.operations.capacity() > OPERATIONS_MIN
     }
 
-    fn swap_buffers(
-        &mut self,
-        buffers: &mut ChannelBuffers<H>,
-        callbacks: &mut ChannelCallbacks<H>,
-    ) {
-        let has_new_borrower = buffers.swap_with(
-            &mut self.outbound,
-            &mut self.inbound,
-            &mut callbacks.scratch,
-            &mut self.operations,
-            &mut self.bulk,
-        );
-        if has_new_borrower {
-            self.update_borrower_route();
+    /// Offers each allocation to its part, and leaves the unused memory in `buffers`. A part keeps
+    /// its old memory if the new memory is too small for what the part holds.
+    fn swap_buffers(&mut self, buffers: &mut ChannelBuffers<H>, scratch: &mut H::Array<u8>) {
+        if let Some(ring) = &mut buffers.outbound {
+            self.outbound.swap_ring(ring);
+        }
+        if let Some((ring, new_scratch)) = &mut buffers.inbound {
+            let new_capacity = ring.len();
+            self.inbound.swap_ring(ring);
+            if self.inbound.capacity() == new_capacity {
+                swap(scratch, new_scratch);
+            }
+        }
+        if let Some(storage) = &mut buffers.operations {
+            self.operations.swap_storage(storage);
+        }
+        if let Some(tables) = &mut buffers.bulk_tables {
+            if self.bulk.swap_tables(tables, !self.operations.is_empty()) {
+                self.update_borrower_route();
+            }
         }
     }
 
@@ -374,12 +403,12 @@ impl<H: Host> Channel<H> {
     /// Whether the channel has the memory and the MRs that it needs before it connects. A channel
     /// that is no longer open does not wait for them.
     fn is_provisioned(&self) -> bool {
-        let has_mrs = !self.config.reserve || self.queues.has_ever_reserved();
+        let has_mrs = !self.config.reserve || self.queues.has_ever_reserved;
         (has_mrs && self.has_required_buffers()) || !self.lifecycle.is_open()
     }
 
     fn update_borrower_route(&mut self) {
-        let mut route = self.queues.route();
+        let mut route = self.queues.route;
         // A `Borrow` on another queue must not overtake the `Accept` on the home queue.
         route.stripes = route.stripes.only_if(self.lifecycle.is_peer_open());
         self.bulk.borrower.set_route(route);
@@ -406,19 +435,13 @@ impl<H: Host> Channel<H> {
         if self.bulk.borrower.result(LoanKind::Bulk) == Some(Err(Error::Cancelled)) {
             self.bulk.borrower.remove_transfer(LoanKind::Bulk);
         }
-        self.borrow_ahead();
+        self.bulk.borrow_ahead(&self.inbound);
         if self.signals.has_deferred() {
             // Reads and writes run one at a time, so the running one is the oldest.
             let running = self.bulk.borrower.region_op();
             let oldest = running.and_then(|index| self.operations.get(index));
-            self.signals
-                .release_deferred(oldest.map_or(u64::MAX, |op| op.serial()));
-        }
-    }
-
-    fn borrow_ahead(&mut self) {
-        if self.lifecycle.is_open() {
-            self.bulk.borrow_ahead(&self.inbound);
+            let serial = oldest.map_or(u64::MAX, |op| op.serial);
+            self.signals.release_deferred(serial);
         }
     }
 
@@ -427,21 +450,20 @@ impl<H: Host> Channel<H> {
         let Some(op) = self.operations.get_mut(index) else {
             return;
         };
-        let offset = self
-            .outbound
-            .push_operation(&op.record(), op.request_id(), op.payload.data());
-        op.set_record_offset(offset);
-        let has_eager_data = self.bulk.plan_eager(op, self.config.window);
+        let data = op.payload.data();
+        op.offset = Some(self.outbound.push_operation(&op.record(), op.id, data));
+        let window = self.config.window;
+        let has_eager_data = self.bulk.has_keys && self.bulk.eager_sender.plan(op, window);
         // `AwaitingAck` has to stay in the order of the stream, so even an operation without eager
         // data waits behind those that have some.
         let first = self.operations.first(OpStage::AwaitingEager);
-        if !has_eager_data && first.is_some_and(|(first, _)| first == index) {
+        if !has_eager_data && first.is_some_and(|first| first.index == index) {
             self.operations.set_stage(index, OpStage::AwaitingAck);
         }
     }
 
     fn append_waiting_replies(&mut self) {
-        while let Some((index, op)) = self.operations.first(OpStage::AwaitingWindow) {
+        while let Some(op) = self.operations.first(OpStage::AwaitingWindow) {
             let size = op.record().size();
             if !self.outbound.fits_window(size, self.config.window) {
                 return;
@@ -450,6 +472,7 @@ impl<H: Host> Channel<H> {
                 let needed = self.outbound.unacknowledged() + size;
                 return self.resizer.grow_outbound(needed, &self.config);
             }
+            let index = op.index;
             self.operations.set_stage(index, OpStage::AwaitingEager);
             self.append_record(index);
         }
@@ -469,25 +492,17 @@ impl<H: Host> Channel<H> {
                 }
                 self.bulk.borrower.remove_transfer(LoanKind::Region);
             }
-            let Some((index, op)) = self.operations.first(OpStage::AwaitingTransfer) else {
+            let Some(op) = self.operations.first(OpStage::AwaitingTransfer) else {
                 return;
             };
-            let (key, offset) = op.region_target();
-            let access = if op.kind() == OpKind::Write {
-                Access::WRITE
-            } else {
-                Access::READ
-            };
-            self.bulk
-                .borrower
-                .start_region_transfer(index, op.payload.bulk(), key, offset, access);
+            self.bulk.borrower.start_region_transfer(op);
             self.request_ticks();
         }
     }
 
     /// Handles the peer's statement that its client has taken the records before `taken`.
     fn handle_ack(&mut self, taken: u64) -> Result<(), Violation> {
-        if self.lifecycle.are_outcomes_final() {
+        if self.are_outcomes_final {
             return Ok(());
         }
         if self.config.confirm {
@@ -496,13 +511,15 @@ impl<H: Host> Channel<H> {
         } else {
             self.outbound.acknowledge(taken)?;
         }
-        while let Some((index, op)) = self.operations.first(OpStage::AwaitingAck) {
+        while let Some(op) = self.operations.first(OpStage::AwaitingAck) {
             if op.record_offset() >= Some(taken) {
                 break;
-            } else if op.kind() != OpKind::Request {
+            }
+            let index = op.index;
+            if op.kind != OpKind::Request {
                 self.complete_operation(index, OpResult::SUCCESS);
             } else if let Some(op) = self.operations.get_mut(index) {
-                self.bulk.on_request_acknowledged(op);
+                self.bulk.eager_sender.uncharge_copy(op);
                 self.operations.set_stage(index, OpStage::AwaitingReply);
             }
         }
@@ -514,11 +531,12 @@ impl<H: Host> Channel<H> {
         let Some(op) = self.operations.get_mut(index) else {
             return;
         };
-        if self.bulk.on_op_completed(index, op) {
+        op.result = result;
+        if self.bulk.on_op_completed(op) {
             self.request_ticks();
         }
-        self.operations.complete(index, result);
-        self.delivery.retry_reply();
+        self.operations.set_stage(index, OpStage::Completed);
+        self.delivery.awaits_reply_key = false;
     }
 
     /// Fails an operation without asking the peer. The outcome depends on how far it had got.
@@ -542,8 +560,8 @@ impl<H: Host> Channel<H> {
     }
 
     fn fail_stage(&mut self, stage: OpStage) {
-        while let Some((index, _)) = self.operations.first(stage) {
-            self.fail_operation(index, Error::Ended);
+        while let Some(op) = self.operations.first(stage) {
+            self.fail_operation(op.index, Error::Ended);
         }
     }
 }
@@ -568,18 +586,18 @@ impl<H: Host> Channel<H> {
 
     /// Starts to close the channel with an error that both clients are told.
     fn abort(&mut self, error: Error) {
-        self.lifecycle.set_error(error);
+        self.client.error.get_or_insert(error);
         self.start_close(error);
     }
 
     /// Gives an outcome to every unacknowledged record, once no further `Ack` can arrive.
     fn finalise_outcomes(&mut self) {
-        if !self.lifecycle.make_outcomes_final() {
+        if replace(&mut self.are_outcomes_final, true) {
             return;
         }
         // The peer's `Close` says exactly what was delivered. Without a `Close`, any record that
         // was transmitted whole may have been.
-        let unknown_end = if self.lifecycle.has_peer_closed() {
+        let unknown_end = if self.lifecycle.has_peer_closed {
             self.outbound.acked()
         } else {
             self.outbound.sent_records_end()
@@ -590,13 +608,13 @@ impl<H: Host> Channel<H> {
         self.client
             .add_outcomes(Outcome::NotDelivered, not_delivered);
         self.fail_stage(OpStage::AwaitingReply);
-        while let Some((index, op)) = self.operations.first(OpStage::AwaitingAck) {
+        while let Some(op) = self.operations.first(OpStage::AwaitingAck) {
             let outcome = if op.record_offset() < Some(unknown_end) {
                 Outcome::Unknown
             } else {
                 Outcome::NotDelivered
             };
-            self.complete_operation(index, OpResult::failure(Error::Ended, outcome));
+            self.complete_operation(op.index, OpResult::failure(Error::Ended, outcome));
         }
         self.fail_stage(OpStage::AwaitingEager);
     }

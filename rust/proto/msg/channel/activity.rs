@@ -14,47 +14,30 @@ const MEASURED_LOAD: u32 = 16;
 const BUSY_LOAD: u32 = 256;
 
 /// A channel's load, and its pending requests to its session.
+#[derive(Default)]
 pub(super) struct Activity {
     /// Messages, requests and replies that this end's client has sent.
-    sent: u64,
+    pub(super) sent: u64,
     /// Messages, requests and replies that this end's client has taken.
-    received: u64,
+    pub(super) received: u64,
     /// The load since the last tick: one for each record or transfer, and one for each KiB.
     load: u32,
     /// The load at which the session is next woken.
     threshold: u32,
-    wants_ticks: bool,
-    is_busy: bool,
-    wants_reconnect: bool,
+    /// The session has been asked for ticks.
+    pub(super) wants_ticks: bool,
+    /// The load has reached [`BUSY_LOAD`], and the session has not been told.
+    pub(super) is_busy: bool,
+    /// The client has asked for its lane to be replaced, and the session has not been told.
+    pub(super) wants_reconnect: bool,
 }
 
 impl Activity {
     pub(super) fn new() -> Self {
         Self {
-            sent: 0,
-            received: 0,
-            load: 0,
             threshold: MEASURED_LOAD,
-            wants_ticks: false,
-            is_busy: false,
-            wants_reconnect: false,
+            ..Self::default()
         }
-    }
-
-    pub(super) fn sent(&self) -> u64 {
-        self.sent
-    }
-
-    pub(super) fn received(&self) -> u64 {
-        self.received
-    }
-
-    pub(super) fn count_sent(&mut self) {
-        self.sent += 1;
-    }
-
-    pub(super) fn count_received(&mut self) {
-        self.received += 1;
     }
 
     /// Adds a record or a transfer of `len` bytes, in either direction, to the load.
@@ -100,24 +83,7 @@ impl Activity {
         self.wants_ticks
     }
 
-    pub(super) fn wants_ticks(&self) -> bool {
-        self.wants_ticks
-    }
-
     pub(super) fn request_ticks(&mut self, wakes: &mut Wakes) {
         wakes.session |= !replace(&mut self.wants_ticks, true);
-    }
-
-    pub(super) fn request_reconnect(&mut self, wakes: &mut Wakes) {
-        self.wants_reconnect = true;
-        wakes.session = true;
-    }
-
-    pub(super) fn take_reconnect(&mut self) -> bool {
-        take(&mut self.wants_reconnect)
-    }
-
-    pub(super) fn take_busy(&mut self) -> bool {
-        take(&mut self.is_busy)
     }
 }

@@ -34,42 +34,60 @@ mod reads;
 mod regions;
 mod transfer;
 
-pub(super) use loan::LoanKind;
+pub(super) use {loan::LoanKind, regions::Region};
 
 use self::borrower::Borrower;
-use self::eager_receiver::EagerReceiver;
+use self::eager_receiver::{EagerData, EagerReceiver};
 use self::eager_sender::{transmit_copy, write_reply, EagerSender};
 use self::lender::Lender;
 use self::peer_keys::KeyTransfers;
 use self::reads::BulkReads;
 use self::regions::Regions;
-use super::config::ChannelConfig;
-use super::events::IncomingMessage;
+use super::context::{ChunkWriter, Device, PostResult};
 use super::operations::{KeyHandle, KeyRole, OpKind, OpStage, Operations, PendingOp};
-use super::stream::Inbound;
-use crate::proto::msg::device::{
-    Access, DeviceRefusal, DmaContext, MrJob, QueueDevice, WorkResult,
-};
-use crate::proto::msg::frame::{Bulk as BulkChunk, FrameWriter, Key, Release};
-use crate::proto::msg::set::QueueSet;
-use crate::proto::msg::{Buffer as _, Error, Host, Memory, Operation as _};
+use super::{ChannelConfig, Inbound, IncomingMessage, TickResult};
+use crate::proto::msg::device::{Access, DeviceRefusal, DmaContext, MrJob, WorkResult};
+use crate::proto::msg::frame::{Bulk as BulkChunk, Key, Release};
+use crate::proto::msg::{set::QueueSet, Buffer as _, Error, Host, Memory, Operation as _};
 use crate::proto::msg::{Violation, PEER_RESPONSE_TICKS};
 use core::mem::swap;
 
-/// The parts of [`BulkData`] that own allocated memory, on their way to or from a channel.
-///
-/// An elastic channel has them only while it uses bulk data or regions. At other times it has
-/// [`Self::unallocated`], which has no room for anything and drops all eager data.
-pub(super) struct BulkTables<H: Host> {
-    regions: Regions<H>,
-    lender: Lender<H>,
-    borrower: Borrower<H>,
-    eager_receiver: EagerReceiver<H>,
-    reads: BulkReads<H>,
+/// Why [`BulkData::transmit_eager`] has stopped early.
+pub(super) enum EagerError {
+    FrameFull,
+    Device(DeviceRefusal),
 }
 
-impl<H: Host> BulkTables<H> {
-    pub(super) fn new(config: &ChannelConfig) -> Result<Self, Error> {
+/// The group of a channel's parts that handle bulk data and regions.
+///
+/// Its methods are those that involve several of the parts. The channel calls the first five parts
+/// directly for the rest.
+///
+/// The *bulk tables* are the parts that own allocated memory: `regions`, `lender`, `borrower`,
+/// `reads` and `eager_receiver`. An elastic channel allocates them only while it uses bulk data or
+/// regions. By default they have no room for anything, and drop all eager data.
+pub(super) struct BulkData<H: Host> {
+    pub(super) regions: Regions<H>,
+    pub(super) lender: Lender<H>,
+    pub(super) borrower: Borrower<H>,
+    pub(super) reads: BulkReads<H>,
+    pub(super) eager_sender: EagerSender,
+    eager_receiver: EagerReceiver<H>,
+    key_transfers: KeyTransfers,
+    /// Both nodes have the feature `KEYS`.
+    pub(super) has_keys: bool,
+    /// [`Self::close`] has been called.
+    is_closing: bool,
+    /// Ticks since then, for the timeout of bulk reads.
+    closing_ticks: u8,
+}
+
+impl_default!(BulkData<H>: regions, lender, borrower, reads, eager_sender, eager_receiver,
+    key_transfers, has_keys, is_closing, closing_ticks);
+
+impl<H: Host> BulkData<H> {
+    /// Allocates bulk tables, for [`Self::swap_tables`].
+    pub(super) fn with_tables(config: &ChannelConfig) -> Result<Self, Error> {
         let copy_capacity = config.takes_bulk.then_some(config.window);
         let buffer_limit = if config.pipeline { config.depth } else { 1 };
         Ok(Self {
@@ -78,66 +96,8 @@ impl<H: Host> BulkTables<H> {
             borrower: Borrower::new()?,
             eager_receiver: EagerReceiver::new(config.depth, copy_capacity)?,
             reads: BulkReads::new(buffer_limit as u16)?,
+            ..Self::default()
         })
-    }
-
-    pub(super) fn unallocated() -> Self {
-        Self {
-            regions: Regions::default(),
-            lender: Lender::default(),
-            borrower: Borrower::default(),
-            eager_receiver: EagerReceiver::default(),
-            reads: BulkReads::default(),
-        }
-    }
-}
-
-/// Why what precedes a record could not all be sent.
-pub(super) enum EagerError {
-    FrameFull,
-    Device(DeviceRefusal),
-}
-
-/// The group of a channel's parts that handle bulk data and regions.
-///
-/// Its methods are those that involve several of the parts. The channel calls the first four parts
-/// directly for the rest.
-pub(super) struct BulkData<H: Host> {
-    pub(super) regions: Regions<H>,
-    pub(super) lender: Lender<H>,
-    pub(super) borrower: Borrower<H>,
-    pub(super) reads: BulkReads<H>,
-    eager_sender: EagerSender,
-    eager_receiver: EagerReceiver<H>,
-    key_transfers: KeyTransfers,
-    /// Both nodes have the feature `KEYS`.
-    has_keys: bool,
-    /// Ticks since the channel started to close, for the timeout of bulk reads.
-    closing_ticks: u8,
-}
-
-impl<H: Host> BulkData<H> {
-    /// Returns the group with its tables not allocated.
-    pub(super) fn new() -> Self {
-        Self {
-            regions: Regions::default(),
-            lender: Lender::default(),
-            borrower: Borrower::default(),
-            reads: BulkReads::default(),
-            eager_sender: EagerSender::default(),
-            eager_receiver: EagerReceiver::default(),
-            key_transfers: KeyTransfers::default(),
-            has_keys: false,
-            closing_ticks: 0,
-        }
-    }
-
-    pub(super) fn has_keys(&self) -> bool {
-        self.has_keys
-    }
-
-    pub(super) fn set_has_keys(&mut self, has_keys: bool) {
-        self.has_keys = has_keys;
     }
 
     pub(super) fn has_tables(&self) -> bool {
@@ -152,79 +112,63 @@ impl<H: Host> BulkData<H> {
             && self.reads.is_empty()
     }
 
-    /// Swaps the tables for `tables`, and returns whether it has. Allocated tables are given up
-    /// only for unallocated ones, and only while the channel has no use for them.
-    pub(super) fn swap_tables(&mut self, tables: &mut BulkTables<H>, has_operations: bool) -> bool {
-        if self.has_tables() && (tables.regions.is_allocated() || has_operations || !self.is_idle())
-        {
+    /// Swaps bulk tables with `other`, and returns whether that was done. Allocated tables are
+    /// given up only for unallocated tables, and only while the channel has no use for them.
+    pub(super) fn swap_tables(&mut self, other: &mut Self, has_operations: bool) -> bool {
+        if self.has_tables() && (other.has_tables() || has_operations || !self.is_idle()) {
             return false;
         }
-        swap(&mut self.regions, &mut tables.regions);
-        swap(&mut self.lender, &mut tables.lender);
-        swap(&mut self.borrower, &mut tables.borrower);
-        swap(&mut self.eager_receiver, &mut tables.eager_receiver);
-        swap(&mut self.reads, &mut tables.reads);
+        swap(&mut self.regions, &mut other.regions);
+        swap(&mut self.lender, &mut other.lender);
+        swap(&mut self.borrower, &mut other.borrower);
+        swap(&mut self.eager_receiver, &mut other.eager_receiver);
+        swap(&mut self.reads, &mut other.reads);
         true
     }
 
     // Sending an operation's bulk data.
 
-    /// Decides how the bulk data of a new record travels. Returns whether anything may have to be
-    /// sent ahead of the record.
-    pub(super) fn plan_eager(&mut self, op: &mut PendingOp<H::Op>, window: u32) -> bool {
-        self.has_keys && self.eager_sender.plan(op, window)
-    }
-
     /// Whether this operation is a reply that is to be written to the requester's key.
-    pub(super) fn writes_by_key(&self, op: &PendingOp<H::Op>) -> bool {
-        op.kind() == OpKind::Reply && self.eager_receiver.reply_key(op.request_id()).is_some()
+    pub(super) fn writes_by_key(&self, op: &PendingOp<H>) -> bool {
+        op.kind == OpKind::Reply && self.eager_receiver.reply_key(op.id).is_some()
     }
 
     /// Sends what precedes an operation's record. After an error, another call goes on from there.
-    pub(super) fn transmit_eager<D: QueueDevice<H::Memory>>(
+    pub(super) fn transmit_eager<D: Device<H>>(
         &mut self,
-        op_index: u16,
-        op: &mut PendingOp<H::Op>,
-        remote_id: u32,
+        op: &mut PendingOp<H>,
         dma: &mut DmaContext<'_, D>,
-        frame: &mut FrameWriter<'_>,
+        out: &mut ChunkWriter<'_, '_>,
     ) -> Result<(), EagerError> {
-        if op.eager.is_copied() {
-            transmit_copy(op, remote_id, frame).ok_or(EagerError::FrameFull)?;
+        if op.eager.is_copied {
+            transmit_copy(op, out).ok_or(EagerError::FrameFull)?;
         }
-        if op.kind() != OpKind::Reply {
-            let sent = self
-                .eager_sender
-                .transmit_keys(op_index, op, remote_id, dma, frame);
+        if op.kind != OpKind::Reply {
+            let sent = self.eager_sender.transmit_keys(op, dma, out);
             return sent.ok_or(EagerError::FrameFull);
         }
-        let Some(key) = self.eager_receiver.reply_key(op.request_id()) else {
+        let Some(key) = self.eager_receiver.reply_key(op.id) else {
             return Ok(());
         };
         // A key that came on another queue cannot be used here. The peer will recall it.
         if key.queue() == dma.queue {
-            write_reply(op_index, op, &key, &mut self.key_transfers, dma)
-                .map_err(EagerError::Device)?;
+            write_reply(op, &key, &mut self.key_transfers, dma).map_err(EagerError::Device)?;
             // A frame can invalidate only one key. Waiting for the next frame saves the peer a work
             // request and an interrupt for this key.
-            if frame.invalidate.is_some() {
+            if out.frame.invalidate.is_some() {
                 return Err(EagerError::FrameFull);
             }
             let record = op.record_offset().unwrap_or(0);
-            key.transmit_release(remote_id, record, op.eager.bytes_sent(), frame)
+            key.release(record, op.eager.bytes_sent, out)
                 .ok_or(EagerError::FrameFull)?;
         }
-        self.eager_receiver.set_reply_key(op.request_id(), None);
+        self.eager_receiver.set_reply_key(op.id, None);
         Ok(())
-    }
-
-    pub(super) fn on_request_acknowledged(&mut self, op: &mut PendingOp<H::Op>) {
-        self.eager_sender.uncharge_copy(op);
     }
 
     /// Starts to get the memory of a completed operation back from the peer and the devices.
     /// Returns whether that may take time, in which case the channel needs ticks for the timeout.
-    pub(super) fn on_op_completed(&mut self, op_index: u16, op: &mut PendingOp<H::Op>) -> bool {
+    pub(super) fn on_op_completed(&mut self, op: &mut PendingOp<H>) -> bool {
         self.eager_sender.uncharge_copy(op);
         if op.eager.is_quiescent() && !self.lender.is_used() && !self.borrower.has_any_transfer() {
             return false;
@@ -233,36 +177,29 @@ impl<H: Host> BulkData<H> {
         if let Some(record) = op.record_offset() {
             self.lender.recall(LoanKind::Bulk, record);
         }
-        self.borrower.cancel_op(op_index);
+        self.borrower.cancel_op(op.index);
         true
     }
 
     /// Whether a loan, a key or a transfer still covers any memory of an operation.
-    pub(super) fn uses_op(&self, op_index: u16, op: &PendingOp<H::Op>) -> bool {
+    pub(super) fn uses_op(&self, op: &PendingOp<H>) -> bool {
         let is_lent = |record| self.lender.is_lent(LoanKind::Bulk, record);
         op.record_offset().is_some_and(is_lent)
             || !op.eager.is_quiescent()
-            || self.borrower.uses_op(op_index)
+            || self.borrower.uses_op(op.index)
     }
 
     // Receiving a record's bulk data.
 
     /// Takes the client's buffer for the record at `record`, and moves any eager data into it
     /// unless the channel is no longer open.
-    pub(super) fn add_buffer(
-        &mut self,
-        record: u64,
-        message: IncomingMessage,
-        buffer: H::Buffer,
-        is_open: bool,
-    ) {
-        let (filled, key) = if is_open {
-            self.eager_receiver
-                .take(record, message.bulk_len, buffer.memory())
-        } else {
-            (0, None)
-        };
-        self.reads.push(record, message, buffer, filled, key);
+    pub(super) fn add_buffer(&mut self, record: u64, message: IncomingMessage, buffer: H::Buffer) {
+        let mut data = EagerData::empty(record);
+        if !self.is_closing {
+            let memory = buffer.memory();
+            data = self.eager_receiver.take(record, message.bulk_len, memory);
+        }
+        self.reads.push(message, buffer, data);
     }
 
     /// Whether bulk data is on its way for the head of the stream, which is at `head`.
@@ -275,10 +212,8 @@ impl<H: Host> BulkData<H> {
         }
         // `Ended` means that the peer is closing. The record has to stay unacknowledged, so that
         // the peer does not report it as delivered. It waits here for the peer's `Close`.
-        matches!(
-            self.borrower.result(LoanKind::Bulk),
-            None | Some(Err(Error::Ended))
-        )
+        let result = self.borrower.result(LoanKind::Bulk);
+        matches!(result, None | Some(Err(Error::Ended)))
     }
 
     /// Releases the key of the record at `head`, whose bulk reads have completed. Returns the
@@ -293,22 +228,9 @@ impl<H: Host> BulkData<H> {
 
     /// While the head's bulk data is read by loan, borrows that of the next record that has some.
     pub(super) fn borrow_ahead(&mut self, inbound: &Inbound<H>) {
-        if !self.borrower.can_borrow_ahead() {
-            return;
+        if !self.is_closing {
+            self.borrower.borrow_ahead(inbound, self.has_keys);
         }
-        if let Some((record, bulk_len)) = inbound.next_bulk_record() {
-            let expects_key = self.has_keys && bulk_len <= H::Memory::LOAN_MAX;
-            if !expects_key {
-                self.borrower.borrow_ahead(record, bulk_len);
-            }
-        }
-    }
-
-    /// Recalls the key of a request's reply buffer, so that the reply can be read into the buffer.
-    /// Returns false if the buffer has no key and so is ready.
-    pub(super) fn recall_reply_key(&mut self, op: &PendingOp<H::Op>) -> bool {
-        self.eager_sender.recall(op, KeyRole::Reply);
-        op.eager.has_key(KeyRole::Reply)
     }
 
     /// Drops all state for the bulk data of the record at `record`, which was taken or skipped.
@@ -333,45 +255,34 @@ impl<H: Host> BulkData<H> {
     }
 
     /// Stores the bytes of a `Bulk` chunk. Those of a reply go straight to the request's buffer.
-    pub(super) fn handle_bulk(
-        &mut self,
-        chunk: &BulkChunk,
-        bytes: &[u8],
-        operations: &mut Operations<H>,
-    ) {
+    pub(super) fn handle_bulk(&mut self, chunk: &BulkChunk, bytes: &[u8], ops: &mut Operations<H>) {
         if chunk.request == 0 {
             return self.eager_receiver.store_bulk(chunk, bytes);
         }
-        let index = operations
-            .find_request(chunk.request.get())
-            .map(|(index, _)| index);
+        let index = ops.find_request(chunk.request.get()).map(|op| op.index);
         // The CPU must not write to a buffer that an RDMA READ is filling.
         let index = index.filter(|&index| !self.borrower.uses_op(index));
-        if let Some(op) = index.and_then(|index| operations.get_mut(index)) {
+        if let Some(op) = index.and_then(|index| ops.get_mut(index)) {
             let buffer = op.payload.reply_bulk();
-            op.eager
-                .store_reply_bulk(buffer, chunk.record.get(), chunk.offset.get(), bytes);
+            op.eager.store_reply_bulk(buffer, chunk, bytes);
         }
     }
 
-    pub(super) fn handle_release<D: QueueDevice<H::Memory>>(
+    pub(super) fn handle_release<D: Device<H>>(
         &mut self,
         release: &Release,
-        operations: &mut Operations<H>,
+        ops: &mut Operations<H>,
         dma: &mut DmaContext<'_, D>,
     ) -> Result<(), Violation> {
         let handle = KeyHandle(release.handle.get() as u16);
-        let op = operations
-            .get_mut(handle.op_index())
-            .filter(|op| {
-                op.eager
-                    .is_lent(handle.role(), dma.queue, release.rkey.get())
-            })
-            .ok_or(Violation("release of what was not lent"))?;
+        let rkey = release.rkey.get();
+        let op = ops.get_mut(handle.op_index());
+        let op = op.filter(|op| op.eager.is_lent(handle.role(), dma.queue, rkey));
+        let op = op.ok_or(Violation("release of what was not lent"))?;
         op.eager.reclaim(handle, dma);
         if handle.role() == KeyRole::Reply {
             let written = release.written.get().min(op.payload.reply_bulk().size());
-            op.eager.on_reply_written(release.record.get(), written);
+            op.eager.reply_received = Some((release.record.get(), written));
         }
         Ok(())
     }
@@ -384,19 +295,11 @@ impl<H: Host> BulkData<H> {
         }
     }
 
-    pub(super) fn handle_return_keys(
-        &mut self,
-        queue: usize,
-        operations: &mut Operations<H>,
-    ) -> Result<(), Violation> {
-        self.eager_sender.handle_return_keys(queue, operations)
-    }
-
     /// Takes back all loans, and the keys of the `queues` that have brought the peer's `Reset`.
-    pub(super) fn handle_reset(&mut self, queues: QueueSet, operations: &mut Operations<H>) {
+    pub(super) fn handle_reset(&mut self, queues: QueueSet, ops: &mut Operations<H>) {
         self.lender.handle_reset();
         for queue in queues {
-            self.eager_sender.mark_returned(queue, operations);
+            self.eager_sender.mark_returned(queue, ops);
         }
     }
 
@@ -404,23 +307,23 @@ impl<H: Host> BulkData<H> {
         &mut self,
         queue: usize,
         job: MrJob,
-        done: WorkResult,
-        operations: &mut Operations<H>,
+        result: WorkResult,
+        ops: &mut Operations<H>,
     ) {
-        match (job, done) {
-            (MrJob::Transfer(index), _) => self.borrower.handle_completion(queue, index, done),
+        match (job, result) {
+            (MrJob::Transfer(index), _) => self.borrower.handle_completion(queue, index, result),
             // The queue is about to die, and `handle_queue_down` will clean up.
             (_, WorkResult::AccessError) => {}
             (MrJob::Loan(slot), _) => self.lender.handle_reclaimed(queue, slot),
             (MrJob::Key(handle), _) => {
                 let handle = KeyHandle(handle);
-                if let Some(op) = operations.get_mut(handle.op_index()) {
+                if let Some(op) = ops.get_mut(handle.op_index()) {
                     op.eager.on_key_reclaimed(handle.role());
                 }
             }
             (MrJob::ReplyWrite(op_index), _) => {
                 self.key_transfers.handle_completion(queue);
-                if let Some(op) = operations.get_mut(op_index) {
+                if let Some(op) = ops.get_mut(op_index) {
                     op.eager.on_write_completed();
                 }
             }
@@ -434,7 +337,7 @@ impl<H: Host> BulkData<H> {
 
     // Output to the queues.
 
-    /// The queues for which [`Self::reclaim_keys`] or [`Self::post_work`] has something to do.
+    /// The queues for which `EagerSender::reclaim_returned` or [`Self::post_work`] has work.
     pub(super) fn pending_work(&self) -> QueueSet {
         self.borrower.pending_work()
             | self.reads.pending_work()
@@ -442,30 +345,20 @@ impl<H: Host> BulkData<H> {
             | self.eager_sender.pending_work()
     }
 
-    /// Tells a queue's device to invalidate the returned keys. Returns whether that was due.
-    pub(super) fn reclaim_keys<D: QueueDevice<H::Memory>>(
-        &mut self,
-        operations: &mut Operations<H>,
-        dma: &mut DmaContext<'_, D>,
-    ) -> bool {
-        self.eager_sender.reclaim_returned(operations, dma)
-    }
-
     /// Posts the registrations, invalidations and transfers that are due on a queue. If the device
     /// refuses some, the other parts still try theirs.
-    pub(super) fn post_work<D: QueueDevice<H::Memory>>(
+    pub(super) fn post_work<D: Device<H>>(
         &mut self,
-        operations: &Operations<H>,
-        is_open: bool,
+        ops: &Operations<H>,
         dma: &mut DmaContext<'_, D>,
-    ) -> Result<(), DeviceRefusal> {
+    ) -> PostResult {
         let find_memory = |kind, key| match kind {
-            _ if !is_open => Err(Error::Ended),
+            _ if self.is_closing => Err(Error::Ended),
             LoanKind::Region => self.regions.find(key).ok_or(Error::NoKey),
-            LoanKind::Bulk => operations
+            LoanKind::Bulk => ops
                 .in_stage(OpStage::AwaitingAck)
-                .find(|(_, op)| op.record_offset() == Some(key))
-                .map(|(_, op)| (op.payload.bulk().clone(), Access::READ))
+                .find(|op| op.record_offset() == Some(key))
+                .map(|op| (op.payload.bulk().clone(), Access::READ))
                 .ok_or(Error::NoKey),
         };
         let lent = self.lender.post_work(dma, find_memory);
@@ -486,38 +379,34 @@ impl<H: Host> BulkData<H> {
 
     /// Sends the chunks that ask for, grant, recall and return loans, and those that release,
     /// recall and return keys.
-    pub(super) fn transmit(
-        &mut self,
-        queue: usize,
-        remote_id: u32,
-        frame: &mut FrameWriter<'_>,
-    ) -> Option<()> {
-        self.borrower.transmit(queue, remote_id, frame)?;
-        self.lender.transmit(queue, remote_id, frame)?;
-        self.eager_receiver.transmit(queue, remote_id, frame)?;
-        self.key_transfers.transmit(queue, remote_id, frame)?;
-        self.eager_sender.transmit_recall(queue, remote_id, frame)
+    pub(super) fn transmit(&mut self, out: &mut ChunkWriter<'_, '_>) -> Option<()> {
+        self.borrower.transmit(out)?;
+        self.lender.transmit(out)?;
+        self.eager_receiver.transmit(out)?;
+        self.key_transfers.transmit(out)?;
+        self.eager_sender.transmit(out)
     }
 
     // Failure and closing.
 
     /// Ends the regions, recalls all that this end has lent, and returns all that it has borrowed.
-    pub(super) fn close(&mut self, operations: &mut Operations<H>) {
+    pub(super) fn close(&mut self, ops: &mut Operations<H>) {
+        self.is_closing = true;
         self.regions.clear();
         self.lender.recall_all();
         self.borrower.close();
         self.reads.forget_keys(|_| true);
-        for (_, op) in operations.iter_mut() {
+        for op in ops.iter_mut() {
             self.eager_sender.recall_both(op);
         }
     }
 
     /// Whether no device can access any of the channel's memory. The answer is valid only once all
     /// operations have completed.
-    pub(super) fn is_quiescent(&self, operations: &Operations<H>) -> bool {
-        let mut completed = operations.in_stage(OpStage::Completed);
+    pub(super) fn is_quiescent(&self, ops: &Operations<H>) -> bool {
+        let mut completed = ops.in_stage(OpStage::Completed);
         self.key_transfers.is_quiescent()
-            && completed.all(|(_, op)| op.eager.is_quiescent())
+            && completed.all(|op| op.eager.is_quiescent())
             && self.lender.is_quiescent()
             && self.borrower.is_quiescent()
     }
@@ -533,34 +422,28 @@ impl<H: Host> BulkData<H> {
         &mut self,
         queue: usize,
         name: Option<u64>,
-        operations: &mut Operations<H>,
+        ops: &mut Operations<H>,
     ) {
         self.lender.handle_queue_down(queue);
         self.borrower.handle_queue_down(queue, name);
-        self.eager_sender.handle_queue_down(queue, operations);
+        self.eager_sender.handle_queue_down(queue, ops);
         self.eager_receiver.forget_keys(queue);
         self.reads.handle_queue_down(queue);
         self.key_transfers.handle_queue_down(queue);
     }
 
-    /// Counts a tick. Returns whether an operation waits for a key or an eager write to end, and
-    /// the queues that have held memory for too long and have to be destroyed to get it back.
-    pub(super) fn tick(
-        &mut self,
-        operations: &mut Operations<H>,
-        is_closing: bool,
-    ) -> (bool, QueueSet) {
-        let (awaits_keys, mut overdue) = self.eager_sender.tick(operations);
-        overdue = overdue | self.lender.tick() | self.borrower.tick();
-        if is_closing {
+    /// Counts a tick. The result wants another tick if an operation waits for a key or an eager
+    /// write to end. [`Self::loans_need_ticks`] gives the other reasons.
+    pub(super) fn tick(&mut self, ops: &mut Operations<H>) -> TickResult {
+        let mut result = self.eager_sender.tick(ops);
+        result.overdue = result.overdue | self.lender.tick() | self.borrower.tick();
+        if self.is_closing {
             self.closing_ticks = self.closing_ticks.saturating_add(1);
-            overdue = overdue
-                | self
-                    .reads
-                    .in_flight()
-                    .only_if(self.closing_ticks > PEER_RESPONSE_TICKS);
         }
-        (awaits_keys, overdue)
+        if self.closing_ticks > PEER_RESPONSE_TICKS {
+            result.overdue = result.overdue | self.reads.in_flight();
+        }
+        result
     }
 
     /// Whether a loan or a transfer may need a timeout.

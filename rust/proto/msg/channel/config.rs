@@ -56,7 +56,10 @@ impl ChannelConfig {
         let is_valid = (WINDOW_MIN..=WINDOW_MAX).contains(&self.window)
             && (1..=DEPTH_MAX).contains(&self.depth)
             && !(self.reserve && self.elastic);
-        is_valid.then_some(()).ok_or(Error::Invalid)
+        if !is_valid {
+            return Err(Error::Invalid);
+        }
+        Ok(())
     }
 }
 

@@ -3,15 +3,13 @@
 //! The progress of delivering the inbound stream's records to the client.
 //!
 //! Records are delivered in order, so only the head of the stream can be delivered. While the head
-//! waits for its bulk data, a channel with [`ChannelConfig::pipeline`](super::ChannelConfig::pipeline) *looks
-//! ahead*: it gets buffers for later messages so that their bulk reads can start, and completes
-//! the requests whose replies have arrived whole.
+//! waits for its bulk data, a channel with [`pipeline`](super::ChannelConfig::pipeline) *looks
+//! ahead*: it gets buffers for later messages so that their bulk reads can start, and completes the
+//! requests whose replies have arrived whole.
 
 use super::bulk::BulkData;
-use super::events::{ChannelEvent, DueEvent, IncomingMessage};
-use super::operations::{OpResult, Operations};
 use super::stream::{Inbound, Record, RecordKind};
-use crate::proto::msg::{Error, Host, Memory as _, Operation as _, Outcome};
+use crate::proto::msg::Host;
 use core::mem::{replace, take};
 use core::ops::Range;
 
@@ -21,7 +19,7 @@ pub(super) struct Delivery {
     /// While the client is being given a message, that message's request ID, or 0 if it has none.
     current_request: Option<u64>,
     /// The peer is not waiting for the `Ack` of the head, so that `Ack` can wait for other chunks.
-    is_ack_lazy: bool,
+    pub(super) is_ack_lazy: bool,
     /// The client has answered `Stall` for the head.
     is_stalled: bool,
     /// The client has answered `Stall` for a later record, which stops only the look-ahead.
@@ -29,12 +27,13 @@ pub(super) struct Delivery {
     /// The client has resumed since the current callback started. That cancels a `Stall` with which
     /// the callback may return, since the resumption would otherwise be lost.
     is_resumed: bool,
-    /// The head is a reply that has to be read into a buffer that is still lent by key.
-    awaits_reply_key: bool,
+    /// The head is a reply that has to be read into a buffer that is still lent by an eager key.
+    /// The channel clears this whenever a key or an operation ends, to try the reply again.
+    pub(super) awaits_reply_key: bool,
     /// A record has bulk data, and the elastic channel has yet to get its bulk tables.
-    awaits_bulk_tables: bool,
+    pub(super) awaits_bulk_tables: bool,
     /// The offset of the record for which the client was last asked for a buffer.
-    buffer_record: u64,
+    pub(super) buffer_record: u64,
     /// The look-ahead has passed all records before this offset.
     look_ahead_end: u64,
     /// The end of the last of those records that is not a reply.
@@ -51,24 +50,6 @@ impl Delivery {
         self.current_request.is_some()
     }
 
-    /// Says which record can make progress, if any can.
-    pub(super) fn due_event<H: Host>(
-        &self,
-        inbound: &Inbound<H>,
-        bulk: &BulkData<H>,
-        may_look_ahead: bool,
-    ) -> Option<DueEvent> {
-        if !inbound.has_head() || self.is_stalled {
-            return None;
-        }
-        let is_head_waiting =
-            self.awaits_reply_key || self.awaits_bulk_tables || bulk.is_receiving(inbound.taken());
-        if !is_head_waiting {
-            return Some(DueEvent::Head);
-        }
-        (may_look_ahead && self.next_ahead(inbound, bulk).is_some()).then_some(DueEvent::LookAhead)
-    }
-
     /// Records that the client is being given a message that has this request ID.
     pub(super) fn start(&mut self, request: u64) {
         self.current_request = Some(request);
@@ -80,40 +61,10 @@ impl Delivery {
         self.current_request = None;
     }
 
-    /// Copies the head's data to `scratch`, and returns the event that delivers it.
-    pub(super) fn deliver<H: Host>(
-        &mut self,
-        inbound: &Inbound<H>,
-        head: &Record,
-        request: u64,
-        buffer: Option<H::Buffer>,
-        scratch: &mut [u8],
-    ) -> ChannelEvent<H> {
-        inbound.copy_data(inbound.taken(), head, scratch);
-        self.start(request);
-        ChannelEvent::Receive(IncomingMessage::of_record(head, request), buffer)
-    }
-
-    /// Copies the data of the record at `offset` to `scratch`, and returns the event that asks the
-    /// client for the record's buffer.
-    pub(super) fn ask_for_buffer<H: Host>(
-        &mut self,
-        inbound: &Inbound<H>,
-        offset: u64,
-        record: &Record,
-        scratch: &mut [u8],
-    ) -> ChannelEvent<H> {
-        inbound.copy_data(offset, record, scratch);
+    /// Records that the client is being asked for a buffer for the record at `offset`.
+    pub(super) fn start_get_buffer(&mut self, offset: u64) {
         self.buffer_record = offset;
         self.is_resumed = false;
-        ChannelEvent::GetBuffer(IncomingMessage::of_record(
-            record,
-            inbound.request_id(offset, record),
-        ))
-    }
-
-    pub(super) fn buffer_record(&self) -> u64 {
-        self.buffer_record
     }
 
     /// Records that the client has provided a buffer for the record that ends at `end`.
@@ -126,14 +77,6 @@ impl Delivery {
     /// request, the request's `Ack` can share a frame with the reply.
     pub(super) fn on_reply_submitted(&mut self, request: u64) {
         self.is_ack_lazy |= self.current_request == Some(request);
-    }
-
-    pub(super) fn set_ack_lazy(&mut self, is_lazy: bool) {
-        self.is_ack_lazy = is_lazy;
-    }
-
-    pub(super) fn take_ack_lazy(&mut self) -> bool {
-        take(&mut self.is_ack_lazy)
     }
 
     pub(super) fn stall(&mut self) {
@@ -156,23 +99,6 @@ impl Delivery {
         self.is_look_ahead_stalled = false;
     }
 
-    pub(super) fn await_reply_key(&mut self) {
-        self.awaits_reply_key = true;
-    }
-
-    /// Lets a reply that waits for a key be tried again, since a key or an operation has ended.
-    pub(super) fn retry_reply(&mut self) {
-        self.awaits_reply_key = false;
-    }
-
-    pub(super) fn await_bulk_tables(&mut self) {
-        self.awaits_bulk_tables = true;
-    }
-
-    pub(super) fn on_resized(&mut self) {
-        self.awaits_bulk_tables = false;
-    }
-
     /// The next record for the look-ahead, with its offset, unless the look-ahead has to wait.
     pub(super) fn next_ahead<H: Host>(
         &self,
@@ -192,10 +118,8 @@ impl Delivery {
     /// Whether only replies precede the look-ahead's next record. A reply may overtake other
     /// replies, but never a message or a request.
     pub(super) fn has_only_replies_ahead<H: Host>(&self, inbound: &Inbound<H>) -> bool {
-        self.messages_end <= inbound.taken()
-            && inbound
-                .head()
-                .is_some_and(|head| head.kind == RecordKind::Reply)
+        let is_reply = |head: Record| head.kind == RecordKind::Reply;
+        self.messages_end <= inbound.taken() && inbound.head().is_some_and(is_reply)
     }
 
     /// Moves the look-ahead past a reply or a void record that ends at `end`.
@@ -212,49 +136,11 @@ impl Delivery {
 
 /// A reply in the inbound stream, matched to the request that waits for it.
 pub(super) struct MatchedReply {
-    offset: u64,
-    record: Record,
-    /// The index of the request.
+    /// The offset of the reply's record.
+    pub(super) offset: u64,
+    pub(super) record: Record,
+    /// The index of the request in the table of operations.
     pub(super) op_index: u16,
     /// The reply's bulk bytes that fit the request's buffer and have not arrived eagerly.
     pub(super) missing: Range<u32>,
-}
-
-impl MatchedReply {
-    /// Finds the request for the reply at `offset`. Fails if that request has already completed.
-    pub(super) fn find<H: Host>(
-        operations: &Operations<H>,
-        request: u64,
-        offset: u64,
-        record: &Record,
-    ) -> Option<Self> {
-        let (op_index, op) = operations.find_request(request)?;
-        let bulk_len = record.bulk_len.min(op.payload.reply_bulk().size());
-        Some(Self {
-            offset,
-            record: *record,
-            op_index,
-            missing: op.eager.reply_received(offset)..bulk_len,
-        })
-    }
-
-    /// Gives the reply's copied bytes to the request, and returns the request's result. The reply's
-    /// bulk data has arrived.
-    pub(super) fn copy_to_request<H: Host>(
-        &self,
-        inbound: &Inbound<H>,
-        operations: &mut Operations<H>,
-    ) -> OpResult {
-        let buffer = operations
-            .get_mut(self.op_index)
-            .map(|op| op.payload.reply());
-        let len = inbound.copy_data(self.offset, &self.record, buffer.unwrap_or_default());
-        let is_whole = len == self.record.len && self.missing.end == self.record.bulk_len;
-        OpResult {
-            status: is_whole.then_some(()).ok_or(Error::Overflow),
-            outcome: Outcome::Delivered,
-            reply_len: len as u32,
-            reply_bulk_len: self.missing.end,
-        }
-    }
 }

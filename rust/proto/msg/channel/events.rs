@@ -10,7 +10,7 @@ use crate::proto::msg::{Error, Host, Operation, Outcome};
 /// Describes a message or request that has arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IncomingMessage {
-    /// The number of copied bytes.
+    /// The length of the inline part.
     pub len: usize,
     /// The number of bulk bytes.
     pub bulk_len: u32,
@@ -31,7 +31,7 @@ impl IncomingMessage {
     }
 }
 
-/// The copied bytes of a message that is delivered from its frame. `record` is the whole record.
+/// The inline part of a message that is delivered from its frame. `record` is the whole record.
 pub fn direct_data<'a>(message: &IncomingMessage, record: &'a [u8]) -> &'a [u8] {
     // The header takes 8 bytes, and a request's ID takes 8 more.
     let data = record.get(if message.request == 0 { 8 } else { 16 }..);
@@ -41,7 +41,8 @@ pub fn direct_data<'a>(message: &IncomingMessage, record: &'a [u8]) -> &'a [u8] 
 
 /// Something that the host has to handle with no lock held, usually by calling the client.
 pub enum ChannelEvent<H: Host> {
-    /// A peer wants to open the channel. Answer with [`answer_accept`](super::Channel::answer_accept).
+    /// A peer wants to open the channel. Answer with
+    /// [`answer_accept`](super::Channel::answer_accept).
     Accept,
     /// The channel can send.
     Connected,
@@ -53,8 +54,8 @@ pub enum ChannelEvent<H: Host> {
     Receive(IncomingMessage, Option<H::Buffer>),
     /// The client gets its buffer back, because the message will not be delivered.
     PutBuffer(IncomingMessage, H::Buffer),
-    /// The next plain messages, of which this is the number, had this outcome.
-    /// [`Outcome::Delivered`] is reported only with [`ChannelConfig::confirm`](super::ChannelConfig::confirm).
+    /// This many plain messages, in the order of their sending, had this outcome.
+    /// [`Outcome::Delivered`] is reported only with [`confirm`](super::ChannelConfig::confirm).
     Sent(u32, Outcome),
     /// An operation has completed, and its memory belongs to the client again.
     Done(<H::Op as Operation>::Cookie, OpResult),

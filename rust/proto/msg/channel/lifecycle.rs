@@ -21,9 +21,10 @@ use crate::proto::msg::{require, Error, Time, Violation, PEER_RESPONSE_TICKS, WI
 use core::mem::replace;
 
 /// The state of one end of a channel. It only ever moves to a later variant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ChannelPhase {
     /// This end has asked for the channel, and the peer has not answered.
+    #[default]
     Opening,
     /// The peer has asked for the channel, and the service has not answered.
     Offered,
@@ -46,11 +47,12 @@ pub(super) enum AcceptResult {
 }
 
 /// A channel's phase and IDs, and the `Open`, `Accept` and `Close` chunks that it has to send.
+#[derive(Default)]
 pub(super) struct Lifecycle {
     phase: ChannelPhase,
-    is_opener: bool,
+    pub(super) is_opener: bool,
     /// This end's ID for the channel, or 0 while the channel is in no session.
-    local_id: u32,
+    pub(super) local_id: u32,
     /// The peer's ID for the channel, or 0 until it is known.
     remote_id: u32,
     /// The peer's end is known to be open. An acceptor learns this from the first chunk that
@@ -61,9 +63,10 @@ pub(super) struct Lifecycle {
     expected_address: Option<Gid>,
     /// The peer has answered that it does not have `expected_address`.
     is_misdirected: bool,
-    open_deadline: Time,
-    /// The error with which the channel ends if `open_deadline` passes.
-    open_error: Error,
+    /// The time at which the channel ends if it is still opening.
+    pub(super) open_deadline: Time,
+    /// The error with which the channel ends if `open_deadline` passes, in place of a timeout.
+    pub(super) open_error: Option<Error>,
 
     open_due: bool,
     accept_due: bool,
@@ -71,39 +74,31 @@ pub(super) struct Lifecycle {
 
     /// The status for this end's `Close`.
     close_reason: Option<Error>,
-    /// The error for this end's client. The first one is kept.
-    error: Option<Error>,
-    has_peer_closed: bool,
-    has_peer_reset: bool,
+    /// The peer's `Close` has arrived, with a valid final acknowledgement.
+    pub(super) has_peer_closed: bool,
+    /// The peer's `Reset` has arrived, so any later chunk is ignored.
+    pub(super) has_peer_reset: bool,
     /// Ticks spent in [`ChannelPhase::Closing`].
     closing_ticks: u8,
-    /// Every record that was sent has its final outcome, so acknowledgements are ignored.
-    are_outcomes_final: bool,
 }
 
 impl Lifecycle {
-    /// `phase` is [`ChannelPhase::Opening`] for the opener, and [`ChannelPhase::Offered`] for the acceptor.
-    pub(super) fn new(phase: ChannelPhase, remote_id: u32, open_deadline: Time) -> Self {
-        let is_opener = phase == ChannelPhase::Opening;
+    /// Returns the state of the end that opens the channel, and that gives up at `open_deadline`.
+    pub(super) fn opener(open_deadline: Time) -> Self {
         Self {
-            phase,
-            is_opener,
-            local_id: 0,
-            remote_id,
-            is_peer_open: is_opener,
-            expected_address: None,
-            is_misdirected: false,
+            is_opener: true,
+            is_peer_open: true,
             open_deadline,
-            open_error: Error::TimedOut,
-            open_due: false,
-            accept_due: false,
-            close_due: false,
-            close_reason: None,
-            error: None,
-            has_peer_closed: false,
-            has_peer_reset: false,
-            closing_ticks: 0,
-            are_outcomes_final: false,
+            ..Self::default()
+        }
+    }
+
+    /// Returns the state of the end that has received an `Open`.
+    pub(super) fn acceptor(remote_id: u32) -> Self {
+        Self {
+            phase: ChannelPhase::Offered,
+            remote_id,
+            ..Self::default()
         }
     }
 
@@ -115,32 +110,12 @@ impl Lifecycle {
         self.phase == ChannelPhase::Open
     }
 
-    pub(super) fn is_opener(&self) -> bool {
-        self.is_opener
-    }
-
-    pub(super) fn local_id(&self) -> u32 {
-        self.local_id
-    }
-
     pub(super) fn remote_id(&self) -> u32 {
         self.remote_id
     }
 
     pub(super) fn is_peer_open(&self) -> bool {
         self.is_peer_open
-    }
-
-    pub(super) fn has_peer_closed(&self) -> bool {
-        self.has_peer_closed
-    }
-
-    pub(super) fn has_peer_reset(&self) -> bool {
-        self.has_peer_reset
-    }
-
-    pub(super) fn are_outcomes_final(&self) -> bool {
-        self.are_outcomes_final
     }
 
     pub(super) fn join_session(&mut self, local_id: u32) {
@@ -161,21 +136,10 @@ impl Lifecycle {
 
     /// The expected address, if the peer has refused the `Open` because it does not have it.
     pub(super) fn misdirected_address(&self) -> Option<Gid> {
+        if !self.is_misdirected || self.phase != ChannelPhase::Opening {
+            return None;
+        }
         self.expected_address
-            .filter(|_| self.is_misdirected && self.phase == ChannelPhase::Opening)
-    }
-
-    /// The time at which the open fails, while the channel is still opening.
-    pub(super) fn open_deadline(&self) -> Option<Time> {
-        (self.phase == ChannelPhase::Opening).then_some(self.open_deadline)
-    }
-
-    pub(super) fn open_error(&self) -> Error {
-        self.open_error
-    }
-
-    pub(super) fn set_open_error(&mut self, error: Error) {
-        self.open_error = error;
     }
 
     /// Records that the service has accepted the channel.
@@ -195,12 +159,10 @@ impl Lifecycle {
     ) -> Result<AcceptResult, Violation> {
         let from = accept.from.get();
         require(self.is_opener && from != 0, "acceptance of nothing")?;
-        if self.phase != ChannelPhase::Opening {
-            return Ok(if from == self.remote_id {
-                AcceptResult::Repeated
-            } else {
-                AcceptResult::PeerForgot
-            });
+        match self.phase {
+            ChannelPhase::Opening => {}
+            _ if from == self.remote_id => return Ok(AcceptResult::Repeated),
+            _ => return Ok(AcceptResult::PeerForgot),
         }
         let is_in_range = (WINDOW_MIN..=window).contains(&accept.window.get());
         require(is_in_range, "window out of range")?;
@@ -216,8 +178,8 @@ impl Lifecycle {
         self.is_open() && !replace(&mut self.is_peer_open, true)
     }
 
-    /// Enters [`ChannelPhase::Closing`], with `reason` as the status of the `Close`. Returns false if the
-    /// channel was already closing or gone.
+    /// Enters [`ChannelPhase::Closing`], with `reason` as the status of the `Close`. Returns
+    /// false if the channel was already closing or gone.
     pub(super) fn start_close(&mut self, reason: Error) -> bool {
         if self.phase >= ChannelPhase::Closing {
             return false;
@@ -234,26 +196,12 @@ impl Lifecycle {
         true
     }
 
-    /// Records the error for the client, unless there already is one.
-    pub(super) fn set_error(&mut self, error: Error) {
-        self.error.get_or_insert(error);
-    }
-
-    /// The error with which the client is told that the channel has ended.
-    pub(super) fn error(&self) -> Error {
-        self.error.unwrap_or(Error::Reset)
-    }
-
     /// Stops waiting for the peer's part of the close handshake.
     pub(super) fn set_gone(&mut self) {
         self.phase = ChannelPhase::Gone;
     }
 
-    pub(super) fn handle_reset(&mut self) {
-        self.has_peer_reset = true;
-    }
-
-    /// The first of three steps for the peer's `Close`. Returns whether the chunk ends the channel.
+    /// Inspects the peer's `Close`, and returns whether the chunk ends the channel.
     pub(super) fn screen_close(&mut self, close: &Close) -> bool {
         if self.phase != ChannelPhase::Opening {
             // Ignore the refusal of a copy of an `Open` that was accepted on another lane.
@@ -268,24 +216,13 @@ impl Lifecycle {
         true
     }
 
-    /// The second step, once the `Close`'s final acknowledgement has proved valid.
-    pub(super) fn record_close(&mut self, close: &Close) {
-        self.set_error(Error::from_code(close.status.get()).unwrap_or(Error::Closed));
-        self.has_peer_closed = true;
-    }
-
-    /// The third step, once this end has started to close too.
+    /// Answers the peer's `Close`, or ends the handshake. Call after [`Self::start_close`].
     pub(super) fn answer_close(&mut self, close: &Close) {
         if close.flags.get() & SEEN == 0 {
             self.close_due = true;
         } else {
             self.phase = ChannelPhase::Gone;
         }
-    }
-
-    /// Returns true the first time, when the caller has to give the remaining outcomes.
-    pub(super) fn make_outcomes_final(&mut self) -> bool {
-        !replace(&mut self.are_outcomes_final, true)
     }
 
     /// Counts a tick. Returns whether the close handshake has timed out.
@@ -328,7 +265,7 @@ impl Lifecycle {
     ) -> Option<()> {
         let open = Open {
             window: config.window.into(),
-            flags: handshake_flags(config).into(),
+            flags: (u32::from(config.reserve) * RESERVE).into(),
             service: config.service.0,
         };
         let address = self.expected_address.as_ref().map_or(&[][..], |gid| &gid.0);
@@ -346,7 +283,7 @@ impl Lifecycle {
         let accept = Accept {
             from: self.local_id.into(),
             window: config.window.into(),
-            flags: handshake_flags(config).into(),
+            flags: (u32::from(config.reserve) * RESERVE).into(),
             reserved: 0.into(),
         };
         frame.put(self.remote_id, &accept)?;
@@ -366,9 +303,4 @@ impl Lifecycle {
         self.close_due = false;
         Some(())
     }
-}
-
-/// The flags of an `Open` or an `Accept`.
-fn handshake_flags(config: &ChannelConfig) -> u32 {
-    u32::from(config.reserve) * RESERVE
 }

@@ -6,19 +6,13 @@
 //! is always the index that the calling queue has in this channel.
 
 use super::bulk::EagerError;
-use super::callbacks::ChannelCallbacks;
+use super::context::{ChunkWriter, Device};
 use super::events::{DueEvent, IncomingMessage, Verdict};
-use super::lifecycle::ChannelPhase;
-use super::operations::OpStage;
 use super::stream::{Record, RecordKind};
-use super::wakes::{ScheduleRequest, Urgency};
-use super::Channel;
-use crate::proto::msg::device::{
-    DeviceRefusal, DmaContext, MrJob, MrPriority, QueueDevice, WorkResult,
-};
+use super::{Channel, ChannelCallbacks, ChannelPhase, OpStage, ScheduleRequest, Urgency};
+use crate::proto::msg::device::{DeviceRefusal, DmaContext, MrJob, MrPriority, WorkResult};
 use crate::proto::msg::frame::{Bulk as BulkChunk, Chunk, FrameWriter, Lend, LoneData};
-use crate::proto::msg::set::QueueSet;
-use crate::proto::msg::{channel_index_of, require, Error, Host, Violation};
+use crate::proto::msg::{channel_index_of, require, set::QueueSet, Error, Host, Violation};
 
 /// What a queue has to do after it has given a chunk to a channel.
 pub(crate) enum ChunkAction<H: Host> {
@@ -44,7 +38,8 @@ pub(crate) enum FastReceive<H: Host> {
 /// What a channel needs from the queue that has just called it.
 pub(crate) struct QueueNeeds {
     pub(crate) urgency: Urgency,
-    /// The device has refused work, and the queue has to call [`Channel::post_pending_work`] again later.
+    /// The device has refused work, and the queue has to call [`Channel::post_pending_work`] again
+    /// later.
     pub(crate) refusal: Option<DeviceRefusal>,
     /// Once the queue's lock is dropped, the host has to make atomic callbacks or to pass a
     /// [`ScheduleRequest`] to another queue.
@@ -74,24 +69,24 @@ impl<H: Host> Channel<H> {
         if let Some(taken) = data.taken {
             self.outbound.acknowledge(taken).ok()?;
         }
-        let arrival = match self.start_callbacks(true) {
+        let received = match self.start_callbacks(true) {
             Some(callbacks) => {
                 self.delivery.start(0);
                 FastReceive::Deliver(callbacks)
             }
             None => {
                 self.inbound.store_record(data.bytes)?;
-                self.wakes.client |= self.client.wake();
+                self.wakes.client |= self.callbacks.wake();
                 FastReceive::Stored
             }
         };
         self.took_fast_path = true;
-        Some(arrival)
+        Some(received)
     }
 
     /// Handles a chunk that the session need not see. `rest` is the part of the chunk's body after
     /// its fixed members. A violation ends the channel.
-    pub(crate) fn handle_chunk<D: QueueDevice<H::Memory>>(
+    pub(crate) fn handle_chunk<D: Device<H>>(
         &mut self,
         queue: usize,
         device: &mut D,
@@ -103,7 +98,7 @@ impl<H: Host> Channel<H> {
         if !is_usual {
             self.update_route_from_chunk(queue, chunk);
             // The peer's `Reset` has overtaken this chunk on another queue.
-            if self.lifecycle.has_peer_reset() {
+            if self.lifecycle.has_peer_reset {
                 return Ok(ChunkAction::None);
             }
         }
@@ -115,7 +110,7 @@ impl<H: Host> Channel<H> {
             Chunk::Ack(ack) if phase >= ChannelPhase::Open => {
                 self.handle_ack(ack.taken.get()).map(|()| ChunkAction::None)
             }
-            Chunk::Bulk(bulk) if phase >= ChannelPhase::Open && self.bulk.has_keys() => {
+            Chunk::Bulk(bulk) if phase >= ChannelPhase::Open && self.bulk.has_keys => {
                 self.handle_bulk(bulk, rest).map(|()| ChunkAction::None)
             }
             _ => self.handle_other_chunk(queue, device, chunk),
@@ -124,11 +119,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Starts what a run of calls to [`Self::handle_chunk`] has made possible.
-    pub(crate) fn finish_chunks<D: QueueDevice<H::Memory>>(
-        &mut self,
-        queue: usize,
-        device: &mut D,
-    ) {
+    pub(crate) fn finish_chunks<D: Device<H>>(&mut self, queue: usize, device: &mut D) {
         self.advance();
         self.post_pending_work(queue, device);
     }
@@ -139,10 +130,10 @@ impl<H: Host> Channel<H> {
         if self.lifecycle.confirm_peer_open() {
             self.update_borrower_route();
         }
-        let mut route = self.queues.route();
+        let mut route = self.queues.route;
         let is_stream = matches!(chunk, Chunk::Data(_) | Chunk::Ack(_));
         if is_stream
-            && !self.lifecycle.is_opener()
+            && !self.lifecycle.is_opener
             && self.prefer_reserved(route.usable).contains(queue)
         {
             route.home = QueueSet::of(queue);
@@ -152,8 +143,8 @@ impl<H: Host> Channel<H> {
 
     fn handle_data(&mut self, offset: u64, bytes: &[u8]) -> Result<ChunkAction<H>, Violation> {
         if self.config.atomic {
-            if let Some((callbacks, message)) = self.start_direct_delivery(offset, bytes) {
-                return Ok(ChunkAction::Deliver(callbacks, message));
+            if let Some(action) = self.start_direct_delivery(offset, bytes) {
+                return Ok(action);
             }
         }
         self.store_data(offset, bytes).map(|()| ChunkAction::None)
@@ -168,13 +159,9 @@ impl<H: Host> Channel<H> {
 
     /// Starts to deliver a record from the receive buffer, with no copy. The `bytes` have to be
     /// exactly the next message or request, without bulk data, and no other event may be due.
-    fn start_direct_delivery(
-        &mut self,
-        offset: u64,
-        bytes: &[u8],
-    ) -> Option<(ChannelCallbacks<H>, IncomingMessage)> {
+    fn start_direct_delivery(&mut self, offset: u64, bytes: &[u8]) -> Option<ChunkAction<H>> {
         let is_head = offset == self.inbound.taken() && offset == self.inbound.received();
-        let is_client_idle = !self.client.is_awake()
+        let is_client_idle = !self.callbacks.is_awake()
             && !self.delivery.is_stalled()
             && self.is_steady()
             && !self.operations.has_any(OpStage::Completed);
@@ -192,7 +179,8 @@ impl<H: Host> Channel<H> {
         }
         let callbacks = self.start_callbacks(true)?;
         self.delivery.start(request);
-        Some((callbacks, IncomingMessage::of_record(&record, request)))
+        let message = IncomingMessage::of_record(&record, request);
+        Some(ChunkAction::Deliver(callbacks, message))
     }
 
     /// Takes the client's verdict on a message that was delivered from the receive buffer. `bytes`
@@ -210,7 +198,7 @@ impl<H: Host> Channel<H> {
         if !is_plain || self.inbound.backlog() != 0 {
             return self.finish_direct_delivery(verdict, bytes);
         }
-        self.activity.count_received();
+        self.activity.received += 1;
         self.consume_head(&Record::plain(message.len));
         self.took_fast_path = self.is_stream_only && !self.may_have_event();
     }
@@ -221,14 +209,11 @@ impl<H: Host> Channel<H> {
             Some((record, _)) if verdict == Verdict::Take(()) => {
                 // Another queue may have brought the record again during the callback. If that copy
                 // had another size, the new head would lie inside a record.
-                if self
-                    .inbound
-                    .head()
-                    .is_some_and(|copy| copy.size() != record.size())
-                {
+                let copy = self.inbound.head();
+                if copy.is_some_and(|copy| copy.size() != record.size()) {
                     self.terminate(Error::Protocol);
                 }
-                self.activity.count_received();
+                self.activity.received += 1;
                 self.consume_head(&record);
             }
             _ => {
@@ -240,8 +225,8 @@ impl<H: Host> Channel<H> {
         }
     }
 
-    /// Whether a key or copied bulk data for the record at `record` can still be used. It cannot if
-    /// the record has overtaken it on another queue.
+    /// Whether an eager key or copied bulk data for the record at `record` can still be used. It is
+    /// too late once the record itself has arrived, which another queue may have brought.
     fn takes_eager_data(&self, record: u64) -> bool {
         self.lifecycle.is_open() && record >= self.inbound.received()
     }
@@ -255,16 +240,14 @@ impl<H: Host> Channel<H> {
         Ok(())
     }
 
-    fn handle_other_chunk<D: QueueDevice<H::Memory>>(
+    fn handle_other_chunk<D: Device<H>>(
         &mut self,
         queue: usize,
         device: &mut D,
         chunk: &Chunk,
     ) -> Result<ChunkAction<H>, Violation> {
-        require(
-            self.lifecycle.phase() >= ChannelPhase::Open,
-            "channel is not open",
-        )?;
+        let has_opened = self.lifecycle.phase() >= ChannelPhase::Open;
+        require(has_opened, "channel is not open")?;
         match chunk {
             // A closing channel delivers nothing more.
             Chunk::Data(_) => {}
@@ -272,17 +255,14 @@ impl<H: Host> Channel<H> {
             Chunk::SignalAck(ack) => self.signals.handle_ack(ack)?,
             Chunk::Borrow(borrow) => {
                 if let Some(refusal) = self.bulk.lender.handle_borrow(queue, borrow)? {
-                    return Ok(ChunkAction::RefuseBorrow(
-                        self.lifecycle.remote_id(),
-                        refusal,
-                    ));
+                    return Ok(ChunkAction::RefuseBorrow(self.remote_id(), refusal));
                 }
             }
             Chunk::Return(chunk) => self.bulk.lender.handle_return(queue, chunk.slot.get())?,
             Chunk::Lend(lend) => self.bulk.borrower.handle_lend(queue, lend)?,
             Chunk::Recall(recall) => self.bulk.borrower.handle_recall(queue, recall.slot.get())?,
             // All remaining kinds belong to the feature `KEYS`.
-            _ if !self.bulk.has_keys() => return Err(Violation("unknown kind of chunk")),
+            _ if !self.bulk.has_keys => return Err(Violation("unknown kind of chunk")),
             Chunk::Key(key) => {
                 let is_usable = self.takes_eager_data(key.record.get());
                 self.bulk.handle_key(queue, key, is_usable);
@@ -291,10 +271,15 @@ impl<H: Host> Channel<H> {
                 let dma = &mut self.dma(queue, device);
                 self.bulk
                     .handle_release(release, &mut self.operations, dma)?;
-                self.delivery.retry_reply();
+                self.delivery.awaits_reply_key = false;
             }
             Chunk::RecallKeys(_) => self.bulk.handle_recall_keys(queue),
-            Chunk::ReturnKeys(_) => self.bulk.handle_return_keys(queue, &mut self.operations)?,
+            Chunk::ReturnKeys(_) => {
+                let sender = &mut self.bulk.eager_sender;
+                let was_recalled = sender.awaits_return(queue);
+                require(was_recalled, "return of keys that were not recalled")?;
+                sender.mark_returned(queue, &mut self.operations);
+            }
             Chunk::Rewind(rewind) => self.retransmit_from(rewind.offset.get()),
             _ => {}
         }
@@ -302,13 +287,13 @@ impl<H: Host> Channel<H> {
     }
 
     /// Handles the end of work that the channel has posted to a queue's device.
-    pub(crate) fn handle_completion(&mut self, queue: usize, job: MrJob, done: WorkResult) {
+    pub(crate) fn handle_completion(&mut self, queue: usize, job: MrJob, result: WorkResult) {
         self.bulk
-            .handle_completion(queue, job, done, &mut self.operations);
+            .handle_completion(queue, job, result, &mut self.operations);
         match job {
-            _ if done == WorkResult::AccessError => {}
+            _ if result == WorkResult::AccessError => {}
             MrJob::Loan(_) => self.wakes.revokers = true,
-            MrJob::Key(_) => self.delivery.retry_reply(),
+            MrJob::Key(_) => self.delivery.awaits_reply_key = false,
             _ => {}
         }
         self.advance();
@@ -321,8 +306,8 @@ impl<H: Host> Channel<H> {
         DmaContext {
             device,
             queue,
-            channel_index: channel_index_of(self.lifecycle.local_id()) as u16,
-            priority: if self.queues.reserved().contains(queue) {
+            channel_index: channel_index_of(self.lifecycle.local_id) as u16,
+            priority: if self.queues.reserved.contains(queue) {
                 MrPriority::Reserved
             } else {
                 MrPriority::Needed
@@ -331,36 +316,32 @@ impl<H: Host> Channel<H> {
     }
 
     /// Posts whatever work the channel has for a queue's device, or that the device has refused.
-    pub(crate) fn post_pending_work<D: QueueDevice<H::Memory>>(
-        &mut self,
-        queue: usize,
-        device: &mut D,
-    ) {
-        if (self.pending_work() | self.queues.blocked()).contains(queue) {
+    pub(crate) fn post_pending_work<D: Device<H>>(&mut self, queue: usize, device: &mut D) {
+        if (self.pending_work() | self.queues.blocked).contains(queue) {
             self.post_work(queue, device);
         }
     }
 
-    fn post_work<D: QueueDevice<H::Memory>>(&mut self, queue: usize, device: &mut D) {
-        self.queues.unblock(queue);
+    fn post_work<D: Device<H>>(&mut self, queue: usize, device: &mut D) {
+        self.queues.blocked.set(queue, false);
         let mut reserved = Ok(());
         if self.pending_reservations().contains(queue) {
             reserved = device.reserve();
             if reserved.is_ok() {
-                self.queues.mark_reserved(queue);
+                self.queues.reserved.set(queue, true);
+                self.queues.has_ever_reserved = true;
                 // The session prefers the queues that have the channel's reserve.
                 self.wakes.session = true;
             }
         }
         let dma = &mut self.dma(queue, device);
-        if self.bulk.reclaim_keys(&mut self.operations, dma) {
-            self.delivery.retry_reply();
+        let sender = &mut self.bulk.eager_sender;
+        if sender.reclaim_returned(&mut self.operations, dma) {
+            self.delivery.awaits_reply_key = false;
         }
         // The device may invalidate a returned loan at once, with no completion.
         self.wakes.revokers |= self.bulk.lender.pending_work().contains(queue);
-        let posted = self
-            .bulk
-            .post_work(&self.operations, self.lifecycle.is_open(), dma);
+        let posted = self.bulk.post_work(&self.operations, dma);
         if let Err(refusal) = reserved.and(posted) {
             self.queues.block(queue, refusal);
         }
@@ -368,7 +349,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Adds the channel's chunks for a queue to a frame. Returns `None` if some did not fit.
-    pub(crate) fn transmit<D: QueueDevice<H::Memory>>(
+    pub(crate) fn transmit<D: Device<H>>(
         &mut self,
         queue: usize,
         device: &mut D,
@@ -387,33 +368,41 @@ impl<H: Host> Channel<H> {
             .transmit(remote_id, self.outbound.tail(), frame)
     }
 
-    fn transmit_slow<D: QueueDevice<H::Memory>>(
+    fn transmit_slow<D: Device<H>>(
         &mut self,
         queue: usize,
         device: &mut D,
         frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
+        let remote_id = self.remote_id();
+        let out = &mut ChunkWriter {
+            frame,
+            queue,
+            remote_id,
+        };
         if !self.is_stream_only {
             self.post_pending_work(queue, device);
-            if !self.transmit_control(queue, frame)? {
+            self.transmit_control(out)?;
+            // The stream may be sent only after the handshake, and before the `Close`.
+            if remote_id == 0 || self.lifecycle.is_accept_due() || !self.lifecycle.is_open() {
                 return Some(());
             }
         }
         if !self.queues.is_home(queue) {
             return Some(());
         }
-        let remote_id = self.lifecycle.remote_id();
-        self.inbound.transmit_ack(remote_id, frame)?;
-        self.inbound.transmit_rewind(remote_id, frame)?;
-        self.signals.transmit(remote_id, frame)?;
+        self.inbound.transmit_ack(remote_id, out.frame)?;
+        self.inbound.transmit_rewind(out)?;
+        self.signals.transmit(out)?;
 
         // Send the stream up to each record that has eager data, and then that data.
-        while let Some((index, op)) = self.operations.first(OpStage::AwaitingEager) {
-            self.outbound
-                .transmit(remote_id, op.record_offset()?, frame)?;
+        while let Some(op) = self.operations.first(OpStage::AwaitingEager) {
+            let index = op.index;
+            let record = op.record_offset()?;
+            self.outbound.transmit(remote_id, record, out.frame)?;
             let dma = &mut self.dma(queue, device);
             let op = self.operations.get_mut(index)?;
-            match self.bulk.transmit_eager(index, op, remote_id, dma, frame) {
+            match self.bulk.transmit_eager(op, dma, out) {
                 Ok(()) => self.operations.set_stage(index, OpStage::AwaitingAck),
                 Err(EagerError::FrameFull) => return None,
                 Err(EagerError::Device(refusal)) => {
@@ -423,35 +412,34 @@ impl<H: Host> Channel<H> {
             }
         }
         self.outbound
-            .transmit(remote_id, self.outbound.tail(), frame)
+            .transmit(remote_id, self.outbound.tail(), out.frame)
     }
 
-    /// Sends the chunks that open and close the channel, and those of loans and keys. Returns
-    /// whether the stream may be sent after them, or `None` if the frame is full.
-    fn transmit_control(&mut self, queue: usize, frame: &mut FrameWriter<'_>) -> Option<bool> {
-        let is_home = self.queues.is_home(queue);
-        let remote_id = self.lifecycle.remote_id();
+    /// Sends the chunks that open and close the channel, and those of loans and keys.
+    fn transmit_control(&mut self, out: &mut ChunkWriter<'_, '_>) -> Option<()> {
+        let is_home = self.queues.is_home(out.queue);
         if self.is_finished() {
-            return Some(false);
+            return Some(());
         }
-        if remote_id == 0 {
+        if out.remote_id == 0 {
             if is_home && self.may_send_open() {
-                self.lifecycle.transmit_open(&self.config, frame)?;
+                self.lifecycle.transmit_open(&self.config, out.frame)?;
             }
-            return Some(false);
+            return Some(());
         }
         // No other chunk of the channel may precede its `Accept`.
         if self.lifecycle.is_accept_due() {
             if !is_home || !self.is_provisioned() {
-                return Some(false);
+                return Some(());
             }
-            self.lifecycle.transmit_accept(&self.config, frame)?;
+            self.lifecycle.transmit_accept(&self.config, out.frame)?;
         }
-        self.bulk.transmit(queue, remote_id, frame)?;
+        self.bulk.transmit(out)?;
         if is_home && self.may_send_close() {
-            self.lifecycle.transmit_close(self.inbound.taken(), frame)?;
+            self.lifecycle
+                .transmit_close(self.inbound.taken(), out.frame)?;
         }
-        Some(self.lifecycle.is_open())
+        Some(())
     }
 
     fn may_send_open(&self) -> bool {
@@ -461,9 +449,7 @@ impl<H: Host> Channel<H> {
     /// A `Close` is final, so it waits for a callback that may yet take a message or accept the
     /// channel.
     fn may_send_close(&self) -> bool {
-        self.lifecycle.is_close_due()
-            && !self.delivery.is_delivering()
-            && !self.client.is_accepting()
+        self.lifecycle.is_close_due() && !self.delivery.is_delivering() && !self.client.is_accepting
     }
 }
 
@@ -479,7 +465,7 @@ impl<H: Host> Channel<H> {
             return self.poll_queue_needs_slow(queue, may_call_back);
         }
         let urgency = self.stream_urgency(self.outbound.tail());
-        self.queues.set_scheduled(queue, urgency);
+        self.queues.scheduled[queue] = urgency;
         QueueNeeds {
             urgency,
             refusal: None,
@@ -488,26 +474,27 @@ impl<H: Host> Channel<H> {
     }
 
     fn poll_queue_needs_slow(&mut self, queue: usize, may_call_back: bool) -> QueueNeeds {
-        let (urgency, has_requests) = if self.check_stream_only() && self.queues.is_home(queue) {
-            (self.stream_urgency(self.outbound.tail()), false)
+        let mut has_requests = false;
+        let urgency = if self.check_stream_only() && self.queues.is_home(queue) {
+            self.stream_urgency(self.outbound.tail())
         } else {
             let urgent = self.urgent_queues();
-            let others = (urgent | self.queues.home()) - QueueSet::of(queue);
-            let has_requests = self.first_unscheduled(others, urgent).is_some();
-            (self.urgency_for(queue, urgent), has_requests)
+            let others = (urgent | self.home()) - QueueSet::of(queue);
+            has_requests = self.first_unscheduled(others, urgent).is_some();
+            self.urgency_for(queue, urgent)
         };
-        self.queues.set_scheduled(queue, urgency);
+        self.queues.scheduled[queue] = urgency;
         self.took_fast_path = false;
         let mut has_callbacks = false;
         if may_call_back && self.config.atomic {
-            has_callbacks = !self.client.is_awake()
+            has_callbacks = !self.callbacks.is_awake()
                 && self.may_have_event()
                 && self.due_event().is_some_and(DueEvent::is_traffic);
-            self.client.set_wake_deferred(has_callbacks);
+            self.is_wake_deferred = has_callbacks;
         }
         QueueNeeds {
             urgency,
-            refusal: self.queues.take_refusal(),
+            refusal: self.queues.refusal.take(),
             needs_host: has_callbacks || has_requests,
         }
     }
@@ -516,29 +503,26 @@ impl<H: Host> Channel<H> {
     /// Each request is returned once, and the host passes it on after it has dropped the lock.
     pub fn poll_schedule_request(&mut self) -> Option<(H::QueueRef, ScheduleRequest)> {
         // Atomic callbacks are brief. Waiting for their end lets all that they send share a frame.
-        if self.client.is_in_atomic_context() {
+        if self.callbacks.is_in_atomic_context() {
             return None;
         }
         let (queue, urgency, is_last) = if self.is_stream_only {
             let urgency = self.stream_urgency(self.outbound.tail());
-            (self.queues.home().first()?, urgency, true)
+            (self.home().first()?, urgency, true)
         } else {
             let urgent = self.urgent_queues();
-            let candidates = urgent | self.queues.home();
+            let candidates = urgent | self.home();
             let (queue, urgency) = self.first_unscheduled(candidates, urgent)?;
             let others = candidates - QueueSet::of(queue);
-            (
-                queue,
-                urgency,
-                self.first_unscheduled(others, urgent).is_none(),
-            )
+            let is_last = self.first_unscheduled(others, urgent).is_none();
+            (queue, urgency, is_last)
         };
         let request = ScheduleRequest {
-            id: self.lifecycle.local_id(),
+            id: self.lifecycle.local_id,
             urgency,
             is_last,
         };
-        Some((self.queues.raise_scheduled(queue, urgency)?, request))
+        Some((self.queues.schedule(queue, urgency)?, request))
     }
 
     /// Computes the value that `is_stream_only` caches.
@@ -547,7 +531,7 @@ impl<H: Host> Channel<H> {
             | self.inbound.is_rewind_due()
             | self.signals.has_chunks();
         let other_queues =
-            self.pending_work() | self.bulk.pending_chunks(QueueSet::NONE) | self.queues.blocked();
+            self.pending_work() | self.bulk.pending_chunks(QueueSet::NONE) | self.queues.blocked;
         self.lifecycle.is_open()
             && self.lifecycle.is_peer_open()
             && !has_control
@@ -558,9 +542,8 @@ impl<H: Host> Channel<H> {
     ///
     /// [`ChannelConfig::reserve`]: super::ChannelConfig::reserve
     fn pending_reservations(&self) -> QueueSet {
-        self.queues
-            .unreserved()
-            .only_if(self.config.reserve && self.lifecycle.is_open())
+        let unreserved = self.queues.route.running - self.queues.reserved;
+        unreserved.only_if(self.config.reserve && self.lifecycle.is_open())
     }
 
     /// The queues for whose devices the channel has work.
@@ -571,23 +554,19 @@ impl<H: Host> Channel<H> {
     /// The queues that the channel needs at once, for its devices' work or for loans and keys.
     fn urgent_queues(&self) -> QueueSet {
         // On the home queue, a `Release` waits to share a frame with its record's `Ack` or reply.
-        let chunks = self.bulk.pending_chunks(self.queues.home());
-        let work = self.pending_work() - self.queues.blocked();
+        let chunks = self.bulk.pending_chunks(self.home());
+        let work = self.pending_work() - self.queues.blocked;
         let needed =
-            (work | chunks.only_if(!self.lifecycle.is_accept_due())) & self.queues.route().running;
+            (work | chunks.only_if(!self.lifecycle.is_accept_due())) & self.queues.route.running;
         needed.only_if(!needed.is_empty() && !self.is_finished())
     }
 
-    /// The first of `candidates` that needs a request, with its urgency. `urgent` is the result of
+    /// The first of `queues` that needs a request, with its urgency. `urgent` is the result of
     /// [`Self::urgent_queues`].
-    fn first_unscheduled(
-        &self,
-        candidates: QueueSet,
-        urgent: QueueSet,
-    ) -> Option<(usize, Urgency)> {
-        candidates.into_iter().find_map(|queue| {
+    fn first_unscheduled(&self, queues: QueueSet, urgent: QueueSet) -> Option<(usize, Urgency)> {
+        queues.into_iter().find_map(|queue| {
             let urgency = self.urgency_for(queue, urgent);
-            (urgency > self.queues.scheduled(queue)).then_some((queue, urgency))
+            (urgency > self.queues.scheduled[queue]).then_some((queue, urgency))
         })
     }
 
@@ -626,18 +605,16 @@ impl<H: Host> Channel<H> {
     /// The offset up to which the stream can be sent. While the home queue's device refuses work,
     /// the stream stops before a reply whose bulk data has to be written first.
     fn sendable_end(&self) -> u64 {
-        let is_home_blocked = !(self.queues.blocked() & self.queues.home()).is_empty();
-        self.operations
-            .first(OpStage::AwaitingEager)
-            .filter(|(_, op)| is_home_blocked && self.bulk.writes_by_key(op))
-            .and_then(|(_, op)| op.record_offset())
-            .unwrap_or(self.outbound.tail())
+        let is_home_blocked = !(self.queues.blocked & self.home()).is_empty();
+        let first = self.operations.first(OpStage::AwaitingEager);
+        let blocked = first.filter(|op| is_home_blocked && self.bulk.writes_by_key(op));
+        let offset = blocked.and_then(|op| op.record_offset());
+        offset.unwrap_or(self.outbound.tail())
     }
 
     /// The urgency of the outbound stream up to `limit`, or else that of the `Ack`.
     fn stream_urgency(&self, limit: u64) -> Urgency {
-        self.outbound
-            .urgency(limit)
-            .unwrap_or(self.inbound.ack_urgency())
+        let urgency = self.outbound.urgency(limit);
+        urgency.unwrap_or(self.inbound.ack_urgency)
     }
 }

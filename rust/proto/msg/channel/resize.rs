@@ -2,35 +2,40 @@
 
 //! How a channel gets its memory, and how an elastic channel grows and shrinks.
 //!
-//! A channel cannot allocate under its lock. It states the [`BufferSizes`] that it wants in an
-//! [`ChannelEvent::Resize`](super::ChannelEvent::Resize), and the host allocates [`ChannelBuffers`] with no lock held.
-//! The channel then swaps in those that still suit it, and the host frees the rest.
+//! A channel cannot allocate under its lock. It states the [`BufferSizes`] that it wants in a
+//! [`Resize`](super::ChannelEvent::Resize) event, and the host allocates [`ChannelBuffers`] with no
+//! lock held. The channel then swaps in the buffers that still suit it, and the host frees the
+//! rest.
 
-use super::bulk::{BulkData, BulkTables};
+use super::bulk::BulkData;
 use super::config::ChannelConfig;
-use super::operations::{OpStorage, Operations};
-use super::sizes::{BufferSizes, Capacities};
-use super::stream::{ByteRing, Inbound, Outbound};
+use super::operations::OpStorage;
+use super::sizes::BufferSizes;
+use super::stream::{ByteRing, Inbound};
 use crate::proto::msg::{Error, Host, INLINE_MAX};
-use core::mem::{swap, take};
+use core::mem::take;
 
 /// The ticks without traffic after which an elastic channel shrinks.
 const IDLE_TICKS: u8 = 4;
 
 /// Memory on its way to a channel, or on its way back to be freed.
 pub struct ChannelBuffers<H: Host> {
-    outbound: Option<ByteRing<H>>,
-    /// The ring, and a [`scratch`](super::ChannelCallbacks::scratch) buffer for the ring's largest record.
-    inbound: Option<(ByteRing<H>, H::Array<u8>)>,
-    operations: Option<OpStorage<H>>,
-    bulk_tables: Option<BulkTables<H>>,
+    pub(super) outbound: Option<ByteRing<H>>,
+    /// The ring, and a [`scratch`](super::ChannelCallbacks::scratch) buffer for its largest record.
+    pub(super) inbound: Option<(ByteRing<H>, H::Array<u8>)>,
+    pub(super) operations: Option<OpStorage<H>>,
+    pub(super) bulk_tables: Option<BulkData<H>>,
 }
 
 impl<H: Host> ChannelBuffers<H> {
     /// Checks the settings, and allocates what a channel starts with.
     pub fn initial(config: &ChannelConfig) -> Result<Self, Error> {
         config.check()?;
-        Self::new(&BufferSizes::smallest(config), config)
+        if config.elastic {
+            Self::new(&BufferSizes::ELASTIC_MIN, config)
+        } else {
+            Self::new(&BufferSizes::largest(config), config)
+        }
     }
 
     /// Allocates what a channel has asked for.
@@ -42,9 +47,9 @@ impl<H: Host> ChannelBuffers<H> {
         };
         let new_bulk_tables = |is_wanted| {
             if is_wanted {
-                BulkTables::new(config)
+                BulkData::with_tables(config)
             } else {
-                Ok(BulkTables::unallocated())
+                Ok(BulkData::default())
             }
         };
         Ok(Self {
@@ -54,40 +59,13 @@ impl<H: Host> ChannelBuffers<H> {
             bulk_tables: sizes.bulk_tables.map(new_bulk_tables).transpose()?,
         })
     }
-
-    /// Offers each allocation to its part. A part keeps its old memory if the new memory is too
-    /// small for what the part holds by now. Returns whether the bulk tables were swapped.
-    pub(super) fn swap_with(
-        &mut self,
-        outbound: &mut Outbound<H>,
-        inbound: &mut Inbound<H>,
-        scratch: &mut H::Array<u8>,
-        operations: &mut Operations<H>,
-        bulk: &mut BulkData<H>,
-    ) -> bool {
-        if let Some(ring) = &mut self.outbound {
-            outbound.swap_ring(ring);
-        }
-        if let Some((ring, new_scratch)) = &mut self.inbound {
-            let new_capacity = ring.len();
-            inbound.swap_ring(ring);
-            if inbound.capacity() == new_capacity {
-                swap(scratch, new_scratch);
-            }
-        }
-        if let Some(storage) = &mut self.operations {
-            operations.swap_storage(storage);
-        }
-        let tables = self.bulk_tables.as_mut();
-        tables.is_some_and(|tables| bulk.swap_tables(tables, !operations.is_empty()))
-    }
 }
 
 /// Decides which sizes a channel asks its host for, and when.
 #[derive(Default)]
 pub(super) struct Resizer {
     wanted: BufferSizes,
-    /// An [`ChannelEvent::Resize`](super::ChannelEvent::Resize) is due.
+    /// A [`Resize`](super::ChannelEvent::Resize) event is due.
     is_due: bool,
     /// `wanted` holds a size that the host has not supplied yet.
     is_pending: bool,
@@ -151,22 +129,16 @@ impl Resizer {
         }
     }
 
-    /// Asks for the smallest sizes, unless that would free nothing. The bulk tables stay unless
-    /// `is_bulk_idle`.
-    pub(super) fn shrink(
-        &mut self,
-        capacities: Capacities,
-        is_bulk_idle: bool,
-        config: &ChannelConfig,
-    ) {
-        if capacities.exceeds_minimum() || is_bulk_idle {
-            self.wanted = BufferSizes::smallest(config);
-            self.wanted.bulk_tables.take_if(|_| !is_bulk_idle);
-            self.request_resize();
+    /// Asks for the smallest sizes. The bulk tables stay unless `is_bulk_idle`.
+    pub(super) fn shrink(&mut self, is_bulk_idle: bool) {
+        self.wanted = BufferSizes::ELASTIC_MIN;
+        if !is_bulk_idle {
+            self.wanted.bulk_tables = None;
         }
+        self.request_resize();
     }
 
-    /// Returns the sizes for the [`ChannelEvent::Resize`](super::ChannelEvent::Resize) that is due.
+    /// Returns the sizes for the [`Resize`](super::ChannelEvent::Resize) event that is due.
     pub(super) fn take_due(&mut self) -> BufferSizes {
         self.is_due = false;
         self.wanted
@@ -179,37 +151,33 @@ impl Resizer {
 
     /// Records that the host has supplied these sizes. A size that was changed while the host was
     /// allocating stays wanted.
-    pub(super) fn on_resized(&mut self, supplied: &BufferSizes, capacities: Capacities) {
-        let wanted = &mut self.wanted;
-        wanted
-            .outbound
-            .take_if(|size| Some(*size) == supplied.outbound);
-        wanted
-            .inbound
-            .take_if(|size| Some(*size) == supplied.inbound);
-        wanted
-            .operations
-            .take_if(|size| Some(*size) == supplied.operations);
-        wanted
-            .bulk_tables
-            .take_if(|is_wanted| Some(*is_wanted) == supplied.bulk_tables);
-        self.is_pending = *wanted != BufferSizes::default();
+    pub(super) fn on_resized(&mut self, supplied: &BufferSizes, has_grown: bool) {
+        clear_if_supplied(&mut self.wanted.outbound, supplied.outbound);
+        clear_if_supplied(&mut self.wanted.inbound, supplied.inbound);
+        clear_if_supplied(&mut self.wanted.operations, supplied.operations);
+        clear_if_supplied(&mut self.wanted.bulk_tables, supplied.bulk_tables);
+        self.is_pending = self.wanted != BufferSizes::default();
         self.is_due = self.is_pending;
-        self.has_grown = capacities.has_bulk_tables || capacities.exceeds_minimum();
+        self.has_grown = has_grown;
     }
 
     /// Counts a tick, and retries a failed allocation. Returns whether the channel should shrink.
     pub(super) fn tick(&mut self, has_traffic: bool, config: &ChannelConfig) -> bool {
         self.is_due |= take(&mut self.has_failed);
-        self.idle_ticks = if has_traffic {
-            0
-        } else {
-            self.idle_ticks.saturating_add(1)
-        };
+        self.idle_ticks = self.idle_ticks.saturating_add(1);
+        if has_traffic {
+            self.idle_ticks = 0;
+        }
         config.elastic && self.has_grown && !self.is_pending && self.idle_ticks >= IDLE_TICKS
     }
 
     pub(super) fn needs_ticks(&self, config: &ChannelConfig) -> bool {
         self.is_pending || (config.elastic && self.has_grown)
+    }
+}
+
+fn clear_if_supplied<T: PartialEq>(wanted: &mut Option<T>, supplied: Option<T>) {
+    if *wanted == supplied {
+        *wanted = None;
     }
 }

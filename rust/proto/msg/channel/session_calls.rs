@@ -6,14 +6,13 @@
 //! The session calls from a thread, and holds its own lock and the channel's. The few `pub` methods
 //! here are for the host's code that chooses a session for the channel, or polls its queue.
 
-use super::bindings::QueueAssignment;
 use super::lifecycle::{AcceptResult, ChannelPhase};
-use super::Channel;
+use super::{Channel, QueueAssignment, TickResult, Urgency};
 use crate::proto::gid::Gid;
 use crate::proto::msg::frame::{Accept, Chunk, Close, RESERVE};
 use crate::proto::msg::hello::KEYS;
-use crate::proto::msg::set::QueueSet;
-use crate::proto::msg::{Error, Host, Violation};
+use crate::proto::msg::{set::QueueSet, Error, Host, Violation};
+use core::mem::take;
 
 /// What a channel needs from its session, which it has woken.
 pub(crate) struct SessionNeeds {
@@ -29,28 +28,23 @@ pub(crate) struct SessionNeeds {
     pub(crate) reconnect: QueueSet,
 }
 
-/// The result of [`Channel::tick`].
-pub(crate) struct TickResult {
-    /// The queues that have to be destroyed to get memory back from the peer or the device.
-    pub(crate) overdue: QueueSet,
-    pub(crate) wants_another: bool,
-}
-
 /// Membership of a session, and routing.
 impl<H: Host> Channel<H> {
     /// Records that the channel has joined a session under this ID.
     pub(crate) fn join(&mut self, id: u32) {
         self.lifecycle.join_session(id);
         // Any earlier request for ticks went to no session, or to another.
-        self.wakes.session |= self.activity.wants_ticks();
+        self.wakes.session |= self.activity.wants_ticks;
     }
 
     /// Leaves the session. Returns the queues on which the session has to send a `Reset`.
     pub(crate) fn leave(&mut self) -> QueueSet {
         // The peer takes a key back only when the `Reset` arrives on the key's own queue.
-        let queues = self.queues.home() | self.bulk.borrowing_queues();
+        let queues = self.home() | self.bulk.borrowing_queues();
         self.set_route(QueueAssignment::default());
-        self.queues.unbind_all();
+        self.queues.handles = Default::default();
+        self.queues.scheduled = Default::default();
+        self.queues.blocked = QueueSet::NONE;
         queues.only_if(self.lifecycle.leave_session())
     }
 
@@ -60,7 +54,7 @@ impl<H: Host> Channel<H> {
     }
 
     pub(crate) fn is_opener(&self) -> bool {
-        self.lifecycle.is_opener()
+        self.lifecycle.is_opener
     }
 
     /// Makes the channel open only if the peer of its next session has this address.
@@ -76,22 +70,22 @@ impl<H: Host> Channel<H> {
 
     /// Sets the error that the client gets, instead of a timeout, if the channel does not open.
     pub(crate) fn set_open_error(&mut self, error: Error) {
-        self.lifecycle.set_open_error(error);
+        self.lifecycle.open_error = Some(error);
     }
 
     /// The home queue. The set is empty if the channel has none.
     pub(crate) fn home(&self) -> QueueSet {
-        self.queues.home()
+        self.queues.route.home
     }
 
     /// The host's handle for the home queue, on which the answer to a message is likely to arrive.
     pub fn home_handle(&self) -> Option<&H::QueueRef> {
-        self.queues.home_handle()
+        self.queues.handles[self.home().first()?].as_ref()
     }
 
     /// The queues that have set MRs aside for the channel.
     pub(crate) fn reserved(&self) -> QueueSet {
-        self.queues.reserved()
+        self.queues.reserved
     }
 
     /// Whether the stream may leave a queue that still works. It may not during a write, because a
@@ -103,7 +97,7 @@ impl<H: Host> Channel<H> {
     /// Those of the `usable` queues that have set MRs aside for the channel. If none has, returns
     /// them all, since waiting for MRs on some queue is better than having no queue.
     pub(crate) fn prefer_reserved(&self, usable: QueueSet) -> QueueSet {
-        let reserved = usable & self.queues.reserved();
+        let reserved = usable & self.queues.reserved;
         if reserved.is_empty() {
             usable
         } else {
@@ -114,12 +108,13 @@ impl<H: Host> Channel<H> {
     /// Binds the channel to the queue that has this index. `features` are those that both nodes
     /// have.
     pub(crate) fn bind(&mut self, index: usize, queue: H::QueueRef, features: u64) {
-        self.queues.bind(index, queue);
+        self.queues.handles[index] = Some(queue);
+        self.queues.scheduled[index] = Urgency::None;
         // This applies in any phase: a channel that was accepted while no lane worked is open
         // before it has a queue.
-        self.bulk.set_has_keys(features & KEYS != 0);
+        self.bulk.has_keys = features & KEYS != 0;
         // A peer without `KEYS` does not understand `Rewind`, so no `Data` may ever be dropped.
-        if !self.bulk.has_keys() {
+        if !self.bulk.has_keys {
             self.resizer.make_inelastic(&mut self.config);
         }
     }
@@ -129,11 +124,12 @@ impl<H: Host> Channel<H> {
     /// If the home queue changes, whatever was sent on the old queue may have been lost. This is
     /// where the channel arranges to retransmit it.
     pub(crate) fn set_route(&mut self, route: QueueAssignment) {
-        let has_moved = self.queues.set_route(route);
+        let has_moved = route.home != self.home() && !route.home.is_empty();
+        self.queues.route = route;
         self.update_borrower_route();
         self.advance();
         if has_moved {
-            self.lifecycle.retransmit_handshake(self.client.is_owned());
+            self.lifecycle.retransmit_handshake(self.client.is_owned);
             self.retransmit_ack_and_close();
             self.signals.retransmit();
             self.retransmit_from(0);
@@ -151,7 +147,7 @@ impl<H: Host> Channel<H> {
     /// has forgotten the channel answers them with a `Reset`, which replaces any that was lost.
     fn retransmit_ack_and_close(&mut self) {
         if self.lifecycle.phase() != ChannelPhase::Offered {
-            self.inbound.force_ack();
+            self.inbound.ack_urgency = Urgency::Packed;
         }
         self.inbound.request_rewind();
         self.lifecycle.retransmit_close();
@@ -162,13 +158,15 @@ impl<H: Host> Channel<H> {
     pub(crate) fn handle_queue_down(&mut self, queue: usize, name: Option<u64>) {
         // A lost peer will send no `Down`, so there is no point in waiting for one.
         let is_peer_lost =
-            self.lifecycle.phase() == ChannelPhase::Gone && !self.lifecycle.has_peer_closed();
-        let name = name.filter(|_| !is_peer_lost);
+            self.lifecycle.phase() == ChannelPhase::Gone && !self.lifecycle.has_peer_closed;
+        let name = if is_peer_lost { None } else { name };
         self.bulk
             .handle_queue_down(queue, name, &mut self.operations);
         self.wakes.revokers = true;
-        self.delivery.retry_reply();
-        self.queues.handle_queue_down(queue);
+        self.delivery.awaits_reply_key = false;
+        self.queues.reserved.set(queue, false);
+        self.queues.blocked.set(queue, false);
+        self.queues.handles[queue] = None;
         self.retransmit_ack_and_close();
         self.advance();
     }
@@ -201,11 +199,11 @@ impl<H: Host> Channel<H> {
         let result = match chunk {
             Chunk::Reset(_) => {
                 self.terminate(Error::Reset);
-                self.lifecycle.handle_reset();
+                self.lifecycle.has_peer_reset = true;
                 self.bulk.handle_reset(queue, &mut self.operations);
                 Ok(())
             }
-            _ if self.lifecycle.has_peer_reset() => Ok(()),
+            _ if self.lifecycle.has_peer_reset => Ok(()),
             Chunk::Close(close) => self.handle_close(close),
             Chunk::Accept(accept) => self.handle_accept(accept),
             _ => Ok(()),
@@ -225,7 +223,7 @@ impl<H: Host> Channel<H> {
                     self.config.reserve = true;
                     self.resizer.make_inelastic(&mut self.config);
                 }
-                self.client.on_accepted_by_peer();
+                self.client.connected_due = true;
             }
             AcceptResult::Repeated => {}
             AcceptResult::PeerForgot => self.terminate(Error::Reset),
@@ -236,7 +234,9 @@ impl<H: Host> Channel<H> {
     fn handle_close(&mut self, close: &Close) -> Result<(), Violation> {
         if self.lifecycle.screen_close(close) {
             self.handle_ack(close.taken.get())?;
-            self.lifecycle.record_close(close);
+            let error = Error::from_code(close.status.get()).unwrap_or(Error::Closed);
+            self.client.error.get_or_insert(error);
+            self.lifecycle.has_peer_closed = true;
             self.start_close(Error::Closed);
             self.finalise_outcomes();
             self.lifecycle.answer_close(close);
@@ -249,12 +249,13 @@ impl<H: Host> Channel<H> {
 impl<H: Host> Channel<H> {
     /// Answers [`Wakes::session`](super::Wakes::session).
     pub(crate) fn poll_session_needs(&mut self) -> SessionNeeds {
+        let wants_reconnect = take(&mut self.activity.wants_reconnect);
         SessionNeeds {
             is_finished: self.is_finished(),
-            wants_ticks: self.activity.wants_ticks(),
-            is_busy: self.activity.take_busy(),
+            wants_ticks: self.activity.wants_ticks,
+            is_busy: take(&mut self.activity.is_busy),
             has_reserve: self.config.reserve,
-            reconnect: self.queues.home().only_if(self.activity.take_reconnect()),
+            reconnect: self.home().only_if(wants_reconnect),
         }
     }
 
@@ -264,19 +265,17 @@ impl<H: Host> Channel<H> {
             self.terminate(Error::TimedOut);
         }
         let is_closing = self.lifecycle.phase() > ChannelPhase::Open;
-        let (awaits_keys, overdue) = self.bulk.tick(&mut self.operations, is_closing);
+        let mut result = self.bulk.tick(&mut self.operations);
         self.advance();
         if !is_closing && self.resizer.tick(self.activity.has_load(), &self.config) {
             self.shrink();
         }
         let has_timeouts = is_closing
-            || awaits_keys
+            || result.wants_another
             || self.bulk.loans_need_ticks()
             || self.resizer.needs_ticks(&self.config);
-        TickResult {
-            overdue,
-            wants_another: self.activity.tick(self.lifecycle.is_opener(), has_timeouts),
-        }
+        result.wants_another = self.activity.tick(self.is_opener(), has_timeouts);
+        result
     }
 
     /// Frees what an idle elastic channel can do without.
@@ -287,9 +286,8 @@ impl<H: Host> Channel<H> {
         let is_empty = self.operations.is_empty()
             && self.outbound.unacknowledged() == 0
             && self.inbound.backlog() == 0;
-        if is_empty {
-            self.resizer
-                .shrink(self.capacities(), self.bulk.is_idle(), &self.config);
+        if is_empty && (self.exceeds_minimum_size() || self.bulk.is_idle()) {
+            self.resizer.shrink(self.bulk.is_idle());
         }
     }
 }

@@ -6,7 +6,8 @@
 //! into the next. A signal tells the peer that earlier writes to its regions have ended, so bits
 //! are deferred until those writes have completed or failed.
 
-use crate::proto::msg::frame::{FrameWriter, Signal, SignalAck};
+use super::context::ChunkWriter;
+use crate::proto::msg::frame::{Signal, SignalAck};
 use crate::proto::msg::{require, Violation};
 use core::mem::take;
 
@@ -35,7 +36,7 @@ pub(super) struct Signals {
     received: u64,
     ack_due: bool,
     /// Bits that have arrived and that the client has not been given.
-    raised: u64,
+    pub(super) raised: u64,
 }
 
 impl Signals {
@@ -69,10 +70,10 @@ impl Signals {
         self.ack_due || self.signal_due || (self.in_flight == 0 && self.ready != 0)
     }
 
-    pub(super) fn transmit(&mut self, remote_id: u32, frame: &mut FrameWriter<'_>) -> Option<()> {
+    pub(super) fn transmit(&mut self, out: &mut ChunkWriter<'_, '_>) -> Option<()> {
         if self.ack_due {
             let sequence = self.received.into();
-            frame.put(remote_id, &SignalAck { sequence })?;
+            out.put(&SignalAck { sequence })?;
             self.ack_due = false;
         }
         if self.in_flight == 0 && self.ready != 0 {
@@ -81,11 +82,9 @@ impl Signals {
             self.signal_due = true;
         }
         if self.signal_due {
-            let signal = Signal {
-                sequence: self.sent.into(),
-                bits: self.in_flight.into(),
-            };
-            frame.put(remote_id, &signal)?;
+            let sequence = self.sent.into();
+            let bits = self.in_flight.into();
+            out.put(&Signal { sequence, bits })?;
             self.signal_due = false;
         }
         Some(())
@@ -111,13 +110,5 @@ impl Signals {
             self.signal_due = false;
         }
         Ok(())
-    }
-
-    pub(super) fn has_raised(&self) -> bool {
-        self.raised != 0
-    }
-
-    pub(super) fn take_raised(&mut self) -> u64 {
-        take(&mut self.raised)
     }
 }

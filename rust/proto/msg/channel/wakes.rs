@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a channel needs from its host and its queues after a call.
+//! What a channel needs from its host, its queues and its session after a call.
 //!
 //! Code under the channel's lock cannot take the lock of a queue or a session. It records what it
 //! needs in these types, and the host acts on them.
+
+use crate::proto::msg::set::QueueSet;
 
 /// The wake-ups that the host has to perform. Each need is reported only once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy_derive::IntoBytes)]
@@ -53,4 +55,12 @@ pub struct ScheduleRequest {
     pub(crate) urgency: Urgency,
     /// The channel has no request for another queue, so the host need not poll it again.
     pub is_last: bool,
+}
+
+/// The result of a tick, for a channel or for one of its parts.
+#[derive(Default)]
+pub(crate) struct TickResult {
+    /// The queues that have to be destroyed to get memory back from the peer or the device.
+    pub(crate) overdue: QueueSet,
+    pub(crate) wants_another: bool,
 }

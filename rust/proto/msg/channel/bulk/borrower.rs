@@ -11,14 +11,13 @@
 use super::borrower_slots::BorrowerSlots;
 use super::loan::{LoanAddress, LoanKind};
 use super::transfer::{queues_for_read, stripe_len, Transfer};
-use crate::proto::msg::channel::bindings::QueueAssignment;
-use crate::proto::msg::device::{
-    Access, DeviceRefusal, DmaContext, MrJob, QueueDevice, WorkResult, LOAN_SLOTS,
-};
-use crate::proto::msg::frame::{FrameWriter, Lend};
+use crate::proto::msg::channel::{operations::PendingOp, Inbound};
+use crate::proto::msg::channel::{ChunkWriter, Device, PostResult, QueueAssignment};
+use crate::proto::msg::device::{DmaContext, WorkResult, LOAN_SLOTS};
+use crate::proto::msg::frame::Lend;
 use crate::proto::msg::set::{QueueSet, CHANNEL_QUEUES};
 use crate::proto::msg::{require, Error, Host, Memory as _, Violation};
-use core::ops::Range;
+use core::ops::{BitOr, Range};
 
 /// A record after the head whose bulk data is borrowed in advance.
 #[derive(Clone, Copy)]
@@ -49,21 +48,8 @@ pub(crate) struct Borrower<H: Host> {
     awaited_down: Option<u64>,
 }
 
-impl<H: Host> Default for Borrower<H> {
-    fn default() -> Self {
-        Self {
-            slots: Default::default(),
-            transfers: Default::default(),
-            has_transfer: false,
-            next_record: None,
-            route: QueueAssignment::default(),
-            used: QueueSet::NONE,
-            pending_chunks: QueueSet::NONE,
-            pending_work: QueueSet::NONE,
-            awaited_down: None,
-        }
-    }
-}
+impl_default!(Borrower<H>: slots, transfers, has_transfer, next_record, route, used, pending_chunks,
+    pending_work, awaited_down);
 
 impl<H: Host> Borrower<H> {
     pub(super) fn new() -> Result<Self, Error> {
@@ -99,18 +85,19 @@ impl<H: Host> Borrower<H> {
 
     /// The result of a transfer, if there is one that has ended and is quiescent.
     pub(crate) fn result(&self, kind: LoanKind) -> Option<Result<(), Error>> {
-        self.transfer(kind)?.final_result()
+        let transfer = self.transfer(kind);
+        transfer.filter(|transfer| transfer.is_quiescent())?.result
     }
 
     /// The index of the read or write operation that has the region transfer.
     pub(crate) fn region_op(&self) -> Option<u16> {
-        self.transfer(LoanKind::Region)?.op_index()
+        self.transfer(LoanKind::Region)?.op_index
     }
 
     /// Whether any piece of this read or write operation has been posted.
     pub(crate) fn has_started(&self, op_index: u16) -> bool {
         self.transfer(LoanKind::Region)
-            .is_some_and(|transfer| transfer.op_index() == Some(op_index) && transfer.has_started())
+            .is_some_and(|transfer| transfer.op_index == Some(op_index) && transfer.has_started)
     }
 
     pub(crate) fn is_writing(&self) -> bool {
@@ -121,7 +108,7 @@ impl<H: Host> Borrower<H> {
     /// Whether a transfer uses the memory of this operation.
     pub(super) fn uses_op(&self, op_index: u16) -> bool {
         let mut transfers = self.transfers.iter().flatten();
-        self.has_transfer && transfers.any(|transfer| transfer.op_index() == Some(op_index))
+        self.has_transfer && transfers.any(|transfer| transfer.op_index == Some(op_index))
     }
 
     /// Whether no device accesses any memory for a transfer.
@@ -131,12 +118,8 @@ impl<H: Host> Borrower<H> {
 
     /// Whether there is no transfer, no loan and no `Down` to wait for.
     pub(super) fn is_idle(&self) -> bool {
-        !self.has_transfer
-            && self.awaited_down.is_none()
-            && self
-                .used
-                .into_iter()
-                .all(|queue| self.slots[queue].is_empty())
+        let has_no_loans = |queue: usize| self.slots[queue].is_empty();
+        !self.has_transfer && self.awaited_down.is_none() && self.used.into_iter().all(has_no_loans)
     }
 
     /// The queues on which the peer may have lent something.
@@ -149,19 +132,9 @@ impl<H: Host> Borrower<H> {
         self.plan();
     }
 
-    /// Starts to move all of `memory` from or to `offset` in the region that has this key.
-    pub(crate) fn start_region_transfer(
-        &mut self,
-        op_index: u16,
-        memory: &H::Memory,
-        key: u64,
-        offset: u32,
-        access: Access,
-    ) {
-        let remote = LoanAddress { key, offset };
-        let range = 0..memory.size();
-        let transfer = Transfer::new(memory.clone(), remote, range, access, Some(op_index));
-        self.set_transfer(LoanKind::Region, Some(transfer));
+    /// Starts the transfer for a read or write operation.
+    pub(crate) fn start_region_transfer(&mut self, op: &PendingOp<H>) {
+        self.set_transfer(LoanKind::Region, Some(Transfer::of_region(op)));
         self.plan();
     }
 
@@ -174,24 +147,24 @@ impl<H: Host> Borrower<H> {
         record: u64,
         range: Range<u32>,
     ) {
-        let remote = LoanAddress {
-            key: record,
-            offset: 0,
-        };
-        let transfer = Transfer::new(memory, remote, range, Access::READ, op_index);
+        let transfer = Transfer::of_bulk(memory, record, range, op_index);
         self.set_transfer(LoanKind::Bulk, Some(transfer));
         self.next_record = None;
         self.plan();
     }
 
-    /// Whether the head's bulk data is being read, and no later record is being borrowed yet.
-    pub(super) fn can_borrow_ahead(&self) -> bool {
-        self.next_record.is_none() && self.has_transfer(LoanKind::Bulk)
-    }
-
-    pub(super) fn borrow_ahead(&mut self, offset: u64, bulk_len: u32) {
-        self.next_record = Some(NextBulkRecord { offset, bulk_len });
-        self.plan();
+    /// While the head's bulk data is read by loan, borrows that of the next record that has some.
+    /// `has_keys` says whether the peer sends eager keys, which make most such loans unnecessary.
+    pub(super) fn borrow_ahead(&mut self, inbound: &Inbound<H>, has_keys: bool) {
+        if self.next_record.is_some() || !self.has_transfer(LoanKind::Bulk) {
+            return;
+        }
+        if let Some((offset, bulk_len)) = inbound.next_bulk_record() {
+            if !has_keys || bulk_len > H::Memory::LOAN_MAX {
+                self.next_record = Some(NextBulkRecord { offset, bulk_len });
+                self.plan();
+            }
+        }
     }
 
     /// Ends the transfer and the loans for the record at `record`, which has been taken or skipped.
@@ -214,7 +187,7 @@ impl<H: Host> Borrower<H> {
     /// Makes a transfer end with [`Error::Cancelled`] as soon as its pieces in flight have ended.
     fn cancel(&mut self, kind: LoanKind) {
         if let Some(transfer) = self.transfer_mut(kind) {
-            transfer.cancel();
+            transfer.result = Some(Err(Error::Cancelled));
             self.plan();
         }
     }
@@ -222,7 +195,7 @@ impl<H: Host> Borrower<H> {
     /// Cancels the transfers that use the memory of this operation.
     pub(super) fn cancel_op(&mut self, op_index: u16) {
         for kind in LoanKind::ALL {
-            if self.transfer(kind).and_then(Transfer::op_index) == Some(op_index) {
+            if self.transfer(kind).and_then(|transfer| transfer.op_index) == Some(op_index) {
                 self.cancel(kind);
             }
         }
@@ -266,10 +239,10 @@ impl<H: Host> Borrower<H> {
         Ok(())
     }
 
-    /// Handles the end of a piece. `transfer` is the index that its [`MrJob::Transfer`] carries.
-    pub(super) fn handle_completion(&mut self, queue: usize, transfer: u8, done: WorkResult) {
+    /// Handles the end of a piece. `transfer` is the index that its `MrJob::Transfer` carries.
+    pub(super) fn handle_completion(&mut self, queue: usize, transfer: u8, result: WorkResult) {
         if let Some(Some(transfer)) = self.transfers.get_mut(usize::from(transfer)) {
-            transfer.handle_completion(queue, done);
+            transfer.handle_completion(queue, result);
             self.plan();
         }
     }
@@ -284,7 +257,7 @@ impl<H: Host> Borrower<H> {
         for transfer in self.transfers.iter_mut().flatten() {
             let was_writing = transfer.handle_queue_down(queue);
             if was_writing && name.is_some() {
-                transfer.set_stale_write(true);
+                transfer.has_stale_write = true;
                 self.awaited_down = name;
             }
         }
@@ -300,7 +273,7 @@ impl<H: Host> Borrower<H> {
     pub(crate) fn stop_awaiting_down(&mut self) {
         self.awaited_down = None;
         for transfer in self.transfers.iter_mut().flatten() {
-            transfer.set_stale_write(false);
+            transfer.has_stale_write = false;
         }
         self.plan();
     }
@@ -308,10 +281,8 @@ impl<H: Host> Borrower<H> {
     /// Counts a tick. Returns the queues on which a piece has stayed in flight for too long after
     /// its transfer failed or was cancelled.
     pub(super) fn tick(&mut self) -> QueueSet {
-        let transfers = self.transfers.iter_mut().flatten();
-        transfers.fold(QueueSet::NONE, |overdue, transfer| {
-            overdue | transfer.tick()
-        })
+        let overdue = self.transfers.iter_mut().flatten().map(Transfer::tick);
+        overdue.fold(QueueSet::NONE, BitOr::bitor)
     }
 
     /// Decides which pieces to post, which loans to ask for and which to return.
@@ -333,24 +304,26 @@ impl<H: Host> Borrower<H> {
         if may_proceed {
             transfer.assign_stripes(&self.route);
         }
-        self.used = self.used | (transfer.assigned() & self.route.running);
+        self.used = self.used | (transfer.assigned & self.route.running);
         transfer.discard_ready_pieces(self.used);
         if may_proceed {
-            transfer.prepare_pieces(kind, self.route.running, &mut self.slots);
+            transfer.prepare_pieces(self.route.running, &mut self.slots);
         }
-        self.pending_work = self.pending_work | transfer.ready();
+        self.pending_work = self.pending_work | transfer.ready;
     }
 
     fn plan_returns(&mut self, kind: LoanKind) {
         let transfer = self.transfers.get(kind as usize).and_then(Option::as_ref);
-        let finished_record = transfer.and_then(Transfer::key_if_succeeded);
+        let finished = transfer.filter(|transfer| transfer.result == Some(Ok(())));
+        let finished_record = finished.map(|transfer| transfer.remote.key);
         let next_record = self.next_record.map(|next| next.offset);
         for queue in self.used {
             // On the home queue, the loan of a finished read is kept until its record is taken, so
             // that the `Return` shares a frame with the record's `Ack`.
-            let finished_record = finished_record.filter(|_| self.route.home.contains(queue));
-            let piece = transfer.and_then(|transfer| transfer.current_piece(queue));
-            self.slots[queue].return_unneeded(kind, piece, [finished_record, next_record]);
+            let is_home = self.route.home.contains(queue);
+            let kept = if is_home { finished_record } else { None };
+            let piece = transfer.and_then(|transfer| transfer.stripes[queue].piece);
+            self.slots[queue].return_unneeded(kind, piece, [kept, next_record]);
         }
     }
 
@@ -375,15 +348,10 @@ impl<H: Host> Borrower<H> {
         self.pending_chunks
     }
 
-    pub(super) fn transmit(
-        &mut self,
-        queue: usize,
-        remote_id: u32,
-        frame: &mut FrameWriter<'_>,
-    ) -> Option<()> {
-        if self.pending_chunks.contains(queue) {
-            self.slots[queue].transmit(remote_id, frame)?;
-            self.pending_chunks.set(queue, false);
+    pub(super) fn transmit(&mut self, out: &mut ChunkWriter<'_, '_>) -> Option<()> {
+        if self.pending_chunks.contains(out.queue) {
+            self.slots[out.queue].transmit(out)?;
+            self.pending_chunks.set(out.queue, false);
         }
         Some(())
     }
@@ -393,20 +361,13 @@ impl<H: Host> Borrower<H> {
         self.pending_work
     }
 
-    pub(super) fn post_work<D: QueueDevice<H::Memory>>(
-        &mut self,
-        dma: &mut DmaContext<'_, D>,
-    ) -> Result<(), DeviceRefusal> {
+    pub(super) fn post_work<D: Device<H>>(&mut self, dma: &mut DmaContext<'_, D>) -> PostResult {
         if !self.pending_work.contains(dma.queue) {
             return Ok(());
         }
         let mut result = Ok(());
-        for (index, transfer) in (0..).zip(self.transfers.iter_mut()) {
-            if let Some(transfer) = transfer {
-                if let Err(refusal) = transfer.post_piece(MrJob::Transfer(index), dma) {
-                    result = Err(refusal);
-                }
-            }
+        for transfer in self.transfers.iter_mut().flatten() {
+            result = transfer.post(dma).and(result);
         }
         self.plan();
         result

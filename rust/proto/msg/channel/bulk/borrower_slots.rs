@@ -3,8 +3,9 @@
 //! The borrower's slots on one queue: which loans it holds there, and which it has asked for.
 
 use super::loan::{LoanAddress, LoanKind};
+use crate::proto::msg::channel::ChunkWriter;
 use crate::proto::msg::device::{Access, RemoteRange, LOAN_SLOTS};
-use crate::proto::msg::frame::{Borrow, FrameWriter, Lend, Return};
+use crate::proto::msg::frame::{Borrow, Lend, Return};
 use crate::proto::msg::{require, Error, Memory, Violation, BULK_MAX};
 use core::ops::Range;
 
@@ -32,7 +33,7 @@ pub(super) struct WantedPiece {
 #[derive(Clone, Copy)]
 struct Loan {
     start: LoanAddress,
-    extent: RemoteRange,
+    range: RemoteRange,
     /// The length of the whole region or bulk data, of which the loan may cover only a part.
     size: u32,
     access: Access,
@@ -50,12 +51,6 @@ impl Loan {
         } else {
             Ok(())
         }
-    }
-
-    /// As much as the loan covers of the `len` bytes at `offset`, if it covers the first.
-    fn covered(&self, offset: u32, len: u32) -> Option<RemoteRange> {
-        self.extent
-            .subrange(offset.checked_sub(self.start.offset)?, len)
     }
 }
 
@@ -99,7 +94,9 @@ impl BorrowerSlots {
             match self.slots[slot] {
                 BorrowerSlot::Borrowed(loan) if loan.start.key == key && !loan.is_recalled => {
                     loan.check(wanted)?;
-                    if let Some(remote) = loan.covered(offset, wanted.max_len) {
+                    let skip = offset.checked_sub(loan.start.offset);
+                    let covered = skip.and_then(|skip| loan.range.subrange(skip, wanted.max_len));
+                    if let Some(remote) = covered {
                         let slot = slot as u8;
                         return Ok(Some(Piece { slot, remote }));
                     }
@@ -124,20 +121,20 @@ impl BorrowerSlots {
                 }
             }
         }
-        if !is_borrowing {
-            if let Some(slot) = available.or_else(|| (!is_bulk).then(|| self.next_victim())) {
-                let offset = if should_align { aligned } else { offset };
-                self.slots[slot] = BorrowerSlot::BorrowDue(LoanAddress { key, offset });
-            }
+        if is_borrowing {
+            return Ok(None);
+        }
+        // The region slots are evicted in turn. The `Borrow` for a slot returns its old loan.
+        if !is_bulk && available.is_none() {
+            let slots = LoanKind::Region.slots();
+            self.evictions = self.evictions.wrapping_add(1);
+            available = Some(slots[self.evictions % slots.len()]);
+        }
+        if let Some(slot) = available {
+            let offset = if should_align { aligned } else { offset };
+            self.slots[slot] = BorrowerSlot::BorrowDue(LoanAddress { key, offset });
         }
         Ok(None)
-    }
-
-    /// Chooses a region slot to reuse. The `Borrow` for that slot returns its old loan.
-    fn next_victim(&mut self) -> usize {
-        let slots = LoanKind::Region.slots();
-        self.evictions = self.evictions.wrapping_add(1);
-        slots[self.evictions % slots.len()]
     }
 
     /// Asks for the bulk data of a record after the head, if a bulk slot is free.
@@ -193,7 +190,7 @@ impl BorrowerSlots {
         require(size <= BULK_MAX && (1..=left).contains(&len), "bad loan")?;
         self.slots[slot] = BorrowerSlot::Borrowed(Loan {
             start,
-            extent: RemoteRange {
+            range: RemoteRange {
                 addr: lend.addr.get(),
                 rkey: lend.rkey.get(),
                 len,
@@ -225,24 +222,22 @@ impl BorrowerSlots {
         slots.any(|slot| matches!(slot, BorrowerSlot::BorrowDue(_) | BorrowerSlot::ReturnDue))
     }
 
-    pub(super) fn transmit(&mut self, remote_id: u32, frame: &mut FrameWriter<'_>) -> Option<()> {
+    pub(super) fn transmit(&mut self, out: &mut ChunkWriter<'_, '_>) -> Option<()> {
         for (number, slot) in (0u32..).zip(&mut self.slots) {
             match *slot {
                 BorrowerSlot::BorrowDue(address) => {
-                    let chunk = Borrow {
+                    out.put(&Borrow {
                         key: address.key.into(),
                         offset: address.offset.into(),
                         slot: number.into(),
-                    };
-                    frame.put(remote_id, &chunk)?;
+                    })?;
                     *slot = BorrowerSlot::AwaitingLend(address);
                 }
                 BorrowerSlot::ReturnDue => {
-                    let chunk = Return {
+                    out.put(&Return {
                         slot: number.into(),
                         reserved: 0.into(),
-                    };
-                    frame.put(remote_id, &chunk)?;
+                    })?;
                     *slot = BorrowerSlot::Empty;
                 }
                 _ => {}

@@ -1,29 +1,38 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the peer has sent ahead of its records: keys, and copies of small bulk data.
+//! What the peer has sent ahead of its records: eager keys, and copies of small bulk data.
 //!
 //! These only save a round trip. Whatever finds no room here, arrives late or dies with its queue
 //! is dropped, and the bulk data is then borrowed.
 
 use super::fifo::ArrayFifo;
 use super::peer_keys::PeerKey;
-use crate::proto::msg::channel::operations::operation_index;
-use crate::proto::msg::channel::stream::ByteRing;
-use crate::proto::msg::frame::{Bulk as BulkChunk, FrameWriter, Key};
-use crate::proto::msg::set::QueueSet;
-use crate::proto::msg::{Error, Host, Memory as _};
+use crate::proto::msg::channel::{operations::operation_index, stream::ByteRing, ChunkWriter};
+use crate::proto::msg::frame::{Bulk as BulkChunk, Key};
+use crate::proto::msg::{set::QueueSet, Error, Host, Memory as _};
 
 /// The least number of keys that each table holds. The tables are sized by this end's depth, but
 /// the peer's depth, which is not known, may be greater.
 const KEYS_MIN: usize = 64;
 
 /// What has arrived ahead of one message or request.
-struct EagerData {
+#[derive(Clone, Copy)]
+pub(super) struct EagerData {
     /// The offset of the record.
-    record: u64,
-    key: Option<PeerKey>,
-    /// The number of its first bulk bytes that are in [`EagerReceiver::copies`].
-    copied: u32,
+    pub(super) record: u64,
+    pub(super) key: Option<PeerKey>,
+    /// The number of the record's first bulk bytes that have arrived in `Bulk` chunks.
+    pub(super) copied: u32,
+}
+
+impl EagerData {
+    pub(super) fn empty(record: u64) -> Self {
+        Self {
+            record,
+            key: None,
+            copied: 0,
+        }
+    }
 }
 
 /// Keeps the peer's keys and copied bulk data until there is a use for them.
@@ -42,18 +51,7 @@ pub(super) struct EagerReceiver<H: Host> {
     releases: ArrayFifo<H, Option<PeerKey>>,
 }
 
-impl<H: Host> Default for EagerReceiver<H> {
-    fn default() -> Self {
-        Self {
-            records: ArrayFifo::default(),
-            copies: ByteRing::default(),
-            copies_head: 0,
-            copies_tail: 0,
-            reply_keys: Default::default(),
-            releases: ArrayFifo::default(),
-        }
-    }
-}
+impl_default!(EagerReceiver<H>: records, copies, copies_head, copies_tail, reply_keys, releases);
 
 impl<H: Host> EagerReceiver<H> {
     /// `copy_capacity` is the room for copied bulk data, or `None` if the client takes none.
@@ -74,23 +72,17 @@ impl<H: Host> EagerReceiver<H> {
         match self.records.back_mut().map(|last| last.record) {
             Some(last) if last > record => None,
             Some(last) if last == record => self.records.back_mut(),
-            _ => self.records.push(EagerData {
-                record,
-                key: None,
-                copied: 0,
-            }),
+            _ => self.records.push(EagerData::empty(record)),
         }
     }
 
     pub(super) fn store_key(&mut self, queue: usize, chunk: &Key) {
         let key = PeerKey::new(queue, chunk);
         let request = chunk.request.get();
-        if request == 0 {
-            if let Some(data) = self.data_for(chunk.record.get()) {
-                data.key = Some(key);
-            }
-        } else {
+        if request != 0 {
             self.set_reply_key(request, Some(key));
+        } else if let Some(data) = self.data_for(chunk.record.get()) {
+            data.key = Some(key);
         }
     }
 
@@ -116,30 +108,21 @@ impl<H: Host> EagerReceiver<H> {
     }
 
     /// Moves the copied bulk data of the record at `record` into `buffer`, up to `bulk_len` bytes.
-    /// Returns the number of bytes, and the record's key if it has one.
-    pub(super) fn take(
-        &mut self,
-        record: u64,
-        bulk_len: u32,
-        buffer: &H::Memory,
-    ) -> (u32, Option<PeerKey>) {
+    /// Returns the record's key, and the number of bytes that are in `buffer`.
+    pub(super) fn take(&mut self, record: u64, bulk_len: u32, buffer: &H::Memory) -> EagerData {
         self.discard_before(record);
-        let Some(data) = self.records.front().filter(|data| data.record == record) else {
-            return (0, None);
+        let Some(&(mut data)) = self.records.front().filter(|data| data.record == record) else {
+            return EagerData::empty(record);
         };
-        let key = data.key;
-        let copied = if buffer.is_copyable() {
-            data.copied.min(bulk_len)
-        } else {
-            0
-        };
-        let [first, wrapped] = self.copies.slices(self.copies_head, copied as usize);
+        let room = if buffer.is_copyable() { bulk_len } else { 0 };
+        data.copied = data.copied.min(room);
+        let [first, wrapped] = self.copies.slices(self.copies_head, data.copied as usize);
         buffer.write(0, first);
         if !wrapped.is_empty() {
             buffer.write(first.len() as u32, wrapped);
         }
         self.discard_before(record + 1);
-        (copied, key)
+        data
     }
 
     fn reply_index(&self, request: u64) -> usize {
@@ -174,17 +157,10 @@ impl<H: Host> EagerReceiver<H> {
     }
 
     /// Sends `Release`s in order, until the next belongs to another queue.
-    pub(super) fn transmit(
-        &mut self,
-        queue: usize,
-        remote_id: u32,
-        frame: &mut FrameWriter<'_>,
-    ) -> Option<()> {
+    pub(super) fn transmit(&mut self, out: &mut ChunkWriter<'_, '_>) -> Option<()> {
         while let Some(&next) = self.releases.front() {
             match next {
-                Some(key) if key.queue() == queue => {
-                    key.transmit_release(remote_id, 0, 0, frame)?
-                }
+                Some(key) if key.queue() == out.queue => key.release(0, 0, out)?,
                 Some(_) => break,
                 None => {}
             }

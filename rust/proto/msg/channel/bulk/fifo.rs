@@ -15,15 +15,7 @@ pub(super) struct ArrayFifo<H: Host, T> {
     tail: u16,
 }
 
-impl<H: Host, T> Default for ArrayFifo<H, T> {
-    fn default() -> Self {
-        Self {
-            items: Default::default(),
-            head: 0,
-            tail: 0,
-        }
-    }
-}
+impl_default!(ArrayFifo<H, T>: items, head, tail);
 
 impl<H: Host, T> ArrayFifo<H, T> {
     /// Allocates room for at least `capacity` items.
@@ -67,10 +59,6 @@ impl<H: Host, T> ArrayFifo<H, T> {
 
     pub(super) fn front(&self) -> Option<&T> {
         self.get(self.head)
-    }
-
-    pub(super) fn front_mut(&mut self) -> Option<&mut T> {
-        self.get_mut(self.head)
     }
 
     pub(super) fn back_mut(&mut self) -> Option<&mut T> {

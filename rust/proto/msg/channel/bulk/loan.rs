@@ -2,8 +2,8 @@
 
 //! What the lender and the borrower of a loan both know: its kind, its slot and its address.
 //!
-//! On each queue, each end of a channel lends through [`LOAN_SLOTS`] numbered slots. A slot holds one
-//! loan at a time, and the borrower chooses which.
+//! On each queue, each end of a channel lends through [`LOAN_SLOTS`] numbered slots. A slot holds
+//! one loan at a time, and the borrower chooses which.
 
 use crate::proto::msg::device::LOAN_SLOTS;
 

@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The use of the keys that the peer has sent: transfers by them, and their return.
+//! The use of the eager keys that the peer has sent: transfers by them, and their return.
 
+use crate::proto::msg::channel::context::ChunkWriter;
 use crate::proto::msg::device::{
     Access, DeviceRefusal, DmaContext, LocalRange, MrJob, MrPriority, QueueDevice, RemoteRange,
 };
-use crate::proto::msg::frame::{FrameWriter, Key, Release, ReturnKeys};
+use crate::proto::msg::frame::{Key, Release, ReturnKeys};
 use crate::proto::msg::set::{QueueSet, CHANNEL_QUEUES};
 
 /// Memory that the peer has lent by a `Key` chunk.
 #[derive(Clone, Copy)]
 pub(super) struct PeerKey {
-    extent: RemoteRange,
+    pub(super) range: RemoteRange,
     /// The peer's name for the key, which the `Release` repeats.
     handle: u32,
     /// The queue that brought the key. The key is valid on no other.
@@ -21,7 +22,7 @@ pub(super) struct PeerKey {
 impl PeerKey {
     pub(super) fn new(queue: usize, key: &Key) -> Self {
         Self {
-            extent: RemoteRange {
+            range: RemoteRange {
                 addr: key.addr.get(),
                 rkey: key.rkey.get(),
                 len: key.len.get(),
@@ -29,10 +30,6 @@ impl PeerKey {
             handle: key.handle.get(),
             queue: queue as u8,
         }
-    }
-
-    pub(super) fn extent(&self) -> RemoteRange {
-        self.extent
     }
 
     pub(super) fn queue(&self) -> usize {
@@ -43,23 +40,22 @@ impl PeerKey {
     ///
     /// After a reply's bulk data has been written to the key, `record` is the reply's offset and
     /// `written` is the number of bytes. After a read, both are 0.
-    pub(super) fn transmit_release(
+    pub(super) fn release(
         &self,
-        remote_id: u32,
         record: u64,
         written: u32,
-        frame: &mut FrameWriter<'_>,
+        out: &mut ChunkWriter<'_, '_>,
     ) -> Option<()> {
         let release = Release {
             record: record.into(),
             written: written.into(),
-            rkey: self.extent.rkey.into(),
+            rkey: self.range.rkey.into(),
             handle: self.handle.into(),
             reserved: 0.into(),
         };
-        frame.put(remote_id, &release)?;
-        if frame.may_invalidate {
-            frame.invalidate.get_or_insert(self.extent.rkey);
+        out.put(&release)?;
+        if out.frame.may_invalidate {
+            out.frame.invalidate.get_or_insert(self.range.rkey);
         }
         Some(())
     }
@@ -91,13 +87,14 @@ impl KeyTransfers {
     ) -> Result<u32, DeviceRefusal> {
         let in_flight = &mut self.in_flight[dma.queue];
         // A channel's reserve has only one MR for transfers by key.
-        let claim = if *in_flight == 0 {
+        let priority = if *in_flight == 0 {
             dma.priority
         } else {
             MrPriority::Needed
         };
         let token = dma.token(job);
-        let len = dma.device.transfer(local, remote, access, claim, token)?;
+        let device = &mut *dma.device;
+        let len = device.transfer(local, remote, access, priority, token)?;
         *in_flight += 1;
         Ok(len)
     }
@@ -150,15 +147,10 @@ impl KeyTransfers {
         self.return_due
     }
 
-    pub(super) fn transmit(
-        &mut self,
-        queue: usize,
-        remote_id: u32,
-        frame: &mut FrameWriter<'_>,
-    ) -> Option<()> {
-        if self.return_due.contains(queue) {
-            frame.put(remote_id, &ReturnKeys::default())?;
-            self.return_due.set(queue, false);
+    pub(super) fn transmit(&mut self, out: &mut ChunkWriter<'_, '_>) -> Option<()> {
+        if self.return_due.contains(out.queue) {
+            out.put(&ReturnKeys::default())?;
+            self.return_due.set(out.queue, false);
         }
         Some(())
     }

@@ -6,14 +6,12 @@
 //! Any number of bulk reads may be in flight. What no key covers is left to the borrower, once the
 //! buffer's record is the head of the stream.
 
+use super::eager_receiver::EagerData;
 use super::fifo::ArrayFifo;
 use super::peer_keys::{KeyTransfers, PeerKey};
-use crate::proto::msg::channel::events::IncomingMessage;
-use crate::proto::msg::device::{
-    Access, DeviceRefusal, DmaContext, LocalRange, MrJob, QueueDevice,
-};
-use crate::proto::msg::set::QueueSet;
-use crate::proto::msg::{Buffer as _, Error, Host};
+use crate::proto::msg::channel::{Device, IncomingMessage, PostResult};
+use crate::proto::msg::device::{Access, DeviceRefusal, DmaContext, LocalRange, MrJob};
+use crate::proto::msg::{set::QueueSet, Buffer as _, Error, Host};
 
 /// The client's buffer for the bulk data of one message or request.
 struct BulkBuffer<B> {
@@ -39,7 +37,7 @@ impl<B> BulkBuffer<B> {
     /// The key, if it covers bytes for which no read has been posted.
     fn unread_key(&self) -> Option<PeerKey> {
         self.key
-            .filter(|key| self.posted < key.extent().len.min(self.message.bulk_len))
+            .filter(|key| self.posted < key.range.len.min(self.message.bulk_len))
     }
 }
 
@@ -54,16 +52,7 @@ pub(crate) struct BulkReads<H: Host> {
     pending_work: QueueSet,
 }
 
-impl<H: Host> Default for BulkReads<H> {
-    fn default() -> Self {
-        Self {
-            buffers: ArrayFifo::default(),
-            limit: 0,
-            next: 0,
-            pending_work: QueueSet::NONE,
-        }
-    }
-}
+impl_default!(BulkReads<H>: buffers, limit, next, pending_work);
 
 impl<H: Host> BulkReads<H> {
     pub(super) fn new(limit: u16) -> Result<Self, Error> {
@@ -97,30 +86,20 @@ impl<H: Host> BulkReads<H> {
     /// Ends the bulk reads for the first buffer, if that is for the record at `record`. Returns the
     /// buffer, the number of bytes that have arrived in it, and the key that is to be released.
     pub(super) fn finish(&mut self, record: u64) -> Option<(H::Buffer, u32, Option<PeerKey>)> {
-        let first = self
-            .buffers
-            .front_mut()
-            .filter(|first| first.record == record)?;
-        Some((first.buffer.clone(), first.filled, first.key.take()))
+        let first = self.buffers.get_mut(self.buffers.head())?;
+        (first.record == record).then(|| (first.buffer.clone(), first.filled, first.key.take()))
     }
 
-    /// Adds a buffer that already holds its first `filled` bytes.
-    pub(super) fn push(
-        &mut self,
-        record: u64,
-        message: IncomingMessage,
-        buffer: H::Buffer,
-        filled: u32,
-        key: Option<PeerKey>,
-    ) {
+    /// Adds a buffer that already holds the copied bytes of `data`.
+    pub(super) fn push(&mut self, message: IncomingMessage, buffer: H::Buffer, data: EagerData) {
         self.buffers.push(BulkBuffer {
-            record,
+            record: data.record,
             message,
             buffer,
-            key,
-            filled,
-            posted: filled,
-            queue: key.map_or(0, |key| key.queue() as u8),
+            key: data.key,
+            filled: data.copied,
+            posted: data.copied,
+            queue: data.key.map_or(0, |key| key.queue() as u8),
         });
         self.find_next_read();
     }
@@ -153,26 +132,24 @@ impl<H: Host> BulkReads<H> {
     }
 
     /// Posts reads in the order of the stream, until the next belongs to another queue.
-    pub(super) fn post_work<D: QueueDevice<H::Memory>>(
+    pub(super) fn post_work<D: Device<H>>(
         &mut self,
         transfers: &mut KeyTransfers,
         dma: &mut DmaContext<'_, D>,
-    ) -> Result<(), DeviceRefusal> {
+    ) -> PostResult {
         while self.pending_work.contains(dma.queue) {
             let Some(target) = self.buffers.get_mut(self.next) else {
                 break;
             };
             let left = target.message.bulk_len - target.posted;
-            let remote = target
-                .key
-                .and_then(|key| key.extent().subrange(target.posted, left));
-            let remote = remote.unwrap_or_default();
-            let span = LocalRange {
+            let range = target.key.map(|key| key.range).unwrap_or_default();
+            let remote = range.subrange(target.posted, left).unwrap_or_default();
+            let local = LocalRange {
                 memory: target.buffer.memory(),
                 offset: target.posted,
                 len: remote.len,
             };
-            match transfers.post(span, remote, Access::READ, MrJob::BulkRead(self.next), dma) {
+            match transfers.post(local, remote, Access::READ, MrJob::BulkRead(self.next), dma) {
                 Ok(len) => target.posted += len,
                 // The rest is left to the borrower, which reports the error if it recurs.
                 Err(DeviceRefusal::Permanent) => target.key = None,
@@ -210,12 +187,10 @@ impl<H: Host> BulkReads<H> {
 
     /// The queues on which bulk reads are in flight.
     pub(super) fn in_flight(&self) -> QueueSet {
-        let reading = self
-            .buffers
-            .unordered()
-            .filter(|target| !target.is_quiescent());
-        reading.fold(QueueSet::NONE, |queues, target| {
-            queues | QueueSet::of(target.queue.into())
-        })
+        let mut queues = QueueSet::NONE;
+        for target in self.buffers.unordered() {
+            queues = queues | QueueSet::of(target.queue.into()).only_if(!target.is_quiescent());
+        }
+        queues
     }
 }

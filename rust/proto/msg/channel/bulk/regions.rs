@@ -5,21 +5,18 @@
 use crate::proto::msg::device::Access;
 use crate::proto::msg::{Error, Host, REGIONS_MAX};
 
-struct ExportedRegion<M> {
-    key: u64,
-    memory: M,
-    access: Access,
+/// Memory that the client has exported under `key`, and what the peer may do to it.
+pub(crate) struct Region<M> {
+    pub(crate) key: u64,
+    pub(crate) memory: M,
+    pub(crate) access: Access,
 }
 
 /// The regions that the peer may borrow. A region is registered with a device only while it is
 /// lent.
-pub(crate) struct Regions<H: Host>(H::Array<Option<ExportedRegion<H::Memory>>>);
+pub(crate) struct Regions<H: Host>(H::Array<Option<Region<H::Memory>>>);
 
-impl<H: Host> Default for Regions<H> {
-    fn default() -> Self {
-        Self(Default::default())
-    }
-}
+impl_default!(Regions<H>: 0);
 
 impl<H: Host> Regions<H> {
     pub(super) fn new() -> Result<Self, Error> {
@@ -34,18 +31,9 @@ impl<H: Host> Regions<H> {
         self.0.iter().flatten().count()
     }
 
-    pub(crate) fn insert(
-        &mut self,
-        key: u64,
-        memory: H::Memory,
-        access: Access,
-    ) -> Result<(), Error> {
-        let free = self.0.iter_mut().find(|region| region.is_none());
-        *free.ok_or(Error::TooManyRegions)? = Some(ExportedRegion {
-            key,
-            memory,
-            access,
-        });
+    pub(crate) fn insert(&mut self, region: Region<H::Memory>) -> Result<(), Error> {
+        let free = self.0.iter_mut().find(|element| element.is_none());
+        *free.ok_or(Error::TooManyRegions)? = Some(region);
         Ok(())
     }
 

@@ -8,23 +8,23 @@
 
 use super::borrower_slots::{BorrowerSlots, Piece, WantedPiece};
 use super::loan::{LoanAddress, LoanKind};
-use crate::proto::msg::channel::bindings::QueueAssignment;
+use crate::proto::msg::channel::{operations::PendingOp, OpKind, PostResult, QueueAssignment};
 use crate::proto::msg::device::{
     Access, DeviceRefusal, DmaContext, LocalRange, MrJob, QueueDevice, WorkResult,
 };
 use crate::proto::msg::set::{QueueSet, CHANNEL_QUEUES};
-use crate::proto::msg::{Error, Memory, PEER_RESPONSE_TICKS};
+use crate::proto::msg::{Error, Host, Memory, Operation as _, BULK_MAX, PEER_RESPONSE_TICKS};
 use core::mem::take;
 use core::ops::Range;
 
 /// What is left of one queue's stripe.
 #[derive(Clone, Copy, Default)]
-struct Stripe {
+pub(super) struct Stripe {
     /// Counted from the start of the local memory.
     offset: u32,
     len: u32,
     /// The piece that is ready to be posted, or is in flight.
-    piece: Option<Piece>,
+    pub(super) piece: Option<Piece>,
 }
 
 /// The queues that share a read of `len` bytes.
@@ -42,52 +42,50 @@ pub(super) fn stripe_len<M: Memory>(len: u32, queue_count: u32) -> u32 {
 }
 
 /// A read or write of a region, or a read of a record's bulk data.
+///
+/// A transfer is part of the borrower's state, and only the borrower uses it.
 pub(super) struct Transfer<M> {
+    kind: LoanKind,
     local: M,
     /// The peer's byte that corresponds to the first byte of `local`.
-    remote: LoanAddress,
+    pub(super) remote: LoanAddress,
     len: u32,
     access: Access,
     /// The operation that owns `local`, or `None` if `local` is a buffer for an incoming message.
-    op_index: Option<u16>,
+    pub(super) op_index: Option<u16>,
     /// The bytes before this offset have been assigned to stripes.
     assigned_end: u32,
     bytes_moved: u32,
     /// Indexed by queue.
-    stripes: [Stripe; CHANNEL_QUEUES],
+    pub(super) stripes: [Stripe; CHANNEL_QUEUES],
     /// The queues that have a stripe.
-    assigned: QueueSet,
+    pub(super) assigned: QueueSet,
     /// The queues that have a piece to post.
-    ready: QueueSet,
+    pub(super) ready: QueueSet,
     /// The queues that have a piece in flight.
     in_flight: QueueSet,
     /// Whether any piece has ever been posted.
-    has_started: bool,
+    pub(super) has_started: bool,
     /// A write was in flight on a queue that died, and may still reach the peer's memory.
-    has_stale_write: bool,
-    result: Option<Result<(), Error>>,
+    pub(super) has_stale_write: bool,
+    /// Once this is set, no further piece is posted.
+    pub(super) result: Option<Result<(), Error>>,
     /// Ticks for which the transfer has had its result without being quiescent.
     drain_ticks: u8,
 }
 
 impl<M: Memory> Transfer<M> {
-    /// Prepares to move the bytes in `range` of `local`. Any bytes before `range` have already
-    /// arrived eagerly.
+    /// Prepares to read `range` of the bulk data of the record at the offset `key` into `local`.
+    /// Any bytes before `range` have already arrived eagerly.
     ///
-    /// `range` is not empty. Its end and `remote.offset` are each at most
-    /// [`BULK_MAX`](crate::proto::msg::BULK_MAX), so their sum cannot overflow.
-    pub(super) fn new(
-        local: M,
-        remote: LoanAddress,
-        range: Range<u32>,
-        access: Access,
-        op_index: Option<u16>,
-    ) -> Self {
+    /// `range` is not empty, and its end is at most [`BULK_MAX`].
+    pub(super) fn of_bulk(local: M, key: u64, range: Range<u32>, op_index: Option<u16>) -> Self {
         Self {
+            kind: LoanKind::Bulk,
             local,
-            remote,
+            remote: LoanAddress { key, offset: 0 },
             len: range.end,
-            access,
+            access: Access::READ,
             op_index,
             assigned_end: range.start,
             bytes_moved: range.start,
@@ -102,48 +100,27 @@ impl<M: Memory> Transfer<M> {
         }
     }
 
-    pub(super) fn op_index(&self) -> Option<u16> {
-        self.op_index
+    /// Prepares the transfer of a read or write operation.
+    pub(super) fn of_region<H: Host<Memory = M>>(op: &PendingOp<H>) -> Self {
+        let local = op.payload.bulk();
+        let mut transfer = Self::of_bulk(local.clone(), op.id, 0..local.size(), Some(op.index));
+        transfer.kind = LoanKind::Region;
+        // No region is longer than `BULK_MAX`, so the peer refuses a clamped offset too. The sum of
+        // a clamped offset and a length cannot overflow.
+        transfer.remote.offset = op.offset.unwrap_or(0).min(BULK_MAX.into()) as u32;
+        if op.kind == OpKind::Write {
+            transfer.access = Access::WRITE;
+        }
+        transfer
     }
 
     pub(super) fn is_write(&self) -> bool {
         self.access == Access::WRITE
     }
 
-    pub(super) fn has_started(&self) -> bool {
-        self.has_started
-    }
-
-    pub(super) fn assigned(&self) -> QueueSet {
-        self.assigned
-    }
-
-    pub(super) fn ready(&self) -> QueueSet {
-        self.ready
-    }
-
-    pub(super) fn current_piece(&self, queue: usize) -> Option<Piece> {
-        self.stripes[queue].piece
-    }
-
-    /// The key of the peer's memory, once the transfer has succeeded.
-    pub(super) fn key_if_succeeded(&self) -> Option<u64> {
-        (self.result == Some(Ok(()))).then_some(self.remote.key)
-    }
-
     /// Whether no device accesses the local or the remote memory for this transfer.
     pub(super) fn is_quiescent(&self) -> bool {
         self.in_flight.is_empty() && !self.has_stale_write
-    }
-
-    /// The transfer's result, once the transfer is quiescent too.
-    pub(super) fn final_result(&self) -> Option<Result<(), Error>> {
-        self.result.filter(|_| self.is_quiescent())
-    }
-
-    /// Replaces any result with [`Error::Cancelled`], so that no further piece is posted.
-    pub(super) fn cancel(&mut self) {
-        self.result = Some(Err(Error::Cancelled));
     }
 
     /// The offset in the peer's memory at which a queue's stripe continues.
@@ -172,23 +149,19 @@ impl<M: Memory> Transfer<M> {
 
     /// Gives `queue` the stripe of a queue that has stopped running, or else a new stripe.
     fn assign_stripe(&mut self, queue: usize, running: QueueSet, queue_count: u32) {
-        let (offset, len) = match (self.assigned - running - self.in_flight).first() {
-            Some(stopped) => {
-                self.assigned.set(stopped, false);
-                self.ready.set(stopped, false);
-                let stripe = take(&mut self.stripes[stopped]);
-                (stripe.offset, stripe.len)
-            }
-            None => {
-                let offset = self.assigned_end;
-                let len = (self.len - offset).min(stripe_len::<M>(self.len, queue_count));
-                self.assigned_end += len;
-                (offset, len)
-            }
-        };
-        self.stripes[queue].offset = offset;
-        self.stripes[queue].len = len;
-        self.assigned.set(queue, len > 0);
+        if let Some(stopped) = (self.assigned - running - self.in_flight).first() {
+            self.assigned.set(stopped, false);
+            self.ready.set(stopped, false);
+            let stripe = take(&mut self.stripes[stopped]);
+            self.stripes[queue].offset = stripe.offset;
+            self.stripes[queue].len = stripe.len;
+        } else {
+            let len = (self.len - self.assigned_end).min(stripe_len::<M>(self.len, queue_count));
+            self.stripes[queue].offset = self.assigned_end;
+            self.stripes[queue].len = len;
+            self.assigned_end += len;
+        }
+        self.assigned.set(queue, self.stripes[queue].len > 0);
     }
 
     /// Discards the pieces that have not been posted on `queues`, since their loans may be gone.
@@ -201,18 +174,13 @@ impl<M: Memory> Transfer<M> {
 
     /// Finds the next piece for each of the `running` queues that can post one, or else borrows
     /// the memory for the piece on that queue. `slots` is indexed by queue.
-    pub(super) fn prepare_pieces(
-        &mut self,
-        kind: LoanKind,
-        running: QueueSet,
-        slots: &mut [BorrowerSlots],
-    ) {
+    pub(super) fn prepare_pieces(&mut self, running: QueueSet, slots: &mut [BorrowerSlots]) {
         if self.result.is_some() {
             return;
         }
         for queue in (self.assigned & running) - self.in_flight {
             let wanted = WantedPiece {
-                kind,
+                kind: self.kind,
                 start: LoanAddress {
                     key: self.remote.key,
                     offset: self.remote_offset(queue),
@@ -236,26 +204,21 @@ impl<M: Memory> Transfer<M> {
     }
 
     /// Posts the piece that is ready on the queue of `dma`, if there is one.
-    pub(super) fn post_piece<D: QueueDevice<M>>(
-        &mut self,
-        job: MrJob,
-        dma: &mut DmaContext<'_, D>,
-    ) -> Result<(), DeviceRefusal> {
+    pub(super) fn post<D: QueueDevice<M>>(&mut self, dma: &mut DmaContext<'_, D>) -> PostResult {
         let queue = dma.queue;
         let stripe = self.stripes[queue];
-        let Some(Piece { remote, .. }) = stripe.piece.filter(|_| self.ready.contains(queue)) else {
-            return Ok(());
+        let remote = match stripe.piece {
+            Some(piece) if self.ready.contains(queue) => piece.remote,
+            _ => return Ok(()),
         };
-        let span = LocalRange {
+        let local = LocalRange {
             memory: &self.local,
             offset: stripe.offset,
             len: remote.len,
         };
-        let token = dma.token(job);
-        match dma
-            .device
-            .transfer(span, remote, self.access, dma.priority, token)
-        {
+        let token = dma.token(MrJob::Transfer(self.kind as u8));
+        let device = &mut *dma.device;
+        match device.transfer(local, remote, self.access, dma.priority, token) {
             Ok(_) => {
                 self.in_flight.set(queue, true);
                 self.has_started = true;
@@ -267,9 +230,9 @@ impl<M: Memory> Transfer<M> {
     }
 
     /// Handles the end of the piece on a queue.
-    pub(super) fn handle_completion(&mut self, queue: usize, done: WorkResult) {
+    pub(super) fn handle_completion(&mut self, queue: usize, result: WorkResult) {
         self.in_flight.set(queue, false);
-        match done {
+        match result {
             WorkResult::Transferred(len) => {
                 let stripe = &mut self.stripes[queue];
                 let len = len.min(stripe.len);
@@ -306,10 +269,6 @@ impl<M: Memory> Transfer<M> {
             self.drain_ticks = 0;
         }
         was_in_flight && self.is_write()
-    }
-
-    pub(super) fn set_stale_write(&mut self, has_stale_write: bool) {
-        self.has_stale_write = has_stale_write;
     }
 
     /// Counts a tick. Returns the queues on which a piece has stayed in flight for too long after

@@ -3,11 +3,10 @@
 //! One operation's progress in the eager transfer of bulk data, which the module `bulk` describes.
 
 use crate::proto::msg::device::{DmaContext, MrId, MrJob, QueueDevice};
-use crate::proto::msg::set::QueueSet;
-use crate::proto::msg::{Memory, PEER_RESPONSE_TICKS};
-use core::mem::take;
+use crate::proto::msg::frame::Bulk;
+use crate::proto::msg::{set::QueueSet, Memory, PEER_RESPONSE_TICKS};
 
-/// Which of an operation's two keys is meant.
+/// Which of an operation's two eager keys is meant.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum KeyRole {
     /// The key with which the peer reads the operation's bulk data.
@@ -69,9 +68,9 @@ pub(crate) struct EagerState {
     /// Indexed by [`KeyRole`].
     keys: [Option<LentKey>; 2],
     /// The operation's bulk data is sent in `Bulk` chunks.
-    is_copied: bool,
+    pub(crate) is_copied: bool,
     /// The bulk bytes that have been put in `Bulk` chunks, or for which a write has been posted.
-    bytes_sent: u32,
+    pub(crate) bytes_sent: u32,
     /// For a reply, the RDMA WRITEs in flight, and the queue that they are on.
     writes: u16,
     write_queue: u8,
@@ -79,33 +78,13 @@ pub(crate) struct EagerState {
     recall_ticks: u8,
     /// For a request, the offset of its reply's record, and how many of that reply's first bulk
     /// bytes have arrived.
-    reply_received: Option<(u64, u32)>,
+    pub(crate) reply_received: Option<(u64, u32)>,
 }
 
 impl EagerState {
     /// Whether no key and no write lets a device access the operation's memory.
     pub(crate) fn is_quiescent(&self) -> bool {
         self.writes == 0 && self.keys.iter().all(Option::is_none)
-    }
-
-    pub(crate) fn is_copied(&self) -> bool {
-        self.is_copied
-    }
-
-    pub(crate) fn set_copied(&mut self, is_copied: bool) {
-        self.is_copied = is_copied;
-    }
-
-    pub(crate) fn take_copied(&mut self) -> bool {
-        take(&mut self.is_copied)
-    }
-
-    pub(crate) fn bytes_sent(&self) -> u32 {
-        self.bytes_sent
-    }
-
-    pub(crate) fn on_bytes_copied(&mut self, len: u32) {
-        self.bytes_sent += len;
     }
 
     pub(crate) fn on_write_posted(&mut self, queue: usize, len: u32) {
@@ -169,17 +148,9 @@ impl EagerState {
         });
     }
 
-    /// Reclaims the keys that [`Self::mark_returned`] has marked on the queue of `dma`.
-    pub(crate) fn reclaim_returned<M, D: QueueDevice<M>>(
-        &mut self,
-        op_index: u16,
-        dma: &mut DmaContext<'_, D>,
-    ) {
-        for role in [KeyRole::Bulk, KeyRole::Reply] {
-            if self.keys[role as usize].is_some_and(|key| key.is(KeyState::Returned, dma.queue)) {
-                self.reclaim(KeyHandle::new(op_index, role), dma);
-            }
-        }
+    /// Whether [`Self::mark_returned`] has marked a key on this queue.
+    pub(crate) fn is_returned(&self, role: KeyRole, queue: usize) -> bool {
+        self.keys[role as usize].is_some_and(|key| key.is(KeyState::Returned, queue))
     }
 
     pub(crate) fn on_key_reclaimed(&mut self, role: KeyRole) {
@@ -194,22 +165,13 @@ impl EagerState {
         }
     }
 
-    /// Records that the peer has written `len` bytes for the reply whose record is at `record`.
-    pub(crate) fn on_reply_written(&mut self, record: u64, len: u32) {
-        self.reply_received = Some((record, len));
-    }
-
-    /// Copies the bytes of a reply's `Bulk` chunk to `offset` in the request's reply buffer.
+    /// Copies the bytes of a reply's `Bulk` chunk to the request's reply buffer.
     ///
     /// The bytes are dropped unless they continue the previous chunk's and the CPU may write to the
     /// buffer. Whatever is dropped is borrowed later.
-    pub(crate) fn store_reply_bulk<M: Memory>(
-        &mut self,
-        buffer: &M,
-        record: u64,
-        offset: u32,
-        bytes: &[u8],
-    ) {
+    pub(crate) fn store_reply_bulk<M: Memory>(&mut self, buffer: &M, chunk: &Bulk, bytes: &[u8]) {
+        let record = chunk.record.get();
+        let offset = chunk.offset.get();
         let is_next = self.reply_received.unwrap_or((record, 0)) == (record, offset);
         let is_small = buffer.size() <= M::COPIED_MAX;
         if is_next && is_small && !self.has_key(KeyRole::Reply) && buffer.is_copyable() {
@@ -231,12 +193,11 @@ impl EagerState {
 
     /// The queues on which a key or a write lets a device access the operation's memory.
     pub(crate) fn queues_in_use(&self) -> QueueSet {
-        let key_queues = self.keys.iter().flatten().map(|key| key.queue);
-        key_queues
-            .chain((self.writes > 0).then_some(self.write_queue))
-            .fold(QueueSet::NONE, |set, queue| {
-                set | QueueSet::of(queue.into())
-            })
+        let mut queues = QueueSet::of(self.write_queue.into()).only_if(self.writes > 0);
+        for key in self.keys.iter().flatten() {
+            queues.set(key.queue.into(), true);
+        }
+        queues
     }
 
     /// Counts a tick spent waiting for the operation's memory. Returns whether that is overdue.

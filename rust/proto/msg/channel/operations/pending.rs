@@ -4,7 +4,7 @@
 
 use super::eager::EagerState;
 use crate::proto::msg::channel::stream::{Record, RecordKind, OPERATION, PROMPT};
-use crate::proto::msg::{Error, Memory, Operation, Outcome, Time, BULK_MAX};
+use crate::proto::msg::{Error, Host, Memory, Operation, Outcome, Time};
 
 /// What a client asks an operation to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub struct OpResult {
     pub status: Result<(), Error>,
     /// Whether the operation reached the peer.
     pub outcome: Outcome,
-    /// For a request, the number of its reply's copied bytes that were stored.
+    /// For a request, the bytes of its reply's inline part that were stored.
     pub reply_len: u32,
     /// For a request, the number of its reply's bulk bytes that were stored.
     pub reply_bulk_len: u32,
@@ -128,47 +128,29 @@ pub(crate) enum OpStage {
 }
 
 /// An operation that the client has submitted and has not been given back.
-pub(crate) struct PendingOp<O> {
+pub(crate) struct PendingOp<H: Host> {
+    /// The operation's index in the table.
+    pub(crate) index: u16,
     /// The client's data and memory.
-    pub(crate) payload: O,
+    pub(crate) payload: H::Op,
     pub(crate) eager: EagerState,
-    pub(super) kind: OpKind,
+    pub(crate) kind: OpKind,
+    /// Only the table changes the stage, since each stage has a list.
     pub(super) stage: OpStage,
-    pub(super) deadline: Time,
+    pub(crate) deadline: Time,
     /// Numbers the channel's operations from 1, in the order of their submission.
-    pub(super) serial: u64,
+    pub(crate) serial: u64,
     /// The request ID of a request or a reply, the region's key for a read or write, and else 0.
-    pub(super) id: u64,
+    pub(crate) id: u64,
     /// The record's offset once it is in the stream, or the region offset of a read or write.
-    pub(super) offset: Option<u64>,
+    pub(crate) offset: Option<u64>,
     /// Valid in [`OpStage::Completed`].
-    pub(super) result: OpResult,
+    pub(crate) result: OpResult,
 }
 
-impl<O: Operation<Memory: Memory>> PendingOp<O> {
-    pub(crate) fn kind(&self) -> OpKind {
-        self.kind
-    }
-
+impl<H: Host> PendingOp<H> {
     pub(crate) fn stage(&self) -> OpStage {
         self.stage
-    }
-
-    pub(crate) fn deadline(&self) -> Time {
-        self.deadline
-    }
-
-    pub(crate) fn serial(&self) -> u64 {
-        self.serial
-    }
-
-    pub(crate) fn result(&self) -> OpResult {
-        self.result
-    }
-
-    /// The ID of a request, or of the request that a reply answers.
-    pub(crate) fn request_id(&self) -> u64 {
-        self.id
     }
 
     pub(crate) fn record(&self) -> Record {
@@ -177,17 +159,9 @@ impl<O: Operation<Memory: Memory>> PendingOp<O> {
 
     /// The offset of the operation's record in the outbound stream, if it has one.
     pub(crate) fn record_offset(&self) -> Option<u64> {
-        self.offset.filter(|_| !self.kind.is_region_access())
-    }
-
-    pub(crate) fn set_record_offset(&mut self, offset: u64) {
-        self.offset = Some(offset);
-    }
-
-    /// The key of the region that a read or write accesses, and the offset in that region.
-    pub(crate) fn region_target(&self) -> (u64, u32) {
-        // No region is longer than `BULK_MAX`, so the peer refuses a clamped offset too.
-        let offset = self.offset.unwrap_or(0).min(BULK_MAX.into());
-        (self.id, offset as u32)
+        if self.kind.is_region_access() {
+            return None;
+        }
+        self.offset
     }
 }

@@ -6,14 +6,14 @@ use super::eager::EagerState;
 use super::pending::{OpAction, OpKind, OpResult, OpStage, PendingOp};
 use super::request_id::{new_request_id, operation_index};
 use crate::proto::msg::{Error, Host, Memory as _, Operation as _, Time};
+use core::iter::successors;
 use core::mem::{replace, swap};
-use core::ops::Range;
 
 const STAGES: usize = OpStage::Completed as usize + 1;
 
 /// An element of the table. It is on the list of its operation's stage, or on the free list.
-struct ListNode<O> {
-    op: Option<PendingOp<O>>,
+struct ListNode<H: Host> {
+    op: Option<PendingOp<H>>,
     previous: Option<u16>,
     next: Option<u16>,
 }
@@ -26,16 +26,16 @@ struct StageList {
 }
 
 /// The memory for a table, allocated with no lock held and given to [`Operations::swap_storage`].
-pub(crate) struct OpStorage<H: Host>(H::Array<ListNode<H::Op>>);
+pub(crate) struct OpStorage<H: Host>(H::Array<ListNode<H>>);
 
 impl<H: Host> OpStorage<H> {
     /// Allocates `len` elements, linked into a free list.
     pub(crate) fn new(len: usize) -> Result<Self, Error> {
-        let mut successors = 1..len as u16;
+        let mut next_indices = 1..len as u16;
         let nodes = H::alloc_array(len, || ListNode {
             op: None,
             previous: None,
-            next: successors.next(),
+            next: next_indices.next(),
         });
         nodes.map(Self)
     }
@@ -49,33 +49,20 @@ impl<H: Host> OpStorage<H> {
 /// Replies have a quota apart from the operations that this end initiates. An end whose own
 /// requests have used up its depth can therefore still answer the peer's.
 pub(crate) struct Operations<H: Host> {
-    nodes: H::Array<ListNode<H::Op>>,
+    nodes: H::Array<ListNode<H>>,
     lists: [StageList; STAGES],
     /// The head of the free list, which is linked by `next`.
     free: Option<u16>,
     /// The number of initiated operations and the number of replies, indexed by `is_reply`.
     counts: [u32; 2],
-    /// The limit for each of `counts`.
-    depth: u32,
     /// The serial number of the latest operation, and that of the latest write.
     last_serial: u64,
     last_write_serial: u64,
 }
 
-impl<H: Host> Operations<H> {
-    /// Returns a table with no storage.
-    pub(crate) fn new(depth: u32) -> Self {
-        Self {
-            nodes: Default::default(),
-            lists: Default::default(),
-            free: None,
-            counts: [0; 2],
-            depth,
-            last_serial: 0,
-            last_write_serial: 0,
-        }
-    }
+impl_default!(Operations<H>: nodes, lists, free, counts, last_serial, last_write_serial);
 
+impl<H: Host> Operations<H> {
     pub(crate) fn capacity(&self) -> usize {
         self.nodes.len()
     }
@@ -116,70 +103,54 @@ impl<H: Host> Operations<H> {
     }
 
     /// Whether the quota allows another reply, or another operation that is not a reply.
-    pub(crate) fn is_within_depth(&self, is_reply: bool) -> bool {
-        self.counts[usize::from(is_reply)] < self.depth
+    pub(crate) fn is_within_depth(&self, is_reply: bool, depth: u32) -> bool {
+        self.counts[usize::from(is_reply)] < depth
     }
 
     /// Whether both the quota and the storage allow another operation.
-    pub(crate) fn has_room(&self, is_reply: bool) -> bool {
-        self.is_within_depth(is_reply) && self.free.is_some()
+    pub(crate) fn has_room(&self, is_reply: bool, depth: u32) -> bool {
+        self.is_within_depth(is_reply, depth) && self.free.is_some()
     }
 
     pub(crate) fn has_any(&self, stage: OpStage) -> bool {
         self.lists[stage as usize].first.is_some()
     }
 
-    pub(crate) fn get(&self, index: u16) -> Option<&PendingOp<H::Op>> {
+    pub(crate) fn get(&self, index: u16) -> Option<&PendingOp<H>> {
         self.nodes.get(usize::from(index))?.op.as_ref()
     }
 
-    pub(crate) fn get_mut(&mut self, index: u16) -> Option<&mut PendingOp<H::Op>> {
+    pub(crate) fn get_mut(&mut self, index: u16) -> Option<&mut PendingOp<H>> {
         self.nodes.get_mut(usize::from(index))?.op.as_mut()
     }
 
-    /// The oldest operation in a stage, with its index.
-    pub(crate) fn first(&self, stage: OpStage) -> Option<(u16, &PendingOp<H::Op>)> {
-        let index = self.lists[stage as usize].first?;
-        Some((index, self.get(index)?))
+    /// The oldest operation in a stage.
+    pub(crate) fn first(&self, stage: OpStage) -> Option<&PendingOp<H>> {
+        self.get(self.lists[stage as usize].first?)
     }
 
-    /// The operations in a stage with their indices, oldest first.
-    pub(crate) fn in_stage(
-        &self,
-        stage: OpStage,
-    ) -> impl Iterator<Item = (u16, &PendingOp<H::Op>)> {
+    /// The operations in a stage, oldest first.
+    pub(crate) fn in_stage(&self, stage: OpStage) -> impl Iterator<Item = &PendingOp<H>> {
         let first = self.lists[stage as usize].first;
-        core::iter::successors(first, |&index| self.nodes[usize::from(index)].next)
-            .filter_map(|index| Some((index, self.get(index)?)))
+        successors(first, |&index| self.nodes[usize::from(index)].next)
+            .filter_map(|index| self.get(index))
     }
 
-    /// All operations with their indices. This scans the whole table.
-    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (u16, &mut PendingOp<H::Op>)> {
-        let nodes = (0..).zip(self.nodes.iter_mut());
-        nodes.filter_map(|(index, node)| Some((index, node.op.as_mut()?)))
+    /// All operations. This scans the whole table.
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut PendingOp<H>> {
+        self.nodes.iter_mut().filter_map(|node| node.op.as_mut())
     }
 
-    /// All indices of the table, whether or not they are in use.
-    pub(crate) fn indices(&self) -> Range<u16> {
-        0..self.nodes.len() as u16
-    }
-
-    /// The request that has this ID, with its index, if the request still waits for its reply.
-    pub(crate) fn find_request(&self, request: u64) -> Option<(u16, &PendingOp<H::Op>)> {
-        let index = operation_index(request);
-        let op = self.get(index)?;
+    /// The request that has this ID, if the request still waits for its reply.
+    pub(crate) fn find_request(&self, request: u64) -> Option<&PendingOp<H>> {
+        let op = self.get(operation_index(request))?;
         let is_waiting = op.kind == OpKind::Request && op.stage != OpStage::Completed;
-        (is_waiting && op.id == request).then_some((index, op))
+        (is_waiting && op.id == request).then_some(op)
     }
 
     /// Adds an operation in its first stage, and returns its index. The caller has checked
     /// [`Self::has_room`].
-    pub(crate) fn insert(
-        &mut self,
-        action: OpAction,
-        payload: H::Op,
-        deadline: Time,
-    ) -> Option<u16> {
+    pub(crate) fn insert(&mut self, action: OpAction, op: H::Op, deadline: Time) -> Option<u16> {
         let index = self.free?;
         let kind = OpKind::of(action);
         let stage = kind.first_stage();
@@ -193,7 +164,7 @@ impl<H: Host> Operations<H> {
         let (id, offset) = match action {
             OpAction::Send => (0, None),
             OpAction::Request => {
-                let reply_room = payload.reply_bulk().size();
+                let reply_room = op.reply_bulk().size();
                 (new_request_id(index, serial, reply_room), None)
             }
             OpAction::Reply { request } => (request, None),
@@ -201,7 +172,8 @@ impl<H: Host> Operations<H> {
         };
         self.link(index, stage);
         self.node(index).op = Some(PendingOp {
-            payload,
+            index,
+            payload: op,
             eager: EagerState::default(),
             kind,
             stage,
@@ -223,14 +195,7 @@ impl<H: Host> Operations<H> {
         }
     }
 
-    pub(crate) fn complete(&mut self, index: u16, result: OpResult) {
-        if let Some(op) = self.get_mut(index) {
-            op.result = result;
-            self.set_stage(index, OpStage::Completed);
-        }
-    }
-
-    pub(crate) fn remove(&mut self, index: u16) -> Option<PendingOp<H::Op>> {
+    pub(crate) fn remove(&mut self, index: u16) -> Option<PendingOp<H>> {
         let op = self.node(index).op.take()?;
         self.unlink(index, op.stage);
         self.counts[usize::from(op.kind == OpKind::Reply)] -= 1;
@@ -238,7 +203,7 @@ impl<H: Host> Operations<H> {
         Some(op)
     }
 
-    fn node(&mut self, index: u16) -> &mut ListNode<H::Op> {
+    fn node(&mut self, index: u16) -> &mut ListNode<H> {
         &mut self.nodes[usize::from(index)]
     }
 

@@ -2,9 +2,9 @@
 
 //! The stream that this end receives, and its acknowledgements.
 
-use super::record::{Record, PROMPT};
+use super::record::{Record, RecordKind, HEADER_SIZE, PROMPT};
 use super::ring::ByteRing;
-use crate::proto::msg::channel::wakes::Urgency;
+use crate::proto::msg::channel::{ChunkWriter, Urgency};
 use crate::proto::msg::frame::{Ack, FrameWriter, Rewind, ALIGN};
 use crate::proto::msg::{require, Host, Violation};
 
@@ -31,25 +31,15 @@ pub(crate) struct Inbound<H: Host> {
     dropped_end: u64,
     /// The value of `taken` in the last `Ack` that was sent.
     acked: u64,
-    ack_urgency: Urgency,
+    /// How soon an `Ack` has to be sent, even if it only repeats the last.
+    pub(crate) ack_urgency: Urgency,
     rewind_due: bool,
 }
 
-impl<H: Host> Inbound<H> {
-    /// Returns a stream with no ring. [`Self::swap_ring`] gives it one.
-    pub(crate) fn new() -> Self {
-        Self {
-            ring: ByteRing::default(),
-            taken: 0,
-            checked: 0,
-            received: 0,
-            dropped_end: 0,
-            acked: 0,
-            ack_urgency: Urgency::None,
-            rewind_due: false,
-        }
-    }
+impl_default!(Inbound<H>: ring, taken, checked, received, dropped_end, acked, ack_urgency,
+    rewind_due);
 
+impl<H: Host> Inbound<H> {
     /// The size of the ring, which in an elastic channel may be less than the window.
     pub(crate) fn capacity(&self) -> usize {
         self.ring.len()
@@ -102,7 +92,7 @@ impl<H: Host> Inbound<H> {
         self.ring.write(self.received, new_bytes);
         self.received += new_bytes.len() as u64;
         while self.checked < self.received {
-            let end = self.checked + Record::read(&self.ring, self.checked)?.size();
+            let end = self.checked + self.ring.read_record(self.checked)?.size();
             if end > self.received {
                 break;
             }
@@ -123,7 +113,10 @@ impl<H: Host> Inbound<H> {
     /// The record at `offset`, if it has arrived whole. `offset` is a record boundary, and is not
     /// before the head.
     pub(crate) fn record(&self, offset: u64) -> Option<Record> {
-        (offset < self.checked).then(|| Record::read(&self.ring, offset).ok())?
+        if offset >= self.checked {
+            return None;
+        }
+        self.ring.read_record(offset).ok()
     }
 
     pub(crate) fn head(&self) -> Option<Record> {
@@ -150,10 +143,13 @@ impl<H: Host> Inbound<H> {
 
     /// The request ID of the record at `offset`, or 0 if the record is a message.
     pub(crate) fn request_id(&self, offset: u64, record: &Record) -> u64 {
-        record.read_request_id(&self.ring, offset)
+        if record.kind == RecordKind::Message {
+            return 0;
+        }
+        u64::from_le_bytes(self.ring.word(offset + HEADER_SIZE))
     }
 
-    /// Copies as many of a record's copied bytes as fit into `to`, and returns their number.
+    /// Copies as much of a record's inline part as fits into `to`, and returns the length.
     pub(crate) fn copy_data(&self, offset: u64, record: &Record, to: &mut [u8]) -> usize {
         let len = record.len.min(to.len());
         self.ring.read(offset + record.data_start(), &mut to[..len]);
@@ -162,7 +158,7 @@ impl<H: Host> Inbound<H> {
 
     /// Marks the record at `offset`, so that it is skipped when it becomes the head.
     pub(crate) fn make_void(&mut self, offset: u64) {
-        Record::make_void(&mut self.ring, offset);
+        self.ring.make_void(offset);
     }
 
     /// Moves past the head, and decides how soon to acknowledge it. With `is_ack_lazy`, the peer is
@@ -188,19 +184,10 @@ impl<H: Host> Inbound<H> {
         self.ack_urgency = self.ack_urgency.max(urgency);
     }
 
-    pub(crate) fn ack_urgency(&self) -> Urgency {
-        self.ack_urgency
-    }
-
-    /// Schedules an `Ack`, even if it only repeats the last one.
-    pub(crate) fn force_ack(&mut self) {
-        self.ack_urgency = Urgency::Packed;
-    }
-
     /// Schedules an `Ack` if any record has been taken since the last one.
     pub(crate) fn flush_ack(&mut self) {
         if self.taken != self.acked {
-            self.force_ack();
+            self.ack_urgency = Urgency::Packed;
         }
     }
 
@@ -228,14 +215,10 @@ impl<H: Host> Inbound<H> {
         self.rewind_due
     }
 
-    pub(crate) fn transmit_rewind(
-        &mut self,
-        remote_id: u32,
-        frame: &mut FrameWriter<'_>,
-    ) -> Option<()> {
+    pub(crate) fn transmit_rewind(&mut self, out: &mut ChunkWriter<'_, '_>) -> Option<()> {
         if self.rewind_due {
             let offset = self.received.into();
-            frame.put(remote_id, &Rewind { offset })?;
+            out.put(&Rewind { offset })?;
             self.rewind_due = false;
         }
         Some(())

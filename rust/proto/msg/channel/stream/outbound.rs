@@ -30,19 +30,17 @@ pub(crate) struct Outbound<H: Host> {
     operations_end: u64,
 }
 
-impl<H: Host> Outbound<H> {
-    /// Returns a stream with no ring. [`Self::swap_ring`] gives it one.
-    pub(crate) fn new() -> Self {
-        Self {
-            ring: ByteRing::default(),
-            acked: 0,
-            next: 0,
-            sent: 0,
-            tail: 0,
-            operations_end: 0,
-        }
-    }
+impl_default!(Outbound<H>: ring, acked, next, sent, tail, operations_end);
 
+/// The result of [`Outbound::walk`].
+struct Walk {
+    /// The end of the last record.
+    end: u64,
+    /// The number of plain messages among the records.
+    messages: u64,
+}
+
+impl<H: Host> Outbound<H> {
     /// The size of the ring, which in an elastic channel may be less than the window.
     pub(crate) fn capacity(&self) -> usize {
         self.ring.len()
@@ -74,18 +72,16 @@ impl<H: Host> Outbound<H> {
         self.unacknowledged() + size <= self.ring.len() as u64
     }
 
-    /// Adds a plain message, which has to fit both the window and the ring.
-    pub(crate) fn push_message(&mut self, record: &Record, data: &[u8]) {
-        record.write(&mut self.ring, self.tail, 0, data);
+    /// Adds a record, which has to fit both the window and the ring.
+    pub(crate) fn push(&mut self, record: &Record, request: u64, data: &[u8]) {
+        self.ring.write_record(self.tail, record, request, data);
         self.tail += record.size();
     }
 
-    /// Adds an operation's record, which has to fit both the window and the ring. Returns the
-    /// record's offset.
+    /// Adds an operation's record, which is sent with more urgency. Returns the record's offset.
     pub(crate) fn push_operation(&mut self, record: &Record, request: u64, data: &[u8]) -> u64 {
         let offset = self.tail;
-        record.write(&mut self.ring, offset, request, data);
-        self.tail += record.size();
+        self.push(record, request, data);
         self.operations_end = self.tail;
         offset
     }
@@ -96,7 +92,7 @@ impl<H: Host> Outbound<H> {
         if offset < self.sent {
             return false;
         }
-        Record::make_void(&mut self.ring, offset);
+        self.ring.make_void(offset);
         true
     }
 
@@ -136,31 +132,30 @@ impl<H: Host> Outbound<H> {
         self.sent - self.next
     }
 
-    /// Walks over the unacknowledged records that end by `limit`. Returns the end of the last, and
-    /// the number of plain messages among them.
-    fn walk(&self, limit: u64) -> (u64, u64) {
-        let mut offset = self.acked;
-        let mut plain_messages = 0;
-        while offset < limit {
-            match Record::read(&self.ring, offset) {
-                Ok(record) if offset + record.size() <= limit => {
-                    offset += record.size();
-                    plain_messages += u64::from(record.flags & OPERATION == 0);
+    /// Walks over the unacknowledged records that end by `limit`.
+    fn walk(&self, limit: u64) -> Walk {
+        let mut end = self.acked;
+        let mut messages = 0;
+        while end < limit {
+            match self.ring.read_record(end) {
+                Ok(record) if end + record.size() <= limit => {
+                    end += record.size();
+                    messages += u64::from(record.flags & OPERATION == 0);
                 }
                 _ => break,
             }
         }
-        (offset, plain_messages)
+        Walk { end, messages }
     }
 
     /// Drops the records before `taken`, and returns the number of plain messages among them.
     pub(crate) fn acknowledge_and_count(&mut self, taken: u64) -> Result<u64, Violation> {
         require(taken <= self.sent, "acknowledgement of what was not sent")?;
-        let (boundary, plain_messages) = self.walk(taken);
-        require(boundary >= taken, "acknowledgement of part of a record")?;
-        self.acked = boundary;
-        self.next = self.next.max(boundary);
-        Ok(plain_messages)
+        let Walk { end, messages } = self.walk(taken);
+        require(end >= taken, "acknowledgement of part of a record")?;
+        self.acked = end;
+        self.next = self.next.max(end);
+        Ok(messages)
     }
 
     /// Drops the records before `taken`.
@@ -175,11 +170,11 @@ impl<H: Host> Outbound<H> {
 
     /// The end of the last record that has been transmitted whole.
     pub(crate) fn sent_records_end(&self) -> u64 {
-        self.walk(self.sent).0
+        self.walk(self.sent).end
     }
 
     /// Counts the unacknowledged plain messages that end by `offset`.
     pub(crate) fn count_plain_messages(&self, offset: u64) -> u64 {
-        self.walk(offset.min(self.tail)).1
+        self.walk(offset.min(self.tail)).messages
     }
 }

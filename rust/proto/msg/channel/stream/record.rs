@@ -2,7 +2,7 @@
 
 //! The layout of a record in a stream.
 //!
-//! A record is a header, a request ID if it is a request or a reply, and its copied bytes, padded
+//! A record is a header, a request ID if it is a request or a reply, and its inline part, padded
 //! to a multiple of 8. Its bulk data travels outside the stream.
 
 use super::ring::ByteRing;
@@ -10,7 +10,7 @@ use crate::proto::msg::frame::{RecordHeader, ALIGN};
 use crate::proto::msg::{require, Host, Violation, BULK_MAX, INLINE_MAX};
 use zerocopy::{FromBytes as _, IntoBytes as _};
 
-const HEADER_SIZE: u64 = size_of::<RecordHeader>() as u64;
+pub(super) const HEADER_SIZE: u64 = size_of::<RecordHeader>() as u64;
 const REQUEST_ID_SIZE: u64 = size_of::<u64>() as u64;
 
 /// Flag: the receiver is to acknowledge the record as soon as its client has taken it.
@@ -33,13 +33,13 @@ pub(crate) enum RecordKind {
 pub(crate) struct Record {
     pub(crate) kind: RecordKind,
     pub(crate) flags: u8,
-    /// The number of copied bytes.
+    /// The length of the inline part.
     pub(crate) len: usize,
     pub(crate) bulk_len: u32,
 }
 
 impl Record {
-    /// The header of a message that has `len` copied bytes, no flags and no bulk data.
+    /// The header of a message that has an inline part of `len` bytes, no flags and no bulk data.
     pub(crate) fn plain(len: usize) -> Self {
         Self {
             kind: RecordKind::Message,
@@ -91,7 +91,7 @@ impl Record {
         self.flags & VOID != 0
     }
 
-    /// Where the copied bytes start, counted from the start of the record.
+    /// Where the inline part starts, counted from the start of the record.
     pub(super) fn data_start(&self) -> u64 {
         match self.kind {
             RecordKind::Message => HEADER_SIZE,
@@ -103,49 +103,36 @@ impl Record {
     pub(crate) fn size(&self) -> u64 {
         self.data_start() + ((u64::from(self.len as u16) + ALIGN as u64 - 1) & !(ALIGN as u64 - 1))
     }
+}
 
-    /// Reads and checks the header at `offset`.
-    pub(super) fn read<H: Host>(ring: &ByteRing<H>, offset: u64) -> Result<Self, Violation> {
-        Self::from_header(&zerocopy::transmute!(ring.word(offset)))
+/// Access to the records in a ring. `offset` is always the start of a record.
+impl<H: Host> ByteRing<H> {
+    /// Reads and checks a record's header.
+    pub(super) fn read_record(&self, offset: u64) -> Result<Record, Violation> {
+        Record::from_header(&zerocopy::transmute!(self.word(offset)))
     }
 
-    /// Reads the request ID of this record, which is at `offset`. A message has the ID 0.
-    pub(super) fn read_request_id<H: Host>(&self, ring: &ByteRing<H>, offset: u64) -> u64 {
-        match self.kind {
-            RecordKind::Message => 0,
-            RecordKind::Request | RecordKind::Reply => {
-                u64::from_le_bytes(ring.word(offset + HEADER_SIZE))
-            }
-        }
-    }
-
-    /// Writes the whole record at `offset`. `data` holds its `len` copied bytes.
-    pub(super) fn write<H: Host>(
-        &self,
-        ring: &mut ByteRing<H>,
-        offset: u64,
-        request: u64,
-        data: &[u8],
-    ) {
+    /// Writes a whole record. `id` is its request ID, and `data` is its inline part.
+    pub(super) fn write_record(&mut self, offset: u64, record: &Record, id: u64, data: &[u8]) {
         let header = RecordHeader {
-            kind: self.kind as u8,
-            flags: self.flags,
-            len: (self.len as u16).into(),
-            bulk_len: self.bulk_len.into(),
+            kind: record.kind as u8,
+            flags: record.flags,
+            len: (record.len as u16).into(),
+            bulk_len: record.bulk_len.into(),
         };
         // Zero the last word first. What the writes below leave of it is the padding.
-        ring.set_word(offset + self.size() - ALIGN as u64, &[0; ALIGN]);
-        ring.set_word(offset, header.as_bytes());
-        if self.kind != RecordKind::Message {
-            ring.set_word(offset + HEADER_SIZE, &request.to_le_bytes());
+        self.set_word(offset + record.size() - ALIGN as u64, &[0; ALIGN]);
+        self.set_word(offset, header.as_bytes());
+        if record.kind != RecordKind::Message {
+            self.set_word(offset + HEADER_SIZE, &id.to_le_bytes());
         }
-        ring.write(offset + self.data_start(), data);
+        self.write(offset + record.data_start(), data);
     }
 
-    /// Sets the `VOID` flag of the record at `offset`.
-    pub(super) fn make_void<H: Host>(ring: &mut ByteRing<H>, offset: u64) {
-        let mut header: RecordHeader = zerocopy::transmute!(ring.word(offset));
+    /// Sets a record's `VOID` flag.
+    pub(super) fn make_void(&mut self, offset: u64) {
+        let mut header: RecordHeader = zerocopy::transmute!(self.word(offset));
         header.flags |= VOID;
-        ring.set_word(offset, header.as_bytes());
+        self.set_word(offset, header.as_bytes());
     }
 }

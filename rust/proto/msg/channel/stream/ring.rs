@@ -12,11 +12,7 @@ use core::ops::Range;
 /// power of two.
 pub(crate) struct ByteRing<H: Host>(H::Array<u8>);
 
-impl<H: Host> Default for ByteRing<H> {
-    fn default() -> Self {
-        Self(Default::default())
-    }
-}
+impl_default!(ByteRing<H>: 0);
 
 impl<H: Host> ByteRing<H> {
     /// Allocates a ring of at least `len` bytes.
@@ -34,15 +30,13 @@ impl<H: Host> ByteRing<H> {
 
     /// Up to `len` bytes from `offset` on, split where the ring wraps.
     pub(crate) fn slices(&self, offset: u64, len: usize) -> [&[u8]; 2] {
-        let (start, end) = self
-            .0
-            .split_at_checked(self.index(offset))
-            .unwrap_or_default();
+        let index = self.index(offset);
+        let (start, end) = self.0.split_at_checked(index).unwrap_or_default();
         let first = len.min(end.len());
         [&end[..first], &start[..(len - first).min(start.len())]]
     }
 
-    /// Stores `alloc_bytes`, which must not be longer than the ring, at `offset`.
+    /// Stores `bytes`, which must not be longer than the ring, at `offset`.
     pub(crate) fn write(&mut self, offset: u64, bytes: &[u8]) {
         let index = self.index(offset);
         let rest = self.0.get_mut(index..);
