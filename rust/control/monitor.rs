@@ -50,8 +50,8 @@ fn send(family: &Registration, event: &Event) -> Result {
         Audience::All => None,
         Audience::Net(net) => Some(Net::find(net).ok_or(ENODEV)?),
     };
-    let group = (net.as_ref(), c::FERRY_NLGRP_MONITOR);
-    family.multicast(group, c::FERRY_CMD_EVENT_NTF as u8, |message| {
+    let command = c::FERRY_CMD_EVENT_NTF as u8;
+    family.multicast(net.as_ref(), c::FERRY_NLGRP_MONITOR, command, |message| {
         put_event(message, event)
     })
 }

@@ -104,7 +104,7 @@ impl Control {
     pub(crate) fn list_clients(&self, dump: &mut Dump<'_>) -> Result {
         let clients = self.clients_in(&dump.request.net)?;
         dump.list(clients, |message, client| {
-            let (channels, watches) = client.counts();
+            let (channels, watches) = client.channel_and_watch_counts();
             put_client(message, &client)?;
             message.put(c::FERRY_A_NODE_CHANNELS, &channels)?;
             message.put(c::FERRY_A_NODE_WATCHES, &watches)

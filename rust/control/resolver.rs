@@ -35,7 +35,7 @@ impl Resolver for ResolverSocket {
     fn ask(&self, query: &ResolverQuery<'_>) -> Result {
         let command = c::FERRY_CMD_RESOLVER_QUESTION as u8;
         self.family
-            .unicast((&self.net, self.port_id), command, |message| {
+            .unicast(&self.net, self.port_id, command, |message| {
                 message.put(c::FERRY_A_PATH_ID, &query.id)?;
                 match (query.name, query.topic) {
                     (Some(name), _) => message.put_name(c::FERRY_A_PATH_NAME, name.as_bytes()),
@@ -138,7 +138,7 @@ impl Control {
     }
 
     /// Handles `resolver-answer`: the answer to one of the path service's queries.
-    pub(crate) fn take_answer(&self, request: &Request<'_>) -> Result {
+    pub(crate) fn handle_resolver_answer(&self, request: &Request<'_>) -> Result {
         self.check_is_resolver(request)?;
         let id = request.get(c::FERRY_A_PATH_ID);
         let id = id.ok_or_else(|| request.refuse(EINVAL, c"give the question's ID"))?;
@@ -156,7 +156,7 @@ impl Control {
     }
 
     /// Handles `resolver-push`: path records that the resolver loads into the cache unasked.
-    pub(crate) fn take_push(&self, request: &Request<'_>) -> Result {
+    pub(crate) fn handle_resolver_push(&self, request: &Request<'_>) -> Result {
         self.check_is_resolver(request)?;
         let view = self.paths.settled_view();
         let selection = self.selection(request)?;
@@ -189,7 +189,7 @@ impl Control {
     }
 
     /// Handles `resolver-withdraw`: drops the resolver's answers for one destination, or for all.
-    pub(crate) fn take_withdrawal(&self, request: &Request<'_>) -> Result {
+    pub(crate) fn handle_resolver_withdraw(&self, request: &Request<'_>) -> Result {
         let dest = request.path_dest()?.as_ref().map(CompactDest::of);
         self.paths.withdraw(request.net.id(), dest);
         Ok(())

@@ -31,7 +31,7 @@ mod watches;
 
 pub(super) use self::entry::{SessionKey, TargetLocation};
 use self::{
-    entry::{class_key, push_recent, KnownLocation, LookupKey, SessionEntry},
+    entry::{push_recent, KnownLocation, LookupKey, SessionEntry},
     table::SessionTable,
     watches::Watches,
 };
@@ -87,7 +87,7 @@ impl SessionKey {
     pub(super) fn for_dial(terms: &Terms) -> Self {
         Self {
             identity: terms.peer.identity,
-            class: class_key(terms.peer.class),
+            class: terms.peer.class,
             is_loopback_acceptor: false,
         }
     }
@@ -196,8 +196,12 @@ impl Peers {
 
     /// Whether a session that suits `target` has found its peer at `location`.
     pub(super) fn has_location(&self, target: &PeerTarget, location: &PeerLocation) -> bool {
-        let mut candidates = self.table.with_address(target, location.address);
-        candidates.any(|entry| entry.locations_for(target).any(|known| known == *location))
+        for entry in self.table.with_address(target, location.address) {
+            if entry.locations_for(target).any(|known| known == *location) {
+                return true;
+            }
+        }
+        false
     }
 
     /// The interface on which a session has found its peer at a link-local address.
@@ -284,12 +288,7 @@ impl Peers {
         let session = match self.find(key) {
             Some(session) => session,
             None => {
-                let (pkey, traffic_class) = key.class;
-                let class = Class {
-                    pkey,
-                    traffic_class,
-                };
-                let session = self.add(node, class, requester)?;
+                let session = self.add(node, key.class, requester)?;
                 self.table.set_key(session.serial, key)?;
                 session
             }

@@ -156,7 +156,7 @@ impl PortScan<'_> {
             Transport::Iwarp => {
                 let is_on_port = |&ifindex: &u32| {
                     let source = Address::from_gid(address, 0, ifindex);
-                    cm::local_port((net, ifindex), &source, Transport::Iwarp).is_ok_and(
+                    cm::local_port(net, ifindex, &source, Transport::Iwarp).is_ok_and(
                         |(device, number)| device.id() == port.device.id() && number == port.number,
                     )
                 };

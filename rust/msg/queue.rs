@@ -200,7 +200,7 @@ impl Queue {
         // Both limits keep interrupts from staying off for long. No completion will resume the work
         // that they cut short, so the work item has to.
         if sender.bulk.take_bounce_limit_hit() || empty_attempts == EMPTY_ATTEMPTS_MAX {
-            proto.on_device_room();
+            proto.handle_device_room();
             self.wake_worker();
         }
         if sender.bulk.pool.needs_refill() && !core::mem::replace(&mut sending.is_refilling, true) {

@@ -384,14 +384,14 @@ impl Session {
 
     /// A dial has failed with `error`, or has added its queue to this session or another.
     ///
-    /// The failure of a dial to a client's destination reaches the channels for `target` only if
-    /// the dial `is_awaited`. A speculative dial may have used an outdated path.
+    /// The failure of a dial to a client's destination reaches the channels for `target`, unless
+    /// the dial `is_speculative`, and so may have used an outdated path.
     pub(super) fn handle_dial_ended(
         self: &Arc<Self>,
         connector: &Waker,
         dial: DialKind,
         target: &PeerTarget,
-        is_awaited: bool,
+        is_speculative: bool,
         error: Option<ProtoError>,
     ) {
         let error = error.filter(|&error| error != ProtoError::Cancelled);
@@ -404,7 +404,7 @@ impl Session {
             proto.handle_dial_ended(dial, now, error);
             match error {
                 _ if dial != DialKind::Destination => {}
-                Some(_) if !is_awaited => {}
+                Some(_) if is_speculative => {}
                 Some(error) if !is_transient(error) => {
                     proto.handle_unreachable(now, error, for_target)
                 }

@@ -90,7 +90,8 @@ impl Family {
     /// Sends a notification to one socket, without waiting for room in it.
     pub(crate) fn unicast(
         self,
-        (net, port_id): (&Net, u32),
+        net: &Net,
+        port_id: u32,
         command: u8,
         fill: impl FnOnce(&mut Message) -> Result,
     ) -> Result {
@@ -112,7 +113,8 @@ impl Registration {
     /// Sends a notification to a multicast group, in one namespace or, with `None`, in all.
     pub(crate) fn multicast(
         &self,
-        (net, group): (Option<&Net>, u32),
+        net: Option<&Net>,
+        group: u32,
         command: u8,
         fill: impl FnOnce(&mut Message) -> Result,
     ) -> Result {

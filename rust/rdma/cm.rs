@@ -165,7 +165,8 @@ impl Drop for RawId {
 /// Finds the device and port that have the local address `source`, among the iWARP devices or among
 /// the others, as `transport` says. `ifindex` is the interface to prefer, or 0.
 pub(crate) fn local_port(
-    (net, ifindex): (&Net, u32),
+    net: &Net,
+    ifindex: u32,
     source: &Address,
     transport: Transport,
 ) -> Result<(Device, u32)> {
@@ -259,7 +260,8 @@ impl CmId {
     /// `ifindex` is the interface to prefer, or 0.
     pub(crate) fn resolve(
         transport: Transport,
-        (net, ifindex): (&Net, u32),
+        net: &Net,
+        ifindex: u32,
         source: &Address,
         destination: &Address,
         timeout_ms: u32,

@@ -96,7 +96,7 @@ impl Client {
     }
 
     /// The number of the client's channels, and the number of its watches.
-    pub(crate) fn counts(&self) -> (u32, u32) {
+    pub(crate) fn channel_and_watch_counts(&self) -> (u32, u32) {
         let owned = self.owned.lock();
         (owned.channel_count, owned.watch_count)
     }

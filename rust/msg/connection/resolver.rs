@@ -245,7 +245,8 @@ impl RouteResolver {
         let (source, destination) = self.ends(&path)?;
         let id = CmId::resolve(
             path.transport,
-            (&self.net, local_end(&path).ifindex),
+            &self.net,
+            local_end(&path).ifindex,
             &source,
             &destination,
             RESOLVE_TIMEOUT_MS,

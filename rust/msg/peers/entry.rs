@@ -20,18 +20,11 @@ use kernel::{prelude::*, sync::Arc};
 /// The most items in each of an entry's lists. Finding the session by a dropped item costs a dial.
 const RECENT_MAX: usize = 16;
 
-/// A [`Class`] as a tuple, which can be ordered.
-pub(super) type ClassKey = (u16, u8);
-
-pub(super) fn class_key(class: Class) -> ClassKey {
-    (class.pkey, class.traffic_class)
-}
-
 /// Identifies a session within its node, once the peer has proved its identity.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::msg) struct SessionKey {
     pub(in crate::msg) identity: Identity,
-    pub(super) class: ClassKey,
+    pub(super) class: Class,
     /// A node that dials itself has a session at each end of the lane. This marks the acceptor's.
     pub(super) is_loopback_acceptor: bool,
 }
@@ -41,9 +34,9 @@ pub(in crate::msg) struct SessionKey {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum LookupKey {
     /// The class, address and port number of a [`KnownLocation`].
-    Location(ClassKey, Gid, u16),
+    Location(Class, Gid, u16),
     /// The class, address and port number of a [`PeerTarget`]. A name is hashed into the address.
-    Target(ClassKey, Gid, u16),
+    Target(Class, Gid, u16),
 }
 
 impl LookupKey {
@@ -53,7 +46,7 @@ impl LookupKey {
             let mix = |hash: u128, &byte: &u8| hash.wrapping_mul(257).wrapping_add(byte.into());
             address = Gid(name.as_bytes().iter().fold(0, mix).to_be_bytes());
         }
-        Self::Target(class_key(target.class()), address, target.port)
+        Self::Target(target.class(), address, target.port)
     }
 }
 
@@ -178,7 +171,7 @@ impl SessionEntry {
 
     /// The keys under which the session should be indexed now. A key may occur twice.
     pub(super) fn lookup_keys(&self) -> impl Iterator<Item = LookupKey> + Clone + '_ {
-        let class = class_key(self.session.class);
+        let class = self.session.class;
         let announced = self.session.status().peer_port;
         let of_location = move |known: &KnownLocation| {
             LookupKey::Location(class, known.location.address, known.current_port(announced))
@@ -195,7 +188,7 @@ impl SessionEntry {
     ) -> impl Iterator<Item = PeerLocation> + '_ {
         let is_in_class = self
             .key
-            .is_some_and(|key| key.class == class_key(target.class()) && !key.is_loopback_acceptor);
+            .is_some_and(|key| key.class == target.class() && !key.is_loopback_acceptor);
         let announced = self.session.status().peer_port;
         let PeerTarget { port, source, .. } = *target;
         let zone = target.dest.zone();

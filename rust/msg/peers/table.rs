@@ -2,7 +2,7 @@
 
 //! The entries of a node's sessions, and the indexes that find them without a scan.
 
-use super::entry::{class_key, LookupKey, SessionEntry, SessionKey};
+use super::entry::{LookupKey, SessionEntry, SessionKey};
 use crate::{
     msg::connection::PeerTarget,
     os::index::{Index, Slot},
@@ -121,7 +121,7 @@ impl SessionTable {
     pub(super) fn with_identity(&self, identity: Identity) -> impl Iterator<Item = &SessionEntry> {
         let lowest = SessionKey {
             identity,
-            class: (0, 0),
+            class: Default::default(),
             is_loopback_acceptor: false,
         };
         let pairs = self.by_key.pairs_from(lowest);
@@ -160,7 +160,7 @@ impl SessionTable {
         target: &PeerTarget,
         address: Gid,
     ) -> impl Iterator<Item = &SessionEntry> {
-        let class = class_key(target.class());
+        let class = target.class();
         // A peer that was indexed with port 0 did not listen then, but may listen now.
         let keys = [target.port, 0].map(|port| LookupKey::Location(class, address, port));
         keys.into_iter()
@@ -175,7 +175,7 @@ impl SessionTable {
         target: &PeerTarget,
         address: Option<Gid>,
     ) -> Option<&SessionEntry> {
-        let class = class_key(target.class());
+        let class = target.class();
         let lowest = LookupKey::Location(class, address.unwrap_or_default(), 0);
         match self.by_lookup_key.first_from(lowest, 0)? {
             (LookupKey::Location(found_class, found, _), serial)

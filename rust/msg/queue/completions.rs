@@ -84,7 +84,7 @@ impl SendState {
             return;
         };
         match sender.handle_completion(id) {
-            SendCompletion::Nothing => self.proto.on_device_room(),
+            SendCompletion::Nothing => self.proto.handle_device_room(),
             SendCompletion::Frame(receipt) => {
                 self.proto.handle_send_completion(receipt, &sender.bulk)
             }
@@ -188,7 +188,7 @@ impl Queue {
         if batch == BatchResult::Full && receiver.seems_drained() {
             batch = BatchResult::Last;
         }
-        while let Some(channel) = sending.proto.next_needing_host() {
+        while let Some(channel) = sending.proto.poll_needing_host() {
             sending = self.serve_channel(sending, &channel);
         }
         sending.proto.end_polling(reposted);

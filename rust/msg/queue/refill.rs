@@ -59,7 +59,7 @@ impl Task for MrRefill {
             sending.proto.handle_completion(token, result, bulk);
         }
         let run_again_now = filled.is_ok() || bulk.pool.must_replace();
-        sending.proto.on_device_room();
+        sending.proto.handle_device_room();
         queue.transmit(sending);
         if run_again_now {
             this.kick();

@@ -164,7 +164,7 @@ impl Queue {
     fn report(&self, owner: &dyn QueueOwner, confirm_failure: bool) {
         let mut sending = self.sending.lock();
         if confirm_failure {
-            sending.proto.on_cq_drained();
+            sending.proto.handle_cq_drained();
         }
         let has_report = sending.proto.has_report();
         drop(sending);

@@ -58,7 +58,7 @@ pub struct Identity {
 }
 
 /// A class of traffic. Each class has its own session with a peer, and so its own lanes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Class {
     /// The P_Key, or 0 for any partition that reaches the peer.
     pub pkey: u16,

@@ -126,7 +126,7 @@ pub(crate) struct QueueReport {
 }
 
 /// The lists in which bound channels wait: for a frame, for room in the send queue, for an MR or
-/// DMA addresses, and for [`Queue::next_needing_host`].
+/// DMA addresses, and for [`Queue::poll_needing_host`].
 const READY: usize = 0;
 const AWAITING_SEND_QUEUE: usize = 1;
 const AWAITING_RESOURCES: usize = 2;
@@ -305,7 +305,7 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Takes the next channel that has atomic callbacks to make, or requests for other queues.
-    pub fn next_needing_host(&mut self) -> Option<C> {
+    pub fn poll_needing_host(&mut self) -> Option<C> {
         loop {
             let channel_index = self.needing_host.pop(&mut self.channels)?;
             if let Some(channel) = &self.channels.get(channel_index)?.channel {
@@ -314,7 +314,7 @@ impl<C: ChannelHandle> Queue<C> {
         }
     }
 
-    /// Whether a thread has to collect the report, or to serve [`Self::next_needing_host`].
+    /// Whether a thread has to collect the report, or to serve [`Self::poll_needing_host`].
     pub fn needs_thread(&self) -> bool {
         self.has_report || (!self.is_polling && !self.needing_host.is_empty())
     }
@@ -332,13 +332,13 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Whether the peer has been silent on the queue for too long. The host must then poll the CQ
-    /// until it is empty, and call [`Self::on_cq_drained`].
+    /// until it is empty, and call [`Self::handle_cq_drained`].
     pub fn is_suspect(&self) -> bool {
         self.liveness.suspected_failure().is_some()
     }
 
     /// Fails the queue if it is still suspect, although its CQ has just been found empty.
-    pub fn on_cq_drained(&mut self) {
+    pub fn handle_cq_drained(&mut self) {
         if let Some(reason) = self.liveness.suspected_failure() {
             self.fail(reason);
         }

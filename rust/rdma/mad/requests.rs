@@ -165,7 +165,8 @@ impl<T: Send> RequestAgent<T> {
         &mut self,
         mut path: PathRecord,
         mad: Mad,
-        (timeout_ms, retries): (u32, u8),
+        timeout_ms: u32,
+        retries: u8,
         token: T,
     ) -> Result {
         // A hop limit of 1 asks for a GRH, and stays in the subnet.

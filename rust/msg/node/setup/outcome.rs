@@ -119,9 +119,13 @@ impl QueueSetup {
         let Some(dial) = &self.dial_request else {
             return self.node.accepts.lock().remove(connector);
         };
-        let is_awaited = !dial.is_speculative;
-        dial.session
-            .handle_dial_ended(connector, dial.kind, &dial.target, is_awaited, error);
+        dial.session.handle_dial_ended(
+            connector,
+            dial.kind,
+            &dial.target,
+            dial.is_speculative,
+            error,
+        );
     }
 
     /// Logs and counts a failure without waiting for the CM. Returns the error for [`Self::free`].

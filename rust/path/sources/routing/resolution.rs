@@ -102,11 +102,12 @@ fn unless_out_of_memory<T>(result: Result<T>) -> Result<Option<T>> {
 fn port_with<'a>(
     view: &'a View,
     key: &Key,
-    on: (&Net, u32),
+    net: &Net,
+    ifindex: u32,
     source: &Address,
 ) -> Result<Option<&'a PortView>> {
     for transport in [Transport::Roce, Transport::Iwarp] {
-        let local = unless_out_of_memory(cm::local_port(on, source, transport))?;
+        let local = unless_out_of_memory(cm::local_port(net, ifindex, source, transport))?;
         if let Some(port) = local.and_then(|(device, port)| find_port(view, key, &device, port)) {
             return Ok(Some(port));
         }
@@ -191,8 +192,8 @@ impl Resolution {
             let source = Address::from_gid(source, 0, ifindex);
             // Several ports may have the source address, and the route's interface tells which.
             let remote_route = route.filter(|route| route.next_hop.is_some());
-            let on = (&net, remote_route.map_or(0, |route| route.ifindex));
-            let Some(port) = port_with(&view, key, on, &source)? else {
+            let preferred = remote_route.map_or(0, |route| route.ifindex);
+            let Some(port) = port_with(&view, key, &net, preferred, &source)? else {
                 continue;
             };
             let Some(route) = route else {
@@ -227,7 +228,8 @@ impl Resolution {
             let resolve = || {
                 CmId::resolve(
                     port.transport,
-                    on,
+                    &net,
+                    preferred,
                     &source,
                     &dest,
                     TIMEOUT_MS,

@@ -35,12 +35,8 @@ impl Confirmer {
     pub(super) fn send(&mut self, key: &Key, details: PathDetails) -> Result {
         let path = PathRecord::from_parts(key.dest, key.source, details);
         let timeout_ms = confirm::timeout_ms(random::u32());
-        self.agent.ask_port(
-            path,
-            confirm::request(),
-            (timeout_ms, confirm::RETRIES),
-            *key,
-        )?;
+        self.agent
+            .ask_port(path, confirm::request(), timeout_ms, confirm::RETRIES, *key)?;
         self.outstanding += 1;
         Ok(())
     }

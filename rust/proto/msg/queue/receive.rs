@@ -179,7 +179,7 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Answers [`ReceiveAction::Deliver`] with the client's verdict. Returns the channel if the
-    /// host has to serve it, like a channel from [`Self::next_needing_host`].
+    /// host has to serve it, like a channel from [`Self::poll_needing_host`].
     pub fn answer_direct(
         &mut self,
         direct: DirectDelivery<'_, C>,
@@ -290,7 +290,7 @@ impl<C: ChannelHandle> Queue<C> {
     }
 
     /// Has refused work retried. Call when the device has gained room or MRs without a completion.
-    pub fn on_device_room(&mut self) {
+    pub fn handle_device_room(&mut self) {
         self.may_retry = true;
     }
 }

@@ -162,7 +162,7 @@ fn withdrawn_names_take_no_path() {
         StampClock::<Plain>::default(),
     );
     let asked = clock.next(1);
-    (0..=255).for_each(|it| net.withdraw(Some(&gid(it)), clock.next(1)));
+    (0..=255).for_each(|host| net.withdraw(Some(&gid(host)), clock.next(1)));
     assert!(!net.is_path_withdrawn(&gid(1), asked));
     net.withdraw_paths(&gid(1), clock.next(1));
     assert!(net.is_path_withdrawn(&gid(1), asked));

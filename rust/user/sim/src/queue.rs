@@ -58,7 +58,7 @@ impl World {
     pub fn grow_pool(&mut self, qp: usize) {
         if let Some((_, queue)) = self.queue(qp) {
             self.qps[qp].pool.grow(self.pool_growth);
-            queue.with(|queue| queue.on_device_room());
+            queue.with(|queue| queue.handle_device_room());
         }
     }
 
@@ -160,10 +160,10 @@ impl World {
                 Some(Completion::Hello(_) | Completion::Broken) => {
                     result = Err(PollError::ConnectionLost)
                 }
-                None => queue().on_cq_drained(),
+                None => queue().handle_cq_drained(),
             }
         }
-        for channel in std::iter::from_fn(|| queue().next_needing_host()) {
+        for channel in std::iter::from_fn(|| queue().poll_needing_host()) {
             self.serve_channel(&channel);
         }
         queue().end_polling(self.qps[qp].receives_posted - before);
