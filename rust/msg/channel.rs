@@ -151,6 +151,7 @@ pub(super) struct PendingSchedule {
 }
 
 impl PendingSchedule {
+    #[inline(always)]
     fn take(channel: ArcBorrow<'_, Channel>, state: &mut ChannelState) -> Option<Self> {
         let (queue, request) = state.proto.poll_schedule_request()?;
         Some(Self {
@@ -161,6 +162,7 @@ impl PendingSchedule {
     }
 
     /// Passes this request and the channel's other requests to their queues.
+    #[inline(always)]
     pub(super) fn dispatch(self) {
         self.queue.as_arc_borrow().schedule(self.request);
         if let Some(channel) = self.rest {
@@ -168,6 +170,7 @@ impl PendingSchedule {
         }
     }
 
+    #[inline(never)]
     fn dispatch_rest(channel: &ChannelRef) {
         loop {
             let next = channel.state.lock().proto.poll_schedule_request();
@@ -242,6 +245,7 @@ impl Channel {
     }
 
     /// Wakes whatever the latest change of `state` has given work to. Usually that is nothing.
+    #[inline(always)]
     fn wake(self: ArcBorrow<'_, Self>, state: &mut ChannelState) {
         let wakes = state.proto.poll_wakes();
         if wakes.is_any() {
@@ -249,6 +253,7 @@ impl Channel {
         }
     }
 
+    #[inline(never)]
     fn wake_slow(self: ArcBorrow<'_, Self>, state: &mut ChannelState, wakes: Wakes) {
         if wakes.client {
             self.kick();

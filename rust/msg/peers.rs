@@ -196,12 +196,8 @@ impl Peers {
 
     /// Whether a session that suits `target` has found its peer at `location`.
     pub(super) fn has_location(&self, target: &PeerTarget, location: &PeerLocation) -> bool {
-        for entry in self.table.with_address(target, location.address) {
-            if entry.locations_for(target).any(|known| known == *location) {
-                return true;
-            }
-        }
-        false
+        let mut candidates = self.table.with_address(target, location.address);
+        candidates.any(|entry| entry.locations_for(target).any(|known| known == *location))
     }
 
     /// The interface on which a session has found its peer at a link-local address.

@@ -134,6 +134,7 @@ impl Channel {
         CallbackResult::Nothing
     }
 
+    #[inline(never)]
     fn accept(
         self: ArcBorrow<'_, Self>,
         handler: &mut dyn ChannelHandler,
@@ -147,6 +148,7 @@ impl Channel {
 
     /// Gives an elastic channel buffers of other sizes. The new buffers are allocated before the
     /// lock is taken, and the old buffers are freed after it is released.
+    #[inline(never)]
     fn resize(self: ArcBorrow<'_, Self>, callbacks: &mut ChannelCallbacks, sizes: &BufferSizes) {
         let _no_io = NoIo::enter();
         let _paying = self.account.pay();
@@ -171,6 +173,7 @@ impl Channel {
     /// callback.
     ///
     /// With `disable_softirqs`, softirqs are turned off around each callback for traffic.
+    #[inline(never)]
     fn run_callbacks<'a>(
         self: ArcBorrow<'a, Self>,
         mut state: ChannelGuard<'a>,

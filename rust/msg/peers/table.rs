@@ -163,9 +163,8 @@ impl SessionTable {
         let class = target.class();
         // A peer that was indexed with port 0 did not listen then, but may listen now.
         let keys = [target.port, 0].map(|port| LookupKey::Location(class, address, port));
-        keys.into_iter()
-            .flat_map(|key| self.by_lookup_key.serials(key))
-            .filter_map(|serial| self.get(serial))
+        let [on_port, on_no_port] = keys.map(|key| self.by_lookup_key.serials(key));
+        Iterator::chain(on_port, on_no_port).filter_map(|serial| self.get(serial))
     }
 
     /// Any session in the class of `target` whose peer was found at `address`, or with `None` at

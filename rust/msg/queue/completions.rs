@@ -79,6 +79,7 @@ enum FrameResult {
 }
 
 impl SendState {
+    #[inline(never)]
     fn handle_completion(&mut self, id: WrId, account: &Account) {
         let Some(sender) = self.half.as_deref_mut() else {
             return;

@@ -307,6 +307,7 @@ impl<H: Host> Channel<H> {
         take(&mut self.wakes)
     }
 
+    #[inline(never)]
     fn compute_wakes(&mut self) {
         self.is_stream_only = self.check_stream_only();
         self.wakes.session |= self.lifecycle.local_id != 0 && self.is_finished();

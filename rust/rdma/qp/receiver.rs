@@ -104,6 +104,7 @@ impl QpReceiver {
     }
 
     /// Posts a buffer, of which `len` bytes were synced for the CPU.
+    #[inline(always)]
     fn post(&mut self, index: u16, len: u32) -> Result {
         let buffer = self.buffers.get_mut(usize::from(index)).ok_or(EINVAL)?;
         buffer.sync_for_device(len as usize);
@@ -139,6 +140,7 @@ impl QpReceiver {
 
     /// Polls the device for a batch of completions, unless some are unread. Returns whether
     /// [`Self::next_completion`] has a completion or an error.
+    #[inline(always)]
     pub(crate) fn poll_batch(&mut self) -> bool {
         if self.held.is_some() || self.error.is_some() {
             return true;
@@ -155,6 +157,7 @@ impl QpReceiver {
 
     /// Takes the batch's oldest completion. A frame is returned again until [`Self::repost`] is
     /// called. An error is final.
+    #[inline(always)]
     pub(crate) fn next_completion(&mut self) -> Result<Option<QpCompletion>, QpError> {
         if let Some(HeldFrame { invalidated, .. }) = self.held {
             return Ok(Some(QpCompletion::Frame { invalidated }));

@@ -105,6 +105,7 @@ impl QpSender {
     }
 
     /// Sends the frame in the buffer of [`Self::next_frame`], at the latest on [`Self::flush`].
+    #[inline(always)]
     pub(crate) fn send(&mut self, frame: OutgoingFrame) {
         let count = self.ring.len();
         let buffer = match self.ring.get_mut(self.next) {

@@ -290,6 +290,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// The order of the tests is the order in which the client gets events.
+    #[inline(never)]
     fn due_event_of_any_kind(&self) -> Option<DueEvent> {
         let phase = self.lifecycle.phase();
         if phase == ChannelPhase::Offered {
@@ -451,6 +452,7 @@ impl<H: Host> Channel<H> {
 
     /// Takes the next step for a message or request with bulk data: gets a buffer, borrows what has
     /// not arrived eagerly, or delivers the record.
+    #[inline(never)]
     fn advance_bulk_message(&mut self, head: &Record, scratch: &mut [u8]) -> ChannelEvent<H> {
         let offset = self.inbound.taken();
         let request = self.inbound.request_id(offset, head);
@@ -479,6 +481,7 @@ impl<H: Host> Channel<H> {
 
     /// Takes the next step for a reply: borrows the bulk data that has not arrived eagerly, or
     /// completes the request.
+    #[inline(never)]
     fn advance_reply(&mut self, head: &Record, request: u64) {
         let Some(reply) = self.match_reply(request, self.inbound.taken(), head) else {
             return self.consume_head(head);
@@ -568,6 +571,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Takes a step for one record after the head, while the head waits.
+    #[inline(never)]
     fn look_ahead(&mut self, scratch: &mut [u8]) -> ChannelEvent<H> {
         let Some((offset, record)) = self.delivery.next_ahead(&self.inbound, &self.bulk) else {
             return ChannelEvent::Progress;
@@ -637,6 +641,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Moves past the head, which the client has taken or which is skipped.
+    #[inline(always)]
     pub(super) fn consume_head(&mut self, head: &Record) {
         if head.bulk_len > 0 {
             self.bulk.on_record_consumed(self.inbound.taken());

@@ -204,6 +204,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// The general case of [`Self::answer_direct`].
+    #[inline(never)]
     fn finish_direct_delivery(&mut self, verdict: Verdict<()>, bytes: &[u8]) {
         match Record::parse(bytes) {
             Some((record, _)) if verdict == Verdict::Take(()) => {
@@ -368,6 +369,7 @@ impl<H: Host> Channel<H> {
             .transmit(remote_id, self.outbound.tail(), frame)
     }
 
+    #[inline(never)]
     fn transmit_slow<D: Device<H>>(
         &mut self,
         queue: usize,
@@ -459,6 +461,7 @@ impl<H: Host> Channel<H> {
     ///
     /// With `may_call_back`, the queue's poller will make an atomic channel's callbacks, so the
     /// host's thread is not woken for them.
+    #[inline(always)]
     pub(crate) fn poll_queue_needs(&mut self, queue: usize, may_call_back: bool) -> QueueNeeds {
         debug_assert!(!self.took_fast_path || self.check_stream_only());
         if !self.took_fast_path || !self.queues.is_home(queue) {
@@ -473,6 +476,7 @@ impl<H: Host> Channel<H> {
         }
     }
 
+    #[inline(never)]
     fn poll_queue_needs_slow(&mut self, queue: usize, may_call_back: bool) -> QueueNeeds {
         let mut has_requests = false;
         let urgency = if self.check_stream_only() && self.queues.is_home(queue) {
@@ -501,6 +505,7 @@ impl<H: Host> Channel<H> {
 
     /// Returns a request for a queue that the channel needs more urgently than the queue knows.
     /// Each request is returned once, and the host passes it on after it has dropped the lock.
+    #[inline(always)]
     pub fn poll_schedule_request(&mut self) -> Option<(H::QueueRef, ScheduleRequest)> {
         // Atomic callbacks are brief. Waiting for their end lets all that they send share a frame.
         if self.callbacks.is_in_atomic_context() {
@@ -510,12 +515,7 @@ impl<H: Host> Channel<H> {
             let urgency = self.stream_urgency(self.outbound.tail());
             (self.home().first()?, urgency, true)
         } else {
-            let urgent = self.urgent_queues();
-            let candidates = urgent | self.home();
-            let (queue, urgency) = self.first_unscheduled(candidates, urgent)?;
-            let others = candidates - QueueSet::of(queue);
-            let is_last = self.first_unscheduled(others, urgent).is_none();
-            (queue, urgency, is_last)
+            self.next_unscheduled()?
         };
         let request = ScheduleRequest {
             id: self.lifecycle.local_id,
@@ -523,6 +523,17 @@ impl<H: Host> Channel<H> {
             is_last,
         };
         Some((self.queues.schedule(queue, urgency)?, request))
+    }
+
+    /// The next queue that needs a request, its urgency, and whether it is the last such queue.
+    #[inline(never)]
+    fn next_unscheduled(&self) -> Option<(usize, Urgency, bool)> {
+        let urgent = self.urgent_queues();
+        let candidates = urgent | self.home();
+        let (queue, urgency) = self.first_unscheduled(candidates, urgent)?;
+        let others = candidates - QueueSet::of(queue);
+        let is_last = self.first_unscheduled(others, urgent).is_none();
+        Some((queue, urgency, is_last))
     }
 
     /// Computes the value that `is_stream_only` caches.

@@ -197,6 +197,7 @@ impl<C: ChannelHandle> Queue<C> {
         needs.needs_host.then_some(direct.channel)
     }
 
+    #[inline(never)]
     fn handle_chunks<'a, D: QueueDevice<MemoryOf<C>>>(
         &mut self,
         mut chunks: FrameReader<'a>,

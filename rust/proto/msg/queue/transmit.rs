@@ -91,6 +91,7 @@ impl<C: ChannelHandle> Queue<C> {
         }
     }
 
+    #[inline(never)]
     fn retry_now<D: QueueDevice<MemoryOf<C>>>(&mut self, device: &mut D) {
         for _ in 0..take(&mut self.to_unreserve) {
             device.unreserve();

@@ -102,6 +102,7 @@ impl<H: Host> Inbound<H> {
     }
 
     /// Stores one whole record that the caller has checked, if the ring is empty and large enough.
+    #[inline(always)]
     pub(crate) fn store_record(&mut self, bytes: &[u8]) -> Option<()> {
         (self.taken == self.received && bytes.len() <= self.ring.len()).then(|| {
             self.ring.write(self.received, bytes);

@@ -73,6 +73,7 @@ impl<H: Host> Outbound<H> {
     }
 
     /// Adds a record, which has to fit both the window and the ring.
+    #[inline(always)]
     pub(crate) fn push(&mut self, record: &Record, request: u64, data: &[u8]) {
         self.ring.write_record(self.tail, record, request, data);
         self.tail += record.size();
@@ -159,6 +160,7 @@ impl<H: Host> Outbound<H> {
     }
 
     /// Drops the records before `taken`.
+    #[inline(always)]
     pub(crate) fn acknowledge(&mut self, taken: u64) -> Result<(), Violation> {
         // The tail is known to be a record boundary, so this common case needs no walk.
         if taken == self.tail && taken == self.next {
