@@ -278,11 +278,13 @@ impl Channel {
     ///
     /// Once the lock is released, a callback may close the channel and so free it. The result
     /// therefore holds its own references.
+    #[inline(always)]
     fn unlock(self: ArcBorrow<'_, Self>, mut state: ChannelGuard<'_>) -> Option<PendingSchedule> {
         self.wake(&mut state);
         PendingSchedule::take(self, &mut state)
     }
 
+    #[inline(never)]
     fn unlock_and_dispatch(self: ArcBorrow<'_, Self>, state: ChannelGuard<'_>) {
         if let Some(pending) = self.unlock(state) {
             pending.dispatch();

@@ -55,6 +55,7 @@ impl SoftirqRun<'_> {
     ///
     /// An interrupt that comes before this call is lost. So the caller has to hold the lock that
     /// keeps a thread from arming the CQ.
+    #[inline(always)]
     pub(crate) fn complete(self, arm: impl FnOnce() -> bool) -> SoftirqDone {
         let softirq = self.context.softirq.get();
         // SAFETY: By the type invariant, the `irq_poll` is scheduled and this is its handler. The

@@ -78,6 +78,7 @@ impl Channel {
     }
 
     /// Makes the callback for one event. The channel's lock is not held.
+    #[inline(always)]
     fn handle_event(
         self: ArcBorrow<'_, Self>,
         callbacks: &mut ChannelCallbacks,
@@ -173,7 +174,7 @@ impl Channel {
     /// callback.
     ///
     /// With `disable_softirqs`, softirqs are turned off around each callback for traffic.
-    #[inline(never)]
+    #[inline(always)]
     fn run_callbacks<'a>(
         self: ArcBorrow<'a, Self>,
         mut state: ChannelGuard<'a>,

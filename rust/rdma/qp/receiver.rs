@@ -133,6 +133,7 @@ impl QpReceiver {
     }
 
     /// Posts the held frame's buffer again. On success, a credit may be returned to the peer.
+    #[inline(always)]
     pub(crate) fn repost(&mut self) -> Result {
         let held = self.held.take().ok_or(EINVAL)?;
         self.post(held.index, held.len)

@@ -224,6 +224,7 @@ impl<H: Host> Channel<H> {
 
     /// Returns the next event. The caller has handled the previous event, and has answered it if
     /// it needs an answer.
+    #[inline(always)]
     pub fn next_event(&mut self, callbacks: &mut ChannelCallbacks<H>) -> Option<ChannelEvent<H>> {
         let due = self.due_event()?;
         if !due.is_traffic() && self.callbacks.is_in_atomic_context() {
@@ -282,6 +283,7 @@ impl<H: Host> Channel<H> {
         !self.is_steady() || self.operations.has_any(OpStage::Completed) || self.inbound.has_head()
     }
 
+    #[inline(always)]
     pub(super) fn due_event(&self) -> Option<DueEvent> {
         if !self.is_steady() {
             return self.due_event_of_any_kind();
@@ -327,6 +329,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Says which incoming record can make progress, if any can.
+    #[inline(always)]
     fn due_record(&self) -> Option<DueEvent> {
         if !self.inbound.has_head() || self.delivery.is_stalled() {
             return None;
@@ -342,6 +345,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Finds the first completed operation whose memory no device can access.
+    #[inline(always)]
     fn due_completion(&self) -> Option<DueEvent> {
         for op in self.operations.in_stage(OpStage::Completed) {
             if !self.bulk.uses_op(op) {
@@ -428,6 +432,7 @@ impl<H: Host> Channel<H> {
 /// The delivery of records.
 impl<H: Host> Channel<H> {
     /// Takes the next step for the head of the inbound stream.
+    #[inline(always)]
     fn advance_head(&mut self, scratch: &mut [u8]) -> ChannelEvent<H> {
         let Some(head) = self.inbound.head() else {
             return ChannelEvent::Progress;
@@ -444,6 +449,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Copies the head's inline part to `to`, and returns the head's description for the client.
+    #[inline(always)]
     fn start_delivery(&mut self, head: &Record, request: u64, to: &mut [u8]) -> IncomingMessage {
         self.inbound.copy_data(self.inbound.taken(), head, to);
         self.delivery.start(request);

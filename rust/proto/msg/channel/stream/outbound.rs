@@ -134,6 +134,7 @@ impl<H: Host> Outbound<H> {
     }
 
     /// Walks over the unacknowledged records that end by `limit`.
+    #[inline(always)]
     fn walk(&self, limit: u64) -> Walk {
         let mut end = self.acked;
         let mut messages = 0;

@@ -37,6 +37,7 @@ impl<H: Host> ByteRing<H> {
     }
 
     /// Stores `bytes`, which must not be longer than the ring, at `offset`.
+    #[inline(always)]
     pub(crate) fn write(&mut self, offset: u64, bytes: &[u8]) {
         let index = self.index(offset);
         let rest = self.0.get_mut(index..);
