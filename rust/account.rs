@@ -8,7 +8,7 @@
 
 use crate::{
     os::{
-        cgroup::{Cgroup, Paying},
+        cgroup::{Cgroup, ChargeScope},
         counter::{Counter, CounterSet},
         net::{Net, NetId},
         time::now_ms,
@@ -144,11 +144,11 @@ impl Account {
 
     /// Charges the calling task's `GFP_KERNEL_ACCOUNT` allocations to the namespace's cgroup, until
     /// the result is dropped. If no cgroup is known, nobody is charged. Process context.
-    pub(crate) fn pay(&self) -> Paying<'_> {
-        self.cgroup.pay()
+    pub(crate) fn charge_allocations(&self) -> ChargeScope<'_> {
+        self.cgroup.charge_allocations()
     }
 
-    /// Allocation flags for use with [`Self::pay`] under a lock that all namespaces need.
+    /// Allocation flags for use with [`Self::charge_allocations`] under a lock that all namespaces need.
     ///
     /// Waiting for a full cgroup to make room would hold up every namespace. `GFP_ATOMIC` forces
     /// the charge through, and leaves the reclaim to the cgroup's own tasks.

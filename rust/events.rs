@@ -10,7 +10,7 @@ use crate::{
     bindings,
     os::{net::NetId, trace_path as trace},
     proto::msg::{self, hello::Identity},
-    rdma::{client::PortEvent, Gid, Name, Waker},
+    rdma::{client::PortEvent, DeviceName, Gid, Waker},
 };
 use kernel::{
     new_spinlock_irq,
@@ -90,7 +90,7 @@ pub(crate) enum Audience {
 /// The port that an event is about. The port may be gone by the time that the event is sent.
 #[derive(Clone, Copy)]
 pub(crate) struct EventPort {
-    pub(crate) device: Name,
+    pub(crate) device: DeviceName,
     pub(crate) number: u32,
 }
 

@@ -26,7 +26,7 @@ mod sg;
 pub(crate) use crate::proto::gid::Gid;
 pub(crate) use budget::{DeviceBudgets, NodeBudget, QpPriority};
 pub(crate) use cq::{CqPoller, SoftirqDone, SoftirqRun};
-pub(crate) use device::{Device, DeviceId, Name, Registered, Transport};
+pub(crate) use device::{Device, DeviceId, DeviceName, Registered, Transport};
 pub(crate) use memory::{ClientMemory, MemoryList};
 pub(crate) use path_record::{PathDetails, PathRecord};
 pub(crate) use scratch::Scratch;

@@ -9,7 +9,7 @@ use crate::os::counter::Counter;
 
 /// How a counter's value behaves.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum StatKind {
     /// A count of events, which only grows.
     Total,
     /// A gauge, which goes up and down.
@@ -21,7 +21,7 @@ pub(crate) struct Stat {
     /// In upper case here, in lower case for users.
     pub(crate) name: &'static str,
     pub(crate) help: &'static str,
-    pub(crate) kind: Kind,
+    pub(crate) kind: StatKind,
     pub(crate) counter: Counter,
 }
 
@@ -38,7 +38,7 @@ macro_rules! stats {
         )*
 
         pub(crate) const ALL: &[Stat] = &[
-            $(Stat { name: stringify!($name), help: $help, kind: Kind::$kind, counter: $name }),*
+            $(Stat { name: stringify!($name), help: $help, kind: StatKind::$kind, counter: $name }),*
         ];
     };
 }

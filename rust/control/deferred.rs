@@ -3,13 +3,13 @@
 //! Netlink requests that wait for the fabric or a peer.
 //!
 //! Each such request runs in a work item of its own, because a handler that waited would hold up
-//! generic netlink; see [`Deferred`].
+//! generic netlink; see [`DeferredRequest`].
 
 use super::Control;
 use crate::{
     account::{Claim, Resource},
     os::{
-        genetlink::{Deferred, Request, DEFERRED},
+        genetlink::{DeferredRequest, Request, DEFERRED},
         work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
     },
 };
@@ -37,8 +37,8 @@ pub(super) struct RequestWorkqueues {
 
 impl RequestWorkqueues {
     pub(super) fn new() -> Result<Self> {
-        let (initial_owner, initial_net) = Workqueue::ordinary(c"ferry_netlink")?;
-        let (other_owner, other_nets) = Workqueue::ordinary(c"ferry_netlink_ns")?;
+        let (initial_owner, initial_net) = Workqueue::without_reclaim(c"ferry_netlink")?;
+        let (other_owner, other_nets) = Workqueue::without_reclaim(c"ferry_netlink_ns")?;
         Ok(Self {
             initial_net,
             other_nets,
@@ -54,7 +54,7 @@ struct DeferredJob {
     control: Arc<Control>,
     handler: RequestHandler,
     #[pin]
-    request: Mutex<Option<(Deferred, Claim)>>,
+    request: Mutex<Option<(DeferredRequest, Claim)>>,
     #[pin]
     work: Work<Self>,
 }

@@ -6,7 +6,7 @@ use crate::{
     bindings as c,
     events::{Audience, Event, EventLog, EventReader},
     os::{
-        genetlink::{Message, Registration},
+        genetlink::{Message, RegisteredFamily},
         net::Net,
         work::{new_work, Kick, Task, Work, Workqueue, WorkqueueOwner},
     },
@@ -22,7 +22,7 @@ use kernel::{
 struct EventSender {
     /// `None` until the family is registered, and again once the [`Monitor`] is dropped.
     #[pin]
-    state: Mutex<Option<(EventReader, Registration)>>,
+    state: Mutex<Option<(EventReader, RegisteredFamily)>>,
     #[pin]
     work: Work<Self>,
 }
@@ -45,7 +45,7 @@ fn put_event(message: &mut Message, event: &Event) -> Result {
     message.put_some(c::FERRY_A_EVENT_TRAP, event.trap.map(u32::from))
 }
 
-fn send(family: &Registration, event: &Event) -> Result {
+fn send(family: &RegisteredFamily, event: &Event) -> Result {
     let net = match event.audience {
         Audience::All => None,
         Audience::Net(net) => Some(Net::find(net).ok_or(ENODEV)?),
@@ -85,7 +85,7 @@ impl Monitor {
     /// request.
     pub(crate) fn start(
         events: &Arc<EventLog>,
-        register: impl FnOnce() -> Result<Registration>,
+        register: impl FnOnce() -> Result<RegisteredFamily>,
     ) -> Result<Self> {
         let (owner, workqueue) = Workqueue::unbound(c"ferry_monitor")?;
         let init =

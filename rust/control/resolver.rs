@@ -13,7 +13,7 @@ use crate::{
         net::Net,
     },
     path::{CompactDest, Dest, Resolver, ResolverAnswer, ResolverQuery, Topic},
-    proto::path::{dest::ADDRESSES_MAX, sa::Record},
+    proto::path::{dest::ADDRESSES_MAX, sa::PackedRecord},
     rdma::{Gid, PathRecord, Transport},
 };
 use kernel::prelude::*;
@@ -171,7 +171,7 @@ impl Control {
         let mut records = KVVec::new();
         for mut rest in request.attributes.all(c::FERRY_A_PATH_RECORDS as u16) {
             while !rest.is_empty() {
-                let record: &Record;
+                let record: &PackedRecord;
                 (record, rest) = rest
                     .split_first_chunk()
                     .ok_or_else(|| request.refuse(EINVAL, c"a record has 64 bytes"))?;

@@ -12,7 +12,7 @@ use crate::{
         parameter,
     },
     settings::{self, Setting, ECHO, PORT},
-    stats::{self, Histogram, Kind},
+    stats::{self, Histogram, StatKind},
 };
 use kernel::prelude::*;
 
@@ -42,7 +42,7 @@ impl Control {
                 read(stat.counter)
             };
             put_value(message, stat.name, stat.help, value)?;
-            message.put_flag(c::FERRY_A_VALUE_GAUGE, stat.kind == Kind::Level)
+            message.put_flag(c::FERRY_A_VALUE_GAUGE, stat.kind == StatKind::Level)
         })
     }
 

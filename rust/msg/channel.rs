@@ -41,7 +41,7 @@ use crate::{
         task::cond_resched,
         time::now_ms,
         wait,
-        work::{new_work, Deferred, Kick, Task, Work},
+        work::{new_work, DeferredDrop, Kick, Task, Work},
     },
     proto::msg::{
         channel::{
@@ -67,7 +67,7 @@ type ProtoChannel = proto::Channel<KernelHost>;
 type ChannelGuard<'a> = SpinLockIrqGuard<'a, ChannelState>;
 
 /// The reference to a channel that queues and sessions keep. It may be dropped under their locks.
-pub(super) type ChannelRef = Deferred<Channel>;
+pub(super) type ChannelRef = DeferredDrop<Channel>;
 
 /// The client that a channel belongs to.
 pub(super) trait ChannelOwner: Send + Sync {
@@ -201,9 +201,9 @@ impl Channel {
         opener: Opener<'_>,
     ) -> Result<Arc<Self>> {
         let account = client.account().clone();
-        let paying = account.pay();
+        let charging = account.charge_allocations();
         let mut buffers = KBox::new(ChannelBuffers::initial(&config)?, GFP_KERNEL)?;
-        drop(paying);
+        drop(charging);
         let target = match opener {
             Opener::Local(target, _) => Some(KBox::new(target.clone(), GFP_KERNEL)?),
             Opener::Peer(..) => None,

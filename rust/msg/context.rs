@@ -57,7 +57,7 @@ impl ModuleContext {
         let control = keep(Workqueue::unbound(c"ferry_control"))?;
         let connecting = keep(Workqueue::unbound(c"ferry_connecting"))?;
         let queues = queue::QueueWorkqueues {
-            polling: keep(Workqueue::urgent(c"ferry_queues"))?,
+            polling: keep(Workqueue::per_cpu(c"ferry_queues"))?,
             refill: keep(Workqueue::unbound(c"ferry_refill"))?,
             teardown: keep(Workqueue::unbound(c"ferry_teardown"))?,
         };

@@ -383,7 +383,7 @@ impl PeersOwner for Arc<Node> {
 
     fn new_session(&self, class: Class) -> Result<Arc<Session>> {
         self.account.find_cgroup(&self.net);
-        let _paying = self.account.pay();
+        let _charging = self.account.charge_allocations();
         let session = Session::new(&self.context.ticker, &self.account, class, self.poll_mode)?;
         session.open(SessionWorker::new(self, &session)?)?;
         self.announce_to(&session);

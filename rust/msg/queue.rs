@@ -259,7 +259,7 @@ impl QueueHandle for Arc<Queue> {
     }
 
     fn vector_for(&self, cpu: u32) -> u32 {
-        cpu::place_of(cpu, self.numa_node, self.vectors)
+        cpu::spread_index_of(cpu, self.numa_node, self.vectors)
             .or(cpu.checked_rem(self.vectors))
             .unwrap_or(0)
     }

@@ -90,7 +90,7 @@ impl WorkqueuePool {
         }
         // Starting a rescuer may wait for memory, which must not hold up other clients.
         drop(workqueues);
-        let (owner, workqueue) = Workqueue::urgent(c"ferry_callbacks")?;
+        let (owner, workqueue) = Workqueue::per_cpu(c"ferry_callbacks")?;
         let pooled = PooledWorkqueue {
             workqueue,
             slots: Atomic::new(0),

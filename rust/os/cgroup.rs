@@ -43,11 +43,11 @@ impl Cgroup {
 
     /// Charges the current task's `__GFP_ACCOUNT` allocations to this cgroup, until the result is
     /// dropped. Process context.
-    pub(crate) fn pay(&self) -> Paying<'_> {
+    pub(crate) fn charge_allocations(&self) -> ChargeScope<'_> {
         // SAFETY: The pointer is null, which the helper accepts, or is kept alive by `self`. The
         // result borrows `self`, and ends the task's use of the pointer when dropped.
         let previous = unsafe { bindings::memcg_enter(self.0.load(Acquire)) };
-        Paying(previous, PhantomData, NotThreadSafe)
+        ChargeScope(previous, PhantomData, NotThreadSafe)
     }
 }
 
@@ -59,16 +59,16 @@ impl Drop for Cgroup {
     }
 }
 
-/// The scope of [`Cgroup::pay`]. It holds the task's previous active cgroup, which its drop
+/// The scope of [`Cgroup::charge_allocations`]. It holds the task's previous active cgroup, which its drop
 /// restores.
 ///
 /// Keep it in a local variable and never leak it. Nested scopes must end in reverse order, or the
 /// task is left with a pointer to a cgroup that may be freed.
-pub(crate) struct Paying<'a>(*mut c_void, PhantomData<&'a Cgroup>, NotThreadSafe);
+pub(crate) struct ChargeScope<'a>(*mut c_void, PhantomData<&'a Cgroup>, NotThreadSafe);
 
-impl Drop for Paying<'_> {
+impl Drop for ChargeScope<'_> {
     fn drop(&mut self) {
-        // SAFETY: The type is not `Send`, so this is the task that called `pay`. Scopes nest, so
+        // SAFETY: The type is not `Send`, so this is the task that called `charge_allocations`. Scopes nest, so
         // whoever set the previous cgroup still holds a reference to it.
         unsafe { bindings::memcg_leave(self.0) }
     }

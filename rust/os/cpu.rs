@@ -42,7 +42,7 @@ pub(crate) fn near(node: i32, index: u32) -> u32 {
 
 /// The first index below `count` for which `cpumask_local_spread()` gives `cpu`. Drivers spread
 /// their interrupts by that function, so this is likely to be the CPU's completion vector.
-pub(crate) fn place_of(cpu: u32, node: i32, count: u32) -> Option<u32> {
+pub(crate) fn spread_index_of(cpu: u32, node: i32, count: u32) -> Option<u32> {
     // SAFETY: The helper checks `node`, and `cpumask_local_spread()` wraps any index.
     (0..count).find(|&index| unsafe { bindings::cpu_spread(node, index) } == cpu)
 }

@@ -10,7 +10,7 @@
 
 mod deferred;
 
-pub(crate) use self::deferred::{Deferred, DEFERRED};
+pub(crate) use self::deferred::{DeferredRequest, DEFERRED};
 use super::{
     net::{Net, NetId},
     notifier::{Chain, Notifier},
@@ -56,10 +56,11 @@ impl Family {
     ///
     /// The family must not be registered already, and its handlers must be safe to call until the
     /// result is dropped.
-    pub(crate) unsafe fn register(self) -> Result<Registration> {
+    pub(crate) unsafe fn register(self) -> Result<RegisteredFamily> {
         // SAFETY: The family is valid and static by the type invariant. The caller guarantees that
         // it is not registered, and that its handlers can be called.
-        to_result(unsafe { bindings::genl_register_family(self.0) }).map(|()| Registration(self))
+        to_result(unsafe { bindings::genl_register_family(self.0) })
+            .map(|()| RegisteredFamily(self))
     }
 
     /// Allocates a buffer with one message, which `fill` completes. The caller owns the buffer.
@@ -107,9 +108,9 @@ impl Family {
 /// # Invariants
 ///
 /// The family is registered.
-pub(crate) struct Registration(Family);
+pub(crate) struct RegisteredFamily(Family);
 
-impl Registration {
+impl RegisteredFamily {
     /// Sends a notification to a multicast group, in one namespace or, with `None`, in all.
     pub(crate) fn multicast(
         &self,
@@ -126,7 +127,7 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for RegisteredFamily {
     fn drop(&mut self) {
         // SAFETY: The family is registered by the type invariant, and only this call unregisters
         // it.
@@ -229,7 +230,7 @@ impl Message {
     }
 }
 
-/// A netlink request, during the call of its handler or of [`Deferred::answer`].
+/// A netlink request, during the call of its handler or of [`DeferredRequest::answer`].
 ///
 /// # Invariants
 ///

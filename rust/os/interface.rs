@@ -8,10 +8,10 @@ use super::{net::Net, route::to_in6};
 use crate::{bindings, proto::gid::Gid};
 
 /// An interface's name, padded with NULs.
-pub(crate) type Name = [u8; bindings::IFNAMSIZ as usize];
+pub(crate) type InterfaceName = [u8; bindings::IFNAMSIZ as usize];
 
-pub(crate) fn name(net: &Net, index: u32) -> Option<Name> {
-    let mut name = Name::default();
+pub(crate) fn name(net: &Net, index: u32) -> Option<InterfaceName> {
+    let mut name = InterfaceName::default();
     // SAFETY: `net` holds a reference to the namespace, and `name` has the `IFNAMSIZ` bytes that
     // the helper writes.
     unsafe { bindings::netdev_name_of(net.as_ptr(), index as i32, name.as_mut_ptr()) }
@@ -20,7 +20,7 @@ pub(crate) fn name(net: &Net, index: u32) -> Option<Name> {
 
 /// The index of the interface whose name is `text` or, failing that, whose index `text` spells.
 pub(crate) fn find(net: &Net, text: &[u8]) -> Option<u32> {
-    let mut padded = Name::default();
+    let mut padded = InterfaceName::default();
     padded
         .split_last_mut()?
         .1

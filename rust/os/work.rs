@@ -13,7 +13,7 @@
 
 mod deferred;
 
-pub(crate) use self::deferred::{Deferred, Disposal};
+pub(crate) use self::deferred::{DeferredDrop, Disposal};
 use super::{time::now_ms, wait};
 use crate::bindings;
 use core::{
@@ -79,13 +79,13 @@ impl Workqueue {
 
     /// Creates an unbound workqueue without `WQ_MEM_RECLAIM`. No I/O may depend on its items, which
     /// in return may wait for anything.
-    pub(crate) fn ordinary(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
+    pub(crate) fn without_reclaim(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
         Self::new(name, bindings::wq_flags_WQ_UNBOUND)
     }
 
     /// Creates a per-CPU workqueue of high priority. An item runs on the CPU that kicked it, unless
     /// [`Work::prefer`] has chosen another CPU.
-    pub(crate) fn urgent(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
+    pub(crate) fn per_cpu(name: &CStr) -> Result<(WorkqueueOwner, Self)> {
         let flags = bindings::wq_flags_WQ_PERCPU | bindings::wq_flags_WQ_HIGHPRI;
         Self::new(name, flags | MEM_RECLAIM)
     }
@@ -286,7 +286,7 @@ impl<T: Task> Work<T> {
         self.stopped.load(Relaxed) != 0
     }
 
-    /// Chooses the CPU for later runs on a [`Workqueue::urgent`]. With `None`, or while that CPU is
+    /// Chooses the CPU for later runs on a [`Workqueue::per_cpu`]. With `None`, or while that CPU is
     /// offline, the task runs on the CPU that kicks it.
     pub(crate) fn prefer(&self, cpu: Option<u32>) {
         self.cpu.store(cpu.unwrap_or(ANY_CPU), Relaxed);

@@ -22,7 +22,7 @@ pub(super) use self::{
     entry::{Entry, GidMapping, Node, NodeFlags, Value},
     netns::Netns,
     port::{Port, SaFlag},
-    store::{Entries, Installed, Store},
+    store::{Entries, InstallResult, Store},
     walk::{CachedPath, Walk, WalkError, WalkLog},
 };
 pub(crate) use self::{port::Subscription, port_view::PortView, view::View};
@@ -177,7 +177,7 @@ impl Cache {
     }
 
     /// Puts an entry into the store that its key belongs to. Process context.
-    pub(super) fn install(&self, key: &Key, entry: Entry) -> Result<Installed> {
+    pub(super) fn install(&self, key: &Key, entry: Entry) -> Result<InstallResult> {
         let install = |entries: &mut Entries| entries.install(self, key, entry);
         match key.scope() {
             Some(scope) => self

@@ -18,7 +18,7 @@ use crate::{
         shrinker::{Shrink, Shrinker},
     },
     rdma::{
-        client::{self, Client, DeviceClient, PortEvent},
+        client::{self, DeviceClient, IbClient, PortEvent},
         Device,
     },
 };
@@ -29,7 +29,7 @@ use kernel::{
 
 /// Keeps the hooks registered. Dropping it removes every device, and then the other hooks.
 pub(super) struct Hooks {
-    _devices: client::Registration,
+    _devices: client::RegisteredClient,
     _nets: NetWatch,
     _shrinker: Shrinker<Target>,
 }
@@ -45,7 +45,7 @@ impl Hooks {
         let shrinker = Shrinker::new(c"ferry-paths", target.clone())?;
         let nets = NetWatch::new(target.clone(), target.cx.routes.clone())?;
         Ok(Self {
-            _devices: client::Registration::new(c"rdma_ferry", target)?,
+            _devices: client::RegisteredClient::new(c"rdma_ferry", target)?,
             _nets: nets,
             _shrinker: shrinker,
         })
@@ -65,7 +65,7 @@ struct DevicePorts {
     ports: KVec<Arc<Port>>,
 }
 
-impl Client for Target {
+impl IbClient for Target {
     fn add(self: Arc<Self>, device: &Device, net: NetId) -> Result<KBox<dyn DeviceClient>> {
         let ports = Port::all_of(device, net)?;
         let device = KBox::new(

@@ -36,7 +36,7 @@ fn wake_all(wakers: &Wakers) {
         .for_each(|waker| waker.as_arc_borrow().wake());
 }
 
-struct Lists {
+struct ListenerLists {
     of_ports: Wakers,
     /// Counts the changes that can alter which ports and addresses a node has.
     port_changes: usize,
@@ -50,12 +50,12 @@ struct Lists {
 #[pin_data]
 pub(super) struct Listeners {
     #[pin]
-    lists: SpinLockIrq<Lists>,
+    lists: SpinLockIrq<ListenerLists>,
 }
 
 impl Listeners {
     pub(super) fn new() -> Result<Arc<Self>> {
-        let lists = Lists {
+        let lists = ListenerLists {
             of_ports: RBTree::new(),
             port_changes: 0,
             of_notices: RBTree::new(),

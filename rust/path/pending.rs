@@ -33,7 +33,7 @@ use self::{
     waiters::Waiters,
 };
 use super::{
-    cache::{ChangeSet, Entry, Installed, Value, WalkError, WalkLog},
+    cache::{ChangeSet, Entry, InstallResult, Value, WalkError, WalkLog},
     context::Context,
     query::{Answer, AsyncQuery, Freshness, Source},
 };
@@ -324,7 +324,7 @@ impl Pending {
         cx: &Context,
         key: &Key,
         entry: &Entry,
-        how: Result<Installed>,
+        how: Result<InstallResult>,
     ) {
         let view = cx.cache.view();
         let netns = key.scope().and_then(|scope| view.netns(NetId(scope.net)));
@@ -338,7 +338,7 @@ impl Pending {
             (_, Source::Neighbour) => account.inc(stats::PATH_FROM_NEIGHBOUR),
             (_, Source::Route) => account.inc(stats::PATH_FROM_ROUTE),
         }
-        if how != Ok(Installed::Changed) {
+        if how != Ok(InstallResult::Changed) {
             return;
         }
         match (key.sa_port().filter(|_| key.kind == Kind::Path), netns) {

@@ -5,7 +5,7 @@
 use crate::{
     bindings,
     proto::path::{dest::HostName, key::Hints},
-    rdma::{DeviceId, Gid, Name, PathRecord},
+    rdma::{DeviceId, DeviceName, Gid, PathRecord},
 };
 use kernel::prelude::*;
 
@@ -26,7 +26,7 @@ pub(crate) struct ResolverQuery<'a> {
     pub(crate) name: Option<&'a HostName>,
     /// The IP address or the GID, unless the topic is names.
     pub(crate) dest: Gid,
-    pub(crate) device: Option<Name>,
+    pub(crate) device: Option<DeviceName>,
     pub(crate) port: u32,
     pub(crate) sgid: Gid,
     pub(crate) pkey: u16,

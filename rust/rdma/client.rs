@@ -33,7 +33,7 @@ pub(crate) enum PortEvent {
 }
 
 /// A user of RDMA devices. Its method and those of its [`DeviceClient`]s run in process context.
-pub(crate) trait Client: Send + Sync {
+pub(crate) trait IbClient: Send + Sync {
     /// A device has been registered in the namespace `net`. After an error, the client hears no
     /// more of the device.
     ///
@@ -41,7 +41,7 @@ pub(crate) trait Client: Send + Sync {
     fn add(self: Arc<Self>, device: &Device, net: NetId) -> Result<KBox<dyn DeviceClient>>;
 }
 
-/// A client's state for one device, from [`Client::add`] until [`Self::remove`].
+/// A client's state for one device, from [`IbClient::add`] until [`Self::remove`].
 pub(crate) trait DeviceClient: Send + Sync {
     /// Called once the event handler is registered, so that no later change of a port can be
     /// missed.
@@ -67,28 +67,28 @@ struct ClientData {
 }
 
 /// The `ib_client` and its Rust side. It is in a static, because `add` is passed no context.
-struct ClientState {
+struct RawClient {
     raw: Opaque<bindings::ib_client>,
-    client: Arc<dyn Client>,
+    client: Arc<dyn IbClient>,
 }
 
-// SAFETY: Only the RDMA core accesses `raw`, under its own locks, and a `Client` is `Sync`.
-unsafe impl Sync for ClientState {}
-// SAFETY: An `ib_client` is not tied to a thread, and a `Client` is `Send`.
-unsafe impl Send for ClientState {}
+// SAFETY: Only the RDMA core accesses `raw`, under its own locks, and an `IbClient` is `Sync`.
+unsafe impl Sync for RawClient {}
+// SAFETY: An `ib_client` is not tied to a thread, and an `IbClient` is `Send`.
+unsafe impl Send for RawClient {}
 
-static CLIENT: Global<ClientState> = Global::new();
+static CLIENT: Global<RawClient> = Global::new();
 
-/// Keeps a [`Client`] registered. Only one can exist at a time. Dropping it calls
+/// Keeps an [`IbClient`] registered. Only one can exist at a time. Dropping it calls
 /// [`DeviceClient::remove`] for every device.
 ///
 /// # Invariants
 ///
 /// The `ib_client` is registered.
-pub(crate) struct Registration(Installed<ClientState>);
+pub(crate) struct RegisteredClient(Installed<RawClient>);
 
-impl Registration {
-    pub(crate) fn new(name: &'static CStr, client: Arc<dyn Client>) -> Result<Self> {
+impl RegisteredClient {
+    pub(crate) fn new(name: &'static CStr, client: Arc<dyn IbClient>) -> Result<Self> {
         let raw = Opaque::new(bindings::ib_client {
             name: name.as_char_ptr(),
             add: Some(on_add),
@@ -96,7 +96,7 @@ impl Registration {
             rename: Some(on_rename),
             ..Default::default()
         });
-        let state = CLIENT.install(ClientState { raw, client })?;
+        let state = CLIENT.install(RawClient { raw, client })?;
         // SAFETY: The `ib_client` is pinned in `state`, which the result keeps until its drop has
         // unregistered the client. The name is static.
         to_result(unsafe { bindings::ib_register_client(state.raw.get()) })?;
@@ -104,7 +104,7 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for RegisteredClient {
     fn drop(&mut self) {
         // SAFETY: The client is registered by the type invariant, and only this call unregisters
         // it.
@@ -117,7 +117,7 @@ impl Drop for Registration {
 /// Only the RDMA core may call this, as the `add` of the client in [`CLIENT`].
 unsafe extern "C" fn on_add(raw: *mut bindings::ib_device) -> c_int {
     from_result(|| {
-        // SAFETY: `Registration` keeps `CLIENT` installed for as long as the client is registered.
+        // SAFETY: `RegisteredClient` keeps `CLIENT` installed for as long as the client is registered.
         let state = unsafe { CLIENT.get() };
         // SAFETY: The RDMA core passes a registered device, and holds it during the call.
         let device = unsafe { Device::from_raw(NonNull::new(raw).ok_or(ENODEV)?) };

@@ -39,9 +39,9 @@ impl DeviceId {
 
 /// A copy of a device's name. The device may be renamed at any time.
 #[derive(Clone, Copy)]
-pub(crate) struct Name([u8; bindings::IB_DEVICE_NAME_MAX as usize]);
+pub(crate) struct DeviceName([u8; bindings::IB_DEVICE_NAME_MAX as usize]);
 
-impl Name {
+impl DeviceName {
     pub(crate) fn as_cstr(&self) -> &CStr {
         CStr::from_bytes_until_nul(&self.0).unwrap_or(c"")
     }
@@ -86,12 +86,12 @@ impl Device {
         DeviceId::of(self.as_ptr())
     }
 
-    pub(crate) fn name(&self) -> Name {
+    pub(crate) fn name(&self) -> DeviceName {
         let mut name = [0; bindings::IB_DEVICE_NAME_MAX as usize];
         // SAFETY: The device is valid by the type invariant, and `name` has the
         // `IB_DEVICE_NAME_MAX` bytes that the helper writes.
         unsafe { bindings::ib_device_copy_name(self.as_ptr(), name.as_mut_ptr()) };
-        Name(name)
+        DeviceName(name)
     }
 
     pub(crate) fn node_guid(&self) -> u64 {

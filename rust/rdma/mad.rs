@@ -17,7 +17,7 @@ mod requests;
 
 pub(crate) use self::{
     reports::{ReportAgent, ReportHandler},
-    requests::{Reply, RequestAgent},
+    requests::{MadReply, RequestAgent},
 };
 use super::Registered;
 use crate::{

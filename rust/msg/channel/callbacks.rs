@@ -152,7 +152,7 @@ impl Channel {
     #[inline(never)]
     fn resize(self: ArcBorrow<'_, Self>, callbacks: &mut ChannelCallbacks, sizes: &BufferSizes) {
         let _no_io = NoIo::enter();
-        let _paying = self.account.pay();
+        let _charging = self.account.charge_allocations();
         let charge_for = |sizes: &BufferSizes| {
             let weight = self.state.lock().proto.weight(sizes, FULL_CHANNEL_WEIGHT);
             let charge = self.charge.as_ref();

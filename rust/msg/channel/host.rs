@@ -52,7 +52,7 @@ pub(crate) struct Buffer {
 }
 
 /// The kernel as the protocol's host. Before a call that allocates an array, choose the cgroup to
-/// charge with [`Account::pay`](crate::account::Account::pay).
+/// charge with `Account::charge_allocations`.
 pub(crate) struct KernelHost;
 
 fn alloc_filled<T, A: Allocator>(

@@ -11,7 +11,7 @@ use crate::{
     },
     rdma::{
         cm::{Address, CmId},
-        DeviceId, Gid, Name, Transport,
+        DeviceId, DeviceName, Gid, Transport,
     },
 };
 use kernel::prelude::*;
@@ -35,7 +35,7 @@ pub(crate) struct ConnectionEnds {
     /// The local device.
     pub(crate) device: DeviceId,
     /// The device's name when the connection was made.
-    pub(crate) device_name: Name,
+    pub(crate) device_name: DeviceName,
     pub(crate) port: u32,
     pub(crate) transport: Transport,
     /// The index of the local interface, or 0.

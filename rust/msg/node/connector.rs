@@ -97,7 +97,7 @@ impl Task for Connector {
             return;
         };
         let account = setup.node.account.clone();
-        let _paying = account.pay();
+        let _charging = account.charge_allocations();
         match setup.advance(&connector) {
             Ok(Some(wait_ms)) => {
                 *slot = Some(setup);

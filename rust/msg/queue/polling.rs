@@ -12,7 +12,7 @@
 //!   calls [`Queue::start_polling_if_dense`].
 //! - The queue's own work item was woken by a device that has no interrupts, such as rxe or siw.
 //!
-//! In busy mode, the softirq always hands over to the work item.
+//! In busy mode, the softirq hands over to the work item once it has emptied the CQ.
 
 use super::{
     completions::{BatchResult, PollContext, ReceiveState},

@@ -45,9 +45,9 @@ impl Task for MrRefill {
         let Some(mut job) = job else {
             return;
         };
-        let paying = queue.account.pay();
+        let charging = queue.account.charge_allocations();
         let filled = job.run();
-        drop(paying);
+        drop(charging);
 
         // `job` outlives this guard, so the MRs that are left in it are freed without the lock.
         let sending = &mut *queue.sending.lock();

@@ -25,7 +25,7 @@ pub(crate) const DEFERRED: Error = EINTR;
 /// - It owns a reference to `skb`, which holds the message of `info`, and one to the sender's
 ///   socket.
 /// - Of the pointers in `info`, only those to the message, the family and the namespace are used.
-pub(crate) struct Deferred {
+pub(crate) struct DeferredRequest {
     info: genl_info,
     skb: *mut sk_buff,
     /// Checked before the request was deferred, because the check needs the sender's task.
@@ -35,17 +35,17 @@ pub(crate) struct Deferred {
 }
 
 // SAFETY: The references may be dropped on any thread, and nothing changes the message.
-unsafe impl Send for Deferred {}
+unsafe impl Send for DeferredRequest {}
 
 impl Request<'_> {
-    /// Keeps the request for [`Deferred::answer`].
-    pub(crate) fn defer(&self) -> Deferred {
+    /// Keeps the request for [`DeferredRequest::answer`].
+    pub(crate) fn defer(&self) -> DeferredRequest {
         let skb = self.skb.cast_mut();
         // SAFETY: The buffer and the sender's socket are valid by the invariant of `Request`.
         unsafe { bindings::netlink_request_get(skb) };
         // INVARIANT: The helper has taken both references. The pointers that die with the handler
         // are cleared.
-        Deferred {
+        DeferredRequest {
             info: genl_info {
                 attrs: ptr::null_mut(),
                 extack: ptr::null_mut(),
@@ -64,7 +64,7 @@ impl Request<'_> {
     }
 }
 
-impl Deferred {
+impl DeferredRequest {
     /// Runs `handler`, and acknowledges its result as netlink would have. Process context.
     pub(crate) fn answer(self, handler: impl FnOnce(&Request<'_>) -> Result) {
         let mut reason = netlink_ext_ack::default();
@@ -89,7 +89,7 @@ impl Deferred {
     }
 }
 
-impl Drop for Deferred {
+impl Drop for DeferredRequest {
     fn drop(&mut self) {
         // SAFETY: This drops the two references of the type invariant. `_net` is dropped
         // afterwards, so the socket to which the buffer is charged still exists.

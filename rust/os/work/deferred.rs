@@ -14,21 +14,21 @@ use kernel::{
 /// A reference to a task that may be dropped in any context, and under any lock.
 ///
 /// If this is the last reference, the task's own work item drops the task.
-pub(crate) struct Deferred<T: Task>(ManuallyDrop<Arc<T>>);
+pub(crate) struct DeferredDrop<T: Task>(ManuallyDrop<Arc<T>>);
 
-impl<T: Task> From<ArcBorrow<'_, T>> for Deferred<T> {
+impl<T: Task> From<ArcBorrow<'_, T>> for DeferredDrop<T> {
     fn from(task: ArcBorrow<'_, T>) -> Self {
         Self(ManuallyDrop::new(task.into()))
     }
 }
 
-impl<T: Task> Clone for Deferred<T> {
+impl<T: Task> Clone for DeferredDrop<T> {
     fn clone(&self) -> Self {
         self.as_arc_borrow().into()
     }
 }
 
-impl<T: Task> Deref for Deferred<T> {
+impl<T: Task> Deref for DeferredDrop<T> {
     type Target = Arc<T>;
 
     fn deref(&self) -> &Arc<T> {
@@ -36,7 +36,7 @@ impl<T: Task> Deref for Deferred<T> {
     }
 }
 
-impl<T: Task> Drop for Deferred<T> {
+impl<T: Task> Drop for DeferredDrop<T> {
     fn drop(&mut self) {
         // SAFETY: This is the destructor, so the field is not used again.
         let task = unsafe { ManuallyDrop::take(&mut self.0) };

@@ -87,7 +87,7 @@ pub(crate) struct Entries {
 
 /// What installing an entry has done.
 #[derive(PartialEq)]
-pub(crate) enum Installed {
+pub(crate) enum InstallResult {
     New,
     /// It has replaced an entry with the same value.
     Refreshed,
@@ -153,13 +153,13 @@ impl Entries {
         cache: &Cache,
         key: &Key,
         mut entry: Entry,
-    ) -> Result<Installed> {
+    ) -> Result<InstallResult> {
         let old = self
             .map
             .get(key)
             .map(|node| (node.value, NodeFlags::of(node)));
         match old {
-            Some((old, _)) if old.asked > entry.asked => return Ok(Installed::Outdated),
+            Some((old, _)) if old.asked > entry.asked => return Ok(InstallResult::Outdated),
             Some((old, _)) if old.is_negative() => entry.denials = old.denials.saturating_add(1),
             Some(_) => {}
             None => self.make_room(cache, 1),
@@ -167,11 +167,11 @@ impl Entries {
         // What is known of an unchanged path carries over, but it has to earn its next refresh.
         let unchanged = old.filter(|(old, _)| old.value == entry.value);
         let flags = unchanged.map_or(0, |(_, flags)| flags.0 & !NodeFlags::REFERENCED);
-        let paying = self.account.pay();
+        let charging = self.account.charge_allocations();
         let inserted = self
             .map
             .insert(key, entry, flags, self.account.flags_under_shared_lock());
-        drop(paying);
+        drop(charging);
         if let Err(error) = inserted {
             self.note_eviction(cache);
             // The old entry is known to be out of date, so it must go even without a successor.
@@ -180,10 +180,10 @@ impl Entries {
         }
         self.count(key, &entry, true);
         let Some((old, _)) = old else {
-            return Ok(Installed::New);
+            return Ok(InstallResult::New);
         };
         self.count(key, &old, false);
-        Ok(unchanged.map_or(Installed::Changed, |_| Installed::Refreshed))
+        Ok(unchanged.map_or(InstallResult::Changed, |_| InstallResult::Refreshed))
     }
 
     pub(crate) fn remove(&mut self, key: &Key) {

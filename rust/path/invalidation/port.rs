@@ -5,7 +5,7 @@
 use crate::{
     events::{Event, EventKind},
     path::{cache::Port, context::Context, listeners::PortNotice},
-    proto::path::sa::{self, Mad, Notice},
+    proto::path::sa::{self, Mad, SaNotice},
     rdma::{client::PortEvent, mad::ReportHandler, Transport},
     stats,
 };
@@ -66,7 +66,7 @@ impl ReportHandler for NoticeHandler {
         if u32::from(lid) != port.sm_lid.load(Relaxed) {
             return None;
         }
-        if let Some(notice) = Notice::of(mad) {
+        if let Some(notice) = SaNotice::of(mad) {
             if notice.is_about_port() {
                 port.invalidations
                     .gid_changed(&notice.gid, cx.cache.stamp());

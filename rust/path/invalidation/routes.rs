@@ -54,9 +54,9 @@ pub(crate) fn add_dependency(cx: &Context, netns: &Arc<Netns>, address: Gid) -> 
         .get()
         .max(settings::PATH_NEGATIVE_TTL_MS.get());
     let until = now_ms() + RESOLUTION_MS + u64::from(ttl);
-    let paying = netns.account.pay();
+    let charging = netns.account.charge_allocations();
     let node = DependencyNode::new(netns.account.flags_under_shared_lock());
-    drop(paying);
+    drop(charging);
     let limit = if netns.account.is_host() {
         HOST_DEPENDENCIES_MAX
     } else {

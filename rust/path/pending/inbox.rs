@@ -15,7 +15,7 @@ use kernel::{
 };
 
 #[derive(Default)]
-struct Lists {
+struct InboxLists {
     /// By their IDs, and so oldest first. The engine moves each node into its own tree, and thus
     /// needs no memory to admit a waiter.
     waiters: RBTree<u64, Waiter>,
@@ -29,13 +29,13 @@ struct Lists {
 #[pin_data]
 pub(crate) struct Inbox {
     #[pin]
-    lists: SpinLockIrq<Lists>,
+    lists: SpinLockIrq<InboxLists>,
 }
 
 impl Inbox {
     pub(crate) fn new() -> Result<Arc<Self>> {
         Arc::pin_init(
-            pin_init!(Self { lists <- new_spinlock_irq!(Lists::default()) }),
+            pin_init!(Self { lists <- new_spinlock_irq!(InboxLists::default()) }),
             GFP_KERNEL,
         )
     }

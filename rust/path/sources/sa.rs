@@ -23,7 +23,7 @@ use crate::{
             sa::{self, Pattern, Status},
         },
     },
-    rdma::{mad::Reply, PathRecord},
+    rdma::{mad::MadReply, PathRecord},
 };
 use kernel::prelude::*;
 
@@ -146,7 +146,7 @@ fn send_confirmations(cx: &Context, pending: &mut Pending, client: &mut SaClient
     }
 }
 
-fn records(reply: &Reply) -> impl Iterator<Item = PathRecord> + '_ {
+fn records(reply: &MadReply) -> impl Iterator<Item = PathRecord> + '_ {
     sa::records(reply.segments(), reply.len()).map(|record| PathRecord::unpack(&record))
 }
 
@@ -156,7 +156,7 @@ fn handle_reply(
     pending: &mut Pending,
     client: &mut SaClient,
     key: &Key,
-    reply: Option<&Reply>,
+    reply: Option<&MadReply>,
 ) {
     let Some(fetch) = pending
         .fetches
@@ -235,7 +235,7 @@ fn handle_table(
     client: &mut SaClient,
     table: &Key,
     asked: Stamp,
-    reply: &Reply,
+    reply: &MadReply,
 ) {
     let port = &client.port;
     if port.invalidations.validity(None, asked) != Validity::Valid {

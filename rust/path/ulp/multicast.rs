@@ -39,7 +39,7 @@ const SEND_ONLY: u8 = 0b1100;
 /// Is given the group's record after each join, and an error after each loss or failure.
 type GroupCallback = KBox<dyn Fn(Result<&GroupRecord>) + Send + Sync>;
 
-enum Stage {
+enum JoinStage {
     /// Not a member. The next join is at this time.
     Waiting(u64),
     /// Joining or joined through ib_sa, since the port had this count of subnet events.
@@ -53,8 +53,8 @@ enum Stage {
     Ended,
 }
 
-struct State {
-    stage: Stage,
+struct MembershipState {
+    stage: JoinStage,
     failures: u32,
     /// What the ULP was last told.
     reported: Option<Result>,
@@ -103,8 +103,8 @@ impl Groups {
         if !is_group || !(1..16).contains(&record.join_state) {
             return Err(EINVAL);
         }
-        let state = State {
-            stage: Stage::Waiting(0),
+        let state = MembershipState {
+            stage: JoinStage::Waiting(0),
             failures: 0,
             reported: None,
             listener: None,
@@ -137,7 +137,7 @@ impl Groups {
     pub(in crate::path) fn remove_port(&self, port: &Port) {
         for membership in self.memberships.lock().iter() {
             if membership.port.serial == port.serial {
-                membership.state.lock().stage = Stage::Ended;
+                membership.state.lock().stage = JoinStage::Ended;
                 membership.kick();
             }
         }
@@ -153,7 +153,7 @@ pub(crate) struct Membership {
     mask: u64,
     callback: GroupCallback,
     #[pin]
-    state: Mutex<State>,
+    state: Mutex<MembershipState>,
     #[pin]
     work: Work<Self>,
 }
@@ -163,7 +163,7 @@ impl Membership {
     pub(crate) fn leave(self: &Arc<Self>) {
         self.work.stop();
         let mut state = self.state.lock();
-        state.stage = Stage::Ended;
+        state.stage = JoinStage::Ended;
         state.listener = None;
         drop(state);
         self.groups
@@ -173,7 +173,7 @@ impl Membership {
     }
 
     /// Joins an IP group, which needs no answer from anyone.
-    fn join_on_roce(&self, stage: &mut Stage) -> Result<GroupRecord> {
+    fn join_on_roce(&self, stage: &mut JoinStage) -> Result<GroupRecord> {
         let mut record = self.wanted;
         let is_of_family = |gid: Gid| gid.to_ip().is_ipv4() == record.mgid.to_ip().is_ipv4();
         let (gid, interface) = roce_gids(&self.port.device, self.port.number)
@@ -186,7 +186,7 @@ impl Membership {
         let _socket = receives
             .then(|| IpMembership::new(net, interface.index, record.mgid))
             .transpose()?;
-        *stage = Stage::Roce { interface, _socket };
+        *stage = JoinStage::Roce { interface, _socket };
         // The values are those that rdma_cm gives a RoCE group.
         record.port_gid = gid;
         record.mtu = interface.mtu;
@@ -200,11 +200,11 @@ impl Membership {
 
     /// Joins if that is due, and otherwise checks that the membership holds. Returns the group's record
     /// when a join has succeeded, and `ENETRESET` when the membership has been lost.
-    fn step(self: &Arc<Self>, stage: &mut Stage) -> Result<Option<GroupRecord>> {
+    fn step(self: &Arc<Self>, stage: &mut JoinStage) -> Result<Option<GroupRecord>> {
         let view = self.groups.service.view();
         let port = view
             .port(self.port.serial)
-            .filter(|_| !matches!(stage, Stage::Ended))
+            .filter(|_| !matches!(stage, JoinStage::Ended))
             .ok_or(ENODEV)?;
         let subnet_events = port.subnet_events.load(Acquire);
         if !port.is_settled() {
@@ -212,9 +212,9 @@ impl Membership {
             return Ok(None);
         }
         match stage {
-            Stage::Waiting(time) if *time > now_ms() => Ok(None),
-            Stage::Waiting(_) if !port.state.active => Err(ENETDOWN),
-            Stage::Waiting(_) if port.transport == Transport::InfiniBand => {
+            JoinStage::Waiting(time) if *time > now_ms() => Ok(None),
+            JoinStage::Waiting(_) if !port.state.active => Err(ENETDOWN),
+            JoinStage::Waiting(_) if port.transport == Transport::InfiniBand => {
                 /// The components that every join has: the MGID, the port's GID and the join state.
                 const ALWAYS: u64 = 1 | 1 << 1 | 1 << 16;
                 let mut record = self.wanted;
@@ -229,14 +229,14 @@ impl Membership {
                     self.mask | ALWAYS.to_be(),
                     self.clone(),
                 )?;
-                *stage = Stage::InfiniBand(join, subnet_events);
+                *stage = JoinStage::InfiniBand(join, subnet_events);
                 Ok(None)
             }
-            Stage::Waiting(_) => self.join_on_roce(stage).map(Some),
+            JoinStage::Waiting(_) => self.join_on_roce(stage).map(Some),
             // ib_sa takes no notice of a new SM that does not ask ports to reregister.
-            Stage::InfiniBand(_, seen) if *seen != subnet_events => Err(ENETRESET),
-            Stage::InfiniBand(join, _) => join.poll().transpose(),
-            Stage::Roce { interface, .. } => {
+            JoinStage::InfiniBand(_, seen) if *seen != subnet_events => Err(ENETRESET),
+            JoinStage::InfiniBand(join, _) => join.poll().transpose(),
+            JoinStage::Roce { interface, .. } => {
                 let mut gids = roce_gids(&port.device, port.number);
                 let is_there = gids
                     .any(|(_, other)| (other.net, other.index) == (interface.net, interface.index));
@@ -244,7 +244,7 @@ impl Membership {
                     .then_some(None)
                     .ok_or(ENETRESET)
             }
-            Stage::Ended => Err(ENODEV),
+            JoinStage::Ended => Err(ENODEV),
         }
     }
 
@@ -257,8 +257,8 @@ impl Membership {
         match outcome {
             None => {}
             Some(Ok(_)) => state.failures = 0,
-            Some(Err(error)) if error == ENODEV => state.stage = Stage::Ended,
-            Some(Err(_)) if is_down => state.stage = Stage::Waiting(0),
+            Some(Err(error)) if error == ENODEV => state.stage = JoinStage::Ended,
+            Some(Err(_)) if is_down => state.stage = JoinStage::Waiting(0),
             Some(Err(error)) => {
                 let pause_ms = if error == ENETRESET {
                     u64::from(random::u32() % SPREAD_MS)
@@ -269,13 +269,13 @@ impl Membership {
                     )
                 };
                 state.failures = state.failures.saturating_add(1);
-                state.stage = Stage::Waiting(now_ms() + pause_ms);
+                state.stage = JoinStage::Waiting(now_ms() + pause_ms);
                 // A ULP is not told of losing a membership that it was never told it had.
                 outcome.take_if(|_| error == ENETRESET && state.reported != Some(Ok(())));
             }
         }
         // While the port is down no timer is needed, since the port's next event wakes the work item.
-        if let (Stage::Waiting(time), false) = (&state.stage, is_down) {
+        if let (JoinStage::Waiting(time), false) = (&state.stage, is_down) {
             self.kick_in(time.saturating_sub(now_ms()).max(SETTLE_MS));
         }
         // The same error is reported only once in a row.

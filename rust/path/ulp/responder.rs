@@ -25,7 +25,7 @@ use crate::{
     },
     proto::path::{
         key::{Hints, Key, Kind, Scope},
-        ls::{PathQuery, Reply, Request},
+        ls::{LsReply, LsRequest, PathQuery},
     },
     rdma::{Gid, Transport},
     stats,
@@ -58,7 +58,7 @@ struct Unanswered {
     query: Option<QueryHandle>,
 }
 
-struct State {
+struct ResponderState {
     socket: NetlinkSocket,
     unanswered: KVVec<Unanswered>,
 }
@@ -69,7 +69,7 @@ struct Server {
     paths: Arc<Service>,
     /// `None` before the start and after the stop.
     #[pin]
-    state: Mutex<Option<State>>,
+    state: Mutex<Option<ResponderState>>,
     #[pin]
     work: Work<Self>,
 }
@@ -79,11 +79,11 @@ struct Server {
 fn reply(socket: &NetlinkSocket, sequence: u32, answer: Option<Answer>) -> bool {
     let (reply, counter) = match answer {
         Some(Answer::Path(path)) => (
-            Reply::path(sequence, &path.record.pack()),
+            LsReply::path(sequence, &path.record.pack()),
             stats::STOCK_ANSWERED,
         ),
-        Some(Answer::Gid(gid)) => (Reply::address(sequence, &gid), stats::STOCK_ANSWERED),
-        _ => (Reply::hand_back(sequence), stats::STOCK_HANDED_BACK),
+        Some(Answer::Gid(gid)) => (LsReply::address(sequence, &gid), stats::STOCK_ANSWERED),
+        _ => (LsReply::hand_back(sequence), stats::STOCK_HANDED_BACK),
     };
     socket
         .send(reply.as_bytes())
@@ -158,12 +158,14 @@ impl Server {
         self: &Arc<Self>,
         socket: &NetlinkSocket,
         sequence: u32,
-        request: Request<'_>,
+        request: LsRequest<'_>,
     ) -> Option<Unanswered> {
         let submitted = match &request {
-            Request::Path(path) => self.submit_path(path),
-            Request::Address(address) => Some((self.submit_address((*address).into())?, u64::MAX)),
-            Request::Unsupported => None,
+            LsRequest::Path(path) => self.submit_path(path),
+            LsRequest::Address(address) => {
+                Some((self.submit_address((*address).into())?, u64::MAX))
+            }
+            LsRequest::Unsupported => None,
         };
         let (query, deadline) = match submitted {
             Some((query, deadline)) => (Some(query), deadline),
@@ -172,20 +174,23 @@ impl Server {
         };
         Some(Unanswered {
             sequence,
-            needs_reply: !matches!(request, Request::Address(_)),
+            needs_reply: !matches!(request, LsRequest::Address(_)),
             deadline,
             query,
         })
     }
 
     /// Reads one batch of requests. Returns whether there may be more.
-    fn receive(self: &Arc<Self>, State { socket, unanswered }: &mut State) -> bool {
+    fn receive(
+        self: &Arc<Self>,
+        ResponderState { socket, unanswered }: &mut ResponderState,
+    ) -> bool {
         let mut buffer = [0; 256];
         for _ in 0..BATCH {
             let Some(message) = socket.receive(&mut buffer) else {
                 return false;
             };
-            let Some((sequence, request)) = Request::parse(message) else {
+            let Some((sequence, request)) = LsRequest::parse(message) else {
                 continue;
             };
             if let Some(request) = self.handle_request(socket, sequence, request) {
@@ -199,7 +204,7 @@ impl Server {
     }
 }
 
-impl State {
+impl ResponderState {
     /// Replies to the requests that have their answers, and hands back those that are due by `now`.
     fn send_replies(&mut self, now: u64) {
         self.unanswered.retain(|request| {
@@ -249,7 +254,7 @@ pub(crate) struct Responder {
 
 impl Responder {
     pub(crate) fn start(paths: &Arc<Service>) -> Result<Self> {
-        let (owner, workqueue) = Workqueue::urgent(c"ferry_responder")?;
+        let (owner, workqueue) = Workqueue::per_cpu(c"ferry_responder")?;
         let init = pin_init!(Server {
             paths: paths.clone(),
             state <- new_mutex!(None),
@@ -263,7 +268,7 @@ impl Responder {
         // Under the lock, so that a run for the first request finds the socket.
         let mut state = this.server.state.lock();
         socket.set_groups(1 << (bindings::RDMA_NL_GROUP_LS - 1))?;
-        *state = Some(State {
+        *state = Some(ResponderState {
             socket,
             unanswered: KVVec::new(),
         });

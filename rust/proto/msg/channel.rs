@@ -29,8 +29,8 @@
 //! | `activity` | the channel's load, and its requests to the session |
 //! | `context`, `sizes`, `config`, `wakes` | plain data |
 //!
-//! No part uses another part's fields. `impl Channel` directly uses the fields that are plain data,
-//! such as an ID, a flag or a counter.
+//! Only its own part changes a stream's offsets, the phase, an operation's stage or a loan's state.
+//! Fields that are plain data, such as an ID, a flag or a counter, are used directly.
 //!
 //! `impl Channel` only coordinates the parts. It is divided by caller into `client_calls`,
 //! `queue_calls` and `session_calls`, and this file has the steps that those share.

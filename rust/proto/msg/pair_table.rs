@@ -135,8 +135,8 @@ pub(super) struct PairTable<H: Host> {
     pub(super) is_incomplete: bool,
     /// The seed for the jitter of dials.
     seed: u32,
-    /// The result of [`Self::dial_due`], which is dear and is needed at every tick. Any change to a
-    /// pair clears it.
+    /// The result of [`Self::dial_due`], which is dear and is needed at every tick. Any change that
+    /// can move a dial clears it.
     cached_dial_due: Cell<Option<Time>>,
 }
 

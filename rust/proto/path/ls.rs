@@ -5,7 +5,7 @@
 //! The constants are those of `<uapi/rdma/rdma_netlink.h>`. They are repeated here because this
 //! file is also built on the host, with no bindings.
 
-use super::{key::Hints, sa::Record};
+use super::{key::Hints, sa::PackedRecord};
 use crate::proto::{attributes::Attributes, gid::Gid};
 use core::net::IpAddr;
 
@@ -50,7 +50,7 @@ pub struct PathQuery<'a> {
 
 /// A request of the RDMA core's to the local service.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Request<'a> {
+pub enum LsRequest<'a> {
     /// A path.
     Path(PathQuery<'a>),
     /// A path, by a query that only the SA can answer.
@@ -59,7 +59,7 @@ pub enum Request<'a> {
     Address(IpAddr),
 }
 
-impl<'a> Request<'a> {
+impl<'a> LsRequest<'a> {
     /// Parses a netlink message into its sequence number and its request. `None` if the message is
     /// malformed or is not a request.
     pub fn parse(message: &'a [u8]) -> Option<(u32, Self)> {
@@ -111,13 +111,13 @@ impl<'a> Request<'a> {
     }
 }
 
-/// An answer to a [`Request`].
-pub struct Reply {
+/// An answer to a [`LsRequest`].
+pub struct LsReply {
     len: usize,
     bytes: [u8; 96],
 }
 
-impl Reply {
+impl LsReply {
     /// Builds a message with one attribute, whose payload is `parts` joined, or with no attribute
     /// if `parts` is empty.
     fn new(kind: u16, flags: u16, sequence: u32, attribute: u16, parts: &[&[u8]]) -> Self {
@@ -146,7 +146,7 @@ impl Reply {
     }
 
     /// The reply that gives ib_sa a path.
-    pub fn path(sequence: u32, record: &Record) -> Self {
+    pub fn path(sequence: u32, record: &PackedRecord) -> Self {
         /// `IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL`, which satisfies every query.
         const PATH_FLAGS: u32 = 0x2b;
         // A `struct ib_path_rec_data`.
@@ -194,7 +194,7 @@ mod tests {
     fn what_the_key_cannot_express_is_left_to_the_sa() {
         let (from, to) = ((SGID, &[1; 16][..]), (DGID, &[2; 16][..]));
         let good = message(&[to, from, (TRAFFIC_CLASS, &[3])]);
-        let Some((0, Request::Path(query))) = Request::parse(&good) else {
+        let Some((0, LsRequest::Path(query))) = LsRequest::parse(&good) else {
             panic!("not a path");
         };
         assert_eq!(
@@ -207,10 +207,10 @@ mod tests {
             &[to, from, (PKEY, &[0; 2])],
         ] {
             assert_eq!(
-                Request::parse(&message(odd)),
-                Some((0, Request::Unsupported))
+                LsRequest::parse(&message(odd)),
+                Some((0, LsRequest::Unsupported))
             );
         }
-        assert!((0..good.len()).all(|len| Request::parse(&good[..len]).is_none()));
+        assert!((0..good.len()).all(|len| LsRequest::parse(&good[..len]).is_none()));
     }
 }

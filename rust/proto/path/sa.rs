@@ -15,7 +15,7 @@ pub const RECORD_LEN: usize = 64;
 /// One MAD.
 pub type Mad = [u8; MAD_LEN];
 /// A PathRecord.
-pub type Record = [u8; RECORD_LEN];
+pub type PackedRecord = [u8; RECORD_LEN];
 
 // The offsets of fields in the header of an SA MAD.
 const METHOD_AT: usize = 3;
@@ -80,7 +80,7 @@ pub struct Pattern {
     /// Which components are set, as bits from [`component`].
     pub mask: u64,
     /// The values of those components.
-    pub record: Record,
+    pub record: PackedRecord,
 }
 
 impl Pattern {
@@ -199,7 +199,7 @@ impl Status {
 pub fn records<'a>(
     segments: impl Iterator<Item = &'a Mad> + 'a,
     len: usize,
-) -> impl Iterator<Item = Record> + 'a {
+) -> impl Iterator<Item = PackedRecord> + 'a {
     let mut segments = segments.peekable();
     let (stride, count) = match segments.peek() {
         Some(first) if u16_at(first, ATTRIBUTE_ID_AT) != PATH_RECORD => (0, 0),
@@ -227,14 +227,14 @@ pub fn records<'a>(
 
 /// What the SA has reported about a port or a multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Notice {
+pub struct SaNotice {
     /// One of [`TRAPS`](super::notices::TRAPS).
     pub trap: u16,
     /// The port or group.
     pub gid: Gid,
 }
 
-impl Notice {
+impl SaNotice {
     /// The notice in a Report. `None` if the MAD is no Report, or is about another trap.
     pub fn of(report: &Mad) -> Option<Self> {
         let is_generic = report[HEADER_LEN] & 0x80 != 0;

@@ -19,13 +19,13 @@ use kernel::{container_of, error::to_result, new_spinlock_irq, prelude::*, sync:
 /// # Invariants
 ///
 /// It owns a receive completion that the MAD layer has handed over, with all of its buffers.
-pub(crate) struct Reply(NonNull<bindings::ib_mad_recv_wc>);
+pub(crate) struct MadReply(NonNull<bindings::ib_mad_recv_wc>);
 
 // SAFETY: The completion and its buffers are `kmalloc()` memory, which any thread may read and
 // free.
-unsafe impl Send for Reply {}
+unsafe impl Send for MadReply {}
 
-impl Reply {
+impl MadReply {
     /// The only MAD, or the first segment.
     pub(crate) fn first(&self) -> &Mad {
         // SAFETY: By the type invariant, `self` owns the completion and its first buffer. A receive
@@ -71,7 +71,7 @@ impl Reply {
     }
 }
 
-impl Drop for Reply {
+impl Drop for MadReply {
     fn drop(&mut self) {
         // SAFETY: By the type invariant, `self` owns the completion. `ib_free_recv_mad()` only
         // frees memory, so the agent may be gone.
@@ -80,9 +80,9 @@ impl Drop for Reply {
 }
 
 /// A request, from when it is sent until [`RequestAgent::poll`] takes it.
-struct Outstanding<T> {
+struct SentMad<T> {
     token: T,
-    reply: Option<Reply>,
+    reply: Option<MadReply>,
     /// The MAD layer has finished with the request.
     done: bool,
 }
@@ -93,7 +93,7 @@ struct AgentContext<T> {
     /// One slot for each request that may be in flight. A send buffer's `context[0]` is its
     /// request's index here.
     #[pin]
-    slots: SpinLockIrq<KVec<Option<Outstanding<T>>>>,
+    slots: SpinLockIrq<KVec<Option<SentMad<T>>>>,
     waker: Waker,
 }
 
@@ -219,7 +219,7 @@ impl<T: Send> RequestAgent<T> {
             .enumerate()
             .find(|(_, slot)| slot.is_none())
             .ok_or(EBUSY)?;
-        *slot = Some(Outstanding {
+        *slot = Some(SentMad {
             token,
             reply: None,
             done: false,
@@ -249,7 +249,7 @@ impl<T: Send> RequestAgent<T> {
     }
 
     /// Takes a request that has ended, with its reply if it got one.
-    pub(crate) fn poll(&mut self) -> Option<(T, Option<Reply>)> {
+    pub(crate) fn poll(&mut self) -> Option<(T, Option<MadReply>)> {
         let mut slots = self.context.slots.lock();
         let slot = slots
             .iter_mut()
@@ -268,7 +268,7 @@ impl<T: Send> RequestAgent<T> {
         completion: *mut bindings::ib_mad_recv_wc,
     ) {
         // INVARIANT: A receive handler owns the completion.
-        let mut reply = NonNull::new(completion).map(Reply);
+        let mut reply = NonNull::new(completion).map(MadReply);
         // SAFETY: By the type invariant the context is an `AgentContext<T>`, which outlives the
         // agent's handlers. `request` is null, or a send buffer whose send handler has not run yet.
         let (context, request) = unsafe {

@@ -32,7 +32,7 @@ fn rate() -> u32 {
 
 /// Which of a queue's lists a key is from.
 #[derive(Clone, Copy, PartialEq)]
-enum Reason {
+enum RefreshReason {
     Recheck,
     InUse,
     Overdue,
@@ -121,9 +121,9 @@ impl RefreshQueue {
             let overdue = first_overdue
                 .filter(|&(due, _)| due <= now && (in_use.is_none() || self.is_turn_of_overdue));
             let (key, reason) = match (self.recheck, overdue, in_use) {
-                (Some(key), ..) => (key, Reason::Recheck),
-                (_, Some((_, key)), _) => (key, Reason::Overdue),
-                (.., Some(&key)) => (key, Reason::InUse),
+                (Some(key), ..) => (key, RefreshReason::Recheck),
+                (_, Some((_, key)), _) => (key, RefreshReason::Overdue),
+                (.., Some(&key)) => (key, RefreshReason::InUse),
                 _ => return first_overdue.map_or(NEVER, |(due, _)| due),
             };
             let is_needed = cache.view().port(self.port).is_some_and(PortView::has_sa)
@@ -133,31 +133,31 @@ impl RefreshQueue {
                 if let Err(time) = self.budget.spend(rate(), now) {
                     return time;
                 }
-                self.is_turn_of_overdue = reason == Reason::InUse;
+                self.is_turn_of_overdue = reason == RefreshReason::InUse;
                 let mut fetch = Fetch::new(&key);
-                fetch.skips_resolver = reason == Reason::Recheck;
+                fetch.skips_resolver = reason == RefreshReason::Recheck;
                 if fetches.start(&key, fetch, &cache.host.account).is_ok() {
                     stats::PATH_REFRESHED.inc();
                 }
             }
             match reason {
-                Reason::Recheck => self.recheck = None,
-                Reason::InUse => _ = self.in_use.pop(),
-                Reason::Overdue => self.overdue.reschedule(&key, NEVER),
+                RefreshReason::Recheck => self.recheck = None,
+                RefreshReason::InUse => _ = self.in_use.pop(),
+                RefreshReason::Overdue => self.overdue.reschedule(&key, NEVER),
             }
         }
     }
 }
 
 /// A key may have waited long for the budget, and its entry may have been replaced meanwhile.
-fn is_still_due(cache: &Cache, key: &Key, reason: Reason, now: u64) -> bool {
+fn is_still_due(cache: &Cache, key: &Key, reason: RefreshReason, now: u64) -> bool {
     let entry = || cache.paths.with(|entries| entries.get(key).copied());
     match reason {
         _ if key.kind == Kind::Table => true,
-        Reason::Recheck => entry().is_some_and(|entry| may_be_rechecked(&entry, now)),
-        Reason::InUse => {
+        RefreshReason::Recheck => entry().is_some_and(|entry| may_be_rechecked(&entry, now)),
+        RefreshReason::InUse => {
             entry().is_some_and(|entry| entry.asked.time() <= cache.paths.last_sweep.load(Relaxed))
         }
-        Reason::Overdue => overdue::due_time(cache, key) <= now,
+        RefreshReason::Overdue => overdue::due_time(cache, key) <= now,
     }
 }

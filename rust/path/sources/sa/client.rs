@@ -20,7 +20,7 @@ use crate::{
             sa_load::SaSilence,
         },
     },
-    rdma::mad::{Reply, RequestAgent},
+    rdma::mad::{MadReply, RequestAgent},
     settings, stats,
 };
 use kernel::{prelude::*, sync::atomic::Relaxed};
@@ -298,7 +298,7 @@ impl SaClient {
 
     /// The next fetch whose request has ended, with the reply unless it has timed out. Replies to the
     /// client's own requests are handled on the way.
-    pub(super) fn next_reply(&mut self, cx: &Context) -> Option<(Key, Option<Reply>)> {
+    pub(super) fn next_reply(&mut self, cx: &Context) -> Option<(Key, Option<MadReply>)> {
         loop {
             let agents = self.agents.as_mut()?;
             let (request, reply) = agents.sa.poll()?;
@@ -314,7 +314,7 @@ impl SaClient {
             match request {
                 SaRequest::Fetch(key) => return Some((key, reply)),
                 SaRequest::Own(index) => {
-                    self.handle_own_reply(cx, index, reply.as_ref().map(Reply::first))
+                    self.handle_own_reply(cx, index, reply.as_ref().map(MadReply::first))
                 }
                 SaRequest::Unsubscribe(trap) => {
                     self.subscriptions.on_unsubscribed(trap);

@@ -11,6 +11,8 @@
 //! | a message or request | is copied into frames | has its key sent, and the peer reads it |
 //! | a reply | is copied into frames | is written to the key that came with the request |
 //!
+//! For a reply, the size that counts is that of the request's reply buffer.
+//!
 //! All of that precedes the record on the record's queue, and is never retransmitted. When the
 //! record arrives, the receiver therefore knows what it has. `eager_sender` is the sending side.
 //! `eager_receiver` keeps what has arrived, and `reads` fills the client's buffers by key.

@@ -118,7 +118,8 @@ impl DueEvent {
 pub enum Verdict<T> {
     /// The client has taken the message, or has provided a buffer for it.
     Take(T),
-    /// The client wants the message again later. Delivery stops until the client resumes it.
+    /// The client wants the message again later. Delivery stops until the client resumes it or gets
+    /// `Writable`. For a record after the head, only the look-ahead stops.
     Stall,
     /// The client ends the channel with this error.
     Fail(Error),

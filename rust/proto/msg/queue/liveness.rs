@@ -54,8 +54,8 @@ pub(super) struct Liveness {
     pub(super) signalled_send_due: bool,
     /// The next frame has to carry `PROBE`.
     probe_due: bool,
-    /// The number of signalled sends that have not completed.
-    signalled_in_flight: u16,
+    /// The number of sends whose completion the queue awaits.
+    awaited_sends: u16,
     /// No frame has arrived since a `PROBE` frame was sent.
     awaits_answer: bool,
 }
@@ -86,24 +86,22 @@ impl Liveness {
     }
 
     /// Records a frame that is about to be sent. Returns whether it has to carry `PROBE`.
-    pub(super) fn handle_frame_sent(&mut self, is_signalled: bool) -> bool {
+    pub(super) fn handle_frame_sent(&mut self, is_awaited: bool) -> bool {
         self.keepalive_due = false;
         self.signalled_send_due = false;
         self.has_sent = true;
-        self.signalled_in_flight += u16::from(is_signalled);
+        self.awaited_sends += u16::from(is_awaited);
         self.awaits_answer |= self.probe_due;
         take(&mut self.probe_due)
     }
 
-    /// Returns whether no signalled send is left in flight.
-    pub(super) fn handle_send_completed(&mut self, was_signalled: bool) -> bool {
+    /// Returns whether no awaited send is left in flight.
+    pub(super) fn handle_send_completed(&mut self, was_awaited: bool) -> bool {
         if self.has_transport_acks {
             self.handle_response();
         }
-        self.signalled_in_flight = self
-            .signalled_in_flight
-            .saturating_sub(was_signalled.into());
-        self.signalled_in_flight == 0
+        self.awaited_sends = self.awaited_sends.saturating_sub(was_awaited.into());
+        self.awaited_sends == 0
     }
 
     /// Schedules a `PROBE` frame.
@@ -127,7 +125,7 @@ impl Liveness {
             return;
         }
         let awaits_response = if self.has_transport_acks {
-            self.signalled_in_flight > 0
+            self.awaited_sends > 0
         } else {
             // Without credits the queue cannot probe, but then the peer owes it a frame anyway.
             self.awaits_answer || !has_credits

@@ -175,7 +175,7 @@ impl<C: ChannelHandle> Queue<C> {
         }
     }
 
-    /// Spends a credit on a frame, decides whether its send is signalled, and writes its header.
+    /// Spends a credit on a frame, decides whether to await its completion, and writes its header.
     fn finish<D: QueueDevice<MemoryOf<C>>>(
         &mut self,
         frame: FrameWriter<'_>,

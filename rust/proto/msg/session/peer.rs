@@ -4,8 +4,8 @@
 //!
 //! Any frame on any queue makes the peer [`Presence::Alive`]. Too many ticks without a frame make
 //! it [`Presence::Dead`], and its `Goodbye` makes it [`Presence::Left`]. While the peer is alive,
-//! frames reach the session only in the reports that it collects at ticks. In any other state, and
-//! during a probe, the first queues report their next frame at once.
+//! the session mostly learns of frames from the reports that it collects at ticks. In any other
+//! state, and during a probe, the first queues report their next frame at once.
 
 use super::addresses::AddressRotation;
 use super::Session;

@@ -41,17 +41,7 @@
 //!
 //! `ib_acme` goes the same way. `ferry` sends its query as JSON, and joins at step 3.
 //!
-//! # Adding a provider
-//!
-//! 1. Add a file to `provider/`, and its `mod` line to `provider.rs`. `provider/dns.rs` is a short
-//!    example.
-//! 2. Define a struct that derives `Deserialize` with `deny_unknown_fields`. Its fields are the
-//!    provider's own keys in a `[[provider]]` table.
-//! 3. Implement [`provider::Provider`], whose methods all have defaults. To answer questions,
-//!    implement `topics` and `lookup`, and `predict` if the answer depends on the local ports. To
-//!    preload paths, implement `has_paths` and `preload`. To read files, implement `load`.
-//! 4. Add a line to [`provider::KINDS`], which gives the provider its `type` in `ferryd.toml`.
-//! 5. Describe it in `Documentation/resolver.rst`, and test it in `dispatch/tests.rs`.
+//! `Documentation/internals.rst` says how to add a provider.
 
 pub mod access;
 pub mod acm;

@@ -3,8 +3,8 @@
 //! Providers: the sources from which `ferryd` answers the kernel's questions.
 //!
 //! A provider is one file in `provider/`. It has a struct that deserialises from its `[[provider]]`
-//! table and implements [`Provider`], and a line in [`KINDS`]. The crate's documentation lists the
-//! steps.
+//! table and implements [`Provider`], and a line in [`KINDS`]. `Documentation/internals.rst` lists
+//! the steps.
 
 pub mod dns;
 pub mod endpoints;

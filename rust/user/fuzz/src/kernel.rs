@@ -13,8 +13,8 @@ use ferry_proto::proto::{
     },
     path::{
         dest::{Dest, NAME_MAX},
-        ls::{Reply, Request},
-        sa::{self, Mad, Notice, Status, HEADER_LEN, MAD_LEN, RECORD_LEN},
+        ls::{LsReply, LsRequest},
+        sa::{self, Mad, SaNotice, Status, HEADER_LEN, MAD_LEN, RECORD_LEN},
     },
 };
 
@@ -124,17 +124,17 @@ pub fn hello_sample() -> Vec<u8> {
 }
 
 pub fn ls(data: &[u8]) -> bool {
-    let Some((sequence, request)) = Request::parse(data) else {
+    let Some((sequence, request)) = LsRequest::parse(data) else {
         return false;
     };
     // The responder receives its own replies, and must not answer them.
-    let reply = Reply::hand_back(sequence);
+    let reply = LsReply::hand_back(sequence);
     assert_eq!(reply.as_bytes()[8..12], data[8..12]);
-    assert_eq!(Request::parse(reply.as_bytes()), None);
-    if let Request::Path(query) = &request {
+    assert_eq!(LsRequest::parse(reply.as_bytes()), None);
+    if let LsRequest::Path(query) = &request {
         assert!(!query.device.contains(&0) && query.sgid.0 != [0; 16]);
     }
-    request != Request::Unsupported
+    request != LsRequest::Unsupported
 }
 
 pub fn ls_sample() -> Vec<u8> {
@@ -170,8 +170,8 @@ pub fn sa(data: &[u8]) -> bool {
     assert!(count <= 1 || HEADER_LEN + count * RECORD_LEN <= length);
     for mad in &segments {
         assert_eq!(Status::of(mad) == Status::Success, mad[4..6] == [0, 0]);
-        assert!(Notice::of(mad).is_none_or(|notice| (64..=67).contains(&notice.trap)));
-        assert_eq!(Notice::of(&sa::report_response(mad)), None);
+        assert!(SaNotice::of(mad).is_none_or(|notice| (64..=67).contains(&notice.trap)));
+        assert_eq!(SaNotice::of(&sa::report_response(mad)), None);
         sa::has_qos(mad);
     }
     count > 0

@@ -28,8 +28,8 @@ struct NextBulkRecord {
 
 /// A channel's borrowed memory, and at most one transfer of each [`LoanKind`].
 ///
-/// Every method that changes the state ends with [`Self::plan`], which works out what each queue
-/// has to send or post next.
+/// [`Self::plan`] works out what each queue has to send or post next. Call it after any change that
+/// can affect that.
 pub(crate) struct Borrower<H: Host> {
     /// Indexed by queue. It is empty while the bulk tables are not allocated.
     slots: H::Array<BorrowerSlots>,

@@ -33,7 +33,7 @@ pub(crate) struct Outbound<H: Host> {
 impl_default!(Outbound<H>: ring, acked, next, sent, tail, operations_end);
 
 /// The result of [`Outbound::walk`].
-struct Walk {
+struct WalkedRecords {
     /// The end of the last record.
     end: u64,
     /// The number of plain messages among the records.
@@ -135,7 +135,7 @@ impl<H: Host> Outbound<H> {
 
     /// Walks over the unacknowledged records that end by `limit`.
     #[inline(always)]
-    fn walk(&self, limit: u64) -> Walk {
+    fn walk(&self, limit: u64) -> WalkedRecords {
         let mut end = self.acked;
         let mut messages = 0;
         while end < limit {
@@ -147,13 +147,13 @@ impl<H: Host> Outbound<H> {
                 _ => break,
             }
         }
-        Walk { end, messages }
+        WalkedRecords { end, messages }
     }
 
     /// Drops the records before `taken`, and returns the number of plain messages among them.
     pub(crate) fn acknowledge_and_count(&mut self, taken: u64) -> Result<u64, Violation> {
         require(taken <= self.sent, "acknowledgement of what was not sent")?;
-        let Walk { end, messages } = self.walk(taken);
+        let WalkedRecords { end, messages } = self.walk(taken);
         require(end >= taken, "acknowledgement of part of a record")?;
         self.acked = end;
         self.next = self.next.max(end);
