@@ -148,7 +148,8 @@ impl Account {
         self.cgroup.charge_allocations()
     }
 
-    /// Allocation flags for use with [`Self::charge_allocations`] under a lock that all namespaces need.
+    /// Allocation flags for use with [`Self::charge_allocations`] under a lock that all namespaces
+    /// need.
     ///
     /// Waiting for a full cgroup to make room would hold up every namespace. `GFP_ATOMIC` forces
     /// the charge through, and leaves the reclaim to the cgroup's own tasks.

@@ -6,7 +6,7 @@
 //! # Modules and work items
 //!
 //! A module imports nothing from a higher row of this table, which `scripts/layers` checks. Calls
-//! upwards go through traits. [`context`] creates the workqueues, whose names start with `ferry_`.
+//! upwards go through traits. The workqueues' names start with `ferry_`.
 //!
 //! | module | work item | workqueue | what the work item does |
 //! |---|---|---|---|
@@ -48,8 +48,8 @@
 //!     In process context only: `Client::owned`, `AcceptQuota::state`, `WorkqueuePool::work_ids`,
 //!     `Ticker::sessions`.
 //!
-//! Of these locks, sending and receiving a message take only 7 to 9. A client's callback runs with
-//! none held, except that an atomic channel's callback may run under `Queue::worker` and
+//! `Documentation/internals.rst` says which of these a message takes. A client's callback runs with
+//! no lock held, except that an atomic channel's callback may run under `Queue::worker` and
 //! `Queue::receiving`.
 
 mod channel;

@@ -8,8 +8,8 @@
 //! *fetch* for each missing entry, however many waiters need the entry, and has the waiters walk
 //! again when the fetch completes.
 //!
-//! Invalidation never waits for the engine. An event records a stamp in the port or namespace that it
-//! affects, and every walk compares what it finds with those stamps: see
+//! Invalidation never waits for the engine. An event records a stamp in the port or namespace that
+//! it affects, and every walk compares what it finds with those stamps: see
 //! [`crate::proto::path::invalidation`].
 //!
 //! Each module imports only those below it in this table.
@@ -29,8 +29,8 @@
 //!
 //! Locks nest in this order. Mutexes: the list of multicast memberships, a membership's, the
 //! engine's, and then a store's or a namespace's `resolver`. The spinlocks are short, and are taken
-//! with interrupts off. The engine never waits for the RTNL, because a ULP may hold the RTNL while it
-//! waits for a path.
+//! with interrupts off. The engine never waits for the RTNL, because a ULP may hold the RTNL while
+//! it waits for a path.
 
 mod cache;
 mod context;

@@ -111,7 +111,7 @@ fn channel_config(
         window: or_default(window, bindings::FERRY_WINDOW_DEFAULT),
         depth: or_default(depth, bindings::FERRY_DEPTH_DEFAULT),
         reserve: has(bindings::FERRY_CHANNEL_RESERVE),
-        confirm: ops.sent.is_some(),
+        reports_delivery: ops.sent.is_some(),
         takes_bulk: ops.get_buffer.is_some(),
         atomic: has(bindings::FERRY_CHANNEL_ATOMIC),
         elastic: has(bindings::FERRY_CHANNEL_ELASTIC),

@@ -174,8 +174,9 @@ unsafe extern "C" fn ferry_path_lookup(
 ///
 /// As for [`ferry_path_lookup`].
 unsafe fn lookup_first_step(query: *const ferry_path_query, path: *mut ferry_path) -> Option<()> {
-    // SAFETY: The caller passes null or a valid query, null or room for a path, and holds the module.
-    // Each pointer is used only after its size has been checked. The two records have one layout.
+    // SAFETY: The caller passes null or a valid query, null or room for a path, and holds the
+    // module. Each pointer is used only after its size has been checked. The two records have one
+    // layout.
     unsafe {
         checked_size(path).ok()?;
         let raw = borrow_sized(query).ok()?;
@@ -191,8 +192,8 @@ unsafe fn lookup_first_step(query: *const ferry_path_query, path: *mut ferry_pat
 /// As for [`ferry_path_lookup`].
 #[inline(never)]
 unsafe fn lookup(query: *const ferry_path_query, path: *mut ferry_path) -> c_int {
-    // SAFETY: The caller passes null or a valid query, null or room for a path, and holds the module.
-    // `path` is written only after its size has been checked.
+    // SAFETY: The caller passes null or a valid query, null or room for a path, and holds the
+    // module. `path` is written only after its size has been checked.
     status(|| unsafe {
         checked_size(path)?;
         write_path(path, &services().path.lookup(&read_query(query)?)?);

@@ -61,8 +61,9 @@ impl Drop for SaCallback {
 /// # Safety
 ///
 /// As `<rdma/ferry_path.h>` says: `client` must be registered with ib_sa, `rec` must be readable
-/// and `query` writable, unless they are null. `callback` must be safe to call with `context` until
-/// it has run. The calling context must suit `gfp_mask`.
+/// and `query` writable, unless they are null. All of `rec` is read, as `ib_sa_path_rec_get()`
+/// reads it, so it must be initialised. `callback` must be safe to call with `context` until it has
+/// run. The calling context must suit `gfp_mask`.
 #[no_mangle]
 unsafe extern "C" fn ferry_path_rec_get(
     client: *mut ib_sa_client,
@@ -80,8 +81,8 @@ unsafe extern "C" fn ferry_path_rec_get(
         if client.is_null() || rec.is_null() || query.is_null() {
             return Err(EINVAL);
         }
-        // SAFETY: `rec` is not null, so the caller guarantees that it is a readable record. The
-        // caller links to this symbol, and so depends on this module.
+        // SAFETY: `rec` is not null, so the caller guarantees that it is readable and
+        // initialised. The caller links to this symbol, and so depends on this module.
         let (record, services) = unsafe { (PathRecord::from_raw(rec), services()) };
         let translated = services.path.query_from_sa_record(
             DeviceId::of(device),

@@ -43,7 +43,7 @@ impl Diagnostics {
         let round = BenchRound::new(test, duration_ms, &self.zeros, &result_cell, waiter)?;
         let config = ChannelConfig {
             takes_bulk: false,
-            confirm: test == BenchTest::Rate,
+            reports_delivery: test == BenchTest::Rate,
             ..sink_config()?
         };
         let channel = pinger.open_channel(config, KBox::new(round, GFP_KERNEL)?)?;

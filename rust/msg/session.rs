@@ -2,8 +2,9 @@
 
 //! A session: the protocol's state for one peer under a mutex, and the session's timers.
 //!
-//! The mutex guards which lanes, queues and channels the session has. No message takes it. Code
-//! that holds it waits neither for memory nor for another mutex, and the session's work item waits
+//! The mutex guards which lanes, queues and channels the session has. A message takes it only if it
+//! is its channel's first on a further queue, to bind the channel to that queue. Code that holds
+//! the mutex waits neither for memory nor for another mutex, and the session's work item waits
 //! for no other mutex and no memory either, so timeouts fire however short memory is. Work that
 //! may wait is left to the *session worker*, a second work item that the node provides.
 
@@ -111,6 +112,7 @@ pub(crate) struct Session {
 
 impl Session {
     /// Makes a session that does nothing until [`Self::open`].
+    #[inline(never)] // Limits the stack.
     pub(super) fn new(
         ticker: &Arc<Ticker>,
         account: &Arc<Account>,

@@ -59,8 +59,8 @@ impl Drop for Cgroup {
     }
 }
 
-/// The scope of [`Cgroup::charge_allocations`]. It holds the task's previous active cgroup, which its drop
-/// restores.
+/// The scope of [`Cgroup::charge_allocations`]. It holds the task's previous active cgroup, which
+/// its drop restores.
 ///
 /// Keep it in a local variable and never leak it. Nested scopes must end in reverse order, or the
 /// task is left with a pointer to a cgroup that may be freed.
@@ -68,8 +68,8 @@ pub(crate) struct ChargeScope<'a>(*mut c_void, PhantomData<&'a Cgroup>, NotThrea
 
 impl Drop for ChargeScope<'_> {
     fn drop(&mut self) {
-        // SAFETY: The type is not `Send`, so this is the task that called `charge_allocations`. Scopes nest, so
-        // whoever set the previous cgroup still holds a reference to it.
+        // SAFETY: The type is not `Send`, so this is the task that called `charge_allocations`.
+        // Scopes nest, so whoever set the previous cgroup still holds a reference to it.
         unsafe { bindings::memcg_leave(self.0) }
     }
 }

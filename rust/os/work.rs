@@ -63,8 +63,8 @@ impl Drop for WorkqueueOwner {
 
 /// A handle to a workqueue, which may be cloned and dropped in any context.
 ///
-/// Every workqueue but a [`Self::ordinary`] one has `WQ_MEM_RECLAIM`, and so makes progress under
-/// memory pressure.
+/// Every workqueue but a [`Self::without_reclaim`] one has `WQ_MEM_RECLAIM`, and so makes progress
+/// under memory pressure.
 ///
 /// # Invariants
 ///
@@ -286,8 +286,8 @@ impl<T: Task> Work<T> {
         self.stopped.load(Relaxed) != 0
     }
 
-    /// Chooses the CPU for later runs on a [`Workqueue::per_cpu`]. With `None`, or while that CPU is
-    /// offline, the task runs on the CPU that kicks it.
+    /// Chooses the CPU for later runs on a [`Workqueue::per_cpu`]. With `None`, or while that CPU
+    /// is offline, the task runs on the CPU that kicks it.
     pub(crate) fn prefer(&self, cpu: Option<u32>) {
         self.cpu.store(cpu.unwrap_or(ANY_CPU), Relaxed);
     }

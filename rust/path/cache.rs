@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The cache: its entries, the ports and namespaces that they belong to, and the walk that reads them.
+//! The cache: its entries, the ports and namespaces that they belong to, and the walk that reads
+//! them.
 //!
-//! Readers take only the RCU read lock, and may be in any context. Writers of entries take the mutex
-//! of a [`Store`]. The [`View`] of ports and namespaces is replaced whole, under the engine's mutex.
+//! Readers take only the RCU read lock, and may be in any context. Writers of entries take the
+//! mutex of a [`Store`]. The [`View`] of ports and namespaces is replaced whole, under the engine's
+//! mutex.
 
 mod changes;
 mod dependencies;
@@ -56,7 +58,7 @@ pub(super) struct Cache {
     /// The entries of all stores, in one table, so that a reader needs nothing else.
     map: Arc<Map<Key, Entry>>,
     /// The initial namespace. Only its resolver may answer for InfiniBand.
-    pub(super) host: Arc<Netns>,
+    pub(super) initial_netns: Arc<Netns>,
     /// The InfiniBand paths, which all namespaces share. Names and addresses are in each [`Netns`].
     pub(super) paths: Pin<KBox<Store>>,
     /// When any port last came or went, or changed its state, GIDs or P_Keys.
@@ -72,12 +74,12 @@ pub(super) struct Cache {
 impl Cache {
     pub(super) fn new() -> Result<Self> {
         let map = Map::new()?;
-        let host = Netns::new(NetId::initial(), &map)?;
+        let initial_netns = Netns::new(NetId::initial(), &map)?;
         Ok(Self {
-            view: RcuCell::new(View::new([].into_iter(), [&host].into_iter())?),
-            paths: KBox::pin_init(Store::new(&map, &host.account, true), GFP_KERNEL)?,
+            view: RcuCell::new(View::new([].into_iter(), [&initial_netns].into_iter())?),
+            paths: KBox::pin_init(Store::new(&map, &initial_netns.account, true), GFP_KERNEL)?,
             map,
-            host,
+            initial_netns,
             ports_changed: EventStamp::default(),
             infiniband_ports_changed: EventStamp::default(),
             path_evicted: CacheAligned(EventStamp::default()),
@@ -111,7 +113,7 @@ impl Cache {
 
     /// The account of `net`, or else the host's. Only a ULP can ask in a namespace that has none.
     pub(super) fn account<'a>(&'a self, view: &'a View, net: NetId) -> &'a Arc<Account> {
-        &view.netns(net).unwrap_or(&self.host).account
+        &view.netns(net).unwrap_or(&self.initial_netns).account
     }
 
     /// Calls `f` with the node for `key`, if there is one, whatever its state. Any context.
@@ -134,7 +136,8 @@ impl Cache {
                 }
                 Ok(path)
             }
-            // While the view lags behind an event, a port may be usable although the view denies it.
+            // While the view lags behind an event, a port may be usable although the view denies
+            // it.
             Err(WalkError::Failed(error)) if walk.view.is_settled() => Err(error),
             Err(_) => {
                 self.account(walk.view, query.net).inc(stats::PATH_MISSES);
@@ -143,11 +146,12 @@ impl Cache {
         }
     }
 
-    /// Takes only the first step of [`Self::lookup`], and builds the path's record in `record`. Returns
-    /// `None`, and counts nothing, if the walk has to go on. The query must not need a confirmation.
+    /// Takes only the first step of [`Self::lookup`], and builds the path's record in `record`.
+    /// Returns `None`, and counts nothing, if the walk has to go on. The query must not need a
+    /// confirmation.
     ///
-    /// All of this is inlined into `ferry_path_lookup()`, so that the query stays in registers. A hit
-    /// then takes half the instructions that it takes through `lookup`.
+    /// All of this is inlined into `ferry_path_lookup()`, so that the query stays in registers. A
+    /// hit then takes half the instructions that it takes through `lookup`.
     #[inline(always)]
     pub(super) fn lookup_first_step(
         &self,
@@ -218,7 +222,7 @@ impl Cache {
     fn path_validity(&self, port: &Port, key: &Key, entry: &Entry) -> Validity {
         if entry.source == Source::Resolver
             && self
-                .host
+                .initial_netns
                 .invalidations
                 .is_path_withdrawn(&key.dest, entry.asked)
         {

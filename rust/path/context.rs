@@ -64,14 +64,14 @@ impl Shared {
     pub(super) fn publish(&self, event: Event) {
         let guard = rcu::read_lock();
         let account = match event.audience {
-            Audience::All => &self.cache.host.account,
+            Audience::All => &self.cache.initial_netns.account,
             Audience::Net(net) => self.cache.account(self.cache.view_rcu(&guard), net),
         };
         self.events.publish(event, account);
     }
 
-    /// Has a store swept soon, because an event may have invalidated many of its entries. The caller
-    /// has to wake the engine, as reporting a change does. Any context.
+    /// Has a store swept soon, because an event may have invalidated many of its entries. The
+    /// caller has to wake the engine, as reporting a change does. Any context.
     pub(super) fn request_sweep(&self, store: &Store) {
         store.needs_sweep.store(true, Relaxed);
         // Pairs with `take_sweep_wanted`, after which the engine reads the store's flag.
@@ -99,8 +99,8 @@ impl Shared {
 ///
 /// The layers below the service are given this in place of the service. It keeps the service alive.
 ///
-/// The `report_*` methods have the waiters that a change concerns walk again. They suit any context.
-/// The caller records the change in the cache first, so that those walks see the change.
+/// The `report_*` methods have the waiters that a change concerns walk again. They suit any
+/// context. The caller records the change in the cache first, so that those walks see the change.
 #[derive(Clone)]
 pub(super) struct Context {
     pub(super) shared: Arc<Shared>,

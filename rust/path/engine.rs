@@ -29,8 +29,8 @@ impl Engine {
     /// Does all that there is to do, and returns the time at which there will be more.
     pub(super) fn run(&mut self, cx: &Context, inbox: &Inbox) -> u64 {
         let mut next_run = Deadline::default();
-        // The flag is taken before the ports are read, so that the walks below see the ports as they
-        // were after the change. A later change sets the flag again, and brings another run.
+        // The flag is taken before the ports are read, so that the walks below see the ports as
+        // they were after the change. A later change sets the flag again, and brings another run.
         let everything_changed = cx.take_everything_changed();
         if self.update_ports(cx).is_err() {
             next_run.retry_soon();
@@ -98,8 +98,8 @@ impl Engine {
         cx.report_all_invalidated();
     }
 
-    /// Takes the answers of the resolver of `net` to its query `id`. Fails with `ENOENT` if no fetch
-    /// waits for them any more.
+    /// Takes the answers of the resolver of `net` to its query `id`. Fails with `ENOENT` if no
+    /// fetch waits for them any more.
     pub(super) fn handle_resolver_answer(
         &mut self,
         cx: &Context,

@@ -97,7 +97,8 @@ impl DevicePorts {
 impl DeviceClient for DevicePorts {
     fn start(&self) {
         for port in &self.ports {
-            // The port may have changed before the event handler was registered, so it is read again.
+            // The port may have changed before the event handler was registered, so it is read
+            // again.
             port.events.fetch_add(1, Full);
         }
         self.target.service.try_settle();
@@ -158,7 +159,7 @@ impl Target {
     /// left alone: they are small, and their cgroups pay for them.
     fn shrinkable(&self) -> impl Iterator<Item = MutexGuard<'_, Entries>> {
         let cache = &self.cx.cache;
-        [&*cache.paths, &cache.host.store]
+        [&*cache.paths, &cache.initial_netns.store]
             .into_iter()
             .filter_map(|store| store.try_lock())
     }

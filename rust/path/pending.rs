@@ -4,9 +4,9 @@
 //!
 //! A caller puts a [`Waiter`] into the [`Inbox`], and keeps a [`QueryHandle`]. The engine has the
 //! waiter walk the cache. On a miss the waiter joins the [`Fetch`] for the missing key. The
-//! [`sources`](super::sources) take fetches from here and bring their answers back, upon which each of
-//! the fetch's waiters walks again. A waiter for a name may need three fetches in turn: the name, the
-//! address and the path.
+//! [`sources`](super::sources) take fetches from here and bring their answers back, upon which each
+//! of the fetch's waiters walks again. A waiter for a name may need three fetches in turn: the
+//! name, the address and the path.
 //!
 //! All but the inbox and the handles is under the engine's mutex.
 
@@ -224,8 +224,8 @@ impl Pending {
         self.waiters.answer(id, answer);
     }
 
-    /// For a source that has taken `key` from its queue: the fetch, if the fetch is still at `stage`.
-    /// A fetch that has long had no waiter is dropped here instead.
+    /// For a source that has taken `key` from its queue: the fetch, if the fetch is still at
+    /// `stage`. A fetch that has long had no waiter is dropped here instead.
     pub(super) fn fetch_at(&mut self, key: &Key, stage: Stage) -> Option<&mut Fetch> {
         let fetch = self
             .fetches
@@ -330,7 +330,7 @@ impl Pending {
         let netns = key.scope().and_then(|scope| view.netns(NetId(scope.net)));
         self.refresher
             .plan_sweep(netns.map_or(&cx.cache.paths, |netns| &netns.store));
-        let account = &netns.unwrap_or(&cx.cache.host).account;
+        let account = &netns.unwrap_or(&cx.cache.initial_netns).account;
         match (entry.value, entry.source) {
             (Value::Negative(_) | Value::Table(_), _) | (_, Source::Cache) => {}
             (_, Source::Resolver) => account.inc(stats::PATH_FROM_RESOLVER),

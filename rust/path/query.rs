@@ -3,8 +3,8 @@
 //! What the path service is asked, and what it answers.
 //!
 //! A [`Query`] is plain data, and is all that a walk through the cache needs. A query that misses
-//! has to outlive its caller's arguments, and so becomes an [`OwnedQuery`]. [`AsyncQuery`] says what
-//! the engine is to do with it.
+//! has to outlive its caller's arguments, and so becomes an [`OwnedQuery`]. [`AsyncQuery`] says
+//! what the engine is to do with it.
 
 use crate::{
     bindings,
@@ -125,8 +125,8 @@ impl Query {
 pub(crate) struct OwnedQuery {
     pub(crate) query: Query,
     pub(super) name: Option<HostName>,
-    /// For a name, asks for the path to the address with this index, and then keeps to that address.
-    /// With `None`, any of the name's addresses that has a path will do.
+    /// For a name, asks for the path to the address with this index, and then keeps to that
+    /// address. With `None`, any of the name's addresses that has a path will do.
     pub(crate) address_index: Option<u8>,
     pub(super) net: Net,
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the rest of the module calls: lookups and queries here, and rarer operations in the submodules.
+//! What the rest of the module calls: lookups and queries here, and rarer operations in the
+//! submodules.
 
 mod admin;
 mod peers;
@@ -41,7 +42,8 @@ use kernel::{
 /// Methods need process context unless they say otherwise.
 #[pin_data]
 pub(crate) struct Service {
-    /// Every hit reads this pointer, and every miss writes the reference count that comes before it.
+    /// Every hit reads this pointer, and every miss writes the reference count that comes before
+    /// it.
     shared: CacheAligned<Arc<Shared>>,
     inbox: Arc<Inbox>,
     #[pin]
@@ -96,7 +98,8 @@ impl Service {
         }
     }
 
-    /// Calls `f` under the engine's mutex, and then has the engine run to deal with the consequences.
+    /// Calls `f` under the engine's mutex, and then has the engine run to deal with the
+    /// consequences.
     pub(super) fn with_engine<R>(
         self: &Arc<Self>,
         f: impl FnOnce(&mut Engine, &Context) -> R,
@@ -134,7 +137,8 @@ impl Service {
         self.shared().listeners.listen_to_ports(waker)
     }
 
-    /// Has every [`PortListener`] look at the ports again, although they have had no event. Any context.
+    /// Has every [`PortListener`] look at the ports again, although they have had no event. Any
+    /// context.
     pub(crate) fn notify_port_listeners(&self) {
         self.shared().listeners.ports_changed();
     }
@@ -156,8 +160,8 @@ impl Service {
         Some(self.cache().view_rcu(&guard).netns(net)?.account.clone())
     }
 
-    /// Answers from the cache. Fails with `EAGAIN` on a miss, and also on a hit if the query needs a
-    /// confirmation. Any context.
+    /// Answers from the cache. Fails with `EAGAIN` on a miss, and also on a hit if the query needs
+    /// a confirmation. Any context.
     pub(crate) fn lookup(&self, query: &Query) -> Result<Path> {
         self.cache().lookup(query)
     }
@@ -172,7 +176,8 @@ impl Service {
         self.cache().lookup_first_step(query, record)
     }
 
-    /// Whether the cache has a path that a stock ULP could get even if the SA turned out to be away.
+    /// Whether the cache has a path that a stock ULP could get even if the SA turned out to be
+    /// away.
     pub(super) fn has_cached_path(&self, query: &Query) -> bool {
         let (guard, log) = (rcu::read_lock(), WalkLog::default());
         Walk::new(self.cache(), &guard, Some(&log))
@@ -287,8 +292,8 @@ impl Service {
         wait::at_most(self.shared(), WAIT_MS, || !view.ports().any(is_subscribed));
     }
 
-    /// The last step, once nothing can give the engine work: stops the engine, and drops all that it
-    /// holds, much of which refers back to the service.
+    /// The last step, once nothing can give the engine work: stops the engine, and drops all that
+    /// it holds, much of which refers back to the service.
     pub(super) fn stop(&self) {
         self.work.stop();
         *self.engine.lock() = Engine::default();

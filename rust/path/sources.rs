@@ -2,10 +2,10 @@
 
 //! Where fetches get their answers.
 //!
-//! A fetch first goes to its namespace's [`resolver`], if one is attached and answers that topic. If
-//! the resolver declines or is too slow, the fetch goes on to the fabric: an InfiniBand path to its
-//! port's [`sa`], and an IP address to the kernel's [`routing`] and neighbour tables. A name has
-//! nowhere else to go.
+//! A fetch first goes to its namespace's [`resolver`], if one is attached and answers that topic.
+//! If the resolver declines or is too slow, the fetch goes on to the fabric: an InfiniBand path to
+//! its port's [`sa`], and an IP address to the kernel's [`routing`] and neighbour tables. A name
+//! has nowhere else to go.
 //!
 //! No source waits. Each sends what it can, and whatever completes wakes the engine.
 
@@ -55,7 +55,8 @@ impl Sources {
         }
     }
 
-    /// Gives each fetch that is starting to its first source, and has the sources send what they can.
+    /// Gives each fetch that is starting to its first source, and has the sources send what they
+    /// can.
     pub(super) fn send(
         &mut self,
         cx: &Context,
@@ -119,8 +120,8 @@ impl Sources {
         entry.map(drop)
     }
 
-    /// Queues a fetch that the resolver has not answered. One that only a resolver could answer fails
-    /// with `error`.
+    /// Queues a fetch that the resolver has not answered. One that only a resolver could answer
+    /// fails with `error`.
     fn ask_fabric(
         &mut self,
         cx: &Context,

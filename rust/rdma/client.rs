@@ -117,7 +117,8 @@ impl Drop for RegisteredClient {
 /// Only the RDMA core may call this, as the `add` of the client in [`CLIENT`].
 unsafe extern "C" fn on_add(raw: *mut bindings::ib_device) -> c_int {
     from_result(|| {
-        // SAFETY: `RegisteredClient` keeps `CLIENT` installed for as long as the client is registered.
+        // SAFETY: `RegisteredClient` keeps `CLIENT` installed for as long as the client is
+        // registered.
         let state = unsafe { CLIENT.get() };
         // SAFETY: The RDMA core passes a registered device, and holds it during the call.
         let device = unsafe { Device::from_raw(NonNull::new(raw).ok_or(ENODEV)?) };

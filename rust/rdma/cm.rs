@@ -372,7 +372,8 @@ impl CmId {
         // SAFETY: `self` keeps the ID and its record valid. Once the route is resolved, only
         // `limit_mtu` writes to the record, under the lock that is held here.
         let record = unsafe { (*self.as_ptr()).route.path_rec.as_ref() }?;
-        // SAFETY: `record` is a reference, and so is readable.
+        // SAFETY: `record` is a reference, and so is readable. rdma_cm has zeroed the record, or
+        // has copied it whole from Ferry's or the CM's.
         Some(unsafe { PathRecord::from_raw(record) })
     }
 

@@ -112,8 +112,8 @@ impl PathRecord {
         details: &PathDetails,
     ) -> &'a mut Self {
         let parts = memory.as_mut_ptr().cast::<Parts>();
-        // SAFETY: `Parts` has the size and the alignment of a record, and no padding. Every field of
-        // it is written, and any bytes are a valid record.
+        // SAFETY: `Parts` has the size and the alignment of a record, and no padding. Every field
+        // of it is written, and any bytes are a valid record.
         unsafe {
             (*parts).gids[0] = *dgid;
             (*parts).gids[1] = *sgid;

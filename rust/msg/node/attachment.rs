@@ -24,7 +24,8 @@ use kernel::{prelude::*, sync::Arc};
 
 /// The [`QueueOwner`] of every queue. The queue's worker owns it, and calls it in process context.
 ///
-/// Counters, traces and events are about lanes, so only a lane's first queue reports them.
+/// Counters, traces and events are about lanes, so only a lane's first queue reports them. Any
+/// queue reports a violation.
 pub(super) struct QueueAttachment {
     pub(super) node: Arc<Node>,
     pub(super) session: Arc<Session>,

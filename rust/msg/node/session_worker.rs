@@ -49,6 +49,7 @@ impl SessionWorker {
     }
 
     /// Answers the peer's request to open a channel.
+    #[inline(never)] // Limits the stack.
     fn handle_offer(&self, offer: &Offer) {
         let listeners = &self.node.listeners;
         let channel = match offer.address {
@@ -74,6 +75,7 @@ impl SessionWorker {
         }
     }
 
+    #[inline(never)] // Limits the stack.
     fn dial(&self, kind: DialKind) -> Result {
         let Self { node, session, .. } = self;
         let target = match kind {

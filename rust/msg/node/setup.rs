@@ -256,6 +256,7 @@ impl QueueSetup {
         }
     }
 
+    #[inline(never)] // Limits the stack.
     fn start_resolver(&self, dial: &DialRequest) -> Result<RouteResolver> {
         let node = &self.node;
         let mut target = dial.target.clone();
@@ -296,6 +297,7 @@ impl QueueSetup {
     }
 
     /// Polls the dialler's resolver, and sends the connection request once there is a route.
+    #[inline(never)] // Limits the stack.
     fn poll_route(&mut self) -> Result<SetupStep, ProtoError> {
         let node = &self.node;
         let dial = self.dial_request.as_ref().ok_or(ProtoError::Cancelled)?;
@@ -327,6 +329,7 @@ impl QueueSetup {
     }
 
     /// Polls for the answer to the connection request, and after an accept sends the Challenge.
+    #[inline(never)] // Limits the stack.
     fn poll_accept(&mut self, own: Hello) -> Result<SetupStep, ProtoError> {
         let connection = self.connection.as_mut().ok_or(ProtoError::Cancelled)?;
         let terms = match connection.control.poll_event() {
@@ -385,6 +388,7 @@ impl QueueSetup {
     }
 
     /// Creates the acceptor's queue pair, and accepts the connection request.
+    #[inline(never)] // Limits the stack.
     fn accept_request(&mut self, terms: Terms) -> Result<SetupStep, ProtoError> {
         let node = &self.node;
         let request = self.request.as_ref().ok_or(ProtoError::Cancelled)?;
@@ -402,6 +406,7 @@ impl QueueSetup {
 
     /// Polls until the receiver holds a frame, and returns whether it does. A frame counts even if
     /// the peer has disconnected since.
+    #[inline(never)] // Limits the stack.
     fn poll_frame(&mut self) -> Result<bool, ProtoError> {
         let Connection { qp, control, .. } =
             self.connection.as_mut().ok_or(ProtoError::Cancelled)?;
@@ -423,6 +428,7 @@ impl QueueSetup {
     }
 
     /// Polls for the peer's Challenge or Proof, and sends this end's next message.
+    #[inline(never)] // Limits the stack.
     fn poll_proof(&mut self) -> Result<SetupStep, ProtoError> {
         let has_frame = self.poll_frame();
         if !has_frame.map_err(|error| self.diagnose_mtu(error))? {

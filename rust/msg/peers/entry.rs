@@ -17,7 +17,8 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// The most items in each of an entry's lists. Finding the session by a dropped item costs a dial.
+/// The most targets, locations and addresses, each, that an entry keeps. Finding the session by a
+/// dropped item costs a dial.
 const RECENT_MAX: usize = 16;
 
 /// Identifies a session within its node, once the peer has proved its identity.

@@ -3,8 +3,8 @@
 //! Which answers may have changed since the engine last ran.
 //!
 //! Invalidation alone keeps wrong entries from being served. These sets serve waiters and watches,
-//! which have to walk again after a change. They name what has changed, so that only the waiters that
-//! depend on it walk.
+//! which have to walk again after a change. They name what has changed, so that only the waiters
+//! that depend on it walk.
 
 use crate::{os::net::NetId, proto::path::invalidation::Hop, rdma::Gid};
 

@@ -34,7 +34,8 @@ impl DependencyNode {
     }
 }
 
-/// Each namespace has one, under a spinlock. A fetch adds an address before it looks the address up.
+/// Each namespace has one, under a spinlock. A fetch adds an address before it looks the address
+/// up.
 #[derive(Default)]
 pub(crate) struct Dependencies {
     addresses: RBTree<Gid, Dependency>,

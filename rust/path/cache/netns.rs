@@ -33,7 +33,8 @@ struct AttachedResolver {
 
 /// There is one for each namespace that has asked about a name or an address, or used netlink.
 ///
-/// The [`View`](super::View) owns it until the namespace exits. It does not keep the namespace alive.
+/// The [`View`](super::View) owns it until the namespace exits. It does not keep the namespace
+/// alive.
 #[pin_data]
 pub(crate) struct Netns {
     pub(crate) net: NetId,

@@ -14,8 +14,8 @@ use kernel::{
 
 /// A snapshot, which never changes. The engine publishes a new view by RCU after each change.
 ///
-/// Removal must not depend on allocating a new view, so a port or a namespace that has gone is first
-/// flagged as removed, and all methods here skip it.
+/// Removal must not depend on allocating a new view, so a port or a namespace that has gone is
+/// first flagged as removed, and all methods here skip it.
 pub(crate) struct View {
     /// Oldest first.
     ports: KVec<PortView>,

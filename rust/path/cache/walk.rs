@@ -2,8 +2,9 @@
 
 //! The walk: answering a query from the cache, under RCU and in any context.
 //!
-//! A name leads to addresses or GIDs. An address leads to a path on RoCE or iWARP, or to a GID. A GID
-//! leads to an InfiniBand path. The walk stops at the first entry that is missing, and names its key.
+//! A name leads to addresses or GIDs. An address leads to a path on RoCE or iWARP, or to a GID. A
+//! GID leads to an InfiniBand path. The walk stops at the first entry that is missing, and names
+//! its key.
 //!
 //! A lookup in the caller's context and a waiter in the engine take the same walk. The waiter also
 //! brings a [`WalkLog`].
@@ -109,7 +110,8 @@ impl<'a> Hit<'a> {
         self.path_with_record_in(hints, &mut MaybeUninit::uninit())
     }
 
-    /// As [`Self::path`], and builds the record in the caller's memory, which saves that caller a copy.
+    /// As [`Self::path`], and builds the record in the caller's memory, which saves that caller a
+    /// copy.
     #[inline(always)]
     pub(super) fn path_with_record_in(
         &self,
@@ -220,8 +222,8 @@ impl<'a> Walk<'a> {
         None
     }
 
-    /// Chooses between an acceptable node of the hash table, and the waiter's own answer for `key` if
-    /// that is still valid and no older.
+    /// Chooses between an acceptable node of the hash table, and the waiter's own answer for `key`
+    /// if that is still valid and no older.
     #[inline(always)]
     fn choose(
         &self,
@@ -399,7 +401,8 @@ impl<'a> Walk<'a> {
     ///
     /// Left to choose, OpenSM takes the lowest partition that both ends share. The cache knows that
     /// partition if it knows that each lower one lacks the destination. OpenSM compares P_Keys in
-    /// network byte order, so which is lower can depend on its CPU; in that case only the SA can tell.
+    /// network byte order, so which is lower can depend on its CPU; in that case only the SA can
+    /// tell.
     fn find_in_lowest_partition(
         &self,
         port: &PortView,
@@ -431,7 +434,8 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Whether the cache has all paths of the partition of `key`, and no entry for `key` among them.
+    /// Whether the cache has all paths of the partition of `key`, and no entry for `key` among
+    /// them.
     fn is_absent_from_table(&self, port: &PortView, key: &Key) -> bool {
         let get = |key: &Key| self.cache.map.get(key, self.guard);
         let is_complete = |Node { value: table, .. }: &Node| {

@@ -16,14 +16,15 @@ use kernel::sync::{
 
 /// Handles a port's event, in process context.
 ///
-/// This does not read the port's new state. It counts the event in [`Port::events`], which makes the
-/// view unsettled until the engine has read the port, in [`super::topology`].
+/// This does not read the port's new state. It counts the event in [`Port::events`], which makes
+/// the view unsettled until the engine has read the port, in [`super::topology`].
 pub(crate) fn handle_event(cx: &Context, port: &Port, event: PortEvent) {
     use PortEvent::*;
     let is_infiniband = port.transport == Transport::InfiniBand;
     let stamp = cx.cache.stamp();
     match event {
-        // A RoCE port's GIDs come and go with every IP address. The engine works out which has gone.
+        // A RoCE port's GIDs come and go with every IP address. The engine works out which has
+        // gone.
         GidChanged if !is_infiniband => {}
         // The SM is only setting the port up, so paths that were saved before the boot still hold.
         _ if !port.was_active.load(Relaxed) => port.invalidations.flush(stamp),

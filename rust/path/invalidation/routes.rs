@@ -2,10 +2,10 @@
 
 //! Changes of a namespace's routes.
 //!
-//! The kernel announces some route changes before it makes them. So each change is stamped twice: at
-//! once, and again when the change must be visible, which invalidates whatever was looked up in
-//! between. Waiting for the change to be visible takes the RTNL, so a work item does that, and never
-//! the engine.
+//! The kernel announces some route changes before it makes them. So each change is stamped twice:
+//! at once, and again when the change must be visible, which invalidates whatever was looked up in
+//! between. Waiting for the change to be visible takes the RTNL, so a work item does that, and
+//! never the engine.
 
 use crate::{
     os::{
@@ -37,8 +37,8 @@ const DEPENDENCIES_MAX: usize = 1 << 13;
 /// Longer than resolving an address can take.
 const RESOLUTION_MS: u64 = 60_000;
 
-/// Starts to track a namespace's routes, unless that has been done. Returns whether they are tracked
-/// already; until then none may be cached. Only the engine calls this.
+/// Starts to track a namespace's routes, unless that has been done. Returns whether they are
+/// tracked already; until then none may be cached. Only the engine calls this.
 pub(crate) fn track(cx: &Context, netns: &Arc<Netns>) -> Result<bool> {
     if !netns.route_tracking_started.load(Relaxed) {
         let tracker = RouteTracker::new(cx, netns, true)?;
@@ -48,7 +48,8 @@ pub(crate) fn track(cx: &Context, netns: &Arc<Netns>) -> Result<bool> {
     Ok(netns.routes_tracked.load(Acquire))
 }
 
-/// Notes that an entry is about to depend on the route to `address`, or on `address` as a neighbour.
+/// Notes that an entry is about to depend on the route to `address`, or on `address` as a
+/// neighbour.
 pub(crate) fn add_dependency(cx: &Context, netns: &Arc<Netns>, address: Gid) -> Result {
     let ttl = settings::PATH_TTL_MS
         .get()
@@ -73,8 +74,8 @@ pub(crate) fn add_dependency(cx: &Context, netns: &Arc<Netns>, address: Gid) -> 
 
 /// Listens to one namespace's route changes, and is the work item that stamps them the second time.
 ///
-/// The namespace's rtnetlink socket owns it. [`add_dependency`] makes further, short-lived ones, which
-/// do not listen.
+/// The namespace's rtnetlink socket owns it. [`add_dependency`] makes further, short-lived ones,
+/// which do not listen.
 #[pin_data]
 struct RouteTracker {
     cx: Context,

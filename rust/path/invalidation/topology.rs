@@ -99,8 +99,9 @@ impl Topology {
     /// Reads each port that has had an event, and publishes a new view. After an error the caller
     /// has to try again.
     ///
-    /// `on_port` is called for each port that has been read, with whether the port has a new SA: one
-    /// that cannot be expected to know the port's subscriptions or to answer its outstanding requests.
+    /// `on_port` is called for each port that has been read, with whether the port has a new SA:
+    /// one that cannot be expected to know the port's subscriptions or to answer its outstanding
+    /// requests.
     pub(crate) fn update(
         &mut self,
         cx: &Context,

@@ -4,12 +4,12 @@
 //!
 //! A stock ULP never reports a failure, and recovers by asking again, if at all. So each time the
 //! destination has to *confirm* the path, by answering a MAD that is sent along it. That shows that
-//! the LIDs, the P_Key and the SL still work. If the destination does not answer, the SA is asked. The
-//! entry stays meanwhile, because a destination that is briefly out of reach must not cost a path
-//! while the SA is away.
+//! the LIDs, the P_Key and the SL still work. If the destination does not answer, the SA is asked.
+//! The entry stays meanwhile, because a destination that is briefly out of reach must not cost a
+//! path while the SA is away.
 //!
-//! Only the SA knows whether the MTU, the rate and the choice of SL still hold. So the SA *rechecks* a
-//! path when a ULP comes back for one that it has had before.
+//! Only the SA knows whether the MTU, the rate and the choice of SL still hold. So the SA
+//! *rechecks* a path when a ULP comes back for one that it has had before.
 
 use super::{
     fetches::{Fetch, Fetches},
@@ -27,8 +27,9 @@ use crate::{
     settings, stats,
 };
 
-/// Returns the key of the fetch that `waiter` has to wait for before it gets `path`, or `None` if it
-/// may have the path now. That key is the path's own, to ask the SA, or that of its confirmation.
+/// Returns the key of the fetch that `waiter` has to wait for before it gets `path`, or `None` if
+/// it may have the path now. That key is the path's own, to ask the SA, or that of its
+/// confirmation.
 pub(super) fn needed_fetch(
     cx: &Context,
     waiter: &mut Waiter,
@@ -67,7 +68,7 @@ pub(super) fn needed_fetch(
             let mut fetch = Fetch::new(&key);
             fetch.path_to_confirm = Some(path.details);
             // If that cannot be done, the SA's answer is enough.
-            let _ = fetches.start(&key.confirmation(), fetch, &cache.host.account);
+            let _ = fetches.start(&key.confirmation(), fetch, &cache.initial_netns.account);
         }
         return Some(key);
     }
@@ -107,7 +108,10 @@ fn recheck(
     if fetches.get(key).is_none() {
         let mut fetch = Fetch::new(key);
         fetch.skips_resolver = true;
-        if fetches.start(key, fetch, &cache.host.account).is_err() {
+        if fetches
+            .start(key, fetch, &cache.initial_netns.account)
+            .is_err()
+        {
             return;
         }
         stats::PATH_REFRESHED.inc();

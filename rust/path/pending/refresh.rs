@@ -2,9 +2,9 @@
 
 //! Sweeping the cache, and starting the fetches that nobody waits for.
 //!
-//! A sweep visits each entry of one store. It frees those that are invalid or have expired, and picks
-//! for refreshing those that are in use and near their expiry. Addresses are refreshed at once.
-//! InfiniBand paths cost the SA a request, so they wait in their port's [`RefreshQueue`].
+//! A sweep visits each entry of one store. It frees those that are invalid or have expired, and
+//! picks for refreshing those that are in use and near their expiry. Addresses are refreshed at
+//! once. InfiniBand paths cost the SA a request, so they wait in their port's [`RefreshQueue`].
 
 mod overdue;
 mod queue;
@@ -41,7 +41,8 @@ fn ttl() -> u64 {
     settings::PATH_TTL_MS.get().into()
 }
 
-/// What one sweep has picked, besides single paths. Running out of memory here only costs refreshes.
+/// What one sweep has picked, besides single paths. Running out of memory here only costs
+/// refreshes.
 #[derive(Default)]
 struct Picks {
     addresses: KVec<Key>,
@@ -151,7 +152,7 @@ impl Refresher {
         netns: Option<&Netns>,
     ) {
         let (view, now, mut picks) = (cache.view(), now_ms(), Picks::default());
-        let account = &netns.unwrap_or(&cache.host).account;
+        let account = &netns.unwrap_or(&cache.initial_netns).account;
         if netns.is_none() {
             for queue in &mut self.queues {
                 queue.in_use.clear();

@@ -104,7 +104,8 @@ impl Drop for Charge {
     }
 }
 
-/// A reason for a waiter to walk again, under which [`Waiters`](super::waiters::Waiters) indexes it.
+/// A reason for a waiter to walk again, under which [`Waiters`](super::waiters::Waiters) indexes
+/// it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Trigger {
     /// This time has come.
@@ -135,8 +136,8 @@ pub(super) struct ConfirmationState {
 
 /// The engine's end of an [`AsyncQuery`].
 ///
-/// The caller allocates the waiter and its index entries. The engine then owns it, until the waiter has its
-/// answer or is cancelled. A watch lasts until it is cancelled.
+/// The caller allocates the waiter and its index entries. The engine then owns it, until the waiter
+/// has its answer or is cancelled. A watch lasts until it is cancelled.
 pub(super) struct Waiter {
     id: u64,
     pub(super) query: AsyncQuery,
@@ -318,7 +319,8 @@ impl Waiter {
         result
     }
 
-    /// Whether the waiter has to walk again by `now`. It then forgets the answers that have expired.
+    /// Whether the waiter has to walk again by `now`. It then forgets the answers that have
+    /// expired.
     pub(super) fn take_due_walk(&mut self, now: u64) -> bool {
         let is_due = self.next_walk <= now;
         if is_due {
@@ -328,7 +330,8 @@ impl Waiter {
         is_due
     }
 
-    /// Whether the waiter has to end with `ETIMEDOUT`. A watch only reports that, and goes on waiting.
+    /// Whether the waiter has to end with `ETIMEDOUT`. A watch only reports that, and goes on
+    /// waiting.
     pub(super) fn check_timeout(&mut self, now: u64) -> bool {
         if self.deadline <= now && self.query.is_watch() {
             self.update_watch(Err(ETIMEDOUT));
@@ -368,7 +371,8 @@ impl Waiter {
         let now = now_ms();
         match answer {
             Ok(path) => {
-                // Each walk marks the entry as referenced, so that it is refreshed before it expires.
+                // Each walk marks the entry as referenced, so that it is refreshed before it
+                // expires.
                 let keep_referenced = now + u64::from(settings::PATH_TTL_MS.get() / 8);
                 let expires = if path.expires > now {
                     path.expires

@@ -95,8 +95,8 @@ impl PortSelection {
     }
 }
 
-/// Calls `visit` for the nodes of a store until it fails. The `cursor` is 0 at the start and 1 at the
-/// end; any other value is 2 more than the position to visit next.
+/// Calls `visit` for the nodes of a store until it fails. The `cursor` is 0 at the start and 1 at
+/// the end; any other value is 2 more than the position to visit next.
 fn visit_store(store: &Store, cursor: &mut u64, mut visit: impl FnMut(&Node) -> Result) -> Result {
     store.with(|entries| {
         // From the end, because removing an entry moves the last one down into its position.
@@ -111,8 +111,8 @@ fn visit_store(store: &Store, cursor: &mut u64, mut visit: impl FnMut(&Node) -> 
 }
 
 impl Service {
-    /// Passes the cached paths to `visit` until that fails. A later call goes on from `cursor`, which
-    /// starts at 0. A path that stays cached meanwhile is passed at least once.
+    /// Passes the cached paths to `visit` until that fails. A later call goes on from `cursor`,
+    /// which starts at 0. A path that stays cached meanwhile is passed at least once.
     pub(crate) fn list(
         &self,
         selection: &PortSelection,
@@ -139,8 +139,8 @@ impl Service {
         listed
     }
 
-    /// Drops the paths to `dgid`, or all paths, from the selected ports. If neither a port nor a GID
-    /// is named, the namespace's names and addresses go too.
+    /// Drops the paths to `dgid`, or all paths, from the selected ports. If neither a port nor a
+    /// GID is named, the namespace's names and addresses go too.
     pub(crate) fn flush(self: &Arc<Self>, selection: &PortSelection, dgid: Option<Gid>) {
         let cx = self.context();
         let (view, stamp) = (cx.cache.view(), cx.cache.stamp());
@@ -163,8 +163,8 @@ impl Service {
                 None => port.invalidations.flush(stamp),
             }
         }
-        // The caller frees the entries, so that the counters show the result when the command returns,
-        // and the engine is not held up.
+        // The caller frees the entries, so that the counters show the result when the command
+        // returns, and the engine is not held up.
         let free_invalid = |entries: &mut Entries| {
             let before = entries.len();
             entries.retain(|node| {
@@ -194,8 +194,8 @@ impl Service {
         });
     }
 
-    /// Fetches every path from the selected ports in the partition `pkey`, or with 0 in each partition.
-    /// Returns the number of paths.
+    /// Fetches every path from the selected ports in the partition `pkey`, or with 0 in each
+    /// partition. Returns the number of paths.
     pub(crate) fn warm(
         self: &Arc<Self>,
         selection: &PortSelection,
@@ -262,7 +262,8 @@ impl Service {
             .into_path()
     }
 
-    /// Applies changed settings, such as a lower limit or a shorter lifetime, by sweeping every store.
+    /// Applies changed settings, such as a lower limit or a shorter lifetime, by sweeping every
+    /// store.
     pub(crate) fn apply_settings(self: &Arc<Self>) {
         self.with_engine(|engine, cx| {
             let pending = &mut engine.pending;

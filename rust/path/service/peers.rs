@@ -4,8 +4,8 @@
 //! of a peer that has gone.
 //!
 //! The ports of such a peer are kept in the cache as a ring of entries, each of which leads to the
-//! next. So they have the cache's lifetime and limits, go with their namespace, and outlast the node
-//! that has found them.
+//! next. So they have the cache's lifetime and limits, go with their namespace, and outlast the
+//! node that has found them.
 
 use super::Service;
 use crate::{
@@ -37,7 +37,8 @@ fn port_key(net: NetId, address: Gid, ifindex: u32) -> Key {
 }
 
 impl Service {
-    /// The first address of the name in `query`, and the number of its addresses, if the name is cached.
+    /// The first address of the name in `query`, and the number of its addresses, if the name is
+    /// cached.
     pub(crate) fn addresses_of_name(&self, query: &Query) -> Option<(Dest, u8)> {
         let guard = rcu::read_lock();
         let entry = Walk::new(self.cache(), &guard, None).name_entry(query)?;
@@ -65,8 +66,8 @@ impl Service {
         Some(hit.path(&query.hints))
     }
 
-    /// Remembers that one node was at all of `locations`, which must be distinct. That lasts as long
-    /// as the entry for a table: seven eighths of `path_ttl_ms`.
+    /// Remembers that one node was at all of `locations`, which must be distinct. That lasts as
+    /// long as the entry for a table: seven eighths of `path_ttl_ms`.
     pub(crate) fn remember_ports(
         self: &Arc<Self>,
         net: NetId,
@@ -117,7 +118,8 @@ impl Service {
         }
     }
 
-    /// What [`Self::remember_ports`] was told about the peer at `dest`, if all of it is still cached.
+    /// What [`Self::remember_ports`] was told about the peer at `dest`, if all of it is still
+    /// cached.
     pub(crate) fn remembered_ports(&self, net: NetId, dest: &Dest) -> Option<RememberedPorts> {
         let first = port_key(net, dest.address()?, dest.zone());
         let (node, mut location) = self.next_port(&first)?;

@@ -21,7 +21,8 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// Invalidates what the resolver of `netns` has said about `dest`, or with `None` all that it has said.
+/// Invalidates what the resolver of `netns` has said about `dest`, or with `None` all that it has
+/// said.
 fn withdraw(cx: &Context, netns: &Netns, dest: Option<CompactDest>) {
     if let Some(CompactDest::Gid(dgid)) = dest {
         // Each port keys a link-local GID under its own subnet's prefix.
@@ -43,8 +44,8 @@ fn withdraw(cx: &Context, netns: &Netns, dest: Option<CompactDest>) {
 }
 
 impl Service {
-    /// Makes `resolver`, whose socket has the port ID `id`, the resolver of `net`. Fails with `EBUSY`
-    /// if another is attached.
+    /// Makes `resolver`, whose socket has the port ID `id`, the resolver of `net`. Fails with
+    /// `EBUSY` if another is attached.
     pub(crate) fn attach_resolver(
         self: &Arc<Self>,
         net: &Net,
@@ -65,7 +66,8 @@ impl Service {
         Ok(())
     }
 
-    /// Does nothing unless `id` is the resolver of `net`. What it has said stays until that expires.
+    /// Does nothing unless `id` is the resolver of `net`. What it has said stays until that
+    /// expires.
     pub(crate) fn detach_resolver(self: &Arc<Self>, net: NetId, id: u32) {
         let netns = self.view().netns(net).cloned();
         if netns.is_some_and(|netns| netns.detach_resolver(id)) {
@@ -80,10 +82,11 @@ impl Service {
         self.view().netns(net)?.resolver()
     }
 
-    /// Takes the answer to the query `id`. Only a name may have several, one for each of its addresses.
+    /// Takes the answer to the query `id`. Only a name may have several, one for each of its
+    /// addresses.
     ///
-    /// Fails with `ENOENT` if nothing waits for the answer, and with `EINVAL` if it does not fit the
-    /// query, which counts as declining.
+    /// Fails with `ENOENT` if nothing waits for the answer, and with `EINVAL` if it does not fit
+    /// the query, which counts as declining.
     pub(crate) fn handle_resolver_answer(
         self: &Arc<Self>,
         net: NetId,
@@ -103,7 +106,8 @@ impl Service {
         }
     }
 
-    /// Puts paths that were produced `age_ms` ago into the cache, and returns how many it has taken.
+    /// Puts paths that were produced `age_ms` ago into the cache, and returns how many it has
+    /// taken.
     ///
     /// Fails with `ESTALE` if the port or its SM has changed since then.
     pub(crate) fn preload(

@@ -65,7 +65,8 @@ fn query_for(view: &View, key: &Key, fetch: &Fetch) -> Option<ResolverQuery<'sta
     })
 }
 
-/// Sends a starting fetch to the resolver. Returns false if the fetch has to go to the fabric instead.
+/// Sends a starting fetch to the resolver. Returns false if the fetch has to go to the fabric
+/// instead.
 pub(super) fn ask(cx: &Context, fetches: &mut Fetches, key: &Key) -> bool {
     let view = cx.cache.view();
     let (Some(fetch), Some(netns)) = (fetches.get_mut(key), view.netns(Fetches::resolver_net(key)))

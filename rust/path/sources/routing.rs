@@ -3,9 +3,9 @@
 //! Fetches of IP addresses, which the kernel's routing and neighbour tables answer.
 //!
 //! A resolution whose next hop is known ends within microseconds. One that has to solicit its
-//! neighbour, by ARP or NDP, takes three seconds if the neighbour is dead, and holds an entry in the
-//! kernel's neighbour table meanwhile. So solicitations are paced, in queues of their own. A neighbour
-//! that answers has its cost refunded, so that only dead neighbours slow the queue down.
+//! neighbour, by ARP or NDP, takes three seconds if the neighbour is dead, and holds an entry in
+//! the kernel's neighbour table meanwhile. So solicitations are paced, in queues of their own. A
+//! neighbour that answers has its cost refunded, so that only dead neighbours slow the queue down.
 
 mod resolution;
 
@@ -25,8 +25,8 @@ use kernel::prelude::*;
 
 /// The resolutions at once that solicit no neighbour. Each has an rdma_cm ID.
 const UNPACED_MAX: usize = 256;
-/// The rate for the initial namespace, and again for all others together. Each of the two then holds
-/// at most 256 entries of the neighbour table, whose default size is 1,024.
+/// The rate for the initial namespace, and again for all others together. Each of the two then
+/// holds at most 256 entries of the neighbour table, whose default size is 1,024.
 const SOLICITS_PER_SECOND: u32 = 64;
 /// The turns in one round of a [`SolicitQueue`].
 const TURNS: u8 = 7;
@@ -45,8 +45,8 @@ impl SolicitQueue {
         self.foreground.is_empty() && self.background.is_empty()
     }
 
-    /// The background gets one turn in seven. Half of the other turns go to the newest fetch, so that
-    /// a live neighbour need not wait for all the dead ones that were asked for before it.
+    /// The background gets one turn in seven. Half of the other turns go to the newest fetch, so
+    /// that a live neighbour need not wait for all the dead ones that were asked for before it.
     fn pop(&mut self) -> Option<Key> {
         self.turn = (self.turn + 1) % TURNS;
         match self.turn {
@@ -181,7 +181,8 @@ impl Routing {
         }
         pending.fetches.set_stage(key, Stage::Sent);
         if let Some(netns) = cx.cache.view().netns(net.id()) {
-            // The sweep prunes the dependencies that the resolution adds, even if nothing is cached.
+            // The sweep prunes the dependencies that the resolution adds, even if nothing is
+            // cached.
             pending.refresher.plan_sweep(&netns.store);
         }
         let room = self.outstanding.reserve(1, GFP_KERNEL).map_err(Error::from);

@@ -152,8 +152,8 @@ impl Callbacks {
         let _callback = self.by_id.lock().remove_node(&id);
     }
 
-    /// Ends a query, and waits for its callback unless that is the caller. Returns whether the query
-    /// was still waiting.
+    /// Ends a query, and waits for its callback unless that is the caller. Returns whether the
+    /// query was still waiting.
     pub(crate) fn cancel(&self, id: u64) -> bool {
         let Some(callback) = self.by_id.lock().get(&id).cloned() else {
             return false;
@@ -168,7 +168,8 @@ impl Callbacks {
         !matches!(phase, Phase::Over)
     }
 
-    /// Has a query that is still waiting complete with `EINTR`, as ib_sa's cancel does. Any context.
+    /// Has a query that is still waiting complete with `EINTR`, as ib_sa's cancel does. Any
+    /// context.
     pub(crate) fn abort(&self, id: u64) {
         let Some(callback) = self.by_id.lock().get(&id).cloned() else {
             return;

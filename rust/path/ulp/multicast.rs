@@ -121,7 +121,8 @@ impl Groups {
         let membership = Arc::pin_init(init, GFP_KERNEL)?;
         let _no_io = NoIo::enter();
         let mut memberships = self.memberships.lock();
-        // Under the lock, so that either this sees the removal or `remove_port` sees the membership.
+        // Under the lock, so that either this sees the removal or `remove_port` sees the
+        // membership.
         if membership.port.removed.load(Acquire) {
             return Err(ENODEV);
         }
@@ -133,7 +134,8 @@ impl Groups {
         Ok(membership)
     }
 
-    /// Leaves the groups on a port that is flagged as removed. ib_sa lets a device go only after that.
+    /// Leaves the groups on a port that is flagged as removed. ib_sa lets a device go only after
+    /// that.
     pub(in crate::path) fn remove_port(&self, port: &Port) {
         for membership in self.memberships.lock().iter() {
             if membership.port.serial == port.serial {
@@ -198,8 +200,8 @@ impl Membership {
         Ok(record)
     }
 
-    /// Joins if that is due, and otherwise checks that the membership holds. Returns the group's record
-    /// when a join has succeeded, and `ENETRESET` when the membership has been lost.
+    /// Joins if that is due, and otherwise checks that the membership holds. Returns the group's
+    /// record when a join has succeeded, and `ENETRESET` when the membership has been lost.
     fn step(self: &Arc<Self>, stage: &mut JoinStage) -> Result<Option<GroupRecord>> {
         let view = self.groups.service.view();
         let port = view
@@ -274,7 +276,8 @@ impl Membership {
                 outcome.take_if(|_| error == ENETRESET && state.reported != Some(Ok(())));
             }
         }
-        // While the port is down no timer is needed, since the port's next event wakes the work item.
+        // While the port is down no timer is needed, since the port's next event wakes the work
+        // item.
         if let (JoinStage::Waiting(time), false) = (&state.stage, is_down) {
             self.kick_in(time.saturating_sub(now_ms()).max(SETTLE_MS));
         }

@@ -3,11 +3,12 @@
 //! Answering the RDMA core's own queries, so that stock ULPs use the cache.
 //!
 //! Before ib_sa asks the SA for a path, it offers the query to whoever listens to the netlink group
-//! RDMA_NL_LS, which is meant for ibacm. ib_sa has no hook for a module, so the responder listens there
-//! with a socket of the kernel's own. ib_addr offers its queries for GIDs in the same way.
+//! RDMA_NL_LS, which is meant for ibacm. ib_sa has no hook for a module, so the responder listens
+//! there with a socket of the kernel's own. ib_addr offers its queries for GIDs in the same way.
 //!
-//! Every request for a path gets a reply, since silence would cost ib_sa two seconds. A request that is
-//! *handed back* goes to the SA as it would without Ferry, so no failure here can fail a ULP's query.
+//! Every request for a path gets a reply, since silence would cost ib_sa two seconds. A request
+//! that is *handed back* goes to the SA as it would without Ferry, so no failure here can fail a
+//! ULP's query.
 
 use crate::{
     bindings,
@@ -36,10 +37,11 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-/// How long a request waits for the SA before it is handed back. The fetch goes on, and fills the cache.
+/// How long a request waits for the SA before it is handed back. The fetch goes on, and fills the
+/// cache.
 const MISS_TIMEOUT_MS: u64 = 400;
-/// How long a request waits if its path is cached: for the SA to turn out to be away, and then for the
-/// destination to confirm the path. ib_sa stops waiting for a reply after 2,000 ms.
+/// How long a request waits if its path is cached: for the SA to turn out to be away, and then for
+/// the destination to confirm the path. ib_sa stops waiting for a reply after 2,000 ms.
 const CACHED_TIMEOUT_MS: u64 = 1800;
 /// The socket holds some ten thousand requests. ib_sa takes any more straight to the SA.
 const SOCKET_BYTES: i32 = 16 << 20;
@@ -116,11 +118,13 @@ impl Server {
         })
     }
 
-    /// Submits the query for a path, and returns it with its deadline. `None` hands the request back.
+    /// Submits the query for a path, and returns it with its deadline. `None` hands the request
+    /// back.
     #[inline(never)] // Its large frame must be gone before a reply runs the ULP's callback.
     fn submit_path(self: &Arc<Self>, request: &PathQuery<'_>) -> Option<(QueryHandle, u64)> {
         let query = self.query_for(request)?;
-        // A stock ULP's lookup never succeeds, but it counts the hit or the miss, and finds any error.
+        // A stock ULP's lookup never succeeds, but it counts the hit or the miss, and finds any
+        // error.
         self.paths
             .lookup(&query)
             .err()

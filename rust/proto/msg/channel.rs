@@ -506,7 +506,7 @@ impl<H: Host> Channel<H> {
         if self.are_outcomes_final {
             return Ok(());
         }
-        if self.config.confirm {
+        if self.config.reports_delivery {
             let count = self.outbound.acknowledge_and_count(taken)?;
             self.client.add_outcomes(Outcome::Delivered, count);
         } else {

@@ -3,7 +3,7 @@
 //! A queue: one queue pair of a lane, and the channels that are bound to it.
 //!
 //! A queue packs its channels' chunks into frames, and passes received chunks to their channels. A
-//! message takes only the queue's lock and its channel's. The host drives a queue in two roles:
+//! message does not need the session. The host drives a queue in two roles:
 //!
 //! - A *sender* passes on a channel's [`ScheduleRequest`], and then calls [`Queue::poll_transmit`]
 //!   for as long as [`Queue::has_frame`] holds.

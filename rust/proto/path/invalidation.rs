@@ -177,7 +177,8 @@ impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> PortInvalidations<A, S> {
         !self.any.is_after(asked)
     }
 
-    /// The validity of a path as far as its end `gid` goes, or with `None` of an entry about the port.
+    /// The validity of a path as far as its end `gid` goes, or with `None` of an entry about the
+    /// port.
     #[inline(always)]
     pub fn validity(&self, gid: Option<&Gid>, asked: Stamp) -> Validity {
         if self.is_quiet_since(asked) {

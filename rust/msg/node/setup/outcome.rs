@@ -61,6 +61,7 @@ impl QueueSetup {
     }
 
     /// Makes the connection a queue of its session.
+    #[inline(never)] // Limits the stack.
     pub(super) fn join_session(&mut self, connector: &Waker) -> Result<(), ProtoError> {
         let node = &self.node;
         let connection = self.connection.as_ref().ok_or(ProtoError::Cancelled)?;

@@ -14,8 +14,8 @@ const OVERDUE_MAX: usize = 8;
 /// It lives on the engine's stack, for one waiter's walk.
 #[derive(Default)]
 pub(crate) struct WalkLog<'a> {
-    /// The answers that have been fetched for this waiter. They count even if the cache has not kept
-    /// them, so that a waiter makes progress when the cache is full or entries expire at once.
+    /// The answers that have been fetched for this waiter. They count even if the cache has not
+    /// kept them, so that a waiter makes progress when the cache is full or entries expire at once.
     answers: &'a [(Key, Entry)],
     pub(super) is_watch: bool,
     /// Who gave the last of those answers that the walk has used.

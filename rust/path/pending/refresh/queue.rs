@@ -75,7 +75,8 @@ impl RefreshQueue {
         self.budget.overdraw(requests, rate(), now_ms());
     }
 
-    /// Prevents a burst of refreshes, which after a change of SM would come from every node at once.
+    /// Prevents a burst of refreshes, which after a change of SM would come from every node at
+    /// once.
     pub(crate) fn exhaust_budget(&mut self) {
         self.budget.exhaust(rate(), now_ms());
     }
@@ -91,8 +92,8 @@ impl RefreshQueue {
         }
     }
 
-    /// Replaces single paths by their table wherever that costs the SA less. `tables` has the number
-    /// of paths that are due in each table of any port.
+    /// Replaces single paths by their table wherever that costs the SA less. `tables` has the
+    /// number of paths that are due in each table of any port.
     pub(super) fn prefer_tables(&mut self, tables: &[(Key, u32)], now: u64, ttl: u64) {
         if self.next_table > now {
             return;
@@ -136,7 +137,10 @@ impl RefreshQueue {
                 self.is_turn_of_overdue = reason == RefreshReason::InUse;
                 let mut fetch = Fetch::new(&key);
                 fetch.skips_resolver = reason == RefreshReason::Recheck;
-                if fetches.start(&key, fetch, &cache.host.account).is_ok() {
+                if fetches
+                    .start(&key, fetch, &cache.initial_netns.account)
+                    .is_ok()
+                {
                     stats::PATH_REFRESHED.inc();
                 }
             }

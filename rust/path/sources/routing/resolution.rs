@@ -2,9 +2,9 @@
 
 //! Resolving one IP address to a port and a path.
 //!
-//! The routing table gives the source address and the interface, and rdma_cm the port that has them.
-//! On iWARP that is all. On RoCE and IPoIB rdma_cm goes on to resolve the neighbour. On RoCE it also
-//! makes the path record, so that the record is the one that a connection would get.
+//! The routing table gives the source address and the interface, and rdma_cm the port that has
+//! them. On iWARP that is all. On RoCE and IPoIB rdma_cm goes on to resolve the neighbour. On RoCE
+//! it also makes the path record, so that the record is the one that a connection would get.
 
 use crate::{
     os::{net::Net, route::Route},
@@ -237,8 +237,9 @@ impl Resolution {
                 )
             };
             let mut id = resolve();
-            // The RDMA core solicits before it starts to listen for the reply. If the reply has come
-            // in between, the core would sit out its whole timeout, so a second ID replaces the first.
+            // The RDMA core solicits before it starts to listen for the reply. If the reply has
+            // come in between, the core would sit out its whole timeout, so a second ID replaces
+            // the first.
             let has_replied = || {
                 Route::find(&net, key.dest, route.source, ifindex)
                     .is_ok_and(|route| route.is_resolved)

@@ -25,9 +25,9 @@ use crate::{
 };
 use kernel::{prelude::*, sync::atomic::Relaxed};
 
-/// The number of requests that a client repeats for its own sake. They are named by index: first one
-/// subscription for each of [`TRAPS`], and then the request for the SA's ClassPortInfo, which tells
-/// whether the SA has a QoS policy and whether a silent SA is back.
+/// The number of requests that a client repeats for its own sake. They are named by index: first
+/// one subscription for each of [`TRAPS`], and then the request for the SA's ClassPortInfo, which
+/// tells whether the SA has a QoS policy and whether a silent SA is back.
 const OWN_REQUESTS: usize = TRAPS.len() + 1;
 const CLASS_PORT_INFO: usize = TRAPS.len();
 
@@ -124,7 +124,8 @@ impl SaClient {
         }
     }
 
-    /// Cancels every request and empties the queues, because the port has lost its SA or has a new one.
+    /// Cancels every request and empties the queues, because the port has lost its SA or has a new
+    /// one.
     pub(super) fn reset(&mut self, cx: &Context) {
         self.agents = None;
         self.queue = FairQueue::default();
@@ -211,7 +212,8 @@ impl SaClient {
         Ok(())
     }
 
-    /// Registers the MAD agents if the port has an SA, and sends the client's own requests that are due.
+    /// Registers the MAD agents if the port has an SA, and sends the client's own requests that are
+    /// due.
     pub(super) fn send_own_requests(
         &mut self,
         cx: &Context,
@@ -296,8 +298,8 @@ impl SaClient {
         Ok(())
     }
 
-    /// The next fetch whose request has ended, with the reply unless it has timed out. Replies to the
-    /// client's own requests are handled on the way.
+    /// The next fetch whose request has ended, with the reply unless it has timed out. Replies to
+    /// the client's own requests are handled on the way.
     pub(super) fn next_reply(&mut self, cx: &Context) -> Option<(Key, Option<MadReply>)> {
         loop {
             let agents = self.agents.as_mut()?;
@@ -342,7 +344,8 @@ impl SaClient {
             _ if index != CLASS_PORT_INFO && !self.subscriptions.wants(index) => 0,
             // The timeout was the pause.
             None => 0,
-            // An SA that restarts with no event forgets subscriptions, so each is renewed now and then.
+            // An SA that restarts with no event forgets subscriptions, so each is renewed now and
+            // then.
             Some(Status::Success) => settings::PATH_TTL_MS.get().max(60_000).into(),
             Some(_) => backoff::delay_ms(1000, failures, 512_000),
         };

@@ -14,7 +14,8 @@ const OUTSTANDING_MAX: usize = 64;
 
 /// One port's MAD agent for confirmations, which the port's SA client owns.
 ///
-/// Each request holds its source GID. Dropping the confirmer cancels the requests and waits for that.
+/// Each request holds its source GID. Dropping the confirmer cancels the requests and waits for
+/// that.
 pub(super) struct Confirmer {
     agent: RequestAgent<Key>,
     outstanding: usize,

@@ -123,7 +123,8 @@ impl Subscriptions {
         self.highest_lid = 0;
     }
 
-    /// Copies the state into the port, where the admin sees it and the module's unloading waits on it.
+    /// Copies the state into the port, where the admin sees it and the module's unloading waits on
+    /// it.
     pub(super) fn publish(&self, cx: &Context, port: &PortView, has_sa: bool) {
         let state = match self.wanted {
             _ if !has_sa => Subscription::None,

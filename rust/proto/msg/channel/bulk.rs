@@ -11,7 +11,8 @@
 //! | a message or request | is copied into frames | has its key sent, and the peer reads it |
 //! | a reply | is copied into frames | is written to the key that came with the request |
 //!
-//! For a reply, the size that counts is that of the request's reply buffer.
+//! For a reply, the size that counts is that of the request's reply buffer. If that buffer is
+//! larger than `LOAN_MAX`, its key covers the start, and the rest goes by loan.
 //!
 //! All of that precedes the record on the record's queue, and is never retransmitted. When the
 //! record arrives, the receiver therefore knows what it has. `eager_sender` is the sending side.
@@ -62,8 +63,8 @@ pub(super) enum EagerError {
 
 /// The group of a channel's parts that handle bulk data and regions.
 ///
-/// Its methods are those that involve several of the parts. The channel calls the first five parts
-/// directly for the rest.
+/// Its methods are those that involve several of the parts. For anything else, the channel calls
+/// the parts in the `pub(super)` fields directly.
 ///
 /// The *bulk tables* are the parts that own allocated memory: `regions`, `lender`, `borrower`,
 /// `reads` and `eager_receiver`. An elastic channel allocates them only while it uses bulk data or

@@ -21,7 +21,11 @@ impl<H: Host> Channel<H> {
         }
         self.check_connected()?;
         let record = Record {
-            flags: if self.config.confirm { PROMPT } else { 0 },
+            flags: if self.config.reports_delivery {
+                PROMPT
+            } else {
+                0
+            },
             ..Record::plain(data.len())
         };
         self.check_stream_room(record.size())?;

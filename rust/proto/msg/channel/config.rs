@@ -20,7 +20,7 @@ pub struct ChannelConfig {
     /// Whether both ends set aside the memory and MRs for bulk data before the channel connects.
     pub reserve: bool,
     /// Whether plain messages are acknowledged promptly, and their delivery reported to the client.
-    pub confirm: bool,
+    pub reports_delivery: bool,
     /// Whether the client provides buffers for incoming bulk data.
     pub takes_bulk: bool,
     /// Whether the callbacks for traffic never sleep, so that a queue's poller may make them.
@@ -42,7 +42,7 @@ impl ChannelConfig {
             window,
             depth,
             reserve: false,
-            confirm: false,
+            reports_delivery: false,
             takes_bulk: false,
             atomic: false,
             elastic: false,

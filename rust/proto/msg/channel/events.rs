@@ -55,7 +55,8 @@ pub enum ChannelEvent<H: Host> {
     /// The client gets its buffer back, because the message will not be delivered.
     PutBuffer(IncomingMessage, H::Buffer),
     /// This many plain messages, in the order of their sending, had this outcome.
-    /// [`Outcome::Delivered`] is reported only with [`confirm`](super::ChannelConfig::confirm).
+    /// [`Outcome::Delivered`] is reported only with
+    /// [`reports_delivery`](super::ChannelConfig::reports_delivery).
     Sent(u32, Outcome),
     /// An operation has completed, and its memory belongs to the client again.
     Done(<H::Op as Operation>::Cookie, OpResult),

@@ -60,7 +60,8 @@ impl<H: Host> Channel<H> {
         debug_assert!(!self.is_stream_only || self.check_stream_only());
         let is_head = data.offset == self.inbound.received() && self.inbound.backlog() == 0;
         // With no operations and no outcomes to report, an `Ack` only frees room in the window.
-        let is_ack_simple = self.operations.is_empty() && !self.config.confirm && self.is_steady();
+        let is_ack_simple =
+            self.operations.is_empty() && !self.config.reports_delivery && self.is_steady();
         if !(self.is_stream_only && self.queues.is_home(queue) && is_head && is_ack_simple)
             || self.delivery.is_stalled()
         {

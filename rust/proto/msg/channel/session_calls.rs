@@ -132,6 +132,7 @@ impl<H: Host> Channel<H> {
             self.lifecycle.retransmit_handshake(self.client.is_owned);
             self.retransmit_ack_and_close();
             self.signals.retransmit();
+            // No offset is earlier, so this goes back to the last acknowledged offset.
             self.retransmit_from(0);
         }
     }

@@ -66,7 +66,7 @@ pub struct Client {
     /// The client waits for `ChannelEvent::Writable`.
     pub blocked: bool,
     /// The channel promptly reports the outcome of each plain message.
-    pub confirm: bool,
+    pub reports_delivery: bool,
     /// The history's entries for the plain messages that have no outcome yet.
     pub plain: VecDeque<usize>,
     /// The history's entries for the operations that have not completed.
@@ -78,7 +78,8 @@ pub struct Client {
     /// For each bit that the client has signalled, the history's length at that time. `None` once
     /// the partner has received the bit.
     pub signals: Vec<Option<usize>>,
-    /// Without `confirm`, the outcomes of the last plain messages. All earlier ones were delivered.
+    /// Without `reports_delivery`, the outcomes of the last plain messages. All earlier ones were
+    /// delivered.
     last_outcomes: Vec<Outcome>,
     was_connected: bool,
     /// The entry of the message that the client took last.
@@ -103,7 +104,7 @@ impl Client {
             timer: Time::MAX,
             is_stalled: false,
             blocked: false,
-            confirm: false,
+            reports_delivery: false,
             plain: VecDeque::new(),
             ops: BTreeSet::new(),
             replies_due: VecDeque::new(),
@@ -239,7 +240,7 @@ impl World {
                 client.buffers -= 1;
                 buffer.release();
             }
-            ChannelEvent::Sent(count, outcome) if !client.confirm => {
+            ChannelEvent::Sent(count, outcome) if !client.reports_delivery => {
                 let outcomes = std::iter::repeat_n(outcome, count as usize);
                 client.last_outcomes.extend(outcomes);
             }

@@ -202,7 +202,8 @@ impl World {
         if client.is_stalled || partner.is_stalled {
             return true;
         }
-        let settled = |&entry: &usize| !client.confirm && self.history.entries[entry].taken;
+        let settled =
+            |&entry: &usize| !client.reports_delivery && self.history.entries[entry].taken;
         client.ops.is_empty() && !client.blocked && client.plain.iter().all(settled)
     }
 

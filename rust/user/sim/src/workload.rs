@@ -36,7 +36,7 @@ impl World {
             },
             depth: self.rng.u32(1..=6),
             reserve,
-            confirm: self.rng.bool(),
+            reports_delivery: self.rng.bool(),
             takes_bulk: !self.one_in(10),
             atomic: self.one_in(3),
             elastic: !reserve && self.one_in(3),
@@ -51,7 +51,7 @@ impl World {
         let config = self.config(Name::new(index.to_string().as_bytes()).expect("a short name"));
         let channel = Channel::open(config, self.now + CONNECT_MS);
         let mut client = Client::new(index, node, channel, &self.wakes);
-        client.confirm = config.confirm;
+        client.reports_delivery = config.reports_delivery;
         self.clients.push(client);
         self.attach(index, remote);
         index
@@ -71,7 +71,7 @@ impl World {
         client.peer = peer;
         client.opener = opener;
         client.partner = Some(opener);
-        client.confirm = config.confirm;
+        client.reports_delivery = config.reports_delivery;
         client.is_stalled = self.one_in(6);
         if self.clients[opener].state == ClientState::Connecting {
             self.clients[opener].partner = Some(index);

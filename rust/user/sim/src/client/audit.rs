@@ -142,7 +142,7 @@ impl World {
 
     /// Checks that a channel that has ended owes its client nothing, and takes its regions back.
     pub(super) fn check_ended(&mut self, index: usize) {
-        while !self.clients[index].confirm && !self.clients[index].plain.is_empty() {
+        while !self.clients[index].reports_delivery && !self.clients[index].plain.is_empty() {
             let client = &mut self.clients[index];
             let entry = client.plain.pop_back().expect("a message");
             let outcome = client.last_outcomes.pop().unwrap_or(Outcome::Delivered);

@@ -4,7 +4,7 @@
 //! speeds and further queues.
 
 use ferry_proto::proto::msg::channel::{Channel, ChannelConfig, ChannelHandle as _, OpAction};
-use ferry_proto::proto::msg::hello::{Hello, FEATURES, INVALIDATES};
+use ferry_proto::proto::msg::hello::{Hello, CHECKS_ADDRESS, INVALIDATES, KEYS, QUEUES};
 use ferry_proto::proto::msg::ports::TransportCode;
 use ferry_proto::proto::msg::queue::StopReason;
 use ferry_proto::proto::msg::session::{DialKind, Timeouts};
@@ -121,7 +121,7 @@ fn the_conversation_is_the_manuals() {
     let script = &mut Script::new(include_str!(
         "../../../../../Documentation/protocol-v2-features.txt"
     ));
-    let features = FEATURES | INVALIDATES;
+    let features = CHECKS_ADDRESS | QUEUES | KEYS | INVALIDATES;
     let hellos = [hello(0xa, 0xaa, 0), hello(0xb, 0xbb, 1)];
     let hellos = hellos.map(|hello| Hello { features, ..hello });
     let config = ChannelConfig {
