@@ -72,8 +72,8 @@ pub(super) struct QueueWorkqueues {
 
 struct SendState {
     proto: ProtoQueue,
-    /// `half` and `refill` are present from the queue's start to its end.
-    half: Option<SendHalf>,
+    /// `sender` and `refill` are present from the queue's start to its end.
+    sender: Option<SendHalf>,
     refill: Option<Arc<MrRefill>>,
     /// `refill` has been kicked or has set its timer, and has not yet found the pool satisfied.
     is_refilling: bool,
@@ -135,7 +135,7 @@ impl Queue {
         let init = pin_init!(Self {
             sending <- new_spinlock_irq!(SendState {
                 proto: ProtoQueue::new(handshake),
-                half: None,
+                sender: None,
                 refill: None,
                 is_refilling: false,
                 linger_until: NEVER,
@@ -178,7 +178,7 @@ impl Queue {
     /// after changing `sending`, before releasing the lock.
     fn transmit(self: ArcBorrow<'_, Self>, sending: &mut SendState) {
         let proto = &mut sending.proto;
-        let Some(sender) = sending.half.as_deref_mut() else {
+        let Some(sender) = sending.sender.as_deref_mut() else {
             return;
         };
         proto.retry_refused(&mut sender.bulk);
@@ -242,7 +242,7 @@ impl QueueHandle for Arc<Queue> {
         let result = f(&mut sending.proto);
         // Trimming needs no timer, because the session's ticks bring even an idle queue here.
         if now >= sending.trim_at {
-            if let Some(sender) = &mut sending.half {
+            if let Some(sender) = &mut sending.sender {
                 sender.bulk.pool.trim();
                 sending.trim_at = now + TRIM_MS;
             }

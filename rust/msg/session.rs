@@ -2,11 +2,11 @@
 
 //! A session: the protocol's state for one peer under a mutex, and the session's timers.
 //!
-//! The mutex guards which lanes, queues and channels the session has. A message takes it only if it
-//! is its channel's first on a further queue, to bind the channel to that queue. Code that holds
-//! the mutex waits neither for memory nor for another mutex, and the session's work item waits
-//! for no other mutex and no memory either, so timeouts fire however short memory is. Work that
-//! may wait is left to the *session worker*, a second work item that the node provides.
+//! The mutex guards which lanes, queues and channels the session has. A message takes it only if
+//! the queue that brings it does not know its channel. Code that holds the mutex waits neither for
+//! memory nor for another mutex, and the session's work item waits for no other mutex and no memory
+//! either, so timeouts fire however short memory is. Work that may wait is left to the *session
+//! worker*, a second work item that the node provides.
 
 mod ticker;
 

@@ -38,7 +38,7 @@ pub(super) enum PollContext {
 
 pub(super) struct ReceiveState {
     /// `None` before the queue's start, after its end, and while the session reads a frame.
-    pub(super) half: Option<ReceiveHalf>,
+    pub(super) receiver: Option<ReceiveHalf>,
     /// How much of the current frame has been handled.
     pub(super) cursor: FrameCursor,
     pub(super) context: PollContext,
@@ -50,7 +50,7 @@ pub(super) struct ReceiveState {
 impl ReceiveState {
     pub(super) fn new(connection: &Connection) -> Self {
         Self {
-            half: None,
+            receiver: None,
             cursor: FrameCursor::default(),
             context: PollContext::Thread,
             end_reason: None,
@@ -81,7 +81,7 @@ enum FrameResult {
 impl SendState {
     #[inline(never)]
     fn handle_completion(&mut self, id: WrId, account: &Account) {
-        let Some(sender) = self.half.as_deref_mut() else {
+        let Some(sender) = self.sender.as_deref_mut() else {
             return;
         };
         match sender.handle_completion(id) {
@@ -124,8 +124,8 @@ impl Queue {
         cursor: &mut FrameCursor,
     ) -> Result<(SendGuard<'a>, FrameResult), EndReason> {
         while !cursor.is_at_end() {
-            let SendState { proto, half, .. } = &mut *sending;
-            let Some(sender) = half.as_deref_mut() else {
+            let SendState { proto, sender, .. } = &mut *sending;
+            let Some(sender) = sender.as_deref_mut() else {
                 break;
             };
             sender.bulk.invalidated = invalidated;
@@ -194,7 +194,12 @@ impl Queue {
         }
         sending.proto.end_polling(reposted);
         // A chunk may have left work requests to post, even if the protocol has nothing to send.
-        if !sending.proto.is_idle() || sending.half.as_ref().is_some_and(|half| half.has_work()) {
+        if !sending.proto.is_idle()
+            || sending
+                .sender
+                .as_ref()
+                .is_some_and(|sender| sender.has_work())
+        {
             self.transmit(&mut sending);
         }
         Ok(batch)
@@ -204,7 +209,7 @@ impl Queue {
 impl CqPoller for Queue {
     fn poll(self: ArcBorrow<'_, Self>, run: SoftirqRun<'_>) -> SoftirqDone {
         let receiving = &mut *self.receiving.lock();
-        let receiver = match receiving.half.as_deref_mut() {
+        let receiver = match receiving.receiver.as_deref_mut() {
             Some(receiver) if receiving.context == PollContext::Softirq => receiver,
             // The work item is the poller, or the queue has ended. The CQ is left unarmed.
             _ => return run.complete(|| false),

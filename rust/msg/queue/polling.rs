@@ -162,7 +162,7 @@ impl Queue {
             if let Some(end_reason) = receiving.end_reason.take() {
                 return Err(end_reason);
             }
-            let Some(receiver) = receiving.half.as_deref_mut() else {
+            let Some(receiver) = receiving.receiver.as_deref_mut() else {
                 return Ok(AfterPoll::Sleep);
             };
             let batch = self.process_batch(receiver, &mut receiving.cursor, take(&mut has_work))?;
@@ -177,15 +177,18 @@ impl Queue {
                 BatchResult::NeedsSession => {
                     // The session takes a mutex, so the frame is read without the spinlock. The
                     // softirq stays away meanwhile, since `context` is not `Softirq`.
-                    let half = receiving.half.take();
+                    let receiver = receiving.receiver.take();
                     let mut cursor = receiving.cursor;
                     drop(guard);
                     drop(no_softirq);
-                    let frame = half.as_ref().map(|half| half.frame()).unwrap_or_default();
+                    let frame = receiver
+                        .as_ref()
+                        .map(|receiver| receiver.frame())
+                        .unwrap_or_default();
                     let result = owner.handle_frame(frame, &mut cursor);
                     let _no_softirq = NoSoftirq::enter();
                     let mut receiving = self.receiving.lock();
-                    receiving.half = half;
+                    receiving.receiver = receiver;
                     receiving.cursor = cursor;
                     result.map_err(EndReason::Violation)?;
                 }
@@ -232,7 +235,11 @@ impl Queue {
                 || (mode == PollMode::Adaptive && poll_state.policy.is_dense());
             self.work.prefer(will_poll.then_some(poll_state.cpu));
         }
-        if receiving.half.as_mut().is_some_and(|half| half.arm()) {
+        if receiving
+            .receiver
+            .as_mut()
+            .is_some_and(|receiver| receiver.arm())
+        {
             return AfterPoll::Continue;
         }
         receiving.context = PollContext::Softirq;

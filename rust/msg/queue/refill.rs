@@ -38,7 +38,7 @@ impl Task for MrRefill {
         let _no_io = NoIo::enter();
         let queue = this.queue.as_arc_borrow();
         let mut sending = queue.sending.lock();
-        let sender = sending.half.as_mut();
+        let sender = sending.sender.as_mut();
         let job = sender.and_then(|sender| sender.bulk.pool.start_refill());
         sending.is_refilling = job.is_some();
         drop(sending);
@@ -51,7 +51,7 @@ impl Task for MrRefill {
 
         // `job` outlives this guard, so the MRs that are left in it are freed without the lock.
         let sending = &mut *queue.sending.lock();
-        let Some(sender) = sending.half.as_deref_mut() else {
+        let Some(sender) = sending.sender.as_deref_mut() else {
             return;
         };
         let bulk = &mut sender.bulk;

@@ -75,11 +75,11 @@ impl PreparedQueue {
         qp.set_poller(queue.clone());
         queue.waker.set_owner(Some(queue.clone()));
         let mut sending = queue.sending.lock();
-        sending.half = Some(qp.sender);
+        sending.sender = Some(qp.sender);
         sending.refill = Some(self.refill);
         drop(sending);
         let no_softirq = NoSoftirq::enter();
-        queue.receiving.lock().half = Some(qp.receiver);
+        queue.receiving.lock().receiver = Some(qp.receiver);
         drop(no_softirq);
         *worker = Some(WorkerState { owner, control });
         drop(worker);
@@ -182,7 +182,7 @@ impl Queue {
             return;
         };
         let no_softirq = NoSoftirq::enter();
-        let mut receiver = self.receiving.lock().half.take();
+        let mut receiver = self.receiving.lock().receiver.take();
         drop(no_softirq);
         let (reason, violation) = match end_reason {
             EndReason::Stopped(reason) => (reason, None),
@@ -191,10 +191,12 @@ impl Queue {
         };
         owner.on_stopped(reason, violation, &self.ends);
         // A disconnect may have overtaken the completion that explains it.
-        let fault = receiver.as_mut().and_then(|half| half.drain_for_error());
+        let fault = receiver
+            .as_mut()
+            .and_then(|receiver| receiver.drain_for_error());
 
         let mut sending = self.sending.lock();
-        let sender = sending.half.take();
+        let sender = sending.sender.take();
         let _refill = sending.refill.take();
         drop(sending);
         self.waker.set_owner(None);

@@ -74,7 +74,8 @@
 //! 4. At the peer, `Inbound::store` drops the bytes that had already arrived.
 //!
 //! The peer's `Rewind` chunk also leads to step 2, after an elastic channel has dropped `Data` for
-//! lack of memory. Eager bulk data is never sent again: the peer borrows what it lacks.
+//! which its ring had not yet grown. Eager bulk data is never sent again: the peer borrows what it
+//! lacks.
 //!
 //! # The fast path
 //!

@@ -4,7 +4,8 @@
 //! channel, when a queue dies, and at each tick.
 //!
 //! The session calls from a thread, and holds its own lock and the channel's. The few `pub` methods
-//! here are for the host's code that chooses a session for the channel, or polls its queue.
+//! here are for the host's code that chooses a session for the channel, or polls its queue. A queue
+//! also calls `set_route` and `retransmit_from`, for a chunk, under the locks of `queue_calls`.
 
 use super::lifecycle::{AcceptResult, ChannelPhase};
 use super::{Channel, QueueAssignment, TickResult, Urgency};
@@ -88,8 +89,8 @@ impl<H: Host> Channel<H> {
         self.queues.reserved
     }
 
-    /// Whether the stream may leave a queue that still works. It may not during a write, because a
-    /// later signal has to use the same queue in order to arrive after the data.
+    /// Whether the session may move an opener's stream off a queue that still works. It waits for a
+    /// write to end, so that a signal for that write follows it on the same queue.
     pub(crate) fn may_move(&self) -> bool {
         self.lifecycle.is_open() && !self.bulk.borrower.is_writing()
     }

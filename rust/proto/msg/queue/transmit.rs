@@ -3,7 +3,8 @@
 //! Filling a queue's frames, and retrying the work that its device has refused.
 //!
 //! An idle queue sends each message at once. After [`BURST`] frames, plain messages wait until a
-//! frame arrives or the last send completes, and then share frames.
+//! frame arrives or the last send completes, and then share frames. A backlog of 2 KiB does not
+//! wait.
 
 use super::{MemoryOf, Queue};
 use crate::proto::msg::channel::{ChannelHandle, Urgency};

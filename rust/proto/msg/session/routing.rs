@@ -200,7 +200,7 @@ impl<Q: QueueHandle> Session<Q> {
         let mut route = self.assignment_for(self.table.info(channel_index).queue_number);
         self.with_channel(channel_index, |channel| {
             let candidates = channel.prefer_reserved(route.usable);
-            // Only an opener leaves a usable queue, and not while one of its writes is in flight.
+            // The session moves only an opener off a usable queue. The acceptor then follows.
             let may_choose = info.is_opener && channel.may_move();
             let wanted = match lane.map(queues_of) {
                 Some([_, further]) if may_choose && candidates.contains(further) => Some(further),
