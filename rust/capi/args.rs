@@ -72,10 +72,8 @@ pub(super) unsafe fn read_grown<T>(raw: *const T, least: usize) -> Result<T> {
         match raw.cast::<usize>().as_ref() {
             Some(&size) if (least..size_of::<T>()).contains(&size) => {
                 let mut value = core::mem::MaybeUninit::<T>::zeroed();
-                value
-                    .as_mut_ptr()
-                    .cast::<u8>()
-                    .copy_from_nonoverlapping(raw.cast(), size);
+                let bytes = value.as_mut_ptr().cast::<u8>();
+                bytes.copy_from_nonoverlapping(raw.cast(), size);
                 Ok(value.assume_init())
             }
             _ => read_sized(raw),
@@ -95,11 +93,10 @@ unsafe fn check_unused(start: *const u8, len: usize) -> Result {
     }
     // SAFETY: `len` is within the limit, so the caller guarantees that the bytes are readable.
     let bytes = unsafe { core::slice::from_raw_parts(start, len) };
-    bytes
-        .iter()
-        .all(|&byte| byte == 0)
-        .then_some(())
-        .ok_or(E2BIG)
+    if bytes.iter().any(|&byte| byte != 0) {
+        return Err(E2BIG);
+    }
+    Ok(())
 }
 
 /// Calls `f` with allocation flags that are safe in the context that a ULP's `gfp` describes.

@@ -104,16 +104,10 @@ unsafe extern "C" fn ferry_mcast_join(attr: *const bindings::ferry_mcast_attr) -
         };
         // SAFETY: The record is a field of the local copy `attr`, and so is readable.
         let record = unsafe { GroupRecord::from_raw(&attr.rec) };
-        services
-            .groups
-            .join(
-                DeviceId::of(attr.device),
-                attr.port,
-                record,
-                attr.comp_mask,
-                KBox::new(callback, GFP_KERNEL)?,
-            )
-            .map(Arc::into_raw)
+        let (groups, device) = (&services.groups, DeviceId::of(attr.device));
+        let callback = KBox::new(callback, GFP_KERNEL)?;
+        let membership = groups.join(device, attr.port, record, attr.comp_mask, callback)?;
+        Ok(Arc::into_raw(membership))
     })
 }
 

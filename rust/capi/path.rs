@@ -80,13 +80,10 @@ unsafe fn read_owned_query(raw: *const ferry_path_query) -> Result<OwnedQuery> {
     let query = unsafe { read_query(raw) }?;
     // SAFETY: `read_query` has refused null and a short structure, so `raw` is a valid query. Its
     // destination is valid, and its namespace is null or is held by the caller.
-    let (dest, net) = unsafe {
-        (
-            dest::read(&raw const (*raw).dest, (*raw).net)?,
-            Net::from_raw((*raw).net),
-        )
+    let mut owned = unsafe {
+        let dest = dest::read(&raw const (*raw).dest, (*raw).net)?;
+        OwnedQuery::new(dest, Net::from_raw((*raw).net))
     };
-    let mut owned = OwnedQuery::new(dest, net);
     owned.query = query;
     Ok(owned)
 }
@@ -232,18 +229,12 @@ unsafe extern "C" fn ferry_path_resolve(
                 unsafe { id.write(value) };
             }
         };
+        let callbacks = &services.path_callbacks;
         with_gfp(gfp, |gfp| {
-            services
-                .path_callbacks
-                .submit(
-                    AsyncQuery::Path(owned),
-                    timeout_ms,
-                    KBox::new(callback, gfp)?,
-                    gfp,
-                    store_id,
-                )
-                .map(drop)
+            let callback = KBox::new(callback, gfp)?;
+            callbacks.submit(AsyncQuery::Path(owned), timeout_ms, callback, gfp, store_id)
         })
+        .map(drop)
     })
 }
 
@@ -294,11 +285,13 @@ unsafe extern "C" fn ferry_path_failed(
     if !rec.is_null() {
         // SAFETY: `rec` is not null, so the caller guarantees that it is readable, and its `dgid`
         // has the 16 bytes of a `Gid`. The caller depends on this module.
-        let (dgid, services) =
-            unsafe { ((&raw const (*rec).dgid).cast::<Gid>().read(), services()) };
-        services
-            .path
-            .report_failure(DeviceId::of(device), port, &dgid);
+        let (dgid, paths) = unsafe {
+            (
+                (&raw const (*rec).dgid).cast::<Gid>().read(),
+                &services().path,
+            )
+        };
+        paths.report_failure(DeviceId::of(device), port, &dgid);
     }
 }
 
@@ -323,14 +316,10 @@ unsafe extern "C" fn ferry_path_watch(
             function: changed.ok_or(EINVAL)?,
             context,
         };
+        let callbacks = &services.path_callbacks;
         let id = with_gfp(bindings::GFP_KERNEL, |gfp| {
-            services.path_callbacks.submit(
-                AsyncQuery::Watch(owned),
-                0,
-                KBox::new(callback, gfp)?,
-                gfp,
-                drop,
-            )
+            let callback = KBox::new(callback, gfp)?;
+            callbacks.submit(AsyncQuery::Watch(owned), 0, callback, gfp, drop)
         });
         Ok(ptr::without_provenance::<()>(id? as usize))
     })
@@ -343,9 +332,8 @@ unsafe extern "C" fn ferry_path_watch(
 #[no_mangle]
 unsafe extern "C" fn ferry_path_unwatch(watch: *mut ferry_watch) {
     // SAFETY: The caller links to this symbol, and so depends on this module.
-    unsafe { services() }
-        .path_callbacks
-        .cancel(watch.addr() as u64);
+    let callbacks = &unsafe { services() }.path_callbacks;
+    callbacks.cancel(watch.addr() as u64);
 }
 
 /// # Safety
@@ -366,9 +354,8 @@ unsafe extern "C" fn ferry_path_warm(
         infiniband: true,
     };
     // SAFETY: The caller links to this symbol, and so depends on this module.
-    let count = unsafe { services() }
-        .path
-        .warm(&selection, pkey, timeout_ms);
+    let paths = &unsafe { services() }.path;
+    let count = paths.warm(&selection, pkey, timeout_ms);
     from_result(|| Ok(count?.try_into().unwrap_or(c_int::MAX)))
 }
 

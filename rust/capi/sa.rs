@@ -84,12 +84,9 @@ unsafe extern "C" fn ferry_path_rec_get(
         // SAFETY: `rec` is not null, so the caller guarantees that it is readable and
         // initialised. The caller links to this symbol, and so depends on this module.
         let (record, services) = unsafe { (PathRecord::from_raw(rec), services()) };
-        let translated = services.path.query_from_sa_record(
-            DeviceId::of(device),
-            port_num,
-            &record,
-            u64::from_be(comp_mask),
-        )?;
+        let (paths, callbacks) = (&services.path, &services.path_callbacks);
+        let (device, mask) = (DeviceId::of(device), u64::from_be(comp_mask));
+        let translated = paths.query_from_sa_record(device, port_num, &record, mask)?;
         let function = callback.ok_or(EINVAL)?;
         // SAFETY: `client` is not null, so the caller guarantees that it is registered.
         unsafe { bindings::ib_sa_client_get(client) };
@@ -105,13 +102,8 @@ unsafe extern "C" fn ferry_path_rec_get(
         let store_id = |id| unsafe { query.write(ptr::without_provenance_mut(id as usize)) };
         let timeout_ms = timeout_ms.clamp(1, u32::MAX as c_ulong) as u32;
         let id = with_gfp(gfp_mask, |gfp| {
-            services.path_callbacks.submit(
-                translated,
-                timeout_ms,
-                KBox::new(callback, gfp)?,
-                gfp,
-                store_id,
-            )
+            let callback = KBox::new(callback, gfp)?;
+            callbacks.submit(translated, timeout_ms, callback, gfp, store_id)
         })?;
         Ok(id as c_int & c_int::MAX)
     })
@@ -125,9 +117,8 @@ unsafe extern "C" fn ferry_path_rec_get(
 unsafe extern "C" fn ferry_path_rec_cancel(id: c_int, query: *mut ib_sa_query) {
     if query.addr() as c_int & c_int::MAX == id {
         // SAFETY: The caller links to this symbol, and so depends on this module.
-        unsafe { services() }
-            .path_callbacks
-            .abort(query.addr() as u64);
+        let callbacks = &unsafe { services() }.path_callbacks;
+        callbacks.abort(query.addr() as u64);
     }
 }
 

@@ -28,10 +28,8 @@ impl Counter {
     /// The counter whose index is higher by `distance`, if there is such a counter.
     pub(crate) fn offset(self, distance: usize) -> Option<Self> {
         // INVARIANT: The filter checks the index.
-        self.0
-            .checked_add(distance)
-            .filter(|&index| index < bindings::FERRY_COUNTERS as usize)
-            .map(Self)
+        let index = self.0.checked_add(distance)?;
+        (index < bindings::FERRY_COUNTERS as usize).then_some(Self(index))
     }
 
     /// Adds 1 to the machine's counter.
@@ -70,9 +68,8 @@ impl CounterSet {
     pub(crate) fn new() -> Result<Self> {
         // SAFETY: The helper takes no argument, and only allocates.
         // INVARIANT: The result is a new allocation, unless it is 0.
-        NonZeroUsize::new(unsafe { bindings::counters_new() })
-            .map(Self)
-            .ok_or(ENOMEM)
+        let address = unsafe { bindings::counters_new() };
+        NonZeroUsize::new(address).map(Self).ok_or(ENOMEM)
     }
 
     pub(crate) fn add(&self, counter: Counter, amount: u64) {

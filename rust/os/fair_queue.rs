@@ -41,9 +41,8 @@ impl<T> FairQueue<T> {
     /// Gives the turn to the next namespace that has an item, and returns the key of its oldest
     /// item.
     fn next_turn(&mut self) -> Option<(u64, u64)> {
-        let later = self
-            .items
-            .cursor_lower_bound(&(self.served.wrapping_add(1), 0));
+        let next_net = self.served.wrapping_add(1);
+        let later = self.items.cursor_lower_bound(&(next_net, 0));
         let oldest = *later.or_else(|| self.items.cursor_front())?.current().0;
         self.served = oldest.0;
         Some(oldest)

@@ -21,19 +21,15 @@ pub(crate) fn name(net: &Net, index: u32) -> Option<InterfaceName> {
 /// The index of the interface whose name is `text` or, failing that, whose index `text` spells.
 pub(crate) fn find(net: &Net, text: &[u8]) -> Option<u32> {
     let mut padded = InterfaceName::default();
-    padded
-        .split_last_mut()?
-        .1
-        .get_mut(..text.len())?
-        .copy_from_slice(text);
+    let (_nul, room) = padded.split_last_mut()?;
+    room.get_mut(..text.len())?.copy_from_slice(text);
     // SAFETY: `net` holds a reference to the namespace. `padded` is a C string, because the copy
     // has left its last byte 0.
     match unsafe { bindings::netdev_index(net.as_ptr(), padded.as_ptr()) } {
-        0 => core::str::from_utf8(text)
-            .ok()?
-            .parse()
-            .ok()
-            .filter(|&index| name(net, index).is_some()),
+        0 => {
+            let index = core::str::from_utf8(text).ok()?.parse().ok()?;
+            name(net, index).map(|_| index)
+        }
         index => Some(index as u32),
     }
 }

@@ -94,10 +94,8 @@ unsafe impl Chain for NetdevChain {
             // is valid during the call. `net` is writable.
             let (ifindex, steers_routes) = unsafe {
                 let interface = bindings::netdev_notifier_info_to_dev(data);
-                (
-                    bindings::netdev_identify(interface, &mut net),
-                    bindings::netdev_steers_routes(interface),
-                )
+                let ifindex = bindings::netdev_identify(interface, &mut net);
+                (ifindex, bindings::netdev_steers_routes(interface))
             };
             self.0.interface_changed(NetId(net), ifindex as u32);
             if steers_routes {
@@ -172,11 +170,8 @@ impl Routes {
     /// `net`. See [`RouteWatch::resume`].
     pub(crate) fn resume(&self, net: NetId) {
         let watches = self.watches.lock();
-        for (_, watch) in watches
-            .iter()
-            .flatten()
-            .filter(|(watched, _)| *watched == net)
-        {
+        let all = watches.iter().flatten();
+        for (_, watch) in all.filter(|(watched, _)| *watched == net) {
             watch.resume();
         }
     }

@@ -50,9 +50,7 @@ impl RouteWatch {
     /// say no later than in this module's pernet `exit`.
     pub(super) unsafe fn new(net: &Net, listener: Arc<dyn RouteListener>) -> Result<Self> {
         let listener = Pin::from(KBox::new(listener, GFP_KERNEL)?);
-        let context = ptr::from_ref::<Arc<dyn RouteListener>>(&listener)
-            .cast_mut()
-            .cast();
+        let context = ptr::from_ref::<Arc<dyn RouteListener>>(&listener).cast_mut();
         let socket = Socket::new(net.clone(), bindings::AF_NETLINK, bindings::NETLINK_ROUTE)?;
         // SAFETY: The watch owns the socket, and the caller guarantees to drop the watch in time.
         let socket = unsafe { socket.without_namespace() };
@@ -65,12 +63,9 @@ impl RouteWatch {
         // SAFETY: `raw` is a new netlink socket, which no broadcast reaches until it joins the
         // groups in the last step. `context` stays valid until the socket has been released.
         unsafe {
-            to_result(bindings::netlink_prepare(
-                raw,
-                Some(Self::on_data_ready),
-                context,
-                QUEUE_BYTES,
-            ))?;
+            let on_data = Self::on_data_ready;
+            let status = bindings::netlink_prepare(raw, Some(on_data), context.cast(), QUEUE_BYTES);
+            to_result(status)?;
             bindings::netlink_on_loss(raw, Some(Self::on_loss));
             to_result(bindings::netlink_set_groups(raw, routes::GROUPS))?;
         }
@@ -85,17 +80,12 @@ impl RouteWatch {
     pub(super) fn resume(&self) {
         /// Enough for the pending error, and for a message from each CPU that is sending just now.
         const TRIES: usize = 8192;
-        let (mut byte, mut sender) = (0u8, 0);
+        let (socket, mut byte, mut sender) = (self.socket.as_ptr(), 0u8, 0);
         for _ in 0..TRIES {
             // SAFETY: `self.socket` is a valid netlink socket. `byte` has room for the one byte
             // that is asked for, and `sender` is writable.
             let received = unsafe {
-                bindings::netlink_receive(
-                    self.socket.as_ptr(),
-                    (&raw mut byte).cast(),
-                    1,
-                    &mut sender,
-                )
+                bindings::netlink_receive(socket, (&raw mut byte).cast(), 1, &mut sender)
             };
             if received == EAGAIN.to_errno() {
                 return;

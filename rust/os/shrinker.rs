@@ -71,10 +71,8 @@ impl<T: Shrink> Shrinker<T> {
         // only after `shrinker_free()` has waited for this call. The kernel passes a valid
         // `control`.
         let (owner, count) = unsafe {
-            (
-                &*(*shrinker).private_data.cast::<T>(),
-                (*control).nr_to_scan,
-            )
+            let owner = &*(*shrinker).private_data.cast::<T>();
+            (owner, (*control).nr_to_scan)
         };
         owner.shrink(count).unwrap_or(SHRINK_STOP)
     }

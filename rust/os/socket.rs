@@ -26,15 +26,10 @@ unsafe impl Sync for Socket {}
 impl Socket {
     pub(super) fn new(net: Net, family: u32, protocol: u32) -> Result<Self> {
         let (mut raw, kind) = (ptr::null_mut(), bindings::sock_type_SOCK_DGRAM as c_int);
+        let (family, protocol) = (family as c_int, protocol as c_int);
         // SAFETY: `net` holds a reference to the namespace, and `raw` is writable.
         to_result(unsafe {
-            bindings::sock_create_kern(
-                net.as_ptr(),
-                family as c_int,
-                kind,
-                protocol as c_int,
-                &mut raw,
-            )
+            bindings::sock_create_kern(net.as_ptr(), family, kind, protocol, &mut raw)
         })?;
         // INVARIANT: The socket has just been created in `net`, which is kept.
         Ok(Self {
@@ -108,17 +103,13 @@ impl NetlinkSocket {
         let waker = Pin::from(KBox::new(waker, GFP_KERNEL)?);
         let socket = Socket::new(Net::initial(), bindings::AF_NETLINK, protocol)?;
         let context = ptr::from_ref::<Arc<dyn Wake>>(&waker).cast_mut().cast();
+        let raw = socket.as_ptr();
         // INVARIANT: `netlink_prepare` sets the user data, and connects the socket.
         // SAFETY: The socket is a new netlink socket, which nothing else uses. `context` stays
         // valid until the socket has been released, also on failure, when `socket` is dropped
         // first.
         to_result(unsafe {
-            bindings::netlink_prepare(
-                socket.as_ptr(),
-                Some(Self::on_data_ready),
-                context,
-                queue_bytes,
-            )
+            bindings::netlink_prepare(raw, Some(Self::on_data_ready), context, queue_bytes)
         })?;
         Ok(Self {
             socket,

@@ -183,15 +183,12 @@ impl Cache {
     /// Puts an entry into the store that its key belongs to. Process context.
     pub(super) fn install(&self, key: &Key, entry: Entry) -> Result<InstallResult> {
         let install = |entries: &mut Entries| entries.install(self, key, entry);
-        match key.scope() {
-            Some(scope) => self
-                .view()
-                .netns(NetId(scope.net))
-                .ok_or(ENODEV)?
-                .store
-                .with(install),
-            None => self.paths.with(install),
-        }
+        let Some(scope) = key.scope() else {
+            return self.paths.with(install);
+        };
+        let view = self.view();
+        let netns = view.netns(NetId(scope.net)).ok_or(ENODEV)?;
+        netns.store.with(install)
     }
 
     /// Invalidates the entries that depend on which ports there are, and on what they have.
@@ -246,12 +243,11 @@ impl Cache {
         }
         Some(match entry.value {
             // Removing a local address removes its local route, which is how that is noticed.
-            Value::IpPath { sgid, .. } if netns.is_rerouted(&sgid, &entry.hop, asked) => false,
-            Value::IpPath { port, sgid, .. } => {
+            Value::IpPath(_, sgid, _) if netns.is_rerouted(&sgid, &entry.hop, asked) => false,
+            Value::IpPath(port, sgid, _) => {
                 let port = &view.port(port)?.invalidations;
-                [dest, &sgid]
-                    .into_iter()
-                    .all(|end| port.validity(Some(end), asked) != Validity::Invalid)
+                let holds = |end| port.validity(Some(end), asked) != Validity::Invalid;
+                holds(dest) && holds(&sgid)
             }
             Value::Address(_) => true,
             // A new address on a RoCE port, perhaps a container's, cannot revive a dead neighbour.

@@ -7,10 +7,9 @@ use super::{
     context::Context,
     invalidation::topology::Topology,
     pending::{Deadline, Inbox, Pending},
-    resolver::ResolverAnswer,
     sources::Sources,
 };
-use crate::{os::net::NetId, rdma::Transport};
+use crate::rdma::Transport;
 use kernel::{prelude::*, sync::Arc};
 
 /// The three parts of the engine, and the order in which they work.
@@ -35,11 +34,7 @@ impl Engine {
         if self.update_ports(cx).is_err() {
             next_run.retry_soon();
         }
-        let Self {
-            topology,
-            pending,
-            sources,
-        } = self;
+        let (pending, sources) = (&mut self.pending, &mut self.sources);
 
         // Answers come first, so that a waiter does not time out while its answer is at hand.
         sources.sa.handle_completions(cx, pending);
@@ -50,21 +45,20 @@ impl Engine {
         }
         pending.handle_changes(cx, everything_changed);
         pending.handle_timers(cx);
-        sources.handle_timers(cx, topology, pending);
+        sources.handle_timers(cx, &self.topology, pending);
         pending.refresher.run(cx, &mut pending.fetches);
 
         // Last, so that whatever the steps above have started goes out in this run.
-        sources.send(cx, topology, pending, &mut next_run);
+        sources.send(cx, &mut self.topology, pending, &mut next_run);
         next_run.time().min(pending.next_due())
     }
 
     /// Reads the ports that have had events, and publishes a new view. A port that has lost its SA
     /// or has a new one cancels its requests, and their fetches start again.
     pub(super) fn update_ports(&mut self, cx: &Context) -> Result {
+        let fetches = &mut self.pending.fetches;
         self.topology.update(cx, |port, has_new_sa| {
-            self.sources
-                .sa
-                .update_port(cx, &mut self.pending.fetches, port, has_new_sa);
+            self.sources.sa.update_port(cx, fetches, port, has_new_sa);
         })
     }
 
@@ -84,38 +78,14 @@ impl Engine {
     /// On return the engine has no MAD agent or rdma_cm ID on the ports.
     pub(super) fn remove_ports(&mut self, cx: &Context, ports: &[Arc<Port>]) {
         self.topology.remove_ports(cx, ports);
+        let fetches = &mut self.pending.fetches;
         for port in ports {
-            self.sources
-                .sa
-                .remove_port(&mut self.pending.fetches, port.serial);
-            self.sources
-                .routing
-                .remove_port(&mut self.pending.fetches, port.serial);
+            self.sources.sa.remove_port(fetches, port.serial);
+            self.sources.routing.remove_port(fetches, port.serial);
             self.pending.refresher.remove_port(port.serial);
         }
         // Without memory for a new view the ports stay hidden in the old, and the next run retries.
         let _ = self.update_ports(cx);
         cx.report_all_invalidated();
-    }
-
-    /// Takes the answers of the resolver of `net` to its query `id`. Fails with `ENOENT` if no
-    /// fetch waits for them any more.
-    pub(super) fn handle_resolver_answer(
-        &mut self,
-        cx: &Context,
-        net: NetId,
-        id: u64,
-        answers: &[ResolverAnswer],
-        lifetime_ms: Option<u32>,
-    ) -> Result {
-        let key = self.pending.fetches.with_resolver(net, id).ok_or(ENOENT)?;
-        self.sources.handle_resolver_answer(
-            cx,
-            &self.topology,
-            &mut self.pending,
-            &key,
-            answers,
-            lifetime_ms,
-        )
     }
 }

@@ -67,18 +67,10 @@ struct DevicePorts {
 
 impl IbClient for Target {
     fn add(self: Arc<Self>, device: &Device, net: NetId) -> Result<KBox<dyn DeviceClient>> {
-        let ports = Port::all_of(device, net)?;
-        let device = KBox::new(
-            DevicePorts {
-                target: self,
-                ports,
-            },
-            GFP_KERNEL,
-        )?;
-        device
-            .target
-            .service
-            .with_engine(|engine, cx| engine.add_ports(cx, &device.ports))?;
+        let (ports, target) = (Port::all_of(device, net)?, self);
+        let device = KBox::new(DevicePorts { target, ports }, GFP_KERNEL)?;
+        let service = &device.target.service;
+        service.with_engine(|engine, cx| engine.add_ports(cx, &device.ports))?;
         Ok(device)
     }
 }
@@ -117,12 +109,9 @@ impl DeviceClient for DevicePorts {
     }
 
     fn remove(&self) {
-        self.target
-            .service
-            .with_engine(|engine, cx| engine.remove_ports(cx, &self.ports));
-        self.ports
-            .iter()
-            .for_each(|port| self.target.groups.remove_port(port));
+        let (service, groups) = (&self.target.service, &self.target.groups);
+        service.with_engine(|engine, cx| engine.remove_ports(cx, &self.ports));
+        self.ports.iter().for_each(|port| groups.remove_port(port));
         self.announce(EventKind::PortRemoved);
     }
 }
@@ -159,9 +148,8 @@ impl Target {
     /// left alone: they are small, and their cgroups pay for them.
     fn shrinkable(&self) -> impl Iterator<Item = MutexGuard<'_, Entries>> {
         let cache = &self.cx.cache;
-        [&*cache.paths, &cache.initial_netns.store]
-            .into_iter()
-            .filter_map(|store| store.try_lock())
+        let stores = [&*cache.paths, &cache.initial_netns.store];
+        stores.into_iter().filter_map(|store| store.try_lock())
     }
 }
 
@@ -172,10 +160,7 @@ impl Shrink for Target {
 
     fn shrink(&self, count: usize) -> Option<usize> {
         let mut entries = self.shrinkable().max_by_key(|entries| entries.len())?;
-        Some(
-            (0..count)
-                .filter(|_| entries.evict_next(&self.cx.cache, true))
-                .count(),
-        )
+        let evictions = (0..count).filter(|_| entries.evict_next(&self.cx.cache, true));
+        Some(evictions.count())
     }
 }

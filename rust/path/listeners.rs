@@ -36,6 +36,7 @@ fn wake_all(wakers: &Wakers) {
         .for_each(|waker| waker.as_arc_borrow().wake());
 }
 
+#[derive(Default)]
 struct ListenerLists {
     of_ports: Wakers,
     /// Counts the changes that can alter which ports and addresses a node has.
@@ -56,16 +57,11 @@ pub(super) struct Listeners {
 impl Listeners {
     pub(super) fn new() -> Result<Arc<Self>> {
         let lists = ListenerLists {
-            of_ports: RBTree::new(),
-            port_changes: 0,
-            of_notices: RBTree::new(),
             notices: KVVec::from_elem(None, NOTICE_BACKLOG, GFP_KERNEL)?,
-            notice_count: 0,
+            ..ListenerLists::default()
         };
-        Arc::pin_init(
-            pin_init!(Self { lists <- new_spinlock_irq!(lists) }),
-            GFP_KERNEL,
-        )
+        let init = pin_init!(Self { lists <- new_spinlock_irq!(lists) });
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
     /// A port has come or gone, or has changed its state, its GIDs or its name.

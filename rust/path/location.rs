@@ -29,12 +29,11 @@ impl PeerLocation {
             let [high, low] = record.dlid().to_be_bytes();
             record.dmac().unwrap_or([0, 0, 0, 0, high, low])
         });
+        let link_local = ip.filter(|(ip, _)| ip.is_link_local());
         Self {
             address: ip.map_or(gid, |(ip, _)| ip),
             is_ip: ip.is_some(),
-            zone: ip
-                .filter(|(ip, _)| ip.is_link_local())
-                .map_or(0, |(_, ifindex)| ifindex),
+            zone: link_local.map_or(0, |(_, ifindex)| ifindex),
             link: link.unwrap_or_default(),
         }
     }

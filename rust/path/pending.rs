@@ -71,10 +71,8 @@ pub(super) struct Pending {
 impl Pending {
     /// When something here next needs the engine, if nothing else happens.
     pub(super) fn next_due(&self) -> u64 {
-        self.waiters
-            .next_due()
-            .min(self.fetches.next_due())
-            .min(self.refresher.next_due())
+        let due = self.waiters.next_due().min(self.fetches.next_due());
+        due.min(self.refresher.next_due())
     }
 
     /// Takes new waiters and cancellations from the inbox. Returns whether there may be more.
@@ -164,48 +162,40 @@ impl Pending {
         if waiter.is_cancelled() {
             return self.waiters.remove(id);
         }
+        let (fetches, refresher) = (&mut self.fetches, &mut self.refresher);
         let walked = waiter.walk(&cx.cache, |log: &WalkLog<'_>| {
             log.overdue()
-                .for_each(|key| self.refresher.add_overdue(&cx.cache, &key));
+                .for_each(|key| refresher.add_overdue(&cx.cache, &key));
         });
         let walked = walked.and_then(|(path, unconfirmed)| {
             let needed = unconfirmed.and_then(|cached| {
-                confirmation::needed_fetch(
-                    cx,
-                    waiter,
-                    &cached,
-                    &mut self.fetches,
-                    &mut self.refresher,
-                )
+                confirmation::needed_fetch(cx, waiter, &cached, fetches, refresher)
             });
             needed.map_or(Ok(path), |key| Err(WalkError::Miss(key)))
         });
         let answer = match walked {
             Ok(path) => Ok(Answer::Path(path)),
             Err(WalkError::Failed(error)) => Err(error),
-            Err(WalkError::Miss(key)) => {
-                let has_joined = waiter.wait_for(key) == Some(key);
-                match if has_joined {
-                    Ok(())
-                } else {
-                    self.join(id, &key)
-                } {
-                    Ok(()) => return self.waiters.reindex(id),
-                    Err(error) => Err(error),
-                }
-            }
+            Err(WalkError::Miss(key)) => match self.join(id, &key) {
+                Ok(()) => return self.waiters.reindex(id),
+                Err(error) => Err(error),
+            },
         };
         self.answer(id, answer);
     }
 
-    /// Adds a waiter to the fetch for `key`, and starts that fetch if there is none.
+    /// Adds a waiter to the fetch for `key`, unless it has joined already. Starts that fetch if
+    /// there is none.
     fn join(&mut self, id: u64, key: &Key) -> Result {
-        let waiter = self.waiters.get(id).ok_or(ENOENT)?;
+        let waiter = self.waiters.get_mut(id).ok_or(ENOENT)?;
+        if waiter.wait_for(*key) == Some(*key) {
+            return Ok(());
+        }
         let Some(fetch) = self.fetches.get_mut(key) else {
-            return self
-                .fetches
-                .start(key, first_fetch(id, waiter, key)?, waiter.account());
+            let fetch = first_fetch(id, waiter, key)?;
+            return self.fetches.start(key, fetch, waiter.account());
         };
+        let is_in_background = waiter.is_in_background();
         waiter.account().inc(stats::PATH_MERGED);
         // Waiters come and go while a fetch is paced, so those that have left must not pile up.
         if fetch.waiters.len() == fetch.waiters.capacity() {
@@ -213,7 +203,7 @@ impl Pending {
             fetch.waiters.reserve(fetch.waiters.len(), GFP_KERNEL)?;
         }
         fetch.waiters.push(id, GFP_KERNEL)?;
-        if !waiter.is_in_background() {
+        if !is_in_background {
             self.fetches.move_to_foreground(key);
         }
         Ok(())
@@ -227,16 +217,12 @@ impl Pending {
     /// For a source that has taken `key` from its queue: the fetch, if the fetch is still at
     /// `stage`. A fetch that has long had no waiter is dropped here instead.
     pub(super) fn fetch_at(&mut self, key: &Key, stage: Stage) -> Option<&mut Fetch> {
-        let fetch = self
-            .fetches
-            .get_mut(key)
-            .filter(|fetch| fetch.stage() == stage)?;
+        let fetch = self.fetches.get_at(key, stage)?;
         if now_ms() >= fetch.started + ABANDONED_AFTER_MS {
-            fetch.waiters.retain(|id| {
-                self.waiters
-                    .get(*id)
-                    .is_some_and(|waiter| waiter.waits_for(key))
-            });
+            let waits = |waiter: &Waiter| waiter.waits_for(key);
+            fetch
+                .waiters
+                .retain(|id| self.waiters.get(*id).is_some_and(waits));
             if fetch.waiters.is_empty() {
                 self.fetches.remove(key);
             }
@@ -273,12 +259,10 @@ impl Pending {
 
     /// Removes the fetch for `key`, and gives its waiters its outcome.
     fn resume_waiters(&mut self, cx: &Context, key: &Key, outcome: Result<&Entry>) {
-        for id in self
-            .fetches
-            .remove(key)
-            .into_iter()
-            .flat_map(|fetch| fetch.waiters)
-        {
+        let Some(waiters) = self.fetches.remove(key).map(|fetch| fetch.waiters) else {
+            return;
+        };
+        for id in waiters {
             let Some(waiter) = self.waiters.stop_waiting(id, key) else {
                 continue;
             };

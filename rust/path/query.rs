@@ -254,11 +254,9 @@ impl Path {
 
 /// Parses a name, or a link-local address with an interface of `net` after its `%`. Any context.
 pub(crate) fn dest_named(text: &[u8], net: impl FnOnce() -> Net) -> Result<Dest> {
-    match split_zone(text) {
-        Some((address, zone)) => Ok(Dest::LinkLocal(
-            address,
-            interface::find(&net(), zone).ok_or(ENODEV)?,
-        )),
-        None => HostName::new(text).map(Dest::Name).ok_or(EINVAL),
-    }
+    let Some((address, zone)) = split_zone(text) else {
+        return HostName::new(text).map(Dest::Name).ok_or(EINVAL);
+    };
+    let ifindex = interface::find(&net(), zone).ok_or(ENODEV)?;
+    Ok(Dest::LinkLocal(address, ifindex))
 }

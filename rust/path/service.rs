@@ -146,10 +146,8 @@ impl Service {
     /// The account of a namespace, which is made on first use and lasts as long as the namespace.
     pub(crate) fn account(self: &Arc<Self>, net: &Net) -> Result<Arc<Account>> {
         let known = self.view().netns(net.id()).cloned();
-        let netns = known.map_or_else(
-            || self.with_engine(|engine, cx| engine.topology.ensure_netns(cx, net.id())),
-            Ok,
-        )?;
+        let make = || self.with_engine(|engine, cx| engine.topology.ensure_netns(cx, net.id()));
+        let netns = known.map_or_else(make, Ok)?;
         netns.account.find_cgroup(net);
         Ok(netns.account.clone())
     }
@@ -180,10 +178,8 @@ impl Service {
     /// away.
     pub(super) fn has_cached_path(&self, query: &Query) -> bool {
         let (guard, log) = (rcu::read_lock(), WalkLog::default());
-        Walk::new(self.cache(), &guard, Some(&log))
-            .path(query)
-            .is_ok()
-            || log.met_stale_path.get()
+        let walk = Walk::new(self.cache(), &guard, Some(&log));
+        walk.path(query).is_ok() || log.met_stale_path.get()
     }
 
     /// Hands a query to the engine, in any context that `gfp` suits.
@@ -201,15 +197,8 @@ impl Service {
         } else {
             Quota::Queries
         };
-        QueryHandle::submit(
-            self.context(),
-            &self.inbox,
-            query,
-            quota,
-            timeout_ms,
-            waker,
-            gfp,
-        )
+        let cx = self.context();
+        QueryHandle::submit(cx, &self.inbox, query, quota, timeout_ms, waker, gfp)
     }
 
     /// As [`Self::submit`], but if the cache can answer, the handle has the answer at once, and
@@ -249,15 +238,8 @@ impl Service {
         waker: Waker,
     ) -> Result<QueryHandle> {
         let query = AsyncQuery::Watch(owned);
-        QueryHandle::submit(
-            self.context(),
-            &self.inbox,
-            query,
-            Quota::Unlimited,
-            0,
-            Some(waker),
-            GFP_KERNEL,
-        )
+        let (cx, quota) = (self.context(), Quota::Unlimited);
+        QueryHandle::submit(cx, &self.inbox, query, quota, 0, Some(waker), GFP_KERNEL)
     }
 
     /// Invalidates the paths from a port to `dgid`, one of which a ULP has seen fail. Any context.
@@ -279,16 +261,12 @@ impl Service {
 
     /// The second step: ends the ports' subscriptions, and waits a while for the SAs to reply.
     pub(super) fn unsubscribe(self: &Arc<Self>) {
+        use Subscription::{Active, Pending};
         /// If an SA is slower than this, its later Reports to the port merely go unanswered.
         const WAIT_MS: u32 = 2000;
         self.with_engine(|engine, _| engine.sources.sa.unsubscribe());
         let view = self.view();
-        let is_subscribed = |port: &PortView| {
-            matches!(
-                port.subscription(),
-                Subscription::Pending | Subscription::Active
-            )
-        };
+        let is_subscribed = |port: &PortView| matches!(port.subscription(), Pending | Active);
         wait::at_most(self.shared(), WAIT_MS, || !view.ports().any(is_subscribed));
     }
 

@@ -85,10 +85,8 @@ impl Sources {
             });
             // Tracking routes takes a moment to start, once for each namespace, so this polls.
             if is_ready != Ok(true) {
-                let stage = Stage::Paused(now_ms() + 1);
-                return pending
-                    .fetches
-                    .set_stage_or_retry(key, stage, is_ready.map(drop));
+                let (stage, step) = (Stage::Paused(now_ms() + 1), is_ready.map(drop));
+                return pending.fetches.set_stage_or_retry(key, stage, step);
             }
         }
         if !resolver::ask(cx, &mut pending.fetches, key) {
@@ -130,22 +128,18 @@ impl Sources {
         key: &Key,
         error: Error,
     ) {
-        let payer = pending
-            .fetches
-            .get(key)
-            .map_or_else(NetId::initial, Fetch::payer);
+        let fetches = &mut pending.fetches;
+        let payer = fetches.get(key).map_or_else(NetId::initial, Fetch::payer);
         let queued = match (key.kind, key.sa_port()) {
             (Kind::Address, _) => self.routing.enqueue(payer, key),
             (_, Some(serial)) => match self.sa.active_client(serial) {
                 Ok(client) => client.enqueue(payer, key),
                 // Waiters that walked through the old view would only choose this port again.
-                Err(_) if topology.is_view_outdated() => return pending.fetches.retry_soon(key),
+                Err(_) if topology.is_view_outdated() => return fetches.retry_soon(key),
                 Err(error) => return pending.abort(cx, key, error),
             },
             (_, None) => return pending.fail(cx, key, error),
         };
-        pending
-            .fetches
-            .set_stage_or_retry(key, Stage::Queued, queued);
+        fetches.set_stage_or_retry(key, Stage::Queued, queued);
     }
 }

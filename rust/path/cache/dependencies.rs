@@ -13,12 +13,9 @@ use crate::{
     },
     rdma::Gid,
 };
-use kernel::{
-    alloc::Flags,
-    rbtree::{RBTree, RBTreeNodeReservation},
-};
+use kernel::rbtree::{RBTree, RBTreeNodeReservation};
 
-struct Dependency {
+pub(crate) struct Dependency {
     /// By this time every entry that depends on the address has expired.
     until: u64,
     /// The neighbour with this address, as its last event showed it.
@@ -26,13 +23,7 @@ struct Dependency {
 }
 
 /// The memory for one more address, which is allocated outside the spinlock.
-pub(crate) struct DependencyNode(RBTreeNodeReservation<Gid, Dependency>);
-
-impl DependencyNode {
-    pub(crate) fn new(flags: Flags) -> Option<Self> {
-        RBTreeNodeReservation::new(flags).ok().map(Self)
-    }
-}
+pub(crate) type DependencyNode = RBTreeNodeReservation<Gid, Dependency>;
 
 /// Each namespace has one, under a spinlock. A fetch adds an address before it looks the address
 /// up.
@@ -63,7 +54,7 @@ impl Dependencies {
     ) -> Option<Prefix> {
         match (self.addresses.get_mut(&address), node) {
             (Some(known), _) => known.until = known.until.max(until),
-            (None, Some(DependencyNode(node))) if self.len < limit => {
+            (None, Some(node)) if self.len < limit => {
                 let neighbour = Hop::default();
                 self.addresses
                     .insert(node.into_node(address, Dependency { until, neighbour }));

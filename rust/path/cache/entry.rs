@@ -88,12 +88,8 @@ pub(crate) struct GidMapping {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Value {
     InfiniBandPath(PathDetails),
-    /// A path on RoCE or iWARP, from the port with this serial number.
-    IpPath {
-        port: u32,
-        sgid: Gid,
-        details: PathDetails,
-    },
+    /// A path on RoCE or iWARP, from the port with this serial number and from this source GID.
+    IpPath(u32, Gid, PathDetails),
     /// The name or the address stands for a GID.
     Gid(GidMapping),
     /// The name stands for an IP address.
@@ -145,12 +141,10 @@ impl Entry {
     }
 
     /// Has the entry expire within `ms`, if that is given and is sooner.
-    pub(crate) fn with_lifetime(self, ms: Option<u32>) -> Self {
+    pub(crate) fn with_lifetime(mut self, ms: Option<u32>) -> Self {
         let limit = ms.map_or(u64::MAX, |ms| now_ms() + u64::from(ms));
-        Self {
-            expires: self.expires.min(limit),
-            ..self
-        }
+        self.expires = self.expires.min(limit);
+        self
     }
 
     /// The error of a negative entry.

@@ -126,10 +126,7 @@ impl Netns {
     }
 
     pub(crate) fn ask_resolver(&self, query: &ResolverQuery<'_>) -> Result {
-        (*self.resolver.lock())
-            .as_ref()
-            .ok_or(ESRCH)?
-            .resolver
-            .ask(query)
+        let attached = self.resolver.lock();
+        (*attached).as_ref().ok_or(ESRCH)?.resolver.ask(query)
     }
 }

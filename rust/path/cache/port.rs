@@ -126,10 +126,10 @@ impl Port {
 
     /// Sets or clears a flag, and returns whether that is a change.
     pub(in crate::path) fn assign(&self, flag: SaFlag, is_set: bool) -> bool {
+        let flags = self.sa_flags.load(Relaxed);
         let is_change = self.has(flag) != is_set;
         if is_change {
-            self.sa_flags
-                .store(self.sa_flags.load(Relaxed) ^ flag as u32, Relaxed);
+            self.sa_flags.store(flags ^ flag as u32, Relaxed);
         }
         is_change
     }
@@ -159,6 +159,7 @@ impl Port {
     /// Learns from the SA's `record` which of the request's `hints` the SA copies into its answers,
     /// and takes those out. Without QoS, queries with different hints share the cached record.
     pub(in crate::path) fn strip_echoed_hints(&self, hints: &Hints, record: &mut PathRecord) {
+        use SaFlag::{EchoesQosClass, EchoesServiceId, EchoesTrafficClass};
         let is_echoed = |flag, asked: Option<u64>, answered: u64| {
             // A field that was asked as 0 proves nothing either way.
             let Some(asked) = asked.filter(|&asked| asked != 0) else {
@@ -168,21 +169,13 @@ impl Port {
             asked == answered
         };
         // The cache does not keep a record's service ID, so there is nothing to take out.
-        is_echoed(
-            SaFlag::EchoesServiceId,
-            hints.service_id,
-            record.service_id(),
-        );
+        is_echoed(EchoesServiceId, hints.service_id, record.service_id());
         let class = hints.qos_class.map(u64::from);
-        if is_echoed(SaFlag::EchoesQosClass, class, record.qos_class().into()) {
+        if is_echoed(EchoesQosClass, class, record.qos_class().into()) {
             record.set_qos_class(0);
         }
         let class = hints.traffic_class.map(u64::from);
-        if is_echoed(
-            SaFlag::EchoesTrafficClass,
-            class,
-            record.traffic_class.into(),
-        ) {
+        if is_echoed(EchoesTrafficClass, class, record.traffic_class.into()) {
             record.traffic_class = 0;
         }
     }

@@ -131,9 +131,8 @@ impl Entries {
         if self.account.is_host() {
             return most as usize;
         }
-        let share = self
-            .account
-            .allowance(Resource::Entries, most / NAMESPACE_DIVISOR);
+        let fraction = most / NAMESPACE_DIVISOR;
+        let share = self.account.allowance(Resource::Entries, fraction);
         share.max(NAMESPACE_RESERVE).min(most) as usize
     }
 
@@ -154,10 +153,8 @@ impl Entries {
         key: &Key,
         mut entry: Entry,
     ) -> Result<InstallResult> {
-        let old = self
-            .map
-            .get(key)
-            .map(|node| (node.value, NodeFlags::of(node)));
+        let node = self.map.get(key);
+        let old = node.map(|node| (node.value, NodeFlags::of(node)));
         match old {
             Some((old, _)) if old.asked > entry.asked => return Ok(InstallResult::Outdated),
             Some((old, _)) if old.is_negative() => entry.denials = old.denials.saturating_add(1),
@@ -168,9 +165,8 @@ impl Entries {
         let unchanged = old.filter(|(old, _)| old.value == entry.value);
         let flags = unchanged.map_or(0, |(_, flags)| flags.0 & !NodeFlags::REFERENCED);
         let charging = self.account.charge_allocations();
-        let inserted = self
-            .map
-            .insert(key, entry, flags, self.account.flags_under_shared_lock());
+        let gfp = self.account.flags_under_shared_lock();
+        let inserted = self.map.insert(key, entry, flags, gfp);
         drop(charging);
         if let Err(error) = inserted {
             self.note_eviction(cache);

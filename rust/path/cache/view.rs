@@ -16,6 +16,7 @@ use kernel::{
 ///
 /// Removal must not depend on allocating a new view, so a port or a namespace that has gone is
 /// first flagged as removed, and all methods here skip it.
+#[derive(Default)]
 pub(crate) struct View {
     /// Oldest first.
     ports: KVec<PortView>,
@@ -28,20 +29,15 @@ impl View {
         ports: impl Iterator<Item = &'a PortView>,
         namespaces: impl Iterator<Item = &'a Arc<Netns>>,
     ) -> Result<Arc<Self>> {
-        let mut this = Self {
-            ports: KVec::new(),
-            namespaces: KVVec::new(),
-        };
+        let mut this = Self::default();
         for port in ports {
             this.ports.push(port.clone(), GFP_KERNEL)?;
         }
+        let sorted = &mut this.namespaces;
         for netns in namespaces {
-            let position = this
-                .namespaces
-                .partition_point(|other| other.net < netns.net);
-            this.namespaces.reserve(1, GFP_KERNEL)?;
-            this.namespaces
-                .insert_within_capacity(position, netns.clone())?;
+            let position = sorted.partition_point(|other| other.net < netns.net);
+            sorted.reserve(1, GFP_KERNEL)?;
+            sorted.insert_within_capacity(position, netns.clone())?;
         }
         Ok(Arc::new(this, GFP_KERNEL)?)
     }
@@ -69,9 +65,8 @@ impl View {
     }
 
     pub(in crate::path) fn namespaces(&self) -> impl Iterator<Item = &Arc<Netns>> {
-        self.namespaces
-            .iter()
-            .filter(|netns| !netns.removed.load(Acquire))
+        let all = self.namespaces.iter();
+        all.filter(|netns| !netns.removed.load(Acquire))
     }
 
     pub(in crate::path) fn netns(&self, net: NetId) -> Option<&Arc<Netns>> {

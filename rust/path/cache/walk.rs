@@ -141,35 +141,25 @@ impl<'a> Hit<'a> {
 
     /// The path, if a stock ULP may have it only once the destination has confirmed it.
     pub(crate) fn to_confirm(self) -> Option<CachedPath> {
-        let Found {
-            key, entry, is_own, ..
-        } = self.found;
+        let (key, entry) = (*self.found.key, self.found.entry);
+        let is_just_from_sa = self.found.is_own && entry.source == Source::Sa;
         match entry.value {
-            Value::InfiniBandPath(details) if !(is_own && entry.source == Source::Sa) => {
-                Some(CachedPath { key: *key, details })
-            }
+            Value::InfiniBandPath(details) if !is_just_from_sa => Some(CachedPath { key, details }),
             _ => None,
         }
     }
 
-    fn expiring_with(self, earlier_step: Found<'_>) -> Self {
-        Self {
-            expires: self.expires.min(earlier_step.entry.expires),
-            ..self
-        }
+    fn expiring_with(mut self, earlier_step: Found<'_>) -> Self {
+        self.expires = self.expires.min(earlier_step.entry.expires);
+        self
     }
 }
 
 /// Of the errors of two ports, the error of the port that has come closer to having a path.
 fn closer_to_success(a: Error, b: Error) -> Error {
     let order = [ENODEV, ENETDOWN, EADDRNOTAVAIL, EHOSTUNREACH];
-    let rank = |error| {
-        order
-            .iter()
-            .position(|&known| known == error)
-            .unwrap_or(order.len())
-    };
-    core::cmp::max_by_key(a, b, |&error| rank(error))
+    let position = |error: &Error| order.iter().position(|known| known == error);
+    core::cmp::max_by_key(a, b, |error| position(error).unwrap_or(order.len()))
 }
 
 /// One reader's access to the cache, for as long as it holds the RCU read lock.
@@ -317,7 +307,12 @@ impl<'a> Walk<'a> {
         let key = port.key_for(query, dgid)?;
         let found = match self.find_path(port, &key, query) {
             Some(found) if found.suits(query) => found,
-            Some(_) => self.find_reversible_path(port, &key, query)?,
+            // The SA's plain answer was not reversible, so the SA has to be asked explicitly.
+            Some(_) => {
+                let key = key.reversible();
+                self.find_path(port, &key, query)
+                    .ok_or(WalkError::Miss(key))?
+            }
             None => self
                 .find_in_lowest_partition(port, &key, query)
                 .filter(|found| found.suits(query))
@@ -385,18 +380,6 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// The SA's plain answer for `key` was not reversible, so the SA has to be asked explicitly.
-    fn find_reversible_path(
-        &self,
-        port: &PortView,
-        key: &Key,
-        query: &Query,
-    ) -> Result<Found<'a>, WalkError> {
-        let key = key.reversible();
-        self.find_path(port, &key, query)
-            .ok_or(WalkError::Miss(key))
-    }
-
     /// Answers a query that names no partition from the entries of single partitions.
     ///
     /// Left to choose, OpenSM takes the lowest partition that both ends share. The cache knows that
@@ -414,11 +397,8 @@ impl<'a> Walk<'a> {
         }
         let mut floor = 0;
         loop {
-            let higher = port
-                .state
-                .pkeys
-                .iter()
-                .filter(|&pkey| pkey & PARTITION > floor);
+            let pkeys = port.state.pkeys.iter();
+            let higher = pkeys.filter(|&pkey| pkey & PARTITION > floor);
             let pkey = *higher.clone().min_by_key(|&pkey| pkey & PARTITION)?;
             if higher.min_by_key(|&pkey| (pkey & PARTITION).swap_bytes()) != Some(&pkey) {
                 return None;
@@ -475,13 +455,9 @@ impl<'a> Walk<'a> {
     /// Finds the entry of a name or an address. These are never served stale.
     fn find_in_netns(&self, key: &Key, own_answers_only: bool) -> Option<Found<'a>> {
         let validity = |entry: &Entry| self.cache.validity(self.view, key, entry);
-        let node = self
-            .cache
-            .map
-            .get(key, self.guard)
-            .filter(|_| !own_answers_only);
-        let fresh =
-            node.filter(|node| node.value.state(validity(&node.value)) == EntryState::Fresh);
+        let is_fresh = |entry: &Entry| entry.state(validity(entry)) == EntryState::Fresh;
+        let node = self.cache.map.get(key, self.guard);
+        let fresh = node.filter(|node| !own_answers_only && is_fresh(&node.value));
         self.choose(key, fresh.map(|node| (node, EntryState::Fresh)), validity)
     }
 
@@ -501,11 +477,7 @@ impl<'a> Walk<'a> {
             log.hop.set(Some(found.entry.hop));
         }
         match &found.entry.value {
-            Value::IpPath {
-                port,
-                sgid,
-                details,
-            } => Ok(Hit {
+            Value::IpPath(port, sgid, details) => Ok(Hit {
                 found,
                 port: self.view.port(*port).ok_or(ENODEV)?,
                 sgid,
@@ -531,12 +503,11 @@ impl<'a> Walk<'a> {
     /// The entry of a name, which holds the name's first address.
     fn find_name(&self, query: &Query, [first, second]: [Gid; 2]) -> Result<Found<'a>, WalkError> {
         let key = Key::scoped(Kind::Name, first, second, self.scope(query)?);
-        let found = self
-            .find_in_netns(&key, false)
-            .ok_or(match self.view.netns(query.net) {
-                Some(netns) if netns.resolver_answers(Topic::Names) => WalkError::Miss(key),
-                _ => ESRCH.into(),
-            })?;
+        let found = self.find_in_netns(&key, false);
+        let found = found.ok_or(match self.view.netns(query.net) {
+            Some(netns) if netns.resolver_answers(Topic::Names) => WalkError::Miss(key),
+            _ => ESRCH.into(),
+        })?;
         found.entry.result()?;
         Ok(found)
     }
@@ -573,11 +544,9 @@ impl<'a> Walk<'a> {
         let name = self.find_name(query, digest)?;
         let mut best = None;
         for index in 0..=name.entry.other_addresses {
+            let address = self.nth_address(query, name, index);
             // This recurses only once, since an address is never a name.
-            match self
-                .nth_address(query, name, index)
-                .and_then(|query| self.path(&query))
-            {
+            match address.and_then(|query| self.path(&query)) {
                 Ok(hit) => return Ok(hit.expiring_with(name)),
                 // An address that is off the fabric says least about why there is no path.
                 Err(WalkError::Failed(error)) if error == ENETUNREACH => {}
@@ -589,12 +558,10 @@ impl<'a> Walk<'a> {
 
     /// If `query` is about a name, the query for the name's address with this `index`.
     pub(crate) fn choose_address(&self, query: &Query, index: u8) -> Result<Query, WalkError> {
-        match query.dest {
-            CompactDest::Name(digest) => {
-                self.nth_address(query, self.find_name(query, digest)?, index)
-            }
-            _ => Ok(*query),
-        }
+        let CompactDest::Name(digest) = query.dest else {
+            return Ok(*query);
+        };
+        self.nth_address(query, self.find_name(query, digest)?, index)
     }
 
     /// The cached entry for the name in `query`, which holds the name's first address.
@@ -608,10 +575,8 @@ impl<'a> Walk<'a> {
     /// `query`, with the choices that its caller has left open taken from `mapping`.
     fn narrowed(&self, query: &Query, mapping: &GidMapping) -> Query {
         let mut query = *query;
-        let device = self
-            .view
-            .first_port_of(mapping.device)
-            .map(|port| port.device.id());
+        let first_port = self.view.first_port_of(mapping.device);
+        let device = first_port.map(|port| port.device.id());
         if query.sgid.is_zero() && query.device.is_none_or(|own| Some(own) == device) {
             query.device = device;
             if query.port == 0 {

@@ -24,9 +24,8 @@ fn with_netns(cx: &Context, net: NetId, f: impl FnOnce(&Netns)) {
 
 pub(crate) fn interface_changed(cx: &Context, net: NetId, ifindex: u32) {
     with_netns(cx, net, |netns| {
-        netns
-            .invalidations
-            .interface_changed(ifindex, cx.cache.stamp());
+        let stamp = cx.cache.stamp();
+        netns.invalidations.interface_changed(ifindex, stamp);
         if netns.routes_tracked.load(Relaxed) {
             cx.report_in(netns, None);
         }
@@ -53,10 +52,9 @@ pub(crate) fn neighbour_updated(cx: &Context, neighbour: &Neighbour<'_>) {
         let hop = neighbour.with_link_address(|link| {
             Hop::neighbour(neighbour.ifindex, &neighbour.address, path_part_of(link))
         });
+        let invalidations = &netns.invalidations;
         let has_changed = dependencies.on_neighbour_update(&neighbour.address, hop, now_ms())
-            && netns
-                .invalidations
-                .neighbour_updated(&hop, cx.cache.stamp());
+            && invalidations.neighbour_updated(&hop, cx.cache.stamp());
         drop(dependencies);
         if has_changed && netns.routes_tracked.load(Relaxed) {
             cx.report_in(netns, Some(Changed::neighbour(neighbour.net, &hop)));

@@ -51,12 +51,11 @@ pub(crate) fn track(cx: &Context, netns: &Arc<Netns>) -> Result<bool> {
 /// Notes that an entry is about to depend on the route to `address`, or on `address` as a
 /// neighbour.
 pub(crate) fn add_dependency(cx: &Context, netns: &Arc<Netns>, address: Gid) -> Result {
-    let ttl = settings::PATH_TTL_MS
-        .get()
-        .max(settings::PATH_NEGATIVE_TTL_MS.get());
+    let negative_ttl = settings::PATH_NEGATIVE_TTL_MS.get();
+    let ttl = settings::PATH_TTL_MS.get().max(negative_ttl);
     let until = now_ms() + RESOLUTION_MS + u64::from(ttl);
     let charging = netns.account.charge_allocations();
-    let node = DependencyNode::new(netns.account.flags_under_shared_lock());
+    let node = DependencyNode::new(netns.account.flags_under_shared_lock()).ok();
     drop(charging);
     let limit = if netns.account.is_host() {
         HOST_DEPENDENCIES_MAX
@@ -65,9 +64,8 @@ pub(crate) fn add_dependency(cx: &Context, netns: &Arc<Netns>, address: Gid) -> 
     };
     let ignored = netns.dependencies.lock().add(address, until, node, limit);
     if let Some(prefix) = ignored {
-        RouteTracker::new(cx, netns, false)?
-            .as_arc_borrow()
-            .invalidate([prefix]);
+        let tracker = RouteTracker::new(cx, netns, false)?;
+        tracker.as_arc_borrow().invalidate([prefix]);
     }
     Ok(())
 }
@@ -103,9 +101,10 @@ impl RouteTracker {
     /// Stamps the prefixes for the first time. Any context.
     fn invalidate(self: ArcBorrow<'_, Self>, prefixes: impl IntoIterator<Item = Prefix>) {
         for Prefix { start, bits } in prefixes {
+            let stamp = self.cx.cache.stamp();
             self.netns
                 .invalidations
-                .route_announced(&start, bits, self.cx.cache.stamp());
+                .route_announced(&start, bits, stamp);
             self.kick();
         }
     }
@@ -113,11 +112,8 @@ impl RouteTracker {
 
 impl RouteListener for RouteTracker {
     fn routes_change(self: ArcBorrow<'_, Self>, change: Change) {
-        let prefixes = self
-            .netns
-            .dependencies
-            .lock()
-            .on_route_change(change, now_ms());
+        let dependencies = &self.netns.dependencies;
+        let prefixes = dependencies.lock().on_route_change(change, now_ms());
         self.invalidate(prefixes.into_iter().flatten());
     }
 
@@ -136,9 +132,8 @@ impl Task for RouteTracker {
         let (cx, netns) = (&this.cx, &this.netns);
         if this.must_listen.xchg(false, Relaxed) {
             let net = Net::find(netns.net).ok_or(ENODEV);
-            let is_listening = net
-                .and_then(|net| cx.routes.watch(&net, this.clone()))
-                .is_ok();
+            let watched = net.and_then(|net| cx.routes.watch(&net, this.clone()));
+            let is_listening = watched.is_ok();
             // A change that was announced just before the socket opened may not have been made yet.
             route::synchronize();
             netns.routes_tracked.store(is_listening, Release);
@@ -152,9 +147,8 @@ impl Task for RouteTracker {
         }
         let announced = cx.cache.stamp();
         route::synchronize();
-        netns
-            .invalidations
-            .routes_settled(announced, cx.cache.stamp());
+        let settled = cx.cache.stamp();
+        netns.invalidations.routes_settled(announced, settled);
         cx.report_in(netns, None);
     }
 }

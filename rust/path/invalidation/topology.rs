@@ -57,9 +57,8 @@ impl Topology {
             view: view.clone(),
             subnet_events_seen: 0,
         };
-        let position = self
-            .ports
-            .partition_point(|other| other.view.serial < port.serial);
+        let is_older = |other: &TrackedPort| other.view.serial < port.serial;
+        let position = self.ports.partition_point(is_older);
         self.ports.reserve(1, GFP_KERNEL)?;
         self.ports.insert_within_capacity(position, tracked)?;
         self.is_view_outdated = true;
@@ -123,10 +122,8 @@ impl Topology {
         index: usize,
         on_port: impl FnOnce(&PortView, bool),
     ) -> Result {
-        let TrackedPort {
-            view: port,
-            subnet_events_seen,
-        } = &mut self.ports[index];
+        let tracked = &mut self.ports[index];
+        let port = &mut tracked.view;
         // The counts are read before the state, so an event in between causes another reading.
         let events = port.events.load(Acquire);
         if events == port.events_seen {
@@ -156,12 +153,9 @@ impl Topology {
         if (old.active, &old.gids, &old.pkeys) != (new.active, &new.gids, &new.pkeys) {
             cx.cache.invalidate_port_choices(port.transport);
         }
-        let had_subnet_event =
-            core::mem::replace(subnet_events_seen, subnet_events) != subnet_events;
-        on_port(
-            port,
-            had_subnet_event || (old.active, old.sa) != (new.active, new.sa),
-        );
+        let seen_before = core::mem::replace(&mut tracked.subnet_events_seen, subnet_events);
+        let sa_differs = (old.active, old.sa) != (new.active, new.sa);
+        on_port(port, seen_before != subnet_events || sa_differs);
         Ok(())
     }
 

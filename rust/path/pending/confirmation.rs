@@ -95,10 +95,8 @@ fn recheck(
     refresher: &mut Refresher,
 ) {
     let now = now_ms();
-    let keeps_path = waiter
-        .query
-        .walked()
-        .is_some_and(|owned| owned.query.caller_keeps_path());
+    let owned = waiter.query.walked();
+    let keeps_path = owned.is_some_and(|owned| owned.query.caller_keeps_path());
     if cache.with_node(key, |node| is_asked_again(node, keeps_path, now)) != Some(true) {
         return;
     }
@@ -108,10 +106,8 @@ fn recheck(
     if fetches.get(key).is_none() {
         let mut fetch = Fetch::new(key);
         fetch.skips_resolver = true;
-        if fetches
-            .start(key, fetch, &cache.initial_netns.account)
-            .is_err()
-        {
+        let account = &cache.initial_netns.account;
+        if fetches.start(key, fetch, account).is_err() {
             return;
         }
         stats::PATH_REFRESHED.inc();

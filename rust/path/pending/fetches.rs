@@ -42,9 +42,10 @@ use kernel::{
 ///
 /// The sources' queues hold only keys, and a key stays queued when its fetch moves on. So a source
 /// checks the stage when it takes a key out.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Stage {
     /// In [`Fetches::starting`].
+    #[default]
     Starting,
     /// The resolver has been sent the query with this ID.
     WithResolver { id: u64, deadline: u64 },
@@ -68,6 +69,7 @@ impl Stage {
 }
 
 /// There is at most one for each key. [`Fetches`] owns it.
+#[derive(Default)]
 pub(crate) struct Fetch {
     stage: Stage,
     /// When a source was last asked. The answer's entry gets this stamp.
@@ -96,19 +98,11 @@ impl Fetch {
     /// A fetch in the background, with no waiter.
     pub(super) fn new(key: &Key) -> Self {
         Self {
-            stage: Stage::Starting,
             asked: Stamp::OLDEST,
-            attempts: 0,
-            skips_resolver: false,
             hints: key.hints(),
-            pattern: None,
-            path_to_confirm: None,
-            name: None,
-            net: None,
-            waiters: KVVec::new(),
             is_in_background: true,
             started: now_ms(),
-            claim: None,
+            ..Self::default()
         }
     }
 
@@ -118,9 +112,8 @@ impl Fetch {
 
     /// The namespace that the fetch is charged to.
     pub(crate) fn payer(&self) -> NetId {
-        self.claim
-            .as_ref()
-            .map_or_else(NetId::initial, |claim| claim.account.net)
+        let claim = self.claim.as_ref();
+        claim.map_or_else(NetId::initial, |claim| claim.account.net)
     }
 
     /// Counts an event for that namespace.
@@ -150,13 +143,8 @@ pub(crate) fn trace_fetch(
         Source::Neighbour => c"neighbour",
         Source::Route => c"route",
     };
-    tracepoint(
-        device,
-        port.map_or(0, |port| port.number),
-        &key.dest.0,
-        source,
-        result,
-    );
+    let number = port.map_or(0, |port| port.number);
+    tracepoint(device, number, &key.dest.0, source, result);
 }
 
 /// An [`Index`] wants a serial number with each key. Here the key alone is unique.
@@ -182,6 +170,11 @@ impl Fetches {
 
     pub(crate) fn get_mut(&mut self, key: &Key) -> Option<&mut Fetch> {
         self.by_key.get_mut(key)
+    }
+
+    /// The fetch for `key`, if that fetch is at `stage`.
+    pub(crate) fn get_at(&mut self, key: &Key, stage: Stage) -> Option<&mut Fetch> {
+        self.get_mut(key).filter(|fetch| fetch.stage == stage)
     }
 
     /// Adds a fetch, and charges it to `account`. There must be no fetch for `key` yet.

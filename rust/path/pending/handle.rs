@@ -56,17 +56,14 @@ impl QueryHandle {
     ) -> Result<Self> {
         let slot = AnswerSlot::new(None, gfp)?;
         let memory = Slot::new(gfp)?;
-        let timeout_ms = if timeout_ms == 0 {
-            DEFAULT_TIMEOUT_MS
-        } else {
-            timeout_ms
+        let timeout_ms = match timeout_ms {
+            0 => DEFAULT_TIMEOUT_MS,
+            given => given,
         };
         let (id, deadline) = (serial(), now_ms() + u64::from(timeout_ms));
         let guard = rcu::read_lock();
-        let account = cx
-            .cache
-            .account(cx.cache.view_rcu(&guard), query.net())
-            .clone();
+        let view = cx.cache.view_rcu(&guard);
+        let account = cx.cache.account(view, query.net()).clone();
         drop(guard);
         let charge = inbox.charge(account, quota)?;
         let waiter = Waiter::new(id, query, charge, slot.clone(), waker, deadline, gfp)?;
@@ -110,11 +107,8 @@ impl QueryHandle {
         const MARGIN_MS: u64 = 1000;
         let left = (self.deadline + MARGIN_MS).saturating_sub(now_ms());
         let is_answered = || self.slot.answer.lock().is_some();
-        wait::at_most_until_killed(
-            &*self.slot,
-            left.try_into().unwrap_or(u32::MAX),
-            is_answered,
-        )?;
+        let left_ms = left.try_into().unwrap_or(u32::MAX);
+        wait::at_most_until_killed(&*self.slot, left_ms, is_answered)?;
         self.take_answer().ok_or(ETIMEDOUT)?
     }
 }
@@ -122,12 +116,10 @@ impl QueryHandle {
 impl Drop for QueryHandle {
     fn drop(&mut self) {
         let is_waiting = !self.slot.is_closed.load(Acquire);
-        if let Some(cancellation) = self.cancellation.take().filter(|_| is_waiting) {
+        if let Some(cancel) = self.cancellation.take().filter(|_| is_waiting) {
             self.slot.is_closed.store(true, Release);
-            cancellation
-                .inbox
-                .cancel(cancellation.waiter, cancellation.memory);
-            cancellation.engine.as_arc_borrow().wake();
+            cancel.inbox.cancel(cancel.waiter, cancel.memory);
+            cancel.engine.as_arc_borrow().wake();
         }
     }
 }

@@ -34,10 +34,8 @@ pub(crate) struct Inbox {
 
 impl Inbox {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        Arc::pin_init(
-            pin_init!(Self { lists <- new_spinlock_irq!(InboxLists::default()) }),
-            GFP_KERNEL,
-        )
+        let init = pin_init!(Self { lists <- new_spinlock_irq!(InboxLists::default()) });
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
     /// Charges a new waiter to its namespace, or fails with `EBUSY`.

@@ -108,9 +108,8 @@ impl Refresher {
     }
 
     fn sweep_by(&mut self, store: &Store, time: u64) {
-        store
-            .next_sweep
-            .store(store.next_sweep.load(Relaxed).min(time), Relaxed);
+        let earliest = store.next_sweep.load(Relaxed).min(time);
+        store.next_sweep.store(earliest, Relaxed);
         self.next_sweep.lower_to(time);
     }
 
@@ -162,13 +161,12 @@ impl Refresher {
         let is_empty = store.with(|entries| {
             entries.retain(|node| {
                 let (key, state) = (node.key(), cache.state(&view, node.key(), &node.value));
-                let mut is_overdue = || {
-                    self.queue_for(key)
-                        .is_some_and(|queue| queue.overdue.has(key))
-                };
+                let is_overdue = |queue: &mut RefreshQueue| queue.overdue.has(key);
                 match state {
                     EntryState::Invalid => account.inc(stats::PATH_INVALIDATED),
-                    EntryState::Expired if is_overdue() => return true,
+                    EntryState::Expired if self.queue_for(key).is_some_and(is_overdue) => {
+                        return true
+                    }
                     EntryState::Expired => account.inc(stats::PATH_EXPIRED),
                     _ => _ = self.pick(node, state, now, &mut picks),
                 }
@@ -218,10 +216,8 @@ impl Refresher {
             list.push(*key, GFP_KERNEL)?;
         }
         // After a change of SM every node would ask for its table at once, so that uses no tables.
-        if let Some(table) = key
-            .containing_table()
-            .filter(|_| state != EntryState::SmChanged)
-        {
+        let may_use_table = state != EntryState::SmChanged;
+        if let Some(table) = key.containing_table().filter(|_| may_use_table) {
             match picks.tables.iter_mut().find(|(known, _)| *known == table) {
                 Some((_, due)) => *due += 1,
                 None => picks.tables.push((table, 1), GFP_KERNEL)?,

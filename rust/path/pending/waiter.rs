@@ -74,17 +74,16 @@ pub(super) struct Charge {
 
 impl Charge {
     pub(super) fn new(account: Arc<Account>, quota: Quota) -> Result<Self> {
-        let claim = |resource| {
-            let claim = account.claim(resource, settings::PATH_MAX_WAITING.get());
-            claim
-                .ok_or(EBUSY)
-                .inspect_err(|_| account.inc(stats::PATH_REFUSED))
-        };
+        let limit = settings::PATH_MAX_WAITING.get();
         let _claim = match quota {
-            Quota::Queries => Some(claim(Resource::Queries)?),
-            Quota::Watches => Some(claim(Resource::Watches)?),
+            Quota::Queries => account.claim(Resource::Queries, limit),
+            Quota::Watches => account.claim(Resource::Watches, limit),
             Quota::Unlimited => None,
         };
+        if _claim.is_none() && quota != Quota::Unlimited {
+            account.inc(stats::PATH_REFUSED);
+            return Err(EBUSY);
+        }
         if quota == Quota::Queries {
             account.inc(stats::PATH_WAITING);
         }
@@ -175,6 +174,7 @@ impl Waiter {
         gfp: Flags,
     ) -> Result<Self> {
         let net = query.net();
+        let memory = || Slot::new(gfp);
         Ok(Self {
             id,
             query,
@@ -193,12 +193,7 @@ impl Waiter {
                 Trigger::Unused,
                 Trigger::Everything(net),
             ],
-            trigger_memory: Some([
-                Slot::new(gfp)?,
-                Slot::new(gfp)?,
-                Slot::new(gfp)?,
-                Slot::new(gfp)?,
-            ]),
+            trigger_memory: Some([memory()?, memory()?, memory()?, memory()?]),
             hop: None,
             last_answer: None,
             failures: 0,
@@ -227,9 +222,8 @@ impl Waiter {
     /// Notes that the waiter needs the fetch for `key`, and returns the key that it needed before.
     pub(super) fn wait_for(&mut self, key: Key) -> Option<Key> {
         // A confirmation is good only if the path is handed out at once.
-        self.confirmation
-            .is_confirmed
-            .take_if(|is_confirmed| *is_confirmed);
+        let is_confirmed = &mut self.confirmation.is_confirmed;
+        is_confirmed.take_if(|is_confirmed| *is_confirmed);
         // A watch has no deadline while it has an answer, and gets one for each new wait.
         if self.fetch.is_none() && self.deadline == NEVER {
             self.deadline = now_ms() + u64::from(DEFAULT_TIMEOUT_MS);
@@ -249,19 +243,18 @@ impl Waiter {
     /// What the waiter should be indexed under now.
     pub(super) fn wanted_triggers(&self) -> Triggers {
         let net = self.query.net();
-        let answered = self
-            .last_answer
-            .and_then(Result::ok)
-            .map(|path| path.record.dgid);
-        let dest = self.fetch.map(|key| key.dest).or(answered);
+        let last_path = self.last_answer.and_then(Result::ok);
+        let answered = last_path.map(|path| path.record.dgid);
+        let dest = self
+            .fetch
+            .map(|key| key.dest)
+            .or(answered)
+            .map(Changed::dest);
+        let neighbour = self.hop.map(|hop| Changed::neighbour(net, &hop));
         [
             Trigger::Due(self.deadline.min(self.next_walk)),
-            dest.map_or(Trigger::AnyChange(net), |dest| {
-                Trigger::Changed(Changed::dest(dest))
-            }),
-            self.hop.map_or(Trigger::Unused, |hop| {
-                Trigger::Changed(Changed::neighbour(net, &hop))
-            }),
+            dest.map_or(Trigger::AnyChange(net), Trigger::Changed),
+            neighbour.map_or(Trigger::Unused, Trigger::Changed),
             Trigger::Everything(net),
         ]
     }

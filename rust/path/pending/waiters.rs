@@ -49,11 +49,8 @@ impl Waiters {
         };
         let wanted = waiter.wanted_triggers();
         let indexed = core::mem::replace(&mut waiter.triggers, wanted);
-        for (from, to) in indexed
-            .into_iter()
-            .zip(wanted)
-            .filter(|(from, to)| from != to)
-        {
+        let moves = indexed.into_iter().zip(wanted);
+        for (from, to) in moves.filter(|(from, to)| from != to) {
             self.by_trigger.rekey(id, from, to);
         }
     }
@@ -105,9 +102,8 @@ impl Waiters {
     ) -> Option<u64> {
         let (from, first_id) = cursor.map_or((*triggers.start(), 0), |(last, id)| (last, id + 1));
         *cursor = self.by_trigger.first_from(from, first_id);
-        cursor
-            .filter(|(trigger, _)| triggers.contains(trigger))
-            .map(|(_, id)| id)
+        let (trigger, id) = (*cursor)?;
+        triggers.contains(&trigger).then_some(id)
     }
 
     pub(super) fn next_due(&self) -> u64 {

@@ -52,9 +52,8 @@ impl PortSelection {
         &self,
         view: &'a View,
     ) -> Result<impl Iterator<Item = &'a PortView> + Clone> {
-        let ports = self
-            .ports(view)
-            .filter(|port| port.transport == Transport::InfiniBand);
+        let ports = self.ports(view);
+        let ports = ports.filter(|port| port.transport == Transport::InfiniBand);
         ports.clone().next().ok_or(ENODEV)?;
         let ports = ports.filter(|port| port.state.active && !port.state.gids.is_empty());
         ports.clone().next().ok_or(ENETDOWN)?;
@@ -68,11 +67,9 @@ impl PortSelection {
             Value::InfiniBandPath(details) if key.kind == Kind::Path => {
                 (key.sa_port()?, key.source, details)
             }
-            Value::IpPath {
-                port,
-                sgid,
-                details,
-            } if key.scope()?.net == self.net.0 => (port, sgid, details),
+            Value::IpPath(port, sgid, details) if key.scope()?.net == self.net.0 => {
+                (port, sgid, details)
+            }
             _ => return None,
         };
         let port = self.ports(view).find(|port| port.serial == serial)?;
@@ -123,9 +120,8 @@ impl Service {
         const IN_NETNS: u64 = 1 << 63;
         let (cache, view) = (self.cache(), self.view());
         let mut visit_node = |node: &Node| {
-            selection
-                .path_in(cache, &view, node)
-                .map_or(Ok(()), |path| visit(&view, &path))
+            let path = selection.path_in(cache, &view, node);
+            path.map_or(Ok(()), |path| visit(&view, &path))
         };
         if selection.infiniband && *cursor & IN_NETNS == 0 {
             visit_store(&cache.paths, cursor, &mut visit_node)?;
@@ -156,10 +152,8 @@ impl Service {
         let mut has_flushed_infiniband = false;
         for port in selection.ports(&view).filter(may_flush) {
             has_flushed_infiniband |= port.transport == Transport::InfiniBand;
-            match &dgid {
-                Some(dgid) => port
-                    .invalidations
-                    .gid_changed(&port.key_form_of(*dgid), stamp),
+            match dgid.map(|dgid| port.key_form_of(dgid)) {
+                Some(dgid) => port.invalidations.gid_changed(&dgid, stamp),
                 None => port.invalidations.flush(stamp),
             }
         }
@@ -170,9 +164,8 @@ impl Service {
             entries.retain(|node| {
                 cx.cache.state(&view, node.key(), &node.value) != EntryState::Invalid
             });
-            entries
-                .account
-                .add(stats::PATH_INVALIDATED, (before - entries.len()) as u64);
+            let freed = before - entries.len();
+            entries.account.add(stats::PATH_INVALIDATED, freed as u64);
         };
         if let Some(netns) = view.netns(selection.net) {
             if is_everything {
@@ -208,10 +201,8 @@ impl Service {
             for own in port.state.pkeys.iter().copied().filter(is_selected) {
                 let sgid = *port.state.gids.first().ok_or(ENETDOWN)?;
                 let query = AsyncQuery::Key(Key::table(port.serial, sgid, own));
-                tables.push(
-                    self.submit(query, timeout_ms, None, GFP_KERNEL)?,
-                    GFP_KERNEL,
-                )?;
+                let table = self.submit(query, timeout_ms, None, GFP_KERNEL)?;
+                tables.push(table, GFP_KERNEL)?;
             }
         }
         // An old view would pin the memory of removed devices for as long as the SA takes.
@@ -240,36 +231,26 @@ impl Service {
         let suits = |port: &&PortView| {
             port.state.gids.iter().any(is_source) && port.own_pkey(query.pkey).is_some()
         };
-        let port = selection
-            .active_infiniband(&view)?
-            .find(suits)
-            .ok_or(EADDRNOTAVAIL)?;
-        let sgid = port
-            .state
-            .gids
-            .iter()
-            .copied()
-            .find(is_source)
-            .ok_or(ENETDOWN)?;
+        let port = selection.active_infiniband(&view)?.find(suits);
+        let port = port.ok_or(EADDRNOTAVAIL)?;
+        let mut gids = port.state.gids.iter().copied();
+        let sgid = gids.find(is_source).ok_or(ENETDOWN)?;
         let mut key = Key::path(port.serial, sgid, Gid::ZERO, query.pkey);
         if query.reversible {
             key = key.reversible();
         }
         let query = AsyncQuery::Verbatim(port.serial, Pattern::of(&key, &query.hints).to_lid(dlid));
         drop(view);
-        self.submit(query, timeout_ms, None, GFP_KERNEL)?
-            .wait()?
-            .into_path()
+        let handle = self.submit(query, timeout_ms, None, GFP_KERNEL)?;
+        handle.wait()?.into_path()
     }
 
     /// Applies changed settings, such as a lower limit or a shorter lifetime, by sweeping every
     /// store.
     pub(crate) fn apply_settings(self: &Arc<Self>) {
         self.with_engine(|engine, cx| {
-            let pending = &mut engine.pending;
-            pending
-                .refresher
-                .sweep_stores(&cx.cache, &mut pending.fetches, true);
+            let (refresher, fetches) = (&mut engine.pending.refresher, &mut engine.pending.fetches);
+            refresher.sweep_stores(&cx.cache, fetches, true);
         });
     }
 }

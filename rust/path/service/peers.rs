@@ -75,23 +75,17 @@ impl Service {
         locations: &[PeerLocation],
     ) {
         let locations = locations.get(..ADDRESSES_MAX).unwrap_or(locations);
-        let Some(netns) = self
-            .view()
-            .netns(net)
-            .filter(|_| locations.len() > 1)
-            .cloned()
-        else {
+        let netns = self.view().netns(net).cloned();
+        let Some(netns) = netns.filter(|_| locations.len() > 1) else {
             return;
         };
         // The ring is of use only while it is whole, so all its entries are copies of this one.
         let entry = Entry::new(Value::Table(0), Source::Cache, self.cache().stamp());
         for (location, &next) in locations.iter().zip(locations.iter().cycle().skip(1)) {
+            let key = port_key(net, location.address, location.zone);
             let value = Value::PeerPort { node, next };
             // Without the entry, the peer can only be dialled where a client says.
-            let _ = self.cache().install(
-                &port_key(net, location.address, location.zone),
-                Entry { value, ..entry },
-            );
+            let _ = self.cache().install(&key, Entry { value, ..entry });
         }
         self.with_engine(|engine, _| engine.pending.refresher.plan_sweep(&netns.store));
     }
@@ -99,9 +93,8 @@ impl Service {
     /// The peer that was found at `dest` is there no more.
     pub(crate) fn forget_ports(&self, net: NetId, dest: &Dest) {
         if let Some((netns, address)) = self.view().netns(net).zip(dest.address()) {
-            netns
-                .store
-                .with(|entries| entries.remove(&port_key(net, address, dest.zone())));
+            let key = port_key(net, address, dest.zone());
+            netns.store.with(|entries| entries.remove(&key));
         }
     }
 
@@ -109,10 +102,8 @@ impl Service {
     fn next_port(&self, key: &Key) -> Option<(u64, PeerLocation)> {
         let (cache, guard) = (self.cache(), rcu::read_lock());
         let entry = cache.with_node(key, |node| node.value)?;
-        match (
-            entry.value,
-            cache.state(cache.view_rcu(&guard), key, &entry),
-        ) {
+        let state = cache.state(cache.view_rcu(&guard), key, &entry);
+        match (entry.value, state) {
             (Value::PeerPort { node, next }, EntryState::Fresh) => Some((node, next)),
             _ => None,
         }

@@ -31,9 +31,8 @@ fn withdraw(cx: &Context, netns: &Netns, dest: Option<CompactDest>) {
             netns.invalidations.withdraw_paths(&form, cx.cache.stamp());
         }
     }
-    netns
-        .invalidations
-        .withdraw(dest.as_ref().map(CompactDest::as_gid), cx.cache.stamp());
+    let gid = dest.as_ref().map(CompactDest::as_gid);
+    netns.invalidations.withdraw(gid, cx.cache.stamp());
     cx.request_sweep(&netns.store);
     cx.report_in(netns, None);
     // Only the initial namespace's resolver gives InfiniBand paths.
@@ -95,7 +94,10 @@ impl Service {
         lifetime_ms: Option<u32>,
     ) -> Result {
         self.with_engine(|engine, cx| {
-            engine.handle_resolver_answer(cx, net, id, answers, lifetime_ms)
+            let (topology, pending) = (&engine.topology, &mut engine.pending);
+            let key = pending.fetches.with_resolver(net, id).ok_or(ENOENT)?;
+            let sources = &mut engine.sources;
+            sources.handle_resolver_answer(cx, topology, pending, &key, answers, lifetime_ms)
         })
     }
 
@@ -124,7 +126,8 @@ impl Service {
             0 => asked,
             age_ms => Stamp::at(now_ms().saturating_sub(age_ms)),
         };
-        if !port.is_settled() || !port.invalidations.trusts_preload(None, produced) {
+        let events = &port.invalidations;
+        if !port.is_settled() || !events.trusts_preload(None, produced) {
             return Err(ESTALE);
         }
         if !records.iter().all(|record| port.accepts_record(record)) {
@@ -133,30 +136,22 @@ impl Service {
         let (view, mut count) = (self.view(), 0);
         // What the SA has said is better than a file, for as long as it is of any use.
         let may_replace = |key: &Key, old: &Entry| {
+            use EntryState::{Expired, Invalid};
             old.source == Source::Resolver
-                || matches!(
-                    cache.state(&view, key, old),
-                    EntryState::Invalid | EntryState::Expired
-                )
-                || old.is_negative() && !port.invalidations.trusts_preload(None, old.asked)
+                || matches!(cache.state(&view, key, old), Invalid | Expired)
+                || old.is_negative() && !events.trusts_preload(None, old.asked)
         };
         let preloaded = cache.paths.with(|entries| -> Result {
             for record in records {
                 let pkey = port.own_pkey(record.pkey()).ok_or(EINVAL)?;
                 let key = Key::path(port.serial, record.sgid, record.dgid, pkey);
+                let old = entries.get(&key);
                 // Preloading never evicts.
-                if port
-                    .invalidations
-                    .trusts_preload(Some(&record.dgid), produced)
-                    && entries
-                        .get(&key)
-                        .map_or(!entries.is_full(), |old| may_replace(&key, old))
+                if events.trusts_preload(Some(&record.dgid), produced)
+                    && old.map_or(!entries.is_full(), |old| may_replace(&key, old))
                 {
-                    let entry = Entry::new(
-                        Value::InfiniBandPath(record.details()),
-                        Source::Resolver,
-                        asked,
-                    );
+                    let value = Value::InfiniBandPath(record.details());
+                    let entry = Entry::new(value, Source::Resolver, asked);
                     entries.install(cache, &key, entry.with_lifetime(lifetime_ms))?;
                     count += 1;
                 }

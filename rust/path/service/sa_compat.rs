@@ -31,9 +31,8 @@ impl Service {
 
         let guard = rcu::read_lock();
         let view = self.cache().view_rcu(&guard);
-        let port = view
-            .port_at(device, port)
-            .filter(|port| port.transport == Transport::InfiniBand);
+        let port = view.port_at(device, port);
+        let port = port.filter(|port| port.transport == Transport::InfiniBand);
         let port = port.ok_or(ENODEV)?;
         if !record.is_ib() {
             return Err(EINVAL);

@@ -34,12 +34,10 @@ fn query_for(view: &View, key: &Key, fetch: &Fetch) -> Option<ResolverQuery<'sta
         Some(scope) => (view.first_port_of(scope.device), scope.port),
         None => {
             let port = view.port(key.sa_port()?)?;
+            let invalidations = &port.invalidations;
             // The resolver's paths are from files of unknown age, so any change of the fabric that
             // concerns the path rules the resolver out.
-            if !port
-                .invalidations
-                .trusts_preload(Some(&key.dest), Stamp::OLDEST)
-            {
+            if !invalidations.trusts_preload(Some(&key.dest), Stamp::OLDEST) {
                 return None;
             }
             (Some(port), port.number)
@@ -69,15 +67,14 @@ fn query_for(view: &View, key: &Key, fetch: &Fetch) -> Option<ResolverQuery<'sta
 /// instead.
 pub(super) fn ask(cx: &Context, fetches: &mut Fetches, key: &Key) -> bool {
     let view = cx.cache.view();
-    let (Some(fetch), Some(netns)) = (fetches.get_mut(key), view.netns(Fetches::resolver_net(key)))
-    else {
+    let netns = view.netns(Fetches::resolver_net(key));
+    let (Some(fetch), Some(netns)) = (fetches.get_mut(key), netns) else {
         return false;
     };
     // A route lookup goes by this stamp too. The SA's client takes a later one.
     fetch.asked = cx.cache.stamp();
-    let Some(query) =
-        query_for(&view, key, fetch).filter(|query| netns.resolver_answers(query.topic))
-    else {
+    let query = query_for(&view, key, fetch);
+    let Some(query) = query.filter(|query| netns.resolver_answers(query.topic)) else {
         return false;
     };
     let deadline = now_ms() + u64::from(query.timeout_ms);
@@ -161,16 +158,10 @@ pub(super) fn entry_for(
     for value in others.filter_map(|&answer| value_for(&view, key, answer).ok()?) {
         entry.other_addresses += 1;
         // A waiter needs this address only after the earlier ones have failed, which takes time.
-        let expires = entry.expires + u64::from(DEFAULT_TIMEOUT_MS);
+        let mut other = Entry { value, ..entry };
+        other.expires += u64::from(DEFAULT_TIMEOUT_MS);
         // Without memory the address is missing, and walks pass over it.
-        let _ = cx.cache.install(
-            &key.nth(entry.other_addresses),
-            Entry {
-                value,
-                expires,
-                ..entry
-            },
-        );
+        let _ = cx.cache.install(&key.nth(entry.other_addresses), other);
     }
     Ok(Some(entry))
 }

@@ -49,13 +49,11 @@ impl SolicitQueue {
     /// that a live neighbour need not wait for all the dead ones that were asked for before it.
     fn pop(&mut self) -> Option<Key> {
         self.turn = (self.turn + 1) % TURNS;
+        let (foreground, background) = (&mut self.foreground, &mut self.background);
         match self.turn {
-            0 => self.background.pop().or_else(|| self.foreground.pop()),
-            turn if turn % 2 == 0 => self.foreground.pop().or_else(|| self.background.pop()),
-            _ => self
-                .foreground
-                .pop_newest()
-                .or_else(|| self.background.pop()),
+            0 => background.pop().or_else(|| foreground.pop()),
+            turn if turn % 2 == 0 => foreground.pop().or_else(|| background.pop()),
+            _ => foreground.pop_newest().or_else(|| background.pop()),
         }
     }
 
@@ -108,11 +106,8 @@ impl Routing {
         pending: &mut Pending,
         next_run: &mut Deadline,
     ) {
-        let unpaced = self
-            .outstanding
-            .iter()
-            .filter(|one| one.paid_by.is_none())
-            .count();
+        let is_unpaced = |outstanding: &&Outstanding| outstanding.paid_by.is_none();
+        let unpaced = self.outstanding.iter().filter(is_unpaced).count();
         for _ in unpaced..UNPACED_MAX {
             let Some(key) = self.queued.pop() else {
                 break;
@@ -124,11 +119,7 @@ impl Routing {
             next_run.lower_to(0);
         }
         while let Some(key) = pending.fetches.take_promoted() {
-            if pending
-                .fetches
-                .get(&key)
-                .is_some_and(|fetch| fetch.stage() == Stage::Paced)
-            {
+            if pending.fetches.get_at(&key, Stage::Paced).is_some() {
                 self.pace(&mut pending.fetches, &key);
             }
         }
@@ -208,12 +199,12 @@ impl Routing {
     /// Completes the fetches whose resolutions have ended.
     pub(crate) fn handle_completions(&mut self, cx: &Context, pending: &mut Pending) {
         for index in (0..self.outstanding.len()).rev() {
-            let Outstanding {
-                key,
-                ref resolution,
-                paid_by,
-            } = self.outstanding[index];
-            let Some(outcome) = resolution.poll(cx, &key).transpose() else {
+            let Outstanding { key, paid_by, .. } = self.outstanding[index];
+            let Some(outcome) = self.outstanding[index]
+                .resolution
+                .poll(cx, &key)
+                .transpose()
+            else {
                 continue;
             };
             drop(self.outstanding.remove(index));
@@ -235,12 +226,8 @@ impl Routing {
     /// entry, by when the table may have been freed.
     pub(crate) fn remove_port(&mut self, fetches: &mut Fetches, serial: u32) {
         for index in (0..self.outstanding.len()).rev() {
-            let Outstanding {
-                key,
-                ref resolution,
-                ..
-            } = self.outstanding[index];
-            if resolution.port == serial {
+            if self.outstanding[index].resolution.port == serial {
+                let key = self.outstanding[index].key;
                 drop(self.outstanding.remove(index));
                 fetches.restart(&key);
             }

@@ -6,7 +6,10 @@ mod client;
 mod confirmer;
 mod subscriptions;
 
-use self::client::SaClient;
+use self::{
+    client::{SaClient, SaRequest},
+    confirmer::Confirmer,
+};
 use crate::{
     os::{random, task::cond_resched, time::now_ms, trace_path as trace},
     path::{
@@ -71,9 +74,8 @@ impl SaClients {
     }
 
     fn client(&mut self, serial: u32) -> Option<&mut SaClient> {
-        self.0
-            .iter_mut()
-            .find(|client| client.port.serial == serial)
+        let mut clients = self.0.iter_mut();
+        clients.find(|client| client.port.serial == serial)
     }
 
     /// Fails with `ENODEV` if the port has gone, and with `ENETDOWN` if it is not active.
@@ -100,9 +102,7 @@ impl SaClients {
             while let Some((key, reply)) = client.next_reply(cx) {
                 handle_reply(cx, pending, client, &key, reply.as_ref());
             }
-            while let Some((key, is_confirmed)) =
-                client.confirmer().and_then(|confirmer| confirmer.poll())
-            {
+            while let Some((key, is_confirmed)) = client.confirmer().and_then(Confirmer::poll) {
                 pending.complete_confirmation(cx, &key, is_confirmed);
             }
         }
@@ -119,11 +119,8 @@ fn send_requests(cx: &Context, pending: &mut Pending, client: &mut SaClient) {
         let pattern = fetch
             .pattern
             .unwrap_or_else(|| Pattern::of(&key, &fetch.hints));
-        let sent = client.send_for_fetch(
-            &key,
-            pattern.request(key.kind == Kind::Table),
-            fetch.attempts,
-        );
+        let mad = pattern.request(key.kind == Kind::Table);
+        let sent = client.send(SaRequest::Fetch(key), mad, fetch.attempts);
         trace_fetch(&cx.cache, trace::ask, &key, Source::Sa, sent);
         pending.fetches.set_stage_or_retry(&key, Stage::Sent, sent);
     }
@@ -158,11 +155,7 @@ fn handle_reply(
     key: &Key,
     reply: Option<&MadReply>,
 ) {
-    let Some(fetch) = pending
-        .fetches
-        .get_mut(key)
-        .filter(|fetch| fetch.stage() == Stage::Sent)
-    else {
+    let Some(fetch) = pending.fetches.get_at(key, Stage::Sent) else {
         return;
     };
     let (asked, hints) = (fetch.asked, fetch.hints);
@@ -187,15 +180,12 @@ fn handle_reply(
         busy_or_timeout => {
             // The timeout itself backs off, so after a timeout there is no further pause.
             let pause_ms = busy_or_timeout.map_or(0, |_| {
-                backoff::with_jitter(
-                    backoff::delay_ms(BUSY_MS, fetch.attempts, BUSY_MAX_MS),
-                    random::u32(),
-                )
+                let delay_ms = backoff::delay_ms(BUSY_MS, fetch.attempts, BUSY_MAX_MS);
+                backoff::with_jitter(delay_ms, random::u32())
             });
             fetch.attempts = fetch.attempts.saturating_add(1);
-            return pending
-                .fetches
-                .set_stage(key, Stage::Paused(now_ms() + pause_ms));
+            let stage = Stage::Paused(now_ms() + pause_ms);
+            return pending.fetches.set_stage(key, stage);
         }
     };
     pending.complete(cx, key, Entry::new(value, Source::Sa, asked));
@@ -214,18 +204,12 @@ fn handle_verbatim(
     if port.invalidations.validity(Some(&record.dgid), asked) != Validity::Valid {
         return pending.fetches.restart(key);
     }
-    if let Some(&id) = pending
-        .fetches
-        .get(key)
-        .and_then(|fetch| fetch.waiters.first())
-    {
+    let fetch = pending.fetches.get(key);
+    if let Some(&id) = fetch.and_then(|fetch| fetch.waiters.first()) {
         pending.answer(id, Ok(Answer::Path(port.path(record, Source::Sa))));
     }
-    pending.complete(
-        cx,
-        key,
-        Entry::new(Value::InfiniBandPath(record.details()), Source::Sa, asked),
-    );
+    let value = Value::InfiniBandPath(record.details());
+    pending.complete(cx, key, Entry::new(value, Source::Sa, asked));
 }
 
 /// Installs the paths of a table.
@@ -241,15 +225,12 @@ fn handle_table(
     if port.invalidations.validity(None, asked) != Validity::Valid {
         return pending.fetches.restart(table);
     }
+    let fetch = pending.fetches.get(table);
     // A table that nobody waits for only refreshes the paths that are cached, and adds none.
-    let is_refresh = pending
-        .fetches
-        .get(table)
-        .is_none_or(|fetch| fetch.waiters.is_empty());
+    let is_refresh = fetch.is_none_or(|fetch| fetch.waiters.is_empty());
     let (mut installed, mut size, mut highest_lid) = (0, 0, 0);
-    for record in
-        records(reply).filter(|record| record.sgid == table.source && port.accepts_record(record))
-    {
+    let fits = |record: &PathRecord| record.sgid == table.source && port.accepts_record(record);
+    for record in records(reply).filter(fits) {
         size += 1;
         highest_lid = record.dlid().max(highest_lid);
         let key = Key::path(port.serial, table.source, record.dgid, table.pkey);
@@ -257,9 +238,8 @@ fn handle_table(
         let is_valid = port.invalidations.validity(Some(&record.dgid), asked) == Validity::Valid;
         let outcome = cx.cache.paths.with(|entries| {
             // A table may have several paths to one port. A single query would get the first.
-            let is_wanted = entries
-                .get(&key)
-                .map_or(!is_refresh, |old| old.asked != asked);
+            let old = entries.get(&key);
+            let is_wanted = old.map_or(!is_refresh, |old| old.asked != asked);
             (is_valid && is_wanted).then(|| entries.install(&cx.cache, &key, entry))
         });
         if let Some(outcome) = outcome {
@@ -277,10 +257,7 @@ fn handle_table(
         // The table's own entry would claim that the cache has all its paths.
         pending.abort(cx, table, ECANCELED);
     } else {
-        pending.complete(
-            cx,
-            table,
-            Entry::new(Value::Table(installed), Source::Sa, asked),
-        );
+        let entry = Entry::new(Value::Table(installed), Source::Sa, asked);
+        pending.complete(cx, table, entry);
     }
 }

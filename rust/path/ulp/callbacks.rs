@@ -75,12 +75,8 @@ impl Task for Callback {
             None => return,
             Some(Err(error)) => this.function.call(Err(error)),
             Some(Ok(path)) => {
-                let port = this
-                    .table
-                    .service
-                    .view()
-                    .port_at(path.device, path.port)
-                    .cloned();
+                let service = &this.table.service;
+                let port = service.view().port_at(path.device, path.port).cloned();
                 match port.as_ref().and_then(|port| port.device.registered()) {
                     Some(_registered) => this.function.call(Ok(&path)),
                     // The device is being removed, which will bring the watch another answer.
@@ -133,9 +129,8 @@ impl Callbacks {
         });
         let callback = Arc::pin_init(init, gfp)?;
         let node = RBTreeNode::new(id, callback.clone(), gfp)?;
-        let handle =
-            self.service
-                .lookup_or_submit(query, timeout_ms, Some(callback.clone()), gfp)?;
+        let service = &self.service;
+        let handle = service.lookup_or_submit(query, timeout_ms, Some(callback.clone()), gfp)?;
         self.by_id.lock().insert(node);
         store_id(id);
         // Another CPU may have read the ID and cancelled the query already.

@@ -88,13 +88,8 @@ impl Groups {
         mask: u64,
         callback: GroupCallback,
     ) -> Result<Arc<Membership>> {
-        let port = self
-            .service
-            .view()
-            .port_at(device, port)
-            .ok_or(ENODEV)?
-            .port
-            .clone();
+        let port = self.service.view().port_at(device, port).cloned();
+        let port = port.ok_or(ENODEV)?.port;
         let is_group = match port.transport {
             Transport::InfiniBand => record.mgid.0[0] == 0xff,
             Transport::Roce => record.mgid.is_multicast(),
@@ -168,21 +163,17 @@ impl Membership {
         state.stage = JoinStage::Ended;
         state.listener = None;
         drop(state);
-        self.groups
-            .memberships
-            .lock()
-            .retain(|other| !Arc::ptr_eq(other, self));
+        let mut memberships = self.groups.memberships.lock();
+        memberships.retain(|other| !Arc::ptr_eq(other, self));
     }
 
     /// Joins an IP group, which needs no answer from anyone.
     fn join_on_roce(&self, stage: &mut JoinStage) -> Result<GroupRecord> {
         let mut record = self.wanted;
         let is_of_family = |gid: Gid| gid.to_ip().is_ipv4() == record.mgid.to_ip().is_ipv4();
-        let (gid, interface) = roce_gids(&self.port.device, self.port.number)
-            .find(|&(gid, _)| {
-                gid == record.port_gid || record.port_gid.is_zero() && is_of_family(gid)
-            })
-            .ok_or(EADDRNOTAVAIL)?;
+        let suits = |gid| gid == record.port_gid || record.port_gid.is_zero() && is_of_family(gid);
+        let found = roce_gids(&self.port.device, self.port.number).find(|&(gid, _)| suits(gid));
+        let (gid, interface) = found.ok_or(EADDRNOTAVAIL)?;
         let net = Net::find(interface.net).ok_or(EADDRNOTAVAIL)?;
         let receives = record.join_state & !SEND_ONLY != 0;
         let _socket = receives
@@ -204,10 +195,10 @@ impl Membership {
     /// record when a join has succeeded, and `ENETRESET` when the membership has been lost.
     fn step(self: &Arc<Self>, stage: &mut JoinStage) -> Result<Option<GroupRecord>> {
         let view = self.groups.service.view();
-        let port = view
-            .port(self.port.serial)
-            .filter(|_| !matches!(stage, JoinStage::Ended))
-            .ok_or(ENODEV)?;
+        let port = view.port(self.port.serial).ok_or(ENODEV)?;
+        if matches!(stage, JoinStage::Ended) {
+            return Err(ENODEV);
+        }
         let subnet_events = port.subnet_events.load(Acquire);
         if !port.is_settled() {
             self.kick_in(SETTLE_MS);
@@ -224,13 +215,8 @@ impl Membership {
                     record.port_gid = *port.state.gids.first().ok_or(ENETDOWN)?;
                 }
                 let device = port.device.registered().ok_or(ENODEV)?;
-                let join = Join::new(
-                    &device,
-                    port.number,
-                    &record,
-                    self.mask | ALWAYS.to_be(),
-                    self.clone(),
-                )?;
+                let mask = self.mask | ALWAYS.to_be();
+                let join = Join::new(&device, port.number, &record, mask, self.clone())?;
                 *stage = JoinStage::InfiniBand(join, subnet_events);
                 Ok(None)
             }
@@ -265,10 +251,8 @@ impl Membership {
                 let pause_ms = if error == ENETRESET {
                     u64::from(random::u32() % SPREAD_MS)
                 } else {
-                    backoff::with_jitter(
-                        backoff::delay_ms(PAUSE_MS, state.failures, PAUSE_MAX_MS),
-                        random::u32(),
-                    )
+                    let delay_ms = backoff::delay_ms(PAUSE_MS, state.failures, PAUSE_MAX_MS);
+                    backoff::with_jitter(delay_ms, random::u32())
                 };
                 state.failures = state.failures.saturating_add(1);
                 state.stage = JoinStage::Waiting(now_ms() + pause_ms);

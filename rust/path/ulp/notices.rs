@@ -86,9 +86,7 @@ impl Task for Subscriber {
 
     /// Each run makes one callback, so that stopping takes effect between any two.
     fn run(this: &Arc<Self>) {
-        let next = (*this.listener.lock())
-            .as_mut()
-            .and_then(NoticeListener::next);
+        let next = (*this.listener.lock()).as_mut().and_then(Iterator::next);
         match next {
             None => return,
             Some(Ok(notice)) => _ = this.deliver(&notice),

@@ -79,18 +79,14 @@ struct Server {
 /// Sends an answer, or hands the request back. The stock ULP's callback runs within this call.
 /// Returns false if the reply has to be tried again.
 fn reply(socket: &NetlinkSocket, sequence: u32, answer: Option<Answer>) -> bool {
+    use stats::{STOCK_ANSWERED, STOCK_HANDED_BACK};
     let (reply, counter) = match answer {
-        Some(Answer::Path(path)) => (
-            LsReply::path(sequence, &path.record.pack()),
-            stats::STOCK_ANSWERED,
-        ),
-        Some(Answer::Gid(gid)) => (LsReply::address(sequence, &gid), stats::STOCK_ANSWERED),
-        _ => (LsReply::hand_back(sequence), stats::STOCK_HANDED_BACK),
+        Some(Answer::Path(path)) => (LsReply::path(sequence, &path.record.pack()), STOCK_ANSWERED),
+        Some(Answer::Gid(gid)) => (LsReply::address(sequence, &gid), STOCK_ANSWERED),
+        _ => (LsReply::hand_back(sequence), STOCK_HANDED_BACK),
     };
-    socket
-        .send(reply.as_bytes())
-        .inspect(|()| counter.inc())
-        .is_ok()
+    let sent = socket.send(reply.as_bytes());
+    sent.inspect(|()| counter.inc()).is_ok()
 }
 
 impl Server {
@@ -125,10 +121,9 @@ impl Server {
         let query = self.query_for(request)?;
         // A stock ULP's lookup never succeeds, but it counts the hit or the miss, and finds any
         // error.
-        self.paths
-            .lookup(&query)
-            .err()
-            .filter(|&error| error == EAGAIN)?;
+        if self.paths.lookup(&query).err() != Some(EAGAIN) {
+            return None;
+        }
         let timeout_ms = if self.paths.has_cached_path(&query) {
             CACHED_TIMEOUT_MS
         } else {
@@ -137,11 +132,8 @@ impl Server {
         // ib_sa's timer is running already, and submitting may sleep for memory.
         let deadline = now_ms() + timeout_ms;
         let query = AsyncQuery::Path(OwnedQuery::of_stock_ulp(query));
-        let handle = self
-            .paths
-            .submit(query, 0, Some(self.clone()), GFP_KERNEL)
-            .ok()?;
-        Some((handle, deadline))
+        let handle = self.paths.submit(query, 0, Some(self.clone()), GFP_KERNEL);
+        Some((handle.ok()?, deadline))
     }
 
     /// Asks the initial namespace's resolver, and nobody else, for the GID of an IP address.
@@ -152,9 +144,8 @@ impl Server {
             ..Scope::default()
         };
         let query = AsyncQuery::Key(Key::scoped(Kind::Mapping, address, Gid::ZERO, scope));
-        self.paths
-            .submit(query, 0, Some(self.clone()), GFP_KERNEL)
-            .ok()
+        let handle = self.paths.submit(query, 0, Some(self.clone()), GFP_KERNEL);
+        handle.ok()
     }
 
     /// Starts on a request, and returns it unless it is finished.
@@ -185,10 +176,8 @@ impl Server {
     }
 
     /// Reads one batch of requests. Returns whether there may be more.
-    fn receive(
-        self: &Arc<Self>,
-        ResponderState { socket, unanswered }: &mut ResponderState,
-    ) -> bool {
+    fn receive(self: &Arc<Self>, state: &mut ResponderState) -> bool {
+        let ResponderState { socket, unanswered } = state;
         let mut buffer = [0; 256];
         for _ in 0..BATCH {
             let Some(message) = socket.receive(&mut buffer) else {
@@ -239,12 +228,8 @@ impl Task for Server {
             this.kick();
         }
         state.send_replies(now_ms());
-        if let Some(deadline) = state
-            .unanswered
-            .iter()
-            .map(|request| request.deadline)
-            .min()
-        {
+        let deadlines = state.unanswered.iter().map(|request| request.deadline);
+        if let Some(deadline) = deadlines.min() {
             this.kick_in(deadline.saturating_sub(now_ms()).max(RETRY_MS));
         }
     }

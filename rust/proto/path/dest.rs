@@ -63,11 +63,8 @@ pub enum Dest {
 /// [`Dest::parse`] leaves such text as a name, because only the module can look the interface up.
 pub fn split_zone(text: &[u8]) -> Option<(Gid, &[u8])> {
     let (address, zone) = text.split_at(text.iter().position(|&byte| byte == b'%')?);
-    let address = Gid(core::str::from_utf8(address)
-        .ok()?
-        .parse::<Ipv6Addr>()
-        .ok()?
-        .octets());
+    let address = core::str::from_utf8(address).ok()?;
+    let address = Gid(address.parse::<Ipv6Addr>().ok()?.octets());
     address.is_link_local().then_some((address, zone.get(1..)?))
 }
 

@@ -229,11 +229,9 @@ impl Hop {
     pub fn neighbour(ifindex: u32, address: &Gid, link: &[u8]) -> Self {
         let identity = hash(address, ifindex.into());
         let mut padded = Gid::ZERO;
-        padded
-            .0
-            .iter_mut()
-            .zip(link)
-            .for_each(|(to, from)| *to = *from);
+        for (to, from) in padded.0.iter_mut().zip(link) {
+            *to = *from;
+        }
         Self {
             ifindex,
             slot: index(identity, TABLE_SLOTS) as u32,
@@ -342,8 +340,8 @@ impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> NetnsInvalidations<A, S> 
     pub fn all_routes_changed(&self, stamp: Stamp) {
         for (table, bits) in [(Table::RoutesV4, 96), (Table::RoutesV6, 0)] {
             let any = Gid::from(core::net::IpAddr::from([0; 4]));
-            self.of_route(table, &any, bits)
-                .0
+            let slot = self.of_route(table, &any, bits);
+            slot.0
                 .update(|latest| latest.max(stamp.0) | (latest & UNSETTLED));
         }
     }

@@ -153,11 +153,9 @@ impl Key {
 
     /// The key of this name's address at `position`. The name's own key is that of its first
     /// address.
-    pub fn nth(self, position: u8) -> Self {
-        Self {
-            traffic_class: position,
-            ..self
-        }
+    pub fn nth(mut self, position: u8) -> Self {
+        self.traffic_class = position;
+        self
     }
 
     /// This path's key with `hints` added, for an SA that has a QoS policy.
@@ -176,27 +174,21 @@ impl Key {
 
     /// The key that asks explicitly for a reversible path. It is used if the SA's answer for the
     /// plain key was not reversible.
-    pub fn reversible(self) -> Self {
-        Self {
-            flags: self.flags | REVERSIBLE,
-            ..self
-        }
+    pub fn reversible(mut self) -> Self {
+        self.flags |= REVERSIBLE;
+        self
     }
 
     /// The key of this path's confirmation.
-    pub fn confirmation(self) -> Self {
-        Self {
-            kind: Kind::Confirmation,
-            ..self
-        }
+    pub fn confirmation(mut self) -> Self {
+        self.kind = Kind::Confirmation;
+        self
     }
 
     /// The key of the path that this confirmation is about.
-    pub fn to_confirm(self) -> Self {
-        Self {
-            kind: Kind::Path,
-            ..self
-        }
+    pub fn to_confirm(mut self) -> Self {
+        self.kind = Kind::Path;
+        self
     }
 
     /// Whether the key came from [`Self::reversible`].

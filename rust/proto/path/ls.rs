@@ -93,12 +93,11 @@ impl<'a> LsRequest<'a> {
         if pkey == Some(0) || { attributes }.any(unknown) {
             return None;
         }
+        let sgid = attributes.value(MANDATORY | SGID);
         Some(PathQuery {
             device: name.split(|&byte| byte == 0).next()?,
             port,
-            sgid: attributes
-                .value(MANDATORY | SGID)
-                .filter(|sgid| *sgid != Gid::ZERO)?,
+            sgid: sgid.filter(|sgid| *sgid != Gid::ZERO)?,
             dgid: attributes.value(MANDATORY | DGID)?,
             pkey: pkey.unwrap_or(0),
             hints: Hints {

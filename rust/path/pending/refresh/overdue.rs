@@ -39,21 +39,15 @@ impl Overdue {
         self.by_key.get(key).is_some()
     }
 
-    pub(super) fn add(&mut self, key: &Key, due: u64, now: u64) -> Result {
+    pub(super) fn add(&mut self, key: &Key, due: u64, last_used: u64) -> Result {
         if let Some(times) = self.by_key.get_mut(key) {
-            times.last_used = now;
+            times.last_used = last_used;
             self.reschedule(key, due);
             return Ok(());
         }
         let slot = Slot::new(GFP_KERNEL)?;
-        self.by_key.try_create_and_insert(
-            *key,
-            Times {
-                last_used: now,
-                due,
-            },
-            GFP_KERNEL,
-        )?;
+        let times = Times { last_used, due };
+        self.by_key.try_create_and_insert(*key, times, GFP_KERNEL)?;
         self.by_time.insert((due, *key), NO_SERIAL, slot);
         Ok(())
     }

@@ -39,6 +39,7 @@ enum RefreshReason {
 }
 
 /// There is one for each InfiniBand port, in the [`Refresher`](super::Refresher).
+#[derive(Default)]
 pub(crate) struct RefreshQueue {
     /// The port's serial number.
     pub(super) port: u32,
@@ -60,13 +61,7 @@ impl RefreshQueue {
     pub(super) fn new(port: u32) -> Self {
         Self {
             port,
-            budget: RequestBudget::default(),
-            recheck: None,
-            in_use: KVec::new(),
-            overdue: Overdue::default(),
-            is_turn_of_overdue: false,
-            next_table: 0,
-            table_sizes: KVec::new(),
+            ..Self::default()
         }
     }
 
@@ -137,10 +132,8 @@ impl RefreshQueue {
                 self.is_turn_of_overdue = reason == RefreshReason::InUse;
                 let mut fetch = Fetch::new(&key);
                 fetch.skips_resolver = reason == RefreshReason::Recheck;
-                if fetches
-                    .start(&key, fetch, &cache.initial_netns.account)
-                    .is_ok()
-                {
+                let account = &cache.initial_netns.account;
+                if fetches.start(&key, fetch, account).is_ok() {
                     stats::PATH_REFRESHED.inc();
                 }
             }

@@ -64,15 +64,13 @@ fn find_port<'a>(view: &'a View, key: &Key, device: &Device, number: u32) -> Opt
 /// routing table choose, unless an address is link-local. If the key is link-local or has chosen
 /// ports, those ports' own interfaces come next.
 fn interfaces<'a>(view: &'a View, key: &'a Key, net: &'a Net) -> impl Iterator<Item = u32> + 'a {
-    let zone = key.scope().map_or(0, |scope| scope.ifindex);
+    let scope = key.scope().unwrap_or_default();
+    let zone = scope.ifindex;
     let is_link_local = key.dest.is_link_local() || key.source.is_link_local();
-    let tries_ports = is_link_local
-        || key
-            .scope()
-            .is_some_and(|scope| scope.device != 0 || scope.port != 0);
+    let tries_ports = zone == 0 && (is_link_local || scope.device != 0 || scope.port != 0);
     let ports = view
         .ports()
-        .filter(move |port| zone == 0 && tries_ports && allows(key, port));
+        .filter(move |port| tries_ports && allows(key, port));
     let of_ports = ports.filter_map(|port| match key.source {
         Gid::ZERO => port.state.interface,
         _ if port.transport == Transport::Iwarp => port.state.interface,
@@ -84,10 +82,8 @@ fn interfaces<'a>(view: &'a View, key: &'a Key, net: &'a Net) -> impl Iterator<I
     let of_ports = of_ports
         .filter(|interface| interface.net == net.id())
         .map(|interface| interface.index);
-    Iterator::chain(
-        (zone != 0 || !is_link_local).then_some(zone).into_iter(),
-        of_ports,
-    )
+    let first = (zone != 0 || !is_link_local).then_some(zone);
+    Iterator::chain(first.into_iter(), of_ports)
 }
 
 /// Turns an error into `None`, to be cached as "no route", unless the error is a lack of memory.
@@ -166,22 +162,16 @@ impl Resolution {
     ) -> Result<Progress> {
         let view = cx.cache.view();
         let negative = |error, ifindex| {
-            let hop = Hop::interface(ifindex);
-            Ok(Progress::Done(entry(
-                Value::Negative(error),
-                Source::Route,
-                hop,
-                asked,
-            )))
+            let (value, hop) = (Value::Negative(error), Hop::interface(ifindex));
+            Ok(Progress::Done(entry(value, Source::Route, hop, asked)))
         };
-        let has_source = !key.source.is_zero();
-        let mut failure = if has_source {
-            EADDRNOTAVAIL
-        } else {
-            ENETUNREACH
-        };
-        if has_source && key.source.to_ip().is_ipv4() != key.dest.to_ip().is_ipv4() {
-            return negative(failure, 0);
+
+        let mut failure = ENETUNREACH;
+        if !key.source.is_zero() {
+            failure = EADDRNOTAVAIL;
+            if key.source.to_ip().is_ipv4() != key.dest.to_ip().is_ipv4() {
+                return negative(failure, 0);
+            }
         }
         for ifindex in interfaces(&view, key, &net) {
             let route = find_route(cx, &net, key.dest, key.source, ifindex)?;
@@ -211,11 +201,8 @@ impl Resolution {
                 return negative(EADDRNOTAVAIL, route.ifindex);
             }
             if port.transport == Transport::Iwarp {
-                let value = Value::IpPath {
-                    port: port.serial,
-                    sgid: route.source,
-                    details: PathRecord::default().details(),
-                };
+                let details = PathRecord::default().details();
+                let value = Value::IpPath(port.serial, route.source, details);
                 // The route to a local address leaves by the loopback interface, not by the port's.
                 let own = port.state.interface.filter(|_| route.next_hop.is_none());
                 let hop = Hop::interface(own.map_or(route.ifindex, |interface| interface.index));
@@ -226,14 +213,9 @@ impl Resolution {
             }
             let dest = Address::from_gid(key.dest, 0, ifindex);
             let resolve = || {
+                let (transport, waker) = (port.transport, cx.engine.clone());
                 CmId::resolve(
-                    port.transport,
-                    &net,
-                    preferred,
-                    &source,
-                    &dest,
-                    TIMEOUT_MS,
-                    cx.engine.clone(),
+                    transport, &net, preferred, &source, &dest, TIMEOUT_MS, waker,
                 )
             };
             let mut id = resolve();
@@ -294,12 +276,8 @@ impl Resolution {
         };
         // With an empty link address, the entry is invalidated as soon as the neighbour gets one.
         let hop = hop_of(&self.route, self.route.ifindex, &[]);
-        Ok(Some(entry(
-            Value::Negative(error),
-            Source::Neighbour,
-            hop,
-            self.asked,
-        )))
+        let value = Value::Negative(error);
+        Ok(Some(entry(value, Source::Neighbour, hop, self.asked)))
     }
 
     fn resolved_entry(&self, cx: &Context, key: &Key, binding: &Binding) -> Result<Entry> {
@@ -320,21 +298,13 @@ impl Resolution {
                 port: port.number,
                 pkey: binding.ipoib.pkey,
             };
-            (
-                Value::Gid(mapping),
-                hop_of(&route, binding.ifindex, &mapping.dgid.0),
-            )
+            let hop = hop_of(&route, binding.ifindex, &mapping.dgid.0);
+            (Value::Gid(mapping), hop)
         } else {
             let record = self.id.path().ok_or(ENETUNREACH)?.without_connection();
-            let value = Value::IpPath {
-                port: port.serial,
-                sgid: record.sgid,
-                details: record.details(),
-            };
-            (
-                value,
-                hop_of(&route, binding.ifindex, &record.dmac().unwrap_or_default()),
-            )
+            let value = Value::IpPath(port.serial, record.sgid, record.details());
+            let mac = record.dmac().unwrap_or_default();
+            (value, hop_of(&route, binding.ifindex, &mac))
         };
         Ok(entry(value, Source::Neighbour, hop, self.asked))
     }

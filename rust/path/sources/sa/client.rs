@@ -33,7 +33,7 @@ const CLASS_PORT_INFO: usize = TRAPS.len();
 
 /// What a request to the SA is for. The MAD agent gives this back with the reply.
 #[derive(Clone, Copy)]
-enum SaRequest {
+pub(super) enum SaRequest {
     Fetch(Key),
     /// The client's own request with this index.
     Own(usize),
@@ -105,9 +105,8 @@ impl SaClient {
 
     /// The next fetch that may be sent to its destination.
     pub(super) fn next_confirmation(&mut self) -> Option<Key> {
-        self.confirmer()?
-            .has_room()
-            .then(|| self.confirmation_queue.pop())?
+        let has_room = self.confirmer()?.has_room();
+        has_room.then(|| self.confirmation_queue.pop())?
     }
 
     pub(super) fn confirmer(&mut self) -> Option<&mut Confirmer> {
@@ -239,10 +238,9 @@ impl SaClient {
                 own.due = sent.err().map_or(NEVER, |pause_ms| now + pause_ms);
                 // Retries have their own back-off, and must not run up a debt while the SA is away.
                 if own.is_outstanding && own.failures == 0 {
-                    refresher
-                        .queue(self.port.serial)
-                        .into_iter()
-                        .for_each(|queue| queue.charge(1));
+                    if let Some(queue) = refresher.queue(self.port.serial) {
+                        queue.charge(1);
+                    }
                 }
             }
             next_run.lower_to(own.due);
@@ -271,24 +269,18 @@ impl SaClient {
         Ok(true)
     }
 
-    pub(super) fn send_for_fetch(&mut self, key: &Key, mad: Mad, failures: u32) -> Result {
-        self.send(SaRequest::Fetch(*key), mad, failures)
-    }
-
-    fn send(&mut self, request: SaRequest, mad: Mad, failures: u32) -> Result {
+    pub(super) fn send(&mut self, request: SaRequest, mad: Mad, failures: u32) -> Result {
         /// The SA has to work out a whole table before it sends any of it.
         const TABLE_FACTOR: u64 = 8;
         let agents = self.agents.as_mut().ok_or(ENETDOWN)?;
         let is_table = matches!(request, SaRequest::Fetch(key) if key.kind == Kind::Table);
         let first_ms =
             u64::from(settings::SA_TIMEOUT_MS.get()) * if is_table { TABLE_FACTOR } else { 1 };
-        let timeout_ms = backoff::with_jitter(
-            backoff::delay_ms(first_ms, failures, 8 * first_ms),
-            random::u32(),
-        );
+        let delay_ms = backoff::delay_ms(first_ms, failures, 8 * first_ms);
+        let timeout_ms = backoff::with_jitter(delay_ms, random::u32()) as u32;
         agents
             .sa
-            .ask_sa(self.port.state.sa, mad, timeout_ms as u32, request)?;
+            .ask_sa(self.port.state.sa, mad, timeout_ms, request)?;
         stats::SA_REQUESTS.inc();
         // A slow table does not make the SA silent.
         if !is_table {
@@ -335,10 +327,8 @@ impl SaClient {
             (trap, Some(_)) => self.subscriptions.on_accepted(trap),
             (_, None) => {}
         }
-        let failures = self
-            .agents
-            .as_ref()
-            .map_or(0, |agents| agents.own[index].failures);
+        let agents = self.agents.as_ref();
+        let failures = agents.map_or(0, |agents| agents.own[index].failures);
         let pause_ms = match status {
             // The subscription has to be ended, now that the request for it is over.
             _ if index != CLASS_PORT_INFO && !self.subscriptions.wants(index) => 0,
@@ -354,11 +344,8 @@ impl SaClient {
         } else {
             failures.saturating_add(1)
         };
-        self.reschedule(
-            index,
-            backoff::with_jitter(pause_ms, random::u32()),
-            failures,
-        );
+        let pause_ms = backoff::with_jitter(pause_ms, random::u32());
+        self.reschedule(index, pause_ms, failures);
     }
 
     fn set_qos(&self, cx: &Context, has_qos: bool) {

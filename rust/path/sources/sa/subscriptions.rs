@@ -44,11 +44,8 @@ impl Subscriptions {
         let wanted = if is_unloading {
             0
         } else {
-            notices::wanted(
-                settings::SA_NOTICES.get(),
-                cx.listeners.has_notice_listener(),
-                self.highest_lid,
-            )
+            let has_listener = cx.listeners.has_notice_listener();
+            notices::wanted(settings::SA_NOTICES.get(), has_listener, self.highest_lid)
         };
         wanted ^ core::mem::replace(&mut self.wanted, wanted)
     }
