@@ -285,13 +285,10 @@ unsafe extern "C" fn ferry_path_failed(
     if !rec.is_null() {
         // SAFETY: `rec` is not null, so the caller guarantees that it is readable, and its `dgid`
         // has the 16 bytes of a `Gid`. The caller depends on this module.
-        let (dgid, paths) = unsafe {
-            (
-                (&raw const (*rec).dgid).cast::<Gid>().read(),
-                &services().path,
-            )
-        };
-        paths.report_failure(DeviceId::of(device), port, &dgid);
+        let (dgid, services) =
+            unsafe { ((&raw const (*rec).dgid).cast::<Gid>().read(), services()) };
+        let device = DeviceId::of(device);
+        services.path.report_failure(device, port, &dgid);
     }
 }
 

@@ -27,7 +27,7 @@ impl Counter {
 
     /// The counter whose index is higher by `distance`, if there is such a counter.
     pub(crate) fn offset(self, distance: usize) -> Option<Self> {
-        // INVARIANT: The filter checks the index.
+        // INVARIANT: The index is checked against the number of counters.
         let index = self.0.checked_add(distance)?;
         (index < bindings::FERRY_COUNTERS as usize).then_some(Self(index))
     }
