@@ -12,7 +12,7 @@
 //! it affects, and every walk compares what it finds with those stamps: see
 //! [`crate::proto::path::invalidation`].
 //!
-//! Each module imports only those below it in this table.
+//! A module imports nothing from a higher row of this table.
 //!
 //! | module | holds |
 //! |---|---|

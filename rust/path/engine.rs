@@ -57,8 +57,8 @@ impl Engine {
     /// or has a new one cancels its requests, and their fetches start again.
     pub(super) fn update_ports(&mut self, cx: &Context) -> Result {
         let fetches = &mut self.pending.fetches;
-        self.topology.update(cx, |port, has_new_sa| {
-            self.sources.sa.update_port(cx, fetches, port, has_new_sa);
+        self.topology.update(cx, |port, must_reset_sa| {
+            self.sources.sa.update_port(cx, fetches, port, must_reset_sa);
         })
     }
 

@@ -26,7 +26,7 @@ pub(crate) fn handle_event(cx: &Context, port: &Port, event: PortEvent) {
         // A RoCE port's GIDs come and go with every IP address. The engine works out which has
         // gone.
         GidChanged if !is_infiniband => {}
-        // The SM is only setting the port up, so paths that were saved before the boot still hold.
+        // The SM is only setting the port up. Cached paths go, but files to preload stay trusted.
         _ if !port.was_active.load(Relaxed) => port.invalidations.flush(stamp),
         SmChanged | Reregister => port.invalidations.sm_changed(stamp),
         _ => port.invalidations.port_changed(stamp),

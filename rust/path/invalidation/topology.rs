@@ -98,9 +98,9 @@ impl Topology {
     /// Reads each port that has had an event, and publishes a new view. After an error the caller
     /// has to try again.
     ///
-    /// `on_port` is called for each port that has been read, with whether the port has a new SA:
-    /// one that cannot be expected to know the port's subscriptions or to answer its outstanding
-    /// requests.
+    /// `on_port` is called for each port that has been read, with whether its SA client has to be
+    /// reset: the port or its SM has changed so that the SA may have forgotten the port's
+    /// subscriptions, or may not answer its outstanding requests.
     pub(crate) fn update(
         &mut self,
         cx: &Context,

@@ -9,7 +9,7 @@
 //!    '---------------- Paused <---------------'  (a timeout, a busy SA, or no memory)
 //! ```
 //!
-//! An event can send a fetch back to `Starting` from any stage.
+//! An event can send a fetch that is `WithResolver`, `Queued` or `Sent` back to `Starting`.
 
 use super::deadline::{NEVER, RETRY_MS};
 use crate::{

@@ -49,20 +49,20 @@ impl SaClients {
         fetches.restart_on_port(serial);
     }
 
-    /// A port has been read again. If it has a new SA, all its requests are cancelled, and their
+    /// A port has been read again. With `must_reset_sa`, all its requests are cancelled, and their
     /// fetches start again.
     pub(crate) fn update_port(
         &mut self,
         cx: &Context,
         fetches: &mut Fetches,
         port: &PortView,
-        has_new_sa: bool,
+        must_reset_sa: bool,
     ) {
         let Some(client) = self.client(port.serial) else {
             return;
         };
         client.port = port.clone();
-        if has_new_sa {
+        if must_reset_sa {
             client.reset(cx);
             fetches.restart_on_port(port.serial);
         }
