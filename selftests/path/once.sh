@@ -104,6 +104,12 @@ late_answer_is_not_installed() {
 		await held -eq 1 && forget_paths && asks_sa 1 finishes_held
 }
 
+late_refusal_is_not_passed_on() {
+	path_replies status 0x200 && path_replies hold 1 &&
+		asker start dev=softib1 "to=${gids[2]}" via=resolve && await held -eq 1 &&
+		forget_paths && path_replies status 0 && asks_sa 1 finishes_held
+}
+
 finishes_held() { path_replies hold 0 && asker_says "1 found" finish; }
 
 device_removed() {
@@ -147,6 +153,7 @@ path_scenario "after a cancel there is no callback" cancels resolve ECANCELED
 path_scenario "ib_sa's kind of cancel gives EINTR" cancels rec_get EINTR
 path_scenario "timeout, reply and cancel race" races
 path_scenario "an answer from before a flush is asked for again" late_answer_is_not_installed
+path_scenario "and so is a refusal" late_refusal_is_not_passed_on
 path_scenario "bad arguments are refused" misuse_is_refused
 path_scenario "a device goes with queries pending, and comes back" device_removed
 path_scenario "unloading ends a request that waits" unload_ends_requests

@@ -172,11 +172,11 @@ fn handle_reply(
                 client.note_lid(record.dlid());
                 Value::InfiniBandPath(record.details())
             }
-            _ => return pending.fail(cx, key, EIO),
+            _ => return handle_refusal(cx, pending, key, asked),
         },
         Some((Status::Absent, _)) if key.kind == Kind::Table => Value::Table(0),
         Some((Status::Absent, _)) => Value::Negative(EHOSTUNREACH),
-        Some((Status::Refused, _)) => return pending.fail(cx, key, EIO),
+        Some((Status::Refused, _)) => return handle_refusal(cx, pending, key, asked),
         busy_or_timeout => {
             // The timeout itself backs off, so after a timeout there is no further pause.
             let pause_ms = busy_or_timeout.map_or(0, |_| {
@@ -189,6 +189,16 @@ fn handle_reply(
         }
     };
     pending.complete(cx, key, Entry::new(value, Source::Sa, asked));
+}
+
+/// The SA has refused a request, or its reply makes no sense. That fails the fetch, unless an event
+/// since `asked` would have outdated any other answer too.
+fn handle_refusal(cx: &Context, pending: &mut Pending, key: &Key, asked: Stamp) {
+    let refusal = Entry::new(Value::Negative(EIO), Source::Sa, asked);
+    match cx.cache.validity(&cx.cache.view(), key, &refusal) {
+        Validity::Valid => pending.fail(cx, key, EIO),
+        _ => pending.fetches.restart(key),
+    }
 }
 
 /// No entry can hold a verbatim query's whole record, so the fetch's only waiter gets it directly.
