@@ -23,7 +23,7 @@ mod resolve;
 mod settings;
 mod stats;
 
-use clap::{error::ErrorKind, CommandFactory};
+use clap::{builder::PossibleValuesParser, error::ErrorKind, CommandFactory};
 use ferry_netlink::{Errno, Error};
 
 use crate::output::Output;
@@ -90,22 +90,33 @@ impl Command {
     }
 }
 
-/// The action that was given, or else `list` with the options that were given without an action.
-///
-/// Options before an action are refused here, since clap's own check for that would also refuse
-/// `ferry peer --json list`.
-fn action_or_list<A, L: Default + PartialEq>(action: Option<A>, options: L, list: fn(L) -> A) -> A {
-    match action {
-        None => list(options),
-        Some(action) if options == L::default() => action,
-        Some(_) => wrong_usage("give the options after the action"),
+// The arguments of a command whose default action is to list. This is no doc comment, since clap
+// would show that as the commands' help.
+#[derive(clap::Args)]
+pub struct ActionOrList<A: clap::Subcommand, L: clap::Args> {
+    #[command(subcommand)]
+    action: Option<A>,
+    #[command(flatten)]
+    options: L,
+}
+
+impl<A: clap::Subcommand, L: clap::Args + Default + PartialEq> ActionOrList<A, L> {
+    /// The action that was given, or else `list` with the options given without an action.
+    ///
+    /// Options before an action are refused here, since clap's own check for that would also refuse
+    /// `ferry peer --json list`.
+    fn action(self, list: fn(L) -> A) -> A {
+        match self.action {
+            None => list(self.options),
+            Some(action) if self.options == L::default() => action,
+            Some(_) => wrong_usage("give the options after the action"),
+        }
     }
 }
 
 fn wrong_usage(cause: &str) -> ! {
-    crate::Arguments::command()
-        .error(ErrorKind::ArgumentConflict, cause)
-        .exit()
+    let mut command = crate::Arguments::command();
+    command.error(ErrorKind::ArgumentConflict, cause).exit()
 }
 
 /// Turns two errors into `None`: that only an admin may ask, and that the loaded module is too old
@@ -119,10 +130,7 @@ fn if_available<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
 
 /// A value parser that accepts the labels of one of the netlink spec's enums, and the words in
 /// `more`.
-fn one_of(
-    labels: &[(u32, &'static str)],
-    more: &[&'static str],
-) -> clap::builder::PossibleValuesParser {
+fn one_of(labels: &[(u32, &'static str)], more: &[&'static str]) -> PossibleValuesParser {
     let labels = labels.iter().map(|(_, label)| label);
     labels.chain(more).copied().collect::<Vec<_>>().into()
 }

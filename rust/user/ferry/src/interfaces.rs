@@ -55,7 +55,6 @@ pub fn ipoib() -> nix::Result<Vec<Ipoib>> {
 }
 
 /// The local addresses, each with the length of its prefix out of 128.
-#[derive(Default)]
 pub struct Subnets(pub Vec<(IpAddr, u32)>);
 
 impl Subnets {

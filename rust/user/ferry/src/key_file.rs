@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{anyhow, bail, ensure, Context};
-use ferry_netlink::admission::Key;
+use ferry_netlink::Key;
 
 const KEYS_MAX: usize = 2;
 const DIGITS: usize = 2 * size_of::<Key>();
@@ -42,16 +42,14 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Key>> {
     let file = File::open(path)?;
     let metadata = file.metadata()?;
     ensure!(!metadata.is_dir(), "it is a directory");
+    let (uid, mode) = (metadata.uid(), metadata.mode() & 0o777);
     ensure!(
-        metadata.uid() == 0,
-        "it belongs to user {}, and not to root (chown root)",
-        metadata.uid()
+        uid == 0,
+        "it belongs to user {uid}, and not to root (chown root)"
     );
-    ensure!(
-        metadata.mode() & OPEN_TO_OTHERS == 0,
-        "its mode is {:o}, so others than root can read or write it (chmod 600)",
-        metadata.mode() & 0o777
-    );
+    if mode & OPEN_TO_OTHERS != 0 {
+        bail!("its mode is {mode:o}, so others than root can read or write it (chmod 600)");
+    }
 
     let mut bytes = Vec::new();
     file.take(FILE_BYTES_MAX as u64 + 1)

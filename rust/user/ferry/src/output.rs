@@ -35,11 +35,6 @@ impl Output {
         }
     }
 
-    /// Prints a JSON object, or a line.
-    pub fn one(self, item: &(impl Serialize + Display)) -> anyhow::Result<()> {
-        self.print(item, [item])
-    }
-
     /// Prints a JSON array, or a table.
     pub fn list<T: Serialize>(self, items: &[T], columns: &[Column<'_, T>]) -> anyhow::Result<()> {
         let lines = if self.json {
@@ -80,11 +75,7 @@ fn escape_json(json: &str) -> String {
 }
 
 /// Writes ` label value` if there is a value.
-pub fn field(
-    out: &mut fmt::Formatter<'_>,
-    label: &str,
-    value: Option<impl Display>,
-) -> fmt::Result {
+pub fn field(out: &mut fmt::Formatter, label: &str, value: Option<impl Display>) -> fmt::Result {
     value.map_or(Ok(()), |value| write!(out, " {label} {value}"))
 }
 
@@ -124,10 +115,8 @@ mod tests {
     fn json_is_printable_ascii_and_means_the_same() {
         let text = format!("{HOSTILE}\u{1f6a2}");
         let json = escape_json(&serde_json::to_string(&text).unwrap());
-        assert!(
-            json.bytes().all(|byte| (b' '..=b'~').contains(&byte)),
-            "{json}"
-        );
+        let is_printable = |byte| (b' '..=b'~').contains(&byte);
+        assert!(json.bytes().all(is_printable), "{json}");
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
     }
 }

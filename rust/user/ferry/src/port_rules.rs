@@ -4,7 +4,7 @@
 
 use std::net::IpAddr;
 
-use ferry_netlink::{node::Address, Client};
+use ferry_netlink::{Address, Client};
 use ferry_proto::proto::msg::roles::{self, Selector};
 use serde::Serialize;
 
@@ -48,10 +48,9 @@ struct Candidate {
 
 /// Removes the spaces and empty rules, which the module ignores, from valid rules.
 pub fn compact(text: &str) -> String {
-    let rules = text
-        .split(',')
-        .map(|rule| rule.split_whitespace().collect());
-    let rules: Vec<String> = rules.filter(|rule: &String| !rule.is_empty()).collect();
+    let without_spaces = |rule: &str| rule.split_whitespace().collect();
+    let mut rules: Vec<String> = text.split(',').map(without_spaces).collect();
+    rules.retain(|rule| !rule.is_empty());
     rules.join(",")
 }
 
@@ -89,9 +88,7 @@ pub fn find_ports(client: &mut Client, rules: &mut [Rule]) -> ferry_netlink::Res
                 .chain(address.map(|address| address.address))
                 .collect(),
         };
-        let own = addresses
-            .iter()
-            .filter(|address| port.matches(Some(&address.device), Some(address.port)));
+        let own = addresses.iter().filter(|address| address.is_on(&port));
         let own: Vec<_> = own.map(Some).map(candidate).collect();
         // A port with no address in this namespace can still match by its device, since the rules
         // apply to the whole machine.
@@ -108,10 +105,8 @@ pub fn find_ports(client: &mut Client, rules: &mut [Rule]) -> ferry_netlink::Res
 fn assign(rules: &mut [Rule], candidates: &[Candidate]) {
     for candidate in candidates {
         let name = format!("{}/{}", candidate.device, candidate.port);
-        let matching = rules
-            .iter_mut()
-            .filter(|rule| rule.selects(|selector| candidate.matches(selector)));
-        for (rank, rule) in matching.enumerate() {
+        let matches = |rule: &&mut Rule| rule.selects(|selector| candidate.matches(selector));
+        for (rank, rule) in rules.iter_mut().filter(matches).enumerate() {
             rule.has_match = true;
             if rank == 0 && !rule.ports.contains(&name) {
                 rule.ports.push(name.clone());
@@ -171,18 +166,11 @@ mod tests {
 
     #[test]
     fn the_first_rule_that_matches_an_address_has_its_port() {
-        assert_eq!(
-            ports_by(
-                "use:device=mlx5*/2,standby:interface=eth0*,Use : device = mlx5_0,, never:all"
-            ),
-            ["mlx5_0/2", "mlx5_0/1", "", "rxe0/1"]
-        );
-        assert_eq!(
-            ports_by(
-                "use:subnet=10.0.1.0/24,use:subnet=fd00::/8,use:subnet=10.0.0.2,use:device=mlx5"
-            ),
-            ["mlx5_0/2", "mlx5_0/1", "!", "!"]
-        );
+        let names = "use:device=mlx5*/2,standby:interface=eth0*,Use : device = mlx5_0,, never:all";
+        assert_eq!(ports_by(names), ["mlx5_0/2", "mlx5_0/1", "", "rxe0/1"]);
+        let subnets =
+            "use:subnet=10.0.1.0/24,use:subnet=fd00::/8,use:subnet=10.0.0.2,use:device=mlx5";
+        assert_eq!(ports_by(subnets), ["mlx5_0/2", "mlx5_0/1", "!", "!"]);
         assert!(ports_by("").is_empty());
     }
 }

@@ -4,13 +4,11 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use anyhow::{anyhow, bail, ensure, Context};
+use anyhow::{anyhow, bail, ensure};
 use ferry_netlink::{
     daemon,
-    path::{Destination, Hints, Query, Resolution, Selection},
-    port::Port,
-    text::{is_dotted_number, number},
-    Client, Errno, Error, Gid,
+    text::{in_brackets, is_dotted_number, number},
+    Client, Destination, Errno, Error, Gid, Hints, Port, Query, Resolution, Selection,
 };
 
 use crate::source;
@@ -149,30 +147,21 @@ pub fn parse_destination(
     if let Some(link_local) = parse_link_local(text)? {
         return Ok(link_local);
     }
-    Ok(match kind.unwrap_or_else(|| guess_kind(text, ports)) {
-        DestinationKind::Gid => Destination::Gid(
-            text.parse()
-                .map_err(|cause| anyhow!("{text} is not a GID: {cause}"))?,
-        ),
-        DestinationKind::Ip => Destination::Address(
-            text.parse()
-                .ok()
-                .with_context(|| format!("{text} is not an IP address"))?,
-        ),
-        DestinationKind::Lid => {
-            Destination::Lid(number(text).map_err(|cause| anyhow!("{text} is not a LID: {cause}"))?)
-        }
+    match kind.unwrap_or_else(|| guess_kind(text, ports)) {
+        DestinationKind::Gid => (text.parse().map(Destination::Gid))
+            .map_err(|cause| anyhow!("{text} is not a GID: {cause}")),
+        DestinationKind::Ip => (text.parse().map(Destination::Address))
+            .map_err(|_| anyhow!("{text} is not an IP address")),
+        DestinationKind::Lid => (number(text).map(Destination::Lid))
+            .map_err(|cause| anyhow!("{text} is not a LID: {cause}")),
         DestinationKind::Name if text.is_empty() => bail!("the destination is empty"),
-        DestinationKind::Name => Destination::Name(text.into()),
-    })
+        DestinationKind::Name => Ok(Destination::Name(text.into())),
+    }
 }
 
 /// Reads `ADDRESS%INTERFACE`, which the module takes as a name.
 fn parse_link_local(text: &str) -> anyhow::Result<Option<Destination>> {
-    let bare = text
-        .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'));
-    let Some((address, interface)) = bare.unwrap_or(text).split_once('%') else {
+    let Some((address, interface)) = in_brackets(text).unwrap_or(text).split_once('%') else {
         return Ok(None);
     };
     match address.parse() {
@@ -199,12 +188,10 @@ fn guess_kind(text: &str, ports: &[Port]) -> DestinationKind {
         let prefix = Gid(address.octets()).prefix();
         let infiniband = ports.iter().filter(|port| port.is_infiniband());
         let subnets = infiniband.filter_map(Port::gid);
-        let is_gid = subnets.map(Gid::prefix).any(|subnet| subnet == prefix);
-        return if is_gid {
-            DestinationKind::Gid
-        } else {
-            DestinationKind::Ip
-        };
+        if subnets.map(Gid::prefix).any(|subnet| subnet == prefix) {
+            return DestinationKind::Gid;
+        }
+        return DestinationKind::Ip;
     }
     if is_dotted_number(text) {
         DestinationKind::Ip
@@ -218,15 +205,13 @@ fn guess_kind(text: &str, ports: &[Port]) -> DestinationKind {
 /// Asks the kernel. If it refuses this user, asks `ferryd`, which has rules for users.
 pub fn resolve(client: &mut Client, query: &Query) -> ferry_netlink::Result<Resolution> {
     match client.resolve(query) {
-        Err(refusal) if refusal.is(Errno::EPERM) => {
-            daemon::resolve(query).map_err(|error| match error.errno() {
-                Errno::ENOTCONN => Error::new(
-                    Errno::EPERM,
-                    format!("this needs CAP_NET_ADMIN or ferryd, and {error}"),
-                ),
-                _ => error,
-            })
-        }
+        Err(refusal) if refusal.is(Errno::EPERM) => match daemon::resolve(query) {
+            Err(error) if error.is(Errno::ENOTCONN) => {
+                let cause = format!("this needs CAP_NET_ADMIN or ferryd, and {error}");
+                Err(Error::new(Errno::EPERM, cause))
+            }
+            other => other,
+        },
         // The name is ambiguous, and only ferryd can list the machines that claim it.
         Err(bare) if bare.is(Errno::ENOTUNIQ) => match daemon::resolve(query) {
             Err(listed) if listed.is(Errno::ENOTUNIQ) => Err(listed),
@@ -238,7 +223,7 @@ pub fn resolve(client: &mut Client, query: &Query) -> ferry_netlink::Result<Reso
 
 #[cfg(test)]
 mod tests {
-    use ferry_netlink::port::Transport;
+    use ferry_netlink::Transport::{self, Infiniband, Roce};
 
     use super::*;
 
@@ -256,15 +241,10 @@ mod tests {
     #[test]
     fn ipv6_notation_is_a_gid_only_in_an_infiniband_subnet() {
         let address = |text: &str| Ok(Destination::Address(text.parse().unwrap()));
-        assert_eq!(
-            parse(GID, Transport::Infiniband),
-            Ok(Destination::Gid(GID.parse().unwrap()))
-        );
-        assert_eq!(parse(GID, Transport::Roce), address(GID));
-        assert_eq!(
-            parse("2001:db8::1", Transport::Infiniband),
-            address("2001:db8::1")
-        );
+        let gid = Ok(Destination::Gid(GID.parse().unwrap()));
+        assert_eq!(parse(GID, Infiniband), gid);
+        assert_eq!(parse(GID, Roce), address(GID));
+        assert_eq!(parse("2001:db8::1", Infiniband), address("2001:db8::1"));
     }
 
     #[test]
@@ -282,25 +262,17 @@ mod tests {
             ("10.0.0.1%eth0", "not a link-local"),
             ("fe80:::1%eth0", "not an IP address"),
         ] {
-            assert!(parse(text, Transport::Roce).unwrap_err().contains(cause));
+            assert!(parse(text, Roce).unwrap_err().contains(cause));
         }
     }
 
     #[test]
     fn a_mistyped_address_or_gid_is_not_taken_for_a_name() {
-        assert_eq!(
-            parse("node1.ib", Transport::Roce),
-            Ok(Destination::Name("node1.ib".into()))
-        );
-        assert_eq!(
-            parse("10.0.0.256", Transport::Roce),
-            Err("10.0.0.256 is not an IP address".into())
-        );
-        assert!(parse("fe80:::1", Transport::Roce)
-            .unwrap_err()
-            .contains("not a GID"));
-        assert!(parse("0x0002c90300000001", Transport::Roce)
-            .unwrap_err()
-            .contains("GUID"));
+        let name = Ok(Destination::Name("node1.ib".into()));
+        assert_eq!(parse("node1.ib", Roce), name);
+        let cause = |text| parse(text, Roce).unwrap_err();
+        assert_eq!(cause("10.0.0.256"), "10.0.0.256 is not an IP address");
+        assert!(cause("fe80:::1").contains("not a GID"));
+        assert!(cause("0x0002c90300000001").contains("GUID"));
     }
 }

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use ferry_netlink::{lane::Lane, path::Selection, peer::Peer, text::number, Client, Gid};
+use ferry_netlink::{text::number, Client, Gid, Lane, Peer, Selection};
 
 use crate::query::{parse_address, PortArguments};
 
@@ -126,14 +126,8 @@ mod tests {
                 ..Lane::default()
             }],
         };
-        for text in [
-            "store1.example",
-            "store1",
-            "nfs",
-            "0x00000000000000AB",
-            "10.0.0.2",
-            "FE80:0::2%eth0",
-        ] {
+        let names = ["store1.example", "store1", "nfs", "0x00000000000000AB"];
+        for text in names.into_iter().chain(["10.0.0.2", "FE80:0::2%eth0"]) {
             assert!(session.is_called(text), "{text}");
         }
         for text in ["", "store", "example", "ab", "10.0.0.20", "fe80::3"] {

@@ -5,7 +5,7 @@
 use std::net::IpAddr;
 
 use anyhow::Context;
-use ferry_netlink::{interfaces::is_link_local, node::Address, path::Destination, Client, Gid};
+use ferry_netlink::{interfaces::is_link_local, Address, Client, Destination, Gid};
 
 use crate::{
     interfaces::{self, common_bits},
@@ -17,12 +17,11 @@ pub fn find(client: &mut Client, text: &str, destination: &Destination) -> anyho
     if let Some(gid) = parse_address(text) {
         return Ok(gid);
     }
-    let mut addresses = client
-        .addresses()
-        .with_context(|| format!("cannot find the addresses of {text}"))?;
+    let failure = || format!("cannot find the addresses of {text}");
+    let mut addresses = client.addresses().with_context(failure)?;
     addresses.retain(|local| {
         let is_named = local.device == text
-            || format!("{}/{}", local.device, local.port) == text
+            || local.port_name() == text
             || interfaces::name(local.ifindex).is_some_and(|name| name == text);
         local.node.is_none() && is_named
     });
@@ -38,10 +37,9 @@ pub fn find(client: &mut Client, text: &str, destination: &Destination) -> anyho
 /// The address that shares the longest prefix with the destination, preferring active ports. For a
 /// name, whose address is not known yet, it is the first address of the widest scope.
 fn best(addresses: &[Address], destination: Option<IpAddr>) -> Option<IpAddr> {
-    let fitting = addresses
-        .iter()
-        .filter(|local| destination.is_none_or(|to| to.is_ipv4() == local.address.is_ipv4()));
-    let chosen = fitting.rev().max_by_key(|local| {
+    let fits =
+        |local: &&Address| destination.is_none_or(|to| to.is_ipv4() == local.address.is_ipv4());
+    let chosen = addresses.iter().filter(fits).rev().max_by_key(|local| {
         let closeness = destination.map(|to| common_bits(to, local.address));
         let scope = (!is_link_local(local.address), local.address.is_ipv4());
         (local.active, closeness, scope)
@@ -51,7 +49,7 @@ fn best(addresses: &[Address], destination: Option<IpAddr>) -> Option<IpAddr> {
 
 #[cfg(test)]
 mod tests {
-    use ferry_netlink::port::Transport;
+    use ferry_netlink::Transport;
 
     use super::*;
 

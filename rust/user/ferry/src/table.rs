@@ -34,21 +34,16 @@ pub fn lines<T>(
     if items.is_empty() {
         return Ok(Vec::new());
     }
-    let shown: Vec<_> = columns
-        .iter()
-        .filter(|(_, cell_of)| !with_header || items.iter().any(|item| cell_of(item).is_some()))
-        .collect();
+    let mut shown = columns.to_vec();
+    shown.retain(|(_, cell_of)| !with_header || items.iter().any(|item| cell_of(item).is_some()));
     let mut aligned = TabWriter::new(Vec::new()).minwidth(0).padding(2);
     if with_header {
         let headings: Vec<_> = shown.iter().map(|(heading, _)| *heading).collect();
         writeln!(aligned, "{}", headings.join("\t"))?;
     }
     for item in items {
-        let words: Vec<_> = shown
-            .iter()
-            .map(|(_, cell_of)| word(cell_of(item)))
-            .collect();
-        writeln!(aligned, "{}", words.join("\t"))?;
+        let words = shown.iter().map(|(_, cell_of)| word(cell_of(item)));
+        writeln!(aligned, "{}", Vec::from_iter(words).join("\t"))?;
     }
     let text = String::from_utf8(aligned.into_inner()?)?;
     Ok(text.lines().map(Into::into).collect())
@@ -77,10 +72,8 @@ mod tests {
 
     #[test]
     fn columns_are_aligned_by_width_and_empty_ones_left_out() {
-        assert_eq!(
-            table(&["nœud-12", ""], true),
-            ["NAME     BYTES", "nœud-12  8", "-        0"]
-        );
+        let expected = ["NAME     BYTES", "nœud-12  8", "-        0"];
+        assert_eq!(table(&["nœud-12", ""], true), expected);
         assert!(table(&[], true).is_empty());
     }
 

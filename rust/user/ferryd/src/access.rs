@@ -2,6 +2,7 @@
 
 //! The access rules: who may resolve, who may force an SA query, and at what rate.
 
+use ferry_netlink::Errno;
 use nix::unistd::{Group, User};
 use serde::Deserialize;
 
@@ -73,11 +74,9 @@ impl Rule {
     }
 
     fn applies_to(&self, credentials: &Credentials) -> bool {
+        let is_member = |group| credentials.groups.contains(group);
         self.members.as_ref().is_none_or(|(users, groups)| {
-            users.contains(&credentials.uid)
-                || groups
-                    .iter()
-                    .any(|group| credentials.groups.contains(group))
+            users.contains(&credentials.uid) || groups.iter().any(is_member)
         })
     }
 }
@@ -90,15 +89,12 @@ fn ids(
 ) -> Result<Vec<u32>, String> {
     let id = |identity| match identity {
         Identity::Number(id) => Ok(id),
-        Identity::Name(name) => match find(&name) {
-            Ok(found) => found
-                .or(name.parse().ok())
-                .ok_or(format!("there is no {kind} '{name}'")),
-            Err(errno) => Err(format!(
-                "cannot look up the {kind} '{name}': {}",
-                errno.desc()
-            )),
-        },
+        Identity::Name(name) => {
+            let failure =
+                |errno: Errno| format!("cannot look up the {kind} '{name}': {}", errno.desc());
+            let found = find(&name).map_err(failure)?.or(name.parse().ok());
+            found.ok_or(format!("there is no {kind} '{name}'"))
+        }
     };
     identities.into_iter().flatten().map(id).collect()
 }

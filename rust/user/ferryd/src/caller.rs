@@ -3,22 +3,21 @@
 //! Resolving on behalf of a client, under the access rules and within the client's shares.
 
 use std::{
+    fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use ferry_netlink::{
-    daemon::RESOLVE_TIME_MAX,
-    path::{Destination, Freshness, Query, Resolution},
-    resolver::Answer,
-    Errno, Error, Result,
+    daemon::RESOLVE_TIME_MAX, Answer, Destination, Errno, Error, Freshness, Query, Resolution,
+    Result,
 };
 use tokio::time::timeout;
 
 use crate::{
     credentials::Credentials,
     daemon::Daemon,
-    dispatch,
+    dispatch, logging,
     shares::{Account, Waiter},
     stats::Stat,
 };
@@ -53,6 +52,12 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// Logs a debug line about this client.
+    pub fn debug(&self, line: fmt::Arguments) {
+        let uid = self.credentials.uid;
+        logging::debug_for(self.account, format_args!("user {uid}: {line}"));
+    }
+
     /// Fails with EACCES unless the client may resolve and, if `forces_query`, force an SA query.
     pub fn check(&self, forces_query: bool) -> Result<()> {
         let uid = self.credentials.uid;

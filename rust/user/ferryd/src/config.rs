@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use ferry_netlink::{port::partition, text::number};
+use ferry_netlink::{partition, text::number};
 use log::LevelFilter;
 use serde::{de, Deserialize, Deserializer};
 use toml::{
@@ -80,9 +80,8 @@ impl<'de> Deserialize<'de> for Number {
             toml::Value::String(text) => number(&text).ok(),
             _ => None,
         };
-        value
-            .map(Self)
-            .ok_or_else(|| de::Error::custom("expected a whole number"))
+        let wrong = || de::Error::custom("expected a whole number");
+        value.map(Self).ok_or_else(wrong)
     }
 }
 
@@ -135,9 +134,7 @@ impl Config {
             let rule = Rule::new(rule.into_inner()).map_err(|cause| position.problem(cause));
             rules.extend(problems.record(rule));
         }
-        let settings = problems
-            .record(Settings::new(top.settings, &line_index))
-            .unwrap_or_default();
+        let settings = problems.record(Settings::new(top.settings, &line_index));
         let providers = match providers.map(|list| (list.span(), list.into_inner())) {
             None => Vec::new(),
             Some((_, DeValue::Array(list))) => list
@@ -154,7 +151,7 @@ impl Config {
             serve_librdmacm: top.serve_librdmacm,
             ibacm_dir: top.ibacm_dir.map(|path| directory.join(path)),
             total_rate: top.total_rate,
-            settings,
+            settings: settings.unwrap_or_default(),
             rules,
             providers,
         })
@@ -171,18 +168,15 @@ fn parse_provider(
     let DeValue::Table(mut options) = entry.into_inner() else {
         return Err(position.problem("write [[provider]]"));
     };
-    let common = COMMON_KEYS
-        .iter()
-        .filter_map(|&key| options.remove_entry(key))
-        .collect();
+    let common = COMMON_KEYS.map(|key| options.remove_entry(key));
+    let common = common.into_iter().flatten().collect();
     let reader = |table| ValueDeserializer::from(Spanned::new(span.clone(), DeValue::Table(table)));
     let problem = |error| line_index.problem(&error, span.clone());
 
     let text = CommonKeys::deserialize(reader(common)).map_err(problem)?;
     let pkey = text.pkey.map(|pkey| {
-        let valid = u16::try_from(pkey.get_ref().0)
-            .ok()
-            .filter(|&pkey| partition(pkey) != 0);
+        let number = u16::try_from(pkey.get_ref().0).ok();
+        let valid = number.filter(|&pkey| partition(pkey) != 0);
         let range = "a P_Key is from 0x0001 to 0xffff, but not 0x8000";
         valid.ok_or_else(|| line_index.position(pkey.span()).problem(range))
     });
@@ -203,9 +197,8 @@ fn parse_provider(
     let mut configured =
         ConfiguredProvider::new(kind.name, (kind.parse)(reader(options)).map_err(problem)?);
     configured.scope = scope;
-    configured.lifetime = text
-        .lifetime_s
-        .map(|seconds| Duration::from_secs(seconds.get().into()));
+    let seconds = text.lifetime_s.map(|seconds| seconds.get().into());
+    configured.lifetime = seconds.map(Duration::from_secs);
     configured.position = position;
     Ok(configured)
 }

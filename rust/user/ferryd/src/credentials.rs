@@ -43,10 +43,8 @@ impl Credentials {
         let uid = credentials.uid();
         let mut groups = vec![credentials.gid()];
         if uid != 0 {
-            let status = credentials
-                .pid()
-                .map(|pid| fs::read(format!("/proc/{pid}/status")));
-            let status = status.and_then(Result::ok).unwrap_or_default();
+            let read_status = |pid| fs::read(format!("/proc/{pid}/status")).ok();
+            let status = credentials.pid().and_then(read_status).unwrap_or_default();
             let all = supplementary_groups(&String::from_utf8_lossy(&status), uid);
             groups.extend(worth_keeping(&all, is_named));
         }
@@ -100,9 +98,7 @@ mod tests {
         let status = "Name:\trping\nUid:\t1000\t1000\t1000\t1000\nGroups:\t4 27 \n";
         assert_eq!(supplementary_groups(status, 1000), [4, 27]);
         assert_eq!(supplementary_groups(status, 1001), [0; 0]);
-        assert_eq!(
-            supplementary_groups("Uid:\t1000\t0\t0\t0\nGroups:\t4\n", 1000),
-            [0; 0]
-        );
+        let setuid = "Uid:\t1000\t0\t0\t0\nGroups:\t4\n";
+        assert_eq!(supplementary_groups(setuid, 1000), [0; 0]);
     }
 }

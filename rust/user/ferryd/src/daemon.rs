@@ -120,10 +120,8 @@ async fn reload_on(mut hangups: Signal, daemon: &Daemon, command_line: &CommandL
     while hangups.recv().await.is_some() {
         systemd::reloading();
         let outcome = reload(daemon, command_line.clone()).await;
-        *lock(&daemon.reload_error) = outcome
-            .as_ref()
-            .err()
-            .and_then(|error| error.to_string().lines().next().map(Into::into));
+        let error = outcome.as_ref().err().map(ToString::to_string);
+        *lock(&daemon.reload_error) = error.and_then(|text| text.lines().next().map(Into::into));
         match outcome {
             Ok(()) => daemon.stats.count(Stat::Reloads),
             Err(error) => {

@@ -14,10 +14,7 @@ use std::{
 
 use anyhow::anyhow;
 use ferry_netlink::{
-    path::{Destination, Query, Selection},
-    port::{partition, Port},
-    resolver::{Answer, Target, Topic},
-    Errno, Error,
+    partition, Answer, Destination, Errno, Error, Port, Query, Selection, Target, Topic,
 };
 use log::Level;
 use tokio::time::{timeout, Instant};
@@ -133,10 +130,8 @@ impl ConfiguredProvider {
         let missing =
             missing.map(|file| format!("the {kind} provider waits for {}", file.display()));
         let load_error = load_error.map(|error| format!("the {kind} provider: {error}"));
-        missing
-            .chain(load_error)
-            .chain(lock(&self.last_error).clone())
-            .collect()
+        let last_error = lock(&self.last_error).clone();
+        missing.chain(load_error).chain(last_error).collect()
     }
 
     /// Runs one lookup, and records whether it failed.
@@ -149,18 +144,19 @@ impl ConfiguredProvider {
         let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("no answer in time")));
 
         // Only the first of a run of failures is logged, since any user can cause more.
-        let error = outcome
-            .as_ref()
-            .err()
-            .filter(|error| !error.is::<Ambiguous>())
-            .map(|error| format!("the {} provider: {error:#}", self.kind));
+        let kind = self.kind;
+        let error = match &outcome {
+            Err(error) if !error.is::<Ambiguous>() => {
+                Some(format!("the {kind} provider: {error:#}"))
+            }
+            _ => None,
+        };
         let before = std::mem::replace(&mut *lock(&self.last_error), error.clone());
         match (before, error) {
-            (None, Some(error)) => self.log.log(Level::Warn, format_args!("{error}")),
-            (Some(_), None) => self.log.log(
-                Level::Info,
-                format_args!("the {} provider works again", self.kind),
-            ),
+            (None, Some(error)) => self.log.warn(format_args!("{error}")),
+            (Some(_), None) => self
+                .log
+                .log(Level::Info, format_args!("the {kind} provider works again")),
             _ => {}
         }
         outcome
@@ -175,16 +171,12 @@ fn candidates<'a>(
     waiter: Option<&'a Waiter>,
 ) -> impl Iterator<Item = (usize, &'a ConfiguredProvider, LookupRequest<'a>)> {
     let topic = Topic::of(&query.destination);
-    providers
-        .iter()
-        .enumerate()
+    let numbered = providers.iter().enumerate();
+    numbered
         .filter(move |(_, configured)| configured.provider.topics().contains(&topic))
         .filter_map(move |(index, configured)| {
-            Some((
-                index,
-                configured,
-                configured.scope.request_for(query, ports, waiter)?,
-            ))
+            let request = configured.scope.request_for(query, ports, waiter)?;
+            Some((index, configured, request))
         })
 }
 
@@ -225,14 +217,10 @@ pub async fn answer(
     if matches!(query.destination, Destination::Address(_)) && !query.sgid.is_none_or(is_port_gid) {
         return Err(Errno::ENOENT.into());
     }
-    let time_limit = query
-        .timeout_ms
-        .map_or(DEFAULT_TIMEOUT, |ms| Duration::from_millis(ms.into()));
-    let deadline = Instant::now() + time_limit;
+    let time_limit = query.timeout_ms.map(|ms| Duration::from_millis(ms.into()));
+    let deadline = Instant::now() + time_limit.unwrap_or(DEFAULT_TIMEOUT);
     let topic = Topic::of(&query.destination);
-    let mut candidates = candidates(providers, ports, query, waiter)
-        .collect::<Vec<_>>()
-        .into_iter();
+    let mut candidates = Vec::from_iter(candidates(providers, ports, query, waiter)).into_iter();
 
     let mut failed = false;
     while let Some((_, configured, request)) = candidates.next() {

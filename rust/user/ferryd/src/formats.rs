@@ -20,7 +20,7 @@ use std::{
 };
 
 use encoding_rs_io::DecodeReaderBytes;
-use ferry_netlink::{port::partition, text::printable, Error};
+use ferry_netlink::{partition, text::printable, Error};
 
 pub const LINE_BYTES_MAX: usize = 4096;
 /// The size limit of the files that hold settings rather than data.
@@ -193,19 +193,14 @@ impl<'a> Input<'a> {
                 Err(format!("the line is longer than {LINE_BYTES_MAX} bytes"))
             } else {
                 // Files that were concatenated have byte order marks at the start of lines.
-                parse(
-                    number,
-                    String::from_utf8_lossy(&line).trim_start_matches(BYTE_ORDER_MARK),
-                )
+                let line = String::from_utf8_lossy(&line);
+                parse(number, line.trim_start_matches(BYTE_ORDER_MARK))
             };
             problems
                 .record(outcome.map_err(|cause| FilePosition::line(&name, number).problem(cause)));
             if problems.0.len() == PROBLEMS_MAX {
-                problems.0.extend(
-                    FilePosition::file(&name)
-                        .problem("too many errors to go on")
-                        .0,
-                );
+                let last = FilePosition::file(&name).problem("too many errors to go on");
+                problems.0.extend(last.0);
                 break;
             } else if too_long {
                 break;

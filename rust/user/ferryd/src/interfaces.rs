@@ -6,8 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use ferry_netlink::{
     interfaces::{addresses, ipoib_link_address},
-    port::Port,
-    Gid,
+    Gid, Port,
 };
 
 /// A local source of paths: a port, one of its GIDs and, if the source implies one, a P_Key.
@@ -34,10 +33,8 @@ impl<'a> Location<'a> {
 /// Finds the port that has a local IP address: as a GID on Ethernet, or through IPoIB.
 pub fn locate(address: IpAddr, ports: &[Port]) -> Option<Location<'_>> {
     let sgid = Gid::from(address);
-    if let Some(port) = ports
-        .iter()
-        .find(|port| !port.is_infiniband() && port.gids.contains(&sgid))
-    {
+    let has_address = |port: &&Port| !port.is_infiniband() && port.gids.contains(&sgid);
+    if let Some(port) = ports.iter().find(has_address) {
         return Some(Location::new(port, sgid));
     }
     let address = address.to_canonical();
@@ -50,11 +47,8 @@ pub fn ipoib_addresses(ports: &[Port]) -> Vec<(IpAddr, Location<'_>)> {
     let located = |(interface, address): (String, _)| {
         Some((address, locate_ipoib(&interface, address, ports)?))
     };
-    addresses()
-        .into_iter()
-        .flatten()
-        .filter_map(located)
-        .collect()
+    let all = addresses().into_iter().flatten();
+    all.filter_map(located).collect()
 }
 
 /// The address from which the routing table would send. Nothing is sent.
@@ -73,9 +67,8 @@ pub fn source_for(destination: IpAddr) -> Option<IpAddr> {
 fn locate_ipoib<'a>(interface: &str, address: IpAddr, ports: &'a [Port]) -> Option<Location<'a>> {
     let sgid = Gid(*ipoib_link_address(interface, "address")?.last_chunk()?);
     let broadcast = ipoib_link_address(interface, "broadcast")?;
-    let port = ports
-        .iter()
-        .find(|port| port.is_infiniband() && port.gids.contains(&sgid))?;
+    let has_gid = |port: &&Port| port.is_infiniband() && port.gids.contains(&sgid);
+    let port = ports.iter().find(has_gid)?;
     let pkey = port.membership(u16::from_be_bytes([broadcast[8], broadcast[9]]))?;
     Some(Location {
         port,

@@ -7,10 +7,7 @@
 use std::sync::{Arc, Mutex};
 
 use ferry_netlink::{
-    path::{Freshness, Query, Resolution},
-    port::Port,
-    settings::Setting,
-    Client, Errno, Error, Result,
+    settings::Setting, Client, Errno, Error, Freshness, Port, Query, Resolution, Result,
 };
 
 use crate::{config::Settings, lock};
@@ -91,11 +88,9 @@ impl Kernel {
     /// caller holds a permit of `Shares::waits`, which bounds the number of such threads.
     pub async fn resolve(&self, query: Query) -> Result<Resolution> {
         let sockets = self.sockets.clone();
-        let waiting =
-            tokio::task::spawn_blocking(move || sockets.with(|client| client.resolve(&query)));
-        waiting
-            .await
-            .map_err(|error| Error::new(Errno::EIO, error.to_string()))?
+        let resolve = move || sockets.with(|client| client.resolve(&query));
+        let outcome = tokio::task::spawn_blocking(resolve).await;
+        outcome.map_err(|error| Error::new(Errno::EIO, error.to_string()))?
     }
 
     /// Applies the settings, and logs those that the module refuses. A setting that an earlier call
@@ -109,11 +104,7 @@ impl Kernel {
             .drain(..)
             .filter(|setting| !named.contains(setting))
             .partition(|setting| settings.left_out.contains(setting));
-        changes.extend(
-            dropped
-                .into_iter()
-                .map(|setting| (setting, setting.initial)),
-        );
+        changes.extend(dropped.iter().map(|&setting| (setting, setting.initial)));
         named.extend(kept);
         *lock(&self.applied) = named;
 

@@ -38,9 +38,8 @@ impl ClientKind {
 
     /// The kind of client that connects to `path`; `None` if no socket of `ferryd` has that name.
     pub fn of_socket(path: &Path) -> Option<Self> {
-        Self::ALL
-            .into_iter()
-            .find(|client_kind| path.file_name() == Some(client_kind.file_name().as_ref()))
+        let has_name = |kind: &Self| path.file_name() == Some(kind.file_name().as_ref());
+        Self::ALL.into_iter().find(has_name)
     }
 }
 
@@ -102,18 +101,15 @@ async fn ensure_nobody_serves(path: &Path) -> anyhow::Result<()> {
 /// Fails if ibacm runs in one of its TCP modes, in which it has no unix socket. It then points
 /// librdmacm to its TCP port with the file `ibacm.port`, so a leftover file is removed.
 pub fn ensure_no_tcp_ibacm(directory: &Path) -> anyhow::Result<()> {
-    let pid = fs::read_to_string(directory.join("ibacm.pid"))
-        .ok()
-        .and_then(|text| text.trim().parse().ok());
+    let text = fs::read_to_string(directory.join("ibacm.pid")).unwrap_or_default();
+    let pid = text.trim().parse().ok();
     if let Some(pid) = pid.filter(|&pid| program_name(pid).as_deref() == Some("ibacm")) {
         bail!("ibacm is running (pid {pid}); {IBACM_REMEDY}");
     }
     let port_file = directory.join("ibacm.port");
     if port_file.exists() && fs::remove_file(&port_file).is_err() {
-        log::warn!(
-            "remove {}: while it is there, librdmacm does not ask ferryd",
-            port_file.display()
-        );
+        let file = port_file.display();
+        log::warn!("remove {file}: while it is there, librdmacm does not ask ferryd");
     }
     Ok(())
 }
@@ -128,9 +124,7 @@ fn remove_leftover(path: &Path) -> anyhow::Result<()> {
     let Ok(metadata) = fs::symlink_metadata(path) else {
         return Ok(());
     };
-    ensure!(
-        metadata.file_type().is_socket() || metadata.is_symlink(),
-        "it exists and is not a socket"
-    );
+    let is_leftover = metadata.file_type().is_socket() || metadata.is_symlink();
+    ensure!(is_leftover, "it exists and is not a socket");
     Ok(fs::remove_file(path)?)
 }

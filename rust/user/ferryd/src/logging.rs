@@ -71,6 +71,10 @@ impl Throttle {
         }
     }
 
+    pub fn warn(&self, line: fmt::Arguments) {
+        self.log(Level::Warn, line);
+    }
+
     pub fn log(&self, level: Level, line: fmt::Arguments) {
         if level > log::max_level() {
             return;
@@ -107,9 +111,7 @@ mod tests {
         let (throttle, start) = (Throttle::new(2), Instant::now());
         let admitted = [0, 1, 2, 4, 5, 6, 7]
             .map(|seconds| throttle.admit(start + Duration::from_secs(seconds)));
-        assert_eq!(
-            admitted,
-            [Some(0), Some(0), None, None, Some(2), Some(0), None]
-        );
+        let expected = [Some(0), Some(0), None, None, Some(2), Some(0), None];
+        assert_eq!(admitted, expected);
     }
 }

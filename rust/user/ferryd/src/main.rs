@@ -11,7 +11,7 @@ use std::{
 use clap::{CommandFactory, Parser, ValueHint};
 use ferry_netlink::daemon::socket_dir;
 use ferryd::{
-    config::Settings,
+    config::{Settings, WantedSetting},
     daemon,
     formats::{hosts::Hosts, routes::Dump, Input, Problems},
     logging,
@@ -98,11 +98,8 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
 /// Prints only names from the module's table and numbers, so a shell can take the output as it is.
 fn print_parameters(command_line: &CommandLine) -> anyhow::Result<()> {
     let settings = command_line.read_config(Settings::read)?;
-    let parameters: Vec<_> = settings
-        .wanted
-        .iter()
-        .map(|line| format!("{}={}", line.setting.name, line.value))
-        .collect();
+    let parameter = |line: &WantedSetting| format!("{}={}", line.setting.name, line.value);
+    let parameters: Vec<_> = settings.wanted.iter().map(parameter).collect();
     writeln!(io::stdout(), "{}", parameters.join(" "))?;
     Ok(settings.refusals.into_result()?)
 }
@@ -110,9 +107,8 @@ fn print_parameters(command_line: &CommandLine) -> anyhow::Result<()> {
 /// Checks the files that are named or, if none is, those that the daemon would read.
 fn check_files(command_line: &CommandLine) -> anyhow::Result<()> {
     let mut problems = Problems::default();
-    if command_line.config.is_some()
-        || command_line.hosts.is_empty() && command_line.routes.is_empty()
-    {
+    let names_data = !command_line.hosts.is_empty() || !command_line.routes.is_empty();
+    if command_line.config.is_some() || !names_data {
         let configuration = CommandLine {
             hosts: Vec::new(),
             routes: Vec::new(),
@@ -124,12 +120,10 @@ fn check_files(command_line: &CommandLine) -> anyhow::Result<()> {
     for file in &command_line.routes {
         problems.record(Input::open(file).and_then(|input| Dump::read(input, &[])));
     }
-    let hosts = problems
-        .record(Hosts::load(&command_line.hosts))
-        .unwrap_or_default();
+    let hosts = problems.record(Hosts::load(&command_line.hosts));
     problems.into_result()?;
 
     let mut stdout = BufWriter::new(io::stdout().lock());
-    write!(stdout, "{hosts}")?;
+    write!(stdout, "{}", hosts.unwrap_or_default())?;
     Ok(stdout.flush()?)
 }

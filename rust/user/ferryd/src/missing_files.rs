@@ -12,7 +12,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use ferry_netlink::port::Port;
+use ferry_netlink::Port;
 use tokio::{task, time::sleep};
 
 use crate::{daemon::Daemon, dispatch::ConfiguredProvider, lock, setup::Setup};

@@ -2,7 +2,7 @@
 
 //! Identifying a local port without its device's name, which udev may change.
 
-use ferry_netlink::{port::Port, Gid};
+use ferry_netlink::{Gid, Port};
 
 /// The identity of a local port. Virtual functions may all have the node GUID 0, so the node GUID
 /// and the port number are not enough.

@@ -22,12 +22,7 @@ use std::{
     time::SystemTime,
 };
 
-use ferry_netlink::{
-    path::Query,
-    port::Port,
-    resolver::{Answer, Topic},
-    PathRecord,
-};
+use ferry_netlink::{Answer, PathRecord, Port, Query, Topic};
 use serde::de::DeserializeOwned;
 use toml::de::ValueDeserializer;
 
@@ -169,10 +164,8 @@ pub struct LoadContext<'a> {
 impl LoadContext<'_> {
     /// Resolves a relative path from the directory of the file that configures the provider.
     pub fn path(&self, path: &Path) -> PathBuf {
-        self.position
-            .file
-            .parent()
-            .map_or_else(|| path.into(), |directory| directory.join(path))
+        let directory = self.position.file.parent();
+        directory.map_or_else(|| path.into(), |directory| directory.join(path))
     }
 }
 

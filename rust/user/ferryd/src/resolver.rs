@@ -18,7 +18,7 @@ use std::{
 };
 
 use anyhow::Context;
-use ferry_netlink::{event::Event, resolver::Topic, Client, Errno, Error, Result};
+use ferry_netlink::{Client, Errno, Error, Event, Result, Topic};
 use tokio::{io::unix::AsyncFd, task::JoinSet};
 
 use self::{answerer::Answerer, events::AffectedPorts, preload::Preloads, socket::ResolverSocket};

@@ -8,7 +8,6 @@ use ferry_netlink::{
     daemon::{Request, Status},
     Errno, Error,
 };
-use log::Level;
 use nix::sys::{
     resource::{getrlimit, setrlimit, Resource},
     socket::{setsockopt, sockopt},
@@ -26,9 +25,10 @@ use crate::{
     caller::{Caller, OnMiss},
     credentials::Credentials,
     daemon::Daemon,
+    dispatch::ConfiguredProvider,
     listeners::ClientKind,
     lock,
-    logging::{self, Throttle},
+    logging::Throttle,
     shares::{self, Account, Permit},
     stats::Stat,
 };
@@ -81,8 +81,7 @@ impl Server {
                 accepted = accept(&mut listeners) => match accepted {
                     Ok(stream) => self.admit(stream),
                     Err(error) => {
-                        let line = format!("cannot accept a client: {error}");
-                        ACCEPT_FAILURES.log(Level::Warn, format_args!("{line}"));
+                        ACCEPT_FAILURES.warn(format_args!("cannot accept a client: {error}"));
                         sleep(ACCEPT_RETRY).await;
                     }
                 },
@@ -101,10 +100,9 @@ impl Server {
         };
         let account = daemon.setup().account(uid);
         let Some(permit) = daemon.shares.connections.try_acquire(account) else {
-            REFUSALS.log(
-                Level::Warn,
-                format_args!("user {uid} is refused: it has its share of connections"),
-            );
+            REFUSALS.warn(format_args!(
+                "user {uid} is refused: it has its share of connections"
+            ));
             return daemon.stats.count(Stat::Refused);
         };
         let stopping = self.stopping.subscribe();
@@ -157,10 +155,8 @@ async fn serve(
     let account = connection.account();
     await_turn(&daemon, account).await;
     let credentials = Credentials::of(&stream, |group| daemon.setup().policy.names_group(group));
-    let (Ok(credentials), Ok(())) = (
-        credentials,
-        setsockopt(&stream, sockopt::SndBuf, &SEND_BUFFER_BYTES),
-    ) else {
+    let resized = setsockopt(&stream, sockopt::SndBuf, &SEND_BUFFER_BYTES);
+    let (Ok(credentials), Ok(())) = (credentials, resized) else {
         daemon.stats.count(Stat::Refused);
         return None;
     };
@@ -178,9 +174,7 @@ async fn serve(
             .map(|()| false),
         client_kind => serve_acm(&caller, client_kind, &mut stream, stopping).await,
     };
-    let uid = caller.credentials.uid;
-    let outcome = outcome
-        .inspect_err(|error| logging::debug_for(account, format_args!("user {uid}: {error}")));
+    let outcome = outcome.inspect_err(|error| caller.debug(format_args!("{error}")));
     outcome.unwrap_or(false).then_some(stream)
 }
 
@@ -247,15 +241,11 @@ async fn serve_ferry(caller: &Caller, stream: &mut UnixStream) -> io::Result<()>
 }
 
 fn status(daemon: &Daemon) -> Status {
+    let setup = daemon.setup();
+    let errors = setup.providers.iter().flat_map(ConfiguredProvider::errors);
     Status {
         reload_error: lock(&daemon.reload_error).clone(),
-        provider_errors: daemon
-            .setup()
-            .providers
-            .iter()
-            .flat_map(|configured| configured.errors())
-            .chain(daemon.kernel.refusals())
-            .collect(),
+        provider_errors: errors.chain(daemon.kernel.refusals()).collect(),
         counters: daemon.stats.counters(),
     }
 }

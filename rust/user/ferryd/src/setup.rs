@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ferry_netlink::{port::Port, resolver::Topic};
+use ferry_netlink::{Port, Topic};
 use log::LevelFilter;
 
 use crate::{
@@ -76,9 +76,7 @@ impl Setup {
 
         let mut providers = command_line_providers(command_line);
         if !endpoints.is_empty() {
-            let local = LocalEndpoints {
-                endpoints: endpoints.clone(),
-            };
+            let local = LocalEndpoints(endpoints.clone());
             providers.push(ConfiguredProvider::new("endpoints", Box::new(local)));
         }
         match config.providers {
@@ -103,21 +101,16 @@ impl Setup {
             }
         }
 
-        let log_level = command_line
-            .log_level
-            .or(config.log_level)
-            .or(options.log_level);
+        let log_level = command_line.log_level.or(config.log_level);
+        let serve_librdmacm = config.serve_librdmacm.or(options.serve_librdmacm);
         Ok(Self {
             providers,
             policy: Policy::new(config.rules, config.total_rate),
             subordinate_ids: read_subordinate_ids(),
             settings: config.settings,
             endpoints,
-            serve_librdmacm: config
-                .serve_librdmacm
-                .or(options.serve_librdmacm)
-                .unwrap_or(true),
-            log_level: log_level.unwrap_or(LevelFilter::Info),
+            serve_librdmacm: serve_librdmacm.unwrap_or(true),
+            log_level: log_level.or(options.log_level).unwrap_or(LevelFilter::Info),
         })
     }
 
@@ -126,11 +119,8 @@ impl Setup {
     /// name a file that is yet to be written, so only providers with a line in `ferryd.toml` count.
     pub fn check(self) -> Result<(), Problems> {
         let mut problems = self.settings.refusals;
-        for configured in self
-            .providers
-            .iter()
-            .filter(|configured| configured.position.line.is_some())
-        {
+        let has_line = |configured: &&ConfiguredProvider| configured.position.line.is_some();
+        for configured in self.providers.iter().filter(has_line) {
             for file in configured.provider.missing_files() {
                 problems.record(Input::open(&file));
             }
@@ -196,10 +186,8 @@ fn routes(file: PathBuf) -> ConfiguredProvider {
 
 fn command_line_providers(command_line: &CommandLine) -> Vec<ConfiguredProvider> {
     let hosts = (!command_line.hosts.is_empty()).then(|| hosts(command_line.hosts.clone()));
-    hosts
-        .into_iter()
-        .chain(command_line.routes.iter().cloned().map(routes))
-        .collect()
+    let routes = command_line.routes.iter().cloned().map(routes);
+    hosts.into_iter().chain(routes).collect()
 }
 
 /// The providers for a `ferryd.toml` that names none: the files that ibacm would have read, then
@@ -217,10 +205,8 @@ fn default_providers(options: &Options, ibacm_dir: &Path) -> Vec<ConfiguredProvi
         configured.lifetime = options.route_lifetime;
         providers.push(configured);
     }
-    providers.push(ConfiguredProvider::new(
-        "nodes",
-        Box::<NodeDescriptions>::default(),
-    ));
+    let nodes = Box::<NodeDescriptions>::default();
+    providers.push(ConfiguredProvider::new("nodes", nodes));
     providers.push(ConfiguredProvider::new("dns", Box::new(Dns {})));
     providers
 }

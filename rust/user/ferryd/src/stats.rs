@@ -4,7 +4,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ferry_netlink::value::Counter;
+use ferry_netlink::Counter;
 
 macro_rules! stats {
     ($($variant:ident: $name:literal, $help:literal;)*) => {

@@ -38,9 +38,8 @@ pub fn inherit() -> io::Result<Inherited> {
         if getsockopt(&socket, AcceptConn)? {
             inherited.listeners.push(UnixListener::from_std(socket)?);
         } else {
-            inherited
-                .clients
-                .push(UnixStream::from_std(OwnedFd::from(socket).into())?);
+            let client = UnixStream::from_std(OwnedFd::from(socket).into())?;
+            inherited.clients.push(client);
         }
     }
     if !inherited.clients.is_empty() {

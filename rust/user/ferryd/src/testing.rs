@@ -4,12 +4,7 @@
 
 use std::{env, fs, net::IpAddr, path::PathBuf, process};
 
-use ferry_netlink::{
-    event::Event,
-    path::{Destination, Query},
-    port::{Port, Transport},
-    Gid,
-};
+use ferry_netlink::{Destination, Event, Gid, Port, Query, Transport};
 
 use crate::{
     dispatch,

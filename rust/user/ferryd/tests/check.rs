@@ -25,41 +25,39 @@ fn check(directory: &Path, arguments: &[&str]) -> Output {
 #[track_caller]
 fn assert_refused(output: Output, expected: &str) {
     let errors = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        errors.contains(expected),
-        "{expected:?} is not in {errors:?}"
-    );
+    assert!(errors.contains(expected), "no {expected:?} in {errors:?}");
     assert_eq!((output.status.code(), output.stdout), (Some(1), vec![]));
 }
 
-fn assert_each_refused(option: &str, cases: &[(&str, &str)]) {
-    let directory = directory(option);
-    for (text, expected) in cases {
-        fs::write(directory.join("f"), text).unwrap();
-        assert_refused(check(&directory, &[option, "f"]), expected);
+/// Checks a file `f` that holds `text`, in the directory of the test `name`.
+fn check_file(name: &str, option: &str, text: impl AsRef<[u8]>) -> Output {
+    let directory = directory(name);
+    fs::write(directory.join("f"), text).unwrap();
+    check(&directory, &[option, "f"])
+}
+
+/// Each case is "TEXT OF THE FILE => PART OF THE ERROR".
+fn assert_each_refused(option: &str, cases: &[&str]) {
+    for case in cases {
+        let (text, expected) = case.split_once(" => ").unwrap();
+        assert_refused(check_file(option, option, text), expected);
     }
 }
 
 #[test]
 fn hosts_are_printed_in_canonical_form() {
-    let directory = directory("canonical");
     let text = "\u{feff}Node1\tFE80:0:0:0:2:C903:0:1 # rack 4\r\n\r\n2001:DB8:0::1 fe80::02";
-    fs::write(directory.join("hosts"), text).unwrap();
-    let output = check(&directory, &["--hosts", "hosts"]);
+    let output = check_file("canonical", "--hosts", text);
     assert!(output.status.success());
-    assert_eq!(
-        output.stdout,
-        b"node1 fe80::2:c903:0:1\n2001:db8::1 fe80::2\n"
-    );
+    let expected = b"node1 fe80::2:c903:0:1\n2001:db8::1 fe80::2\n";
+    assert_eq!(output.stdout, expected);
 }
 
 #[test]
 fn localhost_in_a_hosts_file_is_left_out() {
-    let directory = directory("localhost");
     let text = "localhost fe80::1\nLocalhost fe80::2\nlocalhost.localdomain fe80::3\n\
                 127.0.1.1 fe80::4\n::1 fe80::5\nlocalhost-7 fe80::6";
-    fs::write(directory.join("f"), text).unwrap();
-    let output = check(&directory, &["--hosts", "f"]);
+    let output = check_file("localhost", "--hosts", text);
     assert!(output.status.success());
     assert_eq!(output.stdout, b"localhost-7 fe80::6\n");
     let warnings = String::from_utf8(output.stderr).unwrap();
@@ -91,28 +89,25 @@ fn settings_become_parameters_whatever_else_the_file_needs() {
 
 #[test]
 fn a_pair_is_judged_whatever_its_order() {
-    let directory = directory("pair-check");
     for (lane, silence, is_valid) in [(8000, 8000, true), (3000, 2000, false)] {
         let lane = format!("lane_timeout_ms = {lane}");
         let silence = format!("peer_silence_ms = {silence}");
         for [first, second] in [[&lane, &silence], [&silence, &lane]] {
             let text = format!("[settings]\n{first}\n{second}\nport = 7500");
-            fs::write(directory.join("f"), &text).unwrap();
-            let output = check(&directory, &["--config", "f"]);
+            let output = check_file("pair-check", "--config", &text);
             if is_valid {
                 assert!(output.status.success(), "{output:?}");
             } else {
                 assert_refused(output, "lane_timeout_ms cannot be above peer_silence_ms");
                 let (printed, is_right) = parameters("pair", &text);
-                assert!(
-                    !is_right && printed.contains("lane_timeout_ms=2000"),
-                    "{printed}"
-                );
+                assert!(!is_right);
+                assert!(printed.contains("lane_timeout_ms=2000"), "{printed}");
             }
         }
     }
-    fs::write(directory.join("f"), "[settings]\nlane_timeout_ms = 4001").unwrap();
-    assert_refused(check(&directory, &["--config", "f"]), "4001 is above 4000");
+    let text = "[settings]\nlane_timeout_ms = 4001";
+    let output = check_file("pair-check", "--config", text);
+    assert_refused(output, "4001 is above 4000");
 }
 
 #[test]
@@ -136,131 +131,66 @@ fn version_1_as_the_highest_leaves_the_other_settings() {
 
 #[test]
 fn wrong_hosts_are_reported_with_line_and_cause() {
-    assert_each_refused(
-        "--hosts",
-        &[
-            ("a fe80::1\r\n\r\nb\r\n", "f:3: 'b' is alone"),
-            ("[pkey = 8000]", "f:1: '8000' is not a P_Key"),
-            ("[pkey = 1", "f:1: '[pkey = 1' is not '[pkey = X]'"),
-            ("[rack 1]", "f:1: '[rack 1]' is not '[pkey = X]'"),
-            ("a fe80::1 0x1000000", "f:1: unexpected '0x1000000'"),
-            ("a fe80::1 1 0x100", "f:1: unexpected '0x100'"),
-            ("a fe80::1 1 0 0", "f:1: unexpected '0'"),
-            (
-                "a 0x0002c90300000001",
-                "f:1: '0x0002c90300000001' is not a GID: it is a GUID",
-            ),
-            (
-                "fe80::1 node1",
-                "f:1: 'node1' is not a GID: the name comes first",
-            ),
-            ("a,fe80::1", "f:1: separate the name and the GID"),
-            ("a fe80::1 b", "f:1: unexpected 'b'"),
-            ("a ::", "f:1: the GID is zero"),
-            ("a ff12::1", "f:1: ff12::1 is a multicast GID"),
-            (
-                "10.0.0.256 fe80::1",
-                "f:1: '10.0.0.256' is not an IP address",
-            ),
-            ("a\x1b[2J fe80::1", r"f:1: 'a\u{1b}[2J' is not a name"),
-            (&"x\n".repeat(99), "f: too many errors"),
-        ],
-    );
+    let cases = [
+        "a fe80::1\r\n\r\nb\r\n => f:3: 'b' is alone",
+        "[pkey = 8000] => f:1: '8000' is not a P_Key",
+        "[pkey = 1 => f:1: '[pkey = 1' is not '[pkey = X]'",
+        "[rack 1] => f:1: '[rack 1]' is not '[pkey = X]'",
+        "a fe80::1 0x1000000 => f:1: unexpected '0x1000000'",
+        "a fe80::1 1 0x100 => f:1: unexpected '0x100'",
+        "a fe80::1 1 0 0 => f:1: unexpected '0'",
+        "a 0x0002c90300000001 => f:1: '0x0002c90300000001' is not a GID: it is a GUID",
+        "fe80::1 node1 => f:1: 'node1' is not a GID: the name comes first",
+        "a,fe80::1 => f:1: separate the name and the GID",
+        "a fe80::1 b => f:1: unexpected 'b'",
+        "a :: => f:1: the GID is zero",
+        "a ff12::1 => f:1: ff12::1 is a multicast GID",
+        "10.0.0.256 fe80::1 => f:1: '10.0.0.256' is not an IP address",
+        "a\x1b[2J fe80::1 => f:1: 'a\\u{1b}[2J' is not a name",
+        &("x\n".repeat(99) + " => f: too many errors"),
+    ];
+    assert_each_refused("--hosts", &cases);
 }
 
 #[test]
 fn wrong_routes_are_reported_with_line_and_cause() {
     let block = |rows: &str| format!("Switch 0x1, base LID 1, \"s\", port 0\n{rows}");
-    assert_each_refused(
-        "--routes",
-        &[
-            ("0x0001 : 0 : 4 : 3", "f:1: a path comes before"),
-            (&block("0xc000 : 0 : 4 : 3"), "f:2: the LID is '0xc000'"),
-            (&block("0x0001 : 16 : 4 : 3"), "f:2: the SL is '16'"),
-            (&block("0x0001 : 0 : 4"), "f:2: a path is"),
-            (
-                &block("1:0:4:3\n1:1:4:3"),
-                "f:3: the path to LID 0x0001 conflicts with line 2",
-            ),
-            (&block("Switch 0x2, base LID 1"), "f:2: LID 1 conflicts"),
-        ],
-    );
+    let cases = [
+        "0x0001 : 0 : 4 : 3 => f:1: a path comes before",
+        &block("0xc000 : 0 : 4 : 3 => f:2: the LID is '0xc000'"),
+        &block("0x0001 : 16 : 4 : 3 => f:2: the SL is '16'"),
+        &block("0x0001 : 0 : 4 => f:2: a path is"),
+        &block("1:0:4:3\n1:1:4:3 => f:3: the path to LID 0x0001 conflicts with line 2"),
+        &block("Switch 0x2, base LID 1 => f:2: LID 1 conflicts"),
+    ];
+    assert_each_refused("--routes", &cases);
 }
 
 #[test]
 fn a_wrong_configuration_is_reported_with_line_and_cause() {
-    assert_each_refused(
-        "--config",
-        &[
-            ("\ncolour = 1", "f:2: unknown field `colour`"),
-            (
-                "[[provider]]\ntype = 'ldap'",
-                "f:2: there is no provider type 'ldap'",
-            ),
-            (
-                "[[provider]]\ntype = 'dns'\npkey = 0x8000",
-                "f:3: a P_Key is from",
-            ),
-            (
-                "[[provider]]\ntype = 'dns'\nfile = 'x'",
-                "f:3: unknown field `file`",
-            ),
-            (
-                "[[provider]]\ntype = 'hosts'",
-                "f:1: a hosts provider needs",
-            ),
-            (
-                "[[provider]]\ntype = 'hosts'\nfile = 'absent'",
-                "absent: No such file",
-            ),
-            (
-                "[[provider]]\ntype = 'external'\nsocket = 'ibacm.sock'",
-                "own socket",
-            ),
-            (
-                "[[access]]\nusers = ['no-such-user']",
-                "f:1: there is no user 'no-such-user'",
-            ),
-            (
-                "[settings]\npath-ttl-ms = 100\npath_ttl_ms = 200",
-                "f:3: path_ttl_ms is also set at f:2",
-            ),
-            ("[settings]\ncolour = 1", "f:2: there is no setting colour"),
-            (
-                "[settings]\nport = 65536",
-                "f:2: port is from 1 to 65535, not '65536'",
-            ),
-            (
-                "[settings]\nport = -1",
-                "f:2: port is from 1 to 65535, not '-1'",
-            ),
-            (
-                "[settings]\nport = 0x1_0000_1d2e",
-                "f:2: port is from 1 to 65535",
-            ),
-            (
-                "[settings]\nport = false",
-                "f:2: port is from 1 to 65535, not 'false'",
-            ),
-            (
-                "[settings]\nport = 7.5",
-                "f:2: port takes a whole number or a word",
-            ),
-            ("[settings]\necho = 2", "f:2: echo is on or off, not '2'"),
-            (
-                "[settings]\npoll_mode = 'fast'",
-                "f:2: poll_mode is adaptive, interrupt, busy or from 0 to 2, not 'fast'",
-            ),
-            (
-                "[settings]\npoll_mode = busy",
-                "f:2: string values must be quoted",
-            ),
-            (
-                "[settings]\nprotocol_version_max = 1",
-                "f:2: protocol_version_max is not applied",
-            ),
-        ],
-    );
+    let cases = [
+        "\ncolour = 1 => f:2: unknown field `colour`",
+        "[[provider]]\ntype = 'ldap' => f:2: there is no provider type 'ldap'",
+        "[[provider]]\ntype = 'dns'\npkey = 0x8000 => f:3: a P_Key is from",
+        "[[provider]]\ntype = 'dns'\nfile = 'x' => f:3: unknown field `file`",
+        "[[provider]]\ntype = 'hosts' => f:1: a hosts provider needs",
+        "[[provider]]\ntype = 'hosts'\nfile = 'absent' => absent: No such file",
+        "[[provider]]\ntype = 'external'\nsocket = 'ibacm.sock' => own socket",
+        "[[access]]\nusers = ['no-such-user'] => f:1: there is no user 'no-such-user'",
+        "[settings]\npath-ttl-ms = 100\npath_ttl_ms = 200 => f:3: path_ttl_ms is also set at f:2",
+        "[settings]\ncolour = 1 => f:2: there is no setting colour",
+        "[settings]\nport = 65536 => f:2: port is from 1 to 65535, not '65536'",
+        "[settings]\nport = -1 => f:2: port is from 1 to 65535, not '-1'",
+        "[settings]\nport = 0x1_0000_1d2e => f:2: port is from 1 to 65535",
+        "[settings]\nport = false => f:2: port is from 1 to 65535, not 'false'",
+        "[settings]\nport = 7.5 => f:2: port takes a whole number or a word",
+        "[settings]\necho = 2 => f:2: echo is on or off, not '2'",
+        "[settings]\npoll_mode = 'fast' => \
+         f:2: poll_mode is adaptive, interrupt, busy or from 0 to 2, not 'fast'",
+        "[settings]\npoll_mode = busy => f:2: string values must be quoted",
+        "[settings]\nprotocol_version_max = 1 => f:2: protocol_version_max is not applied",
+    ];
+    assert_each_refused("--config", &cases);
 }
 
 #[test]
@@ -273,14 +203,10 @@ fn what_is_beyond_the_limits_is_refused_unread() {
     ] {
         let sparse = File::create(directory.join("f")).unwrap();
         sparse.set_len(bytes + 1).unwrap();
-        assert_refused(
-            check(&directory, &[option, "f"]),
-            "f: the file is larger than",
-        );
-        assert_refused(
-            check(&directory, &[option, "/dev/zero"]),
-            ":1: the line is longer than",
-        );
+        let output = check(&directory, &[option, "f"]);
+        assert_refused(output, "f: the file is larger than");
+        let output = check(&directory, &[option, "/dev/zero"]);
+        assert_refused(output, ":1: the line is longer than");
     }
     fs::remove_dir_all(directory).unwrap();
 }
@@ -304,10 +230,8 @@ fn the_example_configuration_is_valid() {
 
 /// `ferryd --check` with a limit on the memory for its data.
 fn check_within(mebibytes: u32, directory: &Path, arguments: &str) -> Output {
-    let script = format!(
-        "ulimit -d {} && exec \"$0\" --check {arguments}",
-        mebibytes << 10
-    );
+    let kibibytes = mebibytes << 10;
+    let script = format!("ulimit -d {kibibytes} && exec \"$0\" --check {arguments}");
     let mut shell = Command::new("sh");
     shell.args(["-c", &script, env!("CARGO_BIN_EXE_ferryd")]);
     shell.current_dir(directory).output().unwrap()
@@ -330,10 +254,9 @@ fn utf16_is_read_in_less_memory_than_the_file_has() {
 
 #[test]
 fn utf16_that_is_cut_short_is_not_another_gid() {
-    let directory = directory("cut");
     let whole = utf16("\u{feff}a fe80::12");
-    fs::write(directory.join("f"), &whole[..whole.len() - 1]).unwrap();
-    assert_refused(check(&directory, &["--hosts", "f"]), "is not a GID");
+    let cut = &whole[..whole.len() - 1];
+    assert_refused(check_file("cut", "--hosts", cut), "is not a GID");
 }
 
 #[test]
@@ -353,19 +276,14 @@ fn ibssas_columns_and_sections_are_read() {
 
 #[test]
 fn a_name_collects_gids_and_an_address_keeps_its_last() {
-    let directory = directory("repeats");
     let text = "a fe80::1\n192.0.2.1 fe80::1\nA fe80::2\na fe80::1\n192.0.2.1 fe80::2";
-    fs::write(directory.join("f"), text).unwrap();
-    let output = check(&directory, &["--hosts", "f"]);
+    let output = check_file("repeats", "--hosts", text);
     assert_eq!(output.stdout, b"a fe80::1\n192.0.2.1 fe80::2\na fe80::2\n");
-    assert_eq!(
-        String::from_utf8(output.stderr).unwrap(),
-        "ferryd: warning: f:5: 192.0.2.1 is now fe80::2, and not fe80::1\n"
-    );
+    let warning = "ferryd: warning: f:5: 192.0.2.1 is now fe80::2, and not fe80::1\n";
+    assert_eq!(String::from_utf8(output.stderr).unwrap(), warning);
 
     let crowd: Vec<_> = (1..1000).map(|guid| format!("a fe80::{guid}")).collect();
-    fs::write(directory.join("f"), crowd.join("\n")).unwrap();
-    let output = check(&directory, &["--hosts", "f"]);
+    let output = check_file("repeats", "--hosts", crowd.join("\n"));
     let lines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
     assert_eq!((lines(&output.stdout), lines(&output.stderr)), (256, 20));
 }
@@ -374,9 +292,8 @@ fn a_name_collects_gids_and_an_address_keeps_its_last() {
 fn more_hosts_than_the_memory_holds_are_an_error() {
     let directory = directory("memory");
     let name = "n".repeat(240);
-    let lines: Vec<_> = (0..30_000)
-        .map(|index| format!("{name}{index} fe80::1"))
-        .collect();
+    let line = |index| format!("{name}{index} fe80::1");
+    let lines: Vec<_> = (0..30_000).map(line).collect();
     fs::write(directory.join("f"), lines.join("\n")).unwrap();
     let output = check_within(6, &directory, "--hosts f");
     assert_refused(output, "not enough memory for so many hosts");
@@ -393,9 +310,7 @@ fn ibacms_preload_files_need_not_be_there_yet() {
     assert!(output.status.success(), "{output:?}");
     let warnings = String::from_utf8(output.stderr).unwrap();
     for file in ["ibacm_hosts.data", "ibacm_route.data"] {
-        assert!(
-            warnings.contains(&format!("{file} is not there yet")),
-            "{warnings}"
-        );
+        let expected = format!("{file} is not there yet");
+        assert!(warnings.contains(&expected), "{warnings}");
     }
 }

@@ -5,7 +5,7 @@
 use std::{net::Ipv6Addr, path::Path, time::Duration};
 
 use fastrand::Rng;
-use ferry_netlink::{port::Port, Gid};
+use ferry_netlink::{Gid, Port};
 use ferryd::{
     config::Config,
     formats::{
@@ -45,10 +45,8 @@ fn save(rng: &mut Rng, lines: &[String]) -> Vec<u8> {
     for line in lines {
         typed.extend((0..rng.u8(..3)).map(|_| pick(rng, &["", " \t", "# a b", "  # é"]).into()));
         let line = line.replace(' ', pick(rng, &[" ", "\t", "  \t "]));
-        let (indent, end) = (
-            pick(rng, &["", " ", "\t"]),
-            pick(rng, &["", " ", " # c", "#d"]),
-        );
+        let indent = pick(rng, &["", " ", "\t"]);
+        let end = pick(rng, &["", " ", " # c", "#d"]);
         typed.push(format!("{indent}{line}{end}"));
     }
     let text = typed.join(ending) + pick(rng, &["", ending]);
@@ -100,14 +98,10 @@ fn hosts() {
             entries.push((name, gid));
         }
         let mut hosts = Hosts::default();
-        hosts
-            .read(Input::from_bytes("hosts", &save(rng, &lines)))
-            .unwrap();
-        let read: Vec<_> = hosts
-            .iter()
-            .map(|(name, listing)| (name.into(), listing.gid))
-            .collect();
-        assert_eq!(read, entries);
+        let saved = save(rng, &lines);
+        hosts.read(Input::from_bytes("hosts", &saved)).unwrap();
+        let read = hosts.iter().map(|(name, line)| (name.into(), line.gid));
+        assert_eq!(Vec::from_iter(read), entries);
     });
 }
 
@@ -142,10 +136,8 @@ fn routes() {
         let guid = 0x100 + u64::from(local);
         let dump = Dump::read(Input::from_bytes("dump", &save(rng, &lines)), &[guid]).unwrap();
         assert_eq!((dump.guids.len(), dump.blocks.len()), (ports.into(), 1));
-        assert_eq!(
-            (dump.blocks[&guid].lid, &dump.blocks[&guid].routes),
-            (local, &routes)
-        );
+        let block = &dump.blocks[&guid];
+        assert_eq!((block.lid, &block.routes), (local, &routes));
     });
 }
 
@@ -162,14 +154,10 @@ fn ibacm_options() {
         ];
         rng.shuffle(&mut lines);
         let options = Options::read(Input::from_bytes("opts", &save(rng, &lines))).unwrap();
-        assert_eq!(
-            options.address_lifetime,
-            Some(Duration::from_secs(minutes * 60))
-        );
-        assert_eq!(
-            (options.preload_routes, options.serve_librdmacm),
-            (true, Some(false))
-        );
+        let lifetime = Duration::from_secs(minutes * 60);
+        assert_eq!(options.address_lifetime, Some(lifetime));
+        assert!(options.preload_routes);
+        assert_eq!(options.serve_librdmacm, Some(false));
         assert_eq!(options.hosts_file("/etc".as_ref()), Path::new("/srv/Hosts"));
         assert!(matches!(&options.ignored[..], [only] if only.contains("ignoring sa_depth")));
     });
@@ -181,11 +169,8 @@ fn ibacm_addresses() {
         let (port, pkey) = (rng.u32(1..255), rng.u16(0x8001..));
         let prefix = pick(rng, &["", "0x"]);
         let mut line = |name, pkey: &str| {
-            format!(
-                "{} mlx5_0 {port} {}",
-                any_case(rng, name),
-                any_case(rng, pkey)
-            )
+            let (name, pkey) = (any_case(rng, name), any_case(rng, pkey));
+            format!("{name} mlx5_0 {port} {pkey}")
         };
         let lines = [
             line("first", "default"),
@@ -198,13 +183,9 @@ fn ibacm_addresses() {
             port,
             pkey,
         };
-        assert_eq!(
-            Endpoint::read_all(Input::from_bytes("addr", &save(rng, &lines))),
-            Ok(vec![
-                endpoint("first", None),
-                endpoint("second", Some(pkey))
-            ])
-        );
+        let read = Endpoint::read_all(Input::from_bytes("addr", &save(rng, &lines)));
+        let expected = vec![endpoint("first", None), endpoint("second", Some(pkey))];
+        assert_eq!(read, Ok(expected));
     });
 }
 

@@ -4,7 +4,7 @@
 
 use serde::Serialize;
 
-use crate::{attributes::Attributes, uapi::*, Client, Prefix, Result};
+use crate::{uapi::*, Attributes, Client, Prefix, Result};
 
 /// A cluster key.
 pub type Key = [u8; FERRY_KEY_SIZE];

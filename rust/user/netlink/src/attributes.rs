@@ -4,7 +4,7 @@
 
 use std::net::IpAddr;
 
-use netlink_packet_core::{DefaultNla, NlasIterator};
+use netlink_packet_core::{DefaultNla, Nla, NlasIterator};
 
 use crate::{Error, Gid, PathRecord, Result};
 
@@ -136,20 +136,14 @@ impl Attributes {
     }
 
     fn values(&self, kind: u16) -> impl Iterator<Item = &[u8]> {
-        use netlink_packet_core::Nla;
-
-        self.0
-            .iter()
-            .filter(move |nla| nla.kind() == kind)
-            .map(DefaultNla::value)
+        let of_kind = self.0.iter().filter(move |nla| nla.kind() == kind);
+        of_kind.map(DefaultNla::value)
     }
 
     /// The first attribute of this kind, if there is one.
     pub fn get<T: Payload>(&self, kind: u16) -> Result<Option<T>> {
-        self.values(kind)
-            .next()
-            .map(|bytes| decode(kind, bytes))
-            .transpose()
+        let first = self.values(kind).next();
+        first.map(|bytes| decode(kind, bytes)).transpose()
     }
 
     pub fn get_or_default<T: Payload + Default>(&self, kind: u16) -> Result<T> {

@@ -4,11 +4,7 @@
 
 use std::time::Duration;
 
-use crate::{
-    peer::{Peer, Ping},
-    uapi::*,
-    Client, Result,
-};
+use crate::{resolver::milliseconds, uapi::*, Client, Peer, Ping, Result};
 
 /// The longest round that the kernel runs.
 pub const ROUND_MAX: Duration = Duration::from_secs(1);
@@ -36,11 +32,10 @@ pub struct Round {
 impl Client {
     /// Runs one round against the destination of `ping`. The test sets the size, and not `ping`.
     pub fn bench(&mut self, ping: &Ping, test: Test, duration: Duration) -> Result<Round> {
-        let duration_ms = u32::try_from(duration.as_millis()).unwrap_or(u32::MAX);
         let request = ping
             .to_attributes()?
             .put(FERRY_A_PEER_TEST, &(test as u32))
-            .put(FERRY_A_PEER_DURATION_MS, &duration_ms);
+            .put(FERRY_A_PEER_DURATION_MS, &milliseconds(duration));
         let reply = self.dial(FERRY_CMD_PEER_BENCH, ping, &request)?;
         let time = |kind| Result::Ok(Duration::from_nanos(reply.get(kind)?.unwrap_or(0)));
         Ok(Round {

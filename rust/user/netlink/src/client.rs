@@ -18,7 +18,7 @@ use nix::{
     sys::socket::{setsockopt, sockopt},
 };
 
-use crate::{attributes::Attributes, uapi, Errno, Error, Result};
+use crate::{uapi, Attributes, Errno, Error, Result};
 
 const CONTROL: u16 = libc::GENL_ID_CTRL as u16;
 const FAMILY_NAME: u16 = libc::CTRL_ATTR_FAMILY_NAME as u16;
@@ -229,9 +229,8 @@ impl Client {
         self.sequence = self.sequence.checked_add(1).unwrap_or(1);
         let header = NetlinkHeader::new(NLM_F_REQUEST | flags, self.sequence, 0);
         let mut datagram = Vec::new();
-        NetlinkMessage::new(header, DefaultMessage::new(family, payload).into())
-            .emit(&mut datagram)
-            .map_err(too_long)?;
+        let message = NetlinkMessage::new(header, DefaultMessage::new(family, payload).into());
+        message.emit(&mut datagram).map_err(too_long)?;
         self.socket.send(&datagram, 0)?;
         Ok(())
     }

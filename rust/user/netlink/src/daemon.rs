@@ -15,11 +15,7 @@ use std::{
 
 use serde::{de::DeserializeOwned, Deserialize, Serialize};
 
-use crate::{
-    path::{Query, Resolution},
-    value::Counter,
-    Errno, Error, Result,
-};
+use crate::{Counter, Errno, Error, Query, Resolution, Result};
 
 /// The directory in which `ferryd` and ibacm have their sockets.
 pub const SOCKET_DIR: &str = "/run";
@@ -67,11 +63,9 @@ pub fn status() -> Result<Status> {
 fn ask<T: DeserializeOwned>(request: &Request, timeout: Duration) -> Result<T> {
     let socket = socket_dir().join(SOCKET);
     let stream = UnixStream::connect(&socket).map_err(|error| {
-        let cause = Error::from(error);
-        Error::new(
-            Errno::ENOTCONN,
-            format!("ferryd is not running ({}: {cause})", socket.display()),
-        )
+        let (socket, cause) = (socket.display(), Error::from(error));
+        let message = format!("ferryd is not running ({socket}: {cause})");
+        Error::new(Errno::ENOTCONN, message)
     })?;
     let exchange = || -> io::Result<Result<T>> {
         stream.set_read_timeout(Some(timeout))?;
@@ -80,11 +74,9 @@ fn ask<T: DeserializeOwned>(request: &Request, timeout: Duration) -> Result<T> {
         BufReader::new(&stream).read_line(&mut reply)?;
         Ok(serde_json::from_str(&reply)?)
     };
+    let closed = "ferryd closed the connection without an answer";
     exchange().map_err(|error| match error.kind() {
         io::ErrorKind::WouldBlock => Error::new(Errno::ETIMEDOUT, "ferryd does not answer"),
-        _ => Error::new(
-            Errno::ECONNRESET,
-            "ferryd closed the connection without an answer",
-        ),
+        _ => Error::new(Errno::ECONNRESET, closed),
     })?
 }

@@ -28,17 +28,13 @@ impl Error {
     }
 
     pub fn no_module() -> Self {
-        Self::new(
-            Self::NO_MODULE,
-            "the rdma_ferry module is not loaded (modprobe rdma_ferry)",
-        )
+        let cause = "the rdma_ferry module is not loaded (modprobe rdma_ferry)";
+        Self::new(Self::NO_MODULE, cause)
     }
 
     pub fn no_resolver() -> Self {
-        Self::new(
-            Errno::ESRCH,
-            "names need a resolver, and ferryd is not running",
-        )
+        let cause = "names need a resolver, and ferryd is not running";
+        Self::new(Errno::ESRCH, cause)
     }
 
     pub fn malformed(what: impl fmt::Display) -> Self {

@@ -4,12 +4,7 @@
 
 use serde::Serialize;
 
-use crate::{
-    error::errno_name,
-    peer::identifier,
-    uapi::{self, *},
-    Client, Gid, Message, Result,
-};
+use crate::{error::errno_name, peer::identifier, uapi::*, Client, Gid, Message, Result};
 
 const BUFFER_BYTES: usize = 1 << 20;
 
@@ -54,7 +49,7 @@ impl Event {
     }
 
     pub fn name(&self) -> &'static str {
-        uapi::label(FERRY_EVENT_LABELS, self.kind)
+        label(FERRY_EVENT_LABELS, self.kind)
     }
 }
 

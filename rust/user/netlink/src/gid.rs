@@ -10,6 +10,8 @@ use std::{
 
 use serde::{de, Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::text::in_brackets;
+
 /// A port's global identifier. It prints in canonical IPv6 notation.
 #[derive(Clone, Copy, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Gid(pub [u8; 16]);
@@ -52,23 +54,18 @@ impl From<IpAddr> for Gid {
 }
 
 fn hex_digits(text: &str) -> Option<&str> {
-    let digits = text
-        .strip_prefix("0x")
-        .or(text.strip_prefix("0X"))
-        .unwrap_or(text);
-    digits
-        .bytes()
-        .all(|digit| digit.is_ascii_hexdigit())
-        .then_some(digits)
+    let bare = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    let digits = bare.unwrap_or(text);
+    let is_hex = digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+    is_hex.then_some(digits)
 }
 
 /// Reads `bits` bits of hex digits, either in one piece or in equally long groups between colons.
 fn grouped_hex(text: &str, bits: usize) -> Option<u128> {
     let groups: Vec<&str> = text.split(':').map(hex_digits).collect::<Option<_>>()?;
     let digits = groups.concat();
-    let even = groups
-        .iter()
-        .all(|group| group.len() * groups.len() == bits / 4);
+    let has_right_length = |group: &&str| group.len() * groups.len() == bits / 4;
+    let even = groups.iter().all(has_right_length);
     even.then(|| u128::from_str_radix(&digits, 16).ok())?
 }
 
@@ -86,11 +83,7 @@ impl FromStr for Gid {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let bare = text
-            .strip_prefix('[')
-            .and_then(|text| text.strip_suffix(']'))
-            .unwrap_or(text);
-        if let Ok(address) = bare.parse::<Ipv6Addr>() {
+        if let Ok(address) = in_brackets(text).unwrap_or(text).parse::<Ipv6Addr>() {
             Ok(Self(address.octets()))
         } else if let Some(bits) = grouped_hex(text, 128) {
             Ok(Self(bits.to_be_bytes()))
@@ -126,8 +119,7 @@ impl Serialize for Gid {
 
 impl<'de> Deserialize<'de> for Gid {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?
-            .parse()
-            .map_err(de::Error::custom)
+        let text = String::deserialize(deserializer)?;
+        text.parse().map_err(de::Error::custom)
     }
 }

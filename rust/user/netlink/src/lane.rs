@@ -7,12 +7,7 @@ use std::net::IpAddr;
 use serde::Serialize;
 
 use crate::{
-    attributes::Attributes,
-    error::errno_name,
-    peer::identifier,
-    port::Transport,
-    uapi::{self, *},
-    Client, Errno, Gid, Result,
+    error::errno_name, peer::identifier, uapi::*, Attributes, Client, Errno, Gid, Result, Transport,
 };
 
 /// A snapshot of a lane: a pair of ports in a session, connected or not. It serialises as the JSON
@@ -60,16 +55,14 @@ pub struct Lane {
 impl Lane {
     fn decode(lane: &Attributes) -> Result<Self> {
         let address = |kind| lane.get(kind).map(|gid| gid.map(Gid::address));
+        let wire = lane.get(FERRY_A_LANE_WIRE)?;
         Ok(Self {
             id: lane.require(FERRY_A_LANE_ID)?,
             session: lane.require(FERRY_A_LANE_SESSION)?,
             node: lane.get(FERRY_A_LANE_NODE)?,
             node_id: lane.get(FERRY_A_LANE_NODE_ID)?.map(identifier),
-            state: uapi::label(FERRY_LANE_STATE_LABELS, lane.require(FERRY_A_LANE_STATE)?),
-            transport: lane
-                .get(FERRY_A_LANE_WIRE)?
-                .map(Transport::from_code)
-                .transpose()?,
+            state: label(FERRY_LANE_STATE_LABELS, lane.require(FERRY_A_LANE_STATE)?),
+            transport: wire.map(Transport::from_code).transpose()?,
             device: lane.get(FERRY_A_LANE_DEVICE)?,
             port: lane.get(FERRY_A_LANE_PORT)?,
             local: address(FERRY_A_LANE_LOCAL)?,
@@ -93,7 +86,7 @@ impl Lane {
 
     /// Whether the lane is in `state`, one of `FERRY_LANE_STATE_*`.
     pub fn is(&self, state: u32) -> bool {
-        self.state == uapi::label(FERRY_LANE_STATE_LABELS, state)
+        self.state == label(FERRY_LANE_STATE_LABELS, state)
     }
 
     pub fn is_connected(&self) -> bool {

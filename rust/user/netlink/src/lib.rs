@@ -4,35 +4,49 @@
 //!
 //! [`Client`] is the socket. Each group of netlink commands has a module, which adds methods to
 //! `Client` and defines the values that they return. Those values are plain snapshots, owned by the
-//! caller. The family is specified in `Documentation/netlink/specs/ferry.yaml`.
+//! caller. The crate's root exports the common ones.
+//!
+//! The family is specified in `Documentation/netlink/specs/ferry.yaml`.
 
-pub mod admission;
+mod admission;
 pub mod attributes;
 pub mod bench;
 mod client;
 pub mod daemon;
 mod error;
-pub mod event;
+mod event;
 mod gid;
 pub mod interfaces;
-pub mod lane;
-pub mod node;
+mod lane;
+mod node;
 pub mod path;
-pub mod peer;
+mod peer;
 pub mod port;
 mod prefix;
 mod record;
-pub mod resolver;
+mod resolver;
 #[path = "../../../settings.rs"]
 pub mod settings;
 pub mod text;
-pub mod value;
+mod value;
 
-pub use client::{Client, Message};
-pub use error::{Errno, Error, Result};
-pub use gid::Gid;
-pub use prefix::Prefix;
-pub use record::PathRecord;
+pub use self::{
+    admission::{Admission, Key, Rules},
+    attributes::Attributes,
+    client::{Client, Message},
+    error::{Errno, Error, Result},
+    event::Event,
+    gid::Gid,
+    lane::Lane,
+    node::{Address, Node, NodeClient, Service},
+    path::{Destination, Freshness, Hints, Path, Query, Resolution, Selection},
+    peer::{Channel, Peer, Ping},
+    port::{partition, Port, Transport, FULL_MEMBER},
+    prefix::Prefix,
+    record::PathRecord,
+    resolver::{Answer, Question, Target, Topic, PUSH_RECORDS_MAX},
+    value::{Counter, Histogram, SettingValue},
+};
 
 /// `None` for 0, which many fields use for "not set".
 pub fn nonzero<T: Default + PartialEq>(value: T) -> Option<T> {

@@ -6,13 +6,7 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
-use crate::{
-    attributes::Attributes,
-    peer::identifier,
-    port::Transport,
-    uapi::{self, *},
-    Client, Gid, Result,
-};
+use crate::{peer::identifier, uapi::*, Attributes, Client, Gid, Port, Result, Transport};
 
 /// A snapshot of a local node.
 #[derive(Clone, Debug, Serialize)]
@@ -45,9 +39,19 @@ pub struct Address {
 }
 
 impl Address {
+    /// The address's port, as `DEV/PORT`.
+    pub fn port_name(&self) -> String {
+        format!("{}/{}", self.device, self.port)
+    }
+
+    /// Whether the address is on `port`.
+    pub fn is_on(&self, port: &Port) -> bool {
+        port.matches(Some(&self.device), Some(self.port))
+    }
+
     /// Whether the rules for ports let this address have lanes.
     pub fn is_allowed(&self) -> bool {
-        self.role != uapi::label(FERRY_ROLE_LABELS, FERRY_ROLE_NEVER)
+        self.role != label(FERRY_ROLE_LABELS, FERRY_ROLE_NEVER)
     }
 }
 
@@ -104,7 +108,7 @@ impl Client {
                 address: address.require::<Gid>(FERRY_A_NODE_ADDRESS)?.address(),
                 ifindex: address.get(FERRY_A_NODE_IFINDEX)?,
                 active: address.flag(FERRY_A_NODE_ACTIVE),
-                role: uapi::label(FERRY_ROLE_LABELS, role),
+                role: label(FERRY_ROLE_LABELS, role),
             })
         })
     }

@@ -10,12 +10,7 @@ use std::{
 use nix::net::if_::{if_indextoname, if_nametoindex};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    attributes::Attributes,
-    port::{Port, Transport},
-    uapi::{self, *},
-    Client, Errno, Error, Gid, PathRecord, Result,
-};
+use crate::{uapi::*, Attributes, Client, Errno, Error, Gid, PathRecord, Port, Result, Transport};
 
 /// Where a path is to end.
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
@@ -269,7 +264,7 @@ impl Path {
     }
 
     pub fn source_name(&self) -> &'static str {
-        uapi::label(FERRY_SOURCE_LABELS, self.source)
+        label(FERRY_SOURCE_LABELS, self.source)
     }
 
     pub fn is_from(&self, port: &Port) -> bool {
@@ -332,11 +327,9 @@ impl Client {
             Freshness::CacheOnly => self.call(FERRY_CMD_PATH_RESOLVE, &query.encode()?),
             _ => self.call_and_wait(FERRY_CMD_PATH_RESOLVE, &query.encode()?),
         };
-        let reply = reply.map_err(|error| {
-            query
-                .destination
-                .explain_missing_interface(error.or_explain(explain))
-        })?;
+        let reply = reply
+            .map_err(|error| error.or_explain(explain))
+            .map_err(|error| query.destination.explain_missing_interface(error))?;
         if reply.flag(FERRY_A_PATH_ERROR) {
             Ok(Resolution::OffFabric(reply.require(FERRY_A_PATH_ADDRESS)?))
         } else {
@@ -365,8 +358,7 @@ impl Client {
             .put_some(FERRY_A_PATH_PKEY, &pkey)
             .put_some(FERRY_A_PATH_TIMEOUT_MS, &timeout_ms);
         let reply = self.call_and_wait(FERRY_CMD_PATH_WARM, &request);
-        reply
-            .map_err(|error| error.or_explain(explain))?
-            .require(FERRY_A_PATH_COUNT)
+        let reply = reply.map_err(|error| error.or_explain(explain))?;
+        reply.require(FERRY_A_PATH_COUNT)
     }
 }

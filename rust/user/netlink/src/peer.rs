@@ -7,12 +7,8 @@ use std::{net::IpAddr, time::Duration};
 use serde::Serialize;
 
 use crate::{
-    attributes::Attributes,
-    error::errno_name,
-    path::Destination,
-    port::Transport,
-    uapi::{self, *},
-    Client, Errno, Error, Gid, Result,
+    error::errno_name, uapi::*, Attributes, Client, Destination, Errno, Error, Gid, Result,
+    Transport,
 };
 
 /// A node's ID or incarnation as hexadecimal text, since JSON readers round 64-bit numbers.
@@ -61,6 +57,8 @@ pub struct Peer {
 
 impl Peer {
     pub(crate) fn decode(peer: &Attributes) -> Result<Self> {
+        let wire = peer.get(FERRY_A_PEER_WIRE)?;
+        let presence = peer.get_or_default(FERRY_A_PEER_PRESENCE)?;
         Ok(Self {
             session: peer.require(FERRY_A_PEER_SESSION)?,
             node: peer.get(FERRY_A_PEER_NODE)?,
@@ -73,15 +71,9 @@ impl Peer {
             traffic_class: peer.require(FERRY_A_PEER_TRAFFIC_CLASS)?,
             device: peer.get(FERRY_A_PEER_DEVICE)?,
             port: peer.get(FERRY_A_PEER_PORT)?,
-            transport: peer
-                .get(FERRY_A_PEER_WIRE)?
-                .map(Transport::from_code)
-                .transpose()?,
+            transport: wire.map(Transport::from_code).transpose()?,
             connected: peer.flag(FERRY_A_PEER_CONNECTED),
-            presence: uapi::label(
-                FERRY_PRESENCE_LABELS,
-                peer.get_or_default(FERRY_A_PEER_PRESENCE)?,
-            ),
+            presence: label(FERRY_PRESENCE_LABELS, presence),
             watches: peer.get_or_default(FERRY_A_PEER_WATCHES)?,
             channels: peer.require(FERRY_A_PEER_CHANNELS)?,
             lanes_up: peer.get_or_default(FERRY_A_PEER_LANES_UP)?,
@@ -97,7 +89,7 @@ impl Peer {
 
     /// Whether the peer has `presence`, one of `FERRY_PRESENCE_*`.
     pub fn is(&self, presence: u32) -> bool {
-        self.presence == uapi::label(FERRY_PRESENCE_LABELS, presence)
+        self.presence == label(FERRY_PRESENCE_LABELS, presence)
     }
 
     /// The name to show an admin: the peer's host name, or else what was dialled, or its address.
@@ -147,7 +139,7 @@ impl Channel {
             node: channel.get(FERRY_A_CHANNEL_NODE)?,
             client: channel.require(FERRY_A_CHANNEL_CLIENT)?,
             service: channel.require(FERRY_A_CHANNEL_SERVICE)?,
-            phase: uapi::label(FERRY_PHASE_LABELS, channel.require(FERRY_A_CHANNEL_PHASE)?),
+            phase: label(FERRY_PHASE_LABELS, channel.require(FERRY_A_CHANNEL_PHASE)?),
             opener: channel.flag(FERRY_A_CHANNEL_OPENER),
             stalled: channel.flag(FERRY_A_CHANNEL_STALLED),
             window: channel.require(FERRY_A_CHANNEL_WINDOW)?,
@@ -163,7 +155,7 @@ impl Channel {
 
     /// Whether the channel is in `phase`, one of `FERRY_PHASE_*`.
     pub fn is(&self, phase: u32) -> bool {
-        self.phase == uapi::label(FERRY_PHASE_LABELS, phase)
+        self.phase == label(FERRY_PHASE_LABELS, phase)
     }
 }
 
@@ -219,10 +211,8 @@ impl Client {
     /// As [`Self::ping`], but a node with no echo service answers too, with no round trip. The
     /// session lasts until this socket is closed or pings another destination.
     pub fn probe(&mut self, ping: &Ping) -> Result<(Peer, Option<Duration>)> {
-        let request = ping
-            .to_attributes()?
-            .put(FERRY_A_PEER_SIZE, &ping.size)
-            .put_flag(FERRY_A_PEER_PROBE, true);
+        let request = ping.to_attributes()?.put(FERRY_A_PEER_SIZE, &ping.size);
+        let request = request.put_flag(FERRY_A_PEER_PROBE, true);
         let reply = self.dial(FERRY_CMD_PEER_PING, ping, &request)?;
         let nanoseconds = reply.get(FERRY_A_PEER_ROUND_TRIP_NS)?;
         Ok((Peer::decode(&reply)?, nanoseconds.map(Duration::from_nanos)))
@@ -239,18 +229,15 @@ impl Client {
         if ping.destination.is_host_name() && !self.has_resolver()? {
             return Err(Error::no_resolver());
         }
-        let reply = self.call_and_wait(command, request);
-        reply.map_err(
-            |error| match (error.errno(), ping.destination.link_local()) {
-                // A link-local address travels as a name, so the kernel's text for ENOENT may say
-                // that the name is unknown. Only the echo service can be missing.
-                (Errno::ENOENT, Some(_)) => Error::new(
-                    Errno::ENOENT,
-                    "the node has no echo service: run 'ferry set echo on' on it",
-                ),
-                _ => ping.destination.explain_missing_interface(error),
-            },
-        )
+        self.call_and_wait(command, request).map_err(|error| {
+            // A link-local address travels as a name, so the kernel's text for ENOENT may say that
+            // the name is unknown. Only the echo service can be missing.
+            if error.is(Errno::ENOENT) && ping.destination.link_local().is_some() {
+                let cause = "the node has no echo service: run 'ferry set echo on' on it";
+                return Error::new(Errno::ENOENT, cause);
+            }
+            ping.destination.explain_missing_interface(error)
+        })
     }
 
     /// Ends a session and its channels.

@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{attributes::Attributes, uapi::*, Client, Error, Gid, Result};
+use crate::{uapi::*, Attributes, Client, Error, Gid, Result};
 
 /// The bit of a P_Key that makes its holder a full member of the partition.
 pub const FULL_MEMBER: u16 = 0x8000;
@@ -109,11 +109,8 @@ impl Port {
     /// The port's P_Key in the partition of `pkey`: as a full member if it is one, or else as a
     /// limited member. `None` if the port is not in the partition.
     pub fn membership(&self, pkey: u16) -> Option<u16> {
-        self.pkeys
-            .iter()
-            .copied()
-            .filter(|&own| partition(own) == partition(pkey))
-            .max()
+        let is_in_partition = |own: &u16| partition(*own) == partition(pkey);
+        self.pkeys.iter().copied().filter(is_in_partition).max()
     }
 
     /// Like [`Self::membership`], where `None` stands for the port's first partition.

@@ -22,9 +22,8 @@ impl Prefix {
     /// Reads `ADDRESS[/BITS]`, of IPv4 or IPv6.
     pub fn parse_subnet(text: &str) -> Result<Self, String> {
         let (address, bits) = split(text);
-        let address: IpAddr = address
-            .parse()
-            .map_err(|_| "a subnet is an IP address and a length, as in 192.0.2.0/24")?;
+        let expected = "a subnet is an IP address and a length, as in 192.0.2.0/24";
+        let address: IpAddr = address.parse().map_err(|_| expected)?;
         let width = match address {
             IpAddr::V4(_) => IPV4_BITS,
             IpAddr::V6(_) => GID_BITS,

@@ -5,11 +5,8 @@
 use std::{net::IpAddr, time::Duration};
 
 use crate::{
-    attributes::Attributes,
-    path::{Destination, Query, Selection},
-    port::Port,
-    uapi::*,
-    Client, Errno, Gid, Message, PathRecord, Result,
+    uapi::*, Attributes, Client, Destination, Errno, Gid, Message, PathRecord, Port, Query, Result,
+    Selection,
 };
 
 /// A receive buffer for some ten thousand questions, more than the module ever has pending.
@@ -54,9 +51,8 @@ impl Question {
         if !message.is(FERRY_CMD_RESOLVER_QUESTION) {
             return Ok(None);
         }
-        let id = message.attributes.require(FERRY_A_PATH_ID)?;
         Ok(Some(Self {
-            id,
+            id: message.attributes.require(FERRY_A_PATH_ID)?,
             query: Query::decode(&message.attributes)?,
         }))
     }
@@ -138,17 +134,16 @@ impl Answer {
             Target::Address(address) => request.put(FERRY_A_PATH_ADDRESS, address),
             Target::Record(record) => request.put(FERRY_A_PATH_RECORD, record),
         };
-        self.others
-            .iter()
-            .fold(request, |request, other| match other {
-                Target::Gid(gid) => request.put(FERRY_A_PATH_OTHER_DGID, gid),
-                Target::Address(address) => request.put(FERRY_A_PATH_OTHER_ADDRESS, address),
-                Target::Record(record) => request.put(FERRY_A_PATH_OTHER_DGID, &record.dgid),
-            })
+        let put_other = |request: Attributes, other: &Target| match other {
+            Target::Gid(gid) => request.put(FERRY_A_PATH_OTHER_DGID, gid),
+            Target::Address(address) => request.put(FERRY_A_PATH_OTHER_ADDRESS, address),
+            Target::Record(record) => request.put(FERRY_A_PATH_OTHER_DGID, &record.dgid),
+        };
+        self.others.iter().fold(request, put_other)
     }
 }
 
-fn milliseconds(time: Duration) -> u32 {
+pub(crate) fn milliseconds(time: Duration) -> u32 {
     time.as_millis().try_into().unwrap_or(u32::MAX)
 }
 
@@ -156,9 +151,8 @@ impl Client {
     /// Makes this socket the resolver, and drops what any resolver said before.
     pub fn attach(&mut self, topics: &[Topic]) -> Result<()> {
         self.enlarge_buffer(BUFFER_BYTES)?;
-        let topics = topics
-            .iter()
-            .fold(0u32, |bits, &topic| bits | (1 << topic as u32));
+        let add_bit = |bits: u32, &topic: &Topic| bits | (1 << topic as u32);
+        let topics = topics.iter().fold(0, add_bit);
         let request = Attributes::new().put(FERRY_A_PATH_TOPICS, &topics);
         self.call(FERRY_CMD_RESOLVER_ATTACH, &request).map(drop)
     }

@@ -17,6 +17,11 @@ pub fn is_dotted_number(text: &str) -> bool {
     text.contains('.') && text.bytes().all(is_allowed)
 }
 
+/// The text between the brackets, if `text` has the form `[...]`.
+pub fn in_brackets(text: &str) -> Option<&str> {
+    text.strip_prefix('[')?.strip_suffix(']')
+}
+
 /// Escapes whatever a terminal would act on or hide. Any node can choose its
 /// own description, so text from outside passes through here.
 pub fn printable(text: &str) -> String {

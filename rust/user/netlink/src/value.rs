@@ -4,9 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    attributes::Attributes, settings, text::number, uapi::*, Client, Errno, Error, Result,
-};
+use crate::{settings, text::number, uapi::*, Attributes, Client, Errno, Error, Result};
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct Counter {
@@ -59,10 +57,7 @@ impl SettingValue {
     /// Reads a value as an admin types it.
     pub fn parse(&self, text: &str) -> Result<u64> {
         let value = match settings::Setting::find(self.name.as_bytes()) {
-            Some(known) => known
-                .parse(text)
-                .map(u64::from)
-                .map_err(|refusal| refusal.to_string()),
+            Some(known) => (known.parse(text).map(u64::from)).map_err(|cause| cause.to_string()),
             // The module is newer than this program, and is left to check the limits.
             None => number(text),
         };

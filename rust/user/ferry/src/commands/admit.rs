@@ -4,11 +4,7 @@
 
 use anyhow::{ensure, Context};
 use ferry_netlink::{
-    admission::{Admission, Rules},
-    port::partition,
-    text::number,
-    uapi::FERRY_RULES_MAX,
-    Client, Prefix,
+    partition, text::number, uapi::FERRY_RULES_MAX, Admission, Client, Prefix, Rules,
 };
 
 use crate::output::{pkey_list, Output};
@@ -83,9 +79,8 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         rules.prefixes.len().max(rules.pkeys.len()) <= FERRY_RULES_MAX,
         "the most is {FERRY_RULES_MAX} subnets and GIDs, and as many partitions"
     );
-    Client::open()?
-        .set_rules(&rules)
-        .context("cannot set the rules")?;
+    let mut client = Client::open()?;
+    client.set_rules(&rules).context("cannot set the rules")?;
     output.done()
 }
 
@@ -99,15 +94,11 @@ fn show(output: Output) -> anyhow::Result<()> {
         list if list == EVERY_ADDRESS => "any".into(),
         list => or_any(list),
     };
-    let required = if admission.key_required {
-        " required"
-    } else {
-        ""
-    };
+    let required = admission.key_required.then_some(" required");
     let lines = [
         format!("addresses {addresses}"),
         format!("partitions {}", or_any(pkey_list(&rules.pkeys))),
-        format!("keys {}{required}", admission.keys),
+        format!("keys {}{}", admission.keys, required.unwrap_or("")),
     ];
     output.print(&admission, lines)
 }

@@ -7,8 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use ferry_netlink::{
     bench::{Round, Test, ROUND_MAX},
-    peer::Peer,
-    Client,
+    Client, Peer,
 };
 use serde::Serialize;
 
@@ -88,9 +87,8 @@ fn round_trip(rounds: &[Round]) -> RoundTrip {
 
 fn stream(rounds: &[Round]) -> Stream {
     let load = load(rounds);
-    let rate = median(rounds, |round| {
-        round.messages as f64 / round.elapsed.as_secs_f64()
-    });
+    let per_second = |round: &Round| round.messages as f64 / round.elapsed.as_secs_f64();
+    let rate = median(rounds, per_second);
     Stream {
         messages_per_second: rate,
         bytes_per_second: rate * f64::from(load.size),
@@ -103,29 +101,22 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     let ping = arguments.target.to_ping(&mut client, 0)?;
     let duration = Duration::from_millis(arguments.duration);
     let mut rounds_of = |test| {
-        (0..arguments.count)
-            .map(|_| client.bench(&ping, test, duration))
-            .collect::<Result<Vec<_>, _>>()
-            .with_context(|| format!("cannot measure against {name}"))
+        let rounds = (0..arguments.count).map(|_| client.bench(&ping, test, duration));
+        let rounds: Result<Vec<_>, _> = rounds.collect();
+        rounds.with_context(|| format!("cannot measure against {name}"))
     };
     let round_trip = round_trip(&rounds_of(Test::RoundTrip)?);
     let rate = stream(&rounds_of(Test::Rate)?);
     let large = rounds_of(Test::Throughput)?;
     let throughput = stream(&large);
+    let (median_us, p99_us) = (round_trip.median_us, round_trip.p99_us);
+    let times = format!("median {median_us:.1} us, 99th percentile {p99_us:.1} us");
+    let messages = format!("{:.0} messages/s", rate.messages_per_second);
+    let megabytes = format!("{:.1} MB/s", throughput.bytes_per_second / 1e6);
     let lines = [
-        format!(
-            "round trip, {} bytes: median {:.1} us, 99th percentile {:.1} us",
-            round_trip.load.size, round_trip.median_us, round_trip.p99_us
-        ),
-        format!(
-            "rate, {} bytes: {:.0} messages/s",
-            rate.load.size, rate.messages_per_second
-        ),
-        format!(
-            "throughput, {} bytes: {:.1} MB/s",
-            throughput.load.size,
-            throughput.bytes_per_second / 1e6
-        ),
+        format!("round trip, {} bytes: {times}", round_trip.load.size),
+        format!("rate, {} bytes: {messages}", rate.load.size),
+        format!("throughput, {} bytes: {megabytes}", throughput.load.size),
     ];
     let summary = Summary {
         destination: name,

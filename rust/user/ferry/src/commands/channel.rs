@@ -2,34 +2,27 @@
 
 //! `ferry channel`: lists the channels of kernel clients.
 
-use ferry_netlink::{peer::Channel, uapi::FERRY_PHASE_LABELS, Client};
+use ferry_netlink::{uapi::FERRY_PHASE_LABELS, Channel, Client};
 use serde::Serialize;
 
-use super::{action_or_list, is_among, one_of};
+use super::{is_among, one_of, ActionOrList};
 use crate::{
     output::{port_name, Output},
     sessions::{self, is_on, SessionFilter},
-    table::{cell, maybe},
+    table::{cell, maybe, Column},
 };
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Option<Action>,
-
-    #[command(flatten)]
-    list: List,
-}
+pub type Arguments = ActionOrList<Action, List>;
 
 #[derive(clap::Subcommand)]
-enum Action {
+pub enum Action {
     /// List the channels in this network namespace (the default)
     #[command(alias = "show")]
     List(List),
 }
 
 #[derive(clap::Args, Default, PartialEq)]
-struct List {
+pub struct List {
     #[command(flatten)]
     filter: SessionFilter,
 
@@ -68,7 +61,7 @@ fn state(channel: &Channel) -> &'static str {
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    let Action::List(options) = action_or_list(arguments.action, arguments.list, Action::List);
+    let Action::List(options) = arguments.action(Action::List);
     let mut client = Client::open()?;
     let ports = options.filter.ports(&mut client)?;
     let (channels, sessions) = (client.channels()?, sessions::read(&mut client)?);
@@ -89,28 +82,27 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             port: lane.and_then(|lane| port_name(&lane.device, lane.port)),
         })
     };
-    output.list(
-        &channels.iter().filter_map(view).collect::<Vec<_>>(),
-        &[
-            ("ID", &|row| cell(row.channel.id)),
-            ("STATE", &|row| cell(state(row.channel))),
-            ("NODE", &|row| row.channel.node.clone()),
-            ("CLIENT", &|row| cell(&row.channel.client)),
-            ("END", &|row| {
-                cell(if row.channel.opener { "uses" } else { "serves" })
-            }),
-            ("SERVICE", &|row| cell(&row.channel.service)),
-            ("SESSION", &|row| maybe(row.channel.session)),
-            ("PEER", &|row| row.peer.clone()),
-            ("LANE", &|row| maybe(row.channel.lane)),
-            ("DEV", &|row| row.port.clone()),
-            ("WINDOW", &|row| cell(row.channel.window)),
-            ("UNACKNOWLEDGED", &|row| cell(row.channel.unacknowledged)),
-            ("WAITING", &|row| cell(row.channel.waiting)),
-            ("OPERATIONS", &|row| cell(row.channel.operations)),
-            ("REGIONS", &|row| cell(row.channel.regions)),
-            ("SENT", &|row| cell(row.channel.sent)),
-            ("RECEIVED", &|row| cell(row.channel.received)),
-        ],
-    )
+    let columns: &[Column<ChannelView>] = &[
+        ("ID", &|row| cell(row.channel.id)),
+        ("STATE", &|row| cell(state(row.channel))),
+        ("NODE", &|row| row.channel.node.clone()),
+        ("CLIENT", &|row| cell(&row.channel.client)),
+        ("END", &|row| {
+            cell(if row.channel.opener { "uses" } else { "serves" })
+        }),
+        ("SERVICE", &|row| cell(&row.channel.service)),
+        ("SESSION", &|row| maybe(row.channel.session)),
+        ("PEER", &|row| row.peer.clone()),
+        ("LANE", &|row| maybe(row.channel.lane)),
+        ("DEV", &|row| row.port.clone()),
+        ("WINDOW", &|row| cell(row.channel.window)),
+        ("UNACKNOWLEDGED", &|row| cell(row.channel.unacknowledged)),
+        ("WAITING", &|row| cell(row.channel.waiting)),
+        ("OPERATIONS", &|row| cell(row.channel.operations)),
+        ("REGIONS", &|row| cell(row.channel.regions)),
+        ("SENT", &|row| cell(row.channel.sent)),
+        ("RECEIVED", &|row| cell(row.channel.received)),
+    ];
+    let views: Vec<_> = channels.iter().filter_map(view).collect();
+    output.list(&views, columns)
 }

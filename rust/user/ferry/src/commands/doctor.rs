@@ -134,7 +134,8 @@ impl Report {
         let (_, ports) = arguments.query.ports.select(client)?;
 
         self.check_ports(&ports);
-        self.check_ibacm(paths::has_responder(client)?);
+        let has_responder = node::is_nonzero(&client.counters()?, "stock_responder");
+        self.check_ibacm(has_responder);
         self.check_resolver(has_resolver);
         self.check_admission(client, &ports)?;
         self.check_rules(client)?;

@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{ensure, Context};
-use ferry_netlink::{admission::Key, Client};
+use ferry_netlink::{Client, Key};
 use serde_json::json;
 
 use crate::{key_file, output::Output};
@@ -46,16 +46,13 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
 /// no message quotes the key.
 fn name_of(file: &Path) -> anyhow::Result<String> {
     let name = file.display().to_string();
-    ensure!(
-        !key_file::is_key(&name) || file.exists(),
-        "give the name of a file, and not a key"
-    );
+    let is_key = key_file::is_key(&name) && !file.exists();
+    ensure!(!is_key, "give the name of a file, and not a key");
     Ok(name)
 }
 
 fn set(keys: &[Key], output: Output) -> anyhow::Result<()> {
-    Client::open()?
-        .set_keys(keys)
-        .context("cannot set the keys")?;
+    let mut client = Client::open()?;
+    client.set_keys(keys).context("cannot set the keys")?;
     output.print(&json!({ "keys": keys.len() }), None::<&str>)
 }

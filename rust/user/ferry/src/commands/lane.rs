@@ -4,34 +4,26 @@
 
 use anyhow::ensure;
 use ferry_netlink::{
-    lane::Lane,
     nonzero,
     text::number,
     uapi::{FERRY_LANE_STATE_LABELS, FERRY_LANE_STATE_UNREACHED},
-    Client, Errno,
+    Client, Errno, Lane,
 };
 use serde::Serialize;
 
-use super::{action_or_list, is_among, one_of};
+use super::{is_among, one_of, ActionOrList};
 use crate::{
     interfaces,
     output::{pkey_text, port_name, Output},
     query::PortArguments,
     sessions::{self, is_on, SessionFilter},
-    table::{cell, maybe},
+    table::{cell, maybe, Column},
 };
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Option<Action>,
-
-    #[command(flatten)]
-    list: List,
-}
+pub type Arguments = ActionOrList<Action, List>;
 
 #[derive(clap::Subcommand)]
-enum Action {
+pub enum Action {
     /// List the lanes in this network namespace (the default)
     #[command(alias = "show")]
     List(List),
@@ -49,7 +41,7 @@ enum Action {
 }
 
 #[derive(clap::Args, Default, PartialEq)]
-struct List {
+pub struct List {
     /// Also the pairs of ports that have never been connected
     #[arg(short, long)]
     all: bool,
@@ -64,7 +56,7 @@ struct List {
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-struct Choice {
+pub struct Choice {
     /// As `ferry lane list` prints them
     #[arg(value_name = "ID", value_parser = number::<u64>)]
     ids: Vec<u64>,
@@ -88,7 +80,7 @@ impl Choice {
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    let action = action_or_list(arguments.action, arguments.list, Action::List);
+    let action = arguments.action(Action::List);
     let mut client = Client::open()?;
     match action {
         Action::List(options) => return list(&mut client, &options, output),
@@ -153,38 +145,32 @@ fn list(client: &mut Client, options: &List, output: Output) -> anyhow::Result<(
             })
         })
         .collect();
-    output.list(
-        &views,
-        &[
-            ("ID", &|row| cell(row.lane.id)),
-            ("STATE", &|row| cell(row.lane.state)),
-            ("ROLE", &|row| maybe(row.lane.standby.then_some("standby"))),
-            ("NODE", &|row| row.lane.node.clone()),
-            ("SESSION", &|row| cell(row.lane.session)),
-            ("PEER", &|row| row.peer.clone()),
-            ("DEV", &|row| port_name(&row.lane.device, row.lane.port)),
-            ("FROM", &|row| maybe(row.lane.local)),
-            ("TO", &|row| {
-                Some(interfaces::scoped(row.lane.remote?, row.lane.ifindex))
-            }),
-            ("PKEY", &|row| row.lane.pkey.map(pkey_text)),
-            ("MTU", &|row| {
-                let lowered = if row.lane.mtu_lowered {
-                    "(lowered)"
-                } else {
-                    ""
-                };
-                Some(format!("{}{lowered}", row.lane.mtu?))
-            }),
-            ("QUEUES", &|row| maybe(row.lane.queues)),
-            ("CHANNELS", &|row| cell(row.lane.channels)),
-            ("SENT", &|row| cell(row.lane.frames_sent)),
-            ("RECEIVED", &|row| cell(row.lane.frames_received)),
-            ("BULK-BYTES", &|row| cell(row.lane.bulk_bytes)),
-            ("SPEED", &|row| maybe(row.lane.speed)),
-            ("FAILURES", &|row| cell(row.lane.failures)),
-            ("PROBATION-MS", &|row| maybe(nonzero(row.lane.probation_ms))),
-            ("ERROR", &|row| row.lane.error.clone()),
-        ],
-    )
+    let columns: &[Column<LaneView>] = &[
+        ("ID", &|row| cell(row.lane.id)),
+        ("STATE", &|row| cell(row.lane.state)),
+        ("ROLE", &|row| maybe(row.lane.standby.then_some("standby"))),
+        ("NODE", &|row| row.lane.node.clone()),
+        ("SESSION", &|row| cell(row.lane.session)),
+        ("PEER", &|row| row.peer.clone()),
+        ("DEV", &|row| port_name(&row.lane.device, row.lane.port)),
+        ("FROM", &|row| maybe(row.lane.local)),
+        ("TO", &|row| {
+            Some(interfaces::scoped(row.lane.remote?, row.lane.ifindex))
+        }),
+        ("PKEY", &|row| row.lane.pkey.map(pkey_text)),
+        ("MTU", &|row| {
+            let lowered = row.lane.mtu_lowered.then_some("(lowered)");
+            Some(format!("{}{}", row.lane.mtu?, lowered.unwrap_or("")))
+        }),
+        ("QUEUES", &|row| maybe(row.lane.queues)),
+        ("CHANNELS", &|row| cell(row.lane.channels)),
+        ("SENT", &|row| cell(row.lane.frames_sent)),
+        ("RECEIVED", &|row| cell(row.lane.frames_received)),
+        ("BULK-BYTES", &|row| cell(row.lane.bulk_bytes)),
+        ("SPEED", &|row| maybe(row.lane.speed)),
+        ("FAILURES", &|row| cell(row.lane.failures)),
+        ("PROBATION-MS", &|row| maybe(nonzero(row.lane.probation_ms))),
+        ("ERROR", &|row| row.lane.error.clone()),
+    ];
+    output.list(&views, columns)
 }

@@ -5,7 +5,7 @@
 use std::{fmt, time::SystemTime};
 
 use anyhow::bail;
-use ferry_netlink::{event::Event, Client, Errno};
+use ferry_netlink::{Client, Errno, Event};
 use serde::Serialize;
 
 use crate::output::{field, port_name, Output};
@@ -22,7 +22,7 @@ pub struct Arguments {
 }
 
 /// An event, with its name and the time at which it was read.
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 struct EventView {
     time: f64,
     event: &'static str,
@@ -35,27 +35,26 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     client.watch_module()?;
     client.subscribe()?;
     for _ in 0..arguments.count.unwrap_or(u64::MAX) {
-        let mut view = next_event(&mut client)?;
-        view.time = SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64();
-        let time = if arguments.timestamp {
-            format!("{:.6} ", view.time)
-        } else {
-            String::new()
+        let (event, details) = next_event(&mut client)?;
+        let time = SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64();
+        let view = EventView {
+            time,
+            event,
+            details,
         };
-        output.print(&view, [format_args!("{time}{view}")])?;
+        let stamp = arguments.timestamp.then(|| format!("{time:.6} "));
+        output.print(&view, [format!("{}{view}", stamp.unwrap_or_default())])?;
     }
     Ok(())
 }
 
-/// Waits for an event. An overrun of the socket becomes the event `events-lost`.
-fn next_event(client: &mut Client) -> anyhow::Result<EventView> {
+/// Waits for an event, and returns it with its name. An overrun of the socket becomes the event
+/// `events-lost`.
+fn next_event(client: &mut Client) -> anyhow::Result<(&'static str, Event)> {
     loop {
         let message = match client.notification() {
             Err(error) if error.is(Errno::ENOBUFS) => {
-                return Ok(EventView {
-                    event: "events-lost",
-                    ..EventView::default()
-                });
+                return Ok(("events-lost", Event::default()));
             }
             other => other?,
         };
@@ -63,11 +62,7 @@ fn next_event(client: &mut Client) -> anyhow::Result<EventView> {
             bail!("the rdma_ferry module was unloaded");
         }
         if let Some(details) = Event::decode(&message)? {
-            return Ok(EventView {
-                time: 0.0,
-                event: details.name(),
-                details,
-            });
+            return Ok((details.name(), details));
         }
     }
 }

@@ -3,38 +3,28 @@
 //! `ferry node`: shows the local nodes with their ports, clients and services.
 
 use anyhow::ensure;
-use ferry_netlink::{
-    node::{Address, Node, NodeClient, Service},
-    Client,
-};
+use ferry_netlink::{Address, Client, Node, NodeClient, Service};
 use serde::Serialize;
 
-use super::action_or_list;
+use super::ActionOrList;
 use crate::{
     interfaces,
     output::Output,
     sessions::is_node,
-    table::{self, cell},
+    table::{self, cell, Column},
 };
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Option<Action>,
-
-    #[command(flatten)]
-    show: Show,
-}
+pub type Arguments = ActionOrList<Action, Show>;
 
 #[derive(clap::Subcommand)]
-enum Action {
+pub enum Action {
     /// Show the nodes of this network namespace (the default)
     #[command(alias = "list")]
     Show(Show),
 }
 
 #[derive(clap::Args, Default, PartialEq)]
-struct Show {
+pub struct Show {
     /// Only this node; '' is the default one
     #[arg(long)]
     node: Option<String>,
@@ -58,7 +48,7 @@ struct AddressView<'a> {
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    let Action::Show(wanted) = action_or_list(arguments.action, arguments.show, Action::Show);
+    let Action::Show(wanted) = arguments.action(Action::Show);
     let mut client = Client::open()?;
     let mut nodes = client.nodes()?;
     nodes.retain(|node| is_node(&wanted.node, &node.node));
@@ -99,65 +89,48 @@ impl NodeView<'_> {
     fn summary(&self) -> [String; 6] {
         let node = self.node;
         let or = |value: &Option<String>, missing: &str| value.clone().unwrap_or(missing.into());
-        let listening = if node.listening {
-            "listening"
-        } else {
-            "not listening"
-        };
+        let prefix = if node.listening { "" } else { "not " };
+        let incarnation = or(&node.incarnation, "none, as it has no client");
         [
             format!("node {}", or(&node.node, "(default)")),
             format!("  id           {}", or(&node.node_id, "-")),
             format!("  host name    {}", or(&node.host_name, "-")),
-            format!(
-                "  incarnation  {}",
-                or(&node.incarnation, "none, as it has no client")
-            ),
-            format!("  port number  {}, {listening}", node.port_number),
+            format!("  incarnation  {incarnation}"),
+            format!("  port number  {}, {prefix}listening", node.port_number),
             format!("  sessions     {}", node.sessions),
         ]
     }
 
     fn tables(&self, header: bool) -> anyhow::Result<[Vec<String>; 3]> {
-        let ports = table::lines(
-            &self.ports,
-            &[
-                ("DEV", &|row| {
-                    cell(format!("{}/{}", row.address.device, row.address.port))
-                }),
-                ("TRANSPORT", &|row| cell(row.address.transport)),
-                ("STATE", &|row| {
-                    cell(if row.address.active { "active" } else { "down" })
-                }),
-                ("ROLE", &|row| cell(row.address.role)),
-                ("INTERFACE", &|row| row.interface.clone()),
-                ("ADDRESS", &|row| cell(row.address.address)),
-            ],
-            header,
-        )?;
-        let clients = table::lines(
-            &self.clients,
-            &[
-                ("CLIENT", &|client| cell(&client.client)),
-                ("CHANNELS", &|client| cell(client.channels)),
-                ("WATCHES", &|client| cell(client.watches)),
-            ],
-            header,
-        )?;
-        let services = table::lines(
-            &self.services,
-            &[
-                ("SERVICE", &|service| cell(&service.service)),
-                ("CLIENT", &|service| cell(&service.client)),
-                ("LISTENING", &|service| {
-                    cell(if service.listening { "yes" } else { "no" })
-                }),
-                ("CHANNELS", &|service| cell(service.channels)),
-                ("STALLED", &|service| cell(service.stalled)),
-                ("SENT", &|service| cell(service.sent)),
-                ("RECEIVED", &|service| cell(service.received)),
-            ],
-            header,
-        )?;
+        let columns: &[Column<AddressView>] = &[
+            ("DEV", &|row| cell(row.address.port_name())),
+            ("TRANSPORT", &|row| cell(row.address.transport)),
+            ("STATE", &|row| {
+                cell(if row.address.active { "active" } else { "down" })
+            }),
+            ("ROLE", &|row| cell(row.address.role)),
+            ("INTERFACE", &|row| row.interface.clone()),
+            ("ADDRESS", &|row| cell(row.address.address)),
+        ];
+        let ports = table::lines(&self.ports, columns, header)?;
+        let columns: &[Column<&NodeClient>] = &[
+            ("CLIENT", &|client| cell(&client.client)),
+            ("CHANNELS", &|client| cell(client.channels)),
+            ("WATCHES", &|client| cell(client.watches)),
+        ];
+        let clients = table::lines(&self.clients, columns, header)?;
+        let columns: &[Column<&Service>] = &[
+            ("SERVICE", &|service| cell(&service.service)),
+            ("CLIENT", &|service| cell(&service.client)),
+            ("LISTENING", &|service| {
+                cell(if service.listening { "yes" } else { "no" })
+            }),
+            ("CHANNELS", &|service| cell(service.channels)),
+            ("STALLED", &|service| cell(service.stalled)),
+            ("SENT", &|service| cell(service.sent)),
+            ("RECEIVED", &|service| cell(service.received)),
+        ];
+        let services = table::lines(&self.services, columns, header)?;
         Ok([ports, clients, services])
     }
 }

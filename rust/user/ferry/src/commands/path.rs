@@ -7,35 +7,24 @@ use std::{fmt, net::IpAddr};
 
 use anyhow::{bail, Context};
 use ferry_netlink::{
-    nonzero,
-    path::{Destination, Freshness, Path, Query, Resolution},
-    port::{partition, Transport},
-    text::number,
-    uapi::FERRY_SOURCE_LABELS,
-    Client, Errno, Gid,
+    nonzero, partition, text::number, uapi::FERRY_SOURCE_LABELS, Client, Destination, Errno,
+    Freshness, Gid, Path, Query, Resolution, Transport,
 };
 use serde::Serialize;
 use serde_json::json;
 
-use super::{action_or_list, is_among, one_of};
+use super::{is_among, one_of, ActionOrList};
 use crate::{
     interfaces,
     output::{field, pkey_text, port_name, Output},
     query::{parse_address, parse_destination, PortArguments},
-    table::{cell, maybe},
+    table::{cell, maybe, Column},
 };
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Option<Action>,
-
-    #[command(flatten)]
-    list: List,
-}
+pub type Arguments = ActionOrList<Action, List>;
 
 #[derive(clap::Args, Default, PartialEq)]
-struct List {
+pub struct List {
     #[command(flatten)]
     ports: PortArguments,
 
@@ -59,7 +48,7 @@ struct List {
 }
 
 #[derive(clap::Subcommand)]
-enum Action {
+pub enum Action {
     /// List the cached paths (the default)
     #[command(alias = "show")]
     List(List),
@@ -88,7 +77,7 @@ enum Action {
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    let action = action_or_list(arguments.action, arguments.list, Action::List);
+    let action = arguments.action(Action::List);
     let mut client = Client::open()?;
     match action {
         Action::List(options) => list(&mut client, &options, output),
@@ -102,9 +91,8 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             timeout,
         } => {
             let (from, _) = ports.select(&mut client)?;
-            let count = client
-                .warm(&from, pkey, timeout)
-                .context("cannot warm the cache")?;
+            let count = client.warm(&from, pkey, timeout);
+            let count = count.context("cannot warm the cache")?;
             output.print(&json!({ "paths": count }), [format!("{count} paths")])
         }
     }
@@ -132,34 +120,29 @@ fn list(client: &mut Client, options: &List, output: Output) -> anyhow::Result<(
         let record = &path.record;
         (path.device.clone(), path.port, record.dgid, record.pkey)
     });
-    output.list(
-        &paths.iter().map(PathView::from).collect::<Vec<_>>(),
-        &[
-            ("TO", &PathView::destination),
-            ("DEV", &|path| port_name(&path.device, path.port)),
-            ("FROM", &|path| maybe(path.sgid.map(Gid::address))),
-            ("SLID", &|path| maybe(path.slid.and_then(nonzero))),
-            ("DLID", &|path| maybe(path.dlid.and_then(nonzero))),
-            ("PKEY", &|path| {
-                path.pkey
-                    .filter(|_| path.is_on(Transport::Infiniband))
-                    .map(pkey_text)
-            }),
-            ("DMAC", &|path| path.dmac.clone()),
-            ("SL", &|path| {
-                maybe(path.sl.filter(|_| !path.is_on(Transport::Iwarp)))
-            }),
-            ("MTU", &|path| maybe(path.mtu.and_then(mtu_bytes))),
-            ("RATE", &|path| path.rate.and_then(rate_text)),
-            ("SERVICE-ID", &|path| maybe(path.service())),
-            ("TCLASS", &|path| {
-                maybe(path.traffic_class.and_then(nonzero))
-            }),
-            ("QOS-CLASS", &|path| maybe(path.qos_class.and_then(nonzero))),
-            ("SOURCE", &|path| maybe(path.source)),
-            ("STATE", &|path| cell(state(path.stale))),
-        ],
-    )
+    let columns: &[Column<PathView>] = &[
+        ("TO", &PathView::destination),
+        ("DEV", &|path| port_name(&path.device, path.port)),
+        ("FROM", &|path| maybe(path.sgid.map(Gid::address))),
+        ("SLID", &|path| maybe(path.slid.and_then(nonzero))),
+        ("DLID", &|path| maybe(path.dlid.and_then(nonzero))),
+        ("PKEY", &|path| path.infiniband_pkey().map(pkey_text)),
+        ("DMAC", &|path| path.dmac.clone()),
+        ("SL", &|path| {
+            maybe(path.sl.filter(|_| !path.is_on(Transport::Iwarp)))
+        }),
+        ("MTU", &|path| maybe(path.mtu.and_then(mtu_bytes))),
+        ("RATE", &|path| path.rate.and_then(rate_text)),
+        ("SERVICE-ID", &|path| maybe(path.service())),
+        ("TCLASS", &|path| {
+            maybe(path.traffic_class.and_then(nonzero))
+        }),
+        ("QOS-CLASS", &|path| maybe(path.qos_class.and_then(nonzero))),
+        ("SOURCE", &|path| maybe(path.source)),
+        ("STATE", &|path| cell(state(path.stale))),
+    ];
+    let views: Vec<_> = paths.iter().map(PathView::from).collect();
+    output.list(&views, columns)
 }
 
 fn flush(client: &mut Client, ports: &PortArguments, text: Option<&str>) -> anyhow::Result<()> {
@@ -284,11 +267,10 @@ fn rate_text(code: u8) -> Option<String> {
         "2.5", "10", "30", "5", "20", "40", "60", "80", "120", "14", "56", "112", "168", "25",
         "100", "200", "300", "28", "50", "400", "600", "800", "1200", "1600",
     ];
-    let known = GIGABITS.get(usize::from(code.checked_sub(2)?));
-    Some(known.map_or_else(
-        || format!("code-{code}"),
-        |gigabits| format!("{gigabits}Gb/s"),
-    ))
+    Some(match GIGABITS.get(usize::from(code.checked_sub(2)?)) {
+        Some(gigabits) => format!("{gigabits}Gb/s"),
+        None => format!("code-{code}"),
+    })
 }
 
 impl PathView {
@@ -302,6 +284,10 @@ impl PathView {
         } else {
             interfaces::scoped(self.dgid?.address(), self.ifindex)
         })
+    }
+
+    fn infiniband_pkey(&self) -> Option<u16> {
+        self.pkey.filter(|_| self.is_on(Transport::Infiniband))
     }
 
     fn service(&self) -> Option<&String> {

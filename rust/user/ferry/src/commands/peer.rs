@@ -5,31 +5,23 @@
 use anyhow::ensure;
 use ferry_netlink::{
     nonzero,
-    peer::Peer,
     text::number,
     uapi::{FERRY_LANE_STATE_UNREACHED, FERRY_PRESENCE_LABELS},
-    Client, Errno,
+    Client, Errno, Peer,
 };
 use serde_json::json;
 
-use super::{action_or_list, is_among, one_of, wrong_usage};
+use super::{is_among, one_of, wrong_usage, ActionOrList};
 use crate::{
     output::{pkey_text, port_name, Output},
     sessions::{self, is_on, Session, SessionFilter},
-    table::{cell, maybe},
+    table::{cell, maybe, Column},
 };
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Option<Action>,
-
-    #[command(flatten)]
-    list: Filter,
-}
+pub type Arguments = ActionOrList<Action, Filter>;
 
 #[derive(clap::Subcommand)]
-enum Action {
+pub enum Action {
     /// List the sessions in this network namespace (the default)
     #[command(alias = "show")]
     List(Filter),
@@ -45,7 +37,7 @@ enum Action {
 }
 
 #[derive(clap::Args, Default, PartialEq)]
-struct Filter {
+pub struct Filter {
     #[command(flatten)]
     sessions: SessionFilter,
 
@@ -80,39 +72,37 @@ fn state(peer: &Peer) -> &'static str {
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    match action_or_list(arguments.action, arguments.list, Action::List) {
+    match arguments.action(Action::List) {
         Action::List(filter) => list(&filter.peers(&mut Client::open()?)?, output),
         Action::End { numbers, filter } => end(numbers, &filter, output),
     }
 }
 
 fn list(peers: &[Peer], output: Output) -> anyhow::Result<()> {
-    output.list(
-        peers,
-        &[
-            ("SESSION", &|peer| cell(peer.session)),
-            ("STATE", &|peer| cell(state(peer))),
-            ("PRESENCE", &|peer| cell(peer.presence)),
-            ("NODE", &|peer| peer.node.clone()),
-            ("HOST", &|peer| peer.host_name.clone()),
-            ("ID", &|peer| peer.node_id.clone()),
-            ("ADDRESS", &Peer::address_text),
-            ("DIALLED", &|peer| peer.dialled.clone()),
-            ("PORT-NUMBER", &|peer| {
-                maybe(peer.port_number.and_then(nonzero))
-            }),
-            ("DEV", &|peer| port_name(&peer.device, peer.port)),
-            ("PKEY", &|peer| nonzero(peer.pkey).map(pkey_text)),
-            ("TCLASS", &|peer| maybe(nonzero(peer.traffic_class))),
-            ("VERSION", &|peer| maybe(peer.version)),
-            ("WATCHES", &|peer| maybe(nonzero(peer.watches))),
-            ("CHANNELS", &|peer| cell(peer.channels)),
-            ("LANES-UP", &|peer| cell(peer.lanes_up)),
-            ("LANES-PEAK", &|peer| cell(peer.lanes_peak)),
-            ("LANES-STARTED", &|peer| cell(peer.lanes_started)),
-            ("ERROR", &|peer| peer.error.clone()),
-        ],
-    )
+    let columns: &[Column<Peer>] = &[
+        ("SESSION", &|peer| cell(peer.session)),
+        ("STATE", &|peer| cell(state(peer))),
+        ("PRESENCE", &|peer| cell(peer.presence)),
+        ("NODE", &|peer| peer.node.clone()),
+        ("HOST", &|peer| peer.host_name.clone()),
+        ("ID", &|peer| peer.node_id.clone()),
+        ("ADDRESS", &Peer::address_text),
+        ("DIALLED", &|peer| peer.dialled.clone()),
+        ("PORT-NUMBER", &|peer| {
+            maybe(peer.port_number.and_then(nonzero))
+        }),
+        ("DEV", &|peer| port_name(&peer.device, peer.port)),
+        ("PKEY", &|peer| nonzero(peer.pkey).map(pkey_text)),
+        ("TCLASS", &|peer| maybe(nonzero(peer.traffic_class))),
+        ("VERSION", &|peer| maybe(peer.version)),
+        ("WATCHES", &|peer| maybe(nonzero(peer.watches))),
+        ("CHANNELS", &|peer| cell(peer.channels)),
+        ("LANES-UP", &|peer| cell(peer.lanes_up)),
+        ("LANES-PEAK", &|peer| cell(peer.lanes_peak)),
+        ("LANES-STARTED", &|peer| cell(peer.lanes_started)),
+        ("ERROR", &|peer| peer.error.clone()),
+    ];
+    output.list(peers, columns)
 }
 
 /// Ends the sessions. It goes on after a failure, so that the other sessions are still ended.
@@ -133,8 +123,6 @@ fn end(mut numbers: Vec<u64>, filter: &Filter, output: Output) -> anyhow::Result
     };
     let failures: Vec<_> = numbers.iter().filter_map(failure).collect();
     ensure!(failures.is_empty(), failures.join("; "));
-    let lines = numbers
-        .iter()
-        .map(|number| format!("session {number} is ended"));
-    output.print(&json!({ "ended": numbers }), lines)
+    let line = |number| format!("session {number} is ended");
+    output.print(&json!({ "ended": numbers }), numbers.iter().map(line))
 }

@@ -5,11 +5,7 @@
 use std::{thread, time::Duration};
 
 use anyhow::Context;
-use ferry_netlink::{
-    peer::{Peer, Ping},
-    text::number,
-    Client,
-};
+use ferry_netlink::{text::number, Client, Peer, Ping};
 use serde::Serialize;
 
 use crate::{
@@ -112,9 +108,8 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         if sequence > 1 {
             thread::sleep(arguments.interval);
         }
-        let (peer, time) = client
-            .ping(&ping)
-            .with_context(|| format!("cannot ping {name}"))?;
+        let answer = client.ping(&ping);
+        let (peer, time) = answer.with_context(|| format!("cannot ping {name}"))?;
         let time = time.as_nanos() as f64 / 1000.0;
         if !output.json {
             let address = match ping.destination.link_local() {

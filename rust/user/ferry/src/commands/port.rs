@@ -4,31 +4,21 @@
 
 mod rules;
 
-use ferry_netlink::{
-    port::{Port, Transport},
-    uapi, Client, Gid,
-};
+use ferry_netlink::{uapi, Client, Gid, Port, Transport};
 use serde::Serialize;
 
-use super::{action_or_list, is_among, one_of};
+use super::{is_among, one_of, ActionOrList};
 use crate::{
     interfaces,
     output::{pkey_list, Output},
     query::PortArguments,
-    table::{cell, maybe, Cell},
+    table::{cell, maybe, Cell, Column},
 };
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(subcommand)]
-    action: Option<Action>,
-
-    #[command(flatten)]
-    list: List,
-}
+pub type Arguments = ActionOrList<Action, List>;
 
 #[derive(clap::Subcommand)]
-enum Action {
+pub enum Action {
     /// List the ports that are visible in this network namespace (the default)
     #[command(alias = "show")]
     List(List),
@@ -37,7 +27,7 @@ enum Action {
 }
 
 #[derive(clap::Args, Default, PartialEq)]
-struct List {
+pub struct List {
     #[command(flatten)]
     ports: PortArguments,
 
@@ -51,7 +41,7 @@ struct List {
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    match action_or_list(arguments.action, arguments.list, Action::List) {
+    match arguments.action(Action::List) {
         Action::List(options) => list(&options, output),
         Action::Rules(arguments) => rules::run(arguments, output),
     }
@@ -64,23 +54,21 @@ fn list(options: &List, output: Output) -> anyhow::Result<()> {
         is_among(&options.state, row.state)
             && is_among(&options.transport, &row.transport.to_string())
     });
-    output.list(
-        &views,
-        &[
-            ("DEV", &|row| cell(format!("{}/{}", row.device, row.port))),
-            ("TRANSPORT", &|row| cell(row.transport)),
-            ("STATE", &|row| cell(row.state)),
-            ("INTERFACE", &|row| row.interface.clone()),
-            ("LID", &|row| row.on_infiniband(row.lid)),
-            ("LMC", &|row| row.on_infiniband(row.lmc)),
-            ("SM-LID", &|row| row.on_infiniband(row.sm_lid)),
-            ("PKEYS", &|row| row.on_infiniband(pkey_list(row.pkeys))),
-            ("NOTICES", &|row| row.on_infiniband(row.subscription)),
-            ("QOS", &|row| cell(if row.qos? { "on" } else { "off" })),
-            ("SA", &|row| maybe(row.sa_silent.then_some("silent"))),
-            ("ADDRESSES", &PortView::addresses),
-        ],
-    )
+    let columns: &[Column<PortView>] = &[
+        ("DEV", &|row| cell(format!("{}/{}", row.device, row.port))),
+        ("TRANSPORT", &|row| cell(row.transport)),
+        ("STATE", &|row| cell(row.state)),
+        ("INTERFACE", &|row| row.interface.clone()),
+        ("LID", &|row| row.on_infiniband(row.lid)),
+        ("LMC", &|row| row.on_infiniband(row.lmc)),
+        ("SM-LID", &|row| row.on_infiniband(row.sm_lid)),
+        ("PKEYS", &|row| row.on_infiniband(pkey_list(row.pkeys))),
+        ("NOTICES", &|row| row.on_infiniband(row.subscription)),
+        ("QOS", &|row| cell(if row.qos? { "on" } else { "off" })),
+        ("SA", &|row| maybe(row.sa_silent.then_some("silent"))),
+        ("ADDRESSES", &PortView::addresses),
+    ];
+    output.list(&views, columns)
 }
 
 /// A row of the list, and its JSON.

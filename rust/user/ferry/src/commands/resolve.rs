@@ -2,11 +2,9 @@
 
 //! `ferry resolve`: finds the path to one destination.
 
-use anyhow::{bail, Context};
+use anyhow::{bail, ensure, Context};
 use ferry_netlink::{
-    path::{Destination, Freshness, Hints, Path, Query, Resolution, Selection},
-    port::Transport,
-    Client,
+    Client, Destination, Freshness, Hints, Path, Query, Resolution, Selection, Transport,
 };
 use serde_json::Value;
 
@@ -56,7 +54,7 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
             .with_context(|| format!("cannot verify the path to {destination}"))?;
         view.verified = Some(true);
     }
-    output.one(&view)
+    output.print(&view, [&view])
 }
 
 /// Resolves the path again from the fabric, and fails if the result differs.
@@ -81,9 +79,7 @@ fn verify(client: &mut Client, query: &Query, resolution: &Resolution) -> anyhow
         .filter(|(key, value)| **value != theirs[key])
         .map(|(key, value)| format!("{key} is {value}, but {authority} says {}", theirs[key]))
         .collect();
-    if !differences.is_empty() {
-        bail!("{}", differences.join("; "));
-    }
+    ensure!(differences.is_empty(), differences.join("; "));
     Ok(())
 }
 

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context;
-use ferry_netlink::{value::SettingValue, Client};
+use ferry_netlink::{Client, SettingValue};
 use serde_json::{json, Value};
 
 use crate::output::{json_key, Output};
@@ -40,10 +40,8 @@ pub fn get(arguments: Get, output: Output) -> anyhow::Result<()> {
     } else {
         |setting: &SettingValue| as_json(setting, setting.value)
     };
-    let values: BTreeMap<_, _> = settings
-        .iter()
-        .map(|setting| (json_key(&setting.name), describe(setting)))
-        .collect();
+    let entry = |setting: &SettingValue| (json_key(&setting.name), describe(setting));
+    let values: BTreeMap<_, _> = settings.iter().map(entry).collect();
     let line = |setting: &SettingValue| {
         let (name, help) = (&setting.name, &setting.help);
         let (minimum, maximum) = (setting.minimum, setting.maximum);

@@ -8,7 +8,7 @@ mod metrics;
 use std::collections::BTreeMap;
 
 use anyhow::ensure;
-use ferry_netlink::{daemon, value::Counter, Client};
+use ferry_netlink::{daemon, Client, Counter};
 
 use self::exposition::Exposition;
 use crate::output::{json_key, Output};
@@ -25,10 +25,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
-    ensure!(
-        !(arguments.prometheus && output.json),
-        "choose --json or --prometheus, not both"
-    );
+    let has_both = arguments.prometheus && output.json;
+    ensure!(!has_both, "choose --json or --prometheus, not both");
     if arguments.prometheus {
         let mut exposition = Exposition::default();
         if arguments.daemon {
@@ -43,10 +41,8 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
     } else {
         Client::open()?.counters()?
     };
-    let values: BTreeMap<_, _> = counters
-        .iter()
-        .map(|counter| (json_key(&counter.name), counter.value))
-        .collect();
+    let entry = |counter: &Counter| (json_key(&counter.name), counter.value);
+    let values: BTreeMap<_, _> = counters.iter().map(entry).collect();
     let line = |counter: &Counter| format!("{} {}", counter.name, counter.value);
     output.print(&values, counters.iter().map(line))
 }

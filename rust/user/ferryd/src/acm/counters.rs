@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use ferry_netlink::port::{partition, Port};
+use ferry_netlink::{partition, Port};
 
 use crate::port_id::PortId;
 
@@ -62,9 +62,7 @@ mod tests {
         let mut counters = AcmCounters::default();
         counters.count(&[AcmCounter::Resolve], Some((&infiniband("a", 1), 0xffff)));
         let resolves = |port| counters.of(&port, 0xffff)[AcmCounter::Resolve as usize];
-        assert_eq!(
-            [infiniband("b", 1), infiniband("a", 2)].map(resolves),
-            [1, 0]
-        );
+        let ports = [infiniband("b", 1), infiniband("a", 2)];
+        assert_eq!(ports.map(resolves), [1, 0]);
     }
 }

@@ -2,10 +2,7 @@
 
 //! Endpoints, which is what ibacm calls a port in one of its partitions.
 
-use ferry_netlink::{
-    port::{Port, Transport},
-    Gid,
-};
+use ferry_netlink::{Gid, Port, Transport};
 
 use super::message::{AcmAddress, EndpointReply};
 use crate::{
@@ -20,16 +17,13 @@ use crate::{
 /// The endpoint with this `index`, as its port and P_Key. Indices start at 1, and run over the
 /// ports that have `port_number`, or over all ports if that is 0.
 pub fn nth(ports: &[Port], index: u8, port_number: u8) -> Option<(&Port, u16)> {
-    let ports = ports
-        .iter()
-        .filter(|port| port.active && port.transport != Transport::Iwarp);
-    let ports = ports.filter(|port| port_number == 0 || port.number == u32::from(port_number));
+    let is_usable = |port: &&Port| port.active && port.transport != Transport::Iwarp;
+    let has_number = |port: &&Port| port_number == 0 || port.number == u32::from(port_number);
+    let ports = ports.iter().filter(is_usable).filter(has_number);
     let mut endpoints = ports.flat_map(|port| {
         // A port that is both a full and a limited member of a partition is one endpoint.
-        let best = port
-            .pkeys
-            .iter()
-            .filter(|&&pkey| port.membership(pkey) == Some(pkey));
+        let is_best = |&&pkey: &&u16| port.membership(pkey) == Some(pkey);
+        let best = port.pkeys.iter().filter(is_best);
         best.map(move |&pkey| (port, pkey))
     });
     endpoints.nth(usize::from(index).checked_sub(1)?)
@@ -37,18 +31,13 @@ pub fn nth(ports: &[Port], index: u8, port_number: u8) -> Option<(&Port, u16)> {
 
 /// What `ib_acme -e` shows of an endpoint, with its names and addresses.
 pub fn describe(setup: &Setup, ports: &[Port], port: &Port, pkey: u16) -> EndpointReply {
-    let configured = setup
-        .endpoints
-        .iter()
-        .filter(|endpoint| endpoint.pkey_on(port) == Some(pkey));
+    let is_here = |endpoint: &&Endpoint| endpoint.pkey_on(port) == Some(pkey);
+    let configured = setup.endpoints.iter().filter(is_here);
     let mut names: Vec<_> = configured.map(|endpoint| endpoint.name.clone()).collect();
     if port.is_infiniband() {
-        let is_on_endpoint =
-            |(_, location): &(_, Location)| location.port == port && location.pkey == Some(pkey);
-        let addresses = interfaces::ipoib_addresses(ports)
-            .into_iter()
-            .filter(is_on_endpoint);
-        names.extend(addresses.map(|(address, _)| address.to_string()));
+        let mut addresses = interfaces::ipoib_addresses(ports);
+        addresses.retain(|(_, location)| location.port == port && location.pkey == Some(pkey));
+        names.extend(addresses.iter().map(|(address, _)| address.to_string()));
     } else {
         names.extend(port.gids.iter().map(|gid| gid.address().to_string()));
     }

@@ -57,7 +57,6 @@ pub enum AcmStatus {
 impl AcmStatus {
     fn from_code(code: u8) -> Self {
         use AcmStatus::*;
-
         [
             NoMemory,
             NoData,
@@ -183,10 +182,9 @@ impl AcmMessage {
             OP_RESOLVE => u16::from_ne_bytes(field),
             _ => u16::from_be_bytes(field),
         };
-        let is_valid = |length: &usize| (HEADER_BYTES..=MESSAGE_BYTES_MAX).contains(length);
-        Some(length.into())
-            .filter(is_valid)
-            .filter(|_| header[0] == VERSION)
+        let length = usize::from(length);
+        let is_valid = header[0] == VERSION && (HEADER_BYTES..=MESSAGE_BYTES_MAX).contains(&length);
+        is_valid.then_some(length)
     }
 
     pub fn new(header: &[u8; HEADER_BYTES], payload: Vec<u8>) -> Self {
@@ -219,25 +217,16 @@ impl AcmMessage {
             _ => length.to_be_bytes(),
         };
         let start = [VERSION, self.opcode, self.status];
-        [
-            &start[..],
-            &self.data,
-            &length,
-            &self.transaction,
-            &self.payload,
-        ]
-        .concat()
+        let header = [&start[..], &self.data, &length, &self.transaction].concat();
+        [&header[..], &self.payload].concat()
     }
 
     fn entries(&self) -> Result<Vec<AcmEntry<'_>>, AcmStatus> {
         let entries = self.payload.chunks(ENTRY_BYTES).map(|entry| {
             let (&[a, b, c, d, e, f, _, _], body) = entry.split_first_chunk()?;
             let (flags, kind) = (u32::from_ne_bytes([a, b, c, d]), u16::from_ne_bytes([e, f]));
-            Some(AcmEntry {
-                flags,
-                kind,
-                body: body.try_into().ok()?,
-            })
+            let body = body.try_into().ok()?;
+            Some(AcmEntry { flags, kind, body })
         });
         entries.collect::<Option<_>>().ok_or(AcmStatus::Invalid)
     }
@@ -265,10 +254,8 @@ impl AcmMessage {
                 let mut entries = self.entries()?.into_iter();
                 let source = entries.find(|entry| entry.flags & FLAG_SOURCE != 0);
                 let source = source.map(|entry| entry.source()).transpose()?;
-                Ok(AcmRequest::Counters {
-                    source,
-                    index: second,
-                })
+                let index = second;
+                Ok(AcmRequest::Counters { source, index })
             }
             OP_ENDPOINT => Ok(AcmRequest::Endpoint {
                 index: first,
@@ -293,10 +280,9 @@ impl AcmMessage {
             .filter(|record| record.dgid.specified().is_some())
             .collect();
         if records.is_empty() {
-            Err(AcmStatus::NoData)
-        } else {
-            Ok(records)
+            return Err(AcmStatus::NoData);
         }
+        Ok(records)
     }
 
     fn reply(&self) -> Self {

@@ -8,12 +8,8 @@
 use std::net::IpAddr;
 
 use ferry_netlink::{
-    nonzero,
-    path::{Destination, Freshness, Hints, Path, Query, Resolution},
-    port::{Port, Transport},
-    resolver::{Answer, Target},
-    uapi::FERRY_SOURCE_CACHE,
-    Errno, Error, Gid, PathRecord,
+    nonzero, uapi::FERRY_SOURCE_CACHE, Answer, Destination, Errno, Error, Freshness, Gid, Hints,
+    Path, PathRecord, Port, Query, Resolution, Target, Transport,
 };
 
 use super::{
@@ -26,7 +22,7 @@ use crate::{
     caller::{Caller, OnMiss},
     interfaces::{self, Location},
     listeners::ClientKind,
-    lock, logging,
+    lock,
 };
 
 impl From<Error> for AcmStatus {
@@ -77,10 +73,8 @@ fn counters(
         (None, 0) => return Ok(lock(&caller.daemon.acm_counters).total),
         (None, index) => endpoints::nth(&ports, index, 0),
         (Some(source), _) => endpoints::locate(&setup, &ports, &source).and_then(|location| {
-            Some((
-                location.port,
-                location.pkey.or(location.port.pkeys.first().copied())?,
-            ))
+            let first = location.port.pkeys.first().copied();
+            Some((location.port, location.pkey.or(first)?))
         }),
     }
     .ok_or(AcmStatus::SourceAddress)?;
@@ -93,21 +87,16 @@ async fn resolve_and_count(
     request: &Resolve,
 ) -> Result<(PathRecord, Option<IpAddr>), AcmStatus> {
     let outcome = resolve(caller, client_kind, request).await;
-    let uid = caller.credentials.uid;
-    logging::debug_for(
-        caller.account,
-        format_args!("user {uid}: {request:?}: {outcome:?}"),
-    );
+    caller.debug(format_args!("{request:?}: {outcome:?}"));
 
     let mut counters = vec![AcmCounter::Resolve];
     match &outcome {
         Ok(Found { path, at_once, .. }) => {
-            let address = if *at_once {
-                AcmCounter::AddressCache
-            } else {
-                AcmCounter::AddressQuery
-            };
-            counters.extend(request.destination.as_ref().map(|_| address));
+            match (&request.destination, at_once) {
+                (None, _) => {}
+                (Some(_), true) => counters.push(AcmCounter::AddressCache),
+                (Some(_), false) => counters.push(AcmCounter::AddressQuery),
+            }
             counters.push(match path.source {
                 FERRY_SOURCE_CACHE => AcmCounter::RouteCache,
                 _ => AcmCounter::RouteQuery,
@@ -206,10 +195,8 @@ fn fits(found: &PathRecord, wanted: &PathRecord) -> bool {
         let [sl, mtu, rate] = [record.sl, record.mtu, record.rate].map(u16::from);
         [record.dlid, record.slid, sl, mtu, rate]
     };
-    fields(wanted)
-        .into_iter()
-        .zip(fields(found))
-        .all(|(wanted, found)| wanted == 0 || wanted == found)
+    let mut pairs = fields(wanted).into_iter().zip(fields(found));
+    pairs.all(|(wanted, found)| wanted == 0 || wanted == found)
 }
 
 /// Finds the local port that the request names as its source. `None` leaves the choice to the

@@ -9,11 +9,8 @@
 use std::net::IpAddr;
 
 use ferry_netlink::{
-    interfaces::is_link_local,
-    path::{Destination, Query, Resolution},
-    port::{partition, Port},
-    resolver::Topic,
-    Errno, Gid, Result,
+    interfaces::is_link_local, partition, Destination, Errno, Gid, Port, Query, Resolution, Result,
+    Topic,
 };
 
 use crate::{
@@ -71,6 +68,8 @@ fn address_for(
     ports: &[Port],
 ) -> Option<IpAddr> {
     let destination = destination.to_canonical();
+    // A source address reaches only a destination of its own kind: IPv4, IPv6 or link-local.
+    let kind = |address: IpAddr| (address.is_ipv4(), is_link_local(address));
     let is_same_kind = |own: &IpAddr| kind(*own) == kind(destination);
     source.ipoib.filter(is_same_kind).or_else(|| {
         let wanted = query.hints.pkey.map(partition);
@@ -84,20 +83,4 @@ fn address_for(
         let preferred = addresses.iter().find(|(own, _)| Some(*own) == routed);
         preferred.or(addresses.first()).map(|(own, _)| *own)
     })
-}
-
-/// A source address can only reach a destination of the same kind.
-#[derive(PartialEq)]
-enum AddressKind {
-    V4,
-    V6,
-    LinkLocal,
-}
-
-fn kind(address: IpAddr) -> AddressKind {
-    match address {
-        IpAddr::V4(_) => AddressKind::V4,
-        IpAddr::V6(_) if is_link_local(address) => AddressKind::LinkLocal,
-        IpAddr::V6(_) => AddressKind::V6,
-    }
 }

@@ -64,22 +64,16 @@ impl Settings {
         lines.sort_by_key(|(_, value)| value.span().start);
         let (mut settings, mut problems) = (Self::default(), Problems::default());
         for (name, value) in lines {
-            problems.record(settings.add(
-                &name,
-                value.get_ref(),
-                line_index.position(value.span()),
-            ));
+            let position = line_index.position(value.span());
+            problems.record(settings.add(&name, value.get_ref(), position));
         }
         settings.lower_contradictions();
         (settings, problems)
     }
 
     fn add(&mut self, name: &str, value: &Value, position: FilePosition) -> Result<(), Problems> {
-        let setting = Setting::find(name.as_bytes()).ok_or_else(|| {
-            position.problem(format!(
-                "there is no setting {name} ('ferry get' lists them)"
-            ))
-        })?;
+        let unknown = || format!("there is no setting {name} ('ferry get' lists them)");
+        let setting = Setting::find(name.as_bytes()).ok_or_else(|| position.problem(unknown()))?;
         let name = setting.name;
         if let Some(other) = self.wanted.iter().find(|other| other.setting == setting) {
             return Err(position.problem(format!("{name} is also set at {}", other.position)));
@@ -101,22 +95,14 @@ impl Settings {
                 value,
                 position,
             }),
-            Err(refusal) if refusal.is_obsolete() => self.leave_out(setting, &position, refusal),
+            Err(refusal) if refusal.is_obsolete() => {
+                let refusal = position.problem(format!("{name} is not applied: {refusal}"));
+                self.refusals.0.extend(refusal.0);
+                self.left_out.push(setting);
+            }
             Err(refusal) => return Err(position.problem(refusal)),
         }
         Ok(())
-    }
-
-    fn leave_out(
-        &mut self,
-        setting: &'static Setting,
-        position: &FilePosition,
-        cause: impl ToString,
-    ) {
-        let name = setting.name;
-        let refusal = position.problem(format!("{name} is not applied: {}", cause.to_string()));
-        self.refusals.0.extend(refusal.0);
-        self.left_out.push(setting);
     }
 
     /// Some settings form pairs, in which `low` must not exceed `high`. Lowers each `low` that

@@ -31,10 +31,8 @@ async fn ask(
     let mut query = name(text);
     query.hints.pkey = pkey;
     let answer = answer(providers, ports, &query, None).await.ok()?;
-    Some((
-        answer.targets().map(|target| target.gid().guid()).collect(),
-        answer.pkey,
-    ))
+    let guids = answer.targets().map(|target| target.gid().guid());
+    Some((guids.collect(), answer.pkey))
 }
 
 #[tokio::test]
@@ -76,15 +74,12 @@ done"#;
     let dir = ConfigDir::new("nodes", &[("saquery", saquery)]);
     let program = dir.0.join("saquery");
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
-    let setup = dir.setup(&format!(
-        "[[provider]]\ntype = 'nodes'\nsaquery = {program:?}"
-    ));
+    let config = format!("[[provider]]\ntype = 'nodes'\nsaquery = {program:?}");
+    let setup = dir.setup(&config);
     let fetches = || fs::read_to_string(dir.0.join("saquery.log")).unwrap();
 
-    assert_eq!(
-        gids_of("node", &setup, &[infiniband("old", 1)]).await,
-        [0; 0]
-    );
+    let ports = [infiniband("old", 1)];
+    assert_eq!(gids_of("node", &setup, &ports).await, [0; 0]);
     let ports = [infiniband("new", 1), infiniband("other", 2)];
     assert_eq!(gids_of("node", &setup, &ports).await, [10, 11]);
     assert_eq!(fetches(), "old\nnew\nother\n");
@@ -115,15 +110,11 @@ fn serve_external(dir: &ConfigDir, records: Vec<PathRecord>) -> mpsc::UnboundedR
                 sender.send(()).ok();
                 continue;
             }
-            let replies = records
-                .iter()
-                .map(|record| message.path_reply(record, None).encode());
-            let replies: Vec<_> = replies.collect();
-            let entries = replies
-                .iter()
-                .flat_map(|reply| &reply[HEADER_BYTES..])
-                .copied();
-            let reply = AcmMessage::new(replies[0].first_chunk().unwrap(), entries.collect());
+            let encode = |record| message.path_reply(record, None).encode();
+            let replies: Vec<_> = records.iter().map(encode).collect();
+            let entries = replies.iter().flat_map(|reply| &reply[HEADER_BYTES..]);
+            let header = replies[0].first_chunk().unwrap();
+            let reply = AcmMessage::new(header, entries.copied().collect());
             stream.write_all(&reply.encode()).await.unwrap();
         }
     });
@@ -144,28 +135,18 @@ fn record(source: u64, destination: u64, pkey: u16) -> PathRecord {
 #[tokio::test]
 async fn an_external_provider_gives_all_records_for_a_name_and_one_for_an_address() {
     let dir = ConfigDir::new("external", &[]);
-    serve_external(
-        &dir,
-        vec![
-            record(1, 10, 0xffff),
-            record(1, 11, 0x8002),
-            record(2, 12, 0xffff),
-        ],
-    );
-    let (setup, ports) = (
-        dir.setup(EXTERNAL),
-        [infiniband("a", 1), infiniband("b", 2)],
-    );
-    let named = answer(&setup.providers, &ports, &name("n"), None)
-        .await
-        .unwrap();
+    let records = [(1, 10, 0xffff), (1, 11, 0x8002), (2, 12, 0xffff)];
+    let records = records.map(|(from, to, pkey)| record(from, to, pkey));
+    serve_external(&dir, records.into());
+    let setup = dir.setup(EXTERNAL);
+    let ports = [infiniband("a", 1), infiniband("b", 2)];
+    let ask = async |query| answer(&setup.providers, &ports, &query, None).await;
+    let named = ask(name("n")).await.unwrap();
     assert!(named.targets().map(Target::gid).eq([gid(10), gid(12)]));
     assert_eq!(named.from, Selection::default());
 
     let address = Query::new(Destination::Address([192, 0, 2, 1].into()));
-    let owner = answer(&setup.providers, &ports, &address, None)
-        .await
-        .unwrap();
+    let owner = ask(address).await.unwrap();
     assert!(owner.targets().map(Target::gid).eq([gid(10)]));
     assert_eq!(owner.from, Selection::from(&ports[0]));
 }

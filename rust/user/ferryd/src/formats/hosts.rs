@@ -17,8 +17,8 @@ mod table;
 use std::{net::IpAddr, path::PathBuf};
 
 use ferry_netlink::{
-    port::partition,
-    text::{is_dotted_number, number},
+    partition,
+    text::{in_brackets, is_dotted_number, number},
     uapi::FERRY_NAME_MAX,
     Gid,
 };
@@ -57,13 +57,13 @@ pub(super) struct Host {
 
 impl Host {
     pub fn parse(word: &str) -> Result<Self, String> {
-        if let Ok(address) = word.parse() {
-            return Ok(Self {
-                key: canonical_address(address),
-                is_address: true,
-            });
+        let address = word.parse().ok();
+        let is_address = address.is_some();
+        let key = address.map_or_else(|| canonical_name(word), canonical_address);
+        if is_address {
+            return Ok(Self { key, is_address });
         }
-        let key = canonical_name(word);
+
         let is_name_character =
             |character: &char| character.is_ascii_alphanumeric() || "-_.".contains(*character);
         let problem = if is_dotted_number(word) || word.contains(':') {
@@ -76,10 +76,7 @@ impl Host {
             let name = quoted(word);
             format!("the name {name} is longer than {FERRY_NAME_MAX} bytes")
         } else {
-            return Ok(Self {
-                key,
-                is_address: false,
-            });
+            return Ok(Self { key, is_address });
         };
         Err(problem)
     }
@@ -117,10 +114,10 @@ impl Hosts {
                 _ => log::debug!("{}: {warning}", FilePosition::line(&file, line)),
             }
         };
-        let mut section = None;
+        let mut partition = None;
         input.lines(BYTES_MAX, |line, text| {
             if text.starts_with('[') {
-                section = parse_section(text)?;
+                partition = parse_section(text)?;
                 return Ok(());
             }
             let (host, gid) = parse_line(text)?;
@@ -130,11 +127,7 @@ impl Hosts {
                 warn(line, format!("ignoring {key}: every machine is that"));
                 return Ok(());
             }
-            let listing = Listing {
-                gid,
-                partition: section,
-            };
-            match self.insert(&host, listing)? {
+            match self.insert(&host, Listing { gid, partition })? {
                 Insertion::Added => {}
                 Insertion::Replaced(old) => {
                     warn(line, format!("{key} is now {gid}, and not {old}"))
@@ -151,12 +144,8 @@ impl Hosts {
 /// The partition of `[pkey = X]`; `None` for `[]`.
 fn parse_section(text: &str) -> Result<Option<u16>, String> {
     let wrong = || format!("{} is not '[pkey = X]' or '[]'", quoted(text));
-    let inside = text
-        .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'));
-    let words = inside
-        .ok_or_else(wrong)?
-        .split(|character: char| character == '=' || character.is_whitespace());
+    let inside = in_brackets(text).ok_or_else(wrong)?;
+    let words = inside.split(|character: char| character == '=' || character.is_whitespace());
     match words.filter(|word| !word.is_empty()).collect::<Vec<_>>()[..] {
         [] => Ok(None),
         [key, pkey] if key.eq_ignore_ascii_case("pkey") => Ok(Some(partition(parse_pkey(pkey)?))),
@@ -192,24 +181,19 @@ fn parse_line(text: &str) -> Result<(Host, Gid), String> {
             return Err("separate the name and the GID with a space or a tab".into());
         }
         [word] => {
-            return Err(format!(
-                "{} is alone: a line has a name, then a GID",
-                quoted(word)
-            ))
+            let word = quoted(word);
+            return Err(format!("{word} is alone: a line has a name, then a GID"));
         }
         [] => return Err("the line is empty".into()),
     };
 
     check_ipoib_columns(columns)?;
     let host = Host::parse(name)?;
+    let not_a_gid = |cause| Err(format!("{} is not a GID: {cause}", quoted(&gid)));
+    let is_swapped = || name.contains(':') && Host::parse(&gid).is_ok_and(|host| !host.is_address);
     match gid.parse::<Gid>() {
-        Err(_) if name.contains(':') && Host::parse(&gid).is_ok_and(|host| !host.is_address) => {
-            Err(format!(
-                "{} is not a GID: the name comes first, then the GID",
-                quoted(&gid)
-            ))
-        }
-        Err(cause) => Err(format!("{} is not a GID: {cause}", quoted(&gid))),
+        Err(_) if is_swapped() => not_a_gid("the name comes first, then the GID"),
+        Err(cause) => not_a_gid(cause),
         Ok(gid) if gid.specified().is_none() => Err("the GID is zero".into()),
         Ok(gid) if gid.is_multicast() => Err(format!("{gid} is a multicast GID, not a port's")),
         Ok(gid) => Ok((host, gid)),

@@ -9,8 +9,8 @@ use std::{
 };
 
 use ferry_netlink::{
-    port::Port,
     text::{number, switch},
+    Port,
 };
 use log::LevelFilter;
 
@@ -45,9 +45,8 @@ impl Options {
         let file = input.name().to_owned();
         let mut last_lines = HashMap::new();
         input.lines(SETTINGS_BYTES_MAX, |line, text| {
-            let (key, value) = text
-                .split_once(char::is_whitespace)
-                .ok_or_else(|| format!("{} has no value", quoted(text)))?;
+            let no_value = || format!("{} has no value", quoted(text));
+            let (key, value) = text.split_once(char::is_whitespace).ok_or_else(no_value)?;
             last_lines.insert(key.to_ascii_lowercase(), (line, value.trim().to_owned()));
             Ok(())
         })?;
@@ -55,18 +54,16 @@ impl Options {
         last_lines.sort_by_key(|(_, (line, _))| *line);
 
         let (mut options, mut problems) = (Self::default(), Problems::default());
+        let mut ignored = Vec::new();
         for (key, (line, value)) in last_lines {
             let position = FilePosition::line(&file, line);
-            let applied = options.apply(&key, &value);
-            if let Some(Some(reason)) =
-                problems.record(applied.map_err(|cause| position.problem(cause)))
-            {
-                options
-                    .ignored
-                    .push(format!("{position}: ignoring {key}: {reason}"));
+            match options.apply(&key, &value) {
+                Ok(None) => {}
+                Ok(Some(reason)) => ignored.push(format!("{position}: ignoring {key}: {reason}")),
+                Err(cause) => problems.0.extend(position.problem(cause).0),
             }
         }
-        problems.into_result().map(|()| options)
+        problems.into_result().map(|()| Self { ignored, ..options })
     }
 
     /// Stores one option. Returns why the option is ignored, if it is.
@@ -104,9 +101,8 @@ impl Options {
             "addr_data_file" => self.hosts_file = Some(rest.into()),
             "route_data_file" => self.routes_file = Some(rest.into()),
             "addr_timeout" | "route_timeout" if value == "-1" || minutes() == Ok(0) => {
-                return Ok(Some(
-                    "entries are cached, and expire as the module's settings say",
-                ));
+                let reason = "entries are cached, and expire as the module's settings say";
+                return Ok(Some(reason));
             }
             "addr_timeout" => self.address_lifetime = Some(lifetime()?),
             "route_timeout" => self.route_lifetime = Some(lifetime()?),

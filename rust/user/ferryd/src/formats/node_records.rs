@@ -111,10 +111,9 @@ impl Nodes {
                 _ => {}
             }
         }
-        nodes
-            .claims
-            .values_mut()
-            .for_each(|claims| claims.sort_unstable());
+        for claims in nodes.claims.values_mut() {
+            claims.sort_unstable();
+        }
         nodes
     }
 
@@ -129,9 +128,8 @@ impl Nodes {
 
     /// The ports that claim a name, in an order that does not depend on the SA's.
     pub fn claims(&self, name: &str) -> &[Claim] {
-        self.claims
-            .get(&canonical_name(name))
-            .map_or(&[], |claims| claims)
+        let claims = self.claims.get(&canonical_name(name));
+        claims.map_or(&[], |claims| claims)
     }
 
     pub fn has_port(&self, guid: u64) -> bool {
@@ -167,14 +165,9 @@ fn is_device(word: &str) -> bool {
 
 /// Whether the word names a maker or a product: `connectx-7` does, but `mellanox-lab3` is a host.
 fn is_product(word: &str) -> bool {
-    let is_model = |rest: &str| {
-        rest.bytes()
-            .all(|byte| byte == b'-' || byte.is_ascii_digit())
-    };
-    let mut rests = PRODUCTS
-        .iter()
-        .filter_map(|product| word.strip_prefix(product));
-    rests.any(is_model)
+    let is_model = |byte: u8| byte == b'-' || byte.is_ascii_digit();
+    let mut rests = PRODUCTS.iter().filter_map(|name| word.strip_prefix(name));
+    rests.any(|rest| rest.bytes().all(is_model))
 }
 
 fn is_numbered_device(word: &str) -> bool {

@@ -139,9 +139,8 @@ impl Parser<'_> {
 /// Returns the GUID and the base LID. What follows them can be anything, since
 /// a node chooses its own description.
 fn parse_header(text: &str) -> Result<(u64, u16), String> {
-    let mut parts = text
-        .split(',')
-        .map(|part| part.split_whitespace().collect::<Vec<_>>());
+    let words = |part| str::split_whitespace(part).collect::<Vec<_>>();
+    let mut parts = text.split(',').map(words);
     let (guid, lid) = match (parts.next().as_deref(), parts.next().as_deref()) {
         (Some([kind, .., guid]), Some(["base", "lid", lid])) if NODE_TYPES.contains(kind) => {
             (*guid, *lid)

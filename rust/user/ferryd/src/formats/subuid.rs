@@ -58,9 +58,7 @@ mod tests {
                      root:0:2000\nbob:300000:0";
         let ids = SubordinateIds::read(Input::from_bytes("subuid", text)).unwrap();
         let uids = [0, 1000, 165_535, 165_545, 165_546, 300_000, u32::MAX];
-        assert_eq!(
-            uids.map(|uid| ids.representative(uid)),
-            [0, 1000, 100_000, 165_536, 165_546, 300_000, 100_000]
-        );
+        let expected = [0, 1000, 100_000, 165_536, 165_546, 300_000, 100_000];
+        assert_eq!(uids.map(|uid| ids.representative(uid)), expected);
     }
 }

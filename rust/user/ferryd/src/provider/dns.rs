@@ -8,11 +8,7 @@ use std::{
     time::Duration,
 };
 
-use ferry_netlink::{
-    path::Destination,
-    port::Port,
-    resolver::{Answer, Target, Topic},
-};
+use ferry_netlink::{Answer, Destination, Port, Target, Topic};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 
@@ -51,9 +47,8 @@ impl Provider for Dns {
             let account = request.waiter.map_or(Account::ROOT, Waiter::account);
             let lookup = tokio::task::spawn_blocking(move || {
                 let _permit = permit;
-                answer(addresses_of(&name, account), |address| {
-                    is_on_fabric(address, &ports)
-                })
+                let addresses = addresses_of(&name, account);
+                answer(addresses, |address| is_on_fabric(address, &ports))
             });
             Ok(lookup.await?)
         })
@@ -65,21 +60,16 @@ impl Provider for Dns {
 }
 
 fn addresses_of(name: &str, account: Account) -> Vec<IpAddr> {
-    let found = (name, 0)
-        .to_socket_addrs()
-        .inspect_err(|error| logging::debug_for(account, format_args!("{name}: {error}")));
-    found
-        .into_iter()
-        .flatten()
-        .map(|socket| socket.ip())
-        .collect()
+    let log = |error: &_| logging::debug_for(account, format_args!("{name}: {error}"));
+    let found = (name, 0).to_socket_addrs().inspect_err(log);
+    let sockets = found.unwrap_or_default();
+    sockets.map(|socket| socket.ip()).collect()
 }
 
 /// Whether the routing table sends to `address` through one of `ports`.
 fn is_on_fabric(address: IpAddr, ports: &[Port]) -> bool {
-    interfaces::source_for(address)
-        .and_then(|source| interfaces::locate(source, ports))
-        .is_some()
+    let source = interfaces::source_for(address);
+    source.is_some_and(|source| interfaces::locate(source, ports).is_some())
 }
 
 /// Puts the addresses on the fabric first, and otherwise keeps the system's order. An answer has

@@ -2,23 +2,18 @@
 
 //! This node's own names, from `ibacm_addr.cfg`.
 
-use ferry_netlink::{
-    port::{partition, Port},
-    resolver::{Answer, Target, Topic},
-};
+use ferry_netlink::{partition, Answer, Port, Target, Topic};
 
 use super::{hosts::key, ready, LookupFuture, LookupRequest, Prediction, Provider};
 use crate::formats::ibacm::Endpoint;
 
 /// The provider for the names of local ports. A `Setup` has one if `ibacm_addr.cfg` has any line.
-pub struct LocalEndpoints {
-    pub endpoints: Vec<Endpoint>,
-}
+pub struct LocalEndpoints(pub Vec<Endpoint>);
 
 impl LocalEndpoints {
     fn find(&self, request: &LookupRequest) -> Option<Answer> {
         let key = key(&request.query.destination)?;
-        let mut named = Endpoint::named(&self.endpoints, &key, request.all_ports);
+        let mut named = Endpoint::named(&self.0, &key, request.all_ports);
         let partition_of =
             |(endpoint, port): &(&Endpoint, &Port)| endpoint.pkey_on(port).map(partition);
         // An answer has one P_Key: the question's if a line has it, or else the first line's.
@@ -36,7 +31,7 @@ impl LocalEndpoints {
 
 impl Provider for LocalEndpoints {
     fn topics(&self) -> &[Topic] {
-        if self.endpoints.iter().any(|endpoint| endpoint.is_address) {
+        if self.0.iter().any(|endpoint| endpoint.is_address) {
             &[Topic::Names, Topic::Addresses]
         } else {
             &[Topic::Names]

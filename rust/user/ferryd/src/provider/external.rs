@@ -12,11 +12,7 @@ use std::{
 
 use anyhow::{bail, Context as _};
 use ferry_netlink::{
-    nonzero,
-    path::{Destination, Query, Selection},
-    port::{partition, Port},
-    resolver::{Answer, Target, Topic},
-    PathRecord,
+    nonzero, partition, Answer, Destination, PathRecord, Port, Query, Selection, Target, Topic,
 };
 use serde::Deserialize;
 use tokio::{io::AsyncWriteExt, net::UnixStream, sync::Semaphore, time::sleep};
@@ -110,10 +106,8 @@ impl Provider for External {
             let Some(question) = question(&request.query) else {
                 return Ok(None);
             };
-            let records = self
-                .ask(&question, request.waiter)
-                .await
-                .with_context(|| self.socket.display().to_string())?;
+            let records = self.ask(&question, request.waiter).await;
+            let records = records.with_context(|| self.socket.display().to_string())?;
             Ok(answer(request, records))
         })
     }
@@ -160,11 +154,8 @@ fn answer(request: &LookupRequest, mut records: Vec<PathRecord>) -> Option<Answe
         _ => records.truncate(1),
     }
     // An answer also has only one port. If the records start at several, the kernel chooses.
-    let has_all = |port: &&&Port| {
-        records
-            .iter()
-            .all(|record| port.gids.contains(&record.sgid))
-    };
+    let sources: Vec<_> = records.iter().map(|record| record.sgid).collect();
+    let has_all = |port: &&&Port| sources.iter().all(|sgid| port.gids.contains(sgid));
     let port = request.ports.iter().find(has_all);
     Some(Answer {
         from: port.map_or_else(Selection::default, |&port| port.into()),

@@ -4,11 +4,7 @@
 
 use std::{path::PathBuf, sync::Mutex};
 
-use ferry_netlink::{
-    path::Destination,
-    port::{partition, Port, FULL_MEMBER},
-    resolver::{Answer, Target, Topic},
-};
+use ferry_netlink::{partition, Answer, Destination, Port, Target, Topic, FULL_MEMBER};
 use serde::Deserialize;
 
 use super::{is_missing, ready, LoadContext, LookupFuture, LookupRequest, Prediction, Provider};
@@ -49,11 +45,8 @@ impl HostsFiles {
     /// Reads all the files that exist, even those read before, since the order of their lines
     /// counts.
     fn read(&self) -> Result<(), Problems> {
-        let (missing, present): (Vec<_>, Vec<_>) = self
-            .files
-            .iter()
-            .cloned()
-            .partition(|file| is_missing(file));
+        let files = self.files.iter().cloned();
+        let (missing, present): (Vec<_>, Vec<_>) = files.partition(|file| is_missing(file));
         let hosts = Hosts::load(&present)?;
         if !present.is_empty() {
             let names: Vec<_> = present.iter().map(|file| file.to_string_lossy()).collect();
@@ -79,9 +72,8 @@ impl HostsFiles {
                 in_section(wanted).or(in_section(None))
             }
         }?;
-        let section = listings
-            .iter()
-            .filter(|listing| listing.partition == first.partition);
+        let is_in_section = |listing: &&Listing| listing.partition == first.partition;
+        let section = listings.iter().filter(is_in_section);
         Some(Answer {
             pkey: first.partition.map(|partition| partition | FULL_MEMBER),
             ..Answer::of(section.map(|listing| Target::Gid(listing.gid)))?
@@ -132,10 +124,9 @@ impl Provider for HostsFiles {
 /// The key of a name or an address in a table of hosts; `None` for a GID or a LID.
 pub fn key(destination: &Destination) -> Option<String> {
     match destination {
-        Destination::Name(name) => Some(
-            name.parse()
-                .map_or_else(|_| canonical_name(name), canonical_address),
-        ),
+        Destination::Name(name) => {
+            Some(name.parse().map_or(canonical_name(name), canonical_address))
+        }
         Destination::Address(address) => Some(canonical_address(*address)),
         Destination::Gid(_) | Destination::Lid(_) => None,
     }

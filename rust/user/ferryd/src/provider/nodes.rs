@@ -16,12 +16,7 @@ use std::{
 };
 
 use anyhow::{anyhow, bail, Context as _};
-use ferry_netlink::{
-    path::Destination,
-    port::{partition, Port},
-    resolver::{Answer, Target, Topic},
-    Gid,
-};
+use ferry_netlink::{partition, Answer, Destination, Gid, Port, Target, Topic};
 use serde::Deserialize;
 use tokio::{
     process::Command,
@@ -315,9 +310,8 @@ impl Provider for NodeDescriptions {
         let ports = request.ports.iter().filter(|port| port.is_infiniband());
         let partitions = ports.flat_map(|port| {
             let prefix = port.gid().map_or(0, Gid::prefix);
-            port.pkeys
-                .iter()
-                .map(move |&pkey| (prefix, partition(pkey)))
+            let pkeys = port.pkeys.iter();
+            pkeys.map(move |&pkey| (prefix, partition(pkey)))
         });
         Prediction::DependsOn(partitions.collect())
     }

@@ -13,10 +13,7 @@ use std::{
 };
 
 use anyhow::{ensure, Context as _};
-use ferry_netlink::{
-    port::{Port, FULL_MEMBER},
-    Gid, PathRecord,
-};
+use ferry_netlink::{Gid, PathRecord, Port, FULL_MEMBER};
 use serde::Deserialize;
 
 use super::{is_missing, LoadContext, Preload, Provider};

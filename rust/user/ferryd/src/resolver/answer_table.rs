@@ -11,10 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ferry_netlink::{
-    path::{Destination, Query},
-    port::Port,
-};
+use ferry_netlink::{Destination, Port, Query};
 
 use crate::{
     dispatch::{self, ConfiguredProvider},
@@ -135,13 +132,11 @@ mod tests {
 
     /// The names that are withdrawn after `change`, if the kernel has asked for each before it.
     fn withdrawn(test: &str, change: impl Fn(&mut [Port])) -> Vec<String> {
+        let all = "shadowed fe80::3\nplain fe80::4\n[pkey=2]\nred fe80::5\n[]\nred fe80::6";
         let files = [
             ("scoped", "scoped fe80::1"),
             ("dormant", "shadowed fe80::2"),
-            (
-                "all",
-                "shadowed fe80::3\nplain fe80::4\n[pkey=2]\nred fe80::5\n[]\nred fe80::6",
-            ),
+            ("all", all),
         ];
         let setup = ConfigDir::new(test, &files).setup(
             "[[provider]]\ntype = 'hosts'\nfile = 'scoped'\ndevice = 'a'\n\
@@ -155,10 +150,8 @@ mod tests {
         let mut table = AnswerTable::default();
         for query in &queries {
             let fingerprint = dispatch::fingerprint(&setup.providers, &ports, query);
-            assert_eq!(
-                table.record(Account::ROOT, query, &ports, fingerprint, None),
-                None
-            );
+            let lifetime = table.record(Account::ROOT, query, &ports, fingerprint, None);
+            assert_eq!(lifetime, None);
         }
         change(&mut ports);
         let keys = table.keys().into_iter();
@@ -170,31 +163,22 @@ mod tests {
 
     #[test]
     fn a_rename_withdraws_the_names_of_the_providers_that_it_concerns() {
-        assert_eq!(
-            withdrawn("to", |ports| ports[1].device = "c".into()),
-            ["shadowed"]
-        );
-        assert_eq!(
-            withdrawn("from", |ports| ports[0].device = "z".into()),
-            ["scoped"]
-        );
+        let names = withdrawn("to", |ports| ports[1].device = "c".into());
+        assert_eq!(names, ["shadowed"]);
+        let names = withdrawn("from", |ports| ports[0].device = "z".into());
+        assert_eq!(names, ["scoped"]);
     }
 
     #[test]
     fn an_event_withdraws_only_what_it_has_changed() {
-        assert_eq!(
-            withdrawn("address", |ports| ports[2] = roce("r", 2)),
-            [""; 0]
-        );
-        assert_eq!(withdrawn("lid", |ports| ports[0].lid = 9), [""; 0]);
-        assert_eq!(
-            withdrawn("down", |ports| ports[0].active = false),
-            ["scoped"]
-        );
-        assert_eq!(
-            withdrawn("pkey", |ports| ports[0].pkeys.push(0x8002)),
-            ["node", "red"]
-        );
+        let names = withdrawn("address", |ports| ports[2] = roce("r", 2));
+        assert_eq!(names, [""; 0]);
+        let names = withdrawn("lid", |ports| ports[0].lid = 9);
+        assert_eq!(names, [""; 0]);
+        let names = withdrawn("down", |ports| ports[0].active = false);
+        assert_eq!(names, ["scoped"]);
+        let names = withdrawn("pkey", |ports| ports[0].pkeys.push(0x8002));
+        assert_eq!(names, ["node", "red"]);
     }
 
     #[test]

@@ -4,12 +4,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use ferry_netlink::{
-    path::Query,
-    resolver::{Answer, Question, Topic},
-    Errno, Result,
-};
-use log::Level;
+use ferry_netlink::{Answer, Errno, Query, Question, Result, Topic};
 use tokio::task;
 
 use super::{answer_table::AnswerTable, socket::ResolverSocket};
@@ -58,14 +53,12 @@ impl Answerer {
         match self.socket.call(|client| client.answer(id, &answer)) {
             Err(error) if error.is(Errno::ENOENT) => daemon.stats.count(Stat::Late),
             Err(error) if error.is(Errno::EINVAL) => {
-                REFUSALS.log(
-                    Level::Warn,
-                    format_args!("the kernel refused the answer for {destination}: {error}"),
-                );
+                REFUSALS.warn(format_args!(
+                    "the kernel refused the answer for {destination}: {error}"
+                ));
                 // Decline the question, so that its query does not wait for the deadline.
-                self.socket
-                    .call(|client| client.answer(id, &Err(Errno::EINVAL)))
-                    .ok();
+                let refusal = Err(Errno::EINVAL);
+                self.socket.call(|client| client.answer(id, &refusal)).ok();
             }
             Err(error) => logging::debug_for(
                 account,
@@ -89,10 +82,8 @@ impl Answerer {
             let answer = dispatch::answer(&setup.providers, &ports, query, waiter).await;
             // If a reload or an event came during the lookup, ask again. Their withdrawals are
             // over, so nothing would withdraw an answer that they have made wrong.
-            if !Arc::ptr_eq(&setup, &daemon.setup())
-                || fingerprint
-                    != dispatch::fingerprint(&setup.providers, &daemon.kernel.ports(), query)
-            {
+            let current = || dispatch::fingerprint(&setup.providers, &daemon.kernel.ports(), query);
+            if !Arc::ptr_eq(&setup, &daemon.setup()) || fingerprint != current() {
                 continue;
             }
             // Errors and paths need no entry: the kernel soon forgets an error, and invalidates a
@@ -113,16 +104,11 @@ impl Answerer {
         for batch in keys.chunks(REVALIDATE_BATCH) {
             let (setup, ports) = (self.daemon.setup(), self.daemon.kernel.ports());
             for &key in batch {
-                let Some(wrong) = lock(&self.table).revalidate(key, &setup.providers, &ports)
-                else {
-                    continue;
-                };
+                let wrong = lock(&self.table).revalidate(key, &setup.providers, &ports);
+                let Some(wrong) = wrong else { continue };
                 match self.socket.call(|client| client.withdraw(&wrong)) {
                     Ok(()) => self.daemon.stats.count(Stat::Withdrawn),
-                    Err(error) => REFUSALS.log(
-                        Level::Warn,
-                        format_args!("cannot withdraw {wrong}: {error}"),
-                    ),
+                    Err(error) => REFUSALS.warn(format_args!("cannot withdraw {wrong}: {error}")),
                 }
             }
             task::yield_now().await;

@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use ferry_netlink::{event::Event, port::Port, uapi::*};
+use ferry_netlink::{uapi::*, Event, Port};
 
 use crate::port_id::PortId;
 
@@ -56,9 +56,8 @@ impl AffectedPorts {
                 let id = PortId::of(port);
                 affected.touched.extend(is_local(event).then_some(id));
                 affected.restarted.extend(is_restart.then_some(id));
-                affected
-                    .subnets
-                    .extend((changes_subnet && port.is_infiniband()).then_some(id));
+                let is_in_subnet = changes_subnet && port.is_infiniband();
+                affected.subnets.extend(is_in_subnet.then_some(id));
             }
         }
         affected
@@ -82,10 +81,8 @@ mod tests {
         assert_eq!(subnets(event(FERRY_EVENT_PORT_RENAMED, "a")), []);
         assert_eq!(subnets(notice(66)), []);
         assert_eq!(subnets(notice(64)), [PortId::of(&ports[1])]);
-        assert_eq!(
-            subnets(event(FERRY_EVENT_SM_CHANGED, "a")),
-            [PortId::of(&ports[0])]
-        );
+        let new_sm = event(FERRY_EVENT_SM_CHANGED, "a");
+        assert_eq!(subnets(new_sm), [PortId::of(&ports[0])]);
         assert_eq!(subnets(unknown()).len(), 2);
     }
 }

@@ -11,7 +11,7 @@ use std::{
     sync::Arc,
 };
 
-use ferry_netlink::{port::Port, resolver::PUSH_RECORDS_MAX, Errno, Gid};
+use ferry_netlink::{Errno, Gid, Port, PUSH_RECORDS_MAX};
 use tokio::task::{self, AbortHandle, JoinSet};
 
 use super::{events::AffectedPorts, socket::ResolverSocket};
@@ -31,15 +31,12 @@ struct Plan {
 impl Plan {
     /// `None` if the port is to get no paths.
     fn for_port(setup: &Setup, port: &Port) -> Option<Self> {
-        let providers: Vec<_> = setup
-            .providers
-            .iter()
-            .enumerate()
-            .filter(|(_, configured)| {
-                configured.provider.has_paths() && configured.scope.covers(port)
-            })
-            .map(|(index, configured)| (index, port.membership_or_first(configured.scope.pkey)))
-            .collect();
+        let mut providers = Vec::new();
+        for (index, configured) in setup.providers.iter().enumerate() {
+            if configured.provider.has_paths() && configured.scope.covers(port) {
+                providers.push((index, port.membership_or_first(configured.scope.pkey)));
+            }
+        }
         (port.active && port.is_infiniband() && !providers.is_empty()).then_some(Self {
             gid: port.gid(),
             lid: port.lid,
@@ -187,7 +184,7 @@ async fn push(
 mod tests {
     use std::future::ready;
 
-    use ferry_netlink::{event::Event, uapi::*};
+    use ferry_netlink::{uapi::*, Event};
 
     use super::*;
     use crate::testing::{event, infiniband, roce, ConfigDir};
@@ -201,10 +198,9 @@ mod tests {
 
     impl Node {
         fn new(dir: &ConfigDir, scope: &str) -> Self {
+            let config = format!("[[provider]]\ntype = 'routes'\nfile = 'dump'\n{scope}");
             Self {
-                setup: dir.setup(&format!(
-                    "[[provider]]\ntype = 'routes'\nfile = 'dump'\n{scope}"
-                )),
+                setup: dir.setup(&config),
                 ports: vec![infiniband("a", 1), infiniband("b", 2), roce("r", 1)],
                 preloads: Preloads::default(),
                 succeeds: true,
@@ -215,8 +211,8 @@ mod tests {
         async fn after(&mut self, change: impl Fn(&mut [Port]), events: &[Event]) -> Vec<String> {
             let before = self.ports.clone();
             change(&mut self.ports);
-            let (affected, mut started) =
-                (AffectedPorts::of(events, &before, &self.ports), Vec::new());
+            let affected = AffectedPorts::of(events, &before, &self.ports);
+            let mut started = Vec::new();
             self.preloads
                 .start_due(&self.setup, &self.ports, &affected, |port, _| {
                     started.push(port.device.clone());
@@ -224,6 +220,13 @@ mod tests {
                 });
             while self.preloads.join_next().await.is_some() {}
             started
+        }
+
+        /// The devices that are preloaded after the port at `index` is renamed to `c`.
+        async fn after_rename(&mut self, index: usize) -> Vec<String> {
+            let renamed = [event(FERRY_EVENT_PORT_RENAMED, "c")];
+            let rename = |ports: &mut [Port]| ports[index].device = "c".into();
+            self.after(rename, &renamed).await
         }
     }
 
@@ -236,22 +239,12 @@ mod tests {
         assert_eq!(node.after(|_| {}, &[]).await, ["a", "b"]);
 
         let address = [event(FERRY_EVENT_GID_CHANGED, "r")];
-        assert_eq!(
-            node.after(|ports| ports[2] = roce("r", 2), &address).await,
-            NONE
-        );
+        let started = node.after(|ports| ports[2] = roce("r", 2), &address);
+        assert_eq!(started.await, NONE);
         let alias = [event(FERRY_EVENT_GID_CHANGED, "a")];
-        assert_eq!(
-            node.after(|ports| ports[0].gids.push(Gid::new(1, 9)), &alias)
-                .await,
-            NONE
-        );
-        let renamed = [event(FERRY_EVENT_PORT_RENAMED, "c")];
-        assert_eq!(
-            node.after(|ports| ports[0].device = "c".into(), &renamed)
-                .await,
-            NONE
-        );
+        let started = node.after(|ports| ports[0].gids.push(Gid::new(1, 9)), &alias);
+        assert_eq!(started.await, NONE);
+        assert_eq!(node.after_rename(0).await, NONE);
         let moved = [event(FERRY_EVENT_LID_CHANGED, "b")];
         assert_eq!(node.after(|ports| ports[1].lid = 9, &moved).await, ["b"]);
         let replaced =
@@ -264,12 +257,7 @@ mod tests {
         let dir = ConfigDir::new("preload-rename", &[("dump", "")]);
         let mut node = Node::new(&dir, "device = 'c'");
         assert_eq!(node.after(|_| {}, &[]).await, NONE);
-        let renamed = [event(FERRY_EVENT_PORT_RENAMED, "c")];
-        assert_eq!(
-            node.after(|ports| ports[1].device = "c".into(), &renamed)
-                .await,
-            ["c"]
-        );
+        assert_eq!(node.after_rename(1).await, ["c"]);
     }
 
     #[tokio::test]
@@ -278,12 +266,7 @@ mod tests {
         let mut node = Node::new(&dir, "");
         node.succeeds = false;
         assert_eq!(node.after(|_| {}, &[]).await, ["a", "b"]);
-        let renamed = [event(FERRY_EVENT_PORT_RENAMED, "c")];
-        assert_eq!(
-            node.after(|ports| ports[0].device = "c".into(), &renamed)
-                .await,
-            ["c"]
-        );
+        assert_eq!(node.after_rename(0).await, ["c"]);
     }
 
     #[tokio::test]
@@ -292,10 +275,8 @@ mod tests {
         let mut node = Node::new(&dir, "");
         assert_eq!(node.after(|_| {}, &[]).await, NONE);
         dir.write("dump", "");
-        node.setup.providers[0]
-            .provider
-            .load_missing(&node.ports)
-            .unwrap();
+        let routes = &node.setup.providers[0].provider;
+        routes.load_missing(&node.ports).unwrap();
         assert_eq!(node.after(|_| {}, &[]).await, ["a", "b"]);
     }
 }

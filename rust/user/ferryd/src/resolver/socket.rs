@@ -7,7 +7,7 @@ use std::sync::{
     Mutex,
 };
 
-use ferry_netlink::{resolver::Question, Client, Errno, Result};
+use ferry_netlink::{Client, Errno, Question, Result};
 use tokio::sync::Notify;
 
 use crate::lock;

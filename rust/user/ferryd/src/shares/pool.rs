@@ -236,18 +236,13 @@ mod tests {
     impl Acquirer {
         fn new(pool: &Pool, uid: u32) -> Self {
             let pool = pool.clone();
-            Self(
-                uid,
-                Box::pin(async move { pool.acquire(Account(uid)).await }),
-            )
+            let acquire = async move { pool.acquire(Account(uid)).await };
+            Self(uid, Box::pin(acquire))
         }
 
         fn poll(&mut self) -> Option<Permit> {
-            match self
-                .1
-                .as_mut()
-                .poll(&mut Context::from_waker(Waker::noop()))
-            {
+            let mut context = Context::from_waker(Waker::noop());
+            match self.1.as_mut().poll(&mut context) {
                 Poll::Ready(permit) => Some(permit),
                 Poll::Pending => None,
             }
@@ -257,10 +252,8 @@ mod tests {
     /// Who gets the permits, in order, if the oldest is given back each time.
     fn order(limits: Limits, uids: impl IntoIterator<Item = u32>) -> Vec<u32> {
         let pool = Pool::new(limits);
-        let mut waiters: Vec<_> = uids
-            .into_iter()
-            .map(|uid| Acquirer::new(&pool, uid))
-            .collect();
+        let acquirer = |uid| Acquirer::new(&pool, uid);
+        let mut waiters: Vec<_> = uids.into_iter().map(acquirer).collect();
         let (mut held, mut order) = (VecDeque::new(), Vec::new());
         while !waiters.is_empty() {
             waiters.retain_mut(|waiter| {

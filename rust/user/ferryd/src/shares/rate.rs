@@ -91,11 +91,8 @@ impl Usage {
     fn usable_fraction(&self, account: Account, now: Instant) -> f64 {
         let block = self.recent_by_block.get(&account.block());
         let own = self.recent_by_account.get(&account);
-        let used: f64 = block
-            .into_iter()
-            .chain(own)
-            .map(|count| count.at(now))
-            .sum();
+        let counts = block.into_iter().chain(own);
+        let used: f64 = counts.map(|count| count.at(now)).sum();
         1.0 - used / self.recent.at(now).max(1.0) / 4.0
     }
 
@@ -128,10 +125,8 @@ impl Rates {
         now: Instant,
     ) -> Result<()> {
         let refuse = |who: &str, rate: Rate| {
-            let limit = format!(
-                "ferryd allows {who} {} uncached requests a second",
-                rate.per_second
-            );
+            let per_second = rate.per_second;
+            let limit = format!("ferryd allows {who} {per_second} uncached requests a second");
             Err(Error::new(Errno::EDQUOT, limit))
         };
         let usage = &mut *lock(&self.0);
@@ -174,12 +169,9 @@ mod tests {
             let now = start + Duration::from_millis(tick * 10);
             let mut crowd: Vec<_> = (100_000..100_064).collect();
             fastrand::Rng::with_seed(tick).shuffle(&mut crowd);
-            let mut count = crowd
-                .iter()
-                .filter(|&&uid| charge(&rates, uid, now))
-                .count();
+            crowd.retain(|&uid| charge(&rates, uid, now));
             assert!(charge(&rates, 1000, now), "another block, at tick {tick}");
-            count += 1;
+            let count = crowd.len() + 1;
             if tick % 100 == 0 {
                 assert!(charge(&rates, 100_064, now), "the same, at tick {tick}");
             }

@@ -9,7 +9,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use ferry_netlink::{path::Destination, resolver::Target, Gid};
+use ferry_netlink::{Destination, Gid, Target};
 use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore};
 
 use super::{Account, Permit};
@@ -103,9 +103,8 @@ impl Waiters {
         let Some(waiter) = self.waiting_for(destination).pop() else {
             return;
         };
-        lock(&self.0).extend(
-            targets.map(|target| (Destination::Gid(target.gid()), Arc::downgrade(&waiter))),
-        );
+        let entry = |target: &Target| (Destination::Gid(target.gid()), Arc::downgrade(&waiter));
+        lock(&self.0).extend(targets.map(entry));
     }
 
     fn waiting_for(&self, destination: &Destination) -> Vec<Arc<Waiter>> {

@@ -8,13 +8,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use ferry_netlink::{
-    lane::Lane,
-    node::Address,
-    peer::Peer,
-    port::{partition, Port, Transport},
-    Client, Errno, Error,
-};
+use ferry_netlink::{partition, Address, Client, Errno, Error, Lane, Node, Peer, Port, Transport};
 use ferry_proto::proto::msg::set::LANES_MAX;
 
 use super::{Level, Report};
@@ -53,10 +47,8 @@ impl Adapters {
         let Some(nodes) = if_available(client.nodes())? else {
             return Ok(None);
         };
-        if nodes
-            .iter()
-            .any(|node| node.node == peer.node && node.node_id == peer.node_id)
-        {
+        let is_peer = |node: &Node| node.node == peer.node && node.node_id == peer.node_id;
+        if nodes.iter().any(is_peer) {
             return Ok(None);
         }
         let is_in_class = |port: &Port| {
@@ -68,9 +60,8 @@ impl Adapters {
         let is_partial =
             !addresses.iter().all(Address::is_allowed) || ports.len() < client.ports()?.len();
         addresses.retain(|address| {
-            let is_its_port =
-                |port: &&Port| port.matches(Some(&address.device), Some(address.port));
-            address.is_allowed() && ports.iter().find(is_its_port).is_some_and(is_in_class)
+            let port = ports.iter().find(|port| address.is_on(port));
+            address.is_allowed() && port.is_some_and(is_in_class)
         });
         Ok(Some(Self {
             addresses,
@@ -100,10 +91,8 @@ impl Adapters {
         own.dedup_by_key(|address| (&address.device, address.port));
 
         let unserved = self.unserved_remotes(pairs);
-        let served = pairs
-            .iter()
-            .filter(|pair| has_lane(pair))
-            .filter_map(|pair| pair.remote);
+        let lanes = pairs.iter().filter(|pair| has_lane(pair));
+        let served = lanes.filter_map(|pair| pair.remote);
         // If the peer has only one port, a local port may well be on a rail that the peer lacks.
         let peer_has_several = served.collect::<BTreeSet<_>>().len() + unserved.len().min(1) > 1;
         let has_none = !pairs.iter().any(|pair| has_lane(pair));
@@ -114,7 +103,7 @@ impl Adapters {
             if from_port.iter().any(|pair| has_lane(pair)) {
                 continue;
             }
-            let name = format!("{}/{}", port.device, port.port);
+            let name = port.port_name();
             let is_on_rail = from_port.iter().any(|pair| self.ought_to_connect(pair));
             if peer_has_several || has_none || is_on_rail {
                 let tried = attempts(&from_port);
@@ -176,11 +165,8 @@ impl Adapters {
     /// Whether a pair's two ports are known to be on one rail: the pair has worked before, the SA
     /// has a path for it, or its addresses are in one IP subnet.
     fn ought_to_connect(&self, pair: &Lane) -> bool {
-        let no_path = [
-            Errno::EHOSTUNREACH,
-            Errno::ENETUNREACH,
-            Errno::EADDRNOTAVAIL,
-        ];
+        use Errno::{EADDRNOTAVAIL, EHOSTUNREACH, ENETUNREACH};
+        let no_path = [EHOSTUNREACH, ENETUNREACH, EADDRNOTAVAIL];
         pair.is_lost()
             || match (pair.transport, pair.local.zip(pair.remote)) {
                 (Some(Transport::Infiniband), _) => {
@@ -199,9 +185,8 @@ fn attempts(pairs: &[&Lane]) -> String {
     }
     let attempt = |pair: &&Lane| {
         let from = port_name(&pair.device, pair.port).unwrap_or("a port that is gone".into());
-        let to = pair
-            .remote
-            .map_or("the peer".into(), |remote| remote.to_string());
+        let to = pair.remote.map(|remote| remote.to_string());
+        let to = to.unwrap_or("the peer".into());
         let outcome = pair.error.as_deref().unwrap_or("no answer yet");
         format!("{from} to {to}: {outcome}")
     };
@@ -256,9 +241,8 @@ mod tests {
         adapters.check(&session, &mut report);
         let faults = report.0.iter().filter(|finding| finding.level != Level::Ok);
         let cause = |message: &str| message.split(" (").next().unwrap().into();
-        faults
-            .map(|finding| (finding.level, cause(&finding.message)))
-            .collect()
+        let faults = faults.map(|finding| (finding.level, cause(&finding.message)));
+        faults.collect()
     }
 
     const FIRST: &str = "0 10.0.0.2 up";
@@ -298,23 +282,15 @@ mod tests {
 
     #[test]
     fn a_port_on_the_same_rail_needs_a_lane_even_if_the_other_end_has_only_one() {
-        assert_eq!(
-            faults(1, &[FIRST, "0 10.0.0.3 unreached"])[0].0,
-            Level::Error
-        );
-        assert_eq!(
-            faults(2, &[FIRST, "1 10.0.0.2 down ETIMEDOUT"])[0].0,
-            Level::Error
-        );
+        let level = |ports, second| faults(ports, &[FIRST, second])[0].0;
+        assert_eq!(level(1, "0 10.0.0.3 unreached"), Level::Error);
+        assert_eq!(level(2, "1 10.0.0.2 down ETIMEDOUT"), Level::Error);
     }
 
     #[test]
     fn a_spare_port_of_the_peer_that_was_never_dialled_is_a_warning() {
         let spare = ["0 10.0.9.2 unreached", "1 10.0.9.2 unreached"];
         let found = faults(2, &[[FIRST, "1 10.0.1.2 up"], CROSS, spare].concat());
-        assert_eq!(
-            found.iter().map(|finding| finding.0).collect::<Vec<_>>(),
-            [Level::Warning]
-        );
+        assert!(matches!(found[..], [(Level::Warning, _)]), "{found:?}");
     }
 }

@@ -5,15 +5,11 @@
 use std::time::Duration;
 
 use ferry_netlink::{
-    admission::Admission,
-    nonzero,
-    path::{Destination, Path, Query, Selection},
-    peer::{Peer, Ping},
-    value::SettingValue,
-    Client, Errno, Error,
+    nonzero, Admission, Client, Destination, Errno, Error, Path, Peer, Ping, Query, Selection,
+    SettingValue,
 };
 
-use super::{Report, ADMIT_COMMANDS};
+use super::{traffic::ALIGN_MTUS, Report, ADMIT_COMMANDS};
 use crate::{
     commands::{admit::is_closed, if_available},
     sessions,
@@ -74,19 +70,17 @@ impl Report {
                 if round_trip.is_some() {
                     self.check_large_echo(client, &ping);
                 }
-                Ok(Some(peer))
+                return Ok(Some(peer));
             }
             Err(error) if error.is(Errno::ECONNREFUSED) => {
-                let cause = why_refused(client, &ping, path)?;
-                self.error("listener", cause);
-                Ok(None)
+                self.error("listener", why_refused(client, &ping, path)?);
             }
             Err(error) => {
-                let (check, cause) = diagnose(client, &error, &ping.destination, &admission)?;
-                self.error(check, cause);
-                Ok(None)
+                let cause = diagnose(client, &error, &ping.destination, &admission)?;
+                self.error(failed_check(error.errno()), cause);
             }
         }
+        Ok(None)
     }
 
     /// Checks that a large ping gets through. A lane tests its MTU as it connects, but the
@@ -100,8 +94,7 @@ impl Report {
             let peer = &small.destination;
             let cause = format!(
                 "{peer} echoes {SMALL_BYTES} bytes but not {LARGE_BYTES} ({error}), so large \
-                 packets are lost: {}",
-                super::traffic::ALIGN_MTUS
+                 packets are lost: {ALIGN_MTUS}"
             );
             self.error("mtu", cause);
         }
@@ -168,90 +161,73 @@ fn listens_on(client: &mut Client, ping: &Ping, number: u16) -> bool {
     };
     // Only a node that listens can refuse with one of these errors.
     let reasons = [Errno::EPERM, Errno::EKEYREJECTED, Errno::EPROTONOSUPPORT];
-    client
-        .probe(&guess)
-        .map_or_else(|error| reasons.contains(&error.errno()), |_| true)
+    let failure = client.probe(&guess).err();
+    failure.is_none_or(|error| reasons.contains(&error.errno()))
 }
 
-/// Explains a failed connection. Returns the name of the check, and the cause with its remedy.
+/// The name of the check under which a failed connection is reported.
+fn failed_check(errno: Errno) -> &'static str {
+    match errno {
+        Errno::EPERM | Errno::EKEYREJECTED => "admission",
+        Errno::EPROTONOSUPPORT => "version",
+        Errno::EMSGSIZE => "mtu",
+        Errno::ENONET => "rules",
+        Errno::EBUSY => "lane",
+        Errno::EUSERS | Errno::EMFILE => "limit",
+        Errno::ESRCH => "resolver",
+        _ => "connection",
+    }
+}
+
+/// Explains a failed connection: its cause, and the remedy.
 fn diagnose(
     client: &mut Client,
     error: &Error,
     peer: &Destination,
     admission: &Admission,
-) -> Result<(&'static str, String), Error> {
+) -> Result<String, Error> {
     Ok(match error.errno() {
-        Errno::EPERM if is_closed(admission) => (
-            "admission",
-            format!("this machine admits no other: run {ADMIT_COMMANDS}, here and on {peer}"),
+        Errno::EPERM if is_closed(admission) => {
+            format!("this machine admits no other: run {ADMIT_COMMANDS}, here and on {peer}")
+        }
+        Errno::EPERM => format!(
+            "{peer} does not admit this machine, or the rules here refuse it: \
+             compare 'ferry admit' on both, and run {ADMIT_COMMANDS}"
         ),
-        Errno::EPERM => (
-            "admission",
-            format!(
-                "{peer} does not admit this machine, or the rules here refuse it: \
-                 compare 'ferry admit' on both, and run {ADMIT_COMMANDS}"
-            ),
-        ),
-        Errno::EKEYREJECTED => (
-            "admission",
-            format!("no cluster key is shared with {peer}: run 'ferry key load FILE' on both"),
-        ),
+        Errno::EKEYREJECTED => {
+            format!("no cluster key is shared with {peer}: run 'ferry key load FILE' on both")
+        }
         Errno::EPROTONOSUPPORT => {
             let settings = client.settings()?;
             let lowest = SettingValue::find(&settings, "protocol_version_min")?.value;
             let highest = SettingValue::find(&settings, "protocol_version_max")?.value;
-            let cause = format!(
+            format!(
                 "the versions differ: {peer} speaks none of the protocol's versions {lowest} to \
                  {highest}: upgrade the older node, or compare protocol_version_min and \
                  protocol_version_max in 'ferry get' on both"
-            );
-            ("version", cause)
+            )
         }
-        Errno::EMSGSIZE => (
-            "mtu",
-            format!(
-                "large packets to {peer} are lost at every MTU: {}",
-                super::traffic::ALIGN_MTUS
-            ),
+        Errno::EMSGSIZE => format!("large packets to {peer} are lost at every MTU: {ALIGN_MTUS}"),
+        Errno::ENONET => format!(
+            "the rules for ports at one end exclude the port that leads to {peer}: compare \
+             'ferry port rules' on both, or give an address of a port that they allow"
         ),
-        Errno::ENONET => (
-            "rules",
-            format!(
-                "the rules for ports at one end exclude the port that leads to {peer}: compare \
-                 'ferry port rules' on both, or give an address of a port that they allow"
-            ),
+        Errno::ETIMEDOUT => format!(
+            "{peer} has a path, but does not answer: check that it runs, that its RDMA device \
+             is up, and that no firewall drops RoCE's UDP port 4791 or iWARP's TCP port"
         ),
-        Errno::ETIMEDOUT => (
-            "connection",
-            format!(
-                "{peer} has a path, but does not answer: check that it runs, that its RDMA device \
-                 is up, and that no firewall drops RoCE's UDP port 4791 or iWARP's TCP port"
-            ),
+        Errno::EBUSY => {
+            format!("the lane to {peer} is drained: run 'ferry lane enable' at the end that did it")
+        }
+        Errno::EUSERS => format!(
+            "this node or {peer} has no room for another peer: raise node_max_peers, or \
+             compare 'rdma resource' with the device's limits"
         ),
-        Errno::EBUSY => (
-            "lane",
-            format!(
-                "the lane to {peer} is drained: run 'ferry lane enable' at the end that did it"
-            ),
+        Errno::EMFILE => format!(
+            "{peer} takes no more channels: raise node_max_accepted there, or \
+             session_max_channels on both"
         ),
-        Errno::EUSERS => (
-            "limit",
-            format!(
-                "this node or {peer} has no room for another peer: raise node_max_peers, or \
-                 compare 'rdma resource' with the device's limits"
-            ),
-        ),
-        Errno::EMFILE => (
-            "limit",
-            format!(
-                "{peer} takes no more channels: raise node_max_accepted there, or \
-                 session_max_channels on both"
-            ),
-        ),
-        Errno::ESRCH => (
-            "resolver",
-            format!("cannot connect to {peer}: {}", Error::no_resolver()),
-        ),
-        _ => ("connection", format!("cannot connect to {peer}: {error}")),
+        Errno::ESRCH => format!("cannot connect to {peer}: {}", Error::no_resolver()),
+        _ => format!("cannot connect to {peer}: {error}"),
     })
 }

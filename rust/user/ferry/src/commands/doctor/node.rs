@@ -2,7 +2,7 @@
 
 //! The doctor's checks of this node's own message service: admission, rules, devices and IDs.
 
-use ferry_netlink::{port::Port, value::Counter, Client, Error};
+use ferry_netlink::{Client, Counter, Error, Port};
 
 use super::{Report, ADMIT_COMMANDS};
 use crate::{

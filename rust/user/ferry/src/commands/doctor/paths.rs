@@ -5,11 +5,8 @@
 use std::{fs, os::unix::net::UnixStream};
 
 use ferry_netlink::{
-    daemon,
-    interfaces::is_link_local,
-    path::{Destination, Path, Query, Resolution},
-    port::{Port, FULL_MEMBER},
-    uapi, Client, Errno, Error,
+    daemon, interfaces::is_link_local, uapi, Destination, Errno, Error, Path, Port, Query,
+    Resolution, FULL_MEMBER,
 };
 
 use super::{Level, Report};
@@ -62,6 +59,7 @@ impl Report {
         }
     }
 
+    /// `has_responder` tells whether the module answers the path queries of stock ULPs.
     pub(super) fn check_ibacm(&mut self, has_responder: bool) {
         let remedy = "systemctl disable --now ibacm.socket ibacm.service";
         let socket = daemon::socket_dir().join("ibacm-unix.sock");
@@ -83,10 +81,8 @@ impl Report {
 
     pub(super) fn check_resolver(&mut self, attached: bool) {
         if !attached {
-            return self.warn(
-                "resolver",
-                "ferryd is not attached, so names do not resolve",
-            );
+            let cause = "ferryd is not attached, so names do not resolve";
+            return self.warn("resolver", cause);
         }
         self.ok("resolver", "a resolver is attached");
         match daemon::status() {
@@ -111,10 +107,8 @@ fn port_fault(port: &Port) -> Option<String> {
             format!("the SA at LID {sm} does not answer {port}: is the subnet manager running?")
         });
     }
-    let file = format!(
-        "/sys/class/infiniband/{}/ports/{}/phys_state",
-        port.device, port.number
-    );
+    let Port { device, number, .. } = port;
+    let file = format!("/sys/class/infiniband/{device}/ports/{number}/phys_state");
     let has_link = fs::read_to_string(file).is_ok_and(|state| state.contains("LinkUp"));
     Some(match (port.is_infiniband(), has_link) {
         (true, true) => format!("{port} has a link, but no subnet manager has configured it"),
@@ -131,36 +125,22 @@ fn find_process(name: &str) -> Option<u32> {
     })
 }
 
-/// Whether the module answers the path queries of stock ULPs.
-pub(super) fn has_responder(client: &mut Client) -> Result<bool, Error> {
-    let counters = client.counters()?;
-    Ok(super::node::is_nonzero(&counters, "stock_responder"))
-}
-
 /// Explains why a query has failed.
 fn diagnose(error: &Error, query: &Query, ports: &[Port]) -> String {
     let destination = &query.destination;
     let is_on_subnet = |port: &&Port| port.active && port.is_infiniband();
     let subnet_ports: Vec<_> = ports.iter().filter(is_on_subnet).collect();
-    let memberships = || {
-        let each = subnet_ports
-            .iter()
-            .map(|port| format!("{port} has {}", pkey_list(&port.pkeys)));
-        each.collect::<Vec<_>>().join("; ")
-    };
+    let membership = |port: &&Port| format!("{port} has {}", pkey_list(&port.pkeys));
+    let memberships = Vec::from_iter(subnet_ports.iter().map(membership)).join("; ");
+    let has_member = |pkey| ports.iter().any(|port| port.membership(pkey).is_some());
     let is_address =
         matches!(destination, Destination::Address(_)) || destination.link_local().is_some();
     let lacks_interface =
         matches!(destination, Destination::Address(address) if is_link_local(*address));
 
     match (error.errno(), query.hints.pkey) {
-        (Errno::EADDRNOTAVAIL, Some(pkey))
-            if ports.iter().all(|port| port.membership(pkey).is_none()) =>
-        {
-            format!(
-                "no shared partition: no port here is in {pkey:#06x} ({})",
-                memberships()
-            )
+        (Errno::EADDRNOTAVAIL, Some(pkey)) if !has_member(pkey) => {
+            format!("no shared partition: no port here is in {pkey:#06x} ({memberships})")
         }
         // The SA gives the same answer for a port in another partition as for a port that does not
         // exist.
@@ -173,8 +153,7 @@ fn diagnose(error: &Error, query: &Query, ports: &[Port]) -> String {
             };
             format!(
                 "the SA has no path to {destination}: there is no shared partition, or it is down \
-                 ({}{limited})",
-                memberships()
+                 ({memberships}{limited})"
             )
         }
         (Errno::ENOENT, _) if destination.is_host_name() => {

@@ -6,8 +6,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use ferry_netlink::{
-    peer::{Channel, Peer},
     uapi::{FERRY_PHASE_CLOSING, FERRY_PHASE_OPEN},
+    Channel, Peer,
 };
 
 use super::traffic::name_of;
@@ -56,10 +56,9 @@ impl Stalls {
     pub(super) fn new(channels: Vec<Channel>) -> Self {
         let mut behind = Vec::new();
         for channel in &channels {
-            let ends = [End::Local, End::Remote]
-                .into_iter()
-                .filter(|end| end.is_behind(channel));
-            behind.extend(ends.map(|end| (end, channel.clone())));
+            for end in [End::Local, End::Remote] {
+                behind.extend(end.is_behind(channel).then(|| (end, channel.clone())));
+            }
         }
         Self(behind)
     }
@@ -129,18 +128,17 @@ mod tests {
 
     /// A sample is unacknowledged, sent, waiting and received.
     fn stalled_ends(samples: &[[u32; 4]]) -> Vec<End> {
-        let mut samples = samples
-            .iter()
-            .map(|&[unacknowledged, sent, waiting, received]| {
-                vec![Channel {
-                    phase: "open",
-                    unacknowledged,
-                    sent: sent.into(),
-                    waiting,
-                    received: received.into(),
-                    ..Channel::default()
-                }]
-            });
+        let sample = |&[unacknowledged, sent, waiting, received]: &[u32; 4]| {
+            vec![Channel {
+                phase: "open",
+                unacknowledged,
+                sent: sent.into(),
+                waiting,
+                received: received.into(),
+                ..Channel::default()
+            }]
+        };
+        let mut samples = samples.iter().map(sample);
         let mut stalls = Stalls::new(samples.next().unwrap());
         samples.for_each(|sample| stalls.retain_stalled(sample));
         stalls.0.iter().map(|(end, _)| *end).collect()
@@ -148,19 +146,15 @@ mod tests {
 
     #[test]
     fn a_backlog_that_only_grows_is_a_stall() {
-        assert_eq!(
-            stalled_ends(&[[8, 1, 0, 0], [16, 2, 0, 5], [16, 2, 0, 9]]),
-            [End::Remote]
-        );
+        let growing = [[8, 1, 0, 0], [16, 2, 0, 5], [16, 2, 0, 9]];
+        assert_eq!(stalled_ends(&growing), [End::Remote]);
         assert_eq!(stalled_ends(&[[0, 1, 8, 3], [0, 7, 16, 3]]), [End::Local]);
     }
 
     #[test]
     fn a_window_that_is_always_full_is_no_stall_while_messages_pass() {
-        assert_eq!(
-            stalled_ends(&[[64, 1, 64, 1], [64, 2, 64, 2], [64, 2, 64, 2]]),
-            []
-        );
+        let full = [[64, 1, 64, 1], [64, 2, 64, 2], [64, 2, 64, 2]];
+        assert_eq!(stalled_ends(&full), []);
         assert_eq!(stalled_ends(&[[64, 1, 64, 1], [32, 1, 32, 1]]), []);
     }
 }

@@ -11,11 +11,8 @@ use std::{
 };
 
 use ferry_netlink::{
-    lane::Lane,
-    peer::Peer,
-    port::Port,
     uapi::{FERRY_PRESENCE_DEAD, FERRY_PRESENCE_LEFT},
-    Client, Errno, Error,
+    Client, Errno, Error, Lane, Peer, Port,
 };
 
 use super::{adapters::Adapters, stalls::Stalls, Level, Report};
@@ -109,9 +106,8 @@ impl Report {
         let level = fault_level(is_destination);
         for lane in &session.lanes {
             let name = lane_name(lane);
-            let mtu = lane
-                .mtu
-                .map_or(String::new(), |mtu| format!(" at MTU {mtu}"));
+            let mtu = lane.mtu.map(|mtu| format!(" at MTU {mtu}"));
+            let mtu = mtu.unwrap_or_default();
             if !lane.is_connected() && !lane.is_drained() && lane.failed_with(Errno::EMSGSIZE) {
                 let cause = format!("{name} loses large packets at every MTU: {ALIGN_MTUS}");
                 self.add(level, "mtu", cause);
@@ -148,18 +144,16 @@ fn fault_level(is_relevant: bool) -> Level {
 /// The peer's name for a message, with its address if that differs.
 pub(super) fn name_of(peer: &Peer) -> String {
     let address = peer.dialled.clone().or(peer.address_text());
+    let unnamed = format!("the peer of session {}", peer.session);
     match (&peer.host_name, address) {
         (Some(host), Some(address)) if *host != address => format!("{host} ({address})"),
-        _ => peer
-            .name()
-            .unwrap_or(format!("the peer of session {}", peer.session)),
+        _ => peer.name().unwrap_or(unnamed),
     }
 }
 
 fn lane_name(lane: &Lane) -> String {
     let from = port_name(&lane.device, lane.port).unwrap_or("a port that is gone".into());
-    let to = lane
-        .remote
-        .map_or("its peer".into(), |remote| scoped(remote, lane.ifindex));
+    let to = lane.remote.map(|remote| scoped(remote, lane.ifindex));
+    let to = to.unwrap_or("its peer".into());
     format!("lane {}, from {from} to {to},", lane.id)
 }

@@ -18,7 +18,7 @@ use crate::{
     commands::if_available,
     output::Output,
     port_rules,
-    table::{cell, maybe},
+    table::{cell, maybe, Column},
 };
 
 const SAVED_DIR: &str = "/etc/modprobe.d";
@@ -69,16 +69,14 @@ fn show(output: Output) -> anyhow::Result<()> {
     let mut client = Client::open()?;
     let mut rules = port_rules::split(&client.port_rules()?);
     if_available(port_rules::find_ports(&mut client, &mut rules))?;
-    output.list(
-        &rules,
-        &[
-            ("ROLE", &|rule| cell(&rule.role)),
-            ("SELECTOR", &|rule| cell(&rule.selector)),
-            ("PORTS", &|rule| {
-                maybe((!rule.ports.is_empty()).then(|| rule.ports.join(",")))
-            }),
-        ],
-    )
+    let columns: &[Column<port_rules::Rule>] = &[
+        ("ROLE", &|rule| cell(&rule.role)),
+        ("SELECTOR", &|rule| cell(&rule.selector)),
+        ("PORTS", &|rule| {
+            maybe((!rule.ports.is_empty()).then(|| rule.ports.join(",")))
+        }),
+    ];
+    output.list(&rules, columns)
 }
 
 fn set(rules: &str, save: bool, output: Output) -> anyhow::Result<()> {
@@ -94,9 +92,8 @@ fn set(rules: &str, save: bool, output: Output) -> anyhow::Result<()> {
     // So if it cannot be written or the module refuses the rules, nothing changes.
     let staged = save.then(|| stage(rules)).transpose();
     let staged = staged.with_context(|| format!("cannot write {SAVED}"))?;
-    client
-        .set_port_rules(rules)
-        .context("cannot set the rules")?;
+    let outcome = client.set_port_rules(rules);
+    outcome.context("cannot set the rules")?;
     if let Some(file) = staged {
         file.persist(SAVED)
             .map_err(io::Error::from)
@@ -113,18 +110,17 @@ fn set(rules: &str, save: bool, output: Output) -> anyhow::Result<()> {
 }
 
 fn clear(save: bool, output: Output) -> anyhow::Result<()> {
-    Client::open()?
-        .set_port_rules("")
-        .context("cannot clear the rules")?;
+    let outcome = Client::open()?.set_port_rules("");
+    outcome.context("cannot clear the rules")?;
     if save {
         match fs::remove_file(SAVED) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             other => other.with_context(|| format!("the rules are cleared, but {SAVED} stays"))?,
         }
     }
-    let note = fs::exists(SAVED)
-        .unwrap_or(false)
-        .then(|| format!("{SAVED} has rules for the next load. To remove it, add --save."));
+    let is_saved = fs::exists(SAVED).unwrap_or(false);
+    let note =
+        is_saved.then(|| format!("{SAVED} has rules for the next load. To remove it, add --save."));
     output.print(&json!({ "saved": save }), note)
 }
 

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use ferry_netlink::{text::printable, value::Histogram};
+use ferry_netlink::{text::printable, Histogram};
 
 /// Names and values. A label with an empty value is left out, which means the same to Prometheus.
 pub type Labels<'a> = [(&'static str, &'a str)];
@@ -39,11 +39,8 @@ impl Exposition {
             self.0
                 .push(format!("{name}_bucket{{le=\"{bound}\"}} {so_far}"));
         }
-        let count = histogram
-            .buckets
-            .iter()
-            .copied()
-            .fold(0, u64::saturating_add);
+        let buckets = histogram.buckets.iter().copied();
+        let count = buckets.fold(0, u64::saturating_add);
         self.0.extend([
             format!("{name}_bucket{{le=\"+Inf\"}} {count}"),
             format!("{name}_sum {}", seconds(histogram.sum_ns)),
@@ -74,10 +71,8 @@ impl Exposition {
 
     fn describe(&mut self, name: &str, kind: &str, help: &str) {
         let help = printable(help).replace('\\', r"\\");
-        self.0.extend([
-            format!("# HELP {name} {help}"),
-            format!("# TYPE {name} {kind}"),
-        ]);
+        self.0.push(format!("# HELP {name} {help}"));
+        self.0.push(format!("# TYPE {name} {kind}"));
     }
 }
 
@@ -128,10 +123,8 @@ mod tests {
         let samples = ["a\"\n", "a\"\\n"].map(|name| sample(&[("node", ""), ("peer", name)], 2u32));
         exposition.gauge("x", "Help", samples);
         exposition.gauge("y", "No samples", []);
-        assert_eq!(
-            exposition.lines(),
-            ["# HELP x Help", "# TYPE x gauge", r#"x{peer="a\"\\n"} 4"#]
-        );
+        let expected = ["# HELP x Help", "# TYPE x gauge", r#"x{peer="a\"\\n"} 4"#];
+        assert_eq!(exposition.lines(), expected);
     }
 
     #[test]
@@ -145,16 +138,14 @@ mod tests {
             buckets: vec![1, 2, 4],
         };
         exposition.histogram("x", &histogram);
-        assert_eq!(
-            exposition.lines()[1..],
-            [
-                "# TYPE x_wait_seconds histogram",
-                r#"x_wait_seconds_bucket{le="0.000001"} 1"#,
-                r#"x_wait_seconds_bucket{le="0.004"} 3"#,
-                r#"x_wait_seconds_bucket{le="+Inf"} 7"#,
-                "x_wait_seconds_sum 2.5",
-                "x_wait_seconds_count 7",
-            ]
-        );
+        let expected = [
+            "# TYPE x_wait_seconds histogram",
+            r#"x_wait_seconds_bucket{le="0.000001"} 1"#,
+            r#"x_wait_seconds_bucket{le="0.004"} 3"#,
+            r#"x_wait_seconds_bucket{le="+Inf"} 7"#,
+            "x_wait_seconds_sum 2.5",
+            "x_wait_seconds_count 7",
+        ];
+        assert_eq!(exposition.lines()[1..], expected);
     }
 }

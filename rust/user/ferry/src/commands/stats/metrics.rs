@@ -5,16 +5,11 @@
 use std::collections::BTreeMap;
 
 use ferry_netlink::{
-    lane::Lane,
-    node::Service,
-    peer::Peer,
-    port::Port,
     uapi::{
         FERRY_LANE_STATE_DISABLED, FERRY_LANE_STATE_UNREACHED, FERRY_PRESENCE_ALIVE,
         FERRY_PRESENCE_DEAD, FERRY_PRESENCE_LEFT,
     },
-    value::Counter,
-    Client,
+    Client, Counter, Lane, Peer, Port, Service,
 };
 
 use super::exposition::{sample, Exposition, Labels, Sample};
@@ -44,11 +39,9 @@ pub fn of_module(out: &mut Exposition, client: &mut Client) -> ferry_netlink::Re
     of_ports(out, &client.ports()?);
     let sessions = if_available(sessions::read(client))?;
     // Without this, a collector that lacks the privilege would look like a node with no trouble.
-    out.gauge(
-        "ferry_collector_privileged",
-        "1 if the collector may see peers, lanes and services",
-        [sample(&[], sessions.is_some())],
-    );
+    let help = "1 if the collector may see peers, lanes and services";
+    let samples = [sample(&[], sessions.is_some())];
+    out.gauge("ferry_collector_privileged", help, samples);
     if let Some(sessions) = &sessions {
         of_peers(out, sessions);
         of_lanes(out, sessions);
@@ -62,17 +55,13 @@ fn of_ports(out: &mut Exposition, ports: &[Port]) {
         let (name, transport) = (port.to_string(), port.transport.to_string());
         sample(&[("port", &name), ("transport", &transport)], value)
     };
-    out.gauge(
-        "ferry_port_active",
-        "1 if the port is active",
-        ports.iter().map(|port| of(port, port.active)),
-    );
+    let active = ports.iter().map(|port| of(port, port.active));
+    out.gauge("ferry_port_active", "1 if the port is active", active);
+
     let with_sa = ports.iter().filter(|port| port.is_infiniband());
-    out.gauge(
-        "ferry_port_sa_silent",
-        "1 if the SA has stopped answering the port",
-        with_sa.map(|port| of(port, port.sa_silent)),
-    );
+    let silent = with_sa.map(|port| of(port, port.sa_silent));
+    let help = "1 if the SA has stopped answering the port";
+    out.gauge("ferry_port_sa_silent", help, silent);
 }
 
 /// The labels of a peer. A peer may have several sessions: one for each class and incarnation.
@@ -137,41 +126,31 @@ fn of_peers(out: &mut Exposition, sessions: &Sessions) {
         let labels = PeerLabels::of(&session.peer);
         peers.entry(labels).or_default().push(session);
     }
-    out.gauge(
-        "ferry_peer_dead",
-        "1 if the peer has been silent for too long in all its sessions",
-        (peers.iter()).map(|(peer, sessions)| peer.sample(&[], is_dead(sessions).into())),
-    );
-    let mut sum = |name, help, value: fn(&Session) -> u64| {
-        let samples = peers.iter().map(|(peer, sessions)| {
-            peer.sample(&[], sessions.iter().map(|session| value(session)).sum())
-        });
+    let mut gauge = |name, help, value: &dyn Fn(&[&Session]) -> u64| {
+        let samples = peers
+            .iter()
+            .map(|(peer, sessions)| peer.sample(&[], value(sessions)));
         out.gauge(&format!("ferry_peer_{name}"), help, samples);
     };
+    let help = "1 if the peer has been silent for too long in all its sessions";
+    gauge("dead", help, &|sessions| is_dead(sessions).into());
+
+    let mut sum = |name, help, value: fn(&Session) -> u64| {
+        gauge(name, help, &|all| all.iter().copied().map(value).sum());
+    };
     sum("sessions", "Sessions with the peer", |_| 1);
-    sum("channels", "Channels with the peer", |session| {
-        session.peer.channels.into()
+    let help = "Channels with the peer";
+    sum("channels", help, |session| session.peer.channels.into());
+    let help = "Lanes to the peer that are connected";
+    sum("lanes_up", help, |session| session.peer.lanes_up.into());
+    let help = "The most lanes that the sessions with the peer have had";
+    sum("lanes_peak", help, |session| lanes_peak(&session.peer));
+    let help = "Lanes short of that peak because the admin has drained them";
+    sum("lanes_drained", help, lanes_drained);
+    let help = "Lanes to the peer on which large packets do not get through";
+    sum("lanes_mtu_lowered", help, |session| {
+        session.lanes.iter().filter(|lane| lane.mtu_lowered).count() as u64
     });
-    sum(
-        "lanes_up",
-        "Lanes to the peer that are connected",
-        |session| session.peer.lanes_up.into(),
-    );
-    sum(
-        "lanes_peak",
-        "The most lanes that the sessions with the peer have had",
-        |session| lanes_peak(&session.peer),
-    );
-    sum(
-        "lanes_drained",
-        "Lanes short of that peak because the admin has drained them",
-        lanes_drained,
-    );
-    sum(
-        "lanes_mtu_lowered",
-        "Lanes to the peer on which large packets do not get through",
-        |session| session.lanes.iter().filter(|lane| lane.mtu_lowered).count() as u64,
-    );
 }
 
 fn of_lanes(out: &mut Exposition, sessions: &Sessions) {
@@ -184,35 +163,26 @@ fn of_lanes(out: &mut Exposition, sessions: &Sessions) {
             (PeerLabels::of(peer), port, lane)
         })
         .collect();
-    out.gauge(
-        "ferry_port_lanes",
-        "Lanes of the port, by their state",
-        (lanes.iter()).map(|(_, port, lane)| sample(&[("port", port), ("state", lane.state)], 1u8)),
-    );
+    let states =
+        (lanes.iter()).map(|(_, port, lane)| sample(&[("port", port), ("state", lane.state)], 1u8));
+    let help = "Lanes of the port, by their state";
+    out.gauge("ferry_port_lanes", help, states);
     // A lane's counters restart with each connection, so a sum over lanes would not be a counter.
     let mut each = |name, help, value: fn(&Lane) -> u64| {
         let samples = lanes.iter().map(|(peer, port, lane)| {
-            peer.sample(
-                &[("port", port), ("lane", &lane.id.to_string())],
-                value(lane),
-            )
+            let id = lane.id.to_string();
+            peer.sample(&[("port", port), ("lane", &id)], value(lane))
         });
         out.counter(&format!("ferry_lane_{name}"), help, samples);
     };
-    each("frames_sent", "Frames sent on the lane", |lane| {
-        lane.frames_sent
-    });
-    each("frames_received", "Frames received on the lane", |lane| {
-        lane.frames_received
-    });
-    each(
-        "bulk_bytes",
-        "Bytes that this end read or wrote by RDMA on the lane",
-        |lane| lane.bulk_bytes,
-    );
-    each("failures", "Times that the lane was lost", |lane| {
-        lane.failures.into()
-    });
+    let help = "Frames sent on the lane";
+    each("frames_sent", help, |lane| lane.frames_sent);
+    let help = "Frames received on the lane";
+    each("frames_received", help, |lane| lane.frames_received);
+    let help = "Bytes that this end read or wrote by RDMA on the lane";
+    each("bulk_bytes", help, |lane| lane.bulk_bytes);
+    let help = "Times that the lane was lost";
+    each("failures", help, |lane| lane.failures.into());
 }
 
 fn of_services(out: &mut Exposition, services: &[Service]) {
@@ -227,31 +197,21 @@ fn of_services(out: &mut Exposition, services: &[Service]) {
             sample(&labels, value(service))
         })
     };
-    out.gauge(
-        "ferry_service_listening",
-        "1 if the client offers the service",
-        each(|service| service.listening.into()),
-    );
-    out.gauge(
-        "ferry_service_channels",
-        "Channels of the service",
-        each(|service| service.channels.into()),
-    );
-    out.gauge(
-        "ferry_service_channels_stalled",
-        "Channels of the service whose client has refused a message for now",
-        each(|service| service.stalled.into()),
-    );
-    out.counter(
-        "ferry_service_messages_sent",
-        "Messages sent on channels of the service",
-        each(|service| service.sent),
-    );
-    out.counter(
-        "ferry_service_messages_received",
-        "Messages taken from channels of the service",
-        each(|service| service.received),
-    );
+    let mut gauge =
+        |name, help, value| out.gauge(&format!("ferry_service_{name}"), help, each(value));
+    let help = "1 if the client offers the service";
+    gauge("listening", help, |service| service.listening.into());
+    let help = "Channels of the service";
+    gauge("channels", help, |service| service.channels.into());
+    let help = "Channels of the service whose client has refused a message for now";
+    gauge("channels_stalled", help, |service| service.stalled.into());
+
+    let mut counter =
+        |name, help, value| out.counter(&format!("ferry_service_{name}"), help, each(value));
+    let help = "Messages sent on channels of the service";
+    counter("messages_sent", help, |service| service.sent);
+    let help = "Messages taken from channels of the service";
+    counter("messages_received", help, |service| service.received);
 }
 
 #[cfg(test)]
@@ -287,15 +247,11 @@ mod tests {
     fn only_a_lane_that_nobody_meant_to_lose_is_missing() {
         assert_eq!(lanes_missing("alive", 2, &["up", "down ETIMEDOUT"]), 1);
         assert_eq!(lanes_missing("alive", 2, &["up"]), 1);
-        assert_eq!(
-            lanes_missing("alive", 2, &["up", "disabled", "disabled"]),
-            0
-        );
+        let drained = ["up", "disabled", "disabled"];
+        assert_eq!(lanes_missing("alive", 2, &drained), 0);
         assert_eq!(lanes_missing("alive", 1, &["up", "down EBUSY"]), 0);
-        assert_eq!(
-            lanes_missing("alive", 3, &["up", "down", "disabled", "disabled"]),
-            1
-        );
+        let one_lost = ["up", "down", "disabled", "disabled"];
+        assert_eq!(lanes_missing("alive", 3, &one_lost), 1);
         assert_eq!(lanes_missing("left", 2, &["down", "down"]), 0);
     }
 

@@ -10,7 +10,7 @@ use std::{
     num::{NonZeroU16, NonZeroU32},
 };
 
-use ferry_netlink::{port::FULL_MEMBER, Gid};
+use ferry_netlink::{Gid, FULL_MEMBER};
 use hashbrown::HashTable;
 
 use super::Host;
@@ -145,9 +145,8 @@ impl Hosts {
 
     /// The entries in the order of the files, without repeats.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Listing)> {
-        self.entries
-            .iter()
-            .map(|entry| (entry.key(&self.keys), entry.listing()))
+        let entries = self.entries.iter();
+        entries.map(|entry| (entry.key(&self.keys), entry.listing()))
     }
 
     pub fn has_addresses(&self) -> bool {

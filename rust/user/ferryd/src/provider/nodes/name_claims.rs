@@ -35,9 +35,7 @@ impl SeenClaim {
 /// cut short then still has every subnet.
 fn by_preference(present: &[SeenClaim]) -> Vec<Gid> {
     let subnets = present.chunk_by(|a, b| a.local_gid == b.local_gid);
-    let mut ranked: Vec<_> = subnets
-        .flat_map(|subnet| subnet.iter().enumerate())
-        .collect();
+    let mut ranked = Vec::from_iter(subnets.flat_map(|subnet| subnet.iter().enumerate()));
     ranked.sort_by_key(|&(rank, _)| rank);
     ranked.into_iter().map(|(_, seen)| seen.gid()).collect()
 }
