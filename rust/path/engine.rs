@@ -58,7 +58,9 @@ impl Engine {
     pub(super) fn update_ports(&mut self, cx: &Context) -> Result {
         let fetches = &mut self.pending.fetches;
         self.topology.update(cx, |port, must_reset_sa| {
-            self.sources.sa.update_port(cx, fetches, port, must_reset_sa);
+            self.sources
+                .sa
+                .update_port(cx, fetches, port, must_reset_sa);
         })
     }
 

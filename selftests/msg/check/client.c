@@ -79,7 +79,13 @@ static struct net *arg_net(struct check_args *args)
 	return NULL;
 }
 
-DEFINE_FREE(put_net, struct net *, if (_T) put_net(_T))
+static void put_net_unless_null(struct net *net)
+{
+	if (net)
+		put_net(net);
+}
+
+DEFINE_FREE(put_net, struct net *, put_net_unless_null(_T))
 
 static u32 arg_poll_mode(struct check_args *args)
 {
