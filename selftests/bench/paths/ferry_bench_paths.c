@@ -3,7 +3,8 @@
  * Times ways of getting a path, for bench/paths.sh and paths-counted.sh. Write "CONTENDER ENTRIES
  * CALLS" to the debugfs file "run"; "picoseconds" then has the time of one call. CONTENDER is
  * "ferry", "ib_sa", or any other word for a bare rhashtable. Entry i is the path from softib1 to
- * fe80::1:0:i, whose DLID is 9. The calls run in the writer's task, and writes must not overlap.
+ * fe80::1:0:i, whose DLID is 9. "ib_sa" always asks for the path to softib2. The calls run in the
+ * writer's task, and writes must not overlap.
  */
 #include <linux/debugfs.h>
 #include <linux/module.h>

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Bulk memory that detects stray accesses. Margins surround each entry of its list, canaries
- * precede and follow its data, and poison fills it while Ferry must not touch it.
+ * Bulk memory that detects stray accesses. Margins fill the parts of its pages that are not in its
+ * list, canaries precede and follow its data, and poison fills it while Ferry must not touch it.
  */
 
 #include <linux/hash.h>

@@ -311,7 +311,10 @@ struct check_end {
 	struct list_head spare_replies;
 	struct list_head regions;
 
-	/* Only the callbacks use the rest. @expected is the next message number of each context. */
+	/*
+	 * While the channel or watch exists, only its callbacks change the rest. @expected is the
+	 * next message number of each context.
+	 */
 	atomic_t in_callback;
 	u32 expected[CHECK_CONTEXTS];
 	enum ferry_outcome last_sent;

@@ -179,7 +179,7 @@ bool resume_channel(struct lane *lane, const struct lane *first);
 bool loses_lane(struct lane *lane);
 bool ends_with_eproto(struct lane *lane);
 
-/* Waits for the condition. Meanwhile it keeps the lane alive, so that no timeout ends the lane. */
+/* Waits for the condition. Meanwhile a lane that has credits and is not silent is kept alive. */
 #define POLL_UNTIL(lane, condition) ({					\
 	unsigned long __deadline = jiffies + WAIT_TIMEOUT;		\
 									\

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Proves that an adapter has the limits and errors of its profile. Before each case, controls.sh
- * gives softib1 the profile or control that the case needs.
+ * Proves that an adapter has the limits and errors of its profile. controls.sh or rc.sh first gives
+ * softib1 any profile or control that a case needs.
  */
 #include <linux/slab.h>
 

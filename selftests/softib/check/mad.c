@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Proves that a port takes a MAD only if its GRH names the port's GID. No agent serves the MAD's
- * class, so ib_mad itself answers.
+ * Proves that a port takes a MAD with a GRH only if the GRH names the port's GID. No agent serves
+ * the MAD's class, so ib_mad itself answers.
  */
 #include <rdma/ib_cache.h>
 
