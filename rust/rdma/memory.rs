@@ -131,6 +131,7 @@ impl ClientMemory {
     /// `list` must be null or have `nents` entries, each within one allocation. For as long as any
     /// copy of the result is used, or a queue pair has the memory mapped, the list must not change,
     /// and Ferry and its devices must be allowed to access the pages.
+    #[inline(always)]
     pub(crate) unsafe fn new(list: MemoryList, nents: u32, offset: u32, len: u32) -> Result<Self> {
         let mut this = Self {
             first: list,
@@ -255,6 +256,7 @@ pub(super) struct PhysRanges {
 impl Iterator for PhysRanges {
     type Item = PhysRange;
 
+    #[inline(always)]
     fn next(&mut self) -> Option<PhysRange> {
         if self.left == 0 {
             return None;

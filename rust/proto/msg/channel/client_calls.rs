@@ -166,6 +166,7 @@ impl<H: Host> Channel<H> {
             && !self.operations.has_any(OpStage::AwaitingWindow)
     }
 
+    #[inline(always)]
     fn check_stream_room(&mut self, size: u64) -> Result<(), Error> {
         if self.has_window_room(size) && self.outbound.fits_ring(size) {
             return Ok(());
@@ -675,6 +676,7 @@ impl<H: Host> Channel<H> {
         }
     }
 
+    #[inline(always)]
     fn add_load(&mut self, record: &Record) {
         let len = record.len as u32 + record.bulk_len;
         self.activity

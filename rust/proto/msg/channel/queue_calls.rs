@@ -87,6 +87,7 @@ impl<H: Host> Channel<H> {
 
     /// Handles a chunk that the session need not see. `rest` is the part of the chunk's body after
     /// its fixed members. A violation ends the channel.
+    #[inline(always)]
     pub(crate) fn handle_chunk<D: Device<H>>(
         &mut self,
         queue: usize,
@@ -127,6 +128,7 @@ impl<H: Host> Channel<H> {
 
     /// Lets an acceptor learn from a chunk that the opener's end is open, and which queue carries
     /// the opener's stream. The acceptor moves its own stream to that queue.
+    #[inline(never)]
     fn update_route_from_chunk(&mut self, queue: usize, chunk: &Chunk) {
         if self.lifecycle.confirm_peer_open() {
             self.update_borrower_route();
@@ -142,6 +144,7 @@ impl<H: Host> Channel<H> {
         }
     }
 
+    #[inline(always)]
     fn handle_data(&mut self, offset: u64, bytes: &[u8]) -> Result<ChunkAction<H>, Violation> {
         if self.config.atomic {
             if let Some(action) = self.start_direct_delivery(offset, bytes) {
@@ -151,6 +154,7 @@ impl<H: Host> Channel<H> {
         self.store_data(offset, bytes).map(|()| ChunkAction::None)
     }
 
+    #[inline(always)]
     fn store_data(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Violation> {
         if !self.inbound.store(offset, bytes, self.config.window)? {
             self.resizer.grow_inbound(&self.inbound, &self.config);
@@ -242,6 +246,7 @@ impl<H: Host> Channel<H> {
         Ok(())
     }
 
+    #[inline(never)]
     fn handle_other_chunk<D: Device<H>>(
         &mut self,
         queue: usize,
@@ -318,12 +323,14 @@ impl<H: Host> Channel<H> {
     }
 
     /// Posts whatever work the channel has for a queue's device, or that the device has refused.
+    #[inline(always)]
     pub(crate) fn post_pending_work<D: Device<H>>(&mut self, queue: usize, device: &mut D) {
         if (self.pending_work() | self.queues.blocked).contains(queue) {
             self.post_work(queue, device);
         }
     }
 
+    #[inline(never)]
     fn post_work<D: Device<H>>(&mut self, queue: usize, device: &mut D) {
         self.queues.blocked.set(queue, false);
         let mut reserved = Ok(());
@@ -419,6 +426,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Sends the chunks that open and close the channel, and those of loans and keys.
+    #[inline(never)]
     fn transmit_control(&mut self, out: &mut ChunkWriter<'_, '_>) -> Option<()> {
         let is_home = self.queues.is_home(out.queue);
         if self.is_finished() {
@@ -564,6 +572,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// The queues that the channel needs at once, for its devices' work or for loans and keys.
+    #[inline(always)]
     fn urgent_queues(&self) -> QueueSet {
         // On the home queue, a `Release` waits to share a frame with its record's `Ack` or reply.
         let chunks = self.bulk.pending_chunks(self.home());
@@ -582,6 +591,7 @@ impl<H: Host> Channel<H> {
         })
     }
 
+    #[inline(always)]
     fn urgency_for(&self, queue: usize, urgent: QueueSet) -> Urgency {
         if urgent.contains(queue) {
             Urgency::Now

@@ -85,6 +85,7 @@ fn receive_run<'a, H: Host>(
 }
 
 /// Gives a channel one chunk of any kind.
+#[inline(never)]
 fn receive_other<H: Host>(
     channel: &mut Channel<H>,
     index: usize,

@@ -150,6 +150,7 @@ impl<H: Host> Operations<H> {
 
     /// Adds an operation in its first stage, and returns its index. The caller has checked
     /// [`Self::has_room`].
+    #[inline(always)]
     pub(crate) fn insert(&mut self, action: OpAction, op: H::Op, deadline: Time) -> Option<u16> {
         let index = self.free?;
         let kind = OpKind::of(action);
@@ -187,6 +188,7 @@ impl<H: Host> Operations<H> {
     }
 
     /// Moves an operation to the end of a stage's list.
+    #[inline(always)]
     pub(crate) fn set_stage(&mut self, index: u16, stage: OpStage) {
         if let Some(op) = self.get_mut(index) {
             let old_stage = replace(&mut op.stage, stage);
@@ -195,6 +197,7 @@ impl<H: Host> Operations<H> {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn remove(&mut self, index: u16) -> Option<PendingOp<H>> {
         let op = self.node(index).op.take()?;
         self.unlink(index, op.stage);

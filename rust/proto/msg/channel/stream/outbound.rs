@@ -110,6 +110,7 @@ impl<H: Host> Outbound<H> {
     }
 
     /// Puts the bytes from `next` up to `limit` in a `Data` chunk, as far as they fit.
+    #[inline(always)]
     pub(crate) fn transmit(
         &mut self,
         remote_id: u32,
