@@ -44,17 +44,21 @@
  * context must not be made under the RTNL.
  */
 
+struct mem_cgroup;
 struct net;
 struct ferry_node;
 struct ferry_client;
 struct ferry_listener;
 struct ferry_channel;
 struct ferry_peer_watch;
+struct ferry_service_watch;
 
 /* Longest name of a node, client or service, with its NUL. */
 #define FERRY_SERVICE_MAX	32
 /* Most bytes in the inline part of a message, request or reply. */
 #define FERRY_INLINE_MAX	4096
+/* Most bytes that can be sent with ferry_connect(). */
+#define FERRY_CONNECT_DATA_MAX	128
 /* Most bulk bytes of a message, request, reply, read or write. */
 #define FERRY_BULK_MAX		0x1000000
 /* A channel's window, in bytes each way. */
@@ -264,7 +268,9 @@ struct ferry_peer_info {
  *	the peer_timeout_ms setting;
  *	-ECONNREFUSED if no node listens there;
  *	-ENOENT if the node has no such service;
- *	-EACCES if the service refused;
+ *	-EACCES if the service refused, perhaps with a ferry_refusal();
+ *	-EOPNOTSUPP if there is data with the connect, and the peer is too old
+ *	for that;
  *	-EMFILE beyond %FERRY_CHANNELS_MAX or the peer's node_max_accepted setting;
  *	-EUSERS beyond either node's node_max_peers setting, or beyond Ferry's
  *	budget of queue pairs on a device;
@@ -287,6 +293,8 @@ struct ferry_peer_info {
  *	The channel pointer is invalid once @closed returns. Until then, other
  *	threads may still make any-context calls on the channel, so wait for those
  *	threads here. Optional.
+ * @eof: The peer has called ferry_shutdown() or ferry_close_graceful(), and @recv
+ *	has accepted its last message. Optional.
  */
 struct ferry_channel_ops {
 	size_t size;
@@ -304,6 +312,7 @@ struct ferry_channel_ops {
 	void (*disconnected)(struct ferry_channel *channel, void *context,
 			     int error);
 	void (*closed)(struct ferry_channel *channel, void *context);
+	void (*eof)(struct ferry_channel *channel, void *context);
 };
 
 /**
@@ -418,8 +427,9 @@ void ferry_client_unregister(struct ferry_client *client);
 /*
  * The client promises that this end's data-path callbacks do not sleep, and make
  * only any-context calls. These callbacks are recv, get_buffer, put_buffer, sent,
- * writable, signal and each operation's done. Ferry calls them from its completion
- * handler, in a softirq or with softirqs off. The other callbacks may still sleep.
+ * writable, signal, eof and each operation's done. Ferry calls them from its
+ * completion handler, in a softirq or with softirqs off. The other callbacks may
+ * still sleep.
  */
 #define FERRY_CHANNEL_ATOMIC	0x2
 /*
@@ -449,6 +459,7 @@ void ferry_client_unregister(struct ferry_client *client);
  * @accept: A peer is connecting. Return 0 to accept and own @channel, which can
  *	send once &ferry_channel_ops.connected is called. Return an error to
  *	refuse: there are no further callbacks, and @channel must not be used. If
+ *	@accept is going to return 0, any thread may already close @channel. If
  *	@accept is NULL, every peer is accepted.
  * @window: The largest window that a channel may have; 0 for the default.
  * @depth: As in &struct ferry_connect_attr, for this end.
@@ -482,6 +493,26 @@ struct ferry_listen_attr {
  */
 struct ferry_listener *ferry_listen(struct ferry_client *client,
 				    const struct ferry_listen_attr *attr);
+
+/**
+ * ferry_connect_data() - get the data that the peer sent with its connect
+ * @channel: The channel that &ferry_listen_attr.accept was given.
+ * @len: Set to the number of bytes, which may be 0.
+ *
+ * Context: The accept callback.
+ * Return: The data, aligned to 8 bytes, and valid until the callback returns.
+ */
+const void *ferry_connect_data(struct ferry_channel *channel, size_t *len);
+
+/**
+ * ferry_refuse() - tell the peer why its channel is refused
+ * @channel: The channel that &ferry_listen_attr.accept was given.
+ * @reason: A number whose meaning the service defines, for ferry_refusal().
+ *
+ * Context: The accept callback.
+ * Return: -EACCES, for the callback to return.
+ */
+int ferry_refuse(struct ferry_channel *channel, u32 reason);
 
 /**
  * ferry_unlisten() - withdraw a service
@@ -524,6 +555,9 @@ void ferry_unlisten(struct ferry_listener *listener);
  *	to let the route decide. If the node does not have this address, the
  *	channel is disconnected with -EADDRNOTAVAIL. The session still gets lanes
  *	on the node's other ports, and the channel may use any lane.
+ * @data: Copied, and given to the service by ferry_connect_data().
+ * @data_len: Bytes at @data: 0 to %FERRY_CONNECT_DATA_MAX.
+ * @reserved3: Must be 0.
  */
 struct ferry_connect_attr {
 	size_t size;
@@ -542,6 +576,9 @@ struct ferry_connect_attr {
 	u32 cpu;
 	u32 reserved2;
 	const struct ferry_dest *source;
+	const void *data;
+	u32 data_len;
+	u32 reserved3;
 };
 
 /**
@@ -553,11 +590,20 @@ struct ferry_connect_attr {
  * &ferry_channel_ops.disconnected, perhaps before this call has returned.
  *
  * Context: Process.
- * Return: The channel, or an ERR_PTR(): -EINVAL, -ENOMEM, or -ESHUTDOWN if the
- * client is being unregistered.
+ * Return: The channel, or an ERR_PTR(): -EINVAL, -EMSGSIZE, -ENOMEM, or -ESHUTDOWN
+ * if the client is being unregistered.
  */
 struct ferry_channel *ferry_connect(struct ferry_client *client,
 				    const struct ferry_connect_attr *attr);
+
+/**
+ * ferry_refusal() - tell why the service refused a channel
+ * @channel: A channel that was disconnected with -EACCES.
+ *
+ * Context: Any.
+ * Return: The reason that the service gave to ferry_refuse(), or 0.
+ */
+u32 ferry_refusal(struct ferry_channel *channel);
 
 /**
  * ferry_close() - close a channel
@@ -565,7 +611,7 @@ struct ferry_channel *ferry_connect(struct ferry_client *client,
  *
  * Stops delivery both ways, revokes the channel's regions and completes all
  * outstanding messages and operations. Messages that the peer's client has not yet
- * accepted are not delivered, so first wait for the completion of any that matter.
+ * accepted are not delivered; ferry_close_graceful() delivers them.
  * If the peer does not confirm the close within a few seconds, the outcome of
  * messages that were sent is %FERRY_UNKNOWN.
  *
@@ -577,6 +623,80 @@ struct ferry_channel *ferry_connect(struct ferry_client *client,
  * Context: Process.
  */
 void ferry_close(struct ferry_channel *channel);
+
+/**
+ * ferry_shutdown() - send no more messages on a channel
+ * @channel: The channel.
+ *
+ * The peer's &ferry_channel_ops.eof is called after its client has accepted every
+ * earlier message. Later messages and requests fail with -EPIPE. This end still
+ * receives, and can still reply, read, write and signal. A full window does not
+ * make the call fail, and calling again is harmless.
+ *
+ * Context: Any.
+ * Return: 0, -ENOTCONN, -EPIPE, or -EOPNOTSUPP if the peer is too old.
+ */
+int ferry_shutdown(struct ferry_channel *channel);
+
+/**
+ * ferry_close_graceful() - close a channel once all that was sent is delivered
+ * @channel: The channel.
+ * @timeout_ms: After this long, close as ferry_close() does; 0 for 60 seconds.
+ *
+ * Returns at once. Ferry does a ferry_shutdown(), waits until the peer's client
+ * has accepted every message and each operation has completed, and then closes
+ * the channel. Meanwhile, messages and requests that arrive are discarded, so two
+ * ends that close together do not wait for each other. A message that is
+ * discarded is never reported to its sender as delivered.
+ *
+ * The remaining callbacks are sent, put_buffer, each operation's done, and lastly
+ * closed. Until then, ferry_close() or ferry_abort() ends the wait.
+ *
+ * Context: Any.
+ */
+void ferry_close_graceful(struct ferry_channel *channel, u32 timeout_ms);
+
+/**
+ * ferry_abort() - close a channel without waiting for the peer
+ * @channel: The channel.
+ *
+ * For a peer that the client knows to be dead. As ferry_close(), except that the
+ * call returns at once, and that Ferry does not wait for the peer to confirm the
+ * close or to give memory back. Every buffer is returned, and
+ * &ferry_channel_ops.closed is called, as soon as the local device has let go.
+ * Messages that were sent and not confirmed have the outcome %FERRY_UNKNOWN. To
+ * take memory from the peer, Ferry may have to replace a lane, which loses nothing
+ * on the session's other channels.
+ *
+ * Context: Any.
+ */
+void ferry_abort(struct ferry_channel *channel);
+
+/**
+ * ferry_channel_peer_has() - tell whether an address is known to be the peer's
+ * @channel: The channel. It may be the one that &ferry_listen_attr.accept has.
+ * @addr: A GID or an IP address.
+ *
+ * For a service that is told an address by its peer, and must not take the peer's
+ * word for it. An address is the peer's if a lane of the session has reached the
+ * peer at that address.
+ *
+ * Context: Process.
+ * Return: true if @addr is the peer's.
+ */
+bool ferry_channel_peer_has(struct ferry_channel *channel,
+			    const struct ferry_dest *addr);
+
+/**
+ * ferry_channel_charge() - choose the cgroup that pays for a channel's buffers
+ * @channel: An elastic channel. It may be the one that &ferry_listen_attr.accept has.
+ * @memcg: The memory cgroup to which the buffers are charged from their next
+ *	growth on, instead of the namespace's. Ferry takes its own reference. Only
+ *	the first call for a channel has an effect, and NULL has none.
+ *
+ * Context: Any.
+ */
+void ferry_channel_charge(struct ferry_channel *channel, struct mem_cgroup *memcg);
 
 /**
  * ferry_channel_peer() - tell who is at the other end
@@ -652,6 +772,7 @@ void ferry_resume(struct ferry_channel *channel);
  * @reserved: Must be 0.
  * @bulk_vec: Used instead of @bulk, unless its type is %FERRY_VEC_NONE.
  * @reply_vec: Used instead of @reply_bulk, unless its type is %FERRY_VEC_NONE.
+ * @context: For the client's use in @done. Ferry does not touch it.
  */
 struct ferry_op {
 	size_t size;
@@ -670,6 +791,7 @@ struct ferry_op {
 	u32 reserved;
 	struct ferry_vec bulk_vec;
 	struct ferry_vec reply_vec;
+	void *context;
 };
 
 /**
@@ -713,6 +835,23 @@ int ferry_request(struct ferry_channel *channel, struct ferry_op *op);
  * Also -EMSGSIZE if the bulk data exceeds &ferry_msg.reply_room.
  */
 int ferry_reply(struct ferry_channel *channel, u64 request, struct ferry_op *op);
+
+/**
+ * ferry_reply_copy() - answer a request with a small reply
+ * @channel: The channel on which the request arrived.
+ * @request: &ferry_msg.request.
+ * @data: Copied before the call returns.
+ * @len: Bytes at @data: 0 to %FERRY_INLINE_MAX.
+ *
+ * There is no completion, and &ferry_channel_ops.sent does not count the reply.
+ * &ferry_channel_ops.recv may return this call's result, so that a full window
+ * stalls the channel until there is room for the reply.
+ *
+ * Context: Any.
+ * Return: As ferry_send(), and -EINVAL if @request is 0.
+ */
+int ferry_reply_copy(struct ferry_channel *channel, u64 request, const void *data,
+		     size_t len);
 
 /**
  * ferry_cancel() - cancel an operation
@@ -900,5 +1039,63 @@ struct ferry_peer_watch *ferry_peer_watch(struct ferry_client *client,
  * Context: Process, but not the callback of another watch.
  */
 void ferry_peer_unwatch(struct ferry_peer_watch *watch);
+
+/**
+ * struct ferry_service_watch_attr - a service to watch
+ * @size: Size of this structure.
+ * @dest: The peer's GID, IP address or name.
+ * @service: The service's name.
+ * @changed: Called as &ferry_peer_watch_attr.event is, with the first answer and
+ *	with each change. @status is 0 if the service has appeared, and then @peer
+ *	says who offers it. Otherwise @peer is NULL, and @status is the error with
+ *	which a channel to the service would be, or has been, disconnected. A
+ *	service that goes and comes back is always reported again with 0, even if
+ *	its absence was too short to report. So a client that connects at each
+ *	@status of 0 has a channel whenever the service can be had. Required.
+ * @context: Passed to @changed.
+ * @port: As in &struct ferry_connect_attr.
+ * @pkey: As in &struct ferry_connect_attr.
+ * @traffic_class: As in &struct ferry_connect_attr.
+ * @reserved: Must be 0.
+ * @source: As in &struct ferry_connect_attr.
+ */
+struct ferry_service_watch_attr {
+	size_t size;
+	const struct ferry_dest *dest;
+	const char *service;
+	void (*changed)(void *context, int status, const struct ferry_peer_info *peer);
+	void *context;
+	u32 port;
+	u16 pkey;
+	u8 traffic_class;
+	u8 reserved;
+	const struct ferry_dest *source;
+};
+
+/**
+ * ferry_service_watch() - be told when a peer's service appears and goes
+ * @client: The client.
+ * @attr: The service and the callback.
+ *
+ * The service is not told of the watch. The watch keeps a session with the peer,
+ * and keeps trying, with a back-off, while the peer or the service is absent.
+ *
+ * Context: Process.
+ * Return: The watch, or an ERR_PTR() as from ferry_peer_watch().
+ */
+struct ferry_service_watch *
+ferry_service_watch(struct ferry_client *client,
+		    const struct ferry_service_watch_attr *attr);
+
+/**
+ * ferry_service_unwatch() - end a watch on a service
+ * @watch: The watch.
+ *
+ * On return the watch's callback will not be called again, and is not running
+ * unless it made this call.
+ *
+ * Context: Process, but not the callback of another watch.
+ */
+void ferry_service_unwatch(struct ferry_service_watch *watch);
 
 #endif /* _RDMA_FERRY_MSG_H */

@@ -108,6 +108,20 @@ struct ferry_dest {
  */
 int ferry_dest_parse(const char *text, struct ferry_dest *dest);
 
+/* Room for the text of any destination, with its NUL. */
+#define FERRY_DEST_TEXT_MAX	(FERRY_NAME_MAX + 1)
+
+/**
+ * ferry_dest_print() - write a destination as text
+ * @dest: The destination. One that is not valid is written as "(invalid)".
+ * @buffer: Receives text that ferry_dest_parse() accepts, and a NUL.
+ * @size: Bytes at @buffer. Text that does not fit is cut short.
+ *
+ * Context: Any.
+ * Return: @buffer, so that the call can be an argument of printk().
+ */
+char *ferry_dest_print(const struct ferry_dest *dest, char *buffer, size_t size);
+
 /* The path must also work from the destination back to the source. */
 #define FERRY_QUERY_REVERSIBLE	0x1
 
