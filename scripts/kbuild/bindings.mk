@@ -1,15 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
-# The kernel crate binds no RDMA header, so the module runs bindgen itself.
+# The kernel crate binds no RDMA header, so the modules run bindgen themselves.
+# rust/api/ferry.mk has the flags.
 
 ferry_bindings := rust/bindings/generated.rs
-
-# libclang gets only the flags that shape types, as it refuses many of GCC's.
-ferry_bindgen_cflags = -Wp,-MMD,$(depfile) $(NOSTDINC_FLAGS) $(LINUXINCLUDE) $(ccflags-y) \
-	-include $(srctree)/include/linux/compiler_types.h \
-	$(filter -D% -I% --target=%,$(KBUILD_CPPFLAGS)) \
-	$(filter -std=% -fms-% -funsigned-char -fshort-wchar -D% \
-		-frandomize-layout-seed-file=%,$(KBUILD_CFLAGS)) \
-	$(modname_flags) $(basename_flags) -DMODULE -D__BINDGEN__ -fno-builtin -w
 
 quiet_cmd_ferry_bindgen = BINDGEN $@
       cmd_ferry_bindgen = $(src)/scripts/kbuild/bindgen $(BINDGEN) $< $@ $(ferry_bindgen_cflags)
@@ -29,7 +22,20 @@ targets += $(ferry_bindings) rust/bindings/layout.c
 export FERRY_BINDINGS := $(abspath $(obj)/$(ferry_bindings))
 $(obj)/rust/rdma_ferry.o: $(obj)/$(ferry_bindings)
 
-# Type-checks the crate without generating code; with CLIPPY=1, lints it.
+ferry_sock_bindings := rust/sock/generated.rs
+
+$(obj)/$(ferry_sock_bindings): private ferry_binds := \
+	--allowlist-file '.*/(glue|ferry_socket)\.h' \
+	--blocklist-type 'eventfd_ctx|iov_iter|net|seq_file|sock|socket|vm_area_struct'
+$(obj)/$(ferry_sock_bindings): $(src)/rust/sock/glue/glue.h FORCE
+	$(call if_changed_dep,ferry_bind)
+
+targets += $(ferry_sock_bindings)
+
+export FERRY_SOCK_BINDINGS := $(abspath $(obj)/$(ferry_sock_bindings))
+$(obj)/rust/sock/rdma_ferry_sock.o: $(obj)/$(ferry_sock_bindings)
+
+# Type-checks a crate without generating code; with CLIPPY=1, lints it.
 quiet_cmd_ferry_check = $(RUSTC_OR_CLIPPY_QUIET) CHECK $<
       cmd_ferry_check = $(rust_common_cmd) --emit=metadata=$@ $<
 
@@ -37,7 +43,12 @@ $(obj)/rust/rdma_ferry.rmeta: private part-of-module := y
 $(obj)/rust/rdma_ferry.rmeta: $(src)/rust/rdma_ferry.rs $(obj)/$(ferry_bindings) FORCE
 	$(call cmd,ferry_check)
 
+$(obj)/rust/sock/rdma_ferry_sock.rmeta: private part-of-module := y
+$(obj)/rust/sock/rdma_ferry_sock.rmeta: $(src)/rust/sock/rdma_ferry_sock.rs $(obj)/ferry_api.o \
+		$(obj)/$(ferry_sock_bindings) FORCE
+	$(call cmd,ferry_check)
+
 ifdef FERRY_CHECK_ONLY
 obj-m :=
-always-y := rust/rdma_ferry.rmeta
+always-y := rust/rdma_ferry.rmeta rust/sock/rdma_ferry_sock.rmeta
 endif
