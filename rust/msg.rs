@@ -44,9 +44,9 @@
 //! 7. `Queue::receiving`, with softirqs off
 //! 8. `Queue::sending`, with interrupts off
 //! 9. `Channel::state`, with interrupts off
-//! 10. With interrupts off: `SessionInbox::stack`, `SessionInfo::peer`, `ConnectionWaker::owner`.
-//!     In process context only: `Client::owned`, `AcceptQuota::state`, `WorkqueuePool::work_ids`,
-//!     `Ticker::sessions`.
+//! 10. With interrupts off: `SessionInbox::stack`, `SessionInfo::peer`, `SessionInfo::reached`,
+//!     `ConnectionWaker::owner`. In process context only: `Client::owned`, `AcceptQuota::state`,
+//!     `WorkqueuePool::work_ids`, `Ticker::sessions`.
 //!
 //! `Documentation/internals.rst` says which of these a message takes. A client's callback runs with
 //! no lock held, except that an atomic channel's callback may run under `Queue::worker` and

@@ -6,6 +6,7 @@
 #include <rdma/ferry.h>
 
 EXPORT_SYMBOL_GPL(ferry_dest_parse);
+EXPORT_SYMBOL_GPL(ferry_dest_print);
 EXPORT_SYMBOL_GPL(ferry_path_lookup);
 EXPORT_SYMBOL_GPL(ferry_path_resolve);
 EXPORT_SYMBOL_GPL(ferry_path_cancel);
@@ -26,9 +27,17 @@ EXPORT_SYMBOL_GPL(ferry_node_destroy);
 EXPORT_SYMBOL_GPL(ferry_client_register);
 EXPORT_SYMBOL_GPL(ferry_client_unregister);
 EXPORT_SYMBOL_GPL(ferry_listen);
+EXPORT_SYMBOL_GPL(ferry_connect_data);
+EXPORT_SYMBOL_GPL(ferry_refuse);
 EXPORT_SYMBOL_GPL(ferry_unlisten);
 EXPORT_SYMBOL_GPL(ferry_connect);
+EXPORT_SYMBOL_GPL(ferry_refusal);
 EXPORT_SYMBOL_GPL(ferry_close);
+EXPORT_SYMBOL_GPL(ferry_shutdown);
+EXPORT_SYMBOL_GPL(ferry_close_graceful);
+EXPORT_SYMBOL_GPL(ferry_abort);
+EXPORT_SYMBOL_GPL(ferry_channel_peer_has);
+EXPORT_SYMBOL_GPL(ferry_channel_charge);
 EXPORT_SYMBOL_GPL(ferry_channel_peer);
 EXPORT_SYMBOL_GPL(ferry_reconnect);
 EXPORT_SYMBOL_GPL(ferry_send);
@@ -36,6 +45,7 @@ EXPORT_SYMBOL_GPL(ferry_resume);
 EXPORT_SYMBOL_GPL(ferry_send_sg);
 EXPORT_SYMBOL_GPL(ferry_request);
 EXPORT_SYMBOL_GPL(ferry_reply);
+EXPORT_SYMBOL_GPL(ferry_reply_copy);
 EXPORT_SYMBOL_GPL(ferry_cancel);
 EXPORT_SYMBOL_GPL(ferry_region_export);
 EXPORT_SYMBOL_GPL(ferry_region_export_vec);

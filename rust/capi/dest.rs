@@ -1,16 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Converting between `struct ferry_dest` and [`Dest`], and `ferry_dest_parse()`.
+//! Converting between `struct ferry_dest` and [`Dest`], and between a destination and text.
 
 use super::{check_signatures, status};
 use crate::{
     bindings::{self, ferry_dest},
     os::net::Net,
     path::{dest_named, Dest},
-    proto::path::dest::NAME_MAX,
+    proto::path::dest::{HostName, NAME_MAX},
     rdma::Gid,
 };
-use core::net::IpAddr;
+use core::{
+    fmt::{self, Write as _},
+    net::{IpAddr, Ipv6Addr},
+};
 use kernel::prelude::*;
 
 static_assert!(NAME_MAX == bindings::FERRY_NAME_MAX as usize);
@@ -70,6 +73,20 @@ pub(super) unsafe fn read_source(source: *const ferry_dest, net: &Net) -> Result
     // SAFETY: The caller passes a valid destination, and `net` holds a reference to the namespace.
     let source = unsafe { read(source, net.as_ptr()) }?;
     source.address().ok_or(EINVAL)
+}
+
+/// `None` unless the destination is a GID or an IP address. Any context.
+///
+/// # Safety
+///
+/// `dest` must be null, or valid with the member of the union that its type names.
+pub(super) unsafe fn read_address(dest: *const ferry_dest) -> Option<Dest> {
+    // SAFETY: The caller passes null, which `as_ref` handles, or a valid destination. Only a name
+    // would make `read` use the namespace.
+    unsafe {
+        let is_name = dest.as_ref()?.type_ == bindings::FERRY_DEST_NAME;
+        (!is_name).then(|| read(dest, core::ptr::null_mut()).ok())?
+    }
 }
 
 /// `None` if the destination is not a GID.
@@ -132,4 +149,79 @@ unsafe extern "C" fn ferry_dest_parse(text: *const c_char, dest: *mut ferry_dest
     })
 }
 
-check_signatures!(ferry_dest_parse);
+/// Writes text to a C caller's buffer, and drops what does not fit.
+///
+/// # Invariants
+///
+/// `room` bytes at `next` are writable.
+struct Truncating {
+    next: *mut u8,
+    room: usize,
+}
+
+impl Truncating {
+    fn write(&mut self, bytes: &[u8]) {
+        let len = bytes.len().min(self.room);
+        // SAFETY: By the type invariant, `len` bytes at `next` are writable.
+        unsafe { self.next.copy_from(bytes.as_ptr(), len) };
+        // INVARIANT: The room shrinks by as much as the pointer moves.
+        self.next = self.next.wrapping_add(len);
+        self.room -= len;
+    }
+}
+
+impl fmt::Write for Truncating {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.write(text.as_bytes());
+        Ok(())
+    }
+}
+
+/// Returns `None`, and writes nothing, if the destination is not valid.
+///
+/// # Safety
+///
+/// `dest` must meet the requirement of [`read`].
+unsafe fn print(dest: *const ferry_dest, out: &mut Truncating) -> Option<()> {
+    // SAFETY: The caller passes null, which `as_ref` handles, or a valid destination.
+    if unsafe { dest.as_ref() }?.type_ == bindings::FERRY_DEST_NAME {
+        // SAFETY: The type says that the union holds a name, which is null or a C string.
+        let name = unsafe { bytes_of(*member(dest)) }.ok()?;
+        return HostName::allows(name).then(|| out.write(name));
+    }
+    // SAFETY: The caller passes a valid destination.
+    match unsafe { read_address(dest) }? {
+        // A GID's own `Display` would write a mapped address as IPv4, which is not parsed as a GID.
+        Dest::Gid(gid) => write!(out, "{}", Ipv6Addr::from(gid.0)).ok(),
+        other => write!(out, "{}", other.address()?).ok(),
+    }
+}
+
+/// # Safety
+///
+/// As `<rdma/ferry_path.h>` says: `dest` must be null or a valid destination, and `buffer` must be
+/// null or have `size` writable bytes.
+#[no_mangle]
+unsafe extern "C" fn ferry_dest_print(
+    dest: *const ferry_dest,
+    buffer: *mut c_char,
+    size: usize,
+) -> *mut c_char {
+    let Some(room) = size.checked_sub(1).filter(|_| !buffer.is_null()) else {
+        return buffer;
+    };
+    // INVARIANT: The caller guarantees one writable byte more than `room`.
+    let mut out = Truncating {
+        next: buffer.cast(),
+        room,
+    };
+    // SAFETY: The caller passes null or a valid destination.
+    if unsafe { print(dest, &mut out) }.is_none() {
+        out.write(b"(invalid)");
+    }
+    // SAFETY: `next` has moved by at most `room`, so it is still within the `size` bytes.
+    unsafe { out.next.write(0) };
+    buffer
+}
+
+check_signatures!(ferry_dest_parse, ferry_dest_print);

@@ -25,7 +25,7 @@ use crate::{
     msg::{
         ChannelConfig, Client, Listener, Name, Node, NodeChoice, NodeConfig, PeerTarget, PollMode,
     },
-    os::{cpu, net::Net, task::NoIo},
+    os::{cpu, foreign::Foreign, net::Net, task::NoIo},
     path::Dest,
     proto::msg as proto,
 };
@@ -44,6 +44,7 @@ const COMMON_FLAGS: u32 = bindings::FERRY_CHANNEL_RESERVE
 
 static_assert!(proto::SERVICE_MAX == bindings::FERRY_SERVICE_MAX as usize);
 static_assert!(proto::INLINE_MAX == bindings::FERRY_INLINE_MAX as usize);
+static_assert!(proto::CONNECT_DATA_MAX == bindings::FERRY_CONNECT_DATA_MAX as usize);
 static_assert!(proto::BULK_MAX == bindings::FERRY_BULK_MAX);
 static_assert!(proto::WINDOW_MIN == bindings::FERRY_WINDOW_MIN);
 static_assert!(proto::WINDOW_MAX == bindings::FERRY_WINDOW_MAX);
@@ -258,7 +259,9 @@ unsafe extern "C" fn ferry_connect(
         let attr = unsafe { read_grown(attr, oldest_size) }?;
         let cpu_flag = u64::from(bindings::FERRY_CHANNEL_CPU);
         let cpu = (attr.flags & cpu_flag != 0).then_some(attr.cpu);
-        let is_reserved_used = attr.reserved.iter().any(|&byte| byte != 0) || attr.reserved2 != 0;
+        let is_reserved_used = attr.reserved.iter().any(|&byte| byte != 0)
+            || attr.reserved2 != 0
+            || attr.reserved3 != 0;
         if is_reserved_used || !cpu.is_none_or(cpu::exists) {
             return Err(EINVAL);
         }
@@ -281,8 +284,14 @@ unsafe extern "C" fn ferry_connect(
         let mut config = channel_config(service, attr.window, attr.depth, flags, &handler.ops)?;
         config.cpu = cpu;
         let timeout_ms = or_default(attr.timeout_ms, CONNECT_TIMEOUT_MS);
+        if attr.data_len > bindings::FERRY_CONNECT_DATA_MAX {
+            return Err(EMSGSIZE);
+        }
+        // SAFETY: In valid attributes, this is null or `data_len` bytes that are readable during
+        // the call. The `Foreign` is dropped within the call.
+        let data = unsafe { Foreign::new(attr.data, attr.data_len as usize) }?;
         let handler = KBox::new(handler, GFP_KERNEL)?;
-        let channel = client.connect(&target, config, timeout_ms, handler)?;
+        let channel = client.connect(&target, config, &data, timeout_ms, handler)?;
         Ok(Arc::as_ptr(&channel))
     })
 }

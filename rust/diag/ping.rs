@@ -158,7 +158,7 @@ impl Pinger {
         handler: KBox<dyn ChannelHandler>,
     ) -> Result<Arc<Channel>> {
         let client = &self.registered.client;
-        client.connect(&self.target, config, self.timeout_ms, handler)
+        client.connect(&self.target, config, &[], self.timeout_ms, handler)
     }
 
     /// Sends a ping of `size` bytes, and returns its round-trip time in nanoseconds.
@@ -275,6 +275,7 @@ impl Diagnostics {
             channel: client.connect(
                 &options.target,
                 echo_config()?,
+                &[],
                 options.timeout_ms,
                 handler,
             )?,

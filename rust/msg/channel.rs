@@ -29,13 +29,14 @@ pub(crate) use self::{
 };
 use super::{
     connection::PeerTarget,
-    info::PeerInfo,
+    info::{PeerInfo, SessionInfo},
     poll_policy::PollMode,
     workqueues::{ClientWorkqueues, WorkqueueSlot},
 };
 use crate::{
     account::Account,
     os::{
+        cgroup::Cgroup,
         cpu,
         serial::serial,
         task::cond_resched,
@@ -43,10 +44,11 @@ use crate::{
         wait,
         work::{new_work, DeferredDrop, Kick, Task, Work},
     },
+    path::Dest,
     proto::msg::{
         channel::{
-            self as proto, ChannelBuffers, ChannelConfig, ChannelHandle, Offer, ScheduleRequest,
-            Wakes,
+            self as proto, ChannelBuffers, ChannelConfig, ChannelHandle, ConnectData, Offer,
+            ScheduleRequest, Wakes,
         },
         Error as ProtoError, Name,
     },
@@ -67,7 +69,7 @@ type ProtoChannel = proto::Channel<KernelHost>;
 type ChannelGuard<'a> = SpinLockIrqGuard<'a, ChannelState>;
 
 /// The reference to a channel that queues and sessions keep. It may be dropped under their locks.
-pub(super) type ChannelRef = DeferredDrop<Channel>;
+pub(crate) type ChannelRef = DeferredDrop<Channel>;
 
 /// The client that a channel belongs to.
 pub(super) trait ChannelOwner: Send + Sync {
@@ -75,6 +77,8 @@ pub(super) trait ChannelOwner: Send + Sync {
     fn workqueues(&self) -> &ClientWorkqueues;
     fn poll_hint(&self) -> PollMode;
     fn is_stopping(&self) -> bool;
+    /// Whether `dest` is known to be an address of the session's peer. May sleep.
+    fn peer_has(&self, session: &SessionInfo, dest: &Dest) -> bool;
     /// Keeps the channel alive until [`Self::remove_channel`]. Both may sleep.
     fn add_channel(&self, channel: &Arc<Channel>) -> Result;
     fn remove_channel(&self, channel: &Channel);
@@ -95,8 +99,16 @@ pub(crate) trait Transmitter: Send + Sync {
 
 /// The end that opens a channel.
 pub(super) enum Opener<'a> {
-    /// This end, with the destination and the deadline for opening.
-    Local(&'a PeerTarget, u64),
+    /// This end.
+    Local {
+        target: &'a PeerTarget,
+        /// When to give the opening up.
+        deadline: u64,
+        /// For the service.
+        data: &'a [u8],
+        /// The channel only watches the service.
+        is_watch: bool,
+    },
     /// The peer, with its offer and the channel's charge against the node's limit.
     Peer(&'a Offer, QuotaCharge),
 }
@@ -112,14 +124,18 @@ struct ChannelState {
 
 /// One end of a channel. Its client keeps it alive until its last callback has returned.
 ///
-/// Of the calls that a client makes on a channel, only [`Self::close`] and [`Self::revoke`] may
-/// sleep. The others may be made in any context.
+/// Of the calls that a client makes on a channel, only [`Self::close`], [`Self::revoke`] and
+/// [`Self::peer_has`] may sleep. The others may be made in any context.
 #[pin_data]
 pub(crate) struct Channel {
     pub(crate) serial: u64,
     pub(crate) service: Name,
     /// The destination that the client gave. Only the opener's end has a target.
     pub(super) target: Option<KBox<PeerTarget>>,
+    /// What the peer has sent with its `Open`, if anything.
+    connect_data: Option<KBox<ConnectData>>,
+    /// If known, this cgroup pays for an elastic channel's buffers, instead of the account's.
+    pub(crate) cgroup: Cgroup,
     client: Arc<dyn ChannelOwner>,
     /// The client's account, kept here to save a dynamic call for each message.
     account: Arc<Account>,
@@ -203,21 +219,33 @@ impl Channel {
         let account = client.account().clone();
         let charging = account.charge_allocations();
         let mut buffers = KBox::new(ChannelBuffers::initial(&config)?, GFP_KERNEL)?;
+        let (mut target, mut open_options, mut connect_data) = (None, None, None);
+        match opener {
+            Opener::Local {
+                target: to,
+                data,
+                is_watch,
+                ..
+            } => {
+                target = Some(KBox::new(to.clone(), GFP_KERNEL)?);
+                open_options = Some((ProtoChannel::copy_connect_data(data)?, is_watch));
+            }
+            Opener::Peer(offer, _) if offer.data.as_bytes().is_empty() => {}
+            Opener::Peer(offer, _) => connect_data = Some(KBox::new(offer.data, GFP_KERNEL)?),
+        }
         drop(charging);
-        let target = match opener {
-            Opener::Local(target, _) => Some(KBox::new(target.clone(), GFP_KERNEL)?),
-            Opener::Peer(..) => None,
-        };
         let workqueue_slot = client.workqueues().take_slot()?;
         let init = pin_init!(Self {
             serial: serial(),
             service: config.service,
             target,
+            connect_data,
+            cgroup: Cgroup::none(),
             client,
             account,
             state <- new_spinlock_irq!(ChannelState {
                 proto: match opener {
-                    Opener::Local(_, deadline) => ProtoChannel::open(config, deadline),
+                    Opener::Local { deadline, .. } => ProtoChannel::open(config, deadline),
                     Opener::Peer(offer, _) => ProtoChannel::offered(config, offer),
                 },
                 inbox: None,
@@ -230,13 +258,16 @@ impl Channel {
             work <- new_work!(workqueue_slot.workqueue()),
             _slot: workqueue_slot,
             charge: match opener {
-                Opener::Local(..) => None,
+                Opener::Local { .. } => None,
                 Opener::Peer(_, charge) => Some(charge),
             },
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
         this.work.prefer(config.cpu);
         this.state.lock().proto.init(handler, &mut buffers);
+        if let Some((data, is_watch)) = open_options {
+            this.state.lock().proto.set_open_options(data, is_watch);
+        }
         let workqueues = this.client.workqueues();
         workqueues.add_work(this.work.id())?;
         let added = this.client.add_channel(&this);
@@ -348,6 +379,23 @@ impl Channel {
         }
         let peer = state.inbox.as_ref()?.info.peer.lock();
         peer.clone()
+    }
+
+    /// Whether `dest` is known to be an address of the peer. May sleep.
+    pub(crate) fn peer_has(&self, dest: &Dest) -> bool {
+        let state = self.state.lock();
+        let inbox = state.inbox.as_ref().filter(|_| !state.proto.is_opening());
+        let session = inbox.map(|inbox| inbox.info.clone());
+        drop(state);
+        session.is_some_and(|session| self.client.peer_has(&session, dest))
+    }
+
+    /// What the peer has sent with its `Open`, aligned to 8 bytes.
+    pub(crate) fn connect_data(&self) -> &[u8] {
+        self.connect_data
+            .as_deref()
+            .unwrap_or(&ConnectData::EMPTY)
+            .as_bytes()
     }
 
     /// Removes the channel from its client, and wakes [`Self::close`]. Call after the last

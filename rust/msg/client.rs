@@ -10,6 +10,7 @@ pub(crate) use self::watch::{PeerWatch, WatchHandler};
 use super::{
     channel::{deadline_in, Channel, ChannelHandler, ChannelOwner, HandlerFactory, Opener},
     connection::PeerTarget,
+    info::SessionInfo,
     listener::Listener,
     node::Node,
     poll_policy::PollMode,
@@ -18,6 +19,7 @@ use super::{
 use crate::{
     account::Account,
     os::{task::NoIo, wait},
+    path::Dest,
     proto::msg::{channel::ChannelConfig, Name},
     stats,
 };
@@ -79,17 +81,24 @@ impl Client {
         self.node.add_listener(self.clone(), config, factory)
     }
 
-    /// Opens a channel. Any failure after this call has returned is reported to `handler`.
+    /// Opens a channel, and gives the service `data`. Any failure after this call has returned is
+    /// reported to `handler`.
     pub(crate) fn connect(
         self: &Arc<Self>,
         target: &PeerTarget,
         config: ChannelConfig,
+        data: &[u8],
         timeout_ms: u32,
         handler: KBox<dyn ChannelHandler>,
     ) -> Result<Arc<Channel>> {
         let _no_io = NoIo::enter();
         let target = target.clone().with_default_port();
-        let opener = Opener::Local(&target, deadline_in(timeout_ms));
+        let opener = Opener::Local {
+            target: &target,
+            deadline: deadline_in(timeout_ms),
+            data,
+            is_watch: false,
+        };
         let channel = Channel::new(self.clone(), config, handler, opener)?;
         self.node.attach(&channel, &target);
         Ok(channel)
@@ -153,6 +162,10 @@ impl ChannelOwner for Client {
 
     fn is_stopping(&self) -> bool {
         self.owned.lock().is_stopping
+    }
+
+    fn peer_has(&self, session: &SessionInfo, dest: &Dest) -> bool {
+        self.node.peer_has(session, dest)
     }
 
     fn add_channel(&self, channel: &Arc<Channel>) -> Result {

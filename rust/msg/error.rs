@@ -41,6 +41,7 @@ impl From<ProtoError> for Error {
             ProtoError::Disabled => EBUSY,
             ProtoError::Moved => EHOSTUNREACH,
             ProtoError::Excluded => excluded_error(),
+            ProtoError::Unsupported => EOPNOTSUPP,
             ProtoError::Host(errno) => Error::from_errno(errno),
         }
     }

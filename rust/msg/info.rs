@@ -7,8 +7,9 @@ use crate::{
     account::Account,
     os::serial::serial,
     path::Dest,
-    proto::msg::{hello::Identity, proof::PaddedHostName},
-    rdma, settings,
+    proto::msg::{hello::Identity, proof::PaddedHostName, set::LANES_MAX},
+    rdma::{self, Gid},
+    settings,
 };
 use kernel::{
     new_spinlock_irq,
@@ -35,6 +36,10 @@ pub(crate) struct PeerInfo {
     pub(crate) transport: rdma::Transport,
 }
 
+/// The most addresses of its peer that a session remembers. A lane has up to two, so this is twice
+/// what all of a session's lanes need.
+const REACHED_MAX: usize = 4 * LANES_MAX;
+
 /// One for each session, shared with its queues and its inbox. It may be read and dropped in any
 /// context. No message writes to it.
 #[pin_data]
@@ -44,6 +49,9 @@ pub(super) struct SessionInfo {
     /// `None` until the first lane is connected.
     #[pin]
     pub(super) peer: SpinLockIrq<Option<PeerInfo>>,
+    /// The addresses at which lanes have reached the peer, latest first, and then zeros.
+    #[pin]
+    reached: SpinLockIrq<[Gid; REACHED_MAX]>,
     /// Cleared once a lane has had a device that bounces DMA or does not snoop the CPU's caches.
     /// Regions cannot be exported after that.
     pub(super) is_coherent: Atomic<bool>,
@@ -59,11 +67,28 @@ impl SessionInfo {
             serial: serial(),
             account: account.clone(),
             peer <- new_spinlock_irq!(None),
+            reached <- new_spinlock_irq!([Gid::ZERO; REACHED_MAX]),
             is_coherent: Atomic::new(true),
             poll_mode,
             poll_hint: Atomic::new(0),
         });
         Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    /// Remembers that a lane has reached the peer at `address`, in place of the oldest address.
+    pub(super) fn add_reached(&self, address: Gid) {
+        let mut reached = self.reached.lock();
+        let mut moved = address;
+        for known in reached.iter_mut() {
+            core::mem::swap(known, &mut moved);
+            if moved == address {
+                break;
+            }
+        }
+    }
+
+    pub(super) fn has_reached(&self, address: Gid) -> bool {
+        !address.is_zero() && self.reached.lock().contains(&address)
     }
 
     /// The node's mode, or if that is adaptive, what the clients ask for.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Charging memory to a namespace's cgroup, whichever task allocates it.
+//! Charging memory to a namespace's or a channel's cgroup, whichever task allocates it.
 
 use super::net::Net;
 use crate::bindings;
@@ -11,8 +11,8 @@ use kernel::{
     types::NotThreadSafe,
 };
 
-/// A reference to the memory cgroup that pays for a namespace. Until that cgroup has been found,
-/// nobody is charged. It may be dropped in any context.
+/// A reference to the memory cgroup that pays for a namespace or a channel. Until that cgroup is
+/// known, nobody is charged. It may be dropped in any context.
 ///
 /// # Invariants
 ///
@@ -33,11 +33,28 @@ impl Cgroup {
     pub(crate) fn find_in(&self, net: &Net) {
         // SAFETY: The helper only compares the namespace's address.
         let found = unsafe { bindings::memcg_of_net(net.as_ptr()) };
-        // INVARIANT: Only a null pointer is replaced, and the helper has taken the reference.
-        if self.0.cmpxchg(ptr::null_mut(), found, Full).is_err() {
-            // SAFETY: `found` is null, which the helper accepts, or has a reference that was not
-            // stored.
-            unsafe { bindings::memcg_put(found) };
+        // INVARIANT: The helper has returned null, or has taken the reference.
+        self.set_if_unknown(Self(Atomic::new(found)));
+    }
+
+    /// Takes a reference to a cgroup. Any context.
+    ///
+    /// # Safety
+    ///
+    /// `memcg` must be null, or a `mem_cgroup` to which the caller holds a reference.
+    pub(crate) unsafe fn from_raw(memcg: *mut c_void) -> Self {
+        // SAFETY: The helper accepts null, and the caller's reference keeps any other cgroup alive.
+        unsafe { bindings::memcg_get(memcg) };
+        // INVARIANT: The helper has taken the reference.
+        Self(Atomic::new(memcg))
+    }
+
+    /// Takes the cgroup of `other`, unless a cgroup is known already. Any context.
+    pub(crate) fn set_if_unknown(&self, mut other: Self) {
+        let memcg = other.0.get_mut();
+        // INVARIANT: Only a null pointer is replaced, and `other` gives its reference up.
+        if self.0.cmpxchg(ptr::null_mut(), *memcg, Full).is_ok() {
+            *memcg = ptr::null_mut();
         }
     }
 

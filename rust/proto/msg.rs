@@ -39,6 +39,8 @@ use core::ops::DerefMut;
 pub const SERVICE_MAX: usize = 32;
 /// The most bytes in the inline part of a message.
 pub const INLINE_MAX: usize = 4096;
+/// The most bytes that an `Open` carries for the service.
+pub const CONNECT_DATA_MAX: usize = 128;
 /// The most bytes of an operation's bulk data, or of a region.
 pub const BULK_MAX: u32 = 16 << 20;
 /// The smallest window. The largest record fits beside the bytes whose `Ack` is being delayed.
@@ -216,6 +218,8 @@ pub enum Error {
     Mtu,
     /// An admin's rules keep a port from having lanes.
     Excluded,
+    /// The peer lacks a feature that the call needs.
+    Unsupported,
     /// An error code of the host, which the peer sees as [`Self::Aborted`].
     Host(i32),
 }

@@ -24,6 +24,14 @@ void *ferry_helper_memcg_of_net(const struct net *net)
 	return NULL;
 }
 
+void ferry_helper_memcg_get(void *memcg)
+{
+#ifdef CONFIG_MEMCG
+	if (memcg)
+		css_get(&((struct mem_cgroup *)memcg)->css);
+#endif
+}
+
 void ferry_helper_memcg_put(void *memcg)
 {
 	mem_cgroup_put(memcg);

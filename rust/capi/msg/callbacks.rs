@@ -7,7 +7,7 @@ use crate::{
     bindings::{
         self, ferry_channel, ferry_channel_ops, ferry_msg, ferry_op, ferry_peer_info, ferry_vec,
     },
-    capi::{args::read_sized, dest, status},
+    capi::{args::read_grown, dest, status},
     msg::{
         Buffer, Channel, ChannelHandler, HandlerFactory, IncomingMessage, OpResult, Outcome,
         PeerInfo,
@@ -16,7 +16,7 @@ use crate::{
     proto::msg::hello::Identity,
     rdma::ClientMemory,
 };
-use core::ptr;
+use core::{mem::offset_of, ptr};
 use kernel::{prelude::*, sync::ArcBorrow};
 
 type AcceptFn =
@@ -95,7 +95,7 @@ impl ClientOps {
         accept: Option<AcceptFn>,
     ) -> Result<Self> {
         // SAFETY: The caller passes null or a sized structure, which is valid with any bytes.
-        let ops = unsafe { read_sized(ops) }?;
+        let ops = unsafe { read_grown(ops, offset_of!(ferry_channel_ops, eof)) }?;
         let lacks_put_buffer = ops.get_buffer.is_some() && ops.put_buffer.is_none();
         if ops.disconnected.is_none() || lacks_put_buffer {
             return Err(EINVAL);
@@ -252,6 +252,10 @@ impl ChannelHandler for ClientOps {
 
     fn signal(&mut self, channel: ArcBorrow<'_, Channel>, bits: u64) {
         call!(self.signal(channel, bits));
+    }
+
+    fn eof(&mut self, channel: ArcBorrow<'_, Channel>) {
+        call!(self.eof(channel));
     }
 
     fn disconnected(&mut self, channel: ArcBorrow<'_, Channel>, error: Error) {

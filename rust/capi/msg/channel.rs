@@ -5,16 +5,23 @@
 use super::{
     callbacks::peer_info,
     memory::{client_memory, effective_vec},
+    or_default,
 };
 use crate::{
-    bindings::{self, ferry_channel, ferry_op, ferry_peer_info, ferry_sg, ferry_vec},
-    capi::{args::read_grown, check_signatures, status},
+    bindings::{self, ferry_channel, ferry_dest, ferry_op, ferry_peer_info, ferry_sg, ferry_vec},
+    capi::{args::read_grown, check_signatures, dest, status},
     msg::{Channel, Op, OpAction},
-    os::foreign::{Foreign, ForeignMut},
+    os::{
+        cgroup::Cgroup,
+        foreign::{Foreign, ForeignMut},
+    },
     proto::msg::{device::Access, INLINE_MAX},
 };
 use core::mem::offset_of;
 use kernel::{prelude::*, sync::ArcBorrow};
+
+/// The default timeout of `ferry_close_graceful()`.
+const GRACEFUL_TIMEOUT_MS: u32 = 60_000;
 
 static_assert!(Access::READ.0 as u32 == bindings::FERRY_REGION_READ);
 static_assert!(Access::WRITE.0 as u32 == bindings::FERRY_REGION_WRITE);
@@ -118,6 +125,55 @@ exports! {
         unsafe { channel(handle) }.close();
     }
 
+    fn ferry_shutdown(handle) -> c_int {
+        // SAFETY: The caller passes a valid handle.
+        status(|| unsafe { channel(handle) }.shutdown())
+    }
+
+    fn ferry_close_graceful(handle, timeout_ms: u32) {
+        // SAFETY: The caller passes a valid handle, which is used only to take a reference.
+        let channel = unsafe { channel(handle) }.into();
+        Channel::close_graceful(channel, or_default(timeout_ms, GRACEFUL_TIMEOUT_MS));
+    }
+
+    fn ferry_abort(handle) {
+        // SAFETY: The caller passes a valid handle, which is used only to take a reference.
+        Channel::abort(unsafe { channel(handle) }.into());
+    }
+
+    fn ferry_connect_data(handle, len: *mut usize) -> *const c_void {
+        // SAFETY: The caller passes a valid handle. The data never changes, and lives as long as
+        // the channel.
+        let channel = unsafe { channel(handle) };
+        let data = channel.connect_data();
+        if !len.is_null() {
+            // SAFETY: `len` is not null, so the caller guarantees that it is writable.
+            unsafe { len.write(data.len()) };
+        }
+        data.as_ptr().cast()
+    }
+
+    fn ferry_refuse(handle, reason: u32) -> c_int {
+        // SAFETY: The caller passes a valid handle.
+        unsafe { channel(handle) }.set_refusal(reason);
+        EACCES.to_errno()
+    }
+
+    fn ferry_refusal(handle) -> u32 {
+        // SAFETY: The caller passes a valid handle.
+        unsafe { channel(handle) }.refusal()
+    }
+
+    fn ferry_channel_peer_has(handle, addr: *const ferry_dest) -> bool {
+        // SAFETY: The caller passes a valid handle, and null or a valid destination.
+        unsafe { dest::read_address(addr).is_some_and(|addr| channel(handle).peer_has(&addr)) }
+    }
+
+    fn ferry_channel_charge(handle, memcg: *mut bindings::mem_cgroup) {
+        // SAFETY: The caller passes a valid handle, and null or a cgroup that it holds.
+        unsafe { channel(handle).cgroup.set_if_unknown(Cgroup::from_raw(memcg.cast())) };
+    }
+
     fn ferry_channel_peer(handle, info: *mut ferry_peer_info) -> c_int {
         status(|| {
             if info.is_null() {
@@ -176,6 +232,17 @@ exports! {
     fn ferry_reply(handle, request: u64, op: *mut ferry_op) -> c_int {
         // SAFETY: The caller passes a valid handle, and leaves `op` to Ferry until its `done`.
         unsafe { submit(handle, OpAction::Reply { request }, op) }
+    }
+
+    fn ferry_reply_copy(handle, request: u64, data: *const c_void, len: usize) -> c_int {
+        status(|| {
+            if len > INLINE_MAX {
+                return Err(EMSGSIZE);
+            }
+            // SAFETY: The caller passes a valid handle, and null or `len` bytes that are readable
+            // during the call. The `Foreign` is dropped within the call.
+            unsafe { channel(handle).reply_copy(request, &Foreign::new(data, len)?) }
+        })
     }
 
     fn ferry_read(handle, key: u64, offset: u64, op: *mut ferry_op) -> c_int {

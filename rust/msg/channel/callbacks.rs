@@ -118,6 +118,7 @@ impl Channel {
             }
             ChannelEvent::Writable => handler.writable(self),
             ChannelEvent::Signal(bits) => handler.signal(self, bits),
+            ChannelEvent::Eof => handler.eof(self),
             ChannelEvent::Disconnected(error) => {
                 trace::channel(self.serial, c"disconnected", Err(error.into()));
                 handler.disconnected(self, error.into());
@@ -152,7 +153,11 @@ impl Channel {
     #[inline(never)]
     fn resize(self: ArcBorrow<'_, Self>, callbacks: &mut ChannelCallbacks, sizes: &BufferSizes) {
         let _no_io = NoIo::enter();
-        let _charging = self.account.charge_allocations();
+        let _charging = if self.cgroup.is_known() {
+            self.cgroup.charge_allocations()
+        } else {
+            self.account.charge_allocations()
+        };
         let charge_for = |sizes: &BufferSizes| {
             let weight = self.state.lock().proto.weight(sizes, FULL_CHANNEL_WEIGHT);
             let charge = self.charge.as_ref();

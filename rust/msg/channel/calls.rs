@@ -2,7 +2,7 @@
 
 //! The calls that a channel's client makes.
 
-use super::{Channel, Op, PendingSchedule};
+use super::{Channel, ChannelRef, Op, PendingSchedule};
 use crate::{
     os::{cpu, serial::serial, time::now_ms, trace_msg as trace, wait},
     proto::msg::{
@@ -21,6 +21,10 @@ use kernel::{
         Arc, ArcBorrow,
     },
 };
+
+/// How long an abort waits for lent memory before it has lanes replaced. A live peer returns the
+/// memory in one round trip, so aborting a channel to it does not disturb the other channels.
+const ABORT_WAIT_MS: u32 = 100;
 
 /// A deadline at least `ms` from now. A jiffy is added, since the clock may be that far behind.
 pub(in crate::msg) fn deadline_in(ms: u32) -> u64 {
@@ -64,6 +68,18 @@ impl Channel {
             pending.dispatch();
         }
         Ok(())
+    }
+
+    /// Answers a request with a small reply, without an [`Op`].
+    pub(crate) fn reply_copy(self: ArcBorrow<'_, Self>, request: u64, data: &[u8]) -> Result {
+        self.update(|state| {
+            let result = state.proto.reply_copy(request, data);
+            match result {
+                Ok(()) => self.count_sent(data.len(), 0),
+                Err(error) => self.count_refusal(error),
+            }
+            Ok(result?)
+        })
     }
 
     /// Starts an operation. A `timeout_ms` of 0 means no timeout.
@@ -134,6 +150,37 @@ impl Channel {
         let result = self.update(|state| state.proto.revoke(key));
         wait::until(&this.state, || !this.state.lock().proto.is_lent(key));
         Ok(result?)
+    }
+
+    /// Sets the reason that the peer is given if the running `accept` callback fails.
+    pub(crate) fn set_refusal(&self, reason: u32) {
+        self.state.lock().proto.set_refusal(reason);
+    }
+
+    /// The reason that the service gave for refusing the channel, or 0.
+    pub(crate) fn refusal(&self) -> u32 {
+        self.state.lock().proto.refusal()
+    }
+
+    /// Ends this end's messages and requests.
+    pub(crate) fn shutdown(self: ArcBorrow<'_, Self>) -> Result {
+        Ok(self.update(|state| state.proto.shutdown())?)
+    }
+
+    /// Starts to close the channel once all that it has sent is delivered, or after `timeout_ms`.
+    /// The last callback may come before this returns, hence the counted reference.
+    pub(crate) fn close_graceful(this: ChannelRef, timeout_ms: u32) {
+        let deadline = deadline_in(timeout_ms);
+        this.as_arc_borrow()
+            .update(|state| state.proto.close_graceful(deadline));
+    }
+
+    /// Starts to close the channel without the peer's help. The last callback may come before this
+    /// returns, hence the counted reference.
+    pub(crate) fn abort(this: ChannelRef) {
+        let deadline = deadline_in(ABORT_WAIT_MS);
+        this.as_arc_borrow()
+            .update(|state| state.proto.abort(deadline));
     }
 
     /// Closes the channel, and waits for its last callback unless the caller is a callback.

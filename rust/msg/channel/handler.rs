@@ -54,6 +54,9 @@ pub(crate) trait ChannelHandler: Send {
 
     fn signal(&mut self, _channel: ArcBorrow<'_, Channel>, _bits: u64) {}
 
+    /// The peer sends no more messages, and `receive` has taken the last.
+    fn eof(&mut self, _channel: ArcBorrow<'_, Channel>) {}
+
     /// The channel has ended. The client still has to close it.
     fn disconnected(&mut self, channel: ArcBorrow<'_, Channel>, error: Error);
 

@@ -18,6 +18,7 @@ use crate::{
         channel::Channel,
         connection::PeerTarget,
         error::to_proto_error,
+        info::SessionInfo,
         peers::{SessionRequester, TargetLocation},
         session::Session,
     },
@@ -29,7 +30,7 @@ use crate::{
     },
     path::{AsyncQuery, Dest, OwnedQuery, Path, PeerLocation, QueryHandle},
     proto::msg::ports::{Endpoint, TransportCode},
-    rdma::Gid,
+    rdma::{Gid, Transport},
 };
 use kernel::{
     new_mutex,
@@ -198,6 +199,25 @@ impl Node {
         let dest = Dest::ip(address, target.dest.zone());
         self.context.paths.forget_ports(self.net.id(), &dest);
         self.attach_at(channel, target, None);
+    }
+
+    /// Whether `dest` is known to be an address of a session's peer, without the peer's word.
+    pub(in crate::msg) fn peer_has(&self, session: &SessionInfo, dest: &Dest) -> bool {
+        let Some(address) = dest.address() else {
+            return false;
+        };
+        if session.has_reached(address) {
+            return true;
+        }
+        let peer = session.peer.lock().as_ref().map(|peer| peer.identity);
+        if peer == Some(self.identity()) {
+            return !address.is_zero() && self.has_address(address);
+        }
+        // A lane that was dialled by GID has no IP address, but the cache may know the port's.
+        let query = OwnedQuery::new(Dest::ip(address, dest.zone()), self.net.clone());
+        self.context.paths.lookup(&query.query).is_ok_and(|path| {
+            path.transport == Transport::InfiniBand && session.has_reached(path.record.dgid)
+        })
     }
 
     /// Whether `address` is an IP address of the node's namespace, or the GID of one of its ports.

@@ -23,6 +23,7 @@
 //! | `events` | the types that the client sees |
 //! | `operations` | the table of pending operations |
 //! | `stream` | the outbound and the inbound ring of records, and acknowledgements |
+//! | `ending` | the end of each direction's messages, and the deadline of a close |
 //! | `signals` | bits that are raised outside the stream |
 //! | `lifecycle` | the state machine that opens and closes the channel |
 //! | `bindings` | the channel's queues, and what each has been asked to do |
@@ -33,7 +34,8 @@
 //! Fields that are plain data, such as an ID, a flag or a counter, are used directly.
 //!
 //! `impl Channel` only coordinates the parts. It is divided by caller into `client_calls`,
-//! `queue_calls` and `session_calls`, and this file has the steps that those share.
+//! `close_calls`, `queue_calls` and `session_calls`. `event_loop` and `receiving` produce the
+//! client's events, and this file has the steps that all of those share.
 //!
 //! # Locking
 //!
@@ -102,13 +104,17 @@ mod bindings;
 mod bulk;
 mod callbacks;
 mod client_calls;
+mod close_calls;
 mod config;
 mod context;
 mod delivery;
+mod ending;
+mod event_loop;
 mod events;
 mod lifecycle;
 mod operations;
 mod queue_calls;
+mod receiving;
 mod resize;
 mod session_calls;
 mod signals;
@@ -118,7 +124,7 @@ mod wakes;
 
 pub(crate) use bindings::QueueAssignment;
 pub use callbacks::ChannelCallbacks;
-pub use config::{ChannelConfig, Offer};
+pub use config::{ChannelConfig, ConnectData, Offer};
 pub use events::{direct_data, ChannelEvent, IncomingMessage, Verdict};
 pub use lifecycle::ChannelPhase;
 pub use operations::{OpAction, OpResult};
@@ -134,6 +140,7 @@ use self::bulk::{BulkData, LoanKind};
 use self::callbacks::{CallbackState, ClientState};
 use self::context::{ChunkWriter, Device, PostResult};
 use self::delivery::Delivery;
+use self::ending::Ending;
 use self::lifecycle::Lifecycle;
 use self::operations::{OpKind, OpStage, Operations};
 use self::resize::Resizer;
@@ -141,7 +148,7 @@ use self::signals::Signals;
 use self::sizes::{OPERATIONS_MIN, RING_MIN};
 use self::stream::{Inbound, Outbound};
 use self::wakes::TickResult;
-use super::{Error, Host, Operation as _, Outcome, Time, Violation, NEVER};
+use super::{Error, Host, Operation as _, Outcome, Time, Violation, CONNECT_DATA_MAX, NEVER};
 use core::mem::{replace, swap, take};
 
 /// The host's counted reference to a channel and its lock. It may be dropped under any lock.
@@ -191,6 +198,9 @@ pub struct ChannelStatus {
 pub struct Channel<H: Host> {
     config: ChannelConfig,
     lifecycle: Lifecycle,
+    /// What the opener sends with its `Open`.
+    connect_data: H::Array<u8>,
+    ending: Ending,
     outbound: Outbound<H>,
     inbound: Inbound<H>,
     signals: Signals,
@@ -216,6 +226,9 @@ pub struct Channel<H: Host> {
     is_wake_deferred: bool,
     /// Every record that was sent has its final outcome, so acknowledgements are ignored.
     are_outcomes_final: bool,
+    /// An acknowledgement means delivery only up to this offset. The peer discards the messages
+    /// beyond it. It is 0 once the outcomes are final, so that an `Ack` needs only one test.
+    delivery_limit: u64,
 }
 
 /// What the host itself calls.
@@ -232,12 +245,35 @@ impl<H: Host> Channel<H> {
     /// Makes the end that a peer has asked for, whose first event is [`ChannelEvent::Accept`]. Call
     /// [`Self::init`] next.
     pub fn offered(config: ChannelConfig, offer: &Offer) -> Self {
-        Self::new(config, Lifecycle::acceptor(offer.remote_id))
+        let mut channel = Self::new(config, Lifecycle::acceptor(offer.remote_id));
+        // The service may accept and shut the channel down while no lane works, before `bind`.
+        channel.ending.has_feature = offer.supports_shutdown;
+        channel
+    }
+
+    /// Allocates a copy of the data that is to be sent with the `Open`, for
+    /// [`Self::set_open_options`].
+    pub fn copy_connect_data(data: &[u8]) -> Result<H::Array<u8>, Error> {
+        if data.len() > CONNECT_DATA_MAX {
+            return Err(Error::TooBig);
+        }
+        let mut copy = H::alloc_bytes(data.len())?;
+        copy.copy_from_slice(data);
+        Ok(copy)
+    }
+
+    /// Adds data to the `Open` of a channel that is in no session yet. With `is_watch`, the channel
+    /// only watches the service; see [`Offer::is_watch`].
+    pub fn set_open_options(&mut self, data: H::Array<u8>, is_watch: bool) {
+        self.connect_data = data;
+        self.lifecycle.is_watch = is_watch;
     }
 
     fn new(config: ChannelConfig, lifecycle: Lifecycle) -> Self {
         Self {
             config,
+            connect_data: Default::default(),
+            ending: Ending::default(),
             outbound: Outbound::default(),
             inbound: Inbound::default(),
             signals: Signals::default(),
@@ -256,6 +292,7 @@ impl<H: Host> Channel<H> {
             took_fast_path: false,
             is_wake_deferred: false,
             are_outcomes_final: false,
+            delivery_limit: u64::MAX,
         }
     }
 
@@ -323,7 +360,8 @@ impl<H: Host> Channel<H> {
         self.next_deadline
     }
 
-    /// Fails the open and the operations whose deadlines have passed. It may be called early.
+    /// Acts on the deadlines that have passed: those of the open, the close and the operations. It
+    /// may be called early.
     pub fn expire(&mut self, now: Time) {
         if now >= self.next_deadline {
             self.next_deadline = NEVER;
@@ -332,6 +370,7 @@ impl<H: Host> Channel<H> {
             } else if self.is_opening() {
                 self.arm_timer(self.lifecycle.open_deadline);
             }
+            self.expire_close(now);
             for index in 0..self.operations.capacity() as u16 {
                 match self.operations.get(index) {
                     Some(op) if op.stage() == OpStage::Completed => {}
@@ -347,7 +386,7 @@ impl<H: Host> Channel<H> {
 
     /// Ends the channel at once, with no close handshake.
     pub fn terminate(&mut self, error: Error) {
-        self.abort(error);
+        self.close_with_error(error);
         self.lifecycle.set_gone();
         self.bulk.borrower.stop_awaiting_down();
         self.finalise_outcomes();
@@ -504,8 +543,8 @@ impl<H: Host> Channel<H> {
 
     /// Handles the peer's statement that its client has taken the records before `taken`.
     fn handle_ack(&mut self, taken: u64) -> Result<(), Violation> {
-        if self.are_outcomes_final {
-            return Ok(());
+        if taken > self.delivery_limit {
+            return self.handle_ack_beyond_limit(taken);
         }
         if self.config.reports_delivery {
             let count = self.outbound.acknowledge_and_count(taken)?;
@@ -524,6 +563,28 @@ impl<H: Host> Channel<H> {
                 self.bulk.eager_sender.uncharge_copy(op);
                 self.operations.set_stage(index, OpStage::AwaitingReply);
             }
+        }
+        Ok(())
+    }
+
+    /// Handles an acknowledgement that covers discarded messages, or that comes too late.
+    #[cold]
+    fn handle_ack_beyond_limit(&mut self, taken: u64) -> Result<(), Violation> {
+        if self.are_outcomes_final {
+            return Ok(());
+        }
+        // The `Discard` that set the limit has acknowledged the records before it.
+        let count = self.outbound.acknowledge_and_count(taken)?;
+        self.client.add_outcomes(Outcome::NotDelivered, count);
+        while let Some(op) = self.operations.first(OpStage::AwaitingAck) {
+            if op.record_offset() >= Some(taken) {
+                break;
+            }
+            let result = match op.kind {
+                OpKind::Reply => OpResult::SUCCESS,
+                _ => OpResult::failure(Error::Ended, Outcome::NotDelivered),
+            };
+            self.complete_operation(op.index, result);
         }
         Ok(())
     }
@@ -587,7 +648,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Starts to close the channel with an error that both clients are told.
-    fn abort(&mut self, error: Error) {
+    fn close_with_error(&mut self, error: Error) {
         self.client.error.get_or_insert(error);
         self.start_close(error);
     }
@@ -604,14 +665,19 @@ impl<H: Host> Channel<H> {
         } else {
             self.outbound.sent_records_end()
         };
-        let unknown = self.outbound.count_plain_messages(unknown_end);
+        let messages_end = unknown_end.min(replace(&mut self.delivery_limit, 0));
+        let unknown = self.outbound.count_plain_messages(messages_end);
         let not_delivered = self.outbound.count_plain_messages(u64::MAX) - unknown;
         self.client.add_outcomes(Outcome::Unknown, unknown);
         self.client
             .add_outcomes(Outcome::NotDelivered, not_delivered);
         self.fail_stage(OpStage::AwaitingReply);
         while let Some(op) = self.operations.first(OpStage::AwaitingAck) {
-            let outcome = if op.record_offset() < Some(unknown_end) {
+            let end = match op.kind {
+                OpKind::Reply => unknown_end,
+                _ => messages_end,
+            };
+            let outcome = if op.record_offset() < Some(end) {
                 Outcome::Unknown
             } else {
                 Outcome::NotDelivered

@@ -50,12 +50,21 @@ wire! {
         channel: U32,
     }
 
-    /// Asks for a channel. An address that the receiver must have may follow.
+    /// Asks for a channel. An address that the receiver must have may follow, or an `OpenData`.
     Open {
         window: U32,
-        /// [`RESERVE`] or 0.
+        /// [`RESERVE`], [`HAS_DATA`] and [`WATCH`].
         flags: U32,
         service: [u8; SERVICE_MAX],
+    }
+
+    /// Follows an `Open` that has [`HAS_DATA`]. The data follows in turn.
+    OpenData {
+        /// An address that the receiver must have, or zeros.
+        address: [u8; 16],
+        /// The number of bytes, without padding.
+        len: U32,
+        reserved: U32,
     }
 
     /// Grants a channel.
@@ -77,6 +86,13 @@ wire! {
         status: U16,
         /// [`SEEN`] or 0.
         flags: U16,
+    }
+
+    /// May follow the `Close` with which a service refuses a channel.
+    Refusal {
+        /// The service's own code.
+        reason: U32,
+        reserved: U32,
     }
 
     /// Says that the sender has no channel with that ID, and no longer accesses the memory that was
@@ -239,6 +255,20 @@ wire! {
         offset: U64,
     }
 
+    /// Ends the sender's messages and requests.
+    Shutdown {
+        /// Only replies follow this offset of the sender's stream.
+        end: U64,
+    }
+
+    /// Says that the sender is closing gracefully.
+    Discard {
+        /// As in `Ack`. The sender discards the messages and requests from this offset on.
+        taken: U64,
+        /// The sender's stream does not go beyond this offset.
+        end: U64,
+    }
+
     /// An end's first message in the proof exchange.
     Challenge {
         /// The X25519 public key of the sender's node.
@@ -271,6 +301,10 @@ wire! {
 
 /// In `Open` and `Accept`: both ends set aside the memory and MRs that bulk data needs.
 pub const RESERVE: u32 = 1;
+/// In `Open`: an [`OpenData`] follows.
+pub const HAS_DATA: u32 = 2;
+/// In `Open`: the channel only watches its service, which is not told.
+pub const WATCH: u32 = 4;
 /// In `Close`: the sender has received the receiver's `Close`, or needs none.
 pub const SEEN: u16 = 1;
 /// In a frame's header: the receiver has to send a frame at once.
@@ -339,6 +373,8 @@ chunks! {
     20 => ReturnKeys,
     21 => Bulk,
     22 => Rewind,
+    23 => Shutdown,
+    24 => Discard,
 }
 
 /// Splits a structure off the start of `bytes`.
@@ -352,8 +388,8 @@ pub struct ParsedChunk<'a, B = Chunk> {
     pub channel: u32,
     /// The fixed part.
     pub chunk: B,
-    /// The rest of the body: the payload of `Data` and `Bulk`, the ports of `Ports`, the address of
-    /// `Open`, or fields of a later version.
+    /// The rest of the body: the payload of `Data` and `Bulk`, the ports of `Ports`, the address and
+    /// data of `Open`, the `Refusal` of `Close`, or fields of a later version.
     pub rest: &'a [u8],
 }
 

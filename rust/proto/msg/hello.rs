@@ -16,8 +16,12 @@ pub const KEYS: u64 = 4;
 pub const INVALIDATES: u64 = 8;
 /// The feature of dialling again with the MTU that a reject names. The host implements it.
 pub const FITS_MTU: u64 = 16;
+/// The feature of an `Open` that carries data, or that only watches its service.
+pub const OPEN_OPTIONS: u64 = 32;
+/// The feature of the chunks `Shutdown` and `Discard`.
+pub const SHUTDOWN: u64 = 64;
 /// The features that this code has with any host and device.
-pub const FEATURES: u64 = CHECKS_ADDRESS | QUEUES | KEYS;
+pub const FEATURES: u64 = CHECKS_ADDRESS | QUEUES | KEYS | OPEN_OPTIONS | SHUTDOWN;
 /// The smallest receive buffer. It has room for any chunk, and for a useful amount of data.
 const FRAME_MIN: u16 = 512;
 /// The fewest receive buffers with which the rules for credits work.

@@ -196,6 +196,9 @@ impl<Q: QueueHandle> Session<Q> {
         if let Some(queue) = needs.reconnect.first() {
             self.stop_lanes(LaneSet::of(lane_of(queue)), StopReason::Requested);
         }
+        for queue in needs.overdue {
+            self.stop_lanes(LaneSet::of(lane_of(queue)), StopReason::MemoryOverdue);
+        }
         if needs.is_busy {
             self.handle_channel_busy(channel_index);
         }
@@ -216,13 +219,21 @@ impl<Q: QueueHandle> Session<Q> {
         for id in queues.clone() {
             self.with_queue(id, |queue| queue.unbind(info.id));
         }
-        let (reserved, to_reset) = self.with_channel(channel_index, |channel| {
-            (channel.reserved(), channel.leave())
+        let (reserved, to_refuse, to_reset) = self.with_channel(channel_index, |channel| {
+            (
+                channel.reserved(),
+                channel.queues_for_refusal(),
+                channel.leave(),
+            )
         })?;
-        for id in queues.filter(|id| (reserved | to_reset).contains(id.index())) {
+        let refusal = StandaloneChunk::RefuseOpen(info.remote_id, Error::Reset.code());
+        for id in queues.filter(|id| (reserved | to_refuse | to_reset).contains(id.index())) {
             self.with_queue(id, |queue| {
                 if reserved.contains(id.index()) {
                     queue.unreserve();
+                }
+                if to_refuse.contains(id.index()) {
+                    _ = queue.push_standalone(refusal);
                 }
                 // If this `Reset` is lost, the peer's next chunk for the channel draws another.
                 if to_reset.contains(id.index()) {

@@ -169,6 +169,14 @@ impl<H: Host> BulkData<H> {
         Ok(())
     }
 
+    /// Gives back any key for the reply to `request`, since that reply has no bulk data.
+    pub(super) fn release_reply_key(&mut self, request: u64) {
+        if let Some(key) = self.eager_receiver.reply_key(request) {
+            self.eager_receiver.release(key);
+            self.eager_receiver.set_reply_key(request, None);
+        }
+    }
+
     /// Starts to get the memory of a completed operation back from the peer and the devices.
     /// Returns whether that may take time, in which case the channel needs ticks for the timeout.
     pub(super) fn on_op_completed(&mut self, op: &mut PendingOp<H>) -> bool {
@@ -412,6 +420,15 @@ impl<H: Host> BulkData<H> {
             && completed.all(|op| op.eager.is_quiescent())
             && self.lender.is_quiescent()
             && self.borrower.is_quiescent()
+    }
+
+    /// The queues that keep [`Self::is_quiescent`] false.
+    pub(super) fn busy_queues(&self, ops: &Operations<H>) -> QueueSet {
+        let queues = self.key_transfers.busy_queues()
+            | self.lender.busy_queues()
+            | self.borrower.busy_queues();
+        let completed = ops.in_stage(OpStage::Completed);
+        completed.fold(queues, |queues, op| queues | op.eager.queues_in_use())
     }
 
     /// The queues on which the peer may have lent memory, by loan or by key.

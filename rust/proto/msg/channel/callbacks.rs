@@ -79,6 +79,24 @@ impl<H: Host> CallbackState<H> {
     }
 }
 
+/// The calls that a client may make on an open channel.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum CallPermit {
+    /// The client has not been told that the channel is connected.
+    #[default]
+    NotYet,
+    All,
+    /// The client has shut its messages and requests down.
+    AllButMessages,
+    /// The client is closing the channel gracefully.
+    NoMore,
+}
+
+/// In [`ClientState::rare`]: [`ChannelEvent::Connected`] is due.
+const CONNECTED_DUE: u8 = 1;
+/// In [`ClientState::rare`]: the peer has shut down, or either end is closing gracefully.
+const ENDING: u8 = 2;
+
 /// What the client has done and has been told. This is plain data, which only the channel changes.
 #[derive(Default)]
 pub(super) struct ClientState {
@@ -86,8 +104,10 @@ pub(super) struct ClientState {
     pub(super) is_owned: bool,
     /// [`ChannelEvent::Accept`] has been reported and not answered.
     pub(super) is_accepting: bool,
-    pub(super) connected_due: bool,
-    pub(super) is_connected_reported: bool,
+    /// The states that keep the channel off its fast path. They share a byte, which each message
+    /// tests.
+    rare: u8,
+    pub(super) permit: CallPermit,
     pub(super) is_disconnected_reported: bool,
     pub(super) has_closed: bool,
     pub(super) is_closed_reported: bool,
@@ -103,12 +123,35 @@ pub(super) struct ClientState {
 impl ClientState {
     /// Whether the client has an event due, or waits for [`ChannelEvent::Writable`].
     pub(super) fn has_pending(&self) -> bool {
-        self.connected_due | self.has_outcomes() | self.shortage.is_some()
+        (self.rare != 0) | self.has_outcomes() | self.shortage.is_some()
     }
 
-    /// Whether the client is connected as far as it knows, and so may be given signals.
+    pub(super) fn is_connected_due(&self) -> bool {
+        self.rare & CONNECTED_DUE != 0
+    }
+
+    pub(super) fn set_connected_due(&mut self) {
+        self.rare |= CONNECTED_DUE;
+    }
+
+    pub(super) fn on_connected_reported(&mut self) {
+        self.rare &= !CONNECTED_DUE;
+        self.permit = CallPermit::All;
+    }
+
+    /// Whether the peer has shut down, or either end is closing gracefully.
+    pub(super) fn is_ending(&self) -> bool {
+        self.rare & ENDING != 0
+    }
+
+    pub(super) fn set_ending(&mut self) {
+        self.rare |= ENDING;
+    }
+
+    /// Whether the client is connected as far as it knows, and so may be given signals and the
+    /// end of the stream.
     pub(super) fn takes_signals(&self) -> bool {
-        self.is_connected_reported && !self.has_closed && !self.is_disconnected_reported
+        self.permit != CallPermit::NotYet && !self.has_closed && !self.is_disconnected_reported
     }
 
     /// The event that is due once the channel has ended and has given everything back.

@@ -3,7 +3,7 @@
 //! The settings of a channel, and a peer's request to open one.
 
 use crate::proto::gid::Gid;
-use crate::proto::msg::{Error, Name, DEPTH_MAX, WINDOW_MAX, WINDOW_MIN};
+use crate::proto::msg::{Error, Name, CONNECT_DATA_MAX, DEPTH_MAX, WINDOW_MAX, WINDOW_MIN};
 
 /// The settings of one end of a channel.
 ///
@@ -63,6 +63,35 @@ impl ChannelConfig {
     }
 }
 
+/// The data that a peer has sent with its `Open`. The bytes are aligned to 8.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, align(8))]
+pub struct ConnectData {
+    bytes: [u8; CONNECT_DATA_MAX],
+    len: usize,
+}
+
+impl ConnectData {
+    /// No data.
+    pub const EMPTY: Self = Self {
+        bytes: [0; CONNECT_DATA_MAX],
+        len: 0,
+    };
+
+    /// Copies `data`. Returns `None` if it is too long.
+    pub fn new(data: &[u8]) -> Option<Self> {
+        let mut bytes = [0; CONNECT_DATA_MAX];
+        bytes.get_mut(..data.len())?.copy_from_slice(data);
+        let len = data.len();
+        Some(Self { bytes, len })
+    }
+
+    /// The data, which may be empty.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.bytes.get(..self.len).unwrap_or_default()
+    }
+}
+
 /// A peer's request to open a channel: the checked contents of an `Open` chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Offer {
@@ -70,12 +99,18 @@ pub struct Offer {
     pub service: Name,
     /// The address that the peer expects this node to have. A node without it has to refuse.
     pub address: Option<Gid>,
+    /// For the service.
+    pub data: ConnectData,
+    /// The peer only watches the service. The host accepts the channel without telling the
+    /// service, and ends the channel when the service is withdrawn.
+    pub is_watch: bool,
     /// The peer's ID for the channel.
     pub(crate) remote_id: u32,
     pub(crate) window: u32,
     pub(crate) reserve: bool,
     /// Whether the peer understands `Rewind`, without which this end cannot be elastic.
     pub(crate) supports_rewind: bool,
+    pub(crate) supports_shutdown: bool,
 }
 
 impl Offer {

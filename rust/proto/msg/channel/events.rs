@@ -64,6 +64,8 @@ pub enum ChannelEvent<H: Host> {
     Writable,
     /// The peer has raised these bits.
     Signal(u64),
+    /// The peer sends no more messages or requests, and the client has taken the last.
+    Eof,
     /// The channel has ended. The client must still close it.
     Disconnected(Error),
     /// The last event. Without `owned`, the client never accepted the channel and is not told.
@@ -99,11 +101,30 @@ pub(super) enum DueEvent {
     Head,
     /// The head has to wait, but a later record can make progress.
     LookAhead,
+    Ending(EndingStep),
     Resize,
     Accept,
     Connected,
     Disconnected,
     Closed,
+}
+
+/// What a channel has to do because one of its ends has shut down or is closing gracefully.
+#[derive(Clone, Copy)]
+pub(super) enum EndingStep {
+    Eof,
+    /// Tell the peer from where its messages are discarded.
+    StartDiscarding,
+    /// Discard the head of the inbound stream.
+    Discard,
+    /// Make a peer that lacks the feature `SHUTDOWN` acknowledge all that it takes.
+    AskForAck,
+    /// Acknowledge what has been taken, since the peer's graceful close waits for that.
+    FlushAck,
+    /// The graceful close has nothing left to wait for.
+    Close,
+    /// The head is a message that follows the peer's `Shutdown`.
+    RejectLateMessage,
 }
 
 impl DueEvent {

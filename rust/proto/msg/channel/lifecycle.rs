@@ -16,9 +16,11 @@
 
 use super::config::ChannelConfig;
 use crate::proto::gid::Gid;
-use crate::proto::msg::frame::{Accept, Close, FrameWriter, Open, RESERVE, SEEN};
+use crate::proto::msg::frame::{Accept, Close, FrameWriter, Open, OpenData, Refusal};
+use crate::proto::msg::frame::{ALIGN, HAS_DATA, RESERVE, SEEN, WATCH};
 use crate::proto::msg::{require, Error, Time, Violation, PEER_RESPONSE_TICKS, WINDOW_MIN};
 use core::mem::replace;
+use zerocopy::{FromBytes as _, IntoBytes as _};
 
 /// The state of one end of a channel. It only ever moves to a later variant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +61,10 @@ pub(super) struct Lifecycle {
     /// comes after its `Accept`. Until then, a chunk on another queue could overtake the `Accept`.
     is_peer_open: bool,
 
+    /// The `Open` only asks to watch the service.
+    pub(super) is_watch: bool,
+    /// The service's reason for refusing the channel, or 0.
+    pub(super) refusal: u32,
     /// The address that the `Open` names, which the peer has to have.
     expected_address: Option<Gid>,
     /// The peer has answered that it does not have `expected_address`.
@@ -201,8 +207,9 @@ impl Lifecycle {
         self.phase = ChannelPhase::Gone;
     }
 
-    /// Inspects the peer's `Close`, and returns whether the chunk ends the channel.
-    pub(super) fn screen_close(&mut self, close: &Close) -> bool {
+    /// Inspects the peer's `Close`, and returns whether the chunk ends the channel. `rest` is the
+    /// part of the chunk after its fixed members.
+    pub(super) fn screen_close(&mut self, close: &Close, rest: &[u8]) -> bool {
         if self.phase != ChannelPhase::Opening {
             // Ignore the refusal of a copy of an `Open` that was accepted on another lane.
             return !(self.is_opener && close.from == 0 && close.flags.get() & SEEN != 0);
@@ -213,6 +220,10 @@ impl Lifecycle {
             return false;
         }
         self.remote_id = close.from.get();
+        if close.status.get() == Error::Denied.code() {
+            let refusal = Refusal::read_from_prefix(rest);
+            self.refusal = refusal.map_or(0, |(refusal, _)| refusal.reason.get());
+        }
         true
     }
 
@@ -261,16 +272,31 @@ impl Lifecycle {
     pub(super) fn transmit_open(
         &mut self,
         config: &ChannelConfig,
+        data: &[u8],
         frame: &mut FrameWriter<'_>,
     ) -> Option<()> {
+        let flags = (u32::from(config.reserve) * RESERVE)
+            | (u32::from(!data.is_empty()) * HAS_DATA)
+            | (u32::from(self.is_watch) * WATCH);
         let open = Open {
             window: config.window.into(),
-            flags: (u32::from(config.reserve) * RESERVE).into(),
+            flags: flags.into(),
             service: config.service.0,
         };
-        let address = self.expected_address.as_ref().map_or(&[][..], |gid| &gid.0);
-        let room = frame.put_with(self.local_id, &open, address.len())?;
-        room.copy_from_slice(address);
+        let before_data = OpenData {
+            address: self.expected_address.unwrap_or_default().0,
+            len: (data.len() as u32).into(),
+            reserved: 0.into(),
+        };
+        let head = match &self.expected_address {
+            _ if !data.is_empty() => before_data.as_bytes(),
+            Some(address) => &address.0,
+            None => &[],
+        };
+        let len = head.len() + data.len().next_multiple_of(ALIGN);
+        let room = frame.put_with(self.local_id, &open, len)?;
+        let mut bytes = head.iter().chain(data).copied();
+        room.fill_with(|| bytes.next().unwrap_or(0));
         self.open_due = false;
         Some(())
     }
@@ -299,7 +325,14 @@ impl Lifecycle {
             status: self.close_reason.unwrap_or(Error::Closed).code().into(),
             flags: (u16::from(self.has_peer_closed) * SEEN).into(),
         };
-        frame.put(self.remote_id, &close)?;
+        let refusal = Refusal {
+            reason: self.refusal.into(),
+            reserved: 0.into(),
+        };
+        let has_reason = self.refusal != 0 && self.close_reason == Some(Error::Denied);
+        let rest = if has_reason { refusal.as_bytes() } else { &[] };
+        let room = frame.put_with(self.remote_id, &close, rest.len())?;
+        room.copy_from_slice(rest);
         self.close_due = false;
         Some(())
     }

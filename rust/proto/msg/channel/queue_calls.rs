@@ -11,7 +11,7 @@ use super::events::{DueEvent, IncomingMessage, Verdict};
 use super::stream::{Record, RecordKind};
 use super::{Channel, ChannelCallbacks, ChannelPhase, OpStage, ScheduleRequest, Urgency};
 use crate::proto::msg::device::{DeviceRefusal, DmaContext, MrJob, MrPriority, WorkResult};
-use crate::proto::msg::frame::{Bulk as BulkChunk, Chunk, FrameWriter, Lend, LoneData};
+use crate::proto::msg::frame::{Bulk as BulkChunk, Chunk, Discard, FrameWriter, Lend, LoneData};
 use crate::proto::msg::{channel_index_of, require, set::QueueSet, Error, Host, Violation};
 
 /// What a queue has to do after it has given a chunk to a channel.
@@ -268,6 +268,16 @@ impl<H: Host> Channel<H> {
             Chunk::Return(chunk) => self.bulk.lender.handle_return(queue, chunk.slot.get())?,
             Chunk::Lend(lend) => self.bulk.borrower.handle_lend(queue, lend)?,
             Chunk::Recall(recall) => self.bulk.borrower.handle_recall(queue, recall.slot.get())?,
+            Chunk::Shutdown(shutdown) if self.ending.has_feature => {
+                let window_end = self.inbound.taken() + u64::from(self.config.window);
+                let possible = self.inbound.received()..=window_end;
+                self.ending.handle_shutdown(shutdown, possible)?;
+                self.client.set_ending();
+            }
+            Chunk::Discard(discard) if self.ending.has_feature => self.handle_discard(discard)?,
+            Chunk::Shutdown(_) | Chunk::Discard(_) => {
+                return Err(Violation("unknown kind of chunk"));
+            }
             // All remaining kinds belong to the feature `KEYS`.
             _ if !self.bulk.has_keys => return Err(Violation("unknown kind of chunk")),
             Chunk::Key(key) => {
@@ -291,6 +301,13 @@ impl<H: Host> Channel<H> {
             _ => {}
         }
         Ok(ChunkAction::None)
+    }
+
+    fn handle_discard(&mut self, discard: &Discard) -> Result<(), Violation> {
+        self.ending.handle_discard(discard, self.outbound.acked())?;
+        self.handle_ack(discard.taken.get())?;
+        self.delivery_limit = self.delivery_limit.min(discard.taken.get());
+        Ok(())
     }
 
     /// Handles the end of work that the channel has posted to a queue's device.
@@ -401,6 +418,7 @@ impl<H: Host> Channel<H> {
         if !self.queues.is_home(queue) {
             return Some(());
         }
+        self.ending.transmit(out)?;
         self.inbound.transmit_ack(remote_id, out.frame)?;
         self.inbound.transmit_rewind(out)?;
         self.signals.transmit(out)?;
@@ -434,7 +452,8 @@ impl<H: Host> Channel<H> {
         }
         if out.remote_id == 0 {
             if is_home && self.may_send_open() {
-                self.lifecycle.transmit_open(&self.config, out.frame)?;
+                self.lifecycle
+                    .transmit_open(&self.config, &self.connect_data, out.frame)?;
             }
             return Some(());
         }
@@ -447,6 +466,10 @@ impl<H: Host> Channel<H> {
         }
         self.bulk.transmit(out)?;
         if is_home && self.may_send_close() {
+            // A refused channel never opens at the peer, which therefore takes only the `Close`.
+            if self.client.is_owned {
+                self.ending.transmit(out)?;
+            }
             self.lifecycle
                 .transmit_close(self.inbound.taken(), out.frame)?;
         }
@@ -549,6 +572,7 @@ impl<H: Host> Channel<H> {
     pub(super) fn check_stream_only(&self) -> bool {
         let has_control = self.lifecycle.is_accept_due()
             | self.inbound.is_rewind_due()
+            | self.ending.has_chunks()
             | self.signals.has_chunks();
         let other_queues =
             self.pending_work() | self.bulk.pending_chunks(QueueSet::NONE) | self.queues.blocked;
@@ -612,7 +636,10 @@ impl<H: Host> Channel<H> {
             self.is_provisioned()
         } else if !self.lifecycle.is_open() {
             self.may_send_close()
-        } else if self.inbound.is_rewind_due() || self.signals.has_chunks() {
+        } else if self.inbound.is_rewind_due()
+            || self.ending.has_chunks()
+            || self.signals.has_chunks()
+        {
             true
         } else {
             return self.stream_urgency(self.sendable_end());

@@ -7,11 +7,12 @@
 //! here are for the host's code that chooses a session for the channel, or polls its queue. A queue
 //! also calls `set_route` and `retransmit_from`, for a chunk, under the locks of `queue_calls`.
 
+use super::ending::CloseMode;
 use super::lifecycle::{AcceptResult, ChannelPhase};
 use super::{Channel, QueueAssignment, TickResult, Urgency};
 use crate::proto::gid::Gid;
 use crate::proto::msg::frame::{Accept, Chunk, Close, RESERVE};
-use crate::proto::msg::hello::KEYS;
+use crate::proto::msg::hello::{KEYS, OPEN_OPTIONS, SHUTDOWN};
 use crate::proto::msg::{set::QueueSet, Error, Host, Violation};
 use core::mem::take;
 
@@ -27,6 +28,8 @@ pub(crate) struct SessionNeeds {
     pub(crate) has_reserve: bool,
     /// The home queue, if the client has asked for that queue's lane to be replaced.
     pub(crate) reconnect: QueueSet,
+    /// The queues that have to be destroyed to get an aborted channel's memory back.
+    pub(crate) overdue: QueueSet,
 }
 
 /// Membership of a session, and routing.
@@ -36,6 +39,15 @@ impl<H: Host> Channel<H> {
         self.lifecycle.join_session(id);
         // Any earlier request for ticks went to no session, or to another.
         self.wakes.session |= self.activity.wants_ticks;
+    }
+
+    /// The queues on which the session has to refuse the `Open` as the channel leaves. An opener
+    /// that has had no `Accept` could not match a `Reset` to its channel, and would go on waiting.
+    pub(crate) fn queues_for_refusal(&self) -> QueueSet {
+        let is_unanswered = self.ending.mode == CloseMode::Abort && !self.lifecycle.is_peer_open();
+        let is_awaited = !self.lifecycle.has_peer_closed && !self.lifecycle.has_peer_reset;
+        let running = self.queues.route.running;
+        running.only_if(is_unanswered && is_awaited)
     }
 
     /// Leaves the session. Returns the queues on which the session has to send a `Reset`.
@@ -118,6 +130,11 @@ impl<H: Host> Channel<H> {
         if !self.bulk.has_keys {
             self.resizer.make_inelastic(&mut self.config);
         }
+        self.ending.has_feature = features & SHUTDOWN != 0;
+        let has_options = !self.connect_data.is_empty() || self.lifecycle.is_watch;
+        if has_options && features & OPEN_OPTIONS == 0 && self.is_opening() {
+            self.terminate(Error::Unsupported);
+        }
     }
 
     /// Sets the queues that the channel may use, all of which it has been bound to.
@@ -133,6 +150,7 @@ impl<H: Host> Channel<H> {
             self.lifecycle.retransmit_handshake(self.client.is_owned);
             self.retransmit_ack_and_close();
             self.signals.retransmit();
+            self.ending.retransmit();
             // No offset is earlier, so this goes back to the last acknowledged offset.
             self.retransmit_from(0);
         }
@@ -161,7 +179,8 @@ impl<H: Host> Channel<H> {
         // A lost peer will send no `Down`, so there is no point in waiting for one.
         let is_peer_lost =
             self.lifecycle.phase() == ChannelPhase::Gone && !self.lifecycle.has_peer_closed;
-        let name = if is_peer_lost { None } else { name };
+        let is_aborted = self.ending.mode == CloseMode::Abort;
+        let name = name.filter(|_| !is_peer_lost && !is_aborted);
         self.bulk
             .handle_queue_down(queue, name, &mut self.operations);
         self.wakes.revokers = true;
@@ -192,11 +211,13 @@ impl<H: Host> Channel<H> {
 /// The chunks that open and close the channel.
 impl<H: Host> Channel<H> {
     /// Handles an `Accept`, a `Close` or a `Reset`. `queue` holds the queue that brought the chunk,
-    /// and is empty if the channel is not bound to that queue. A violation ends the channel.
+    /// and is empty if the channel is not bound to that queue. `rest` is the part of the chunk's
+    /// body after its fixed members. A violation ends the channel.
     pub(crate) fn handle_control_chunk(
         &mut self,
         queue: QueueSet,
         chunk: &Chunk,
+        rest: &[u8],
     ) -> Result<(), Violation> {
         let result = match chunk {
             Chunk::Reset(_) => {
@@ -206,7 +227,7 @@ impl<H: Host> Channel<H> {
                 Ok(())
             }
             _ if self.lifecycle.has_peer_reset => Ok(()),
-            Chunk::Close(close) => self.handle_close(close),
+            Chunk::Close(close) => self.handle_close(close, rest),
             Chunk::Accept(accept) => self.handle_accept(accept),
             _ => Ok(()),
         };
@@ -225,7 +246,7 @@ impl<H: Host> Channel<H> {
                     self.config.reserve = true;
                     self.resizer.make_inelastic(&mut self.config);
                 }
-                self.client.connected_due = true;
+                self.client.set_connected_due();
             }
             AcceptResult::Repeated => {}
             AcceptResult::PeerForgot => self.terminate(Error::Reset),
@@ -233,8 +254,8 @@ impl<H: Host> Channel<H> {
         Ok(())
     }
 
-    fn handle_close(&mut self, close: &Close) -> Result<(), Violation> {
-        if self.lifecycle.screen_close(close) {
+    fn handle_close(&mut self, close: &Close, rest: &[u8]) -> Result<(), Violation> {
+        if self.lifecycle.screen_close(close, rest) {
             self.handle_ack(close.taken.get())?;
             let error = Error::from_code(close.status.get()).unwrap_or(Error::Closed);
             self.client.error.get_or_insert(error);
@@ -252,7 +273,12 @@ impl<H: Host> Channel<H> {
     /// Answers [`Wakes::session`](super::Wakes::session).
     pub(crate) fn poll_session_needs(&mut self) -> SessionNeeds {
         let wants_reconnect = take(&mut self.activity.wants_reconnect);
+        let mut overdue = QueueSet::NONE;
+        if take(&mut self.ending.is_memory_overdue) {
+            overdue = self.bulk.busy_queues(&self.operations);
+        }
         SessionNeeds {
+            overdue,
             is_finished: self.is_finished(),
             wants_ticks: self.activity.wants_ticks,
             is_busy: take(&mut self.activity.is_busy),

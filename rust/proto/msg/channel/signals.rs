@@ -60,6 +60,11 @@ impl Signals {
         }
     }
 
+    /// Whether the peer has acknowledged every bit that this end has raised.
+    pub(super) fn is_idle(&self) -> bool {
+        !self.has_deferred() && self.ready == 0 && self.in_flight == 0
+    }
+
     /// Schedules the unacknowledged `Signal` and the latest `SignalAck` again.
     pub(super) fn retransmit(&mut self) {
         self.signal_due = self.in_flight != 0;

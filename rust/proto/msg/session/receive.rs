@@ -5,14 +5,22 @@
 
 use super::Session;
 use crate::proto::gid::Gid;
-use crate::proto::msg::channel::Offer;
-use crate::proto::msg::frame::{Chunk, FrameReader, Open, ParsedChunk, RESERVE};
-use crate::proto::msg::hello::{KEYS, QUEUES};
+use crate::proto::msg::channel::{ConnectData, Offer};
+use crate::proto::msg::frame::{Chunk, FrameReader, Open, OpenData, ParsedChunk};
+use crate::proto::msg::frame::{HAS_DATA, RESERVE, WATCH};
+use crate::proto::msg::hello::{KEYS, OPEN_OPTIONS, QUEUES, SHUTDOWN};
 use crate::proto::msg::lane::QueueId;
 use crate::proto::msg::ports::Announcement;
 use crate::proto::msg::queue::{FrameCursor, QueueHandle, StandaloneChunk};
 use crate::proto::msg::set::QueueSet;
 use crate::proto::msg::{require, Error, Name, Violation, WINDOW_MAX, WINDOW_MIN};
+use zerocopy::FromBytes as _;
+
+/// The data in an `Open` that has the flag [`HAS_DATA`]. `rest` follows the fixed members.
+fn connect_data(rest: &[u8]) -> Option<&[u8]> {
+    let (head, bytes) = OpenData::read_from_prefix(rest).ok()?;
+    bytes.get(..head.len.get() as usize)
+}
 
 impl<Q: QueueHandle> Session<Q> {
     /// Handles a frame from `cursor` on, up to its end or to a chunk that the queue can handle.
@@ -70,13 +78,13 @@ impl<Q: QueueHandle> Session<Q> {
             }
             Chunk::Open(open) => self.handle_open(id, parsed, open)?,
             // A `Reset` carries its sender's ID, and is never answered.
-            chunk @ Chunk::Reset(_) => {
+            Chunk::Reset(_) => {
                 if let Some(channel_index) = self.table.find_by_remote_id(parsed.channel) {
-                    self.handle_control_chunk(channel_index, id, chunk)?;
+                    self.handle_control_chunk(channel_index, id, parsed)?;
                 }
             }
-            chunk => match self.table.find(parsed.channel) {
-                Some(channel_index) => self.handle_control_chunk(channel_index, id, chunk)?,
+            _ => match self.table.find(parsed.channel) {
+                Some(channel_index) => self.handle_control_chunk(channel_index, id, parsed)?,
                 None => self.answer(id, StandaloneChunk::Reset(parsed.channel))?,
             },
         }
@@ -96,12 +104,13 @@ impl<Q: QueueHandle> Session<Q> {
         &mut self,
         channel_index: usize,
         id: QueueId,
-        chunk: &Chunk,
+        parsed: &ParsedChunk<'_>,
     ) -> Result<(), Violation> {
+        let chunk = &parsed.chunk;
         let info = self.table.info(channel_index);
         let queue = QueueSet::of(id.index()).only_if(info.uses_queue(id.number));
         let handled = self.with_channel(channel_index, |channel| {
-            let result = channel.handle_control_chunk(queue, chunk);
+            let result = channel.handle_control_chunk(queue, chunk, parsed.rest);
             (result, channel.remote_id(), channel.misdirected_address())
         });
         let Some((result, remote_id, misdirected_address)) = handled else {
@@ -121,6 +130,7 @@ impl<Q: QueueHandle> Session<Q> {
     }
 
     /// Records an offer for the host, or refuses it. The `Open` may be a retransmission.
+    #[inline(never)] // Limits the stack.
     fn handle_open(
         &mut self,
         id: QueueId,
@@ -129,13 +139,21 @@ impl<Q: QueueHandle> Session<Q> {
     ) -> Result<(), Violation> {
         let remote_id = parsed.channel;
         let address = parsed.rest.first_chunk().copied().map(Gid);
+        let has_option = |flag| open.flags.get() & flag != 0 && self.peer.has_feature(OPEN_OPTIONS);
+        let mut data = &[][..];
+        if has_option(HAS_DATA) {
+            data = connect_data(parsed.rest).ok_or(Violation("truncated connect data"))?;
+        }
         let offer = Offer {
+            data: ConnectData::new(data).ok_or(Violation("oversized connect data"))?,
+            is_watch: has_option(WATCH),
             service: Name::from_padded(&open.service).ok_or(Violation("bad service name"))?,
             address: address.filter(|address| !address.is_zero()),
             remote_id,
             window: open.window.get(),
             reserve: open.flags.get() & RESERVE != 0,
             supports_rewind: self.peer.has_feature(KEYS),
+            supports_shutdown: self.peer.has_feature(SHUTDOWN),
         };
         require(remote_id != 0, "channel without an ID")?;
         let in_range = (WINDOW_MIN..=WINDOW_MAX).contains(&offer.window);

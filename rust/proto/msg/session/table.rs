@@ -52,7 +52,7 @@ enum Occupant<C: ChannelHandle> {
 pub(super) struct ChannelInfo {
     pub(super) id: u32,
     /// The peer's ID, or 0.
-    remote_id: u32,
+    pub(super) remote_id: u32,
     pub(super) is_opener: bool,
     /// This end has opened the channel for one CPU. Its further queue stays open even when idle.
     pub(super) is_pinned: bool,

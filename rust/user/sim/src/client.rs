@@ -3,6 +3,7 @@
 //! A simulated client, and its callbacks.
 
 mod audit;
+mod ending;
 
 use std::cmp::Ordering;
 use std::collections::{BTreeSet, VecDeque};
@@ -15,6 +16,7 @@ use ferry_proto::proto::msg::device::Access;
 use ferry_proto::proto::msg::queue::DirectDelivery;
 use ferry_proto::proto::msg::{Error, Outcome, Time};
 
+pub use self::ending::Ending;
 use crate::host::{Buffer, SharedChannel, SimHost, WakeList};
 use crate::world::{Task, World};
 
@@ -24,6 +26,11 @@ enum PendingCallback {
     GetBuffer(IncomingMessage),
     Receive(IncomingMessage, Option<Buffer>),
     Resize(BufferSizes),
+}
+
+/// The reason with which a service refuses the channel of this client. Some reasons are 0.
+fn refusal_for(opener: usize) -> u32 {
+    (opener as u32 % 4) << 30
 }
 
 /// The state of a channel as its client knows it. The state only advances.
@@ -59,6 +66,9 @@ pub struct Client {
     pub partner: Option<usize>,
     pub channel: SharedChannel,
     pub state: ClientState,
+    /// What an opener has sent with its `Open`.
+    pub connect_data: Vec<u8>,
+    pub ending: Ending,
     /// When the channel's timer fires.
     pub timer: Time,
     /// The client takes no record until the schedule clears this.
@@ -101,6 +111,8 @@ impl Client {
             partner: None,
             channel: SharedChannel::new(index, channel, wakes),
             state: ClientState::Connecting,
+            connect_data: Vec::new(),
+            ending: Ending::default(),
             timer: Time::MAX,
             is_stalled: false,
             blocked: false,
@@ -207,6 +219,7 @@ impl World {
             ChannelEvent::Accept => "accept".into(),
             ChannelEvent::Connected => "connected".into(),
             ChannelEvent::Writable => "writable".into(),
+            ChannelEvent::Eof => "eof".into(),
             ChannelEvent::Closed { .. } => "closed".into(),
             ChannelEvent::Progress => return,
         };
@@ -234,6 +247,7 @@ impl World {
             ChannelEvent::Resize(sizes) => return Some(PendingCallback::Resize(sizes)),
             ChannelEvent::Receive(message, buffer) => {
                 assert_eq!(client.state, ClientState::Connected, "a stray message");
+                assert!(!client.ending.has_eof, "a message after the end");
                 return Some(PendingCallback::Receive(message, buffer));
             }
             ChannelEvent::PutBuffer(_, buffer) => {
@@ -256,15 +270,18 @@ impl World {
                 self.send_replies(index);
             }
             ChannelEvent::Signal(bits) => self.check_signal(index, bits),
+            ChannelEvent::Eof => self.handle_eof(index),
             ChannelEvent::Disconnected(error) => {
                 assert!(client.state < ClientState::Disconnected);
                 client.state = ClientState::Disconnected;
                 self.check_ended(index);
                 self.check_disconnect(index, error);
+                self.check_eof_came_first(index, error);
             }
             ChannelEvent::Closed { .. } => {
                 client.state = ClientState::Closed;
                 self.check_ended(index);
+                self.check_close(index);
             }
             ChannelEvent::Progress => {}
         }
@@ -283,6 +300,8 @@ impl World {
             }
             Verdict::Stall
         } else if self.one_in(600) {
+            self.clients[index].ending.has_left = true;
+            self.clients[index].ending.graceful_until = None;
             Verdict::Fail(Error::Aborted)
         } else {
             Verdict::Take(take())
@@ -298,7 +317,13 @@ impl World {
         let channel = self.channel(index).clone();
         match callback {
             PendingCallback::Accept => {
+                // Another thread may close the channel while the callback runs.
+                if self.one_in(30) {
+                    self.close_at_random(index);
+                }
                 let answer = if self.one_in(30) {
+                    let reason = refusal_for(self.clients[index].opener);
+                    channel.update(|channel| channel.set_refusal(reason));
                     Err(Error::Denied)
                 } else {
                     Ok(())

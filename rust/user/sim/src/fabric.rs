@@ -15,6 +15,7 @@ use ferry_proto::proto::msg::queue::{FrameCursor, OutgoingFrame, SendContext};
 use ferry_proto::proto::msg::session::DialKind;
 use ferry_proto::proto::msg::Time;
 
+use crate::client::Client;
 use crate::device::MrPool;
 use crate::host::{Buffer, SharedQueue};
 use crate::schedule::Faults;
@@ -211,8 +212,12 @@ impl World {
                 let copy = |to: &mut [u8]| to.copy_from_slice(&bytes);
                 let written = qp.pool.access(at, Access::WRITE, copy);
                 if written.is_some() {
-                    // Only a peer that is lost can fail to confirm that the old lane is dead.
-                    let is_allowed = !source.is_write_completed() || self.faults == Faults::Outages;
+                    // Only a peer that is lost can fail to confirm that the old lane is dead. An
+                    // abort does not wait for that.
+                    let is_aborted = |client: &Client| client.ending.aborted_until.is_some();
+                    let is_allowed = !source.is_write_completed()
+                        || self.faults == Faults::Outages
+                        || self.clients.iter().any(is_aborted);
                     self.history.check(is_allowed, "a write landed late");
                     source.land(end);
                 }

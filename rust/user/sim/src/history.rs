@@ -47,6 +47,8 @@ pub struct Submission {
     pub may_be_cancelled: bool,
     /// The receiving client has taken the message.
     pub taken: bool,
+    /// The request has had its reply.
+    pub is_answered: bool,
     /// What the sender has been told.
     pub outcome: Option<Outcome>,
 }
@@ -60,12 +62,13 @@ impl Submission {
             bulk_len,
             may_be_cancelled: false,
             taken: false,
+            is_answered: false,
             outcome: None,
         }
     }
 
     /// Whether the entry is a message or a request. Those are delivered in order.
-    fn is_ordered(&self) -> bool {
+    pub fn is_ordered(&self) -> bool {
         use SubmissionKind::{Message, Plain, Request};
         matches!(self.kind, Plain | Message | Request { .. })
     }

@@ -5,7 +5,9 @@
 use fastrand::Rng;
 use ferry_proto::proto::gid::Gid;
 use ferry_proto::proto::msg::channel::Channel;
-use ferry_proto::proto::msg::hello::{Hello, Identity, FEATURES, INVALIDATES};
+use ferry_proto::proto::msg::hello::{
+    Hello, Identity, FEATURES, INVALIDATES, OPEN_OPTIONS, SHUTDOWN,
+};
 use ferry_proto::proto::msg::ports::{Announcement, Endpoint, PortAddress, TransportCode};
 use ferry_proto::proto::msg::session::{HostTask, LaneStatus, Presence, Session, Timeouts};
 use ferry_proto::proto::msg::{Error, Time, NEVER};
@@ -25,6 +27,13 @@ const TIMEOUTS: Timeouts = Timeouts {
     peer_ms: PEER_TIMEOUT_MS,
 };
 const ADAPTERS_MAX: usize = 3;
+/// The first two stand for earlier releases.
+const FEATURE_SETS: [u64; 4] = [
+    0,
+    FEATURES & !(OPEN_OPTIONS | SHUTDOWN) | INVALIDATES,
+    FEATURES,
+    FEATURES | INVALIDATES,
+];
 
 /// The address of a node's adapter. Its last byte is the adapter's index.
 pub fn endpoint(node: usize, adapter: usize) -> Endpoint {
@@ -61,8 +70,7 @@ impl Node {
             },
             frame_size: [512, 4096][rng.usize(..2)],
             credits: [4, 5, 16][rng.usize(..3)],
-            // A node without features stands for the previous release.
-            features: [0, FEATURES, FEATURES | INVALIDATES][rng.usize(..8).min(2)],
+            features: FEATURE_SETS[rng.usize(..10).min(3)],
             ..Hello::default()
         };
         let mut links = [Link::default(); ADAPTERS_MAX];
@@ -95,6 +103,12 @@ impl World {
     pub fn session(&mut self, peer: usize) -> &mut Session<SharedQueue> {
         let session = self.peers[peer].session.as_mut();
         session.expect("a session outlives its QPs")
+    }
+
+    /// Whether both nodes of a client's channel have a feature.
+    pub fn has_feature(&self, client: usize, feature: u64) -> bool {
+        let Peer { node, remote, .. } = self.peers[self.clients[client].peer];
+        self.nodes[node].hello.features & self.nodes[remote].hello.features & feature != 0
     }
 
     /// The peers of `node` for `remote` that have a session and are not retired, oldest first.

@@ -251,6 +251,7 @@ impl World {
                 Chunk::RecallKeys(_) => "recalls of keys",
                 Chunk::Bulk(_) => "bulk data in frames",
                 Chunk::Rewind(_) => "rewinds",
+                Chunk::Discard(_) => "discards",
                 Chunk::Borrow(borrow) if borrow.slot == 8 => "loans ahead",
                 // The node that opened a channel dials its further queue.
                 Chunk::Data(_) if self.qps[qp].hello.queue != 0 => {

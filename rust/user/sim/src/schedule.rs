@@ -129,7 +129,7 @@ impl World {
                     let opener = self.clients.len() - 1;
                     let wait = self.rng.u64(..4);
                     self.run_until(wait, |_| false);
-                    self.close(opener);
+                    self.close_at_random(opener);
                 }
                 0
             }
@@ -198,13 +198,14 @@ impl World {
         {
             return false;
         }
+        let awaits_eof = client.ending.has_shut_down && !partner.ending.has_eof;
         // Requests need both directions, so a stall at either end holds them up.
         if client.is_stalled || partner.is_stalled {
             return true;
         }
         let settled =
             |&entry: &usize| !client.reports_delivery && self.history.entries[entry].taken;
-        client.ops.is_empty() && !client.blocked && client.plain.iter().all(settled)
+        client.ops.is_empty() && !client.blocked && !awaits_eof && client.plain.iter().all(settled)
     }
 
     /// Runs until no client has anything to wait for. Panics if that takes too long.

@@ -6,11 +6,11 @@ use ferry_proto::proto::msg::channel::{
     Channel, ChannelConfig, ChannelHandle as _, Offer, OpAction,
 };
 use ferry_proto::proto::msg::device::Access;
-use ferry_proto::proto::msg::{Error, Name, INLINE_MAX, NEVER, WINDOW_MIN};
+use ferry_proto::proto::msg::{Error, Name, CONNECT_DATA_MAX, INLINE_MAX, NEVER, WINDOW_MIN};
 
 use crate::client::{Client, ClientState, Region};
 use crate::history::{bulk_payload, payload, Submission, SubmissionKind, INDEX_LEN};
-use crate::host::{pattern, Buffer, Op, SharedChannel};
+use crate::host::{pattern, Buffer, Op, SharedChannel, SimHost};
 use crate::world::World;
 
 const CONNECT_MS: u64 = 60_000;
@@ -49,8 +49,20 @@ impl World {
     pub fn connect(&mut self, node: usize, remote: usize) -> usize {
         let index = self.clients.len();
         let config = self.config(Name::new(index.to_string().as_bytes()).expect("a short name"));
-        let channel = Channel::open(config, self.now + CONNECT_MS);
+        let mut channel = Channel::open(config, self.now + CONNECT_MS);
+        let mut data = Vec::new();
+        if self.one_in(4) {
+            data = pattern(
+                index,
+                self.rng
+                    .usize(1..=CONNECT_DATA_MAX + 20)
+                    .min(CONNECT_DATA_MAX),
+            );
+            let copy = Channel::<SimHost>::copy_connect_data(&data).expect("memory");
+            channel.set_open_options(copy, false);
+        }
         let mut client = Client::new(index, node, channel, &self.wakes);
+        client.connect_data = data;
         client.reports_delivery = config.reports_delivery;
         self.clients.push(client);
         self.attach(index, remote);
@@ -64,6 +76,14 @@ impl World {
             Ok(opener) if opener < self.clients.len() && !self.one_in(30) => opener,
             _ => return Err(Error::NoService),
         };
+        let data = offer.data.as_bytes();
+        self.history.check(
+            data == self.clients[opener].connect_data,
+            "connect data was damaged",
+        );
+        if !data.is_empty() {
+            self.tally.count("connects with data");
+        }
         let index = self.clients.len();
         let config = self.config(offer.service);
         let channel = Channel::offered(offer.negotiate(config), offer);
@@ -83,8 +103,11 @@ impl World {
     pub fn close(&mut self, index: usize) {
         self.trace(format_args!("client {index} closes"));
         let client = &mut self.clients[index];
-        if client.state < ClientState::Closing {
+        // This also cuts a graceful close short.
+        if client.state < ClientState::Closed {
             client.state = ClientState::Closing;
+            client.ending.has_left = true;
+            client.ending.graceful_until = None;
             client.channel.update(Channel::close);
         }
     }
@@ -114,7 +137,8 @@ impl World {
             85..91 => self.signal(index),
             91..96 => self.cancel(index),
             96..99 => self.revoke(index),
-            _ => self.close(index),
+            _ if self.one_in(3) => self.shutdown(index),
+            _ => self.close_at_random(index),
         }
     }
 
@@ -147,6 +171,11 @@ impl World {
         let index = self.history.entries.len();
         match result {
             Ok(()) => {
+                let has_shut_down = self.clients[entry.sender].ending.has_shut_down;
+                assert!(
+                    !has_shut_down || !entry.is_ordered(),
+                    "sent after a shutdown"
+                );
                 self.trace(format_args!(
                     "client {}: entry {index} {}+{} {}",
                     entry.sender, entry.len, entry.bulk_len, entry.may_be_cancelled
@@ -218,7 +247,13 @@ impl World {
             // Sometimes the reply does not fit.
             let is_short = self.one_in(10);
             op.reply = vec![0; if is_short { reply_len / 2 } else { INLINE_MAX }];
-            op.reply_bulk = Buffer::new(vec![0; reply_bulk_len + self.rng.usize(..2)]);
+            // Sometimes the requester lends a key that the reply has no use for.
+            let spare = if self.one_in(10) {
+                BULK_LEN
+            } else {
+                self.rng.usize(..2)
+            };
+            op.reply_bulk = Buffer::new(vec![0; reply_bulk_len + spare]);
             action = OpAction::Request;
         }
         self.submit(Submission::new(index, kind, len, bulk_len), action, op);
@@ -232,6 +267,13 @@ impl World {
                 reply_bulk_len,
             } = self.history.entries[asked].kind
             {
+                if reply_bulk_len == 0 && asked % 2 == 0 {
+                    if !self.reply_copy(index, request, &pattern(asked, reply_len)) {
+                        return;
+                    }
+                    self.clients[index].replies_due.pop_front();
+                    continue;
+                }
                 let op = Op {
                     data: pattern(asked, reply_len),
                     bulk: Buffer::new(bulk_payload(asked, reply_bulk_len)),
@@ -246,6 +288,19 @@ impl World {
             }
             self.clients[index].replies_due.pop_front();
         }
+    }
+
+    /// Sends a reply that has no completion, and so no entry. Returns whether there was room.
+    fn reply_copy(&mut self, index: usize, request: u64, data: &[u8]) -> bool {
+        let result = self
+            .channel(index)
+            .update(|channel| channel.reply_copy(request, data));
+        match result {
+            Ok(()) => self.tally.count("copied replies"),
+            Err(Error::Again) => self.clients[index].blocked = true,
+            Err(error) => assert_eq!(error, Error::Ended),
+        }
+        result.is_ok()
     }
 
     fn export(&mut self, index: usize) {

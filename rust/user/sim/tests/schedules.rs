@@ -48,6 +48,13 @@ const TRAFFIC: &[&str] = &[
     "full windows",
     "failed allocations",
     "not delivered",
+    "connects with data",
+    "refusals",
+    "copied replies",
+    "eofs",
+    "discards",
+    "graceful closes cut short",
+    "aborts",
 ];
 
 fn chosen_seeds() -> Option<Range<u64>> {
@@ -91,6 +98,8 @@ fn channels_share_healthy_lanes() {
         Faults::Delays,
         &[
             "floods",
+            "graceful closes",
+            "graceful closes of old peers",
             "unequal lanes",
             "speeds",
             "replies out of turn",
@@ -106,6 +115,8 @@ fn channels_outlive_their_lanes() {
         Faults::Cuts,
         &[
             "retransmissions",
+            "graceful closes",
+            "graceful closes of old peers",
             "silent lanes",
             "unresponsive lanes",
             "stranded writes",

@@ -116,6 +116,14 @@ impl<H: Host> Borrower<H> {
         self.transfers.iter().flatten().all(Transfer::is_quiescent)
     }
 
+    /// The queues on which a piece of a transfer is in flight.
+    pub(super) fn busy_queues(&self) -> QueueSet {
+        let transfers = self.transfers.iter().flatten();
+        transfers.fold(QueueSet::NONE, |queues, transfer| {
+            queues | transfer.in_flight
+        })
+    }
+
     /// Whether there is no transfer, no loan and no `Down` to wait for.
     pub(super) fn is_idle(&self) -> bool {
         let has_no_loans = |queue: usize| self.slots[queue].is_empty();

@@ -287,6 +287,12 @@ impl<H: Host> Lender<H> {
         !self.any_slot(|_, slot| slot.has_mr())
     }
 
+    /// The queues on which a slot has an MR.
+    pub(super) fn busy_queues(&self) -> QueueSet {
+        let has_mr = |queue: usize| self.queues[queue].slots.iter().any(LenderSlot::has_mr);
+        self.used.filter(has_mr)
+    }
+
     /// Whether nothing is lent, and no `Borrow` is unanswered.
     pub(super) fn is_idle(&self) -> bool {
         self.is_quiescent() && (self.pending_chunks | self.pending_work).is_empty()

@@ -108,6 +108,11 @@ impl KeyTransfers {
         self.in_flight == [0; CHANNEL_QUEUES]
     }
 
+    /// The queues on which a transfer is in flight.
+    pub(super) fn busy_queues(&self) -> QueueSet {
+        self.used.filter(|queue| self.in_flight[queue] > 0)
+    }
+
     pub(super) fn mark_used(&mut self, queue: usize) {
         self.used.set(queue, true);
     }

@@ -71,6 +71,12 @@ impl<H: Host> BulkReads<H> {
         self.buffers.len() < self.limit
     }
 
+    /// Whether the first buffer is for the record at `record`.
+    pub(crate) fn is_first_for(&self, record: u64) -> bool {
+        let first = self.buffers.front();
+        first.is_some_and(|first| first.record == record)
+    }
+
     /// Whether there is a first buffer, and no bulk read into it is in flight.
     pub(super) fn is_first_quiescent(&self) -> bool {
         self.buffers.front().is_some_and(BulkBuffer::is_quiescent)

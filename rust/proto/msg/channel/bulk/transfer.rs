@@ -63,7 +63,7 @@ pub(super) struct Transfer<M> {
     /// The queues that have a piece to post.
     pub(super) ready: QueueSet,
     /// The queues that have a piece in flight.
-    in_flight: QueueSet,
+    pub(super) in_flight: QueueSet,
     /// Whether any piece has ever been posted.
     pub(super) has_started: bool,
     /// A write was in flight on a queue that died, and may still reach the peer's memory.

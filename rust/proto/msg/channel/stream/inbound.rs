@@ -185,6 +185,11 @@ impl<H: Host> Inbound<H> {
         self.ack_urgency = self.ack_urgency.max(urgency);
     }
 
+    /// Whether [`Self::flush_ack`] would make an `Ack` go out sooner.
+    pub(crate) fn is_ack_delayed(&self) -> bool {
+        self.taken != self.acked && self.ack_urgency < Urgency::Packed
+    }
+
     /// Schedules an `Ack` if any record has been taken since the last one.
     pub(crate) fn flush_ack(&mut self) {
         if self.taken != self.acked {

@@ -17,8 +17,8 @@ const REQUEST_ID_SIZE: u64 = size_of::<u64>() as u64;
 pub(crate) const PROMPT: u8 = 0x01;
 /// Flag: the receiver is to skip the record.
 const VOID: u8 = 0x02;
-/// Flag: the record belongs to an operation, and so is not a plain message. Only the sender reads
-/// this flag.
+/// Flag: the record is not a plain message, whose outcome would be counted. Most such records
+/// belong to operations. Only the sender reads this flag.
 pub(crate) const OPERATION: u8 = 0x80;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +39,14 @@ pub(crate) struct Record {
 }
 
 impl Record {
+    /// A record that the peer skips, and then acknowledges with all earlier records.
+    pub(crate) const ACK_REQUEST: Self = Self {
+        kind: RecordKind::Message,
+        flags: VOID | PROMPT | OPERATION,
+        len: 0,
+        bulk_len: 0,
+    };
+
     /// The header of a message that has an inline part of `len` bytes, no flags and no bulk data.
     pub(crate) fn plain(len: usize) -> Self {
         Self {
@@ -89,6 +97,11 @@ impl Record {
 
     pub(crate) fn is_void(&self) -> bool {
         self.flags & VOID != 0
+    }
+
+    /// Whether the record is for the receiver's client: a message or request that is not void.
+    pub(crate) fn is_message(&self) -> bool {
+        self.kind != RecordKind::Reply && !self.is_void()
     }
 
     /// Where the inline part starts, counted from the start of the record.

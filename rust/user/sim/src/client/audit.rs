@@ -5,9 +5,10 @@
 use std::mem::take;
 
 use ferry_proto::proto::msg::channel::{Channel, ChannelPhase, IncomingMessage, OpResult};
+use ferry_proto::proto::msg::hello::OPEN_OPTIONS;
 use ferry_proto::proto::msg::{Error, Outcome};
 
-use super::ClientState;
+use super::{refusal_for, ClientState};
 use crate::history::{bulk_payload, SubmissionKind};
 use crate::host::{pattern, Buffer, Op};
 use crate::schedule::Faults;
@@ -41,6 +42,10 @@ impl World {
             client.replies_due.push_back((entry, message.request));
             self.send_replies(index);
         }
+        // A client may close from within the callback that takes a message.
+        if self.one_in(1500) {
+            self.close_gracefully(index);
+        }
     }
 
     /// Checks and records the outcome that a client is told for one of its entries.
@@ -55,7 +60,8 @@ impl World {
         let is_message = matches!(entry.kind, SubmissionKind::Plain | SubmissionKind::Message);
         // An opener that gives up before it has an answer leaves without a handshake.
         let answered = self.clients[self.clients[index].opener].was_connected;
-        if self.faults == Faults::Delays && answered && is_message && !entry.may_be_cancelled {
+        let is_exact = answered && is_message && !entry.may_be_cancelled && !self.is_aborted(index);
+        if self.faults == Faults::Delays && is_exact {
             assert_ne!(outcome, Outcome::Unknown, "client {index} lost no peer");
         }
     }
@@ -84,6 +90,7 @@ impl World {
                 let is_reported = result.status.is_ok() == (expected == whole);
                 self.history
                     .check(is_reported, "a reply's status misstates its truncation");
+                self.history.entries[op.entry].is_answered = true;
                 self.tally.count("replies");
                 self.count_reply_out_of_turn(index, op.entry);
             }
@@ -166,7 +173,16 @@ impl World {
                 || self.channel(partner).peek(Channel::status).phase >= ChannelPhase::Closing
         });
         let explained = match error {
-            Error::Closed | Error::Aborted | Error::Denied | Error::NoService => true,
+            Error::Closed | Error::Aborted | Error::NoService => true,
+            Error::Denied => {
+                self.tally.count("refusals");
+                self.channel(index).peek(Channel::refusal) == refusal_for(index)
+            }
+            Error::Unsupported => {
+                let has_data = !self.clients[index].connect_data.is_empty();
+                has_data && !self.has_feature(index, OPEN_OPTIONS)
+            }
+            Error::Reset if self.is_aborted(index) => true,
             Error::Reset | Error::TimedOut => partner_left || self.faults >= Faults::Outages,
             _ => false,
         };
