@@ -27,6 +27,24 @@ include!(env!("FERRY_API_BINDINGS"));
 #[repr(C)]
 pub struct ib_device([u8; 0]);
 
+/// Reads a member of a C union. bindgen's own form of a union depends on what else it binds.
+///
+/// # Safety
+///
+/// `U` must be a union that has a member of type `T`, and that member must be initialised.
+pub(crate) unsafe fn read_member<T, U>(union: &U) -> T {
+    // SAFETY: Each member starts at the union's address, and the caller vouches for this one.
+    unsafe { core::ptr::from_ref(union).cast::<T>().read() }
+}
+
+/// # Safety
+///
+/// `U` must be a union that has a member of type `T`.
+pub(crate) unsafe fn write_member<T: Copy, U>(union: &mut U, value: T) {
+    // SAFETY: Each member starts at the union's address, and the caller vouches for this one.
+    unsafe { core::ptr::from_mut(union).cast::<T>().write(value) }
+}
+
 /// A structure of zeros, whose `size` member is set as the header requires.
 macro_rules! sized {
     ($type:ident { $($member:ident $(: $value:expr)?),* $(,)? }) => {

@@ -2,7 +2,7 @@
 
 //! Destinations, and what is known of a peer.
 
-use crate::bindings::{self, ferry_dest, ferry_peer_info};
+use crate::bindings::{self, ferry_dest, ferry_peer_info, read_member, write_member};
 use core::net::IpAddr;
 use kernel::{error::to_result, fmt, prelude::*};
 
@@ -33,22 +33,25 @@ impl<'a> Dest<'a> {
     pub(crate) fn to_raw(self) -> ferry_dest {
         let mut raw = ferry_dest::default();
         let value = &mut raw.__bindgen_anon_1;
-        raw.type_ = match self {
-            Self::Gid(gid) => {
-                value.gid.raw = gid;
-                bindings::FERRY_DEST_GID
-            }
-            Self::Ip(IpAddr::V4(ip)) => {
-                value.ipv4 = u32::from_ne_bytes(ip.octets());
-                bindings::FERRY_DEST_IPV4
-            }
-            Self::Ip(IpAddr::V6(ip)) => {
-                value.gid.raw = ip.octets();
-                bindings::FERRY_DEST_IPV6
-            }
-            Self::Name(name) => {
-                value.name = name.as_char_ptr();
-                bindings::FERRY_DEST_NAME
+        // SAFETY: The union has a member for each of these. An address is its bytes.
+        raw.type_ = unsafe {
+            match self {
+                Self::Gid(gid) => {
+                    write_member(value, gid);
+                    bindings::FERRY_DEST_GID
+                }
+                Self::Ip(IpAddr::V4(ip)) => {
+                    write_member(value, ip.octets());
+                    bindings::FERRY_DEST_IPV4
+                }
+                Self::Ip(IpAddr::V6(ip)) => {
+                    write_member(value, ip.octets());
+                    bindings::FERRY_DEST_IPV6
+                }
+                Self::Name(name) => {
+                    write_member(value, name.as_char_ptr());
+                    bindings::FERRY_DEST_NAME
+                }
             }
         };
         raw
@@ -59,13 +62,16 @@ impl Dest<'static> {
     /// `None` for a name.
     fn address_of(raw: &ferry_dest) -> Option<Self> {
         let value = &raw.__bindgen_anon_1;
-        // SAFETY: Each arm reads the member that the type names. An IPv6 address has the layout of
-        // a GID.
+        // SAFETY: Each arm reads the bytes of the member that the type names.
         unsafe {
             match raw.type_ {
-                bindings::FERRY_DEST_GID => Some(Self::Gid(value.gid.raw)),
-                bindings::FERRY_DEST_IPV4 => Some(Self::Ip(value.ipv4.to_ne_bytes().into())),
-                bindings::FERRY_DEST_IPV6 => Some(Self::Ip(value.gid.raw.into())),
+                bindings::FERRY_DEST_GID => Some(Self::Gid(read_member(value))),
+                bindings::FERRY_DEST_IPV4 => {
+                    Some(Self::Ip(read_member::<[u8; 4], _>(value).into()))
+                }
+                bindings::FERRY_DEST_IPV6 => {
+                    Some(Self::Ip(read_member::<[u8; 16], _>(value).into()))
+                }
                 _ => None,
             }
         }

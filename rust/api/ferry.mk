@@ -19,10 +19,9 @@ quiet_cmd_ferry_bind = BINDGEN $@
 	--ctypes-prefix ffi --no-debug '.*' --no-doc-comments --no-prepend-enum-name \
 	--formatter prettyplease --no-recursive-allowlist $(ferry_binds) -- $(ferry_bindgen_cflags)
 
-# bindgen makes a real union only of members whose types it binds itself.
 $(obj)/ferry_api_bindings.rs: private ferry_binds := --allowlist-file '.*/rdma/ferry[a-z_]*\.h' \
-	--allowlist-type 'sa_path_rec.*|ib_gid|ib_gid_type|in6_addr|(__)?(u|be)(8|16|32|64)' \
-	--blocklist-type 'net|mem_cgroup' --blocklist-item 'ferry_(path_rec|notice|mcast).*'
+	--allowlist-type 'sa_path_rec.*|ib_gid|ib_gid_type' --blocklist-type 'net|mem_cgroup' \
+	--blocklist-item 'ferry_(path_rec|notice|mcast).*'
 $(obj)/ferry_api_bindings.rs: $(ferry_include)/rdma/ferry.h FORCE
 	$(call if_changed_dep,ferry_bind)
 

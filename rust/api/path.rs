@@ -3,7 +3,10 @@
 //! The path service: queries, their answers, and watches on them.
 
 use crate::{
-    bindings::{self, ferry_path, ferry_path_query, ferry_watch, sized},
+    bindings::{
+        self, ferry_path, ferry_path_query, ferry_watch, read_member, sa_path_rec_ib, sized,
+        write_member,
+    },
     client::CallbackContext,
     watch::hold,
     Dest, Gid, Net,
@@ -71,16 +74,16 @@ impl Path {
             _ => Transport::Iwarp,
         };
         // SAFETY: A GID is 16 bytes in any of its forms.
-        let (sgid, dgid) = unsafe { (record.sgid.raw, record.dgid.raw) };
+        let (sgid, dgid) = unsafe { (read_member(&record.sgid), read_member(&record.dgid)) };
         // SAFETY: The record of an InfiniBand path has the `ib` member of its union.
-        let lids =
-            (transport == Transport::InfiniBand).then(|| unsafe { record.__bindgen_anon_1.ib });
+        let read_lids = || unsafe { read_member::<sa_path_rec_ib, _>(&record.__bindgen_anon_1) };
+        let lids = (transport == Transport::InfiniBand).then(read_lids);
         Self {
             transport,
             sgid,
             dgid,
-            slid: lids.map_or(0, |lids| u16::from_be(lids.slid)),
-            dlid: lids.map_or(0, |lids| u16::from_be(lids.dlid)),
+            slid: lids.as_ref().map_or(0, |lids| u16::from_be(lids.slid)),
+            dlid: lids.as_ref().map_or(0, |lids| u16::from_be(lids.dlid)),
             pkey: u16::from_be(record.pkey),
             sl: record.sl,
             traffic_class: record.traffic_class,
@@ -142,11 +145,14 @@ impl<'a> Query<'a> {
 
     /// The result points to the name and the namespace that `self` borrows.
     fn to_raw(self) -> ferry_path_query {
+        let mut sgid = bindings::ib_gid::default();
+        // SAFETY: A GID's union has a member of 16 bytes.
+        unsafe { write_member(&mut sgid, self.sgid) };
         sized!(ferry_path_query {
             dest: self.dest.to_raw(),
             net: self.net.0,
             flags: u32::from(self.is_reversible) * bindings::FERRY_QUERY_REVERSIBLE,
-            sgid: bindings::ib_gid { raw: self.sgid },
+            sgid,
             service_id: self.service_id,
             pkey: self.pkey,
             qos_class: self.qos_class,

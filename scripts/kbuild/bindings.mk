@@ -25,7 +25,7 @@ $(obj)/rust/rdma_ferry.o: $(obj)/$(ferry_bindings)
 ferry_sock_bindings := rust/sock/generated.rs
 
 $(obj)/$(ferry_sock_bindings): private ferry_binds := \
-	--allowlist-file '.*/(glue|ferry_socket)\.h' \
+	--allowlist-file '.*/(glue|ferry_socket|tcp_states)\.h' \
 	--blocklist-type 'eventfd_ctx|iov_iter|net|seq_file|sock|socket|vm_area_struct'
 $(obj)/$(ferry_sock_bindings): $(src)/rust/sock/glue/glue.h FORCE
 	$(call if_changed_dep,ferry_bind)

@@ -138,7 +138,7 @@ void ferry_glue_options(struct sock *sk, struct ferry_sock_options *options);
 bool ferry_glue_needs_tcp(struct sock *sk);
 long ferry_glue_timeout(struct sock *sk, bool is_send);
 long ferry_glue_linger(struct sock *sk);
-bool ferry_glue_has_error(struct sock *sk, bool with_queue);
+bool ferry_glue_has_error(struct sock *sk);
 int ferry_glue_take_error(struct sock *sk);
 void ferry_glue_set_error(struct sock *sk, int error);
 void ferry_glue_wake(struct sock *sk, enum ferry_sock_wake whom);

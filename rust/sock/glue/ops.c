@@ -6,7 +6,6 @@
 #include <linux/errqueue.h>
 #include <linux/mm.h>
 #include <linux/splice.h>
-#include <net/inet_common.h>
 #include <uapi/rdma/ferry_netlink.h>
 
 #include "private.h"

@@ -5,6 +5,7 @@
 #ifndef FERRY_SOCK_PRIVATE_H
 #define FERRY_SOCK_PRIVATE_H
 
+#include <net/inet_common.h>
 #include <net/ipv6.h>
 #include <net/tcp.h>
 

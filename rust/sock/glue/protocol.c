@@ -10,7 +10,6 @@
  */
 #include <linux/module.h>
 #include <net/inet6_hashtables.h>
-#include <net/inet_common.h>
 #include <net/protocol.h>
 #include <net/transp_v6.h>
 
@@ -147,7 +146,6 @@ void *ferry_glue_find_listener(struct net *net, const struct ferry_sock_endpoint
 	void *state = NULL;
 
 	guard(rcu)();
-	guard(bh)();
 	if (ipv6_addr_v4mapped(&dest))
 		sk = __inet_lookup_listener(net, NULL, 0, source.s6_addr32[3], htons(from->port),
 					    dest.s6_addr32[3], to->port, ifindex, 0);
@@ -159,12 +157,12 @@ void *ferry_glue_find_listener(struct net *net, const struct ferry_sock_endpoint
 	/* A BPF program may have chosen a socket that is not a TCP listener. */
 	if (!sk || sk->sk_protocol != IPPROTO_TCP || READ_ONCE(sk->sk_state) != TCP_LISTEN)
 		return NULL;
-	read_lock(&sk->sk_callback_lock);
+	read_lock_bh(&sk->sk_callback_lock);
 	if (READ_ONCE(inet_csk(sk)->icsk_ulp_ops) == &ferry_ulp)
 		state = rcu_dereference(inet_csk(sk)->icsk_ulp_data);
 	if (state)
 		ferry_sock_hold(state);
-	read_unlock(&sk->sk_callback_lock);
+	read_unlock_bh(&sk->sk_callback_lock);
 	return state;
 }
 

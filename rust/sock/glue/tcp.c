@@ -2,8 +2,6 @@
 /*
  * Gives Rust the options, the wait queue and the operations of the TCP socket underneath.
  */
-#include <net/inet_common.h>
-
 #include "private.h"
 
 void ferry_glue_sock_hold(struct sock *sk)
@@ -93,7 +91,7 @@ bool ferry_glue_needs_tcp(struct sock *sk)
 #endif
 	return (ifindex && ifindex != FERRY_PACKET_IFINDEX) || READ_ONCE(sk->sk_mark) ||
 	       rcu_access_pointer(sk->sk_filter) || READ_ONCE(inet_sk(sk)->min_ttl) ||
-	       inet_test_bit(TRANSPARENT, sk) || data_race(tp->repair);
+	       inet_test_bit(TRANSPARENT, sk) || tp->repair;
 }
 
 /* @child is not visible to anyone yet. */
@@ -138,10 +136,9 @@ long ferry_glue_linger(struct sock *sk)
 	return jiffies_left;
 }
 
-bool ferry_glue_has_error(struct sock *sk, bool with_queue)
+bool ferry_glue_has_error(struct sock *sk)
 {
-	return READ_ONCE(sk->sk_err) ||
-	       (with_queue && !skb_queue_empty_lockless(&sk->sk_error_queue));
+	return READ_ONCE(sk->sk_err) || !skb_queue_empty_lockless(&sk->sk_error_queue);
 }
 
 int ferry_glue_take_error(struct sock *sk)

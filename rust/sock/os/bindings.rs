@@ -22,10 +22,6 @@ pub use kernel::bindings::*;
 
 /// Also has the functions, which safe code cannot call.
 pub mod constants {
-    pub use kernel::bindings::{
-        TCP_CLOSE, TCP_CLOSE_WAIT, TCP_CLOSING, TCP_ESTABLISHED, TCP_FIN_WAIT1, TCP_FIN_WAIT2,
-        TCP_LAST_ACK, TCP_LISTEN, TCP_SYN_RECV, TCP_SYN_SENT, TCP_TIME_WAIT,
-    };
     use kernel::{bindings::*, ffi};
 
     include!(env!("FERRY_SOCK_BINDINGS"));

@@ -146,16 +146,10 @@ impl Sock {
         (jiffies >= 0).then_some(Timeout(jiffies))
     }
 
-    /// Whether `SO_ERROR` has an error.
-    pub(crate) fn has_error(&self) -> bool {
-        // SAFETY: The socket is alive.
-        unsafe { bindings::ferry_glue_has_error(self.0, false) }
-    }
-
     /// Whether `SO_ERROR` has an error, or the error queue has a message.
     pub(crate) fn polls_error(&self) -> bool {
         // SAFETY: The socket is alive.
-        unsafe { bindings::ferry_glue_has_error(self.0, true) }
+        unsafe { bindings::ferry_glue_has_error(self.0) }
     }
 
     /// Reads and clears `SO_ERROR`.
