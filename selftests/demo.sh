@@ -6,10 +6,12 @@
 . "$(dirname "$0")/lib/system.sh"
 . "$SELFTESTS/spine/scenarios/main-job.sh"
 
+show_command() { note "\$ ${*/#in_netns/ip netns exec}"; }
+
 show() {
 	local output status
 
-	note "\$ ${*/#in_netns/ip netns exec}"
+	show_command "$@"
 	output=$("$@")
 	status=$?
 	[ -z "$output" ] || { note "$output" && echo "$output"; }

@@ -26,17 +26,23 @@ socket_rail() {
 		link_up left "veth_l$1" "fd00:$1::1/64" && link_up right "veth_r$1" "fd00:$1::2/64"
 }
 
-# load_sockets: loads rdma_ferry_sock. The default timeouts suit hardware, so this raises them. A
-# slow guest would otherwise fall back to TCP, or take its peer for dead.
+# load_socket_module: loads rdma_ferry_sock, and makes it wait long enough for a slow guest's first
+# answer, so that no connection falls back to TCP for that reason.
+load_socket_module() {
+	load_module rdma_ferry_sock && echo $((30000 * FERRY_SLOWDOWN)) >$socket_parameters/wait_ms
+}
+
+# load_sockets: as load_socket_module, and also raises the timeouts of lanes and peers. The defaults
+# suit hardware, but a guest on a busy host can stall for longer than they allow.
 load_sockets() {
-	load_module rdma_ferry_sock &&
-		echo $((30000 * FERRY_SLOWDOWN)) >$socket_parameters/wait_ms &&
-		ferry set peer_silence_ms $((20000 * FERRY_SLOWDOWN)) &&
+	load_socket_module && ferry set peer_silence_ms $((20000 * FERRY_SLOWDOWN)) &&
 		ferry set lane_timeout_ms $((1000 * FERRY_SLOWDOWN)) && ferry set peer_timeout_ms 600000
 }
 
 # sockets_up: creates the namespaces and both rails, and loads the module.
-sockets_up() { add_netns left && add_netns right && socket_rail 0 && socket_rail 1 && load_sockets; }
+sockets_up() {
+	add_netns left && add_netns right && socket_rail 0 && socket_rail 1 && load_sockets
+}
 
 #
 # Programs and their sockets
@@ -49,6 +55,9 @@ run_in() { in_netns "$1" ferry run "${@:2}"; }
 # stopping it, and waits until it listens on the port. $! is its process ID.
 serve_in() { start_in_netns "$1" ferry run "${@:3}" && await listens "$1" "$2"; }
 
+# succeeded PID: waits until the child has ended, which has to be with status 0.
+succeeded() { await process_ended "$1" && wait "$1"; }
+
 # has_socket NETNS REGEX: a whole line of the namespace's /proc/net/ferry_sockets matches.
 has_socket() {
 	local table
@@ -60,18 +69,22 @@ has_socket() {
 # listens NETNS PORT: one of Ferry's sockets listens on the port.
 listens() { has_socket "$1" "[a-z]+ LISTEN [0-9]+ [0-9]+ [^ ]+:$2 [[:print:]]*"; }
 
+# check_part TITLE FUNCTION [ARGUMENT...]: prints a result for the function, and then runs what the
+# function has deferred. If FERRY_SCENARIOS is set, only functions whose names match it run.
+check_part() { [[ ! $2 =~ ${FERRY_SCENARIOS:-} ]] || check "$1" scoped "${@:2}"; }
+
 #
 # What carried the connections
 #
 
 # read_connections: sets `connections` to the sums over socket_netns. The keys are the names in
-# /proc/net/ferry_socket_stats, and TCP's own ActiveOpens and PassiveOpens. Those two count every
-# TCP connection, over IPv4 or IPv6, even one whose program never used Ferry's sockets.
+# /proc/net/ferry_socket_stats, and TCP's own ActiveOpens, AttemptFails and PassiveOpens. Those
+# count every TCP connection, over IPv4 or IPv6, even one whose program never used Ferry's sockets.
 read_connections() {
 	local name text fields headings i
 
 	connections=([ferry_connects]=0 [ferry_accepts]=0 [tcp_connects]=0 [tcp_accepts]=0
-		[ActiveOpens]=0 [PassiveOpens]=0)
+		[ActiveOpens]=0 [AttemptFails]=0 [PassiveOpens]=0)
 	for name in "${socket_netns[@]}"; do
 		text=$(in_netns "$name" cat /proc/net/ferry_socket_stats /proc/net/snmp) || return
 		headings=()
@@ -80,7 +93,8 @@ read_connections() {
 			Tcp:,0) headings=("${fields[@]}") ;;
 			Tcp:,*)
 				for i in "${!headings[@]}"; do
-					[[ ${headings[i]} != *Opens ]] || add_connections "${headings[i]}" "${fields[i]}"
+					[[ -v connections[${headings[i]}] ]] || continue
+					add_connections "${headings[i]}" "${fields[i]}"
 				done
 				;;
 			*:,*) ;;
@@ -100,7 +114,9 @@ count_connections() {
 	local counter
 
 	read_connections || return
-	for counter in "${!connections[@]}"; do connections_before[$counter]=${connections[$counter]}; done
+	for counter in "${!connections[@]}"; do
+		connections_before[$counter]=${connections[$counter]}
+	done
 	"$@" && read_connections || return
 	for counter in "${!connections_before[@]}"; do
 		add_connections "$counter" $((-${connections_before[$counter]}))
@@ -120,11 +136,13 @@ connections_hold() {
 }
 
 # over_ferry LEAST COMMAND...: the command succeeds, makes at least LEAST connections over Ferry,
-# and makes none over TCP. A connection to a loopback address uses TCP, and so fails this.
+# and makes none over TCP. A connection to a loopback address uses TCP, and so fails this. An
+# attempt that TCP refuses is not a connection.
 over_ferry() {
 	count_connections "${@:2}" &&
 		connections_hold "ferry_connects >= $1 && ferry_accepts >= $1" &&
-		connections_hold 'tcp_connects + tcp_accepts + ActiveOpens + PassiveOpens == 0'
+		connections_hold 'tcp_connects + tcp_accepts + PassiveOpens == 0' &&
+		connections_hold 'ActiveOpens == AttemptFails'
 }
 
 # over_tcp LEAST COMMAND...: the command succeeds, makes at least LEAST connections over TCP, and

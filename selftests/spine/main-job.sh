@@ -1,8 +1,8 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Proves that Ferry does its main job. A path equals OpenSM's record, a second query for it costs no
-# SA request, ferryd resolves a name, the example ULP and `ferry ping` exchange messages, and the
-# module unloads cleanly.
+# SA request, ferryd resolves a name, the example ULP and `ferry ping` exchange messages, the
+# module unloads cleanly, and an unmodified program keeps its connection when a cable is cut.
 # Set-up: three softib adapters under OpenSM, and two namespaces joined by rxe.
 #
 # kmemleak: on
@@ -10,7 +10,8 @@
 . "$(dirname "$0")/../lib/system.sh"
 . "$SELFTESTS/spine/scenarios/main-job.sh"
 
-# Runs a user's command silently. demo.sh defines a version that prints it.
+# These keep a user's commands silent. demo.sh defines versions that print them.
 show() { "$@"; }
+show_command() { :; }
 
 main_job
