@@ -25,7 +25,7 @@ all: $(programs)
 modules_install: all
 	+@$(kbuild) modules_install
 
-$(build)/programs/%: %.user.c
+$(build)/programs/%: %.user.c $(wildcard */*.h)
 	@mkdir -p $(@D)
 	$(CC) -O2 -Wall -pthread $(CFLAGS) -o $@ $<
 

@@ -383,12 +383,16 @@ static bool edges_agree(struct sequence *sequence, const struct view *earlier)
 
 static struct text run_step(struct world *world, const struct step *step)
 {
+	int64_t deadline = deadline_ns();
 	struct text result = {};
 
 	broken_pipes = 0;
 	step->run(world, step, &result);
 	if (broken_pipes)
 		append(&result, " SIGPIPE");
+	/* A lingering close() succeeds even if it has waited in vain. */
+	if (now_ns() >= deadline)
+		append(&result, " after a timeout");
 	return result;
 }
 
