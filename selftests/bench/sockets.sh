@@ -49,7 +49,8 @@ compare() {
 	for ((round = 0; round < rounds; round++)); do
 		for turn in "${!names[@]}"; do
 			name=${names[(round + turn) % ${#names[@]}]}
-			carried_by "$name" run_load "$name" "$1" "$2" || ! note "$name has failed" || return
+			carried_by "$name" run_load "$name" "$1" "$2" ||
+				! note "$name has failed" || return
 		done
 	done
 	for name in "${names[@]}"; do
@@ -104,8 +105,8 @@ hold_idle() {
 # TCP's sockets stay open meanwhile, since Ferry's would otherwise reuse the memory that they free.
 idle_memory() {
 	ulimit -n $((2 * idle_sockets + 100)) && over_tcp $idle_sockets hold_idle tcp &&
-		figure sock.idle.tcp.kib "$kib_per_end" && over_ferry $idle_sockets hold_idle ferry &&
-		figure sock_kib_idle "$kib_per_end"
+		figure sock.idle.tcp.kib "$kib_per_end" &&
+		over_ferry $idle_sockets hold_idle ferry && figure sock_kib_idle "$kib_per_end"
 }
 
 must add_netns left

@@ -36,7 +36,8 @@ load_socket_module() {
 # suit hardware, but a guest on a busy host can stall for longer than they allow.
 load_sockets() {
 	load_socket_module && ferry set peer_silence_ms $((20000 * FERRY_SLOWDOWN)) &&
-		ferry set lane_timeout_ms $((1000 * FERRY_SLOWDOWN)) && ferry set peer_timeout_ms 600000
+		ferry set lane_timeout_ms $((1000 * FERRY_SLOWDOWN)) &&
+		ferry set peer_timeout_ms 600000
 }
 
 # sockets_up: creates the namespaces and both rails, and loads the module.

@@ -23,10 +23,13 @@ tcp_equals_itself() {
 
 # The oracle's sockets are not Ferry's, so only the subject's show in Ferry's counters.
 sequences_equal_tcp() {
-	count_connections says '([0-9]+) connections$' socket_sequences ferry "$first" "$count" || return
+	local made='([0-9]+) connections$'
+
+	count_connections says "$made" socket_sequences ferry "$first" "$count" || return
 	[ -z "${FERRY_SHOW_STEPS:-}" ] || note "$output"
-	matches "$output" '([0-9]+) connections$' && holds "2 * ${BASH_REMATCH[1]} >= $count" &&
-		connections_hold "ferry_connects == ${BASH_REMATCH[1]} && tcp_connects + tcp_accepts == 0"
+	matches "$output" "$made" && holds "2 * ${BASH_REMATCH[1]} >= $count" &&
+		connections_hold "ferry_connects == ${BASH_REMATCH[1]}" &&
+		connections_hold 'tcp_connects + tcp_accepts == 0'
 }
 
 passes_on_both() { socket_cases tcp "$1" && over_ferry 1 socket_cases ferry "$1"; }

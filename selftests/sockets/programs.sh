@@ -29,8 +29,9 @@ fi
 run_cpython() {
 	echo '10.0.0.1 localhost' >"$TMP/hosts"
 	# shellcheck disable=SC2016
-	in_netns left unshare --mount --wd="$TMP" sh -c 'mount --bind hosts /etc/hosts && exec "$@"' - \
-		ferry run python3 "$SELFTESTS/sockets/cpython_cases.py" 10.0.0.1 fd00::1 $form >"$TMP/passed"
+	in_netns left unshare --mount --wd="$TMP" \
+		sh -c 'mount --bind hosts /etc/hosts && exec "$@"' - ferry run python3 \
+		"$SELFTESTS/sockets/cpython_cases.py" 10.0.0.1 fd00::1 $form >"$TMP/passed"
 }
 
 cpython_passes() {
@@ -46,7 +47,8 @@ run_pingpong() {
 	local command=(env FI_PROVIDER=tcp fi_pingpong -p tcp -e msg -c "${pingpong[@]}") server
 
 	serve_in right 47592 "${command[@]}" -d veth_r0 && server=$! &&
-		says '64k +10 +=10 ' run_in left "${command[@]}" -d veth_l0 10.0.0.2 && succeeded "$server"
+		says '64k +10 +=10 ' run_in left "${command[@]}" -d veth_l0 10.0.0.2 &&
+		succeeded "$server"
 }
 
 # One connection is for control, and one for data.
@@ -58,7 +60,8 @@ run_iperf() {
 
 	serve_in right 5201 iperf3 --server --one-off && server=$! &&
 		json_has '.error == null and .end.sum_received.bytes > 0 and
-			.end.sum_received_bidir_reverse.bytes > 0' iperf_client && succeeded "$server"
+			.end.sum_received_bidir_reverse.bytes > 0' iperf_client &&
+		succeeded "$server"
 }
 
 iperf_client() {
@@ -108,8 +111,8 @@ start_sshd() {
 		ssh-keygen -q -t ed25519 -N '' -f "$TMP/user_key" && mkdir -p /run/sshd &&
 		echo "10.0.0.2 $(<"$TMP/host_key.pub")" >"$TMP/known_hosts" &&
 		serve_in right 22 "$(command -v sshd)" -D -f /dev/null -h "$TMP/host_key" \
-			-E "$TMP/sshd.log" -o "AuthorizedKeysFile=$TMP/user_key.pub" -o StrictModes=no \
-			-o PasswordAuthentication=no -o KbdInteractiveAuthentication=no -o PidFile=none
+			-E "$TMP/sshd.log" -o "AuthorizedKeysFile=$TMP/user_key.pub" \
+			-o StrictModes=no -o AuthenticationMethods=publickey -o PidFile=none
 }
 
 # The file goes to right, and comes back in the same connection.
@@ -167,7 +170,8 @@ run_cuts() {
 	defer heal
 	defer touch "$TMP/stop"
 	converse redis 'incrby total %d' redis-cli -h 10.0.0.2 && redis=$! &&
-		converse ssh '%08000d' "${ssh[@]}" cat && shell=$! && advances redis && advances ssh || return
+		converse ssh '%08000d' "${ssh[@]}" cat && shell=$! &&
+		advances redis && advances ssh || return
 	for rail in 0 1; do
 		lanes_connected && cut_rail $rail && await lane_is_down $rail && advances redis &&
 			advances ssh && heal || return

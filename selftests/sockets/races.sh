@@ -68,7 +68,8 @@ survives_kills() {
 	local seed
 
 	for ((seed = first; seed < first + count; seed++)); do
-		count_connections scoped killed_race $seed && connections_hold 'ferry_connects > 0' || return
+		count_connections scoped killed_race $seed &&
+			connections_hold 'ferry_connects > 0' || return
 	done
 	await has_no_sockets left && await has_no_sockets right && module_leaves
 }

@@ -109,7 +109,8 @@ static void io_uring_connects_and_accepts(void)
 	union address address = address_of(RIGHT, AF_INET, port_of(listener));
 	struct uring acceptor = uring_open(), connector = uring_open();
 
-	uring_submit(&acceptor, (struct io_uring_sqe){ .opcode = IORING_OP_ACCEPT, .fd = listener });
+	uring_submit(&acceptor, (struct io_uring_sqe){
+		.opcode = IORING_OP_ACCEPT, .fd = listener });
 	expect(!uring_has_completion(&acceptor));
 	uring_submit(&connector, (struct io_uring_sqe){
 		.opcode = IORING_OP_CONNECT, .fd = pair.client,
@@ -347,7 +348,7 @@ static void timeouts_end_waits(void)
 	expect_end(pair.server);
 }
 
-static volatile sig_atomic_t alarms, wake_fd = -1;
+static _Atomic int alarms, wake_fd = -1;
 
 /* Sends a byte at the third alarm, if wake_fd is set. */
 static void on_alarm(int signal)

@@ -34,6 +34,8 @@
 struct slot {
 	int family, type;
 	int listener, ends[2];
+
+	/* The listener's port. */
 	_Atomic int port;
 	/* By side, the segment that the end has exported last. */
 	_Atomic uint64_t keys[2], map_offsets[2];
@@ -173,8 +175,9 @@ static void race_receive(struct racer *racer)
 {
 	static const int flags[] = { 0, MSG_WAITALL, MSG_PEEK, MSG_DONTWAIT, MSG_DONTWAIT };
 	int size = 1 + pick(racer, MOST_BYTES);
+	int flag = flags[pick(racer, ARRAY_SIZE(flags))];
 
-	size = tolerate(recv(racer->fd, racer->buffer, size, flags[pick(racer, ARRAY_SIZE(flags))]));
+	size = tolerate(recv(racer->fd, racer->buffer, size, flag));
 	if (size <= 0)
 		return;
 	expect(!memcmp(racer->buffer, filler, size));
@@ -347,7 +350,8 @@ int main(int argc, char **argv)
 		expect(argc == 3 && !strcmp(argv[1], "race"));
 		start_race(atoi(argv[2]));
 		for (;; usleep(100000))
-			printf("%lu %lu %lu %lu\n", calls, stream_receives, packet_receives, transfers);
+			printf("%lu %lu %lu %lu\n", calls, stream_receives, packet_receives,
+			       transfers);
 	}
 	return 0;
 }

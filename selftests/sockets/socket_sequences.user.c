@@ -46,7 +46,7 @@ struct sequence {
 };
 
 static const char *const role_names[] = { "client", "server", "listener" };
-static volatile sig_atomic_t broken_pipes;
+static _Atomic int broken_pipes;
 /* By side, UDP sockets that are connected to each other. */
 static int markers[2];
 
@@ -254,8 +254,11 @@ static void open_markers(void)
 		must(bind_to(markers[side], address_of(side, AF_INET, 0)));
 		set_timeout(markers[side], SO_RCVTIMEO, patience_ms());
 	}
-	for (enum side side = LEFT; side <= RIGHT; side++)
-		must(connect_to(markers[side], address_of(!side, AF_INET, port_of(markers[!side]))));
+	for (enum side side = LEFT; side <= RIGHT; side++) {
+		int port = port_of(markers[!side]);
+
+		must(connect_to(markers[side], address_of(!side, AF_INET, port)));
+	}
 }
 
 static bool is_sending(int fd)

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The steps of socket_sequences: each makes some socket calls in a world, and describes the result. */
+/* The steps of socket_sequences: each makes socket calls in a world, and describes the result. */
 #ifndef STEPS_H
 #define STEPS_H
 
@@ -48,7 +48,7 @@ static int payload_file;
 static unsigned char received[PAYLOAD_BYTES];
 static int splice_pipe[2];
 
-static void __attribute__((format(printf, 2, 3))) append(struct text *text, const char *format, ...)
+static void append(struct text *text, const char *format, ...)
 {
 	size_t used = strlen(text->chars);
 	va_list arguments;
@@ -136,7 +136,9 @@ static ssize_t send_payload(int fd, const struct step *step)
 {
 	unsigned char *start = payload + step->offset;
 	int head = step->size / 3;
-	struct iovec parts[] = { { start, head }, { start, 0 }, { start + head, step->size - head } };
+	struct iovec parts[] = {
+		{ start, head }, { start, 0 }, { start + head, step->size - head }
+	};
 	off_t offset = step->offset;
 
 	if (step->call == SEND)
@@ -239,7 +241,9 @@ static void step_error(struct world *world, const struct step *step, struct text
 
 static void step_low_water(struct world *world, const struct step *step, struct text *result)
 {
-	append_return(result, set_option(world->fd[step->role], SOL_SOCKET, SO_RCVLOWAT, step->size));
+	int fd = world->fd[step->role];
+
+	append_return(result, set_option(fd, SOL_SOCKET, SO_RCVLOWAT, step->size));
 }
 
 static void step_nonblocking(struct world *world, const struct step *step, struct text *result)

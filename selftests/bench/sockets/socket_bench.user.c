@@ -214,7 +214,9 @@ static void exchange_on_new_connection(int held, uint32_t orders)
 
 static int compare_samples(const void *a, const void *b)
 {
-	return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
+	const int64_t *first = a, *second = b;
+
+	return (*first > *second) - (*first < *second);
 }
 
 static int64_t median_ns(void (*action)(int fd, uint32_t orders), int fd, uint32_t orders, int ms)

@@ -70,8 +70,8 @@ rides_out_a_cut() {
 
 	mkfifo "$TMP/input" && start_shown right /dev/null "$TMP/received" ferry run nc -dnl 7000 &&
 		server=$! && await listens right 7000 &&
-		start_shown left "$TMP/input" /dev/null ferry run nc -nN 10.0.0.2 7000 && client=$! &&
-		exec {input}>"$TMP/input" || return
+		start_shown left "$TMP/input" /dev/null ferry run nc -nN 10.0.0.2 7000 &&
+		client=$! && exec {input}>"$TMP/input" || return
 	defer close_fd "$input"
 	netcat_carries "$input" 'sent before the cut' && lanes_connected &&
 		matches "$(show in_netns left ferry socket)" '10\.0\.0\.2:7000' &&
