@@ -12,6 +12,6 @@ pub(crate) use self::{
     bindings::constants,
     entry::{find_listener, Protocol},
     lock::{new_bh_lock, BhGuard, BhLock},
-    sock::{Address, Child, OpenSocket, Sock, Timeout, Wake},
+    sock::{Address, Child, OpenSocket, Route, Sock, Timeout, Wake},
     system::{append_from, limited_user, parameters, Cgroup, EventFd, ModuleRef, NetRef},
 };

@@ -251,20 +251,14 @@ def the_two_types_do_not_mix():
 
 
 @case
-def a_source_address_that_no_lane_has_proved_is_not_believed():
-    pair(STREAM)
-    run("ip", "-n", "left", "address", "add", "10.0.0.77/24", "dev", "veth_l0")
-    cleanup.callback(run, "ip", "-n", "left", "address", "del", "10.0.0.77/24", "dev", "veth_l0")
+def the_server_sees_the_address_that_the_client_has_bound():
     listener = listening()
-
-    def outcome():
+    for source in "10.0.1.1", "10.0.0.1":
         client = new("left")
-        client.bind(("10.0.0.77", 0))
-        return via_to(listener, client=client)
-
-    # The address has no path until the device has a GID for it.
-    until(lambda: outcome() != "tcp no-path")
-    same(outcome(), "tcp source")
+        client.bind((source, 0))
+        server = join(client, listener, source[:-1] + "2")[1]
+        same(via(server), "ferry")
+        same(server.getpeername(), (source, port(client)))
 
 
 @case

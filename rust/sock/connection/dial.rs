@@ -159,11 +159,13 @@ impl Connection {
         // The lock waits for the channel to be stored.
         let dialling = self.dialling.lock();
         let _closed = self.lock().channel.take();
+        let is_first_attempt = matches!(*dialling, Some(Attempts { count: 1, .. }));
         drop(dialling);
         if error != EACCES {
             self.lease.namespace.peers.note_failure(self.peer.ip());
             return match error {
                 ENOENT if !self.is_name_unknown() => self.give_up(Reason::NoFerry, ECONNREFUSED),
+                _ if Reason::of(error) == Reason::NoPath => self.give_up(Reason::NoPath, ENETUNREACH),
                 _ => self.give_up(Reason::of(error), error),
             };
         }
@@ -171,6 +173,8 @@ impl Connection {
         match Refusal::from_wire(refusal) {
             // TCP's queue would take the connection, which would then not survive a failure.
             Some(Refusal::Busy) => self.tick_later(),
+            // The lane from this address may be so new that the peer has not added it yet.
+            Some(Refusal::Source) if is_first_attempt => self.tick_later(),
             Some(Refusal::NoListener) => self.give_up(Reason::NoListener, ECONNREFUSED),
             Some(Refusal::Option) => self.give_up(Reason::Option, ECONNREFUSED),
             Some(Refusal::Source) => self.give_up(Reason::Source, EADDRNOTAVAIL),

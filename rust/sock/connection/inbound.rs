@@ -425,8 +425,12 @@ impl Connection {
                 None => {}
             }
             let seen = if flags.has(FERRY_SOCK_PEEK) { *done } else { 0 };
-            if !self.wait_for_input(open, &mut timeout, seen)? {
-                return Ok(0);
+            let has_waited = timeout != Timeout::NONE;
+            match self.wait_for_input(open, &mut timeout, seen) {
+                Ok(true) => {}
+                // TCP ends a call for no bytes after any wait.
+                Err(_) if len == 0 && has_waited => return Ok(0),
+                result => return result.map(|_| 0),
             }
         }
     }

@@ -159,7 +159,7 @@ bool ferry_glue_tcp_may_accept(struct sock *sk);
 
 /* system.c */
 int ferry_glue_route(struct sock *sk, const struct ferry_sock_endpoint *to,
-		     struct ferry_sock_endpoint *from);
+		     struct ferry_sock_endpoint *from, bool *has_gateway);
 bool ferry_glue_is_local(struct net *net, const struct ferry_sock_endpoint *endpoint);
 void ferry_glue_net_get(struct net *net);
 void ferry_glue_net_put(struct net *net);

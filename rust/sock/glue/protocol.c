@@ -15,7 +15,7 @@
 
 #include "private.h"
 
-static unsigned int wait_ms = 250;
+static unsigned int wait_ms = 500;
 module_param(wait_ms, uint, 0644);
 MODULE_PARM_DESC(wait_ms, "How long a first connection waits for Ferry before it uses TCP");
 

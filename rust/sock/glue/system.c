@@ -8,11 +8,12 @@
 #include <linux/sched/mm.h>
 #include <linux/user_namespace.h>
 #include <net/addrconf.h>
+#include <net/ip6_route.h>
 #include <net/route.h>
 
 #include "private.h"
 
-static int route_ipv4(struct sock *sk, __be32 dest, struct in6_addr *source)
+static int route_ipv4(struct sock *sk, __be32 dest, struct in6_addr *source, bool *has_gateway)
 {
 	struct flowi4 flow = {
 		.daddr = dest,
@@ -26,12 +27,14 @@ static int route_ipv4(struct sock *sk, __be32 dest, struct in6_addr *source)
 	if (IS_ERR(route))
 		return PTR_ERR(route);
 	is_usable = !dst_xfrm(&route->dst) && !(route->rt_flags & (RTCF_MULTICAST | RTCF_BROADCAST));
+	*has_gateway = route->rt_uses_gateway;
 	ip_rt_put(route);
 	ipv6_addr_set_v4mapped(flow.saddr, source);
 	return is_usable ? 0 : -ENETUNREACH;
 }
 
-static int route_ipv6(struct sock *sk, const struct in6_addr *dest, struct in6_addr *source)
+static int route_ipv6(struct sock *sk, const struct in6_addr *dest, struct in6_addr *source,
+		      bool *has_gateway)
 {
 #if IS_ENABLED(CONFIG_IPV6)
 	struct flowi6 flow = {
@@ -46,6 +49,7 @@ static int route_ipv6(struct sock *sk, const struct in6_addr *dest, struct in6_a
 	if (IS_ERR(route))
 		return PTR_ERR(route);
 	is_usable = !dst_xfrm(route) && !ipv6_addr_v4mapped(&flow.saddr);
+	*has_gateway = dst_rt6_info(route)->rt6i_flags & RTF_GATEWAY;
 	dst_release(route);
 	*source = flow.saddr;
 	if (is_usable)
@@ -59,12 +63,15 @@ static int route_ipv6(struct sock *sk, const struct in6_addr *dest, struct in6_a
  * none, since Ferry would send in the clear.
  */
 int ferry_glue_route(struct sock *sk, const struct ferry_sock_endpoint *to,
-		     struct ferry_sock_endpoint *from)
+		     struct ferry_sock_endpoint *from, bool *has_gateway)
 {
 	struct in6_addr dest = ferry_ipv6_of(to), source = {};
-	int error = ipv6_addr_v4mapped(&dest) ? route_ipv4(sk, dest.s6_addr32[3], &source) :
-						route_ipv6(sk, &dest, &source);
+	int error;
 
+	if (ipv6_addr_v4mapped(&dest))
+		error = route_ipv4(sk, dest.s6_addr32[3], &source, has_gateway);
+	else
+		error = route_ipv6(sk, &dest, &source, has_gateway);
 	memcpy(from->address, &source, sizeof(source));
 	return error;
 }

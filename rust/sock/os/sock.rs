@@ -53,6 +53,11 @@ impl Timeout {
     pub(crate) const NONE: Self = Self(0);
 }
 
+pub(crate) struct Route {
+    pub(crate) source: IpAddr,
+    pub(crate) has_gateway: bool,
+}
+
 /// What the TCP socket knows of itself. An IPv4 address is never mapped into IPv6.
 pub(crate) struct Summary {
     pub(crate) local: SocketAddr,
@@ -180,12 +185,13 @@ impl Sock {
         unsafe { bindings::ferry_glue_tcp_may_accept(self.0) }
     }
 
-    /// The source address that TCP would use. May sleep.
-    pub(crate) fn source_for(&self, to: SocketAddr) -> Result<IpAddr> {
+    /// The route that TCP would use. May sleep.
+    pub(crate) fn route_to(&self, to: SocketAddr) -> Result<Route> {
         let mut from = Default::default();
+        let mut has_gateway = false;
         // SAFETY: The socket is alive, and the other pointers are to locals.
-        to_result(unsafe { bindings::ferry_glue_route(self.0, &to_raw(to), &mut from) })?;
-        Ok(from_raw(&from).ip())
+        to_result(unsafe { bindings::ferry_glue_route(self.0, &to_raw(to), &mut from, &mut has_gateway) })?;
+        Ok(Route { source: from_raw(&from).ip(), has_gateway })
     }
 
     /// Has TCP start to connect, or with an error, report that connecting has failed. May sleep.

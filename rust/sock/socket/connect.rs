@@ -6,7 +6,7 @@ use super::{Kind, Mode, Socket, Via};
 use crate::{
     connection::{Connection, Dial},
     namespace::Counter,
-    os::{self, Address, OpenSocket},
+    os::{self, Address, OpenSocket, Route},
     peers::Advice,
     wire::Reason,
 };
@@ -20,6 +20,8 @@ use kernel::{
 
 /// The wait for a peer that is known to have Ferry. It covers a failover and a new session.
 const KNOWN_PEER_MS: u32 = 10_000;
+/// Most hosts behind a router have no RDMA, so they get only this fraction of `wait_ms`.
+const ROUTED_DIVISOR: u32 = 5;
 
 /// Why Ferry is not tried: the reason for a socket that uses TCP instead, and the error for one
 /// that cannot.
@@ -39,8 +41,8 @@ fn unspecified_like(ip: IpAddr) -> IpAddr {
 }
 
 impl Socket {
-    /// Checks that Ferry may reach `to`, and returns the source address.
-    fn route(&self, to: SocketAddr) -> Result<IpAddr, Unfit> {
+    /// Checks that Ferry may reach `to`.
+    fn route(&self, to: SocketAddr) -> Result<Route, Unfit> {
         let ip = to.ip();
         // TCP takes the unspecified address to mean this machine.
         if ip.is_loopback() || ip.is_unspecified() {
@@ -50,15 +52,13 @@ impl Socket {
         if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
             return Err(Unfit(Reason::Option, EOPNOTSUPP));
         }
-        let source = self
-            .sock
-            .source_for(to)
-            .map_err(|error| Unfit(Reason::NoPath, error))?;
-        match Query::new(Dest::Ip(ip), self.sock.net().borrow()).lookup() {
-            Err(error) if Reason::of(error) == Reason::NoPath => Err(error.into()),
-            _ if ip.is_multicast() || source.is_loopback() => Err(ENETUNREACH.into()),
-            _ => Ok(source),
+        let route = self.sock.route_to(to).map_err(|error| Unfit(Reason::NoPath, error))?;
+        let path = Query::new(Dest::Ip(ip), self.sock.net().borrow()).lookup();
+        let has_no_path = path.is_err_and(|error| Reason::of(error) == Reason::NoPath);
+        if has_no_path || ip.is_multicast() || route.source.is_loopback() {
+            return Err(ENETUNREACH.into());
         }
+        Ok(route)
     }
 
     /// Starts to connect over Ferry, to `name` if there is one.
@@ -69,9 +69,9 @@ impl Socket {
         name: Option<&CStr>,
         may_use_tcp: bool,
     ) -> Result<Arc<Connection>, Unfit> {
-        let source = if name.is_some() {
+        let route = if name.is_some() {
             to.set_ip(unspecified_like(to.ip()));
-            to.ip()
+            Route { source: to.ip(), has_gateway: false }
         } else {
             self.route(to)?
         };
@@ -84,6 +84,7 @@ impl Socket {
         let fallback_ms = if may_use_tcp {
             match self.namespace.peers.advise(to.ip(), &lease) {
                 Advice::Ferry => Some(wait_ms.max(KNOWN_PEER_MS)),
+                Advice::Unknown if route.has_gateway => Some(wait_ms.div_ceil(ROUTED_DIVISOR)),
                 Advice::Unknown => Some(wait_ms),
                 Advice::Tcp(reason) => return Err(Unfit(reason, ECONNREFUSED)),
             }
@@ -101,7 +102,7 @@ impl Socket {
                 .map_err(|_| ENOMEM)?,
             fallback_ms,
         };
-        let local = SocketAddr::new(source, port);
+        let local = SocketAddr::new(route.source, port);
         Ok(Connection::dialled(
             self.kind, local, to, payer, lease, &self.sock, dial,
         )?)
