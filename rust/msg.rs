@@ -11,6 +11,7 @@
 //! | module | work item | workqueue | what the work item does |
 //! |---|---|---|---|
 //! | [`client`] | [`PeerWatch`] | callbacks | runs a watch's callback |
+//! | | [`ServiceWatch`] | callbacks | opens a watch's channels, and runs its callback |
 //! | [`node`] | [`Node`] | control | takes connection requests, and rescans the ports |
 //! | | `SessionWorker` | control | starts a session's dials, and makes the channels it accepts |
 //! | | `Locator` | control | waits for the path that decides a new channel's session |
@@ -31,7 +32,7 @@
 //! A thread that holds a lock may take only locks that are later in these lists. Locks in one entry
 //! are never nested, and nor are two instances of one lock. The mutexes come first:
 //!
-//! 1. `MessageService::nodes`
+//! 1. `MessageService::nodes`, `ServiceWatch::state`
 //! 2. `MessageService::clients`, `Node::cm_listener`, `Client::closed_totals`,
 //!    `ClientWorkqueues::shares`, `Locator::handle`
 //! 3. `ListenerTable::list`, `Connector::setup`, `WorkqueuePool::workqueues`
@@ -74,7 +75,7 @@ mod workqueues;
 use self::context::{ModuleContext, WorkqueueOwners};
 pub(crate) use self::{
     channel::{Buffer, Channel, ChannelHandler, HandlerFactory, Op},
-    client::{Client, PeerWatch, WatchHandler},
+    client::{Client, PeerWatch, ServiceHandler, ServiceWatch, WatchHandler},
     connection::{transport_of, PeerTarget},
     credentials::node_id,
     error::excluded_error,

@@ -224,7 +224,6 @@ static int queue_login(struct disk_queue *queue, const struct ferry_msg *msg)
 {
 	static const __le32 busy = cpu_to_le32(DISK_BUSY);
 	const struct disk_login *login = msg->data;
-	struct disk_task *task = queue->idle;
 	struct disk_queue *other;
 	bool is_busy = false;
 
@@ -246,11 +245,9 @@ static int queue_login(struct disk_queue *queue, const struct ferry_msg *msg)
 	}
 	mutex_unlock(&queues_lock);
 
-	queue->idle = task->next;
-	task->reply.data = is_busy ? (const void *)&busy : &description;
-	task->reply.len = is_busy ? sizeof(busy) : sizeof(description);
-	ferry_reply(queue->channel, msg->request, &task->reply);
-	return 0;
+	if (is_busy)
+		return ferry_reply_copy(queue->channel, msg->request, &busy, sizeof(busy));
+	return ferry_reply_copy(queue->channel, msg->request, &description, sizeof(description));
 }
 
 /* A write's data goes straight into the buffer that its bio will use. */
@@ -292,11 +289,11 @@ static int disk_recv(struct ferry_channel *channel, void *context,
 	BUILD_BUG_ON(sizeof(struct disk_login) != sizeof(struct disk_command));
 	if (!msg->request || msg->len != sizeof(struct disk_command))
 		return -EPROTO;
+	if (!queue->generation)
+		return queue_login(queue, msg);
 	/* A command can arrive before task_replied() has freed the previous command's task. */
 	if (!task)
 		return queue_stall(queue);
-	if (!queue->generation)
-		return queue_login(queue, msg);
 	if (!is_valid_command(msg))
 		return -EPROTO;
 
@@ -310,8 +307,6 @@ static int disk_recv(struct ferry_channel *channel, void *context,
 
 	queue->idle = task->next;
 	task->request = msg->request;
-	task->reply.data = &task->status;
-	task->reply.len = sizeof(task->status);
 	task->reply.bulk.len = 0;
 	task_execute(task, msg->data);
 	return 0;
@@ -351,6 +346,8 @@ static struct disk_queue *queue_alloc(struct ferry_channel *channel)
 		task->queue = queue;
 		task->reply.size = sizeof(task->reply);
 		task->reply.done = task_replied;
+		task->reply.data = &task->status;
+		task->reply.len = sizeof(task->status);
 		task->next = queue->idle;
 		queue->idle = task;
 	}

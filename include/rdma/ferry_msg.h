@@ -647,7 +647,13 @@ int ferry_shutdown(struct ferry_channel *channel);
  * has accepted every message and each operation has completed, and then closes
  * the channel. Meanwhile, messages and requests that arrive are discarded, so two
  * ends that close together do not wait for each other. A message that is
- * discarded is never reported to its sender as delivered.
+ * discarded is never reported to its sender as delivered. The peer gets eof, and
+ * is then disconnected with -ESHUTDOWN. A channel that is not connected, or whose
+ * accept callback is running, is simply closed.
+ *
+ * A peer that is too old for ferry_shutdown() gets every message, but no eof. Its
+ * messages are left in its window instead of being discarded, and a request whose
+ * reply is behind such a message fails with -EPIPE.
  *
  * The remaining callbacks are sent, put_buffer, each operation's done, and lastly
  * closed. Until then, ferry_close() or ferry_abort() ends the wait.
@@ -664,9 +670,10 @@ void ferry_close_graceful(struct ferry_channel *channel, u32 timeout_ms);
  * call returns at once, and that Ferry does not wait for the peer to confirm the
  * close or to give memory back. Every buffer is returned, and
  * &ferry_channel_ops.closed is called, as soon as the local device has let go.
- * Messages that were sent and not confirmed have the outcome %FERRY_UNKNOWN. To
- * take memory from the peer, Ferry may have to replace a lane, which loses nothing
- * on the session's other channels.
+ * Messages that were sent and not confirmed have the outcome %FERRY_UNKNOWN, and a
+ * write with that outcome may still land. A peer that is alive is disconnected with
+ * -ECONNRESET. If any memory is still lent after 100 ms, Ferry takes it back by
+ * replacing its lane, which loses nothing on the session's other channels.
  *
  * Context: Any.
  */
@@ -679,10 +686,12 @@ void ferry_abort(struct ferry_channel *channel);
  *
  * For a service that is told an address by its peer, and must not take the peer's
  * word for it. An address is the peer's if a lane of the session has reached the
- * peer at that address.
+ * peer at that address; the session remembers the latest 32. An IP address also
+ * counts if the path cache maps it to the GID of such an InfiniBand lane. If the
+ * peer is this node, all addresses of the node's namespace count.
  *
  * Context: Process.
- * Return: true if @addr is the peer's.
+ * Return: true if @addr is the peer's. Always false while @channel is connecting.
  */
 bool ferry_channel_peer_has(struct ferry_channel *channel,
 			    const struct ferry_dest *addr);
@@ -731,7 +740,7 @@ void ferry_reconnect(struct ferry_channel *channel);
  * Context: Any.
  * Return: 0; -EAGAIN if the window is full, in which case
  * &ferry_channel_ops.writable is called later; -EMSGSIZE; -ENOTCONN before the
- * channel is connected; or -EPIPE once it is closing or disconnected.
+ * channel is connected; or -EPIPE once it is shut down, closing or disconnected.
  */
 int ferry_send(struct ferry_channel *channel, const void *data, size_t len);
 
@@ -848,7 +857,8 @@ int ferry_reply(struct ferry_channel *channel, u64 request, struct ferry_op *op)
  * stalls the channel until there is room for the reply.
  *
  * Context: Any.
- * Return: As ferry_send(), and -EINVAL if @request is 0.
+ * Return: As ferry_send(), except that ferry_shutdown() does not stop replies. Also
+ * -EINVAL if @request is 0.
  */
 int ferry_reply_copy(struct ferry_channel *channel, u64 request, const void *data,
 		     size_t len);
@@ -1051,7 +1061,9 @@ void ferry_peer_unwatch(struct ferry_peer_watch *watch);
  *	which a channel to the service would be, or has been, disconnected. A
  *	service that goes and comes back is always reported again with 0, even if
  *	its absence was too short to report. So a client that connects at each
- *	@status of 0 has a channel whenever the service can be had. Required.
+ *	@status of 0 has a channel whenever the service can be had, unless that
+ *	channel fails for a reason of its own, such as a refusal. @status is
+ *	-EOPNOTSUPP while the peer is too old to be watched. Required.
  * @context: Passed to @changed.
  * @port: As in &struct ferry_connect_attr.
  * @pkey: As in &struct ferry_connect_attr.
@@ -1078,7 +1090,8 @@ struct ferry_service_watch_attr {
  * @attr: The service and the callback.
  *
  * The service is not told of the watch. The watch keeps a session with the peer,
- * and keeps trying, with a back-off, while the peer or the service is absent.
+ * and keeps trying, with a back-off, while the peer or the service is absent. While
+ * the service is there, the watch counts as an idle elastic channel at both nodes.
  *
  * Context: Process.
  * Return: The watch, or an ERR_PTR() as from ferry_peer_watch().

@@ -55,3 +55,5 @@ EXPORT_SYMBOL_GPL(ferry_write);
 EXPORT_SYMBOL_GPL(ferry_signal);
 EXPORT_SYMBOL_GPL(ferry_peer_watch);
 EXPORT_SYMBOL_GPL(ferry_peer_unwatch);
+EXPORT_SYMBOL_GPL(ferry_service_watch);
+EXPORT_SYMBOL_GPL(ferry_service_unwatch);

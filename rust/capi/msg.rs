@@ -13,6 +13,7 @@
 mod callbacks;
 mod channel;
 mod memory;
+mod service_watch;
 mod watch;
 
 use self::callbacks::ClientOps;

@@ -79,6 +79,8 @@ pub(super) trait ChannelOwner: Send + Sync {
     fn is_stopping(&self) -> bool;
     /// Whether `dest` is known to be an address of the session's peer. May sleep.
     fn peer_has(&self, session: &SessionInfo, dest: &Dest) -> bool;
+    /// Calls `visit` with each of the client's channels, with no lock held. May sleep.
+    fn for_each_channel(&self, visit: &dyn Fn(ArcBorrow<'_, Channel>));
     /// Keeps the channel alive until [`Self::remove_channel`]. Both may sleep.
     fn add_channel(&self, channel: &Arc<Channel>) -> Result;
     fn remove_channel(&self, channel: &Channel);
@@ -154,6 +156,8 @@ pub(crate) struct Channel {
     _slot: WorkqueueSlot,
     /// Only the acceptor's end has a charge.
     charge: Option<QuotaCharge>,
+    /// A peer has opened the channel only to watch the service.
+    is_peer_watching: bool,
 }
 
 /// A [`ScheduleRequest`] that was taken under the channel's lock, to be passed to its queue after
@@ -257,6 +261,7 @@ impl Channel {
             closed: Atomic::new(false),
             work <- new_work!(workqueue_slot.workqueue()),
             _slot: workqueue_slot,
+            is_peer_watching: matches!(opener, Opener::Peer(offer, _) if offer.is_watch),
             charge: match opener {
                 Opener::Local { .. } => None,
                 Opener::Peer(_, charge) => Some(charge),
@@ -333,6 +338,18 @@ impl Channel {
     /// Ends a channel that could not join a session.
     pub(super) fn fail(self: ArcBorrow<'_, Self>, error: ProtoError) {
         self.update(|state| state.proto.terminate(error));
+    }
+
+    /// Closes the channel if a peer has opened it to watch the service that has this quota.
+    pub(super) fn end_watch_of(self: ArcBorrow<'_, Self>, quota: &Arc<AcceptQuota>) {
+        if self.is_peer_watching
+            && self
+                .charge
+                .as_ref()
+                .is_some_and(|charge| charge.is_in(quota))
+        {
+            self.update(|state| state.proto.end_watch());
+        }
     }
 
     pub(super) fn is_opening(&self) -> bool {

@@ -2,11 +2,15 @@
 
 //! A client: a ULP's registration with one node, which owns listeners, channels and watches.
 
+mod service_watch;
 mod services;
 mod watch;
 
 use self::services::ServiceTotals;
-pub(crate) use self::watch::{PeerWatch, WatchHandler};
+pub(crate) use self::{
+    service_watch::{ServiceHandler, ServiceWatch},
+    watch::{PeerWatch, WatchHandler},
+};
 use super::{
     channel::{deadline_in, Channel, ChannelHandler, ChannelOwner, HandlerFactory, Opener},
     connection::PeerTarget,
@@ -18,24 +22,50 @@ use super::{
 };
 use crate::{
     account::Account,
-    os::{task::NoIo, wait},
+    os::{
+        task::{cond_resched, NoIo},
+        wait,
+    },
     path::Dest,
     proto::msg::{channel::ChannelConfig, Name},
+    rdma::Waker,
     stats,
 };
 use kernel::{
     new_mutex, new_spinlock,
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{Arc, Mutex, SpinLock},
+    sync::{Arc, ArcBorrow, Mutex, SpinLock},
 };
+
+#[derive(Clone)]
+enum Watch {
+    Peer(Arc<PeerWatch>),
+    Service(Arc<ServiceWatch>),
+}
+
+impl Watch {
+    fn waker(&self) -> Waker {
+        match self {
+            Self::Peer(watch) => watch.clone(),
+            Self::Service(watch) => watch.clone(),
+        }
+    }
+
+    fn stop(&self) {
+        match self {
+            Self::Peer(watch) => watch.stop(),
+            Self::Service(watch) => watch.stop(),
+        }
+    }
+}
 
 /// A client's channels and watches, by serial number. Each stays until its last callback has
 /// returned.
 #[derive(Default)]
 struct OwnedObjects {
     channels: RBTree<u64, Arc<Channel>>,
-    watches: RBTree<u64, Arc<PeerWatch>>,
+    watches: RBTree<u64, Watch>,
     channel_count: u32,
     watch_count: u32,
     /// The client is being unregistered, and takes no new listener, channel or watch.
@@ -111,18 +141,35 @@ impl Client {
         Some(cursor.current().1.clone())
     }
 
-    fn add_watch(&self, serial: u64, watch: &Arc<PeerWatch>) -> Result {
-        let node = RBTreeNode::new(serial, watch.clone(), GFP_KERNEL)?;
+    /// Keeps a watch, and has it woken by the events of the peer at `target`, or of every peer.
+    /// `work_id` is that of its work item. Call [`Self::remove_watch`] later, even after a failure.
+    fn add_watch(
+        &self,
+        serial: u64,
+        watch: Watch,
+        work_id: usize,
+        target: Option<&PeerTarget>,
+    ) -> Result {
+        self.workqueues.add_work(work_id)?;
+        let location = target.and_then(|target| self.node.cached_location(target));
+        let waker = watch.waker();
+        let node = RBTreeNode::new(serial, watch, GFP_KERNEL)?;
+        // Both additions are under one lock, so that a client that is stopping cannot remove the
+        // watch between them.
+        let mut peers = self.node.peers.lock();
         let mut owned = self.owned.lock();
         if owned.is_stopping {
             return Err(ESHUTDOWN);
         }
         owned.watches.insert(node);
         owned.watch_count += 1;
-        Ok(())
+        drop(owned);
+        peers.add_watch(&self.node, serial, waker, target, location)
     }
 
-    fn remove_watch(&self, serial: u64) {
+    fn remove_watch(&self, serial: u64, work_id: usize) {
+        self.workqueues.remove_work(work_id);
+        self.node.peers.lock().remove_watch(serial);
         let mut owned = self.owned.lock();
         let node = owned.watches.remove_node(&serial);
         owned.watch_count -= u32::from(node.is_some());
@@ -133,11 +180,7 @@ impl Client {
     pub(super) fn stop(&self) {
         self.owned.lock().is_stopping = true;
         self.node.listeners.withdraw_all_of(self);
-        let mut serial = 0;
-        while let Some(channel) = self.channel_from(serial) {
-            channel.as_arc_borrow().start_closing();
-            serial = channel.serial + 1;
-        }
+        self.for_each_channel(&|channel| channel.start_closing());
         wait::until(self, || self.owned.lock().channels.is_empty());
         // The watches stop last, since a channel's callback may use the handle of a watch.
         let next_watch = || self.owned.lock().watches.values().next().cloned();
@@ -166,6 +209,15 @@ impl ChannelOwner for Client {
 
     fn peer_has(&self, session: &SessionInfo, dest: &Dest) -> bool {
         self.node.peer_has(session, dest)
+    }
+
+    fn for_each_channel(&self, visit: &dyn Fn(ArcBorrow<'_, Channel>)) {
+        let mut serial = 0;
+        while let Some(channel) = self.channel_from(serial) {
+            visit(channel.as_arc_borrow());
+            serial = channel.serial + 1;
+            cond_resched();
+        }
     }
 
     fn add_channel(&self, channel: &Arc<Channel>) -> Result {

@@ -5,16 +5,37 @@
 //! A [`Listener`] is one named service. The node's CM listener, which takes connection requests,
 //! is in [`super::connection`].
 
-use super::channel::{AcceptQuota, Channel, ChannelOwner, HandlerFactory, Opener};
+use super::channel::{
+    AcceptQuota, Buffer, Channel, ChannelHandler, ChannelOwner, HandlerFactory, Opener,
+};
 use crate::proto::msg::{
-    channel::{ChannelConfig, Offer},
+    channel::{ChannelConfig, IncomingMessage, Offer},
     Name,
 };
 use kernel::{
     new_mutex,
     prelude::*,
-    sync::{atomic::Atomic, Arc, Mutex},
+    sync::{atomic::Atomic, Arc, ArcBorrow, Mutex},
 };
+
+/// Stands in for the service on a channel that a peer has opened only to watch the service.
+struct WatchAcceptor;
+
+impl ChannelHandler for WatchAcceptor {
+    fn receive(
+        &mut self,
+        _channel: ArcBorrow<'_, Channel>,
+        _message: &IncomingMessage,
+        _data: &[u8],
+        _buffer: Option<&Buffer>,
+    ) -> Result {
+        Err(EPROTO)
+    }
+
+    fn disconnected(&mut self, channel: ArcBorrow<'_, Channel>, _error: Error) {
+        channel.start_closing();
+    }
+}
 
 /// A service that a client offers. The node's [`ListenerTable`] keeps it until it is withdrawn.
 pub(crate) struct Listener {
@@ -26,12 +47,16 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// Withdraws the service, and waits for any `accept` callback that is running.
+    /// Withdraws the service, waits for any `accept` callback that is running, and tells the peers
+    /// that watch the service.
     pub(crate) fn withdraw(self: &Arc<Self>) {
         let mut list = self.table.list.lock();
         list.retain(|other| !Arc::ptr_eq(other, self));
         drop(list);
         self.quota.close();
+        // The closed quota refuses any watch whose channel is added after this.
+        self.client
+            .for_each_channel(&|channel| channel.end_watch_of(&self.quota));
     }
 
     fn belongs_to(&self, client: &impl ChannelOwner) -> bool {
@@ -114,9 +139,16 @@ impl ListenerTable {
     pub(super) fn new_channel_for(&self, offer: &Offer) -> Result<Arc<Channel>> {
         let listener = self.find(|listener| listener.config.service == offer.service);
         let listener = listener.ok_or(ENOENT)?;
-        let config = offer.negotiate(listener.config);
+        let (config, handler): (_, KBox<dyn ChannelHandler>) = if offer.is_watch {
+            (
+                ChannelConfig::for_watch(offer.service),
+                KBox::new(WatchAcceptor, GFP_KERNEL)?,
+            )
+        } else {
+            (listener.config, listener.factory.new_handler()?)
+        };
+        let config = offer.negotiate(config);
         let opener = Opener::Peer(offer, listener.quota.charge(config.elastic)?);
-        let handler = listener.factory.new_handler()?;
         let channel = Channel::new(listener.client.clone(), config, handler, opener);
         // To the peer, the service of a client that is stopping is already gone.
         channel.map_err(|error| if error == ESHUTDOWN { ENOENT } else { error })

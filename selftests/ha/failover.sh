@@ -33,6 +33,30 @@ fails_back() {
 	stop_load c d
 }
 
+# All that c sends, its shutdown included, goes into the lane that has just died. b also announces
+# an InfiniBand port, which a cannot reach.
+closes_across_a_failover() {
+	choose_ports a rxe0 rxe1
+	choose_ports b rxe0 rxe1 ib0
+	nodes_up
+	channel c
+	lanes_up 2
+	lanes_are 1 a state=up channels=1
+	lane_field 0 dev
+	blackhole "rxe${REPLY:5:1}"
+	ulp start c kind=mixed len=8-19 bulk=0,20000 reply_room=3000 parallel=12
+	ulp_wait c accepted=12
+	ulp linger c
+	ulp_wait c closed=1
+	end_fails c.0 ESHUTDOWN
+	end_is c.0 received=12 eof=1
+	end_is c delivered=12 failed=0
+	channel d
+	ulp "has d addr=10.0.0.2; has d addr=::ffff:10.0.1.2; has d.0 addr=10.0.1.1"
+	ulp_fails ENOENT has d "addr=${rail_address[b ib0]}"
+	ulp_fails ENOENT has d addr=10.0.0.1
+}
+
 lossy_and_slow_rails() {
 	nodes_on rxe0 rxe1
 	two_busy_lanes
@@ -116,6 +140,7 @@ scenario "InfiniBand: a cable is pulled" fails_over link_down ib0 rxe0
 scenario "InfiniBand: a connect tries the other port that its peer had" starts_on_a_dead_rail
 scenario "writes that the old lane held up do not land" late_packets
 scenario "the lane that came back takes over from the other" fails_back
+scenario "a graceful close outlasts its lane, whose address stays the peer's" closes_across_a_failover
 scenario "loss on one lane and delay on the other harm nothing" lossy_and_slow_rails
 scenario "a lane dies under striped bulk data" stripe_is_cut
 scenario "traffic outlasts the loss of all lanes" all_lanes_die

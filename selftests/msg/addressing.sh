@@ -47,6 +47,21 @@ default_talks_to_itself() {
 	ulp "listen c client=$a; connect c client=$a to=${address[$a]}"
 	channel_wait c
 	exchange_messages c
+	ulp "has c addr=fd00::1; has c.0 addr=fd00::1"
+	ulp_fails ENOENT has c "addr=${address[$b]}"
+}
+
+# The lane is made by GID, so only the path cache can tell whose the address is.
+has_a_cached_address() {
+	reaches Storage "$(softib_gid 2)" 198.51.100.7
+	ulp has "c$channels" addr=198.51.100.7
+	ulp_fails ENOENT has "c$channels.0" addr=198.51.100.7
+}
+
+has_both_ipoib_addresses() {
+	reaches 192.0.2.3
+	ulp "has c$channels addr=192.0.2.3; has c$channels addr=$(softib_gid 2)"
+	ulp "has c$channels.0 addr=192.0.2.2; has c$channels.0 addr=$(softib_gid 1)"
 }
 
 namespaces_are_apart() {
@@ -128,7 +143,7 @@ echo "storage $(softib_gid 2)" >"$TMP/hosts"
 echo "198.51.100.7 $(softib_gid 2)" >>"$TMP/hosts"
 must ferryd_up
 between_nodes "on InfiniBand: by name, GID and an address that the resolver knows" \
-	reaches Storage "$(softib_gid 2)" 198.51.100.7
+	has_a_cached_address
 
 must ipoib_up 1
 must ipoib_up 2
@@ -136,4 +151,4 @@ transport_use ipoib
 must define_node "$a" 192.0.2.2 softib1 ib1
 must define_node "$b" 192.0.2.3 softib2 ib2
 scenario "by IPoIB address, between namespaces" defaults_reach 192.0.2.3
-between_nodes "and between nodes that have only an IPoIB address" reaches 192.0.2.3
+between_nodes "and between nodes that have only an IPoIB address" has_both_ipoib_addresses

@@ -77,6 +77,10 @@ pub(in crate::msg) struct QuotaCharge {
 }
 
 impl QuotaCharge {
+    pub(super) fn is_in(&self, quota: &Arc<AcceptQuota>) -> bool {
+        Arc::ptr_eq(&self.quota, quota)
+    }
+
     /// Changes the channel's weight. Returns `false`, and changes nothing, if an increase would
     /// exceed the limit. Calls do not race: once the channel exists, only its callback context
     /// makes them.

@@ -2,7 +2,7 @@
 
 //! Watches, which tell a client when peers join, leave, die, restart or return.
 
-use super::Client;
+use super::{Client, Watch};
 use crate::{
     msg::{
         connection::PeerTarget,
@@ -49,7 +49,6 @@ impl PeerWatch {
         handler: KBox<dyn WatchHandler>,
     ) -> Result<Arc<Self>> {
         let _no_io = NoIo::enter();
-        let node = &client.node;
         let workqueue_slot = client.workqueues.take_slot()?;
         let init = pin_init!(Self {
             serial: serial(),
@@ -60,18 +59,9 @@ impl PeerWatch {
             _slot: workqueue_slot,
         });
         let this = Arc::pin_init(init, GFP_KERNEL)?;
-        client.workqueues.add_work(this.work.id())?;
         let target = target.map(PeerTarget::with_default_port);
-        let location = target
-            .as_ref()
-            .and_then(|target| node.cached_location(target));
-        // Both additions are under one lock, so that a client that is stopping cannot remove the
-        // watch between them.
-        let mut peers = node.peers.lock();
-        let added = client.add_watch(this.serial, &this).and_then(|()| {
-            peers.add_watch(node, this.serial, this.clone(), target.as_ref(), location)
-        });
-        drop(peers);
+        let watch = Watch::Peer(this.clone());
+        let added = client.add_watch(this.serial, watch, this.work.id(), target.as_ref());
         added.inspect_err(|_| this.finish())?;
         this.kick();
         Ok(this)
@@ -87,9 +77,7 @@ impl PeerWatch {
 
     /// Removes the watch from its node and its client. Call after the last callback.
     fn finish(self: &Arc<Self>) {
-        self.client.workqueues.remove_work(self.work.id());
-        self.client.node.peers.lock().remove_watch(self.serial);
-        self.client.remove_watch(self.serial);
+        self.client.remove_watch(self.serial, self.work.id());
     }
 }
 

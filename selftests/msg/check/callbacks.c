@@ -40,6 +40,8 @@ void callback_enter(struct check_end *end, struct ferry_channel *channel, enum c
 		violation(end, "callback %d follows closed", event);
 	if (counter(end, C_DISCONNECTED) && event != ON_CLOSED)
 		violation(end, "callback %d follows disconnected", event);
+	if (counter(end, C_EOF) && (event == ON_RECV || event == ON_GET_BUFFER || event == ON_EOF))
+		violation(end, "callback %d follows eof", event);
 	if (!last && counter(end, C_CONNECTED) != (event != ON_CONNECTED))
 		violation(end, "callback %d is out of order with connected", event);
 }
@@ -87,6 +89,13 @@ int callback_act(struct check_end *end, enum check_event event)
 	case DO_REVOKE:
 		if (region_revoke(end, counter(end, C_KEY)))
 			violation(end, "a callback cannot revoke its region");
+		break;
+	case DO_LINGER:
+	case DO_ABORT:
+		atomic_set(&end->closing, 1);
+		fallthrough;
+	case DO_SHUTDOWN:
+		ending_act(end, action);
 		break;
 	}
 	return 0;
@@ -159,6 +168,16 @@ static void check_signal(struct ferry_channel *channel, void *context, u64 bits)
 	callback_leave(end);
 }
 
+static void check_eof(struct ferry_channel *channel, void *context)
+{
+	struct check_end *end = context;
+
+	callback_enter(end, channel, ON_EOF);
+	counter_add(end, C_EOF, 1);
+	callback_act(end, ON_EOF);
+	callback_leave(end);
+}
+
 /* The channel has ended, so Ferry must have given back every operation and buffer. */
 static void check_ended(struct check_end *end)
 {
@@ -184,6 +203,7 @@ static void check_disconnected(struct ferry_channel *channel, void *context, int
 		check_ended(end);
 	replies_send(end);
 	counter_set(end, C_ERROR, -error);
+	counter_set(end, C_REASON, with_irqs_off(ferry_refusal(channel)));
 	counter_add(end, C_DISCONNECTED, 1);
 	callback_act(end, ON_DISCONNECTED);
 	callback_leave(end);
@@ -196,6 +216,7 @@ static void check_closed(struct ferry_channel *channel, void *context)
 	callback_enter(end, channel, ON_CLOSED);
 	scoped_guard(mutex, &end->handle_lock) {
 		atomic_set(&end->closing, 1);
+		end->gone = true;
 		check_ended(end);
 	}
 	replies_send(end);
@@ -216,4 +237,5 @@ const struct ferry_channel_ops check_channel_ops = {
 	.signal = check_signal,
 	.disconnected = check_disconnected,
 	.closed = check_closed,
+	.eof = check_eof,
 };

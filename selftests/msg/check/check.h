@@ -99,6 +99,9 @@ enum check_counter {
 	C_DISCONNECTED,
 	C_ERROR,
 	C_CLOSED,
+	C_EOF,
+	C_REASON,
+	C_DATA_LEN,
 	C_PEER_ID,
 	C_PEER_FLAGS,
 	C_PEER_INCARNATION,
@@ -139,6 +142,7 @@ enum check_counter {
 	C_DIED,
 	C_RESTARTED,
 	C_RETURNED,
+	C_APPEARED,
 	C_EVENT_MS,
 	C_ACTIONS,
 	C_VIOLATIONS,
@@ -156,7 +160,9 @@ enum check_event {
 	ON_DONE,
 	ON_WRITABLE,
 	ON_SIGNAL,
+	ON_EOF,
 	ON_DISCONNECTED,
+	ON_ACCEPT,
 	ON_CLOSED,
 };
 
@@ -168,12 +174,16 @@ enum check_action {
 	DO_CLOSE,
 	DO_RECONNECT,
 	DO_REVOKE,
+	DO_SHUTDOWN,
+	DO_LINGER,
+	DO_ABORT,
 };
 
 enum check_reply {
 	REPLY_NOW,
 	REPLY_HOLD,
 	REPLY_NEVER,
+	REPLY_COPY,
 };
 
 /* As reply_len or reply_bulk: the request's own length, or its room for bulk data. */
@@ -273,9 +283,11 @@ struct check_job {
 	bool stopping;
 };
 
-/* What an end has in place of a channel, if it watches peers. */
+/* What an end has in place of a channel, if it watches peers or a service. */
 struct check_watch {
-	struct ferry_peer_watch *handle;
+	/* A struct ferry_service_watch if @of_service, and else a struct ferry_peer_watch. */
+	void *handle;
+	bool of_service;
 	u32 sleep_ms;
 	bool once;
 	bool used;
@@ -301,6 +313,8 @@ struct check_end {
 	/* A command holds this to keep the closed callback from returning. */
 	struct mutex handle_lock;
 	atomic_t closing;
+	/* The closed callback has begun. Guarded by @handle_lock. */
+	bool gone;
 
 	/* guard(end) takes one of these two, for the policy, the replies and the regions. */
 	struct mutex lock;
@@ -348,7 +362,7 @@ static inline gfp_t end_gfp(struct check_end *end)
 
 static inline bool event_is_data_path(enum check_event event)
 {
-	return event >= ON_RECV && event <= ON_SIGNAL;
+	return event >= ON_RECV && event <= ON_EOF;
 }
 
 /* Only one of an operation's two descriptions of the same memory is ever set. */
@@ -421,6 +435,7 @@ enum check_part {
 	PART_BULK,
 	PART_REPLY,
 	PART_REPLY_BULK,
+	PART_CONNECT,
 };
 
 /* A message that is long enough starts with a tag: its number and its job's context. */
@@ -461,6 +476,15 @@ int command_wait(struct check_args *args);
 int command_close(struct check_args *args);
 int command_set(struct check_end *end, struct check_args *args);
 int command_reconnect(struct check_end *end, struct check_args *args);
+int command_has(struct check_end *end, struct check_args *args);
+int command_charge(struct check_end *end, struct check_args *args);
+
+/* ending.c */
+void ending_act(struct check_end *end, enum check_action action);
+void ending_act_elsewhere(struct check_end *end, enum check_action action);
+int command_shutdown(struct check_end *end, struct check_args *args);
+int command_linger(struct check_args *args);
+int command_abort(struct check_args *args);
 
 /* callbacks.c */
 extern const struct ferry_channel_ops check_channel_ops;

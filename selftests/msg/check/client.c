@@ -28,6 +28,7 @@ struct object {
 	struct check_policy policy;
 	atomic_t accepted;
 	bool refuse;
+	u32 reason;
 };
 
 static struct object *object_find(struct list_head *list, const char *name)
@@ -236,15 +237,22 @@ static struct check_policy arg_policy(struct check_args *args, u64 flags, u32 de
 	return policy;
 }
 
+static u64 connect_key(size_t len)
+{
+	return pattern_key(len, PART_CONNECT);
+}
+
 static int service_accept(struct ferry_channel *channel, void **context,
 			  const struct ferry_peer_info *peer)
 {
 	struct object *service = *context;
 	char name[CHECK_NAME_MAX + 16];
 	struct check_end *end;
+	const void *data;
+	size_t len;
 
 	if (service->refuse)
-		return -EPERM;
+		return service->reason ? ferry_refuse(channel, service->reason) : -EPERM;
 	snprintf(name, sizeof(name), "%s.%d", service->name, atomic_fetch_inc(&service->accepted));
 	end = end_create(name, service->parent->client, service->service, false, &service->policy);
 	if (!end)
@@ -254,6 +262,14 @@ static int service_accept(struct ferry_channel *channel, void **context,
 	counter_set(end, C_PEER_ID, peer->node_id);
 	counter_set(end, C_PEER_FLAGS, peer->flags);
 	counter_set(end, C_PEER_INCARNATION, peer->incarnation);
+	data = ferry_connect_data(channel, &len);
+	counter_set(end, C_DATA_LEN, len);
+	if (!IS_ALIGNED((unsigned long)data, 8) || !pattern_holds(data, len, connect_key(len), 0))
+		violation(end, "the %zu bytes of a connect are corrupt", len);
+	if (!ferry_channel_peer_has(channel, &peer->addr))
+		violation(end, "the peer does not have its own address");
+	if (end->policy.event == ON_ACCEPT)
+		ending_act_elsewhere(end, end->policy.action);
 	*context = end;
 	return 0;
 }
@@ -263,6 +279,7 @@ int command_listen(struct check_args *args)
 	struct object *service, *client = object_find(&clients, arg_text(args, "client"));
 	const struct ferry_channel_ops ops = arg_ops(args);
 	const bool refuse = arg_number(args, "refuse", 0);
+	const u32 reason = arg_number(args, "reason", 0);
 	struct ferry_listen_attr attr = {
 		.size = sizeof(attr),
 		.service = arg_text(args, "service") ?: args->name,
@@ -280,6 +297,7 @@ int command_listen(struct check_args *args)
 	strscpy(service->service, attr.service);
 	service->policy = policy;
 	service->refuse = refuse;
+	service->reason = reason;
 	attr.context = service;
 	service->listener = ferry_listen(client->client, &attr);
 	return object_add(&services, service, service->listener);
@@ -290,6 +308,7 @@ int command_connect(struct check_args *args)
 	struct object *client = object_find(&clients, arg_text(args, "client"));
 	const struct ferry_channel_ops ops = arg_ops(args);
 	const char *to = arg_text(args, "to"), *from = arg_text(args, "source");
+	u8 data[FERRY_CONNECT_DATA_MAX];
 	struct ferry_channel *channel;
 	struct ferry_dest dest, source;
 	struct ferry_connect_attr attr = {
@@ -306,6 +325,8 @@ int command_connect(struct check_args *args)
 		.traffic_class = arg_number(args, "traffic_class", 0),
 		.cpu = arg_number(args, "cpu", 0),
 		.source = from ? &source : NULL,
+		.data = data,
+		.data_len = min(arg_number(args, "data", 0), sizeof(data)),
 	};
 	struct check_policy policy = arg_policy(args, attr.flags, attr.depth);
 	struct check_end *end;
@@ -321,6 +342,7 @@ int command_connect(struct check_args *args)
 	if (!end)
 		return CHECK_BAD_COMMAND;
 	attr.context = end;
+	pattern_fill(data, attr.data_len, connect_key(attr.data_len), 0);
 	channel = ferry_connect(client->client, &attr);
 	if (IS_ERR(channel)) {
 		/* There is no channel, so any callback is a violation. */

@@ -5,6 +5,7 @@
 #include <linux/delay.h>
 #include <linux/hashtable.h>
 #include <linux/jhash.h>
+#include <linux/memcontrol.h>
 #include <linux/sched/signal.h>
 #include <linux/seq_file.h>
 
@@ -20,6 +21,9 @@ static const char *const counter_names[CHECK_COUNTERS] = {
 	[C_DISCONNECTED] = "disconnected",
 	[C_ERROR] = "error",
 	[C_CLOSED] = "closed",
+	[C_EOF] = "eof",
+	[C_REASON] = "reason",
+	[C_DATA_LEN] = "data_len",
 	[C_PEER_ID] = "peer_id",
 	[C_PEER_FLAGS] = "peer_flags",
 	[C_PEER_INCARNATION] = "peer_incarnation",
@@ -60,6 +64,7 @@ static const char *const counter_names[CHECK_COUNTERS] = {
 	[C_DIED] = "died",
 	[C_RESTARTED] = "restarted",
 	[C_RETURNED] = "returned",
+	[C_APPEARED] = "appeared",
 	[C_EVENT_MS] = "event_ms",
 	[C_ACTIONS] = "actions",
 	[C_VIOLATIONS] = "violations",
@@ -76,7 +81,9 @@ static const char *const event_names[] = {
 	[ON_DONE] = "done",
 	[ON_WRITABLE] = "writable",
 	[ON_SIGNAL] = "signal",
+	[ON_EOF] = "eof",
 	[ON_DISCONNECTED] = "disconnected",
+	[ON_ACCEPT] = "accept",
 	NULL
 };
 
@@ -88,6 +95,9 @@ static const char *const action_names[] = {
 	[DO_CLOSE] = "close",
 	[DO_RECONNECT] = "reconnect",
 	[DO_REVOKE] = "revoke",
+	[DO_SHUTDOWN] = "shutdown",
+	[DO_LINGER] = "linger",
+	[DO_ABORT] = "abort",
 	NULL
 };
 
@@ -95,6 +105,7 @@ static const char *const reply_names[] = {
 	[REPLY_NOW] = "now",
 	[REPLY_HOLD] = "hold",
 	[REPLY_NEVER] = "never",
+	[REPLY_COPY] = "copy",
 	NULL
 };
 
@@ -126,6 +137,7 @@ void policy_parse(struct check_args *args, struct check_policy *policy)
 	policy->reply_bulk = arg_number(args, "reply_bulk", policy->reply_bulk);
 	form_parse(args, &policy->form);
 	if (!policy->every || (policy->atomic && policy_sleeps(policy)) ||
+	    (policy->event == ON_ACCEPT && policy->action < DO_LINGER) ||
 	    (policy->reply_len != CHECK_AS_REQUEST && policy->reply_len > FERRY_INLINE_MAX))
 		args->bad = true;
 }
@@ -142,13 +154,11 @@ static u64 end_value(struct check_end *end, enum check_counter which)
 static int end_show(struct seq_file *file, void *unused)
 {
 	struct check_end *end = file->private;
+	char peer[FERRY_DEST_TEXT_MAX];
 
 	for (int i = 0; i < CHECK_COUNTERS; i++)
 		seq_printf(file, "%s=%llu ", counter_names[i], end_value(end, i));
-	if (end->peer.type == FERRY_DEST_IPV4)
-		seq_printf(file, "peer=%pI4\n", &end->peer.ipv4);
-	else
-		seq_printf(file, "peer=%pI6c\n", &end->peer.ipv6);
+	seq_printf(file, "peer=%s\n", ferry_dest_print(&end->peer, peer, sizeof(peer)));
 	return 0;
 }
 DEFINE_SHOW_ATTRIBUTE(end);
@@ -343,5 +353,28 @@ int command_reconnect(struct check_end *end, struct check_args *args)
 	if (args_bad(args))
 		return CHECK_BAD_COMMAND;
 	with_irqs_off(ferry_reconnect(end->channel));
+	return 0;
+}
+
+int command_has(struct check_end *end, struct check_args *args)
+{
+	const char *text = arg_text(args, "addr");
+	struct ferry_dest addr;
+
+	if (args_bad(args) || ferry_dest_parse(text, &addr))
+		return CHECK_BAD_COMMAND;
+	return ferry_channel_peer_has(end->channel, &addr) ? 0 : -ENOENT;
+}
+
+int command_charge(struct check_end *end, struct check_args *args)
+{
+	struct mem_cgroup *memcg;
+
+	if (args_bad(args))
+		return CHECK_BAD_COMMAND;
+	memcg = get_mem_cgroup_from_mm(current->mm);
+	with_irqs_off(ferry_channel_charge(end->channel, NULL));
+	with_irqs_off(ferry_channel_charge(end->channel, memcg));
+	mem_cgroup_put(memcg);
 	return 0;
 }

@@ -29,6 +29,9 @@ static void expect_errno(struct check_end *end, int line, long result, int expec
 	.dest = &end->peer, .service = "misuse", .ops = &noop_ops, __VA_ARGS__ })
 #define WATCH(...)	(&(struct ferry_peer_watch_attr){ .size = sizeof(struct ferry_peer_watch_attr), \
 	.dest = &end->peer, .event = noop_event, __VA_ARGS__ })
+#define SERVICE(...)	(&(struct ferry_service_watch_attr){ \
+	.size = sizeof(struct ferry_service_watch_attr), .dest = &end->peer, .service = "misuse", \
+	.changed = noop_changed, __VA_ARGS__ })
 #define OP(...)		(&(struct ferry_op){ .size = sizeof(struct ferry_op), \
 	.done = never_done, __VA_ARGS__ })
 
@@ -46,6 +49,10 @@ static void noop_disconnected(struct ferry_channel *channel, void *context, int 
 
 static void noop_event(void *context, enum ferry_peer_event event,
 		       const struct ferry_peer_info *peer)
+{
+}
+
+static void noop_changed(void *context, int status, const struct ferry_peer_info *peer)
 {
 }
 
@@ -103,6 +110,15 @@ static long try_watch(struct check_end *end, const struct ferry_peer_watch_attr 
 
 	if (!IS_ERR(watch))
 		ferry_peer_unwatch(watch);
+	return PTR_ERR_OR_ZERO(watch);
+}
+
+static long try_service(struct check_end *end, const struct ferry_service_watch_attr *attr)
+{
+	struct ferry_service_watch *watch = ferry_service_watch(end->client, attr);
+
+	if (!IS_ERR(watch))
+		ferry_service_unwatch(watch);
 	return PTR_ERR_OR_ZERO(watch);
 }
 
@@ -164,7 +180,9 @@ static noinline_for_stack void misuse_callbacks(struct check_end *end)
 	ops.get_buffer = check_get_buffer;
 	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), -EINVAL);
 	ops = noop_ops;
-	ops.size = 8;
+	ops.size = offsetof(struct ferry_channel_ops, eof);
+	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), 0);
+	ops.size--;
 	EXPECT(end, try_connect(end, CONNECT(.ops = &ops)), -EINVAL);
 }
 
@@ -178,6 +196,66 @@ static noinline_for_stack void misuse_connect(struct check_end *end)
 	EXPECT(end, try_connect(end, CONNECT(.depth = FERRY_DEPTH_MAX + 1)), -EINVAL);
 	EXPECT(end, try_connect(end, CONNECT(.port = U16_MAX + 1)), -EINVAL);
 	EXPECT(end, try_connect(end, CONNECT(.reserved[4] = 1)), -EINVAL);
+}
+
+static noinline_for_stack void misuse_connect_data(struct check_end *end)
+{
+	const size_t older_size = offsetof(struct ferry_connect_attr, data);
+	static const u8 data[FERRY_CONNECT_DATA_MAX + 1];
+
+	EXPECT(end, try_connect(end, CONNECT(.data = data, .data_len = sizeof(data) - 1)), 0);
+	EXPECT(end, try_connect(end, CONNECT(.data = data, .data_len = sizeof(data))), -EMSGSIZE);
+	EXPECT(end, try_connect(end, CONNECT(.data_len = 1)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.reserved3 = 1)), -EINVAL);
+	EXPECT(end, try_connect(end, CONNECT(.size = older_size, .data_len = U32_MAX)), 0);
+}
+
+static noinline_for_stack void misuse_service_watch(struct check_end *end)
+{
+	EXPECT(end, try_service(end, SERVICE()), 0);
+	EXPECT(end, try_service(end, SERVICE(.dest = NULL)), -EINVAL);
+	EXPECT(end, try_service(end, SERVICE(.service = NULL)), -EINVAL);
+	EXPECT(end, try_service(end, SERVICE(.service = TOO_LONG)), -EINVAL);
+	EXPECT(end, try_service(end, SERVICE(.changed = NULL)), -EINVAL);
+	EXPECT(end, try_service(end, SERVICE(.port = U16_MAX + 1)), -EINVAL);
+	EXPECT(end, try_service(end, SERVICE(.reserved = 1)), -EINVAL);
+	EXPECT(end, try_service(end, SERVICE(.size = 8)), -EINVAL);
+}
+
+/* Whether @dest is printed as @expected into @size bytes, with nothing written beyond them. */
+static bool prints_as(const struct ferry_dest *dest, size_t size, const char *expected)
+{
+	char text[64];
+
+	memset(text, '*', sizeof(text));
+	return with_irqs_off(ferry_dest_print(dest, text, size)) == text && text[size] == '*' &&
+	       (!size || !strcmp(text, expected));
+}
+
+static noinline_for_stack void misuse_dests(struct check_end *end)
+{
+	static const char *const texts[] = {
+		"192.0.2.1", "fe80::2:0:0:101", "::ffff:192.0.2.1", "Node-1%s", "fe80::1%eth0",
+	};
+	struct ferry_dest dest;
+
+	for (int i = 0; i < ARRAY_SIZE(texts); i++) {
+		EXPECT(end, ferry_dest_parse(texts[i], &dest), 0);
+		EXPECT(end, prints_as(&dest, strlen(texts[i]) + 1, texts[i]), true);
+		EXPECT(end, ferry_channel_peer_has(end->channel, &dest), false);
+	}
+	dest = (struct ferry_dest){ FERRY_DEST_IPV4, .ipv4 = htonl(0xc0000201) };
+	EXPECT(end, prints_as(&dest, 6, "192.0"), true);
+	EXPECT(end, prints_as(&dest, 1, ""), true);
+	EXPECT(end, prints_as(&dest, 0, NULL), true);
+	EXPECT(end, prints_as(NULL, 32, "(invalid)"), true);
+	dest = (struct ferry_dest){ FERRY_DEST_NAME, .name = "two\nlines" };
+	EXPECT(end, prints_as(&dest, 32, "(invalid)"), true);
+	dest = (struct ferry_dest){};
+	EXPECT(end, prints_as(&dest, 32, "(invalid)"), true);
+	dest.type = FERRY_DEST_GID;
+	EXPECT(end, ferry_channel_peer_has(end->channel, &dest), false);
+	EXPECT(end, ferry_channel_peer_has(end->channel, NULL), false);
 }
 
 static noinline_for_stack void misuse_flags(struct check_end *end)
@@ -227,6 +305,7 @@ static noinline_for_stack void misuse_sizes(struct check_end *end, struct check_
 	EXPECT(end, ferry_send_sg(channel, OP(.bulk = huge)), -EMSGSIZE);
 	EXPECT(end, ferry_request(channel, OP(.reply_bulk = huge)), -EMSGSIZE);
 	EXPECT(end, ferry_reply(channel, 1, OP(.bulk = huge)), -EMSGSIZE);
+	EXPECT(end, ferry_reply_copy(channel, 1, data, FERRY_INLINE_MAX + 1), -EMSGSIZE);
 	EXPECT(end, ferry_read(channel, 1, 0, OP(.bulk = huge)), -EMSGSIZE);
 	EXPECT(end, ferry_write(channel, 1, 0, OP(.bulk = huge)), -EMSGSIZE);
 }
@@ -238,6 +317,8 @@ static noinline_for_stack void misuse_ops(struct check_end *end)
 	EXPECT(end, ferry_send_sg(channel, OP(.done = NULL)), -EINVAL);
 	EXPECT(end, ferry_send_sg(channel, OP(.size = 8)), -EINVAL);
 	EXPECT(end, ferry_send_sg(channel, OP(.reserved = 1)), -EINVAL);
+	EXPECT(end, ferry_reply_copy(channel, 0, "", 0), -EINVAL);
+	EXPECT(end, ferry_reply_copy(channel, 1, NULL, 1), -EINVAL);
 	EXPECT(end, ferry_cancel(channel, OP()), -ENOENT);
 }
 
@@ -334,8 +415,11 @@ int command_misuse(struct check_end *end, struct check_args *args)
 	misuse_listen(end);
 	misuse_callbacks(end);
 	misuse_connect(end);
+	misuse_connect_data(end);
 	misuse_flags(end);
 	misuse_watch(end);
+	misuse_service_watch(end);
+	misuse_dests(end);
 	misuse_sizes(end, memory);
 	misuse_ops(end);
 	misuse_memory(end, memory);

@@ -122,7 +122,7 @@ static void count_result(struct check_op *op)
 
 static void op_done(struct ferry_channel *channel, struct ferry_op *done)
 {
-	struct check_op *op = container_of(done, struct check_op, op);
+	struct check_op *op = done->context;
 	const bool reply = op->kind == KIND_REPLY;
 	struct check_end *end = op->end;
 
@@ -152,7 +152,9 @@ void op_reset(struct check_op *op, enum check_kind kind)
 	buffer_unpoison(op->end, op->bulk);
 	buffer_unpoison(op->end, op->reply_bulk);
 	op->kind = kind;
-	op->op = (struct ferry_op){ .size = sizeof(op->op), .done = op_done, .data = op->data };
+	op->op = (struct ferry_op){
+		.size = sizeof(op->op), .done = op_done, .data = op->data, .context = op,
+	};
 }
 
 static int op_call(struct check_op *op, u64 region)

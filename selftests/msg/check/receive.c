@@ -138,7 +138,7 @@ static void reply_queue(struct check_end *end, const struct ferry_msg *msg, u64 
 	u32 bulk;
 
 	guard(end)(end);
-	if (policy->reply == REPLY_NEVER)
+	if (policy->reply == REPLY_NEVER || policy->reply == REPLY_COPY)
 		return;
 	op = list_first_entry_or_null(&end->spare_replies, struct check_op, link);
 	if (op)
@@ -214,6 +214,26 @@ static void take_message(struct check_end *end, const struct ferry_msg *msg)
 	counter_add(end, C_RECEIVED, 1);
 }
 
+/* Comes before the message is taken, since -EAGAIN has the message offered again. */
+static int reply_by_copy(struct check_end *end, const struct ferry_msg *msg)
+{
+	const u64 key = message_key(end->receive_seed, stated_tag(msg), msg->len, msg->bulk.len);
+	const u32 wanted = READ_ONCE(end->policy.reply_len);
+	const u32 len = wanted == CHECK_AS_REQUEST ? msg->len : wanted;
+	void *data __free(kfree) = kmalloc(len, end_gfp(end));
+	int error;
+
+	if (!data)
+		return -ENOMEM;
+	pattern_fill(data, len, pattern_key(key, PART_REPLY), 0);
+	error = with_irqs_off(ferry_reply_copy(end->channel, msg->request, data, len));
+	if (error == -EAGAIN)
+		counter_add(end, C_FULL, 1);
+	else if (!error)
+		counter_add(end, C_REPLY_BYTES, len);
+	return error;
+}
+
 int check_recv(struct ferry_channel *channel, void *context, const struct ferry_msg *msg)
 {
 	struct check_end *end = context;
@@ -221,6 +241,8 @@ int check_recv(struct ferry_channel *channel, void *context, const struct ferry_
 
 	callback_enter(end, channel, ON_RECV);
 	error = callback_act(end, ON_RECV);
+	if (!error && msg->request && READ_ONCE(end->policy.reply) == REPLY_COPY)
+		error = reply_by_copy(end, msg);
 	if (!error)
 		take_message(end, msg);
 	callback_leave(end);

@@ -5,7 +5,7 @@
  */
 #include "rogue.h"
 
-#define ALL_FEATURES	(WIRE_HAS_QUEUES | WIRE_HAS_KEYS)
+#define ALL_FEATURES	(WIRE_HAS_QUEUES | WIRE_HAS_KEYS | WIRE_HAS_SHUTDOWN)
 #define BULK_PIECE	1024
 
 static const u16 chunk_sizes[WIRE_FEATURE_KINDS] = {
@@ -16,6 +16,8 @@ static const u16 chunk_sizes[WIRE_FEATURE_KINDS] = {
 	[WIRE_RETURN_KEYS] = sizeof(struct wire_number),
 	[WIRE_BULK] = sizeof(struct wire_bulk),
 	[WIRE_REWIND] = sizeof(struct wire_number),
+	[WIRE_SHUTDOWN] = sizeof(struct wire_number),
+	[WIRE_DISCARD] = sizeof(struct wire_discard),
 };
 
 static bool opens_with(struct lane *lane, u64 features)

@@ -20,7 +20,7 @@ DECLARE_WAIT_QUEUE_HEAD(progress);
 
 static const struct test_case *groups[] = {
 	handshake_cases, claim_cases, frame_cases, chunk_cases, session_cases, random_cases,
-	memory_cases, feature_cases, NULL
+	memory_cases, feature_cases, lifecycle_cases, NULL
 };
 
 static DEFINE_IDA(slots);

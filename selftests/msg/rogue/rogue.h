@@ -128,7 +128,8 @@ struct lanes {
 #include "../../cases.h"
 
 extern const struct test_case handshake_cases[], frame_cases[], chunk_cases[], random_cases[],
-			      memory_cases[], claim_cases[], session_cases[], feature_cases[];
+			      memory_cases[], claim_cases[], session_cases[], feature_cases[],
+			      lifecycle_cases[];
 extern struct ferry_dest target_address, rogue_address;
 /* Woken by whatever a case may wait for. */
 extern wait_queue_head_t progress;

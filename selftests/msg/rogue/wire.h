@@ -17,6 +17,7 @@
 #define WIRE_FEW_CHANNELS 256
 
 enum wire_status {
+	WIRE_CLOSED = 1,
 	WIRE_PROTOCOL = 3,
 	WIRE_NO_VERSION = 4,
 	WIRE_TOO_MANY_CHANNELS = 7,
@@ -29,6 +30,8 @@ enum wire_status {
 
 #define WIRE_HAS_QUEUES	2
 #define WIRE_HAS_KEYS	4
+#define WIRE_HAS_OPEN_OPTIONS	32
+#define WIRE_HAS_SHUTDOWN	64
 
 struct wire_hello {
 	char magic[4] __nonstring;
@@ -120,7 +123,7 @@ enum wire_kind {
 	WIRE_KINDS
 };
 
-/* Speed needs WIRE_HAS_QUEUES, and the others WIRE_HAS_KEYS. */
+/* Speed needs WIRE_HAS_QUEUES, the last two WIRE_HAS_SHUTDOWN, and the rest WIRE_HAS_KEYS. */
 enum wire_feature_kind {
 	WIRE_SPEED = WIRE_KINDS,
 	WIRE_KEY,
@@ -129,6 +132,8 @@ enum wire_feature_kind {
 	WIRE_RETURN_KEYS,
 	WIRE_BULK,
 	WIRE_REWIND,
+	WIRE_SHUTDOWN,
+	WIRE_DISCARD,
 	WIRE_FEATURE_KINDS
 };
 
@@ -145,6 +150,15 @@ struct wire_open {
 	char service[32];
 };
 
+#define WIRE_HAS_DATA	2
+
+/* Follows an Open that has WIRE_HAS_DATA. */
+struct wire_open_data {
+	u8 address[16];
+	__le32 len;
+	__le32 reserved;
+};
+
 struct wire_accept {
 	__le32 from;
 	__le32 window;
@@ -159,7 +173,7 @@ struct wire_close {
 	__le16 flags;
 };
 
-/* The body of an Ack, SignalAck or Reset, and the start of a Data. */
+/* The body of an Ack, SignalAck, Reset or Shutdown, and the start of a Data. */
 struct wire_number {
 	__le64 value;
 };
@@ -239,6 +253,11 @@ struct wire_bulk {
 	__le64 request;
 	__le32 offset;
 	__le32 len;
+};
+
+struct wire_discard {
+	__le64 taken;
+	__le64 end;
 };
 
 #define WIRE_MESSAGE	1

@@ -2,7 +2,7 @@
 
 //! The ways in which a client ends a channel or its messages, and the steps of a graceful close.
 //!
-//! A channel that closes gracefully stays [`ChannelPhase::Open`] while it *drains*: until the peer
+//! A channel that closes gracefully stays [`ChannelPhase::Open`] while it *lingers*: until the peer
 //! has acknowledged its whole stream, and its operations and signals have ended. It then closes in
 //! the ordinary way.
 
@@ -26,6 +26,12 @@ impl<H: Host> Channel<H> {
         }
     }
 
+    /// Closes a channel that a peer has opened to watch a service, which has been withdrawn.
+    pub fn end_watch(&mut self) {
+        self.client.has_closed = true;
+        self.start_close(Error::NoService);
+    }
+
     /// Ends this end's messages and requests. The peer gets [`ChannelEvent::Eof`] after the last.
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.check_connected(false)?;
@@ -37,7 +43,7 @@ impl<H: Host> Channel<H> {
         Ok(())
     }
 
-    /// Closes the channel once it has drained, or else at `deadline`.
+    /// Closes the channel once all that it has sent is delivered, or else at `deadline`.
     pub fn close_graceful(&mut self, deadline: Time) {
         if self.client.has_closed {
             return;
@@ -56,7 +62,7 @@ impl<H: Host> Channel<H> {
         // This step saves a wake-up and a frame. It has to wait while a callback may yet take a
         // message, because the peer is told exactly which messages were taken.
         if !self.delivery.is_delivering() {
-            if self.has_drained() {
+            if self.is_settled() {
                 return self.close();
             } else if self.ending.has_feature {
                 self.start_discarding();
@@ -95,11 +101,11 @@ impl<H: Host> Channel<H> {
     }
 }
 
-/// The events of an open channel whose peer has shut down, or of which either end is draining.
+/// The events of an open channel whose peer has shut down, or of which either end lingers.
 impl<H: Host> Channel<H> {
     pub(super) fn due_while_ending(&self) -> Option<DueEvent> {
         let due = if self.ending.mode == CloseMode::Graceful {
-            self.due_while_draining()
+            self.due_while_lingering()
         } else if self.has_late_message() {
             Some(DueEvent::Ending(EndingStep::RejectLateMessage))
         } else {
@@ -110,8 +116,8 @@ impl<H: Host> Channel<H> {
     }
 
     /// The client is given no more messages, so its stall counts for nothing here.
-    fn due_while_draining(&self) -> Option<DueEvent> {
-        let step = if self.has_drained() {
+    fn due_while_lingering(&self) -> Option<DueEvent> {
+        let step = if self.is_settled() {
             EndingStep::Close
         } else if self.ending.has_feature && !self.ending.is_discarding() {
             EndingStep::StartDiscarding
@@ -146,7 +152,7 @@ impl<H: Host> Channel<H> {
             EndingStep::AskForAck => self.ask_for_ack(),
             EndingStep::FlushAck => self.inbound.flush_ack(),
             EndingStep::Close => self.close(),
-            EndingStep::RejectLateMessage => self.close_with_error(Error::Protocol),
+            EndingStep::RejectLateMessage => self.terminate(Error::Protocol),
         }
         ChannelEvent::Progress
     }
@@ -163,7 +169,7 @@ impl<H: Host> Channel<H> {
     }
 
     /// Whether nothing is left that a graceful close has to wait for.
-    fn has_drained(&self) -> bool {
+    fn is_settled(&self) -> bool {
         if self.outbound.unacknowledged() != 0 || !self.signals.is_idle() {
             return false;
         }

@@ -51,6 +51,14 @@ impl ChannelConfig {
         }
     }
 
+    /// The settings of both ends of a channel that only watches its service.
+    pub fn for_watch(service: Name) -> Self {
+        Self {
+            elastic: true,
+            ..Self::new(service, WINDOW_MIN, 1)
+        }
+    }
+
     /// Fails if the window or the depth is out of range, or if the options contradict each other.
     pub fn check(&self) -> Result<(), Error> {
         let is_valid = (WINDOW_MIN..=WINDOW_MAX).contains(&self.window)

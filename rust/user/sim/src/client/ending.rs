@@ -134,7 +134,7 @@ impl World {
         }
     }
 
-    /// Checks that a client whose partner has drained and closed was told of the stream's end.
+    /// Checks that a client whose partner has closed gracefully was told of the stream's end.
     pub(super) fn check_eof_came_first(&mut self, index: usize, error: Error) {
         let Some(partner) = self.clients[index].partner else {
             return;
@@ -171,7 +171,7 @@ impl World {
         let is_timed_out = self.now >= deadline;
         assert!(
             may_time_out || !is_timed_out,
-            "client {index} never drained"
+            "client {index} lingered until its deadline"
         );
         if is_timed_out || partner.ending.has_left || self.faults >= Faults::Outages {
             return self.tally.count("graceful closes cut short");

@@ -6,7 +6,8 @@
 use std::cell::{Cell, RefMut};
 
 use ferry_proto::proto::msg::channel::{
-    Channel, ChannelBuffers, ChannelConfig, ChannelEvent, ChannelHandle as _, OpAction, Verdict,
+    Channel, ChannelBuffers, ChannelConfig, ChannelEvent, ChannelHandle as _, Offer, OpAction,
+    Verdict,
 };
 use ferry_proto::proto::msg::device::{
     Access, DeviceRefusal, LocalRange, MrId, MrPriority, QueueDevice, RemoteRange, WorkResult,
@@ -16,7 +17,7 @@ use ferry_proto::proto::msg::handshake::Handshake;
 use ferry_proto::proto::msg::lane::QueueId;
 use ferry_proto::proto::msg::queue::{DirectDelivery, FrameCursor, Queue, ReceiveAction};
 use ferry_proto::proto::msg::session::{HostTask, Session};
-use ferry_proto::proto::msg::{Name, NEVER};
+use ferry_proto::proto::msg::{Error, Name, NEVER};
 use ferry_sim::host::{Buffer, Op, SharedChannel, SharedQueue, Wake, WakeList};
 
 use super::Script;
@@ -91,6 +92,10 @@ pub struct End {
     pub session: Session<SharedQueue>,
     pub queues: Vec<(QueueId, SharedQueue)>,
     pub channel: Option<SharedChannel>,
+    /// The peer's latest request for a channel.
+    pub offer: Option<Offer>,
+    /// The reason with which the service refuses channels, if it does.
+    pub refusal: Option<u32>,
     wakes: WakeList,
     device: InstantDevice,
 }
@@ -101,13 +106,21 @@ impl End {
             session: Session::new(0, seed).unwrap(),
             queues: Vec::new(),
             channel: None,
+            offer: None,
+            refusal: None,
             wakes: WakeList::default(),
             device: InstantDevice::default(),
         }
     }
 
     pub fn open(&mut self, config: ChannelConfig) {
-        let channel = SharedChannel::new(0, Channel::open(config, NEVER), &self.wakes);
+        self.open_with(config, &[], false);
+    }
+
+    pub fn open_with(&mut self, config: ChannelConfig, data: &[u8], is_watch: bool) {
+        let mut channel = Channel::open(config, NEVER);
+        channel.set_open_options(data.into(), is_watch);
+        let channel = SharedChannel::new(0, channel, &self.wakes);
         self.session.attach(self.channel.insert(channel)).unwrap();
     }
 
@@ -197,6 +210,7 @@ impl End {
     /// Does all pending work, except for sending frames.
     pub fn work(&mut self) {
         if let Some(HostTask::Offer(offer)) = self.session.poll_host_task() {
+            self.offer = Some(offer);
             let channel = Channel::offered(offer.negotiate(config(8 << 10)), &offer);
             let channel = SharedChannel::new(0, channel, &self.wakes);
             self.session
@@ -228,7 +242,10 @@ impl End {
             let mut callbacks = channel.start_callbacks(false).unwrap();
             while let Some(event) = channel.next_event(&mut callbacks) {
                 match event {
-                    ChannelEvent::Accept => channel.answer_accept(Ok(())),
+                    ChannelEvent::Accept => {
+                        channel.set_refusal(self.refusal.unwrap_or(0));
+                        channel.answer_accept(self.refusal.map_or(Ok(()), |_| Err(Error::Denied)));
+                    }
                     ChannelEvent::Resize(sizes) => {
                         let mut buffers = ChannelBuffers::new(&sizes, channel.config()).unwrap();
                         channel.answer_resize(&sizes, Some(&mut buffers), &mut callbacks);

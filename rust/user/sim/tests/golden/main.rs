@@ -9,6 +9,7 @@ mod direct;
 mod end;
 mod features;
 mod floods;
+mod lifecycle;
 mod sessions;
 
 use ferry_proto::proto::msg::hello::Versions;
