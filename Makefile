@@ -22,7 +22,7 @@ modules:
 	@scripts/kbuild/check-kdir $(KDIR)
 	+@scripts/kbuild/prepare $(abspath $(KDIR)) $(prepared)
 	+@$(kbuild) modules
-	@echo "The module is build/module/rdma_ferry.ko"
+	@echo "The modules are build/module/rdma_ferry.ko and rdma_ferry_sock.ko"
 
 tools:
 	+@$(MAKE) --no-print-directory -C rust/user
@@ -81,7 +81,7 @@ help:
 	@echo 'make uninstall        remove it again'
 	@echo 'make modules_install  install only the module, as Kbuild does'
 	@echo 'make deb              build Debian packages, into build/deb'
-	@echo 'make demo             boot a guest, resolve paths and send messages'
+	@echo 'make demo             boot a guest, resolve paths, send messages, and cut a cable under a program'
 	@echo 'make test             run all tests, or TESTS="FILE|DIR..." (KERNEL=stock|debug)'
 	@echo 'make soak             inject random faults (MINUTES=30, SEED=N), and run the long forms of tests'
 	@echo 'make lint             run the linters'

@@ -262,6 +262,24 @@ def the_server_sees_the_address_that_the_client_has_bound():
 
 
 @case
+def landlocks_rules_for_tcp_apply():
+    client, listener = new("left"), listening()
+    libc = ctypes.CDLL(None)
+    create_ruleset, restrict_self, bind_and_connect = 444, 446, 3
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            ruleset = libc.syscall(create_ruleset, struct.pack("QQ", 0, bind_and_connect), 16, 0)
+            same(libc.syscall(restrict_self, ruleset, 0), 0)
+            fails(errno.EACCES, client.bind, ("", 5000))
+            fails(errno.EACCES, client.connect, (RIGHT, port(listener)))
+            status = 0
+        finally:
+            os._exit(status)
+    same(os.waitpid(child, 0)[1], 0)
+
+
+@case
 def nothing_can_take_the_socket_from_ferry():
     client = join(new("left"), listening(netns="left"), "127.0.0.1")[0]
     fails(errno.EEXIST, client.setsockopt, socket.IPPROTO_TCP, TCP_ULP, b"tls")
