@@ -84,7 +84,7 @@ struct State {
     inbound: Inbound,
     outbound: Outbound,
     signals: Signals,
-    /// A `connect()` has returned 0, or the connection was accepted.
+    /// A `connect()` has returned 0, or the connection was accepted or shut down.
     is_reported: bool,
     /// The program has shut the receiving side down.
     has_stopped_reading: bool,
@@ -347,6 +347,7 @@ impl Connection {
     pub(crate) fn shutdown(&self, stops_reading: bool, stops_sending: bool) -> Result {
         let mut state = self.lock();
         let was_closed = state.tcp_state() == TCP_CLOSE;
+        state.is_reported = true;
         state.has_stopped_reading |= stops_reading;
         if stops_sending && state.may_send() {
             state.outbound.end(Ending::Eof);
@@ -444,7 +445,7 @@ impl Connection {
         }
     }
 
-    /// What `connect()` returns for a connection that was made. Only the first call succeeds.
+    /// Fails with `EISCONN` if the program knows already that the connection was made.
     pub(crate) fn report_connected(&self) -> Result {
         if replace(&mut self.lock().is_reported, true) {
             return Err(EISCONN);

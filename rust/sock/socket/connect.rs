@@ -6,7 +6,7 @@ use super::{Kind, Mode, Socket, Via};
 use crate::{
     connection::{Connection, Dial},
     namespace::Counter,
-    os::{self, Address, OpenSocket, Route},
+    os::{self, constants::TCP_CLOSE, Address, OpenSocket, Route},
     peers::Advice,
     wire::Reason,
 };
@@ -195,7 +195,14 @@ impl Socket {
             Err(EAGAIN) => return Err(in_progress),
             Err(error) => return Err(error),
         }
-        connection.report_connected()
+        connection.report_connected()?;
+        // A program that asks again, after the connection has come and gone, is told of a failure.
+        if !is_new && connection.tcp_state() == TCP_CLOSE {
+            let _control = self.control.lock();
+            self.disconnect();
+            return self.sock.take_error().and(Err(ECONNABORTED));
+        }
+        Ok(())
     }
 
     /// Counts a connection that TCP has made, and remembers that Ferry could not make it.
