@@ -2,7 +2,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # Proves that Ferry tracks RDMA devices as they come, go and move between namespaces; that resolve,
 # ping and bench report correct fields and figures; and that a failed command prints one line that
-# names the cause.
+# names the cause. Also that `ferry run` starts a program as env does, and says why it will use TCP.
 # Set-up: two namespaces joined by rxe. One scenario uses softib with exclusive namespaces.
 #
 # kernels: stock
@@ -78,7 +78,43 @@ bench_delivers() {
 		in_netns right ferry set echo off
 }
 
+# warns_and_runs REGEX COMMAND...: the command succeeds, and prints only one line.
+warns_and_runs() {
+	"${@:2}" 2>"$TMP/error" && matches "$(<"$TMP/error")" "^ferry: [^"$'\n'"]*$1[^"$'\n'"]*$"
+}
+
+run_says_why_tcp() {
+	install -m 4755 -o nobody /usr/bin/true "$TMP/setuid" &&
+		warns_and_runs 'modprobe rdma_ferry_sock' ferry run true &&
+		warns_and_runs 'statically linked' ferry run busybox true &&
+		warns_and_runs 'set-user-ID' ferry run "$TMP/setuid"
+}
+
+run_is_like_env() {
+	local signals report=(grep -E '^Sig(Blk|Ign)' /proc/self/status)
+
+	for signals in --default-signal=PIPE '--ignore-signal=PIPE --block-signal=USR1'; do
+		prints "$(env -S "$signals" "${report[@]}")" \
+			env -S "$signals" ferry run "${report[@]}" || return
+	done
+	exits_with 127 'No such file' ferry run no-such-program &&
+		exits_with 126 'Permission denied' ferry run /etc/passwd
+}
+
+# Asking the kernel for the absent protocol would run modprobe, twice for each socket. Loopback
+# refuses the connection, or is down.
+run_falls_back_cheaply() {
+	not strace -fo "$TMP/calls" -e trace=socket,access ferry run nc -nz 127.0.0.1 1 &&
+		matches "$(<"$TMP/calls")" \
+			'ferry_sockets.*socket\(AF_INET, [^=]*IPPROTO_TCP\) += [0-9]' &&
+		not grep EPROTONOSUPPORT "$TMP/calls"
+}
+
 check "without the module, ferry says so" refuses_in_one_line 'rdma_ferry' ferry stats
+check "and so for the sockets' module" refuses_in_one_line 'modprobe rdma_ferry_sock' ferry socket
+check "run says why a program will use TCP, and runs it" run_says_why_tcp
+check "run passes on signals and reports failures as env does" run_is_like_env
+check "without the module, a program gets TCP and runs no modprobe" run_falls_back_cheaply
 must load_module rdma_ferry
 check "a device in an exclusive namespace is seen only there" scoped exclusive_devices
 must rxe_pair

@@ -20,7 +20,9 @@ mod peer;
 mod ping;
 mod port;
 mod resolve;
+mod run;
 mod settings;
+mod socket;
 mod stats;
 
 use clap::{builder::PossibleValuesParser, error::ErrorKind, CommandFactory};
@@ -31,6 +33,8 @@ use crate::output::Output;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Find the path to a GID, an IP address or a name
+    // Keeps the abbreviation, which would be ambiguous beside `run`.
+    #[command(alias = "r")]
     Resolve(resolve::Arguments),
     /// List, flush or warm the path cache
     Path(path::Arguments),
@@ -48,6 +52,10 @@ pub enum Command {
     Lane(lane::Arguments),
     /// List the channels of kernel clients
     Channel(channel::Arguments),
+    /// Run a program, and its children, with Ferry's sockets in place of TCP's
+    Run(run::Arguments),
+    /// List the sockets of programs, and say which use TCP and why
+    Socket(socket::Arguments),
     /// Show or limit the addresses and partitions that peers may have
     Admit(admit::Arguments),
     /// Make, load or clear the cluster keys that peers must prove
@@ -78,6 +86,8 @@ impl Command {
             Self::Peer(arguments) => peer::run(arguments, output),
             Self::Lane(arguments) => lane::run(arguments, output),
             Self::Channel(arguments) => channel::run(arguments, output),
+            Self::Run(arguments) => run::run(arguments),
+            Self::Socket(arguments) => socket::run(arguments, output),
             Self::Admit(arguments) => admit::run(arguments, output),
             Self::Key(arguments) => key::run(arguments, output),
             Self::Monitor(arguments) => monitor::run(arguments, output),

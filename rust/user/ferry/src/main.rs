@@ -2,8 +2,8 @@
 
 //! `ferry`: inspect and control the `rdma_ferry` module.
 //!
-//! The program has one thread, and runs one subcommand of [`commands`]. That opens a netlink
-//! `Client`, and prints through [`Output`]. The other modules hold what several subcommands share.
+//! The program has one thread, and runs one subcommand of [`commands`]. Most open a netlink
+//! `Client`, and print through [`Output`]. The other modules hold what several subcommands share.
 
 mod commands;
 mod interfaces;
@@ -13,6 +13,8 @@ mod output;
 mod port_rules;
 mod query;
 mod sessions;
+mod sigpipe;
+mod sockets;
 mod source;
 mod table;
 
@@ -90,6 +92,8 @@ mod tests {
             "lane -n blue list --all",
             "-H channel --service nfs",
             "path --dev mlx5_0/1",
+            "socket -lpH",
+            "r 10.0.0.2",
         ] {
             let words = ["ferry"].into_iter().chain(line.split(' '));
             assert!(Arguments::try_parse_from(words).is_ok(), "{line}");

@@ -11,7 +11,10 @@ use anyhow::ensure;
 use ferry_netlink::{daemon, Client, Counter};
 
 use self::exposition::Exposition;
-use crate::output::{json_key, Output};
+use crate::{
+    output::{json_key, Output},
+    sockets,
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,7 +35,8 @@ pub fn run(arguments: Arguments, output: Output) -> anyhow::Result<()> {
         if arguments.daemon {
             metrics::of_counters(&mut exposition, "ferryd", &daemon::status()?.counters)
         } else {
-            metrics::of_module(&mut exposition, &mut Client::open()?)?
+            metrics::of_module(&mut exposition, &mut Client::open()?)?;
+            metrics::of_sockets(&mut exposition, &sockets::counters()?.unwrap_or_default())
         }
         return output.print(&(), exposition.lines());
     }

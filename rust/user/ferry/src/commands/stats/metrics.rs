@@ -17,6 +17,7 @@ use crate::{
     commands::if_available,
     output::port_name,
     sessions::{self, Session, Sessions},
+    sockets,
 };
 
 pub fn of_counters(out: &mut Exposition, prefix: &str, counters: &[Counter]) {
@@ -48,6 +49,19 @@ pub fn of_module(out: &mut Exposition, client: &mut Client) -> ferry_netlink::Re
     }
     of_services(out, &if_available(client.services())?.unwrap_or_default());
     Ok(())
+}
+
+/// The module's `VIA_connects` and `VIA_accepts`, with VIA as a label.
+pub fn of_sockets(out: &mut Exposition, counters: &[sockets::Counter]) {
+    for (suffix, help) in [
+        ("_connects", "Connections that Ferry's sockets have made"),
+        ("_accepts", "Connections that Ferry's sockets have accepted"),
+    ] {
+        let samples = counters.iter().filter_map(|(name, value)| {
+            Some(sample(&[("via", name.strip_suffix(suffix)?)], *value))
+        });
+        out.counter(&format!("ferry_socket{suffix}"), help, samples);
+    }
 }
 
 fn of_ports(out: &mut Exposition, ports: &[Port]) {
@@ -253,6 +267,20 @@ mod tests {
         let one_lost = ["up", "down", "disabled", "disabled"];
         assert_eq!(lanes_missing("alive", 3, &one_lost), 1);
         assert_eq!(lanes_missing("left", 2, &["down", "down"]), 0);
+    }
+
+    #[test]
+    fn what_carries_a_socket_is_a_label() {
+        let mut out = Exposition::default();
+        let counters = [("ferry_connects".into(), 1), ("tcp_accepts".into(), 2)];
+        of_sockets(&mut out, &counters);
+        let mut lines = out.lines();
+        lines.retain(|line| !line.starts_with('#'));
+        let expected = [
+            r#"ferry_socket_connects_total{via="ferry"} 1"#,
+            r#"ferry_socket_accepts_total{via="tcp"} 2"#,
+        ];
+        assert_eq!(lines, expected);
     }
 
     #[test]
