@@ -16,24 +16,35 @@ die() {
 
 # use_build KDIR MODULE-DIR BINARY-DIR
 use_build() {
-	kdir=$1 module=$2/rdma_ferry.ko binaries=$(realpath -m "$3")
-	[[ -f $module && -x $binaries/ferry && -x $binaries/ferryd ]] || die "run make first"
+	local file
+
+	kdir=$1 modules=("$2"/rdma_ferry{,_sock}.ko) symbols=$2/Module.symvers
+	binaries=$(realpath -m "$3")
+	for file in "${modules[@]}" "$binaries"/{ferry,ferryd,libferry-preload.so}; do
+		[ -f "$file" ] || die "there is no $file; run make first"
+	done
 	[ -f "$kdir/include/config/kernel.release" ] || die "$kdir is not a kernel's build directory"
 	read -r release <"$kdir/include/config/kernel.release"
-	grep -qaF "vermagic=$release " "$module" || die "$module is not for Linux $release; run make"
+	for file in "${modules[@]}"; do
+		grep -qaF "vermagic=$release " "$file" ||
+			die "$file is not for Linux $release; run make"
+	done
 	stage=$(mktemp -d)
 	trap 'rm -rf "$stage"' EXIT
 }
 
-# stage_module ROOT MODULES-DIR
-stage_module() {
-	local file=$1$2/$release/updates/rdma_ferry.ko hash
+# stage_modules ROOT MODULES-DIR
+stage_modules() {
+	local to=$1$2/$release/updates file hash
 
-	install -D -m 644 "$module" "$file"
-	"${CROSS_COMPILE:-}strip" --strip-debug "$file"
+	install -D -m 644 -t "$to" "${modules[@]}"
+	"${CROSS_COMPILE:-}strip" --strip-debug "$to"/*.ko
 	[ -n "${SIGN_KEY:-}" ] || return 0
 	hash=$(sed -n 's/^CONFIG_MODULE_SIG_HASH=//p' "$kdir/include/config/auto.conf" | tr -d '"')
-	"$kdir/scripts/sign-file" "${hash:-sha256}" "$SIGN_KEY" "${SIGN_CERT:-$SIGN_KEY}" "$file"
+	for file in "$to"/*.ko; do
+		"$kdir/scripts/sign-file" "${hash:-sha256}" \
+			"$SIGN_KEY" "${SIGN_CERT:-$SIGN_KEY}" "$file"
+	done
 }
 
 # stage_tools ROOT
@@ -46,10 +57,14 @@ stage_tools() {
 
 # stage_headers ROOT: beside the kernel's own, since Module.symvers is for one kernel.
 stage_headers() {
-	local to=$1/usr/src/ferry-$release
+	local to=$1/usr/src/ferry-$release file
 
 	install -Dpm 644 -t "$to/include/rdma" "$top"/include/rdma/*.h
 	install -Dpm 644 -t "$to/include/uapi/rdma" "$top"/include/uapi/rdma/*.h
-	install -Dpm 644 -t "$to/examples" "$top"/Documentation/examples/*.[ch]
-	install -pm 644 "${module%/*}/Module.symvers" "$to/"
+	install -Dpm 644 -t "$to/examples" "$top"/Documentation/examples/*.{c,h,py,rs}
+	install -pm 644 "$symbols" "$to/"
+	# A ULP compiles the Rust API into itself.
+	(cd "$top" && find rust/api.rs rust/api -type f) | while read -r file; do
+		install -Dpm 644 "$top/$file" "$to/$file"
+	done
 }

@@ -19,6 +19,7 @@ linux=$(realpath "$kdir/source")
 headers=${linux%/*}/debian/usr/src/linux-headers-$(<"$kdir/include/config/kernel.release")
 work=$top/build/install
 usr=$work/root/usr
+sources=$usr/src/ferry-${headers##*/linux-headers-}
 
 # Removes all but the compiled files, and those too if the makefiles or the kernel have changed.
 clear_work() {
@@ -64,6 +65,21 @@ documents() {
 	done <<<"$options"
 }
 
+builds_socket_examples() {
+	local end
+
+	for end in server client; do
+		in_root cc -Wall -Wextra -Werror -I"$usr/include" -o /tmp/example \
+			"$sources/examples/ferry_socket_$end.c" || return
+	done
+}
+
+has_sources() {
+	cmp {"$top","$sources"}/rust/api.rs && diff -r {"$top","$sources"}/rust/api &&
+		diff -x Kbuild -x '*.yml' -x __pycache__ \
+			"$top/Documentation/examples" "$sources/examples"
+}
+
 # Prints the guest's results as this test's own.
 relay() {
 	local line
@@ -91,6 +107,10 @@ check "cargo install --git" installs_with_cargo
 check "make install, into a DESTDIR" make_clone install DESTDIR="$work/root" PREFIX=/usr
 check "ferry(8) has every option" documents ferry
 check "ferryd(8) has every option" documents ferryd
+check "ferry-socket(7) is a manual page" \
+	grep -iE '^\.TH "ferry.?-socket" "7"' "$usr/share/man/man7/ferry-socket.7"
+check "the examples of sockets build with the installed header" builds_socket_examples
+check "the Rust API and all examples are installed" has_sources
 # shellcheck disable=SC2016 # The arguments are the inner shell's.
 check "systemd rates the unit's exposure at 2.5 of 10 or less" in_root \
 	bash -c 'mkdir /run && exec "$@"' bash \
