@@ -30,7 +30,8 @@ pub(crate) struct PeerInfo {
     /// The peer has proved that it has a cluster key.
     pub(crate) has_key: bool,
     pub(crate) addr: Dest,
-    /// The local device and its port.
+    /// The local address, and the local device and its port.
+    pub(crate) source: Gid,
     pub(crate) device: rdma::DeviceId,
     pub(crate) port: u32,
     pub(crate) transport: rdma::Transport,

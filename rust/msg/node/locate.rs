@@ -18,7 +18,7 @@ use crate::{
         channel::Channel,
         connection::PeerTarget,
         error::to_proto_error,
-        info::SessionInfo,
+        info::{PeerInfo, SessionInfo},
         peers::{SessionRequester, TargetLocation},
         session::Session,
     },
@@ -209,14 +209,21 @@ impl Node {
         if session.has_reached(address) {
             return true;
         }
-        let peer = session.peer.lock().as_ref().map(|peer| peer.identity);
-        if peer == Some(self.identity()) {
+        let of_peer = |peer: &PeerInfo| (peer.identity, peer.source);
+        let Some((identity, source)) = session.peer.lock().as_ref().map(of_peer) else {
+            return false;
+        };
+        if identity == self.identity() {
             return !address.is_zero() && self.has_address(address);
         }
-        // A lane that was dialled by GID has no IP address, but the cache may know the port's.
-        let query = OwnedQuery::new(Dest::ip(address, dest.zone()), self.net.clone());
-        self.context.paths.lookup(&query.query).is_ok_and(|path| {
-            path.transport == Transport::InfiniBand && session.has_reached(path.record.dgid)
+        // A lane that was dialled by GID has no IP address, but the cache may know the port's. An
+        // entry is for one source, and this node's own queries name its port or none.
+        let mut query = OwnedQuery::new(Dest::ip(address, dest.zone()), self.net.clone());
+        [Gid::ZERO, source].into_iter().any(|sgid| {
+            query.query.sgid = sgid;
+            self.context.paths.lookup(&query.query).is_ok_and(|path| {
+                path.transport == Transport::InfiniBand && session.has_reached(path.record.dgid)
+            })
         })
     }
 

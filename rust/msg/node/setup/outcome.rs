@@ -76,6 +76,7 @@ impl QueueSetup {
             version: handshake.terms.version,
             has_key: policy.has_cluster_key(&exchange.proofs),
             addr: ends.peer_addr(),
+            source: ends.pair.own.address,
             device: ends.device,
             features: handshake.terms.peer.features,
             host_name: exchange.host_name,
