@@ -1,0 +1,1 @@
+../../Documentation/examples/ferry_socket_client.c
