@@ -9,12 +9,14 @@ mod dial;
 mod events;
 mod inbound;
 mod outbound;
+mod reader;
 mod segments;
 
 pub(crate) use self::{dial::Dial, events::Events, segments::Segment};
 use self::{
-    inbound::{Inbound, Reader},
+    inbound::Inbound,
     outbound::{Ending, Outbound},
+    reader::Reader,
     segments::{Segments, Signals},
 };
 use crate::{
@@ -75,11 +77,15 @@ struct State {
     sock: Option<Sock>,
     /// The error for the socket that `accept()` will make.
     early_error: Option<Error>,
+    /// The listener's options, which hold until then.
+    early_options: ferry_sock_options,
+    /// The peer's GID or IP address, once the channel has been connected.
+    fabric_address: Option<Dest<'static>>,
     /// `None` once the channel has been closed, and between two attempts to connect.
     channel: Option<Channel<Events>>,
     /// The channels whose last callback has not run.
     live_channels: u32,
-    /// `None` once Ferry has given up connecting.
+    /// `None` once Ferry has given up connecting, or the connection has ended after `close()`.
     payer: Option<Payer>,
     inbound: Inbound,
     outbound: Outbound,
@@ -106,7 +112,7 @@ impl State {
     }
 
     fn options(&self) -> ferry_sock_options {
-        self.sock.as_ref().map(Sock::options).unwrap_or_default()
+        self.sock.as_ref().map_or(self.early_options, Sock::options)
     }
 
     fn may_send(&self) -> bool {
@@ -168,9 +174,9 @@ impl State {
 
     /// Acts on a reset that is due, unless more of the peer's data may still arrive.
     fn check_reset(&mut self) {
-        self.is_reset_due |= self.is_peer_closed && self.outbound.has_data();
-        let takes_no_more =
-            self.has_eof || self.inbound.is_stalled() || self.orphan_ticks.is_some();
+        // Data that the channel has may have been read, although its completion has not come.
+        self.is_reset_due |= self.is_peer_closed && self.outbound.unsent() > 0;
+        let takes_no_more = self.has_eof || self.inbound.is_full() || self.orphan_ticks.is_some();
         if self.is_reset_due && takes_no_more {
             self.reset_by_peer();
         }
@@ -223,6 +229,8 @@ impl Connection {
             phase,
             sock: None,
             early_error: None,
+            early_options: Default::default(),
+            fabric_address: None,
             channel: None,
             live_channels: 0,
             inbound: Inbound::new(&payer),
@@ -259,8 +267,11 @@ impl Connection {
         peer: SocketAddr,
         payer: Payer,
         lease: Lease,
+        listener: &Sock,
     ) -> Result<Arc<Self>> {
-        Self::new(kind, local, peer, payer, lease, Phase::Open)
+        let this = Self::new(kind, local, peer, payer, lease, Phase::Open)?;
+        this.lock().early_options = listener.options();
+        Ok(this)
     }
 
     fn lock(&self) -> BhGuard<'_, State> {
@@ -308,9 +319,12 @@ impl Connection {
         }
     }
 
-    /// The peer's GID or IP address on the session's newest lane.
+    /// The peer's GID or IP address on a lane of the session.
     pub(crate) fn fabric_address(&self) -> Option<Dest<'static>> {
-        self.lock().channel.as_ref()?.peer().ok()?.address
+        let state = self.lock();
+        state
+            .fabric_address
+            .or_else(|| state.channel.as_ref()?.peer().ok()?.address)
     }
 
     /// The events of `poll()`, or `None` if TCP has the socket.
@@ -381,11 +395,11 @@ impl Connection {
         state.transmit();
         let is_pending = state.channel.is_some();
         drop(state);
-        self.discard_input();
-        self.drop_segments();
         if is_pending {
             self.tick_later();
         }
+        self.discard_input();
+        self.drop_segments();
     }
 
     /// `close()`. With `SO_LINGER`, this waits until the peer has taken the data.

@@ -6,7 +6,7 @@ use crate::{
     connection::{Connection, Events},
     fifo::{Fifo, Linked},
     namespace::Lease,
-    os::{self, new_bh_lock, BhLock, NetRef, Sock, Wake},
+    os::{self, new_bh_lock, BhLock, ModuleRef, NetRef, Sock, Wake},
     socket::Kind,
     users::Payer,
     wire::{ConnectData, Refusal},
@@ -47,6 +47,8 @@ pub(crate) struct Listener {
     lease: Lease,
     #[pin]
     queue: BhLock<AcceptQueue>,
+    /// An `accept` callback may have the last reference, and unloading must find the client unused.
+    _module: ModuleRef,
 }
 
 impl Listener {
@@ -57,6 +59,7 @@ impl Listener {
             payer,
             lease,
             queue <- new_bh_lock!(AcceptQueue::default()),
+            _module: ModuleRef::new(),
         });
         Arc::pin_init(init, GFP_KERNEL_ACCOUNT)
     }
@@ -109,8 +112,14 @@ impl Listener {
         }
         let make = || -> Result<KBox<Waiting>> {
             let payer = self.payer.charge_socket()?;
-            let connection =
-                Connection::accepted(self.kind, local, peer, payer, self.lease.clone())?;
+            let connection = Connection::accepted(
+                self.kind,
+                local,
+                peer,
+                payer,
+                self.lease.clone(),
+                &self.sock,
+            )?;
             Ok(KBox::new(
                 Waiting {
                     connection,
@@ -163,12 +172,16 @@ impl Acceptor {
         }
         let listener = self.find(data, to).ok_or(Refusal::NoListener)?;
         // Programs grant access by address. TCP's handshake proves it, and here a lane must have.
-        if !is_ordinary(from)
-            || from.is_ipv4() != to.is_ipv4()
-            || !incoming.peer_has(Dest::Ip(from))
-        {
+        // A link-local address is the peer's only on one interface.
+        let is_local = matches!(from, IpAddr::V6(from) if from.is_unicast_link_local());
+        if !is_ordinary(from) || is_local || !incoming.peer_has(Dest::Ip(from)) {
             return Err(Refusal::Source);
         }
+        // This end's policy may want IPsec, or forbid the replies, whatever the peer's says.
+        listener
+            .sock
+            .route(data.to, data.from)
+            .map_err(|_| Refusal::Option)?;
         listener.lease.namespace.peers.note_answer(from);
         Ok((listener, from))
     }

@@ -13,5 +13,8 @@ pub(crate) use self::{
     entry::{find_listener, Protocol},
     lock::{new_bh_lock, BhGuard, BhLock},
     sock::{Address, Child, OpenSocket, Route, Sock, Timeout, Wake},
-    system::{append_from, limited_user, parameters, Cgroup, EventFd, ModuleRef, NetRef},
+    system::{
+        append_from, limited_user, parameters, wait_killable, wake_killable, Cgroup, EventFd,
+        ModuleRef, NetRef,
+    },
 };

@@ -167,10 +167,11 @@ impl Peers {
 
     fn end_probe(&self, ip: IpAddr, error: Error) {
         let mut table = self.table.lock();
-        match (error, Reason::of(error)) {
-            (EACCES, _) => _ = table.set(ip, None),
-            // Something has answered, so a connection can ask for itself without a long wait.
-            (_, Reason::NoFerry | Reason::NotAdmitted) => table.remove(ip),
+        match error {
+            EACCES => _ = table.set(ip, None),
+            // A node has answered, so a connection can ask for itself without a long wait. That is
+            // not so after `ECONNREFUSED`, which takes a second on iWARP.
+            ENOENT | EPERM | EKEYREJECTED => table.remove(ip),
             _ => {
                 if let Some(entry) = table.entries.get_mut(&ip) {
                     entry.probe = None;

@@ -18,7 +18,8 @@
 //! 1. `Socket::control`
 //! 2. `Namespace::attachment`, `Connection::dialling`, `Connection::sender`, `Connection::reader`,
 //!    `Connection::segments`
-//! 3. `Namespace::sockets`, `Namespace::timers`, `Peers::table`, `Users::table`, TCP's socket lock
+//! 3. `Socket::peer_name`, `Namespace::sockets`, `Namespace::timers`, `Peers::table`,
+//!    `Users::table`, TCP's socket lock
 //! 4. With softirqs off: `Socket::mode`, `Listener::queue`
 //! 5. With softirqs off: `Connection::state`, under which the channel is called
 

@@ -21,7 +21,10 @@ use kernel::{
     new_mutex,
     prelude::*,
     str::CString,
-    sync::{atomic::Atomic, Arc, Mutex},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, Mutex,
+    },
     uaccess::UserSlice,
 };
 
@@ -65,13 +68,19 @@ pub(crate) struct Socket {
     pub(crate) kind: Kind,
     pub(crate) sock: Sock,
     namespace: Arc<Namespace>,
-    /// Held to change `mode`, and never while waiting for a peer. Guards `FERRY_SO_PEER`.
+    /// Held to change `mode`. A disconnect waits under it for the socket's readers and its peer, so
+    /// only the socket's own calls may take it.
     #[pin]
-    control: Mutex<Option<CString>>,
+    control: Mutex<()>,
+    /// `FERRY_SO_PEER`, which changes only under `control`.
+    #[pin]
+    peer_name: Mutex<Option<CString>>,
     #[pin]
     mode: BhLock<Mode>,
     /// `connect()` was called, and [`Self::notice_tcp_connection`] has not seen TCP succeed.
     awaits_tcp: Atomic<bool>,
+    /// Flips at each `accept()`, so that neither kind of client starves the other.
+    is_tcps_turn: Atomic<bool>,
 }
 
 impl Socket {
@@ -81,9 +90,11 @@ impl Socket {
             kind,
             sock,
             namespace,
-            control <- new_mutex!(None),
+            control <- new_mutex!(()),
+            peer_name <- new_mutex!(None),
             mode <- new_bh_lock!(Mode::Idle),
             awaits_tcp: Atomic::new(false),
+            is_tcps_turn: Atomic::new(false),
         });
         let this = Arc::pin_init(init, GFP_KERNEL_ACCOUNT)?;
         this.namespace.add_socket(&this)?;
@@ -134,7 +145,7 @@ impl Socket {
         }
     }
 
-    /// `open` is `None` if the socket's creation has failed.
+    /// `open` is `None` if TCP has already destroyed its socket.
     pub(crate) fn release(&self, open: Option<OpenSocket<'_>>) {
         self.namespace.remove_socket(self);
         self.notice_tcp_connection();
@@ -163,6 +174,8 @@ impl Socket {
             // This changes the backlog, or fails.
             return open.tcp_listen(backlog);
         }
+        // The admin may have destroyed TCP's side of an earlier listener.
+        self.disconnect();
         // Ferry is ready before TCP, so that no client finds only TCP there.
         let mode = if self.sock.summary().local.ip().is_loopback() && self.kind == Kind::Stream {
             Mode::Tcp(Reason::Loopback)
@@ -177,9 +190,10 @@ impl Socket {
         open.tcp_listen(backlog).inspect_err(|_| self.disconnect())
     }
 
-    /// Takes a connection from TCP's queue first. Those are the rarer kind, so neither starves.
     fn try_accept(&self, child: &mut Child<'_>) -> Result {
-        if self.sock.tcp_may_accept() {
+        let is_tcps_turn = self.is_tcps_turn.load(Relaxed);
+        self.is_tcps_turn.store(!is_tcps_turn, Relaxed);
+        if self.sock.tcp_may_accept() && (is_tcps_turn || !self.has_waiting()) {
             match child.accept_from_tcp() {
                 Ok(socket) => {
                     let reason = match self.via() {

@@ -50,7 +50,7 @@ impl Reason {
     pub(crate) fn of(error: Error) -> Self {
         match error {
             ENETUNREACH | ENETDOWN | ENODEV | EADDRNOTAVAIL | ENONET => Self::NoPath,
-            ETIMEDOUT | EHOSTUNREACH => Self::NoAnswer,
+            ETIMEDOUT | EHOSTUNREACH | EMSGSIZE => Self::NoAnswer,
             ECONNREFUSED | ENOENT | EPROTONOSUPPORT | EOPNOTSUPP => Self::NoFerry,
             EPERM | EKEYREJECTED => Self::NotAdmitted,
             ENOMEM | ENOBUFS | EMFILE | EUSERS | EBUSY => Self::Limit,

@@ -172,4 +172,4 @@ mend_rail() { netem_set left "veth_l$1" && netem_set right "veth_r$1"; }
 lanes_connected() { await lists_rows 2 left lane --state up,probation; }
 
 # lane_is_down N: left has given up its lane on that rail.
-lane_is_down() { lists_rows 1 left lane --state down --dev "rxe_l$1"; }
+lane_is_down() { lists_rows 0 left lane --state up,probation --dev "rxe_l$1"; }

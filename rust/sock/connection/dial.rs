@@ -23,6 +23,8 @@ pub(crate) struct Dial {
     pub(crate) name: Option<CString>,
     /// How long to wait for Ferry before TCP is used. `None` if TCP may not be used.
     pub(crate) fallback_ms: Option<u32>,
+    /// The program has not bound the socket, whose port was reserved for this connection.
+    pub(crate) owns_port: bool,
 }
 
 pub(super) struct Attempts {
@@ -83,9 +85,6 @@ impl Connection {
             return Ok(());
         };
         attempts.count += 1;
-        if attempts.count > ATTEMPTS_MAX {
-            return Err(ETIMEDOUT);
-        }
         let target = match &attempts.dial.name {
             Some(name) => Dest::parse(name)?.into(),
             // The peer believes the source address only if a lane comes from there.
@@ -159,22 +158,25 @@ impl Connection {
         // The lock waits for the channel to be stored.
         let dialling = self.dialling.lock();
         let _closed = self.lock().channel.take();
-        let is_first_attempt = matches!(*dialling, Some(Attempts { count: 1, .. }));
+        let count = (*dialling).as_ref().map_or(0, |attempts| attempts.count);
         drop(dialling);
         if error != EACCES {
             self.lease.namespace.peers.note_failure(self.peer.ip());
             return match error {
                 ENOENT if !self.is_name_unknown() => self.give_up(Reason::NoFerry, ECONNREFUSED),
-                _ if Reason::of(error) == Reason::NoPath => self.give_up(Reason::NoPath, ENETUNREACH),
+                _ if Reason::of(error) == Reason::NoPath => {
+                    self.give_up(Reason::NoPath, ENETUNREACH)
+                }
                 _ => self.give_up(Reason::of(error), error),
             };
         }
         self.note_answer();
         match Refusal::from_wire(refusal) {
             // TCP's queue would take the connection, which would then not survive a failure.
-            Some(Refusal::Busy) => self.tick_later(),
+            Some(Refusal::Busy) if count < ATTEMPTS_MAX => self.tick_later(),
+            Some(Refusal::Busy) => self.give_up(Reason::Limit, ETIMEDOUT),
             // The lane from this address may be so new that the peer has not added it yet.
-            Some(Refusal::Source) if is_first_attempt => self.tick_later(),
+            Some(Refusal::Source) if count == 1 => self.tick_later(),
             Some(Refusal::NoListener) => self.give_up(Reason::NoListener, ECONNREFUSED),
             Some(Refusal::Option) => self.give_up(Reason::Option, ECONNREFUSED),
             Some(Refusal::Source) => self.give_up(Reason::Source, EADDRNOTAVAIL),
@@ -189,7 +191,12 @@ impl Connection {
         let (true, Some(attempts), Some(sock)) = (self.is_connecting(), &*dialling, sock) else {
             return;
         };
-        let uses_tcp = attempts.dial.fallback_ms.is_some() && attempts.count <= ATTEMPTS_MAX;
+        let uses_tcp = attempts.dial.fallback_ms.is_some();
+        // TCP shares the ports that it chooses, and would keep this one to itself until TIME-WAIT
+        // has ended.
+        if attempts.dial.owns_port {
+            sock.release_port();
+        }
         sock.fall_back(if uses_tcp { Ok(self.peer) } else { Err(error) });
         let mut state = self.lock();
         state.phase = Phase::GivenUp(uses_tcp.then_some(reason));

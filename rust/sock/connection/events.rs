@@ -25,6 +25,10 @@ impl Drop for Events {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.live_channels -= 1;
+        // The namespace's timers may keep the connection for another second.
+        if state.live_channels == 0 && state.orphan_ticks.is_some() {
+            state.payer = None;
+        }
         state.wake(Wake::Ioctls);
     }
 }
@@ -34,7 +38,8 @@ impl Handler for Events {
     type OperationTag = ChunkTag;
     type BufferTag = ArrivalTag;
 
-    fn connected(&mut self, _: &ChannelRef<Self>) {
+    fn connected(&mut self, channel: &ChannelRef<Self>) {
+        self.0.lock().fabric_address = channel.peer().ok().and_then(|peer| peer.address);
         self.0.handle_connected();
     }
 
@@ -51,11 +56,15 @@ impl Handler for Events {
     }
 
     fn recv_bulk(&mut self, _: &ChannelRef<Self>, _: &Message<'_>, buffer: KBox<Arrival>) {
-        self.0.lock().handle_arrival(buffer);
+        let mut state = self.0.lock();
+        state.inbound.end_loan();
+        state.handle_arrival(buffer);
     }
 
     fn put_buffer(&mut self, buffer: KBox<Arrival>) {
-        self.0.lock().inbound.free(buffer);
+        let mut state = self.0.lock();
+        state.inbound.end_loan();
+        state.inbound.free(buffer);
     }
 
     fn done(&mut self, _: &ChannelRef<Self>, chunk: KBox<Chunk>) {
@@ -92,7 +101,7 @@ impl Handler for Events {
             return self.0.handle_dial_failure(error, channel.refusal());
         }
         let is_orderly = state.has_eof && matches!(error, ESHUTDOWN | ECONNRESET);
-        if is_orderly && !state.outbound.has_data() {
+        if is_orderly && !state.is_reset_due && state.outbound.unsent() == 0 {
             // As in TCP, the program learns that the peer has gone only when it sends again.
             state.is_peer_closed = true;
             state.outbound.discard();

@@ -96,14 +96,13 @@ impl Outbound {
         self.writable_at.is_none()
     }
 
-    /// Whether there is data that the peer may not have taken.
-    pub(super) fn has_data(&self) -> bool {
-        self.unsent + self.in_flight > 0
+    pub(super) fn unsent(&self) -> usize {
+        self.unsent
     }
 
     /// Whether the channel has all data and the ending, or will never take them.
     pub(super) fn is_flushed(&self) -> bool {
-        self.is_ending_sent && !self.has_data()
+        self.is_ending_sent && self.unsent + self.in_flight == 0
     }
 
     /// A reset replaces an end of file that has not been sent.
@@ -189,16 +188,17 @@ impl State {
         }
     }
 
-    /// An operation has completed. If it has failed, the channel is ending, and says why.
+    /// An operation has completed. If it has failed, the peer has closed or the channel is ending.
     pub(super) fn handle_done(&mut self, mut chunk: KBox<Chunk>) {
         if let Some(transfer) = chunk.tag.transfer.take() {
-            transfer.complete(chunk);
-            return self.wake(Wake::Ioctls);
+            return transfer.complete(chunk);
         }
-        // The peer closed its socket before it had this data.
         self.is_reset_due |= chunk.status().is_err();
         self.outbound.in_flight -= chunk.bulk.len();
         self.free_chunk(chunk.bulk.capacity());
+        if self.is_peer_closed {
+            self.check_reset();
+        }
         self.transmit();
     }
 

@@ -10,7 +10,9 @@ use super::{
     Connection, Events, Phase, State,
 };
 use crate::{
-    os::{constants::*, new_bh_lock, BhLock, EventFd, OpenSocket, Wake},
+    os::{
+        constants::*, new_bh_lock, wait_killable, wake_killable, BhLock, EventFd, OpenSocket, Wake,
+    },
     users::Charge,
     wire,
 };
@@ -84,13 +86,14 @@ pub(super) struct Segments {
 pub(super) struct Transfer {
     #[pin]
     completed: BhLock<Option<KBox<Chunk>>>,
-    /// The operation outlives an ioctl that is interrupted.
+    /// The operation outlives an ioctl whose task is killed.
     _charge: Charge,
 }
 
 impl Transfer {
     pub(super) fn complete(&self, operation: KBox<Chunk>) {
         *self.completed.lock() = Some(operation);
+        wake_killable(self);
     }
 }
 
@@ -238,7 +241,8 @@ impl Connection {
                 rejected.error
             })
         })?;
-        open.wait_forever(|| transfer.completed.lock().is_some())?;
+        // A signal would restart the call, and with it the transfer.
+        wait_killable(&*transfer, || transfer.completed.lock().is_some())?;
         let operation = transfer.completed.lock().take().ok_or(EINVAL)?;
         operation.status()?;
         if !is_write {

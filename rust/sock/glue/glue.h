@@ -68,10 +68,10 @@ struct ferry_sock_summary {
 
 /* The socket options that matter on the data path. A buffer is 0 unless the program has set it. */
 struct ferry_sock_options {
-	u32 send_buffer;
-	u32 recv_buffer;
-	u32 recv_low_water;
-	u32 backlog;
+	unsigned int send_buffer;
+	unsigned int recv_buffer;
+	unsigned int recv_low_water;
+	unsigned int backlog;
 };
 
 /* The module's parameters. */
@@ -113,6 +113,7 @@ int ferry_sock_ioctl(void *state, struct socket *sock, u32 command, unsigned lon
 int ferry_sock_set_option(void *state, struct socket *sock, int name, const u8 *value, size_t len);
 int ferry_sock_get_option(void *state, int name, u8 *value, size_t size);
 int ferry_sock_tcp_state(void *state);
+int ferry_sock_unread(void *state);
 int ferry_sock_mmap(void *state, struct vm_area_struct *vma, u64 offset, void **segment);
 void ferry_sock_segment_hold(void *segment);
 void ferry_sock_segment_put(void *segment);
@@ -149,6 +150,8 @@ bool ferry_glue_tcp_has_connected(struct sock *sk);
 int ferry_glue_parse(struct sock *sk, const void *address, int len,
 		     struct ferry_sock_endpoint *endpoint);
 int ferry_glue_reserve_port(struct sock *sk);
+void ferry_glue_release_port(struct sock *sk);
+bool ferry_glue_hooks_allow(struct socket *sock, const void *address, int len);
 void ferry_glue_fall_back(struct sock *sk, const struct ferry_sock_endpoint *to, int error);
 int ferry_glue_tcp_connect(struct socket *sock, void *address, int len, bool may_block);
 int ferry_glue_tcp_listen(struct socket *sock, int backlog);
@@ -171,6 +174,8 @@ void *ferry_glue_memcg_swap(void *memcg);
 struct eventfd_ctx *ferry_glue_eventfd_get(int fd);
 void ferry_glue_eventfd_signal(struct eventfd_ctx *eventfd);
 void ferry_glue_eventfd_put(struct eventfd_ctx *eventfd);
+int ferry_glue_wait_killable(void *key, bool (*condition)(void *), void *data);
+void ferry_glue_wake_killable(void *key);
 void ferry_glue_module_get(void);
 void ferry_glue_module_put(void);
 void ferry_glue_spin_lock_bh(spinlock_t *lock);

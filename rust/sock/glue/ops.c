@@ -102,8 +102,13 @@ static int ferry_recvmsg(struct socket *sock, struct msghdr *msg, size_t len, in
 static ssize_t ferry_splice_read(struct socket *sock, loff_t *offset, struct pipe_inode_info *pipe,
 				 size_t len, unsigned int flags)
 {
-	if (ferry_sock_tcp_state(ferry_state(sock)) == FERRY_SOCK_USE_TCP)
+	int unread = ferry_sock_unread(ferry_state(sock));
+
+	if (unread == FERRY_SOCK_USE_TCP)
 		return ferry_tcp_ops(sock)->splice_read(sock, offset, pipe, len, flags);
+	/* The copy starts by allocating pages for all of @len. A packet must not be cut short. */
+	if (sock->sk->sk_type == SOCK_STREAM && unread >= 0)
+		len = min_t(size_t, len, max_t(size_t, unread, PAGE_SIZE));
 	return copy_splice_read(sock->file, offset, pipe, len, flags);
 }
 
@@ -243,7 +248,6 @@ void ferry_override_ops(struct proto_ops *ops)
 	ops->mmap = ferry_mmap;
 	/* These would work on TCP's queues, which are empty while Ferry carries the data. */
 	ops->set_peek_off = NULL;
-	ops->peek_len = NULL;
 	ops->read_sock = NULL;
 	ops->read_skb = NULL;
 	ops->sendmsg_locked = NULL;

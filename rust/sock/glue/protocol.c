@@ -9,6 +9,7 @@
  * that slot, and a full slot keeps away kTLS and sockmap, which would bypass our proto_ops.
  */
 #include <linux/module.h>
+#include <linux/security.h>
 #include <net/inet6_hashtables.h>
 #include <net/protocol.h>
 #include <net/transp_v6.h>
@@ -48,17 +49,58 @@ static void *detach(struct sock *sk)
 	return state;
 }
 
-/* Called only if socket() fails after ferry_init_sock(), and so in process context. */
-static void ferry_ulp_release(struct sock *sk)
+/* A state that has lost its socket where it could not be released, since that sleeps. */
+struct ferry_stray {
+	struct llist_node node;
+	void *state;
+};
+
+static LLIST_HEAD(strays);
+
+static void release_strays(struct work_struct *work)
 {
-	ferry_sock_release(detach(sk), NULL);
+	struct ferry_stray *stray, *next;
+
+	llist_for_each_entry_safe(stray, next, llist_del_all(&strays), node) {
+		ferry_sock_release(stray->state, NULL);
+		kfree(stray);
+	}
 }
 
-/* A listener's TCP child is a plain TCP socket until it is accepted. */
+static DECLARE_WORK(strays_work, release_strays);
+
+/*
+ * TCP is destroying a socket that ferry_release() has not seen. That is a child that was never
+ * accepted, a socket whose creation has failed, or one whose proto_ops ovpn has replaced.
+ */
+static void ferry_ulp_release(struct sock *sk)
+{
+	void *state = detach(sk);
+	struct ferry_stray *stray;
+
+	if (!state)
+		return;
+	/* Only the last kind is dead by now. Nobody else drops the reference of its proto_ops. */
+	if (sock_flag(sk, SOCK_DEAD))
+		module_put(THIS_MODULE);
+	/* Without memory the state is leaked, and must keep the module. */
+	stray = kmalloc(sizeof(*stray), GFP_ATOMIC);
+	if (!stray) {
+		__module_get(THIS_MODULE);
+		return;
+	}
+	stray->state = state;
+	llist_add(&stray->node, &strays);
+	schedule_work(&strays_work);
+}
+
+/* A listener's TCP child gets its state when it is accepted. The slot stays taken meanwhile. */
 static void ferry_ulp_clone(const struct request_sock *req, struct sock *child, const gfp_t gfp)
 {
-	inet_csk(child)->icsk_ulp_ops = NULL;
 	RCU_INIT_POINTER(inet_csk(child)->icsk_ulp_data, NULL);
+	/* This fails only if the listener has closed, and then nobody accepts the child. */
+	if (!try_module_get(THIS_MODULE))
+		inet_csk(child)->icsk_ulp_ops = NULL;
 }
 
 /* Not registered, so that setsockopt() can neither find it nor load the module for it. */
@@ -69,7 +111,7 @@ static const struct tcp_ulp_ops ferry_ulp = {
 	.clone = ferry_ulp_clone,
 };
 
-/* Gives a TCP socket its state. The caller provides the slot's reference to the module. */
+/* Gives a TCP socket its state, and takes the slot unless the socket has inherited it. */
 static int attach(struct sock *sk)
 {
 	void *state = ferry_sock_new(ferry_netns_state(sock_net(sk)), sk,
@@ -78,6 +120,8 @@ static int attach(struct sock *sk)
 	if (!state)
 		return -ENOMEM;
 	lock_sock(sk);
+	if (!inet_csk(sk)->icsk_ulp_ops)
+		__module_get(THIS_MODULE);
 	rcu_assign_pointer(inet_csk(sk)->icsk_ulp_data, state);
 	inet_csk(sk)->icsk_ulp_ops = &ferry_ulp;
 	release_sock(sk);
@@ -89,11 +133,8 @@ int ferry_glue_adopt(struct socket *sock, void **state)
 {
 	int error = attach(sock->sk);
 
-	if (error)
-		return error;
-	__module_get(THIS_MODULE);
 	*state = ferry_state(sock);
-	return 0;
+	return error;
 }
 
 static int ferry_release(struct socket *sock)
@@ -105,9 +146,10 @@ static int ferry_release(struct socket *sock)
 		ferry_sock_release(detach(sk), sock);
 		/* TCP's socket may outlive this call, and must not keep the module loaded. */
 		lock_sock(sk);
+		if (inet_csk(sk)->icsk_ulp_ops)
+			module_put(THIS_MODULE);
 		inet_csk(sk)->icsk_ulp_ops = NULL;
 		release_sock(sk);
-		module_put(THIS_MODULE);
 	}
 	return ferry_tcp_ops(sock)->release(sock);
 }
@@ -128,6 +170,8 @@ int ferry_glue_make_child(struct socket *listener, struct socket *child)
 	sk_net_refcnt_upgrade(sk);
 	sk->sk_kern_sock = 0;
 	sk->sk_type = listener->sk->sk_type;
+	/* The security modules would otherwise trust the socket as the kernel's own. */
+	security_sk_clone(listener->sk, sk);
 	donor->sk = NULL;
 	sock_graft(sk, child);
 	sock_release(donor);
@@ -183,7 +227,7 @@ static int ferry_init_sock(struct sock *sk)
 	struct proto *tcp = container_of(sk->sk_prot, struct ferry_family, proto)->tcp;
 	int error;
 
-	/* sk_alloc() took a reference to this module, which passes to the slot. */
+	/* sk_alloc() took a reference to this module, and freeing will drop one to TCP's. */
 	__module_get(tcp->owner);
 	sk->sk_prot = tcp;
 	sk->sk_prot_creator = tcp;
@@ -191,8 +235,7 @@ static int ferry_init_sock(struct sock *sk)
 	/* listen() wants this. SO_TYPE reads sk_type, which stays. */
 	sk->sk_socket->type = SOCK_STREAM;
 	error = tcp->init(sk) ?: attach(sk);
-	if (error)
-		module_put(THIS_MODULE);
+	module_put(THIS_MODULE);
 	return error;
 }
 
@@ -248,5 +291,6 @@ void ferry_glue_stop(void)
 	}
 	inet_unregister_protosw(&ipv4.packet);
 	inet_unregister_protosw(&ipv4.stream);
+	flush_work(&strays_work);
 	ferry_netns_stop();
 }

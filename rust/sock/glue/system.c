@@ -6,74 +6,82 @@
 #include <linux/memcontrol.h>
 #include <linux/module.h>
 #include <linux/sched/mm.h>
+#include <linux/security.h>
 #include <linux/user_namespace.h>
+#include <linux/wait_bit.h>
 #include <net/addrconf.h>
 #include <net/ip6_route.h>
 #include <net/route.h>
 
 #include "private.h"
 
-static int route_ipv4(struct sock *sk, __be32 dest, struct in6_addr *source, bool *has_gateway)
+static int route_ipv4(struct sock *sk, const struct ferry_sock_endpoint *to,
+		      struct ferry_sock_endpoint *from, bool *has_gateway)
 {
+	struct in6_addr source = ferry_ipv6_of(from);
 	struct flowi4 flow = {
-		.daddr = dest,
-		.saddr = READ_ONCE(inet_sk(sk)->inet_saddr),
+		.daddr = ferry_ipv6_of(to).s6_addr32[3],
+		.saddr = source.s6_addr32[3],
+		.fl4_dport = htons(to->port),
+		.fl4_sport = htons(from->port),
 		.flowi4_proto = IPPROTO_TCP,
 		.flowi4_uid = sk_uid(sk),
 	};
-	struct rtable *route = ip_route_output_flow(sock_net(sk), &flow, sk);
-	bool is_usable;
+	struct rtable *route;
+	int error = 0;
 
+	security_sk_classify_flow(sk, flowi4_to_flowi_common(&flow));
+	route = ip_route_output_flow(sock_net(sk), &flow, sk);
 	if (IS_ERR(route))
 		return PTR_ERR(route);
-	is_usable = !dst_xfrm(&route->dst) && !(route->rt_flags & (RTCF_MULTICAST | RTCF_BROADCAST));
+	if (dst_xfrm(&route->dst))
+		error = -EOPNOTSUPP;
+	else if (route->rt_flags & (RTCF_MULTICAST | RTCF_BROADCAST))
+		error = -ENETUNREACH;
 	*has_gateway = route->rt_uses_gateway;
 	ip_rt_put(route);
-	ipv6_addr_set_v4mapped(flow.saddr, source);
-	return is_usable ? 0 : -ENETUNREACH;
+	ipv6_addr_set_v4mapped(flow.saddr, &source);
+	memcpy(from->address, &source, sizeof(source));
+	return error;
 }
 
-static int route_ipv6(struct sock *sk, const struct in6_addr *dest, struct in6_addr *source,
-		      bool *has_gateway)
+static int route_ipv6(struct sock *sk, const struct ferry_sock_endpoint *to,
+		      struct ferry_sock_endpoint *from, bool *has_gateway)
 {
-#if IS_ENABLED(CONFIG_IPV6)
 	struct flowi6 flow = {
-		.daddr = *dest,
-		.saddr = sk->sk_v6_rcv_saddr,
+		.daddr = ferry_ipv6_of(to),
+		.saddr = ferry_ipv6_of(from),
+		.fl6_dport = htons(to->port),
+		.fl6_sport = htons(from->port),
 		.flowi6_proto = IPPROTO_TCP,
 		.flowi6_uid = sk_uid(sk),
 	};
-	struct dst_entry *route = ip6_dst_lookup_flow(sock_net(sk), sk, &flow, NULL);
-	bool is_usable;
+	struct dst_entry *route;
+	int error;
 
+	security_sk_classify_flow(sk, flowi6_to_flowi_common(&flow));
+	route = ip6_dst_lookup_flow(sock_net(sk), sk, &flow, NULL);
 	if (IS_ERR(route))
 		return PTR_ERR(route);
-	is_usable = !dst_xfrm(route) && !ipv6_addr_v4mapped(&flow.saddr);
+	error = dst_xfrm(route) ? -EOPNOTSUPP : 0;
 	*has_gateway = dst_rt6_info(route)->rt6i_flags & RTF_GATEWAY;
 	dst_release(route);
-	*source = flow.saddr;
-	if (is_usable)
-		return 0;
-#endif
-	return -ENETUNREACH;
+	memcpy(from->address, &flow.saddr, sizeof(flow.saddr));
+	return error;
 }
 
 /*
- * Sets the address of @from to the source that TCP would use. A route that IPsec protects counts as
- * none, since Ferry would send in the clear.
+ * Looks up the route that TCP would use, and completes @from if its address is unspecified. Fails
+ * with -EOPNOTSUPP if IPsec protects the route, since Ferry would send in the clear.
  */
 int ferry_glue_route(struct sock *sk, const struct ferry_sock_endpoint *to,
 		     struct ferry_sock_endpoint *from, bool *has_gateway)
 {
-	struct in6_addr dest = ferry_ipv6_of(to), source = {};
-	int error;
+	struct in6_addr dest = ferry_ipv6_of(to);
 
 	if (ipv6_addr_v4mapped(&dest))
-		error = route_ipv4(sk, dest.s6_addr32[3], &source, has_gateway);
-	else
-		error = route_ipv6(sk, &dest, &source, has_gateway);
-	memcpy(from->address, &source, sizeof(source));
-	return error;
+		return route_ipv4(sk, to, from, has_gateway);
+	return route_ipv6(sk, to, from, has_gateway);
 }
 
 bool ferry_glue_is_local(struct net *net, const struct ferry_sock_endpoint *endpoint)
@@ -147,6 +155,18 @@ void ferry_glue_eventfd_signal(struct eventfd_ctx *eventfd)
 void ferry_glue_eventfd_put(struct eventfd_ctx *eventfd)
 {
 	eventfd_ctx_put(eventfd);
+}
+
+int ferry_glue_wait_killable(void *key, bool (*condition)(void *), void *data)
+{
+	return wait_var_event_killable(key, condition(data));
+}
+
+void ferry_glue_wake_killable(void *key)
+{
+	/* wake_up_var() looks for waiters without a lock, so the condition must be visible first. */
+	smp_mb();
+	wake_up_var(key);
 }
 
 void ferry_glue_module_get(void)

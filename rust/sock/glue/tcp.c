@@ -2,6 +2,8 @@
 /*
  * Gives Rust the options, the wait queue and the operations of the TCP socket underneath.
  */
+#include <linux/bpf-cgroup.h>
+
 #include "private.h"
 
 void ferry_glue_sock_hold(struct sock *sk)
@@ -276,6 +278,33 @@ int ferry_glue_reserve_port(struct sock *sk)
 	}
 	release_sock(sk);
 	return port;
+}
+
+void ferry_glue_release_port(struct sock *sk)
+{
+	lock_sock(sk);
+	if (sk->sk_socket && sk->sk_state == TCP_CLOSE && inet_csk(sk)->icsk_bind_hash) {
+		sk->sk_prot->put_port(sk);
+		inet_sk(sk)->inet_sport = 0;
+	}
+	release_sock(sk);
+}
+
+/* A BPF program may refuse a connection or redirect it. TCP would run the program again. */
+bool ferry_glue_hooks_allow(struct socket *sock, const void *address, int len)
+{
+	struct sockaddr_storage copy;
+	struct sock *sk = sock->sk;
+	int error;
+
+	if (!BPF_CGROUP_PRE_CONNECT_ENABLED(sk))
+		return true;
+	len = min_t(int, len, sizeof(copy));
+	memcpy(&copy, address, len);
+	lock_sock(sk);
+	error = sk->sk_prot->pre_connect(sk, (void *)&copy, len);
+	release_sock(sk);
+	return !error && !memcmp(&copy, address, len);
 }
 
 /*

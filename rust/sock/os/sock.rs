@@ -185,13 +185,21 @@ impl Sock {
         unsafe { bindings::ferry_glue_tcp_may_accept(self.0) }
     }
 
-    /// The route that TCP would use. May sleep.
-    pub(crate) fn route_to(&self, to: SocketAddr) -> Result<Route> {
-        let mut from = Default::default();
+    /// The route that TCP would use. Fails with `EOPNOTSUPP` if IPsec protects it. May sleep.
+    pub(crate) fn route(&self, from: SocketAddr, to: SocketAddr) -> Result<Route> {
+        if from.is_ipv4() != to.is_ipv4() && !from.ip().is_unspecified() {
+            return Err(ENETUNREACH);
+        }
+        let mut from = to_raw(from);
         let mut has_gateway = false;
         // SAFETY: The socket is alive, and the other pointers are to locals.
-        to_result(unsafe { bindings::ferry_glue_route(self.0, &to_raw(to), &mut from, &mut has_gateway) })?;
-        Ok(Route { source: from_raw(&from).ip(), has_gateway })
+        to_result(unsafe {
+            bindings::ferry_glue_route(self.0, &to_raw(to), &mut from, &mut has_gateway)
+        })?;
+        Ok(Route {
+            source: from_raw(&from).ip(),
+            has_gateway,
+        })
     }
 
     /// Has TCP start to connect, or with an error, report that connecting has failed. May sleep.
@@ -200,6 +208,12 @@ impl Sock {
         let error = to.err().map_or(0, Error::to_errno);
         // SAFETY: The socket is alive. The helper does nothing if the socket has been closed.
         unsafe { bindings::ferry_glue_fall_back(self.0, &raw, error) }
+    }
+
+    /// Undoes [`OpenSocket::reserve_port`], unless TCP has started to use the port. May sleep.
+    pub(crate) fn release_port(&self) {
+        // SAFETY: The socket is alive. The helper does nothing if the socket has been closed.
+        unsafe { bindings::ferry_glue_release_port(self.0) }
     }
 }
 
@@ -243,7 +257,7 @@ pub(crate) struct OpenSocket<'a>(
 /// # Safety
 ///
 /// `condition` must point to an `F` that nothing else is using.
-unsafe extern "C" fn evaluate<F: FnMut() -> bool>(condition: *mut c_void) -> bool {
+pub(super) unsafe extern "C" fn evaluate<F: FnMut() -> bool>(condition: *mut c_void) -> bool {
     // SAFETY: The caller guarantees that `condition` points to an `F` that nothing else is using.
     unsafe { (*condition.cast::<F>())() }
 }
@@ -307,6 +321,12 @@ impl OpenSocket<'_> {
         // SAFETY: The socket is open.
         let port = unsafe { bindings::ferry_glue_reserve_port((*self.0).sk) };
         to_result(port).map(|()| port as u16)
+    }
+
+    /// Whether the `connect()` hooks of the socket's cgroup allow `address` as it is.
+    pub(crate) fn hooks_allow(self, address: Address<'_>) -> bool {
+        // SAFETY: The socket is open, and the address is valid for its length.
+        unsafe { bindings::ferry_glue_hooks_allow(self.0, address.raw, address.len) }
     }
 
     pub(crate) fn tcp_connect(self, address: Address<'_>, may_block: bool) -> Result {

@@ -1,11 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! References to a namespace, a cgroup, an eventfd and the module, and the module's parameters.
+//! What the sockets need from other subsystems: namespaces, cgroups, eventfds, users and waits.
 
-use super::{bindings, sock::to_raw};
-use core::net::SocketAddr;
+use super::{
+    bindings,
+    sock::{evaluate, to_raw},
+};
+use core::{net::SocketAddr, ptr};
 use ferry::{ChannelRef, Handler, Net};
-use kernel::{error::from_err_ptr, iov::IovIterSource, prelude::*};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    iov::IovIterSource,
+    prelude::*,
+};
 
 pub(crate) fn parameters() -> bindings::ferry_sock_parameters {
     let mut parameters = Default::default();
@@ -38,6 +45,19 @@ pub(crate) fn append_from(
     // SAFETY: The copy has initialised `len` bytes of the spare capacity.
     unsafe { bytes.inc_len(len) };
     Ok(())
+}
+
+/// Sleeps until `done` holds, which must not sleep itself. Only a fatal signal is an error.
+pub(crate) fn wait_killable<T, F: FnMut() -> bool>(key: &T, mut done: F) -> Result {
+    let (key, data) = (ptr::from_ref(key).cast_mut().cast(), (&raw mut done).cast());
+    // SAFETY: The helper only hashes `key`. It passes `done` only to `evaluate`, before it returns.
+    to_result(unsafe { bindings::ferry_glue_wait_killable(key, Some(evaluate::<F>), data) })
+}
+
+/// Wakes those who are in [`wait_killable`] for `key`. Any context.
+pub(crate) fn wake_killable<T>(key: &T) {
+    // SAFETY: The helper only hashes `key`.
+    unsafe { bindings::ferry_glue_wake_killable(ptr::from_ref(key).cast_mut().cast()) }
 }
 
 /// A network namespace.

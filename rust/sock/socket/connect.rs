@@ -52,7 +52,10 @@ impl Socket {
         if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
             return Err(Unfit(Reason::Option, EOPNOTSUPP));
         }
-        let route = self.sock.route_to(to).map_err(|error| Unfit(Reason::NoPath, error))?;
+        let route = match self.sock.route(self.sock.summary().local, to) {
+            Err(EOPNOTSUPP) => return Err(Unfit(Reason::Option, EOPNOTSUPP)),
+            route => route.map_err(|error| Unfit(Reason::NoPath, error))?,
+        };
         let path = Query::new(Dest::Ip(ip), self.sock.net().borrow()).lookup();
         let has_no_path = path.is_err_and(|error| Reason::of(error) == Reason::NoPath);
         if has_no_path || ip.is_multicast() || route.source.is_loopback() {
@@ -65,19 +68,23 @@ impl Socket {
     fn dial(
         &self,
         open: OpenSocket<'_>,
+        address: Address<'_>,
         mut to: SocketAddr,
-        name: Option<&CStr>,
+        name: Option<CString>,
         may_use_tcp: bool,
     ) -> Result<Arc<Connection>, Unfit> {
+        if self.sock.needs_tcp() || !open.hooks_allow(address) {
+            return Err(Unfit(Reason::Option, EOPNOTSUPP));
+        }
         let route = if name.is_some() {
             to.set_ip(unspecified_like(to.ip()));
-            Route { source: to.ip(), has_gateway: false }
+            Route {
+                source: to.ip(),
+                has_gateway: false,
+            }
         } else {
             self.route(to)?
         };
-        if self.sock.needs_tcp() {
-            return Err(Unfit(Reason::Option, EOPNOTSUPP));
-        }
         let payer = self.namespace.users.charge_socket()?;
         let lease = self.namespace.lease(self.sock.net())?;
         let wait_ms = os::parameters().wait_ms.max(1);
@@ -91,17 +98,15 @@ impl Socket {
         } else {
             None
         };
-        // TCP can still find a port, since it may share one between destinations.
+        let dial = Dial {
+            name,
+            fallback_ms,
+            owns_port: self.sock.summary().local.port() == 0,
+        };
+        // TCP may still find a port, since it shares ports between destinations.
         let port = open
             .reserve_port()
             .map_err(|error| Unfit(Reason::Limit, error))?;
-        let dial = Dial {
-            name: name
-                .map(CString::try_from)
-                .transpose()
-                .map_err(|_| ENOMEM)?,
-            fallback_ms,
-        };
         let local = SocketAddr::new(route.source, port);
         Ok(Connection::dialled(
             self.kind, local, to, payer, lease, &self.sock, dial,
@@ -115,7 +120,7 @@ impl Socket {
         open: OpenSocket<'_>,
         address: Address<'_>,
     ) -> Result<Option<(Arc<Connection>, bool)>> {
-        let name = self.control.lock();
+        let _control = self.control.lock();
         let to = open.parse(address);
         if to == Ok(None) {
             self.disconnect();
@@ -130,9 +135,10 @@ impl Socket {
         self.disconnect();
         // As in TCP, a new connection forgets the error of the one before.
         _ = self.sock.take_error();
+        let name = self.with_peer_name(|name| name.map(CString::try_from).transpose())?;
         let may_use_tcp = self.kind == Kind::Stream && name.is_none();
         self.awaits_tcp.store(may_use_tcp, Relaxed);
-        match self.dial(open, to, name.as_deref(), may_use_tcp) {
+        match self.dial(open, address, to, name, may_use_tcp) {
             Ok(connection) => {
                 self.set_mode(Mode::Connection(connection.clone()));
                 Ok(Some((connection, true)))
@@ -151,8 +157,8 @@ impl Socket {
         address: Address<'_>,
         may_block: bool,
     ) -> Result {
-        let name = self.control.lock();
-        if self.kind == Kind::Packet || name.is_some() {
+        let control = self.control.lock();
+        if self.kind == Kind::Packet || self.with_peer_name(|name| name.is_some()) {
             // TCP only disconnects such a socket, or reports its failure. If another thread has
             // taken the failure, TCP would start to connect.
             if open.is_fresh() && open.parse(address)?.is_some() {
@@ -160,7 +166,7 @@ impl Socket {
             }
             return open.tcp_connect(address, false);
         }
-        drop(name);
+        drop(control);
         let result = open.tcp_connect(address, may_block);
         self.notice_tcp_connection();
         result

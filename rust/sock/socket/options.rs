@@ -14,7 +14,7 @@ use kernel::{
 impl Socket {
     /// Calls `f` with the text that `FERRY_SO_PEER` was set to.
     pub(crate) fn with_peer_name<R>(&self, f: impl FnOnce(Option<&CStr>) -> R) -> R {
-        f(self.control.lock().as_deref())
+        f(self.peer_name.lock().as_deref())
     }
 
     pub(crate) fn set_option(&self, open: OpenSocket<'_>, option: u32, value: &[u8]) -> Result {
@@ -28,11 +28,11 @@ impl Socket {
         if !text.is_empty() {
             Dest::parse(&name)?;
         }
-        let mut control = self.control.lock();
+        let _control = self.control.lock();
         if self.connection().is_some() || !open.is_fresh() {
             return Err(EISCONN);
         }
-        *control = (!text.is_empty()).then_some(name);
+        *self.peer_name.lock() = (!text.is_empty()).then_some(name);
         Ok(())
     }
 
