@@ -27,7 +27,7 @@ modules_install: all
 
 $(build)/programs/%: %.user.c $(wildcard */*.h)
 	@mkdir -p $(@D)
-	$(CC) -O2 -Wall -pthread $(CFLAGS) -o $@ $<
+	$(CC) -O2 -Wall -pthread -I../include/uapi $(CFLAGS) -o $@ $<
 
 # The runner looks for the settings below BASE_DIR, by the directory's name.
 run_tests: SHELL := /bin/bash
