@@ -241,7 +241,6 @@ watches_a_service() {
 
 must transport_up softib
 must load_module ferry_check
-must cgroups_up
 
 between_nodes "a connect carries data, and a refusal its reason" connects_with_data
 between_nodes "a half-close follows the last message, and leaves the other way open" half_closes
@@ -253,6 +252,10 @@ between_nodes "atomic callbacks shut down, close gracefully and abort" ends_from
 between_nodes "a channel is closed while it opens, and once it has ended" ends_early_and_late
 with_setting peer_silence_ms 600000 between_nodes "an abort takes its memory from a silent peer" \
 	aborts_a_silent_peer
+between_nodes "a service watch reports each start and end of its service" watches_a_service
+
+# The debug kernel has no cgroups.
+[ "${FERRY_KERNEL:-}" != debug ] || exit 0
+must cgroups_up
 between_nodes "a channel's buffers are charged to the first cgroup that it is given" \
 	charges_its_cgroup
-between_nodes "a service watch reports each start and end of its service" watches_a_service
