@@ -64,6 +64,8 @@ pub struct Options {
 /// The calls on a channel that leave it open. Callbacks borrow one, and [`Channel`] dereferences to
 /// one. This is also the context of the channel's C callbacks.
 ///
+/// An atomic channel's callbacks get this type too, so a call that sleeps belongs on [`Channel`].
+///
 /// # Invariants
 ///
 /// - The value is in an `Arc`, of which Ferry has a reference until the `closed` callback.
@@ -164,13 +166,6 @@ impl<H: Handler> ChannelRef<H> {
         Ok(Peer::from_raw(&info))
     }
 
-    /// Whether a lane has reached the peer at `address`.
-    pub fn peer_has(&self, address: Dest<'_>) -> bool {
-        // SAFETY: The handle is valid while the gate is open, and `address` is borrowed.
-        let ask = || unsafe { bindings::ferry_channel_peer_has(self.raw(), &address.to_raw()) };
-        self.gate.call_sleeping(ask).unwrap_or(false)
-    }
-
     /// After a disconnect with `EACCES`, the service's reason, or 0. Any context.
     pub fn refusal(&self) -> u32 {
         // SAFETY: The handle is valid.
@@ -209,8 +204,16 @@ impl<H: Handler> Channel<H> {
         }
     }
 
-    /// Closes the channel, and discards what the peer has not taken. Outside a callback, this waits
-    /// until the handler has been dropped.
+    /// Whether a lane has reached the peer at `address`.
+    pub fn peer_has(&self, address: Dest<'_>) -> bool {
+        // SAFETY: The gate is open and nobody else closes the channel, so the handle is valid.
+        // `address` is borrowed.
+        let ask = || unsafe { bindings::ferry_channel_peer_has(self.raw(), &address.to_raw()) };
+        self.gate.call_sleeping(ask).unwrap_or(false)
+    }
+
+    /// Closes the channel, and discards what the peer has not taken. This waits until the handler
+    /// has been dropped, unless the caller is a callback or the client is being dropped.
     pub fn close(mut self) {
         self.is_open = false;
         // SAFETY: The gate is open and nobody else closes the channel, so the handle is valid.

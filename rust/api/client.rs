@@ -15,6 +15,7 @@ use kernel::{
         atomic::{Atomic, Full, Relaxed},
         rcu, Arc, Completion, Mutex,
     },
+    task::might_sleep,
 };
 
 /// A borrowed network namespace.
@@ -125,6 +126,7 @@ impl Gate {
 
     /// Makes a call that may sleep, unless the gate has closed.
     pub(crate) fn call_sleeping<R>(&self, f: impl FnOnce() -> R) -> Option<R> {
+        might_sleep();
         self.call(|| self.sleepers.add(1, Relaxed))?;
         let result = f();
         self.leave();
@@ -207,7 +209,8 @@ impl Drop for Registration {
 /// A user of the message service, on the default node of a namespace, which it keeps alive.
 ///
 /// Dropping the client ends its listeners, channels and watches, and waits for their callbacks, so
-/// a callback must not drop it. Calls on channels that outlive the client fail with `EPIPE`.
+/// a callback must not drop it. Ferry drops handlers and closures in callbacks, so they must not have
+/// the last reference to it either. Calls on channels that outlive the client fail with `EPIPE`.
 ///
 /// # Invariants
 ///

@@ -12,7 +12,8 @@
 //! * A [`Listener`], a [`Watch`] and a pending [`Query`] end when they are dropped.
 //!
 //! A function that says "Any context" does not sleep. All others need process context, and so does
-//! dropping any of these values except a `Channel`.
+//! dropping any of these values except a `Channel`. As with a spinlock, the compiler does not check
+//! that: a data-path callback of an atomic channel must not sleep.
 
 mod bindings;
 mod channel;
@@ -20,6 +21,7 @@ mod client;
 mod dest;
 mod handler;
 mod operation;
+mod parameter;
 mod path;
 mod region;
 mod service;
@@ -31,6 +33,7 @@ pub use self::{
     dest::{Dest, Gid, Peer},
     handler::{Handler, Message, RequestId},
     operation::{Buffer, Operation, OperationId, Outcome, Rejected},
+    parameter::TextParameter,
     path::{Path, PathWatch, PendingQuery, Query, Transport},
     region::{Access, Region, SharedMemory},
     service::{Incoming, Listener, Service},

@@ -134,6 +134,8 @@ trait Exporter: Send + Sync {
 
 impl<H: Handler> Exporter for ChannelRef<H> {
     fn revoke(&self, key: u64) {
+        // The gate will not do here. It closes before the client's channels do, and the memory must
+        // not be freed in between.
         let is_closed = self.is_closed.lock();
         // No device touches the memory of a channel that has closed.
         if !*is_closed {

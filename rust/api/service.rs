@@ -32,7 +32,8 @@ pub struct Incoming<'a, H> {
     peer: Peer,
     gate: &'a Arc<Gate>,
     context: &'a mut Option<*const c_void>,
-    handler: PhantomData<H>,
+    /// Invariant in `H`. The callbacks are those of `H`, and a supertype can be another handler.
+    handler: PhantomData<fn(H) -> H>,
 }
 
 impl<'a, H: Handler> Incoming<'a, H> {
