@@ -47,12 +47,14 @@ pub(crate) unsafe fn write_member<T: Copy, U>(union: &mut U, value: T) {
 
 /// A structure of zeros, whose `size` member is set as the header requires.
 macro_rules! sized {
-    ($type:ident { $($member:ident $(: $value:expr)?),* $(,)? }) => {
-        $crate::bindings::$type {
+    ($type:ident { $($member:ident $(: $value:expr)?),* $(,)? }) => {{
+        #[allow(clippy::needless_update, reason = "a later header may add members")]
+        let value = $crate::bindings::$type {
             size: size_of::<$crate::bindings::$type>(),
             $($member $(: $value)?,)*
             ..Default::default()
-        }
-    };
+        };
+        value
+    }};
 }
 pub(crate) use sized;

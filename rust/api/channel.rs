@@ -217,8 +217,8 @@ impl<H: Handler> Channel<H> {
     pub fn close(mut self) {
         self.is_open = false;
         // SAFETY: The gate is open and nobody else closes the channel, so the handle is valid.
-        self.gate
-            .call_sleeping(|| unsafe { bindings::ferry_close(self.raw()) });
+        let close = || unsafe { bindings::ferry_close(self.raw()) };
+        self.gate.call_sleeping(close);
     }
 
     /// Closes the channel in the background, once all that was sent is delivered or `timeout_ms`

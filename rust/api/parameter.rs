@@ -4,7 +4,7 @@
 
 use crate::bindings::{self, kernel_param, kernel_param__bindgen_ty_1};
 use core::cell::UnsafeCell;
-use kernel::{module_param::KernelParam, prelude::*};
+use kernel::{module_param::KernelParam, prelude::*, str::as_char_ptr_in_const_context};
 
 /// The value of a parameter that [`text_parameter!`](crate::text_parameter) has declared.
 ///
@@ -20,7 +20,7 @@ unsafe impl Sync for TextParameter {}
 impl TextParameter {
     #[doc(hidden)]
     pub const fn new(default: &'static CStr) -> Self {
-        Self(UnsafeCell::new(default.as_ptr().cast()))
+        Self(UnsafeCell::new(as_char_ptr_in_const_context(default)))
     }
 
     /// The entry for the module's `__param` section. `name` ends with a NUL.

@@ -57,14 +57,12 @@ stage_tools() {
 
 # stage_headers ROOT: beside the kernel's own, since Module.symvers is for one kernel.
 stage_headers() {
-	local to=$1/usr/src/ferry-$release file
+	local to=$1/usr/src/ferry-$release
 
 	install -Dpm 644 -t "$to/include/rdma" "$top"/include/rdma/*.h
 	install -Dpm 644 -t "$to/include/uapi/rdma" "$top"/include/uapi/rdma/*.h
 	install -Dpm 644 -t "$to/examples" "$top"/Documentation/examples/*.{c,h,py,rs}
 	install -pm 644 "$symbols" "$to/"
 	# A ULP compiles the Rust API into itself.
-	(cd "$top" && find rust/api.rs rust/api -type f) | while read -r file; do
-		install -Dpm 644 "$top/$file" "$to/$file"
-	done
+	install -Dpm 644 -t "$to/rust/api" "$top"/rust/api/*
 }

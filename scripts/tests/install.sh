@@ -75,9 +75,23 @@ builds_socket_examples() {
 }
 
 has_sources() {
-	cmp {"$top","$sources"}/rust/api.rs && diff -r {"$top","$sources"}/rust/api &&
+	diff -r {"$top","$sources"}/rust/api &&
 		diff -x Kbuild -x '*.yml' -x __pycache__ \
 			"$top/Documentation/examples" "$sources/examples"
+}
+
+# Runs the tutorial's block of `bash`, which a guest would take minutes over. The guest runs the
+# blocks of `sh`, and loads these modules.
+builds_rust_examples() {
+	local commands
+
+	commands=$(awk '/^[^ ]/ { inside = $0 == ".. code-block:: bash"; next }
+		inside { print substr($0, 5) }' "$top/Documentation/tutorial.rst") || return
+	commands=${commands//\/usr\/src\//"$usr/src/"}
+	commands=${commands//"\$(uname -r)"/"${sources##*/ferry-}"}
+	rm -rf "$work/home" && mkdir "$work/home" && ln -s ../clone "$work/home/ferry" &&
+		in_root env HOME="$work/home" bash -exc "$commands" &&
+		ls "$work"/home/rust-echo/ferry_rust_echo_{server,client}.ko
 }
 
 # Prints the guest's results as this test's own.
@@ -111,6 +125,7 @@ check "ferry-socket(7) is a manual page" \
 	grep -iE '^\.TH "ferry.?-socket" "7"' "$usr/share/man/man7/ferry-socket.7"
 check "the examples of sockets build with the installed header" builds_socket_examples
 check "the Rust API and all examples are installed" has_sources
+check "the tutorial builds the Rust pair from the installed source" builds_rust_examples
 # shellcheck disable=SC2016 # The arguments are the inner shell's.
 check "systemd rates the unit's exposure at 2.5 of 10 or less" in_root \
 	bash -c 'mkdir /run && exec "$@"' bash \
