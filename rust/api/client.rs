@@ -209,8 +209,8 @@ impl Drop for Registration {
 /// A user of the message service, on the default node of a namespace, which it keeps alive.
 ///
 /// Dropping the client ends its listeners, channels and watches, and waits for their callbacks, so
-/// a callback must not drop it. Ferry drops handlers and closures in callbacks, so they must not have
-/// the last reference to it either. Calls on channels that outlive the client fail with `EPIPE`.
+/// a callback must not drop it. Ferry drops handlers and closures in callbacks, so those must not
+/// have its last reference either. Calls on channels that outlive the client fail with `EPIPE`.
 ///
 /// # Invariants
 ///

@@ -125,13 +125,20 @@ pub trait Handler: Send + Sized + 'static {
 /// Only Ferry may call them, for a channel whose context is a `ChannelRef<H>` from `Arc::into_raw`.
 pub(crate) struct Callbacks<H>(PhantomData<H>);
 
-/// Defines the callbacks that only pass their arguments on. Each body sees `$handler` and `$channel`.
+/// Defines the callbacks that only pass their arguments on, to `$handler` with `$channel`.
 macro_rules! callbacks {
-    (|$handler:ident, $channel:ident| $(fn $name:ident($($arg:ident: $type:ty),*) $body:block)*) => {$(
+    (
+        |$handler:ident, $channel:ident|
+        $(fn $name:ident($($arg:ident: $type:ty),*) $body:block)*
+    ) => {$(
         /// # Safety
         ///
         /// See [`Callbacks`].
-        unsafe extern "C" fn $name(raw: *mut ferry_channel, context: *mut c_void $(, $arg: $type)*) {
+        unsafe extern "C" fn $name(
+            raw: *mut ferry_channel,
+            context: *mut c_void
+            $(, $arg: $type)*
+        ) {
             let call = |$handler: &mut H, $channel: &ChannelRef<H>| $body;
             // SAFETY: Ferry passes the channel's context, and this callback is not `closed`.
             unsafe { Self::enter(raw, context, call) }

@@ -62,7 +62,7 @@ unsafe extern "C" fn peer_event<F: Fn(PeerEvent, &Peer)>(
         bindings::FERRY_PEER_RETURNED => PeerEvent::Returned,
         _ => return,
     };
-    // SAFETY: The registration keeps the context while callbacks can start, and Ferry passes a peer.
+    // SAFETY: The registration keeps the context while callbacks can start. Ferry passes a peer.
     let (callback, peer) = unsafe { (hold::<F>(context), &*peer) };
     callback(event, &Peer::from_raw(peer));
 }

@@ -89,7 +89,7 @@ builds_rust_examples() {
 		inside { print substr($0, 5) }' "$top/Documentation/tutorial.rst") || return
 	commands=${commands//\/usr\/src\//"$usr/src/"}
 	commands=${commands//"\$(uname -r)"/"${sources##*/ferry-}"}
-	rm -rf "$work/home" && mkdir "$work/home" && ln -s ../clone "$work/home/ferry" &&
+	rm -rf "${work:?}/home" && mkdir "$work/home" && ln -s ../clone "$work/home/ferry" &&
 		in_root env HOME="$work/home" bash -exc "$commands" &&
 		ls "$work"/home/rust-echo/ferry_rust_echo_{server,client}.ko
 }

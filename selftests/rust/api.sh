@@ -44,5 +44,7 @@ check "the Rust client reports a missing server" \
 check "the Rust client refuses a bad destination" \
 	refuses 'Invalid argument' modprobe ferry_rust_echo_client
 check "the Rust pair echoes" scoped echoes ferry_rust_echo_server ferry_rust_echo_client
-check "the Rust server echoes to the C client" scoped echoes ferry_rust_echo_server ferry_echo_client
-check "the C server echoes to the Rust client" scoped echoes ferry_echo_server ferry_rust_echo_client
+check "the Rust server echoes to the C client" \
+	scoped echoes ferry_rust_echo_server ferry_echo_client
+check "the C server echoes to the Rust client" \
+	scoped echoes ferry_echo_server ferry_rust_echo_client

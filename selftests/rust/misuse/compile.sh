@@ -10,14 +10,15 @@
 . "$(dirname "$0")/../../../scripts/tests/lib.sh"
 
 here=$SELFTESTS/rust/misuse logs=$top/build/stock/misuse
-mapfile -t cases < <(sed -nE 's|.*#\[cfg\(misuse = "(\w+)"\)\] // (E[0-9]+)$|\1 \2|p' "$here/misuse.rs")
+mapfile -t cases < <(sed -nE 's|.*#\[cfg\(misuse = "(\w+)"\)\] // (E[0-9]+)$|\1 \2|p' \
+	"$here/misuse.rs")
 
 compile() {
 	local kdir
 
 	kdir=$("$top/scripts/kdir" stock) && rm -f "$logs"/*.log &&
-		"$top/scripts/in-root" "$top/scripts/kbuild/make" "$kdir" "$here" "$logs" -s -j"$(nproc)" \
-			MISUSES="none ${cases[*]% *}" ./
+		"$top/scripts/in-root" "$top/scripts/kbuild/make" "$kdir" "$here" "$logs" \
+			-s -j"$(nproc)" MISUSES="none ${cases[*]% *}" ./
 }
 
 # fails_with NAME CODE
