@@ -687,8 +687,9 @@ void ferry_abort(struct ferry_channel *channel);
  * For a service that is told an address by its peer, and must not take the peer's
  * word for it. An address is the peer's if a lane of the session has reached the
  * peer at that address; the session remembers the latest 32. An IP address also
- * counts if the path cache maps it to the GID of such an InfiniBand lane. If the
- * peer is this node, all addresses of the node's namespace count.
+ * counts if its path leads to the GID of such an InfiniBand lane, and the call may
+ * wait a second for that path. If the peer is this node, all addresses of the node's
+ * namespace count. The interface of a link-local address is not compared.
  *
  * Context: Process.
  * Return: true if @addr is the peer's. Always false while @channel is connecting.

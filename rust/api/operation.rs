@@ -67,8 +67,18 @@ unsafe impl<T: Send> Send for Buffer<T> {}
 impl<T> Buffer<T> {
     /// An empty buffer with room for `capacity` bytes. Any context that `flags` allow.
     pub fn new(capacity: usize, tag: T, flags: Flags) -> Result<KBox<Self>> {
+        let bytes = if flags.contains(GFP_KERNEL) {
+            KVVec::with_capacity(capacity, flags)?
+        } else {
+            // `kvmalloc()` would fall back to `vmalloc()`, whose locks a softirq must not take.
+            let (start, len, capacity) =
+                KVec::<u8>::with_capacity(capacity, flags)?.into_raw_parts();
+            // SAFETY: The parts are a vector's, and `kvfree()` and `kvrealloc()` take memory from
+            // `kmalloc()`.
+            unsafe { KVVec::from_raw_parts(start, len, capacity) }
+        };
         let buffer = Self {
-            bytes: KVVec::with_capacity(capacity, flags)?,
+            bytes,
             tag,
             entry: kvec::default(),
         };

@@ -429,11 +429,8 @@ impl Session {
         peer: Option<PeerInfo>,
     ) -> Result<QueueId, StopReason> {
         // A queue that the session turns down as a duplicate has reached the peer all the same.
-        let ends = &queue.ends;
-        self.info.add_reached(ends.pair.peer.address);
-        if let Some(address) = ends.remote_end.ip {
-            self.info.add_reached(address);
-        }
+        // The IP address of a lane on InfiniBand is only what its dialler has stated.
+        self.info.add_reached(queue.ends.pair.peer.address);
         self.update(|state| {
             let id = state.proto.add_queue(queue, handshake, now_ms())?;
             if peer.is_some() {

@@ -329,7 +329,9 @@ impl Connection {
 
     /// The events of `poll()`, or `None` if TCP has the socket.
     pub(crate) fn poll(&self) -> Option<u32> {
-        let state = self.lock();
+        let mut state = self.lock();
+        // The program may have raised `SO_RCVLOWAT` above what a stall has left unread.
+        state.resume_if_due();
         match state.phase {
             Phase::Connecting => return Some(0),
             Phase::GivenUp(_) | Phase::Cancelled => return None,

@@ -149,6 +149,20 @@ def loopback_and_a_network_without_rdma_get_tcp():
 
 
 @case
+def a_connection_that_falls_back_shares_its_port_as_tcp_does():
+    ports = Path("/proc/sys/net/ipv4/ip_local_port_range")
+    pair(STREAM)
+    listeners = [listening(protocol=0) for _ in range(3)]
+    clients = [new("left") for _ in listeners]
+    usual = ports.read_text()
+    ports.write_text("20000 20001")
+    try:
+        same([via_to(*ends) for ends in zip(listeners, [RIGHT] * 3, clients)], ["tcp no-listener"] * 3)
+    finally:
+        ports.write_text(usual)
+
+
+@case
 def a_listener_takes_plain_tcp_clients():
     listener = listening()
     same(via(listener), "both")
@@ -262,6 +276,18 @@ def the_server_sees_the_address_that_the_client_has_bound():
 
 
 @case
+def a_port_that_ipsec_protects_at_either_end_is_not_reached_in_the_clear():
+    for netns, selector, code in ("left", "dport", errno.EOPNOTSUPP), ("right", "sport", errno.ECONNREFUSED):
+        protected, other = listening(kind=PACKET), listening(kind=PACKET)
+        policy = ("ip", "-n", netns, "xfrm", "policy")
+        cleanup.callback(run, *policy, "flush")
+        rule = f"add src 10.0.0.0/24 dst 10.0.0.0/24 proto tcp {selector} {port(protected)} dir out"
+        run(*policy, *rule.split(), "tmpl", "proto", "esp")
+        fails(code, new("left", PACKET).connect, (RIGHT, port(protected)))
+        same(via_to(other, client=new("left", PACKET)), "ferry")
+
+
+@case
 def landlocks_rules_for_tcp_apply():
     client, listener = new("left"), listening()
     libc = ctypes.CDLL(None)
@@ -364,6 +390,22 @@ def data_that_arrives_is_charged_to_the_cgroup_and_stops_at_its_limit():
     until(lambda: unread(free) == len(data))
     assert unread(client) < len(data), unread(client)
     same(receive(client, len(data)), data)
+
+
+@case
+def a_reader_can_wait_for_more_than_half_a_full_buffer():
+    data = os.urandom(1536 * KIB)
+    for asks_by_peeking in False, True:
+        client, server = pair(STREAM)
+        server.sendall(data)
+        until(lambda: unread(client) > 900 * KIB)
+        receive(client, 300 * KIB)
+        if asks_by_peeking:
+            until(lambda: len(client.recv(900 * KIB, socket.MSG_PEEK)) == 900 * KIB)
+        else:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 900 * KIB)
+            same(select.select([client], [], [], PATIENCE)[0], [client])
+            assert unread(client) >= 900 * KIB, unread(client)
 
 
 @case

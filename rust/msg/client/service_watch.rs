@@ -7,7 +7,7 @@
 //! the reasons that a client's channel would, and cannot miss a short absence.
 //!
 //! While the peer answers, a failed channel is opened again after a back-off. While the peer is
-//! away, the watch has no channel and waits as a peer watch does, so that its dials count as
+//! away, the watch waits as a peer watch does, so that nearly all of its dials count as
 //! speculative.
 
 use super::{Client, Watch};
@@ -44,6 +44,9 @@ use kernel::{
 /// The first and the longest pause between two of a watch's channels.
 const RETRY_FIRST_MS: u64 = 50;
 const RETRY_LONGEST_MS: u64 = 1000;
+/// The pause while the peer is away. An event of the peer usually ends it, but there is no event if
+/// the address has moved to another node.
+const RETRY_AWAY_MS: u64 = 120_000;
 /// How long a watch's channel may take to open. It is the default of a client's channel.
 const OPEN_MS: u32 = 30_000;
 
@@ -62,8 +65,8 @@ struct WatchState {
     error: Option<Error>,
     /// The client's latest status, unless that was 0.
     reported_error: Option<Error>,
-    /// When to open the next channel. With `None`, that waits for the peer to come back.
-    retry_at: Option<u64>,
+    /// When to open the next channel.
+    retry_at: u64,
     failures: u32,
     cursor: WatchCursor,
     is_peer_alive: bool,
@@ -101,10 +104,7 @@ impl ServiceWatch {
             target: target.with_default_port(),
             service,
             handler,
-            state <- new_mutex!(WatchState {
-                retry_at: Some(0),
-                ..WatchState::default()
-            }),
+            state <- new_mutex!(WatchState::default()),
             work <- new_work!(workqueue_slot.workqueue()),
             _slot: workqueue_slot,
         });
@@ -143,7 +143,7 @@ impl ServiceWatch {
             state.is_peer_alive = !matches!(member.event, PeerEvent::Left | PeerEvent::Died);
             if state.is_peer_alive {
                 state.failures = 0;
-                state.retry_at = Some(0);
+                state.retry_at = 0;
             }
         }
     }
@@ -165,9 +165,12 @@ impl ServiceWatch {
     fn plan_retry(state: &mut WatchState, error: Error) {
         // These errors do not mean that the peer is away, so no event of the peer need follow them.
         let is_answer = [ENOENT, ENOMEM, EMFILE, EUSERS, ECONNRESET].contains(&error);
-        let delay = backoff::delay_ms(RETRY_FIRST_MS, state.failures, RETRY_LONGEST_MS);
-        let time = now_ms() + backoff::with_jitter(delay, random::u64() as u32);
-        state.retry_at = (state.is_peer_alive || is_answer).then_some(time);
+        let delay = if state.is_peer_alive || is_answer {
+            backoff::delay_ms(RETRY_FIRST_MS, state.failures, RETRY_LONGEST_MS)
+        } else {
+            RETRY_AWAY_MS
+        };
+        state.retry_at = now_ms() + backoff::with_jitter(delay, random::u64() as u32);
         state.failures = state.failures.saturating_add(1);
     }
 
@@ -189,8 +192,10 @@ impl ServiceWatch {
             state.reported_error = None;
             return state.channel.as_ref()?.peer().map(Ok);
         }
-        let retry_at = state.retry_at.filter(|_| state.channel.is_none())?;
-        if let wait_ms @ 1.. = retry_at.saturating_sub(now_ms()) {
+        if state.channel.is_some() {
+            return None;
+        }
+        if let wait_ms @ 1.. = state.retry_at.saturating_sub(now_ms()) {
             self.kick_in(wait_ms);
             return None;
         }

@@ -201,7 +201,8 @@ impl Node {
         self.attach_at(channel, target, None);
     }
 
-    /// Whether `dest` is known to be an address of a session's peer, without the peer's word.
+    /// Whether `dest` is known to be an address of a session's peer, without the peer's word. May
+    /// wait [`CHECK_MS`] for a path.
     pub(in crate::msg) fn peer_has(&self, session: &SessionInfo, dest: &Dest) -> bool {
         let Some(address) = dest.address() else {
             return false;
@@ -216,15 +217,22 @@ impl Node {
         if identity == self.identity() {
             return !address.is_zero() && self.has_address(address);
         }
-        // A lane that was dialled by GID has no IP address, but the cache may know the port's. An
-        // entry is for one source, and this node's own queries name its port or none.
+        // On InfiniBand a lane reaches a GID, so the path service has to say who has an IP address.
+        // An entry is for one source, and this node's own queries name its port or none.
+        let paths = &self.context.paths;
         let mut query = OwnedQuery::new(Dest::ip(address, dest.zone()), self.net.clone());
-        [Gid::ZERO, source].into_iter().any(|sgid| {
+        let cached = [source, Gid::ZERO].into_iter().find_map(|sgid| {
             query.query.sgid = sgid;
-            self.context.paths.lookup(&query.query).is_ok_and(|path| {
-                path.transport == Transport::InfiniBand && session.has_reached(path.record.dgid)
-            })
-        })
+            paths.lookup(&query.query).ok()
+        });
+        let _no_io = NoIo::enter();
+        let path = cached.or_else(|| paths.resolve(query, CHECK_MS).ok());
+        if let Some(path) = path.filter(|path| path.transport == Transport::InfiniBand) {
+            if session.has_reached(path.record.dgid) {
+                session.add_reached(address);
+            }
+        }
+        session.has_reached(address)
     }
 
     /// Whether `address` is an IP address of the node's namespace, or the GID of one of its ports.

@@ -15,6 +15,13 @@
 
 #include "private.h"
 
+/* Until IPsec has its keys, the route queues or discards packets, and has no transform yet. */
+static bool wants_ipsec(const struct dst_entry *route)
+{
+	return dst_xfrm(route) || (route->flags & DST_XFRM_QUEUE) ||
+	       READ_ONCE(route->output) == dst_discard_out;
+}
+
 static int route_ipv4(struct sock *sk, const struct ferry_sock_endpoint *to,
 		      struct ferry_sock_endpoint *from, bool *has_gateway)
 {
@@ -34,7 +41,7 @@ static int route_ipv4(struct sock *sk, const struct ferry_sock_endpoint *to,
 	route = ip_route_output_flow(sock_net(sk), &flow, sk);
 	if (IS_ERR(route))
 		return PTR_ERR(route);
-	if (dst_xfrm(&route->dst))
+	if (wants_ipsec(&route->dst))
 		error = -EOPNOTSUPP;
 	else if (route->rt_flags & (RTCF_MULTICAST | RTCF_BROADCAST))
 		error = -ENETUNREACH;
@@ -63,7 +70,7 @@ static int route_ipv6(struct sock *sk, const struct ferry_sock_endpoint *to,
 	route = ip6_dst_lookup_flow(sock_net(sk), sk, &flow, NULL);
 	if (IS_ERR(route))
 		return PTR_ERR(route);
-	error = dst_xfrm(route) ? -EOPNOTSUPP : 0;
+	error = wants_ipsec(route) ? -EOPNOTSUPP : 0;
 	*has_gateway = dst_rt6_info(route)->rt6i_flags & RTF_GATEWAY;
 	dst_release(route);
 	memcpy(from->address, &flow.saddr, sizeof(flow.saddr));

@@ -51,7 +51,7 @@ unsafe impl Backend for BhBackend {
         unsafe { bindings::ferry_glue_spin_trylock_bh(lock) }.then_some(())
     }
 
-    unsafe fn unlock(lock: *mut Self::State, _: &()) {
+    unsafe fn unlock(lock: *mut Self::State, (): &()) {
         // SAFETY: The caller holds the lock.
         unsafe { bindings::ferry_glue_spin_unlock_bh(lock) }
     }

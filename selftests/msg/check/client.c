@@ -2,6 +2,7 @@
 /* The commands that create and remove nodes, clients and services, and that open channels. */
 
 #include <linux/err.h>
+#include <linux/hex.h>
 #include <net/net_namespace.h>
 
 #include "check.h"
@@ -308,6 +309,7 @@ int command_connect(struct check_args *args)
 	struct object *client = object_find(&clients, arg_text(args, "client"));
 	const struct ferry_channel_ops ops = arg_ops(args);
 	const char *to = arg_text(args, "to"), *from = arg_text(args, "source");
+	const char *hex = arg_text(args, "hex");
 	u8 data[FERRY_CONNECT_DATA_MAX];
 	struct ferry_channel *channel;
 	struct ferry_dest dest, source;
@@ -335,6 +337,12 @@ int command_connect(struct check_args *args)
 		attr.flags |= FERRY_CHANNEL_CPU;
 		policy.cpu = attr.cpu;
 	}
+	pattern_fill(data, attr.data_len, connect_key(attr.data_len), 0);
+	if (hex) {
+		attr.data_len = strlen(hex) / 2;
+		if (attr.data_len > sizeof(data) || hex2bin(data, hex, attr.data_len))
+			return CHECK_BAD_COMMAND;
+	}
 	if (!client || !to || args_bad(args) || ferry_dest_parse(to, &dest) ||
 	    (from && ferry_dest_parse(from, &source)))
 		return CHECK_BAD_COMMAND;
@@ -342,7 +350,6 @@ int command_connect(struct check_args *args)
 	if (!end)
 		return CHECK_BAD_COMMAND;
 	attr.context = end;
-	pattern_fill(data, attr.data_len, connect_key(attr.data_len), 0);
 	channel = ferry_connect(client->client, &attr);
 	if (IS_ERR(channel)) {
 		/* There is no channel, so any callback is a violation. */

@@ -4,6 +4,7 @@
 
 use super::bulk::LoanKind;
 use super::delivery::MatchedReply;
+use super::ending::CloseMode;
 use super::events::{ChannelEvent, IncomingMessage, Verdict};
 use super::operations::{KeyRole, OpResult};
 use super::stream::{Record, RecordKind};
@@ -266,11 +267,15 @@ impl<H: Host> Channel<H> {
         self.delivery.is_ack_lazy = false;
         match verdict {
             Verdict::Take(_) => {}
-            Verdict::Stall => {
+            // A graceful close that starts during the callback makes the client's reply fail. That
+            // must not end the close, which discards the message.
+            Verdict::Fail(error) if self.ending.mode != CloseMode::Graceful => {
+                self.close_with_error(*error);
+            }
+            Verdict::Stall | Verdict::Fail(_) => {
                 self.delivery.stall();
                 self.inbound.flush_ack();
             }
-            Verdict::Fail(error) => self.close_with_error(*error),
         }
     }
 

@@ -151,7 +151,8 @@ impl<Q: QueueHandle> Session<Q> {
             address: address.filter(|address| !address.is_zero()),
             remote_id,
             window: open.window.get(),
-            reserve: open.flags.get() & RESERVE != 0,
+            // The service is not asked about a watch, which must therefore cost little.
+            reserve: open.flags.get() & RESERVE != 0 && !has_option(WATCH),
             supports_rewind: self.peer.has_feature(KEYS),
             supports_shutdown: self.peer.has_feature(SHUTDOWN),
         };
