@@ -140,7 +140,7 @@ scenario "InfiniBand: a cable is pulled" fails_over link_down ib0 rxe0
 scenario "InfiniBand: a connect tries the other port that its peer had" starts_on_a_dead_rail
 scenario "writes that the old lane held up do not land" late_packets
 scenario "the lane that came back takes over from the other" fails_back
-scenario "a graceful close outlasts its lane, whose address stays the peer's" closes_across_a_failover
+scenario "a graceful close outlasts its lane, and so does its address" closes_across_a_failover
 scenario "loss on one lane and delay on the other harm nothing" lossy_and_slow_rails
 scenario "a lane dies under striped bulk data" stripe_is_cut
 scenario "traffic outlasts the loss of all lanes" all_lanes_die

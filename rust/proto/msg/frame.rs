@@ -388,8 +388,8 @@ pub struct ParsedChunk<'a, B = Chunk> {
     pub channel: u32,
     /// The fixed part.
     pub chunk: B,
-    /// The rest of the body: the payload of `Data` and `Bulk`, the ports of `Ports`, the address and
-    /// data of `Open`, the `Refusal` of `Close`, or fields of a later version.
+    /// The rest of the body: the payload of `Data` and `Bulk`, the ports of `Ports`, the address
+    /// and data of `Open`, the `Refusal` of `Close`, or fields of a later version.
     pub rest: &'a [u8],
 }
 

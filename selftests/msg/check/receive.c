@@ -220,13 +220,14 @@ static int reply_by_copy(struct check_end *end, const struct ferry_msg *msg)
 	const u64 key = message_key(end->receive_seed, stated_tag(msg), msg->len, msg->bulk.len);
 	const u32 wanted = READ_ONCE(end->policy.reply_len);
 	const u32 len = wanted == CHECK_AS_REQUEST ? msg->len : wanted;
-	void *data __free(kfree) = kmalloc(len, end_gfp(end));
+	void *data = kmalloc(len, end_gfp(end));
 	int error;
 
 	if (!data)
 		return -ENOMEM;
 	pattern_fill(data, len, pattern_key(key, PART_REPLY), 0);
 	error = with_irqs_off(ferry_reply_copy(end->channel, msg->request, data, len));
+	kfree(data);
 	if (error == -EAGAIN)
 		counter_add(end, C_FULL, 1);
 	else if (!error)
