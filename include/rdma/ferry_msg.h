@@ -757,6 +757,30 @@ int ferry_send(struct ferry_channel *channel, const void *data, size_t len);
 void ferry_resume(struct ferry_channel *channel);
 
 /**
+ * ferry_poll() - wait for a channel's data by polling, before going to sleep
+ * @channel: A channel with %FERRY_CHANNEL_ATOMIC.
+ * @max_us: The longest time to poll. The poll_us setting limits it too.
+ * @done: Says whether the wait is over. It must not sleep.
+ * @context: Passed to @done.
+ *
+ * For a thread that would otherwise sleep until a callback wakes it. The thread
+ * takes the completions of the channel's queue itself, and so makes the atomic
+ * callbacks of all channels on that queue. That saves an interrupt's delay and a
+ * wake-up, and costs the CPU for the whole wait. The call does not poll if the
+ * session's poll mode is interrupt, and stops if a signal is pending or another
+ * task needs the CPU.
+ *
+ * On rxe and siw, which need the CPU themselves, the thread sleeps interruptibly
+ * instead of stopping. So put the thread on the wait queue that the callbacks wake
+ * before the call. Otherwise the call may return two jiffies late.
+ *
+ * Context: Process, not a callback, and with no lock that a callback takes.
+ * Return: true if @done has returned true.
+ */
+bool ferry_poll(struct ferry_channel *channel, u32 max_us,
+		bool (*done)(void *context), void *context);
+
+/**
  * struct ferry_op - an operation that completes later
  * @size: Size of this structure.
  * @done: Called once, as a callback of the channel, if the call that submitted

@@ -23,6 +23,7 @@ mod handler;
 mod operation;
 mod parameter;
 mod path;
+mod poll;
 mod region;
 mod service;
 mod watch;
@@ -35,6 +36,7 @@ pub use self::{
     operation::{Buffer, Operation, OperationId, Outcome, Rejected},
     parameter::TextParameter,
     path::{Path, PathWatch, PendingQuery, Query, Transport},
+    poll::Poller,
     region::{Access, Region, SharedMemory},
     service::{Incoming, Listener, Service},
     watch::{PeerEvent, Watch},

@@ -42,6 +42,7 @@ EXPORT_SYMBOL_GPL(ferry_channel_peer);
 EXPORT_SYMBOL_GPL(ferry_reconnect);
 EXPORT_SYMBOL_GPL(ferry_send);
 EXPORT_SYMBOL_GPL(ferry_resume);
+EXPORT_SYMBOL_GPL(ferry_poll);
 EXPORT_SYMBOL_GPL(ferry_send_sg);
 EXPORT_SYMBOL_GPL(ferry_request);
 EXPORT_SYMBOL_GPL(ferry_reply);

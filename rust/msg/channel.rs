@@ -97,6 +97,12 @@ pub(crate) trait Transmitter: Send + Sync {
     /// Starts polling if the polling policy advises it. A channel's work item calls this when it
     /// has finished, and nothing else waits for the CPU.
     fn poll_if_dense(self: ArcBorrow<'_, Self>);
+    /// Takes completions in a client's thread until `done` holds, and returns whether it does.
+    fn poll_in_caller(
+        self: ArcBorrow<'_, Self>,
+        max_us: u32,
+        done: &mut dyn FnMut() -> bool,
+    ) -> bool;
 }
 
 /// The end that opens a channel.

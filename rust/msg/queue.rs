@@ -2,23 +2,28 @@
 
 //! A queue: one queue pair of a lane, with the protocol's state for it.
 //!
-//! The *poller* is the context that takes the queue's completions: the CQ's softirq, or the
-//! queue's work item with softirqs off. These contexts use a queue:
+//! The *poller* is the context that takes the queue's completions: the CQ's softirq, or with
+//! softirqs off the queue's work item or a client's thread. These contexts use a queue:
 //!
 //! | context | holds | does | module |
 //! |---|---|---|---|
 //! | a sender, or the session | `sending` | posts frames, unless the poller is active | this |
 //! | the poller | `receiving`, mostly `sending` | handles completions, then posts | `completions` |
 //! | the work item | `worker` | polls, calls the session, ends the queue | `polling`, `worker` |
+//! | a client's thread | `caller` | polls in place of the softirq | `caller` |
 //! | [`MrRefill`] | `sending`, briefly | makes and frees MRs | `refill` |
 
+mod caller;
 mod completions;
 mod polling;
 mod refill;
 mod worker;
 
 pub(super) use self::worker::{EndReason, QueueOwner};
-use self::{completions::ReceiveState, polling::AfterPoll, refill::MrRefill, worker::WorkerState};
+use self::{
+    caller::CallerSlot, completions::ReceiveState, polling::AfterPoll, refill::MrRefill,
+    worker::WorkerState,
+};
 use super::{
     channel::{ChannelRef, Transmitter},
     connection::{Connection, ConnectionEnds, ConnectionWaker},
@@ -102,6 +107,7 @@ pub(super) struct Queue {
     /// When the device woke the work item instead of the softirq, or 0. Only the polling policy
     /// uses this.
     woken_at: Atomic<u64>,
+    caller: CallerSlot,
     /// A channel has asked for this queue's CPU, so contention does not move the polling elsewhere.
     is_pinned: Atomic<bool>,
     waker: Arc<ConnectionWaker>,
@@ -145,6 +151,7 @@ impl Queue {
             worker <- new_mutex!(None),
             has_work: Atomic::new(false),
             woken_at: Atomic::new(0),
+            caller: CallerSlot::default(),
             is_pinned: Atomic::new(false),
             waker: connection.waker.clone(),
             session: session.clone(),
@@ -230,6 +237,14 @@ impl Transmitter for Queue {
 
     fn poll_if_dense(self: ArcBorrow<'_, Self>) {
         self.start_polling_if_dense();
+    }
+
+    fn poll_in_caller(
+        self: ArcBorrow<'_, Self>,
+        max_us: u32,
+        done: &mut dyn FnMut() -> bool,
+    ) -> bool {
+        self.poll_until(max_us, done)
     }
 }
 

@@ -27,6 +27,12 @@ pub(crate) fn contention(position: u32) -> Contention {
     }
 }
 
+/// Whether another task waits for the current CPU. The answer is only a hint.
+pub(crate) fn is_wanted() -> bool {
+    // SAFETY: The helper reads per-CPU state with the raw accessors, so preemption may be enabled.
+    unsafe { bindings::cpu_is_wanted() }
+}
+
 /// `local_clock()`: nanoseconds that are cheap to read, but may differ a little between CPUs.
 pub(crate) fn clock_ns() -> u64 {
     // SAFETY: `local_clock()` takes no argument, and may be called in any context.

@@ -36,3 +36,13 @@ pub(crate) fn cond_resched() {
     // context is not checked by the type system.
     unsafe { bindings::cond_resched() }
 }
+
+pub(crate) fn has_signal() -> bool {
+    kernel::current!().signal_pending()
+}
+
+/// Lets the other tasks that wait for this CPU run first. Process context.
+pub(crate) fn yield_cpu() {
+    // SAFETY: `yield()` takes no argument, and only needs a context that may sleep.
+    unsafe { bindings::yield_cpu() }
+}

@@ -55,6 +55,13 @@ pub(crate) fn at_most_until_killed<T, F: FnMut() -> bool>(
     (left >= 0).then_some(()).ok_or(EINTR)
 }
 
+/// Sleeps until `done` holds, a signal comes, or a jiffy or two have passed.
+pub(crate) fn briefly<T, F: FnMut() -> bool>(address: *const T, mut done: F) {
+    let data = (&raw mut done).cast();
+    // SAFETY: The helper passes `done` to `evaluate` only, and only before it returns.
+    unsafe { bindings::wait_var_event_briefly(key(address), Some(evaluate::<F>), data) }
+}
+
 /// Makes the tasks that wait on `address` evaluate their conditions again. Any context.
 pub(crate) fn wake<T>(address: *const T) {
     // `wake_up_var()` checks for waiters without a lock, so the caller's change to the condition

@@ -11,6 +11,7 @@ mod inbound;
 mod outbound;
 mod reader;
 mod segments;
+mod spin;
 
 pub(crate) use self::{dial::Dial, events::Events, segments::Segment};
 use self::{
@@ -18,6 +19,7 @@ use self::{
     outbound::{Ending, Outbound},
     reader::Reader,
     segments::{Segments, Signals},
+    spin::SpinPolicy,
 };
 use crate::{
     namespace::Lease,
@@ -90,6 +92,7 @@ struct State {
     inbound: Inbound,
     outbound: Outbound,
     signals: Signals,
+    spin: SpinPolicy,
     /// A `connect()` has returned 0, or the connection was accepted or shut down.
     is_reported: bool,
     /// The program has shut the receiving side down.
@@ -237,6 +240,7 @@ impl Connection {
             outbound: Outbound::new(&payer),
             payer: Some(payer),
             signals: Signals::default(),
+            spin: SpinPolicy::default(),
             is_reported: phase == Phase::Open,
             has_stopped_reading: false,
             has_eof: false,

@@ -14,7 +14,7 @@ pub(crate) use self::{
     lock::{new_bh_lock, BhGuard, BhLock},
     sock::{Address, Child, OpenSocket, Route, Sock, Timeout, Wake},
     system::{
-        append_from, limited_user, parameters, wait_killable, wake_killable, Cgroup, EventFd,
-        ModuleRef, NetRef,
+        append_from, limited_user, parameters, try_copy_from, wait_killable, wake_killable, Cgroup,
+        EventFd, ModuleRef, NetRef,
     },
 };

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What a ULP can rely on in <rdma/ferry.h>, as clang sees it on x86-64."""
+"""What users can rely on in <rdma/ferry.h> and <rdma/ferry_socket.h>, as clang sees it on x86-64."""
 
 import json
 import re
@@ -15,7 +15,7 @@ Node = dict[str, Any]
 
 class Header:
     def __init__(self, tree: Path, kdir: Path) -> None:
-        directories = [tree / "include"]
+        directories = [tree / "include", tree / "include/uapi"]
         for uapi in "", "uapi":
             for part in "arch/x86/include", "include":
                 directories += [kdir / "source" / part / uapi, kdir / part / "generated" / uapi]
@@ -23,7 +23,7 @@ class Header:
         self.command = [
             *"clang -xc -std=gnu11 -fms-extensions -nostdinc -w -D__KERNEL__ -".split(),
             *"-include linux/kconfig.h -include linux/compiler_types.h".split(),
-            *"-include rdma/ferry.h -DCC_USING_FENTRY".split(),
+            *"-include rdma/ferry.h -include rdma/ferry_socket.h -DCC_USING_FENTRY".split(),
             '-DKBUILD_MODNAME="ulp"',
             *(f"-I{directory}" for directory in directories),
         ]
@@ -39,7 +39,8 @@ class Header:
             yield json.loads(tree)
 
     def macros(self) -> list[tuple[str, str]]:
-        return sorted(re.findall(r"^#define (FERRY_\w+) (.+)", self.clang("", "-E", "-dM"), re.M))
+        pattern = r"^#define (FERRY_\w+|\w+_FERRY) (.+)"
+        return sorted(re.findall(pattern, self.clang("", "-E", "-dM"), re.M))
 
     def evaluate(self, expressions: Iterable[str]) -> dict[str, str]:
         order = sorted(set(expressions))

@@ -32,9 +32,19 @@ bool ferry_helper_queue_work_on(u32 cpu, struct workqueue_struct *queue,
 	return queue_work_on(cpu, queue, work);
 }
 
+bool ferry_helper_cpu_is_wanted(void)
+{
+	return need_resched() || !single_task_running();
+}
+
+void ferry_helper_yield_cpu(void)
+{
+	yield();
+}
+
 enum ferry_contention ferry_helper_cpu_contention(u32 position)
 {
-	if (need_resched() || !single_task_running())
+	if (ferry_helper_cpu_is_wanted())
 		return FERRY_CONTENTION_TASK;
 	if (atomic_read(raw_cpu_ptr(&works_queued)) != position)
 		return FERRY_CONTENTION_WORK;

@@ -127,3 +127,10 @@ void ferry_helper_host_name(char *name, size_t size)
 {
 	strscpy_pad(name, init_utsname()->nodename, size);
 }
+
+/* Sleeps for at most two jiffies. Any wake-up of the task has @done evaluated again. */
+void ferry_helper_wait_var_event_briefly(void *var, bool (*done)(void *), void *data)
+{
+	___wait_var_event(var, ___wait_cond_timeout(done(data)), TASK_INTERRUPTIBLE, 0, 2,
+			  __ret = schedule_timeout(__ret));
+}

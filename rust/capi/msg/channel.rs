@@ -26,6 +26,8 @@ const GRACEFUL_TIMEOUT_MS: u32 = 60_000;
 static_assert!(Access::READ.0 as u32 == bindings::FERRY_REGION_READ);
 static_assert!(Access::WRITE.0 as u32 == bindings::FERRY_REGION_WRITE);
 
+type DoneFn = unsafe extern "C" fn(*mut c_void) -> bool;
+
 /// # Safety
 ///
 /// `handle` must be a channel's handle that stays valid while the result is used.
@@ -217,6 +219,14 @@ exports! {
     fn ferry_resume(handle) {
         // SAFETY: The caller passes a valid handle.
         unsafe { channel(handle) }.resume();
+    }
+
+    fn ferry_poll(handle, max_us: u32, done: Option<DoneFn>, context: *mut c_void) -> bool {
+        let Some(done) = done else {
+            return false;
+        };
+        // SAFETY: The caller passes a valid handle, and a function that takes `context`.
+        unsafe { channel(handle).poll(max_us, &mut || done(context)) }
     }
 
     fn ferry_send_sg(handle, op: *mut ferry_op) -> c_int {

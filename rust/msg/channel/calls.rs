@@ -121,6 +121,16 @@ impl Channel {
         self.update(|state| state.proto.resume());
     }
 
+    /// Polls the channel's home queue until `done` holds, and returns whether it does.
+    pub(crate) fn poll(
+        self: ArcBorrow<'_, Self>,
+        max_us: u32,
+        done: &mut dyn FnMut() -> bool,
+    ) -> bool {
+        let queue = self.state.lock().proto.home_handle().cloned();
+        queue.is_some_and(|queue| queue.as_arc_borrow().poll_in_caller(max_us, done))
+    }
+
     /// Asks the session to replace the lane on which the channel sends.
     pub(crate) fn reconnect(self: ArcBorrow<'_, Self>) {
         self.update(|state| state.proto.reconnect());

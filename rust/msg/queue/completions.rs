@@ -230,7 +230,11 @@ impl CqPoller for Queue {
     }
 
     fn wake_thread(self: ArcBorrow<'_, Self>) {
-        self.woken_at.store(cpu::clock_ns(), Relaxed);
-        self.kick();
+        if self.caller.take_notification() {
+            self.kick_in(1);
+        } else {
+            self.woken_at.store(cpu::clock_ns(), Relaxed);
+            self.kick();
+        }
     }
 }

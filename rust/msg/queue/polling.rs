@@ -35,7 +35,7 @@ const SLICE_NS: u64 = 200_000;
 const BUDGET: usize = 16;
 
 /// The `poll_us` setting: the longest that adaptive mode polls for one completion.
-fn limit_ns() -> u64 {
+pub(super) fn limit_ns() -> u64 {
     u64::from(settings::POLL_US.get()) * 1000
 }
 

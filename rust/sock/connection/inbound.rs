@@ -28,6 +28,9 @@ impl Linked for Arrival {
     }
 }
 
+/// The least capacity of a buffer. One such buffer is kept, so a conversation allocates nothing.
+pub(super) const SMALL: usize = 256;
+
 /// The memory that a buffer takes. The allocator rounds up, which a peer could exploit.
 pub(super) fn cost(capacity: usize) -> usize {
     capacity.next_power_of_two() + size_of::<Arrival>()
@@ -55,7 +58,7 @@ pub(super) struct Inbound {
     stall: Option<Stall>,
     /// The size of a buffer that a callback could not get, and that `recv()` has to allocate.
     wanted: Option<usize>,
-    /// That buffer.
+    /// That buffer, or a small one that has been read. It is not counted.
     spare: Option<KBox<Arrival>>,
 }
 
@@ -103,6 +106,11 @@ impl Inbound {
     pub(super) fn handle_read(&mut self, bytes: usize, cost: usize) {
         self.unread -= bytes;
         self.buffered.remove(cost);
+    }
+
+    pub(super) fn recycle(&mut self, mut buffer: KBox<Arrival>) {
+        buffer.bytes.clear();
+        self.spare.get_or_insert(buffer);
     }
 
     /// Takes a buffer back from the channel.
@@ -177,6 +185,7 @@ impl State {
         } else {
             self.inbound.unread += buffer.bytes.len();
             self.inbound.arrived.push(buffer);
+            self.spin.handle_data();
             self.wake(Wake::Readers);
             self.check_reset();
         }
@@ -237,7 +246,7 @@ impl Connection {
             return Ok(());
         }
         let inbound = &mut state.inbound;
-        let mut capacity = data.len();
+        let mut capacity = data.len().max(SMALL);
         if let (Kind::Stream, Some(newest)) = (self.kind, inbound.arrived.newest()) {
             if newest.bytes.capacity() - newest.bytes.len() >= data.len() {
                 newest.bytes.extend_from_slice(data, GFP_NOWAIT)?;

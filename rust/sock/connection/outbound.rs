@@ -9,7 +9,7 @@
 use super::{segments::Transfer, CallFlags, Connection, State, BUFFER_DEFAULT, ORPHAN_SECONDS};
 use crate::{
     fifo::{Fifo, Linked},
-    os::{append_from, constants::*, OpenSocket, Timeout, Wake},
+    os::{append_from, constants::*, try_copy_from, OpenSocket, Timeout, Wake},
     socket::Kind,
     users::{Buffered, Payer},
     wire,
@@ -20,6 +20,8 @@ use kernel::{iov::IovIterSource, prelude::*, sizes::SZ_64K, sync::Arc};
 
 /// The most bytes of a stream in one message.
 const CHUNK_MAX: usize = SZ_64K;
+/// The most bytes that are sent from a buffer on the stack.
+const AT_ONCE_MAX: usize = 256;
 
 /// Bytes of a stream, one packet, or a transfer to or from a segment. The bytes are its `bulk`.
 pub(super) type Chunk = Operation<ChunkTag>;
@@ -177,6 +179,12 @@ impl State {
         if let (Some(channel), false) = (&self.channel, self.outbound.is_ending_sent) {
             self.outbound.is_ending_sent = match self.outbound.ending {
                 None => false,
+                // The graceful close below ends the data too, and in the same frame.
+                Some(Ending::Eof)
+                    if self.orphan_ticks.is_some() && self.outbound.in_flight == 0 =>
+                {
+                    true
+                }
                 Some(Ending::Eof) => channel.shutdown().is_ok(),
                 Some(Ending::Reset) => channel.send(wire::RESET).is_ok(),
             };
@@ -288,6 +296,25 @@ impl Connection {
         state.outbound.unsent + state.outbound.in_flight
     }
 
+    /// Sends a few bytes with no allocation, if nothing is queued and the channel takes them.
+    /// Otherwise returns false, and leaves `data` as it was.
+    fn send_at_once(&self, data: &mut IovIterSource<'_>) -> bool {
+        let mut room = [0; AT_ONCE_MAX];
+        let Some(bytes) = room.get_mut(..data.len()) else {
+            return false;
+        };
+        try_copy_from(bytes, data, |bytes| {
+            let state = self.lock();
+            let is_clear =
+                state.may_send() && state.outbound.queue.is_empty() && !state.is_peer_closed;
+            is_clear
+                && state
+                    .channel
+                    .as_ref()
+                    .is_some_and(|channel| channel.send(bytes).is_ok())
+        })
+    }
+
     /// Queues all of `data`, or fails with `EAGAIN` once the buffer is full. Adds to `sent`.
     fn send_available(&self, data: &mut IovIterSource<'_>, sent: &mut usize) -> Result {
         let _sender = self.sender.lock();
@@ -326,6 +353,14 @@ impl Connection {
             let state = self.lock();
             state.outbound.is_writable() || !state.may_send()
         };
+        let len = data.len();
+        if self
+            .sender
+            .try_lock()
+            .is_some_and(|_sender| self.send_at_once(data))
+        {
+            return Ok(len);
+        }
         let mut sent = 0;
         loop {
             let result = match self.send_available(data, &mut sent) {

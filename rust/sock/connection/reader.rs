@@ -3,7 +3,7 @@
 //! `recv()`, for streams and for packets.
 
 use super::{
-    inbound::{cost, Arrival},
+    inbound::{cost, Arrival, SMALL},
     CallFlags, Connection,
 };
 use crate::{
@@ -11,7 +11,11 @@ use crate::{
     os::{constants::*, OpenSocket, Sock, Timeout},
     socket::Kind,
 };
-use kernel::{iov::IovIterDest, prelude::*};
+use kernel::{
+    iov::IovIterDest,
+    prelude::*,
+    time::{Instant, Monotonic},
+};
 
 /// The part of receiving that is under the reader's mutex, so that a copy may fault.
 #[derive(Default)]
@@ -30,6 +34,8 @@ struct Progress {
     consumed: usize,
     /// The cost of the buffers that were freed.
     freed: usize,
+    /// One of those buffers, to be used again.
+    small: Option<KBox<Arrival>>,
     has_faulted: bool,
     is_cut: bool,
 }
@@ -61,6 +67,9 @@ impl Reader {
             }
             self.offset -= buffer.bytes.len();
             progress.freed += cost(buffer.bytes.capacity());
+            if buffer.bytes.capacity() == SMALL {
+                progress.small = Some(buffer);
+            }
         }
     }
 
@@ -130,15 +139,41 @@ impl Connection {
         let (is_shut, wanted) = (state.is_read_shut(), state.inbound.wanted());
         drop(state);
         reader.taken.append(&mut arrived);
-        let progress = read(&mut reader);
-        if let Some(progress) = progress.as_ref().filter(|progress| progress.consumed > 0) {
+        let mut progress = read(&mut reader);
+        if let Some(progress) = progress.as_mut().filter(|progress| progress.consumed > 0) {
             let mut state = self.lock();
             state.inbound.handle_read(progress.consumed, progress.freed);
+            if let Some(buffer) = progress.small.take() {
+                state.inbound.recycle(buffer);
+            }
             state.resume_if_due();
         } else if let Some(capacity) = wanted {
             self.provide_spare(capacity)?;
         }
         Ok((progress, is_shut))
+    }
+
+    /// Polls for `is_over`, if that is worthwhile. Returns false if the reader has to sleep.
+    fn spin(
+        &self,
+        open: OpenSocket<'_>,
+        start: Instant<Monotonic>,
+        mut is_over: impl FnMut() -> bool,
+    ) -> bool {
+        let mut state = self.lock();
+        if let (Some(max_us), Some(channel)) = (state.spin.start_wait(), &state.channel) {
+            let poller = channel.poller();
+            drop(state);
+            let is_hit = open.wakeable(|| poller.poll(max_us, &mut is_over));
+            state = self.lock();
+            if is_hit {
+                state.spin.handle_hit(start);
+                return true;
+            }
+            state.spin.handle_miss();
+        }
+        state.spin.start_sleep();
+        false
     }
 
     /// Waits until there are more than `seen` bytes, or no more will come. Returns false if no more
@@ -150,12 +185,21 @@ impl Connection {
         seen: usize,
     ) -> Result<bool> {
         let mut is_full = false;
-        open.wait(timeout, || {
+        let mut is_over = || {
             let state = self.lock();
             let inbound = &state.inbound;
             is_full = seen > 0 && inbound.unread() <= seen && inbound.is_full();
             inbound.unread() > seen || inbound.wanted().is_some() || state.is_read_shut() || is_full
-        })?;
+        };
+        if *timeout == Timeout::NONE {
+            return if is_over() { Ok(!is_full) } else { Err(EAGAIN) };
+        }
+        let start = Instant::now();
+        if !self.spin(open, start, &mut is_over) {
+            let result = open.wait(timeout, is_over);
+            self.lock().spin.end_sleep(start);
+            result?;
+        }
         Ok(!is_full)
     }
 

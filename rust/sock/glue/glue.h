@@ -145,6 +145,7 @@ void ferry_glue_set_error(struct sock *sk, int error);
 void ferry_glue_wake(struct sock *sk, enum ferry_sock_wake whom);
 int ferry_glue_wait(struct socket *sock, long *timeout, bool is_exclusive,
 		    bool (*condition)(void *), void *data);
+bool ferry_glue_call_wakeable(struct socket *sock, bool (*function)(void *), void *data);
 bool ferry_glue_is_fresh(struct socket *sock);
 bool ferry_glue_tcp_has_connected(struct sock *sk);
 int ferry_glue_parse(struct sock *sk, const void *address, int len,

@@ -205,6 +205,18 @@ int ferry_glue_wait(struct socket *sock, long *timeout, bool is_exclusive,
 	return error;
 }
 
+/* Calls @function, and meanwhile has the socket's wake-ups end any interruptible sleep. */
+bool ferry_glue_call_wakeable(struct socket *sock, bool (*function)(void *), void *data)
+{
+	DECLARE_WAITQUEUE(entry, current);
+	bool result;
+
+	add_wait_queue(&sock->wq.wait, &entry);
+	result = function(data);
+	remove_wait_queue(&sock->wq.wait, &entry);
+	return result;
+}
+
 /* Whether TCP's connect() would start a connection. */
 bool ferry_glue_is_fresh(struct socket *sock)
 {

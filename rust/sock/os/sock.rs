@@ -298,6 +298,14 @@ impl OpenSocket<'_> {
         self.wait_as(true, timeout, done)
     }
 
+    /// Calls `f`, and meanwhile has the socket's wake-ups end any interruptible sleep.
+    pub(crate) fn wakeable<F: FnMut() -> bool>(self, mut f: F) -> bool {
+        // SAFETY: The socket is open. The helper passes `f` only to `evaluate`, before it returns.
+        unsafe {
+            bindings::ferry_glue_call_wakeable(self.0, Some(evaluate::<F>), (&raw mut f).cast())
+        }
+    }
+
     /// Whether TCP's `connect()` would start a connection.
     pub(crate) fn is_fresh(self) -> bool {
         // SAFETY: The socket is open.

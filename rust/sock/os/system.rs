@@ -47,6 +47,22 @@ pub(crate) fn append_from(
     Ok(())
 }
 
+/// Fills `bytes` from a program, and passes them to `take`. Unless both succeed, this returns false
+/// and puts the bytes back into `data`.
+pub(crate) fn try_copy_from(
+    bytes: &mut [u8],
+    data: &mut IovIterSource<'_>,
+    take: impl FnOnce(&[u8]) -> bool,
+) -> bool {
+    let copied = data.copy_from_iter(bytes);
+    let is_taken = copied == bytes.len() && take(bytes);
+    if !is_taken {
+        // SAFETY: The copy has just advanced the iterator by this much.
+        unsafe { data.revert(copied) };
+    }
+    is_taken
+}
+
 /// Sleeps until `done` holds, which must not sleep itself. Only a fatal signal is an error.
 pub(crate) fn wait_killable<T, F: FnMut() -> bool>(key: &T, mut done: F) -> Result {
     let (key, data) = (ptr::from_ref(key).cast_mut().cast(), (&raw mut done).cast());

@@ -177,7 +177,7 @@ pub(crate) fn a_served_channel_closes_itself(nodes: &Nodes) -> Result {
 }
 
 /// A service whose callback neither sleeps nor locks.
-struct Echo;
+pub(crate) struct Echo;
 
 impl Service for Echo {
     type Handler = Echo;

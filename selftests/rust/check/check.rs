@@ -47,6 +47,7 @@ mod mailbox;
 mod nodes;
 mod operations;
 mod paths;
+mod polling;
 mod probe;
 mod watches;
 
@@ -96,6 +97,7 @@ impl kernel::Module for Check {
             channels::a_channel_may_be_closed_during_a_callback,
             channels::a_served_channel_closes_itself,
             channels::an_atomic_handler_may_send,
+            polling::a_thread_that_polls_makes_the_callback,
             operations::requests_get_inline_and_bulk_replies,
             operations::an_operation_comes_back_when_it_fails,
             operations::a_short_buffer_is_given_back,
