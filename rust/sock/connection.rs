@@ -177,8 +177,6 @@ impl State {
 
     /// Acts on a reset that is due, unless more of the peer's data may still arrive.
     fn check_reset(&mut self) {
-        // Data that the channel has may have been read, although its completion has not come.
-        self.is_reset_due |= self.is_peer_closed && self.outbound.unsent() > 0;
         let takes_no_more = self.has_eof || self.inbound.is_full() || self.orphan_ticks.is_some();
         if self.is_reset_due && takes_no_more {
             self.reset_by_peer();
@@ -393,7 +391,8 @@ impl Connection {
                 state.send_reset();
             } else {
                 state.outbound.end(Ending::Eof);
-                state.outbound.signal(wire::SIGNAL_CLOSED);
+                let signal = wire::closed_signal(state.inbound.total_read());
+                state.outbound.signal(signal);
             }
         }
         state.check_reset();

@@ -3,7 +3,10 @@
 //! What sockets say to each other on a channel. `Documentation/sockets.rst` specifies it.
 
 use crate::{os::constants::*, socket::Kind};
-use core::net::{IpAddr, Ipv6Addr, SocketAddr};
+use core::{
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+    num::Wrapping,
+};
 use ferry::{Flags, Options};
 use kernel::prelude::*;
 
@@ -13,11 +16,22 @@ pub(crate) const SERVICE: &CStr = c"sockets";
 /// The signal for the peer's eventfd.
 pub(crate) const SIGNAL_PROGRAM: u64 = 1 << 0;
 /// The signal that the sender's socket is closed, and reads no more.
-pub(crate) const SIGNAL_CLOSED: u64 = 1 << 1;
+const SIGNAL_CLOSED: u64 = 1 << 1;
 /// The signal that the sender has reset the connection. It reaches a peer that has stalled.
 pub(crate) const SIGNAL_RESET: u64 = 1 << 2;
 /// The message that ends the data of a connection that was reset.
 pub(crate) const RESET: &[u8] = &[];
+
+/// The signal for a socket that has closed after it had read `received` bytes. The peer can then
+/// tell whether anything that it has sent was lost.
+pub(crate) fn closed_signal(received: Wrapping<u32>) -> u64 {
+    SIGNAL_CLOSED | (u64::from(received.0) << 32)
+}
+
+/// The inverse of [`closed_signal`], or `None` if `bits` are other signals.
+pub(crate) fn received_by_closed(bits: u64) -> Option<Wrapping<u32>> {
+    (bits & SIGNAL_CLOSED != 0).then_some(Wrapping((bits >> 32) as u32))
+}
 
 /// The options of both ends of a socket's channel.
 pub(crate) fn channel_options(timeout_ms: u32) -> Options {

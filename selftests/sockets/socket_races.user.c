@@ -334,8 +334,8 @@ static void churn(void)
 		/* rmmod needs a moment without a socket. */
 		usleep(5000);
 	}
-	/* The kernel gives EAFNOSUPPORT for a socket whose module is on its way out. */
-	expect(errno == EPROTONOSUPPORT || errno == ESOCKTNOSUPPORT || errno == EAFNOSUPPORT);
+	/* sk_alloc() fails for a protocol whose module is on its way out, which gives ENOMEM. */
+	expect(errno == EPROTONOSUPPORT || errno == ESOCKTNOSUPPORT || errno == ENOMEM);
 }
 
 int main(int argc, char **argv)

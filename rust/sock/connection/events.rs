@@ -82,7 +82,10 @@ impl Handler for Events {
         if bits & wire::SIGNAL_PROGRAM != 0 {
             state.signals.deliver();
         }
-        state.is_peer_closed |= bits & wire::SIGNAL_CLOSED != 0;
+        if let Some(received) = wire::received_by_closed(bits) {
+            state.is_peer_closed = true;
+            state.is_reset_due |= received != state.outbound.total_sent();
+        }
         state.is_reset_due |= bits & wire::SIGNAL_RESET != 0;
         state.check_reset();
     }

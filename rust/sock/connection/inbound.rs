@@ -12,7 +12,7 @@ use crate::{
     socket::Kind,
     users::{Buffered, Payer},
 };
-use core::mem::take;
+use core::{mem::take, num::Wrapping};
 use ferry::{Buffer, INLINE_MAX};
 use kernel::{alloc::Flags, prelude::*};
 
@@ -51,6 +51,7 @@ pub(super) struct Inbound {
     arrived: Fifo<Arrival>,
     /// The bytes here and with the reader.
     unread: usize,
+    total_read: Wrapping<u32>,
     /// The cost of the buffers here, with the reader, and lent to the channel.
     buffered: Buffered,
     /// The number of buffers that the channel is filling.
@@ -67,6 +68,7 @@ impl Inbound {
         Self {
             arrived: Fifo::default(),
             unread: 0,
+            total_read: Wrapping(0),
             buffered: Buffered::new(payer),
             lent: 0,
             stall: None,
@@ -77,6 +79,10 @@ impl Inbound {
 
     pub(super) fn unread(&self) -> usize {
         self.unread
+    }
+
+    pub(super) fn total_read(&self) -> Wrapping<u32> {
+        self.total_read
     }
 
     /// Whether nothing more arrives until the program reads.
@@ -105,6 +111,7 @@ impl Inbound {
     /// The reader has consumed `bytes`, and freed buffers of that `cost`.
     pub(super) fn handle_read(&mut self, bytes: usize, cost: usize) {
         self.unread -= bytes;
+        self.total_read += bytes as u32;
         self.buffered.remove(cost);
     }
 

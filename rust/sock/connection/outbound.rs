@@ -14,7 +14,7 @@ use crate::{
     users::{Buffered, Payer},
     wire,
 };
-use core::mem::take;
+use core::{mem::take, num::Wrapping};
 use ferry::{Operation, INLINE_MAX};
 use kernel::{iov::IovIterSource, prelude::*, sizes::SZ_64K, sync::Arc};
 
@@ -54,6 +54,8 @@ pub(super) enum Ending {
 /// The part of sending that is under the connection's spinlock.
 pub(super) struct Outbound {
     queue: Fifo<Chunk>,
+    /// All bytes that `send()` has taken.
+    total_sent: Wrapping<u32>,
     /// The bytes in `queue`.
     unsent: usize,
     /// The bytes of the chunks that the channel has, and the peer has not taken yet.
@@ -75,6 +77,7 @@ impl Outbound {
     pub(super) fn new(payer: &Payer) -> Self {
         Self {
             queue: Fifo::default(),
+            total_sent: Wrapping(0),
             unsent: 0,
             in_flight: 0,
             buffered: Buffered::new(payer),
@@ -96,6 +99,10 @@ impl Outbound {
 
     pub(super) fn is_writable(&self) -> bool {
         self.writable_at.is_none()
+    }
+
+    pub(super) fn total_sent(&self) -> Wrapping<u32> {
+        self.total_sent
     }
 
     pub(super) fn unsent(&self) -> usize {
@@ -201,12 +208,10 @@ impl State {
         if let Some(transfer) = chunk.tag.transfer.take() {
             return transfer.complete(chunk);
         }
-        self.is_reset_due |= chunk.status().is_err();
+        // A peer that has closed has said exactly what it has read.
+        self.is_reset_due |= chunk.status().is_err() && !self.is_peer_closed;
         self.outbound.in_flight -= chunk.bulk.len();
         self.free_chunk(chunk.bulk.capacity());
-        if self.is_peer_closed {
-            self.check_reset();
-        }
         self.transmit();
     }
 
@@ -268,7 +273,9 @@ impl State {
             self.outbound.queue.push(chunk);
         }
         self.outbound.unsent += len;
+        self.outbound.total_sent += len as u32;
         if self.is_peer_closed {
+            self.is_reset_due = true;
             self.check_reset();
         }
         self.transmit();
@@ -304,14 +311,18 @@ impl Connection {
             return false;
         };
         try_copy_from(bytes, data, |bytes| {
-            let state = self.lock();
+            let mut state = self.lock();
             let is_clear =
                 state.may_send() && state.outbound.queue.is_empty() && !state.is_peer_closed;
-            is_clear
+            let is_sent = is_clear
                 && state
                     .channel
                     .as_ref()
-                    .is_some_and(|channel| channel.send(bytes).is_ok())
+                    .is_some_and(|channel| channel.send(bytes).is_ok());
+            if is_sent {
+                state.outbound.total_sent += bytes.len() as u32;
+            }
+            is_sent
         })
     }
 
