@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What users can rely on in <rdma/ferry.h> and <rdma/ferry_socket.h>, as clang sees it on x86-64."""
+"""What users can rely on in <rdma/ferry.h> and <rdma/ferry_socket.h>, on x86-64."""
 
 import json
 import re

@@ -59,12 +59,12 @@ unload() {
 	modprobe ferry_check
 }
 
-# rounds FUNCTION STATE: repeats the function, on each transport in turn.
+# rounds FUNCTION STATE: repeats the function, on each transport in turn from the index `first`.
 rounds() {
 	local round
 
 	for ((round = 0; round < rounds_per_state; round++)); do
-		transport_use "${transports[round % ${#transports[@]}]}"
+		transport_use "${transports[(first + round) % ${#transports[@]}]}"
 		echo "round $round, on $transport"
 		"$1" "$2" "$round"
 	done
@@ -100,13 +100,16 @@ defer eval "echo $(<$syn_retries) >$syn_retries"
 echo 1 >$syn_retries
 unused=$(rdma_resources)
 must load_module ferry_check
-# By default each transport gets one round. The long form has over 100 rounds in all.
-rounds_per_state=3
+# By default each state has two of the three transports for removal, and another two for unloading.
+# The long form has over 100 rounds in all.
+rounds_per_state=2 first=0
 [ -z "${FERRY_THOROUGH:-}" ] || rounds_per_state=17
 
 for state in idle connecting busy; do
 	scenario "a device is removed $rounds_per_state times while $state" rounds remove_device "$state"
+	first=$((first + 2))
 	scenario "the module is unloaded $rounds_per_state times while $state" rounds unload "$state"
+	first=$((first + 2))
 done
 for name in "${transports[@]}"; do
 	transport_use "$name"

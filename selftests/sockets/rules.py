@@ -153,11 +153,12 @@ def a_connection_that_falls_back_shares_its_port_as_tcp_does():
     ports = Path("/proc/sys/net/ipv4/ip_local_port_range")
     pair(STREAM)
     listeners = [listening(protocol=0) for _ in range(3)]
-    clients = [new("left") for _ in listeners]
+    # The file is that of the namespace of the latest socket.
+    new("left")
     usual = ports.read_text()
     ports.write_text("20000 20001")
     try:
-        same([via_to(*ends) for ends in zip(listeners, [RIGHT] * 3, clients)], ["tcp no-listener"] * 3)
+        same([via_to(listener) for listener in listeners], ["tcp no-listener"] * 3)
     finally:
         ports.write_text(usual)
 
@@ -277,7 +278,10 @@ def the_server_sees_the_address_that_the_client_has_bound():
 
 @case
 def a_port_that_ipsec_protects_at_either_end_is_not_reached_in_the_clear():
-    for netns, selector, code in ("left", "dport", errno.EOPNOTSUPP), ("right", "sport", errno.ECONNREFUSED):
+    for netns, selector, code in (
+        ("left", "dport", errno.EOPNOTSUPP),
+        ("right", "sport", errno.ECONNREFUSED),
+    ):
         protected, other = listening(kind=PACKET), listening(kind=PACKET)
         policy = ("ip", "-n", netns, "xfrm", "policy")
         cleanup.callback(run, *policy, "flush")
@@ -394,18 +398,18 @@ def data_that_arrives_is_charged_to_the_cgroup_and_stops_at_its_limit():
 
 @case
 def a_reader_can_wait_for_more_than_half_a_full_buffer():
-    data = os.urandom(1536 * KIB)
-    for asks_by_peeking in False, True:
+    def nearly_full():
         client, server = pair(STREAM)
-        server.sendall(data)
+        server.sendall(bytes(1536 * KIB))
         until(lambda: unread(client) > 900 * KIB)
         receive(client, 300 * KIB)
-        if asks_by_peeking:
-            until(lambda: len(client.recv(900 * KIB, socket.MSG_PEEK)) == 900 * KIB)
-        else:
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 900 * KIB)
-            same(select.select([client], [], [], PATIENCE)[0], [client])
-            assert unread(client) >= 900 * KIB, unread(client)
+        return client
+
+    peeker, poller = nearly_full(), nearly_full()
+    until(lambda: len(peeker.recv(900 * KIB, socket.MSG_PEEK)) == 900 * KIB)
+    poller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 900 * KIB)
+    same(select.select([poller], [], [], PATIENCE)[0], [poller])
+    assert unread(poller) >= 900 * KIB, unread(poller)
 
 
 @case

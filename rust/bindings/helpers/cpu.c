@@ -37,6 +37,7 @@ bool ferry_helper_cpu_is_wanted(void)
 	return need_resched() || !single_task_running();
 }
 
+/* Not for waiting: the one caller yields once, and then sleeps on a wait queue. */
 void ferry_helper_yield_cpu(void)
 {
 	yield();

@@ -84,7 +84,7 @@ static void ferry_ulp_release(struct sock *sk)
 	if (sock_flag(sk, SOCK_DEAD))
 		module_put(THIS_MODULE);
 	/* Without memory the state is leaked, and must keep the module. */
-	stray = kmalloc(sizeof(*stray), GFP_ATOMIC);
+	stray = kmalloc_obj(*stray, GFP_ATOMIC);
 	if (!stray) {
 		__module_get(THIS_MODULE);
 		return;

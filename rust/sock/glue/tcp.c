@@ -61,6 +61,7 @@ void ferry_glue_summarize(struct sock *sk, struct ferry_sock_summary *summary)
 
 void ferry_glue_options(struct sock *sk, struct ferry_sock_options *options)
 {
+	/* A setsockopt() that races with this takes effect with the next message. */
 	u8 set = data_race(sk->sk_userlocks);
 
 	options->send_buffer = set & SOCK_SNDBUF_LOCK ? READ_ONCE(sk->sk_sndbuf) : 0;
