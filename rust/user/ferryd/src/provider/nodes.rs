@@ -99,6 +99,8 @@ struct Fetch {
 /// What the tables of all subnets say about one name.
 struct SearchResult {
     tables: Vec<Arc<Nodes>>,
+    /// The age of the oldest of `tables`. An answer must not outlive any table that it rests on.
+    age: Duration,
     seen_claims: Vec<SeenClaim>,
     /// Why a table is missing or out of date.
     failure: Option<anyhow::Error>,
@@ -120,7 +122,7 @@ impl NodeDescriptions {
             // The missing table may hold a conflicting claim.
             Some(_) => FAILURE_BACKOFF,
             None => Duration::from_secs(self.refresh_s.into())
-                .saturating_sub(self.age_of_tables(&request.ports))
+                .saturating_sub(search.age)
                 .max(FETCH_INTERVAL_MIN),
         };
         Ok(Some(Answer {
@@ -129,15 +131,11 @@ impl NodeDescriptions {
         }))
     }
 
-    /// The age of the newest table of `ports`. It shortens the lifetime of an answer, which must
-    /// not outlive the table that it came from.
-    fn age_of_tables(&self, ports: &[&Port]) -> Duration {
+    /// `None` while the port's table is being fetched.
+    fn age_of_table(&self, port: &Port) -> Option<Duration> {
         let tables = lock(&self.tables);
-        let age = |port: &&Port| {
-            let table = tables.get(&port.gid()?)?.try_lock().ok()?;
-            Some(table.last_fetch.as_ref()?.ended.elapsed())
-        };
-        ports.iter().filter_map(age).min().unwrap_or_default()
+        let table = tables.get(&port.gid()?)?.try_lock().ok()?;
+        Some(table.last_fetch.as_ref()?.ended.elapsed())
     }
 
     /// Searches the table of every port, since a conflicting claim may be on another subnet.
@@ -178,7 +176,13 @@ impl NodeDescriptions {
             failure = failure.or(error.map(|error| anyhow!("through {port}: {error}")));
             searched.push((port, nodes));
         }
+        let ages = searched.iter().map(|(port, _)| self.age_of_table(port));
         Ok(SearchResult {
+            // A table that is being fetched again has reached the end of its life.
+            age: ages
+                .map(|age| age.unwrap_or(Duration::MAX))
+                .max()
+                .unwrap_or_default(),
             tables: searched.into_iter().map(|(_, nodes)| nodes).collect(),
             seen_claims,
             failure,
@@ -320,5 +324,36 @@ impl Provider for NodeDescriptions {
         if let Some(gid) = port.gid() {
             *lock(&self.epochs).entry(gid).or_default() += 1;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::infiniband;
+
+    #[tokio::test]
+    async fn a_search_is_as_old_as_the_oldest_table_of_two_subnets() {
+        let provider = NodeDescriptions::default();
+        let ports = [infiniband("a", 1), infiniband("b", 2)];
+        for (port, age_s) in ports.iter().zip([0, 20]) {
+            let last_fetch = Some(Fetch {
+                ended: Instant::now() - Duration::from_secs(age_s),
+                took: Duration::ZERO,
+                epoch: 0,
+                device: port.device.clone(),
+                error: None,
+            });
+            let table = NodeTable {
+                nodes: Arc::default(),
+                last_fetch,
+            };
+            lock(&provider.tables).insert(port.gid().unwrap(), Arc::new(table.into()));
+        }
+        let search = provider
+            .search("node", &[&ports[0], &ports[1]])
+            .await
+            .unwrap();
+        assert!((20..300).contains(&search.age.as_secs()));
     }
 }
