@@ -191,7 +191,8 @@ impl State {
     }
 }
 
-/// Shared by its socket and its channel's handler. The last reference is dropped in process context.
+/// Shared by its socket and its channel's handler. The last reference is dropped in process
+/// context.
 #[pin_data]
 pub(crate) struct Connection {
     kind: Kind,

@@ -10,43 +10,7 @@
 
 . "$(dirname "$0")/../lib/system.sh"
 . "$SELFTESTS/lib/msg.sh"
-
-injectors=(/sys/kernel/debug/{failslab,fail_page_alloc})
-plenty=1000000000
-
-# injectors_set FILE VALUE
-injectors_set() {
-	local injector
-
-	for injector in "${injectors[@]}"; do echo "$2" >"$injector/$1" || return; done
-}
-
-# injectors_filter require|reject MODULE: an allocation may fail only if the module's code is, or is
-# not, in its call stack.
-injectors_filter() {
-	local text
-
-	mapfile -t text < <(awk -v module="[$2]" '$2 ~ /^[tT]$/ && $4 == module { print $1 }' \
-		/proc/kallsyms | sort | sed -n '1p; $p')
-	defer injectors_set "$1-start" "$(<"${injectors[0]}/$1-start")"
-	defer injectors_set "$1-end" "$(<"${injectors[0]}/$1-end")"
-	injectors_set "$1-start" "0x${text[0]}" && injectors_set "$1-end" "0x${text[1]}"
-}
-
-injectors_aim() {
-	injectors_filter require rdma_ferry || return
-	defer injectors_set probability 0
-	injectors_set stacktrace-depth 32 && injectors_set ignore-gfp-wait N &&
-		injectors_set verbose 0 && echo 0 >"${injectors[1]}/min-order"
-}
-
-# fail_allocations PERCENT
-fail_allocations() { injectors_set times $plenty && injectors_set probability "$1"; }
-
-# Prints how many allocations have failed since fail_allocations was called.
-failures() { echo $((2 * plenty - $(<"${injectors[0]}/times") - $(<"${injectors[1]}/times"))); }
-
-some_failed() { (($(failures) > 0)); }
+. "$SELFTESTS/lib/allocations.sh"
 
 block_io() { ulp start "$1" kind=request len=64 bulk=0,70000 reply_room=70000,0 count=8; }
 
@@ -176,7 +140,7 @@ listening_fails() {
 [ -d "${injectors[0]}" ] || skip_all "the kernel cannot inject allocation failures"
 for name in rxe siw softib; do must transport_up "$name"; done
 must load_module ferry_check
-must injectors_aim
+must injectors_aim rdma_ferry
 
 scenario "each allocation of each call fails" each_call_fails
 transport_use siw

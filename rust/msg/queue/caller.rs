@@ -5,11 +5,11 @@
 //! The thread takes completions whenever the softirq would, and under the same lock, so on an
 //! adapter the two simply race.
 //!
-//! rxe and siw have no softirq, and wake the queue's work item instead. That wake-up is what polling
-//! has to save, so one thread at a time takes the notifications in the work item's place. These
-//! devices also need the CPU themselves, so when its CPU is wanted that thread gives way once, and
-//! after that sleeps until a notification. It may then wait long for a CPU, so the work item still
-//! runs, a jiffy later.
+//! rxe and siw have no softirq, and wake the queue's work item instead. That wake-up is what
+//! polling has to save, so one thread at a time takes the notifications in the work item's place.
+//! These devices also need the CPU themselves, so when its CPU is wanted that thread gives way
+//! once, and after that sleeps until a notification. It may then wait long for a CPU, so the work
+//! item still runs, a jiffy later.
 
 use super::{
     completions::{BatchResult, PollContext},

@@ -260,7 +260,9 @@ socket_entry_points! {
         count_or_tcp(socket.connection().map(|connection| Ok(connection.unread())))
     }
 
-    fn ferry_sock_mmap(socket; vma: *mut vm_area_struct, offset: u64, out: *mut *mut c_void) -> c_int {
+    fn ferry_sock_mmap(socket; vma: *mut vm_area_struct, offset: u64, out: *mut *mut c_void)
+        -> c_int
+    {
         // SAFETY: This is the area of an `mmap` operation, which is being set up.
         let segment = socket.mmap(unsafe { VmaNew::from_raw(vma) }, offset);
         // SAFETY: The glue passes the area's private pointer, which takes the reference.

@@ -270,7 +270,8 @@ impl OpenSocket<'_> {
         mut done: F,
     ) -> Result {
         let data = (&raw mut done).cast();
-        // SAFETY: The socket is open. The helper passes `done` only to `evaluate`, before it returns.
+        // SAFETY: The socket is open. The helper passes `done` only to `evaluate`, before it
+        // returns.
         to_result(unsafe {
             bindings::ferry_glue_wait(
                 self.0,

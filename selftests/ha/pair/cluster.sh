@@ -1,9 +1,9 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Proves what needs two separate machines. By default they refuse each other, and a rule or a shared
-# key admits them. Wrong keys are refused, and keys rotate under load. A session survives a cut
-# link, a paused machine and a node that claims its peer's ID. A killed machine is reported dead and
-# then restarted. The previous release talks to this one during a rolling upgrade.
+# key admits them and their sockets. Wrong keys are refused, and keys rotate under load. A session
+# survives a cut link, a paused machine and a node that claims its peer's ID. A killed machine is
+# reported dead and then restarted. The previous release talks to this one during a rolling upgrade.
 # Set-up: this script runs on the host. It boots the guests a and b, which two Ethernet links with
 # rxe devices join. Each guest runs ./agent and the node of its own name.
 #
@@ -214,6 +214,28 @@ one_is_open() {
 
 admit() { on "$1" ferry admit set "${@:2}"; }
 
+# netcat_adds COUNTER: a line from netcat at a reaches the server at b, and is a's first connection
+# of that kind.
+netcat_adds() {
+	on a eval "ferry run nc -nN ${address[b]} 7000 <<<$1"
+	await on b grep -qx "$1" /run/received
+	on a grep -qx "$1 1" /proc/net/ferry_socket_stats
+}
+
+programs_are_admitted() {
+	both eval 'ferry admit clear && modprobe rdma_ferry_sock wait_ms=30000'
+	on b eval 'ferry run nc -dnlk 7000 >/run/received & server=$!'
+	await on b grep -q LISTEN /proc/net/ferry_sockets
+	netcat_adds tcp_connects
+	admit a --any
+	admit b --any
+	# The refusal is remembered for a second.
+	await netcat_adds ferry_connects
+	# shellcheck disable=SC2016 # The variable is the guest's.
+	on b eval 'stop_process $server'
+	both await rmmod rdma_ferry_sock
+}
+
 # opened_by FUNCTION ARGUMENT...: both guests start closed, the function is applied to each, and
 # then they can talk.
 opened_by() {
@@ -406,6 +428,8 @@ scenario "opening one of them is not enough" one_is_open
 scenario "a rule opens a machine" opened_by admit --subnet 10.0.0.0/23
 scenario "so does a key" opened_by keys 1
 scenario "and so does --any" opened_by admit --any
+scenario "programs use TCP between closed machines, and Ferry between open ones" \
+	programs_are_admitted
 
 scenario "a link between two machines loses everything" link_is_cut
 scenario "a machine that was paused returns, with nothing lost or repeated" is_paused

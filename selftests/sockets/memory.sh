@@ -1,0 +1,57 @@
+#!/bin/bash
+# SPDX-License-Identifier: GPL-2.0
+# Proves that failed allocations in the sockets corrupt no stream and leak no memory. A stream
+# arrives whole even if no allocation in a softirq succeeds.
+# Set-up: two namespaces joined by two rxe cables, with the injectors aimed at rdma_ferry_sock.
+#
+# kernels: debug
+# kmemleak: on
+
+. "$(dirname "$0")/../lib/system.sh"
+. "$SELFTESTS/lib/sockets.sh"
+. "$SELFTESTS/lib/allocations.sh"
+
+# The server appends what each connection brings to $TMP/received.
+serve() {
+	start_in_netns right ferry run nc -dnlk 7000 >>"$TMP/received" && await listens right 7000
+}
+
+# netcat writes 16 KiB at a time, and so sends bulk data and then a small message.
+send_file() { run_in left nc -nN 10.0.0.2 7000 <"$TMP/file"; }
+
+survives_atomic_failures() {
+	defer injectors_set ignore-gfp-wait N
+	defer injectors_set probability 0
+	: >"$TMP/received"
+	injectors_set ignore-gfp-wait Y && fail_allocations 100 && over_ferry 1 send_file &&
+		some_failed && await cmp "$TMP/file" "$TMP/received"
+}
+
+is_prefix() { cmp -n "$(stat -c %s "$TMP/received")" "$TMP/file" "$TMP/received"; }
+
+# Any call may fail, and either netcat may give up.
+try_to_send() {
+	: >"$TMP/received"
+	injectors_set probability 0 && serve && injectors_set probability 4 || return
+	send_file || :
+	injectors_set probability 0
+}
+
+survives_any_failures() {
+	local round
+
+	fail_allocations 0
+	for ((round = 0; round < 4 || $(failures) < 8; round++)); do
+		scoped try_to_send && is_prefix || return
+	done
+}
+
+with_server() { serve && "$@"; }
+
+must sockets_up
+must injectors_aim rdma_ferry_sock
+head -c $((6 * 16384 + 100)) /dev/urandom >"$TMP/file"
+check "a stream arrives whole while every atomic allocation fails" \
+	scoped with_server survives_atomic_failures
+check "what arrives is right, whichever allocations fail" survives_any_failures
+check "no connection is left to hold the module" await rmmod rdma_ferry_sock
