@@ -51,6 +51,15 @@ struct rig {
 #define CASE_FIXTURE struct rig
 #include "../../cases.h"
 
+/*
+ * For the delays that softib counts in jiffies. Jiffies fall behind ktime_get() while the host
+ * holds up the CPU that ticks, so a delay that starts then is short by the finer clock.
+ */
+static inline unsigned int ticked_ms_since(unsigned long began)
+{
+	return jiffies_to_msecs(jiffies - began);
+}
+
 extern const struct test_case transport_cases[], key_cases[], queue_cases[], cm_cases[],
 	mad_cases[], cpu_cases[], limit_cases[];
 

@@ -194,11 +194,11 @@ static bool is_like_erdma(struct rig *rig)
 /* The script sets alloc_mr_ms to 100. */
 static bool an_mr_is_slow_to_allocate(struct rig *rig)
 {
-	ktime_t began = ktime_get();
+	unsigned long began = jiffies;
 	struct ib_mr *mr = ib_alloc_mr(rig->a.pd, IB_MR_TYPE_MEM_REG, 1);
 
 	return EQUAL(PTR_ERR_OR_ZERO(mr), 0) && EQUAL(ib_dereg_mr(mr), 0) &&
-	       TRUE(ktime_ms_delta(ktime_get(), began) >= 100);
+	       TRUE(ticked_ms_since(began) >= 100);
 }
 
 static bool a_connection_works_among_40000_of_everything(struct rig *rig)

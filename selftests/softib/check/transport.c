@@ -99,11 +99,11 @@ static bool with_rnr_retry_7_an_inline_send_waits(struct rig *rig)
 /* The send fails no sooner than its three tries of 17 ms allow. */
 static bool a_send_times_out(struct rig *rig)
 {
-	ktime_t began = ktime_get();
+	unsigned long began = jiffies;
 
 	return EQUAL(end_post_recv(&rig->b, end_sge(&rig->b, 0, 100)), 0) &&
 	       send_fails(rig, IB_WC_RETRY_EXC_ERR) &&
-	       TRUE(ktime_ms_delta(ktime_get(), began) >= 48);
+	       TRUE(ticked_ms_since(began) >= 48);
 }
 
 static bool a_send_is_lost(struct rig *rig)
@@ -146,9 +146,9 @@ static bool an_unacknowledged_send_arrives_once(struct rig *rig)
 /* The script sets rc/delay_ms to 500. */
 static bool a_send_is_late(struct rig *rig)
 {
-	ktime_t began = ktime_get();
+	unsigned long began = jiffies;
 
-	return a_send_arrives(rig) && TRUE(ktime_ms_delta(ktime_get(), began) >= 490);
+	return a_send_arrives(rig) && TRUE(ticked_ms_since(began) >= 500);
 }
 
 /* The script limits one end to 1 MiB a second, so 256 KiB each way takes 500 ms. */
