@@ -19,12 +19,20 @@ serve() {
 # netcat writes 16 KiB at a time, and so sends bulk data and then a small message.
 send_file() { run_in left nc -nN 10.0.0.2 7000 <"$TMP/file"; }
 
+# TCP's table of ports allocates atomically too, so the failures begin once the first byte is across.
+feed_under_failures() {
+	head -c 1 "$TMP/file" && await test -s "$TMP/received" >&2 && fail_allocations 100 &&
+		tail -c +2 "$TMP/file"
+}
+
+send_under_failures() { feed_under_failures | run_in left nc -nN 10.0.0.2 7000; }
+
 survives_atomic_failures() {
 	defer injectors_set ignore-gfp-wait N
 	defer injectors_set probability 0
 	: >"$TMP/received"
-	injectors_set ignore-gfp-wait Y && fail_allocations 100 && over_ferry 1 send_file &&
-		some_failed && await cmp "$TMP/file" "$TMP/received"
+	injectors_set ignore-gfp-wait Y && over_ferry 1 send_under_failures && some_failed &&
+		await cmp "$TMP/file" "$TMP/received"
 }
 
 is_prefix() { cmp -n "$(stat -c %s "$TMP/received")" "$TMP/file" "$TMP/received"; }
