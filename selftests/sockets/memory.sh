@@ -1,8 +1,9 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
-# Proves that failed allocations in the sockets corrupt no stream and leak no memory. A stream
+# Proves that failed allocations in the sockets lose no data and leak no memory. A stream
 # arrives whole even if no allocation in a softirq succeeds.
 # Set-up: two namespaces joined by two rxe cables, with the injectors aimed at rdma_ferry_sock.
+# FERRY_THOROUGH=1 sends 1,000 streams.
 #
 # kernels: debug
 # kmemleak: on
@@ -11,13 +12,12 @@
 . "$SELFTESTS/lib/sockets.sh"
 . "$SELFTESTS/lib/allocations.sh"
 
+if [ -n "${FERRY_THOROUGH:-}" ]; then rounds=1000; else rounds=20; fi
+
 # The server appends what each connection brings to $TMP/received.
 serve() {
 	start_in_netns right ferry run nc -dnlk 7000 >>"$TMP/received" && await listens right 7000
 }
-
-# netcat writes 16 KiB at a time, and so sends bulk data and then a small message.
-send_file() { run_in left nc -nN 10.0.0.2 7000 <"$TMP/file"; }
 
 # TCP's table of ports allocates atomically too, so the failures begin once the first byte is across.
 feed_under_failures() {
@@ -25,6 +25,7 @@ feed_under_failures() {
 		tail -c +2 "$TMP/file"
 }
 
+# netcat writes 16 KiB at a time, and so sends bulk data and then a small message.
 send_under_failures() { feed_under_failures | run_in left nc -nN 10.0.0.2 7000; }
 
 survives_atomic_failures() {
@@ -35,23 +36,9 @@ survives_atomic_failures() {
 		await cmp "$TMP/file" "$TMP/received"
 }
 
-is_prefix() { cmp -n "$(stat -c %s "$TMP/received")" "$TMP/file" "$TMP/received"; }
-
-# Any call may fail, and either netcat may give up.
-try_to_send() {
-	: >"$TMP/received"
-	injectors_set probability 0 && serve && injectors_set probability 4 || return
-	send_file || :
-	injectors_set probability 0
-}
-
 survives_any_failures() {
-	local round
-
-	fail_allocations 0
-	for ((round = 0; round < 4 || $(failures) < 8; round++)); do
-		scoped try_to_send && is_prefix || return
-	done
+	defer injectors_set probability 0
+	fail_allocations 4 && python3 -B "$SELFTESTS/sockets/memory.py" $rounds && some_failed
 }
 
 with_server() { serve && "$@"; }
@@ -61,5 +48,5 @@ must injectors_aim rdma_ferry_sock
 head -c $((6 * 16384 + 100)) /dev/urandom >"$TMP/file"
 check "a stream arrives whole while every atomic allocation fails" \
 	scoped with_server survives_atomic_failures
-check "what arrives is right, whichever allocations fail" survives_any_failures
+check "a stream arrives whole, whichever allocations fail" scoped survives_any_failures
 check "no connection is left to hold the module" await rmmod rdma_ferry_sock
