@@ -109,6 +109,11 @@ build_debug_in_root() {
 	# Each of rxe's 1024 GIDs has three files in sysfs for each namespace, which takes seconds here.
 	printf '%s\n' '#include "rxe.h"' '#define RXE_PORT_GID_TBL_LEN 64' >few-gids.h
 	make+=(CFLAGS_rxe.o="-include $PWD/few-gids.h")
+	# siw takes sk_callback_lock with softirqs on. After that, lockdep reports the close of any TCP
+	# listener with a connection in its queue, and checks nothing more.
+	printf '%s\n' '#include <linux/spinlock.h>' '#undef read_lock' '#undef read_unlock' \
+		'#define read_lock read_lock_bh' '#define read_unlock read_unlock_bh' >siw-locks.h
+	make+=(CFLAGS_siw_{cm,qp}.o="-include $PWD/siw-locks.h")
 	"${make[@]}" bzImage modules
 	"${make[@]}" INSTALL_MOD_PATH="$PWD" modules_install
 	cp build/arch/x86/boot/bzImage vmlinuz
