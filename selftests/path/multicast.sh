@@ -31,9 +31,10 @@ group_notices_need_a_subscriber() {
 		softib_plug 3 1 && await softib_active 3
 }
 
-# A high LID marks a large fabric. Adapter 2 learns of that LID only from a path.
+# A high LID marks a large fabric. Adapter 2 learns of that LID only from a path. A request that the
+# restart lost would be repeated only after the SA's timeout, so none may be on its way.
 large_fabric() {
-	sm_stop 3 && sm_start 0 && await_subnet 0 && sm_move_lid 0 3 1100 &&
+	sm_stop 3 && sm_start 0 && await_subnet 0 && await sa_clients_ready && sm_move_lid 0 3 1100 &&
 		await port_shows softib3 'notices unwanted' && port_shows softib2 'notices (active|pending)' &&
 		await query_finds dlid=1100 2 3 && await port_shows softib2 'notices unwanted' &&
 		set_scoped sa_notices 2 && await port_shows softib2 'notices active'
