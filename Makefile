@@ -82,7 +82,7 @@ help:
 	@echo 'make modules_install  install only the module, as Kbuild does'
 	@echo 'make deb              build Debian packages, into build/deb'
 	@echo 'make demo             boot a guest, resolve paths, send messages, and cut a cable under a program'
-	@echo 'make test             run all tests, or TESTS="FILE|DIR..." (KERNEL=stock|debug)'
+	@echo 'make test             run the tests, or TESTS="FILE|DIR..." (KERNEL=stock|debug)'
 	@echo 'make soak             inject random faults (MINUTES=30, SEED=N), and run the long forms of tests'
 	@echo 'make lint             run the linters'
 	@echo 'make bench            run the benchmarks, into build/bench.json'

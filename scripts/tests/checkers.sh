@@ -4,6 +4,7 @@
 # Set-up: debug guests in which the module ferry_fault commits each fault.
 #
 # kernels: debug
+# long: on
 
 # shellcheck source=scripts/tests/lib.sh
 . "$(dirname "$0")/lib.sh"

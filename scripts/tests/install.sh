@@ -7,6 +7,7 @@
 # what was compiled for as long as the makefiles and the kernel stay the same.
 #
 # kernels: stock
+# long: on
 # timeout: 2400
 
 # shellcheck source=scripts/tests/lib.sh

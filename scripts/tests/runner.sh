@@ -5,6 +5,7 @@
 # Set-up: a generated suite with one test for each case, in stock guests.
 #
 # kernels: stock
+# long: on
 
 # shellcheck source=scripts/tests/lib.sh
 . "$(dirname "$0")/lib.sh"

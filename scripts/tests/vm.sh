@@ -6,6 +6,7 @@
 # Set-up: stock guests.
 #
 # kernels: stock
+# long: on
 
 # shellcheck source=scripts/tests/lib.sh
 . "$(dirname "$0")/lib.sh"

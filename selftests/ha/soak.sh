@@ -6,6 +6,7 @@
 # Set-up: two nodes under load, on two RoCE rails and one InfiniBand rail, with ferryd and a key.
 #
 # kernels: debug
+# long: on
 # timeout: 600
 
 . "$(dirname "$0")/../lib/system.sh"
