@@ -6,6 +6,7 @@
 # Set-up: two namespaces joined by two rxe cables, under fio and iperf3.
 #
 # kernels: stock
+# long: on
 # timeout: 900
 
 . "$(dirname "$0")/../lib/system.sh"
