@@ -20,17 +20,27 @@ declare -A sm_pid=()
 # Adapters
 #
 
-# softib_load COUNT: loads softib with that many adapters and no OpenSM, and defers softib_unload.
+# softib_load COUNT [PARAMETER...]: loads softib with that many adapters and no OpenSM, and defers
+# softib_unload.
 softib_load() {
 	softib_cas=$1
 	mkdir -p "$softib_run"
-	modprobe ib_umad && modprobe softib num_cas="$1" && defer softib_unload
+	modprobe ib_umad && modprobe softib num_cas="$1" "${@:2}" && defer softib_unload
 }
 
 # softib_up COUNT [SM-OPTION...]: loads softib, starts OpenSM on adapter 0, and waits until the
 # subnet is active.
 softib_up() {
 	softib_load "$1" && sm_start 0 "${@:2}" && await_subnet 0
+}
+
+# softib_change LINE...: changes the topology, with commands that Documentation/softib.rst lists.
+softib_change() { printf '%s\n' "$@" >"$softib_controls/topology"; }
+
+# softib_cable FILE: adds the switches, hosts and cables of a file in ibnetdiscover's format.
+softib_cable() {
+	awk -f "$SELFTESTS/softib/ibnetdiscover.awk" "$1" >"$softib_run/commands" &&
+		cat "$softib_run/commands" >"$softib_controls/topology"
 }
 
 # softib_unload: stops every OpenSM, and removes softib. IPoIB is removed before OpenSM stops, or
