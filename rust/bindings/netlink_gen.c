@@ -60,7 +60,7 @@ static const struct nla_policy ferry_setting_set_nl_policy[FERRY_A_VALUE_VALUE +
 
 /* FERRY_CMD_RESOLVER_ATTACH - do */
 static const struct nla_policy ferry_resolver_attach_nl_policy[FERRY_A_PATH_TOPICS + 1] = {
-	[FERRY_A_PATH_TOPICS] = NLA_POLICY_MASK(NLA_U32, 0x7),
+	[FERRY_A_PATH_TOPICS] = NLA_POLICY_MASK(NLA_U32, 0xf),
 };
 
 /* FERRY_CMD_RESOLVER_ANSWER - do */
@@ -76,6 +76,7 @@ static const struct nla_policy ferry_resolver_answer_nl_policy[FERRY_A_PATH_OTHE
 	[FERRY_A_PATH_ERROR] = { .type = NLA_U32, },
 	[FERRY_A_PATH_OTHER_DGID] = NLA_POLICY_EXACT_LEN(16),
 	[FERRY_A_PATH_OTHER_ADDRESS] = NLA_POLICY_MAX_LEN(16),
+	[FERRY_A_PATH_AGE_MS] = { .type = NLA_U64, },
 };
 
 /* FERRY_CMD_RESOLVER_PUSH - do */
@@ -88,10 +89,11 @@ static const struct nla_policy ferry_resolver_push_nl_policy[FERRY_A_PATH_AGE_MS
 };
 
 /* FERRY_CMD_RESOLVER_WITHDRAW - do */
-static const struct nla_policy ferry_resolver_withdraw_nl_policy[FERRY_A_PATH_DGID + 1] = {
+static const struct nla_policy ferry_resolver_withdraw_nl_policy[FERRY_A_PATH_CHANGED_DGID + 1] = {
 	[FERRY_A_PATH_NAME] = { .type = NLA_NUL_STRING, .len = FERRY_NAME_MAX, },
 	[FERRY_A_PATH_ADDRESS] = NLA_POLICY_MAX_LEN(16),
 	[FERRY_A_PATH_DGID] = NLA_POLICY_EXACT_LEN(16),
+	[FERRY_A_PATH_CHANGED_DGID] = NLA_POLICY_EXACT_LEN(16),
 };
 
 /* FERRY_CMD_PEER_PING - do */
@@ -227,7 +229,7 @@ static const struct genl_split_ops ferry_nl_ops[] = {
 		.cmd		= FERRY_CMD_RESOLVER_WITHDRAW,
 		.doit		= ferry_nl_resolver_withdraw_doit,
 		.policy		= ferry_resolver_withdraw_nl_policy,
-		.maxattr	= FERRY_A_PATH_DGID,
+		.maxattr	= FERRY_A_PATH_CHANGED_DGID,
 		.flags		= GENL_UNS_ADMIN_PERM | GENL_CMD_CAP_DO,
 	},
 	{

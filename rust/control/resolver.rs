@@ -20,7 +20,7 @@ use kernel::prelude::*;
 
 static_assert!(ADDRESSES_MAX == c::FERRY_ADDRESSES_MAX as usize);
 
-const ALL_TOPICS: u32 =
+const DEFAULT_TOPICS: u32 =
     1 << Topic::Names as u32 | 1 << Topic::Addresses as u32 | 1 << Topic::Paths as u32;
 
 /// The netlink socket of an attached resolver. The path service keeps this until the socket closes.
@@ -39,7 +39,9 @@ impl Resolver for ResolverSocket {
                 message.put(c::FERRY_A_PATH_ID, &query.id)?;
                 match (query.name, query.topic) {
                     (Some(name), _) => message.put_name(c::FERRY_A_PATH_NAME, name.as_bytes()),
-                    (None, Topic::Paths) => message.put(c::FERRY_A_PATH_DGID, &query.dest),
+                    (None, Topic::Paths | Topic::DatedPaths) => {
+                        message.put(c::FERRY_A_PATH_DGID, &query.dest)
+                    }
                     (None, _) => message.put_address(c::FERRY_A_PATH_ADDRESS, query.dest.to_ip()),
                 }?;
                 if let Some(device) = &query.device {
@@ -71,7 +73,9 @@ impl Control {
             net: request.net.clone(),
             port_id: request.port_id(),
         };
-        let topics = request.get(c::FERRY_A_PATH_TOPICS).unwrap_or(ALL_TOPICS);
+        let topics = request
+            .get(c::FERRY_A_PATH_TOPICS)
+            .unwrap_or(DEFAULT_TOPICS);
         let socket = KBox::new(socket, GFP_KERNEL)?;
         self.paths
             .attach_resolver(&request.net, request.port_id(), topics, socket)
@@ -128,7 +132,10 @@ impl Control {
             (Some(errno @ 1..4096), None, None) => {
                 ResolverAnswer::Declined(Error::from_errno(-(errno as c_int)))
             }
-            (None, Some(record), None) => ResolverAnswer::Record(PathRecord::unpack(&record)),
+            (None, Some(record), None) => ResolverAnswer::Record(
+                PathRecord::unpack(&record),
+                request.get(c::FERRY_A_PATH_AGE_MS),
+            ),
             (None, None, Some(Dest::Ip(address))) => ResolverAnswer::Address(address.into()),
             (None, None, Some(Dest::Gid(dgid))) if dgid != Gid::ZERO => {
                 self.gid_answer(request, dgid)
@@ -188,8 +195,20 @@ impl Control {
         request.reply(|message| message.put(c::FERRY_A_PATH_COUNT, &count))
     }
 
-    /// Handles `resolver-withdraw`: drops the resolver's answers for one destination, or for all.
+    /// Handles `resolver-withdraw`: drops the resolver's answers for one destination or for all, or
+    /// the paths that have changed.
     pub(crate) fn handle_resolver_withdraw(&self, request: &Request<'_>) -> Result {
+        let changed = request.attributes.all(c::FERRY_A_PATH_CHANGED_DGID as u16);
+        let mut changed = changed
+            .filter_map(|bytes| bytes.try_into().ok().map(Gid))
+            .peekable();
+        if changed.peek().is_some() {
+            if !request.is_from_host_admin() {
+                return Err(request.refuse(EPERM, c"only the machine's admin may do that"));
+            }
+            self.paths.drop_changed_paths(changed);
+            return Ok(());
+        }
         let dest = request.path_dest()?.as_ref().map(CompactDest::of);
         self.paths.withdraw(request.net.id(), dest);
         Ok(())

@@ -16,6 +16,8 @@ pub(crate) enum Topic {
     Names = bindings::FERRY_TOPIC_NAMES,
     Addresses = bindings::FERRY_TOPIC_ADDRESSES,
     Paths = bindings::FERRY_TOPIC_PATHS,
+    /// Paths, even after an event. The answers say how old they are.
+    DatedPaths = bindings::FERRY_TOPIC_DATED_PATHS,
 }
 
 /// What a fetch sends to the resolver. The resolver chooses whatever is 0 or `None`.
@@ -44,7 +46,8 @@ pub(crate) enum ResolverAnswer {
         pkey: u16,
     },
     Address(Gid),
-    Record(PathRecord),
+    /// A path and, from a resolver that follows the fabric, how many milliseconds ago it held.
+    Record(PathRecord, Option<u64>),
     Declined(Error),
 }
 

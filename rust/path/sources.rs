@@ -106,10 +106,16 @@ impl Sources {
         lifetime_ms: Option<u32>,
     ) -> Result {
         let first = *answers.first().ok_or(EINVAL)?;
-        let asked = pending.fetches.get(key).ok_or(ENOENT)?.asked;
-        let entry = resolver::entry_for(cx, key, asked, answers, lifetime_ms);
+        let fetch = pending.fetches.get(key).ok_or(ENOENT)?;
+        let entry = resolver::entry_for(cx, key, fetch, answers, lifetime_ms);
         match (entry, first) {
-            (Ok(Some(entry)), _) => pending.complete(cx, key, entry),
+            (Ok(Some(entry)), _) => {
+                // A port that never asks the SA has to learn of the fabric's size too.
+                if let (ResolverAnswer::Record(record, _), Some(serial)) = (first, key.sa_port()) {
+                    self.sa.note_lid(serial, record.dlid());
+                }
+                pending.complete(cx, key, entry);
+            }
             (_, ResolverAnswer::Declined(error)) if error == ETIMEDOUT => {
                 self.ask_fabric(cx, topology, pending, key, error);
             }

@@ -277,6 +277,26 @@ def pushes_replace_the_resolvers_paths_but_not_the_sas():
 
 
 @case
+def a_dated_path_counts_only_if_it_is_newer_than_the_last_event():
+    do("resolver-attach", resolver, topics=["dated-paths"])
+    for age, source, sl in [(None, "sa", 0), (600_000, "sa", 0), (0, "resolver", 4)]:
+        do("path-flush", dgid=GIDS[2])
+        waiting, question = asked(dgid=GIDS[2])
+        answer = {"record": record(2, sl=4)} | ({} if age is None else {"age_ms": age})
+        do("resolver-answer", resolver, id=question["id"], **answer)
+        has(waiting.result(), source=source, sl=sl)
+
+
+@case
+def a_changed_path_is_dropped_whatever_its_source_and_no_other():
+    has(do("path-resolve", dgid=GIDS[1], fresh=True), source="sa")
+    do("resolver-withdraw", resolver, changed_dgid=["fe80::1", GIDS[1]])
+    refused(errno.EAGAIN, "path-resolve", dgid=GIDS[1], cache_only=True)
+    has(do("path-resolve", dgid=GIDS[2], cache_only=True), sl=4)
+    do("resolver-attach", resolver, topics=["names"])
+
+
+@case
 def a_name_has_the_path_of_its_first_address_that_has_one():
     waiting, question = asked(name="rails")
     absent = {"address": "10.77.0.1", "other_address": ["10.0.0.2"]}
@@ -348,7 +368,7 @@ def malformed_requests_are_refused():
     refused(errno.ERANGE, "path-resolve", dgid=bytes(15))
     refused(errno.ERANGE, "path-resolve", address=bytes(17))
     refused(errno.ENODEV, "path-resolve", dgid=GIDS[1], device="none")
-    refused(errno.EINVAL, "resolver-attach", resolver, topics=8)
+    refused(errno.EINVAL, "resolver-attach", resolver, topics=16)
 
     resolve, kinds = ferry.ops["path-resolve"].req_value, ferry.attr_sets["path"]
     dgid = attribute(kinds["dgid"].value, bytes(16))

@@ -60,8 +60,12 @@ definitions:
   -
     type: enum
     name: topic
-    doc: What a resolver is asked about. Used as bit numbers.
-    entries: [names, addresses, paths]
+    doc: |
+      What a resolver is asked about. Used as bit numbers. With paths, it is
+      asked for those that no event has affected. With dated-paths, it is asked
+      for every path, and an answer counts if its age-ms shows that the answer
+      is newer than the events.
+    entries: [names, addresses, paths, dated-paths]
   -
     type: enum
     name: event
@@ -415,6 +419,14 @@ attribute-sets:
         display-hint: ipv4-or-v6
         checks:
           max-len: 16
+      -
+        name: changed-dgid
+        doc: A GID to which the path has changed.
+        type: binary
+        multi-attr: true
+        display-hint: ipv6
+        checks:
+          exact-len: 16
   -
     name: value
     doc: A counter or a setting.
@@ -1132,6 +1144,8 @@ operations:
         none and ENOTUNIQ that several machines claim it, and either is cached
         briefly. A name's further destinations follow the first in the order of
         their attributes, up to addresses-max in all. A late answer gets ENOENT.
+        With age-ms, a resolver says that it follows the fabric, and knew of every
+        change until that long ago. The SA is not asked to recheck such a path.
       attribute-set: path
       flags: [uns-admin-perm]
       do:
@@ -1148,6 +1162,7 @@ operations:
             - error
             - other-dgid
             - other-address
+            - age-ms
     -
       name: resolver-push
       doc: |
@@ -1167,12 +1182,14 @@ operations:
       name: resolver-withdraw
       doc: |
         Drop what the resolver has said about a name, an address or the paths to
-        a dgid; with none of them, everything that it has said.
+        a dgid; with none of them, everything that it has said. With changed-dgid
+        instead, drop the InfiniBand paths to those GIDs, whatever their source.
+        That needs the machine's admin.
       attribute-set: path
       flags: [uns-admin-perm]
       do:
         request:
-          attributes: [name, address, dgid]
+          attributes: [name, address, dgid, changed-dgid]
     -
       name: resolver-get
       doc: |

@@ -46,12 +46,16 @@ enum ferry_subscription {
 };
 
 /*
- * What a resolver is asked about. Used as bit numbers.
+ * What a resolver is asked about. Used as bit numbers. With paths, it is asked
+ * for those that no event has affected. With dated-paths, it is asked for
+ * every path, and an answer counts if its age-ms shows that the answer is
+ * newer than the events.
  */
 enum ferry_topic {
 	FERRY_TOPIC_NAMES,
 	FERRY_TOPIC_ADDRESSES,
 	FERRY_TOPIC_PATHS,
+	FERRY_TOPIC_DATED_PATHS,
 };
 
 enum ferry_event {
@@ -220,6 +224,7 @@ enum {
 	FERRY_A_PATH_CONFIRMED,
 	FERRY_A_PATH_OTHER_DGID,
 	FERRY_A_PATH_OTHER_ADDRESS,
+	FERRY_A_PATH_CHANGED_DGID,
 
 	__FERRY_A_PATH_MAX,
 	FERRY_A_PATH_MAX = (__FERRY_A_PATH_MAX - 1)

@@ -115,6 +115,8 @@ pub(crate) struct Entry {
     pub(crate) other_addresses: u8,
     /// For a negative entry: how many negative entries in a row it has replaced.
     pub(crate) denials: u8,
+    /// For a path: the resolver follows the fabric, and will say when the path changes.
+    pub(crate) is_followed: bool,
     pub(crate) value: Value,
     /// The next hop, if the source is the neighbour table or the routing table.
     pub(crate) hop: Hop,
@@ -135,6 +137,7 @@ impl Entry {
             source,
             other_addresses: 0,
             denials: 0,
+            is_followed: false,
             value,
             hop: Hop::default(),
         }

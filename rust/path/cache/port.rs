@@ -90,10 +90,10 @@ impl Port {
                 continue;
             };
             // An SA sends notices about every port of its subnet, so more slots avoid collisions.
-            let gid_stamps = stamps::new_table(match transport {
-                Transport::InfiniBand => 4096,
-                Transport::Roce | Transport::Iwarp => 256,
-            })?;
+            let (event_slots, flush_slots) = match transport {
+                Transport::InfiniBand => (4096, 4096),
+                Transport::Roce | Transport::Iwarp => (256, 1),
+            };
             let port = Self {
                 device: device.clone(),
                 number,
@@ -101,7 +101,10 @@ impl Port {
                 net,
                 serial: next_serial(),
                 device_serial,
-                invalidations: PortInvalidations::new(gid_stamps),
+                invalidations: PortInvalidations::new(
+                    stamps::new_table(event_slots)?,
+                    stamps::new_table(flush_slots)?,
+                ),
                 // The first view of the port is made at 0, and so has to be read from the device.
                 events: Atomic::new(1),
                 subnet_events: Atomic::new(0),

@@ -77,11 +77,11 @@ pub(super) fn needed_fetch(
 
 /// Whether a ULP that asks for the path in `node` may have seen that path fail. A burst of
 /// connections, as at the start of a job, is no sign of that.
-fn is_asked_again(node: &Node, caller_keeps_path: bool, now: u64) -> bool {
+fn is_asked_again(cache: &Cache, node: &Node, caller_keeps_path: bool, now: u64) -> bool {
     let flags = NodeFlags::of(node);
     let since_given = (now as u32).wrapping_sub(flags.given_at());
     flags.has(NodeFlags::GIVEN_TO_STOCK)
-        && may_be_rechecked(&node.value, now)
+        && may_be_rechecked(cache, &node.value, now)
         && (caller_keeps_path || since_given >= settings::PATH_RECHECK_MS.get())
 }
 
@@ -97,7 +97,7 @@ fn recheck(
     let now = now_ms();
     let owned = waiter.query.walked();
     let keeps_path = owned.is_some_and(|owned| owned.query.caller_keeps_path());
-    if cache.with_node(key, |node| is_asked_again(node, keeps_path, now)) != Some(true) {
+    if cache.with_node(key, |node| is_asked_again(cache, node, keeps_path, now)) != Some(true) {
         return;
     }
     if !keeps_path {

@@ -20,6 +20,7 @@ use crate::{
     path::{
         cache::{Cache, Netns, Node, NodeFlags, Store},
         context::Context,
+        resolver::Topic,
     },
     proto::path::{
         expiry::{self, EntryState},
@@ -176,8 +177,11 @@ impl Refresher {
             entries.make_room(cache, 0);
             entries.len() == 0
         });
-        for queue in &mut self.queues {
-            queue.prefer_tables(&picks.tables, now, ttl());
+        // A table comes from the SA, which a resolver that follows the fabric is there to spare.
+        if !cache.initial_netns.resolver_answers(Topic::DatedPaths) {
+            for queue in &mut self.queues {
+                queue.prefer_tables(&picks.tables, now, ttl());
+            }
         }
         let netns_with_picks = netns.filter(|_| !picks.addresses.is_empty());
         if let Some(net) = netns_with_picks.and_then(|netns| Net::find(netns.net)) {

@@ -16,7 +16,7 @@ use crate::{
         resolver::{Resolver, ResolverAnswer},
     },
     proto::path::{expiry::EntryState, invalidation::Stamp, key::Key},
-    rdma::PathRecord,
+    rdma::{Gid, PathRecord},
     stats,
 };
 use kernel::{prelude::*, sync::Arc};
@@ -105,6 +105,20 @@ impl Service {
     pub(crate) fn withdraw(self: &Arc<Self>, net: NetId, dest: Option<CompactDest>) {
         if let Some(netns) = self.view().netns(net) {
             withdraw(&self.context(), netns, dest);
+        }
+    }
+
+    /// Drops the InfiniBand paths to `dgids`, even those from the SA. Unlike an event, this does not
+    /// outdate the resolver's data, which is how the change became known.
+    pub(crate) fn drop_changed_paths(self: &Arc<Self>, dgids: impl Iterator<Item = Gid>) {
+        let (cx, view) = (self.context(), self.view());
+        let stamp = cx.cache.stamp();
+        for dgid in dgids {
+            for port in view.ports().filter(|port| port.has_sa()) {
+                let dgid = port.key_form_of(dgid);
+                port.invalidations.flush_gid(&dgid, stamp);
+                cx.report_gid(port.serial, dgid);
+            }
         }
     }
 

@@ -5,7 +5,7 @@
 use crate::{
     os::{serial::serial, time::now_ms, trace_path as trace},
     path::{
-        cache::{Entry, GidMapping, Value, View},
+        cache::{Entry, GidMapping, Netns, PortView, Value, View},
         context::Context,
         pending::{trace_fetch, Fetch, Fetches},
         query::{Source, DEFAULT_TIMEOUT_MS},
@@ -13,18 +13,33 @@ use crate::{
     },
     proto::path::{
         invalidation::Stamp,
-        key::{Key, Kind, PARTITION},
+        key::{Hints, Key, Kind, PARTITION},
     },
     rdma::{Gid, PathRecord},
     settings, stats,
 };
 use kernel::prelude::*;
 
+/// Whether a resolver's path is newer than every change of the fabric that concerns the path. One
+/// without an age may be from a file of any age.
+fn is_current(port: &PortView, key: &Key, age_ms: Option<u64>) -> bool {
+    let produced = Stamp::at(age_ms.map_or(0, |age_ms| now_ms().saturating_sub(age_ms)));
+    port.invalidations.trusts_preload(Some(&key.dest), produced)
+}
+
 /// The query to send for a fetch, but for its name. `None` if the fetch is not for a resolver.
-fn query_for(view: &View, key: &Key, fetch: &Fetch) -> Option<ResolverQuery<'static>> {
+fn query_for(
+    view: &View,
+    netns: &Netns,
+    key: &Key,
+    fetch: &Fetch,
+) -> Option<ResolverQuery<'static>> {
     let (topic, timeout) = match key.kind {
         Kind::Name => (Topic::Names, &settings::RESOLVER_NAME_TIMEOUT_MS),
         Kind::Address | Kind::Mapping => (Topic::Addresses, &settings::RESOLVER_TIMEOUT_MS),
+        Kind::Path if netns.resolver_answers(Topic::DatedPaths) => {
+            (Topic::DatedPaths, &settings::RESOLVER_TIMEOUT_MS)
+        }
         Kind::Path => (Topic::Paths, &settings::RESOLVER_TIMEOUT_MS),
         Kind::Table | Kind::Verbatim | Kind::Confirmation | Kind::PeerPort => return None,
     };
@@ -34,10 +49,7 @@ fn query_for(view: &View, key: &Key, fetch: &Fetch) -> Option<ResolverQuery<'sta
         Some(scope) => (view.first_port_of(scope.device), scope.port),
         None => {
             let port = view.port(key.sa_port()?)?;
-            let invalidations = &port.invalidations;
-            // The resolver's paths are from files of unknown age, so any change of the fabric that
-            // concerns the path rules the resolver out.
-            if !invalidations.trusts_preload(Some(&key.dest), Stamp::OLDEST) {
+            if topic == Topic::Paths && !is_current(port, key, None) {
                 return None;
             }
             (Some(port), port.number)
@@ -73,7 +85,7 @@ pub(super) fn ask(cx: &Context, fetches: &mut Fetches, key: &Key) -> bool {
     };
     // A route lookup goes by this stamp too. The SA's client takes a later one.
     fetch.asked = cx.cache.stamp();
-    let query = query_for(&view, key, fetch);
+    let query = query_for(&view, netns, key, fetch);
     let Some(query) = query.filter(|query| netns.resolver_answers(query.topic)) else {
         return false;
     };
@@ -94,16 +106,21 @@ pub(super) fn ask(cx: &Context, fetches: &mut Fetches, key: &Key) -> bool {
     true
 }
 
-fn record_fits(view: &View, key: &Key, record: &PathRecord) -> bool {
-    let port = key.sa_port().and_then(|serial| view.port(serial));
-    port.is_some_and(|port| port.accepts_record(record))
+fn record_fits(port: &PortView, key: &Key, record: &PathRecord) -> bool {
+    port.accepts_record(record)
         && (record.sgid, record.dgid) == (key.source, key.dest)
         && (key.pkey == 0 || (key.pkey ^ record.pkey()) & PARTITION == 0)
         && (!key.is_reversible() || record.reversible != 0)
 }
 
-/// `None` if the resolver has declined, and `EINVAL` if the answer does not fit the key.
-fn value_for(view: &View, key: &Key, answer: ResolverAnswer) -> Result<Option<Value>> {
+/// `None` if the resolver has declined or its path is out of date, and `EINVAL` if the answer does
+/// not fit the key.
+fn value_for(
+    view: &View,
+    key: &Key,
+    hints: &Hints,
+    answer: ResolverAnswer,
+) -> Result<Option<Value>> {
     use ResolverAnswer::{Address, Declined, Record};
     Ok(Some(match (key.kind, answer) {
         // The resolver has the last word on names, so these two errors are cached.
@@ -131,7 +148,22 @@ fn value_for(view: &View, key: &Key, answer: ResolverAnswer) -> Result<Option<Va
                 pkey,
             })
         }
-        (Kind::Path, Record(record)) if record_fits(view, key, &record) => {
+        (Kind::Path, Record(mut record, age_ms)) => {
+            let port = key
+                .sa_port()
+                .and_then(|serial| view.port(serial))
+                .ok_or(EINVAL)?;
+            // First, since a path from before the port's last change is late and not wrong.
+            if !is_current(port, key, age_ms) {
+                return Ok(None);
+            }
+            if !record_fits(port, key, &record) {
+                return Err(EINVAL);
+            }
+            // A dated path is the SA's own answer.
+            if age_ms.is_some() {
+                port.strip_echoed_hints(hints, &mut record);
+            }
             Value::InfiniBandPath(record.details())
         }
         _ => return Err(EINVAL),
@@ -144,18 +176,19 @@ fn value_for(view: &View, key: &Key, answer: ResolverAnswer) -> Result<Option<Va
 pub(super) fn entry_for(
     cx: &Context,
     key: &Key,
-    asked: Stamp,
+    fetch: &Fetch,
     answers: &[ResolverAnswer],
     lifetime_ms: Option<u32>,
 ) -> Result<Option<Entry>> {
     let view = cx.cache.view();
     let (&first, others) = answers.split_first().ok_or(EINVAL)?;
-    let Some(value) = value_for(&view, key, first)? else {
+    let Some(value) = value_for(&view, key, &fetch.hints, first)? else {
         return Ok(None);
     };
-    let mut entry = Entry::new(value, Source::Resolver, asked).with_lifetime(lifetime_ms);
+    let mut entry = Entry::new(value, Source::Resolver, fetch.asked).with_lifetime(lifetime_ms);
+    entry.is_followed = matches!(first, ResolverAnswer::Record(_, Some(_)));
     let others = others.iter().filter(|_| key.kind == Kind::Name);
-    for value in others.filter_map(|&answer| value_for(&view, key, answer).ok()?) {
+    for value in others.filter_map(|&answer| value_for(&view, key, &fetch.hints, answer).ok()?) {
         entry.other_addresses += 1;
         // A waiter needs this address only after the earlier ones have failed, which takes time.
         let mut other = Entry { value, ..entry };

@@ -73,6 +73,12 @@ impl SaClients {
         self.0.iter_mut().for_each(SaClient::unsubscribe);
     }
 
+    pub(super) fn note_lid(&mut self, serial: u32, lid: u16) {
+        if let Some(client) = self.client(serial) {
+            client.note_lid(lid);
+        }
+    }
+
     fn client(&mut self, serial: u32) -> Option<&mut SaClient> {
         let mut clients = self.0.iter_mut();
         clients.find(|client| client.port.serial == serial)

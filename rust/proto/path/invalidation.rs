@@ -124,22 +124,35 @@ pub struct PortInvalidations<A, S> {
     fabric: EventStamp<A>,
     /// Events about one GID, by its hash.
     gids: S,
+    /// Flushes of the paths to one GID, by its hash.
+    flushed_gids: S,
 }
 
 impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> PortInvalidations<A, S> {
-    /// `gids` is the table for events about one GID, and must not be empty.
-    pub fn new(gids: S) -> Self {
+    /// The two tables hold stamps for single GIDs, and must not be empty.
+    pub fn new(gids: S, flushed_gids: S) -> Self {
         Self {
             any: EventStamp::default(),
             all_paths: EventStamp::default(),
             sm: EventStamp::default(),
             fabric: EventStamp::default(),
             gids,
+            flushed_gids,
         }
     }
 
     fn of_gid(&self, gid: &Gid) -> &EventStamp<A> {
         &self.gids[index(hash(gid, 0), self.gids.len())]
+    }
+
+    fn flush_of_gid(&self, gid: &Gid) -> &EventStamp<A> {
+        &self.flushed_gids[index(hash(gid, 0), self.flushed_gids.len())]
+    }
+
+    /// Invalidates the paths to `gid`, but outdates no data of a resolver.
+    pub fn flush_gid(&self, gid: &Gid, stamp: Stamp) {
+        self.flush_of_gid(gid).record(stamp);
+        self.any.record(stamp);
     }
 
     /// Invalidates every path, although the fabric has not changed.
@@ -177,6 +190,10 @@ impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> PortInvalidations<A, S> {
         !self.any.is_after(asked)
     }
 
+    fn has_changed(&self, gid: &Gid, asked: Stamp) -> bool {
+        self.of_gid(gid).is_after(asked) || self.flush_of_gid(gid).is_after(asked)
+    }
+
     /// The validity of a path as far as its end `gid` goes, or with `None` of an entry about the
     /// port.
     #[inline(always)]
@@ -184,7 +201,7 @@ impl<A: AtomicU64, S: Deref<Target = [EventStamp<A>]>> PortInvalidations<A, S> {
         if self.is_quiet_since(asked) {
             Validity::Valid
         } else if self.all_paths.is_after(asked)
-            || gid.is_some_and(|gid| self.of_gid(gid).is_after(asked))
+            || gid.is_some_and(|gid| self.has_changed(gid, asked))
         {
             Validity::Invalid
         } else if self.sm.is_after(asked) {

@@ -11,6 +11,7 @@ use crate::{
             deadline::NEVER,
             fetches::{Fetch, Fetches},
         },
+        resolver::Topic,
     },
     proto::path::{
         expiry,
@@ -22,8 +23,9 @@ use crate::{
 use kernel::{prelude::*, sync::atomic::Relaxed};
 
 /// Whether an entry is old enough for a stock ULP's repeated query to send it back to the SA.
-pub(crate) fn may_be_rechecked(entry: &Entry, now: u64) -> bool {
-    entry.asked.time() + u64::from(settings::PATH_RECHECK_MS.get()) <= now
+pub(crate) fn may_be_rechecked(cache: &Cache, entry: &Entry, now: u64) -> bool {
+    let is_followed = entry.is_followed && cache.initial_netns.resolver_answers(Topic::DatedPaths);
+    !is_followed && entry.asked.time() + u64::from(settings::PATH_RECHECK_MS.get()) <= now
 }
 
 fn rate() -> u32 {
@@ -151,7 +153,7 @@ fn is_still_due(cache: &Cache, key: &Key, reason: RefreshReason, now: u64) -> bo
     let entry = || cache.paths.with(|entries| entries.get(key).copied());
     match reason {
         _ if key.kind == Kind::Table => true,
-        RefreshReason::Recheck => entry().is_some_and(|entry| may_be_rechecked(&entry, now)),
+        RefreshReason::Recheck => entry().is_some_and(|entry| may_be_rechecked(cache, &entry, now)),
         RefreshReason::InUse => {
             entry().is_some_and(|entry| entry.asked.time() <= cache.paths.last_sweep.load(Relaxed))
         }

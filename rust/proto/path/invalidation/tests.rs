@@ -38,7 +38,7 @@ fn no_path_from_before_an_invalidation_is_served_after_it() {
     for seed in 0..500 {
         let mut random = Rng::with_seed(seed);
         let (clock, mut now) = (StampClock::<Plain>::default(), 0);
-        let invalidations = PortInvalidations::new(slots(random.usize(1..64)));
+        let invalidations = PortInvalidations::new(slots(random.usize(1..64)), slots(1));
         let (mut versions, mut sm) = ([0; PEERS], 0);
         let mut answers = Vec::new();
         for _ in 0..200 {
@@ -132,7 +132,7 @@ fn no_route_from_before_a_change_is_served_once_it_has_settled() {
 #[test]
 fn events_spare_what_they_do_not_affect() {
     let clock = StampClock::<Plain>::default();
-    let port = PortInvalidations::new(slots(4096));
+    let port = PortInvalidations::new(slots(4096), slots(1));
     let asked = clock.next(1);
     port.gid_changed(&gid(0), clock.next(1));
     let is_invalid = |&peer: &usize| port.validity(Some(&gid(peer)), asked) == Validity::Invalid;
@@ -153,6 +153,18 @@ fn events_spare_what_they_do_not_affect() {
         !net.is_rerouted(&address, &hop, asked) && !net.is_flushed_or_withdrawn(&address, asked)
     );
     assert!(net.is_flushed_or_withdrawn(&gid(1), asked));
+}
+
+#[test]
+fn a_flush_of_one_gid_outdates_no_preload() {
+    let clock = StampClock::<Plain>::default();
+    let port = PortInvalidations::new(slots(4096), slots(4096));
+    let asked = clock.next(1);
+    port.flush_gid(&gid(0), clock.next(1));
+    assert!(port.validity(Some(&gid(0)), asked) == Validity::Invalid);
+    assert!(port.validity(Some(&gid(1)), asked) == Validity::Valid);
+    assert!(port.validity(Some(&gid(0)), clock.next(1)) == Validity::Valid);
+    assert!(port.trusts_preload(Some(&gid(0)), Stamp::OLDEST));
 }
 
 #[test]
