@@ -35,7 +35,7 @@ install:
 	install -D -m 644 -t $(to)/lib/systemd/system ferryd/dist/ferryd.service ferryd/dist/ferryd.socket
 	install -D -m 644 ferryd/dist/ferryd.sysusers $(to)/lib/sysusers.d/ferryd.conf
 	install -D -m 644 -t $(to)/lib/udev/rules.d ferryd/dist/90-ferryd-umad.rules
-	install -D -m 644 -t $(to)/share/doc/ferry ferryd/dist/ferryd.toml
+	install -D -m 644 -t $(to)/share/doc/ferry ferryd/dist/ferryd.toml ferryd/dist/nginx-*.conf
 	$(call generate,share/man/man7/ferry-socket.7,$(RST2MAN) --strict \
 		$(top)/Documentation/ferry-socket.rst)
 	$(call generate,share/man/man8/ferry.8,$(RST2MAN) --strict $(top)/Documentation/ferry.rst)

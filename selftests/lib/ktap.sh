@@ -279,6 +279,14 @@ scoped() {
 	return "$ktap_status"
 }
 
+# section COMMAND...: the same for a command that runs scenarios, in which `set -e` has to work.
+section() {
+	local ktap_depth=${#ktap_deferred[@]}
+
+	"$@"
+	ktap_unwind "$ktap_depth"
+}
+
 # Cleans up, adds a failure if the test ended abnormally, and prints the KTAP plan.
 ktap_finish() {
 	local status=$?

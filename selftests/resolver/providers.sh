@@ -11,8 +11,8 @@
 . "$(dirname "$0")/../lib/system.sh"
 . "$SELFTESTS/lib/resolver.sh"
 
-# describe_node CA TEXT: sets the node description, which OpenSM reads at its next sweep. Bash's own
-# printf would write each line of the text separately.
+# describe_node CA TEXT: sets the node description. Bash's own printf would write each line of the
+# text separately.
 describe_node() { env printf %s "$2" >"/sys/class/infiniband/softib$1/node_desc"; }
 
 must softib_load 8
@@ -72,16 +72,16 @@ check "users' names that DNS is slow about leave it to root" \
 # After SIGTERM, ferryd would wait for the users' slow requests.
 ferryd_kill
 
-# This saquery returns the first table of nodes, and hangs on every later call.
-printf '%s\n' '#!/bin/sh' "[ ! -e $TMP/fetched ] || exec sleep 1000" ": >$TMP/fetched" \
-	'exec saquery "$@"' >"$TMP/saquery"
-chmod +x "$TMP/saquery"
-ferryd_configure '[[provider]]' 'type = "nodes"' "saquery = '$TMP/saquery'" 'refresh-s = 0' \
-	'[[provider]]' 'type = "dns"'
+ferryd_configure '[[provider]]' 'type = "nodes"' 'refresh-s = 0' '[[provider]]' 'type = "dns"'
 must ferryd_start
 must resolves_to 1 node1.example
+for ca in 0 1 2 3; do
+	must sa_fault $ca replies attribute 0x11
+	must sa_fault $ca replies drop 1000
+done
 check "while a new table is awaited a name stays with its machine, and does not go on to DNS" \
 	resolves_to 1 node1
+sa_faults_clear
 
 cat >"$TMP/hosts" <<EOF
 alpha $(softib_gid 1)

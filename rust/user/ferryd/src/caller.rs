@@ -151,7 +151,7 @@ impl Caller {
     }
 
     /// Waits until the client's share allows one more waiting query.
-    async fn waiter(&self) -> Result<Waiter> {
+    pub async fn waiter(&self) -> Result<Waiter> {
         let busy = |_| Error::new(Errno::EBUSY, "too many of this user's requests are waiting");
         let wait = self.daemon.shares.waits.acquire(self.account);
         let permit = timeout(RESOLVE_TIME_MAX, wait).await.map_err(busy)?;

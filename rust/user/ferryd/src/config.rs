@@ -21,6 +21,7 @@ use toml::{
 pub use self::settings::{Settings, WantedSetting};
 use crate::{
     access::{self, Rule},
+    collector::config::CollectorText,
     dispatch::{ConfiguredProvider, Scope},
     formats::{FilePosition, Input, Problems, SETTINGS_BYTES_MAX},
     provider,
@@ -39,6 +40,7 @@ pub struct Config {
     pub settings: Settings,
     pub rules: Vec<Rule>,
     pub providers: Vec<ConfiguredProvider>,
+    pub(crate) collectors: Vec<(CollectorText, FilePosition)>,
 }
 
 /// The top level of the file, as serde reads it.
@@ -53,10 +55,12 @@ struct Top {
     settings: settings::SettingsTable,
     #[serde(default)]
     access: Vec<Spanned<access::RuleText>>,
-    /// [`Config::read`] removes the providers before serde runs. The field is here so that the
-    /// message about an unknown key lists `provider` among the known keys.
+    /// [`Config::read`] removes the providers and the collectors before serde runs. The fields are
+    /// here so that the message about an unknown key lists them among the known keys.
     #[serde(default, rename = "provider")]
     _providers: de::IgnoredAny,
+    #[serde(default, rename = "collector")]
+    _collectors: de::IgnoredAny,
 }
 
 /// The [`COMMON_KEYS`] of a `[[provider]]` table.
@@ -120,6 +124,7 @@ impl Config {
 
         let mut root = DeTable::parse(&text).map_err(problem)?;
         let providers = root.get_mut().remove("provider");
+        let collectors = root.get_mut().remove("collector");
         let top = Top::deserialize(toml::Deserializer::from(root)).map_err(problem)?;
 
         let mut problems = Problems::default();
@@ -143,6 +148,19 @@ impl Config {
                 .collect(),
             Some((span, _)) => return Err(line_index.position(span).problem("write [[provider]]")),
         };
+        let collectors = match collectors.map(|tables| (tables.span(), tables.into_inner())) {
+            None => Vec::new(),
+            Some((_, DeValue::Array(list))) => list.into_iter().collect(),
+            Some((span, table)) => vec![Spanned::new(span, table)],
+        };
+        let parse_collector = |table: Spanned<DeValue>| {
+            let span = table.span();
+            let text = CollectorText::deserialize(ValueDeserializer::from(table));
+            let text =
+                problems.record(text.map_err(|error| line_index.problem(&error, span.clone())));
+            Some((text?, line_index.position(span)))
+        };
+        let collectors = collectors.into_iter().filter_map(parse_collector).collect();
         problems.into_result()?;
 
         let directory = file.parent().unwrap_or(Path::new(""));
@@ -154,6 +172,7 @@ impl Config {
             settings: settings.unwrap_or_default(),
             rules,
             providers,
+            collectors,
         })
     }
 }

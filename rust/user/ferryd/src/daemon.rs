@@ -15,11 +15,13 @@ use tokio::{
 
 use crate::{
     acm::counters::AcmCounters,
+    collector::Collectors,
     kernel::Kernel,
     listeners::{self, SocketFiles},
     lock, logging, missing_files,
     provider::dns,
     resolver,
+    sa::proxy::Proxy,
     server::{self, Server},
     setup::{CommandLine, Setup},
     shares::{self, Shares},
@@ -33,14 +35,17 @@ const THREADS_MAX: usize = 2 * shares::WAITS.total() + dns::RESERVED_LOOKUPS + 3
 
 /// The state that all tasks share. There is one instance.
 ///
-/// Only the main thread uses it, so nothing in it changes between two awaits of a task. The mutexes
-/// are there because `tokio::spawn` needs `Send`, and are never held across an await.
+/// The collector's thread reads the ports and adds to the counters. All else is the main thread's,
+/// and so does not change between two awaits of a task. The mutexes are there because
+/// `tokio::spawn` needs `Send`, and are never held across an await.
 pub struct Daemon {
     /// The configuration in force. A reload sends a new one, which wakes the subscribers.
     pub setups: watch::Sender<Arc<Setup>>,
-    /// Notified when a provider has read a file that had been missing.
-    pub file_read: Notify,
+    /// Notified when a provider has read a file that had been missing, or has new names.
+    pub data_changed: Notify,
     pub kernel: Kernel,
+    pub proxy: Proxy,
+    pub(crate) collectors: Collectors,
     pub shares: Shares,
     pub acm_counters: Mutex<AcmCounters>,
     pub stats: Stats,
@@ -88,13 +93,16 @@ async fn serve(command_line: CommandLine) -> anyhow::Result<()> {
 
     let daemon = Arc::new(Daemon {
         setups: watch::Sender::new(Arc::new(setup)),
-        file_read: Notify::new(),
+        data_changed: Notify::new(),
+        proxy: Proxy::default(),
+        collectors: Collectors::default(),
         kernel,
         shares: Shares::new(server::claim_descriptors()?),
         acm_counters: Mutex::default(),
         stats: Stats::default(),
         reload_error: Mutex::default(),
     });
+    daemon.collectors.configure(&daemon)?;
     let mut server = Server::new(daemon.clone());
     for client in inherited.clients {
         server.admit(client);
@@ -116,7 +124,7 @@ async fn serve(command_line: CommandLine) -> anyhow::Result<()> {
     outcome
 }
 
-async fn reload_on(mut hangups: Signal, daemon: &Daemon, command_line: &CommandLine) {
+async fn reload_on(mut hangups: Signal, daemon: &Arc<Daemon>, command_line: &CommandLine) {
     while hangups.recv().await.is_some() {
         systemd::reloading();
         let outcome = reload(daemon, command_line.clone()).await;
@@ -135,7 +143,7 @@ async fn reload_on(mut hangups: Signal, daemon: &Daemon, command_line: &CommandL
 }
 
 /// Reads all files again. On any failure the old `Setup` stays in force.
-async fn reload(daemon: &Daemon, command_line: CommandLine) -> anyhow::Result<()> {
+async fn reload(daemon: &Arc<Daemon>, command_line: CommandLine) -> anyhow::Result<()> {
     let ports = daemon.kernel.ports();
     let setup = task::spawn_blocking(move || Setup::load(&command_line, &ports)).await??;
     match daemon.kernel.apply(&setup.settings) {
@@ -145,5 +153,5 @@ async fn reload(daemon: &Daemon, command_line: CommandLine) -> anyhow::Result<()
     }
     log::set_max_level(setup.log_level);
     daemon.setups.send_replace(Arc::new(setup));
-    Ok(())
+    Ok(daemon.collectors.configure(daemon)?)
 }

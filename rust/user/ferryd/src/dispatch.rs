@@ -60,10 +60,11 @@ impl Scope {
         }
         let suits = |port: &&Port| port.active && query.allows(port) && self.covers(port);
         let ports: Vec<_> = all_ports.iter().filter(suits).collect();
-        let mut query = query.clone();
+        let (own_hints, mut query) = (query.hints, query.clone());
         query.hints.pkey = query.hints.pkey.or(self.pkey);
         (!ports.is_empty() || *self == Self::default()).then_some(LookupRequest {
             query,
+            own_hints,
             ports,
             all_ports,
             waiter,
@@ -104,9 +105,11 @@ pub struct ConfiguredProvider {
     pub position: FilePosition,
     /// Why a file that had been missing could not be read when it appeared.
     pub load_error: Mutex<Option<String>>,
+    /// What the latest poll has found wrong.
+    pub poll_problems: Mutex<Vec<String>>,
     /// Why the latest lookup failed, if it did.
     last_error: Mutex<Option<String>>,
-    log: Throttle,
+    pub log: Throttle,
 }
 
 impl ConfiguredProvider {
@@ -118,6 +121,7 @@ impl ConfiguredProvider {
             lifetime: None,
             position: FilePosition::default(),
             load_error: Mutex::default(),
+            poll_problems: Mutex::default(),
             last_error: Mutex::default(),
             log: Throttle::new(10),
         }
@@ -129,9 +133,12 @@ impl ConfiguredProvider {
         let missing = self.provider.missing_files().into_iter();
         let missing =
             missing.map(|file| format!("the {kind} provider waits for {}", file.display()));
-        let load_error = load_error.map(|error| format!("the {kind} provider: {error}"));
+        let problems = load_error
+            .into_iter()
+            .chain(lock(&self.poll_problems).clone());
+        let problems = problems.map(|problem| format!("the {kind} provider: {problem}"));
         let last_error = lock(&self.last_error).clone();
-        missing.chain(load_error).chain(last_error).collect()
+        missing.chain(problems).chain(last_error).collect()
     }
 
     /// Runs one lookup, and records whether it failed.
@@ -240,7 +247,8 @@ pub async fn answer(
                     answer.others.clear();
                 }
                 let short_lifetime = failed.then_some(FALLBACK_LIFETIME);
-                answer.lifetime = short_lifetime.or(configured.lifetime).or(answer.lifetime);
+                let own_lifetime = configured.lifetime.into_iter().chain(answer.lifetime).min();
+                answer.lifetime = short_lifetime.or(own_lifetime);
                 return Ok(answer);
             }
             Ok(None) => {}

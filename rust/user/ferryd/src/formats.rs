@@ -152,6 +152,12 @@ impl<'a> Input<'a> {
         Ok(text)
     }
 
+    /// The text of keys or certificates, without the indentation that pasting may have added.
+    pub fn pem(self, bytes_max: u64) -> Result<String, Problems> {
+        let text = self.text(bytes_max)?;
+        Ok(text.lines().flat_map(|line| [line.trim(), "\n"]).collect())
+    }
+
     /// Calls `parse` with the number and the trimmed text of each line that holds more than a
     /// comment. If the line is wrong, `parse` returns the cause.
     pub fn lines(

@@ -16,8 +16,8 @@
 //! - the resolver has a task, and spawns one for each question and for each port's preload.
 //!
 //! Whatever blocks runs in tokio's blocking pool: a query that waits in the kernel, a DNS lookup,
-//! and the reading of files. All that comes from files is in one [`setup::Setup`], which a reload
-//! replaces whole.
+//! a request to the SA, a poll of a mirror, and the reading of files. All that comes from files is
+//! in one [`setup::Setup`], which a reload replaces whole. The `collector` has a thread of its own.
 //!
 //! # A question from the kernel
 //!
@@ -39,13 +39,15 @@
 //!    wait in the kernel. The kernel may now send a question, as above, or ask the fabric.
 //! 5. `acm/service.rs` turns the path into the reply.
 //!
-//! `ib_acme` goes the same way. `ferry` sends its query as JSON, and joins at step 3.
+//! `ib_acme` goes the same way. `ferry` sends its query as JSON, and joins at step 3. So
+//! does the library that `ferry run` preloads, through `server/preloaded.rs`.
 //!
 //! `Documentation/internals.rst` says how to add a provider.
 
 pub mod access;
 pub mod acm;
 mod caller;
+mod collector;
 pub mod config;
 pub mod credentials;
 pub mod daemon;
@@ -55,13 +57,16 @@ mod interfaces;
 mod kernel;
 mod listeners;
 pub mod logging;
+pub mod look_up;
 mod missing_files;
 mod port_id;
 pub mod provider;
 mod resolver;
+pub mod sa;
 mod server;
 pub mod setup;
 pub mod shares;
+pub mod snapshot;
 mod stats;
 mod systemd;
 #[cfg(test)]

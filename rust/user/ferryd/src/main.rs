@@ -14,7 +14,7 @@ use ferryd::{
     config::{Settings, WantedSetting},
     daemon,
     formats::{hosts::Hosts, routes::Dump, Input, Problems},
-    logging,
+    logging, look_up,
     setup::{CommandLine, Setup},
 };
 use log::LevelFilter;
@@ -46,6 +46,10 @@ struct Arguments {
     #[arg(long)]
     check: bool,
 
+    /// Only print the snapshots' path for each line of this file: SGID DGID [HINT=VALUE]...
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["check", "module_parameters"])]
+    look_up: Option<PathBuf>,
+
     /// Only print [settings] as parameters of the module, for modprobe
     #[arg(long, conflicts_with_all = ["check", "hosts", "routes"])]
     module_parameters: bool,
@@ -72,11 +76,12 @@ fn main() -> ExitCode {
     let log_level = arguments.log_level.unwrap_or(LevelFilter::Info);
     logging::start(log_level.max(LevelFilter::Error));
 
-    let outcome = match arguments.completions {
-        Some(shell) => print_completions(shell),
-        None if arguments.check => check_files(&command_line),
-        None if arguments.module_parameters => print_parameters(&command_line),
-        None => daemon::run(command_line),
+    let outcome = match (arguments.completions, arguments.look_up) {
+        (Some(shell), _) => print_completions(shell),
+        (_, Some(file)) => look_up::run(&command_line, &file),
+        _ if arguments.check => check_files(&command_line),
+        _ if arguments.module_parameters => print_parameters(&command_line),
+        _ => daemon::run(command_line),
     };
     let is_broken_pipe = |error: &io::Error| error.kind() == ErrorKind::BrokenPipe;
     match outcome {

@@ -92,7 +92,7 @@ async fn load_all(daemon: &Daemon, setup: Arc<Setup>) {
         };
         pollers = polled;
         if has_read {
-            daemon.file_read.notify_one();
+            daemon.data_changed.notify_one();
         }
     }
 }

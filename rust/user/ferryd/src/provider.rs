@@ -10,8 +10,10 @@ pub mod dns;
 pub mod endpoints;
 pub mod external;
 pub mod hosts;
+mod name_claims;
 pub mod nodes;
 pub mod routes;
+pub mod snapshots;
 
 use std::{
     collections::BTreeSet,
@@ -19,16 +21,17 @@ use std::{
     future::{self, Future},
     path::{Path, PathBuf},
     pin::Pin,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
-use ferry_netlink::{Answer, PathRecord, Port, Query, Topic};
+use ferry_netlink::{Answer, Gid, Hints, PathRecord, Port, Query, Topic};
 use serde::de::DeserializeOwned;
 use toml::de::ValueDeserializer;
 
 use crate::{
     formats::{FilePosition, Problems},
     shares::Waiter,
+    snapshot::Snapshot,
 };
 
 /// A value of `type` in a `[[provider]]` table, and the parser of that type's own keys.
@@ -42,6 +45,7 @@ pub struct ProviderKind {
 pub const KINDS: &[ProviderKind] = &[
     kind::<hosts::HostsFiles>("hosts"),
     kind::<routes::RouteDump>("routes"),
+    kind::<snapshots::Snapshots>("snapshots"),
     kind::<nodes::NodeDescriptions>("nodes"),
     kind::<external::External>("external"),
     kind::<dns::Dns>("dns"),
@@ -135,6 +139,40 @@ pub trait Provider: Send + Sync {
 
     /// Called when this InfiniBand port has changed, or another port has joined or left its subnet.
     fn subnet_changed(&self, _port: &Port) {}
+
+    /// How often to call [`Self::poll`], if at all.
+    fn poll_interval(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Brings the provider's data up to date, for the ports and any partition that the provider is
+    /// configured for. It is also called when a port changes, and may block.
+    fn poll(&self, _ports: &[Port], _pkey: Option<u16>) -> Polled {
+        Polled::default()
+    }
+
+    /// For `--look-up`: fetches a partition with the tables of any hosts, if the provider reads
+    /// snapshots. It may block.
+    fn snapshot(&self, _partition: u16, _sgids: &[Gid]) -> Option<anyhow::Result<Snapshot>> {
+        None
+    }
+}
+
+/// The result of [`Provider::poll`].
+#[derive(Default)]
+pub struct Polled {
+    /// The destinations to which a path is no longer what the provider may have said.
+    pub changed_paths: Vec<Gid>,
+    /// [`Provider::predict`] may now give something else for a name.
+    pub has_new_names: bool,
+    /// The provider lacks a local port's paths, and expects them in a moment.
+    pub is_catching_up: bool,
+    /// What keeps the provider from answering. A line stays the same for as long as its cause does.
+    pub problems: Vec<String>,
+    /// For the daemon's counters.
+    pub bytes: u64,
+    pub versions: u64,
+    pub refusals: u64,
 }
 
 /// The result of [`Provider::predict`].
@@ -173,6 +211,8 @@ impl LoadContext<'_> {
 pub struct LookupRequest<'a> {
     /// The kernel's question, with the P_Key of the provider's partition if it had none.
     pub query: Query,
+    /// The question's hints as the kernel sent them.
+    pub own_hints: Hints,
     /// The active ports that the question allows and the provider's scope covers.
     pub ports: Vec<&'a Port>,
     /// Every local port, for a provider that knows names for them.

@@ -8,7 +8,8 @@
 
 mod answer_table;
 mod answerer;
-mod events;
+pub mod events;
+mod polls;
 mod preload;
 mod socket;
 
@@ -21,8 +22,11 @@ use anyhow::Context;
 use ferry_netlink::{Client, Errno, Error, Event, Result, Topic};
 use tokio::{io::unix::AsyncFd, task::JoinSet};
 
-use self::{answerer::Answerer, events::AffectedPorts, preload::Preloads, socket::ResolverSocket};
-use crate::{daemon::Daemon, stats::Stat, systemd};
+use self::{
+    answerer::Answerer, events::AffectedPorts, polls::Polls, preload::Preloads,
+    socket::ResolverSocket,
+};
+use crate::{daemon::Daemon, port_id::PortId, stats::Stat, systemd};
 
 /// Serves each load of the module in turn. Returns only on an error that the daemon cannot survive.
 pub async fn run(daemon: Arc<Daemon>) -> anyhow::Error {
@@ -80,7 +84,8 @@ struct Resolver {
     /// The task that revalidates earlier answers, if one runs. Replacing the set aborts it.
     revalidating: JoinSet<()>,
     preloads: Preloads,
-    /// The lines to log once the preloads have ended.
+    polls: Polls,
+    /// The lines to log once the preloads have ended and the polls have caught up.
     pending_log: Vec<&'static str>,
 }
 
@@ -103,6 +108,7 @@ async fn serve_module(daemon: &Arc<Daemon>) -> anyhow::Result<std::convert::Infa
         answering: JoinSet::new(),
         revalidating: JoinSet::new(),
         preloads: Preloads::default(),
+        polls: Polls::default(),
         pending_log: vec!["ready"],
     };
     daemon.kernel.refresh_ports()?;
@@ -118,7 +124,7 @@ async fn serve_module(daemon: &Arc<Daemon>) -> anyhow::Result<std::convert::Infa
                 resolver.pending_log.push("reloaded");
                 resolver.synchronise()?;
             }
-            () = daemon.file_read.notified() => {
+            () = daemon.data_changed.notified() => {
                 resolver.revalidate_answers();
                 resolver.update_preloads(&AffectedPorts::default());
             }
@@ -128,7 +134,10 @@ async fn serve_module(daemon: &Arc<Daemon>) -> anyhow::Result<std::convert::Infa
         // Read the events first: a question may be about a port that an event announces.
         resolver.read_events(&mut events)?;
         resolver.read_questions()?;
-        if resolver.preloads.is_idle() && !resolver.pending_log.is_empty() {
+        if resolver.preloads.is_idle()
+            && resolver.polls.have_caught_up()
+            && !resolver.pending_log.is_empty()
+        {
             for line in resolver.pending_log.drain(..) {
                 log::info!("{line}");
             }
@@ -139,7 +148,7 @@ async fn serve_module(daemon: &Arc<Daemon>) -> anyhow::Result<std::convert::Infa
 
 impl Resolver {
     /// Withdraws all earlier answers and paths, attaching first if need be, and starts the
-    /// preloads.
+    /// preloads and the polls.
     fn synchronise(&mut self) -> anyhow::Result<()> {
         let setup = self.daemon.setup();
         let topics = setup.topics();
@@ -159,6 +168,7 @@ impl Resolver {
             other => other.context("cannot attach to the module")?,
         }
         self.topics = topics;
+        self.polls.start(&self.daemon, &self.socket);
         self.update_preloads(&AffectedPorts::default());
         Ok(())
     }
@@ -204,8 +214,11 @@ impl Resolver {
         for port in affected.subnets.iter().filter_map(|id| id.find(&ports)) {
             let providers = setup.providers.iter();
             providers.for_each(|configured| configured.provider.subnet_changed(port));
+            self.daemon.proxy.forget(PortId::of(port));
         }
+        self.daemon.collectors.handle_events(events);
         if is_local {
+            self.polls.wake();
             self.update_preloads(&affected);
         }
         Ok(())

@@ -2,6 +2,8 @@
 
 //! Accepting and serving clients. Each connection has a task, so that no client waits for another.
 
+mod preloaded;
+
 use std::{future::poll_fn, io, sync::Arc, task::Poll, time::Duration};
 
 use ferry_netlink::{
@@ -169,7 +171,7 @@ async fn serve(
     let client_kind = address.and_then(|address| ClientKind::of_socket(address.as_pathname()?));
     // The futures of requests are boxed, so that an idle connection does not hold their memory.
     let outcome = match client_kind.unwrap_or(ClientKind::IbAcme) {
-        ClientKind::Ferry => Box::pin(serve_ferry(&caller, &mut stream))
+        ClientKind::Ferry => Box::pin(serve_ferry(&caller, &mut stream, stopping))
             .await
             .map(|()| false),
         client_kind => serve_acm(&caller, client_kind, &mut stream, stopping).await,
@@ -215,10 +217,27 @@ async fn serve_acm_request(
     timeout(TRANSFER_TIME_MAX, stream.write_all(&reply)).await?
 }
 
-/// Serves the one JSON request of a `ferry` command.
-async fn serve_ferry(caller: &Caller, stream: &mut UnixStream) -> io::Result<()> {
+/// Serves a `ferry` command, or a program under `ferry run`. The first byte tells which.
+async fn serve_ferry(
+    caller: &Caller,
+    stream: &mut UnixStream,
+    mut stopping: watch::Receiver<bool>,
+) -> io::Result<()> {
+    match timeout(TRANSFER_TIME_MAX, stream.read_u8()).await?? {
+        preloaded::NAME => preloaded::serve_name(caller, stream).await,
+        preloaded::SA => tokio::select! {
+            _ = stopping.wait_for(|&stopping| stopping) => Ok(()),
+            served = preloaded::serve_sa(caller, stream) => served,
+        },
+        first => serve_json(caller, stream, [first]).await,
+    }
+}
+
+/// Serves the one request of a `ferry` command.
+async fn serve_json(caller: &Caller, stream: &mut UnixStream, first: [u8; 1]) -> io::Result<()> {
     let mut line = Vec::new();
-    let mut reader = BufReader::with_capacity(512, (&mut *stream).take(JSON_BYTES_MAX));
+    let whole = first.as_slice().chain(&mut *stream);
+    let mut reader = BufReader::with_capacity(512, whole.take(JSON_BYTES_MAX));
     timeout(TRANSFER_TIME_MAX, reader.read_until(b'\n', &mut line)).await??;
     await_turn(&caller.daemon, caller.account).await;
     caller.daemon.stats.count(Stat::Requests);
@@ -245,7 +264,10 @@ fn status(daemon: &Daemon) -> Status {
     let errors = setup.providers.iter().flat_map(ConfiguredProvider::errors);
     Status {
         reload_error: lock(&daemon.reload_error).clone(),
-        provider_errors: errors.chain(daemon.kernel.refusals()).collect(),
+        provider_errors: errors
+            .chain(daemon.kernel.refusals())
+            .chain(daemon.collectors.errors())
+            .collect(),
         counters: daemon.stats.counters(),
     }
 }

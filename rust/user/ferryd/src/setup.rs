@@ -2,13 +2,17 @@
 
 //! Loading everything that comes from files, at the start and on each reload.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use ferry_netlink::{Port, Topic};
 use log::LevelFilter;
 
 use crate::{
     access::Policy,
+    collector::config::CollectorSetup,
     config::{Config, Settings},
     dispatch::ConfiguredProvider,
     formats::{
@@ -56,6 +60,7 @@ impl CommandLine {
 pub struct Setup {
     /// The providers, in the order in which they are asked.
     pub providers: Vec<ConfiguredProvider>,
+    pub(crate) collectors: Vec<Arc<CollectorSetup>>,
     pub policy: Policy,
     subordinate_ids: SubordinateIds,
     pub settings: Settings,
@@ -93,6 +98,19 @@ impl Setup {
                 socket_dir: &command_line.socket_dir,
             }));
         }
+        let mut settings = config.settings;
+        let mut collectors: Vec<Arc<CollectorSetup>> = Vec::new();
+        for (text, position) in config.collectors {
+            // By default, no port of a large fabric subscribes.
+            settings.suggest("sa_notices", "on", position.clone());
+            let collector = CollectorSetup::load(text, &position).and_then(|new| {
+                let is_apart = collectors.iter().all(|other| other.fabric != new.fabric);
+                is_apart
+                    .then(|| Arc::new(new))
+                    .ok_or_else(|| position.problem("give each collector its own fabric"))
+            });
+            collectors.extend(problems.record(collector));
+        }
         problems.into_result()?;
         for configured in &providers {
             for file in configured.provider.missing_files() {
@@ -107,7 +125,8 @@ impl Setup {
             providers,
             policy: Policy::new(config.rules, config.total_rate),
             subordinate_ids: read_subordinate_ids(),
-            settings: config.settings,
+            settings,
+            collectors,
             endpoints,
             serve_librdmacm: serve_librdmacm.unwrap_or(true),
             log_level: log_level.or(options.log_level).unwrap_or(LevelFilter::Info),
@@ -140,7 +159,11 @@ impl Setup {
             *topic == Topic::Names
                 || providers.any(|configured| configured.provider.topics().contains(topic))
         };
-        Topic::ALL.into_iter().filter(is_asked).collect()
+        Topic::ALL
+            .into_iter()
+            .chain([Topic::DatedPaths])
+            .filter(is_asked)
+            .collect()
     }
 }
 

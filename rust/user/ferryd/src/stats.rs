@@ -29,6 +29,16 @@ stats! {
     Requests: "requests", "Requests from clients.";
     Denied: "denied", "Requests that the access rules refused.";
     RateLimited: "rate_limited", "Requests beyond a user's rate.";
+    ProxyQueries: "proxy_queries", "Clients' queries to the SA that the access rules allowed.";
+    ProxyRequests: "proxy_sa_requests", "Those that went to the SA.";
+    SnapshotBytes: "snapshot_bytes", "Bytes of snapshots fetched from mirrors.";
+    SnapshotUpdates: "snapshot_updates", "Times that a partition's snapshot was replaced by a newer one.";
+    SnapshotRefusals: "snapshot_refusals", "Files refused as damaged, forged, replayed or of another fabric.";
+    CollectorRequests: "collector_sa_requests", "The collector's requests to the SA.";
+    CollectorRecords: "collector_sa_records", "Records in the replies to those.";
+    CollectorVersions: "collector_versions", "Versions of partitions that the collector has published.";
+    CollectorSamples: "collector_samples", "Paths that the collector has compared with the SA's answer.";
+    CollectorMismatches: "collector_mismatches", "Those that were out of date, missing or wrongly shared.";
     Reloads: "reloads", "Reloads that worked.";
     FailedReloads: "failed_reloads", "Reloads that left the old data in force.";
 }

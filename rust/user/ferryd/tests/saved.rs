@@ -15,6 +15,7 @@ use ferryd::{
         routes::{Dump, Route},
         Input,
     },
+    sa::records::NodeRecord,
 };
 
 fn for_each_seed(test: impl Fn(&mut Rng)) {
@@ -220,20 +221,20 @@ fn configuration() {
 #[test]
 fn node_records_in_any_order() {
     for_each_seed(|rng| {
-        let record = |kind, guid: u64, text: &str| {
-            format!(
-                "NodeRecord dump:\n\t\tnode_type.......{kind}\n\t\tport_guid.......{guid:#018x}\n\
-                 \t\tNodeDescription.{text}\n"
-            )
+        let record = |is_adapter, port_guid, text: &str| NodeRecord {
+            is_adapter,
+            port_guid,
+            description: text.into(),
+            ..NodeRecord::default()
         };
         let mut records = vec![
-            record("Channel Adapter", 2, "Node1.example mlx5_0"),
-            record("Channel Adapter", 1, "Node1.example mlx5_1"),
-            record("Switch", 3, "leaf1"),
+            record(true, 2, "Node1.example mlx5_0"),
+            record(true, 1, "Node1.example mlx5_1"),
+            record(false, 3, "leaf1"),
         ];
-        records.extend((10..50).map(|guid| record("Channel Adapter", guid, "MT4123 ConnectX6")));
+        records.extend((10..50).map(|guid| record(true, guid, "MT4123 ConnectX6")));
         rng.shuffle(&mut records);
-        let nodes = Nodes::parse(records.concat().as_bytes());
+        let nodes = Nodes::new(records);
         let found = ["node1", "NODE1.example", "leaf1", "mt4123"]
             .map(|name| nodes.claims(name).first().map(|claim| claim.port_guid));
         assert_eq!(found, [Some(2), Some(2), None, None]);

@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    ferry_fuzz::files::node_records(data);
+    ferry_fuzz::fabric::node_records(data);
 });

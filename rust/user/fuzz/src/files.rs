@@ -8,7 +8,6 @@ use ferryd::{
     formats::{
         hosts::Hosts,
         ibacm::{Endpoint, Options},
-        node_records::Nodes,
         routes::Dump,
         Input, Problems,
     },
@@ -22,6 +21,9 @@ poll_mode = "busy"
 type = "hosts"
 file = "hosts"
 pkey = 0x8001
+[collector]
+key = "key.pem"
+qos.service-ids = ["0x10-0x1f", 7]
 [[access]]
 users = [1000]
 rate = 5
@@ -29,12 +31,6 @@ rate = 5
 
 pub const HOSTS: &str = "# Hosts\nNode1 fe80::2:c903:0:1\n10.0.0.1 0xfe80000000000000:0x2
 [pkey = 8001]\nnode1 fe80::3 0x48 0x80\n[]\n10.0.0.1 fe80::4\n";
-
-pub const NODE_RECORDS: &str = "NodeRecord dump:
-\t\tnode_type...............Channel Adapter
-\t\tport_guid...............0x0000000000000001
-\t\tNodeDescription.........node1.example mlx5_0
-";
 
 pub const ROUTES: &str = "Channel Adapter 0x0000000000000001, base LID 2, \"node1\", port 1
 0x0002 : 0 : 4 : 3
@@ -119,19 +115,6 @@ pub fn ibacm_options(data: &[u8]) -> bool {
         assert!(lifetime.is_none_or(|lifetime| !lifetime.is_zero()));
     }
     true
-}
-
-pub fn node_records(data: &[u8]) -> bool {
-    let nodes = Nodes::parse(data);
-    assert_eq!([nodes.claims(""), nodes.claims("localhost")], [[], []]);
-    let text = String::from_utf8_lossy(data);
-    let words = text.split(|character: char| character == '.' || character.is_whitespace());
-    let guids: Vec<_> = words
-        .flat_map(|word| nodes.claims(word))
-        .map(|claim| claim.port_guid)
-        .collect();
-    assert!(guids.iter().all(|&guid| nodes.has_port(guid)));
-    !guids.is_empty()
 }
 
 pub fn routes(data: &[u8]) -> bool {

@@ -4,6 +4,7 @@
 //! returns whether the parser accepted the bytes.
 
 pub mod clients;
+pub mod fabric;
 pub mod files;
 pub mod kernel;
 
@@ -24,12 +25,13 @@ pub fn targets() -> Vec<Target> {
     targets! {
         clients::acm: clients::acm_sample(),
         clients::request: clients::request_sample(),
+        fabric::node_records: fabric::node_records_sample(),
+        fabric::snapshot: fabric::snapshot_sample(),
         files::config: files::CONFIG,
         files::gid: "fe80:0000:0000:0000:0002:c903:0001:2345",
         files::hosts: files::HOSTS,
         files::ibacm_addresses: "node1 mlx5_0 1 default\n10.0.0.1 mlx5_0 2 0x8001\n",
         files::ibacm_options: "log_level 1\naddr_timeout 1440\nroute_preload opensm_full_v1\nretries 2\n",
-        files::node_records: files::NODE_RECORDS,
         files::routes: files::ROUTES,
         kernel::attributes: kernel::attributes_sample(),
         kernel::dest: "Node-1.example",

@@ -23,9 +23,13 @@ pub enum Topic {
     Names = FERRY_TOPIC_NAMES,
     Addresses = FERRY_TOPIC_ADDRESSES,
     Paths = FERRY_TOPIC_PATHS,
+    /// Paths, even after an event. Only an answer with an [`Answer::age`] counts then.
+    #[serde(skip)]
+    DatedPaths = FERRY_TOPIC_DATED_PATHS,
 }
 
 impl Topic {
+    /// The topics that [`Self::of`] gives.
     pub const ALL: [Self; 3] = [Self::Names, Self::Addresses, Self::Paths];
 
     pub fn of(destination: &Destination) -> Self {
@@ -88,6 +92,8 @@ pub struct Answer {
     pub pkey: Option<u16>,
     /// How long the kernel may keep the answer, if not for its usual time.
     pub lifetime: Option<Duration>,
+    /// For a path from a provider that follows the fabric: how long ago the path surely held.
+    pub age: Option<Duration>,
 }
 
 impl From<Target> for Answer {
@@ -98,6 +104,7 @@ impl From<Target> for Answer {
             from: Selection::default(),
             pkey: None,
             lifetime: None,
+            age: None,
         }
     }
 }
@@ -128,6 +135,10 @@ impl Answer {
             .from
             .encode()
             .put_some(FERRY_A_PATH_PKEY, &self.pkey)
+            .put_some(
+                FERRY_A_PATH_AGE_MS,
+                &self.age.map(|age| u64::from(milliseconds(age))),
+            )
             .put_some(FERRY_A_PATH_EXPIRES_MS, &self.lifetime.map(milliseconds));
         let request = match &self.target {
             Target::Gid(gid) => request.put(FERRY_A_PATH_DGID, gid),
@@ -194,6 +205,18 @@ impl Client {
         }
         let request = destination.encode(Attributes::new());
         self.call(FERRY_CMD_RESOLVER_WITHDRAW, &request).map(drop)
+    }
+
+    /// Drops the InfiniBand paths to `dgids`, whatever their source.
+    pub fn drop_changed_paths(&mut self, dgids: &[Gid]) -> Result<()> {
+        for batch in dgids.chunks(PUSH_RECORDS_MAX) {
+            let put = |request: Attributes, dgid| request.put(FERRY_A_PATH_CHANGED_DGID, dgid);
+            self.call(
+                FERRY_CMD_RESOLVER_WITHDRAW,
+                &batch.iter().fold(Attributes::new(), put),
+            )?;
+        }
+        Ok(())
     }
 
     /// Drops everything that the resolver has said.

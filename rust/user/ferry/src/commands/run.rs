@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `ferry run`: becomes a program whose TCP sockets are Ferry's.
+//! `ferry run`: becomes a program whose TCP sockets are Ferry's, and whose SA queries and
+//! `rdma_getaddrinfo()` calls go to ferryd.
 //!
 //! Nothing that keeps the program from Ferry keeps it from running, since it works on TCP too.
 
@@ -61,7 +62,12 @@ pub fn run(Arguments { command }: Arguments) -> anyhow::Result<()> {
 
 fn check(file: &Path) -> anyhow::Result<()> {
     program::check_takes_preload(file)?;
-    ensure!(!sockets::is_module_absent(), sockets::NOT_LOADED);
+    // Such a program is run for the SA's proxy or for the fabric's names, which need no sockets.
+    let is_for_fabric = || program::links_any(file, &["libibumad.so", "librdmacm.so"]);
+    ensure!(
+        !sockets::is_module_absent() || is_for_fabric(),
+        sockets::NOT_LOADED
+    );
     Ok(())
 }
 

@@ -59,6 +59,11 @@ impl Settings {
         problems.into_result().map(|()| settings)
     }
 
+    /// Adds a line, unless the file has one for that setting.
+    pub fn suggest(&mut self, name: &str, value: &str, position: FilePosition) {
+        self.add(name, &value.into(), position).ok();
+    }
+
     fn gather(table: SettingsTable, line_index: &LineIndex) -> (Self, Problems) {
         let mut lines: Vec<_> = table.into_iter().collect();
         lines.sort_by_key(|(_, value)| value.span().start);

@@ -2,7 +2,7 @@
 
 //! What the providers answer, asked as the kernel asks them.
 
-use std::{fs, os::unix::fs::PermissionsExt, sync::Arc};
+use std::sync::Arc;
 
 use ferry_netlink::PathRecord;
 use tokio::{io::AsyncWriteExt, net::UnixListener, sync::mpsc};
@@ -60,37 +60,6 @@ async fn an_endpoints_name_gives_its_ports_in_one_partition() {
     let ask = |pkey| ask(&setup.providers, &ports, "me", pkey);
     assert_eq!(ask(None).await, Some((vec![1, 3], None)));
     assert_eq!(ask(Some(2)).await, Some((vec![2], Some(0x8002))));
-}
-
-#[tokio::test]
-async fn node_records_are_fetched_under_the_current_name_and_only_for_the_subnet_that_changed() {
-    let saquery = r#"#!/bin/sh
-echo $2 >>$0.log
-[ $2 != old ] || exit 1
-for guid in 10 11; do
-    printf 'NodeRecord dump:\nnode_type.Channel Adapter\nport_guid.%s\n' $guid
-    echo "NodeDescription.node mlx5_$guid"
-done"#;
-    let dir = ConfigDir::new("nodes", &[("saquery", saquery)]);
-    let program = dir.0.join("saquery");
-    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
-    let config = format!("[[provider]]\ntype = 'nodes'\nsaquery = {program:?}");
-    let setup = dir.setup(&config);
-    let fetches = || fs::read_to_string(dir.0.join("saquery.log")).unwrap();
-
-    let ports = [infiniband("old", 1)];
-    assert_eq!(gids_of("node", &setup, &ports).await, [0; 0]);
-    let ports = [infiniband("new", 1), infiniband("other", 2)];
-    assert_eq!(gids_of("node", &setup, &ports).await, [10, 11]);
-    assert_eq!(fetches(), "old\nnew\nother\n");
-    setup.providers[0].provider.subnet_changed(&ports[1]);
-    // A slow fetch puts the next one off, and a name that is known does not wait for that.
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while fetches().lines().count() < 4 && Instant::now() < deadline {
-        assert_eq!(gids_of("node", &setup, &ports).await, [10, 11]);
-        tokio::task::yield_now().await;
-    }
-    assert_eq!(fetches(), "old\nnew\nother\nother\n");
 }
 
 /// Runs a mock external provider, which replies with `records`. It never replies for the name

@@ -1,12 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The SA's node records, as `saquery NodeRecord` prints them.
+//! The host names in the SA's node records.
 
 use std::collections::{HashMap, HashSet};
 
-use ferry_netlink::text::number;
-
 use super::hosts::{canonical_name, Host};
+use crate::sa::records::NodeRecord;
 
 /// Makers and products that occur in the descriptions that adapters have from the factory.
 const PRODUCTS: [&str; 10] = [
@@ -62,8 +61,7 @@ impl Claim {
     }
 }
 
-/// The adapter ports of a subnet, by the host names in their descriptions. The nodes provider keeps
-/// one table for each local port, and never changes it after parsing.
+/// The adapter ports of a subnet, by the host names in their descriptions. It never changes.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Nodes {
     claims: HashMap<String, Vec<Claim>>,
@@ -72,43 +70,19 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    /// Parses saquery's output. Unknown lines are skipped, since later versions may print more.
-    pub fn parse(output: &[u8]) -> Self {
-        #[derive(Default)]
-        struct Record {
-            is_adapter: bool,
-            port_guid: Option<u64>,
-            node_guid: u64,
-            system_guid: u64,
-        }
-
-        let (mut nodes, mut record) = (Self::default(), Record::default());
-        for line in String::from_utf8_lossy(output).lines() {
-            let (field, value) = line.split_once('.').unwrap_or((line, ""));
-            let value = value.trim_start_matches('.').trim();
-            match field.trim() {
-                "NodeRecord dump:" => record = Record::default(),
-                "node_type" => record.is_adapter = value == "Channel Adapter",
-                "sys_guid" => record.system_guid = number(value).unwrap_or(0),
-                "node_guid" => record.node_guid = number(value).unwrap_or(0),
-                "port_guid" => record.port_guid = number(value).ok(),
-                "NodeDescription" if record.is_adapter => {
-                    let Some(port_guid) = record.port_guid.take() else {
-                        continue;
-                    };
-                    // A port that has several LIDs may have a record for each.
-                    let is_new = nodes.guids.insert(port_guid);
-                    if let (true, Some((host, device))) = (is_new, host_and_device(value)) {
-                        nodes.add(Claim {
-                            host,
-                            device,
-                            port_guid,
-                            node_guid: record.node_guid,
-                            system_guid: record.system_guid,
-                        });
-                    }
-                }
-                _ => {}
+    pub fn new(records: impl IntoIterator<Item = NodeRecord>) -> Self {
+        let mut nodes = Self::default();
+        for record in records.into_iter().filter(|record| record.is_adapter) {
+            // A port that has several LIDs may have a record for each.
+            let is_new = nodes.guids.insert(record.port_guid);
+            if let (true, Some((host, device))) = (is_new, host_and_device(&record.description)) {
+                nodes.add(Claim {
+                    host,
+                    device,
+                    port_guid: record.port_guid,
+                    node_guid: record.node_guid,
+                    system_guid: record.system_guid,
+                });
             }
         }
         for claims in nodes.claims.values_mut() {
@@ -132,6 +106,10 @@ impl Nodes {
         claims.map_or(&[], |claims| claims)
     }
 
+    pub fn port_count(&self) -> usize {
+        self.guids.len()
+    }
+
     pub fn has_port(&self, guid: u64) -> bool {
         self.guids.contains(&guid)
     }
@@ -141,7 +119,10 @@ impl Nodes {
 /// in `node1 mlx5_0` and `node1 HCA-1`. Returns `None` for a maker's description, which is a phrase
 /// such as `QLogic Infiniband HCA`.
 fn host_and_device(description: &str) -> Option<(String, String)> {
-    let mut words = description.split_whitespace();
+    // The words get into messages, where a control character would act on the terminal.
+    let words =
+        description.split(|character: char| character.is_whitespace() || character.is_control());
+    let mut words = words.filter(|word| !word.is_empty());
     let host = Host::parse(words.next()?).ok()?;
     let device = words.next().unwrap_or_default();
     let is_name = match device {

@@ -66,6 +66,25 @@ fn addresses_of(name: &str, account: Account) -> Vec<IpAddr> {
     sockets.map(|socket| socket.ip()).collect()
 }
 
+/// Whether the system's resolver has an address for `name` that one of `ports` reaches.
+pub async fn has_address_on_fabric(
+    name: String,
+    ports: Vec<Port>,
+    waiter: &Waiter,
+) -> anyhow::Result<bool> {
+    let (permit, account) = (
+        LookupPermit::take(Some(waiter), &RESERVE).await?,
+        waiter.account(),
+    );
+    let lookup = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        addresses_of(&name, account)
+            .into_iter()
+            .any(|address| is_on_fabric(address, &ports))
+    });
+    Ok(lookup.await?)
+}
+
 /// Whether the routing table sends to `address` through one of `ports`.
 fn is_on_fabric(address: IpAddr, ports: &[Port]) -> bool {
     let source = interfaces::source_for(address);

@@ -5,29 +5,28 @@
 //! The SA cannot search for part of a description, so the whole table is
 //! fetched: only when a name is asked for, and seldom.
 
-mod name_claims;
-
 use std::{
     collections::HashMap,
-    path::{Path, PathBuf},
-    process::Stdio,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use anyhow::{anyhow, bail, Context as _};
+use anyhow::anyhow;
 use ferry_netlink::{partition, Answer, Destination, Gid, Port, Target, Topic};
-use serde::Deserialize;
+use serde::{de::IgnoredAny, Deserialize};
 use tokio::{
-    process::Command,
-    time::{sleep_until, timeout, timeout_at, Instant},
+    task,
+    time::{sleep_until, timeout_at, Instant},
 };
 
-use self::name_claims::{NameClaims, SeenClaim};
-use super::{Ambiguous, LookupFuture, LookupRequest, Prediction, Provider};
+use super::{
+    name_claims::{ClaimHistory, SeenClaim},
+    LookupFuture, LookupRequest, Prediction, Provider,
+};
 use crate::{
     formats::{hosts::canonical_name, node_records::Nodes},
     lock,
+    sa::{records::NodeRecord, Connection, Request},
 };
 
 /// The least time between two fetches through one port, whatever happens.
@@ -37,17 +36,22 @@ const FAILURE_BACKOFF: Duration = Duration::from_secs(5);
 /// How long the lookup of a name that some table already has waits for other or newer tables, whose
 /// SA may be down.
 const KNOWN_NAME_TIMEOUT: Duration = Duration::from_secs(2);
-const SA_TIMEOUT_MS: &str = "4000";
-const FETCH_TIME_MAX: Duration = Duration::from_secs(60);
+const SA_TIMEOUT: Duration = Duration::from_secs(4);
+/// The SA sends no notice of a new description. So a name that no table has makes a table due once
+/// the table is this old, or as old as it takes to keep within the rate.
+const UNKNOWN_NAME_AGE: Duration = Duration::from_secs(2);
+const UNKNOWN_NAME_RECORDS_PER_SECOND: u32 = 200;
 
-/// A `nodes` provider. It runs saquery through each local InfiniBand port, and keeps the tables.
+/// A `nodes` provider. It asks the SA through each local InfiniBand port, and keeps the tables.
 ///
 /// Only the main thread uses it. A table's asynchronous mutex is held for a whole fetch, so
 /// concurrent lookups share the fetch. The other mutexes are never held across an await.
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct NodeDescriptions {
-    saquery: PathBuf,
+    /// Format 1 of `ferryd.toml` has this key. It has no effect.
+    #[serde(rename = "saquery")]
+    _saquery: IgnoredAny,
     /// How long a table is used, if no event says that it has changed.
     refresh_s: u32,
     /// The table of each local port, by the port's GID.
@@ -56,9 +60,11 @@ pub struct NodeDescriptions {
     /// The latest contents of `tables`, readable while a fetch holds a table's lock.
     #[serde(skip)]
     last_used: Mutex<HashMap<Gid, Arc<Nodes>>>,
-    /// The claims to each name that has been asked for.
     #[serde(skip)]
-    claims: Mutex<HashMap<String, NameClaims>>,
+    claims: ClaimHistory,
+    /// [`fetch`], but in tests.
+    #[serde(skip)]
+    fetch: fn(&Port) -> anyhow::Result<Nodes>,
     /// The number of changes in each local port's subnet. A table from an earlier epoch is out of
     /// date.
     #[serde(skip)]
@@ -68,11 +74,12 @@ pub struct NodeDescriptions {
 impl Default for NodeDescriptions {
     fn default() -> Self {
         Self {
-            saquery: "saquery".into(),
+            _saquery: IgnoredAny,
             refresh_s: 300,
             tables: Mutex::default(),
             last_used: Mutex::default(),
-            claims: Mutex::default(),
+            claims: ClaimHistory::default(),
+            fetch,
             epochs: Mutex::default(),
         }
     }
@@ -86,12 +93,12 @@ struct NodeTable {
     last_fetch: Option<Fetch>,
 }
 
-/// A run of saquery that has ended.
+/// A fetch that has ended.
 struct Fetch {
     ended: Instant,
     took: Duration,
     epoch: u64,
-    /// The device name that saquery was given.
+    /// The name that the device had.
     device: String,
     error: Option<String>,
 }
@@ -113,8 +120,13 @@ impl NodeDescriptions {
         request: &LookupRequest<'_>,
     ) -> anyhow::Result<Option<Answer>> {
         let name = canonical_name(name);
-        let search = self.search(&name, &request.ports).await?;
-        let gids = self.choose(name, &search, request)?;
+        let mut search = self.search(&name, &request.ports, false).await?;
+        if search.seen_claims.is_empty() && search.failure.is_none() {
+            search = self.search(&name, &request.ports, true).await?;
+        }
+        let gids = self
+            .claims
+            .choose(name, &search.seen_claims, &search.tables, request)?;
         let Some(answer) = Answer::of(gids.into_iter().map(Target::Gid)) else {
             return search.failure.map_or(Ok(None), Err);
         };
@@ -139,7 +151,12 @@ impl NodeDescriptions {
     }
 
     /// Searches the table of every port, since a conflicting claim may be on another subnet.
-    async fn search(&self, name: &str, ports: &[&Port]) -> anyhow::Result<SearchResult> {
+    async fn search(
+        &self,
+        name: &str,
+        ports: &[&Port],
+        is_unknown: bool,
+    ) -> anyhow::Result<SearchResult> {
         let mut searched: Vec<(&Port, Arc<Nodes>)> = Vec::new();
         let (mut seen_claims, mut failure) = (Vec::new(), None);
         let mut deadline = None;
@@ -155,12 +172,13 @@ impl NodeDescriptions {
                 continue;
             }
             // If the name is already known, wait only briefly for this table. Otherwise the lookup
-            // could time out, and the name would go to the next provider.
+            // could time out, and the name would go to the next provider. A name that a table has
+            // just lacked is probably for the next provider, and must not wait long either.
             let old = lock(&self.last_used).get(&gid).cloned().unwrap_or_default();
-            if !seen_claims.is_empty() || !old.claims(name).is_empty() {
+            if is_unknown || !seen_claims.is_empty() || !old.claims(name).is_empty() {
                 deadline.get_or_insert(Instant::now() + KNOWN_NAME_TIMEOUT);
             }
-            let table = self.table(port, gid);
+            let table = self.table(port, gid, is_unknown);
             let timed_out = |_| Ok((old, Some("no answer in time".into())));
             let (nodes, error) = match deadline {
                 Some(deadline) => timeout_at(deadline, table)
@@ -189,79 +207,65 @@ impl NodeDescriptions {
         })
     }
 
-    /// Updates the claims to `name`, and returns its GIDs unless the claims conflict.
-    fn choose(
-        &self,
-        name: String,
-        search: &SearchResult,
-        request: &LookupRequest,
-    ) -> Result<Vec<Gid>, Ambiguous> {
-        let mut by_name = lock(&self.claims);
-        let mut claims = by_name.remove(&name).unwrap_or_default();
-        claims.update(&search.seen_claims, |guid| {
-            search.tables.iter().any(|nodes| nodes.has_port(guid))
-        });
-        // A question that selects a port selects a subnet, so claims seen through other ports do
-        // not count. Claims seen through a port that is merely down still do.
-        let counts = |seen: &SeenClaim| {
-            let mut ports = request.all_ports.iter();
-            let local_port = ports.find(|port| port.gids.contains(&seen.local_gid));
-            local_port.is_none_or(|port| request.query.allows(port))
-        };
-        let chosen = claims.choose(&search.seen_claims, counts);
-        if !claims.is_empty() {
-            by_name.insert(name, claims);
-        }
-        chosen
-    }
-
     /// The port's table, fetched if that is due, and why the last fetch failed.
-    async fn table(&self, port: &Port, gid: Gid) -> anyhow::Result<(Arc<Nodes>, Option<String>)> {
+    async fn table(
+        &self,
+        port: &Port,
+        gid: Gid,
+        lacks_name: bool,
+    ) -> anyhow::Result<(Arc<Nodes>, Option<String>)> {
         let table = lock(&self.tables).entry(gid).or_default().clone();
         let mut table = table.lock_owned().await;
         let epoch = lock(&self.epochs).get(&gid).copied().unwrap_or(0);
-        let Some(start) = self.next_fetch(table.last_fetch.as_ref(), epoch, port) else {
+        let mut age_max = Duration::from_secs(self.refresh_s.into());
+        if lacks_name {
+            let size = Duration::from_secs(table.nodes.port_count() as u64);
+            age_max = age_max.min(UNKNOWN_NAME_AGE.max(size / UNKNOWN_NAME_RECORDS_PER_SECOND));
+        }
+        let Some(start) = next_fetch(table.last_fetch.as_ref(), age_max, epoch, port) else {
             return Ok(table.view());
         };
 
         // A task of its own, so that a large table arrives even if this lookup gives up.
-        let (saquery, port) = (self.saquery.clone(), port.clone());
+        let (fetch, port) = (self.fetch, port.clone());
         let fetching = tokio::spawn(async move {
             sleep_until(start).await;
             let began = Instant::now();
-            let fetched = fetch(&saquery, &port).await;
+            let device = port.device.clone();
+            let fetched = task::spawn_blocking(move || fetch(&port)).await;
+            let fetched = fetched.unwrap_or_else(|error| Err(error.into()));
             let error = fetched.map(|nodes| table.nodes = Arc::new(nodes)).err();
             let error = error.map(|error| format!("{error:#}"));
             table.last_fetch = Some(Fetch {
                 ended: Instant::now(),
                 took: began.elapsed(),
                 epoch,
-                device: port.device,
+                device,
                 error,
             });
             table.view()
         });
         Ok(fetching.await?)
     }
+}
 
-    /// When to start a fetch for a lookup that comes now; `None` to use the table as it is.
-    fn next_fetch(&self, last: Option<&Fetch>, epoch: u64, port: &Port) -> Option<Instant> {
-        let now = Instant::now();
-        let Some(last) = last else { return Some(now) };
-        let valid_for = match last.error {
-            // saquery may have failed because the device was renamed while it ran.
-            Some(_) if last.device != port.device => Duration::ZERO,
-            Some(_) => FAILURE_BACKOFF,
-            None => Duration::from_secs(self.refresh_s.into()),
-        };
-        if last.epoch == epoch && now < last.ended + valid_for {
-            return None;
-        }
-        // While a large fabric boots, the table changes all the time and is slow to fetch. Back off
-        // and use the old table, or every node would keep the SA busy.
-        let earliest = last.ended + FETCH_INTERVAL_MIN.max(last.took.min(FAILURE_BACKOFF) * 2);
-        (earliest <= now + FETCH_INTERVAL_MIN).then_some(earliest)
+/// When to start a fetch for a lookup that comes now; `None` to use the table as it is.
+fn next_fetch(last: Option<&Fetch>, age_max: Duration, epoch: u64, port: &Port) -> Option<Instant> {
+    let now = Instant::now();
+    let Some(last) = last else { return Some(now) };
+    let valid_for = match last.error {
+        // The fetch may have failed because the device was being renamed.
+        Some(_) if last.device != port.device => Duration::ZERO,
+        Some(_) => FAILURE_BACKOFF,
+        None => age_max,
+    };
+    if last.epoch == epoch && now < last.ended + valid_for {
+        return None;
     }
+    // While a large fabric boots, the table changes all the time and is slow to fetch. Back off
+    // and use the old table, or every node would keep the SA busy.
+    let earliest = last.ended + FETCH_INTERVAL_MIN.max(last.took.min(FAILURE_BACKOFF) * 2);
+    (earliest <= now + FETCH_INTERVAL_MIN).then_some(earliest)
 }
 
 impl NodeTable {
@@ -273,25 +277,10 @@ impl NodeTable {
     }
 }
 
-async fn fetch(saquery: &Path, port: &Port) -> anyhow::Result<Nodes> {
-    let name = saquery.display();
-    let output = Command::new(saquery)
-        .args(["-C", &port.device, "-P", &port.number.to_string()])
-        .args(["-t", SA_TIMEOUT_MS, "NodeRecord"])
-        .stdin(Stdio::null())
-        .kill_on_drop(true)
-        .output();
-    let output = timeout(FETCH_TIME_MAX, output)
-        .await
-        .map_err(|_| anyhow!("{name} did not finish"))?
-        .with_context(|| format!("cannot run {name}, which comes with infiniband-diags"))?;
-    if !output.status.success() {
-        let errors = String::from_utf8_lossy(&output.stderr);
-        let cause = errors.lines().next().unwrap_or("it gave no cause");
-        bail!("{name} failed: {cause}");
-    }
+fn fetch(port: &Port) -> anyhow::Result<Nodes> {
+    let reply = Connection::open(port)?.ask(&Request::table::<NodeRecord>(), SA_TIMEOUT)?;
     log::debug!("fetched the node descriptions through {port}");
-    Ok(tokio::task::spawn_blocking(move || Nodes::parse(&output.stdout)).await?)
+    Ok(Nodes::new(reply.records()?))
 }
 
 impl Provider for NodeDescriptions {
@@ -330,7 +319,45 @@ impl Provider for NodeDescriptions {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::infiniband;
+    use crate::{
+        dispatch::ConfiguredProvider,
+        testing::{gids_of, infiniband, ConfigDir},
+    };
+
+    #[tokio::test]
+    async fn a_table_is_fetched_under_the_current_name_and_only_for_the_subnet_that_changed() {
+        static FETCHES: Mutex<Vec<String>> = Mutex::new(Vec::new());
+        let fetch = |port: &Port| {
+            lock(&FETCHES).push(port.device.clone());
+            anyhow::ensure!(port.device != "old");
+            Ok(Nodes::new([10, 11].map(|guid| NodeRecord {
+                is_adapter: true,
+                port_guid: guid,
+                description: format!("node mlx5_{guid}"),
+                ..NodeRecord::default()
+            })))
+        };
+        let mut setup = ConfigDir::new("nodes", &[]).setup("");
+        let provider = NodeDescriptions {
+            fetch,
+            ..NodeDescriptions::default()
+        };
+        setup.providers = vec![ConfiguredProvider::new("nodes", Box::new(provider))];
+
+        let ports = [infiniband("old", 1)];
+        assert_eq!(gids_of("node", &setup, &ports).await, [0; 0]);
+        let ports = [infiniband("new", 1), infiniband("other", 2)];
+        assert_eq!(gids_of("node", &setup, &ports).await, [10, 11]);
+        assert_eq!(*lock(&FETCHES), ["old", "new", "other"]);
+        setup.providers[0].provider.subnet_changed(&ports[1]);
+        // A slow fetch puts the next one off, and a name that is known does not wait for that.
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while lock(&FETCHES).len() < 4 && Instant::now() < deadline {
+            assert_eq!(gids_of("node", &setup, &ports).await, [10, 11]);
+            task::yield_now().await;
+        }
+        assert_eq!(*lock(&FETCHES), ["old", "new", "other", "other"]);
+    }
 
     #[tokio::test]
     async fn a_search_is_as_old_as_the_oldest_table_of_two_subnets() {
@@ -351,7 +378,7 @@ mod tests {
             lock(&provider.tables).insert(port.gid().unwrap(), Arc::new(table.into()));
         }
         let search = provider
-            .search("node", &[&ports[0], &ports[1]])
+            .search("node", &[&ports[0], &ports[1]], false)
             .await
             .unwrap();
         assert!((20..300).contains(&search.age.as_secs()));

@@ -9,7 +9,7 @@ use ferry_netlink::{uapi::*, Event, Port};
 use crate::port_id::PortId;
 
 /// The SA's traps that say that a port has joined (64) or left (65) the fabric.
-const PORT_TRAPS: [u32; 2] = [64, 65];
+pub const PORT_TRAPS: [u32; 2] = [64, 65];
 
 /// Whether the event is about a local port, so that the ports have to be read again.
 pub fn is_local(event: &Event) -> bool {

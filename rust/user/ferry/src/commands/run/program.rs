@@ -15,7 +15,11 @@ use std::{
 };
 
 use anyhow::ensure;
-use elf::{abi::PT_INTERP, endian::AnyEndian, ElfStream};
+use elf::{
+    abi::{DT_NEEDED, PT_INTERP},
+    endian::AnyEndian,
+    ElfStream,
+};
 use nix::unistd::{getgid, getuid};
 use rustix::fs::{access, getxattr, statvfs, Access, Mode, StatVfsMountFlags};
 
@@ -61,12 +65,30 @@ fn interpreter(file: &Path) -> Option<PathBuf> {
     Some(OsStr::from_bytes(words.find(|word| !word.is_empty())?).into())
 }
 
+fn open_elf(binary: &Path) -> Option<ElfStream<AnyEndian, File>> {
+    ElfStream::open_stream(binary.is_file().then(|| File::open(binary))?.ok()?).ok()
+}
+
 fn is_static(binary: &Path) -> bool {
-    let Some(Ok(file)) = binary.is_file().then(|| File::open(binary)) else {
-        return false;
+    open_elf(binary)
+        .is_some_and(|elf| (elf.segments().iter()).all(|segment| segment.p_type != PT_INTERP))
+}
+
+/// Whether the binary itself needs a library whose name starts with one of `libraries`.
+pub fn links_any(binary: &Path, libraries: &[&str]) -> bool {
+    let search = || {
+        let mut elf = open_elf(binary)?;
+        let needed = elf
+            .dynamic()
+            .ok()??
+            .iter()
+            .filter(|entry| entry.d_tag == DT_NEEDED);
+        let offsets = Vec::from_iter(needed.map(|entry| entry.d_val() as usize));
+        let (_, strings) = elf.dynamic_symbol_table().ok()??;
+        let mut names = offsets.into_iter().flat_map(|offset| strings.get(offset));
+        Some(names.any(|name| libraries.iter().any(|library| name.starts_with(library))))
     };
-    ElfStream::<AnyEndian, _>::open_stream(file)
-        .is_ok_and(|elf| (elf.segments().iter()).all(|segment| segment.p_type != PT_INTERP))
+    search().unwrap_or(false)
 }
 
 /// ld.so ignores the paths in LD_PRELOAD if exec gives the process an ID or a capability that its

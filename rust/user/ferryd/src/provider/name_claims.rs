@@ -5,11 +5,18 @@
 //! The claim of a port that has left the fabric still counts. Otherwise a name that two machines
 //! share would pass from one to the other whenever either reboots.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex},
+};
 
 use ferry_netlink::Gid;
 
-use crate::{formats::node_records::Claim, provider::Ambiguous};
+use super::{Ambiguous, LookupRequest};
+use crate::{
+    formats::node_records::{Claim, Nodes},
+    lock,
+};
 
 /// The most claims that an error lists. A thousand nodes may have booted from one image.
 const LISTED_MAX: usize = 8;
@@ -40,14 +47,48 @@ fn by_preference(present: &[SeenClaim]) -> Vec<Gid> {
     ranked.into_iter().map(|(_, seen)| seen.gid()).collect()
 }
 
-/// The claims to one name, by port GUID. The nodes provider owns them, under its `claims` mutex.
+/// The claims to each name that one provider has been asked for. Only the main thread uses it.
 #[derive(Default)]
-pub struct NameClaims(BTreeMap<u64, SeenClaim>);
+pub struct ClaimHistory(Mutex<HashMap<String, NameClaims>>);
+
+impl ClaimHistory {
+    /// Notes the claims to `name` that `tables` show now, and returns their GIDs unless the claims
+    /// conflict.
+    pub fn choose(
+        &self,
+        name: String,
+        present: &[SeenClaim],
+        tables: &[Arc<Nodes>],
+        request: &LookupRequest,
+    ) -> Result<Vec<Gid>, Ambiguous> {
+        let mut by_name = lock(&self.0);
+        let mut claims = by_name.remove(&name).unwrap_or_default();
+        claims.update(present, |guid| {
+            tables.iter().any(|nodes| nodes.has_port(guid))
+        });
+        // A question that selects a port selects a subnet, so claims seen through other ports do
+        // not count. Claims seen through a port that is merely down still do.
+        let counts = |seen: &SeenClaim| {
+            let mut ports = request.all_ports.iter();
+            let local_port = ports.find(|port| port.gids.contains(&seen.local_gid));
+            local_port.is_none_or(|port| request.query.allows(port))
+        };
+        let chosen = claims.choose(present, counts);
+        if !claims.0.is_empty() {
+            by_name.insert(name, claims);
+        }
+        chosen
+    }
+}
+
+/// The claims to one name, by port GUID.
+#[derive(Default)]
+struct NameClaims(BTreeMap<u64, SeenClaim>);
 
 impl NameClaims {
     /// Stores the claims that the fabric shows now. A port that `is_on_fabric` but is not in
     /// `present` has changed its description, and so has given the name up.
-    pub fn update(&mut self, present: &[SeenClaim], is_on_fabric: impl Fn(u64) -> bool) {
+    fn update(&mut self, present: &[SeenClaim], is_on_fabric: impl Fn(u64) -> bool) {
         self.0.retain(|&guid, _| !is_on_fabric(guid));
         while self.0.len() > ABSENT_MAX {
             self.0.pop_last();
@@ -57,12 +98,8 @@ impl NameClaims {
         self.0.extend(present.iter().rev().map(by_guid));
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// The GIDs of `present`, unless two of the claims for which `counts` is true conflict.
-    pub fn choose(
+    fn choose(
         &self,
         present: &[SeenClaim],
         counts: impl Fn(&SeenClaim) -> bool,
@@ -99,22 +136,20 @@ impl NameClaims {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::formats::node_records::Nodes;
+    use crate::sa::records::NodeRecord;
 
     const PREFIX: u64 = 0xfe80 << 48;
 
     /// Ports as GUID and description. The tens of a GUID are its node, and the hundreds its card.
     fn ask(claims: &mut NameClaims, name: &str, ports: &[(u64, &str)]) -> Result<u64, String> {
-        let record = |(guid, text): &(u64, &str)| {
-            format!(
-                "NodeRecord dump:\nnode_type..Channel Adapter\nsys_guid..{}\nnode_guid..{}\n\
-                 port_guid..{guid}\nNodeDescription..{text}\n",
-                guid / 100,
-                guid / 10
-            )
-        };
-        let records: Vec<_> = ports.iter().map(record).collect();
-        let nodes = Nodes::parse(records.concat().as_bytes());
+        let nodes = Nodes::new(ports.iter().map(|&(guid, text)| NodeRecord {
+            is_adapter: true,
+            system_guid: guid / 100,
+            node_guid: guid / 10,
+            port_guid: guid,
+            description: text.into(),
+            ..NodeRecord::default()
+        }));
         let seen = |claim: &Claim| SeenClaim {
             claim: claim.clone(),
             local_gid: Gid::new(PREFIX, 1),
