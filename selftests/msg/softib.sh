@@ -4,6 +4,7 @@
 # sends without a credit or uses a wrong key. scenarios/contracts.sh lists the contracts.
 # Set-up: two nodes on softib, which refuses the mistakes that rxe and siw forgive.
 #
+# kernels: debug
 # timeout: 900
 # kmemleak: on
 
