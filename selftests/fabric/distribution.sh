@@ -10,6 +10,7 @@
 
 . "$(dirname "$0")/../lib/system.sh"
 . "$SELFTESTS/lib/fabric.sh"
+. "$SELFTESTS/lib/path.sh"
 
 tier2="'http://127.0.0.1:8472/primary', 'http://127.0.0.1:8472/standby/'"
 # Each query is answered in time, however slow the guest.
@@ -46,6 +47,16 @@ renews() {
 }
 is_renewed() { node_resolves 5 && counter_is path_refreshed -gt "$1"; }
 check "a path in use is renewed, but not from the SA" node_asks_sa 0 scoped renews
+
+# A stock ULP that asks for a path again may have seen that path fail.
+asks_again() { pause .1 && query_finds "dgid=${gids[2]}" 1 2 via=rec_get; }
+is_rechecked_only_without_ferryd() {
+	start_admin && load_module ferry_asker && set_scoped path_recheck_ms 100 &&
+		node_asks_sa 0 asks_again && node_asks_sa 0 asks_again && ferryd_stop &&
+		cached 1 2 && node_asks_sa 1 asks_again
+}
+check "the SA rechecks a stock ULP's path only once ferryd has gone" scoped is_rechecked_only_without_ferryd
+must node_start "$tier2"
 
 must softib_change "describe $(host_port 5) newname mlx5_0"
 check "a new name arrives" await says "^$(host_gid 5) " ferry resolve --dev softib1 newname

@@ -297,6 +297,25 @@ def a_changed_path_is_dropped_whatever_its_source_and_no_other():
 
 
 @case
+def the_admin_of_a_user_namespace_drops_no_changed_path():
+    do("path-resolve", dgid=GIDS[1])
+    withdraw = ferry.ops["resolver-withdraw"].req_value
+    kind = ferry.attr_sets["path"]["changed-dgid"].value
+    changed = attribute(kind, socket.inet_pton(socket.AF_INET6, GIDS[1]))
+    child = os.fork()
+    if not child:
+        try:
+            os.unshare(os.CLONE_NEWUSER | os.CLONE_NEWNET)
+            tenant = another_socket()
+            same(raw(withdraw, b"", family=tenant), 0)
+            os._exit(raw(withdraw, changed, family=tenant))
+        finally:
+            os._exit(255)
+    same(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), errno.EPERM)
+    has(do("path-resolve", dgid=GIDS[1], cache_only=True), dlid=LIDS[1])
+
+
+@case
 def a_name_has_the_path_of_its_first_address_that_has_one():
     waiting, question = asked(name="rails")
     absent = {"address": "10.77.0.1", "other_address": ["10.0.0.2"]}
