@@ -361,13 +361,17 @@ impl Collection {
         } else if let Some(class) = first(|state| state.progress.is_some()) {
             self.fetch_step(class)?;
         } else if self.check_wanted.is_some() {
-            self.check_paths_to_one_host()?;
+            self.check_paths_to_one_host(None)?;
             self.check_wanted = None;
         } else if let Some(class) = first(|state| state.fetched.is_none()) {
             self.fetch_step(class)?;
         } else if !self.has_been_complete {
-            // The check may show that the classes are wrong, and then drops their tables.
-            self.check_paths_to_one_host()?;
+            // The check may show that the classes are wrong, and then drops their tables. It
+            // can miss that in the host's own class, whose table has that host's slot from another
+            // member. So a host of another class follows.
+            if let Some(class) = self.check_paths_to_one_host(None)? {
+                self.check_paths_to_one_host(Some(class))?;
+            }
             let mut classes = self.fetcher.model.classes.values();
             self.has_been_complete = classes.all(|state| state.fetched.is_some());
         } else if let Some(class) = first(|state| state.doubted.is_some()) {
@@ -479,19 +483,23 @@ impl Collection {
         Ok(())
     }
 
-    fn check_paths_to_one_host(&mut self) -> Result<()> {
+    /// Chooses a host that is not of the class `except`, and returns the host's class.
+    fn check_paths_to_one_host(&mut self, except: Option<Class>) -> Result<Option<Class>> {
         let model = &self.fetcher.model;
         let dests = model
             .members
-            .keys()
-            .filter(|guid| !model.unfetched_dests.contains(guid));
-        let Some(&dest) = self.rng.choice(Vec::from_iter(dests)) else {
-            return Ok(());
+            .iter()
+            .map(|(&guid, member)| (guid, member.class))
+            .filter(|(guid, class)| {
+                !model.unfetched_dests.contains(guid) && Some(*class) != except
+            });
+        let Some((dest, class)) = self.rng.choice(Vec::from_iter(dests)) else {
+            return Ok(None);
         };
         for query in self.fetcher.check_paths_to(dest)? {
             self.investigate(&query)?;
         }
-        Ok(())
+        Ok(Some(class))
     }
 
     fn take_samples(&mut self) -> Result<()> {
