@@ -9,7 +9,7 @@ use kernel::{
     rbtree::RBTree,
     sizes::{SZ_1M, SZ_64K},
     sync::{
-        atomic::{Atomic, Relaxed},
+        atomic::{Acquire, Atomic, Relaxed, Release},
         Arc, Mutex,
     },
 };
@@ -68,7 +68,7 @@ fn forget_idle_users(table: &mut RBTree<u32, Arc<User>>) {
     let mut next = table.cursor_front_mut();
     while let Some(cursor) = next {
         let user = cursor.current().1;
-        next = if user.sockets.load(Relaxed) == 0 && user.bytes.load(Relaxed) == 0 {
+        next = if user.sockets.load(Acquire) == 0 && user.bytes.load(Relaxed) == 0 {
             cursor.remove_current().0
         } else {
             cursor.move_next()
@@ -111,7 +111,8 @@ impl Payer {
 impl Drop for Payer {
     fn drop(&mut self) {
         if let Some(user) = &self.user {
-            user.sockets.fetch_sub(1, Relaxed);
+            // Whoever sees no socket left must also see the bytes that the sockets have charged.
+            user.sockets.fetch_sub(1, Release);
         }
     }
 }

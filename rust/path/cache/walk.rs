@@ -33,7 +33,10 @@ use crate::{
     rdma::{Gid, PathDetails, PathRecord, Transport},
 };
 use core::mem::MaybeUninit;
-use kernel::{prelude::*, sync::rcu};
+use kernel::{
+    prelude::*,
+    sync::{barrier, rcu},
+};
 
 /// Why a walk has not ended in a path.
 #[derive(Clone, Copy)]
@@ -424,8 +427,12 @@ impl<'a> Walk<'a> {
                 && port.invalidations.is_quiet_since(table.asked)
                 && !self.cache.path_evicted.0.is_after(table.asked)
         };
-        get(key).is_none()
-            && get(&Key::table(port.serial, key.source, key.pkey)).is_some_and(is_complete)
+        let Some(table) = get(&Key::table(port.serial, key.source, key.pkey)) else {
+            return false;
+        };
+        // The engine installs a table's entry after the table's paths.
+        barrier::smp_mb(barrier::Read);
+        get(key).is_none() && is_complete(table)
     }
 
     /// The part of a name's or an address's key that says how the query has narrowed the choice of
