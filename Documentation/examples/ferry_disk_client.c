@@ -122,6 +122,22 @@ static void io_map(struct disk_io *io, struct request *rq, struct ferry_sg *bulk
 	io->command.len = cpu_to_le32(bulk->len);
 }
 
+/* Sets the members that are the same for every I/O of a tag. */
+static void io_init(struct disk_io *io)
+{
+	sg_init_table(io->sgl, SEGMENTS_MAX);
+	io->op = (struct ferry_op) {
+		.size = sizeof(io->op),
+		.done = io_done,
+		.data = &io->command,
+		.len = sizeof(io->command),
+		.bulk.sgl = io->sgl,
+		.reply = &io->status,
+		.reply_size = sizeof(io->status),
+		.reply_bulk.sgl = io->sgl,
+	};
+}
+
 static blk_status_t disk_queue_rq(struct blk_mq_hw_ctx *hctx,
 				  const struct blk_mq_queue_data *data)
 {
@@ -133,6 +149,9 @@ static blk_status_t disk_queue_rq(struct blk_mq_hw_ctx *hctx,
 	if (READ_ONCE(is_dead))
 		return BLK_STS_IOERR;
 
+	/* The block layer has zeroed a new tag's memory. */
+	if (!io->op.size)
+		io_init(io);
 	io->op.bulk.len = 0;
 	io->op.reply_bulk.len = 0;
 	switch (req_op(rq)) {
@@ -165,27 +184,6 @@ static blk_status_t disk_queue_rq(struct blk_mq_hw_ctx *hctx,
 	}
 }
 
-/* Called once for each tag, to set the members that are the same for every I/O. */
-static int disk_init_request(struct blk_mq_tag_set *set, struct request *rq,
-			     unsigned int hctx_index, int numa_node)
-{
-	struct disk_io *io = blk_mq_rq_to_pdu(rq);
-
-	sg_init_table(io->sgl, SEGMENTS_MAX);
-	io->command = (struct disk_command) {};
-	io->op = (struct ferry_op) {
-		.size = sizeof(io->op),
-		.done = io_done,
-		.data = &io->command,
-		.len = sizeof(io->command),
-		.bulk.sgl = io->sgl,
-		.reply = &io->status,
-		.reply_size = sizeof(io->status),
-		.reply_bulk.sgl = io->sgl,
-	};
-	return 0;
-}
-
 static int disk_init_hctx(struct blk_mq_hw_ctx *hctx, void *data, unsigned int index)
 {
 	hctx->driver_data = &queues[index];
@@ -194,7 +192,6 @@ static int disk_init_hctx(struct blk_mq_hw_ctx *hctx, void *data, unsigned int i
 
 static const struct blk_mq_ops disk_mq_ops = {
 	.queue_rq = disk_queue_rq,
-	.init_request = disk_init_request,
 	.init_hctx = disk_init_hctx,
 };
 

@@ -33,7 +33,7 @@ MODULE_PARM_DESC(pool_mib, "MiB of buffers that all queues share (64)");
 
 static ushort max_queues = 256;
 module_param(max_queues, ushort, 0444);
-MODULE_PARM_DESC(max_queues, "Queues of all clients, each with 2.5 MiB of buffers (256)");
+MODULE_PARM_DESC(max_queues, "Queues of all clients, each with 2.5 MiB of buffers or more (256)");
 
 /* A command, from its arrival until its reply has completed. */
 struct disk_task {

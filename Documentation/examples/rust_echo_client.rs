@@ -59,7 +59,8 @@ struct Echo {
 
 impl Echo {
     fn send_next(&self, channel: &ChannelRef<Self>) {
-        if self.replies >= module_parameters::count.value() {
+        let count: &u32 = &module_parameters::count.value();
+        if self.replies >= *count {
             self.ending.set(Ok(()));
         } else if let Err(error) = channel.send(TEXT.value().to_bytes()) {
             self.ending.set(Err(error));

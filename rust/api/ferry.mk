@@ -5,8 +5,13 @@
 ferry_api_dir := $(patsubst %/,%,$(dir $(lastword $(MAKEFILE_LIST))))
 ferry_include := $(ferry_api_dir)/../../include
 
-# libclang gets only the flags that shape types, as it refuses many of GCC's.
-ferry_bindgen_cflags = -Wp,-MMD,$(depfile) $(NOSTDINC_FLAGS) $(LINUXINCLUDE) -I$(ferry_include) \
+include $(ferry_api_dir)/../compat/kernel.mk
+
+# libclang gets only the flags that shape types, as it refuses many of GCC's. A GCC has one target,
+# so no flag names that.
+ferry_gcc_target := $(if $(CONFIG_CC_IS_GCC),--target=$(shell $(CC) -dumpmachine))
+ferry_bindgen_cflags = $(ferry_gcc_target) \
+	-Wp,-MMD,$(depfile) $(NOSTDINC_FLAGS) $(LINUXINCLUDE) -I$(ferry_include) \
 	$(ccflags-y) -include $(srctree)/include/linux/compiler_types.h \
 	$(filter -D% -I% --target=%,$(KBUILD_CPPFLAGS)) \
 	$(filter -std=% -fms-% -funsigned-char -fshort-wchar -D% \
@@ -26,9 +31,10 @@ $(obj)/ferry_api_bindings.rs: $(ferry_include)/rdma/ferry.h FORCE
 	$(call if_changed_dep,ferry_bind)
 
 export FERRY_API_BINDINGS := $(abspath $(obj)/ferry_api_bindings.rs)
-ferry_api_metadata := $(obj)/libferry.rmeta
+ferry_api_metadata := $(obj)/libferry_api.rmeta
 
-RUSTFLAGS_ferry_api.o += --crate-name ferry --emit=metadata=$(ferry_api_metadata)
+$(call ferry_use_compat,ferry_api.o)
+RUSTFLAGS_ferry_api.o += --emit=metadata=$(ferry_api_metadata)
 # Several modules may link the object, so it belongs to none of them.
 $(obj)/ferry_api.o: private modfile := ferry_api
 $(obj)/ferry_api.o: private part-of-module := y
@@ -38,8 +44,9 @@ $(obj)/ferry_api.o: $(ferry_api_dir)/lib.rs $(obj)/ferry_api_bindings.rs FORCE
 ferry_api_users := $(filter-out ferry_api.o,$(foreach module,$(obj-m:.o=-y), \
 	$(if $(filter ferry_api.o,$($(module))),$($(module)))))
 $(addprefix $(obj)/,$(ferry_api_users)): $(obj)/ferry_api.o
+$(call ferry_use_compat,$(ferry_api_users))
 $(foreach object,$(ferry_api_users), \
 	$(eval RUSTFLAGS_$(object) += --extern ferry=$(ferry_api_metadata)))
 
 targets += ferry_api.o ferry_api_bindings.rs
-clean-files += libferry.rmeta
+clean-files += libferry_api.rmeta

@@ -8,6 +8,7 @@
 #include <crypto/curve25519.h>
 #include <crypto/sha2.h>
 #include <crypto/utils.h>
+#include <linux/dma-map-ops.h>
 #include <linux/hash.h>
 #include <linux/if_arp.h>
 #include <linux/inetdevice.h>

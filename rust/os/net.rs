@@ -23,7 +23,7 @@ impl NetId {
     pub(crate) unsafe fn of(net: *const bindings::net) -> Self {
         // SAFETY: The caller guarantees that `net` has not been freed, and `init_net` is static.
         // The cookie does not change once the namespace has been set up.
-        Self(unsafe { (*or_initial(net.cast_mut()).as_ptr()).net_cookie })
+        Self(unsafe { bindings::net_cookie(or_initial(net.cast_mut()).as_ptr()) })
     }
 }
 
@@ -96,8 +96,7 @@ impl Net {
     /// machine's admin and not by an unprivileged user.
     pub(crate) fn is_trusted(&self) -> bool {
         // SAFETY: The namespace is alive by the type invariant, and its owner never changes.
-        let owner = unsafe { (*self.as_ptr()).user_ns };
-        owner == &raw mut bindings::init_user_ns
+        unsafe { bindings::net_has_initial_owner(self.as_ptr()) }
     }
 }
 

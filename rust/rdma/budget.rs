@@ -15,7 +15,7 @@ use kernel::{
     sync::{Arc, SpinLock, SpinLockGuard},
 };
 
-use super::DeviceId;
+use super::{caps, DeviceId};
 use crate::{account::Account, bindings, os::net::NetId, proto::share, stats};
 
 /// Each device may have one large queue pair for every so many bytes of the machine's memory, and
@@ -133,7 +133,8 @@ impl NodeBudget {
         attr: &bindings::ib_device_attr,
         priority: QpPriority,
     ) -> Result<QpCharge> {
-        let mut qps_max = three_quarters(attr.max_pd.min(attr.max_qp).min(attr.max_cq));
+        let mut qps_max =
+            three_quarters(caps::limit(attr.max_pd.min(attr.max_qp).min(attr.max_cq)));
         if priority != QpPriority::Connectivity {
             qps_max /= 2;
         }
@@ -163,7 +164,7 @@ impl NodeBudget {
             budget: self.clone(),
             device,
             is_large,
-            mrs_max: three_quarters(attr.max_mr),
+            mrs_max: three_quarters(caps::limit(attr.max_mr)),
         })
     }
 }

@@ -9,12 +9,20 @@ use crate::bindings;
 /// The pages that one MR covers, if the device allows as many.
 const MR_PAGES: u32 = 256;
 
+/// Reads a limit of `ib_device_attr`, whose members may be signed.
+pub(super) fn limit(member: impl TryInto<u32>) -> u32 {
+    member.try_into().unwrap_or(0)
+}
+
 /// Each protection domain has a copy, which does not change.
 #[derive(Clone, Copy)]
 pub(super) struct DeviceCaps {
     /// The page size of MRs: the smallest that the device supports, from 4 KiB on. A device may
     /// accept an unsupported size without an error, and then access the wrong memory.
     pub(super) page_size: u32,
+    /// The cache line less one if the device's DMA is not coherent, and otherwise 0. The device may
+    /// write only whole lines then, since the CPU could write back a line over its data.
+    pub(super) line_mask: u32,
     /// The longest scatterlist entry that can be mapped for the device.
     pub(super) segment_max: u32,
     /// The pages of an MR, or 0 if the device cannot register memory by a work request.
@@ -42,7 +50,12 @@ impl DeviceCaps {
         // SAFETY: The caller keeps the device, and these members are constant after registration.
         let (attr, ops) = unsafe { (&(*device).attrs, &(*device).ops) };
         let page_sizes = attr.page_size_cap as u32 & !0xfff;
-        let smallest_page = 1u32.checked_shl(page_sizes.trailing_zeros());
+        let smallest_page = match ops.driver_id {
+            // Both offer 4 KiB. But rxe copies on to the end of the CPU's page, and erdma programs
+            // the CPU's size into every MR.
+            bindings::RDMA_DRIVER_RXE | bindings::RDMA_DRIVER_ERDMA => None,
+            _ => 1u32.checked_shl(page_sizes.trailing_zeros()),
+        };
         let mut mr_pages = attr.max_fast_reg_page_list_len.min(MR_PAGES);
         if attr.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 == 0 {
             mr_pages = 0;
@@ -55,11 +68,13 @@ impl DeviceCaps {
             page_size: smallest_page.unwrap_or(PAGE_SIZE as u32),
             // SAFETY: The caller keeps the device, whose DMA device is valid until its removal.
             segment_max: unsafe { bindings::ib_dma_max_seg_size(device) },
+            // SAFETY: The caller keeps the device, whose DMA device is valid until its removal.
+            line_mask: unsafe { bindings::ib_dma_line_mask(device) },
             mr_pages,
             invalidates_remotely: mr_pages > 0 && ops.driver_id != bindings::RDMA_DRIVER_SIW,
             invalidates_locally: ops.driver_id != bindings::RDMA_DRIVER_HNS,
             inline_max,
-            sges_max,
+            sges_max: limit(sges_max),
             // SAFETY: The caller keeps the device, and this member is constant after registration.
             vectors: unsafe { (*device).num_comp_vectors }.max(1) as u32,
             // SAFETY: The caller keeps the device, whose parent is valid until its removal.

@@ -32,7 +32,7 @@ pub(crate) use self::{
     event::{CmEvent, PrivateData},
     listener::{CmListener, CmRequest},
 };
-use super::{Device, PathRecord, Transport, Waker};
+use super::{caps, Device, PathRecord, Transport, Waker};
 use crate::{
     bindings,
     os::{interface, net::Net},
@@ -420,8 +420,14 @@ impl CmId {
         let mut param = bindings::rdma_conn_param {
             private_data: bytes.as_ptr().cast(),
             private_data_len: (end + trailer.len()) as u8,
-            responder_resources: depth(attr.max_qp_rd_atom, state.responder_resources_max),
-            initiator_depth: depth(attr.max_qp_init_rd_atom, state.initiator_depth_max),
+            responder_resources: depth(
+                caps::limit(attr.max_qp_rd_atom),
+                state.responder_resources_max,
+            ),
+            initiator_depth: depth(
+                caps::limit(attr.max_qp_init_rd_atom),
+                state.initiator_depth_max,
+            ),
             retry_count: RETRY_COUNT,
             rnr_retry_count: RNR_RETRY_COUNT,
             ..Default::default()

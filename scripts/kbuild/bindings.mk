@@ -5,10 +5,11 @@
 ferry_bindings := rust/bindings/generated.rs
 
 quiet_cmd_ferry_bindgen = BINDGEN $@
-      cmd_ferry_bindgen = $(src)/scripts/kbuild/bindgen $(BINDGEN) $< $@ $(ferry_bindgen_cflags)
+      cmd_ferry_bindgen = $(src)/scripts/kbuild/bindgen $(BINDGEN) $< $@ \
+	$(ferry_compat)/parameters $(ferry_bindgen_cflags)
 
 $(obj)/$(ferry_bindings): $(src)/rust/bindings/helpers.c $(src)/scripts/kbuild/bindgen \
-		$(src)/rust/bindings/parameters FORCE
+		$(src)/rust/bindings/parameters $(ferry_compat)/parameters FORCE
 	$(call if_changed_dep,ferry_bindgen)
 
 quiet_cmd_ferry_layout = GEN     $@

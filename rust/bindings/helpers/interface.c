@@ -53,7 +53,7 @@ bool ferry_helper_netdev_has_address(struct net *net, int ifindex, const struct 
 	if (!dev)
 		return false;
 	if (!ipv6_addr_v4mapped(address))
-		return ipv6_chk_addr(net, address, dev, 1);
+		return ipv6_mod_enabled() && ipv6_chk_addr(net, address, dev, 1);
 	in_dev = __in_dev_get_rcu(dev);
 	if (!in_dev)
 		return false;

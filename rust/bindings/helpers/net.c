@@ -71,8 +71,11 @@ int ferry_helper_route_v6(struct net *net, struct ferry_route *route)
 		.saddr = route->source,
 		.flowi6_oif = route->ifindex,
 	};
-	struct dst_entry *dst = ip6_dst_lookup_flow(net, NULL, &flow, NULL);
+	struct dst_entry *dst;
 
+	if (!ipv6_mod_enabled())
+		return -EAFNOSUPPORT;
+	dst = ip6_dst_lookup_flow(net, NULL, &flow, NULL);
 	if (IS_ERR(dst))
 		return PTR_ERR(dst);
 	route->source = flow.saddr;
@@ -140,7 +143,8 @@ bool ferry_helper_net_has_address(struct net *net, const struct in6_addr *addres
 {
 	if (ipv6_addr_v4mapped(address))
 		return __ip_dev_find(net, address->s6_addr32[3], false);
-	return ipv6_chk_addr(net, address, NULL, 0);
+	/* With ipv6.disable=1, the table of addresses does not exist. */
+	return ipv6_mod_enabled() && ipv6_chk_addr(net, address, NULL, 0);
 }
 
 /* Fills in the first @room addresses of a namespace, and returns how many there are. */
@@ -178,4 +182,14 @@ size_t ferry_helper_net_addresses(struct net *net, struct ferry_address *address
 		}
 	}
 	return count;
+}
+
+u64 ferry_helper_net_cookie(const struct net *net)
+{
+	return net->net_cookie;
+}
+
+bool ferry_helper_net_has_initial_owner(const struct net *net)
+{
+	return net->user_ns == &init_user_ns;
 }

@@ -106,7 +106,7 @@ int ferry_helper_ib_dma_map_list(struct ib_device *device, struct scatterlist *s
 	 * bounce a page that the device cannot address.
 	 */
 	if (coherent && !ib_uses_virt_dma(device) &&
-	    (device->cc_dma_bounce || dma_addressing_limited(device->dma_device)))
+	    (ferry_cc_dma_bounce(device) || dma_addressing_limited(device->dma_device)))
 		return -EOPNOTSUPP;
 
 	return ib_dma_map_sgtable_attrs(device, &table, direction,
@@ -127,6 +127,13 @@ unsigned int ferry_helper_ib_dma_max_seg_size(struct ib_device *device)
 		return UINT_MAX;
 	return min_t(size_t, ib_dma_max_seg_size(device),
 		     dma_max_mapping_size(device->dma_device));
+}
+
+unsigned int ferry_helper_ib_dma_line_mask(struct ib_device *device)
+{
+	if (ib_uses_virt_dma(device) || dev_is_dma_coherent(device->dma_device))
+		return 0;
+	return dma_get_cache_alignment() - 1;
 }
 
 struct scatterlist *ferry_helper_sg_next(struct scatterlist *sg)

@@ -37,6 +37,12 @@ pub(crate) struct DeferredRequest {
 // SAFETY: The references may be dropped on any thread, and nothing changes the message.
 unsafe impl Send for DeferredRequest {}
 
+fn copy_of(info: &genl_info) -> genl_info {
+    // SAFETY: The structure holds only numbers and raw pointers, whether or not bindgen could
+    // derive `Copy` for it.
+    unsafe { ptr::read(info) }
+}
+
 impl Request<'_> {
     /// Keeps the request for [`DeferredRequest::answer`].
     pub(crate) fn defer(&self) -> DeferredRequest {
@@ -49,7 +55,7 @@ impl Request<'_> {
             info: genl_info {
                 attrs: ptr::null_mut(),
                 extack: ptr::null_mut(),
-                ..*self.info
+                ..copy_of(self.info)
             },
             skb,
             is_from_host_admin: self.is_from_host_admin(),
@@ -70,7 +76,7 @@ impl DeferredRequest {
         let mut reason = netlink_ext_ack::default();
         let info = genl_info {
             extack: &raw mut reason,
-            ..self.info
+            ..copy_of(&self.info)
         };
         let request = Request {
             is_from_host_admin: Some(self.is_from_host_admin),

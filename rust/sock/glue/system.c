@@ -97,7 +97,7 @@ bool ferry_glue_is_local(struct net *net, const struct ferry_sock_endpoint *endp
 
 	if (ipv6_addr_v4mapped(&address))
 		return inet_addr_type(net, address.s6_addr32[3]) == RTN_LOCAL;
-	return IS_ENABLED(CONFIG_IPV6) && ipv6_chk_addr(net, &address, NULL, 0);
+	return ipv6_mod_enabled() && ipv6_chk_addr(net, &address, NULL, 0);
 }
 
 void ferry_glue_net_get(struct net *net)

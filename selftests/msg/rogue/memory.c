@@ -126,7 +126,7 @@ static bool starts_revoking(struct lane *lane)
 {
 	if (!open_and_borrow(lane, BOTH_WAYS))
 		return false;
-	queue_work(system_dfl_long_wq, &lane->target->revoke);
+	queue_work(system_long_wq, &lane->target->revoke);
 	return POLL_UNTIL(lane, lane->rx.recalled) && TRUE(!is_revoked(lane->target));
 }
 

@@ -9,7 +9,7 @@
 # shellcheck source=scripts/tests/lib.sh
 . "$(dirname "$0")/../../../scripts/tests/lib.sh"
 
-here=$SELFTESTS/rust/misuse logs=$top/build/stock/misuse
+here=$SELFTESTS/rust/misuse logs=$top/build/misuse
 mapfile -t cases < <(sed -nE 's|.*#\[cfg\(misuse = "(\w+)"\)\] // (E[0-9]+)$|\1 \2|p' \
 	"$here/misuse.rs")
 
