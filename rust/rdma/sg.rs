@@ -52,6 +52,14 @@ impl ClientRange {
             len,
         }
     }
+
+    /// Whether the CPU can copy as much of the range as a [`BounceBuffer`] would hold.
+    fn can_bounce(&self) -> bool {
+        let mut pieces = self
+            .memory
+            .phys_ranges(self.offset, self.len.min(BOUNCE_MAX));
+        pieces.all(|piece| piece.is_ram())
+    }
 }
 
 /// What limits the part of a [`ClientRange`] that is mapped at once.
@@ -75,7 +83,7 @@ pub(super) enum MappingKind {
     Shared,
 }
 
-/// A contiguous copy that stands in for fragmented memory.
+/// A contiguous copy that stands in for memory that is fragmented, or that shares a cache line.
 struct BounceBuffer {
     bytes: KVec<u8>,
     original: ClientRange,
@@ -86,8 +94,7 @@ impl BounceBuffer {
     /// The memory is copied in, unless the buffer `is_overwritten` by a read.
     fn new(mut range: ClientRange, covered: u32, is_overwritten: bool) -> Option<Self> {
         range.len = range.len.min(BOUNCE_MAX);
-        let mut pieces = range.memory.phys_ranges(range.offset, range.len);
-        if !pieces.all(|piece| piece.is_ram()) {
+        if !range.can_bounce() {
             return None;
         }
         while range.len > covered {
@@ -126,6 +133,8 @@ pub(super) struct SgTable {
     limit: MapLimit,
     /// Each entry has one page at most.
     is_split: bool,
+    /// An entry begins or ends inside a cache line, and the device is not coherent.
+    has_partial_line: bool,
     len: u32,
     mapped: Option<(Direction, MappingKind)>,
     bounce: Option<BounceBuffer>,
@@ -149,6 +158,7 @@ impl SgTable {
             range: ClientRange::new(ClientMemory::EMPTY, 0, 0),
             limit: MapLimit::Pages,
             is_split: false,
+            has_partial_line: false,
             len: 0,
             mapped: None,
             bounce: None,
@@ -166,13 +176,24 @@ impl SgTable {
     }
 
     /// Maps the start of the selected range, and returns the length, which is not 0. That is more
-    /// than was selected if fragmented memory is bounced, and less if DMA mappings are short.
+    /// or less than was selected if the memory is bounced, and less if DMA mappings are short.
     ///
     /// Fails with `ENOMEM` if a later try may succeed, and otherwise with `EINVAL`.
     pub(super) fn map(&mut self, direction: Direction, kind: MappingKind) -> Result<u32> {
-        if self.len < self.range.len.min(FRAGMENTED_BELOW) && kind != MappingKind::Shared {
-            let is_read = direction == Direction::DMA_FROM_DEVICE && kind == MappingKind::Transfer;
-            self.start_bouncing(is_read);
+        let is_read = direction == Direction::DMA_FROM_DEVICE && kind == MappingKind::Transfer;
+        if kind == MappingKind::Shared {
+            // The CPU uses this memory meanwhile, so no copy can stand in.
+        } else if self.has_partial_line
+            && direction != Direction::DMA_TO_DEVICE
+            && self.range.can_bounce()
+        {
+            self.start_bouncing(0, is_read);
+            if self.bounce.is_none() {
+                self.release();
+                return Err(ENOMEM);
+            }
+        } else if self.len < self.range.len.min(FRAGMENTED_BELOW) {
+            self.start_bouncing(self.len, is_read);
         }
         self.map_start(direction, kind)
     }
@@ -187,8 +208,8 @@ impl SgTable {
     }
 
     #[cold]
-    fn start_bouncing(&mut self, is_overwritten: bool) {
-        let Some(bounce) = BounceBuffer::new(self.range, self.len, is_overwritten) else {
+    fn start_bouncing(&mut self, covered: u32, is_overwritten: bool) {
+        let Some(bounce) = BounceBuffer::new(self.range, covered, is_overwritten) else {
             return;
         };
         let list = MemoryList::Flat(bounce.bytes.as_ptr());
@@ -219,7 +240,8 @@ impl SgTable {
             // Each entry needs contiguous room in swiotlb, which may be fragmented. So the last
             // attempt has one page in each entry.
             self.is_split = self.len <= len_min;
-            self.range.len = self.range.len.min((self.len / 2).max(len_min));
+            let half = (self.len / 2) & !self.domain.caps.line_mask;
+            self.range.len = self.range.len.min(half.max(len_min));
             self.gather();
         }
         Ok(self.len)
@@ -264,6 +286,7 @@ impl SgTable {
 
         self.used = 0;
         self.len = 0;
+        self.has_partial_line = false;
         let range = self.range;
         'pieces: for mut piece in range.memory.phys_ranges(range.offset, range.len) {
             while piece.len > 0 {
@@ -312,6 +335,8 @@ impl SgTable {
             unsafe { bindings::sg_set_phys(entry, piece.start, piece.len) };
             self.used += 1;
             self.len += piece.len;
+            self.has_partial_line |=
+                (piece.start as u32 | piece.len) & self.domain.caps.line_mask != 0;
         }
     }
 

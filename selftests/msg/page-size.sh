@@ -1,8 +1,8 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 # Proves that regions and bulk data work, and cost no lane, on an adapter whose MRs cannot have the
-# CPU's page size.
-# Set-up: two nodes on softib, with a restricted page_size_cap.
+# CPU's page size, and on rxe, which offers smaller pages than it can handle.
+# Set-up: two nodes on softib, with a restricted page_size_cap, and then on rxe.
 #
 # kernels: stock
 
@@ -37,3 +37,6 @@ must load_module ferry_check
 for layout in pages shifted ragged; do
 	between_nodes "memory of the layout '$layout' is lent" moves_memory $layout
 done
+
+must transport_up rxe
+between_nodes "on rxe, pieces of 4 KiB arrive whatever the CPU's pages are" moves_memory blocks

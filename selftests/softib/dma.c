@@ -1,10 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Gives each adapter a device for DMA mappings, and implements the control fail_map_sg. */
 #include <linux/dma-map-ops.h>
+#include <linux/module.h>
 #include <linux/platform_device.h>
 #include <linux/swiotlb.h>
 
 #include "softib.h"
+
+static bool coherent = true;
+module_param(coherent, bool, 0444);
+MODULE_PARM_DESC(coherent, "Tell the DMA API that the adapters are coherent (default true)");
 
 /* Gives the adapter the real DMA API, so that a missing mapping shows. */
 int softib_dma_init(struct softib_ca *ca, unsigned int index)
@@ -19,6 +24,7 @@ int softib_dma_init(struct softib_ca *ca, unsigned int index)
 	if (IS_ERR(dma))
 		return PTR_ERR(dma);
 
+	dev_assign_dma_coherent(&dma->dev, coherent);
 	dma_set_max_seg_size(&dma->dev, UINT_MAX);
 	platform_set_drvdata(dma, ca);
 	ca->dma = dma;

@@ -24,6 +24,7 @@ static const char *const layout_names[] = {
 	[LAYOUT_RAGGED] = "ragged",
 	[LAYOUT_LARGE] = "large",
 	[LAYOUT_FRAGMENTS] = "fragments",
+	[LAYOUT_BLOCKS] = "blocks",
 	NULL
 };
 
@@ -64,6 +65,8 @@ static u32 entry_len(enum check_layout layout, u32 index)
 		return 1 + hash_32(index, 16) % (PAGE_SIZE - 512);
 	if (layout == LAYOUT_FRAGMENTS)
 		return FRAGMENT_LEN;
+	if (layout == LAYOUT_BLOCKS)
+		return SZ_4K - entry_offset(layout, index);
 	return (PAGE_SIZE << layout_order(layout)) - entry_offset(layout, index);
 }
 

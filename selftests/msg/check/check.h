@@ -61,6 +61,7 @@ enum check_layout {
 	LAYOUT_RAGGED,
 	LAYOUT_LARGE,
 	LAYOUT_FRAGMENTS,
+	LAYOUT_BLOCKS,
 };
 
 enum check_list {
