@@ -8,18 +8,28 @@ CFLAGS ?= -O2 -Wall -Wextra
 
 top := $(abspath ../..)
 target := $(top)/build/cargo
-BINARIES ?= $(target)/release
+built := $(target)/release
+BINARIES ?= $(built)
+# Programs that run on this machine, to print the completions.
+NATIVE_BINARIES ?= $(if $(CROSS_COMPILE),$(target)/release,$(BINARIES))
 to := $(DESTDIR)$(PREFIX)
 library := libferry-preload.so
 socket_header := $(top)/include/uapi/rdma/ferry_socket.h
 
-all: preload
-	cargo build --release --locked --target-dir $(target)
+# CROSS_COMPILE=aarch64-linux-gnu- builds for that architecture, as it does for the kernel.
+ifdef CROSS_COMPILE
+triple := $(firstword $(subst -, ,$(notdir $(CROSS_COMPILE))))-unknown-linux-gnu
+built := $(target)/$(triple)/release
+CC := $(CROSS_COMPILE)gcc
+cross_flags := --target $(triple) --config 'target.$(triple).linker="$(CC)"'
+export TARGET_CC := $(CC)
+endif
 
-preload: $(target)/release/$(library)
+all: $(built)/$(library)
+	cargo build --release --locked --target-dir $(target) $(cross_flags) $(CARGO_FLAGS)
 
 # Beside ferry, which looks for it there. With -z now, no signal handler runs the dynamic linker.
-$(target)/release/$(library): $(wildcard preload/*.[ch]) $(socket_header) Makefile
+$(built)/$(library): $(wildcard preload/*.[ch]) $(socket_header) Makefile
 	mkdir -p $(@D)
 	$(CC) $(CPPFLAGS) $(CFLAGS) -I$(top)/include/uapi -shared -fPIC -Wl,-z,now $(LDFLAGS) \
 		-o $@ $(filter %.c,$^) -ldl
@@ -40,11 +50,11 @@ install:
 		$(top)/Documentation/ferry-socket.rst)
 	$(call generate,share/man/man8/ferry.8,$(RST2MAN) --strict $(top)/Documentation/ferry.rst)
 	$(call generate,share/man/man8/ferryd.8,$(RST2MAN) --strict $(top)/Documentation/resolver.rst)
-	$(call generate,share/bash-completion/completions/ferry,$(BINARIES)/ferry completions bash)
-	$(call generate,share/bash-completion/completions/ferryd,$(BINARIES)/ferryd --completions bash)
-	$(call generate,share/zsh/site-functions/_ferry,$(BINARIES)/ferry completions zsh)
-	$(call generate,share/zsh/site-functions/_ferryd,$(BINARIES)/ferryd --completions zsh)
-	$(call generate,share/fish/vendor_completions.d/ferry.fish,$(BINARIES)/ferry completions fish)
-	$(call generate,share/fish/vendor_completions.d/ferryd.fish,$(BINARIES)/ferryd --completions fish)
+	$(call generate,share/bash-completion/completions/ferry,$(NATIVE_BINARIES)/ferry completions bash)
+	$(call generate,share/bash-completion/completions/ferryd,$(NATIVE_BINARIES)/ferryd --completions bash)
+	$(call generate,share/zsh/site-functions/_ferry,$(NATIVE_BINARIES)/ferry completions zsh)
+	$(call generate,share/zsh/site-functions/_ferryd,$(NATIVE_BINARIES)/ferryd --completions zsh)
+	$(call generate,share/fish/vendor_completions.d/ferry.fish,$(NATIVE_BINARIES)/ferry completions fish)
+	$(call generate,share/fish/vendor_completions.d/ferryd.fish,$(NATIVE_BINARIES)/ferryd --completions fish)
 
-.PHONY: all preload install
+.PHONY: all install

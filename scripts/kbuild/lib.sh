@@ -2,12 +2,15 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 # For the scripts that build against the kernel tree in $kdir.
 
-# refuse REASON REMEDY
+# refuse REASON REMEDY [STATUS]
 refuse() {
 	printf 'Cannot build against %s: %s\n%s\n' "$kdir" "$1" "$2" >&2
-	echo "'make KERNEL=stock' prepares Debian's kernel and builds against that." >&2
-	exit 1
+	echo "${FERRY_ADVICE:-To build for a guest instead, run: make KERNEL=stock}" >&2
+	exit "${3:-1}"
 }
+
+# reject REASON REMEDY: for a kernel that no package would make fit. To DKMS, 77 means "skip it".
+reject() { refuse "$1" "$2" 77; }
 
 # Leaves in $toolchain the variables with which the kernel was configured.
 read_toolchain() {
@@ -20,4 +23,6 @@ read_toolchain() {
 	elif grep -q '^CONFIG_LD_IS_LLD=y' "$kdir/include/config/auto.conf"; then
 		toolchain=(LLVM="${LLVM:-1}")
 	fi
+	# Kbuild takes these from its command line, but not from the environment.
+	toolchain+=(${RUSTC:+"RUSTC=$RUSTC"} ${BINDGEN:+"BINDGEN=$BINDGEN"})
 }

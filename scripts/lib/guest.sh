@@ -5,10 +5,10 @@
 # and append to the arrays `qemu` and `sandbox`, which hold the arguments of QEMU and of bubblewrap.
 
 build_initramfs_in_root() {
-	local kernel_dir=$1 init=$2 modules=("$1"/lib/modules/*) file
+	local kernel_dir=$1 init=$2 busybox=$3 modules=("$1"/lib/modules/*) file
 	rm -rf tree
 	mkdir -p tree/{bin,modules}
-	cp /usr/bin/busybox tree/bin/
+	cp "$busybox" tree/bin/
 	cp "$init" tree/init
 	modprobe -d "$kernel_dir" -S "${modules[0]##*/}" --show-depends \
 		-a 9pnet_virtio 9p overlay |
@@ -23,10 +23,11 @@ build_initramfs_in_root() {
 # need_initramfs: builds the initramfs unless it is cached, and sets `initramfs` to its path.
 need_initramfs() {
 	local init=$top/scripts/guest/early-init dir
-	dir=$cache/initramfs-$({ echo "$root $kernel_dir"; cat "$init"
+	dir=$cache/initramfs-$({ echo "$guest_root $kernel_dir"; cat "$init"
 		declare -f build_initramfs_in_root; } | digest)
 	cached "$dir" "Making the initramfs" \
-		call_in_root "$dir" build_initramfs_in_root "$kernel_dir" "$init"
+		call_in_root "$dir" build_initramfs_in_root "$kernel_dir" "$init" \
+		"$guest_root/usr/bin/busybox"
 	initramfs=$dir/initramfs
 }
 
@@ -46,7 +47,7 @@ build_module_tree_in_root() {
 # need_module_tree KERNEL: sets module_tree to a directory of links to the kernel's modules and
 # Ferry's. depmod is slow, so it runs again only when a name or a dependency changes.
 need_module_tree() {
-	local out=$top/build/$1 ours=() dir
+	local out=$port_dir/$1 ours=() dir
 	mkdir -p "$out"/{module,selftests}
 	mapfile -t ours < <(find "$out"/{module,selftests} -name '*.ko' | sort)
 	dir=$out/modules-$({ echo "$kernel_dir"
@@ -84,7 +85,7 @@ share_in_place() {
 plan_shares() {
 	local dir shared=()
 	sandbox=(--unshare-net) qemu=()
-	share root "$root" ro
+	share root "$guest_root" ro
 	share exchange "$exchange" rw
 	while IFS= read -r dir; do
 		is_below "$dir" "${shared[@]}" || share_in_place "$dir" ro
@@ -119,21 +120,36 @@ tsc_parameter() {
 	     $1 == "bogomips" { if (is_constant) printf "tsc_early_khz=%d\n", $3 * 500; exit }' /proc/cpuinfo
 }
 
-plan_machine() {
+# plan_amd64, plan_arm64: set `machine` and `model`, and append to `parameters`.
+plan_amd64() {
+	machine=(qemu-system-x86_64 -machine "q35,sata=off,smbus=off")
 	# Vector registers and byte-wise string instructions are slower to emulate than plain code.
-	local model=qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+x2apic,+rdrand,+fsgsbase,+pdpe1gb,+smep,+smap
-	local parameters=(console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 reboot=t
-		nokaslr mitigations=off no_timer_check tsc=reliable cryptomgr.notests log_buf_len=4M
-		printk.devkmsg=on softlockup_panic=1 hung_task_panic=1 sysctl.kernel.panic_on_rcu_stall=1)
+	model=qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+x2apic,+rdrand,+fsgsbase,+pdpe1gb,+smep,+smap
+	parameters+=(console=ttyS0 reboot=t no_timer_check tsc=reliable)
+	[ -n "$counting" ] || mapfile -t -O ${#parameters[@]} parameters < <(tsc_parameter)
+}
+
+plan_arm64() {
+	machine=(qemu-system-aarch64 -machine "virt,gic-version=3,acpi=off")
+	# It has 16 KiB pages and LSE atomics, but not SVE or pointer authentication, which are slow.
+	model=neoverse-n1
+	parameters+=(console=ttyAMA0)
+}
+
+plan_machine() {
+	local machine model
+	local parameters=(loglevel=5 panic=-1 oops=panic panic_on_warn=1 nokaslr mitigations=off
+		cryptomgr.notests log_buf_len=4M printk.devkmsg=on softlockup_panic=1 hung_task_panic=1
+		sysctl.kernel.panic_on_rcu_stall=1)
 	# An emulator pays dearly for clearing pages, and for programs that move at every start.
 	parameters+=(init_on_alloc=0 transparent_hugepage=never norandmaps)
 	[ -n "$kmemleak" ] || parameters+=(kmemleak=off)
-	[ -n "$counting" ] || mapfile -t -O ${#parameters[@]} parameters < <(tsc_parameter)
+	"plan_$arch"
 	parameters+=("${appended[@]}")
 	if [ -n "$counting" ]; then
 		qemu+=(-accel "tcg,thread=single" -icount "shift=0,sleep=off" -cpu "$model")
 	# /dev/kvm can exist on a CPU that cannot use it, and then the guest hangs.
-	elif [ -w /dev/kvm ] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
+	elif [[ $arch = amd64 && -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; then
 		sandbox+=(--dev-bind /dev/kvm /dev/kvm)
 		qemu+=(-accel kvm -cpu host)
 	elif [ -n "$parallel" ]; then
@@ -142,10 +158,9 @@ plan_machine() {
 		# With a thread each, one CPU spins whenever the host keeps the other waiting.
 		qemu+=(-accel "tcg,thread=single" -cpu "$model")
 	fi
-	qemu=(qemu-system-x86_64 -nodefaults -machine "q35,sata=off,smbus=off" -display none
-		-nic none -no-reboot -smp "$cpus" -m "$memory" -serial file:/share/exchange/console
-		-kernel "$kernel_dir/vmlinuz" -initrd "$initramfs" -append "${parameters[*]}"
-		"${qemu[@]}")
+	qemu=("${machine[@]}" -nodefaults -display none -nic none -no-reboot -smp "$cpus" -m "$memory"
+		-serial file:/share/exchange/console -kernel "$kernel_dir/vmlinuz" -initrd "$initramfs"
+		-append "${parameters[*]}" "${qemu[@]}")
 }
 
 boot_to_shell() {

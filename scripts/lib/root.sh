@@ -4,13 +4,22 @@
 # boot. This file sets `root` to its path. A function named *_in_root, here or elsewhere, runs
 # inside it.
 
-root_packages=$(without_comments "$top/scripts/config/packages" | xargs)
+root_packages=$(without_comments "$top"/scripts/config/packages{,.guest} | xargs)
+root_architectures=amd64
+if [ "$arch" != amd64 ]; then
+	root_packages+=" $(without_comments "$top/scripts/config/packages.$arch" | xargs)"
+	root_architectures+=,$arch
+fi
+[ -z "${RUST_RELEASE:-}" ] || root_packages=$(sed -E \
+	"s,\<(rustc|rust-src|rust-clippy|rustfmt|cargo|libstd-rust-dev:\w+)\>,&/$DEBIAN_SUITE-backports,g" \
+	<<<"$root_packages")
 root=$cache/root-$(digest <<<"$DEBIAN_SUITE $root_packages")
 
+# install_host_tools ROOT: those that make and enter that root.
 install_host_tools() {
 	local missing=()
 	command -v bwrap >/dev/null || missing+=(bubblewrap)
-	if [ ! -e "$root/.complete" ]; then
+	if [ ! -e "$1/.complete" ]; then
 		command -v mmdebstrap >/dev/null || missing+=(mmdebstrap)
 		[ -e /usr/share/keyrings/debian-archive-keyring.gpg ] ||
 			missing+=(debian-archive-keyring)
@@ -38,18 +47,19 @@ build_root() {
 	local mirror
 	mirror=${DEBIAN_MIRROR:-$(debian_mirror)}
 	empty_dir "$root"
-	as_root mmdebstrap --mode=root --variant=apt --architectures=amd64 --format=tar \
+	as_root mmdebstrap --mode=root --variant=apt --architectures="$root_architectures" --format=tar \
 		--include="${root_packages// /,}" \
 		--dpkgopt='path-exclude=/usr/share/doc/*' \
 		--dpkgopt='path-exclude=/usr/share/locale/*' \
+		--setup-hook="sed -n 's/ $DEBIAN_SUITE main/ $DEBIAN_SUITE-backports main/p' \
+			\"\$1/etc/apt/sources.list\" >\"\$1/etc/apt/sources.list.d/backports.list\"" \
 		"$DEBIAN_SUITE" - ${mirror:+"$mirror"} |
 		tar -x -C "$root" --no-same-owner --exclude='./dev/*'
-	sed -n "s/ $DEBIAN_SUITE main/ $DEBIAN_SUITE-backports main/p" "$root/etc/apt/sources.list" \
-		>"$root/etc/apt/sources.list.d/backports.list"
 }
 
 need_root() {
-	install_host_tools
+	[ "$(uname -m)" = x86_64 ] || die "guests need an x86-64 host; here, build with KDIR="
+	install_host_tools "$root"
 	cached "$root" "Making a Debian $DEBIAN_SUITE root (about 2 minutes)" build_root
 }
 
@@ -90,6 +100,14 @@ in_root() {
 		--setenv PATH /usr/sbin:/usr/bin --setenv HOME /tmp --setenv LANG C.UTF-8 \
 		--setenv CARGO_HOME "$cache/cargo" --setenv FERRY_IN_ROOT 1 \
 		"${options[@]}" "${drop[@]}" "$@"
+}
+
+# call_in_root DIR FUNCTION ARGUMENT...: runs a shell function inside the root, in that directory.
+# The function can use no other function or variable of this shell.
+call_in_root() {
+	local dir=$1
+	shift
+	in_root -- env -C "$dir" bash -euo pipefail -c "$(declare -f "$1"); \"\$@\"" bash "$@"
 }
 
 # is_system_dir DIR: sharing this directory of the host at its own path would hide one of the

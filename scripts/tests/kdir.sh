@@ -29,22 +29,23 @@ plans_for() {
 		matches "$(PATH=$TMP:$PATH MAKEFLAGS='' KERNEL='' KDIR='' make -nC "$TMP/copy")" "$2"
 }
 
-check "on another series, make builds for a guest" plans_for 6.1.0-none 'build --kernel stock all'
+check "on an old series, make builds for a guest" plans_for 6.1.0-none 'build --kernel stock all'
 check "and on 7.3 without Rust" plans_for 7.3.0-none 'build --kernel stock all'
 check "no tree" refused 'not a kernel tree'
 mkdir -p "$tree"/{include/config,rust}
 touch "$tree/Makefile"
 check "a tree that is not prepared" refused modules_prepare
-echo 6.1.0 >"$tree/include/config/kernel.release"
-grep -v '^CONFIG_RUST=' "$good/include/config/auto.conf" >"$tree/include/config/auto.conf"
-check "another series" refused 'it is Linux 6.1.0'
 cp "$good/include/config/kernel.release" "$tree/include/config/"
+grep -v '^CONFIG_RUST=' "$good/include/config/auto.conf" >"$tree/include/config/auto.conf"
 check "no Rust" refused 'lacks CONFIG_RUST\.'
 grep -v '^CONFIG_CRYPTO_LIB_CURVE25519=' "$good/include/config/auto.conf" >"$tree/include/config/auto.conf"
 check "no Curve25519" refused 'lacks CONFIG_CRYPTO_LIB_CURVE25519.*WIREGUARD'
 cp "$good/include/config/auto.conf" "$tree/include/config/"
 check "no symbol versions" refused 'Module.symvers'
 touch "$tree/Module.symvers"
+sed -i 's/^CONFIG_RUSTC_VERSION=.*/CONFIG_RUSTC_VERSION=107500/' "$tree/include/config/auto.conf"
+check "too old a Rust" refused 'Ferry needs 1.85'
+cp "$good/include/config/auto.conf" "$tree/include/config/"
 check "another compiler" refused 'built with rustc .*RUSTC=' RUSTC=false
 cp "$good/.config" "$tree/"
 check "no Rust metadata and no source" refused 'libkernel.rmeta.*LINUX_SOURCE='

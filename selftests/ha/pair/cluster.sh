@@ -5,7 +5,8 @@
 # survives a cut link, a paused machine and a node that claims its peer's ID. A killed machine is
 # reported dead and then restarted. The previous release talks to this one during a rolling upgrade.
 # Set-up: this script runs on the host. It boots the guests a and b, which two Ethernet links with
-# rxe devices join. Each guest runs ./agent and the node of its own name.
+# rxe devices join. Each guest runs ./agent and the node of its own name. FERRY_PORT_B may hold
+# assignments, such as ARCH=arm64, that put b on another port.
 #
 # guests: 2
 # kernels: stock
@@ -31,15 +32,16 @@ done
 # guest_start GUEST: boots the guest; guest_answer then waits until it is up. The guest's state is
 # kept in files, since a scenario is a subshell.
 guest_start() {
-	local role=--listen host=1
+	local role=--listen host=1 port=()
 
-	[ "$1" = a ] || role=--connect host=2
+	[ "$1" = a ] || { role=--connect host=2 && read -ra port <<<"${FERRY_PORT_B:-}"; }
 	rm -f "$TMP/$1.status"
 	(
 		set +e
 		trap - ERR
-		"$SELFTESTS/../scripts/vm" --no-build --no-kmemleak --kernel "$FERRY_KERNEL" --memory 1024 \
-			--hostname "$1" "$role" "$TMP/link0" "$role" "$TMP/link1" --serial "$TMP/$1" \
+		env "${port[@]}" "$SELFTESTS/../scripts/vm" --no-build --no-kmemleak \
+			--kernel "$FERRY_KERNEL" --memory 1024 --hostname "$1" \
+			"$role" "$TMP/link0" "$role" "$TMP/link1" --serial "$TMP/$1" \
 			--console "$TMP/$1.console" "$SELFTESTS/ha/pair/agent" "$host"
 		echo $? >"$TMP/$1.status"
 	) >"$TMP/$1.log" 2>&1 </dev/null &
@@ -418,7 +420,7 @@ is_killed() {
 	exchange_messages e
 }
 
-release=$("$SELFTESTS/ha/pair/build-release" "$FERRY_KERNEL")
+[ -n "${FERRY_PORT_B:-}" ] || release=$("$SELFTESTS/ha/pair/build-release" "$FERRY_KERNEL")
 must matches $? '^[04]$'
 for guest in a b; do guest_start "$guest"; done
 for guest in a b; do must guest_answer "$guest" && must relax_guest_timeouts "$guest"; done
@@ -442,9 +444,11 @@ must both ferry key clear
 scenario "a machine is killed, and boots again" is_killed
 
 title="the previous release and this one talk, and are upgraded one at a time"
-if [ -n "$release" ]; then
+if [ -n "${FERRY_PORT_B:-}" ]; then
+	note "no rolling upgrade, which needs two guests of one kind"
+elif [ -n "$release" ]; then
 	scenario "$title" rolling_upgrade
 else
-	skip "$title" "the tree has no git history from which to build that release"
+	skip "$title" "that release needs Linux 7.3, and the git history to be built from"
 fi
 for guest in a b; do check "guest $guest ends with no fault" guest_stop "$guest"; done
