@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2034
-# The files that Ferry installs, in the three groups that become packages.
+# The files that Ferry installs, in the groups that become packages.
 
 set -euo pipefail
 umask 022
@@ -64,5 +64,23 @@ stage_headers() {
 	install -Dpm 644 -t "$to/examples" "$top"/Documentation/examples/*.{c,h,py,rs}
 	install -pm 644 "$symbols" "$to/"
 	# A ULP compiles the Rust API into itself.
-	install -Dpm 644 -t "$to/rust/api" "$top"/rust/api/*
+	copy_sources "$to" rust/api rust/compat
+}
+
+# copy_sources TO PATH...: with the modes that an installed file has, whatever the checkout's are.
+copy_sources() {
+	mkdir -p "$1"
+	tar -C "$top" -c --mode=u+rw,go=u-w "${@:2}" | tar -C "$1" -x --no-same-owner
+}
+
+# stage_dkms ROOT VERSION: the modules' source. It includes zerocopy, so that the upgrade of a kernel
+# needs no network.
+stage_dkms() {
+	local to=$1/usr/src/ferry-$2
+
+	copy_sources "$to" --exclude=rust/user Kbuild include rust \
+		scripts/{config/settings,kbuild,package/dkms-build}
+	sed "s/@VERSION@/$2/" "$top/scripts/package/dkms.conf" >"$to/dkms.conf"
+	"${CARGO:-cargo}" vendor --quiet --locked --respect-source-config \
+		--manifest-path "$top/rust/compat/zerocopy/Cargo.toml" "$to/rust/compat/zerocopy/vendor" >/dev/null
 }

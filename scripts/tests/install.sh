@@ -26,7 +26,7 @@ sources=$usr/src/ferry-${headers##*/linux-headers-}
 clear_work() {
 	local means
 
-	means=$({ echo "$kdir" && cat "$top"/{Makefile,Kbuild,rust/user/Makefile,scripts/kbuild/*}; } | sha256sum)
+	means=$({ echo "$kdir" && cat "$top"/{Makefile,Kbuild,rust/user/Makefile,scripts/kbuild/*,rust/compat/*.mk}; } | sha256sum)
 	[[ -e $work/means && $(<"$work/means") = "$means" ]] || rm -rf "$work"
 	rm -rf "$work"/{origin,root,cargo,clone/build/deb} && mkdir -p "$work"/{origin,clone} &&
 		echo "$means" >"$work/means"
@@ -76,7 +76,7 @@ builds_socket_examples() {
 }
 
 has_sources() {
-	diff -r {"$top","$sources"}/rust/api &&
+	diff -r {"$top","$sources"}/rust/api && diff -r {"$top","$sources"}/rust/compat &&
 		diff -x Kbuild -x '*.yml' -x __pycache__ \
 			"$top/Documentation/examples" "$sources/examples"
 }
@@ -93,20 +93,6 @@ builds_rust_examples() {
 	rm -rf "${work:?}/home" && mkdir "$work/home" && ln -s ../clone "$work/home/ferry" &&
 		in_root env HOME="$work/home" bash -exc "$commands" &&
 		ls "$work"/home/rust-echo/ferry_rust_echo_{server,client}.ko
-}
-
-# Prints the guest's results as this test's own.
-relay() {
-	local line
-
-	while IFS= read -r line; do
-		if [[ $line =~ ^(ok|not ok)\ [0-9]+\ (.*) ]]; then
-			ktap_result "${BASH_REMATCH[@]:1}"
-		elif [[ $line = '# '* ]]; then
-			note "${line#'# '}"
-		fi
-	done <<<"$out"
-	[ "$status" = 0 ] || ktap_broken "the guest ended with status $status: $err"
 }
 
 exec {lock}>"$work.lock" && flock "$lock"

@@ -23,3 +23,17 @@ in_guest() {
 	run "$top/scripts/vm" --no-build --kernel "${FERRY_KERNEL:-stock}" --console "$TMP/console" \
 		"${@:2}" "$TMP/guest/script" "an argument" ''
 }
+
+# relay: prints the results of the last `run`, which ran a test in a guest, as this test's own.
+relay() {
+	local line
+
+	while IFS= read -r line; do
+		if [[ $line =~ ^(ok|not ok)\ [0-9]+\ (.*) ]]; then
+			ktap_result "${BASH_REMATCH[@]:1}"
+		elif [[ $line = '# '* ]]; then
+			note "${line#'# '}"
+		fi
+	done <<<"$out"
+	[ "$status" = 0 ] || ktap_broken "the guest ended with status $status: $err"
+}
