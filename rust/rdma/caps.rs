@@ -17,7 +17,7 @@ pub(super) fn limit(member: impl TryInto<u32>) -> u32 {
 /// Each protection domain has a copy, which does not change.
 #[derive(Clone, Copy)]
 pub(super) struct DeviceCaps {
-    /// The page size of MRs: the smallest that the device supports, from 4 KiB on. A device may
+    /// The page size of MRs: the smallest that works on the device, from 4 KiB on. A device may
     /// accept an unsupported size without an error, and then access the wrong memory.
     pub(super) page_size: u32,
     /// The cache line less one if the device's DMA is not coherent, and otherwise 0. The device may
