@@ -125,7 +125,7 @@ softib_faults_clear() {
 
 	sa_faults_clear
 	for file in "$softib_controls"/*/{blackhole,stall_cm,stall_dereg,fail_create_qp} \
-		"$softib_controls"/*/{fail_map_sg,alloc_mr_ms} \
+		"$softib_controls"/*/{fail_map_sg,bad_lengths,alloc_mr_ms} \
 		"$softib_controls"/*/rc/{mute,hold,delay_ms,timeout_ms,bytes_per_s}; do
 		echo 0 >"$file"
 	done

@@ -134,6 +134,15 @@ cannot_map() {
 	prints "$lanes" counter lanes_started
 }
 
+# mends_lengths LAYOUT: the DMA API gives each entry of a mapping the length of the first.
+mends_lengths() {
+	softib_set 1 bad_lengths 1
+	softib_set 2 bad_lengths 1
+	channel c "layout=$1"
+	end_run c kind=mixed len=8 bulk=5000,70000,300000 reply_room=70000 count=12
+	audit_whole c
+}
+
 # Allocating a new lane's MRs takes longer than peer_silence_ms, and must not cost that lane.
 slow_mrs() {
 	local i lanes allocs ms=40
@@ -181,6 +190,10 @@ between_nodes "hns: memory comes back even if its MR cannot be replaced" few_mrs
 
 must adapters softib
 between_nodes "memory that cannot be mapped fails with EIO, and a shortage waits" cannot_map
+softib_faults_clear
+for layout in shifted ragged; do
+	between_nodes "$layout bus addresses with wrong lengths carry the right bytes" mends_lengths $layout
+done
 softib_faults_clear
 with_setting peer_silence_ms 3000 between_nodes "MRs that are slow to make cost no lane" slow_mrs
 softib_faults_clear

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Gives each adapter a device for DMA mappings, and implements the control fail_map_sg. */
+/* Gives each adapter a device for DMA mappings, and implements the controls that spoil them. */
 #include <linux/dma-map-ops.h>
 #include <linux/module.h>
 #include <linux/platform_device.h>
@@ -46,8 +46,19 @@ static int softib_map_sg(struct device *dev, struct scatterlist *sg, int nents,
 			 enum dma_data_direction direction, unsigned long attrs)
 {
 	const struct softib_ca *ca = dev_get_drvdata(dev);
+	int errno = READ_ONCE(ca->map_sg_errno), i;
+	struct scatterlist *entry;
 
-	return -READ_ONCE(ca->map_sg_errno);
+	if (errno)
+		return -errno;
+
+	/* What iommu_dma_map_sg() of Linux 7.0 makes of peer-to-peer memory. */
+	for_each_sg(sg, entry, nents, i) {
+		sg_dma_address(entry) = sg_phys(entry);
+		sg_dma_len(entry) = sg->length;
+		sg_dma_mark_bus_address(entry);
+	}
+	return nents;
 }
 
 /* A direct mapping has no state, so it may be made with these operations and undone without. */
@@ -56,23 +67,19 @@ static const struct dma_map_ops softib_failing_ops = {
 	.map_sg = softib_map_sg,
 };
 
-int softib_dma_errno(struct softib_ca *ca)
+static bool softib_dma_is_faulty(struct softib_ca *ca)
 {
-	return get_dma_ops(&ca->dma->dev) == &softib_failing_ops ? ca->map_sg_errno : 0;
+	return get_dma_ops(&ca->dma->dev) == &softib_failing_ops;
 }
 
-/* Makes each mapping of a scatterlist fail with @errno. 0 makes mappings work again. */
-int softib_dma_fail(struct softib_ca *ca, u64 errno)
+static int softib_dma_set_fault(struct softib_ca *ca, bool faulty, int errno)
 {
 	struct device *dev = &ca->dma->dev;
 
-	if (!errno) {
+	if (!faulty) {
 		set_dma_ops(dev, NULL);
 		return 0;
 	}
-	/* The DMA API warns of any other errno. */
-	if (errno != EINVAL && errno != ENOMEM && errno != EIO && errno != EREMOTEIO)
-		return -EINVAL;
 	if (!IS_ENABLED(CONFIG_ARCH_HAS_DMA_OPS) || is_swiotlb_force_bounce(dev))
 		return -EOPNOTSUPP;
 
@@ -80,4 +87,30 @@ int softib_dma_fail(struct softib_ca *ca, u64 errno)
 	smp_store_mb(ca->map_sg_errno, errno);
 	set_dma_ops(dev, &softib_failing_ops);
 	return 0;
+}
+
+int softib_dma_errno(struct softib_ca *ca)
+{
+	return softib_dma_is_faulty(ca) ? ca->map_sg_errno : 0;
+}
+
+/* Makes each mapping of a scatterlist fail with @errno. 0 makes mappings work again. */
+int softib_dma_fail(struct softib_ca *ca, u64 errno)
+{
+	/* The DMA API warns of any other errno. */
+	if (errno && errno != EINVAL && errno != ENOMEM && errno != EIO && errno != EREMOTEIO)
+		return -EINVAL;
+	return softib_dma_set_fault(ca, errno, errno);
+}
+
+bool softib_dma_has_bad_lengths(struct softib_ca *ca)
+{
+	return softib_dma_is_faulty(ca) && !ca->map_sg_errno;
+}
+
+int softib_dma_set_bad_lengths(struct softib_ca *ca, bool bad)
+{
+	if (bad && !IS_ENABLED(CONFIG_NEED_SG_DMA_FLAGS))
+		return -EOPNOTSUPP;
+	return softib_dma_set_fault(ca, bad, 0);
 }

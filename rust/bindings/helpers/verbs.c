@@ -3,6 +3,8 @@
 #include <linux/scatterlist.h>
 #include <rdma/ib_verbs.h>
 
+#include "../../compat/bus_lengths.h"
+
 struct ib_pd *ferry_helper_ib_alloc_pd(struct ib_device *device)
 {
 	return ib_alloc_pd(device, 0);
@@ -99,6 +101,7 @@ int ferry_helper_ib_dma_map_list(struct ib_device *device, struct scatterlist *s
 				 enum dma_data_direction direction, bool coherent)
 {
 	struct sg_table table = { .sgl = sgl, .orig_nents = nents };
+	int err;
 
 	/*
 	 * @coherent forbids bounce buffers. Two cases are refused here: the DMA API does not know
@@ -109,8 +112,12 @@ int ferry_helper_ib_dma_map_list(struct ib_device *device, struct scatterlist *s
 	    (ferry_cc_dma_bounce(device) || dma_addressing_limited(device->dma_device)))
 		return -EOPNOTSUPP;
 
-	return ib_dma_map_sgtable_attrs(device, &table, direction,
-					coherent ? DMA_ATTR_REQUIRE_COHERENT : 0) ?: table.nents;
+	err = ib_dma_map_sgtable_attrs(device, &table, direction,
+				       coherent ? DMA_ATTR_REQUIRE_COHERENT : 0);
+	if (err)
+		return err;
+	ferry_mend_bus_lengths(&table);
+	return table.nents;
 }
 
 void ferry_helper_ib_dma_unmap_list(struct ib_device *device, struct scatterlist *sgl, int nents,
