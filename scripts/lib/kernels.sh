@@ -79,6 +79,7 @@ compiler_versions() {
 name_kernel() {
 	kernel_dir=$cache/$1-$series-$flavour-$({
 		cat "$download/version"
+		[ ! -e "$download/applied.patch" ] || cat "$download/applied.patch"
 		compiler_versions
 		declare -f "$2" | tr -d '[:space:]'
 		without_comments /dev/null "${@:3}"

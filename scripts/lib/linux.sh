@@ -2,7 +2,9 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 # Fetches Linux from Debian's backports. A download is a directory in the cache that holds source/,
 # the file `version`, and, while Debian still has the series as packages, their files in debian/ and
-# the file `release`.
+# the file `release`. If the source is patched, `applied.patch` is a copy of the patch.
+
+rxe_patch=$top/scripts/config/kernel/rxe-namespaces.patch
 
 # Runs in the root. Writes apt.conf, with which apt sees the backports alone, for that architecture.
 update_apt_in_root() {
@@ -73,8 +75,9 @@ fetch_linux() {
 	read -ra found <"$download/kernel"
 	call_in_root "$download" download_linux_in_root "${found[@]}"
 	rm -r "$download"/{apt,kernel}
-	[ -e "$linux/drivers/infiniband/sw/rxe/rxe_ns.c" ] ||
-		in_root -- patch -d "$linux" -p1 -i "$top/scripts/config/kernel/rxe-namespaces.patch"
+	[ ! -e "$linux/drivers/infiniband/sw/rxe/rxe_ns.c" ] || return 0
+	cp "$rxe_patch" "$download/applied.patch"
+	in_root -- patch -d "$linux" -p1 -i "$download/applied.patch"
 }
 
 choose_series() {
@@ -93,5 +96,7 @@ need_linux() {
 		read -r series <"$choice/series"
 	fi
 	download=$cache/linux-$series-$DEBIAN_SUITE-$flavour linux=$download/source
+	[ ! -e "$download/applied.patch" ] || cmp -s "$rxe_patch" "$download/applied.patch" ||
+		rm -f "$download/.complete"
 	cached "$download" "Fetching Linux $series for $flavour (about 1 minute)" fetch_linux
 }
