@@ -11,6 +11,12 @@ rdma_ferry_sock-y += $(addprefix rust/sock/glue/,netns.o ops.o protocol.o system
 
 ccflags-y := -I$(src)/include -I$(src)/rust/bindings
 
+# objtool cannot follow some of rustc's jump tables, and would make wrong data for the unwinder. A
+# kernel with IBT has already turned them off.
+ifeq ($(CONFIG_X86_64)$(findstring jump-tables,$(KBUILD_RUSTFLAGS)),y)
+rustflags-y += $(if $(call rustc-min-version,109300),-Cjump-tables=n,-Zno-jump-tables)
+endif
+
 include $(src)/rust/api/ferry.mk
 include $(src)/scripts/kbuild/bindings.mk
 include $(src)/rust/compat/zerocopy/zerocopy.mk

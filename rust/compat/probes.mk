@@ -4,7 +4,8 @@
 #
 # If probes/NAME does not compile, Rust in this directory gets the cfg lacks_NAME, C gets
 # FERRY_LACKS_NAME, and bindgen gets NAME.parameters. If a file in needs/ does not, the build stops
-# and prints its line of `//!`.
+# and prints its line of `//!`. The files in controls/ compile against any kernel. If they do not,
+# the toolchain is at fault, and the other results mean nothing.
 
 ferry_compat_dir := $(patsubst %/,%,$(dir $(lastword $(MAKEFILE_LIST))))
 ferry_compat := $(obj)/ferry_compat
@@ -17,14 +18,15 @@ ferry_results_of = $(patsubst $(ferry_compat_dir)/%,$(ferry_compat)/%.result, \
 	$(sort $(wildcard $(addprefix $(ferry_compat_dir)/$(1)/,*.rs *.c))))
 ferry_probes := $(call ferry_results_of,probes)
 ferry_needs := $(call ferry_results_of,needs)
+ferry_controls := $(call ferry_results_of,controls)
 
 # The result is empty if the probe compiles. NAME.log says why it did not.
 ferry_record_probe = >$(@:.result=.log) 2>&1 && : >$@ || echo $(basename $(notdir $<)) >$@
 
 quiet_cmd_ferry_probe_rs = PROBE   $(notdir $<)
       cmd_ferry_probe_rs = RUST_MODFILE=probe $(RUSTC) $(rust_flags) -Zcrate-attr=no_std \
-	--sysroot=/dev/null -L $(objtree)/rust/ --extern kernel --extern zerocopy \
-	--extern zerocopy_derive --crate-type rlib --crate-name probe --cap-lints allow \
+	-Zunstable-options --sysroot=/dev/null -L $(objtree)/rust/ --extern kernel \
+	--extern zerocopy --extern zerocopy_derive --crate-type rlib --crate-name probe --cap-lints allow \
 	--emit=metadata=$(@:.result=.rmeta) $< $(ferry_record_probe)
 
 $(ferry_compat)/%.rs.result: $(ferry_compat_dir)/%.rs $(objtree)/rust/libkernel.rmeta FORCE
@@ -41,7 +43,14 @@ $(ferry_compat)/%.c.result: $(ferry_compat_dir)/%.c $(objtree)/rust/libkernel.rm
 	$(Q)mkdir -p $(@D)
 	$(call if_changed,ferry_probe_c)
 
-$(ferry_compat)/lacks: $(ferry_probes) $(ferry_needs)
+$(ferry_compat)/lacks: $(ferry_controls) $(ferry_probes) $(ferry_needs)
+	$(Q)for result in $(ferry_controls); do \
+		[ -s $$result ] || continue; \
+		echo "The compiler cannot build even an empty file for Linux $(KERNELRELEASE):"; \
+		cat $${result%.result}.log; \
+		rm $(ferry_controls) $(ferry_probes) $(ferry_needs); \
+		exit 1; \
+	done >&2
 	$(Q)missing=$$(cat $(ferry_needs)); \
 	if [ -n "$$missing" ]; then \
 		echo "Ferry cannot be built for Linux $(KERNELRELEASE), which lacks:"; \
@@ -70,5 +79,5 @@ $(ferry_compat)/parameters: $(ferry_compat)/lacks $(wildcard $(ferry_compat_dir)
 ferry_use_compat_h = $(eval ccflags-y += -I$(obj) -include $(ferry_compat_dir)/compat.h) \
 	$(eval $(addprefix $(obj)/,$(1)): $(ferry_compat)/lacks.h)
 
-targets += $(patsubst $(obj)/%,%,$(ferry_probes) $(ferry_needs))
+targets += $(patsubst $(obj)/%,%,$(ferry_controls) $(ferry_probes) $(ferry_needs))
 clean-files += ferry_compat/

@@ -10,7 +10,7 @@
 # shellcheck source=scripts/tests/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-good=$("$top/scripts/kdir" stock)
+good=$(realpath "$("$top/scripts/kdir" stock)")
 
 # default_is SERIES LINE...: if Debian's list of kernels has those lines.
 # shellcheck disable=SC2016 # The variables are the inner shell's.
@@ -28,13 +28,13 @@ refuses_port() {
 	ended_with 1 "$1"
 }
 
-# probe KDIR
+# probe KDIR [MAKE-ARGUMENT...]
 probe() {
 	mkdir -p "$TMP/ulp" && rm -rf "$TMP/output" &&
 		echo "include $top/rust/compat/probes.mk" >"$TMP/ulp/Kbuild" &&
 		echo 'always-y := ferry_compat/lacks' >>"$TMP/ulp/Kbuild" &&
 		run env -C "$TMP" "$top/scripts/in-root" "$top/scripts/kbuild/make" "$1" "$TMP/ulp" \
-			"$TMP/output" -s -j2 ./
+			"$TMP/output" -s -j2 "${@:2}" ./
 }
 
 # Makes a tree that differs from the good one only in its `kernel` crate.
@@ -60,6 +60,9 @@ check "a series that is none" refuses_port 'choose one of 7' KERNEL_SERIES=lates
 
 must probe "$good"
 check "a supported kernel has all that Ferry needs" ended_with 0 '^$'
+must probe "$good" KRUSTFLAGS=--no-such-flag
+check "a compiler that fails is not taken for a kernel that lacks something" \
+	ended_with 2 'cannot build even an empty file.*no-such-flag'
 must make_empty_kernel
 must probe "$TMP/linux"
 check "another is told what it lacks" \

@@ -1,0 +1,4 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Compiles against any kernel. */
+
+#include <linux/module.h>
