@@ -140,7 +140,7 @@ plan_machine() {
 	local machine model
 	local parameters=(loglevel=5 panic=-1 oops=panic panic_on_warn=1 nokaslr mitigations=off
 		cryptomgr.notests log_buf_len=4M printk.devkmsg=on softlockup_panic=1 hung_task_panic=1
-		sysctl.kernel.panic_on_rcu_stall=1)
+		sysctl.kernel.panic_on_rcu_stall=1 dummy.numdummies=0)
 	# An emulator pays dearly for clearing pages, and for programs that move at every start.
 	parameters+=(init_on_alloc=0 transparent_hugepage=never norandmaps)
 	[ -n "$kmemleak" ] || parameters+=(kmemleak=off)

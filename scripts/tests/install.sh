@@ -18,6 +18,7 @@ in_root() { "$top/scripts/in-root" "$@"; }
 kdir=$("$top/scripts/kdir" stock)
 linux=$(realpath "$kdir/source")
 headers=${linux%/*}/debian/usr/src/linux-headers-$(<"$kdir/include/config/kernel.release")
+[ -d "$headers" ] || skip_all "Debian has no headers package of this kernel"
 work=$top/build/install
 usr=$work/root/usr
 sources=$usr/src/ferry-${headers##*/linux-headers-}

@@ -99,6 +99,10 @@ skip() {
 	ktap_result ok "$1 # SKIP ${2:?a skip needs a reason}"
 }
 
+# given CONDITION REASON CHECKER TITLE COMMAND...: runs the check if the command CONDITION succeeds,
+# and otherwise skips it. For what only some of the supported kernels have.
+given() { if "$1"; then "${@:3}"; else skip "$4" "$2"; fi; }
+
 # skip_all REASON: skips the whole test.
 skip_all() {
 	skip "${0##*/}" "$*"

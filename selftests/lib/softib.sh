@@ -110,6 +110,10 @@ softib_get() {
 # softib_set CA CONTROL VALUE: writes the control.
 softib_set() { echo "$3" >"$softib_controls/softib$1/$2"; }
 
+# with_dma_faults CHECKER TITLE COMMAND...: for a check that sets fail_map_sg or bad_lengths.
+with_dma_faults() { given softib_has_dma_faults "the kernel lacks CONFIG_ARCH_HAS_DMA_OPS" "$@"; }
+softib_has_dma_faults() { softib_set 1 bad_lengths 1 2>/dev/null && softib_set 1 bad_lengths 0; }
+
 # softib_is CA CONTROL OPERATOR VALUE: compares the control's value, as `test` does.
 softib_is() { test "$(softib_get "$1" "$2")" "$3" "$4"; }
 

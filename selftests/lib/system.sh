@@ -55,13 +55,13 @@ run_case() {
 	return 1
 }
 
-# check_cases MODULE [TITLE-PREFIX]: prints a result for each case that the module lists.
+# check_cases MODULE: prints a result for each case that the module lists.
 check_cases() {
 	local cases name
 
 	mapfile -t cases <"/sys/kernel/debug/$1/cases"
 	must test ${#cases[@]} -gt 0
-	for name in "${cases[@]}"; do check "${2:-}${name//_/ }" run_case "$1" "$name"; done
+	for name in "${cases[@]}"; do check "${name//_/ }" run_case "$1" "$name"; done
 }
 
 # kernel_log: prints what the kernel has logged since the test began.

@@ -105,19 +105,17 @@ ferryd_up() {
 # The encoded timeout 15 means 134 ms. rxe does not report a queue pair's timeout, so a kprobe reads
 # the value as it is set.
 ack_timeout_is_short() {
-	local tracefs=$TMP/tracing
-
-	mkdir "$tracefs"
-	mount -t tracefs tracefs "$tracefs"
-	defer umount "$tracefs"
-	echo 'p:ferry_test/modify rxe_modify_qp state=attr->qp_state timeout=attr->timeout:u8' >>"$tracefs/kprobe_events"
-	defer eval "echo 0 >$tracefs/events/ferry_test/enable; echo -:ferry_test/modify >>$tracefs/kprobe_events"
-	echo 1 >"$tracefs/events/ferry_test/enable"
+	mount_tracefs
+	echo 'p:ferry_test/modify rxe_modify_qp state=attr->qp_state timeout=attr->timeout:u8' >>"$tracing/kprobe_events"
+	defer eval "echo 0 >$tracing/events/ferry_test/enable; echo -:ferry_test/modify >>$tracing/kprobe_events"
+	echo 1 >"$tracing/events/ferry_test/enable"
 	nodes_up
 	channel c
 	# State 3 is "ready to send", which each end enters once.
-	equal "$(sed -nE 's/.* state=(0x)?3 timeout=//p' "$tracefs/trace" | xargs)" "15 15"
+	equal "$(sed -nE 's/.* state=(0x)?3 timeout=//p' "$tracing/trace" | xargs)" "15 15"
 }
+
+has_btf() { [ -e /sys/kernel/btf/rdma_rxe ]; }
 
 channels=0
 for name in siw softib rxe; do must transport_up "$name"; done
@@ -131,7 +129,8 @@ scenario "by IPv6 address first" defaults_reach fd00::2 10.0.0.2
 scenario "a default node talks to itself" default_talks_to_itself
 scenario "each namespace has its own services and routes" namespaces_are_apart
 with_setting port 4321 scenario "the port number can be set" port_setting "$(ferry get port)"
-scenario "on RoCE both ends retransmit well within lane_timeout_ms" scoped ack_timeout_is_short
+given has_btf "the kprobe needs BTF" \
+	scenario "on RoCE both ends retransmit well within lane_timeout_ms" scoped ack_timeout_is_short
 check "the manual's example echoes" scoped example
 
 transport_use siw

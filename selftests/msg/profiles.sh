@@ -189,10 +189,12 @@ must adapters hns max_mr=128
 between_nodes "hns: memory comes back even if its MR cannot be replaced" few_mrs
 
 must adapters softib
-between_nodes "memory that cannot be mapped fails with EIO, and a shortage waits" cannot_map
+with_dma_faults between_nodes "memory that cannot be mapped fails with EIO, and a shortage waits" \
+	cannot_map
 softib_faults_clear
 for layout in shifted ragged; do
-	between_nodes "$layout bus addresses with wrong lengths carry the right bytes" mends_lengths $layout
+	with_dma_faults between_nodes "$layout bus addresses with wrong lengths carry the right bytes" \
+		mends_lengths $layout
 done
 softib_faults_clear
 with_setting peer_silence_ms 3000 between_nodes "MRs that are slow to make cost no lane" slow_mrs

@@ -27,13 +27,16 @@ listens() { says LISTEN in_netns "$1" rdma resource show cm_id; }
 # have to succeed, and to have asked ferryd.
 pair() {
 	local server client requests status
+	# With full preemption, a program that a completion wakes can disconnect before rxe has finished
+	# with the packet, and then it or its peer waits for ever. A batch process does not preempt.
+	local run=(timeout 100 chrt --batch 0)
 
 	read -ra server <<<"$2" && read -ra client <<<"$3"
 	requests=$(counter requests --daemon)
-	start_in_netns "$1" timeout 100 "${server[@]}"
+	start_in_netns "$1" "${run[@]}" "${server[@]}"
 	status=$!
 	await listens "$1" || return
-	in_netns "$([ "$1" = left ] && echo right || echo left)" timeout 100 "${client[@]}" &&
+	in_netns "$([ "$1" = left ] && echo right || echo left)" "${run[@]}" "${client[@]}" &&
 		wait "$status" && counter_is requests -gt $((requests + 1)) --daemon
 }
 

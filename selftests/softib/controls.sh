@@ -85,7 +85,7 @@ check "CM MADs are withheld, while others pass" stalls stall_cm stalled_mads rdm
 check "deregistration sleeps" stalls stall_dereg stalled_deregs a_deregistered_key_is_refused
 check "the creation of a queue pair fails" fails_a_creation
 check "the vector of an offline CPU interrupts the caller" run an_offline_vector_interrupts_the_caller
-check "the mapping of a scatterlist fails" fails_to_map
+with_dma_faults check "the mapping of a scatterlist fails" fails_to_map
 check "a port's speed changes its paths' rate" changes_speed
 for driver in "${softib_drivers[@]}"; do check "an adapter imitates $driver" imitates "$driver"; done
 check "reads beyond max_sgl_rd are counted" counts_wide_reads

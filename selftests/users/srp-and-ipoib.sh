@@ -45,13 +45,18 @@ srp_serve() {
 # srp_enable 0|1: with 0, the target also disconnects its initiator.
 srp_enable() { echo "$1" >"$srp_group/enable"; }
 
-srp_login() {
+srp_add_target() {
 	local id=$srp_service gid
 
 	gid=fe80000000000000$(srp_hex_guid "$srp_target")
 	echo "id_ext=$id,ioc_guid=$id,service_id=$id,dgid=$gid,pkey=ffff" \
-		>"/sys/class/infiniband_srp/srp-softib$srp_initiator-1/add_target" && await srp_disk
+		>"/sys/class/infiniband_srp/srp-softib$srp_initiator-1/add_target"
 }
+
+# After a logout, ib_srp forgets the target later than sysfs does. Only this refusal shows that.
+srp_is_no_duplicate() { [[ $(srp_add_target 2>&1 | tee "$TMP/login") != *"File exists"* ]]; }
+
+srp_login() { await srp_is_no_duplicate && prints '' cat "$TMP/login" && await srp_disk; }
 
 # Prints the name of the initiator's block device. The pattern matches only disks below softib.
 srp_disk() {

@@ -48,10 +48,24 @@ waiting_cases=(
 # fails.
 case_passed() { wait "$2" || ! cat "$TMP/$1"; }
 
+# Older versions of siw let a peer read any MR whose key it knows.
+siw_checks_reads() { grep -q REMOTE_READ "$FERRY_LINUX/drivers/infiniband/sw/siw/siw_qp_tx.c"; }
+
+# check_case TRANSPORT NAME
+check_case() {
+	local check=(check "$1: ${2//_/ }" run_case ferry_rogue "$2")
+
+	if [ "$*" = "siw a_read_of_a_writable_region_is_stopped" ]; then
+		given siw_checks_reads "this kernel's siw does not check the right to read" "${check[@]}"
+	else
+		"${check[@]}"
+	fi
+}
+
 # rogue_suite TRANSPORT TARGET-ADDRESS ROGUE-ADDRESS SEED [TITLE FUNCTION]: runs all cases. The
 # cases with random frames use seven seeds, starting at SEED. TITLE and FUNCTION add one more check.
 rogue_suite() {
-	local bystander name
+	local bystander cases name
 	local -A pids
 
 	must load_module rdma_ferry
@@ -73,7 +87,9 @@ rogue_suite() {
 		run_case ferry_rogue "$name" >"$TMP/$name" 2>&1 &
 		pids[$name]=$!
 	done
-	check_cases ferry_rogue "$1: "
+	mapfile -t cases </sys/kernel/debug/ferry_rogue/cases
+	must test ${#cases[@]} -gt 0
+	for name in "${cases[@]}"; do check_case "$1" "$name"; done
 	for name in "${waiting_cases[@]}"; do
 		check "$1: ${name//_/ }" case_passed "$name" "${pids[$name]}"
 	done
