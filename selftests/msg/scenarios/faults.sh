@@ -4,18 +4,22 @@
 # of its messages were delivered, and no call waits for the peer.
 
 # cut_in_callback EVENT KIND: the receiver replaces the lane from that callback. In `recv`, the
-# message has arrived but is not yet acknowledged.
+# message has arrived but is not yet acknowledged. Each round waits for its new lane, since two
+# requests that the session finds together make one cut.
 cut_in_callback() {
-	local lanes
+	local lanes round rounds rooms=('0,30000' '30000,0')
 
 	full_or_brief 6 2
+	rounds=$REPLY
 	channel c
-	lanes=$(counter lanes_started)
 	ulp "set c.0 on=$1 do=reconnect every=7"
-	ulp start c "kind=$2" len=8-200 bulk=30000 reply_room=0,30000 "count=$((7 * REPLY))" burst=7
+	for ((round = 0; round < rounds; round++)); do
+		lanes=$(counter lanes_started)
+		end_run c "kind=$2" len=8-200 bulk=30000 "reply_room=${rooms[round % 2]}" count=7
+		await counter_is lanes_started -ge $((lanes + 2))
+	done
 	audit_whole c
-	end_is c.0 "actions=$REPLY" "received=$((7 * REPLY))"
-	holds "$(counter lanes_started) >= $lanes + 2 * ($REPLY - 1)"
+	end_is c.0 "actions=$rounds" "received=$((7 * rounds))"
 }
 
 cuts_under_load() {
