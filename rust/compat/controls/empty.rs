@@ -1,5 +1,3 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Compiles against any kernel with Rust.
-
-use kernel as _;
