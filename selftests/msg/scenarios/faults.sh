@@ -152,7 +152,11 @@ peer_is_lost() {
 	ulp start c len=8 count=1
 	ulp_wait c accepted=2
 	ulp reconnect c
+	# The session stops the lane later, and until then messages still leave.
+	await lanes_are 0 "$a" state=up
 	ulp start c len=8 count=3
+	ulp_wait c accepted=5
+	ferry set peer_timeout_ms 1500
 	end_fails c ETIMEDOUT
 	end_is c delivered=1
 	holds "${end[not_delivered]} >= 3"
@@ -174,4 +178,4 @@ between_nodes "the client's node restarts under load" peer_restarts "$a" c.0
 between_nodes "nothing is replayed to a peer that restarted unheard" peer_restarts_unheard
 between_nodes "connecting to a silent node times out" connect_times_out
 between_nodes "revoking, timeouts and closing do not wait for a silent peer" peer_is_silent
-with_setting peer_timeout_ms 1500 between_nodes "a peer that stays silent is given up" peer_is_lost
+with_setting peer_timeout_ms 600000 between_nodes "a peer that stays silent is given up" peer_is_lost
