@@ -8,7 +8,7 @@
 #
 # kernels: stock
 # long: ports
-# timeout: 3600
+# timeout: 20000
 
 # shellcheck source=scripts/tests/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -29,6 +29,8 @@ rm -rf "$work" && mkdir -p "$work"
 must ktap_run "$top/scripts/build" module tools deb
 must cp "$top"/build/deb/ferry-{tools_*_amd64,dkms_*}.deb "$work/"
 for series in "$old_series" "$new_series"; do
+	# The guest learns from this build which of the kernel's modules Ferry needs.
+	must ktap_run env KERNEL_SERIES="$series" "$top/scripts/build" module
 	packages+=("$(KERNEL_SERIES=$series "$top/scripts/tests/fetch-kernel-packages")")
 	must test -d "${packages[-1]}"
 done
