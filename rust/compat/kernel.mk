@@ -7,8 +7,10 @@ ferry_compat_metadata := $(ferry_compat)/libferry_compat.rmeta
 
 # $(call ferry_library,NAME,SOURCE): a crate of which only the metadata is used. Its users thus have
 # to instantiate all generics themselves. Without the object, rustc would leave out inline functions.
+# Several directories may build the crate at once, so each keeps rustc's temporary files to itself.
 ferry_library = $(rust_flags) -Zcrate-attr=no_std -Zshare-generics=n -Zunstable-options \
 	--sysroot=/dev/null -L $(objtree)/rust/ --crate-type rlib --crate-name $(1) \
+	--out-dir $(ferry_compat) \
 	--emit=metadata=$(ferry_compat)/lib$(1).rmeta,obj=$(ferry_compat)/$(1).unused $(2)
 
 quiet_cmd_ferry_compat = $(RUSTC_OR_CLIPPY_QUIET) L $@

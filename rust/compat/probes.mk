@@ -27,7 +27,7 @@ quiet_cmd_ferry_probe_rs = PROBE   $(notdir $<)
       cmd_ferry_probe_rs = RUST_MODFILE=probe $(RUSTC) $(rust_flags) -Zcrate-attr=no_std \
 	-Zunstable-options --sysroot=/dev/null -L $(objtree)/rust/ --extern kernel \
 	--extern zerocopy --extern zerocopy_derive --crate-type rlib --crate-name probe --cap-lints allow \
-	--emit=metadata=$(@:.result=.rmeta) $< $(ferry_record_probe)
+	--out-dir $(@D) --emit=metadata=$(@:.result=.rmeta) $< $(ferry_record_probe)
 
 $(ferry_compat)/%.rs.result: $(ferry_compat_dir)/%.rs $(objtree)/rust/libkernel.rmeta FORCE
 	$(Q)mkdir -p $(@D)

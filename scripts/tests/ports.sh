@@ -28,14 +28,16 @@ refuses_port() {
 	ended_with 1 "$1"
 }
 
-# probe KDIR [MAKE-ARGUMENT...]
-probe() {
+# make_compat FILE KDIR [MAKE-ARGUMENT...]: makes one of the files of rust/compat, as a ULP would.
+make_compat() {
 	mkdir -p "$TMP/ulp" && rm -rf "$TMP/output" &&
-		echo "include $top/rust/compat/probes.mk" >"$TMP/ulp/Kbuild" &&
-		echo 'always-y := ferry_compat/lacks' >>"$TMP/ulp/Kbuild" &&
-		run env -C "$TMP" "$top/scripts/in-root" "$top/scripts/kbuild/make" "$1" "$TMP/ulp" \
-			"$TMP/output" -s -j2 "${@:2}" ./
+		echo "include $top/rust/compat/kernel.mk" >"$TMP/ulp/Kbuild" &&
+		echo "always-y := ferry_compat/$1" >>"$TMP/ulp/Kbuild" &&
+		run env -C "$TMP" "$top/scripts/in-root" "$top/scripts/kbuild/make" "$2" "$TMP/ulp" \
+			"$TMP/output" -s -j2 "${@:3}" ./
 }
+
+probe() { make_compat lacks "$@"; }
 
 # Makes a tree that differs from the good one only in its `kernel` crate.
 make_empty_kernel() {
@@ -58,8 +60,11 @@ check "an unknown architecture" refuses_port 'choose x86_64 or arm64' ARCH=riscv
 check "large pages on x86-64" refuses_port 'with ARCH=arm64' KERNEL_PAGES=16k
 check "a series that is none" refuses_port 'choose one of 7' KERNEL_SERIES=latest
 
-must probe "$good"
+must make_compat libferry_compat.rmeta "$good" KRUSTFLAGS=-Csave-temps
 check "a supported kernel has all that Ferry needs" ended_with 0 '^$'
+check "rustc's temporary files cannot collide with those of another directory's build" \
+	matches "$(find "$TMP/output" -name '*.rcgu.o' -printf '%h\n' | sort -u)" \
+	"^$TMP/output/ferry_compat\$"
 must probe "$good" KRUSTFLAGS=--no-such-flag
 check "a compiler that fails is not taken for a kernel that lacks something" \
 	ended_with 2 'cannot build even an empty file.*no-such-flag'
