@@ -86,11 +86,15 @@ name_kernel() {
 	} | digest)
 }
 
+check_kernel_kind() {
+	[[ $1 = @(stock|debug) ]] || die "no kernel is called '$1'; choose stock or debug"
+}
+
 # need_kernel stock|debug: builds the kernel unless it is cached, and sets kernel_dir to its
 # directory.
 need_kernel() {
 	local names fragments minutes=25
-	[[ $1 = @(stock|debug) ]] || die "no kernel is called '$1'; choose stock or debug"
+	check_kernel_kind "$1"
 	need_linux
 	# Only the compiler that built Debian's kernel can build its modules.
 	if [[ $1 = stock && -e $download/release && -z ${RUST_RELEASE:-} ]]; then

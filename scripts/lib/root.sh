@@ -43,12 +43,14 @@ debian_mirror() {
 	apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 2>/dev/null | sed -n 1p
 }
 
+# dpkg need not sync each file, since a root that was interrupted is made again.
 build_root() {
 	local mirror
 	mirror=${DEBIAN_MIRROR:-$(debian_mirror)}
 	empty_dir "$root"
 	as_root mmdebstrap --mode=root --variant=apt --architectures="$root_architectures" --format=tar \
 		--include="${root_packages// /,}" \
+		--dpkgopt=force-unsafe-io \
 		--dpkgopt='path-exclude=/usr/share/doc/*' \
 		--dpkgopt='path-exclude=/usr/share/locale/*' \
 		--setup-hook="sed -n 's/ $DEBIAN_SUITE main/ $DEBIAN_SUITE-backports main/p' \
