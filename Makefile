@@ -66,7 +66,8 @@ uninstall:
 	@scripts/package/uninstall
 
 demo:
-	@scripts/vm selftests/demo.sh
+	@scripts/build module demo tools
+	@scripts/vm --no-build selftests/demo.sh
 
 test:
 	@scripts/test $(if $(KERNEL),--kernel $(KERNEL)) $(TESTS)

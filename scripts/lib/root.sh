@@ -43,7 +43,8 @@ debian_mirror() {
 	apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 2>/dev/null | sed -n 1p
 }
 
-# dpkg need not sync each file, since a root that was interrupted is made again.
+# dpkg need not sync each file, since a root that was interrupted is made again. Of Rust's
+# source, which would be half of all files, the kernel needs only the library.
 build_root() {
 	local mirror
 	mirror=${DEBIAN_MIRROR:-$(debian_mirror)}
@@ -53,6 +54,9 @@ build_root() {
 		--dpkgopt=force-unsafe-io \
 		--dpkgopt='path-exclude=/usr/share/doc/*' \
 		--dpkgopt='path-exclude=/usr/share/locale/*' \
+		--dpkgopt='path-exclude=/usr/src/rustc-*/*' \
+		--dpkgopt='path-include=/usr/src/rustc-*/library/*' \
+		--dpkgopt='path-exclude=/usr/lib/llvm-*/lib/libclang[A-Z]*.a' \
 		--setup-hook="sed -n 's/ $DEBIAN_SUITE main/ $DEBIAN_SUITE-backports main/p' \
 			\"\$1/etc/apt/sources.list\" >\"\$1/etc/apt/sources.list.d/backports.list\"" \
 		"$DEBIAN_SUITE" - ${mirror:+"$mirror"} |
