@@ -66,7 +66,7 @@ uninstall:
 	@scripts/package/uninstall
 
 demo:
-	@scripts/build module demo tools
+	@scripts/build demo
 	@scripts/vm --no-build selftests/demo.sh
 
 test:

@@ -8,7 +8,8 @@ CFLAGS ?= -O2 -Wall -Wextra
 
 top := $(abspath ../..)
 target := $(top)/build/cargo
-built := $(target)/release
+profile := release
+built := $(target)/$(profile)
 BINARIES ?= $(built)
 # Programs that run on this machine, to print the completions.
 NATIVE_BINARIES ?= $(if $(CROSS_COMPILE),$(target)/release,$(BINARIES))
@@ -19,14 +20,14 @@ socket_header := $(top)/include/uapi/rdma/ferry_socket.h
 # CROSS_COMPILE=aarch64-linux-gnu- builds for that architecture, as it does for the kernel.
 ifdef CROSS_COMPILE
 triple := $(firstword $(subst -, ,$(notdir $(CROSS_COMPILE))))-unknown-linux-gnu
-built := $(target)/$(triple)/release
+built := $(target)/$(triple)/$(profile)
 CC := $(CROSS_COMPILE)gcc
 cross_flags := --target $(triple) --config 'target.$(triple).linker="$(CC)"'
 export TARGET_CC := $(CC)
 endif
 
 all: $(built)/$(library)
-	cargo build --release --locked --target-dir $(target) $(cross_flags) $(CARGO_FLAGS)
+	cargo build --profile $(profile) --locked --target-dir $(target) $(cross_flags) $(CARGO_FLAGS)
 
 # Beside ferry, which looks for it there. With -z now, no signal handler runs the dynamic linker.
 $(built)/$(library): $(wildcard preload/*.[ch]) $(socket_header) Makefile
