@@ -170,7 +170,11 @@ asks_sa() {
 
 # sa_fault CA requests|replies|reports drop|hold|delay_ms|status|attribute|skip VALUE: sets a fault
 # in one stream of MADs between the adapter and the SA.
-sa_fault() { softib_set "$1" "faults/$2/$3" "$4"; }
+sa_fault() {
+	softib_set "$1" "faults/$2/$3" "$4" || return
+	# Until now any MAD has matched. ib_sa asks for ClassPortInfo a second after a port comes up.
+	[ "$3" != attribute ] || softib_set "$1" "faults/$2/matched" 0
+}
 
 # sa_faults_clear: ends the faults that sa_fault has set, on all adapters.
 sa_faults_clear() {
